@@ -1,0 +1,3 @@
+from banditflow.cli import main
+
+main()

@@ -1,0 +1,4 @@
+"""Operators, sensors and the DAG builder. They connect the steps to Airflow, and add no logic of their own.
+
+Anything heavy is imported inside the methods that run in a task, so that parsing a DAG stays quick.
+"""

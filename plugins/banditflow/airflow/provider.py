@@ -1,0 +1,11 @@
+"""How Airflow discovers the package as a provider."""
+
+from typing import Any
+
+
+def provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "banditflow",
+        "name": "banditflow",
+        "description": "Keeps a contextual bandit learning in production.",
+    }

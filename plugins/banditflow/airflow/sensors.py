@@ -1,0 +1,136 @@
+"""The two sensors. Both defer unless told not to."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from airflow.providers.standard.triggers.temporal import DateTimeTrigger
+from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, RetryPolicy
+from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
+
+from banditflow.airflow.base import RETRIES, RETRY_DELAY, RETRY_POLICY, Chained, Summary
+from banditflow.airflow.form import Form
+from banditflow.airflow.run import Run, plan_run
+from banditflow.airflow.task import Config, Task
+from banditflow.airflow.triggers import ModelLiveTrigger, ask_server
+from banditflow.errors import ConfigError
+from banditflow.experiment import windows_of
+from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
+
+
+class _Sensor(BaseSensorOperator, Chained):
+    def __init__(
+        self,
+        *,
+        config: Config,
+        deferrable: bool = True,
+        poke_interval: timedelta | float = 2,
+        retries: int = RETRIES,
+        retry_delay: timedelta | float = RETRY_DELAY,
+        retry_policy: RetryPolicy | None = RETRY_POLICY,
+        multiple_outputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"retries": retries, "retry_delay": retry_delay, "retry_policy": retry_policy}
+        super().__init__(poke_interval=poke_interval, multiple_outputs=multiple_outputs, **kwargs)
+        self.config = str(config) if isinstance(config, Path) else config
+        self.deferrable = deferrable
+
+
+class RewardWindowSensor(_Sensor):
+    """Waits until the run's window, or the time `end`, can get no more rewards."""
+
+    template_fields: Sequence[str] = ("config", "end")
+    reads_form = False
+
+    def __init__(self, *, end: str | datetime | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.end = end
+
+    def execute(self, context: Context) -> Any:
+        if not self.deferrable:
+            return super().execute(context)
+        if not (closed := self.poke(context)):
+            closes = self._closing(Task(self.config, context))[1]
+            self.defer(trigger=DateTimeTrigger(closes), method_name="execute_complete", timeout=self.timeout)
+        return closed.xcom_value
+
+    def execute_complete(self, context: Context, event: Any = None) -> Any:
+        return self.execute(context)
+
+    def poke(self, context: Context) -> PokeReturnValue:
+        run, closes = self._closing(Task(self.config, context))
+        if "join" not in run.stages:
+            self.log.info("This run joins nothing, so it need not wait.")
+        elif now() < closes:
+            self.log.info("The window %s closes at %s UTC.", run.window, show_time(closes))
+            return PokeReturnValue(False)
+        else:
+            self.log.info("The window %s is closed.", run.window)
+        context["ti"].xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
+        return PokeReturnValue(True, run.window.model_dump(mode="json"))
+
+    def _closing(self, task: Task) -> tuple[Run, datetime]:
+        if kept := task.recall("run"):
+            run = Run.model_validate(kept)
+        else:
+            form = Form.filled(dict(task.context["params"])) if self.reads_form else Form()
+            run = plan_run(task.experiment, task.context, form, now())
+            if self.end:
+                end = parse_time(self.end, "end")
+                run.window = windows_of(task.experiment).around(end - MILLISECOND).within(EPOCH, end)
+            task.keep("run", run.model_dump(mode="json", exclude_defaults=True))
+        return run, run.window.end + task.experiment.rewards.delay
+
+
+class ModelLiveSensor(_Sensor):
+    """Waits until the server at `serving.url` has a revision: by default, the ledger's newest."""
+
+    template_fields: Sequence[str] = ("config", "revision")
+
+    def __init__(
+        self, *, revision: int | str | None = None, timeout: timedelta | float = 600, **kwargs: Any
+    ) -> None:
+        super().__init__(timeout=timeout, **kwargs)
+        self.revision = revision
+
+    def execute(self, context: Context) -> Any:
+        if not self.deferrable:
+            return super().execute(context)
+        if not (live := self.poke(context)):
+            trigger = ModelLiveTrigger(
+                *self._question(context), now().timestamp() + self.timeout, self.poke_interval
+            )
+            self.defer(trigger=trigger, method_name="execute_complete")
+        return live.xcom_value
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Summary:
+        if not event["live"]:
+            raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
+                f"Revision {event['revision']} is in the ledger, but after "
+                f"{self.timeout:g} s {event['said']}. "
+                "Check serving.url and the server's log."
+            )
+        self.log.info("%s.", event["said"])
+        return {"revision": event["revision"]}
+
+    def poke(self, context: Context) -> PokeReturnValue:
+        url, experiment, revision = self._question(context)
+        live, said = asyncio.run(ask_server(url, experiment, revision))
+        self.log.info("%s%s.", said, "" if live else f"; waiting for revision {revision}")
+        return PokeReturnValue(live, {"revision": revision})
+
+    def _question(self, context: Context) -> tuple[str, str, int]:
+        task = Task(self.config, context)
+        if not task.experiment.serving.url:
+            raise ConfigError(f"{task.experiment.name} has no serving.url, so there is no server to ask.")
+        revision = (
+            self.revision
+            or self.pull(context, "deploy", "revision")
+            or task.store.ledger.state().serving.revision
+        )
+        if not str(revision).isdecimal():
+            raise ConfigError(f"revision is {revision!r}: give a whole number.")
+        return task.experiment.serving.url, task.experiment.name, int(revision)

@@ -1,0 +1,73 @@
+"""One try of a task: its experiment, and what it keeps in Airflow's task state."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from banditflow.experiment import Experiment
+from banditflow.settings import parse_location
+
+if TYPE_CHECKING:
+    from banditflow.jobs.spec import Spec
+    from banditflow.store.outputs import Manifest
+    from banditflow.store.store import Store
+
+Config = str | Path | Experiment
+_Spec = TypeVar("_Spec", bound="Spec")
+
+
+class Task:
+    def __init__(self, config: Config, context: Any) -> None:
+        self.context = context
+        self._state, self._instance = context["task_state_store"], context["ti"]
+        self._folder = Path(context["dag"].fileloc).parent
+        if isinstance(config, Experiment):
+            self.experiment = config
+        else:
+            self.experiment = Experiment.load(self._folder / config)
+            self._folder = (self._folder / config).parent
+
+    @cached_property
+    def store(self) -> Store:
+        from banditflow.store.store import Store
+
+        return Store(self.experiment)
+
+    @cached_property
+    def owner(self) -> str:
+        """Names this task instance in the ledger. It outlasts retries and clears, but not a reused run id."""
+        if not (token := self._state.get("owner")):
+            self._state.set("owner", token := uuid.uuid4().hex[:8])
+        instance = self._instance
+        return f"{instance.dag_id}/{instance.run_id}/{instance.task_id}/{token}"
+
+    def place(self, location: str, name: str) -> str:
+        """A location that a user gave; a relative one lies beside the experiment's file."""
+        return self.store.name_of(parse_location(location, self._folder, name))
+
+    def recall(self, key: str) -> Any:
+        """What an earlier try kept. Task state outlives a clear, which only max_tries tells from a retry."""
+        kept = self._state.get(key)
+        return kept["value"] if kept and kept["max_tries"] == self._instance.max_tries else None
+
+    def keep(self, key: str, value: Any) -> None:
+        self._state.set(key, {"max_tries": self._instance.max_tries, "value": value})
+
+    def specs(self, kind: type[_Spec], plan: Callable[[], Sequence[_Spec]]) -> Sequence[_Spec]:
+        """The specs of an earlier try, though the ledger has moved on; else those that `plan` gives."""
+        from banditflow.jobs.spec import load_spec, save_spec
+
+        if paths := self.recall("specs"):
+            return [load_spec(self.store, kind, path) for path in paths]
+        specs = plan()
+        self.keep("specs", [save_spec(self.store, spec) for spec in specs])
+        return specs
+
+    def run(self, spec: Spec) -> Manifest:
+        from banditflow.steps.jobs import run_job
+
+        return run_job(self.store, spec, self.owner)

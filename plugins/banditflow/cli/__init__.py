@@ -1,0 +1,29 @@
+"""The `banditflow` command. Each subcommand imports what it needs when it runs, so that help is instant."""
+
+import sys
+
+import typer
+
+from banditflow.cli import learning, operating, trying
+from banditflow.errors import BanditflowError
+
+app = typer.Typer(
+    help="Keep a contextual bandit learning in production, with Apache Airflow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for panel, commands in {
+    "Try it": trying.COMMANDS,
+    "Learn, one step at a time": learning.COMMANDS,
+    "Operate": operating.COMMANDS,
+}.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="banditflow")
+    except (BanditflowError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,25 @@
+"""A process that runs the demo's DAG once for each date on its input, and answers with the run's state.
+
+Airflow reads its settings at import and logs to standard output, so it gets a process of its own.
+"""
+
+import os
+import sys
+from datetime import datetime
+
+
+def main(dag_file: str) -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    from airflow.dag_processing.dagbag import DagBag
+    from airflow.utils.db import initdb
+
+    initdb()
+    dag = DagBag(dag_file).dags["shuttle"]
+    for line in sys.stdin:
+        print(dag.test(logical_date=datetime.fromisoformat(line.strip())).state, file=answers)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,115 @@
+"""The files of a small Airflow project: an experiment, a DAG file, and a private Airflow home."""
+
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+from banditflow.errors import ConfigError
+
+DAG_FILE = '''\
+"""One Airflow DAG for each experiment in include/experiments."""
+
+from pathlib import Path
+
+from banditflow import continual_learning_dags
+
+continual_learning_dags(Path(__file__).parents[1] / "include" / "experiments")
+'''
+
+STARTER = """\
+# A banditflow experiment. Relative paths are relative to this file.
+name: {name}
+store: ./store/{name}  # every Airflow worker and the server must see this folder
+actions: [banner, coupon, none]  # or leave out, if each request brings its own
+schedule: "@hourly"  # a window is the time between two ticks
+rewards:
+  wait: 10m  # how long after its decision a reward counts
+  default: 0  # the reward of a decision that got none
+# serving:
+#   url: http://127.0.0.1:8080  # with this, each deploy waits until the server has the model
+"""
+
+SHUTTLE = """\
+name: shuttle
+store: ../../store
+actions: 7
+schedule: "{schedule}"
+rewards: {{wait: {wait}, grace: {grace}}}
+serving:
+  url: http://127.0.0.1:{port}
+"""
+
+
+def init(project: Path, name: str) -> list[Path]:
+    """Write a starter experiment and DAG file. Nothing is overwritten."""
+    config, dag = (
+        project / "include" / "experiments" / f"{name}.yaml",
+        project / "dags" / "continual_learning.py",
+    )
+    if config.exists():
+        raise ConfigError(f"{config} exists already. Choose another --name.")
+    files = {config: STARTER.format(name=name)} | ({} if dag.exists() else {dag: DAG_FILE})
+    for path, content in files.items():
+        write(path, content)
+    return list(files)
+
+
+class Home:
+    """A folder of our own. A mark in it says so, and only then is anything in it replaced."""
+
+    def __init__(self, folder: Path, purpose: str) -> None:
+        self.folder = folder.resolve()
+        self.config = self.folder / "include" / "experiments" / "shuttle.yaml"
+        self.dag_file = self.folder / "dags" / "continual_learning.py"
+        self.logs = self.folder / "logs"
+        self._ours = [self.folder / name for name in ("airflow", "dags", "include", "logs", "store")]
+        mark = self.folder / f".banditflow-{purpose}"
+        if not mark.exists() and (taken := next(filter(Path.exists, self._ours), None)):
+            raise ConfigError(
+                f"{taken} exists, and `banditflow {purpose}` did not make it. Choose another --home."
+            )
+        write(mark, "")
+
+    def empty(self) -> None:
+        for path in filter(Path.exists, self._ours):
+            shutil.rmtree(path)
+
+    def furnish(self, experiment: str) -> None:
+        """An experiment file that is there already stays, with any edits."""
+        if not self.config.exists():
+            write(self.config, experiment)
+        write(self.dag_file, DAG_FILE)
+        self.logs.mkdir(exist_ok=True)
+
+
+def airflow_environment(project: Path) -> dict[str, str]:
+    """Settings for a private Airflow. The user's own, such as their database, must not leak in."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+    return inherited | {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+        "AIRFLOW_HOME": str(project / "airflow"),
+        "AIRFLOW__CORE__DAGS_FOLDER": str(project / "dags"),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "False",
+        "AIRFLOW__LOGGING__COLORED_CONSOLE_LOG": "False",
+    }
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", wanted))
+        except OSError as error:
+            raise ConfigError(f"Port {wanted} cannot be used ({error.strerror}). Choose another.") from None
+        return int(probe.getsockname()[1])
+
+
+def write(path: Path, content: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written: {error.strerror}. Choose another folder.") from None

@@ -1,0 +1,76 @@
+"""`banditflow demo`: backdated traffic through the real server, and a run of the real DAG per window."""
+
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import httpx
+import uvicorn
+
+from banditflow.demo import home as files
+from banditflow.demo.simulation import SetClock, WindowOutcome
+from banditflow.demo.traffic import visit
+from banditflow.demo.world import SHUTTLE, World
+from banditflow.errors import DataError
+from banditflow.experiment import Experiment, last_closed_window
+from banditflow.serving.app import Server
+from banditflow.store.store import Store
+from banditflow.times import now
+
+EVENTS = 1000
+HOUR = timedelta(hours=1)
+
+
+def replay(home: files.Home, windows: int) -> Iterator[WindowOutcome]:
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    home.empty()
+    home.furnish(
+        files.SHUTTLE.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1])
+    )
+    experiment, world = Experiment.load(home.config), World(SHUTTLE, seed=0)
+    first = last_closed_window(experiment, now()).end - windows * HOUR
+    clock, ledger = SetClock(first), Store(experiment).ledger
+    server, log = Server(Store(experiment, clock)), home.logs / "airflow.log"
+    command = [sys.executable, "-m", "banditflow.demo.dag_runner", str(home.dag_file)]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
+            text=True,
+            env=files.airflow_environment(home.folder),
+        ) as airflow,
+        _serving(server, listener),
+        httpx.Client(base_url=experiment.serving.url or "", trust_env=False, timeout=60) as client,
+    ):
+        assert airflow.stdin and airflow.stdout
+        for number in range(windows):
+            start, paid = first + number * HOUR, 0
+            for event in range(EVENTS):
+                clock.time = start + HOUR * event / EVENTS
+                paid += visit(client, world, f"{number}-{event}")
+            server.spool.ship()
+            print((start + HOUR).isoformat(), file=airflow.stdin, flush=True)
+            if not airflow.stdout.readline().strip().lower().endswith("success"):
+                raise DataError(f"The DAG run of window {number + 1} failed. Its log is {log}.")
+            evaluation = list(ledger.state().evaluations.values())[-1]
+            yield WindowOutcome(paid / EVENTS, 1 - paid / EVENTS, evaluation.verdict, evaluation.sentence)
+
+
+@contextmanager
+def _serving(server: Server, listener: socket.socket) -> Iterator[None]:
+    http = uvicorn.Server(uvicorn.Config(server.app, log_level="warning", timeout_keep_alive=600))
+    thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        http.should_exit = True
+        thread.join()

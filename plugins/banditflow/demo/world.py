@@ -1,0 +1,62 @@
+"""A labelled data set as a world to act in: the label is the best action."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from banditflow.errors import DataError
+from banditflow.importers.table import Table, read_table
+from banditflow.settings import MAX_ACTIONS
+
+SHUTTLE = Path(__file__).with_name("shuttle.csv.gz")
+_MISSING = {"", "na", "n/a", "nan", "null", "?"}
+
+
+class World:
+    """The best action pays 1 with the higher of the click rates, and any other with the lower."""
+
+    def __init__(self, path: Path, seed: int, click_rates: tuple[float, float] = (0, 1)) -> None:
+        table = read_table(path, ["label"])
+        self._labels = _labels(table)
+        self.actions = sorted(set(self._labels), key=lambda label: (len(label), label))
+        if not 2 <= len(self.actions) <= MAX_ACTIONS:
+            raise DataError(f"{path} has {len(self.actions)} different labels; it needs 2 to {MAX_ACTIONS}.")
+        columns = {name: _values(table, name) for name in table.columns if name != "label"}
+        rows = list(zip(*columns.values(), strict=True)) or [()] * len(self._labels)
+        self._observations = list(map(list, rows))
+        self._click_rates = click_rates
+        self._random = np.random.default_rng(seed)
+        self._order = self._shuffled_for_ever()
+
+    def arrive(self) -> tuple[list[Any], str]:
+        """The next observation, and its best action. A row comes again only after all the others."""
+        row = next(self._order)
+        return self._observations[row], self._labels[row]
+
+    def pay(self, action: str, best: str) -> int:
+        return int(self._random.random() < self._click_rates[action == best])
+
+    def _shuffled_for_ever(self) -> Iterator[int]:
+        while True:
+            yield from self._random.permutation(len(self._labels)).tolist()
+
+
+def _labels(table: Table) -> list[str]:
+    texts = table.columns["label"]
+    if "" in texts:
+        raise table.fault(texts.index(""), "label", "give every row its best action")
+    return [text if (number := table.number(text)) is None else f"{number:.15g}" for text in texts]
+
+
+def _values(table: Table, name: str) -> list[Any]:
+    """Numbers if the column holds nothing else; otherwise categories."""
+    texts = [None if text.lower() in _MISSING else text for text in table.columns[name]]
+    numbers = [None if text is None else table.number(text) for text in texts]
+    words = [row for row, text in enumerate(texts) if text is not None and numbers[row] is None]
+    if words and 10 * len(words) < len(texts) - texts.count(None):
+        raise table.fault(
+            words[0], name, "the rest of this column is numbers, so give a plain number or leave it empty"
+        )
+    return texts if words else numbers

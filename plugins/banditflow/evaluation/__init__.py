@@ -1,0 +1,1 @@
+"""Off-policy estimators and the deployment gate: arrays in, numbers out."""

@@ -1,0 +1,147 @@
+"""An experiment: the validated content of one YAML file."""
+
+from collections.abc import Hashable
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from croniter import croniter
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from banditflow import settings
+from banditflow.errors import ConfigError
+from banditflow.settings import MAX_ACTIONS, Section
+from banditflow.times import EPOCH, Span, Windows
+
+MAX_FILE_BYTES = 1_000_000
+
+
+class Experiment(Section):
+    """What to learn, from which logs, and how carefully to deploy. See docs/configuration.md."""
+
+    name: str
+    store: settings.Place
+    actions: tuple[int | str, ...] | None = None
+    schedule: str | None = "@hourly"
+    split: float = Field(0.8, gt=0, le=1)
+    rewards: settings.Rewards = settings.Rewards()
+    logs: settings.Logs = settings.Logs()
+    join: settings.Joining = settings.Joining()
+    train: settings.Training = settings.Training()
+    learner: settings.AnyLearner = settings.DefaultLearner()
+    gate: Annotated[
+        settings.Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
+    ] = settings.Gate()
+    health: settings.Health = settings.Health()
+    deploy: settings.Deploying = settings.Deploying()
+    serving: settings.Server = settings.Server()
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a YAML file. Relative locations in it are relative to the file."""
+        path = Path(path)
+        try:
+            return cls.model_validate(_read_yaml(path), context={"base": path.resolve().parent})
+        except ValidationError as error:
+            raise ConfigError(f"{path}: {explain(error)}") from None
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_dag_id(cls, name: str) -> str:
+        letters = name.replace("-", "").replace("_", "").replace(".", "")
+        if (
+            not (letters.isascii() and letters.isalnum() and name[0].isalnum())
+            or len(name) > 200
+            or ".." in name
+        ):
+            raise ValueError("use up to 200 letters, digits, hyphens, underscores and single dots")
+        return name
+
+    @field_validator("actions", mode="before")
+    @classmethod
+    def _list_the_actions(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        actions = range(1, given + 1) if type(given) is int else given
+        if (
+            not isinstance(actions, list | tuple | range)
+            or not 2 <= len(actions[: MAX_ACTIONS + 1]) <= MAX_ACTIONS
+        ):
+            raise ValueError(f"give a list of 2 to {MAX_ACTIONS} actions, or their number")
+        for action in actions:
+            if type(action) not in (int, str) or action == "":
+                raise ValueError(f"YAML read an action as {action!r}; put each name in quotes")
+        if len({str(action) for action in actions}) < len(actions):
+            raise ValueError("list each action once")
+        return tuple(actions)
+
+    @field_validator("schedule")
+    @classmethod
+    def _is_cron(cls, schedule: str | None) -> str | None:
+        try:
+            croniter(schedule or "@hourly", EPOCH).get_next()
+        except ValueError:
+            raise ValueError("give a cron expression like '*/15 * * * *', '@hourly' or '@daily'") from None
+        return schedule
+
+
+def windows_of(experiment: Experiment) -> Windows:
+    return Windows(experiment.schedule or "@hourly")
+
+
+def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
+    return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
+
+
+def explain(error: ValidationError) -> str:
+    """Each fault as key, value and remedy."""
+    faults = error.errors(include_url=False)
+    return "; ".join(map(_explain_fault, faults[:10]))
+
+
+def _explain_fault(fault: ErrorDetails) -> str:
+    parts = [str(part) for part in fault["loc"]]
+    if parts[:1] == ["learner"]:
+        del parts[1:2]  # pydantic adds the type that it chose
+    key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing":
+        return f"{key} is missing"
+    if remedy.startswith("unknown key") or not key:
+        return f"{key}: {remedy}" if key else remedy
+    if fault["type"] == "model_type":
+        remedy = "this is a section, with keys of its own"
+    return f"{key} is {repr(fault['input'])[:80]}: {remedy[0].lower()}{remedy[1:]}"
+
+
+class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return dict(super().construct_mapping(node, deep))
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
+        content = yaml.load(path.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        advice = " Indent with spaces, and quote values that start with @ or *." * ("twice" not in str(error))
+        raise ConfigError(f"{path}, line {line}: {error.problem}.{advice}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} holds no experiment. It needs at least the keys 'name' and 'store'.")
+    return content

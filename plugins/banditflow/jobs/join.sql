@@ -1,0 +1,137 @@
+-- Joins decisions to rewards, and gives every line one fate. docs/logs.md states the rules.
+-- Users' text reaches these statements only as data and variables.
+
+CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
+-- DuckDB accepts spellings of NaN, and depths, that no other JSON reader does.
+CREATE MACRO unreadable(json) AS json IS NOT NULL AND (
+    json[1] NOT IN ('[', '{')
+    OR CASE WHEN strlen(json) > 64 AND (contains(json[2:], '[') OR contains(json[2:], '{'))
+        THEN regexp_matches(json, '([\[{]("[^"]*":)?){32}') ELSE false END
+    OR CASE WHEN contains(lower(json), 'n')
+        THEN regexp_matches(regexp_replace(json, '"(?:[^"\\]|\\.)*"|NaN|-?Infinity\b|null', '', 'g'), '(?i)nan|inf')
+        ELSE false END);
+
+CREATE TABLE lines AS
+WITH parsed AS (
+    SELECT file, line, raw, in_rewards,
+        CASE WHEN octet_length(raw) <= getvariable('max_line') THEN try(json_transform(decode(raw), '{
+            "type": "VARCHAR", "event_id": "VARCHAR", "timestamp": "VARCHAR", "received_at": "VARCHAR",
+            "observation": "JSON", "action": "VARCHAR", "action_prob": "DOUBLE", "actions": ["VARCHAR"],
+            "action_probs": ["DOUBLE"], "action_features": "JSON", "model_id": "VARCHAR", "revision": "BIGINT",
+            "baseline_action": "VARCHAR", "unit_id": "VARCHAR", "holdout": "BOOLEAN", "sample_prob": "DOUBLE",
+            "reward": "VARCHAR", "reward_id": "VARCHAR", "shown": "BOOLEAN"}')) END AS j
+    FROM log_lines
+), typed AS (
+    SELECT *, is_reward(j, in_rewards) AS rewarding,
+        CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp,
+        time_ms(stamp) AS time,
+        CASE j.reward WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE try_cast(j.reward AS DOUBLE) END AS amount,
+        CASE WHEN NOT rewarding THEN coalesce(
+            j.actions,
+            CASE WHEN starts_with(j.action_features, '{') THEN json_keys(j.action_features) END,
+            getvariable('actions'),
+            [j.action]) END AS menu
+    FROM parsed
+), checked AS (
+    SELECT *, CASE
+        WHEN j IS NULL THEN CASE
+            WHEN octet_length(raw) > getvariable('max_line') THEN 'the line is over 4 MiB'
+            WHEN try(decode(raw)) IS NULL THEN 'the line is not UTF-8'
+            WHEN regexp_full_match(try(decode(raw)), '\s*') THEN 'blank'
+            ELSE 'the line is not one JSON object' END
+        WHEN coalesce(j.event_id, '') = '' THEN 'event_id is missing'
+        WHEN time IS NULL AND (stamp IS NOT NULL OR NOT rewarding) THEN 'timestamp is not epoch seconds or ISO 8601'
+        WHEN rewarding THEN CASE
+            WHEN j.shown IS NOT FALSE AND NOT coalesce(abs(amount) <= 1e15, false)
+            THEN 'reward is not a number within 1e15 of zero' END
+        WHEN j.observation IS NULL OR unreadable(j.observation::VARCHAR) THEN 'observation is not an array or object'
+        WHEN j.action IS NULL THEN 'action is missing'
+        WHEN NOT coalesce(j.action_prob BETWEEN 1e-6 AND 1 + 1e-6, false) THEN 'action_prob is not between 1e-6 and 1'
+        WHEN NOT list_contains(menu, j.action) THEN 'action is not among the actions'
+        WHEN j.actions IS NOT NULL AND (len(menu) > getvariable('max_actions') OR list_unique(menu) < len(menu))
+        THEN 'actions is not a list of up to 1000 different actions'
+        WHEN j.action_probs IS NOT NULL AND NOT coalesce(
+            len(j.action_probs) = len(menu) AND list_count(j.action_probs) = len(menu)
+            AND list_min(j.action_probs) >= 0 AND abs(list_sum(j.action_probs) - 1) < 0.01
+            AND abs(j.action_probs[list_position(menu, j.action)] / j.action_prob - 1) < 0.01, false)
+        THEN 'action_probs does not agree with actions and action_prob'
+        WHEN j.action_features IS NOT NULL AND (unreadable(j.action_features::VARCHAR)
+            OR starts_with(j.action_features, '[') AND json_array_length(j.action_features) NOT IN (0, len(menu)))
+        THEN 'action_features does not have one entry for each action'
+        WHEN j.sample_prob NOT BETWEEN 0 AND 1 THEN 'sample_prob is not between 0 and 1'
+        END AS fault
+    FROM typed
+)
+SELECT file, line, fault, time, j.event_id,
+    CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
+        WHEN j.shown IS FALSE THEN 'not_shown' ELSE 'reward' END::ENUM ('faulty', 'decision', 'not_shown', 'reward') AS kind,
+    CASE WHEN fault IS NOT NULL OR rewarding THEN raw END AS raw,
+    j.observation::VARCHAR AS observation, to_json(menu)::VARCHAR AS actions,
+    j.action_features::VARCHAR AS action_features, j.action, least(j.action_prob, 1) AS action_prob, j.action_probs,
+    j.model_id, j.revision, j.baseline_action, j.unit_id, j.holdout, j.sample_prob,
+    amount AS reward, j.reward_id, j.timestamp IS NOT NULL AS stamped
+FROM checked;
+
+-- Few ids have several lines, so only those pay for the comparison.
+CREATE TABLE repeated AS
+SELECT event_id, kind FROM lines WHERE kind IN ('decision', 'reward') GROUP BY ALL HAVING count(*) > 1;
+
+CREATE TABLE set_aside AS
+WITH copies AS (
+    SELECT lines.rowid AS id, event_id, time, file, line, (
+        json_normalize(observation), actions, json_normalize(action_features), action, action_prob, action_probs,
+        model_id, revision, baseline_action, unit_id, holdout, sample_prob) AS content
+    FROM lines SEMI JOIN repeated USING (event_id, kind) WHERE kind = 'decision'
+)
+SELECT id, count(DISTINCT content) OVER (PARTITION BY event_id) > 1 AS conflicting,
+    row_number() OVER (PARTITION BY event_id ORDER BY time, file, line) > 1 AS copy
+FROM copies
+UNION ALL
+SELECT lines.rowid, false, row_number() OVER (
+    PARTITION BY event_id, reward_id, CASE WHEN reward_id IS NULL THEN (
+        reward, CASE WHEN stamped THEN time END, json_normalize(json_merge_patch(decode(raw),
+        '{"event_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
+    ORDER BY time NULLS FIRST, reward, file, line) > 1
+FROM lines SEMI JOIN repeated USING (event_id, kind) WHERE kind = 'reward';
+
+CREATE TABLE decisions AS
+SELECT lines.rowid AS id, event_id, time, coalesce(copy, false) AS copy, CASE
+    WHEN NOT in_window(time) THEN 'decisions_outside_window'
+    WHEN conflicting THEN 'decisions_conflicting'
+    WHEN copy THEN 'decisions_duplicate'
+    WHEN event_id IN (SELECT event_id FROM lines WHERE kind = 'not_shown') THEN 'decisions_not_shown'
+    ELSE 'decisions_used' END AS fate
+FROM lines LEFT JOIN set_aside ON set_aside.id = lines.rowid WHERE kind = 'decision';
+
+CREATE TABLE rewards AS
+SELECT d.id AS decision, r.reward, coalesce(r.time, d.time) AS time, r.time - d.time AS delay, CASE
+    WHEN s.copy THEN 'rewards_duplicate'
+    WHEN d.id IS NULL AND coalesce(in_window(r.time), true) THEN 'rewards_unmatched'
+    WHEN delay > getvariable('wait') AND (in_window(d.time) OR in_window(r.time)) THEN 'rewards_late'
+    WHEN d.id IS NULL OR NOT in_window(d.time) THEN 'rewards_outside_window'
+    WHEN d.fate <> 'decisions_used' THEN 'rewards_set_aside'
+    ELSE 'rewards_used' END AS fate
+FROM lines AS r
+LEFT JOIN set_aside AS s ON s.id = r.rowid
+LEFT JOIN (FROM decisions WHERE NOT copy) AS d USING (event_id)
+WHERE r.kind = 'reward';
+
+CREATE VIEW joined AS
+WITH combined AS (
+    SELECT decision, COMBINE AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
+    FROM rewards WHERE fate = 'rewards_used' GROUP BY decision
+)
+SELECT l.event_id, l.time AS time_ms, observation, actions, action_features, action, action_prob, action_probs,
+    coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
+    coalesce(sample_prob, ('0x' || md5(l.event_id)[:8])::UINTEGER / 4294967296) AS sample_prob,
+    model_id, revision, baseline_action, unit_id, coalesce(holdout, false) AS holdout
+FROM lines AS l
+JOIN decisions AS d ON d.id = l.rowid AND d.fate = 'decisions_used'
+LEFT JOIN combined AS c ON c.decision = d.id;
+
+CREATE VIEW counts AS
+SELECT fate, count(*) FROM (
+    SELECT fate FROM decisions UNION ALL SELECT fate FROM rewards UNION ALL
+    SELECT CASE WHEN fault = 'blank' THEN 'blank' WHEN kind = 'faulty' THEN 'malformed' ELSE 'not_shown_notices' END
+    FROM lines WHERE kind IN ('faulty', 'not_shown')
+) GROUP BY fate;

@@ -1,0 +1,43 @@
+"""What all jobs share."""
+
+from abc import abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from banditflow.store.outputs import digest
+from banditflow.store.store import Files
+
+
+class Spec(BaseModel):
+    """Everything that a job's output depends on."""
+
+    model_config = ConfigDict(frozen=True)
+    prefix: ClassVar[str]
+    incidental: ClassVar[set[str]] = set()  # fields that do not change the output
+    version: int = 1  # raise it when the same inputs come to give another output
+
+    @cached_property
+    def id(self) -> str:
+        return f"{self.prefix}-{digest(self.model_dump(mode='json', exclude=self.incidental))}"
+
+    @abstractmethod
+    def run(self, files: Files, folder: Path) -> BaseModel:
+        """Write the output's files into `folder`, and return its summary."""
+
+
+_Spec = TypeVar("_Spec", bound=Spec)
+
+
+def save_spec(files: Files, spec: Spec) -> str:
+    """Store a spec, and return its path. A spec can be too large for task state or a job's arguments."""
+    content = spec.model_dump_json()
+    path = f"specs/{spec.prefix}-{digest(content)}.json"
+    (files.root / path).create(content.encode())
+    return path
+
+
+def load_spec(files: Files, kind: type[_Spec], path: str) -> _Spec:
+    return kind.model_validate_json((files.root / path).read_existing())

@@ -1,0 +1,1 @@
+"""Features, learners and policies: contexts in, probabilities out."""

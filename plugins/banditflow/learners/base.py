@@ -1,0 +1,97 @@
+"""What a learner is given, and what it must answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Features = Sequence[Any] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Situations to decide in: what was observed, which actions were eligible, and their own features.
+
+    Matrices about them have a row per context. Column j is that context's j-th eligible action, and
+    shorter rows are padded.
+    """
+
+    observations: Sequence[Features]
+    actions: Sequence[tuple[str, ...]]
+    action_features: Sequence[Sequence[Features] | None]
+
+    def __len__(self) -> int:
+        return len(self.observations)
+
+    def __getitem__(self, rows: slice) -> "Contexts":
+        return Contexts(self.observations[rows], self.actions[rows], self.action_features[rows])
+
+    @cached_property
+    def numbered(self) -> tuple[list[str], Indices]:
+        """Every action named here, and a matrix of positions in that list; padding is -1."""
+        menus = {menu: number for number, menu in enumerate(dict.fromkeys(self.actions))}
+        names: dict[str, int] = {}
+        table = np.full((len(menus), max(map(len, menus), default=0)), -1)
+        for menu, number in menus.items():
+            table[number, : len(menu)] = [names.setdefault(action, len(names)) for action in menu]
+        return list(names), table[[menus[menu] for menu in self.actions]]
+
+    @property
+    def eligible(self) -> NDArray[np.bool_]:
+        return self.numbered[1] >= 0
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Decisions with their outcome, oldest first."""
+
+    contexts: Contexts
+    chosen: Indices  # the column of the action taken
+    probability: Floats
+    reward: Floats
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, rows: slice) -> "Examples":
+        return Examples(self.contexts[rows], self.chosen[rows], self.probability[rows], self.reward[rows])
+
+
+class Learner(ABC):
+    """Turns examples into a way of choosing actions.
+
+    The same examples and seed must give the same model, and the same context the same answer.
+    """
+
+    continues: ClassVar[bool] = False
+    """True if `learn` adds to a loaded parent and so gets only what that has not learned.
+    Otherwise it starts afresh and gets all the training data."""
+
+    def __init__(self, settings: Mapping[str, Any], seed: int) -> None:
+        self.settings = settings
+        self.seed = seed
+
+    @abstractmethod
+    def learn(self, examples: Examples) -> None: ...
+
+    @abstractmethod
+    def probabilities(self, contexts: Contexts) -> Floats:
+        """How likely to take each eligible action. Rows are normalised and floored afterwards."""
+
+    def rewards(self, contexts: Contexts) -> Floats | None:
+        """The expected reward of each eligible action, if this learner estimates it."""
+        return None
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def load(self, folder: Path) -> None:
+        """Read what `save` wrote. The folder is gone afterwards."""

@@ -1,0 +1,106 @@
+"""A learner made fit to serve: true distributions, a floor, and a check of what was loaded."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from banditflow.errors import DataError
+from banditflow.learners.base import Contexts, Examples, Floats, Learner
+from banditflow.settings import AnyLearner
+
+LEARNERS = {
+    "default": "banditflow.learners.default:RidgeAndTrees",
+    "vw": "banditflow.learners.vw:VowpalWabbitLearner",
+}
+PROBES = 8
+ROWS_AT_ONCE = 20_000
+
+
+class Chooser(Protocol):
+    def probabilities(self, contexts: Contexts) -> Floats: ...
+
+
+class Uniform:
+    """What is served while no model is live."""
+
+    def probabilities(self, contexts: Contexts) -> Floats:
+        eligible = contexts.eligible
+        return np.asarray(eligible / eligible.sum(axis=1, keepdims=True))
+
+
+class _Description(BaseModel):
+    learner: AnyLearner
+    seed: int
+    probes: list[tuple[Any, tuple[str, ...], Any]] = []
+    expected: list[list[float]] = []
+
+
+def learner_class(settings: AnyLearner) -> type[Learner]:
+    module, name = LEARNERS[settings.type].split(":")
+    found: type[Learner] = getattr(import_module(module), name)
+    return found
+
+
+class Policy:
+    def __init__(self, settings: AnyLearner, seed: int) -> None:
+        self._description = _Description(learner=settings, seed=seed)
+        self._learner = learner_class(settings)(settings.model_dump(), seed)
+
+    def learn(self, examples: Examples) -> None:
+        self._learner.learn(examples)
+        probes = examples.contexts[-PROBES:]
+        self._description.probes = list(
+            zip(probes.observations, probes.actions, probes.action_features, strict=True)
+        )
+
+    def probabilities(self, contexts: Contexts) -> Floats:
+        """Each row sums to 1, and no eligible action gets less than its part of the floor."""
+        answered = _in_chunks(self._learner.probabilities, contexts)
+        assert answered is not None
+        weights = np.where(contexts.eligible & np.isfinite(answered), answered, 0).clip(0)
+        total, uniform = weights.sum(axis=1, keepdims=True), Uniform().probabilities(contexts)
+        floor = self._description.learner.floor
+        return np.asarray(
+            (1 - floor) * np.divide(weights, total, out=uniform.copy(), where=total > 0) + floor * uniform
+        )
+
+    def rewards(self, contexts: Contexts) -> Floats | None:
+        return _in_chunks(self._learner.rewards, contexts)
+
+    def save(self, folder: Path) -> None:
+        self._learner.save(folder)
+        self._description.expected = self._probe().tolist()
+        (folder / "policy.json").write_text(self._description.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Fails unless the model answers its probes as it did when it was trained."""
+        description = _Description.model_validate_json((folder / "policy.json").read_bytes())
+        policy = cls(description.learner, description.seed)
+        policy._description = description
+        policy._learner.load(folder)
+        if (error := np.abs(policy._probe() - description.expected).max()) > 1e-5:
+            raise DataError(
+                f"it does not reproduce its probe predictions (off by {error:.2g}). "
+                "Use the library versions that trained it, or train from scratch."
+            )
+        return policy
+
+    def _probe(self) -> Floats:
+        return self.probabilities(Contexts(*zip(*self._description.probes, strict=True)))
+
+
+def _in_chunks(answer: Callable[[Contexts], Floats | None], contexts: Contexts) -> Floats | None:
+    if len(contexts) <= ROWS_AT_ONCE:
+        return answer(contexts)
+    matrix = np.zeros(contexts.eligible.shape)
+    for start in range(0, len(contexts), ROWS_AT_ONCE):
+        chunk = answer(contexts[start : start + ROWS_AT_ONCE])
+        if chunk is None:
+            return None
+        matrix[start : start + ROWS_AT_ONCE, : chunk.shape[1]] = chunk
+    return matrix

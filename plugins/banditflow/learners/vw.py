@@ -1,0 +1,97 @@
+"""Vowpal Wabbit, which continues from its parent.
+
+Users' text never reaches VW's parser: features go by column number, and actions by a hash.
+"""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import vowpalwabbit
+from pydantic import BaseModel
+
+from banditflow.learners.base import Contexts, Examples, Features, Floats, Learner
+from banditflow.learners.features import Encoder
+
+MIN_PROBABILITY = 1e-3  # a smaller one gives one row such weight that VW stops adapting
+
+
+class _Scaling(BaseModel):
+    encoder: Encoder = Encoder()
+    action_encoder: Encoder = Encoder()
+    reward_scale: float | None = None  # fixed by the first rewards that are not all zero
+
+
+class VowpalWabbitLearner(Learner):
+    continues = True
+    _scaling = _Scaling()
+    _workspace: vowpalwabbit.Workspace | None = None
+    _lock = threading.Lock()  # a workspace is not safe to share between threads
+
+    def learn(self, examples: Examples) -> None:
+        contexts, known = examples.contexts, self._scaling
+        described = [features for row in contexts.action_features for features in row or ()]
+        self._scaling = _Scaling(
+            encoder=known.encoder.extended(contexts.observations),
+            action_encoder=known.action_encoder.extended(described),
+            reward_scale=known.reward_scale or np.abs(examples.reward).max() or None,
+        )
+        workspace = self._workspace = self._workspace or self._open()
+        costs = -examples.reward / (self._scaling.reward_scale or 1)
+        outcomes = zip(examples.chosen, costs, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
+        for lines, (column, cost, probability) in zip(self._lines(contexts), outcomes, strict=True):
+            lines[1 + column] = f"0:{cost:.7g}:{probability:.7g} {lines[1 + column]}"
+            workspace.learn(lines)
+
+    def probabilities(self, contexts: Contexts) -> Floats:
+        assert self._workspace, "learn or load first"
+        matrix = np.zeros(contexts.eligible.shape)
+        with self._lock:
+            for row, lines in zip(matrix, self._lines(contexts), strict=True):
+                row[: len(lines) - 1] = self._workspace.predict(lines)
+        return matrix
+
+    def save(self, folder: Path) -> None:
+        assert self._workspace, "learn or load first"
+        self._workspace.save(str(folder / "vw.model"))
+        (folder / "scaling.json").write_text(self._scaling.model_dump_json(), encoding="utf-8")
+
+    def load(self, folder: Path) -> None:
+        self._scaling = _Scaling.model_validate_json((folder / "scaling.json").read_bytes())
+        self._workspace = self._open("-i", str(folder / "vw.model"))
+
+    def _open(self, *more: str) -> vowpalwabbit.Workspace:
+        settings = self.settings
+        exploration = {
+            "squarecb": f"--squarecb --gamma_scale {settings['gamma_scale']}",
+            "epsilon_greedy": f"--epsilon {settings['epsilon']}",
+            "bag": f"--bag {settings['policies']} --epsilon {settings['epsilon']}",
+            "cover": f"--cover {settings['policies']} --epsilon {settings['epsilon']}",
+        }[settings["exploration"]]
+        # Without the interactions of the context (s) with action (a) and its features (f), VW ignores it.
+        common = (
+            f"--cb_explore_adf -q sa -q sf -l {settings['learning_rate']} --random_seed {self.seed} --quiet"
+        )
+        return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *more])
+
+    def _lines(self, contexts: Contexts) -> Iterator[list[str]]:
+        shared = _tokens(self._scaling.encoder, list(contexts.observations))
+        for observed, actions, described in zip(
+            shared, contexts.actions, contexts.action_features, strict=True
+        ):
+            own = _tokens(self._scaling.action_encoder, list(described)) if described else [""] * len(actions)
+            pairs = zip(actions, own, strict=True)
+            yield [f"shared |s {observed}", *(f"|a {_token(action)} |f {tokens}" for action, tokens in pairs)]
+
+
+def _tokens(encoder: Encoder, observations: list[Features]) -> Iterator[str]:
+    for row in encoder.standardise(encoder.encode(observations)):
+        yield " ".join(f"x{column}:{value:.6g}" for column, value in enumerate(row.tolist()) if value)
+
+
+@lru_cache(maxsize=100_000)
+def _token(action: str) -> str:
+    return "a" + hashlib.sha256(action.encode()).hexdigest()[:16]

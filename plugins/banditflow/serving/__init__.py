@@ -1,0 +1,1 @@
+"""The model server. It follows the ledger, and needs no Airflow."""

@@ -1,0 +1,169 @@
+"""The sections of an experiment file, one class per concern."""
+
+import difflib
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+
+from banditflow.errors import ConfigError
+from banditflow.times import Duration
+
+MAX_ACTIONS = 1000
+Share = Annotated[float, Field(ge=0, le=1)]
+Check = Literal["malformed", "late", "match_rate", "probabilities"]
+
+
+def resolve_location(location: str, base: Path) -> str:
+    if not location.strip():
+        raise ValueError("give a folder, or an address like s3://bucket/prefix")
+    if "://" in location and not location.startswith("file://"):
+        if not location.startswith("s3://") or "@" in location.split("/")[2]:
+            raise ValueError("give a folder or s3://bucket/prefix, without credentials")
+        return location.rstrip("/")
+    return str((base / Path(location.removeprefix("file://")).expanduser()).resolve())
+
+
+def parse_location(location: str, base: Path, name: str) -> str:
+    try:
+        return resolve_location(location, base)
+    except ValueError as error:
+        raise ConfigError(f"{name} is {location!r}: {error}.") from None
+
+
+def parse_checks(names: Iterable[str], name: str) -> list[Check]:
+    known: dict[str, Check] = {check: check for check in get_args(Check)}
+    try:
+        return [known[each] for each in names]
+    except KeyError as unknown:
+        raise ConfigError(f"{name} has {unknown}: choose from {', '.join(known)}.") from None
+
+
+def _beside_the_file(location: str, info: ValidationInfo) -> str:
+    return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Place = Annotated[
+    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_beside_the_file)
+]
+Places = Annotated[tuple[Place, ...], BeforeValidator(_as_list)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: Any) -> Any:
+        if given is None:  # a heading with everything under it commented out
+            return {}
+        if not isinstance(given, dict):
+            return given
+        for key, value in given.items():
+            if key not in cls.model_fields:
+                nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                advice = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r} (set to {value!r}); {advice}")
+        return given
+
+
+class Rewards(Section):
+    wait: Duration = timedelta(minutes=10)
+    grace: Duration = timedelta(minutes=2)
+    default: float = 0
+    combine: Literal["first", "last", "sum", "mean", "max"] = "first"
+
+    @property
+    def delay(self) -> timedelta:
+        """How long after its end a window closes."""
+        return self.wait + self.grace
+
+
+class Logs(Section):
+    decisions: Places = ()
+    rewards: Places = ()
+
+
+class Joining(Section):
+    horizon: Duration = timedelta(hours=24)
+    lookback: Duration = timedelta(minutes=15)
+    memory_mb: int = Field(1024, ge=256)
+
+
+class Training(Section):
+    max_rows: int = Field(1_000_000, ge=1)
+    max_windows: int = Field(720, ge=1)
+    seed: int = Field(0, ge=0, lt=2**31)
+
+
+class LearnerSettings(Section):
+    floor: float = Field(0.01, ge=0.002, le=1)
+
+
+class DefaultLearner(LearnerSettings):
+    type: Literal["default"] = "default"
+
+
+class VowpalWabbit(LearnerSettings):
+    type: Literal["vw"] = "vw"
+    exploration: Literal["squarecb", "epsilon_greedy", "bag", "cover"] = "squarecb"
+    epsilon: Share = 0.05
+    policies: int = Field(3, ge=2, le=32)
+    gamma_scale: float = Field(100, gt=0)
+    learning_rate: float = Field(0.5, gt=0)
+
+
+def _name_the_type(given: object) -> object:
+    if isinstance(given, dict) or given is None:
+        return {"type": "default", **(given or {})}
+    return {"type": given} if isinstance(given, str) else given
+
+
+AnyLearner = Annotated[
+    DefaultLearner | VowpalWabbit, Field(discriminator="type"), BeforeValidator(_name_the_type)
+]
+
+
+class Gate(Section):
+    enabled: bool = True
+    margin: float = Field(0.02, ge=0, lt=1)
+    canary: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.1, 0.5, 0.5)
+    min_rows: int = Field(200, ge=1)
+
+
+class Health(Section):
+    max_malformed: Share = 0.05
+    max_late: Share = 0.5
+    min_match_ratio: Share = 0.25
+    max_wrong_probabilities: Share = 0.05
+
+
+class Deploying(Section):
+    approval: bool = False
+    approval_timeout: Duration | None = None
+
+
+def _plain_address(url: str) -> str:
+    if not url.startswith(("http://", "https://")) or "@" in url:
+        raise ValueError("give an address like http://127.0.0.1:8080, without credentials")
+    return url.rstrip("/")
+
+
+class Server(Section):
+    url: Annotated[str, AfterValidator(_plain_address)] | None = None
+    flush: Duration = timedelta(seconds=5)
+    spool: Place | None = None

@@ -1,0 +1,208 @@
+"""Every change to what is served: one compare-and-set in the ledger."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from banditflow.errors import ConfigError
+from banditflow.steps import evaluate
+from banditflow.steps.evaluate import barred
+from banditflow.store.models import load_chooser
+from banditflow.store.records import Deployment, Evaluation, Exclusion, Serving
+from banditflow.store.state import State
+from banditflow.store.store import Store
+from banditflow.times import Span
+
+UNIFORM = "uniform"
+Cause = Literal["gate", "force", "rollback", "freeze", "unfreeze"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    changed: bool
+    serving: Serving
+    sentence: str
+
+    def summary(self) -> dict[str, Any]:
+        canary = self.serving.canary
+        return {
+            "changed": self.changed,
+            "live_model_id": self.serving.live,
+            "canary": canary and {"model_id": canary.model_id, "share": canary.share},
+            "frozen": self.serving.frozen,
+            "revision": self.serving.revision,
+            "sentence": self.sentence,
+        }
+
+
+@dataclass(frozen=True)
+class _Change:
+    serving: Serving
+    rolled_back: tuple[str, ...] = ()
+
+
+def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None, owner: str) -> Evaluation:
+    """The named evaluation; else one of the model, or the newest, against what is served now."""
+    state = store.ledger.state()
+    evaluation_id = evaluation_id or next(
+        (past.evaluation for past in state.deployments if past.owner == owner), None
+    )
+    if not evaluation_id:
+        return evaluate.run(store, model_id, asked_for=bool(model_id), owner=owner)
+    if found := state.evaluations.get(evaluation_id) or store.ledger.whole_state().evaluations.get(
+        evaluation_id
+    ):
+        return found
+    raise ConfigError(f"{store.experiment.name} has no evaluation {evaluation_id!r}. Evaluate a model first.")
+
+
+def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
+    """Why an evaluation's proposal cannot be applied now, if so."""
+    if not evaluation.proposal:
+        return evaluation.sentence
+    if state.serving.frozen:
+        return "The experiment is frozen."
+    if state.serving.revision != evaluation.revision:
+        return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
+    for model_id in evaluation.proposal.shares:
+        if (
+            model_id
+            and model_id != state.serving.live
+            and (why := barred(state, store.ledger.model(model_id)))
+        ):
+            return f"{model_id} is not served: {why}"
+    return None
+
+
+def apply(store: Store, evaluation: Evaluation, owner: str) -> Outcome:
+    def decide(state: State) -> _Change | str:
+        return obstacle(store, state, evaluation) or _Change(evaluation.proposal or state.serving)
+
+    return _commit(store, decide, "gate", evaluation.sentence, owner, evaluation.id)
+
+
+def force(store: Store, named: str | None, reason: str, owner: str) -> Outcome:
+    """Serve a model, by default the newest, whatever the evidence says."""
+    model_id = (store.ledger.model(named) if named else evaluate.newest_model(store.ledger.state())).id
+
+    def decide(state: State) -> _Change | str:
+        if state.serving.frozen:
+            raise ConfigError(
+                "The experiment is frozen. Unfreeze it first; only a rollback works while frozen."
+            )
+        if state.serving.shares == {model_id: 1}:
+            return f"{model_id} is live already."
+        return _Change(Serving(live=model_id))
+
+    return _commit(store, decide, "force", reason, owner)
+
+
+def rollback(store: Store, to: str | None, reason: str, owner: str) -> Outcome:
+    """Go back to an earlier model. What was served since, and all that descends from it, stays out."""
+    if to and to != UNIFORM:
+        store.ledger.model(to)
+
+    def decide(_: State) -> _Change | str:
+        state = store.ledger.whole_state()
+        lives = [deployment.serving.live for deployment in state.deployments]
+        target = _previous(state, lives) if not to else None if to == UNIFORM else to
+        if state.serving.shares == {target: 1}:
+            return f"{target or 'The uniform policy'} is live already."
+        if target and target not in lives:
+            raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
+        since = lives[len(lives) - lives[::-1].index(target) :] if target in lives else lives
+        doomed = {model_id for model_id in (*since, *state.serving.shares) if model_id and model_id != target}
+        return _Change(
+            Serving(live=target, frozen=state.serving.frozen), _with_descendants(state, doomed, target)
+        )
+
+    return _commit(store, decide, "rollback", reason, owner)
+
+
+def set_frozen(store: Store, frozen: bool, reason: str, owner: str) -> Outcome:
+    def decide(state: State) -> _Change | str:
+        if state.serving.frozen == frozen:
+            return f"The experiment is {'frozen already' if frozen else 'not frozen'}."
+        return _Change(state.serving.model_copy(update={"frozen": frozen}))
+
+    return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner)
+
+
+def exclude(store: Store, span: Span, reason: str, *, lift: bool = False) -> str:
+    """Keep a range of time out of training and evidence from now on, or let it back in."""
+    state = store.ledger.commit(
+        lambda state: (
+            None
+            if not lift and not span.without(state.excluded)
+            else Exclusion(start=span.start, end=span.end, reason=reason, lifted=lift)
+        )
+    )
+    if lift:
+        return f"{span} is no longer excluded."
+    tainted = [each for each in state.serving.shares if each and barred(state, store.ledger.model(each))]
+    warning = f" {' and '.join(tainted)} learned from it and is still served: roll back, or train and deploy."
+    return f"{span} is excluded: later models are built without it.{warning if tainted else ''}"
+
+
+def _commit(
+    store: Store,
+    decide: Callable[[State], _Change | str],
+    cause: Cause,
+    reason: str,
+    owner: str,
+    evaluation: str | None = None,
+) -> Outcome:
+    """`owner` is unique to a request, so that its retry after a crash changes nothing twice."""
+    refusal = None
+
+    def entry(state: State) -> Deployment | None:
+        nonlocal refusal
+        refusal = None
+        if any(
+            (past.owner, past.cause, past.evaluation) == (owner, cause, evaluation)
+            for past in state.deployments
+        ):
+            return None
+        change = decide(state)
+        if isinstance(change, str):
+            refusal = change
+            return None
+        for model_id in change.serving.shares.keys() - state.serving.shares.keys() | {change.serving.live} - {
+            state.serving.live
+        }:
+            load_chooser(store.outputs, model_id)
+        return Deployment(
+            serving=change.serving.model_copy(update={"revision": state.serving.revision + 1}),
+            cause=cause,
+            reason=reason,
+            owner=owner,
+            at=store.clock(),
+            evaluation=evaluation,
+            rolled_back=change.rolled_back,
+        )
+
+    serving = store.ledger.commit(entry).serving
+    if refusal:
+        return Outcome(False, serving, f"Nothing changes. {refusal}")
+    return Outcome(True, serving, f"Revision {serving.revision} serves {serving}.")
+
+
+def _previous(state: State, lives: list[str | None]) -> str:
+    for model_id in reversed(lives):
+        if model_id and model_id != state.serving.live and model_id not in state.rolled_back:
+            return model_id
+    raise ConfigError(
+        f"No earlier model to roll back to. To serve actions at random, roll back to '{UNIFORM}'."
+    )
+
+
+def _with_descendants(state: State, doomed: set[str], spared: str | None) -> tuple[str, ...]:
+    children: dict[str | None, list[str]] = {}
+    for model in state.models.values():
+        children.setdefault(model.parent, []).append(model.id)
+    found, waiting = set(), list(doomed)
+    while waiting:
+        if (model_id := waiting.pop()) not in found and model_id != spared:
+            found.add(model_id)
+            waiting += children.get(model_id, [])
+    return tuple(sorted(found))

@@ -1,0 +1,139 @@
+"""Choose the evidence for an evaluation, and record its verdict. Nothing served changes here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from banditflow.errors import ConfigError
+from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
+from banditflow.steps.coverage import unlearned
+from banditflow.steps.data import source_of
+from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.store.outputs import Manifest
+from banditflow.store.records import LOGS, Evaluation, Model
+from banditflow.store.rows import Part
+from banditflow.store.state import Segment, State
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, Span
+
+MAX_EVIDENCE_WINDOWS = 200
+
+
+def plan(
+    store: Store, model_id: str | None = None, *, span: Span = ALL_TIME, asked_for: bool = False
+) -> EvaluateSpec:
+    """`asked_for` says that a person named the model, which may then be older than the live one."""
+    state = store.ledger.state()
+    if not any(segment.join.rows for segment in state.usable(span)):
+        state = store.ledger.whole_state()
+    candidate = store.ledger.model(model_id) if model_id else newest_model(state)
+    serving = state.serving
+    live = store.ledger.model(serving.live) if serving.live else None
+    rivals = [store.ledger.model(each) for each in serving.shares if each]
+    windows = [segment for segment in state.usable(span) if segment.join.rows]
+    since_canary = [window for window in windows if serving.canary and window.end > serving.canary.after]
+    rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
+    return EvaluateSpec(
+        model_id=candidate.id,
+        serving=serving,
+        gate=store.experiment.gate,
+        evidence=_newest_evidence(windows, [candidate, *rivals], store.experiment.gate.min_rows),
+        canary_evidence=[part for window in since_canary for part in _unseen(window, rivals)],
+        newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
+        reward_range=(min(rewards), max(rewards)),
+        barred=barred(state, candidate),
+        behind=not asked_for and _is_behind(state, candidate, live),
+        had_canary=candidate.id in state.past_canaries,
+    )
+
+
+def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
+    result = EvaluateResult.model_validate(manifest.result)
+    evaluation = Evaluation(
+        id=spec.id,
+        model_id=spec.model_id,
+        verdict=result.verdict,
+        sentence=result.sentence,
+        revision=spec.serving.revision,
+        proposal=result.proposal,
+    )
+    store.ledger.commit(lambda state: None if evaluation.id in state.evaluations else evaluation)
+    return evaluation
+
+
+def run(
+    store: Store, model_id: str | None = None, *, asked_for: bool = False, owner: str = COMMAND_LINE
+) -> Evaluation:
+    spec = plan(store, model_id, asked_for=asked_for)
+    return record(store, spec, run_job(store, spec, owner))
+
+
+def summarise(evaluation: Evaluation) -> dict[str, Any]:
+    return {
+        "evaluation_id": evaluation.id,
+        "model_id": evaluation.model_id,
+        "verdict": evaluation.verdict,
+        "sentence": evaluation.sentence,
+        "proposal": str(evaluation.proposal) if evaluation.proposal else None,
+    }
+
+
+def figures(manifest: Manifest) -> list[str]:
+    """Each judged model's estimated reward beside its rival's, with 95% intervals."""
+    result = EvaluateResult.model_validate(manifest.result)
+    return [
+        f"Reward of {model_id or 'the uniform policy'} on {judged.comparison.rows:,} rows: "
+        + ", ".join(
+            f"{name.upper()} {e.value:.4g} ({e.low:.4g} to {e.high:.4g})" for name, e in estimates.items()
+        )
+        for judged in (result.canary, result.candidate)
+        if judged
+        for model_id, estimates in (
+            (judged.model_id, judged.estimates),
+            (judged.rival, judged.rival_estimates),
+        )
+    ]
+
+
+def newest_model(state: State) -> Model:
+    """The newest that was not rolled back, if there is one."""
+    models = sorted(state.newest_first(), key=lambda model: model.id in state.rolled_back)
+    if not models:
+        raise ConfigError("There is no model yet. Train one first.")
+    return models[0]
+
+
+def barred(state: State, model: Model) -> str | None:
+    """Why only force can serve this model, if so."""
+    if model.id in state.rolled_back:
+        return "it, or a model it descends from, was rolled back. Only a forced deploy brings it back."
+    if excluded := _learned_excluded(state, model):
+        return f"it learned {excluded}, which is excluded. Train again."
+    return None
+
+
+def _learned_excluded(state: State, model: Model) -> Span | None:
+    logs = [span for span in model.learned if span.dataset == LOGS]
+    return next((excluded.span for excluded in state.excluded if any(map(excluded.overlaps, logs))), None)
+
+
+def _is_behind(state: State, candidate: Model, live: Model | None) -> bool:
+    return bool(live and candidate.learned_until < live.learned_until and not _learned_excluded(state, live))
+
+
+def _newest_evidence(windows: Sequence[Segment], models: Sequence[Model], min_rows: int) -> list[Part]:
+    """The newest window, and earlier ones until there are enough rows: old rows would hide a drift."""
+    parts: list[Part] = []
+    rows = 0.0
+    for window in windows[::-1][:MAX_EVIDENCE_WINDOWS]:
+        if rows >= min_rows:
+            break
+        for part in _unseen(window, models):
+            parts.append(part)
+            share_of_time = (part.end - part.start) / (window.join.end - window.join.start)
+            rows += window.join.rows * share_of_time * (1 - max(part.above, 0)) + 1e-6
+    return parts
+
+
+def _unseen(window: Segment, models: Sequence[Model]) -> list[Part]:
+    """Any data set counts, since a copy from elsewhere may hold the same decisions."""
+    return list(unlearned(source_of(window).part(), (span for model in models for span in model.learned)))

@@ -1,0 +1,58 @@
+"""Where an experiment stands."""
+
+from typing import Any
+
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME
+
+SHOWN = 10
+
+
+def status(store: Store) -> dict[str, Any]:
+    state = store.ledger.state()
+    serving, newest = state.serving, state.newest_first()
+    windows = [segment for segment in state.segments(ALL_TIME) if segment.join.rows or segment.join.held_back]
+    return {
+        "experiment": store.experiment.name,
+        "live_model_id": serving.live,
+        "canary": serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share},
+        "debt": serving.debt,
+        "frozen": serving.frozen,
+        "revision": serving.revision,
+        "newest_model_id": newest[0].id if newest else None,
+        "joined_until": state.timeline[-1].end if state.timeline else None,
+        "windows": [
+            {
+                "start": window.start,
+                "end": window.end,
+                "join_id": window.join.id,
+                "rows": window.join.rows,
+                "matched": window.join.matched,
+                "reward": window.join.reward_sum / window.join.rows if window.join.rows else None,
+            }
+            for window in windows[-SHOWN:]
+        ],
+        "held_back": [
+            {"start": window.start, "end": window.end, "problems": window.join.held_back}
+            for window in windows
+            if window.join.held_back
+        ],
+        "excluded": [
+            exclusion.model_dump(include={"start", "end", "reason"}) for exclusion in state.excluded
+        ],
+        "evaluations": [
+            evaluation.model_dump(include={"id", "model_id", "verdict", "sentence"})
+            for evaluation in list(state.evaluations.values())[-SHOWN:]
+        ],
+        "deployments": [
+            {
+                "revision": each.serving.revision,
+                "serving": str(each.serving),
+                **each.model_dump(include={"at", "cause", "reason"}),
+            }
+            for each in state.deployments[-SHOWN:]
+        ],
+        "jobs": [
+            job.model_dump(exclude={"kind"}) for job in state.jobs.values() if job.outcome != "succeeded"
+        ][-SHOWN:],
+    }

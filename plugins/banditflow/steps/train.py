@@ -1,0 +1,184 @@
+"""Choose a model's data and parent, and record the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from banditflow.errors import ConfigError, HealthError
+from banditflow.jobs.train import NoRowsError, TrainResult, TrainSpec, settings_digest
+from banditflow.learners.policy import learner_class
+from banditflow.settings import Check
+from banditflow.steps.coverage import together, unlearned
+from banditflow.steps.data import Source, joined_sources, named_sources
+from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.store.outputs import Manifest
+from banditflow.store.records import LOGS, Learned, Model
+from banditflow.store.rows import Part
+from banditflow.store.state import State
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, EPOCH, Span
+
+SCRATCH = "scratch"
+
+
+@dataclass(frozen=True)
+class Request:
+    span: Span = ALL_TIME
+    split: float | None = None
+    parent: str | None = None  # a model's id, or SCRATCH; by default, the newest that fits
+    data: Sequence[str] = ()  # joins or Parquet files, in place of all joined windows
+    ignore_checks: Sequence[Check] = ()
+
+
+def plan(store: Store, request: Request) -> TrainSpec | Model:
+    """A spec, or the model that has learned all of this data already."""
+    experiment = store.experiment
+    split = experiment.split if request.split is None else request.split
+    if not 0 < split <= 1:
+        raise ConfigError(f"split is {split}: give the share of rows to train on, above 0 and at most 1.")
+    state, sources, allowed = _choose_data(store, request, split)
+    if not sources:
+        within = "" if request.span == ALL_TIME else f" for {request.span}"
+        raise NoRowsError(f"There is no healthy joined data{within} to train on. Join some first.")
+    if not any(source.matched for source in sources) and "match_rate" not in request.ignore_checks:
+        raise HealthError(
+            "The reward feed looks dead: 0 of "
+            f"{sum(source.rows for source in sources):,} decisions got a reward, "
+            "and training needs at least 1. Check logs.rewards and the event "
+            "ids, or ignore the check match_rate."
+        )
+
+    parent, rebuilt_because = _choose_parent(store, state, request.parent, allowed)
+    known = parent.learned if parent else ()
+    whole = [(source, source.part(split)) for source in sources]
+    new = [
+        (source, piece)
+        for source, part in whole
+        for piece in unlearned(part, (span for span in known if span.dataset == part.dataset))
+    ]
+    continues = learner_class(experiment.learner).continues
+    if parent and not any(source.rows for source, _ in new):
+        return parent
+    taught = new if continues else whole
+    learned = [Learned(dataset=p.dataset, start=p.start, end=p.end, split=p.up_to) for _, p in taught]
+    return TrainSpec(
+        learner=experiment.learner,
+        training=experiment.train,
+        parent=parent.id if parent else None,
+        parts=[part for source, part in taught if source.rows],
+        learned=together([*learned, *(known if continues else ())]),
+        as_of=state.length,
+        rebuilt_because=rebuilt_because,
+    )
+
+
+def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
+    result = TrainResult.model_validate(manifest.result)
+    seen = [
+        *result.reward_range,
+        *(store.ledger.model(spec.parent).reward_range if _inherits(spec) and spec.parent else ()),
+    ]
+    model = Model(
+        id=spec.id,
+        learner=spec.learner.type,
+        settings=settings_digest(spec.learner, spec.training),
+        parent=spec.parent,
+        learned=spec.learned,
+        as_of=spec.as_of,
+        rows=result.rows,
+        reward_range=(min(seen), max(seen)),
+        rebuilt_because=spec.rebuilt_because,
+    )
+    store.ledger.commit(
+        lambda state: (
+            None if model.id in state.models and state.models[model.id].as_of >= model.as_of else model
+        )
+    )
+    return model
+
+
+def run(store: Store, request: Request, owner: str = COMMAND_LINE) -> Model:
+    spec = plan(store, request)
+    return record(store, spec, run_job(store, spec, owner)) if isinstance(spec, TrainSpec) else spec
+
+
+def describe(model: Model) -> str:
+    ranges = "; ".join(f"{span.span} at split {span.split:g}" for span in model.learned[-3:])
+    earlier = f", and {len(model.learned) - 3} earlier ranges" if len(model.learned) > 3 else ""
+    origin = f"after {model.parent}" if model.parent else "from scratch"
+    rebuilt = f" It was rebuilt because {model.rebuilt_because}." if model.rebuilt_because else ""
+    return (
+        f"{model.id} ({model.learner}) learned {model.rows:,} rows, {origin}. "
+        f"It covers {ranges}{earlier}.{rebuilt}"
+    )
+
+
+def outdated(state: State, model: Model) -> str | None:
+    """Why some data that a model learned no longer stands, if so."""
+    for span in model.learned:
+        if span.dataset != LOGS:
+            continue
+        if exclusion := next(filter(span.overlaps, state.excluded), None):
+            return f"it learned {exclusion.span}, which is excluded"
+        for segment in state.segments(span):
+            if segment.since > model.as_of or segment.join.held_back:
+                return f"it learned {segment.span}, which has been joined again"
+        if span.start < state.trimmed_before and state.trimmed_since > model.as_of:
+            return "it learned old windows that may have been joined again"
+    return None
+
+
+def _inherits(spec: TrainSpec) -> bool:
+    return learner_class(spec.learner).continues
+
+
+def _choose_data(store: Store, request: Request, split: float) -> tuple[State, list[Source], list[Learned]]:
+    """The state, the sources to train on, and all that a parent may have learned."""
+    state = store.ledger.state()
+    if request.data:
+        state = store.ledger.whole_state()
+        sources = named_sources(store, state, request.data, request.span)
+        return (
+            state,
+            sources,
+            [Learned(dataset=s.dataset, start=s.start, end=s.end, split=split) for s in sources],
+        )
+    sources, complete = joined_sources(state, request.span, store.experiment.train, split)
+    rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
+    if state.trimmed_before > EPOCH and (rewritten or request.parent or not complete):
+        state = store.ledger.whole_state()
+        sources, _ = joined_sources(state, request.span, store.experiment.train, split)
+    return state, sources, [Learned(start=request.span.start, end=request.span.end, split=split)]
+
+
+def _choose_parent(
+    store: Store, state: State, named: str | None, allowed: Sequence[Learned]
+) -> tuple[Model | None, str | None]:
+    """The parent, and why a newer model could not be it."""
+    settings = settings_digest(store.experiment.learner, store.experiment.train)
+
+    def unfit(model: Model) -> str | None:
+        return (
+            "it has other learner or train settings" if model.settings != settings else outdated(state, model)
+        )
+
+    if named == SCRATCH:
+        return None, None
+    if named:
+        if why := unfit(parent := store.ledger.model(named)):
+            raise ConfigError(
+                f"{named} cannot be the parent: {why}. Train from scratch, or leave the parent open."
+            )
+        return parent, None
+    passed_over = None
+    for model in state.newest_first():
+        if all(_is_allowed(span, allowed) for span in model.learned):
+            why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
+            if not why:
+                return model, passed_over
+            passed_over = passed_over or f"{model.id} could not be its parent: {why}"
+    return None, passed_over
+
+
+def _is_allowed(span: Learned, allowed: Sequence[Learned]) -> bool:
+    part = Part(output="", start=span.start, end=span.end, up_to=span.split)
+    return not any(unlearned(part, (each for each in allowed if each.dataset == span.dataset)))

@@ -1,0 +1,1 @@
+"""Everything an experiment keeps: logs, immutable outputs and the ledger."""

@@ -1,0 +1,123 @@
+"""A file or folder, on disk or in object storage."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self, cast
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of a folder's listing."""
+
+    location: "Location"
+    is_folder: bool
+    size: int
+    version: str  # changes when the content does
+
+
+@dataclass(frozen=True)
+class Location:
+    fs: Any
+    path: str
+
+    @classmethod
+    def of(cls, url: str) -> Self:
+        if "://" not in url:
+            return cls(LocalFileSystem(), url)
+        return cls(*fsspec.url_to_fs(url, use_listings_cache=False))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def exists(self) -> bool:
+        return bool(self.fs.exists(self.path))
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, Path(self.path).open("rb") if self.is_local else self.fs.open(self.path, "rb"))
+
+    def read_existing(self) -> bytes:
+        return Path(self.path).read_bytes() if self.is_local else bytes(self.fs.cat_file(self.path))
+
+    def read(self) -> bytes | None:
+        """The content, or None if there is no such file."""
+        try:
+            return self.read_existing()
+        except FileNotFoundError:
+            return None
+
+    def entries(self) -> list[Entry]:
+        """What a folder holds; a file lists itself, and a missing folder is empty."""
+        try:
+            listing = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return []
+        return [
+            Entry(
+                Location(self.fs, info["name"]),
+                is_folder=info["type"] == "directory" or info["name"].endswith("/"),
+                size=info["size"],
+                version=str(info.get("ETag") or info.get("mtime")),
+            )
+            for info in listing
+            if info["name"] != f"{self.path}/"
+        ]
+
+    def create(self, content: bytes) -> bool:
+        """Write the whole file unless it exists. Of several racing writers, one gets True."""
+        try:
+            if self.is_local:
+                with self._drafted(content) as draft:
+                    os.link(draft, self.path)
+            else:
+                self.fs.pipe_file(self.path, content, mode="create")
+        except FileExistsError:
+            return False
+        return True
+
+    def replace(self, content: bytes) -> None:
+        """Write the file so that a reader sees all of the old content or all of the new."""
+        if self.is_local:
+            with self._drafted(content) as draft:
+                draft.replace(self.path)
+        else:
+            self.fs.pipe_file(self.path, content)
+
+    def upload(self, source: Path) -> None:
+        """Copy a file to a place that nobody reads yet."""
+        if self.is_local:
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        self.fs.put_file(str(source), self.path)
+        if self.is_local:
+            with self.open() as written:
+                os.fsync(written.fileno())
+
+    @contextmanager
+    def _drafted(self, content: bytes) -> Iterator[Path]:
+        draft = Path(self.path).with_name(f".{uuid.uuid4().hex}")
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,173 @@
+"""Which log files bear on a window. Each file's range of event times is read once and cached."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from banditflow.store.lines import database, log_lines
+from banditflow.store.location import Entry, Location
+from banditflow.store.outputs import digest
+from banditflow.store.records import Role
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, EPOCH, FOREVER, Span, to_ms
+
+HOUR_MS = 3_600_000
+_DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
+_Range = tuple[int, int] | None  # the first and last millisecond
+
+_SCAN = """
+WITH parsed AS (
+    SELECT file, line, raw, in_rewards, try(json_transform(decode(raw), '{
+        "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "VARCHAR",
+        "timestamp": "VARCHAR", "received_at": "VARCHAR"}')) AS j
+    FROM log_lines
+), timed AS (
+    SELECT file, hash(line, raw) AS fingerprint, j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
+        time_ms(CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END) AS time
+    FROM parsed
+)
+SELECT file, hex(bit_xor(fingerprint)),
+    min(time) FILTER (NOT rewarding), max(time) FILTER (NOT rewarding),
+    min(time) FILTER (rewarding), max(time) FILTER (rewarding), bool_or(rewarding AND time IS NULL)
+FROM timed GROUP BY file
+"""
+
+
+class LogFile(NamedTuple):
+    name: str
+    role: Role
+    size: int
+    content: str  # a digest
+
+
+class _Scanned(NamedTuple):
+    size: int
+    version: str
+    content: str
+    decisions: _Range
+    rewards: _Range
+
+
+_Index = TypeAdapter(dict[str, _Scanned])
+
+
+class Logs:
+    """The log files that may bear on windows inside `span`, listed once."""
+
+    def __init__(self, store: Store, span: Span, rewards_from: Sequence[str] = ()) -> None:
+        self._store = store
+        self._lookback, self._wait = store.experiment.join.lookback, store.experiment.rewards.wait
+        # Folders go by arrival, and Firehose names a folder after the oldest record of a file.
+        arrivals = Span(
+            start=span.start - self._lookback - timedelta(days=1),
+            end=span.end + store.experiment.rewards.delay + store.experiment.join.horizon,
+        )
+        self._files: dict[str, tuple[LogFile, _Scanned]] = {}
+        places: dict[Role, Sequence[str]] = {
+            "decisions": store.decision_logs,
+            "rewards": rewards_from or store.reward_logs,
+        }
+        for role, names in places.items():
+            for name in names:
+                self._add(name, role, arrivals)
+
+    def bearing_on(self, window: Span) -> list[LogFile]:
+        """Decisions are read a little beyond the window, to recognise a retry across its edge."""
+        earliest = to_ms(window.start - self._lookback)
+        last_decision = to_ms(window.end + min(self._lookback, self._wait)) - 1
+        last_reward = to_ms(window.end + self._wait) - 1
+        return sorted(
+            file
+            for file, scanned in self._files.values()
+            if _touches(scanned.decisions, earliest, last_decision)
+            or _touches(scanned.rewards, earliest, last_reward)
+        )
+
+    def decision_times(self) -> list[tuple[int, int]]:
+        """The ranges in which there may be decisions, in milliseconds."""
+        ranges = {scanned.decisions for _, scanned in self._files.values()}
+        return sorted(times for times in ranges if times)
+
+    def _add(self, name: str, role: Role, arrivals: Span) -> None:
+        root = self._store.locate(name)
+        by_day: dict[str, dict[str, Entry]] = defaultdict(dict)
+        for entry in _walk(root, root, arrivals):
+            inside = entry.location.path.removeprefix(root.path)
+            hour = _hour_of(inside)
+            by_day[f"{hour.start:%Y-%m-%d}" if hour else "loose"][inside] = entry
+        for day, entries in by_day.items():
+            cache = self._store.cache / "logs-1" / digest([name, role]) / f"{day}.json"
+            for inside, scanned in _indexed(entries, role, cache).items():
+                file = LogFile(name + inside, role, scanned.size, scanned.content)
+                self._files.setdefault(file.name, (file, scanned))
+
+
+def _touches(times: _Range, first: int, last: int) -> bool:
+    return times is not None and times[0] <= last and first <= times[1]
+
+
+def _period_of(folder: str) -> Span | None:
+    """The time that a folder such as 2026/03 or 2026/03/01/14 stands for, or a little more."""
+    if not (dated := _DATED.search(folder)):
+        return None
+    parts = [int(part) for part in dated.groups() if part]
+    year, month, day, hour = (*parts, *(1, 1, 0)[len(parts) - 1 :])
+    try:
+        start = datetime(year, month, day, hour, tzinfo=UTC)
+    except ValueError:
+        return None
+    return Span(start=start, end=start + timedelta(hours=(366 * 24, 31 * 24, 24, 1)[len(parts) - 1]))
+
+
+def _hour_of(file: str) -> Span | None:
+    dated = re.search(r"/\d{4}/\d\d/\d\d/\d\d(?=/)", file)
+    return _period_of(dated[0]) if dated else None
+
+
+def _walk(root: Location, folder: Location, arrivals: Span) -> Iterator[Entry]:
+    for entry in folder.entries():
+        if entry.location.name.startswith("."):
+            continue
+        if not entry.is_folder:
+            if entry.size:
+                yield entry
+            continue
+        inside = entry.location.path.removeprefix(root.path)
+        # A year's folder is always opened: something else may be named 2024.
+        period = _period_of(inside) if not re.fullmatch(r"(.*/)?\d{4}", inside) else None
+        if (period or ALL_TIME).overlaps(arrivals):
+            yield from _walk(root, entry.location, arrivals)
+
+
+def _indexed(entries: dict[str, Entry], role: Role, cache: Location) -> dict[str, _Scanned]:
+    index = _Index.validate_json(cache.read() or b"{}")
+    new = [name for name, entry in entries.items() if index.get(name, ())[:2] != (entry.size, entry.version)]
+    if new:
+        with (
+            database() as connection,
+            log_lines(connection, [(entries[n].location, entries[n].size, role) for n in new]),
+        ):
+            found = {row[0]: row[1:] for row in connection.sql(_SCAN).fetchall()}
+        for number, name in enumerate(new):
+            entry, ranges = entries[name], found.get(number)
+            times = _ranges(_hour_of(name), *ranges[1:]) if ranges else (None, None)
+            index[name] = _Scanned(entry.size, entry.version, ranges[0] if ranges else "", *times)
+        cache.replace(_Index.dump_json(index))
+    return {name: index[name] for name in entries}
+
+
+def _ranges(
+    hour: Span | None, first: int | None, last: int, first_reward: int | None, last_reward: int, untimed: bool
+) -> tuple[_Range, _Range]:
+    decisions = None if first is None else (first, last)
+    arrived = (to_ms(hour.start), to_ms(hour.end) - 1) if hour else (to_ms(EPOCH), to_ms(FOREVER))
+    if untimed:  # such a reward is in time for any decision that came before it arrived
+        return decisions, (0, max(arrived[1] + HOUR_MS, last_reward or 0))
+    if first_reward is not None:
+        return decisions, (first_reward, last_reward)
+    # A file without one readable time must still be counted somewhere.
+    return decisions, None if decisions else arrived

@@ -1,0 +1,22 @@
+"""Stored models, loaded and checked."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from banditflow.errors import DataError
+from banditflow.learners.policy import Chooser, Policy, Uniform
+from banditflow.store.outputs import Outputs
+
+
+def load_policy(outputs: Outputs, model_id: str) -> Policy:
+    """Fails unless every checksum holds and the model reproduces its probe predictions."""
+    try:
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            outputs.fetch(model_id, Path(folder))
+            return Policy.load(Path(folder))
+    except DataError as error:
+        raise DataError(f"{model_id} cannot be loaded: {error}") from None
+
+
+def load_chooser(outputs: Outputs, model_id: str | None) -> Chooser:
+    return load_policy(outputs, model_id) if model_id else Uniform()

@@ -1,0 +1,94 @@
+"""Immutable outputs. Each attempt writes to its own folder, and one manifest says which one counts."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from banditflow.errors import DataError
+from banditflow.store.location import Location
+from banditflow.store.records import FORMAT, require_known_format
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def folder_of(output_id: str) -> str:
+    """Where an output lives, relative to the store: join-1a2b is in joins/join-1a2b."""
+    return f"{output_id.partition('-')[0]}s/{output_id}"
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    id: str
+    attempt: str
+    files: dict[str, str]  # each with its SHA-256
+    result: dict[str, Any]
+
+    def path(self, name: str) -> str:
+        return f"{folder_of(self.id)}/{self.attempt}/{name}"
+
+
+class Outputs:
+    def __init__(self, root: Location) -> None:
+        self._root = root
+
+    def find(self, output_id: str) -> Manifest | None:
+        location = self._manifest(output_id)
+        raw = location.read()
+        if raw is None:
+            return None
+        try:
+            manifest = Manifest.model_validate_json(raw)
+        except ValidationError:
+            raise DataError(f"{location} is damaged. Restore it from a backup.") from None
+        require_known_format(manifest.format, location)
+        return manifest
+
+    def get(self, output_id: str) -> Manifest:
+        if manifest := self.find(output_id):
+            return manifest
+        raise DataError(f"{output_id} is not in the store: {self._manifest(output_id)} is missing.")
+
+    def publish(self, output_id: str, folder: Path, result: BaseModel) -> Manifest:
+        """Store a folder as this output, and return the manifest that won, which may be a rival's."""
+        files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+        manifest = Manifest(
+            id=output_id,
+            attempt=uuid.uuid4().hex[:12],
+            files={name: checksum(path) for name, path in files.items()},
+            result=result.model_dump(mode="json"),
+        )
+        for name, path in files.items():
+            (self._root / manifest.path(name)).upload(path)
+        self._manifest(output_id).create(manifest.model_dump_json(indent=1).encode())
+        return self.get(output_id)
+
+    def fetch(self, output_id: str, folder: Path) -> None:
+        """Copy an output's files, and fail unless each is exactly as published."""
+        manifest = self.get(output_id)
+        for name, published in manifest.files.items():
+            source, target = self._root / manifest.path(name), folder / name
+            if not target.resolve().is_relative_to(folder.resolve()):
+                raise DataError(f"The manifest of {output_id} names a file outside its folder: {name!r}.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with source.open() as stored, target.open("wb") as copy:
+                    shutil.copyfileobj(stored, copy)
+            except FileNotFoundError:
+                raise DataError(f"{source} is missing. Restore it from a backup.") from None
+            if checksum(target) != published:
+                raise DataError(f"{source} fails its checksum. Restore it from a backup.")
+
+    def _manifest(self, output_id: str) -> Location:
+        return self._root / folder_of(output_id) / "manifest.json"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,147 @@
+"""What the ledger records. These classes are the stored format: fields may be added, with defaults."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from banditflow.errors import DataError
+from banditflow.evaluation.gate import Verdict
+from banditflow.settings import Check
+from banditflow.times import EPOCH, Instant, Span
+
+FORMAT = 1
+Role = Literal["decisions", "rewards"]
+LOGS = "logs"  # the data set that all joins belong to
+
+
+def require_known_format(found: int, what: object) -> None:
+    if found > FORMAT:
+        raise DataError(f"{what} has format {found}, but this banditflow reads up to {FORMAT}. Upgrade it.")
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Job(Record):
+    """One attempt at one output. It is recorded when it starts, and again when it ends."""
+
+    kind: Literal["job"] = "job"
+    name: str
+    output: str
+    owner: str  # the task instance or command that ran it
+    started: Instant
+    ended: Instant | None = None
+    outcome: Literal["running", "succeeded", "failed", "stopped"] = "running"
+    error: str | None = None
+
+
+class Join(Span):
+    kind: Literal["join"] = "join"
+    id: str
+    rows: int
+    matched: int  # rows that got a reward, not the default
+    reward_sum: float
+    reward_range: tuple[float, float]
+    rows_digest: str
+    files_digest: str
+    rewards_from: tuple[str, ...] = ()  # set if not the experiment's own locations
+    problems: dict[Check, str] = Field(default_factory=dict)
+    ignored: tuple[Check, ...] = ()
+
+    @property
+    def held_back(self) -> dict[Check, str]:
+        """The failed health checks that keep this join from being used."""
+        return {check: message for check, message in self.problems.items() if check not in self.ignored}
+
+
+class Learned(Span):
+    """The decisions of a data set in this range whose sample_prob is at most `split`."""
+
+    dataset: str = LOGS
+    split: float
+
+
+class Model(Record):
+    kind: Literal["model"] = "model"
+    id: str
+    learner: str
+    settings: str  # a digest: only models that share it can be parent and child
+    parent: str | None
+    learned: tuple[Learned, ...]  # with what it inherited
+    as_of: int  # the ledger's length when its data was chosen
+    rows: int
+    reward_range: tuple[float, float]
+    rebuilt_because: str | None = None
+
+    @property
+    def learned_until(self) -> Instant:
+        return max((span.end for span in self.learned), default=EPOCH)
+
+
+class Canary(Record):
+    model_id: str
+    share: float
+    stage: int  # counted from 0
+    first_revision: int
+    stage_revision: int
+    after: Instant  # no window that ends by this time was served under it
+
+
+class Serving(Record):
+    """Everything about what is served. It changes as a whole, by compare-and-set on the revision."""
+
+    revision: int = 0
+    live: str | None = None
+    canary: Canary | None = None
+    debt: float = 0
+    frozen: bool = False
+
+    @property
+    def shares(self) -> dict[str | None, float]:
+        """The share of traffic of each model; None is the uniform policy."""
+        if not self.canary:
+            return {self.live: 1.0}
+        return {self.live: 1 - self.canary.share, self.canary.model_id: self.canary.share}
+
+    def __str__(self) -> str:
+        canary = f", with {self.canary.model_id} as canary on {self.canary.share:.0%}" if self.canary else ""
+        return f"{self.live or 'the uniform policy'}{canary}{' (frozen)' * self.frozen}"
+
+
+class Evaluation(Record):
+    kind: Literal["evaluation"] = "evaluation"
+    id: str
+    model_id: str
+    verdict: Verdict | Literal["already_live"]
+    sentence: str
+    revision: int  # the one it was judged against
+    proposal: Serving | None
+
+
+class Deployment(Record):
+    kind: Literal["deployment"] = "deployment"
+    serving: Serving
+    cause: Literal["gate", "force", "rollback", "freeze", "unfreeze"]
+    reason: str
+    owner: str
+    at: Instant
+    evaluation: str | None = None
+    rolled_back: tuple[str, ...] = ()
+
+
+class Exclusion(Span):
+    kind: Literal["exclusion"] = "exclusion"
+    reason: str
+    lifted: bool = False
+
+
+Event = Annotated[Job | Join | Model | Evaluation | Deployment | Exclusion, Field(discriminator="kind")]
+
+
+class Entry(Record):
+    format: int = FORMAT
+    experiment: str
+    at: Instant
+    token: str  # lets a writer recognise its own entry after a retried write
+    event: Event

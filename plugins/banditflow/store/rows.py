@@ -1,0 +1,136 @@
+"""Joined rows, read back for training, evaluation and checks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic_core import from_json
+
+from banditflow.errors import DataError
+from banditflow.learners.base import Contexts, Examples, Features, Floats
+from banditflow.store.records import LOGS
+from banditflow.store.store import Files
+from banditflow.times import Span, to_ms
+
+ROWS_FILE = "rows.parquet"
+COLUMNS = [
+    "event_id",
+    "time_ms",
+    "observation",
+    "actions",
+    "action_features",
+    "action",
+    "action_prob",
+    "action_probs",
+    "reward",
+    "sample_prob",
+    "model_id",
+    "revision",
+]
+
+
+class Part(Span):
+    """The rows of one output in a range of time, with sample_prob in (above, up_to]."""
+
+    output: str
+    dataset: str = LOGS
+    above: float = -1
+    up_to: float = 1
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: pa.Table
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def where(self, keep: np.ndarray) -> "Rows":
+        return Rows(self.table.filter(keep))
+
+    def numbers(self, column: str) -> Floats:
+        """A column, with NaN for null."""
+        return np.asarray(self.table[column].to_numpy(), dtype=float)
+
+    def examples(self) -> Examples:
+        menu_of: Callable[[str], tuple[str, ...]] = cache(lambda text: tuple(from_json(text)))
+        menus = list(map(menu_of, self.table["actions"].to_pylist()))
+        described = [
+            _in_order(features, menu)
+            for features, menu in zip(self._decoded("action_features"), menus, strict=True)
+        ]
+        taken = self.table["action"].to_pylist()
+        return Examples(
+            Contexts(self._decoded("observation"), menus, described),
+            chosen=np.array([menu.index(action) for menu, action in zip(menus, taken, strict=True)], np.intp),
+            probability=self.numbers("action_prob"),
+            reward=self.numbers("reward"),
+        )
+
+    def served(self, width: int) -> Floats:
+        """The distributions sampled from, padded to `width`; NaN in rows that did not log theirs."""
+        logged = self.table["action_probs"].combine_chunks()
+        lengths = pc.list_value_length(logged).fill_null(0).to_numpy()
+        matrix = np.zeros((len(self), width))
+        matrix[np.arange(width) < lengths[:, None]] = logged.flatten().to_numpy()
+        matrix[lengths == 0] = np.nan
+        return matrix
+
+    def _decoded(self, column: str) -> list[Any]:
+        texts = self.table[column].to_pylist()
+        return [text and from_json(text) for text in texts]
+
+
+def read_rows(files: Files, parts: Sequence[Part], limit: int) -> Rows:
+    """The newest `limit` rows of these parts, oldest first. Holdout traffic is left out."""
+    tables: list[pa.Table] = []
+    held = 0
+    for part in sorted(parts, key=lambda part: part.end, reverse=True):
+        if held < limit:
+            tables.append(_read_part(files, part, limit - held))
+            held += tables[-1].num_rows
+    table = _oldest_first(pa.concat_tables(tables, promote_options="permissive"))
+    if len({part.dataset for part in parts}) > 1:  # two data sets may hold the same decision
+        ids, times = table["event_id"], table["time_ms"]
+        repeated = pc.and_(pc.equal(ids[1:], ids[:-1]), pc.equal(times[1:], times[:-1])).to_numpy()
+        table = table.filter(np.append(True, ~repeated)[: table.num_rows])
+    return Rows(table)
+
+
+def _read_part(files: Files, part: Part, limit: int) -> pa.Table:
+    wanted = (
+        (pc.field("time_ms") >= to_ms(part.start))
+        & (pc.field("time_ms") < to_ms(part.end))
+        & (pc.field("sample_prob") > part.above)
+        & (pc.field("sample_prob") <= part.up_to)
+        & ~pc.field("holdout")
+    )
+    location = files.root / files.outputs.get(part.output).path(ROWS_FILE)
+    try:
+        with location.open() as file:
+            parquet = pq.ParquetFile(file)
+            kept = parquet.schema_arrow.empty_table().select(COLUMNS)
+            for batch in parquet.iter_batches(250_000, columns=[*COLUMNS, "holdout"]):
+                kept = pa.concat_tables([kept, pa.Table.from_batches([batch]).filter(wanted).select(COLUMNS)])
+                if kept.num_rows > 2 * limit:
+                    kept = _oldest_first(kept)[-limit:]
+    except (FileNotFoundError, pa.ArrowInvalid) as error:
+        raise DataError(f"{location} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
+    return _oldest_first(kept)[-limit:] if kept.num_rows > limit else kept
+
+
+def _oldest_first(table: pa.Table) -> pa.Table:
+    return table.sort_by([("time_ms", "ascending"), ("event_id", "ascending")])
+
+
+def _in_order(features: Any, menu: tuple[str, ...]) -> Sequence[Features] | None:
+    """Action features are logged in the order of the actions, or by their names."""
+    if not features:
+        return None
+    listed = [features.get(action) for action in menu] if isinstance(features, dict) else features
+    return [own if isinstance(own, list | dict) else () for own in listed]

@@ -1,0 +1,147 @@
+"""Instants, durations and the windows that a schedule cuts time into. Everything is UTC."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Self
+
+from croniter import croniter
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from banditflow.errors import ConfigError
+
+Clock = Callable[[], datetime]
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+FOREVER = datetime(9000, 1, 1, tzinfo=UTC)
+MILLISECOND = timedelta(milliseconds=1)
+MAX_DURATION = timedelta(days=3660)
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"(\d+(?:\.\d+)?) *([dhms]) *"
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def utc(moment: datetime) -> datetime:
+    """A plain datetime in UTC; one without a zone is taken to be UTC already."""
+    return EPOCH + timedelta(milliseconds=to_ms(moment))
+
+
+def to_ms(moment: datetime) -> int:
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+
+
+def from_ms(milliseconds: int) -> datetime:
+    return EPOCH + milliseconds * MILLISECOND
+
+
+def parse_time(value: str | datetime, name: str) -> datetime:
+    if isinstance(value, datetime):
+        return utc(value)
+    text = str(value).strip().upper()
+    try:
+        if re.fullmatch(r"\d{9,11}(\.\d+)?|0", text):
+            return from_ms(round(float(text) * 1000))
+        return utc(datetime.fromisoformat(text))
+    except (ValueError, OverflowError):
+        raise ConfigError(
+            f"{name}: {value!r} is not a time. Write it like 2026-03-01T14:00:00Z, or in epoch seconds."
+        ) from None
+
+
+def parse_duration(value: object) -> timedelta:
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str) and re.fullmatch(f"({_AMOUNT})+", value.lower()):
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, value.lower()))
+    else:
+        raise ValueError("write a duration like 30s, 10m, 1h30m or 2d")
+    if not 0 <= seconds <= MAX_DURATION.total_seconds():
+        raise ValueError("a duration lies between 0 and ten years")
+    return timedelta(seconds=seconds)
+
+
+def show_time(moment: datetime) -> str:
+    return utc(moment).strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
+
+
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+Instant = Annotated[datetime, AfterValidator(utc)]
+
+
+class Span(BaseModel):
+    """The half-open range of time [start, end)."""
+
+    model_config = ConfigDict(frozen=True)
+    start: Instant
+    end: Instant
+
+    def __str__(self) -> str:
+        return f"{show_time(self.start)} to {show_time(self.end)} UTC"
+
+    @property
+    def span(self) -> "Span":
+        return Span(start=self.start, end=self.end)
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.end and other.start < self.end
+
+    def contains(self, other: "Span") -> bool:
+        return self.start <= other.start and other.end <= self.end
+
+    def within(self, start: datetime, end: datetime) -> Self:
+        """The part between two instants; the caller knows that there is one."""
+        if start <= self.start and self.end <= end:
+            return self
+        return self.model_copy(update={"start": max(self.start, start), "end": min(self.end, end)})
+
+    def without(self, holes: Iterable["Span"]) -> list[Self]:
+        pieces, start = [], self.start
+        for hole in sorted(filter(self.overlaps, holes), key=lambda hole: hole.start):
+            if start < hole.start:
+                pieces.append(self.within(start, hole.start))
+            start = max(start, hole.end)
+        return [*pieces, self.within(start, self.end)] if start < self.end else pieces
+
+
+ALL_TIME = Span(start=EPOCH, end=FOREVER)
+
+
+def parse_span(start: str | datetime | None, end: str | datetime | None) -> Span:
+    """A range that a user gave; an end left out is open."""
+    span = Span(
+        start=parse_time(start, "start") if start else EPOCH, end=parse_time(end, "end") if end else FOREVER
+    )
+    if span.start >= span.end:
+        raise ConfigError(f"The range {span} is empty: start must come before end.")
+    return span
+
+
+class Windows:
+    """The windows of a cron schedule: each is the time between two ticks."""
+
+    def __init__(self, cron: str) -> None:
+        self.cron = cron
+
+    def tick_after(self, moment: datetime) -> datetime:
+        return utc(croniter(self.cron, moment.replace(microsecond=0)).get_next(datetime))
+
+    def tick_at_or_before(self, moment: datetime) -> datetime:
+        following = moment.replace(microsecond=0) + timedelta(seconds=1)
+        return utc(croniter(self.cron, following).get_prev(datetime))
+
+    def around(self, moment: datetime) -> Span:
+        return Span(start=self.tick_at_or_before(moment), end=self.tick_after(moment))
+
+    def last_ended(self, moment: datetime) -> Span:
+        return self.around(self.tick_at_or_before(moment) - MILLISECOND)
+
+    def split(self, span: Span) -> Iterator[Span]:
+        start = span.start
+        while start < span.end:
+            end = min(self.tick_after(start), span.end)
+            yield Span(start=start, end=end)
+            start = end

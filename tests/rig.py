@@ -1,0 +1,121 @@
+"""An experiment in a folder, with a clock that tests set and traffic that they make."""
+
+import json
+import random
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import yaml
+
+from banditflow.demo.simulation import SetClock, learn
+from banditflow.experiment import Experiment
+from banditflow.serving.decider import Decider
+from banditflow.serving.requests import DecisionRequest, RewardRequest
+from banditflow.serving.spool import Spool
+from banditflow.steps import join
+from banditflow.store.store import Store
+from banditflow.times import Span
+
+DATA = Path(__file__).parent / "data"
+START = datetime(2025, 3, 1, tzinfo=UTC)
+HOUR = timedelta(hours=1)
+
+
+def hours(first, last=None):
+    """The window of hour `first`, or the range from it up to hour `last`."""
+    return Span(start=START + first * HOUR, end=START + (first + 1 if last is None else last) * HOUR)
+
+
+def decision(event_id, second=0, **fields):
+    line = {"event_id": event_id, "timestamp": START.timestamp() + second, "observation": [1]}
+    return line | {"action": "a", "action_prob": 0.5} | fields
+
+
+def reward(event_id, value=1, second=None, **fields):
+    stamp = {} if second is None else {"timestamp": START.timestamp() + second}
+    return {"event_id": event_id, "reward": value} | stamp | fields
+
+
+def by_sign(observation, action):
+    """Action a is right for a positive first feature, and b for a negative one."""
+    return int(action == ("a" if observation[0] > 0 else "b"))
+
+
+def banditflow(*arguments, check=True):
+    """Run the command with --json, and give its answer; or, unchecked, the finished process."""
+    command = [sys.executable, "-m", "banditflow", *map(str, arguments), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    if not check:
+        return done
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+class Rig:
+    def __init__(self, folder, **settings):
+        self.folder, self.config = folder, folder / "experiment.yaml"
+        self.clock = SetClock(START + 1000 * HOUR)
+        self._settings, self._files = {"name": "test", "store": "store", "actions": ["a", "b", "c"]}, 0
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        self._settings |= settings
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.config.write_text(yaml.safe_dump(self._settings))
+        self.store = Store(Experiment.load(self.config), self.clock)
+        return self
+
+    @property
+    def state(self):
+        return self.store.ledger.state()
+
+    def log(self, role, lines, hour=0):
+        """Write one log file into an hour's folder, or outside them all if `hour` is None."""
+        self._files += 1
+        folder = "" if hour is None else f"{START + hour * HOUR:%Y/%m/%d/%H}/"
+        texts = [line if isinstance(line, bytes) else json.dumps(line).encode() for line in lines]
+        location = self.store.root / f"{role}/{folder}file-{self._files}"
+        location.replace(b"".join(text + b"\n" for text in texts))
+        return location
+
+    def serve(self, hour, events=300, pay=by_sign, delay=0):
+        """An hour of traffic through the server's decider. A payment of None sends no reward."""
+        before, draws = self.clock.time, random.Random(hour)
+        self.clock.time = START + (hour + 0.5) * HOUR
+        decider, spool = Decider(self.store), Spool(self.store)
+        decider.refresh()
+        observations = [
+            [draws.choice([-1, 1]) * draws.uniform(0.5, 1), draws.random()] for _ in range(events)
+        ]
+        lines = decider.decide(
+            [DecisionRequest(observation=seen, event_id=f"{hour}-{n}") for n, seen in enumerate(observations)]
+        )
+        spool.write("decisions", lines)
+        self.clock.time += timedelta(seconds=delay)
+        paid = {line["event_id"]: pay(line["observation"], line["action"]) for line in lines}
+        rewards = [
+            RewardRequest(event_id=each, reward=value) for each, value in paid.items() if value is not None
+        ]
+        spool.write("rewards", list(map(decider.reward, rewards)))
+        spool.ship()
+        self.clock.time = before
+        return lines
+
+    def join(self, span=None, **options):
+        [joined] = join.run(
+            self.store, join.plan_range(self.store, span or hours(0), by_window=False, **options)
+        )
+        return joined
+
+    def rows(self, joined):
+        """A join's rows by event id."""
+        with (self.store.root / self.store.outputs.get(joined.join.id).path("rows.parquet")).open() as file:
+            return {row["event_id"]: row for row in pq.read_table(file).to_pylist()}
+
+    def cycle(self, hour, **traffic):
+        """Serve an hour, then join, train, evaluate and deploy. Gives the verdict and its sentence."""
+        self.serve(hour, **traffic)
+        return learn(self.store, hours(hour))

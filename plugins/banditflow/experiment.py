@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from banditflow import settings
+from banditflow.aws_settings import Aws
 from banditflow.errors import ConfigError
 from banditflow.settings import MAX_ACTIONS, Section
 from banditflow.times import EPOCH, Span, Windows
@@ -37,6 +38,7 @@ class Experiment(Section):
     health: settings.Health = settings.Health()
     deploy: settings.Deploying = settings.Deploying()
     serving: settings.Server = settings.Server()
+    aws: Aws = Aws()
 
     @classmethod
     def load(cls, path: str | Path) -> Self:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from banditflow.cli import learning, operating, trying
+from banditflow.cli import aws, bringing, learning, operating, trying
 from banditflow.errors import BanditflowError
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ for panel, commands in {
     "Try it": trying.COMMANDS,
     "Learn, one step at a time": learning.COMMANDS,
     "Operate": operating.COMMANDS,
+    "Bring your own data": bringing.COMMANDS,
+    "AWS": aws.COMMANDS,
 }.items():
     for command in commands:
         app.command(rich_help_panel=panel)(command)

@@ -1,0 +1,7 @@
+"""The `aws` section of an experiment file."""
+
+from banditflow.settings import Section
+
+
+class Aws(Section):
+    pass

@@ -1,0 +1,1 @@
+"""Where jobs run when they do not run in the task."""

@@ -1,0 +1,5 @@
+"""Commands for AWS."""
+
+from banditflow.cli.common import Commands
+
+COMMANDS: Commands = []

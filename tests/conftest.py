@@ -1,9 +1,12 @@
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from banditflow.demo.home import airflow_environment
 from tests.rig import Rig
 
 # No test may reach a real account, whatever the machine has set up.
@@ -15,10 +18,43 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
 )
+# Airflow reads its settings when it is first imported, so each test process gets a project before that.
+PROJECT = Path(tempfile.mkdtemp(prefix="banditflow-tests-"))
+_private = airflow_environment(PROJECT)
+os.environ.clear()
+os.environ.update(_private)
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(PROJECT)
+
+
+@pytest.fixture(scope="session")
+def airflow_database():
+    from airflow.utils.db import initdb
+
+    initdb()
+
+
+@pytest.fixture
+def parse(airflow_database, tmp_path):
+    """Write a DAG file into this process's Airflow, and give the DagBag that Airflow makes of it."""
+    from airflow.dag_processing.dagbag import DagBag
+
+    file = PROJECT / "dags" / f"{tmp_path.name}.py"
+
+    def parse(source):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(f"# An Airflow DAG\nfrom banditflow import *\n{source}")
+        return DagBag(file)
+
+    yield parse
+    file.unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -44,7 +44,9 @@ _COMBINE = {
 }
 _SUMMARY = """
 SELECT count(*), count(*) FILTER (rewards > 0), coalesce(fsum(reward), 0), coalesce(min(reward), 0),
-    coalesce(max(reward), 0), hex(coalesce(bit_xor(hash(event_id, time_ms, action, action_prob, reward)), 0))
+    coalesce(max(reward), 0),
+    -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
+    hex(coalesce(sum(hash(hash(event_id, time_ms, action, action_prob, reward))), 0))
 FROM read_parquet(?)
 """
 

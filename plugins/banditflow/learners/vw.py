@@ -39,7 +39,7 @@ class VowpalWabbitLearner(Learner):
             action_encoder=known.action_encoder.extended(described),
             reward_scale=known.reward_scale or np.abs(examples.reward).max() or None,
         )
-        workspace = self._workspace = self._workspace or self._open()
+        workspace = self._workspace = self._workspace or self._open("--random_seed", str(self.seed))
         costs = -examples.reward / (self._scaling.reward_scale or 1)
         outcomes = zip(examples.chosen, costs, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
         for lines, (column, cost, probability) in zip(self._lines(contexts), outcomes, strict=True):
@@ -72,9 +72,7 @@ class VowpalWabbitLearner(Learner):
             "cover": f"--cover {settings['policies']} --epsilon {settings['epsilon']}",
         }[settings["exploration"]]
         # Without the interactions of the context (s) with action (a) and its features (f), VW ignores it.
-        common = (
-            f"--cb_explore_adf -q sa -q sf -l {settings['learning_rate']} --random_seed {self.seed} --quiet"
-        )
+        common = f"--cb_explore_adf -q sa -q sf -l {settings['learning_rate']} --quiet"
         return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *more])
 
     def _lines(self, contexts: Contexts) -> Iterator[list[str]]:

@@ -26,11 +26,11 @@ WITH parsed AS (
         "timestamp": "VARCHAR", "received_at": "VARCHAR"}')) AS j
     FROM log_lines
 ), timed AS (
-    SELECT file, hash(line, raw) AS fingerprint, j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
+    SELECT file, hash(hash(line, raw)) AS fingerprint, j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
         time_ms(CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END) AS time
     FROM parsed
 )
-SELECT file, hex(bit_xor(fingerprint)),
+SELECT file, hex(sum(fingerprint)),
     min(time) FILTER (NOT rewarding), max(time) FILTER (NOT rewarding),
     min(time) FILTER (rewarding), max(time) FILTER (rewarding), bool_or(rewarding AND time IS NULL)
 FROM timed GROUP BY file

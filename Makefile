@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo up test lint bench
+
+demo: .venv/product
+	$(BIN)/banditflow demo
+
+up: .venv/product
+	$(BIN)/banditflow up
+
+test: .venv/tools
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/tools
+	$(BIN)/python -m benchmarks
+
+.venv/product: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/tools: .venv/product
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@

@@ -1,0 +1,108 @@
+"""A real API server, scheduler, triggerer and DAG processor, driven through Airflow's REST API."""
+
+import time
+from contextlib import contextmanager
+from urllib.parse import quote
+
+import httpx
+
+from banditflow.demo import home
+from banditflow.demo.stack import Stack
+
+
+def eventually(look, what, seconds=240):
+    """The first true value that `look` gives."""
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.25)
+    return found
+
+
+@contextmanager
+def running(project, settings=None):
+    """Airflow on a project folder. Its experiments are the YAML files in include/experiments."""
+    home.write(project / "dags" / "continual_learning.py", home.DAG_FILE)
+    with Stack(project, home.free_port(), settings) as stack:
+        stack.start_airflow()
+        with httpx.Client(base_url=f"{stack.url}/api/v2", trust_env=False, timeout=60) as client:
+            token = client.get(f"{stack.url}/auth/token").json()["access_token"]
+            client.headers["Authorization"] = f"Bearer {token}"
+            yield Airflow(project, stack, client)
+
+
+class Airflow:
+    def __init__(self, project, stack, client):
+        self.project, self.stack, self.client = project, stack, client
+
+    def call(self, method, path, **body):
+        def answered():  # SQLite may be locked for a moment
+            response = self.client.request(method, path, json=body or None)
+            return [response] if response.status_code < 500 else None
+
+        [response] = eventually(answered, path, 60)
+        assert response.is_success, response.text
+        return response.json()
+
+    def await_dag(self, dag):
+        eventually(lambda: self.client.get(f"/dags/{dag}").is_success, f"the DAG {dag}")
+
+    def trigger(self, dag, logical_date=None, **conf):
+        self.await_dag(dag)
+        date = logical_date and logical_date.isoformat()
+        return Run(self, self.call("POST", f"/dags/{dag}/dagRuns", logical_date=date, conf=conf))
+
+    def backfill(self, dag, span, **options):
+        """Airflow's bounds are inclusive, and pick windows by their start."""
+        self.await_dag(dag)
+        bounds = {"from_date": span.start.isoformat(), "to_date": span.end.isoformat()}
+        return self.call("POST", "/backfills", dag_id=dag, **bounds, **options)
+
+    def runs(self, dag, kind):
+        found = self.call("GET", f"/dags/{dag}/dagRuns?run_type={kind}&order_by=run_after")["dag_runs"]
+        return [Run(self, run) for run in found]
+
+
+class Run:
+    def __init__(self, airflow, run):
+        self.airflow, self.dag, self.id = airflow, run["dag_id"], run["dag_run_id"]
+        self.path = f"/dags/{self.dag}/dagRuns/{quote(self.id)}"
+
+    def get(self, path=""):
+        return self.airflow.call("GET", self.path + path)
+
+    def tasks(self):
+        return {task["task_id"]: task["state"] for task in self.get("/taskInstances")["task_instances"]}
+
+    def await_task(self, task, state):
+        eventually(lambda: self.tasks().get(task) == state, f"{task} of {self.id} to be {state}")
+
+    def finish(self, state="success"):
+        """Wait for the run to end so, and give the state of each task."""
+        ended = eventually(lambda: {self.get()["state"]} & {"success", "failed"}, f"{self.id} to end")
+        tasks = self.tasks()
+        assert ended == {state}, (
+            tasks,
+            [self.log(task)[-3000:] for task in tasks if tasks[task] == "failed"],
+        )
+        return tasks
+
+    def result(self, task):
+        return self.get(f"/taskInstances/{task}/xcomEntries/return_value")["value"]
+
+    def log(self, task):
+        folder = self.airflow.project / "airflow" / "logs" / f"dag_id={self.dag}" / f"run_id={self.id}"
+        return "".join(path.read_text() for path in sorted(folder.glob(f"task_id={task}/*.log")))
+
+    def clear(self, task):
+        body = {"dry_run": False, "only_failed": False, "include_downstream": True}
+        self.airflow.call(
+            "POST", f"/dags/{self.dag}/clearTaskInstances", dag_run_id=self.id, task_ids=[task], **body
+        )
+
+    def answer(self, option):
+        self.await_task("approve", "awaiting_input")
+        path = "/taskInstances/approve/-1/hitlDetails"
+        question = self.get(path)
+        self.airflow.call("PATCH", self.path + path, chosen_options=[option], params_input={})
+        return question

@@ -1,0 +1,169 @@
+"""Scheduled runs, manual triggers and backfills on a live Airflow. Each test has an experiment of its own."""
+
+import shutil
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from banditflow.demo import home
+from banditflow.demo.simulation import learn
+from banditflow.times import Windows, now
+from tests.live.airflow import eventually, running
+from tests.rig import HOUR, START, Rig, decision, hours
+
+pytestmark = pytest.mark.xdist_group("live")
+STEPS = ["wait_for_window", "join", "train", "evaluate", "deploy"]
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    project, port = tmp_path_factory.mktemp("live"), home.free_port()
+    experiments = {
+        "manual": {"schedule": None, "gate": False, "serving": {"url": f"http://127.0.0.1:{port}"}},
+        "approved": {"schedule": None, "gate": False, "deploy": {"approval": True}},
+        "waiting": {"schedule": None, "rewards": {"wait": "1h"}},
+        "backfilled": {"learner": "vw"},
+    }
+    rigs = {}
+    for name, settings in experiments.items():
+        rigs[name] = Rig(project / name, name=name, store=str(project / name / "store"), **settings)
+        home.write(project / "include" / "experiments" / f"{name}.yaml", rigs[name].config.read_text())
+    home.write(project / "include" / "experiments" / "broken.yaml", "name: broken\nstore: x\nspilt: 0.5\n")
+
+    killed = Rig(project / "killed", name="killed", schedule=None)
+    home.write(project / "dags" / "killed.py", Path(__file__).with_name("killed_dag.py").read_text())
+
+    def reconfigure(name, **settings):
+        home.write(
+            project / "include" / "experiments" / f"{name}.yaml",
+            rigs[name].configure(**settings).config.read_text(),
+        )
+
+    with running(project, {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True"}) as airflow:
+        for name in ("manual", "approved", "waiting", "killed"):
+            airflow.await_dag(name)
+            airflow.call("PATCH", f"/dags/{name}", is_paused=False)
+        yield SimpleNamespace(airflow=airflow, port=port, reconfigure=reconfigure, killed=killed, **rigs)
+
+
+def test_a_broken_file_is_an_import_error_that_hides_no_other_dag(live):
+    [error] = eventually(
+        lambda: live.airflow.call("GET", "/importErrors")["import_errors"], "the import error"
+    )
+    assert error["filename"].endswith("broken.yaml")
+    assert "did you mean 'split'" in error["stack_trace"]
+    dags = live.airflow.call("GET", "/dags")["dags"]
+    assert {dag["dag_id"] for dag in dags if not dag["is_stale"]} == {
+        "manual",
+        "approved",
+        "waiting",
+        "backfilled",
+        "killed",
+    }
+
+
+def test_manual_runs_with_and_without_a_date_and_a_rollback(live):
+    airflow, rig = live.airflow, live.manual
+    rig.serve(0), rig.serve(1)
+    dated = airflow.trigger("manual", logical_date=START + 1.5 * HOUR)
+    dated.await_task("wait_until_live", "deferred")
+    airflow.stack.start("model-server", ["banditflow", "serve", str(rig.config)])
+    assert set(dated.finish().values()) == {"success"}
+    assert dated.result("join")["rows"] == 300
+    first = dated.result("deploy")["live_model_id"]
+
+    undated = airflow.trigger("manual")
+    assert set(undated.finish().values()) == {"success"}
+    assert rig.state.timeline[-1].end > now() - 2 * HOUR
+    assert rig.state.serving.live == undated.result("train")["model_id"] != first
+
+    tasks = airflow.trigger("manual", action="rollback", reason="{{ worse }}").finish()
+    assert [tasks[step] for step in STEPS] == ["success", "skipped", "skipped", "skipped", "success"]
+    assert httpx.get(f"http://127.0.0.1:{live.port}/model", trust_env=False).json()["model_id"] == first
+    assert rig.state.deployments[-1].reason == "{{ worse }}"
+    airflow.stack.stop("model-server")
+
+    assert airflow.trigger("manual").finish()["deploy"] == "skipped"
+    assert rig.state.serving.live == first
+    events = airflow.call("GET", "/assets/events?source_dag_id=manual&order_by=timestamp")["asset_events"]
+    assert [event["extra"]["revision"] for event in events] == [1, 2, 3]
+
+
+def test_approval_shows_the_evidence_and_only_a_yes_deploys(live):
+    rig = live.approved
+    rig.serve(0)
+    refused = live.airflow.trigger("approved", logical_date=START + HOUR)
+    question = refused.answer("Reject")
+    assert refused.finish()["deploy"] == "skipped"
+    assert rig.state.serving.live is None
+    assert refused.result("train")["model_id"] in question["subject"]
+    assert "SNIPS" in question["body"]
+
+    refused.clear("approve")
+    refused.answer("Approve")
+    assert refused.finish()["deploy"] == "success"
+    assert rig.state.serving.live == refused.result("train")["model_id"]
+
+
+def test_a_deferred_run_outlasts_a_triggerer_restart_and_a_clear(live):
+    airflow, end = live.airflow, now().replace(microsecond=0) - HOUR / 2
+    live.waiting.log("decisions", [decision("x", (end - START).total_seconds() - 1)], hour=None)
+    run = airflow.trigger("waiting", start=(end - HOUR).isoformat(), end=end.isoformat(), stop_after="join")
+    run.await_task("wait_for_window", "deferred")
+    airflow.stack.stop("triggerer")
+
+    wait = now() - end + timedelta(seconds=15)
+    live.reconfigure("waiting", rewards={"wait": wait.total_seconds(), "grace": 0})
+    run.clear("wait_for_window")
+    eventually(lambda: run.get("/taskInstances/wait_for_window")["try_number"] == 2, "the second try")
+    airflow.stack.start_part("triggerer")
+    assert run.finish()["join"] == "success"
+    assert run.result("join")["rows"] == 1
+    assert now() > end + wait
+
+
+def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
+    airflow, rig = live.airflow, live.backfilled
+    for hour in range(4):
+        rig.serve(hour, events=100)
+    # The window that the scheduled run is for closes only once the backfill is well under way.
+    latest = Windows("@hourly").last_ended(now())
+    closes = min(now() + timedelta(seconds=25), latest.end + HOUR - timedelta(seconds=1))
+    live.reconfigure("backfilled", rewards={"wait": 0, "grace": (closes - latest.end).total_seconds()})
+    airflow.call("PATCH", "/dags/backfilled", is_paused=False)
+    scheduled = eventually(lambda: airflow.runs("backfilled", "scheduled"), "a scheduled run")[0]
+    scheduled.await_task("wait_for_window", "deferred")
+    airflow.backfill("backfilled", hours(0, 2), max_active_runs=3, run_backwards=True)
+    airflow.stack.stop("triggerer")
+    airflow.stack.start_part("triggerer")
+
+    backfills = eventually(
+        lambda: found if len(found := airflow.runs("backfilled", "backfill")) == 3 else None, "3 runs"
+    )
+    for hour, run in enumerate(backfills):
+        assert run.finish()["deploy"] == "skipped"
+        assert run.result("join")["rows"] == 100
+        assert rig.store.ledger.model(run.result("train")["model_id"]).learned_until == hours(hour).end
+    assert scheduled.finish()["deploy"] == "success"
+    [deployment] = rig.state.deployments
+    assert scheduled.id in deployment.owner
+    assert [span.span for span in rig.store.ledger.model(deployment.serving.live).learned] == [hours(0, 4)]
+
+
+def test_kill_9_during_each_step_and_a_retry_end_as_an_undisturbed_run(live, tmp_path):
+    rig = live.killed
+    rig.serve(0), rig.serve(1)
+    shutil.copytree(rig.folder, tmp_path, dirs_exist_ok=True)
+    calm = Rig(tmp_path, name="killed", schedule=None)
+    learn(calm.store, hours(1))
+
+    run = live.airflow.trigger("killed", logical_date=START + 2 * HOUR)
+    assert set(run.finish().values()) == {"success"}
+    assert [run.get(f"/taskInstances/{step}")["try_number"] for step in STEPS[1:]] == [3] * 4
+    assert [each.join for each in rig.state.timeline] == [each.join for each in calm.state.timeline]
+    assert rig.state.serving == calm.state.serving
+    assert rig.state.serving.live
+    assert [job.outcome for job in rig.state.jobs.values()].count("stopped") == 3

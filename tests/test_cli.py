@@ -1,0 +1,161 @@
+"""The commands, as a user runs them."""
+
+import gzip
+import json
+import random
+import signal
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from banditflow.demo.home import free_port
+from banditflow.demo.world import World
+from banditflow.errors import DataError
+from banditflow.evaluation.estimators import estimate
+from banditflow.experiment import Experiment
+from banditflow.importers.estimates import read_logged
+from tests.rig import START, banditflow, hours
+
+LOGGED = """\
+action,action_prob,reward,target_prob_1,target_prob_2,predicted_reward_1,predicted_reward_2
+1,0.5,1,1,0,0.5,0.25
+2,0.25,0,0.5,0.5,0.5,0.25
+"""
+
+
+def test_the_demo_learns_through_the_real_dag(tmp_path):
+    answer = banditflow("demo", "--home", tmp_path, "--windows", 4)
+    first, *_, last = answer["windows"]
+    assert (first["verdict"], first["reward"] < 0.2, last["reward"] > 0.93) == ("promote", True, True)
+    assert len(banditflow("status", answer["config"])["windows"]) == 4
+
+
+def test_the_demo_leaves_other_peoples_folders_alone(tmp_path):
+    (tmp_path / "dags").mkdir()
+    done = banditflow("demo", "--home", tmp_path, check=False)
+    assert (done.returncode, "Choose another --home" in done.stderr) == (1, True)
+
+
+def test_up_serves_on_loopback_and_ctrl_c_leaves_nothing_behind(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "banditflow",
+        "up",
+        "--home",
+        tmp_path,
+        "--port",
+        str(free_port()),
+        "--json",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as up:
+        try:
+            addresses = json.loads(up.stdout.readline())
+            assert httpx.get(f"{addresses['server']}/model", trust_env=False).json()["revision"] == 0
+            assert httpx.get(addresses["airflow"], trust_env=False).is_success
+            children = psutil.Process(up.pid).children(recursive=True)
+            listening = [
+                each for each in psutil.net_connections() if each.pid in {child.pid for child in children}
+            ]
+            assert {each.laddr.ip for each in listening if each.status == "LISTEN"} == {"127.0.0.1"}
+        finally:
+            up.send_signal(signal.SIGINT)
+    assert up.returncode == 0
+    assert not psutil.wait_procs(children, timeout=10)[1]
+
+
+def test_init_writes_an_experiment_and_overwrites_nothing(tmp_path):
+    config = banditflow("init", tmp_path, "--name", "emails")["config"]
+    assert Experiment.load(config).name == "emails"
+    assert "exists already" in banditflow("init", tmp_path, "--name", "emails", check=False).stderr
+
+
+def test_one_step_at_a_time(rig):
+    rig.configure(gate=False).serve(0)
+    assert banditflow("join", rig.config)["rows"] == 300
+    first = banditflow("train", rig.config)["model_id"]
+    assert banditflow("evaluate", rig.config)["verdict"] == "promote"
+    assert banditflow("deploy", rig.config)["live_model_id"] == first
+    second = banditflow("train", rig.config, "--split", 1)["model_id"]
+    assert banditflow("deploy", rig.config, "--model", second, "--force")["live_model_id"] == second
+    assert banditflow("rollback", rig.config)["live_model_id"] == first
+    assert banditflow("freeze", rig.config)["frozen"]
+    banditflow("exclude", rig.config, "--start", START, "--end", hours(0).end, "--reason", "[bold]bots")
+    shown = subprocess.run(
+        [sys.executable, "-m", "banditflow", "status", rig.config], capture_output=True, text=True
+    )
+    assert f"serves {first} (frozen)" in shown.stdout
+    assert "[bold]bots" in shown.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train"], "no healthy joined data"),
+        (["deploy", "--model", "../x"], "has no model '../x'"),
+        (["join", "--start", "01/03/2025"], "start: '01/03/2025' is not a time"),
+    ],
+)
+def test_an_error_is_one_line_and_a_non_zero_exit(rig, arguments, message):
+    done = banditflow(arguments[0], rig.config, *arguments[1:], check=False)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert message in done.stderr
+
+
+def test_simulate_learns_any_labelled_file_and_repeats_by_seed(rig):
+    draws = random.Random(0)
+    rows = [f"{colour},{draws.random()},is {colour}" for colour in draws.choices(["red", "dark blue"], k=200)]
+    (data := rig.folder / "data.csv.gz").write_bytes(
+        gzip.compress("\n".join(["Colour,noise,Label", *rows]).encode())
+    )
+    arguments = ["simulate", data, "--windows", 3, "--events", 200, "--no-gate", "--config", rig.config]
+    answer = banditflow(*arguments, "--click-rates", "0.1,0.9")
+    assert answer["regret"] < 0.1
+    assert answer == banditflow(*arguments, "--click-rates", "0.1,0.9")
+    assert not (rig.folder / "store").exists()
+
+
+def test_a_stray_word_among_numbers_is_named(tmp_path):
+    (tmp_path / "data.csv").write_text("x,label\n" + "1,a\n2,b\n" * 10 + "1 000,a\n")
+    with pytest.raises(DataError, match="line 22: x is '1 000'"):
+        World(tmp_path / "data.csv", seed=0)
+
+
+def test_estimate_matches_open_bandit_pipeline(reference):
+    expected = json.loads((reference / "ope" / "satellite.expected.json").read_text())
+    answer = banditflow("estimate", reference / "ope" / "satellite.csv.gz")
+    for name in ("ips", "snips", "dm", "dr", "sndr"):
+        assert answer[name]["value"] == pytest.approx(expected[name], abs=1e-9)
+        assert answer[name]["low"] < answer[name]["value"] < answer[name]["high"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LOGGED,
+        LOGGED.replace(",", ";").replace(".", ","),
+        "\ufeffLogged clicks, March\r\n\r\n" + LOGGED.upper().replace("_", " ").replace("\n", "\r\n,,\r\n"),
+    ],
+)
+def test_estimates_worked_by_hand_from_files_as_they_are_saved(tmp_path, text):
+    (tmp_path / "log.csv").write_bytes(text.encode())
+    values = {name: each.value for name, each in estimate(*read_logged(tmp_path / "log.csv")).items()}
+    assert values == {"ips": 1, "snips": 0.5, "dm": 0.4375, "dr": 0.6875, "sndr": 0.5625}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("2,0.25,0", "2,0,0", "line 3: action_prob is '0'"),
+        ("2,0.25,0", "3,0.25,0", "line 3: action is '3'"),
+        ("1,1,0,", "1,1,1,", "line 2: the target probabilities sum to 2"),
+        (",reward,", ",click,", "no header row with the column reward"),
+    ],
+)
+def test_a_bad_value_in_a_logged_file_is_named(tmp_path, old, new, message):
+    (tmp_path / "log.csv").write_text(LOGGED.replace(old, new))
+    with pytest.raises(DataError, match=message):
+        read_logged(tmp_path / "log.csv")

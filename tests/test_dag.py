@@ -1,0 +1,218 @@
+"""Real DAG runs in this process. What `dag.test` hides is in tests/live."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from banditflow.airflow.form import Form, form_params
+from banditflow.airflow.run import plan_run
+from banditflow.errors import ConfigError
+from banditflow.steps import train
+from tests.rig import HOUR, START, decision, hours, reward
+
+pytestmark = pytest.mark.xdist_group("dag")
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(rig, parse):
+    """Run the experiment's DAG, or the one in `source`. Gives each task's state, with its tries."""
+
+    def run(hour=None, source=None, **conf):
+        bag = parse(source or f"continual_learning_dag({str(rig.config)!r})")
+        assert not bag.import_errors
+        [dag] = bag.dags.values()
+        done = dag.test(logical_date=hour and START + hour * HOUR, run_conf=conf)
+        instances = done.get_task_instances()
+        run.tries = {instance.task_id: instance.try_number for instance in instances}
+        return {instance.task_id: instance.state for instance in instances}
+
+    rig.configure(name=rig.folder.name)
+    return run
+
+
+def green(states):
+    assert set(states.values()) <= {"success", "skipped"}
+    return {task for task, state in states.items() if state == "success"}
+
+
+def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run):
+    assert green(run(last_hours=1)) == {"wait_for_window", "join"}
+    rig.serve(0)
+    assert "deploy" in green(run(1, start=START.isoformat()))
+    assert green(run(1.5)) == {"wait_for_window", "join", "train", "evaluate"}
+
+
+def test_the_form_chooses_data_split_and_how_far_to_go(rig, run):
+    rig.serve(0), rig.serve(1)
+    rig.log("../corrected", [reward(f"1-{n}", 2) for n in range(300)], hour=None)
+    assert green(run(all_data=True, stop_after="join")) == {"wait_for_window", "join"}
+    assert "evaluate" not in green(
+        run(2, last_hours=1, rewards_location="corrected", split=1, stop_after="train")
+    )
+    [model] = rig.state.models.values()
+    assert (model.rows, model.reward_range, model.learned[0].span) == (300, (2, 2), hours(1))
+
+    run(3, train_on=[rig.state.timeline[0].join.id], from_scratch=True, stop_after="evaluate")
+    assert [span.span for span in list(rig.state.models.values())[-1].learned] == [hours(0)]
+    assert (len(rig.state.evaluations), rig.state.serving.live) == (1, None)
+
+
+def test_the_form_forces_freezes_and_excludes(rig, run):
+    rig.cycle(0)
+    model = train.run(rig.store, train.Request(split=0.1))
+    assert green(run(model_id=model.id, force=True, reason="trial")) == {
+        "wait_for_window",
+        "evaluate",
+        "deploy",
+    }
+    run(action="freeze")
+    run(action="exclude", start=START.isoformat(), end=(START + HOUR).isoformat(), reason="bots")
+    assert (rig.state.serving.live, rig.state.serving.frozen) == (model.id, True)
+    assert [(each.span, each.reason) for each in rig.state.excluded] == [(hours(0), "bots")]
+
+
+def test_bad_data_fails_at_once_and_a_check_can_be_overridden(rig, run):
+    rig.log("decisions", [decision(1), decision(2), b"{"])
+    rig.log("rewards", [reward(1)])
+    assert (run(1)["join"], run.tries["join"]) == ("failed", 1)
+    assert "deploy" in green(run(1.5, ignore_checks=["malformed"], split=1))
+
+
+def test_a_passing_fault_is_retried_with_the_same_spec(rig, run, monkeypatch):
+    rig.serve(0), rig.serve(1)
+    learn = train.TrainSpec.run
+
+    def fail_once(spec, *arguments):
+        monkeypatch.setattr(train.TrainSpec, "run", learn)
+        rig.join(hours(1))  # the ledger moves on
+        raise ConnectionError
+
+    monkeypatch.setattr(train.TrainSpec, "run", fail_once)
+    green(run(1, f"continual_learning_dag({str(rig.config)!r}, default_args={{'retry_delay': 0}})"))
+    assert run.tries["train"] == 2
+    assert [model.learned_until for model in rig.state.models.values()] == [hours(0).end]
+
+
+def test_each_operator_works_alone_with_templated_fields(rig, run):
+    rig.serve(0)
+    source = f"""
+from airflow.sdk import DAG, chain
+with DAG("alone", params={{"file": {str(rig.config)!r}, "split": 1}}, default_args={{"config": "{{{{ params.file }}}}"}}):
+    window = RewardWindowSensor(task_id="window", end="{{{{ logical_date }}}}", deferrable=False)
+    joined = JoinRewardsOperator(task_id="join", start=window.output["start"], end=window.output["end"])
+    trained = TrainModelOperator(task_id="train", split="{{{{ params.split }}}}")
+    judged = EvaluateModelOperator(task_id="judge", model_id=trained.output["model_id"])
+    chain(joined, trained)
+    DeployModelOperator(task_id="deploy", evaluation_id=judged.output["evaluation_id"])
+"""
+    assert len(green(run(1, source))) == 5
+    assert rig.store.ledger.model(rig.state.serving.live).rows == 300
+
+
+@pytest.mark.parametrize("skipped_before", [False, True])
+def test_the_task_group_runs_inside_another_dag(rig, run, skipped_before):
+    rig.serve(0)
+    source = f"""
+from airflow.sdk import DAG, task
+with DAG("around", params={{"force": True}}):
+    before = task.short_circuit(lambda: {not skipped_before}, task_id="before", ignore_downstream_trigger_rules=False)()
+    after = task(lambda: None, task_id="after", trigger_rule="all_done")()
+    before >> continual_learning_group({str(rig.config)!r}, group_id="bandit") >> after
+"""
+    done = green(run(1, source))
+    assert "after" in done
+    assert ("bandit.deploy" in done) == bool(rig.state.serving.live) == (not skipped_before)
+
+
+def test_a_broken_file_or_a_repeated_name_hides_no_other_dag(parse, tmp_path):
+    for file, text in {
+        "a": "name: a\nstore: s",
+        "b": "name: b\nstore: s\nsplit: 2",
+        "c": "name: a\nstore: t",
+    }.items():
+        (tmp_path / f"{file}.yaml").write_text(text)
+    bag = parse(f"continual_learning_dags({str(tmp_path)!r})")
+    assert list(bag.dags) == ["a"]
+    assert "split is 2" in bag.import_errors[str(tmp_path / "b.yaml")]
+    assert "name is 'a', as in" in bag.import_errors[str(tmp_path / "c.yaml")]
+
+
+def test_the_projects_dag_file_parses_without_heavy_imports():
+    script = f"""
+import sys
+from airflow.dag_processing.dagbag import DagBag
+from airflow.plugins_manager import get_plugin_info
+from airflow.providers_manager import ProvidersManager
+bag = DagBag({str(ROOT / "dags")!r})
+assert list(bag.dags) == ["offers"] and not bag.import_errors, bag.import_errors
+assert not {{"duckdb", "lightgbm", "vowpalwabbit", "boto3"}} & set(sys.modules)
+assert "banditflow" in ProvidersManager().providers
+assert "banditflow" in [plugin["name"] for plugin in get_plugin_info()]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def planned(rig, kind, interval=None, now=100.5, logical=None, **form):
+    context = {"dag_run": SimpleNamespace(run_type=kind, run_after=START + now * HOUR)}
+    if interval:
+        context |= {"data_interval_start": interval.start, "data_interval_end": interval.end}
+    if logical:
+        context["logical_date"] = START + logical * HOUR
+    return plan_run(rig.store.experiment, context, Form.filled(form), START + now * HOUR)
+
+
+@pytest.mark.parametrize(("wait", "window"), [("10m", 99), ("57m", 99), ("58m", 98), ("48h", 51)])
+def test_a_scheduled_run_waits_less_than_a_period_however_long_the_reward_wait(rig, wait, window):
+    assert planned(rig.configure(rewards={"wait": wait}), "scheduled", hours(99)).window == hours(window)
+
+
+@pytest.mark.parametrize(
+    ("now", "logical", "window"), [(100.5, None, 99), (100.1, 100.1, 98), (100.5, 7.5, 6)]
+)
+def test_a_manual_run_takes_the_last_closed_window(rig, now, logical, window):
+    assert planned(rig, "manual", now=now, logical=logical).window == hours(window)
+
+
+def test_a_backfill_keeps_to_its_window_and_deploys_only_if_asked(rig):
+    run = planned(rig, "backfill", hours(3))
+    assert (run.window, run.training.end, run.catch_up, run.stages[-1]) == (
+        hours(3),
+        hours(3).end,
+        False,
+        "evaluate",
+    )
+    assert planned(rig, "backfill", hours(3), stop_after="deploy").stages[-1] == "deploy"
+    assert planned(rig, "backfill", hours(3), stop_after="join").stages == ("join",)
+    with pytest.raises(ConfigError, match="single run"):
+        planned(rig, "backfill", hours(3), action="rollback")
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ({"force": True}, "needs a reason"),
+        ({"last_hours": 2, "all_data": True}, "choose one"),
+        ({"parent": "model-1", "from_scratch": True}, "either"),
+        ({"action": "exclude", "start": "2025-01-01"}, "both start and end"),
+        ({"action": "freeze", "split": 0.5}, "split cannot be combined with freeze"),
+        ({"model_id": "model-1", "all_data": True}, "all_data cannot be combined with model_id"),
+        ({"start": "2025-03-02", "end": "2025-03-01"}, "start must come before end"),
+    ],
+)
+def test_a_form_that_contradicts_itself_is_refused(rig, form, message):
+    with pytest.raises(ConfigError, match=message):
+        planned(rig, "manual", **form)
+
+
+def test_every_field_is_a_described_param_whose_default_changes_nothing():
+    params = form_params()
+    assert list(params) == list(Form.model_fields)
+    assert all(param.description for param in params.values())
+    assert (
+        Form.filled({name: param.resolve() for name, param in params.items()}).model_dump()
+        == Form().model_dump()
+    )

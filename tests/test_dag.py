@@ -101,7 +101,8 @@ def test_each_operator_works_alone_with_templated_fields(rig, run):
     rig.serve(0)
     source = f"""
 from airflow.sdk import DAG, chain
-with DAG("alone", params={{"file": {str(rig.config)!r}, "split": 1}}, default_args={{"config": "{{{{ params.file }}}}"}}):
+params = {{"file": {str(rig.config)!r}, "split": 1}}
+with DAG("alone", params=params, default_args={{"config": "{{{{ params.file }}}}"}}):
     window = RewardWindowSensor(task_id="window", end="{{{{ logical_date }}}}", deferrable=False)
     joined = JoinRewardsOperator(task_id="join", start=window.output["start"], end=window.output["end"])
     trained = TrainModelOperator(task_id="train", split="{{{{ params.split }}}}")
@@ -119,13 +120,20 @@ def test_the_task_group_runs_inside_another_dag(rig, run, skipped_before):
     source = f"""
 from airflow.sdk import DAG, task
 with DAG("around", params={{"force": True}}):
-    before = task.short_circuit(lambda: {not skipped_before}, task_id="before", ignore_downstream_trigger_rules=False)()
+    switch = task.short_circuit(task_id="before", ignore_downstream_trigger_rules=False)
+    before = switch(lambda: {not skipped_before})()
     after = task(lambda: None, task_id="after", trigger_rule="all_done")()
     before >> continual_learning_group({str(rig.config)!r}, group_id="bandit") >> after
 """
     done = green(run(1, source))
     assert "after" in done
     assert ("bandit.deploy" in done) == bool(rig.state.serving.live) == (not skipped_before)
+
+
+def test_an_experiment_can_be_built_in_python(rig, run):
+    rig.serve(0)
+    settings = f"name={rig.folder.name!r}, store={str(rig.store.root)!r}, actions=list('abc')"
+    assert "deploy" in green(run(1, f"continual_learning_dag(Experiment({settings}))"))
 
 
 def test_a_broken_file_or_a_repeated_name_hides_no_other_dag(parse, tmp_path):
@@ -195,6 +203,7 @@ def test_a_backfill_keeps_to_its_window_and_deploys_only_if_asked(rig):
     ("form", "message"),
     [
         ({"force": True}, "needs a reason"),
+        ({"stop_afer": "join"}, "did you mean 'stop_after'"),
         ({"last_hours": 2, "all_data": True}, "choose one"),
         ({"parent": "model-1", "from_scratch": True}, "either"),
         ({"action": "exclude", "start": "2025-01-01"}, "both start and end"),

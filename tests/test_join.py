@@ -199,6 +199,13 @@ def test_a_late_file_is_taken_in_wherever_it_lands(rig, folder):
     assert rig.state.timeline[0].join.reward_sum == 4
 
 
+def test_a_file_that_landed_as_a_long_pause_began_is_taken_in(rig):
+    rig.log("decisions", [decision("x", 60)])
+    catch_up(rig, 0)
+    rig.log("rewards", [reward("x", 4, second=70)], hour=1)
+    assert catch_up(rig, 200) == [hours(0), hours(1, 200), hours(200)]
+
+
 def test_another_rewards_location_is_kept_when_catching_up(rig):
     rig.log("decisions", [decision("x", 60)])
     rig.log("corrected", [reward("x", 9)], hour=None)

@@ -1,5 +1,7 @@
 """The trigger form. One class gives its Params and checks what was filled in."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Any, Literal, Self, get_args
 
 from airflow.sdk import Param
@@ -32,9 +34,17 @@ class Form(Section):
     force: bool = False
 
     @classmethod
-    def filled(cls, params: dict[str, Any]) -> Self:
-        """The form sends an untouched field as null, an empty text or an empty list."""
-        given = {name: params.get(name) for name in cls.model_fields}
+    def filled(cls, params: dict[str, Any], declared: Collection[str] = ()) -> Self:
+        """The form sends an untouched field as null, an empty text or an empty list.
+
+        Other keys are the DAG owner's business, unless one is not `declared` and is nearly one of ours.
+        """
+        slips = [
+            name
+            for name in params
+            if name not in declared and get_close_matches(name, cls.model_fields, cutoff=0.8)
+        ]
+        given = {name: params.get(name) for name in (*cls.model_fields, *slips)}
         trimmed = {name: value.strip() if isinstance(value, str) else value for name, value in given.items()}
         try:
             return cls.model_validate(

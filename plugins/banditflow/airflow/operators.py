@@ -18,7 +18,8 @@ _ANY_EXPERIMENT = AssetAlias("banditflow")
 
 
 def serving_asset(experiment: str) -> Asset:
-    return Asset(name=f"banditflow/{experiment}", uri=f"banditflow://{experiment}/serving", group="model")
+    """A name alone: given a URI, Airflow would import boto3 while it parses the DAG."""
+    return Asset(f"banditflow/{experiment}", group="model")
 
 
 class JoinRewardsOperator(StepOperator):
@@ -69,7 +70,8 @@ class JoinRewardsOperator(StepOperator):
             or run.form.train_on
         ):
             return summary
-        self.log.info("There are no decisions in %s, so nothing follows.", span)
+        places = ", ".join(str(task.store.locate(name)) for name in task.store.decision_logs)
+        self.log.info("There are no decisions for %s in %s, so nothing follows.", span, places)
         return self._finish_here(task, summary)
 
 
@@ -191,9 +193,7 @@ class DeployModelOperator(StepOperator):
         **kwargs: Any,
     ) -> None:
         # The experiment's name may be templated, so outside the builder its Asset is named at run time.
-        known = any(
-            isinstance(outlet, Asset) and outlet.uri.startswith("banditflow://") for outlet in outlets
-        )
+        known = any(isinstance(outlet, Asset) and outlet.name.startswith("banditflow/") for outlet in outlets)
         super().__init__(outlets=[*outlets] if known else [*outlets, _ANY_EXPERIMENT], **kwargs)
         self.evaluation_id, self.model_id = evaluation_id, model_id
         self.force, self.reason, self.in_backfills = force, reason, in_backfills

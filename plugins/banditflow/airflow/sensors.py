@@ -76,7 +76,7 @@ class RewardWindowSensor(_Sensor):
         if kept := task.recall("run"):
             run = Run.model_validate(kept)
         else:
-            form = Form.filled(dict(task.context["params"])) if self.reads_form else Form()
+            form = Form.filled(dict(task.context["params"]), self.dag.params) if self.reads_form else Form()
             run = plan_run(task.experiment, task.context, form, now())
             if self.end:
                 end = parse_time(self.end, "end")

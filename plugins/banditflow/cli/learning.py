@@ -52,7 +52,13 @@ def join(
     else:
         specs = step.plan_catch_up(store, closed, ignore_checks=ignored)
     joins = step.run(store, specs)
-    answer(as_json, step.summarise(joins), *map(str, joins))
+    summary, logs = step.summarise(joins), ", ".join(str(store.locate(name)) for name in store.decision_logs)
+    answer(
+        as_json,
+        summary,
+        *map(str, joins),
+        *([] if summary["rows"] else [f"No decisions were found in {logs}."]),
+    )
 
 
 def train(

@@ -167,10 +167,9 @@ def _commit(
         if isinstance(change, str):
             refusal = change
             return None
-        for model_id in change.serving.shares.keys() - state.serving.shares.keys() | {change.serving.live} - {
-            state.serving.live
-        }:
-            load_chooser(store.outputs, model_id)
+        for model_id, share in change.serving.shares.items():
+            if share > state.serving.shares.get(model_id, 0) and model_id != state.serving.live:
+                load_chooser(store.outputs, model_id)
         return Deployment(
             serving=change.serving.model_copy(update={"revision": state.serving.revision + 1}),
             cause=cause,

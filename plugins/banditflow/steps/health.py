@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from banditflow.errors import DataError
 from banditflow.jobs.join import MALFORMED_FILE, JoinResult
 from banditflow.settings import Check
 from banditflow.store.models import load_chooser
@@ -25,8 +26,11 @@ def check_join(
         "malformed": _malformed(store, result, manifest),
         "late": _late(store, result),
         "match_rate": _match_rate(store, state, window, result),
-        "probabilities": _probabilities(store, state, window, manifest) if result.rows else None,
     }
+    try:
+        findings["probabilities"] = _probabilities(store, state, window, manifest) if result.rows else None
+    except DataError as error:  # a finding can be overridden; an error would block this window for good
+        findings["probabilities"] = f"The logged probabilities cannot be checked: {error}"
     return {check: finding for check, finding in findings.items() if finding}
 
 

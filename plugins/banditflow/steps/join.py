@@ -59,7 +59,9 @@ def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] 
     state = store.ledger.state()
     first = max(state.trimmed_before, state.timeline[0].start) if state.timeline else EPOCH
     missed = Span(start=first, end=window.start).without(state.timeline) if first < window.start else []
-    recent = state.segments(Span(start=window.start - store.experiment.join.horizon, end=window.end))
+    # After a pause, files may have landed for the windows that were recent when it began.
+    resumed = min([window.start, *(gap.start for gap in missed[-1:])])
+    recent = state.segments(Span(start=resumed - store.experiment.join.horizon, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
     logs = cache(lambda rewards_from: Logs(store, Span(start=earliest, end=latest), rewards_from))

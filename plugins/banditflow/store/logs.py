@@ -26,7 +26,8 @@ WITH parsed AS (
         "timestamp": "VARCHAR", "received_at": "VARCHAR"}')) AS j
     FROM log_lines
 ), timed AS (
-    SELECT file, hash(hash(line, raw)) AS fingerprint, j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
+    SELECT file, hash(hash(line, raw)) AS fingerprint,
+        j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
         time_ms(CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END) AS time
     FROM parsed
 )

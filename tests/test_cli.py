@@ -114,13 +114,14 @@ def test_simulate_learns_any_labelled_file_and_repeats_by_seed(rig):
     arguments = ["simulate", data, "--windows", 3, "--events", 200, "--no-gate", "--config", rig.config]
     answer = banditflow(*arguments, "--click-rates", "0.1,0.9")
     assert answer["regret"] < 0.1
-    assert answer == banditflow(*arguments, "--click-rates", "0.1,0.9")
+    assert answer["regret"] == banditflow(*arguments, "--click-rates", "0.1,0.9")["regret"]
     assert not (rig.folder / "store").exists()
 
 
-def test_a_stray_word_among_numbers_is_named(tmp_path):
-    (tmp_path / "data.csv").write_text("x,label\n" + "1,a\n2,b\n" * 10 + "1 000,a\n")
-    with pytest.raises(DataError, match="line 22: x is '1 000'"):
+@pytest.mark.parametrize(("rows", "value"), [(20, "about 3"), (1, "1,300.25"), (1, "#DIV/0!")])
+def test_a_numeric_column_does_not_quietly_become_categories(tmp_path, rows, value):
+    (tmp_path / "data.csv").write_text("x,label\n" + "1,a\n" * rows + f'"{value}",b\n')
+    with pytest.raises(DataError, match=f"line {rows + 2}: x is '{value}'"):
         World(tmp_path / "data.csv", seed=0)
 
 

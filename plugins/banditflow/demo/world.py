@@ -1,5 +1,6 @@
 """A labelled data set as a world to act in: the label is the best action."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from banditflow.settings import MAX_ACTIONS
 
 SHUTTLE = Path(__file__).with_name("shuttle.csv.gz")
 _MISSING = {"", "na", "n/a", "nan", "null", "?"}
+_NEARLY_A_NUMBER = re.compile(r"[-+]?\d{1,3}([,.\s]\d{3})+([.,]\d+)?|#[A-Z/0]+[!?]")
 
 
 class World:
@@ -55,8 +57,8 @@ def _values(table: Table, name: str) -> list[Any]:
     texts = [None if text.lower() in _MISSING else text for text in table.columns[name]]
     numbers = [None if text is None else table.number(text) for text in texts]
     words = [row for row, text in enumerate(texts) if text is not None and numbers[row] is None]
-    if words and 10 * len(words) < len(texts) - texts.count(None):
-        raise table.fault(
-            words[0], name, "the rest of this column is numbers, so give a plain number or leave it empty"
-        )
+    misspelt = [row for row in words if _NEARLY_A_NUMBER.fullmatch(table.columns[name][row])]
+    if misspelt or (words and 10 * len(words) < len(texts) - texts.count(None)):
+        remedy = "this column looks numeric, so give a plain number without thousands separators, or nothing"
+        raise table.fault((misspelt or words)[0], name, remedy)
     return texts if words else numbers

@@ -1,0 +1,12 @@
+"""Run every benchmark, or those named, each in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+RUNNABLE = [
+    path.stem for path in sorted(Path(__file__).parent.glob("[a-z]*.py")) if "__main__" in path.read_text()
+]
+
+for name in sys.argv[1:] or RUNNABLE:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

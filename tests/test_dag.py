@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from airflow.sdk import CronDataIntervalTimetable
 
 from banditflow.airflow.form import Form, form_params
 from banditflow.airflow.run import plan_run
@@ -167,6 +168,7 @@ assert "banditflow" in [plugin["name"] for plugin in get_plugin_info()]
 def planned(rig, kind, interval=None, now=100.5, logical=None, **form):
     context = {"dag_run": SimpleNamespace(run_type=kind, run_after=START + now * HOUR)}
     if interval:
+        context["dag"] = SimpleNamespace(timetable=CronDataIntervalTimetable("@hourly", "UTC"))
         context |= {"data_interval_start": interval.start, "data_interval_end": interval.end}
     if logical:
         context["logical_date"] = START + logical * HOUR
@@ -183,6 +185,12 @@ def test_a_scheduled_run_waits_less_than_a_period_however_long_the_reward_wait(r
 )
 def test_a_manual_run_takes_the_last_closed_window(rig, now, logical, window):
     assert planned(rig, "manual", now=now, logical=logical).window == hours(window)
+
+
+def test_an_interval_typed_into_the_form_is_the_range_to_join(rig):
+    assert planned(rig, "manual", hours(6), logical=7.5).catch_up
+    typed = planned(rig, "manual", hours(2, 5), logical=7.5)
+    assert (typed.window, typed.training, typed.catch_up) == (hours(2, 5), hours(2, 5), False)
 
 
 def test_a_backfill_keeps_to_its_window_and_deploys_only_if_asked(rig):

@@ -3,12 +3,13 @@
 from datetime import datetime, timedelta
 from typing import Any, get_args
 
+from airflow.sdk import CronDataIntervalTimetable
 from pydantic import BaseModel
 
 from banditflow.airflow.form import Form, Stage
 from banditflow.errors import ConfigError
 from banditflow.experiment import Experiment, last_closed_window, windows_of
-from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, parse_span, utc
+from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, Windows, parse_span, utc
 
 
 class Run(BaseModel):
@@ -65,7 +66,7 @@ def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) ->
     else:
         dated = windows.last_ended(utc(context.get("logical_date") or now))
         window = min(last_closed_window(experiment, now), dated, key=lambda span: span.end)
-    if chosen := _chosen_range(form, window):
+    if chosen := _chosen_range(form, window) or (_typed_interval(context) if kind == "manual" else None):
         return Run(
             kind=kind,
             form=form,
@@ -74,6 +75,18 @@ def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) ->
             training=ALL_TIME if form.all_data else chosen,
         )
     return Run(kind=kind, form=form, window=window, catch_up=not form.rewards_location, training=ALL_TIME)
+
+
+def _typed_interval(context: Any) -> Span | None:
+    """The data interval, if someone typed it into the trigger form rather than have it inferred."""
+    timetable, date = getattr(context.get("dag"), "timetable", None), context.get("logical_date")
+    if not date or not isinstance(timetable, CronDataIntervalTimetable) or str(timetable.timezone) != "UTC":
+        return None
+    interval = parse_span(context["data_interval_start"], context["data_interval_end"])
+    inferred = [
+        Windows(timetable.expression).last_ended(utc(at)) for at in (date, context["dag_run"].run_after)
+    ]
+    return None if interval in inferred else interval
 
 
 def _chosen_range(form: Form, window: Span) -> Span | None:

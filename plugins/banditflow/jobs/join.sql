@@ -2,14 +2,13 @@
 -- Users' text reaches these statements only as data and variables.
 
 CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
+CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
 -- DuckDB accepts spellings of NaN, and depths, that no other JSON reader does.
-CREATE MACRO unreadable(json) AS json IS NOT NULL AND (
-    json[1] NOT IN ('[', '{')
-    OR CASE WHEN strlen(json) > 64 AND (contains(json[2:], '[') OR contains(json[2:], '{'))
-        THEN regexp_matches(json, '([\[{]("[^"]*":)?){32}') ELSE false END
-    OR CASE WHEN contains(lower(json), 'n')
-        THEN regexp_matches(regexp_replace(json, '"(?:[^"\\]|\\.)*"|NaN|-?Infinity\b|null', '', 'g'), '(?i)nan|inf')
-        ELSE false END);
+CREATE MACRO unreadable(json) AS CASE
+    WHEN NOT (starts_with(json, '[') OR starts_with(json, '{')) THEN true
+    WHEN regexp_matches(json, '^.[^\[{nN]*$') THEN false
+    ELSE regexp_matches(json, '([\[{]("[^"]*":)?){32}')
+        OR regexp_matches(regexp_replace(json, '"(?:[^"\\]|\\.)*"|NaN|-?Infinity\b', '', 'g'), '(?i)nan|inf') END;
 
 CREATE TABLE lines AS
 WITH parsed AS (
@@ -26,11 +25,11 @@ WITH parsed AS (
         CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp,
         time_ms(stamp) AS time,
         CASE j.reward WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE try_cast(j.reward AS DOUBLE) END AS amount,
-        CASE WHEN NOT rewarding THEN coalesce(
-            j.actions,
-            CASE WHEN starts_with(j.action_features, '{') THEN json_keys(j.action_features) END,
-            getvariable('actions'),
-            [j.action]) END AS menu
+        -- Null stands for the experiment's actions, which are filled in at the end.
+        CASE WHEN j.actions IS NOT NULL THEN j.actions
+            WHEN starts_with(j.action_features, '{') THEN json_keys(j.action_features)
+            WHEN getvariable('actions') IS NULL OR j.action_probs IS NOT NULL
+            THEN coalesce(getvariable('actions'), [j.action]) END AS menu
     FROM parsed
 ), checked AS (
     SELECT *, CASE
@@ -47,7 +46,8 @@ WITH parsed AS (
         WHEN j.observation IS NULL OR unreadable(j.observation::VARCHAR) THEN 'observation is not an array or object'
         WHEN j.action IS NULL THEN 'action is missing'
         WHEN NOT coalesce(j.action_prob BETWEEN 1e-6 AND 1 + 1e-6, false) THEN 'action_prob is not between 1e-6 and 1'
-        WHEN NOT list_contains(menu, j.action) THEN 'action is not among the actions'
+        WHEN NOT coalesce(list_contains(menu, j.action), j.action IN getvariable('actions'))
+        THEN 'action is not among the actions'
         WHEN j.actions IS NOT NULL AND (len(menu) > getvariable('max_actions') OR list_unique(menu) < len(menu))
         THEN 'actions is not a list of up to 1000 different actions'
         WHEN j.action_probs IS NOT NULL AND NOT coalesce(
@@ -66,7 +66,7 @@ SELECT file, line, fault, time, j.event_id,
     CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
         WHEN j.shown IS FALSE THEN 'not_shown' ELSE 'reward' END::ENUM ('faulty', 'decision', 'not_shown', 'reward') AS kind,
     CASE WHEN fault IS NOT NULL OR rewarding THEN raw END AS raw,
-    j.observation::VARCHAR AS observation, to_json(menu)::VARCHAR AS actions,
+    j.observation::VARCHAR AS observation, CASE WHEN menu IS NOT NULL THEN to_json(menu)::VARCHAR END AS actions,
     j.action_features::VARCHAR AS action_features, j.action, least(j.action_prob, 1) AS action_prob, j.action_probs,
     j.model_id, j.revision, j.baseline_action, j.unit_id, j.holdout, j.sample_prob,
     amount AS reward, j.reward_id, j.timestamp IS NOT NULL AS stamped
@@ -79,7 +79,7 @@ SELECT event_id, kind FROM lines WHERE kind IN ('decision', 'reward') GROUP BY A
 CREATE TABLE set_aside AS
 WITH copies AS (
     SELECT lines.rowid AS id, event_id, time, file, line, (
-        json_normalize(observation), actions, json_normalize(action_features), action, action_prob, action_probs,
+        json_normalize(observation), eligible(actions), json_normalize(action_features), action, action_prob, action_probs,
         model_id, revision, baseline_action, unit_id, holdout, sample_prob) AS content
     FROM lines SEMI JOIN repeated USING (event_id, kind) WHERE kind = 'decision'
 )
@@ -94,7 +94,7 @@ SELECT lines.rowid, false, row_number() OVER (
     ORDER BY time NULLS FIRST, reward, file, line) > 1
 FROM lines SEMI JOIN repeated USING (event_id, kind) WHERE kind = 'reward';
 
-CREATE TABLE decisions AS
+CREATE VIEW decisions AS
 SELECT lines.rowid AS id, event_id, time, coalesce(copy, false) AS copy, CASE
     WHEN NOT in_window(time) THEN 'decisions_outside_window'
     WHEN conflicting THEN 'decisions_conflicting'
@@ -121,13 +121,15 @@ WITH combined AS (
     SELECT decision, COMBINE AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
     FROM rewards WHERE fate = 'rewards_used' GROUP BY decision
 )
-SELECT l.event_id, l.time AS time_ms, observation, actions, action_features, action, action_prob, action_probs,
+SELECT l.event_id, l.time AS time_ms, observation, eligible(actions) AS actions, action_features,
+    action, action_prob, action_probs,
     coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
     coalesce(sample_prob, ('0x' || md5(l.event_id)[:8])::UINTEGER / 4294967296) AS sample_prob,
     model_id, revision, baseline_action, unit_id, coalesce(holdout, false) AS holdout
 FROM lines AS l
-JOIN decisions AS d ON d.id = l.rowid AND d.fate = 'decisions_used'
-LEFT JOIN combined AS c ON c.decision = d.id;
+LEFT JOIN combined AS c ON c.decision = l.rowid
+WHERE kind = 'decision' AND in_window(l.time)
+    AND l.rowid NOT IN (SELECT id FROM decisions WHERE fate <> 'decisions_used' AND in_window(time));
 
 CREATE VIEW counts AS
 SELECT fate, count(*) FROM (

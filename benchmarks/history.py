@@ -40,7 +40,7 @@ def write_logs(store: Store, hour: int) -> None:
 
 
 def age(store: Store, hours: range) -> None:
-    """Log files and ten ledger entries an hour, as real cycles leave them, but copied from the first cycle."""
+    """Log files and ten ledger entries an hour, as cycles leave them, but copied from the first."""
     state = store.ledger.state()
     [segment], [model], [evaluation], [deployment] = (
         state.timeline,

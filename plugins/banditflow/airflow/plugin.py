@@ -1,7 +1,27 @@
-"""How Airflow discovers the package as a plugin."""
+"""The plugin: a Learning tab on each DAG's page."""
+
+from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
 
+class _Tab:
+    """An ASGI app that loads on its first request: every Airflow process loads plugins, but one serves them."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from banditflow.airflow.tab import app
+
+        await app(scope, receive, send)
+
+
 class BanditflowPlugin(AirflowPlugin):
     name = "banditflow"
+    fastapi_apps = [{"app": _Tab(), "url_prefix": "/banditflow", "name": "banditflow"}]  # noqa: RUF012
+    external_views = [  # noqa: RUF012
+        {
+            "name": "Learning",
+            "href": "banditflow/dags/{DAG_ID}",
+            "destination": "dag",
+            "url_route": "learning",
+        }
+    ]

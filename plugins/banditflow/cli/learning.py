@@ -147,4 +147,18 @@ def estimate(
     answer(as_json, {**estimates, "rows": len(logged)}, table(["Estimator", "Reward", "95% interval"], rows))
 
 
-COMMANDS: Commands = [join, train, evaluate, deploy, estimate]
+def report(
+    config: ConfigPath,
+    output: Annotated[Path | None, typer.Option(help="By default, NAME-report.html here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the Learning page as one HTML file."""
+    from banditflow.report.page import render
+
+    store = open_store(config)
+    path = output or Path(f"{store.experiment.name}-report.html")
+    path.write_text(render(store), encoding="utf-8")
+    answer(as_json, {"report": str(path.resolve())}, f"Wrote {path}")
+
+
+COMMANDS: Commands = [join, train, evaluate, deploy, report, estimate]

@@ -41,6 +41,7 @@ def demo(
         {"windows": list(map(asdict, outcomes)), "config": str(project.config)},
         _by_window(outcomes),
         "Next:",
+        f"  {command} report {config}   # these windows as a page of charts",
         f"  {command} status {config}   # what is live, and why",
         f"  {command} serve {config} --port 8080   # ask it for decisions",
         f"  {command} up   # the same on a live Airflow, in your browser",

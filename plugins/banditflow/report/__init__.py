@@ -1,0 +1,1 @@
+"""The Learning page: in the Airflow UI, or as one HTML file."""

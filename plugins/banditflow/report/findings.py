@@ -1,0 +1,127 @@
+"""What the Learning page says, from the recent ledger and a few manifests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
+
+from banditflow.experiment import last_closed_window, windows_of
+from banditflow.jobs.evaluate import EvaluateResult, Judgement
+from banditflow.store.profile import Served
+from banditflow.store.records import Deployment, Evaluation, Join, Model, Serving
+from banditflow.store.state import State
+from banditflow.store.store import Store
+from banditflow.times import from_ms, show_time
+
+LISTED = 15
+
+
+@dataclass(frozen=True)
+class Change:
+    deployment: Deployment
+    kind: str
+    first_served: datetime  # by the logs, if they show it yet
+
+
+@dataclass(frozen=True)
+class Promotion:
+    change: Change
+    predicted: Judgement | None
+    seen: float | None
+    rows: int
+
+
+def windows(state: State) -> list[Join]:
+    """Each join with rows that still covers some time, oldest first."""
+    return list({segment.join.id: segment.join for segment in state.timeline if segment.join.rows}.values())
+
+
+def changes(state: State) -> list[Change]:
+    served = _by_revision(state)
+    deployments = state.deployments
+    before = Serving() if deployments and deployments[0].serving.revision == 1 else None
+    found = []
+    for deployment in deployments:
+        revision = deployment.serving.revision
+        if before:
+            at = (
+                from_ms(min(each.first_ms for each in served[revision]))
+                if revision in served
+                else deployment.at
+            )
+            found.append(Change(deployment, _kind(before, deployment), at))
+        before = deployment.serving
+    return found
+
+
+def promotions(store: Store, state: State) -> list[Promotion]:
+    """Newest first: what the evaluation predicted, and what was earned until the live model next changed."""
+    served, found = _by_revision(state), []
+    starts = [change for change in changes(state) if change.kind in ("promotion", "forced", "rollback")][
+        -LISTED:
+    ]
+    ends = [*(change.deployment.serving.revision for change in starts), state.serving.revision + 1]
+    for change, (first, following) in zip(starts, pairwise(ends), strict=True):
+        parts = [part for revision in range(first, following) for part in served.get(revision, ())]
+        rows, deployment = sum(part.rows for part in parts), change.deployment
+        judged = _judgements(store, deployment.evaluation) if deployment.evaluation else []
+        predicted = next((each for each in judged if each.model_id == deployment.serving.live), None)
+        found.append(
+            Promotion(
+                change, predicted, sum(part.reward_sum for part in parts) / rows if rows else None, rows
+            )
+        )
+    return found[::-1]
+
+
+def evaluations(store: Store, state: State) -> list[tuple[Evaluation, list[Judgement]]]:
+    return [(each, _judgements(store, each.id)) for each in list(state.evaluations.values())[-LISTED:][::-1]]
+
+
+def lineage(state: State) -> list[Model]:
+    """The live model and its nearest ancestors."""
+    line: list[Model] = []
+    model_id = state.serving.live
+    while model_id in state.models and len(line) < LISTED:
+        line.append(state.models[model_id])
+        model_id = line[-1].parent
+    return line
+
+
+def troubles(store: Store, state: State) -> Iterator[str]:
+    if state.serving.frozen:
+        yield "The experiment is frozen: no run changes what is served."
+    for join in [
+        join for join in {each.join.id: each.join for each in state.timeline}.values() if join.held_back
+    ][-3:]:
+        yield f"{join.span} is held back. {' '.join(join.held_back.values())}"
+    succeeded = {
+        job.output.partition("-")[0]: job.started for job in state.jobs.values() if job.outcome == "succeeded"
+    }
+    for job in [job for job in state.jobs.values() if job.outcome == "failed"][-3:]:
+        if job.started >= succeeded.get(job.output.partition("-")[0], job.started):
+            yield f"{job.output} failed at {show_time(job.started)} UTC: {job.error}"
+    if store.experiment.schedule and state.timeline:
+        schedule, closed = windows_of(store.experiment), last_closed_window(store.experiment, store.clock())
+        if state.timeline[-1].end < schedule.last_ended(closed.start).start:
+            yield f"Nothing is joined after {show_time(state.timeline[-1].end)} UTC. Is the DAG paused, or red?"
+
+
+def _judgements(store: Store, evaluation_id: str) -> list[Judgement]:
+    result = EvaluateResult.model_validate(store.outputs.get(evaluation_id).result)
+    return [each for each in (result.canary, result.candidate) if each]
+
+
+def _by_revision(state: State) -> dict[int, list[Served]]:
+    served: dict[int, list[Served]] = {}
+    for join in windows(state):
+        for revision, part in join.profile.revisions.items() if join.profile else ():
+            served.setdefault(revision, []).append(part)
+    return served
+
+
+def _kind(before: Serving, deployment: Deployment) -> str:
+    after = deployment.serving
+    if deployment.cause != "gate":
+        return "forced" if deployment.cause == "force" else deployment.cause
+    return "promotion" if after.live != before.live else "canary" if after.canary else "canary ended"

@@ -1,0 +1,62 @@
+"""The page as HTML."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader
+from plotly.offline import get_plotlyjs
+
+from banditflow.report import charts, findings
+from banditflow.steps.status import status
+from banditflow.store.store import Store
+from banditflow.times import show_time
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_TEMPLATES.filters |= {
+    "time": show_time,
+    "figure": "{:.4g}".format,
+    "signed": "{:+.1%}".format,
+    "count": "{:,}".format,
+}
+
+
+def render(store: Store, plotly_url: str | None = None) -> str:
+    """With no address to load it from, Plotly goes into the page."""
+    state = store.ledger.state()
+    windows, changes = findings.windows(state), findings.changes(state)
+    if not windows and not state.models:
+        return notice(
+            f"{store.experiment.name} has joined no decisions yet. Send traffic to its server; "
+            "this page fills in once the first window has closed and the DAG has run."
+        )
+    figures: dict[str, Any] = {}
+    if windows:
+        figures = {
+            "reward": charts.reward(windows, changes),
+            "actions": charts.action_shares(windows),
+            "health": charts.join_health(windows),
+            "delays": charts.delays(windows),
+        }
+    counts = [join.profile.counts for join in windows if join.profile]
+    return _TEMPLATES.get_template("page.html").render(
+        experiment=store.experiment,
+        state=state,
+        windows=windows,
+        first_and_last=list(map(charts.mean_reward, windows[:1] + windows[-1:])),
+        changes=changes,
+        troubles=list(findings.troubles(store, state)),
+        promotions=findings.promotions(store, state),
+        evaluations=findings.evaluations(store, state),
+        lineage=findings.lineage(state),
+        lift=status(store).get("lift"),
+        late=sum(each.get("rewards_late", 0) for each in counts),
+        used=sum(each.get("rewards_used", 0) for each in counts),
+        figures=figures,
+        plotly_url=plotly_url,
+        plotly=None if plotly_url else get_plotlyjs(),
+    )
+
+
+def notice(text: str) -> str:
+    return _TEMPLATES.get_template("frame.html").render(notice=text)

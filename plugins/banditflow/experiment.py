@@ -28,6 +28,10 @@ class Experiment(Section):
     schedule: str | None = "@hourly"
     split: float = Field(0.8, gt=0, le=1)
     rewards: settings.Rewards = settings.Rewards()
+    baseline: Annotated[
+        settings.Baseline | None,
+        BeforeValidator(lambda given: {} if given is True else None if given is False else given),
+    ] = None
     logs: settings.Logs = settings.Logs()
     join: settings.Joining = settings.Joining()
     train: settings.Training = settings.Training()
@@ -45,7 +49,7 @@ class Experiment(Section):
         """Read a YAML file. Relative locations in it are relative to the file."""
         path = Path(path)
         try:
-            return cls.model_validate(_read_yaml(path), context={"base": path.resolve().parent})
+            return cls.model_validate(read_yaml(path), context={"base": path.resolve().parent})
         except ValidationError as error:
             raise ConfigError(f"{path}: {explain(error)}") from None
 
@@ -131,7 +135,7 @@ class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ign
         return dict(super().construct_mapping(node, deep))
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")

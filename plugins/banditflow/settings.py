@@ -1,7 +1,7 @@
 """The sections of an experiment file, one class per concern."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -22,6 +22,11 @@ from banditflow.times import Duration
 MAX_ACTIONS = 1000
 Share = Annotated[float, Field(ge=0, le=1)]
 Check = Literal["malformed", "late", "match_rate", "probabilities"]
+FIELDS = (  # of log lines, and so what a table's columns can stand for
+    *("event_id", "timestamp", "observation", "action", "action_prob", "reward"),
+    *("actions", "action_probs", "action_features", "model_id", "revision", "sample_prob"),
+    *("baseline_action", "unit_id", "holdout", "reward_id", "shown"),
+)
 
 
 def resolve_location(location: str, base: Path) -> str:
@@ -47,6 +52,21 @@ def parse_checks(names: Iterable[str], name: str) -> list[Check]:
         return [known[each] for each in names]
     except KeyError as unknown:
         raise ConfigError(f"{name} has {unknown}: choose from {', '.join(known)}.") from None
+
+
+def _known_fields(columns: dict[str, str]) -> dict[str, str]:
+    for field in columns.keys() - set(FIELDS):
+        nearest = difflib.get_close_matches(field.lower(), FIELDS, n=1)
+        advice = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(FIELDS)}"
+        raise ValueError(f"{field!r} is no field; {advice}")
+    return columns
+
+
+def parse_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
+    try:
+        return _known_fields(dict(columns))
+    except ValueError as error:
+        raise ConfigError(f"{name}: {error}") from None
 
 
 def _beside_the_file(location: str, info: ValidationInfo) -> str:
@@ -86,6 +106,7 @@ class Rewards(Section):
     grace: Duration = timedelta(minutes=2)
     default: float = 0
     combine: Literal["first", "last", "sum", "mean", "max"] = "first"
+    cap: float | None = None
 
     @property
     def delay(self) -> timedelta:
@@ -93,9 +114,23 @@ class Rewards(Section):
         return self.wait + self.grace
 
 
+class Tables(Section):
+    """How to read log files that are CSV or Parquet."""
+
+    decisions: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
+    rewards: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
+    features: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+
+
 class Logs(Section):
     decisions: Places = ()
     rewards: Places = ()
+    tables: Tables = Tables()
+
+
+class Baseline(Section):
+    explore: float = Field(0.1, ge=0.002, le=1)
+    holdout: float = Field(0, ge=0, lt=1)
 
 
 class Joining(Section):
@@ -127,6 +162,13 @@ class VowpalWabbit(LearnerSettings):
     learning_rate: float = Field(0.5, gt=0)
 
 
+class Legacy(LearnerSettings):
+    type: Literal["legacy"] = "legacy"
+    exploration: Literal["epsilon_greedy", "bag", "cover"] = "epsilon_greedy"
+    epsilon: Share = 0
+    policies: int = Field(3, ge=1, le=1000)
+
+
 def _name_the_type(given: object) -> object:
     if isinstance(given, dict) or given is None:
         return {"type": "default", **(given or {})}
@@ -134,7 +176,7 @@ def _name_the_type(given: object) -> object:
 
 
 AnyLearner = Annotated[
-    DefaultLearner | VowpalWabbit, Field(discriminator="type"), BeforeValidator(_name_the_type)
+    DefaultLearner | VowpalWabbit | Legacy, Field(discriminator="type"), BeforeValidator(_name_the_type)
 ]
 
 
@@ -167,3 +209,4 @@ class Server(Section):
     url: Annotated[str, AfterValidator(_plain_address)] | None = None
     flush: Duration = timedelta(seconds=5)
     spool: Place | None = None
+    spool_mb: int = Field(1024, ge=1)

@@ -46,7 +46,9 @@ def status(config: ConfigPath, as_json: Json = False) -> None:
 
 def rollback(
     config: ConfigPath,
-    to: Annotated[str | None, typer.Option(metavar="ID", help="An earlier live model, or 'uniform'.")] = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="ID", help="An earlier live model, 'baseline' or 'uniform'.")
+    ] = None,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
@@ -93,19 +95,24 @@ def _shown(found: dict[str, Any]) -> Iterator[RenderableType]:
     def span(item: dict[str, Any]) -> Span:
         return Span(start=item["start"], end=item["end"])
 
-    served = found["deployments"][-1]["serving"] if found["deployments"] else "the uniform policy"
-    yield f"{found['experiment']} serves {served}. Revision {found['revision']}, debt {found['debt']:.1%}."
+    yield "{experiment} serves {serving}. Revision {revision}, debt {debt:.1%}.".format_map(found)
     yield (
         f"Joined until {show_time(found['joined_until'])} UTC."
         if found["joined_until"]
         else "Nothing is joined yet."
     )
+    if found["lift"]:
+        yield found["lift"]["sentence"]
     for evaluation in found["evaluations"][-1:]:
         yield f"Last verdict: {evaluation['sentence']}"
     sections: dict[tuple[str, ...], list[tuple[object, ...]]] = {
         ("Latest windows", "Window", "Rows", "Matched", "Mean reward"): [
             (span(each), each["rows"], each["matched"], f"{each['reward'] or 0:.4g}")
             for each in found["windows"]
+        ],
+        ("Imported history", "Import", "File", "Rows", "Mean reward"): [
+            (each["id"], each["file"], each["rows"], f"{each['reward_sum'] / each['rows']:.4g}")
+            for each in found["imports"][-10:]
         ],
         ("Latest changes", "Revision", "UTC", "Cause", "Serves"): [
             (

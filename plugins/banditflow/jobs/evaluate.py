@@ -1,6 +1,7 @@
 """Judge the canary, then the candidate, and propose what to serve."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -14,14 +15,15 @@ from banditflow.evaluation.sentences import NO_EVIDENCE, describe
 from banditflow.jobs.spec import Spec
 from banditflow.learners.base import Examples, Floats
 from banditflow.learners.policy import Chooser, Policy
-from banditflow.settings import DefaultLearner, Gate
+from banditflow.settings import Baseline, DefaultLearner, Gate
 from banditflow.store.models import load_chooser
-from banditflow.store.records import Canary, Serving
+from banditflow.store.records import BASELINE, Canary, Serving, spoken
 from banditflow.store.rows import Part, Rows, read_rows
 from banditflow.store.store import Files
 from banditflow.times import Instant, Span, to_ms
 
 MAX_EVIDENCE_ROWS = 1_000_000
+LOGGING_POLICY = "the logging policy"
 _Load = Callable[[str | None], Chooser]
 
 
@@ -53,10 +55,16 @@ class EvaluateSpec(Spec):
     barred: str | None  # why the candidate may not be served, whatever the evidence
     behind: bool  # the live model has learned newer data, so the verdict is for information
     had_canary: bool
+    baseline: Baseline | None = None
+    cap: float | None = None
+    against_logs: bool = False  # the rival is whatever made the logged decisions, and nothing is proposed
+    history: tuple[int, int] = (0, 0)  # rows and rewards of the imports that the evidence comes from
 
     def run(self, files: Files, folder: Path) -> EvaluateResult:
-        load: _Load = cache(partial(load_chooser, files.outputs))
+        load: _Load = cache(partial(load_chooser, files.outputs, rule=self.baseline))
         load(self.model_id)  # a model that does not load must not get a verdict
+        if self.against_logs:
+            return self._against_logs(files, load)
         serving, canary, canary_news = self._look_at_canary(files, load)
         verdict: Verdict | Literal["already_live"]
         candidate, news = None, ""
@@ -65,9 +73,11 @@ class EvaluateSpec(Spec):
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
             verdict = canary.comparison.verdict if canary else "not_enough_evidence"
         else:
-            if self.evidence and (rows := read_rows(files, self.evidence, MAX_EVIDENCE_ROWS)):
-                candidate = self._judge(rows, self.model_id, serving, load)
+            if rows := _evidence(files, self.evidence, serving.live):
+                candidate = self._judge(rows, self.model_id, serving.live, serving.debt, load)
             verdict, proposed, news = self._decide(candidate, serving)
+            if candidate and not serving.live and self.history[0]:
+                news += f" For comparison: {self._against_logs(files, load).sentence}"
             if self.behind and proposed != serving:
                 news += " It is not proposed, since the live model has learned newer data."
             elif proposed != serving:
@@ -84,19 +94,29 @@ class EvaluateSpec(Spec):
             canary=canary,
         )
 
+    def _against_logs(self, files: Files, load: _Load) -> EvaluateResult:
+        rows = _evidence(files, self.evidence, LOGGING_POLICY)
+        judged = self._judge(rows, self.model_id, LOGGING_POLICY, 0, load) if rows else None
+        said = (
+            describe(self.model_id, LOGGING_POLICY, judged.comparison) + _history_needed(self.history, judged)
+            if judged
+            else NO_EVIDENCE.format(self.model_id)
+        )
+        verdict = judged.comparison.verdict if judged else "not_enough_evidence"
+        return EvaluateResult(verdict=verdict, sentence=said, proposal=None, candidate=judged, canary=None)
+
     def _look_at_canary(self, files: Files, load: _Load) -> tuple[Serving, Judgement | None, str]:
         serving, canary = self.serving, self.serving.canary
         if not canary or not self.gate.enabled:
             return serving, None, ""
         name = f"The canary {canary.model_id}"
-        rows = read_rows(files, self.canary_evidence, MAX_EVIDENCE_ROWS) if self.canary_evidence else None
+        rows = _evidence(files, self.canary_evidence, serving.live)
         if not rows or not self._stage_is_over(rows, canary):
             return serving, None, f"{name} stays on {canary.share:.0%} until a window served under it closes."
-        judged = self._judge(
-            rows.where(rows.numbers("revision") >= canary.first_revision), canary.model_id, serving, load
-        )
+        rows = rows.where(rows.numbers("revision") >= canary.first_revision)
+        judged = self._judge(rows, canary.model_id, serving.live, serving.debt, load)
         comparison, stage = judged.comparison, canary.stage + 1
-        said = describe(name, serving.live, comparison)
+        said = describe(name, spoken(serving.live), comparison)
         if comparison.verdict == "promote":
             return _promoted(serving, canary.model_id, comparison), judged, said
         if comparison.difference < 0 or stage >= len(self.gate.canary):
@@ -123,7 +143,11 @@ class EvaluateSpec(Spec):
         if not serving.live or not self.gate.enabled:
             why = "the gate is off" if serving.live else "no model is live yet"
             return "promote", _promoted(serving, model_id, None), f"{model_id} passes, since {why}."
-        said = describe(model_id, serving.live, comparison) if comparison else NO_EVIDENCE.format(model_id)
+        said = (
+            describe(model_id, spoken(serving.live), comparison)
+            if comparison
+            else NO_EVIDENCE.format(model_id)
+        )
         if comparison and comparison.verdict == "promote":
             return "promote", _promoted(serving, model_id, comparison), said
         if comparison and comparison.verdict == "reject":
@@ -135,21 +159,56 @@ class EvaluateSpec(Spec):
         )
         return "not_enough_evidence", serving.model_copy(update={"canary": canary}), said
 
-    def _judge(self, rows: Rows, model_id: str, serving: Serving, load: _Load) -> Judgement:
-        examples = rows.examples()
-        ours, theirs = (load(each).probabilities(examples.contexts) for each in (model_id, serving.live))
-        predicted = _predict_rewards(load(model_id), examples)
-        logged = Logged(
-            examples.chosen, examples.probability, examples.reward, predicted, rows.served(ours.shape[1])
+    def _judge(self, rows: Rows, model_id: str, rival: str | None, debt: float, load: _Load) -> Judgement:
+        examples = rows.examples(self.cap)
+        ours = load(model_id).probabilities(examples.contexts)
+        served = rows.served(ours.shape[1])
+        theirs = (
+            _as_logged(examples, served)
+            if rival == LOGGING_POLICY
+            else load(rival).probabilities(examples.contexts)
         )
-        allowance = self.gate.margin - serving.debt
+        predicted = _predict_rewards(load(model_id), examples)
+        logged = Logged(examples.chosen, examples.probability, examples.reward, predicted, served)
+        allowance = self.gate.margin - debt
+        uncapped = replace(logged, reward=rows.numbers("reward"))
         return Judgement(
             model_id=model_id,
-            rival=serving.live,
+            rival=rival,
             comparison=compare(logged, ours, theirs, reward_range=self.reward_range, allowance=allowance),
-            estimates=estimate(logged, ours),
-            rival_estimates=estimate(logged, theirs),
+            estimates=estimate(uncapped, ours),
+            rival_estimates=estimate(uncapped, theirs),
         )
+
+
+def _evidence(files: Files, parts: tuple[Part, ...], rival: str | None) -> Rows | None:
+    """Rows with a true probability, in which it is known what the rival would have done."""
+    if not parts:
+        return None
+    rows = read_rows(files, parts, MAX_EVIDENCE_ROWS).having("action_prob")
+    return rows.having("baseline_action") if rival == BASELINE else rows
+
+
+def _as_logged(examples: Examples, served: Floats) -> Floats:
+    """Where a row logged one probability alone, the rest is taken to have been spread evenly."""
+    eligible = examples.contexts.eligible
+    spread = eligible * ((1 - examples.probability) / np.maximum(eligible.sum(axis=1) - 1, 1))[:, None]
+    spread[np.arange(len(examples)), examples.chosen] = examples.probability
+    return np.where(np.isnan(served), spread, served)
+
+
+def _history_needed(history: tuple[int, int], judged: Judgement) -> str:
+    """The gate counts held-out rows; a person who brings a file thinks of all of it."""
+    (rows, rewarded), comparison = history, judged.comparison
+    if not comparison.more_events or rows < comparison.rows:
+        return ""
+    times = 1 + comparison.more_events / comparison.rows
+    more_rows, more_rewarded = (int(float(f"{count * times:.2g}")) for count in history)
+    return (
+        f" The imported history, with {rewarded:,} rewards in {rows:,} decisions, is not enough evidence: "
+        f"since only the rows held out of training count, it would take about {more_rewarded:,} rewards "
+        f"in {more_rows:,} decisions."
+    )
 
 
 def _first_stage(model_id: str, share: float, revision: int, after: Instant) -> Canary:

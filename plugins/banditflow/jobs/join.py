@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec
-from banditflow.settings import MAX_ACTIONS, Check
+from banditflow.settings import MAX_ACTIONS, Check, Tables
 from banditflow.store.lines import MAX_LINE_BYTES, database, log_lines
 from banditflow.store.logs import LogFile
 from banditflow.store.rows import ROWS_FILE
@@ -42,7 +42,12 @@ _COMBINE = {
     "mean": "list_avg(list_sort(list(reward)))",
     "max": "max(reward)",
 }
-_SUMMARY = """
+_WRITE = """
+COPY joined TO ? (
+    FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2000,
+    WRITE_BLOOM_FILTER false)
+"""
+SUMMARY = """
 SELECT count(*), count(*) FILTER (rewards > 0), coalesce(fsum(reward), 0), coalesce(min(reward), 0),
     coalesce(max(reward), 0),
     -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
@@ -71,6 +76,7 @@ class JoinSpec(Spec):
     default: float
     combine: str
     memory_mb: int
+    tables: Tables = Tables()
     rewards_from: tuple[str, ...] = ()
     ignore_checks: tuple[Check, ...] = ()
 
@@ -81,14 +87,14 @@ class JoinSpec(Spec):
         with database(self.memory_mb) as connection:
             self._set_variables(connection)
             try:
-                with log_lines(connection, sources):
+                with log_lines(connection, sources, self.tables):
                     connection.execute(script.replace("COMBINE", _COMBINE[self.combine]))
-                connection.table("joined").to_parquet(rows_file, compression="zstd")
+                connection.execute(_WRITE, [rows_file])
             except duckdb.OutOfMemoryException as error:
                 raise ConfigError(f"join.memory_mb is {self.memory_mb}; raise it. {error}") from None
             counted = dict(connection.table("counts").fetchall())
             [(rows, matched, total, lowest, highest, digest)] = connection.execute(
-                _SUMMARY, [rows_file]
+                SUMMARY, [rows_file]
             ).fetchall()
             return JoinResult(
                 rows=rows,

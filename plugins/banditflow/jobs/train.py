@@ -34,6 +34,7 @@ class TrainSpec(Spec):
     parts: tuple[Part, ...]
     learned: tuple[Learned, ...]
     as_of: int
+    cap: float | None = None
     rebuilt_because: str | None = None
 
     def run(self, files: Files, folder: Path) -> TrainResult:
@@ -41,7 +42,7 @@ class TrainSpec(Spec):
         rows = read_rows(files, self.parts, self.training.max_rows)
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
-        examples = rows.examples()
+        examples = rows.examples(self.cap)
         policy.learn(examples)
         policy.save(folder)
         return TrainResult(rows=len(rows), reward_range=(examples.reward.min(), examples.reward.max()))
@@ -58,8 +59,7 @@ class TrainSpec(Spec):
         )
 
 
-def settings_digest(learner: AnyLearner, training: Training) -> str:
+def settings_digest(learner: AnyLearner, training: Training, cap: float | None = None) -> str:
     """Defaults are left out, so that a setting added in a later release rebuilds nothing."""
-    return digest(
-        [learner.type, *(section.model_dump(exclude_defaults=True) for section in (learner, training))]
-    )
+    sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
+    return digest([learner.type, *sections, *([] if cap is None else [cap])])

@@ -26,12 +26,18 @@ class Contexts:
     observations: Sequence[Features]
     actions: Sequence[tuple[str, ...]]
     action_features: Sequence[Sequence[Features] | None]
+    baseline_actions: Sequence[str | None] = ()  # what the application's own rule would do, if known
 
     def __len__(self) -> int:
         return len(self.observations)
 
     def __getitem__(self, rows: slice) -> "Contexts":
-        return Contexts(self.observations[rows], self.actions[rows], self.action_features[rows])
+        return Contexts(
+            self.observations[rows],
+            self.actions[rows],
+            self.action_features[rows],
+            self.baseline_actions[rows],
+        )
 
     @cached_property
     def numbered(self) -> tuple[list[str], Indices]:

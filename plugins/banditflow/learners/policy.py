@@ -15,6 +15,7 @@ from banditflow.settings import AnyLearner
 LEARNERS = {
     "default": "banditflow.learners.default:RidgeAndTrees",
     "vw": "banditflow.learners.vw:VowpalWabbitLearner",
+    "legacy": "banditflow.learners.legacy:LegacyLearner",
 }
 PROBES = 8
 ROWS_AT_ONCE = 20_000
@@ -30,6 +31,21 @@ class Uniform:
     def probabilities(self, contexts: Contexts) -> Floats:
         eligible = contexts.eligible
         return np.asarray(eligible / eligible.sum(axis=1, keepdims=True))
+
+
+class Rule:
+    """The application's own rule, with a share of its decisions spread evenly over all actions."""
+
+    def __init__(self, explore: float) -> None:
+        self._explore = explore
+
+    def probabilities(self, contexts: Contexts) -> Floats:
+        matrix = Uniform().probabilities(contexts)
+        for row, menu, action in zip(matrix, contexts.actions, contexts.baseline_actions, strict=True):
+            if action in menu:
+                row *= self._explore
+                row[menu.index(action)] += 1 - self._explore
+        return matrix
 
 
 class _Description(BaseModel):
@@ -52,10 +68,7 @@ class Policy:
 
     def learn(self, examples: Examples) -> None:
         self._learner.learn(examples)
-        probes = examples.contexts[-PROBES:]
-        self._description.probes = list(
-            zip(probes.observations, probes.actions, probes.action_features, strict=True)
-        )
+        self._set_probes(examples.contexts[-PROBES:])
 
     def probabilities(self, contexts: Contexts) -> Floats:
         """Each row sums to 1, and no eligible action gets less than its part of the floor."""
@@ -73,8 +86,15 @@ class Policy:
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)
-        self._description.expected = self._probe().tolist()
-        (folder / "policy.json").write_text(self._description.model_dump_json(), encoding="utf-8")
+        self._describe(folder)
+
+    @classmethod
+    def adopt(cls, settings: AnyLearner, folder: Path, probes: Contexts) -> None:
+        """Make a folder with a learner's files, trained elsewhere, one that `load` accepts."""
+        policy = cls(settings, seed=0)
+        policy._learner.load(folder)
+        policy._set_probes(probes)
+        policy._describe(folder)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -89,6 +109,15 @@ class Policy:
                 "Use the library versions that trained it, or train from scratch."
             )
         return policy
+
+    def _describe(self, folder: Path) -> None:
+        self._description.expected = self._probe().tolist()
+        (folder / "policy.json").write_text(self._description.model_dump_json(), encoding="utf-8")
+
+    def _set_probes(self, probes: Contexts) -> None:
+        self._description.probes = list(
+            zip(probes.observations, probes.actions, probes.action_features, strict=True)
+        )
 
     def _probe(self) -> Floats:
         return self.probabilities(Contexts(*zip(*self._description.probes, strict=True)))

@@ -13,7 +13,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.settings import Training
 from banditflow.store.location import Location
 from banditflow.store.outputs import checksum
-from banditflow.store.records import LOGS
+from banditflow.store.records import LOGS, Import
 from banditflow.store.rows import COLUMNS, ROWS_FILE, Part
 from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
@@ -36,6 +36,12 @@ class _Copied(BaseModel):
     span: Span
     rows: int
     matched: int
+
+
+def source_of_import(each: Import) -> Source:
+    return Source(
+        start=each.start, end=each.end, output=each.id, dataset=each.id, rows=each.rows, matched=each.matched
+    )
 
 
 def source_of(segment: Segment) -> Source:

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from banditflow.errors import ConfigError
 from banditflow.steps import evaluate
 from banditflow.steps.evaluate import barred
+from banditflow.steps.start import started
 from banditflow.store.models import load_chooser
-from banditflow.store.records import Deployment, Evaluation, Exclusion, Serving
+from banditflow.store.records import BASELINE, Deployment, Evaluation, Exclusion, Serving
 from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import Span
@@ -64,12 +65,8 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
         return "The experiment is frozen."
     if state.serving.revision != evaluation.revision:
         return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
-    for model_id in evaluation.proposal.shares:
-        if (
-            model_id
-            and model_id != state.serving.live
-            and (why := barred(state, store.ledger.model(model_id)))
-        ):
+    for model_id in evaluation.proposal.models:
+        if model_id != state.serving.live and (why := barred(state, store.ledger.model(model_id))):
             return f"{model_id} is not served: {why}"
     return None
 
@@ -99,7 +96,9 @@ def force(store: Store, named: str | None, reason: str, owner: str) -> Outcome:
 
 def rollback(store: Store, to: str | None, reason: str, owner: str) -> Outcome:
     """Go back to an earlier model. What was served since, and all that descends from it, stays out."""
-    if to and to != UNIFORM:
+    if to == BASELINE and not store.experiment.baseline:
+        raise ConfigError("There is no rule to roll back to. Add `baseline` to the experiment's file first.")
+    if to and to not in (UNIFORM, BASELINE):
         store.ledger.model(to)
 
     def decide(_: State) -> _Change | str:
@@ -108,7 +107,7 @@ def rollback(store: Store, to: str | None, reason: str, owner: str) -> Outcome:
         target = _previous(state, lives) if not to else None if to == UNIFORM else to
         if state.serving.shares == {target: 1}:
             return f"{target or 'The uniform policy'} is live already."
-        if target and target not in lives:
+        if target and target not in (*lives, BASELINE):
             raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
         since = lives[len(lives) - lives[::-1].index(target) :] if target in lives else lives
         doomed = {model_id for model_id in (*since, *state.serving.shares) if model_id and model_id != target}
@@ -139,7 +138,7 @@ def exclude(store: Store, span: Span, reason: str, *, lift: bool = False) -> str
     )
     if lift:
         return f"{span} is no longer excluded."
-    tainted = [each for each in state.serving.shares if each and barred(state, store.ledger.model(each))]
+    tainted = [each for each in state.serving.models if barred(state, store.ledger.model(each))]
     warning = f" {' and '.join(tainted)} learned from it and is still served: roll back, or train and deploy."
     return f"{span} is excluded: later models are built without it.{warning if tainted else ''}"
 
@@ -153,6 +152,7 @@ def _commit(
     evaluation: str | None = None,
 ) -> Outcome:
     """`owner` is unique to a request, so that its retry after a crash changes nothing twice."""
+    started(store)
     refusal = None
 
     def entry(state: State) -> Deployment | None:

@@ -6,10 +6,11 @@ from typing import Any
 from banditflow.errors import ConfigError
 from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
 from banditflow.steps.coverage import unlearned
-from banditflow.steps.data import source_of
+from banditflow.steps.data import source_of, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.steps.start import started
 from banditflow.store.outputs import Manifest
-from banditflow.store.records import LOGS, Evaluation, Model
+from banditflow.store.records import Evaluation, Import, Learned, Model, spoken
 from banditflow.store.rows import Part
 from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
@@ -19,30 +20,41 @@ MAX_EVIDENCE_WINDOWS = 200
 
 
 def plan(
-    store: Store, model_id: str | None = None, *, span: Span = ALL_TIME, asked_for: bool = False
+    store: Store,
+    model_id: str | None = None,
+    *,
+    span: Span = ALL_TIME,
+    asked_for: bool = False,
+    against_logs: bool = False,
 ) -> EvaluateSpec:
     """`asked_for` says that a person named the model, which may then be older than the live one."""
-    state = store.ledger.state()
+    experiment, state = store.experiment, started(store)
     if not any(segment.join.rows for segment in state.usable(span)):
         state = store.ledger.whole_state()
     candidate = store.ledger.model(model_id) if model_id else newest_model(state)
     serving = state.serving
-    live = store.ledger.model(serving.live) if serving.live else None
-    rivals = [store.ledger.model(each) for each in serving.shares if each]
+    rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
+    live = next((rival for rival in rivals if rival.id == serving.live), None)
     windows = [segment for segment in state.usable(span) if segment.join.rows]
     since_canary = [window for window in windows if serving.canary and window.end > serving.canary.after]
     rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
+    imports = [each for each in state.usable_imports(span) if each.with_probability]
+    evidence, consulted = _newest_evidence(windows, imports, [candidate, *rivals], experiment.gate.min_rows)
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
-        gate=store.experiment.gate,
-        evidence=_newest_evidence(windows, [candidate, *rivals], store.experiment.gate.min_rows),
+        gate=experiment.gate,
+        evidence=evidence,
         canary_evidence=[part for window in since_canary for part in _unseen(window, rivals)],
         newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
         behind=not asked_for and _is_behind(state, candidate, live),
         had_canary=candidate.id in state.past_canaries,
+        baseline=experiment.baseline,
+        cap=experiment.rewards.cap,
+        against_logs=against_logs,
+        history=(sum(each.rows for each in consulted), sum(each.rewarded for each in consulted)),
     )
 
 
@@ -61,9 +73,14 @@ def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
 
 
 def run(
-    store: Store, model_id: str | None = None, *, asked_for: bool = False, owner: str = COMMAND_LINE
+    store: Store,
+    model_id: str | None = None,
+    *,
+    asked_for: bool = False,
+    against_logs: bool = False,
+    owner: str = COMMAND_LINE,
 ) -> Evaluation:
-    spec = plan(store, model_id, asked_for=asked_for)
+    spec = plan(store, model_id, asked_for=asked_for, against_logs=against_logs)
     return record(store, spec, run_job(store, spec, owner))
 
 
@@ -81,7 +98,7 @@ def figures(manifest: Manifest) -> list[str]:
     """Each judged model's estimated reward beside its rival's, with 95% intervals."""
     result = EvaluateResult.model_validate(manifest.result)
     return [
-        f"Reward of {model_id or 'the uniform policy'} on {judged.comparison.rows:,} rows: "
+        f"Reward of {spoken(model_id)} on {judged.comparison.rows:,} rows: "
         + ", ".join(
             f"{name.upper()} {e.value:.4g} ({e.low:.4g} to {e.high:.4g})" for name, e in estimates.items()
         )
@@ -112,16 +129,20 @@ def barred(state: State, model: Model) -> str | None:
 
 
 def _learned_excluded(state: State, model: Model) -> Span | None:
-    logs = [span for span in model.learned if span.dataset == LOGS]
-    return next((excluded.span for excluded in state.excluded if any(map(excluded.overlaps, logs))), None)
+    return next((excluded.span for excluded in map(state.exclusion_in, model.learned) if excluded), None)
 
 
 def _is_behind(state: State, candidate: Model, live: Model | None) -> bool:
     return bool(live and candidate.learned_until < live.learned_until and not _learned_excluded(state, live))
 
 
-def _newest_evidence(windows: Sequence[Segment], models: Sequence[Model], min_rows: int) -> list[Part]:
-    """The newest window, and earlier ones until there are enough rows: old rows would hide a drift."""
+def _newest_evidence(
+    windows: Sequence[Segment], imports: Sequence[Import], models: Sequence[Model], min_rows: int
+) -> tuple[list[Part], list[Import]]:
+    """The newest window, and earlier ones until there are enough rows: old rows would hide a drift.
+
+    Imported history counts while the windows are not enough, or if it is newer than they are.
+    """
     parts: list[Part] = []
     rows = 0.0
     for window in windows[::-1][:MAX_EVIDENCE_WINDOWS]:
@@ -131,9 +152,19 @@ def _newest_evidence(windows: Sequence[Segment], models: Sequence[Model], min_ro
             parts.append(part)
             share_of_time = (part.end - part.start) / (window.join.end - window.join.start)
             rows += window.join.rows * share_of_time * (1 - max(part.above, 0)) + 1e-6
-    return parts
+    consulted: dict[str, Import] = {}
+    for each in imports:
+        if rows < min_rows or each.end > windows[-1].end:
+            unseen = list(unlearned(source_of_import(each).part(), _learned_by(models)))
+            parts += unseen
+            consulted |= {each.id: each} if unseen else {}
+    return parts, list(consulted.values())
 
 
 def _unseen(window: Segment, models: Sequence[Model]) -> list[Part]:
+    return list(unlearned(source_of(window).part(), _learned_by(models)))
+
+
+def _learned_by(models: Sequence[Model]) -> list[Learned]:
     """Any data set counts, since a copy from elsewhere may hold the same decisions."""
-    return list(unlearned(source_of(window).part(), (span for model in models for span in model.learned)))
+    return [span for model in models for span in model.learned]

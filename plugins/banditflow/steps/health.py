@@ -9,6 +9,7 @@ from banditflow.jobs.join import MALFORMED_FILE, JoinResult
 from banditflow.settings import Check
 from banditflow.store.models import load_chooser
 from banditflow.store.outputs import Manifest
+from banditflow.store.records import BASELINE
 from banditflow.store.rows import Part, read_rows
 from banditflow.store.state import State
 from banditflow.store.store import Store
@@ -82,6 +83,8 @@ def _match_rate(store: Store, state: State, window: Span, result: JoinResult) ->
 
 def _probabilities(store: Store, state: State, window: Span, manifest: Manifest) -> str | None:
     """Ask the logged models again, for a sample of the rows that name one of ours."""
+    if not state.models:
+        return None
     rows = read_rows(
         store, [Part(output=manifest.id, start=window.start, end=window.end)], 100 * SAMPLED_ROWS
     )
@@ -92,7 +95,8 @@ def _probabilities(store: Store, state: State, window: Span, manifest: Manifest)
     checked = wrong = 0
     for model_id, revision in set(sources):
         shares = {model_id: 1.0} if revision is None else served.get(revision, {})
-        if model_id in state.models and model_id in shares:
+        # The rule's share of exploration is not on record, so a mixture with it cannot be worked out again.
+        if model_id in state.models and model_id in shares and BASELINE not in shares:
             examples = rows.where(np.array([source == (model_id, revision) for source in sources])).examples()
             again = np.sum(
                 [share * load(each).probabilities(examples.contexts) for each, share in shares.items()],

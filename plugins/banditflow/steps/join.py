@@ -14,7 +14,9 @@ from banditflow.steps.health import check_join
 from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.store.logs import LogFile, Logs
 from banditflow.store.outputs import Manifest, digest
+from banditflow.store.profile import profile_rows
 from banditflow.store.records import Join
+from banditflow.store.rows import ROWS_FILE
 from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
@@ -101,6 +103,7 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
         files_digest=digest(spec.files),
         rewards_from=spec.rewards_from,
         problems=problems,
+        profile=profile_rows(store.root / manifest.path(ROWS_FILE), result.counts),
         ignored=sorted(ignored & set(problems)),
     )
     standing = [old.join for old in covered if old.span == spec.window and old.join.id == join.id]
@@ -187,6 +190,7 @@ def _spec(
         default=experiment.rewards.default,
         combine=experiment.rewards.combine,
         memory_mb=experiment.join.memory_mb,
+        tables=experiment.logs.tables,
         rewards_from=rewards_from,
         ignore_checks=ignore_checks,
     )

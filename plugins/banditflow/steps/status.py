@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from banditflow.steps.lift import lift
+from banditflow.store.records import opening
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
@@ -10,12 +12,15 @@ SHOWN = 10
 
 def status(store: Store) -> dict[str, Any]:
     state = store.ledger.state()
-    serving, newest = state.serving, state.newest_first()
+    serving = state.serving if state.deployments else opening(store.experiment.baseline)
+    newest = state.newest_first()
     windows = [segment for segment in state.segments(ALL_TIME) if segment.join.rows or segment.join.held_back]
     return {
         "experiment": store.experiment.name,
         "live_model_id": serving.live,
         "canary": serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share},
+        "serving": str(serving),
+        "lift": lift(store, state),
         "debt": serving.debt,
         "frozen": serving.frozen,
         "revision": serving.revision,
@@ -31,6 +36,9 @@ def status(store: Store) -> dict[str, Any]:
                 "reward": window.join.reward_sum / window.join.rows if window.join.rows else None,
             }
             for window in windows[-SHOWN:]
+        ],
+        "imports": [
+            each.model_dump(include={"id", "file", "rows", "reward_sum"}) for each in state.imports.values()
         ],
         "held_back": [
             {"start": window.start, "end": window.end, "problems": window.join.held_back}

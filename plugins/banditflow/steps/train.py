@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from banditflow.errors import ConfigError, HealthError
 from banditflow.jobs.train import NoRowsError, TrainResult, TrainSpec, settings_digest
 from banditflow.learners.policy import learner_class
-from banditflow.settings import Check
+from banditflow.settings import Check, Training
 from banditflow.steps.coverage import together, unlearned
-from banditflow.steps.data import Source, joined_sources, named_sources
+from banditflow.steps.data import Source, joined_sources, named_sources, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.store.outputs import Manifest
-from banditflow.store.records import LOGS, Learned, Model
+from banditflow.store.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.rows import Part
 from banditflow.store.state import State
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, EPOCH, Span
+from banditflow.times import ALL_TIME, EPOCH, Span, show_time
 
 SCRATCH = "scratch"
 
@@ -38,11 +38,12 @@ def plan(store: Store, request: Request) -> TrainSpec | Model:
     state, sources, allowed = _choose_data(store, request, split)
     if not sources:
         within = "" if request.span == ALL_TIME else f" for {request.span}"
-        raise NoRowsError(f"There is no healthy joined data{within} to train on. Join some first.")
-    if not any(source.matched for source in sources) and "match_rate" not in request.ignore_checks:
+        raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")
+    fed = [source for source in sources if source.dataset not in state.imports] or sources
+    if not any(source.matched for source in fed) and "match_rate" not in request.ignore_checks:
         raise HealthError(
             "The reward feed looks dead: 0 of "
-            f"{sum(source.rows for source in sources):,} decisions got a reward, "
+            f"{sum(source.rows for source in fed):,} decisions got a reward, "
             "and training needs at least 1. Check logs.rewards and the event "
             "ids, or ignore the check match_rate."
         )
@@ -53,7 +54,7 @@ def plan(store: Store, request: Request) -> TrainSpec | Model:
     new = [
         (source, piece)
         for source, part in whole
-        for piece in unlearned(part, (span for span in known if span.dataset == part.dataset))
+        for piece in unlearned(part, (span for span in known if span.dataset in (part.dataset, ELSEWHERE)))
     ]
     continues = learner_class(experiment.learner).continues
     if parent and not any(source.rows for source, _ in new):
@@ -67,6 +68,7 @@ def plan(store: Store, request: Request) -> TrainSpec | Model:
         parts=[part for source, part in taught if source.rows],
         learned=together([*learned, *(known if continues else ())]),
         as_of=state.length,
+        cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
     )
 
@@ -80,7 +82,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
-        settings=settings_digest(spec.learner, spec.training),
+        settings=settings_digest(spec.learner, spec.training, spec.cap),
         parent=spec.parent,
         learned=spec.learned,
         as_of=spec.as_of,
@@ -102,7 +104,12 @@ def run(store: Store, request: Request, owner: str = COMMAND_LINE) -> Model:
 
 
 def describe(model: Model) -> str:
-    ranges = "; ".join(f"{span.span} at split {span.split:g}" for span in model.learned[-3:])
+    ranges = "; ".join(
+        f"{span.span if span.dataset == LOGS else span.dataset} at split {span.split:g}"
+        if span.dataset != ELSEWHERE
+        else f"what it was taught elsewhere before {show_time(span.end)} UTC"
+        for span in model.learned[-3:]
+    )
     earlier = f", and {len(model.learned) - 3} earlier ranges" if len(model.learned) > 3 else ""
     origin = f"after {model.parent}" if model.parent else "from scratch"
     rebuilt = f" It was rebuilt because {model.rebuilt_because}." if model.rebuilt_because else ""
@@ -115,10 +122,10 @@ def describe(model: Model) -> str:
 def outdated(state: State, model: Model) -> str | None:
     """Why some data that a model learned no longer stands, if so."""
     for span in model.learned:
+        if exclusion := state.exclusion_in(span):
+            return f"it learned {exclusion.span}, which is excluded"
         if span.dataset != LOGS:
             continue
-        if exclusion := next(filter(span.overlaps, state.excluded), None):
-            return f"it learned {exclusion.span}, which is excluded"
         for segment in state.segments(span):
             if segment.since > model.as_of or segment.join.held_back:
                 return f"it learned {segment.span}, which has been joined again"
@@ -147,14 +154,26 @@ def _choose_data(store: Store, request: Request, split: float) -> tuple[State, l
     if state.trimmed_before > EPOCH and (rewritten or request.parent or not complete):
         state = store.ledger.whole_state()
         sources, _ = joined_sources(state, request.span, store.experiment.train, split)
-    return state, sources, [Learned(start=request.span.start, end=request.span.end, split=split)]
+    start, end = request.span.start, request.span.end
+    allowed = [Learned(dataset=each, start=start, end=end, split=split) for each in (LOGS, *state.imports)]
+    allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
+    imports = state.usable_imports(request.span)
+    if _fills_the_limits(sources, store.experiment.train, split):  # imports age out as windows do
+        imports = [each for each in imports if each.end > sources[0].start]
+    return state, [*map(source_of_import, imports), *sources], allowed
+
+
+def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float) -> bool:
+    rows = [source.rows for source in sources if source.rows]
+    return len(rows) >= limits.max_windows or sum(rows) * split >= limits.max_rows
 
 
 def _choose_parent(
     store: Store, state: State, named: str | None, allowed: Sequence[Learned]
 ) -> tuple[Model | None, str | None]:
     """The parent, and why a newer model could not be it."""
-    settings = settings_digest(store.experiment.learner, store.experiment.train)
+    experiment = store.experiment
+    settings = settings_digest(experiment.learner, experiment.train, experiment.rewards.cap)
 
     def unfit(model: Model) -> str | None:
         return (

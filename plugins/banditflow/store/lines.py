@@ -13,8 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditflow.errors import DataError
+from banditflow.settings import Tables
 from banditflow.store.location import Location
 from banditflow.store.records import Role
+from banditflow.store.table_logs import is_table, table_lines
 
 MAX_LINE_BYTES = 4 * 2**20
 BLOCK_BYTES = 8 * 2**20
@@ -51,16 +54,18 @@ def database(memory_mb: int = 1024) -> Iterator[duckdb.DuckDBPyConnection]:
 
 @contextmanager
 def log_lines(
-    connection: duckdb.DuckDBPyConnection, files: Sequence[tuple[Location, int, Role]]
+    connection: duckdb.DuckDBPyConnection, files: Sequence[tuple[Location, int, Role]], tables: Tables
 ) -> Iterator[None]:
     """Offer the table `log_lines` for one scan. Each file comes with its size when it was listed."""
-    faults: list[OSError] = []
+    faults: list[OSError | DataError] = []
 
     def batches() -> Iterator[pa.RecordBatch]:
         try:
             for number, (location, size, role) in enumerate(files):
-                yield from _numbered_lines(location, size, number, role)
-        except OSError as fault:  # DuckDB would pass on its text alone
+                for places, lines in _numbered_lines(location, size, role, tables):
+                    whose = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
+                    yield pa.record_batch([whose[0], places, whose[1], lines], schema=_SCHEMA)
+        except (OSError, DataError) as fault:  # DuckDB would pass on its text alone
             faults.append(fault)
 
     connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, batches()))
@@ -69,18 +74,19 @@ def log_lines(
         raise faults[0]
 
 
-def _numbered_lines(location: Location, size: int, number: int, role: Role) -> Iterator[pa.RecordBatch]:
+def _numbered_lines(
+    location: Location, size: int, role: Role, tables: Tables
+) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    if is_table(location.name):
+        for batch in table_lines(location, role, tables):
+            places, texts = zip(*batch, strict=True)
+            yield np.array(places), pa.array(texts, pa.binary())
+        return
     first = 1
     for block in _blocks(location, size):
         lines = pc.split_pattern(pa.array([block.removesuffix(b"\n")], pa.binary()), b"\n").values
-        count = len(lines)
-        columns = [
-            np.full(count, number, np.int32),
-            np.arange(first, first + count),
-            np.full(count, role == "rewards"),
-        ]
-        yield pa.record_batch([*columns, lines], schema=_SCHEMA)
-        first += count
+        yield np.arange(first, first + len(lines)), lines
+        first += len(lines)
 
 
 def _blocks(location: Location, size: int) -> Iterator[bytes]:

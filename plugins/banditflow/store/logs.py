@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from banditflow.settings import Tables
 from banditflow.store.lines import database, log_lines
 from banditflow.store.location import Entry, Location
 from banditflow.store.outputs import digest
@@ -17,6 +18,10 @@ from banditflow.times import ALL_TIME, EPOCH, FOREVER, Span, to_ms
 
 HOUR_MS = 3_600_000
 _DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
+_PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
+_BOOKKEEPING = re.compile(
+    r"\.|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)"
+)  # Spark's, and hidden files
 _Range = tuple[int, int] | None  # the first and last millisecond
 
 _SCAN = """
@@ -94,15 +99,15 @@ class Logs:
         return sorted(times for times in ranges if times)
 
     def _add(self, name: str, role: Role, arrivals: Span) -> None:
-        root = self._store.locate(name)
+        root, tables = self._store.locate(name), self._store.experiment.logs.tables
         by_day: dict[str, dict[str, Entry]] = defaultdict(dict)
         for entry in _walk(root, root, arrivals):
             inside = entry.location.path.removeprefix(root.path)
-            hour = _hour_of(inside)
-            by_day[f"{hour.start:%Y-%m-%d}" if hour else "loose"][inside] = entry
+            arrival = _arrival_of(inside)
+            by_day[f"{arrival.start:%Y-%m-%d}" if arrival else "loose"][inside] = entry
         for day, entries in by_day.items():
-            cache = self._store.cache / "logs-1" / digest([name, role]) / f"{day}.json"
-            for inside, scanned in _indexed(entries, role, cache).items():
+            cache = self._store.cache / "logs-1" / digest([name, role, tables.model_dump()]) / f"{day}.json"
+            for inside, scanned in _indexed(entries, role, tables, cache).items():
                 file = LogFile(name + inside, role, scanned.size, scanned.content)
                 self._files.setdefault(file.name, (file, scanned))
 
@@ -112,8 +117,8 @@ def _touches(times: _Range, first: int, last: int) -> bool:
 
 
 def _period_of(folder: str) -> Span | None:
-    """The time that a folder such as 2026/03 or 2026/03/01/14 stands for, or a little more."""
-    if not (dated := _DATED.search(folder)):
+    """The time that a folder such as 2026/03, 2026/03/01/14 or dt=2026-03-01 stands for, or a little more."""
+    if not (dated := _DATED.search(folder) or _PARTITION.search(folder)):
         return None
     parts = [int(part) for part in dated.groups() if part]
     year, month, day, hour = (*parts, *(1, 1, 0)[len(parts) - 1 :])
@@ -124,14 +129,14 @@ def _period_of(folder: str) -> Span | None:
     return Span(start=start, end=start + timedelta(hours=(366 * 24, 31 * 24, 24, 1)[len(parts) - 1]))
 
 
-def _hour_of(file: str) -> Span | None:
-    dated = re.search(r"/\d{4}/\d\d/\d\d/\d\d(?=/)", file)
+def _arrival_of(file: str) -> Span | None:
+    dated = re.search(r"/(\d{4}/\d\d/\d\d/\d\d|dt=\d{4}-\d\d-\d\d)(?=/)", file)
     return _period_of(dated[0]) if dated else None
 
 
 def _walk(root: Location, folder: Location, arrivals: Span) -> Iterator[Entry]:
     for entry in folder.entries():
-        if entry.location.name.startswith("."):
+        if _BOOKKEEPING.match(entry.location.name):
             continue
         if not entry.is_folder:
             if entry.size:
@@ -144,28 +149,33 @@ def _walk(root: Location, folder: Location, arrivals: Span) -> Iterator[Entry]:
             yield from _walk(root, entry.location, arrivals)
 
 
-def _indexed(entries: dict[str, Entry], role: Role, cache: Location) -> dict[str, _Scanned]:
+def _indexed(entries: dict[str, Entry], role: Role, tables: Tables, cache: Location) -> dict[str, _Scanned]:
     index = _Index.validate_json(cache.read() or b"{}")
     new = [name for name, entry in entries.items() if index.get(name, ())[:2] != (entry.size, entry.version)]
     if new:
         with (
             database() as connection,
-            log_lines(connection, [(entries[n].location, entries[n].size, role) for n in new]),
+            log_lines(connection, [(entries[n].location, entries[n].size, role) for n in new], tables),
         ):
             found = {row[0]: row[1:] for row in connection.sql(_SCAN).fetchall()}
         for number, name in enumerate(new):
             entry, ranges = entries[name], found.get(number)
-            times = _ranges(_hour_of(name), *ranges[1:]) if ranges else (None, None)
+            times = _ranges(_arrival_of(name), *ranges[1:]) if ranges else (None, None)
             index[name] = _Scanned(entry.size, entry.version, ranges[0] if ranges else "", *times)
         cache.replace(_Index.dump_json(index))
     return {name: index[name] for name in entries}
 
 
 def _ranges(
-    hour: Span | None, first: int | None, last: int, first_reward: int | None, last_reward: int, untimed: bool
+    arrival: Span | None,
+    first: int | None,
+    last: int,
+    first_reward: int | None,
+    last_reward: int,
+    untimed: bool,
 ) -> tuple[_Range, _Range]:
     decisions = None if first is None else (first, last)
-    arrived = (to_ms(hour.start), to_ms(hour.end) - 1) if hour else (to_ms(EPOCH), to_ms(FOREVER))
+    arrived = (to_ms(arrival.start), to_ms(arrival.end) - 1) if arrival else (to_ms(EPOCH), to_ms(FOREVER))
     if untimed:  # such a reward is in time for any decision that came before it arrived
         return decisions, (0, max(arrived[1] + HOUR_MS, last_reward or 0))
     if first_reward is not None:

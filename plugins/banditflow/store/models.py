@@ -4,8 +4,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from banditflow.errors import DataError
-from banditflow.learners.policy import Chooser, Policy, Uniform
+from banditflow.learners.policy import Chooser, Policy, Rule, Uniform
+from banditflow.settings import Baseline
 from banditflow.store.outputs import Outputs
+from banditflow.store.records import BASELINE
 
 
 def load_policy(outputs: Outputs, model_id: str) -> Policy:
@@ -18,5 +20,7 @@ def load_policy(outputs: Outputs, model_id: str) -> Policy:
         raise DataError(f"{model_id} cannot be loaded: {error}") from None
 
 
-def load_chooser(outputs: Outputs, model_id: str | None) -> Chooser:
+def load_chooser(outputs: Outputs, model_id: str | None, rule: Baseline | None = None) -> Chooser:
+    if model_id == BASELINE:
+        return Rule((rule or Baseline()).explore)
     return load_policy(outputs, model_id) if model_id else Uniform()

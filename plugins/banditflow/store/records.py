@@ -6,12 +6,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from banditflow.errors import DataError
 from banditflow.evaluation.gate import Verdict
-from banditflow.settings import Check
+from banditflow.settings import Baseline, Check
+from banditflow.store.profile import Profile
 from banditflow.times import EPOCH, Instant, Span
 
 FORMAT = 1
 Role = Literal["decisions", "rewards"]
 LOGS = "logs"  # the data set that all joins belong to
+ELSEWHERE = "elsewhere"  # what an adopted model learned, which may be any data set's rows
+BASELINE = "baseline"  # stands for the application's own rule wherever a model's id does
 
 
 def require_known_format(found: int, what: object) -> None:
@@ -48,11 +51,27 @@ class Join(Span):
     rewards_from: tuple[str, ...] = ()  # set if not the experiment's own locations
     problems: dict[Check, str] = Field(default_factory=dict)
     ignored: tuple[Check, ...] = ()
+    profile: Profile | None = None
 
     @property
     def held_back(self) -> dict[Check, str]:
         """The failed health checks that keep this join from being used."""
         return {check: message for check, message in self.problems.items() if check not in self.ignored}
+
+
+class Import(Span):
+    """A file of already-joined decisions. Rows without a time lie at the epoch."""
+
+    kind: Literal["import"] = "import"
+    id: str
+    file: str
+    checksum: str  # of the file
+    rows: int
+    matched: int
+    rewarded: int  # rows whose reward is not zero
+    with_probability: int
+    reward_sum: float
+    removed: bool = False
 
 
 class Learned(Span):
@@ -104,9 +123,23 @@ class Serving(Record):
             return {self.live: 1.0}
         return {self.live: 1 - self.canary.share, self.canary.model_id: self.canary.share}
 
+    @property
+    def models(self) -> list[str]:
+        """What is served, without the uniform policy and the baseline rule."""
+        return [each for each in self.shares if each and each != BASELINE]
+
     def __str__(self) -> str:
         canary = f", with {self.canary.model_id} as canary on {self.canary.share:.0%}" if self.canary else ""
-        return f"{self.live or 'the uniform policy'}{canary}{' (frozen)' * self.frozen}"
+        return f"{spoken(self.live)}{canary}{' (frozen)' * self.frozen}"
+
+
+def spoken(model_id: str | None) -> str:
+    return "the baseline rule" if model_id == BASELINE else model_id or "the uniform policy"
+
+
+def opening(baseline: Baseline | None) -> Serving:
+    """What is served before the ledger says anything."""
+    return Serving(live=BASELINE if baseline else None)
 
 
 class Evaluation(Record):
@@ -122,7 +155,7 @@ class Evaluation(Record):
 class Deployment(Record):
     kind: Literal["deployment"] = "deployment"
     serving: Serving
-    cause: Literal["gate", "force", "rollback", "freeze", "unfreeze"]
+    cause: Literal["start", "gate", "force", "rollback", "freeze", "unfreeze"]
     reason: str
     owner: str
     at: Instant
@@ -136,7 +169,9 @@ class Exclusion(Span):
     lifted: bool = False
 
 
-Event = Annotated[Job | Join | Model | Evaluation | Deployment | Exclusion, Field(discriminator="kind")]
+Event = Annotated[
+    Job | Join | Import | Model | Evaluation | Deployment | Exclusion, Field(discriminator="kind")
+]
 
 
 class Entry(Record):

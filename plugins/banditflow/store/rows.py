@@ -1,6 +1,8 @@
 """Joined rows, read back for training, evaluation and checks."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -31,7 +33,13 @@ COLUMNS = [
     "sample_prob",
     "model_id",
     "revision",
+    "baseline_action",
 ]
+
+
+def sample_prob(event_id: str) -> float:
+    """As the join derives it for a line that has none."""
+    return int.from_bytes(hashlib.md5(event_id.encode(), usedforsecurity=False).digest()[:4]) / 2**32
 
 
 class Part(Span):
@@ -53,11 +61,15 @@ class Rows:
     def where(self, keep: np.ndarray) -> "Rows":
         return Rows(self.table.filter(keep))
 
+    def having(self, column: str) -> "Rows":
+        return Rows(self.table.filter(pc.field(column).is_valid())) if self.table[column].null_count else self
+
     def numbers(self, column: str) -> Floats:
         """A column, with NaN for null."""
         return np.asarray(self.table[column].to_numpy(), dtype=float)
 
-    def examples(self) -> Examples:
+    def examples(self, cap: float | None = None) -> Examples:
+        """A row that was imported without a probability gets no extra weight."""
         menu_of: Callable[[str], tuple[str, ...]] = cache(lambda text: tuple(from_json(text)))
         menus = list(map(menu_of, self.table["actions"].to_pylist()))
         described = [
@@ -66,10 +78,12 @@ class Rows:
         ]
         taken = self.table["action"].to_pylist()
         return Examples(
-            Contexts(self._decoded("observation"), menus, described),
+            Contexts(
+                self._decoded("observation"), menus, described, self.table["baseline_action"].to_pylist()
+            ),
             chosen=np.array([menu.index(action) for menu, action in zip(menus, taken, strict=True)], np.intp),
-            probability=self.numbers("action_prob"),
-            reward=self.numbers("reward"),
+            probability=np.nan_to_num(self.numbers("action_prob"), nan=1),
+            reward=np.minimum(self.numbers("reward"), np.inf if cap is None else cap),
         )
 
     def served(self, width: int) -> Floats:
@@ -102,6 +116,27 @@ def read_rows(files: Files, parts: Sequence[Part], limit: int) -> Rows:
     return Rows(table)
 
 
+def read_units(files: Files, part: Part) -> pa.Table:
+    """The unit_id, holdout and reward of the rows that name a unit, holdout traffic included."""
+    wanted = (
+        (pc.field("time_ms") >= to_ms(part.start))
+        & (pc.field("time_ms") < to_ms(part.end))
+        & pc.field("unit_id").is_valid()
+    )
+    with _opened(files, part) as parquet:
+        return parquet.read(["time_ms", "unit_id", "holdout", "reward"]).filter(wanted)
+
+
+@contextmanager
+def _opened(files: Files, part: Part) -> Iterator[pq.ParquetFile]:
+    location = files.root / files.outputs.get(part.output).path(ROWS_FILE)
+    try:
+        with location.open() as file:
+            yield pq.ParquetFile(file)
+    except (FileNotFoundError, pa.ArrowInvalid) as error:
+        raise DataError(f"{location} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
+
+
 def _read_part(files: Files, part: Part, limit: int) -> pa.Table:
     wanted = (
         (pc.field("time_ms") >= to_ms(part.start))
@@ -110,17 +145,12 @@ def _read_part(files: Files, part: Part, limit: int) -> pa.Table:
         & (pc.field("sample_prob") <= part.up_to)
         & ~pc.field("holdout")
     )
-    location = files.root / files.outputs.get(part.output).path(ROWS_FILE)
-    try:
-        with location.open() as file:
-            parquet = pq.ParquetFile(file)
-            kept = parquet.schema_arrow.empty_table().select(COLUMNS)
-            for batch in parquet.iter_batches(250_000, columns=[*COLUMNS, "holdout"]):
-                kept = pa.concat_tables([kept, pa.Table.from_batches([batch]).filter(wanted).select(COLUMNS)])
-                if kept.num_rows > 2 * limit:
-                    kept = _oldest_first(kept)[-limit:]
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise DataError(f"{location} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
+    with _opened(files, part) as parquet:
+        kept = parquet.schema_arrow.empty_table().select(COLUMNS)
+        for batch in parquet.iter_batches(250_000, columns=[*COLUMNS, "holdout"]):
+            kept = pa.concat_tables([kept, pa.Table.from_batches([batch]).filter(wanted).select(COLUMNS)])
+            if kept.num_rows > 2 * limit:
+                kept = _oldest_first(kept)[-limit:]
     return _oldest_first(kept)[-limit:] if kept.num_rows > limit else kept
 
 

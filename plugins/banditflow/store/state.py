@@ -6,12 +6,15 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from banditflow.store.records import (
+    LOGS,
     Deployment,
     Evaluation,
     Event,
     Exclusion,
+    Import,
     Job,
     Join,
+    Learned,
     Model,
     Serving,
 )
@@ -34,6 +37,7 @@ class State(BaseModel):
 
     length: int = 0
     timeline: list[Segment] = []
+    imports: dict[str, Import] = {}
     models: dict[str, Model] = {}
     evaluations: dict[str, Evaluation] = {}
     deployments: list[Deployment] = []
@@ -61,6 +65,20 @@ class State(BaseModel):
             for piece in segment.within(span.start, span.end).without(self.excluded)
         ]
 
+    def usable_imports(self, span: Span) -> list[Import]:
+        """The parts of imported history that lie in `span` and are not excluded."""
+        return [
+            piece
+            for each in self.imports.values()
+            if each.overlaps(span)
+            for piece in each.within(span.start, span.end).without(self.excluded)
+        ]
+
+    def exclusion_in(self, learned: Learned) -> Exclusion | None:
+        """Exclusions apply to the logs and to imported history."""
+        ours = learned.dataset == LOGS or learned.dataset in self.imports
+        return next(filter(learned.overlaps, self.excluded), None) if ours else None
+
     def newest_first(self) -> list[Model]:
         """By how recent their data is, so that a backfill's models do not come first."""
         return sorted(self.models.values(), key=lambda model: model.learned_until)[::-1]
@@ -72,6 +90,12 @@ class State(BaseModel):
                 self.jobs[event.name] = event
             case Join():
                 self._overlay(event)
+            case Import():
+                self.imports = {
+                    key: old for key, old in self.imports.items() if old.checksum != event.checksum
+                }
+                if not event.removed:
+                    self.imports[event.id] = event
             case Model():
                 self.models.pop(event.id, None)
                 self.models[event.id] = event

@@ -1,0 +1,66 @@
+"""What the experiment has earned beyond the application's own rule, measured on the holdout."""
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditflow.evaluation.lift import MIN_UNITS, MIN_UNUSUAL, Group, lift_over
+from banditflow.steps.data import source_of
+from banditflow.store.rows import read_units
+from banditflow.store.state import State
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, Span
+
+MAX_WINDOWS = 336
+MAX_ROWS = 5_000_000
+
+
+def lift(store: Store, state: State) -> dict[str, Any] | None:
+    """Over the newest healthy windows, with raw rewards. None for an experiment without a holdout."""
+    baseline = store.experiment.baseline
+    if not baseline or not baseline.holdout:
+        return None
+    windows: list[tuple[Span, pa.Table]] = []
+    for segment in reversed(state.usable(ALL_TIME)):
+        if len(windows) >= MAX_WINDOWS or sum(table.num_rows for _, table in windows) >= MAX_ROWS:
+            break
+        if segment.join.rows:
+            windows.append((segment.span, read_units(store, source_of(segment).part())))
+    # Before the holdout began, there was nothing to compare with.
+    while windows and not pc.any(windows[-1][1]["holdout"]).as_py():
+        windows.pop()
+    if not windows:
+        return _unknown("no decision of the holdout is joined yet. Do requests carry a unit_id?")
+    rows = pa.concat_tables([table for _, table in windows], promote_options="permissive")
+    holdout, others = _group(rows.filter(pc.field("holdout"))), _group(rows.filter(~pc.field("holdout")))
+    if not (gain := lift_over(holdout, others)):
+        return _unknown(
+            f"it takes {MIN_UNITS} units on each side, and {MIN_UNUSUAL} in the holdout whose rewards "
+            f"stand out. The holdout has {len(holdout.rewards):,} units, and "
+            f"the rest {len(others.rewards):,}."
+        )
+    span = Span(start=windows[-1][0].start, end=windows[0][0].end)
+    share = f", or {gain.value / holdout.mean:+.1%}" if holdout.mean > 0 else ""
+    return gain.model_dump() | {
+        "start": span.start,
+        "end": span.end,
+        "holdout": _totals(holdout),
+        "others": _totals(others),
+        "sentence": f"Lift over the holdout: {gain.value:+.4g} a decision{share} (95% interval "
+        f"{gain.low:+.4g} to {gain.high:+.4g}). {len(others.rewards):,} units earned {others.mean:.4g}, "
+        f"and {len(holdout.rewards):,} held out {holdout.mean:.4g}, from {span}.",
+    }
+
+
+def _unknown(why: str) -> dict[str, Any]:
+    return {"value": None, "low": None, "high": None, "sentence": f"The lift is not known yet: {why}"}
+
+
+def _group(rows: pa.Table) -> Group:
+    units = rows.group_by("unit_id").aggregate([("reward", "sum"), ("reward", "count")])
+    return Group(units["reward_sum"].to_numpy(), units["reward_count"].to_numpy().astype(float))
+
+
+def _totals(group: Group) -> dict[str, float]:
+    return {"units": len(group.rewards), "decisions": int(group.decisions.sum()), "reward": group.mean}

@@ -17,8 +17,10 @@ _PUBLIC = {
     "TrainModelOperator": "airflow.operators",
     "EvaluateModelOperator": "airflow.operators",
     "DeployModelOperator": "airflow.operators",
+    "BatchDecideOperator": "airflow.batch",
     "Experiment": "experiment",
     "Learner": "learners.base",
+    "Client": "client",
     "BanditflowError": "errors",
 }
 __all__ = list(_PUBLIC)

@@ -1,141 +1,194 @@
 """The HTTP routes."""
 
 import asyncio
+import hmac
 import logging
-import uuid
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache
+from typing import Any
 
-from fastapi import FastAPI, HTTPException, Request, Response
-from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json, to_json
+from fastapi import Request, Response
+from fastapi_offline import FastAPIOffline
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 
-from banditflow.experiment import explain
-from banditflow.serving.decider import Decider, Line, RequestError
-from banditflow.serving.requests import DecisionRequest, RewardRequest
-from banditflow.serving.spool import Spool
+from banditflow.serving import invocations, metrics, openapi
+from banditflow.serving.batching import Batcher
+from banditflow.serving.decider import Decider, Line
+from banditflow.serving.requests import (
+    MAX_BODY_BYTES,
+    DecisionRequest,
+    RequestError,
+    RewardRequest,
+    parse_json,
+    validated,
+    validated_batch,
+)
+from banditflow.serving.spool import Spool, SpoolFullError
+from banditflow.serving.upkeep import Upkeep
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
-MAX_BODY_BYTES = 2**20
-FOLLOW_SECONDS = 1.0
-_Body = TypeVar("_Body", bound=BaseModel)
+COMPLAIN_SECONDS = 10
+_Handler = Callable[[Request], Awaitable[Response]]
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
 class Server:
     """The decider and the spool behind one ASGI app."""
 
-    def __init__(self, store: Store) -> None:
-        self._experiment = store.experiment
+    def __init__(self, store: Store, token: str | None = None) -> None:
+        self._experiment, self._token = store.experiment, token and token.encode()
         self.decider, self.spool = Decider(store), Spool(store)
-        self.decider.refresh()
-        self.app = FastAPI(title="banditflow", lifespan=self._lifespan, docs_url=None, redoc_url=None)
-        self.app.post("/decide")(self._decide)
-        self.app.post("/reward")(self._reward)
-        self.app.post("/invocations")(self._invocations)
-        self.app.get("/model")(self._model)
-        self.app.get("/ping")(self._ping)
+        self._metrics, self._batcher = metrics.Metrics(), Batcher(self._decide_and_log)
+        self._complain_after = 0.0
+        upkeep = Upkeep(store, self.decider, self.spool, self._metrics)
+        upkeep.start()
+        self.app = FastAPIOffline(title="banditflow", lifespan=upkeep.running, redoc_url=None)
+        self.app.openapi = lambda: openapi.document(store.experiment.name)  # type: ignore[method-assign]
+        self.app.router.routes[:0] = [  # routes are tried in order
+            self._route("POST", "/decide", self._decide),
+            self._route("POST", "/reward", self._reward),
+            self._route("POST", "/invocations", self._invocations),
+            self._route("GET", "/metrics", self._report),
+            self._route("GET", "/model", self._model, guarded=False),
+            self._route("GET", "/ping", _ping, guarded=False),
+            self._route("GET", "/execution-parameters", _execution_parameters, guarded=False),
+        ]
 
     async def _decide(self, request: Request) -> Response:
-        line = self._decision(await _read_json(request))
-        return _json({field: line[field] for field in ("action", "action_prob", "event_id", "model_id")})
+        body = parse_json(await _read(request))
+        if not isinstance(body, list):
+            return _json(_answer(await self._batcher.submit(validated(DecisionRequest, body))))
+        lines = await asyncio.to_thread(lambda: self._decide_and_log(validated_batch(DecisionRequest, body)))
+        return _json(list(map(_answer, lines)))
 
     async def _reward(self, request: Request) -> Response:
-        return self._take_reward(await _read_json(request))
+        return self._take_rewards(parse_json(await _read(request)))
 
     async def _invocations(self, request: Request) -> Response:
         """SageMaker's one route, in the protocol of its RL orchestrator."""
-        body = await _read_json(request)
-        kind = str(body.get("request_type")).lower()
-        if kind == "reward":
-            return self._take_reward(body)
-        if kind == "model_id":
-            return await self._model()
-        event_id = body.get("event_id") or uuid.uuid4().int  # its clients take ids to be integers
-        line = self._decision(body | {"event_id": event_id})
-        answer = {field: line[field] for field in ("action", "action_prob", "sample_prob", "model_id")}
-        return _json(answer | {"event_id": event_id, "timestamp": int(line["timestamp"])})
+        content = await _read(request)
+        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower() or invocations.JSON
+        if not content.strip():
+            return Response(status_code=204)
+        if kind in (invocations.JSON_LINES, invocations.CSV):
+            return await asyncio.to_thread(self._invoke_batch, content, kind, request.headers.get("accept"))
+        if kind != invocations.JSON:
+            raise RequestError(
+                f"Content-Type is {kind!r}: send application/json, application/jsonlines or text/csv.", 415
+            )
+        if not isinstance(body := parse_json(content), dict):
+            raise RequestError("Send a JSON object, or a batch as application/jsonlines or text/csv.")
+        match str(body.get("request_type")).lower():
+            case "reward":
+                return self._take_rewards(body)
+            case "model_id":
+                return _json(self._served() | {"soft_model_update_status": "Models follow the ledger."})
+            case "metrics":
+                return await self._report(request)
+        asked = invocations.request_of(body)
+        return _json(invocations.answer_of(asked, await self._batcher.submit(asked)))
 
-    async def _model(self) -> Response:
+    async def _model(self, _: Request) -> Response:
+        return _json(self._served())
+
+    async def _report(self, _: Request) -> Response:
+        return Response(self._metrics.render(), media_type=metrics.CONTENT_TYPE)
+
+    def _served(self) -> dict[str, Any]:
         serving = self.decider.serving
-        canary = serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share}
-        return _json(
-            {
-                "experiment": self._experiment.name,
-                "model_id": serving.live,
-                "revision": serving.revision,
-                "canary": canary,
-            }
-        )
+        return {
+            "experiment": self._experiment.name,
+            "model_id": serving.live,
+            "revision": serving.revision,
+            "canary": serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share},
+        }
 
-    async def _ping(self) -> Response:
-        return Response()
+    def _invoke_batch(self, content: bytes, kind: str, accept: str | None) -> Response:
+        requests = invocations.read_batch(content, kind)
+        answers = list(map(invocations.answer_of, requests, self._decide_and_log(requests)))
+        reply = invocations.write_batch(answers, accept)
+        return Response(reply, headers={"Content-Type": accept or invocations.JSON_LINES})
 
-    def _decision(self, body: dict[str, Any]) -> Line:
-        try:
-            lines = self.decider.decide([_validated(DecisionRequest, body)])
-        except RequestError as error:
-            raise HTTPException(422, str(error)) from None
+    def _decide_and_log(self, requests: Sequence[DecisionRequest]) -> list[Line]:
+        lines = self.decider.decide(requests)
         self.spool.write("decisions", lines)
-        return lines[0]
+        self._metrics.decisions.inc(len(lines))
+        return lines
 
-    def _take_reward(self, body: dict[str, Any]) -> Response:
-        self.spool.write("rewards", [self.decider.reward(_validated(RewardRequest, body))])
+    def _take_rewards(self, body: Any) -> Response:
+        many = isinstance(body, list)
+        rewards = validated_batch(RewardRequest, body) if many else [validated(RewardRequest, body)]
+        self.spool.write("rewards", list(map(self.decider.reward, rewards)))
+        self._metrics.rewards.inc(len(rewards))
         return _json({"status": "success"})
 
-    @asynccontextmanager
-    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        experiment = self._experiment
-        # Lines must reach the store within the grace, or their window is joined twice.
-        flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
-        chores = [
-            asyncio.create_task(
-                _repeat(self.decider.refresh, FOLLOW_SECONDS, "The last good model stays in service")
-            ),
-            asyncio.create_task(_repeat(self.spool.ship, flush, "Log lines stay in the spool")),
-        ]
-        yield
-        for chore in chores:
-            chore.cancel()
-        self.spool.ship()
+    def _route(self, method: str, path: str, handler: _Handler, *, guarded: bool = True) -> Route:
+        timer = cache(lambda status: self._metrics.requests.labels(path, status))
+
+        async def answer(request: Request) -> Response:
+            started = time.perf_counter()
+            try:
+                if guarded and self._token:
+                    _require_token(request, self._token)
+                response = await handler(request)
+            except RequestError as error:
+                response = self._refusal(error)
+            except Exception:
+                timer(500).observe(time.perf_counter() - started)
+                raise
+            timer(response.status_code).observe(time.perf_counter() - started)
+            return response
+
+        return Route(path, answer, methods=[method])
+
+    def _refusal(self, error: RequestError) -> Response:
+        if isinstance(error, SpoolFullError) and time.monotonic() > self._complain_after:
+            self._complain_after = time.monotonic() + COMPLAIN_SECONDS
+            log.error("%s It is in %s.", error, self.spool.folder)
+        body = to_json({"detail": str(error)})
+        return Response(body, error.status, _HEADERS.get(error.status), invocations.JSON)
 
 
-async def _repeat(chore: Callable[[], None], seconds: float, consequence: str) -> None:
-    """Serving must outlast any fault of the store, so a fault is logged and the chore comes round again."""
-    reported = None
-    while True:
-        await asyncio.sleep(seconds)
-        try:
-            await asyncio.to_thread(chore)
-            reported = None
-        except Exception as error:
-            if str(error) != reported:
-                log.exception("%s.", consequence)
-            reported = str(error)
+async def _ping(_: Request) -> Response:
+    return Response()
 
 
-async def _read_json(request: Request) -> dict[str, Any]:
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise HTTPException(413, "The body is over 1 MiB.")
+async def _execution_parameters(_: Request) -> Response:
+    return _json(
+        {
+            "MaxConcurrentTransforms": os.cpu_count(),
+            "BatchStrategy": "MULTI_RECORD",
+            "MaxPayloadInMB": MAX_BODY_BYTES // 2**20,
+        }
+    )
+
+
+def _require_token(request: Request, token: bytes) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), token):
+        raise RequestError("Send the server's token in the header Authorization: Bearer TOKEN.", 401)
+
+
+async def _read(request: Request) -> bytes:
+    chunks, size = [], 0
     try:
-        body = from_json(content)
-    except ValueError as error:
-        raise HTTPException(400, f"The body is not JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise HTTPException(422, "The body must be a JSON object.")
-    return body
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_BODY_BYTES:
+                raise RequestError("The body is over 6 MiB: send less at a time.", 413)
+    except ClientDisconnect:
+        raise RequestError("The connection closed before the body ended.", 400) from None
+    return b"".join(chunks)
 
 
-def _validated(shape: type[_Body], body: dict[str, Any]) -> _Body:
-    try:
-        return shape.model_validate(body)
-    except ValidationError as error:
-        raise HTTPException(422, explain(error)) from None
+def _answer(line: Line) -> dict[str, Any]:
+    return {field: line[field] for field in ("action", "action_prob", "event_id", "model_id")}
 
 
-def _json(content: dict[str, Any]) -> Response:
-    return Response(to_json(content), media_type="application/json")
+def _json(content: object) -> Response:
+    return Response(to_json(content), media_type=invocations.JSON)

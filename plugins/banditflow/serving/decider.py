@@ -5,24 +5,26 @@ import logging
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from banditflow.errors import BanditflowError
 from banditflow.learners.base import Contexts, Features
-from banditflow.learners.policy import Chooser, Uniform
-from banditflow.serving.requests import DecisionRequest, RewardRequest
+from banditflow.learners.policy import Chooser
+from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
+from banditflow.settings import MAX_ACTIONS
 from banditflow.store.models import load_chooser
-from banditflow.store.records import Serving
+from banditflow.store.outputs import Outputs
+from banditflow.store.records import BASELINE, Serving, opening
+from banditflow.store.rows import sample_prob
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
 Line = dict[str, Any]
-
-
-class RequestError(BanditflowError):
-    """A request that is well-formed, but does not fit the experiment."""
+MAX_CHOICES = 10_000_000  # decisions times actions, in one batch
+SCORED_AT_ONCE = 2000
+# A model's last bits depend on what else is in the batch, and a retry must log the same line.
+DECIMALS = 11
 
 
 @dataclass(frozen=True)
@@ -31,65 +33,56 @@ class _Loaded:
     choosers: dict[str | None, Chooser]
 
 
+class _Situation(NamedTuple):
+    menu: Sequence[int | str]
+    names: tuple[str, ...]
+    described: Sequence[Features] | None
+    baseline: str | None
+
+
 class Decider:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._loaded = _Loaded(Serving(), {None: Uniform()})
+        self._store, self._experiment = store, store.experiment
+        self._names = tuple(map(str, store.experiment.actions or ()))
+        self._loaded = _Loaded(Serving(), {})
+        self.load(opening(store.experiment.baseline), store.outputs)
 
     @property
     def serving(self) -> Serving:
         return self._loaded.serving
 
     def refresh(self) -> None:
-        """Follow the ledger. The swap is one assignment, made once every model has loaded."""
-        serving, known = self._store.ledger.state().serving, self._loaded.choosers
-        if serving.revision > self.serving.revision:
-            choosers = {
-                each: known.get(each) or load_chooser(self._store.outputs, each) for each in serving.shares
-            }
-            self._loaded = _Loaded(serving, choosers)
+        """Follow the ledger."""
+        state = self._store.ledger.state()
+        serving = state.serving
+        if state.deployments and serving != self.serving and serving.revision >= self.serving.revision:
+            self.load(serving, self._store.outputs)
             log.info("Revision %s: serving %s.", serving.revision, serving)
+
+    def load(self, serving: Serving, outputs: Outputs) -> None:
+        """The swap is one assignment, made once every model has loaded."""
+        known, rule = self._loaded.choosers, self._experiment.baseline
+        choosers = {each: known.get(each) or load_chooser(outputs, each, rule) for each in serving.shares}
+        self._loaded = _Loaded(serving, choosers)
+
+    def check(self, request: DecisionRequest) -> None:
+        """Raise RequestError unless the request fits the experiment."""
+        self._situation(request)
 
     def decide(self, requests: Sequence[DecisionRequest]) -> list[Line]:
         """One decision for each request, as it is logged."""
-        loaded, timestamp = self._loaded, self._now()
-        menus = [self._menu(request) for request in requests]
-        names = [tuple(map(str, menu)) for menu in menus]
-        described = list(map(_described, requests, names))
-        contexts = Contexts([request.observation for request in requests], names, described)
-        shares = loaded.serving.shares
-        # Drawing a model and an action at once makes the mixture the distribution sampled from.
-        joint = np.stack(
-            [share * loaded.choosers[each].probabilities(contexts) for each, share in shares.items()], axis=1
-        )
-        ids = [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests]
-        running = joint.reshape(len(requests), -1).cumsum(axis=1)
-        draws = np.array([self._draw(event_id) for event_id in ids])[:, None] * running[:, -1:]
-        models, columns = np.divmod((running <= draws).sum(axis=1), joint.shape[2])
-        mixtures, model_ids = joint.sum(axis=1).tolist(), list(shares)
-        lines = []
-        for row, (request, menu, column) in enumerate(zip(requests, menus, columns.tolist(), strict=True)):
-            optional = {
-                "action_features": described[row],
-                "baseline_action": request.baseline_action,
-                "unit_id": request.unit_id,
-            }
-            lines.append(
-                {
-                    "event_id": ids[row],
-                    "timestamp": timestamp,
-                    "action": menu[column],
-                    "action_prob": mixtures[row][column],
-                    "model_id": model_ids[models[row]],
-                    "revision": loaded.serving.revision,
-                    "sample_prob": sample_prob(ids[row]),
-                    "observation": request.observation,
-                    "actions": menu,
-                    "action_probs": mixtures[row][: len(menu)],
-                    **{field: value for field, value in optional.items() if value is not None},
-                }
+        situations: list[_Situation] = []
+        try:
+            for request in requests:
+                situations.append(self._situation(request))
+        except RequestError as error:
+            raise RequestError(f"Item {len(situations) + 1}: " * (len(requests) > 1) + str(error)) from None
+        if sum(len(each.menu) for each in situations) > MAX_CHOICES:
+            raise RequestError(
+                f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
             )
-        return lines
+        chunks = (slice(first, first + SCORED_AT_ONCE) for first in range(0, len(requests), SCORED_AT_ONCE))
+        return [line for some in chunks for line in self._choose(requests[some], situations[some])]
 
     def reward(self, request: RewardRequest) -> Line:
         return request.model_dump(exclude_none=True) | {
@@ -97,29 +90,92 @@ class Decider:
             "received_at": self._now(),
         }
 
+    def _choose(self, requests: Sequence[DecisionRequest], situations: Sequence[_Situation]) -> list[Line]:
+        loaded, timestamp = self._loaded, self._now()
+        _, names, described, baselines = zip(*situations, strict=True)
+        contexts = Contexts([request.observation for request in requests], names, described, baselines)
+        shares = loaded.serving.shares
+        # Drawing a model and an action at once makes the mixture the distribution sampled from.
+        joint = np.stack(
+            [share * loaded.choosers[each].probabilities(contexts) for each, share in shares.items()], axis=1
+        ).round(DECIMALS)
+        ids = [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests]
+        running = joint.reshape(len(requests), -1).cumsum(axis=1)
+        draws = np.array([self._draw(event_id) for event_id in ids])[:, None] * running[:, -1:]
+        models, columns = np.divmod((running <= draws).sum(axis=1), joint.shape[2])
+        mixtures, model_ids = joint.sum(axis=1).tolist(), list(shares)
+        lines = []
+        for request, situation, event_id, mixture, model, column in zip(
+            requests, situations, ids, mixtures, models.tolist(), columns.tolist(), strict=True
+        ):
+            line = {
+                "event_id": event_id,
+                "timestamp": timestamp,
+                "action": situation.menu[column],
+                "action_prob": mixture[column],
+                "model_id": model_ids[model],
+                "revision": loaded.serving.revision,
+                "sample_prob": sample_prob(event_id),
+                "observation": request.observation,
+                "actions": situation.menu,
+                "action_probs": mixture[: len(situation.menu)],
+            }
+            if situation.described is not None:
+                line["action_features"] = situation.described
+            if request.baseline_action is not None:
+                line["baseline_action"] = request.baseline_action
+            if request.unit_id is not None:
+                line["unit_id"] = request.unit_id
+                if self._is_held_out(request.unit_id):
+                    line |= _by_the_rule(situation)
+            lines.append(line)
+        return lines
+
     def _now(self) -> float:
         return round(self._store.clock().timestamp(), 3)
 
-    def _menu(self, request: DecisionRequest) -> Sequence[int | str]:
+    def _situation(self, request: DecisionRequest) -> _Situation:
+        menu: Sequence[int | str]
         if request.actions:
-            if len(set(map(str, request.actions))) < len(request.actions):
+            menu, names = request.actions, tuple(map(str, request.actions))
+            if len(set(names)) < len(names):
                 raise RequestError("actions: list each action once")
-            return request.actions
-        if isinstance(request.action_features, dict) and request.action_features:
-            return list(request.action_features)
-        if not self._store.experiment.actions:
+        elif isinstance(request.action_features, dict) and request.action_features:
+            menu = names = tuple(request.action_features)
+            if len(names) > MAX_ACTIONS:
+                raise RequestError(f"action_features: describe at most {MAX_ACTIONS} actions")
+        elif self._experiment.actions:
+            menu, names = self._experiment.actions, self._names
+        else:
             raise RequestError("actions is missing, and the experiment's file lists none")
-        return self._store.experiment.actions
+        baseline = None if request.baseline_action is None else str(request.baseline_action)
+        if self._experiment.baseline and baseline not in names:
+            raise RequestError(
+                "baseline_action is missing: this experiment starts from the application's own rule"
+                if baseline is None
+                else f"baseline_action is {baseline[:80]!r}: give one of the eligible actions"
+            )
+        return _Situation(menu, names, _described(request, names), baseline)
 
-    def _draw(self, event_id: str) -> float:
+    def _is_held_out(self, unit_id: int | str) -> bool:
+        baseline = self._experiment.baseline
+        return baseline is not None and self._draw(f"\nholdout\n{unit_id}") < baseline.holdout
+
+    def _draw(self, key: str) -> float:
         """Uniform on [0, 1), and the same for a retried request."""
-        seed = hashlib.sha256(f"{self._store.experiment.name}\n{event_id}".encode()).digest()
+        seed = hashlib.sha256(f"{self._experiment.name}\n{key}".encode()).digest()
         return int.from_bytes(seed[:6]) / 2**48
 
 
-def sample_prob(event_id: str) -> float:
-    """As the join derives it for a line that has none."""
-    return int.from_bytes(hashlib.md5(event_id.encode(), usedforsecurity=False).digest()[:4]) / 2**32
+def _by_the_rule(situation: _Situation) -> Line:
+    column = situation.names.index(situation.baseline)
+    return {
+        "action": situation.menu[column],
+        "action_prob": 1.0,
+        "action_probs": [float(place == column) for place in range(len(situation.menu))],
+        "model_id": BASELINE,
+        "holdout": True,
+    }
 
 
 def _described(request: DecisionRequest, menu: tuple[str, ...]) -> Sequence[Features] | None:

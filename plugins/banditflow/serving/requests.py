@@ -1,16 +1,40 @@
 """The bodies that the server accepts, with their limits."""
 
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    GetPydanticSchema,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json
 
+from banditflow.errors import BanditflowError
+from banditflow.experiment import explain
 from banditflow.learners.features import MAX_DEPTH
 from banditflow.settings import MAX_ACTIONS
 from banditflow.times import to_ms
 
+MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
+MAX_BATCH = 10_000
 MAX_FEATURES = 100_000
 MAX_SECONDS = 1e11
+_Body = TypeVar("_Body", bound=BaseModel)
+
+
+class RequestError(BanditflowError):
+    """A request that is refused, with its HTTP status."""
+
+    def __init__(self, message: str, status: int = 422) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str, Any]:
@@ -19,7 +43,7 @@ def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str
         values = [value for nest in level for value in (nest.values() if isinstance(nest, dict) else nest)]
         if (count := count + len(values)) > MAX_FEATURES:
             raise ValueError(f"send at most {MAX_FEATURES:,} features")
-        if not (level := [value for value in values if isinstance(value, list | dict)]):
+        if not (level := [value for value in values if isinstance(value, (list, dict))]):
             return features
     raise ValueError(f"nest features at most {MAX_DEPTH} deep")
 
@@ -37,28 +61,72 @@ def _epoch_seconds(moment: float | datetime) -> float:
     return seconds
 
 
-Features = Annotated[list[Any] | dict[str, Any], AfterValidator(_within_limits)]
-Name = Annotated[StrictStr | StrictInt, AfterValidator(_short_text)]
+def _or_say(remedy: str) -> GetPydanticSchema:
+    """One message for a union, where pydantic would give one for each of its members."""
+    return GetPydanticSchema(
+        lambda kind, build: {**build(kind), "custom_error_type": "kind", "custom_error_message": remedy}
+    )
+
+
+Features = Annotated[
+    list[Any] | dict[str, Any], _or_say("give an array or an object"), AfterValidator(_within_limits)
+]
+Name = Annotated[StrictStr | StrictInt, _or_say("give text or a whole number"), AfterValidator(_short_text)]
+Moment = Annotated[
+    float | datetime, _or_say("give epoch seconds or ISO 8601"), AfterValidator(_epoch_seconds)
+]
+Described = Annotated[
+    list[Features] | dict[str, Features],
+    _or_say(f"give each action an array or an object, nested at most {MAX_DEPTH} deep"),
+]
 
 
 class DecisionRequest(BaseModel):
-    observation: Features
-    actions: list[Name] | None = Field(None, min_length=1, max_length=MAX_ACTIONS)
-    action_features: list[Features] | dict[str, Features] | None = Field(None, max_length=MAX_ACTIONS)
-    event_id: Name | None = None
-    baseline_action: Name | None = None
-    unit_id: Name | None = None
+    observation: Features = Field(
+        description="An array, or an object of named numbers and categories.",
+        examples=[{"age": 41, "city": "Lyon"}],
+    )
+    actions: list[Name] | None = Field(
+        None, min_length=1, max_length=MAX_ACTIONS, description="The eligible actions; by default, all."
+    )
+    action_features: Described | None = Field(None, description="In the order of the actions, or by name.")
+    event_id: Name | None = Field(None, description="Give one, and a retry gets the same answer.")
+    baseline_action: Name | None = Field(None, description="What the application's own rule would do.")
+    unit_id: Name | None = Field(None, description="Whom the decision is for, such as a customer.")
 
 
 class RewardRequest(BaseModel):
     event_id: Name
-    reward: float | None = Field(None, ge=-1e15, le=1e15)
-    timestamp: Annotated[float | datetime, AfterValidator(_epoch_seconds)] | None = None
-    reward_id: Name | None = None
-    shown: StrictBool | None = None
+    reward: float | None = Field(None, ge=-1e15, le=1e15, description="Higher is better.", examples=[1])
+    timestamp: Moment | None = Field(None, description="When it was earned; by default, now.")
+    reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
+    shown: StrictBool | None = Field(None, description="False says that the action never reached anyone.")
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
         if self.reward is None and self.shown is not False:
             raise ValueError("reward is missing: send a number, or shown: false")
         return self
+
+
+def parse_json(content: bytes, what: str = "The body") -> Any:
+    try:
+        return from_json(content.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise RequestError(f"{what} is not JSON: {error}.", 400) from None
+
+
+def validated(shape: type[_Body], body: object, place: str = "") -> _Body:
+    """`place` opens the message, and says where in a batch this body is."""
+    if not isinstance(body, dict):
+        raise RequestError(f"{place}Send a JSON object, not {repr(body)[:80]}.")
+    try:
+        return shape.model_validate(body)
+    except ValidationError as error:
+        raise RequestError(place + explain(error)) from None
+
+
+def validated_batch(shape: type[_Body], bodies: list[Any]) -> list[_Body]:
+    if not 1 <= len(bodies) <= MAX_BATCH:
+        raise RequestError(f"The batch has {len(bodies):,} items: send 1 to {MAX_BATCH:,}.")
+    return [validated(shape, body, f"Item {number}: ") for number, body in enumerate(bodies, 1)]

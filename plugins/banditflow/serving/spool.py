@@ -9,57 +9,103 @@ import hashlib
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pydantic_core import to_json
 
+from banditflow.serving.requests import RequestError
+from banditflow.store.lines import MAX_LINE_BYTES
 from banditflow.store.records import Role
 from banditflow.store.store import Store
+
+FILE_BYTES = 16 * 2**20
+
+
+class SpoolFullError(RequestError):
+    """What cannot be logged is not acknowledged."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(f"Nothing can be logged, so requests are refused: {why}", 503)
+
+
+def encode(lines: Sequence[dict[str, Any]]) -> bytes:
+    encoded = [to_json(line, inf_nan_mode="null") + b"\n" for line in lines]
+    if max(map(len, encoded), default=0) > MAX_LINE_BYTES:
+        raise RequestError("observation and action_features are over 4 MiB as logged: send less.", 413)
+    return b"".join(encoded)
 
 
 class Spool:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._folder = _spool_folder(store)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._open: dict[Role, BinaryIO] = {}
+        self.folder = _spool_folder(store)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.limit = store.experiment.serving.spool_mb * 2**20
+        self._open: dict[Role, FileIO] = {}
         self._lock = threading.Lock()
+        self.measure()
 
     def write(self, role: Role, lines: Sequence[dict[str, Any]]) -> None:
-        content = b"".join(to_json(line, inf_nan_mode="null") + b"\n" for line in lines)
+        """All of the lines, or none."""
+        content = encode(lines)
         with self._lock:
-            if role not in self._open:
-                self._open[role] = self._start(role)
+            if self.size + len(content) > self.limit:
+                raise SpoolFullError(
+                    f"the spool is full, at {self.size / 2**20:.1f} MiB. "
+                    "Bring the store back, or raise serving.spool_mb."
+                )
             try:
-                self._open[role].write(content)
-                self._open[role].flush()
-            except OSError:
-                self._open.pop(role).close()  # nothing may follow a torn line
-                raise
+                self._append(role, content)
+            except OSError as error:
+                raise SpoolFullError(f"the spool cannot be written ({error.strerror}).") from error
+            self.size += len(content)
+
+    def measure(self) -> int:
+        """Count what waits, with what other workers have written."""
+        size = 0
+        for path in self.folder.glob("*.jsonl"):
+            with suppress(FileNotFoundError):  # shipped meanwhile
+                size += path.stat().st_size
+        self.size = size
+        return size
 
     def ship(self) -> None:
         """Send all that has been written, oldest first, with what dead processes left behind."""
         with self._lock:
             while self._open:
                 self._open.popitem()[1].close()
-        for path in sorted(self._folder.glob("*.jsonl")):
-            try:
-                file = path.open("rb")
-            except FileNotFoundError:  # another worker has just shipped it
-                continue
-            with file:
-                if _try_lock(file):
-                    self._send(path.name, file.read())
-                    path.unlink(missing_ok=True)
+        with locked(self.folder / "shipping.lock"):
+            for path in sorted(self.folder.glob("*.jsonl")):
+                with path.open("rb") as file:
+                    if _try_lock(file):
+                        self._send(path.name, file.read())
+                        path.unlink()
+        self.measure()
 
-    def _start(self, role: Role) -> BinaryIO:
+    def _append(self, role: Role, content: bytes) -> None:
+        if role not in self._open:
+            self._open[role] = self._start(role)
+        file, written = self._open[role], 0
+        try:
+            while written < len(content):
+                written += file.write(content[written:])
+        except OSError:
+            with self._open.pop(role):
+                file.truncate(file.tell() - written)
+            raise
+        if file.tell() > FILE_BYTES:
+            self._open.pop(role).close()
+
+    def _start(self, role: Role) -> FileIO:
         name = f"{self._store.clock():%Y-%m-%d-%H}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.{role}"
-        draft = self._folder / name
-        file = draft.open("xb")
+        draft = self.folder / name
+        file = FileIO(draft, "x")
         fcntl.flock(file, fcntl.LOCK_EX)
-        draft.rename(self._folder / f"{name}.jsonl")  # shippers see it only once it is locked
+        draft.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
         return file
 
     def _send(self, name: str, content: bytes) -> None:
@@ -69,6 +115,14 @@ class Spool:
         # A last line without its newline was never acknowledged.
         if whole := content[: content.rfind(b"\n") + 1]:
             self._store.append_logs(role, f"{hour}/{name}", whole)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """One worker at a time. The lock goes with its process, however that ends."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def _try_lock(file: BinaryIO) -> bool:

@@ -1,0 +1,67 @@
+"""The bodies of /invocations: the protocol of the SageMaker RL orchestrator's endpoint."""
+
+import csv
+import io
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_json
+
+from banditflow.serving.decider import Line
+from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
+
+JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
+MAX_LINES = 100_000  # Batch Transform fills the 6 MiB
+
+
+def request_of(body: dict[str, Any], place: str = "") -> DecisionRequest:
+    """Its clients take event ids to be integers."""
+    numbered = body | {"event_id": uuid.uuid4().int} if body.get("event_id") is None else body
+    return validated(DecisionRequest, numbered, place)
+
+
+def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
+    return {
+        "action": line["action"],
+        "action_prob": line["action_prob"],
+        "event_id": request.event_id,
+        "timestamp": int(line["timestamp"]),
+        "sample_prob": line["sample_prob"],
+        "model_id": line["model_id"],
+    }
+
+
+def read_batch(content: bytes, content_type: str) -> list[DecisionRequest]:
+    """One observation on each line; a JSON line may also be a whole request."""
+    if len(lines := content.splitlines()) > MAX_LINES:
+        raise RequestError(f"The batch is too long: send at most {MAX_LINES:,} lines.", 413)
+    read = _numbers if content_type == CSV else parse_json
+    requests = []
+    for number, text in enumerate(lines, 1):
+        if text.strip():
+            body = read(text, f"Line {number}")
+            whole = body if isinstance(body, dict) else {"observation": body}
+            requests.append(request_of(whole, f"Line {number}: "))
+    return requests
+
+
+def write_batch(answers: Sequence[dict[str, Any]], accept: str | None) -> bytes:
+    if accept in (None, JSON, JSON_LINES):
+        return b"\n".join(map(to_json, answers))
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(answer.values() for answer in answers)
+    return text.getvalue().removesuffix("\n").encode()
+
+
+def _numbers(text: bytes, place: str) -> list[float | None]:
+    numbers: list[float | None] = []
+    for cell in text.removeprefix(b"\xef\xbb\xbf").split(b","):
+        try:
+            numbers.append(float(cell.strip(b'" ')) if cell.strip() else None)
+        except ValueError:
+            raise RequestError(
+                f"{place}: value {len(numbers) + 1} is {cell[:80].decode(errors='replace')!r}. "
+                "Send numbers, separated by commas and without a header."
+            ) from None
+    return numbers

@@ -1,0 +1,116 @@
+"""The OpenAPI document. The routes parse their own bodies, for speed, so it is put together here."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from banditflow.serving.invocations import CSV, JSON, JSON_LINES
+from banditflow.serving.requests import MAX_BATCH, DecisionRequest, RewardRequest
+
+_Json = dict[str, Any]
+_REFUSALS = {
+    "400": "The body is not JSON.",
+    "401": "The server has a token, and the request lacks it.",
+    "413": "The request is too large.",
+    "422": "A field is wrong; the message names it.",
+    "503": "The spool is full, so nothing was decided or logged.",
+}
+
+
+class Decision(BaseModel):
+    action: str | int
+    action_prob: float
+    event_id: str
+    model_id: str | None
+
+
+class Receipt(BaseModel):
+    status: str
+
+
+class Served(BaseModel):
+    experiment: str
+    model_id: str | None
+    revision: int
+    canary: dict[str, Any] | None
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+def document(experiment: str) -> _Json:
+    shapes = (DecisionRequest, RewardRequest, Decision, Receipt, Served, Refusal)
+    _, schemas = models_json_schema(
+        [(shape, "validation") for shape in shapes], ref_template="#/components/schemas/{model}"
+    )
+    text = {"schema": {"type": "string"}}
+    invocation = {"anyOf": [_named(DecisionRequest), _named(RewardRequest), {"type": "object"}]}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"banditflow: {experiment}", "version": "1"},
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+        "paths": {
+            "/decide": _post(
+                "Choose an action, or one for each item of an array",
+                _content(_one_or_many(DecisionRequest)),
+                {"200": _reply("Decided and logged.", _one_or_many(Decision))},
+            ),
+            "/reward": _post(
+                "Report a reward, or an array of them",
+                _content(_one_or_many(RewardRequest)),
+                {"200": _reply("Logged.", _named(Receipt))},
+            ),
+            "/invocations": _post(
+                "All of this, in the protocol of the SageMaker RL orchestrator",
+                _content(invocation) | {JSON_LINES: text, CSV: text},
+                {
+                    "200": {"description": "The answer to request_type, or a line for each line sent."},
+                    "204": {"description": "The body was empty."},
+                    "415": _reply("Another content type.", _named(Refusal)),
+                },
+            ),
+            "/model": _get("What is served", _reply("The live model and any canary.", _named(Served))),
+            "/metrics": _get("Prometheus metrics", {"description": "Totals over all workers."}, guarded=True),
+            "/ping": _get("Whether the server answers", {"description": "It does."}),
+            "/execution-parameters": _get("Limits, for SageMaker Batch Transform", {"description": "These."}),
+        },
+    }
+
+
+def _named(shape: type[BaseModel]) -> _Json:
+    return {"$ref": f"#/components/schemas/{shape.__name__}"}
+
+
+def _one_or_many(shape: type[BaseModel]) -> _Json:
+    many = {"type": "array", "items": _named(shape), "minItems": 1, "maxItems": MAX_BATCH}
+    return {"oneOf": [_named(shape), many]}
+
+
+def _content(schema: _Json) -> _Json:
+    return {JSON: {"schema": schema}}
+
+
+def _reply(meaning: str, schema: _Json) -> _Json:
+    return {"description": meaning, "content": _content(schema)}
+
+
+def _post(summary: str, content: _Json, replies: _Json) -> _Json:
+    refusals = {status: _reply(meaning, _named(Refusal)) for status, meaning in _REFUSALS.items()}
+    return {
+        "post": {
+            "summary": summary,
+            "security": [{}, {"token": []}],
+            "requestBody": {"required": True, "content": content},
+            "responses": replies | refusals,
+        }
+    }
+
+
+def _get(summary: str, reply: _Json, *, guarded: bool = False) -> _Json:
+    security: list[_Json] = [{}, {"token": []}] if guarded else []
+    return {"get": {"summary": summary, "security": security, "responses": {"200": reply}}}

@@ -1,0 +1,92 @@
+"""What a server does between requests: follow the ledger, and ship the spool."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from prometheus_client import Counter
+
+from banditflow.errors import ConfigError
+from banditflow.serving.decider import Decider
+from banditflow.serving.last_good import LastGood
+from banditflow.serving.metrics import Metrics
+from banditflow.serving.spool import Spool
+from banditflow.store.store import Store
+
+log = logging.getLogger(__name__)
+FOLLOW_SECONDS = 1.0
+
+
+class Upkeep:
+    def __init__(self, store: Store, decider: Decider, spool: Spool, metrics: Metrics) -> None:
+        self._store, self._decider, self._spool, self._metrics = store, decider, spool, metrics
+        self._last_good = LastGood(spool.folder / "last-good")
+
+    def start(self) -> None:
+        """Load what the ledger says, or else what was last served from this machine."""
+        try:
+            self._follow()
+        except Exception as error:
+            if isinstance(error, ConfigError) or not (serving := self._last_good.recall()):
+                raise
+            log.error("Starting with the last good model, revision %s: %s", serving.revision, error)
+            self._decider.load(serving, self._last_good.outputs)
+            self._metrics.load_failures.inc()
+        self._measure()
+
+    @asynccontextmanager
+    async def running(self, _: object) -> AsyncIterator[None]:
+        experiment, metrics = self._store.experiment, self._metrics
+        # Lines must reach the store within the grace, or their window is joined twice.
+        flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
+        following = _Chore(self._follow, "The last good model stays in service", metrics.load_failures)
+        shipping = _Chore(self._spool.ship, "Log lines stay in the spool", metrics.ship_failures)
+        measuring = _Chore(self._measure, "The spool cannot be measured", metrics.ship_failures)
+        tasks = [
+            asyncio.create_task(chore.repeat(seconds))
+            for chore, seconds in ((following, FOLLOW_SECONDS), (shipping, flush), (measuring, 0.5))
+        ]
+        yield
+        for task in tasks:
+            task.cancel()
+        await shipping.attempt()
+
+    def _follow(self) -> None:
+        try:
+            self._decider.refresh()
+        except Exception:
+            self._metrics.stale.set(1)
+            raise
+        self._metrics.stale.set(0)
+        self._metrics.revision.set(self._decider.serving.revision)
+        self._last_good.keep(self._decider.serving, self._store.outputs)
+
+    def _measure(self) -> None:
+        self._metrics.revision.set(self._decider.serving.revision)
+        self._metrics.spool_bytes.set(self._spool.measure())
+        self._metrics.spool_limit.set(self._spool.limit)
+
+
+class _Chore:
+    """Serving must outlast any fault of the store, so a fault is reported and the chore comes round again."""
+
+    def __init__(self, work: Callable[[], None], consequence: str, failures: Counter) -> None:
+        self._work, self._consequence, self._failures = work, consequence, failures
+        self._reported: str | None = None
+
+    async def repeat(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await self.attempt()
+
+    async def attempt(self) -> None:
+        try:
+            await asyncio.to_thread(self._work)
+        except Exception as error:
+            self._failures.inc()
+            if str(error) != self._reported:
+                log.exception("%s: %s", self._consequence, error)
+            self._reported = str(error)
+        else:
+            self._reported = None

@@ -1,0 +1,203 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+
+from banditflow.times import Span
+from tests.rig import HOUR, START, Rig, hours
+from tests.serving.servers import in_thread, logged, metric
+
+
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    with in_thread(Rig(tmp_path_factory.mktemp("served"), actions=7).store) as client:
+        yield client
+
+
+def invoke(http, content, kind="application/json", accept=None):
+    request = http.build_request("POST", "/invocations", content=content, headers={"Content-Type": kind})
+    del request.headers["Accept"]
+    request.headers.update({"Accept": accept} if accept else {})
+    return http.send(request)
+
+
+def test_a_decision_and_its_reward_reach_the_join(rig):
+    rig.clock.time = START
+    odd = {"city": 'a|b "x"\n\0é', "huge": 10**400, "nested": {"list": [1, None, True]}}
+    with in_thread(rig.store) as http:
+        answer = http.post("/decide", json={"observation": odd, "event_id": 2**127 + 1}).json()
+        assert http.post("/reward", json={"event_id": answer["event_id"], "reward": 2.5}).is_success
+        many = http.post(
+            "/decide", json=[{"observation": [n], "actions": ["x", "y"]} for n in range(3)]
+        ).json()
+        http.post("/reward", json=[{"event_id": many[0]["event_id"], "shown": False}]).raise_for_status()
+    rig.clock.time += 2 * HOUR
+    joined = rig.join(hours(0))
+    row = rig.rows(joined)[str(2**127 + 1)]
+    assert answer == {
+        "action": row["action"],
+        "action_prob": pytest.approx(1 / 3),
+        "event_id": row["event_id"],
+        "model_id": None,
+    }
+    assert (row["reward"], json.loads(row["observation"])) == (2.5, odd)
+    assert (joined.join.rows, joined.counts["decisions_not_shown"]) == (3, 1)
+    assert {each["action_prob"] for each in many} == {0.5}
+
+
+def test_a_retry_logs_the_same_line_in_whatever_batch(rig):
+    rig.cycle(0)
+    bodies = [{"observation": [n / 97 - 1, n / 211], "event_id": f"e{n}"} for n in range(200)]
+    with in_thread(rig.store) as http:
+        together = http.post("/decide", json=bodies).json()
+        assert [http.post("/decide", json=body).json() for body in bodies] == together
+    window = Span(start=rig.clock.time, end=rig.clock.time + HOUR)
+    rig.clock.time += timedelta(days=1)
+    counts = rig.join(window, ignore_checks=["match_rate"]).counts
+    assert (counts["decisions_used"], counts["decisions_duplicate"]) == (200, 200)
+
+
+def test_concurrent_requests_get_their_own_answers_and_faults(http):
+    def ask(number):
+        actions = ["same", "same"] if number % 5 == 0 else [f"only-{number}"]
+        return http.post("/decide", json={"observation": [], "actions": actions})
+
+    with ThreadPoolExecutor(16) as pool:
+        replies = list(pool.map(ask, range(200)))
+    assert [reply.json().get("action", reply.status_code) for reply in replies] == [
+        422 if number % 5 == 0 else f"only-{number}" for number in range(200)
+    ]
+    assert replies[5].json()["detail"] == "actions: list each action once"
+
+
+REFUSED = {
+    "no JSON": ("/decide", b"{", 400, "not JSON"),
+    "endless nesting": ("/decide", b"[" * 100_000, 400, "not JSON"),
+    "not UTF-8": ("/decide", b'{"observation": ["\xff"]}', 400, "not JSON"),
+    "a bare number": ("/decide", 5, 422, "JSON object"),
+    "no observation": ("/decide", {}, 422, "observation is missing"),
+    "text": ("/decide", {"observation": "x"}, 422, "observation is 'x': give an array or an object$"),
+    "deep": ("/decide", b'{"observation": [[[[[[[[[1]]]]]]]]]}', 422, "observation.*at most 8 deep"),
+    "wide": ("/decide", {"observation": [0] * 100_001}, 422, "observation.*100,000 features"),
+    "long line": ("/decide", {"observation": ["x" * 5 * 2**20]}, 413, "observation.*4 MiB"),
+    "large body": ("/decide", b" " * (6 * 2**20 + 1), 413, "6 MiB"),
+    "a float id": ("/decide", {"observation": [], "event_id": 1.5}, 422, "event_id is 1.5: give text"),
+    "no actions": ("/decide", {"observation": [], "actions": []}, 422, "actions is"),
+    "too few described": ("/decide", {"observation": [], "action_features": [[1]]}, 422, "1 entries for 7"),
+    "one bad item": ("/decide", [{"observation": []}, {}], 422, "Item 2: observation"),
+    "one unfit item": (
+        "/decide",
+        [{"observation": []}, {"observation": [], "actions": [1, 1]}],
+        422,
+        "Item 2: actions",
+    ),
+    "long batch": ("/decide", [{"observation": []}] * 10_001, 422, "10,000"),
+    "no reward": ("/reward", {"event_id": "e"}, 422, "reward is missing"),
+    "NaN": ("/reward", b'{"event_id": "e", "reward": NaN}', 422, "reward is nan"),
+    "milliseconds": (
+        "/reward",
+        {"event_id": "e", "reward": 1, "timestamp": 1.7e12},
+        422,
+        "timestamp.*milliseconds",
+    ),
+    "null observation": ("/invocations", {"observation": None}, 422, "observation is None"),
+}
+
+
+@pytest.mark.parametrize(("route", "body", "status", "message"), REFUSED.values(), ids=REFUSED)
+def test_a_bad_body_is_refused_by_name_and_not_logged(http, route, body, status, message):
+    before = metric(http, "decisions_total"), metric(http, "rewards_total")
+    reply = http.post(route, content=body if isinstance(body, bytes) else json.dumps(body))
+    assert reply.status_code == status
+    assert re.search(message, reply.json()["detail"])
+    assert (metric(http, "decisions_total"), metric(http, "rewards_total")) == before
+    assert metric(http, "request_seconds_count", route=route, status=str(status))
+
+
+def test_the_old_protocol_for_single_requests(rig):
+    with in_thread(rig.configure(actions=7).store) as http:
+        answer = invoke(http, '{"request_type": "OBSERVATION", "observation": [0.1, 2]}').json()
+        paid = invoke(
+            http, json.dumps({"request_type": "Reward", "event_id": answer["event_id"], "reward": "1.0"})
+        )
+        model = invoke(http, '{"request_type": "model_id"}').json()
+        assert "banditflow_decisions_total 1.0" in invoke(http, '{"request_type": "metrics"}').text
+        assert http.get("/execution-parameters").json()["MaxPayloadInMB"] == 6
+        assert (invoke(http, "").status_code, invoke(http, "x", "image/png").status_code) == (204, 415)
+    kinds = {"action": int, "action_prob": float, "event_id": int, "timestamp": int, "sample_prob": float}
+    assert {key: type(value) for key, value in answer.items()} == kinds | {"model_id": type(None)}
+    assert paid.json() == {"status": "success"}
+    assert {"model_id", "soft_model_update_status", "revision"} <= model.keys()
+    [decision], [reward] = logged(rig, "decisions"), logged(rig, "rewards")
+    assert (decision["event_id"], reward["event_id"], reward["reward"]) == (*[str(answer["event_id"])] * 2, 1)
+
+
+def test_the_old_protocol_for_batches(rig):
+    with in_thread(rig.configure(actions=7).store) as http:
+        as_json = invoke(http, "[1, 2]\n[3, 4]\n", "application/jsonlines")
+        as_csv = invoke(http, "5\r\n6\r\n7", "text/csv; charset=utf-8", accept="*/*")
+        assert "Line 2: value 2 is 'x'" in invoke(http, "1,2\n3,x", "text/csv").json()["detail"]
+        assert invoke(http, "1\n" * 100_001, "text/csv").status_code == 413
+    lines = logged(rig, "decisions")
+    assert [line["observation"] for line in lines] == [[1, 2], [3, 4], [5], [6], [7]]
+    assert [json.loads(text)["event_id"] for text in as_json.text.split("\n")] == [
+        int(line["event_id"]) for line in lines[:2]
+    ]
+    assert as_csv.headers["content-type"] == "*/*"
+    assert as_csv.text.split("\n") == [
+        "{action},{action_prob},{event_id},{timestamp:.0f},{sample_prob},".format_map(line)
+        for line in lines[2:]
+    ]
+
+
+def test_a_token_guards_all_but_liveness_and_the_manual(rig):
+    body = {"observation": [], "event_id": "e", "reward": 1}
+    with in_thread(rig.store, token="sesame") as http:
+        for header, status in {"": 401, "Bearer wrong": 401, "sesame": 401, "bearer sesame": 200}.items():
+            headers = {"Authorization": header}
+            replies = [
+                http.post(route, json=body, headers=headers)
+                for route in ("/decide", "/reward", "/invocations")
+            ]
+            assert {reply.status_code for reply in (*replies, http.get("/metrics", headers=headers))} == {
+                status
+            }
+        assert all(http.get(route).is_success for route in ("/ping", "/model", "/docs"))
+    assert len(logged(rig, "rewards")) == 1
+
+
+@pytest.mark.parametrize(
+    ("host", "token", "warned"), [("0.0.0.0", "", True), ("0.0.0.0", "t", False), ("::1", "", False)]
+)
+def test_listening_beyond_loopback_without_a_token_warns(rig, monkeypatch, caplog, host, token, warned):
+    from banditflow.serving import process
+
+    monkeypatch.setattr(os, "environ", os.environ | {"BANDITFLOW_TOKEN": token})
+    monkeypatch.setattr(process.uvicorn, "run", lambda *_, **__: None)  # no test listens beyond loopback
+    process.serve(rig.config, host, 0, workers=1)
+    assert ("BANDITFLOW_TOKEN" in caplog.text) == warned
+
+
+def test_the_openapi_page_loads_from_this_server_alone(http):
+    page = http.get("/docs").text
+    addresses = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", page)
+    assert "://" not in page
+    assert len(addresses) == 4
+    assert all(http.get(address).is_success for address in addresses)
+
+
+def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(http, tmp_path):
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{http.base_url}/openapi.json"]
+    options = ["--checks", checks, "--phases", "examples,fuzzing", "--max-examples", "25", "--seed", "1"]
+    before = metric(http, "decisions_total")
+    done = subprocess.run(
+        [*command, *options, "--suppress-health-check", "all"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert metric(http, "decisions_total") > before

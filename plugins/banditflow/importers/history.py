@@ -1,0 +1,250 @@
+"""`banditflow import`: a file of already-joined decisions becomes a data set of its own."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from io import BufferedReader
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TextIO, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from banditflow.errors import ConfigError, DataError
+from banditflow.importers import dsjson
+from banditflow.importers.rows import SCHEMA, Shaper
+from banditflow.importers.survey import Survey
+from banditflow.settings import FIELDS, MAX_ACTIONS
+from banditflow.store.location import Location
+from banditflow.store.mapping import Fault, Mapped, MappedTable
+from banditflow.store.records import Import
+from banditflow.store.rows import ROWS_FILE
+from banditflow.store.state import State
+from banditflow.store.store import Store
+from banditflow.store.tables import TableFile
+from banditflow.times import from_ms
+
+MAX_ROWS = 5_000_000
+REJECTED_FILE = "rejected.jsonl"
+FATES = ("used", "duplicate", "conflicting", "not_shown", "malformed", "blank")
+IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "revision"))
+
+
+@dataclass(frozen=True)
+class Options:
+    columns: Mapping[str, str] = field(default_factory=dict)
+    features: Sequence[str] = ()
+    without_probabilities: bool = False
+
+
+class Rejection(BaseModel):
+    reason: str
+    rows: int = 0
+    first_line: int
+    first_value: str | None
+
+
+class Report(BaseModel):
+    file: str
+    import_id: str
+    rows: int
+    reward_sum: float
+    counts: dict[str, int]  # every row of the file, by its fate
+    rejected: list[Rejection]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A file that has been read and stored, and that counts once `record` has run."""
+
+    report: Report
+    entry: Import
+
+
+def prepare(store: Store, location: Location, options: Options) -> Prepared:
+    source = _source(location, options)
+    actions = tuple(map(str, store.experiment.actions or ()))
+    default = store.experiment.rewards.default
+    shaper = Shaper(actions, default, needs_probability=not options.without_probabilities)
+    with TemporaryDirectory(prefix="banditflow-") as name:
+        folder = Path(name)
+        with (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected:
+            reading = _Reading(shaper, rejected)
+            table = reading.read(source, location)
+        if not table.num_rows:
+            why = "; ".join(map(describe, reading.rejections()[:3])) or "it has no rows"
+            raise DataError(f"{location} has no row that can be used: {why}.")
+        entry = _entry(table, location, reading.digest.hexdigest())
+        notes = [*reading.survey.notes(), *(source.notes() if isinstance(source, dsjson.Events) else ())]
+        if unrewarded := entry.rows - entry.matched:
+            notes.append(f"{unrewarded:,} rows have no reward, and count as rewards.default ({default:g}).")
+        if shaper.repeats_kept:
+            notes.append(
+                f"{shaper.repeats_kept:,} rows repeat an event id. They are kept, as the old trainer did."
+            )
+        if entry.with_probability < entry.rows and options.without_probabilities:
+            notes.append(f"{entry.rows - entry.with_probability:,} rows train, but are never evidence.")
+        report = Report(
+            file=str(location),
+            import_id=entry.id,
+            rows=entry.rows,
+            reward_sum=entry.reward_sum,
+            counts=dict.fromkeys(FATES, 0) | reading.fates | {"used": entry.rows, "blank": source.file.blank},
+            rejected=reading.rejections(),
+            notes=notes,
+        )
+        if not store.outputs.find(entry.id):
+            pq.write_table(table, folder / ROWS_FILE, compression="zstd", store_schema=False)
+            store.outputs.publish(entry.id, folder, report)
+    return Prepared(report, entry)
+
+
+def record(store: Store, prepared: Prepared) -> bool:
+    """False if these rows were there already. The same file, read another way, takes its own place."""
+    entry, added = prepared.entry, False
+
+    def unless_known(state: State) -> Import | None:
+        nonlocal added
+        added = entry.id not in state.imports
+        return entry if added else None
+
+    store.ledger.commit(unless_known)
+    return added
+
+
+def remove(store: Store, import_id: str) -> Import:
+    imports = store.ledger.state().imports
+    if import_id not in imports:
+        raise ConfigError(f"There is no import {import_id!r}. `banditflow status` lists them.")
+    store.ledger.add(imports[import_id].model_copy(update={"removed": True}))
+    return imports[import_id]
+
+
+def describe(rejection: Rejection) -> str:
+    value = f", {rejection.first_value}" if rejection.first_value else ""
+    return f"{rejection.rows:,} where {rejection.reason} (first in line {rejection.first_line}{value})"
+
+
+def _source(location: Location, options: Options) -> MappedTable | dsjson.Events:
+    file = TableFile(location)
+    if file.format == "jsonl" and any(dsjson.is_dsjson(row.cells) for row in islice(file.rows(), 20)):
+        if options.features or options.columns.keys() - {"reward"}:
+            raise ConfigError(f"{file} is DSJSON, whose fields are fixed. Leave out --column and --features.")
+        return dsjson.Events(file, options.columns.get("reward", dsjson.LABEL))
+    return MappedTable(
+        location,
+        wanted=IMPORTED_FIELDS,
+        needed=["action", "reward", *([] if options.without_probabilities else ["action_prob"])],
+        columns=options.columns,
+        features=options.features,
+        advice="Name yours with --column FIELD=NAME and --features. If no probability was logged, "
+        "--without-probabilities trains on the rows all the same.",
+    )
+
+
+class _Reading:
+    """One pass over a file, which gives every row a fate."""
+
+    def __init__(self, shaper: Shaper, rejected: TextIO) -> None:
+        self._shaper, self._rejected = shaper, rejected
+        self._reasons: dict[str, Rejection] = {}
+        self._seen: dict[str, tuple[bytes, int]] = {}  # each id's content and first line
+        self._conflicting: set[str] = set()
+        self.fates: Counter[str] = Counter()
+        self.digest, self.survey = hashlib.sha256(), Survey()
+
+    def read(self, source: Iterable[Mapped], location: Location) -> pa.Table:
+        rows, batches = self._usable(source), []
+        while batch := list(islice(rows, 10_000)):
+            batches.append(pa.RecordBatch.from_pylist(batch, SCHEMA))
+            if len(self._seen) > MAX_ROWS:
+                raise DataError(f"{location} has over {MAX_ROWS:,} rows. Import it as several files.")
+        table = pa.Table.from_batches(batches, SCHEMA)
+        for event_id in sorted(self._conflicting):
+            self._reject("conflicting", self._seen[event_id][1], _conflict(event_id))
+        table = table.filter(~pc.field("event_id").isin(pa.array(list(self._conflicting), pa.string())))
+        return _with_all_actions(table, location)
+
+    def rejections(self) -> list[Rejection]:
+        return sorted(self._reasons.values(), key=lambda rejection: -rejection.rows)
+
+    def _usable(self, source: Iterable[Mapped]) -> Iterator[dict[str, Any]]:
+        for mapped in source:
+            row, line = self._shaper.shape(mapped), mapped.row.line
+            if isinstance(row, Fault):
+                self._reject("malformed", line, row)
+            elif mapped.fields.get("shown") is False:
+                self._reject("not_shown", line, Fault("the action was never shown"))
+            elif self._is_new(row, line, named="event_id" in mapped.fields):
+                self.survey.add(mapped.fields["observation"], line)
+                yield row
+
+    def _is_new(self, row: dict[str, Any], line: int, *, named: bool) -> bool:
+        event_id = row["event_id"]
+        # Made-up ids are left out, so that the same rows in another format are the same data set.
+        content = hashlib.sha256(to_json(row if named else row | {"event_id": 0, "sample_prob": 0})).digest()
+        if event_id not in self._seen:
+            self._seen[event_id] = (content, line)
+            self.digest.update(content)
+            return True
+        if self._seen[event_id][0] == content:
+            self._reject("duplicate", line, Fault("the row repeats an earlier one", event_id))
+        else:
+            self._conflicting.add(event_id)
+            self.digest.update(content)
+            self._reject("conflicting", line, _conflict(event_id))
+        return False
+
+    def _reject(self, fate: str, line: int, fault: Fault) -> None:
+        value = None if fault.value is None else repr(fault.value)[:80]
+        first = Rejection(reason=fault.reason, first_line=line, first_value=value)
+        self._reasons.setdefault(fault.reason, first).rows += 1
+        self.fates[fate] += 1
+        print(to_json({"line": line, "fate": fate, "reason": str(fault)}).decode(), file=self._rejected)
+
+
+def _conflict(event_id: str) -> Fault:
+    return Fault("different rows share an event_id", event_id)
+
+
+def _with_all_actions(table: pa.Table, location: Location) -> pa.Table:
+    """Where neither a row nor the experiment lists the actions, they are all that the file names."""
+    if not table["actions"].null_count:
+        return table
+    actions = sorted(pc.unique(table["action"]).to_pylist(), key=lambda action: (len(action), action))
+    if len(actions) > MAX_ACTIONS:
+        raise DataError(
+            f"{location} names {len(actions):,} actions, and a decision may have {MAX_ACTIONS}. "
+            "List those that were eligible in each row, in a column `actions`."
+        )
+    # As a dictionary, since a long list in every row would fill the memory.
+    listed = table["actions"].combine_chunks().dictionary_encode()
+    menus = pa.concat_arrays([listed.dictionary, pa.array([to_json(actions).decode()])])
+    column = pa.DictionaryArray.from_arrays(listed.indices.fill_null(len(menus) - 1), menus)
+    return table.set_column(SCHEMA.get_field_index("actions"), "actions", column)
+
+
+def _entry(table: pa.Table, location: Location, digest: str) -> Import:
+    times, rewards = table["time_ms"].to_numpy(), table["reward"].to_numpy()
+    with location.open() as file:
+        checksum = hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest()
+    return Import(
+        id=f"import-{digest[:16]}",
+        start=from_ms(int(times.min())),
+        end=from_ms(int(times.max()) + 1),
+        file=location.name,
+        checksum=checksum,
+        rows=table.num_rows,
+        matched=pc.sum(table["rewards"]).as_py(),
+        with_probability=table.num_rows - table["action_prob"].null_count,
+        rewarded=np.count_nonzero(rewards),
+        reward_sum=rewards.sum(),
+    )

@@ -1,0 +1,63 @@
+"""The files that a name given to `banditflow import` stands for."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from banditflow.errors import DataError
+from banditflow.store.location import Location
+
+MAX_MANIFEST_BYTES = 16 * 2**20
+_DATA = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson)(\.gz)?$", re.IGNORECASE)
+_Entries = TypeAdapter(list[Any])
+
+
+def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[Location]:
+    """A file; the data files in a folder; or what a SageMaker manifest lists."""
+    if location.fs.isdir(location.path):
+        yield from _inside(location)
+    elif not location.exists():
+        raise DataError(f"{location} does not exist.")
+    elif entries := _manifest(location):
+        for key in entries[1:]:
+            listed = _beside(location, key) or locate(f"{entries[0].rstrip('/')}/{key}")
+            yield from _inside(listed) if listed.fs.isdir(listed.path) else [listed]
+    else:
+        yield location
+
+
+def _inside(folder: Location) -> list[Location]:
+    found = [Location(folder.fs, path) for path in sorted(folder.fs.find(folder.path)) if _DATA.search(path)]
+    if not (found := [file for file in found if not file.name.startswith((".", "_"))]):
+        raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl or .json file. Name the files.")
+    # The old system wrote a split without rows as a file without bytes.
+    return [file for file in found if folder.fs.size(file.path)] or found
+
+
+def _manifest(location: Location) -> list[str] | None:
+    """Its prefix, then its keys."""
+    with location.open() as file:
+        start = file.read(200).removeprefix(b"\xef\xbb\xbf")
+        if not re.match(rb'\s*\[\s*\{\s*"prefix"', start):
+            return None
+        content = start + file.read(MAX_MANIFEST_BYTES)
+    try:
+        first, *keys = _Entries.validate_json(content)
+        if not keys or not all(isinstance(key, str) for key in keys):
+            raise DataError(f"{location} lists no keys after its prefix, or has a second prefix.")
+    except ValidationError:
+        raise DataError(
+            f"{location} is not a manifest: a JSON array of a prefix and keys, up to 16 MiB."
+        ) from None
+    return [str(first["prefix"]), *keys]
+
+
+def _beside(manifest: Location, key: str) -> Location | None:
+    """A manifest that was downloaded with its bucket finds its files in that copy."""
+    folder = manifest.path
+    while manifest.is_local and (folder := folder.rpartition("/")[0]):
+        if (copy := Location(manifest.fs, f"{folder}/{key}")).exists():
+            return copy
+    return None

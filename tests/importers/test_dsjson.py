@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from banditflow.errors import DataError
+from banditflow.steps import train
+from tests.importers.bring import bring, rows_of
+
+EVENT = {
+    "_label_cost": -2,
+    "_label_probability": 0.1,
+    "_label_Action": 3,
+    "_labelIndex": 2,
+    "a": [3, 1, 2],
+    "p": [0.1, 0.7, 0.2],
+    "c": {
+        "user": [{"city": "San José", "_secret": 1}, {"age": 4}],
+        "_multi": [{"_tag": "tea", "j": [{"hot": 1}]}, {"i": {"id": "ice"}}, {"_tag": "pie"}],
+    },
+}
+
+
+def events(*changes):
+    return "\n".join(json.dumps(EVENT | change) for change in changes)
+
+
+def test_actions_and_probabilities_are_put_in_one_order(rig):
+    [row] = rows_of(rig, bring(rig, events({}))[0])
+    assert (row["action"], row["action_prob"], row["reward"]) == ("pie", 0.1, 2)
+    assert dict(zip(json.loads(row["actions"]), row["action_probs"], strict=True)) == {
+        "tea": 0.7,
+        "ice": 0.2,
+        "pie": 0.1,
+    }
+    assert json.loads(row["observation"]) == {"user": {"city": "San José", "age": 4}}
+    assert json.loads(row["action_features"])[0] == {"j": {"hot": 1}}
+
+
+def test_events_that_break_the_format_are_counted(rig):
+    broken = [{"a": [2, 0, 1]}, {"_labelIndex": 0}, {"p": [1]}, {"_label_probability": 0.7}, {"c": 1}]
+    report, _ = bring(rig, events({}, {"_skipLearn": True}, *broken))
+    assert (report.rows, report.counts["not_shown"], report.counts["malformed"]) == (1, 1, 5)
+    assert [each.first_line for each in report.rejected] == [2, 3, 4, 5, 6, 7]
+
+
+def test_a_multi_slot_log_is_refused_by_name(rig):
+    with pytest.raises(DataError, match="line 2: this is a multi-slot log"):
+        bring(rig, events({}, {"_outcomes": []}))
+
+
+def test_apprentice_mode_is_pointed_out_and_its_real_reward_can_be_chosen(rig):
+    content = events({"_original_label_cost": -5})
+    assert "--column reward=_original_label_cost" in bring(rig, content)[0].notes[-1]
+    assert bring(rig, content, columns={"reward": "_original_label_cost"})[0].reward_sum == 5
+    assert [each.reward_sum for each in rig.state.imports.values()] == [5]
+
+
+def test_the_reference_files_give_their_documented_counts(rig, reference):
+    documented = {
+        "decisionservice": (3, 12, 0.6667),
+        "dsjson_cb": (23, 4, 0.5217),
+        "no_shared_features": (1, 3, 0),
+        "cb_simple_pdrop": (1, 2, 1),
+        "average_reward_100_interactions": (100, 2, 2.703),
+        "cb_deferred_actions_w_activations_and_apprentice_10": (7, 2, 0.4286),
+    }
+    for name, expected in documented.items():
+        report, _ = bring(rig, reference / f"dsjson/{name}.json")
+        actions = max(len(json.loads(row["actions"])) for row in rows_of(rig, report))
+        assert (report.rows, actions, report.reward_sum / report.rows) == pytest.approx(expected, abs=5e-4)
+    assert train.run(rig.store, train.Request(split=1)).rows > 125

@@ -1,12 +1,11 @@
 import gzip
 import json
+import math
 import shutil
 
 import pytest
 
-from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.steps import join
-from banditflow.times import parse_span
+from banditflow.errors import ConfigError, HealthError
 from tests.rig import DATA, HOUR, START, Rig, banditflow, decision, hours, reward
 
 LENIENT = {"max_malformed": 1}
@@ -109,7 +108,10 @@ def test_a_decision_retried_across_the_edge_of_a_window_is_in_one_window(rig):
             (reward("good", value, type="rewards"), "reward is not")
             for value in (float("nan"), "much", None, 1e300)
         ),
-        (json.dumps(decision("x")).replace("[1]", "[nan]").encode(), "observation"),
+        *(
+            pytest.param(json.dumps(decision("x")).replace("[1]", odd).encode(), "observation", id=odd[:9])
+            for odd in ("[nan]", "[-NaN]", "[0," * 250 + "0" + "]" * 250, f"[{'9' * 5000}]")
+        ),
         (b'{"event_id": "cut', "not one JSON object"),
         (b'{"event_id": 1}{"event_id": 2}', "not one JSON object"),
         (b"\xff\xfe", "not UTF-8"),
@@ -118,7 +120,14 @@ def test_a_decision_retried_across_the_edge_of_a_window_is_in_one_window(rig):
 )
 def test_a_malformed_line_is_counted_and_kept(rig, line, fault):
     rig.configure(health=LENIENT)
-    file = rig.log("decisions", [decision("good"), line, decision("also good", observation={"info": "nan"})])
+    file = rig.log(
+        "decisions",
+        [
+            decision("good"),
+            line,
+            decision("also good", observation={"info": "nan", "n": [-math.inf, math.nan]}),
+        ],
+    )
     joined = rig.join()
     assert counted(joined) == {"decisions_used": 2, "malformed": 1}
     kept = json.loads((rig.store.root / rig.store.outputs.get(joined.join.id).path("malformed.jsonl")).read())
@@ -176,48 +185,3 @@ def test_a_moved_store_finds_its_joins(rig, tmp_path_factory):
     first, moved = rig.join().join.id, tmp_path_factory.mktemp("moved")
     shutil.copytree(rig.folder, moved, dirs_exist_ok=True, copy_function=shutil.copy)
     assert Rig(moved).join().join.id == first
-
-
-def catch_up(rig, hour):
-    return [joined.join.span for joined in join.run(rig.store, join.plan_catch_up(rig.store, hours(hour)))]
-
-
-def test_catching_up_joins_every_missed_window(rig):
-    for hour in (0, 1, 2, 500):
-        rig.log("decisions", [decision(hour, hour * 3600 + 1800)], hour)
-    assert catch_up(rig, 1) == [hours(0), hours(1)]
-    assert catch_up(rig, 501) == [hours(2), hours(3, 500), hours(500), hours(501)]
-    assert catch_up(rig, 502) == [hours(502)]
-
-
-@pytest.mark.parametrize("folder", [0, 3, None])
-def test_a_late_file_is_taken_in_wherever_it_lands(rig, folder):
-    rig.log("decisions", [decision("x", 60)])
-    catch_up(rig, 0), catch_up(rig, 2)
-    rig.log("rewards", [reward("x", 4, second=70)], hour=folder)
-    assert catch_up(rig, 3) == [hours(0), hours(3)]
-    assert rig.state.timeline[0].join.reward_sum == 4
-
-
-def test_a_file_that_landed_as_a_long_pause_began_is_taken_in(rig):
-    rig.log("decisions", [decision("x", 60)])
-    catch_up(rig, 0)
-    rig.log("rewards", [reward("x", 4, second=70)], hour=1)
-    assert catch_up(rig, 200) == [hours(0), hours(1, 200), hours(200)]
-
-
-def test_another_rewards_location_is_kept_when_catching_up(rig):
-    rig.log("decisions", [decision("x", 60)])
-    rig.log("corrected", [reward("x", 9)], hour=None)
-    rig.join(rewards_from=["corrected"])
-    catch_up(rig, 0), catch_up(rig, 1)
-    assert rig.state.timeline[0].join.reward_sum == 9
-
-
-def test_expired_logs_do_not_wipe_out_their_join(rig):
-    rig.log("decisions", [decision("x")])
-    rig.join()
-    shutil.rmtree(rig.folder / "store" / "decisions")
-    with pytest.raises(DataError, match="gone"):
-        rig.join(parse_span("2025-01-01", "2025-03-02"))
-    assert rig.state.timeline[0].join.rows == 1

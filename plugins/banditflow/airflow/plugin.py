@@ -6,7 +6,7 @@ from airflow.plugins_manager import AirflowPlugin
 
 
 class _Tab:
-    """An ASGI app that loads on its first request: every Airflow process loads plugins, but one serves them."""
+    """Loads on its first request: every Airflow process loads plugins, but only one serves them."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         from banditflow.airflow.tab import app

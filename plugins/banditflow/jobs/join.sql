@@ -3,12 +3,13 @@
 
 CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
 CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
--- DuckDB accepts spellings of NaN, and depths, that no other JSON reader does.
+-- DuckDB accepts spellings of NaN, depths and lengths of numbers that training's JSON reader does not.
 CREATE MACRO unreadable(json) AS CASE
     WHEN NOT (starts_with(json, '[') OR starts_with(json, '{')) THEN true
-    WHEN regexp_matches(json, '^.[^\[{nN]*$') THEN false
-    ELSE regexp_matches(json, '([\[{]("[^"]*":)?){32}')
-        OR regexp_matches(regexp_replace(json, '"(?:[^"\\]|\\.)*"|NaN|-?Infinity\b', '', 'g'), '(?i)nan|inf') END;
+    WHEN strlen(json) < 1000 AND regexp_matches(json, '^.[^\[{nN]*$') THEN false
+    ELSE regexp_matches(
+        regexp_replace(json, '"(?:[^"\\]|\\.)*"|([\[,:])(?:NaN|-?Infinity)\b', '\1', 'g'),
+        '(?i)nan|inf|\d{400}|([\[{][^\[\]{}]*){32}') END;
 
 CREATE TABLE lines AS
 WITH parsed AS (

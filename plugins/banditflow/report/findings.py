@@ -104,7 +104,8 @@ def troubles(store: Store, state: State) -> Iterator[str]:
     if store.experiment.schedule and state.timeline:
         schedule, closed = windows_of(store.experiment), last_closed_window(store.experiment, store.clock())
         if state.timeline[-1].end < schedule.last_ended(closed.start).start:
-            yield f"Nothing is joined after {show_time(state.timeline[-1].end)} UTC. Is the DAG paused, or red?"
+            last = show_time(state.timeline[-1].end)
+            yield f"Nothing is joined after {last} UTC. Is the DAG paused, or red?"
 
 
 def _judgements(store: Store, evaluation_id: str) -> list[Judgement]:

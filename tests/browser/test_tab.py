@@ -1,0 +1,87 @@
+"""The Learning tab and the trigger form, in Chromium on a live Airflow with a login."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import httpx
+import pytest
+
+from banditflow.demo import home
+from banditflow.demo.stack import Stack
+from tests.live.airflow import eventually
+from tests.rig import Rig
+
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("BANDITFLOW_BROWSER"), reason="run by .ci/suites/browser.sh"
+)
+NASTY = "<script>window.hacked = true</script>"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def pay(seen, action):
+    return int(action == ("a" if seen[0] > 0 else NASTY))
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("BANDITFLOW_SCREENSHOTS"):
+        page.wait_for_timeout(1500)
+        page.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def test_a_run_from_the_form_shows_on_the_tab(tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    rig = Rig(tmp_path / "include" / "experiments", name="offers", schedule=None, actions=["a", "b", NASTY])
+    for hour in range(4):
+        rig.cycle(hour, pay=pay)
+    last = [pay(line["observation"], line["action"]) for line in rig.serve(4, pay=pay)]
+    home.write(tmp_path / "dags" / "continual_learning.py", home.DAG_FILE)
+    home.write(tmp_path / "dags" / "other.py", "from airflow.sdk import DAG\nother = DAG('other')\n")
+    home.write(tmp_path / "passwords.json", json.dumps({"admin": "for this test"}))
+    login = {
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(tmp_path / "passwords.json"),
+    }
+    expect.set_options(timeout=120_000)
+    with Stack(tmp_path, home.free_port(), login) as stack, sync_playwright() as playwright:
+        stack.start_airflow()
+        for route in ("dags/offers", "plotly.js"):
+            assert httpx.get(f"{stack.url}/banditflow/{route}", trust_env=False).status_code == 401
+
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        page, asked = browser.new_page(viewport={"width": 1700, "height": 1300}), []
+        page.on("request", lambda request: asked.append(request.url))
+        page.goto(stack.url)
+        page.locator("[name=username]").fill("admin")
+        page.locator("[name=password]").fill("for this test")
+        page.get_by_role("button", name="Sign in").click()
+        for dag in ("offers", "other"):
+            eventually(lambda dag=dag: page.request.get(f"{stack.url}/api/v2/dags/{dag}").ok, dag)
+
+        page.goto(f"{stack.url}/dags/offers")
+        page.get_by_role("button", name="Trigger").first.click()
+        expect(page.get_by_text("What to do")).to_be_visible()
+        screenshot(page, "form")
+        page.get_by_role("dialog").get_by_role("button", name="Trigger").last.click()
+        runs = f"{stack.url}/api/v2/dags/offers/dagRuns?state=success"
+        eventually(lambda: page.request.get(runs).json()["dag_runs"], "the run")
+
+        page.goto(f"{stack.url}/dags/offers")
+        page.get_by_role("link", name="Learning").click()
+        tab = page.frame_locator("iframe")
+        expect(tab.locator("#learning")).to_contain_text(f"→ {sum(last) / len(last):.4g}")
+        expect(tab.locator("#live")).to_contain_text(rig.state.serving.live)
+        expect(tab.locator(".chart.js-plotly-plot")).to_have_count(4)
+        expect(tab.locator("#reward .scatterlayer .trace").nth(2).locator(".point")).to_have_count(5)
+        expect(tab.locator("#actions .legend")).to_contain_text(NASTY)
+        assert not any(frame.evaluate("window.hacked") for frame in page.frames)
+        screenshot(page, "light")
+        page.emulate_media(color_scheme="dark")
+        expect(tab.locator("html")).to_have_class("dark")
+        screenshot(page, "dark")
+
+        page.goto(f"{stack.url}/dags/other/plugin/learning")
+        expect(tab.locator("body")).to_contain_text("no banditflow tasks")
+        assert [url for url in asked if not url.startswith((stack.url, "data:", "blob:"))] == []

@@ -1,0 +1,62 @@
+import json
+import re
+
+import pytest
+
+from banditflow.report.page import render
+from banditflow.steps import deploy
+from tests.rig import banditflow, hours
+
+NASTY = "</script><script>window.hacked = true</script><b>"
+
+
+def figures(html):
+    return json.loads(re.search(r"const figures = (.*);\n", html)[1])
+
+
+def test_the_charts_hold_what_was_logged(rig):
+    rig.configure(gate=False)
+    rig.cycle(0, events=200, pay=lambda seen, action: 2 if action == "a" else None, delay=20)
+    rig.cycle(1, events=100, pay=lambda seen, action: 2, delay=2)
+    deploy.rollback(rig.store, None, "", "test")
+    rig.clock.time = hours(2).end
+    html, paid = render(rig.store, "plotly.js"), rig.state.timeline[0].join.matched
+    drawn = {
+        name: {trace.get("name"): trace for trace in figure["data"]} for name, figure in figures(html).items()
+    }
+
+    share = paid / 200
+    assert drawn["reward"]["mean reward"]["y"] == pytest.approx([2 * share, 2])
+    reach = 1.96 * 2 * (share * (1 - share) / 199) ** 0.5
+    assert drawn["reward"][None]["y"] == pytest.approx([2 * share - reach, 2], abs=1e-4)
+    assert drawn["reward"]["promotion"]["x"][0] == "2025-03-01 01:30"
+    assert len(drawn["reward"]["rollback"]["x"]) == 1
+    assert drawn["actions"]["a"]["y"][0] == pytest.approx(share)
+    assert drawn["health"]["defaulted"]["y"] == [200 - paid, 0]
+    assert dict(zip(*(drawn["delays"][None][axis] for axis in "xy"), strict=True))["≤ 30s"] == paid
+    assert "No window is held back" in html
+
+
+def test_trouble_is_named(rig):
+    rig.cycle(0), rig.cycle(1, pay=lambda *_: None)
+    html = render(rig.store, "plotly.js")
+    assert "reward feed looks dead" in html
+    assert "Is the DAG paused" in html
+
+
+def test_users_text_stays_text(rig):
+    rig.configure(actions=["a", NASTY]).cycle(0)
+    deploy.exclude(rig.store, hours(5), NASTY)
+    html = render(rig.store, "plotly.js")
+    assert "<b>" not in html
+    assert "<b>" not in json.dumps(figures(html))
+
+
+def test_the_command_writes_one_file_that_needs_no_other(rig):
+    output = rig.folder / "report.html"
+    banditflow("report", rig.config, "--output", output)
+    assert "has joined no decisions yet" in output.read_text()
+    rig.cycle(0)
+    banditflow("report", rig.config, "--output", output)
+    assert "<script src" not in output.read_text()
+    assert output.stat().st_size > 10**6

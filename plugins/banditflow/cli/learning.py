@@ -95,12 +95,19 @@ def train(
     answer(as_json, {"model_id": model.id, "parent": model.parent, "rows": model.rows}, step.describe(model))
 
 
-def evaluate(config: ConfigPath, model: ModelId = None, as_json: Json = False) -> None:
+def evaluate(
+    config: ConfigPath,
+    model: ModelId = None,
+    against_logs: Annotated[
+        bool, typer.Option("--against-logs", help="Judge against whatever made the logged decisions.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Judge a model against the live one. Nothing served changes."""
     from banditflow.steps import evaluate as step
 
     store = open_store(config)
-    evaluation = step.run(store, model, asked_for=bool(model))
+    evaluation = step.run(store, model, asked_for=bool(model), against_logs=against_logs)
     manifest = store.outputs.get(evaluation.id)
     details = {"candidate": manifest.result["candidate"], "canary": manifest.result["canary"]}
     proposal = [f"`banditflow deploy` would serve {evaluation.proposal}."] if evaluation.proposal else []

@@ -51,7 +51,9 @@ SUMMARY = """
 SELECT count(*), count(*) FILTER (rewards > 0), coalesce(fsum(reward), 0), coalesce(min(reward), 0),
     coalesce(max(reward), 0),
     -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
-    hex(coalesce(sum(hash(hash(event_id, time_ms, action, action_prob, reward))), 0))
+    hex(coalesce(sum(hash(hash(
+        event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
+        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0))
 FROM read_parquet(?)
 """
 
@@ -64,11 +66,14 @@ class JoinResult(BaseModel):
     rows_digest: str
     counts: dict[str, int]  # every line that was read, by its fate
     commonest_fault: str | None
+    # Of the malformed lines, those whose time could be read:
+    malformed_inside: int = 0
+    malformed_outside: int = 0
 
 
 class JoinSpec(Spec):
     prefix: ClassVar[str] = "join"
-    incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks"}
+    incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked"}
     window: Span
     files: tuple[LogFile, ...]
     actions: tuple[str, ...] | None
@@ -79,6 +84,7 @@ class JoinSpec(Spec):
     tables: Tables = Tables()
     rewards_from: tuple[str, ...] = ()
     ignore_checks: tuple[Check, ...] = ()
+    asked: bool = True  # the run is for this window, not just catching up on it
 
     def run(self, files: Files, folder: Path) -> JoinResult:
         script = package_files(__package__).joinpath("join.sql").read_text(encoding="utf-8")
@@ -96,7 +102,13 @@ class JoinSpec(Spec):
             [(rows, matched, total, lowest, highest, digest)] = connection.execute(
                 SUMMARY, [rows_file]
             ).fetchall()
+            [(inside, outside)] = connection.sql(
+                "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
+                " FROM lines WHERE kind = 'faulty'"
+            ).fetchall()
             return JoinResult(
+                malformed_inside=inside,
+                malformed_outside=outside,
                 rows=rows,
                 matched=matched,
                 reward_sum=total,

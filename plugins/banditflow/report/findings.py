@@ -57,9 +57,9 @@ def changes(state: State) -> list[Change]:
 def promotions(store: Store, state: State) -> list[Promotion]:
     """Newest first: what the evaluation predicted, and what was earned until the live model next changed."""
     served, found = _by_revision(state), []
-    starts = [change for change in changes(state) if change.kind in ("promotion", "forced", "rollback")][
-        -LISTED:
-    ]
+    starts = [
+        change for change in changes(state) if change.kind in ("promotion", "forced", "rollback", "start")
+    ][-LISTED:]
     ends = [*(change.deployment.serving.revision for change in starts), state.serving.revision + 1]
     for change, (first, following) in zip(starts, pairwise(ends), strict=True):
         parts = [part for revision in range(first, following) for part in served.get(revision, ())]

@@ -36,8 +36,18 @@ def check_join(
 
 
 def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> str | None:
-    bad, lines = result.counts["malformed"], sum(result.counts.values()) - result.counts["blank"]
-    limit = store.experiment.health.max_malformed
+    """A line with a readable time counts in its own window; one without, against all the lines read."""
+    counts, limit = result.counts, store.experiment.health.max_malformed
+    read = sum(counts.values()) - counts["blank"]
+    own = (
+        read
+        - counts["decisions_outside_window"]
+        - counts["rewards_outside_window"]
+        - result.malformed_outside
+    )
+    bad, lines = counts["malformed"] - result.malformed_outside, read
+    if result.malformed_inside > limit * own:
+        lines = own
     if bad <= limit * lines:
         return None
     return (

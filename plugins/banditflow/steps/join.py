@@ -21,14 +21,27 @@ from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
 
+_OWN_DECISIONS = (
+    "decisions_used",
+    "decisions_duplicate",
+    "decisions_conflicting",
+    "decisions_not_shown",
+    "malformed",
+)
+_OWN_REWARDS = ("rewards_used", "rewards_late", "rewards_set_aside", "malformed")
+
 
 @dataclass(frozen=True)
 class Joined:
     join: Join
     counts: dict[str, int]
+    stops_the_run: bool = False
+    logs_gone: bool = False  # so `join` is the earlier one, which is kept
 
     def __str__(self) -> str:
         join = self.join
+        if self.logs_gone:
+            return f"The logs of {join.span} are gone, so its earlier join is kept."
         lines = ", ".join(f"{count:,} {fate}" for fate, count in self.counts.items() if count) or "none"
         mean = f", mean reward {join.reward_sum / join.rows:.4g}" if join.rows else ""
         return (
@@ -51,7 +64,7 @@ def plan_range(
         if not store.locate(name).exists():
             raise ConfigError(f"The rewards location {store.locate(name)} does not exist.")
     logs = Logs(store, span, rewards_from)
-    pieces = _by_window(store, logs, span) if by_window else [span]
+    pieces = _by_window(store, logs, span, from_first_decision=span.start == EPOCH) if by_window else [span]
     return [_spec(store, piece, logs.bearing_on(piece), rewards_from, ignore_checks) for piece in pieces]
 
 
@@ -59,17 +72,26 @@ def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] 
     """Join `window`, each earlier one that was missed, and each recent one that has gained files."""
     _require_closed(store, window)
     state = store.ledger.state()
-    first = max(state.trimmed_before, state.timeline[0].start) if state.timeline else EPOCH
-    missed = Span(start=first, end=window.start).without(state.timeline) if first < window.start else []
+    horizon, timeline = store.experiment.join.horizon, state.timeline
+    # Until some window has decisions, logs of any age are looked for.
+    first = (
+        min(timeline[0].start, window.start - horizon) if any(each.join.rows for each in timeline) else EPOCH
+    )
+    past = Span(start=max(first, state.trimmed_before), end=window.start)
+    missed = past.without(timeline)
     # After a pause, files may have landed for the windows that were recent when it began.
-    resumed = min([window.start, *(gap.start for gap in missed[-1:])])
-    recent = state.segments(Span(start=resumed - store.experiment.join.horizon, end=window.end))
+    resumed = min([window.start, *(each.end for each in state.segments(past)[-1:])])
+    recent = state.segments(Span(start=resumed - horizon, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
     logs = cache(lambda rewards_from: Logs(store, Span(start=earliest, end=latest), rewards_from))
 
     wanted: list[tuple[Span, tuple[str, ...]]] = [
-        (piece, ()) for gap in missed for piece in _by_window(store, logs(()), gap)
+        (piece, ())
+        for gap in missed
+        for piece in _by_window(
+            store, logs(()), gap, from_first_decision=not timeline or gap.start < timeline[0].start
+        )
     ]
     for segment in recent:
         join = segment.join
@@ -77,7 +99,14 @@ def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] 
             wanted += [(piece, join.rewards_from) for piece in segment.span.without([window])]
     wanted.append((window, next((own.join.rewards_from for own in state.segments(window)), ())))
     return [
-        _spec(store, span, logs(rewards_from).bearing_on(span), rewards_from, ignore_checks)
+        _spec(
+            store,
+            span,
+            logs(rewards_from).bearing_on(span),
+            rewards_from,
+            ignore_checks,
+            asked=span == window,
+        )
         for span, rewards_from in sorted(wanted, key=lambda pair: pair[0].start)
     ]
 
@@ -86,10 +115,8 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
     result = JoinResult.model_validate(manifest.result)
     state = state_since(store, spec.window.start)
     covered = state.segments(spec.window)
-    if not spec.files and any(old.join.rows and spec.window.contains(old.join) for old in covered):
-        raise DataError(
-            f"The logs of {spec.window} are gone, so its earlier join is kept. Restore them first."
-        )
+    if kept := next((old.join for old in covered if _would_lose(spec, result, old.join)), None):
+        return Joined(kept, result.counts, stops_the_run=spec.asked, logs_gone=True)
     problems = check_join(store, state, spec.window, result, manifest)
     ignored = {
         *spec.ignore_checks,
@@ -109,9 +136,21 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
     standing = [old.join for old in covered if old.span == spec.window and old.join.id == join.id]
     # A healthy join stays so when repeated, whatever has been joined before it since.
     if standing and (not standing[0].held_back or standing[0] == join):
-        return Joined(standing[0], result.counts)
-    store.ledger.add(join)
-    return Joined(join, result.counts)
+        join = standing[0]
+    else:
+        store.ledger.add(join)
+    # A window that an earlier run has reported must not turn every later one red.
+    reported = any(old.join.held_back for old in covered)
+    return Joined(join, result.counts, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
+
+
+def _would_lose(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
+    """Whether a join found none of the decisions, or none of the rewards, that an earlier one had."""
+    decisions, rewards = (
+        sum(result.counts[fate] for fate in fates) for fates in (_OWN_DECISIONS, _OWN_REWARDS)
+    )
+    lost_rewards = old.matched and not rewards and "match_rate" not in spec.ignore_checks
+    return spec.window.contains(old) and bool((old.rows and not decisions) or lost_rewards)
 
 
 def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
@@ -127,7 +166,9 @@ def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
 
 
 def require_healthy(joins: Sequence[Joined]) -> None:
-    unhealthy = [joined.join for joined in joins if joined.join.held_back]
+    if gone := [joined for joined in joins if joined.stops_the_run and joined.logs_gone]:
+        raise DataError(f"{gone[-1]} Restore them, or choose a later start.")
+    unhealthy = [joined.join for joined in joins if joined.stops_the_run]
     if unhealthy:
         findings = " ".join(f"{join.span}: {' '.join(join.held_back.values())}" for join in unhealthy[-5:])
         checks = ", ".join(sorted({check for join in unhealthy for check in join.held_back}))
@@ -158,19 +199,20 @@ def _require_closed(store: Store, span: Span) -> None:
         )
 
 
-def _by_window(store: Store, logs: Logs, span: Span) -> Iterator[Span]:
+def _by_window(store: Store, logs: Logs, span: Span, *, from_first_decision: bool) -> Iterator[Span]:
     """Each window that may hold decisions, and each quiet stretch between them as one piece."""
     windows, done = windows_of(store.experiment), span.start
+    begun = not from_first_decision
     for first, last in logs.decision_times():
         start, end = max(from_ms(first), done), min(from_ms(last) + MILLISECOND, span.end)
         if start < end:
             busy = Span(start=windows.tick_at_or_before(start), end=windows.tick_after(end - MILLISECOND))
             busy = busy.within(done, span.end)
-            if EPOCH < done < busy.start:
+            if begun and done < busy.start:
                 yield Span(start=done, end=busy.start)
             yield from windows.split(busy)
-            done = busy.end
-    if EPOCH < done < span.end:
+            done, begun = busy.end, True
+    if begun and done < span.end:
         yield Span(start=done, end=span.end)
 
 
@@ -180,6 +222,7 @@ def _spec(
     files: Sequence[LogFile],
     rewards_from: Sequence[str],
     ignore_checks: Sequence[Check],
+    asked: bool = True,
 ) -> JoinSpec:
     experiment = store.experiment
     return JoinSpec(
@@ -193,4 +236,5 @@ def _spec(
         tables=experiment.logs.tables,
         rewards_from=rewards_from,
         ignore_checks=ignore_checks,
+        asked=asked,
     )

@@ -22,7 +22,7 @@ _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
 _BOOKKEEPING = re.compile(
     r"\.|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)"
 )  # Spark's, and hidden files
-_Range = tuple[int, int] | None  # the first and last millisecond
+_Range = tuple[int, int]  # the first and last millisecond
 
 _SCAN = """
 WITH parsed AS (
@@ -36,10 +36,14 @@ WITH parsed AS (
         time_ms(CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END) AS time
     FROM parsed
 )
+-- Decisions go by the hour, so that one stray time does not put a file into every window between.
 SELECT file, hex(sum(fingerprint)),
-    min(time) FILTER (NOT rewarding), max(time) FILTER (NOT rewarding),
-    min(time) FILTER (rewarding), max(time) FILTER (rewarding), bool_or(rewarding AND time IS NULL)
-FROM timed GROUP BY file
+    list((first, last) ORDER BY first) FILTER (NOT rewarding AND first IS NOT NULL),
+    min(first) FILTER (rewarding), max(last) FILTER (rewarding), bool_or(rewarding AND first IS NULL)
+FROM (
+    SELECT file, rewarding, sum(fingerprint) AS fingerprint, min(time) AS first, max(time) AS last
+    FROM timed GROUP BY file, rewarding, time // 3600000
+) GROUP BY file
 """
 
 
@@ -54,8 +58,8 @@ class _Scanned(NamedTuple):
     size: int
     version: str
     content: str
-    decisions: _Range
-    rewards: _Range
+    decisions: list[_Range]
+    rewards: list[_Range]
 
 
 _Index = TypeAdapter(dict[str, _Scanned])
@@ -95,8 +99,7 @@ class Logs:
 
     def decision_times(self) -> list[tuple[int, int]]:
         """The ranges in which there may be decisions, in milliseconds."""
-        ranges = {scanned.decisions for _, scanned in self._files.values()}
-        return sorted(times for times in ranges if times)
+        return sorted({times for _, scanned in self._files.values() for times in scanned.decisions})
 
     def _add(self, name: str, role: Role, arrivals: Span) -> None:
         root, tables = self._store.locate(name), self._store.experiment.logs.tables
@@ -112,8 +115,8 @@ class Logs:
                 self._files.setdefault(file.name, (file, scanned))
 
 
-def _touches(times: _Range, first: int, last: int) -> bool:
-    return times is not None and times[0] <= last and first <= times[1]
+def _touches(ranges: list[_Range], first: int, last: int) -> bool:
+    return any(start <= last and first <= end for start, end in ranges)
 
 
 def _period_of(folder: str) -> Span | None:
@@ -160,7 +163,7 @@ def _indexed(entries: dict[str, Entry], role: Role, tables: Tables, cache: Locat
             found = {row[0]: row[1:] for row in connection.sql(_SCAN).fetchall()}
         for number, name in enumerate(new):
             entry, ranges = entries[name], found.get(number)
-            times = _ranges(_arrival_of(name), *ranges[1:]) if ranges else (None, None)
+            times = _ranges(_arrival_of(name), *ranges[1:]) if ranges else ([], [])
             index[name] = _Scanned(entry.size, entry.version, ranges[0] if ranges else "", *times)
         cache.replace(_Index.dump_json(index))
     return {name: index[name] for name in entries}
@@ -168,17 +171,15 @@ def _indexed(entries: dict[str, Entry], role: Role, tables: Tables, cache: Locat
 
 def _ranges(
     arrival: Span | None,
-    first: int | None,
-    last: int,
+    decisions: list[_Range] | None,
     first_reward: int | None,
     last_reward: int,
     untimed: bool,
-) -> tuple[_Range, _Range]:
-    decisions = None if first is None else (first, last)
+) -> tuple[list[_Range], list[_Range]]:
     arrived = (to_ms(arrival.start), to_ms(arrival.end) - 1) if arrival else (to_ms(EPOCH), to_ms(FOREVER))
     if untimed:  # such a reward is in time for any decision that came before it arrived
-        return decisions, (0, max(arrived[1] + HOUR_MS, last_reward or 0))
-    if first_reward is not None:
-        return decisions, (first_reward, last_reward)
-    # A file without one readable time must still be counted somewhere.
-    return decisions, None if decisions else arrived
+        return decisions or [], [(0, max(arrived[1] + HOUR_MS, last_reward or 0))]
+    if first_reward is not None or decisions:
+        return decisions or [], [] if first_reward is None else [(first_reward, last_reward)]
+    # A file without one readable time must still be counted: where it arrived, or else in every join.
+    return ([arrived], []) if arrival else ([], [arrived])

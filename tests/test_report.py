@@ -30,7 +30,7 @@ def test_the_charts_hold_what_was_logged(rig):
     reach = 1.96 * 2 * (share * (1 - share) / 199) ** 0.5
     assert drawn["reward"][None]["y"] == pytest.approx([2 * share - reach, 2], abs=1e-4)
     assert drawn["reward"]["promotion"]["x"][0] == "2025-03-01 01:30"
-    assert len(drawn["reward"]["rollback"]["x"]) == 1
+    assert drawn["reward"]["rollback"]["x"] == ["2025-03-01 02:00"]
     assert drawn["actions"]["a"]["y"][0] == pytest.approx(share)
     assert drawn["health"]["defaulted"]["y"] == [200 - paid, 0]
     assert dict(zip(*(drawn["delays"][None][axis] for axis in "xy"), strict=True))["≤ 30s"] == paid

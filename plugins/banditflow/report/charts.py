@@ -44,7 +44,8 @@ def reward(windows: Sequence[Join], changes: Sequence[Change]) -> Figure:
         if own := [each for each in changes if each.kind == kind and each.first_served >= windows[0].start]:
             traces.append(
                 {
-                    "x": [show_time(each.first_served) for each in own],
+                    # A change that no window shows yet stays at the edge, rather than stretch the axis.
+                    "x": [show_time(min(each.first_served, windows[-1].end)) for each in own],
                     "y": [height] * len(own),
                     "yaxis": "y2",
                     "name": kind,

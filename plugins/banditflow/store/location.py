@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
+
+from banditflow.errors import ConfigError
+from banditflow.store.session import Session, error_code
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,16 @@ class Location:
     path: str
 
     @classmethod
-    def of(cls, url: str) -> Self:
+    def of(cls, url: str, session: Session | None = None) -> Self:
         if "://" not in url:
             return cls(LocalFileSystem(), url)
-        return cls(*fsspec.url_to_fs(url, use_listings_cache=False))
+        return cls((session or Session()).s3, url.removeprefix("s3://"))
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, f"{self.path}/{name}")
 
     def __str__(self) -> str:
-        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+        return self.path if self.is_local else f"s3://{self.path}"
 
     @property
     def name(self) -> str:
@@ -54,20 +56,24 @@ class Location:
         return cast(BinaryIO, Path(self.path).open("rb") if self.is_local else self.fs.open(self.path, "rb"))
 
     def read_existing(self) -> bytes:
-        return Path(self.path).read_bytes() if self.is_local else bytes(self.fs.cat_file(self.path))
+        if self.is_local:
+            return Path(self.path).read_bytes()
+        return bytes(self.fs.cat_file(self.path, max_concurrency=1))  # one GET, with no HEAD before it
 
     def read(self) -> bytes | None:
         """The content, or None if there is no such file."""
         try:
             return self.read_existing()
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            self._require_bucket(error)
             return None
 
     def entries(self) -> list[Entry]:
         """What a folder holds; a file lists itself, and a missing folder is empty."""
         try:
             listing = self.fs.ls(self.path, detail=True)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            self._require_bucket(error)
             return []
         return [
             Entry(
@@ -88,8 +94,10 @@ class Location:
                     os.link(draft, self.path)
             else:
                 self.fs.pipe_file(self.path, content, mode="create")
-        except FileExistsError:
-            return False
+        except OSError as error:
+            if isinstance(error, FileExistsError) or error_code(error.__cause__) == "PreconditionFailed":
+                return False
+            raise
         return True
 
     def replace(self, content: bytes) -> None:
@@ -108,6 +116,11 @@ class Location:
         if self.is_local:
             with self.open() as written:
                 os.fsync(written.fileno())
+
+    def _require_bucket(self, error: FileNotFoundError) -> None:
+        """A mistyped bucket must not pass for an experiment that has no history yet."""
+        if error_code(error.__cause__) == "NoSuchBucket":
+            raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
 
     @contextmanager
     def _drafted(self, content: bytes) -> Iterator[Path]:

@@ -1,0 +1,85 @@
+"""The way to AWS. Nothing is imported or asked until a client is needed."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from banditflow.errors import ConfigError
+
+_CONFLICT_ATTEMPTS = 8
+_BUSY = {"ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded"}
+
+
+class Session:
+    """Credentials and endpoints as boto3 finds them. In Airflow, a subclass takes them from a connection."""
+
+    def __init__(self, region: str | None = None) -> None:
+        self.region = region
+        self._clients: dict[str, Any] = {}
+        self._lock = threading.Lock()  # clients are thread-safe, but making one is not
+
+    def client(self, service: str) -> Any:
+        from botocore.exceptions import NoRegionError
+
+        with self._lock:
+            if service not in self._clients:
+                try:
+                    self._clients[service] = self._new_client(service)
+                except NoRegionError:
+                    raise ConfigError(f"No AWS region is known for {service}. Set aws.region.") from None
+            return self._clients[service]
+
+    @cached_property
+    def s3(self) -> Any:
+        from s3fs import S3FileSystem  # type: ignore[import-untyped]
+
+        options = self._s3_options()
+        options["session"].register("needs-retry.s3.PutObject", _delay_after_conflict)
+        return S3FileSystem(**options, use_listings_cache=False, skip_instance_cache=True)
+
+    def _new_client(self, service: str) -> Any:
+        import boto3
+
+        return boto3.Session(region_name=self.region).client(service)
+
+    def _s3_options(self) -> dict[str, Any]:
+        from aiobotocore.session import AioSession  # type: ignore[import-untyped]
+
+        return {"session": AioSession(), "client_kwargs": {"region_name": self.region}}
+
+
+def error_code(error: BaseException | None) -> str:
+    """AWS's name for an error, or nothing if the error is not an answer from AWS."""
+    return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
+
+
+def is_passing(error: BaseException) -> bool:
+    """Throttling, a fault on AWS's side or a broken connection: none says anything about a job."""
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.ClientError):
+        return error_code(error) in _BUSY or error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500
+    if isinstance(error, exceptions.SSLError):
+        return False
+    return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
+
+
+@contextmanager
+def blaming(setting: str, *codes: str) -> Iterator[None]:
+    """Report these errors, and a lack of permission, as faults of a setting, which no retry mends."""
+    from botocore.exceptions import ClientError, NoCredentialsError
+
+    try:
+        yield
+    except (ClientError, NoCredentialsError) as error:
+        if isinstance(error, ClientError) and error_code(error) not in (*codes, "AccessDeniedException"):
+            raise
+        raise ConfigError(f"{setting}: {error}. `banditflow doctor` checks the whole set-up.") from None
+
+
+def _delay_after_conflict(response: Any, attempts: int, **_: Any) -> float | None:
+    """S3 may answer simultaneous creates with 409, which names no winner. Have botocore ask again."""
+    conflict = response and response[1].get("Error", {}).get("Code") == "ConditionalRequestConflict"
+    return 0.05 * attempts if conflict and attempts < _CONFLICT_ATTEMPTS else None

@@ -18,6 +18,8 @@ from airflow.sdk import (
 from airflow.sdk.exceptions import AirflowSkipException
 
 from banditflow.airflow.form import Form, Stage
+from banditflow.airflow.links import RemoteJobLink
+from banditflow.airflow.remote_job import RemoteJob
 from banditflow.airflow.run import Run, plan_run
 from banditflow.airflow.task import Config, Task
 from banditflow.errors import BanditflowError
@@ -62,11 +64,14 @@ class StepOperator(BaseOperator, SkipMixin, Chained):
     template_fields: Sequence[str] = ("config",)
     inherits_from_skipmixin = True
     ui_color = "#dcecfb"
+    operator_extra_links = (RemoteJobLink(),)
+    waiting_for: RemoteJob | None = None
 
     def __init__(
         self,
         *,
         config: Config,
+        deferrable: bool = True,
         retries: int = RETRIES,
         retry_delay: timedelta | float = RETRY_DELAY,
         retry_policy: RetryPolicy | None = RETRY_POLICY,
@@ -81,12 +86,21 @@ class StepOperator(BaseOperator, SkipMixin, Chained):
             **kwargs,
         )
         self.config = str(config) if isinstance(config, Path) else config
+        self.deferrable = deferrable
 
     def execute(self, context: Context) -> Summary:
         task = Task(self.config, context)
         return self._work(
             task, self._own_run(task) if self.loop is None else self.planned_run(context, self.stage)
         )
+
+    def execute_complete(self, context: Context, event: Any = None) -> Summary:
+        """Task state holds the specs and the job, so starting over leads back to where the task deferred."""
+        return self.execute(context)
+
+    def on_kill(self) -> None:
+        if self.waiting_for:
+            self.waiting_for.cancel("Its task was stopped.")
 
     def _work(self, task: Task, run: Run) -> Summary:
         raise TypeError("Use one of the four operators.")
@@ -112,5 +126,9 @@ class StepOperator(BaseOperator, SkipMixin, Chained):
             if (self.loop is not None and getattr(other, "loop", None) == self.loop)
             or (other.task_id in self.downstream_task_ids and other.trigger_rule == TriggerRule.ALL_SUCCESS)
         ]
+        if self.loop is not None and task.experiment.aws.endpoint:
+            # Deploy looks after the endpoint, without which there would never be any data.
+            spared = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
+            following = [other for other in following if other.task_id not in spared]
         self.skip(instance, following)
         return summary

@@ -106,7 +106,7 @@ def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, 
         timeout = experiment.deploy.approval_timeout or window.end - window.start
         tasks.append(ApproveDeployOperator(task_id="approve", response_timeout=timeout, **options))
     tasks.append(DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options))
-    if experiment.serving.url:
+    if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
     for task in tasks:
         task.loop = prefix

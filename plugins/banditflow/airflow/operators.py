@@ -61,6 +61,10 @@ class JoinRewardsOperator(StepOperator):
         for spec in task.specs(JoinSpec, plan):
             joins.append(join.record(task.store, spec, task.run(spec)))
             self.log.info("%s", joins[-1])
+        if task.experiment.aws.cloudwatch:
+            from banditflow.backends.aws.metrics import report_joins
+
+            report_joins(task.store, [joined.join for joined in joins])
         join.require_healthy(joins)
         summary = join.summarise(joins)
         # Someone who starts a run by hand wants a model from the data there is.
@@ -168,6 +172,10 @@ class EvaluateModelOperator(StepOperator):
         evaluation = evaluate.record(task.store, spec, manifest)
         for line in (*evaluate.figures(manifest), evaluation.sentence):
             self.log.info("%s", line)
+        if task.experiment.aws.cloudwatch:
+            from banditflow.backends.aws.metrics import report_evaluation
+
+            report_evaluation(task.store, manifest)
         summary = evaluate.summarise(evaluation)
         if evaluation.proposal or run.form.force or self.loop is None:
             return summary
@@ -216,6 +224,8 @@ class DeployModelOperator(StepOperator):
             outcome = deploy.rollback(store, form.model_id, reason, task.owner)
         elif form.action != "learn":
             outcome = deploy.set_frozen(store, form.action == "freeze", reason, task.owner)
+        elif lacking := self._lacking(task):
+            outcome = deploy.Outcome(False, store.ledger.state().serving, f"Nothing changes. {lacking}")
         else:
             judged = self.pull(task.context, "evaluate") or {}
             model_id = self.model_id or judged.get("model_id")
@@ -226,11 +236,26 @@ class DeployModelOperator(StepOperator):
                 outcome = deploy.apply(
                     store, deploy.evaluation_for(store, evaluation_id, model_id, task.owner), task.owner
                 )
-        if not outcome.changed:
-            raise AirflowSkipException(outcome.sentence)
         self.log.info("%s", outcome.sentence)
+        # After the ledger, and never in a rollback: servers follow the ledger whatever becomes of an update.
+        aligned = form.action == "learn" and not outcome.serving.frozen and task.align_endpoint()
+        if not (outcome.changed or aligned):
+            raise AirflowSkipException(outcome.sentence)
         self._announce(task, outcome.summary())
         return outcome.summary()
+
+    def _lacking(self, task: Task) -> str | None:
+        """This task may run after skipped ones: when cleared alone, or for the endpoint's sake."""
+        if self.loop is None:
+            return None
+        if not self.pull(task.context, "evaluate"):
+            return "No model was judged in this run."
+        if not task.experiment.deploy.approval:
+            return None
+        answer = self.pull(task.context, "approve") or {}
+        return (
+            None if answer.get("chosen_options") == ["Approve"] else "Nobody approved a change in this run."
+        )
 
     def _announce(self, task: Task, summary: Summary) -> None:
         asset, events = serving_asset(task.experiment.name), task.context["outlet_events"]

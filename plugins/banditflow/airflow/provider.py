@@ -8,4 +8,5 @@ def provider_info() -> dict[str, Any]:
         "package-name": "banditflow",
         "name": "banditflow",
         "description": "Keeps a contextual bandit learning in production.",
+        "extra-links": ["banditflow.airflow.links.RemoteJobLink"],
     }

@@ -10,14 +10,17 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, RetryPolicy
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from banditflow.airflow.base import RETRIES, RETRY_DELAY, RETRY_POLICY, Chained, Summary
+from banditflow.airflow.base import RETRIES, RETRY_POLICY, Chained, Summary
 from banditflow.airflow.form import Form
 from banditflow.airflow.run import Run, plan_run
 from banditflow.airflow.task import Config, Task
-from banditflow.airflow.triggers import ModelLiveTrigger, ask_server
+from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
 from banditflow.errors import ConfigError
 from banditflow.experiment import windows_of
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
+
+# Airflow 3.3 can fail a task that resumes within seconds of deferring, and a sensor is cheap to repeat.
+SENSOR_RETRY_DELAY = timedelta(seconds=3)
 
 
 class _Sensor(BaseSensorOperator, Chained):
@@ -28,7 +31,7 @@ class _Sensor(BaseSensorOperator, Chained):
         deferrable: bool = True,
         poke_interval: timedelta | float = 2,
         retries: int = RETRIES,
-        retry_delay: timedelta | float = RETRY_DELAY,
+        retry_delay: timedelta | float = SENSOR_RETRY_DELAY,
         retry_policy: RetryPolicy | None = RETRY_POLICY,
         multiple_outputs: bool = True,
         **kwargs: Any,
@@ -86,7 +89,7 @@ class RewardWindowSensor(_Sensor):
 
 
 class ModelLiveSensor(_Sensor):
-    """Waits until the server at `serving.url` has a revision: by default, the ledger's newest."""
+    """Waits until `serving.url`, or else the endpoint, has a revision: by default, the ledger's newest."""
 
     template_fields: Sequence[str] = ("config", "revision")
 
@@ -111,21 +114,27 @@ class ModelLiveSensor(_Sensor):
             raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
                 f"Revision {event['revision']} is in the ledger, but after "
                 f"{self.timeout:g} s {event['said']}. "
-                "Check serving.url and the server's log."
+                "Check the server's address and its log."
             )
         self.log.info("%s.", event["said"])
         return {"revision": event["revision"]}
 
     def poke(self, context: Context) -> PokeReturnValue:
-        url, experiment, revision = self._question(context)
-        live, said = asyncio.run(ask_server(url, experiment, revision))
+        server, experiment, revision = self._question(context)
+        live, said = asyncio.run(ask_server(server, experiment, revision))
         self.log.info("%s%s.", said, "" if live else f"; waiting for revision {revision}")
         return PokeReturnValue(live, {"revision": revision})
 
-    def _question(self, context: Context) -> tuple[str, str, int]:
+    def _question(self, context: Context) -> tuple[Server, str, int]:
         task = Task(self.config, context)
-        if not task.experiment.serving.url:
-            raise ConfigError(f"{task.experiment.name} has no serving.url, so there is no server to ask.")
+        aws = task.experiment.aws
+        server: Server | None = task.experiment.serving.url
+        if not server and aws.endpoint:
+            server = {"endpoint": aws.endpoint.name, "connection": aws.connection, "region": aws.region}
+        if not server:
+            raise ConfigError(
+                f"{task.experiment.name} has no serving.url or aws.endpoint, so there is no server to ask."
+            )
         revision = (
             self.revision
             or self.pull(context, "deploy", "revision")
@@ -133,4 +142,4 @@ class ModelLiveSensor(_Sensor):
         )
         if not str(revision).isdecimal():
             raise ConfigError(f"revision is {revision!r}: give a whole number.")
-        return task.experiment.serving.url, task.experiment.name, int(revision)
+        return server, task.experiment.name, int(revision)

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from banditflow.airflow.remote_job import open_store
 from banditflow.experiment import Experiment
 from banditflow.settings import parse_location
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from banditflow.store.outputs import Manifest
     from banditflow.store.store import Store
 
+JOB = "job"  # the key of the remote job in task state
 Config = str | Path | Experiment
 _Spec = TypeVar("_Spec", bound="Spec")
 
@@ -33,9 +35,7 @@ class Task:
 
     @cached_property
     def store(self) -> Store:
-        from banditflow.store.store import Store
-
-        return Store(self.experiment)
+        return open_store(self.experiment)
 
     @cached_property
     def owner(self) -> str:
@@ -49,10 +49,12 @@ class Task:
         """A location that a user gave; a relative one lies beside the experiment's file."""
         return self.store.name_of(parse_location(location, self._folder, name))
 
-    def recall(self, key: str) -> Any:
+    def recall(self, key: str, *, past_clears: bool = False) -> Any:
         """What an earlier try kept. Task state outlives a clear, which only max_tries tells from a retry."""
         kept = self._state.get(key)
-        return kept["value"] if kept and kept["max_tries"] == self._instance.max_tries else None
+        return (
+            kept["value"] if kept and (past_clears or kept["max_tries"] == self._instance.max_tries) else None
+        )
 
     def keep(self, key: str, value: Any) -> None:
         self._state.set(key, {"max_tries": self._instance.max_tries, "value": value})
@@ -68,6 +70,28 @@ class Task:
         return specs
 
     def run(self, spec: Spec) -> Manifest:
+        """The spec's output. If a remote job makes it, the task defers, and starts over when it resumes."""
+        from banditflow.airflow.remote import Remote
+        from banditflow.backends.choice import remote_work
         from banditflow.steps.jobs import run_job
 
+        work = remote_work(self.store, spec)
+        if work and not self.store.outputs.find(spec.id):
+            Remote(self).complete(work)
+        elif (self.recall(JOB) or {}).get("output") in (spec.id, None):
+            Remote(self).settle()
         return run_job(self.store, spec, self.owner)
+
+    def align_endpoint(self) -> bool:
+        """Create or update the experiment's endpoint, and say whether it needed that."""
+        if not (settings := self.experiment.aws.endpoint):
+            return False
+        from banditflow.airflow.remote import Remote
+        from banditflow.backends.aws.endpoint import EndpointWork
+
+        work = EndpointWork(self.store, settings)
+        if not self.recall(JOB) and work.is_current():
+            Remote(self).settle()
+            return False
+        Remote(self).complete(work)
+        return True

@@ -1,5 +1,6 @@
 """What all jobs share."""
 
+import re
 from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,12 @@ class Spec(BaseModel):
     @cached_property
     def id(self) -> str:
         return f"{self.prefix}-{digest(self.model_dump(mode='json', exclude=self.incidental))}"
+
+    @property
+    def inputs(self) -> list[str]:
+        """The ids of outputs that the spec names. A job may read these, and a remote one gets no others."""
+        named = re.findall(r'"([a-z]+-[0-9a-f]{16})"', self.model_dump_json(exclude=self.incidental))
+        return sorted(set(named))
 
     @abstractmethod
     def run(self, files: Files, folder: Path) -> BaseModel:

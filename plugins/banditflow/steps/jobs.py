@@ -9,6 +9,7 @@ from banditflow.jobs.spec import Spec
 from banditflow.jobs.train import NoRowsError
 from banditflow.store.outputs import Manifest
 from banditflow.store.records import Job
+from banditflow.store.state import State
 from banditflow.store.store import Store
 
 COMMAND_LINE = "command line"
@@ -39,6 +40,20 @@ def run_job(store: Store, spec: Spec, owner: str) -> Manifest:
 
 
 def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> None:
-    store.ledger.add(
-        job.model_copy(update={"ended": store.clock(), "outcome": outcome, "error": error and error[:1000]})
+    store.ledger.add(_ended(store, job, outcome, error))
+
+
+def end_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:
+    """A task and a trigger may both report a remote job's end. The first report stands."""
+
+    def ended(state: State) -> Job | None:
+        job = state.jobs.get(name)
+        return _ended(store, job, outcome, error) if job and job.outcome == "running" else None
+
+    store.ledger.commit(ended)
+
+
+def _ended(store: Store, job: Job, outcome: Outcome, error: str | None) -> Job:
+    return job.model_copy(
+        update={"ended": store.clock(), "outcome": outcome, "error": error and error[:1000]}
     )

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Athena's join on Trino, against DuckDB's on the same files.
+set -euo pipefail
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+micromamba create --yes --quiet --prefix "$work/trino" --channel conda-forge trino-server=434
+BANDITFLOW_TRINO="$work/trino" "${PYTHON:-.venv/bin/python}" -m pytest tests/aws/test_athena.py -k trino

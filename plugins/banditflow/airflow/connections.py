@@ -1,0 +1,51 @@
+"""An Airflow connection as a session: its credentials, role, region, endpoints and TLS settings."""
+
+from typing import TYPE_CHECKING, Any
+
+from banditflow.errors import ConfigError
+from banditflow.store.session import Session
+
+if TYPE_CHECKING:
+    from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+
+
+class ConnectionSession(Session):
+    """It looks the connection up when first used, which blocks: a trigger must use it in a thread."""
+
+    def __init__(self, connection: str | None, region: str | None) -> None:
+        super().__init__(region)
+        self._connection = connection
+
+    def _new_client(self, service: str) -> Any:
+        return self._hook(service).get_conn()
+
+    def _s3_options(self) -> dict[str, Any]:
+        hook = self._hook("s3")
+        config = hook.config
+        return {
+            "session": hook.get_session(hook.region_name, deferrable=True),
+            "endpoint_url": hook.conn_config.get_service_endpoint_url("s3"),
+            "client_kwargs": {"region_name": hook.region_name, "verify": hook.verify},
+            "config_kwargs": {
+                option: value
+                for option in (
+                    "proxies",
+                    "proxies_config",
+                    "client_cert",
+                    "s3",
+                    "retries",
+                    "signature_version",
+                )
+                if (value := getattr(config, option))
+            },
+        }
+
+    def _hook(self, service: str) -> "AwsBaseHook":
+        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+
+        connection = self._connection or AwsBaseHook.default_conn_name
+        hook = AwsBaseHook(connection, region_name=self.region, client_type=service)
+        # The hook would fall back on the worker's own credentials, which may be another account's.
+        if self._connection and not hook.conn_config:
+            raise ConfigError(f"aws.connection is {connection!r}, but Airflow has no such connection.")
+        return hook

@@ -1,0 +1,114 @@
+"""The one path of every remote job: submit or reattach, wait, and say how it ended."""
+
+import logging
+import time
+from typing import Any
+
+from banditflow.airflow.links import JOB_URL
+from banditflow.airflow.remote_job import RemoteJob, RemoteJobTrigger, reach_of
+from banditflow.airflow.task import JOB, Task
+from banditflow.backends.base import JobError, Status, Work, job_name
+from banditflow.errors import BanditflowError, DataError
+from banditflow.jobs.train import NoRowsError
+from banditflow.steps.jobs import end_running
+from banditflow.store.records import Job
+from banditflow.times import now
+
+log = logging.getLogger(__name__)
+APPEAR_SECONDS = 120
+
+
+class Remote:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._operator: Any = task.context["task"]
+
+    def complete(self, work: Work) -> None:
+        """Return once the work is done. If the task defers, it comes here again when it resumes."""
+        job = self._job_for(work)
+        self._attach(job, work)
+        status = self._wait(job, work)
+        if status.state == "succeeded":
+            self._collect(job, work)
+        else:
+            self._fail(job, work, status)
+
+    def settle(self) -> None:
+        """End the job on record, if this task no longer waits for it. One from before a clear is such."""
+        if (kept := self._task.recall(JOB, past_clears=True)) and not kept["ended"]:
+            job = RemoteJob.model_validate(kept)
+            if self._task.store.outputs.find(job.output):  # published just before a crash, or by another run
+                end_running(job.store, job.name, "succeeded", None)
+            job.cancel("Its task went on without it.")
+            self._keep(job, ended=True, failed=True)
+
+    def _job_for(self, work: Work) -> RemoteJob:
+        task, kept = self._task, self._task.recall(JOB)
+        same = kept and kept["output"] == work.output
+        if same and not kept["failed"]:
+            return RemoteJob.model_validate(kept)
+        self.settle()
+        attempt = kept["attempt"] + 1 if same else 1
+        job = RemoteJob(
+            reach=reach_of(task.experiment),
+            kind=work.service.kind,
+            output=work.output,
+            # A clear gets a name of its own, since the cleared trigger may yet cancel the old one.
+            name=job_name(
+                task.experiment.name, work.output, [task.owner, task.context["ti"].max_tries], attempt
+            ),
+            attempt=attempt,
+            poll_seconds=task.experiment.aws.poll.total_seconds(),
+        )
+        self._keep(job)
+        return job
+
+    def _attach(self, job: RemoteJob, work: Work) -> None:
+        task = self._task
+        if not job.handle:
+            handle, moment = work.submit(job.name), now().timestamp()
+            allowed = min(filter(None, (work.timeout, self._operator.execution_timeout))).total_seconds()
+            self._keep(job, handle=handle, appear_by=moment + APPEAR_SECONDS, deadline=moment + allowed)
+        started = Job(name=job.name, output=job.output, owner=task.owner, started=task.store.clock())
+        task.store.ledger.commit(lambda state: None if job.name in state.jobs else started)
+        task.context["ti"].xcom_push(JOB_URL, link := work.service.link(job.handle))
+        log.info("%s, attempt %s: %s", job, job.attempt, link)
+
+    def _wait(self, job: RemoteJob, work: Work) -> Status:
+        self._operator.waiting_for = job  # for on_kill
+        while not job.is_over(status := work.service.status(job.handle)):
+            if self._operator.deferrable:
+                self._operator.defer(
+                    trigger=RemoteJobTrigger(job.model_dump()), method_name="execute_complete"
+                )
+            time.sleep(job.poll_seconds)
+        self._operator.waiting_for = None
+        return status
+
+    def _collect(self, job: RemoteJob, work: Work) -> None:
+        try:
+            work.collect(job.name, job.handle)
+        except BanditflowError as error:
+            idle = isinstance(error, NoRowsError)
+            end_running(self._task.store, job.name, "stopped" if idle else "failed", str(error))
+            raise
+        end_running(self._task.store, job.name, "succeeded", None)
+        self._keep(job, ended=True)
+
+    def _fail(self, job: RemoteJob, work: Work, status: Status) -> None:
+        if status.state == "failed":
+            message = f"{job} failed: {status.detail}"
+        else:
+            work.service.cancel(job.handle)
+            why = "never appeared" if status.state == "missing" else "ran past its timeout"
+            message = f"{job} {why}, and is given up. {status.detail}".strip()
+        for line in work.service.last_lines(job.handle):
+            log.error("[%s] %s", job.name, line)
+        end_running(self._task.store, job.name, "failed", message)
+        self._keep(job, ended=True, failed=True)
+        raise (DataError if status.hopeless else JobError)(message)
+
+    def _keep(self, job: RemoteJob, **changes: Any) -> None:
+        for field, value in changes.items():
+            setattr(job, field, value)
+        self._task.keep(JOB, job.model_dump())

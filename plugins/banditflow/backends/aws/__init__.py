@@ -1,0 +1,1 @@
+"""Athena, SageMaker and CloudWatch."""

@@ -1,0 +1,98 @@
+"""What the AWS back ends share."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from banditflow.aws_settings import OWN_TAG, Aws
+from banditflow.backends.base import Status
+from banditflow.experiment import Experiment
+from banditflow.store.location import Location
+from banditflow.store.session import error_code, is_passing
+from banditflow.store.store import Files
+
+LAST_LINES = 30
+_CONSOLES = {"aws-cn": "console.amazonaws.cn", "aws-us-gov": "console.amazonaws-us-gov.com"}
+
+
+class AwsService(ABC):
+    kind: ClassVar[str]
+    api: ClassVar[str]
+
+    def __init__(self, files: Files) -> None:
+        self._session = files.session
+
+    @property
+    def client(self) -> Any:
+        return self._session.client(self.api)
+
+    def status(self, handle: str) -> Status:
+        try:
+            return self._status(handle)
+        except (BotoCoreError, ClientError) as error:
+            if is_absent(error):
+                return Status("missing")
+            if is_passing(error):
+                return Status("unknown", str(error))
+            raise
+
+    @abstractmethod
+    def cancel(self, handle: str) -> None: ...
+
+    @abstractmethod
+    def last_lines(self, handle: str) -> list[str]: ...
+
+    @abstractmethod
+    def link(self, handle: str) -> str: ...
+
+    @abstractmethod
+    def _status(self, handle: str) -> Status: ...
+
+    def _console(self, page: str) -> str:
+        meta = self.client.meta
+        host = _CONSOLES.get(meta.partition, "console.aws.amazon.com")
+        return f"https://{host}/{self.api}/home?region={meta.region_name}#/{page}"
+
+    def _log_tail(self, group: str, **streams: Any) -> list[str]:
+        """A log that cannot be read must not hide the failure that it was to explain."""
+        logs = self._session.client("logs")
+        try:
+            return [
+                event["message"]
+                for stream in logs.describe_log_streams(logGroupName=group, limit=1, **streams)["logStreams"]
+                for event in logs.get_log_events(
+                    logGroupName=group, logStreamName=stream["logStreamName"], limit=LAST_LINES
+                )["events"]
+            ]
+        except (BotoCoreError, ClientError) as error:
+            return [f"(The log group {group} cannot be read: {error})"]
+
+
+def is_absent(error: Exception) -> bool:
+    """SageMaker and Athena tell a missing thing from a bad request by the message alone."""
+    code, message = error_code(error), str(error).lower()
+    return code == "ResourceNotFound" or (
+        code in ("ValidationException", "InvalidRequestException")
+        and ("not found" in message or "could not find" in message)
+    )
+
+
+def scratch(files: Files, job: str) -> Location:
+    """Where one job's inputs and outputs lie until they are published."""
+    return files.root / "scratch" / job
+
+
+def tags(experiment: Experiment) -> list[dict[str, str]]:
+    pairs = experiment.aws.tags | {OWN_TAG: experiment.name}
+    return [{"Key": key, "Value": value} for key, value in pairs.items()]
+
+
+def network(aws: Aws) -> dict[str, Any]:
+    if not aws.vpc:
+        return {}
+    return {"VpcConfig": {"Subnets": aws.vpc.subnets, "SecurityGroupIds": aws.vpc.security_groups}}
+
+
+def encryption(aws: Aws, key: str) -> dict[str, str]:
+    return {key: aws.kms_key} if aws.kms_key else {}

@@ -1,0 +1,186 @@
+"""The server on a SageMaker endpoint. Models reach it through the ledger, so it is seldom updated."""
+
+import json
+from typing import Any
+
+import yaml
+from botocore.exceptions import BotoCoreError, ClientError
+
+from banditflow.aws_settings import Endpoint
+from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
+from banditflow.backends.base import JobError, Status
+from banditflow.errors import ConfigError
+from banditflow.experiment import Experiment
+from banditflow.store.outputs import digest
+from banditflow.store.session import Session, blaming
+from banditflow.store.store import Store
+
+EXPERIMENT_VARIABLE = "BANDITFLOW_EXPERIMENT"  # the address of the server's experiment file
+_BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
+_NOT_FOR_SERVERS = {"schedule", "split", "join", "train", "learner", "gate", "health", "deploy", "aws"}
+_BLUE_GREEN = {
+    "BlueGreenUpdatePolicy": {
+        "TrafficRoutingConfiguration": {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": 0},
+        "TerminationWaitInSeconds": 60,  # the old servers ship what their spools hold
+    }
+}
+
+
+class Endpoints(AwsService):
+    """A handle is the endpoint's name and the id that the name of its config must contain."""
+
+    kind = "SageMaker endpoint"
+    api = "sagemaker"
+
+    def cancel(self, handle: str) -> None:
+        """SageMaker cannot stop an update. It completes or rolls back, and serves throughout."""
+
+    def last_lines(self, handle: str) -> list[str]:
+        group = f"/aws/sagemaker/Endpoints/{handle.partition('/')[0]}"
+        return self._log_tail(group, orderBy="LastEventTime", descending=True)
+
+    def link(self, handle: str) -> str:
+        return self._console(f"endpoints/{handle.partition('/')[0]}")
+
+    def _status(self, handle: str) -> Status:
+        name, _, wanted = handle.partition("/")
+        endpoint = self.client.describe_endpoint(EndpointName=name)
+        state, config = endpoint["EndpointStatus"], endpoint["EndpointConfigName"]
+        if state in _BUSY:
+            return Status("running", state)
+        if state == "InService" and wanted in config:
+            return Status("succeeded")
+        what = f"it is {state}"
+        if state == "InService":
+            what = f"the update was rolled back or lost to another, and {config} is in service"
+        return Status("failed", f"{what}. {endpoint.get('FailureReason', '')}".removesuffix(". "))
+
+
+class EndpointWork:
+    def __init__(self, store: Store, settings: Endpoint) -> None:
+        self._store, self._settings = store, settings
+        self.service, self.timeout = Endpoints(store), settings.timeout
+        experiment = store.experiment
+        self._served = _for_servers(experiment)
+        self._folder = store.root / "endpoint"
+        self._file = self._folder / f"experiment-{digest(self._served)}.yaml"
+        self._model = {
+            "PrimaryContainer": {
+                "Image": experiment.aws.image,
+                "Environment": {EXPERIMENT_VARIABLE: str(self._file)},
+            },
+            "ExecutionRoleArn": settings.role or experiment.aws.role,
+            **network(experiment.aws),
+        }
+        self._variant = {
+            "VariantName": "AllTraffic",
+            "InstanceType": settings.instance_type,
+            "InitialInstanceCount": settings.instances,
+        }
+        self.output = f"endpoint-{digest([self._model, self._variant, experiment.aws.kms_key])}"
+
+    def is_current(self) -> bool:
+        endpoint = self.describe()
+        return bool(
+            endpoint
+            and endpoint["EndpointStatus"] in ("InService", "SystemUpdating")
+            and self.output in endpoint["EndpointConfigName"]
+        )
+
+    def describe(self) -> dict[str, Any] | None:
+        try:
+            return dict(self.service.client.describe_endpoint(EndpointName=self._settings.name))
+        except ClientError as error:
+            if is_absent(error):
+                return None
+            raise
+
+    def require_ours(self, endpoint: dict[str, Any]) -> None:
+        config = endpoint["EndpointConfigName"]
+        if not self._settings.take_over and not self._serves_this_store(config):
+            raise ConfigError(
+                f"aws.endpoint.name is {self._settings.name!r}, an endpoint that does not serve "
+                f"{self._store.root}. Choose another name, or set aws.endpoint.take_over: true; "
+                f"its config, {config}, is then kept for going back."
+            )
+
+    def submit(self, name: str) -> str:
+        with blaming("aws.endpoint"):
+            endpoint = self.describe()
+            if endpoint:
+                self.require_ours(endpoint)
+            if not self.is_current():
+                self._change(name, endpoint["EndpointStatus"] if endpoint else None)
+        return f"{self._settings.name}/{self.output}"
+
+    def collect(self, name: str, handle: str) -> None:
+        """There is nothing to fetch. Old configs and models cost nothing, and stay for going back."""
+
+    def _change(self, name: str, state: str | None) -> None:
+        client, experiment, endpoint = self.service.client, self._store.experiment, self._settings.name
+        if state in _BUSY:  # with an earlier try's change, or another run's: its end will tell
+            return
+        if state == "Failed":
+            client.delete_endpoint(EndpointName=endpoint)  # all that can be done with it
+        if state in ("Failed", "Deleting"):
+            raise JobError(f"The endpoint {endpoint} was {state}. It is created afresh once it is gone.")
+        self._file.create(self._served.encode())
+        tagged = {"Tags": tags(experiment)}
+        _unless_done(client.create_model, ModelName=name, **self._model, **tagged)
+        _unless_done(
+            client.create_endpoint_config,
+            EndpointConfigName=name,
+            ProductionVariants=[self._variant | {"ModelName": name}],
+            **encryption(experiment.aws, "KmsKeyId"),
+            **tagged,
+        )
+        names = {"EndpointName": endpoint, "EndpointConfigName": name}
+        if state:
+            _unless_done(client.update_endpoint, **names, DeploymentConfig=_BLUE_GREEN)
+        else:
+            _unless_done(client.create_endpoint, **names, **tagged)
+
+    def _serves_this_store(self, config: str) -> bool:
+        client = self.service.client
+        try:
+            variant = client.describe_endpoint_config(EndpointConfigName=config)["ProductionVariants"][0]
+            model = client.describe_model(ModelName=variant["ModelName"]) if "ModelName" in variant else {}
+        except ClientError as error:
+            if is_absent(error):
+                return False
+            raise
+        file = model.get("PrimaryContainer", {}).get("Environment", {}).get(EXPERIMENT_VARIABLE, "")
+        return bool(file.startswith(f"{self._folder}/"))
+
+
+def ask_model(session: Session, endpoint: str) -> Any:
+    """What one of the endpoint's servers would answer to GET /model."""
+    try:
+        with blaming(f"aws.endpoint.name is {endpoint!r}"):
+            answer = session.client("sagemaker-runtime").invoke_endpoint(
+                EndpointName=endpoint, ContentType="application/json", Body=b'{"request_type": "model_id"}'
+            )
+    except (BotoCoreError, ClientError) as error:
+        raise ConnectionError(error) from None
+    return json.load(answer["Body"])
+
+
+def _unless_done(call: Any, **request: Any) -> None:
+    """An earlier try, or another run, may have got there first."""
+    with blaming("SageMaker refuses aws.endpoint", "ValidationException"):
+        try:
+            call(**request)
+        except ClientError as error:
+            if is_absent(error):
+                raise JobError(f"SageMaker does not yet see what was just created: {error}") from None
+            if "already existing" not in str(error) and "in-progress endpoint" not in str(error):
+                raise
+
+
+def _for_servers(experiment: Experiment) -> str:
+    """Without what only learning reads, so that tuning it replaces no server."""
+    content = experiment.model_dump(exclude_defaults=True, exclude=_NOT_FOR_SERVERS)
+    content["serving"] = experiment.serving.model_dump(exclude_defaults=True, exclude={"url", "spool"})
+    content["aws"] = experiment.aws.model_dump(include={"region", "dynamodb", "firehose"}, exclude_none=True)
+    plain = json.loads(json.dumps(content, default=lambda duration: duration.total_seconds()))
+    return yaml.safe_dump(plain)

@@ -1,0 +1,145 @@
+-- The rules of jobs/join.sql in Athena's dialect; tests hold the two to the same rows and counts.
+-- Athena runs a named query again wherever it is used, so each is used once and the logs are read once.
+-- The result has a row for each decision used, and one for each other fate with its number of lines.
+WITH source AS (
+    SELECT "$path" AS path, place = 'rewards' AS in_rewards, to_utf8(coalesce(line, '\N')) AS raw
+    FROM @table@ WHERE job = @job@
+), decoded AS (
+    SELECT path, in_rewards, raw,
+        CASE WHEN length(raw) <= @max_line@ AND to_utf8(from_utf8(raw)) = raw THEN from_utf8(raw) END AS text
+    FROM source
+), quoted AS (
+    -- Python writes NaN and Infinity, which Athena's parser refuses. They travel as marked strings.
+    SELECT path, in_rewards, raw, text, CASE WHEN regexp_like(text, 'NaN|Infinity|,\s*[\]}]') THEN replace(
+        regexp_replace(text, '("(?:[^"\\]|\\.)*")|(NaN|-?Infinity)|,(\s*[\]}])', '$1$3"@mark@$2@mark@"'),
+        '"@mark@@mark@"', '') ELSE text END AS doc
+    FROM decoded
+), parsed AS (
+    SELECT path, in_rewards, raw, text,
+        CASE WHEN regexp_like(doc, '^\s*\{') AND try(json_parse(doc)) IS NOT NULL THEN doc END AS doc
+    FROM quoted
+), fields AS (
+    SELECT path, in_rewards, raw, text, doc,
+        @text type@ AS line_type, @text event_id@ AS event_id, @text timestamp@ AS sent, @text received_at@ AS received,
+        @json observation@ AS observation, @text action@ AS action, @number action_prob@ AS action_prob,
+        @texts actions@ AS actions, transform(@texts action_probs@, p -> try_cast(p AS double)) AS action_probs,
+        @json action_features@ AS action_features, @text model_id@ AS model_id,
+        try_cast(round(@number revision@) AS bigint) AS revision, @text baseline_action@ AS baseline_action,
+        @text unit_id@ AS unit_id, @flag holdout@ AS holdout, @number sample_prob@ AS sample_prob,
+        @text reward@ IS NOT NULL AS has_reward, @number reward@ AS amount, @text reward_id@ AS reward_id,
+        @flag shown@ AS shown
+    FROM parsed
+), sorted AS (
+    SELECT *, CASE WHEN line_type IN ('rewards', 'reward') THEN true WHEN line_type = 'actions' THEN false
+        ELSE in_rewards OR (action IS NULL AND (has_reward OR shown IS NOT NULL)) END AS rewarding
+    FROM fields
+), stamped AS (
+    SELECT *, CASE WHEN rewarding THEN coalesce(sent, received) ELSE sent END AS stamp,
+        CASE WHEN NOT rewarding THEN coalesce(
+            actions,
+            CASE WHEN substr(action_features, 1, 1) = '{'
+                THEN try(map_keys(CAST(json_extract(action_features, '$') AS map(varchar, json)))) END,
+            CAST(json_parse(@actions@) AS array(varchar)),
+            ARRAY[action]) END AS menu
+    FROM sorted
+), timed AS (
+    SELECT *, coalesce(try_cast(stamp AS double) * 1000, CASE WHEN regexp_like(stamp, '^\d{4}-\d\d-\d\d') THEN
+        try(to_unixtime(from_iso8601_timestamp(replace(replace(upper(stamp), ' UTC', 'Z'), ' ', 'T')))) * 1000
+        + CASE WHEN regexp_like(stamp, '\.\d{3}[5-9]') THEN 1 ELSE 0 END  -- the digits that Athena cuts off
+        END) AS exact_time
+    FROM stamped
+), checked AS (
+    SELECT *, CASE WHEN exact_time BETWEEN 0 AND 1e14 THEN CAST(round(exact_time) AS bigint) END AS time_ms, CASE
+        WHEN doc IS NULL THEN CASE
+            WHEN length(raw) > @max_line@ THEN 'the line is over 4 MiB'
+            WHEN text IS NULL THEN 'the line is not UTF-8'
+            WHEN regexp_like(text, '^\s*$') THEN 'blank'
+            ELSE 'the line is not one JSON object' END
+        WHEN coalesce(event_id, '') = '' THEN 'event_id is missing'
+        WHEN NOT coalesce(exact_time BETWEEN 0 AND 1e14, false) AND (stamp IS NOT NULL OR NOT rewarding)
+        THEN 'timestamp is not epoch seconds or ISO 8601'
+        WHEN rewarding THEN CASE WHEN coalesce(shown, true) AND NOT coalesce(abs(amount) <= 1e15, false)
+            THEN 'reward is not a number within 1e15 of zero' END
+        WHEN observation IS NULL OR @unreadable observation@ THEN 'observation is not an array or object'
+        WHEN action IS NULL THEN 'action is missing'
+        WHEN NOT coalesce(action_prob BETWEEN 1e-6 AND 1e0 + 1e-6, false) THEN 'action_prob is not between 1e-6 and 1'
+        WHEN NOT coalesce(contains(menu, action), false) THEN 'action is not among the actions'
+        WHEN actions IS NOT NULL AND (cardinality(menu) > @max_actions@
+            OR cardinality(array_distinct(filter(menu, a -> a IS NOT NULL))) < cardinality(menu))
+        THEN 'actions is not a list of up to 1000 different actions'
+        WHEN action_probs IS NOT NULL AND NOT coalesce(
+            cardinality(action_probs) = cardinality(menu)
+            AND cardinality(filter(action_probs, p -> p >= 0)) = cardinality(menu)
+            AND abs(reduce(action_probs, 0e0, (total, p) -> total + p, total -> total) - 1) < 1e-2
+            AND abs(element_at(action_probs, array_position(menu, action)) / action_prob - 1) < 1e-2, false)
+        THEN 'action_probs does not agree with actions and action_prob'
+        WHEN action_features IS NOT NULL AND (@unreadable action_features@ OR substr(action_features, 1, 1) = '['
+            AND json_array_length(action_features) NOT IN (0, cardinality(menu)))
+        THEN 'action_features does not have one entry for each action'
+        WHEN sample_prob IS NOT NULL AND NOT (sample_prob >= 0 AND sample_prob <= 1)
+        THEN 'sample_prob is not between 0 and 1'
+        END AS fault
+    FROM timed
+), lines AS (
+    SELECT path, fault, time_ms, amount, observation, menu, action_features, action, action_probs, model_id, revision,
+        baseline_action, unit_id, holdout, sample_prob, least(action_prob, 1e0) AS action_prob,
+        CASE WHEN fault IS NULL THEN event_id ELSE path END AS id,
+        CASE WHEN fault <> 'blank' THEN raw END AS raw,
+        CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
+            WHEN NOT shown THEN 'not_shown' ELSE 'reward' END AS kind,
+        -- What two decisions must share to be one. json_parse sorts keys.
+        CASE WHEN fault IS NULL AND NOT rewarding THEN json_format(CAST(ARRAY[
+            json_format(json_parse(observation)), json_format(CAST(menu AS json)), json_format(json_parse(action_features)),
+            action, CAST(least(action_prob, 1e0) AS varchar), json_format(CAST(action_probs AS json)), model_id,
+            CAST(revision AS varchar), baseline_action, unit_id, CAST(holdout AS varchar), CAST(sample_prob AS varchar)
+        ] AS json)) END AS content,
+        -- And two rewards. Fields that do not count, or count by their value, are overwritten.
+        CASE WHEN fault IS NULL AND rewarding THEN coalesce('id ' || reward_id, json_format(json_parse(json_format(CAST(
+            map_concat(try(CAST(json_parse(doc) AS map(varchar, json))), map(
+                ARRAY['event_id', 'type', 'received_at', 'reward', 'timestamp'],
+                ARRAY[json_parse('0'), json_parse('0'), json_parse('0'), CAST(amount AS json),
+                    CAST(coalesce(CASE WHEN sent IS NOT NULL THEN time_ms END, -1) AS json)]))
+            AS json))))) END AS sameness
+    FROM checked
+), compared AS (
+    SELECT *,
+        row_number() OVER (PARTITION BY id, kind, sameness ORDER BY time_ms NULLS FIRST, amount) > 1 AS is_copy,
+        min(content) OVER (PARTITION BY id) <> max(content) OVER (PARTITION BY id) AS conflicting,
+        max(CASE WHEN kind = 'not_shown' THEN 1 ELSE 0 END) OVER (PARTITION BY id) = 1 AS not_shown,
+        min(CASE WHEN kind = 'decision' THEN time_ms END) OVER (PARTITION BY id) AS decided
+    FROM lines
+), placed AS (
+    SELECT *, time_ms >= @start@ AND time_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside
+    FROM compared
+), fated AS (
+    SELECT *, CASE
+        WHEN kind = 'faulty' THEN CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END
+        WHEN kind = 'not_shown' THEN 'not_shown_notices'
+        WHEN kind = 'decision' THEN CASE
+            WHEN NOT inside THEN 'decisions_outside_window'
+            WHEN conflicting THEN 'decisions_conflicting'
+            WHEN is_copy THEN 'decisions_duplicate'
+            WHEN not_shown THEN 'decisions_not_shown'
+            ELSE 'used' END
+        WHEN is_copy THEN 'rewards_duplicate'
+        WHEN decided IS NULL AND coalesce(inside, true) THEN 'rewards_unmatched'
+        WHEN time_ms - decided > @wait@ AND (decided_inside OR inside) THEN 'rewards_late'
+        WHEN decided IS NULL OR NOT decided_inside THEN 'rewards_outside_window'
+        WHEN conflicting OR not_shown THEN 'rewards_set_aside'
+        ELSE 'used' END AS fate
+    FROM placed
+), grouped AS (
+    SELECT fate, CASE WHEN fate IN ('used', 'malformed') THEN id END AS id, fault, raw,
+        count(*) AS line_count, array_agg(DISTINCT path) AS paths, min(decided) AS time_ms, bool_or(inside) AS inside,
+        min(time_ms - decided) FILTER (WHERE kind = 'reward') AS reward_delay_ms,
+        array_agg(amount ORDER BY coalesce(time_ms, decided), amount)
+            FILTER (WHERE fate = 'used' AND kind = 'reward') AS amounts,
+        @of_decision observation@, @of_decision menu@, @of_decision action_features@, @of_decision action@,
+        @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@, @of_decision model_id@,
+        @of_decision revision@, @of_decision baseline_action@, @of_decision unit_id@, @of_decision holdout@
+    FROM fated GROUP BY 1, 2, 3, 4
+)
+SELECT fate, id, fault, raw, line_count, paths, time_ms, inside, reward_delay_ms, @combine@ AS reward,
+    observation, menu, action_features, action, action_prob, action_probs, sample_prob, model_id, revision,
+    baseline_action, unit_id, holdout
+FROM grouped

@@ -1,0 +1,138 @@
+"""The join as one Athena query, and its result as a join's output."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from importlib.resources import files as package_files
+from pathlib import Path
+
+import duckdb
+
+from banditflow.errors import DataError
+from banditflow.jobs.join import FATES, MALFORMED_FILE, SUMMARY, JoinResult, JoinSpec
+from banditflow.settings import MAX_ACTIONS
+from banditflow.store.lines import MAX_LINE_BYTES, database
+from banditflow.store.rows import ROWS_FILE
+from banditflow.times import to_ms
+
+_MARK = "~banditflow~"
+_SUM = "reduce(array_sort(amounts), 0e0, (total, amount) -> total + amount, total -> total)"
+_COMBINE = {
+    "first": "element_at(amounts, 1)",
+    "last": "element_at(amounts, -1)",
+    "sum": _SUM,
+    "mean": f"{_SUM} / cardinality(amounts)",
+    "max": "array_max(amounts)",
+}
+_JSON = "nullif(json_format(json_extract(doc, '$.{0}')), 'null')"
+_TEXT = f"replace(coalesce(json_extract_scalar(doc, '$.{{0}}'), {_JSON}), '{_MARK}', '')"
+# Athena has no macros: in join.sql, @text action@ stands for the expression `text` of the field `action`.
+_MACROS = {
+    "json": _JSON,
+    "text": _TEXT,
+    "texts": "transform(try(CAST(json_extract(doc, '$.{0}') AS array(json))), "
+    "item -> coalesce(json_extract_scalar(item, '$'), nullif(json_format(item), 'null')))",
+    "number": f"try_cast(replace(replace({_TEXT}, 'true', '1'), 'false', '0') AS double)",
+    "flag": f"CASE WHEN lower({_TEXT}) IN ('true', 't', 'yes', 'y') THEN true "
+    f"WHEN lower({_TEXT}) IN ('false', 'f', 'no', 'n') THEN false ELSE try_cast({_TEXT} AS double) <> 0 END",
+    "unreadable": r"(NOT regexp_like({0}, '^[\[{{]') OR regexp_like("
+    r"""regexp_replace({0}, '"(?:[^"\\]|\\.)*"', ''), '\d{{400}}|([\[{{][^\[\]{{}}]*){{32}}'))""",
+    "of_decision": "arbitrary({0}) FILTER (WHERE fate = 'used' AND kind = 'decision') AS {0}",
+}
+# json() spells numbers as the local join does.
+_ROWS = f"""
+CREATE MACRO respelled(text) AS json(regexp_replace(text, '"{_MARK}([^~]*){_MARK}"', '\\1', 'g'))::VARCHAR;
+CREATE VIEW joined AS
+SELECT id AS event_id, time_ms, respelled(observation) AS observation, to_json(menu)::VARCHAR AS actions,
+    respelled(action_features) AS action_features, action, action_prob, action_probs,
+    coalesce(reward, getvariable('default')) AS reward, (line_count - 1)::INTEGER AS rewards, reward_delay_ms,
+    coalesce(sample_prob, ('0x' || md5(id)[:8])::UINTEGER / 4294967296) AS sample_prob,
+    model_id, revision, baseline_action, unit_id, coalesce(holdout, false) AS holdout
+FROM unloaded WHERE fate = 'used';
+"""
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def select(spec: JoinSpec, table: str, job: str) -> str:
+    values = {
+        "table": table,
+        "job": literal(job),
+        "start": to_ms(spec.window.start),
+        "end": to_ms(spec.window.end),
+        "wait": spec.wait_ms,
+        "actions": literal(json.dumps(spec.actions)),
+        "combine": _COMBINE[spec.combine],
+        "mark": _MARK,
+        "max_line": MAX_LINE_BYTES,
+        "max_actions": MAX_ACTIONS,
+    }
+    script = package_files(__package__).joinpath("join.sql").read_text(encoding="utf-8")
+    # One pass, so that nothing in a user's text is read as a placeholder.
+    return re.sub(
+        r"@(\w+)(?: (\w+))?@",
+        lambda found: _MACROS[found[1]].format(found[2]) if found[2] else str(values[found[1]]),
+        script,
+    )
+
+
+def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], folder: Path) -> JoinResult:
+    """Write the output's files from Athena's. `names` has each log file's name by the address Athena read."""
+    rows_file = str(folder / ROWS_FILE)
+    with database(spec.memory_mb) as connection:
+        read = set()
+        if parts:
+            connection.read_parquet(list(map(str, parts))).create_view("unloaded")
+            read = {
+                path for (path,) in connection.sql("SELECT DISTINCT unnest(paths) FROM unloaded").fetchall()
+            }
+        # Athena answers with no rows, not with an error, for a place that it does not find.
+        if missed := sorted(names.keys() - read):
+            raise DataError(
+                f"Athena read nothing from {len(missed)} of {len(names)} log files, such as {missed[0]}. "
+                "Check that they exist, and are not in an archive storage class."
+            )
+        connection.execute('SET VARIABLE "default" = ?::DOUBLE', [spec.default])
+        connection.execute(_ROWS)
+        connection.table("joined").to_parquet(rows_file, compression="zstd")
+        [(rows, matched, total, lowest, highest, digest)] = connection.execute(
+            SUMMARY, [rows_file]
+        ).fetchall()
+        counted = dict(connection.sql("SELECT fate, sum(line_count) FROM unloaded GROUP BY fate").fetchall())
+        counted |= {"decisions_used": rows, "rewards_used": counted.get("used", 0) - rows}
+        placed = dict(
+            connection.sql(
+                "SELECT inside, sum(line_count) FROM unloaded WHERE fate = 'malformed' GROUP BY 1"
+            ).fetchall()
+        )
+        return JoinResult(
+            malformed_inside=placed.get(True, 0),
+            malformed_outside=placed.get(False, 0),
+            rows=rows,
+            matched=matched,
+            reward_sum=total,
+            reward_range=(lowest, highest),
+            rows_digest=digest,
+            counts={fate: counted.get(fate, 0) for fate in FATES},
+            commonest_fault=_keep_malformed(connection, names, folder) if "malformed" in counted else None,
+        )
+
+
+def _keep_malformed(connection: duckdb.DuckDBPyConnection, names: Mapping[str, str], folder: Path) -> str:
+    """Athena does not number lines, so a malformed one is known by its file and text."""
+    connection.execute(
+        "SELECT id, fault, raw, line_count FROM unloaded WHERE fate = 'malformed' ORDER BY ALL"
+    )
+    with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
+        while batch := connection.fetchmany(1000):
+            for path, fault, raw, copies in batch:
+                text = raw.decode(errors="backslashreplace")
+                line = json.dumps({"file": names[path], "line": None, "fault": fault, "text": text})
+                kept.writelines([f"{line}\n"] * copies)
+    [(fault, path)] = connection.sql(
+        "SELECT fault, min(id) FROM unloaded WHERE fate = 'malformed'"
+        " GROUP BY fault ORDER BY sum(line_count) DESC, fault LIMIT 1"
+    ).fetchall()
+    return f"{fault} (first in {names[path]})"

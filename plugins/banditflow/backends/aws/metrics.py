@@ -1,0 +1,67 @@
+"""Figures for CloudWatch. They are a by-product, so no fault here fails a run."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+
+from banditflow.evaluation.estimators import Interval
+from banditflow.jobs.evaluate import EvaluateResult
+from banditflow.store.outputs import Manifest
+from banditflow.store.records import Join
+from banditflow.store.store import Store
+
+log = logging.getLogger(__name__)
+OLDEST = timedelta(days=13, hours=23)  # CloudWatch refuses a whole call for one point over two weeks old
+CALL_POINTS = 1000
+
+
+def report_joins(store: Store, joins: Sequence[Join]) -> None:
+    points = []
+    for join in joins:
+        figures: dict[str, float] = {"Decisions": join.rows, "HeldBack": bool(join.held_back)}
+        if join.rows:
+            figures |= {"MeanReward": join.reward_sum / join.rows, "MatchRate": join.matched / join.rows}
+        points += [_point(store, name, value, join.end) for name, value in figures.items()]
+    _send(store, points)
+
+
+def report_evaluation(store: Store, manifest: Manifest) -> None:
+    _send(store, list(_judged(store, EvaluateResult.model_validate(manifest.result))))
+
+
+def _judged(store: Store, result: EvaluateResult) -> Iterator[dict[str, Any]]:
+    moment = store.clock()
+    yield _point(store, "Verdicts", 1, moment, Verdict=result.verdict)
+    estimates: dict[str, dict[str, Interval]] = {}
+    for role, judged in {"canary": result.canary, "candidate": result.candidate}.items():
+        if judged:
+            estimates |= {role: judged.estimates, "live": judged.rival_estimates}
+    for role, by_estimator in estimates.items():
+        for estimator, interval in by_estimator.items():
+            yield _point(store, "EstimatedReward", interval.value, moment, Model=role, Estimator=estimator)
+
+
+def _point(store: Store, name: str, value: float, moment: datetime, **dimensions: str) -> dict[str, Any]:
+    pairs = {"Experiment": store.experiment.name, **dimensions}
+    return {
+        "MetricName": name,
+        "Value": float(value),
+        "Timestamp": moment,
+        "Dimensions": [{"Name": key, "Value": text} for key, text in pairs.items()],
+    }
+
+
+def _send(store: Store, points: list[dict[str, Any]]) -> None:
+    assert store.experiment.aws.cloudwatch
+    oldest = store.clock() - OLDEST
+    points = [point for point in points if point["Timestamp"] > oldest and math.isfinite(point["Value"])]
+    try:
+        for first in range(0, len(points), CALL_POINTS):
+            store.session.client("cloudwatch").put_metric_data(
+                Namespace=store.experiment.aws.cloudwatch.namespace,
+                MetricData=points[first : first + CALL_POINTS],
+            )
+    except Exception:
+        log.warning("The metrics did not reach CloudWatch. The run goes on.", exc_info=True)

@@ -1,0 +1,135 @@
+"""Training and evaluation as SageMaker training jobs."""
+
+import json
+import tarfile
+from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from banditflow.aws_settings import MAX_JOB_TIME, TrainingJob
+from banditflow.backends import packing
+from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, scratch, tags
+from banditflow.backends.base import Status
+from banditflow.jobs.spec import Spec, save_spec
+from banditflow.store.outputs import folder_of
+from banditflow.store.session import blaming, error_code
+from banditflow.store.store import Store
+
+HOPELESS = "A retry would not help: "  # how the container marks a fault of the data or the settings
+START_UP = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
+
+
+class TrainingJobs(AwsService):
+    kind = "SageMaker training job"
+    api = "sagemaker"
+
+    def cancel(self, handle: str) -> None:
+        try:
+            self.client.stop_training_job(TrainingJobName=handle)
+        except ClientError as error:
+            if not is_absent(error) and error_code(error) != "ValidationException":  # it has ended
+                raise
+
+    def last_lines(self, handle: str) -> list[str]:
+        return self._log_tail(
+            "/aws/sagemaker/TrainingJobs", logStreamNamePrefix=f"{handle}/", descending=True
+        )
+
+    def link(self, handle: str) -> str:
+        return self._console(f"jobs/{handle}")
+
+    def _status(self, handle: str) -> Status:
+        job = self.client.describe_training_job(TrainingJobName=handle)
+        state, phase = job["TrainingJobStatus"], job.get("SecondaryStatus", "")
+        if state == "Completed":
+            return Status("succeeded")
+        if state in ("InProgress", "Stopping"):
+            return Status("running", phase)
+        reason = job.get("FailureReason") or f"it ended as {state} ({phase})"
+        return Status("failed", reason, hopeless=HOPELESS in reason)
+
+
+class TrainingWork:
+    def __init__(self, store: Store, spec: Spec, settings: TrainingJob) -> None:
+        self._store, self._spec, self._settings = store, spec, settings
+        self.service, self.output = TrainingJobs(store), spec.id
+        # A spot job may spend as long again waiting for an instance.
+        self._longest = min(settings.timeout * (2 if settings.spot else 1), MAX_JOB_TIME)
+        self.timeout = self._longest + START_UP
+
+    def submit(self, name: str) -> str:
+        request = self._request(name)
+        with blaming(f"SageMaker refuses the job {name}", "ValidationException"):
+            try:
+                self.service.client.create_training_job(**request)
+            except ClientError as error:
+                if error_code(error) != "ResourceInUse":
+                    raise
+        return name
+
+    def collect(self, name: str, handle: str) -> None:
+        place = scratch(self._store, name)
+        with (
+            TemporaryDirectory(prefix="banditflow-") as folder,
+            (place / "output" / "model.tar.gz").open() as packed,
+            tarfile.open(fileobj=packed, mode="r|gz") as archive,
+        ):
+            archive.extractall(folder, filter="data")
+            packing.publish(self._store, self._spec, Path(folder))
+        place.fs.rm(place.path, recursive=True)
+
+    def _request(self, name: str) -> dict[str, Any]:
+        experiment, settings = self._store.experiment, self._settings
+        spec_path = save_spec(self._store, self._spec)
+        stopping = {"MaxRuntimeInSeconds": int(settings.timeout.total_seconds())}
+        if settings.spot:
+            stopping["MaxWaitTimeInSeconds"] = int(self._longest.total_seconds())
+        return {
+            "TrainingJobName": name,
+            "AlgorithmSpecification": {"TrainingImage": experiment.aws.image, "TrainingInputMode": "File"},
+            "RoleArn": experiment.aws.role,
+            "HyperParameters": {"spec": spec_path, "output": self.output},
+            "InputDataConfig": self._channels(name, spec_path),
+            # SageMaker adds the job's name.
+            "OutputDataConfig": {
+                "S3OutputPath": str(self._store.root / "scratch"),
+                **encryption(experiment.aws, "KmsKeyId"),
+            },
+            "ResourceConfig": {
+                "InstanceType": settings.instance_type,
+                "InstanceCount": 1,
+                "VolumeSizeInGB": settings.volume_gb,
+                **encryption(experiment.aws, "VolumeKmsKeyId"),
+            },
+            "StoppingCondition": stopping,
+            "EnableManagedSpotTraining": settings.spot,
+            "EnableNetworkIsolation": True,  # all that the job needs comes through its channels
+            "Tags": tags(experiment),
+            **network(experiment.aws),
+        }
+
+    def _channels(self, name: str, spec_path: str) -> list[dict[str, Any]]:
+        root, parent = self._store.root, getattr(self._spec, "parent", None)
+        inputs = [each for each in self._spec.inputs if each != parent]
+        listing = scratch(self._store, name) / "inputs.manifest"
+        paths = [spec_path, *packing.files_of(self._store, inputs)]
+        listing.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
+        sources = {"store": ("ManifestFile", str(listing))}
+        if parent:
+            sources["parent"] = ("S3Prefix", f"{root / folder_of(parent)}/")
+        return [
+            {
+                "ChannelName": channel,
+                "DataSource": {
+                    "S3DataSource": {
+                        "S3DataType": kind,
+                        "S3Uri": uri,
+                        "S3DataDistributionType": "FullyReplicated",
+                    }
+                },
+            }
+            for channel, (kind, uri) in sources.items()
+        ]

@@ -1,0 +1,27 @@
+"""Which back end, if any, an experiment gives a spec to."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+from banditflow.backends.aws.athena import JoinWork, Queries
+from banditflow.backends.aws.endpoint import Endpoints
+from banditflow.backends.aws.training import TrainingJobs, TrainingWork
+from banditflow.backends.base import Service, Work
+from banditflow.jobs.spec import Spec
+from banditflow.store.store import Store
+
+if TYPE_CHECKING:
+    from banditflow.jobs.join import JoinSpec
+
+SERVICES: dict[str, Callable[[Store], Service]] = {
+    service.kind: service for service in (Queries, TrainingJobs, Endpoints)
+}
+
+
+def remote_work(store: Store, spec: Spec) -> Work | None:
+    aws = store.experiment.aws
+    if spec.prefix == "join":
+        join = cast("JoinSpec", spec)
+        return JoinWork(store, join, aws.athena) if aws.athena and join.files else None
+    settings = {"model": aws.training, "evaluation": aws.evaluation}.get(spec.prefix)
+    return TrainingWork(store, spec, settings) if settings else None

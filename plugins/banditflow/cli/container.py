@@ -1,0 +1,74 @@
+"""The runtime image's entry point: SageMaker's `train` and `serve`."""
+
+import json
+import logging
+import os
+import shutil
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from banditflow.errors import BanditflowError, ConfigError
+from banditflow.store.outputs import folder_of
+from banditflow.store.store import Files
+
+
+def train(base: Path) -> None:
+    from banditflow.backends import packing
+    from banditflow.backends.aws.training import HOPELESS
+
+    try:
+        given = json.loads((base / "input/config/hyperparameters.json").read_bytes())
+        print(f"Making {given['output']}.", flush=True)
+        with TemporaryDirectory(prefix="banditflow-") as store:
+            _lay_out(base / "input/data", given["spec"], Path(store))
+            packing.run(Files(store), given["spec"], given["output"], base / "model")
+    except Exception as error:
+        kind = HOPELESS if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
+        (base / "output").mkdir(parents=True, exist_ok=True)
+        (base / "output/failure").write_text(f"{kind}{error}", encoding="utf-8")
+        raise
+
+
+def serve() -> None:
+    from banditflow.backends.aws.endpoint import EXPERIMENT_VARIABLE
+    from banditflow.serving import process
+    from banditflow.store.location import Location
+
+    address = os.environ.get(EXPERIMENT_VARIABLE)
+    content = address and Location.of(address).read()
+    if not content:
+        raise ConfigError(f"{EXPERIMENT_VARIABLE} is {address!r}: give the address of an experiment's file.")
+    with TemporaryDirectory(prefix="banditflow-") as folder:
+        config = Path(folder, "experiment.yaml")
+        config.write_bytes(content)
+        host, port = (
+            os.environ.get("BANDITFLOW_HOST", "127.0.0.1"),
+            os.environ.get("SAGEMAKER_BIND_TO_PORT", 8080),
+        )
+        process.serve(config, host, int(port), workers=len(os.sched_getaffinity(0)))
+
+
+def _lay_out(channels: Path, spec_path: str, store: Path) -> None:
+    """Link the channels' files into the shape of the store that they came from."""
+    shutil.copytree(channels / "store", store, copy_function=os.symlink, dirs_exist_ok=True)
+    if (channels / "parent").is_dir():
+        parent = json.loads((store / spec_path).read_bytes())["parent"]
+        shutil.copytree(channels / "parent", store / folder_of(parent), copy_function=os.symlink)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s:     %(message)s")
+    try:
+        if sys.argv[1:] == ["train"]:
+            train(Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")))
+        elif sys.argv[1:] == ["serve"]:
+            serve()
+        else:
+            raise ConfigError(f"The arguments are {sys.argv[1:]}: give train or serve.")
+    except BanditflowError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""AWS on loopback. The fakes test our reading of AWS's documentation, not AWS."""

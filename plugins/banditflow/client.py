@@ -1,5 +1,6 @@
 """A client for applications. It needs httpx alone, and outlasts the server's absence."""
 
+import json
 import logging
 import os
 import threading
@@ -36,7 +37,9 @@ class Client:
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 1.0) -> None:
         token = (token or os.environ.get("BANDITFLOW_TOKEN", "")).strip()
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {token}"} if token else {}
+        )
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
         self._pending: deque[dict[str, Any]] = deque()
         self._sending = threading.Lock()
@@ -146,7 +149,7 @@ class Client:
 
     def _post(self, route: str, body: object) -> Any:
         try:
-            response = self._http.post(route, json=body)
+            response = self._http.post(route, content=json.dumps(body, default=_as_plain))
         except httpx.TransportError as error:
             raise self._absence(repr(error)) from error
         if response.is_server_error or response.status_code in (408, 429):
@@ -160,6 +163,13 @@ class Client:
         self._paused_until = time.monotonic() + PAUSE_SECONDS
         log.warning("The banditflow server is away: %s", why)
         return ConnectionError(f"The banditflow server is away: {why}")
+
+
+def _as_plain(value: Any) -> Any:
+    """Features are often NumPy arrays and numbers."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"{value!r} cannot be sent: use numbers, text, lists and dictionaries.")
+    return value.tolist()
 
 
 def _checked(name: object, field: str) -> str:

@@ -72,6 +72,7 @@ def test_a_file_as_people_save_it_is_the_clean_one_and_adds_nothing_to_it(rig, s
 
 UNREADABLE = {
     "day or month": (dated("01/03/2025", "02/03/2025"), "day may come first or second"),
+    "decimals or thousands": ("action;action_prob;reward\na;1;1,200", "may mark decimals or thousands"),
     "UTF-16": (CLEAN.encode("utf-16"), "not UTF-8"),
     "workbook": (b"PK\x03\x04", "workbook"),
     "empty": ("", "is empty"),
@@ -93,6 +94,28 @@ def test_a_file_that_cannot_be_read_is_refused_with_its_cause(rig, saved, messag
     with pytest.raises(DataError, match=message):
         bring(rig, saved)
     assert not rig.state.imports
+
+
+@pytest.mark.parametrize(
+    ("separator", "chance", "typed", "meant"),
+    [
+        (";", "0,5", "1.200", 1200),
+        (";", "0,5", "1,200", 1.2),
+        (";", "0,5", "1\xa0234,5", 1234.5),
+        (";", "0.5", "1.200", 1.2),
+        ("\t", "0.5", "1,200", 1200),
+        (",", "0.5", '"1,234.5"', 1234.5),
+    ],
+)
+def test_the_other_numbers_settle_what_a_mark_means(rig, separator, chance, typed, meant):
+    lines = [("action", "action_prob", "reward", "spend"), ("a", chance, typed, typed)]
+    [row] = rows_of(rig, bring(rig, "\n".join(map(separator.join, lines)))[0])
+    assert (row["reward"], json.loads(row["observation"])) == (meant, {"spend": meant})
+
+
+def test_text_among_numbers_is_pointed_out(rig):
+    report, _ = bring(rig, CLEAN.replace(",,", ",about 30,"))
+    assert "'about 30' in line 3" in report.notes[-1]
 
 
 def test_every_row_is_used_or_counted_with_its_line_and_reason(rig):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from banditflow import BanditflowError, Client
@@ -12,10 +13,13 @@ def test_it_decides_and_rewards(rig):
         in_thread(rig.store, token="sesame") as http,
         Client(str(http.base_url), token="sesame", timeout=60) as client,
     ):
-        decision = client.decide({"age": 3}, baseline_action="a", unit_id=7, actions=["a", "b"])
+        decision = client.decide(
+            {"age": np.int64(3), "spend": np.nan}, baseline_action="a", unit_id=7, actions=["a", "b"]
+        )
         client.reward(decision.event_id, 2)
     [line], [reward] = logged(rig, "decisions"), logged(rig, "rewards")
     assert (decision.action, decision.action_prob, decision.fallback) == (line["action"], 0.5, False)
+    assert line["observation"] == {"age": 3, "spend": None}
     assert (line["unit_id"], reward["event_id"], reward["reward"]) == (7, decision.event_id, 2)
 
 

@@ -128,7 +128,12 @@ def decide(
         store, source, target, name=batch, columns=_columns(columns), features=_names(features)
     )
     again = f" They were made at {done['decided_at']}; for new ones, give a new --batch." * done["repeated"]
-    answer(as_json, done, f"{done['rows']:,} decisions are logged, and written to {done['output']}.{again}")
+    answer(
+        as_json,
+        done,
+        f"{done['rows']:,} decisions are logged, and written to {done['output']}.{again}",
+        *done["notes"],
+    )
 
 
 def _place(store: "Store", location: str, name: str) -> "Location":

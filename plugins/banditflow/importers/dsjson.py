@@ -94,7 +94,7 @@ class Events:
 
 def _number(value: Any, key: str) -> float:
     try:
-        return cells.number(value, ",")
+        return cells.number(value)
     except ValueError as error:
         raise ValueError(f"{key} {error}") from None
 

@@ -20,7 +20,6 @@ from pydantic_core import to_json
 from banditflow.errors import ConfigError, DataError
 from banditflow.importers import dsjson
 from banditflow.importers.rows import SCHEMA, Shaper
-from banditflow.importers.survey import Survey
 from banditflow.settings import FIELDS, MAX_ACTIONS
 from banditflow.store.location import Location
 from banditflow.store.mapping import Fault, Mapped, MappedTable
@@ -28,6 +27,7 @@ from banditflow.store.records import Import
 from banditflow.store.rows import ROWS_FILE
 from banditflow.store.state import State
 from banditflow.store.store import Store
+from banditflow.store.survey import Survey
 from banditflow.store.tables import TableFile
 from banditflow.times import from_ms
 

@@ -36,7 +36,6 @@ SCHEMA = pa.schema(
     }
 )
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"
-_LEGACY_FIELDS = {"event_id", "action", "action_prob", "model_id", "observation", "sample_prob", "reward"}
 _LEGACY_NO_ID = "not-apply-to-warm-start"
 _DAY_MS = 86_400_000
 
@@ -57,8 +56,13 @@ class Shaper:
         action = _spelled_as_in(menu, fields.get("action"))
         if fault := mapped.fault or self._fault(fields, menu, action):
             return fault
-        legacy = mapped.row.cells.keys() == _LEGACY_FIELDS and isinstance(fields["observation"], list)
-        observation = list(map(_unquoted, fields["observation"])) if legacy else fields["observation"]
+        observation = fields["observation"]
+        # The SageMaker RL orchestrator's joined data has arrays and a split, but no times.
+        legacy = isinstance(observation, list) and "sample_prob" in fields and "timestamp" not in fields
+        if legacy:
+            observation = list(map(_unquoted, observation))
+        elif isinstance(observation, dict):  # the order of columns makes no other data set
+            observation = dict(sorted(observation.items()))
         time_ms = round(fields.get("timestamp", 0) * 1000)
         event_id = self._id(mapped, time_ms, legacy)
         known = not fields.get("sampled") and "action_prob" in fields
@@ -136,7 +140,8 @@ def _spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:
     """A spreadsheet turns 3 into 3.0, and people type Banner for banner."""
     if action is None or action in menu:
         return action
-    alike = [each for each in menu if each.casefold() in (action.casefold(), action.removesuffix(".0"))]
+    typed = action.strip().casefold()
+    alike = [each for each in menu if each.casefold() in (typed, typed.removesuffix(".0"))]
     return alike[0] if len(alike) == 1 else action
 
 

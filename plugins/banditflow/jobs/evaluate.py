@@ -206,7 +206,8 @@ def _history_needed(history: tuple[int, int], judged: Judgement) -> str:
     more_rows, more_rewarded = (int(float(f"{count * times:.2g}")) for count in history)
     return (
         f" The imported history, with {rewarded:,} rewards in {rows:,} decisions, is not enough evidence: "
-        f"since only the rows held out of training count, it would take about {more_rewarded:,} rewards "
+        "since only the rows held out of training count, and if the estimate holds, it "
+        f"would take about {more_rewarded:,} rewards "
         f"in {more_rows:,} decisions."
     )
 

@@ -27,6 +27,7 @@ from banditflow.store.location import Location
 from banditflow.store.mapping import MappedTable
 from banditflow.store.outputs import Manifest, digest, folder_of
 from banditflow.store.store import Store
+from banditflow.store.survey import Survey
 
 ROWS_AT_ONCE = 10_000
 SUFFIXES = (".csv", ".jsonl", ".parquet")
@@ -70,7 +71,7 @@ def decide_table(
         advice="Check the names given for columns and features.",
     )
     decider = Decider(store)
-    content = _digest(table, decider)
+    content = _digest(table, decider, survey := Survey())
     batch_id = f"batch-{digest(['name', name] if name else ['contexts', content])}"
     earlier = store.outputs.find(batch_id)
     manifest = earlier or _decide(store, decider, table, batch_id, content)
@@ -91,6 +92,7 @@ def decide_table(
         "decided_at": stored.decided_at.isoformat(),
         "repeated": earlier is not None,
         "output": str(output),
+        "notes": list(survey.notes()),
     }
 
 
@@ -106,12 +108,13 @@ def _requests(table: MappedTable, decider: Decider) -> Iterator[tuple[int, Decis
         yield row.line, request
 
 
-def _digest(table: MappedTable, decider: Decider) -> str:
+def _digest(table: MappedTable, decider: Decider, survey: Survey) -> str:
     """Checks every row, so that a bad one stops the batch before anything is decided."""
     content, rows = hashlib.sha256(), 0
     lines: dict[object, int] = {}
     for line, request in _requests(table, decider):
         content.update(to_json(request))
+        survey.add(request.observation, line)
         rows += 1
         if request.event_id is not None and lines.setdefault(request.event_id, line) != line:
             raise DataError(

@@ -39,7 +39,7 @@ def read_batch(content: bytes, content_type: str) -> list[DecisionRequest]:
     read = _numbers if content_type == CSV else parse_json
     requests = []
     for number, text in enumerate(lines, 1):
-        if text.strip():
+        if text.strip(b", \t"):
             body = read(text, f"Line {number}")
             whole = body if isinstance(body, dict) else {"observation": body}
             requests.append(request_of(whole, f"Line {number}: "))

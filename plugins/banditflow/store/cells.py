@@ -1,6 +1,7 @@
 """What one cell of a user's table means. Each reader raises ValueError with what it wanted."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -16,6 +17,10 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
+_GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?P<mark>[.,' \xa0\u202f])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?"
+)
+_NO_VALUE = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
 _CODE = re.compile(r"0\d+")  # such as a postcode
 _DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _UNSET = datetime(1, 1, 1, tzinfo=UTC)
@@ -23,23 +28,57 @@ _UNSET = datetime(1, 1, 1, tzinfo=UTC)
 
 def as_number(text: str, separator: str) -> float | None:
     """None if it is not one. A decimal comma counts unless commas separate the columns."""
-    text = text.replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     if _NUMBER.fullmatch(text):
         return float(text)
     return float(text.replace(",", ".")) if separator != "," and _DECIMAL_COMMA.fullmatch(text) else None
 
 
-def feature(text: str, separator: str) -> float | bool | str | None:
-    """A CSV cell as an application would send it: a number, true or false, a category, or missing."""
-    if (value := as_number(text, separator)) is not None and not _CODE.fullmatch(text):
-        return value
-    lower = text.lower()
-    return None if lower in MISSING else _FLAGS[lower] if lower in ("true", "false") else text
+class Numbers:
+    """Reads one file's numbers. Its other cells settle whether 1.200 or 1,200 is over a thousand."""
+
+    def __init__(
+        self, separator: Callable[[], str], values: Callable[[], Iterable[Any]], source: object
+    ) -> None:
+        self._separator, self._values, self._source = separator, values, source
+
+    def __call__(self, value: Any) -> float:
+        if isinstance(value, str):
+            value = _FLAGS[value.lower()] if value.lower() in _FLAGS else self._read(value.strip())
+        return number(value)
+
+    def feature(self, text: str) -> float | bool | str | None:
+        """A CSV cell as an application would send it: a number, true or false, a category, or missing."""
+        if (value := self._read(text)) is not None and not _CODE.fullmatch(text):
+            return value
+        lower = text.lower()
+        if lower in MISSING or lower in _NO_VALUE:
+            return None
+        return _FLAGS[lower] if lower in ("true", "false") else text
+
+    def _read(self, text: str) -> float | None:
+        grouped = _GROUPED.fullmatch(text)
+        if grouped and (grouped["decimals"] or self._groups(grouped["mark"], text)):
+            return float(text.replace(grouped["mark"], "").replace(",", "."))
+        return as_number(text, self._separator())
+
+    def _groups(self, mark: str, example: str) -> bool:
+        if mark == ".":
+            return self._separator() != "," and "," in self._decimal_marks
+        if mark == "," and self._separator() != "," and not self._decimal_marks:
+            raise DataError(
+                f"{self._source}: the comma in {example!r} may mark decimals or thousands, and the other "
+                "numbers do not settle it. Write numbers like 1234.5."
+            )
+        return mark != "," or "," not in self._decimal_marks
+
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        texts = (text for text in map(str, self._values()) if not _GROUPED.fullmatch(text))
+        return {found[1] for text in texts if (found := re.fullmatch(r"[-+]?\d+([.,])\d+", text))}
 
 
-def number(value: Any, separator: str) -> float:
-    if isinstance(value, str):
-        value = _FLAGS.get(value.lower(), as_number(value.strip(), separator))
+def number(value: Any) -> float:
     if not isinstance(value, int | float | Decimal) or not -1e15 <= value <= 1e15:
         raise ValueError("is not a plain number")
     return float(value)

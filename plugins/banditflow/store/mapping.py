@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from banditflow.errors import DataError
@@ -13,6 +14,7 @@ from banditflow.store.location import Location
 from banditflow.store.tables import MissingColumnError, Row, TableFile, plain
 
 MAX_KEYS = 100_000
+SURVEYED_ROWS = 10_000
 
 
 class Fault(NamedTuple):
@@ -54,6 +56,7 @@ class MappedTable:
         self.file = TableFile(location, [*self._needed, *(name for name in features if "*" not in name)])
         self._plan = lru_cache(maxsize=1000)(self._make_plan)
         self._times = cells.Times(self._time_column, self.file)
+        self._numbers = cells.Numbers(lambda: self.file.separator, self._first_cells, self.file)
 
     def __iter__(self) -> Iterator[Mapped]:
         readers = self._readers()
@@ -71,9 +74,7 @@ class MappedTable:
             raise DataError(f"{error} {self._advice}") from None
 
     def _readers(self) -> dict[str, Callable[[Any], Any]]:
-        def number(value: Any) -> float:
-            return cells.number(value, self.file.separator)
-
+        number = self._numbers
         return {
             "timestamp": lambda value: self._times(value, self.file.separator),
             "actions": lambda value: list(map(cells.name, cells.nested(value))),
@@ -104,7 +105,7 @@ class MappedTable:
 
     def _feature(self, value: Any) -> Any:
         if self.file.format == "csv":
-            return cells.feature(value, self.file.separator)
+            return self._numbers.feature(value)
         return float(value) if isinstance(value, Decimal) else value.hex() if type(value) is bytes else value
 
     def _make_plan(self, header: tuple[str, ...]) -> _Plan:
@@ -135,6 +136,10 @@ class MappedTable:
                 raise MissingColumnError(
                     f"{self.file} has no column {name}; it has {', '.join(header)[:300]}."
                 )
+
+    def _first_cells(self) -> Iterator[Any]:
+        for row in islice(TableFile(self.file.location, self._needed).rows(), SURVEYED_ROWS):
+            yield from row.cells.values()
 
     def _time_column(self) -> Iterator[Any]:
         for row in TableFile(self.file.location, self._needed).rows():

@@ -1,0 +1,57 @@
+"""Processor time to train and to score the default learner, beside Vowpal Wabbit's SquareCB."""
+
+import numpy as np
+
+from banditflow.demo.world import SHUTTLE, World
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.policy import Policy
+from banditflow.settings import DefaultLearner
+from benchmarks import peers, report
+
+ROWS = 1_000_000
+PEER_ROWS = 100_000  # it takes one row at a time, so its time for more rows is a multiple
+BATCHES = 5000
+BAR = 5
+
+
+def logged_shuttle(rows: int) -> Examples:
+    """Shuttle's rows over and over, logged by a uniform policy."""
+    world = World(SHUTTLE, seed=0)
+    menu = tuple(world.actions)
+    observations, best = zip(*(world.arrive() for _ in range(rows)), strict=True)
+    chosen = np.random.default_rng(1).integers(len(menu), size=rows)
+    reward = (np.array(menu)[chosen] == np.array(best)).astype(float)
+    # Each row is a list of its own, as when it is read from a join.
+    contexts = Contexts(np.array(observations).tolist(), [menu] * rows, [None] * rows)
+    return Examples(contexts, chosen, np.full(rows, 1 / len(menu)), reward)
+
+
+def seconds_per_batch(policy: Policy, contexts: Contexts, size: int) -> float:
+    batches = [contexts[start : start + size] for start in range(BATCHES)]
+    return report.cpu_seconds(lambda: list(map(policy.probabilities, batches))) / BATCHES
+
+
+def main() -> None:
+    examples = logged_shuttle(ROWS)
+    contexts, policy = examples.contexts, Policy(DefaultLearner(), seed=0)
+    peer = peers.SquareCB(len(contexts.actions[0]), gamma_scale=100)
+    raw = np.array(contexts.observations[:PEER_ROWS])
+    rows = ((raw - raw.mean(axis=0)) / raw.std(axis=0)).tolist()
+    outcomes = examples.chosen.tolist(), examples.probability.tolist(), examples.reward.tolist()
+
+    peer_training = report.cpu_seconds(lambda: list(map(peer.learn, rows, *outcomes))) * ROWS / PEER_ROWS
+    peer_scoring = report.cpu_seconds(lambda: list(map(peer.probabilities, rows))) * ROWS / PEER_ROWS
+    training = report.cpu_seconds(lambda: policy.learn(examples))
+    scoring = report.cpu_seconds(lambda: policy.probabilities(contexts[:]))
+    report.heading(f"The default learner on {ROWS:,} rows of shuttle")
+    for work, ours, theirs in (("train", training, peer_training), ("score", scoring, peer_scoring)):
+        times = f"SquareCB {theirs:.0f} s against {ours:.1f} s"
+        report.figure(f"{work}: times faster", theirs / ours, peer=times, at_least=BAR, form="{:.1f}")
+    for size in (1, 32):
+        seconds = seconds_per_batch(policy, contexts, size)
+        peer_time = f"SquareCB {size * peer_scoring / ROWS * 1e6:.0f} us"
+        report.figure(f"score {size} at once", seconds * 1e6, peer=peer_time, form="{:.0f} us")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Regret of the default learner through the real simulation, beside Vowpal Wabbit.
+
+With --picture, also draws docs/learning-curve.png.
+"""
+
+import argparse
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from banditflow.demo.simulation import simulate
+from banditflow.demo.world import SHUTTLE, World
+from banditflow.experiment import Experiment
+from banditflow.learners.base import Floats
+from banditflow.settings import Gate
+from benchmarks import peers, report, worlds
+
+DATA = Path(__file__).with_name("data")
+PICTURE = Path(__file__).parents[1] / "docs" / "learning-curve.png"
+WINDOWS = 20
+SEEDS = (1, 2, 3)
+GAMMA_SCALES = (10, 100, 1000)
+CLEAN = (0, 1)
+RECOVERY_WINDOWS = 5
+
+
+class DriftingWorld(World):
+    """After `calm` arrivals, every row's best action becomes the next one in the list."""
+
+    def __init__(self, path: Path, seed: int, calm: int) -> None:
+        super().__init__(path, seed)
+        self._calm = calm
+
+    def arrive(self) -> tuple[list[Any], str]:
+        observation, best = super().arrive()
+        self._calm -= 1
+        return observation, self.actions[(self.actions.index(best) + (self._calm < 0)) % len(self.actions)]
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    events: int
+    click_rates: tuple[float, float] = CLEAN
+    drifts: bool = False
+
+    def __str__(self) -> str:
+        clicks = "" if self.click_rates == CLEAN else ", clicks {}/{}".format(*self.click_rates)
+        return f"{self.path.name.split('.')[0]}, {self.events}{clicks}{', drift' if self.drifts else ''}"
+
+    def world(self, seed: int) -> World:
+        if self.drifts:
+            return DriftingWorld(self.path, seed, calm=self.events * WINDOWS // 2)
+        return World(self.path, seed, self.click_rates)
+
+
+BARS = {
+    Case(SHUTTLE, 1000): 0.018,
+    Case(DATA / "letter.csv.gz", 1000): 0.38,
+    Case(DATA / "satellite.csv.gz", 300): 0.16,
+    Case(SHUTTLE, 2900, (0.02, 0.06)): 0.21,
+    Case(DATA / "satellite.csv.gz", 300, (0.1, 0.5)): 0.32,
+}
+CLEAN_CASES = [case for case in BARS if case.click_rates == CLEAN]
+DRIFT = Case(SHUTTLE, 1000, drifts=True)
+
+
+@cache
+def ours(case: Case, gate: bool) -> Floats:
+    """Each window's regret, as a mean over the seeds."""
+    runs = []
+    for seed in SEEDS:
+        world = case.world(seed)
+        like = Experiment(name="simulation", store=".", actions=world.actions, gate=Gate(enabled=gate))
+        outcomes = simulate(world, like, windows=WINDOWS, events=case.events, seed=seed)
+        runs.append([outcome.regret for outcome in outcomes])
+    return np.asarray(np.mean(runs, axis=0))
+
+
+@cache
+def peer(case: Case, gamma_scale: float | None) -> Floats:
+    """The same for SquareCB, or for epsilon-greedy if there is no `gamma_scale`."""
+    runs = []
+    for seed in SEEDS:
+        world = case.world(seed)
+        count = len(world.actions)
+        learner = peers.SquareCB(count, gamma_scale) if gamma_scale else peers.EpsilonGreedy(count)
+        runs.append(peers.regrets(learner, world, WINDOWS, case.events, seed))
+    return np.asarray(np.mean(runs, axis=0))
+
+
+def best_squarecb(case: Case) -> Floats:
+    return min((peer(case, scale) for scale in GAMMA_SCALES), key=regret)
+
+
+def regret(curve: Floats) -> float:
+    return float(curve[1:].mean())
+
+
+def recovered(curve: Floats) -> float:
+    """The reward in the fifth window after the change, as a share of that in the three before it."""
+    change = WINDOWS // 2
+    return float((1 - curve[change + RECOVERY_WINDOWS - 1]) / (1 - curve[change - 3 : change].mean()))
+
+
+def draw() -> None:
+    from matplotlib.figure import Figure
+
+    picture = Figure(figsize=(12, 3.3), layout="constrained")
+    cases = [*CLEAN_CASES, DRIFT]
+    for case, axes in zip(cases, picture.subplots(1, len(cases), sharey=True), strict=True):
+        curves = [
+            ("banditflow, gate off", ours(case, False), "#0b5fa5", "-"),
+            ("banditflow, gate on", ours(case, True), "#0b5fa5", "--"),
+            ("Vowpal Wabbit, SquareCB (best of 3)", best_squarecb(case), "#d9730d", "-"),
+            ("Vowpal Wabbit, epsilon-greedy", peer(case, None), "#808080", "-"),
+        ]
+        for label, curve, colour, style in curves:
+            axes.plot(range(1, WINDOWS + 1), 1 - curve, style, color=colour, label=label)
+        axes.set(title=str(case), xlabel="window", xticks=[1, 5, 10, 15, 20], ylim=(0, 1.02))
+        axes.spines[["top", "right"]].set_visible(False)
+    picture.axes[0].set_ylabel("share of best actions")
+    picture.legend(handles=picture.axes[0].lines, loc="outside lower center", ncols=4, frameon=False)
+    picture.savefig(PICTURE, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--picture", action="store_true")
+    picture = parser.parse_args().picture
+    report.heading("Regret in windows 2-20")
+    for gate, cases in ((False, list(BARS)), (True, CLEAN_CASES)):
+        for case in cases:
+            squarecb, greedy = regret(best_squarecb(case)), regret(peer(case, None))
+            report.figure(
+                f"{case}, gate {'on' if gate else 'off'}",
+                regret(ours(case, gate)),
+                peer=f"SquareCB {squarecb:.3f}, epsilon {greedy:.3f}",
+                at_most=min(squarecb, greedy) if gate else BARS[case],
+                form="{:.3f}",
+            )
+    report.heading(f"Reward regained {RECOVERY_WINDOWS} windows after the best actions change")
+    squarecb, greedy = recovered(best_squarecb(DRIFT)), recovered(peer(DRIFT, None))
+    for gate in (False, True):
+        report.figure(
+            f"{DRIFT}, gate {'on' if gate else 'off'}",
+            recovered(ours(DRIFT, gate)),
+            peer=f"SquareCB {squarecb:.0%}, epsilon {greedy:.0%}",
+            at_least=0.9,
+            form="{:.0%}",
+        )
+    report.heading("Regret on synthetic problems, as a share of a uniform choice's")
+    for name, problem in worlds.WORLDS.items():
+        report.figure(name, float(np.mean([worlds.regret(problem(seed)) for seed in SEEDS])), form="{:.2f}")
+    if picture:
+        draw()
+
+
+if __name__ == "__main__":
+    main()

@@ -7,8 +7,8 @@ are named by position, and nested values by their path.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,8 @@ class Encoder(BaseModel):
 
     def encode(self, observations: Sequence[Features]) -> Matrix:
         """Values as given: NaN for a missing number, and 0 or 1 for a category."""
-        matrix = np.tile(self._blank, (len(observations), 1))
-        numbers = _as_numbers(observations)
+        matrix = self._blank.repeat(len(observations), axis=0)
+        numbers = _as_numbers(observations) if len(observations) > 2 else None  # it pays from a few rows on
         if numbers is not None:
             columns, positions = self._by_position
             present = positions < numbers.shape[1]
@@ -75,8 +75,9 @@ class Encoder(BaseModel):
     def standardise(self, matrix: Matrix) -> Matrix:
         """For linear models: centred, scaled and clipped, with a missing value at the centre."""
         centre, scale = self._scaling
-        scaled = ((matrix - centre) / scale).clip(-CLIP_DEVIATIONS, CLIP_DEVIATIONS)
-        return np.where(np.isnan(scaled), 0, scaled).astype(np.float32)
+        scaled = np.minimum(np.maximum((matrix - centre) / scale, -CLIP_DEVIATIONS), CLIP_DEVIATIONS)
+        scaled[np.isnan(scaled)] = 0
+        return np.asarray(scaled, np.float32)
 
     @cached_property
     def _positions(self) -> dict[_Key, int]:
@@ -94,12 +95,12 @@ class Encoder(BaseModel):
 
     @cached_property
     def _blank(self) -> Matrix:
-        return np.array([np.nan if column.category is None else 0 for column in self.columns], np.float32)
+        return np.array([[np.nan if column.category is None else 0 for column in self.columns]], np.float32)
 
     @cached_property
-    def _scaling(self) -> NDArray[np.float64]:
-        return np.array(
-            [[column.centre for column in self.columns], [column.scale for column in self.columns]]
+    def _scaling(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        return np.array([each.centre for each in self.columns]), np.array(
+            [each.scale for each in self.columns]
         )
 
 
@@ -114,12 +115,14 @@ def _with_scale(column: Column, values: Matrix) -> Column:
 
 def _as_numbers(observations: Sequence[Features]) -> NDArray[np.float64] | None:
     """The common case in one step: arrays of equal length that hold numbers alone."""
-    if len(observations) and type(observations[0]) is list:
-        with suppress(ValueError):  # raised for rows of unequal shape
-            numbers = np.array(observations)
-            if numbers.ndim == 2 and numbers.dtype.kind in "fiub":
-                return numbers.astype(float, copy=False)
-    return None
+    if set(map(type, observations)) != {list} or len(set(map(len, observations))) > 1:
+        return None
+    if not set(map(type, chain.from_iterable(observations))) <= {int, float, bool}:
+        return None
+    try:
+        return np.array(observations, float)
+    except OverflowError:  # an integer beyond any float; the slow way clips it
+        return None
 
 
 def _flatten(features: Any, path: str = "", depth: int = 1) -> Iterator[tuple[_Key, float]]:

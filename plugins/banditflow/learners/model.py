@@ -1,0 +1,131 @@
+"""The default learner's reward model: what is stored, and how it scores. See docs/learners.md."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
+
+import lightgbm
+import numpy as np
+from pydantic import BaseModel
+
+from banditflow.learners.base import Contexts, Features, Floats, Indices
+from banditflow.learners.features import Encoder, Matrix
+from banditflow.learners.kernel import Kernel
+from banditflow.learners.trees import predict_trees
+
+MAX_CROSSED = 32  # the commonest features on each side whose products the shared part sees
+ROWS_AT_ONCE = 256  # their nearness to the landmarks fits in the processor's cache
+CELLS_AT_ONCE = 4_000_000
+
+
+class Schema(BaseModel):
+    format: Literal[1] = 1
+    encoder: Encoder
+    action_encoder: Encoder
+    actions: tuple[str, ...]  # those with weights of their own; one more row of weights serves all others
+    mean: float
+    deviation: float  # the model predicts in units of this
+
+    def heads(self, names: Sequence[str]) -> Indices:
+        """Each action's row of weights."""
+        places, other = self._places, len(self.actions)
+        return np.array([places.get(name, other) for name in names], np.intp)
+
+    def crossed(self, standardised: Matrix, action_raw: Matrix) -> Matrix:
+        """The inputs of the part that all actions with features share."""
+        context, action = standardised[:, :MAX_CROSSED], self.action_encoder.standardise(action_raw)
+        products = context[:, :, None] * action[:, None, :MAX_CROSSED]
+        return np.hstack([context, action, products.reshape(len(action), -1)])
+
+    @cached_property
+    def crossed_width(self) -> int:
+        context, action = min(len(self.encoder.columns), MAX_CROSSED), len(self.action_encoder.columns)
+        return context + action + context * min(action, MAX_CROSSED) if action else 0
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.actions)}
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    schema: Schema
+    kernel: Kernel
+    weights: Floats  # by head, then prediction or its standard error, then kernel feature
+    intercepts: Floats  # by head, then prediction or its standard error
+    shared: Floats  # weights on Schema.crossed
+    trees: lightgbm.Booster | None
+
+    def score(self, contexts: Contexts) -> tuple[Floats, Floats]:
+        """Each eligible action's standardised reward, and the standard error of that."""
+        names, numbers = contexts.numbered
+        heads = self.schema.heads(names)
+        used, places = heads, numbers
+        if len(heads) > len(self.weights):  # many actions without weights of their own
+            used, places = np.arange(len(self.weights)), heads[numbers]
+        weights, intercepts = self.weights[used].reshape(2 * len(used), -1).T, self.intercepts[used]
+        pair_width = 1 + len(self.schema.encoder.columns) + self.schema.crossed_width
+        step = min(ROWS_AT_ONCE, CELLS_AT_ONCE // (numbers.shape[1] * pair_width) + 1)
+        scores = np.empty((*numbers.shape, 2))
+        for start in range(0, len(contexts), step):
+            some = slice(start, start + step)
+            raw = self.schema.encoder.encode(contexts.observations[some])
+            standardised = self.schema.encoder.standardise(raw)
+            by_head = (self.kernel.features(standardised) @ weights).reshape(len(raw), -1, 2) + intercepts
+            scores[some] = by_head[np.arange(len(raw))[:, None], places[some]]
+            if self.trees or len(self.shared):
+                rows, columns = np.nonzero(numbers[some] >= 0)
+                action_raw = encode_actions(self.schema, contexts, start + rows, columns)
+                more = np.zeros(len(rows))
+                if len(self.shared):
+                    more += self.schema.crossed(standardised[rows], action_raw) @ self.shared
+                if self.trees:
+                    inputs = tree_inputs(heads[numbers[some][rows, columns]], raw[rows], action_raw)
+                    more += predict_trees(self.trees, inputs)
+                scores[start + rows, columns, 0] += more
+        return scores[:, :, 0], scores[:, :, 1]
+
+    def save(self, folder: Path) -> None:
+        (folder / "schema.json").write_text(self.schema.model_dump_json(), encoding="utf-8")
+        np.savez(
+            folder / "weights.npz",
+            metric=self.kernel.metric,
+            landmarks=self.kernel.landmarks,
+            weights=self.weights,
+            intercepts=self.intercepts,
+            shared=self.shared,
+        )
+        (folder / "trees.txt").write_text(
+            self.trees.model_to_string() if self.trees else "", encoding="utf-8"
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        trees = (folder / "trees.txt").read_text(encoding="utf-8")
+        with np.load(folder / "weights.npz", allow_pickle=False) as arrays:
+            return cls(
+                Schema.model_validate_json((folder / "schema.json").read_bytes()),
+                Kernel(arrays["metric"], arrays["landmarks"]),
+                arrays["weights"],
+                arrays["intercepts"],
+                arrays["shared"],
+                lightgbm.Booster(model_str=trees) if trees else None,
+            )
+
+
+def action_features(contexts: Contexts, rows: Indices, columns: Indices) -> list[Features]:
+    described = contexts.action_features
+    pairs = zip(rows.tolist(), columns.tolist(), strict=True)
+    return [features[column] if (features := described[row]) else () for row, column in pairs]
+
+
+def encode_actions(schema: Schema, contexts: Contexts, rows: Indices, columns: Indices) -> Matrix:
+    if not schema.action_encoder.columns:
+        return np.empty((len(rows), 0), np.float32)
+    return schema.action_encoder.encode(action_features(contexts, rows, columns))
+
+
+def tree_inputs(heads: Indices, raw: Matrix, action_raw: Matrix) -> Matrix:
+    return np.hstack([heads[:, None].astype(np.float32), raw, action_raw])

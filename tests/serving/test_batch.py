@@ -81,3 +81,26 @@ def test_a_bad_row_stops_the_batch_before_anything_is_decided(rig, content, mess
         decide(rig)
     assert not logged(rig, "decisions")
     assert not (rig.folder / "out.jsonl").exists()
+
+
+@pytest.mark.xdist_group("dag")
+def test_the_operator_decides_afresh_in_each_run(rig, parse):
+    (rig.folder / "contexts.csv").write_text(CONTEXTS)
+    source = f"""
+from airflow.sdk import DAG
+from banditflow import BatchDecideOperator
+with DAG("mailing"):
+    BatchDecideOperator(
+        task_id="choose", config={str(rig.config)!r}, contexts="contexts.csv",
+        output_file="{{{{ ds }}}}.jsonl", columns={{"unit_id": "email"}},
+    )
+"""
+    [dag] = parse(source).dags.values()
+    for day in (0, 1):
+        run = dag.test(logical_date=START + day * 24 * HOUR)
+        assert run.state == "success"
+    written = [
+        json.loads(line) for file in rig.folder.glob("2025-*") for line in file.read_text().splitlines()
+    ]
+    assert len(written) == 4
+    assert {each["event_id"] for each in written} == {line["event_id"] for line in logged(rig, "decisions")}

@@ -55,6 +55,8 @@ class EvaluateSpec(Spec):
     barred: str | None  # why the candidate may not be served, whatever the evidence
     behind: bool  # the live model has learned newer data, so the verdict is for information
     had_canary: bool
+    canary_barred: str | None = None
+    first_model: bool = True  # nothing has ever been live
     baseline: Baseline | None = None
     cap: float | None = None
     against_logs: bool = False  # the rival is whatever made the logged decisions, and nothing is proposed
@@ -71,12 +73,13 @@ class EvaluateSpec(Spec):
         if self.model_id == self.serving.live:
             verdict, news = "already_live", f"{self.model_id} is live already."
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
-            verdict = canary.comparison.verdict if canary else "not_enough_evidence"
+            undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
+            verdict = canary.comparison.verdict if canary else undecided
         else:
             if rows := _evidence(files, self.evidence, serving.live):
                 candidate = self._judge(rows, self.model_id, serving.live, serving.debt, load)
             verdict, proposed, news = self._decide(candidate, serving)
-            if candidate and not serving.live and self.history[0]:
+            if candidate and self.first_model and self.history[0]:
                 news += f" For comparison: {self._against_logs(files, load).sentence}"
             if self.behind and proposed != serving:
                 news += " It is not proposed, since the live model has learned newer data."
@@ -107,6 +110,9 @@ class EvaluateSpec(Spec):
 
     def _look_at_canary(self, files: Files, load: _Load) -> tuple[Serving, Judgement | None, str]:
         serving, canary = self.serving, self.serving.canary
+        if canary and self.canary_barred:
+            ended = serving.model_copy(update={"canary": None})
+            return ended, None, f"The canary {canary.model_id} ends: {self.canary_barred}"
         if not canary or not self.gate.enabled:
             return serving, None, ""
         name = f"The canary {canary.model_id}"
@@ -140,8 +146,8 @@ class EvaluateSpec(Spec):
         model_id, comparison = self.model_id, judged.comparison if judged else None
         if self.barred:
             return "reject", serving, f"{model_id} is not proposed: {self.barred}"
-        if not serving.live or not self.gate.enabled:
-            why = "the gate is off" if serving.live else "no model is live yet"
+        if self.first_model or not self.gate.enabled:
+            why = "no model is live yet" if self.first_model else "the gate is off"
             return "promote", _promoted(serving, model_id, None), f"{model_id} passes, since {why}."
         said = (
             describe(model_id, spoken(serving.live), comparison)

@@ -9,6 +9,7 @@ from banditflow.steps.coverage import unlearned
 from banditflow.steps.data import source_of, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.steps.start import started
+from banditflow.steps.train import outdated
 from banditflow.store.outputs import Manifest
 from banditflow.store.records import Evaluation, Import, Learned, Model, spoken
 from banditflow.store.rows import Part
@@ -49,6 +50,8 @@ def plan(
         newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
+        canary_barred=serving.canary and barred(state, store.ledger.model(serving.canary.model_id)),
+        first_model=not any(past.serving.live for past in state.deployments),
         behind=not asked_for and _is_behind(state, candidate, live),
         had_canary=candidate.id in state.past_canaries,
         baseline=experiment.baseline,
@@ -112,11 +115,10 @@ def figures(manifest: Manifest) -> list[str]:
 
 
 def newest_model(state: State) -> Model:
-    """The newest that was not rolled back, if there is one."""
-    models = sorted(state.newest_first(), key=lambda model: model.id in state.rolled_back)
-    if not models:
+    """The newest that is not barred, if there is one."""
+    if not (models := state.newest_first()):
         raise ConfigError("There is no model yet. Train one first.")
-    return models[0]
+    return next((model for model in models if not barred(state, model)), models[0])
 
 
 def barred(state: State, model: Model) -> str | None:
@@ -125,7 +127,18 @@ def barred(state: State, model: Model) -> str | None:
         return "it, or a model it descends from, was rolled back. Only a forced deploy brings it back."
     if excluded := _learned_excluded(state, model):
         return f"it learned {excluded}, which is excluded. Train again."
+    if twin := _rolled_back_twin(state, model):
+        return (
+            f"it has the settings and data of {twin.id}, which was rolled back. It takes new data, or force."
+        )
     return None
+
+
+def _rolled_back_twin(state: State, model: Model) -> Model | None:
+    """Training again on the same data gives the same model under a new id."""
+    gone = [] if model.id == state.serving.live else map(state.models.get, sorted(state.rolled_back))
+    twins = (old for old in gone if old and (old.settings, old.learned) == (model.settings, model.learned))
+    return next((twin for twin in twins if not outdated(state, twin)), None)
 
 
 def _learned_excluded(state: State, model: Model) -> Span | None:

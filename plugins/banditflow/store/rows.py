@@ -17,7 +17,7 @@ from banditflow.errors import DataError
 from banditflow.learners.base import Contexts, Examples, Features, Floats
 from banditflow.store.records import LOGS
 from banditflow.store.store import Files
-from banditflow.times import Span, to_ms
+from banditflow.times import Span, from_ms, to_ms
 
 ROWS_FILE = "rows.parquet"
 COLUMNS = [
@@ -97,7 +97,17 @@ class Rows:
 
     def _decoded(self, column: str) -> list[Any]:
         texts = self.table[column].to_pylist()
-        return [text and from_json(text) for text in texts]
+        decoded: list[Any] = []
+        try:
+            decoded.extend(text and from_json(text) for text in texts)
+        except ValueError as error:
+            [row] = self.table.slice(len(decoded), 1).to_pylist()
+            raise DataError(
+                f"The {column} of event {row['event_id']!r}, at "
+                f"{from_ms(row['time_ms']).isoformat()}, cannot "
+                f"be read: {error}. Mend its line and join again, or exclude that instant."
+            ) from None
+        return decoded
 
 
 def read_rows(files: Files, parts: Sequence[Part], limit: int) -> Rows:

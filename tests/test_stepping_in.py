@@ -1,0 +1,58 @@
+"""What a rollback or an exclusion takes out stays out, and holds nothing else up."""
+
+import pyarrow as pa
+import pytest
+
+from banditflow.errors import DataError
+from banditflow.steps import deploy, evaluate, train
+from banditflow.store.records import Canary, Deployment, Serving
+from banditflow.store.rows import Rows
+from tests.rig import START, decision, hours, reward
+
+
+@pytest.fixture
+def models(rig):
+    """Three models, each live in its turn."""
+    for hour in range(3):
+        rig.configure(gate=False).cycle(hour, events=100)
+    return [deployment.serving.live for deployment in rig.configure(gate=True).state.deployments]
+
+
+@pytest.mark.parametrize("gate", [True, False])
+def test_a_canary_that_learned_excluded_data_ends(rig, models, gate):
+    canary = Canary(model_id=models[2], share=0.1, stage=0, first_revision=4, stage_revision=4, after=START)
+    trial = Serving(revision=4, live=models[1], canary=canary)
+    rig.store.ledger.add(Deployment(serving=trial, cause="gate", reason="", owner="", at=START))
+    deploy.exclude(rig.configure(gate=gate).store, hours(2), "bots")
+    assert evaluate.newest_model(rig.state).id == models[1]
+    evaluation = evaluate.run(rig.store, models[2])
+    assert evaluation.verdict == "reject"
+    assert deploy.apply(rig.store, evaluation, "me").serving.shares == {models[1]: 1}
+
+
+def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
+    deploy.rollback(rig.store, models[0], "", "me")
+    twin = train.run(rig.store, train.Request())
+    evaluation = evaluate.run(rig.store, twin.id)
+    assert twin.id not in models
+    assert (evaluation.verdict, evaluation.proposal) == ("reject", None)
+    assert f"{models[2]}, which was rolled back" in evaluation.sentence
+
+    rig.log("rewards", [reward("2-0", 5, second=2 * 3600)], hour=2)
+    rig.join(hours(2))
+    assert evaluate.barred(rig.state, train.run(rig.store, train.Request())) is None
+
+
+def test_after_a_rollback_to_uniform_a_model_must_beat_uniform(rig, models):
+    deploy.rollback(rig.store, "uniform", "", "me")
+    assert "against the uniform policy" in rig.cycle(3)[1]
+
+
+def test_a_stored_row_that_cannot_be_read_is_named(rig):
+    rig.log("decisions", [decision("fine"), decision("odd", 5)])
+    rows = list(rig.rows(rig.join()).values())
+    table = pa.Table.from_pylist(
+        [row | {"observation": "[1,"} if row["event_id"] == "odd" else row for row in rows]
+    )
+    with pytest.raises(DataError, match=r"event 'odd', at 2025-03-01T00:00:05.*exclude"):
+        Rows(table).examples()

@@ -28,7 +28,7 @@ def invoke(http, content, kind="application/json", accept=None):
 
 def test_a_decision_and_its_reward_reach_the_join(rig):
     rig.clock.time = START
-    odd = {"city": 'a|b "x"\n\0é', "huge": 10**400, "nested": {"list": [1, None, True]}}
+    odd = {"city": 'a|b "x"\n\0é', "huge": 10**300, "nested": {"list": [1, None, True]}}
     with in_thread(rig.store) as http:
         answer = http.post("/decide", json={"observation": odd, "event_id": 2**127 + 1}).json()
         assert http.post("/reward", json={"event_id": answer["event_id"], "reward": 2.5}).is_success
@@ -84,6 +84,7 @@ REFUSED = {
     "text": ("/decide", {"observation": "x"}, 422, "observation is 'x': give an array or an object$"),
     "deep": ("/decide", b'{"observation": [[[[[[[[[1]]]]]]]]]}', 422, "observation.*at most 8 deep"),
     "wide": ("/decide", {"observation": [0] * 100_001}, 422, "observation.*100,000 features"),
+    "endless number": ("/decide", {"observation": [10**400]}, 422, "observation.*1e308"),
     "long line": ("/decide", {"observation": ["x" * 5 * 2**20]}, 413, "observation.*4 MiB"),
     "large body": ("/decide", b" " * (6 * 2**20 + 1), 413, "6 MiB"),
     "a float id": ("/decide", {"observation": [], "event_id": 1.5}, 422, "event_id is 1.5: give text"),

@@ -43,6 +43,8 @@ def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str
         values = [value for nest in level for value in (nest.values() if isinstance(nest, dict) else nest)]
         if (count := count + len(values)) > MAX_FEATURES:
             raise ValueError(f"send at most {MAX_FEATURES:,} features")
+        if any(type(value) is int and abs(value) > 1e308 for value in values):  # the join would refuse it
+            raise ValueError("send numbers within 1e308 of zero, and longer ids as text")
         if not (level := [value for value in values if isinstance(value, (list, dict))]):
             return features
     raise ValueError(f"nest features at most {MAX_DEPTH} deep")

@@ -18,7 +18,8 @@ lint: .venv/tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/tools
+bench: .venv/product
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
 .venv/product: pyproject.toml constraints.txt

@@ -102,6 +102,7 @@ def test_a_decision_retried_across_the_edge_of_a_window_is_in_one_window(rig):
         (decision("x", actions=["a", "a"]), "different actions"),
         (decision("x", actions=["a", "b"], action_probs=[0.1, 0.9]), "does not agree"),
         (decision("x", actions=["a", "b"], action_features=[[1]]), "action_features"),
+        (decision("x", action_features=[[1]]), "action_features"),
         (decision("x", sample_prob=2), "sample_prob"),
         (decision(""), "event_id"),
         *(

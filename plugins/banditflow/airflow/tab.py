@@ -9,10 +9,10 @@ from fastapi.responses import HTMLResponse
 from plotly import __version__ as plotly_version
 from plotly.offline import get_plotlyjs
 
+from banditflow.airflow.remote_job import open_store
 from banditflow.errors import BanditflowError
 from banditflow.experiment import Experiment
 from banditflow.report import page
-from banditflow.store.store import Store
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
 
@@ -31,7 +31,7 @@ def learning(dag_id: str) -> HTMLResponse:
             page.notice("This DAG names no fixed experiment file. Use `banditflow report CONFIG`.")
         )
     try:
-        return HTMLResponse(page.render(Store(Experiment.load(config)), f"../plotly.js?{plotly_version}"))
+        return HTMLResponse(page.render(open_store(Experiment.load(config)), f"../plotly.js?{plotly_version}"))
     except (BanditflowError, OSError) as error:
         return HTMLResponse(
             page.notice(f"The API server must be able to read the experiment and its store. {error}")

@@ -57,7 +57,8 @@ WITH parsed AS (
             AND abs(j.action_probs[list_position(menu, j.action)] / j.action_prob - 1) < 0.01, false)
         THEN 'action_probs does not agree with actions and action_prob'
         WHEN j.action_features IS NOT NULL AND (unreadable(j.action_features::VARCHAR)
-            OR starts_with(j.action_features, '[') AND json_array_length(j.action_features) NOT IN (0, len(menu)))
+            OR starts_with(j.action_features, '[') AND json_array_length(j.action_features)
+                NOT IN (0, len(coalesce(menu, getvariable('actions')))))
         THEN 'action_features does not have one entry for each action'
         WHEN j.sample_prob NOT BETWEEN 0 AND 1 THEN 'sample_prob is not between 0 and 1'
         END AS fault

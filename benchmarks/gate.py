@@ -100,15 +100,15 @@ def harm() -> None:
     for name, scenario in HARM.items():
         for margins, bar in zip((1, 3), FAT_TAIL_BARS if scenario == FAT_TAIL else HARM_BARS, strict=True):
             gain = -margins * GATE.margin
-            _beside_point(
-                f"{name}, {gain:.0%}", *np.max([promoted(scenario, gain, n) for n in SIZES], 0), bar
-            )
+            ours, theirs = np.max([promoted(scenario, gain, rows) for rows in SIZES], axis=0)
+            _beside_point(f"{name}, {gain:.0%}", ours, theirs, bar)
     slower = replace(CLICKS, late=(0.3, 0))
     _beside_point("clicks, only the live action's are late, -6%", *promoted(slower, -0.06, 20_000), None)
     rejected = max(first_looks(each, 0, rows, "reject") for each in HARM.values() for rows in SIZES[1:3])
     report.figure("an equal candidate rejected at the first look", rejected, at_most=0.04, form=PERCENT)
     losses = [np.mean([creep(rows, seed) for seed in range(LOOP_SEEDS)], axis=0) for rows in SIZES]
-    _beside_point("lost over 40 candidates, each 0.5% worse", *np.max(losses, axis=0), 0.02)
+    ours, theirs = np.max(losses, axis=0)
+    _beside_point("lost over 40 candidates, each 0.5% worse", ours, theirs, 0.02)
 
 
 def power() -> None:
@@ -151,7 +151,7 @@ def loop() -> None:
                 ]
             )
             none, point, gate = runs[:, :, 0].mean(axis=0)
-            stalled += np.count_nonzero(runs[:, -1, 1] == 0)
+            stalled += int((runs[:, -1, 1] == 0).sum())
             bar = 0.06 if shifts else 0.02 if dense else 0.03
             name = f"{'dense' if dense else 'clicks'}, {style} (no gate: {none:.1%})"
             _beside_point(name, gate - none, point - none, bar)

@@ -42,7 +42,7 @@ class Ridge:
             self._seen[action] += weighted.sum(axis=1)
             self._paid[action] += weighted @ log.reward[own]
         self._rows += log.counts.sum()
-        self._total += log.counts @ log.reward
+        self._total += float(log.counts @ log.reward)
         mean = self._total / self._rows
         weights = np.linalg.solve(self._gram, (self._paid - mean * self._seen)[:, :, None])[:, :, 0]
         predicted = mean + self._features @ weights.T

@@ -134,4 +134,4 @@ def regret(world: Synthetic, windows: int = 10) -> float:
 
 
 def _logistic(logits: Floats) -> Floats:
-    return 1 / (1 + np.exp(-logits))
+    return np.asarray(1 / (1 + np.exp(-logits)))

@@ -102,7 +102,7 @@ def _served(logged: Logged, live: Floats) -> Floats:
     with a uniform choice. A disagreement too rare to show is what the worst-case row stands for.
     """
     served = np.full_like(live, np.nan) if logged.served is None else logged.served
-    unknown = np.isnan(served).any(axis=1)
+    unknown = np.asarray(np.isnan(served).any(axis=1))
     if unknown.any():
         for guess in (live, (live > 0) / (live > 0).sum(axis=1, keepdims=True)):
             if np.allclose(logged.at_chosen(guess)[unknown], logged.probability[unknown], rtol=1e-3, atol=0):

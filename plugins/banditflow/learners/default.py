@@ -11,6 +11,7 @@ from banditflow.learners.training import train
 # An action is e times less likely than the best for each this many standard errors that it lies behind.
 TEMPERATURE = 0.23
 LEAST_ERROR = 1e-4
+DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line
 
 
 class RidgeAndTrees(Learner):
@@ -24,7 +25,7 @@ class RidgeAndTrees(Learner):
         return schema.mean + schema.deviation * self._model.score(contexts)[0]
 
     def probabilities(self, contexts: Contexts) -> Floats:
-        scores, errors = self._model.score(contexts)
+        scores, errors = np.round(self._model.score(contexts), DECIMALS)
         scores, errors = np.where(contexts.eligible, scores, -np.inf), np.maximum(errors, LEAST_ERROR)
         best = np.arange(len(scores))[:, None], scores.argmax(axis=1, keepdims=True)
         weights = np.exp((scores - scores[best]) / (TEMPERATURE * np.hypot(errors, errors[best])))

@@ -83,7 +83,7 @@ class Fit:
             centred = inputs - group.centre.astype(np.float32)
             known = (centred @ group.directions) ** 2 @ (group.strengths / (group.strengths + penalty))
             variances.append(((centred**2).sum(axis=1) - known).clip(0) / penalty + 1 / group.weight)
-        return self.noise * np.array(variances)
+        return np.asarray(self.noise * np.array(variances))
 
 
 def fit_ridges(batches: Iterable[Batches], width: int, intercept_penalty: float) -> Fit:

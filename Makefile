@@ -10,7 +10,7 @@ up: .venv/product
 	$(BIN)/banditflow up
 
 test: .venv/tools
-	$(BIN)/pytest -n 2 --dist loadgroup
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/tools
 	$(BIN)/ruff check .

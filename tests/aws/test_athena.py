@@ -163,7 +163,7 @@ def test_awkward_lines(engine):
         ),
         *(
             {"action_features": given}
-            for given in ([], [[1], [2], [3]], {"z": [1], "a": {"k": 2}}, {"z": []}, 3)
+            for given in ([[1]], [], [[1], [2], [3]], {"z": [1], "a": {"k": 2}}, {"z": []}, 3)
         ),
         {"action": 2, "actions": [1, 2], "model_id": "m", "revision": 4, "baseline_action": 1, "unit_id": 9},
         {"actions": ["a", "b"], "action_features": [[1]]},

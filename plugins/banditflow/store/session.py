@@ -40,9 +40,13 @@ class Session:
         return S3FileSystem(**options, use_listings_cache=False, skip_instance_cache=True)
 
     def _new_client(self, service: str) -> Any:
+        return self._boto3.client(service)
+
+    @cached_property
+    def _boto3(self) -> Any:
         import boto3
 
-        return boto3.Session(region_name=self.region).client(service)
+        return boto3.Session(region_name=self.region)
 
     def _s3_options(self) -> dict[str, Any]:
         from aiobotocore.session import AioSession  # type: ignore[import-untyped]

@@ -1,0 +1,29 @@
+# Two images. Build both from one commit: a job refuses a spec that it reads otherwise than Airflow wrote it.
+#   docker build --target airflow .   Airflow with the plugin, the DAG file and your experiments
+#   docker build --target runtime .   SageMaker's `train` and `serve`, without Airflow
+ARG AIRFLOW_IMAGE=apache/airflow:3.3.2-python3.11
+ARG PYTHON_IMAGE=python:3.11-slim-bookworm
+
+FROM ${AIRFLOW_IMAGE} AS airflow
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+USER airflow
+COPY --chown=airflow:0 README.md pyproject.toml /tmp/source/
+COPY --chown=airflow:0 plugins /tmp/source/plugins
+RUN pip install --no-cache-dir "apache-airflow==${AIRFLOW_VERSION}" /tmp/source && rm -r /tmp/source
+COPY --chown=airflow:0 dags /opt/airflow/dags
+COPY --chown=airflow:0 include /opt/airflow/include
+
+FROM ${PYTHON_IMAGE} AS runtime
+# LightGBM needs OpenMP.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+COPY constraints.tx[t] runtime-requirements.txt /tmp/source/
+RUN python3 -m venv /opt/banditflow && touch /tmp/source/constraints.txt \
+    && /opt/banditflow/bin/pip install --no-cache-dir -c /tmp/source/constraints.txt -r /tmp/source/runtime-requirements.txt
+COPY README.md pyproject.toml /tmp/source/
+COPY plugins /tmp/source/plugins
+RUN /opt/banditflow/bin/pip install --no-cache-dir --no-deps /tmp/source && rm -r /tmp/source
+# SageMaker runs a container as root, and calls it on port 8080 from outside.
+ENV PATH=/opt/banditflow/bin:$PATH PYTHONUNBUFFERED=1 BANDITFLOW_HOST=0.0.0.0
+EXPOSE 8080
+ENTRYPOINT ["/opt/banditflow/bin/python", "-m", "banditflow.cli.container"]

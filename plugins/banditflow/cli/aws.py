@@ -1,5 +1,22 @@
 """Commands for AWS."""
 
-from banditflow.cli.common import Commands
+from dataclasses import asdict
 
-COMMANDS: Commands = []
+from banditflow.cli.common import Commands, ConfigPath, Json, answer, open_store, table
+from banditflow.errors import ConfigError
+
+
+def doctor(config: ConfigPath, as_json: Json = False) -> None:
+    """Check each resource that the experiment names, with your own AWS credentials."""
+    from banditflow.backends.aws.doctor import examine
+
+    findings = list(examine(open_store(config)))
+    faulty = [finding.setting for finding in findings if not finding.ok]
+    rows = [(each.setting, "ok" if each.ok else "FAULT", each.detail) for each in findings]
+    content = {"ok": not faulty, "checks": list(map(asdict, findings))}
+    answer(as_json, content, table(("Setting", "", "Finding"), rows))
+    if faulty:
+        raise ConfigError(f"{config}: mend {', '.join(faulty)}.")
+
+
+COMMANDS: Commands = [doctor]

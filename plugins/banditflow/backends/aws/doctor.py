@@ -1,0 +1,167 @@
+"""Does each resource that an experiment names exist, and fit?"""
+
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from botocore.exceptions import BotoCoreError, ClientError
+
+from banditflow.aws_settings import Endpoint
+from banditflow.backends.aws.common import scratch
+from banditflow.backends.aws.endpoint import EndpointWork
+from banditflow.errors import BanditflowError, ConfigError
+from banditflow.store.dynamodb import KEYS
+from banditflow.store.store import Store
+
+_ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([\w-]+)\.[\w.]+/([^:@]+)(?::([^@]+))?(?:@(.+))?")
+
+
+@dataclass(frozen=True)
+class Finding:
+    setting: str
+    ok: bool
+    detail: str
+
+
+def examine(store: Store) -> Iterator[Finding]:
+    for setting, check in _checks(store):
+        try:
+            yield Finding(setting, True, check())
+        except (BanditflowError, BotoCoreError, ClientError, OSError) as error:
+            yield Finding(setting, False, str(error))
+
+
+def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
+    aws = store.experiment.aws
+    yield "store", partial(_store, store)
+    if aws.dynamodb:
+        yield "aws.dynamodb.table", partial(_table, store, aws.dynamodb.table)
+    yield "ledger", lambda: f"It has {store.ledger.state().length:,} entries."
+    if aws.athena:
+        yield "aws.athena.database", partial(_database, store, aws.athena.database)
+        yield "aws.athena.workgroup", partial(_workgroup, store, aws.athena.workgroup)
+    if aws.firehose:
+        yield "aws.firehose.decisions", partial(_stream, store, aws.firehose.decisions, store.decision_logs)
+        if aws.firehose.rewards:
+            yield "aws.firehose.rewards", partial(_stream, store, aws.firehose.rewards, store.reward_logs)
+    if aws.image:
+        yield "aws.image", partial(_image, store, aws.image)
+    for setting, role in {
+        "aws.role": aws.role,
+        "aws.endpoint.role": aws.endpoint and aws.endpoint.role,
+    }.items():
+        if isinstance(role, str):
+            yield setting, partial(_role, store, role)
+    if aws.kms_key:
+        yield "aws.kms_key", partial(_key, store, aws.kms_key)
+    if aws.vpc:
+        yield "aws.vpc", partial(_network, store, aws.vpc.subnets, aws.vpc.security_groups)
+    if aws.endpoint:
+        yield "aws.endpoint", partial(_endpoint, store, aws.endpoint)
+    if aws.cloudwatch:
+        yield "aws.cloudwatch", partial(_metrics, store, aws.cloudwatch.namespace)
+
+
+def _store(store: Store) -> str:
+    probe = scratch(store, f"doctor-{uuid.uuid4().hex}")
+    probe.read()
+    first, second = probe.create(b"1"), probe.create(b"2")
+    probe.fs.rm(probe.path)
+    if not first or second:
+        raise ConfigError(f"{store.root} lets a file be created twice. Use a store with conditional writes.")
+    return f"{store.root} can be read and written."
+
+
+def _table(store: Store, name: str) -> str:
+    table = store.session.client("dynamodb").describe_table(TableName=name)["Table"]
+    kinds = {each["AttributeName"]: each["AttributeType"] for each in table["AttributeDefinitions"]}
+    keys = {key["AttributeName"]: (key["KeyType"], kinds[key["AttributeName"]]) for key in table["KeySchema"]}
+    if keys != KEYS:
+        raise ConfigError(
+            f"{name} needs the partition key `experiment` (text) and the sort key `number` (a number)."
+        )
+    return f"{name} has the right keys."
+
+
+def _database(store: Store, name: str) -> str:
+    store.session.client("glue").get_database(Name=name)
+    return f"{name} exists."
+
+
+def _workgroup(store: Store, name: str) -> str:
+    if store.session.client("athena").get_work_group(WorkGroup=name)["WorkGroup"]["State"] != "ENABLED":
+        raise ConfigError(f"{name} is disabled. Enable it.")
+    return f"{name} is enabled."
+
+
+def _stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
+    stream = store.session.client("firehose").describe_delivery_stream(DeliveryStreamName=name)
+    target = stream["DeliveryStreamDescription"]["Destinations"][0].get("ExtendedS3DestinationDescription")
+    place = target and f"s3://{target['BucketARN'].rpartition(':')[2]}/{target.get('Prefix', '')}"
+    read = [f"{store.locate(each)}/" for each in logs]
+    if not place or not place.startswith(tuple(read)):
+        raise ConfigError(
+            f"{name} delivers to {place or 'no S3 bucket'}, but the join reads {', '.join(read)}."
+        )
+    if target.get("CompressionFormat", "GZIP") not in ("GZIP", "UNCOMPRESSED"):
+        raise ConfigError(f"{name} compresses with {target['CompressionFormat']}. Choose GZIP.")
+    experiment = store.experiment
+    delay = (
+        target.get("BufferingHints", {}).get("IntervalInSeconds", 300)
+        + experiment.serving.flush.total_seconds()
+    )
+    if delay >= experiment.rewards.grace.total_seconds():
+        raise ConfigError(f"A line may take {delay:g} s through {name}. Set rewards.grace above that.")
+    return f"{name} delivers to {place}."
+
+
+def _image(store: Store, image: str) -> str:
+    ecr = store.session.client("ecr")
+    parts = _ECR.fullmatch(image)
+    if not parts or parts[2] != ecr.meta.region_name:
+        raise ConfigError(f"{image} is not in the ECR of {ecr.meta.region_name}. Push it there.")
+    version = {"imageDigest": parts[5]} if parts[5] else {"imageTag": parts[4] or "latest"}
+    ecr.describe_images(registryId=parts[1], repositoryName=parts[3], imageIds=[version])
+    return "It is in ECR."
+
+
+def _role(store: Store, arn: str) -> str:
+    role = store.session.client("iam").get_role(RoleName=arn.rpartition("/")[2])["Role"]
+    if "sagemaker.amazonaws.com" not in str(role["AssumeRolePolicyDocument"]):
+        raise ConfigError(f"{arn} does not trust sagemaker.amazonaws.com. Add it to the role's trust policy.")
+    return "SageMaker may assume it."
+
+
+def _key(store: Store, key: str) -> str:
+    if not store.session.client("kms").describe_key(KeyId=key)["KeyMetadata"]["Enabled"]:
+        raise ConfigError(f"{key} is disabled. Enable it.")
+    return f"{key} is enabled."
+
+
+def _network(store: Store, subnets: tuple[str, ...], groups: tuple[str, ...]) -> str:
+    ec2 = store.session.client("ec2")
+    found = [
+        *ec2.describe_subnets(SubnetIds=subnets)["Subnets"],
+        *ec2.describe_security_groups(GroupIds=groups)["SecurityGroups"],
+    ]
+    if len(networks := sorted({each["VpcId"] for each in found})) > 1:
+        raise ConfigError(f"The subnets and security groups lie in {' and '.join(networks)}. Use one VPC.")
+    return f"All are in {networks[0]}."
+
+
+def _endpoint(store: Store, settings: Endpoint) -> str:
+    work = EndpointWork(store, settings)
+    if not (endpoint := work.describe()):
+        return f"{settings.name} does not exist yet. The next run creates it."
+    work.require_ours(endpoint)
+    state = endpoint["EndpointStatus"]
+    if state in ("Failed", "OutOfService", "UpdateRollbackFailed"):
+        raise ConfigError(f"{settings.name} is {state}. {endpoint.get('FailureReason', '')}".strip())
+    return f"{settings.name} is {state}{'.' if work.is_current() else ', and not yet as the file has it.'}"
+
+
+def _metrics(store: Store, namespace: str) -> str:
+    found = store.session.client("cloudwatch").list_metrics(Namespace=namespace)["Metrics"]
+    return f"{namespace} {'has metrics' if found else 'has no metrics yet'}."

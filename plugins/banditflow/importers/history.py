@@ -31,7 +31,7 @@ from banditflow.store.survey import Survey
 from banditflow.store.tables import TableFile
 from banditflow.times import from_ms
 
-MAX_ROWS = 5_000_000
+MAX_ROWS = 2_000_000
 REJECTED_FILE = "rejected.jsonl"
 FATES = ("used", "duplicate", "conflicting", "not_shown", "malformed", "blank")
 IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "revision"))

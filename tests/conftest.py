@@ -23,6 +23,10 @@ PROJECT = Path(tempfile.mkdtemp(prefix="banditflow-tests-"))
 _private = airflow_environment(PROJECT)
 os.environ.clear()
 os.environ.update(_private)
+# Other processes must find the learners in tests/ and include/.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])
+)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -83,6 +83,16 @@ def test_bad_data_fails_at_once_and_a_check_can_be_overridden(rig, run):
     assert "deploy" in green(run(1.5, ignore_checks=["malformed"], split=1))
 
 
+def test_a_dag_with_trials_skips_an_empty_window_rolls_back_and_stays_red_after_a_failed_join(rig, run):
+    rig.configure(trials={"candidates": ["default", "vw"]})
+    assert green(run(last_hours=1)) == {"wait_for_window", "join"}
+    rig.serve(0)
+    assert {"trial", "pick_winner", "deploy"} <= green(run(1, start=START.isoformat()))
+    assert green(run(action="rollback", model_id="uniform")) == {"wait_for_window", "deploy"}
+    rig.log("decisions", [b"{"] * 99, hour=1), rig.log("decisions", [decision("x", 4000)], hour=1)
+    assert run(2)["deploy"] == "upstream_failed"
+
+
 def test_a_passing_fault_is_retried_with_the_same_spec(rig, run, monkeypatch):
     rig.serve(0), rig.serve(1)
     learn = train.TrainSpec.run

@@ -148,6 +148,9 @@ Resources:
               - Effect: Allow
                 Action: [s3:AbortMultipartUpload, s3:PutObject]
                 Resource: !Sub ${Bucket.Arn}/store/scratch/*
+              - Effect: Allow
+                Action: [s3:AbortMultipartUpload, s3:DeleteObject, s3:PutObject]
+                Resource: !Sub ${Bucket.Arn}/store/trials/*/checkpoints/*
 
   ServerRole:
     Type: AWS::IAM::Role
@@ -203,7 +206,9 @@ Resources:
             Resource: !Sub ${Bucket.Arn}/store/*
           - Effect: Allow
             Action: [s3:DeleteObject]
-            Resource: !Sub ${Bucket.Arn}/store/scratch/*
+            Resource:
+              - !Sub ${Bucket.Arn}/store/scratch/*
+              - !Sub ${Bucket.Arn}/store/trials/*
           - Effect: Allow
             Action: [dynamodb:PutItem, dynamodb:Query]
             Resource: !GetAtt Table.Arn

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 import yaml
 from croniter import croniter
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from banditflow import settings
@@ -15,6 +15,7 @@ from banditflow.aws_settings import Aws
 from banditflow.errors import ConfigError
 from banditflow.settings import MAX_ACTIONS, Section
 from banditflow.times import EPOCH, Span, Windows
+from banditflow.trial_settings import Contender, Ray, Trials
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -36,6 +37,7 @@ class Experiment(Section):
     join: settings.Joining = settings.Joining()
     train: settings.Training = settings.Training()
     learner: settings.AnyLearner = settings.DefaultLearner()
+    trials: Trials | None = None
     gate: Annotated[
         settings.Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
     ] = settings.Gate()
@@ -43,6 +45,7 @@ class Experiment(Section):
     deploy: settings.Deploying = settings.Deploying()
     serving: settings.Server = settings.Server()
     aws: Aws = Aws()
+    ray: Ray | None = None
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -92,6 +95,29 @@ class Experiment(Section):
             raise ValueError("give a cron expression like '*/15 * * * *', '@hourly' or '@daily'") from None
         return schedule
 
+    @field_validator("trials", "ray", mode="before")
+    @classmethod
+    def _a_bare_heading_switches_on(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.ray and self.aws.training:
+            raise ValueError("ray and aws.training both say where to train: keep one")
+        if self.ray and self.ray.evaluate and self.aws.evaluation:
+            raise ValueError("ray.evaluate and aws.evaluation both say where to evaluate: keep one")
+        if len(contenders(self)) > 1 and self.split == 1:
+            raise ValueError("split is 1, which leaves no rows to choose among trials.candidates: lower it")
+        return self
+
+
+def contenders(experiment: Experiment) -> list[Contender]:
+    """The candidates of a cycle, with their grids spread out; none without a `trials` section."""
+    try:
+        return experiment.trials.contenders(experiment.learner, experiment.train) if experiment.trials else []
+    except ValidationError as error:
+        raise ValueError(f"a grid of trials.candidates: {explain(error)}") from None
+
 
 def windows_of(experiment: Experiment) -> Windows:
     return Windows(experiment.schedule or "@hourly")
@@ -108,9 +134,7 @@ def explain(error: ValidationError) -> str:
 
 
 def _explain_fault(fault: ErrorDetails) -> str:
-    parts = [str(part) for part in fault["loc"]]
-    if parts[:1] == ["learner"]:
-        del parts[1:2]  # pydantic adds the type that it chose
+    parts = [str(part) for part in fault["loc"] if not str(part).startswith("[")]  # pydantic's own
     key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{key} is missing"

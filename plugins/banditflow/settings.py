@@ -1,7 +1,8 @@
 """The sections of an experiment file, one class per concern."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -11,7 +12,10 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    JsonValue,
+    Tag,
     ValidationInfo,
     model_validator,
 )
@@ -73,14 +77,14 @@ def _beside_the_file(location: str, info: ValidationInfo) -> str:
     return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> Sequence[object]:
     return value if isinstance(value, list | tuple) else [value]
 
 
 Place = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_beside_the_file)
 ]
-Places = Annotated[tuple[Place, ...], BeforeValidator(_as_list)]
+Places = Annotated[tuple[Place, ...], BeforeValidator(as_list)]
 
 
 class Section(BaseModel):
@@ -119,7 +123,7 @@ class Tables(Section):
 
     decisions: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
     rewards: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
-    features: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    features: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
 
 
 class Logs(Section):
@@ -169,6 +173,19 @@ class Legacy(LearnerSettings):
     policies: int = Field(3, ge=1, le=1000)
 
 
+class OwnLearner(LearnerSettings):
+    type: str  # package.module:Class
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+def _kind_of_learner(given: object) -> str:
+    """In brackets, so that an error's location can tell it from a key."""
+    name = str(given.get("type") if isinstance(given, dict) else getattr(given, "type", None))
+    if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+        return "[own]"
+    return f"[{name}]" if name in ("default", "vw", "legacy") else name
+
+
 def _name_the_type(given: object) -> object:
     if isinstance(given, dict) or given is None:
         return {"type": "default", **(given or {})}
@@ -176,7 +193,16 @@ def _name_the_type(given: object) -> object:
 
 
 AnyLearner = Annotated[
-    DefaultLearner | VowpalWabbit | Legacy, Field(discriminator="type"), BeforeValidator(_name_the_type)
+    Annotated[DefaultLearner, Tag("[default]")]
+    | Annotated[VowpalWabbit, Tag("[vw]")]
+    | Annotated[Legacy, Tag("[legacy]")]
+    | Annotated[OwnLearner, Tag("[own]")],
+    Discriminator(
+        _kind_of_learner,
+        custom_error_type="learner",
+        custom_error_message="give the type default, vw or legacy, or your own as package.module:Class",
+    ),
+    BeforeValidator(_name_the_type),
 ]
 
 

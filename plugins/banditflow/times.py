@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, Self
 
 from croniter import croniter
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
 from banditflow.errors import ConfigError
 
@@ -68,7 +68,9 @@ def show_time(moment: datetime) -> str:
     return utc(moment).strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
 
 
-Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+Duration = Annotated[
+    timedelta, BeforeValidator(parse_duration), PlainSerializer(timedelta.total_seconds, float, "json")
+]
 Instant = Annotated[datetime, AfterValidator(utc)]
 
 

@@ -74,6 +74,11 @@ class Run:
     def tasks(self):
         return {task["task_id"]: task["state"] for task in self.get("/taskInstances")["task_instances"]}
 
+    def mapped(self, task):
+        """The state of each instance, by its label."""
+        found = self.get("/taskInstances")["task_instances"]
+        return {each["rendered_map_index"]: each["state"] for each in found if each["task_id"] == task}
+
     def await_task(self, task, state):
         eventually(lambda: self.tasks().get(task) == state, f"{task} of {self.id} to be {state}")
 
@@ -92,7 +97,7 @@ class Run:
 
     def log(self, task):
         folder = self.airflow.project / "airflow" / "logs" / f"dag_id={self.dag}" / f"run_id={self.id}"
-        return "".join(path.read_text() for path in sorted(folder.glob(f"task_id={task}/*.log")))
+        return "".join(path.read_text() for path in sorted(folder.glob(f"task_id={task}/**/*.log")))
 
     def clear(self, task):
         body = {"dry_run": False, "only_failed": False, "include_downstream": True}

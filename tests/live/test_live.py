@@ -10,12 +10,21 @@ import pytest
 
 from banditflow.demo import home
 from banditflow.demo.simulation import learn
+from banditflow.steps import trials
 from banditflow.times import Windows, now
+from tests.learners import scripted, visits_in
 from tests.live.airflow import eventually, running
 from tests.rig import HOUR, START, Rig, decision, hours
 
 pytestmark = pytest.mark.xdist_group("live")
 STEPS = ["wait_for_window", "join", "train", "evaluate", "deploy"]
+
+
+def candidates(project):
+    return [
+        {"name": "broken", "learner": scripted(project / "broken", script={"2": "raise"})},
+        {"name": "{{ hardy }}", "learner": scripted(project / "hardy", script={"3": "die", "4": "wait"})},
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +35,7 @@ def live(tmp_path_factory):
         "approved": {"schedule": None, "gate": False, "deploy": {"approval": True}},
         "waiting": {"schedule": None, "rewards": {"wait": "1h"}},
         "backfilled": {"learner": "vw"},
+        "tried": {"schedule": None, "trials": {"candidates": candidates(project), "max_failures": 0}},
     }
     rigs = {}
     for name, settings in experiments.items():
@@ -43,7 +53,7 @@ def live(tmp_path_factory):
         )
 
     with running(project, {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True"}) as airflow:
-        for name in ("manual", "approved", "waiting", "killed"):
+        for name in ("manual", "approved", "waiting", "killed", "tried"):
             airflow.await_dag(name)
             airflow.call("PATCH", f"/dags/{name}", is_paused=False)
         yield SimpleNamespace(airflow=airflow, port=port, reconfigure=reconfigure, killed=killed, **rigs)
@@ -62,6 +72,7 @@ def test_a_broken_file_is_an_import_error_that_hides_no_other_dag(live):
         "waiting",
         "backfilled",
         "killed",
+        "tried",
     }
 
 
@@ -151,6 +162,22 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     [deployment] = rig.state.deployments
     assert scheduled.id in deployment.owner
     assert [span.span for span in rig.store.ledger.model(deployment.serving.live).learned] == [hours(0, 4)]
+
+
+def test_a_trial_outlives_its_worker_a_pause_and_a_failing_sibling(live):
+    rig, notes = live.tried, live.airflow.project / "hardy"
+    rig.serve(0)
+    run = live.airflow.trigger("tried", logical_date=START + HOUR)
+    eventually(lambda: 4 in visits_in(notes), "the fourth iteration")
+    trials.set_paused(rig.store, "{{ hardy }}", True)
+    (notes / "go").touch()
+    eventually(lambda: run.mapped("trial") == {"broken": "failed", "{{ hardy }}": "deferred"}, "the pause")
+    trial = trials.set_paused(rig.store, "{{ hardy }}", False)
+    assert run.finish()["deploy"] == "success"
+    assert visits_in(notes) == [1, 2, 3, 3, 4, 5, 6]
+    assert (rig.state.serving.live, trial.failures, trial.interruptions) == (trial.id, 0, 1)
+    link = run.get("/taskInstances/pick_winner/links")["extra_links"]["Result"]
+    assert "won its cycle" in live.airflow.client.get(live.airflow.client.base_url.join(link)).text
 
 
 def test_kill_9_during_each_step_and_a_retry_end_as_an_undisturbed_run(live, tmp_path):

@@ -18,7 +18,7 @@ from airflow.sdk import (
 from airflow.sdk.exceptions import AirflowSkipException
 
 from banditflow.airflow.form import Form, Stage
-from banditflow.airflow.links import RemoteJobLink
+from banditflow.airflow.links import RemoteJobLink, ResultLink
 from banditflow.airflow.remote_job import RemoteJob
 from banditflow.airflow.run import Run, plan_run
 from banditflow.airflow.task import Config, Task
@@ -64,7 +64,7 @@ class StepOperator(BaseOperator, SkipMixin, Chained):
     template_fields: Sequence[str] = ("config",)
     inherits_from_skipmixin = True
     ui_color = "#dcecfb"
-    operator_extra_links = (RemoteJobLink(),)
+    operator_extra_links = (ResultLink(), RemoteJobLink())
     waiting_for: RemoteJob | None = None
 
     def __init__(

@@ -8,6 +8,7 @@ from typing import Any
 from airflow.sdk import DAG, CronDataIntervalTimetable, TaskGroup, TriggerRule, chain
 
 from banditflow.airflow.approval import ApproveDeployOperator
+from banditflow.airflow.base import Chained
 from banditflow.airflow.form import form_params
 from banditflow.airflow.operators import (
     DeployModelOperator,
@@ -18,6 +19,7 @@ from banditflow.airflow.operators import (
 )
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
 from banditflow.airflow.task import Config
+from banditflow.airflow.trials import trial_tasks
 from banditflow.errors import ConfigError
 from banditflow.experiment import Experiment, windows_of
 
@@ -98,7 +100,11 @@ def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, 
     tasks: list[Any] = [
         sensor,
         JoinRewardsOperator(task_id="join", **options),
-        TrainModelOperator(task_id="train", **options),
+        *(
+            trial_tasks(config, experiment, prefix)
+            if experiment.trials
+            else [TrainModelOperator(task_id="train", **options)]
+        ),
         EvaluateModelOperator(task_id="evaluate", **options),
     ]
     if experiment.deploy.approval:
@@ -109,7 +115,8 @@ def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, 
     if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
     for task in tasks:
-        task.loop = prefix
+        if isinstance(task, Chained):  # a mapped task is told through its arguments
+            task.loop = prefix
     chain(*tasks)
 
 

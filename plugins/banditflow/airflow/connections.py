@@ -1,6 +1,10 @@
-"""An Airflow connection as a session: its credentials, role, region, endpoints and TLS settings."""
+"""Airflow's connections as a session: credentials, role, region, endpoints and TLS settings."""
 
+import ssl
 from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseHook
+from airflow.sdk.exceptions import AirflowNotFoundException
 
 from banditflow.errors import ConfigError
 from banditflow.store.session import Session
@@ -15,6 +19,11 @@ class ConnectionSession(Session):
     def __init__(self, connection: str | None, region: str | None) -> None:
         super().__init__(region)
         self._connection = connection
+
+    def ray(self, connection: str) -> Any:
+        if "ray" not in self._clients:
+            self._clients["ray"] = _ray_client(connection)
+        return self._clients["ray"]
 
     def _new_client(self, service: str) -> Any:
         return self._hook(service).get_conn()
@@ -49,3 +58,25 @@ class ConnectionSession(Session):
         if self._connection and not hook.conn_config:
             raise ConfigError(f"aws.connection is {connection!r}, but Airflow has no such connection.")
         return hook
+
+
+def _ray_client(name: str) -> Any:
+    import httpx
+
+    try:
+        connection = BaseHook.get_connection(name)
+    except AirflowNotFoundException:
+        raise ConfigError(f"ray.connection is {name!r}, but Airflow has no such connection.") from None
+    host, verify = connection.host or "", connection.extra_dejson.get("verify", True)
+    if not host or "@" in host:
+        raise ConfigError(
+            f"The connection {name!r} needs the address of Ray's dashboard as its host, without credentials."
+        )
+    scheme = "https" if "https" in (connection.schema, connection.conn_type) else "http"
+    url = httpx.URL(host if "://" in host else f"{scheme}://{host}")
+    return httpx.Client(
+        base_url=url.copy_with(port=connection.port or url.port),
+        headers={"Authorization": f"Bearer {connection.password.strip()}"} if connection.password else {},
+        verify=ssl.create_default_context(cafile=verify) if isinstance(verify, str) else verify,
+        timeout=20,  # a trigger has 30 s to cancel its job
+    )

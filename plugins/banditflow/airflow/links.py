@@ -1,11 +1,17 @@
-"""The button that leads from a task to its remote job."""
+"""The buttons that lead from a task to what it made, and to its remote job."""
 
 from typing import Any
+from urllib.parse import quote
 
-from airflow.providers.common.compat.sdk import XCom
+from airflow.providers.common.compat.sdk import XCom, conf
 from airflow.sdk import BaseOperator, BaseOperatorLink
 
-JOB_URL = "job_url"
+JOB_URL, RESULT_URL = "job_url", "result_url"
+
+
+def result_url(dag_id: str, output: str) -> str:
+    base = conf.get("api", "base_url", fallback="")
+    return f"{base.rstrip('/')}/banditflow/dags/{quote(dag_id)}/{output}"
 
 
 class RemoteJobLink(BaseOperatorLink):
@@ -17,4 +23,12 @@ class RemoteJobLink(BaseOperatorLink):
         return JOB_URL
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
-        return str(XCom.get_value(key=JOB_URL, ti_key=ti_key) or "")
+        return str(XCom.get_value(key=self.xcom_key, ti_key=ti_key) or "")
+
+
+class ResultLink(RemoteJobLink):
+    name = "Result"
+
+    @property
+    def xcom_key(self) -> str:
+        return RESULT_URL

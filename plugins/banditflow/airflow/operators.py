@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
@@ -12,6 +12,11 @@ from banditflow.airflow.run import Run
 from banditflow.airflow.task import Task
 from banditflow.settings import Check, parse_checks
 from banditflow.times import ALL_TIME, parse_span
+
+if TYPE_CHECKING:
+    from banditflow.steps.cycles import Cycle
+    from banditflow.steps.train import Request
+    from banditflow.store.records import Model
 
 Time = str | datetime | None
 _ANY_EXPERIMENT = AssetAlias("banditflow")
@@ -65,8 +70,9 @@ class JoinRewardsOperator(StepOperator):
             from banditflow.backends.aws.metrics import report_joins
 
             report_joins(task.store, [joined.join for joined in joins])
-        join.require_healthy(joins)
         summary = join.summarise(joins)
+        task.link_to(summary["join_id"])
+        join.require_healthy(joins)
         # Someone who starts a run by hand wants a model from the data there is.
         if (
             summary["rows"]
@@ -112,9 +118,8 @@ class TrainModelOperator(StepOperator):
         self.train_on, self.ignore_checks = train_on, ignore_checks
 
     def _work(self, task: Task, run: Run) -> Summary:
-        from banditflow.jobs.train import NoRowsError, TrainSpec
+        from banditflow.jobs.train import NoRowsError
         from banditflow.steps import train
-        from banditflow.store.records import Model
 
         own = {name: getattr(self, name) for name in ("split", "parent", "from_scratch")}
         form = (
@@ -130,18 +135,53 @@ class TrainModelOperator(StepOperator):
             ignore_checks=_checks(self.ignore_checks or form.ignore_checks),
         )
         try:
-            planned = None if task.recall("specs") else train.plan(task.store, request)
-            if isinstance(planned, Model):
-                self.log.info("There is nothing new to learn.")
-                model = planned
-            else:
-                [spec] = task.specs(TrainSpec, lambda: [planned] if planned else [])
-                model = train.record(task.store, spec, task.run(spec))
+            return self._train(task, request)
         except NoRowsError as nothing:
             self.log.info("%s", nothing)
-            return self._finish_here(task, {"model_id": None, "parent": None, "rows": 0})
+            return self._finish_here(task, train.summarise(None))
+
+    def _train(self, task: Task, request: "Request") -> Summary:
+        from banditflow.jobs.train import TrainSpec
+        from banditflow.steps import train
+        from banditflow.store.records import Model
+
+        if task.experiment.trials:
+            return self._pick_winner(task, self._trials_in_turn(task, request))
+        planned = None if task.recall("specs") else train.plan(task.store, request)
+        if isinstance(planned, Model):
+            self.log.info("There is nothing new to learn.")
+            return self._report(task, planned)
+        [spec] = task.specs(TrainSpec, lambda: [planned] if planned else [])
+        return self._report(task, train.record(task.store, spec, task.run(spec)))
+
+    def _trials_in_turn(self, task: Task, request: "Request") -> "Cycle":
+        from banditflow.steps import cycles
+
+        [cycle] = task.specs(cycles.Cycle, lambda: [cycles.plan(task.store, request)])
+        for done in range(task.recall("tried") or 0, len(cycle.entrants)):  # it starts over after deferring
+            cycles.attempt_once(
+                task.store, cycle.entrants[done], task.run, task.owner, remote=task.trains_remotely
+            )
+            task.release_job()
+            task.keep("tried", done + 1)
+        return cycle
+
+    def _pick_winner(self, task: Task, cycle: "Cycle") -> Summary:
+        from banditflow.steps import cycles
+
+        choice = cycles.choose(task.store, cycle)
+        for entrant in cycle.entrants:
+            if (reward := choice.rewards.get(entrant.model_id)) is not None:
+                self.log.info("%s, %s: estimated reward %.4g", entrant.label, entrant.model_id, reward)
+        self.log.info("%s", choice.sentence)
+        return self._report(task, task.store.ledger.model(choice.winner))
+
+    def _report(self, task: Task, model: "Model") -> Summary:
+        from banditflow.steps import train
+
+        task.link_to(model.id)
         self.log.info("%s", train.describe(model))
-        return {"model_id": model.id, "parent": model.parent, "rows": model.rows}
+        return train.summarise(model)
 
 
 class EvaluateModelOperator(StepOperator):
@@ -158,7 +198,8 @@ class EvaluateModelOperator(StepOperator):
         from banditflow.jobs.evaluate import EvaluateSpec
         from banditflow.steps import evaluate
 
-        model_id = self.model_id or run.form.model_id or self.pull(task.context, "train", "model_id")
+        trained = self.pull(task.context, "pick_winner" if task.experiment.trials else "train", "model_id")
+        model_id = self.model_id or run.form.model_id or trained
         by_hand = run.form.model_dump(
             include={"model_id", "start", "end", "last_hours", "train_on", "parent"}
         )
@@ -170,6 +211,7 @@ class EvaluateModelOperator(StepOperator):
         )
         manifest = task.run(spec)
         evaluation = evaluate.record(task.store, spec, manifest)
+        task.link_to(evaluation.id)
         for line in (*evaluate.figures(manifest), evaluation.sentence):
             self.log.info("%s", line)
         if task.experiment.aws.cloudwatch:
@@ -237,6 +279,7 @@ class DeployModelOperator(StepOperator):
                     store, deploy.evaluation_for(store, evaluation_id, model_id, task.owner), task.owner
                 )
         self.log.info("%s", outcome.sentence)
+        task.link_to([None, *outcome.serving.models][-1])
         # After the ledger, and never in a rollback: servers follow the ledger whatever becomes of an update.
         aligned = form.action == "learn" and not outcome.serving.frozen and task.align_endpoint()
         if not (outcome.changed or aligned):

@@ -8,5 +8,5 @@ def provider_info() -> dict[str, Any]:
         "package-name": "banditflow",
         "name": "banditflow",
         "description": "Keeps a contextual bandit learning in production.",
-        "extra-links": ["banditflow.airflow.links.RemoteJobLink"],
+        "extra-links": ["banditflow.airflow.links.RemoteJobLink", "banditflow.airflow.links.ResultLink"],
     }

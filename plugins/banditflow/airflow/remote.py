@@ -7,9 +7,10 @@ from typing import Any
 from banditflow.airflow.links import JOB_URL
 from banditflow.airflow.remote_job import RemoteJob, RemoteJobTrigger, reach_of
 from banditflow.airflow.task import JOB, Task
-from banditflow.backends.base import JobError, Status, Work, job_name
+from banditflow.backends.base import JobError, PreemptedError, Status, Work, job_name
 from banditflow.errors import BanditflowError, DataError
 from banditflow.jobs.train import NoRowsError
+from banditflow.jobs.trial import PausedError
 from banditflow.steps.jobs import end_running
 from banditflow.store.records import Job
 from banditflow.times import now
@@ -27,7 +28,9 @@ class Remote:
         """Return once the work is done. If the task defers, it comes here again when it resumes."""
         job = self._job_for(work)
         self._attach(job, work)
-        status = self._wait(job, work)
+        status = self._wait(job)
+        if status.state == "paused":
+            raise PausedError(f"{job} is paused.")
         if status.state == "succeeded":
             self._collect(job, work)
         else:
@@ -58,7 +61,8 @@ class Remote:
                 task.experiment.name, work.output, [task.owner, task.context["ti"].max_tries], attempt
             ),
             attempt=attempt,
-            poll_seconds=task.experiment.aws.poll.total_seconds(),
+            poll_seconds=work.poll.total_seconds(),
+            is_trial=work.output in task.store.ledger.state().trials,
         )
         self._keep(job)
         return job
@@ -74,9 +78,9 @@ class Remote:
         task.context["ti"].xcom_push(JOB_URL, link := work.service.link(job.handle))
         log.info("%s, attempt %s: %s", job, job.attempt, link)
 
-    def _wait(self, job: RemoteJob, work: Work) -> Status:
+    def _wait(self, job: RemoteJob) -> Status:
         self._operator.waiting_for = job  # for on_kill
-        while not job.is_over(status := work.service.status(job.handle)):
+        while not job.is_over(status := job.look()):
             if self._operator.deferrable:
                 self._operator.defer(
                     trigger=RemoteJobTrigger(job.model_dump()), method_name="execute_complete"
@@ -102,11 +106,14 @@ class Remote:
             work.service.cancel(job.handle)
             why = "never appeared" if status.state == "missing" else "ran past its timeout"
             message = f"{job} {why}, and is given up. {status.detail}".strip()
-        for line in work.service.last_lines(job.handle):
+        for line in (lines := work.service.last_lines(job.handle)):
             log.error("[%s] %s", job.name, line)
         end_running(self._task.store, job.name, "failed", message)
         self._keep(job, ended=True, failed=True)
-        raise (DataError if status.hopeless else JobError)(message)
+        error = (DataError if status.hopeless else PreemptedError if status.preempted else JobError)(message)
+        if job.is_trial:  # its record keeps the job's own traceback
+            error.add_note("\n".join(["The job's log ends:", *lines]))
+        raise error
 
     def _keep(self, job: RemoteJob, **changes: Any) -> None:
         for field, value in changes.items():

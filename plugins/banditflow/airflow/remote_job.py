@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,8 @@ SLOWEST_POLL_SECONDS = 300
 def reach_of(experiment: Experiment) -> dict[str, Any]:
     """Enough of an experiment to find its services and its ledger. A triggerer may not have its file."""
     aws = experiment.aws.model_dump(include={"connection", "region", "dynamodb"}, exclude_none=True)
-    return {"name": experiment.name, "store": experiment.store, "aws": aws}
+    ray = {"ray": {"connection": experiment.ray.connection}} if experiment.ray else {}
+    return {"name": experiment.name, "store": experiment.store, "aws": aws, **ray}
 
 
 def open_store(experiment: Experiment) -> Store:
@@ -40,6 +42,7 @@ class RemoteJob(BaseModel):
     name: str
     attempt: int
     poll_seconds: float
+    is_trial: bool = False
     handle: str = ""  # known, like the two times, once the job is submitted
     appear_by: float = 0
     deadline: float = 0
@@ -60,12 +63,14 @@ class RemoteJob(BaseModel):
         return SERVICES[self.kind](self.store)
 
     def look(self) -> Status:
-        return self.service.status(self.handle)
+        status = self.service.status(self.handle)
+        paused = self.is_trial and status.state == "running" and self.store.is_paused(self.output)
+        return replace(status, state="paused") if paused else status
 
     def is_over(self, status: Status) -> bool:
         """Whether there is no more to wait for. A new job may take a moment to appear."""
         limit = min(self.appear_by, self.deadline) if status.state == "missing" else self.deadline
-        return status.state in ("succeeded", "failed") or now().timestamp() >= limit
+        return status.state in ("succeeded", "failed", "paused") or now().timestamp() >= limit
 
     def cancel(self, why: str) -> None:
         from banditflow.steps.jobs import end_running

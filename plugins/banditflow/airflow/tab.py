@@ -1,5 +1,6 @@
 """The Learning tab's routes. Airflow leaves a plugin's routes open, so each asks for its login."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from airflow.api_fastapi.core_api.security import get_user, requires_access_dag
@@ -13,14 +14,30 @@ from banditflow.airflow.remote_job import open_store
 from banditflow.errors import BanditflowError
 from banditflow.experiment import Experiment
 from banditflow.report import page
+from banditflow.store.store import Store
 
 app = FastAPI(openapi_url=None, dependencies=[Depends(get_user)])
 
 
 @app.get("/dags/{dag_id}", dependencies=[Depends(requires_access_dag("GET"))])
 def learning(dag_id: str) -> HTMLResponse:
-    """The experiment is found through the DAG whose permission was checked, never through the request."""
+    return _about(dag_id, lambda store: page.render(store, f"../plotly.js?{plotly_version}", linked=dag_id))
 
+
+@app.get("/dags/{dag_id}/{output}", dependencies=[Depends(requires_access_dag("GET"))])
+def result(dag_id: str, output: str) -> HTMLResponse:
+    return _about(dag_id, lambda store: page.result(store, output, linked=dag_id))
+
+
+@app.get("/plotly.js")
+def plotly() -> Response:
+    return Response(
+        get_plotlyjs(), media_type="text/javascript", headers={"Cache-Control": "private, max-age=31536000"}
+    )
+
+
+def _about(dag_id: str, render: Callable[[Store], str]) -> HTMLResponse:
+    """The experiment is found through the DAG whose permission was checked, never through the request."""
     config = next(iter(_configs(dag_id)), None)
     if not config:
         return HTMLResponse(
@@ -31,18 +48,11 @@ def learning(dag_id: str) -> HTMLResponse:
             page.notice("This DAG names no fixed experiment file. Use `banditflow report CONFIG`.")
         )
     try:
-        return HTMLResponse(page.render(open_store(Experiment.load(config)), f"../plotly.js?{plotly_version}"))
+        return HTMLResponse(render(open_store(Experiment.load(config))))
     except (BanditflowError, OSError) as error:
         return HTMLResponse(
             page.notice(f"The API server must be able to read the experiment and its store. {error}")
         )
-
-
-@app.get("/plotly.js")
-def plotly() -> Response:
-    return Response(
-        get_plotlyjs(), media_type="text/javascript", headers={"Cache-Control": "private, max-age=31536000"}
-    )
 
 
 def _configs(dag_id: str) -> list[str]:

@@ -8,18 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from banditflow.airflow.links import RESULT_URL, result_url
 from banditflow.airflow.remote_job import open_store
 from banditflow.experiment import Experiment
 from banditflow.settings import parse_location
 
 if TYPE_CHECKING:
-    from banditflow.jobs.spec import Spec
+    from banditflow.jobs.spec import Plan, Spec
     from banditflow.store.outputs import Manifest
     from banditflow.store.store import Store
 
 JOB = "job"  # the key of the remote job in task state
 Config = str | Path | Experiment
-_Spec = TypeVar("_Spec", bound="Spec")
+_Plan = TypeVar("_Plan", bound="Plan")
 
 
 class Task:
@@ -45,6 +46,15 @@ class Task:
         instance = self._instance
         return f"{instance.dag_id}/{instance.run_id}/{instance.task_id}/{token}"
 
+    @property
+    def trains_remotely(self) -> bool:
+        return bool(self.experiment.ray or self.experiment.aws.training)
+
+    def link_to(self, output: str | None) -> None:
+        """Point the task's Result button at a join, model or evaluation."""
+        if output:
+            self._instance.xcom_push(RESULT_URL, result_url(self._instance.dag_id, output))
+
     def place(self, location: str, name: str) -> str:
         """A location that a user gave; a relative one lies beside the experiment's file."""
         return self.store.name_of(parse_location(location, self._folder, name))
@@ -59,7 +69,7 @@ class Task:
     def keep(self, key: str, value: Any) -> None:
         self._state.set(key, {"max_tries": self._instance.max_tries, "value": value})
 
-    def specs(self, kind: type[_Spec], plan: Callable[[], Sequence[_Spec]]) -> Sequence[_Spec]:
+    def specs(self, kind: type[_Plan], plan: Callable[[], Sequence[_Plan]]) -> Sequence[_Plan]:
         """The specs of an earlier try, though the ledger has moved on; else those that `plan` gives."""
         from banditflow.jobs.spec import load_spec, save_spec
 
@@ -79,8 +89,14 @@ class Task:
         if work and not self.store.outputs.find(spec.id):
             Remote(self).complete(work)
         elif (self.recall(JOB) or {}).get("output") in (spec.id, None):
-            Remote(self).settle()
+            self.release_job()
         return run_job(self.store, spec, self.owner)
+
+    def release_job(self) -> None:
+        """Cancel this task's remote job, if one still runs."""
+        from banditflow.airflow.remote import Remote
+
+        Remote(self).settle()
 
     def align_endpoint(self) -> bool:
         """Create or update the experiment's endpoint, and say whether it needed that."""
@@ -91,7 +107,7 @@ class Task:
 
         work = EndpointWork(self.store, settings)
         if not self.recall(JOB) and work.is_current():
-            Remote(self).settle()
+            self.release_job()
             return False
         Remote(self).complete(work)
         return True

@@ -8,17 +8,24 @@ from typing import ClassVar, Literal, Protocol
 from banditflow.store.outputs import digest
 
 MAX_NAME = 63  # SageMaker's limit, and the strictest
+LAST_LINES = 100  # of a failed job's log; enough for a traceback
 
 
 class JobError(Exception):
     """A remote job ended badly, and another attempt may not."""
 
 
+class PreemptedError(JobError):
+    """A remote job lost its machine, through no fault of its own."""
+
+
 @dataclass(frozen=True)
 class Status:
-    state: Literal["running", "succeeded", "failed", "missing", "unknown"]  # unknown: no answer just now
+    # Unknown means that the service gives no answer just now. Paused is said by the ledger, of a trial.
+    state: Literal["running", "succeeded", "failed", "missing", "unknown", "paused"]
     detail: str = ""
     hopeless: bool = False  # another attempt would fail in the same way
+    preempted: bool = False
 
 
 class Service(Protocol):
@@ -50,6 +57,9 @@ class Work(Protocol):
 
     @property
     def timeout(self) -> timedelta: ...
+
+    @property
+    def poll(self) -> timedelta: ...
 
     def submit(self, name: str) -> str:
         """Start the job unless one of this name exists, and return its handle."""

@@ -7,6 +7,7 @@ from banditflow.backends.aws.athena import JoinWork, Queries
 from banditflow.backends.aws.endpoint import Endpoints
 from banditflow.backends.aws.training import TrainingJobs, TrainingWork
 from banditflow.backends.base import Service, Work
+from banditflow.backends.ray import RayJobs, RayWork
 from banditflow.jobs.spec import Spec
 from banditflow.store.store import Store
 
@@ -14,14 +15,16 @@ if TYPE_CHECKING:
     from banditflow.jobs.join import JoinSpec
 
 SERVICES: dict[str, Callable[[Store], Service]] = {
-    service.kind: service for service in (Queries, TrainingJobs, Endpoints)
+    service.kind: service for service in (Queries, TrainingJobs, Endpoints, RayJobs)
 }
 
 
 def remote_work(store: Store, spec: Spec) -> Work | None:
-    aws = store.experiment.aws
+    aws, ray = store.experiment.aws, store.experiment.ray
     if spec.prefix == "join":
         join = cast("JoinSpec", spec)
         return JoinWork(store, join, aws.athena) if aws.athena and join.files else None
+    if ray and (spec.prefix == "model" or ray.evaluate):
+        return RayWork(store, spec, ray)
     settings = {"model": aws.training, "evaluation": aws.evaluation}.get(spec.prefix)
     return TrainingWork(store, spec, settings) if settings else None

@@ -1,7 +1,9 @@
-"""A job's inputs and output on their way to and from a machine that cannot write to the store."""
+"""A job's inputs and output on their way to and from another machine. Only its task publishes."""
 
+import tarfile
 from collections.abc import Iterable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError
@@ -10,16 +12,24 @@ from banditflow.errors import ConfigError
 from banditflow.jobs.evaluate import EvaluateSpec
 from banditflow.jobs.spec import Spec, load_spec
 from banditflow.jobs.train import NoRowsError, TrainSpec
+from banditflow.store.location import Location
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Files
 
 _KINDS: dict[str, type[Spec]] = {kind.prefix: kind for kind in (TrainSpec, EvaluateSpec)}
 _REPORT, _FILES = "report.json", "files"
+_ARCHIVE = "output/model.tar.gz"  # as SageMaker names it
+HOPELESS = "A retry would not help: "  # how a job marks a fault of the data or the settings
 
 
 class _Report(BaseModel):
     result: dict[str, Any] = {}
     no_rows: str | None = None  # an answer, not a failure of the job
+
+
+def scratch(files: Files, job: str) -> Location:
+    """Where one job's inputs and outputs lie until they are published."""
+    return files.root / "scratch" / job
 
 
 def files_of(files: Files, outputs: Iterable[str]) -> list[str]:
@@ -32,8 +42,8 @@ def files_of(files: Files, outputs: Iterable[str]) -> list[str]:
 
 
 def run(files: Files, spec_path: str, output: str, folder: Path) -> None:
-    """Run a stored spec, and leave in `folder` what `publish` takes."""
-    advice = f"This image's banditflow does not read {spec_path} as Airflow's wrote it. Rebuild the image."
+    """Run a stored spec, and leave in `folder` what `collect` takes."""
+    advice = f"The banditflow here does not read {spec_path} as Airflow's wrote it. Give both one version."
     try:
         spec = load_spec(files, _KINDS[output.partition("-")[0]], spec_path)
     except (KeyError, ValidationError) as error:
@@ -48,7 +58,28 @@ def run(files: Files, spec_path: str, output: str, folder: Path) -> None:
     (folder / _REPORT).write_text(report.model_dump_json(), encoding="utf-8")
 
 
-def publish(files: Files, spec: Spec, folder: Path) -> None:
+def run_and_deliver(files: Files, spec_path: str, output: str, job: str) -> None:
+    """For a machine that reaches the store: do what SageMaker does around `run`."""
+    with TemporaryDirectory(prefix="banditflow-") as folder:
+        run(files, spec_path, output, made := Path(folder, "made"))
+        with tarfile.open(packed := Path(folder, "packed"), "w:gz") as archive:
+            archive.add(made, ".")
+        (scratch(files, job) / _ARCHIVE).upload(packed)
+
+
+def collect(files: Files, spec: Spec, job: str) -> None:
+    place = scratch(files, job)
+    with (
+        TemporaryDirectory(prefix="banditflow-") as folder,
+        (place / _ARCHIVE).open() as packed,
+        tarfile.open(fileobj=packed, mode="r|gz") as archive,
+    ):
+        archive.extractall(folder, filter="data")
+        _publish(files, spec, Path(folder))
+    place.fs.rm(place.path, recursive=True)
+
+
+def _publish(files: Files, spec: Spec, folder: Path) -> None:
     report = _Report.model_validate_json((folder / _REPORT).read_bytes())
     if report.no_rows:
         raise NoRowsError(report.no_rows)

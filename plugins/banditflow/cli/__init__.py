@@ -1,10 +1,11 @@
 """The `banditflow` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
 import sys
+from pathlib import Path
 
 import typer
 
-from banditflow.cli import aws, bringing, learning, operating, trying
+from banditflow.cli import aws, bringing, learning, models, operating, trying
 from banditflow.errors import BanditflowError
 
 app = typer.Typer(
@@ -16,6 +17,7 @@ app = typer.Typer(
 for panel, commands in {
     "Try it": trying.COMMANDS,
     "Learn, one step at a time": learning.COMMANDS,
+    "Trials and models": models.COMMANDS,
     "Operate": operating.COMMANDS,
     "Bring your own data": bringing.COMMANDS,
     "AWS": aws.COMMANDS,
@@ -25,6 +27,7 @@ for panel, commands in {
 
 
 def main() -> None:
+    sys.path.append(str(Path.cwd()))  # for a learner of your own; last, so that it hides nothing
     try:
         app(prog_name="banditflow")
     except (BanditflowError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The runtime image's entry point: SageMaker's `train` and `serve`."""
+"""The entry point on other machines: SageMaker's `train` and `serve`, and `job` for Ray."""
 
 import json
 import logging
@@ -8,23 +8,23 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from banditflow.backends import packing
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Files
+from banditflow.store.trials import TrialFolder
 
 
 def train(base: Path) -> None:
-    from banditflow.backends import packing
-    from banditflow.backends.aws.training import HOPELESS
-
     try:
         given = json.loads((base / "input/config/hyperparameters.json").read_bytes())
         print(f"Making {given['output']}.", flush=True)
         with TemporaryDirectory(prefix="banditflow-") as store:
             _lay_out(base / "input/data", given["spec"], Path(store))
+            _link_checkpoints(base / "checkpoints", Files(store), given["output"])
             packing.run(Files(store), given["spec"], given["output"], base / "model")
     except Exception as error:
-        kind = HOPELESS if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
+        kind = packing.HOPELESS if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
         (base / "output").mkdir(parents=True, exist_ok=True)
         (base / "output/failure").write_text(f"{kind}{error}", encoding="utf-8")
         raise
@@ -57,17 +57,28 @@ def _lay_out(channels: Path, spec_path: str, store: Path) -> None:
         shutil.copytree(channels / "parent", store / folder_of(parent), copy_function=os.symlink)
 
 
+def _link_checkpoints(synced: Path, files: Files, output: str) -> None:
+    """SageMaker copies this folder to S3 as it changes, and back before a job starts or resumes."""
+    link = Path(TrialFolder(files.root, output).synced.path)
+    link.parent.mkdir(parents=True)
+    synced.mkdir(exist_ok=True)
+    link.symlink_to(synced)
+
+
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s:     %(message)s")
     try:
-        if sys.argv[1:] == ["train"]:
-            train(Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")))
-        elif sys.argv[1:] == ["serve"]:
-            serve()
-        else:
-            raise ConfigError(f"The arguments are {sys.argv[1:]}: give train or serve.")
+        match sys.argv[1:]:
+            case ["train"]:
+                train(Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml")))
+            case ["serve"]:
+                serve()
+            case ["job", store, spec_path, output, name]:
+                packing.run_and_deliver(Files(store), spec_path, output, name)
+            case arguments:
+                raise ConfigError(f"The arguments are {arguments}: give train or serve.")
     except BanditflowError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(f"{packing.HOPELESS}{error}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The steps of the loop, one command each."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -76,7 +77,8 @@ def train(
     ignore_checks: Ignore = None,
     as_json: Json = False,
 ) -> None:
-    """Train a model on the joined windows."""
+    """Train a model on the joined windows; with trials, each candidate in turn."""
+    from banditflow.steps import cycles
     from banditflow.steps import train as step
 
     if parent and from_scratch:
@@ -91,8 +93,10 @@ def train(
         ],
         ignore_checks=parse_checks(ignore_checks or (), "--ignore-check"),
     )
-    model = step.run(open_store(config), request)
-    answer(as_json, {"model_id": model.id, "parent": model.parent, "rows": model.rows}, step.describe(model))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("banditflow").setLevel(logging.INFO)
+    model, choice = cycles.run(open_store(config), request)
+    answer(as_json, step.summarise(model), *([choice.sentence] if choice else []), step.describe(model))
 
 
 def evaluate(

@@ -12,12 +12,13 @@ from banditflow.jobs.train import NoRowsError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
-from banditflow.steps import deploy, evaluate, join, train
+from banditflow.steps import cycles, deploy, evaluate, join, train
 from banditflow.store.store import Store
 from banditflow.times import Span
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
 BATCH = 10_000
+_SECTIONS = ("rewards", "train", "learner", "trials", "gate", "health")
 
 
 @dataclass
@@ -42,7 +43,7 @@ def simulate(
     """Uses the settings of `like`, but never its store, logs or server."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
         kept = like.model_dump(include={"name", "schedule", "split"})
-        sections = {name: getattr(like, name) for name in ("rewards", "train", "learner", "gate", "health")}
+        sections = {name: getattr(like, name) for name in _SECTIONS if getattr(like, name)}
         clock = SetClock(START)
         store = Store(Experiment(store=folder, actions=world.actions, **kept, **sections), clock)
         decider, spool = Decider(store), Spool(store)
@@ -65,7 +66,7 @@ def learn(store: Store, window: Span) -> tuple[str | None, str]:
     """What a scheduled run does. Gives the verdict, if it got that far, and a sentence."""
     try:
         join.run(store, join.plan_catch_up(store, window))
-        evaluation = evaluate.run(store, train.run(store, train.Request()).id)
+        evaluation = evaluate.run(store, cycles.run(store, train.Request())[0].id)
     except (HealthError, NoRowsError) as stop:
         return None, str(stop)
     deploy.apply(store, evaluation, owner="simulation")

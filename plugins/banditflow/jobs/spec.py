@@ -12,8 +12,8 @@ from banditflow.store.outputs import digest
 from banditflow.store.store import Files
 
 
-class Spec(BaseModel):
-    """Everything that a job's output depends on."""
+class Plan(BaseModel):
+    """What a step has settled on, named by its content, so that a retry can keep to it."""
 
     model_config = ConfigDict(frozen=True)
     prefix: ClassVar[str]
@@ -23,6 +23,10 @@ class Spec(BaseModel):
     @cached_property
     def id(self) -> str:
         return f"{self.prefix}-{digest(self.model_dump(mode='json', exclude=self.incidental))}"
+
+
+class Spec(Plan):
+    """Everything that a job's output depends on."""
 
     @property
     def inputs(self) -> list[str]:
@@ -35,10 +39,10 @@ class Spec(BaseModel):
         """Write the output's files into `folder`, and return its summary."""
 
 
-_Spec = TypeVar("_Spec", bound=Spec)
+_Plan = TypeVar("_Plan", bound=Plan)
 
 
-def save_spec(files: Files, spec: Spec) -> str:
+def save_spec(files: Files, spec: Plan) -> str:
     """Store a spec, and return its path. A spec can be too large for task state or a job's arguments."""
     content = spec.model_dump_json()
     path = f"specs/{spec.prefix}-{digest(content)}.json"
@@ -46,5 +50,5 @@ def save_spec(files: Files, spec: Spec) -> str:
     return path
 
 
-def load_spec(files: Files, kind: type[_Spec], path: str) -> _Spec:
+def load_spec(files: Files, kind: type[_Plan], path: str) -> _Plan:
     return kind.model_validate_json((files.root / path).read_existing())

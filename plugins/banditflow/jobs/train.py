@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from banditflow.errors import DataError
 from banditflow.jobs.spec import Spec
+from banditflow.jobs.trial import Rules, TrialRun
 from banditflow.learners.policy import Policy, learner_class
 from banditflow.settings import AnyLearner, Training
 from banditflow.store.models import load_policy
@@ -14,6 +15,7 @@ from banditflow.store.outputs import digest
 from banditflow.store.records import Learned
 from banditflow.store.rows import Part, read_rows
 from banditflow.store.store import Files
+from banditflow.trial_settings import Resources
 
 
 class NoRowsError(DataError):
@@ -27,7 +29,7 @@ class TrainResult(BaseModel):
 
 class TrainSpec(Spec):
     prefix: ClassVar[str] = "model"
-    incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because"}
+    incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources"}
     learner: AnyLearner
     training: Training
     parent: str | None
@@ -36,6 +38,8 @@ class TrainSpec(Spec):
     as_of: int
     cap: float | None = None
     rebuilt_because: str | None = None
+    trial: Rules | None = None
+    resources: Resources = Resources()
 
     def run(self, files: Files, folder: Path) -> TrainResult:
         policy = self._starting_point(files)
@@ -43,8 +47,12 @@ class TrainSpec(Spec):
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
         examples = rows.examples(self.cap)
-        policy.learn(examples)
-        policy.save(folder)
+        if self.trial:
+            run = TrialRun(files, self.id, self.trial, learner_class(self.learner).lower_is_better)
+            run.train(policy, examples, folder, self.resources.cpus)
+        else:
+            policy.learn(examples)
+            policy.save(folder)
         return TrainResult(rows=len(rows), reward_range=(examples.reward.min(), examples.reward.max()))
 
     def _starting_point(self, files: Files) -> Policy:
@@ -59,7 +67,11 @@ class TrainSpec(Spec):
         )
 
 
-def settings_digest(learner: AnyLearner, training: Training, cap: float | None = None) -> str:
+def settings_digest(
+    learner: AnyLearner, training: Training, cap: float | None, trial: Rules | None = None
+) -> str:
     """Defaults are left out, so that a setting added in a later release rebuilds nothing."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
-    return digest([learner.type, *sections, *([] if cap is None else [cap])])
+    return digest(
+        [learner.type, *sections, *([] if cap is None else [cap]), *(trial.shaping if trial else [])]
+    )

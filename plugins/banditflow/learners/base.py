@@ -1,9 +1,10 @@
 """What a learner is given, and what it must answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Features = Sequence[Any] | Mapping[str, Any]
+MAX_SLICES, MIN_SLICE_ROWS = 10, 100
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,27 @@ class Learner(ABC):
     """True if `learn` adds to a loaded parent and so gets only what that has not learned.
     Otherwise it starts afresh and gets all the training data."""
 
+    lower_is_better: ClassVar[frozenset[str]] = frozenset({"loss"})
+    """Of the metrics that `iterate` reports."""
+
     def __init__(self, settings: Mapping[str, Any], seed: int) -> None:
         self.settings = settings
         self.seed = seed
 
     @abstractmethod
     def learn(self, examples: Examples) -> None: ...
+
+    def iterate(self, examples: Examples, done: int) -> Iterator[Mapping[str, float]]:
+        """Learn in iterations, as a trial does, and yield metrics after each.
+
+        At each yield the learner must be fit to answer and to be saved. After `load`, it is called with
+        the same examples and the number of iterations that the saved learner had done.
+        """
+        slices = min(MAX_SLICES, len(examples) // MIN_SLICE_ROWS) if self.continues else 1
+        edges = np.linspace(0, len(examples), max(slices, 1) + 1).astype(int).tolist()
+        for start, end in pairwise(edges[done:]):
+            self.learn(examples[start:end])
+            yield {"rows": end}
 
     @abstractmethod
     def probabilities(self, contexts: Contexts) -> Floats:

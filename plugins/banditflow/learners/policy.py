@@ -1,6 +1,7 @@
 """A learner made fit to serve: true distributions, a floor, and a check of what was loaded."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -8,9 +9,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.errors import DataError
+from banditflow.errors import ConfigError, DataError
 from banditflow.learners.base import Contexts, Examples, Floats, Learner
-from banditflow.settings import AnyLearner
+from banditflow.settings import AnyLearner, OwnLearner
 
 LEARNERS = {
     "default": "banditflow.learners.default:RidgeAndTrees",
@@ -56,24 +57,46 @@ class _Description(BaseModel):
 
 
 def learner_class(settings: AnyLearner) -> type[Learner]:
-    module, name = LEARNERS[settings.type].split(":")
-    found: type[Learner] = getattr(import_module(module), name)
+    module, name = LEARNERS.get(settings.type, settings.type).split(":")
+    try:
+        found = getattr(import_module(module), name, None)
+    except ImportError as error:
+        raise ConfigError(
+            f"The learner {settings.type} cannot be imported: {error}. Install it, or put its folder on "
+            "PYTHONPATH, wherever the experiment trains, deploys or serves."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Learner)):
+        raise ConfigError(
+            f"The learner is {settings.type}, but {module} has no subclass of Learner called {name}."
+        )
+    if inspect.isabstract(found):
+        lacking = ", ".join(sorted(found.__abstractmethods__))
+        raise ConfigError(f"The learner {settings.type} lacks these methods: {lacking}.")
     return found
 
 
 class Policy:
     def __init__(self, settings: AnyLearner, seed: int) -> None:
         self._description = _Description(learner=settings, seed=seed)
-        self._learner = learner_class(settings)(settings.model_dump(), seed)
+        given = settings.options if isinstance(settings, OwnLearner) else settings.model_dump()
+        self._learner = learner_class(settings)(given, seed)
 
     def learn(self, examples: Examples) -> None:
         self._learner.learn(examples)
         self._set_probes(examples.contexts[-PROBES:])
 
+    def iterate(self, examples: Examples, done: int) -> Iterator[Mapping[str, float]]:
+        self._set_probes(examples.contexts[-PROBES:])
+        return self._learner.iterate(examples, done)
+
     def probabilities(self, contexts: Contexts) -> Floats:
         """Each row sums to 1, and no eligible action gets less than its part of the floor."""
-        answered = _in_chunks(self._learner.probabilities, contexts)
-        assert answered is not None
+        answered = np.asarray(_in_chunks(self._learner.probabilities, contexts), float)
+        if answered.shape != contexts.eligible.shape:
+            raise DataError(
+                f"The learner {self._description.learner.type} gave probabilities of shape {answered.shape}, "
+                f"not {contexts.eligible.shape}: a row for each context, a column for each eligible action."
+            )
         weights = np.where(contexts.eligible & np.isfinite(answered), answered, 0).clip(0)
         total, uniform = weights.sum(axis=1, keepdims=True), Uniform().probabilities(contexts)
         floor = self._description.learner.floor

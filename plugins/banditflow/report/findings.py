@@ -7,6 +7,8 @@ from itertools import pairwise
 
 from banditflow.experiment import last_closed_window, windows_of
 from banditflow.jobs.evaluate import EvaluateResult, Judgement
+from banditflow.steps import evaluate, train
+from banditflow.store.outputs import Manifest
 from banditflow.store.profile import Served
 from banditflow.store.records import Deployment, Evaluation, Join, Model, Serving
 from banditflow.store.state import State
@@ -99,13 +101,34 @@ def troubles(store: Store, state: State) -> Iterator[str]:
         job.output.partition("-")[0]: job.started for job in state.jobs.values() if job.outcome == "succeeded"
     }
     for job in [job for job in state.jobs.values() if job.outcome == "failed"][-3:]:
-        if job.started >= succeeded.get(job.output.partition("-")[0], job.started):
+        if job.output not in state.trials and job.started >= succeeded.get(
+            job.output.partition("-")[0], job.started
+        ):
             yield f"{job.output} failed at {show_time(job.started)} UTC: {job.error}"
+    newest = next(reversed(state.trials.values()), None)
+    for trial in state.trials.values():
+        if newest and (trial.state == "paused" or (trial.state, trial.cycle) == ("error", newest.cycle)):
+            yield f"The trial {trial.label} " + (
+                f"failed: {trial.error}" if trial.state == "error" else "is paused."
+            )
     if store.experiment.schedule and state.timeline:
         schedule, closed = windows_of(store.experiment), last_closed_window(store.experiment, store.clock())
         if state.timeline[-1].end < schedule.last_ended(closed.start).start:
             last = show_time(state.timeline[-1].end)
             yield f"Nothing is joined after {last} UTC. Is the DAG paused, or red?"
+
+
+def about(store: Store, manifest: Manifest) -> list[str]:
+    """A join, model or evaluation in words."""
+    if manifest.id.startswith("model"):
+        return [train.describe(store.ledger.model(manifest.id))]
+    if manifest.id.startswith("evaluation"):
+        return [manifest.result["sentence"], *evaluate.figures(manifest)]
+    totals = "{rows:,} rows, {matched:,} with a reward; reward sum {reward_sum:,.10g}.".format(
+        **manifest.result
+    )
+    join = next((each.join for each in store.ledger.state().timeline if each.join.id == manifest.id), None)
+    return [f"{join.span}: {totals}", *join.problems.values()] if join else [totals]
 
 
 def _judgements(store: Store, evaluation_id: str) -> list[Judgement]:

@@ -1,12 +1,14 @@
 """The page as HTML."""
 
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from banditflow.report import charts, findings
-from banditflow.steps.status import status
+from banditflow.steps import trials
+from banditflow.steps.lift import lift
 from banditflow.store.store import Store
 from banditflow.times import show_time
 
@@ -15,17 +17,17 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters |= {
     "time": show_time,
-    "figure": "{:.4g}".format,
+    "figure": lambda value: f"{value:.4g}" if isinstance(value, int | float) else "",
     "signed": "{:+.1%}".format,
     "count": "{:,}".format,
 }
 
 
-def render(store: Store, plotly_url: str | None = None) -> str:
-    """With no address to load it from, Plotly goes into the page."""
+def render(store: Store, plotly_url: str | None = None, linked: str | None = None) -> str:
+    """With no address to load it from, Plotly goes into the page. Ids link to pages under `linked`."""
     state = store.ledger.state()
     windows, changes = findings.windows(state), findings.changes(state)
-    if not windows and not state.models:
+    if not (windows or state.models or state.trials):
         return notice(
             f"{store.experiment.name} has joined no decisions yet. Send traffic to its server; "
             "this page fills in once the first window has closed and the DAG has run."
@@ -49,12 +51,31 @@ def render(store: Store, plotly_url: str | None = None) -> str:
         promotions=findings.promotions(store, state),
         evaluations=findings.evaluations(store, state),
         lineage=findings.lineage(state),
-        lift=status(store).get("lift"),
+        trials=trials.latest(store, state, cycles=1),
+        linked=linked,
+        lift=lift(store, state),
         late=sum(each.get("rewards_late", 0) for each in counts),
         used=sum(each.get("rewards_used", 0) for each in counts),
         figures=figures,
         plotly_url=plotly_url,
         plotly=None if plotly_url else get_plotlyjs(),
+    )
+
+
+def result(store: Store, output: str, linked: str) -> str:
+    """One join, model or evaluation. A trial has a page before it has a model."""
+    state, kind = store.ledger.state(), re.fullmatch(r"(join|model|evaluation)-[0-9a-f]{16}", output)
+    manifest, trial = kind and store.outputs.find(output), state.trials.get(output)
+    if not (manifest or trial):
+        return notice(f"{store.experiment.name} has no join, model or evaluation called {output}.")
+    return _TEMPLATES.get_template("result.html").render(
+        name=store.experiment.name,
+        output=output,
+        linked=linked,
+        said=findings.about(store, manifest) if manifest else [],
+        counts=manifest and manifest.result.get("counts"),
+        trial=trial and trials.details(store, trial),
+        files=[store.root / manifest.path(name) for name in manifest.files] if manifest else [],
     )
 
 

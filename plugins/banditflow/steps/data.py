@@ -28,8 +28,8 @@ class Source(Span):
     rows: int
     matched: int
 
-    def part(self, split: float = 1) -> Part:
-        return Part(output=self.output, dataset=self.dataset, start=self.start, end=self.end, up_to=split)
+    def part(self, split: float = 1, above: float = -1) -> Part:
+        return Part(**self.model_dump(include=set(Part.model_fields)), above=above, up_to=split)
 
 
 class _Copied(BaseModel):

@@ -180,4 +180,4 @@ def _unseen(window: Segment, models: Sequence[Model]) -> list[Part]:
 
 def _learned_by(models: Sequence[Model]) -> list[Learned]:
     """Any data set counts, since a copy from elsewhere may hold the same decisions."""
-    return [span for model in models for span in model.learned]
+    return [span for model in models for span in (*model.learned, *model.chosen_on)]

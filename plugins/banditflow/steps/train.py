@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from banditflow.errors import ConfigError, HealthError
+from banditflow.experiment import contenders
 from banditflow.jobs.train import NoRowsError, TrainResult, TrainSpec, settings_digest
+from banditflow.jobs.trial import Rules
 from banditflow.learners.policy import learner_class
 from banditflow.settings import Check, Training
 from banditflow.steps.coverage import together, unlearned
@@ -16,6 +19,7 @@ from banditflow.store.rows import Part
 from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span, show_time
+from banditflow.trial_settings import Contender
 
 SCRATCH = "scratch"
 
@@ -29,13 +33,11 @@ class Request:
     ignore_checks: Sequence[Check] = ()
 
 
-def plan(store: Store, request: Request) -> TrainSpec | Model:
+def plan(store: Store, request: Request, contender: Contender | None = None) -> TrainSpec | Model:
     """A spec, or the model that has learned all of this data already."""
-    experiment = store.experiment
-    split = experiment.split if request.split is None else request.split
-    if not 0 < split <= 1:
-        raise ConfigError(f"split is {split}: give the share of rows to train on, above 0 and at most 1.")
-    state, sources, allowed = _choose_data(store, request, split)
+    experiment, split = store.experiment, split_of(store, request)
+    contender = contender or Contender(learner=experiment.learner, training=experiment.train)
+    state, sources, allowed = choose_data(store, request, contender.training)
     if not sources:
         within = "" if request.span == ALL_TIME else f" for {request.span}"
         raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")
@@ -48,7 +50,7 @@ def plan(store: Store, request: Request) -> TrainSpec | Model:
             "ids, or ignore the check match_rate."
         )
 
-    parent, rebuilt_because = _choose_parent(store, state, request.parent, allowed)
+    parent, rebuilt_because = _choose_parent(store, state, contender, request.parent, allowed)
     known = parent.learned if parent else ()
     whole = [(source, source.part(split)) for source in sources]
     new = [
@@ -56,14 +58,14 @@ def plan(store: Store, request: Request) -> TrainSpec | Model:
         for source, part in whole
         for piece in unlearned(part, (span for span in known if span.dataset in (part.dataset, ELSEWHERE)))
     ]
-    continues = learner_class(experiment.learner).continues
+    continues = learner_class(contender.learner).continues
     if parent and not any(source.rows for source, _ in new):
         return parent
     taught = new if continues else whole
-    learned = [Learned(dataset=p.dataset, start=p.start, end=p.end, split=p.up_to) for _, p in taught]
+    learned = [part.as_learned() for _, part in taught]
     return TrainSpec(
-        learner=experiment.learner,
-        training=experiment.train,
+        learner=contender.learner,
+        training=contender.training,
         parent=parent.id if parent else None,
         parts=[part for source, part in taught if source.rows],
         learned=together([*learned, *(known if continues else ())]),
@@ -71,6 +73,20 @@ def plan(store: Store, request: Request) -> TrainSpec | Model:
         cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
     )
+
+
+def split_of(store: Store, request: Request) -> float:
+    split = store.experiment.split if request.split is None else request.split
+    if not 0 < split <= 1:
+        raise ConfigError(f"split is {split}: give the share of rows to train on, above 0 and at most 1.")
+    return split
+
+
+def settings_of(store: Store, contender: Contender) -> str:
+    """The digest that a contender's models carry."""
+    trials = store.experiment.trials
+    rules = Rules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
+    return settings_digest(contender.learner, contender.training, store.experiment.rewards.cap, rules)
 
 
 def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
@@ -82,13 +98,14 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
-        settings=settings_digest(spec.learner, spec.training, spec.cap),
+        settings=settings_digest(spec.learner, spec.training, spec.cap, spec.trial),
         parent=spec.parent,
         learned=spec.learned,
         as_of=spec.as_of,
         rows=result.rows,
         reward_range=(min(seen), max(seen)),
         rebuilt_because=spec.rebuilt_because,
+        chosen_on=spec.trial.validation.spans if spec.trial else (),
     )
     store.ledger.commit(
         lambda state: (
@@ -99,8 +116,17 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
 
 
 def run(store: Store, request: Request, owner: str = COMMAND_LINE) -> Model:
+    """Train the experiment's own learner. `cycles.run` also heeds its trials."""
     spec = plan(store, request)
     return record(store, spec, run_job(store, spec, owner)) if isinstance(spec, TrainSpec) else spec
+
+
+def summarise(model: Model | None) -> dict[str, Any]:
+    return {
+        "model_id": model and model.id,
+        "parent": model and model.parent,
+        "rows": model.rows if model else 0,
+    }
 
 
 def describe(model: Model) -> str:
@@ -138,27 +164,25 @@ def _inherits(spec: TrainSpec) -> bool:
     return learner_class(spec.learner).continues
 
 
-def _choose_data(store: Store, request: Request, split: float) -> tuple[State, list[Source], list[Learned]]:
+def choose_data(
+    store: Store, request: Request, limits: Training
+) -> tuple[State, list[Source], list[Learned]]:
     """The state, the sources to train on, and all that a parent may have learned."""
-    state = store.ledger.state()
+    state, split = store.ledger.state(), split_of(store, request)
     if request.data:
         state = store.ledger.whole_state()
         sources = named_sources(store, state, request.data, request.span)
-        return (
-            state,
-            sources,
-            [Learned(dataset=s.dataset, start=s.start, end=s.end, split=split) for s in sources],
-        )
-    sources, complete = joined_sources(state, request.span, store.experiment.train, split)
+        return state, sources, [source.part(split).as_learned() for source in sources]
+    sources, complete = joined_sources(state, request.span, limits, split)
     rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
     if state.trimmed_before > EPOCH and (rewritten or request.parent or not complete):
         state = store.ledger.whole_state()
-        sources, _ = joined_sources(state, request.span, store.experiment.train, split)
+        sources, _ = joined_sources(state, request.span, limits, split)
     start, end = request.span.start, request.span.end
     allowed = [Learned(dataset=each, start=start, end=end, split=split) for each in (LOGS, *state.imports)]
     allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
     imports = state.usable_imports(request.span)
-    if _fills_the_limits(sources, store.experiment.train, split):  # imports age out as windows do
+    if _fills_the_limits(sources, limits, split):  # imports age out as windows do
         imports = [each for each in imports if each.end > sources[0].start]
     return state, [*map(source_of_import, imports), *sources], allowed
 
@@ -169,11 +193,11 @@ def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float)
 
 
 def _choose_parent(
-    store: Store, state: State, named: str | None, allowed: Sequence[Learned]
+    store: Store, state: State, contender: Contender, named: str | None, allowed: Sequence[Learned]
 ) -> tuple[Model | None, str | None]:
     """The parent, and why a newer model could not be it."""
-    experiment = store.experiment
-    settings = settings_digest(experiment.learner, experiment.train, experiment.rewards.cap)
+    settings = settings_of(store, contender)
+    rivals = {settings_of(store, other) for other in contenders(store.experiment)} - {settings}
 
     def unfit(model: Model) -> str | None:
         return (
@@ -190,7 +214,7 @@ def _choose_parent(
         return parent, None
     passed_over = None
     for model in state.newest_first():
-        if all(_is_allowed(span, allowed) for span in model.learned):
+        if model.settings not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
             if not why:
                 return model, passed_over

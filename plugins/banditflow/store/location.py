@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self, cast
@@ -116,6 +116,11 @@ class Location:
         if self.is_local:
             with self.open() as written:
                 os.fsync(written.fileno())
+
+    def remove(self) -> None:
+        """Delete the file, unless another process just has."""
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
 
     def _require_bucket(self, error: FileNotFoundError) -> None:
         """A mistyped bucket must not pass for an experiment that has no history yet."""

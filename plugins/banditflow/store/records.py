@@ -1,6 +1,6 @@
 """What the ledger records. These classes are the stored format: fields may be added, with defaults."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -92,10 +92,43 @@ class Model(Record):
     rows: int
     reward_range: tuple[float, float]
     rebuilt_because: str | None = None
+    chosen_on: tuple[Learned, ...] = ()  # rows that picked it from among others, and so are no evidence
 
     @property
     def learned_until(self) -> Instant:
         return max((span.end for span in self.learned), default=EPOCH)
+
+
+class Trial(Record):
+    """The training of one candidate. It is recorded again at each change."""
+
+    kind: Literal["trial"] = "trial"
+    id: str  # that of the model it makes
+    cycle: str
+    label: str
+    settings: dict[str, Any]
+    resources: dict[str, Any]
+    state: Literal["pending", "running", "paused", "terminated", "error"] = "pending"
+    owner: str | None = None
+    remote: bool = False
+    failures: int = 0  # those that count against max_failures
+    interruptions: int = 0
+    stuck: tuple[int, int] = (0, 0)  # the checkpoint of its last interruption, and how many came there
+    error: str | None = None  # the latest
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state in ("terminated", "error")
+
+
+class Choice(Record):
+    """Which of a cycle's candidates goes on to the gate."""
+
+    kind: Literal["choice"] = "choice"
+    cycle: str
+    winner: str
+    rewards: dict[str, float | None]  # as estimated for each model that finished
+    sentence: str
 
 
 class Canary(Record):
@@ -170,7 +203,8 @@ class Exclusion(Span):
 
 
 Event = Annotated[
-    Job | Join | Import | Model | Evaluation | Deployment | Exclusion, Field(discriminator="kind")
+    Job | Join | Import | Model | Trial | Choice | Evaluation | Deployment | Exclusion,
+    Field(discriminator="kind"),
 ]
 
 

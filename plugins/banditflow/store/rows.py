@@ -15,7 +15,7 @@ from pydantic_core import from_json
 
 from banditflow.errors import DataError
 from banditflow.learners.base import Contexts, Examples, Features, Floats
-from banditflow.store.records import LOGS
+from banditflow.store.records import LOGS, Learned
 from banditflow.store.store import Files
 from banditflow.times import Span, from_ms, to_ms
 
@@ -49,6 +49,9 @@ class Part(Span):
     dataset: str = LOGS
     above: float = -1
     up_to: float = 1
+
+    def as_learned(self) -> Learned:
+        return Learned(dataset=self.dataset, start=self.start, end=self.end, split=self.up_to)
 
 
 @dataclass(frozen=True)

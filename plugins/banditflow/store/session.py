@@ -1,4 +1,4 @@
-"""The way to AWS. Nothing is imported or asked until a client is needed."""
+"""The way to AWS and Ray. Nothing is imported or asked until a client is needed."""
 
 import threading
 from collections.abc import Iterator
@@ -38,6 +38,10 @@ class Session:
         options = self._s3_options()
         options["session"].register("needs-retry.s3.PutObject", _delay_after_conflict)
         return S3FileSystem(**options, use_listings_cache=False, skip_instance_cache=True)
+
+    def ray(self, connection: str) -> Any:
+        """An httpx client for the cluster's dashboard."""
+        raise ConfigError(f"ray.connection is {connection!r}, which only Airflow can look up.")
 
     def _new_client(self, service: str) -> Any:
         return self._boto3.client(service)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from banditflow.store.records import (
     LOGS,
+    Choice,
     Deployment,
     Evaluation,
     Event,
@@ -17,6 +18,7 @@ from banditflow.store.records import (
     Learned,
     Model,
     Serving,
+    Trial,
 )
 from banditflow.times import EPOCH, Instant, Span
 
@@ -39,6 +41,8 @@ class State(BaseModel):
     timeline: list[Segment] = []
     imports: dict[str, Import] = {}
     models: dict[str, Model] = {}
+    trials: dict[str, Trial] = {}
+    choices: dict[str, Choice] = {}  # by cycle
     evaluations: dict[str, Evaluation] = {}
     deployments: list[Deployment] = []
     jobs: dict[str, Job] = {}
@@ -101,6 +105,10 @@ class State(BaseModel):
                 self.models[event.id] = event
                 if event.parent in self.rolled_back and event.id != self.serving.live:
                     self.rolled_back.add(event.id)
+            case Trial():
+                self.trials[event.id] = event
+            case Choice():
+                self.choices[event.cycle] = event
             case Evaluation():
                 self.evaluations[event.id] = event
             case Deployment():
@@ -125,6 +133,7 @@ class State(BaseModel):
         self.models = _recent(self.models, needed)
         self.evaluations = _recent(self.evaluations, set())
         self.jobs = _recent(self.jobs, set())
+        self.trials, self.choices = _recent(self.trials, set()), _recent(self.choices, set())
         del self.deployments[:-KEPT_RECORDS], self.past_canaries[:-KEPT_RECORDS]
 
     def fork(self) -> "State":

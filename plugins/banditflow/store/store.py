@@ -29,6 +29,10 @@ class Files:
     def locate(self, name: str) -> Location:
         return Location.of(name, self.session) if name.startswith("/") or "://" in name else self.root / name
 
+    def is_paused(self, trial_id: str) -> bool:
+        """A remote job cannot know. Its task cancels it instead."""
+        return False
+
 
 class Store(Files):
     def __init__(self, experiment: Experiment, clock: Clock = now, session: Session | None = None) -> None:
@@ -51,6 +55,10 @@ class Store(Files):
         if dynamodb or not self.root.is_local:
             require_one_ledger(folder, dynamodb.table if dynamodb else None, journal)
         return Ledger(name, journal, self.cache / "ledger", self.clock)
+
+    def is_paused(self, trial_id: str) -> bool:
+        trial = self.ledger.state().trials.get(trial_id)
+        return bool(trial and trial.state == "paused")
 
     def append_logs(self, role: Role, name: str, lines: bytes) -> None:
         """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm."""

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -46,6 +47,7 @@ class SageMaker:
         self.launch = run_here
         self.proceed = threading.Event()  # clear it, and work stays in progress
         self.proceed.set()
+        self._interrupted = set()
         self._servers, self._threads, self._closing = {}, [], False
 
     def close(self):
@@ -85,12 +87,17 @@ class SageMaker:
     def end(self, name, state, phase, **more):
         self.jobs[name].update(TrainingJobStatus=state, SecondaryStatus=phase, **more)
 
+    def interrupt(self, name):
+        """Take a spot job's instance away. It starts again on an empty one."""
+        assert self.jobs[name]["EnableManagedSpotTraining"]
+        self._interrupted.add(name)
+
     def _train(self, job):
         name = job["TrainingJobName"]
         if not self._may_proceed(lambda: job["TrainingJobStatus"] == "InProgress"):
             return None
         base = self._folder / name
-        for folder in ("input/config", "model", "output"):
+        for folder in ("input/config", "model", "output", "checkpoints"):
             (base / folder).mkdir(parents=True)
         (base / "input/config/hyperparameters.json").write_text(json.dumps(job["HyperParameters"]))
         job["SecondaryStatus"] = "Downloading"
@@ -101,9 +108,24 @@ class SageMaker:
                 )
         except self._aws.client("s3").exceptions.NoSuchKey:
             return self.end(name, "Failed", "Failed", FailureReason="ClientError: Data download failed")
+        synced = job.get("CheckpointConfig", {}).get("S3Uri")
+        if synced:
+            self._download({"S3DataType": "S3Prefix", "S3Uri": synced}, base / "checkpoints")
         job["SecondaryStatus"] = "Training"
         isolated = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
-        code = self.launch(job["AlgorithmSpecification"]["TrainingImage"], "train", base, isolated).wait()
+        process = self.launch(job["AlgorithmSpecification"]["TrainingImage"], "train", base, isolated)
+        code, uploaded = None, {}
+        while code is None:
+            if name in self._interrupted or job["TrainingJobStatus"] != "InProgress" or self._closing:
+                process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                code = process.wait(0.1)
+            uploaded = self._sync(base / "checkpoints", synced, uploaded) if synced else {}
+        if name in self._interrupted:
+            self._interrupted.remove(name)
+            job["SecondaryStatus"] = "Interrupted"
+            shutil.rmtree(base)
+            return self._train(job)
         self._keep_log("/aws/sagemaker/TrainingJobs", f"{name}/algo-1-1", base)
         if job["TrainingJobStatus"] != "InProgress":
             return None
@@ -121,6 +143,20 @@ class SageMaker:
             f"{job['OutputDataConfig']['S3OutputPath']}/{name}/output/model.tar.gz", packed.getvalue()
         )
         return self.end(name, "Completed", "Completed")
+
+    def _sync(self, folder, prefix, before):
+        """Copy what has changed in the checkpoint folder to S3, deletions included."""
+        present = {}
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                present[path.name] = path.read_bytes()
+        for name in present.keys() | before.keys():
+            if name not in present:
+                bucket, key = (prefix + name).removeprefix("s3://").split("/", 1)
+                self._aws.client("s3").delete_object(Bucket=bucket, Key=key)
+            elif present[name] != before.get(name):
+                self._aws.write(prefix + name, present[name])
+        return present
 
     def _download(self, source, folder):
         if source["S3DataType"] == "ManifestFile":

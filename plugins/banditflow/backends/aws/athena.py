@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from botocore.exceptions import ClientError
 
 from banditflow.aws_settings import Athena
-from banditflow.backends.aws.common import AwsService, is_absent, scratch
+from banditflow.backends.aws.common import AwsService, is_absent
 from banditflow.backends.base import Status
+from banditflow.backends.packing import scratch
 from banditflow.errors import ConfigError
 from banditflow.store.location import Location
 from banditflow.store.outputs import digest
@@ -58,6 +59,7 @@ class JoinWork:
     def __init__(self, store: Store, spec: "JoinSpec", settings: Athena) -> None:
         self._store, self._spec, self._settings = store, spec, settings
         self.service, self.output, self.timeout = Queries(store), spec.id, settings.timeout
+        self.poll = store.experiment.aws.poll
 
     def submit(self, name: str) -> str:
         from banditflow.backends.aws.join_query import literal, select

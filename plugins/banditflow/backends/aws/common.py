@@ -6,13 +6,11 @@ from typing import Any, ClassVar
 from botocore.exceptions import BotoCoreError, ClientError
 
 from banditflow.aws_settings import OWN_TAG, Aws
-from banditflow.backends.base import Status
+from banditflow.backends.base import LAST_LINES, Status
 from banditflow.experiment import Experiment
-from banditflow.store.location import Location
 from banditflow.store.session import error_code, is_passing
 from banditflow.store.store import Files
 
-LAST_LINES = 30
 _CONSOLES = {"aws-cn": "console.amazonaws.cn", "aws-us-gov": "console.amazonaws-us-gov.com"}
 
 
@@ -76,11 +74,6 @@ def is_absent(error: Exception) -> bool:
         code in ("ValidationException", "InvalidRequestException")
         and ("not found" in message or "could not find" in message)
     )
-
-
-def scratch(files: Files, job: str) -> Location:
-    """Where one job's inputs and outputs lie until they are published."""
-    return files.root / "scratch" / job
 
 
 def tags(experiment: Experiment) -> list[dict[str, str]]:

@@ -9,8 +9,8 @@ from functools import partial
 from botocore.exceptions import BotoCoreError, ClientError
 
 from banditflow.aws_settings import Endpoint
-from banditflow.backends.aws.common import scratch
 from banditflow.backends.aws.endpoint import EndpointWork
+from banditflow.backends.packing import scratch
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.store.dynamodb import KEYS
 from banditflow.store.store import Store

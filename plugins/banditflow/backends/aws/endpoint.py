@@ -17,7 +17,19 @@ from banditflow.store.store import Store
 
 EXPERIMENT_VARIABLE = "BANDITFLOW_EXPERIMENT"  # the address of the server's experiment file
 _BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
-_NOT_FOR_SERVERS = {"schedule", "split", "join", "train", "learner", "gate", "health", "deploy", "aws"}
+_NOT_FOR_SERVERS = {
+    "schedule",
+    "split",
+    "join",
+    "train",
+    "learner",
+    "trials",
+    "gate",
+    "health",
+    "deploy",
+    "aws",
+    "ray",
+}
 _BLUE_GREEN = {
     "BlueGreenUpdatePolicy": {
         "TrafficRoutingConfiguration": {"Type": "ALL_AT_ONCE", "WaitIntervalInSeconds": 0},
@@ -59,7 +71,7 @@ class Endpoints(AwsService):
 class EndpointWork:
     def __init__(self, store: Store, settings: Endpoint) -> None:
         self._store, self._settings = store, settings
-        self.service, self.timeout = Endpoints(store), settings.timeout
+        self.service, self.timeout, self.poll = Endpoints(store), settings.timeout, store.experiment.aws.poll
         experiment = store.experiment
         self._served = _for_servers(experiment)
         self._folder = store.root / "endpoint"
@@ -179,8 +191,9 @@ def _unless_done(call: Any, **request: Any) -> None:
 
 def _for_servers(experiment: Experiment) -> str:
     """Without what only learning reads, so that tuning it replaces no server."""
-    content = experiment.model_dump(exclude_defaults=True, exclude=_NOT_FOR_SERVERS)
-    content["serving"] = experiment.serving.model_dump(exclude_defaults=True, exclude={"url", "spool"})
+    content = experiment.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_SERVERS)
+    content["serving"] = experiment.serving.model_dump(
+        mode="json", exclude_defaults=True, exclude={"url", "spool"}
+    )
     content["aws"] = experiment.aws.model_dump(include={"region", "dynamodb", "firehose"}, exclude_none=True)
-    plain = json.loads(json.dumps(content, default=lambda duration: duration.total_seconds()))
-    return yaml.safe_dump(plain)
+    return yaml.safe_dump(content)

@@ -1,24 +1,22 @@
 """Training and evaluation as SageMaker training jobs."""
 
 import json
-import tarfile
 from datetime import timedelta
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from botocore.exceptions import ClientError
 
 from banditflow.aws_settings import MAX_JOB_TIME, TrainingJob
 from banditflow.backends import packing
-from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, scratch, tags
+from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
 from banditflow.backends.base import Status
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.store.outputs import folder_of
 from banditflow.store.session import blaming, error_code
 from banditflow.store.store import Store
+from banditflow.store.trials import TrialFolder
+from banditflow.trial_settings import Resources
 
-HOPELESS = "A retry would not help: "  # how the container marks a fault of the data or the settings
 START_UP = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
 
 
@@ -49,13 +47,15 @@ class TrainingJobs(AwsService):
         if state in ("InProgress", "Stopping"):
             return Status("running", phase)
         reason = job.get("FailureReason") or f"it ended as {state} ({phase})"
-        return Status("failed", reason, hopeless=HOPELESS in reason)
+        return Status(
+            "failed", reason, hopeless=packing.HOPELESS in reason, preempted=phase == "MaxWaitTimeExceeded"
+        )
 
 
 class TrainingWork:
     def __init__(self, store: Store, spec: Spec, settings: TrainingJob) -> None:
         self._store, self._spec, self._settings = store, spec, settings
-        self.service, self.output = TrainingJobs(store), spec.id
+        self.service, self.output, self.poll = TrainingJobs(store), spec.id, store.experiment.aws.poll
         # A spot job may spend as long again waiting for an instance.
         self._longest = min(settings.timeout * (2 if settings.spot else 1), MAX_JOB_TIME)
         self.timeout = self._longest + START_UP
@@ -71,19 +71,11 @@ class TrainingWork:
         return name
 
     def collect(self, name: str, handle: str) -> None:
-        place = scratch(self._store, name)
-        with (
-            TemporaryDirectory(prefix="banditflow-") as folder,
-            (place / "output" / "model.tar.gz").open() as packed,
-            tarfile.open(fileobj=packed, mode="r|gz") as archive,
-        ):
-            archive.extractall(folder, filter="data")
-            packing.publish(self._store, self._spec, Path(folder))
-        place.fs.rm(place.path, recursive=True)
+        packing.collect(self._store, self._spec, name)
 
     def _request(self, name: str) -> dict[str, Any]:
         experiment, settings = self._store.experiment, self._settings
-        spec_path = save_spec(self._store, self._spec)
+        spec_path, own = save_spec(self._store, self._spec), getattr(self._spec, "resources", Resources())
         stopping = {"MaxRuntimeInSeconds": int(settings.timeout.total_seconds())}
         if settings.spot:
             stopping["MaxWaitTimeInSeconds"] = int(self._longest.total_seconds())
@@ -99,7 +91,7 @@ class TrainingWork:
                 **encryption(experiment.aws, "KmsKeyId"),
             },
             "ResourceConfig": {
-                "InstanceType": settings.instance_type,
+                "InstanceType": own.instance_type or settings.instance_type,
                 "InstanceCount": 1,
                 "VolumeSizeInGB": settings.volume_gb,
                 **encryption(experiment.aws, "VolumeKmsKeyId"),
@@ -109,12 +101,19 @@ class TrainingWork:
             "EnableNetworkIsolation": True,  # all that the job needs comes through its channels
             "Tags": tags(experiment),
             **network(experiment.aws),
+            **self._checkpoints(),
         }
+
+    def _checkpoints(self) -> dict[str, Any]:
+        """A trial's jobs share one prefix, so each finds what the last left. Equal names mean equal files."""
+        if not getattr(self._spec, "trial", None):
+            return {}
+        return {"CheckpointConfig": {"S3Uri": f"{TrialFolder(self._store.root, self.output).synced}/"}}
 
     def _channels(self, name: str, spec_path: str) -> list[dict[str, Any]]:
         root, parent = self._store.root, getattr(self._spec, "parent", None)
         inputs = [each for each in self._spec.inputs if each != parent]
-        listing = scratch(self._store, name) / "inputs.manifest"
+        listing = packing.scratch(self._store, name) / "inputs.manifest"
         paths = [spec_path, *packing.files_of(self._store, inputs)]
         listing.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
         sources = {"store": ("ManifestFile", str(listing))}

@@ -1,0 +1,73 @@
+"""A learner of your own: a linear model for each action, fitted by gradient descent.
+
+Its options are `epochs`, `step` and `temperature`. docs/learners.md explains the interface.
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from banditflow import Contexts, Encoder, Examples, Learner
+
+STEPS_AN_EPOCH = 10
+
+
+class Weights(BaseModel):
+    """All that the learner knows, so that saving it makes a whole checkpoint."""
+
+    encoder: Encoder
+    by_action: dict[str, list[float]]
+
+
+class Linear(Learner):
+    def learn(self, examples: Examples) -> None:
+        for _ in self.iterate(examples, 0):
+            pass
+
+    def iterate(self, examples: Examples, done: int) -> Iterator[Mapping[str, float]]:
+        contexts = examples.contexts
+        if not done:
+            self.weights = Weights(encoder=Encoder().extended(contexts.observations), by_action={})
+        inputs = self._inputs(contexts)
+        target = (examples.reward - examples.reward.mean()) / (examples.reward.std() or 1)
+        taken = np.array(
+            [menu[column] for menu, column in zip(contexts.actions, examples.chosen, strict=True)]
+        )
+        for _ in range(done, self.settings.get("epochs", 20)):
+            squares = 0.0
+            for action in np.unique(taken).tolist():
+                squares += self._descend(action, inputs[taken == action], target[taken == action])
+            yield {"loss": squares / len(examples)}
+
+    def probabilities(self, contexts: Contexts) -> np.ndarray:
+        scores = np.full(contexts.eligible.shape, -np.inf)
+        for row, inputs, menu in zip(scores, self._inputs(contexts), contexts.actions, strict=True):
+            row[: len(menu)] = [inputs @ self._of(action) for action in menu]
+        behind = scores - scores.max(axis=1, keepdims=True)
+        return np.asarray(np.exp(behind / self.settings.get("temperature", 0.1)))
+
+    def save(self, folder: Path) -> None:
+        (folder / "weights.json").write_text(self.weights.model_dump_json(), encoding="utf-8")
+
+    def load(self, folder: Path) -> None:
+        self.weights = Weights.model_validate_json((folder / "weights.json").read_bytes())
+
+    def _descend(self, action: str, inputs: np.ndarray, target: np.ndarray) -> float:
+        """Gives the squared error that is left."""
+        own, step = self._of(action), self.settings.get("step", 1) / (inputs**2).sum()
+        for _ in range(STEPS_AN_EPOCH):
+            own += step * (target - inputs @ own) @ inputs
+        self.weights.by_action[action] = own.tolist()
+        return float(((target - inputs @ own) ** 2).sum())
+
+    def _inputs(self, contexts: Contexts) -> np.ndarray:
+        encoder = self.weights.encoder
+        return np.column_stack(
+            [encoder.standardise(encoder.encode(contexts.observations)), np.ones(len(contexts))]
+        )
+
+    def _of(self, action: str) -> np.ndarray:
+        """An action that was never taken is expected to be average."""
+        return np.array(self.weights.by_action.get(action) or [0.0] * (len(self.weights.encoder.columns) + 1))

@@ -1,0 +1,101 @@
+"""Training and evaluation as Ray jobs, through the Jobs API."""
+
+import shlex
+from typing import Any, ClassVar
+
+import httpx
+
+from banditflow.backends import packing
+from banditflow.backends.base import LAST_LINES, Status
+from banditflow.errors import ConfigError
+from banditflow.jobs.spec import Spec, save_spec
+from banditflow.store.store import Store
+from banditflow.trial_settings import Ray, Resources
+
+_NODE_LOST = "JOB_SUPERVISOR_ACTOR_DIED"
+
+
+class RayJobs:
+    kind: ClassVar[str] = "Ray job"
+
+    def __init__(self, store: Store) -> None:
+        assert store.experiment.ray
+        self._session, self._connection = store.session, store.experiment.ray.connection
+
+    def status(self, handle: str) -> Status:
+        try:
+            job = self.ask("GET", handle)
+        except httpx.HTTPError as error:
+            return Status("unknown", repr(error))
+        if job is None:  # a head that restarts forgets its jobs
+            return Status("missing", preempted=True)
+        state, message = job["status"], job.get("message") or ""
+        if state == "SUCCEEDED":
+            return Status("succeeded")
+        if state in ("PENDING", "RUNNING"):
+            return Status("running", message if state == "PENDING" else "")
+        # The message of a failed command ends with its last lines, and so with the error.
+        reason = message.strip().rpartition("\n")[2] if state == "FAILED" else f"it ended as {state}"
+        return Status(
+            "failed",
+            reason,
+            hopeless=packing.HOPELESS in message,
+            preempted=job.get("error_type") == _NODE_LOST,
+        )
+
+    def cancel(self, handle: str) -> None:
+        self.ask("POST", f"{handle}/stop")
+
+    def last_lines(self, handle: str) -> list[str]:
+        try:
+            return str((self.ask("GET", f"{handle}/logs") or {}).get("logs", "")).splitlines()[-LAST_LINES:]
+        except httpx.HTTPError as error:
+            return [f"(The job's log cannot be read: {error!r})"]
+
+    def link(self, handle: str) -> str:
+        return f"{str(self._session.ray(self._connection).base_url).rstrip('/')}/#/jobs/{handle}"
+
+    def ask(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Ray's answer, or None if it knows no such job."""
+        answer = self._session.ray(self._connection).request(method, f"api/jobs/{path}", json=body)
+        if answer.status_code in (401, 403):
+            raise ConfigError(
+                f"Ray refuses the connection {self._connection!r}. Give the cluster's token as its password."
+            )
+        if answer.status_code == 400 or (answer.status_code in (404, 405) and not path):
+            raise ConfigError(
+                f"The connection {self._connection!r} or the section `ray` is wrong: {answer.url} answers "
+                f"{answer.status_code}, {answer.text.strip()[-500:]}"
+            )
+        return None if answer.status_code == 404 else answer.raise_for_status().json()
+
+
+class RayWork:
+    def __init__(self, store: Store, spec: Spec, settings: Ray) -> None:
+        self._store, self._spec, self._settings = store, spec, settings
+        self.service, self.output = RayJobs(store), spec.id
+        self.timeout, self.poll = settings.timeout, settings.poll
+
+    def submit(self, name: str) -> str:
+        try:
+            if self.service.ask("GET", name) is None:
+                self.service.ask("POST", "", self._request(name))
+        except httpx.HTTPStatusError:  # Ray answers 500 to a name that is taken
+            if self.service.ask("GET", name) is None:
+                raise
+        return name
+
+    def collect(self, name: str, handle: str) -> None:
+        packing.collect(self._store, self._spec, name)
+
+    def _request(self, name: str) -> dict[str, Any]:
+        settings, own = self._settings, getattr(self._spec, "resources", Resources())
+        arguments = [str(self._store.root), save_spec(self._store, self._spec), self.output, name]
+        return {
+            "submission_id": name,
+            "entrypoint": shlex.join([settings.python, "-m", "banditflow.cli.container", "job", *arguments]),
+            "entrypoint_num_cpus": own.cpus or settings.cpus,
+            "entrypoint_num_gpus": settings.gpus if own.gpus is None else own.gpus,
+            "runtime_env": settings.runtime_env,
+            "metadata": {"experiment": self._store.experiment.name},
+        }

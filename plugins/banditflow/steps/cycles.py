@@ -1,0 +1,189 @@
+"""A cycle of trials: plan one for each candidate, and choose the one that goes on to the gate."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import ClassVar
+
+from pydantic import BaseModel
+
+from banditflow.errors import BanditflowError, ConfigError, DataError
+from banditflow.experiment import contenders
+from banditflow.jobs.spec import Plan, load_spec, save_spec
+from banditflow.jobs.train import NoRowsError, TrainSpec
+from banditflow.jobs.trial import PausedError, Rules
+from banditflow.jobs.validation import MAX_ROWS, Validation
+from banditflow.steps import train, trials
+from banditflow.steps.coverage import together, unlearned
+from banditflow.steps.data import Source
+from banditflow.steps.evaluate import barred
+from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.store.models import load_policy
+from banditflow.store.outputs import Manifest
+from banditflow.store.records import Choice, Learned, Model, Trial
+from banditflow.store.state import State
+from banditflow.store.store import Store
+from banditflow.trial_settings import Contender
+
+log = logging.getLogger(__name__)
+ENOUGH_ROWS = 1000  # to choose on; older rows would hide a drift
+
+
+class Entrant(BaseModel):
+    label: str
+    model_id: str
+    spec: str | None  # its path in the store; none if the model has learned this data already
+    max_failures: int
+
+
+class Cycle(Plan):
+    prefix: ClassVar[str] = "cycle"
+    incidental: ClassVar[set[str]] = {"entrants"}
+    entrants: tuple[Entrant, ...]
+    models: tuple[str, ...]
+    validation: Validation
+
+
+def plan(store: Store, request: train.Request) -> Cycle:
+    """Each trial that is still to be run is on record afterwards, as pending."""
+    settings, entering = store.experiment.trials, _entering(store, request)
+    assert settings
+    if len(entering) > 1 and train.split_of(store, request) == 1:
+        raise ConfigError("split is 1, which leaves no rows to choose among trials.candidates. Lower it.")
+    planned = [train.plan(store, request, contender) for contender in entering]
+    validation = _validation(
+        store, request, settings.validation, [span for each in planned for span in each.learned]
+    )
+    rules = Rules(stop=settings.stop, checkpoints=settings.checkpoints, validation=validation)
+    entrants = []
+    for contender, found in zip(entering, planned, strict=True):
+        if isinstance(found, TrainSpec):
+            found = found.model_copy(update={"trial": rules, "resources": contender.resources})
+        path = save_spec(store, found) if isinstance(found, TrainSpec) else None
+        entrants.append(
+            Entrant(label=contender.label, model_id=found.id, spec=path, max_failures=contender.max_failures)
+        )
+    cycle = Cycle(entrants=entrants, models=[each.model_id for each in entrants], validation=validation)
+    for contender, entrant in zip(entering, entrants, strict=True):
+        if entrant.spec:
+            store.ledger.commit(partial(_enrolled, cycle.id, contender, entrant.model_id))
+    return cycle
+
+
+def attempt_once(
+    store: Store, entrant: Entrant, make: Callable[[TrainSpec], Manifest], owner: str, *, remote: bool = False
+) -> None:
+    """For a caller that runs the trials in turn. A failure is on record, and the others go on."""
+    if not entrant.spec:
+        return
+    log.info("Trial %s, %s:", entrant.label, entrant.model_id)
+    try:
+        trials.attempt(
+            store, load_spec(store, TrainSpec, entrant.spec), make, owner=owner, max_failures=0, remote=remote
+        )
+    except (BanditflowError, PausedError) as error:
+        log.warning("%s", error)
+
+
+def choose(store: Store, cycle: Cycle) -> Choice:
+    """The highest estimated reward wins, and of equals the first. The gate will not see these rows."""
+    finished = {each.model_id: each.label for each in cycle.entrants if _has_model(store, each)}
+    others = [
+        trials.named_trial(store, each.model_id) for each in cycle.entrants if each.model_id not in finished
+    ]
+    if not finished and all(trial.state == "terminated" for trial in others):
+        raise NoRowsError(others[0].error)
+    missing = " ".join(f"{trial.label} is {trial.state}. {trial.error or ''}".strip() for trial in others[:5])
+    if not finished:
+        raise DataError(f"No trial has made a model. {missing.replace(' is error. ', ': ')}")
+    rewards = {each: cycle.validation.reward(store, load_policy(store.outputs, each)) for each in finished}
+    state = store.ledger.state()
+    winner = max(
+        map(store.ledger.model, finished),
+        key=lambda model: (not barred(state, model), rewards[model.id] or 0),
+    )
+    choice = Choice(
+        cycle=cycle.id,
+        winner=winner.id,
+        rewards=rewards,
+        sentence=_sentence(
+            finished[winner.id], rewards[winner.id], len(finished), cycle.validation.rows(store)
+        )
+        + (f" Without a model: {', '.join(trial.label for trial in others)}." if others else ""),
+    )
+    # Recording the winner again also makes it the newest model, which is what a command takes by default.
+    chosen = winner.model_copy(update={"chosen_on": together([*winner.chosen_on, *cycle.validation.spans])})
+    store.ledger.commit(lambda state: None if list(state.models.values())[-1] == chosen else chosen)
+    store.ledger.commit(lambda state: None if state.choices.get(cycle.id) == choice else choice)
+    return choice
+
+
+def run(store: Store, request: train.Request, owner: str = COMMAND_LINE) -> tuple[Model, Choice | None]:
+    """Train as the experiment says: one model, or each trial in turn and then the winner."""
+    if not store.experiment.trials:
+        return train.run(store, request, owner), None
+    cycle = plan(store, request)
+    for entrant in cycle.entrants:
+        attempt_once(store, entrant, lambda spec: run_job(store, spec, owner), owner)
+    choice = choose(store, cycle)
+    return store.ledger.model(choice.winner), choice
+
+
+def _entering(store: Store, request: train.Request) -> list[Contender]:
+    """A named parent has the settings of one candidate at most, which then runs alone."""
+    every = contenders(store.experiment)
+    if request.parent in (None, train.SCRATCH):
+        return every
+    settings = store.ledger.model(request.parent or "").settings
+    return [each for each in every if train.settings_of(store, each) == settings] or every
+
+
+def _validation(store: Store, request: train.Request, share: float, learned: Sequence[Learned]) -> Validation:
+    split = train.split_of(store, request)
+    _, sources, _ = train.choose_data(store, request, store.experiment.train)
+    top, seen = split + (1 - split) * share, together(learned)
+    newest = sorted(
+        (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
+    )
+    held = (source.part(top, above=split) for source in _first(newest, ENOUGH_ROWS, top - split))
+    return Validation(
+        parts=[piece for part in held for piece in unlearned(part, seen)],
+        taught=[source.part(split) for source in _first(newest, MAX_ROWS, split)],
+        cap=store.experiment.rewards.cap,
+    )
+
+
+def _first(sources: Sequence[Source], wanted: int, share: float) -> list[Source]:
+    """As many sources as it takes for this share of their rows to be enough."""
+    found, rows = [], 0.0
+    for source in sources:
+        if rows < wanted:
+            found.append(source)
+            rows += share * source.rows
+    return found
+
+
+def _enrolled(cycle: str, contender: Contender, model_id: str, state: State) -> Trial | None:
+    resources = contender.resources.model_dump(exclude_none=True)
+    given = {"cycle": cycle, "label": contender.label, "resources": resources}
+    old = state.trials.get(model_id)
+    settings = {"learner": contender.learner.type, **contender.settings}
+    new = old.model_copy(update=given) if old else Trial(id=model_id, settings=settings, **given)
+    return None if new == old else new
+
+
+def _has_model(store: Store, entrant: Entrant) -> bool:
+    if not entrant.spec:
+        return True
+    ended = trials.named_trial(store, entrant.model_id).state == "terminated"
+    return ended and bool(store.outputs.find(entrant.model_id))
+
+
+def _sentence(label: str, reward: float | None, finished: int, rows: int) -> str:
+    if finished == 1:
+        return f"{label} is the only candidate with a model."
+    if reward is None:
+        return (
+            f"{label} wins as the first of {finished}, since there are no held-out rows to compare them on."
+        )
+    return f"{label} is the best of {finished}, with an estimated reward of {reward:.4g} on {rows:,} rows."

@@ -51,13 +51,16 @@ class Log:
     def __add__(self, other: "Log") -> "Log":
         return Log(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def logged(self, predicted: Floats, whole: bool = True) -> Logged:
+        probability = self.served[np.arange(len(self.action)), self.action]
+        served = self.served if whole else None
+        return Logged(self.action, probability, self.reward, predicted[self.context], served)
+
     def compare(
         self, candidate: Floats, live: Floats, predicted: Floats, debt: float = 0, whole: bool = True
     ) -> Comparison:
-        probability = self.served[np.arange(len(self.action)), self.action]
-        served = self.served if whole else None
         return compare(
-            Logged(self.action, probability, self.reward, predicted[self.context], served),
+            self.logged(predicted, whole),
             candidate[self.context],
             live[self.context],
             reward_range=(0, 0),  # nothing is known beyond the log itself

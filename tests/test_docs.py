@@ -1,45 +1,125 @@
-"""The manual against the code."""
+"""The manual against the code. tests/live/test_tutorial.py follows the tutorial on a live Airflow."""
 
 import re
+import shlex
+import textwrap
 from pathlib import Path
 from typing import get_args
 
 import pytest
-from pydantic import BaseModel
+import typer
+import yaml
+from pydantic import BaseModel, TypeAdapter
 
+import banditflow
 from banditflow import Experiment
 from banditflow.airflow.form import Form
 from banditflow.cli import app
 from banditflow.jobs.join import FATES
+from tests.rig import banditflow as command
+from tests.serving.servers import in_thread, logged
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MANUAL = "".join(page.read_text() for page in PAGES)
+PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+MANUAL = "".join(page.read_text() for page in PAGES.values())
+COMMANDS = typer.main.get_command(app).commands
 
 
-def keys(section):
+def examples(language, page=None):
+    text = PAGES[page].read_text() if page else MANUAL
+    return [textwrap.dedent(block) for block in re.findall(rf"```{language}\n(.*?) *```", text, re.S)]
+
+
+def sections(kind):
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        yield kind
+    for inner in get_args(kind):
+        yield from sections(inner)
+
+
+def fields(section, prefix=""):
     for name, field in section.model_fields.items():
-        kinds = [field.annotation, *get_args(field.annotation)]
-        inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
-        yield name
-        for kind in inner:
-            yield from keys(kind)
+        yield prefix + name, field
+        for inner in sections(field.annotation):
+            yield from fields(inner, f"{prefix}{name}.")
 
 
-def test_every_key_parameter_count_and_command_is_described():
-    commands = [command.name or command.callback.__name__.rstrip("_") for command in app.registered_commands]
-    names = {*keys(Experiment), *Form.model_fields, *FATES, *commands}
+def test_every_key_parameter_count_command_option_and_public_name_is_described():
+    keys = {path.rpartition(".")[2] for path, _ in fields(Experiment)}
+    names = {*keys, *Form.model_fields, *FATES, *COMMANDS, *banditflow.__all__}
     assert {name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", MANUAL)} == set()
+    options = {option for each in COMMANDS.values() for given in each.params for option in given.opts}
+    assert {option for option in options if option.startswith("--") and option not in MANUAL} == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_each_key_in_a_table_exists_and_has_the_default_that_it_states():
+    known, checked = list(fields(Experiment)), 0
+    tables = re.findall(r"^\| Key(?: under `(\w+)`)? \| Default .*\n.*\n((?:\|.*\n)+)", MANUAL, re.M)
+    for heading, rows in tables:
+        for keys, defaults in re.findall(r"^\|(.*?)\|(.*?)\|", rows, re.M):
+            paths = [f"{heading}.{key}".lstrip(".") for key in re.findall(r"`(.*?)`", keys)]
+            assert set(paths) <= dict(known).keys()
+            stated = re.findall(r"`(.*?)`", defaults)
+            for path, value in zip(paths, stated, strict=False):
+                candidates = [field for name, field in known if name == path]
+                if re.sub(r"`.*?`|[, ]", "", defaults) == "" and value not in [f"{heading}.role"]:
+                    given = value if value.startswith("@") else yaml.safe_load(value)
+                    assert any(has_default(field, given) for field in candidates), (path, value)
+                    checked += 1
+    assert checked > 50
 
 
-def test_the_readmes_experiment_and_the_example_dag_load(parse, tmp_path):
-    (tmp_path / "offers.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.S)[1])
-    assert Experiment.load(tmp_path / "offers.yaml").name == "offers"
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "airflow.md").read_text(), re.S)[1]
-    assert len(parse(example).dags["nightly"].tasks) == 3
+def has_default(field, given):
+    return field.default == given or field.default == TypeAdapter(field.rebuild_annotation()).validate_python(
+        given
+    )
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", PAGES[name].read_text()):
+        target = PAGES[name].parent / (file or name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+@pytest.mark.parametrize("example", examples("yaml"), ids=lambda text: text.split(":")[0])
+def test_each_yaml_example_is_a_valid_experiment(example, tmp_path):
+    (tmp_path / "example.yaml").write_text(
+        example if "name:" in example[:5] else f"name: x\nstore: x\n{example}"
+    )
+    assert Experiment.load(tmp_path / "example.yaml").store.startswith(str(tmp_path))
+
+
+def test_each_command_example_has_known_options():
+    lines = "".join(examples("sh")).replace("\\\n", " ").splitlines()
+    calls = [shlex.split(line, comments=True) for line in lines if line.startswith("banditflow ")]
+    assert len(calls) > 10
+    for _, name, *arguments in calls:
+        COMMANDS[name].make_parser(typer.Context(COMMANDS[name])).parse_args(arguments)
+
+
+def test_the_example_dags_parse(parse, tmp_path, monkeypatch):
+    config = tmp_path / "offers.yaml"
+    config.write_text(examples("yaml", "README.md")[0])
+    [nightly], [hosted] = examples("python", "airflow.md"), examples("python", "installing.md")
+    batch = textwrap.indent(examples("python", "serving.md")[1], "    ")
+    source = nightly + batch + hosted.replace('"experiments"', repr(str(tmp_path)))
+    assert {name: len(dag.tasks) for name, dag in parse(source).dags.items()} == {"nightly": 4, "offers": 5}
+
+
+def test_the_client_and_export_examples_run(rig, monkeypatch):
+    rig.configure(actions=["a", "b", "banner"]).cycle(0)
+    shown = []
+    with in_thread(rig.store) as server:
+        example = examples("python", "serving.md")[0].replace("http://127.0.0.1:8080", str(server.base_url))
+        exec(example.replace("timeout=0.2", "timeout=60"), {"show": shown.append})
+    assert [line["action"] for line in logged(rig, "decisions") if line.get("unit_id")] == shown
+
+    monkeypatch.chdir(rig.folder)
+    command("export", rig.config, "--output", "model.tar.gz")
+    contract, export = examples("python", "learners.md")
+    assert contract in (ROOT / "include" / "learners" / "test_linear.py").read_text()
+    exec(export, {})

@@ -274,12 +274,10 @@ def test_pausing_from_the_command_line_checkpoints_and_resuming_goes_on(joined, 
 
 def test_an_export_answers_without_its_store_and_its_files_are_native(rig, tmp_path):
     random = np.random.default_rng(0)
-    seen = [(n, random.uniform(size=2).tolist(), "ab"[n % 2]) for n in range(4000)]
+    # Only being missing tells, which takes trees.
+    seen = [(n, [random.uniform(), [None, 7][n // 2 % 2]], "ab"[n % 2]) for n in range(4000)]
     rig.log("decisions", [decision(n, observation=x, action=action) for n, x, action in seen])
-    rig.log(
-        "rewards",
-        [reward(n) for n, x, action in seen if (int(x[0] * 20) % 2 == 0) == (action == "a") and x[1] > 0.1],
-    )
+    rig.log("rewards", [reward(n) for n, x, action in seen if (x[1] is None) == (action == "a")])
     rig.join()
     expected = {}
     for learner in ("default", "vw"):

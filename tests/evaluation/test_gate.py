@@ -5,6 +5,7 @@ import pytest
 
 from banditflow.evaluation.estimators import Logged
 from banditflow.evaluation.gate import compare
+from benchmarks import candidates
 from benchmarks.gate import HARM, creep, decided_after, first_looks, promoted
 from benchmarks.gate_trials import CLICKS, DENSE, HEAVY, Log
 
@@ -33,6 +34,12 @@ def test_a_better_candidate_is_found(name, rows):
 def test_an_equal_candidate_is_seldom_rejected_and_a_worse_one_is():
     assert first_looks(CLICKS, 0, 20_000, "reject", 5 * REPEATS) <= 0.04
     assert first_looks(DENSE, -0.06, 2000, "reject", REPEATS) >= 0.9
+
+
+@pytest.mark.parametrize(("gain", "bar"), [(-0.02, 0.07), (-0.06, 0.02)])
+@pytest.mark.parametrize("name", candidates.SCENARIOS)
+def test_the_best_of_twenty_worse_candidates_stays_within_the_bars_for_one(name, gain, bar):
+    assert candidates.promoted(candidates.SCENARIOS[name], gain, 2000, 2 * REPEATS).chosen_apart <= bar
 
 
 def test_small_losses_share_one_margin():

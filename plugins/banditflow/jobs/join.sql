@@ -7,6 +7,7 @@ CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions
 CREATE MACRO unreadable(json) AS CASE
     WHEN NOT (starts_with(json, '[') OR starts_with(json, '{')) THEN true
     WHEN strlen(json) < 1000 AND regexp_matches(json, '^.[^\[{nN]*$') THEN false
+    WHEN NOT regexp_matches(json, '(?i)[\[,:-](nan|inf)|\d{400}|([\[{][^\[{]*){32}') THEN false
     ELSE regexp_matches(
         regexp_replace(json, '"(?:[^"\\]|\\.)*"|([\[,:])(?:NaN|-?Infinity)\b', '\1', 'g'),
         '(?i)nan|inf|\d{400}|([\[{][^\[\]{}]*){32}') END;
@@ -49,7 +50,8 @@ WITH parsed AS (
         WHEN NOT coalesce(j.action_prob BETWEEN 1e-6 AND 1 + 1e-6, false) THEN 'action_prob is not between 1e-6 and 1'
         WHEN NOT coalesce(list_contains(menu, j.action), j.action IN getvariable('actions'))
         THEN 'action is not among the actions'
-        WHEN j.actions IS NOT NULL AND (len(menu) > getvariable('max_actions') OR list_unique(menu) < len(menu))
+        WHEN CASE WHEN j.actions IS NULL OR j.actions = getvariable('actions') THEN false  -- the count is slow
+            ELSE len(menu) > getvariable('max_actions') OR list_unique(menu) < len(menu) END
         THEN 'actions is not a list of up to 1000 different actions'
         WHEN j.action_probs IS NOT NULL AND NOT coalesce(
             len(j.action_probs) = len(menu) AND list_count(j.action_probs) = len(menu)
@@ -74,16 +76,16 @@ SELECT file, line, fault, time, j.event_id,
     amount AS reward, j.reward_id, j.timestamp IS NOT NULL AS stamped
 FROM checked;
 
--- Few ids have several lines, so only those pay for the comparison.
+-- Few ids have several lines, so only those pay for the comparison. Ids that merely share a hash pay too.
 CREATE TABLE repeated AS
-SELECT event_id, kind FROM lines WHERE kind IN ('decision', 'reward') GROUP BY ALL HAVING count(*) > 1;
+SELECT hash(event_id, kind) AS key FROM lines WHERE kind IN ('decision', 'reward') GROUP BY key HAVING count(*) > 1;
 
 CREATE TABLE set_aside AS
 WITH copies AS (
     SELECT lines.rowid AS id, event_id, time, file, line, (
         json_normalize(observation), eligible(actions), json_normalize(action_features), action, action_prob, action_probs,
         model_id, revision, baseline_action, unit_id, holdout, sample_prob) AS content
-    FROM lines SEMI JOIN repeated USING (event_id, kind) WHERE kind = 'decision'
+    FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'decision'
 )
 SELECT id, count(DISTINCT content) OVER (PARTITION BY event_id) > 1 AS conflicting,
     row_number() OVER (PARTITION BY event_id ORDER BY time, file, line) > 1 AS copy
@@ -94,7 +96,7 @@ SELECT lines.rowid, false, row_number() OVER (
         reward, CASE WHEN stamped THEN time END, json_normalize(json_merge_patch(decode(raw),
         '{"event_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
     ORDER BY time NULLS FIRST, reward, file, line) > 1
-FROM lines SEMI JOIN repeated USING (event_id, kind) WHERE kind = 'reward';
+FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'reward';
 
 CREATE VIEW decisions AS
 SELECT lines.rowid AS id, event_id, time, coalesce(copy, false) AS copy, CASE

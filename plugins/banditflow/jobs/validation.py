@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from banditflow.evaluation.estimators import Logged
+from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.evaluation.gate import CAP
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Chooser, Policy
@@ -32,14 +32,17 @@ class Validation(BaseModel):
         return len(found[1]) if found else 0
 
     def reward(self, files: Files, policy: Chooser) -> float | None:
-        """Doubly robust, with weights capped so that one lucky row cannot pick the winner."""
         if not (found := _logged(self, files)):
             return None
         contexts, logged = found
-        target = policy.probabilities(contexts)
-        weights = np.minimum(logged.at_chosen(target) / logged.probability, CAP)
-        surprise = logged.reward - logged.at_chosen(logged.predicted)
-        return float(np.mean((target * logged.predicted).sum(axis=1) + weights * surprise))
+        return float(scores(logged, policy.probabilities(contexts)).mean())
+
+
+def scores(logged: Logged, policy: Floats) -> Floats:
+    """Doubly robust, with weights capped so that one lucky row cannot pick the winner."""
+    weights = np.minimum(logged.at_chosen(policy) / logged.probability, CAP)
+    surprise = logged.reward - logged.at_chosen(logged.predicted)
+    return np.asarray((policy * logged.predicted).sum(axis=1) + weights * surprise)
 
 
 @lru_cache(maxsize=1)

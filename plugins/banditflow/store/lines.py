@@ -27,8 +27,11 @@ _SCHEMA = pa.schema(
 
 _MACROS = """
 CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BIGINT END;
+-- A cast that fails is slow, and DuckDB may work out both sides of a coalesce: so each gets only its own text.
+CREATE MACRO seconds(text) AS try_cast(CASE WHEN NOT contains(text, ':') THEN text END AS DOUBLE);
 CREATE MACRO time_ms(text) AS plausible(coalesce(
-    try_cast(text AS DOUBLE) * 1000, epoch_ms(try_cast(upper(text) AS TIMESTAMPTZ))));
+    seconds(text) * 1000,
+    epoch_ms(try_cast(upper(CASE WHEN seconds(text) IS NULL THEN text END) AS TIMESTAMPTZ))));
 -- A line's own `type` counts first, then its location. Rewards may also lie among the decisions.
 CREATE MACRO is_reward(j, in_rewards) AS CASE
     WHEN j.type IN ('rewards', 'reward') THEN true
@@ -84,7 +87,9 @@ def _numbered_lines(
         return
     first = 1
     for block in _blocks(location, size):
-        lines = pc.split_pattern(pa.array([block.removesuffix(b"\n")], pa.binary()), b"\n").values
+        bounds = np.array([0, len(block) - block.endswith(b"\n")], np.int32)
+        uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(block)])
+        lines = pc.split_pattern(uncopied, b"\n").values
         yield np.arange(first, first + len(lines)), lines
         first += len(lines)
 

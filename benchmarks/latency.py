@@ -55,7 +55,7 @@ def main() -> None:
         store = Store(Experiment.load(addresses["config"]))
         state, delays = store.ledger.state(), []
         for deployment in state.deployments[:DEPLOYS]:
-            model = state.models[state.evaluations[deployment.evaluation or ""].model_id]
+            model = state.models[state.evaluations[deployment.evaluation_id or ""].model_id]
             closed = model.learned_until + store.experiment.rewards.delay
             delays.append((seen[deployment.serving.revision] - closed).total_seconds())
     heading("From a window's close to its model being served")

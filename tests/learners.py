@@ -12,16 +12,16 @@ class Scripted(Linear):
     """Before iteration n it does what `script[n]` says, on as many visits as `times` allows."""
 
     def iterate(self, examples, done):
-        notes, steps = Path(self.settings["notes"]), super().iterate(examples, done)
+        notes, steps = Path(self.options["notes"]), super().iterate(examples, done)
         notes.mkdir(parents=True, exist_ok=True)
-        for number in range(done + 1, self.settings["epochs"] + 1):
+        for number in range(done + 1, self.options["epochs"] + 1):
             with (notes / "visits").open("a") as visits:
                 print(number, file=visits)
-            if visits_in(notes).count(number) <= self.settings.get("times", 1):
-                _act(self.settings.get("script", {}).get(str(number)), notes)
+            if visits_in(notes).count(number) <= self.options.get("times", 1):
+                _act(self.options.get("script", {}).get(str(number)), notes)
             yield {
                 **next(steps),
-                **{key: float(values[number - 1]) for key, values in self.settings.get("say", {}).items()},
+                **{key: float(values[number - 1]) for key, values in self.options.get("say", {}).items()},
             }
 
 

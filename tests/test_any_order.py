@@ -171,7 +171,7 @@ class AnyOrder(RuleBasedStateMachine):
         with dying_at(crash):
             deploy.apply(self.store, evaluation, self.owner())
         if self.rig.state.serving != before:
-            assert (evaluation.revision, before.frozen) == (before.revision, False)
+            assert (evaluation.against_revision, before.frozen) == (before.revision, False)
             assert self.rig.state.serving == evaluation.proposal
 
     @rule(crash=CRASHES)
@@ -204,7 +204,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert [each.serving.revision for each in state.deployments] == list(
             range(1, len(state.deployments) + 1)
         )
-        applied = [each.evaluation for each in state.deployments if each.evaluation]
+        applied = [each.evaluation_id for each in state.deployments if each.evaluation_id]
         assert len(applied) == len(set(applied))
         joins = [entry.event for entry in self.store.ledger.history() if entry.event.kind == "join"]
         for segment in state.timeline:

@@ -16,6 +16,12 @@ def load(tmp_path, text):
     return Experiment.load(tmp_path / "offers.yaml")
 
 
+def test_a_bare_heading_switches_a_section_on_in_a_file_but_none_leaves_it_off_in_python(tmp_path):
+    experiment = load(tmp_path, MINIMAL + "trials:\nbaseline: true\nray: false\n")
+    assert (experiment.trials.max_failures, experiment.baseline.explore, experiment.ray) == (3, 0.1, None)
+    assert Experiment.model_validate(experiment.model_dump()) == experiment
+
+
 def test_paths_are_relative_to_the_file_and_a_count_means_one_to_n(tmp_path):
     text = (
         MINIMAL

@@ -39,7 +39,7 @@ class Careless(Learner):
     learn = save = load = None
 
     def probabilities(self, contexts):
-        return np.array([self.settings["answer"]], float)
+        return np.array([self.options["answer"]], float)
 
 
 def careless(answer):

@@ -57,6 +57,9 @@ def test_a_read_starts_from_the_snapshot_and_the_cache_can_be_deleted(rig, monke
     cached = Rig(rig.folder).state
     assert len(applied) == 30
     assert Rig(rig.folder).store.ledger.whole_state() == cached
+    for file in rig.folder.glob("store/cache/**/*.gz"):
+        file.write_bytes(file.read_bytes()[:-20])
+    assert Rig(rig.folder).state == Rig(rig.folder).store.ledger.whole_state() == cached
     shutil.rmtree(rig.folder / "store" / "cache")
     assert Rig(rig.folder).state == cached
 

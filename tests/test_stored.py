@@ -12,12 +12,11 @@ import pytest
 from banditflow.report.page import render
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
-from banditflow.steps import deploy, train
+from banditflow.steps import deploy, train, trials
 from banditflow.store.models import load_policy
 from tests.rig import DATA, Rig, hours
 
 STORES = DATA / "stores"
-SETTINGS = {"split": 1}  # so that the last cycle leaves a canary
 
 
 def answers(rig):
@@ -28,11 +27,14 @@ def answers(rig):
 
 
 def write_store(folder):
-    rig = Rig(folder, **SETTINGS, learner="vw", gate=False)
+    rig = Rig(folder, learner="vw", gate=False)
     rig.cycle(0, events=60), rig.cycle(1, events=60)
     deploy.rollback(rig.store, None, "worse", "a test")
     deploy.exclude(rig.store, hours(1), "bots")
-    rig.configure(learner="default", gate=True).cycle(2, events=200)
+    candidates = ["default", {"name": "aimless", "learner": {"floor": 1}}]
+    rig.configure(learner="default", gate=True, split=0.9, trials={"candidates": candidates}).cycle(
+        2, events=200
+    )
     assert rig.state.serving.canary
     expected = {"entries": rig.state.length, "serving": str(rig.state.serving), "answers": answers(rig)}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1))
@@ -43,7 +45,7 @@ def write_store(folder):
 @pytest.mark.parametrize("name", ["format-1"])
 def test_a_released_store_opens_whole_serves_the_same_and_goes_on(name, tmp_path):
     shutil.copytree(STORES / name, tmp_path, dirs_exist_ok=True)
-    rig, expected = Rig(tmp_path, **SETTINGS), json.loads((tmp_path / "expected.json").read_text())
+    rig, expected = Rig(tmp_path, split=0.9), json.loads((tmp_path / "expected.json").read_text())
     assert len(list(rig.store.ledger.history())) == expected["entries"]
     assert str(rig.state.serving) == expected["serving"]
     assert (len(rig.state.rolled_back), [each.reason for each in rig.state.excluded]) == (1, ["bots"])
@@ -54,6 +56,15 @@ def test_a_released_store_opens_whole_serves_the_same_and_goes_on(name, tmp_path
     for answer, stored in zip(answers(rig), expected["answers"], strict=True):
         assert answer == [*stored[:2], pytest.approx(stored[2], abs=1e-5)]
     assert rig.state.serving.live in render(rig.store, "plotly.js")
+    assert [trials.details(rig.store, each)["checkpoints"] for each in rig.state.trials.values()] == [
+        [1],
+        [1],
+    ]
+
+    # Digests rest on DuckDB's hash. Were it to change, old windows would be joined again and models rebuilt.
+    joined = rig.state.timeline[-1]
+    rig.configure(join={"memory_mb": 512}), rig.join(hours(2))
+    assert rig.state.timeline[-1] == joined
 
     canary = rig.state.serving.canary.model_id
     assert f"The canary {canary}" in rig.cycle(3)[1]

@@ -137,6 +137,53 @@ def test_the_best_wins_on_rows_that_no_model_learned_and_the_gate_does_not_use(r
     assert cycles.run(rig.store, train.Request()) == (winner, choice)
 
 
+def test_a_candidate_that_cannot_be_imported_fails_alone(joined):
+    joined.configure(trials={"candidates": [{"name": "absent", "learner": "no.such:Learner"}, "default"]})
+    assert learn(joined).learner == "default"
+    assert shown(joined, "absent")["state"] == "error"
+    assert "cannot be imported" in shown(joined, "absent")["error"]
+
+
+def test_a_rollback_bars_the_runner_up_until_there_is_new_data(joined):
+    joined.configure(trials={"candidates": {"grid": {"floor": [0.01, 0.02]}}}, gate=False)
+    deploy.force(joined.store, learn(joined).id, "", "a test")
+    deploy.rollback(joined.store, deploy.UNIFORM, "worse", "a test")
+    assert "rolled back" in evaluate.plan(joined.store, learn(joined).id).barred
+    joined.serve(1), joined.join(hours(1))
+    assert not evaluate.plan(joined.store, learn(joined).id).barred
+
+
+def test_stopping_rules_cost_vowpal_wabbit_neither_rows_nor_its_parent(joined):
+    parent = learn(joined.configure(learner="vw"))
+    joined.serve(1, events=600), joined.join(hours(1))
+    model = learn(one_trial(joined, "vw", stop={"iterations": 1}, checkpoints={"by": "seconds"}))
+    assert model.parent == parent.id
+    assert shown(joined)["history"][shown(joined)["kept"] - 1]["rows"] == model.rows
+
+
+def test_a_service_that_takes_no_job_costs_no_failure(joined):
+    def refused(spec):
+        raise trials.UnavailableError("at its quota")
+
+    one_trial(joined, "default", max_failures=0)
+    for _ in range(trials.MAX_STUCK + 2):
+        with pytest.raises(trials.UnavailableError):
+            attempt(joined, refused)
+    assert [shown(joined)[key] for key in ("state", "failures", "error")] == ["pending", 0, "at its quota"]
+
+
+def test_a_paused_trial_stays_listed_and_resumable_behind_newer_cycles(joined, monkeypatch):
+    monkeypatch.setattr("banditflow.store.state.KEPT_RECORDS", 1)
+    cycles.plan(one_trial(joined, "default").store, train.Request())
+    paused = trials.set_paused(joined.store, "one", True)
+    joined.serve(1), joined.join(hours(1)), learn(joined)
+    assert [each["state"] for each in trials.latest(joined.store, joined.state, 1)] == [
+        "paused",
+        "terminated",
+    ]
+    assert trials.set_paused(joined.store, "one", False).id == paused.id
+
+
 def test_a_cycle_fails_when_every_trial_does(joined, tmp_path):
     one_trial(joined, scripted(tmp_path / "notes", script={"1": "raise"}))
     with pytest.raises(DataError, match=r"No trial has made a model. one: ArithmeticError"):
@@ -289,6 +336,7 @@ def test_an_export_answers_without_its_store_and_its_files_are_native(rig, tmp_p
     for learner, probabilities in expected.items():
         exported = ExportedModel(tmp_path / f"{learner}.tar.gz")
         assert exported.probabilities(ASKED.observations[7]) == pytest.approx(probabilities)
+        assert exported.probabilities(np.array(ASKED.observations[7])) == pytest.approx(probabilities)
         with tarfile.open(tmp_path / f"{learner}.tar.gz") as archive:
             archive.extractall(tmp_path / learner, filter="data")
     assert lightgbm.Booster(model_file=tmp_path / "default/model/trees.txt").num_trees() > 0

@@ -35,7 +35,7 @@ class Linear(Learner):
         taken = np.array(
             [menu[column] for menu, column in zip(contexts.actions, examples.chosen, strict=True)]
         )
-        for _ in range(done, self.settings.get("epochs", 20)):
+        for _ in range(done, self.options.get("epochs", 20)):
             squares = 0.0
             for action in np.unique(taken).tolist():
                 squares += self._descend(action, inputs[taken == action], target[taken == action])
@@ -46,7 +46,7 @@ class Linear(Learner):
         for row, inputs, menu in zip(scores, self._inputs(contexts), contexts.actions, strict=True):
             row[: len(menu)] = [inputs @ self._of(action) for action in menu]
         behind = scores - scores.max(axis=1, keepdims=True)
-        return np.asarray(np.exp(behind / self.settings.get("temperature", 0.1)))
+        return np.asarray(np.exp(behind / self.options.get("temperature", 0.1)))
 
     def save(self, folder: Path) -> None:
         (folder / "weights.json").write_text(self.weights.model_dump_json(), encoding="utf-8")
@@ -56,7 +56,7 @@ class Linear(Learner):
 
     def _descend(self, action: str, inputs: np.ndarray, target: np.ndarray) -> float:
         """Gives the squared error that is left."""
-        own, step = self._of(action), self.settings.get("step", 1) / (inputs**2).sum()
+        own, step = self._of(action), self.options.get("step", 1) / (inputs**2).sum()
         for _ in range(STEPS_AN_EPOCH):
             own += step * (target - inputs @ own) @ inputs
         self.weights.by_action[action] = own.tolist()

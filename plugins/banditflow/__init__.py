@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # for editors and type checkers
         TrainModelOperator,
     )
     from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
-    from banditflow.client import Client
+    from banditflow.client import Client, Decision
     from banditflow.errors import BanditflowError
     from banditflow.experiment import Experiment
     from banditflow.learners.base import Contexts, Examples, Learner
@@ -46,6 +46,7 @@ _HOMES = {
     "Encoder": "learners.features",
     "ExportedModel": "store.export",
     "Client": "client",
+    "Decision": "client",
     "BanditflowError": "errors",
 }
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "BatchDecideOperator",
     "Client",
     "Contexts",
+    "Decision",
     "DeployModelOperator",
     "Encoder",
     "EvaluateModelOperator",

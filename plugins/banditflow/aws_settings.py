@@ -2,11 +2,11 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from banditflow.settings import Section
+from banditflow.settings import SWITCH, Section
 from banditflow.times import Duration
 
 MAX_JOB_TIME = timedelta(days=28)
@@ -106,20 +106,13 @@ class Aws(Section):
     vpc: Vpc | None = None
     kms_key: Annotated[str, _like(r"[\w:/-]{1,2048}", "give the id, alias or ARN of a KMS key")] | None = None
     tags: dict[TagKey, TagValue] = Field(default_factory=dict, max_length=49)
-    dynamodb: DynamoDb | None = None
-    athena: Athena | None = None
-    training: TrainingJob | None = None
-    evaluation: TrainingJob | None = None
-    endpoint: Endpoint | None = None
-    firehose: Firehose | None = None
-    cloudwatch: CloudWatch | None = None
-
-    @field_validator(
-        "dynamodb", "athena", "training", "evaluation", "endpoint", "firehose", "cloudwatch", mode="before"
-    )
-    @classmethod
-    def _a_bare_heading_switches_on(cls, given: Any) -> Any:
-        return {} if given is None else given
+    dynamodb: Annotated[DynamoDb | None, SWITCH] = None
+    athena: Annotated[Athena | None, SWITCH] = None
+    training: Annotated[TrainingJob | None, SWITCH] = None
+    evaluation: Annotated[TrainingJob | None, SWITCH] = None
+    endpoint: Annotated[Endpoint | None, SWITCH] = None
+    firehose: Annotated[Firehose | None, SWITCH] = None
+    cloudwatch: Annotated[CloudWatch | None, SWITCH] = None
 
     @model_validator(mode="after")
     def _sagemaker_has_what_it_needs(self) -> Self:

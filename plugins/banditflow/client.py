@@ -23,6 +23,10 @@ Name = str | int
 _Features = Sequence[Any] | Mapping[str, Any]
 
 
+class _NotLetInError(BanditflowError):
+    """The token or the address is at fault, not what was sent."""
+
+
 @dataclass(frozen=True)
 class Decision:
     action: Name
@@ -143,19 +147,20 @@ class Client:
         try:
             if batch:
                 self._post("/reward", batch)
-        except ConnectionError:
+        except (ConnectionError, _NotLetInError):
             self._pending.extendleft(reversed(batch))
             raise
 
     def _post(self, route: str, body: object) -> Any:
         try:
-            response = self._http.post(route, content=json.dumps(body, default=_as_plain))
+            response = self._http.post(route, content=json.dumps(body, default=as_plain))
         except httpx.TransportError as error:
             raise self._absence(repr(error)) from error
         if response.is_server_error or response.status_code in (408, 429):
             raise self._absence(f"{response.status_code} {response.text[:300]}")
         if not response.is_success:
-            raise BanditflowError(f"{route} was refused with {response.status_code}: {response.text[:1000]}")
+            kind = BanditflowError if response.status_code in (400, 413, 422) else _NotLetInError
+            raise kind(f"{route} was refused with {response.status_code}: {response.text[:1000]}")
         self._paused_until = 0
         return response.json()
 
@@ -165,7 +170,7 @@ class Client:
         return ConnectionError(f"The banditflow server is away: {why}")
 
 
-def _as_plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Features are often NumPy arrays and numbers."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"{value!r} cannot be sent: use numbers, text, lists and dictionaries.")

@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from banditflow import settings
 from banditflow.aws_settings import Aws
 from banditflow.errors import ConfigError
-from banditflow.settings import MAX_ACTIONS, Section
+from banditflow.settings import MAX_ACTIONS, SWITCH, Section
 from banditflow.times import EPOCH, Span, Windows
 from banditflow.trial_settings import Contender, Ray, Trials
 
@@ -29,15 +29,12 @@ class Experiment(Section):
     schedule: str | None = "@hourly"
     split: float = Field(0.8, gt=0, le=1)
     rewards: settings.Rewards = settings.Rewards()
-    baseline: Annotated[
-        settings.Baseline | None,
-        BeforeValidator(lambda given: {} if given is True else None if given is False else given),
-    ] = None
+    baseline: Annotated[settings.Baseline | None, SWITCH] = None
     logs: settings.Logs = settings.Logs()
     join: settings.Joining = settings.Joining()
     train: settings.Training = settings.Training()
     learner: settings.AnyLearner = settings.DefaultLearner()
-    trials: Trials | None = None
+    trials: Annotated[Trials | None, SWITCH] = None
     gate: Annotated[
         settings.Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
     ] = settings.Gate()
@@ -45,7 +42,7 @@ class Experiment(Section):
     deploy: settings.Deploying = settings.Deploying()
     serving: settings.Server = settings.Server()
     aws: Aws = Aws()
-    ray: Ray | None = None
+    ray: Annotated[Ray | None, SWITCH] = None
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -94,11 +91,6 @@ class Experiment(Section):
         except ValueError:
             raise ValueError("give a cron expression like '*/15 * * * *', '@hourly' or '@daily'") from None
         return schedule
-
-    @field_validator("trials", "ray", mode="before")
-    @classmethod
-    def _a_bare_heading_switches_on(cls, given: Any) -> Any:
-        return {} if given is None else given
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

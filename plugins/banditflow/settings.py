@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -58,11 +58,14 @@ def parse_checks(names: Iterable[str], name: str) -> list[Check]:
         raise ConfigError(f"{name} has {unknown}: choose from {', '.join(known)}.") from None
 
 
+def _nearest(word: object, known: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(known)}"
+
+
 def _known_fields(columns: dict[str, str]) -> dict[str, str]:
     for field in columns.keys() - set(FIELDS):
-        nearest = difflib.get_close_matches(field.lower(), FIELDS, n=1)
-        advice = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(FIELDS)}"
-        raise ValueError(f"{field!r} is no field; {advice}")
+        raise ValueError(f"{field!r} is no field; {_nearest(field, FIELDS)}")
     return columns
 
 
@@ -75,6 +78,16 @@ def parse_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
 
 def _beside_the_file(location: str, info: ValidationInfo) -> str:
     return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
+
+
+def _switched(given: object, info: ValidationInfo) -> object:
+    """In a file, a bare heading switches its section on. In Python, None leaves it off."""
+    if given is True or (given is None and info.context):
+        return {}
+    return None if given is False else given
+
+
+SWITCH = BeforeValidator(_switched)
 
 
 def as_list(value: object) -> Sequence[object]:
@@ -99,9 +112,7 @@ class Section(BaseModel):
             return given
         for key, value in given.items():
             if key not in cls.model_fields:
-                nearest = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
-                advice = f"did you mean {nearest[0]!r}?" if nearest else f"use {', '.join(cls.model_fields)}"
-                raise ValueError(f"unknown key {key!r} (set to {value!r}); {advice}")
+                raise ValueError(f"unknown key {key!r} (set to {value!r}); {_nearest(key, cls.model_fields)}")
         return given
 
 

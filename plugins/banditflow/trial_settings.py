@@ -56,27 +56,27 @@ class Candidate(Resources):
         learner = self.learner or learner
         for values in product(*self.grid.values()):
             point = dict(zip(self.grid, values, strict=True))
-            settings, limits = (
-                learner.model_dump(),
-                training.model_dump() | self.train.model_dump(exclude_unset=True),
-            )
+            settings = learner.model_dump()
+            limits = training.model_dump() | self.train.model_dump(exclude_unset=True)
             for key, value in point.items():
-                is_option = isinstance(learner, OwnLearner) and key != "floor"
-                (limits if key in limits else settings["options"] if is_option else settings)[key] = value
-            found = Contender(
+                if key in limits:
+                    limits[key] = value
+                elif isinstance(learner, OwnLearner) and key != "floor":
+                    settings["options"][key] = value
+                else:
+                    settings[key] = value
+            yield Contender(
+                label=self._label(learner, point),
                 learner=settings,
                 training=limits,
                 resources=self.model_dump(include=set(Resources.model_fields)),
                 max_failures=max_failures if self.max_failures is None else self.max_failures,
             )
-            name, shown = (self.name, point) if self.name else (learner.type, self._own_settings() | point)
-            label = " ".join(
-                [name if self.name else name.rpartition(":")[2], *(f"{k}={v}" for k, v in shown.items())]
-            )
-            yield found.model_copy(update={"label": label[:MAX_LABEL]})
 
-    def _own_settings(self) -> dict[str, Any]:
-        return Contender(learner=self.learner, training=self.train).settings
+    def _label(self, learner: AnyLearner, point: dict[str, Any]) -> str:
+        own = {} if self.name else Contender(learner=self.learner, training=self.train).settings
+        shown = (f"{key}={value}" for key, value in (own | point).items())
+        return " ".join([self.name or learner.type.rpartition(":")[2], *shown])[:MAX_LABEL]
 
 
 class Checkpoints(Section):

@@ -41,6 +41,14 @@ def test_a_spot_interruption_resumes_from_the_checkpoint_and_is_no_failure(joine
     assert [shown(joined)[key] for key in ("state", "failures", "checkpoints")] == ["terminated", 0, [5, 6]]
 
 
+def test_a_full_quota_is_no_failure(joined, aws):
+    task = Instance(TrainModelOperator, one_trial(joined, "default"))
+    aws.fail("CreateTrainingJob", "ResourceLimitExceeded")
+    with pytest.raises(Exception, match="takes no job just now"):
+        task.execute()
+    assert [shown(joined)[key] for key in ("state", "failures")] == ["pending", 0]
+
+
 def test_a_pause_stops_the_job_and_a_failed_job_leaves_its_traceback(joined, aws, tmp_path):
     notes = tmp_path / "notes"
     one_trial(joined, scripted(notes, script={"3": "wait", "5": "raise"}))

@@ -50,6 +50,16 @@ def test_tables_with_their_own_names_are_joined_in_place(rig):
     assert (malformed["line"], malformed["fault"].split()[0]) == (5, "timestamp")
 
 
+def test_an_unreadable_optional_cell_makes_its_row_malformed(rig):
+    rig.configure(logs={"decisions": "shown"}, health={"max_malformed": 1})
+    rows = [f"{n},2025-03-01 00:01,a,0.5,{holdout},1" for n, holdout in enumerate(["no", "perhaps"])]
+    place(rig, "shown/all.csv").write_text(
+        "\n".join(["event_id,timestamp,action,action_prob,holdout,x", *rows])
+    )
+    joined = rig.join(hours(0))
+    assert (list(rig.rows(joined)), joined.counts["malformed"]) == (["0"], 1)
+
+
 def test_a_join_reads_no_file_of_other_days(rig, monkeypatch):
     rig.configure(logs=LOGS)
     for day in range(-10, 10):

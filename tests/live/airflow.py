@@ -37,6 +37,7 @@ class Airflow:
 
     def call(self, method, path, **body):
         def answered():  # SQLite may be locked for a moment
+            self.stack.require_running()
             response = self.client.request(method, path, json=body or None)
             return [response] if response.status_code < 500 else None
 

@@ -147,9 +147,10 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     airflow.call("PATCH", "/dags/backfilled", is_paused=False)
     scheduled = eventually(lambda: airflow.runs("backfilled", "scheduled"), "a scheduled run")[0]
     scheduled.await_task("wait_for_window", "deferred")
+    # On SQLite, Airflow may lose a lock to its own scheduler, and abandon a backfill half made.
+    airflow.stack.stop("scheduler", "triggerer")
     airflow.backfill("backfilled", hours(0, 2), max_active_runs=3, run_backwards=True)
-    airflow.stack.stop("triggerer")
-    airflow.stack.start_part("triggerer")
+    airflow.stack.start_part("scheduler"), airflow.stack.start_part("triggerer")
 
     backfills = eventually(
         lambda: found if len(found := airflow.runs("backfilled", "backfill")) == 3 else None, "3 runs"

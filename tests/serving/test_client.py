@@ -41,6 +41,17 @@ def test_it_falls_back_while_the_server_is_away_and_reports_later(rig):
     assert "to be retried" not in reports
 
 
+def test_reports_that_waited_outlast_a_server_with_another_token(rig):
+    port = free_port()
+    with Client(f"http://127.0.0.1:{port}", timeout=60) as client:
+        client.reward("earlier", 1)
+        with in_thread(rig.store, port=port, token="sesame"), pytest.raises(BanditflowError, match="401"):
+            client.flush()
+        with in_thread(rig.store, port=port):
+            client.flush()
+    assert [line["event_id"] for line in logged(rig, "rewards")] == ["earlier"]
+
+
 def test_a_refusal_is_raised_and_not_hidden_by_the_fallback(rig):
     with in_thread(rig.store, token="sesame") as http:
         with Client(str(http.base_url), timeout=60) as client, pytest.raises(BanditflowError, match="401"):

@@ -23,6 +23,8 @@ class ApproveDeployOperator(ApprovalOperator, Chained):
         if form.action != "learn":
             raise AirflowSkipException(f"{form.action} needs no approval.")
         task, judged = Task(self.config, context), self.pull(context, "evaluate")
+        if not judged:
+            raise AirflowSkipException("evaluate gave no verdict, so there is nothing to approve.")
         serving = task.store.ledger.state().serving
         proposal = f"{judged['model_id']}, by force" if form.force else judged["proposal"]
         figures = evaluate.figures(task.store.outputs.get(judged["evaluation_id"]))

@@ -45,7 +45,7 @@ class BatchDecideOperator(BaseOperator):
         )
         self.config = str(config) if isinstance(config, Path) else config
         self.contexts, self.output_file, self.batch = contexts, output_file, batch
-        self.columns, self.features = columns, features
+        self.columns, self.features = columns, [features] if isinstance(features, str) else features
 
     def execute(self, context: Context) -> Summary:
         from banditflow.serving.batch import decide_table

@@ -14,19 +14,22 @@ def result_url(dag_id: str, output: str) -> str:
     return f"{base.rstrip('/')}/banditflow/dags/{quote(dag_id)}/{output}"
 
 
-class RemoteJobLink(BaseOperatorLink):
-    name = "Remote job"
-
-    @property
-    def xcom_key(self) -> str:
-        """The UI reads this key. A task writes it before it defers, so the link works while the job runs."""
-        return JOB_URL
+class _PushedLink(BaseOperatorLink):
+    """The UI reads `xcom_key`. A task writes it before it defers, so the link works while a job runs."""
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
         return str(XCom.get_value(key=self.xcom_key, ti_key=ti_key) or "")
 
 
-class ResultLink(RemoteJobLink):
+class RemoteJobLink(_PushedLink):
+    name = "Remote job"
+
+    @property
+    def xcom_key(self) -> str:
+        return JOB_URL
+
+
+class ResultLink(_PushedLink):
     name = "Result"
 
     @property

@@ -5,7 +5,8 @@ import time
 from typing import Any
 
 from banditflow.airflow.links import JOB_URL
-from banditflow.airflow.remote_job import RemoteJob, RemoteJobTrigger, reach_of
+from banditflow.airflow.reach import reach_of
+from banditflow.airflow.remote_job import RemoteJob, RemoteJobTrigger
 from banditflow.airflow.task import JOB, Task
 from banditflow.backends.base import JobError, PreemptedError, Status, Work, job_name
 from banditflow.errors import BanditflowError, DataError

@@ -12,9 +12,9 @@ from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
 from banditflow.airflow.base import RETRIES, RETRY_POLICY, Chained, Summary
 from banditflow.airflow.form import Form
+from banditflow.airflow.model_live import ModelLiveTrigger, Server, ask_server
 from banditflow.airflow.run import Run, plan_run
 from banditflow.airflow.task import Config, Task
-from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
 from banditflow.errors import ConfigError
 from banditflow.experiment import windows_of
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time

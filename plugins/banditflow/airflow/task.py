@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from banditflow.airflow.links import RESULT_URL, result_url
-from banditflow.airflow.remote_job import open_store
+from banditflow.airflow.reach import open_store
 from banditflow.experiment import Experiment
 from banditflow.settings import parse_location
 

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from airflow.sdk import Context, TriggerRule
+from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from banditflow.airflow.base import StepOperator, Summary
 from banditflow.airflow.operators import TrainModelOperator
-from banditflow.airflow.remote_job import open_store, reach_of
+from banditflow.airflow.reach import open_store, reach_of
 from banditflow.airflow.run import Run
 from banditflow.airflow.task import Config, Task
 from banditflow.errors import DataError
@@ -31,6 +34,8 @@ def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any
         config=config,
         loop=prefix,
         retries=_retries(experiment),
+        retry_exponential_backoff=1.5,
+        max_retry_delay=timedelta(minutes=10),
         map_index_template="{{ task.entrant.label }}",
     ).expand_kwargs(plan.output)
     pick = PickWinnerOperator(
@@ -74,6 +79,8 @@ class TrialOperator(StepOperator):
 
         entrant, store = cycles.Entrant.model_validate(self.entrant), task.store
         task.link_to(entrant.model_id)
+        if entrant.fault:
+            raise DataError(entrant.fault)
         if not entrant.spec:
             self.log.info("There is nothing new to learn.")
             return {"model_id": entrant.model_id}
@@ -82,7 +89,7 @@ class TrialOperator(StepOperator):
             model = trials.attempt(
                 store,
                 spec,
-                task.run,
+                partial(_within_timeout, task),
                 owner=task.owner,
                 max_failures=entrant.max_failures,
                 remote=task.trains_remotely,
@@ -101,6 +108,14 @@ class TrialOperator(StepOperator):
         if not event["resumed"]:
             raise DataError("This trial has been paused for 7 days, so the cycle goes on without it.")
         return self.execute(context)
+
+
+def _within_timeout(task: Task, spec: Any) -> Any:
+    """Airflow's timeout is no Exception, and would pass for a lost worker."""
+    try:
+        return task.run(spec)
+    except AirflowTaskTimeout as error:
+        raise TimeoutError(f"The task ran past its execution_timeout. {error}") from error
 
 
 class PickWinnerOperator(TrainModelOperator):

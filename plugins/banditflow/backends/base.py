@@ -19,6 +19,10 @@ class PreemptedError(JobError):
     """A remote job lost its machine, through no fault of its own."""
 
 
+class UnavailableError(JobError):
+    """The service takes no job just now: it is away, throttling or at its quota."""
+
+
 @dataclass(frozen=True)
 class Status:
     # Unknown means that the service gives no answer just now. Paused is said by the ledger, of a trial.

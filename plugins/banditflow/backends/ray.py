@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import httpx
 
 from banditflow.backends import packing
-from banditflow.backends.base import LAST_LINES, Status
+from banditflow.backends.base import LAST_LINES, Status, UnavailableError
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.store.store import Store
 from banditflow.trial_settings import Ray, Resources
 
-_NODE_LOST = "JOB_SUPERVISOR_ACTOR_DIED"
+_NO_NODE = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT")
 
 
 class RayJobs:
@@ -40,7 +40,7 @@ class RayJobs:
             "failed",
             reason,
             hopeless=packing.HOPELESS in message,
-            preempted=job.get("error_type") == _NODE_LOST,
+            preempted=job.get("error_type") in _NO_NODE,
         )
 
     def cancel(self, handle: str) -> None:
@@ -80,9 +80,9 @@ class RayWork:
         try:
             if self.service.ask("GET", name) is None:
                 self.service.ask("POST", "", self._request(name))
-        except httpx.HTTPStatusError:  # Ray answers 500 to a name that is taken
-            if self.service.ask("GET", name) is None:
-                raise
+        except httpx.HTTPError as error:  # Ray answers 500 to a name that is taken, too
+            if self.service.status(name).state in ("missing", "unknown"):
+                raise UnavailableError(f"Ray takes no job just now: {error!r}") from None
         return name
 
     def collect(self, name: str, handle: str) -> None:

@@ -23,7 +23,7 @@ for panel, commands in {
     "AWS": aws.COMMANDS,
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
 def main() -> None:

@@ -177,5 +177,4 @@ def _told(store: "Store", report: "Report", added: bool) -> Iterator[str]:
     yield from (f"  {note}" for note in report.notes)
 
 
-import_.__name__ = "import"  # the command's name, which no function can have
 COMMANDS: Commands = [import_, migrate, decide]

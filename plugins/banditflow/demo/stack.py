@@ -1,5 +1,6 @@
 """A whole Airflow on loopback, as child processes."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -15,6 +16,8 @@ import httpx
 from banditflow.demo.home import airflow_environment
 from banditflow.errors import DataError
 
+log = logging.getLogger(__name__)
+MAX_RESTARTS = 5
 START_SECONDS = 240
 STOP_SECONDS = 20
 # The log servers would listen on every interface, and one machine has no need of them.
@@ -31,7 +34,7 @@ class Stack:
     def __init__(self, project: Path, port: int, settings: Mapping[str, str] | None = None) -> None:
         self.url = f"http://127.0.0.1:{port}"
         self.stopping = threading.Event()
-        self._logs = project / "logs"
+        self._logs, self._restarts = project / "logs", 0
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._environment = airflow_environment(project) | {
             "AIRFLOW__API__HOST": "127.0.0.1",
@@ -72,12 +75,12 @@ class Stack:
         self.start(part, ["airflow", part, *AIRFLOW_PARTS[part]])
 
     def start(self, name: str, module: Sequence[str]) -> None:
-        with (self._logs / f"{name}.log").open("ab") as log:
+        with (self._logs / f"{name}.log").open("ab") as output:
             self._children[name] = subprocess.Popen(
                 [sys.executable, "-m", *module],
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 env=self._environment,
                 start_new_session=True,
             )
@@ -94,8 +97,16 @@ class Stack:
             child.wait()
 
     def require_running(self) -> None:
-        for name, child in self._children.items():
-            if child.poll() is not None:
+        """Airflow's own parts get a few restarts: on SQLite, creating a backfill can crash the scheduler."""
+        for name, child in list(self._children.items()):
+            if child.poll() is None:
+                continue
+            if name in AIRFLOW_PARTS and self._restarts < MAX_RESTARTS:
+                log.warning("The %s has stopped, and starts again. See %s.log.", name, self._logs / name)
+                self._restarts += 1
+                self.stop(name)
+                self.start_part(name)
+            else:
                 raise DataError(f"The {name} has stopped. See {self._logs / name}.log.")
 
     def await_answer(self, url: str) -> None:

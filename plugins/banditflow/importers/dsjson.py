@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.store import cells
-from banditflow.store.mapping import Fault, Mapped
-from banditflow.store.tables import Row, TableFile
+from banditflow.store.tables import cells
+from banditflow.store.tables.files import Row, TableFile
+from banditflow.store.tables.mapping import Fault, Mapped
 
 LABEL, ORIGINAL = "_label_cost", "_original_label_cost"
 

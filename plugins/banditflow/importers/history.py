@@ -22,13 +22,13 @@ from banditflow.importers import dsjson
 from banditflow.importers.rows import SCHEMA, Shaper
 from banditflow.settings import FIELDS, MAX_ACTIONS
 from banditflow.store.location import Location
-from banditflow.store.mapping import Fault, Mapped, MappedTable
 from banditflow.store.records import Import
 from banditflow.store.rows import ROWS_FILE
 from banditflow.store.state import State
 from banditflow.store.store import Store
-from banditflow.store.survey import Survey
-from banditflow.store.tables import TableFile
+from banditflow.store.tables.files import TableFile
+from banditflow.store.tables.mapping import Fault, Mapped, MappedTable
+from banditflow.store.tables.survey import Survey
 from banditflow.times import from_ms
 
 MAX_ROWS = 2_000_000

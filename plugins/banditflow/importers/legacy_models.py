@@ -88,7 +88,7 @@ def adopt(store: Store, location: Location, until: datetime) -> Model:
     model = Model(
         id=model_id,
         learner=learner.type,
-        settings=settings_digest(learner, experiment.train, experiment.rewards.cap),
+        settings_digest=settings_digest(learner, experiment.train, experiment.rewards.cap),
         parent=None,
         learned=[Learned(dataset=ELSEWHERE, start=EPOCH, end=until, split=1)],
         as_of=store.ledger.state().length,

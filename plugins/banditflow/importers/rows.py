@@ -11,9 +11,9 @@ from pydantic_core import to_json
 
 from banditflow.learners.features import MAX_DEPTH
 from banditflow.settings import MAX_ACTIONS
-from banditflow.store.cells import as_number
-from banditflow.store.mapping import Fault, Mapped
 from banditflow.store.rows import sample_prob
+from banditflow.store.tables.cells import as_number
+from banditflow.store.tables.mapping import Fault, Mapped
 
 SCHEMA = pa.schema(
     {

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditflow.errors import DataError
-from banditflow.store.cells import as_number
 from banditflow.store.location import Location
-from banditflow.store.tables import MissingColumnError, TableFile, plain
+from banditflow.store.tables.cells import as_number
+from banditflow.store.tables.files import MissingColumnError, TableFile, plain
 
 MAX_CELLS = 50_000_000
 

@@ -60,7 +60,8 @@ class EvaluateSpec(Spec):
     baseline: Baseline | None = None
     cap: float | None = None
     against_logs: bool = False  # the rival is whatever made the logged decisions, and nothing is proposed
-    history: tuple[int, int] = (0, 0)  # rows and rewards of the imports that the evidence comes from
+    imported_rows: int = 0  # of the imports that the evidence comes from
+    imported_rewarded: int = 0
 
     def run(self, files: Files, folder: Path) -> EvaluateResult:
         load: _Load = cache(partial(load_chooser, files.outputs, rule=self.baseline))
@@ -79,7 +80,7 @@ class EvaluateSpec(Spec):
             if rows := _evidence(files, self.evidence, serving.live):
                 candidate = self._judge(rows, self.model_id, serving.live, serving.debt, load)
             verdict, proposed, news = self._decide(candidate, serving)
-            if candidate and self.first_model and self.history[0]:
+            if candidate and self.first_model and self.imported_rows:
                 news += f" For comparison: {self._against_logs(files, load).sentence}"
             if self.behind and proposed != serving:
                 news += " It is not proposed, since the live model has learned newer data."
@@ -101,7 +102,7 @@ class EvaluateSpec(Spec):
         rows = _evidence(files, self.evidence, LOGGING_POLICY)
         judged = self._judge(rows, self.model_id, LOGGING_POLICY, 0, load) if rows else None
         said = (
-            describe(self.model_id, LOGGING_POLICY, judged.comparison) + _history_needed(self.history, judged)
+            describe(self.model_id, LOGGING_POLICY, judged.comparison) + _history_needed(self, judged)
             if judged
             else NO_EVIDENCE.format(self.model_id)
         )
@@ -203,13 +204,13 @@ def _as_logged(examples: Examples, served: Floats) -> Floats:
     return np.where(np.isnan(served), spread, served)
 
 
-def _history_needed(history: tuple[int, int], judged: Judgement) -> str:
+def _history_needed(spec: EvaluateSpec, judged: Judgement) -> str:
     """The gate counts held-out rows; a person who brings a file thinks of all of it."""
-    (rows, rewarded), comparison = history, judged.comparison
+    rows, rewarded, comparison = spec.imported_rows, spec.imported_rewarded, judged.comparison
     if not comparison.more_events or rows < comparison.rows:
         return ""
     times = 1 + comparison.more_events / comparison.rows
-    more_rows, more_rewarded = (int(float(f"{count * times:.2g}")) for count in history)
+    more_rows, more_rewarded = (int(float(f"{count * times:.2g}")) for count in (rows, rewarded))
     return (
         f" The imported history, with {rewarded:,} rewards in {rows:,} decisions, is not enough evidence: "
         "since only the rows held out of training count, and if the estimate holds, it "

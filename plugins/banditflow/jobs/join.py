@@ -3,7 +3,7 @@
 import json
 from importlib.resources import files as package_files
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import duckdb
 from pydantic import BaseModel
@@ -47,7 +47,7 @@ COPY joined TO ? (
     FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2000,
     WRITE_BLOOM_FILTER false)
 """
-SUMMARY = """
+_SUMMARY = """
 SELECT count(*), count(*) FILTER (rewards > 0), coalesce(fsum(reward), 0), coalesce(min(reward), 0),
     coalesce(max(reward), 0),
     -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
@@ -71,6 +71,20 @@ class JoinResult(BaseModel):
     malformed_outside: int = 0
 
 
+def write_rows(connection: duckdb.DuckDBPyConnection, folder: Path) -> dict[str, Any]:
+    """Write the view `joined`, and give the fields of JoinResult that describe it."""
+    rows_file = str(folder / ROWS_FILE)
+    connection.execute(_WRITE, [rows_file])
+    [(rows, matched, total, lowest, highest, digest)] = connection.execute(_SUMMARY, [rows_file]).fetchall()
+    return {
+        "rows": rows,
+        "matched": matched,
+        "reward_sum": total,
+        "reward_range": (lowest, highest),
+        "rows_digest": digest,
+    }
+
+
 class JoinSpec(Spec):
     prefix: ClassVar[str] = "join"
     incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked"}
@@ -89,19 +103,15 @@ class JoinSpec(Spec):
     def run(self, files: Files, folder: Path) -> JoinResult:
         script = package_files(__package__).joinpath("join.sql").read_text(encoding="utf-8")
         sources = [(files.locate(file.name), file.size, file.role) for file in self.files]
-        rows_file = str(folder / ROWS_FILE)
         with database(self.memory_mb) as connection:
             self._set_variables(connection)
             try:
                 with log_lines(connection, sources, self.tables):
                     connection.execute(script.replace("COMBINE", _COMBINE[self.combine]))
-                connection.execute(_WRITE, [rows_file])
+                written = write_rows(connection, folder)
             except duckdb.OutOfMemoryException as error:
                 raise ConfigError(f"join.memory_mb is {self.memory_mb}; raise it. {error}") from None
             counted = dict(connection.table("counts").fetchall())
-            [(rows, matched, total, lowest, highest, digest)] = connection.execute(
-                SUMMARY, [rows_file]
-            ).fetchall()
             [(inside, outside)] = connection.sql(
                 "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
                 " FROM lines WHERE kind = 'faulty'"
@@ -109,11 +119,7 @@ class JoinSpec(Spec):
             return JoinResult(
                 malformed_inside=inside,
                 malformed_outside=outside,
-                rows=rows,
-                matched=matched,
-                reward_sum=total,
-                reward_range=(lowest, highest),
-                rows_digest=digest,
+                **written,
                 counts={fate: counted.get(fate, 0) for fate in FATES},
                 commonest_fault=self._keep_malformed(connection, folder) if "malformed" in counted else None,
             )

@@ -20,7 +20,7 @@ WITH parsed AS (
             "observation": "JSON", "action": "VARCHAR", "action_prob": "DOUBLE", "actions": ["VARCHAR"],
             "action_probs": ["DOUBLE"], "action_features": "JSON", "model_id": "VARCHAR", "revision": "BIGINT",
             "baseline_action": "VARCHAR", "unit_id": "VARCHAR", "holdout": "BOOLEAN", "sample_prob": "DOUBLE",
-            "reward": "VARCHAR", "reward_id": "VARCHAR", "shown": "BOOLEAN"}')) END AS j
+            "reward": "VARCHAR", "reward_id": "VARCHAR", "shown": "BOOLEAN", "banditflow_fault": "VARCHAR"}')) END AS j
     FROM log_lines
 ), typed AS (
     SELECT *, is_reward(j, in_rewards) AS rewarding,
@@ -40,6 +40,7 @@ WITH parsed AS (
             WHEN try(decode(raw)) IS NULL THEN 'the line is not UTF-8'
             WHEN regexp_full_match(try(decode(raw)), '\s*') THEN 'blank'
             ELSE 'the line is not one JSON object' END
+        WHEN j.banditflow_fault IS NOT NULL THEN j.banditflow_fault  -- a table's cell that could not be read
         WHEN coalesce(j.event_id, '') = '' THEN 'event_id is missing'
         WHEN time IS NULL AND (stamp IS NOT NULL OR NOT rewarding) THEN 'timestamp is not epoch seconds or ISO 8601'
         WHEN rewarding THEN CASE

@@ -2,12 +2,12 @@
 
 import re
 from abc import abstractmethod
-from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from banditflow.errors import DataError
 from banditflow.store.outputs import digest
 from banditflow.store.store import Files
 
@@ -20,7 +20,7 @@ class Plan(BaseModel):
     incidental: ClassVar[set[str]] = set()  # fields that do not change the output
     version: int = 1  # raise it when the same inputs come to give another output
 
-    @cached_property
+    @property
     def id(self) -> str:
         return f"{self.prefix}-{digest(self.model_dump(mode='json', exclude=self.incidental))}"
 
@@ -51,4 +51,6 @@ def save_spec(files: Files, spec: Plan) -> str:
 
 
 def load_spec(files: Files, kind: type[_Plan], path: str) -> _Plan:
-    return kind.model_validate_json((files.root / path).read_existing())
+    if (raw := (files.root / path).read()) is None:
+        raise DataError(f"{files.root / path} is missing. Clear the run's first task, which plans anew.")
+    return kind.model_validate_json(raw)

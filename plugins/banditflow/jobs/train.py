@@ -9,7 +9,7 @@ from banditflow.errors import DataError
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.trial import Rules, TrialRun
 from banditflow.learners.policy import Policy, learner_class
-from banditflow.settings import AnyLearner, Training
+from banditflow.settings import AnyLearner, OwnLearner, Training
 from banditflow.store.models import load_policy
 from banditflow.store.outputs import digest
 from banditflow.store.records import Learned
@@ -48,7 +48,7 @@ class TrainSpec(Spec):
             raise NoRowsError("No new row falls into the training split.")
         examples = rows.examples(self.cap)
         if self.trial:
-            run = TrialRun(files, self.id, self.trial, learner_class(self.learner).lower_is_better)
+            run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
             run.train(policy, examples, folder, self.resources.cpus)
         else:
             policy.learn(examples)
@@ -72,6 +72,6 @@ def settings_digest(
 ) -> str:
     """Defaults are left out, so that a setting added in a later release rebuilds nothing."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
-    return digest(
-        [learner.type, *sections, *([] if cap is None else [cap]), *(trial.shaping if trial else [])]
-    )
+    # The built-in learners always run to their end.
+    shaping = trial.shaping if trial and isinstance(learner, OwnLearner) else []
+    return digest([learner.type, *sections, *([] if cap is None else [cap]), *shaping])

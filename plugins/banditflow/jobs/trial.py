@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
 
@@ -13,8 +13,8 @@ from threadpoolctl import threadpool_limits
 
 from banditflow.errors import DataError
 from banditflow.jobs.validation import Validation
-from banditflow.learners.base import Examples
-from banditflow.learners.policy import Policy
+from banditflow.learners.base import Examples, Learner
+from banditflow.learners.policy import Policy, learns_in_slices
 from banditflow.store.location import Location
 from banditflow.store.store import Files
 from banditflow.store.trials import Metrics, Progress, TrialFolder
@@ -42,10 +42,16 @@ class Rules(BaseModel):
 
 
 class TrialRun:
-    def __init__(self, files: Files, trial_id: str, rules: Rules, lower_is_better: Collection[str]) -> None:
+    def __init__(self, files: Files, trial_id: str, rules: Rules, learner: type[Learner]) -> None:
+        if rules.shaping and learns_in_slices(learner):
+            log.info(
+                "This learner's iterations are slices of its rows, so it runs them all and keeps the last."
+            )
+            checkpoints = rules.checkpoints.model_copy(update={"by": None})
+            rules = Rules(stop=Stop(), checkpoints=checkpoints, validation=rules.validation)
         self._files, self._id, self._rules = files, trial_id, rules
         self._folder = TrialFolder(files.root, trial_id)
-        self._progress = Progress(lower_is_better=sorted({*lower_is_better, "seconds"}))
+        self._progress = Progress(lower_is_better=sorted({*learner.lower_is_better, "seconds"}))
         self._saved = 0  # the latest iteration with a checkpoint
 
     def train(self, policy: Policy, examples: Examples, output: Path, cpus: float | None) -> None:
@@ -111,7 +117,7 @@ class TrialRun:
             self._folder.save(self._progress, policy.save)
             self._saved = len(self._progress.history)
             ranked = list(dict.fromkeys(iteration for iteration, _ in self._best_first()))
-            self._folder.prune({self._saved, *ranked[: self._rules.checkpoints.keep]})
+            self._folder.prune(before=self._saved, keep=ranked[: self._rules.checkpoints.keep])
 
     def _best_first(self) -> list[tuple[int, Location]]:
         """Of equals, and without a metric, the later comes first."""

@@ -28,7 +28,8 @@ class Contexts:
     observations: Sequence[Features]
     actions: Sequence[tuple[str, ...]]
     action_features: Sequence[Sequence[Features] | None]
-    baseline_actions: Sequence[str | None] = ()  # what the application's own rule would do, if known
+    # For the baseline rule alone. A model must answer without it, as it does in an export.
+    _rule_actions: Sequence[str | None] = ()
 
     def __len__(self) -> int:
         return len(self.observations)
@@ -38,7 +39,7 @@ class Contexts:
             self.observations[rows],
             self.actions[rows],
             self.action_features[rows],
-            self.baseline_actions[rows],
+            self._rule_actions[rows],
         )
 
     @cached_property
@@ -85,8 +86,8 @@ class Learner(ABC):
     lower_is_better: ClassVar[frozenset[str]] = frozenset({"loss"})
     """Of the metrics that `iterate` reports."""
 
-    def __init__(self, settings: Mapping[str, Any], seed: int) -> None:
-        self.settings = settings
+    def __init__(self, options: Mapping[str, Any], seed: int) -> None:
+        self.options = options
         self.seed = seed
 
     @abstractmethod

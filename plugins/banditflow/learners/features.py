@@ -5,6 +5,7 @@ and an absent key are missing. A key or category that training did not see is ig
 are named by position, and nested values by their path.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -38,7 +39,7 @@ class Encoder(BaseModel):
 
     def extended(self, observations: Sequence[Features]) -> "Encoder":
         """An encoder that also has the commonest new features. Existing columns keep place and scale."""
-        sample = observations[:: -(len(observations) // -SURVEY_ROWS) or 1]
+        sample = observations[:: math.ceil(len(observations) / SURVEY_ROWS) or 1]
         numbers = _as_numbers(sample)
         if numbers is None:
             seen = Counter(key for features in sample for key, _ in _flatten(features))

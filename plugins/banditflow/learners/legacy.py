@@ -83,17 +83,17 @@ class LegacyLearner(Learner):
             raise DataError(f"Vowpal Wabbit cannot read its {MODEL_FILE}: {str(error)[:300]}") from None
 
     def _metadata(self) -> str:
-        kind = self.settings["exploration"]
+        kind = self.options["exploration"]
         how = (
-            f"epsilon {self.settings['epsilon']}"
+            f"epsilon {self.options['epsilon']}"
             if kind == "epsilon_greedy"
-            else f"{kind} {self.settings['policies']}"
+            else f"{kind} {self.options['policies']}"
         )
         return f"--cb_explore {self._arms} --{how}"
 
     def _open(self, *more: str) -> vowpalwabbit.Workspace:
         # Without this, VW 9 answers uniformly with a cover model of VW 8.
-        mended = ["--epsilon", "0"] if self.settings["exploration"] == "cover" else []
+        mended = ["--epsilon", "0"] if self.options["exploration"] == "cover" else []
         return vowpalwabbit.Workspace(arg_list=[*self._metadata().split(), *mended, "--quiet", *more])
 
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -42,7 +42,7 @@ class Rule:
 
     def probabilities(self, contexts: Contexts) -> Floats:
         matrix = Uniform().probabilities(contexts)
-        for row, menu, action in zip(matrix, contexts.actions, contexts.baseline_actions, strict=True):
+        for row, menu, action in zip(matrix, contexts.actions, contexts._rule_actions, strict=True):
             if action in menu:
                 row *= self._explore
                 row[menu.index(action)] += 1 - self._explore
@@ -50,6 +50,7 @@ class Rule:
 
 
 class _Description(BaseModel):
+    format: Literal[1] = 1
     learner: AnyLearner
     seed: int
     probes: list[tuple[Any, tuple[str, ...], Any]] = []
@@ -73,6 +74,11 @@ def learner_class(settings: AnyLearner) -> type[Learner]:
         lacking = ", ".join(sorted(found.__abstractmethods__))
         raise ConfigError(f"The learner {settings.type} lacks these methods: {lacking}.")
     return found
+
+
+def learns_in_slices(learner: type[Learner]) -> bool:
+    """Whether each of its iterations sees other rows, so that a model needs them all."""
+    return learner.continues and learner.iterate is Learner.iterate
 
 
 class Policy:

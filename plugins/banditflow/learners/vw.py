@@ -64,15 +64,15 @@ class VowpalWabbitLearner(Learner):
         self._workspace = self._open("-i", str(folder / "vw.model"))
 
     def _open(self, *more: str) -> vowpalwabbit.Workspace:
-        settings = self.settings
+        options = self.options
         exploration = {
-            "squarecb": f"--squarecb --gamma_scale {settings['gamma_scale']}",
-            "epsilon_greedy": f"--epsilon {settings['epsilon']}",
-            "bag": f"--bag {settings['policies']} --epsilon {settings['epsilon']}",
-            "cover": f"--cover {settings['policies']} --epsilon {settings['epsilon']}",
-        }[settings["exploration"]]
+            "squarecb": f"--squarecb --gamma_scale {options['gamma_scale']}",
+            "epsilon_greedy": f"--epsilon {options['epsilon']}",
+            "bag": f"--bag {options['policies']} --epsilon {options['epsilon']}",
+            "cover": f"--cover {options['policies']} --epsilon {options['epsilon']}",
+        }[options["exploration"]]
         # Without the interactions of the context (s) with action (a) and its features (f), VW ignores it.
-        common = f"--cb_explore_adf -q sa -q sf -l {settings['learning_rate']} --quiet"
+        common = f"--cb_explore_adf -q sa -q sf -l {options['learning_rate']} --quiet"
         return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *more])
 
     def _lines(self, contexts: Contexts) -> Iterator[list[str]]:

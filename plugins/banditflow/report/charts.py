@@ -93,11 +93,12 @@ def join_health(windows: Sequence[Join]) -> Figure:
 
 def delays(windows: Sequence[Join]) -> Figure:
     totals = sum((Counter(join.profile.delays) for join in windows if join.profile), Counter[int]())
-    labels = [*(f"≤ {_duration(edge)}" for edge in DELAY_EDGES), "longer"][: max([6, *totals]) + 1]
+    starts = [edge for edge in (0, *DELAY_EDGES) if edge <= max([180, *totals])]
+    labels = [*(f"≤ {_duration(edge)}" for edge in DELAY_EDGES), "longer"][: len(starts)]
     bars = {
         "type": "bar",
         "x": labels,
-        "y": [totals[place] for place in range(len(labels))],
+        "y": [totals[edge] for edge in starts],
         "marker": {"color": BLUE},
     }
     return {"data": [bars], "layout": {"showlegend": False}}

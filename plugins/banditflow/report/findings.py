@@ -66,7 +66,7 @@ def promotions(store: Store, state: State) -> list[Promotion]:
     for change, (first, following) in zip(starts, pairwise(ends), strict=True):
         parts = [part for revision in range(first, following) for part in served.get(revision, ())]
         rows, deployment = sum(part.rows for part in parts), change.deployment
-        judged = _judgements(store, deployment.evaluation) if deployment.evaluation else []
+        judged = _judgements(store, deployment.evaluation_id) if deployment.evaluation_id else []
         predicted = next((each for each in judged if each.model_id == deployment.serving.live), None)
         found.append(
             Promotion(

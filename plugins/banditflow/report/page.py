@@ -46,7 +46,6 @@ def render(store: Store, plotly_url: str | None = None, linked: str | None = Non
         state=state,
         windows=windows,
         first_and_last=list(map(charts.mean_reward, windows[:1] + windows[-1:])),
-        changes=changes,
         troubles=list(findings.troubles(store, state)),
         promotions=findings.promotions(store, state),
         evaluations=findings.evaluations(store, state),

@@ -22,12 +22,12 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
-from banditflow.store.cells import as_number
 from banditflow.store.location import Location
-from banditflow.store.mapping import MappedTable
 from banditflow.store.outputs import Manifest, digest, folder_of
 from banditflow.store.store import Store
-from banditflow.store.survey import Survey
+from banditflow.store.tables.cells import as_number
+from banditflow.store.tables.mapping import MappedTable
+from banditflow.store.tables.survey import Survey
 
 ROWS_AT_ONCE = 10_000
 SUFFIXES = (".csv", ".jsonl", ".parquet")

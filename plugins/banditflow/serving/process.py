@@ -33,7 +33,8 @@ def serve(config: Path, host: str, port: int, workers: int) -> None:
     if workers == 1:
         uvicorn.run(app, host=host, port=port, access_log=False)
         return
-    with TemporaryDirectory(prefix="banditflow-metrics-") as os.environ[SHARED_FOLDER]:
+    with TemporaryDirectory(prefix="banditflow-metrics-") as folder:
+        os.environ[SHARED_FOLDER] = folder
         uvicorn.run(
             f"{__name__}:create_app",
             factory=True,

@@ -1,12 +1,13 @@
 """A cycle of trials: plan one for each candidate, and choose the one that goes on to the gate."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import ClassVar
 
 from pydantic import BaseModel
 
+from banditflow.backends.base import UnavailableError
 from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.experiment import contenders
 from banditflow.jobs.spec import Plan, load_spec, save_spec
@@ -19,7 +20,7 @@ from banditflow.steps.data import Source
 from banditflow.steps.evaluate import barred
 from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.store.models import load_policy
-from banditflow.store.outputs import Manifest
+from banditflow.store.outputs import Manifest, digest
 from banditflow.store.records import Choice, Learned, Model, Trial
 from banditflow.store.state import State
 from banditflow.store.store import Store
@@ -32,8 +33,9 @@ ENOUGH_ROWS = 1000  # to choose on; older rows would hide a drift
 class Entrant(BaseModel):
     label: str
     model_id: str
-    spec: str | None  # its path in the store; none if the model has learned this data already
+    spec: str | None = None  # its path in the store; none if the model has learned this data already
     max_failures: int
+    fault: str | None = None  # why it could not even be planned
 
 
 class Cycle(Plan):
@@ -50,23 +52,18 @@ def plan(store: Store, request: train.Request) -> Cycle:
     assert settings
     if len(entering) > 1 and train.split_of(store, request) == 1:
         raise ConfigError("split is 1, which leaves no rows to choose among trials.candidates. Lower it.")
-    planned = [train.plan(store, request, contender) for contender in entering]
-    validation = _validation(
-        store, request, settings.validation, [span for each in planned for span in each.learned]
-    )
+    planned = [_planned(store, request, contender) for contender in entering]
+    faults = [each for each in planned if isinstance(each, BanditflowError)]
+    if len(faults) == len(planned):
+        raise faults[0]
+    learned = [span for each in planned if not isinstance(each, BanditflowError) for span in each.learned]
+    validation = _validation(store, request, settings.validation, learned)
     rules = Rules(stop=settings.stop, checkpoints=settings.checkpoints, validation=validation)
-    entrants = []
-    for contender, found in zip(entering, planned, strict=True):
-        if isinstance(found, TrainSpec):
-            found = found.model_copy(update={"trial": rules, "resources": contender.resources})
-        path = save_spec(store, found) if isinstance(found, TrainSpec) else None
-        entrants.append(
-            Entrant(label=contender.label, model_id=found.id, spec=path, max_failures=contender.max_failures)
-        )
+    entrants = [_entrant(store, *pair, rules) for pair in zip(entering, planned, strict=True)]
     cycle = Cycle(entrants=entrants, models=[each.model_id for each in entrants], validation=validation)
     for contender, entrant in zip(entering, entrants, strict=True):
-        if entrant.spec:
-            store.ledger.commit(partial(_enrolled, cycle.id, contender, entrant.model_id))
+        if entrant.spec or entrant.fault:
+            store.ledger.commit(partial(_enrolled, cycle.id, contender, entrant))
     return cycle
 
 
@@ -81,7 +78,7 @@ def attempt_once(
         trials.attempt(
             store, load_spec(store, TrainSpec, entrant.spec), make, owner=owner, max_failures=0, remote=remote
         )
-    except (BanditflowError, PausedError) as error:
+    except (BanditflowError, PausedError, UnavailableError) as error:
         log.warning("%s", error)
 
 
@@ -96,10 +93,10 @@ def choose(store: Store, cycle: Cycle) -> Choice:
     missing = " ".join(f"{trial.label} is {trial.state}. {trial.error or ''}".strip() for trial in others[:5])
     if not finished:
         raise DataError(f"No trial has made a model. {missing.replace(' is error. ', ': ')}")
-    rewards = {each: cycle.validation.reward(store, load_policy(store.outputs, each)) for each in finished}
+    rewards = _rewards(store, cycle.validation, finished)
     state = store.ledger.state()
     winner = max(
-        map(store.ledger.model, finished),
+        map(store.ledger.model, rewards),
         key=lambda model: (not barred(state, model), rewards[model.id] or 0),
     )
     choice = Choice(
@@ -107,7 +104,7 @@ def choose(store: Store, cycle: Cycle) -> Choice:
         winner=winner.id,
         rewards=rewards,
         sentence=_sentence(
-            finished[winner.id], rewards[winner.id], len(finished), cycle.validation.rows(store)
+            finished[winner.id], rewards[winner.id], len(rewards), cycle.validation.rows(store)
         )
         + (f" Without a model: {', '.join(trial.label for trial in others)}." if others else ""),
     )
@@ -134,8 +131,44 @@ def _entering(store: Store, request: train.Request) -> list[Contender]:
     every = contenders(store.experiment)
     if request.parent in (None, train.SCRATCH):
         return every
-    settings = store.ledger.model(request.parent or "").settings
+    settings = store.ledger.model(request.parent or "").settings_digest
     return [each for each in every if train.settings_of(store, each) == settings] or every
+
+
+def _planned(
+    store: Store, request: train.Request, contender: Contender
+) -> TrainSpec | Model | BanditflowError:
+    try:
+        return train.plan(store, request, contender)
+    except BanditflowError as fault:
+        log.warning("%s: %s", contender.label, fault)
+        return fault
+
+
+def _entrant(
+    store: Store, contender: Contender, planned: TrainSpec | Model | BanditflowError, rules: Rules
+) -> Entrant:
+    entrant = partial(Entrant, label=contender.label, max_failures=contender.max_failures)
+    if isinstance(planned, BanditflowError):
+        return entrant(model_id=f"model-{digest([contender.label, str(planned)])}", fault=str(planned))
+    if isinstance(planned, Model):
+        return entrant(model_id=planned.id)
+    spec = planned.model_copy(update={"trial": rules, "resources": contender.resources})
+    return entrant(model_id=spec.id, spec=save_spec(store, spec))
+
+
+def _rewards(store: Store, validation: Validation, models: Collection[str]) -> dict[str, float | None]:
+    """Of each model that loads here."""
+    rewards, faults = {}, []
+    for model_id in models:
+        try:
+            rewards[model_id] = validation.reward(store, load_policy(store.outputs, model_id))
+        except BanditflowError as fault:
+            log.warning("%s is passed over: %s", model_id, fault)
+            faults.append(fault)
+    if not rewards:
+        raise faults[0]
+    return rewards
 
 
 def _validation(store: Store, request: train.Request, share: float, learned: Sequence[Learned]) -> Validation:
@@ -163,18 +196,19 @@ def _first(sources: Sequence[Source], wanted: int, share: float) -> list[Source]
     return found
 
 
-def _enrolled(cycle: str, contender: Contender, model_id: str, state: State) -> Trial | None:
+def _enrolled(cycle: str, contender: Contender, entrant: Entrant, state: State) -> Trial | None:
     resources = contender.resources.model_dump(exclude_none=True)
-    given = {"cycle": cycle, "label": contender.label, "resources": resources}
-    old = state.trials.get(model_id)
+    failed = {"state": "error", "error": entrant.fault} if entrant.fault else {}
+    given = {"cycle": cycle, "label": contender.label, "resources": resources, **failed}
+    old = state.trials.get(entrant.model_id)
     settings = {"learner": contender.learner.type, **contender.settings}
-    new = old.model_copy(update=given) if old else Trial(id=model_id, settings=settings, **given)
+    new = old.model_copy(update=given) if old else Trial(id=entrant.model_id, settings=settings, **given)
     return None if new == old else new
 
 
 def _has_model(store: Store, entrant: Entrant) -> bool:
     if not entrant.spec:
-        return True
+        return not entrant.fault
     ended = trials.named_trial(store, entrant.model_id).state == "terminated"
     return ended and bool(store.outputs.find(entrant.model_id))
 

@@ -76,7 +76,8 @@ def named_sources(store: Store, state: State, names: Sequence[str], span: Span) 
             found = [source_of(segment) for segment in state.usable(span) if segment.join.id == join_id]
             if not found:
                 raise ConfigError(
-                    f"data: {join_id} is unknown, superseded, unhealthy, excluded or out of range."
+                    f"Cannot train on {join_id}: it is unknown, superseded, unhealthy, "
+                    "excluded or out of range."
                 )
         else:
             copies = (_copy_in(store, file) for file in _parquet_files(store.locate(name)))
@@ -90,7 +91,9 @@ def _parquet_files(location: Location) -> list[Location]:
         Location(location.fs, path) for path in location.fs.find(location.path) if path.endswith(".parquet")
     ]
     if not files:
-        raise ConfigError(f"data: {location} is neither a join's id nor a place with joined .parquet files.")
+        raise ConfigError(
+            f"Cannot train on {location}: give a join's id, or a place with joined .parquet files."
+        )
     return files
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from banditflow.errors import ConfigError
 from banditflow.steps import evaluate
 from banditflow.steps.evaluate import barred
-from banditflow.steps.start import started
+from banditflow.steps.start import record_opening
 from banditflow.store.models import load_chooser
 from banditflow.store.records import BASELINE, Deployment, Evaluation, Exclusion, Serving
 from banditflow.store.state import State
@@ -46,7 +46,7 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
     """The named evaluation; else one of the model, or the newest, against what is served now."""
     state = store.ledger.state()
     evaluation_id = evaluation_id or next(
-        (past.evaluation for past in state.deployments if past.owner == owner), None
+        (past.evaluation_id for past in state.deployments if past.owner == owner), None
     )
     if not evaluation_id:
         return evaluate.run(store, model_id, asked_for=bool(model_id), owner=owner)
@@ -63,7 +63,7 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
         return evaluation.sentence
     if state.serving.frozen:
         return "The experiment is frozen."
-    if state.serving.revision != evaluation.revision:
+    if state.serving.revision != evaluation.against_revision:
         return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
     for model_id in evaluation.proposal.models:
         if model_id != state.serving.live and (why := barred(state, store.ledger.model(model_id))):
@@ -152,14 +152,14 @@ def _commit(
     evaluation: str | None = None,
 ) -> Outcome:
     """`owner` is unique to a request, so that its retry after a crash changes nothing twice."""
-    started(store)
+    record_opening(store)
     refusal = None
 
     def entry(state: State) -> Deployment | None:
         nonlocal refusal
         refusal = None
         if any(
-            (past.owner, past.cause, past.evaluation) == (owner, cause, evaluation)
+            (past.owner, past.cause, past.evaluation_id) == (owner, cause, evaluation)
             for past in state.deployments
         ):
             return None
@@ -176,7 +176,7 @@ def _commit(
             reason=reason,
             owner=owner,
             at=store.clock(),
-            evaluation=evaluation,
+            evaluation_id=evaluation,
             rolled_back=change.rolled_back,
         )
 

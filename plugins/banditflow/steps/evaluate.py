@@ -8,7 +8,7 @@ from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
 from banditflow.steps.coverage import unlearned
 from banditflow.steps.data import source_of, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
-from banditflow.steps.start import started
+from banditflow.steps.start import record_opening
 from banditflow.steps.train import outdated
 from banditflow.store.outputs import Manifest
 from banditflow.store.records import Evaluation, Import, Learned, Model, spoken
@@ -29,7 +29,7 @@ def plan(
     against_logs: bool = False,
 ) -> EvaluateSpec:
     """`asked_for` says that a person named the model, which may then be older than the live one."""
-    experiment, state = store.experiment, started(store)
+    experiment, state = store.experiment, record_opening(store)
     if not any(segment.join.rows for segment in state.usable(span)):
         state = store.ledger.whole_state()
     candidate = store.ledger.model(model_id) if model_id else newest_model(state)
@@ -57,7 +57,8 @@ def plan(
         baseline=experiment.baseline,
         cap=experiment.rewards.cap,
         against_logs=against_logs,
-        history=(sum(each.rows for each in consulted), sum(each.rewarded for each in consulted)),
+        imported_rows=sum(each.rows for each in consulted),
+        imported_rewarded=sum(each.rewarded for each in consulted),
     )
 
 
@@ -68,7 +69,7 @@ def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
         model_id=spec.model_id,
         verdict=result.verdict,
         sentence=result.sentence,
-        revision=spec.serving.revision,
+        against_revision=spec.serving.revision,
         proposal=result.proposal,
     )
     store.ledger.commit(lambda state: None if evaluation.id in state.evaluations else evaluation)
@@ -128,16 +129,21 @@ def barred(state: State, model: Model) -> str | None:
     if excluded := _learned_excluded(state, model):
         return f"it learned {excluded}, which is excluded. Train again."
     if twin := _rolled_back_twin(state, model):
-        return (
-            f"it has the settings and data of {twin.id}, which was rolled back. It takes new data, or force."
-        )
+        return f"it has the data of {twin.id}, which was rolled back. It takes new data, or force."
     return None
 
 
 def _rolled_back_twin(state: State, model: Model) -> Model | None:
-    """Training again on the same data gives the same model under a new id."""
+    """Training again on the same data gives the same model under a new id, or its cycle's runner-up."""
     gone = [] if model.id == state.serving.live else map(state.models.get, sorted(state.rolled_back))
-    twins = (old for old in gone if old and (old.settings, old.learned) == (model.settings, model.learned))
+    cycles = [choice.rewards for choice in state.choices.values() if model.id in choice.rewards]
+    twins = (
+        old
+        for old in gone
+        if old
+        and old.learned == model.learned
+        and (old.settings_digest == model.settings_digest or any(old.id in cycle for cycle in cycles))
+    )
     return next((twin for twin in twins if not outdated(state, twin)), None)
 
 

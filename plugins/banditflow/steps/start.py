@@ -5,7 +5,7 @@ from banditflow.store.state import State
 from banditflow.store.store import Store
 
 
-def started(store: Store) -> State:
+def record_opening(store: Store) -> State:
     """The state, with the rule on record. It keeps revision 0, since servers start with it unasked."""
     baseline = store.experiment.baseline
     start = Deployment(serving=opening(baseline), cause="start", reason="", owner="", at=store.clock())

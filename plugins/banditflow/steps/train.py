@@ -98,7 +98,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
-        settings=settings_digest(spec.learner, spec.training, spec.cap, spec.trial),
+        settings_digest=settings_digest(spec.learner, spec.training, spec.cap, spec.trial),
         parent=spec.parent,
         learned=spec.learned,
         as_of=spec.as_of,
@@ -201,7 +201,9 @@ def _choose_parent(
 
     def unfit(model: Model) -> str | None:
         return (
-            "it has other learner or train settings" if model.settings != settings else outdated(state, model)
+            "it has other learner or train settings"
+            if model.settings_digest != settings
+            else outdated(state, model)
         )
 
     if named == SCRATCH:
@@ -214,7 +216,7 @@ def _choose_parent(
         return parent, None
     passed_over = None
     for model in state.newest_first():
-        if model.settings not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
+        if model.settings_digest not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
             if not why:
                 return model, passed_over

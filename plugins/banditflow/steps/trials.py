@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from banditflow.backends.base import PreemptedError
+from banditflow.backends.base import PreemptedError, UnavailableError
 from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.jobs.train import NoRowsError, TrainSpec
 from banditflow.jobs.trial import PausedError
@@ -40,6 +40,10 @@ def attempt(
         ended = {"state": "terminated", "error": str(nothing)}
         _change(store, spec.id, lambda _: ended)
         return None
+    except UnavailableError as error:
+        waiting = {"state": "pending", "error": str(error)}
+        _change(store, spec.id, lambda found: waiting if found.state == "running" else {})
+        raise
     except Exception as error:
         _record_incident(
             store,
@@ -55,7 +59,9 @@ def attempt(
 
 
 def set_paused(store: Store, named: str, paused: bool) -> Trial:
-    trial = named_trial(store, named)
+    waiting = [each for each in store.ledger.state().trials.values() if each.state == "paused"]
+    trial = next((each for each in waiting if each.label == named and not paused), None)
+    trial = trial or named_trial(store, named)
 
     def change(found: Trial) -> dict[str, Any]:
         if found.is_finished:
@@ -88,7 +94,7 @@ def standing(store: Store, state: State, trial: Trial) -> str:
 def describe(store: Store, state: State, trial: Trial) -> dict[str, Any]:
     folder, choice = TrialFolder(store.root, trial.id), state.choices.get(trial.cycle)
     progress = folder.progress()
-    return trial.model_dump(exclude={"kind", "owner", "remote", "stuck"}) | {
+    return trial.model_dump(exclude={"kind", "owner", "remote", "stuck_at", "times_stuck"}) | {
         "state": standing(store, state, trial),
         "winner": bool(choice and choice.winner == trial.id),
         "iterations": len(progress.history),
@@ -110,7 +116,8 @@ def details(store: Store, trial: Trial) -> dict[str, Any]:
 
 def latest(store: Store, state: State, cycles: int) -> list[dict[str, Any]]:
     shown = list(dict.fromkeys(trial.cycle for trial in state.trials.values()))[-cycles:]
-    return [describe(store, state, trial) for trial in state.trials.values() if trial.cycle in shown]
+    listed = (each for each in state.trials.values() if each.cycle in shown or each.state == "paused")
+    return [describe(store, state, trial) for trial in listed]
 
 
 def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: bool) -> None:
@@ -123,7 +130,7 @@ def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: b
     def claim(found: Trial) -> dict[str, Any]:
         if found.state == "paused":
             raise PausedError(f"The trial {found.label} is paused.")
-        afresh = {"failures": 0, "stuck": (0, 0)} if found.state == "error" else {}
+        afresh = {"failures": 0, "times_stuck": 0} if found.state == "error" else {}
         return {"state": "running", "owner": owner, "remote": remote, **afresh}
 
     _change(store, trial_id, claim)
@@ -135,8 +142,8 @@ def _record_incident(
     """Raises if this is one failure too many."""
     folder, trial = TrialFolder(store.root, trial_id), named_trial(store, trial_id)
     reached = max((iteration for iteration, _ in folder.checkpoints()), default=0)
-    stuck = (reached, trial.stuck[1] + 1 if trial.stuck[0] == reached else 1) if preempted else trial.stuck
-    counted = not preempted or stuck[1] > MAX_STUCK
+    times_stuck = (trial.times_stuck if trial.stuck_at == reached else 0) + preempted
+    counted = not preempted or times_stuck > MAX_STUCK
     folder.add(Incident(at=store.clock(), counted=counted, traceback=detail))
 
     def change(found: Trial) -> dict[str, Any]:
@@ -146,7 +153,8 @@ def _record_incident(
             "state": "error" if counted and failures > max_failures >= 0 else following,
             "failures": failures,
             "interruptions": found.interruptions + (not counted),
-            "stuck": stuck,
+            "stuck_at": reached,
+            "times_stuck": times_stuck,
             "error": summary[:1000],
         }
 

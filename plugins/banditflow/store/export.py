@@ -1,15 +1,18 @@
 """A model as one archive, which answers without its store."""
 
+import json
 import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+from banditflow.client import as_plain
 from banditflow.errors import ConfigError, DataError
 from banditflow.learners.base import Contexts, Features
 from banditflow.learners.policy import Policy
 from banditflow.store.location import Location
-from banditflow.store.records import FORMAT, Model, Record, require_known_format
+from banditflow.store.records import FORMAT, Model, Record, parse_stored
 from banditflow.store.store import Store
 
 _ABOUT, _FILES = "about.json", "model"
@@ -46,12 +49,11 @@ class ExportedModel:
             try:
                 with tarfile.open(archive, "r:gz") as packed:
                     packed.extractall(folder, filter="data")
-                about = _About.model_validate_json(Path(folder, _ABOUT).read_bytes())
+                about = parse_stored(_About, Path(folder, _ABOUT).read_bytes(), archive)
             except (OSError, EOFError, ValueError, tarfile.TarError) as error:
                 raise DataError(
                     f"{archive} is not a whole archive from `banditflow export`: {error}"
                 ) from None
-            require_known_format(about.format, archive)
             self._policy = Policy.load(Path(folder, _FILES))
         self.model_id, self._actions = about.model.id, about.actions
 
@@ -59,13 +61,20 @@ class ExportedModel:
         self,
         observation: Features,
         actions: Sequence[int | str] | None = None,
-        action_features: Mapping[str, Features] | None = None,
+        action_features: Sequence[Features] | Mapping[Any, Features] | None = None,
     ) -> dict[int | str, float]:
         """Of `actions`; by default, of those with features, or else the experiment's."""
-        eligible = list(dict.fromkeys(actions or action_features or self._actions or ()))
+        named = action_features if isinstance(action_features, Mapping) else ()
+        eligible = list(actions if actions is not None and len(actions) else named or self._actions or ())
         if not eligible:
             raise ConfigError(f"The experiment of {self.model_id} lists no actions. Give `actions`.")
         menu = tuple(map(str, eligible))
-        described = [action_features.get(action, ()) for action in menu] if action_features else None
+        if isinstance(action_features, Mapping):
+            by_name = {str(action): features for action, features in action_features.items()}
+            action_features = [by_name.get(action, ()) for action in menu]
+        if len(set(menu)) < len(menu) or (action_features is not None and len(action_features) != len(menu)):
+            raise ConfigError(f"actions is {eligible}: list each once, with one entry in action_features.")
+        # Through JSON, as a request comes: it turns NumPy's arrays and numbers into plain ones.
+        observation, described = json.loads(json.dumps([observation, action_features], default=as_plain))
         [row] = self._policy.probabilities(Contexts([observation], [menu], [described]))
         return dict(zip(eligible, row.tolist(), strict=True))

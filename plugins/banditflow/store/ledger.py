@@ -1,20 +1,22 @@
 """The ledger: an append-only journal of what is true of an experiment."""
 
 import gzip
+import logging
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Protocol
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.store.location import Location
-from banditflow.store.records import Entry, Event, Model, require_known_format
+from banditflow.store.records import Entry, Event, Model, parse_stored
 from banditflow.store.state import State
 from banditflow.times import Clock
 
+log = logging.getLogger(__name__)
 PAGE = 100
 SNAPSHOT = "snapshot-1.json.gz"  # renumber when State or its fold changes
 
@@ -110,11 +112,11 @@ class Ledger:
 
     def _parse(self, raw: bytes, number: int) -> Entry:
         try:
-            fields = from_json(raw)
-            require_known_format(fields["format"], f"Ledger entry {number}")
-            entry = Entry.model_validate(fields)
-        except (ValueError, KeyError, TypeError) as error:
-            raise DataError(f"Ledger entry {number} is damaged; restore it from a backup. {error}") from None
+            entry = parse_stored(Entry, raw, f"Ledger entry {number}")
+        except ValidationError as error:
+            raise DataError(
+                f"Ledger entry {number} is damaged or too new: restore it, or upgrade banditflow. {error}"
+            ) from None
         if entry.experiment != self._experiment:
             raise ConfigError(
                 f"This store belongs to the experiment {entry.experiment!r}, not {self._experiment!r}. "
@@ -123,12 +125,8 @@ class Ledger:
         return entry
 
     def _snapshot(self) -> State:
-        snapshot = self._cache / self._experiment / SNAPSHOT
-        packed = snapshot.read()
-        try:
-            return State.model_validate_json(gzip.decompress(packed)) if packed else State()
-        except (ValidationError, gzip.BadGzipFile, EOFError):
-            raise DataError(f"{snapshot} is damaged. Delete it: it is only a cache.") from None
+        raw = _read_cached(self._cache / self._experiment / SNAPSHOT)
+        return State.model_validate_json(raw) if raw else State()
 
     def _write_cache(self, state: State) -> None:
         first = state.length - PAGE + 1
@@ -143,10 +141,18 @@ class Ledger:
     def _paged(self, first: int) -> Iterator[bytes]:
         while True:
             skipped = (first - 1) % PAGE
-            packed = None if skipped else self._page(first).read()
-            entries = gzip.decompress(packed).split(b"\n") if packed else self._journal.read(first)
+            cached = None if skipped else _read_cached(self._page(first))
+            entries = cached.split(b"\n") if cached else self._journal.read(first)
             page = list(islice(entries, PAGE - skipped))
             yield from page
             if len(page) < PAGE - skipped:
                 return
             first += len(page)
+
+
+def _read_cached(file: Location) -> bytes | None:
+    try:
+        return gzip.decompress(file.read() or b"")
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        log.warning("%s is damaged, so the ledger itself is read. It is only a cache: delete it.", file)
+        return None

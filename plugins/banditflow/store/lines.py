@@ -17,7 +17,7 @@ from banditflow.errors import DataError
 from banditflow.settings import Tables
 from banditflow.store.location import Location
 from banditflow.store.records import Role
-from banditflow.store.table_logs import is_table, table_lines
+from banditflow.store.tables.as_logs import is_table, table_lines
 
 MAX_LINE_BYTES = 4 * 2**20
 BLOCK_BYTES = 8 * 2**20
@@ -27,7 +27,7 @@ _SCHEMA = pa.schema(
 
 _MACROS = """
 CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BIGINT END;
--- A cast that fails is slow, and DuckDB may work out both sides of a coalesce: so each gets only its own text.
+-- A cast that fails is slow, and DuckDB may work out both sides of a coalesce, so each gets its own text.
 CREATE MACRO seconds(text) AS try_cast(CASE WHEN NOT contains(text, ':') THEN text END AS DOUBLE);
 CREATE MACRO time_ms(text) AS plausible(coalesce(
     seconds(text) * 1000,

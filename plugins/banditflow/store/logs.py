@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from banditflow.settings import Tables
 from banditflow.store.lines import database, log_lines
@@ -123,13 +123,13 @@ def _period_of(folder: str) -> Span | None:
     """The time that a folder such as 2026/03, 2026/03/01/14 or dt=2026-03-01 stands for, or a little more."""
     if not (dated := _DATED.search(folder) or _PARTITION.search(folder)):
         return None
-    parts = [int(part) for part in dated.groups() if part]
-    year, month, day, hour = (*parts, *(1, 1, 0)[len(parts) - 1 :])
+    year, month, day, hour = (*dated.groups(), None)[:4]
     try:
-        start = datetime(year, month, day, hour, tzinfo=UTC)
+        start = datetime(int(year or 1), int(month or 1), int(day or 1), int(hour or 0), tzinfo=UTC)
     except ValueError:
         return None
-    return Span(start=start, end=start + timedelta(hours=(366 * 24, 31 * 24, 24, 1)[len(parts) - 1]))
+    length = timedelta(hours=1) if hour else timedelta(days=1 if day else 31 if month else 366)
+    return Span(start=start, end=start + length)
 
 
 def _arrival_of(file: str) -> Span | None:
@@ -153,7 +153,10 @@ def _walk(root: Location, folder: Location, arrivals: Span) -> Iterator[Entry]:
 
 
 def _indexed(entries: dict[str, Entry], role: Role, tables: Tables, cache: Location) -> dict[str, _Scanned]:
-    index = _Index.validate_json(cache.read() or b"{}")
+    try:
+        index = _Index.validate_json(cache.read() or b"{}")
+    except ValidationError:  # a damaged cache is made anew
+        index = {}
     new = [name for name, entry in entries.items() if index.get(name, ())[:2] != (entry.size, entry.version)]
     if new:
         with (

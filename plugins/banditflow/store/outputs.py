@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from banditflow.errors import DataError
 from banditflow.store.location import Location
-from banditflow.store.records import FORMAT, require_known_format
+from banditflow.store.records import FORMAT, parse_stored
 
 
 def digest(content: Any) -> str:
@@ -20,7 +20,8 @@ def digest(content: Any) -> str:
 
 def folder_of(output_id: str) -> str:
     """Where an output lives, relative to the store: join-1a2b is in joins/join-1a2b."""
-    return f"{output_id.partition('-')[0]}s/{output_id}"
+    kind = output_id.partition("-")[0]
+    return f"{'batches' if kind == 'batch' else f'{kind}s'}/{output_id}"
 
 
 class Manifest(BaseModel):
@@ -44,11 +45,9 @@ class Outputs:
         if raw is None:
             return None
         try:
-            manifest = Manifest.model_validate_json(raw)
+            return parse_stored(Manifest, raw, location)
         except ValidationError:
             raise DataError(f"{location} is damaged. Restore it from a backup.") from None
-        require_known_format(manifest.format, location)
-        return manifest
 
     def get(self, output_id: str) -> Manifest:
         if manifest := self.find(output_id):

@@ -26,7 +26,7 @@ class Profile(BaseModel):
     counts: dict[str, int]
     reward_squares: float
     actions: dict[str, int]
-    delays: dict[int, int]  # rewards by how many of DELAY_EDGES their delay exceeds
+    delays: dict[int, int]  # rewards by the longest of DELAY_EDGES that their delay exceeds, or 0
     revisions: dict[int, Served]
 
 
@@ -43,7 +43,8 @@ def profile_rows(rows_file: Location, counts: dict[str, int]) -> Profile:
                 {each["values"]: each["counts"] for each in pc.value_counts(batch["action"]).to_pylist()}
             )
             seconds = batch["reward_delay_ms"].drop_null().to_numpy() / 1000
-            delays.update(dict(enumerate(np.bincount(np.searchsorted(DELAY_EDGES, seconds)).tolist())))
+            tally = np.bincount(np.searchsorted(DELAY_EDGES, seconds)).tolist()
+            delays.update(dict(zip((0, *DELAY_EDGES), tally, strict=False)))
             groups = (
                 pa.table(batch)
                 .group_by("revision")

@@ -1,6 +1,6 @@
 """What the ledger records. These classes are the stored format: fields may be added, with defaults."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -17,9 +17,18 @@ ELSEWHERE = "elsewhere"  # what an adopted model learned, which may be any data 
 BASELINE = "baseline"  # stands for the application's own rule wherever a model's id does
 
 
-def require_known_format(found: int, what: object) -> None:
-    if found > FORMAT:
+_Stored = TypeVar("_Stored", bound=BaseModel)
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def parse_stored(kind: type[_Stored], raw: bytes, what: object) -> _Stored:
+    """The format is checked first, since a newer one may look like damage."""
+    if (found := _Versioned.model_validate_json(raw).format) > FORMAT:
         raise DataError(f"{what} has format {found}, but this banditflow reads up to {FORMAT}. Upgrade it.")
+    return kind.model_validate_json(raw)
 
 
 class Record(BaseModel):
@@ -85,7 +94,7 @@ class Model(Record):
     kind: Literal["model"] = "model"
     id: str
     learner: str
-    settings: str  # a digest: only models that share it can be parent and child
+    settings_digest: str  # only models that share it can be parent and child
     parent: str | None
     learned: tuple[Learned, ...]  # with what it inherited
     as_of: int  # the ledger's length when its data was chosen
@@ -113,7 +122,8 @@ class Trial(Record):
     remote: bool = False
     failures: int = 0  # those that count against max_failures
     interruptions: int = 0
-    stuck: tuple[int, int] = (0, 0)  # the checkpoint of its last interruption, and how many came there
+    stuck_at: int = 0  # the checkpoint of its last interruption
+    times_stuck: int = 0  # how many came there
     error: str | None = None  # the latest
 
     @property
@@ -181,7 +191,7 @@ class Evaluation(Record):
     model_id: str
     verdict: Verdict | Literal["already_live"]
     sentence: str
-    revision: int  # the one it was judged against
+    against_revision: int
     proposal: Serving | None
 
 
@@ -192,7 +202,7 @@ class Deployment(Record):
     reason: str
     owner: str
     at: Instant
-    evaluation: str | None = None
+    evaluation_id: str | None = None
     rolled_back: tuple[str, ...] = ()
 
 

@@ -1,6 +1,7 @@
 """The state of an experiment: a fold over its ledger."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -106,6 +107,8 @@ class State(BaseModel):
                 if event.parent in self.rolled_back and event.id != self.serving.live:
                     self.rolled_back.add(event.id)
             case Trial():
+                if (old := self.trials.get(event.id)) and old.cycle != event.cycle:
+                    del self.trials[event.id]
                 self.trials[event.id] = event
             case Choice():
                 self.choices[event.cycle] = event
@@ -133,7 +136,10 @@ class State(BaseModel):
         self.models = _recent(self.models, needed)
         self.evaluations = _recent(self.evaluations, set())
         self.jobs = _recent(self.jobs, set())
-        self.trials, self.choices = _recent(self.trials, set()), _recent(self.choices, set())
+        self.trials = _recent(
+            self.trials, {key for key, each in self.trials.items() if each.state == "paused"}
+        )
+        self.choices = _recent(self.choices, set())
         del self.deployments[:-KEPT_RECORDS], self.past_canaries[:-KEPT_RECORDS]
 
     def fork(self) -> "State":
@@ -162,7 +168,7 @@ class State(BaseModel):
         self.timeline[first:last] = sorted([*remains, added], key=lambda segment: segment.start)
 
 
-def _recent(records: dict[str, _Record], needed: set[str | None]) -> dict[str, _Record]:
+def _recent(records: dict[str, _Record], needed: Collection[str | None]) -> dict[str, _Record]:
     first = len(records) - KEPT_RECORDS
     return {
         key: record for place, (key, record) in enumerate(records.items()) if place >= first or key in needed

@@ -5,7 +5,7 @@ import tarfile
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from banditflow.errors import DataError
 from banditflow.store.location import Location
 from banditflow.store.outputs import checksum
-from banditflow.store.records import FORMAT
+from banditflow.store.records import FORMAT, parse_stored
 from banditflow.times import Instant, from_ms, now, to_ms
 
 BEAT = timedelta(seconds=5)
@@ -59,7 +59,7 @@ class TrialFolder:
     def progress(self) -> Progress:
         raw = (self.synced / PROGRESS).read()
         try:
-            return Progress.model_validate_json(raw) if raw else Progress()
+            return parse_stored(Progress, raw, self.synced / PROGRESS) if raw else Progress()
         except ValidationError:
             raise DataError(
                 f"{self.synced / PROGRESS} is damaged. Delete it: checkpoints hold the same."
@@ -97,18 +97,18 @@ class TrialFolder:
                 raise DataError("it fails its checksum.")
             with tarfile.open(packed) as archive:
                 archive.extractall(folder, filter="data")
-            yield folder / MODEL, Progress.model_validate_json((folder / PROGRESS).read_bytes())
+            yield folder / MODEL, parse_stored(Progress, (folder / PROGRESS).read_bytes(), checkpoint)
 
-    def prune(self, iterations: Collection[int]) -> None:
-        """Delete the checkpoints of all other iterations."""
+    def prune(self, before: int, keep: Collection[int]) -> None:
+        """Later checkpoints stay: they belong to another run of this trial, which is further on."""
         for iteration, checkpoint in self.checkpoints():
-            if iteration not in iterations:
+            if iteration < before and iteration not in keep:
                 checkpoint.remove()
 
     def incidents(self) -> list[Incident]:
         files = sorted((entry.location for entry in (self._folder / "incidents").entries()), key=str)
         return [
-            Incident.model_validate_json(file.read_existing())
+            parse_stored(Incident, file.read_existing(), file)
             for file in files
             if file.name.endswith(".json")
         ]
@@ -128,7 +128,8 @@ class TrialFolder:
 
         def beat() -> None:
             while not ended.is_set():
-                file.replace(b"%d" % to_ms(now()))
+                with suppress(OSError):  # the next beat may get through
+                    file.replace(b"%d" % to_ms(now()))
                 ended.wait(BEAT.total_seconds())
 
         (thread := threading.Thread(target=beat, daemon=True)).start()

@@ -111,10 +111,11 @@ class SageMaker:
         synced = job.get("CheckpointConfig", {}).get("S3Uri")
         if synced:
             self._download({"S3DataType": "S3Prefix", "S3Uri": synced}, base / "checkpoints")
+        uploaded = {path.name: path.read_bytes() for path in base.glob("checkpoints/*")}
         job["SecondaryStatus"] = "Training"
         isolated = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
         process = self.launch(job["AlgorithmSpecification"]["TrainingImage"], "train", base, isolated)
-        code, uploaded = None, {}
+        code = None
         while code is None:
             if name in self._interrupted or job["TrainingJobStatus"] != "InProgress" or self._closing:
                 process.kill()

@@ -98,7 +98,7 @@ class JoinWork:
         place.fs.rm(place.path, recursive=True)
 
     def _list_files(self, place: Location) -> None:
-        from banditflow.store.table_logs import is_table
+        from banditflow.store.tables.as_logs import is_table
 
         if (place / _NAMES).exists():  # a query may be reading them already
             return

@@ -9,10 +9,9 @@ from pathlib import Path
 import duckdb
 
 from banditflow.errors import DataError
-from banditflow.jobs.join import FATES, MALFORMED_FILE, SUMMARY, JoinResult, JoinSpec
+from banditflow.jobs.join import FATES, MALFORMED_FILE, JoinResult, JoinSpec, write_rows
 from banditflow.settings import MAX_ACTIONS
 from banditflow.store.lines import MAX_LINE_BYTES, database
-from banditflow.store.rows import ROWS_FILE
 from banditflow.times import to_ms
 
 _MARK = "~banditflow~"
@@ -80,7 +79,6 @@ def select(spec: JoinSpec, table: str, job: str) -> str:
 
 def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], folder: Path) -> JoinResult:
     """Write the output's files from Athena's. `names` has each log file's name by the address Athena read."""
-    rows_file = str(folder / ROWS_FILE)
     with database(spec.memory_mb) as connection:
         read = set()
         if parts:
@@ -96,12 +94,12 @@ def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], fold
             )
         connection.execute('SET VARIABLE "default" = ?::DOUBLE', [spec.default])
         connection.execute(_ROWS)
-        connection.table("joined").to_parquet(rows_file, compression="zstd")
-        [(rows, matched, total, lowest, highest, digest)] = connection.execute(
-            SUMMARY, [rows_file]
-        ).fetchall()
+        written = write_rows(connection, folder)
         counted = dict(connection.sql("SELECT fate, sum(line_count) FROM unloaded GROUP BY fate").fetchall())
-        counted |= {"decisions_used": rows, "rewards_used": counted.get("used", 0) - rows}
+        counted |= {
+            "decisions_used": written["rows"],
+            "rewards_used": counted.get("used", 0) - written["rows"],
+        }
         placed = dict(
             connection.sql(
                 "SELECT inside, sum(line_count) FROM unloaded WHERE fate = 'malformed' GROUP BY 1"
@@ -110,11 +108,7 @@ def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], fold
         return JoinResult(
             malformed_inside=placed.get(True, 0),
             malformed_outside=placed.get(False, 0),
-            rows=rows,
-            matched=matched,
-            reward_sum=total,
-            reward_range=(lowest, highest),
-            rows_digest=digest,
+            **written,
             counts={fate: counted.get(fate, 0) for fate in FATES},
             commonest_fault=_keep_malformed(connection, names, folder) if "malformed" in counted else None,
         )

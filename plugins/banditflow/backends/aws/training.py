@@ -4,15 +4,15 @@ import json
 from datetime import timedelta
 from typing import Any
 
-from botocore.exceptions import ClientError
+from botocore.exceptions import BotoCoreError, ClientError
 
 from banditflow.aws_settings import MAX_JOB_TIME, TrainingJob
 from banditflow.backends import packing
 from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
-from banditflow.backends.base import Status
+from banditflow.backends.base import Status, UnavailableError
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.store.outputs import folder_of
-from banditflow.store.session import blaming, error_code
+from banditflow.store.session import blaming, error_code, is_passing
 from banditflow.store.store import Store
 from banditflow.store.trials import TrialFolder
 from banditflow.trial_settings import Resources
@@ -65,7 +65,9 @@ class TrainingWork:
         with blaming(f"SageMaker refuses the job {name}", "ValidationException"):
             try:
                 self.service.client.create_training_job(**request)
-            except ClientError as error:
+            except (BotoCoreError, ClientError) as error:
+                if is_passing(error) or error_code(error) == "ResourceLimitExceeded":
+                    raise UnavailableError(f"SageMaker takes no job just now: {error}") from None
                 if error_code(error) != "ResourceInUse":
                     raise
         return name

@@ -5,5 +5,11 @@ actions:
 gate: true
 learner: default
 name: test
-split: 1
+split: 0.9
 store: store
+trials:
+  candidates:
+  - default
+  - learner:
+      floor: 1
+    name: aimless

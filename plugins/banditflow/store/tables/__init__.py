@@ -1,0 +1,1 @@
+"""Reading users' tables: CSV, Parquet and JSON lines, as people save them."""

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from banditflow.demo import home
@@ -113,7 +113,7 @@ def test_three_trials_of_which_one_fails_one_is_cleared_and_preempted_and_the_be
         )
 
         supervisor = eventually(lambda: supervisor_of(head, jobs("good")[1]), "the job's supervisor")
-        os.kill(supervisor, signal.SIGKILL)  # as when its node is taken away
+        supervisor.kill()  # as when its node is taken away
         assert run.finish()["deploy"] == "success"
         assert TOKEN not in run.log("trial") and "the weights diverged" in run.log("trial")
 
@@ -130,4 +130,5 @@ def test_three_trials_of_which_one_fails_one_is_cleared_and_preempted_and_the_be
 
 def supervisor_of(head, job):
     actors = head.get("/api/v0/actors").json()["data"]["result"]["result"]
-    return next((actor["pid"] for actor in actors if actor["name"].endswith(job["submission_id"])), None)
+    named = {actor["pid"] for actor in actors if actor["name"].endswith(job["submission_id"])}
+    return next((ours for ours in psutil.Process().children(recursive=True) if ours.pid in named), None)

@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 from plotly import __version__ as plotly_version
 from plotly.offline import get_plotlyjs
 
-from banditflow.airflow.remote_job import open_store
+from banditflow.airflow.reach import open_store
 from banditflow.errors import BanditflowError
 from banditflow.experiment import Experiment
 from banditflow.report import page

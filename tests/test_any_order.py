@@ -186,9 +186,9 @@ class AnyOrder(RuleBasedStateMachine):
     def freeze(self, frozen):
         deploy.set_frozen(self.store, frozen, "", self.owner())
 
-    @rule(hour=st.integers(1, 4), lift=st.booleans())
-    def exclude(self, hour, lift):
-        deploy.exclude(self.store, hours(hour + 0.25, hour + 0.75), "", lift=lift)
+    @rule(hour=st.integers(1, 4), undo=st.booleans())
+    def exclude(self, hour, undo):
+        deploy.exclude(self.store, hours(hour + 0.25, hour + 0.75), "", undo=undo)
 
     @invariant()
     def what_is_served_loads_and_was_not_rolled_back(self):

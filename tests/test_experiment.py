@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from banditflow import BanditflowError, Experiment
-from banditflow.times import Windows, parse_time
+from banditflow.times import Windows, parse_duration, parse_time, show_duration
 from tests.rig import HOUR, START, hours
 
 MINIMAL = "name: offers\nstore: ./store\n"
@@ -87,3 +87,8 @@ def test_every_instant_lies_in_one_window(cron, milliseconds):
 def test_a_range_is_split_at_the_ticks():
     assert list(Windows("@hourly").split(hours(0.5, 2.25))) == [hours(0.5, 1), hours(1), hours(2, 2.25)]
     assert Windows("@daily").around(START + 5 * HOUR) == hours(0, 24)
+
+
+@pytest.mark.parametrize("text", ["0s", "0.25s", "10m", "1h30m", "2d5s"])
+def test_a_duration_is_shown_as_it_is_written(text):
+    assert show_duration(parse_duration(text)) == text

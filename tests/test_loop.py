@@ -291,7 +291,7 @@ class TestDeploying:
             rig.cycle(hour)
         assert "is still served" in deploy.exclude(rig.store, hours(1), "bots")
         assert [span.span for span in fit(rig).learned] == [hours(0), hours(2)]
-        deploy.exclude(rig.store, hours(1), "", lift=True)
+        deploy.exclude(rig.store, hours(1), "", undo=True)
         assert [span.span for span in fit(rig).learned] == [hours(0, 3)]
 
 

@@ -64,6 +64,15 @@ def parse_duration(value: object) -> timedelta:
     return timedelta(seconds=seconds)
 
 
+def show_duration(length: timedelta) -> str:
+    """As an experiment's file would spell it."""
+    seconds, parts = length.total_seconds(), []
+    for unit, size in _UNITS.items():
+        count, seconds = divmod(seconds, size) if size > 1 else (seconds, 0)
+        parts += [f"{count:g}{unit}"] if count else []
+    return "".join(parts) or "0s"
+
+
 def show_time(moment: datetime) -> str:
     return utc(moment).strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
 

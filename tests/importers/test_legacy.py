@@ -106,6 +106,16 @@ def test_an_unusable_archive_is_refused(rig, members, message):
     assert not rig.state.models
 
 
+@pytest.mark.parametrize("action", ["0", "8"])
+def test_an_old_model_refuses_to_learn_an_action_that_it_does_not_have(rig, action):
+    rig.configure(learner={"type": "legacy"} | LEARNERS["bag"])
+    old = adopted(rig, LEGACY / "models/bag/model.tar.gz")
+    rig.configure(actions=[action, "1"]).serve(0)
+    rig.join()
+    with pytest.raises(ConfigError, match=f"actions 1 to 7, but the data has '{action}'"):
+        train.run(rig.store, train.Request(parent=old.id))
+
+
 def test_a_model_must_fit_the_actions(rig):
     with pytest.raises(ConfigError, match="actions: 7"):
         adopted(rig.configure(actions=5), LEGACY / "models/bag/model.tar.gz")

@@ -101,7 +101,7 @@ def form_params() -> dict[str, Param]:
         "freeze": "Freeze what is served",
         "unfreeze": "Unfreeze",
         "exclude": "Exclude a time range of bad data",
-        "include": "Lift an exclusion",
+        "include": "Undo an exclusion",
     }
     stages = {"auto": "deploy (a backfill: evaluate)"} | {stage: stage for stage in get_args(Stage)}
     checks = list(get_args(Check))

@@ -260,7 +260,7 @@ class DeployModelOperator(StepOperator):
         )
         store, reason = task.store, form.reason or ""
         if form.action in ("exclude", "include"):
-            self.log.info("%s", deploy.exclude(store, run.window, reason, lift=form.action == "include"))
+            self.log.info("%s", deploy.exclude(store, run.window, reason, undo=form.action == "include"))
             raise AirflowSkipException("The exclusions are updated. Nothing served changes.")
         if form.action == "rollback":
             outcome = deploy.rollback(store, form.model_id, reason, task.owner)

@@ -35,7 +35,7 @@ def join(
     config: ConfigPath,
     start: Start = None,
     end: End = None,
-    rewards: Annotated[str | None, typer.Option(help="Read rewards from here instead.")] = None,
+    rewards_location: Annotated[str | None, typer.Option(help="Read rewards from here instead.")] = None,
     ignore_checks: Ignore = None,
     as_json: Json = False,
 ) -> None:
@@ -45,11 +45,12 @@ def join(
     store, ignored = open_store(config), parse_checks(ignore_checks or (), "--ignore-check")
     closed = last_closed_window(store.experiment, store.clock())
     if start or end:
-        places = [store.name_of(parse_location(rewards, Path.cwd(), "--rewards"))] if rewards else []
+        given = [rewards_location] if rewards_location else []
+        places = [store.name_of(parse_location(each, Path.cwd(), "--rewards-location")) for each in given]
         span = parse_span(start, end or closed.end)
         specs = step.plan_range(store, span, by_window=not start, rewards_from=places, ignore_checks=ignored)
-    elif rewards:
-        raise ConfigError("--rewards needs --start, to say which decisions they belong to.")
+    elif rewards_location:
+        raise ConfigError("--rewards-location needs --start, to say which decisions they belong to.")
     else:
         specs = step.plan_catch_up(store, closed, ignore_checks=ignored)
     joins = step.run(store, specs)

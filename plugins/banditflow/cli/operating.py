@@ -73,14 +73,14 @@ def exclude(
     config: ConfigPath,
     start: Annotated[str, typer.Option(help=TIME_HELP)],
     end: Annotated[str, typer.Option(help="The first instant that is not excluded.")],
-    lift: Annotated[bool, typer.Option("--lift", help="Let this range back in.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Let this range back in.")] = False,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
     """Build and judge later models without a range of bad data."""
     from banditflow.steps import deploy
 
-    sentence = deploy.exclude(open_store(config), parse_span(start, end), reason, lift=lift)
+    sentence = deploy.exclude(open_store(config), parse_span(start, end), reason, undo=undo)
     answer(as_json, {"sentence": sentence}, sentence)
 
 

@@ -10,8 +10,8 @@ NO_EVIDENCE = (
 
 def describe(subject: str, rival: str | None, comparison: Comparison) -> str:
     figures = (
-        f"{comparison.difference:+.1%} against {rival or 'the uniform policy'} "
-        f"(between {comparison.low:+.1%} and {comparison.high:+.1%}) on {comparison.rows:,} decisions, "
+        f"{comparison.difference:+z.1%} against {rival or 'the uniform policy'} "
+        f"(between {comparison.low:+z.1%} and {comparison.high:+z.1%}) on {comparison.rows:,} decisions, "
         f"{comparison.rewarded:,} of them rewarded"
     )
     allowed = f"the {max(comparison.allowance, 0):.1%} loss allowed"

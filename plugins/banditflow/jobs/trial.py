@@ -150,9 +150,8 @@ class TrialRun:
     def _warn_of_unreported(self) -> None:
         rules, reported = self._rules, self._progress.history[-1]
         for name in {*rules.stop.at_least, *rules.stop.at_most, rules.checkpoints.by} - {None, *reported}:
-            log.warning(
-                "trials names the metric %r, but this learner reports only %s.", name, ", ".join(reported)
-            )
+            message = "The rule on %r under trials has no effect on %s, whose learner reports only %s."
+            log.warning(message, name, self._id, ", ".join(reported))
 
 
 def spoken(metrics: Metrics) -> str:

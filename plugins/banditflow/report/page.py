@@ -10,15 +10,16 @@ from banditflow.report import charts, findings
 from banditflow.steps import trials
 from banditflow.steps.lift import lift
 from banditflow.store.store import Store
-from banditflow.times import show_time
+from banditflow.times import show_duration, show_time
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
 _TEMPLATES.filters |= {
+    "duration": show_duration,
     "time": show_time,
     "figure": lambda value: f"{value:.4g}" if isinstance(value, int | float) else "",
-    "signed": "{:+.1%}".format,
+    "signed": "{:+z.1%}".format,
     "count": "{:,}".format,
 }
 

@@ -127,16 +127,16 @@ def set_frozen(store: Store, frozen: bool, reason: str, owner: str) -> Outcome:
     return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner)
 
 
-def exclude(store: Store, span: Span, reason: str, *, lift: bool = False) -> str:
+def exclude(store: Store, span: Span, reason: str, *, undo: bool = False) -> str:
     """Keep a range of time out of training and evidence from now on, or let it back in."""
     state = store.ledger.commit(
         lambda state: (
             None
-            if not lift and not span.without(state.excluded)
-            else Exclusion(start=span.start, end=span.end, reason=reason, lifted=lift)
+            if not undo and not span.without(state.excluded)
+            else Exclusion(start=span.start, end=span.end, reason=reason, lifted=undo)
         )
     )
-    if lift:
+    if undo:
         return f"{span} is no longer excluded."
     tainted = [each for each in state.serving.models if barred(state, store.ledger.model(each))]
     warning = f" {' and '.join(tainted)} learned from it and is still served: roll back, or train and deploy."

@@ -13,7 +13,7 @@ from banditflow.store.records import BASELINE
 from banditflow.store.rows import Part, read_rows
 from banditflow.store.state import State
 from banditflow.store.store import Store
-from banditflow.times import EPOCH, Span
+from banditflow.times import EPOCH, Span, show_duration
 
 MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
 BASELINE_REWARDS = 100
@@ -65,7 +65,7 @@ def _late(store: Store, result: JoinResult) -> str | None:
         return None
     return (
         f"{late:,} of {rewards:,} rewards ({late / rewards:.1%}) came after rewards.wait "
-        f"({store.experiment.rewards.wait}), above health.max_late ({limit:.1%})."
+        f"({show_duration(store.experiment.rewards.wait)}), above health.max_late ({limit:.1%})."
     )
 
 

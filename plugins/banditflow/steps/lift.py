@@ -41,7 +41,7 @@ def lift(store: Store, state: State) -> dict[str, Any] | None:
             f"the rest {len(others.rewards):,}."
         )
     span = Span(start=windows[-1][0].start, end=windows[0][0].end)
-    share = f", or {gain.value / holdout.mean:+.1%}" if holdout.mean > 0 else ""
+    share = f", or {gain.value / holdout.mean:+z.1%}" if holdout.mean > 0 else ""
     return gain.model_dump() | {
         "start": span.start,
         "end": span.end,

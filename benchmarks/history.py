@@ -54,7 +54,7 @@ def age(store: Store, hours: range) -> None:
             store.ledger.add(job := Job(name=f"{hour}-{step}", output="", owner="", started=START))
             end_job(store, job, "succeeded", None)
         store.ledger.add(segment.join.model_copy(update=dict(window(hour))))
-        store.ledger.add(model.model_copy(update={"id": f"model-{hour}", "settings": "other"}))
+        store.ledger.add(model.model_copy(update={"id": f"model-{hour}", "settings_digest": "other"}))
         store.ledger.add(evaluation.model_copy(update={"id": f"evaluation-{hour}"}))
         store.ledger.add(deployment)
 

@@ -1,6 +1,9 @@
 """Processor time to train and to score the default learner, beside Vowpal Wabbit's SquareCB."""
 
+from functools import partial
+
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.learners.base import Contexts, Examples
@@ -33,7 +36,7 @@ def seconds_per_batch(policy: Policy, contexts: Contexts, size: int) -> float:
 
 def main() -> None:
     examples = logged_shuttle(ROWS)
-    contexts, policy = examples.contexts, Policy(DefaultLearner(), seed=0)
+    contexts = examples.contexts
     peer = peers.SquareCB(len(contexts.actions[0]), gamma_scale=100)
     raw = np.array(contexts.observations[:PEER_ROWS])
     rows = ((raw - raw.mean(axis=0)) / raw.std(axis=0)).tolist()
@@ -41,12 +44,16 @@ def main() -> None:
 
     peer_training = report.cpu_seconds(lambda: list(map(peer.learn, rows, *outcomes))) * ROWS / PEER_ROWS
     peer_scoring = report.cpu_seconds(lambda: list(map(peer.probabilities, rows))) * ROWS / PEER_ROWS
-    training = report.cpu_seconds(lambda: policy.learn(examples))
-    scoring = report.cpu_seconds(lambda: policy.probabilities(contexts[:]))
     report.heading(f"The default learner on {ROWS:,} rows of shuttle")
-    for work, ours, theirs in (("train", training, peer_training), ("score", scoring, peer_scoring)):
-        times = f"SquareCB {theirs:.0f} s against {ours:.1f} s"
-        report.figure(f"{work}: times faster", theirs / ours, peer=times, at_least=BAR, form="{:.1f}")
+    # The peer has one thread. With more, those that spin while they wait count as processor time too.
+    for threads, limit in (("one thread", 1), ("all threads", None)):
+        policy = Policy(DefaultLearner(), seed=0)
+        with threadpool_limits(limit):
+            training = report.cpu_seconds(partial(policy.learn, examples))
+            scoring = report.cpu_seconds(partial(policy.probabilities, contexts[:]))
+        for work, ours, theirs in (("train", training, peer_training), ("score", scoring, peer_scoring)):
+            case, times = f"{work}, {threads}: times faster", f"SquareCB {theirs:.0f} s against {ours:.1f} s"
+            report.figure(case, theirs / ours, peer=times, at_least=BAR, form="{:.1f}")
     for size in (1, 32):
         seconds = seconds_per_batch(policy, contexts, size)
         peer_time = f"SquareCB {size * peer_scoring / ROWS * 1e6:.0f} us"

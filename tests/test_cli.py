@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 import signal
+import socket
 import subprocess
 import sys
 
@@ -37,6 +38,14 @@ def test_the_demo_leaves_other_peoples_folders_alone(tmp_path):
     (tmp_path / "dags").mkdir()
     done = banditflow("demo", "--home", tmp_path, check=False)
     assert (done.returncode, "Choose another --home" in done.stderr) == (1, True)
+
+
+def test_a_port_in_use_is_named_with_the_remedy(rig):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        command = [sys.executable, "-m", "banditflow", "serve", rig.config, "--port", port]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, port in done.stderr, "another --port" in done.stderr) == (1, True, True)
 
 
 def test_up_serves_on_loopback_and_ctrl_c_leaves_nothing_behind(tmp_path):

@@ -192,7 +192,7 @@ class TestGate:
         rig.cycle(0, events=1000)
         rig.cycle(1, events=6000, pay=upside_down)
         serving = rig.state.serving
-        assert "Its canary ends" in rig.cycle(2, events=1000)[1]
+        assert "Its canary ends: it trails" in rig.cycle(2, events=1000)[1]
         assert rig.state.serving.live == serving.live
         again = evaluate.run(rig.store, serving.canary.model_id, asked_for=True)
         assert again.proposal is None
@@ -263,7 +263,7 @@ class TestDeploying:
         for model_id in (bad, child.id):
             assert evaluate.run(rig.store, model_id, asked_for=True).proposal is None
         assert fit(rig).parent == good
-        with pytest.raises(ConfigError, match="No earlier model"):
+        with pytest.raises(ConfigError, match=r"No earlier model.*--to uniform"):
             deploy.rollback(rig.store, None, "", "another")
         assert deploy.force(rig.store, bad, "asked", "a person").serving.live == bad
 

@@ -37,6 +37,15 @@ def test_the_charts_hold_what_was_logged(rig):
     assert "No window is held back" in html
 
 
+def test_a_model_that_follows_a_rollback_to_uniform_names_that_rival(rig):
+    rig.cycle(0, events=1000)
+    deploy.rollback(rig.store, "uniform", "", "test")
+    assert rig.cycle(1, events=3000)[0] == "promote"
+    html = render(rig.store, "plotly.js")
+    assert re.search(r"it earned \+[\d.]+% against the uniform policy", html)
+    assert html.count("live now") == 1
+
+
 def test_trouble_is_named(rig):
     rig.cycle(0), rig.cycle(1, pay=lambda *_: None)
     html = render(rig.store, "plotly.js")

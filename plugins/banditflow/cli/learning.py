@@ -18,9 +18,9 @@ from banditflow.cli.common import (
     table,
 )
 from banditflow.errors import ConfigError
-from banditflow.experiment import last_closed_window
+from banditflow.experiment import last_closed_window, windows_of
 from banditflow.settings import Check, parse_checks, parse_location
-from banditflow.times import parse_span
+from banditflow.times import parse_span, show_time
 
 Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
 End = Annotated[str | None, typer.Option(help="The first instant left out.")]
@@ -55,12 +55,12 @@ def join(
         specs = step.plan_catch_up(store, closed, ignore_checks=ignored)
     joins = step.run(store, specs)
     summary, logs = step.summarise(joins), ", ".join(str(store.locate(name)) for name in store.decision_logs)
-    answer(
-        as_json,
-        summary,
-        *map(str, joins),
-        *([] if summary["rows"] else [f"No decisions were found in {logs}."]),
+    still_open = windows_of(store.experiment).around(closed.end)
+    nothing = (
+        f"No decisions of this time were found in {logs}. The window {still_open} is still open, "
+        f"until {show_time(still_open.end + store.experiment.rewards.delay)} UTC."
     )
+    answer(as_json, summary, *map(str, joins), *([] if summary["rows"] else [nothing]))
 
 
 def train(

@@ -118,7 +118,7 @@ def _shown(found: dict[str, Any]) -> Iterator[RenderableType]:
             (
                 each["revision"],
                 show_time(each["at"]),
-                each["cause"] if each["cause"] == "gate" else f"{each['cause']} {each['reason']}",
+                each["cause"] + (f": {each['reason']}" if each["reason"] and each["cause"] != "gate" else ""),
                 each["serving"],
             )
             for each in found["deployments"]

@@ -158,12 +158,13 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Table:
         (
             number,
             f"{each.reward:.3f}",
-            "#" * round(25 * each.reward / top),
+            "#" * round(12 * each.reward / top),
             (each.verdict or "stopped").replace("_", " "),
+            each.live_model_id or "uniform",
         )
         for number, each in enumerate(outcomes, 1)
     ]
-    return table(["Window", "Reward", "", "Verdict on its model"], rows)
+    return table(["Window", "Reward", "", "First verdict", "Then live"], rows)
 
 
 def _own_command() -> str:

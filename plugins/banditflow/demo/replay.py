@@ -60,8 +60,11 @@ def replay(home: files.Home, windows: int) -> Iterator[WindowOutcome]:
             print((start + HOUR).isoformat(), file=airflow.stdin, flush=True)
             if not airflow.stdout.readline().strip().lower().endswith("success"):
                 raise DataError(f"The DAG run of window {number + 1} failed. Its log is {log}.")
-            evaluation = list(ledger.state().evaluations.values())[-1]
-            yield WindowOutcome(paid / EVENTS, 1 - paid / EVENTS, evaluation.verdict, evaluation.sentence)
+            state = ledger.state()
+            evaluation = list(state.evaluations.values())[-1]
+            yield WindowOutcome(
+                paid / EVENTS, 1 - paid / EVENTS, evaluation.verdict, evaluation.sentence, state.serving.live
+            )
 
 
 @contextmanager

@@ -35,6 +35,7 @@ class WindowOutcome:
     regret: float  # the share of decisions that missed the best action
     verdict: str | None
     sentence: str
+    live_model_id: str | None  # after the window's run
 
 
 def simulate(
@@ -58,7 +59,10 @@ def simulate(
             spool.ship()
             clock.time = window.end + like.rewards.delay
             paid, missed = map(sum, zip(*totals, strict=True))
-            yield WindowOutcome(paid / events, missed / events, *learn(store, window))
+            verdict, sentence = learn(store, window)
+            yield WindowOutcome(
+                paid / events, missed / events, verdict, sentence, store.ledger.state().serving.live
+            )
             window = windows_of(like).around(window.end)
 
 

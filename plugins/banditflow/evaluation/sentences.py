@@ -16,7 +16,7 @@ def describe(subject: str, rival: str | None, comparison: Comparison) -> str:
     )
     allowed = f"the {max(comparison.allowance, 0):.1%} loss allowed"
     if comparison.verdict == "promote":
-        return f"{subject} passes: it earns {figures}, which is within {allowed}."
+        return f"{subject} passes: it earns {figures}, which rules out more than {allowed}."
     if comparison.verdict == "reject":
         return f"{subject} is rejected: it earns {figures}, which is surely less."
     return (

@@ -127,7 +127,8 @@ class EvaluateSpec(Spec):
         if comparison.verdict == "promote":
             return _promoted(serving, canary.model_id, comparison), judged, said
         if comparison.difference < 0 or stage >= len(self.gate.canary):
-            return serving.model_copy(update={"canary": None}), judged, f"{said} Its canary ends."
+            why = "it trails" if comparison.difference < 0 else "this was its last stage"
+            return serving.model_copy(update={"canary": None}), judged, f"{said} Its canary ends: {why}."
         share = self.gate.canary[stage]
         widened = canary.model_copy(
             update={"stage": stage, "share": share, "stage_revision": serving.revision + 1}

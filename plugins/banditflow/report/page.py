@@ -9,6 +9,7 @@ from plotly.offline import get_plotlyjs
 from banditflow.report import charts, findings
 from banditflow.steps import trials
 from banditflow.steps.lift import lift
+from banditflow.store.records import spoken
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
 
@@ -20,6 +21,7 @@ _TEMPLATES.filters |= {
     "time": show_time,
     "figure": lambda value: f"{value:.4g}" if isinstance(value, int | float) else "",
     "signed": "{:+z.1%}".format,
+    "spoken": spoken,
     "count": "{:,}".format,
 }
 

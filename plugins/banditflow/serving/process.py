@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from tempfile import TemporaryDirectory
 import uvicorn
 from fastapi import FastAPI
 
+from banditflow.errors import ConfigError
 from banditflow.experiment import Experiment
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
@@ -26,6 +28,7 @@ _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve
 def serve(config: Path, host: str, port: int, workers: int) -> None:
     os.environ[_CONFIG] = str(config.resolve())
     app = create_app()  # with several workers too, so that a fault gives one message
+    _require_free(host, port)
     if not _token() and not _is_loopback(host):
         log.warning(
             "Anyone who reaches %s can decide and report rewards. Set %s to require a token.", host, TOKEN
@@ -54,6 +57,13 @@ def create_app() -> FastAPI:
     app = Server(Store(Experiment.load(os.environ[_CONFIG])), _token()).app
     gc.freeze()  # or each full collection walks every imported module, while requests wait
     return app
+
+
+def _require_free(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise ConfigError(f"Cannot listen: {error.strerror}. Give another --port or --host.") from None
 
 
 def _end_with(supervisor: multiprocessing.process.BaseProcess) -> None:

@@ -9,7 +9,7 @@ from banditflow.steps import evaluate
 from banditflow.steps.evaluate import barred
 from banditflow.steps.start import record_opening
 from banditflow.store.models import load_chooser
-from banditflow.store.records import BASELINE, Deployment, Evaluation, Exclusion, Serving
+from banditflow.store.records import BASELINE, Deployment, Evaluation, Exclusion, Serving, spoken
 from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import Span
@@ -190,9 +190,12 @@ def _previous(state: State, lives: list[str | None]) -> str:
     for model_id in reversed(lives):
         if model_id and model_id != state.serving.live and model_id not in state.rolled_back:
             return model_id
-    raise ConfigError(
-        f"No earlier model to roll back to. To serve actions at random, roll back to '{UNIFORM}'."
-    )
+    live, advice = state.serving.live, ""
+    if state.serving.canary:
+        advice += f" To end only the canary, give `--to {live or UNIFORM}`."
+    if live:
+        advice += f" To serve actions at random, give `--to {UNIFORM}`."
+    raise ConfigError(f"No earlier model to roll back to: {spoken(live)} is live.{advice}")
 
 
 def _with_descendants(state: State, doomed: set[str], spared: str | None) -> tuple[str, ...]:

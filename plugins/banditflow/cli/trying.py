@@ -158,7 +158,7 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Table:
         (
             number,
             f"{each.reward:.3f}",
-            "#" * round(12 * each.reward / top),
+            "#" * round(10 * each.reward / top),
             (each.verdict or "stopped").replace("_", " "),
             each.live_model_id or "uniform",
         )

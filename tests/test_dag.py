@@ -108,6 +108,17 @@ def test_a_passing_fault_is_retried_with_the_same_spec(rig, run, monkeypatch):
     assert [model.learned_until for model in rig.state.models.values()] == [hours(0).end]
 
 
+def test_every_task_has_a_retry_because_airflow_can_fail_one_that_resumes(rig, parse):
+    rig.configure(
+        deploy={"approval": True},
+        trials={"candidates": ["default", "vw"], "max_failures": 0},
+        serving={"url": "http://127.0.0.1:8000"},
+    )
+    [dag] = parse(f"continual_learning_dag({str(rig.config)!r})").dags.values()
+    assert {"approve", "trial", "wait_until_live"} <= set(dag.task_ids)
+    assert [task.task_id for task in dag.tasks if not task.retries] == []
+
+
 def test_each_operator_works_alone_with_templated_fields(rig, run):
     rig.serve(0)
     source = f"""

@@ -1,5 +1,6 @@
 """A real API server, scheduler, triggerer and DAG processor, driven through Airflow's REST API."""
 
+import re
 import time
 from contextlib import contextmanager
 from urllib.parse import quote
@@ -106,8 +107,15 @@ class Run:
             "POST", f"/dags/{self.dag}/clearTaskInstances", dag_run_id=self.id, task_ids=[task], **body
         )
 
-    def answer(self, option):
+    def answer(self, option, at_once=False):
+        """A person is slower than the scheduler, which must first hear that the asking worker has exited."""
         self.await_task("approve", "awaiting_input")
+        attempt = self.get("/taskInstances/approve")["try_number"]
+        heard = re.compile(
+            rf"Finished: .*run_id={re.escape(self.id)},.*awaiting_input,.* try_number={attempt},"
+        )
+        log = self.airflow.project / "logs" / "scheduler.log"
+        eventually(lambda: at_once or heard.search(log.read_text()), "the scheduler")
         path = "/taskInstances/approve/-1/hitlDetails"
         question = self.get(path)
         self.airflow.call("PATCH", self.path + path, chosen_options=[option], params_input={})

@@ -45,6 +45,10 @@ def live(tmp_path_factory):
 
     killed = Rig(project / "killed", name="killed", schedule=None)
     home.write(project / "dags" / "killed.py", Path(__file__).with_name("killed_dag.py").read_text())
+    home.write(
+        project / "airflow" / "plugins" / "late_exit.py",
+        Path(__file__).with_name("late_exit_plugin.py").read_text(),
+    )
 
     def reconfigure(name, **settings):
         home.write(
@@ -113,8 +117,11 @@ def test_approval_shows_the_evidence_and_only_a_yes_deploys(live):
     assert refused.result("train")["model_id"] in question["subject"]
     assert "SNIPS" in question["body"]
 
+    # Airflow fails a task that resumes before its last worker has exited. The retry asks again.
+    (live.airflow.project / "airflow" / "plugins" / "wanted").touch()
     refused.clear("approve")
-    refused.answer("Approve")
+    refused.answer("Approve", at_once=True)
+    assert refused.answer("Approve")["subject"] == question["subject"]
     assert refused.finish()["deploy"] == "success"
     assert rig.state.serving.live == refused.result("train")["model_id"]
 

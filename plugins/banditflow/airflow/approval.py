@@ -1,17 +1,27 @@
 """A person's sign-off, asked for only when there is something to sign."""
 
+from datetime import timedelta
 from typing import Any
 
 from airflow.providers.standard.operators.hitl import ApprovalOperator
-from airflow.sdk import Context
+from airflow.sdk import Context, RetryPolicy
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.base import Chained
+from banditflow.airflow.base import RETRIES, RETRY_POLICY, WAIT_RETRY_DELAY, Chained
 from banditflow.airflow.task import Config, Task
 
 
 class ApproveDeployOperator(ApprovalOperator, Chained):
-    def __init__(self, *, config: Config, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        config: Config,
+        retries: int = RETRIES,
+        retry_delay: timedelta | float = WAIT_RETRY_DELAY,
+        retry_policy: RetryPolicy | None = RETRY_POLICY,
+        **kwargs: Any,
+    ) -> None:
+        kwargs |= {"retries": retries, "retry_delay": retry_delay, "retry_policy": retry_policy}
         # No answer is a no; the next run asks again, with newer evidence.
         super().__init__(subject="Deploy?", defaults=self.REJECT, **kwargs)
         self.config = config

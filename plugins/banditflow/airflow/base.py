@@ -28,6 +28,8 @@ from banditflow.times import now
 
 RETRIES = 3
 RETRY_DELAY = timedelta(seconds=30)
+# Airflow 3.3 can fail a task that resumes within seconds of deferring, and a wait is cheap to repeat.
+WAIT_RETRY_DELAY = timedelta(seconds=3)
 RETRY_POLICY = ExceptionRetryPolicy(
     rules=[
         RetryRule(

@@ -10,7 +10,7 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, RetryPolicy
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from banditflow.airflow.base import RETRIES, RETRY_POLICY, Chained, Summary
+from banditflow.airflow.base import RETRIES, RETRY_POLICY, WAIT_RETRY_DELAY, Chained, Summary
 from banditflow.airflow.form import Form
 from banditflow.airflow.model_live import ModelLiveTrigger, Server, ask_server
 from banditflow.airflow.run import Run, plan_run
@@ -18,9 +18,6 @@ from banditflow.airflow.task import Config, Task
 from banditflow.errors import ConfigError
 from banditflow.experiment import windows_of
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
-
-# Airflow 3.3 can fail a task that resumes within seconds of deferring, and a sensor is cheap to repeat.
-SENSOR_RETRY_DELAY = timedelta(seconds=3)
 
 
 class _Sensor(BaseSensorOperator, Chained):
@@ -31,7 +28,7 @@ class _Sensor(BaseSensorOperator, Chained):
         deferrable: bool = True,
         poke_interval: timedelta | float = 2,
         retries: int = RETRIES,
-        retry_delay: timedelta | float = SENSOR_RETRY_DELAY,
+        retry_delay: timedelta | float = WAIT_RETRY_DELAY,
         retry_policy: RetryPolicy | None = RETRY_POLICY,
         multiple_outputs: bool = True,
         **kwargs: Any,

@@ -147,9 +147,9 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     airflow, rig = live.airflow, live.backfilled
     for hour in range(4):
         rig.serve(hour, events=100)
+    eventually(lambda: now().minute < 58, "the hour's turn, which would schedule another run")
     # The window that the scheduled run is for closes only once the backfill is well under way.
-    latest = Windows("@hourly").last_ended(now())
-    closes = min(now() + timedelta(seconds=25), latest.end + HOUR - timedelta(seconds=1))
+    latest, closes = Windows("@hourly").last_ended(now()), now() + timedelta(seconds=25)
     live.reconfigure("backfilled", rewards={"wait": 0, "grace": (closes - latest.end).total_seconds()})
     airflow.call("PATCH", "/dags/backfilled", is_paused=False)
     scheduled = eventually(lambda: airflow.runs("backfilled", "scheduled"), "a scheduled run")[0]

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -34,7 +33,8 @@ def test_the_tutorials_shop_learns(tmp_path):
                     [sys.executable, "-um", *shlex.split(command)], cwd=tmp_path, stdout=file, stderr=file
                 )
             terminals.enter_context(process)
-            terminals.callback(process.send_signal, signal.SIGINT)
+            # Not SIGINT: a background job ignores it, and so would the shop.
+            terminals.callback(process.terminate)
             return output.read_text
 
         up = run(f"banditflow up --port {home.free_port()}")

@@ -1,7 +1,7 @@
 """Scheduled runs, manual triggers and backfills on a live Airflow. Each test has an experiment of its own."""
 
 import shutil
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -147,7 +147,13 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     airflow, rig = live.airflow, live.backfilled
     for hour in range(4):
         rig.serve(hour, events=100)
-    eventually(lambda: now().minute < 58, "the hour's turn, which would schedule another run")
+
+    def only_this_hour_is_due():  # after the hour's turn, the last one stays due until the next parse
+        due = airflow.call("GET", "/dags/backfilled")["next_dagrun_run_after"]
+        return now() - datetime.fromisoformat(due) < timedelta(minutes=58)
+
+    airflow.await_dag("backfilled")
+    eventually(only_this_hour_is_due, "the hour's turn, which would schedule another run")
     # The window that the scheduled run is for closes only once the backfill is well under way.
     latest, closes = Windows("@hourly").last_ended(now()), now() + timedelta(seconds=25)
     live.reconfigure("backfilled", rewards={"wait": 0, "grace": (closes - latest.end).total_seconds()})

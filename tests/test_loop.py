@@ -105,7 +105,7 @@ class TestTraining:
         newest = fit(rig)
         early = fit(rig, span=hours(-100, 1))
         assert (early.parent, early.learned_until) == (None, hours(0).end)
-        assert evaluate.newest_model(rig.state) == newest
+        assert evaluate.newest_model(rig.store, rig.state) == newest
 
     def test_changed_rows_lead_to_a_rebuild_and_unchanged_ones_do_not(self, rig):
         rig.configure(learner="vw")

@@ -3,11 +3,11 @@
 import pyarrow as pa
 import pytest
 
-from banditflow.errors import DataError
+from banditflow.errors import ConfigError, DataError
 from banditflow.steps import deploy, evaluate, train
 from banditflow.store.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
-from tests.rig import START, decision, hours, reward
+from tests.rig import START, Rig, decision, hours, reward
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_a_canary_that_learned_excluded_data_ends(rig, models, gate):
     trial = Serving(revision=4, live=models[1], canary=canary)
     rig.store.ledger.add(Deployment(serving=trial, cause="gate", reason="", owner="", at=START))
     deploy.exclude(rig.configure(gate=gate).store, hours(2), "bots")
-    assert evaluate.newest_model(rig.state).id == models[1]
+    assert evaluate.newest_model(rig.store, rig.state).id == models[1]
     evaluation = evaluate.run(rig.store, models[2])
     assert evaluation.verdict == "reject"
     assert deploy.apply(rig.store, evaluation, "me").serving.shares == {models[1]: 1}
@@ -56,3 +56,22 @@ def test_a_stored_row_that_cannot_be_read_is_named(rig):
     )
     with pytest.raises(DataError, match=r"event 'odd', at 2025-03-01T00:00:05.*exclude"):
         Rows(table).examples()
+
+
+@pytest.mark.parametrize(
+    "tried",
+    [{"learner": {"floor": 0.02}}, {"train": {"seed": 1}}, {"rewards": {"cap": 0.5}}, {"split": 0.9}],
+    ids=str,
+)
+def test_a_model_of_another_file_is_deployed_only_by_name(rig, tried):
+    rig.configure(gate=False).serve(0, events=50), rig.join()
+    what_if = Rig(rig.folder / "what-if", store=rig.store.experiment.store, **tried).store
+    first = train.run(what_if, train.Request())
+    with pytest.raises(ConfigError, match=f"{first.id}, was trained with other settings"):
+        deploy.force(rig.store, None, "", "me")
+
+    rig.serve(1, events=50), rig.join(hours(1))
+    own, other = train.run(rig.store, train.Request()), train.run(what_if, train.Request())
+    assert evaluate.run(rig.store).proposal.live == own.id
+    assert deploy.force(rig.store, None, "", "me").serving.live == own.id
+    assert deploy.force(rig.store, other.id, "", "you").serving.live == other.id

@@ -80,7 +80,8 @@ def apply(store: Store, evaluation: Evaluation, owner: str) -> Outcome:
 
 def force(store: Store, named: str | None, reason: str, owner: str) -> Outcome:
     """Serve a model, by default the newest, whatever the evidence says."""
-    model_id = (store.ledger.model(named) if named else evaluate.newest_model(store.ledger.state())).id
+    ledger = store.ledger
+    model_id = (ledger.model(named) if named else evaluate.newest_model(store, ledger.state())).id
 
     def decide(state: State) -> _Change | str:
         if state.serving.frozen:

@@ -9,7 +9,7 @@ from banditflow.steps.coverage import unlearned
 from banditflow.steps.data import source_of, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.steps.start import record_opening
-from banditflow.steps.train import outdated
+from banditflow.steps.train import is_own, outdated
 from banditflow.store.outputs import Manifest
 from banditflow.store.records import Evaluation, Import, Learned, Model, spoken
 from banditflow.store.rows import Part
@@ -32,7 +32,7 @@ def plan(
     experiment, state = store.experiment, record_opening(store)
     if not any(segment.join.rows for segment in state.usable(span)):
         state = store.ledger.whole_state()
-    candidate = store.ledger.model(model_id) if model_id else newest_model(state)
+    candidate = store.ledger.model(model_id) if model_id else newest_model(store, state)
     serving = state.serving
     rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
     live = next((rival for rival in rivals if rival.id == serving.live), None)
@@ -115,10 +115,15 @@ def figures(manifest: Manifest) -> list[str]:
     ]
 
 
-def newest_model(state: State) -> Model:
-    """The newest that is not barred, if there is one."""
-    if not (models := state.newest_first()):
+def newest_model(store: Store, state: State) -> Model:
+    """The newest that is live or has the experiment's own settings; and not barred, if there is one."""
+    if not (every := state.newest_first()):
         raise ConfigError("There is no model yet. Train one first.")
+    if not (models := [each for each in every if each.id == state.serving.live or is_own(store, each)]):
+        raise ConfigError(
+            f"The newest model, {every[0].id}, was trained with other settings than this experiment's file "
+            "has. Train one with these, or name it to use it all the same."
+        )
     return next((model for model in models if not barred(state, model)), models[0])
 
 

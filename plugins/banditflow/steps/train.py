@@ -89,6 +89,18 @@ def settings_of(store: Store, contender: Contender) -> str:
     return settings_digest(contender.learner, contender.training, store.experiment.rewards.cap, rules)
 
 
+def is_own(store: Store, model: Model) -> bool:
+    """Whether this experiment's file would train so. Another file may share the store, to try settings."""
+    experiment = store.experiment
+    if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
+        return True  # adopted, not trained
+    entering = contenders(experiment) or [Contender(learner=experiment.learner, training=experiment.train)]
+    return model.settings_digest in {settings_of(store, each) for each in entering} and (
+        model.configured_split in (None, experiment.split)
+        or {span.split for span in model.learned} == {experiment.split}
+    )
+
+
 def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     result = TrainResult.model_validate(manifest.result)
     seen = [
@@ -106,6 +118,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         reward_range=(min(seen), max(seen)),
         rebuilt_because=spec.rebuilt_because,
         chosen_on=spec.trial.validation.spans if spec.trial else (),
+        configured_split=store.experiment.split,
     )
     store.ledger.commit(
         lambda state: (
@@ -214,14 +227,17 @@ def _choose_parent(
                 f"{named} cannot be the parent: {why}. Train from scratch, or leave the parent open."
             )
         return parent, None
-    passed_over = None
+    passed_over = stranger = None
     for model in state.newest_first():
         if model.settings_digest not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
             if not why:
                 return model, passed_over
-            passed_over = passed_over or f"{model.id} could not be its parent: {why}"
-    return None, passed_over
+            said = f"{model.id} could not be its parent: {why}"
+            stranger = stranger or said
+            if model.settings_digest == settings:
+                passed_over = passed_over or said
+    return None, stranger
 
 
 def _is_allowed(span: Learned, allowed: Sequence[Learned]) -> bool:

@@ -102,6 +102,7 @@ class Model(Record):
     reward_range: tuple[float, float]
     rebuilt_because: str | None = None
     chosen_on: tuple[Learned, ...] = ()  # rows that picked it from among others, and so are no evidence
+    configured_split: float | None = None  # that of the experiment's file, whatever this training was told
 
     @property
     def learned_until(self) -> Instant:

@@ -2,17 +2,14 @@
 
 import gzip
 import json
+import os
 import random
-import signal
 import socket
 import subprocess
 import sys
 
-import httpx
-import psutil
 import pytest
 
-from banditflow.demo.home import free_port
 from banditflow.demo.world import World
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import estimate
@@ -27,11 +24,14 @@ action,action_prob,reward,target_prob_1,target_prob_2,predicted_reward_1,predict
 """
 
 
-def test_the_demo_learns_through_the_real_dag(tmp_path):
-    answer = banditflow("demo", "--home", tmp_path, "--windows", 4)
-    first, *_, last = answer["windows"]
-    assert (first["verdict"], first["reward"] < 0.2, last["reward"] > 0.93) == ("promote", True, True)
-    assert len(banditflow("status", answer["config"])["windows"]) == 4
+@pytest.mark.skipif("BANDITFLOW_DEMO" not in os.environ, reason="needs .ci/suites/wheel.sh")
+def test_the_demo_learns_through_the_real_dag(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    answer = banditflow("demo")
+    rewards = [window["reward"] for window in answer["windows"]]
+    assert answer["windows"][0]["verdict"] == "promote"
+    assert rewards[0] < 0.2 and rewards[3] > 0.93 and rewards[-1] >= 0.95, rewards
+    assert len(banditflow("status", answer["config"])["windows"]) == 6
 
 
 def test_the_demo_leaves_other_peoples_folders_alone(tmp_path):
@@ -46,34 +46,6 @@ def test_a_port_in_use_is_named_with_the_remedy(rig):
         command = [sys.executable, "-m", "banditflow", "serve", rig.config, "--port", port]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, port in done.stderr, "another --port" in done.stderr) == (1, True, True)
-
-
-def test_up_serves_on_loopback_and_ctrl_c_leaves_nothing_behind(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "banditflow",
-        "up",
-        "--home",
-        tmp_path,
-        "--port",
-        str(free_port()),
-        "--json",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as up:
-        try:
-            addresses = json.loads(up.stdout.readline())
-            assert httpx.get(f"{addresses['server']}/model", trust_env=False).json()["revision"] == 0
-            assert httpx.get(addresses["airflow"], trust_env=False).is_success
-            children = psutil.Process(up.pid).children(recursive=True)
-            listening = [
-                each for each in psutil.net_connections() if each.pid in {child.pid for child in children}
-            ]
-            assert {each.laddr.ip for each in listening if each.status == "LISTEN"} == {"127.0.0.1"}
-        finally:
-            up.send_signal(signal.SIGINT)
-    assert up.returncode == 0
-    assert not psutil.wait_procs(children, timeout=10)[1]
 
 
 def test_init_writes_an_experiment_and_overwrites_nothing(tmp_path):

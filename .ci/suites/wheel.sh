@@ -7,13 +7,6 @@ trap 'rm -rf "$work"' EXIT
 
 "$python" -m pip wheel --quiet --no-deps --wheel-dir "$work" .
 "$python" -m pip install --quiet --no-deps --target "$work/site" "$work"/banditflow-*.whl
-cd "$work"
 export PYTHONPATH="$work/site"
-"$python" -m banditflow demo --json >demo.json
-"$python" - <<'PYTHON'
-import json, os
-import banditflow
-assert banditflow.__file__.startswith(os.environ["PYTHONPATH"]), banditflow.__file__
-rewards = [window["reward"] for window in json.load(open("demo.json"))["windows"]]
-assert rewards[0] < 0.2 and rewards[-1] >= 0.95, rewards
-PYTHON
+[[ $("$python" -c 'import banditflow; print(banditflow.__file__)') == "$work"/site/* ]]
+BANDITFLOW_DEMO=1 "$python" -m pytest tests/test_cli.py -k demo_learns

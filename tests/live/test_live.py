@@ -1,5 +1,6 @@
 """Scheduled runs, manual triggers and backfills on a live Airflow. Each test has an experiment of its own."""
 
+import os
 import shutil
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -16,7 +17,7 @@ from tests.learners import scripted, visits_in
 from tests.live.airflow import eventually, running
 from tests.rig import HOUR, START, Rig, decision, hours
 
-pytestmark = pytest.mark.xdist_group("live")
+pytestmark = pytest.mark.skipif("BANDITFLOW_LIVE" not in os.environ, reason="needs .ci/suites/live.sh")
 STEPS = ["wait_for_window", "join", "train", "evaluate", "deploy"]
 
 

@@ -72,7 +72,7 @@ def test_rows_beyond_the_sample_and_actions_beyond_the_heads_are_served(seen, mo
 def test_trees_learn_from_a_missing_value_and_survive_saving(seen, tmp_path):
     seen[::2, 2] = np.nan
     best = np.isnan(seen[:, 2]) * 1
-    seen[1::2, 2] = 7  # so only being missing tells
+    seen[1::2, 2] **= 3  # most lie near the average, where regressions put the missing
     examples = uniformly_logged(seen, np.eye(3)[best])
     training.train(examples, 0).save(tmp_path)
     model = RewardModel.load(tmp_path)

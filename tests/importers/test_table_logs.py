@@ -80,3 +80,15 @@ def test_a_missing_column_stops_the_join_until_the_mapping_is_mended(rig):
     with pytest.raises(DataError, match=r"part-0.parquet has no column event_id.*logs.tables.decisions"):
         rig.join(hours(0))
     assert rig.configure(logs=LOGS).join(hours(0)).join.rows == 1
+
+
+@pytest.mark.parametrize(("decimals", "used", "malformed"), [(5, 1, 0), (2, 0, 1)])
+def test_day_numbers_are_times_or_malformed_and_costs_are_negated(rig, decimals, used, malformed):
+    tables = LOGS["tables"] | {"rewards": {"reward": "-cost"}}
+    show(rig.configure(logs=LOGS | {"tables": tables}, health={"max_malformed": 1}), 0, [1])
+    days = 25569 + (START.timestamp() + 123) / 86400
+    content = f"Costs\nevent_id,cost,timestamp\n1,3,{days:.{decimals}f}\n"
+    place(rig, "clicks/2025/03/01/00/costs.csv").write_text(content)
+    joined = rig.join(hours(0))
+    assert [joined.counts[fate] for fate in ("rewards_used", "malformed", "blank")] == [used, malformed, 1]
+    assert joined.join.reward_sum == -3 * used

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from banditflow.errors import DataError
 from banditflow.store.location import Location
 from banditflow.store.tables.cells import as_number
-from banditflow.store.tables.files import MissingColumnError, TableFile, plain
+from banditflow.store.tables.files import TableFile
+from banditflow.store.tables.header import MissingColumnError, plain
 
 MAX_CELLS = 50_000_000
 

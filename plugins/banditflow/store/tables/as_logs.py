@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, repeat
 
 from pydantic_core import to_json
 
@@ -23,18 +23,23 @@ def is_table(name: str) -> bool:
 def table_lines(location: Location, role: Role, tables: Tables) -> Iterator[list[tuple[int, bytes]]]:
     """Batches of JSON lines, each with its line number in the table."""
     rewards = role == "rewards"
-    rows = iter(
-        MappedTable(
-            location,
-            wanted=_REWARD_FIELDS if rewards else _DECISION_FIELDS,
-            needed=("event_id", "reward") if rewards else ("event_id", "timestamp", "action", "action_prob"),
-            columns=tables.rewards if rewards else tables.decisions,
-            features=() if rewards else tables.features,
-            advice=f"Name its columns in logs.tables.{role}{'' if rewards else ' and logs.tables.features'}.",
-        )
+    table = MappedTable(
+        location,
+        wanted=_REWARD_FIELDS if rewards else _DECISION_FIELDS,
+        needed=("event_id", "reward") if rewards else ("event_id", "timestamp", "action", "action_prob"),
+        columns=tables.rewards if rewards else tables.decisions,
+        features=() if rewards else tables.features,
+        advice=f"Name its columns in logs.tables.{role}{'' if rewards else ' and logs.tables.features'}.",
     )
-    while batch := [(mapped.row.line, _as_line(mapped)) for mapped in islice(rows, ROWS_AT_ONCE)]:
+    lines = _numbered(table)
+    while batch := list(islice(lines, ROWS_AT_ONCE)):
         yield batch
+
+
+def _numbered(table: MappedTable) -> Iterator[tuple[int, bytes]]:
+    for mapped in table:
+        yield mapped.row.line, _as_line(mapped)
+    yield from repeat((0, b""), table.file.blank)  # so that the join counts titles and empty rows
 
 
 def _as_line(mapped: Mapped) -> bytes:
@@ -42,5 +47,8 @@ def _as_line(mapped: Mapped) -> bytes:
     fault = mapped.fault
     if fault and not fault.field:
         return str(fault).encode()
-    unreadable = {fault.field: str(fault.value), "banditflow_fault": fault.reason} if fault else {}
+    # The cell is marked, or the join would make something else of it, such as seconds in 1970.
+    unreadable = (
+        {fault.field: f"unreadable: {fault.value}", "banditflow_fault": fault.reason} if fault else {}
+    )
     return to_json(mapped.fields | unreadable, inf_nan_mode="null")

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from dateutil import parser
-from pydantic_core import from_json
 
 from banditflow.errors import DataError
+from banditflow.store.tables import repeats
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
@@ -23,6 +23,8 @@ _GROUPED = re.compile(
 _NO_VALUE = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
 _CODE = re.compile(r"0\d+")  # such as a postcode
 _DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_DAYS = range(36526, 54789)  # a spreadsheet's numbers for the days of 2000 to 2049
+_DAY_OF_1970 = 25569
 _UNSET = datetime(1, 1, 1, tzinfo=UTC)
 
 
@@ -100,11 +102,19 @@ def flag(value: Any) -> bool:
     return found
 
 
-def nested(value: Any) -> list[Any] | dict[str, Any]:
+def from_json_text(text: str) -> list[Any] | dict[str, Any] | None:
+    """None unless it is an array or an object."""
+    if not text.lstrip().startswith(("[", "{")):
+        return None
     try:
-        value = from_json(value) if isinstance(value, str) else value
+        found: list[Any] | dict[str, Any] = repeats.parse(text.encode())[0]
     except ValueError:
-        value = None
+        return None
+    return found
+
+
+def nested(value: Any) -> list[Any] | dict[str, Any]:
+    value = from_json_text(value) if isinstance(value, str) else value
     if not isinstance(value, list | dict):
         raise ValueError("is not a JSON array or object")
     return value
@@ -115,6 +125,7 @@ class Times:
 
     def __init__(self, column: Callable[[], Iterable[Any]], source: object) -> None:
         self._column, self._source = column, source
+        self._holds_days: bool | None = None
 
     def __call__(self, value: Any, separator: str) -> float:
         if re.fullmatch(r"\d[.,]\d{1,6}E\+\d\d", str(value).strip()):
@@ -123,9 +134,21 @@ class Times:
             seconds = self._seconds(value, separator)
         except (ValueError, OverflowError, TypeError):
             seconds = 0
-        if not 1e8 <= seconds < 1e11:  # smaller numbers are a spreadsheet's days, or a counter
+        if _DAYS.start <= seconds < _DAYS.stop:
+            return self._from_days(seconds, separator)
+        if not 1e8 <= seconds < 1e11:  # smaller numbers are a counter
             raise ValueError("is not a date, or a time since 1970 in seconds or finer")
         return seconds
+
+    def _from_days(self, days: float, separator: str) -> float:
+        if self._holds_days is None:
+            self._holds_days = _are_days(as_number(str(value), separator) for value in self._column())
+        if not self._holds_days:
+            raise ValueError(
+                "is not a date, but a counter or a spreadsheet's day number that has lost its seconds "
+                "(format the column as date and time)"
+            )
+        return round((days - _DAY_OF_1970) * 86400, 3)
 
     def _seconds(self, value: Any, separator: str) -> float:
         if isinstance(value, date):
@@ -160,6 +183,20 @@ class Times:
         dates = filter(None, (_DAY_AND_MONTH.search(str(value)) for value in self._column()))
         pairs = {(int(found[1]), int(found[3])) for found in dates}
         return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
+
+
+def _are_days(column: Iterable[float | None]) -> bool:
+    """Whether a column's small numbers are days, to the second. A counter is whole, or ranges further."""
+    inside = outside = 0
+    exact = False
+    for days in filter(None, column):
+        if _DAYS.start <= days < _DAYS.stop:
+            inside += 1
+            # A second takes five decimals. A 32-bit float shows more, but moves in steps of 1/256.
+            exact = exact or (round(days, 4) != days and not (days * 256).is_integer())
+        else:
+            outside += days < 1e8
+    return exact and inside >= 9 * outside
 
 
 def _zone(abbreviation: str | None, offset: int | None) -> int:

@@ -1,0 +1,161 @@
+"""Python's, NumPy's and pandas' values as JSON's, without importing either library.
+
+The client and the readers of tables share this, so that a value is one feature wherever it comes from.
+"""
+
+import json
+import reprlib
+from collections.abc import Iterable, Mapping, Set
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from banditflow.errors import BanditflowError
+
+SCALARS = frozenset({str, int, float, bool, type(None)})
+DEEPEST = 100
+
+
+class BadValueError(BanditflowError, TypeError, ValueError):
+    """It is also what `json` and `float` raise, which callers may be catching."""
+
+
+def as_plain(value: Any, depth: int = 0) -> Any:
+    """Times become ISO 8601, durations seconds, bytes hexadecimal, and a pandas row an object."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if (depth := depth + 1) > DEEPEST:
+        raise BadValueError(f"A value is nested over {DEEPEST} deep, or holds itself. Send a flatter one.")
+    if isinstance(value, Mapping):
+        return _as_object(value.items(), depth)
+    if _is_from_pandas(value):
+        return _from_pandas(value, depth)
+    if isinstance(value, list | tuple):
+        return [each if type(each) in SCALARS else as_plain(each, depth) for each in value]
+    if hasattr(value, "tolist"):
+        return as_plain(_in_python_units(value).tolist(), depth)
+    return _as_scalar(value)
+
+
+def as_name(value: Any) -> Any:
+    """An id or an action. A row of numbers turns 7 into 7.0, and a missing one into NaN."""
+    value = as_plain(value)
+    if isinstance(value, float) and value.is_integer():
+        if abs(value) >= 2**53:
+            raise BadValueError(f"The id {value} has been rounded. Keep long ids as text or integers.")
+        return int(value)
+    return None if value != value else value
+
+
+def as_names(values: Any) -> Any:
+    """A column of ids counts by its values, whatever its index."""
+    if isinstance(values, Set) and not hasattr(values, "mapping"):  # a dictionary's keys have an order
+        values = sorted(values, key=str)
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        return as_plain(values)
+    return list(map(as_name, values))
+
+
+def as_observation(value: Any) -> Any:
+    if not _is_frame(value):
+        return as_plain(value)
+    if len(value) != 1:
+        raise BadValueError(f"observation is a table of {len(value):,} rows. Give one row.")
+    return as_plain(value)[0]
+
+
+def as_described(value: Any) -> Any:
+    """Features of actions. An index that has a name, or holds text, names the actions."""
+    if isinstance(value, Mapping):
+        return _as_object(((as_name(action), own) for action, own in value.items()), 1)
+    if not (_is_from_pandas(value) and hasattr(value, "iloc")):
+        return as_plain(value)
+    rows = as_plain(value if _is_frame(value) else value.tolist())
+    if value.index.name is None and not all(isinstance(label, str) for label in value.index):
+        return rows
+    return _as_object(zip(map(as_name, value.index), rows, strict=True), 1)
+
+
+def is_missing(value: Any) -> bool:
+    """Whether it is pandas' NA or NaT."""
+    return type(value).__name__ in ("NAType", "NaTType")
+
+
+def _as_scalar(value: Any) -> Any:
+    if isinstance(value, datetime):
+        return datetime.isoformat(value).replace("+00:00", "Z")  # pandas' own would add nanoseconds
+    if isinstance(value, date | time):
+        return value.isoformat().replace("+00:00", "Z")
+    if isinstance(value, timedelta):
+        return timedelta.total_seconds(value)
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, UUID):
+        return str(value)
+    raise BadValueError(f"{reprlib.repr(value)} cannot be sent: use numbers, text, lists and dictionaries.")
+
+
+def _as_object(pairs: Iterable[tuple[Any, Any]], depth: int) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if not isinstance(name := as_plain(key, depth), str):
+            if isinstance(name, list | dict):
+                raise BadValueError(f"{reprlib.repr(key)} cannot be a name: use text or a number.")
+            name = json.dumps(name)
+        if name in found:
+            raise BadValueError(f"Two values are named {name[:80]!r}. Rename one.")
+        found[name] = value if type(value) in SCALARS else as_plain(value, depth)
+    return found
+
+
+def _in_python_units(value: Any) -> Any:
+    """`tolist` would give nanoseconds as a bare count, and leave a long double as it is."""
+    kind = str(getattr(value, "dtype", ""))
+    if kind.endswith("64[ns]"):
+        return value.astype(kind.replace("[ns]", "[us]"))
+    return value.astype(float) if kind == "float128" else value
+
+
+def _is_from_pandas(value: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "pandas" for kind in type(value).__mro__)
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(value, "itertuples")
+
+
+def _from_pandas(value: Any, depth: int) -> Any:
+    if is_missing(value):
+        return None
+    if _is_frame(value):
+        return [_as_row(list(value.columns), row, depth) for row in value.itertuples(index=False, name=None)]
+    if isinstance(value, tuple):
+        return _from_itertuples(value, depth)
+    if hasattr(value, "iloc"):
+        return _as_row(list(value.index), value.tolist(), depth)
+    if hasattr(value, "tolist"):
+        return as_plain(value.tolist(), depth)
+    # Periods and intervals, as pandas writes them into a CSV file.
+    return _as_scalar(value) if isinstance(value, datetime | timedelta) else str(value)
+
+
+def _as_row(names: list[Any], values: Iterable[Any], depth: int) -> Any:
+    if names == list(range(len(names))):
+        return as_plain(list(values), depth)
+    return _as_object(zip(names, values, strict=True), depth)
+
+
+def _from_itertuples(row: Any, depth: int) -> Any:
+    named = row._asdict()
+    if row._fields[:1] == ("Index",):  # the row's label, which is no feature
+        del named["Index"]
+    lost = [name for name in named if name.startswith("_")]
+    if lost and len(lost) < len(named):
+        raise BadValueError(
+            f"itertuples has renamed a column to {lost[0]}, so its feature would not be recognised. "
+            'Take the rows from to_dict("records").'
+        )
+    return as_plain(list(named.values()) if lost else named, depth)

@@ -1,9 +1,14 @@
 import json
+import random
 
 import pytest
 
 from banditflow.errors import DataError
+from banditflow.learners.base import Contexts
+from banditflow.learners.features import flatten
+from banditflow.serving.requests import DecisionRequest, parse_json, validated
 from banditflow.steps import train
+from banditflow.store.models import load_chooser
 from tests.importers.bring import bring, rows_of
 
 EVENT = {
@@ -32,8 +37,49 @@ def test_actions_and_probabilities_are_put_in_one_order(rig):
         "ice": 0.2,
         "pie": 0.1,
     }
-    assert json.loads(row["observation"]) == {"user": {"city": "San José", "age": 4}}
-    assert json.loads(row["action_features"])[0] == {"j": {"hot": 1}}
+    assert json.loads(row["observation"]) == {"user": [{"city": "San José"}, {"age": 4}]}
+    assert json.loads(row["action_features"]) == [{"j": [{"hot": 1}]}, {}, {}]
+
+
+def test_a_context_has_the_features_that_it_has_when_sent(rig):
+    sent = (
+        '{"u": [{"tag": "a", "tag": "b", "_ip": "x"}, {"tag": "c"}], "q": {"_text": "red hat"}, "q": {"n": 1}'
+    )
+    content = events({"c": "C"}).replace('"C"', sent + ', "_multi": [{}, {}, {}]}')
+    report, _ = bring(rig, content)
+    [row] = rows_of(rig, report)
+    asked = validated(DecisionRequest, parse_json(f'{{"observation": {sent}}}}}'.encode()))
+    imported, served = dict(flatten(json.loads(row["observation"]))), dict(flatten(asked.observation))
+    assert imported == {key: value for key, value in served.items() if "_ip" not in key[0]}
+    assert {("u.tag", "a"), ("u.tag", "b"), ("u.tag", "c"), ("q._text", "hat"), ("q.n", None)} <= set(
+        imported
+    )
+    assert "Left out as metadata, as Vowpal Wabbit does: _ip." in report.notes
+
+
+def test_a_model_of_the_import_knows_the_actions_by_their_names_alone(rig):
+    draws, changes = random.Random(0), []
+    for _ in range(400):
+        weather, menu = draws.choice("ab"), draws.sample("ab", 2)
+        multi = [{"_tag": each, "i": {"constant": 1, "id": each}} for each in menu]
+        label = {
+            "_label_Action": 1,
+            "_labelIndex": 0,
+            "_label_probability": 0.5,
+            "a": [1, 2],
+            "p": [0.5, 0.5],
+        }
+        context = {"day": [{"weather": weather}, {"screen": "small"}], "_multi": multi}
+        changes.append(label | {"_label_cost": -(menu[0] == weather), "c": context})
+    bring(rig, events(*changes))
+    model = load_chooser(rig.store.outputs, train.run(rig.store, train.Request()).id, None)
+    asked = [{"day": [{"screen": "small"}, {"weather": weather}]} for weather in "ab"]
+    assert model.probabilities(Contexts(asked, [("a", "b")] * 2, [None] * 2)).diagonal().min() > 0.9
+
+
+def test_an_action_that_is_listed_twice_does_not_cost_the_others_their_names(rig):
+    [row] = rows_of(rig, bring(rig, events({"c": {"_multi": [{"_tag": each} for each in "xyx"]}}))[0])
+    assert json.loads(row["actions"]) == ["x", "y", "x#2"]
 
 
 def test_events_that_break_the_format_are_counted(rig):

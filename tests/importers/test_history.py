@@ -53,6 +53,7 @@ SAVED = {
     "day first": dated("01/03/2025 10:00", "14/03/2025 18:30"),
     "dots": dated("01.03.2025 10:00", "14.03.2025 18:30"),
     "words and zones": dated("1 Mar 2025 11:00 GMT+1", "2025-03-14 18:30:00 UTC"),
+    "spreadsheet days": dated("45717.4166666667", "45730.7708333333"),
     "epoch": dated("1740823200", "1741977000000"),
     "Parquet": as_parquet(TYPED),
     "JSON lines": "\r\n\r\n".join(json.dumps(row, default=str) for row in pa.table(TYPED).to_pylist()),
@@ -85,7 +86,14 @@ UNREADABLE = {
     "cut off": (gzip.compress(CLEAN.encode())[:-12], "cut off"),
     "JSON array": ('[{"action": "a"}]', "JSON lines"),
     "endless line": (HEADER + "x" * 5 * 2**20, "line 2: it is over 4 MiB"),
-    "spreadsheet days": (dated("45717.4", "45730.8"), "2 where timestamp is not a date"),
+    "rounded days": (dated("45717.4", "45730.8"), "2 where timestamp is not a date.*lost its seconds"),
+    "days in 32 bits": (dated("45717.41796875", "45730.76953125"), "2 where timestamp is not a date"),
+    "a counter": (dated("45717", "45718"), "2 where timestamp is not a date"),
+    "a stopwatch": (dated("45717.416667", "12.250013"), "timestamp is not a date"),
+    "a date past all calendars": (
+        as_parquet(TYPED | {"until": pa.array([0, 2**31 - 1], pa.date32())}),
+        "the column until has a value that cannot be read",
+    ),
 }
 
 
@@ -168,6 +176,7 @@ def test_the_command_maps_columns_and_a_second_import_adds_nothing(rig):
     command = ["import", rig.config, file, *(f"--column={pair}" for pair in columns), "--features", "x"]
     first, second = banditflow(*command), banditflow(*command)
     assert (first["rows"], first["files"][0]["notes"]) == (50, ["Features read as numbers: x."])
+    assert first["files"][0]["unused_columns"] == ["noise"]
     assert (second["rows"], second["reward_sum"], second["counts"]["already_imported"]) == (0, 0, 50)
     assert "did you mean 'reward'" in banditflow(*command, "--column", "rewrd=click", check=False).stderr
 

@@ -1,9 +1,10 @@
 """DSJSON, the joined log of Azure Personalizer and Vowpal Wabbit, read as the fields of log lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.importers.vw_features import Contexts
 from banditflow.store.tables import cells
 from banditflow.store.tables.files import Row, TableFile
 from banditflow.store.tables.mapping import Fault, Mapped
@@ -12,14 +13,16 @@ LABEL, ORIGINAL = "_label_cost", "_original_label_cost"
 
 
 def is_dsjson(first: dict[str, Any]) -> bool:
-    return LABEL in first or (isinstance(first.get("c"), dict) and "_multi" in first["c"])
+    if isinstance(first.get("c"), dict) and "_multi" in first["c"]:
+        return True
+    return LABEL in first and "_multi" not in first and ("c" in first or "_label_Action" not in first)
 
 
 class Events:
-    def __init__(self, file: TableFile, cost: str) -> None:
-        if cost not in (LABEL, ORIGINAL):
+    def __init__(self, file: TableFile, cost: str, actions: Sequence[str]) -> None:
+        if (cost := cost.removeprefix("-")) not in (LABEL, ORIGINAL):
             raise ConfigError(f"{file} is DSJSON, so its reward is {LABEL} or {ORIGINAL}, not {cost!r}.")
-        self.file, self._cost = file, cost
+        self.file, self._cost, self._contexts = file, cost, Contexts(actions)
         self._times = cells.Times(tuple, file)
         self._relabelled = self._sampled = 0
 
@@ -31,6 +34,7 @@ class Events:
                 yield Mapped(row, {}, Fault(str(error)))
 
     def notes(self) -> Iterator[str]:
+        yield from self._contexts.notes()
         if self._relabelled and self._cost == LABEL:
             yield (
                 f"In {self._relabelled:,} events, apprentice mode replaced the reward with an imitation "
@@ -41,6 +45,9 @@ class Events:
                 f"{self._sampled:,} events have pdrop, so the log holds only a sample of their kind. "
                 "They train unweighted, and are not evidence."
             )
+
+    def unused(self) -> list[str]:
+        return []
 
     def _fields(self, row: Row) -> dict[str, Any]:
         event = row.cells
@@ -67,14 +74,15 @@ class Events:
             ranked[0] - 1,
         ):
             raise ValueError("_label_Action, _labelIndex and a[0] disagree")
-        names, chance_of = _names(described), dict(zip(ranked, chances, strict=True))
+        names, features = self._contexts.actions(described)
+        chance_of = dict(zip(ranked, chances, strict=True))
         eligible, sampled = sorted(ranked), bool(event.get("pdrop"))
         self._sampled += sampled
         self._relabelled += event.get(ORIGINAL, event.get(LABEL)) != event.get(LABEL)
         fields = {
-            "observation": _features(context),
+            "observation": self._contexts.features(context),
             "actions": [names[each - 1] for each in eligible],
-            "action_features": [_features(described[each - 1]) for each in eligible],
+            "action_features": [features[each - 1] for each in eligible] if any(features) else None,
             "action": names[ranked[0] - 1],
             "action_prob": _number(event.get("_label_probability", chances[0]), "_label_probability"),
             "action_probs": [_number(chance_of[each], "p") for each in eligible],
@@ -97,23 +105,3 @@ def _number(value: Any, key: str) -> float:
         return cells.number(value)
     except ValueError as error:
         raise ValueError(f"{key} {error}") from None
-
-
-def _names(described: list[dict[str, Any]]) -> list[str]:
-    """Each action's own name if all have one; otherwise their places, from 1."""
-    names = [
-        action.get("_tag") or (action["i"].get("id") if isinstance(action.get("i"), dict) else None)
-        for action in described
-    ]
-    if all(names) and len(set(map(str, names))) == len(names):
-        return list(map(str, names))
-    return [str(place) for place in range(1, len(names) + 1)]
-
-
-def _features(value: Any) -> Any:
-    """Without metadata, and with a list of namespaces as one, so that their order does not matter."""
-    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-        value = {key: inner for each in value for key, inner in each.items()}
-    if isinstance(value, dict):
-        return {key: _features(inner) for key, inner in value.items() if not key.startswith("_")}
-    return value

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.importers import dsjson
+from banditflow.importers import arms, dsjson, vw_logs, vw_text
 from banditflow.importers.rows import SCHEMA, Shaper
 from banditflow.settings import FIELDS, MAX_ACTIONS
 from banditflow.store.location import Location
@@ -27,14 +27,16 @@ from banditflow.store.rows import ROWS_FILE
 from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.store.tables.files import TableFile
+from banditflow.store.tables.header import plain
 from banditflow.store.tables.mapping import Fault, Mapped, MappedTable
-from banditflow.store.tables.survey import Survey
+from banditflow.store.tables.survey import Survey, some_of
 from banditflow.times import from_ms
 
 MAX_ROWS = 2_000_000
 REJECTED_FILE = "rejected.jsonl"
 FATES = ("used", "duplicate", "conflicting", "not_shown", "malformed", "blank")
 IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "revision"))
+_Source = MappedTable | dsjson.Events | vw_logs.Decisions
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,15 @@ class Options:
     columns: Mapping[str, str] = field(default_factory=dict)
     features: Sequence[str] = ()
     without_probabilities: bool = False
+    probability: float | None = None  # of every row's action
+
+    def __post_init__(self) -> None:
+        if self.probability is not None and not 1e-6 <= self.probability <= 1:
+            raise ConfigError(
+                f"--probability is {self.probability:g}: give each arm's share, from 1e-6 to 1, such as 0.5."
+            )
+        if self.probability is not None and self.without_probabilities:
+            raise ConfigError("Give --probability or --without-probabilities, not both.")
 
 
 class Rejection(BaseModel):
@@ -59,6 +70,7 @@ class Report(BaseModel):
     counts: dict[str, int]  # every row of the file, by its fate
     rejected: list[Rejection]
     notes: list[str]
+    unused_columns: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -70,20 +82,28 @@ class Prepared:
 
 
 def prepare(store: Store, location: Location, options: Options) -> Prepared:
-    source = _source(location, options)
     actions = tuple(map(str, store.experiment.actions or ()))
+    source = _source(location, options, actions)
     default = store.experiment.rewards.default
     shaper = Shaper(actions, default, needs_probability=not options.without_probabilities)
     with TemporaryDirectory(prefix="banditflow-") as name:
         folder = Path(name)
         with (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected:
             reading = _Reading(shaper, rejected)
-            table = reading.read(source, location)
+            table = reading.read(_with_probability(source, options.probability), location)
         if not table.num_rows:
             why = "; ".join(map(describe, reading.rejections()[:3])) or "it has no rows"
             raise DataError(f"{location} has no row that can be used: {why}.")
+        notes = [*reading.survey.notes(), *source.notes()]
+        if options.probability is not None:
+            arms.require_shares(table, options.probability, location)
+            if tested := arms.tested_among(actions, table, options.probability):
+                table = _with_menu(table, pa.nulls(table.num_rows, pa.string()), tested)
+                reading.digest.update(to_json(tested))
+                notes.append(
+                    f"Only {some_of(tested)} were in this test, so it says nothing of other actions."
+                )
         entry = _entry(table, location, reading.digest.hexdigest())
-        notes = [*reading.survey.notes(), *(source.notes() if isinstance(source, dsjson.Events) else ())]
         if unrewarded := entry.rows - entry.matched:
             notes.append(f"{unrewarded:,} rows have no reward, and count as rewards.default ({default:g}).")
         if shaper.repeats_kept:
@@ -100,6 +120,7 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             counts=dict.fromkeys(FATES, 0) | reading.fates | {"used": entry.rows, "blank": source.file.blank},
             rejected=reading.rejections(),
             notes=notes,
+            unused_columns=source.unused(),
         )
         if not store.outputs.find(entry.id):
             pq.write_table(table, folder / ROWS_FILE, compression="zstd", store_schema=False)
@@ -113,8 +134,11 @@ def record(store: Store, prepared: Prepared) -> bool:
 
     def unless_known(state: State) -> Import | None:
         nonlocal added
-        added = entry.id not in state.imports
-        return entry if added else None
+        if added := entry.id not in state.imports:
+            return entry
+        # These rows came in another file, and this one's earlier reading must still give way.
+        earlier = (old for old in state.imports.values() if old.checksum == entry.checksum)
+        return next((old.model_copy(update={"removed": True}) for old in earlier if old.id != entry.id), None)
 
     store.ledger.commit(unless_known)
     return added
@@ -133,21 +157,44 @@ def describe(rejection: Rejection) -> str:
     return f"{rejection.rows:,} where {rejection.reason} (first in line {rejection.first_line}{value})"
 
 
-def _source(location: Location, options: Options) -> MappedTable | dsjson.Events:
-    file = TableFile(location)
-    if file.format == "jsonl" and any(dsjson.is_dsjson(row.cells) for row in islice(file.rows(), 20)):
-        if options.features or options.columns.keys() - {"reward"}:
+def _source(location: Location, options: Options, actions: Sequence[str]) -> _Source:
+    file, columns = TableFile(location), options.columns
+    top = [row.cells for row in islice(file.rows(), 20)] if file.format == "jsonl" else []
+    if any(map(dsjson.is_dsjson, top)):
+        if options.features or columns.keys() - {"reward"}:
             raise ConfigError(f"{file} is DSJSON, whose fields are fixed. Leave out --column and --features.")
-        return dsjson.Events(file, options.columns.get("reward", dsjson.LABEL))
+        return dsjson.Events(file, columns.get("reward", dsjson.LABEL), actions)
+    own = [columns.get(name) or name for name in ("action_prob", "reward")]
+    is_text = file.format == "csv" and vw_text.is_vw_text(file, own)
+    has_own = any(plain(key) in map(plain, own) for row in top for key in row)
+    if is_text or (any(map(vw_logs.is_vw_json, top)) and not has_own):
+        if options.features or columns:
+            raise ConfigError(
+                f"{file} is a Vowpal Wabbit log, whose fields are fixed. Leave out --column and --features."
+            )
+        return vw_logs.Decisions(file, vw_text.Examples(file) if is_text else file.rows(), actions)
+    logged = not options.without_probabilities and options.probability is None
     return MappedTable(
         location,
         wanted=IMPORTED_FIELDS,
-        needed=["action", "reward", *([] if options.without_probabilities else ["action_prob"])],
-        columns=options.columns,
+        needed=["action", "reward", *(["action_prob"] if logged else [])],
+        columns=columns,
         features=options.features,
-        advice="Name yours with --column FIELD=NAME and --features. If no probability was logged, "
-        "--without-probabilities trains on the rows all the same.",
+        advice="Name yours with --column FIELD=NAME and --features. If no probability was logged, give an "
+        "A/B test's with --probability, or train on the rows all the same with --without-probabilities.",
     )
+
+
+def _with_probability(source: _Source, probability: float | None) -> Iterator[Mapped]:
+    for mapped in source:
+        if probability is not None:
+            logged = mapped.fields.setdefault("action_prob", probability)
+            if abs(logged - probability) > 1e-6:
+                raise DataError(
+                    f"{source.file}, line {mapped.row.line}: the probability {logged:g} was logged, but "
+                    f"--probability is {probability:g}. Leave the option out."
+                )
+        yield mapped
 
 
 class _Reading:
@@ -225,8 +272,13 @@ def _with_all_actions(table: pa.Table, location: Location) -> pa.Table:
             f"{location} names {len(actions):,} actions, and a decision may have {MAX_ACTIONS}. "
             "List those that were eligible in each row, in a column `actions`."
         )
+    return _with_menu(table, table["actions"].combine_chunks(), actions)
+
+
+def _with_menu(table: pa.Table, own: pa.Array, actions: list[str]) -> pa.Table:
+    """`actions` in each row that has none of its own."""
     # As a dictionary, since a long list in every row would fill the memory.
-    listed = table["actions"].combine_chunks().dictionary_encode()
+    listed = own.dictionary_encode()
     menus = pa.concat_arrays([listed.dictionary, pa.array([to_json(actions).decode()])])
     column = pa.DictionaryArray.from_arrays(listed.indices.fill_null(len(menus) - 1), menus)
     return table.set_column(SCHEMA.get_field_index("actions"), "actions", column)

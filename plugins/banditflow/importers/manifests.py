@@ -10,7 +10,7 @@ from banditflow.errors import DataError
 from banditflow.store.location import Location
 
 MAX_MANIFEST_BYTES = 16 * 2**20
-_DATA = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson)(\.gz)?$", re.IGNORECASE)
+_DATA = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson|vw)(\.gz)?$", re.IGNORECASE)
 _Entries = TypeAdapter(list[Any])
 
 
@@ -31,7 +31,7 @@ def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[
 def _inside(folder: Location) -> list[Location]:
     found = [Location(folder.fs, path) for path in sorted(folder.fs.find(folder.path)) if _DATA.search(path)]
     if not (found := [file for file in found if not file.name.startswith((".", "_"))]):
-        raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl or .json file. Name the files.")
+        raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl, .json or .vw file. Name the files.")
     # The old system wrote a split without rows as a file without bytes.
     return [file for file in found if folder.fs.size(file.path)] or found
 

@@ -2,18 +2,21 @@
 
 import json
 import logging
+import math
 import os
 import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import httpx
 
 from banditflow.errors import BanditflowError
+from banditflow.values import BadValueError, as_described, as_name, as_names, as_observation, is_missing
+from banditflow.values import as_plain as as_plain
 
 log = logging.getLogger(__name__)
 MAX_PENDING = 100_000
@@ -58,18 +61,21 @@ class Client:
         unit_id: Name | None = None,
         actions: Sequence[Name] | None = None,
         action_features: Sequence[_Features] | Mapping[str, _Features] | None = None,
+        exclude: Iterable[Name] | None = None,
     ) -> Decision:
         """Without a baseline action to fall back on, an absent server raises ConnectionError."""
-        may_be_retried = event_id is not None
-        event_id = _checked(uuid.uuid4() if event_id is None else event_id, "event_id")
+        given_id, baseline_action = _checked(event_id, "event_id"), as_name(baseline_action)
+        may_be_retried, event_id = given_id is not None, given_id or str(uuid.uuid4())
         body = {
-            "observation": observation,
+            "observation": as_observation(observation),
             "event_id": event_id,
             "baseline_action": baseline_action,
-            "unit_id": unit_id,
-            "actions": actions,
-            "action_features": action_features,
+            "unit_id": as_name(unit_id),
+            "actions": as_names(actions),
+            "action_features": as_described(action_features),
         }
+        if exclude is not None:
+            body["exclude"] = _excluded(exclude, baseline_action)
         if baseline_action is not None and self._is_paused():
             self._hold({"event_id": event_id, "shown": False})
             return Decision(baseline_action, event_id, fallback=True)
@@ -87,11 +93,17 @@ class Client:
 
     def reward(self, event_id: Name, reward: float, *, reward_id: Name | None = None) -> None:
         """While the server is away the reward waits in memory, and keeps the time of this call."""
-        if not abs(reward := float(reward)) <= 1e15:
-            raise BanditflowError(f"reward is {reward}: give a number within 1e15 of zero.")
-        line = {"event_id": _checked(event_id, "event_id"), "reward": reward, "timestamp": time.time()}
-        if reward_id is not None:
-            line["reward_id"] = _checked(reward_id, "reward_id")
+        try:
+            amount = float(reward)
+        except (TypeError, ValueError):
+            amount = math.nan
+        if not abs(amount) <= 1e15:
+            raise BadValueError(f"reward is {str(reward)[:80]}: give a number within 1e15 of zero.")
+        if not (decided := _checked(event_id, "event_id")):
+            raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
+        line = {"event_id": decided, "reward": amount, "timestamp": time.time()}
+        if own_id := _checked(reward_id, "reward_id"):
+            line["reward_id"] = own_id
         try:
             if self._is_paused():
                 self._hold(line)
@@ -153,7 +165,7 @@ class Client:
 
     def _post(self, route: str, body: object) -> Any:
         try:
-            response = self._http.post(route, content=json.dumps(body, default=as_plain))
+            response = self._http.post(route, content=json.dumps(body))
         except httpx.TransportError as error:
             raise self._absence(repr(error)) from error
         if response.is_server_error or response.status_code in (408, 429):
@@ -170,15 +182,25 @@ class Client:
         return ConnectionError(f"The banditflow server is away: {why}")
 
 
-def as_plain(value: Any) -> Any:
-    """Features are often NumPy arrays and numbers."""
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"{value!r} cannot be sent: use numbers, text, lists and dictionaries.")
-    return value.tolist()
-
-
-def _checked(name: object, field: str) -> str:
-    """Before a report is held, since the server refuses a batch for one bad item."""
-    if name is None or not 1 <= len(str(name)) <= 1000:
+def _checked(name: object, field: str) -> str | None:
+    """None if it is missing. Before a report is held, since the server refuses a batch for one bad item."""
+    if isinstance(name, float) or hasattr(name, "dtype"):  # anything else is known by its text
+        name = as_name(name)
+    if name is None or is_missing(name):
+        return None
+    if not 1 <= len(str(name)) <= 1000:
         raise BanditflowError(f"{field} is {repr(name)[:80]}: use 1 to 1000 characters.")
     return str(name)
+
+
+def _excluded(exclude: object, baseline_action: Name | None) -> list[Name] | None:
+    """Checked here too, since the fallback must not show an excluded action."""
+    names = as_names(exclude)
+    if not isinstance(names, list | None):
+        raise BanditflowError(f"exclude is {repr(exclude)[:80]}: give a list of actions.")
+    if baseline_action is not None and str(baseline_action) in map(str, names or ()):
+        raise BanditflowError(
+            f"baseline_action is {baseline_action!r}, which exclude takes out: "
+            "give an action that may be shown."
+        )
+    return names

@@ -1,13 +1,17 @@
 import csv
 import json
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import DataError
-from banditflow.serving.batch import decide_table
+from banditflow.serving.batch import decide_table, parse_batch_columns
 from banditflow.steps import deploy
+from banditflow.store.tables.as_logs import table_lines
+from tests.importers.bring import bring, rows_of
 from tests.rig import HOUR, START, banditflow, hours
 from tests.serving.servers import logged, two_models
 
@@ -73,6 +77,7 @@ def test_a_name_cannot_be_reused_for_other_contexts(rig):
         ("age,actions\n1,[1]\n2,x\n", "line 3: actions is not a JSON array"),
         ("age,city\n1,x\n2,y,z\n", "line 3: 3 values for 2 columns"),
         ("age,city\n", "no rows"),
+        ("age,exclude\n1,yes\n", "line 2: exclude is not a JSON array.*--column exclude="),
     ],
 )
 def test_a_bad_row_stops_the_batch_before_anything_is_decided(rig, content, message):
@@ -81,6 +86,93 @@ def test_a_bad_row_stops_the_batch_before_anything_is_decided(rig, content, mess
         decide(rig)
     assert not logged(rig, "decisions")
     assert not (rig.folder / "out.jsonl").exists()
+
+
+def test_typed_cells_are_the_same_features_in_batches_imports_and_logs(rig):
+    rig.cycle(0)
+    moment = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
+    typed = {
+        "day": pa.array([date(2026, 1, 2)]),
+        "at": pa.array([1767323045_000_000_001], pa.timestamp("ns", "UTC")),
+        "opens": pa.array([time(9, 30)], pa.time64("ns")),
+        "waited": pa.array([timedelta(minutes=2)], pa.duration("ns")),
+        "price": pa.array([Decimal("1.50")]),
+        "key": pa.array([b"\xff"]),
+    }
+    meant = {"day": "2026-01-02", "at": "2026-01-02T03:04:05Z", "opens": "09:30:00", "waited": 120}
+    meant |= {"price": 1.5, "key": "ff"}
+    inner = pa.StructArray.from_arrays(list(typed.values()), list(typed))
+    typed |= {"all": pa.ListArray.from_arrays([0, 1], inner), "text": pa.array(['{"a": [1]}'])}
+    meant |= {"all": [dict(meant)], "text": {"a": [1]}}
+    fields = {"event_id": ["e"], "timestamp": [moment], "action": ["a"], "action_prob": [1], "reward": [1]}
+    pq.write_table(pa.table(typed | fields), path := rig.folder / "c.parquet")
+    done = decide(rig, contexts="c.parquet")
+    [decided] = (line for line in logged(rig, "decisions") if line["event_id"] == "e")
+    [imported] = rows_of(rig, bring(rig, path)[0])
+    [[(_, line)]] = table_lines(rig.store.locate(str(path)), "decisions", rig.store.experiment.logs.tables)
+    assert decided["model_id"]
+    assert decided["observation"] == meant
+    assert json.loads(imported["observation"]) == json.loads(line)["observation"] == meant
+    assert done["unused_columns"] == ["timestamp", "action", "action_prob", "reward"]
+
+
+def test_ids_that_can_run_nothing_come_back_as_they_were(rig):
+    ids = ["-Nx3kQ9aZ", "--bT7_c2Lm==", "-", "-12", "+33612345678", "'=quoted"]
+    (rig.folder / "contexts.csv").write_text("event_id,unit_id\n" + "".join(f"{n},{n}\n" for n in ids))
+    decide(rig, "out.csv")
+    rows = list(csv.DictReader((rig.folder / "out.csv").read_text().splitlines()))
+    assert [row["event_id"] for row in rows] == [row["unit_id"] for row in rows] == ids
+
+
+@pytest.mark.parametrize("formula", ["=1+1", "-SUM(A1)", "-2+3", "@A1", "+a|b!c", " =1", "\tx"])
+def test_a_formula_is_guarded_and_as_an_event_id_refused(rig, formula):
+    (rig.folder / "c.jsonl").write_text(json.dumps({"event_id": formula, "x": 1}))
+    with pytest.raises(DataError, match=r"line 1: .*\.jsonl or \.parquet"):
+        decide(rig, "out.csv", "c.jsonl")
+    assert not logged(rig, "decisions")
+    assert decide(rig, "out.jsonl", "c.jsonl")["rows"] == 1
+    (rig.folder / "c.jsonl").write_text(json.dumps({"unit_id": formula, "actions": [formula]}))
+    assert len(decide(rig, "out.csv", "c.jsonl")["notes"]) == 2
+    [row] = csv.DictReader((rig.folder / "out.csv").read_text().splitlines())
+    assert row["unit_id"] == row["action"] == f"'{formula}"
+
+
+@pytest.mark.parametrize("column", ["exclude", "excludedActions", "bought"])
+def test_a_column_takes_actions_out(rig, column):
+    (rig.folder / "contexts.csv").write_text(f'age;{column}\n1;["a", "c"]\n2;\n')
+    decide(rig, columns=parse_batch_columns({"exclude": column} if column == "bought" else {}, "columns"))
+    assert [(line["observation"], line["actions"]) for line in logged(rig, "decisions")] == [
+        ({"age": 1}, ["b"]),
+        ({"age": 2}, ["a", "b", "c"]),
+    ]
+
+
+STORED_BY_THE_FIRST_RELEASE = {
+    "age,city\n41,Lyon\n": "dec8d6741dbb791e1e01956cd0e813c275d13325442329b810a0d51294ad38cf",
+    'age,cart\n41,"{""items"": 2}"\n': "020ba05407e4ff74bb9b5662cb716165fa278e2962700e8abd3c5ee2dfe43585",
+}
+
+
+@pytest.mark.parametrize("name", [None, "monday"])
+@pytest.mark.parametrize(("content", "digest"), STORED_BY_THE_FIRST_RELEASE.items())
+def test_a_batch_of_the_first_release_is_recognised(rig, monkeypatch, content, digest, name):
+    (rig.folder / "contexts.csv").write_text(content)
+    with monkeypatch.context() as patch:
+        patch.setattr("banditflow.serving.batch._digest", lambda _: digest)
+        decide(rig, name=name)
+    assert decide(rig, name=name)["repeated"]
+    assert len(logged(rig, "decisions")) == 1
+
+
+def test_damaged_decisions_are_not_written_again(rig):
+    (rig.folder / "contexts.csv").write_text("age\n1\n2\n")
+    decide(rig)
+    written = (rig.folder / "out.jsonl").read_text()
+    [part] = (rig.folder / "store/batches").rglob("*.jsonl")
+    part.write_text(part.read_text().splitlines()[0])
+    with pytest.raises(DataError, match="fails its checksum"):
+        decide(rig)
+    assert (rig.folder / "out.jsonl").read_text() == written
 
 
 @pytest.mark.xdist_group("dag")

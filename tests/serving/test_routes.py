@@ -90,6 +90,21 @@ REFUSED = {
     "a float id": ("/decide", {"observation": [], "event_id": 1.5}, 422, "event_id is 1.5: give text"),
     "no actions": ("/decide", {"observation": [], "actions": []}, 422, "actions is"),
     "too few described": ("/decide", {"observation": [], "action_features": [[1]]}, 422, "1 entries for 7"),
+    "all excluded": ("/decide", {"observation": [], "actions": [1], "exclude": ["1"]}, 422, "every eligible"),
+    "baseline excluded": (
+        "/decide",
+        {"observation": [], "baseline_action": 2, "exclude": [2]},
+        422,
+        "baseline_action is '2', which exclude takes out",
+    ),
+    "two ids": ("/decide", {"observation": [], "event_id": "a", "eventId": "b"}, 422, "eventId.*send one"),
+    "two reward ids": ("/reward", {"reward": 1, "event_id": "a", "eventId": "b"}, 422, "eventId.*send one"),
+    "two exclusions": (
+        "/decide",
+        {"observation": [], "exclude": [1], "excludedActions": [2]},
+        422,
+        "excludedActions.*send one",
+    ),
     "one bad item": ("/decide", [{"observation": []}, {}], 422, "Item 2: observation"),
     "one unfit item": (
         "/decide",
@@ -118,6 +133,67 @@ def test_a_bad_body_is_refused_by_name_and_not_logged(http, route, body, status,
     assert re.search(message, reply.json()["detail"])
     assert (metric(http, "decisions_total"), metric(http, "rewards_total")) == before
     assert metric(http, "request_seconds_count", route=route, status=str(status))
+
+
+def test_excluded_actions_leave_the_menu_with_their_features(rig):
+    bodies = [
+        {"observation": [], "exclude": ["b", "sold out"], "action_features": [[1], [2], [3]]},
+        {"observation": [], "excludedActions": ["2"], "actions": [1, 2, 3], "action_features": {"3": [3]}},
+        {
+            "observation": [],
+            "exclude": ["x"],
+            "excludedActions": ["x"],
+            "action_features": {"x": [], "y": [2]},
+        },
+    ]
+    with in_thread(rig.store) as http:
+        assert not any("ignored" in answer for answer in http.post("/decide", json=bodies).json())
+    lines = logged(rig, "decisions")
+    assert [(line["actions"], line["action_probs"], line["action_features"]) for line in lines] == [
+        (["a", "c"], [0.5, 0.5], [[1], [3]]),
+        ([1, 3], [0.5, 0.5], [{}, [3]]),
+        (["y"], [1], [[2]]),
+    ]
+
+
+def test_an_id_may_be_spelled_as_personalizer_does(rig):
+    with in_thread(rig.store) as http:
+        for route in ("/decide", "/invocations"):
+            assert http.post(route, json={"observation": [], "eventId": "e"}).json()["event_id"] == "e"
+        assert http.post("/reward", json={"eventId": "e", "reward": 1}).json() == {"status": "success"}
+    assert [line["event_id"] for line in logged(rig, "rewards")] == ["e"]
+
+
+def test_unknown_keys_are_named_counted_and_logged_once(rig, caplog):
+    body = {"observation": [], "unitId": 1, "\x1b[2J": 1}
+    with in_thread(rig.store) as http:
+        assert http.post("/decide", json=body).json()["ignored"] == ["unitId", "\x1b[2J"]
+        assert [
+            "ignored" in each for each in http.post("/decide", json=[body, {"observation": []}]).json()
+        ] == [
+            True,
+            False,
+        ]
+        assert http.post("/reward", json=[{"event_id": 1, "reward": 1, "n": 1}]).json()["ignored"] == ["n"]
+        assert metric(http, "ignored_keys_total") == 5
+        assert caplog.text.count("'unitId', which is ignored. Did you mean 'unit_id'?") == 1
+        assert "\x1b" not in "".join(caplog.messages)
+        assert (
+            invoke(http, json.dumps(body | {"request_type": "observation"})).json()["ignored"] == [*body][1:]
+        )
+        assert invoke(http, json.dumps(body), "application/jsonlines", "text/csv").text.count(",") == 5
+        many = http.post("/decide", json={f"{n}{'x' * 500}": 1 for n in range(500)} | body).json()["ignored"]
+        assert (len(many), len(many[0])) == (20, 100)
+
+
+def test_a_repeated_key_is_kept_among_features_and_named_elsewhere(rig):
+    body = """{"unit_id": 1, "unit_id": 2, "observation": {"t": "a", "t": "b", "time": "9\\u003a00"},
+        "action_features": {"x": {"n": 1}, "x": {"m": 2}, "y": {"n": 1, "n": 1}}}"""
+    with in_thread(rig.store) as http:
+        assert http.post("/decide", content=body).json()["ignored"] == ["unit_id"]
+    [line] = logged(rig, "decisions")
+    assert line["observation"] == [{"t": "a"}, {"t": "b", "time": "9:00"}]
+    assert (line["unit_id"], line["action_features"]) == (2, [[{"n": 1}, {"m": 2}], {"n": 1}])
 
 
 def test_the_old_protocol_for_single_requests(rig):

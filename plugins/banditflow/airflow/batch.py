@@ -9,7 +9,6 @@ from airflow.sdk import BaseOperator, Context, RetryPolicy
 
 from banditflow.airflow.base import RETRIES, RETRY_DELAY, RETRY_POLICY, Summary
 from banditflow.airflow.task import Config, Task
-from banditflow.settings import parse_columns
 
 
 class BatchDecideOperator(BaseOperator):
@@ -48,7 +47,7 @@ class BatchDecideOperator(BaseOperator):
         self.columns, self.features = columns, [features] if isinstance(features, str) else features
 
     def execute(self, context: Context) -> Summary:
-        from banditflow.serving.batch import decide_table
+        from banditflow.serving.batch import decide_table, parse_batch_columns
 
         task, instance = Task(self.config, context), context["ti"]
         return decide_table(
@@ -56,6 +55,6 @@ class BatchDecideOperator(BaseOperator):
             task.store.locate(task.place(self.contexts, "contexts")),
             task.store.locate(task.place(self.output_file, "output_file")),
             name=self.batch or f"{instance.dag_id}/{instance.run_id}/{instance.task_id}/{instance.map_index}",
-            columns=parse_columns(self.columns or {}, "columns"),
+            columns=parse_batch_columns(self.columns or {}, "columns"),
             features=self.features,
         )

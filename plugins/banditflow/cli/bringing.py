@@ -1,6 +1,6 @@
 """Commands that bring data in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 
 Columns = Annotated[
     list[str] | None,
-    typer.Option("--column", metavar="FIELD=NAME", help="Your column for a field, such as reward=click."),
+    typer.Option(
+        "--column",
+        metavar="FIELD=NAME",
+        help="Your column for a field, such as reward=click or reward=-cost.",
+    ),
 ]
 Features = Annotated[
     list[str] | None,
@@ -43,8 +47,14 @@ def import_(
     ] = False,
     remove: Annotated[bool, typer.Option("--remove", help="Take out earlier imports, given by id.")] = False,
     as_json: Json = False,
+    probability: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="For an A/B test that logged none: each arm's share, like 0.5 or 1/3."
+        ),
+    ] = None,
 ) -> None:
-    """Bring in joined history (CSV, Parquet, JSON lines, DSJSON), or a SageMaker RL model.tar.gz."""
+    """Bring in joined history (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model.tar.gz."""
     from banditflow.importers import history, legacy_models, manifests
 
     store = open_store(config)
@@ -52,7 +62,7 @@ def import_(
         gone = [history.remove(store, import_id).id for import_id in files]
         answer(as_json, {"removed": gone}, f"Later models are built without {', '.join(gone)}.")
         return
-    options = history.Options(_columns(columns), _names(features), without_probabilities)
+    options = history.Options(_columns(columns), _names(features), without_probabilities, _share(probability))
     found = [file for name in files for file in manifests.files_of(_place(store, name, "FILE"), store.locate)]
     # Every file is read before any counts, so that a fault in one leaves nothing half done.
     prepared = [history.prepare(store, file, options) for file in found if not legacy_models.is_archive(file)]
@@ -120,19 +130,19 @@ def decide(
     as_json: Json = False,
 ) -> None:
     """Choose an action for each row of a table, and log the decisions. A rerun logs nothing twice."""
-    from banditflow.serving.batch import decide_table
+    from banditflow.serving.batch import decide_table, parse_batch_columns
 
     store = open_store(config)
     source, target = _place(store, contexts, "CONTEXTS"), _place(store, output, "OUTPUT")
-    done = decide_table(
-        store, source, target, name=batch, columns=_columns(columns), features=_names(features)
-    )
+    named = _columns(columns, parse_batch_columns)
+    done = decide_table(store, source, target, name=batch, columns=named, features=_names(features))
     again = f" They were made at {done['decided_at']}; for new ones, give a new --batch." * done["repeated"]
     answer(
         as_json,
         done,
         f"{done['rows']:,} decisions are logged, and written to {done['output']}.{again}",
         *done["notes"],
+        *_about_unused(done["unused_columns"]),
     )
 
 
@@ -140,11 +150,29 @@ def _place(store: "Store", location: str, name: str) -> "Location":
     return store.locate(parse_location(location, Path.cwd(), name))
 
 
-def _columns(given: list[str] | None) -> dict[str, str]:
+def _columns(
+    given: list[str] | None, parse: Callable[[Mapping[str, str], str], dict[str, str]] = parse_columns
+) -> dict[str, str]:
     if lone := next((pair for pair in given or () if "=" not in pair), None):
         raise ConfigError(f"--column is {lone!r}: write FIELD=NAME, such as reward=click.")
     pairs = (pair.split("=", 1) for pair in given or ())
-    return parse_columns({field.strip(): name.strip() for field, name in pairs}, "--column")
+    return parse({field.strip(): name.strip() for field, name in pairs}, "--column")
+
+
+def _share(given: str | None) -> float | None:
+    if given is None:
+        return None
+    part, _, whole = given.partition("/")
+    try:
+        return float(part) / float(whole or 1)
+    except (ValueError, ZeroDivisionError):
+        raise ConfigError(f"--probability is {given!r}: give one number, such as 0.5 or 1/3.") from None
+
+
+def _about_unused(columns: Sequence[str]) -> list[str]:
+    from banditflow.store.tables.survey import some_of
+
+    return [f"Columns that were not used: {some_of(columns)}."] if columns else []
 
 
 def _names(given: list[str] | None) -> list[str]:
@@ -167,14 +195,19 @@ def _totals(reports: list[tuple["Report", bool]], fates: tuple[str, ...]) -> dic
 def _told(store: "Store", report: "Report", added: bool) -> Iterator[str]:
     from banditflow.importers.history import REJECTED_FILE, describe
 
-    if not added:
+    if added:
+        total = f"{report.reward_sum:,.10g}"
+        yield f"{report.file}: {report.rows:,} rows, reward sum {total}, as {report.import_id}."
+    else:
         yield f"{report.file} adds nothing: its rows are there already, as {report.import_id}."
-        return
-    yield f"{report.file}: {report.rows:,} rows, reward sum {report.reward_sum:,.10g}, as {report.import_id}."
     yield from (f"  Left out: {describe(rejection)}." for rejection in report.rejected[:10])
-    if report.rejected:
-        yield f"  Each is listed in {store.root / store.outputs.get(report.import_id).path(REJECTED_FILE)}."
-    yield from (f"  {note}" for note in report.notes)
+    # The stored list is that of the first file with these rows.
+    stored = store.outputs.get(report.import_id)
+    if report.rejected and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
+        yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
+    yield from (
+        f"  {note}" for note in (*(report.notes if added else ()), *_about_unused(report.unused_columns))
+    )
 
 
 COMMANDS: Commands = [import_, migrate, decide]

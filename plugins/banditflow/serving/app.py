@@ -18,6 +18,7 @@ from starlette.routing import Route
 from banditflow.serving import invocations, metrics, openapi
 from banditflow.serving.batching import Batcher
 from banditflow.serving.decider import Decider, Line
+from banditflow.serving.ignored import Ignored
 from banditflow.serving.requests import (
     MAX_BODY_BYTES,
     DecisionRequest,
@@ -34,6 +35,7 @@ from banditflow.store.store import Store
 log = logging.getLogger(__name__)
 COMPLAIN_SECONDS = 10
 _Handler = Callable[[Request], Awaitable[Response]]
+_SHAPES: tuple[type[DecisionRequest | RewardRequest], ...] = (DecisionRequest, RewardRequest)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
@@ -45,6 +47,9 @@ class Server:
         self.decider, self.spool = Decider(store), Spool(store)
         self._metrics, self._batcher = metrics.Metrics(), Batcher(self._decide_and_log)
         self._complain_after = 0.0
+        counter = self._metrics.ignored_keys
+        self._ignored = {shape: Ignored(shape, counter) for shape in _SHAPES}
+        self._ignored_invoking = {shape: Ignored(shape, counter, ["request_type"]) for shape in _SHAPES}
         upkeep = Upkeep(store, self.decider, self.spool, self._metrics)
         upkeep.start()
         self.app = FastAPIOffline(title="banditflow", lifespan=upkeep.running, redoc_url=None)
@@ -61,13 +66,13 @@ class Server:
 
     async def _decide(self, request: Request) -> Response:
         body = parse_json(await _read(request))
-        if not isinstance(body, list):
-            return _json(_answer(await self._batcher.submit(validated(DecisionRequest, body))))
-        lines = await asyncio.to_thread(lambda: self._decide_and_log(validated_batch(DecisionRequest, body)))
-        return _json(list(map(_answer, lines)))
+        if isinstance(body, list):
+            return await asyncio.to_thread(self._decide_batch, body)
+        line = await self._batcher.submit(validated(DecisionRequest, body))
+        return _json(_answer(line) | self._ignored[DecisionRequest].of([body]))
 
     async def _reward(self, request: Request) -> Response:
-        return self._take_rewards(parse_json(await _read(request)))
+        return self._take_rewards(parse_json(await _read(request)), self._ignored[RewardRequest])
 
     async def _invocations(self, request: Request) -> Response:
         """SageMaker's one route, in the protocol of its RL orchestrator."""
@@ -85,13 +90,14 @@ class Server:
             raise RequestError("Send a JSON object, or a batch as application/jsonlines or text/csv.")
         match str(body.get("request_type")).lower():
             case "reward":
-                return self._take_rewards(body)
+                return self._take_rewards(body, self._ignored_invoking[RewardRequest])
             case "model_id":
                 return _json(self._served() | {"soft_model_update_status": "Models follow the ledger."})
             case "metrics":
                 return await self._report(request)
         asked = invocations.request_of(body)
-        return _json(invocations.answer_of(asked, await self._batcher.submit(asked)))
+        answer = invocations.answer_of(asked, await self._batcher.submit(asked))
+        return _json(answer | self._ignored_invoking[DecisionRequest].of([body]))
 
     async def _model(self, _: Request) -> Response:
         return _json(self._served())
@@ -108,9 +114,18 @@ class Server:
             "canary": serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share},
         }
 
+    def _decide_batch(self, bodies: list[Any]) -> Response:
+        lines = self._decide_and_log(validated_batch(DecisionRequest, bodies))
+        ignored = self._ignored[DecisionRequest]
+        return _json([_answer(line) | ignored.of([body]) for body, line in zip(bodies, lines, strict=True)])
+
     def _invoke_batch(self, content: bytes, kind: str, accept: str | None) -> Response:
-        requests = invocations.read_batch(content, kind)
-        answers = list(map(invocations.answer_of, requests, self._decide_and_log(requests)))
+        batch, ignored = invocations.read_batch(content, kind), self._ignored_invoking[DecisionRequest]
+        lines = self._decide_and_log([asked for _, asked in batch])
+        answers = [
+            invocations.answer_of(asked, line) | ignored.of([body])
+            for (body, asked), line in zip(batch, lines, strict=True)
+        ]
         reply = invocations.write_batch(answers, accept)
         return Response(reply, headers={"Content-Type": accept or invocations.JSON_LINES})
 
@@ -120,12 +135,12 @@ class Server:
         self._metrics.decisions.inc(len(lines))
         return lines
 
-    def _take_rewards(self, body: Any) -> Response:
+    def _take_rewards(self, body: Any, ignored: Ignored) -> Response:
         many = isinstance(body, list)
         rewards = validated_batch(RewardRequest, body) if many else [validated(RewardRequest, body)]
         self.spool.write("rewards", list(map(self.decider.reward, rewards)))
         self._metrics.rewards.inc(len(rewards))
-        return _json({"status": "success"})
+        return _json({"status": "success"} | ignored.of(body if many else [body]))
 
     def _route(self, method: str, path: str, handler: _Handler, *, guarded: bool = True) -> Route:
         timer = cache(lambda status: self._metrics.requests.labels(path, status))

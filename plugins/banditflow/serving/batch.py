@@ -6,9 +6,12 @@ same decisions, whatever is served by then.
 
 import csv
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,12 +19,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
+from banditflow.settings import parse_columns
 from banditflow.store.location import Location
 from banditflow.store.outputs import Manifest, digest, folder_of
 from banditflow.store.store import Store
@@ -31,6 +35,12 @@ from banditflow.store.tables.survey import Survey
 
 ROWS_AT_ONCE = 10_000
 SUFFIXES = (".csv", ".jsonl", ".parquet")
+_IN_EVERY_DIGEST = frozenset(
+    {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
+)  # any other field counts only where it is given, so that stored batches keep their digests
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+# A base64url id. Without brackets, quotes or bars, a spreadsheet can call nothing and reach no other file.
+_HARMLESS = re.compile(r"-[\w.-]*=*", re.ASCII)
 _ANSWER = pa.schema(
     {
         "event_id": pa.string(),
@@ -62,18 +72,23 @@ def decide_table(
         raise ConfigError(f"The output is {output}: end its name in {', '.join(SUFFIXES)}.")
     if str(output) == str(contexts):
         raise ConfigError(f"The output is {output}, which holds the contexts. Choose another file.")
-    table = MappedTable(
+    read = partial(
+        MappedTable,
         contexts,
-        wanted=DecisionRequest.model_fields,
         needed=(),
         columns=columns or {},
         features=features,
         advice="Check the names given for columns and features.",
     )
-    decider = Decider(store)
-    content = _digest(table, decider, survey := Survey())
-    batch_id = f"batch-{digest(['name', name] if name else ['contexts', content])}"
-    earlier = store.outputs.find(batch_id)
+    table, decider, survey = read(wanted=DecisionRequest.model_fields), Decider(store), Survey()
+    as_csv = output.name.lower().endswith(".csv")
+    content = _digest(_checked(table, decider, survey, as_csv=as_csv))
+    earlier = store.outputs.find(_id(name, content))
+    if table.converted and (earlier.result["contexts"] != content if earlier else not name):
+        literal = _literal_digest(read, decider)
+        if literal and (found := store.outputs.find(_id(name, literal))):
+            earlier, content = found, literal
+    batch_id = _id(name, content)
     manifest = earlier or _decide(store, decider, table, batch_id, content)
     stored = _Stored.model_validate(manifest.result)
     if stored.contexts != content:
@@ -81,7 +96,7 @@ def decide_table(
             f"The batch {name!r} was decided before, for other contexts. Give this one a new name."
         )
     # A failure to write must not leave decisions in the logs that nobody can act on.
-    _write(output, (_answers(part) for _, part in _parts(store, manifest)))
+    guarded = _write(output, (_answers(part) for _, part in _parts(store, manifest)))
     if not (logged := store.root / folder_of(batch_id) / "logged").exists():
         for file, part in _parts(store, manifest):
             store.append_logs("decisions", f"{stored.decided_at:%Y/%m/%d/%H}/{batch_id}-{file}", part)
@@ -92,8 +107,19 @@ def decide_table(
         "decided_at": stored.decided_at.isoformat(),
         "repeated": earlier is not None,
         "output": str(output),
-        "notes": list(survey.notes()),
+        "notes": [*table.notes(), *survey.notes(), *_about_guarded(guarded)],
+        "unused_columns": table.unused(),
     }
+
+
+def parse_batch_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
+    """A request has one field that no log line has."""
+    parse_columns({field: column for field, column in columns.items() if field != "exclude"}, name)
+    return dict(columns)
+
+
+def _id(name: str | None, content: str) -> str:
+    return f"batch-{digest(['name', name] if name else ['contexts', content])}"
 
 
 def _requests(table: MappedTable, decider: Decider) -> Iterator[tuple[int, DecisionRequest]]:
@@ -108,22 +134,44 @@ def _requests(table: MappedTable, decider: Decider) -> Iterator[tuple[int, Decis
         yield row.line, request
 
 
-def _digest(table: MappedTable, decider: Decider, survey: Survey) -> str:
+def _checked(
+    table: MappedTable, decider: Decider, survey: Survey, *, as_csv: bool
+) -> Iterator[DecisionRequest]:
     """Checks every row, so that a bad one stops the batch before anything is decided."""
-    content, rows = hashlib.sha256(), 0
     lines: dict[object, int] = {}
+    line = 0
     for line, request in _requests(table, decider):
-        content.update(to_json(request))
         survey.add(request.observation, line)
-        rows += 1
         if request.event_id is not None and lines.setdefault(request.event_id, line) != line:
             raise DataError(
                 f"{table.file}, line {line}: event_id {request.event_id!r} is in line "
                 f"{lines[request.event_id]} too. Give each row its own, or leave the column out."
             )
-    if not rows:
+        if as_csv and _would_run(request.event_id):
+            raise DataError(
+                f"{table.file}, line {line}: a spreadsheet would run the event_id "
+                f"{str(request.event_id)[:80]!r} as a formula, and with a guard before it, it would match no "
+                "reward. Write the output as .jsonl or .parquet. Nothing was decided."
+            )
+        yield request
+    if not line:
         raise DataError(f"{table.file} has no rows.")
+
+
+def _digest(requests: Iterable[DecisionRequest]) -> str:
+    content = hashlib.sha256()
+    later = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
+    for request in requests:
+        content.update(to_json(request, exclude={field for field in later if not getattr(request, field)}))
     return content.hexdigest()
+
+
+def _literal_digest(read: Callable[..., MappedTable], decider: Decider) -> str | None:
+    """That of a batch which was stored before JSON in cells was read, if the table could be one."""
+    try:
+        return _digest(each for _, each in _requests(read(wanted=_IN_EVERY_DIGEST, literally=True), decider))
+    except (DataError, PydanticSerializationError):
+        return None
 
 
 def _decide(store: Store, decider: Decider, table: MappedTable, batch_id: str, content: str) -> Manifest:
@@ -142,14 +190,21 @@ def _decide(store: Store, decider: Decider, table: MappedTable, batch_id: str, c
 
 def _parts(store: Store, manifest: Manifest) -> Iterator[tuple[str, bytes]]:
     for file in sorted(manifest.files):
-        yield file, (store.root / manifest.path(file)).read_existing()
+        location = store.root / manifest.path(file)
+        part = location.read()
+        if part is None or hashlib.sha256(part).hexdigest() != manifest.files[file]:
+            fault = "is missing" if part is None else "fails its checksum"
+            raise DataError(f"{location} {fault}, so the batch cannot be repeated. Restore it from a backup.")
+        yield file, part
 
 
 def _answers(part: bytes) -> list[dict[str, Any]]:
     return [{field: line.get(field) for field in _ANSWER.names} for line in map(from_json, part.splitlines())]
 
 
-def _write(output: Location, parts: Iterator[list[dict[str, Any]]]) -> None:
+def _write(output: Location, parts: Iterator[list[dict[str, Any]]]) -> Counter[str]:
+    """Gives how many values of each field had to be guarded."""
+    guarded: Counter[str] = Counter()
     with TemporaryDirectory(prefix="banditflow-") as folder:
         draft = Path(folder) / "output"
         if output.name.lower().endswith(".parquet"):
@@ -164,11 +219,24 @@ def _write(output: Location, parts: Iterator[list[dict[str, Any]]]) -> None:
             with draft.open("w", encoding="utf-8", newline="") as file:
                 sheet = csv.writer(file)
                 sheet.writerow(_ANSWER.names)
-                sheet.writerows(map(_inert, answer.values()) for answers in parts for answer in answers)
+                for answer in chain.from_iterable(parts):
+                    risky = [field for field, value in answer.items() if _would_run(value)]
+                    guarded.update(risky)
+                    sheet.writerow((answer | {field: f"'{answer[field]}" for field in risky}).values())
         output.replace(draft.read_bytes())
+    return guarded
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and value[0] in "=+-@\t\r" and as_number(value, ",") is None
-    return f"'{value}" if risky else value
+def _would_run(value: object) -> bool:
+    """Whether a spreadsheet would take it for a formula that can do something."""
+    if not isinstance(value, str) or not _FORMULA.match(value):
+        return False
+    return as_number(value, ",") is None and not _HARMLESS.fullmatch(value)
+
+
+def _about_guarded(guarded: Counter[str]) -> Iterator[str]:
+    for field, rows in guarded.items():
+        yield (
+            f"In {rows:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
+            "A .jsonl or .parquet output has it unchanged."
+        )

@@ -155,7 +155,8 @@ class Decider:
                 if baseline is None
                 else f"baseline_action is {baseline[:80]!r}: give one of the eligible actions"
             )
-        return _Situation(menu, names, _described(request, names), baseline)
+        situation = _Situation(menu, names, _described(request, names), baseline)
+        return _without(situation, set(map(str, request.exclude))) if request.exclude else situation
 
     def _is_held_out(self, unit_id: int | str) -> bool:
         baseline = self._experiment.baseline
@@ -165,6 +166,22 @@ class Decider:
         """Uniform on [0, 1), and the same for a retried request."""
         seed = hashlib.sha256(f"{self._experiment.name}\n{key}".encode()).digest()
         return int.from_bytes(seed[:6]) / 2**48
+
+
+def _without(situation: _Situation, excluded: set[str]) -> _Situation:
+    menu, names, described, baseline = situation
+    if not (kept := [place for place, name in enumerate(names) if name not in excluded]):
+        raise RequestError("exclude takes out every eligible action: leave at least one")
+    if baseline is not None and baseline in excluded:
+        raise RequestError(
+            f"baseline_action is {baseline[:80]!r}, which exclude takes out: give an action that may be shown"
+        )
+    return _Situation(
+        [menu[place] for place in kept],
+        tuple(names[place] for place in kept),
+        described and [described[place] for place in kept],
+        baseline,
+    )
 
 
 def _by_the_rule(situation: _Situation) -> Line:

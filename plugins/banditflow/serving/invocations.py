@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from banditflow.serving.decider import Line
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
+from banditflow.store.tables.repeats import spread
 
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
 MAX_LINES = 100_000  # Batch Transform fills the 6 MiB
@@ -17,8 +18,10 @@ MAX_LINES = 100_000  # Batch Transform fills the 6 MiB
 
 def request_of(body: dict[str, Any], place: str = "") -> DecisionRequest:
     """Its clients take event ids to be integers."""
-    numbered = body | {"event_id": uuid.uuid4().int} if body.get("event_id") is None else body
-    return validated(DecisionRequest, numbered, place)
+    request = validated(DecisionRequest, body, place)
+    if request.event_id is None:
+        request.event_id = uuid.uuid4().int
+    return request
 
 
 def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
@@ -32,8 +35,8 @@ def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
     }
 
 
-def read_batch(content: bytes, content_type: str) -> list[DecisionRequest]:
-    """One observation on each line; a JSON line may also be a whole request."""
+def read_batch(content: bytes, content_type: str) -> list[tuple[dict[str, Any], DecisionRequest]]:
+    """One observation on each line; a JSON line may also be a whole request. Each comes with its body."""
     if len(lines := content.splitlines()) > MAX_LINES:
         raise RequestError(f"The batch is too long: send at most {MAX_LINES:,} lines.", 413)
     read = _numbers if content_type == CSV else parse_json
@@ -41,8 +44,8 @@ def read_batch(content: bytes, content_type: str) -> list[DecisionRequest]:
     for number, text in enumerate(lines, 1):
         if text.strip(b", \t"):
             body = read(text, f"Line {number}")
-            whole = body if isinstance(body, dict) else {"observation": body}
-            requests.append(request_of(whole, f"Line {number}: "))
+            whole = body if isinstance(body, dict) else {"observation": spread(body)}
+            requests.append((whole, request_of(whole, f"Line {number}: ")))
     return requests
 
 
@@ -50,7 +53,8 @@ def write_batch(answers: Sequence[dict[str, Any]], accept: str | None) -> bytes:
     if accept in (None, JSON, JSON_LINES):
         return b"\n".join(map(to_json, answers))
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(answer.values() for answer in answers)
+    rows = ([value for key, value in answer.items() if key != "ignored"] for answer in answers)
+    csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().removesuffix("\n").encode()
 
 

@@ -29,6 +29,7 @@ class Metrics:
         )
         self.decisions = counter("decisions", "Decisions made and logged.")
         self.rewards = counter("rewards", "Rewards and not-shown notices logged.")
+        self.ignored_keys = counter("ignored_keys", "Keys of requests that meant nothing.")
         self.load_failures = counter("model_load_failures", "Failures to read the ledger or load a model.")
         self.ship_failures = counter("ship_failures", "Failures to send the spool to the store.")
         self.stale = gauge("model_stale", "1 while a worker cannot follow the ledger.")

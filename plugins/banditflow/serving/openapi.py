@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
+from banditflow.serving.ignored import MAX_NAMED
 from banditflow.serving.invocations import CSV, JSON, JSON_LINES
 from banditflow.serving.requests import MAX_BATCH, DecisionRequest, RewardRequest
 
@@ -18,14 +19,22 @@ _REFUSALS = {
 }
 
 
-class Decision(BaseModel):
+class _Answer(BaseModel):
+    ignored: list[str] = Field(
+        default_factory=list,
+        max_length=MAX_NAMED,
+        description="The request's keys that meant nothing, if it had any.",
+    )
+
+
+class Decision(_Answer):
     action: str | int
     action_prob: float
     event_id: str
     model_id: str | None
 
 
-class Receipt(BaseModel):
+class Receipt(_Answer):
     status: str
 
 

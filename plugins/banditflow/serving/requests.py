@@ -1,6 +1,7 @@
 """The bodies that the server accepts, with their limits."""
 
 from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -14,18 +15,20 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_core import from_json
 
 from banditflow.errors import BanditflowError
 from banditflow.experiment import explain
 from banditflow.learners.features import MAX_DEPTH
 from banditflow.settings import MAX_ACTIONS
+from banditflow.store.tables import repeats
 from banditflow.times import to_ms
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
 MAX_BATCH = 10_000
 MAX_FEATURES = 100_000
+MAX_EXCLUDED = 10_000
 MAX_SECONDS = 1e11
+OTHER_SPELLINGS = {"eventId": "event_id", "excludedActions": "exclude"}  # Azure Personalizer's
 _Body = TypeVar("_Body", bound=BaseModel)
 
 
@@ -92,13 +95,20 @@ class DecisionRequest(BaseModel):
         None, min_length=1, max_length=MAX_ACTIONS, description="The eligible actions; by default, all."
     )
     action_features: Described | None = Field(None, description="In the order of the actions, or by name.")
-    event_id: Name | None = Field(None, description="Give one, and a retry gets the same answer.")
+    event_id: Name | None = Field(
+        None, description="Give one, and a retry gets the same answer. It may be spelled eventId."
+    )
     baseline_action: Name | None = Field(None, description="What the application's own rule would do.")
     unit_id: Name | None = Field(None, description="Whom the decision is for, such as a customer.")
+    exclude: list[Name] | None = Field(
+        None,
+        max_length=MAX_EXCLUDED,
+        description="Actions that must not be chosen. It may be spelled excludedActions.",
+    )
 
 
 class RewardRequest(BaseModel):
-    event_id: Name
+    event_id: Name = Field(description="That of the decision. It may be spelled eventId.")
     reward: float | None = Field(None, ge=-1e15, le=1e15, description="Higher is better.", examples=[1])
     timestamp: Moment | None = Field(None, description="When it was earned; by default, now.")
     reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
@@ -113,19 +123,43 @@ class RewardRequest(BaseModel):
 
 def parse_json(content: bytes, what: str = "The body") -> Any:
     try:
-        return from_json(content.removeprefix(b"\xef\xbb\xbf"))
+        parsed, repeating = repeats.parse(content.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise RequestError(f"{what} is not JSON: {error}.", 400) from None
+    if repeating:
+        for body in parsed if isinstance(parsed, list) else [parsed]:
+            for field, spread in (("observation", repeats.spread), ("action_features", repeats.spread_each)):
+                if isinstance(body, dict) and field in body:
+                    body[field] = spread(body[field])
+    return parsed
+
+
+@cache
+def keys_of(shape: type[BaseModel]) -> frozenset[str]:
+    others = (other for other, field in OTHER_SPELLINGS.items() if field in shape.model_fields)
+    return frozenset((*shape.model_fields, *others))
 
 
 def validated(shape: type[_Body], body: object, place: str = "") -> _Body:
     """`place` opens the message, and says where in a batch this body is."""
     if not isinstance(body, dict):
         raise RequestError(f"{place}Send a JSON object, not {repr(body)[:80]}.")
+    for other, field in OTHER_SPELLINGS.items():
+        if body.get(other) is not None and other in keys_of(shape):
+            if body.get(field) is not None and _as_texts(body[field]) != _as_texts(body[other]):
+                raise RequestError(
+                    f"{place}{field} is {repr(body[field])[:80]}, but {other}, which means the same, is "
+                    f"{repr(body[other])[:80]}: send one of them"
+                )
+            body = body | {field: body[other]}
     try:
         return shape.model_validate(body)
     except ValidationError as error:
         raise RequestError(place + explain(error)) from None
+
+
+def _as_texts(names: object) -> object:
+    return set(map(str, names)) if isinstance(names, list) else str(names)
 
 
 def validated_batch(shape: type[_Body], bodies: list[Any]) -> list[_Body]:

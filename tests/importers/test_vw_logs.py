@@ -48,6 +48,7 @@ def test_examples_that_cannot_be_used_are_counted(rig):
 
 SAME = {
     "text": "shared |u n:3\n|o a price:1\n0:-2:0.5 |o b price:2\n\nshared |u n:4\n|o a\n|o b\n",
+    "stray lines": "shared |u n:3\n\n|o a price:1\n0:-2:0.5 |o b price:2\n\nshared |u\n0:1:1 |o a\n---\n",
     "tags": "shared |u n:3\n'a |o price:1\n7:-2:0.5 b|o price:2\n",
     "a label in an action": {"_multi": [{"id": "a"}, {"id": "b", "_label": "0:-2:0.5"}]},
     "a label as an object": {

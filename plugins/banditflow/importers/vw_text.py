@@ -62,6 +62,8 @@ class Examples:
             )
         if not multiline:
             return Row(first, _example(lines[0]))
+        if stray := next((number for number, line in block if "|" not in line and not _is_bare(line)), None):
+            return Row(stray, {}, "a line has no |, so it is no action in Vowpal Wabbit's format")
         shared = _example(lines.pop(0)) if _SHARED.match(lines[0]) else {}
         shared.pop("_label", None)
         shared["_multi"] = list(map(_example, lines))
@@ -74,6 +76,10 @@ def _is_marked(line: str) -> bool:
     return bool(_SHARED.match(line) or _OTHER_TASK.match(line) or _SUPERVISED.match(line) or _has_label(line))
 
 
+def _is_bare(line: str) -> bool:
+    return bool(_SHARED.match(line)) or _has_label(line)
+
+
 def _has_label(line: str) -> bool:
     words = line.partition("|")[0].split()
     return any(map(_LABEL.fullmatch, words)) and not any("," in word for word in words)
@@ -83,7 +89,8 @@ def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
     """A block that has too many actions keeps only enough of them to be refused."""
     block: _Block = []
     for number, line in enumerate(lines, 1):
-        if block and (not line.strip() or _SHARED.match(line)):
+        only_shared = len(block) == 1 and _SHARED.match(block[0][1])  # its actions are still to come
+        if block and (_SHARED.match(line) or not (line.strip() or only_shared)):
             yield block
             block = []
         if line.strip() and len(block) < MAX_ACTIONS + 2:

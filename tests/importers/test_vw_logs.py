@@ -20,12 +20,12 @@ def decisions(rig, content, **options):
 
 def test_one_line_examples(rig):
     content = (
-        "2:-1.5:0.25 'first | n:3 new |user:2 old old age:4 city:paris |v :4 :5\r\n1 3:0:0.5 t| plan=pro\n"
+        "2:-1.5:0.25 'first | n:3 new |user:2 old old age:4 city:paris |v :4 :5\r\n1 3:0:0.5 t| _plan=pro\n"
     )
     seen = {"n": 3, "new": 1, "user": {"old": 4, "age": 8, "city": "paris"}, "v": {"0": 4, "1": 5}}
     assert decisions(rig, gzip.compress(content.encode())) == [
         ("b", 1.5, 0.25, seen, ["a", "b", "c"], None),
-        ("c", 0, 0.5, {"plan": "pro"}, ["a", "c"], None),
+        ("c", 0, 0.5, {"_plan": "pro"}, ["a", "c"], None),
     ]
     assert [each[0] for each in decisions(rig.configure(actions=3), content)] == ["2", "3"]
 

@@ -14,10 +14,11 @@ _Object = dict[str, Any]
 
 
 class Contexts:
-    """Reads one file's. `listed` are the experiment's actions."""
+    """Reads one file's. `listed` are the experiment's actions. Only JSON has metadata."""
 
-    def __init__(self, listed: Sequence[str]) -> None:
+    def __init__(self, listed: Sequence[str], *, is_json: bool = True) -> None:
         self._listed = listed
+        self._no_features = ("_",) if is_json else _READ_ELSEWHERE
         self._known = frozenset(listed)
         self._metadata: dict[str, None] = {}
         self._by_place = self._in_order = self._described = 0
@@ -68,7 +69,7 @@ class Contexts:
             return value
         kept = []
         for key, inner in pairs_of(value):
-            if key == WORDS_KEY or not key.startswith("_"):
+            if key == WORDS_KEY or not key.startswith(self._no_features):
                 kept.append((key, self._without_metadata(inner)))
             elif not key.startswith(_READ_ELSEWHERE) and len(self._metadata) < MAX_METADATA:
                 self._metadata[key] = None

@@ -25,7 +25,8 @@ def is_vw_json(first: dict[str, Any]) -> bool:
 
 class Decisions:
     def __init__(self, file: TableFile, examples: Iterable[Row], actions: Sequence[str]) -> None:
-        self.file, self._examples, self._contexts = file, examples, Contexts(actions)
+        self.file, self._examples = file, examples
+        self._contexts = Contexts(actions, is_json=file.format == "jsonl")
         self._tagged = 0
 
     def __iter__(self) -> Iterator[Mapped]:

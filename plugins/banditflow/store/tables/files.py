@@ -184,14 +184,14 @@ def _in_microseconds(kind: pa.DataType) -> pa.DataType:
     def inner(field: pa.Field) -> pa.Field:
         return field.with_type(_in_microseconds(field.type))
 
+    if "[ns" not in str(kind):
+        return kind
     if pa.types.is_timestamp(kind):
         return pa.timestamp("us", kind.tz)
     if pa.types.is_duration(kind):
         return pa.duration("us")
     if pa.types.is_time64(kind):
         return pa.time64("us")
-    if "[ns" not in str(kind):
-        return kind
     if pa.types.is_struct(kind):
         return pa.struct(map(inner, kind))
     if pa.types.is_map(kind):

@@ -27,7 +27,7 @@ def test_a_late_file_is_taken_in_wherever_it_lands(rig, folder):
     rig.log("decisions", [decision("x", 60)])
     catch_up(rig, 0), catch_up(rig, 2)
     rig.log("rewards", [reward("x", 4, second=70)], hour=folder)
-    assert catch_up(rig, 3) == [hours(0), hours(3)]
+    assert catch_up(rig, 3) == [hours(0), hours(1), hours(3)]  # it might be early for the next window
     assert rig.state.timeline[0].join.reward_sum == 4
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from banditflow import BanditflowError, Experiment
-from banditflow.times import Windows, parse_duration, parse_time, show_duration
+from banditflow.times import ALL_TIME, Windows, parse_duration, parse_span, parse_time, show_duration
 from tests.rig import HOUR, START, hours
 
 MINIMAL = "name: offers\nstore: ./store\n"
@@ -48,6 +48,17 @@ def test_paths_are_relative_to_the_file_and_a_count_means_one_to_n(tmp_path):
         ("actions: 99999999999999", "2 to 1000"),
         ("schedule: hourly", "schedule is 'hourly': give a cron"),
         ("schedule: 0 0 31 2 *", "give a cron"),
+        *(
+            (f"schedule: '{cron}'", "sixth field as seconds.*five fields")
+            for cron in (
+                "0 */15 * * * *",
+                "0 0 9 * * MON-FRI",
+                "0 0 9 * * 1-5",
+                "0 0 9 * * 0",
+                "0 9 * * ? 2030",
+            )
+        ),
+        ("schedule: 'R * * * *'", "give a cron"),
         ("schedule: @hourly", "line 3.*quote"),
         ("learner: {type: vw, epsilon: 2}", "learner.epsilon is 2"),
         ("learner: forest", "learner is .*forest"),
@@ -92,3 +103,15 @@ def test_a_range_is_split_at_the_ticks():
 @pytest.mark.parametrize("text", ["0s", "0.25s", "10m", "1h30m", "2d5s"])
 def test_a_duration_is_shown_as_it_is_written(text):
     assert show_duration(parse_duration(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("cron", "usual"),
+    [("*/15 6-17 * * 1-5", "15m"), ("*/7 * * * *", "7m"), ("0 9 * * 1-5", "1d"), ("* * * * * */20", "20s")],
+)
+def test_the_usual_window_is_not_the_overnight_gap(tmp_path, cron, usual):
+    assert Windows(load(tmp_path, f"{MINIMAL}schedule: '{cron}'").schedule).usual == parse_duration(usual)
+
+
+def test_the_ends_of_the_calendar_mean_no_limit():
+    assert parse_span("0001-01-01T00:00+05:00", "9999-12-31T23:59-05:00") == ALL_TIME

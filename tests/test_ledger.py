@@ -7,7 +7,8 @@ import pytest
 from banditflow.errors import ConfigError, DataError
 from banditflow.experiment import Experiment
 from banditflow.steps import train
-from banditflow.store import ledger, state
+from banditflow.store import state
+from banditflow.store.journal import FileJournal
 from banditflow.store.records import Deployment, Exclusion, Serving
 from banditflow.store.store import Store
 from tests.rig import START, Rig, hours
@@ -65,8 +66,8 @@ def test_a_read_starts_from_the_snapshot_and_the_cache_can_be_deleted(rig, monke
 
 
 def test_a_write_that_was_retried_underneath_is_not_doubled(rig, monkeypatch):
-    write = ledger.FileJournal.write
-    monkeypatch.setattr(ledger.FileJournal, "write", lambda *given: write(*given) and write(*given))
+    write = FileJournal.write
+    monkeypatch.setattr(FileJournal, "write", lambda *given: write(*given) and write(*given))
     rig.store.ledger.add(note(0))
     assert rig.state.length == 1
 

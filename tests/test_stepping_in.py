@@ -7,7 +7,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.steps import deploy, evaluate, train
 from banditflow.store.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
-from tests.rig import START, Rig, decision, hours, reward
+from tests.rig import HOUR, START, Rig, decision, hours, reward
 
 
 @pytest.fixture
@@ -75,3 +75,19 @@ def test_a_model_of_another_file_is_deployed_only_by_name(rig, tried):
     assert evaluate.run(rig.store).proposal.live == own.id
     assert deploy.force(rig.store, None, "", "me").serving.live == own.id
     assert deploy.force(rig.store, other.id, "", "you").serving.live == other.id
+
+
+def test_two_people_who_roll_back_the_same_model_go_back_one_step(rig, models):
+    first, second = (deploy.rollback(rig.store, None, "", who, seen=models[2]) for who in ("me", "you"))
+    assert (first.changed, second.changed, rig.state.serving.live) == (True, False, models[1])
+    assert f"{models[2]} is not live: {models[1]} is" in second.sentence
+    with pytest.raises(ConfigError, match="no model 'model-typo'"):
+        deploy.rollback(rig.store, None, "", "me", seen="model-typo")
+
+
+def test_a_run_knows_what_was_live_when_it_was_triggered(rig, models):
+    triggered = rig.clock.time
+    rig.clock.time += HOUR
+    deploy.rollback(rig.store, None, "", "me")
+    moments = (START, triggered, rig.clock.time)
+    assert [deploy.live_at(rig.store, moment) for moment in moments] == ["uniform", models[2], models[1]]

@@ -64,7 +64,8 @@ def test_a_released_store_opens_whole_serves_the_same_and_goes_on(name, tmp_path
     # Digests rest on DuckDB's hash. Were it to change, old windows would be joined again and models rebuilt.
     joined = rig.state.timeline[-1]
     rig.configure(join={"memory_mb": 512}), rig.join(hours(2))
-    assert rig.state.timeline[-1] == joined
+    again = rig.state.timeline[-1]
+    assert (again.since, again.join.rows_digest) == (joined.since, joined.join.rows_digest)
 
     canary = rig.state.serving.canary.model_id
     assert f"The canary {canary}" in rig.cycle(3)[1]

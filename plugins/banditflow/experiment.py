@@ -1,12 +1,11 @@
 """An experiment: the validated content of one YAML file."""
 
 from collections.abc import Hashable
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from croniter import croniter
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
@@ -14,7 +13,7 @@ from banditflow import settings
 from banditflow.aws_settings import Aws
 from banditflow.errors import ConfigError
 from banditflow.settings import MAX_ACTIONS, SWITCH, Section
-from banditflow.times import EPOCH, Span, Windows
+from banditflow.times import Span, Windows, check_cron
 from banditflow.trial_settings import Contender, Ray, Trials
 
 MAX_FILE_BYTES = 1_000_000
@@ -86,10 +85,7 @@ class Experiment(Section):
     @field_validator("schedule")
     @classmethod
     def _is_cron(cls, schedule: str | None) -> str | None:
-        try:
-            croniter(schedule or "@hourly", EPOCH).get_next()
-        except ValueError:
-            raise ValueError("give a cron expression like '*/15 * * * *', '@hourly' or '@daily'") from None
+        check_cron(schedule or "@hourly")
         return schedule
 
     @model_validator(mode="after")
@@ -117,6 +113,17 @@ def windows_of(experiment: Experiment) -> Windows:
 
 def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
     return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
+
+
+def reach_of_decisions(experiment: Experiment, window: Span) -> Span:
+    """A little beyond the window, to recognise a retry across its edge."""
+    lookback = experiment.join.lookback
+    return Span(start=window.start - lookback, end=window.end + min(lookback, experiment.rewards.wait))
+
+
+def earliest_reward(experiment: Experiment) -> timedelta:
+    """How long before its decision a slow clock may stamp a reward."""
+    return windows_of(experiment).usual + experiment.join.lookback
 
 
 def explain(error: ValidationError) -> str:
@@ -162,7 +169,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = " Indent with spaces, and quote values that start with @ or *." * ("twice" not in str(error))
         raise ConfigError(f"{path}, line {line}: {error.problem}.{advice}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
     if not isinstance(content, dict):
         raise ConfigError(f"{path} holds no experiment. It needs at least the keys 'name' and 'store'.")

@@ -25,7 +25,7 @@ from banditflow.times import Duration
 
 MAX_ACTIONS = 1000
 Share = Annotated[float, Field(ge=0, le=1)]
-Check = Literal["malformed", "late", "match_rate", "probabilities"]
+Check = Literal["malformed", "late", "match_rate", "probabilities", "missing_logs"]
 FIELDS = (  # of log lines, and so what a table's columns can stand for
     *("event_id", "timestamp", "observation", "action", "action_prob", "reward"),
     *("actions", "action_probs", "action_features", "model_id", "revision", "sample_prob"),

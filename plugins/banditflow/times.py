@@ -3,6 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import cache
+from itertools import pairwise
+from statistics import median_low
 from typing import Annotated, Self
 
 from croniter import croniter
@@ -37,13 +40,13 @@ def from_ms(milliseconds: int) -> datetime:
 
 
 def parse_time(value: str | datetime, name: str) -> datetime:
-    if isinstance(value, datetime):
-        return utc(value)
+    """A time before 1970, or after the year 9000, stands for no limit."""
     text = str(value).strip().upper()
     try:
         if re.fullmatch(r"\d{9,11}(\.\d+)?|0", text):
             return from_ms(round(float(text) * 1000))
-        return utc(datetime.fromisoformat(text))
+        moment = value if isinstance(value, datetime) else datetime.fromisoformat(text)
+        return from_ms(min(max(to_ms(moment), 0), to_ms(FOREVER)))
     except (ValueError, OverflowError):
         raise ConfigError(
             f"{name}: {value!r} is not a time. Write it like 2026-03-01T14:00:00Z, or in epoch seconds."
@@ -150,9 +153,44 @@ class Windows:
     def last_ended(self, moment: datetime) -> Span:
         return self.around(self.tick_at_or_before(moment) - MILLISECOND)
 
+    @property
+    def usual(self) -> timedelta:
+        """The median length, since a schedule may pause overnight or restart its count each hour."""
+        return _usual_length(self.cron)
+
     def split(self, span: Span) -> Iterator[Span]:
         start = span.start
         while start < span.end:
             end = min(self.tick_after(start), span.end)
             yield Span(start=start, end=end)
             start = end
+
+
+@cache
+def _usual_length(cron: str) -> timedelta:
+    ticks = croniter(cron, EPOCH)
+    seconds = [ticks.get_next() for _ in range(50)]
+    return timedelta(seconds=median_low(later - earlier for earlier, later in pairwise(seconds)))
+
+
+def check_cron(cron: str) -> None:
+    """Raise ValueError unless it ticks for ever, and means to its writer what it means to Airflow."""
+    fields = cron.upper().split()
+    if len(fields) > 5 and _is_weekday(fields):
+        raise ValueError(
+            "Airflow reads a sixth field as seconds, where others put the seconds first or a year last. "
+            "Give five fields: minute, hour, day, month and weekday"
+        )
+    try:
+        if re.search(r"\bR\b", cron.upper()):  # croniter would draw other ticks at each reading
+            raise ValueError(cron)
+        croniter(cron, now()).get_next()
+    except ValueError:
+        raise ValueError("give a cron expression like '*/15 * * * *', '@hourly' or '@daily'") from None
+
+
+def _is_weekday(fields: list[str]) -> bool:
+    """Whether the sixth field was more likely meant as a weekday or a year than as seconds."""
+    if fields[5] == "0":
+        return fields[0] == "0" and fields[2] != "*"
+    return len(fields) > 6 or bool(re.fullmatch(r"[*?]|\d{4}|([0-7](?!\d)|[A-Z,#-])+", fields[5]))

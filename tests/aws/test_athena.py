@@ -56,7 +56,8 @@ def both_joins(rig, span=None):
     found = JoinResult.model_validate(rig.store.outputs.get(spec.id).result)
 
     assert malformed(theirs) == malformed(ours)
-    assert found.counts == expected.counts
+    assert set_aside(theirs) == set_aside(ours)
+    assert (found.counts, found.run_together) == (expected.counts, expected.run_together)
     assert found.malformed_inside == expected.malformed_inside
     assert found.malformed_outside == expected.malformed_outside
     tables = [pq.read_table(folder / "rows.parquet").sort_by("event_id") for folder in (theirs, ours)]
@@ -69,6 +70,11 @@ def both_joins(rig, span=None):
     )
     assert found.reward_sum == pytest.approx(expected.reward_sum, rel=1e-12)
     return found
+
+
+def set_aside(folder):
+    file = folder / "set_aside.parquet"
+    return sorted(pq.read_table(file).to_pylist(), key=str) if file.exists() else []
 
 
 def malformed(folder):
@@ -89,7 +95,7 @@ def test_the_old_systems_logs(engine):
 @pytest.mark.parametrize("combine", ["first", "last", "sum", "mean", "max"])
 def test_repeats_conflicts_and_edges(engine, combine):
     draws, lines = random.Random(combine), []
-    seconds = [-600, -1, 0, 1, 599, 600, 600.001, 3000, 3599.999, 3600, 3601, 4199]
+    seconds = [-4501, -901, -600, -1, 0, 1, 599, 600, 600.001, 3000, 3599.999, 3600, 3601, 4199, 4200]
     for event in range(300):
         for _ in range(draws.choice([0, 1, 1, 1, 2, 3])):
             lines.append(decision(event, draws.choice(seconds), action=draws.choice("aaaab")))
@@ -107,7 +113,8 @@ def test_repeats_conflicts_and_edges(engine, combine):
             lines.append(
                 line | {"type": "rewards"} | dict(draws.sample(sorted(extras.items()), draws.randrange(3)))
             )
-        lines += [{"event_id": event, "shown": False}] * (draws.random() < 0.05)
+        stamp = draws.choice([{}, {"timestamp": T0 + draws.choice(seconds)}])
+        lines += [{"event_id": event, "shown": False} | stamp] * (draws.random() < 0.2)
     lines += [*draws.sample(lines, 200), b"{", b""]
     draws.shuffle(lines)
     for part, hour in enumerate([0, 1, None]):

@@ -149,3 +149,12 @@ def test_a_deleted_item_is_reported(cloud, aws):
 def test_a_bad_setting_is_named(rig, section, message):
     with pytest.raises(ConfigError, match=message):
         rig.configure(aws=section)
+
+
+def test_a_gap_in_s3_is_not_the_end_of_the_ledger(cloud):
+    for _ in range(3):
+        cloud.store.ledger.add(note())
+    for name in ("ledger/0000000002.json", f"cache/ledger/{cloud.name}/length"):
+        (cloud.store.root / name).remove()
+    with pytest.raises(DataError, match="entry 2 is missing"):
+        reopened(cloud).state()

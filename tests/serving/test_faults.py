@@ -1,6 +1,5 @@
 import itertools
 import os
-import shutil
 import signal
 import threading
 from datetime import timedelta
@@ -35,20 +34,11 @@ class Outage:
 
     def __enter__(self):
         self._store.rename(self._aside)
-        while not self._blocked():
-            shutil.copytree(self._store, self._aside, dirs_exist_ok=True)  # a shipment made it anew
-            shutil.rmtree(self._store)
+        self._store.write_bytes(b"")
 
     def __exit__(self, *_):
         self._store.unlink()
         self._aside.rename(self._store)
-
-    def _blocked(self):
-        try:
-            self._store.write_bytes(b"")
-        except IsADirectoryError:
-            return False
-        return True
 
 
 class Load:
@@ -178,6 +168,6 @@ def test_files_ship_oldest_first_and_a_torn_line_does_not(rig, monkeypatch):
                 spool.ship()
     with max(spool.folder.glob("*.jsonl")).open("ab") as file:
         file.write(b'{"n": ')
-    monkeypatch.setattr(rig.store, "append_logs", lambda role, name, lines: shipped.append(lines))
+    monkeypatch.setattr(rig.store, "append_logs", lambda role, name, lines, under: shipped.append(lines))
     Spool(rig.store).ship()
     assert shipped == [b'{"n":0}\n', b'{"n":1}\n', b'{"n":2}\n']

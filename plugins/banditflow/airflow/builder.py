@@ -108,8 +108,7 @@ def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, 
         EvaluateModelOperator(task_id="evaluate", **options),
     ]
     if experiment.deploy.approval:
-        window = windows_of(experiment).around(START_DATE)
-        timeout = experiment.deploy.approval_timeout or window.end - window.start
+        timeout = experiment.deploy.approval_timeout or windows_of(experiment).usual
         tasks.append(ApproveDeployOperator(task_id="approve", response_timeout=timeout, **options))
     tasks.append(DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options))
     if experiment.serving.url or experiment.aws.endpoint:

@@ -31,6 +31,7 @@ class Form(Section):
     from_scratch: bool = False
     train_on: tuple[str, ...] = ()
     model_id: str | None = None
+    rollback_from: str | None = None
     force: bool = False
 
     @classmethod
@@ -66,6 +67,8 @@ class Form(Section):
             raise ValueError("force needs a reason, which is kept in the ledger")
         if self.action in ("exclude", "include") and not (self.start and self.end):
             raise ValueError(f"{self.action} needs both start and end")
+        if self.rollback_from and self.action != "rollback":
+            raise ValueError("rollback_from needs the action rollback")
         purpose = "model_id" if self.action == "learn" and self.model_id else self.action
         if unused := chosen - {"action", "reason", *_USES.get(purpose, chosen)}:
             raise ValueError(f"{', '.join(sorted(unused))} cannot be combined with {purpose}")
@@ -78,7 +81,7 @@ class Form(Section):
 
 _USES = {
     "model_id": {"model_id", "force", "stop_after"},
-    "rollback": {"model_id"},
+    "rollback": {"model_id", "rollback_from"},
     "freeze": set(),
     "unfreeze": set(),
     "exclude": {"start", "end"},
@@ -133,6 +136,9 @@ def form_params() -> dict[str, Param]:
               type=["null", "array"], items={"type": "string"}),
         param("model_id", "Model", deploying,
               "Judge and deploy this model instead of a new one; or roll back to it.", type=_TEXT),
+        param("rollback_from", "Roll back from", deploying,
+              "The model at fault. Nothing changes unless it is still live. By default, the one live now.",
+              type=_TEXT),
         param("force", "Force", deploying, "Deploy whatever the evidence says.", type="boolean"),
     ])
     # fmt: on

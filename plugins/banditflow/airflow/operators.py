@@ -65,7 +65,7 @@ class JoinRewardsOperator(StepOperator):
         joins = []
         for spec in task.specs(JoinSpec, plan):
             joins.append(join.record(task.store, spec, task.run(spec)))
-            self.log.info("%s", joins[-1])
+            (self.log.warning if joins[-1].kept else self.log.info)("%s", joins[-1])
         if task.experiment.aws.cloudwatch:
             from banditflow.backends.aws.metrics import report_joins
 
@@ -263,7 +263,9 @@ class DeployModelOperator(StepOperator):
             self.log.info("%s", deploy.exclude(store, run.window, reason, undo=form.action == "include"))
             raise AirflowSkipException("The exclusions are updated. Nothing served changes.")
         if form.action == "rollback":
-            outcome = deploy.rollback(store, form.model_id, reason, task.owner)
+            seen = form.rollback_from or deploy.live_at(store, task.context["dag_run"].run_after)
+            self.log.info("Rolling back from %s.", seen)
+            outcome = deploy.rollback(store, form.model_id, reason, task.owner, seen=seen)
         elif form.action != "learn":
             outcome = deploy.set_frozen(store, form.action == "freeze", reason, task.owner)
         elif lacking := self._lacking(task):

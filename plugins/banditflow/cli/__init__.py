@@ -7,6 +7,7 @@ import typer
 
 from banditflow.cli import aws, bringing, learning, models, operating, trying
 from banditflow.errors import BanditflowError
+from banditflow.terminal import harmless, log_to_terminal
 
 app = typer.Typer(
     help="Keep a contextual bandit learning in production, with Apache Airflow.",
@@ -28,7 +29,12 @@ for panel, commands in {
 
 def main() -> None:
     sys.path.append(str(Path.cwd()))  # for a learner of your own; last, so that it hides nothing
+    log_to_terminal()
     try:
         app(prog_name="banditflow")
     except (BanditflowError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(harmless(f"Error: {error}"))
+    except Exception as error:
+        if not type(error).__module__.startswith("botocore."):  # named so, since importing it takes long
+            raise
+        sys.exit(harmless(f"Error: AWS: {error}. `banditflow doctor` checks the whole set-up."))

@@ -12,6 +12,8 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from banditflow.terminal import harmless
+
 if TYPE_CHECKING:
     from banditflow.store.store import Store
 
@@ -30,7 +32,11 @@ def open_store(config: Path) -> "Store":
 
 
 def request_owner() -> str:
-    return f"{getpass.getuser()} on the command line/{uuid.uuid4().hex[:8]}"
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = "someone"
+    return f"{user} on the command line/{uuid.uuid4().hex[:8]}"
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -39,20 +45,23 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def progress(line: str) -> None:
-    console(stderr=True).print(line, soft_wrap=True)
+    console(stderr=True).print(harmless(line), soft_wrap=True)
 
 
 def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) -> None:
     if as_json:
-        print(to_json(content, inf_nan_mode="null").decode(), flush=True)
+        print(harmless(to_json(content, inf_nan_mode="null").decode()), flush=True)
     for part in () if as_json else for_people:
-        console().print(part, soft_wrap=isinstance(part, str))
+        text = isinstance(part, str)
+        console().print(harmless(part) if text else part, soft_wrap=text)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
-    drawn = Table(*headings, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    drawn = Table(
+        *map(harmless, headings), title=title and harmless(title), title_justify="left", box=box.SIMPLE_HEAD
+    )
     for column in drawn.columns:
         column.overflow = "fold"
     for row in rows:
-        drawn.add_row(*("" if cell is None else str(cell) for cell in row))
+        drawn.add_row(*("" if cell is None else harmless(cell) for cell in row))
     return drawn

@@ -94,7 +94,6 @@ def train(
         ],
         ignore_checks=parse_checks(ignore_checks or (), "--ignore-check"),
     )
-    logging.basicConfig(format="%(message)s")
     logging.getLogger("banditflow").setLevel(logging.INFO)
     model, choice = cycles.run(open_store(config), request)
     answer(as_json, step.summarise(model), *([choice.sentence] if choice else []), step.describe(model))

@@ -49,13 +49,16 @@ def rollback(
     to: Annotated[
         str | None, typer.Option(metavar="ID", help="An earlier live model, 'baseline' or 'uniform'.")
     ] = None,
+    seen: Annotated[
+        str | None, typer.Option("--from", metavar="ID", help="Change nothing unless this model is live.")
+    ] = None,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
     """Go back to the previous model. No later run brings back this one or its descendants."""
     from banditflow.steps import deploy
 
-    outcome = deploy.rollback(open_store(config), to, reason, request_owner())
+    outcome = deploy.rollback(open_store(config), to, reason, request_owner(), seen=seen)
     answer(as_json, outcome.summary(), outcome.sentence)
 
 

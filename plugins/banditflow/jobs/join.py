@@ -1,6 +1,8 @@
 """Join one window's decisions to their rewards, in DuckDB."""
 
 import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,13 +13,13 @@ from pydantic import BaseModel
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec
 from banditflow.settings import MAX_ACTIONS, Check, Tables
-from banditflow.store.lines import MAX_LINE_BYTES, database, log_lines
+from banditflow.store.lines import MAX_LINE_BYTES, LogSource, database, log_lines
 from banditflow.store.logs import LogFile
 from banditflow.store.rows import ROWS_FILE
 from banditflow.store.store import Files
-from banditflow.times import Span, to_ms
+from banditflow.times import ALL_TIME, FOREVER, Span, to_ms
 
-MALFORMED_FILE = "malformed.jsonl"
+MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
 FATES = (
     "decisions_used",
     "decisions_duplicate",
@@ -27,6 +29,7 @@ FATES = (
     "rewards_used",
     "rewards_duplicate",
     "rewards_late",
+    "rewards_early",
     "rewards_unmatched",
     "rewards_set_aside",
     "rewards_outside_window",
@@ -65,7 +68,8 @@ class JoinResult(BaseModel):
     reward_range: tuple[float, float]
     rows_digest: str
     counts: dict[str, int]  # every line that was read, by its fate
-    commonest_fault: str | None
+    commonest_fault: str | None = None
+    run_together: int = 0  # further decisions and rewards inside malformed lines
     # Of the malformed lines, those whose time could be read:
     malformed_inside: int = 0
     malformed_outside: int = 0
@@ -85,9 +89,16 @@ def write_rows(connection: duckdb.DuckDBPyConnection, folder: Path) -> dict[str,
     }
 
 
+def write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
+    """Write the view `set_aside`. It tells a decision that a later join left out from one that it missed."""
+    if any(counts.get(f"decisions_{why}") for why in ("duplicate", "conflicting", "not_shown")):
+        connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
+
+
 class JoinSpec(Spec):
     prefix: ClassVar[str] = "join"
-    incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked"}
+    incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked", "as_of"}
+    version: int = 2
     window: Span
     files: tuple[LogFile, ...]
     actions: tuple[str, ...] | None
@@ -95,14 +106,35 @@ class JoinSpec(Spec):
     default: float
     combine: str
     memory_mb: int
+    reach: Span = ALL_TIME  # in which two lines can be one decision
+    early_ms: int = to_ms(FOREVER)
     tables: Tables = Tables()
     rewards_from: tuple[str, ...] = ()
+    unquotable: tuple[str, ...] = ()  # places that the experiment does not name, whose text is never kept
     ignore_checks: tuple[Check, ...] = ()
     asked: bool = True  # the run is for this window, not just catching up on it
+    as_of: int = 0  # the ledger's length when it was planned
+
+    @property
+    def bounds(self) -> dict[str, int]:
+        """The numbers that both engines' SQL takes."""
+        return {
+            "start": to_ms(self.window.start),
+            "end": to_ms(self.window.end),
+            "reach_start": to_ms(self.reach.start),
+            "reach_end": to_ms(self.reach.end),
+            "wait": self.wait_ms,
+            "early": self.early_ms,
+            "max_line": MAX_LINE_BYTES,
+            "max_actions": MAX_ACTIONS,
+        }
 
     def run(self, files: Files, folder: Path) -> JoinResult:
         script = package_files(__package__).joinpath("join.sql").read_text(encoding="utf-8")
-        sources = [(files.locate(file.name), file.size, file.role) for file in self.files]
+        sources = [
+            LogSource(files.locate(file.name), file.size, file.role, self._may_quote(file.name))
+            for file in self.files
+        ]
         with database(self.memory_mb) as connection:
             self._set_variables(connection)
             try:
@@ -112,46 +144,58 @@ class JoinSpec(Spec):
             except duckdb.OutOfMemoryException as error:
                 raise ConfigError(f"join.memory_mb is {self.memory_mb}; raise it. {error}") from None
             counted = dict(connection.table("counts").fetchall())
-            [(inside, outside)] = connection.sql(
-                "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
-                " FROM lines WHERE kind = 'faulty'"
-            ).fetchall()
+            write_set_aside(connection, counted, folder)
             return JoinResult(
-                malformed_inside=inside,
-                malformed_outside=outside,
                 **written,
+                **(self._malformed(connection, folder) if "malformed" in counted else {}),
                 counts={fate: counted.get(fate, 0) for fate in FATES},
-                commonest_fault=self._keep_malformed(connection, folder) if "malformed" in counted else None,
             )
+
+    def keep_malformed(
+        self, lines: Iterable[tuple[str, int | None, str, bytes]], folder: Path
+    ) -> dict[str, Any]:
+        """Write out each line's file, number, fault and text. Gives the fields of JoinResult about them."""
+        faults: Counter[str] = Counter()
+        first_places: dict[str, str] = {}
+        run_together = 0
+        with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
+            for file, line, fault, raw in lines:
+                text = raw.decode(errors="backslashreplace") if self._may_quote(file) else None
+                print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=kept)
+                faults[fault] += 1
+                first_places.setdefault(fault, f"{file}, line {line}" if line else file)
+                run_together += max(raw.count(b'"event_id"') - 1, 0)
+        commonest = min(faults, key=lambda fault: (-faults[fault], fault))
+        return {
+            "commonest_fault": f"{commonest} (first in {first_places[commonest]})",
+            "run_together": run_together,
+        }
+
+    def _may_quote(self, name: str) -> bool:
+        return not any(f"{name}/".startswith(f"{place.rstrip('/')}/") for place in self.unquotable)
 
     def _set_variables(self, connection: duckdb.DuckDBPyConnection) -> None:
         variables = {
-            "start": ("BIGINT", to_ms(self.window.start)),
-            "end": ("BIGINT", to_ms(self.window.end)),
-            "wait": ("BIGINT", self.wait_ms),
+            **{name: ("BIGINT", value) for name, value in self.bounds.items()},
             "default": ("DOUBLE", self.default),
             "actions": ("VARCHAR[]", self.actions and list(self.actions)),
-            "max_line": ("BIGINT", MAX_LINE_BYTES),
-            "max_actions": ("BIGINT", MAX_ACTIONS),
         }
         for name, (kind, value) in variables.items():
             connection.execute(f'SET VARIABLE "{name}" = ?::{kind}', [value])
 
-    def _keep_malformed(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> str:
-        """Write the malformed lines out, and name their commonest fault with its first place."""
-        connection.execute("SELECT file, line, fault, raw FROM lines WHERE fault <> 'blank' ORDER BY ALL")
-        with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
-            while batch := connection.fetchmany(1000):
-                for file, line, fault, raw in batch:
-                    text = raw.decode(errors="backslashreplace")
-                    print(
-                        json.dumps(
-                            {"file": self.files[file].name, "line": line, "fault": fault, "text": text}
-                        ),
-                        file=kept,
-                    )
-        [(fault, (file, line))] = connection.sql(
-            "SELECT fault, min((file, line)) FROM lines WHERE fault <> 'blank'"
-            " GROUP BY fault ORDER BY count(*) DESC, fault LIMIT 1"
+    def _malformed(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> dict[str, Any]:
+        [(inside, outside)] = connection.sql(
+            "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
+            " FROM lines WHERE kind = 'faulty'"
         ).fetchall()
-        return f"{fault} (first in {self.files[file].name}, line {line})"
+        found = fetched(
+            connection, "SELECT file, line, fault, raw FROM lines WHERE fault <> 'blank' ORDER BY ALL"
+        )
+        named = ((self.files[file].name, line, fault, raw) for file, line, fault, raw in found)
+        return self.keep_malformed(named, folder) | {"malformed_inside": inside, "malformed_outside": outside}
+
+
+def fetched(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[tuple[Any, ...]]:
+    connection.execute(query)
+    while batch := connection.fetchmany(1000):
+        yield from batch

@@ -2,6 +2,10 @@
 -- Users' text reaches these statements only as data and variables.
 
 CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
+-- Lines beyond these bounds may or may not be among the files, so they must not change a row.
+CREATE MACRO in_reach(time) AS time >= getvariable('reach_start') AND time < getvariable('reach_end');
+CREATE MACRO too_early(delay) AS coalesce(delay < -getvariable('early'), false);
+CREATE MACRO too_late(delay) AS coalesce(delay > getvariable('wait'), false);
 CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
 -- DuckDB accepts spellings of NaN, depths and lengths of numbers that training's JSON reader does not.
 CREATE MACRO unreadable(json) AS CASE
@@ -81,45 +85,62 @@ FROM checked;
 CREATE TABLE repeated AS
 SELECT hash(event_id, kind) AS key FROM lines WHERE kind IN ('decision', 'reward') GROUP BY key HAVING count(*) > 1;
 
-CREATE TABLE set_aside AS
+CREATE TABLE decision_copies AS
 WITH copies AS (
     SELECT lines.rowid AS id, event_id, time, file, line, (
         json_normalize(observation), eligible(actions), json_normalize(action_features), action, action_prob, action_probs,
         model_id, revision, baseline_action, unit_id, holdout, sample_prob) AS content
     FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'decision'
 )
-SELECT id, count(DISTINCT content) OVER (PARTITION BY event_id) > 1 AS conflicting,
-    row_number() OVER (PARTITION BY event_id ORDER BY time, file, line) > 1 AS copy
-FROM copies
-UNION ALL
-SELECT lines.rowid, false, row_number() OVER (
-    PARTITION BY event_id, reward_id, CASE WHEN reward_id IS NULL THEN (
-        reward, CASE WHEN stamped THEN time END, json_normalize(json_merge_patch(decode(raw),
-        '{"event_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
-    ORDER BY time NULLS FIRST, reward, file, line) > 1
-FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'reward';
+SELECT id, count(DISTINCT content) FILTER (in_reach(time)) OVER (PARTITION BY event_id) > 1 AS conflicting,
+    row_number() OVER (PARTITION BY event_id ORDER BY NOT in_reach(time), time, file, line) > 1 AS copy
+FROM copies;
+
+CREATE VIEW decided AS
+SELECT lines.rowid AS id, event_id, time, coalesce(copy, false) AS copy, conflicting
+FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.rowid WHERE kind = 'decision';
+
+CREATE TABLE notices AS
+SELECT d.id AS decision, CASE
+    WHEN in_window(d.time) AND too_late(n.time - d.time) THEN 'rewards_late'
+    WHEN in_window(d.time) AND too_early(n.time - d.time) THEN 'rewards_early'
+    ELSE 'not_shown_notices' END AS fate
+FROM lines AS n LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id) WHERE n.kind = 'not_shown';
 
 CREATE VIEW decisions AS
-SELECT lines.rowid AS id, event_id, time, coalesce(copy, false) AS copy, CASE
+SELECT id, event_id, time, copy, CASE
     WHEN NOT in_window(time) THEN 'decisions_outside_window'
     WHEN conflicting THEN 'decisions_conflicting'
     WHEN copy THEN 'decisions_duplicate'
-    WHEN event_id IN (SELECT event_id FROM lines WHERE kind = 'not_shown') THEN 'decisions_not_shown'
+    WHEN id IN (SELECT decision FROM notices WHERE fate = 'not_shown_notices') THEN 'decisions_not_shown'
     ELSE 'decisions_used' END AS fate
-FROM lines LEFT JOIN set_aside ON set_aside.id = lines.rowid WHERE kind = 'decision';
+FROM decided;
+
+CREATE TABLE reward_copies AS
+SELECT r.id, row_number() OVER (
+    PARTITION BY event_id, too_early(r.time - d.time), reward_id, CASE WHEN reward_id IS NULL THEN (
+        reward, CASE WHEN stamped THEN r.time END, json_normalize(json_merge_patch(decode(raw),
+        '{"event_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
+    ORDER BY r.time NULLS FIRST, reward, file, line) > 1 AS copy
+FROM (SELECT lines.rowid AS id, * FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'reward') AS r
+LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id);
 
 CREATE TABLE rewards AS
 SELECT d.id AS decision, r.reward, coalesce(r.time, d.time) AS time, r.time - d.time AS delay, CASE
     WHEN s.copy THEN 'rewards_duplicate'
     WHEN d.id IS NULL AND coalesce(in_window(r.time), true) THEN 'rewards_unmatched'
-    WHEN delay > getvariable('wait') AND (in_window(d.time) OR in_window(r.time)) THEN 'rewards_late'
+    WHEN too_late(delay) AND (in_window(d.time) OR in_window(r.time)) THEN 'rewards_late'
     WHEN d.id IS NULL OR NOT in_window(d.time) THEN 'rewards_outside_window'
+    WHEN too_early(delay) THEN 'rewards_early'
     WHEN d.fate <> 'decisions_used' THEN 'rewards_set_aside'
     ELSE 'rewards_used' END AS fate
 FROM lines AS r
-LEFT JOIN set_aside AS s ON s.id = r.rowid
+LEFT JOIN reward_copies AS s ON s.id = r.rowid
 LEFT JOIN (FROM decisions WHERE NOT copy) AS d USING (event_id)
 WHERE r.kind = 'reward';
+
+CREATE VIEW set_aside AS
+SELECT DISTINCT event_id, fate FROM decisions WHERE fate NOT IN ('decisions_used', 'decisions_outside_window');
 
 CREATE VIEW joined AS
 WITH combined AS (
@@ -138,7 +159,6 @@ WHERE kind = 'decision' AND in_window(l.time)
 
 CREATE VIEW counts AS
 SELECT fate, count(*) FROM (
-    SELECT fate FROM decisions UNION ALL SELECT fate FROM rewards UNION ALL
-    SELECT CASE WHEN fault = 'blank' THEN 'blank' WHEN kind = 'faulty' THEN 'malformed' ELSE 'not_shown_notices' END
-    FROM lines WHERE kind IN ('faulty', 'not_shown')
+    SELECT fate FROM decisions UNION ALL SELECT fate FROM rewards UNION ALL SELECT fate FROM notices UNION ALL
+    SELECT CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END FROM lines WHERE kind = 'faulty'
 ) GROUP BY fate;

@@ -51,13 +51,13 @@ class Decider:
     def serving(self) -> Serving:
         return self._loaded.serving
 
-    def refresh(self) -> None:
-        """Follow the ledger."""
-        state = self._store.ledger.state()
-        serving = state.serving
-        if state.deployments and serving != self.serving and serving.revision >= self.serving.revision:
+    def refresh(self) -> Serving | None:
+        """Follow the ledger, and give what it says."""
+        serving = self._store.ledger.serving()
+        if serving and serving != self.serving and serving.revision >= self.serving.revision:
             self.load(serving, self._store.outputs)
             log.info("Revision %s: serving %s.", serving.revision, serving)
+        return serving
 
     def load(self, serving: Serving, outputs: Outputs) -> None:
         """The swap is one assignment, made once every model has loaded."""

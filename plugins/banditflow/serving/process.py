@@ -19,6 +19,7 @@ from banditflow.experiment import Experiment
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
 from banditflow.store.store import Store
+from banditflow.terminal import log_to_terminal
 
 log = logging.getLogger(__name__)
 TOKEN = "BANDITFLOW_TOKEN"
@@ -50,7 +51,7 @@ def serve(config: Path, host: str, port: int, workers: int) -> None:
 
 
 def create_app() -> FastAPI:
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s:     %(message)s")
+    log_to_terminal("%(levelname)s:     %(message)s")
     logging.getLogger("banditflow").setLevel(logging.INFO)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 from pydantic_core import to_json
 
+from banditflow.serving.destination import Destination
 from banditflow.serving.requests import RequestError
 from banditflow.store.lines import MAX_LINE_BYTES
 from banditflow.store.records import Role
@@ -44,6 +45,7 @@ class Spool:
         self._store = store
         self.folder = _spool_folder(store)
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._destination = Destination(store, self.folder)
         self.limit = store.experiment.serving.spool_mb * 2**20
         self._open: dict[Role, FileIO] = {}
         self._lock = threading.Lock()
@@ -114,7 +116,7 @@ class Spool:
         hour = "/".join(name.split("-")[:4])
         # A last line without its newline was never acknowledged.
         if whole := content[: content.rfind(b"\n") + 1]:
-            self._store.append_logs(role, f"{hour}/{name}", whole)
+            self._destination.deliver(role, f"{hour}/{name}", whole)
 
 
 @contextmanager

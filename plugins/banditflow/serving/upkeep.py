@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 
 from prometheus_client import Counter
 
-from banditflow.errors import ConfigError
+from banditflow.errors import ConfigError, DataError
 from banditflow.serving.decider import Decider
 from banditflow.serving.last_good import LastGood
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.spool import Spool
+from banditflow.store.records import Serving
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -54,13 +55,22 @@ class Upkeep:
 
     def _follow(self) -> None:
         try:
-            self._decider.refresh()
+            self._require_no_step_back(self._last_good.recall(), self._decider.refresh())
         except Exception:
             self._metrics.stale.set(1)
             raise
         self._metrics.stale.set(0)
         self._metrics.revision.set(self._decider.serving.revision)
         self._last_good.keep(self._decider.serving, self._store.outputs)
+
+    def _require_no_step_back(self, kept: Serving | None, found: Serving | None) -> None:
+        """An empty mount or an old copy of the store must not take the last good model out of service."""
+        if kept and kept.revision > (revision := found.revision if found else 0):
+            raise DataError(
+                f"{self._store.root} is at revision {revision}, but this machine has served {kept.revision}. "
+                f"Mount or restore the store. To go back all the same, delete {self._last_good.folder} "
+                "and restart."
+            )
 
     def _measure(self) -> None:
         self._metrics.revision.set(self._decider.serving.revision)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Literal
 
 from banditflow.errors import ConfigError
@@ -95,15 +96,21 @@ def force(store: Store, named: str | None, reason: str, owner: str) -> Outcome:
     return _commit(store, decide, "force", reason, owner)
 
 
-def rollback(store: Store, to: str | None, reason: str, owner: str) -> Outcome:
-    """Go back to an earlier model. What was served since, and all that descends from it, stays out."""
+def rollback(store: Store, to: str | None, reason: str, owner: str, *, seen: str | None = None) -> Outcome:
+    """Go back to an earlier model. What was served since, and all that descends from it, stays out.
+
+    Nothing changes unless `seen` is still live, so that two people with one complaint go back one step.
+    """
     if to == BASELINE and not store.experiment.baseline:
         raise ConfigError("There is no rule to roll back to. Add `baseline` to the experiment's file first.")
-    if to and to not in (UNIFORM, BASELINE):
-        store.ledger.model(to)
+    for named in (to, seen):
+        if named and named not in (UNIFORM, BASELINE):
+            store.ledger.model(named)
 
     def decide(_: State) -> _Change | str:
         state = store.ledger.whole_state()
+        if seen and seen != (state.serving.live or UNIFORM):
+            return _no_longer_live(state.serving, seen)
         lives = [deployment.serving.live for deployment in state.deployments]
         target = _previous(state, lives) if not to else None if to == UNIFORM else to
         if state.serving.shares == {target: 1}:
@@ -117,6 +124,15 @@ def rollback(store: Store, to: str | None, reason: str, owner: str) -> Outcome:
         )
 
     return _commit(store, decide, "rollback", reason, owner)
+
+
+def live_at(store: Store, moment: datetime) -> str:
+    """What someone who looked at this time saw."""
+    state = record_opening(store)
+    if state.deployments and state.deployments[0].at > moment:
+        state = store.ledger.whole_state()
+    earlier = [each for each in state.deployments if each.at <= moment or each.cause == "start"]
+    return (earlier[-1].serving.live if earlier else None) or UNIFORM
 
 
 def set_frozen(store: Store, frozen: bool, reason: str, owner: str) -> Outcome:
@@ -185,6 +201,12 @@ def _commit(
     if refusal:
         return Outcome(False, serving, f"Nothing changes. {refusal}")
     return Outcome(True, serving, f"Revision {serving.revision} serves {serving}.")
+
+
+def _no_longer_live(serving: Serving, seen: str) -> str:
+    if serving.canary and serving.canary.model_id == seen:
+        return f"{seen} is only the canary. To end it, roll back to {serving.live or UNIFORM}."
+    return f"{spoken(None if seen == UNIFORM else seen)} is not live: {spoken(serving.live)} is."
 
 
 def _previous(state: State, lives: list[str | None]) -> str:

@@ -5,7 +5,8 @@ from functools import cache, partial
 import numpy as np
 
 from banditflow.errors import DataError
-from banditflow.jobs.join import MALFORMED_FILE, JoinResult
+from banditflow.experiment import earliest_reward
+from banditflow.jobs.join import MALFORMED_FILE, JoinResult, JoinSpec
 from banditflow.settings import Check
 from banditflow.store.models import load_chooser
 from banditflow.store.outputs import Manifest
@@ -21,10 +22,11 @@ SAMPLED_ROWS = 200
 
 
 def check_join(
-    store: Store, state: State, window: Span, result: JoinResult, manifest: Manifest
+    store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest
 ) -> dict[Check, str]:
+    window = spec.window
     findings: dict[Check, str | None] = {
-        "malformed": _malformed(store, result, manifest),
+        "malformed": _unread(spec) or _malformed(store, result, manifest),
         "late": _late(store, result),
         "match_rate": _match_rate(store, state, window, result),
     }
@@ -35,17 +37,25 @@ def check_join(
     return {check: finding for check, finding in findings.items() if finding}
 
 
+def _unread(spec: JoinSpec) -> str | None:
+    """No share can be put on lines that nobody can count."""
+    if not (files := [file for file in spec.files if file.unread]):
+        return None
+    more = f", and {len(files) - 1:,} more files cannot be read whole" * (len(files) > 1)
+    return f"{files[0].name} {files[0].unread}{more}, so any number of lines may be missing."
+
+
 def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> str | None:
     """A line with a readable time counts in its own window; one without, against all the lines read."""
     counts, limit = result.counts, store.experiment.health.max_malformed
-    read = sum(counts.values()) - counts["blank"]
+    read = sum(counts.values()) - counts["blank"] + result.run_together
     own = (
         read
         - counts["decisions_outside_window"]
         - counts["rewards_outside_window"]
         - result.malformed_outside
     )
-    bad, lines = counts["malformed"] - result.malformed_outside, read
+    bad, lines = counts["malformed"] + result.run_together - result.malformed_outside, read
     if result.malformed_inside > limit * own:
         lines = own
     if bad <= limit * lines:
@@ -53,19 +63,27 @@ def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> str | No
     return (
         f"{bad:,} of {lines:,} lines ({bad / lines:.1%}) are malformed, above "
         f"health.max_malformed ({limit:.1%}). "
-        f"Most often, {result.commonest_fault}. All are kept in the store, "
-        f"in {manifest.path(MALFORMED_FILE)}."
+        f"Most often, {result.commonest_fault}. "
+        + "Some hold several objects: end each with a newline. " * bool(result.run_together)
+        + f"All are listed in the store, in {manifest.path(MALFORMED_FILE)}."
     )
 
 
 def _late(store: Store, result: JoinResult) -> str | None:
-    late, limit = result.counts["rewards_late"], store.experiment.health.max_late
-    rewards = late + result.counts["rewards_used"]
-    if rewards < MIN_EXPECTED or late <= limit * rewards:
+    experiment, late, early = store.experiment, result.counts["rewards_late"], result.counts["rewards_early"]
+    missed, limit = late + early, experiment.health.max_late
+    rewards = missed + result.counts["rewards_used"]
+    if rewards < MIN_EXPECTED or missed <= limit * rewards:
         return None
+    causes = {
+        f"came after rewards.wait ({show_duration(experiment.rewards.wait)})": late,
+        f"are stamped over {show_duration(earliest_reward(experiment))} before their decision": early,
+    }
     return (
-        f"{late:,} of {rewards:,} rewards ({late / rewards:.1%}) came after rewards.wait "
-        f"({show_duration(store.experiment.rewards.wait)}), above health.max_late ({limit:.1%})."
+        f"{missed:,} of {rewards:,} rewards ({missed / rewards:.1%}) "
+        f"{' or '.join(filter(causes.get, causes))}, above health.max_late ({limit:.1%})."
+        + " Check the clock, time zone and unit of their timestamps, or raise join.lookback."
+        * bool(early)
     )
 
 

@@ -3,32 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cache
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.experiment import windows_of
+from banditflow.experiment import earliest_reward, reach_of_decisions, windows_of
 from banditflow.jobs.join import FATES, JoinResult, JoinSpec
 from banditflow.settings import Check
 from banditflow.steps.health import check_join
 from banditflow.steps.jobs import COMMAND_LINE, run_job
-from banditflow.store.logs import LogFile, Logs
-from banditflow.store.outputs import Manifest, digest
+from banditflow.steps.losses import loss
+from banditflow.store.logs import Logs
+from banditflow.store.outputs import Manifest, digest, folder_of
 from banditflow.store.profile import profile_rows
 from banditflow.store.records import Join
 from banditflow.store.rows import ROWS_FILE
-from banditflow.store.state import State
+from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
-
-_OWN_DECISIONS = (
-    "decisions_used",
-    "decisions_duplicate",
-    "decisions_conflicting",
-    "decisions_not_shown",
-    "malformed",
-)
-_OWN_REWARDS = ("rewards_used", "rewards_late", "rewards_set_aside", "malformed")
 
 
 @dataclass(frozen=True)
@@ -36,12 +30,12 @@ class Joined:
     join: Join
     counts: dict[str, int]
     stops_the_run: bool = False
-    logs_gone: bool = False  # so `join` is the earlier one, which is kept
+    kept: str | None = None  # why `join` is another one, which stays in the ledger
 
     def __str__(self) -> str:
         join = self.join
-        if self.logs_gone:
-            return f"The logs of {join.span} are gone, so its earlier join is kept."
+        if self.kept:
+            return f"{self.kept}, so {join.id} is kept."
         lines = ", ".join(f"{count:,} {fate}" for fate, count in self.counts.items() if count) or "none"
         mean = f", mean reward {join.reward_sum / join.rows:.4g}" if join.rows else ""
         return (
@@ -63,9 +57,14 @@ def plan_range(
     for name in rewards_from:
         if not store.locate(name).exists():
             raise ConfigError(f"The rewards location {store.locate(name)} does not exist.")
-    logs = Logs(store, span, rewards_from)
-    pieces = _by_window(store, logs, span, from_first_decision=span.start == EPOCH) if by_window else [span]
-    return [_spec(store, piece, logs.bearing_on(piece), rewards_from, ignore_checks) for piece in pieces]
+    state = state_since(store, span.start)
+    planner, given = _Planner(store, state, span, ignore_checks), tuple(rewards_from)
+    pieces = (
+        planner.by_window(span, from_first_decision=span.start == EPOCH, rewards_from=given)
+        if by_window
+        else [span]
+    )
+    return [planner.spec(piece, given or _rewards_from(state, piece)) for piece in pieces]
 
 
 def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] = ()) -> list[JoinSpec]:
@@ -84,45 +83,75 @@ def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] 
     recent = state.segments(Span(start=resumed - horizon, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
-    logs = cache(lambda rewards_from: Logs(store, Span(start=earliest, end=latest), rewards_from))
+    planner = _Planner(store, state, Span(start=earliest, end=latest), ignore_checks)
 
     wanted: list[tuple[Span, tuple[str, ...]]] = [
         (piece, ())
         for gap in missed
-        for piece in _by_window(
-            store, logs(()), gap, from_first_decision=not timeline or gap.start < timeline[0].start
-        )
+        for piece in planner.by_window(gap, from_first_decision=not timeline or gap.start < timeline[0].start)
     ]
     for segment in recent:
         join = segment.join
-        if digest(logs(join.rewards_from).bearing_on(join)) != join.files_digest:
+        if digest(planner.logs(join.rewards_from).bearing_on(join)) != join.files_digest:
             wanted += [(piece, join.rewards_from) for piece in segment.span.without([window])]
-    wanted.append((window, next((own.join.rewards_from for own in state.segments(window)), ())))
+    wanted.append((window, _rewards_from(state, window)))
     return [
-        _spec(
-            store,
-            span,
-            logs(rewards_from).bearing_on(span),
-            rewards_from,
-            ignore_checks,
-            asked=span == window,
-        )
+        planner.spec(span, rewards_from, asked=span == window)
         for span, rewards_from in sorted(wanted, key=lambda pair: pair[0].start)
     ]
 
 
 def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
+    """Put the join in the ledger, unless what stands there is newer, or has lines that are gone since."""
+    judged: list[tuple[list[Segment], Joined]] = []
+
+    def entry(_: State) -> Join | None:
+        covered = state_since(store, spec.window.start).segments(spec.window)
+        if not judged or judged[-1][0] != covered:  # a lost race seldom changes what stands
+            judged.append((covered, _outcome(store, spec, manifest, covered)))
+        joined = judged[-1][1]
+        stands = [(old.span, old.join) for old in covered] == [(spec.window, joined.join)]
+        return None if joined.kept or stands else joined.join
+
+    store.ledger.commit(entry)
+    return judged[-1][1]
+
+
+def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Segment]) -> Joined:
     result = JoinResult.model_validate(manifest.result)
-    state = state_since(store, spec.window.start)
-    covered = state.segments(spec.window)
-    if kept := next((old.join for old in covered if _would_lose(spec, result, old.join)), None):
-        return Joined(kept, result.counts, stops_the_run=spec.asked, logs_gone=True)
-    problems = check_join(store, state, spec.window, result, manifest)
-    ignored = {
-        *spec.ignore_checks,
-        *(check for old in covered if old.span == spec.window for check in old.join.ignored),
-    }
-    join = Join(
+    _require_rows(store, manifest)
+    for old in covered:
+        if old.join.id != spec.id and old.join.as_of >= spec.as_of:
+            return Joined(old.join, result.counts, kept=f"A later run has joined {old.span}")
+        if lost := loss(store, spec, manifest, old):
+            why = f"The logs of {old.span} are gone in part or whole: {lost} are no longer found"
+            return Joined(old.join, result.counts, stops_the_run=spec.asked, kept=why)
+    own = next((old.join for old in covered if old.span == spec.window), None)
+    join = _checked(store, spec, manifest, ignored={*spec.ignore_checks, *(own.ignored if own else ())})
+    # A healthy join stays so when repeated, whatever has been joined before it since.
+    if own and own.id == join.id and (not own.held_back or own.held_back == join.held_back):
+        join = own
+    # A window that an earlier run has reported must not turn every later one red.
+    reported = any(old.join.held_back for old in covered)
+    return Joined(join, result.counts, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
+
+
+def _require_rows(store: Store, manifest: Manifest) -> None:
+    rows = store.root / manifest.path(ROWS_FILE)
+    try:
+        with rows.open() as file:
+            pq.read_metadata(file)
+    except (FileNotFoundError, pa.ArrowInvalid):
+        folder = store.root / folder_of(manifest.id)
+        raise DataError(
+            f"{rows} is missing or damaged. Restore it, or delete {folder} and join again."
+        ) from None
+
+
+def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Check]) -> Join:
+    result = JoinResult.model_validate(manifest.result)
+    problems = check_join(store, state_since(store, spec.window.start), spec, result, manifest)
+    return Join(
         id=spec.id,
         start=spec.window.start,
         end=spec.window.end,
@@ -132,25 +161,9 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
         problems=problems,
         profile=profile_rows(store.root / manifest.path(ROWS_FILE), result.counts),
         ignored=sorted(ignored & set(problems)),
+        wait_ms=spec.wait_ms,
+        as_of=spec.as_of,
     )
-    standing = [old.join for old in covered if old.span == spec.window and old.join.id == join.id]
-    # A healthy join stays so when repeated, whatever has been joined before it since.
-    if standing and (not standing[0].held_back or standing[0] == join):
-        join = standing[0]
-    else:
-        store.ledger.add(join)
-    # A window that an earlier run has reported must not turn every later one red.
-    reported = any(old.join.held_back for old in covered)
-    return Joined(join, result.counts, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
-
-
-def _would_lose(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
-    """Whether a join found none of the decisions, or none of the rewards, that an earlier one had."""
-    decisions, rewards = (
-        sum(result.counts[fate] for fate in fates) for fates in (_OWN_DECISIONS, _OWN_REWARDS)
-    )
-    lost_rewards = old.matched and not rewards and "match_rate" not in spec.ignore_checks
-    return spec.window.contains(old) and bool((old.rows and not decisions) or lost_rewards)
 
 
 def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
@@ -161,13 +174,16 @@ def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
         "rows": sum(joined.join.rows for joined in joins),
         "matched": sum(joined.join.matched for joined in joins),
         "reward_sum": sum(joined.join.reward_sum for joined in joins),
-        "counts": {fate: sum(joined.counts[fate] for joined in joins) for fate in FATES},
+        "counts": {fate: sum(joined.counts.get(fate, 0) for joined in joins) for fate in FATES},
     }
 
 
 def require_healthy(joins: Sequence[Joined]) -> None:
-    if gone := [joined for joined in joins if joined.stops_the_run and joined.logs_gone]:
-        raise DataError(f"{gone[-1]} Restore them, or choose a later start.")
+    if gone := [joined for joined in joins if joined.stops_the_run and joined.kept]:
+        raise DataError(
+            f"{gone[-1]} Restore them, or choose a later start. "
+            "If they were taken out on purpose, join again and ignore the check missing_logs."
+        )
     unhealthy = [joined.join for joined in joins if joined.stops_the_run]
     if unhealthy:
         findings = " ".join(f"{join.span}: {' '.join(join.held_back.values())}" for join in unhealthy[-5:])
@@ -199,42 +215,59 @@ def _require_closed(store: Store, span: Span) -> None:
         )
 
 
-def _by_window(store: Store, logs: Logs, span: Span, *, from_first_decision: bool) -> Iterator[Span]:
-    """Each window that may hold decisions, and each quiet stretch between them as one piece."""
-    windows, done = windows_of(store.experiment), span.start
-    begun = not from_first_decision
-    for first, last in logs.decision_times():
-        start, end = max(from_ms(first), done), min(from_ms(last) + MILLISECOND, span.end)
-        if start < end:
-            busy = Span(start=windows.tick_at_or_before(start), end=windows.tick_after(end - MILLISECOND))
-            busy = busy.within(done, span.end)
-            if begun and done < busy.start:
-                yield Span(start=done, end=busy.start)
-            yield from windows.split(busy)
-            done, begun = busy.end, True
-    if begun and done < span.end:
-        yield Span(start=done, end=span.end)
+def _rewards_from(state: State, span: Span) -> tuple[str, ...]:
+    """A place that someone gave for this range's rewards holds until they give another."""
+    places = {segment.join.rewards_from for segment in state.segments(span)}
+    return places.pop() if len(places) == 1 else ()
 
 
-def _spec(
-    store: Store,
-    window: Span,
-    files: Sequence[LogFile],
-    rewards_from: Sequence[str],
-    ignore_checks: Sequence[Check],
-    asked: bool = True,
-) -> JoinSpec:
-    experiment = store.experiment
-    return JoinSpec(
-        window=window,
-        files=files,
-        actions=experiment.actions and tuple(map(str, experiment.actions)),
-        wait_ms=experiment.rewards.wait // MILLISECOND,
-        default=experiment.rewards.default,
-        combine=experiment.rewards.combine,
-        memory_mb=experiment.join.memory_mb,
-        tables=experiment.logs.tables,
-        rewards_from=rewards_from,
-        ignore_checks=ignore_checks,
-        asked=asked,
-    )
+class _Planner:
+    """Makes the specs of one run, from one listing of the logs."""
+
+    def __init__(self, store: Store, state: State, span: Span, ignore_checks: Sequence[Check]) -> None:
+        self._store, self._as_of, self._span, self._ignored = store, state.length, span, ignore_checks
+        self._logs: dict[tuple[str, ...], Logs] = {}
+
+    def logs(self, rewards_from: tuple[str, ...]) -> Logs:
+        if rewards_from not in self._logs:
+            excused = "missing_logs" in self._ignored
+            self._logs[rewards_from] = Logs(self._store, self._span, rewards_from, may_be_gone=excused)
+        return self._logs[rewards_from]
+
+    def by_window(
+        self, span: Span, *, from_first_decision: bool, rewards_from: tuple[str, ...] = ()
+    ) -> Iterator[Span]:
+        """Each window that may hold decisions, and each quiet stretch between them as one piece."""
+        windows, done = windows_of(self._store.experiment), span.start
+        begun = not from_first_decision
+        for first, last in self.logs(rewards_from).decision_times():
+            start, end = max(from_ms(first), done), min(from_ms(last) + MILLISECOND, span.end)
+            if start < end:
+                busy = Span(start=windows.tick_at_or_before(start), end=windows.tick_after(end - MILLISECOND))
+                busy = busy.within(done, span.end)
+                if begun and done < busy.start:
+                    yield Span(start=done, end=busy.start)
+                yield from windows.split(busy)
+                done, begun = busy.end, True
+        if begun and done < span.end:
+            yield Span(start=done, end=span.end)
+
+    def spec(self, window: Span, rewards_from: tuple[str, ...], asked: bool = True) -> JoinSpec:
+        experiment = self._store.experiment
+        return JoinSpec(
+            window=window,
+            files=self.logs(rewards_from).bearing_on(window),
+            actions=experiment.actions and tuple(map(str, experiment.actions)),
+            wait_ms=experiment.rewards.wait // MILLISECOND,
+            reach=reach_of_decisions(experiment, window),
+            early_ms=earliest_reward(experiment) // MILLISECOND,
+            default=experiment.rewards.default,
+            combine=experiment.rewards.combine,
+            memory_mb=experiment.join.memory_mb,
+            tables=experiment.logs.tables,
+            rewards_from=rewards_from,
+            unquotable=[name for name in rewards_from if not self._store.names(name)],
+            ignore_checks=self._ignored,
+            asked=asked,
+            as_of=self._as_of,
+        )

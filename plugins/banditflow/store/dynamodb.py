@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.store.ledger import FileJournal, Journal
+from banditflow.store.journal import FileJournal, Journal
 from banditflow.store.location import Location
 from banditflow.store.session import Session, blaming
 
@@ -17,6 +17,9 @@ MAX_ENTRY_BYTES = 399_000  # an item holds 400 KB, with its keys
 class DynamoJournal:
     def __init__(self, session: Session, table: str, experiment: str, folder: Location) -> None:
         self._session, self._table, self._experiment, self._folder = session, table, experiment, folder
+
+    def __str__(self) -> str:
+        return f"the DynamoDB table {self._table}"
 
     def write(self, number: int, entry: bytes) -> bool:
         # Text can be read in the console, so only an entry that would not fit is packed.
@@ -60,6 +63,9 @@ class DynamoJournal:
                     raise DataError(f"Ledger entry {number} is missing from {self._table}. Restore it.")
                 entry = item["entry"]
                 yield gzip.decompress(entry["B"]) if "B" in entry else entry["S"].encode()
+
+    def goes_past(self, number: int) -> bool:
+        return next(self.read(number + 1), None) is not None
 
     def _blaming(self) -> AbstractContextManager[None]:
         setting = f"aws.dynamodb.table is {self._table!r}"

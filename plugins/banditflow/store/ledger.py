@@ -4,63 +4,62 @@ import gzip
 import logging
 import uuid
 import zlib
-from collections.abc import Callable, Iterator
-from itertools import count, islice
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.experiment import explain
+from banditflow.store.journal import Journal, Tail
 from banditflow.store.location import Location
-from banditflow.store.records import Entry, Event, Model, parse_stored
+from banditflow.store.records import Entry, Event, Model, Serving, parse_stored
 from banditflow.store.state import State
 from banditflow.times import Clock
 
 log = logging.getLogger(__name__)
 PAGE = 100
 SNAPSHOT = "snapshot-1.json.gz"  # renumber when State or its fold changes
+_Parsed = TypeVar("_Parsed")
 
 
-class Journal(Protocol):
-    """Entries numbered from 1, without gaps. An entry appears whole, and never changes."""
+class _Glance(BaseModel):
+    """As much of an entry as every release can read."""
 
-    def write(self, number: int, entry: bytes) -> bool:
-        """Write entry `number` unless it exists. Of several racing writers, exactly one gets True."""
-
-    def read(self, first: int) -> Iterator[bytes]:
-        """Entries from `first` to the newest, including every one whose write has returned."""
+    experiment: str
+    event: dict[str, Any]
 
 
-class FileJournal:
-    def __init__(self, folder: Location) -> None:
-        self._folder = folder
+class _Change(BaseModel):
+    serving: Serving
 
-    def write(self, number: int, entry: bytes) -> bool:
-        return self._file(number).create(entry)
 
-    def read(self, first: int) -> Iterator[bytes]:
-        for number in count(first):
-            entry = self._file(number).read()
-            if entry is None:
-                return
-            yield entry
+class _Served(BaseModel):
+    """The part of State that a server needs."""
 
-    def _file(self, number: int) -> Location:
-        return self._folder / f"{number:010d}.json"
+    length: int
+    deployments: list[_Change]
+
+
+_Entry = TypeVar("_Entry", Entry, _Glance)
 
 
 class Ledger:
-    """Reads cost the same at any age, thanks to a snapshot and pages in `cache`, which may be deleted."""
+    """Reads cost the same at any age, thanks to a snapshot and pages in the cache, which may be deleted."""
 
-    def __init__(self, experiment: str, journal: Journal, cache: Location, clock: Clock) -> None:
-        self._experiment, self._journal, self._cache, self._clock = experiment, journal, cache, clock
+    def __init__(self, experiment: str, journal: Journal, root: Location, clock: Clock) -> None:
+        self._experiment, self._journal, self._clock = experiment, journal, clock
+        self._cache = root / "cache" / "ledger" / experiment
+        self._tail = Tail(journal, mark=self._cache / "length", made=root / "joins")
         self._recent: State | None = None
+        self._served: _Served | None = None
         self._whole = State()
 
     def state(self) -> State:
         """The current state, with the recent past."""
-        known = self._recent or self._snapshot()
-        state = self._fold(known, self._journal.read(known.length + 1))
+        known = self._recent or self._cached(SNAPSHOT, State.model_validate_json) or State()
+        state = self._fold(known, self._tail.after(known.length))
         if state is not known:
             state.trim()
         self._recent = state
@@ -71,8 +70,22 @@ class Ledger:
         self._whole = self._fold(self._whole, self._paged(self._whole.length + 1))
         return self._whole
 
+    def serving(self) -> Serving | None:
+        """What the newest deployment serves. Other entries are skipped, so a later release may add kinds."""
+        known = self._served or self._cached(SNAPSHOT, _Served.model_validate_json)
+        length, changes = (known.length, known.deployments[-1:]) if known else (0, [])
+        entries = self._tail.after(length)
+        for number, raw in enumerate(entries, length + 1):
+            if (event := self._parse(_Glance, raw, number).event).get("kind") == "deployment":
+                try:
+                    changes = [_Change.model_validate(event)]
+                except ValidationError as error:
+                    raise _unreadable(number, error) from None
+        self._served = _Served(length=length + len(entries), deployments=changes)
+        return changes[0].serving if changes else None
+
     def history(self) -> Iterator[Entry]:
-        return (self._parse(raw, number) for number, raw in enumerate(self._paged(1), 1))
+        return (self._parse(Entry, raw, number) for number, raw in enumerate(self._paged(1), 1))
 
     def model(self, model_id: str) -> Model:
         found = self.state().models.get(model_id) or self.whole_state().models.get(model_id)
@@ -95,28 +108,27 @@ class Ledger:
             entry = Entry(experiment=self._experiment, at=self._clock(), token=uuid.uuid4().hex, event=event)
             number, raw = state.length + 1, entry.model_dump_json().encode()
             if self._journal.write(number, raw) or next(self._journal.read(number), None) == raw:
-                after = self._fold(state, iter([raw]))
+                after = self._fold(state, [raw])
                 after.trim()
                 self._recent = after
+                self._tail.wrote(number, raw)
                 if number % PAGE == 0:
                     self._write_cache(after)
                 return after
         return state
 
-    def _fold(self, state: State, entries: Iterator[bytes]) -> State:
+    def _fold(self, state: State, entries: Iterable[bytes]) -> State:
         folded = state
         for raw in entries:
             folded = state.fork() if folded is state else folded
-            folded.apply(self._parse(raw, folded.length + 1).event)
+            folded.apply(self._parse(Entry, raw, folded.length + 1).event)
         return folded
 
-    def _parse(self, raw: bytes, number: int) -> Entry:
+    def _parse(self, kind: type[_Entry], raw: bytes, number: int) -> _Entry:
         try:
-            entry = parse_stored(Entry, raw, f"Ledger entry {number}")
+            entry = parse_stored(kind, raw, f"Ledger entry {number}")
         except ValidationError as error:
-            raise DataError(
-                f"Ledger entry {number} is damaged or too new: restore it, or upgrade banditflow. {error}"
-            ) from None
+            raise _unreadable(number, error) from None
         if entry.experiment != self._experiment:
             raise ConfigError(
                 f"This store belongs to the experiment {entry.experiment!r}, not {self._experiment!r}. "
@@ -124,35 +136,43 @@ class Ledger:
             )
         return entry
 
-    def _snapshot(self) -> State:
-        raw = _read_cached(self._cache / self._experiment / SNAPSHOT)
-        return State.model_validate_json(raw) if raw else State()
-
     def _write_cache(self, state: State) -> None:
         first = state.length - PAGE + 1
-        self._page(first).replace(gzip.compress(b"\n".join(islice(self._journal.read(first), PAGE))))
-        (self._cache / self._experiment / SNAPSHOT).replace(
-            gzip.compress(state.model_dump_json().encode(), 1)
-        )
-
-    def _page(self, first: int) -> Location:
-        return self._cache / self._experiment / f"page-{first:010d}.jsonl.gz"
+        if len(page := list(islice(self._journal.read(first), PAGE))) == PAGE:
+            (self._cache / _page_name(first)).replace(gzip.compress(b"\n".join(page)))
+        (self._cache / SNAPSHOT).replace(gzip.compress(state.model_dump_json().encode(), 1))
 
     def _paged(self, first: int) -> Iterator[bytes]:
-        while True:
-            skipped = (first - 1) % PAGE
-            cached = None if skipped else _read_cached(self._page(first))
-            entries = cached.split(b"\n") if cached else self._journal.read(first)
-            page = list(islice(entries, PAGE - skipped))
+        length = self.state().length
+        while first <= length:
+            wanted = min(PAGE - (first - 1) % PAGE, length - first + 1)
+            cached = self._cached(_page_name(first), _page_entries) if wanted == PAGE else None
+            page = cached or list(islice(self._journal.read(first), wanted))
+            if len(page) < wanted:
+                raise self._tail.missing(first + len(page))
             yield from page
-            if len(page) < PAGE - skipped:
-                return
-            first += len(page)
+            first += wanted
+
+    def _cached(self, name: str, parse: Callable[[bytes], _Parsed]) -> _Parsed | None:
+        file = self._cache / name
+        try:
+            return None if (raw := file.read()) is None else parse(gzip.decompress(raw))
+        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError):
+            log.warning("%s is damaged, so the ledger itself is read. It is only a cache: delete it.", file)
+            return None
 
 
-def _read_cached(file: Location) -> bytes | None:
-    try:
-        return gzip.decompress(file.read() or b"")
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        log.warning("%s is damaged, so the ledger itself is read. It is only a cache: delete it.", file)
-        return None
+def _page_name(first: int) -> str:
+    return f"page-{first:010d}.jsonl.gz"
+
+
+def _page_entries(content: bytes) -> list[bytes]:
+    if len(entries := content.split(b"\n")) != PAGE:
+        raise ValueError(f"it has {len(entries)} entries")
+    return entries
+
+
+def _unreadable(number: int, error: ValidationError) -> DataError:
+    return DataError(
+        f"Ledger entry {number} is damaged or too new: restore it, or upgrade banditflow. {explain(error)}"
+    )

@@ -2,11 +2,13 @@
 
 import gzip
 import io
+import json
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from tempfile import TemporaryDirectory
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import duckdb
 import numpy as np
@@ -24,6 +26,18 @@ BLOCK_BYTES = 8 * 2**20
 _SCHEMA = pa.schema(
     [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
 )
+# Such a file has few newlines, so it would pass for a few malformed lines, however many it holds.
+_OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x04\x22\x4d\x18": "LZ4",
+    b"\xff\x06\x00\x00sNaPpY": "Snappy",
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"PAR1": "Parquet, whose name must end in .parquet",
+    b"Obj\x01": "Avro",
+    b"ORC": "ORC",
+}
 
 _MACROS = """
 CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BIGINT END;
@@ -55,38 +69,57 @@ def database(memory_mb: int = 1024) -> Iterator[duckdb.DuckDBPyConnection]:
             yield connection
 
 
+class LogSource(NamedTuple):
+    location: Location
+    size: int  # when it was listed
+    role: Role
+    quotable: bool  # it lies in a place that the experiment names, so its text may be kept and shown
+
+
+class _UnreadError(Exception):
+    """What follows in this file cannot be read, and nothing says how many lines that is."""
+
+
 @contextmanager
 def log_lines(
-    connection: duckdb.DuckDBPyConnection, files: Sequence[tuple[Location, int, Role]], tables: Tables
-) -> Iterator[None]:
-    """Offer the table `log_lines` for one scan. Each file comes with its size when it was listed."""
+    connection: duckdb.DuckDBPyConnection, files: Sequence[LogSource], tables: Tables
+) -> Iterator[dict[int, str]]:
+    """Offer the table `log_lines` for one scan. Gives, by number, why any file was not read to its end."""
     faults: list[OSError | DataError] = []
+    unread: dict[int, str] = {}
 
     def batches() -> Iterator[pa.RecordBatch]:
         try:
-            for number, (location, size, role) in enumerate(files):
-                for places, lines in _numbered_lines(location, size, role, tables):
-                    whose = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
-                    yield pa.record_batch([whose[0], places, whose[1], lines], schema=_SCHEMA)
+            for number, file in enumerate(files):
+                last = 0
+                try:
+                    for places, lines in _numbered_lines(file, tables):
+                        last = places[-1]
+                        yield _batch(number, file.role, places, lines)
+                except _UnreadError as why:
+                    unread[number] = str(why)
+                    rest = json.dumps({"banditflow_fault": f"the file {why}"}).encode()
+                    yield _batch(number, file.role, np.array([last + 1]), pa.array([rest]))
         except (OSError, DataError) as fault:  # DuckDB would pass on its text alone
             faults.append(fault)
 
     connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, batches()))
-    yield
+    yield unread
     if faults:
         raise faults[0]
 
 
-def _numbered_lines(
-    location: Location, size: int, role: Role, tables: Tables
-) -> Iterator[tuple[np.ndarray, pa.Array]]:
-    if is_table(location.name):
-        for batch in table_lines(location, role, tables):
-            places, texts = zip(*batch, strict=True)
-            yield np.array(places), pa.array(texts, pa.binary())
+def _batch(number: int, role: Role, places: np.ndarray, lines: pa.Array) -> pa.RecordBatch:
+    whose = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
+    return pa.record_batch([whose[0], places, whose[1], lines], schema=_SCHEMA)
+
+
+def _numbered_lines(file: LogSource, tables: Tables) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    if is_table(file.location.name):
+        yield from _table_lines(file, tables)
         return
     first = 1
-    for block in _blocks(location, size):
+    for block in _blocks(file):
         bounds = np.array([0, len(block) - block.endswith(b"\n")], np.int32)
         uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(block)])
         lines = pc.split_pattern(uncopied, b"\n").values
@@ -94,21 +127,73 @@ def _numbered_lines(
         first += len(lines)
 
 
-def _blocks(location: Location, size: int) -> Iterator[bytes]:
-    """Whole lines. Bytes that a plain file gained after it was listed are left for the next join."""
-    with io.BytesIO((location.read_existing())[:size]) if size <= BLOCK_BYTES else location.open() as file:
-        packed = file.read(2) == b"\x1f\x8b"
+def _table_lines(file: LogSource, tables: Tables) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    with _opened(file):  # for its check of the size
+        pass
+    try:
+        for batch in table_lines(file.location, file.role, tables):
+            places, texts = zip(*batch, strict=True)
+            yield np.array(places), pa.array(texts, pa.binary())
+    except DataError as error:
+        if file.quotable:
+            raise
+        line = re.match(rf"{re.escape(str(file.location))}(, line \d+)", str(error))
+        raise DataError(
+            f"{file.location}{line[1] if line else ''} cannot be read as a table with the columns event_id "
+            "and reward. To see why, name its place in logs.rewards: no text is shown from any other."
+        ) from None
+
+
+@contextmanager
+def _opened(source: LogSource) -> Iterator[IO[bytes]]:
+    """An output is named after the files as they were listed, so it must not be made of less."""
+    location, again = source.location, "Join again, or clear the task, so that the logs are listed afresh."
+    try:
+        small = source.size <= BLOCK_BYTES
+        file = io.BytesIO(location.read_existing()) if small else location.open()
+    except FileNotFoundError:
+        raise DataError(f"{location} has gone since it was listed. {again}") from None
+    with file:
+        if file.seek(0, io.SEEK_END) < source.size:
+            raise DataError(f"{location} has shrunk since it was listed. {again}")
         file.seek(0)
-        if not packed:
-            yield from _split(file, size)
+        yield file
+
+
+def _blocks(source: LogSource) -> Iterator[bytes]:
+    """Whole lines. Bytes that a plain file gained after it was listed are left for the next join."""
+    with _opened(source) as file:
+        start = file.read(16)
+        file.seek(0)
+        if other := next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None):
+            raise _UnreadError(f"is not JSON lines, plain or gzip, but {other}")
+        if not start.startswith(b"\x1f\x8b"):
+            yield from _split(file, source.size)
             return
+        unpacked = _Salvaged(gzip.GzipFile(fileobj=file))
+        yield from _split(io.BufferedReader(unpacked), 2**62)
+        if unpacked.damaged:
+            raise _UnreadError("is cut off or damaged")
+
+
+class _Salvaged(io.RawIOBase):
+    """A gzip file as far as it can be read. A large read would lose all that it had unpacked."""
+
+    def __init__(self, packed: gzip.GzipFile) -> None:
+        self._packed, self.damaged = packed, False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
         try:
-            yield from _split(gzip.GzipFile(fileobj=file), 2**62)
+            return 0 if self.damaged else self._packed.readinto1(memoryview(buffer)[: 2**16])
         except (EOFError, gzip.BadGzipFile, zlib.error):
-            yield b"<the rest of this gzip file is cut off or damaged>"
+            self.damaged = True
+            return 0
 
 
-def _split(file: IO[bytes] | gzip.GzipFile, remaining: int) -> Iterator[bytes]:
+def _split(file: IO[bytes], remaining: int) -> Iterator[bytes]:
     while block := file.read(min(BLOCK_BYTES, remaining)):
         remaining -= len(block)
         tail = b"" if block.endswith(b"\n") else file.readline(min(MAX_LINE_BYTES + 1, remaining))

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any, BinaryIO, Self, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
-from banditflow.errors import ConfigError
+from banditflow.errors import ConfigError, DataError
 from banditflow.store.session import Session, error_code
 
 
@@ -22,6 +23,7 @@ class Entry:
     is_folder: bool
     size: int
     version: str  # changes when the content does
+    modified: float  # in epoch seconds
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ class Location:
             return None
 
     def entries(self) -> list[Entry]:
-        """What a folder holds; a file lists itself, and a missing folder is empty."""
+        """What a folder holds; a file lists itself, and a missing folder is empty. Links are followed."""
+        if self.is_local:
+            return self._local_entries()
         try:
             listing = self.fs.ls(self.path, detail=True)
         except FileNotFoundError as error:
@@ -80,11 +84,22 @@ class Location:
                 Location(self.fs, info["name"]),
                 is_folder=info["type"] == "directory" or info["name"].endswith("/"),
                 size=info["size"],
-                version=str(info.get("ETag") or info.get("mtime")),
+                version=str(info.get("ETag")),
+                modified=info["LastModified"].timestamp() if "LastModified" in info else 0,
             )
             for info in listing
             if info["name"] != f"{self.path}/"
         ]
+
+    def names_after(self, name: str) -> list[str]:
+        """Names in this folder that sort after `name`. From S3, at most the first thousand."""
+        if self.is_local:
+            with suppress(FileNotFoundError):
+                return [each for each in os.listdir(self.path) if each > name]  # noqa: PTH208 - far quicker
+            return []
+        bucket, _, prefix = f"{self.path}/".partition("/")
+        page = self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=prefix + name)
+        return [each["Key"].removeprefix(prefix) for each in page.get("Contents", ())]
 
     def create(self, content: bytes) -> bool:
         """Write the whole file unless it exists. Of several racing writers, one gets True."""
@@ -100,10 +115,13 @@ class Location:
             raise
         return True
 
-    def replace(self, content: bytes) -> None:
-        """Write the file so that a reader sees all of the old content or all of the new."""
+    def replace(self, content: bytes, under: "Location | None" = None) -> None:
+        """Write the file so that a reader sees all of the old content or all of the new.
+
+        Missing folders are made, but never the folder `under`.
+        """
         if self.is_local:
-            with self._drafted(content) as draft:
+            with self._drafted(content, under) as draft:
                 draft.replace(self.path)
         else:
             self.fs.pipe_file(self.path, content)
@@ -122,15 +140,39 @@ class Location:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
+    def _local_entries(self) -> list[Entry]:
+        try:
+            paths = [each.path for each in os.scandir(self.path)]
+        except (FileNotFoundError, NotADirectoryError):
+            paths = [self.path]
+        entries = []
+        for path in paths:
+            try:
+                found = os.stat(path)  # noqa: PTH116 - far quicker
+            except FileNotFoundError:
+                if Path(path).is_symlink() and not Path(path).name.startswith("."):
+                    raise DataError(
+                        f"{path} is a link to {Path(path).readlink()}, which is not there. "
+                        "Mount or restore that, or remove the link."
+                    ) from None
+                continue  # a draft that has been renamed since
+            entry = Location(self.fs, path), S_ISDIR(found.st_mode), found.st_size
+            entries.append(Entry(*entry, version=str(found.st_mtime), modified=found.st_mtime))
+        return entries
+
     def _require_bucket(self, error: FileNotFoundError) -> None:
         """A mistyped bucket must not pass for an experiment that has no history yet."""
         if error_code(error.__cause__) == "NoSuchBucket":
             raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
 
     @contextmanager
-    def _drafted(self, content: bytes) -> Iterator[Path]:
+    def _drafted(self, content: bytes, under: "Location | None" = None) -> Iterator[Path]:
         draft = Path(self.path).with_name(f".{uuid.uuid4().hex}")
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        if under:
+            for folder in reversed(draft.parents[: draft.parents.index(Path(under.path))]):
+                folder.mkdir(exist_ok=True)
+        else:
+            draft.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
                 file.write(content)

@@ -1,50 +1,28 @@
-"""Which log files bear on a window. Each file's range of event times is read once and cached."""
+"""Which log files bear on a window. The times in their lines decide; folders only say where to look."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-
-from banditflow.settings import Tables
-from banditflow.store.lines import database, log_lines
+from banditflow.errors import DataError
+from banditflow.experiment import earliest_reward, reach_of_decisions
 from banditflow.store.location import Entry, Location
-from banditflow.store.outputs import digest
+from banditflow.store.log_index import HOUR_MS, LogIndex, Range, Scanned
 from banditflow.store.records import Role
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, EPOCH, FOREVER, Span, to_ms
+from banditflow.times import ALL_TIME, MILLISECOND, Span, to_ms
 
-HOUR_MS = 3_600_000
+DAY = timedelta(days=1)
+LOOSE = "loose"  # stands for the day of a file outside the dated folders
+DAY_NUMBERS_MS = 10**11  # an earlier time is a spreadsheet's day or a counter, taken for seconds
 _DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
 _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
-_BOOKKEEPING = re.compile(
-    r"\.|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)"
-)  # Spark's, and hidden files
-_Range = tuple[int, int]  # the first and last millisecond
-
-_SCAN = """
-WITH parsed AS (
-    SELECT file, line, raw, in_rewards, try(json_transform(decode(raw), '{
-        "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "VARCHAR",
-        "timestamp": "VARCHAR", "received_at": "VARCHAR"}')) AS j
-    FROM log_lines
-), timed AS (
-    SELECT file, hash(hash(line, raw)) AS fingerprint,
-        j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
-        time_ms(CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END) AS time
-    FROM parsed
-)
--- Decisions go by the hour, so that one stray time does not put a file into every window between.
-SELECT file, hex(sum(fingerprint)),
-    list((first, last) ORDER BY first) FILTER (NOT rewarding AND first IS NOT NULL),
-    min(first) FILTER (rewarding), max(last) FILTER (rewarding), bool_or(rewarding AND first IS NULL)
-FROM (
-    SELECT file, rewarding, sum(fingerprint) AS fingerprint, min(time) AS first, max(time) AS last
-    FROM timed GROUP BY file, rewarding, time // 3600000
-) GROUP BY file
-"""
+_ARRIVAL = re.compile(r"/(\d{4}/\d\d/\d\d(/\d\d)?|dt=\d{4}-\d\d-\d\d)(?=/)")
+# Spark's, and hidden files
+_BOOKKEEPING = re.compile(r"\.|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)")
 
 
 class LogFile(NamedTuple):
@@ -52,71 +30,122 @@ class LogFile(NamedTuple):
     role: Role
     size: int
     content: str  # a digest
+    unread: str | None = None  # why it cannot be read to its end
 
 
-class _Scanned(NamedTuple):
-    size: int
-    version: str
-    content: str
-    decisions: list[_Range]
-    rewards: list[_Range]
-
-
-_Index = TypeAdapter(dict[str, _Scanned])
+class _Times(NamedTuple):
+    decisions: list[Range]
+    rewards: list[Range]
+    strays: list[Range]  # where to count lines that no window would otherwise read
 
 
 class Logs:
     """The log files that may bear on windows inside `span`, listed once."""
 
-    def __init__(self, store: Store, span: Span, rewards_from: Sequence[str] = ()) -> None:
-        self._store = store
-        self._lookback, self._wait = store.experiment.join.lookback, store.experiment.rewards.wait
+    def __init__(
+        self, store: Store, span: Span, rewards_from: Sequence[str] = (), *, may_be_gone: bool = False
+    ) -> None:
+        self._store, self._experiment, self._span = store, store.experiment, span
+        self._early = earliest_reward(store.experiment)
+        self._horizon = store.experiment.rewards.delay + store.experiment.join.horizon
         # Folders go by arrival, and Firehose names a folder after the oldest record of a file.
-        arrivals = Span(
-            start=span.start - self._lookback - timedelta(days=1),
-            end=span.end + store.experiment.rewards.delay + store.experiment.join.horizon,
-        )
-        self._files: dict[str, tuple[LogFile, _Scanned]] = {}
+        self._near = Span(start=span.start - self._early - DAY, end=span.end + self._horizon)
+        self._files: dict[str, tuple[LogFile, _Times]] = {}
         places: dict[Role, Sequence[str]] = {
             "decisions": store.decision_logs,
             "rewards": rewards_from or store.reward_logs,
         }
         for role, names in places.items():
             for name in names:
-                self._add(name, role, arrivals)
+                index = LogIndex(store, name, role)
+                if not may_be_gone and name not in rewards_from:
+                    _require_mounted(store, name, index)
+                self._add(name, role, index)
 
     def bearing_on(self, window: Span) -> list[LogFile]:
-        """Decisions are read a little beyond the window, to recognise a retry across its edge."""
-        earliest = to_ms(window.start - self._lookback)
-        last_decision = to_ms(window.end + min(self._lookback, self._wait)) - 1
-        last_reward = to_ms(window.end + self._wait) - 1
+        """Every file with a line that can change the window's rows, or that is counted with it."""
+        decisions, rewards = _range(reach_of_decisions(self._experiment, window)), self._reach(window)
         return sorted(
             file
-            for file, scanned in self._files.values()
-            if _touches(scanned.decisions, earliest, last_decision)
-            or _touches(scanned.rewards, earliest, last_reward)
+            for file, times in self._files.values()
+            if _touches(times.decisions, decisions)
+            or _touches(times.rewards, rewards)
+            or _touches(times.strays, _range(window))
         )
 
-    def decision_times(self) -> list[tuple[int, int]]:
-        """The ranges in which there may be decisions, in milliseconds."""
-        return sorted({times for _, scanned in self._files.values() for times in scanned.decisions})
+    def decision_times(self) -> list[Range]:
+        """The ranges in which there may be decisions."""
+        return sorted({each for _, times in self._files.values() for each in times.decisions})
 
-    def _add(self, name: str, role: Role, arrivals: Span) -> None:
-        root, tables = self._store.locate(name), self._store.experiment.logs.tables
+    def _reach(self, window: Span) -> Range:
+        return _range(Span(start=window.start - self._early, end=window.end + self._experiment.rewards.wait))
+
+    def _add(self, name: str, role: Role, index: LogIndex) -> None:
+        root, reach = self._store.locate(name), self._reach(self._span)
+        known = [_day(day) for day, ranges in index.days.items() if _touches(ranges, reach)]
+
+        def is_wanted(folder: str, period: Span) -> bool:
+            """A file may land any time after its lines, so each later day is looked at once."""
+            unseen = period.end > self._near.end and f"{period.start:%Y-%m-%d}" not in index.days
+            month = period.end - period.start > DAY and period.end > self._near.end
+            later = (unseen or month) and not _PARTITION.search(folder)
+            return later or any(map(period.overlaps, (self._near, *known)))
+
         by_day: dict[str, dict[str, Entry]] = defaultdict(dict)
-        for entry in _walk(root, root, arrivals):
+        for entry in _walk(root, root, is_wanted):
             inside = entry.location.path.removeprefix(root.path)
             arrival = _arrival_of(inside)
-            by_day[f"{arrival.start:%Y-%m-%d}" if arrival else "loose"][inside] = entry
+            by_day[f"{arrival.start:%Y-%m-%d}" if arrival else LOOSE][inside] = entry
+        found: dict[str, list[Range]] = defaultdict(list)
         for day, entries in by_day.items():
-            cache = self._store.cache / "logs-1" / digest([name, role, tables.model_dump()]) / f"{day}.json"
-            for inside, scanned in _indexed(entries, role, tables, cache).items():
-                file = LogFile(name + inside, role, scanned.size, scanned.content)
-                self._files.setdefault(file.name, (file, scanned))
+            for inside, scanned in index.scanned(day, entries).items():
+                times = self._times(scanned, _arrival_of(inside), entries[inside].modified)
+                file = LogFile(name + inside, role, scanned.size, scanned.content, scanned.unread)
+                self._files.setdefault(file.name, (file, times))
+                found[day] += [*times.decisions, *times.rewards]
+        index.note_days({day: ranges for day, ranges in found.items() if self._was_whole(day, index, known)})
+
+    def _was_whole(self, day: str, index: LogIndex, known: list[Span]) -> bool:
+        """Whether this day is over, and all of its folders were opened."""
+        if day == LOOSE or (whole := _day(day)).end > self._store.clock():
+            return False
+        unseen = day not in index.days and whole.start >= self._near.start
+        return unseen or whole in known or self._near.contains(whole)
+
+    def _times(self, scanned: Scanned, arrival: Span | None, modified: float) -> _Times:
+        decisions, rewards, arrived = scanned.decisions, scanned.rewards, _range(arrival or ALL_TIME)
+        if scanned.untimed:  # such a reward is in time for any decision that came before it arrived
+            rewards = [*rewards, (0, arrived[1] + HOUR_MS)]
+        if not decisions and not rewards:  # it must still be counted: where it arrived, or else in every join
+            return _Times([arrived], [], []) if arrival else _Times([], [], [arrived])
+        landed = arrived if arrival else (round(modified * 1000),) * 2
+        usual = landed[0] - self._horizon // MILLISECOND, landed[1] + DAY // MILLISECOND
+        if scanned.unread or any(last < DAY_NUMBERS_MS for _, last in rewards):
+            return _Times(decisions, rewards, [arrived])
+        astray = any(not _touches([each], usual) for each in (*decisions, *rewards))
+        return _Times(decisions, rewards, [landed] * astray)
 
 
-def _touches(ranges: list[_Range], first: int, last: int) -> bool:
-    return any(start <= last and first <= end for start, end in ranges)
+def _require_mounted(store: Store, name: str, index: LogIndex) -> None:
+    place = store.locate(name)
+    if name.startswith("/") and not place.entries() and index.has_seen_files:
+        raise DataError(
+            f"The log location {place} is empty or missing, though it has held files. Mount or restore it. "
+            "If they are gone for good, take it out of `logs`, or ignore the check missing_logs."
+        )
+
+
+def _range(span: Span) -> Range:
+    return to_ms(span.start), to_ms(span.end) - 1
+
+
+def _touches(ranges: Iterable[Range], other: Range) -> bool:
+    return any(first <= other[1] and other[0] <= last for first, last in ranges)
+
+
+def _day(name: str) -> Span:
+    start = datetime.fromisoformat(name).replace(tzinfo=UTC)
+    return Span(start=start, end=start + DAY)
 
 
 def _period_of(folder: str) -> Span | None:
@@ -124,20 +153,19 @@ def _period_of(folder: str) -> Span | None:
     if not (dated := _DATED.search(folder) or _PARTITION.search(folder)):
         return None
     year, month, day, hour = (*dated.groups(), None)[:4]
+    length = timedelta(hours=1) if hour else timedelta(days=1 if day else 31 if month else 366)
     try:
         start = datetime(int(year or 1), int(month or 1), int(day or 1), int(hour or 0), tzinfo=UTC)
-    except ValueError:
+        return Span(start=start, end=start + length)
+    except (ValueError, OverflowError):
         return None
-    length = timedelta(hours=1) if hour else timedelta(days=1 if day else 31 if month else 366)
-    return Span(start=start, end=start + length)
 
 
 def _arrival_of(file: str) -> Span | None:
-    dated = re.search(r"/(\d{4}/\d\d/\d\d/\d\d|dt=\d{4}-\d\d-\d\d)(?=/)", file)
-    return _period_of(dated[0]) if dated else None
+    return _period_of(dated[0]) if (dated := _ARRIVAL.search(file)) else None
 
 
-def _walk(root: Location, folder: Location, arrivals: Span) -> Iterator[Entry]:
+def _walk(root: Location, folder: Location, is_wanted: Callable[[str, Span], bool]) -> Iterator[Entry]:
     for entry in folder.entries():
         if _BOOKKEEPING.match(entry.location.name):
             continue
@@ -148,41 +176,15 @@ def _walk(root: Location, folder: Location, arrivals: Span) -> Iterator[Entry]:
         inside = entry.location.path.removeprefix(root.path)
         # A year's folder is always opened: something else may be named 2024.
         period = _period_of(inside) if not re.fullmatch(r"(.*/)?\d{4}", inside) else None
-        if (period or ALL_TIME).overlaps(arrivals):
-            yield from _walk(root, entry.location, arrivals)
+        if (not period or is_wanted(inside, period)) and not _leads_back(root, entry.location):
+            yield from _walk(root, entry.location, is_wanted)
 
 
-def _indexed(entries: dict[str, Entry], role: Role, tables: Tables, cache: Location) -> dict[str, _Scanned]:
-    try:
-        index = _Index.validate_json(cache.read() or b"{}")
-    except ValidationError:  # a damaged cache is made anew
-        index = {}
-    new = [name for name, entry in entries.items() if index.get(name, ())[:2] != (entry.size, entry.version)]
-    if new:
-        with (
-            database() as connection,
-            log_lines(connection, [(entries[n].location, entries[n].size, role) for n in new], tables),
-        ):
-            found = {row[0]: row[1:] for row in connection.sql(_SCAN).fetchall()}
-        for number, name in enumerate(new):
-            entry, ranges = entries[name], found.get(number)
-            times = _ranges(_arrival_of(name), *ranges[1:]) if ranges else ([], [])
-            index[name] = _Scanned(entry.size, entry.version, ranges[0] if ranges else "", *times)
-        cache.replace(_Index.dump_json(index))
-    return {name: index[name] for name in entries}
-
-
-def _ranges(
-    arrival: Span | None,
-    decisions: list[_Range] | None,
-    first_reward: int | None,
-    last_reward: int,
-    untimed: bool,
-) -> tuple[list[_Range], list[_Range]]:
-    arrived = (to_ms(arrival.start), to_ms(arrival.end) - 1) if arrival else (to_ms(EPOCH), to_ms(FOREVER))
-    if untimed:  # such a reward is in time for any decision that came before it arrived
-        return decisions or [], [(0, max(arrived[1] + HOUR_MS, last_reward or 0))]
-    if first_reward is not None or decisions:
-        return decisions or [], [] if first_reward is None else [(first_reward, last_reward)]
-    # A file without one readable time must still be counted: where it arrived, or else in every join.
-    return ([arrived], []) if arrival else ([], [arrived])
+def _leads_back(root: Location, folder: Location) -> bool:
+    """A link to a folder that is being read already, or to one that holds it, adds no log."""
+    path = Path(folder.path)
+    if not (folder.is_local and path.is_symlink()):
+        return False
+    target = path.resolve()
+    above = (each.resolve() for each in path.parents if each.is_relative_to(root.path))
+    return any(each.is_relative_to(target) for each in above)

@@ -61,6 +61,8 @@ class Join(Span):
     problems: dict[Check, str] = Field(default_factory=dict)
     ignored: tuple[Check, ...] = ()
     profile: Profile | None = None
+    wait_ms: int | None = None
+    as_of: int = -1  # the ledger's length when it was planned
 
     @property
     def held_back(self) -> dict[Check, str]:

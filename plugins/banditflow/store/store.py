@@ -6,7 +6,8 @@ from banditflow.errors import ConfigError
 from banditflow.experiment import Experiment
 from banditflow.store.dynamodb import DynamoJournal, require_one_ledger
 from banditflow.store.firehose import MAX_RECORD_BYTES, put_lines
-from banditflow.store.ledger import FileJournal, Ledger
+from banditflow.store.journal import FileJournal
+from banditflow.store.ledger import Ledger
 from banditflow.store.location import Location
 from banditflow.store.outputs import Outputs
 from banditflow.store.records import Role
@@ -54,19 +55,27 @@ class Store(Files):
         )
         if dynamodb or not self.root.is_local:
             require_one_ledger(folder, dynamodb.table if dynamodb else None, journal)
-        return Ledger(name, journal, self.cache / "ledger", self.clock)
+        return Ledger(name, journal, self.root, self.clock)
 
     def is_paused(self, trial_id: str) -> bool:
         trial = self.ledger.state().trials.get(trial_id)
         return bool(trial and trial.state == "paused")
 
-    def append_logs(self, role: Role, name: str, lines: bytes) -> None:
+    def names(self, name: str) -> bool:
+        """Whether a place lies in one that the experiment's file names. A form may name any other."""
+        named = (self.root, *map(self.locate, (*self.decision_logs, *self.reward_logs)))
+        return any(f"{self.locate(name)}/".startswith(f"{each}/") for each in named)
+
+    def written_logs(self, role: Role) -> Location:
+        """Where a server's lines go."""
+        return self.locate((self.reward_logs if role == "rewards" else self.decision_logs)[0])
+
+    def append_logs(self, role: Role, name: str, lines: bytes, under: Location | None = None) -> None:
         """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm."""
-        places = self.reward_logs if role == "rewards" else self.decision_logs
         if streams := self.experiment.aws.firehose:
             stream = (role == "rewards" and streams.rewards) or streams.decisions
             each = lines.splitlines(keepends=True)
             put_lines(self.session, stream, (line for line in each if len(line) <= MAX_RECORD_BYTES))
             lines = b"".join(line for line in each if len(line) > MAX_RECORD_BYTES)
         if lines:
-            (self.locate(places[0]) / name).replace(lines)
+            (self.written_logs(role) / name).replace(lines, under)

@@ -107,11 +107,7 @@ class TrialFolder:
 
     def incidents(self) -> list[Incident]:
         files = sorted((entry.location for entry in (self._folder / "incidents").entries()), key=str)
-        return [
-            parse_stored(Incident, file.read_existing(), file)
-            for file in files
-            if file.name.endswith(".json")
-        ]
+        return [_incident(file) for file in files if file.name.endswith(".json")]
 
     def add(self, incident: Incident) -> None:
         name = f"{to_ms(now()):015d}-{uuid.uuid4().hex[:6]}.json"
@@ -119,7 +115,7 @@ class TrialFolder:
 
     def has_worker(self) -> bool:
         beat = (self._folder / "heartbeat").read()
-        return bool(beat and now() - from_ms(int(beat)) < SILENCE)
+        return bool(beat and beat.isdigit() and now() - from_ms(int(beat)) < SILENCE)
 
     @contextmanager
     def beating(self) -> Iterator[None]:
@@ -139,3 +135,10 @@ class TrialFolder:
             ended.set()
             thread.join()
             file.remove()
+
+
+def _incident(file: Location) -> Incident:
+    try:
+        return parse_stored(Incident, file.read_existing(), file)
+    except ValidationError:
+        raise DataError(f"{file} is damaged. Delete it: it only holds a traceback.") from None

@@ -1,6 +1,6 @@
 -- The rules of jobs/join.sql in Athena's dialect; tests hold the two to the same rows and counts.
 -- Athena runs a named query again wherever it is used, so each is used once and the logs are read once.
--- The result has a row for each decision used, and one for each other fate with its number of lines.
+-- The result has a row for each of the window's decisions, and one for each other fate with its number of lines.
 WITH source AS (
     SELECT "$path" AS path, place = 'rewards' AS in_rewards, to_utf8(coalesce(line, '\N')) AS raw
     FROM @table@ WHERE job = @job@
@@ -101,20 +101,32 @@ WITH source AS (
                     CAST(coalesce(CASE WHEN sent IS NOT NULL THEN time_ms END, -1) AS json)]))
             AS json))))) END AS sameness
     FROM checked
-), compared AS (
-    SELECT *,
-        row_number() OVER (PARTITION BY id, kind, sameness ORDER BY time_ms NULLS FIRST, amount) > 1 AS is_copy,
-        min(content) OVER (PARTITION BY id) <> max(content) OVER (PARTITION BY id) AS conflicting,
-        max(CASE WHEN kind = 'not_shown' THEN 1 ELSE 0 END) OVER (PARTITION BY id) = 1 AS not_shown,
-        min(CASE WHEN kind = 'decision' THEN time_ms END) OVER (PARTITION BY id) AS decided
+), dated AS (
+    SELECT *, kind = 'decision' AND time_ms >= @reach_start@ AND time_ms < @reach_end@ AS in_reach, coalesce(
+        min(CASE WHEN kind = 'decision' AND time_ms >= @reach_start@ AND time_ms < @reach_end@ THEN time_ms END)
+            OVER (PARTITION BY id),
+        min(CASE WHEN kind = 'decision' THEN time_ms END) OVER (PARTITION BY id)) AS decided
     FROM lines
+), delayed AS (
+    SELECT *, kind <> 'decision' AND coalesce(decided - time_ms > @early@, false) AS too_early,
+        coalesce(time_ms - decided > @wait@, false) AS too_late
+    FROM dated
+), compared AS (
+    SELECT *, row_number() OVER (
+            PARTITION BY id, kind, in_reach, too_early, sameness ORDER BY time_ms NULLS FIRST, amount) > 1 AS is_copy,
+        min(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id)
+            <> max(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id) AS conflicting,
+        max(CASE WHEN kind = 'not_shown' AND NOT too_early AND NOT too_late THEN 1 ELSE 0 END)
+            OVER (PARTITION BY id) = 1 AS not_shown
+    FROM delayed
 ), placed AS (
     SELECT *, time_ms >= @start@ AND time_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside
     FROM compared
 ), fated AS (
     SELECT *, CASE
         WHEN kind = 'faulty' THEN CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END
-        WHEN kind = 'not_shown' THEN 'not_shown_notices'
+        WHEN kind = 'not_shown' THEN CASE WHEN decided_inside AND too_late THEN 'rewards_late'
+            WHEN decided_inside AND too_early THEN 'rewards_early' ELSE 'not_shown_notices' END
         WHEN kind = 'decision' THEN CASE
             WHEN NOT inside THEN 'decisions_outside_window'
             WHEN conflicting THEN 'decisions_conflicting'
@@ -123,13 +135,14 @@ WITH source AS (
             ELSE 'used' END
         WHEN is_copy THEN 'rewards_duplicate'
         WHEN decided IS NULL AND coalesce(inside, true) THEN 'rewards_unmatched'
-        WHEN time_ms - decided > @wait@ AND (decided_inside OR inside) THEN 'rewards_late'
+        WHEN too_late AND (decided_inside OR inside) THEN 'rewards_late'
         WHEN decided IS NULL OR NOT decided_inside THEN 'rewards_outside_window'
+        WHEN too_early THEN 'rewards_early'
         WHEN conflicting OR not_shown THEN 'rewards_set_aside'
         ELSE 'used' END AS fate
     FROM placed
 ), grouped AS (
-    SELECT fate, CASE WHEN fate IN ('used', 'malformed') THEN id END AS id, fault, raw,
+    SELECT fate, CASE WHEN fate IN ('used', 'malformed') OR kind = 'decision' AND inside THEN id END AS id, fault, raw,
         count(*) AS line_count, array_agg(DISTINCT path) AS paths, min(decided) AS time_ms, bool_or(inside) AS inside,
         min(time_ms - decided) FILTER (WHERE kind = 'reward') AS reward_delay_ms,
         array_agg(amount ORDER BY coalesce(time_ms, decided), amount)

@@ -5,14 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files as package_files
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
 from banditflow.errors import DataError
-from banditflow.jobs.join import FATES, MALFORMED_FILE, JoinResult, JoinSpec, write_rows
-from banditflow.settings import MAX_ACTIONS
-from banditflow.store.lines import MAX_LINE_BYTES, database
-from banditflow.times import to_ms
+from banditflow.jobs.join import FATES, JoinResult, JoinSpec, fetched, write_rows, write_set_aside
+from banditflow.store.lines import database
 
 _MARK = "~banditflow~"
 _SUM = "reduce(array_sort(amounts), 0e0, (total, amount) -> total + amount, total -> total)"
@@ -48,6 +47,7 @@ SELECT id AS event_id, time_ms, respelled(observation) AS observation, to_json(m
     coalesce(sample_prob, ('0x' || md5(id)[:8])::UINTEGER / 4294967296) AS sample_prob,
     model_id, revision, baseline_action, unit_id, coalesce(holdout, false) AS holdout
 FROM unloaded WHERE fate = 'used';
+CREATE VIEW set_aside AS SELECT id AS event_id, fate FROM unloaded WHERE fate LIKE 'decisions_%' AND inside;
 """
 
 
@@ -59,14 +59,10 @@ def select(spec: JoinSpec, table: str, job: str) -> str:
     values = {
         "table": table,
         "job": literal(job),
-        "start": to_ms(spec.window.start),
-        "end": to_ms(spec.window.end),
-        "wait": spec.wait_ms,
         "actions": literal(json.dumps(spec.actions)),
         "combine": _COMBINE[spec.combine],
         "mark": _MARK,
-        "max_line": MAX_LINE_BYTES,
-        "max_actions": MAX_ACTIONS,
+        **spec.bounds,
     }
     script = package_files(__package__).joinpath("join.sql").read_text(encoding="utf-8")
     # One pass, so that nothing in a user's text is read as a placeholder.
@@ -100,33 +96,23 @@ def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], fold
             "decisions_used": written["rows"],
             "rewards_used": counted.get("used", 0) - written["rows"],
         }
-        placed = dict(
-            connection.sql(
-                "SELECT inside, sum(line_count) FROM unloaded WHERE fate = 'malformed' GROUP BY 1"
-            ).fetchall()
-        )
+        write_set_aside(connection, counted, folder)
         return JoinResult(
-            malformed_inside=placed.get(True, 0),
-            malformed_outside=placed.get(False, 0),
             **written,
+            **(_malformed(spec, connection, names, folder) if "malformed" in counted else {}),
             counts={fate: counted.get(fate, 0) for fate in FATES},
-            commonest_fault=_keep_malformed(connection, names, folder) if "malformed" in counted else None,
         )
 
 
-def _keep_malformed(connection: duckdb.DuckDBPyConnection, names: Mapping[str, str], folder: Path) -> str:
+def _malformed(
+    spec: JoinSpec, connection: duckdb.DuckDBPyConnection, names: Mapping[str, str], folder: Path
+) -> dict[str, Any]:
     """Athena does not number lines, so a malformed one is known by its file and text."""
-    connection.execute(
-        "SELECT id, fault, raw, line_count FROM unloaded WHERE fate = 'malformed' ORDER BY ALL"
-    )
-    with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
-        while batch := connection.fetchmany(1000):
-            for path, fault, raw, copies in batch:
-                text = raw.decode(errors="backslashreplace")
-                line = json.dumps({"file": names[path], "line": None, "fault": fault, "text": text})
-                kept.writelines([f"{line}\n"] * copies)
-    [(fault, path)] = connection.sql(
-        "SELECT fault, min(id) FROM unloaded WHERE fate = 'malformed'"
-        " GROUP BY fault ORDER BY sum(line_count) DESC, fault LIMIT 1"
-    ).fetchall()
-    return f"{fault} (first in {names[path]})"
+    faulty = "FROM unloaded WHERE fate = 'malformed'"
+    placed = dict(connection.sql(f"SELECT inside, sum(line_count) {faulty} GROUP BY 1").fetchall())
+    found = fetched(connection, f"SELECT id, fault, raw, line_count {faulty} ORDER BY ALL")
+    lines = ((names[path], None, fault, raw) for path, fault, raw, copies in found for _ in range(copies))
+    return spec.keep_malformed(lines, folder) | {
+        "malformed_inside": placed.get(True, 0),
+        "malformed_outside": placed.get(False, 0),
+    }

@@ -1,0 +1,91 @@
+"""What a new join lacks that a standing one has. Logs expire, so a line's absence is no news about it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditflow.errors import DataError
+from banditflow.jobs.join import SET_ASIDE_FILE, JoinResult, JoinSpec
+from banditflow.store.lines import database
+from banditflow.store.outputs import Manifest
+from banditflow.store.records import Join
+from banditflow.store.rows import ROWS_FILE
+from banditflow.store.state import Segment
+from banditflow.store.store import Store
+from banditflow.times import to_ms
+
+# A reward that today's rules would not count is not lost. Only the delay of a row's first is known.
+_COMPARE = """
+SELECT
+    count(*) FILTER (new.event_id IS NULL AND old.time_ms IS NOT NULL
+        AND old.event_id NOT IN (SELECT event_id FROM new_aside)),
+    coalesce(sum(old.rewards - new.rewards) FILTER (
+        new.rewards < old.rewards AND new.time_ms = old.time_ms
+        AND NOT (new.rewards > 0 AND ($shortened OR new.reward = old.reward))
+        AND coalesce(old.reward_delay_ms BETWEEN -$early AND $wait, true)), 0),
+    count(*) FILTER (old.time_ms IS NULL AND new.time_ms >= $start AND new.time_ms < $end)
+FROM (
+    SELECT * FROM old_rows WHERE time_ms >= $start AND time_ms < $end UNION ALL BY NAME
+    SELECT event_id FROM old_aside WHERE fate = 'decisions_not_shown' AND NOT $shortened
+) AS old LEFT JOIN new_rows AS new USING (event_id)
+"""
+_ROWS = ["event_id", "time_ms", "reward", "rewards", "reward_delay_ms"]
+_NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_table()
+
+
+def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> str | None:
+    """What the new join would lose of this stretch, in words, unless a person has accepted that."""
+    old, result = standing.join, JoinResult.model_validate(manifest.result)
+    mends = old.held_back and result.rows
+    same = old.rows_digest == result.rows_digest and old.matched <= result.matched
+    if "missing_logs" in spec.ignore_checks or not old.rows or mends or same:
+        return None
+    decisions, rewards, notices = _compared(store, spec, manifest, standing)
+    chosen_elsewhere = spec.rewards_from != old.rewards_from and result.matched
+    if chosen_elsewhere or "match_rate" in spec.ignore_checks:
+        rewards = notices = 0
+    lost = {"decisions": decisions, "rewards": rewards, "not-shown notices": notices}
+    return " and ".join(f"{count:,} {what}" for what, count in lost.items() if count) or None
+
+
+def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> tuple[int, int, int]:
+    old, shared = standing.join, standing.within(spec.window.start, spec.window.end)
+    bounds = {"start": to_ms(shared.start), "end": to_ms(shared.end)}
+    rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": (old.wait_ms or 0) > spec.wait_ms}
+    with database(spec.memory_mb) as connection, _offered(connection, store, manifest, "new"):
+        try:
+            with _offered(connection, store, store.outputs.get(old.id), "old"):
+                [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
+        except (DataError, FileNotFoundError, pa.ArrowInvalid):  # joining again is how to get those rows back
+            return _by_totals(spec, JoinResult.model_validate(manifest.result), old)
+    return lost
+
+
+def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int, int]:
+    if not spec.window.contains(old):
+        return 0, 0, 0
+    return max(old.rows - result.rows, 0), max(old.matched - result.matched, 0), 0
+
+
+@contextmanager
+def _offered(
+    connection: duckdb.DuckDBPyConnection, store: Store, manifest: Manifest, age: str
+) -> Iterator[None]:
+    """A join's rows as a stream, and the decisions that it set aside."""
+    with ExitStack() as files:
+
+        def opened(name: str) -> pq.ParquetFile:
+            return pq.ParquetFile(files.enter_context((store.root / manifest.path(name)).open()))
+
+        rows = opened(ROWS_FILE)
+        schema = pa.schema(map(rows.schema_arrow.field, _ROWS))
+        connection.register(
+            f"{age}_rows", pa.RecordBatchReader.from_batches(schema, rows.iter_batches(columns=_ROWS))
+        )
+        connection.register(
+            f"{age}_aside", opened(SET_ASIDE_FILE).read() if SET_ASIDE_FILE in manifest.files else _NONE_ASIDE
+        )
+        yield

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from airflow.sdk import CronDataIntervalTimetable
 
+from banditflow.airflow import intent
 from banditflow.airflow.form import Form, form_params
 from banditflow.airflow.run import plan_run
 from banditflow.errors import ConfigError
@@ -40,6 +41,11 @@ def green(states):
     return {task for task, state in states.items() if state == "success"}
 
 
+def task_logs(capsys):
+    """Our tasks' own lines, which `dag.test` prints."""
+    return [line for line in capsys.readouterr().out.splitlines() if "task.operators.banditflow" in line]
+
+
 def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run):
     assert green(run(last_hours=1)) == {"wait_for_window", "join"}
     rig.serve(0)
@@ -62,7 +68,7 @@ def test_the_form_chooses_data_split_and_how_far_to_go(rig, run):
     assert (len(rig.state.evaluations), rig.state.serving.live) == (1, None)
 
 
-def test_the_form_forces_freezes_and_excludes(rig, run):
+def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     rig.cycle(0)
     model = train.run(rig.store, train.Request(split=0.1))
     assert green(run(model_id=model.id, force=True, reason="trial")) == {
@@ -70,7 +76,9 @@ def test_the_form_forces_freezes_and_excludes(rig, run):
         "evaluate",
         "deploy",
     }
+    capsys.readouterr()
     run(action="freeze")
+    assert "This manual run will freeze what is served. Why: its form says action" in task_logs(capsys)[0]
     run(action="exclude", start=START.isoformat(), end=(START + HOUR).isoformat(), reason="bots")
     assert (rig.state.serving.live, rig.state.serving.frozen) == (model.id, True)
     assert [(each.span, each.reason) for each in rig.state.excluded] == [(hours(0), "bots")]
@@ -119,7 +127,7 @@ def test_every_task_has_a_retry_because_airflow_can_fail_one_that_resumes(rig, p
     assert [task.task_id for task in dag.tasks if not task.retries] == []
 
 
-def test_each_operator_works_alone_with_templated_fields(rig, run):
+def test_each_operator_works_alone_with_templated_fields(rig, run, capsys):
     rig.serve(0)
     source = f"""
 from airflow.sdk import DAG, chain
@@ -134,6 +142,9 @@ with DAG("alone", params=params, default_args={{"config": "{{{{ params.file }}}}
 """
     assert len(green(run(1, source))) == 5
     assert rig.store.ledger.model(rig.state.serving.live).rows == 300
+    said = [line for line in task_logs(capsys) if "In this manual run" in line]
+    assert len(said) == 5
+    assert "the step to train and no other. It goes by its own arguments: split='1'." in said[2]
 
 
 @pytest.mark.parametrize("skipped_before", [False, True])
@@ -226,6 +237,51 @@ def test_a_backfill_keeps_to_its_window_and_deploys_only_if_asked(rig):
     assert planned(rig, "backfill", hours(3), stop_after="join").stages == ("join",)
     with pytest.raises(ConfigError, match="single run"):
         planned(rig, "backfill", hours(3), action="rollback")
+
+
+@pytest.mark.parametrize(
+    ("kind", "conf", "work", "why"),
+    [
+        (
+            "scheduled",
+            {},
+            "join {} and any window that was missed, then train, evaluate and deploy if",
+            "without",
+        ),
+        (
+            "backfill",
+            {},
+            "join {}, then train and evaluate, but not deploy.",
+            "without parameters. To join only",
+        ),
+        ("backfill", {"stop_after": "auto"}, "join {}, then train and evaluate,", "alone. To join only"),
+        (
+            "backfill",
+            {"stop_after": "join"},
+            "join {}, and do nothing else.",
+            "its form says stop_after: join",
+        ),
+        ("backfill", {"stop_after": "train"}, "join {}, then train, but not", "keeps its earlier parameters"),
+        ("manual", {"action": "freeze"}, "freeze what is served.", "its form says action: freeze"),
+        (
+            "manual",
+            {"model_id": "m", "force": True, "reason": "r"},
+            "evaluate 'm', then deploy by force",
+            "default",
+        ),
+    ],
+)
+def test_a_run_says_what_it_will_do_and_why(rig, kind, conf, work, why):
+    line = intent.of_run(planned(rig, kind, hours(99), **conf), conf, has_form=True)
+    assert line.startswith(f"This {kind} run will {work.format(hours(99))}")
+    assert why in line.partition("Why:")[2]
+    assert ("Override parameters on existing runs" in line) == (kind == "backfill")
+
+
+def test_a_run_does_not_credit_the_form_with_what_the_dag_decided(rig):
+    run = planned(rig, "backfill", hours(3), stop_after="join")
+    assert "the DAG's own default says stop_after: join" in intent.of_run(run, None, has_form=True)
+    assert "form=True" in intent.of_run(planned(rig, "backfill", hours(3)), None, has_form=False)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from airflow.sdk import (
 )
 from airflow.sdk.exceptions import AirflowSkipException
 
+from banditflow.airflow import intent
 from banditflow.airflow.form import Form, Stage
 from banditflow.airflow.links import RemoteJobLink, ResultLink
 from banditflow.airflow.remote_job import RemoteJob
@@ -44,6 +45,7 @@ class Chained:
     """Lets the builder tell a task which others belong to its loop."""
 
     loop: str | None = None  # the prefix of their task ids
+    resumed_try = False  # after deferring; this try has said already what it will do
 
     def pull(self, context: Any, task_id: str, key: str = "return_value") -> Any:
         return None if self.loop is None else context["ti"].xcom_pull(task_ids=self.loop + task_id, key=key)
@@ -92,12 +94,17 @@ class StepOperator(BaseOperator, SkipMixin, Chained):
 
     def execute(self, context: Context) -> Summary:
         task = Task(self.config, context)
-        return self._work(
-            task, self._own_run(task) if self.loop is None else self.planned_run(context, self.stage)
-        )
+        if self.loop is not None:
+            return self._work(task, self.planned_run(context, self.stage))
+        run = self._own_run(task)
+        if not self.resumed_try:
+            arguments = {name: getattr(self, name) for name in self.template_fields}
+            self.log.info("%s", intent.of_task(run, self.stage, arguments))
+        return self._work(task, run)
 
     def execute_complete(self, context: Context, event: Any = None) -> Summary:
         """Task state holds the specs and the job, so starting over leads back to where the task deferred."""
+        self.resumed_try = True
         return self.execute(context)
 
     def on_kill(self) -> None:

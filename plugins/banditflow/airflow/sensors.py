@@ -10,6 +10,7 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, RetryPolicy
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
+from banditflow.airflow import intent
 from banditflow.airflow.base import RETRIES, RETRY_POLICY, WAIT_RETRY_DELAY, Chained, Summary
 from banditflow.airflow.form import Form
 from banditflow.airflow.model_live import ModelLiveTrigger, Server, ask_server
@@ -50,6 +51,8 @@ class RewardWindowSensor(_Sensor):
         self.end = end
 
     def execute(self, context: Context) -> Any:
+        if not (self.resumed_try or context.get("task_reschedule_count")):
+            self.log.info("%s", self._intent(Task(self.config, context)))
         if not self.deferrable:
             return super().execute(context)
         if not (closed := self.poke(context)):
@@ -58,6 +61,7 @@ class RewardWindowSensor(_Sensor):
         return closed.xcom_value
 
     def execute_complete(self, context: Context, event: Any = None) -> Any:
+        self.resumed_try = True
         return self.execute(context)
 
     def poke(self, context: Context) -> PokeReturnValue:
@@ -71,6 +75,12 @@ class RewardWindowSensor(_Sensor):
             self.log.info("The window %s is closed.", run.window)
         context["ti"].xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
         return PokeReturnValue(True, run.window.model_dump(mode="json"))
+
+    def _intent(self, task: Task) -> str:
+        run = self._closing(task)[0]
+        if self.loop is None:
+            return intent.of_task(run, "wait for rewards", {"end": self.end})
+        return intent.of_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
 
     def _closing(self, task: Task) -> tuple[Run, datetime]:
         if kept := task.recall("run"):

@@ -9,8 +9,9 @@ demo: .venv/product
 up: .venv/product
 	$(BIN)/banditflow up
 
+# Tests start many processes, each of which would compile the package again if it could keep no bytecode.
 test: .venv/tools
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 import os
 import shutil
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from tests.rig import Rig
 
 # No test may reach a real account, whatever the machine has set up.
 os.environ.pop("AWS_PROFILE", None)
+os.environ.pop("BANDITFLOW_DATABASE", None)
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
@@ -46,11 +49,18 @@ def airflow_database():
 
 
 @pytest.fixture
-def parse(airflow_database, tmp_path):
+def parse(airflow_database, tmp_path, monkeypatch):
     """Write a DAG file into this process's Airflow, and give the DagBag that Airflow makes of it."""
     from airflow.dag_processing.dagbag import DagBag
+    from airflow.sdk import DAG
 
     file = PROJECT / "dags" / f"{tmp_path.name}.py"
+
+    def sleep(seconds, sleep=time.sleep):
+        """`dag.test` rests for a second after each task that is skipped, with nothing to wait for."""
+        sleep(0.01 if sys._getframe(1).f_code is DAG.test.__code__ else seconds)
+
+    monkeypatch.setattr(time, "sleep", sleep)
 
     def parse(source):
         file.parent.mkdir(exist_ok=True)
@@ -59,6 +69,14 @@ def parse(airflow_database, tmp_path):
 
     yield parse
     file.unlink(missing_ok=True)
+
+
+@pytest.fixture(scope="session")
+def up(tmp_path_factory):
+    from tests.live.up import started
+
+    with started(tmp_path_factory.mktemp("up")) as up:
+        yield up
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from banditflow.demo import home
 from banditflow.demo.world import World
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import estimate
@@ -52,6 +53,11 @@ def test_init_writes_an_experiment_and_overwrites_nothing(tmp_path):
     config = banditflow("init", tmp_path, "--name", "emails")["config"]
     assert Experiment.load(config).name == "emails"
     assert "exists already" in banditflow("init", tmp_path, "--name", "emails", check=False).stderr
+
+
+@pytest.mark.parametrize("name", ["2025", "no", "1.10", "null", "2025-03-01"])
+def test_init_keeps_a_name_that_yaml_would_read_as_something_else(tmp_path, name):
+    assert Experiment.load(home.init(tmp_path, name)[0]).name == name
 
 
 def test_one_step_at_a_time(rig):

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shutil
-from pathlib import Path
 
 import httpx
 import pytest
 
 from banditflow.demo import home
 from banditflow.demo.stack import Stack
+from tests.browser.pages import chromium, screenshot
 from tests.live.airflow import eventually
 from tests.rig import Rig
 
@@ -17,21 +16,14 @@ pytestmark = pytest.mark.skipif(
     not os.environ.get("BANDITFLOW_BROWSER"), reason="run by .ci/suites/browser.sh"
 )
 NASTY = "<script>window.hacked = true</script>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 def pay(seen, action):
     return int(action == ("a" if seen[0] > 0 else NASTY))
 
 
-def screenshot(page, name):
-    if folder := os.environ.get("BANDITFLOW_SCREENSHOTS"):
-        page.wait_for_timeout(1500)
-        page.screenshot(path=Path(folder) / f"{name}.png")
-
-
 def test_a_run_from_the_form_shows_on_the_tab(tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
     rig = Rig(tmp_path / "include" / "experiments", name="offers", schedule=None, actions=["a", "b", NASTY])
     for hour in range(4):
@@ -44,14 +36,12 @@ def test_a_run_from_the_form_shows_on_the_tab(tmp_path):
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(tmp_path / "passwords.json"),
     }
-    expect.set_options(timeout=120_000)
-    with Stack(tmp_path, home.free_port(), login) as stack, sync_playwright() as playwright:
+    with Stack(tmp_path, home.free_port(), login) as stack, chromium() as page:
         stack.start_airflow()
         for route in ("dags/offers", "plotly.js"):
             assert httpx.get(f"{stack.url}/banditflow/{route}", trust_env=False).status_code == 401
 
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-        page, asked = browser.new_page(viewport={"width": 1700, "height": 1300}), []
+        asked = []
         page.on("request", lambda request: asked.append(request.url))
         page.goto(stack.url)
         page.locator("[name=username]").fill("admin")

@@ -1,13 +1,17 @@
 """A real API server, scheduler, triggerer and DAG processor, driven through Airflow's REST API."""
 
+import os
 import re
 import time
+import uuid
 from contextlib import contextmanager
+from datetime import datetime
 from urllib.parse import quote
 
 import httpx
 
 from banditflow.demo import home
+from banditflow.demo.database import SQLITE
 from banditflow.demo.stack import Stack
 
 
@@ -20,29 +24,49 @@ def eventually(look, what, seconds=240):
     return found
 
 
+def sql(url, statement):
+    import psycopg
+
+    with psycopg.connect(url, autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.description and cursor.fetchall()
+
+
+def new_database():
+    """The URL of an empty database on the suite's PostgreSQL."""
+    server, name = os.environ["BANDITFLOW_POSTGRES"], f"test_{uuid.uuid4().hex}"
+    sql(server, f"CREATE DATABASE {name}")
+    return f"{server.rpartition('/')[0]}/{name}"
+
+
 @contextmanager
-def running(project, settings=None):
+def running(project, settings=None, database=SQLITE):
     """Airflow on a project folder. Its experiments are the YAML files in include/experiments."""
     home.write(project / "dags" / "continual_learning.py", home.DAG_FILE)
-    with Stack(project, home.free_port(), settings) as stack:
+    with Stack(project, home.free_port(), settings, database) as stack:
         stack.start_airflow()
-        with httpx.Client(base_url=f"{stack.url}/api/v2", trust_env=False, timeout=60) as client:
-            token = client.get(f"{stack.url}/auth/token").json()["access_token"]
-            client.headers["Authorization"] = f"Bearer {token}"
-            yield Airflow(project, stack, client)
+        with connected(project, stack.url, stack) as airflow:
+            yield airflow
+
+
+@contextmanager
+def connected(project, url, stack=None):
+    # A connection that is kept may be closed by the server just as it is used again.
+    options = {"trust_env": False, "timeout": 120, "limits": httpx.Limits(max_keepalive_connections=0)}
+    with httpx.Client(base_url=f"{url}/api/v2", **options) as client:
+        token = client.get(f"{url}/auth/token").json()["access_token"]
+        client.headers["Authorization"] = f"Bearer {token}"
+        yield Airflow(project, url, stack, client)
 
 
 class Airflow:
-    def __init__(self, project, stack, client):
-        self.project, self.stack, self.client = project, stack, client
+    def __init__(self, project, url, stack, client):
+        self.project, self.url, self.stack, self.client = project, url, stack, client
 
     def call(self, method, path, **body):
-        def answered():  # SQLite may be locked for a moment
+        if self.stack:
             self.stack.require_running()
-            response = self.client.request(method, path, json=body or None)
-            return [response] if response.status_code < 500 else None
-
-        [response] = eventually(answered, path, 60)
+        response = self.client.request(method, path, json=body or None)
         assert response.is_success, response.text
         return response.json()
 
@@ -60,8 +84,9 @@ class Airflow:
         bounds = {"from_date": span.start.isoformat(), "to_date": span.end.isoformat()}
         return self.call("POST", "/backfills", dag_id=dag, **bounds, **options)
 
-    def runs(self, dag, kind):
-        found = self.call("GET", f"/dags/{dag}/dagRuns?run_type={kind}&order_by=run_after")["dag_runs"]
+    def runs(self, dag, kind=None):
+        query = "order_by=run_after&limit=100" + (f"&run_type={kind}" if kind else "")
+        found = self.call("GET", f"/dags/{dag}/dagRuns?{query}")["dag_runs"]
         return [Run(self, run) for run in found]
 
 
@@ -69,6 +94,7 @@ class Run:
     def __init__(self, airflow, run):
         self.airflow, self.dag, self.id = airflow, run["dag_id"], run["dag_run_id"]
         self.path = f"/dags/{self.dag}/dagRuns/{quote(self.id)}"
+        self.start = run["data_interval_start"] and datetime.fromisoformat(run["data_interval_start"])
 
     def get(self, path=""):
         return self.airflow.call("GET", self.path + path)

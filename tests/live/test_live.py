@@ -10,14 +10,15 @@ import httpx
 import pytest
 
 from banditflow.demo import home
+from banditflow.demo.database import postgresql
 from banditflow.demo.simulation import learn
 from banditflow.steps import trials
 from banditflow.times import Windows, now
 from tests.learners import scripted, visits_in
-from tests.live.airflow import eventually, running
+from tests.live.airflow import eventually, new_database, running
 from tests.rig import HOUR, START, Rig, decision, hours
 
-pytestmark = pytest.mark.skipif("BANDITFLOW_LIVE" not in os.environ, reason="needs .ci/suites/live.sh")
+pytestmark = pytest.mark.skipif("BANDITFLOW_POSTGRES" not in os.environ, reason="needs .ci/suites/live.sh")
 STEPS = ["wait_for_window", "join", "train", "evaluate", "deploy"]
 
 
@@ -57,7 +58,8 @@ def live(tmp_path_factory):
             rigs[name].configure(**settings).config.read_text(),
         )
 
-    with running(project, {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True"}) as airflow:
+    paused = {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True"}
+    with running(project, paused, postgresql(new_database())) as airflow:
         for name in ("manual", "approved", "waiting", "killed", "tried"):
             airflow.await_dag(name)
             airflow.call("PATCH", f"/dags/{name}", is_paused=False)
@@ -142,6 +144,7 @@ def test_a_deferred_run_outlasts_a_triggerer_restart_and_a_clear(live):
     assert run.finish()["join"] == "success"
     assert run.result("join")["rows"] == 1
     assert now() > end + wait
+    assert run.log("wait_for_window").count("This manual run will join") == 2  # once a try
 
 
 def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
@@ -161,10 +164,7 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     airflow.call("PATCH", "/dags/backfilled", is_paused=False)
     scheduled = eventually(lambda: airflow.runs("backfilled", "scheduled"), "a scheduled run")[0]
     scheduled.await_task("wait_for_window", "deferred")
-    # On SQLite, Airflow may lose a lock to its own scheduler, and abandon a backfill half made.
-    airflow.stack.stop("scheduler", "triggerer")
     airflow.backfill("backfilled", hours(0, 2), max_active_runs=3, run_backwards=True)
-    airflow.stack.start_part("scheduler"), airflow.stack.start_part("triggerer")
 
     backfills = eventually(
         lambda: found if len(found := airflow.runs("backfilled", "backfill")) == 3 else None, "3 runs"

@@ -13,13 +13,11 @@ from banditflow.demo import home
 from tests.live.airflow import eventually
 from tests.test_docs import examples
 
-pytestmark = pytest.mark.skipif(
-    "BANDITFLOW_TUTORIAL" not in os.environ, reason="needs .ci/suites/tutorial.sh"
-)
+pytestmark = pytest.mark.skipif("BANDITFLOW_BROWSER" not in os.environ, reason="needs .ci/suites/browser.sh")
 
 
-def test_the_tutorials_shop_learns(tmp_path):
-    port = str(home.free_port())
+def test_the_tutorials_shop_learns(up):
+    folder, port = up.folder, str(home.free_port())
     [_, serve, status], [experiment], [shop] = (
         [block.replace("8081", port) for block in examples(language, "first-experiment.md")]
         for language in ("sh", "yaml", "python")
@@ -27,22 +25,21 @@ def test_the_tutorials_shop_learns(tmp_path):
     with ExitStack() as terminals:
 
         def run(command):
-            output = tmp_path / f"{len(list(tmp_path.glob('*.log')))}.log"
+            output = folder / f"{len(list(folder.glob('*.log')))}.log"
             with output.open("w") as file:
                 process = subprocess.Popen(
-                    [sys.executable, "-um", *shlex.split(command)], cwd=tmp_path, stdout=file, stderr=file
+                    [sys.executable, "-um", *shlex.split(command)], cwd=folder, stdout=file, stderr=file
                 )
             terminals.enter_context(process)
             # Not SIGINT: a background job ignores it, and so would the shop.
             terminals.callback(process.terminate)
             return output.read_text
 
-        up = run(f"banditflow up --port {home.free_port()}")
-        eventually(lambda: "Airflow:" in up(), "Airflow")
-        home.write(tmp_path / serve.split()[2], experiment)
+        home.write(folder / serve.split()[2], experiment)
         run(serve)
-        home.write(tmp_path / "shop.py", shop)
+        home.write(folder / "shop.py", shop)
         sales = run("shop")
         eventually(lambda: re.search(r"[56]\d% bought, with model-", sales()), "more sales", 300)
         report = run(status)
         eventually(lambda: "serves model-" in report(), "the status", 30)
+    up.airflow.call("PATCH", "/dags/offers", is_paused=True)  # its server has gone

@@ -1,43 +1,58 @@
-"""`banditflow up`, as a user runs it."""
+"""`banditflow up --database`, on the real PostgreSQL of .ci/suites/live.sh."""
 
-import json
 import os
-import signal
-import subprocess
-import sys
+import uuid
 
 import httpx
-import psutil
 import pytest
+from sqlalchemy import make_url
 
-from banditflow.demo.home import free_port
+from banditflow.demo.database import postgresql
+from banditflow.errors import ConfigError
+from tests.live.airflow import eventually, new_database, sql
+from tests.live.up import listening, started
 
-pytestmark = pytest.mark.skipif("BANDITFLOW_LIVE" not in os.environ, reason="needs .ci/suites/live.sh")
+pytestmark = pytest.mark.skipif("BANDITFLOW_POSTGRES" not in os.environ, reason="needs .ci/suites/live.sh")
 
 
-def test_up_serves_on_loopback_and_ctrl_c_leaves_nothing_behind(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "banditflow",
-        "up",
-        "--home",
-        tmp_path,
-        "--port",
-        str(free_port()),
-        "--json",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as up:
-        try:
-            addresses = json.loads(up.stdout.readline())
-            assert httpx.get(f"{addresses['server']}/model", trust_env=False).json()["revision"] == 0
-            assert httpx.get(addresses["airflow"], trust_env=False).is_success
-            children = psutil.Process(up.pid).children(recursive=True)
-            listening = [
-                each for each in psutil.net_connections() if each.pid in {child.pid for child in children}
-            ]
-            assert {each.laddr.ip for each in listening if each.status == "LISTEN"} == {"127.0.0.1"}
-        finally:
-            up.send_signal(signal.SIGINT)
-    assert up.returncode == 0
-    assert not psutil.wait_procs(children, timeout=10)[1]
+def test_up_keeps_its_runs_in_postgresql_and_the_password_nowhere(tmp_path, monkeypatch):
+    url = new_database()
+    monkeypatch.setenv("BANDITFLOW_DATABASE", url)
+    monkeypatch.setenv("BANDITFLOW_TOKEN", "left over from serving")
+    with started(tmp_path) as up:
+        assert listening(up) == {"127.0.0.1"}
+        assert httpx.get(up.airflow.url, trust_env=False).is_success
+        token = {"Authorization": "Bearer left over from serving"}
+        assert httpx.get(f"{up.server}/model", headers=token, trust_env=False).json()["revision"] == 0
+        up.airflow.await_dag("shuttle")
+        run = eventually(lambda: up.airflow.runs("shuttle", "scheduled"), "a scheduled run")[0]
+        run.finish()
+    assert "refused" not in up.said()
+    assert (run.id, "success") in sql(url, "SELECT run_id, state FROM dag_run")
+    assert not list(tmp_path.rglob("airflow.db"))
+    password = make_url(url).password.rpartition("@")[2].encode()  # the same whether encoded or not
+    assert [file for file in tmp_path.rglob("*") if file.is_file() and password in file.read_bytes()] == []
+    assert postgresql(url), "a second start finds the database its own"
+
+
+def test_a_database_with_other_tables_is_left_alone():
+    sql(url := new_database(), "CREATE TABLE dag_run (id int)")
+    with pytest.raises(ConfigError, match="did not make, such as 'dag_run'"):
+        postgresql(url)
+    assert sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == [("dag_run",)]
+
+
+@pytest.mark.parametrize(
+    ("part", "message"), [("password", "password authentication failed"), ("database", "does not exist")]
+)
+def test_a_wrong_password_or_name_gets_the_servers_reason(part, message):
+    url = make_url(os.environ["BANDITFLOW_POSTGRES"]).set(**{part: uuid.uuid4().hex})
+    with pytest.raises(ConfigError, match=message) as refusal:
+        postgresql(url.render_as_string(hide_password=False))
+    assert url.password not in str(refusal.value)
+
+
+def test_the_password_can_come_from_the_environment(monkeypatch):
+    url = make_url(new_database())
+    monkeypatch.setenv("PGPASSWORD", url.password)
+    assert url.password not in str(postgresql(url._replace(password=None).render_as_string()))

@@ -52,6 +52,14 @@ def demo(
 def up(
     home: HomeFolder = Path("banditflow-up"),
     port: Annotated[int, typer.Option(min=1, max=65535, help="Of the Airflow UI.")] = 8080,
+    database: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="BANDITFLOW_DATABASE",
+            help="An empty PostgreSQL database for Airflow's tables, in place of SQLite.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Start Airflow, the model server and demo traffic on this machine. Ctrl-C stops them."""
@@ -70,7 +78,7 @@ def up(
             "The DAG runs every minute. Ctrl-C stops everything.",
         )
 
-    live.run(project, port, progress, ready)
+    live.run(project, port, database, progress, ready)
 
 
 def init(

@@ -6,6 +6,8 @@ import socket
 import sys
 from pathlib import Path
 
+import yaml
+
 from banditflow.errors import ConfigError
 
 DAG_FILE = '''\
@@ -20,7 +22,7 @@ continual_learning_dags(Path(__file__).parents[1] / "include" / "experiments")
 
 STARTER = """\
 # A banditflow experiment. Relative paths are relative to this file.
-name: {name}
+{name_line}
 store: ./store/{name}  # every Airflow worker and the server must see this folder
 actions: [banner, coupon, none]  # or leave out, if each request brings its own
 schedule: "@hourly"  # a window is the time between two ticks
@@ -50,7 +52,10 @@ def init(project: Path, name: str) -> list[Path]:
     )
     if config.exists():
         raise ConfigError(f"{config} exists already. Choose another --name.")
-    files = {config: STARTER.format(name=name)} | ({} if dag.exists() else {dag: DAG_FILE})
+    name_line = yaml.safe_dump({"name": name}).strip()  # quoted if YAML would read a number, date or switch
+    files = {config: STARTER.format(name=name, name_line=name_line)} | (
+        {} if dag.exists() else {dag: DAG_FILE}
+    )
     for path, content in files.items():
         write(path, content)
     return list(files)
@@ -97,13 +102,13 @@ def airflow_environment(project: Path) -> dict[str, str]:
     }
 
 
-def free_port(wanted: int = 0) -> int:
+def free_port(wanted: int = 0, remedy: str = "Choose another.") -> int:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("127.0.0.1", wanted))
         except OSError as error:
-            raise ConfigError(f"Port {wanted} cannot be used ({error.strerror}). Choose another.") from None
+            raise ConfigError(f"Port {wanted} cannot be used ({error.strerror}). {remedy}") from None
         return int(probe.getsockname()[1])
 
 

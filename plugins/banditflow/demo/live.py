@@ -1,29 +1,41 @@
 """`banditflow up`: Airflow, the model server and steady demo traffic, until interrupted."""
 
+import os
+import re
 import signal
 from collections.abc import Callable
-from urllib.parse import urlsplit
 
 import httpx
 
 from banditflow.demo import home as files
+from banditflow.demo.database import SQLITE, postgresql
 from banditflow.demo.stack import Stack
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
+from banditflow.errors import ConfigError, DataError
 from banditflow.experiment import Experiment
+from banditflow.serving.process import TOKEN
 from banditflow.store.store import Store
 from banditflow.times import now, show_time
 
 VISITS_A_SECOND = 20
 
 
-def run(home: files.Home, port: int, say: Callable[[str], None], ready: Callable[[str, str], None]) -> None:
-    files.free_port(port)
+def run(
+    home: files.Home,
+    port: int,
+    database_url: str | None,
+    say: Callable[[str], None],
+    ready: Callable[[str, str], None],
+) -> None:
+    files.free_port(port, "Give another --port.")
+    database = SQLITE if database_url is None else postgresql(database_url)
     home.furnish(files.SHUTTLE.format(schedule="* * * * *", wait="2s", grace="3s", port=files.free_port()))
     experiment = Experiment.load(home.config)
-    server_url = experiment.serving.url or f"http://127.0.0.1:{files.free_port()}"
-    server_port = files.free_port(urlsplit(server_url).port or 80)
-    with Stack(home.folder, port) as stack:
+    server_port = _server_port(experiment, home)
+    server_url = f"http://127.0.0.1:{server_port}"
+    token = os.environ.get(TOKEN, "").strip()
+    with Stack(home.folder, port, database=database) as stack:
         for interruption in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(interruption, lambda *_: stack.stopping.set())
         say(f"Starting Airflow, which takes about half a minute. Logs are in {home.logs}")
@@ -31,9 +43,24 @@ def run(home: files.Home, port: int, say: Callable[[str], None], ready: Callable
         stack.start_airflow()
         stack.await_answer(f"{server_url}/ping")
         ready(stack.url, server_url)
-        with httpx.Client(base_url=server_url, trust_env=False, timeout=30) as client:
+        headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+        with httpx.Client(base_url=server_url, headers=headers, trust_env=False, timeout=30) as client:
             _send_traffic(stack, client, Store(experiment), say)
         say("Stopping.")
+
+
+def _server_port(experiment: Experiment, home: files.Home) -> int:
+    if not (url := experiment.serving.url):
+        return files.free_port()
+    local = re.fullmatch(r"http://(?:127\.0\.0\.1|localhost)(?::([1-9]\d{0,4}))?", url)
+    if not local or (port := int(local[1] or 80)) > 65535:
+        raise ConfigError(
+            f"{home.config}: serving.url is {url!r}, but `banditflow up` runs this server itself. "
+            "Give one like http://127.0.0.1:8081."
+        )
+    return files.free_port(
+        port, f"If `banditflow up` runs already, stop it; else change serving.url in {home.config}."
+    )
 
 
 def _send_traffic(stack: Stack, client: httpx.Client, store: Store, say: Callable[[str], None]) -> None:
@@ -41,6 +68,7 @@ def _send_traffic(stack: Stack, client: httpx.Client, store: Store, say: Callabl
     minute = now().replace(second=0, microsecond=0)
     rewards: list[int] = []
     told = set(store.ledger.state().evaluations)
+    fault = ""
     while not stack.stopping.wait(0.25):
         stack.require_running()
         if (current := now().replace(second=0, microsecond=0)) > minute and rewards:
@@ -50,7 +78,12 @@ def _send_traffic(stack: Stack, client: httpx.Client, store: Store, say: Callabl
                 f"{len(rewards)} decisions; serving {serving}"
             )
             minute, rewards = current, []
-        rewards += [visit(client, world) for _ in range(VISITS_A_SECOND // 4)]
+        try:
+            rewards += [visit(client, world) for _ in range(VISITS_A_SECOND // 4)]
+            fault = ""
+        except DataError as error:  # no reason to stop Airflow, which may run other experiments
+            if str(error) != fault:
+                say(fault := str(error))
         for evaluation in store.ledger.state().evaluations.values():
             if evaluation.id not in told:
                 told.add(evaluation.id)

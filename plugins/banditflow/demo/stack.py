@@ -13,7 +13,9 @@ from typing import Self
 
 import httpx
 
-from banditflow.demo.home import airflow_environment
+from banditflow.demo.database import SQLITE
+from banditflow.demo.home import airflow_environment, free_port
+from banditflow.demo.sqlite_locks import LOCK_SECONDS
 from banditflow.errors import DataError
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,13 @@ AIRFLOW_PARTS = {
 class Stack:
     """Each child leads a process group of its own, so that stopping it ends its workers too."""
 
-    def __init__(self, project: Path, port: int, settings: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        project: Path,
+        port: int,
+        settings: Mapping[str, str] | None = None,
+        database: Mapping[str, str] = SQLITE,
+    ) -> None:
         self.url = f"http://127.0.0.1:{port}"
         self.stopping = threading.Event()
         self._logs, self._restarts = project / "logs", 0
@@ -40,7 +48,6 @@ class Stack:
             "AIRFLOW__API__HOST": "127.0.0.1",
             "AIRFLOW__API__PORT": str(port),
             "AIRFLOW__API__BASE_URL": self.url,
-            "AIRFLOW__CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "True",
             "AIRFLOW__CORE__PARALLELISM": "4",
             "AIRFLOW__DAG_PROCESSOR__PARSING_PROCESSES": "1",
@@ -48,6 +55,9 @@ class Stack:
             # A worker may report its exit a heartbeat late. If the task deferred and has resumed by then,
             # Airflow fails it.
             "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "1",
+            # A worker's request may wait for the database while a long backfill is written.
+            "AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT": str(LOCK_SECONDS),
+            **database,
             **(settings or {}),
         }
 
@@ -56,18 +66,25 @@ class Stack:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # The API server goes last: the others report to it as they stop.
-        self.stop(*(name for name in self._children if name != "api-server"))
+        # The API servers go last: the others report to them as they stop.
+        self.stop(*(name for name in self._children if not name.endswith("api-server")))
         self.stop(*self._children)
 
     def start_airflow(self) -> None:
-        """The API server first: a task that starts before it listens would fail."""
+        """The API servers first: a task that starts before they listen would fail."""
         self.start("migrate", ["airflow", "db", "migrate"])
         if self._children["migrate"].wait():
             raise DataError(f"Airflow's database could not be set up. See {self._logs / 'migrate.log'}.")
         del self._children["migrate"]
-        self.start("api-server", ["airflow", "api-server"])
+        # Workers get a server of their own. The UI's writes its audit log on its event loop, and on SQLite
+        # would wait there for a lock that a worker's request needs that same loop to give up.
+        port = str(free_port())
+        execution = f"http://127.0.0.1:{port}/execution/"
+        self._environment["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = execution
+        self.start("api-server", ["airflow", "api-server", "--apps", "core"])
+        self.start("execution-api-server", ["airflow", "api-server", "--apps", "execution", "--port", port])
         self.await_answer(f"{self.url}/api/v2/monitor/health")
+        self.await_answer(f"{execution}health")
         for part in AIRFLOW_PARTS:
             self.start_part(part)
 
@@ -97,7 +114,7 @@ class Stack:
             child.wait()
 
     def require_running(self) -> None:
-        """Airflow's own parts get a few restarts: on SQLite, creating a backfill can crash the scheduler."""
+        """Airflow's own parts get a few restarts, as they would in production."""
         for name, child in list(self._children.items()):
             if child.poll() is None:
                 continue

@@ -1,18 +1,27 @@
 """An application, as far as the server can tell."""
 
+from typing import Any
+
 import httpx
 
 from banditflow.demo.world import World
+from banditflow.errors import DataError
 
 
 def visit(client: httpx.Client, world: World, event_id: str | None = None) -> int:
     """Ask for an action, take it, and report its reward."""
     observation, best = world.arrive()
-    decision = (
-        client.post("/decide", json={"observation": observation, "event_id": event_id})
-        .raise_for_status()
-        .json()
-    )
+    decision = _post(client, "/decide", observation=observation, event_id=event_id)
     reward = world.pay(str(decision["action"]), best)
-    client.post("/reward", json={"event_id": decision["event_id"], "reward": reward}).raise_for_status()
+    _post(client, "/reward", event_id=decision["event_id"], reward=reward)
     return reward
+
+
+def _post(client: httpx.Client, route: str, **body: Any) -> Any:
+    try:
+        answer = client.post(route, json=body)
+    except httpx.TransportError as error:
+        raise DataError(f"The model server did not answer the demo's traffic: {error}") from None
+    if not answer.is_success:
+        raise DataError(f"The model server refused the demo's traffic: {answer.text}")
+    return answer.json()

@@ -1,0 +1,51 @@
+"""Airflow's pages in Chromium, used as a person uses them."""
+
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+@contextmanager
+def chromium():
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        page = browser.new_page(viewport={"width": 1700, "height": 1300}, timezone_id="UTC")
+        page.set_default_timeout(120_000)
+        yield page
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("BANDITFLOW_SCREENSHOTS"):
+        page.wait_for_timeout(1500)
+        page.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def backfill(page, dag_url, first, last, *, go_as_far_as=None, override=True):
+    """Reprocess the windows that start from `first` to `last`. Gives Airflow's answer to the dialog."""
+    page.goto(dag_url)
+    page.get_by_role("button", name="Trigger").first.click()
+    dialog = page.get_by_role("dialog").first
+    dialog.get_by_text("Backfill", exact=True).click()
+    for moment in (first, last):
+        dialog.get_by_text("Select date and time").first.click()
+        page.locator("[placeholder='YYYY/MM/DD']:visible").fill(f"{moment:%Y/%m/%d}")
+        page.locator("[placeholder='HH:mm']:visible").fill(f"{moment:%H:%M}")
+        dialog.get_by_text("Date Range").click()
+        page.locator("[placeholder='HH:mm']:visible").wait_for(state="hidden")
+    dialog.get_by_text("All Runs").click()
+    dialog.locator("[name=max_active_runs]").fill("4")
+    if override:
+        dialog.get_by_text("Override parameters on existing runs").click()
+    if go_as_far_as:
+        dialog.get_by_role("combobox", name="Go as far as").click()
+        page.get_by_role("option", name=go_as_far_as, exact=True).click()
+    screenshot(page, "backfill")
+    with page.expect_response(lambda response: response.url.endswith("/api/v2/backfills")) as answer:
+        dialog.get_by_role("button", name="Run Backfill").click()
+    return answer.value

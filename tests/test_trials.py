@@ -321,10 +321,10 @@ def test_pausing_from_the_command_line_checkpoints_and_resuming_goes_on(joined, 
 
 def test_an_export_answers_without_its_store_and_its_files_are_native(rig, tmp_path):
     random = np.random.default_rng(0)
-    # Only being missing tells, which takes trees.
-    seen = [(n, [random.uniform(), [None, 7][n // 2 % 2]], "ab"[n % 2]) for n in range(4000)]
+    # A step too small for a smooth model to see takes trees.
+    seen = [(n, [random.uniform(), [1, 1.001, 7][n // 2 % 3]], "ab"[n % 2]) for n in range(4000)]
     rig.log("decisions", [decision(n, observation=x, action=action) for n, x, action in seen])
-    rig.log("rewards", [reward(n) for n, x, action in seen if (x[1] is None) == (action == "a")])
+    rig.log("rewards", [reward(n) for n, x, action in seen if (x[1] == 1) == (action == "a")])
     rig.join()
     expected = {}
     for learner in ("default", "vw"):

@@ -89,7 +89,7 @@ class Deployment:
             )
             if judged.verdict == "promote":
                 self._promote(canary.model, debt_after(self._debt, judged))
-            elif judged.difference < 0 or canary.stage == len(GATE.canary):
+            elif judged.trails or canary.stage == len(GATE.canary):
                 self._canary = None
         judged = held.compare(candidate.policy, self._live.policy, candidate.predicted, self._debt)
         if judged.verdict == "promote":

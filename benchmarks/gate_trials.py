@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.evaluation.gate import Comparison, compare
+from banditflow.evaluation.outliers import tally, usual_range
 from banditflow.learners.base import Indices
 from banditflow.settings import Gate
 
@@ -59,8 +60,9 @@ class Log:
     def compare(
         self, candidate: Floats, live: Floats, predicted: Floats, debt: float = 0, whole: bool = True
     ) -> Comparison:
+        usual = usual_range(tally(self.reward, self.counts))
         return compare(
-            self.logged(predicted, whole),
+            replace(self.logged(predicted, whole), reward=self.reward.clip(*usual)),
             candidate[self.context],
             live[self.context],
             reward_range=(0, 0),  # nothing is known beyond the log itself
@@ -98,7 +100,7 @@ class Trial:
             window = self.truth.draw(share * self.candidate + (1 - share) * self.live, rows, random)
             log = log + window if log else window
             comparison = log.compare(self.candidate, self.live, self.predicted, debt)
-            if comparison.verdict == "promote" or comparison.difference < 0:
+            if comparison.verdict == "promote" or comparison.trails:
                 break
         return comparison
 

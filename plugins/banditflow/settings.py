@@ -122,11 +122,16 @@ class Rewards(Section):
     default: float = 0
     combine: Literal["first", "last", "sum", "mean", "max"] = "first"
     cap: float | None = None
+    outliers: Literal["tame", "keep"] = "tame"
 
     @property
     def delay(self) -> timedelta:
         """How long after its end a window closes."""
         return self.wait + self.grace
+
+    @property
+    def keeps_outliers(self) -> bool:
+        return self.outliers == "keep"
 
 
 class Tables(Section):

@@ -3,8 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditflow.evaluation.estimators import Logged
-from banditflow.evaluation.gate import compare
+from banditflow.evaluation.estimators import Logged, estimate, estimate_within
+from banditflow.evaluation.gate import compare, compare_blocks
+from banditflow.evaluation.scores import Block
+from banditflow.evaluation.sentences import describe
 from benchmarks import candidates
 from benchmarks.gate import HARM, creep, decided_after, first_looks, promoted
 from benchmarks.gate_trials import CLICKS, DENSE, HEAVY, Log
@@ -80,3 +82,83 @@ def test_a_log_that_agrees_with_the_live_policy_counts_as_its_own():
     log = trial.truth.draw(trial.live, 500, np.random.default_rng(0))
     policies = trial.candidate, trial.live, trial.predicted
     assert log.compare(*policies, whole=False) == log.compare(*policies, whole=True)
+
+
+def many_actions(seed, logger, pays, rows=4000):
+    """A log without contexts, and a reward model that knows nothing."""
+    draws = np.random.default_rng(seed)
+    chosen = draws.choice(len(pays), rows, p=logger)
+    reward = 1.0 * (draws.random(rows) < pays[chosen])
+    return Logged(chosen, logger[chosen], reward, np.full((rows, len(pays)), logger @ pays))
+
+
+def greedy(action, rows=4000, actions=100):
+    return np.tile(0.99 * np.eye(actions)[action] + 0.01 / actions, (rows, 1))
+
+
+PAYS = np.append(0.5, np.full(99, 0.1))
+LOGGERS = {"uniform": np.full(100, 0.01), "uneven": np.resize([0.015, 0.005], 100)}
+
+
+@pytest.mark.parametrize("logger", LOGGERS)
+@pytest.mark.parametrize("rival", ["uniform", "greedy", "the logger"])
+def test_a_far_better_model_is_reported_as_better_and_a_far_worse_as_worse(logger, rival):
+    other = {"uniform": np.full((4000, 100), 0.01), "greedy": greedy(2), "the logger": greedy(0) * np.nan}[
+        rival
+    ]
+    gains, losses = [], []
+    for seed in range(5):
+        logged = many_actions(seed, LOGGERS[logger], PAYS)
+        gains.append(compare(logged, greedy(0), other, reward_range=(0, 1), allowance=0.02))
+        if rival != "the logger":
+            losses.append(compare(logged, other, greedy(0), reward_range=(0, 1), allowance=0.02))
+    assert all(each.difference > 1 and each.low < 3.7 < each.high for each in gains)
+    assert all(-1 <= each.low < -0.78 < each.high and each.difference < -0.5 for each in losses)
+    assert sum(each.guessed for each in gains + losses) <= 3
+
+
+def test_an_estimate_that_too_few_rows_bear_out_is_not_given():
+    logged = many_actions(0, LOGGERS["uniform"], PAYS / 20, rows=500)
+    found = compare(logged, greedy(0, 500), np.full((500, 100), 0.01), reward_range=(0, 1), allowance=0.02)
+    assert not found.trails
+    assert describe("It", None, found).startswith("It earns between -100.0% and +")
+
+
+def test_a_model_that_is_worse_than_a_logger_with_favourites_does_not_pass():
+    """Spread evenly, what one probability leaves over would make this logger look uniform."""
+    logger, pays = np.repeat([0.19, 0.01], 5), np.repeat([0.8, 0.1], 5)
+    logged = replace(many_actions(0, logger, pays), predicted=np.tile(pays, (4000, 1)))
+    worse = np.tile(np.repeat([0.16, 0.04], 5), (4000, 1))
+    found = compare(logged, worse, worse * np.nan, reward_range=(0, 1), allowance=0.02)
+    assert found.verdict != "promote"
+    assert found.difference == pytest.approx(worse[0] @ pays / (logger @ pays) - 1, abs=0.03)
+
+
+@pytest.mark.parametrize("rewards", [(0, 1), (0, 500), (1, 5), (-5, -1), (-1, 1)])
+def test_intervals_lie_within_what_rewards_allow(rewards):
+    draws = np.random.default_rng(0)
+    for rows in np.repeat([1, 5, 50, 500], 25):
+        served, candidate, live = 0.001 + 0.996 * draws.dirichlet([0.3] * 4, (3, rows))
+        chosen = (draws.random((rows, 1)) > served.cumsum(axis=1)).sum(axis=1)
+        reward = np.where(draws.random(rows) < draws.random(), *rewards).astype(float)
+        predicted = draws.uniform(*rewards, (rows, 4))
+        logged = Logged(chosen, served[range(rows), chosen], reward, predicted, served if rows % 2 else None)
+        found = compare(logged, candidate, live, reward_range=rewards, allowance=0.02)
+        assert found.low <= found.difference <= found.high
+        assert (found.low > -0.02) == (found.verdict == "promote")
+        assert (found.high < 0) == (found.verdict == "reject")
+        assert rewards[0] < 0 or found.low >= -1
+        assert rewards[1] > 0 or found.high <= 1
+        for each in estimate_within([(logged, candidate)], rewards).values():
+            assert rewards[0] <= each.low <= each.value <= each.high <= rewards[1]
+        assert all(
+            rewards[0] <= each.low <= each.high <= rewards[1] for each in estimate(logged, live).values()
+        )
+
+
+@pytest.mark.parametrize("logger", LOGGERS)
+def test_blocks_are_judged_as_their_rows_together(logger):
+    whole = Block(many_actions(0, LOGGERS[logger], PAYS), greedy(0), greedy(2), np.ones(4000))
+    split = [whole.where(np.arange(4000) < 7), whole.where(np.arange(4000) >= 7)]
+    one, other = (compare_blocks(each, reward_range=(0, 1), allowance=0.02) for each in ([whole], split))
+    assert one.model_dump() == pytest.approx(other.model_dump())

@@ -1,5 +1,6 @@
 """What a policy would have earned, estimated from decisions that another policy made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,28 +37,50 @@ class Interval(BaseModel):
 
 
 def estimate(logged: Logged, policy: Floats) -> dict[str, Interval]:
-    """IPS, SNIPS, DM, DR and SNDR. The self-normalised ones get their intervals by the delta method."""
-    weight = logged.at_chosen(policy) / logged.probability
+    """IPS, SNIPS, DM, DR and SNDR. Each value is its formula's, even beyond the range of the rewards."""
+    return _estimates(_terms(logged, policy), logged.reward.min(), logged.reward.max())
+
+
+def estimate_within(
+    blocks: Sequence[tuple[Logged, Floats]], reward_range: tuple[float, float]
+) -> dict[str, Interval]:
+    """The same over several blocks of rows, and with the values too held to what rewards allow."""
+    terms = np.hstack([_terms(logged, policy) for logged, policy in blocks])
+    lowest, highest = min(reward_range[0], terms[0].min()), max(reward_range[1], terms[0].max())
+    return {
+        name: Interval(value=min(max(each.value, lowest), highest), low=each.low, high=each.high)
+        for name, each in _estimates(terms, lowest, highest).items()
+    }
+
+
+def _terms(logged: Logged, policy: Floats) -> Floats:
+    """A row of NaN in `policy` stands for whatever made the log."""
+    weight = np.nan_to_num(logged.at_chosen(policy) / logged.probability, nan=1)
+    direct, expected = (policy * logged.predicted).sum(axis=1), logged.at_chosen(logged.predicted)
+    return np.array([logged.reward, weight, np.where(np.isnan(direct), expected, direct), expected])
+
+
+def _estimates(terms: Floats, lowest: float, highest: float) -> dict[str, Interval]:
+    """The self-normalised ones get their intervals by the delta method."""
+    reward, weight, direct, expected = terms
     normalised = weight / weight.mean() if weight.any() else weight
-    direct = (policy * logged.predicted).sum(axis=1)
-    residual = logged.reward - logged.at_chosen(logged.predicted)
 
     def self_normalised(values: Floats) -> Floats:
         mean = (normalised * values).mean()
         return np.asarray(mean + normalised * (values - mean))
 
+    def interval(values: Floats) -> Interval:
+        mean, reach = float(values.mean()), Z_95 * standard_error(values)
+        middle = min(max(mean, lowest), highest)
+        return Interval(value=mean, low=max(middle - reach, lowest), high=min(middle + reach, highest))
+
     return {
-        "ips": mean_interval(weight * logged.reward),
-        "snips": mean_interval(self_normalised(logged.reward)),
-        "dm": mean_interval(direct),
-        "dr": mean_interval(direct + weight * residual),
-        "sndr": mean_interval(direct + self_normalised(residual)),
+        "ips": interval(weight * reward),
+        "snips": interval(self_normalised(reward)),
+        "dm": interval(direct),
+        "dr": interval(direct + weight * (reward - expected)),
+        "sndr": interval(direct + self_normalised(reward - expected)),
     }
-
-
-def mean_interval(terms: Floats) -> Interval:
-    mean, reach = float(terms.mean()), Z_95 * standard_error(terms)
-    return Interval(value=mean, low=mean - reach, high=mean + reach)
 
 
 def standard_error(terms: Floats) -> float:

@@ -1,7 +1,6 @@
 """Judge the canary, then the candidate, and propose what to serve."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -9,15 +8,16 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.evaluation.estimators import Interval, Logged, estimate
-from banditflow.evaluation.gate import Comparison, Verdict, compare, debt_after
-from banditflow.evaluation.sentences import NO_EVIDENCE, describe
+from banditflow.evaluation import sentences
+from banditflow.evaluation.gate import Comparison, Verdict, debt_after
+from banditflow.evaluation.outliers import Tally, tally, tame
+from banditflow.jobs.extended import Extended
+from banditflow.jobs.judging import Judgement, judge
 from banditflow.jobs.spec import Spec
-from banditflow.learners.base import Examples, Floats
-from banditflow.learners.policy import Chooser, Policy
-from banditflow.settings import Baseline, DefaultLearner, Gate
+from banditflow.learners.policy import Chooser
+from banditflow.settings import Baseline, Gate
 from banditflow.store.models import load_chooser
-from banditflow.store.records import BASELINE, Canary, Serving, spoken
+from banditflow.store.records import BASELINE, Canary, Serving
 from banditflow.store.rows import Part, Rows, read_rows
 from banditflow.store.store import Files
 from banditflow.times import Instant, Span, to_ms
@@ -25,14 +25,6 @@ from banditflow.times import Instant, Span, to_ms
 MAX_EVIDENCE_ROWS = 1_000_000
 LOGGING_POLICY = "the logging policy"
 _Load = Callable[[str | None], Chooser]
-
-
-class Judgement(BaseModel):
-    model_id: str
-    rival: str | None
-    comparison: Comparison
-    estimates: dict[str, Interval]
-    rival_estimates: dict[str, Interval]
 
 
 class EvaluateResult(BaseModel):
@@ -43,8 +35,17 @@ class EvaluateResult(BaseModel):
     canary: Judgement | None
 
 
-class EvaluateSpec(Spec):
+class Lessons(BaseModel):
+    """What the models in one comparison have learned."""
+
+    rewards: Tally
+    twins: tuple[Part, ...] = ()  # rows of other data sets, which may be copies of the evidence
+
+
+class EvaluateSpec(Spec, Extended):
     prefix: ClassVar[str] = "evaluation"
+    added: ClassVar[set[str]] = {"lessons", "canary_lessons", "keep_outliers", "lacking"}
+    version: int = 2
     model_id: str
     serving: Serving
     gate: Gate
@@ -62,6 +63,10 @@ class EvaluateSpec(Spec):
     against_logs: bool = False  # the rival is whatever made the logged decisions, and nothing is proposed
     imported_rows: int = 0  # of the imports that the evidence comes from
     imported_rewarded: int = 0
+    lessons: Lessons | None = None
+    canary_lessons: Lessons | None = None
+    keep_outliers: bool = False
+    lacking: str | None = None  # why `evidence` holds no row, should it hold none
 
     def run(self, files: Files, folder: Path) -> EvaluateResult:
         load: _Load = cache(partial(load_chooser, files.outputs, rule=self.baseline))
@@ -77,9 +82,8 @@ class EvaluateSpec(Spec):
             undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
             verdict = canary.comparison.verdict if canary else undecided
         else:
-            if rows := _evidence(files, self.evidence, serving.live):
-                candidate = self._judge(rows, self.model_id, serving.live, serving.debt, load)
-            verdict, proposed, news = self._decide(candidate, serving)
+            candidate, said = self._look_at_candidate(files, serving.live, serving.debt, load)
+            verdict, proposed, news = self._decide(candidate, said, serving)
             if candidate and self.first_model and self.imported_rows:
                 news += f" For comparison: {self._against_logs(files, load).sentence}"
             if self.behind and proposed != serving:
@@ -99,15 +103,19 @@ class EvaluateSpec(Spec):
         )
 
     def _against_logs(self, files: Files, load: _Load) -> EvaluateResult:
-        rows = _evidence(files, self.evidence, LOGGING_POLICY)
-        judged = self._judge(rows, self.model_id, LOGGING_POLICY, 0, load) if rows else None
-        said = (
-            describe(self.model_id, LOGGING_POLICY, judged.comparison) + _history_needed(self, judged)
-            if judged
-            else NO_EVIDENCE.format(self.model_id)
-        )
+        judged, said = self._look_at_candidate(files, LOGGING_POLICY, 0, load)
+        said += _history_needed(self, judged) if judged else ""
         verdict = judged.comparison.verdict if judged else "not_enough_evidence"
         return EvaluateResult(verdict=verdict, sentence=said, proposal=None, candidate=judged, canary=None)
+
+    def _look_at_candidate(
+        self, files: Files, rival: str | None, debt: float, load: _Load
+    ) -> tuple[Judgement | None, str]:
+        rows, cause = _evidence(files, self.evidence, self.lessons, rival)
+        if not rows:
+            return None, sentences.no_evidence(self.model_id, cause or self.lacking or sentences.TOO_FEW)
+        judged = self._judge(rows, self.lessons, self.model_id, rival, debt, load)
+        return judged, judged.sentence(self.model_id)
 
     def _look_at_canary(self, files: Files, load: _Load) -> tuple[Serving, Judgement | None, str]:
         serving, canary = self.serving, self.serving.canary
@@ -117,17 +125,19 @@ class EvaluateSpec(Spec):
         if not canary or not self.gate.enabled:
             return serving, None, ""
         name = f"The canary {canary.model_id}"
-        rows = _evidence(files, self.canary_evidence, serving.live)
+        rows, cause = _evidence(files, self.canary_evidence, self.canary_lessons, serving.live)
+        if cause:
+            return serving, None, f"{name} stays on {canary.share:.0%}: {cause}"
         if not rows or not self._stage_is_over(rows, canary):
             return serving, None, f"{name} stays on {canary.share:.0%} until a window served under it closes."
         rows = rows.where(rows.numbers("revision") >= canary.first_revision)
-        judged = self._judge(rows, canary.model_id, serving.live, serving.debt, load)
+        judged = self._judge(rows, self.canary_lessons, canary.model_id, serving.live, serving.debt, load)
         comparison, stage = judged.comparison, canary.stage + 1
-        said = describe(name, spoken(serving.live), comparison)
+        said = judged.sentence(name)
         if comparison.verdict == "promote":
             return _promoted(serving, canary.model_id, comparison), judged, said
-        if comparison.difference < 0 or stage >= len(self.gate.canary):
-            why = "it trails" if comparison.difference < 0 else "this was its last stage"
+        if comparison.trails or stage >= len(self.gate.canary):
+            why = "it trails" if comparison.trails else "this was its last stage"
             return serving.model_copy(update={"canary": None}), judged, f"{said} Its canary ends: {why}."
         share = self.gate.canary[stage]
         widened = canary.model_copy(
@@ -144,18 +154,13 @@ class EvaluateSpec(Spec):
         newest = rows.numbers("revision")[rows.numbers("time_ms") >= to_ms(self.newest_window.start)]
         return bool(2 * np.count_nonzero(newest >= canary.stage_revision) > len(newest))
 
-    def _decide(self, judged: Judgement | None, serving: Serving) -> tuple[Verdict, Serving, str]:
+    def _decide(self, judged: Judgement | None, said: str, serving: Serving) -> tuple[Verdict, Serving, str]:
         model_id, comparison = self.model_id, judged.comparison if judged else None
         if self.barred:
             return "reject", serving, f"{model_id} is not proposed: {self.barred}"
         if self.first_model or not self.gate.enabled:
             why = "no model is live yet" if self.first_model else "the gate is off"
             return "promote", _promoted(serving, model_id, None), f"{model_id} passes, since {why}."
-        said = (
-            describe(model_id, spoken(serving.live), comparison)
-            if comparison
-            else NO_EVIDENCE.format(model_id)
-        )
         if comparison and comparison.verdict == "promote":
             return "promote", _promoted(serving, model_id, comparison), said
         if comparison and comparison.verdict == "reject":
@@ -167,48 +172,35 @@ class EvaluateSpec(Spec):
         )
         return "not_enough_evidence", serving.model_copy(update={"canary": canary}), said
 
-    def _judge(self, rows: Rows, model_id: str, rival: str | None, debt: float, load: _Load) -> Judgement:
-        examples = rows.examples(self.cap)
-        ours = load(model_id).probabilities(examples.contexts)
-        served = rows.served(ours.shape[1])
-        theirs = (
-            _as_logged(examples, served)
-            if rival == LOGGING_POLICY
-            else load(rival).probabilities(examples.contexts)
-        )
-        predicted = _predict_rewards(load(model_id), examples)
-        logged = Logged(examples.chosen, examples.probability, examples.reward, predicted, served)
-        allowance = self.gate.margin - debt
-        uncapped = replace(logged, reward=rows.numbers("reward"))
-        return Judgement(
-            model_id=model_id,
-            rival=rival,
-            comparison=compare(logged, ours, theirs, reward_range=self.reward_range, allowance=allowance),
-            estimates=estimate(uncapped, ours),
-            rival_estimates=estimate(uncapped, theirs),
-        )
+    def _judge(
+        self, rows: Rows, lessons: Lessons | None, model_id: str, rival: str | None, debt: float, load: _Load
+    ) -> Judgement:
+        known = lessons.rewards if lessons else tally(np.unique(self.reward_range))
+        tamed = tame(rows.numbers("reward"), known, cap=self.cap, keep=self.keep_outliers)
+        theirs = None if rival == LOGGING_POLICY else load(rival)
+        return judge(rows, (model_id, load(model_id)), (rival, theirs), tamed, self.gate.margin - debt)
 
 
-def _evidence(files: Files, parts: tuple[Part, ...], rival: str | None) -> Rows | None:
-    """Rows with a true probability, in which it is known what the rival would have done."""
+def _evidence(
+    files: Files, parts: tuple[Part, ...], lessons: Lessons | None, rival: str | None
+) -> tuple[Rows | None, str | None]:
+    """Rows with a true probability and a known choice of the rival's; or what all of them lack."""
     if not parts:
-        return None
-    rows = read_rows(files, parts, MAX_EVIDENCE_ROWS).having("action_prob")
-    return rows.having("baseline_action") if rival == BASELINE else rows
-
-
-def _as_logged(examples: Examples, served: Floats) -> Floats:
-    """Where a row logged one probability alone, the rest is taken to have been spread evenly."""
-    eligible = examples.contexts.eligible
-    spread = eligible * ((1 - examples.probability) / np.maximum(eligible.sum(axis=1) - 1, 1))[:, None]
-    spread[np.arange(len(examples)), examples.chosen] = examples.probability
-    return np.where(np.isnan(served), spread, served)
+        return None, None
+    rows = read_rows(files, parts, MAX_EVIDENCE_ROWS, without=lessons.twins if lessons else ())
+    if not rows:
+        return None, sentences.ALL_REPEATED if rows.repeated else None
+    if not (rows := rows.having("action_prob")):
+        return None, sentences.NO_PROBABILITIES
+    if rival == BASELINE and not (rows := rows.having("baseline_action")):
+        return None, sentences.NO_BASELINE_ACTION
+    return rows, None
 
 
 def _history_needed(spec: EvaluateSpec, judged: Judgement) -> str:
     """The gate counts held-out rows; a person who brings a file thinks of all of it."""
     rows, rewarded, comparison = spec.imported_rows, spec.imported_rewarded, judged.comparison
-    if not comparison.more_events or rows < comparison.rows:
+    if not comparison.more_events or comparison.needs_canary or rows < comparison.rows:
         return ""
     times = 1 + comparison.more_events / comparison.rows
     more_rows, more_rewarded = (int(float(f"{count * times:.2g}")) for count in (rows, rewarded))
@@ -229,18 +221,3 @@ def _first_stage(model_id: str, share: float, revision: int, after: Instant) -> 
 def _promoted(serving: Serving, model_id: str, comparison: Comparison | None) -> Serving:
     debt = debt_after(serving.debt, comparison) if comparison else 0
     return serving.model_copy(update={"live": model_id, "canary": None, "debt": debt})
-
-
-def _predict_rewards(model: Chooser, examples: Examples) -> Floats:
-    """By the model itself if it can; else each half of the rows by a model fitted to the other half."""
-    if isinstance(model, Policy) and (predicted := model.rewards(examples.contexts)) is not None:
-        return predicted
-    predicted = np.zeros(examples.contexts.eligible.shape)
-    halves = slice(0, None, 2), slice(1, None, 2)
-    for taught, asked in (halves, halves[::-1]) if len(examples) > 1 else ():
-        helper = Policy(DefaultLearner(), seed=0)
-        helper.learn(examples[taught])
-        half = helper.rewards(examples.contexts[asked])
-        assert half is not None
-        predicted[asked, : half.shape[1]] = half
-    return predicted

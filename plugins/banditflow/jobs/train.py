@@ -1,11 +1,15 @@
 """Train one model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel
 
 from banditflow.errors import DataError
+from banditflow.evaluation.outliers import Tally, tame
+from banditflow.evaluation.sentences import repeats
+from banditflow.jobs.extended import Extended
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.trial import Rules, TrialRun
 from banditflow.learners.policy import Policy, learner_class
@@ -24,12 +28,26 @@ class NoRowsError(DataError):
 
 class TrainResult(BaseModel):
     rows: int
-    reward_range: tuple[float, float]
+    reward_range: tuple[float, float]  # of its own rows, with their outliers
+    # These two cover what a continuing learner inherited:
+    tally: Tally = ()
+    taught_range: tuple[float, float] | None = None  # once outliers were tamed
+    notes: tuple[str, ...] = ()  # what was tamed or left out
 
 
-class TrainSpec(Spec):
+class Inheritance(BaseModel):
+    """What a continuing learner's parent has learned."""
+
+    rewards: Tally
+    taught_range: tuple[float, float]
+    twins: tuple[Part, ...] = ()  # rows of other data sets, which may be copies of the new ones
+
+
+class TrainSpec(Spec, Extended):
     prefix: ClassVar[str] = "model"
     incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources"}
+    added: ClassVar[set[str]] = {"inherited", "keep_outliers"}
+    version: int = 2
     learner: AnyLearner
     training: Training
     parent: str | None
@@ -40,20 +58,39 @@ class TrainSpec(Spec):
     rebuilt_because: str | None = None
     trial: Rules | None = None
     resources: Resources = Resources()
+    inherited: Inheritance | None = None
+    keep_outliers: bool = False
 
     def run(self, files: Files, folder: Path) -> TrainResult:
         policy = self._starting_point(files)
-        rows = read_rows(files, self.parts, self.training.max_rows)
+        inherited = self.inherited
+        rows = read_rows(
+            files, self.parts, self.training.max_rows, without=inherited.twins if inherited else ()
+        )
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
-        examples = rows.examples(self.cap)
+        known = inherited.rewards if inherited else ()
+        tamed = tame(rows.numbers("reward"), known, cap=self.cap, keep=self.keep_outliers)
+        untamed = rows.examples(self.cap)
+        examples = replace(untamed, reward=tamed(untamed.reward))
         if self.trial:
             run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
             run.train(policy, examples, folder, self.resources.cpus)
         else:
             policy.learn(examples)
             policy.save(folder)
-        return TrainResult(rows=len(rows), reward_range=(examples.reward.min(), examples.reward.max()))
+        taught = [
+            examples.reward.min(),
+            examples.reward.max(),
+            *(inherited.taught_range if inherited else ()),
+        ]
+        return TrainResult(
+            rows=len(rows),
+            reward_range=(untamed.reward.min(), untamed.reward.max()),
+            tally=tamed.tally,
+            taught_range=(min(taught), max(taught)),
+            notes=tuple(filter(None, (tamed.note, repeats(rows.repeated)))),
+        )
 
     def _starting_point(self, files: Files) -> Policy:
         try:
@@ -68,10 +105,15 @@ class TrainSpec(Spec):
 
 
 def settings_digest(
-    learner: AnyLearner, training: Training, cap: float | None, trial: Rules | None = None
+    learner: AnyLearner,
+    training: Training,
+    cap: float | None,
+    trial: Rules | None = None,
+    keep_outliers: bool = False,
 ) -> str:
     """Defaults are left out, so that a setting added in a later release rebuilds nothing."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
     # The built-in learners always run to their end.
     shaping = trial.shaping if trial and isinstance(learner, OwnLearner) else []
-    return digest([learner.type, *sections, *([] if cap is None else [cap]), *shaping])
+    rewards = [*([] if cap is None else [cap]), *["keep outliers"] * keep_outliers]
+    return digest([learner.type, *sections, *rewards, *shaping])

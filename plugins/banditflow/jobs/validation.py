@@ -1,12 +1,17 @@
 """The reward by which checkpoints and candidates are compared, on rows that the gate never sees."""
 
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
 from banditflow.evaluation.estimators import Floats, Logged
-from banditflow.evaluation.gate import CAP
+from banditflow.evaluation.outliers import tally, tame
+from banditflow.evaluation.scores import CAP
+from banditflow.evaluation.sentences import repeats
+from banditflow.jobs.extended import Extended
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Chooser, Policy
 from banditflow.settings import DefaultLearner
@@ -17,25 +22,36 @@ from banditflow.store.store import Files
 MAX_ROWS = 20_000
 
 
-class Validation(BaseModel):
+class Validation(Extended):
     model_config = ConfigDict(frozen=True)
+    added: ClassVar[set[str]] = {"keep_outliers", "twins"}
     parts: tuple[Part, ...] = ()
     taught: tuple[Part, ...] = ()  # training rows, for the reward model that judges every candidate alike
     cap: float | None = None
+    keep_outliers: bool = False
+    twins: tuple[Part, ...] = ()  # learned rows of other data sets, which may be copies of `parts`
 
     @property
     def spans(self) -> tuple[Learned, ...]:
         return tuple(part.as_learned() for part in self.parts)
 
     def rows(self, files: Files) -> int:
-        found = _logged(self, files)
-        return len(found[1]) if found else 0
+        return sum(len(logged) for _, logged in _prepared(self, files).blocks)
+
+    def note(self, files: Files) -> str:
+        """What was tamed or left out."""
+        return _prepared(self, files).note
 
     def reward(self, files: Files, policy: Chooser) -> float | None:
-        if not (found := _logged(self, files)):
-            return None
-        contexts, logged = found
-        return float(scores(logged, policy.probabilities(contexts)).mean())
+        blocks = _prepared(self, files).blocks
+        found = [scores(logged, policy.probabilities(contexts)) for contexts, logged in blocks]
+        return float(np.concatenate(found).mean()) if found else None
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    blocks: list[tuple[Contexts, Logged]]
+    note: str = ""
 
 
 def scores(logged: Logged, policy: Floats) -> Floats:
@@ -46,16 +62,22 @@ def scores(logged: Logged, policy: Floats) -> Floats:
 
 
 @lru_cache(maxsize=1)
-def _logged(validation: Validation, files: Files) -> tuple[Contexts, Logged] | None:
+def _prepared(validation: Validation, files: Files) -> _Prepared:
     if not validation.parts or not (
-        rows := read_rows(files, validation.parts, MAX_ROWS).having("action_prob")
+        rows := read_rows(files, validation.parts, MAX_ROWS, without=validation.twins).having("action_prob")
     ):
-        return None
-    examples = rows.examples(validation.cap)
-    predicted = None
-    if taught := read_rows(files, validation.taught, MAX_ROWS):
-        judge = Policy(DefaultLearner(), seed=0)
-        judge.learn(taught.examples(validation.cap))
-        predicted = judge.rewards(examples.contexts)
-    predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
-    return examples.contexts, Logged(examples.chosen, examples.probability, examples.reward, predicted)
+        return _Prepared([])
+    taught = read_rows(files, validation.taught, MAX_ROWS)
+    known = tally(taught.numbers("reward"))
+    tamed = tame(rows.numbers("reward"), known, cap=validation.cap, keep=validation.keep_outliers)
+    judge, blocks = Policy(DefaultLearner(), seed=0), []
+    if taught:
+        examples = taught.examples()
+        judge.learn(replace(examples, reward=tamed(examples.reward)))
+    for group in rows.by_width():
+        examples = group.examples()
+        predicted = judge.rewards(examples.contexts) if taught else None
+        predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
+        logged = Logged(examples.chosen, examples.probability, tamed(examples.reward), predicted)
+        blocks.append((examples.contexts, logged))
+    return _Prepared(blocks, f"{tamed.note} {repeats(rows.repeated)}".strip())

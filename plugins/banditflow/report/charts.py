@@ -34,10 +34,15 @@ def mean_reward(join: Join) -> tuple[float, float]:
 def reward(windows: Sequence[Join], changes: Sequence[Change]) -> Figure:
     times = _middles(windows)
     means, reaches = np.array(list(map(mean_reward, windows))).T
+    lowest, highest = (
+        min(join.reward_range[0] for join in windows),
+        max(join.reward_range[1] for join in windows),
+    )
     band = {"x": times, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "showlegend": False}
     traces = [
-        band | {"y": (means + reaches).tolist()},
-        band | {"y": (means - reaches).tolist(), "fill": "tonexty", "fillcolor": f"{BLUE}33"},
+        band | {"y": np.minimum(means + reaches, highest).tolist()},
+        band
+        | {"y": np.maximum(means - reaches, lowest).tolist(), "fill": "tonexty", "fillcolor": f"{BLUE}33"},
         {"x": times, "y": means.tolist(), "name": "mean reward", "line": {"color": BLUE}},
     ]
     for height, (kind, (symbol, colour)) in enumerate(_MARKS.items()):

@@ -6,7 +6,8 @@ from datetime import datetime
 from itertools import pairwise
 
 from banditflow.experiment import last_closed_window, windows_of
-from banditflow.jobs.evaluate import EvaluateResult, Judgement
+from banditflow.jobs.evaluate import EvaluateResult
+from banditflow.jobs.judging import Judgement
 from banditflow.steps import evaluate, train
 from banditflow.store.outputs import Manifest
 from banditflow.store.profile import Served
@@ -121,7 +122,7 @@ def troubles(store: Store, state: State) -> Iterator[str]:
 def about(store: Store, manifest: Manifest) -> list[str]:
     """A join, model or evaluation in words."""
     if manifest.id.startswith("model"):
-        return [train.describe(store.ledger.model(manifest.id))]
+        return [train.describe(store.ledger.model(manifest.id)), *train.notes(manifest)]
     if manifest.id.startswith("evaluation"):
         return [manifest.result["sentence"], *evaluate.figures(manifest)]
     totals = "{rows:,} rows, {matched:,} with a reward; reward sum {reward_sum:,.10g}.".format(

@@ -19,6 +19,7 @@ from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.data import Source
 from banditflow.steps.evaluate import barred
 from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.steps.lessons import possible_twins
 from banditflow.store.models import load_policy
 from banditflow.store.outputs import Manifest, digest
 from banditflow.store.records import Choice, Learned, Model, Trial
@@ -99,6 +100,7 @@ def choose(store: Store, cycle: Cycle) -> Choice:
         map(store.ledger.model, rewards),
         key=lambda model: (not barred(state, model), rewards[model.id] or 0),
     )
+    note = cycle.validation.note(store) if len(rewards) > 1 else ""
     choice = Choice(
         cycle=cycle.id,
         winner=winner.id,
@@ -106,6 +108,7 @@ def choose(store: Store, cycle: Cycle) -> Choice:
         sentence=_sentence(
             finished[winner.id], rewards[winner.id], len(rewards), cycle.validation.rows(store)
         )
+        + (note and f" In those rows, {note}")
         + (f" Without a model: {', '.join(trial.label for trial in others)}." if others else ""),
     )
     # Recording the winner again also makes it the newest model, which is what a command takes by default.
@@ -173,16 +176,19 @@ def _rewards(store: Store, validation: Validation, models: Collection[str]) -> d
 
 def _validation(store: Store, request: train.Request, share: float, learned: Sequence[Learned]) -> Validation:
     split = train.split_of(store, request)
-    _, sources, _ = train.choose_data(store, request, store.experiment.train)
+    state, sources, _ = train.choose_data(store, request, store.experiment.train)
     top, seen = split + (1 - split) * share, together(learned)
     newest = sorted(
         (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
     )
     held = (source.part(top, above=split) for source in _first(newest, ENOUGH_ROWS, top - split))
+    parts = [piece for part in held for piece in unlearned(part, seen)]
     return Validation(
-        parts=[piece for part in held for piece in unlearned(part, seen)],
+        parts=parts,
         taught=[source.part(split) for source in _first(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
+        keep_outliers=store.experiment.rewards.keeps_outliers,
+        twins=possible_twins(store, state, parts, seen),
     )
 
 

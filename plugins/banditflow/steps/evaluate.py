@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from banditflow.errors import ConfigError
-from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
+from banditflow.evaluation import sentences
+from banditflow.evaluation.outliers import overlaid
+from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec, Lessons
 from banditflow.steps.coverage import unlearned
 from banditflow.steps.data import source_of, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.steps.lessons import possible_twins, rewards_of
 from banditflow.steps.start import record_opening
 from banditflow.steps.train import is_own, outdated
 from banditflow.store.outputs import Manifest
-from banditflow.store.records import Evaluation, Import, Learned, Model, spoken
+from banditflow.store.records import ELSEWHERE, Evaluation, Import, Learned, Model, spoken
 from banditflow.store.rows import Part
 from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
@@ -41,12 +44,14 @@ def plan(
     rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
     imports = [each for each in state.usable_imports(span) if each.with_probability]
     evidence, consulted = _newest_evidence(windows, imports, [candidate, *rivals], experiment.gate.min_rows)
+    canary_evidence = [part for window in since_canary for part in _unseen(window, rivals)]
+    canary_first = sorted(rivals, key=lambda rival: rival is live)
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
         gate=experiment.gate,
         evidence=evidence,
-        canary_evidence=[part for window in since_canary for part in _unseen(window, rivals)],
+        canary_evidence=canary_evidence,
         newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
@@ -59,6 +64,10 @@ def plan(
         against_logs=against_logs,
         imported_rows=sum(each.rows for each in consulted),
         imported_rewarded=sum(each.rewarded for each in consulted),
+        lessons=_lessons(store, state, [candidate, *rivals], evidence),
+        canary_lessons=_lessons(store, state, canary_first, canary_evidence),
+        keep_outliers=experiment.rewards.keeps_outliers,
+        lacking=None if evidence else _lacking(state, span, candidate),
     )
 
 
@@ -158,6 +167,29 @@ def _learned_excluded(state: State, model: Model) -> Span | None:
 
 def _is_behind(state: State, candidate: Model, live: Model | None) -> bool:
     return bool(live and candidate.learned_until < live.learned_until and not _learned_excluded(state, live))
+
+
+def _lessons(store: Store, state: State, models: Sequence[Model], evidence: Sequence[Part]) -> Lessons | None:
+    """The first model is the one judged. A rival's rewards no longer count if its data no longer stands."""
+    if not models or not evidence:
+        return None
+    standing = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
+    return Lessons(
+        rewards=overlaid(rewards_of(store, model) for model in standing),
+        twins=possible_twins(store, state, evidence, _learned_by(models)),
+    )
+
+
+def _lacking(state: State, span: Span, candidate: Model) -> str:
+    """Why no row at all could be evidence."""
+    imports = state.usable_imports(span)
+    if not any(segment.join.rows for segment in state.usable(span)):
+        if not imports:
+            return sentences.NO_DATA
+        if not any(each.with_probability for each in imports):
+            return sentences.NO_PROBABILITIES
+    own = {learned.split for learned in candidate.learned if learned.dataset != ELSEWHERE}
+    return sentences.NONE_HELD_OUT if own == {1} else sentences.ALL_LEARNED
 
 
 def _newest_evidence(

@@ -1,27 +1,33 @@
 """Choose a model's data and parent, and record the model."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from banditflow.errors import ConfigError, HealthError
+from banditflow.evaluation.outliers import Tally, overlaid, tally, tame
+from banditflow.evaluation.sentences import repeats
 from banditflow.experiment import contenders
-from banditflow.jobs.train import NoRowsError, TrainResult, TrainSpec, settings_digest
+from banditflow.jobs.train import Inheritance, NoRowsError, TrainResult, TrainSpec, settings_digest
 from banditflow.jobs.trial import Rules
 from banditflow.learners.policy import learner_class
 from banditflow.settings import Check, Training
 from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.data import Source, joined_sources, named_sources, source_of_import
 from banditflow.steps.jobs import COMMAND_LINE, run_job
+from banditflow.steps.lessons import parts_of, possible_twins, result_of, rewards_of, taught_range
 from banditflow.store.outputs import Manifest
 from banditflow.store.records import ELSEWHERE, LOGS, Learned, Model
-from banditflow.store.rows import Part
+from banditflow.store.rows import Part, read_rewards, read_rows
 from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span, show_time
 from banditflow.trial_settings import Contender
 
+log = logging.getLogger(__name__)
 SCRATCH = "scratch"
+_Pieces = Sequence[tuple[Source, Part]]
 
 
 @dataclass(frozen=True)
@@ -51,27 +57,35 @@ def plan(store: Store, request: Request, contender: Contender | None = None) -> 
         )
 
     parent, rebuilt_because = _choose_parent(store, state, contender, request.parent, allowed)
-    known = parent.learned if parent else ()
     whole = [(source, source.part(split)) for source in sources]
-    new = [
-        (source, piece)
-        for source, part in whole
-        for piece in unlearned(part, (span for span in known if span.dataset in (part.dataset, ELSEWHERE)))
-    ]
-    continues = learner_class(contender.learner).continues
-    if parent and not any(source.rows for source, _ in new):
+    new, continues = _unlearned_by(parent, whole), learner_class(contender.learner).continues
+    if parent and not request.parent and (continues or not _with_rows(new)):
+        usual = _usual_rewards(store, state, parent, _with_rows(new))
+        if _outlier_in(store, parent, usual):
+            parent, rebuilt_because = _choose_parent(store, state, contender, None, allowed, usual)
+            new = _unlearned_by(parent, whole)
+    if parent and not _with_rows(new):
         return parent
+    known, inherited = parent.learned if parent else (), None
+    if parent and continues:
+        twins = possible_twins(store, state, _with_rows(new), known)
+        if twins and _only_repeats(store, _with_rows(new), twins, contender.training.max_rows):
+            return parent
+        rewards = _known_rewards(store, state, parent)
+        inherited = Inheritance(rewards=rewards, taught_range=taught_range(store, parent), twins=twins)
     taught = new if continues else whole
     learned = [part.as_learned() for _, part in taught]
     return TrainSpec(
         learner=contender.learner,
         training=contender.training,
         parent=parent.id if parent else None,
-        parts=[part for source, part in taught if source.rows],
+        parts=_with_rows(taught),
         learned=together([*learned, *(known if continues else ())]),
         as_of=state.length,
         cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
+        inherited=inherited,
+        keep_outliers=experiment.rewards.keeps_outliers,
     )
 
 
@@ -86,7 +100,8 @@ def settings_of(store: Store, contender: Contender) -> str:
     """The digest that a contender's models carry."""
     trials = store.experiment.trials
     rules = Rules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
-    return settings_digest(contender.learner, contender.training, store.experiment.rewards.cap, rules)
+    rewards = store.experiment.rewards
+    return settings_digest(contender.learner, contender.training, rewards.cap, rules, rewards.keeps_outliers)
 
 
 def is_own(store: Store, model: Model) -> bool:
@@ -110,7 +125,9 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
-        settings_digest=settings_digest(spec.learner, spec.training, spec.cap, spec.trial),
+        settings_digest=settings_digest(
+            spec.learner, spec.training, spec.cap, spec.trial, spec.keep_outliers
+        ),
         parent=spec.parent,
         learned=spec.learned,
         as_of=spec.as_of,
@@ -125,6 +142,8 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
             None if model.id in state.models and state.models[model.id].as_of >= model.as_of else model
         )
     )
+    for note in result.notes:
+        log.warning("%s", note)
     return model
 
 
@@ -158,6 +177,11 @@ def describe(model: Model) -> str:
     )
 
 
+def notes(manifest: Manifest) -> tuple[str, ...]:
+    """What a model's training tamed or left out."""
+    return TrainResult.model_validate(manifest.result).notes
+
+
 def outdated(state: State, model: Model) -> str | None:
     """Why some data that a model learned no longer stands, if so."""
     for span in model.learned:
@@ -171,6 +195,52 @@ def outdated(state: State, model: Model) -> str | None:
         if span.start < state.trimmed_before and state.trimmed_since > model.as_of:
             return "it learned old windows that may have been joined again"
     return None
+
+
+def _unlearned_by(parent: Model | None, whole: _Pieces) -> _Pieces:
+    known = parent.learned if parent else ()
+    return [
+        (source, piece)
+        for source, part in whole
+        for piece in unlearned(part, (span for span in known if span.dataset in (part.dataset, ELSEWHERE)))
+    ]
+
+
+def _with_rows(pieces: _Pieces) -> list[Part]:
+    return [part for source, part in pieces if source.rows]
+
+
+def _known_rewards(store: Store, state: State, model: Model) -> Tally:
+    """A model that was stored without a tally has its rows counted now, as far as they are in reach."""
+    if result_of(store, model).tally:
+        return rewards_of(store, model)
+    parts = parts_of(store, state, model.learned)[-store.experiment.train.max_windows :]
+    counted = tally(read_rewards(store, parts).clip(*model.reward_range))
+    return overlaid([counted, rewards_of(store, model)])
+
+
+def _usual_rewards(store: Store, state: State, parent: Model, new: Sequence[Part]) -> tuple[float, float]:
+    rewards = store.experiment.rewards
+    known = _known_rewards(store, state, parent)
+    tamed = tame(read_rewards(store, new), known, cap=rewards.cap, keep=rewards.keeps_outliers)
+    return tamed.low, tamed.high
+
+
+def _outlier_in(store: Store, model: Model, usual: tuple[float, float]) -> str | None:
+    """It may have learned one before there were enough other rewards to tell."""
+    outliers = [each for each in taught_range(store, model) if abs(each) > max(map(abs, usual))]
+    return f"it learned a reward of {outliers[-1]:,.10g}, which is an outlier" if outliers else None
+
+
+def _only_repeats(store: Store, parts: Sequence[Part], twins: Sequence[Part], limit: int) -> bool:
+    repeated = 0
+    for part in reversed(parts):
+        if rows := read_rows(store, [part], limit, without=twins):
+            return False
+        repeated += rows.repeated
+    if repeated:
+        log.warning("Nothing is new to learn. %s", repeats(repeated))
+    return bool(repeated)
 
 
 def _inherits(spec: TrainSpec) -> bool:
@@ -194,7 +264,7 @@ def choose_data(
     start, end = request.span.start, request.span.end
     allowed = [Learned(dataset=each, start=start, end=end, split=split) for each in (LOGS, *state.imports)]
     allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
-    imports = state.usable_imports(request.span)
+    imports = sorted(state.usable_imports(request.span), key=lambda each: (each.start, each.id))
     if _fills_the_limits(sources, limits, split):  # imports age out as windows do
         imports = [each for each in imports if each.end > sources[0].start]
     return state, [*map(source_of_import, imports), *sources], allowed
@@ -206,7 +276,12 @@ def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float)
 
 
 def _choose_parent(
-    store: Store, state: State, contender: Contender, named: str | None, allowed: Sequence[Learned]
+    store: Store,
+    state: State,
+    contender: Contender,
+    named: str | None,
+    allowed: Sequence[Learned],
+    usual: tuple[float, float] | None = None,
 ) -> tuple[Model | None, str | None]:
     """The parent, and why a newer model could not be it."""
     settings = settings_of(store, contender)
@@ -231,6 +306,7 @@ def _choose_parent(
     for model in state.newest_first():
         if model.settings_digest not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
+            why = why or (usual and _outlier_in(store, model, usual))
             if not why:
                 return model, passed_over
             said = f"{model.id} could not be its parent: {why}"

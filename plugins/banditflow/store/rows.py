@@ -17,6 +17,7 @@ from banditflow.errors import DataError
 from banditflow.learners.base import Contexts, Examples, Features, Floats
 from banditflow.store.records import LOGS, Learned
 from banditflow.store.store import Files
+from banditflow.store.twins import IDENTITY, copies
 from banditflow.times import Span, from_ms, to_ms
 
 ROWS_FILE = "rows.parquet"
@@ -57,15 +58,24 @@ class Part(Span):
 @dataclass(frozen=True)
 class Rows:
     table: pa.Table
+    repeated: int = 0  # rows that were left out, as copies of a decision in another data set
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
 
     def where(self, keep: np.ndarray) -> "Rows":
-        return Rows(self.table.filter(keep))
+        return Rows(self.table.filter(keep), self.repeated)
 
     def having(self, column: str) -> "Rows":
-        return Rows(self.table.filter(pc.field(column).is_valid())) if self.table[column].null_count else self
+        return self.where(self.table[column].is_valid()) if self.table[column].null_count else self
+
+    def by_width(self) -> Iterator["Rows"]:
+        """Groups in which no menu is twice as long as another, so that padding never outgrows the cells."""
+        menus = self.table["actions"].unique()
+        sizes = np.array([len(from_json(menu)).bit_length() for menu in menus.to_pylist()], int)
+        own = sizes[pc.index_in(self.table["actions"], menus).to_numpy()]
+        for size in np.unique(sizes):
+            yield self if (own == size).all() else self.where(own == size)
 
     def numbers(self, column: str) -> Floats:
         """A column, with NaN for null."""
@@ -113,20 +123,31 @@ class Rows:
         return decoded
 
 
-def read_rows(files: Files, parts: Sequence[Part], limit: int) -> Rows:
-    """The newest `limit` rows of these parts, oldest first. Holdout traffic is left out."""
-    tables: list[pa.Table] = []
+def read_rows(files: Files, parts: Sequence[Part], limit: int, without: Sequence[Part] = ()) -> Rows:
+    """The newest `limit` rows of these parts, oldest first. Holdout traffic is left out.
+
+    So are further copies of one decision, and copies of those that another data set has in `without`.
+    """
+    found: list[tuple[str, pa.Table]] = []
     held = 0
-    for part in sorted(parts, key=lambda part: part.end, reverse=True):
+    for part in sorted(parts, key=lambda part: (part.end, part.dataset), reverse=True):
         if held < limit:
-            tables.append(_read_part(files, part, limit - held))
-            held += tables[-1].num_rows
-    table = _oldest_first(pa.concat_tables(tables, promote_options="permissive"))
-    if len({part.dataset for part in parts}) > 1:  # two data sets may hold the same decision
-        ids, times = table["event_id"], table["time_ms"]
-        repeated = pc.and_(pc.equal(ids[1:], ids[:-1]), pc.equal(times[1:], times[:-1])).to_numpy()
-        table = table.filter(np.append(True, ~repeated)[: table.num_rows])
-    return Rows(table)
+            found.append((part.dataset, _read_part(files, part, limit - held)))
+            held += found[-1][1].num_rows
+    found.sort(key=lambda each: (each[0] != LOGS, each[0]))  # the first copy is kept
+    table = pa.concat_tables([table for _, table in found], promote_options="permissive")
+    if without or len({dataset for dataset, _ in found}) > 1:
+        ids = table["event_id"].unique()
+        known = [(part.dataset, _read_shared(files, part, ids)) for part in without]
+        table = table.filter(~copies(found, known))
+    return Rows(_oldest_first(table), repeated=held - table.num_rows)
+
+
+def read_rewards(files: Files, parts: Sequence[Part]) -> Floats:
+    rewards = [np.zeros(0)]
+    for part in parts:
+        rewards += [batch["reward"].to_numpy() for batch in _batches(files, part, ["reward"])]
+    return np.concatenate(rewards)
 
 
 def read_units(files: Files, part: Part) -> pa.Table:
@@ -150,7 +171,8 @@ def _opened(files: Files, part: Part) -> Iterator[pq.ParquetFile]:
         raise DataError(f"{location} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
 
 
-def _read_part(files: Files, part: Part, limit: int) -> pa.Table:
+def _batches(files: Files, part: Part, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """At least one, though it may be empty."""
     wanted = (
         (pc.field("time_ms") >= to_ms(part.start))
         & (pc.field("time_ms") < to_ms(part.end))
@@ -159,12 +181,27 @@ def _read_part(files: Files, part: Part, limit: int) -> pa.Table:
         & ~pc.field("holdout")
     )
     with _opened(files, part) as parquet:
-        kept = parquet.schema_arrow.empty_table().select(COLUMNS)
-        for batch in parquet.iter_batches(250_000, columns=[*COLUMNS, "holdout"]):
-            kept = pa.concat_tables([kept, pa.Table.from_batches([batch]).filter(wanted).select(COLUMNS)])
-            if kept.num_rows > 2 * limit:
-                kept = _oldest_first(kept)[-limit:]
+        yield parquet.schema_arrow.empty_table().select(columns)
+        for batch in parquet.iter_batches(
+            250_000, columns=[*{*columns, "time_ms", "sample_prob", "holdout"}]
+        ):
+            yield pa.Table.from_batches([batch]).filter(wanted).select(columns)
+
+
+def _read_part(files: Files, part: Part, limit: int) -> pa.Table:
+    batches = _batches(files, part, COLUMNS)
+    kept = next(batches)
+    for batch in batches:
+        kept = pa.concat_tables([kept, batch])
+        if kept.num_rows > 2 * limit:
+            kept = _oldest_first(kept)[-limit:]
     return _oldest_first(kept)[-limit:] if kept.num_rows > limit else kept
+
+
+def _read_shared(files: Files, part: Part, ids: pa.Array) -> pa.Table:
+    """The rows that have one of these ids."""
+    shared = pc.field("event_id").isin(ids)
+    return pa.concat_tables(batch.filter(shared) for batch in _batches(files, part, IDENTITY))
 
 
 def _oldest_first(table: pa.Table) -> pa.Table:

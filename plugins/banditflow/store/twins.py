@@ -1,0 +1,80 @@
+"""One decision in two data sets: in the logs and an import, or in two imports. See docs/gate.md."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+IDENTITY = ["event_id", "time_ms", "action", "reward", "observation", "action_prob"]
+DAY_MS = 86_400_000
+UNITS_MS = (1000, 60_000, 3_600_000, DAY_MS)  # to which an export may have rounded its times
+AGREEMENT = 0.9  # of the rows that share an id, for two data sets to mean the same by their ids
+Tables = Sequence[tuple[str, pa.Table]]  # each with the name of its data set
+Flags = NDArray[np.bool_]
+
+
+def copies(found: Tables, known: Tables) -> Flags:
+    """For each row of `found`, whether another data set has its decision in `known`, or in `found` too.
+
+    Of copies in `found`, one with a probability stays, then one with a time, then the first.
+    """
+    tables, count = [*found, *known], sum(table.num_rows for _, table in found)
+    names = [dataset for dataset, _ in tables]
+    datasets = np.repeat(list(map(names.index, names)), [table.num_rows for _, table in tables])
+    rows = pa.concat_tables([table.select(IDENTITY) for _, table in tables], promote_options="permissive")
+    ids = pc.index_in(rows["event_id"], rows["event_id"].unique()).to_numpy()
+    places = np.arange(rows.num_rows)
+    lacks = 2 * rows["action_prob"].is_null().to_numpy() + (rows["time_ms"].to_numpy() == 0)
+    rank = np.where(places < count, lacks * count + places, -1)
+
+    keyed = pa.table({"id": ids, "place": places}).filter(np.bincount(ids)[ids] > 1)
+    owners = datasets[keyed["place"].to_numpy()]
+    repeated = np.zeros(rows.num_rows, bool)
+    for one, other in combinations([keyed.filter(owners == each) for each in np.unique(owners)], 2):
+        pairs = one.join(other, "id", join_type="inner", right_suffix="_other", use_threads=False)
+        left, right = pairs["place"].to_numpy(), pairs["place_other"].to_numpy()
+        if len(left):
+            same = _same(rows.take(left), rows.take(right))
+            repeated[np.where(rank[left] > rank[right], left, right)[same]] = True
+    return repeated[:count]
+
+
+def _same(left: pa.Table, right: pa.Table) -> Flags:
+    """Of two data sets' rows that share an id, pair by pair, which are one decision."""
+
+    def equal(column: str) -> Flags:
+        return np.array(pc.equal(left[column], right[column]).fill_null(False))
+
+    times = np.array([left["time_ms"].to_numpy(), right["time_ms"].to_numpy()])
+    unit = np.max([np.where((times % each == 0).any(axis=0), each, 1) for each in UNITS_MS], axis=0)
+    timeless = (times == 0).any(axis=0)
+    possible = timeless | (np.abs(times[0] - times[1]) < unit)
+    alike = possible & equal("action")
+    # Ids such as 1, 2, 3 agree in some rows by chance, so the data sets as a whole must agree.
+    enough = AGREEMENT * possible.sum()
+    if alike.sum() >= enough:
+        if (alike & ~timeless & (unit < DAY_MS)).sum() >= enough:
+            return np.asarray(alike)  # a time of day vouches for them, whatever columns an import kept
+        if (agreeing := alike & equal("reward")).sum() >= enough:
+            respelled = agreeing & ~equal("observation")
+            texts = (each["observation"].filter(respelled).to_pylist() for each in (left, right))
+            agreeing[respelled] = list(map(_same_json, *texts))
+            if agreeing.sum() >= enough:
+                return np.asarray(alike)
+    return np.asarray(alike & ~timeless & (unit == 1))
+
+
+def _same_json(one: str, other: str) -> bool:
+    """A table's empty cell is the same as a key that was not sent."""
+    try:
+        both = [from_json(text) for text in (one, other)]
+    except ValueError:  # whoever reads the row names it
+        return False
+    filled = [
+        {k: v for k, v in each.items() if v is not None} if isinstance(each, dict) else each for each in both
+    ]
+    return bool(filled[0] == filled[1])

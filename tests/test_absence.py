@@ -39,11 +39,11 @@ def files(rig):
 @pytest.mark.parametrize(
     ("gone", "span", "lost"),
     [
-        ("early decisions", hours(0), "4 decisions"),
-        ("late decisions", hours(0.5, 2), "2 decisions"),
-        ("first rewards", hours(-1, 1), "2 rewards"),
-        ("second rewards", hours(0), "1 rewards"),
-        ("notices", hours(0), "1 not-shown notices"),
+        ("early decisions", hours(0), "4 of its decisions"),
+        ("late decisions", hours(0.5, 2), "2 of its decisions"),
+        ("first rewards", hours(-1, 1), "2 of its rewards"),
+        ("second rewards", hours(0), "1 of its rewards"),
+        ("notices", hours(0), "1 of its not-shown notices"),
     ],
 )
 def test_a_join_of_partly_expired_logs_stands_only_on_a_persons_word(rig, files, gone, span, lost):
@@ -51,7 +51,7 @@ def test_a_join_of_partly_expired_logs_stands_only_on_a_persons_word(rig, files,
     files[gone].remove()
     rig.log("decisions", [decision(f"new {n}", 2000) for n in range(9)])  # totals alone would hide it
     rig.log("rewards", [reward(f"new {n}", second=2001) for n in range(9)])
-    with pytest.raises(DataError, match=f"{lost} are no longer found.*missing_logs"):
+    with pytest.raises(DataError, match=f"{lost} cannot be found.*missing_logs"):
         rig.join(span)
     assert rig.state.timeline == before
     assert rig.join(span, ignore_checks=["missing_logs"]).join in [each.join for each in rig.state.timeline]
@@ -85,6 +85,14 @@ def test_a_cut_gzip_file_gives_the_lines_it_has_and_holds_its_window_back(rig, c
     assert used == 500 if cut <= 8 else 450 < used < 500
     file.replace(whole)
     assert rig.join().join.matched == 500
+
+
+def test_a_damaged_archive_does_not_replace_a_healthy_join(rig, files):
+    before = rig.state.timeline
+    files["first rewards"].replace(gzip.compress(files["first rewards"].read())[:-4])
+    with pytest.raises(DataError, match=r"file-3 is cut off or damaged, so join-\w+ is kept"):
+        rig.join()
+    assert rig.state.timeline == before
 
 
 @pytest.mark.parametrize(

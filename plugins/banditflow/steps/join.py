@@ -124,7 +124,7 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
         if old.join.id != spec.id and old.join.as_of >= spec.as_of:
             return Joined(old.join, result.counts, kept=f"A later run has joined {old.span}")
         if lost := loss(store, spec, manifest, old):
-            why = f"The logs of {old.span} are gone in part or whole: {lost} are no longer found"
+            why = f"Logs of {old.span} are gone or damaged: {lost}"
             return Joined(old.join, result.counts, stops_the_run=spec.asked, kept=why)
     own = next((old.join for old in covered if old.span == spec.window), None)
     join = _checked(store, spec, manifest, ignored={*spec.ignore_checks, *(own.ignored if own else ())})

@@ -39,16 +39,20 @@ _NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_ta
 def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> str | None:
     """What the new join would lose of this stretch, in words, unless a person has accepted that."""
     old, result = standing.join, JoinResult.model_validate(manifest.result)
-    mends = old.held_back and result.rows
-    same = old.rows_digest == result.rows_digest and old.matched <= result.matched
-    if "missing_logs" in spec.ignore_checks or not old.rows or mends or same:
+    if "missing_logs" in spec.ignore_checks or not old.rows or old.id == spec.id:
+        return None
+    damaged = next((file for file in spec.files if file.unread), None)
+    if damaged and not old.held_back and "malformed" not in (*spec.ignore_checks, *old.ignored):
+        return f"{damaged.name} {damaged.unread}"
+    if old.rows_digest == result.rows_digest and old.matched <= result.matched:
         return None
     decisions, rewards, notices = _compared(store, spec, manifest, standing)
     chosen_elsewhere = spec.rewards_from != old.rewards_from and result.matched
     if chosen_elsewhere or "match_rate" in spec.ignore_checks:
         rewards = notices = 0
     lost = {"decisions": decisions, "rewards": rewards, "not-shown notices": notices}
-    return " and ".join(f"{count:,} {what}" for what, count in lost.items() if count) or None
+    counted = " and ".join(f"{count:,} of its {what}" for what, count in lost.items() if count)
+    return f"{counted} cannot be found" if counted else None
 
 
 def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> tuple[int, int, int]:

@@ -1,0 +1,360 @@
+"""The invariants hold however steps interleave, wherever one crashes, and whatever goes missing meanwhile.
+
+BANDITFLOW_SEQUENCES says how many sequences to try, and BANDITFLOW_SEED which.
+"""
+
+import copy
+import gzip
+import json
+import os
+import random
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pyarrow.parquet as pq
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from banditflow.errors import ConfigError, DataError, HealthError
+from banditflow.experiment import Experiment
+from banditflow.jobs.spec import load_spec
+from banditflow.jobs.train import NoRowsError, TrainSpec
+from banditflow.learners.policy import learner_class
+from banditflow.steps import cycles, deploy, evaluate, join, train
+from banditflow.steps.jobs import run_job
+from banditflow.store import ledger
+from banditflow.store.models import load_chooser
+from banditflow.store.rows import Part
+from banditflow.store.store import Store
+from banditflow.times import to_ms
+from tests.any_order.mishaps import dying_at, remember_sql
+from tests.rig import HOUR, START, by_sign, decision, hours, reward
+
+SEQUENCES, STEPS = int(os.environ.get("BANDITFLOW_SEQUENCES", 10)), 25
+LAST_HOUR = 4
+CRASHES = st.none() | st.none() | st.integers(0, 9)
+WHICH, SPLITS = st.integers(0, 99), st.sampled_from([0.5, 0.8, 1])
+TALLIES = [f"tests.any_order.mishaps:{name}" for name in ("RunningTally", "Tally")]
+LEARNERS = st.sampled_from([*TALLIES * 9, "vw", "default"])
+SEEN = Counter()  # what happened, so that a run can show that it tried it all
+_rows, _beginnings = {}, {}
+
+
+@cache
+def traffic(hour):
+    """An hour's log files by name. Their revision is one that any canary counts as its own."""
+    draws, folder, decisions, rewards = random.Random(hour), f"{START + hour * HOUR:%Y/%m/%d/%H}", [], []
+    for n in range(40):
+        seen, action, second = [draws.choice([-1, 1])], draws.choice("abc"), hour * 3600 + 1000 + 40 * n
+        fields = {"observation": seen, "action": action, "action_prob": 1 / 3, "revision": 1000}
+        decisions.append(decision(f"{hour}-{n}", second, **fields))
+        rewards.append(reward(f"{hour}-{n}", by_sign(seen, action), second + 5))
+    return {
+        f"decisions/{folder}/first": as_lines(decisions[:20]),
+        f"decisions/{folder}/second": as_lines(decisions[20:]),
+        f"rewards/{folder}/packed": gzip.compress(as_lines(rewards), mtime=0),
+    }
+
+
+def as_lines(lines):
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+class AnyOrder(RuleBasedStateMachine):
+    """Steps are planned at one moment and finished at another, as overlapping runs do."""
+
+    def __init__(self, scratch):
+        super().__init__()
+        self.scratch, self.folder = scratch, Path(tempfile.mkdtemp(dir=scratch))
+        self.planned, self.checked = [], 0
+        self.past = SimpleNamespace(
+            hours=0, requests=0, evaluations=[], joins=[], loaded=set(), banned=set(),
+            taught={}, chosen_on={}, parents={}, rewards={},
+        )  # fmt: skip
+
+    def teardown(self):
+        SEEN["sequences"] += 1
+        shutil.rmtree(self.folder)
+
+    @property
+    def state(self):
+        return self.store.ledger.state()
+
+    def restart(self):
+        self.store = Store(self.experiment, lambda: START + 1000 * HOUR)
+
+    def owner(self):
+        self.past.requests += 1
+        return f"request {self.past.requests}"
+
+    def rows(self, parts):
+        """Read without the product's own reader."""
+        for part in parts:
+            if part.output not in _rows:
+                file = self.folder / self.store.outputs.get(part.output).path("rows.parquet")
+                columns = ["event_id", "time_ms", "sample_prob", "reward", "rewards"]
+                _rows[part.output] = pq.ParquetFile(file).read(columns).to_pylist()
+            start, end = to_ms(part.start), to_ms(part.end)
+            for row in _rows[part.output]:
+                if start <= row["time_ms"] < end and part.above < row["sample_prob"] <= part.up_to:
+                    yield row
+
+    def rows_of(self, segments, split=1):
+        return self.rows(
+            Part(output=each.join.id, start=each.start, end=each.end, up_to=split) for each in segments
+        )
+
+    @initialize(learner=LEARNERS, gate=st.sampled_from([True, True, False]))
+    def begin(self, learner, gate):
+        rivals = [learner, {"name": "bolder", "learner": {"type": learner, "floor": 0.2}}]
+        self.experiment = Experiment(
+            name="test", store=self.folder, actions=list("abc"), learner=learner, gate=gate,
+            rewards={"combine": "sum"}, trials={"candidates": rivals},
+        )  # fmt: skip
+        self.restart()
+        if (learner, gate) not in _beginnings:
+            self.whole_run(0.8), self.whole_run(1)
+            kept = shutil.copytree(self.folder, tempfile.mkdtemp(dir=self.scratch), dirs_exist_ok=True)
+            _beginnings[learner, gate] = kept, self.past
+        else:
+            shutil.copytree(
+                _beginnings[learner, gate][0], self.folder, copy_function=os.link, dirs_exist_ok=True
+            )
+        self.past = SimpleNamespace(
+            **{k: copy.copy(v) for k, v in vars(_beginnings[learner, gate][1]).items()}
+        )
+
+    @rule(split=SPLITS)
+    def whole_run(self, split):
+        if self.past.hours <= LAST_HOUR:
+            for name, content in traffic(self.past.hours).items():
+                (self.store.root / name).replace(content)
+            self.past.hours += 1
+        waiting, self.planned = self.planned, []
+        for spec in join.plan_catch_up(self.store, hours(self.past.hours - 1)):
+            self.join(spec)
+        self.plan_training(split, self.past.hours, False)
+        while self.planned:
+            self.finish(0, None)
+        self.plan_evaluation(-1), self.finish(0, None), self.apply(-1, None)
+        self.planned = waiting
+
+    @rule(start=WHICH, length=st.integers(1, 4), correction=st.booleans(), at_once=st.booleans())
+    def plan_join(self, start, length, correction, at_once):
+        start %= 2 * self.past.hours
+        if correction:
+            hour = start // 2
+            line = reward(f"{hour}-0", -1, hour * 3600 + 1010)
+            (self.store.root / f"rewards/refund-{hour}").replace(as_lines([line]))
+        span = hours(start / 2, min((start + length) / 2, self.past.hours))
+        [spec] = join.plan_range(self.store, span, by_window=False)
+        self.planned.append(partial(self.join, spec))
+        if at_once:
+            self.finish(-1, None)
+
+    def join(self, spec):
+        try:
+            joined = join.record(self.store, spec, run_job(self.store, spec, "test"))
+        except DataError as error:
+            assert "since it was listed" in str(error)
+            SEEN["joins of files that went after planning"] += 1
+        else:
+            kept = joined.kept and ("for lost logs" if joined.kept.startswith("Logs") else "as newer")
+            SEEN[
+                f"joins kept {kept}" if kept else "joins held back" if joined.join.held_back else "joins"
+            ] += 1
+
+    @rule(split=SPLITS, until=st.integers(1, LAST_HOUR + 1), scratch=st.booleans())
+    def plan_training(self, split, until, scratch):
+        request = train.Request(span=hours(-1, until), split=split, parent=train.SCRATCH if scratch else None)
+        with suppress(NoRowsError, HealthError):
+            if isinstance(spec := train.plan(self.store, request), TrainSpec):
+                self.check_lesson(spec, request)
+                self.planned.append(lambda: train.record(self.store, spec, run_job(self.store, spec, "test")))
+
+    @rule(split=st.sampled_from([0.5, 0.8]), at_once=st.booleans())
+    def plan_trials(self, split, at_once):
+        request = train.Request(split=split)
+        try:
+            cycle = cycles.plan(self.store, request)
+        except (NoRowsError, HealthError):
+            return
+        for entrant in cycle.entrants:
+            if entrant.spec:
+                self.check_lesson(load_spec(self.store, TrainSpec, entrant.spec), request)
+        self.planned.append(partial(self.run_trials, cycle))
+        if at_once:
+            self.finish(-1, None)
+
+    def run_trials(self, cycle):
+        for entrant in cycle.entrants:
+            cycles.attempt_once(self.store, entrant, lambda spec: run_job(self.store, spec, "test"), "test")
+        winner = cycles.choose(self.store, cycle).winner
+        self.past.chosen_on[winner] = {row["event_id"] for row in self.rows(cycle.validation.parts)}
+        assert not self.past.chosen_on[winner] & self.ids_taught(cycle.models), "chosen on learned rows"
+        SEEN["cycles of trials"] += 1
+
+    def check_lesson(self, spec, request):
+        taught = self.past.taught
+        inherited = taught[spec.parent] if spec.parent and learner_class(spec.learner).continues else []
+        taught[spec.id] = inherited + [(row["event_id"], row["reward"]) for row in self.rows(spec.parts)]
+        self.past.parents[spec.id] = spec.parent
+        assert len(dict(taught[spec.id])) == len(taught[spec.id]), "a decision was learned twice"
+        current = self.rows_of(self.state.usable(request.span), request.split)
+        assert dict(taught[spec.id]) == {row["event_id"]: row["reward"] for row in current}, (
+            "a model learned superseded, excluded or future rows, or missed some"
+        )
+
+    def ids_taught(self, models):
+        return {event_id for model_id in models for event_id, _ in self.past.taught[model_id]}
+
+    @rule(which=WHICH)
+    def plan_evaluation(self, which):
+        models = list(self.state.models)
+        spec = evaluate.plan(self.store, models[which % len(models)], asked_for=True)
+        rivals = spec.serving.models
+        for parts, judged in ((spec.evidence, [spec.model_id, *rivals]), (spec.canary_evidence, rivals)):
+            seen = self.ids_taught(judged).union(*(self.past.chosen_on.get(each, ()) for each in judged))
+            assert not seen & {row["event_id"] for row in self.rows(parts)}, "judged on rows that it has seen"
+        self.planned.append(
+            lambda: self.past.evaluations.append(
+                evaluate.record(self.store, spec, run_job(self.store, spec, "test"))
+            )
+        )
+
+    @precondition(lambda self: self.planned)
+    @rule(which=WHICH, crash=CRASHES)
+    def finish(self, which, crash):
+        pending = self.planned[which % len(self.planned)]
+        with dying_at(crash):
+            with suppress(NoRowsError):
+                pending()
+            self.planned.remove(pending)
+        if pending in self.planned:
+            SEEN["crashes"] += 1
+            self.restart()
+
+    @rule(which=WHICH, crash=CRASHES)
+    def apply(self, which, crash):
+        evaluation, before = self.past.evaluations[which % len(self.past.evaluations)], self.state.serving
+        with dying_at(crash):
+            deploy.apply(self.store, evaluation, self.owner())
+        if self.state.serving != before:
+            assert (evaluation.against_revision, before.frozen) == (before.revision, False)
+            assert self.state.serving == evaluation.proposal
+            SEEN["deploys"] += 1
+
+    @rule(crash=CRASHES)
+    def two_people_roll_back(self, crash):
+        before = self.state.serving
+        with suppress(ConfigError):
+            with dying_at(crash):
+                deploy.rollback(self.store, None, "", self.owner(), seen=before.live)
+            deploy.rollback(self.store, None, "", self.owner(), seen=before.live)
+            after = self.state.serving
+            assert (after.revision, after.canary) == (before.revision + 1, None)
+            self.past.banned |= set(before.shares) - {after.live}
+            SEEN["rollbacks"] += 1
+
+    @rule(frozen=st.sampled_from([True, False, False]))
+    def freeze(self, frozen):
+        deploy.set_frozen(self.store, frozen, "", self.owner())
+
+    @rule(hour=st.integers(1, LAST_HOUR), undo=st.booleans())
+    def exclude(self, hour, undo):
+        deploy.exclude(self.store, hours(hour + 0.25, hour + 0.5), "", undo=undo)
+
+    @rule(which=WHICH, harm=st.sampled_from(["expire", "truncate", "restore"]))
+    def harm_a_log(self, which, harm):
+        files = [each for hour in range(self.past.hours) for each in traffic(hour).items()]
+        name, content = files[which % len(files)]
+        if harm == "expire":
+            (self.store.root / name).remove()
+        else:
+            (self.store.root / name).replace(
+                content[: -4 if name.endswith("packed") else -200] if harm == "truncate" else content
+            )
+
+    @rule(which=WHICH)
+    def truncate_a_cache(self, which):
+        if files := sorted(file for file in self.folder.glob("cache/**/*") if file.is_file()):
+            file = self.store.locate(str(files[which % len(files)]))
+            file.replace(file.read()[:-2])
+            self.restart()
+
+    @rule(which=WHICH, without_cache=st.booleans())
+    def lose_a_ledger_entry_for_a_while(self, which, without_cache):
+        """A process that starts meanwhile refuses, or knows all that is true."""
+        self.freeze(not self.state.serving.frozen), self.freeze(not self.state.serving.frozen)
+        before = self.state
+        lost = self.folder / f"ledger/{1 + which % (before.length - without_cache):010d}.json"
+        lost.rename(aside := self.folder / "aside")
+        if without_cache:
+            shutil.rmtree(self.folder / "cache/ledger")
+        self.restart()
+        try:
+            assert self.store.ledger.serving() == before.serving
+            assert self.state == before
+            assert self.store.ledger.whole_state() == before
+        except DataError as error:
+            assert "is missing" in str(error)
+            SEEN["gaps refused"] += 1
+        with suppress(DataError):
+            deploy.exclude(self.store, hours(-9), "", undo=True)
+        assert not lost.exists(), "an entry was written into the gap"
+        aside.rename(lost)
+
+    @invariant()
+    def the_ledger_is_in_order_and_nothing_is_lost(self):
+        state, past = self.state, self.past
+        if state.length == self.checked:
+            return
+        for number in range(max(self.checked, len(past.joins)) + 1, state.length + 1):
+            event = json.loads((self.folder / f"ledger/{number:010d}.json").read_bytes())["event"]
+            past.joins.append(event if event["kind"] == "join" else None)
+        self.checked = state.length
+
+        revisions = [each.serving.revision for each in state.deployments]
+        assert revisions == list(range(1, len(revisions) + 1))
+        applied = [each.evaluation_id for each in state.deployments if each.evaluation_id]
+        assert len(applied) == len(set(applied))
+        for segment in state.timeline:
+            start, end = segment.model_dump(mode="json", include={"start", "end"}).values()
+            covering = [each for each in past.joins if each and each["start"] < end and start < each["end"]]
+            assert segment.join.id == covering[-1]["id"]
+            assert segment.join.as_of == max(each["as_of"] for each in covering), "an old plan won"
+
+        rewards = {row["event_id"]: row["rewards"] for row in self.rows_of(state.timeline)}
+        assert all(rewards.get(each, -1) >= count for each, count in past.rewards.items()), "rows were lost"
+        healthy = self.rows_of(each for each in state.timeline if not each.join.held_back)
+        past.rewards |= {row["event_id"]: row["rewards"] for row in healthy}
+
+        for model_id in state.serving.models:
+            if model_id not in past.loaded:
+                load_chooser(self.store.outputs, model_id), past.loaded.add(model_id)
+            while model_id:
+                assert model_id not in past.banned
+                model_id = past.parents[model_id]
+
+
+def test_the_invariants_hold_in_any_order(tmp_path, monkeypatch):
+    remember_sql(monkeypatch, tmp_path / "joins")
+    monkeypatch.setattr(ledger, "PAGE", 20)
+    machine = seed(int(os.environ.get("BANDITFLOW_SEED", 0)))(lambda: AnyOrder(tmp_path))
+    run_state_machine_as_test(machine, settings=settings(max_examples=SEQUENCES, stateful_step_count=STEPS))
+    print(dict(SEEN))
+    assert SEEN["sequences"] >= SEQUENCES
+    assert len(SEEN) == 11 or SEQUENCES < 200

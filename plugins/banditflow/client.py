@@ -77,14 +77,14 @@ class Client:
         if exclude is not None:
             body["exclude"] = _excluded(exclude, baseline_action)
         if baseline_action is not None and self._is_paused():
-            self._hold({"event_id": event_id, "shown": False})
+            self._hold({"event_id": event_id, "shown": False, "timestamp": time.time()})
             return Decision(baseline_action, event_id, fallback=True)
         try:
             answer = self._post("/decide", body)
         except ConnectionError:
             # The server may have logged a decision whose answer was lost.
             if baseline_action is not None or not may_be_retried:
-                self._hold({"event_id": event_id, "shown": False})
+                self._hold({"event_id": event_id, "shown": False, "timestamp": time.time()})
             if baseline_action is None:
                 raise
             return Decision(baseline_action, event_id, fallback=True)

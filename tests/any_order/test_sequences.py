@@ -47,6 +47,7 @@ SEQUENCES, STEPS = int(os.environ.get("BANDITFLOW_SEQUENCES", 10)), 25
 LAST_HOUR = 4
 CRASHES = st.none() | st.none() | st.integers(0, 9)
 WHICH, SPLITS = st.integers(0, 99), st.sampled_from([0.5, 0.8, 1])
+HARMS = st.sampled_from(["expire", "truncate", "restore"])
 TALLIES = [f"tests.any_order.mishaps:{name}" for name in ("RunningTally", "Tally")]
 LEARNERS = st.sampled_from([*TALLIES * 9, "vw", "default"])
 SEEN = Counter()  # what happened, so that a run can show that it tried it all
@@ -137,12 +138,14 @@ class AnyOrder(RuleBasedStateMachine):
             **{k: copy.copy(v) for k, v in vars(_beginnings[learner, gate][1]).items()}
         )
 
-    @rule(split=SPLITS)
-    def whole_run(self, split):
+    @rule(split=SPLITS, damaged=st.none() | WHICH)
+    def whole_run(self, split, damaged=None):
         if self.past.hours <= LAST_HOUR:
             for name, content in traffic(self.past.hours).items():
                 (self.store.root / name).replace(content)
             self.past.hours += 1
+            if damaged is not None:
+                self.harm_a_log(-1, damaged, "truncate", False)
         waiting, self.planned = self.planned, []
         for spec in join.plan_catch_up(self.store, hours(self.past.hours - 1)):
             self.join(spec)
@@ -277,16 +280,17 @@ class AnyOrder(RuleBasedStateMachine):
     def exclude(self, hour, undo):
         deploy.exclude(self.store, hours(hour + 0.25, hour + 0.5), "", undo=undo)
 
-    @rule(which=WHICH, harm=st.sampled_from(["expire", "truncate", "restore"]))
-    def harm_a_log(self, which, harm):
-        files = [each for hour in range(self.past.hours) for each in traffic(hour).items()]
-        name, content = files[which % len(files)]
+    @rule(hour=WHICH, which=WHICH, harm=HARMS, join_again=st.booleans())
+    def harm_a_log(self, hour, which, harm, join_again):
+        hour %= self.past.hours
+        name, content = list(traffic(hour).items())[which % 3]
         if harm == "expire":
             (self.store.root / name).remove()
         else:
-            (self.store.root / name).replace(
-                content[: -4 if name.endswith("packed") else -200] if harm == "truncate" else content
-            )
+            cut = 0 if harm == "restore" else 4 if name.endswith("packed") else 200
+            (self.store.root / name).replace(content[: len(content) - cut])
+        if join_again:
+            self.plan_join(2 * hour, 2, False, True)
 
     @rule(which=WHICH)
     def truncate_a_cache(self, which):
@@ -357,4 +361,4 @@ def test_the_invariants_hold_in_any_order(tmp_path, monkeypatch):
     run_state_machine_as_test(machine, settings=settings(max_examples=SEQUENCES, stateful_step_count=STEPS))
     print(dict(SEEN))
     assert SEEN["sequences"] >= SEQUENCES
-    assert len(SEEN) == 11 or SEQUENCES < 200
+    assert len(SEEN) == 11 or SEQUENCES < 200, "some kind of mishap was never tried"

@@ -77,7 +77,7 @@ def test_a_name_cannot_be_reused_for_other_contexts(rig):
         ("age,actions\n1,[1]\n2,x\n", "line 3: actions is not a JSON array"),
         ("age,city\n1,x\n2,y,z\n", "line 3: 3 values for 2 columns"),
         ("age,city\n", "no rows"),
-        ("age,exclude\n1,yes\n", "line 2: exclude is not a JSON array.*--column exclude="),
+        ("age,exclude\n1,yes\n2,[]\n", "line 2: exclude is not a JSON array"),
     ],
 )
 def test_a_bad_row_stops_the_batch_before_anything_is_decided(rig, content, message):
@@ -145,6 +145,12 @@ def test_a_column_takes_actions_out(rig, column):
         ({"age": 1}, ["b"]),
         ({"age": 2}, ["a", "b", "c"]),
     ]
+
+
+def test_a_feature_named_exclude_stays_a_feature(rig):
+    (rig.folder / "contexts.csv").write_text("age,exclude\n1,yes\n")
+    assert "excludes nothing" in " ".join(decide(rig)["notes"])
+    assert logged(rig, "decisions")[0]["observation"] == {"age": 1, "exclude": "yes"}
 
 
 STORED_BY_THE_FIRST_RELEASE = {

@@ -60,6 +60,7 @@ class MappedTable:
         self._names = {field: field for field in (*FIELDS, *wanted)} | dict(columns)
         self._literally, self.converted = literally, False
         self._unused: dict[str, None] = {}
+        self._own_exclude: str | None = None  # a feature that happens to have this field's name
         self._wanted, self._features, self._advice = wanted, features, advice
         self._needed = [name for field in (*needed, *columns) if (name := self._names[field])]
         self._needed = list(dict.fromkeys(self._needed))
@@ -85,7 +86,9 @@ class MappedTable:
             raise DataError(f"{error} {self._advice}") from None
 
     def notes(self) -> Iterator[str]:
-        return self.file.notes()
+        yield from self.file.notes()
+        if self._own_exclude:
+            yield f'The column {self._own_exclude} excludes nothing, as it holds no arrays like ["coupon"].'
 
     def unused(self) -> list[str]:
         """The columns that were neither a field nor a feature."""
@@ -171,6 +174,8 @@ class MappedTable:
             return next(own, None) or find(name[1:])
 
         found = {field: column for field, name in self._names.items() if name and (column := find(name))}
+        if "exclude" in found and "exclude" not in self._needed and self._lists_nothing(found["exclude"]):
+            self._own_exclude = found.pop("exclude")
         other = self._names.get("exclude") == "exclude" and find("excludedActions")
         if other and found.setdefault("exclude", other) != other:
             raise DataError(f"{self.file} has {found['exclude']} and {other}, which mean the same. Keep one.")
@@ -214,6 +219,12 @@ class MappedTable:
         for row in islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS):
             yield from row.cells.values()
 
+    def _lists_nothing(self, column: str) -> bool:
+        rows = islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS)
+        given = [str(row.cells.get(column)) for row in rows if row.cells.get(column) is not None]
+        filled = [text for text in given if text.lower() not in cells.MISSING]
+        return bool(filled) and not any(text.startswith("[") for text in filled)
+
     def _time_column(self) -> Iterator[Any]:
         for row in TableFile(self.file.location, self._in_header).rows():
             if column := self._plan(tuple(row.cells)).columns.get("timestamp"):
@@ -227,5 +238,5 @@ def _minuses(name: str) -> int:
 def _excluded(value: Any) -> list[str]:
     listed = cells.from_json_text(value) if isinstance(value, str) else value
     if not isinstance(listed, list):
-        raise ValueError("is not a JSON array of actions (if the column is a feature, say --column exclude=)")
+        raise ValueError('is not a JSON array of actions, like ["coupon"]')
     return list(map(cells.name, listed))

@@ -1,0 +1,67 @@
+"""What the command prints: no control codes of users' text, and no traceback for an ordinary mistake."""
+
+import json
+import logging
+import sys
+
+import pytest
+
+from banditflow.cli import main
+from banditflow.terminal import harmless
+from tests.rig import START, decision
+
+NASTY = "\x1b[2J\x9b31m\r\x07\u202e"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Gives all that it printed. Only an exit is caught, so a traceback fails the test."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(logging.root, "handlers", [])
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["banditflow", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return "".join(capsys.readouterr()) + str(ended.value.code or "")
+
+    return command
+
+
+def test_control_codes_are_spelled_out_in_text_tables_errors_logs_and_json(rig, command):
+    rig.log("decisions", [decision(1)])
+    (rig.store.root / f"rewards/{NASTY}").replace(b"{\n")
+    command("freeze", rig.config, "--reason", NASTY)
+    outputs = [
+        command("status", rig.config),
+        command("status", rig.config, "--json"),
+        command("join", rig.config, "--start", START.isoformat(), "--end", "2025-03-01T01:00"),
+        command("status", rig.folder / NASTY),
+        logging.root.handlers[0].format(logging.makeLogRecord({"msg": NASTY})),
+    ]
+    for output in outputs:
+        assert "\\u001b[2J" in output
+        assert not set(output) & set("\x1b\x9b\r\x07\u202e")
+    assert json.loads(outputs[1])["deployments"][0]["reason"] == NASTY
+    assert harmless("Köln\t東京\n\udcff") == "Köln\t東京\n\\udcff"
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ("", ["join", "--start", "0001-01-01", "--end", "2025-01-01"], "No decisions of this time"),
+        ("", ["join", "--start", "2025-01-01", "--end", "9999-12-31"], "still open"),
+        ("", ["exclude", "--start", "0001-01-01", "--end", "9999-12-31"], "is excluded"),
+        ("logs: {rewards: ~nobody-at-all/x}", ["status"], "logs.rewards.0 is '~nobody-at-all/x': there is no"),
+        ("", ["train", "--train-on", "~nobody-at-all"], "--train-on is '~nobody-at-all'"),
+        ("serving: {url: 'http://host:port'}", ["serve"], "serving.url is 'http://host:port'"),
+        ("schedule: '0 0 29 2 *'", ["join"], "No decisions of this time"),
+        ("aws: {dynamodb: {table: ledger}}", ["status"], "Error: AWS: Could not connect"),
+        (f"actions: {'[' * 5000}", ["status"], "Error: "),
+    ],
+    ids=lambda given: str(given)[:30],
+)
+def test_an_ordinary_mistake_ends_in_a_message(tmp_path, command, monkeypatch, settings, arguments, message):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    (config := tmp_path / "offers.yaml").write_text(f"name: offers\nstore: store\n{settings}")
+    assert message in command(arguments[0], config, *arguments[1:])

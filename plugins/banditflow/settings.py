@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -40,7 +41,14 @@ def resolve_location(location: str, base: Path) -> str:
         if not location.startswith("s3://") or "@" in location.split("/")[2]:
             raise ValueError("give a folder or s3://bucket/prefix, without credentials")
         return location.rstrip("/")
-    return str((base / Path(location.removeprefix("file://")).expanduser()).resolve())
+    try:
+        return str((base / Path(location.removeprefix("file://")).expanduser()).resolve())
+    except RuntimeError:
+        raise ValueError(
+            "there is no such home folder; write ~/ for your own"
+            if location.startswith("~")
+            else "its links lead in a circle"
+        ) from None
 
 
 def parse_location(location: str, base: Path, name: str) -> str:
@@ -242,7 +250,7 @@ class Deploying(Section):
 
 
 def _plain_address(url: str) -> str:
-    if not url.startswith(("http://", "https://")) or "@" in url:
+    if not url.startswith(("http://", "https://")) or "@" in url or urlsplit(url).port == 0:
         raise ValueError("give an address like http://127.0.0.1:8080, without credentials")
     return url.rstrip("/")
 

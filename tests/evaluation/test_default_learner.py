@@ -1,5 +1,7 @@
 """What the default learner promises beyond the contract of all learners."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,45 @@ def test_trees_learn_from_a_missing_value_and_survive_saving(seen, tmp_path):
     assert np.mean(best_actions(model, examples.contexts) == best) > 0.99
     alone = model.score(examples.contexts[5:6])[0]
     assert alone == pytest.approx(model.score(examples.contexts)[0][5:6], abs=1e-9)
+
+
+def clicks(rates, rows, seed):
+    """Uniform play. `rates` gives each action's chance of a click from the context."""
+    random = np.random.default_rng(seed)
+    seen = random.normal(size=(rows, 4))
+    expected = rates(seen)
+    return uniformly_logged(seen, expected, tuple(map(str, range(expected.shape[1])))), expected
+
+
+def promised_and_true(examples, expected):
+    model, asked = training.train(examples, 0), examples.contexts[:500]
+    chosen, rewards = (np.arange(500), best_actions(model, asked)), model.rewards(asked)
+    assert 0 <= rewards.min() <= rewards.max() <= 1
+    return rewards[chosen].mean(), expected[chosen].mean()
+
+
+@pytest.mark.parametrize(("actions", "rate"), [(3, 0.003), (20, 0.01), (60, 0.004)])
+def test_lone_clicks_do_not_raise_the_reward_expected_of_the_chosen_action(actions, rate):
+    examples, expected = clicks(lambda seen: np.full((len(seen), actions), rate), 4000, seed=actions)
+    assert promised_and_true(examples, expected)[0] < 1.3 * examples.reward.mean()
+
+
+def test_nor_do_they_when_the_context_moves_every_action_alike():
+    promised, true = promised_and_true(*clicks(lambda seen: 0.04 * (seen[:, [0] * 20] > 0.5), 4000, seed=0))
+    assert promised < 1.5 * true
+
+
+def test_nor_do_they_through_the_features_of_actions():
+    examples, expected = clicks(lambda seen: np.full((len(seen), 30), 0.004), 4000, seed=1)
+    described = np.random.default_rng(0).normal(size=(30, 8)).tolist()
+    examples = replace(examples, contexts=replace(examples.contexts, action_features=[described] * 4000))
+    assert promised_and_true(examples, expected)[0] < 1.3 * examples.reward.mean()
+
+
+@pytest.mark.parametrize("rate", [0.1, 1])
+def test_a_real_advantage_is_expected_in_full_and_within_the_rewards_seen(rate):
+    promised, true = promised_and_true(
+        *clicks(lambda seen: rate * np.eye(8)[1 * (seen[:, 0] > 0)], 4000, seed=0)
+    )
+    assert promised == pytest.approx(true, rel=0.35)
+    assert true > 0.8 * rate

@@ -72,6 +72,14 @@ class Examples:
     def __getitem__(self, rows: slice) -> "Examples":
         return Examples(self.contexts[rows], self.chosen[rows], self.probability[rows], self.reward[rows])
 
+    @property
+    def _taken(self) -> tuple[list[str], Indices]:
+        """Every action that was taken, and each row's position in that list."""
+        names: dict[str, int] = {}
+        pairs = zip(self.contexts.actions, self.chosen.tolist(), strict=True)
+        numbers = [names.setdefault(menu[column], len(names)) for menu, column in pairs]
+        return list(names), np.array(numbers, np.intp)
+
 
 class Learner(ABC):
     """Turns examples into a way of choosing actions.

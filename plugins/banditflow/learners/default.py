@@ -21,8 +21,7 @@ class RidgeAndTrees(Learner):
         self._model = train(examples, self.seed)
 
     def rewards(self, contexts: Contexts) -> Floats:
-        schema = self._model.schema
-        return schema.mean + schema.deviation * self._model.score(contexts)[0]
+        return self._model.rewards(contexts)
 
     def probabilities(self, contexts: Contexts) -> Floats:
         scores, errors = np.round(self._model.score(contexts), DECIMALS)

@@ -17,6 +17,7 @@ from banditflow.learners.regression import Fit, fit_ridges, intercept_penalty
 SPREADS = (1.4, 0.3)  # of the contexts, in lengths of the kernel: one bends freely, one is nearly linear
 LINEAR = 0.2  # the weight of the contexts themselves, beside their nearness to landmarks
 ROUNDS = 2
+BLENDED = 5  # contexts in a stored landmark
 GRADIENT_ROWS = 5000
 SKETCH_LANDMARKS = 96
 LANDMARKS_PER_FREEDOM = 12
@@ -100,7 +101,8 @@ def learn_kernel(
     fit, spread, inputs = min(trials, key=lambda trial: trial[0].misfit)
     errors = (target - fit.predict(inputs, labels)) ** 2
     count = min(max(int(LANDMARKS_PER_FREEDOM * fit.freedom()), SKETCH_LANDMARKS), most)
-    return _place(standardised, metric, spread, errors, count, random), inputs
+    around = _place(standardised, metric, spread, errors, count, random, spare=8)
+    return Kernel(around.metric, _blended(around.landmarks, count, random)), inputs
 
 
 def fit_sketch(inputs: Matrix, labels: Indices, target: Floats, rows: slice | Indices = slice(None)) -> Fit:
@@ -113,7 +115,13 @@ def fit_sketch(inputs: Matrix, labels: Indices, target: Floats, rows: slice | In
 
 
 def _place(
-    standardised: Matrix, metric: Floats, spread: float, errors: Floats, count: int, random: Generator
+    standardised: Matrix,
+    metric: Floats,
+    spread: float,
+    errors: Floats,
+    count: int,
+    random: Generator,
+    spare: int = 1,
 ) -> Kernel:
     """Landmarks are distinct contexts, half of them drawn where the last fit was wrong."""
     points = standardised @ metric
@@ -121,7 +129,16 @@ def _place(
     scale = spread / deviation if deviation > 1e-6 else 0
     order = np.argsort(random.exponential(size=len(errors)) / (1 + errors / (errors.mean() or 1)))
     _, distinct = np.unique(standardised[order[: 8 * count]], axis=0, return_index=True)
-    return Kernel(scale * metric, scale * points[order[np.sort(distinct)[:count]]])
+    return Kernel(scale * metric, scale * points[order[np.sort(distinct)[: spare * count]]])
+
+
+def _blended(points: Floats, count: int, random: Generator) -> Floats:
+    """The first `count` points, each mixed with its nearest others, so that a model holds nobody's row."""
+    distances = (points**2).sum(axis=1) - 2 * points[:count] @ points.T
+    nearest = np.argsort(distances, axis=1, kind="stable")[:, :BLENDED]
+    shares = random.uniform(1, 2, nearest.shape)  # uneven, or a few contexts would all give one landmark
+    shares[:, 0] *= BLENDED - 1  # its own point makes about half
+    return np.asarray(np.einsum("ij,ijk->ik", shares / shares.sum(axis=1, keepdims=True), points[nearest]))
 
 
 def _importance(

@@ -6,6 +6,7 @@ Features are the numbers of an array, named by position, unscaled. The cost is 1
 import re
 import threading
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class LegacyLearner(Learner):
     _lock = threading.Lock()  # a workspace is not safe to share between threads
 
     def learn(self, examples: Examples) -> None:
-        names, numbers = examples.contexts.numbered
+        names = list(dict.fromkeys(chain.from_iterable(dict.fromkeys(examples.contexts.actions))))
         arms, most = np.array(list(map(_arm, names))), self._arms or MAX_ACTIONS
         if (foreign := (arms < 1) | (arms > most)).any():
             raise ConfigError(
@@ -55,7 +56,8 @@ class LegacyLearner(Learner):
             )
         self._arms = self._arms or max(int(arms.max()), 2)
         workspace = self._workspace = self._workspace or self._open()
-        taken = arms[numbers[np.arange(len(examples)), examples.chosen]]
+        used, numbers = examples._taken
+        taken = np.array(list(map(_arm, used)))[numbers]
         labels = zip(taken, 1 - examples.reward, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
         for observation, (arm, cost, chance) in zip(examples.contexts.observations, labels, strict=True):
             workspace.learn(f"{arm}:{cost:.9g}:{chance:.9g} | {' '.join(_tokens(observation))}")

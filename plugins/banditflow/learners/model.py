@@ -1,10 +1,10 @@
 """The default learner's reward model: what is stored, and how it scores. See docs/learners.md."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import lightgbm
 import numpy as np
@@ -13,11 +13,12 @@ from pydantic import BaseModel
 from banditflow.learners.base import Contexts, Features, Floats, Indices
 from banditflow.learners.features import Encoder, Matrix
 from banditflow.learners.kernel import Kernel
-from banditflow.learners.trees import predict_trees
+from banditflow.learners.trees import predict_trees, trees_as_text
 
 MAX_CROSSED = 32  # the commonest features on each side whose products the shared part sees
 ROWS_AT_ONCE = 256  # their nearness to the landmarks fits in the processor's cache
 CELLS_AT_ONCE = 4_000_000
+_UNPROVEN = ("unproven", "unproven_shared")
 
 
 class Schema(BaseModel):
@@ -27,6 +28,7 @@ class Schema(BaseModel):
     actions: tuple[str, ...]  # those with weights of their own; one more row of weights serves all others
     mean: float
     deviation: float  # the model predicts in units of this
+    reward_range: tuple[float, float] | None = None  # of the rows it learned
 
     def heads(self, names: Sequence[str]) -> Indices:
         """Each action's row of weights."""
@@ -57,6 +59,24 @@ class RewardModel:
     intercepts: Floats  # by head, then prediction or its standard error
     shared: Floats  # weights on Schema.crossed
     trees: lightgbm.Booster | None
+    # The part of a score that may be chance. It is still the best guess at the ranking, but as a reward it
+    # would flatter the action that it favours. By head on the kernel's features and 1; and as `shared` is.
+    unproven: tuple[Floats, Floats] | None = None
+
+    def rewards(self, contexts: Contexts) -> Floats:
+        scores, _ = (self._proven if self.unproven else self).score(contexts)
+        rewards = self.schema.mean + self.schema.deviation * scores
+        return rewards.clip(*self.schema.reward_range) if self.schema.reward_range else rewards
+
+    @cached_property
+    def _proven(self) -> "RewardModel":
+        assert self.unproven
+        (own, shared), weights, intercepts = self.unproven, self.weights.copy(), self.intercepts.copy()
+        weights[:, 0] -= own[:, :-1]
+        intercepts[:, 0] -= own[:, -1]
+        return replace(
+            self, weights=weights, intercepts=intercepts, shared=self.shared - shared, unproven=None
+        )
 
     def score(self, contexts: Contexts) -> tuple[Floats, Floats]:
         """Each eligible action's standardised reward, and the standard error of that."""
@@ -89,6 +109,7 @@ class RewardModel:
 
     def save(self, folder: Path) -> None:
         (folder / "schema.json").write_text(self.schema.model_dump_json(), encoding="utf-8")
+        newer: dict[str, Any] = dict(zip(_UNPROVEN, self.unproven or (), strict=False))
         np.savez(
             folder / "weights.npz",
             metric=self.kernel.metric,
@@ -96,10 +117,9 @@ class RewardModel:
             weights=self.weights,
             intercepts=self.intercepts,
             shared=self.shared,
+            **newer,
         )
-        (folder / "trees.txt").write_text(
-            self.trees.model_to_string() if self.trees else "", encoding="utf-8"
-        )
+        (folder / "trees.txt").write_text(trees_as_text(self.trees) if self.trees else "", encoding="utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -112,6 +132,7 @@ class RewardModel:
                 arrays["intercepts"],
                 arrays["shared"],
                 lightgbm.Booster(model_str=trees) if trees else None,
+                tuple(arrays[name] for name in _UNPROVEN) if _UNPROVEN[0] in arrays else None,
             )
 
 

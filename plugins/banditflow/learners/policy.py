@@ -1,25 +1,29 @@
 """A learner made fit to serve: true distributions, a floor, and a check of what was loaded."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self
+from typing import Literal, Protocol, Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.learners.base import Contexts, Examples, Floats, Learner
-from banditflow.settings import AnyLearner, OwnLearner
+from banditflow.learners.probes import PROBES, Probe, make_probes
+from banditflow.settings import AnyLearner, DefaultLearner, OwnLearner, VowpalWabbit
 
+log = logging.getLogger(__name__)
 LEARNERS = {
     "default": "banditflow.learners.default:RidgeAndTrees",
     "vw": "banditflow.learners.vw:VowpalWabbitLearner",
     "legacy": "banditflow.learners.legacy:LegacyLearner",
 }
-PROBES = 8
 ROWS_AT_ONCE = 20_000
+CELLS_AT_ONCE = 200_000
+TOLERANCE = 1e-5
 
 
 class Chooser(Protocol):
@@ -53,8 +57,10 @@ class _Description(BaseModel):
     format: Literal[1] = 1
     learner: AnyLearner
     seed: int
-    probes: list[tuple[Any, tuple[str, ...], Any]] = []
+    probes: list[Probe] = []
     expected: list[list[float]] = []
+    real_probes: bool = True  # as the first release stored them
+    off_when_saved: float = 0  # how differently a loaded copy answered real rows
 
 
 def learner_class(settings: AnyLearner) -> type[Learner]:
@@ -86,35 +92,31 @@ class Policy:
         self._description = _Description(learner=settings, seed=seed)
         given = settings.options if isinstance(settings, OwnLearner) else settings.model_dump()
         self._learner = learner_class(settings)(given, seed)
+        self._real: Contexts | None = None  # the last rows learned, which are never stored
 
     def learn(self, examples: Examples) -> None:
         self._learner.learn(examples)
-        self._set_probes(examples.contexts[-PROBES:])
+        self._set_probes(examples.contexts)
 
     def iterate(self, examples: Examples, done: int) -> Iterator[Mapping[str, float]]:
-        self._set_probes(examples.contexts[-PROBES:])
+        self._set_probes(examples.contexts)
         return self._learner.iterate(examples, done)
 
     def probabilities(self, contexts: Contexts) -> Floats:
         """Each row sums to 1, and no eligible action gets less than its part of the floor."""
-        answered = np.asarray(_in_chunks(self._learner.probabilities, contexts), float)
-        if answered.shape != contexts.eligible.shape:
-            raise DataError(
-                f"The learner {self._description.learner.type} gave probabilities of shape {answered.shape}, "
-                f"not {contexts.eligible.shape}: a row for each context, a column for each eligible action."
-            )
-        weights = np.where(contexts.eligible & np.isfinite(answered), answered, 0).clip(0)
-        total, uniform = weights.sum(axis=1, keepdims=True), Uniform().probabilities(contexts)
-        floor = self._description.learner.floor
-        return np.asarray(
-            (1 - floor) * np.divide(weights, total, out=uniform.copy(), where=total > 0) + floor * uniform
-        )
+        return np.asarray(_in_chunks(self._served, contexts))
 
     def rewards(self, contexts: Contexts) -> Floats | None:
         return _in_chunks(self._learner.rewards, contexts)
 
     def save(self, folder: Path) -> None:
         self._learner.save(folder)
+        # Made-up text may mean nothing to a user's learner, so real rows check it too, while we have them.
+        if self._real and isinstance(self._description.learner, OwnLearner):
+            copy = Policy(self._description.learner, self._description.seed)
+            copy._learner.load(folder)
+            differences = copy.probabilities(self._real) - self.probabilities(self._real)
+            self._description.off_when_saved = float(np.abs(differences).max())
         self._describe(folder)
 
     @classmethod
@@ -132,33 +134,91 @@ class Policy:
         policy = cls(description.learner, description.seed)
         policy._description = description
         policy._learner.load(folder)
-        if (error := np.abs(policy._probe() - description.expected).max()) > 1e-5:
+        if description.off_when_saved > TOLERANCE:
+            raise DataError(
+                f"it does not reproduce its probe predictions (off by {description.off_when_saved:.2g}). "
+                "The learner's `load` must restore all that it knew at `save`."
+            )
+        if description.probes and (error := np.abs(policy._probe() - description.expected).max()) > TOLERANCE:
             raise DataError(
                 f"it does not reproduce its probe predictions (off by {error:.2g}). "
                 "Use the library versions that trained it, or train from scratch."
             )
         return policy
 
-    def _describe(self, folder: Path) -> None:
-        self._description.expected = self._probe().tolist()
-        (folder / "policy.json").write_text(self._description.model_dump_json(), encoding="utf-8")
+    @classmethod
+    def withhold_rows(cls, folder: Path) -> None:
+        """Check a copy of a model. If it is from when models held real rows and text, take those out."""
+        policy = cls.load(folder)
+        if policy._description.real_probes:
+            if policy._uses_encoder:
+                policy._learner.save(folder)
+            policy._set_probes(Contexts(*zip(*policy._description.probes, strict=True)))
+            policy._describe(folder)
+            cls.load(folder)
 
-    def _set_probes(self, probes: Contexts) -> None:
-        self._description.probes = list(
-            zip(probes.observations, probes.actions, probes.action_features, strict=True)
+    @property
+    def _uses_encoder(self) -> bool:
+        return isinstance(self._description.learner, DefaultLearner | VowpalWabbit)
+
+    def _served(self, contexts: Contexts) -> Floats:
+        answered, eligible = np.asarray(self._learner.probabilities(contexts), float), contexts.eligible
+        if answered.shape != eligible.shape:
+            raise DataError(
+                f"The learner {self._description.learner.type} gave probabilities of shape {answered.shape}, "
+                f"not {eligible.shape}: a row for each context, a column for each eligible action."
+            )
+        weights = np.where(eligible & np.isfinite(answered), answered, 0).clip(0)
+        total, uniform = weights.sum(axis=1, keepdims=True), Uniform().probabilities(contexts)
+        floor = self._description.learner.floor
+        return np.asarray(
+            (1 - floor) * np.divide(weights, total, out=uniform.copy(), where=total > 0) + floor * uniform
         )
+
+    def _describe(self, folder: Path) -> None:
+        description = self._description
+        try:
+            description.expected = self._probe().tolist() if description.probes else []
+        except Exception as error:  # such as a learner that parses its text, or knows every category
+            if not isinstance(description.learner, OwnLearner):
+                raise
+            log.warning(
+                "The learner %s cannot answer made-up observations (%r), so its model is checked as it is "
+                "saved, but not each time that it is loaded. Let it accept text that it has not seen.",
+                description.learner.type,
+                error,
+            )
+            description.probes, description.expected = [], []
+        (folder / "policy.json").write_text(description.model_dump_json(), encoding="utf-8")
+
+    def _set_probes(self, contexts: Contexts) -> None:
+        self._real, self._description.real_probes = contexts[-PROBES:], False
+        self._description.probes = make_probes(contexts, keep_shape=not self._uses_encoder)
 
     def _probe(self) -> Floats:
         return self.probabilities(Contexts(*zip(*self._description.probes, strict=True)))
 
 
 def _in_chunks(answer: Callable[[Contexts], Floats | None], contexts: Contexts) -> Floats | None:
-    if len(contexts) <= ROWS_AT_ONCE:
+    """Only the result is padded to the longest menu of all."""
+    width = max(map(len, contexts.actions), default=0)
+    if _is_small(len(contexts), width):
         return answer(contexts)
-    matrix = np.zeros(contexts.eligible.shape)
-    for start in range(0, len(contexts), ROWS_AT_ONCE):
-        chunk = answer(contexts[start : start + ROWS_AT_ONCE])
-        if chunk is None:
+    matrix = np.zeros((len(contexts), width))
+    for rows in _chunks(contexts, 0, len(contexts)):
+        if (chunk := answer(contexts[rows])) is None:
             return None
-        matrix[start : start + ROWS_AT_ONCE, : chunk.shape[1]] = chunk
+        matrix[rows, : chunk.shape[1]] = chunk
     return matrix
+
+
+def _chunks(contexts: Contexts, start: int, end: int) -> Iterator[slice]:
+    if _is_small(end - start, max(map(len, contexts.actions[start:end]))):
+        yield slice(start, end)
+    else:
+        yield from _chunks(contexts, start, (start + end) // 2)
+        yield from _chunks(contexts, (start + end) // 2, end)
+
+
+def _is_small(rows: int, width: int) -> bool:
+    return rows <= 1 or (rows <= ROWS_AT_ONCE and rows * width <= CELLS_AT_ONCE)

@@ -61,6 +61,7 @@ class _Group:
 @dataclass(frozen=True)
 class Fit:
     weights: Floats  # a row per group
+    common: Floats  # the part of each row that all groups have
     intercepts: Floats
     noise: float
     penalties: Floats
@@ -75,6 +76,15 @@ class Fit:
         """The effective number of weights in the group that uses most."""
         pairs = zip(self.groups, self.penalties, strict=True)
         return float(max((group.strengths / (group.strengths + penalty)).sum() for group, penalty in pairs))
+
+    def left_out(self, label: int, inputs: Matrix, target: Floats) -> tuple[Floats, Floats]:
+        """For rows that a group learned: what its own weights predict without each, and what they should."""
+        group, penalty = self.groups[label], self.penalties[label]
+        along = (inputs - group.centre.astype(np.float32)) @ group.directions
+        leverage = (along**2 @ (1 / (group.strengths + penalty)) + 1 / group.weight).clip(0, 0.999)
+        wanted = target - inputs @ self.common
+        fitted = inputs @ (self.weights[label] - self.common) + self.intercepts[label]
+        return (fitted - leverage * wanted) / (1 - leverage), wanted
 
     def variances(self, inputs: Matrix) -> Floats:
         """Of each group's predictions for these inputs: a row per group."""
@@ -101,7 +111,7 @@ def fit_ridges(batches: Iterable[Batches], width: int, intercept_penalty: float)
         ]
     )
     intercepts = [group.mean - group.centre @ own for group, own in zip(groups, weights, strict=True)]
-    return Fit(weights, np.array(intercepts), noise, penalties, misfit, groups)
+    return Fit(weights, common, np.array(intercepts), noise, penalties, misfit, groups)
 
 
 def intercept_penalty(labels: Indices, target: Floats) -> float:

@@ -1,6 +1,7 @@
 """Fit the default learner's reward model. Structure comes from a sample, and weights from every row."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from banditflow.learners.drift import read_history
 from banditflow.learners.features import Encoder, Matrix
 from banditflow.learners.kernel import Kernel, learn_kernel
 from banditflow.learners.model import RewardModel, Schema, action_features, encode_actions, tree_inputs
-from banditflow.learners.regression import Batches, fit_ridges, intercept_penalty
+from banditflow.learners.regression import Batches, Fit, fit_ridges, intercept_penalty
 from banditflow.learners.trees import fit_trees
 
 SAMPLE_ROWS = 60_000
@@ -18,6 +19,8 @@ BATCH_ROWS = 2048
 MAX_HEADS = 1000
 MAX_LANDMARKS = 512
 MAX_WORK = 6e10  # rows times landmarks squared
+DOUBT = 2  # standard errors: no less clear a finding counts towards a predicted reward
+BEYOND_DOUBT = 20
 MAX_CELLS = 100_000_000  # of all the heads' covariance matrices together
 
 
@@ -29,6 +32,8 @@ class _Weights:
     intercepts: Floats
     shared: Floats
     variances: Floats  # by head, at the landmarks
+    unproven: Floats  # as in RewardModel
+    unproven_shared: Floats
 
     def __add__(self, other: "_Weights") -> "_Weights":
         return _Weights(*map(np.add, vars(self).values(), vars(other).values()))
@@ -39,7 +44,7 @@ def train(examples: Examples, seed: int) -> RewardModel:
     sample, heads = data.sample, len(data.schema.actions) + 1
     standardised, labels, target = data.standardised(sample), data.heads[sample], data.target[sample]
     if data.schema.crossed_width:  # the kernel is for what the actions' features do not explain
-        target = data.fit_shared(sample, target)[1]
+        target = target - data.fit_shared(sample, target)[1]
     most = min(MAX_LANDMARKS, int(np.sqrt(min(MAX_CELLS / heads / 4, MAX_WORK / len(examples)))))
     kernel, sketch = learn_kernel(standardised, labels, target, most, np.random.default_rng(seed))
     history = read_history(sketch, labels, target)
@@ -66,6 +71,7 @@ def train(examples: Examples, seed: int) -> RewardModel:
         intercepts=np.column_stack([weights.intercepts, typical]),
         shared=weights.shared,
         trees=fit_trees(inputs, residual, level[recent].var() - residual.var(), seed),
+        unproven=(weights.unproven, weights.unproven_shared),
     )
 
 
@@ -78,8 +84,7 @@ class _Data:
         older = max(count - SAMPLE_ROWS // 2, 0)
         thinned = np.linspace(0, older, min(older, SAMPLE_ROWS // 2), endpoint=False).astype(np.intp)
         self.sample = sample = np.append(thinned, np.arange(older, count))
-        names, numbers = contexts.numbered
-        taken = numbers[np.arange(count), examples.chosen]
+        names, taken = examples._taken
         recent_use = np.bincount(taken, (np.arange(1, count + 1) / count) ** 4)
         most_used = np.argsort(-recent_use, kind="stable")[: min(np.count_nonzero(recent_use), MAX_HEADS)]
         self.schema = Schema(
@@ -88,6 +93,7 @@ class _Data:
             actions=sorted(names[number] for number in most_used),
             mean=examples.reward.mean(),
             deviation=examples.reward.std() or 1,
+            reward_range=(examples.reward.min(), examples.reward.max()),
         )
         self.heads = self.schema.heads(names)[taken]
         self.target = (examples.reward - self.schema.mean) / self.schema.deviation
@@ -105,32 +111,62 @@ class _Data:
     def crossed(self, rows: Indices) -> Matrix:
         return self.schema.crossed(self.standardised(rows), self.action_raw(rows))
 
-    def fit_shared(self, rows: Indices, target: Floats) -> tuple[Floats, Floats]:
-        """Weights on the actions' features and their products with the context; and the residual."""
-        if not self.schema.crossed_width:
-            return np.zeros(0), target
+    def fit_shared(self, rows: Indices, target: Floats) -> tuple[Fit, Floats]:
+        """A fit to the actions' features and their products with the context; and what it predicts."""
         centred = target - target.mean()
         batches = ((self.crossed(rows[some]), centred[some]) for some in _batches(rows))
-        weights = fit_ridges([batches], self.schema.crossed_width, intercept_penalty=1e-3).weights[0]
-        return weights, target - np.concatenate(
-            [self.crossed(rows[some]) @ weights for some in _batches(rows)]
-        )
+        fit = fit_ridges([batches], self.schema.crossed_width, intercept_penalty=1e-3)
+        return fit, np.concatenate([self.crossed(rows[some]) @ fit.weights[0] for some in _batches(rows)])
 
 
 def _fit(data: _Data, kernel: Kernel, rows: Indices, target: Floats) -> _Weights:
-    shared, target = data.fit_shared(rows, target)
+    shared, shared_doubt, explained = np.zeros(0), 0.0, np.zeros(len(rows))
+    if data.schema.crossed_width:
+        fit, explained = data.fit_shared(rows, target)
+        shared, alike = fit.weights[0], np.zeros(len(rows), np.intp)
+        shared_doubt = _doubt(fit, lambda some: data.crossed(rows[some]), alike, target - target.mean())
+    target = target - explained
     mean, heads, other = target.mean(), data.heads[rows], len(data.schema.actions)
+
+    def inputs_of(some: Indices) -> Matrix:
+        return kernel.whitened(data.standardised(rows[some]))
 
     def batches(head: int) -> Batches:
         own = np.flatnonzero(heads == head)
         for some in _batches(own):
-            yield kernel.whitened(data.standardised(rows[own[some]])), target[own[some]] - mean
+            yield inputs_of(own[some]), target[own[some]] - mean
 
     # The last head learns from no row, so that it stays as unsure as an action never tried. It learns
     # after all if no other has any.
     groups = [*map(batches, range(other)), batches(other) if (heads == other).all() else ()]
     fit = fit_ridges(groups, kernel.width, intercept_penalty(heads, target - mean))
-    return _Weights(fit.weights, fit.intercepts + mean, shared, fit.variances(kernel.whitened_landmarks()))
+    differences = np.column_stack([kernel.unwhiten(fit.weights - fit.common), fit.intercepts])
+    unproven = _doubt(fit, inputs_of, heads, target - mean) * differences
+    unproven[:, -1] -= shared_doubt * explained.mean()  # so that the average reward stays
+    variances = fit.variances(kernel.whitened_landmarks())
+    return _Weights(fit.weights, fit.intercepts + mean, shared, variances, unproven, shared_doubt * shared)
+
+
+def _doubt(fit: Fit, inputs_of: Callable[[Indices], Matrix], labels: Indices, target: Floats) -> float:
+    """How much of what the groups' own weights predict fails on rows that were left out, from 0 to 1.
+
+    The marginal likelihood assumes normal noise, so it takes a lone click among rare ones for a pattern.
+    """
+    agreement = size = scatter = 0.0
+    parts = math.ceil(len(labels) / SAMPLE_ROWS)
+    for part in range(parts):
+        for label in np.unique(labels[part::parts]).tolist():
+            own = part + parts * np.flatnonzero(labels[part::parts] == label)
+            for some in _batches(own) if fit.groups[label].rows else ():
+                guess, wanted = fit.left_out(label, inputs_of(own[some]), target[own[some]])
+                agreement += float(guess @ wanted)
+                size += float(guess @ guess)
+                scatter += float(guess**2 @ wanted**2)  # so a few clicks that agree are never enough
+        if agreement > BEYOND_DOUBT * math.sqrt(scatter):
+            break
+    if agreement <= DOUBT * math.sqrt(scatter):
+        return 1
+    return max(1 - agreement / size * (1 - DOUBT**2 * scatter / agreement**2), 0)
 
 
 def _predict(data: _Data, kernel: Kernel, weights: _Weights, rows: Indices) -> Floats:

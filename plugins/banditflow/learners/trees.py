@@ -1,5 +1,7 @@
 """Boosted trees, for the thresholds and sharp interactions that a smooth regression leaves."""
 
+import re
+
 import lightgbm
 import numpy as np
 
@@ -44,6 +46,13 @@ def fit_trees(inputs: Matrix, target: Floats, explained: float, seed: int) -> li
     if gain.mean() <= max(STANDARD_ERRORS * gain.std() / np.sqrt(len(gain)), WORTHWHILE * explained):
         return None
     return lightgbm.train(options, everything, trial.best_iteration)
+
+
+def trees_as_text(trees: lightgbm.Booster) -> str:
+    """Without each feature's least and greatest value, which are some row's own and play no part."""
+    return re.sub(
+        r"(?m)^feature_infos=.*", lambda line: re.sub(r"\[.*?]", "[0:0]", line[0]), trees.model_to_string()
+    )
 
 
 def predict_trees(trees: lightgbm.Booster, inputs: Matrix) -> Floats:

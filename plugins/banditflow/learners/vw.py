@@ -4,10 +4,13 @@ Users' text never reaches VW's parser: features go by column number, and actions
 """
 
 import hashlib
+import math
+import statistics
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import vowpalwabbit
@@ -23,6 +26,9 @@ class _Scaling(BaseModel):
     encoder: Encoder = Encoder()
     action_encoder: Encoder = Encoder()
     reward_scale: float | None = None  # fixed by the first rewards that are not all zero
+    rows: int = 0
+    earned: float = 0  # the sum of those rows' rewards, scaled and without their signs
+    pace: float = 1  # the share of the learning rate in use
 
 
 class VowpalWabbitLearner(Learner):
@@ -33,14 +39,24 @@ class VowpalWabbitLearner(Learner):
 
     def learn(self, examples: Examples) -> None:
         contexts, known = examples.contexts, self._scaling
-        described = [features for row in contexts.action_features for features in row or ()]
+        taken = zip(contexts.action_features, examples.chosen.tolist(), strict=True)
+        described = [row[column] if row else () for row, column in taken]
+        scale = known.reward_scale or np.abs(examples.reward).max() or None
+        costs = -examples.reward / (scale or 1)
+        rows, earned = known.rows + len(costs), known.earned + np.abs(costs).sum()
         self._scaling = _Scaling(
             encoder=known.encoder.extended(contexts.observations),
             action_encoder=known.action_encoder.extended(described),
-            reward_scale=known.reward_scale or np.abs(examples.reward).max() or None,
+            reward_scale=scale,
+            rows=rows,
+            earned=earned,
+            pace=_pace((earned + 1) / rows, statistics.median(map(len, contexts.actions))),
         )
+        if self._workspace and self._scaling.pace != known.pace:  # VW takes a rate only as it opens
+            with TemporaryDirectory(prefix="banditflow-") as folder:
+                self.save(Path(folder))
+                self.load(Path(folder))
         workspace = self._workspace = self._workspace or self._open("--random_seed", str(self.seed))
-        costs = -examples.reward / (self._scaling.reward_scale or 1)
         outcomes = zip(examples.chosen, costs, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
         for lines, (column, cost, probability) in zip(self._lines(contexts), outcomes, strict=True):
             lines[1 + column] = f"0:{cost:.7g}:{probability:.7g} {lines[1 + column]}"
@@ -72,7 +88,7 @@ class VowpalWabbitLearner(Learner):
             "cover": f"--cover {options['policies']} --epsilon {options['epsilon']}",
         }[options["exploration"]]
         # Without the interactions of the context (s) with action (a) and its features (f), VW ignores it.
-        common = f"--cb_explore_adf -q sa -q sf -l {options['learning_rate']} --quiet"
+        common = f"--cb_explore_adf -q sa -q sf -l {options['learning_rate'] * self._scaling.pace} --quiet"
         return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *more])
 
     def _lines(self, contexts: Contexts) -> Iterator[list[str]]:
@@ -83,6 +99,16 @@ class VowpalWabbitLearner(Learner):
             own = _tokens(self._scaling.action_encoder, list(described)) if described else [""] * len(actions)
             pairs = zip(actions, own, strict=True)
             yield [f"shared |s {observed}", *(f"|a {_token(action)} |f {tokens}" for action, tokens in pairs)]
+
+
+def _pace(click_rate: float, actions: float) -> float:
+    """A step must be small beside the rewards that it is to tell apart, or the last few clicks decide.
+
+    The best action pays at most what all pay together. If that is near 1, rewards are dense for all we know.
+    Otherwise the step soon falls to the order of the rate itself. Powers of 2 change seldom.
+    """
+    pace = max((click_rate * actions) ** 3 * 2, click_rate / 2)
+    return 2.0 ** min(round(math.log2(pace)), 0)
 
 
 def _tokens(encoder: Encoder, observations: list[Features]) -> Iterator[str]:

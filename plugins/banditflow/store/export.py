@@ -31,7 +31,7 @@ def export(store: Store, model: Model, target: Location) -> list[str]:
     with TemporaryDirectory(prefix="banditflow-") as name:
         folder = Path(name)
         store.outputs.fetch(model.id, folder / _FILES)
-        Policy.load(folder / _FILES)
+        Policy.withhold_rows(folder / _FILES)
         (folder / _ABOUT).write_text(about.model_dump_json(indent=1), encoding="utf-8")
         with tarfile.open(packed := folder / "packed", "w:gz") as archive:
             for part in (_ABOUT, _FILES):

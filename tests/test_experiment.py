@@ -49,7 +49,7 @@ def test_paths_are_relative_to_the_file_and_a_count_means_one_to_n(tmp_path):
         ("schedule: hourly", "schedule is 'hourly': give a cron"),
         ("schedule: 0 0 31 2 *", "give a cron"),
         *(
-            (f"schedule: '{cron}'", "sixth field as seconds.*five fields")
+            (f"schedule: '{cron}'", "sixth field is seconds.*five fields")
             for cron in (
                 "0 */15 * * * *",
                 "0 0 9 * * MON-FRI",

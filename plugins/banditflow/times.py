@@ -178,7 +178,7 @@ def check_cron(cron: str) -> None:
     fields = cron.upper().split()
     if len(fields) > 5 and _is_weekday(fields):
         raise ValueError(
-            "Airflow reads a sixth field as seconds, where others put the seconds first or a year last. "
+            "a sixth field is seconds in Airflow, where others put the seconds first or a year last. "
             "Give five fields: minute, hour, day, month and weekday"
         )
     try:

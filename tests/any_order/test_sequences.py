@@ -292,6 +292,13 @@ class AnyOrder(RuleBasedStateMachine):
         if join_again:
             self.plan_join(2 * hour, 2, False, True)
 
+    @rule(hour=WHICH, harm=st.none() | HARMS, which=WHICH)
+    def retry_an_overtaken_join(self, hour, harm, which):
+        self.plan_join(2 * hour, 2, False, False)
+        if harm:
+            self.harm_a_log(hour, which, harm, False)
+        self.plan_join(2 * hour, 2, True, True), self.finish(-1, None)
+
     @rule(which=WHICH)
     def truncate_a_cache(self, which):
         if files := sorted(file for file in self.folder.glob("cache/**/*") if file.is_file()):

@@ -12,7 +12,7 @@ import pytest
 
 from banditflow.demo import home
 from banditflow.demo.world import World
-from banditflow.errors import DataError
+from banditflow.errors import ConfigError, DataError
 from banditflow.evaluation.estimators import estimate
 from banditflow.experiment import Experiment
 from banditflow.importers.estimates import read_logged
@@ -39,6 +39,13 @@ def test_the_demo_leaves_other_peoples_folders_alone(tmp_path):
     (tmp_path / "dags").mkdir()
     done = banditflow("demo", "--home", tmp_path, check=False)
     assert (done.returncode, "Choose another --home" in done.stderr) == (1, True)
+
+
+def test_a_home_that_cannot_be_a_folder_is_named(tmp_path):
+    (tmp_path / "file").touch(), (tmp_path / "loop").symlink_to("loop")
+    for name in ("file", "loop"):
+        with pytest.raises(ConfigError, match=f"{name}.* Choose another folder"):
+            home.Home(tmp_path / name, "demo")
 
 
 def test_a_port_in_use_is_named_with_the_remedy(rig):

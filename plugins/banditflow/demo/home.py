@@ -56,7 +56,7 @@ def init(project: Path, name: str) -> list[Path]:
     files = {config: STARTER.format(name=name, name_line=name_line)} | (
         {} if dag.exists() else {dag: DAG_FILE}
     )
-    for path, content in files.items():
+    for path, content in reversed(files.items()):  # the experiment last, so that a failed try can be repeated
         write(path, content)
     return list(files)
 
@@ -65,7 +65,7 @@ class Home:
     """A folder of our own. A mark in it says so, and only then is anything in it replaced."""
 
     def __init__(self, folder: Path, purpose: str) -> None:
-        self.folder = folder.resolve()
+        self.folder = Path(os.path.realpath(folder))  # `resolve` raises at a loop of links
         self.config = self.folder / "include" / "experiments" / "shuttle.yaml"
         self.dag_file = self.folder / "dags" / "continual_learning.py"
         self.logs = self.folder / "logs"

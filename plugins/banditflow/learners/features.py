@@ -208,7 +208,7 @@ def flatten(
 ) -> Iterator[tuple[_Key, float]]:
     """Each feature's name and category, and its value. Without `merging`, only positions and paths count."""
     named = isinstance(features, Mapping)
-    if merging and not named and len(features) and all(isinstance(item, Mapping) for item in features):
+    if merging and not named and set(map(type, features)) == {dict}:
         yield from _merged(features, path, depth) if depth < MAX_DEPTH else ()
         return
     for key, value in features.items() if named else enumerate(features):

@@ -13,6 +13,7 @@ from banditflow.errors import BanditflowError, ConfigError
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Files
 from banditflow.store.trials import TrialFolder
+from banditflow.terminal import harmless, log_to_terminal
 
 
 def train(base: Path) -> None:
@@ -66,7 +67,8 @@ def _link_checkpoints(synced: Path, files: Files, output: str) -> None:
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(levelname)s:     %(message)s")
+    log_to_terminal("%(levelname)s:     %(message)s")
+    logging.getLogger().setLevel(logging.INFO)
     try:
         match sys.argv[1:]:
             case ["train"]:
@@ -78,7 +80,7 @@ def main() -> None:
             case arguments:
                 raise ConfigError(f"The arguments are {arguments}: give train or serve.")
     except BanditflowError as error:
-        sys.exit(f"{packing.HOPELESS}{error}")
+        sys.exit(harmless(f"{packing.HOPELESS}{error}"))
 
 
 if __name__ == "__main__":

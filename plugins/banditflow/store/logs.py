@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,12 +66,13 @@ class Logs:
     def bearing_on(self, window: Span) -> list[LogFile]:
         """Every file with a line that can change the window's rows, or that is counted with it."""
         decisions, rewards = _range(reach_of_decisions(self._experiment, window)), self._reach(window)
+        own = _range(window)
         return sorted(
             file
             for file, times in self._files.values()
             if _touches(times.decisions, decisions)
             or _touches(times.rewards, rewards)
-            or _touches(times.strays, _range(window))
+            or _touches(times.strays, own)
         )
 
     def decision_times(self) -> list[Range]:
@@ -135,6 +137,7 @@ def _require_mounted(store: Store, name: str, index: LogIndex) -> None:
         )
 
 
+@lru_cache(maxsize=1000)
 def _range(span: Span) -> Range:
     return to_ms(span.start), to_ms(span.end) - 1
 
@@ -148,6 +151,7 @@ def _day(name: str) -> Span:
     return Span(start=start, end=start + DAY)
 
 
+@lru_cache(maxsize=1000)
 def _period_of(folder: str) -> Span | None:
     """The time that a folder such as 2026/03, 2026/03/01/14 or dt=2026-03-01 stands for, or a little more."""
     if not (dated := _DATED.search(folder) or _PARTITION.search(folder)):

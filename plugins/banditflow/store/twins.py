@@ -27,19 +27,25 @@ def copies(found: Tables, known: Tables) -> Flags:
     datasets = np.repeat(list(map(names.index, names)), [table.num_rows for _, table in tables])
     rows = pa.concat_tables([table.select(IDENTITY) for _, table in tables], promote_options="permissive")
     ids = pc.index_in(rows["event_id"], rows["event_id"].unique()).to_numpy()
-    places = np.arange(rows.num_rows)
-    lacks = 2 * rows["action_prob"].is_null().to_numpy() + (rows["time_ms"].to_numpy() == 0)
+    places = np.flatnonzero(np.bincount(ids)[ids] > 1)  # seldom any
+    shared = rows.take(places).combine_chunks()
+    times = shared["time_ms"].to_numpy()
+    lacks = 2 * shared["action_prob"].is_null().to_numpy() + (times == 0)
     rank = np.where(places < count, lacks * count + places, -1)
 
-    keyed = pa.table({"id": ids, "place": places}).filter(np.bincount(ids)[ids] > 1)
-    owners = datasets[keyed["place"].to_numpy()]
+    groups = []
+    for dataset in np.unique(owners := datasets[places]):
+        own = np.flatnonzero(owners == dataset)
+        first, last = times[own].min(), times[own].max()
+        reach = (first - DAY_MS, last) if first else (-np.inf, np.inf)
+        groups.append((pa.table({"id": ids[places[own]], "row": own}), *reach))
     repeated = np.zeros(rows.num_rows, bool)
-    for one, other in combinations([keyed.filter(owners == each) for each in np.unique(owners)], 2):
-        pairs = one.join(other, "id", join_type="inner", right_suffix="_other", use_threads=False)
-        left, right = pairs["place"].to_numpy(), pairs["place_other"].to_numpy()
-        if len(left):
-            same = _same(rows.take(left), rows.take(right))
-            repeated[np.where(rank[left] > rank[right], left, right)[same]] = True
+    for (one, start, end), (other, other_start, other_end) in combinations(groups, 2):
+        if start < other_end and other_start < end:
+            pairs = one.join(other, "id", join_type="inner", right_suffix="_other", use_threads=False)
+            left, right = pairs["row"].to_numpy(), pairs["row_other"].to_numpy()
+            same = _same(shared.take(left), shared.take(right))
+            repeated[places[np.where(rank[left] > rank[right], left, right)[same]]] = True
     return repeated[:count]
 
 
@@ -47,7 +53,7 @@ def _same(left: pa.Table, right: pa.Table) -> Flags:
     """Of two data sets' rows that share an id, pair by pair, which are one decision."""
 
     def equal(column: str) -> Flags:
-        return np.array(pc.equal(left[column], right[column]).fill_null(False))
+        return np.array(pc.equal(left[column], right[column]).fill_null(False), bool)
 
     times = np.array([left["time_ms"].to_numpy(), right["time_ms"].to_numpy()])
     unit = np.max([np.where((times % each == 0).any(axis=0), each, 1) for each in UNITS_MS], axis=0)

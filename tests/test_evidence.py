@@ -14,7 +14,7 @@ from tests.histories import fit, history, imported, judged, logged
 from tests.rig import DATA, Rig, hours
 
 
-@pytest.mark.parametrize("learner", ["default"])
+@pytest.mark.parametrize("learner", ["default", "vw"])
 def test_one_long_menu_pads_no_other_row(tmp_path, learner):
     peaks = []
     for width in (3, 1000):

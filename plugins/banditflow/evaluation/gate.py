@@ -99,6 +99,7 @@ def compare_blocks(
         bound(scores.low, scores.counts, 1) < -allowance * surely <= 0 < bound(scores.high, scores.counts, -1)
     )
     variance = moments(reward / height, counts)[1]
+    assumed = 0.0 if guessed else difference
     return Comparison(
         verdict=verdict,
         rows=rows,
@@ -107,7 +108,7 @@ def compare_blocks(
         low=low,
         high=high,
         allowance=allowance,
-        more_events=_more_events(scores, difference, variance, surely, allowance) if undecided else None,
+        more_events=_more_events(scores, assumed, variance, surely, allowance) if undecided else None,
         guessed=guessed,
         needs_canary=undecided and lasting and not guessed,
     )

@@ -66,7 +66,7 @@ class Logs:
     def bearing_on(self, window: Span) -> list[LogFile]:
         """Every file with a line that can change the window's rows, or that is counted with it."""
         decisions, rewards = _range(reach_of_decisions(self._experiment, window)), self._reach(window)
-        own = _range(window)
+        own = _range(window.span)
         return sorted(
             file
             for file, times in self._files.values()

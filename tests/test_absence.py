@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import shutil
+import zlib
 
 import pytest
 
@@ -11,7 +12,7 @@ from banditflow.errors import DataError, HealthError
 from banditflow.serving.app import Server
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
-from banditflow.steps import deploy, join
+from banditflow.steps import deploy, join, train
 from banditflow.steps.jobs import run_job
 from banditflow.store import ledger
 from banditflow.store.records import Deployment, Exclusion, Serving
@@ -52,7 +53,7 @@ def test_a_join_of_partly_expired_logs_stands_only_on_a_persons_word(rig, files,
     rig.log("decisions", [decision(f"new {n}", 2000) for n in range(9)])  # totals alone would hide it
     rig.log("rewards", [reward(f"new {n}", second=2001) for n in range(9)])
     with pytest.raises(DataError, match=f"{lost} cannot be found.*missing_logs"):
-        rig.join(span)
+        rig.join(span, ignore_checks=["match_rate"])
     assert rig.state.timeline == before
     assert rig.join(span, ignore_checks=["missing_logs"]).join in [each.join for each in rig.state.timeline]
 
@@ -98,7 +99,10 @@ def test_a_damaged_archive_does_not_replace_a_healthy_join(rig, files):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        (bz2.compress, "not JSON lines, plain or gzip, but bzip2"),
+        *(
+            (pack, "file-2 is not JSON lines in UTF-8, plain or gzip")
+            for pack in (bz2.compress, zlib.compress, lambda text: gzip.compress(gzip.compress(text)))
+        ),
         (lambda text: text.replace(b"\n", b""), "100 of 300 lines.*end each with a newline"),
         (lambda text: text.replace(b"\n", b"\r"), "100 of 300 lines"),
     ],
@@ -138,7 +142,7 @@ def test_links_are_followed_and_a_broken_one_is_refused(rig):
 def test_an_empty_mount_is_not_a_quiet_hour(rig):
     rig.configure(logs={"decisions": "mount"}).log("../mount", [decision(1)])
     rig.join()
-    shutil.rmtree(rig.folder / "mount/2025")
+    shutil.rmtree(rig.folder / "mount/2025"), (rig.folder / "mount/.gitkeep").touch()
     with pytest.raises(DataError, match="mount is empty or missing"):
         rig.join(hours(1))
     assert rig.join(hours(1), ignore_checks=["missing_logs"]).join.rows == 0
@@ -151,6 +155,56 @@ def test_an_old_retry_leaves_a_newer_join_alone(rig):
     [retried] = join.run(rig.store, [old])
     assert "A later run has joined" in str(retried)
     assert [each.join for each in rig.state.timeline] == [newer]
+
+
+def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):
+    rig.log("decisions", [decision(1)]), rig.join()
+    [mistaken] = join.plan_range(rig.configure(rewards={"default": -1}).store, hours(0), by_window=False)
+    run_job(rig.store, mistaken, "test")
+    rig.configure(rewards={"default": 0}).join()
+    join.run(rig.store, [mistaken])
+    assert rig.state.timeline[0].join.reward_sum == 0
+
+
+def test_a_wide_join_that_is_overtaken_in_part_says_what_is_undone(rig):
+    rig.log("decisions", [decision(1)])
+    wide = join.plan_range(rig.store, hours(0, 3), by_window=False)
+    rig.join(hours(2))
+    with pytest.raises(DataError, match=r"A later run has joined.*Join the rest"):
+        join.run(rig.store, wide)
+
+
+def test_decisions_that_a_new_rule_makes_malformed_are_named_as_that(rig):
+    rig.log("decisions", [decision(1), decision(2, action="c")]), rig.join()
+    with pytest.raises(DataError, match=r"1 of its decisions are now malformed.*not among the actions"):
+        rig.configure(actions=["a", "b"]).join()
+    assert rig.join(ignore_checks=["malformed"]).join.rows == 1
+
+
+def test_a_shorter_wait_is_no_loss_to_a_join_that_did_not_record_its_own(rig, files):
+    rig.store.ledger.add(rig.state.timeline[0].join.model_copy(update={"wait_ms": None}))
+    assert rig.configure(rewards={"combine": "sum", "wait": "1m"}).join().join.reward_sum == 1
+
+
+def test_damaged_rows_are_mended_by_joining_again(rig, files):
+    [rows] = rig.folder.glob("store/joins/*/*/rows.parquet")
+    rows.write_bytes(b"PAR1" + b"\xff" * 100 + rows.read_bytes()[104:])
+    rig.log("rewards", [reward(1, second=9)])
+    assert rig.join().join.reward_sum == 8
+
+
+def test_a_cut_table_holds_back_its_own_window_alone(rig):
+    rig.log("decisions", [decision(1)])
+    cut = gzip.compress(b"event_id,reward\n" + b"".join(b"%d,1\n" % n for n in range(99)))[:-40]
+    (rig.store.root / "rewards/2025/03/01/05/clicks.csv.gz").replace(cut)
+    assert rig.join().join.rows == 1
+    with pytest.raises(HealthError, match=r"clicks\.csv\.gz is cut off"):
+        rig.join(hours(5))
+
+
+def test_a_joins_folder_can_be_trained_on_elsewhere(rig, files):
+    other = Rig(rig.folder / "other").store
+    assert train.run(other, train.Request(data=[str(rig.folder / "store/joins")], split=1)).rows == 6
 
 
 def deployment(revision):

@@ -52,6 +52,7 @@ def test_paths_are_relative_to_the_file_and_a_count_means_one_to_n(tmp_path):
             (f"schedule: '{cron}'", "sixth field is seconds.*five fields")
             for cron in (
                 "0 */15 * * * *",
+                "0 */5 * * * */2",
                 "0 0 9 * * MON-FRI",
                 "0 0 9 * * 1-5",
                 "0 0 9 * * 0",
@@ -107,7 +108,13 @@ def test_a_duration_is_shown_as_it_is_written(text):
 
 @pytest.mark.parametrize(
     ("cron", "usual"),
-    [("*/15 6-17 * * 1-5", "15m"), ("*/7 * * * *", "7m"), ("0 9 * * 1-5", "1d"), ("* * * * * */20", "20s")],
+    [
+        ("*/15 * * * * 5", "15m"),
+        ("*/15 6-17 * * 1-5", "15m"),
+        ("*/7 * * * *", "7m"),
+        ("0 9 * * 1-5", "1d"),
+        ("* * * * * */20", "20s"),
+    ],
 )
 def test_the_usual_window_is_not_the_overnight_gap(tmp_path, cron, usual):
     assert Windows(load(tmp_path, f"{MINIMAL}schedule: '{cron}'").schedule).usual == parse_duration(usual)

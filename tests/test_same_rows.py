@@ -55,12 +55,17 @@ def test_a_notice_counts_as_long_as_a_reward_would(rig):
 
 
 @pytest.mark.parametrize("hour", [0, None])
-@pytest.mark.parametrize("stamp", [45717.01, T0 - YEAR, T0 + YEAR, "yesterday"])
+@pytest.mark.parametrize("stamp", [45717.01, T0 - 5 * 3600, T0 - YEAR, T0 + YEAR, "yesterday"])
 def test_lines_at_a_time_that_no_window_reads_are_counted_where_they_land(rig, hour, stamp):
     rig.configure(health={"max_malformed": 1})
     file = rig.log("rewards", [reward(n, timestamp=stamp) for n in range(7)], hour)
     os.utime(file.path, (T0 + 60, T0 + 60))
     assert sum(rig.join().counts.values()) == 7
+
+
+def test_an_untimed_reward_counts_from_a_folder_named_in_local_time(rig):
+    rig.log("decisions", [decision("x")]), rig.log("rewards", [reward("x")], hour=-8)
+    assert rig.join().join.matched == 1
 
 
 def test_a_very_old_reward_joins_no_window_again(rig):
@@ -91,17 +96,19 @@ def test_a_backfill_keeps_the_rewards_location_of_its_window(rig):
     rig.log("corrected", [reward("x", 9)], hour=None)
     rig.join(rewards_from=["corrected"])
     assert rig.configure(rewards={"default": -1}).join().join.reward_sum == 9
+    wider = join.run(rig.store, join.plan_range(rig.store, hours(-1, 2), by_window=False))
+    assert [joined.join.reward_sum for joined in wider] == [0, 9, 0]
     assert rig.join(rewards_from=["rewards"]).join.reward_sum == 1
 
 
 def test_no_text_is_kept_or_shown_from_a_place_that_the_experiment_does_not_name(rig):
     rig.log("decisions", [decision("x")])
-    (private := rig.folder / "private").write_text("password=hunter2\n")
-    with pytest.raises(HealthError, match="private, line 1") as refusal:
+    (private := rig.folder / "private").write_text('password=hunter2\n{"banditflow_fault": "hunter2"}\n')
+    with pytest.raises(HealthError, match="private, line") as refusal:
         rig.join(rewards_from=[str(private)])
     [kept] = rig.folder.glob("store/joins/*/*/malformed.jsonl")
     fault = {"file": str(private), "line": 1, "fault": "the line is not one JSON object", "text": None}
-    assert json.loads(kept.read_text()) == fault
+    assert json.loads(kept.read_text().splitlines()[0]) == fault
     (table := rig.folder / "private.csv").write_text("user,hunter2\nme,you\n")
     with pytest.raises(DataError, match=r"private\.csv cannot be read as a table") as other:
         rig.join(rewards_from=[str(table)])

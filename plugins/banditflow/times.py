@@ -191,6 +191,8 @@ def check_cron(cron: str) -> None:
 
 def _is_weekday(fields: list[str]) -> bool:
     """Whether the sixth field was more likely meant as a weekday or a year than as seconds."""
-    if fields[5] == "0":
-        return fields[0] == "0" and fields[2] != "*"
-    return len(fields) > 6 or bool(re.fullmatch(r"[*?]|\d{4}|([0-7](?!\d)|[A-Z,#-])+", fields[5]))
+    if len(fields) > 6 or "?" in fields or re.fullmatch(r"\d{4}|.*[A-Z].*", fields[5]):
+        return True
+    if fields[5].isdecimal():  # as in 0 0 9 * * 1, for nine on Mondays
+        return int(fields[5]) <= 7 and fields[0] == "0" and fields[2] != "*"
+    return fields[0] != "*"  # several ticks in one minute, and then none for many

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
-from hypothesis import seed, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -214,7 +214,7 @@ class AnyOrder(RuleBasedStateMachine):
         taught = self.past.taught
         inherited = taught[spec.parent] if spec.parent and learner_class(spec.learner).continues else []
         taught[spec.id] = inherited + [(row["event_id"], row["reward"]) for row in self.rows(spec.parts)]
-        self.past.parents[spec.id] = spec.parent
+        self.past.parents.setdefault(spec.id, spec.parent)
         assert len(dict(taught[spec.id])) == len(taught[spec.id]), "a decision was learned twice"
         current = self.rows_of(self.state.usable(request.span), request.split)
         assert dict(taught[spec.id]) == {row["event_id"]: row["reward"] for row in current}, (
@@ -270,6 +270,7 @@ class AnyOrder(RuleBasedStateMachine):
             after = self.state.serving
             assert (after.revision, after.canary) == (before.revision + 1, None)
             self.past.banned |= set(before.shares) - {after.live}
+            self.past.parents[after.live] = None  # a person chose it, even if it descends from what went
             SEEN["rollbacks"] += 1
 
     @rule(frozen=st.sampled_from([True, False, False]))
@@ -365,7 +366,9 @@ def test_the_invariants_hold_in_any_order(tmp_path, monkeypatch):
     remember_sql(monkeypatch, tmp_path / "joins")
     monkeypatch.setattr(ledger, "PAGE", 20)
     machine = seed(int(os.environ.get("BANDITFLOW_SEED", 0)))(lambda: AnyOrder(tmp_path))
-    run_state_machine_as_test(machine, settings=settings(max_examples=SEQUENCES, stateful_step_count=STEPS))
+    # Shrinking a failure takes many minutes, and a sequence is short enough to read.
+    options = settings(max_examples=SEQUENCES, stateful_step_count=STEPS, phases=[Phase.generate])
+    run_state_machine_as_test(machine, settings=options)
     print(dict(SEEN))
     assert SEEN["sequences"] >= SEQUENCES
     assert len(SEEN) == 11 or SEQUENCES < 200, "some kind of mishap was never tried"

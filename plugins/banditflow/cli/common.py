@@ -17,10 +17,15 @@ from banditflow.terminal import harmless
 if TYPE_CHECKING:
     from banditflow.store.store import Store
 
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # a shell passes on bytes that are not UTF-8
+
+
 Commands = list[Callable[..., None]]
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.")]
+Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_storable)]
 TIME_HELP = "ISO 8601 (UTC unless it says otherwise) or epoch seconds."
 
 

@@ -95,8 +95,10 @@ def train(
         ignore_checks=parse_checks(ignore_checks or (), "--ignore-check"),
     )
     logging.getLogger("banditflow").setLevel(logging.INFO)
-    model, choice = cycles.run(open_store(config), request)
-    answer(as_json, step.summarise(model), *([choice.sentence] if choice else []), step.describe(model))
+    store = open_store(config)
+    model, choice = cycles.run(store, request)
+    summary = step.summarise(model) | {"notes": step.notes(store.outputs.get(model.id))}
+    answer(as_json, summary, *([choice.sentence] if choice else []), step.describe(model))
 
 
 def evaluate(

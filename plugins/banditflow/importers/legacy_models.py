@@ -88,7 +88,9 @@ def adopt(store: Store, location: Location, until: datetime) -> Model:
     model = Model(
         id=model_id,
         learner=learner.type,
-        settings_digest=settings_digest(learner, experiment.train, experiment.rewards.cap),
+        settings_digest=settings_digest(
+            learner, experiment.train, experiment.rewards.cap, keep_outliers=experiment.rewards.keeps_outliers
+        ),
         parent=None,
         learned=[Learned(dataset=ELSEWHERE, start=EPOCH, end=until, split=1)],
         as_of=store.ledger.state().length,

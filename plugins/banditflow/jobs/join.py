@@ -17,6 +17,7 @@ from banditflow.store.lines import MAX_LINE_BYTES, LogSource, database, log_line
 from banditflow.store.logs import LogFile
 from banditflow.store.rows import ROWS_FILE
 from banditflow.store.store import Files
+from banditflow.store.tables.as_logs import is_table
 from banditflow.times import ALL_TIME, FOREVER, Span, to_ms
 
 MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
@@ -159,8 +160,10 @@ class JoinSpec(Spec):
         first_places: dict[str, str] = {}
         run_together = 0
         with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
-            for file, line, fault, raw in lines:
+            for file, line, found, raw in lines:
                 text = raw.decode(errors="backslashreplace") if self._may_quote(file) else None
+                own_words = text is None and b"banditflow_fault" in raw and not is_table(file)
+                fault = "the line cannot be used" if own_words else found
                 print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=kept)
                 faults[fault] += 1
                 first_places.setdefault(fault, f"{file}, line {line}" if line else file)

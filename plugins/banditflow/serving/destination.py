@@ -62,5 +62,5 @@ class Destination:
 def _away(place: Location, memory: Location) -> DataError:
     return DataError(
         f"{place} is gone, or is not what this server has written to. Mount or restore it. "
-        f"To start afresh there, delete {memory}."
+        f"If it is right as it is now, delete {memory}."
     )

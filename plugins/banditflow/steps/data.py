@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.jobs.join import SET_ASIDE_FILE
 from banditflow.settings import Training
 from banditflow.store.location import Location
 from banditflow.store.outputs import checksum
@@ -88,7 +89,9 @@ def named_sources(store: Store, state: State, names: Sequence[str], span: Span) 
 
 def _parquet_files(location: Location) -> list[Location]:
     files = [
-        Location(location.fs, path) for path in location.fs.find(location.path) if path.endswith(".parquet")
+        Location(location.fs, path)
+        for path in location.fs.find(location.path)
+        if path.endswith(".parquet") and not path.endswith(f"/{SET_ASIDE_FILE}")
     ]
     if not files:
         raise ConfigError(

@@ -103,6 +103,8 @@ def rollback(store: Store, to: str | None, reason: str, owner: str, *, seen: str
     """
     if to == BASELINE and not store.experiment.baseline:
         raise ConfigError("There is no rule to roll back to. Add `baseline` to the experiment's file first.")
+    if seen == "":  # as from a shell variable that is not set
+        raise ConfigError("The model to roll back from is empty. Give its id.")
     for named in (to, seen):
         if named and named not in (UNIFORM, BASELINE):
             store.ledger.model(named)

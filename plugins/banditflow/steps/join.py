@@ -24,6 +24,11 @@ from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
 
+_RESTORE = (
+    "Restore them, or choose a later start. "
+    "If they were taken out on purpose, join again and ignore the check missing_logs."
+)
+
 
 @dataclass(frozen=True)
 class Joined:
@@ -31,6 +36,7 @@ class Joined:
     counts: dict[str, int]
     stops_the_run: bool = False
     kept: str | None = None  # why `join` is another one, which stays in the ledger
+    remedy: str = ""
 
     def __str__(self) -> str:
         join = self.join
@@ -64,7 +70,9 @@ def plan_range(
         if by_window
         else [span]
     )
-    return [planner.spec(piece, given or _rewards_from(state, piece)) for piece in pieces]
+    if given:
+        return [planner.spec(piece, given) for piece in pieces]
+    return [planner.spec(*part) for piece in pieces for part in _by_rewards_place(state, piece)]
 
 
 def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] = ()) -> list[JoinSpec]:
@@ -94,9 +102,9 @@ def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] 
         join = segment.join
         if digest(planner.logs(join.rewards_from).bearing_on(join)) != join.files_digest:
             wanted += [(piece, join.rewards_from) for piece in segment.span.without([window])]
-    wanted.append((window, _rewards_from(state, window)))
+    wanted += _by_rewards_place(state, window)
     return [
-        planner.spec(span, rewards_from, asked=span == window)
+        planner.spec(span, rewards_from, asked=window.contains(span))
         for span, rewards_from in sorted(wanted, key=lambda pair: pair[0].start)
     ]
 
@@ -120,17 +128,19 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
 def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Segment]) -> Joined:
     result = JoinResult.model_validate(manifest.result)
     _require_rows(store, manifest)
+    if newer := [old for old in covered if old.join.id != spec.id and old.join.as_of >= spec.as_of]:
+        undone = spec.asked and bool(result.rows and spec.window.without(newer))
+        why = f"A later run has joined {newer[0].span}"
+        return Joined(newer[0].join, result.counts, undone, why, f"Join the rest of {spec.window} again.")
     for old in covered:
-        if old.join.id != spec.id and old.join.as_of >= spec.as_of:
-            return Joined(old.join, result.counts, kept=f"A later run has joined {old.span}")
         if lost := loss(store, spec, manifest, old):
             why = f"Logs of {old.span} are gone or damaged: {lost}"
-            return Joined(old.join, result.counts, stops_the_run=spec.asked, kept=why)
+            return Joined(old.join, result.counts, spec.asked, why, _RESTORE)
     own = next((old.join for old in covered if old.span == spec.window), None)
     join = _checked(store, spec, manifest, ignored={*spec.ignore_checks, *(own.ignored if own else ())})
     # A healthy join stays so when repeated, whatever has been joined before it since.
     if own and own.id == join.id and (not own.held_back or own.held_back == join.held_back):
-        join = own
+        join = own.model_copy(update={"as_of": max(own.as_of, spec.as_of)})  # older plans must still lose
     # A window that an earlier run has reported must not turn every later one red.
     reported = any(old.join.held_back for old in covered)
     return Joined(join, result.counts, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
@@ -180,10 +190,7 @@ def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
 
 def require_healthy(joins: Sequence[Joined]) -> None:
     if gone := [joined for joined in joins if joined.stops_the_run and joined.kept]:
-        raise DataError(
-            f"{gone[-1]} Restore them, or choose a later start. "
-            "If they were taken out on purpose, join again and ignore the check missing_logs."
-        )
+        raise DataError(f"{gone[-1]} {gone[-1].remedy}")
     unhealthy = [joined.join for joined in joins if joined.stops_the_run]
     if unhealthy:
         findings = " ".join(f"{join.span}: {' '.join(join.held_back.values())}" for join in unhealthy[-5:])
@@ -215,10 +222,11 @@ def _require_closed(store: Store, span: Span) -> None:
         )
 
 
-def _rewards_from(state: State, span: Span) -> tuple[str, ...]:
-    """A place that someone gave for this range's rewards holds until they give another."""
-    places = {segment.join.rewards_from for segment in state.segments(span)}
-    return places.pop() if len(places) == 1 else ()
+def _by_rewards_place(state: State, span: Span) -> list[tuple[Span, tuple[str, ...]]]:
+    """A place that someone gave for a range's rewards holds until they give another."""
+    given = [each.within(span.start, span.end) for each in state.segments(span) if each.join.rewards_from]
+    parts = [(each.span, each.join.rewards_from) for each in given]
+    return sorted([*parts, *((rest, ()) for rest in span.without(given))], key=lambda part: part[0].start)
 
 
 class _Planner:

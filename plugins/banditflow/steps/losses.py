@@ -47,9 +47,12 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
     if old.rows_digest == result.rows_digest and old.matched <= result.matched:
         return None
     decisions, rewards, notices = _compared(store, spec, manifest, standing)
-    chosen_elsewhere = spec.rewards_from != old.rewards_from and result.matched
-    if chosen_elsewhere or "match_rate" in spec.ignore_checks:
+    if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
         rewards = notices = 0
+    if decisions and decisions <= result.malformed_inside:
+        if "malformed" not in spec.ignore_checks:
+            return f"{decisions:,} of its decisions are now malformed, most often as {result.commonest_fault}"
+        decisions = 0
     lost = {"decisions": decisions, "rewards": rewards, "not-shown notices": notices}
     counted = " and ".join(f"{count:,} of its {what}" for what, count in lost.items() if count)
     return f"{counted} cannot be found" if counted else None
@@ -57,19 +60,27 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
 
 def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> tuple[int, int, int]:
     old, shared = standing.join, standing.within(spec.window.start, spec.window.end)
+    result = JoinResult.model_validate(manifest.result)
     bounds = {"start": to_ms(shared.start), "end": to_ms(shared.end)}
-    rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": (old.wait_ms or 0) > spec.wait_ms}
+    rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": _waits_less(spec, result, old)}
     with database(spec.memory_mb) as connection, _offered(connection, store, manifest, "new"):
         try:
             with _offered(connection, store, store.outputs.get(old.id), "old"):
                 [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
-        except (DataError, FileNotFoundError, pa.ArrowInvalid):  # joining again is how to get those rows back
-            return _by_totals(spec, JoinResult.model_validate(manifest.result), old)
+        except (DataError, FileNotFoundError, pa.ArrowInvalid, duckdb.InvalidInputException):
+            return _by_totals(spec, result, old)  # joining again is how to get those rows back
     return lost
 
 
+def _waits_less(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
+    """Where the old join's wait is not on record, more late rewards give it away."""
+    if old.wait_ms is not None:
+        return spec.wait_ms < old.wait_ms
+    return result.counts["rewards_late"] > (old.profile.counts.get("rewards_late", 0) if old.profile else 0)
+
+
 def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int, int]:
-    if not spec.window.contains(old):
+    if result.rows and not spec.window.contains(old):
         return 0, 0, 0
     return max(old.rows - result.rows, 0), max(old.matched - result.matched, 0), 0
 

@@ -20,24 +20,14 @@ from banditflow.settings import Tables
 from banditflow.store.location import Location
 from banditflow.store.records import Role
 from banditflow.store.tables.as_logs import is_table, table_lines
+from banditflow.store.tables.files import DamagedFileError
 
 MAX_LINE_BYTES = 4 * 2**20
 BLOCK_BYTES = 8 * 2**20
+_CUT = "is cut off or damaged"
 _SCHEMA = pa.schema(
     [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
 )
-# Such a file has few newlines, so it would pass for a few malformed lines, however many it holds.
-_OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-    b"\x04\x22\x4d\x18": "LZ4",
-    b"\xff\x06\x00\x00sNaPpY": "Snappy",
-    b"PK\x03\x04": "a zip archive or a workbook",
-    b"PAR1": "Parquet, whose name must end in .parquet",
-    b"Obj\x01": "Avro",
-    b"ORC": "ORC",
-}
 
 _MACROS = """
 CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BIGINT END;
@@ -134,6 +124,8 @@ def _table_lines(file: LogSource, tables: Tables) -> Iterator[tuple[np.ndarray, 
         for batch in table_lines(file.location, file.role, tables):
             places, texts = zip(*batch, strict=True)
             yield np.array(places), pa.array(texts, pa.binary())
+    except DamagedFileError:
+        raise _UnreadError(_CUT) from None
     except DataError as error:
         if file.quotable:
             raise
@@ -163,17 +155,15 @@ def _opened(source: LogSource) -> Iterator[IO[bytes]]:
 def _blocks(source: LogSource) -> Iterator[bytes]:
     """Whole lines. Bytes that a plain file gained after it was listed are left for the next join."""
     with _opened(source) as file:
-        start = file.read(16)
+        packed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
-        if other := next((name for magic, name in _OTHER_FORMATS.items() if start.startswith(magic)), None):
-            raise _UnreadError(f"is not JSON lines, plain or gzip, but {other}")
-        if not start.startswith(b"\x1f\x8b"):
+        if not packed:
             yield from _split(file, source.size)
             return
         unpacked = _Salvaged(gzip.GzipFile(fileobj=file))
         yield from _split(io.BufferedReader(unpacked), 2**62)
         if unpacked.damaged:
-            raise _UnreadError("is cut off or damaged")
+            raise _UnreadError(_CUT)
 
 
 class _Salvaged(io.RawIOBase):

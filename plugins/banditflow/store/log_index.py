@@ -25,16 +25,18 @@ WITH parsed AS (
     SELECT file, hash(hash(line, raw)) AS fingerprint,
         j IS NOT NULL AND is_reward(j, in_rewards) AS rewarding,
         CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp,
-        time_ms(stamp) AS time, rewarding AND stamp IS NULL AND j.banditflow_fault IS NULL AS untimed
+        time_ms(stamp) AS time, rewarding AND stamp IS NULL AND j.banditflow_fault IS NULL AS untimed,
+        CASE WHEN j IS NULL THEN try(decode(raw)) IS NULL END AS is_binary
     FROM parsed
 )
 -- Times go by the hour, so that one stray time does not put a file into every window between.
 SELECT file, hex(sum(fingerprint)),
     list((first, last) ORDER BY first) FILTER (NOT rewarding AND first IS NOT NULL),
-    list((first, last) ORDER BY first) FILTER (rewarding AND first IS NOT NULL), bool_or(untimed)
+    list((first, last) ORDER BY first) FILTER (rewarding AND first IS NOT NULL), bool_or(untimed),
+    bool_or(is_binary)
 FROM (
     SELECT file, rewarding, sum(fingerprint) AS fingerprint, min(time) AS first, max(time) AS last,
-        bool_or(untimed) AS untimed
+        bool_or(untimed) AS untimed, bool_or(is_binary) AS is_binary
     FROM timed GROUP BY file, rewarding, time // 3600000
 ) GROUP BY file
 """
@@ -82,9 +84,11 @@ class LogIndex:
         with database() as connection, log_lines(connection, sources, self._tables) as unread:
             found = {row[0]: row[1:] for row in connection.sql(_SCAN).fetchall()}
         for number, entry in enumerate(entries):
-            content, decisions, rewards, untimed = found.get(number, ("", None, None, False))
+            content, decisions, rewards, untimed, binary = found.get(number, ("", None, None, False, False))
             times = decisions or [], rewards or [], untimed
-            yield Scanned(entry.size, entry.version, content, *times, unread.get(number))
+            # An archive has few newlines, so it would pass for a few malformed lines, however many it holds.
+            foreign = "is not JSON lines in UTF-8, plain or gzip" if binary and not any(times) else None
+            yield Scanned(entry.size, entry.version, content, *times, unread.get(number, foreign))
 
 
 def _cached(kind: TypeAdapter[dict[str, _Value]], file: Location) -> dict[str, _Value]:

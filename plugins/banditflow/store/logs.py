@@ -11,7 +11,7 @@ from typing import NamedTuple
 from banditflow.errors import DataError
 from banditflow.experiment import earliest_reward, reach_of_decisions
 from banditflow.store.location import Entry, Location
-from banditflow.store.log_index import HOUR_MS, LogIndex, Range, Scanned
+from banditflow.store.log_index import LogIndex, Range, Scanned
 from banditflow.store.records import Role
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, MILLISECOND, Span, to_ms
@@ -22,8 +22,9 @@ DAY_NUMBERS_MS = 10**11  # an earlier time is a spreadsheet's day or a counter, 
 _DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
 _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
 _ARRIVAL = re.compile(r"/(\d{4}/\d\d/\d\d(/\d\d)?|dt=\d{4}-\d\d-\d\d)(?=/)")
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
 # Spark's, and hidden files
-_BOOKKEEPING = re.compile(r"\.|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)")
+_BOOKKEEPING = re.compile(r"\.|lost\+found|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)")
 
 
 class LogFile(NamedTuple):
@@ -48,9 +49,9 @@ class Logs:
     ) -> None:
         self._store, self._experiment, self._span = store, store.experiment, span
         self._early = earliest_reward(store.experiment)
-        self._horizon = store.experiment.rewards.delay + store.experiment.join.horizon
+        horizon = store.experiment.rewards.delay + store.experiment.join.horizon
         # Folders go by arrival, and Firehose names a folder after the oldest record of a file.
-        self._near = Span(start=span.start - self._early - DAY, end=span.end + self._horizon)
+        self._near = Span(start=span.start - self._early - DAY, end=span.end + horizon)
         self._files: dict[str, tuple[LogFile, _Times]] = {}
         places: dict[Role, Sequence[str]] = {
             "decisions": store.decision_logs,
@@ -117,11 +118,11 @@ class Logs:
     def _times(self, scanned: Scanned, arrival: Span | None, modified: float) -> _Times:
         decisions, rewards, arrived = scanned.decisions, scanned.rewards, _range(arrival or ALL_TIME)
         if scanned.untimed:  # such a reward is in time for any decision that came before it arrived
-            rewards = [*rewards, (0, arrived[1] + HOUR_MS)]
+            rewards = [*rewards, (0, arrived[1] + DAY // MILLISECOND)]
         if not decisions and not rewards:  # it must still be counted: where it arrived, or else in every join
             return _Times([arrived], [], []) if arrival else _Times([], [], [arrived])
         landed = arrived if arrival else (round(modified * 1000),) * 2
-        usual = landed[0] - self._horizon // MILLISECOND, landed[1] + DAY // MILLISECOND
+        usual = landed[0] - self._early // MILLISECOND, landed[1] + DAY // MILLISECOND
         if scanned.unread or any(last < DAY_NUMBERS_MS for _, last in rewards):
             return _Times(decisions, rewards, [arrived])
         astray = any(not _touches([each], usual) for each in (*decisions, *rewards))
@@ -130,7 +131,11 @@ class Logs:
 
 def _require_mounted(store: Store, name: str, index: LogIndex) -> None:
     place = store.locate(name)
-    if name.startswith("/") and not place.entries() and index.has_seen_files:
+    if not name.startswith("/") or any(
+        not _BOOKKEEPING.match(each.location.name) for each in place.entries()
+    ):
+        return
+    if index.has_seen_files:
         raise DataError(
             f"The log location {place} is empty or missing, though it has held files. Mount or restore it. "
             "If they are gone for good, take it out of `logs`, or ignore the check missing_logs."
@@ -173,6 +178,8 @@ def _walk(root: Location, folder: Location, is_wanted: Callable[[str, Span], boo
     for entry in folder.entries():
         if _BOOKKEEPING.match(entry.location.name):
             continue
+        if _NOT_UTF8.search(entry.location.name):
+            raise DataError(f"The name of {entry.location} is not UTF-8. Rename it.")
         if not entry.is_folder:
             if entry.size:
                 yield entry

@@ -32,6 +32,10 @@ class Row(NamedTuple):
     fault: str | None = None  # why it has no cells
 
 
+class DamagedFileError(DataError):
+    pass
+
+
 class TableFile:
     def __init__(self, location: Location, needed: Collection[str] = ()) -> None:
         """A CSV header is the first row that has every `needed` column."""
@@ -77,7 +81,9 @@ class TableFile:
         except (FileNotFoundError, IsADirectoryError) as error:
             raise DataError(f"{self} cannot be read: {error.strerror or 'no such file'}.") from None
         except (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid) as error:
-            raise DataError(f"{self} is cut off or damaged ({error}). Copy or export it again.") from None
+            raise DamagedFileError(
+                f"{self} is cut off or damaged ({error}). Copy or export it again."
+            ) from None
 
     def _format_of(self, start: bytes) -> Format:
         text = start.removeprefix(b"\xef\xbb\xbf").lstrip()

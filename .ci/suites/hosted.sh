@@ -19,4 +19,5 @@ wheel=$(echo "$work"/banditflow-*.whl)
 "${install[@]}" -c "$official" hypothesis 'moto[server]' pytest pytest-xdist
 # The fake Athena translates with sqlglot, and the official version writes SQL that DuckDB refuses.
 "${install[@]}" --no-deps -c constraints.txt sqlglot
-"$python" -m pytest -n 2 tests/test_dag.py tests/aws/test_dag.py tests/test_stored.py tests/test_join.py tests/test_up.py
+BANDITFLOW_AWS_LIVE=1 "$python" -m pytest -n 2 -k 'not live_triggerer' \
+  tests/aws/test_dag.py tests/test_dag.py tests/test_stored.py tests/test_join.py tests/test_up.py

@@ -12,6 +12,10 @@ from tests.aws.rig import PARTS
 from tests.live.airflow import eventually, running
 from tests.rig import HOUR, START, by_sign, hours
 
+in_ci_suite = pytest.mark.skipif(
+    "BANDITFLOW_AWS_LIVE" not in os.environ, reason="needs .ci/suites/aws-live.sh"
+)
+
 
 def traffic(cloud, events):
     """Requests to the endpoint, as an application makes them. Gives the mean reward."""
@@ -42,7 +46,7 @@ def run(cloud, parse, hour, **options):
     return {task for task, state in states.items() if state == "success"}
 
 
-@pytest.mark.xdist_group("dag")
+@in_ci_suite
 def test_the_dag_starts_from_nothing_and_learns_over_several_windows(cloud, aws, parse):
     cloud.switch_on(*PARTS).configure(serving={"flush": 1})
     assert run(cloud, parse, 0.5) >= {"deploy", "wait_until_live"}
@@ -70,7 +74,7 @@ def test_a_deploy_that_runs_without_a_verdict_or_an_approval_changes_nothing(rig
     assert rig.state.models and rig.state.serving.revision == 0
 
 
-@pytest.mark.skipif("BANDITFLOW_AWS_LIVE" not in os.environ, reason="needs .ci/suites/aws-live.sh")
+@in_ci_suite
 def test_a_run_through_a_live_triggerer(cloud, aws, tmp_path):
     cloud.switch_on(*PARTS, connection="own")
     serve(cloud, 0)

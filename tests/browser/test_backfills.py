@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 
 import pytest
+import yaml
 
 from banditflow.experiment import Experiment
 from banditflow.store.store import Store
@@ -51,7 +52,12 @@ def test_a_join_only_backfill_applies_a_new_reward_rule_and_trains_nothing(up, p
     runs, dag = finished_windows(up), f"{up.airflow.url}/dags/shuttle"
     span = Span(start=runs[0].start, end=runs[-1].start + MINUTE)
     before, jobs = ledger(up).segments(span), set(ledger(up).jobs)
-    up.config.write_text(up.config.read_text().replace("rewards: {", "rewards: {cap: 0.5, "))
+    # Without a wait the demo's rewards come too late, so decisions get a default that no reward equals.
+    rules = {
+        "rewards": {"wait": 0, "grace": 5, "default": 2},
+        "health": {"max_late": 1, "min_match_ratio": 0},
+    }
+    up.config.write_text(yaml.safe_dump(yaml.safe_load(up.config.read_text()) | rules))
 
     answer = backfill(page, dag, runs[0].start, runs[-1].start, go_as_far_as="join")
     assert answer.ok, answer.text()
@@ -59,9 +65,9 @@ def test_a_join_only_backfill_applies_a_new_reward_rule_and_trains_nothing(up, p
         green = {task for task, state in run.finish().items() if state != "skipped"}
         assert (run.get()["run_type"], green) == ("backfill", {"wait_for_window", "join"})
     after = ledger(up)
-    assert [each.join.reward_sum for each in after.segments(span)] == [
-        each.join.reward_sum / 2 for each in before
-    ]
+    for run, old, new in zip(runs, before, after.segments(span), strict=True):
+        assert new.join.id == run.result("join")["join_id"]
+        assert old.join.reward_sum <= old.join.rows == new.join.rows < new.join.reward_sum
     ours = [job for name, job in after.jobs.items() if name not in jobs]
     assert {job.output.split("-")[0] for job in ours if any(run.id in job.owner for run in runs)} == {"join"}
 

@@ -71,3 +71,14 @@ def test_an_ordinary_mistake_ends_in_a_message(tmp_path, command, monkeypatch, s
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     (config := tmp_path / "offers.yaml").write_text(f"name: offers\nstore: store\n{settings}")
     assert message in command(arguments[0], config, *arguments[1:])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("def mine(:", "SyntaxError: invalid syntax (mine.py, line 1)"), ("\n1 / 0", "mine.py, line 2)")],
+)
+def test_a_learner_that_fails_on_import_is_named_with_its_line(rig, command, monkeypatch, source, message):
+    (rig.folder / "mine.py").write_text(source)
+    monkeypatch.syspath_prepend(rig.folder)
+    rig.serve(0, events=20), rig.join()
+    assert message in command("train", rig.configure(learner="mine:Mine").config)

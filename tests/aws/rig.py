@@ -78,7 +78,8 @@ class Instance:
     """Stands in for Airflow's task runner and triggerer. test_dag.py has the real ones."""
 
     def __init__(self, kind, rig, **arguments):
-        self._make = lambda: kind(task_id="step", config=rig.config, **arguments)
+        self.arguments = arguments
+        self._make = lambda: kind(task_id="step", config=rig.config, **self.arguments)
         self.state, self.xcom, self.max_tries, self.trigger = TaskState(), {}, 3, None
         self._file = str(rig.config)
 

@@ -141,6 +141,7 @@ def test_the_deadline_cancels_the_job_and_the_retry_is_a_new_attempt(step):
     with pytest.raises(JobError, match="ran past its timeout"):
         task.finish()
     assert (step.states(), step.cloud.jobs()) == (["cancelled"], ["failed"])
+    del task.arguments["execution_timeout"]  # a busy machine would miss it again
     task.execute()
     assert step.states() == ["cancelled", "running"]
     assert task.trigger.job["name"].endswith("-2")

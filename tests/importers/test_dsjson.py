@@ -61,7 +61,7 @@ def test_a_model_of_the_import_knows_the_actions_by_their_names_alone(rig):
     draws, changes = random.Random(0), []
     for _ in range(400):
         weather, menu = draws.choice("ab"), draws.sample("ab", 2)
-        multi = [{"_tag": each, "i": {"constant": 1, "id": each}} for each in menu]
+        multi = [{"_tag": each, "i": {"constant": 1, "id": each}, "j": [{"kind": each * 2}]} for each in menu]
         label = {
             "_label_Action": 1,
             "_labelIndex": 0,

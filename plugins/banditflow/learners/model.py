@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -25,6 +26,8 @@ class Schema(BaseModel):
     format: Literal[1] = 1
     encoder: Encoder
     action_encoder: Encoder
+    # By head and column, what never changed about an action. It stands in when only names are sent.
+    fixed: tuple[dict[int, float], ...] = ()
     actions: tuple[str, ...]  # those with weights of their own; one more row of weights serves all others
     mean: float
     deviation: float  # the model predicts in units of this
@@ -40,6 +43,14 @@ class Schema(BaseModel):
         context, action = standardised[:, :MAX_CROSSED], self.action_encoder.standardise(action_raw)
         products = context[:, :, None] * action[:, None, :MAX_CROSSED]
         return np.hstack([context, action, products.reshape(len(action), -1)])
+
+    @cached_property
+    def by_name_alone(self) -> Matrix:
+        """Each head's encoded features, where a request describes no action."""
+        matrix = self.action_encoder.encode([{}] * (len(self.actions) + 1))
+        for row, own in zip(matrix, self.fixed, strict=False):
+            row[list(own)] = list(own.values())
+        return matrix
 
     @cached_property
     def crossed_width(self) -> int:
@@ -145,7 +156,29 @@ def action_features(contexts: Contexts, rows: Indices, columns: Indices) -> list
 def encode_actions(schema: Schema, contexts: Contexts, rows: Indices, columns: Indices) -> Matrix:
     if not schema.action_encoder.columns:
         return np.empty((len(rows), 0), np.float32)
-    return schema.action_encoder.encode(action_features(contexts, rows, columns))
+    encoded = schema.action_encoder.encode(action_features(contexts, rows, columns))
+    bare = [place for place, row in enumerate(rows.tolist()) if not contexts.action_features[row]]
+    if bare and schema.fixed:
+        names, numbers = contexts.numbered
+        encoded[bare] = schema.by_name_alone[schema.heads(names)[numbers[rows[bare], columns[bare]]]]
+    return encoded
+
+
+def fixed_features(
+    schema: Schema, contexts: Contexts, rows: Indices, columns: Indices
+) -> tuple[dict[int, float], ...]:
+    described = np.array([bool(contexts.action_features[row]) for row in rows.tolist()])
+    if not schema.action_encoder.columns or not described.any():
+        return ()
+    rows, columns = rows[described], columns[described]
+    names, numbers = contexts.numbered
+    heads, fixed = schema.heads(names)[numbers[rows, columns]], []
+    for head in range(len(schema.actions)):
+        own = encode_actions(schema, contexts, rows[heads == head], columns[heads == head])
+        same = np.flatnonzero((own == own[0]).all(axis=0)).tolist() if len(own) else []
+        is_told = (schema.action_encoder.columns[place].category is None or own[0, place] for place in same)
+        fixed.append({place: float(own[0, place]) for place in compress(same, is_told)})
+    return tuple(fixed)
 
 
 def tree_inputs(heads: Indices, raw: Matrix, action_raw: Matrix) -> Matrix:

@@ -1,6 +1,7 @@
 """A learner made fit to serve: true distributions, a floor, and a check of what was loaded."""
 
 import inspect
+import traceback
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
@@ -72,6 +73,12 @@ def learner_class(settings: AnyLearner) -> type[Learner]:
             f"The learner {settings.type} cannot be imported: {error}. Install it, or put its folder on "
             "PYTHONPATH, wherever the experiment trains, deploys or serves."
         ) from None
+    except Exception as error:  # the user's module runs as it is imported, and may raise anything
+        place = "" if isinstance(error, SyntaxError) else _last_place(error)
+        raise ConfigError(
+            f"The learner {settings.type} fails as it is imported: {type(error).__name__}: {error}{place}. "
+            "Mend its module."
+        ) from error
     if not (isinstance(found, type) and issubclass(found, Learner)):
         raise ConfigError(
             f"The learner is {settings.type}, but {module} has no subclass of Learner called {name}."
@@ -80,6 +87,11 @@ def learner_class(settings: AnyLearner) -> type[Learner]:
         lacking = ", ".join(sorted(found.__abstractmethods__))
         raise ConfigError(f"The learner {settings.type} lacks these methods: {lacking}.")
     return found
+
+
+def _last_place(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f" ({frame.filename}, line {frame.lineno})"
 
 
 def learns_in_slices(learner: type[Learner]) -> bool:

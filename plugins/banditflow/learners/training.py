@@ -10,7 +10,14 @@ from banditflow.learners.base import Examples, Floats, Indices
 from banditflow.learners.drift import read_history
 from banditflow.learners.features import Encoder, Matrix
 from banditflow.learners.kernel import Kernel, learn_kernel
-from banditflow.learners.model import RewardModel, Schema, action_features, encode_actions, tree_inputs
+from banditflow.learners.model import (
+    RewardModel,
+    Schema,
+    action_features,
+    encode_actions,
+    fixed_features,
+    tree_inputs,
+)
 from banditflow.learners.regression import Batches, Fit, fit_ridges, intercept_penalty
 from banditflow.learners.trees import fit_trees
 
@@ -95,6 +102,7 @@ class _Data:
             deviation=examples.reward.std() or 1,
             reward_range=(examples.reward.min(), examples.reward.max()),
         )
+        self.schema.fixed = fixed_features(self.schema, contexts, sample, examples.chosen[sample])
         self.heads = self.schema.heads(names)[taken]
         self.target = (examples.reward - self.schema.mean) / self.schema.deviation
 

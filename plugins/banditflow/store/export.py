@@ -1,19 +1,18 @@
 """A model as one archive, which answers without its store."""
 
-import json
 import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from banditflow.client import as_plain
 from banditflow.errors import ConfigError, DataError
 from banditflow.learners.base import Contexts, Features
 from banditflow.learners.policy import Policy
 from banditflow.store.location import Location
 from banditflow.store.records import FORMAT, Model, Record, parse_stored
 from banditflow.store.store import Store
+from banditflow.values import as_described, as_names, as_observation
 
 _ABOUT, _FILES = "about.json", "model"
 
@@ -64,17 +63,16 @@ class ExportedModel:
         action_features: Sequence[Features] | Mapping[Any, Features] | None = None,
     ) -> dict[int | str, float]:
         """Of `actions`; by default, of those with features, or else the experiment's."""
-        named = action_features if isinstance(action_features, Mapping) else ()
-        eligible = list(actions if actions is not None and len(actions) else named or self._actions or ())
+        described = as_described(action_features)
+        named = as_names(list(action_features)) if isinstance(action_features, Mapping) else ()
+        named = named or (described if isinstance(described, dict) else ())
+        eligible = list(as_names(actions) or named or self._actions or ())
         if not eligible:
             raise ConfigError(f"The experiment of {self.model_id} lists no actions. Give `actions`.")
         menu = tuple(map(str, eligible))
-        if isinstance(action_features, Mapping):
-            by_name = {str(action): features for action, features in action_features.items()}
-            action_features = [by_name.get(action, ()) for action in menu]
-        if len(set(menu)) < len(menu) or (action_features is not None and len(action_features) != len(menu)):
+        if isinstance(described, dict):
+            described = [described.get(action, []) for action in menu]
+        if len(set(menu)) < len(menu) or (described is not None and len(described) != len(menu)):
             raise ConfigError(f"actions is {eligible}: list each once, with one entry in action_features.")
-        # Through JSON, as a request comes: it turns NumPy's arrays and numbers into plain ones.
-        observation, described = json.loads(json.dumps([observation, action_features], default=as_plain))
-        [row] = self._policy.probabilities(Contexts([observation], [menu], [described]))
+        [row] = self._policy.probabilities(Contexts([as_observation(observation)], [menu], [described]))
         return dict(zip(eligible, row.tolist(), strict=True))

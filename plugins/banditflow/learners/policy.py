@@ -1,8 +1,8 @@
 """A learner made fit to serve: true distributions, a floor, and a check of what was loaded."""
 
 import inspect
-import traceback
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path

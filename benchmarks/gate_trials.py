@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 from numpy.random import Generator
 
+from banditflow.config.gate import Gate
 from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.evaluation.gate import Comparison, compare
 from banditflow.evaluation.outliers import tally, usual_range
-from banditflow.learners.base import Indices
-from banditflow.settings import Gate
+from banditflow.learners.interface import Indices
 
 GATE = Gate()
 FLOOR = 0.001

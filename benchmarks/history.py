@@ -7,11 +7,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from banditflow.backends.local import end_job
+from banditflow.config.experiment import Experiment
 from banditflow.demo.simulation import learn
-from banditflow.experiment import Experiment
+from banditflow.schema import Role
 from banditflow.steps import join
-from banditflow.steps.jobs import end_job
-from banditflow.store.records import Job, Role
+from banditflow.steps.orders import JoinOrder
+from banditflow.store.ledger.records import Job
 from banditflow.store.store import Store
 from banditflow.times import Span
 from benchmarks.report import figure, heading
@@ -36,7 +38,7 @@ def write_logs(store: Store, hour: int) -> None:
     }
     for role, own in lines.items():
         text = "".join(json.dumps(line | {"timestamp": second}) + "\n" for line in own)
-        store.append_logs(role, f"{window(hour).start:%Y/%m/%d/%H}/log", text.encode())
+        store.logs.append(role, f"{window(hour).start:%Y/%m/%d/%H}/log", text.encode())
 
 
 def age(store: Store, hours: range) -> None:
@@ -67,7 +69,7 @@ def cycle_seconds(folder: Path, hours: int) -> tuple[float, float]:
     learn(store, window(0))
     age(store, range(1, hours))
     real = Span(start=window(hours - REAL_WINDOWS).start, end=window(hours).start)
-    join.run(store, join.plan_range(store, real, by_window=True))
+    join.run(store, JoinOrder(real))
     cycles, reads = [], []
     for hour in range(hours, hours + CYCLES):
         write_logs(store, hour)

@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 
 import duckdb
 
-from banditflow.experiment import Experiment
+from banditflow.config.experiment import Experiment
 from banditflow.steps import join
+from banditflow.steps.orders import JoinOrder
 from banditflow.store.store import Store
 from banditflow.times import Span
 from benchmarks.report import figure, heading
@@ -45,7 +46,7 @@ def ours(folder: Path) -> int:
     """From cold: listing, indexing, the join, its health checks and the ledger."""
     store = Store(Experiment(name="benchmark", store=str(folder), actions=7))
     window = Span(start=START, end=START + timedelta(hours=1))
-    return join.run(store, join.plan_range(store, window, by_window=False))[0].join.rows
+    return join.run(store, JoinOrder(window, by_window=False))[0].join.rows
 
 
 def bare_duckdb(folder: Path) -> int:

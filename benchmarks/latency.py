@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 import httpx
 
+from banditflow.config.experiment import Experiment
 from banditflow.demo.home import free_port
-from banditflow.experiment import Experiment
 from banditflow.store.store import Store
 from banditflow.times import now
 from benchmarks.report import figure, heading

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from banditflow.config.learner import DefaultLearner
 from banditflow.demo.world import SHUTTLE, World
-from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.interface import Contexts, Examples
 from banditflow.learners.policy import Policy
-from banditflow.settings import DefaultLearner
 from benchmarks import peers, report
 
 ROWS = 1_000_000

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from banditflow.config.experiment import Experiment
+from banditflow.config.gate import Gate
 from banditflow.demo.simulation import simulate
 from banditflow.demo.world import SHUTTLE, World
-from banditflow.experiment import Experiment
-from banditflow.learners.base import Floats
-from banditflow.settings import Gate
+from banditflow.learners.interface import Floats
 from benchmarks import peers, report, worlds
 
 DATA = Path(__file__).with_name("data")

@@ -6,7 +6,7 @@ import numpy as np
 import vowpalwabbit
 
 from banditflow.demo.world import World
-from banditflow.learners.base import Floats
+from banditflow.learners.interface import Floats
 
 SPLIT = 0.8
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from banditflow.config.experiment import Experiment, windows_of
 from banditflow.demo.simulation import START, SetClock, learn
-from banditflow.experiment import Experiment, windows_of
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool

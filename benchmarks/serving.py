@@ -17,9 +17,9 @@ import numpy as np
 import uvloop
 from fastapi import FastAPI
 
+from banditflow.config.experiment import Experiment, windows_of
 from banditflow.demo.simulation import START, SetClock, learn
 from banditflow.demo.world import SHUTTLE, World
-from banditflow.experiment import Experiment, windows_of
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.learners.base import Contexts, Examples, Floats
+from banditflow.config.learner import DefaultLearner
+from banditflow.learners.interface import Contexts, Examples, Floats
 from banditflow.learners.policy import Chooser, Policy, Uniform
-from banditflow.settings import DefaultLearner
 
 
 class Synthetic(ABC):

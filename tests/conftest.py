@@ -3,6 +3,7 @@ import shutil
 import sys
 import tempfile
 import time
+import uuid
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,42 @@ def reference():
     if not folder:
         pytest.skip("BANDITFLOW_REFERENCE is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def fake_server():
+    from tests.backends.aws.fakes.server import FakeAws
+
+    server = FakeAws()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def aws(fake_server, tmp_path, monkeypatch):
+    """AWS, with a SageMaker, an Athena and a Firehose that have no past."""
+    from tests.backends.aws.fakes.athena import Athena
+    from tests.backends.aws.fakes.duck import run_on_duckdb
+    from tests.backends.aws.fakes.firehose import Firehose
+    from tests.backends.aws.fakes.sagemaker import SageMaker
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", fake_server.url)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that an injected error reaches our code
+    monkeypatch.setenv("HOME", str(tmp_path))  # for the server's spool
+    aws = fake_server
+    aws.sagemaker, aws.athena, aws.firehose = (
+        SageMaker(aws, tmp_path),
+        Athena(aws, run_on_duckdb),
+        Firehose(aws),
+    )
+    aws.reset(sagemaker=aws.sagemaker, athena=aws.athena, firehose=aws.firehose)
+    yield aws
+    aws.sagemaker.close(), aws.athena.close()
+    assert not aws.bugs, aws.bugs[0]
+
+
+@pytest.fixture
+def cloud(aws, tmp_path):
+    from tests.backends.aws.rig import CloudRig
+
+    return CloudRig(aws, tmp_path, f"test-{uuid.uuid4().hex[:8]}")

@@ -4,6 +4,7 @@ import json
 import random
 
 from banditflow.steps import evaluate, train
+from banditflow.steps.orders import TrainOrder
 from banditflow.store.models import load_policy
 from banditflow.store.rows import Part, read_rows
 from tests.importers.bring import bring
@@ -34,7 +35,7 @@ def imported(rig, rows, name="history.jsonl", **options):
 
 
 def fit(rig, **request):
-    return train.run(rig.store, train.Request(**request))
+    return train.run(rig.store, TrainOrder(**request))
 
 
 def notes(rig, model):

@@ -1,6 +1,7 @@
 """An experiment in a folder, with a clock that tests set and traffic that they make."""
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -8,14 +9,17 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 import yaml
 
+from banditflow.backends.local import LocalRunner
+from banditflow.config.experiment import Experiment
 from banditflow.demo.simulation import SetClock, learn
-from banditflow.experiment import Experiment
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
-from banditflow.steps import join
+from banditflow.steps import join, train
+from banditflow.steps.orders import JoinOrder, TrainOrder
 from banditflow.store.store import Store
 from banditflow.times import Span
 
@@ -52,6 +56,26 @@ def banditflow(*arguments, check=True):
         return done
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def retry_joins(store, specs):
+    """As a task's retry does, which keeps to what it planned."""
+    runner = LocalRunner(store)
+    runner.keep_to = lambda *_: specs
+    return join.run(store, JoinOrder(hours(0)), runner)
+
+
+def run_cycle(store):
+    """The winner of a cycle of trials, and the record of that choice."""
+    winner = train.run(store, TrainOrder())
+    return winner, [each for each in store.ledger.state().choices.values() if each.winner == winner.id][-1]
+
+
+def provided(variable, suite):
+    """A path that a CI suite sets up."""
+    if variable not in os.environ:
+        pytest.skip(f"needs .ci/suites/{suite}.sh")
+    return Path(os.environ[variable])
 
 
 class Rig:
@@ -105,9 +129,7 @@ class Rig:
         return lines
 
     def join(self, span=None, **options):
-        [joined] = join.run(
-            self.store, join.plan_range(self.store, span or hours(0), by_window=False, **options)
-        )
+        [joined] = join.run(self.store, JoinOrder(span or hours(0), by_window=False, **options))
         return joined
 
     def rows(self, joined):

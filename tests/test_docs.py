@@ -4,18 +4,18 @@ import re
 import shlex
 import textwrap
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import typer
 import yaml
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
 import banditflow
 from banditflow import Experiment
 from banditflow.airflow.form import Form
 from banditflow.cli import app
 from banditflow.jobs.join import FATES
+from tests.promises.surface import fields
 from tests.rig import banditflow as command
 from tests.serving.servers import in_thread, logged
 
@@ -28,20 +28,6 @@ COMMANDS = typer.main.get_command(app).commands
 def examples(language, page=None):
     text = PAGES[page].read_text() if page else MANUAL
     return [textwrap.dedent(block) for block in re.findall(rf"```{language}\n(.*?) *```", text, re.S)]
-
-
-def sections(kind):
-    if isinstance(kind, type) and issubclass(kind, BaseModel):
-        yield kind
-    for inner in get_args(kind):
-        yield from sections(inner)
-
-
-def fields(section, prefix=""):
-    for name, field in section.model_fields.items():
-        yield prefix + name, field
-        for inner in sections(field.annotation):
-            yield from fields(inner, f"{prefix}{name}.")
 
 
 def test_every_key_parameter_count_command_option_and_public_name_is_described():

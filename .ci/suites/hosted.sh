@@ -20,4 +20,4 @@ wheel=$(echo "$work"/banditflow-*.whl)
 # The fake Athena translates with sqlglot, and the official version writes SQL that DuckDB refuses.
 "${install[@]}" --no-deps -c constraints.txt sqlglot
 BANDITFLOW_AWS_LIVE=1 "$python" -m pytest -n 2 -k 'not live_triggerer' \
-  tests/aws/test_dag.py tests/test_dag.py tests/test_stored.py tests/test_join.py tests/test_up.py
+  tests/backends/aws/test_dag.py tests/airflow/test_dag.py tests/promises/test_stored.py tests/jobs/test_join.py tests/demo/test_up.py

@@ -29,4 +29,4 @@ buildah commit --quiet --rm "${policy[@]}" "$base" base
 
 buildah build "${policy[@]}" --pull=never --network host --target runtime --build-arg PYTHON_IMAGE=localhost/base --tag runtime .
 BANDITFLOW_CONTAINER=$(buildah from --pull=never "${policy[@]}" runtime) \
-  "${PYTHON:-.venv/bin/python}" -m pytest tests/aws/test_image.py
+  "${PYTHON:-.venv/bin/python}" -m pytest tests/backends/aws/test_image.py

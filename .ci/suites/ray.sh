@@ -3,4 +3,4 @@
 set -euo pipefail
 command -v ip >/dev/null || { apt-get update -qq && apt-get install -y -qq iproute2 >/dev/null; }
 .venv/bin/pip install --quiet -c constraints.txt -e '.[ray]'
-BANDITFLOW_RAY=1 unshare --net sh -c 'ip link set lo up && exec .venv/bin/pytest tests/ray_cluster'
+BANDITFLOW_RAY=1 unshare --net sh -c 'ip link set lo up && exec .venv/bin/pytest tests/backends/test_ray.py'

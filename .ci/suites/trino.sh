@@ -5,4 +5,4 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 micromamba create --yes --quiet --prefix "$work/trino" --channel conda-forge trino-server=434
-BANDITFLOW_TRINO="$work/trino" "${PYTHON:-.venv/bin/python}" -m pytest tests/aws/test_athena.py -k trino
+BANDITFLOW_TRINO="$work/trino" "${PYTHON:-.venv/bin/python}" -m pytest tests/backends/aws/test_athena.py -k trino

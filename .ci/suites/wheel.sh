@@ -9,4 +9,4 @@ trap 'rm -rf "$work"' EXIT
 "$python" -m pip install --quiet --no-deps --target "$work/site" "$work"/banditflow-*.whl
 export PYTHONPATH="$work/site"
 [[ $("$python" -c 'import banditflow; print(banditflow.__file__)') == "$work"/site/* ]]
-BANDITFLOW_DEMO=1 "$python" -m pytest tests/test_cli.py -k demo_learns
+BANDITFLOW_DEMO=1 "$python" -m pytest tests/cli/test_cli.py -k demo_learns

@@ -8,24 +8,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from banditflow.airflow.batch import BatchDecideOperator
     from banditflow.airflow.builder import (
         continual_learning_dag,
         continual_learning_dags,
         continual_learning_group,
     )
-    from banditflow.airflow.operators import (
-        DeployModelOperator,
-        EvaluateModelOperator,
-        JoinRewardsOperator,
-        TrainModelOperator,
-    )
+    from banditflow.airflow.operators.batch_decide import BatchDecideOperator
+    from banditflow.airflow.operators.deploy import DeployModelOperator
+    from banditflow.airflow.operators.evaluate import EvaluateModelOperator
+    from banditflow.airflow.operators.join import JoinRewardsOperator
+    from banditflow.airflow.operators.train import TrainModelOperator
     from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
     from banditflow.client import Client, Decision
+    from banditflow.config.experiment import Experiment
     from banditflow.errors import BanditflowError
-    from banditflow.experiment import Experiment
-    from banditflow.learners.base import Contexts, Examples, Learner
-    from banditflow.learners.features import Encoder
+    from banditflow.learners.features.encoder import Encoder
+    from banditflow.learners.interface import Contexts, Examples, Learner
     from banditflow.store.export import ExportedModel
 
 _HOMES = {
@@ -34,16 +32,16 @@ _HOMES = {
     "continual_learning_group": "airflow.builder",
     "RewardWindowSensor": "airflow.sensors",
     "ModelLiveSensor": "airflow.sensors",
-    "JoinRewardsOperator": "airflow.operators",
-    "TrainModelOperator": "airflow.operators",
-    "EvaluateModelOperator": "airflow.operators",
-    "DeployModelOperator": "airflow.operators",
-    "BatchDecideOperator": "airflow.batch",
-    "Experiment": "experiment",
-    "Learner": "learners.base",
-    "Contexts": "learners.base",
-    "Examples": "learners.base",
-    "Encoder": "learners.features",
+    "JoinRewardsOperator": "airflow.operators.join",
+    "TrainModelOperator": "airflow.operators.train",
+    "EvaluateModelOperator": "airflow.operators.evaluate",
+    "DeployModelOperator": "airflow.operators.deploy",
+    "BatchDecideOperator": "airflow.operators.batch_decide",
+    "Experiment": "config.experiment",
+    "Learner": "learners.interface",
+    "Contexts": "learners.interface",
+    "Examples": "learners.interface",
+    "Encoder": "learners.features.encoder",
     "ExportedModel": "store.export",
     "Client": "client",
     "Decision": "client",

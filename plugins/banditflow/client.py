@@ -15,8 +15,8 @@ from typing import Any, Self
 import httpx
 
 from banditflow.errors import BanditflowError
+from banditflow.schema import MAX_NAME, MAX_REWARD
 from banditflow.values import BadValueError, as_described, as_name, as_names, as_observation, is_missing
-from banditflow.values import as_plain as as_plain
 
 log = logging.getLogger(__name__)
 MAX_PENDING = 100_000
@@ -32,15 +32,29 @@ class _NotLetInError(BanditflowError):
 
 @dataclass(frozen=True)
 class Decision:
+    """What to do.
+
+    :param action: The action to take.
+    :param event_id: What to report its reward under.
+    :param action_prob: The probability with which it was chosen.
+    :param model_id: The model that chose it; None for the uniform policy.
+    :param fallback: Whether the server was away, so that this is the baseline action.
+    """
+
     action: Name
     event_id: str
     action_prob: float | None = None
     model_id: str | None = None
-    fallback: bool = False  # the server was away, and this is the baseline action
+    fallback: bool = False
 
 
 class Client:
-    """Asks a banditflow server for actions and reports rewards. Threads may share one."""
+    """Asks a banditflow server for actions and reports rewards. Threads may share one.
+
+    :param url: The server's address.
+    :param token: The server's token. By default, BANDITFLOW_TOKEN.
+    :param timeout: The seconds after which the server counts as away.
+    """
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 1.0) -> None:
         token = (token or os.environ.get("BANDITFLOW_TOKEN", "")).strip()
@@ -63,7 +77,16 @@ class Client:
         action_features: Sequence[_Features] | Mapping[str, _Features] | None = None,
         exclude: Iterable[Name] | None = None,
     ) -> Decision:
-        """Without a baseline action to fall back on, an absent server raises ConnectionError."""
+        """Without a baseline action to fall back on, an absent server raises ConnectionError.
+
+        :param observation: Features, as a list, a dict, a NumPy array or a pandas row.
+        :param baseline_action: What the application's own rule would do.
+        :param event_id: Give one, and a retry gets the same answer.
+        :param unit_id: Whom the decision is for, such as a customer.
+        :param actions: The eligible actions. By default, the experiment's.
+        :param action_features: Features of each action, in their order or by name.
+        :param exclude: Actions that must not be chosen.
+        """
         given_id, baseline_action = _checked(event_id, "event_id"), as_name(baseline_action)
         may_be_retried, event_id = given_id is not None, given_id or str(uuid.uuid4())
         body = {
@@ -92,12 +115,17 @@ class Client:
         return Decision(answer["action"], event_id, answer["action_prob"], answer["model_id"])
 
     def reward(self, event_id: Name, reward: float, *, reward_id: Name | None = None) -> None:
-        """While the server is away the reward waits in memory, and keeps the time of this call."""
+        """While the server is away the reward waits in memory, and keeps the time of this call.
+
+        :param event_id: That of the decision.
+        :param reward: Higher is better.
+        :param reward_id: Tells several rewards for one decision from retries.
+        """
         try:
             amount = float(reward)
         except (TypeError, ValueError):
             amount = math.nan
-        if not abs(amount) <= 1e15:
+        if not abs(amount) <= MAX_REWARD:
             raise BadValueError(f"reward is {str(reward)[:80]}: give a number within 1e15 of zero.")
         if not (decided := _checked(event_id, "event_id")):
             raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
@@ -120,6 +148,7 @@ class Client:
                 self._send_some()
 
     def close(self) -> None:
+        """Send all that waits, if the server is there, and let go of the connections."""
         try:
             self.flush()
         except ConnectionError:
@@ -188,8 +217,8 @@ def _checked(name: object, field: str) -> str | None:
         name = as_name(name)
     if name is None or is_missing(name):
         return None
-    if not 1 <= len(str(name)) <= 1000:
-        raise BanditflowError(f"{field} is {repr(name)[:80]}: use 1 to 1000 characters.")
+    if not 1 <= len(str(name)) <= MAX_NAME:
+        raise BanditflowError(f"{field} is {repr(name)[:80]}: use 1 to {MAX_NAME} characters.")
     return str(name)
 
 

@@ -15,3 +15,11 @@ class DataError(BanditflowError):
 
 class HealthError(DataError):
     """A health check found data that should not be learned from."""
+
+
+class NoRowsError(DataError):
+    """There is nothing to learn from."""
+
+
+class PausedError(Exception):
+    """Someone has paused this trial. It is no fault: the trial goes on once it is resumed."""

@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 import pytest
 
-from banditflow.experiment import Experiment
-from banditflow.learners.base import Contexts, Examples, Features
+from banditflow.config.experiment import Experiment
+from banditflow.learners.interface import Contexts, Examples, Features
 from banditflow.learners.policy import Policy
 
 __all__ = ["LearnerContract"]
@@ -30,6 +30,8 @@ _SITUATIONS = {
 
 
 class LearnerContract:
+    """Subclass it in a test module, and set `learner`. Set `uses_action_features` to False if it does not."""
+
     learner: ClassVar[str | dict[str, Any]]
     """As the key `learner` of an experiment file."""
 

@@ -11,9 +11,9 @@ import pytest
 
 from banditflow import Learner
 from banditflow.jobs.join import JoinSpec
+from banditflow.logs.index import LogIndex
 from banditflow.steps import losses
-from banditflow.store.location import Location
-from banditflow.store.log_index import LogIndex
+from banditflow.storage.location import Location
 
 
 class Crash(BaseException):

@@ -28,14 +28,15 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.experiment import Experiment
+from banditflow.backends.local import LocalRunner
+from banditflow.config.experiment import Experiment
+from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
-from banditflow.jobs.train import NoRowsError, TrainSpec
+from banditflow.jobs.train import TrainSpec
 from banditflow.learners.policy import learner_class
-from banditflow.steps import cycles, deploy, evaluate, join, train
-from banditflow.steps.jobs import run_job
-from banditflow.store import ledger
+from banditflow.steps import cycles, deploy, evaluate, join, train_plan
+from banditflow.steps.orders import SCRATCH, JoinOrder, TrainOrder
+from banditflow.store.ledger import ledger
 from banditflow.store.models import load_chooser
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
@@ -147,7 +148,7 @@ class AnyOrder(RuleBasedStateMachine):
             if damaged is not None:
                 self.harm_a_log(-1, damaged, "truncate", False)
         waiting, self.planned = self.planned, []
-        for spec in join.plan_catch_up(self.store, hours(self.past.hours - 1)):
+        for spec in join.plan_catch_up(self.store, JoinOrder(hours(self.past.hours - 1))):
             self.join(spec)
         self.plan_training(split, self.past.hours, False)
         while self.planned:
@@ -163,14 +164,14 @@ class AnyOrder(RuleBasedStateMachine):
             line = reward(f"{hour}-0", -1, hour * 3600 + 1010)
             (self.store.root / f"rewards/refund-{hour}").replace(as_lines([line]))
         span = hours(start / 2, min((start + length) / 2, self.past.hours))
-        [spec] = join.plan_range(self.store, span, by_window=False)
+        [spec] = join.plan_range(self.store, JoinOrder(span, by_window=False))
         self.planned.append(partial(self.join, spec))
         if at_once:
             self.finish(-1, None)
 
     def join(self, spec):
         try:
-            joined = join.record(self.store, spec, run_job(self.store, spec, "test"))
+            joined = join.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
         except DataError as error:
             assert "since it was listed" in str(error)
             SEEN["joins of files that went after planning"] += 1
@@ -182,15 +183,17 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(split=SPLITS, until=st.integers(1, LAST_HOUR + 1), scratch=st.booleans())
     def plan_training(self, split, until, scratch):
-        request = train.Request(span=hours(-1, until), split=split, parent=train.SCRATCH if scratch else None)
+        request = TrainOrder(span=hours(-1, until), split=split, parent=SCRATCH if scratch else None)
         with suppress(NoRowsError, HealthError):
-            if isinstance(spec := train.plan(self.store, request), TrainSpec):
+            if isinstance(spec := train_plan.plan(self.store, request), TrainSpec):
                 self.check_lesson(spec, request)
-                self.planned.append(lambda: train.record(self.store, spec, run_job(self.store, spec, "test")))
+                self.planned.append(
+                    lambda: train_plan.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
+                )
 
     @rule(split=st.sampled_from([0.5, 0.8]), at_once=st.booleans())
     def plan_trials(self, split, at_once):
-        request = train.Request(split=split)
+        request = TrainOrder(split=split)
         try:
             cycle = cycles.plan(self.store, request)
         except (NoRowsError, HealthError):
@@ -204,7 +207,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     def run_trials(self, cycle):
         for entrant in cycle.entrants:
-            cycles.attempt_once(self.store, entrant, lambda spec: run_job(self.store, spec, "test"), "test")
+            cycles.attempt_once(self.store, entrant, LocalRunner(self.store, "test"))
         winner = cycles.choose(self.store, cycle).winner
         self.past.chosen_on[winner] = {row["event_id"] for row in self.rows(cycle.validation.parts)}
         assert not self.past.chosen_on[winner] & self.ids_taught(cycle.models), "chosen on learned rows"
@@ -234,7 +237,7 @@ class AnyOrder(RuleBasedStateMachine):
             assert not seen & {row["event_id"] for row in self.rows(parts)}, "judged on rows that it has seen"
         self.planned.append(
             lambda: self.past.evaluations.append(
-                evaluate.record(self.store, spec, run_job(self.store, spec, "test"))
+                evaluate.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
             )
         )
 

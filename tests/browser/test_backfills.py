@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import yaml
 
-from banditflow.experiment import Experiment
+from banditflow.config.experiment import Experiment
 from banditflow.store.store import Store
 from banditflow.times import Span
 from tests.browser.pages import backfill, chromium, screenshot

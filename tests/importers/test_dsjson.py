@@ -4,10 +4,11 @@ import random
 import pytest
 
 from banditflow.errors import DataError
-from banditflow.learners.base import Contexts
-from banditflow.learners.features import flatten
+from banditflow.learners.features.encoder import flatten
+from banditflow.learners.interface import Contexts
 from banditflow.serving.requests import DecisionRequest, parse_json, validated
 from banditflow.steps import train
+from banditflow.steps.orders import TrainOrder
 from banditflow.store.models import load_chooser
 from tests.importers.bring import bring, rows_of
 
@@ -72,7 +73,7 @@ def test_a_model_of_the_import_knows_the_actions_by_their_names_alone(rig):
         context = {"day": [{"weather": weather}, {"screen": "small"}], "_multi": multi}
         changes.append(label | {"_label_cost": -(menu[0] == weather), "c": context})
     bring(rig, events(*changes))
-    model = load_chooser(rig.store.outputs, train.run(rig.store, train.Request()).id, None)
+    model = load_chooser(rig.store.outputs, train.run(rig.store, TrainOrder()).id, None)
     asked = [{"day": [{"screen": "small"}, {"weather": weather}]} for weather in "ab"]
     assert model.probabilities(Contexts(asked, [("a", "b")] * 2, [None] * 2)).diagonal().min() > 0.9
 
@@ -114,4 +115,4 @@ def test_the_reference_files_give_their_documented_counts(rig, reference):
         report, _ = bring(rig, reference / f"dsjson/{name}.json")
         actions = max(len(json.loads(row["actions"])) for row in rows_of(rig, report))
         assert (report.rows, actions, report.reward_sum / report.rows) == pytest.approx(expected, abs=5e-4)
-    assert train.run(rig.store, train.Request(split=1)).rows > 125
+    assert train.run(rig.store, TrainOrder(split=1)).rows > 125

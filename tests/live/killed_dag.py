@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parents[1] / "killed"
 
 
 def doom(context):
-    from banditflow.store.location import Location
+    from banditflow.storage.location import Location
 
     create = Location.create
 

@@ -12,9 +12,9 @@ import pytest
 from banditflow.demo import home
 from banditflow.demo.database import postgresql
 from banditflow.demo.simulation import learn
-from banditflow.steps import trials
+from banditflow.steps import trial_states
 from banditflow.times import Windows, now
-from tests.learners import scripted, visits_in
+from tests.learners.own import scripted, visits_in
 from tests.live.airflow import eventually, new_database, running
 from tests.rig import HOUR, START, Rig, decision, hours
 
@@ -184,10 +184,10 @@ def test_a_trial_outlives_its_worker_a_pause_and_a_failing_sibling(live):
     rig.serve(0)
     run = live.airflow.trigger("tried", logical_date=START + HOUR)
     eventually(lambda: 4 in visits_in(notes), "the fourth iteration")
-    trials.set_paused(rig.store, "{{ hardy }}", True)
+    trial_states.set_paused(rig.store, "{{ hardy }}", True)
     (notes / "go").touch()
     eventually(lambda: run.mapped("trial") == {"broken": "failed", "{{ hardy }}": "deferred"}, "the pause")
-    trial = trials.set_paused(rig.store, "{{ hardy }}", False)
+    trial = trial_states.set_paused(rig.store, "{{ hardy }}", False)
     assert run.finish()["deploy"] == "success"
     assert visits_in(notes) == [1, 2, 3, 3, 4, 5, 6]
     assert (rig.state.serving.live, trial.failures, trial.interruptions) == (trial.id, 0, 1)

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from banditflow.serving.app import Server
 from banditflow.steps import train
+from banditflow.steps.orders import TrainOrder
 from tests.rig import hours
 
 
@@ -95,7 +96,7 @@ def two_models(rig):
     """Two models that disagree: the second learned that c always pays."""
     rig.serve(0)
     rig.join(hours(0))
-    first = train.run(rig.store, train.Request())
+    first = train.run(rig.store, TrainOrder())
     rig.serve(1, pay=lambda _, action: int(action == "c"))
     rig.join(hours(1))
-    return first.id, train.run(rig.store, train.Request(span=hours(1))).id
+    return first.id, train.run(rig.store, TrainOrder(span=hours(1))).id

@@ -8,6 +8,7 @@ from banditflow.evaluation.lift import Group, lift_over
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError
 from banditflow.steps import deploy, evaluate, train
+from banditflow.steps.orders import TrainOrder
 from banditflow.steps.status import status
 from benchmarks.safe_start import EXPLORE, run
 from tests.rig import banditflow, decision, hours, reward
@@ -54,7 +55,7 @@ def test_an_experiment_overtakes_its_rule_reports_the_lift_and_can_go_back(rig):
     first = next(iter(rig.state.evaluations.values()))
     assert "against the baseline rule" in first.sentence
 
-    everything = train.run(store, train.Request(split=1))
+    everything = train.run(store, TrainOrder(split=1))
     assert (
         everything.rows == outcome.lift["others"]["decisions"] == 9000 - outcome.lift["holdout"]["decisions"]
     )
@@ -68,7 +69,7 @@ def test_the_rule_is_what_a_first_model_rolls_back_to(rig):
     rig.join()
     with pytest.raises(ConfigError, match="no rule"):
         deploy.rollback(rig.store, "baseline", "", "early")
-    model = train.run(rig.configure(baseline=True).store, train.Request())
+    model = train.run(rig.configure(baseline=True).store, TrainOrder())
     # These rows do not say what the rule would have done, so they cannot show that a model beats it.
     assert evaluate.run(rig.store).verdict == "not_enough_evidence"
     assert deploy.force(rig.store, model.id, "", "me").serving.live == model.id
@@ -96,11 +97,11 @@ def test_a_cap_keeps_one_huge_reward_from_steering_but_not_from_reports(rig):
     paid = {n: int(action == "a") for n, action in enumerate(actions)} | {1: 1e6, 598: 1e6}
     rig.log("rewards", [reward(n, value) for n, value in paid.items()])
     assert rig.configure(rewards={"cap": 1}).join(hours(0)).join.reward_sum == 2e6 + 200
-    capped = train.run(rig.store, train.Request())
+    capped = train.run(rig.store, TrainOrder())
     evaluation = evaluate.run(rig.store)
     judged = rig.store.outputs.get(evaluation.id).result["candidate"]
     assert capped.reward_range == (0, 1)
     assert judged["comparison"]["difference"] > 1
     assert judged["rival_estimates"]["ips"]["value"] > 1000
-    uncapped = train.run(rig.configure(rewards={}).store, train.Request())
+    uncapped = train.run(rig.configure(rewards={}).store, TrainOrder())
     assert (uncapped.parent, uncapped.reward_range) == (None, (0, 1e6))

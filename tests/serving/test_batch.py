@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import DataError
+from banditflow.logs.from_tables import table_lines
 from banditflow.serving.batch import decide_table, parse_batch_columns
 from banditflow.steps import deploy
-from banditflow.store.tables.as_logs import table_lines
 from tests.importers.bring import bring, rows_of
 from tests.rig import HOUR, START, banditflow, hours
 from tests.serving.servers import logged, two_models
@@ -45,7 +45,7 @@ def test_a_rerun_gives_the_same_decisions_and_logs_nothing_twice(rig, monkeypatc
     rig.clock.time = START + 5 * HOUR
     deploy.force(rig.store, first, "", "first")
     with monkeypatch.context() as patch:
-        patch.setattr(rig.store, "append_logs", lambda *_: rig.folder.read_bytes())
+        patch.setattr(rig.store.logs, "append", lambda *_: rig.folder.read_bytes())
         with pytest.raises(IsADirectoryError):
             decide(rig, contexts="c.parquet", name="monday")
     before = [json.loads(line) for line in (rig.folder / "out.jsonl").read_text().splitlines()]

@@ -3,7 +3,7 @@ import pytest
 
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
-from banditflow.store.records import Canary, Serving
+from banditflow.store.ledger.records import Canary, Serving
 from tests.rig import START
 from tests.serving.servers import two_models
 

@@ -1,4 +1,6 @@
 """Operators, sensors and the DAG builder. They connect the steps to Airflow, and add no logic of their own.
 
-Anything heavy is imported inside the methods that run in a task, so that parsing a DAG stays quick.
+Anything heavy is imported when a task runs, so that parsing a DAG stays quick.
 """
+
+from banditflow.airflow import stored_names as stored_names

@@ -1,29 +1,31 @@
 """The loop as a whole DAG, or as a task group inside one of your own."""
 
-import inspect
+import traceback
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import DAG, CronDataIntervalTimetable, TaskGroup, TriggerRule, chain
 
-from banditflow.airflow.approval import ApproveDeployOperator
-from banditflow.airflow.base import Chained
+from banditflow.airflow.broken import broken_dag
 from banditflow.airflow.form import form_params
-from banditflow.airflow.operators import (
-    DeployModelOperator,
-    EvaluateModelOperator,
-    JoinRewardsOperator,
-    TrainModelOperator,
-    serving_asset,
-)
+from banditflow.airflow.operators.approve import ApproveDeployOperator
+from banditflow.airflow.operators.common import ExperimentTask
+from banditflow.airflow.operators.deploy import DeployModelOperator, serving_asset
+from banditflow.airflow.operators.evaluate import EvaluateModelOperator
+from banditflow.airflow.operators.join import JoinRewardsOperator
+from banditflow.airflow.operators.train import TrainModelOperator
+from banditflow.airflow.operators.trial_tasks import trial_tasks
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
-from banditflow.airflow.task import Config
-from banditflow.airflow.trials import trial_tasks
+from banditflow.config.experiment import Config, Experiment, experiment_files, windows_of
 from banditflow.errors import ConfigError
-from banditflow.experiment import Experiment, windows_of
 
-START_DATE = datetime(2020, 1, 1, tzinfo=UTC)
+_DEFAULTS = {
+    "start_date": datetime(2020, 1, 1, tzinfo=UTC),
+    "catchup": False,  # one run joins all that was missed
+    "max_active_runs": 4,  # a rollback must not queue behind a run that waits
+    "tags": ["banditflow"],
+}
 _DOC = """\
 Keeps the contextual bandit **{name}** learning: each run joins decisions to their rewards, trains a
 candidate, judges it against the live model, and deploys it if the evidence allows.
@@ -34,17 +36,18 @@ green task says which. **Trigger** the DAG to catch up now, roll back, freeze or
 
 
 def continual_learning_dag(config: Config, **dag_options: Any) -> DAG:
-    """The DAG of one experiment. `dag_options` go to `DAG`, and win over the defaults."""
+    """The DAG of one experiment.
+
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param dag_options: They go to `DAG`, and win over the defaults.
+    """
     config, experiment = _open(config)
     defaults: dict[str, Any] = {
         "dag_id": experiment.name,
         "description": "Join, train, evaluate and deploy a contextual bandit",
         "doc_md": _DOC.format(name=experiment.name),
         "schedule": experiment.schedule and CronDataIntervalTimetable(experiment.schedule, "UTC"),
-        "start_date": START_DATE,
-        "catchup": False,  # one run joins all that was missed
-        "max_active_runs": 4,  # a rollback must not queue behind a run that waits
-        "tags": ["banditflow"],
+        **_DEFAULTS,
     }
     params = form_params() | dag_options.pop("params", {})
     with DAG(**defaults | dag_options, params=params) as dag:
@@ -55,7 +58,13 @@ def continual_learning_dag(config: Config, **dag_options: Any) -> DAG:
 def continual_learning_group(
     config: Config, *, group_id: str | None = None, form: bool = False, **group_options: Any
 ) -> TaskGroup:
-    """The same tasks in the current DAG. With `form`, that DAG also gets the trigger form."""
+    """The same tasks in the current DAG.
+
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param group_id: By default, the experiment's name.
+    :param form: Whether the DAG gets the trigger form, and these tasks heed it.
+    :param group_options: They go to `TaskGroup`.
+    """
     config, experiment = _open(config)
     with TaskGroup(group_id or experiment.name.replace(".", "_"), **group_options) as group:
         if form:
@@ -67,28 +76,34 @@ def continual_learning_group(
 
 
 def continual_learning_dags(folder: str | Path, **dag_options: Any) -> list[DAG]:
-    """One DAG for each YAML file in a folder. A broken file is an import error of its own."""
-    folder = _dag_folder() / folder
-    if not folder.is_dir():
-        raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
+    """One DAG for each YAML file in a folder. A broken file's DAG fails with the reason, and is not returned.
+
+    :param folder: Relative to the DAG file.
+    :param dag_options: They go to each `DAG`, and win over the defaults.
+    """
     dags: dict[str, tuple[Path, DAG]] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() in (".yaml", ".yml") and not path.name.startswith("."):
-            try:
-                if (name := Experiment.load(path).name) in dags:
-                    raise ConfigError(
-                        f"{path}: name is {name!r}, as in {dags[name][0]}. Give it a name of its own."
-                    )
-                dags[name] = path, continual_learning_dag(path, **dag_options)
-            except ConfigError as error:
-                _report_import_error(path, error)
+    faults: dict[Path, str] = {}
+    for path in experiment_files(_beside_the_dag_file(folder)):
+        try:
+            if (name := Experiment.load(path).name) in dags:
+                raise ConfigError(
+                    f"{path}: name is {name!r}, as in {dags[name][0]}. Give it a name of its own."
+                )
+            dags[name] = path, continual_learning_dag(path, **dag_options)
+        except ConfigError as error:
+            if not _importing_folders():  # a script, where no DAG would show it
+                raise
+            faults[path] = str(error)
+    taken = set(dags)
+    for path, fault in faults.items():
+        taken.add(broken_dag(path, fault, taken, _DEFAULTS | dag_options).dag_id)
     return [dag for _, dag in dags.values()]
 
 
 def _open(config: Config) -> tuple[str | Experiment, Experiment]:
     if isinstance(config, Experiment):
         return config, config
-    path = (_dag_folder() / config).resolve()
+    path = _beside_the_dag_file(config).resolve()
     return str(path), Experiment.load(path)
 
 
@@ -114,7 +129,7 @@ def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, 
     if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
     for task in tasks:
-        if isinstance(task, Chained):  # a mapped task is told through its arguments
+        if isinstance(task, ExperimentTask):  # a mapped task is told through its arguments
             task.loop = prefix
     chain(*tasks)
 
@@ -123,27 +138,19 @@ def _longest_wait(experiment: Experiment) -> float:
     return experiment.rewards.delay.total_seconds() + 7 * 86400
 
 
-def _dag_folder() -> Path:
-    """The folder of the DAG file that Airflow is parsing; outside Airflow, the working one."""
-    bag = _parsing_bag()
-    return Path(bag.f_locals["filepath"]).resolve().parent if bag else Path.cwd()
+def _beside_the_dag_file(path: str | Path) -> Path:
+    """In a script, the working folder stands in."""
+    places = [folder / path for folder in (*_importing_folders(), Path.cwd())]
+    return next(filter(Path.exists, places), places[0])
 
 
-def _parsing_bag() -> Any:
-    frame = inspect.currentframe()
-    while frame and not (
-        frame.f_code.co_name == "process_file" and hasattr(frame.f_locals.get("self"), "import_errors")
-    ):
-        frame = frame.f_back
-    return frame
-
-
-def _report_import_error(path: Path, error: ConfigError) -> None:
-    """File it under the YAML's own name.
-
-    Airflow switches off every DAG of a file that has an import error, and has no public way to report
-    one for another file. So this writes to the DagBag that is parsing us.
-    """
-    if not (bag := _parsing_bag()):
-        raise error
-    bag.f_locals["self"].import_errors[str(path.resolve())] = str(error)
+def _importing_folders() -> list[Path]:
+    """Of the modules that are being imported, innermost first. Airflow imports a DAG file as one."""
+    modules = (
+        frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
+    )
+    return [
+        Path(module["__file__"]).resolve().parent
+        for module in modules
+        if module.get("__name__") != "__main__" and "__file__" in module
+    ]

@@ -3,14 +3,18 @@
 import ssl
 from typing import TYPE_CHECKING, Any
 
+import httpx
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.store.session import Session
+from banditflow.storage.session import Session
 
 if TYPE_CHECKING:
     from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+
+    from banditflow.store.store import Store
 
 
 class ConnectionSession(Session):
@@ -61,8 +65,6 @@ class ConnectionSession(Session):
 
 
 def _ray_client(name: str) -> Any:
-    import httpx
-
     try:
         connection = BaseHook.get_connection(name)
     except AirflowNotFoundException:
@@ -80,3 +82,16 @@ def _ray_client(name: str) -> Any:
         verify=ssl.create_default_context(cafile=verify) if isinstance(verify, str) else verify,
         timeout=20,  # a trigger has 30 s to cancel its job
     )
+
+
+def reach_of(experiment: Experiment) -> dict[str, Any]:
+    """Enough of an experiment to find its services and its ledger. A triggerer may not have its file."""
+    aws = experiment.aws.model_dump(include={"connection", "region", "dynamodb"}, exclude_none=True)
+    ray = {"ray": {"connection": experiment.ray.connection}} if experiment.ray else {}
+    return {"name": experiment.name, "store": experiment.store, "aws": aws, **ray}
+
+
+def open_store(experiment: Experiment) -> "Store":
+    from banditflow.store.store import Store
+
+    return Store(experiment, session=ConnectionSession(experiment.aws.connection, experiment.aws.region))

@@ -7,12 +7,12 @@ from typing import Any, Literal, Self, get_args
 from airflow.sdk import Param
 from pydantic import Field, ValidationError, model_validator
 
+from banditflow.config.health import Check
+from banditflow.config.section import Section, explain
 from banditflow.errors import ConfigError
-from banditflow.experiment import explain
-from banditflow.settings import Check, Section
+from banditflow.steps.orders import Action
 
 Stage = Literal["join", "train", "evaluate", "deploy"]
-Action = Literal["learn", "rollback", "freeze", "unfreeze", "exclude", "include"]
 _TEXT = ["null", "string"]
 
 

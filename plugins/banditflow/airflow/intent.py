@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from banditflow.airflow.run import Run
+from banditflow.airflow.run_plan import RunPlan
 
 _OVERRIDE = 'tick "Override parameters on existing runs"'
 _ACTIONS = {
@@ -15,7 +15,7 @@ _ACTIONS = {
 }
 
 
-def of_run(run: Run, conf: Mapping[str, Any] | None, *, has_form: bool) -> str:
+def of_run(run: RunPlan, conf: Mapping[str, Any] | None, *, has_form: bool) -> str:
     """`conf` is what the run came with, without the DAG's defaults."""
     form, backfill = run.form, run.kind == "backfill"
     deciding = "action" if form.action != "learn" else "stop_after" if form.stop_after != "auto" else None
@@ -37,7 +37,7 @@ def of_run(run: Run, conf: Mapping[str, Any] | None, *, has_form: bool) -> str:
     return f"This {_kind(run)} run will {_work(run)}. Why: {why}"
 
 
-def of_task(run: Run, work: str, arguments: Mapping[str, Any]) -> str:
+def of_task(run: RunPlan, work: str, arguments: Mapping[str, Any]) -> str:
     """For an operator or sensor outside the loop, which goes by its arguments and not by the form."""
     given = {name: str(value) for name, value in arguments.items() if value and name != "config"}
     window = "" if given.keys() & {"start", "end"} else f", for {run.window}"
@@ -46,11 +46,11 @@ def of_task(run: Run, work: str, arguments: Mapping[str, Any]) -> str:
     return f"In this {_kind(run)} run{window}, this task is the step to {work} and no other. It goes {how}."
 
 
-def _kind(run: Run) -> str:
+def _kind(run: RunPlan) -> str:
     return run.kind.replace("_", "-")
 
 
-def _work(run: Run) -> str:
+def _work(run: RunPlan) -> str:
     form, (first, *rest) = run.form, run.stages
     if form.action != "learn":
         return _ACTIONS[form.action].format(run.window)

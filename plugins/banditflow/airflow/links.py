@@ -3,8 +3,8 @@
 from typing import Any
 from urllib.parse import quote
 
-from airflow.providers.common.compat.sdk import XCom, conf
-from airflow.sdk import BaseOperator, BaseOperatorLink
+from airflow.providers.common.compat.sdk import XCom
+from airflow.sdk import BaseOperator, BaseOperatorLink, conf
 
 JOB_URL, RESULT_URL = "job_url", "result_url"
 

@@ -9,9 +9,9 @@ class _Tab:
     """Loads on its first request: every Airflow process loads plugins, but only one serves them."""
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        from banditflow.airflow.tab import app
+        from banditflow.airflow.ui.tab import app
 
-        await app(scope, receive, send)
+        await app({**scope, "airflow": scope["app"]}, receive, send)
 
 
 class BanditflowPlugin(AirflowPlugin):

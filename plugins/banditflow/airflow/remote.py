@@ -4,26 +4,25 @@ import logging
 import time
 from typing import Any
 
+from banditflow.airflow.connections import reach_of
+from banditflow.airflow.job_record import RemoteJob
 from banditflow.airflow.links import JOB_URL
-from banditflow.airflow.reach import reach_of
-from banditflow.airflow.remote_job import RemoteJob, RemoteJobTrigger
-from banditflow.airflow.task import JOB, Task
-from banditflow.backends.base import JobError, PreemptedError, Status, Work, job_name
-from banditflow.errors import BanditflowError, DataError
-from banditflow.jobs.train import NoRowsError
-from banditflow.jobs.trial import PausedError
-from banditflow.steps.jobs import end_running
-from banditflow.store.records import Job
+from banditflow.airflow.task_try import TaskTry
+from banditflow.airflow.triggers import RemoteJobTrigger
+from banditflow.backends.local import end_running
+from banditflow.backends.service import JobError, PreemptedError, Status, Work, job_name
+from banditflow.errors import BanditflowError, DataError, NoRowsError, PausedError
+from banditflow.store.ledger.records import Job
 from banditflow.times import now
 
 log = logging.getLogger(__name__)
 APPEAR_SECONDS = 120
+JOB = "job"  # its key in task state
 
 
 class Remote:
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._operator: Any = task.context["task"]
+    def __init__(self, task: TaskTry) -> None:
+        self._task, self._operator = task, task.operator
 
     def complete(self, work: Work) -> None:
         """Return once the work is done. If the task defers, it comes here again when it resumes."""
@@ -58,9 +57,7 @@ class Remote:
             kind=work.service.kind,
             output=work.output,
             # A clear gets a name of its own, since the cleared trigger may yet cancel the old one.
-            name=job_name(
-                task.experiment.name, work.output, [task.owner, task.context["ti"].max_tries], attempt
-            ),
+            name=job_name(task.experiment.name, work.output, [task.owner, task.instance.max_tries], attempt),
             attempt=attempt,
             poll_seconds=work.poll.total_seconds(),
             is_trial=work.output in task.store.ledger.state().trials,
@@ -76,7 +73,7 @@ class Remote:
             self._keep(job, handle=handle, appear_by=moment + APPEAR_SECONDS, deadline=moment + allowed)
         started = Job(name=job.name, output=job.output, owner=task.owner, started=task.store.clock())
         task.store.ledger.commit(lambda state: None if job.name in state.jobs else started)
-        task.context["ti"].xcom_push(JOB_URL, link := work.service.link(job.handle))
+        task.instance.xcom_push(JOB_URL, link := work.service.link(job.handle))
         log.info("%s, attempt %s: %s", job, job.attempt, link)
 
     def _wait(self, job: RemoteJob) -> Status:

@@ -1,62 +1,63 @@
 """The two sensors. Both defer unless told not to."""
 
 import asyncio
-from collections.abc import Sequence
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 from airflow.providers.standard.triggers.temporal import DateTimeTrigger
-from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue, RetryPolicy
+from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
 from banditflow.airflow import intent
-from banditflow.airflow.base import RETRIES, RETRY_POLICY, WAIT_RETRY_DELAY, Chained, Summary
 from banditflow.airflow.form import Form
-from banditflow.airflow.model_live import ModelLiveTrigger, Server, ask_server
-from banditflow.airflow.run import Run, plan_run
-from banditflow.airflow.task import Config, Task
+from banditflow.airflow.operators.common import WAIT_RETRY_DELAY, ExperimentTask, Summary, Time, task_doc
+from banditflow.airflow.run_plan import RunPlan, plan_run
+from banditflow.airflow.task_try import TaskTry
+from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
+from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
-from banditflow.experiment import windows_of
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
 
 
-class _Sensor(BaseSensorOperator, Chained):
+class _Sensor(ExperimentTask, BaseSensorOperator):
+    usual_retry_delay = WAIT_RETRY_DELAY
+
     def __init__(
-        self,
-        *,
-        config: Config,
-        deferrable: bool = True,
-        poke_interval: timedelta | float = 2,
-        retries: int = RETRIES,
-        retry_delay: timedelta | float = WAIT_RETRY_DELAY,
-        retry_policy: RetryPolicy | None = RETRY_POLICY,
-        multiple_outputs: bool = True,
-        **kwargs: Any,
+        self, *, deferrable: bool = True, poke_interval: timedelta | float = 2, **kwargs: Any
     ) -> None:
-        kwargs |= {"retries": retries, "retry_delay": retry_delay, "retry_policy": retry_policy}
-        super().__init__(poke_interval=poke_interval, multiple_outputs=multiple_outputs, **kwargs)
-        self.config = str(config) if isinstance(config, Path) else config
+        super().__init__(poke_interval=poke_interval, **kwargs)
         self.deferrable = deferrable
 
 
 class RewardWindowSensor(_Sensor):
-    """Waits until the run's window, or the time `end`, can get no more rewards."""
+    """Waits until a window can get no more rewards.
 
-    template_fields: Sequence[str] = ("config", "end")
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param end: The end of the time to wait for. By default, that of the run's window.
+    :param deferrable: Whether to give up the worker while it waits.
+    :param poke_interval: The seconds between two looks.
+    """
+
+    template_fields = ("config", "end")
+    about = task_doc(
+        "Works out what this run will do, and waits until its window can get no more rewards.",
+        green="the window is closed, or this run needs none. Its first log line gives the plan.",
+        deferred="rewards may still arrive. The log says until when.",
+        red="the form or the experiment's file is wrong.",
+    )
     reads_form = False
 
-    def __init__(self, *, end: str | datetime | None = None, **kwargs: Any) -> None:
+    def __init__(self, *, end: Time = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.end = end
 
     def execute(self, context: Context) -> Any:
         if not (self.resumed_try or context.get("task_reschedule_count")):
-            self.log.info("%s", self._intent(Task(self.config, context)))
+            self.log.info("%s", self._intent(TaskTry(self.config, context)))
         if not self.deferrable:
             return super().execute(context)
         if not (closed := self.poke(context)):
-            closes = self._closing(Task(self.config, context))[1]
+            closes = self._closing(TaskTry(self.config, context))[1]
             self.defer(trigger=DateTimeTrigger(closes), method_name="execute_complete", timeout=self.timeout)
         return closed.xcom_value
 
@@ -65,7 +66,7 @@ class RewardWindowSensor(_Sensor):
         return self.execute(context)
 
     def poke(self, context: Context) -> PokeReturnValue:
-        run, closes = self._closing(Task(self.config, context))
+        run, closes = self._closing(TaskTry(self.config, context))
         if "join" not in run.stages:
             self.log.info("This run joins nothing, so it need not wait.")
         elif now() < closes:
@@ -76,15 +77,15 @@ class RewardWindowSensor(_Sensor):
         context["ti"].xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
         return PokeReturnValue(True, run.window.model_dump(mode="json"))
 
-    def _intent(self, task: Task) -> str:
+    def _intent(self, task: TaskTry) -> str:
         run = self._closing(task)[0]
         if self.loop is None:
             return intent.of_task(run, "wait for rewards", {"end": self.end})
         return intent.of_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
 
-    def _closing(self, task: Task) -> tuple[Run, datetime]:
+    def _closing(self, task: TaskTry) -> tuple[RunPlan, datetime]:
         if kept := task.recall("run"):
-            run = Run.model_validate(kept)
+            run = RunPlan.model_validate(kept)
         else:
             form = Form.filled(dict(task.context["params"]), self.dag.params) if self.reads_form else Form()
             run = plan_run(task.experiment, task.context, form, now())
@@ -96,9 +97,23 @@ class RewardWindowSensor(_Sensor):
 
 
 class ModelLiveSensor(_Sensor):
-    """Waits until `serving.url`, or else the endpoint, has a revision: by default, the ledger's newest."""
+    """Waits until `serving.url`, or else the SageMaker endpoint, serves a revision.
 
-    template_fields: Sequence[str] = ("config", "revision")
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param revision: The revision to wait for. By default, the ledger's newest.
+    :param timeout: The seconds after which it fails.
+    :param deferrable: Whether to give up the worker while it waits.
+    :param poke_interval: The seconds between two looks.
+    """
+
+    template_fields = ("config", "revision")
+    about = task_doc(
+        "Waits until the server answers with what was deployed.",
+        green="applications get the new model.",
+        skipped="nothing was deployed.",
+        deferred="the server has not caught up yet.",
+        red="the change is in the ledger, but the server is away or cannot load it.",
+    )
 
     def __init__(
         self, *, revision: int | str | None = None, timeout: timedelta | float = 600, **kwargs: Any
@@ -133,7 +148,7 @@ class ModelLiveSensor(_Sensor):
         return PokeReturnValue(live, {"revision": revision})
 
     def _question(self, context: Context) -> tuple[Server, str, int]:
-        task = Task(self.config, context)
+        task = TaskTry(self.config, context)
         aws = task.experiment.aws
         server: Server | None = task.experiment.serving.url
         if not server and aws.endpoint:

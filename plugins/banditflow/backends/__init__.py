@@ -1,1 +1,1 @@
-"""Where jobs run when they do not run in the task."""
+"""Where jobs run: in this process, on AWS or on Ray."""

@@ -1,18 +1,15 @@
 """Which back end, if any, an experiment gives a spec to."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
 
 from banditflow.backends.aws.athena import JoinWork, Queries
 from banditflow.backends.aws.endpoint import Endpoints
 from banditflow.backends.aws.training import TrainingJobs, TrainingWork
-from banditflow.backends.base import Service, Work
 from banditflow.backends.ray import RayJobs, RayWork
+from banditflow.backends.service import Service, Work
+from banditflow.jobs.join import JoinSpec
 from banditflow.jobs.spec import Spec
 from banditflow.store.store import Store
-
-if TYPE_CHECKING:
-    from banditflow.jobs.join import JoinSpec
 
 SERVICES: dict[str, Callable[[Store], Service]] = {
     service.kind: service for service in (Queries, TrainingJobs, Endpoints, RayJobs)
@@ -21,9 +18,8 @@ SERVICES: dict[str, Callable[[Store], Service]] = {
 
 def remote_work(store: Store, spec: Spec) -> Work | None:
     aws, ray = store.experiment.aws, store.experiment.ray
-    if spec.prefix == "join":
-        join = cast("JoinSpec", spec)
-        return JoinWork(store, join, aws.athena) if aws.athena and join.files else None
+    if isinstance(spec, JoinSpec):
+        return JoinWork(store, spec, aws.athena) if aws.athena and spec.files else None
     if ray and (spec.prefix == "model" or ray.evaluate):
         return RayWork(store, spec, ray)
     settings = {"model": aws.training, "evaluation": aws.evaluation}.get(spec.prefix)

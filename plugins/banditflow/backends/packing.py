@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError
 
-from banditflow.errors import ConfigError
+from banditflow.errors import ConfigError, NoRowsError
 from banditflow.jobs.evaluate import EvaluateSpec
 from banditflow.jobs.spec import Spec, load_spec
-from banditflow.jobs.train import NoRowsError, TrainSpec
-from banditflow.store.location import Location
+from banditflow.jobs.train import TrainSpec
+from banditflow.storage.location import Location
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Files
 

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import httpx
 
 from banditflow.backends import packing
-from banditflow.backends.base import LAST_LINES, Status, UnavailableError
+from banditflow.backends.service import LAST_LINES, Status, UnavailableError
+from banditflow.config.trials import Ray, Resources
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.store.store import Store
-from banditflow.trial_settings import Ray, Resources
 
 _NO_NODE = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT")
 

@@ -2,10 +2,11 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import typer
 
-from banditflow.cli import aws, bringing, learning, models, operating, trying
+from banditflow.cli import aws, control, data, demo, loop, serve
 from banditflow.errors import BanditflowError
 from banditflow.terminal import harmless, log_to_terminal
 
@@ -15,14 +16,22 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for panel, commands in {
-    "Try it": trying.COMMANDS,
-    "Learn, one step at a time": learning.COMMANDS,
-    "Trials and models": models.COMMANDS,
-    "Operate": operating.COMMANDS,
-    "Bring your own data": bringing.COMMANDS,
-    "AWS": aws.COMMANDS,
-}.items():
+_PANELS: dict[str, list[Any]] = {
+    "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
+    "Decide": [serve.serve, serve.decide],
+    "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
+    "Look and step in": [
+        control.status,
+        control.report,
+        control.rollback,
+        control.freeze,
+        control.unfreeze,
+        control.exclude,
+    ],
+    "Data and models": [data.import_, data.migrate, data.export, data.estimate],
+    "Clouds": [aws.doctor],
+}
+for panel, commands in _PANELS.items():
     for command in commands:
         app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from banditflow.cli.common import Commands, ConfigPath, Json, answer, open_store, table
+from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
 from banditflow.errors import ConfigError
 
 
@@ -17,6 +17,3 @@ def doctor(config: ConfigPath, as_json: Json = False) -> None:
     answer(as_json, content, table(("Setting", "", "Finding"), rows))
     if faulty:
         raise ConfigError(f"{config}: mend {', '.join(faulty)}.")
-
-
-COMMANDS: Commands = [doctor]

@@ -2,7 +2,7 @@
 
 import getpass
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,9 +12,16 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from banditflow.config.logs import parse_columns
+from banditflow.config.section import parse_location
+from banditflow.errors import ConfigError
+from banditflow.steps.orders import DeployOrder
+from banditflow.tables.survey import some_of
 from banditflow.terminal import harmless
 
 if TYPE_CHECKING:
+    from banditflow.backends.local import LocalRunner
+    from banditflow.storage.location import Location
     from banditflow.store.store import Store
 
 
@@ -22,7 +29,6 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()  # a shell passes on bytes that are not UTF-8
 
 
-Commands = list[Callable[..., None]]
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_storable)]
@@ -30,7 +36,7 @@ TIME_HELP = "ISO 8601 (UTC unless it says otherwise) or epoch seconds."
 
 
 def open_store(config: Path) -> "Store":
-    from banditflow.experiment import Experiment
+    from banditflow.config.experiment import Experiment
     from banditflow.store.store import Store
 
     return Store(Experiment.load(config))
@@ -70,3 +76,54 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str 
     for row in rows:
         drawn.add_row(*("" if cell is None else harmless(cell) for cell in row))
     return drawn
+
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="FIELD=NAME",
+        help="Your column for a field, such as reward=click or reward=-cost.",
+    ),
+]
+Features = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME,...", help="The columns to learn from; * is a wildcard. By default, the rest."
+    ),
+]
+
+
+def place(store: "Store", location: str, name: str) -> "Location":
+    return store.locate(parse_location(location, Path.cwd(), name))
+
+
+def columns_of(
+    given: list[str] | None, parse: Callable[[Mapping[str, str], str], dict[str, str]] = parse_columns
+) -> dict[str, str]:
+    if lone := next((pair for pair in given or () if "=" not in pair), None):
+        raise ConfigError(f"--column is {lone!r}: write FIELD=NAME, such as reward=click.")
+    pairs = (pair.split("=", 1) for pair in given or ())
+    return parse({field.strip(): name.strip() for field, name in pairs}, "--column")
+
+
+def names_of(given: list[str] | None) -> list[str]:
+    return [name.strip() for names in given or () for name in names.split(",") if name.strip()]
+
+
+def about_unused(columns: Sequence[str]) -> list[str]:
+    return [f"Columns that were not used: {some_of(columns)}."] if columns else []
+
+
+def local_runner(config: Path) -> tuple["Store", "LocalRunner"]:
+    from banditflow.backends.local import LocalRunner
+
+    return (store := open_store(config)), LocalRunner(store)
+
+
+def change(config: Path, order: DeployOrder, as_json: bool) -> None:
+    """Change what is served."""
+    from banditflow.steps import deploy
+
+    outcome = deploy.run(open_store(config), order, request_owner())
+    answer(as_json, outcome.summary(), outcome.sentence)

@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 
 from banditflow.backends import packing
 from banditflow.errors import BanditflowError, ConfigError
+from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Files
-from banditflow.store.trials import TrialFolder
 from banditflow.terminal import harmless, log_to_terminal
 
 
@@ -34,7 +34,7 @@ def train(base: Path) -> None:
 def serve() -> None:
     from banditflow.backends.aws.endpoint import EXPERIMENT_VARIABLE
     from banditflow.serving import process
-    from banditflow.store.location import Location
+    from banditflow.storage.location import Location
 
     address = os.environ.get(EXPERIMENT_VARIABLE)
     content = address and Location.of(address).read()

@@ -4,6 +4,7 @@ Airflow reads its settings at import and logs to standard output, so it gets a p
 """
 
 import os
+import subprocess
 import sys
 from datetime import datetime
 
@@ -12,10 +13,9 @@ def main(dag_file: str) -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
+    subprocess.run([sys.executable, "-m", "airflow", "db", "migrate"], stdin=subprocess.DEVNULL, check=True)
     from airflow.dag_processing.dagbag import DagBag
-    from airflow.utils.db import initdb
 
-    initdb()
     dag = DagBag(dag_file).dags["shuttle"]
     for line in sys.stdin:
         print(dag.test(logical_date=datetime.fromisoformat(line.strip())).state, file=answers)

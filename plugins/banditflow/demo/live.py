@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import httpx
 
+from banditflow.config.experiment import Experiment
 from banditflow.demo import home as files
 from banditflow.demo.database import SQLITE, postgresql
 from banditflow.demo.stack import Stack
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import ConfigError, DataError
-from banditflow.experiment import Experiment
 from banditflow.serving.process import TOKEN
 from banditflow.store.store import Store
 from banditflow.times import now, show_time

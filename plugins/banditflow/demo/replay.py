@@ -11,12 +11,12 @@ from datetime import timedelta
 import httpx
 import uvicorn
 
+from banditflow.config.experiment import Experiment, last_closed_window
 from banditflow.demo import home as files
 from banditflow.demo.simulation import SetClock, WindowOutcome
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import DataError
-from banditflow.experiment import Experiment, last_closed_window
 from banditflow.serving.app import Server
 from banditflow.store.store import Store
 from banditflow.times import now

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from tempfile import TemporaryDirectory
 
+from banditflow.config.experiment import Experiment, windows_of
 from banditflow.demo.world import World
-from banditflow.errors import HealthError
-from banditflow.experiment import Experiment, windows_of
-from banditflow.jobs.train import NoRowsError
+from banditflow.errors import HealthError, NoRowsError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
-from banditflow.steps import cycles, deploy, evaluate, join, train
+from banditflow.steps import deploy, evaluate, join, train
+from banditflow.steps.orders import JoinOrder, TrainOrder
 from banditflow.store.store import Store
 from banditflow.times import Span
 
@@ -69,8 +69,8 @@ def simulate(
 def learn(store: Store, window: Span) -> tuple[str | None, str]:
     """What a scheduled run does. Gives the verdict, if it got that far, and a sentence."""
     try:
-        join.run(store, join.plan_catch_up(store, window))
-        evaluation = evaluate.run(store, cycles.run(store, train.Request())[0].id)
+        join.run(store, JoinOrder(window, catch_up=True))
+        evaluation = evaluate.run(store, train.run(store, TrainOrder()).id)
     except (HealthError, NoRowsError) as stop:
         return None, str(stop)
     deploy.apply(store, evaluation, owner="simulation")

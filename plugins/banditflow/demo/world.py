@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from banditflow.errors import DataError
-from banditflow.importers.table import Table, read_table
-from banditflow.settings import MAX_ACTIONS
+from banditflow.schema import MAX_ACTIONS
+from banditflow.tables.columns import Table, read_table
 
 SHUTTLE = Path(__file__).with_name("shuttle.csv.gz")
 _MISSING = {"", "na", "n/a", "nan", "null", "?"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import Floats, Logged
-from banditflow.importers.table import read_table
+from banditflow.tables.columns import read_table
 
 
 def read_logged(path: Path) -> tuple[Logged, Floats]:

@@ -19,17 +19,17 @@ from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.importers import arms, dsjson, vw_logs, vw_text
-from banditflow.importers.rows import SCHEMA, Shaper
-from banditflow.settings import FIELDS, MAX_ACTIONS
-from banditflow.store.location import Location
-from banditflow.store.records import Import
-from banditflow.store.rows import ROWS_FILE
-from banditflow.store.state import State
+from banditflow.importers.shaper import Shaper
+from banditflow.schema import FIELDS, MAX_ACTIONS, MIN_PROBABILITY
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import Import
+from banditflow.store.ledger.state import State
+from banditflow.store.rows import ROWS_FILE, SCHEMA
 from banditflow.store.store import Store
-from banditflow.store.tables.files import TableFile
-from banditflow.store.tables.header import plain
-from banditflow.store.tables.mapping import Fault, Mapped, MappedTable
-from banditflow.store.tables.survey import Survey, some_of
+from banditflow.tables.files import TableFile
+from banditflow.tables.header import plain
+from banditflow.tables.mapping import Fault, Mapped, MappedTable
+from banditflow.tables.survey import Survey, some_of
 from banditflow.times import from_ms
 
 MAX_ROWS = 2_000_000
@@ -47,7 +47,7 @@ class Options:
     probability: float | None = None  # of every row's action
 
     def __post_init__(self) -> None:
-        if self.probability is not None and not 1e-6 <= self.probability <= 1:
+        if self.probability is not None and not MIN_PROBABILITY <= self.probability <= 1:
             raise ConfigError(
                 f"--probability is {self.probability:g}: give each arm's share, from 1e-6 to 1, such as 0.5."
             )

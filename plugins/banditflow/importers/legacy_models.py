@@ -8,15 +8,15 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from banditflow.config.learner import Legacy
 from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.train import TrainResult, settings_digest
-from banditflow.learners.base import Contexts
+from banditflow.learners.interface import Contexts
 from banditflow.learners.legacy import METADATA_FILE, MODEL_FILE, read_metadata
 from banditflow.learners.policy import Policy
-from banditflow.settings import Legacy
-from banditflow.store.location import Location
-from banditflow.store.outputs import checksum, digest
-from banditflow.store.records import ELSEWHERE, Learned, Model
+from banditflow.storage.digests import checksum, digest
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import ELSEWHERE, Learned, Model
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, from_ms
 

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from banditflow.errors import DataError
-from banditflow.store.location import Location
+from banditflow.storage.location import Location
 
 MAX_MANIFEST_BYTES = 16 * 2**20
 _DATA = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson|vw)(\.gz)?$", re.IGNORECASE)

@@ -13,10 +13,11 @@ import yaml
 from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
+from banditflow.config.experiment import Experiment, read_yaml
+from banditflow.config.learner import Legacy
+from banditflow.config.section import explain
 from banditflow.errors import ConfigError, DataError
-from banditflow.experiment import Experiment, explain, read_yaml
 from banditflow.importers.legacy_models import Archive, adopt, learned_until, unpack
-from banditflow.settings import Legacy
 from banditflow.steps import deploy
 from banditflow.store.store import Store
 from banditflow.times import Clock, now, show_time

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from banditflow.learners.features import WORDS_KEY
-from banditflow.store.tables.repeats import from_pairs, pairs_of, spread
-from banditflow.store.tables.survey import some_of
+from banditflow.learners.features.encoder import WORDS_KEY
+from banditflow.tables.repeats import from_pairs, pairs_of, spread
+from banditflow.tables.survey import some_of
 
 MAX_METADATA = 100
 _READ_ELSEWHERE = ("_multi", "_tag", "_label")

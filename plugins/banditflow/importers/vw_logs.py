@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from banditflow.errors import DataError
 from banditflow.importers.vw_features import Contexts
-from banditflow.store.tables import cells
-from banditflow.store.tables.files import Row, TableFile
-from banditflow.store.tables.mapping import Fault, Mapped
+from banditflow.tables import cells
+from banditflow.tables.files import Row, TableFile
+from banditflow.tables.mapping import Fault, Mapped
 
 NO_LABEL = "the example has no Vowpal Wabbit label of the form action:cost:probability"
 

@@ -6,11 +6,11 @@ from itertools import count, islice
 from typing import Any
 
 from banditflow.errors import DataError
-from banditflow.settings import MAX_ACTIONS
-from banditflow.store.tables.cells import as_number
-from banditflow.store.tables.files import Row, TableFile
-from banditflow.store.tables.header import plain
-from banditflow.store.tables.repeats import from_pairs
+from banditflow.schema import MAX_ACTIONS
+from banditflow.tables.cells import as_number
+from banditflow.tables.files import Row, TableFile
+from banditflow.tables.header import plain
+from banditflow.tables.repeats import from_pairs
 
 SAMPLED_LINES = 2000
 _SHARED = re.compile(r"\s*shared(\s|\||$)")

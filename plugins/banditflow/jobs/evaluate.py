@@ -8,6 +8,8 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import BaseModel
 
+from banditflow.config.gate import Gate
+from banditflow.config.serving import Baseline
 from banditflow.evaluation import sentences
 from banditflow.evaluation.gate import Comparison, Verdict, debt_after
 from banditflow.evaluation.outliers import Tally, tally, tame
@@ -15,9 +17,8 @@ from banditflow.jobs.extended import Extended
 from banditflow.jobs.judging import Judgement, judge
 from banditflow.jobs.spec import Spec
 from banditflow.learners.policy import Chooser
-from banditflow.settings import Baseline, Gate
+from banditflow.store.ledger.records import BASELINE, Canary, Serving
 from banditflow.store.models import load_chooser
-from banditflow.store.records import BASELINE, Canary, Serving
 from banditflow.store.rows import Part, Rows, read_rows
 from banditflow.store.store import Files
 from banditflow.times import Instant, Span, to_ms

@@ -10,14 +10,17 @@ from typing import Any, ClassVar
 import duckdb
 from pydantic import BaseModel
 
+from banditflow.config.health import Check
+from banditflow.config.logs import Tables
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec
-from banditflow.settings import MAX_ACTIONS, Check, Tables
-from banditflow.store.lines import MAX_LINE_BYTES, LogSource, database, log_lines
-from banditflow.store.logs import LogFile
+from banditflow.jobs.sql import fill, literal
+from banditflow.logs.finding import LogFile
+from banditflow.logs.from_tables import is_table
+from banditflow.logs.lines import LogSource, database, log_lines
+from banditflow.schema import CARRIED, FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.store.rows import ROWS_FILE
 from banditflow.store.store import Files
-from banditflow.store.tables.as_logs import is_table
 from banditflow.times import ALL_TIME, FOREVER, Span, to_ms
 
 MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
@@ -46,18 +49,30 @@ _COMBINE = {
     "mean": "list_avg(list_sort(list(reward)))",
     "max": "max(reward)",
 }
+_TYPES = {
+    **{"name": "VARCHAR", "names": ["VARCHAR"], "time": "VARCHAR", "flag": "BOOLEAN", "whole": "BIGINT"},
+    **{"number": "DOUBLE", "numbers": ["DOUBLE"], "features": "JSON", "described": "JSON"},
+}
+_AS_TEXT = dict.fromkeys(("reward", "type", "received_at", "banditflow_fault"), "VARCHAR")
+_FIELDS = literal(json.dumps({name: _TYPES[field.kind] for name, field in FIELDS.items()} | _AS_TEXT))
 _WRITE = """
 COPY joined TO ? (
     FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2000,
     WRITE_BLOOM_FILTER false)
 """
-_SUMMARY = """
+# A later field counts only where it is given, so that adding one rebuilds no model.
+_LATER = "".join(
+    f" + coalesce(sum(hash(hash(event_id, {name})))"
+    f" FILTER ({name} IS NOT {'FALSE' if kind == 'flag' else 'NULL'}), 0)"
+    for name, kind, *_ in CARRIED[5:]
+)
+_SUMMARY = f"""
 SELECT count(*), count(*) FILTER (rewards > 0), coalesce(fsum(reward), 0), coalesce(min(reward), 0),
     coalesce(max(reward), 0),
     -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
     hex(coalesce(sum(hash(hash(
         event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
-        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0))
+        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_LATER})
 FROM read_parquet(?)
 """
 
@@ -140,7 +155,7 @@ class JoinSpec(Spec):
             self._set_variables(connection)
             try:
                 with log_lines(connection, sources, self.tables):
-                    connection.execute(script.replace("COMBINE", _COMBINE[self.combine]))
+                    connection.execute(fill(script, {"combine": _COMBINE[self.combine], "fields": _FIELDS}))
                 written = write_rows(connection, folder)
             except duckdb.OutOfMemoryException as error:
                 raise ConfigError(f"join.memory_mb is {self.memory_mb}; raise it. {error}") from None

@@ -1,5 +1,5 @@
 -- Joins decisions to rewards, and gives every line one fate. docs/logs.md states the rules.
--- Users' text reaches these statements only as data and variables.
+-- Users' text reaches these statements only as data and variables. jobs/sql.py fills in what lies between at-signs.
 
 CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
 -- Lines beyond these bounds may or may not be among the files, so they must not change a row.
@@ -19,12 +19,7 @@ CREATE MACRO unreadable(json) AS CASE
 CREATE TABLE lines AS
 WITH parsed AS (
     SELECT file, line, raw, in_rewards,
-        CASE WHEN octet_length(raw) <= getvariable('max_line') THEN try(json_transform(decode(raw), '{
-            "type": "VARCHAR", "event_id": "VARCHAR", "timestamp": "VARCHAR", "received_at": "VARCHAR",
-            "observation": "JSON", "action": "VARCHAR", "action_prob": "DOUBLE", "actions": ["VARCHAR"],
-            "action_probs": ["DOUBLE"], "action_features": "JSON", "model_id": "VARCHAR", "revision": "BIGINT",
-            "baseline_action": "VARCHAR", "unit_id": "VARCHAR", "holdout": "BOOLEAN", "sample_prob": "DOUBLE",
-            "reward": "VARCHAR", "reward_id": "VARCHAR", "shown": "BOOLEAN", "banditflow_fault": "VARCHAR"}')) END AS j
+        CASE WHEN octet_length(raw) <= getvariable('max_line') THEN try(json_transform(decode(raw), @fields@)) END AS j
     FROM log_lines
 ), typed AS (
     SELECT *, is_reward(j, in_rewards) AS rewarding,
@@ -45,29 +40,29 @@ WITH parsed AS (
             WHEN regexp_full_match(try(decode(raw)), '\s*') THEN 'blank'
             ELSE 'the line is not one JSON object' END
         WHEN j.banditflow_fault IS NOT NULL THEN j.banditflow_fault  -- a table's cell that could not be read
-        WHEN coalesce(j.event_id, '') = '' THEN 'event_id is missing'
-        WHEN time IS NULL AND (stamp IS NOT NULL OR NOT rewarding) THEN 'timestamp is not epoch seconds or ISO 8601'
+        WHEN coalesce(j.event_id, '') = '' THEN @fault event_id@
+        WHEN time IS NULL AND (stamp IS NOT NULL OR NOT rewarding) THEN @fault timestamp@
         WHEN rewarding THEN CASE
-            WHEN j.shown IS NOT FALSE AND NOT coalesce(abs(amount) <= 1e15, false)
-            THEN 'reward is not a number within 1e15 of zero' END
-        WHEN j.observation IS NULL OR unreadable(j.observation::VARCHAR) THEN 'observation is not an array or object'
+            WHEN j.shown IS NOT FALSE AND NOT coalesce(abs(amount) <= @max_reward@, false)
+            THEN @fault reward@ END
+        WHEN j.observation IS NULL OR unreadable(j.observation::VARCHAR) THEN @fault observation@
         WHEN j.action IS NULL THEN 'action is missing'
-        WHEN NOT coalesce(j.action_prob BETWEEN 1e-6 AND 1 + 1e-6, false) THEN 'action_prob is not between 1e-6 and 1'
+        WHEN NOT coalesce(j.action_prob BETWEEN @min_probability@ AND 1 + 1e-6, false) THEN @fault action_prob@
         WHEN NOT coalesce(list_contains(menu, j.action), j.action IN getvariable('actions'))
-        THEN 'action is not among the actions'
+        THEN @fault action@
         WHEN CASE WHEN j.actions IS NULL OR j.actions = getvariable('actions') THEN false  -- the count is slow
             ELSE len(menu) > getvariable('max_actions') OR list_unique(menu) < len(menu) END
-        THEN 'actions is not a list of up to 1000 different actions'
+        THEN @fault actions@
         WHEN j.action_probs IS NOT NULL AND NOT coalesce(
             len(j.action_probs) = len(menu) AND list_count(j.action_probs) = len(menu)
             AND list_min(j.action_probs) >= 0 AND abs(list_sum(j.action_probs) - 1) < 0.01
             AND abs(j.action_probs[list_position(menu, j.action)] / j.action_prob - 1) < 0.01, false)
-        THEN 'action_probs does not agree with actions and action_prob'
+        THEN @fault action_probs@
         WHEN j.action_features IS NOT NULL AND (unreadable(j.action_features::VARCHAR)
             OR starts_with(j.action_features, '[') AND json_array_length(j.action_features)
                 NOT IN (0, len(coalesce(menu, getvariable('actions')))))
-        THEN 'action_features does not have one entry for each action'
-        WHEN j.sample_prob NOT BETWEEN 0 AND 1 THEN 'sample_prob is not between 0 and 1'
+        THEN @fault action_features@
+        WHEN j.sample_prob NOT BETWEEN 0 AND 1 THEN @fault sample_prob@
         END AS fault
     FROM typed
 )
@@ -77,7 +72,7 @@ SELECT file, line, fault, time, j.event_id,
     CASE WHEN fault IS NOT NULL OR rewarding THEN raw END AS raw,
     j.observation::VARCHAR AS observation, CASE WHEN menu IS NOT NULL THEN to_json(menu)::VARCHAR END AS actions,
     j.action_features::VARCHAR AS action_features, j.action, least(j.action_prob, 1) AS action_prob, j.action_probs,
-    j.model_id, j.revision, j.baseline_action, j.unit_id, j.holdout, j.sample_prob,
+    @carried parsed@, j.sample_prob,
     amount AS reward, j.reward_id, j.timestamp IS NOT NULL AS stamped
 FROM checked;
 
@@ -89,7 +84,7 @@ CREATE TABLE decision_copies AS
 WITH copies AS (
     SELECT lines.rowid AS id, event_id, time, file, line, (
         json_normalize(observation), eligible(actions), json_normalize(action_features), action, action_prob, action_probs,
-        model_id, revision, baseline_action, unit_id, holdout, sample_prob) AS content
+        @carried name@, sample_prob) AS content
     FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'decision'
 )
 SELECT id, count(DISTINCT content) FILTER (in_reach(time)) OVER (PARTITION BY event_id) > 1 AS conflicting,
@@ -144,14 +139,14 @@ SELECT DISTINCT event_id, fate FROM decisions WHERE fate NOT IN ('decisions_used
 
 CREATE VIEW joined AS
 WITH combined AS (
-    SELECT decision, COMBINE AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
+    SELECT decision, @combine@ AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
     FROM rewards WHERE fate = 'rewards_used' GROUP BY decision
 )
 SELECT l.event_id, l.time AS time_ms, observation, eligible(actions) AS actions, action_features,
     action, action_prob, action_probs,
     coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
     coalesce(sample_prob, ('0x' || md5(l.event_id)[:8])::UINTEGER / 4294967296) AS sample_prob,
-    model_id, revision, baseline_action, unit_id, coalesce(holdout, false) AS holdout
+    @carried joined@
 FROM lines AS l
 LEFT JOIN combined AS c ON c.decision = l.rowid
 WHERE kind = 'decision' AND in_window(l.time)

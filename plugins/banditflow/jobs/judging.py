@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 from pydantic import BaseModel
 
+from banditflow.config.learner import DefaultLearner
 from banditflow.evaluation.estimators import Interval, Logged, estimate_within
 from banditflow.evaluation.gate import Comparison, compare_blocks
 from banditflow.evaluation.outliers import Tamed
 from banditflow.evaluation.scores import Block
 from banditflow.evaluation.sentences import describe, repeats
-from banditflow.learners.base import Examples, Floats
+from banditflow.learners.interface import Examples, Floats
 from banditflow.learners.policy import Chooser, Policy
-from banditflow.settings import DefaultLearner
-from banditflow.store.records import spoken
+from banditflow.store.ledger.records import spoken
 from banditflow.store.rows import Rows
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 from banditflow.errors import DataError
-from banditflow.store.outputs import digest
+from banditflow.storage.digests import digest
 from banditflow.store.store import Files
 
 
@@ -39,7 +39,7 @@ class Spec(Plan):
         """Write the output's files into `folder`, and return its summary."""
 
 
-_Plan = TypeVar("_Plan", bound=Plan)
+AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
 def save_spec(files: Files, spec: Plan) -> str:
@@ -50,7 +50,7 @@ def save_spec(files: Files, spec: Plan) -> str:
     return path
 
 
-def load_spec(files: Files, kind: type[_Plan], path: str) -> _Plan:
+def load_spec(files: Files, kind: type[AnyPlan], path: str) -> AnyPlan:
     if (raw := (files.root / path).read()) is None:
         raise DataError(f"{files.root / path} is missing. Clear the run's first task, which plans anew.")
     return kind.model_validate_json(raw)

@@ -6,24 +6,20 @@ from typing import ClassVar
 
 from pydantic import BaseModel
 
-from banditflow.errors import DataError
+from banditflow.config.learner import AnyLearner, OwnLearner, Training
+from banditflow.config.trials import Resources
+from banditflow.errors import DataError, NoRowsError
 from banditflow.evaluation.outliers import Tally, tame
 from banditflow.evaluation.sentences import repeats
 from banditflow.jobs.extended import Extended
 from banditflow.jobs.spec import Spec
-from banditflow.jobs.trial import Rules, TrialRun
+from banditflow.jobs.trial_run import Rules, TrialRun
 from banditflow.learners.policy import Policy, learner_class
-from banditflow.settings import AnyLearner, OwnLearner, Training
+from banditflow.storage.digests import digest
+from banditflow.store.ledger.records import Learned
 from banditflow.store.models import load_policy
-from banditflow.store.outputs import digest
-from banditflow.store.records import Learned
 from banditflow.store.rows import Part, read_rows
 from banditflow.store.store import Files
-from banditflow.trial_settings import Resources
-
-
-class NoRowsError(DataError):
-    """There is nothing to learn from."""
 
 
 class TrainResult(BaseModel):

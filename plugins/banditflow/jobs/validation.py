@@ -7,15 +7,15 @@ from typing import ClassVar
 import numpy as np
 from pydantic import ConfigDict
 
+from banditflow.config.learner import DefaultLearner
 from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.evaluation.outliers import tally, tame
 from banditflow.evaluation.scores import CAP
 from banditflow.evaluation.sentences import repeats
 from banditflow.jobs.extended import Extended
-from banditflow.learners.base import Contexts
+from banditflow.learners.interface import Contexts
 from banditflow.learners.policy import Chooser, Policy
-from banditflow.settings import DefaultLearner
-from banditflow.store.records import Learned
+from banditflow.store.ledger.records import Learned
 from banditflow.store.rows import Part, read_rows
 from banditflow.store.store import Files
 

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import vowpalwabbit
 
+from banditflow.config.learner import Legacy
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.base import Contexts, Examples, Features, Floats, Learner
-from banditflow.learners.features import LARGEST
+from banditflow.learners.features.encoder import LARGEST
+from banditflow.learners.interface import Contexts, Examples, Features, Floats, Learner
 from banditflow.learners.vw import MIN_PROBABILITY
-from banditflow.settings import MAX_ACTIONS, Legacy
+from banditflow.schema import MAX_ACTIONS
 
 MODEL_FILE, METADATA_FILE = "vw.model", "vw.metadata"
 _METADATA = re.compile(r"--cb_explore (\d{1,4}) --(?:epsilon ([\d.eE+-]+)|(bag|cover) (\d{1,4}))")

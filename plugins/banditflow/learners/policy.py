@@ -11,14 +11,14 @@ from typing import Literal, Protocol, Self
 import numpy as np
 from pydantic import BaseModel
 
+from banditflow.config.learner import AnyLearner, DefaultLearner, OwnLearner, VowpalWabbit
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.base import Contexts, Examples, Floats, Learner
+from banditflow.learners.interface import Contexts, Examples, Floats, Learner
 from banditflow.learners.probes import PROBES, Probe, make_probes
-from banditflow.settings import AnyLearner, DefaultLearner, OwnLearner, VowpalWabbit
 
 log = logging.getLogger(__name__)
 LEARNERS = {
-    "default": "banditflow.learners.default:RidgeAndTrees",
+    "default": "banditflow.learners.default.learner:RidgeAndTrees",
     "vw": "banditflow.learners.vw:VowpalWabbitLearner",
     "legacy": "banditflow.learners.legacy:LegacyLearner",
 }

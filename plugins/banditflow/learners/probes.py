@@ -9,8 +9,8 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
-from banditflow.learners.base import Contexts, Features
-from banditflow.learners.features import LARGEST, flatten, hidden
+from banditflow.learners.features.encoder import LARGEST, flatten, hidden
+from banditflow.learners.interface import Contexts, Features
 
 PROBES = 8
 SAMPLE_ROWS = 100

@@ -16,8 +16,8 @@ import numpy as np
 import vowpalwabbit
 from pydantic import BaseModel
 
-from banditflow.learners.base import Contexts, Examples, Features, Floats, Learner
-from banditflow.learners.features import Encoder
+from banditflow.learners.features.encoder import Encoder
+from banditflow.learners.interface import Contexts, Examples, Features, Floats, Learner
 
 MIN_PROBABILITY = 1e-3  # a smaller one gives one row such weight that VW stops adapting
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from banditflow.evaluation.estimators import Z_95
 from banditflow.report.findings import Change
-from banditflow.store.profile import DELAY_EDGES
-from banditflow.store.records import Join
+from banditflow.store.ledger.profile import DELAY_EDGES
+from banditflow.store.ledger.records import Join
 from banditflow.times import show_time
 
 Figure = dict[str, Any]

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
-from banditflow.experiment import last_closed_window, windows_of
+from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.jobs.evaluate import EvaluateResult
 from banditflow.jobs.judging import Judgement
 from banditflow.steps import evaluate, train
+from banditflow.store.ledger.profile import Served
+from banditflow.store.ledger.records import Deployment, Evaluation, Join, Model, Serving
+from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
-from banditflow.store.profile import Served
-from banditflow.store.records import Deployment, Evaluation, Join, Model, Serving
-from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import from_ms, show_time
 

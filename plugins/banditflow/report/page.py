@@ -7,9 +7,9 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from banditflow.report import charts, findings
-from banditflow.steps import trials
+from banditflow.steps import trial_states
 from banditflow.steps.lift import lift
-from banditflow.store.records import spoken
+from banditflow.store.ledger.records import spoken
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
 
@@ -53,7 +53,7 @@ def render(store: Store, plotly_url: str | None = None, linked: str | None = Non
         promotions=findings.promotions(store, state),
         evaluations=findings.evaluations(store, state),
         lineage=findings.lineage(state),
-        trials=trials.latest(store, state, cycles=1),
+        trials=trial_states.latest(store, state, cycles=1),
         linked=linked,
         lift=lift(store, state),
         late=sum(each.get("rewards_late", 0) for each in counts),
@@ -76,7 +76,7 @@ def result(store: Store, output: str, linked: str) -> str:
         linked=linked,
         said=findings.about(store, manifest) if manifest else [],
         counts=manifest and manifest.result.get("counts"),
-        trial=trial and trials.details(store, trial),
+        trial=trial and trial_states.details(store, trial),
         files=[store.root / manifest.path(name) for name in manifest.files] if manifest else [],
     )
 

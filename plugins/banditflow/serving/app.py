@@ -111,7 +111,7 @@ class Server:
             "experiment": self._experiment.name,
             "model_id": serving.live,
             "revision": serving.revision,
-            "canary": serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share},
+            "canary": serving.canary_summary,
         }
 
     def _decide_batch(self, bodies: list[Any]) -> Response:

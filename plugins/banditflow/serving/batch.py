@@ -21,17 +21,18 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
+from banditflow.config.logs import parse_columns
 from banditflow.errors import ConfigError, DataError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
-from banditflow.settings import parse_columns
-from banditflow.store.location import Location
-from banditflow.store.outputs import Manifest, digest, folder_of
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.store import Store
-from banditflow.store.tables.cells import as_number
-from banditflow.store.tables.mapping import MappedTable
-from banditflow.store.tables.survey import Survey
+from banditflow.tables.cells import as_number
+from banditflow.tables.mapping import MappedTable
+from banditflow.tables.survey import Survey
 
 ROWS_AT_ONCE = 10_000
 SUFFIXES = (".csv", ".jsonl", ".parquet")
@@ -99,7 +100,7 @@ def decide_table(
     guarded = _write(output, (_answers(part) for _, part in _parts(store, manifest)))
     if not (logged := store.root / folder_of(batch_id) / "logged").exists():
         for file, part in _parts(store, manifest):
-            store.append_logs("decisions", f"{stored.decided_at:%Y/%m/%d/%H}/{batch_id}-{file}", part)
+            store.logs.append("decisions", f"{stored.decided_at:%Y/%m/%d/%H}/{batch_id}-{file}", part)
         logged.create(b"")
     return {
         "batch_id": batch_id,

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from banditflow.learners.base import Contexts, Features
+from banditflow.learners.interface import Contexts, Features
 from banditflow.learners.policy import Chooser
+from banditflow.schema import CARRIED, MAX_ACTIONS
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
-from banditflow.settings import MAX_ACTIONS
+from banditflow.store.ledger.records import BASELINE, Serving, opening
 from banditflow.store.models import load_chooser
 from banditflow.store.outputs import Outputs
-from banditflow.store.records import BASELINE, Serving, opening
 from banditflow.store.rows import sample_prob
 from banditflow.store.store import Store
 
@@ -25,6 +25,7 @@ MAX_CHOICES = 10_000_000  # decisions times actions, in one batch
 SCORED_AT_ONCE = 2000
 # A model's last bits depend on what else is in the batch, and a retry must log the same line.
 DECIMALS = 11
+_CARRIED = [field.name for field in CARRIED if field.name in DecisionRequest.model_fields]
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,11 @@ class Decider:
             }
             if situation.described is not None:
                 line["action_features"] = situation.described
-            if request.baseline_action is not None:
-                line["baseline_action"] = request.baseline_action
-            if request.unit_id is not None:
-                line["unit_id"] = request.unit_id
-                if self._is_held_out(request.unit_id):
-                    line |= _by_the_rule(situation)
+            for field in _CARRIED:
+                if (value := getattr(request, field)) is not None:
+                    line[field] = value
+            if request.unit_id is not None and self._is_held_out(request.unit_id):
+                line |= _by_the_rule(situation)
             lines.append(line)
         return lines
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import get_args
 
 from banditflow.errors import DataError
-from banditflow.store.location import Location
-from banditflow.store.outputs import digest
-from banditflow.store.records import Role
+from banditflow.schema import Role
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
 from banditflow.store.store import Store
 
 STORE_ID = "store-id"
@@ -25,12 +25,12 @@ class Destination:
                 self._require(role)
 
     def deliver(self, role: Role, name: str, lines: bytes) -> None:
-        self._store.append_logs(role, name, lines, under=self._require(role))
+        self._store.logs.append(role, name, lines, under=self._require(role))
         self._require(role)  # or the lines have just gone into an empty mount
 
     def _require(self, role: Role) -> Location | None:
         """The folder that must be there. It is made only the first time."""
-        root, place = self._store.root, self._store.written_logs(role)
+        root, place = self._store.root, self._store.logs.written(role)
         if not place.is_local:
             return None
         return (

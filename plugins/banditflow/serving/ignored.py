@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client import Counter
 
 from banditflow.serving.requests import OTHER_SPELLINGS, DecisionRequest, RewardRequest, keys_of
-from banditflow.store.tables.header import plain
-from banditflow.store.tables.repeats import repeated_keys
+from banditflow.tables.header import plain
+from banditflow.tables.repeats import repeated_keys
 
 log = logging.getLogger(__name__)
 MAX_NAMED = 20  # in one answer

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from banditflow.serving.decider import Line
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
-from banditflow.store.tables.repeats import spread
+from banditflow.tables.repeats import spread
 
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
 MAX_LINES = 100_000  # Batch Transform fills the 6 MiB

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import RootModel, ValidationError
 
 from banditflow.serving.spool import locked
-from banditflow.store.location import Location
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import Serving
 from banditflow.store.outputs import Outputs, folder_of
-from banditflow.store.records import Serving
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 import uvicorn
 from fastapi import FastAPI
 
+from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.experiment import Experiment
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
 from banditflow.store.store import Store

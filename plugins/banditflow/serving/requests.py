@@ -16,11 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from banditflow.config.section import explain
 from banditflow.errors import BanditflowError
-from banditflow.experiment import explain
-from banditflow.learners.features import MAX_DEPTH
-from banditflow.settings import MAX_ACTIONS
-from banditflow.store.tables import repeats
+from banditflow.schema import MAX_ACTIONS, MAX_DEPTH, MAX_NAME, MAX_REWARD
+from banditflow.tables import repeats
 from banditflow.times import to_ms
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
@@ -54,8 +53,8 @@ def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str
 
 
 def _short_text(name: int | str) -> int | str:
-    if not 1 <= len(str(name)) <= 1000:
-        raise ValueError("use 1 to 1000 characters")
+    if not 1 <= len(str(name)) <= MAX_NAME:
+        raise ValueError(f"use 1 to {MAX_NAME} characters")
     return name
 
 
@@ -109,7 +108,9 @@ class DecisionRequest(BaseModel):
 
 class RewardRequest(BaseModel):
     event_id: Name = Field(description="That of the decision. It may be spelled eventId.")
-    reward: float | None = Field(None, ge=-1e15, le=1e15, description="Higher is better.", examples=[1])
+    reward: float | None = Field(
+        None, ge=-MAX_REWARD, le=MAX_REWARD, description="Higher is better.", examples=[1]
+    )
     timestamp: Moment | None = Field(None, description="When it was earned; by default, now.")
     reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
     shown: StrictBool | None = Field(None, description="False says that the action never reached anyone.")

@@ -17,10 +17,9 @@ from typing import Any, BinaryIO
 
 from pydantic_core import to_json
 
+from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.serving.destination import Destination
 from banditflow.serving.requests import RequestError
-from banditflow.store.lines import MAX_LINE_BYTES
-from banditflow.store.records import Role
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20

@@ -12,7 +12,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.last_good import LastGood
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.spool import Spool
-from banditflow.store.records import Serving
+from banditflow.store.ledger.records import Serving
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)

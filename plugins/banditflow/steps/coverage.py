@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
-from banditflow.store.records import Learned
+from banditflow.store.ledger.records import Learned
 from banditflow.store.rows import Part
 
 

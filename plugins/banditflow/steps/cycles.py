@@ -1,31 +1,32 @@
 """A cycle of trials: plan one for each candidate, and choose the one that goes on to the gate."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import ClassVar
 
 from pydantic import BaseModel
 
-from banditflow.backends.base import UnavailableError
-from banditflow.errors import BanditflowError, ConfigError, DataError
-from banditflow.experiment import contenders
+from banditflow.backends.runner import Runner
+from banditflow.backends.service import UnavailableError
+from banditflow.config.experiment import contenders
+from banditflow.config.trials import Contender
+from banditflow.errors import BanditflowError, ConfigError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import Plan, load_spec, save_spec
-from banditflow.jobs.train import NoRowsError, TrainSpec
-from banditflow.jobs.trial import PausedError, Rules
+from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.trial_run import Rules
 from banditflow.jobs.validation import MAX_ROWS, Validation
-from banditflow.steps import train, trials
+from banditflow.steps import train_plan, trial_states
 from banditflow.steps.coverage import together, unlearned
-from banditflow.steps.data import Source
 from banditflow.steps.evaluate import barred
-from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.steps.lessons import possible_twins
+from banditflow.steps.orders import SCRATCH, TrainOrder
+from banditflow.steps.sources import Source
+from banditflow.storage.digests import digest
+from banditflow.store.ledger.records import Choice, Learned, Model, Trial
+from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
-from banditflow.store.outputs import Manifest, digest
-from banditflow.store.records import Choice, Learned, Model, Trial
-from banditflow.store.state import State
 from banditflow.store.store import Store
-from banditflow.trial_settings import Contender
 
 log = logging.getLogger(__name__)
 ENOUGH_ROWS = 1000  # to choose on; older rows would hide a drift
@@ -47,18 +48,18 @@ class Cycle(Plan):
     validation: Validation
 
 
-def plan(store: Store, request: train.Request) -> Cycle:
+def plan(store: Store, order: TrainOrder) -> Cycle:
     """Each trial that is still to be run is on record afterwards, as pending."""
-    settings, entering = store.experiment.trials, _entering(store, request)
+    settings, entering = store.experiment.trials, _entering(store, order)
     assert settings
-    if len(entering) > 1 and train.split_of(store, request) == 1:
+    if len(entering) > 1 and train_plan.split_of(store, order) == 1:
         raise ConfigError("split is 1, which leaves no rows to choose among trials.candidates. Lower it.")
-    planned = [_planned(store, request, contender) for contender in entering]
+    planned = [_planned(store, order, contender) for contender in entering]
     faults = [each for each in planned if isinstance(each, BanditflowError)]
     if len(faults) == len(planned):
         raise faults[0]
     learned = [span for each in planned if not isinstance(each, BanditflowError) for span in each.learned]
-    validation = _validation(store, request, settings.validation, learned)
+    validation = _validation(store, order, settings.validation, learned)
     rules = Rules(stop=settings.stop, checkpoints=settings.checkpoints, validation=validation)
     entrants = [_entrant(store, *pair, rules) for pair in zip(entering, planned, strict=True)]
     cycle = Cycle(entrants=entrants, models=[each.model_id for each in entrants], validation=validation)
@@ -68,26 +69,23 @@ def plan(store: Store, request: train.Request) -> Cycle:
     return cycle
 
 
-def attempt_once(
-    store: Store, entrant: Entrant, make: Callable[[TrainSpec], Manifest], owner: str, *, remote: bool = False
-) -> None:
+def attempt_once(store: Store, entrant: Entrant, runner: Runner) -> None:
     """For a caller that runs the trials in turn. A failure is on record, and the others go on."""
-    if not entrant.spec:
-        return
-    log.info("Trial %s, %s:", entrant.label, entrant.model_id)
-    try:
-        trials.attempt(
-            store, load_spec(store, TrainSpec, entrant.spec), make, owner=owner, max_failures=0, remote=remote
-        )
-    except (BanditflowError, PausedError, UnavailableError) as error:
-        log.warning("%s", error)
+    if entrant.spec:
+        log.info("Trial %s, %s:", entrant.label, entrant.model_id)
+        try:
+            trial_states.attempt(store, load_spec(store, TrainSpec, entrant.spec), runner, max_failures=0)
+        except (BanditflowError, PausedError, UnavailableError) as error:
+            log.warning("%s", error)
 
 
 def choose(store: Store, cycle: Cycle) -> Choice:
     """The highest estimated reward wins, and of equals the first. The gate will not see these rows."""
     finished = {each.model_id: each.label for each in cycle.entrants if _has_model(store, each)}
     others = [
-        trials.named_trial(store, each.model_id) for each in cycle.entrants if each.model_id not in finished
+        trial_states.named_trial(store, each.model_id)
+        for each in cycle.entrants
+        if each.model_id not in finished
     ]
     if not finished and all(trial.state == "terminated" for trial in others):
         raise NoRowsError(others[0].error)
@@ -118,31 +116,18 @@ def choose(store: Store, cycle: Cycle) -> Choice:
     return choice
 
 
-def run(store: Store, request: train.Request, owner: str = COMMAND_LINE) -> tuple[Model, Choice | None]:
-    """Train as the experiment says: one model, or each trial in turn and then the winner."""
-    if not store.experiment.trials:
-        return train.run(store, request, owner), None
-    cycle = plan(store, request)
-    for entrant in cycle.entrants:
-        attempt_once(store, entrant, lambda spec: run_job(store, spec, owner), owner)
-    choice = choose(store, cycle)
-    return store.ledger.model(choice.winner), choice
-
-
-def _entering(store: Store, request: train.Request) -> list[Contender]:
+def _entering(store: Store, order: TrainOrder) -> list[Contender]:
     """A named parent has the settings of one candidate at most, which then runs alone."""
     every = contenders(store.experiment)
-    if request.parent in (None, train.SCRATCH):
+    if order.parent in (None, SCRATCH):
         return every
-    settings = store.ledger.model(request.parent or "").settings_digest
-    return [each for each in every if train.settings_of(store, each) == settings] or every
+    settings = store.ledger.model(order.parent or "").settings_digest
+    return [each for each in every if train_plan.settings_of(store, each) == settings] or every
 
 
-def _planned(
-    store: Store, request: train.Request, contender: Contender
-) -> TrainSpec | Model | BanditflowError:
+def _planned(store: Store, order: TrainOrder, contender: Contender) -> TrainSpec | Model | BanditflowError:
     try:
-        return train.plan(store, request, contender)
+        return train_plan.plan(store, order, contender)
     except BanditflowError as fault:
         log.warning("%s: %s", contender.label, fault)
         return fault
@@ -174,9 +159,9 @@ def _rewards(store: Store, validation: Validation, models: Collection[str]) -> d
     return rewards
 
 
-def _validation(store: Store, request: train.Request, share: float, learned: Sequence[Learned]) -> Validation:
-    split = train.split_of(store, request)
-    state, sources, _ = train.choose_data(store, request, store.experiment.train)
+def _validation(store: Store, order: TrainOrder, share: float, learned: Sequence[Learned]) -> Validation:
+    split = train_plan.split_of(store, order)
+    state, sources, _ = train_plan.choose_data(store, order, store.experiment.train)
     top, seen = split + (1 - split) * share, together(learned)
     newest = sorted(
         (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
@@ -215,7 +200,7 @@ def _enrolled(cycle: str, contender: Contender, entrant: Entrant, state: State) 
 def _has_model(store: Store, entrant: Entrant) -> bool:
     if not entrant.spec:
         return not entrant.fault
-    ended = trials.named_trial(store, entrant.model_id).state == "terminated"
+    ended = trial_states.named_trial(store, entrant.model_id).state == "terminated"
     return ended and bool(store.outputs.find(entrant.model_id))
 
 

@@ -1,22 +1,33 @@
 """Every change to what is served: one compare-and-set in the ledger."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
+from banditflow.backends.local import LocalRunner
 from banditflow.errors import ConfigError
 from banditflow.steps import evaluate
 from banditflow.steps.evaluate import barred
+from banditflow.steps.orders import DeployOrder
 from banditflow.steps.start import record_opening
+from banditflow.store.ledger.records import (
+    BASELINE,
+    Cause,
+    Deployment,
+    Evaluation,
+    Exclusion,
+    Serving,
+    spoken,
+)
+from banditflow.store.ledger.state import State
 from banditflow.store.models import load_chooser
-from banditflow.store.records import BASELINE, Deployment, Evaluation, Exclusion, Serving, spoken
-from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import Span
 
+log = logging.getLogger(__name__)
 UNIFORM = "uniform"
-Cause = Literal["gate", "force", "rollback", "freeze", "unfreeze"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +37,10 @@ class Outcome:
     sentence: str
 
     def summary(self) -> dict[str, Any]:
-        canary = self.serving.canary
         return {
             "changed": self.changed,
             "live_model_id": self.serving.live,
-            "canary": canary and {"model_id": canary.model_id, "share": canary.share},
+            "canary": self.serving.canary_summary,
             "frozen": self.serving.frozen,
             "revision": self.serving.revision,
             "sentence": self.sentence,
@@ -43,6 +53,33 @@ class _Change:
     rolled_back: tuple[str, ...] = ()
 
 
+def run(store: Store, order: DeployOrder, owner: str) -> Outcome:
+    """It runs no job, so it needs only a runner's `owner`."""
+    action, reason = order.action, order.reason
+    if action in ("exclude", "include"):
+        sentence = exclude(store, order.span, reason, undo=action == "include")
+        return Outcome(False, store.ledger.state().serving, sentence)
+    if action == "rollback":
+        seen = live_at(store, order.seen) if isinstance(order.seen, datetime) else order.seen
+        log.info("Rolling back from %s.", seen or "what is live")
+        return rollback(store, order.model_id, reason, owner, seen=seen)
+    if action != "learn":
+        return set_frozen(store, action == "freeze", reason, owner)
+    if order.lacking:
+        return Outcome(False, store.ledger.state().serving, f"Nothing changes. {order.lacking}")
+    if order.force:
+        return force(store, order.model_id, reason, owner)
+    return apply(store, evaluation_for(store, order.evaluation_id, order.model_id, owner), owner)
+
+
+def preview(store: Store, evaluation_id: str, owner: str) -> tuple[str | None, list[str]]:
+    """For an approver: why the proposal cannot be applied, if so, and its figures."""
+    evaluation = evaluation_for(store, evaluation_id, None, owner)
+    return obstacle(store, store.ledger.state(), evaluation), evaluate.figures(
+        store.outputs.get(evaluation_id)
+    )
+
+
 def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None, owner: str) -> Evaluation:
     """The named evaluation; else one of the model, or the newest, against what is served now."""
     state = store.ledger.state()
@@ -50,7 +87,7 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
         (past.evaluation_id for past in state.deployments if past.owner == owner), None
     )
     if not evaluation_id:
-        return evaluate.run(store, model_id, asked_for=bool(model_id), owner=owner)
+        return evaluate.run(store, model_id, LocalRunner(store, owner), asked_for=bool(model_id))
     if found := state.evaluations.get(evaluation_id) or store.ledger.whole_state().evaluations.get(
         evaluation_id
     ):

@@ -3,24 +3,46 @@
 from collections.abc import Sequence
 from typing import Any
 
+from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.evaluation import sentences
 from banditflow.evaluation.outliers import overlaid
 from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec, Lessons
 from banditflow.steps.coverage import unlearned
-from banditflow.steps.data import source_of, source_of_import
-from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.steps.lessons import possible_twins, rewards_of
+from banditflow.steps.sources import source_of, source_of_import
 from banditflow.steps.start import record_opening
-from banditflow.steps.train import is_own, outdated
+from banditflow.steps.train_plan import is_own, outdated
+from banditflow.store.ledger.records import ELSEWHERE, Evaluation, Import, Learned, Model, spoken
+from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
-from banditflow.store.records import ELSEWHERE, Evaluation, Import, Learned, Model, spoken
 from banditflow.store.rows import Part
-from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, Span
 
 MAX_EVIDENCE_WINDOWS = 200
+
+
+def run(
+    store: Store,
+    model_id: str | None = None,
+    runner: Runner | None = None,
+    *,
+    span: Span = ALL_TIME,
+    asked_for: bool = False,
+    against_logs: bool = False,
+) -> Evaluation:
+    runner = runner or LocalRunner(store)
+    [spec] = runner.keep_to(
+        EvaluateSpec,
+        lambda: [plan(store, model_id, span=span, asked_for=asked_for, against_logs=against_logs)],
+    )
+    evaluation = record(store, spec, manifest := runner.run(spec))
+    runner.made([evaluation])
+    for line in (*figures(manifest), evaluation.sentence):
+        runner.say(line)
+    return evaluation
 
 
 def plan(
@@ -83,18 +105,6 @@ def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
     )
     store.ledger.commit(lambda state: None if evaluation.id in state.evaluations else evaluation)
     return evaluation
-
-
-def run(
-    store: Store,
-    model_id: str | None = None,
-    *,
-    asked_for: bool = False,
-    against_logs: bool = False,
-    owner: str = COMMAND_LINE,
-) -> Evaluation:
-    spec = plan(store, model_id, asked_for=asked_for, against_logs=against_logs)
-    return record(store, spec, run_job(store, spec, owner))
 
 
 def summarise(evaluation: Evaluation) -> dict[str, Any]:

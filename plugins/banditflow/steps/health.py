@@ -4,15 +4,15 @@ from functools import cache, partial
 
 import numpy as np
 
+from banditflow.config.experiment import earliest_reward
+from banditflow.config.health import Check
 from banditflow.errors import DataError
-from banditflow.experiment import earliest_reward
 from banditflow.jobs.join import MALFORMED_FILE, JoinResult, JoinSpec
-from banditflow.settings import Check
+from banditflow.store.ledger.records import BASELINE
+from banditflow.store.ledger.state import State
 from banditflow.store.models import load_chooser
 from banditflow.store.outputs import Manifest
-from banditflow.store.records import BASELINE
 from banditflow.store.rows import Part, read_rows
-from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span, show_duration
 

@@ -8,19 +8,22 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
+from banditflow.config.experiment import earliest_reward, reach_of_decisions, windows_of
+from banditflow.config.health import Check
 from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.experiment import earliest_reward, reach_of_decisions, windows_of
 from banditflow.jobs.join import FATES, JoinResult, JoinSpec
-from banditflow.settings import Check
+from banditflow.logs.finding import Logs
 from banditflow.steps.health import check_join
-from banditflow.steps.jobs import COMMAND_LINE, run_job
 from banditflow.steps.losses import loss
-from banditflow.store.logs import Logs
-from banditflow.store.outputs import Manifest, digest, folder_of
-from banditflow.store.profile import profile_rows
-from banditflow.store.records import Join
+from banditflow.steps.orders import JoinOrder
+from banditflow.storage.digests import digest
+from banditflow.store.ledger.profile import profile_rows
+from banditflow.store.ledger.records import Join
+from banditflow.store.ledger.state import Segment, State
+from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.rows import ROWS_FILE
-from banditflow.store.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
 
@@ -50,24 +53,30 @@ class Joined:
         )
 
 
-def plan_range(
-    store: Store,
-    span: Span,
-    *,
-    by_window: bool,
-    rewards_from: Sequence[str] = (),
-    ignore_checks: Sequence[Check] = (),
-) -> list[JoinSpec]:
+def run(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[Joined]:
+    """Raises if a window that was asked for is unhealthy, once every join is on record."""
+    runner, joins = runner or LocalRunner(store), []
+    plan = plan_catch_up if order.catch_up else plan_range
+    for spec in runner.keep_to(JoinSpec, lambda: plan(store, order)):
+        joins.append(joined := record(store, spec, runner.run(spec)))
+        runner.say(str(joined), warning=bool(joined.kept))
+    runner.made([joined.join for joined in joins])
+    require_healthy(joins)
+    return joins
+
+
+def plan_range(store: Store, order: JoinOrder) -> list[JoinSpec]:
     """Join a range afresh under today's rules: as one join, or as one for each window."""
+    span, given = order.span, tuple(order.rewards_from)
     _require_closed(store, span)
-    for name in rewards_from:
+    for name in given:
         if not store.locate(name).exists():
             raise ConfigError(f"The rewards location {store.locate(name)} does not exist.")
     state = state_since(store, span.start)
-    planner, given = _Planner(store, state, span, ignore_checks), tuple(rewards_from)
+    planner = _Planner(store, state, span, order.ignore_checks)
     pieces = (
         planner.by_window(span, from_first_decision=span.start == EPOCH, rewards_from=given)
-        if by_window
+        if order.by_window
         else [span]
     )
     if given:
@@ -75,10 +84,10 @@ def plan_range(
     return [planner.spec(*part) for piece in pieces for part in _by_rewards_place(state, piece)]
 
 
-def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] = ()) -> list[JoinSpec]:
-    """Join `window`, each earlier one that was missed, and each recent one that has gained files."""
+def plan_catch_up(store: Store, order: JoinOrder) -> list[JoinSpec]:
+    """Join the window, each earlier one that was missed, and each recent one that has gained files."""
+    window, state = order.span, store.ledger.state()
     _require_closed(store, window)
-    state = store.ledger.state()
     horizon, timeline = store.experiment.join.horizon, state.timeline
     # Until some window has decisions, logs of any age are looked for.
     first = (
@@ -91,7 +100,7 @@ def plan_catch_up(store: Store, window: Span, *, ignore_checks: Sequence[Check] 
     recent = state.segments(Span(start=resumed - horizon, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
-    planner = _Planner(store, state, Span(start=earliest, end=latest), ignore_checks)
+    planner = _Planner(store, state, Span(start=earliest, end=latest), order.ignore_checks)
 
     wanted: list[tuple[Span, tuple[str, ...]]] = [
         (piece, ())
@@ -202,12 +211,6 @@ def require_healthy(joins: Sequence[Joined]) -> None:
         )
 
 
-def run(store: Store, specs: Sequence[JoinSpec], owner: str = COMMAND_LINE) -> list[Joined]:
-    joins = [record(store, spec, run_job(store, spec, owner)) for spec in specs]
-    require_healthy(joins)
-    return joins
-
-
 def state_since(store: Store, moment: datetime) -> State:
     state = store.ledger.state()
     return state if state.trimmed_before <= moment else store.ledger.whole_state()
@@ -239,7 +242,7 @@ class _Planner:
     def logs(self, rewards_from: tuple[str, ...]) -> Logs:
         if rewards_from not in self._logs:
             excused = "missing_logs" in self._ignored
-            self._logs[rewards_from] = Logs(self._store, self._span, rewards_from, may_be_gone=excused)
+            self._logs[rewards_from] = Logs(self._store.logs, self._span, rewards_from, may_be_gone=excused)
         return self._logs[rewards_from]
 
     def by_window(
@@ -274,7 +277,7 @@ class _Planner:
             memory_mb=experiment.join.memory_mb,
             tables=experiment.logs.tables,
             rewards_from=rewards_from,
-            unquotable=[name for name in rewards_from if not self._store.names(name)],
+            unquotable=[name for name in rewards_from if not self._store.logs.include(name)],
             ignore_checks=self._ignored,
             asked=asked,
             as_of=self._as_of,

@@ -8,10 +8,10 @@ import numpy as np
 from banditflow.evaluation.outliers import Tally, tally
 from banditflow.jobs.train import TrainResult
 from banditflow.steps.coverage import together
-from banditflow.steps.data import source_of
-from banditflow.store.records import ELSEWHERE, LOGS, Learned, Model
+from banditflow.steps.sources import source_of
+from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
+from banditflow.store.ledger.state import State
 from banditflow.store.rows import Part
-from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.store.twins import DAY_MS
 from banditflow.times import ALL_TIME, EPOCH, Span

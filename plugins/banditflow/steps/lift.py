@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.evaluation.lift import MIN_UNITS, MIN_UNUSUAL, Group, lift_over
-from banditflow.steps.data import source_of
+from banditflow.steps.sources import source_of
+from banditflow.store.ledger.state import State
 from banditflow.store.rows import read_units
-from banditflow.store.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, Span
 

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 
 from banditflow.errors import DataError
 from banditflow.jobs.join import SET_ASIDE_FILE, JoinResult, JoinSpec
-from banditflow.store.lines import database
+from banditflow.logs.lines import database
+from banditflow.store.ledger.records import Join
+from banditflow.store.ledger.state import Segment
 from banditflow.store.outputs import Manifest
-from banditflow.store.records import Join
 from banditflow.store.rows import ROWS_FILE
-from banditflow.store.state import Segment
 from banditflow.store.store import Store
 from banditflow.times import to_ms
 

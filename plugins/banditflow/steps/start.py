@@ -1,7 +1,7 @@
 """An experiment that starts from the application's own rule has that rule as its first live model."""
 
-from banditflow.store.records import Deployment, opening
-from banditflow.store.state import State
+from banditflow.store.ledger.records import Deployment, opening
+from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 
 

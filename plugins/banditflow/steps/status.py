@@ -3,7 +3,7 @@
 from typing import Any
 
 from banditflow.steps.lift import lift
-from banditflow.store.records import opening
+from banditflow.store.ledger.records import opening
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
@@ -18,7 +18,7 @@ def status(store: Store) -> dict[str, Any]:
     return {
         "experiment": store.experiment.name,
         "live_model_id": serving.live,
-        "canary": serving.canary and {"model_id": serving.canary.model_id, "share": serving.canary.share},
+        "canary": serving.canary_summary,
         "serving": str(serving),
         "lift": lift(store, state),
         "debt": serving.debt,

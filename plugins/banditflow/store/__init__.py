@@ -1,1 +1,1 @@
-"""Everything an experiment keeps: logs, immutable outputs and the ledger."""
+"""What an experiment keeps: immutable outputs, models, joined rows and the ledger."""

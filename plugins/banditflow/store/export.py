@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.base import Contexts, Features
+from banditflow.learners.interface import Contexts, Features
 from banditflow.learners.policy import Policy
-from banditflow.store.location import Location
-from banditflow.store.records import FORMAT, Model, Record, parse_stored
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import FORMAT, Model, Record, parse_stored
 from banditflow.store.store import Store
 from banditflow.values import as_described, as_names, as_observation
 
@@ -41,7 +41,10 @@ def export(store: Store, model: Model, target: Location) -> list[str]:
 
 
 class ExportedModel:
-    """What `banditflow export` wrote. It logs nothing, and does not follow the experiment."""
+    """What `banditflow export` wrote. It logs nothing, and does not follow the experiment.
+
+    :param archive: The .tar.gz file.
+    """
 
     def __init__(self, archive: str | Path) -> None:
         with TemporaryDirectory(prefix="banditflow-") as folder:
@@ -62,7 +65,12 @@ class ExportedModel:
         actions: Sequence[int | str] | None = None,
         action_features: Sequence[Features] | Mapping[Any, Features] | None = None,
     ) -> dict[int | str, float]:
-        """Of `actions`; by default, of those with features, or else the experiment's."""
+        """How likely the model is to take each action.
+
+        :param observation: Features, as /decide takes them.
+        :param actions: The eligible actions. By default those with features, or else the experiment's.
+        :param action_features: Features of each action, in their order or by name.
+        """
         described = as_described(action_features)
         named = as_names(list(action_features)) if isinstance(action_features, Mapping) else ()
         named = named or (described if isinstance(described, dict) else ())

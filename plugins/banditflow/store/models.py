@@ -3,11 +3,11 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from banditflow.config.serving import Baseline
 from banditflow.errors import DataError
 from banditflow.learners.policy import Chooser, Policy, Rule, Uniform
-from banditflow.settings import Baseline
+from banditflow.store.ledger.records import BASELINE
 from banditflow.store.outputs import Outputs
-from banditflow.store.records import BASELINE
 
 
 def load_policy(outputs: Outputs, model_id: str) -> Policy:

@@ -1,7 +1,5 @@
 """Immutable outputs. Each attempt writes to its own folder, and one manifest says which one counts."""
 
-import hashlib
-import json
 import shutil
 import uuid
 from pathlib import Path
@@ -10,12 +8,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from banditflow.errors import DataError
-from banditflow.store.location import Location
-from banditflow.store.records import FORMAT, parse_stored
-
-
-def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:16]
+from banditflow.storage.digests import checksum
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import FORMAT, parse_stored
 
 
 def folder_of(output_id: str) -> str:
@@ -86,8 +81,3 @@ class Outputs:
 
     def _manifest(self, output_id: str) -> Location:
         return self._root / folder_of(output_id) / "manifest.json"
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,27 +14,35 @@ import pyarrow.parquet as pq
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
-from banditflow.learners.base import Contexts, Examples, Features, Floats
-from banditflow.store.records import LOGS, Learned
+from banditflow.learners.interface import Contexts, Examples, Features, Floats
+from banditflow.schema import CARRIED
+from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.store import Files
 from banditflow.store.twins import IDENTITY, copies
 from banditflow.times import Span, from_ms, to_ms
 
 ROWS_FILE = "rows.parquet"
+_TYPES = {"name": pa.string(), "whole": pa.int64(), "number": pa.float64(), "flag": pa.bool_()}
+SCHEMA = pa.schema(
+    {
+        "event_id": pa.string(),
+        "time_ms": pa.int64(),
+        "observation": pa.string(),
+        "actions": pa.string(),
+        "action_features": pa.string(),
+        "action": pa.string(),
+        "action_prob": pa.float64(),
+        "action_probs": pa.list_(pa.float64()),
+        "reward": pa.float64(),
+        "rewards": pa.int32(),
+        "sample_prob": pa.float64(),
+        **{field.name: _TYPES[field.kind] for field in CARRIED},
+    }
+)
+# What training and judging read. Stored rows lack any later column, so a reader of one must allow for that.
 COLUMNS = [
-    "event_id",
-    "time_ms",
-    "observation",
-    "actions",
-    "action_features",
-    "action",
-    "action_prob",
-    "action_probs",
-    "reward",
-    "sample_prob",
-    "model_id",
-    "revision",
-    "baseline_action",
+    *("event_id", "time_ms", "observation", "actions", "action_features", "action", "action_prob"),
+    *("action_probs", "reward", "sample_prob", "model_id", "revision", "baseline_action"),
 ]
 
 

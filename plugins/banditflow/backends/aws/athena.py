@@ -5,22 +5,23 @@ import json
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from botocore.exceptions import ClientError
 
-from banditflow.aws_settings import Athena
 from banditflow.backends.aws.common import AwsService, is_absent
-from banditflow.backends.base import Status
+from banditflow.backends.aws.join_query import finish, select
 from banditflow.backends.packing import scratch
+from banditflow.backends.service import Status
+from banditflow.config.aws import Athena
 from banditflow.errors import ConfigError
-from banditflow.store.location import Location
-from banditflow.store.outputs import digest
-from banditflow.store.session import blaming, error_code
+from banditflow.jobs.join import JoinSpec
+from banditflow.jobs.sql import literal
+from banditflow.logs.from_tables import is_table
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.storage.session import blaming, error_code
 from banditflow.store.store import Store
-
-if TYPE_CHECKING:
-    from banditflow.jobs.join import JoinSpec
 
 MAX_QUERY_BYTES = 262_144
 _NAMES = "names.json"
@@ -56,14 +57,12 @@ class Queries(AwsService):
 
 
 class JoinWork:
-    def __init__(self, store: Store, spec: "JoinSpec", settings: Athena) -> None:
+    def __init__(self, store: Store, spec: JoinSpec, settings: Athena) -> None:
         self._store, self._spec, self._settings = store, spec, settings
         self.service, self.output, self.timeout = Queries(store), spec.id, settings.timeout
         self.poll = store.experiment.aws.poll
 
     def submit(self, name: str) -> str:
-        from banditflow.backends.aws.join_query import literal, select
-
         place = scratch(self._store, name)
         query = select(self._spec, self._table(), name)
         sql = f"UNLOAD (\n{query}) TO {literal(f'{place}/rows/')} WITH (format = 'PARQUET')"
@@ -80,8 +79,6 @@ class JoinWork:
         return str(started["QueryExecutionId"])
 
     def collect(self, name: str, handle: str) -> None:
-        from banditflow.backends.aws.join_query import finish
-
         place = scratch(self._store, name)
         query = self.service.client.get_query_execution(QueryExecutionId=handle)["QueryExecution"]
         # The folder may also hold files of a worker that Athena replaced; only those listed count.
@@ -98,8 +95,6 @@ class JoinWork:
         place.fs.rm(place.path, recursive=True)
 
     def _list_files(self, place: Location) -> None:
-        from banditflow.store.tables.as_logs import is_table
-
         if (place / _NAMES).exists():  # a query may be reading them already
             return
         files = self._spec.files

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.aws_settings import OWN_TAG, Aws
-from banditflow.backends.base import LAST_LINES, Status
-from banditflow.experiment import Experiment
-from banditflow.store.session import error_code, is_passing
+from banditflow.backends.service import LAST_LINES, Status
+from banditflow.config.aws import OWN_TAG, Aws
+from banditflow.config.experiment import Experiment
+from banditflow.storage.session import error_code, is_passing
 from banditflow.store.store import Files
 
 _CONSOLES = {"aws-cn": "console.amazonaws.cn", "aws-us-gov": "console.amazonaws-us-gov.com"}

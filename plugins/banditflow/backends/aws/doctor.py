@@ -8,11 +8,11 @@ from functools import partial
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.aws_settings import Endpoint
 from banditflow.backends.aws.endpoint import EndpointWork
 from banditflow.backends.packing import scratch
+from banditflow.config.aws import Endpoint
 from banditflow.errors import BanditflowError, ConfigError
-from banditflow.store.dynamodb import KEYS
+from banditflow.store.ledger.dynamodb import KEYS
 from banditflow.store.store import Store
 
 _ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([\w-]+)\.[\w.]+/([^:@]+)(?::([^@]+))?(?:@(.+))?")
@@ -43,9 +43,9 @@ def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "aws.athena.database", partial(_database, store, aws.athena.database)
         yield "aws.athena.workgroup", partial(_workgroup, store, aws.athena.workgroup)
     if aws.firehose:
-        yield "aws.firehose.decisions", partial(_stream, store, aws.firehose.decisions, store.decision_logs)
+        yield "aws.firehose.decisions", partial(_stream, store, aws.firehose.decisions, store.logs.decisions)
         if aws.firehose.rewards:
-            yield "aws.firehose.rewards", partial(_stream, store, aws.firehose.rewards, store.reward_logs)
+            yield "aws.firehose.rewards", partial(_stream, store, aws.firehose.rewards, store.logs.rewards)
     if aws.image:
         yield "aws.image", partial(_image, store, aws.image)
     for setting, role in {

@@ -6,13 +6,13 @@ from typing import Any
 import yaml
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.aws_settings import Endpoint
 from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
-from banditflow.backends.base import JobError, Status
+from banditflow.backends.service import JobError, Status
+from banditflow.config.aws import Endpoint
+from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.experiment import Experiment
-from banditflow.store.outputs import digest
-from banditflow.store.session import Session, blaming
+from banditflow.storage.digests import digest
+from banditflow.storage.session import Session, blaming
 from banditflow.store.store import Store
 
 EXPERIMENT_VARIABLE = "BANDITFLOW_EXPERIMENT"  # the address of the server's experiment file

@@ -23,9 +23,7 @@ WITH source AS (
         @text type@ AS line_type, @text event_id@ AS event_id, @text timestamp@ AS sent, @text received_at@ AS received,
         @json observation@ AS observation, @text action@ AS action, @number action_prob@ AS action_prob,
         @texts actions@ AS actions, transform(@texts action_probs@, p -> try_cast(p AS double)) AS action_probs,
-        @json action_features@ AS action_features, @text model_id@ AS model_id,
-        try_cast(round(@number revision@) AS bigint) AS revision, @text baseline_action@ AS baseline_action,
-        @text unit_id@ AS unit_id, @flag holdout@ AS holdout, @number sample_prob@ AS sample_prob,
+        @json action_features@ AS action_features, @carried_fields@, @number sample_prob@ AS sample_prob,
         @text reward@ IS NOT NULL AS has_reward, @number reward@ AS amount, @text reward_id@ AS reward_id,
         @flag shown@ AS shown
     FROM parsed
@@ -55,34 +53,34 @@ WITH source AS (
             WHEN text IS NULL THEN 'the line is not UTF-8'
             WHEN regexp_like(text, '^\s*$') THEN 'blank'
             ELSE 'the line is not one JSON object' END
-        WHEN coalesce(event_id, '') = '' THEN 'event_id is missing'
+        WHEN coalesce(event_id, '') = '' THEN @fault event_id@
         WHEN NOT coalesce(exact_time BETWEEN 0 AND 1e14, false) AND (stamp IS NOT NULL OR NOT rewarding)
-        THEN 'timestamp is not epoch seconds or ISO 8601'
-        WHEN rewarding THEN CASE WHEN coalesce(shown, true) AND NOT coalesce(abs(amount) <= 1e15, false)
-            THEN 'reward is not a number within 1e15 of zero' END
-        WHEN observation IS NULL OR @unreadable observation@ THEN 'observation is not an array or object'
+        THEN @fault timestamp@
+        WHEN rewarding THEN CASE WHEN coalesce(shown, true) AND NOT coalesce(abs(amount) <= @max_reward@, false)
+            THEN @fault reward@ END
+        WHEN observation IS NULL OR @unreadable observation@ THEN @fault observation@
         WHEN action IS NULL THEN 'action is missing'
-        WHEN NOT coalesce(action_prob BETWEEN 1e-6 AND 1e0 + 1e-6, false) THEN 'action_prob is not between 1e-6 and 1'
-        WHEN NOT coalesce(contains(menu, action), false) THEN 'action is not among the actions'
+        WHEN NOT coalesce(action_prob BETWEEN @min_probability@ AND 1e0 + 1e-6, false) THEN @fault action_prob@
+        WHEN NOT coalesce(contains(menu, action), false) THEN @fault action@
         WHEN actions IS NOT NULL AND (cardinality(menu) > @max_actions@
             OR cardinality(array_distinct(filter(menu, a -> a IS NOT NULL))) < cardinality(menu))
-        THEN 'actions is not a list of up to 1000 different actions'
+        THEN @fault actions@
         WHEN action_probs IS NOT NULL AND NOT coalesce(
             cardinality(action_probs) = cardinality(menu)
             AND cardinality(filter(action_probs, p -> p >= 0)) = cardinality(menu)
             AND abs(reduce(action_probs, 0e0, (total, p) -> total + p, total -> total) - 1) < 1e-2
             AND abs(element_at(action_probs, array_position(menu, action)) / action_prob - 1) < 1e-2, false)
-        THEN 'action_probs does not agree with actions and action_prob'
+        THEN @fault action_probs@
         WHEN action_features IS NOT NULL AND (@unreadable action_features@ OR substr(action_features, 1, 1) = '['
             AND json_array_length(action_features) NOT IN (0, cardinality(menu)))
-        THEN 'action_features does not have one entry for each action'
+        THEN @fault action_features@
         WHEN sample_prob IS NOT NULL AND NOT (sample_prob >= 0 AND sample_prob <= 1)
-        THEN 'sample_prob is not between 0 and 1'
+        THEN @fault sample_prob@
         END AS fault
     FROM timed
 ), lines AS (
-    SELECT path, fault, time_ms, amount, observation, menu, action_features, action, action_probs, model_id, revision,
-        baseline_action, unit_id, holdout, sample_prob, least(action_prob, 1e0) AS action_prob,
+    SELECT path, fault, time_ms, amount, observation, menu, action_features, action, action_probs, @carried name@,
+        sample_prob, least(action_prob, 1e0) AS action_prob,
         CASE WHEN fault IS NULL THEN event_id ELSE path END AS id,
         CASE WHEN fault <> 'blank' THEN raw END AS raw,
         CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
@@ -90,8 +88,8 @@ WITH source AS (
         -- What two decisions must share to be one. json_parse sorts keys.
         CASE WHEN fault IS NULL AND NOT rewarding THEN json_format(CAST(ARRAY[
             json_format(json_parse(observation)), json_format(CAST(menu AS json)), json_format(json_parse(action_features)),
-            action, CAST(least(action_prob, 1e0) AS varchar), json_format(CAST(action_probs AS json)), model_id,
-            CAST(revision AS varchar), baseline_action, unit_id, CAST(holdout AS varchar), CAST(sample_prob AS varchar)
+            action, CAST(least(action_prob, 1e0) AS varchar), json_format(CAST(action_probs AS json)),
+            @carried text@, CAST(sample_prob AS varchar)
         ] AS json)) END AS content,
         -- And two rewards. Fields that do not count, or count by their value, are overwritten.
         CASE WHEN fault IS NULL AND rewarding THEN coalesce('id ' || reward_id, json_format(json_parse(json_format(CAST(
@@ -148,11 +146,9 @@ WITH source AS (
         array_agg(amount ORDER BY coalesce(time_ms, decided), amount)
             FILTER (WHERE fate = 'used' AND kind = 'reward') AS amounts,
         @of_decision observation@, @of_decision menu@, @of_decision action_features@, @of_decision action@,
-        @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@, @of_decision model_id@,
-        @of_decision revision@, @of_decision baseline_action@, @of_decision unit_id@, @of_decision holdout@
+        @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@, @carried_of_decision@
     FROM fated GROUP BY 1, 2, 3, 4
 )
 SELECT fate, id, fault, raw, line_count, paths, time_ms, inside, reward_delay_ms, @combine@ AS reward,
-    observation, menu, action_features, action, action_prob, action_probs, sample_prob, model_id, revision,
-    baseline_action, unit_id, holdout
+    observation, menu, action_features, action, action_prob, action_probs, sample_prob, @carried name@
 FROM grouped

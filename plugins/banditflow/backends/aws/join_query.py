@@ -1,7 +1,6 @@
 """The join as one Athena query, and its result as a join's output."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files as package_files
 from pathlib import Path
@@ -11,7 +10,9 @@ import duckdb
 
 from banditflow.errors import DataError
 from banditflow.jobs.join import FATES, JoinResult, JoinSpec, fetched, write_rows, write_set_aside
-from banditflow.store.lines import database
+from banditflow.jobs.sql import fill, literal
+from banditflow.logs.lines import database
+from banditflow.schema import CARRIED
 
 _MARK = "~banditflow~"
 _SUM = "reduce(array_sort(amounts), 0e0, (total, amount) -> total + amount, total -> total)"
@@ -24,19 +25,21 @@ _COMBINE = {
 }
 _JSON = "nullif(json_format(json_extract(doc, '$.{0}')), 'null')"
 _TEXT = f"replace(coalesce(json_extract_scalar(doc, '$.{{0}}'), {_JSON}), '{_MARK}', '')"
+_NUMBER = f"try_cast(replace(replace({_TEXT}, 'true', '1'), 'false', '0') AS double)"
 # Athena has no macros: in join.sql, @text action@ stands for the expression `text` of the field `action`.
 _MACROS = {
     "json": _JSON,
     "text": _TEXT,
     "texts": "transform(try(CAST(json_extract(doc, '$.{0}') AS array(json))), "
     "item -> coalesce(json_extract_scalar(item, '$'), nullif(json_format(item), 'null')))",
-    "number": f"try_cast(replace(replace({_TEXT}, 'true', '1'), 'false', '0') AS double)",
+    "number": _NUMBER,
     "flag": f"CASE WHEN lower({_TEXT}) IN ('true', 't', 'yes', 'y') THEN true "
     f"WHEN lower({_TEXT}) IN ('false', 'f', 'no', 'n') THEN false ELSE try_cast({_TEXT} AS double) <> 0 END",
     "unreadable": r"(NOT regexp_like({0}, '^[\[{{]') OR regexp_like("
     r"""regexp_replace({0}, '"(?:[^"\\]|\\.)*"', ''), '\d{{400}}|([\[{{][^\[\]{{}}]*){{32}}'))""",
     "of_decision": "arbitrary({0}) FILTER (WHERE fate = 'used' AND kind = 'decision') AS {0}",
 }
+_READERS = {"name": _TEXT, "whole": f"try_cast(round({_NUMBER}) AS bigint)", **_MACROS}
 # json() spells numbers as the local join does.
 _ROWS = f"""
 CREATE MACRO respelled(text) AS json(regexp_replace(text, '"{_MARK}([^~]*){_MARK}"', '\\1', 'g'))::VARCHAR;
@@ -45,14 +48,10 @@ SELECT id AS event_id, time_ms, respelled(observation) AS observation, to_json(m
     respelled(action_features) AS action_features, action, action_prob, action_probs,
     coalesce(reward, getvariable('default')) AS reward, (line_count - 1)::INTEGER AS rewards, reward_delay_ms,
     coalesce(sample_prob, ('0x' || md5(id)[:8])::UINTEGER / 4294967296) AS sample_prob,
-    model_id, revision, baseline_action, unit_id, coalesce(holdout, false) AS holdout
+    @carried joined@
 FROM unloaded WHERE fate = 'used';
 CREATE VIEW set_aside AS SELECT id AS event_id, fate FROM unloaded WHERE fate LIKE 'decisions_%' AND inside;
 """
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 def select(spec: JoinSpec, table: str, job: str) -> str:
@@ -62,15 +61,14 @@ def select(spec: JoinSpec, table: str, job: str) -> str:
         "actions": literal(json.dumps(spec.actions)),
         "combine": _COMBINE[spec.combine],
         "mark": _MARK,
+        "carried_fields": ", ".join(
+            f"{_READERS[each.kind].format(each.name)} AS {each.name}" for each in CARRIED
+        ),
+        "carried_of_decision": ", ".join(_MACROS["of_decision"].format(each.name) for each in CARRIED),
         **spec.bounds,
     }
     script = package_files(__package__).joinpath("join.sql").read_text(encoding="utf-8")
-    # One pass, so that nothing in a user's text is read as a placeholder.
-    return re.sub(
-        r"@(\w+)(?: (\w+))?@",
-        lambda found: _MACROS[found[1]].format(found[2]) if found[2] else str(values[found[1]]),
-        script,
-    )
+    return fill(script, values, {name: macro.format for name, macro in _MACROS.items()})
 
 
 def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], folder: Path) -> JoinResult:
@@ -89,7 +87,7 @@ def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], fold
                 "Check that they exist, and are not in an archive storage class."
             )
         connection.execute('SET VARIABLE "default" = ?::DOUBLE', [spec.default])
-        connection.execute(_ROWS)
+        connection.execute(fill(_ROWS, {}))
         written = write_rows(connection, folder)
         counted = dict(connection.sql("SELECT fate, sum(line_count) FROM unloaded GROUP BY fate").fetchall())
         counted |= {

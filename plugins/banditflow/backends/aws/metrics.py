@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
+from banditflow.backends.runner import Made
 from banditflow.evaluation.estimators import Interval
 from banditflow.jobs.evaluate import EvaluateResult
-from banditflow.store.outputs import Manifest
-from banditflow.store.records import Join
+from banditflow.store.ledger.records import Evaluation, Join
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -17,18 +17,17 @@ OLDEST = timedelta(days=13, hours=23)  # CloudWatch refuses a whole call for one
 CALL_POINTS = 1000
 
 
-def report_joins(store: Store, joins: Sequence[Join]) -> None:
-    points = []
-    for join in joins:
-        figures: dict[str, float] = {"Decisions": join.rows, "HeldBack": bool(join.held_back)}
-        if join.rows:
-            figures |= {"MeanReward": join.reward_sum / join.rows, "MatchRate": join.matched / join.rows}
-        points += [_point(store, name, value, join.end) for name, value in figures.items()]
+def report(store: Store, records: Sequence[Made]) -> None:
+    points: list[dict[str, Any]] = []
+    for each in records:
+        if isinstance(each, Join):
+            figures: dict[str, float] = {"Decisions": each.rows, "HeldBack": bool(each.held_back)}
+            if each.rows:
+                figures |= {"MeanReward": each.reward_sum / each.rows, "MatchRate": each.matched / each.rows}
+            points += [_point(store, name, value, each.end) for name, value in figures.items()]
+        elif isinstance(each, Evaluation):
+            points += _judged(store, EvaluateResult.model_validate(store.outputs.get(each.id).result))
     _send(store, points)
-
-
-def report_evaluation(store: Store, manifest: Manifest) -> None:
-    _send(store, list(_judged(store, EvaluateResult.model_validate(manifest.result))))
 
 
 def _judged(store: Store, result: EvaluateResult) -> Iterator[dict[str, Any]]:

@@ -6,16 +6,16 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.aws_settings import MAX_JOB_TIME, TrainingJob
 from banditflow.backends import packing
 from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
-from banditflow.backends.base import Status, UnavailableError
+from banditflow.backends.service import Status, UnavailableError
+from banditflow.config.aws import MAX_JOB_TIME, TrainingJob
+from banditflow.config.trials import Resources
 from banditflow.jobs.spec import Spec, save_spec
+from banditflow.storage.session import blaming, error_code, is_passing
+from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.outputs import folder_of
-from banditflow.store.session import blaming, error_code, is_passing
 from banditflow.store.store import Store
-from banditflow.store.trials import TrialFolder
-from banditflow.trial_settings import Resources
 
 START_UP = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
 

@@ -1,0 +1,118 @@
+"""What the triggerer waits for: a remote job, a server's revision, and a paused trial."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+import httpx
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from banditflow.airflow.connections import ConnectionSession, open_store
+from banditflow.airflow.job_record import RemoteJob
+from banditflow.config.experiment import Experiment
+from banditflow.times import now
+
+SLOWEST_POLL_SECONDS = 300
+PAUSE_POLL_SECONDS = 5
+Server = str | dict[str, Any]  # an address, or a SageMaker endpoint with its connection and region
+
+
+@dataclass(eq=False)
+class _Trigger(BaseTrigger):
+    """Airflow stores a trigger's path and fields, so neither may change. See stored_names.py."""
+
+    def __post_init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{__name__}.{type(self).__name__}", {
+            each.name: getattr(self, each.name) for each in fields(self)
+        }
+
+
+@dataclass(eq=False)
+class RemoteJobTrigger(_Trigger):
+    """Fires when the job is over or overdue. What that means is for the task to say."""
+
+    job: dict[str, Any]
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        job, reported = RemoteJob.model_validate(self.job), None
+        pause = job.poll_seconds
+        while not job.is_over(status := await asyncio.to_thread(job.look)):
+            if status != reported:
+                self.log.info("%s is %s. %s", job, status.state, status.detail)
+            reported = status
+            pause = min(2 * pause, SLOWEST_POLL_SECONDS) if status.state == "unknown" else job.poll_seconds
+            await asyncio.sleep(min(pause, job.deadline - now().timestamp()))
+        yield TriggerEvent({"state": status.state})
+
+    async def on_kill(self) -> None:
+        job = RemoteJob.model_validate(self.job)
+        await asyncio.to_thread(job.cancel, "Its task was cleared or marked.")
+
+
+@dataclass(eq=False)
+class ResumeTrigger(_Trigger):
+    """Fires once a trial is no longer paused, or at the deadline."""
+
+    reach: dict[str, Any]
+    trial_id: str
+    deadline: float
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        store = await asyncio.to_thread(open_store, Experiment.model_validate(self.reach))
+        while (
+            paused := await asyncio.to_thread(store.is_paused, self.trial_id)
+        ) and now().timestamp() < self.deadline:
+            await asyncio.sleep(PAUSE_POLL_SECONDS)
+        yield TriggerEvent({"resumed": not paused})
+
+
+@dataclass(eq=False)
+class ModelLiveTrigger(_Trigger):
+    """Fires once the server has the revision, or at the deadline, with the server's last word."""
+
+    server: Server
+    experiment: str
+    revision: int
+    deadline: float
+    poll_seconds: float
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        while True:
+            live, said = await ask_server(self.server, self.experiment, self.revision)
+            if live or now().timestamp() >= self.deadline:
+                yield TriggerEvent({"live": live, "said": said, "revision": self.revision})
+                return
+            await asyncio.sleep(self.poll_seconds)
+
+
+async def ask_server(server: Server, experiment: str, revision: int) -> tuple[bool, str]:
+    """Whether the server has reached a revision, and what it said."""
+    name = server if isinstance(server, str) else f"the endpoint {server['endpoint']}"
+    try:
+        answer = (
+            await _get_model(server) if isinstance(server, str) else await asyncio.to_thread(_invoke, server)
+        )
+        if answer["experiment"] != experiment:
+            return False, f"{name} serves the experiment {answer['experiment']!r}, not {experiment!r}"
+        reached, model = answer["revision"], answer["model_id"] or "the uniform policy"
+        return reached >= revision, f"{name} serves {model}, at revision {reached}"
+    except (ConnectionError, ValueError, KeyError, TypeError) as error:  # it may be restarting
+        return False, f"{name} gave no usable answer ({type(error).__name__}: {error})"
+
+
+async def _get_model(url: str) -> Any:
+    try:
+        async with httpx.AsyncClient(timeout=10) as client:
+            return (await client.get(f"{url}/model")).raise_for_status().json()
+    except httpx.HTTPError as error:
+        raise ConnectionError(f"GET /model: {error!r}") from None
+
+
+def _invoke(server: dict[str, Any]) -> Any:
+    from banditflow.backends.aws.endpoint import ask_model
+
+    return ask_model(ConnectionSession(server["connection"], server["region"]), server["endpoint"])

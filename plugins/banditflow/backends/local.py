@@ -1,0 +1,84 @@
+"""The runner of the command line. It runs a job here, and puts its start and end in the ledger."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from banditflow.backends.runner import Item, Made
+from banditflow.errors import NoRowsError
+from banditflow.jobs.spec import AnyPlan, Spec
+from banditflow.store.ledger.records import Job
+from banditflow.store.ledger.state import State
+from banditflow.store.outputs import Manifest
+from banditflow.store.store import Store
+
+COMMAND_LINE = "command line"
+Outcome = Literal["succeeded", "failed", "stopped"]
+
+
+class LocalRunner:
+    trains_remotely = False
+
+    def __init__(self, store: Store, owner: str = COMMAND_LINE) -> None:
+        self._store, self.owner = store, owner
+        self.said: list[str] = []
+
+    def keep_to(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
+        return plan()
+
+    def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
+        return iter(items)
+
+    def say(self, line: str, *, warning: bool = False) -> None:
+        self.said.append(line)
+
+    def made(self, records: Sequence[Made]) -> None:
+        """A command has no links or metrics to update."""
+
+    def run(self, spec: Spec) -> Manifest:
+        store = self._store
+        manifest = store.outputs.find(spec.id)
+        for job in store.ledger.state().jobs.values():
+            if (job.outcome, job.owner, job.output) == ("running", self.owner, spec.id):
+                end_job(
+                    store,
+                    job,
+                    *(("succeeded", None) if manifest else ("stopped", "Its process ended first.")),
+                )
+        if manifest:
+            return manifest
+        job = Job(
+            name=f"{spec.id}-{uuid.uuid4().hex[:6]}", output=spec.id, owner=self.owner, started=store.clock()
+        )
+        store.ledger.add(job)
+        try:
+            with TemporaryDirectory(prefix="banditflow-") as folder:
+                manifest = store.outputs.publish(spec.id, Path(folder), spec.run(store, Path(folder)))
+        except BaseException as error:
+            failed = isinstance(error, Exception) and not isinstance(error, NoRowsError)
+            end_job(store, job, "failed" if failed else "stopped", str(error) or type(error).__name__)
+            raise
+        end_job(store, job, "succeeded", None)
+        return manifest
+
+
+def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> None:
+    store.ledger.add(_ended(store, job, outcome, error))
+
+
+def end_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:
+    """A task and a trigger may both report a remote job's end. The first report stands."""
+
+    def ended(state: State) -> Job | None:
+        job = state.jobs.get(name)
+        return _ended(store, job, outcome, error) if job and job.outcome == "running" else None
+
+    store.ledger.commit(ended)
+
+
+def _ended(store: Store, job: Job, outcome: Outcome, error: str | None) -> Job:
+    return job.model_copy(
+        update={"ended": store.clock(), "outcome": outcome, "error": error and error[:1000]}
+    )

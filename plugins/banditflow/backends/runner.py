@@ -1,0 +1,37 @@
+"""What a step asks of whoever runs it. A command passes a LocalRunner, and an operator a TaskRunner."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from banditflow.jobs.spec import AnyPlan, Spec
+from banditflow.store.ledger.records import Evaluation, Join, Model
+from banditflow.store.outputs import Manifest
+
+Made = Join | Model | Evaluation
+Item = TypeVar("Item")
+
+
+class Runner(Protocol):
+    """A task may defer inside `run`. Its step then starts over, so all before it must be safe to repeat."""
+
+    @property
+    def owner(self) -> str:
+        """Names the request in the ledger."""
+
+    @property
+    def trains_remotely(self) -> bool: ...
+
+    def keep_to(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
+        """The plans of an earlier try, though the ledger has moved on; else those that `plan` gives."""
+
+    def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
+        """The items that no earlier try got through."""
+
+    def run(self, spec: Spec) -> Manifest:
+        """The spec's output: found if it exists, else made."""
+
+    def say(self, line: str, *, warning: bool = False) -> None:
+        """Tell the person a result."""
+
+    def made(self, records: Sequence[Made]) -> None:
+        """These are in the ledger now, even if the step goes on to fail."""

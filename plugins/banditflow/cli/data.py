@@ -1,0 +1,196 @@
+"""Commands that bring data or models in, or take them out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from banditflow.cli.common import (
+    Columns,
+    ConfigPath,
+    Features,
+    Json,
+    about_unused,
+    answer,
+    columns_of,
+    names_of,
+    open_store,
+    place,
+    table,
+)
+from banditflow.config.section import parse_location
+from banditflow.errors import ConfigError
+from banditflow.times import show_time
+
+if TYPE_CHECKING:
+    from banditflow.importers.history import Report
+    from banditflow.store.store import Store
+
+
+def import_(
+    config: ConfigPath,
+    files: Annotated[
+        list[str], typer.Argument(metavar="FILE...", help="Files, folders or manifests, on disk or in S3.")
+    ],
+    columns: Columns = None,
+    features: Features = None,
+    without_probabilities: Annotated[
+        bool,
+        typer.Option(
+            "--without-probabilities", help="Train on rows that have none. They are never evidence."
+        ),
+    ] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Take out earlier imports, given by id.")] = False,
+    as_json: Json = False,
+    probability: Annotated[
+        str | None,
+        typer.Option(
+            metavar="P", help="For an A/B test that logged none: each arm's share, like 0.5 or 1/3."
+        ),
+    ] = None,
+) -> None:
+    """Bring in joined history (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model.tar.gz."""
+    from banditflow.importers import history, legacy_models, manifests
+
+    store = open_store(config)
+    if remove:
+        gone = [history.remove(store, import_id).id for import_id in files]
+        answer(as_json, {"removed": gone}, f"Later models are built without {', '.join(gone)}.")
+        return
+    options = history.Options(
+        columns_of(columns), names_of(features), without_probabilities, _share(probability)
+    )
+    found = [file for name in files for file in manifests.files_of(place(store, name, "FILE"), store.locate)]
+    # Every file is read before any counts, so that a fault in one leaves nothing half done.
+    prepared = [history.prepare(store, file, options) for file in found if not legacy_models.is_archive(file)]
+    models = [
+        legacy_models.adopt(store, file, legacy_models.learned_until(file.path, store.clock()))
+        for file in filter(legacy_models.is_archive, found)
+    ]
+    reports = [(each.report, history.record(store, each)) for each in prepared]
+    answer(
+        as_json,
+        _totals(reports, history.FATES) | {"model_ids": [model.id for model in models]},
+        *(line for report, added in reports for line in _told(store, report, added)),
+        *(
+            f"{model.id} is recorded, and may have learned any decision before "
+            f"{show_time(model.learned_until)} UTC. `banditflow deploy --model {model.id}` serves it."
+            for model in models
+        ),
+    )
+
+
+def migrate(
+    old_config: Annotated[Path, typer.Argument(metavar="OLD_CONFIG", help="The orchestrator's config.yaml.")],
+    experiment_id: Annotated[
+        str, typer.Argument(metavar="EXPERIMENT_ID", help="As given to ExperimentManager.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option(help="The file to write. By default, EXPERIMENT_ID.yaml.")
+    ] = None,
+    store: Annotated[
+        str | None, typer.Option(help="The new store. By default, a folder beside that file.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Take over an experiment of the SageMaker RL orchestrator, with its hosted model."""
+    import boto3
+
+    from banditflow.importers import migration
+
+    target = output or Path(f"{experiment_id}.yaml")
+    store_at = parse_location(store, Path.cwd(), "--store") if store else f"./{experiment_id}-store"
+    done = migration.migrate(old_config, experiment_id, target, store_at, boto3.Session())
+    answer(
+        as_json,
+        done,
+        f"{done['hosted_model_id']} is now {done['model_id']} of {target}, "
+        f"which serves {done['live_model_id']}.",
+        *done["notes"],
+        "\nWhat will differ:",
+        *(f"- {difference}" for difference in done["differences"]),
+    )
+
+
+def export(
+    config: ConfigPath,
+    model: Annotated[str | None, typer.Option(metavar="ID", help="By default, the live model.")] = None,
+    output: Annotated[str | None, typer.Option(help="On disk or in S3. By default, ID.tar.gz here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a standalone archive, with its learner's own files."""
+    from banditflow.store.export import export as write
+
+    store = open_store(config)
+    serving = store.ledger.state().serving
+    if not model and serving.live not in serving.models:
+        raise ConfigError(
+            f"{store.experiment.name} serves {serving}, which is no model. Name one with --model."
+        )
+    found = store.ledger.model(model or serving.live or "")
+    target = store.locate(parse_location(output or f"{found.id}.tar.gz", Path.cwd(), "--output"))
+    files = write(store, found, target)
+    content = {"model_id": found.id, "archive": str(target), "files": files}
+    answer(as_json, content, f"Wrote {found.id} to {target}: {', '.join(files)}.")
+
+
+def estimate(
+    file: Annotated[
+        Path,
+        typer.Argument(help="CSV: action (from 1), action_prob, reward, target_prob_N, predicted_reward_N."),
+    ],
+    as_json: Json = False,
+) -> None:
+    """Estimate a policy's reward from a logged bandit in a file."""
+    from banditflow.evaluation import estimators
+    from banditflow.importers.estimates import read_logged
+
+    logged, target = read_logged(file)
+    estimates = estimators.estimate(logged, target)
+    rows = [
+        (name.upper(), f"{each.value:.4f}", f"{each.low:.4f} to {each.high:.4f}")
+        for name, each in estimates.items()
+    ]
+    answer(as_json, {**estimates, "rows": len(logged)}, table(["Estimator", "Reward", "95% interval"], rows))
+
+
+def _share(given: str | None) -> float | None:
+    if given is None:
+        return None
+    part, _, whole = given.partition("/")
+    try:
+        return float(part) / float(whole or 1)
+    except (ValueError, ZeroDivisionError):
+        raise ConfigError(f"--probability is {given!r}: give one number, such as 0.5 or 1/3.") from None
+
+
+def _totals(reports: list[tuple["Report", bool]], fates: tuple[str, ...]) -> dict[str, Any]:
+    """`rows` and `reward_sum` are what this command added."""
+    new = [report for report, added in reports if added]
+    counts = {fate: sum(report.counts[fate] for report, _ in reports) for fate in fates}
+    rows = sum(report.rows for report in new)
+    return {
+        "rows": rows,
+        "reward_sum": sum(report.reward_sum for report in new),
+        "counts": counts | {"used": rows, "already_imported": counts["used"] - rows},
+        "files": [report.model_dump() | {"added": added} for report, added in reports],
+    }
+
+
+def _told(store: "Store", report: "Report", added: bool) -> Iterator[str]:
+    from banditflow.importers.history import REJECTED_FILE, describe
+
+    if added:
+        total = f"{report.reward_sum:,.10g}"
+        yield f"{report.file}: {report.rows:,} rows, reward sum {total}, as {report.import_id}."
+    else:
+        yield f"{report.file} adds nothing: its rows are there already, as {report.import_id}."
+    yield from (f"  Left out: {describe(rejection)}." for rejection in report.rejected[:10])
+    # The stored list is that of the first file with these rows.
+    stored = store.outputs.get(report.import_id)
+    if report.rejected and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
+        yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
+    yield from (
+        f"  {note}" for note in (*(report.notes if added else ()), *about_unused(report.unused_columns))
+    )

@@ -1,0 +1,181 @@
+"""Commands for a first look."""
+
+import shlex
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from pydantic import ValidationError
+from rich.table import Table
+
+from banditflow.cli.common import Json, answer, progress, table
+from banditflow.config.experiment import Experiment
+from banditflow.config.section import explain
+from banditflow.errors import ConfigError
+
+if TYPE_CHECKING:
+    from banditflow.demo.simulation import WindowOutcome
+
+HomeFolder = Annotated[
+    Path, typer.Option(help="Where to keep the experiment, its store and a private Airflow.")
+]
+
+
+def demo(
+    home: HomeFolder = Path("banditflow-demo"),
+    windows: Annotated[int, typer.Option(min=1, max=1000, help="Hours of traffic to replay.")] = 6,
+    as_json: Json = False,
+) -> None:
+    """Watch the real server and the real DAG learn Statlog Shuttle. Replaces an earlier demo."""
+    from banditflow.demo.home import Home
+    from banditflow.demo.replay import EVENTS, replay
+
+    project = Home(home, "demo")
+    progress(f"Replaying {windows} hours of {EVENTS:,} decisions each; after each, Airflow runs the DAG.")
+    outcomes = _followed(replay(project, windows), windows)
+    command, config = _own_command(), shlex.quote(str(project.config))
+    answer(
+        as_json,
+        {"windows": list(map(asdict, outcomes)), "config": str(project.config)},
+        _by_window(outcomes),
+        "Next:",
+        f"  {command} report {config}   # these windows as a page of charts",
+        f"  {command} status {config}   # what is live, and why",
+        f"  {command} serve {config} --port 8080   # ask it for decisions",
+        f"  {command} up   # the same on a live Airflow, in your browser",
+        f"  {command} init my-airflow-project   # an experiment of your own",
+    )
+
+
+def up(
+    home: HomeFolder = Path("banditflow-up"),
+    port: Annotated[int, typer.Option(min=1, max=65535, help="Of the Airflow UI.")] = 8080,
+    database: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="BANDITFLOW_DATABASE",
+            help="An empty PostgreSQL database for Airflow's tables, in place of SQLite.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Start Airflow, the model server and demo traffic on this machine. Ctrl-C stops them."""
+    from banditflow.demo import live
+    from banditflow.demo.home import Home
+
+    project = Home(home, "up")
+
+    def ready(airflow: str, server: str) -> None:
+        answer(
+            as_json,
+            {"airflow": airflow, "server": server, "config": str(project.config)},
+            f"Airflow:      {airflow}/dags/shuttle",
+            f"Model server: {server}",
+            f"Experiment:   {project.config}",
+            "The DAG runs every minute. Ctrl-C stops everything.",
+        )
+
+    live.run(project, port, database, progress, ready)
+
+
+def init(
+    project: Annotated[
+        Path, typer.Argument(metavar="DIR", help="An Airflow project: the folder that holds dags/.")
+    ],
+    name: Annotated[str, typer.Option(help="Of the experiment and its DAG.")] = "offers",
+    as_json: Json = False,
+) -> None:
+    """Write a starter experiment and DAG file into an Airflow project."""
+    from banditflow.demo import home
+
+    try:
+        Experiment(name=name, store=".")
+    except ValidationError as error:
+        raise ConfigError(f"--{explain(error)}") from None
+    written = home.init(project, name)
+    advice = (
+        f"Edit the actions in it, then start the server: {_own_command()} "
+        f"serve {shlex.quote(str(written[0]))}"
+    )
+    answer(
+        as_json,
+        {"config": str(written[0]), "files": written},
+        *(f"Wrote {path}" for path in written[::-1]),
+        advice,
+    )
+
+
+def simulate(
+    data: Annotated[Path, typer.Argument(help="CSV, or CSV.gz, whose column `label` is the best action.")],
+    windows: Annotated[int, typer.Option(min=1, max=100_000)] = 20,
+    events: Annotated[int, typer.Option(min=1, max=10_000_000, help="Decisions in each window.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    click_rates: Annotated[
+        str, typer.Option(metavar="LOW,HIGH", help="How often a wrong and the best action pay 1.")
+    ] = "0,1",
+    no_gate: Annotated[bool, typer.Option("--no-gate", help="Deploy every model.")] = False,
+    config: Annotated[
+        Path | None, typer.Option(help="Take the settings, not the store, from this experiment.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the whole loop on labelled data, without Airflow."""
+    from banditflow.demo import simulation
+    from banditflow.demo.world import World
+
+    like = Experiment.load(config) if config else Experiment(name="simulation", store=".")
+    if no_gate:
+        like = like.model_copy(update={"gate": like.gate.model_copy(update={"enabled": False})})
+    world = World(data, seed, _rates(click_rates))
+    outcomes = _followed(simulation.simulate(world, like, windows=windows, events=events, seed=seed), windows)
+    counted = outcomes[1:] or outcomes
+    regret = sum(outcome.regret for outcome in counted) / len(counted)
+    summary = (
+        f"Regret {regret:.4f}: the share of "
+        f"decisions{' after the first window' * (windows > 1)} that missed the best action."
+    )
+    answer(as_json, {"regret": regret, "windows": list(map(asdict, outcomes))}, _by_window(outcomes), summary)
+
+
+def _rates(text: str) -> tuple[float, float]:
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low, high = 1, 0
+    if not 0 <= low < high <= 1:
+        raise ConfigError(
+            f"--click-rates is {text!r}: give two probabilities, the lower first, like 0.02,0.06."
+        )
+    return low, high
+
+
+def _followed(outcomes: Iterable["WindowOutcome"], windows: int) -> list["WindowOutcome"]:
+    seen = []
+    for outcome in outcomes:
+        seen.append(outcome)
+        progress(f"Window {len(seen)} of {windows}: reward {outcome.reward:.3f}. {outcome.sentence}")
+    return seen
+
+
+def _by_window(outcomes: list["WindowOutcome"]) -> Table:
+    top = max(outcome.reward for outcome in outcomes) or 1
+    rows = [
+        (
+            number,
+            f"{each.reward:.3f}",
+            "#" * round(10 * each.reward / top),
+            (each.verdict or "stopped").replace("_", " "),
+            each.live_model_id or "uniform",
+        )
+        for number, each in enumerate(outcomes, 1)
+    ]
+    return table(["Window", "Reward", "", "First verdict", "Then live"], rows)
+
+
+def _own_command() -> str:
+    """As it was called, since its environment may not be active."""
+    return shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "banditflow" else "banditflow"

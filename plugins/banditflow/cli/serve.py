@@ -1,0 +1,65 @@
+"""Commands that make decisions."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+from banditflow.cli.common import (
+    Columns,
+    ConfigPath,
+    Features,
+    Json,
+    about_unused,
+    answer,
+    columns_of,
+    names_of,
+    open_store,
+    place,
+)
+
+
+def serve(
+    config: ConfigPath,
+    host: str = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="By default that of serving.url, or 8080.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Processes that answer requests.")] = 1,
+) -> None:
+    """Answer /decide and /reward, log both, and follow the ledger to each new model."""
+    from banditflow.serving.process import serve as run
+
+    url = open_store(config).experiment.serving.url
+    run(config, host, port if port is not None else (url and urlsplit(url).port) or 8080, workers)
+
+
+def decide(
+    config: ConfigPath,
+    contexts: Annotated[str, typer.Argument(metavar="CONTEXTS", help="CSV, Parquet or JSON lines.")],
+    output: Annotated[
+        str, typer.Argument(metavar="OUTPUT", help="A .csv, .parquet or .jsonl file to write.")
+    ],
+    batch: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Such as the date. Without it, equal contexts are one batch."),
+    ] = None,
+    columns: Columns = None,
+    features: Features = None,
+    as_json: Json = False,
+) -> None:
+    """Choose an action for each row of a table, and log the decisions. A rerun logs nothing twice."""
+    from banditflow.serving.batch import decide_table, parse_batch_columns
+
+    store = open_store(config)
+    source, target = place(store, contexts, "CONTEXTS"), place(store, output, "OUTPUT")
+    named = columns_of(columns, parse_batch_columns)
+    done = decide_table(store, source, target, name=batch, columns=named, features=names_of(features))
+    again = f" They were made at {done['decided_at']}; for new ones, give a new --batch." * done["repeated"]
+    answer(
+        as_json,
+        done,
+        f"{done['rows']:,} decisions are logged, and written to {done['output']}.{again}",
+        *done["notes"],
+        *about_unused(done["unused_columns"]),
+    )

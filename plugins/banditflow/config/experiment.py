@@ -1,0 +1,198 @@
+"""An experiment: the validated content of one YAML file."""
+
+from collections.abc import Hashable
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from banditflow.config.aws import Aws
+from banditflow.config.gate import Deploying, Gate
+from banditflow.config.health import Health
+from banditflow.config.learner import AnyLearner, DefaultLearner, Training
+from banditflow.config.logs import Joining, Logs
+from banditflow.config.rewards import Rewards
+from banditflow.config.section import SWITCH, Place, Section, explain
+from banditflow.config.serving import Baseline, Server
+from banditflow.config.trials import Contender, Ray, Trials
+from banditflow.errors import ConfigError
+from banditflow.schema import MAX_ACTIONS
+from banditflow.times import Span, Windows, check_cron
+
+MAX_FILE_BYTES = 1_000_000
+
+
+class Experiment(Section):
+    """What to learn, from which logs, and how carefully to deploy. See docs/configuration.md.
+
+    The arguments are the keys of an experiment's file, and a section is a dict.
+
+    :param name: The experiment's name, and its DAG's id.
+    :param store: A folder or bucket prefix of its own.
+    :param actions: Their names, or their number. None if each request brings its own.
+    :param schedule: A cron expression. A window is the time between two ticks.
+    :param split: The share of rows that train. The rest is evidence.
+    :param rewards: How long to wait for them, and how they count.
+    :param baseline: Starts from the application's own rule.
+    :param logs: Where decisions and rewards lie, if not in the store.
+    :param join: How far back a join looks, and its memory.
+    :param train: How much data a model learns.
+    :param learner: `default`, `vw` or `package.module:Class`, and its settings.
+    :param trials: Several candidates in each cycle.
+    :param gate: What evidence a new model needs.
+    :param health: The limits beyond which a window is held back.
+    :param deploy: Whether a person must approve.
+    :param serving: The server's address and spool.
+    :param aws: The AWS services to use.
+    :param ray: Trains on a Ray cluster.
+    """
+
+    name: str
+    store: Place
+    actions: tuple[int | str, ...] | None = None
+    schedule: str | None = "@hourly"
+    split: float = Field(0.8, gt=0, le=1)
+    rewards: Rewards = Rewards()
+    baseline: Annotated[Baseline | None, SWITCH] = None
+    logs: Logs = Logs()
+    join: Joining = Joining()
+    train: Training = Training()
+    learner: AnyLearner = DefaultLearner()
+    trials: Annotated[Trials | None, SWITCH] = None
+    gate: Annotated[
+        Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
+    ] = Gate()
+    health: Health = Health()
+    deploy: Deploying = Deploying()
+    serving: Server = Server()
+    aws: Aws = Aws()
+    ray: Annotated[Ray | None, SWITCH] = None
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a YAML file. Relative locations in it are relative to the file.
+
+        :param path: The experiment's file.
+        """
+        path = Path(path)
+        try:
+            return cls.model_validate(read_yaml(path), context={"base": path.resolve().parent})
+        except ValidationError as error:
+            raise ConfigError(f"{path}: {explain(error)}") from None
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_dag_id(cls, name: str) -> str:
+        letters = name.replace("-", "").replace("_", "").replace(".", "")
+        if (
+            not (letters.isascii() and letters.isalnum() and name[0].isalnum())
+            or len(name) > 200
+            or ".." in name
+        ):
+            raise ValueError("use up to 200 letters, digits, hyphens, underscores and single dots")
+        return name
+
+    @field_validator("actions", mode="before")
+    @classmethod
+    def _list_the_actions(cls, given: Any) -> Any:
+        if given is None:
+            return None
+        actions = range(1, given + 1) if type(given) is int else given
+        if (
+            not isinstance(actions, list | tuple | range)
+            or not 2 <= len(actions[: MAX_ACTIONS + 1]) <= MAX_ACTIONS
+        ):
+            raise ValueError(f"give a list of 2 to {MAX_ACTIONS} actions, or their number")
+        for action in actions:
+            if type(action) not in (int, str) or action == "":
+                raise ValueError(f"YAML read an action as {action!r}; put each name in quotes")
+        if len({str(action) for action in actions}) < len(actions):
+            raise ValueError("list each action once")
+        return tuple(actions)
+
+    @field_validator("schedule")
+    @classmethod
+    def _is_cron(cls, schedule: str | None) -> str | None:
+        check_cron(schedule or "@hourly")
+        return schedule
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.ray and self.aws.training:
+            raise ValueError("ray and aws.training both say where to train: keep one")
+        if self.ray and self.ray.evaluate and self.aws.evaluation:
+            raise ValueError("ray.evaluate and aws.evaluation both say where to evaluate: keep one")
+        if len(contenders(self)) > 1 and self.split == 1:
+            raise ValueError("split is 1, which leaves no rows to choose among trials.candidates: lower it")
+        return self
+
+
+Config = str | Path | Experiment
+
+
+def contenders(experiment: Experiment) -> list[Contender]:
+    """The candidates of a cycle, with their grids spread out; none without a `trials` section."""
+    try:
+        return experiment.trials.contenders(experiment.learner, experiment.train) if experiment.trials else []
+    except ValidationError as error:
+        raise ValueError(f"a grid of trials.candidates: {explain(error)}") from None
+
+
+def windows_of(experiment: Experiment) -> Windows:
+    return Windows(experiment.schedule or "@hourly")
+
+
+def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
+    return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
+
+
+def reach_of_decisions(experiment: Experiment, window: Span) -> Span:
+    """A little beyond the window, to recognise a retry across its edge."""
+    lookback = experiment.join.lookback
+    return Span(start=window.start - lookback, end=window.end + min(lookback, experiment.rewards.wait))
+
+
+def earliest_reward(experiment: Experiment) -> timedelta:
+    """How long before its decision a slow clock may stamp a reward."""
+    return windows_of(experiment).usual + experiment.join.lookback
+
+
+class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return dict(super().construct_mapping(node, deep))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
+        content = yaml.load(path.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        advice = " Indent with spaces, and quote values that start with @ or *." * ("twice" not in str(error))
+        raise ConfigError(f"{path}, line {line}: {error.problem}.{advice}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} holds no experiment. It needs at least the keys 'name' and 'store'.")
+    return content
+
+
+def experiment_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
+    files = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))

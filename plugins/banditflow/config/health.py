@@ -1,0 +1,24 @@
+"""The `health` section, and the names of its checks."""
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+from banditflow.config.section import Section, Share
+from banditflow.errors import ConfigError
+
+Check = Literal["malformed", "late", "match_rate", "probabilities", "missing_logs"]
+
+
+class Health(Section):
+    max_malformed: Share = 0.05
+    max_late: Share = 0.5
+    min_match_ratio: Share = 0.25
+    max_wrong_probabilities: Share = 0.05
+
+
+def parse_checks(names: Iterable[str], name: str) -> list[Check]:
+    known: dict[str, Check] = {check: check for check in get_args(Check)}
+    try:
+        return [known[each] for each in names]
+    except KeyError as unknown:
+        raise ConfigError(f"{name} has {unknown}: choose from {', '.join(known)}.") from None

@@ -1,0 +1,77 @@
+"""The `learner` and `train` sections."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+)
+
+from banditflow.config.section import Section, Share
+
+
+class Training(Section):
+    max_rows: int = Field(1_000_000, ge=1)
+    max_windows: int = Field(720, ge=1)
+    seed: int = Field(0, ge=0, lt=2**31)
+
+
+class LearnerSettings(Section):
+    floor: float = Field(0.01, ge=0.002, le=1)
+
+
+class DefaultLearner(LearnerSettings):
+    type: Literal["default"] = "default"
+
+
+class VowpalWabbit(LearnerSettings):
+    type: Literal["vw"] = "vw"
+    exploration: Literal["squarecb", "epsilon_greedy", "bag", "cover"] = "squarecb"
+    epsilon: Share = 0.05
+    policies: int = Field(3, ge=2, le=32)
+    gamma_scale: float = Field(100, gt=0)
+    learning_rate: float = Field(0.5, gt=0)
+
+
+class Legacy(LearnerSettings):
+    type: Literal["legacy"] = "legacy"
+    exploration: Literal["epsilon_greedy", "bag", "cover"] = "epsilon_greedy"
+    epsilon: Share = 0
+    policies: int = Field(3, ge=1, le=1000)
+
+
+class OwnLearner(LearnerSettings):
+    type: str  # package.module:Class
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+def _kind_of_learner(given: object) -> str:
+    """In brackets, so that an error's location can tell it from a key."""
+    name = str(given.get("type") if isinstance(given, dict) else getattr(given, "type", None))
+    if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+        return "[own]"
+    return f"[{name}]" if name in ("default", "vw", "legacy") else name
+
+
+def _name_the_type(given: object) -> object:
+    if isinstance(given, dict) or given is None:
+        return {"type": "default", **(given or {})}
+    return {"type": given} if isinstance(given, str) else given
+
+
+AnyLearner = Annotated[
+    Annotated[DefaultLearner, Tag("[default]")]
+    | Annotated[VowpalWabbit, Tag("[vw]")]
+    | Annotated[Legacy, Tag("[legacy]")]
+    | Annotated[OwnLearner, Tag("[own]")],
+    Discriminator(
+        _kind_of_learner,
+        custom_error_type="learner",
+        custom_error_message="give the type default, vw or legacy, or your own as package.module:Class",
+    ),
+    BeforeValidator(_name_the_type),
+]

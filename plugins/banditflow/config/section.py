@@ -1,0 +1,109 @@
+"""What all sections share: known keys only, places beside the file, and faults in plain words."""
+
+import difflib
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from banditflow.errors import ConfigError
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def resolve_location(location: str, base: Path) -> str:
+    if not location.strip():
+        raise ValueError("give a folder, or an address like s3://bucket/prefix")
+    if "://" in location and not location.startswith("file://"):
+        if not location.startswith("s3://") or "@" in location.split("/")[2]:
+            raise ValueError("give a folder or s3://bucket/prefix, without credentials")
+        return location.rstrip("/")
+    try:
+        return str((base / Path(location.removeprefix("file://")).expanduser()).resolve())
+    except RuntimeError:
+        raise ValueError(
+            "there is no such home folder; write ~/ for your own"
+            if location.startswith("~")
+            else "its links lead in a circle"
+        ) from None
+
+
+def parse_location(location: str, base: Path, name: str) -> str:
+    try:
+        return resolve_location(location, base)
+    except ValueError as error:
+        raise ConfigError(f"{name} is {location!r}: {error}.") from None
+
+
+def nearest(word: object, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(word).lower(), known, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
+
+
+def _beside_the_file(location: str, info: ValidationInfo) -> str:
+    return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
+
+
+def _switched(given: object, info: ValidationInfo) -> object:
+    """In a file, a bare heading switches its section on. In Python, None leaves it off."""
+    if given is True or (given is None and info.context):
+        return {}
+    return None if given is False else given
+
+
+SWITCH = BeforeValidator(_switched)
+
+
+def as_list(value: object) -> Sequence[object]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Place = Annotated[
+    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_beside_the_file)
+]
+Places = Annotated[tuple[Place, ...], BeforeValidator(as_list)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: Any) -> Any:
+        if given is None:  # a heading with everything under it commented out
+            return {}
+        if not isinstance(given, dict):
+            return given
+        for key, value in given.items():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r} (set to {value!r}); {nearest(key, cls.model_fields)}")
+        return given
+
+
+def explain(error: ValidationError) -> str:
+    """Each fault as key, value and remedy."""
+    faults = error.errors(include_url=False)
+    return "; ".join(map(_explain_fault, faults[:10]))
+
+
+def _explain_fault(fault: ErrorDetails) -> str:
+    parts = [str(part) for part in fault["loc"] if not str(part).startswith("[")]  # pydantic's own
+    key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing":
+        return f"{key} is missing"
+    if remedy.startswith("unknown key") or not key:
+        return f"{key}: {remedy}" if key else remedy
+    if fault["type"] == "model_type":
+        remedy = "this is a section, with keys of its own"
+    return f"{key} is {repr(fault['input'])[:80]}: {remedy[0].lower()}{remedy[1:]}"

@@ -1,0 +1,1 @@
+"""The default learner. `learner.py` is its face, and the other modules are its parts."""

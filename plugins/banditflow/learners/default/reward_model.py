@@ -1,0 +1,185 @@
+"""The default learner's reward model: what is stored, and how it scores. See docs/learners.md."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import lightgbm
+import numpy as np
+from pydantic import BaseModel
+
+from banditflow.learners.default.kernel import Kernel
+from banditflow.learners.default.trees import predict_trees, trees_as_text
+from banditflow.learners.features.encoder import Encoder, Matrix
+from banditflow.learners.interface import Contexts, Features, Floats, Indices
+
+MAX_CROSSED = 32  # the commonest features on each side whose products the shared part sees
+ROWS_AT_ONCE = 256  # their nearness to the landmarks fits in the processor's cache
+CELLS_AT_ONCE = 4_000_000
+_UNPROVEN = ("unproven", "unproven_shared")
+
+
+class Schema(BaseModel):
+    format: Literal[1] = 1
+    encoder: Encoder
+    action_encoder: Encoder
+    # By head and column, what never changed about an action. It stands in when only names are sent.
+    fixed: tuple[dict[int, float], ...] = ()
+    actions: tuple[str, ...]  # those with weights of their own; one more row of weights serves all others
+    mean: float
+    deviation: float  # the model predicts in units of this
+    reward_range: tuple[float, float] | None = None  # of the rows it learned
+
+    def heads(self, names: Sequence[str]) -> Indices:
+        """Each action's row of weights."""
+        places, other = self._places, len(self.actions)
+        return np.array([places.get(name, other) for name in names], np.intp)
+
+    def crossed(self, standardised: Matrix, action_raw: Matrix) -> Matrix:
+        """The inputs of the part that all actions with features share."""
+        context, action = standardised[:, :MAX_CROSSED], self.action_encoder.standardise(action_raw)
+        products = context[:, :, None] * action[:, None, :MAX_CROSSED]
+        return np.hstack([context, action, products.reshape(len(action), -1)])
+
+    @cached_property
+    def by_name_alone(self) -> Matrix:
+        """Each head's encoded features, where a request describes no action."""
+        matrix = self.action_encoder.encode([{}] * (len(self.actions) + 1))
+        for row, own in zip(matrix, self.fixed, strict=False):
+            row[list(own)] = list(own.values())
+        return matrix
+
+    @cached_property
+    def crossed_width(self) -> int:
+        context, action = min(len(self.encoder.columns), MAX_CROSSED), len(self.action_encoder.columns)
+        return context + action + context * min(action, MAX_CROSSED) if action else 0
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.actions)}
+
+
+@dataclass(frozen=True)
+class RewardModel:
+    schema: Schema
+    kernel: Kernel
+    weights: Floats  # by head, then prediction or its standard error, then kernel feature
+    intercepts: Floats  # by head, then prediction or its standard error
+    shared: Floats  # weights on Schema.crossed
+    trees: lightgbm.Booster | None
+    # The part of a score that may be chance. It is still the best guess at the ranking, but as a reward it
+    # would flatter the action that it favours. By head on the kernel's features and 1; and as `shared` is.
+    unproven: tuple[Floats, Floats] | None = None
+
+    def rewards(self, contexts: Contexts) -> Floats:
+        scores, _ = (self._proven if self.unproven else self).score(contexts)
+        rewards = self.schema.mean + self.schema.deviation * scores
+        return rewards.clip(*self.schema.reward_range) if self.schema.reward_range else rewards
+
+    @cached_property
+    def _proven(self) -> "RewardModel":
+        assert self.unproven
+        (own, shared), weights, intercepts = self.unproven, self.weights.copy(), self.intercepts.copy()
+        weights[:, 0] -= own[:, :-1]
+        intercepts[:, 0] -= own[:, -1]
+        return replace(
+            self, weights=weights, intercepts=intercepts, shared=self.shared - shared, unproven=None
+        )
+
+    def score(self, contexts: Contexts) -> tuple[Floats, Floats]:
+        """Each eligible action's standardised reward, and the standard error of that."""
+        names, numbers = contexts.numbered
+        heads = self.schema.heads(names)
+        used, places = heads, numbers
+        if len(heads) > len(self.weights):  # many actions without weights of their own
+            used, places = np.arange(len(self.weights)), heads[numbers]
+        weights, intercepts = self.weights[used].reshape(2 * len(used), -1).T, self.intercepts[used]
+        pair_width = 1 + len(self.schema.encoder.columns) + self.schema.crossed_width
+        step = min(ROWS_AT_ONCE, CELLS_AT_ONCE // (numbers.shape[1] * pair_width) + 1)
+        scores = np.empty((*numbers.shape, 2))
+        for start in range(0, len(contexts), step):
+            some = slice(start, start + step)
+            raw = self.schema.encoder.encode(contexts.observations[some])
+            standardised = self.schema.encoder.standardise(raw)
+            by_head = (self.kernel.features(standardised) @ weights).reshape(len(raw), -1, 2) + intercepts
+            scores[some] = by_head[np.arange(len(raw))[:, None], places[some]]
+            if self.trees or len(self.shared):
+                rows, columns = np.nonzero(numbers[some] >= 0)
+                action_raw = encode_actions(self.schema, contexts, start + rows, columns)
+                more = np.zeros(len(rows))
+                if len(self.shared):
+                    more += self.schema.crossed(standardised[rows], action_raw) @ self.shared
+                if self.trees:
+                    inputs = tree_inputs(heads[numbers[some][rows, columns]], raw[rows], action_raw)
+                    more += predict_trees(self.trees, inputs)
+                scores[start + rows, columns, 0] += more
+        return scores[:, :, 0], scores[:, :, 1]
+
+    def save(self, folder: Path) -> None:
+        (folder / "schema.json").write_text(self.schema.model_dump_json(), encoding="utf-8")
+        newer: dict[str, Any] = dict(zip(_UNPROVEN, self.unproven or (), strict=False))
+        np.savez(
+            folder / "weights.npz",
+            metric=self.kernel.metric,
+            landmarks=self.kernel.landmarks,
+            weights=self.weights,
+            intercepts=self.intercepts,
+            shared=self.shared,
+            **newer,
+        )
+        (folder / "trees.txt").write_text(trees_as_text(self.trees) if self.trees else "", encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        trees = (folder / "trees.txt").read_text(encoding="utf-8")
+        with np.load(folder / "weights.npz", allow_pickle=False) as arrays:
+            return cls(
+                Schema.model_validate_json((folder / "schema.json").read_bytes()),
+                Kernel(arrays["metric"], arrays["landmarks"]),
+                arrays["weights"],
+                arrays["intercepts"],
+                arrays["shared"],
+                lightgbm.Booster(model_str=trees) if trees else None,
+                tuple(arrays[name] for name in _UNPROVEN) if _UNPROVEN[0] in arrays else None,
+            )
+
+
+def action_features(contexts: Contexts, rows: Indices, columns: Indices) -> list[Features]:
+    described = contexts.action_features
+    pairs = zip(rows.tolist(), columns.tolist(), strict=True)
+    return [features[column] if (features := described[row]) else () for row, column in pairs]
+
+
+def encode_actions(schema: Schema, contexts: Contexts, rows: Indices, columns: Indices) -> Matrix:
+    if not schema.action_encoder.columns:
+        return np.empty((len(rows), 0), np.float32)
+    encoded = schema.action_encoder.encode(action_features(contexts, rows, columns))
+    bare = [place for place, row in enumerate(rows.tolist()) if not contexts.action_features[row]]
+    if bare and schema.fixed:
+        names, numbers = contexts.numbered
+        encoded[bare] = schema.by_name_alone[schema.heads(names)[numbers[rows[bare], columns[bare]]]]
+    return encoded
+
+
+def fixed_features(
+    schema: Schema, contexts: Contexts, rows: Indices, columns: Indices
+) -> tuple[dict[int, float], ...]:
+    described = np.array([bool(contexts.action_features[row]) for row in rows.tolist()])
+    if not schema.action_encoder.columns or not described.any():
+        return ()
+    rows, columns = rows[described], columns[described]
+    names, numbers = contexts.numbered
+    heads, fixed = schema.heads(names)[numbers[rows, columns]], []
+    for head in range(len(schema.actions)):
+        own = encode_actions(schema, contexts, rows[heads == head], columns[heads == head])
+        same = np.flatnonzero((own == own[0]).all(axis=0)).tolist() if len(own) else []
+        is_told = (schema.action_encoder.columns[place].category is None or own[0, place] for place in same)
+        fixed.append({place: float(own[0, place]) for place in compress(same, is_told)})
+    return tuple(fixed)
+
+
+def tree_inputs(heads: Indices, raw: Matrix, action_raw: Matrix) -> Matrix:
+    return np.hstack([heads[:, None].astype(np.float32), raw, action_raw])

@@ -1,0 +1,191 @@
+"""Fit the default learner's reward model. Structure comes from a sample, and weights from every row."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from banditflow.learners.default.drift import read_history
+from banditflow.learners.default.kernel import Kernel, learn_kernel
+from banditflow.learners.default.regression import Batches, Fit, fit_ridges, intercept_penalty
+from banditflow.learners.default.reward_model import (
+    RewardModel,
+    Schema,
+    action_features,
+    encode_actions,
+    fixed_features,
+    tree_inputs,
+)
+from banditflow.learners.default.trees import fit_trees
+from banditflow.learners.features.encoder import Encoder, Matrix
+from banditflow.learners.interface import Examples, Floats, Indices
+
+SAMPLE_ROWS = 60_000
+BATCH_ROWS = 2048
+MAX_HEADS = 1000
+MAX_LANDMARKS = 512
+MAX_WORK = 6e10  # rows times landmarks squared
+DOUBT = 2  # standard errors: no less clear a finding counts towards a predicted reward
+BEYOND_DOUBT = 20
+MAX_CELLS = 100_000_000  # of all the heads' covariance matrices together
+
+
+@dataclass(frozen=True)
+class _Weights:
+    """Everything but the trees. Predictions add up, so a correction's weights can."""
+
+    own: Floats  # by head, on the kernel's whitened features
+    intercepts: Floats
+    shared: Floats
+    variances: Floats  # by head, at the landmarks
+    unproven: Floats  # as in RewardModel
+    unproven_shared: Floats
+
+    def __add__(self, other: "_Weights") -> "_Weights":
+        return _Weights(*map(np.add, vars(self).values(), vars(other).values()))
+
+
+def train(examples: Examples, seed: int) -> RewardModel:
+    data = _Data(examples)
+    sample, heads = data.sample, len(data.schema.actions) + 1
+    standardised, labels, target = data.standardised(sample), data.heads[sample], data.target[sample]
+    if data.schema.crossed_width:  # the kernel is for what the actions' features do not explain
+        target = target - data.fit_shared(sample, target)[1]
+    most = min(MAX_LANDMARKS, int(np.sqrt(min(MAX_CELLS / heads / 4, MAX_WORK / len(examples)))))
+    kernel, sketch = learn_kernel(standardised, labels, target, most, np.random.default_rng(seed))
+    history = read_history(sketch, labels, target)
+
+    level = data.target.copy()
+    for first, shift in history.shifts.items():
+        level[sample[first] :] -= shift
+    rows, recent = np.arange(sample[history.trusted], len(examples)), sample[history.trusted :]
+    weights = _fit(data, kernel, rows, level[rows])
+    residual = level[recent] - _predict(data, kernel, weights, recent)
+    if history.shifts:  # most of the past still holds, so the newest rows only correct it
+        rows = np.arange(sample[max(history.shifts)], len(examples))
+        weights += _fit(data, kernel, rows, data.target[rows] - _predict(data, kernel, weights, rows))
+        newest = recent[recent >= rows[0]]
+        residual[-len(newest) :] = data.target[newest] - _predict(data, kernel, weights, newest)
+
+    inputs = tree_inputs(data.heads[recent], data.raw(recent), data.action_raw(recent))
+    errors = np.sqrt(weights.variances)
+    typical = errors.mean(axis=1)
+    return RewardModel(
+        data.schema,
+        kernel,
+        weights=np.stack([kernel.unwhiten(weights.own), kernel.through(errors - typical[:, None])], axis=1),
+        intercepts=np.column_stack([weights.intercepts, typical]),
+        shared=weights.shared,
+        trees=fit_trees(inputs, residual, level[recent].var() - residual.var(), seed),
+        unproven=(weights.unproven, weights.unproven_shared),
+    )
+
+
+class _Data:
+    """Encodes rows when they are asked for, so that no matrix ever holds them all."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._examples, contexts, count = examples, examples.contexts, len(examples)
+        # The newest rows in full, so that a change shows at once, and the older ones evenly.
+        older = max(count - SAMPLE_ROWS // 2, 0)
+        thinned = np.linspace(0, older, min(older, SAMPLE_ROWS // 2), endpoint=False).astype(np.intp)
+        self.sample = sample = np.append(thinned, np.arange(older, count))
+        names, taken = examples._taken
+        recent_use = np.bincount(taken, (np.arange(1, count + 1) / count) ** 4)
+        most_used = np.argsort(-recent_use, kind="stable")[: min(np.count_nonzero(recent_use), MAX_HEADS)]
+        self.schema = Schema(
+            encoder=Encoder().extended([contexts.observations[row] for row in sample.tolist()]),
+            action_encoder=Encoder().extended(action_features(contexts, sample, examples.chosen[sample])),
+            actions=sorted(names[number] for number in most_used),
+            mean=examples.reward.mean(),
+            deviation=examples.reward.std() or 1,
+            reward_range=(examples.reward.min(), examples.reward.max()),
+        )
+        self.schema.fixed = fixed_features(self.schema, contexts, sample, examples.chosen[sample])
+        self.heads = self.schema.heads(names)[taken]
+        self.target = (examples.reward - self.schema.mean) / self.schema.deviation
+
+    def raw(self, rows: Indices) -> Matrix:
+        observations = self._examples.contexts.observations
+        return self.schema.encoder.encode([observations[row] for row in rows.tolist()])
+
+    def standardised(self, rows: Indices) -> Matrix:
+        return np.vstack([self.schema.encoder.standardise(self.raw(rows[some])) for some in _batches(rows)])
+
+    def action_raw(self, rows: Indices) -> Matrix:
+        return encode_actions(self.schema, self._examples.contexts, rows, self._examples.chosen[rows])
+
+    def crossed(self, rows: Indices) -> Matrix:
+        return self.schema.crossed(self.standardised(rows), self.action_raw(rows))
+
+    def fit_shared(self, rows: Indices, target: Floats) -> tuple[Fit, Floats]:
+        """A fit to the actions' features and their products with the context; and what it predicts."""
+        centred = target - target.mean()
+        batches = ((self.crossed(rows[some]), centred[some]) for some in _batches(rows))
+        fit = fit_ridges([batches], self.schema.crossed_width, intercept_penalty=1e-3)
+        return fit, np.concatenate([self.crossed(rows[some]) @ fit.weights[0] for some in _batches(rows)])
+
+
+def _fit(data: _Data, kernel: Kernel, rows: Indices, target: Floats) -> _Weights:
+    shared, shared_doubt, explained = np.zeros(0), 0.0, np.zeros(len(rows))
+    if data.schema.crossed_width:
+        fit, explained = data.fit_shared(rows, target)
+        shared, alike = fit.weights[0], np.zeros(len(rows), np.intp)
+        shared_doubt = _doubt(fit, lambda some: data.crossed(rows[some]), alike, target - target.mean())
+    target = target - explained
+    mean, heads, other = target.mean(), data.heads[rows], len(data.schema.actions)
+
+    def inputs_of(some: Indices) -> Matrix:
+        return kernel.whitened(data.standardised(rows[some]))
+
+    def batches(head: int) -> Batches:
+        own = np.flatnonzero(heads == head)
+        for some in _batches(own):
+            yield inputs_of(own[some]), target[own[some]] - mean
+
+    # The last head learns from no row, so that it stays as unsure as an action never tried. It learns
+    # after all if no other has any.
+    groups = [*map(batches, range(other)), batches(other) if (heads == other).all() else ()]
+    fit = fit_ridges(groups, kernel.width, intercept_penalty(heads, target - mean))
+    differences = np.column_stack([kernel.unwhiten(fit.weights - fit.common), fit.intercepts])
+    unproven = _doubt(fit, inputs_of, heads, target - mean) * differences
+    unproven[:, -1] -= shared_doubt * explained.mean()  # so that the average reward stays
+    variances = fit.variances(kernel.whitened_landmarks())
+    return _Weights(fit.weights, fit.intercepts + mean, shared, variances, unproven, shared_doubt * shared)
+
+
+def _doubt(fit: Fit, inputs_of: Callable[[Indices], Matrix], labels: Indices, target: Floats) -> float:
+    """How much of what the groups' own weights predict fails on rows that were left out, from 0 to 1.
+
+    The marginal likelihood assumes normal noise, so it takes a lone click among rare ones for a pattern.
+    """
+    agreement = size = scatter = 0.0
+    parts = math.ceil(len(labels) / SAMPLE_ROWS)
+    for part in range(parts):
+        for label in np.unique(labels[part::parts]).tolist():
+            own = part + parts * np.flatnonzero(labels[part::parts] == label)
+            for some in _batches(own) if fit.groups[label].rows else ():
+                guess, wanted = fit.left_out(label, inputs_of(own[some]), target[own[some]])
+                agreement += float(guess @ wanted)
+                size += float(guess @ guess)
+                scatter += float(guess**2 @ wanted**2)  # so a few clicks that agree are never enough
+        if agreement > BEYOND_DOUBT * math.sqrt(scatter):
+            break
+    if agreement <= DOUBT * math.sqrt(scatter):
+        return 1
+    return max(1 - agreement / size * (1 - DOUBT**2 * scatter / agreement**2), 0)
+
+
+def _predict(data: _Data, kernel: Kernel, weights: _Weights, rows: Indices) -> Floats:
+    own, predicted = kernel.unwhiten(weights.own), weights.intercepts[data.heads[rows]]
+    for some in _batches(rows):
+        features = kernel.features(data.standardised(rows[some]))
+        predicted[some] += np.einsum("ij,ij->i", features, own[data.heads[rows[some]]])
+        if len(weights.shared):
+            predicted[some] += data.crossed(rows[some]) @ weights.shared
+    return predicted
+
+
+def _batches(rows: Indices) -> Iterator[slice]:
+    return (slice(start, start + BATCH_ROWS) for start in range(0, len(rows), BATCH_ROWS))

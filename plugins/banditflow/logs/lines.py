@@ -1,0 +1,193 @@
+"""Log files as a SQL table of lines, so that each line can be accounted for."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import IO, Any, NamedTuple
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditflow.config.logs import Tables
+from banditflow.errors import DataError
+from banditflow.logs.from_tables import is_table, table_lines
+from banditflow.schema import MAX_LINE_BYTES, Role
+from banditflow.storage.location import Location
+from banditflow.tables.files import DamagedFileError
+
+BLOCK_BYTES = 8 * 2**20
+_CUT = "is cut off or damaged"
+_SCHEMA = pa.schema(
+    [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
+)
+
+_MACROS = """
+CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BIGINT END;
+-- A cast that fails is slow, and DuckDB may work out both sides of a coalesce, so each gets its own text.
+CREATE MACRO seconds(text) AS try_cast(CASE WHEN NOT contains(text, ':') THEN text END AS DOUBLE);
+CREATE MACRO time_ms(text) AS plausible(coalesce(
+    seconds(text) * 1000,
+    epoch_ms(try_cast(upper(CASE WHEN seconds(text) IS NULL THEN text END) AS TIMESTAMPTZ))));
+-- A line's own `type` counts first, then its location. Rewards may also lie among the decisions.
+CREATE MACRO is_reward(j, in_rewards) AS CASE
+    WHEN j.type IN ('rewards', 'reward') THEN true
+    WHEN j.type = 'actions' THEN false
+    ELSE in_rewards OR (j.action IS NULL AND (j.reward IS NOT NULL OR j.shown IS NOT NULL)) END;
+"""
+
+
+@contextmanager
+def database(memory_mb: int = 1024) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A scratch DuckDB that spills to disk beyond `memory_mb`, and never downloads anything."""
+    with TemporaryDirectory(prefix="banditflow-") as spill:
+        options: dict[str, str | bool | int | float | list[str]] = {
+            "memory_limit": f"{memory_mb}MB",
+            "temp_directory": spill,
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+        }
+        with duckdb.connect(config=options) as connection:
+            connection.execute(f"SET TimeZone = 'UTC'; SET enable_progress_bar = false; {_MACROS}")
+            yield connection
+
+
+class LogSource(NamedTuple):
+    location: Location
+    size: int  # when it was listed
+    role: Role
+    quotable: bool  # it lies in a place that the experiment names, so its text may be kept and shown
+
+
+class _UnreadError(Exception):
+    """What follows in this file cannot be read, and nothing says how many lines that is."""
+
+
+@contextmanager
+def log_lines(
+    connection: duckdb.DuckDBPyConnection, files: Sequence[LogSource], tables: Tables
+) -> Iterator[dict[int, str]]:
+    """Offer the table `log_lines` for one scan. Gives, by number, why any file was not read to its end."""
+    faults: list[OSError | DataError] = []
+    unread: dict[int, str] = {}
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        try:
+            for number, file in enumerate(files):
+                last = 0
+                try:
+                    for places, lines in _numbered_lines(file, tables):
+                        last = places[-1]
+                        yield _batch(number, file.role, places, lines)
+                except _UnreadError as why:
+                    unread[number] = str(why)
+                    rest = json.dumps({"banditflow_fault": f"the file {why}"}).encode()
+                    yield _batch(number, file.role, np.array([last + 1]), pa.array([rest]))
+        except (OSError, DataError) as fault:  # DuckDB would pass on its text alone
+            faults.append(fault)
+
+    connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, batches()))
+    yield unread
+    if faults:
+        raise faults[0]
+
+
+def _batch(number: int, role: Role, places: np.ndarray, lines: pa.Array) -> pa.RecordBatch:
+    whose = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
+    return pa.record_batch([whose[0], places, whose[1], lines], schema=_SCHEMA)
+
+
+def _numbered_lines(file: LogSource, tables: Tables) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    if is_table(file.location.name):
+        yield from _table_lines(file, tables)
+        return
+    first = 1
+    for block in _blocks(file):
+        bounds = np.array([0, len(block) - block.endswith(b"\n")], np.int32)
+        uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(block)])
+        lines = pc.split_pattern(uncopied, b"\n").values
+        yield np.arange(first, first + len(lines)), lines
+        first += len(lines)
+
+
+def _table_lines(file: LogSource, tables: Tables) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    with _opened(file):  # for its check of the size
+        pass
+    try:
+        for batch in table_lines(file.location, file.role, tables):
+            places, texts = zip(*batch, strict=True)
+            yield np.array(places), pa.array(texts, pa.binary())
+    except DamagedFileError:
+        raise _UnreadError(_CUT) from None
+    except DataError as error:
+        if file.quotable:
+            raise
+        line = re.match(rf"{re.escape(str(file.location))}(, line \d+)", str(error))
+        raise DataError(
+            f"{file.location}{line[1] if line else ''} cannot be read as a table with the columns event_id "
+            "and reward. To see why, name its place in logs.rewards: no text is shown from any other."
+        ) from None
+
+
+@contextmanager
+def _opened(source: LogSource) -> Iterator[IO[bytes]]:
+    """An output is named after the files as they were listed, so it must not be made of less."""
+    location, again = source.location, "Join again, or clear the task, so that the logs are listed afresh."
+    try:
+        small = source.size <= BLOCK_BYTES
+        file = io.BytesIO(location.read_existing()) if small else location.open()
+    except FileNotFoundError:
+        raise DataError(f"{location} has gone since it was listed. {again}") from None
+    with file:
+        if file.seek(0, io.SEEK_END) < source.size:
+            raise DataError(f"{location} has shrunk since it was listed. {again}")
+        file.seek(0)
+        yield file
+
+
+def _blocks(source: LogSource) -> Iterator[bytes]:
+    """Whole lines. Bytes that a plain file gained after it was listed are left for the next join."""
+    with _opened(source) as file:
+        packed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        if not packed:
+            yield from _split(file, source.size)
+            return
+        unpacked = _Salvaged(gzip.GzipFile(fileobj=file))
+        yield from _split(io.BufferedReader(unpacked), 2**62)
+        if unpacked.damaged:
+            raise _UnreadError(_CUT)
+
+
+class _Salvaged(io.RawIOBase):
+    """A gzip file as far as it can be read. A large read would lose all that it had unpacked."""
+
+    def __init__(self, packed: gzip.GzipFile) -> None:
+        self._packed, self.damaged = packed, False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return 0 if self.damaged else self._packed.readinto1(memoryview(buffer)[: 2**16])
+        except (EOFError, gzip.BadGzipFile, zlib.error):
+            self.damaged = True
+            return 0
+
+
+def _split(file: IO[bytes], remaining: int) -> Iterator[bytes]:
+    while block := file.read(min(BLOCK_BYTES, remaining)):
+        remaining -= len(block)
+        tail = b"" if block.endswith(b"\n") else file.readline(min(MAX_LINE_BYTES + 1, remaining))
+        remaining -= len(tail)
+        yield (block + tail).removeprefix(b"\xef\xbb\xbf")
+        while len(tail) > MAX_LINE_BYTES and not tail.endswith(b"\n"):  # skip the rest of an endless line
+            tail = file.readline(min(MAX_LINE_BYTES + 1, remaining))
+            remaining -= len(tail)

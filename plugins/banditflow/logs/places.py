@@ -1,0 +1,39 @@
+"""Where an experiment's logs lie, and how a server's lines get there."""
+
+from banditflow.config.experiment import Experiment
+from banditflow.logs.firehose import MAX_RECORD_BYTES, put_lines
+from banditflow.schema import Role
+from banditflow.storage.location import Location
+from banditflow.storage.root import Root
+from banditflow.times import Clock
+
+
+class LogPlaces:
+    def __init__(self, store: Root, experiment: Experiment, clock: Clock) -> None:
+        self._store, self.experiment, self.clock = store, experiment, clock
+        self.locate, self.cache = store.locate, store.cache
+        self.decisions = tuple(map(store.name_of, experiment.logs.decisions)) or ("decisions",)
+        self.rewards = tuple(map(store.name_of, experiment.logs.rewards)) or ("rewards",)
+
+    @property
+    def of_decisions(self) -> str:
+        return ", ".join(str(self.locate(name)) for name in self.decisions)
+
+    def include(self, name: str) -> bool:
+        """Whether a place lies in one that the experiment's file names. A form may name any other."""
+        named = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
+        return any(f"{self.locate(name)}/".startswith(f"{each}/") for each in named)
+
+    def written(self, role: Role) -> Location:
+        """Where a server's lines go."""
+        return self.locate((self.rewards if role == "rewards" else self.decisions)[0])
+
+    def append(self, role: Role, name: str, lines: bytes, under: Location | None = None) -> None:
+        """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm."""
+        if streams := self.experiment.aws.firehose:
+            stream = (role == "rewards" and streams.rewards) or streams.decisions
+            each = lines.splitlines(keepends=True)
+            put_lines(self._store.session, stream, (line for line in each if len(line) <= MAX_RECORD_BYTES))
+            lines = b"".join(line for line in each if len(line) > MAX_RECORD_BYTES)
+        if lines:
+            (self.written(role) / name).replace(lines, under)

@@ -1,0 +1,55 @@
+"""A decision and a reward: their fields, types and limits.
+
+The server, both joins, the readers of tables and the joined rows take them from here. It imports nothing, so
+that the client can too.
+"""
+
+from typing import Literal, NamedTuple
+
+MAX_ACTIONS = 1000
+MAX_NAME = 1000  # characters of an id or an action
+MAX_REWARD = 1e15
+MIN_PROBABILITY = 1e-6
+MAX_DEPTH = 8  # of nested features
+MAX_LINE_BYTES = 4 * 2**20
+
+Role = Literal["decisions", "rewards"]
+Kind = Literal["name", "names", "time", "number", "numbers", "whole", "flag", "features", "described"]
+
+
+class Field(NamedTuple):
+    name: str
+    kind: Kind
+    required: bool = False
+    # It goes from request to log to joined row as it is. Such a field is a name, a number or a flag.
+    carried: bool = False
+    fault: str = ""  # what is said of a line in which it is wrong
+
+
+DECISION = (
+    Field("event_id", "name", required=True, fault="event_id is missing"),
+    Field("timestamp", "time", required=True, fault="timestamp is not epoch seconds or ISO 8601"),
+    Field("observation", "features", required=True, fault="observation is not an array or object"),
+    Field("action", "name", required=True, fault="action is not among the actions"),
+    Field("action_prob", "number", required=True, fault="action_prob is not between 1e-6 and 1"),
+    Field("actions", "names", fault=f"actions is not a list of up to {MAX_ACTIONS} different actions"),
+    Field("action_probs", "numbers", fault="action_probs does not agree with actions and action_prob"),
+    Field("action_features", "described", fault="action_features does not have one entry for each action"),
+    Field("sample_prob", "number", fault="sample_prob is not between 0 and 1"),
+    Field("model_id", "name", carried=True),
+    Field("revision", "whole", carried=True),
+    Field("baseline_action", "name", carried=True),
+    Field("unit_id", "name", carried=True),
+    Field("holdout", "flag", carried=True),
+    # A new field goes last, since digests go by this order.
+)
+REWARD = (
+    *DECISION[:1],
+    Field("reward", "number", required=True, fault="reward is not a number within 1e15 of zero"),
+    DECISION[1]._replace(required=False),
+    Field("reward_id", "name"),
+    Field("shown", "flag"),
+)
+OF_ROLE: dict[Role, tuple[Field, ...]] = {"decisions": DECISION, "rewards": REWARD}
+FIELDS = {field.name: field for field in (*DECISION, *REWARD)}
+CARRIED = tuple(field for field in DECISION if field.carried)

@@ -1,0 +1,274 @@
+"""Choose a model's data and parent, and record the model."""
+
+import logging
+from collections.abc import Sequence
+
+from banditflow.config.experiment import contenders
+from banditflow.config.learner import Training
+from banditflow.config.trials import Contender
+from banditflow.errors import ConfigError, HealthError, NoRowsError
+from banditflow.evaluation.outliers import Tally, overlaid, tally, tame
+from banditflow.evaluation.sentences import repeats
+from banditflow.jobs.train import Inheritance, TrainResult, TrainSpec, settings_digest
+from banditflow.jobs.trial_run import Rules
+from banditflow.learners.policy import learner_class
+from banditflow.steps.coverage import together, unlearned
+from banditflow.steps.lessons import parts_of, possible_twins, result_of, rewards_of, taught_range
+from banditflow.steps.orders import SCRATCH, TrainOrder
+from banditflow.steps.sources import Source, joined_sources, named_sources, source_of_import
+from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
+from banditflow.store.ledger.state import State
+from banditflow.store.outputs import Manifest
+from banditflow.store.rows import Part, read_rewards, read_rows
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, EPOCH
+
+log = logging.getLogger(__name__)
+_Pieces = Sequence[tuple[Source, Part]]
+
+
+def plan(store: Store, order: TrainOrder, contender: Contender | None = None) -> TrainSpec | Model:
+    """A spec, or the model that has learned all of this data already."""
+    experiment, split = store.experiment, split_of(store, order)
+    contender = contender or Contender(learner=experiment.learner, training=experiment.train)
+    state, sources, allowed = choose_data(store, order, contender.training)
+    if not sources:
+        within = "" if order.span == ALL_TIME else f" for {order.span}"
+        raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")
+    fed = [source for source in sources if source.dataset not in state.imports] or sources
+    if not any(source.matched for source in fed) and "match_rate" not in order.ignore_checks:
+        raise HealthError(
+            "The reward feed looks dead: 0 of "
+            f"{sum(source.rows for source in fed):,} decisions got a reward, "
+            "and training needs at least 1. Check logs.rewards and the event "
+            "ids, or ignore the check match_rate."
+        )
+
+    parent, rebuilt_because = _choose_parent(store, state, contender, order.parent, allowed)
+    whole = [(source, source.part(split)) for source in sources]
+    new, continues = _unlearned_by(parent, whole), learner_class(contender.learner).continues
+    if parent and not order.parent and (continues or not _with_rows(new)):
+        usual = _usual_rewards(store, state, parent, _with_rows(new))
+        if _outlier_in(store, parent, usual):
+            parent, rebuilt_because = _choose_parent(store, state, contender, None, allowed, usual)
+            new = _unlearned_by(parent, whole)
+    if parent and not _with_rows(new):
+        return parent
+    known, inherited = parent.learned if parent else (), None
+    if parent and continues:
+        twins = possible_twins(store, state, _with_rows(new), known)
+        if twins and _only_repeats(store, _with_rows(new), twins, contender.training.max_rows):
+            return parent
+        rewards = _known_rewards(store, state, parent)
+        inherited = Inheritance(rewards=rewards, taught_range=taught_range(store, parent), twins=twins)
+    taught = new if continues else whole
+    learned = [part.as_learned() for _, part in taught]
+    return TrainSpec(
+        learner=contender.learner,
+        training=contender.training,
+        parent=parent.id if parent else None,
+        parts=_with_rows(taught),
+        learned=together([*learned, *(known if continues else ())]),
+        as_of=state.length,
+        cap=experiment.rewards.cap,
+        rebuilt_because=rebuilt_because,
+        inherited=inherited,
+        keep_outliers=experiment.rewards.keeps_outliers,
+    )
+
+
+def split_of(store: Store, order: TrainOrder) -> float:
+    split = store.experiment.split if order.split is None else order.split
+    if not 0 < split <= 1:
+        raise ConfigError(f"split is {split}: give the share of rows to train on, above 0 and at most 1.")
+    return split
+
+
+def settings_of(store: Store, contender: Contender) -> str:
+    """The digest that a contender's models carry."""
+    trials = store.experiment.trials
+    rules = Rules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
+    rewards = store.experiment.rewards
+    return settings_digest(contender.learner, contender.training, rewards.cap, rules, rewards.keeps_outliers)
+
+
+def is_own(store: Store, model: Model) -> bool:
+    """Whether this experiment's file would train so. Another file may share the store, to try settings."""
+    experiment = store.experiment
+    if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
+        return True  # adopted, not trained
+    entering = contenders(experiment) or [Contender(learner=experiment.learner, training=experiment.train)]
+    return model.settings_digest in {settings_of(store, each) for each in entering} and (
+        model.configured_split in (None, experiment.split)
+        or {span.split for span in model.learned} == {experiment.split}
+    )
+
+
+def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
+    result = TrainResult.model_validate(manifest.result)
+    seen = [
+        *result.reward_range,
+        *(store.ledger.model(spec.parent).reward_range if _inherits(spec) and spec.parent else ()),
+    ]
+    model = Model(
+        id=spec.id,
+        learner=spec.learner.type,
+        settings_digest=settings_digest(
+            spec.learner, spec.training, spec.cap, spec.trial, spec.keep_outliers
+        ),
+        parent=spec.parent,
+        learned=spec.learned,
+        as_of=spec.as_of,
+        rows=result.rows,
+        reward_range=(min(seen), max(seen)),
+        rebuilt_because=spec.rebuilt_because,
+        chosen_on=spec.trial.validation.spans if spec.trial else (),
+        configured_split=store.experiment.split,
+    )
+    store.ledger.commit(
+        lambda state: (
+            None if model.id in state.models and state.models[model.id].as_of >= model.as_of else model
+        )
+    )
+    for note in result.notes:
+        log.warning("%s", note)
+    return model
+
+
+def outdated(state: State, model: Model) -> str | None:
+    """Why some data that a model learned no longer stands, if so."""
+    for span in model.learned:
+        if exclusion := state.exclusion_in(span):
+            return f"it learned {exclusion.span}, which is excluded"
+        if span.dataset != LOGS:
+            continue
+        for segment in state.segments(span):
+            if segment.since > model.as_of or segment.join.held_back:
+                return f"it learned {segment.span}, which has been joined again"
+        if span.start < state.trimmed_before and state.trimmed_since > model.as_of:
+            return "it learned old windows that may have been joined again"
+    return None
+
+
+def _unlearned_by(parent: Model | None, whole: _Pieces) -> _Pieces:
+    known = parent.learned if parent else ()
+    return [
+        (source, piece)
+        for source, part in whole
+        for piece in unlearned(part, (span for span in known if span.dataset in (part.dataset, ELSEWHERE)))
+    ]
+
+
+def _with_rows(pieces: _Pieces) -> list[Part]:
+    return [part for source, part in pieces if source.rows]
+
+
+def _known_rewards(store: Store, state: State, model: Model) -> Tally:
+    """A model that was stored without a tally has its rows counted now, as far as they are in reach."""
+    if result_of(store, model).tally:
+        return rewards_of(store, model)
+    parts = parts_of(store, state, model.learned)[-store.experiment.train.max_windows :]
+    counted = tally(read_rewards(store, parts).clip(*model.reward_range))
+    return overlaid([counted, rewards_of(store, model)])
+
+
+def _usual_rewards(store: Store, state: State, parent: Model, new: Sequence[Part]) -> tuple[float, float]:
+    rewards = store.experiment.rewards
+    known = _known_rewards(store, state, parent)
+    tamed = tame(read_rewards(store, new), known, cap=rewards.cap, keep=rewards.keeps_outliers)
+    return tamed.low, tamed.high
+
+
+def _outlier_in(store: Store, model: Model, usual: tuple[float, float]) -> str | None:
+    """It may have learned one before there were enough other rewards to tell."""
+    outliers = [each for each in taught_range(store, model) if abs(each) > max(map(abs, usual))]
+    return f"it learned a reward of {outliers[-1]:,.10g}, which is an outlier" if outliers else None
+
+
+def _only_repeats(store: Store, parts: Sequence[Part], twins: Sequence[Part], limit: int) -> bool:
+    repeated = 0
+    for part in reversed(parts):
+        if rows := read_rows(store, [part], limit, without=twins):
+            return False
+        repeated += rows.repeated
+    if repeated:
+        log.warning("Nothing is new to learn. %s", repeats(repeated))
+    return bool(repeated)
+
+
+def _inherits(spec: TrainSpec) -> bool:
+    return learner_class(spec.learner).continues
+
+
+def choose_data(
+    store: Store, order: TrainOrder, limits: Training
+) -> tuple[State, list[Source], list[Learned]]:
+    """The state, the sources to train on, and all that a parent may have learned."""
+    state, split = store.ledger.state(), split_of(store, order)
+    if order.data:
+        state = store.ledger.whole_state()
+        sources = named_sources(store, state, order.data, order.span)
+        return state, sources, [source.part(split).as_learned() for source in sources]
+    sources, complete = joined_sources(state, order.span, limits, split)
+    rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
+    if state.trimmed_before > EPOCH and (rewritten or order.parent or not complete):
+        state = store.ledger.whole_state()
+        sources, _ = joined_sources(state, order.span, limits, split)
+    start, end = order.span.start, order.span.end
+    allowed = [Learned(dataset=each, start=start, end=end, split=split) for each in (LOGS, *state.imports)]
+    allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
+    imports = sorted(state.usable_imports(order.span), key=lambda each: (each.start, each.id))
+    if _fills_the_limits(sources, limits, split):  # imports age out as windows do
+        imports = [each for each in imports if each.end > sources[0].start]
+    return state, [*map(source_of_import, imports), *sources], allowed
+
+
+def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float) -> bool:
+    rows = [source.rows for source in sources if source.rows]
+    return len(rows) >= limits.max_windows or sum(rows) * split >= limits.max_rows
+
+
+def _choose_parent(
+    store: Store,
+    state: State,
+    contender: Contender,
+    named: str | None,
+    allowed: Sequence[Learned],
+    usual: tuple[float, float] | None = None,
+) -> tuple[Model | None, str | None]:
+    """The parent, and why a newer model could not be it."""
+    settings = settings_of(store, contender)
+    rivals = {settings_of(store, other) for other in contenders(store.experiment)} - {settings}
+
+    def unfit(model: Model) -> str | None:
+        return (
+            "it has other learner or train settings"
+            if model.settings_digest != settings
+            else outdated(state, model)
+        )
+
+    if named == SCRATCH:
+        return None, None
+    if named:
+        if why := unfit(parent := store.ledger.model(named)):
+            raise ConfigError(
+                f"{named} cannot be the parent: {why}. Train from scratch, or leave the parent open."
+            )
+        return parent, None
+    passed_over = stranger = None
+    for model in state.newest_first():
+        if model.settings_digest not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
+            why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
+            why = why or (usual and _outlier_in(store, model, usual))
+            if not why:
+                return model, passed_over
+            said = f"{model.id} could not be its parent: {why}"
+            stranger = stranger or said
+            if model.settings_digest == settings:
+                passed_over = passed_over or said
+    return None, stranger
+
+
+def _is_allowed(span: Learned, allowed: Sequence[Learned]) -> bool:
+    part = Part(output="", start=span.start, end=span.end, up_to=span.split)
+    return not any(unlearned(part, (each for each in allowed if each.dataset == span.dataset)))

@@ -1,0 +1,164 @@
+"""The life of one trial in the ledger. Every change is checked against the state that it finds."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from banditflow.backends.runner import Runner
+from banditflow.backends.service import PreemptedError, UnavailableError
+from banditflow.errors import BanditflowError, ConfigError, DataError, NoRowsError, PausedError
+from banditflow.jobs.train import TrainSpec
+from banditflow.steps import train_plan
+from banditflow.store.checkpoints import Incident, TrialFolder
+from banditflow.store.ledger.records import Model, Trial
+from banditflow.store.ledger.state import State
+from banditflow.store.store import Store
+
+# A learner that runs out of memory looks like a lost node, but it dies at the same place every time.
+MAX_STUCK = 5
+WORKER_GONE = "Its worker is gone."
+
+
+def attempt(store: Store, spec: TrainSpec, runner: Runner, max_failures: int) -> Model | None:
+    """One try, which gives no model if there are no rows. A BanditflowError says that none should follow."""
+    if not store.outputs.find(spec.id):
+        _claim(store, spec.id, runner.owner, max_failures, runner.trains_remotely)
+    try:
+        model = train_plan.record(store, spec, runner.run(spec))
+    except PausedError:
+        raise
+    except NoRowsError as nothing:
+        ended = {"state": "terminated", "error": str(nothing)}
+        _change(store, spec.id, lambda _: ended)
+        return None
+    except UnavailableError as error:
+        waiting = {"state": "pending", "error": str(error)}
+        _change(store, spec.id, lambda found: waiting if found.state == "running" else {})
+        raise
+    except Exception as error:
+        _record_incident(
+            store,
+            spec.id,
+            f"{type(error).__name__}: {error}",
+            "".join(traceback.format_exception(error)),
+            0 if isinstance(error, BanditflowError) else max_failures,
+            preempted=isinstance(error, PreemptedError),
+        )
+        raise
+    _change(store, spec.id, lambda _: {"state": "terminated"})
+    return model
+
+
+def set_paused(store: Store, named: str, paused: bool) -> Trial:
+    waiting = [each for each in store.ledger.state().trials.values() if each.state == "paused"]
+    trial = next((each for each in waiting if each.label == named and not paused), None)
+    trial = trial or named_trial(store, named)
+
+    def change(found: Trial) -> dict[str, Any]:
+        if found.is_finished:
+            raise ConfigError(f"The trial {found.label} ({found.id}) has ended as {found.state}.")
+        return {"state": "paused"} if paused else {"state": "pending"} if found.state == "paused" else {}
+
+    return _change(store, trial.id, change)
+
+
+def named_trial(store: Store, named: str) -> Trial:
+    """By its id, or the newest with this label."""
+    for read in (store.ledger.state, store.ledger.whole_state):
+        for trial in reversed(read().trials.values()):
+            if named in (trial.id, trial.label):
+                return trial
+    raise ConfigError(f"{store.experiment.name} has no trial {named!r}. `banditflow trials` lists them.")
+
+
+def standing(store: Store, state: State, trial: Trial) -> str:
+    """The recorded state, but a trial runs only as long as it has a worker."""
+    if trial.state not in ("pending", "running"):
+        return trial.state
+    if trial.remote:
+        working = any((job.output, job.outcome) == (trial.id, "running") for job in state.jobs.values())
+    else:
+        working = TrialFolder(store.root, trial.id).has_worker()
+    return "running" if working else "pending"
+
+
+def describe(store: Store, state: State, trial: Trial) -> dict[str, Any]:
+    folder, choice = TrialFolder(store.root, trial.id), state.choices.get(trial.cycle)
+    progress = folder.progress()
+    return trial.model_dump(exclude={"kind", "owner", "remote", "stuck_at", "times_stuck"}) | {
+        "state": standing(store, state, trial),
+        "winner": bool(choice and choice.winner == trial.id),
+        "iterations": len(progress.history),
+        "metrics": progress.summary(),
+        "stopped_because": progress.stopped_because,
+    }
+
+
+def details(store: Store, trial: Trial) -> dict[str, Any]:
+    folder = TrialFolder(store.root, trial.id)
+    progress = folder.progress()
+    return describe(store, store.ledger.state(), trial) | {
+        "history": [{"iteration": number, **metrics} for number, metrics in enumerate(progress.history, 1)],
+        "kept": progress.kept,
+        "checkpoints": sorted({iteration for iteration, _ in folder.checkpoints()}),
+        "incidents": [incident.model_dump(exclude={"format"}) for incident in folder.incidents()],
+    }
+
+
+def latest(store: Store, state: State, cycles: int) -> list[dict[str, Any]]:
+    shown = list(dict.fromkeys(trial.cycle for trial in state.trials.values()))[-cycles:]
+    listed = (each for each in state.trials.values() if each.cycle in shown or each.state == "paused")
+    return [describe(store, state, trial) for trial in listed]
+
+
+def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: bool) -> None:
+    """It is no lock: two runs with the same trial make the same checkpoints, and one manifest wins."""
+    trial = named_trial(store, trial_id)
+    unattended = trial.owner == owner or not TrialFolder(store.root, trial_id).has_worker()
+    if trial.state == "running" and not trial.remote and unattended:
+        _record_incident(store, trial_id, WORKER_GONE, WORKER_GONE, max_failures, preempted=True)
+
+    def claim(found: Trial) -> dict[str, Any]:
+        if found.state == "paused":
+            raise PausedError(f"The trial {found.label} is paused.")
+        afresh = {"failures": 0, "times_stuck": 0} if found.state == "error" else {}
+        return {"state": "running", "owner": owner, "remote": remote, **afresh}
+
+    _change(store, trial_id, claim)
+
+
+def _record_incident(
+    store: Store, trial_id: str, summary: str, detail: str, max_failures: int, *, preempted: bool
+) -> None:
+    """Raises if this is one failure too many."""
+    folder, trial = TrialFolder(store.root, trial_id), named_trial(store, trial_id)
+    reached = max((iteration for iteration, _ in folder.checkpoints()), default=0)
+    times_stuck = (trial.times_stuck if trial.stuck_at == reached else 0) + preempted
+    counted = not preempted or times_stuck > MAX_STUCK
+    folder.add(Incident(at=store.clock(), counted=counted, traceback=detail))
+
+    def change(found: Trial) -> dict[str, Any]:
+        failures = found.failures + counted
+        following = "pending" if found.state == "running" else found.state
+        return {
+            "state": "error" if counted and failures > max_failures >= 0 else following,
+            "failures": failures,
+            "interruptions": found.interruptions + (not counted),
+            "stuck_at": reached,
+            "times_stuck": times_stuck,
+            "error": summary[:1000],
+        }
+
+    if (trial := _change(store, trial_id, change)).state == "error":
+        times = "once" if trial.failures == 1 else f"{trial.failures} times"
+        raise DataError(f"The trial {trial.label} has failed {times}, and is given up. {summary}")
+
+
+def _change(store: Store, trial_id: str, change: Callable[[Trial], dict[str, Any]]) -> Trial:
+    def changed(state: State) -> Trial | None:
+        found = state.trials.get(trial_id) or named_trial(store, trial_id)
+        updated = found.model_copy(update=change(found))
+        return None if updated == found or found.state == "terminated" else updated
+
+    store.ledger.commit(changed)
+    return named_trial(store, trial_id)

@@ -1,0 +1,183 @@
+"""A file or folder, on disk or in object storage."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from stat import S_ISDIR
+from typing import Any, BinaryIO, Self, cast
+
+from fsspec.implementations.local import LocalFileSystem
+
+from banditflow.errors import ConfigError, DataError
+from banditflow.storage.session import Session, error_code
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of a folder's listing."""
+
+    location: "Location"
+    is_folder: bool
+    size: int
+    version: str  # changes when the content does
+    modified: float  # in epoch seconds
+
+
+@dataclass(frozen=True)
+class Location:
+    fs: Any
+    path: str
+
+    @classmethod
+    def of(cls, url: str, session: Session | None = None) -> Self:
+        if "://" not in url:
+            return cls(LocalFileSystem(), url)
+        return cls((session or Session()).s3, url.removeprefix("s3://"))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, f"{self.path}/{name}")
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else f"s3://{self.path}"
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def exists(self) -> bool:
+        return bool(self.fs.exists(self.path))
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, Path(self.path).open("rb") if self.is_local else self.fs.open(self.path, "rb"))
+
+    def read_existing(self) -> bytes:
+        if self.is_local:
+            return Path(self.path).read_bytes()
+        return bytes(self.fs.cat_file(self.path, max_concurrency=1))  # one GET, with no HEAD before it
+
+    def read(self) -> bytes | None:
+        """The content, or None if there is no such file."""
+        try:
+            return self.read_existing()
+        except FileNotFoundError as error:
+            self._require_bucket(error)
+            return None
+
+    def entries(self) -> list[Entry]:
+        """What a folder holds; a file lists itself, and a missing folder is empty. Links are followed."""
+        if self.is_local:
+            return self._local_entries()
+        try:
+            listing = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError as error:
+            self._require_bucket(error)
+            return []
+        return [
+            Entry(
+                Location(self.fs, info["name"]),
+                is_folder=info["type"] == "directory" or info["name"].endswith("/"),
+                size=info["size"],
+                version=str(info.get("ETag")),
+                modified=info["LastModified"].timestamp() if "LastModified" in info else 0,
+            )
+            for info in listing
+            if info["name"] != f"{self.path}/"
+        ]
+
+    def names_after(self, name: str) -> list[str]:
+        """Names in this folder that sort after `name`. From S3, at most the first thousand."""
+        if self.is_local:
+            with suppress(FileNotFoundError):
+                return [each for each in os.listdir(self.path) if each > name]  # noqa: PTH208 - far quicker
+            return []
+        bucket, _, prefix = f"{self.path}/".partition("/")
+        page = self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=prefix + name)
+        return [each["Key"].removeprefix(prefix) for each in page.get("Contents", ())]
+
+    def create(self, content: bytes) -> bool:
+        """Write the whole file unless it exists. Of several racing writers, one gets True."""
+        try:
+            if self.is_local:
+                with self._drafted(content) as draft:
+                    os.link(draft, self.path)
+            else:
+                self.fs.pipe_file(self.path, content, mode="create")
+        except OSError as error:
+            if isinstance(error, FileExistsError) or error_code(error.__cause__) == "PreconditionFailed":
+                return False
+            raise
+        return True
+
+    def replace(self, content: bytes, under: "Location | None" = None) -> None:
+        """Write the file so that a reader sees all of the old content or all of the new.
+
+        Missing folders are made, but never the folder `under`.
+        """
+        if self.is_local:
+            with self._drafted(content, under) as draft:
+                draft.replace(self.path)
+        else:
+            self.fs.pipe_file(self.path, content)
+
+    def upload(self, source: Path) -> None:
+        """Copy a file to a place that nobody reads yet."""
+        if self.is_local:
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+        self.fs.put_file(str(source), self.path)
+        if self.is_local:
+            with self.open() as written:
+                os.fsync(written.fileno())
+
+    def remove(self) -> None:
+        """Delete the file, unless another process just has."""
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
+
+    def _local_entries(self) -> list[Entry]:
+        try:
+            paths = [each.path for each in os.scandir(self.path)]
+        except (FileNotFoundError, NotADirectoryError):
+            paths = [self.path]
+        entries = []
+        for path in paths:
+            try:
+                found = os.stat(path)  # noqa: PTH116 - far quicker
+            except FileNotFoundError:
+                if Path(path).is_symlink() and not Path(path).name.startswith("."):
+                    raise DataError(
+                        f"{path} is a link to {Path(path).readlink()}, which is not there. "
+                        "Mount or restore that, or remove the link."
+                    ) from None
+                continue  # a draft that has been renamed since
+            entry = Location(self.fs, path), S_ISDIR(found.st_mode), found.st_size
+            entries.append(Entry(*entry, version=str(found.st_mtime), modified=found.st_mtime))
+        return entries
+
+    def _require_bucket(self, error: FileNotFoundError) -> None:
+        """A mistyped bucket must not pass for an experiment that has no history yet."""
+        if error_code(error.__cause__) == "NoSuchBucket":
+            raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
+
+    @contextmanager
+    def _drafted(self, content: bytes, under: "Location | None" = None) -> Iterator[Path]:
+        draft = Path(self.path).with_name(f".{uuid.uuid4().hex}")
+        if under:
+            for folder in reversed(draft.parents[: draft.parents.index(Path(under.path))]):
+                folder.mkdir(exist_ok=True)
+        else:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)

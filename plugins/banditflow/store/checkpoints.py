@@ -1,0 +1,144 @@
+"""What a trial keeps beside the ledger: its metrics, checkpoints, tracebacks and sign of life."""
+
+import re
+import tarfile
+import threading
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+
+from pydantic import BaseModel, ValidationError
+
+from banditflow.errors import DataError
+from banditflow.storage.digests import checksum
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import FORMAT, parse_stored
+from banditflow.times import Instant, from_ms, now, to_ms
+
+BEAT = timedelta(seconds=5)
+SILENCE = timedelta(seconds=30)  # after which a worker is taken to be gone
+MODEL, PROGRESS = "model", "progress.json"
+_CHECKPOINT = re.compile(r"(\d{6})-([0-9a-f]{16})\.tar")
+Metrics = dict[str, float | None]  # None stands for NaN and infinity
+
+
+class Progress(BaseModel):
+    format: int = FORMAT
+    history: list[Metrics] = []  # one for each iteration
+    lower_is_better: list[str] = []
+    stopped_because: str | None = None
+    kept: int | None = None  # the iteration whose checkpoint became the model
+
+    def summary(self) -> dict[str, dict[str, float | None]]:
+        """The last, best and mean value of each metric."""
+        found = {}
+        for name in dict.fromkeys(name for metrics in self.history for name in metrics):
+            reported = [metrics[name] for metrics in self.history if name in metrics]
+            values = [value for value in reported if value is not None]
+            best = (min if name in self.lower_is_better else max)(values, default=None)
+            found[name] = {"last": reported[-1], "best": best, "mean": fmean(values) if values else None}
+        return found
+
+
+class Incident(BaseModel):
+    format: int = FORMAT
+    at: Instant
+    counted: bool  # against max_failures
+    traceback: str
+
+
+class TrialFolder:
+    def __init__(self, root: Location, trial_id: str) -> None:
+        self._folder = root / "trials" / trial_id
+        self.synced = self._folder / "checkpoints"  # all that a job needs to go on
+
+    def progress(self) -> Progress:
+        raw = (self.synced / PROGRESS).read()
+        try:
+            return parse_stored(Progress, raw, self.synced / PROGRESS) if raw else Progress()
+        except ValidationError:
+            raise DataError(
+                f"{self.synced / PROGRESS} is damaged. Delete it: checkpoints hold the same."
+            ) from None
+
+    def report(self, progress: Progress) -> None:
+        (self.synced / PROGRESS).replace(progress.model_dump_json().encode())
+
+    def checkpoints(self) -> list[tuple[int, Location]]:
+        """Each with its iteration, the latest first."""
+        found = [
+            entry.location for entry in self.synced.entries() if _CHECKPOINT.fullmatch(entry.location.name)
+        ]
+        return [(int(each.name[:6]), each) for each in sorted(found, key=str, reverse=True)]
+
+    def save(self, progress: Progress, save_model: Callable[[Path], None]) -> None:
+        """One file, named by its checksum, since a service may copy it at any moment."""
+        with TemporaryDirectory(prefix="banditflow-") as name:
+            folder = Path(name)
+            (folder / MODEL).mkdir()
+            save_model(folder / MODEL)
+            (folder / PROGRESS).write_text(progress.model_dump_json(), encoding="utf-8")
+            with tarfile.open(packed := folder / "packed", "w") as archive:
+                for part in (MODEL, PROGRESS):
+                    archive.add(folder / part, part)
+            target = self.synced / f"{len(progress.history):06d}-{checksum(packed)[:16]}.tar"
+            target.replace(packed.read_bytes())
+
+    @contextmanager
+    def unpacked(self, checkpoint: Location) -> Iterator[tuple[Path, Progress]]:
+        with TemporaryDirectory(prefix="banditflow-") as name:
+            folder = Path(name)
+            (packed := folder / "packed").write_bytes(checkpoint.read() or b"")
+            if checksum(packed)[:16] not in checkpoint.name:
+                raise DataError("it fails its checksum.")
+            with tarfile.open(packed) as archive:
+                archive.extractall(folder, filter="data")
+            yield folder / MODEL, parse_stored(Progress, (folder / PROGRESS).read_bytes(), checkpoint)
+
+    def prune(self, before: int, keep: Collection[int]) -> None:
+        """Later checkpoints stay: they belong to another run of this trial, which is further on."""
+        for iteration, checkpoint in self.checkpoints():
+            if iteration < before and iteration not in keep:
+                checkpoint.remove()
+
+    def incidents(self) -> list[Incident]:
+        files = sorted((entry.location for entry in (self._folder / "incidents").entries()), key=str)
+        return [_incident(file) for file in files if file.name.endswith(".json")]
+
+    def add(self, incident: Incident) -> None:
+        name = f"{to_ms(now()):015d}-{uuid.uuid4().hex[:6]}.json"
+        (self._folder / "incidents" / name).create(incident.model_dump_json().encode())
+
+    def has_worker(self) -> bool:
+        beat = (self._folder / "heartbeat").read()
+        return bool(beat and beat.isdigit() and now() - from_ms(int(beat)) < SILENCE)
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        """From a thread, since one iteration may take hours."""
+        file, ended = self._folder / "heartbeat", threading.Event()
+
+        def beat() -> None:
+            while not ended.is_set():
+                with suppress(OSError):  # the next beat may get through
+                    file.replace(b"%d" % to_ms(now()))
+                ended.wait(BEAT.total_seconds())
+
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+            file.remove()
+
+
+def _incident(file: Location) -> Incident:
+    try:
+        return parse_stored(Incident, file.read_existing(), file)
+    except ValidationError:
+        raise DataError(f"{file} is damaged. Delete it: it only holds a traceback.") from None

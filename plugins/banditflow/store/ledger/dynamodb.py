@@ -1,0 +1,92 @@
+"""The ledger's journal as items of a DynamoDB table, which several experiments may share."""
+
+import gzip
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from banditflow.errors import ConfigError, DataError
+from banditflow.storage.location import Location
+from banditflow.storage.session import Session, blaming
+from banditflow.store.ledger.journal import FileJournal, Journal
+
+TABLE_FILE = "dynamodb-table"  # tells readers of the store where its ledger is
+KEYS = {"experiment": ("HASH", "S"), "number": ("RANGE", "N")}
+MAX_ENTRY_BYTES = 399_000  # an item holds 400 KB, with its keys
+
+
+class DynamoJournal:
+    def __init__(self, session: Session, table: str, experiment: str, folder: Location) -> None:
+        self._session, self._table, self._experiment, self._folder = session, table, experiment, folder
+
+    def __str__(self) -> str:
+        return f"the DynamoDB table {self._table}"
+
+    def write(self, number: int, entry: bytes) -> bool:
+        # Text can be read in the console, so only an entry that would not fit is packed.
+        packed = gzip.compress(entry) if len(entry) > MAX_ENTRY_BYTES else None
+        if packed and len(packed) > MAX_ENTRY_BYTES:
+            raise DataError(f"Ledger entry {number} is too large for DynamoDB: {len(packed):,} bytes packed.")
+        if number == 1:
+            (self._folder / TABLE_FILE).create(self._table.encode())
+        client = self._session.client("dynamodb")
+        with self._blaming():
+            try:
+                client.put_item(
+                    TableName=self._table,
+                    Item={
+                        "experiment": {"S": self._experiment},
+                        "number": {"N": str(number)},
+                        "entry": {"B": packed} if packed else {"S": entry.decode()},
+                    },
+                    ConditionExpression="attribute_not_exists(experiment)",
+                )
+            except client.exceptions.ConditionalCheckFailedException:
+                return False
+        return True
+
+    def read(self, first: int) -> Iterator[bytes]:
+        pages = self._session.client("dynamodb").get_paginator("query")
+        with self._blaming():
+            items = pages.paginate(
+                TableName=self._table,
+                KeyConditionExpression="experiment = :experiment AND #number >= :first",
+                ExpressionAttributeNames={"#number": "number"},
+                ExpressionAttributeValues={
+                    ":experiment": {"S": self._experiment},
+                    ":first": {"N": str(first)},
+                },
+                ConsistentRead=True,
+                PaginationConfig={"PageSize": 200},
+            ).search("Items")
+            for number, item in enumerate(items, first):
+                if int(item["number"]["N"]) != number:
+                    raise DataError(f"Ledger entry {number} is missing from {self._table}. Restore it.")
+                entry = item["entry"]
+                yield gzip.decompress(entry["B"]) if "B" in entry else entry["S"].encode()
+
+    def goes_past(self, number: int) -> bool:
+        return next(self.read(number + 1), None) is not None
+
+    def _blaming(self) -> AbstractContextManager[None]:
+        setting = f"aws.dynamodb.table is {self._table!r}"
+        return blaming(setting, "ResourceNotFoundException", "ValidationException")
+
+
+def require_one_ledger(folder: Location, table: str | None, journal: Journal) -> None:
+    """The wrong ledger would quietly serve the uniform policy, or name models that the store lacks."""
+    recorded = (folder / TABLE_FILE).read()
+    if recorded and recorded.decode() != table:
+        raise ConfigError(
+            f"{folder} says that the ledger is in the DynamoDB table {recorded.decode()!r}. "
+            "Set aws.dynamodb.table to that, or start a new store."
+        )
+    # The file is written before the first entry, so a second look tells a race from a stranger.
+    if table and not recorded and next(journal.read(1), None) and not (folder / TABLE_FILE).read():
+        raise ConfigError(
+            f"aws.dynamodb.table is {table!r}, where another store keeps a ledger under this experiment's "
+            "name. Choose another name or table."
+        )
+    if table and not recorded and next(FileJournal(folder).read(1), None):
+        raise ConfigError(
+            f"aws.dynamodb is set, but the ledger is in {folder}. Remove aws.dynamodb, or start a new store."
+        )

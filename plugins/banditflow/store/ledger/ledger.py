@@ -1,0 +1,178 @@
+"""The ledger: an append-only journal of what is true of an experiment."""
+
+import gzip
+import logging
+import uuid
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from banditflow.config.section import explain
+from banditflow.errors import ConfigError, DataError
+from banditflow.storage.location import Location
+from banditflow.store.ledger.journal import Journal, Tail
+from banditflow.store.ledger.records import Entry, Event, Model, Serving, parse_stored
+from banditflow.store.ledger.state import State
+from banditflow.times import Clock
+
+log = logging.getLogger(__name__)
+PAGE = 100
+SNAPSHOT = "snapshot-1.json.gz"  # renumber when State or its fold changes
+_Parsed = TypeVar("_Parsed")
+
+
+class _Glance(BaseModel):
+    """As much of an entry as every release can read."""
+
+    experiment: str
+    event: dict[str, Any]
+
+
+class _Change(BaseModel):
+    serving: Serving
+
+
+class _Served(BaseModel):
+    """The part of State that a server needs."""
+
+    length: int
+    deployments: list[_Change]
+
+
+_Entry = TypeVar("_Entry", Entry, _Glance)
+
+
+class Ledger:
+    """Reads cost the same at any age, thanks to a snapshot and pages in the cache, which may be deleted."""
+
+    def __init__(self, experiment: str, journal: Journal, root: Location, clock: Clock) -> None:
+        self._experiment, self._journal, self._clock = experiment, journal, clock
+        self._cache = root / "cache" / "ledger" / experiment
+        self._tail = Tail(journal, mark=self._cache / "length", made=root / "joins")
+        self._recent: State | None = None
+        self._served: _Served | None = None
+        self._whole = State()
+
+    def state(self) -> State:
+        """The current state, with the recent past."""
+        known = self._recent or self._cached(SNAPSHOT, State.model_validate_json) or State()
+        state = self._fold(known, self._tail.after(known.length))
+        if state is not known:
+            state.trim()
+        self._recent = state
+        return state
+
+    def whole_state(self) -> State:
+        """The current state with all of its past. The first call replays the journal."""
+        self._whole = self._fold(self._whole, self._paged(self._whole.length + 1))
+        return self._whole
+
+    def serving(self) -> Serving | None:
+        """What the newest deployment serves. Other entries are skipped, so a later release may add kinds."""
+        known = self._served or self._cached(SNAPSHOT, _Served.model_validate_json)
+        length, changes = (known.length, known.deployments[-1:]) if known else (0, [])
+        entries = self._tail.after(length)
+        for number, raw in enumerate(entries, length + 1):
+            if (event := self._parse(_Glance, raw, number).event).get("kind") == "deployment":
+                try:
+                    changes = [_Change.model_validate(event)]
+                except ValidationError as error:
+                    raise _unreadable(number, error) from None
+        self._served = _Served(length=length + len(entries), deployments=changes)
+        return changes[0].serving if changes else None
+
+    def history(self) -> Iterator[Entry]:
+        return (self._parse(Entry, raw, number) for number, raw in enumerate(self._paged(1), 1))
+
+    def model(self, model_id: str) -> Model:
+        found = self.state().models.get(model_id) or self.whole_state().models.get(model_id)
+        if not found:
+            newest = ", ".join(model.id for model in self.state().newest_first()[:3])
+            advice = f"The newest are {newest}." if newest else "Train one first."
+            raise ConfigError(f"{self._experiment} has no model {model_id!r}. {advice}")
+        return found
+
+    def add(self, event: Event) -> None:
+        self.commit(lambda _: event)
+
+    def commit(self, decide: Callable[[State], Event | None]) -> State:
+        """Append what `decide` makes of the state, if anything, and return the state after it.
+
+        If another writer gets in first, `decide` is asked again, so its answer always rests on the
+        entry just before its own.
+        """
+        while event := decide(state := self.state()):
+            entry = Entry(experiment=self._experiment, at=self._clock(), token=uuid.uuid4().hex, event=event)
+            number, raw = state.length + 1, entry.model_dump_json().encode()
+            if self._journal.write(number, raw) or next(self._journal.read(number), None) == raw:
+                after = self._fold(state, [raw])
+                after.trim()
+                self._recent = after
+                self._tail.wrote(number, raw)
+                if number % PAGE == 0:
+                    self._write_cache(after)
+                return after
+        return state
+
+    def _fold(self, state: State, entries: Iterable[bytes]) -> State:
+        folded = state
+        for raw in entries:
+            folded = state.fork() if folded is state else folded
+            folded.apply(self._parse(Entry, raw, folded.length + 1).event)
+        return folded
+
+    def _parse(self, kind: type[_Entry], raw: bytes, number: int) -> _Entry:
+        try:
+            entry = parse_stored(kind, raw, f"Ledger entry {number}")
+        except ValidationError as error:
+            raise _unreadable(number, error) from None
+        if entry.experiment != self._experiment:
+            raise ConfigError(
+                f"This store belongs to the experiment {entry.experiment!r}, not {self._experiment!r}. "
+                "Give each experiment a store of its own."
+            )
+        return entry
+
+    def _write_cache(self, state: State) -> None:
+        first = state.length - PAGE + 1
+        if len(page := list(islice(self._journal.read(first), PAGE))) == PAGE:
+            (self._cache / _page_name(first)).replace(gzip.compress(b"\n".join(page)))
+        (self._cache / SNAPSHOT).replace(gzip.compress(state.model_dump_json().encode(), 1))
+
+    def _paged(self, first: int) -> Iterator[bytes]:
+        length = self.state().length
+        while first <= length:
+            wanted = min(PAGE - (first - 1) % PAGE, length - first + 1)
+            cached = self._cached(_page_name(first), _page_entries) if wanted == PAGE else None
+            page = cached or list(islice(self._journal.read(first), wanted))
+            if len(page) < wanted:
+                raise self._tail.missing(first + len(page))
+            yield from page
+            first += wanted
+
+    def _cached(self, name: str, parse: Callable[[bytes], _Parsed]) -> _Parsed | None:
+        file = self._cache / name
+        try:
+            return None if (raw := file.read()) is None else parse(gzip.decompress(raw))
+        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError):
+            log.warning("%s is damaged, so the ledger itself is read. It is only a cache: delete it.", file)
+            return None
+
+
+def _page_name(first: int) -> str:
+    return f"page-{first:010d}.jsonl.gz"
+
+
+def _page_entries(content: bytes) -> list[bytes]:
+    if len(entries := content.split(b"\n")) != PAGE:
+        raise ValueError(f"it has {len(entries)} entries")
+    return entries
+
+
+def _unreadable(number: int, error: ValidationError) -> DataError:
+    return DataError(
+        f"Ledger entry {number} is damaged or too new: restore it, or upgrade banditflow. {explain(error)}"
+    )

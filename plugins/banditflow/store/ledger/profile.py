@@ -1,0 +1,66 @@
+"""What a report needs to know of a join. It is kept in the ledger, so that a report reads no rows."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from banditflow.storage.location import Location
+
+COMMONEST_ACTIONS = 12
+DELAY_EDGES = (1, 3, 10, 30, 60, 180, 600, 1800, 3600, 3 * 3600, 6 * 3600, 86400, 3 * 86400)  # seconds
+
+
+class Served(BaseModel):
+    """The rows of one revision."""
+
+    first_ms: int
+    rows: int
+    reward_sum: float
+
+
+class Profile(BaseModel):
+    counts: dict[str, int]
+    reward_squares: float
+    actions: dict[str, int]
+    delays: dict[int, int]  # rewards by the longest of DELAY_EDGES that their delay exceeds, or 0
+    revisions: dict[int, Served]
+
+
+def profile_rows(rows_file: Location, counts: dict[str, int]) -> Profile:
+    squares = 0.0
+    actions: Counter[str] = Counter()
+    delays: Counter[int] = Counter()
+    revisions: dict[int, Served] = {}
+    with rows_file.open() as file:
+        columns = ["time_ms", "action", "reward", "reward_delay_ms", "revision"]
+        for batch in pq.ParquetFile(file).iter_batches(500_000, columns=columns):
+            squares += float(np.square(batch["reward"].to_numpy()).sum())
+            actions.update(
+                {each["values"]: each["counts"] for each in pc.value_counts(batch["action"]).to_pylist()}
+            )
+            seconds = batch["reward_delay_ms"].drop_null().to_numpy() / 1000
+            tally = np.bincount(np.searchsorted(DELAY_EDGES, seconds)).tolist()
+            delays.update(dict(zip((0, *DELAY_EDGES), tally, strict=False)))
+            groups = (
+                pa.table(batch)
+                .group_by("revision")
+                .aggregate([("time_ms", "min"), ("reward", "count"), ("reward", "sum")])
+            )
+            for group in groups.drop_null().to_pylist():
+                served = revisions.setdefault(
+                    group["revision"], Served(first_ms=group["time_ms_min"], rows=0, reward_sum=0)
+                )
+                served.first_ms = min(served.first_ms, group["time_ms_min"])
+                served.rows += group["reward_count"]
+                served.reward_sum += group["reward_sum"]
+    return Profile(
+        counts=+Counter(counts),
+        reward_squares=squares,
+        actions=dict(sorted(actions.items(), key=lambda pair: (-pair[1], pair[0]))[:COMMONEST_ACTIONS]),
+        delays=+delays,
+        revisions=dict(sorted(revisions.items())[-50:]),
+    )

@@ -1,0 +1,234 @@
+"""What the ledger records. These classes are the stored format: fields may be added, with defaults."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from banditflow.config.health import Check
+from banditflow.config.serving import Baseline
+from banditflow.errors import DataError
+from banditflow.evaluation.gate import Verdict
+from banditflow.store.ledger.profile import Profile
+from banditflow.times import EPOCH, Instant, Span
+
+FORMAT = 1
+Cause = Literal["start", "gate", "force", "rollback", "freeze", "unfreeze"]
+LOGS = "logs"  # the data set that all joins belong to
+ELSEWHERE = "elsewhere"  # what an adopted model learned, which may be any data set's rows
+BASELINE = "baseline"  # stands for the application's own rule wherever a model's id does
+
+
+_Stored = TypeVar("_Stored", bound=BaseModel)
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def parse_stored(kind: type[_Stored], raw: bytes, what: object) -> _Stored:
+    """The format is checked first, since a newer one may look like damage."""
+    if (found := _Versioned.model_validate_json(raw).format) > FORMAT:
+        raise DataError(f"{what} has format {found}, but this banditflow reads up to {FORMAT}. Upgrade it.")
+    return kind.model_validate_json(raw)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Job(Record):
+    """One attempt at one output. It is recorded when it starts, and again when it ends."""
+
+    kind: Literal["job"] = "job"
+    name: str
+    output: str
+    owner: str  # the task instance or command that ran it
+    started: Instant
+    ended: Instant | None = None
+    outcome: Literal["running", "succeeded", "failed", "stopped"] = "running"
+    error: str | None = None
+
+
+class Join(Span):
+    kind: Literal["join"] = "join"
+    id: str
+    rows: int
+    matched: int  # rows that got a reward, not the default
+    reward_sum: float
+    reward_range: tuple[float, float]
+    rows_digest: str
+    files_digest: str
+    rewards_from: tuple[str, ...] = ()  # set if not the experiment's own locations
+    problems: dict[Check, str] = Field(default_factory=dict)
+    ignored: tuple[Check, ...] = ()
+    profile: Profile | None = None
+    wait_ms: int | None = None
+    as_of: int = -1  # the ledger's length when it was planned
+
+    @property
+    def held_back(self) -> dict[Check, str]:
+        """The failed health checks that keep this join from being used."""
+        return {check: message for check, message in self.problems.items() if check not in self.ignored}
+
+
+class Import(Span):
+    """A file of already-joined decisions. Rows without a time lie at the epoch."""
+
+    kind: Literal["import"] = "import"
+    id: str
+    file: str
+    checksum: str  # of the file
+    rows: int
+    matched: int
+    rewarded: int  # rows whose reward is not zero
+    with_probability: int
+    reward_sum: float
+    removed: bool = False
+
+
+class Learned(Span):
+    """The decisions of a data set in this range whose sample_prob is at most `split`."""
+
+    dataset: str = LOGS
+    split: float
+
+
+class Model(Record):
+    kind: Literal["model"] = "model"
+    id: str
+    learner: str
+    settings_digest: str  # only models that share it can be parent and child
+    parent: str | None
+    learned: tuple[Learned, ...]  # with what it inherited
+    as_of: int  # the ledger's length when its data was chosen
+    rows: int
+    reward_range: tuple[float, float]
+    rebuilt_because: str | None = None
+    chosen_on: tuple[Learned, ...] = ()  # rows that picked it from among others, and so are no evidence
+    configured_split: float | None = None  # that of the experiment's file, whatever this training was told
+
+    @property
+    def learned_until(self) -> Instant:
+        return max((span.end for span in self.learned), default=EPOCH)
+
+
+class Trial(Record):
+    """The training of one candidate. It is recorded again at each change."""
+
+    kind: Literal["trial"] = "trial"
+    id: str  # that of the model it makes
+    cycle: str
+    label: str
+    settings: dict[str, Any]
+    resources: dict[str, Any]
+    state: Literal["pending", "running", "paused", "terminated", "error"] = "pending"
+    owner: str | None = None
+    remote: bool = False
+    failures: int = 0  # those that count against max_failures
+    interruptions: int = 0
+    stuck_at: int = 0  # the checkpoint of its last interruption
+    times_stuck: int = 0  # how many came there
+    error: str | None = None  # the latest
+
+    @property
+    def is_finished(self) -> bool:
+        return self.state in ("terminated", "error")
+
+
+class Choice(Record):
+    """Which of a cycle's candidates goes on to the gate."""
+
+    kind: Literal["choice"] = "choice"
+    cycle: str
+    winner: str
+    rewards: dict[str, float | None]  # as estimated for each model that finished
+    sentence: str
+
+
+class Canary(Record):
+    model_id: str
+    share: float
+    stage: int  # counted from 0
+    first_revision: int
+    stage_revision: int
+    after: Instant  # no window that ends by this time was served under it
+
+
+class Serving(Record):
+    """Everything about what is served. It changes as a whole, by compare-and-set on the revision."""
+
+    revision: int = 0
+    live: str | None = None
+    canary: Canary | None = None
+    debt: float = 0
+    frozen: bool = False
+
+    @property
+    def shares(self) -> dict[str | None, float]:
+        """The share of traffic of each model; None is the uniform policy."""
+        if not self.canary:
+            return {self.live: 1.0}
+        return {self.live: 1 - self.canary.share, self.canary.model_id: self.canary.share}
+
+    @property
+    def models(self) -> list[str]:
+        """What is served, without the uniform policy and the baseline rule."""
+        return [each for each in self.shares if each and each != BASELINE]
+
+    @property
+    def canary_summary(self) -> dict[str, Any] | None:
+        return self.canary.model_dump(include={"model_id", "share"}) if self.canary else None
+
+    def __str__(self) -> str:
+        canary = f", with {self.canary.model_id} as canary on {self.canary.share:.0%}" if self.canary else ""
+        return f"{spoken(self.live)}{canary}{' (frozen)' * self.frozen}"
+
+
+def spoken(model_id: str | None) -> str:
+    return "the baseline rule" if model_id == BASELINE else model_id or "the uniform policy"
+
+
+def opening(baseline: Baseline | None) -> Serving:
+    """What is served before the ledger says anything."""
+    return Serving(live=BASELINE if baseline else None)
+
+
+class Evaluation(Record):
+    kind: Literal["evaluation"] = "evaluation"
+    id: str
+    model_id: str
+    verdict: Verdict | Literal["already_live"]
+    sentence: str
+    against_revision: int
+    proposal: Serving | None
+
+
+class Deployment(Record):
+    kind: Literal["deployment"] = "deployment"
+    serving: Serving
+    cause: Cause
+    reason: str
+    owner: str
+    at: Instant
+    evaluation_id: str | None = None
+    rolled_back: tuple[str, ...] = ()
+
+
+class Exclusion(Span):
+    kind: Literal["exclusion"] = "exclusion"
+    reason: str
+    lifted: bool = False
+
+
+Event = Annotated[
+    Job | Join | Import | Model | Trial | Choice | Evaluation | Deployment | Exclusion,
+    Field(discriminator="kind"),
+]
+
+
+class Entry(Record):
+    format: int = FORMAT
+    experiment: str
+    at: Instant
+    token: str  # lets a writer recognise its own entry after a retried write
+    event: Event

@@ -1,0 +1,175 @@
+"""The state of an experiment: a fold over its ledger."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from banditflow.store.ledger.records import (
+    LOGS,
+    Choice,
+    Deployment,
+    Evaluation,
+    Event,
+    Exclusion,
+    Import,
+    Job,
+    Join,
+    Learned,
+    Model,
+    Serving,
+    Trial,
+)
+from banditflow.times import EPOCH, Instant, Span
+
+KEPT_WINDOWS = 1000
+KEPT_RECORDS = 200
+_Record = TypeVar("_Record")
+
+
+class Segment(Span):
+    """A stretch of time, and the newest join that covers it."""
+
+    join: Join
+    since: int  # the ledger entry from which its rows have been these
+
+
+class State(BaseModel):
+    """Dictionaries and lists are oldest first. After `trim`, they hold the recent past only."""
+
+    length: int = 0
+    timeline: list[Segment] = []
+    imports: dict[str, Import] = {}
+    models: dict[str, Model] = {}
+    trials: dict[str, Trial] = {}
+    choices: dict[str, Choice] = {}  # by cycle
+    evaluations: dict[str, Evaluation] = {}
+    deployments: list[Deployment] = []
+    jobs: dict[str, Job] = {}
+    excluded: list[Exclusion] = []
+    rolled_back: set[str] = set()  # with their descendants
+    past_canaries: list[str] = []
+    trimmed_before: Instant = EPOCH  # the timeline is whole from here on
+    trimmed_since: int = 0  # the newest `since` among the segments trimmed away
+
+    @property
+    def serving(self) -> Serving:
+        return self.deployments[-1].serving if self.deployments else Serving()
+
+    def segments(self, span: Span) -> list[Segment]:
+        first, last = self._overlapping(span)
+        return self.timeline[first:last]
+
+    def usable(self, span: Span) -> list[Segment]:
+        """What may be learned from and judged on: joined, healthy and not excluded."""
+        return [
+            piece
+            for segment in self.segments(span)
+            if not segment.join.held_back
+            for piece in segment.within(span.start, span.end).without(self.excluded)
+        ]
+
+    def usable_imports(self, span: Span) -> list[Import]:
+        """The parts of imported history that lie in `span` and are not excluded."""
+        return [
+            piece
+            for each in self.imports.values()
+            if each.overlaps(span)
+            for piece in each.within(span.start, span.end).without(self.excluded)
+        ]
+
+    def exclusion_in(self, learned: Learned) -> Exclusion | None:
+        """Exclusions apply to the logs and to imported history."""
+        ours = learned.dataset == LOGS or learned.dataset in self.imports
+        return next(filter(learned.overlaps, self.excluded), None) if ours else None
+
+    def newest_first(self) -> list[Model]:
+        """By how recent their data is, so that a backfill's models do not come first."""
+        return sorted(self.models.values(), key=lambda model: model.learned_until)[::-1]
+
+    def apply(self, event: Event) -> None:
+        self.length += 1
+        match event:
+            case Job():
+                self.jobs[event.name] = event
+            case Join():
+                self._overlay(event)
+            case Import():
+                self.imports = {
+                    key: old for key, old in self.imports.items() if old.checksum != event.checksum
+                }
+                if not event.removed:
+                    self.imports[event.id] = event
+            case Model():
+                self.models.pop(event.id, None)
+                self.models[event.id] = event
+                if event.parent in self.rolled_back and event.id != self.serving.live:
+                    self.rolled_back.add(event.id)
+            case Trial():
+                if (old := self.trials.get(event.id)) and old.cycle != event.cycle:
+                    del self.trials[event.id]
+                self.trials[event.id] = event
+            case Choice():
+                self.choices[event.cycle] = event
+            case Evaluation():
+                self.evaluations[event.id] = event
+            case Deployment():
+                if (canary := self.serving.canary) and canary.model_id not in event.serving.shares:
+                    self.past_canaries.append(canary.model_id)
+                self.rolled_back.update(event.rolled_back)
+                self.rolled_back -= {event.serving.live}
+                self.deployments.append(event)
+            case Exclusion():
+                self.excluded = [piece for span in self.excluded for piece in span.without([event])]
+                self.excluded += [] if event.lifted else [event]
+
+    def trim(self) -> None:
+        """Forget what a routine run does not need, so that reading the state does not slow with age."""
+        filled = [segment for segment in self.timeline if segment.join.rows]
+        if len(filled) > KEPT_WINDOWS:
+            self.trimmed_before = max(self.trimmed_before, filled[-KEPT_WINDOWS].start)
+        old = bisect_right(self.timeline, self.trimmed_before, key=lambda segment: segment.end)
+        self.trimmed_since = max([self.trimmed_since, *(segment.since for segment in self.timeline[:old])])
+        del self.timeline[:old]
+        needed = {*self.serving.shares, *(model.id for model in self.newest_first()[:10])}
+        self.models = _recent(self.models, needed)
+        self.evaluations = _recent(self.evaluations, set())
+        self.jobs = _recent(self.jobs, set())
+        self.trials = _recent(
+            self.trials, {key for key, each in self.trials.items() if each.state == "paused"}
+        )
+        self.choices = _recent(self.choices, set())
+        del self.deployments[:-KEPT_RECORDS], self.past_canaries[:-KEPT_RECORDS]
+
+    def fork(self) -> "State":
+        """A copy that can be folded further while readers keep this one."""
+        return self.model_copy(
+            update={name: value.copy() for name, value in self if isinstance(value, list | dict | set)}
+        )
+
+    def _overlapping(self, span: Span) -> tuple[int, int]:
+        return (
+            bisect_right(self.timeline, span.start, key=lambda segment: segment.end),
+            bisect_left(self.timeline, span.end, key=lambda segment: segment.start),
+        )
+
+    def _overlay(self, join: Join) -> None:
+        first, last = self._overlapping(join)
+        covered = self.timeline[first:last]
+        # New files that change no row leave the models that learned these rows valid.
+        same_rows = [(old.span, old.join.span, old.join.rows_digest) for old in covered] == [
+            (join.span, join.span, join.rows_digest)
+        ]
+        added = Segment(
+            start=join.start, end=join.end, join=join, since=covered[0].since if same_rows else self.length
+        )
+        remains = [piece for old in covered for piece in old.without([join])]
+        self.timeline[first:last] = sorted([*remains, added], key=lambda segment: segment.start)
+
+
+def _recent(records: dict[str, _Record], needed: Collection[str | None]) -> dict[str, _Record]:
+    first = len(records) - KEPT_RECORDS
+    return {
+        key: record for place, (key, record) in enumerate(records.items()) if place >= first or key in needed
+    }

@@ -1,0 +1,206 @@
+"""What one cell of a user's table means. Each reader raises ValueError with what it wanted."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+
+from dateutil import parser
+
+from banditflow.errors import DataError
+from banditflow.schema import MAX_NAME, MAX_REWARD
+from banditflow.tables import repeats
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
+_FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
+_GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?P<mark>[.,' \xa0\u202f])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?"
+)
+_NO_VALUE = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
+_CODE = re.compile(r"0\d+")  # such as a postcode
+_DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
+_DAYS = range(36526, 54789)  # a spreadsheet's numbers for the days of 2000 to 2049
+_DAY_OF_1970 = 25569
+_UNSET = datetime(1, 1, 1, tzinfo=UTC)
+
+
+def as_number(text: str, separator: str) -> float | None:
+    """None if it is not one. A decimal comma counts unless commas separate the columns."""
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    if _NUMBER.fullmatch(text):
+        return float(text)
+    return float(text.replace(",", ".")) if separator != "," and _DECIMAL_COMMA.fullmatch(text) else None
+
+
+class Numbers:
+    """Reads one file's numbers. Its other cells settle whether 1.200 or 1,200 is over a thousand."""
+
+    def __init__(
+        self, separator: Callable[[], str], values: Callable[[], Iterable[Any]], source: object
+    ) -> None:
+        self._separator, self._values, self._source = separator, values, source
+
+    def __call__(self, value: Any) -> float:
+        if isinstance(value, str):
+            value = _FLAGS[value.lower()] if value.lower() in _FLAGS else self._read(value.strip())
+        return number(value)
+
+    def feature(self, text: str) -> float | bool | str | None:
+        """A CSV cell as an application would send it: a number, true or false, a category, or missing."""
+        if (value := self._read(text)) is not None and not _CODE.fullmatch(text):
+            return value
+        lower = text.lower()
+        if lower in MISSING or lower in _NO_VALUE:
+            return None
+        return _FLAGS[lower] if lower in ("true", "false") else text
+
+    def _read(self, text: str) -> float | None:
+        grouped = _GROUPED.fullmatch(text)
+        if grouped and (grouped["decimals"] or self._groups(grouped["mark"], text)):
+            return float(text.replace(grouped["mark"], "").replace(",", "."))
+        return as_number(text, self._separator())
+
+    def _groups(self, mark: str, example: str) -> bool:
+        if mark == ".":
+            return self._separator() != "," and "," in self._decimal_marks
+        if mark == "," and self._separator() != "," and not self._decimal_marks:
+            raise DataError(
+                f"{self._source}: the comma in {example!r} may mark decimals or thousands, and the other "
+                "numbers do not settle it. Write numbers like 1234.5."
+            )
+        return mark != "," or "," not in self._decimal_marks
+
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        texts = (text for text in map(str, self._values()) if not _GROUPED.fullmatch(text))
+        return {found[1] for text in texts if (found := re.fullmatch(r"[-+]?\d+([.,])\d+", text))}
+
+
+def number(value: Any) -> float:
+    if not isinstance(value, int | float | Decimal) or not -MAX_REWARD <= value <= MAX_REWARD:
+        raise ValueError("is not a plain number")
+    return float(value)
+
+
+def name(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, list | dict | float) or len(str(value)) > MAX_NAME:
+        raise ValueError(f"is not text of up to {MAX_NAME} characters, or a whole number")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def flag(value: Any) -> bool:
+    if (found := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
+        raise ValueError("is not true or false")
+    return found
+
+
+def from_json_text(text: str) -> list[Any] | dict[str, Any] | None:
+    """None unless it is an array or an object."""
+    if not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        found: list[Any] | dict[str, Any] = repeats.parse(text.encode())[0]
+    except ValueError:
+        return None
+    return found
+
+
+def nested(value: Any) -> list[Any] | dict[str, Any]:
+    value = from_json_text(value) if isinstance(value, str) else value
+    if not isinstance(value, list | dict):
+        raise ValueError("is not a JSON array or object")
+    return value
+
+
+class Times:
+    """Reads one column's times as epoch seconds. A time without a zone is UTC."""
+
+    def __init__(self, column: Callable[[], Iterable[Any]], source: object) -> None:
+        self._column, self._source = column, source
+        self._holds_days: bool | None = None
+
+    def __call__(self, value: Any, separator: str) -> float:
+        if re.fullmatch(r"\d[.,]\d{1,6}E\+\d\d", str(value).strip()):
+            raise ValueError("has been rounded by a spreadsheet")
+        try:
+            seconds = self._seconds(value, separator)
+        except (ValueError, OverflowError, TypeError):
+            seconds = 0
+        if _DAYS.start <= seconds < _DAYS.stop:
+            return self._from_days(seconds, separator)
+        if not 1e8 <= seconds < 1e11:  # smaller numbers are a counter
+            raise ValueError("is not a date, or a time since 1970 in seconds or finer")
+        return seconds
+
+    def _from_days(self, days: float, separator: str) -> float:
+        if self._holds_days is None:
+            self._holds_days = _are_days(as_number(str(value), separator) for value in self._column())
+        if not self._holds_days:
+            raise ValueError(
+                "is not a date, but a counter or a spreadsheet's day number that has lost its seconds "
+                "(format the column as date and time)"
+            )
+        return round((days - _DAY_OF_1970) * 86400, 3)
+
+    def _seconds(self, value: Any, separator: str) -> float:
+        if isinstance(value, date):
+            value = value.isoformat()
+        text = str(value).strip()
+        if not re.fullmatch(r"(19|20)\d{6}", text) and (amount := as_number(text, separator)) is not None:
+            return next((amount / unit for unit in (1, 1e3, 1e6, 1e9) if amount / unit < 1e11), 0)
+        try:
+            moment = datetime.fromisoformat(text.upper())
+        except ValueError:
+            moment = self._spelled(text)
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+    def _spelled(self, text: str) -> datetime:
+        day_first = False
+        if found := _DAY_AND_MONTH.search(text):
+            day_first = found[2] == "." or (found[1] != found[3] and self._is_day_first(text))
+        # dateutil reads GMT+1 as POSIX does, with the sign reversed.
+        text = re.sub(r"(?i)(GMT|UTC)(?=[+-]\d)", "", text)
+        return parser.parse(text, default=_UNSET, dayfirst=day_first, tzinfos=_zone)
+
+    def _is_day_first(self, example: str) -> bool:
+        if len(self._orders) != 1:
+            raise DataError(
+                f"{self._source}: in {example!r}, the day may come first or second, and the other dates do "
+                "not settle it. Write dates like 2026-03-01."
+            )
+        return True in self._orders
+
+    @cached_property
+    def _orders(self) -> set[bool]:
+        dates = filter(None, (_DAY_AND_MONTH.search(str(value)) for value in self._column()))
+        pairs = {(int(found[1]), int(found[3])) for found in dates}
+        return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
+
+
+def _are_days(column: Iterable[float | None]) -> bool:
+    """Whether a column's small numbers are days, to the second. A counter is whole, or ranges further."""
+    inside = outside = 0
+    exact = False
+    for days in filter(None, column):
+        if _DAYS.start <= days < _DAYS.stop:
+            inside += 1
+            # A second takes five decimals. A 32-bit float shows more, but moves in steps of 1/256.
+            exact = exact or (round(days, 4) != days and not (days * 256).is_integer())
+        else:
+            outside += days < 1e8
+    return exact and inside >= 9 * outside
+
+
+def _zone(abbreviation: str | None, offset: int | None) -> int:
+    if abbreviation and offset is None:
+        raise ValueError("several zones share such a name")
+    return offset or 0

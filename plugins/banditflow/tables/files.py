@@ -1,0 +1,205 @@
+"""The rows of a CSV, Parquet or JSON-lines file, gzipped or not, as people save them.
+
+A CSV file may have any usual separator, blank rows, and a title above its header.
+"""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import IO, Any, Literal, NamedTuple, cast
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditflow.errors import DataError
+from banditflow.schema import MAX_LINE_BYTES
+from banditflow.storage.location import Location
+from banditflow.tables import repeats
+from banditflow.tables.header import SAMPLED_LINES, Header, find_header
+
+Format = Literal["csv", "jsonl", "parquet"]
+
+
+class Row(NamedTuple):
+    line: int  # where it ends; in Parquet, its number
+    cells: dict[str, Any]  # by column, as the file spells it
+    fault: str | None = None  # why it has no cells
+
+
+class DamagedFileError(DataError):
+    pass
+
+
+class TableFile:
+    def __init__(self, location: Location, needed: Collection[str] = ()) -> None:
+        """A CSV header is the first row that has every `needed` column."""
+        self.location, self._needed = location, needed
+        self.separator = ","
+        self.blank = 0  # empty rows, titles and repeated headers, in the latest pass
+        self.unnamed: set[int] = set()  # the numbers of columns that have values, but no name
+        self._title: list[str] = []
+        with self._opened() as file:
+            self.format = self._format_of(file.read(4096))
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def rows(self) -> Iterator[Row]:
+        self.blank = 0
+        if self.format == "parquet":
+            return self._parquet_rows()
+        return self._csv_rows(self.lines()) if self.format == "csv" else self._json_rows(self.lines())
+
+    def lines(self) -> Iterator[str]:
+        with self._opened() as file:
+            text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
+                if len(line) > MAX_LINE_BYTES:
+                    raise DataError(f"{self}, line {number}: it is over 4 MiB. Remove or shorten it.")
+                yield line.removeprefix("\ufeff")  # files that were joined end to end keep their marks
+
+    def notes(self) -> Iterator[str]:
+        if self._title:
+            more = f" and {len(self._title) - 1} more lines" * (len(self._title) > 1)
+            yield f"Read as a title above the header: {self._title[0][:80]!r}{more}."
+
+    @contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.location.open() as file:
+                packed = file.read(2) == b"\x1f\x8b"
+                file.seek(0)
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+        except UnicodeDecodeError:
+            raise DataError(f"{self} is not UTF-8 text. Save it in UTF-8.") from None
+        except (FileNotFoundError, IsADirectoryError) as error:
+            raise DataError(f"{self} cannot be read: {error.strerror or 'no such file'}.") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid) as error:
+            raise DamagedFileError(
+                f"{self} is cut off or damaged ({error}). Copy or export it again."
+            ) from None
+
+    def _format_of(self, start: bytes) -> Format:
+        text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+        if start.startswith(b"PAR1"):
+            return "parquet"
+        if start.startswith(b"PK\x03\x04"):
+            raise DataError(f"{self} is a workbook or a zip archive. Save or unpack it as CSV.")
+        if re.match(rb"\[\s*\{|\{\s*\n", text):
+            raise DataError(f"{self} is one JSON document. Save it as JSON lines: one object on each line.")
+        named = re.search(r"\.(jsonl?|ndjson|dsjson)(\.gz)?$", self.location.name.lower())
+        return "jsonl" if named or text.startswith(b"{") else "csv"
+
+    def _json_rows(self, lines: Iterator[str]) -> Iterator[Row]:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                self.blank += 1
+                continue
+            try:
+                cells, _ = repeats.parse(line.encode())
+            except ValueError:
+                cells = None
+            yield Row(number, cells) if isinstance(cells, dict) else Row(number, {}, "not one JSON object")
+
+    def _parquet_rows(self) -> Iterator[Row]:
+        number = 0
+        with self._opened() as file:
+            for batch in pq.ParquetFile(file).iter_batches(10_000):
+                names = [name for name in batch.schema.names if not name.startswith("__index_level_")]
+                if len(set(names)) < len(names):
+                    [(repeated, _)] = Counter(names).most_common(1)
+                    raise DataError(f"{self}: two columns are named {repeated!r}. Rename one.")
+                columns = [self._values(batch[name], name) for name in names]
+                for cells in zip(*columns, strict=True):
+                    yield Row(number := number + 1, dict(zip(names, cells, strict=True)))
+
+    def _values(self, column: pa.Array, name: str) -> list[Any]:
+        fraction = pa.types.is_decimal(column.type) and column.type.scale
+        kind = pa.float64() if fraction else _in_microseconds(column.type)
+        try:
+            return list(column.cast(kind, safe=False).to_pylist(maps_as_pydicts="lossy"))
+        except (OverflowError, ValueError, TypeError, pa.ArrowNotImplementedError) as error:
+            raise DataError(
+                f"{self}: the column {name} has a value that cannot be read ({error}). Export it as text."
+            ) from None
+
+    def _csv_rows(self, lines: Iterator[str]) -> Iterator[Row]:
+        csv.field_size_limit(MAX_LINE_BYTES)
+        top = _sample(lines)
+        found = find_header(top, self._needed, self)
+        self.separator, (first, header) = found.separator, found.own
+        named = [(place, name) for place, name in enumerate(header) if name]
+        unnamed = [place for place, name in enumerate(header) if not name]
+        repeated, times = Counter(name.casefold() for _, name in named).most_common(1)[0]
+        if times > 1:
+            raise DataError(f"{self}, line {first}: two columns are named {repeated!r}. Rename one.")
+        yield from self._rows_above(found)
+        # A quote that is never closed swallows this last line too, and so shows.
+        body = chain(top[first:], lines, ["\0"])
+        reader, line = csv.reader(body, delimiter=self.separator, skipinitialspace=True), first
+        try:
+            for row in reader:
+                if row == ["\0"]:
+                    return
+                start, line = line + 1, first + reader.line_num
+                cells = [cell.strip() for cell in row]
+                fits = found.fits(cells)
+                if start < line and (not fits or row[-1].endswith("\0")):
+                    raise DataError(f"{self}, line {start}: a quote is left open. Close or remove it.")
+                if not any(cells) or cells == header:
+                    self.blank += 1
+                elif fits:
+                    self.unnamed.update(place + 1 for place in unnamed if any(cells[place : place + 1]))
+                    yield Row(line, {name: cells[place] for place, name in named})
+                else:
+                    yield Row(line, {}, f"{len(cells)} values for {len(named)} columns")
+        except csv.Error as error:
+            raise DataError(f"{self}, line {line + 1}: {error}. Is a quote left open?") from None
+
+    def _rows_above(self, header: Header) -> Iterator[Row]:
+        """What looks like data is a fault, and the rest a title."""
+        self._title = []
+        self.blank += header.own.line - 1 - "".join(header.own.cells).count("\n")
+        for record in header.above:
+            if record.reach == header.own.reach and record.has_number:
+                self.blank -= 1
+                yield Row(record.line, {}, f"the row lies above the header, which is line {header.own.line}")
+            else:
+                self._title.append(header.separator.join(record.cells[: record.reach]))
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    """The first lines, which are fewer where they are very long."""
+    top, size = [], 0
+    for line in islice(lines, SAMPLED_LINES):
+        top.append(line)
+        if (size := size + len(line)) > MAX_LINE_BYTES:
+            break
+    return top
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    """Python's times hold no nanoseconds."""
+
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_in_microseconds(field.type))
+
+    if "[ns" not in str(kind):
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    if pa.types.is_duration(kind):
+        return pa.duration("us")
+    if pa.types.is_time64(kind):
+        return pa.time64("us")
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inner, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(inner(kind.key_field), inner(kind.item_field))
+    return pa.large_list(inner(kind.value_field)) if hasattr(kind, "value_field") else kind

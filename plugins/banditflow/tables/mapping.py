@@ -1,0 +1,243 @@
+"""A user's table, with its own column names, read as the fields of log lines."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+from banditflow.errors import DataError
+from banditflow.schema import FIELDS
+from banditflow.storage.location import Location
+from banditflow.tables import cells, repeats
+from banditflow.tables.files import Row, TableFile
+from banditflow.tables.header import MissingColumnError, plain
+from banditflow.values import SCALARS, as_plain
+
+MAX_KEYS = 100_000
+SURVEYED_ROWS = 10_000
+MAX_UNUSED = 100
+
+
+class Fault(NamedTuple):
+    reason: str
+    value: object = None
+    field: str | None = None
+
+    def __str__(self) -> str:
+        return self.reason if self.value is None else f"{self.reason}: {repr(self.value)[:80]}"
+
+
+class Mapped(NamedTuple):
+    row: Row
+    fields: dict[str, Any]  # without those that are empty
+    fault: Fault | None
+
+
+class _Plan(NamedTuple):
+    columns: dict[str, str]  # by field
+    features: dict[str, str] | None  # columns by the feature's name; None if one column holds them all
+    costs: bool  # the reward is minus its column
+
+
+class MappedTable:
+    def __init__(
+        self,
+        location: Location,
+        *,
+        wanted: Collection[str],
+        needed: Collection[str],
+        columns: Mapping[str, str],
+        features: Sequence[str],
+        advice: str,
+        literally: bool = False,
+    ) -> None:
+        """`columns` gives a field's column, or "" for none. `advice` says where the user sets that.
+
+        `literally` leaves nested features and JSON text as they are. `converted` says if that would differ.
+        """
+        self._names = {field: field for field in (*FIELDS, *wanted)} | dict(columns)
+        self._literally, self.converted = literally, False
+        self._unused: dict[str, None] = {}
+        self._own_exclude: str | None = None  # a feature that happens to have this field's name
+        self._wanted, self._features, self._advice = wanted, features, advice
+        self._needed = [name for field in (*needed, *columns) if (name := self._names[field])]
+        self._needed = list(dict.fromkeys(self._needed))
+        self._in_header = [*self._needed, *(name for name in features if "*" not in name)]
+        self.file = TableFile(location, self._in_header)
+        self._plan = lru_cache(maxsize=1000)(self._make_plan)
+        self._times = cells.Times(self._time_column, self.file)
+        self._numbers = cells.Numbers(lambda: self.file.separator, self._first_cells, self.file)
+
+    def __iter__(self) -> Iterator[Mapped]:
+        readers = self._readers()
+        header: dict[str, Any] = {}
+        try:
+            for row in self.file.rows():
+                if self.file.format == "jsonl" and len(header) < MAX_KEYS:  # any line may leave a key out
+                    header |= row.cells
+                elif not header and row.cells:
+                    self._require_columns(header := row.cells)
+                yield Mapped(row, {}, Fault(row.fault)) if row.fault else self._map(row, readers)
+            if header:
+                self._require_columns(header)
+        except MissingColumnError as error:
+            raise DataError(f"{error} {self._advice}") from None
+
+    def notes(self) -> Iterator[str]:
+        yield from self.file.notes()
+        if self._own_exclude:
+            yield f'The column {self._own_exclude} excludes nothing, as it holds no arrays like ["coupon"].'
+
+    def unused(self) -> list[str]:
+        """The columns that were neither a field nor a feature."""
+        unnamed = (f"column {number} (no name)" for number in sorted(self.file.unnamed))
+        return list(islice((*self._unused, *unnamed), MAX_UNUSED))
+
+    def _readers(self) -> dict[str, Callable[[Any], Any]]:
+        number = self._numbers
+        by_kind: dict[str, Callable[[Any], Any]] = {
+            "time": lambda value: self._times(value, self.file.separator),
+            "names": lambda value: list(map(cells.name, cells.nested(value))),
+            "number": number,
+            "numbers": lambda value: list(map(number, cells.nested(value))),
+            "features": lambda value: self._plain(cells.nested(value), repeats.spread),
+            "described": lambda value: self._plain(cells.nested(value), repeats.spread_each),
+            "flag": cells.flag,
+        }
+        typed = {name: by_kind[field.kind] for name, field in FIELDS.items() if field.kind in by_kind}
+        return typed | {"exclude": _excluded}
+
+    def _map(self, row: Row, readers: dict[str, Callable[[Any], Any]]) -> Mapped:
+        plan, fields, fault = self._plan(tuple(row.cells)), {}, None
+        repeated = () if self._literally else repeats.repeated_keys(row.cells)
+        for field, column in plan.columns.items():
+            value = row.cells[column]
+            if column in repeated:
+                fault = fault or Fault(f"{field} is given twice", value, field)
+            if value is None or value == "" or value != value:
+                continue
+            if field in readers and isinstance(value, str) and value.lower() in cells.MISSING:
+                continue
+            try:
+                read: Callable[[Any], Any] = readers.get(field, cells.name)
+                fields[field] = read(value)
+            except ValueError as error:
+                if not fault or field == "timestamp":  # which says in what window the row is counted
+                    fault = Fault(f"{field} {error}", value, field)
+        if plan.costs and "reward" in fields:
+            fields["reward"] = 0 - fields["reward"]
+        if plan.features is not None:
+            try:
+                fields["observation"] = self._observation(row, plan.features, bool(repeated))
+            except ValueError as error:
+                fault = fault or Fault(f"a feature cannot be read: {error}")
+        return Mapped(row, fields, fault)
+
+    def _observation(self, row: Row, features: dict[str, str], repeating: bool) -> Any:
+        if not repeating:
+            return {name: self._feature(row.cells[column]) for name, column in features.items()}
+        names = {column: name for name, column in features.items()}
+        pairs = [(names[column], value) for column, value in repeats.pairs_of(row.cells) if column in names]
+        return self._plain(repeats.from_pairs(pairs), repeats.spread)
+
+    def _feature(self, value: Any) -> Any:
+        kind = self.file.format
+        if isinstance(value, str):
+            # JSON lines can nest by themselves, so their text is what the application sends: text.
+            if kind != "jsonl" and not self._literally and (found := cells.from_json_text(value)) is not None:
+                self.converted = True
+                return repeats.spread(found)
+            return self._numbers.feature(value) if kind == "csv" else value
+        if type(value) in SCALARS:
+            return value
+        return as_plain(value) if isinstance(value, Decimal | bytes) else self._plain(value, repeats.spread)
+
+    def _plain(self, features: Any, spread: Callable[[Any], Any]) -> Any:
+        """As JSON holds them, so that a model sees what is logged."""
+        if self._literally:
+            return features
+        found = as_plain(spread(features)) if self.file.format == "parquet" else spread(features)
+        self.converted = self.converted or found != features
+        return found
+
+    def _make_plan(self, header: tuple[str, ...]) -> _Plan:
+        spelled = {plain(column): column for column in header}
+
+        def find(name: str) -> str | None:
+            """A leading minus asks for the negative, unless the column is itself named so."""
+            if name in header:
+                return name
+            if not name.startswith("-"):
+                return spelled.get(plain(name))
+            own = (each for each in header if each.casefold() == name.casefold())
+            return next(own, None) or find(name[1:])
+
+        found = {field: column for field, name in self._names.items() if name and (column := find(name))}
+        if "exclude" in found and "exclude" not in self._needed and self._lists_nothing(found["exclude"]):
+            self._own_exclude = found.pop("exclude")
+        other = self._names.get("exclude") == "exclude" and find("excludedActions")
+        if other and found.setdefault("exclude", other) != other:
+            raise DataError(f"{self.file} has {found['exclude']} and {other}, which mean the same. Keep one.")
+        negated = [
+            field for field, column in found.items() if _minuses(self._names[field]) > _minuses(column)
+        ]
+        if field := next((field for field in negated if field != "reward"), None):
+            raise DataError(
+                f"{self.file} has no column {self._names[field]}. Only a reward can be negated, not {field}."
+            )
+        columns = {field: column for field, column in found.items() if field in self._wanted}
+        features: dict[str, str] | None = None
+        if "observation" in self._wanted and ("observation" not in found or self._features):
+            columns.pop("observation", None)
+            features = self._feature_columns([each for each in header if each not in found.values()], find)
+        self.converted = self.converted or "exclude" in columns
+        if len(self._unused) < MAX_UNUSED:
+            used = {*columns.values(), *(features or {}).values()}
+            self._unused |= {column: None for column in header if column not in used}
+        return _Plan(columns, features, costs=bool(negated))
+
+    def _feature_columns(self, others: list[str], find: Callable[[str], str | None]) -> dict[str, str]:
+        features: dict[str, str] = {}
+        for name in self._features or ["*"]:
+            if "*" in name:
+                pattern = plain(name).replace("[", "[[]")
+                features |= {column: column for column in others if fnmatchcase(plain(column), pattern)}
+            elif column := find(name):
+                features[name] = column
+        return features
+
+    def _require_columns(self, header: Collection[str]) -> None:
+        names = list(map(plain, header))
+        for name in (*self._needed, *self._features):
+            if not any(fnmatchcase(each, plain(name).replace("[", "[[]")) for each in names):
+                raise MissingColumnError(
+                    f"{self.file} has no column {name}; it has {', '.join(header)[:300]}."
+                )
+
+    def _first_cells(self) -> Iterator[Any]:
+        for row in islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS):
+            yield from row.cells.values()
+
+    def _lists_nothing(self, column: str) -> bool:
+        rows = islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS)
+        given = [str(row.cells.get(column)) for row in rows if row.cells.get(column) is not None]
+        filled = [text for text in given if text.lower() not in cells.MISSING]
+        return bool(filled) and not any(text.startswith("[") for text in filled)
+
+    def _time_column(self) -> Iterator[Any]:
+        for row in TableFile(self.file.location, self._in_header).rows():
+            if column := self._plan(tuple(row.cells)).columns.get("timestamp"):
+                yield row.cells[column]
+
+
+def _minuses(name: str) -> int:
+    return len(name) - len(name.lstrip("-"))
+
+
+def _excluded(value: Any) -> list[str]:
+    listed = cells.from_json_text(value) if isinstance(value, str) else value
+    if not isinstance(listed, list):
+        raise ValueError('is not a JSON array of actions, like ["coupon"]')
+    return list(map(cells.name, listed))

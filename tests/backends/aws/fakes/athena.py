@@ -1,0 +1,104 @@
+"""Queries that really run. Only the table and the UNLOAD around the SELECT are acted out."""
+
+import re
+import threading
+import uuid
+
+from tests.backends.aws.fakes.server import AwsError
+
+_UNLOAD = re.compile(r"UNLOAD \((.*)\) TO '((?:[^']|'')*)' WITH \(format = 'PARQUET'\)", re.DOTALL)
+
+
+class Athena:
+    def __init__(self, aws, engine):
+        self._aws, self.engine, self._tokens, self._threads = aws, engine, {}, []
+        self.queries, self.scanned, self.failures = {}, [], []
+        self.overlooks = lambda address: False
+        self.proceed = threading.Event()  # clear it, and queries stay queued
+        self.proceed.set()
+
+    def close(self):
+        for query in list(self.queries):
+            self.stop_query_execution(query)
+        for thread in self._threads:
+            thread.join()
+
+    def get_work_group(self, WorkGroup):
+        if WorkGroup != "primary":
+            raise AwsError("InvalidRequestException", f"WorkGroup {WorkGroup} is not found.")
+        return {"WorkGroup": {"Name": WorkGroup, "State": "ENABLED"}}
+
+    def start_query_execution(self, QueryString, ClientRequestToken, WorkGroup, ResultConfiguration):
+        self.get_work_group(WorkGroup)
+        query_id = self._tokens.setdefault(ClientRequestToken, str(uuid.uuid4()))
+        if query_id not in self.queries:
+            listing = f"{ResultConfiguration['OutputLocation']}{query_id}-manifest.csv"
+            self.queries[query_id] = query = {
+                "Query": QueryString,
+                "Status": {"State": "QUEUED"},
+                "Statistics": {"DataManifestLocation": listing},
+            }
+            self._threads.append(threading.Thread(target=self._run, args=[query]))
+            self._threads[-1].start()
+        if self.queries[query_id]["Query"] != QueryString:
+            raise AwsError("InvalidRequestException", "Idempotent parameters do not match")
+        return {"QueryExecutionId": query_id}
+
+    def get_query_execution(self, QueryExecutionId):
+        if QueryExecutionId not in self.queries:
+            raise AwsError("InvalidRequestException", f"QueryExecution {QueryExecutionId} was not found")
+        return {"QueryExecution": self.queries[QueryExecutionId]}
+
+    def stop_query_execution(self, QueryExecutionId):
+        query = self.get_query_execution(QueryExecutionId)["QueryExecution"]
+        if query["Status"]["State"] in ("QUEUED", "RUNNING"):
+            query["Status"] = {"State": "CANCELLED", "StateChangeReason": "Query cancelled by user"}
+
+    def _run(self, query):
+        while query["Status"]["State"] == "QUEUED" and not self.proceed.wait(0.05):
+            pass
+        if query["Status"]["State"] != "QUEUED":
+            return
+        query["Status"] = {"State": "RUNNING"}
+        try:
+            self._unload(query)
+            query["Status"] = {"State": "SUCCEEDED"}
+        except Exception as error:  # noqa: BLE001 - whatever the engine says is the query's reason
+            retryable = isinstance(error, ConnectionError)
+            query["Status"] = {
+                "State": "FAILED",
+                "StateChangeReason": str(error),
+                "AthenaError": {"ErrorCategory": 1 if retryable else 2, "Retryable": retryable},
+            }
+
+    def _unload(self, query):
+        select, target = _UNLOAD.fullmatch(query["Query"]).groups()
+        target = target.replace("''", "'")
+        if self._aws.under(target):
+            raise ValueError(f"HIVE_PATH_ALREADY_EXISTS: {target}")
+        self._aws.write(f"{target}left-by-a-lost-worker", b"PAR1")
+        if self.failures:
+            raise self.failures.pop(0)
+        found = re.search(r'FROM ("(\w+)"\."(\w+)") WHERE job = \'([\w-]+)\'', select)
+        table = self._aws.client("glue").get_table(DatabaseName=found[2], Name=found[3])["Table"]
+        parts = self.engine(
+            select.replace(found[1], "log_lines"), found[4], list(self._files(table, found[4]))
+        )
+        addresses = [f"{target}{uuid.uuid4()}" for _ in parts]
+        for address, part in zip(addresses, parts, strict=True):
+            self._aws.write(address, part)
+        self._aws.write(
+            query["Statistics"]["DataManifestLocation"], "".join(f"{each}\n" for each in addresses)
+        )
+
+    def _files(self, table, job):
+        """Each file of the job's projected partitions, as (place, address, content)."""
+        assert table["StorageDescriptor"]["InputFormat"].endswith("SymlinkTextInputFormat")
+        settings = table["Parameters"]
+        for place in settings["projection.place.values"].split(","):
+            folder = settings["storage.location.template"].replace("${job}", job).replace("${place}", place)
+            for listing in self._aws.under(folder):
+                for address in self._aws.read(listing).decode().splitlines():
+                    if not address.rpartition("/")[2].startswith(("_", ".")) and not self.overlooks(address):
+                        self.scanned.append(address)
+                        yield place, address, self._aws.read(address)

@@ -1,0 +1,297 @@
+"""Training jobs and endpoints that run our real entry points, in SageMaker's folders."""
+
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+from contextlib import suppress
+
+import httpx
+
+from banditflow.demo.home import free_port
+from tests.backends.aws.fakes.server import AwsError
+
+BROKEN_IMAGE = "broken:1"  # exits at once
+
+
+def run_here(image, argument, base, environment):
+    """Start the container's entry point as a plain process. The image suite starts the image instead."""
+    command = (
+        ["-c", "raise SystemExit('no such program')"]
+        if image == BROKEN_IMAGE
+        else ["-m", "banditflow.cli.container"]
+    )
+    with (base / "log").open("wb") as log:
+        return subprocess.Popen(
+            [sys.executable, *command, argument],
+            env=os.environ | environment | {"SAGEMAKER_BASE_DIR": str(base)},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=lambda: (
+                os.sched_setaffinity(0, {max(os.sched_getaffinity(0))}) if argument == "serve" else None
+            ),
+        )
+
+
+class SageMaker:
+    def __init__(self, aws, folder):
+        self._aws, self._folder, self._lock = aws, folder, threading.Lock()
+        self.jobs, self.models, self.configs, self.endpoints = {}, {}, {}, {}
+        self.launch = run_here
+        self.proceed = threading.Event()  # clear it, and work stays in progress
+        self.proceed.set()
+        self._interrupted = set()
+        self._servers, self._threads, self._closing = {}, [], False
+
+    def close(self):
+        self._closing = True
+        for thread in self._threads:
+            thread.join()
+        for name in list(self._servers):
+            self._stop_server(name)
+
+    def create_training_job(self, **request):
+        name, limits = request["TrainingJobName"], request["StoppingCondition"]
+        spot, wait = request.get("EnableManagedSpotTraining"), limits.get("MaxWaitTimeInSeconds")
+        if bool(spot) != bool(wait) or (wait and wait < limits["MaxRuntimeInSeconds"]):
+            raise AwsError("ValidationException", "Invalid MaxWaitTimeInSeconds")
+        with self._lock:
+            if name in self.jobs:
+                raise AwsError(
+                    "ResourceInUse", "Training job names must be unique within an AWS account and region"
+                )
+            self.jobs[name] = request | {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Starting"}
+        self._start(self._train, self.jobs[name])
+
+    def describe_training_job(self, TrainingJobName):
+        if TrainingJobName not in self.jobs:
+            raise AwsError("ValidationException", "Requested resource not found.")
+        return dict(self.jobs[TrainingJobName])
+
+    def stop_training_job(self, TrainingJobName):
+        state = self.describe_training_job(TrainingJobName)["TrainingJobStatus"]
+        if state != "InProgress":
+            raise AwsError(
+                "ValidationException",
+                f"The request was rejected because the training job is in status {state}.",
+            )
+        self.end(TrainingJobName, "Stopped", "Stopped")
+
+    def end(self, name, state, phase, **more):
+        self.jobs[name].update(TrainingJobStatus=state, SecondaryStatus=phase, **more)
+
+    def interrupt(self, name):
+        """Take a spot job's instance away. It starts again on an empty one."""
+        assert self.jobs[name]["EnableManagedSpotTraining"]
+        self._interrupted.add(name)
+
+    def _train(self, job):
+        name = job["TrainingJobName"]
+        if not self._may_proceed(lambda: job["TrainingJobStatus"] == "InProgress"):
+            return None
+        base = self._folder / name
+        for folder in ("input/config", "model", "output", "checkpoints"):
+            (base / folder).mkdir(parents=True)
+        (base / "input/config/hyperparameters.json").write_text(json.dumps(job["HyperParameters"]))
+        job["SecondaryStatus"] = "Downloading"
+        try:
+            for channel in job["InputDataConfig"]:
+                self._download(
+                    channel["DataSource"]["S3DataSource"], base / "input/data" / channel["ChannelName"]
+                )
+        except self._aws.client("s3").exceptions.NoSuchKey:
+            return self.end(name, "Failed", "Failed", FailureReason="ClientError: Data download failed")
+        synced = job.get("CheckpointConfig", {}).get("S3Uri")
+        if synced:
+            self._download({"S3DataType": "S3Prefix", "S3Uri": synced}, base / "checkpoints")
+        uploaded = {path.name: path.read_bytes() for path in base.glob("checkpoints/*")}
+        job["SecondaryStatus"] = "Training"
+        isolated = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
+        process = self.launch(job["AlgorithmSpecification"]["TrainingImage"], "train", base, isolated)
+        code = None
+        while code is None:
+            if name in self._interrupted or job["TrainingJobStatus"] != "InProgress" or self._closing:
+                process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                code = process.wait(0.1)
+            uploaded = self._sync(base / "checkpoints", synced, uploaded) if synced else {}
+        if name in self._interrupted:
+            self._interrupted.remove(name)
+            job["SecondaryStatus"] = "Interrupted"
+            shutil.rmtree(base)
+            return self._train(job)
+        self._keep_log("/aws/sagemaker/TrainingJobs", f"{name}/algo-1-1", base)
+        if job["TrainingJobStatus"] != "InProgress":
+            return None
+        if code:
+            failure = base / "output/failure"
+            reason = failure.read_text()[:1024] if failure.exists() else ""
+            return self.end(
+                name, "Failed", "Failed", FailureReason=f"AlgorithmError: {reason}, exit code: {code}"
+            )
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w:gz") as archive:
+            for path in (base / "model").iterdir():
+                archive.add(path, path.name)
+        self._aws.write(
+            f"{job['OutputDataConfig']['S3OutputPath']}/{name}/output/model.tar.gz", packed.getvalue()
+        )
+        return self.end(name, "Completed", "Completed")
+
+    def _sync(self, folder, prefix, before):
+        """Copy what has changed in the checkpoint folder to S3, deletions included."""
+        present = {}
+        for path in folder.iterdir():
+            with suppress(FileNotFoundError):
+                present[path.name] = path.read_bytes()
+        for name in present.keys() | before.keys():
+            if name not in present:
+                bucket, key = (prefix + name).removeprefix("s3://").split("/", 1)
+                self._aws.client("s3").delete_object(Bucket=bucket, Key=key)
+            elif present[name] != before.get(name):
+                self._aws.write(prefix + name, present[name])
+        return present
+
+    def _download(self, source, folder):
+        if source["S3DataType"] == "ManifestFile":
+            head, *keys = json.loads(self._aws.read(source["S3Uri"]))
+            prefix = head["prefix"]
+        else:
+            prefix = source["S3Uri"]
+            keys = [url.removeprefix(prefix) for url in self._aws.under(prefix)]
+        for key in keys:
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            (folder / key).write_bytes(self._aws.read(prefix + key))
+
+    def create_model(self, **request):
+        self._add(self.models, "model", request["ModelName"], request)
+
+    def describe_model(self, ModelName):
+        return self._find(self.models, "model", ModelName)
+
+    def create_endpoint_config(self, **request):
+        self.describe_model(request["ProductionVariants"][0]["ModelName"])
+        self._add(self.configs, "endpoint configuration", request["EndpointConfigName"], request)
+
+    def describe_endpoint_config(self, EndpointConfigName):
+        return self._find(self.configs, "endpoint configuration", EndpointConfigName)
+
+    def create_endpoint(self, **request):
+        self.describe_endpoint_config(request["EndpointConfigName"])
+        self._add(
+            self.endpoints, "endpoint", request["EndpointName"], request | {"EndpointStatus": "Creating"}
+        )
+        self._start(self._deploy, request["EndpointName"], request["EndpointConfigName"])
+
+    def describe_endpoint(self, EndpointName):
+        return dict(self._find(self.endpoints, "endpoint", EndpointName))
+
+    def update_endpoint(self, EndpointName, EndpointConfigName, DeploymentConfig=None):
+        endpoint = self._find(self.endpoints, "endpoint", EndpointName)
+        self.describe_endpoint_config(EndpointConfigName)
+        if endpoint["EndpointStatus"] != "InService":
+            kind = "failed" if endpoint["EndpointStatus"] == "Failed" else "in-progress"
+            raise AwsError("ValidationException", f'Cannot update {kind} endpoint "{EndpointName}".')
+        if endpoint["EndpointConfigName"] == EndpointConfigName:
+            raise AwsError(
+                "ValidationException", "Cannot update endpoint with the currently in use configuration"
+            )
+        endpoint["EndpointStatus"] = "Updating"
+        self._start(self._deploy, EndpointName, EndpointConfigName)
+
+    def delete_endpoint(self, EndpointName):
+        self.describe_endpoint(EndpointName)
+        self._stop_server(EndpointName)
+        del self.endpoints[EndpointName]
+
+    def invoke(self, name, body):
+        if name not in self._servers:
+            raise AwsError("ValidationError", f"Endpoint {name} of account 123456789012 not found.")
+        answer = httpx.post(
+            f"{self._servers[name][1]}/invocations", content=body, trust_env=False, timeout=60
+        )
+        if not answer.is_success:
+            raise AwsError("ModelError", answer.text, 424)
+        return answer.content
+
+    def replace_instance(self, name):
+        """As after a scale-out or a failed health check: a new server with an empty disk."""
+        self._deploy(name, self.endpoints[name]["EndpointConfigName"])
+
+    def _deploy(self, name, config):
+        if not self._may_proceed(lambda: True):
+            return
+        endpoint, port = self.endpoints[name], free_port()
+        container = self.models[self.configs[config]["ProductionVariants"][0]["ModelName"]][
+            "PrimaryContainer"
+        ]
+        base, url = self._folder / f"{config}-{port}", f"http://127.0.0.1:{port}"
+        base.mkdir(parents=True)
+        given = {"SAGEMAKER_BIND_TO_PORT": str(port), "AWS_ENDPOINT_URL": self._aws.url, "HOME": str(base)}
+        process = self.launch(container["Image"], "serve", base, container["Environment"] | given)
+        while process.poll() is None and not _pings(url):
+            time.sleep(0.1)
+        self._keep_log(f"/aws/sagemaker/Endpoints/{name}", f"AllTraffic/i-{port}", base)
+        if process.poll() is None:
+            self._stop_server(name)
+            self._servers[name] = process, url
+            endpoint.update(EndpointStatus="InService", EndpointConfigName=config)
+        elif endpoint["EndpointStatus"] == "Creating":
+            endpoint.update(
+                EndpointStatus="Failed",
+                FailureReason="The primary container did not pass the ping health check.",
+            )
+        else:
+            endpoint["EndpointStatus"] = "RollingBack"
+            time.sleep(0.3)
+            endpoint["EndpointStatus"] = "InService"  # with the old config, and no reason given
+
+    def _stop_server(self, name):
+        if name in self._servers:
+            process, _ = self._servers.pop(name)
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(30)
+
+    def _keep_log(self, group, stream, base):
+        logs = self._aws.client("logs")
+        with suppress(logs.exceptions.ResourceAlreadyExistsException):
+            logs.create_log_group(logGroupName=group)
+        logs.create_log_stream(logGroupName=group, logStreamName=stream)
+        lines = filter(None, (base / "log").read_text().splitlines())
+        if events := [{"timestamp": int(time.time() * 1000), "message": line} for line in lines]:
+            logs.put_log_events(logGroupName=group, logStreamName=stream, logEvents=events)
+
+    def _may_proceed(self, still_wanted):
+        while not self._closing and still_wanted():
+            if self.proceed.wait(0.05):
+                return still_wanted()
+        return False
+
+    def _start(self, work, *arguments):
+        self._threads.append(threading.Thread(target=work, args=arguments))
+        self._threads[-1].start()
+
+    def _add(self, things, kind, name, thing):
+        with self._lock:
+            if name in things:
+                raise AwsError("ValidationException", f'Cannot create already existing {kind} "{name}".')
+            things[name] = thing
+
+    def _find(self, things, kind, name):
+        if name not in things:
+            raise AwsError("ValidationException", f'Could not find {kind} "{name}".')
+        return things[name]
+
+
+def _pings(url):
+    try:
+        return httpx.get(f"{url}/ping", trust_env=False, timeout=2).is_success
+    except httpx.TransportError:
+        return False

@@ -1,0 +1,251 @@
+"""Athena's join against DuckDB's, on the same files."""
+
+import gzip
+import json
+import random
+import uuid
+from collections import Counter
+
+import pyarrow.parquet as pq
+import pytest
+
+from banditflow.backends.choice import remote_work
+from banditflow.errors import ConfigError, DataError
+from banditflow.jobs.join import FATES, JoinResult
+from banditflow.steps import join
+from banditflow.steps.orders import JoinOrder
+from banditflow.times import parse_span
+from tests.backends.aws.fakes.trino import trino
+from tests.live.airflow import eventually
+from tests.rig import DATA, START, decision, hours, provided, reward
+
+T0 = START.timestamp()
+NAN = float("nan")
+
+
+@pytest.fixture(scope="session")
+def trino_engine(tmp_path_factory):
+    with trino(provided("BANDITFLOW_TRINO", "trino"), tmp_path_factory.mktemp("trino")) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["sqlglot", "trino"])
+def engine(request, cloud):
+    if request.param == "trino":
+        cloud.aws.athena.engine = request.getfixturevalue("trino_engine")
+    return cloud.switch_on("athena")
+
+
+def on_athena(rig, span):
+    [spec] = join.plan_range(rig.store, JoinOrder(span, by_window=False))
+    work, name = remote_work(rig.store, spec), f"job-{uuid.uuid4().hex}"
+    handle = work.submit(name)
+    eventually(lambda: work.service.status(handle).state != "running", "the query")
+    assert work.service.status(handle).state == "succeeded", work.service.status(handle).detail
+    work.collect(name, handle)
+    return spec
+
+
+def both_joins(rig, span=None):
+    """Require the same rows, counts and malformed lines of both, and give the result."""
+    spec = on_athena(rig, span or hours(0))
+    theirs, ours = rig.folder / "athena", rig.folder / "duckdb"
+    ours.mkdir()
+    expected = spec.run(rig.store, ours)
+    rig.store.outputs.fetch(spec.id, theirs)
+    found = JoinResult.model_validate(rig.store.outputs.get(spec.id).result)
+
+    assert malformed(theirs) == malformed(ours)
+    assert set_aside(theirs) == set_aside(ours)
+    assert (found.counts, found.run_together) == (expected.counts, expected.run_together)
+    assert found.malformed_inside == expected.malformed_inside
+    assert found.malformed_outside == expected.malformed_outside
+    tables = [pq.read_table(folder / "rows.parquet").sort_by("event_id") for folder in (theirs, ours)]
+    assert tables[0].to_pylist() == tables[1].to_pylist()
+    assert tables[0].schema.types == tables[1].schema.types
+    assert (found.rows_digest, found.matched, found.reward_range) == (
+        expected.rows_digest,
+        expected.matched,
+        expected.reward_range,
+    )
+    assert found.reward_sum == pytest.approx(expected.reward_sum, rel=1e-12)
+    return found
+
+
+def set_aside(folder):
+    file = folder / "set_aside.parquet"
+    return sorted(pq.read_table(file).to_pylist(), key=str) if file.exists() else []
+
+
+def malformed(folder):
+    file = folder / "malformed.jsonl"
+    lines = map(json.loads, file.read_text().splitlines()) if file.exists() else []
+    return Counter((line["file"], line["text"], line["fault"]) for line in lines)
+
+
+def test_the_old_systems_logs(engine):
+    old = DATA / "legacy" / "s3" / "demo-bandit"
+    for role, folder in {"decisions": old / "inference_data", "rewards": old / "rewards_data"}.items():
+        for file in (path for path in folder.rglob("*") if path.is_file()):
+            (engine.store.root / role / file.relative_to(folder).as_posix()).replace(file.read_bytes())
+    found = both_joins(engine.configure(actions=7), parse_span("2020-03-02T09:00Z", "2020-03-02T11:00Z"))
+    assert (found.rows, found.reward_sum, sum(found.counts.values())) == (300, 85, 307 + 247)
+
+
+@pytest.mark.parametrize("combine", ["first", "last", "sum", "mean", "max"])
+def test_repeats_conflicts_and_edges(engine, combine):
+    draws, lines = random.Random(combine), []
+    seconds = [-4501, -901, -600, -1, 0, 1, 599, 600, 600.001, 3000, 3599.999, 3600, 3601, 4199, 4200]
+    for event in range(300):
+        for _ in range(draws.choice([0, 1, 1, 1, 2, 3])):
+            lines.append(decision(event, draws.choice(seconds), action=draws.choice("aaaab")))
+        for _ in range(draws.randrange(6)):
+            extras = {
+                "reward_id": draws.choice("xy"),
+                "received_at": T0 + draws.choice(seconds),
+                "kind": draws.choice("pq"),
+            }
+            line = reward(
+                draws.choice([event, str(event)]),
+                draws.choice([-2, 0, 0.1, 0.7, 1, 1.0]),
+                draws.choice([None, *seconds]),
+            )
+            lines.append(
+                line | {"type": "rewards"} | dict(draws.sample(sorted(extras.items()), draws.randrange(3)))
+            )
+        stamp = draws.choice([{}, {"timestamp": T0 + draws.choice(seconds)}])
+        lines += [{"event_id": event, "shown": False} | stamp] * (draws.random() < 0.2)
+    lines += [*draws.sample(lines, 200), b"{", b""]
+    draws.shuffle(lines)
+    for part, hour in enumerate([0, 1, None]):
+        engine.log("decisions", lines[part::3], hour)
+    found = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
+    assert {fate for fate, count in found.counts.items() if count} == set(FATES)
+
+
+def test_awkward_lines(engine):
+    odd = "'); DROP TABLE lines; -- \"é@table@\n"
+    stamps = [
+        "2025-03-01T00:10:00Z",
+        "2025-03-01 01:10:00+01:00",
+        "2025-03-01t00:10:00.123z",
+        "1740787800",
+        "2025-03-01",
+        "2025-03-01T00:10:00",
+        "2025-03-01 00:10:00 UTC",
+        "2025-03-01T00:10:00.123456+00:00",
+        "2025-03-01T00:10:00.9996Z",
+        T0 + 0.0015,
+        None,
+        "02/03/2025",
+        T0 * 1000,
+        "2025-03",
+        "2025-13-01",
+        -1,
+    ]
+    observations = [
+        {"z": 1e-7, "a": [1.5e300, "é😀\n"], "m": None},
+        [NAN, -float("inf")],
+        {"text": "NaN, ]", "x": NAN},
+        [],
+        [2**70],
+        [10**1000],
+        None,
+        5,
+        "[1]",
+        NAN,
+        json.loads("[" * 99 + "]" * 99),
+    ]
+    fields = [
+        *({"timestamp": stamp} for stamp in stamps),
+        *({"observation": observation} for observation in observations),
+        *({"action_prob": p} for p in (0, 1e-9, 1e-6, 1.0000001, 1.5, None, "high", "0.25", NAN, True)),
+        *({"sample_prob": p} for p in (0, 1, 2, "0.5", "x", NAN)),
+        *({"holdout": flag} for flag in (True, "true", 0, 1, "maybe")),
+        *({"action": action} for action in (odd, "z", None, ["a"])),
+        *({"actions": menu} for menu in (["a", "a"], ["a", None], "a", [], ["b", "a", 3])),
+        *(
+            {"actions": ["b", "a"], "action_probs": p}
+            for p in ([0.5, 0.5], [0.1, 0.9], [1], [0.5, None], [0.5, "0.5"], 7)
+        ),
+        *(
+            {"action_features": given}
+            for given in ([[1]], [], [[1], [2], [3]], {"z": [1], "a": {"k": 2}}, {"z": []}, 3)
+        ),
+        {"action": 2, "actions": [1, 2], "model_id": "m", "revision": 4, "baseline_action": 1, "unit_id": 9},
+        {"actions": ["a", "b"], "action_features": [[1]]},
+        {"revision": "3"},
+        {"revision": "new"},
+        *({"event_id": given} for given in (2**127, -1, 1.5, odd, "", None, True, [1])),
+    ]
+    lines = [decision(f"d{number}") | given for number, given in enumerate(fields)]
+    broken = [
+        b'{"event_id": "cut',
+        b'{"event_id": 1}{"event_id": 2}',
+        b"\xff\xfe",
+        b'{"event_id": "\xe9"}',
+        b"  ",
+        b"\\N",
+        b"text",
+        b"text",
+    ]
+    comma = json.dumps(decision("comma")).replace("[1]", "[1,]").encode()
+    reordered = [
+        decision("same", observation={"a": 1, "b": 2}),
+        decision("same", 5, observation={"b": 2, "a": 1}),
+    ]
+    engine.log("decisions", [*lines, *broken, comma, *reordered, b"x" * (4 * 2**20 + 1)])
+    values = (True, False, "2.5", NAN, "much", None, 1e300, -1e15)
+    engine.log("rewards", [reward(f"d{number}", value) for number, value in enumerate(values)])
+    engine.log(
+        "rewards",
+        [
+            reward(2**127, 3),
+            reward(odd, 7),
+            reward("d0", 9, timestamp="soon"),
+            decision("typed", type="actions"),
+        ],
+    )
+    found = both_joins(engine.configure(actions=["a", "b", odd]))
+    assert found.rows > 35 < found.counts["malformed"]
+
+
+def test_files_as_they_are_really_saved(engine):
+    savings = {
+        "packed.gz": gzip.compress,
+        "packed-without-a-sign": gzip.compress,
+        "not-packed.gz": bytes,
+        "_hidden-from-athena": bytes,
+        "it's a + b.zst": bytes,
+        "marked": lambda text: b"\xef\xbb\xbf" + text,
+        "windows": lambda text: text.replace(b"\n", b"\r\n\r\n"),
+        "unfinished": bytes.rstrip,
+    }
+    for name, saved in savings.items():
+        text = "".join(json.dumps(decision(f"{name}{n}")) + "\n" for n in range(2)).encode()
+        (engine.store.root / "decisions/2025/03/01/00" / name).replace(saved(text))
+    assert both_joins(engine).rows == 2 * len(savings)
+
+
+def test_only_the_files_of_the_window_are_scanned(cloud, aws):
+    files = [cloud.log("decisions", [decision(hour, hour * 3600 + 1800)], hour) for hour in range(5)]
+    late = cloud.log("rewards", [reward(2, second=2 * 3600 + 1801)], hour=9)
+    on_athena(cloud.switch_on("athena"), hours(2))
+    assert aws.athena.scanned == [str(files[2]), str(late)]
+    assert not aws.under(f"{cloud.store.root}/scratch/")
+
+
+def test_a_file_that_athena_passes_over_is_an_error(cloud, aws):
+    cloud.log("decisions", [decision(1)]), cloud.log("rewards", [reward(1)])
+    aws.athena.overlooks = lambda address: "/rewards/" in address
+    with pytest.raises(DataError, match=r"nothing from 1 of 2 log files, such as .*rewards/2025"):
+        on_athena(cloud.switch_on("athena"), hours(0))
+
+
+def test_logs_that_athena_cannot_read_are_refused(cloud):
+    (cloud.folder / "local.jsonl").write_text(json.dumps(decision(1)))
+    with pytest.raises(ConfigError, match=r"cannot read .*local\.jsonl"):
+        on_athena(cloud.switch_on("athena").configure(logs={"decisions": "local.jsonl"}), hours(0))
+    (cloud.store.root / "rewards/table.csv").replace(b"event_id,reward\n1,1\n")
+    with pytest.raises(ConfigError, match=r"table\.csv is not JSON lines"):
+        on_athena(cloud.configure(logs={}), hours(0))

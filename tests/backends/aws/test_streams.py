@@ -1,0 +1,109 @@
+"""Firehose as the server's log sink, and CloudWatch."""
+
+from datetime import timedelta
+
+import pytest
+from botocore.exceptions import ClientError
+
+from banditflow import EvaluateModelOperator, JoinRewardsOperator
+from banditflow.errors import ConfigError
+from banditflow.serving.spool import Spool
+from banditflow.steps import train
+from banditflow.steps.orders import TrainOrder
+from banditflow.times import now
+from tests.backends.aws.rig import Instance
+from tests.rig import HOUR, START, decision, hours, reward
+
+
+@pytest.fixture
+def spool(cloud, aws):
+    aws.firehose.clock = lambda: START
+    cloud.clock.time = START
+    return Spool(cloud.switch_on("firehose").store)
+
+
+def counts(cloud):
+    cloud.clock.time = START + 9 * HOUR
+    return {fate: count for fate, count in cloud.join().counts.items() if count}
+
+
+def test_a_large_spool_keeps_within_the_limits(cloud, aws, spool):
+    sizes = [*[30_000] * 160, 900_000, 1_030_000]
+    spool.write("decisions", [decision(n, observation=["x" * size]) for n, size in enumerate(sizes)])
+    spool.write("rewards", [reward(n) for n in range(2000)])
+    spool.ship()
+    assert [len(call["Records"]) for call in aws.requests("PutRecordBatch")] == [132, 29, 2]
+    assert counts(cloud) == {"decisions_used": 162, "rewards_used": 162, "rewards_unmatched": 1838}
+
+
+def test_only_the_refused_records_are_sent_again(cloud, aws, spool):
+    aws.firehose.refuses = lambda position: position % 2 == 1
+    spool.write("decisions", [decision(n, observation=["x" * 30_000]) for n in range(8)])
+    spool.ship()
+    assert [len(call["Records"]) for call in aws.requests("PutRecordBatch")] == [8, 4, 2, 1]
+    assert counts(cloud) == {"decisions_used": 8}
+
+
+def test_lines_wait_in_the_spool_while_firehose_is_away(cloud, aws, spool):
+    spool.write("decisions", [decision(n, observation=["x" * 30_000]) for n in range(3)])
+    aws.fail("PutRecordBatch", "ServiceUnavailableException", status=503)
+    with pytest.raises(ClientError):
+        spool.ship()
+    aws.firehose.refuses = lambda position: position > 0 or len(aws.requests("PutRecordBatch")) > 1
+    with pytest.raises(OSError, match="takes nothing"):
+        spool.ship()
+    aws.firehose.refuses = lambda position: False
+    Spool(cloud.store).ship()
+    assert counts(cloud) == {"decisions_used": 3, "decisions_duplicate": 1}
+
+
+def test_one_stream_may_carry_both_kinds_of_line(cloud, aws):
+    aws.firehose.clock = lambda: START
+    cloud.switch_on("firehose").switch_on(firehose={"rewards": None}).serve(0, events=5)
+    assert not aws.under(f"{cloud.store.root}/rewards/")
+    assert counts(cloud) == {"decisions_used": 5, "rewards_used": 5}
+    with pytest.raises(ConfigError, match="the stream 'absent'"):
+        cloud.switch_on(firehose={"decisions": "absent"}).serve(1, events=1)
+
+
+def metrics(cloud):
+    found = cloud.aws.client("cloudwatch").list_metrics(Namespace=cloud.name)["Metrics"]
+    return {
+        (each["MetricName"], *sorted(d["Value"] for d in each["Dimensions"] if d["Name"] != "Experiment"))
+        for each in found
+    }
+
+
+def test_reward_estimates_and_verdicts_reach_cloudwatch(cloud, aws):
+    cloud.switch_on(cloudwatch={"namespace": cloud.name}).cycle(0)
+    Instance(JoinRewardsOperator, cloud, start=START, end=hours(0).end).finish()
+    assert not metrics(cloud)  # CloudWatch takes no point older than two weeks
+
+    recent = (now() - START) // HOUR - 3
+    cloud.serve(recent, pay=lambda observation, action: 0.25)
+    Instance(JoinRewardsOperator, cloud, start=hours(recent).start, end=hours(recent).end).finish()
+    [point] = aws.client("cloudwatch").get_metric_statistics(
+        Namespace=cloud.name,
+        MetricName="MeanReward",
+        Dimensions=[{"Name": "Experiment", "Value": cloud.name}],
+        StartTime=hours(recent).end,
+        EndTime=hours(recent).end + timedelta(minutes=1),
+        Period=60,
+        Statistics=["Average"],
+    )["Datapoints"]
+    assert point["Average"] == 0.25
+
+    train.run(cloud.store, TrainOrder())
+    verdict = Instance(EvaluateModelOperator, cloud).finish()["verdict"]
+    assert {
+        ("Verdicts", verdict),
+        ("EstimatedReward", "candidate", "dr"),
+        ("EstimatedReward", "ips", "live"),
+    } <= metrics(cloud)
+
+
+def test_a_cloudwatch_that_is_away_fails_no_run(cloud, monkeypatch, caplog):
+    cloud.switch_on("cloudwatch").cycle(0, events=60)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_CLOUDWATCH", "http://127.0.0.1:9")
+    assert Instance(EvaluateModelOperator, cloud).finish()["verdict"] == "already_live"
+    assert "did not reach CloudWatch" in caplog.text

@@ -1,0 +1,144 @@
+"""A few absurd rewards neither sway a model nor stall the gate, and real tails are left alone."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from banditflow.demo.simulation import learn
+from banditflow.evaluation.outliers import overlaid, tally, tame
+from banditflow.steps import deploy
+from tests.histories import fit, history, imported, judged, logged, notes, share_right
+from tests.rig import by_sign, hours, run_cycle
+
+REAL = {
+    "clicks": lambda draws, rows: 1.0 * (draws.random(rows) < 0.002),
+    "clicks, and a cost for each miss": lambda draws, rows: np.where(draws.random(rows) < 0.002, 1, -0.001),
+    "revenue": lambda draws, rows: (draws.random(rows) < 0.05) * draws.lognormal(3, 1.5, rows),
+    "refunds": lambda draws, rows: np.where(draws.random(rows) < 0.005, -10, draws.random(rows) < 0.8),
+    "costs": lambda draws, rows: -draws.exponential(5, rows),
+    "gains and losses": lambda draws, rows: draws.standard_t(3, rows),
+}
+
+
+def spoiled(rows, rewards):
+    return [row | {"reward": rewards.get(n, row["reward"])} for n, row in enumerate(rows)]
+
+
+def as_stored_without_a_tally(rig, model):
+    """As a release left it that tamed nothing."""
+    path = Path(rig.store.root.path, "models", model.id, "manifest.json")
+    manifest = json.loads(path.read_text())
+    result = {name: manifest["result"][name] for name in ("rows", "reward_range")}
+    path.write_text(json.dumps(manifest | {"result": result}))
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("rows", [30, 300, 5000])
+def test_real_tails_are_left_alone(name, rows):
+    draws = np.random.default_rng(rows)
+    assert sum(bool(tame(REAL[name](draws, rows)).note) for _ in range(200)) <= 1
+
+
+def test_jackpots_that_recur_are_real():
+    rewards = np.repeat([0.0, 1, 100], [2000, 1000, 3])
+    assert (tame(rewards)(rewards) == rewards).all()
+
+
+@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("outliers", [[1e7], [-1e7], [1e300, -1e12, 1e8], [1e9] * 3, [1e9, 2e9]])
+def test_outliers_count_as_the_nearest_usual_reward(name, outliers):
+    usual = REAL[name](np.random.default_rng(0), 5000)
+    tamed = tame(np.append(usual, outliers))
+    assert (tamed.low, tamed.high) == (usual.min(), usual.max())
+    assert tamed.note.startswith(f"{len(outliers)} reward")
+    assert sum(count for _, count in tamed.tally) == 5000 + len(outliers)
+    assert len(tamed.tally) < 200
+
+
+def test_rows_that_two_models_learned_count_once():
+    shared = tally(np.repeat([0.0, 1, 100], [2000, 1000, 1]))
+    assert tame(np.array([0.0, 1]), overlaid([shared] * 3)).high == 1
+
+
+@pytest.mark.parametrize("learner", ["default", "vw"])
+@pytest.mark.parametrize("cap", [None, 1, 1e4])
+def test_outliers_in_training_and_evidence_change_nothing_but_are_said(rig, learner, cap, caplog):
+    rig.configure(learner=learner, rewards={"cap": cap})
+    join = logged(rig, 0, spoiled(history(0), {0: -1e6, 1: 1e6, 4: -1e6}))
+    model = fit(rig)
+    assert join.reward_range == (-1e6, 1e6)
+    assert share_right(rig, model) > 0.9
+    assert "-1,000,000" in notes(rig, model) and "-1,000,000" in caplog.text
+    evaluation, _ = judged(rig, against_logs=True)
+    assert evaluation.verdict == "promote"
+    assert "1 reward far beyond all others (as far as -1,000,000)" in evaluation.sentence
+
+
+def test_an_imported_outlier_is_tamed_unless_outliers_are_kept(rig):
+    imported(rig, spoiled(history(-5, 50), {0: -1e6}))
+    logged(rig, 0, history(0))
+    assert share_right(rig, fit(rig)) > 0.9
+    kept = fit(rig.configure(rewards={"outliers": "keep"}))
+    assert (kept.parent, notes(rig, kept)) == (None, "")
+    assert share_right(rig, kept) < 0.8
+
+
+@pytest.mark.parametrize("learner", ["default", "vw"])
+@pytest.mark.parametrize("tallied", [True, False])
+def test_a_model_that_was_swayed_is_rebuilt_and_replaced(rig, learner, tallied):
+    rig.configure(learner=learner)
+    rows = [row | {"reward": 0} for row in history(0, 100)]  # nothing tells yet what is usual
+    logged(rig, 0, spoiled(rows, {0: 1e6}))
+    swayed = fit(rig)
+    deploy.force(rig.store, swayed.id, "", "test")
+    if not tallied:
+        as_stored_without_a_tally(rig, swayed)
+    logged(rig, 1, history(1, 1500))
+    model = fit(rig)
+    assert share_right(rig, model) > 0.9
+    assert learner != "vw" or (model.parent is None and "1,000,000" in model.rebuilt_because)
+    evaluation, _ = judged(rig)
+    assert evaluation.verdict == "promote"
+    assert "An outlier in training, 1,000,000, is set aside" in evaluation.sentence
+    logged(rig, 2, history(2, 100))
+    assert fit(rig).parent == model.id
+
+
+def test_a_parent_without_a_tally_is_continued_if_its_jackpots_are_real(rig):
+    logged(rig.configure(learner="vw"), 0, spoiled(history(0), dict.fromkeys(range(0, 60, 5), 100)))
+    as_stored_without_a_tally(rig, model := fit(rig))
+    for hour in (1, 2):
+        logged(rig, hour, spoiled(history(hour, 100), {0: 100} if hour == 2 else {}))
+        parent, model = model, fit(rig)
+        assert (model.parent, notes(rig, model)) == (parent.id, "")
+
+
+def test_the_rewards_of_an_excluded_window_do_not_stall_the_gate(rig):
+    logged(rig, 0, [row | {"reward": 1e6 * (row["action"] == "a")} for row in history(0, 100)])
+    deploy.force(rig.store, fit(rig).id, "", "test")
+    deploy.exclude(rig.store, hours(0), "paid in the wrong unit")
+    logged(rig, 1, history(1, 1500))
+    fit(rig)
+    assert judged(rig)[0].verdict == "promote"
+
+
+def test_an_outlier_does_not_end_a_good_canary(rig):
+    rig.configure(split=1, learner={"floor": 1}).cycle(0)
+    rig.configure(learner={}).cycle(1)
+    canary, outliers = rig.state.serving.canary.model_id, [-1e6]
+    rig.serve(
+        2, events=600, pay=lambda *taken: outliers.pop() if outliers and by_sign(*taken) else by_sign(*taken)
+    )
+    assert "1 reward far beyond all others" in learn(rig.store, hours(2))[1]
+    assert rig.state.serving.live == canary
+
+
+def test_an_outlier_does_not_pick_the_winner_of_trials(rig):
+    rig.configure(trials={"candidates": [{"name": "aimless", "learner": {"floor": 1}}, "default"]})
+    rows = [row | {"sample_prob": 0.85 if n % 5 == 4 else 0.1} for n, row in enumerate(history(0))]
+    missed = next(n for n in range(4, 600, 5) if not rows[n]["reward"])
+    logged(rig, 0, spoiled(rows, {missed: 1e6}))
+    _, choice = run_cycle(rig.store)
+    assert choice.sentence.startswith("default is the best") and "1,000,000" in choice.sentence

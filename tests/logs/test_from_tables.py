@@ -1,0 +1,94 @@
+"""Log locations that hold CSV or Parquet files."""
+
+import json
+from datetime import timedelta
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from banditflow.errors import DataError
+from banditflow.logs import lines
+from tests.rig import START, hours
+
+LOGS = {
+    "decisions": "shown",
+    "rewards": "clicks",
+    "tables": {
+        "decisions": {"event_id": "request", "timestamp": "at", "action": "offer", "action_prob": "p"},
+        "rewards": {"event_id": "request", "timestamp": "clicked_at", "reward": "value"},
+        "features": ["age"],
+    },
+}
+
+
+def place(rig, name):
+    (path := rig.folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def show(rig, day, ids):
+    at = pa.array([START + timedelta(days=day, minutes=1)] * len(ids), pa.timestamp("ns"))
+    same = {"offer": "a", "p": 0.5, "age": 41, "note": "no feature"}
+    table = pa.table({"request": ids, "at": at} | {name: [value] * len(ids) for name, value in same.items()})
+    pq.write_table(table, place(rig, f"shown/dt={START + timedelta(days=day):%Y-%m-%d}/part-0.parquet"))
+
+
+def test_tables_with_their_own_names_are_joined_in_place(rig):
+    show(rig.configure(logs=LOGS, health={"max_malformed": 1}), 0, [1, 2, 3])
+    place(rig, "shown/dt=2025-03-01/_SUCCESS").write_text("{}")
+    clicks = "Clicks\nRequest;Clicked At;Value\n1;01.03.2025 00:02;1,5\n2;01.03.2025 00:30;1\n3;soon;1\n"
+    place(rig, "clicks/dt=2025-03-01/clicks.CSV").write_text(clicks, encoding="utf-8-sig")
+    joined = rig.join(hours(0))
+    rows = rig.rows(joined)
+    assert {each: row["reward"] for each, row in rows.items()} == {"1": 1.5, "2": 0, "3": 0}
+    assert json.loads(rows["1"]["observation"]) == {"age": 41}
+    assert (joined.counts["rewards_late"], joined.counts["malformed"]) == (1, 1)
+    malformed = json.loads(
+        (rig.store.root / rig.store.outputs.get(joined.join.id).path("malformed.jsonl")).read()
+    )
+    assert (malformed["line"], malformed["fault"].split()[0]) == (5, "timestamp")
+
+
+def test_an_unreadable_optional_cell_makes_its_row_malformed(rig):
+    rig.configure(logs={"decisions": "shown"}, health={"max_malformed": 1})
+    rows = [f"{n},2025-03-01 00:01,a,0.5,{holdout},1" for n, holdout in enumerate(["no", "perhaps"])]
+    place(rig, "shown/all.csv").write_text(
+        "\n".join(["event_id,timestamp,action,action_prob,holdout,x", *rows])
+    )
+    joined = rig.join(hours(0))
+    assert (list(rig.rows(joined)), joined.counts["malformed"]) == (["0"], 1)
+
+
+def test_a_join_reads_no_file_of_other_days(rig, monkeypatch):
+    rig.configure(logs=LOGS)
+    for day in range(-10, 10):
+        show(rig, day, [day])
+    read, table_lines = [], lines.table_lines
+    monkeypatch.setattr(
+        lines, "table_lines", lambda file, *more: read.append(file.path) or table_lines(file, *more)
+    )
+    assert list(rig.rows(rig.join(hours(0)))) == ["0"]
+    assert len(set(read)) == 4  # the days from which a file could arrive, once, for their times
+    read.clear()
+    rig.join(hours(0, 2))
+    assert [path.split("/")[-2] for path in read] == ["dt=2025-03-01"]
+
+
+def test_a_missing_column_stops_the_join_until_the_mapping_is_mended(rig):
+    show(rig.configure(logs={"decisions": "shown"}), 0, [1])
+    with pytest.raises(DataError, match=r"part-0.parquet has no column event_id.*logs.tables.decisions"):
+        rig.join(hours(0))
+    assert rig.configure(logs=LOGS).join(hours(0)).join.rows == 1
+
+
+@pytest.mark.parametrize(("decimals", "used", "malformed"), [(5, 1, 0), (2, 0, 1)])
+def test_day_numbers_are_times_or_malformed_and_costs_are_negated(rig, decimals, used, malformed):
+    tables = LOGS["tables"] | {"rewards": {"reward": "-cost"}}
+    show(rig.configure(logs=LOGS | {"tables": tables}, health={"max_malformed": 1}), 0, [1])
+    days = 25569 + (START.timestamp() + 123) / 86400
+    content = f"Costs\nevent_id,cost,timestamp\n1,3,{days:.{decimals}f}\n"
+    place(rig, "clicks/2025/03/01/00/costs.csv").write_text(content)
+    joined = rig.join(hours(0))
+    assert [joined.counts[fate] for fate in ("rewards_used", "malformed", "blank")] == [used, malformed, 1]
+    assert joined.join.reward_sum == -3 * used

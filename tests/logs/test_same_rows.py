@@ -1,0 +1,120 @@
+"""The same lines give the same rows, wherever they lie and whichever run joins them; and all are counted."""
+
+import json
+import os
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from banditflow.errors import DataError, HealthError
+from banditflow.steps import join
+from banditflow.steps.orders import JoinOrder
+from banditflow.storage import location
+from tests.rig import HOUR, START, Rig, decision, hours, reward
+
+T0, YEAR = START.timestamp(), 365 * 86400
+IDS = st.sampled_from("pqr")
+# On both sides of each bound: the wait, the lookback, and how early a reward may be.
+SECONDS = st.sampled_from([-YEAR, -9000, -4501, -4500, -901, -900, 0, 600, 601, 3599, 4199, 4200, 9000])
+LINES = st.lists(
+    st.builds(decision, IDS, SECONDS, action=st.sampled_from("aab"))
+    | st.builds(reward, IDS, st.integers(1, 3), SECONDS, reward_id=st.sampled_from(["x", "y"]))
+    | st.builds(
+        lambda each, second: {"event_id": each, "shown": False, "timestamp": T0 + second}, IDS, SECONDS
+    ),
+    min_size=8,
+    max_size=14,
+)
+
+
+@settings(max_examples=20)
+@given(LINES, st.sampled_from([0, 3599]), st.randoms(use_true_random=False))
+def test_one_file_and_a_file_for_each_line_give_the_same_rows(tmp_path_factory, lines, second, random):
+    lines = [*lines, *(decision(each, second) for each in "pqr")]
+    together, apart = (Rig(tmp_path_factory.mktemp("lines"), rewards={"combine": "sum"}) for _ in range(2))
+    together.log("decisions", lines)
+    for line in lines:
+        apart.log("decisions", [line], hour=random.choice([None, -3, 0, 1, 30, 900]))
+    assert together.rows(together.join()) == apart.rows(apart.join())
+
+
+def test_a_slow_clock_costs_no_reward_and_a_wrong_one_is_named(rig):
+    rig.log("decisions", [decision(n) for n in range(61)])
+    rig.log("rewards", [reward(60, second=-4500)], hour=None)
+    rig.log("rewards", [reward(n, second=-YEAR) for n in range(60)])
+    with pytest.raises(HealthError, match=r"60 of 61 rewards .* over 1h15m before their decision"):
+        rig.join()
+
+
+def test_a_notice_counts_as_long_as_a_reward_would(rig):
+    rig.log("decisions", [decision("hidden"), decision("kept")])
+    notices = {"hidden": 600, "kept": 601}
+    rig.log("rewards", [{"event_id": key, "shown": False, "timestamp": T0 + s} for key, s in notices.items()])
+    joined = rig.join()
+    assert (list(rig.rows(joined)), joined.counts["rewards_late"]) == (["kept"], 1)
+
+
+@pytest.mark.parametrize("hour", [0, None])
+@pytest.mark.parametrize("stamp", [45717.01, T0 - 5 * 3600, T0 - YEAR, T0 + YEAR, "yesterday"])
+def test_lines_at_a_time_that_no_window_reads_are_counted_where_they_land(rig, hour, stamp):
+    rig.configure(health={"max_malformed": 1})
+    file = rig.log("rewards", [reward(n, timestamp=stamp) for n in range(7)], hour)
+    os.utime(file.path, (T0 + 60, T0 + 60))
+    assert sum(rig.join().counts.values()) == 7
+
+
+def test_an_untimed_reward_counts_from_a_folder_named_in_local_time(rig):
+    rig.log("decisions", [decision("x")]), rig.log("rewards", [reward("x")], hour=-8)
+    assert rig.join().join.matched == 1
+
+
+def test_a_very_old_reward_joins_no_window_again(rig):
+    for hour in (0, 6):
+        rig.log("decisions", [decision(hour, hour * 3600 + 1800)], hour)
+    join.run(rig.store, JoinOrder(hours(6), catch_up=True))
+    rig.log("rewards", [reward(6, second=6.5 * 3600), reward("old", second=-YEAR)], hour=6)
+    assert [spec.window for spec in join.plan_catch_up(rig.store, JoinOrder(hours(7)))] == [
+        hours(6),
+        hours(7),
+    ]
+
+
+@pytest.mark.parametrize("landed", [30, 900])
+def test_a_backfill_finds_what_catching_up_does_and_lists_a_later_day_once(rig, monkeypatch, landed):
+    rig.log("decisions", [decision("x")])
+    rig.log("rewards", [reward("x", 4, second=9)], hour=landed)
+    rig.log("rewards", [reward("y", second=500 * 3600)], hour=500)
+    [by_hand] = join.plan_range(rig.store, JoinOrder(hours(0)))
+    assert len(by_hand.files) == 2
+    assert join.plan_catch_up(rig.store, JoinOrder(hours(landed + 1)))[0].id == by_hand.id
+
+    listed, entries = [], location.Location.entries
+    monkeypatch.setattr(location.Location, "entries", lambda self: listed.append(self.path) or entries(self))
+    assert join.plan_range(rig.store, JoinOrder(hours(0))) == [by_hand]
+    assert not [path for path in listed if f"{START + 500 * HOUR:%Y/%m/%d}" in path]
+
+
+def test_a_backfill_keeps_the_rewards_location_of_its_window(rig):
+    rig.log("decisions", [decision("x")]), rig.log("rewards", [reward("x")])
+    rig.log("corrected", [reward("x", 9)], hour=None)
+    rig.join(rewards_from=["corrected"])
+    assert rig.configure(rewards={"default": -1}).join().join.reward_sum == 9
+    wider = join.run(rig.store, JoinOrder(hours(-1, 2), by_window=False))
+    assert [joined.join.reward_sum for joined in wider] == [0, 9, 0]
+    assert rig.join(rewards_from=["rewards"]).join.reward_sum == 1
+
+
+def test_no_text_is_kept_or_shown_from_a_place_that_the_experiment_does_not_name(rig):
+    rig.log("decisions", [decision("x")])
+    (private := rig.folder / "private").write_text('password=hunter2\n{"banditflow_fault": "hunter2"}\n')
+    with pytest.raises(HealthError, match="private, line") as refusal:
+        rig.join(rewards_from=[str(private)])
+    [kept] = rig.folder.glob("store/joins/*/*/malformed.jsonl")
+    fault = {"file": str(private), "line": 1, "fault": "the line is not one JSON object", "text": None}
+    assert json.loads(kept.read_text().splitlines()[0]) == fault
+    (table := rig.folder / "private.csv").write_text("user,hunter2\nme,you\n")
+    with pytest.raises(DataError, match=r"private\.csv cannot be read as a table") as other:
+        rig.join(rewards_from=[str(table)])
+    stored = b"".join(file.read_bytes() for file in (rig.folder / "store").rglob("*") if file.is_file())
+    assert "hunter2" not in f"{refusal.value}{other.value}{stored}"

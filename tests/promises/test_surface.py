@@ -1,0 +1,64 @@
+"""A program that was written against a release keeps working, and rests on nothing private."""
+
+import ast
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+import banditflow
+from tests.promises.surface import is_task, members, own_classes, parameters, surface
+from tests.rig import DATA
+
+PUBLIC_IN_AIRFLOW = {
+    "airflow.dag_processing.dagbag",
+    "airflow.plugins_manager",
+    "airflow.providers.amazon.aws.hooks.base_aws",
+    "airflow.providers.common.compat.sdk",
+    "airflow.providers.standard.operators.hitl",
+    "airflow.providers.standard.triggers.temporal",
+    "airflow.sdk",
+    "airflow.sdk.exceptions",
+    "airflow.triggers.base",
+}
+
+
+@pytest.mark.parametrize("release", sorted((DATA / "surfaces").iterdir()), ids=lambda path: path.stem)
+def test_all_that_a_release_offered_is_still_there(release):
+    offered = set(json.loads(release.read_text()))
+    assert len(offered) > 400
+    assert sorted(offered - surface()) == []
+
+
+def undocumented(function, doc):
+    names = [each.name for each in parameters(function) if each.name != "kwargs"]
+    return [name for name in names if f":param {name}:" not in doc and f"`{name}`" not in doc]
+
+
+@pytest.mark.parametrize("name", banditflow.__all__)
+def test_every_public_argument_is_documented(name):
+    thing = getattr(banditflow, name)
+    assert thing.__doc__
+    if is_task(thing):
+        assert ":param config:" in thing.__doc__
+        docs = "".join(each.__doc__ or "" for each in own_classes(thing))
+        for each in own_classes(thing):
+            assert undocumented(each.__init__, thing.__doc__ if each is thing else docs) == []
+    elif name not in ("BanditflowError", "Encoder"):
+        assert undocumented(thing, thing.__doc__) == []
+    for member in members(name, thing) if inspect.isclass(thing) else ():
+        if callable(method := getattr(thing, member)):
+            assert undocumented(method, inspect.getdoc(method) or "") == [], member
+
+
+def test_only_public_parts_of_airflow_are_imported():
+    trees = (ast.parse(path.read_text()) for path in Path(banditflow.__file__).parent.rglob("*.py"))
+    imported = {
+        getattr(node, "module", None) or alias.name
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    assert {name for name in imported if name.partition(".")[0] == "airflow"} == PUBLIC_IN_AIRFLOW

@@ -1,0 +1,67 @@
+"""What an evaluation reads, and what it says when there is nothing to read."""
+
+import json
+import tracemalloc
+
+import pytest
+
+from banditflow.jobs.evaluate import EvaluateSpec
+from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.validation import Validation
+from banditflow.steps import cycles, deploy, evaluate, train_plan
+from banditflow.steps.orders import TrainOrder
+from banditflow.storage.digests import digest
+from tests.histories import fit, history, imported, judged, logged
+from tests.rig import DATA, Rig, hours
+
+
+@pytest.mark.parametrize("learner", ["default", "vw"])
+def test_one_long_menu_pads_no_other_row(tmp_path, learner):
+    peaks = []
+    for width in (3, 1000):
+        rig = Rig(tmp_path / str(width), learner=learner)
+        rows = [row | {"sample_prob": 0.1 if n < 200 else 0.9} for n, row in enumerate(history(0, 2000))]
+        rows[-1] |= {"actions": [*"abc", *map(str, range(width - 3))], "action_prob": 1 / width}
+        logged(rig, 0, rows)
+        taught = train_plan.plan(rig.store, TrainOrder()).parts
+        fit(rig)
+        tracemalloc.start()
+        _, found = judged(rig, against_logs=True)
+        validation = Validation(parts=evaluate.plan(rig.store).evidence, taught=taught)
+        assert found["comparison"]["rows"] == validation.rows(rig.store) == 1800
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 1800 * 1000 * 8 / 4  # a quarter of one padded matrix
+
+
+def test_without_evidence_the_true_cause_is_named(rig):
+    def cause(**options):
+        return judged(rig, **options)[0].sentence
+
+    imported(rig, [row | {"action_prob": None} for row in history(-1, 100)], without_probabilities=True)
+    fit(rig)
+    assert "--probability P" in cause(against_logs=True) and "split" not in cause(against_logs=True)
+    logged(rig, 0, history(0, 100))
+    fit(rig, split=1)
+    assert "since split is 1" in cause(against_logs=True)
+    deploy.exclude(rig.store, hours(-1, 1), "bots")
+    assert "not excluded" in cause(against_logs=True)
+
+
+def test_the_baseline_rule_is_judged_only_where_its_action_is_known(rig):
+    logged(rig.configure(baseline={}), 0, history(0, 100))
+    deploy.force(rig.store, fit(rig).id, "", "first")
+    deploy.rollback(rig.store, "baseline", "", "second")
+    logged(rig, 1, history(1, 100))
+    fit(rig)
+    assert "Send baseline_action" in judged(rig)[0].sentence
+
+
+def test_specs_that_a_release_stored_keep_their_ids():
+    kinds = {"model": TrainSpec, "evaluation": EvaluateSpec, "cycle": cycles.Cycle}
+    paths = list(DATA.glob("stores/format-1/store/specs/*.json"))
+    assert paths
+    for path in paths:
+        kind, stored = kinds[path.name.partition("-")[0]], json.loads(path.read_text())
+        named_by = {name: value for name, value in stored.items() if name not in kind.incidental}
+        assert kind.model_validate(stored).id == f"{kind.prefix}-{digest(named_by)}"

@@ -17,12 +17,12 @@ COPY --chown=airflow:0 include /opt/airflow/include
 FROM ${PYTHON_IMAGE} AS runtime
 # LightGBM needs OpenMP.
 RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
-COPY constraints.tx[t] runtime-requirements.txt /tmp/source/
-RUN python3 -m venv /opt/banditflow && touch /tmp/source/constraints.txt \
-    && /opt/banditflow/bin/pip install --no-cache-dir -c /tmp/source/constraints.txt -r /tmp/source/runtime-requirements.txt
-COPY README.md pyproject.toml /tmp/source/
+COPY constraints.tx[t] /tmp/source/
+COPY slim /tmp/source/slim
 COPY plugins /tmp/source/plugins
-RUN /opt/banditflow/bin/pip install --no-cache-dir --no-deps /tmp/source && rm -r /tmp/source
+RUN python3 -m venv /opt/banditflow && touch /tmp/source/constraints.txt \
+    && /opt/banditflow/bin/pip install --no-cache-dir -c /tmp/source/constraints.txt '/tmp/source/slim[serve]' \
+    && rm -r /tmp/source
 # SageMaker runs a container as root, and calls it on port 8080 from outside.
 ENV PATH=/opt/banditflow/bin:$PATH PYTHONUNBUFFERED=1 BANDITFLOW_HOST=0.0.0.0
 EXPOSE 8080

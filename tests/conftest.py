@@ -1,26 +1,33 @@
+import gc
 import os
 import shutil
 import sys
 import tempfile
 import time
 import uuid
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
+from botocore.loaders import JSONFileLoader
 from hypothesis import HealthCheck, settings
 
 from banditflow.demo.home import airflow_environment
-from tests.rig import Rig
+from tests.rig import Rig, provided
 
 # No test may reach a real account, whatever the machine has set up.
 os.environ.pop("AWS_PROFILE", None)
 os.environ.pop("BANDITFLOW_DATABASE", None)
+for _name in [name for name in os.environ if name.startswith(("AZURE_", "GOOGLE_"))]:
+    del os.environ[_name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    NO_GCE_CHECK="true",
 )
 # Airflow reads its settings when it is first imported, so each test process gets a project before that.
 PROJECT = Path(tempfile.mkdtemp(prefix="banditflow-tests-"))
@@ -36,6 +43,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+# Each session would parse the same megabytes of AWS's service models again.
+JSONFileLoader.load_file = staticmethod(cache(partial(JSONFileLoader.load_file, JSONFileLoader())))
+gc.set_threshold(50_000, 20, 100)  # a full collection walks all of Airflow and moto
 
 
 def pytest_unconfigure():
@@ -131,3 +143,38 @@ def cloud(aws, tmp_path):
     from tests.backends.aws.rig import CloudRig
 
     return CloudRig(aws, tmp_path, f"test-{uuid.uuid4().hex[:8]}")
+
+
+@pytest.fixture(scope="session")
+def emulators():
+    from tests.storage.emulators import azurite, google
+
+    with azurite(provided("BANDITFLOW_AZURITE", "clouds")) as azure, google() as gcs:
+        yield azure, gcs
+
+
+@pytest.fixture
+def bucket(emulators, tmp_path, monkeypatch):
+    """Makes an experiment in a new bucket of `gs` or `az`."""
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", emulators[0])
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", emulators[1].url)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    def bucket(scheme):
+        name = f"test-{uuid.uuid4().hex[:8]}"
+        rig = Rig(tmp_path, name=name, store=f"{scheme}://{name}/store")
+        rig.store.root.fs.mkdir(name)
+        return rig
+
+    return bucket
+
+
+@pytest.fixture(params=["folder", "s3", "gs", "az"])
+def anywhere(request, tmp_path):
+    """An experiment in each kind of store."""
+    if request.param in ("gs", "az"):
+        return request.getfixturevalue("bucket")(request.param)
+    if request.param == "folder":
+        return Rig(tmp_path)
+    cloud = request.getfixturevalue("cloud")
+    return cloud.switch_on("dynamodb") if request.param == "dynamodb" else cloud

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 import banditflow
 from banditflow import Experiment
 from banditflow.airflow.form import Form
-from banditflow.cli import app
+from banditflow.cli.commands import app
 from banditflow.jobs.join import FATES
 from tests.promises.surface import fields
 from tests.rig import banditflow as command

@@ -7,6 +7,8 @@ so that Airflow's provider discovery stays cheap and the server runs without Air
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from banditflow.parts import needing_parts
+
 if TYPE_CHECKING:  # for editors and type checkers
     from banditflow.airflow.builder import (
         continual_learning_dag,
@@ -24,6 +26,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from banditflow.errors import BanditflowError
     from banditflow.learners.features.encoder import Encoder
     from banditflow.learners.interface import Contexts, Examples, Learner
+    from banditflow.serving.local_client import LocalClient
     from banditflow.store.export import ExportedModel
 
 _HOMES = {
@@ -45,6 +48,7 @@ _HOMES = {
     "ExportedModel": "store.export",
     "Client": "client",
     "Decision": "client",
+    "LocalClient": "serving.local_client",
     "BanditflowError": "errors",
 }
 __all__ = [
@@ -61,6 +65,7 @@ __all__ = [
     "ExportedModel",
     "JoinRewardsOperator",
     "Learner",
+    "LocalClient",
     "ModelLiveSensor",
     "RewardWindowSensor",
     "TrainModelOperator",
@@ -73,4 +78,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'banditflow' has no attribute {name!r}")
-    return getattr(import_module(f"banditflow.{_HOMES[name]}"), name)
+    with needing_parts():
+        return getattr(import_module(f"banditflow.{_HOMES[name]}"), name)

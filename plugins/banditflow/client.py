@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 MAX_PENDING = 100_000
 SENT_AT_ONCE = 500
 PAUSE_SECONDS = 1.0  # after a failure, so that an outage does not cost every call its timeout
+_AWAY = "The banditflow server is away"
 Name = str | int
 _Features = Sequence[Any] | Mapping[str, Any]
 
@@ -62,9 +63,7 @@ class Client:
             {"Authorization": f"Bearer {token}"} if token else {}
         )
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
-        self._pending: deque[dict[str, Any]] = deque()
-        self._sending = threading.Lock()
-        self._paused_until = 0.0
+        self._forget()
 
     def decide(
         self,
@@ -162,6 +161,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _forget(self) -> None:
+        self._pending: deque[dict[str, Any]] = deque()
+        self._sending = threading.Lock()
+        self._paused_until = 0.0
+
     def _is_paused(self) -> bool:
         return time.monotonic() < self._paused_until
 
@@ -196,9 +200,9 @@ class Client:
         try:
             response = self._http.post(route, content=json.dumps(body))
         except httpx.TransportError as error:
-            raise self._absence(repr(error)) from error
+            raise self._absence(f"{_AWAY}: {error!r}") from error
         if response.is_server_error or response.status_code in (408, 429):
-            raise self._absence(f"{response.status_code} {response.text[:300]}")
+            raise self._absence(f"{_AWAY}: {response.status_code} {response.text[:300]}")
         if not response.is_success:
             kind = BanditflowError if response.status_code in (400, 413, 422) else _NotLetInError
             raise kind(f"{route} was refused with {response.status_code}: {response.text[:1000]}")
@@ -207,8 +211,8 @@ class Client:
 
     def _absence(self, why: str) -> ConnectionError:
         self._paused_until = time.monotonic() + PAUSE_SECONDS
-        log.warning("The banditflow server is away: %s", why)
-        return ConnectionError(f"The banditflow server is away: {why}")
+        log.warning("%s", why)
+        return ConnectionError(why)
 
 
 def _checked(name: object, field: str) -> str | None:

@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel
 
 import banditflow
-from banditflow.cli import app
+from banditflow.cli.commands import app
 from banditflow.serving.app import Server
 from banditflow.store.store import Store
 from banditflow.testing import LearnerContract

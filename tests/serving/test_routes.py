@@ -257,7 +257,7 @@ def test_listening_beyond_loopback_without_a_token_warns(rig, monkeypatch, caplo
     monkeypatch.setattr(os, "environ", os.environ | {"BANDITFLOW_TOKEN": token})
     monkeypatch.setattr(process.uvicorn, "run", lambda *_, **__: None)  # no test listens beyond loopback
     monkeypatch.setattr(process, "log_to_terminal", lambda *_: None)
-    process.serve(rig.config, host, 0, workers=1)
+    process.serve([rig.config], host, 0, workers=1)
     assert ("BANDITFLOW_TOKEN" in caplog.text) == warned
 
 

@@ -1,16 +1,14 @@
 """The DAG that stands in for a broken file. An import error would switch off every DAG of the folder."""
 
 import logging
-import re
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from airflow.sdk import DAG, Context, CronDataIntervalTimetable
 
 from banditflow.airflow.operators.common import ExperimentTask, task_doc
-from banditflow.config.experiment import Experiment, read_yaml
+from banditflow.config.experiment import name_in, setting_in
 from banditflow.errors import ConfigError
 from banditflow.storage.digests import digest
 
@@ -35,8 +33,7 @@ class BrokenFileOperator(ExperimentTask):
 def broken_dag(path: Path, fault: str, taken: Collection[str], dag_options: dict[str, Any]) -> DAG:
     """It keeps the experiment's name and schedule where they can be read, so that its next run is red."""
     log.error("%s", fault)
-    name = _setting(path, "name", re.sub(r"[^\w-]", "_", path.stem, flags=re.ASCII)[:200])
-    schedule = _setting(path, "schedule", "@hourly")
+    name, schedule = name_in(path), setting_in(path, "schedule", "@hourly")
     own: dict[str, Any] = {
         "dag_id": f"{name}-{digest(path.name)[:6]}" if name in taken else name,
         "description": f"Broken: {fault}"[:1000],
@@ -47,9 +44,3 @@ def broken_dag(path: Path, fault: str, taken: Collection[str], dag_options: dict
     with DAG(**usual | dag_options | own) as dag:
         BrokenFileOperator(task_id="read_experiment", config=path, fault=fault)
     return dag
-
-
-def _setting(path: Path, key: str, otherwise: str) -> Any:
-    with suppress(ConfigError, KeyError, ValueError):
-        return getattr(Experiment(**{"name": "any", "store": ".", key: read_yaml(path)[key]}), key)
-    return otherwise

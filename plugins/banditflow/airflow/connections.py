@@ -4,9 +4,10 @@ import ssl
 from typing import TYPE_CHECKING, Any
 
 import httpx
-from airflow.sdk import BaseHook
+from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
+from banditflow.airflow.credentials import azure_options, google_options
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.storage.session import Session
@@ -20,14 +21,19 @@ if TYPE_CHECKING:
 class ConnectionSession(Session):
     """It looks the connection up when first used, which blocks: a trigger must use it in a thread."""
 
-    def __init__(self, connection: str | None, region: str | None) -> None:
+    def __init__(self, connection: str | None, region: str | None, **others: str | None) -> None:
         super().__init__(region)
-        self._connection = connection
+        self._connection, self._others = connection, others
 
     def ray(self, connection: str) -> Any:
         if "ray" not in self._clients:
             self._clients["ray"] = _ray_client(connection)
         return self._clients["ray"]
+
+    def _credentials(self, cloud: str) -> dict[str, Any]:
+        if not (name := self._others.get(cloud)):
+            return {}
+        return (google_options if cloud == "gcp" else azure_options)(_looked_up(name, f"{cloud}.connection"))
 
     def _new_client(self, service: str) -> Any:
         return self._hook(service).get_conn()
@@ -64,11 +70,15 @@ class ConnectionSession(Session):
         return hook
 
 
-def _ray_client(name: str) -> Any:
+def _looked_up(name: str, setting: str) -> Connection:
     try:
-        connection = BaseHook.get_connection(name)
+        return BaseHook.get_connection(name)
     except AirflowNotFoundException:
-        raise ConfigError(f"ray.connection is {name!r}, but Airflow has no such connection.") from None
+        raise ConfigError(f"{setting} is {name!r}, but Airflow has no such connection.") from None
+
+
+def _ray_client(name: str) -> Any:
+    connection = _looked_up(name, "ray.connection")
     host, verify = connection.host or "", connection.extra_dejson.get("verify", True)
     if not host or "@" in host:
         raise ConfigError(
@@ -88,10 +98,12 @@ def reach_of(experiment: Experiment) -> dict[str, Any]:
     """Enough of an experiment to find its services and its ledger. A triggerer may not have its file."""
     aws = experiment.aws.model_dump(include={"connection", "region", "dynamodb"}, exclude_none=True)
     ray = {"ray": {"connection": experiment.ray.connection}} if experiment.ray else {}
-    return {"name": experiment.name, "store": experiment.store, "aws": aws, **ray}
+    clouds = experiment.model_dump(include={"gcp", "azure"}, exclude_defaults=True)
+    return {"name": experiment.name, "store": experiment.store, "aws": aws, **ray, **clouds}
 
 
 def open_store(experiment: Experiment) -> "Store":
     from banditflow.store.store import Store
 
-    return Store(experiment, session=ConnectionSession(experiment.aws.connection, experiment.aws.region))
+    aws, others = experiment.aws, {"gcp": experiment.gcp.connection, "azure": experiment.azure.connection}
+    return Store(experiment, session=ConnectionSession(aws.connection, aws.region, **others))

@@ -124,7 +124,7 @@ def form_params() -> dict[str, Param]:
               type=["null", "number"], exclusiveMinimum=0, maximum=100_000),
         param("all_data", "All data", data, "Join all logs again under today's rules.", type="boolean"),
         param("rewards_location", "Rewards location", data,
-              "Read rewards from this folder or S3 prefix instead of the experiment's.", type=_TEXT),
+              "Read rewards from this folder or bucket prefix instead of the experiment's.", type=_TEXT),
         param("ignore_checks", "Ignore health checks", data, "Learn from this run's windows even so.",
               type=["null", "array"], examples=checks, items={"type": "string", "enum": checks}),
         param("split", "Split", training, "The share of rows to train on; the rest is evidence.",

@@ -1,4 +1,4 @@
-"""Commands for AWS."""
+"""Commands for AWS and the other clouds."""
 
 from dataclasses import asdict
 
@@ -7,7 +7,7 @@ from banditflow.errors import ConfigError
 
 
 def doctor(config: ConfigPath, as_json: Json = False) -> None:
-    """Check each resource that the experiment names, with your own AWS credentials."""
+    """Check each resource that the experiment names, with your own credentials."""
     from banditflow.backends.aws.doctor import examine
 
     findings = list(examine(open_store(config)))

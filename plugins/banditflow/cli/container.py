@@ -47,7 +47,7 @@ def serve() -> None:
             os.environ.get("BANDITFLOW_HOST", "127.0.0.1"),
             os.environ.get("SAGEMAKER_BIND_TO_PORT", 8080),
         )
-        process.serve(config, host, int(port), workers=len(os.sched_getaffinity(0)))
+        process.serve([config], host, int(port), workers=len(os.sched_getaffinity(0)))
 
 
 def _lay_out(channels: Path, spec_path: str, store: Path) -> None:

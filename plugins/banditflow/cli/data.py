@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 def import_(
     config: ConfigPath,
     files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Files, folders or manifests, on disk or in S3.")
+        list[str],
+        typer.Argument(metavar="FILE...", help="Files, folders or manifests, on disk or in a bucket."),
     ],
     columns: Columns = None,
     features: Features = None,
@@ -116,7 +117,9 @@ def migrate(
 def export(
     config: ConfigPath,
     model: Annotated[str | None, typer.Option(metavar="ID", help="By default, the live model.")] = None,
-    output: Annotated[str | None, typer.Option(help="On disk or in S3. By default, ID.tar.gz here.")] = None,
+    output: Annotated[
+        str | None, typer.Option(help="On disk or in a bucket. By default, ID.tar.gz here.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a standalone archive, with its learner's own files."""

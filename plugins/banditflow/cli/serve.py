@@ -1,7 +1,7 @@
 """Commands that make decisions."""
 
+from pathlib import Path
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
@@ -20,7 +20,12 @@ from banditflow.cli.common import (
 
 
 def serve(
-    config: ConfigPath,
+    configs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="CONFIG...", help="Experiments' YAML files, or a folder. Several lie under /NAME/."
+        ),
+    ],
     host: str = "127.0.0.1",
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default that of serving.url, or 8080.")
@@ -30,8 +35,7 @@ def serve(
     """Answer /decide and /reward, log both, and follow the ledger to each new model."""
     from banditflow.serving.process import serve as run
 
-    url = open_store(config).experiment.serving.url
-    run(config, host, port if port is not None else (url and urlsplit(url).port) or 8080, workers)
+    run(configs, host, port, workers)
 
 
 def decide(

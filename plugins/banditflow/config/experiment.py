@@ -1,6 +1,8 @@
 """An experiment: the validated content of one YAML file."""
 
+import re
 from collections.abc import Hashable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,6 +11,7 @@ import yaml
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from banditflow.config.aws import Aws
+from banditflow.config.clouds import Cloud
 from banditflow.config.gate import Deploying, Gate
 from banditflow.config.health import Health
 from banditflow.config.learner import AnyLearner, DefaultLearner, Training
@@ -47,6 +50,8 @@ class Experiment(Section):
     :param serving: The server's address and spool.
     :param aws: The AWS services to use.
     :param ray: Trains on a Ray cluster.
+    :param gcp: Airflow's connection for gs://.
+    :param azure: Airflow's connection for az://.
     """
 
     name: str
@@ -69,6 +74,8 @@ class Experiment(Section):
     serving: Server = Server()
     aws: Aws = Aws()
     ray: Annotated[Ray | None, SWITCH] = None
+    gcp: Cloud = Cloud()
+    azure: Cloud = Cloud()
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -196,3 +203,17 @@ def experiment_files(folder: Path) -> list[Path]:
         raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
     files = (path for path in folder.iterdir() if not path.name.startswith("."))
     return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
+
+
+def setting_in(path: Path, key: str, otherwise: Any) -> Any:
+    """One setting of a file that may be broken elsewhere."""
+    with suppress(ConfigError, KeyError, ValidationError):
+        return getattr(
+            Experiment.model_validate({"name": "any", "store": ".", key: read_yaml(path)[key]}), key
+        )
+    return otherwise
+
+
+def name_in(path: Path) -> str:
+    """A file whose name cannot be read goes by its own."""
+    return str(setting_in(path, "name", re.sub(r"[^\w-]", "_", path.stem, flags=re.ASCII)[:200]))

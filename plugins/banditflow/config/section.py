@@ -1,6 +1,7 @@
 """What all sections share: known keys only, places beside the file, and faults in plain words."""
 
 import difflib
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,8 +27,8 @@ def resolve_location(location: str, base: Path) -> str:
     if not location.strip():
         raise ValueError("give a folder, or an address like s3://bucket/prefix")
     if "://" in location and not location.startswith("file://"):
-        if not location.startswith("s3://") or "@" in location.split("/")[2]:
-            raise ValueError("give a folder or s3://bucket/prefix, without credentials")
+        if not re.match(r"(s3|gs|az)://[^/@?]+(/|$)", location) or "?sig=" in location or "&sig=" in location:
+            raise ValueError("give a folder, or s3://, gs:// or az://bucket/prefix, without credentials")
         return location.rstrip("/")
     try:
         return str((base / Path(location.removeprefix("file://")).expanduser()).resolve())

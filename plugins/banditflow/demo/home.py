@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import yaml
@@ -65,6 +66,8 @@ class Home:
     """A folder of our own. A mark in it says so, and only then is anything in it replaced."""
 
     def __init__(self, folder: Path, purpose: str) -> None:
+        if not find_spec("airflow"):  # which only the processes that it starts import
+            raise ModuleNotFoundError(name="airflow")
         self.folder = Path(os.path.realpath(folder))  # `resolve` raises at a loop of links
         self.config = self.folder / "include" / "experiments" / "shuttle.yaml"
         self.dag_file = self.folder / "dags" / "continual_learning.py"

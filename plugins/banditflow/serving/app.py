@@ -5,7 +5,8 @@ import hmac
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
 
@@ -15,10 +16,12 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from banditflow.serving import invocations, metrics, openapi
+from banditflow.serving import invocations, openapi
 from banditflow.serving.batching import Batcher
-from banditflow.serving.decider import Decider, Line
+from banditflow.serving.decider import Line
+from banditflow.serving.engine import Engine
 from banditflow.serving.ignored import Ignored
+from banditflow.serving.metrics import CONTENT_TYPE, Metrics
 from banditflow.serving.requests import (
     MAX_BODY_BYTES,
     DecisionRequest,
@@ -28,8 +31,7 @@ from banditflow.serving.requests import (
     validated,
     validated_batch,
 )
-from banditflow.serving.spool import Spool, SpoolFullError
-from banditflow.serving.upkeep import Upkeep
+from banditflow.serving.spool import SpoolFullError
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -39,20 +41,18 @@ _SHAPES: tuple[type[DecisionRequest | RewardRequest], ...] = (DecisionRequest, R
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
-class Server:
-    """The decider and the spool behind one ASGI app."""
+class Server(Engine):
+    """An engine behind an ASGI app."""
 
-    def __init__(self, store: Store, token: str | None = None) -> None:
+    def __init__(self, store: Store, token: str | None = None, metrics: Metrics | None = None) -> None:
+        super().__init__(store, metrics)
         self._experiment, self._token = store.experiment, token and token.encode()
-        self.decider, self.spool = Decider(store), Spool(store)
-        self._metrics, self._batcher = metrics.Metrics(), Batcher(self._decide_and_log)
+        self._batcher = Batcher(self.decide)
         self._complain_after = 0.0
-        counter = self._metrics.ignored_keys
+        counter = self.metrics.ignored_keys
         self._ignored = {shape: Ignored(shape, counter) for shape in _SHAPES}
         self._ignored_invoking = {shape: Ignored(shape, counter, ["request_type"]) for shape in _SHAPES}
-        upkeep = Upkeep(store, self.decider, self.spool, self._metrics)
-        upkeep.start()
-        self.app = FastAPIOffline(title="banditflow", lifespan=upkeep.running, redoc_url=None)
+        self.app = FastAPIOffline(title="banditflow", lifespan=self._running, redoc_url=None)
         self.app.openapi = lambda: openapi.document(store.experiment.name)  # type: ignore[method-assign]
         self.app.router.routes[:0] = [  # routes are tried in order
             self._route("POST", "/decide", self._decide),
@@ -63,6 +63,12 @@ class Server:
             self._route("GET", "/ping", _ping, guarded=False),
             self._route("GET", "/execution-parameters", _execution_parameters, guarded=False),
         ]
+
+    @asynccontextmanager
+    async def _running(self, _: object) -> AsyncIterator[None]:
+        self.upkeep.start()
+        yield
+        await asyncio.to_thread(self.upkeep.stop)
 
     async def _decide(self, request: Request) -> Response:
         body = parse_json(await _read(request))
@@ -103,7 +109,7 @@ class Server:
         return _json(self._served())
 
     async def _report(self, _: Request) -> Response:
-        return Response(self._metrics.render(), media_type=metrics.CONTENT_TYPE)
+        return Response(self.metrics.render(), media_type=CONTENT_TYPE)
 
     def _served(self) -> dict[str, Any]:
         serving = self.decider.serving
@@ -115,13 +121,13 @@ class Server:
         }
 
     def _decide_batch(self, bodies: list[Any]) -> Response:
-        lines = self._decide_and_log(validated_batch(DecisionRequest, bodies))
+        lines = self.decide(validated_batch(DecisionRequest, bodies))
         ignored = self._ignored[DecisionRequest]
         return _json([_answer(line) | ignored.of([body]) for body, line in zip(bodies, lines, strict=True)])
 
     def _invoke_batch(self, content: bytes, kind: str, accept: str | None) -> Response:
         batch, ignored = invocations.read_batch(content, kind), self._ignored_invoking[DecisionRequest]
-        lines = self._decide_and_log([asked for _, asked in batch])
+        lines = self.decide([asked for _, asked in batch])
         answers = [
             invocations.answer_of(asked, line) | ignored.of([body])
             for (body, asked), line in zip(batch, lines, strict=True)
@@ -129,27 +135,18 @@ class Server:
         reply = invocations.write_batch(answers, accept)
         return Response(reply, headers={"Content-Type": accept or invocations.JSON_LINES})
 
-    def _decide_and_log(self, requests: Sequence[DecisionRequest]) -> list[Line]:
-        lines = self.decider.decide(requests)
-        self.spool.write("decisions", lines)
-        self._metrics.decisions.inc(len(lines))
-        return lines
-
     def _take_rewards(self, body: Any, ignored: Ignored) -> Response:
-        many = isinstance(body, list)
-        rewards = validated_batch(RewardRequest, body) if many else [validated(RewardRequest, body)]
-        self.spool.write("rewards", list(map(self.decider.reward, rewards)))
-        self._metrics.rewards.inc(len(rewards))
-        return _json({"status": "success"} | ignored.of(body if many else [body]))
+        self.reward(body)
+        return _json({"status": "success"} | ignored.of(body if isinstance(body, list) else [body]))
 
     def _route(self, method: str, path: str, handler: _Handler, *, guarded: bool = True) -> Route:
-        timer = cache(lambda status: self._metrics.requests.labels(path, status))
+        timer = cache(lambda status: self.metrics.timer(path, status))
 
         async def answer(request: Request) -> Response:
             started = time.perf_counter()
             try:
                 if guarded and self._token:
-                    _require_token(request, self._token)
+                    require_token(request, self._token)
                 response = await handler(request)
             except RequestError as error:
                 response = self._refusal(error)
@@ -165,8 +162,13 @@ class Server:
         if isinstance(error, SpoolFullError) and time.monotonic() > self._complain_after:
             self._complain_after = time.monotonic() + COMPLAIN_SECONDS
             log.error("%s It is in %s.", error, self.spool.folder)
-        body = to_json({"detail": str(error)})
-        return Response(body, error.status, _HEADERS.get(error.status), invocations.JSON)
+        return refusal(error)
+
+
+def refusal(error: RequestError) -> Response:
+    return Response(
+        to_json({"detail": str(error)}), error.status, _HEADERS.get(error.status), invocations.JSON
+    )
 
 
 async def _ping(_: Request) -> Response:
@@ -183,7 +185,7 @@ async def _execution_parameters(_: Request) -> Response:
     )
 
 
-def _require_token(request: Request, token: bytes) -> None:
+def require_token(request: Request, token: bytes) -> None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), token):
         raise RequestError("Send the server's token in the header Authorization: Bearer TOKEN.", 401)

@@ -57,7 +57,7 @@ class Decider:
         serving = self._store.ledger.serving()
         if serving and serving != self.serving and serving.revision >= self.serving.revision:
             self.load(serving, self._store.outputs)
-            log.info("Revision %s: serving %s.", serving.revision, serving)
+            log.info("%s: revision %s serves %s.", self._experiment.name, serving.revision, serving)
         return serving
 
     def load(self, serving: Serving, outputs: Outputs) -> None:

@@ -1,32 +1,71 @@
 """Prometheus metrics. Several workers share theirs through files, so that any of them can answer."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    generate_latest,
+    multiprocess,
+)
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 
 
-class Metrics:
+class Registry:
+    """The metrics of one process."""
+
     def __init__(self) -> None:
-        registry = self._registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
+        self._families: dict[str, Any] = {}
 
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"banditflow_{name}", meaning, registry=registry)
+    def family(self, kind: Any, name: str, meaning: str, labels: list[str], **options: Any) -> Any:
+        if name not in self._families:
+            self._families[name] = kind(
+                f"banditflow_{name}", meaning, labels, registry=self._registry, **options
+            )
+        return self._families[name]
 
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"banditflow_{name}", meaning, registry=registry, multiprocess_mode="livemax")
+    def render(self, experiment: str | None = None) -> bytes:
+        registry = self._registry
+        if folder := os.environ.get(SHARED_FOLDER):
+            for worker in {int(path.stem.rpartition("_")[2]) for path in Path(folder).glob("gauge_live*.db")}:
+                if not _is_running(worker):
+                    multiprocess.mark_process_dead(worker, folder)  # type: ignore[no-untyped-call]
+            multiprocess.MultiProcessCollector(registry := CollectorRegistry(), folder)  # type: ignore[no-untyped-call]
+        return generate_latest(_OfOne(registry, experiment) if experiment else registry)
 
-        self.requests = Histogram(
-            "banditflow_request_seconds",
+
+class Metrics:
+    """Of one experiment. Where a process serves several, a label tells them apart."""
+
+    def __init__(self, registry: Registry | None = None, experiment: str | None = None) -> None:
+        shared, labels = registry or Registry(), ["experiment"] if experiment else []
+        self.render = partial(shared.render, experiment)
+
+        def own(kind: Any, name: str, meaning: str, **options: Any) -> Any:
+            family = shared.family(kind, name, meaning, labels, **options)
+            return family.labels(experiment) if experiment else family
+
+        counter, gauge = partial(own, Counter), partial(own, Gauge, multiprocess_mode="livemax")
+        requests = shared.family(
+            Histogram,
+            "request_seconds",
             "Time to answer a request.",
-            ["route", "status"],
+            [*labels, "route", "status"],
             buckets=_SECONDS,
-            registry=registry,
         )
+        self.timer = partial(requests.labels, *[experiment] * len(labels))
         self.decisions = counter("decisions", "Decisions made and logged.")
         self.rewards = counter("rewards", "Rewards and not-shown notices logged.")
         self.ignored_keys = counter("ignored_keys", "Keys of requests that meant nothing.")
@@ -35,22 +74,22 @@ class Metrics:
         self.stale = gauge("model_stale", "1 while a worker cannot follow the ledger.")
         self.spool_bytes = gauge("spool_bytes", "Log lines that wait for the store.")
         self.spool_limit = gauge("spool_limit_bytes", "The size at which requests are refused.")
-        self.revision = Gauge(
-            "banditflow_revision",
-            "The oldest revision that a worker serves.",
-            registry=registry,
-            multiprocess_mode="livemin",
+        self.revision = gauge(
+            "revision", "The oldest revision that a worker serves.", multiprocess_mode="livemin"
         )
 
-    def render(self) -> bytes:
-        if not (folder := os.environ.get(SHARED_FOLDER)):
-            return generate_latest(self._registry)
-        for worker in {int(path.stem.rpartition("_")[2]) for path in Path(folder).glob("gauge_live*.db")}:
-            if not _is_running(worker):
-                multiprocess.mark_process_dead(worker, folder)  # type: ignore[no-untyped-call]
-        shared = CollectorRegistry()
-        multiprocess.MultiProcessCollector(shared, folder)  # type: ignore[no-untyped-call]
-        return generate_latest(shared)
+
+@dataclass
+class _OfOne:
+    registry: CollectorRegistry
+    experiment: str
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self.registry.collect():
+            family.samples = [
+                each for each in family.samples if each.labels.get("experiment") == self.experiment
+            ]
+            yield family
 
 
 def _is_running(process: int) -> bool:

@@ -2,22 +2,27 @@
 
 import gc
 import ipaddress
+import json
 import logging
 import multiprocessing
 import os
 import signal
 import socket
 import threading
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI
 
-from banditflow.config.experiment import Experiment
+from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
+from banditflow.config.serving import Server as Settings
 from banditflow.errors import ConfigError
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
+from banditflow.serving.several import several
 from banditflow.store.store import Store
 from banditflow.terminal import log_to_terminal
 
@@ -26,9 +31,13 @@ TOKEN = "BANDITFLOW_TOKEN"
 _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve
 
 
-def serve(config: Path, host: str, port: int, workers: int) -> None:
-    os.environ[_CONFIG] = str(config.resolve())
+def serve(configs: Sequence[Path], host: str, port: int | None, workers: int) -> None:
+    """One file is served at the root. Several, or a folder, are served under their names."""
+    alone = len(configs) == 1 and not configs[0].is_dir()
+    files = {"": configs[0]} if alone else _by_name(configs)
+    os.environ[_CONFIG] = json.dumps({name: str(path.resolve()) for name, path in files.items()})
     app = create_app()  # with several workers too, so that a fault gives one message
+    port = _agreed_port(files.values()) if port is None else port
     _require_free(host, port)
     if not _token() and not _is_loopback(host):
         log.warning(
@@ -55,9 +64,30 @@ def create_app() -> FastAPI:
     logging.getLogger("banditflow").setLevel(logging.INFO)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
-    app = Server(Store(Experiment.load(os.environ[_CONFIG])), _token()).app
+    files = {name: Path(path) for name, path in json.loads(os.environ[_CONFIG]).items()}
+    app = Server(Store(Experiment.load(files[""])), _token()).app if "" in files else several(files, _token())
     gc.freeze()  # or each full collection walks every imported module, while requests wait
     return app
+
+
+def _by_name(configs: Sequence[Path]) -> dict[str, Path]:
+    found = [file for each in configs for file in (experiment_files(each) if each.is_dir() else [each])]
+    if missing := next((path for path in found if not path.exists()), None):
+        raise ConfigError(f"{missing} does not exist. Give experiments' YAML files, or a folder of them.")
+    if not found:
+        raise ConfigError(f"{configs[0]} holds no .yaml or .yml file.")
+    files: dict[str, Path] = {}
+    for path in dict.fromkeys(path.resolve() for path in found):
+        if (first := files.setdefault(name := name_in(path), path)) != path:
+            log.error("%s is not served: name is %r, as in %s. Give it a name of its own.", path, name, first)
+    return files
+
+
+def _agreed_port(files: Iterable[Path]) -> int:
+    urls = filter(None, (setting_in(path, "serving", Settings()).url for path in files))
+    if len(ports := {port for url in urls if (port := urlsplit(url).port)}) > 1:
+        raise ConfigError(f"The files' serving.url name the ports {sorted(ports)}. Give --port.")
+    return ports.pop() if ports else 8080
 
 
 def _require_free(host: str, port: int) -> None:

@@ -6,6 +6,7 @@ the store. A writer locks its open file; any file without a lock is ready to shi
 
 import fcntl
 import hashlib
+import os
 import threading
 import time
 import uuid
@@ -13,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+from weakref import WeakSet
 
 from pydantic_core import to_json
 
@@ -23,6 +25,7 @@ from banditflow.serving.requests import RequestError
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20
+_HELD: WeakSet[FileIO] = WeakSet()
 
 
 class SpoolFullError(RequestError):
@@ -78,12 +81,13 @@ class Spool:
         """Send all that has been written, oldest first, with what dead processes left behind."""
         with self._lock:
             while self._open:
-                self._open.popitem()[1].close()
+                _release(self._open.popitem()[1])
         with locked(self.folder / "shipping.lock"):
             for path in sorted(self.folder.glob("*.jsonl")):
-                with path.open("rb") as file:
+                with FileIO(path) as file:
+                    _HELD.add(file)
                     if _try_lock(file):
-                        self._send(path.name, file.read())
+                        self._send(path.name, file.readall())
                         path.unlink()
         self.measure()
 
@@ -95,17 +99,20 @@ class Spool:
             while written < len(content):
                 written += file.write(content[written:])
         except OSError:
-            with self._open.pop(role):
+            try:
                 file.truncate(file.tell() - written)
+            finally:
+                _release(self._open.pop(role))
             raise
         if file.tell() > FILE_BYTES:
-            self._open.pop(role).close()
+            _release(self._open.pop(role))
 
     def _start(self, role: Role) -> FileIO:
         name = f"{self._store.clock():%Y-%m-%d-%H}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.{role}"
         draft = self.folder / name
         file = FileIO(draft, "x")
         fcntl.flock(file, fcntl.LOCK_EX)
+        _HELD.add(file)
         draft.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
         return file
 
@@ -121,12 +128,31 @@ class Spool:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """One worker at a time. The lock goes with its process, however that ends."""
-    with path.open("ab") as file:
+    with FileIO(path, "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+        _HELD.add(file)
+        try:
+            yield
+        finally:
+            _release(file)
 
 
-def _try_lock(file: BinaryIO) -> bool:
+def _release(file: FileIO) -> None:
+    """Closing alone would not end the lock while a forked process has a copy."""
+    fcntl.flock(file, fcntl.LOCK_UN)
+    file.close()
+
+
+def _forget_locks() -> None:
+    """A forked process must not keep its parent's locks alive, should the parent die."""
+    for file in list(_HELD):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_forget_locks)
+
+
+def _try_lock(file: FileIO) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

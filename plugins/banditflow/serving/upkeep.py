@@ -1,13 +1,12 @@
 """What a server does between requests: follow the ledger, and ship the spool."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import Callable
 
 from prometheus_client import Counter
 
-from banditflow.errors import ConfigError, DataError
+from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.serving.decider import Decider
 from banditflow.serving.last_good import LastGood
 from banditflow.serving.metrics import Metrics
@@ -17,14 +16,18 @@ from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
 FOLLOW_SECONDS = 1.0
+STOP_SECONDS = 5
 
 
 class Upkeep:
     def __init__(self, store: Store, decider: Decider, spool: Spool, metrics: Metrics) -> None:
         self._store, self._decider, self._spool, self._metrics = store, decider, spool, metrics
         self._last_good = LastGood(spool.folder / "last-good")
+        self._shipping = self._chore(spool.ship, "Log lines stay in the spool", metrics.ship_failures)
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
 
-    def start(self) -> None:
+    def load(self) -> None:
         """Load what the ledger says, or else what was last served from this machine."""
         try:
             self._follow()
@@ -36,22 +39,31 @@ class Upkeep:
             self._metrics.load_failures.inc()
         self._measure()
 
-    @asynccontextmanager
-    async def running(self, _: object) -> AsyncIterator[None]:
+    def start(self) -> None:
+        """Each chore has a thread of its own, so that a store which hangs holds up nothing else."""
         experiment, metrics = self._store.experiment, self._metrics
         # Lines must reach the store within the grace, or their window is joined twice.
         flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
-        following = _Chore(self._follow, "The last good model stays in service", metrics.load_failures)
-        shipping = _Chore(self._spool.ship, "Log lines stay in the spool", metrics.ship_failures)
-        measuring = _Chore(self._measure, "The spool cannot be measured", metrics.ship_failures)
-        tasks = [
-            asyncio.create_task(chore.repeat(seconds))
-            for chore, seconds in ((following, FOLLOW_SECONDS), (shipping, flush), (measuring, 0.5))
-        ]
-        yield
-        for task in tasks:
-            task.cancel()
-        await shipping.attempt()
+        following = self._chore(self._follow, "The last good model stays in service", metrics.load_failures)
+        measuring = self._chore(self._measure, "The spool cannot be measured", metrics.ship_failures)
+        for chore, seconds in ((following, FOLLOW_SECONDS), (self._shipping, flush), (measuring, 0.5)):
+            self._threads.append(threading.Thread(target=self._repeat, args=(chore, seconds), daemon=True))
+            self._threads[-1].start()
+
+    def stop(self) -> None:
+        """Ship what is left. If the store is away, it stays in the spool for the next process."""
+        self._stopping.set()
+        self._shipping.attempt()
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the garbage collector may call this from any
+                thread.join(STOP_SECONDS)
+
+    def _chore(self, work: Callable[[], None], consequence: str, failures: Counter) -> "Chore":
+        return Chore(work, f"{self._store.experiment.name}: {consequence}", failures)
+
+    def _repeat(self, chore: "Chore", seconds: float) -> None:
+        while not self._stopping.wait(seconds):
+            chore.attempt()
 
     def _follow(self) -> None:
         try:
@@ -78,25 +90,20 @@ class Upkeep:
         self._metrics.spool_limit.set(self._spool.limit)
 
 
-class _Chore:
+class Chore:
     """Serving must outlast any fault of the store, so a fault is reported and the chore comes round again."""
 
     def __init__(self, work: Callable[[], None], consequence: str, failures: Counter) -> None:
         self._work, self._consequence, self._failures = work, consequence, failures
         self._reported: str | None = None
 
-    async def repeat(self, seconds: float) -> None:
-        while True:
-            await asyncio.sleep(seconds)
-            await self.attempt()
-
-    async def attempt(self) -> None:
+    def attempt(self) -> None:
         try:
-            await asyncio.to_thread(self._work)
+            self._work()
         except Exception as error:
             self._failures.inc()
             if str(error) != self._reported:
-                log.exception("%s: %s", self._consequence, error)
+                log.error("%s: %s", self._consequence, error, exc_info=not isinstance(error, BanditflowError))
             self._reported = str(error)
         else:
             self._reported = None

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, Self, cast
 from fsspec.implementations.local import LocalFileSystem
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.storage.buckets import kind_of
 from banditflow.storage.session import Session, error_code
 
 
@@ -35,13 +36,14 @@ class Location:
     def of(cls, url: str, session: Session | None = None) -> Self:
         if "://" not in url:
             return cls(LocalFileSystem(), url)
-        return cls((session or Session()).s3, url.removeprefix("s3://"))
+        scheme, _, path = url.partition("://")
+        return cls((session or Session()).file_system(scheme), path)
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, f"{self.path}/{name}")
 
     def __str__(self) -> str:
-        return self.path if self.is_local else f"s3://{self.path}"
+        return self.path if self.is_local else f"{kind_of(self.fs).scheme}://{self.path}"
 
     @property
     def name(self) -> str:
@@ -60,7 +62,7 @@ class Location:
     def read_existing(self) -> bytes:
         if self.is_local:
             return Path(self.path).read_bytes()
-        return bytes(self.fs.cat_file(self.path, max_concurrency=1))  # one GET, with no HEAD before it
+        return kind_of(self.fs).read(self.fs, self.path)
 
     def read(self) -> bytes | None:
         """The content, or None if there is no such file."""
@@ -79,27 +81,32 @@ class Location:
         except FileNotFoundError as error:
             self._require_bucket(error)
             return []
+        kind = kind_of(self.fs)
         return [
             Entry(
                 Location(self.fs, info["name"]),
                 is_folder=info["type"] == "directory" or info["name"].endswith("/"),
-                size=info["size"],
-                version=str(info.get("ETag")),
-                modified=info["LastModified"].timestamp() if "LastModified" in info else 0,
+                size=info["size"] or 0,
+                version=str(info.get(kind.version)),
+                modified=info[kind.modified].timestamp() if info.get(kind.modified) else 0,
             )
             for info in listing
-            if info["name"] != f"{self.path}/"
+            if info["name"] != f"{self.path}/" and (info["name"], info["type"]) != (self.path, "directory")
         ]
 
     def names_after(self, name: str) -> list[str]:
-        """Names in this folder that sort after `name`. From S3, at most the first thousand."""
+        """Names in this folder that sort after `name`. From a bucket, at most the first thousand."""
         if self.is_local:
             with suppress(FileNotFoundError):
                 return [each for each in os.listdir(self.path) if each > name]  # noqa: PTH208 - far quicker
             return []
         bucket, _, prefix = f"{self.path}/".partition("/")
-        page = self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=prefix + name)
-        return [each["Key"].removeprefix(prefix) for each in page.get("Contents", ())]
+        try:
+            keys = kind_of(self.fs).keys_after(self.fs, bucket, prefix, prefix + name)
+        except FileNotFoundError as error:
+            self._require_bucket(error)
+            raise
+        return [key.removeprefix(prefix) for key in keys]
 
     def create(self, content: bytes) -> bool:
         """Write the whole file unless it exists. Of several racing writers, one gets True."""
@@ -162,7 +169,7 @@ class Location:
 
     def _require_bucket(self, error: FileNotFoundError) -> None:
         """A mistyped bucket must not pass for an experiment that has no history yet."""
-        if error_code(error.__cause__) == "NoSuchBucket":
+        if not self.is_local and kind_of(self.fs).lacks(self.fs, self.path.partition("/")[0], error):
             raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
 
     @contextmanager

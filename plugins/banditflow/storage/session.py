@@ -1,5 +1,7 @@
-"""The way to AWS and Ray. Nothing is imported or asked until a client is needed."""
+"""The way to the clouds and Ray. Nothing is imported or asked until a client is needed."""
 
+import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from banditflow.errors import ConfigError
+from banditflow.parts import needing_parts
 
+_UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}
+_AZURE_SECRETS = {f"AZURE_STORAGE_{each}" for each in ("CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN")}
 _CONFLICT_ATTEMPTS = 8
 _BUSY = {"ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded"}
 
@@ -31,17 +36,55 @@ class Session:
                     raise ConfigError(f"No AWS region is known for {service}. Set aws.region.") from None
             return self._clients[service]
 
+    def file_system(self, scheme: str) -> Any:
+        with needing_parts():
+            return getattr(self, f"_{scheme}")
+
     @cached_property
-    def s3(self) -> Any:
+    def _gs(self) -> Any:
+        from gcsfs.core import GCSFileSystem  # the package's own name gives an experimental subclass
+
+        # Like Google's client, send no credentials to an emulator unless some are given.
+        token = "anon" if os.environ.get("STORAGE_EMULATOR_HOST") else "google_default"
+        return GCSFileSystem(**{"token": token} | self._credentials("gcp"), **_UNCACHED)
+
+    @cached_property
+    def _az(self) -> Any:
+        from adlfs import AzureBlobFileSystem
+
+        logging.getLogger("azure").setLevel(logging.WARNING)  # it reports each request
+        given = self._credentials("azure")
+        if not (
+            given or {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"} & os.environ.keys()
+        ):
+            raise ConfigError(
+                "az:// needs a storage account. Set AZURE_STORAGE_CONNECTION_STRING or "
+                "AZURE_STORAGE_ACCOUNT_NAME; in Airflow, azure.connection will do."
+            )
+        if given and "connection_string" not in given and (rivals := _AZURE_SECRETS & os.environ.keys()):
+            raise ConfigError(f"{min(rivals)} is set, and would win over azure.connection. Keep one of them.")
+        try:
+            return AzureBlobFileSystem(**given, anon=False, **_UNCACHED)
+        except ValueError:  # its message may repeat the secret
+            raise ConfigError(
+                "Azure's connection string or account cannot be read. Check its form."
+            ) from None
+
+    @cached_property
+    def _s3(self) -> Any:
         from s3fs import S3FileSystem  # type: ignore[import-untyped]
 
         options = self._s3_options()
         options["session"].register("needs-retry.s3.PutObject", _delay_after_conflict)
-        return S3FileSystem(**options, use_listings_cache=False, skip_instance_cache=True)
+        return S3FileSystem(**options, **_UNCACHED)
 
     def ray(self, connection: str) -> Any:
         """An httpx client for the cluster's dashboard."""
         raise ConfigError(f"ray.connection is {connection!r}, which only Airflow can look up.")
+
+    def _credentials(self, cloud: str) -> dict[str, Any]:
+        """Options for the file system of `gcp` or `azure`, in place of the environment's credentials."""
+        return {}
 
     def _new_client(self, service: str) -> Any:
         return self._boto3.client(service)

@@ -29,7 +29,7 @@ class Files(Root):
 class Store(Files):
     def __init__(self, experiment: Experiment, clock: Clock = now, session: Session | None = None) -> None:
         super().__init__(experiment.store, session or Session(experiment.aws.region))
-        if self.root.is_local and (parts := experiment.aws.parts_needing_s3):
+        if not experiment.store.startswith("s3://") and (parts := experiment.aws.parts_needing_s3):
             raise ConfigError(
                 f"store is {self.root}, out of reach for {', '.join(parts)}. Give s3://bucket/prefix."
             )

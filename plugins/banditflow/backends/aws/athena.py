@@ -100,7 +100,7 @@ class JoinWork:
         files = self._spec.files
         locations = [self._store.locate(file.name) for file in files]
         for file, location in zip(files, locations, strict=True):
-            if location.is_local:
+            if not str(location).startswith("s3://"):
                 raise ConfigError(
                     f"Athena cannot read {file.name}. Put the logs in S3, or remove aws.athena."
                 )

@@ -1,20 +1,21 @@
 """Does each resource that an experiment names exist, and fit?"""
 
 import re
+import threading
 import uuid
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-
-from botocore.exceptions import BotoCoreError, ClientError
 
 from banditflow.backends.aws.endpoint import EndpointWork
 from banditflow.backends.packing import scratch
 from banditflow.config.aws import Endpoint
-from banditflow.errors import BanditflowError, ConfigError
+from banditflow.errors import ConfigError
 from banditflow.store.ledger.dynamodb import KEYS
 from banditflow.store.store import Store
 
+RACERS = 16
 _ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([\w-]+)\.[\w.]+/([^:@]+)(?::([^@]+))?(?:@(.+))?")
 
 
@@ -29,7 +30,7 @@ def examine(store: Store) -> Iterator[Finding]:
     for setting, check in _checks(store):
         try:
             yield Finding(setting, True, check())
-        except (BanditflowError, BotoCoreError, ClientError, OSError) as error:
+        except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
             yield Finding(setting, False, str(error))
 
 
@@ -65,13 +66,24 @@ def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
 
 
 def _store(store: Store) -> str:
-    probe = scratch(store, f"doctor-{uuid.uuid4().hex}")
+    """The ledger rests on one winner among writers who create the same file at once."""
+    probe, together = scratch(store, f"doctor-{uuid.uuid4().hex}"), threading.Barrier(RACERS)
     probe.read()
-    first, second = probe.create(b"1"), probe.create(b"2")
-    probe.fs.rm(probe.path)
-    if not first or second:
-        raise ConfigError(f"{store.root} lets a file be created twice. Use a store with conditional writes.")
-    return f"{store.root} can be read and written."
+
+    def race(writer: int) -> bool:
+        together.wait()
+        return probe.create(b"%d" % writer)
+
+    with ThreadPoolExecutor(RACERS) as pool:
+        winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACERS))) if won]
+    kept = probe.read()
+    probe.remove()
+    if winners != [kept]:
+        raise ConfigError(
+            f"{store.root} let {len(winners)} of {RACERS} writers create one file. "
+            "Use a store with conditional writes."
+        )
+    return f"{store.root} can be read and written, and one of {RACERS} racing writers won."
 
 
 def _table(store: Store, name: str) -> str:

@@ -29,6 +29,8 @@ _NOT_FOR_SERVERS = {
     "deploy",
     "aws",
     "ray",
+    "gcp",
+    "azure",
 }
 _BLUE_GREEN = {
     "BlueGreenUpdatePolicy": {

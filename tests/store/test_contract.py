@@ -1,5 +1,6 @@
-"""One contract for the three ledgers, and what is particular to S3 and DynamoDB."""
+"""One contract for every store and ledger, and what is particular to S3 and DynamoDB."""
 
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,14 +11,9 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.store.ledger import ledger
 from banditflow.store.ledger.records import Deployment, Exclusion, Serving
 from banditflow.store.store import Store
-from tests.rig import START, Rig, hours
+from tests.rig import START, by_sign, hours
 
-
-@pytest.fixture(params=["folder", "s3", "dynamodb"])
-def anywhere(request, cloud, tmp_path):
-    if request.param == "folder":
-        return Rig(tmp_path / "local")
-    return cloud.switch_on("dynamodb") if request.param == "dynamodb" else cloud
+every_ledger = pytest.mark.parametrize("anywhere", ["folder", "s3", "dynamodb", "gs", "az"], indirect=True)
 
 
 def reopened(rig):
@@ -28,6 +24,7 @@ def note(reason=""):
     return Exclusion(start=hours(0).start, end=hours(0).end, reason=reason)
 
 
+@every_ledger
 def test_an_entry_is_written_once_and_read_from_any_number(anywhere):
     journal = anywhere.store.ledger._journal
     assert list(journal.read(1)) == []
@@ -41,6 +38,7 @@ def test_an_entry_is_written_once_and_read_from_any_number(anywhere):
     )
 
 
+@every_ledger
 def test_racing_writers_lose_nothing_and_never_both_win(anywhere):
     def write(writer):
         book = reopened(anywhere)
@@ -62,6 +60,7 @@ def test_racing_writers_lose_nothing_and_never_both_win(anywhere):
     assert len({event.owner for event in events}) == 20
 
 
+@every_ledger
 def test_a_write_whose_answer_was_lost_is_not_doubled(anywhere, monkeypatch):
     journal = anywhere.store.ledger._journal
     write = journal.write
@@ -70,6 +69,7 @@ def test_a_write_whose_answer_was_lost_is_not_doubled(anywhere, monkeypatch):
     assert reopened(anywhere).state().length == 1
 
 
+@every_ledger
 def test_long_entries_come_back_whole_across_pages_and_snapshots(anywhere, monkeypatch):
     monkeypatch.setattr(ledger, "PAGE", 5)
     reasons = [uuid.uuid4().hex * repeats for repeats in (10_000, 10_000, 10_000, 10_000, 20_000, 1, 1)]
@@ -79,11 +79,23 @@ def test_long_entries_come_back_whole_across_pages_and_snapshots(anywhere, monke
     assert reopened(anywhere).state() == anywhere.state
 
 
-def test_the_loop_learns_on_s3(cloud):
-    cloud.cycle(0)
-    assert (
-        sum(line["action"] == ("a" if line["observation"][0] > 0 else "b") for line in cloud.serve(1)) > 240
-    )
+@every_ledger
+def test_of_16_writers_who_race_for_one_entry_exactly_one_wins(anywhere):
+    journal, together = anywhere.store.ledger._journal, threading.Barrier(16)
+
+    def write(number, writer):
+        together.wait()
+        return journal.write(number, b"%d" % writer)
+
+    with ThreadPoolExecutor(16) as pool:
+        for number in range(1, 4):
+            won = list(pool.map(write, [number] * 16, range(16)))
+            assert (sum(won), next(journal.read(number))) == (1, b"%d" % won.index(True))
+
+
+def test_the_loop_learns(anywhere):
+    anywhere.cycle(0)
+    assert sum(by_sign(line["observation"], line["action"]) for line in anywhere.serve(1)) > 240
 
 
 def test_a_simultaneous_create_is_asked_again(cloud, aws):
@@ -151,10 +163,10 @@ def test_a_bad_setting_is_named(rig, section, message):
         rig.configure(aws=section)
 
 
-def test_a_gap_in_s3_is_not_the_end_of_the_ledger(cloud):
+def test_a_gap_is_not_the_end_of_the_ledger(anywhere):
     for _ in range(3):
-        cloud.store.ledger.add(note())
-    for name in ("ledger/0000000002.json", f"cache/ledger/{cloud.name}/length"):
-        (cloud.store.root / name).remove()
+        anywhere.store.ledger.add(note())
+    for name in ("ledger/0000000002.json", f"cache/ledger/{anywhere.store.experiment.name}/length"):
+        (anywhere.store.root / name).remove()
     with pytest.raises(DataError, match="entry 2 is missing"):
-        reopened(cloud).state()
+        reopened(anywhere).state()

@@ -1,0 +1,32 @@
+"""The list of commands. Each imports what it needs when it runs, so that help is instant."""
+
+from typing import Any
+
+import typer
+
+from banditflow.cli import aws, control, data, demo, loop, serve
+
+app = typer.Typer(
+    help="Keep a contextual bandit learning in production, with Apache Airflow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_PANELS: dict[str, list[Any]] = {
+    "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
+    "Decide": [serve.serve, serve.decide],
+    "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
+    "Look and step in": [
+        control.status,
+        control.report,
+        control.rollback,
+        control.freeze,
+        control.unfreeze,
+        control.exclude,
+    ],
+    "Data and models": [data.import_, data.migrate, data.export, data.estimate],
+    "Clouds": [aws.doctor],
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)

@@ -1,0 +1,105 @@
+"""Deciding inside the application's own process."""
+
+import json
+import logging
+import os
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from banditflow.client import Client
+from banditflow.config.experiment import Config, Experiment
+from banditflow.errors import BanditflowError, ConfigError
+from banditflow.learners.policy import learner_class
+from banditflow.serving.engine import Engine
+from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
+from banditflow.serving.spool import SpoolFullError
+from banditflow.store.store import Store
+
+log = logging.getLogger(__name__)
+_CLIENTS: "weakref.WeakSet[LocalClient]" = weakref.WeakSet()
+
+
+class LocalClient(Client):
+    """A Client that needs no server: it follows the ledger and ships its logs from threads of its own.
+
+    Threads may share one, and it goes on working in a forked process.
+
+    :param config: An Experiment, or the path of its file.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._experiment = config if isinstance(config, Experiment) else Experiment.load(config)
+        self._closed = False
+        self._start_afresh()
+        with suppress(
+            ConfigError
+        ):  # now, since a fork in the middle of a thread's import would hang the child
+            learner_class(self._experiment.learner)
+        self._running()
+        _CLIENTS.add(self)
+
+    def flush(self) -> None:
+        """Ship all that is logged to the store. Raises ConnectionError if that is away; nothing is lost."""
+        super().flush()
+        try:
+            if self._engine:
+                self._engine.spool.ship()
+        except Exception as error:
+            raise ConnectionError(f"Log lines stay in the spool: {error}") from error
+
+    def close(self) -> None:
+        """Ship all that is logged, if the store is there, and end the threads."""
+        try:
+            super().flush()
+        except ConnectionError:
+            log.error("%d rewards and not-shown notices were never logged.", len(self._pending))
+        self._closed = True
+        if self._engine:
+            self._stop()
+
+    def _start_afresh(self) -> None:
+        """After a fork, the parent's threads are gone, its locks may be held, and its reports are its own."""
+        self._forget()
+        self._engine: Engine | None = None
+        self._starting = threading.Lock()
+
+    def _after_fork(self) -> None:
+        self._stop.detach()
+        self._start_afresh()
+
+    def _running(self) -> Engine:
+        with self._starting:
+            if not self._engine:
+                # In a new thread: OpenMP, with which trees load, hangs in one that used it before a fork.
+                with ThreadPoolExecutor(1) as thread:
+                    engine = thread.submit(lambda: Engine(Store(self._experiment))).result()
+                engine.upkeep.start()
+                self._engine, self._stop = engine, weakref.finalize(self, engine.upkeep.stop)
+            return self._engine
+
+    def _post(self, route: str, body: object) -> Any:
+        if self._closed:
+            raise BanditflowError("This LocalClient is closed. Make a new one.")
+        sent = parse_json(json.dumps(body).encode())  # so that a value is the feature it would be on a server
+        try:
+            engine = self._engine or self._running()
+            return (
+                engine.reward(sent)
+                if route == "/reward"
+                else engine.decide([validated(DecisionRequest, sent)])[0]
+            )
+        except Exception as error:
+            if isinstance(error, RequestError) and not isinstance(error, SpoolFullError):
+                raise
+            raise self._absence(f"{self._experiment.name} cannot decide or log: {error}") from error
+
+
+def _after_fork() -> None:
+    for client in list(_CLIENTS):
+        client._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

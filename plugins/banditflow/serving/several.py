@@ -1,0 +1,99 @@
+"""Several experiments in one process, each under /NAME/. One that cannot start holds up no other."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from banditflow.config.experiment import Experiment
+from banditflow.errors import ConfigError
+from banditflow.serving.app import Server, refusal, require_token
+from banditflow.serving.metrics import CONTENT_TYPE, Metrics, Registry
+from banditflow.serving.requests import RequestError
+from banditflow.serving.upkeep import Chore
+from banditflow.store.store import Store
+
+START_SECONDS = 20  # after which the others are served, while a slow one goes on loading
+RETRY_SECONDS = 5
+
+
+def several(files: dict[str, Path], token: str | None) -> FastAPI:
+    registry = Registry()
+    slots = [_Slot(name, path, token, Metrics(registry, name)) for name, path in files.items()]
+
+    @asynccontextmanager
+    async def running(_: object) -> AsyncIterator[None]:
+        await asyncio.to_thread(_start, slots)
+        yield
+        await asyncio.to_thread(_stop, slots)
+
+    async def metrics(request: Request) -> Response:
+        try:
+            if token:
+                require_token(request, token.encode())
+        except RequestError as error:
+            return refusal(error)
+        return Response(registry.render(), media_type=CONTENT_TYPE)
+
+    app = FastAPI(openapi_url=None, lifespan=running)
+    app.add_route("/ping", lambda _: Response())
+    app.add_route("/metrics", metrics)
+    for slot in slots:
+        app.mount(f"/{slot.name}", slot)
+    return app
+
+
+class _Slot:
+    """An experiment's server; or 503, until its file and store can be read."""
+
+    def __init__(self, name: str, path: Path, token: str | None, metrics: Metrics) -> None:
+        self.name, self._path, self._token, self._metrics = name, path, token, metrics
+        self.server: Server | None = None
+        self.tried, self.stopping = threading.Event(), threading.Event()
+        self.thread = threading.Thread(target=self._live, daemon=True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.server:
+            await self.server.app(scope, receive, send)
+        else:  # the caller may lack the token, so the reason stays in the log
+            away = RequestError(f"{self.name} cannot be served just now. The server's log says why.", 503)
+            await refusal(away)(scope, receive, send)
+
+    def _live(self) -> None:
+        opening = Chore(self._open, f"{self.name} is not served", self._metrics.load_failures)
+        opening.attempt()
+        self.tried.set()
+        while not self.server and not self.stopping.wait(RETRY_SECONDS):
+            opening.attempt()
+        if self.server:
+            self.server.upkeep.start()
+            self.stopping.wait()
+            self.server.upkeep.stop()
+
+    def _open(self) -> None:
+        self._metrics.stale.set(1)
+        if (experiment := Experiment.load(self._path)).name != self.name:
+            raise ConfigError(f"{self._path}: name is now {experiment.name!r}. Restart the server.")
+        self.server = Server(Store(experiment), self._token, self._metrics)
+
+
+def _start(slots: Sequence[_Slot]) -> None:
+    deadline = time.monotonic() + START_SECONDS
+    for slot in slots:
+        slot.thread.start()
+        slot.tried.wait(min(1, deadline - time.monotonic()))  # mostly in turn, so that imports do not race
+    for slot in slots:
+        slot.tried.wait(deadline - time.monotonic())
+
+
+def _stop(slots: Sequence[_Slot]) -> None:
+    for slot in slots:
+        slot.stopping.set()
+    for slot in slots:
+        if slot.server:  # any other has nothing to ship, and may hang on its store
+            slot.thread.join()

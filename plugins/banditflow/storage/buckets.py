@@ -1,0 +1,82 @@
+"""Where the file systems of S3, Google Cloud Storage and Azure Blob Storage differ."""
+
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from fsspec.asyn import sync
+
+from banditflow.storage.session import error_code
+
+PAGE = 1000
+
+
+class Buckets:
+    """As in S3."""
+
+    scheme: ClassVar[str] = "s3"
+    version: ClassVar[str] = "ETag"  # keys of a listing's entries
+    modified: ClassVar[str] = "LastModified"
+
+    def read(self, fs: Any, path: str) -> bytes:
+        return bytes(fs.cat_file(path, max_concurrency=1))  # one GET, with no HEAD before it
+
+    def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
+        page = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=key)
+        return [each["Key"] for each in page.get("Contents", ())]
+
+    def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
+        """Whether it was the bucket that was not found."""
+        return error_code(error.__cause__) == "NoSuchBucket"
+
+
+class Gcs(Buckets):
+    scheme, version, modified = "gs", "generation", "mtime"
+
+    def read(self, fs: Any, path: str) -> bytes:
+        return bytes(fs.cat_file(path))
+
+    def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
+        page = fs.call(
+            "GET", "b/{}/o", bucket, prefix=prefix, startOffset=key, maxResults=PAGE, json_out=True
+        )
+        return [each["name"] for each in page.get("items", ()) if each["name"] > key]
+
+    def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
+        try:
+            _list_once(fs, bucket)
+        except FileNotFoundError:
+            return True
+        return False
+
+
+class Azure(Buckets):
+    scheme, version, modified = "az", "etag", "last_modified"
+
+    def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
+        """Azure cannot start a listing at a name, so this reads all names in the folder."""
+        from azure.core.exceptions import ResourceNotFoundError
+
+        async def listed() -> list[str]:
+            names = fs.service_client.get_container_client(bucket).list_blob_names(name_starts_with=prefix)
+            return [name async for name in names if name > key]
+
+        try:
+            return list(sync(fs.loop, listed))[:PAGE]
+        except ResourceNotFoundError as error:
+            raise FileNotFoundError(bucket) from error
+
+    def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
+        return getattr(error.__cause__ or error.__context__, "error_code", None) == "ContainerNotFound"
+
+
+@lru_cache(maxsize=100)
+def _list_once(fs: Any, bucket: str) -> None:
+    """Google answers alike for a missing file and a missing bucket. Listing needs no right on the bucket."""
+    fs.call("GET", "b/{}/o", bucket, maxResults=1, json_out=True)
+
+
+_BY_PROTOCOL = {"s3": Buckets(), "gs": Gcs(), "gcs": Gcs(), "abfs": Azure(), "az": Azure()}
+
+
+def kind_of(fs: Any) -> Buckets:
+    return _BY_PROTOCOL[fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]]

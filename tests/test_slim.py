@@ -1,0 +1,42 @@
+"""The slim wheel's lists, and its advice. .ci/suites/wheels.sh installs and runs it."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+WHOLE, SLIM = (
+    tomllib.loads((ROOT / each / "pyproject.toml").read_text())["project"] for each in (".", "slim")
+)
+
+
+def test_it_has_the_same_version_and_floors_and_lacks_only_airflow():
+    extras = SLIM["optional-dependencies"]
+    slim = {*SLIM["dependencies"], *extras["serve"], *extras["report"][1:]}
+    assert slim == {each for each in WHOLE["dependencies"] if not re.match("apache-airflow|sqlalchemy", each)}
+    assert all(extras[cloud] == WHOLE["optional-dependencies"][cloud] for cloud in ("azure", "gcs"))
+    assert all(SLIM[key] == WHOLE[key] for key in ("version", "requires-python", "scripts"))
+
+
+@pytest.mark.parametrize(
+    ("absent", "code", "advice"),
+    [
+        ("typer", "main()", "./slim[serve]"),
+        ("numpy", "from banditflow import LocalClient", "./slim[serve]"),
+        ("airflow", "from banditflow import TrainModelOperator", "the whole of banditflow"),
+        ("airflow", "sys.argv += ['demo']; main()", "the whole of banditflow"),
+        ("gcsfs", "sys.argv += ['status', 'x.yaml']; main()", ".[gcs]"),
+    ],
+)
+def test_a_missing_part_is_named_with_what_to_install(tmp_path, absent, code, advice):
+    (tmp_path / "x.yaml").write_text("name: x\nstore: gs://bucket/x")
+    script = f"import sys; sys.modules[{absent!r}] = None; from banditflow.cli import main; {code}"
+    said = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stderr
+    assert f"This needs {absent}, which is not installed" in said.splitlines()[-1]
+    assert advice in said
+    assert ("Traceback" in said) == ("main()" not in code)
+    assert [path.name for path in tmp_path.iterdir()] == ["x.yaml"]

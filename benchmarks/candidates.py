@@ -91,7 +91,7 @@ def promoted(scenario: Scenario, gain: float, held_out: int, repeats: int = REPE
     return Shares(*np.mean(outcomes, axis=0))
 
 
-if __name__ == "__main__":
+def main() -> None:
     report.heading("The best of 20 worse candidates promoted, at the worst of 200 to 200,000 held-out rows")
     for name, scenario in SCENARIOS.items():
         for margins, bar in zip((1, 3), HARM_BARS, strict=True):
@@ -99,3 +99,7 @@ if __name__ == "__main__":
             ours, theirs = np.max([promoted(scenario, gain, rows) for rows in SIZES], axis=0)
             peer = f"chosen on the gate's rows {theirs:.1%}"
             report.figure(f"{name}, {gain:.0%}", ours, peer=peer, at_most=bar, form=PERCENT)
+
+
+if __name__ == "__main__":
+    main()

@@ -162,8 +162,12 @@ def _beside_point(case: str, ours: float, theirs: float, bar: float | None) -> N
     report.figure(case, ours, peer=f"point estimate {theirs:.1%}", at_most=bar, form=PERCENT)
 
 
-if __name__ == "__main__":
+def main() -> None:
     harm()
     power()
     advice()
     loop()
+
+
+if __name__ == "__main__":
+    main()

@@ -22,6 +22,7 @@ START, HOUR = datetime(2020, 1, 1, tzinfo=UTC), timedelta(hours=1)
 EVENTS = 50
 REAL_WINDOWS = 730  # all that a training reads
 CYCLES = 5
+DAYS = (31, 365)
 
 
 def window(hour: int) -> Span:
@@ -83,7 +84,7 @@ def cycle_seconds(folder: Path, hours: int) -> tuple[float, float]:
 
 def main() -> None:
     with TemporaryDirectory() as name:
-        month, year = (cycle_seconds(Path(name) / str(days), days * 24) for days in (31, 365))
+        month, year = (cycle_seconds(Path(name) / str(days), days * 24) for days in DAYS)
     heading("After a year of hourly windows, in processor time")
     figure(
         f"A cycle ({year[0]:.2f} s): times one after a month",

@@ -19,6 +19,7 @@ from banditflow.times import Span
 from benchmarks.report import figure, heading
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
+DECISIONS = 2_000_000
 ROWS_A_FILE = 100_000
 
 
@@ -89,9 +90,9 @@ def measure(work: Callable[[Path], int], folder: Path, decisions: int) -> tuple[
 def main() -> None:
     heading("Join")
     with TemporaryDirectory() as name:
-        write_logs(Path(name), 2_000_000)
+        write_logs(Path(name), DECISIONS)
         small, bare, pandas = (
-            measure(work, Path(name), 2_000_000)[0] for work in (ours, bare_duckdb, with_pandas)
+            measure(work, Path(name), DECISIONS)[0] for work in (ours, bare_duckdb, with_pandas)
         )
     figure(
         f"2 million decisions in {small:.1f} s: times bare DuckDB",
@@ -101,8 +102,8 @@ def main() -> None:
     )
     figure("Times faster than pandas", pandas / small, peer=f"{pandas:.1f} s", at_least=6)
     with TemporaryDirectory() as name:
-        write_logs(Path(name), 20_000_000)
-        large, peak = measure(ours, Path(name), 20_000_000)
+        write_logs(Path(name), 10 * DECISIONS)
+        large, peak = measure(ours, Path(name), 10 * DECISIONS)
     figure(f"20 million in {large:.0f} s: times 2 million", large / small, at_most=12)
     figure("Peak memory for 20 million", peak, at_most=2, form="{:.2f} GB")
 

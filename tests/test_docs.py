@@ -91,7 +91,7 @@ def test_the_example_dags_parse(parse, tmp_path, monkeypatch):
     config = tmp_path / "offers.yaml"
     config.write_text(examples("yaml", "README.md")[0])
     [nightly], [hosted] = examples("python", "airflow.md"), examples("python", "installing.md")
-    batch = textwrap.indent(examples("python", "serving.md")[1], "    ")
+    batch = textwrap.indent(examples("python", "serving.md")[2], "    ")
     source = nightly + batch + hosted.replace('"experiments"', repr(str(tmp_path)))
     assert {name: len(dag.tasks) for name, dag in parse(source).dags.items()} == {"nightly": 4, "offers": 5}
 
@@ -105,6 +105,8 @@ def test_the_client_and_export_examples_run(rig, monkeypatch):
     assert [line["action"] for line in logged(rig, "decisions") if line.get("unit_id")] == shown
 
     monkeypatch.chdir(rig.folder)
+    exec(examples("python", "serving.md")[1].replace("offers.yaml", rig.config.name), local := {})
+    assert local["decision"].event_id in [line["event_id"] for line in logged(rig, "rewards")]
     command("export", rig.config, "--output", "model.tar.gz")
     contract, export = examples("python", "learners.md")
     assert contract in (ROOT / "include" / "learners" / "test_linear.py").read_text()

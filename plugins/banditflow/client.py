@@ -19,12 +19,17 @@ from banditflow.schema import MAX_NAME, MAX_REWARD
 from banditflow.values import BadValueError, as_described, as_name, as_names, as_observation, is_missing
 
 log = logging.getLogger(__name__)
+TOKEN = "BANDITFLOW_TOKEN"
 MAX_PENDING = 100_000
 SENT_AT_ONCE = 500
 PAUSE_SECONDS = 1.0  # after a failure, so that an outage does not cost every call its timeout
 _AWAY = "The banditflow server is away"
 Name = str | int
 _Features = Sequence[Any] | Mapping[str, Any]
+
+
+def own_token() -> str | None:
+    return os.environ.get(TOKEN, "").strip() or None
 
 
 class _NotLetInError(BanditflowError):
@@ -58,7 +63,7 @@ class Client:
     """
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 1.0) -> None:
-        token = (token or os.environ.get("BANDITFLOW_TOKEN", "")).strip()
+        token = token.strip() if token else own_token()
         headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {token}"} if token else {}
         )

@@ -1,12 +1,12 @@
 """`banditflow up`: Airflow, the model server and steady demo traffic, until interrupted."""
 
-import os
 import re
 import signal
 from collections.abc import Callable
 
 import httpx
 
+from banditflow.client import own_token
 from banditflow.config.experiment import Experiment
 from banditflow.demo import home as files
 from banditflow.demo.database import SQLITE, postgresql
@@ -14,7 +14,6 @@ from banditflow.demo.stack import Stack
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import ConfigError, DataError
-from banditflow.serving.process import TOKEN
 from banditflow.store.store import Store
 from banditflow.times import now, show_time
 
@@ -34,7 +33,7 @@ def run(
     experiment = Experiment.load(home.config)
     server_port = _server_port(experiment, home)
     server_url = f"http://127.0.0.1:{server_port}"
-    token = os.environ.get(TOKEN, "").strip()
+    token = own_token()
     with Stack(home.folder, port, database=database) as stack:
         for interruption in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(interruption, lambda *_: stack.stopping.set())

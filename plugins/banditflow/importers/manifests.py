@@ -29,8 +29,10 @@ def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[
 
 
 def _inside(folder: Location) -> list[Location]:
-    found = [Location(folder.fs, path) for path in sorted(folder.fs.find(folder.path)) if _DATA.search(path)]
-    if not (found := [file for file in found if not file.name.startswith((".", "_"))]):
+    found = [
+        each for each in folder.files() if _DATA.search(each.name) and not each.name.startswith((".", "_"))
+    ]
+    if not found:
         raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl, .json or .vw file. Name the files.")
     # The old system wrote a split without rows as a file without bytes.
     return [file for file in found if folder.fs.size(file.path)] or found

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 from html import escape
 from typing import Any
 
@@ -11,7 +12,7 @@ from banditflow.evaluation.estimators import Z_95
 from banditflow.report.findings import Change
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
-from banditflow.times import show_time
+from banditflow.times import show_duration, show_time
 
 Figure = dict[str, Any]
 BLUE, GREEN, AMBER, RED, GREY, VIOLET = "#3b82f6", "#16a34a", "#f59e0b", "#ef4444", "#94a3b8", "#8b5cf6"
@@ -99,7 +100,9 @@ def join_health(windows: Sequence[Join]) -> Figure:
 def delays(windows: Sequence[Join]) -> Figure:
     totals = sum((Counter(join.profile.delays) for join in windows if join.profile), Counter[int]())
     starts = [edge for edge in (0, *DELAY_EDGES) if edge <= max([180, *totals])]
-    labels = [*(f"≤ {_duration(edge)}" for edge in DELAY_EDGES), "longer"][: len(starts)]
+    labels = [*(f"≤ {show_duration(timedelta(seconds=edge))}" for edge in DELAY_EDGES), "longer"][
+        : len(starts)
+    ]
     bars = {
         "type": "bar",
         "x": labels,
@@ -134,10 +137,3 @@ def _stacked(
 
 def _middles(windows: Sequence[Join]) -> list[str]:
     return [show_time(join.start + (join.end - join.start) / 2) for join in windows]
-
-
-def _duration(seconds: int) -> str:
-    unit, size = next(
-        (unit, size) for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)) if seconds >= size
-    )
-    return f"{seconds // size}{unit}"

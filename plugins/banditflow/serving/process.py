@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import uvicorn
 from fastapi import FastAPI
 
+from banditflow.client import TOKEN, own_token
 from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
 from banditflow.config.serving import Server as Settings
 from banditflow.errors import ConfigError
@@ -27,7 +28,6 @@ from banditflow.store.store import Store
 from banditflow.terminal import log_to_terminal
 
 log = logging.getLogger(__name__)
-TOKEN = "BANDITFLOW_TOKEN"
 _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve
 
 
@@ -39,7 +39,7 @@ def serve(configs: Sequence[Path], host: str, port: int | None, workers: int) ->
     app = create_app()  # with several workers too, so that a fault gives one message
     port = _agreed_port(files.values()) if port is None else port
     _require_free(host, port)
-    if not _token() and not _is_loopback(host):
+    if not own_token() and not _is_loopback(host):
         log.warning(
             "Anyone who reaches %s can decide and report rewards. Set %s to require a token.", host, TOKEN
         )
@@ -65,7 +65,11 @@ def create_app() -> FastAPI:
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
     files = {name: Path(path) for name, path in json.loads(os.environ[_CONFIG]).items()}
-    app = Server(Store(Experiment.load(files[""])), _token()).app if "" in files else several(files, _token())
+    app = (
+        Server(Store(Experiment.load(files[""])), own_token()).app
+        if "" in files
+        else several(files, own_token())
+    )
     gc.freeze()  # or each full collection walks every imported module, while requests wait
     return app
 
@@ -101,10 +105,6 @@ def _end_with(supervisor: multiprocessing.process.BaseProcess) -> None:
     """Workers that outlived a killed supervisor would keep the port from its restart."""
     supervisor.join()
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _token() -> str | None:
-    return os.environ.get(TOKEN, "").strip() or None
 
 
 def _is_loopback(host: str) -> bool:

@@ -88,10 +88,9 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
     )
     if not evaluation_id:
         return evaluate.run(store, model_id, LocalRunner(store, owner), asked_for=bool(model_id))
-    if found := state.evaluations.get(evaluation_id) or store.ledger.whole_state().evaluations.get(
-        evaluation_id
-    ):
-        return found
+    known = state if evaluation_id in state.evaluations else store.ledger.whole_state()
+    if evaluation_id in known.evaluations:
+        return known.evaluations[evaluation_id]
     raise ConfigError(f"{store.experiment.name} has no evaluation {evaluation_id!r}. Evaluate a model first.")
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
@@ -72,7 +71,7 @@ def plan_range(store: Store, order: JoinOrder) -> list[JoinSpec]:
     for name in given:
         if not store.locate(name).exists():
             raise ConfigError(f"The rewards location {store.locate(name)} does not exist.")
-    state = state_since(store, span.start)
+    state = store.ledger.since(span.start)
     planner = _Planner(store, state, span, order.ignore_checks)
     pieces = (
         planner.by_window(span, from_first_decision=span.start == EPOCH, rewards_from=given)
@@ -123,7 +122,7 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
     judged: list[tuple[list[Segment], Joined]] = []
 
     def entry(_: State) -> Join | None:
-        covered = state_since(store, spec.window.start).segments(spec.window)
+        covered = store.ledger.since(spec.window.start).segments(spec.window)
         if not judged or judged[-1][0] != covered:  # a lost race seldom changes what stands
             judged.append((covered, _outcome(store, spec, manifest, covered)))
         joined = judged[-1][1]
@@ -169,7 +168,7 @@ def _require_rows(store: Store, manifest: Manifest) -> None:
 
 def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Check]) -> Join:
     result = JoinResult.model_validate(manifest.result)
-    problems = check_join(store, state_since(store, spec.window.start), spec, result, manifest)
+    problems = check_join(store, store.ledger.since(spec.window.start), spec, result, manifest)
     return Join(
         id=spec.id,
         start=spec.window.start,
@@ -209,11 +208,6 @@ def require_healthy(joins: Sequence[Joined]) -> None:
             f"{'this window' if len(unhealthy) == 1 else f'these {len(unhealthy)} windows'}"
             f". Mend the logs, or accept them by joining again and ignoring the check: {checks}."
         )
-
-
-def state_since(store: Store, moment: datetime) -> State:
-    state = store.ledger.state()
-    return state if state.trimmed_before <= moment else store.ledger.whole_state()
 
 
 def _require_closed(store: Store, span: Span) -> None:

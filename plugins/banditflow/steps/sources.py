@@ -89,9 +89,7 @@ def named_sources(store: Store, state: State, names: Sequence[str], span: Span) 
 
 def _parquet_files(location: Location) -> list[Location]:
     files = [
-        Location(location.fs, path)
-        for path in location.fs.find(location.path)
-        if path.endswith(".parquet") and not path.endswith(f"/{SET_ASIDE_FILE}")
+        each for each in location.files() if each.name.endswith(".parquet") and each.name != SET_ASIDE_FILE
     ]
     if not files:
         raise ConfigError(
@@ -110,9 +108,8 @@ def _copy_in(store: Store, file: Location) -> Source:
             output, Path(folder), _summarise(copy, file)
         )
     copied = _Copied.model_validate(manifest.result)
-    start, end = copied.span.start, copied.span.end
     return Source(
-        start=start, end=end, output=output, dataset=output, rows=copied.rows, matched=copied.matched
+        **dict(copied.span), output=output, dataset=output, rows=copied.rows, matched=copied.matched
     )
 
 

@@ -106,10 +106,8 @@ def is_own(store: Store, model: Model) -> bool:
 
 def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     result = TrainResult.model_validate(manifest.result)
-    seen = [
-        *result.reward_range,
-        *(store.ledger.model(spec.parent).reward_range if _inherits(spec) and spec.parent else ()),
-    ]
+    continued = spec.parent if learner_class(spec.learner).continues else None
+    seen = [*result.reward_range, *(store.ledger.model(continued).reward_range if continued else ())]
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
@@ -194,10 +192,6 @@ def _only_repeats(store: Store, parts: Sequence[Part], twins: Sequence[Part], li
     if repeated:
         log.warning("Nothing is new to learn. %s", repeats(repeated))
     return bool(repeated)
-
-
-def _inherits(spec: TrainSpec) -> bool:
-    return learner_class(spec.learner).continues
 
 
 def choose_data(

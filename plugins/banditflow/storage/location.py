@@ -94,6 +94,10 @@ class Location:
             if info["name"] != f"{self.path}/" and (info["name"], info["type"]) != (self.path, "directory")
         ]
 
+    def files(self) -> list["Location"]:
+        """Every file at or under this place, in order."""
+        return [Location(self.fs, path) for path in sorted(self.fs.find(self.path))]
+
     def names_after(self, name: str) -> list[str]:
         """Names in this folder that sort after `name`. From a bucket, at most the first thousand."""
         if self.is_local:

@@ -36,15 +36,6 @@ class AwsService(ABC):
             raise
 
     @abstractmethod
-    def cancel(self, handle: str) -> None: ...
-
-    @abstractmethod
-    def last_lines(self, handle: str) -> list[str]: ...
-
-    @abstractmethod
-    def link(self, handle: str) -> str: ...
-
-    @abstractmethod
     def _status(self, handle: str) -> Status: ...
 
     def _console(self, page: str) -> str:

@@ -5,6 +5,7 @@ import logging
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -69,6 +70,10 @@ class Ledger:
         """The current state with all of its past. The first call replays the journal."""
         self._whole = self._fold(self._whole, self._paged(self._whole.length + 1))
         return self._whole
+
+    def since(self, moment: datetime) -> State:
+        """The current state, with a timeline that is whole from this moment on."""
+        return state if (state := self.state()).trimmed_before <= moment else self.whole_state()
 
     def serving(self) -> Serving | None:
         """What the newest deployment serves. Other entries are skipped, so a later release may add kinds."""

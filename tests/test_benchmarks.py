@@ -1,0 +1,50 @@
+"""Each benchmark runs to its end, at a size at which its figures mean nothing."""
+
+import os
+import re
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+SMALL = {
+    "candidates": {},
+    "gate": {"LOOP_SEEDS": 1},
+    "history": {"DAYS": (1, 2), "REAL_WINDOWS": 3, "CYCLES": 1},
+    "join": {"DECISIONS": 2000, "ROWS_A_FILE": 1000},
+    "latency": {"DEPLOYS": 1},
+    "learner_speed": {"ROWS": 2000, "PEER_ROWS": 200, "BATCHES": 10},
+    "learning": {"SEEDS": (1,), "WINDOWS": 6, "RECOVERY_WINDOWS": 1, "GAMMA_SCALES": (100,)},
+    "parsing": {},
+    "safe_start": {},
+    "serving": {"SECONDS": 0.3, "ROUNDS": 1},
+}
+
+
+def test_every_benchmark_is_listed_and_imports():
+    files = FOLDER.glob("[a-z]*.py")
+    assert {file.stem for file in files if hasattr(import_module(f"benchmarks.{file.stem}"), "main")} == set(
+        SMALL
+    )
+
+
+@pytest.mark.skipif("BANDITFLOW_BENCHMARKS" not in os.environ, reason="needs .ci/suites/benchmarks.sh")
+@pytest.mark.parametrize("name", SMALL)
+def test_it_prints_its_figures(name, monkeypatch, capsys):
+    benchmark = import_module(f"benchmarks.{name}")
+    for constant, value in SMALL[name].items():
+        monkeypatch.setattr(benchmark, constant, value)
+    for function in filter(
+        lambda each: getattr(each, "__defaults__", None) == (500,), vars(benchmark).values()
+    ):
+        monkeypatch.setattr(function, "__defaults__", (10,))  # its repeats
+    if name == "learning":
+        monkeypatch.setattr(benchmark, "BARS", dict(list(benchmark.BARS.items())[2:3]))
+        monkeypatch.setattr(benchmark, "CLEAN_CASES", list(benchmark.BARS))
+        monkeypatch.setattr(benchmark.worlds, "regret", partial(benchmark.worlds.regret, windows=2))
+    monkeypatch.setattr(sys, "argv", [name])
+    benchmark.main(*[1] * (name == "safe_start"))
+    assert re.search(r"Peer +Bar\n.{56} +-?\d", capsys.readouterr().out)

@@ -66,14 +66,12 @@ def live(tmp_path_factory):
         yield SimpleNamespace(airflow=airflow, port=port, reconfigure=reconfigure, killed=killed, **rigs)
 
 
-def test_a_broken_file_is_an_import_error_that_hides_no_other_dag(live):
-    [error] = eventually(
-        lambda: live.airflow.call("GET", "/importErrors")["import_errors"], "the import error"
-    )
-    assert error["filename"].endswith("broken.yaml")
-    assert "did you mean 'split'" in error["stack_trace"]
+def test_a_broken_file_is_a_dag_that_says_why_and_hides_no_other(live):
+    assert "did you mean 'split'" in live.airflow.call("GET", "/dags/broken")["description"]
+    assert live.airflow.call("GET", "/importErrors")["import_errors"] == []
     dags = live.airflow.call("GET", "/dags")["dags"]
     assert {dag["dag_id"] for dag in dags if not dag["is_stale"]} == {
+        "broken",
         "manual",
         "approved",
         "waiting",

@@ -5,11 +5,12 @@ import sys
 import tempfile
 import time
 import uuid
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
+import moto.core.loaders
 import pytest
-from botocore.loaders import JSONFileLoader
+from botocore.loaders import JSONFileLoader, Loader
 from hypothesis import HealthCheck, settings
 
 from banditflow.demo.home import airflow_environment
@@ -46,7 +47,11 @@ settings.load_profile("seeded")
 
 
 # Each session would parse the same megabytes of AWS's service models again.
-JSONFileLoader.load_file = staticmethod(cache(partial(JSONFileLoader.load_file, JSONFileLoader())))
+# moto keeps the real loader, since botocore rewrites S3's model in place.
+Loader.FILE_LOADER_CLASS = type(
+    "Remembering", (JSONFileLoader,), {"load_file": staticmethod(cache(JSONFileLoader().load_file))}
+)
+moto.core.loaders.Loader.FILE_LOADER_CLASS = JSONFileLoader
 gc.set_threshold(50_000, 20, 100)  # a full collection walks all of Airflow and moto
 
 

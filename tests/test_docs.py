@@ -76,7 +76,7 @@ def test_each_yaml_example_is_a_valid_experiment(example, tmp_path):
     (tmp_path / "example.yaml").write_text(
         example if "name:" in example[:5] else f"name: x\nstore: x\n{example}"
     )
-    assert Experiment.load(tmp_path / "example.yaml").store.startswith(str(tmp_path))
+    assert Experiment.load(tmp_path / "example.yaml").store.startswith((str(tmp_path), "gs://"))
 
 
 def test_each_command_example_has_known_options():

@@ -27,8 +27,10 @@ def test_azures_ways_to_log_in(fields, options):
 
 
 def test_a_connection_that_means_another_identity_is_refused():
-    assert google_options(Connection(conn_id="own", extra='{"key_path": "/k", "scope": ""}')) == {
-        "token": "/k"
+    assert google_options(Connection(conn_id="own", extra=f'{{"key_path": "{__file__}", "scope": ""}}')) == {
+        "token": __file__
     }
+    with pytest.raises(ConfigError, match="key_path that is no file"):
+        google_options(Connection(conn_id="own", extra='{"key_path": "/no/such/key"}'))
     with pytest.raises(ConfigError, match="'own' has impersonation_chain"):
         google_options(Connection(conn_id="own", extra='{"impersonation_chain": "other"}'))

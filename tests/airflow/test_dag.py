@@ -6,9 +6,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from airflow.sdk import CronDataIntervalTimetable
+from airflow.sdk import DAG, CronDataIntervalTimetable
 
-from banditflow import continual_learning_dags
+from banditflow import EvaluateModelOperator, continual_learning_dags
 from banditflow.airflow import intent
 from banditflow.airflow.form import Form, form_params
 from banditflow.airflow.run_plan import plan_run
@@ -185,7 +185,7 @@ def test_a_broken_file_or_a_repeated_name_is_a_red_dag_and_hides_no_other(parse,
     bag = parse(f"continual_learning_dags({str(tmp_path)!r})")
     assert not bag.import_errors
     whole, second, broken, unreadable = (bag.dags[name] for name in sorted(bag.dags))
-    assert (whole.dag_id, broken.dag_id, unreadable.dag_id) == ("a", "b", "d_e")
+    assert (whole.dag_id, broken.dag_id, unreadable.dag_id) == ("a", "b", "broken-d_e")
     assert "deploy" in whole.task_ids
     assert "name is 'a', as in" in second.description
     assert "line 1" in unreadable.description
@@ -205,7 +205,14 @@ def test_a_path_is_relative_to_the_dag_file_also_through_a_helper(rig, parse, tm
     monkeypatch.delitem(sys.modules, "helper", raising=False)
     (beside := PROJECT / "dags" / "x.yml").parent.mkdir(exist_ok=True)
     beside.write_text("name: beside\nstore: s")
+    (tmp_path / "x.yml").write_text("name: elsewhere\nstore: s")
     assert parse("from helper import built").dags["beside"].get_task("join").config == str(beside)
+
+
+def test_a_mapped_task_retries_as_soon_as_any_other(rig):
+    with DAG("own"):
+        mapped = EvaluateModelOperator.partial(task_id="each", config=rig.config).expand(model_id=["a"])
+    assert mapped.retry_delay.total_seconds() == 30
 
 
 def test_the_projects_dag_file_parses_without_heavy_imports():

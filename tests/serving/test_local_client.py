@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from banditflow import BanditflowError, Client, LocalClient
+from banditflow import BanditflowError, Client, Contexts, LocalClient
 from banditflow.serving.spool import locked
 from banditflow.steps import deploy
 from tests.serving.servers import eventually, in_thread, logged, two_models
@@ -124,6 +124,27 @@ def test_an_outage_falls_back_once_the_spool_is_full_and_loses_nothing(rig):
     with pytest.raises(ConnectionError, match="stay in the spool"):
         client.flush()
     (rig.folder / "away").rename(rig.folder / "store")
+    client.reward("kept", 1)  # it waits in memory, so soon after a refusal
     del client
     gc.collect()  # one that is never closed ships too
-    assert (ids(rig, "decisions"), ids(rig, "rewards")) == (["kept"], ["refused"])
+    assert (ids(rig, "decisions"), ids(rig, "rewards")) == (["kept"], ["kept", "refused"])
+
+
+def test_a_fork_while_another_thread_is_inside_a_decision_does_not_hang(rig, monkeypatch):
+    inside, go = threading.Event(), threading.Event()
+    compute, parent = Contexts.numbered.func, os.getpid()
+
+    def slowly(contexts):
+        if os.getpid() == parent:
+            inside.set(), go.wait(60)
+        return compute(contexts)
+
+    two_models(rig)
+    with LocalClient(rig.config) as client, ThreadPoolExecutor(1) as thread:
+        monkeypatch.setattr(Contexts.numbered, "func", slowly)
+        thread.submit(visit, client, "parent")
+        assert inside.wait(60)
+        child = multiprocessing.get_context("fork").Process(target=visit, args=(client, "child"))
+        child.start(), child.join(30)
+        go.set(), child.kill()
+    assert child.exitcode == 0

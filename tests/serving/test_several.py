@@ -15,7 +15,10 @@ def test_a_folder_is_served_by_name_and_a_broken_file_stops_no_other(tmp_path, m
     for name, rig in rigs.items():
         (folder / f"{name}.yaml").symlink_to(rig.config)
     (folder / "zz.yml").write_text("name: x\nstore: twin")
-    (folder / "garbled.yaml").write_text("name: *")
+    (folder / "garbled.yaml").write_text("name: mail\nstore: *")
+    (folder / "a-draft.yaml").write_text("name: y\nstore: y\nsplit: 2")
+    (folder / "dangling.yaml").symlink_to(tmp_path / "gone")
+    (folder / "zy.yaml").write_text(f"name: copy\nstore: {rigs['x'].store.root}")
     whole = rigs["z"].config.read_text()
     rigs["z"].config.write_text(f"{whole}split: 2")
 
@@ -29,11 +32,8 @@ def test_a_folder_is_served_by_name_and_a_broken_file_stops_no_other(tmp_path, m
         assert http.get("/y/openapi.json").json()["servers"] == [{"url": "/y"}]
         assert [metric(http, "decisions_total", experiment=name) for name in "xyz"] == [1, 2, 0]
         assert 'experiment="x"' not in http.get("/y/metrics").text
-        assert [http.get(f"/{name}/model").status_code for name in ("z", "garbled", "none")] == [
-            503,
-            503,
-            404,
-        ]
+        assert {http.get(f"/{name}/model").status_code for name in ("z", "mail", "copy", "none")} == {503}
+        assert metric(http, "model_stale", experiment="mail") == 1
         assert metric(http, "model_stale", experiment="z") == 1
 
         rigs["z"].config.write_text(whole)

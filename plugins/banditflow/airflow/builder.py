@@ -145,12 +145,12 @@ def _beside_the_dag_file(path: str | Path) -> Path:
 
 
 def _importing_folders() -> list[Path]:
-    """Of the modules that are being imported, innermost first. Airflow imports a DAG file as one."""
+    """Of the modules that are being imported, outermost first. Airflow imports a DAG file as one."""
     modules = (
         frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
     )
     return [
         Path(module["__file__"]).resolve().parent
-        for module in modules
+        for module in reversed(list(modules))
         if module.get("__name__") != "__main__" and "__file__" in module
     ]

@@ -1,6 +1,7 @@
 """Google's and Azure's connections, as their providers spell them. Those providers need not be installed."""
 
 import json
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,6 +15,11 @@ def google_options(connection: Connection) -> dict[str, Any]:
         connection, "impersonation_chain", "key_secret_name", "credential_config_file", "idp_issuer_url"
     )
     key = extra.get("keyfile_dict")
+    if not key and "key_path" in extra and not os.path.isfile(extra["key_path"]):  # noqa: PTH113
+        # gcsfs would send it to Google as a token. It is not shown, since it may be the key itself.
+        raise ConfigError(
+            f"The connection {connection.conn_id!r} has a key_path that is no file on this machine."
+        )
     try:
         token = (json.loads(key) if isinstance(key, str) else key) or extra.get("key_path")
     except ValueError:

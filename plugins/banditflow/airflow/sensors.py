@@ -20,12 +20,15 @@ from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
 
 
 class _Sensor(ExperimentTask, BaseSensorOperator):
-    usual_retry_delay = WAIT_RETRY_DELAY
-
     def __init__(
-        self, *, deferrable: bool = True, poke_interval: timedelta | float = 2, **kwargs: Any
+        self,
+        *,
+        deferrable: bool = True,
+        poke_interval: timedelta | float = 2,
+        retry_delay: timedelta | float = WAIT_RETRY_DELAY,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(poke_interval=poke_interval, **kwargs)
+        super().__init__(poke_interval=poke_interval, retry_delay=retry_delay, **kwargs)
         self.deferrable = deferrable
 
 

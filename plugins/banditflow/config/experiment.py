@@ -215,5 +215,10 @@ def setting_in(path: Path, key: str, otherwise: Any) -> Any:
 
 
 def name_in(path: Path) -> str:
-    """A file whose name cannot be read goes by its own."""
-    return str(setting_in(path, "name", re.sub(r"[^\w-]", "_", path.stem, flags=re.ASCII)[:200]))
+    """Also of a file that is not YAML elsewhere. One without a name gets one that no DAG has by chance."""
+    if name := setting_in(path, "name", None):
+        return str(name)
+    with suppress(OSError):
+        if line := re.search(rb"""^name: *["']?([\w.-]{1,200})["']? *(?:#|\r?$)""", path.read_bytes(), re.M):
+            return line[1].decode()
+    return "broken-" + re.sub(r"[^\w-]", "_", path.stem, flags=re.ASCII)[:200]

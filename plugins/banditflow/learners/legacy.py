@@ -5,7 +5,7 @@ Features are the numbers of an array, named by position, unscaled. The cost is 1
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,10 @@ class LegacyLearner(Learner):
     continues = True
     _arms = 0
     _workspace: vowpalwabbit.Workspace | None = None
-    _lock = threading.Lock()  # a workspace is not safe to share between threads
+
+    def __init__(self, options: Mapping[str, Any], seed: int) -> None:
+        super().__init__(options, seed)
+        self._lock = threading.Lock()  # a workspace is not safe to share between threads
 
     def learn(self, examples: Examples) -> None:
         names = list(dict.fromkeys(chain.from_iterable(dict.fromkeys(examples.contexts.actions))))

@@ -7,10 +7,11 @@ import hashlib
 import math
 import statistics
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import vowpalwabbit
@@ -35,7 +36,10 @@ class VowpalWabbitLearner(Learner):
     continues = True
     _scaling = _Scaling()
     _workspace: vowpalwabbit.Workspace | None = None
-    _lock = threading.Lock()  # a workspace is not safe to share between threads
+
+    def __init__(self, options: Mapping[str, Any], seed: int) -> None:
+        super().__init__(options, seed)
+        self._lock = threading.Lock()  # a workspace is not safe to share between threads
 
     def learn(self, examples: Examples) -> None:
         contexts, known = examples.contexts, self._scaling

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,7 @@ from banditflow.serving.spool import SpoolFullError
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
+_NEVER_LOGGED = "%d rewards and not-shown notices were never logged."
 _CLIENTS: "weakref.WeakSet[LocalClient]" = weakref.WeakSet()
 
 
@@ -34,9 +36,8 @@ class LocalClient(Client):
         self._experiment = config if isinstance(config, Experiment) else Experiment.load(config)
         self._closed = False
         self._start_afresh()
-        with suppress(
-            ConfigError
-        ):  # now, since a fork in the middle of a thread's import would hang the child
+        # Now, since a fork in the middle of a thread's import would hang the child.
+        with suppress(ConfigError):
             learner_class(self._experiment.learner)
         self._running()
         _CLIENTS.add(self)
@@ -52,13 +53,13 @@ class LocalClient(Client):
 
     def close(self) -> None:
         """Ship all that is logged, if the store is there, and end the threads."""
-        try:
+        with suppress(ConnectionError):
             super().flush()
-        except ConnectionError:
-            log.error("%d rewards and not-shown notices were never logged.", len(self._pending))
         self._closed = True
         if self._engine:
             self._stop()
+        elif self._pending:
+            log.error(_NEVER_LOGGED, len(self._pending))
 
     def _start_afresh(self) -> None:
         """After a fork, the parent's threads are gone, its locks may be held, and its reports are its own."""
@@ -77,7 +78,7 @@ class LocalClient(Client):
                 with ThreadPoolExecutor(1) as thread:
                     engine = thread.submit(lambda: Engine(Store(self._experiment))).result()
                 engine.upkeep.start()
-                self._engine, self._stop = engine, weakref.finalize(self, engine.upkeep.stop)
+                self._engine, self._stop = engine, weakref.finalize(self, _finish, engine, self._pending)
             return self._engine
 
     def _post(self, route: str, body: object) -> Any:
@@ -95,6 +96,19 @@ class LocalClient(Client):
             if isinstance(error, RequestError) and not isinstance(error, SpoolFullError):
                 raise
             raise self._absence(f"{self._experiment.name} cannot decide or log: {error}") from error
+
+
+def _finish(engine: Engine, pending: deque[dict[str, Any]]) -> None:
+    """Also at exit, and when a client is collected without having been closed."""
+    engine.upkeep.stop()  # which may make room in the spool
+    if pending:
+        with suppress(OSError, BanditflowError):
+            while pending:
+                engine.reward(pending[0])
+                pending.popleft()
+            engine.spool.ship()
+    if pending:
+        log.error(_NEVER_LOGGED, len(pending))
 
 
 def _after_fork() -> None:

@@ -76,15 +76,23 @@ def create_app() -> FastAPI:
 
 def _by_name(configs: Sequence[Path]) -> dict[str, Path]:
     found = [file for each in configs for file in (experiment_files(each) if each.is_dir() else [each])]
-    if missing := next((path for path in found if not path.exists()), None):
+    if missing := next((path for path in configs if not path.exists()), None):
         raise ConfigError(f"{missing} does not exist. Give experiments' YAML files, or a folder of them.")
     if not found:
         raise ConfigError(f"{configs[0]} holds no .yaml or .yml file.")
     files: dict[str, Path] = {}
-    for path in dict.fromkeys(path.resolve() for path in found):
+    for path in dict.fromkeys(path.resolve() for path in sorted(found, key=_is_broken)):
         if (first := files.setdefault(name := name_in(path), path)) != path:
             log.error("%s is not served: name is %r, as in %s. Give it a name of its own.", path, name, first)
     return files
+
+
+def _is_broken(path: Path) -> bool:
+    try:
+        Experiment.load(path)
+    except ConfigError:
+        return True
+    return False
 
 
 def _agreed_port(files: Iterable[Path]) -> int:

@@ -24,7 +24,8 @@ RETRY_SECONDS = 5
 
 def several(files: dict[str, Path], token: str | None) -> FastAPI:
     registry = Registry()
-    slots = [_Slot(name, path, token, Metrics(registry, name)) for name, path in files.items()]
+    slots: list[_Slot] = []
+    slots += [_Slot(name, path, token, Metrics(registry, name), slots) for name, path in files.items()]
 
     @asynccontextmanager
     async def running(_: object) -> AsyncIterator[None]:
@@ -40,19 +41,30 @@ def several(files: dict[str, Path], token: str | None) -> FastAPI:
             return refusal(error)
         return Response(registry.render(), media_type=CONTENT_TYPE)
 
+    async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
+        """It may be meant for a file whose name cannot be read, and a client falls back only on a 503."""
+        unopened = next((slot for slot in slots if not slot.server), None)
+        await (unopened or refusal(RequestError("No experiment of this name is served.", 404)))(
+            scope, receive, send
+        )
+
     app = FastAPI(openapi_url=None, lifespan=running)
     app.add_route("/ping", lambda _: Response())
     app.add_route("/metrics", metrics)
     for slot in slots:
         app.mount(f"/{slot.name}", slot)
+    app.mount("/", unknown)
     return app
 
 
 class _Slot:
     """An experiment's server; or 503, until its file and store can be read."""
 
-    def __init__(self, name: str, path: Path, token: str | None, metrics: Metrics) -> None:
+    def __init__(
+        self, name: str, path: Path, token: str | None, metrics: Metrics, others: Sequence["_Slot"]
+    ) -> None:
         self.name, self._path, self._token, self._metrics = name, path, token, metrics
+        self._others, self.store = others, ""
         self.server: Server | None = None
         self.tried, self.stopping = threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._live, daemon=True)
@@ -61,7 +73,7 @@ class _Slot:
         if self.server:
             await self.server.app(scope, receive, send)
         else:  # the caller may lack the token, so the reason stays in the log
-            away = RequestError(f"{self.name} cannot be served just now. The server's log says why.", 503)
+            away = RequestError("This experiment cannot be served just now. The server's log says why.", 503)
             await refusal(away)(scope, receive, send)
 
     def _live(self) -> None:
@@ -79,7 +91,11 @@ class _Slot:
         self._metrics.stale.set(1)
         if (experiment := Experiment.load(self._path)).name != self.name:
             raise ConfigError(f"{self._path}: name is now {experiment.name!r}. Restart the server.")
-        self.server = Server(Store(experiment), self._token, self._metrics)
+        if owner := next((slot for slot in self._others if slot.store == experiment.store), None):
+            raise ConfigError(
+                f"{self._path}: store is {experiment.store}, as in {owner.name}. Give it one of its own."
+            )
+        self.server, self.store = Server(Store(experiment), self._token, self._metrics), experiment.store
 
 
 def _start(slots: Sequence[_Slot]) -> None:

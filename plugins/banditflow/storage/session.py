@@ -5,9 +5,9 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
+from banditflow.caching import cached_property
 from banditflow.errors import ConfigError
 from banditflow.parts import needing_parts
 

@@ -1,7 +1,6 @@
 """An experiment's store, opened."""
 
-from functools import cached_property
-
+from banditflow.caching import cached_property
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.logs.places import LogPlaces

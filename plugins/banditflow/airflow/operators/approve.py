@@ -11,7 +11,6 @@ from banditflow.airflow.task_try import TaskTry
 
 
 class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
-    usual_retry_delay = WAIT_RETRY_DELAY
     template_fields = tuple(ApprovalOperator.template_fields)
     about = (
         task_doc(
@@ -24,6 +23,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
     )
 
     def __init__(self, **kwargs: Any) -> None:
+        kwargs.setdefault("retry_delay", WAIT_RETRY_DELAY)
         # No answer is a no; the next run asks again, with newer evidence.
         super().__init__(subject="Deploy?", defaults=self.REJECT, multiple_outputs=False, **kwargs)
         self.params.pop(CONFIG_PARAM, None)  # or the approver would be asked for it

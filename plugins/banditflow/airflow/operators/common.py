@@ -65,7 +65,6 @@ class ExperimentTask(BaseOperator):
 
     template_fields: Sequence[str] = ("config",)
     about: ClassVar[str]
-    usual_retry_delay: ClassVar[timedelta] = timedelta(seconds=30)
     loop: str | None = None  # the prefix of the task ids in its loop, if the builder made it
     resumed_try = False  # after deferring; this try has said already what it will do
 
@@ -74,7 +73,7 @@ class ExperimentTask(BaseOperator):
         *,
         config: Config,
         retries: int = 3,
-        retry_delay: timedelta | float | None = None,
+        retry_delay: timedelta | float = timedelta(seconds=30),  # here, where `partial` looks for it
         retry_policy: RetryPolicy | None = RETRY_POLICY,
         multiple_outputs: bool = True,
         doc_md: str | None = None,
@@ -82,7 +81,7 @@ class ExperimentTask(BaseOperator):
     ) -> None:
         super().__init__(
             retries=retries,
-            retry_delay=self.usual_retry_delay if retry_delay is None else retry_delay,
+            retry_delay=retry_delay,
             retry_policy=retry_policy,
             multiple_outputs=multiple_outputs,
             doc_md=doc_md or self.about,

@@ -94,7 +94,9 @@ class DeployModelOperator(StepOperator):
         return DeployOrder(
             form.action,
             form.reason or "",
-            model_id=self.model_id or judged.get("model_id") or form.model_id,
+            model_id=form.model_id
+            if form.action == "rollback"
+            else self.model_id or judged.get("model_id") or form.model_id,
             evaluation_id=self.evaluation_id or judged.get("evaluation_id"),
             force=form.force,
             lacking=None if self.loop is None else self._lacking(task, bool(judged)),

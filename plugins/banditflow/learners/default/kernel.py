@@ -5,11 +5,11 @@ useless features stop mattering, and what one action's rows reveal helps every a
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy.random import Generator
 
+from banditflow.caching import cached_property
 from banditflow.learners.default.regression import Fit, fit_ridges, intercept_penalty
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,6 +10,7 @@ import lightgbm
 import numpy as np
 from pydantic import BaseModel
 
+from banditflow.caching import cached_property
 from banditflow.learners.default.kernel import Kernel
 from banditflow.learners.default.trees import predict_trees, trees_as_text
 from banditflow.learners.features.encoder import Encoder, Matrix

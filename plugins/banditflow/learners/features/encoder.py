@@ -10,7 +10,6 @@ import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -18,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, field_serializer
 
+from banditflow.caching import cached_property
 from banditflow.learners.interface import Features, Floats
 from banditflow.schema import MAX_DEPTH
 

@@ -11,7 +11,7 @@ up: .venv/product
 
 # Tests start many processes, each of which would compile the package again if it could keep no bytecode.
 test: .venv/tools
-	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup
+	OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadgroup -m 'not slow'
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -87,7 +87,7 @@ def decided_after(scenario: Scenario, gain: float, rows: int, times: float, repe
         if first.more_events:
             more = round(times * first.more_events)
             if scenario.explored < 0.1:
-                last = trial.canary(more, random, shares=[0.5])
+                last = trial.canary(more, random, shares=[0.5], windows=1)
             else:
                 log += trial.truth.draw(trial.logger, more, random)
                 last = log.compare(trial.candidate, trial.live, trial.predicted)

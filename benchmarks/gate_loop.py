@@ -1,13 +1,15 @@
 """What the gate costs a simple learner over many cycles."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
+from operator import add
 from typing import Literal
 
 import numpy as np
 
 from banditflow.evaluation.estimators import Floats
-from banditflow.evaluation.gate import debt_after
+from banditflow.evaluation.gate import canary_ends, debt_after
+from banditflow.steps.evaluate import EARLIER_WINDOWS
 from benchmarks.gate_trials import FLOOR, GATE, Log, Truth
 from benchmarks.learning import DATA
 
@@ -57,6 +59,7 @@ class Ridge:
 @dataclass
 class _Canary:
     model: Model
+    earlier: Log
     stage: int = 0
     log: Log | None = None
 
@@ -67,12 +70,13 @@ class Deployment:
     def __init__(self, rule: Rule, first: Model) -> None:
         self._rule, self._live, self._debt = rule, first, 0.0
         self._canary: _Canary | None = None
+        self._held: list[Log] = []
         self.promotions = 0
 
     def served(self) -> Floats:
         if not self._canary:
             return self._live.policy
-        share = GATE.canary[self._canary.stage]
+        share = GATE.canary[min(self._canary.stage, len(GATE.canary) - 1)]
         return share * self._canary.model.policy + (1 - share) * self._live.policy
 
     def consider(self, candidate: Model, taught: Log, held: Log) -> None:
@@ -85,17 +89,26 @@ class Deployment:
             canary.log = canary.log + taught + held if canary.log else taught + held
             canary.stage += 1
             judged = canary.log.compare(
-                canary.model.policy, self._live.policy, canary.model.predicted, self._debt
+                canary.model.policy,
+                self._live.policy,
+                canary.model.predicted,
+                self._debt,
+                overtime=canary.stage > len(GATE.canary),
+                earlier=canary.earlier,
             )
             if judged.verdict == "promote":
                 self._promote(canary.model, debt_after(self._debt, judged))
-            elif judged.trails or canary.stage == len(GATE.canary):
+            elif canary_ends(judged, stages_left=canary.stage < len(GATE.canary)):
                 self._canary = None
-        judged = held.compare(candidate.policy, self._live.policy, candidate.predicted, self._debt)
+        earlier = reduce(add, self._held) if self._held else None
+        judged = held.compare(
+            candidate.policy, self._live.policy, candidate.predicted, self._debt, earlier=earlier
+        )
+        self._held = [*self._held, held][-EARLIER_WINDOWS:]
         if judged.verdict == "promote":
             self._promote(candidate, debt_after(self._debt, judged))
         elif judged.verdict == "not_enough_evidence" and not self._canary:
-            self._canary = _Canary(candidate)
+            self._canary = _Canary(candidate, reduce(add, self._held))
 
     def _promote(self, model: Model, debt: float) -> None:
         self._live, self._canary, self._debt = model, None, debt
@@ -118,7 +131,7 @@ def run(rule: Rule, *, dense: bool, explores: bool, shifts: bool, seed: int) -> 
             truth = _truth(pays)
         served = deployment.served()
         regrets.append(1 - truth.value(served) / pays.max(axis=1).mean())
-        taught, held = (truth.draw(served, rows * fifths // 5, random) for fifths in (4, 1))
+        taught, held = (truth.draw(served, rows * fifths // 5, random, cycle) for fifths in (4, 1))
         deployment.consider(learner.learn(taught), taught, held)
     return float(np.mean(regrets)), deployment.promotions
 

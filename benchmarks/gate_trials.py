@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Literal
 
 import numpy as np
@@ -9,13 +11,16 @@ from numpy.random import Generator
 
 from banditflow.config.gate import Gate
 from banditflow.evaluation.estimators import Floats, Logged
-from banditflow.evaluation.gate import Comparison, compare
+from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, canary_ends, compare_blocks
 from banditflow.evaluation.outliers import tally, usual_range
+from banditflow.evaluation.scores import STANDARD_ERRORS, Block
 from banditflow.learners.interface import Indices
+from banditflow.steps.evaluate import EARLIER_WINDOWS
 
 GATE = Gate()
 FLOOR = 0.001
 WINDOW = 5  # a window has this many times the held-out rows
+MAX_WINDOWS = 100  # for which a canary is followed
 
 
 @dataclass(frozen=True)
@@ -31,12 +36,15 @@ class Truth:
     def value(self, policy: Floats) -> float:
         return float(self.shares @ (policy * self.means).sum(axis=1))
 
-    def draw(self, served: Floats, rows: int, random: Generator) -> "Log":
+    def draw(self, served: Floats, rows: int, random: Generator, window: int = 0) -> "Log":
         cells = (self.shares[:, None] * served)[:, :, None] * self.chances
         counts = random.multinomial(rows, cells.ravel() / cells.sum())
         seen = np.flatnonzero(counts)
         context, action, reward = np.unravel_index(seen, cells.shape)
-        return Log(context, action, self.rewards[reward], served[context], counts[seen].astype(float))
+        labels = np.full(len(seen), np.nan), np.full(len(seen), float(window))
+        return Log(
+            context, action, self.rewards[reward], served[context], counts[seen].astype(float), *labels
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Log:
     reward: Floats
     served: Floats
     counts: Floats
+    units: Floats
+    windows: Floats
 
     def __add__(self, other: "Log") -> "Log":
         return Log(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -58,16 +68,30 @@ class Log:
         return Logged(self.action, probability, self.reward, predicted[self.context], served)
 
     def compare(
-        self, candidate: Floats, live: Floats, predicted: Floats, debt: float = 0, whole: bool = True
+        self,
+        candidate: Floats,
+        live: Floats,
+        predicted: Floats,
+        debt: float = 0,
+        whole: bool = True,
+        *,
+        overtime: bool = False,
+        earlier: "Log | None" = None,
     ) -> Comparison:
         usual = usual_range(tally(self.reward, self.counts))
-        return compare(
-            replace(self.logged(predicted, whole), reward=self.reward.clip(*usual)),
-            candidate[self.context],
-            live[self.context],
+
+        def block(log: Log) -> Block:
+            logged = replace(log.logged(predicted, whole), reward=log.reward.clip(*usual))
+            return Block(
+                logged, candidate[log.context], live[log.context], log.counts, log.units, log.windows
+            )
+
+        return compare_blocks(
+            [block(self)],
             reward_range=(0, 0),  # nothing is known beyond the log itself
             allowance=GATE.margin - debt,
-            counts=self.counts,
+            earlier=[block(earlier)] if earlier else (),
+            errors=OVERTIME_ERRORS if overtime else STANDARD_ERRORS,
         )
 
     def estimate(self, policy: Floats, predicted: Floats) -> float:
@@ -88,19 +112,33 @@ class Trial:
     whole: bool  # whether the log holds every action's probability
 
     def first_look(self, rows: int, random: Generator, debt: float = 0) -> tuple[Log, Comparison]:
-        log = self.truth.draw(self.logger, rows, random)
-        return log, log.compare(self.candidate, self.live, self.predicted, debt, self.whole)
+        log, earlier = self.draw(self.logger, rows, random, 0), self._earlier(rows, random)
+        return log, log.compare(self.candidate, self.live, self.predicted, debt, self.whole, earlier=earlier)
+
+    def draw(self, served: Floats, rows: int, random: Generator, window: int) -> Log:
+        return self.truth.draw(served, rows, random, window)
+
+    def _earlier(self, rows: int, random: Generator) -> Log:
+        return reduce(add, (self.draw(self.logger, rows, random, n) for n in range(-EARLIER_WINDOWS, 0)))
 
     def canary(
-        self, rows: int, random: Generator, debt: float = 0, shares: Sequence[float] = GATE.canary
+        self,
+        rows: int,
+        random: Generator,
+        debt: float = 0,
+        shares: Sequence[float] = GATE.canary,
+        windows: int = MAX_WINDOWS,
     ) -> Comparison:
         """Its rows come from banditflow's server, which logs every probability."""
-        log = None
-        for share in shares:
-            window = self.truth.draw(share * self.candidate + (1 - share) * self.live, rows, random)
+        log, earlier = None, self._earlier(max(rows // WINDOW, 1), random)
+        for stage in range(1, windows + 1):
+            share = shares[min(stage, len(shares)) - 1]
+            window = self.draw(share * self.candidate + (1 - share) * self.live, rows, random, stage)
             log = log + window if log else window
-            comparison = log.compare(self.candidate, self.live, self.predicted, debt)
-            if comparison.verdict == "promote" or comparison.trails:
+            comparison = log.compare(
+                self.candidate, self.live, self.predicted, debt, overtime=stage > len(shares), earlier=earlier
+            )
+            if comparison.verdict == "promote" or canary_ends(comparison, stages_left=stage < len(shares)):
                 break
         return comparison
 

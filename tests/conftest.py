@@ -14,6 +14,7 @@ from botocore.loaders import JSONFileLoader, Loader
 from hypothesis import HealthCheck, settings
 
 from banditflow.demo.home import airflow_environment
+from tests.receiver import receiving
 from tests.rig import Rig, provided
 
 # No test may reach a real account, whatever the machine has set up.
@@ -34,7 +35,7 @@ os.environ.update(
 PROJECT = Path(tempfile.mkdtemp(prefix="banditflow-tests-"))
 _private = airflow_environment(PROJECT)
 os.environ.clear()
-os.environ.update(_private)
+os.environ.update(_private, XDG_CACHE_HOME=str(PROJECT / "cache"))
 # Other processes must find the learners in tests/ and include/.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])
@@ -100,6 +101,14 @@ def up(tmp_path_factory):
 @pytest.fixture
 def rig(tmp_path):
     return Rig(tmp_path)
+
+
+@pytest.fixture
+def receiver(monkeypatch):
+    """What the connection `chat` leads to."""
+    with receiving() as receiver:
+        monkeypatch.setenv("AIRFLOW_CONN_CHAT", receiver.url)
+        yield receiver
 
 
 @pytest.fixture

@@ -105,7 +105,7 @@ class Rig:
         location.replace(b"".join(text + b"\n" for text in texts))
         return location
 
-    def serve(self, hour, events=300, pay=by_sign, delay=0):
+    def serve(self, hour, events=300, pay=by_sign, delay=0, sent=list):
         """An hour of traffic through the server's decider. A payment of None sends no reward."""
         before, draws = self.clock.time, random.Random(hour)
         self.clock.time = START + (hour + 0.5) * HOUR
@@ -115,11 +115,17 @@ class Rig:
             [draws.choice([-1, 1]) * draws.uniform(0.5, 1), draws.random()] for _ in range(events)
         ]
         lines = decider.decide(
-            [DecisionRequest(observation=seen, event_id=f"{hour}-{n}") for n, seen in enumerate(observations)]
+            [
+                DecisionRequest(observation=sent(seen), event_id=f"{hour}-{n}")
+                for n, seen in enumerate(observations)
+            ]
         )
         spool.write("decisions", lines)
         self.clock.time += timedelta(seconds=delay)
-        paid = {line["event_id"]: pay(line["observation"], line["action"]) for line in lines}
+        paid = {
+            line["event_id"]: pay(seen, line["action"])
+            for line, seen in zip(lines, observations, strict=True)
+        }
         rewards = [
             RewardRequest(event_id=each, reward=value) for each, value in paid.items() if value is not None
         ]

@@ -13,6 +13,7 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 SMALL = {
     "candidates": {},
     "gate": {"LOOP_SEEDS": 1},
+    "gate_variation": {"REPEATS": 2},
     "history": {"DAYS": (1, 2), "REAL_WINDOWS": 3, "CYCLES": 1},
     "join": {"DECISIONS": 2000, "ROWS_A_FILE": 1000},
     "latency": {"DEPLOYS": 1},
@@ -21,6 +22,7 @@ SMALL = {
     "parsing": {},
     "safe_start": {},
     "serving": {"SECONDS": 0.3, "ROUNDS": 1},
+    "watching": {"SEEDS": 1, "HEALTHY_WINDOWS": 5, "WARM_UP": 2, "DEAD_WINDOWS": 1, "RECOVERY_WINDOWS": 1},
 }
 
 

@@ -93,7 +93,7 @@ def test_the_example_dags_parse(parse, tmp_path, monkeypatch):
     [nightly], [hosted] = examples("python", "airflow.md"), examples("python", "installing.md")
     batch = textwrap.indent(examples("python", "serving.md")[2], "    ")
     source = nightly + batch + hosted.replace('"experiments"', repr(str(tmp_path)))
-    assert {name: len(dag.tasks) for name, dag in parse(source).dags.items()} == {"nightly": 4, "offers": 5}
+    assert {name: len(dag.tasks) for name, dag in parse(source).dags.items()} == {"nightly": 4, "offers": 6}
 
 
 def test_the_client_and_export_examples_run(rig, monkeypatch):

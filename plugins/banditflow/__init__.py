@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from banditflow.airflow.operators.deploy import DeployModelOperator
     from banditflow.airflow.operators.evaluate import EvaluateModelOperator
     from banditflow.airflow.operators.join import JoinRewardsOperator
+    from banditflow.airflow.operators.monitor import MonitorOperator
     from banditflow.airflow.operators.train import TrainModelOperator
     from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
     from banditflow.client import Client, Decision
@@ -39,6 +40,7 @@ _HOMES = {
     "TrainModelOperator": "airflow.operators.train",
     "EvaluateModelOperator": "airflow.operators.evaluate",
     "DeployModelOperator": "airflow.operators.deploy",
+    "MonitorOperator": "airflow.operators.monitor",
     "BatchDecideOperator": "airflow.operators.batch_decide",
     "Experiment": "config.experiment",
     "Learner": "learners.interface",
@@ -67,6 +69,7 @@ __all__ = [
     "Learner",
     "LocalClient",
     "ModelLiveSensor",
+    "MonitorOperator",
     "RewardWindowSensor",
     "TrainModelOperator",
     "continual_learning_dag",

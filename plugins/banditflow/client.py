@@ -118,12 +118,15 @@ class Client:
         self._catch_up()
         return Decision(answer["action"], event_id, answer["action_prob"], answer["model_id"])
 
-    def reward(self, event_id: Name, reward: float, *, reward_id: Name | None = None) -> None:
+    def reward(
+        self, event_id: Name, reward: float, *, reward_id: Name | None = None, metric: str | None = None
+    ) -> None:
         """While the server is away the reward waits in memory, and keeps the time of this call.
 
         :param event_id: That of the decision.
         :param reward: Higher is better.
         :param reward_id: Tells several rewards for one decision from retries.
+        :param metric: One of the experiment's `guardrails`, which the number counts for instead.
         """
         try:
             amount = float(reward)
@@ -134,8 +137,9 @@ class Client:
         if not (decided := _checked(event_id, "event_id")):
             raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
         line = {"event_id": decided, "reward": amount, "timestamp": time.time()}
-        if own_id := _checked(reward_id, "reward_id"):
-            line["reward_id"] = own_id
+        for field, given in (("reward_id", reward_id), ("metric", metric)):
+            if name := _checked(given, field):
+                line[field] = name
         try:
             if self._is_paused():
                 self._hold(line)

@@ -49,6 +49,7 @@ REWARD = (
     DECISION[1]._replace(required=False),
     Field("reward_id", "name"),
     Field("shown", "flag"),
+    Field("metric", "name"),
 )
 OF_ROLE: dict[Role, tuple[Field, ...]] = {"decisions": DECISION, "rewards": REWARD}
 FIELDS = {field.name: field for field in (*DECISION, *REWARD)}

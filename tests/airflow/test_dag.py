@@ -6,7 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from airflow.models.asset import AssetEvent
 from airflow.sdk import DAG, CronDataIntervalTimetable
+from airflow.utils.session import create_session
+from sqlalchemy import select
 
 from banditflow import EvaluateModelOperator, continual_learning_dags
 from banditflow.airflow import intent
@@ -32,6 +35,7 @@ def run(rig, parse):
         [dag] = bag.dags.values()
         done = dag.test(logical_date=hour and START + hour * HOUR, run_conf=conf)
         instances = done.get_task_instances()
+        run.state = done.state
         run.tries = {instance.task_id: instance.try_number for instance in instances}
         return {instance.task_id: instance.state for instance in instances}
 
@@ -41,7 +45,7 @@ def run(rig, parse):
 
 def green(states):
     assert set(states.values()) <= {"success", "skipped"}
-    return {task for task, state in states.items() if state == "success"}
+    return {task for task, state in states.items() if state == "success"} - {"monitor"}
 
 
 def task_logs(capsys):
@@ -49,6 +53,7 @@ def task_logs(capsys):
     return [line for line in capsys.readouterr().out.splitlines() if "task.operators.banditflow" in line]
 
 
+@pytest.mark.slow
 def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run):
     assert green(run(last_hours=1)) == {"wait_for_window", "join"}
     rig.serve(0)
@@ -56,6 +61,7 @@ def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run):
     assert green(run(1.5)) == {"wait_for_window", "join", "train", "evaluate"}
 
 
+@pytest.mark.slow
 def test_the_form_chooses_data_split_and_how_far_to_go(rig, run):
     rig.serve(0), rig.serve(1)
     rig.log("../corrected", [reward(f"1-{n}", 2) for n in range(300)], hour=None)
@@ -71,6 +77,7 @@ def test_the_form_chooses_data_split_and_how_far_to_go(rig, run):
     assert (len(rig.state.evaluations), rig.state.serving.live) == (1, None)
 
 
+@pytest.mark.slow
 def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     rig.cycle(0)
     model = train.run(rig.store, TrainOrder(split=0.1))
@@ -87,13 +94,28 @@ def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     assert [(each.span, each.reason) for each in rig.state.excluded] == [(hours(0), "bots")]
 
 
-def test_bad_data_fails_at_once_and_a_check_can_be_overridden(rig, run):
+def test_bad_data_fails_at_once_and_a_check_can_be_overridden(rig, run, receiver):
     rig.log("decisions", [decision(1), decision(2), b"{"])
     rig.log("rewards", [reward(1)])
-    assert (run(1)["join"], run.tries["join"]) == ("failed", 1)
+    rig.configure(monitor={"webhook": "chat"})
+    notify = f"lambda context: open({str(rig.folder / 'told')!r}, 'a').write(context['alert']['text'])"
+    states = run(1, f"continual_learning_dag({str(rig.config)!r}, on_alert={notify})")
+    assert (states["join"], run.tries["join"], states["monitor"], run.state) == (
+        "failed",
+        1,
+        "success",
+        "failed",
+    )
+    assert ("held_back", "open") in receiver.told
+    assert "are malformed" in (rig.folder / "told").read_text()
     assert "deploy" in green(run(1.5, ignore_checks=["malformed"], split=1))
+    assert receiver.told[-1] == ("held_back", "cleared")
+    with create_session() as session:
+        events = session.scalars(select(AssetEvent).where(AssetEvent.source_dag_id == rig.folder.name))
+        assert {"open", "cleared"} <= {event.extra.get("state") for event in events}
 
 
+@pytest.mark.slow
 def test_a_dag_with_trials_skips_an_empty_window_rolls_back_and_stays_red_after_a_failed_join(rig, run):
     rig.configure(trials={"candidates": ["default", "vw"]})
     assert green(run(last_hours=1)) == {"wait_for_window", "join"}
@@ -153,6 +175,7 @@ with DAG("alone", params=params, default_args={{"config": "{{{{ params.file }}}}
 
 
 @pytest.mark.parametrize("skipped_before", [False, True])
+@pytest.mark.slow
 def test_the_task_group_runs_inside_another_dag(rig, run, skipped_before):
     rig.serve(0)
     source = f"""

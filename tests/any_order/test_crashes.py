@@ -1,6 +1,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 from banditflow.demo.simulation import learn
 from tests.any_order.mishaps import dying_at, remember_sql
 from tests.rig import Rig, hours
@@ -15,6 +17,7 @@ def outcome(rig):
     )
 
 
+@pytest.mark.slow
 def test_a_crash_at_any_write_and_a_retry_end_as_an_undisturbed_run(tmp_path, monkeypatch):
     remember_sql(monkeypatch, tmp_path / "joins")
     before = Rig(tmp_path / "before", gate=False, learner="vw")

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -365,6 +366,7 @@ class AnyOrder(RuleBasedStateMachine):
                 model_id = past.parents[model_id]
 
 
+@pytest.mark.slow
 def test_the_invariants_hold_in_any_order(tmp_path, monkeypatch):
     remember_sql(monkeypatch, tmp_path / "joins")
     monkeypatch.setattr(ledger, "PAGE", 20)

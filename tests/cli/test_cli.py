@@ -67,6 +67,7 @@ def test_init_keeps_a_name_that_yaml_would_read_as_something_else(tmp_path, name
     assert Experiment.load(home.init(tmp_path, name)[0]).name == name
 
 
+@pytest.mark.slow
 def test_one_step_at_a_time(rig):
     rig.configure(gate=False).serve(0)
     assert banditflow("join", rig.config)["rows"] == 300
@@ -99,6 +100,7 @@ def test_an_error_is_one_line_and_a_non_zero_exit(rig, arguments, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_simulate_learns_any_labelled_file_and_repeats_by_seed(rig):
     draws = random.Random(0)
     rows = [f"{colour},{draws.random()},is {colour}" for colour in draws.choices(["red", "dark blue"], k=200)]

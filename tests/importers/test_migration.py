@@ -62,6 +62,7 @@ def old_resources(session):
     return tables, session.client("s3").list_objects_v2(Bucket=BUCKET)["Contents"]
 
 
+@pytest.mark.slow
 def test_the_hosted_model_becomes_the_live_one_and_the_old_logs_join(session, tmp_path):
     before, target = old_resources(session), tmp_path / "demo.yaml"
     done = banditflow("migrate", CONFIG, "demo-bandit", "--output", target)

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from statistics import fmean
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,6 +83,7 @@ def plain_join(lines, combine):
 
 @settings(max_examples=80)
 @given(LINES, st.sampled_from(list(COMBINE)), st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_the_join_follows_its_rules_in_any_order(tmp_path_factory, lines, combine, random):
     rules = {"combine": combine, "default": -5}
     rig = Rig(tmp_path_factory.mktemp("join"), rewards=rules, health={"max_malformed": 1, "max_late": 1})

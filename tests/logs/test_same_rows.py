@@ -30,6 +30,7 @@ LINES = st.lists(
 
 @settings(max_examples=20)
 @given(LINES, st.sampled_from([0, 3599]), st.randoms(use_true_random=False))
+@pytest.mark.slow
 def test_one_file_and_a_file_for_each_line_give_the_same_rows(tmp_path_factory, lines, second, random):
     lines = [*lines, *(decision(each, second) for each in "pqr")]
     together, apart = (Rig(tmp_path_factory.mktemp("lines"), rewards={"combine": "sum"}) for _ in range(2))

@@ -34,7 +34,7 @@ def test_the_charts_hold_what_was_logged(rig):
     assert drawn["actions"]["a"]["y"][0] == pytest.approx(share)
     assert drawn["health"]["defaulted"]["y"] == [200 - paid, 0]
     assert dict(zip(*(drawn["delays"][None][axis] for axis in "xy"), strict=True))["≤ 30s"] == paid
-    assert "No window is held back" in html
+    assert "Is the DAG paused" in html
 
 
 def test_a_model_that_follows_a_rollback_to_uniform_names_that_rival(rig):
@@ -64,7 +64,7 @@ def test_users_text_stays_text(rig):
 def test_the_command_writes_one_file_that_needs_no_other(rig):
     output = rig.folder / "report.html"
     banditflow("report", rig.config, "--output", output)
-    assert "has joined no decisions yet" in output.read_text()
+    assert "Waiting: no decision is joined yet" in output.read_text()
     rig.cycle(0)
     banditflow("report", rig.config, "--output", output)
     assert "<script src" not in output.read_text()

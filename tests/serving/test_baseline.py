@@ -46,6 +46,7 @@ def test_a_held_out_unit_always_gets_the_rule_and_stays_when_the_holdout_grows(r
     assert held < {line["unit_id"] for line in more if line.get("holdout")}
 
 
+@pytest.mark.slow
 def test_an_experiment_overtakes_its_rule_reports_the_lift_and_can_go_back(rig):
     store = rig.configure(baseline={"explore": EXPLORE, "holdout": 0.1}).store
     outcome = run(store, rig.clock, seed=0, windows=6, events=1500)

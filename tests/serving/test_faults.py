@@ -80,6 +80,7 @@ class Load:
                     self._done.wait(0.1)
 
 
+@pytest.mark.slow
 def test_every_acknowledged_event_is_joined_once_after_swaps_an_outage_and_kill_9(rig):
     rig.configure(serving={"spool": "spool", "flush": "0.25s"})
     first, second = two_models(rig)

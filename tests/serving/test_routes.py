@@ -269,6 +269,7 @@ def test_the_openapi_page_loads_from_this_server_alone(http):
     assert all(http.get(address).is_success for address in addresses)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(http, tmp_path):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{http.base_url}/openapi.json"]

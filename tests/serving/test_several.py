@@ -8,6 +8,7 @@ from tests.serving.servers import as_process, connect, eventually, free_port, lo
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])
+@pytest.mark.slow
 def test_a_folder_is_served_by_name_and_a_broken_file_stops_no_other(tmp_path, monkeypatch, workers):
     monkeypatch.setenv("BANDITFLOW_TOKEN", "sesame")
     (folder := tmp_path / "experiments").mkdir()

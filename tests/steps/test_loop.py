@@ -62,6 +62,7 @@ def test_a_slow_reward_inside_the_wait_beats_a_quick_small_one(rig):
     assert line["action_probs"][1] > 0.9
 
 
+@pytest.mark.slow
 def test_a_catalogue_that_turns_over_is_learned_from_its_features(rig):
     rig.configure(actions=None)
     draws, decider, earned = random.Random(0), Decider(rig.store), []

@@ -302,6 +302,7 @@ def test_preemptions_do_not_count_unless_they_come_without_progress(joined):
         attempt(joined, preempted)
 
 
+@pytest.mark.slow
 def test_pausing_from_the_command_line_checkpoints_and_resuming_goes_on(joined, tmp_path):
     notes = tmp_path / "notes"
     one_trial(joined, scripted(notes, script={"3": "wait"}), checkpoints={"every": 5})
@@ -321,6 +322,7 @@ def test_pausing_from_the_command_line_checkpoints_and_resuming_goes_on(joined, 
         trial_states.set_paused(joined.store, "one", True)
 
 
+@pytest.mark.slow
 def test_an_export_answers_without_its_store_and_its_files_are_native(rig, tmp_path):
     random = np.random.default_rng(0)
     # A step too small for a smooth model to see takes trees.

@@ -14,6 +14,7 @@ from banditflow.airflow.operators.common import ExperimentTask
 from banditflow.airflow.operators.deploy import DeployModelOperator, serving_asset
 from banditflow.airflow.operators.evaluate import EvaluateModelOperator
 from banditflow.airflow.operators.join import JoinRewardsOperator
+from banditflow.airflow.operators.monitor import MonitorOperator, Notifiers
 from banditflow.airflow.operators.train import TrainModelOperator
 from banditflow.airflow.operators.trial_tasks import trial_tasks
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
@@ -35,10 +36,11 @@ green task says which. **Trigger** the DAG to catch up now, roll back, freeze or
 """
 
 
-def continual_learning_dag(config: Config, **dag_options: Any) -> DAG:
+def continual_learning_dag(config: Config, *, on_alert: Notifiers = None, **dag_options: Any) -> DAG:
     """The DAG of one experiment.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param dag_options: They go to `DAG`, and win over the defaults.
     """
     config, experiment = _open(config)
@@ -51,18 +53,24 @@ def continual_learning_dag(config: Config, **dag_options: Any) -> DAG:
     }
     params = form_params() | dag_options.pop("params", {})
     with DAG(**defaults | dag_options, params=params) as dag:
-        _add_loop(config, experiment, "", reads_form=True)
+        _add_loop(config, experiment, "", on_alert, reads_form=True)
     return dag
 
 
 def continual_learning_group(
-    config: Config, *, group_id: str | None = None, form: bool = False, **group_options: Any
+    config: Config,
+    *,
+    group_id: str | None = None,
+    form: bool = False,
+    on_alert: Notifiers = None,
+    **group_options: Any,
 ) -> TaskGroup:
     """The same tasks in the current DAG.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param group_id: By default, the experiment's name.
     :param form: Whether the DAG gets the trigger form, and these tasks heed it.
+    :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param group_options: They go to `TaskGroup`.
     """
     config, experiment = _open(config)
@@ -71,14 +79,17 @@ def continual_learning_group(
             group.dag.params.update(
                 {name: param for name, param in form_params().items() if name not in group.dag.params}
             )
-        _add_loop(config, experiment, group.child_id(""), reads_form=form)
+        _add_loop(config, experiment, group.child_id(""), on_alert, reads_form=form)
     return group
 
 
-def continual_learning_dags(folder: str | Path, **dag_options: Any) -> list[DAG]:
+def continual_learning_dags(
+    folder: str | Path, *, on_alert: Notifiers = None, **dag_options: Any
+) -> list[DAG]:
     """One DAG for each YAML file in a folder. A broken file's DAG fails with the reason, and is not returned.
 
     :param folder: Relative to the DAG file.
+    :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param dag_options: They go to each `DAG`, and win over the defaults.
     """
     dags: dict[str, tuple[Path, DAG]] = {}
@@ -89,7 +100,7 @@ def continual_learning_dags(folder: str | Path, **dag_options: Any) -> list[DAG]
                 raise ConfigError(
                     f"{path}: name is {name!r}, as in {dags[name][0]}. Give it a name of its own."
                 )
-            dags[name] = path, continual_learning_dag(path, **dag_options)
+            dags[name] = path, continual_learning_dag(path, on_alert=on_alert, **dag_options)
         except ConfigError as error:
             if not _importing_folders():  # a script, where no DAG would show it
                 raise
@@ -107,7 +118,9 @@ def _open(config: Config) -> tuple[str | Experiment, Experiment]:
     return str(path), Experiment.load(path)
 
 
-def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, reads_form: bool) -> None:
+def _add_loop(
+    config: str | Experiment, experiment: Experiment, prefix: str, on_alert: Notifiers, *, reads_form: bool
+) -> None:
     # A task that this run has no use for skips itself, and those after it must still get their turn.
     options: dict[str, Any] = {"config": config, "trigger_rule": TriggerRule.NONE_FAILED}
     sensor = RewardWindowSensor(task_id="wait_for_window", config=config, timeout=_longest_wait(experiment))
@@ -128,7 +141,10 @@ def _add_loop(config: str | Experiment, experiment: Experiment, prefix: str, *, 
     tasks.append(DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options))
     if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
-    for task in tasks:
+    # Beside the chain, so that it neither holds up learning nor hides a red run.
+    monitor = MonitorOperator(task_id="monitor", config=config, on_alert=on_alert)
+    chain(tasks[1], monitor)
+    for task in (*tasks, monitor):
         if isinstance(task, ExperimentTask):  # a mapped task is told through its arguments
             task.loop = prefix
     chain(*tasks)

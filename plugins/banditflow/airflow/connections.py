@@ -10,7 +10,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from banditflow.airflow.credentials import azure_options, google_options
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.storage.session import Session
+from banditflow.storage.session import Session, webhook_address
 
 if TYPE_CHECKING:
     from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
@@ -29,6 +29,14 @@ class ConnectionSession(Session):
         if "ray" not in self._clients:
             self._clients["ray"] = _ray_client(connection)
         return self._clients["ray"]
+
+    def webhook(self, connection: str) -> str:
+        found = _looked_up(connection, "monitor.webhook")
+        fields = {key: getattr(found, key) for key in ("conn_type", "host", "schema", "password", "port")}
+        # A connection that was written as an address has its path as schema, and its query as extras.
+        return webhook_address(
+            fields | {"query": None if found.schema in (None, "", "http", "https") else found.extra_dejson}
+        )
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
         if not (name := self._others.get(cloud)):

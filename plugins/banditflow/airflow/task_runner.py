@@ -12,6 +12,7 @@ from banditflow.backends.choice import remote_work
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Item, Made
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
+from banditflow.steps.condition import NUMBERS, Condition
 from banditflow.store.outputs import Manifest
 
 
@@ -54,6 +55,10 @@ class TaskRunner(TaskTry):
         self.link_to(records[-1].id if records else None)
         if self.experiment.aws.cloudwatch:
             metrics.report(self.store, records)
+
+    def judged(self, condition: Condition) -> None:
+        if self.experiment.aws.cloudwatch:
+            metrics.report_condition(self.store, NUMBERS[condition.name])
 
     def release_job(self) -> None:
         """Cancel this task's remote job, if one still runs."""

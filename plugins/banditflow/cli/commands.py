@@ -18,6 +18,7 @@ _PANELS: dict[str, list[Any]] = {
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look and step in": [
         control.status,
+        control.monitor,
         control.report,
         control.rollback,
         control.freeze,

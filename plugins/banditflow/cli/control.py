@@ -14,19 +14,41 @@ from banditflow.cli.common import (
     Reason,
     answer,
     change,
+    local_runner,
     open_store,
     table,
 )
 from banditflow.steps.orders import DeployOrder
 from banditflow.times import Span, parse_span, show_time
 
+Check = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
 
-def status(config: ConfigPath, as_json: Json = False) -> None:
-    """Show what is served and why, the latest windows, and anything that went wrong."""
+
+def status(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
+    """Show whether all is well, what is served and why, and the latest windows."""
+    from banditflow.steps.condition import judge
     from banditflow.steps.status import status as read
 
-    found = read(open_store(config))
-    answer(as_json, found, *_shown(found))
+    condition = judge(store := open_store(config))
+    try:
+        found = read(store, condition)
+    except Exception:  # the ledger cannot be read, which a script still wants as JSON
+        answer(as_json, condition.summary())
+        raise
+    answer(as_json, found, *condition.lines(), "", *_shown(found))
+    if check and condition.name == "alarm":
+        raise typer.Exit(1)
+
+
+def monitor(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
+    """Judge, send an alert for each finding that has opened or cleared, and recover, as the DAG does."""
+    from banditflow.steps import monitor as step
+
+    store, runner = local_runner(config)
+    condition = step.run(store, runner)
+    answer(as_json, condition.summary(), *runner.said)
+    if check and condition.name == "alarm":
+        raise typer.Exit(1)
 
 
 def report(

@@ -76,6 +76,7 @@ def up(
             f"Airflow:      {airflow}/dags/shuttle",
             f"Model server: {server}",
             f"Experiment:   {project.config}",
+            f"To see an alarm, make the file {project.broken}. Remove it to mend the traffic.",
             "The DAG runs every minute. Ctrl-C stops everything.",
         )
 

@@ -46,6 +46,7 @@ def join(
 ) -> None:
     """Join decisions to their rewards: a range of time, or every closed window that is missing."""
     from banditflow.steps import join as step
+    from banditflow.steps.watching.surroundings import lost_entries
 
     store, runner = local_runner(config)
     if rewards_location and not (start or end):
@@ -61,6 +62,7 @@ def join(
         ignore_checks=parse_checks(ignore_checks or (), "--ignore-check"),
     )
     summary = step.summarise(step.run(store, order, runner))
+    lost_entries(store, store.ledger.state())  # so that this machine will know if the store goes
     still_open = windows_of(store.experiment).around(closed.end)
     nothing = (
         f"No decisions of this time were found in {store.logs.of_decisions}. The window {still_open} is "

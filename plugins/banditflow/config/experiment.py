@@ -16,6 +16,7 @@ from banditflow.config.gate import Deploying, Gate
 from banditflow.config.health import Health
 from banditflow.config.learner import AnyLearner, DefaultLearner, Training
 from banditflow.config.logs import Joining, Logs
+from banditflow.config.monitor import MAX_GUARDRAILS, Guardrails, Monitoring
 from banditflow.config.rewards import Rewards
 from banditflow.config.section import SWITCH, Place, Section, explain
 from banditflow.config.serving import Baseline, Server
@@ -46,6 +47,8 @@ class Experiment(Section):
     :param trials: Several candidates in each cycle.
     :param gate: What evidence a new model needs.
     :param health: The limits beyond which a window is held back.
+    :param guardrails: Other metrics that a model must not harm, by name.
+    :param monitor: Where alerts go, and what an alarm sets off.
     :param deploy: Whether a person must approve.
     :param serving: The server's address and spool.
     :param aws: The AWS services to use.
@@ -70,6 +73,8 @@ class Experiment(Section):
         Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
     ] = Gate()
     health: Health = Health()
+    guardrails: Guardrails = Field(default_factory=dict, max_length=MAX_GUARDRAILS)
+    monitor: Monitoring = Monitoring()
     deploy: Deploying = Deploying()
     serving: Server = Server()
     aws: Aws = Aws()
@@ -131,6 +136,10 @@ class Experiment(Section):
             raise ValueError("ray and aws.training both say where to train: keep one")
         if self.ray and self.ray.evaluate and self.aws.evaluation:
             raise ValueError("ray.evaluate and aws.evaluation both say where to evaluate: keep one")
+        if self.monitor.on_alarm == "baseline" and not self.baseline:
+            raise ValueError(
+                "monitor.on_alarm is baseline, but there is no rule to fall back on: add `baseline`"
+            )
         if len(contenders(self)) > 1 and self.split == 1:
             raise ValueError("split is 1, which leaves no rows to choose among trials.candidates: lower it")
         return self

@@ -103,7 +103,7 @@ def _explain_fault(fault: ErrorDetails) -> str:
     key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{key} is missing"
-    if remedy.startswith("unknown key") or not key:
+    if remedy.startswith(("unknown key", "webhook is")) or not key:
         return f"{key}: {remedy}" if key else remedy
     if fault["type"] == "model_type":
         remedy = "this is a section, with keys of its own"

@@ -72,6 +72,7 @@ class Home:
         self.config = self.folder / "include" / "experiments" / "shuttle.yaml"
         self.dag_file = self.folder / "dags" / "continual_learning.py"
         self.logs = self.folder / "logs"
+        self.broken = self.folder / "broken"  # while it exists, the demo's application sends no features
         self._ours = [self.folder / name for name in ("airflow", "dags", "include", "logs", "store")]
         mark = self.folder / f".banditflow-{purpose}"
         if not mark.exists() and (taken := next(filter(Path.exists, self._ours), None)):

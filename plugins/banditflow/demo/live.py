@@ -14,6 +14,7 @@ from banditflow.demo.stack import Stack
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import ConfigError, DataError
+from banditflow.steps.alerts import message
 from banditflow.store.store import Store
 from banditflow.times import now, show_time
 
@@ -44,7 +45,7 @@ def run(
         ready(stack.url, server_url)
         headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
         with httpx.Client(base_url=server_url, headers=headers, trust_env=False, timeout=30) as client:
-            _send_traffic(stack, client, Store(experiment), say)
+            _send_traffic(home, stack, client, Store(experiment), say)
         say("Stopping.")
 
 
@@ -62,11 +63,13 @@ def _server_port(experiment: Experiment, home: files.Home) -> int:
     )
 
 
-def _send_traffic(stack: Stack, client: httpx.Client, store: Store, say: Callable[[str], None]) -> None:
+def _send_traffic(
+    home: files.Home, stack: Stack, client: httpx.Client, store: Store, say: Callable[[str], None]
+) -> None:
     world = World(SHUTTLE, seed=int(now().timestamp()))
     minute = now().replace(second=0, microsecond=0)
     rewards: list[int] = []
-    told = set(store.ledger.state().evaluations)
+    told = {*store.ledger.state().evaluations, *store.ledger.state().alerts}
     fault = ""
     while not stack.stopping.wait(0.25):
         stack.require_running()
@@ -78,7 +81,9 @@ def _send_traffic(stack: Stack, client: httpx.Client, store: Store, say: Callabl
             )
             minute, rewards = current, []
         try:
-            rewards += [visit(client, world) for _ in range(VISITS_A_SECOND // 4)]
+            rewards += [
+                visit(client, world, broken=home.broken.exists()) for _ in range(VISITS_A_SECOND // 4)
+            ]
             fault = ""
         except DataError as error:  # no reason to stop Airflow, which may run other experiments
             if str(error) != fault:
@@ -87,3 +92,7 @@ def _send_traffic(stack: Stack, client: httpx.Client, store: Store, say: Callabl
             if evaluation.id not in told:
                 told.add(evaluation.id)
                 say(f"  {evaluation.sentence}")
+        for alert in store.ledger.state().alerts.values():
+            if alert.id not in told:
+                told.add(alert.id)
+                say(f"  {message(store, alert)['text']}")

@@ -18,6 +18,7 @@ from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import DataError
 from banditflow.serving.app import Server
+from banditflow.steps.watching.surroundings import memory_of
 from banditflow.store.store import Store
 from banditflow.times import now
 
@@ -33,6 +34,7 @@ def replay(home: files.Home, windows: int) -> Iterator[WindowOutcome]:
         files.SHUTTLE.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1])
     )
     experiment, world = Experiment.load(home.config), World(SHUTTLE, seed=0)
+    memory_of(Store(experiment), "length").remove()  # of an earlier demo in this place
     first = last_closed_window(experiment, now()).end - windows * HOUR
     clock, ledger = SetClock(first), Store(experiment).ledger
     server, log = Server(Store(experiment, clock)), home.logs / "airflow.log"

@@ -11,7 +11,7 @@ from banditflow.errors import HealthError, NoRowsError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
-from banditflow.steps import deploy, evaluate, join, train
+from banditflow.steps import deploy, evaluate, join, monitor, train
 from banditflow.steps.orders import JoinOrder, TrainOrder
 from banditflow.store.store import Store
 from banditflow.times import Span
@@ -69,7 +69,10 @@ def simulate(
 def learn(store: Store, window: Span) -> tuple[str | None, str]:
     """What a scheduled run does. Gives the verdict, if it got that far, and a sentence."""
     try:
-        join.run(store, JoinOrder(window, catch_up=True))
+        try:
+            join.run(store, JoinOrder(window, catch_up=True))
+        finally:
+            monitor.run(store, look_around=False)
         evaluation = evaluate.run(store, train.run(store, TrainOrder()).id)
     except (HealthError, NoRowsError) as stop:
         return None, str(stop)

@@ -8,9 +8,10 @@ from banditflow.demo.world import World
 from banditflow.errors import DataError
 
 
-def visit(client: httpx.Client, world: World, event_id: str | None = None) -> int:
+def visit(client: httpx.Client, world: World, event_id: str | None = None, *, broken: bool = False) -> int:
     """Ask for an action, take it, and report its reward."""
     observation, best = world.arrive()
+    observation = [None] * len(observation) if broken else observation
     decision = _post(client, "/decide", observation=observation, event_id=event_id)
     reward = world.pay(str(decision["action"]), best)
     _post(client, "/reward", event_id=decision["event_id"], reward=reward)

@@ -24,7 +24,11 @@ from banditflow.evaluation.scores import (
     score,
     with_served,
 )
+from banditflow.evaluation.variation import variance_of_mean, variance_of_windows
 
+RAN_OUT = "this was its last stage"  # the monitor looks for these words in the ledger
+THIN = 1000  # rewarded decisions
+OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
 _GROWTH = np.geomspace(1.2, 1e9, 400)
 Verdict = Literal["promote", "reject", "not_enough_evidence"]
 
@@ -67,7 +71,12 @@ def compare(
 
 
 def compare_blocks(
-    blocks: Sequence[Block], *, reward_range: tuple[float, float], allowance: float
+    blocks: Sequence[Block],
+    *,
+    reward_range: tuple[float, float],
+    allowance: float,
+    earlier: Sequence[Block] = (),
+    errors: float = STANDARD_ERRORS,
 ) -> Comparison:
     reward = np.concatenate([block.logged.reward for block in blocks])
     counts = np.concatenate([block.counts for block in blocks])
@@ -80,9 +89,9 @@ def compare_blocks(
     # The margin is a share of this, so neither a lucky row nor a rare large refund may inflate it.
     earned = np.minimum(np.concatenate([block.live_weight for block in blocks]), CAP) * reward
     surely = max(abs(moments(earned, counts)[0]) / height, 1 / (rows + 1))
-    with_extreme = np.append(scores.counts, 1)
-    low = bound(np.append(scores.low, scores.worst), with_extreme, -1)
-    high = bound(np.append(scores.high, scores.best), with_extreme, 1)
+    between = variance_of_windows(scaled, with_served([_scaled(block, bottom, height) for block in earlier]))
+    low = _bound(scores, scores.low, scores.worst, between, -errors)
+    high = _bound(scores, scores.high, scores.best, between, errors)
     passes = low / surely > -allowance
     verdict: Verdict = "promote" if passes else "reject" if high < 0 else "not_enough_evidence"
 
@@ -114,9 +123,24 @@ def compare_blocks(
     )
 
 
+def canary_ends(judged: Comparison, *, stages_left: bool) -> str | None:
+    """Why an unproved canary is dropped, if it is. On thin traffic it goes on while it is ahead."""
+    thin = judged.rewarded < THIN and judged.verdict != "reject"
+    chance = (judged.high - judged.low) / (2 * STANDARD_ERRORS) if thin and stages_left else 0
+    if judged.trails and judged.difference < -chance:
+        return "it trails"
+    return None if stages_left or (thin and judged.difference > 0 and not judged.guessed) else RAN_OUT
+
+
 def debt_after(debt: float, promoted: Comparison) -> float:
     """Promotions share one margin: each is charged what it may have lost, or repays what it surely won."""
     return max(0.0, debt - promoted.low)
+
+
+def _bound(scores: Scores, terms: Floats, extreme: float, between: float, errors: float) -> float:
+    terms, counts = np.append(terms, extreme), np.append(scores.counts, 1)
+    variance = variance_of_mean(terms, counts, np.append(scores.units, np.nan)) + between
+    return float(moments(terms, counts)[0] + errors * variance**0.5)
 
 
 def _scaled(block: Block, bottom: float, height: float) -> Block:
@@ -128,7 +152,8 @@ def _scaled(block: Block, bottom: float, height: float) -> Block:
 
 def _more_events(scores: Scores, mean: float, reward_variance: float, value: float, allowance: float) -> int:
     """The rows at which the bound would reach a verdict if the estimate held, less those in hand."""
-    rows, variance = scores.counts.sum(), moments(scores.middle, scores.counts)[1]
+    rows, variance = scores.counts.sum(), variance_of_mean(scores.middle, scores.counts, scores.units)
+    variance *= max(rows - 1, 1)
     # Only a canary measures the uncredited change, and on half the traffic it does so with this variance.
     variance += 2 * max(moments(scores.high - scores.low, scores.counts)[0], 0) * reward_variance
     # A candidate right on the threshold would take for ever, so resolve no finer than 1%.

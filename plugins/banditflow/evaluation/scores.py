@@ -21,13 +21,16 @@ class Block:
     candidate: Floats
     live: Floats  # NaN in rows where it is whatever made the log, and no more is known of that
     counts: Floats  # each row stands for this many equal ones
+    units: Floats | None = None  # a number for whom each row was for; NaN if that is not known
+    windows: Floats | None = None  # and one for its window
 
     def where(self, rows: NDArray[np.bool_]) -> "Block":
         if rows.all():
             return self
         fields = {name: each[rows] for name, each in vars(self.logged).items() if each is not None}
         logged = Logged(**fields)
-        return Block(logged, self.candidate[rows], self.live[rows], self.counts[rows])
+        own = {name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        return Block(logged, **own)
 
     @property
     def live_weight(self) -> Floats:
@@ -44,6 +47,7 @@ class Scores:
     high: Floats
     worst: float
     best: float
+    units: Floats
     uncredited: Floats  # the sums of `_sums`, for probability added and for probability taken away
 
     def estimate(self) -> tuple[float, float]:
@@ -70,6 +74,7 @@ def score(blocks: Sequence[Block]) -> Scores:
         np.concatenate([scores.high for scores in parts]),
         min(scores.worst for scores in parts),
         max(scores.best for scores in parts),
+        np.concatenate([scores.units for scores in parts]),
         np.sum([scores.uncredited for scores in parts], axis=0),
     )
 
@@ -154,7 +159,14 @@ def _doubly_robust(block: Block) -> Scores:
 
     uncredited = np.array([sums(added), sums(taken)])
     return Scores(
-        block.counts, middle, middle - may_lose, middle + may_win, worst.min(), best.max(), uncredited
+        block.counts,
+        middle,
+        middle - may_lose,
+        middle + may_win,
+        worst.min(),
+        best.max(),
+        _units([block]),
+        uncredited,
     )
 
 
@@ -183,7 +195,13 @@ def _one_probability(blocks: Sequence[Block]) -> Scores:
         )
 
     (low, worst, taken), (high, best, added) = side(-1, fall), side(1, rise)
-    return Scores(counts, weight * (reward - usual), low, high, worst, best, np.array([added, taken]))
+    return Scores(
+        counts, weight * (reward - usual), low, high, worst, best, _units(blocks), np.array([added, taken])
+    )
+
+
+def _units(blocks: Sequence[Block]) -> Floats:
+    return np.concatenate([np.nan * each.counts if each.units is None else each.units for each in blocks])
 
 
 def _changes(block: Block, least: float) -> Floats:

@@ -53,3 +53,9 @@ def describe(subject: str, rival: str | None, comparison: Comparison) -> str:
         f"{subject} earns {figures}: not enough evidence to rule out more than {allowed}. "
         f"About {comparison.more_events:,} more events would decide{how}."
     )
+
+
+def stopped_by_guardrail(subject: str, rival: str, comparison: Comparison, *, surely: bool) -> str:
+    outcome = "is rejected: it breaks a guardrail" if surely else "is not proved: it may break a guardrail"
+    earns = f"{comparison.difference:+z.1%} against {rival} on {comparison.rows:,} decisions"
+    return f"{subject} {outcome}, and earns {earns}."

@@ -35,7 +35,7 @@ from banditflow.times import from_ms
 MAX_ROWS = 2_000_000
 REJECTED_FILE = "rejected.jsonl"
 FATES = ("used", "duplicate", "conflicting", "not_shown", "malformed", "blank")
-IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "revision"))
+IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "metric", "revision"))
 _Source = MappedTable | dsjson.Events | vw_logs.Decisions
 
 

@@ -6,24 +6,26 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from banditflow.config.gate import Gate
+from banditflow.config.monitor import Guardrails
 from banditflow.config.serving import Baseline
 from banditflow.evaluation import sentences
-from banditflow.evaluation.gate import Comparison, Verdict, debt_after
+from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, Verdict, canary_ends, debt_after
 from banditflow.evaluation.outliers import Tally, tally, tame
+from banditflow.evaluation.scores import STANDARD_ERRORS
 from banditflow.jobs.extended import Extended
-from banditflow.jobs.judging import Judgement, judge
+from banditflow.jobs.judging import Evidence, Judgement, Rules, judge
 from banditflow.jobs.spec import Spec
 from banditflow.learners.policy import Chooser
-from banditflow.store.ledger.records import BASELINE, Canary, Serving
+from banditflow.store.ledger.records import BASELINE, LOGS, Canary, Serving
 from banditflow.store.models import load_chooser
 from banditflow.store.rows import Part, Rows, read_rows
 from banditflow.store.store import Files
 from banditflow.times import Instant, Span, to_ms
 
-MAX_EVIDENCE_ROWS = 1_000_000
+MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
 LOGGING_POLICY = "the logging policy"
 _Load = Callable[[str | None], Chooser]
 
@@ -45,8 +47,17 @@ class Lessons(BaseModel):
 
 class EvaluateSpec(Spec, Extended):
     prefix: ClassVar[str] = "evaluation"
-    added: ClassVar[set[str]] = {"lessons", "canary_lessons", "keep_outliers", "lacking"}
-    version: int = 2
+    added: ClassVar[set[str]] = {
+        "lessons",
+        "canary_lessons",
+        "keep_outliers",
+        "lacking",
+        "earlier",
+        "canary_earlier",
+        "guardrails",
+        "recovering",
+    }
+    version: int = 3
     model_id: str
     serving: Serving
     gate: Gate
@@ -68,6 +79,10 @@ class EvaluateSpec(Spec, Extended):
     canary_lessons: Lessons | None = None
     keep_outliers: bool = False
     lacking: str | None = None  # why `evidence` holds no row, should it hold none
+    earlier: tuple[Part, ...] = ()  # before the evidence, to tell how much a gain varies by window
+    canary_earlier: tuple[Part, ...] = ()
+    guardrails: Guardrails = Field(default_factory=dict)
+    recovering: bool = False  # the reward has just collapsed, so the live model is not worth protecting
 
     def run(self, files: Files, folder: Path) -> EvaluateResult:
         load: _Load = cache(partial(load_chooser, files.outputs, rule=self.baseline))
@@ -81,7 +96,7 @@ class EvaluateSpec(Spec, Extended):
             verdict, news = "already_live", f"{self.model_id} is live already."
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
             undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
-            verdict = canary.comparison.verdict if canary else undecided
+            verdict = canary.verdict if canary else undecided
         else:
             candidate, said = self._look_at_candidate(files, serving.live, serving.debt, load)
             verdict, proposed, news = self._decide(candidate, said, serving)
@@ -106,7 +121,7 @@ class EvaluateSpec(Spec, Extended):
     def _against_logs(self, files: Files, load: _Load) -> EvaluateResult:
         judged, said = self._look_at_candidate(files, LOGGING_POLICY, 0, load)
         said += _history_needed(self, judged) if judged else ""
-        verdict = judged.comparison.verdict if judged else "not_enough_evidence"
+        verdict = judged.verdict if judged else "not_enough_evidence"
         return EvaluateResult(verdict=verdict, sentence=said, proposal=None, candidate=judged, canary=None)
 
     def _look_at_candidate(
@@ -115,7 +130,8 @@ class EvaluateSpec(Spec, Extended):
         rows, cause = _evidence(files, self.evidence, self.lessons, rival)
         if not rows:
             return None, sentences.no_evidence(self.model_id, cause or self.lacking or sentences.TOO_FEW)
-        judged = self._judge(rows, self.lessons, self.model_id, rival, debt, load)
+        evidence = _with_earlier(files, rows, self.evidence, self.earlier, rival)
+        judged = self._judge(evidence, self.lessons, self.model_id, rival, debt, load)
         return judged, judged.sentence(self.model_id)
 
     def _look_at_canary(self, files: Files, load: _Load) -> tuple[Serving, Judgement | None, str]:
@@ -132,15 +148,24 @@ class EvaluateSpec(Spec, Extended):
         if not rows or not self._stage_is_over(rows, canary):
             return serving, None, f"{name} stays on {canary.share:.0%} until a window served under it closes."
         rows = rows.where(rows.numbers("revision") >= canary.first_revision)
-        judged = self._judge(rows, self.canary_lessons, canary.model_id, serving.live, serving.debt, load)
-        comparison, stage = judged.comparison, canary.stage + 1
+        evidence = _with_earlier(files, rows, self.canary_evidence, self.canary_earlier, serving.live)
+        stage, stages = canary.stage + 1, self.gate.canary or (canary.share,)
+        errors = OVERTIME_ERRORS if stage > len(stages) else STANDARD_ERRORS
+        judged = self._judge(
+            evidence, self.canary_lessons, canary.model_id, serving.live, serving.debt, load, errors
+        )
         said = judged.sentence(name)
-        if comparison.verdict == "promote":
-            return _promoted(serving, canary.model_id, comparison), judged, said
-        if comparison.trails or stage >= len(self.gate.canary):
-            why = "it trails" if comparison.trails else "this was its last stage"
+        if judged.verdict == "promote":
+            return _promoted(serving, canary.model_id, judged.comparison), judged, said
+        guarded = judged.is_broken or (judged.is_suspect and stage >= len(stages))
+        why = canary_ends(judged.comparison, stages_left=stage < len(self.gate.canary))
+        if (
+            why := "a guardrail stops it"
+            if guarded
+            else why or ("gate.canary is empty" if not self.gate.canary else None)
+        ):
             return serving.model_copy(update={"canary": None}), judged, f"{said} Its canary ends: {why}."
-        share = self.gate.canary[stage]
+        share = stages[min(stage, len(stages) - 1)]
         widened = canary.model_copy(
             update={"stage": stage, "share": share, "stage_revision": serving.revision + 1}
         )
@@ -156,15 +181,20 @@ class EvaluateSpec(Spec, Extended):
         return bool(2 * np.count_nonzero(newest >= canary.stage_revision) > len(newest))
 
     def _decide(self, judged: Judgement | None, said: str, serving: Serving) -> tuple[Verdict, Serving, str]:
-        model_id, comparison = self.model_id, judged.comparison if judged else None
+        model_id = self.model_id
         if self.barred:
             return "reject", serving, f"{model_id} is not proposed: {self.barred}"
-        if self.first_model or not self.gate.enabled:
+        if judged and judged.is_broken:
+            return "reject", serving, said
+        if (self.first_model and not (judged and judged.is_suspect)) or not self.gate.enabled:
             why = "no model is live yet" if self.first_model else "the gate is off"
             return "promote", _promoted(serving, model_id, None), f"{model_id} passes, since {why}."
-        if comparison and comparison.verdict == "promote":
-            return "promote", _promoted(serving, model_id, comparison), said
-        if comparison and comparison.verdict == "reject":
+        if judged and judged.verdict == "promote":
+            return "promote", _promoted(serving, model_id, judged.comparison), said
+        if judged and self.recovering and not judged.is_suspect and judged.comparison.difference > 0:
+            hurried = f"{model_id} passes unproved, since the reward has collapsed and it is ahead."
+            return "promote", _promoted(serving, model_id, None), f"{hurried} {said}"
+        if judged and judged.verdict == "reject":
             return "reject", serving, said
         if serving.canary or self.had_canary or not self.gate.canary:
             return "not_enough_evidence", serving, said
@@ -174,21 +204,33 @@ class EvaluateSpec(Spec, Extended):
         return "not_enough_evidence", serving.model_copy(update={"canary": canary}), said
 
     def _judge(
-        self, rows: Rows, lessons: Lessons | None, model_id: str, rival: str | None, debt: float, load: _Load
+        self,
+        evidence: Evidence,
+        lessons: Lessons | None,
+        model_id: str,
+        rival: str | None,
+        debt: float,
+        load: _Load,
+        errors: float = STANDARD_ERRORS,
     ) -> Judgement:
         known = lessons.rewards if lessons else tally(np.unique(self.reward_range))
-        tamed = tame(rows.numbers("reward"), known, cap=self.cap, keep=self.keep_outliers)
+        tamed = tame(evidence.rows.numbers("reward"), known, cap=self.cap, keep=self.keep_outliers)
         theirs = None if rival == LOGGING_POLICY else load(rival)
-        return judge(rows, (model_id, load(model_id)), (rival, theirs), tamed, self.gate.margin - debt)
+        rules = Rules(tamed, self.gate.margin - debt, errors, {} if self.against_logs else self.guardrails)
+        return judge(evidence, (model_id, load(model_id)), (rival, theirs), rules)
 
 
 def _evidence(
-    files: Files, parts: tuple[Part, ...], lessons: Lessons | None, rival: str | None
+    files: Files,
+    parts: tuple[Part, ...],
+    lessons: Lessons | None,
+    rival: str | None,
+    limit: int = MAX_EVIDENCE_ROWS,
 ) -> tuple[Rows | None, str | None]:
     """Rows with a true probability and a known choice of the rival's; or what all of them lack."""
     if not parts:
         return None, None
-    rows = read_rows(files, parts, MAX_EVIDENCE_ROWS, without=lessons.twins if lessons else ())
+    rows = read_rows(files, parts, limit, without=lessons.twins if lessons else ())
     if not rows:
         return None, sentences.ALL_REPEATED if rows.repeated else None
     if not (rows := rows.having("action_prob")):
@@ -196,6 +238,15 @@ def _evidence(
     if rival == BASELINE and not (rows := rows.having("baseline_action")):
         return None, sentences.NO_BASELINE_ACTION
     return rows, None
+
+
+def _with_earlier(
+    files: Files, rows: Rows, parts: tuple[Part, ...], earlier: tuple[Part, ...], rival: str | None
+) -> Evidence:
+    windows = sorted(
+        {part.span for part in (*earlier, *parts) if part.dataset == LOGS}, key=lambda each: each.start
+    )
+    return Evidence(rows, _evidence(files, earlier, None, rival, MAX_EARLIER_ROWS)[0], windows)
 
 
 def _history_needed(spec: EvaluateSpec, judged: Judgement) -> str:

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from banditflow.config.health import Check
 from banditflow.config.logs import Tables
 from banditflow.errors import ConfigError
+from banditflow.jobs.extended import Extended
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.sql import fill, literal
 from banditflow.logs.finding import LogFile
@@ -37,6 +38,9 @@ FATES = (
     "rewards_unmatched",
     "rewards_set_aside",
     "rewards_outside_window",
+    "metrics_used",
+    "metrics_late",
+    "metrics_unnamed",
     "not_shown_notices",
     "malformed",
     "blank",
@@ -75,6 +79,10 @@ SELECT count(*), count(*) FILTER (rewards > 0), coalesce(fsum(reward), 0), coale
         reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_LATER})
 FROM read_parquet(?)
 """
+_METRICS = """, map(getvariable('metrics'), [
+    coalesce(list_sum(list_sort(list_filter(metric_amounts, lambda amount, n: metric_names[n] = name))), 0)
+    FOR name IN getvariable('metrics')]) AS metrics"""
+_TOTALS = "SELECT coalesce(fsum(metrics[$2]), 0), coalesce(fsum(metrics[$2] ** 2), 0) FROM read_parquet($1)"
 
 
 class JoinResult(BaseModel):
@@ -89,9 +97,12 @@ class JoinResult(BaseModel):
     # Of the malformed lines, those whose time could be read:
     malformed_inside: int = 0
     malformed_outside: int = 0
+    metrics: dict[str, tuple[float, float]] = {}
 
 
-def write_rows(connection: duckdb.DuckDBPyConnection, folder: Path) -> dict[str, Any]:
+def write_rows(
+    connection: duckdb.DuckDBPyConnection, folder: Path, metrics: Iterable[str] = ()
+) -> dict[str, Any]:
     """Write the view `joined`, and give the fields of JoinResult that describe it."""
     rows_file = str(folder / ROWS_FILE)
     connection.execute(_WRITE, [rows_file])
@@ -101,7 +112,8 @@ def write_rows(connection: duckdb.DuckDBPyConnection, folder: Path) -> dict[str,
         "matched": matched,
         "reward_sum": total,
         "reward_range": (lowest, highest),
-        "rows_digest": digest,
+        "rows_digest": digest,  # without the metrics, which no model learns
+        "metrics": {name: connection.execute(_TOTALS, [rows_file, name]).fetchall()[0] for name in metrics},
     }
 
 
@@ -111,7 +123,8 @@ def write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, 
         connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
 
 
-class JoinSpec(Spec):
+class JoinSpec(Spec, Extended):
+    added: ClassVar[set[str]] = {"metrics"}
     prefix: ClassVar[str] = "join"
     incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked", "as_of"}
     version: int = 2
@@ -130,6 +143,12 @@ class JoinSpec(Spec):
     ignore_checks: tuple[Check, ...] = ()
     asked: bool = True  # the run is for this window, not just catching up on it
     as_of: int = 0  # the ledger's length when it was planned
+    metrics: tuple[str, ...] = ()  # without any, a line's `metric` means nothing
+
+    @property
+    def metrics_column(self) -> str:
+        """For the end of the view `joined`, which has the lists metric_names and metric_amounts at hand."""
+        return _METRICS if self.metrics else ""
 
     @property
     def bounds(self) -> dict[str, int]:
@@ -152,11 +171,20 @@ class JoinSpec(Spec):
             for file in self.files
         ]
         with database(self.memory_mb) as connection:
-            self._set_variables(connection)
+            self.set_variables(connection)
             try:
                 with log_lines(connection, sources, self.tables):
-                    connection.execute(fill(script, {"combine": _COMBINE[self.combine], "fields": _FIELDS}))
-                written = write_rows(connection, folder)
+                    connection.execute(
+                        fill(
+                            script,
+                            {
+                                "combine": _COMBINE[self.combine],
+                                "fields": _FIELDS,
+                                "metrics": self.metrics_column,
+                            },
+                        )
+                    )
+                written = write_rows(connection, folder, self.metrics)
             except duckdb.OutOfMemoryException as error:
                 raise ConfigError(f"join.memory_mb is {self.memory_mb}; raise it. {error}") from None
             counted = dict(connection.table("counts").fetchall())
@@ -192,11 +220,12 @@ class JoinSpec(Spec):
     def _may_quote(self, name: str) -> bool:
         return not any(f"{name}/".startswith(f"{place.rstrip('/')}/") for place in self.unquotable)
 
-    def _set_variables(self, connection: duckdb.DuckDBPyConnection) -> None:
+    def set_variables(self, connection: duckdb.DuckDBPyConnection) -> None:
         variables = {
             **{name: ("BIGINT", value) for name, value in self.bounds.items()},
             "default": ("DOUBLE", self.default),
             "actions": ("VARCHAR[]", self.actions and list(self.actions)),
+            "metrics": ("VARCHAR[]", list(self.metrics) or None),
         }
         for name, (kind, value) in variables.items():
             connection.execute(f'SET VARIABLE "{name}" = ?::{kind}', [value])

@@ -73,7 +73,8 @@ SELECT file, line, fault, time, j.event_id,
     j.observation::VARCHAR AS observation, CASE WHEN menu IS NOT NULL THEN to_json(menu)::VARCHAR END AS actions,
     j.action_features::VARCHAR AS action_features, j.action, least(j.action_prob, 1) AS action_prob, j.action_probs,
     @carried parsed@, j.sample_prob,
-    amount AS reward, j.reward_id, j.timestamp IS NOT NULL AS stamped
+    amount AS reward, CASE WHEN getvariable('metrics') IS NOT NULL THEN nullif(j.metric, '') END AS metric,
+    j.reward_id, j.timestamp IS NOT NULL AS stamped
 FROM checked;
 
 -- Few ids have several lines, so only those pay for the comparison. Ids that merely share a hash pay too.
@@ -113,7 +114,7 @@ FROM decided;
 
 CREATE TABLE reward_copies AS
 SELECT r.id, row_number() OVER (
-    PARTITION BY event_id, too_early(r.time - d.time), reward_id, CASE WHEN reward_id IS NULL THEN (
+    PARTITION BY event_id, too_early(r.time - d.time), metric, reward_id, CASE WHEN reward_id IS NULL THEN (
         reward, CASE WHEN stamped THEN r.time END, json_normalize(json_merge_patch(decode(raw),
         '{"event_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
     ORDER BY r.time NULLS FIRST, reward, file, line) > 1 AS copy
@@ -121,14 +122,17 @@ FROM (SELECT lines.rowid AS id, * FROM lines SEMI JOIN repeated ON key = hash(ev
 LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id);
 
 CREATE TABLE rewards AS
-SELECT d.id AS decision, r.reward, coalesce(r.time, d.time) AS time, r.time - d.time AS delay, CASE
+SELECT d.id AS decision, r.reward, r.metric, coalesce(r.time, d.time) AS time, r.time - d.time AS delay, CASE
     WHEN s.copy THEN 'rewards_duplicate'
     WHEN d.id IS NULL AND coalesce(in_window(r.time), true) THEN 'rewards_unmatched'
-    WHEN too_late(delay) AND (in_window(d.time) OR in_window(r.time)) THEN 'rewards_late'
+    WHEN too_late(delay) AND (in_window(d.time) OR in_window(r.time))
+    THEN CASE WHEN r.metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
     WHEN d.id IS NULL OR NOT in_window(d.time) THEN 'rewards_outside_window'
     WHEN too_early(delay) THEN 'rewards_early'
     WHEN d.fate <> 'decisions_used' THEN 'rewards_set_aside'
-    ELSE 'rewards_used' END AS fate
+    WHEN r.metric IS NULL THEN 'rewards_used'
+    WHEN r.metric IN getvariable('metrics') THEN 'metrics_used'
+    ELSE 'metrics_unnamed' END AS fate
 FROM lines AS r
 LEFT JOIN reward_copies AS s ON s.id = r.rowid
 LEFT JOIN (FROM decisions WHERE NOT copy) AS d USING (event_id)
@@ -141,14 +145,18 @@ CREATE VIEW joined AS
 WITH combined AS (
     SELECT decision, @combine@ AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
     FROM rewards WHERE fate = 'rewards_used' GROUP BY decision
+), metered AS (
+    SELECT decision, list(metric) AS metric_names, list(reward) AS metric_amounts
+    FROM rewards WHERE fate = 'metrics_used' GROUP BY decision
 )
 SELECT l.event_id, l.time AS time_ms, observation, eligible(actions) AS actions, action_features,
     action, action_prob, action_probs,
     coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
     coalesce(sample_prob, ('0x' || md5(l.event_id)[:8])::UINTEGER / 4294967296) AS sample_prob,
-    @carried joined@
+    @carried joined@ @metrics@
 FROM lines AS l
 LEFT JOIN combined AS c ON c.decision = l.rowid
+LEFT JOIN metered ON metered.decision = l.rowid
 WHERE kind = 'decision' AND in_window(l.time)
     AND l.rowid NOT IN (SELECT id FROM decisions WHERE fate <> 'decisions_used' AND in_window(time));
 

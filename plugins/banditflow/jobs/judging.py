@@ -1,21 +1,25 @@
 """One model against one rival, on rows that neither learned from."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from banditflow.config.learner import DefaultLearner
+from banditflow.config.monitor import Guardrails
 from banditflow.evaluation.estimators import Interval, Logged, estimate_within
-from banditflow.evaluation.gate import Comparison, compare_blocks
+from banditflow.evaluation.gate import Comparison, Verdict, compare_blocks
+from banditflow.evaluation.guardrails import Guarded, guard
 from banditflow.evaluation.outliers import Tamed
 from banditflow.evaluation.scores import Block
-from banditflow.evaluation.sentences import describe, repeats
+from banditflow.evaluation.sentences import describe, repeats, stopped_by_guardrail
 from banditflow.learners.interface import Examples, Floats
 from banditflow.learners.policy import Chooser, Policy
 from banditflow.store.ledger.records import spoken
 from banditflow.store.rows import Rows
+from banditflow.times import Span, to_ms
 
 
 class Judgement(BaseModel):
@@ -25,33 +29,92 @@ class Judgement(BaseModel):
     estimates: dict[str, Interval]
     rival_estimates: dict[str, Interval]
     note: str = ""  # what was tamed or left out
+    guardrails: dict[str, Guarded] = {}
+
+    @property
+    def is_broken(self) -> bool:
+        return any(each.broken for each in self.guardrails.values())
+
+    @property
+    def is_suspect(self) -> bool:
+        return any(each.suspect for each in self.guardrails.values())
+
+    @property
+    def verdict(self) -> Verdict:
+        held = self.is_suspect and self.comparison.verdict == "promote"
+        return "reject" if self.is_broken else "not_enough_evidence" if held else self.comparison.verdict
 
     def sentence(self, subject: str) -> str:
-        return f"{describe(subject, spoken(self.rival), self.comparison)} {self.note}".strip()
+        rival = spoken(self.rival)
+        first = (
+            describe(subject, rival, self.comparison)
+            if self.verdict == self.comparison.verdict
+            else stopped_by_guardrail(subject, rival, self.comparison, surely=self.is_broken)
+        )
+        return " ".join([first, *(each.sentence for each in self.guardrails.values()), self.note]).strip()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    rows: Rows
+    earlier: Rows | None  # of the windows before, which tell only how much the gain varies
+    windows: Sequence[Span]  # oldest first
+
+
+@dataclass(frozen=True)
+class Rules:
+    tamed: Tamed
+    allowance: float
+    errors: float
+    guardrails: Guardrails
 
 
 def judge(
-    rows: Rows,
-    model: tuple[str, Chooser],
-    rival: tuple[str | None, Chooser | None],
-    tamed: Tamed,
-    allowance: float,
+    evidence: Evidence, model: tuple[str, Chooser], rival: tuple[str | None, Chooser | None], rules: Rules
 ) -> Judgement:
     """A rival without a chooser is whatever made the log. The estimates are of raw rewards."""
-    raw = list(_blocks(rows, model[1], rival[1], tamed))
-    blocks = [replace(each, logged=replace(each.logged, reward=tamed(each.logged.reward))) for each in raw]
-    usual = tamed.low, tamed.high
+    tamed, usual = rules.tamed, (rules.tamed.low, rules.tamed.high)
+
+    def scored(rows: Rows) -> Iterator[tuple[Rows, Block]]:
+        units = rows.table["unit_id"].unique().drop_null()
+        for group, block in _blocks(rows, model[1], rival[1], tamed):
+            unit = np.asarray(pc.index_in(group.table["unit_id"], units).to_numpy(), float)
+            yield group, replace(block, units=unit, windows=_windows(group, evidence.windows))
+
+    def tame(block: Block) -> Block:
+        return replace(block, logged=replace(block.logged, reward=tamed(block.logged.reward)))
+
+    groups, raw = zip(*scored(evidence.rows), strict=True)
+    earlier = [tame(block) for _, block in scored(evidence.earlier)] if evidence.earlier else []
     return Judgement(
         model_id=model[0],
         rival=rival[0],
-        comparison=compare_blocks(blocks, reward_range=usual, allowance=allowance),
+        comparison=compare_blocks(
+            list(map(tame, raw)),
+            reward_range=usual,
+            allowance=rules.allowance,
+            earlier=earlier,
+            errors=rules.errors,
+        ),
         estimates=estimate_within([(each.logged, each.candidate) for each in raw], usual),
         rival_estimates=estimate_within([(each.logged, each.live) for each in raw], usual),
-        note=" ".join(filter(None, (tamed.note, tamed.known_note, repeats(rows.repeated)))),
+        note=" ".join(filter(None, (tamed.note, tamed.known_note, repeats(evidence.rows.repeated)))),
+        guardrails={
+            name: guard(name, limits, raw, [group.metric(name) for group in groups])
+            for name, limits in rules.guardrails.items()
+        },
     )
 
 
-def _blocks(rows: Rows, model: Chooser, rival: Chooser | None, tamed: Tamed) -> Iterator[Block]:
+def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
+    """The number of each row's window; NaN for imported history outside them all."""
+    times = rows.numbers("time_ms")
+    number = np.searchsorted([to_ms(window.start) for window in windows], times, "right") - 1
+    ends = np.array([*(to_ms(window.end) for window in windows), -1])
+    return np.where(times < ends[number], number, np.nan)
+
+
+def _blocks(rows: Rows, model: Chooser, rival: Chooser | None, tamed: Tamed) -> Iterator[tuple[Rows, Block]]:
     for some, predictor in _with_predictors(rows, model, tamed):
         for group in some.by_width():
             examples = group.examples()
@@ -61,7 +124,7 @@ def _blocks(rows: Rows, model: Chooser, rival: Chooser | None, tamed: Tamed) -> 
             predicted = predictor.rewards(examples.contexts) if predictor else None
             predicted = np.zeros_like(ours) if predicted is None else predicted
             logged = Logged(examples.chosen, examples.probability, examples.reward, predicted, served)
-            yield Block(logged, ours, theirs, np.ones(len(group)))
+            yield group, Block(logged, ours, theirs, np.ones(len(group)))
 
 
 def _with_predictors(rows: Rows, model: Chooser, tamed: Tamed) -> Iterator[tuple[Rows, Policy | None]]:

@@ -39,6 +39,11 @@ class Uniform:
         return np.asarray(eligible / eligible.sum(axis=1, keepdims=True))
 
 
+def explored(probabilities: Floats, contexts: Contexts, share: float) -> Floats:
+    """With this share spread evenly over the eligible actions."""
+    return (1 - share) * probabilities + share * Uniform().probabilities(contexts) if share else probabilities
+
+
 class Rule:
     """The application's own rule, with a share of its decisions spread evenly over all actions."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from banditflow.evaluation.estimators import Z_95
-from banditflow.report.findings import Change
+from banditflow.report.facts import Change
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
 from banditflow.times import show_duration, show_time

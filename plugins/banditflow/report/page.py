@@ -6,10 +6,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
-from banditflow.report import charts, findings
+from banditflow.report import charts, facts
 from banditflow.steps import trial_states
+from banditflow.steps.condition import judge
 from banditflow.steps.lift import lift
 from banditflow.store.ledger.records import spoken
+from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
 
@@ -28,13 +30,11 @@ _TEMPLATES.filters |= {
 
 def render(store: Store, plotly_url: str | None = None, linked: str | None = None) -> str:
     """With no address to load it from, Plotly goes into the page. Ids link to pages under `linked`."""
-    state = store.ledger.state()
-    windows, changes = findings.windows(state), findings.changes(state)
+    condition = judge(store)
+    state = condition.state or State()
+    windows, changes = facts.windows(state), facts.changes(state)
     if not (windows or state.models or state.trials):
-        return notice(
-            f"{store.experiment.name} has joined no decisions yet. Send traffic to its server; "
-            "this page fills in once the first window has closed and the DAG has run."
-        )
+        return _TEMPLATES.get_template("frame.html").render(condition=condition)
     figures: dict[str, Any] = {}
     if windows:
         figures = {
@@ -49,10 +49,10 @@ def render(store: Store, plotly_url: str | None = None, linked: str | None = Non
         state=state,
         windows=windows,
         first_and_last=list(map(charts.mean_reward, windows[:1] + windows[-1:])),
-        troubles=list(findings.troubles(store, state)),
-        promotions=findings.promotions(store, state),
-        evaluations=findings.evaluations(store, state),
-        lineage=findings.lineage(state),
+        condition=condition,
+        promotions=facts.promotions(store, state),
+        evaluations=facts.evaluations(store, state),
+        lineage=facts.lineage(state),
         trials=trial_states.latest(store, state, cycles=1),
         linked=linked,
         lift=lift(store, state),
@@ -74,7 +74,7 @@ def result(store: Store, output: str, linked: str) -> str:
         name=store.experiment.name,
         output=output,
         linked=linked,
-        said=findings.about(store, manifest) if manifest else [],
+        said=facts.about(store, manifest) if manifest else [],
         counts=manifest and manifest.result.get("counts"),
         trial=trial and trial_states.details(store, trial),
         files=[store.root / manifest.path(name) for name in manifest.files] if manifest else [],

@@ -46,6 +46,7 @@ class Server(Engine):
 
     def __init__(self, store: Store, token: str | None = None, metrics: Metrics | None = None) -> None:
         super().__init__(store, metrics)
+        self.upkeep.watch()
         self._experiment, self._token = store.experiment, token and token.encode()
         self._batcher = Batcher(self.decide)
         self._complain_after = 0.0

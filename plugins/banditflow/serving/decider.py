@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditflow.learners.interface import Contexts, Features
-from banditflow.learners.policy import Chooser
+from banditflow.learners.policy import Chooser, explored
 from banditflow.schema import CARRIED, MAX_ACTIONS
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
 from banditflow.store.ledger.records import BASELINE, Serving, opening
@@ -95,10 +95,14 @@ class Decider:
         loaded, timestamp = self._loaded, self._now()
         _, names, described, baselines = zip(*situations, strict=True)
         contexts = Contexts([request.observation for request in requests], names, described, baselines)
-        shares = loaded.serving.shares
+        shares, explore = loaded.serving.shares, loaded.serving.explore
         # Drawing a model and an action at once makes the mixture the distribution sampled from.
         joint = np.stack(
-            [share * loaded.choosers[each].probabilities(contexts) for each, share in shares.items()], axis=1
+            [
+                share * explored(loaded.choosers[each].probabilities(contexts), contexts, explore)
+                for each, share in shares.items()
+            ],
+            axis=1,
         ).round(DECIMALS)
         ids = [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests]
         running = joint.reshape(len(requests), -1).cumsum(axis=1)

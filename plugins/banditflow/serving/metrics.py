@@ -72,6 +72,11 @@ class Metrics:
         self.load_failures = counter("model_load_failures", "Failures to read the ledger or load a model.")
         self.ship_failures = counter("ship_failures", "Failures to send the spool to the store.")
         self.stale = gauge("model_stale", "1 while a worker cannot follow the ledger.")
+        self.condition = gauge("condition", "0 ok, 1 waiting, 2 warning, 3 alarm.")
+        self.model_age = gauge("model_age_seconds", "For how long the live model has been live.")
+        self.window_reward = gauge(
+            "window_reward", "The mean reward of the last joined window with decisions."
+        )
         self.spool_bytes = gauge("spool_bytes", "Log lines that wait for the store.")
         self.spool_limit = gauge("spool_limit_bytes", "The size at which requests are refused.")
         self.revision = gauge(

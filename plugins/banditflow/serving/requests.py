@@ -114,6 +114,9 @@ class RewardRequest(BaseModel):
     timestamp: Moment | None = Field(None, description="When it was earned; by default, now.")
     reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
     shown: StrictBool | None = Field(None, description="False says that the action never reached anyone.")
+    metric: Name | None = Field(
+        None, description="One of `guardrails`, which this number counts for instead."
+    )
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:

@@ -3,10 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import Counter
 
 from banditflow.errors import BanditflowError, ConfigError, DataError
+from banditflow.serving import vitals
 from banditflow.serving.decider import Decider
 from banditflow.serving.last_good import LastGood
 from banditflow.serving.metrics import Metrics
@@ -17,6 +19,7 @@ from banditflow.store.store import Store
 log = logging.getLogger(__name__)
 FOLLOW_SECONDS = 1.0
 STOP_SECONDS = 5
+JUDGE_SECONDS = 15
 
 
 class Upkeep:
@@ -26,6 +29,7 @@ class Upkeep:
         self._shipping = self._chore(spool.ship, "Log lines stay in the spool", metrics.ship_failures)
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
+        self._chores: list[tuple[Chore, float]] = []
 
     def load(self) -> None:
         """Load what the ledger says, or else what was last served from this machine."""
@@ -46,9 +50,23 @@ class Upkeep:
         flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
         following = self._chore(self._follow, "The last good model stays in service", metrics.load_failures)
         measuring = self._chore(self._measure, "The spool cannot be measured", metrics.ship_failures)
-        for chore, seconds in ((following, FOLLOW_SECONDS), (self._shipping, flush), (measuring, 0.5)):
+        for chore, seconds in (
+            (following, FOLLOW_SECONDS),
+            (self._shipping, flush),
+            (measuring, 0.5),
+            *self._chores,
+        ):
             self._threads.append(threading.Thread(target=self._repeat, args=(chore, seconds), daemon=True))
             self._threads[-1].start()
+
+    def watch(self) -> None:
+        """Keep the metrics of the condition fresh too. It reads through a ledger of its own."""
+        store = Store(self._store.experiment, self._store.clock, self._store.session)
+        judging = self._chore(
+            partial(vitals.measure, store, self._metrics), "It cannot be judged", self._metrics.load_failures
+        )
+        judging.attempt()
+        self._chores.append((judging, JUDGE_SECONDS))
 
     def stop(self) -> None:
         """Ship what is left. If the store is away, it stays in the spool for the next process."""

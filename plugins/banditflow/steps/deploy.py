@@ -100,7 +100,10 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
         return evaluation.sentence
     if state.serving.frozen:
         return "The experiment is frozen."
-    if state.serving.revision != evaluation.against_revision:
+    later = [each for each in state.deployments if each.serving.revision > evaluation.against_revision]
+    if state.serving.revision != evaluation.against_revision + sum(
+        each.cause == "recovery" for each in later
+    ):
         return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
     for model_id in evaluation.proposal.models:
         if model_id != state.serving.live and (why := barred(state, store.ledger.model(model_id))):
@@ -110,7 +113,9 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
 
 def apply(store: Store, evaluation: Evaluation, owner: str) -> Outcome:
     def decide(state: State) -> _Change | str:
-        return obstacle(store, state, evaluation) or _Change(evaluation.proposal or state.serving)
+        proposal = evaluation.proposal or state.serving
+        explore = state.serving.explore if proposal.live == state.serving.live else 0  # the monitor's to say
+        return obstacle(store, state, evaluation) or _Change(proposal.model_copy(update={"explore": explore}))
 
     return _commit(store, decide, "gate", evaluation.sentence, owner, evaluation.id)
 
@@ -177,9 +182,21 @@ def set_frozen(store: Store, frozen: bool, reason: str, owner: str) -> Outcome:
     def decide(state: State) -> _Change | str:
         if state.serving.frozen == frozen:
             return f"The experiment is {'frozen already' if frozen else 'not frozen'}."
-        return _Change(state.serving.model_copy(update={"frozen": frozen}))
+        return _Change(state.serving.model_copy(update={"frozen": frozen, "explore": 0}))
 
     return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner)
+
+
+def set_exploration(store: Store, share: float, live: str | None, owner: str) -> Outcome:
+    """Spread a share of decisions evenly, for as long as `live` is."""
+
+    def decide(state: State) -> _Change | str:
+        if state.serving.frozen or state.serving.live != live or state.serving.explore == share:
+            return "What is served is frozen, or has changed."
+        return _Change(state.serving.model_copy(update={"explore": share}))
+
+    reason = "Rewards have fallen, so it explores." if share else "It explores no more than usual."
+    return _commit(store, decide, "recovery", reason, f"{owner}/{store.ledger.state().serving.revision}")
 
 
 def exclude(store: Store, span: Span, reason: str, *, undo: bool = False) -> str:

@@ -14,14 +14,17 @@ from banditflow.steps.lessons import possible_twins, rewards_of
 from banditflow.steps.sources import source_of, source_of_import
 from banditflow.steps.start import record_opening
 from banditflow.steps.train_plan import is_own, outdated
-from banditflow.store.ledger.records import ELSEWHERE, Evaluation, Import, Learned, Model, spoken
+from banditflow.steps.watching.drops import Drop, last_change
+from banditflow.store.ledger.records import ELSEWHERE, LOGS, Evaluation, Import, Learned, Model, spoken
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, Span
+from banditflow.times import ALL_TIME, EPOCH, Span
 
 MAX_EVIDENCE_WINDOWS = 200
+EARLIER_WINDOWS = 6
+HURRIED_WINDOWS = 3  # after a collapse
 
 
 def run(
@@ -61,6 +64,8 @@ def plan(
     serving = state.serving
     rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
     live = next((rival for rival in rivals if rival.id == serving.live), None)
+    change = last_change(state, span) if experiment.monitor.recover else None
+    span = Span(start=change.start, end=span.end) if change else span
     windows = [segment for segment in state.usable(span) if segment.join.rows]
     since_canary = [window for window in windows if serving.canary and window.end > serving.canary.after]
     rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
@@ -77,7 +82,8 @@ def plan(
         newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
-        canary_barred=serving.canary and barred(state, store.ledger.model(serving.canary.model_id)),
+        canary_barred=serving.canary
+        and _canary_barred(state, store.ledger.model(serving.canary.model_id), change),
         first_model=not any(past.serving.live for past in state.deployments),
         behind=not asked_for and _is_behind(state, candidate, live),
         had_canary=candidate.id in state.past_canaries,
@@ -90,6 +96,15 @@ def plan(
         canary_lessons=_lessons(store, state, canary_first, canary_evidence),
         keep_outliers=experiment.rewards.keeps_outliers,
         lacking=None if evidence else _lacking(state, span, candidate),
+        earlier=_before(evidence, windows, [candidate, *rivals]) if experiment.gate.enabled else (),
+        canary_earlier=_before(canary_evidence, windows, rivals),
+        recovering=bool(
+            change
+            and change.is_collapse
+            and len(windows) <= HURRIED_WINDOWS
+            and candidate.learned_until > change.start
+        ),
+        guardrails=experiment.guardrails,
     )
 
 
@@ -155,6 +170,11 @@ def barred(state: State, model: Model) -> str | None:
     if twin := _rolled_back_twin(state, model):
         return f"it has the data of {twin.id}, which was rolled back. It takes new data, or force."
     return None
+
+
+def _canary_barred(state: State, model: Model, change: Drop | None) -> str | None:
+    stale = change and not change.over and model.learned_until <= change.start
+    return barred(state, model) or ("it has learned nothing since the reward fell." if stale else None)
 
 
 def _rolled_back_twin(state: State, model: Model) -> Model | None:
@@ -225,6 +245,12 @@ def _newest_evidence(
             parts += unseen
             consulted |= {each.id: each} if unseen else {}
     return parts, list(consulted.values())
+
+
+def _before(evidence: Sequence[Part], windows: Sequence[Segment], models: Sequence[Model]) -> list[Part]:
+    first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
+    earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]
+    return [part for window in earlier for part in _unseen(window, models)]
 
 
 def _unseen(window: Segment, models: Sequence[Model]) -> list[Part]:

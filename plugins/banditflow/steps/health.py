@@ -1,40 +1,42 @@
 """Checks that keep bad data from being learned. Each finding gives its figure and its limit."""
 
-from functools import cache, partial
-
 import numpy as np
 
 from banditflow.config.experiment import earliest_reward
 from banditflow.config.health import Check
 from banditflow.errors import DataError
 from banditflow.jobs.join import MALFORMED_FILE, JoinResult, JoinSpec
-from banditflow.store.ledger.records import BASELINE
+from banditflow.learners.policy import explored
+from banditflow.steps.watching.sample import Sample
+from banditflow.store.ledger.records import BASELINE, Join, Serving, Watch
 from banditflow.store.ledger.state import State
-from banditflow.store.models import load_chooser
 from banditflow.store.outputs import Manifest
-from banditflow.store.rows import Part, read_rows
+from banditflow.store.rows import Part
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span, show_duration
 
 MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
 BASELINE_REWARDS = 100
 SAMPLED_ROWS = 200
+MIN_WITNESSES = 5
 
 
 def check_join(
     store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest
-) -> dict[Check, str]:
+) -> tuple[dict[Check, str], Watch | None]:
     window = spec.window
+    sample = Sample(store, state, Part(output=manifest.id, start=window.start, end=window.end))
+    watch = sample.watch() if result.rows else None
     findings: dict[Check, str | None] = {
         "malformed": _unread(spec) or _malformed(store, result, manifest),
         "late": _late(store, result),
-        "match_rate": _match_rate(store, state, window, result),
+        "match_rate": _match_rate(store, state, window, result, watch),
     }
     try:
-        findings["probabilities"] = _probabilities(store, state, window, manifest) if result.rows else None
+        findings["probabilities"] = _probabilities(store, state, sample) if result.rows else None
     except DataError as error:  # a finding can be overridden; an error would block this window for good
         findings["probabilities"] = f"The logged probabilities cannot be checked: {error}"
-    return {check: finding for check, finding in findings.items() if finding}
+    return {check: finding for check, finding in findings.items() if finding}, watch
 
 
 def _unread(spec: JoinSpec) -> str | None:
@@ -87,10 +89,12 @@ def _late(store: Store, result: JoinResult) -> str | None:
     )
 
 
-def _match_rate(store: Store, state: State, window: Span, result: JoinResult) -> str | None:
+def _match_rate(
+    store: Store, state: State, window: Span, result: JoinResult, watch: Watch | None
+) -> str | None:
     """Against the latest healthy windows. Silent windows add up, so that low traffic is watched too."""
     rows, usual_rows, usual_matched = result.rows, 0, 0
-    for segment in reversed(state.usable(Span(start=EPOCH, end=window.start))):
+    for segment in reversed(earlier := state.usable(Span(start=EPOCH, end=window.start))):
         if not (result.matched or usual_matched or segment.join.matched):
             rows += segment.join.rows
         elif usual_matched < BASELINE_REWARDS:
@@ -99,6 +103,8 @@ def _match_rate(store: Store, state: State, window: Span, result: JoinResult) ->
         return None
     usual, limit = usual_matched / usual_rows, store.experiment.health.min_match_ratio
     if usual * rows < MIN_EXPECTED or result.matched >= limit * usual * rows:
+        return None
+    if _world_changed(result, watch, [segment.join for segment in earlier], usual, limit):
         return None
     return (
         "The "
@@ -109,27 +115,38 @@ def _match_rate(store: Store, state: State, window: Span, result: JoinResult) ->
     )
 
 
-def _probabilities(store: Store, state: State, window: Span, manifest: Manifest) -> str | None:
+def _world_changed(
+    result: JoinResult, watch: Watch | None, earlier: list[Join], usual: float, limit: float
+) -> bool:
+    """A failing feed loses the rewards of all actions alike. In a changed world, explored ones still earn."""
+    if not watch or result.matched < MIN_WITNESSES:
+        return False
+    seen = [
+        each.watch.uniform_matches for each in earlier[-24:] if each.watch and each.watch.uniform_matches[0]
+    ]
+    before = min([usual, *(share + 2 * error for share, error in seen)])
+    (share, error), rate = watch.uniform_matches, result.matched / result.rows
+    as_explored = (1 - watch.explore) * usual + watch.explore * before
+    return rate >= limit * as_explored or share - 2 * error > 2 * before * rate / usual
+
+
+def _probabilities(store: Store, state: State, sample: Sample) -> str | None:
     """Ask the logged models again, for a sample of the rows that name one of ours."""
     if not state.models:
         return None
-    rows = read_rows(
-        store, [Part(output=manifest.id, start=window.start, end=window.end)], 100 * SAMPLED_ROWS
-    )
-    rows = rows.where(np.arange(len(rows)) % (len(rows) // SAMPLED_ROWS + 1) == 0)
-    served = {deployment.serving.revision: deployment.serving.shares for deployment in state.deployments}
+    rows = sample.about(SAMPLED_ROWS)
     sources = list(zip(rows.table["model_id"].to_pylist(), rows.table["revision"].to_pylist(), strict=True))
-    load = cache(partial(load_chooser, store.outputs))
     checked = wrong = 0
     for model_id, revision in set(sources):
-        shares = {model_id: 1.0} if revision is None else served.get(revision, {})
+        serving = Serving(live=model_id) if revision is None else sample.served.get(revision, Serving())
+        shares = serving.shares
         # The rule's share of exploration is not on record, so a mixture with it cannot be worked out again.
         if model_id in state.models and model_id in shares and BASELINE not in shares:
             examples = rows.where(np.array([source == (model_id, revision) for source in sources])).examples()
-            again = np.sum(
-                [share * load(each).probabilities(examples.contexts) for each, share in shares.items()],
-                axis=0,
-            )
+            parts = [
+                share * sample.load(each).probabilities(examples.contexts) for each, share in shares.items()
+            ]
+            again = explored(np.sum(parts, axis=0), examples.contexts, serving.explore)
             agree = np.isclose(
                 again[np.arange(len(examples)), examples.chosen], examples.probability, rtol=0.01, atol=1e-6
             )

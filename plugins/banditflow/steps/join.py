@@ -168,7 +168,7 @@ def _require_rows(store: Store, manifest: Manifest) -> None:
 
 def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Check]) -> Join:
     result = JoinResult.model_validate(manifest.result)
-    problems = check_join(store, store.ledger.since(spec.window.start), spec, result, manifest)
+    problems, watch = check_join(store, store.ledger.since(spec.window.start), spec, result, manifest)
     return Join(
         id=spec.id,
         start=spec.window.start,
@@ -177,6 +177,7 @@ def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Chec
         files_digest=digest(spec.files),
         rewards_from=spec.rewards_from,
         problems=problems,
+        watch=watch,
         profile=profile_rows(store.root / manifest.path(ROWS_FILE), result.counts),
         ignored=sorted(ignored & set(problems)),
         wait_ms=spec.wait_ms,
@@ -275,4 +276,5 @@ class _Planner:
             ignore_checks=self._ignored,
             asked=asked,
             as_of=self._as_of,
+            metrics=sorted(experiment.guardrails),
         )

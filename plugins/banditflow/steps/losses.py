@@ -47,6 +47,8 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
     if old.rows_digest == result.rows_digest and old.matched <= result.matched:
         return None
     decisions, rewards, notices = _compared(store, spec, manifest, standing)
+    if spec.metrics and not old.metrics:  # before the first guardrail, those lines were rewards
+        rewards = max(rewards - result.counts["metrics_used"] - result.counts["metrics_unnamed"], 0)
     if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
         rewards = notices = 0
     if decisions and decisions <= result.malformed_inside:

@@ -115,7 +115,7 @@ def _copy_in(store: Store, file: Location) -> Source:
 
 def _summarise(copy: Path, origin: Location) -> _Copied:
     try:
-        missing = {*COLUMNS, "holdout", "rewards"} - set(pq.read_schema(copy).names)
+        missing = {*COLUMNS, "holdout"} - {"metrics"} - set(pq.read_schema(copy).names)
     except pa.ArrowInvalid as error:
         raise DataError(f"{origin} is not a Parquet file: {error}") from None
     if missing:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from banditflow.steps.condition import Condition, judge
 from banditflow.steps.lift import lift
 from banditflow.store.ledger.records import opening
 from banditflow.store.store import Store
@@ -10,18 +11,21 @@ from banditflow.times import ALL_TIME
 SHOWN = 10
 
 
-def status(store: Store) -> dict[str, Any]:
-    state = store.ledger.state()
+def status(store: Store, condition: Condition | None = None) -> dict[str, Any]:
+    condition = condition or judge(store)
+    state = condition.state or store.ledger.state()
     serving = state.serving if state.deployments else opening(store.experiment.baseline)
     newest = state.newest_first()
     windows = [segment for segment in state.segments(ALL_TIME) if segment.join.rows or segment.join.held_back]
     return {
         "experiment": store.experiment.name,
+        **condition.summary(),
         "live_model_id": serving.live,
         "canary": serving.canary_summary,
         "serving": str(serving),
         "lift": lift(store, state),
         "debt": serving.debt,
+        "explore": serving.explore,
         "frozen": serving.frozen,
         "revision": serving.revision,
         "newest_model_id": newest[0].id if newest else None,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from banditflow.config.experiment import contenders
 from banditflow.config.learner import Training
@@ -16,6 +17,7 @@ from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.lessons import parts_of, possible_twins, result_of, rewards_of, taught_range
 from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.sources import Source, joined_sources, named_sources, source_of_import
+from banditflow.steps.watching.drops import since_the_change
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
@@ -203,6 +205,8 @@ def choose_data(
         state = store.ledger.whole_state()
         sources = named_sources(store, state, order.data, order.span)
         return state, sources, [source.part(split).as_learned() for source in sources]
+    if store.experiment.monitor.recover:
+        order = replace(order, span=since_the_change(state, order.span))
     sources, complete = joined_sources(state, order.span, limits, split)
     rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
     if state.trimmed_before > EPOCH and (rewritten or order.parent or not complete):

@@ -1,11 +1,13 @@
 """The way to the clouds and Ray. Nothing is imported or asked until a client is needed."""
 
+import json
 import logging
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlencode, urlsplit
 
 from banditflow.caching import cached_property
 from banditflow.errors import ConfigError
@@ -82,6 +84,14 @@ class Session:
         """An httpx client for the cluster's dashboard."""
         raise ConfigError(f"ray.connection is {connection!r}, which only Airflow can look up.")
 
+    def webhook(self, connection: str) -> str:
+        """Its address. Outside Airflow, it comes from the variable that Airflow would read."""
+        if not (given := os.environ.get(variable := f"AIRFLOW_CONN_{connection.upper()}", "").strip()):
+            raise ConfigError(
+                f"monitor.webhook is {connection!r}. Outside Airflow, set {variable} to its address."
+            )
+        return webhook_address(json.loads(given)) if given.startswith("{") else given
+
     def _credentials(self, cloud: str) -> dict[str, Any]:
         """Options for the file system of `gcp` or `azure`, in place of the environment's credentials."""
         return {}
@@ -99,6 +109,23 @@ class Session:
         from aiobotocore.session import AioSession  # type: ignore[import-untyped]
 
         return {"session": AioSession(), "client_kwargs": {"region_name": self.region}}
+
+
+def webhook_address(connection: dict[str, Any]) -> str:
+    """Of an HTTP or a Slack webhook connection, by its fields."""
+    kind, host, schema, password = (
+        connection.get(key) or "" for key in ("conn_type", "host", "schema", "password")
+    )
+    if "://" in password:
+        return str(password)
+    if kind == "slackwebhook":
+        host = f"{host or 'hooks.slack.com/services'}/{password}"
+    scheme = schema if schema in ("http", "https") else "http" if kind == "http" else "https"
+    url = urlsplit(host if "://" in host else f"{scheme}://{host}")
+    port = f":{connection['port']}" if connection.get("port") and not url.port else ""
+    path = url.path if schema in ("", "http", "https") else f"{url.path.rstrip('/')}/{schema}"
+    query = url.query or urlencode(connection.get("query") or {})
+    return str(url._replace(netloc=url.netloc + port, path=path, query=query).geturl())
 
 
 def error_code(error: BaseException | None) -> str:

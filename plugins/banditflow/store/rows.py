@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ SCHEMA = pa.schema(
 # What training and judging read. Stored rows lack any later column, so a reader of one must allow for that.
 COLUMNS = [
     *("event_id", "time_ms", "observation", "actions", "action_features", "action", "action_prob"),
-    *("action_probs", "reward", "sample_prob", "model_id", "revision", "baseline_action"),
+    *("action_probs", "reward", "rewards", "sample_prob", "model_id", "revision", "baseline_action"),
+    *("unit_id", "metrics"),
 ]
 
 
@@ -88,6 +90,12 @@ class Rows:
     def numbers(self, column: str) -> Floats:
         """A column, with NaN for null."""
         return np.asarray(self.table[column].to_numpy(), dtype=float)
+
+    def metric(self, name: str) -> Floats:
+        """NaN in rows that were joined without this guardrail."""
+        if "metrics" not in self.table.column_names:
+            return np.full(len(self), np.nan)
+        return np.asarray(pc.map_lookup(self.table["metrics"], name, "first").to_numpy(), dtype=float)
 
     def examples(self, cap: float | None = None) -> Examples:
         """A row that was imported without a probability gets no extra weight."""
@@ -151,6 +159,11 @@ def read_rows(files: Files, parts: Sequence[Part], limit: int, without: Sequence
     return Rows(_oldest_first(table), repeated=held - table.num_rows)
 
 
+def first_rows(files: Files, part: Part, limit: int) -> Rows:
+    """Some of a part's rows, without reading them all."""
+    return Rows(pa.concat_tables(islice(_batches(files, part, COLUMNS, limit), 2)))
+
+
 def read_rewards(files: Files, parts: Sequence[Part]) -> Floats:
     rewards = [np.zeros(0)]
     for part in parts:
@@ -179,7 +192,7 @@ def _opened(files: Files, part: Part) -> Iterator[pq.ParquetFile]:
         raise DataError(f"{location} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
 
 
-def _batches(files: Files, part: Part, columns: Sequence[str]) -> Iterator[pa.Table]:
+def _batches(files: Files, part: Part, columns: Sequence[str], size: int = 250_000) -> Iterator[pa.Table]:
     """At least one, though it may be empty."""
     wanted = (
         (pc.field("time_ms") >= to_ms(part.start))
@@ -189,10 +202,9 @@ def _batches(files: Files, part: Part, columns: Sequence[str]) -> Iterator[pa.Ta
         & ~pc.field("holdout")
     )
     with _opened(files, part) as parquet:
+        columns = [name for name in columns if name in parquet.schema_arrow.names]
         yield parquet.schema_arrow.empty_table().select(columns)
-        for batch in parquet.iter_batches(
-            250_000, columns=[*{*columns, "time_ms", "sample_prob", "holdout"}]
-        ):
+        for batch in parquet.iter_batches(size, columns=[*{*columns, "time_ms", "sample_prob", "holdout"}]):
             yield pa.Table.from_batches([batch]).filter(wanted).select(columns)
 
 

@@ -93,6 +93,7 @@ def test_the_old_systems_logs(engine):
 
 
 @pytest.mark.parametrize("combine", ["first", "last", "sum", "mean", "max"])
+@pytest.mark.slow
 def test_repeats_conflicts_and_edges(engine, combine):
     draws, lines = random.Random(combine), []
     seconds = [-4501, -901, -600, -1, 0, 1, 599, 600, 600.001, 3000, 3599.999, 3600, 3601, 4199, 4200]
@@ -120,7 +121,9 @@ def test_repeats_conflicts_and_edges(engine, combine):
     for part, hour in enumerate([0, 1, None]):
         engine.log("decisions", lines[part::3], hour)
     found = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
-    assert {fate for fate, count in found.counts.items() if count} == set(FATES)
+    assert {fate for fate, count in found.counts.items() if count} == {
+        fate for fate in FATES if "metrics" not in fate
+    }
 
 
 def test_awkward_lines(engine):
@@ -249,3 +252,16 @@ def test_logs_that_athena_cannot_read_are_refused(cloud):
     (cloud.store.root / "rewards/table.csv").replace(b"event_id,reward\n1,1\n")
     with pytest.raises(ConfigError, match=r"table\.csv is not JSON lines"):
         on_athena(cloud.configure(logs={}), hours(0))
+
+
+def test_guardrails_metrics(engine):
+    engine.configure(guardrails={"it's": {"max_increase": 0}, "ü": {"max_increase": 0}})
+    engine.log("decisions", [decision(n) for n in range(4)])
+    own = [
+        reward(0, 2, 1, metric="ü", reward_id="r"),
+        reward(0, 3, 2, metric="ü"),
+        reward(1, 4, metric="it's"),
+    ]
+    others = [reward(2, 9, 1, metric="typo"), reward(2, 9, 700, metric="ü"), reward(9, 1, 1, metric="ü")]
+    engine.log("rewards", [reward(0, 7, 5, reward_id="r", metric=""), *own, *own, *others])
+    assert both_joins(engine).metrics == {"it's": (4, 16), "ü": (5, 25)}

@@ -12,6 +12,8 @@ from tests.backends.aws.fakes.sagemaker import BROKEN_IMAGE
 from tests.backends.aws.rig import ROLE, Instance
 from tests.live.airflow import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hosted(cloud):

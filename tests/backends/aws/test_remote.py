@@ -25,6 +25,8 @@ from tests.backends.aws.rig import Instance, TaskState
 from tests.live.airflow import eventually
 from tests.rig import START, decision, hours, reward
 
+pytestmark = pytest.mark.slow
+
 HOUR_0 = {"start": hours(0).start, "end": hours(0).end}
 
 

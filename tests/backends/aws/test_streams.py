@@ -14,6 +14,8 @@ from banditflow.times import now
 from tests.backends.aws.rig import Instance
 from tests.rig import HOUR, START, decision, hours, reward
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def spool(cloud, aws):

@@ -13,6 +13,8 @@ from tests.live.airflow import eventually
 from tests.rig import Rig, hours
 from tests.steps.test_trials import answers, learn, one_trial, shown, undisturbed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def joined(cloud):

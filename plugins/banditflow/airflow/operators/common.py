@@ -160,7 +160,11 @@ class StepOperator(ExperimentTask, SkipMixin):
         following = [
             other
             for other in self.get_flat_relatives(upstream=False)
-            if (self.loop is not None and getattr(other, "loop", None) == self.loop)
+            if (
+                self.loop is not None
+                and getattr(other, "loop", None) == self.loop
+                and other.task_id != f"{self.loop}monitor"
+            )
             or (other.task_id in self.downstream_task_ids and other.trigger_rule == TriggerRule.ALL_SUCCESS)
         ]
         if self.loop is not None and task.experiment.aws.endpoint:

@@ -26,6 +26,7 @@ _NOT_FOR_SERVERS = {
     "trials",
     "gate",
     "health",
+    "monitor",
     "deploy",
     "aws",
     "ray",

@@ -25,7 +25,7 @@ WITH source AS (
         @texts actions@ AS actions, transform(@texts action_probs@, p -> try_cast(p AS double)) AS action_probs,
         @json action_features@ AS action_features, @carried_fields@, @number sample_prob@ AS sample_prob,
         @text reward@ IS NOT NULL AS has_reward, @number reward@ AS amount, @text reward_id@ AS reward_id,
-        @flag shown@ AS shown
+        @flag shown@ AS shown, CASE WHEN @metrics@ <> '[]' THEN nullif(@text metric@, '') END AS metric
     FROM parsed
 ), sorted AS (
     SELECT *, CASE WHEN line_type IN ('rewards', 'reward') THEN true WHEN line_type = 'actions' THEN false
@@ -79,7 +79,7 @@ WITH source AS (
         END AS fault
     FROM timed
 ), lines AS (
-    SELECT path, fault, time_ms, amount, observation, menu, action_features, action, action_probs, @carried name@,
+    SELECT path, fault, time_ms, amount, metric, observation, menu, action_features, action, action_probs, @carried name@,
         sample_prob, least(action_prob, 1e0) AS action_prob,
         CASE WHEN fault IS NULL THEN event_id ELSE path END AS id,
         CASE WHEN fault <> 'blank' THEN raw END AS raw,
@@ -111,7 +111,8 @@ WITH source AS (
     FROM dated
 ), compared AS (
     SELECT *, row_number() OVER (
-            PARTITION BY id, kind, in_reach, too_early, sameness ORDER BY time_ms NULLS FIRST, amount) > 1 AS is_copy,
+            PARTITION BY id, kind, in_reach, too_early, sameness, CASE WHEN kind = 'reward' THEN metric END
+            ORDER BY time_ms NULLS FIRST, amount) > 1 AS is_copy,
         min(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id)
             <> max(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id) AS conflicting,
         max(CASE WHEN kind = 'not_shown' AND NOT too_early AND NOT too_late THEN 1 ELSE 0 END)
@@ -133,22 +134,29 @@ WITH source AS (
             ELSE 'used' END
         WHEN is_copy THEN 'rewards_duplicate'
         WHEN decided IS NULL AND coalesce(inside, true) THEN 'rewards_unmatched'
-        WHEN too_late AND (decided_inside OR inside) THEN 'rewards_late'
+        WHEN too_late AND (decided_inside OR inside)
+        THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
         WHEN decided IS NULL OR NOT decided_inside THEN 'rewards_outside_window'
         WHEN too_early THEN 'rewards_early'
         WHEN conflicting OR not_shown THEN 'rewards_set_aside'
+        WHEN metric IS NOT NULL AND NOT contains(CAST(json_parse(@metrics@) AS array(varchar)), metric) THEN 'metrics_unnamed'
         ELSE 'used' END AS fate
     FROM placed
 ), grouped AS (
     SELECT fate, CASE WHEN fate IN ('used', 'malformed') OR kind = 'decision' AND inside THEN id END AS id, fault, raw,
         count(*) AS line_count, array_agg(DISTINCT path) AS paths, min(decided) AS time_ms, bool_or(inside) AS inside,
-        min(time_ms - decided) FILTER (WHERE kind = 'reward') AS reward_delay_ms,
+        min(time_ms - decided) FILTER (WHERE kind = 'reward' AND metric IS NULL) AS reward_delay_ms,
         array_agg(amount ORDER BY coalesce(time_ms, decided), amount)
-            FILTER (WHERE fate = 'used' AND kind = 'reward') AS amounts,
+            FILTER (WHERE fate = 'used' AND kind = 'reward' AND metric IS NULL) AS amounts,
+        array_agg(metric ORDER BY metric, amount)
+            FILTER (WHERE fate = 'used' AND kind = 'reward' AND metric IS NOT NULL) AS metric_names,
+        array_agg(amount ORDER BY metric, amount)
+            FILTER (WHERE fate = 'used' AND kind = 'reward' AND metric IS NOT NULL) AS metric_amounts,
         @of_decision observation@, @of_decision menu@, @of_decision action_features@, @of_decision action@,
         @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@, @carried_of_decision@
     FROM fated GROUP BY 1, 2, 3, 4
 )
 SELECT fate, id, fault, raw, line_count, paths, time_ms, inside, reward_delay_ms, @combine@ AS reward,
+    metric_names, metric_amounts,
     observation, menu, action_features, action, action_prob, action_probs, sample_prob, @carried name@
 FROM grouped

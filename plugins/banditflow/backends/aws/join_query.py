@@ -46,9 +46,10 @@ CREATE MACRO respelled(text) AS json(regexp_replace(text, '"{_MARK}([^~]*){_MARK
 CREATE VIEW joined AS
 SELECT id AS event_id, time_ms, respelled(observation) AS observation, to_json(menu)::VARCHAR AS actions,
     respelled(action_features) AS action_features, action, action_prob, action_probs,
-    coalesce(reward, getvariable('default')) AS reward, (line_count - 1)::INTEGER AS rewards, reward_delay_ms,
+    coalesce(reward, getvariable('default')) AS reward, (line_count - 1 - @metered@)::INTEGER AS rewards,
+    reward_delay_ms,
     coalesce(sample_prob, ('0x' || md5(id)[:8])::UINTEGER / 4294967296) AS sample_prob,
-    @carried joined@
+    @carried joined@ @metrics@
 FROM unloaded WHERE fate = 'used';
 CREATE VIEW set_aside AS SELECT id AS event_id, fate FROM unloaded WHERE fate LIKE 'decisions_%' AND inside;
 """
@@ -60,6 +61,7 @@ def select(spec: JoinSpec, table: str, job: str) -> str:
         "job": literal(job),
         "actions": literal(json.dumps(spec.actions)),
         "combine": _COMBINE[spec.combine],
+        "metrics": literal(json.dumps(spec.metrics)),
         "mark": _MARK,
         "carried_fields": ", ".join(
             f"{_READERS[each.kind].format(each.name)} AS {each.name}" for each in CARRIED
@@ -86,13 +88,16 @@ def finish(spec: JoinSpec, parts: Sequence[Path], names: Mapping[str, str], fold
                 f"Athena read nothing from {len(missed)} of {len(names)} log files, such as {missed[0]}. "
                 "Check that they exist, and are not in an archive storage class."
             )
-        connection.execute('SET VARIABLE "default" = ?::DOUBLE', [spec.default])
-        connection.execute(fill(_ROWS, {}))
-        written = write_rows(connection, folder)
+        spec.set_variables(connection)
+        metered = "coalesce(len(metric_names), 0)" if spec.metrics else "0"  # an older query lacks the column
+        connection.execute(fill(_ROWS, {"metrics": spec.metrics_column, "metered": metered}))
+        written = write_rows(connection, folder, spec.metrics)
+        [(metrics,)] = connection.sql(f"SELECT coalesce(sum({metered}), 0) FROM unloaded").fetchall()
         counted = dict(connection.sql("SELECT fate, sum(line_count) FROM unloaded GROUP BY fate").fetchall())
         counted |= {
             "decisions_used": written["rows"],
-            "rewards_used": counted.get("used", 0) - written["rows"],
+            "rewards_used": counted.get("used", 0) - written["rows"] - metrics,
+            "metrics_used": metrics,
         }
         write_set_aside(connection, counted, folder)
         return JoinResult(

@@ -30,6 +30,10 @@ def report(store: Store, records: Sequence[Made]) -> None:
     _send(store, points)
 
 
+def report_condition(store: Store, number: int) -> None:
+    _send(store, [_point(store, "Condition", number, store.clock())])
+
+
 def _judged(store: Store, result: EvaluateResult) -> Iterator[dict[str, Any]]:
     moment = store.clock()
     yield _point(store, "Verdicts", 1, moment, Verdict=result.verdict)

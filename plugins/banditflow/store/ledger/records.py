@@ -12,7 +12,8 @@ from banditflow.store.ledger.profile import Profile
 from banditflow.times import EPOCH, Instant, Span
 
 FORMAT = 1
-Cause = Literal["start", "gate", "force", "rollback", "freeze", "unfreeze"]
+Cause = Literal["start", "gate", "force", "rollback", "freeze", "unfreeze", "recovery"]
+Level = Literal["warning", "alarm"]
 LOGS = "logs"  # the data set that all joins belong to
 ELSEWHERE = "elsewhere"  # what an adopted model learned, which may be any data set's rows
 BASELINE = "baseline"  # stands for the application's own rule wherever a model's id does
@@ -49,6 +50,22 @@ class Job(Record):
     error: str | None = None
 
 
+class InputChange(Record):
+    what: str  # in words, with the feature's name
+    severe: bool
+
+
+class Watch(Record):
+    """How the served model fared in a window. Each pair is an estimate and its standard error."""
+
+    model_id: str | None = None  # that was live for most decisions, if it is one of ours
+    explore: float = 0  # the share that recovery spread evenly
+    reward: tuple[float, float] | None = None  # without that share, if there was one
+    edge: tuple[float, float] | None = None  # how far predicted reward ranked the seen: 1 fully, 0 not at all
+    uniform_matches: tuple[float, float] = (0, 0)  # the share of a uniform choice's decisions to get a reward
+    changes: tuple[InputChange, ...] = ()
+
+
 class Join(Span):
     kind: Literal["join"] = "join"
     id: str
@@ -64,6 +81,8 @@ class Join(Span):
     profile: Profile | None = None
     wait_ms: int | None = None
     as_of: int = -1  # the ledger's length when it was planned
+    watch: Watch | None = None
+    metrics: dict[str, tuple[float, float]] = Field(default_factory=dict)  # sums, and sums of squares
 
     @property
     def held_back(self) -> dict[Check, str]:
@@ -162,6 +181,8 @@ class Serving(Record):
     canary: Canary | None = None
     debt: float = 0
     frozen: bool = False
+    # The share that is spread evenly, beyond the models' own. Left out while 0, so that specs keep their ids.
+    explore: float = Field(0, exclude_if=lambda share: not share)
 
     @property
     def shares(self) -> dict[str | None, float]:
@@ -181,7 +202,8 @@ class Serving(Record):
 
     def __str__(self) -> str:
         canary = f", with {self.canary.model_id} as canary on {self.canary.share:.0%}" if self.canary else ""
-        return f"{spoken(self.live)}{canary}{' (frozen)' * self.frozen}"
+        exploring = f", exploring on {self.explore:.0%}" if self.explore else ""
+        return f"{spoken(self.live)}{canary}{exploring}{' (frozen)' * self.frozen}"
 
 
 def spoken(model_id: str | None) -> str:
@@ -220,8 +242,32 @@ class Exclusion(Span):
     lifted: bool = False
 
 
+class Finding(Record):
+    kind: str
+    level: Level
+    sentence: str  # what was seen, the likely cause, and what to do
+    since: Instant
+    subject: str = ""  # tells findings of one kind apart
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}/{self.subject}"
+
+
+class Alert(Record):
+    """A finding has opened, grown into an alarm, or cleared. It is recorded again as it is delivered."""
+
+    kind: Literal["alert"] = "alert"
+    id: str
+    finding: Finding
+    cleared: bool
+    at: Instant
+    owed: tuple[str, ...]  # the receivers that have not had it
+    claimed_until: Instant = EPOCH  # a run is sending it
+
+
 Event = Annotated[
-    Job | Join | Import | Model | Trial | Choice | Evaluation | Deployment | Exclusion,
+    Job | Join | Import | Model | Trial | Choice | Evaluation | Deployment | Exclusion | Alert,
     Field(discriminator="kind"),
 ]
 

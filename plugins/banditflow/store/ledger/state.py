@@ -8,11 +8,13 @@ from pydantic import BaseModel
 
 from banditflow.store.ledger.records import (
     LOGS,
+    Alert,
     Choice,
     Deployment,
     Evaluation,
     Event,
     Exclusion,
+    Finding,
     Import,
     Job,
     Join,
@@ -48,6 +50,8 @@ class State(BaseModel):
     deployments: list[Deployment] = []
     jobs: dict[str, Job] = {}
     excluded: list[Exclusion] = []
+    alerts: dict[str, Alert] = {}
+    findings: dict[str, Finding] = {}  # those that have been announced, and have not cleared
     rolled_back: set[str] = set()  # with their descendants
     past_canaries: list[str] = []
     trimmed_before: Instant = EPOCH  # the timeline is whole from here on
@@ -69,6 +73,10 @@ class State(BaseModel):
             if not segment.join.held_back
             for piece in segment.within(span.start, span.end).without(self.excluded)
         ]
+
+    def windows(self, span: Span) -> list[Join]:
+        """Each join that still covers some of this time, oldest first."""
+        return list({segment.join.id: segment.join for segment in self.segments(span)}.values())
 
     def usable_imports(self, span: Span) -> list[Import]:
         """The parts of imported history that lie in `span` and are not excluded."""
@@ -123,6 +131,11 @@ class State(BaseModel):
             case Exclusion():
                 self.excluded = [piece for span in self.excluded for piece in span.without([event])]
                 self.excluded += [] if event.lifted else [event]
+            case Alert():
+                if event.id not in self.alerts:
+                    self.findings.pop(event.finding.key, None)
+                    self.findings |= {} if event.cleared else {event.finding.key: event.finding}
+                self.alerts[event.id] = event
 
     def trim(self) -> None:
         """Forget what a routine run does not need, so that reading the state does not slow with age."""
@@ -140,6 +153,7 @@ class State(BaseModel):
             self.trials, {key for key, each in self.trials.items() if each.state == "paused"}
         )
         self.choices = _recent(self.choices, set())
+        self.alerts = _recent(self.alerts, set())
         del self.deployments[:-KEPT_RECORDS], self.past_canaries[:-KEPT_RECORDS]
 
     def fork(self) -> "State":

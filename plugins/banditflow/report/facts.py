@@ -1,11 +1,9 @@
 """What the Learning page says, from the recent ledger and a few manifests."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
-from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.jobs.evaluate import EvaluateResult
 from banditflow.jobs.judging import Judgement
 from banditflow.steps import evaluate, train
@@ -14,7 +12,7 @@ from banditflow.store.ledger.records import Deployment, Evaluation, Join, Model,
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.times import from_ms, show_time
+from banditflow.times import ALL_TIME, from_ms
 
 LISTED = 15
 
@@ -36,7 +34,7 @@ class Promotion:
 
 def windows(state: State) -> list[Join]:
     """Each join with rows that still covers some time, oldest first."""
-    return list({segment.join.id: segment.join for segment in state.timeline if segment.join.rows}.values())
+    return [join for join in state.windows(ALL_TIME) if join.rows]
 
 
 def changes(state: State) -> list[Change]:
@@ -89,34 +87,6 @@ def lineage(state: State) -> list[Model]:
         line.append(state.models[model_id])
         model_id = line[-1].parent
     return line
-
-
-def troubles(store: Store, state: State) -> Iterator[str]:
-    if state.serving.frozen:
-        yield "The experiment is frozen: no run changes what is served."
-    for join in [
-        join for join in {each.join.id: each.join for each in state.timeline}.values() if join.held_back
-    ][-3:]:
-        yield f"{join.span} is held back. {' '.join(join.held_back.values())}"
-    succeeded = {
-        job.output.partition("-")[0]: job.started for job in state.jobs.values() if job.outcome == "succeeded"
-    }
-    for job in [job for job in state.jobs.values() if job.outcome == "failed"][-3:]:
-        if job.output not in state.trials and job.started >= succeeded.get(
-            job.output.partition("-")[0], job.started
-        ):
-            yield f"{job.output} failed at {show_time(job.started)} UTC: {job.error}"
-    newest = next(reversed(state.trials.values()), None)
-    for trial in state.trials.values():
-        if newest and (trial.state == "paused" or (trial.state, trial.cycle) == ("error", newest.cycle)):
-            yield f"The trial {trial.label} " + (
-                f"failed: {trial.error}" if trial.state == "error" else "is paused."
-            )
-    if store.experiment.schedule and state.timeline:
-        schedule, closed = windows_of(store.experiment), last_closed_window(store.experiment, store.clock())
-        if state.timeline[-1].end < schedule.last_ended(closed.start).start:
-            last = show_time(state.timeline[-1].end)
-            yield f"Nothing is joined after {last} UTC. Is the DAG paused, or red?"
 
 
 def about(store: Store, manifest: Manifest) -> list[str]:

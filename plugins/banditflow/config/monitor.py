@@ -1,0 +1,46 @@
+"""The `monitor` and `guardrails` sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StringConstraints, model_validator
+
+from banditflow.config.section import Section
+from banditflow.schema import MAX_NAME
+
+MAX_GUARDRAILS = 20
+
+
+class Monitoring(Section):
+    webhook: str | None = None
+    on_alarm: Literal["alert", "freeze", "baseline"] = "alert"
+    recover: bool = True
+
+    @model_validator(mode="after")
+    def _holds_no_secret(self) -> Self:
+        if "/" in (self.webhook or ""):  # worded so that the address is not repeated
+            raise ValueError("webhook is an address, which is a secret: give the id of an Airflow connection")
+        return self
+
+
+class Guardrail(Section):
+    """As shares of what the metric is under the live model."""
+
+    max_increase: float | None = Field(None, ge=0)
+    max_decrease: float | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.max_increase is None and self.max_decrease is None:
+            raise ValueError("give max_increase or max_decrease, such as 0.1 for 10%")
+        return self
+
+    def exceeded(self, low: float, high: float) -> str | None:
+        """The limit that all of this range of change lies beyond, in words."""
+        if self.max_increase is not None and low > self.max_increase:
+            return f"the rise of {self.max_increase:.0%} allowed"
+        if self.max_decrease is not None and high < -self.max_decrease:
+            return f"the fall of {self.max_decrease:.0%} allowed"
+        return None
+
+
+Guardrails = dict[Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)], Guardrail]

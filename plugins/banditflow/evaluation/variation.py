@@ -1,0 +1,68 @@
+"""How far an estimate may be off, when rows of one unit or one window go together. See docs/gate.md."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from banditflow.evaluation.estimators import Floats
+from banditflow.evaluation.scores import STANDARD_ERRORS, Block, moments, score
+
+MIN_WINDOWS = 3
+STEP = 30  # how many times the rest of the variation one lasting change must explain, to be a drift
+
+
+def variance_of_mean(terms: Floats, counts: Floats, units: Floats) -> float:
+    """By leaving out one unit at a time, and never less than that of independent rows."""
+    rows, (mean, variance) = counts.sum(), moments(terms, counts)
+    independent, named = variance / max(rows - 1, 1), ~np.isnan(units)
+    if not named.any():
+        return float(independent)
+    unit = np.unique(units[named], return_inverse=True)[1]
+    residuals, sizes = (np.bincount(unit, each[named]) for each in (counts * (terms - mean), counts))
+    strangers = counts[~named] @ (terms[~named] - mean) ** 2 / rows**2
+    return float(max(independent, ((residuals / np.maximum(rows - sizes, 1)) ** 2).sum() + strangers))
+
+
+def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> float:
+    """What a gain that varies by window adds. The earlier rows tell only how much it varies."""
+    windows = _by_window([*earlier, *evidence])
+    if len(windows) < MIN_WINDOWS:
+        return 0
+    gains, variances = np.array([_gain(blocks) for blocks in windows]).T
+    rows = np.array([sum(block.counts.sum() for block in blocks) for blocks in _by_window(evidence)])
+    total = sum(block.counts.sum() for block in evidence)
+    return float(_between(gains, 1 / variances) * ((rows / total) ** 2).sum())
+
+
+def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
+    found: dict[float, list[Block]] = {}
+    for block in blocks:
+        if block.windows is not None:
+            for window in np.unique(block.windows[~np.isnan(block.windows)]):
+                found.setdefault(window, []).append(block.where(block.windows == window))
+    return [found[window] for window in sorted(found)]
+
+
+def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
+    scores = score(blocks)
+    gain, doubt = scores.estimate()
+    unseen = max(-scores.worst, scores.best, 1e-6) / scores.counts.sum()
+    chance = variance_of_mean(scores.middle, scores.counts, scores.units)
+    return gain, chance + unseen**2 + (doubt / STANDARD_ERRORS) ** 2
+
+
+def _between(gains: Floats, weights: Floats) -> float:
+    """DerSimonian and Laird's estimate. A drift is left out, or it would hold back the next model."""
+
+    def spread(*parts: slice) -> tuple[float, float]:
+        squares = sum(moments(gains[part], weights[part])[1] * weights[part].sum() for part in parts)
+        return squares, sum(
+            weights[part].sum() - weights[part] @ weights[part] / weights[part].sum() for part in parts
+        )
+
+    freedom, (squares, scale) = len(gains) - 1, spread(slice(None))
+    within, less = min(spread(slice(step), slice(step, None)) for step in range(1, len(gains)))
+    if squares - within > STEP * max(within / (freedom - 1), 1):
+        freedom, squares, scale = freedom - 1, within, less
+    few = 1 + 4 / freedom  # about what Student's t adds for so few windows
+    return float(max(squares - freedom, 0) / scale * few) if scale > 0 else 0

@@ -1,0 +1,91 @@
+"""Judge the experiment, tell someone what has changed, and help it recover."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from banditflow.backends import webhook
+from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
+from banditflow.steps import deploy
+from banditflow.steps.alerts import Receivers, announce
+from banditflow.steps.condition import Condition, judge
+from banditflow.steps.watching.drops import drops
+from banditflow.store.ledger.records import BASELINE, Finding
+from banditflow.store.ledger.state import State
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, to_ms
+
+OF_THE_MODEL = ("reward_drop", "feature_change", "guardrail")  # alarms that on_alarm answers
+MOST, HALF, SOME = 0.9, 0.5, 0.1  # of decisions explore: after a collapse, a fall, and under a new model
+EXPLORED_WINDOWS, PROBE_EVERY = 24, 24
+
+
+def run(
+    store: Store,
+    runner: Runner | None = None,
+    receivers: Receivers | None = None,
+    *,
+    may_deploy: bool = True,
+    look_around: bool = True,
+) -> Condition:
+    runner, settings = runner or LocalRunner(store), store.experiment.monitor
+    condition, receivers = judge(store, look_around=look_around), dict(receivers or {})
+    for line in condition.lines():
+        runner.say(line, warning=bool(condition.findings))
+    if connection := settings.webhook:
+        receivers["webhook"] = lambda message: webhook.post(store.session.webhook(connection), message)
+    if waiting := announce(store, condition.findings, receivers, readable=bool(condition.state)):
+        runner.say(f"Alerts that wait for their receiver: {waiting}.", warning=True)
+    if may_deploy and condition.state:
+        for outcome in (_answer(store, condition.state, condition.findings), _explore(store, runner.owner)):
+            if outcome and outcome.changed:
+                runner.say(outcome.sentence)
+    return condition
+
+
+def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.Outcome | None:
+    """Once for each spell of trouble, so that a person's or the gate's later word stands."""
+    action = store.experiment.monitor.on_alarm
+    alarms = [each for each in findings if each.level == "alarm" and each.kind in OF_THE_MODEL]
+    if action == "alert" or not alarms:
+        return None
+    answered = [
+        int(each.owner.removeprefix("alarm/"))
+        for each in state.deployments
+        if each.owner.startswith("alarm/")
+    ]
+    if max(answered, default=0) > to_ms(min(each.since for each in alarms)):
+        return None
+    reason, owner = f"An alarm: {alarms[0].kind}.", f"alarm/{to_ms(state.timeline[-1].end)}"
+    if action == "freeze":
+        return deploy.set_frozen(store, True, reason, owner)
+    return deploy.rollback(store, BASELINE, reason, owner, seen=state.serving.live)
+
+
+def _explore(store: Store, owner: str) -> deploy.Outcome | None:
+    state, experiment = store.ledger.state(), store.experiment
+    allowed = (
+        experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models
+    )
+    share = _share(state) if allowed else 0
+    return (
+        deploy.set_exploration(store, share, state.serving.live, owner)
+        if share != state.serving.explore
+        else None
+    )
+
+
+def _share(state: State) -> float:
+    watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
+    if silent := list(takewhile(lambda join: set(join.held_back) == {"match_rate"}, reversed(watched))):
+        # One window of exploring tells a changed world from a dead feed. More would only cost reward.
+        tried = any(join.watch and join.watch.explore >= HALF / 4 for join in silent[:PROBE_EVERY])
+        return 0 if tried else MOST if silent[0].matched else HALF
+    if not watched or not watched[-1].watch or watched[-1].watch.model_id not in state.serving.shares:
+        return state.serving.explore  # nothing is known of this model yet
+    for drop in drops(state)[-1:]:
+        if drop.level == "alarm" and not drop.over and len(drop.windows) <= EXPLORED_WINDOWS:
+            if drop.model_id not in state.serving.shares:
+                return SOME
+            return MOST if drop.is_collapse and len(drop.windows) == 1 else HALF
+    return 0

@@ -1,0 +1,1 @@
+"""The parts of the one judgement in `steps/condition.py`."""

@@ -1,0 +1,180 @@
+"""Whether the reward has fallen by more than a base rate moves. docs/monitoring.md states the rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from banditflow.store.ledger.records import Join, Level, Watch
+from banditflow.store.ledger.state import State
+from banditflow.times import ALL_TIME, EPOCH, Span
+
+SURE = 3  # standard errors
+POOLED = (1, 2, 4, 8)  # windows, so that rare clicks add up
+USUAL_WINDOWS = 24
+NEW_NORMAL = 168  # windows, after which a lower reward is the usual one
+_PERIODS = (timedelta(days=1), timedelta(days=7))
+
+
+class Reward(NamedTuple):
+    rows: float
+    total: float
+    squares: float
+
+    @classmethod
+    def of(cls, join: Join) -> "Reward":
+        """Without what recovery spent on exploring."""
+        if join.watch and join.watch.reward:
+            mean, error = join.watch.reward
+            return cls(join.rows, join.rows * mean, join.rows * (mean**2 + join.rows * error**2))
+        return cls(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Reward"]) -> "Reward":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.rows
+
+    @property
+    def variance(self) -> float:
+        return max(self.squares / self.rows - self.mean**2, 0)
+
+    @property
+    def error(self) -> float:
+        return float((self.variance / self.rows) ** 0.5)
+
+    def shortfall(self, usual: "Reward", share: float, floor: float = 0) -> float:
+        """By how many standard errors it lies below this share of the usual, both counted from `floor`."""
+        variance = max(self.variance, share * usual.variance, 1e-4 * (usual.mean - floor) ** 2) / self.rows
+        gap = share * (usual.mean - floor) - (self.mean - floor)
+        return float(gap / ((variance + (share * usual.error) ** 2) ** 0.5 or 1))
+
+
+@dataclass
+class Drop:
+    start: datetime
+    level: Level
+    usual: Reward
+    floor: float
+    back_at: float  # the share of the usual reward at which it is over
+    why: str
+    windows: list[Join] = field(default_factory=list)
+    over: bool = False
+
+    @property
+    def model_id(self) -> str | None:
+        return _watch(self.windows[0]).model_id
+
+    @property
+    def is_collapse(self) -> bool:
+        """So little is left that exploring, and a new model, can cost little."""
+        return Reward.of(self.windows[0]).mean - self.floor < (self.usual.mean - self.floor) / 3
+
+
+def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
+    found: list[Drop] = []
+    joins: list[Join] = []  # outside any drop
+    rewards: list[Reward] = []
+    by_start: dict[datetime, Reward] = {}
+    for join in {each.join.id: each.join for each in state.usable(span) if each.join.rows}.values():
+        earlier = [by_start[join.start - back] for back in _PERIODS if join.start - back in by_start]
+        drop = found[-1] if found and not found[-1].over else None
+        if drop:
+            drop.windows.append(join)
+            drop.over = _is_back(drop, earlier) or len(drop.windows) >= NEW_NORMAL
+            if not drop.over:
+                if drop.level == "warning" and (
+                    worse := _drop([*joins, join], [*rewards, Reward.of(join)], earlier)
+                ):
+                    drop.level, drop.why = worse.level, worse.why
+                continue
+            if len(drop.windows) >= NEW_NORMAL:
+                joins, rewards, by_start = [], [], {}
+        joins.append(join)
+        rewards.append(Reward.of(join))
+        if not drop and (drop := _drop(joins, rewards, earlier)):
+            found.append(drop)
+            del joins[-len(drop.windows) :], rewards[-len(drop.windows) :]
+        else:
+            by_start[join.start] = rewards[-1]
+    return found
+
+
+def since_the_change(state: State, span: Span) -> Span:
+    return Span(start=change.start, end=span.end) if (change := last_change(state, span)) else span
+
+
+def last_change(state: State, span: Span) -> Drop | None:
+    """Of the world. A fault that passed by itself, or a model that a person chose, was none."""
+    forced = {each.serving.live for each in state.deployments if each.cause in ("force", "rollback")}
+    for drop in reversed(drops(state, span) if span.start == EPOCH else []):
+        before = state.usable(Span(start=EPOCH, end=drop.start))[-1].join
+        own_fault = drop.model_id in forced and _watch(before).model_id != drop.model_id
+        healed = drop.over and _watch(drop.windows[-1]).model_id == drop.model_id
+        if drop.level == "alarm" and drop.model_id and not own_fault and not healed:
+            return drop
+    return None
+
+
+def _watch(join: Join) -> Watch:
+    return join.watch or Watch()
+
+
+def _drop(joins: Sequence[Join], rewards: Sequence[Reward], earlier: Sequence[Reward]) -> Drop | None:
+    """One that ends with the last of these. `earlier` is the same time a day and a week before."""
+    for count in (count for count in POOLED if count < len(rewards)):
+        now = Reward.pooled(rewards[-count:])
+        usual = _usual(
+            joins[-count - USUAL_WINDOWS : -count], rewards[-count - USUAL_WINDOWS : -count], count
+        )
+        if now.mean >= usual.mean:
+            return None
+        usual = min([usual, *earlier], key=lambda each: each.mean + 2 * each.error)
+        floor = 0 if usual.mean > 0 else min(join.reward_range[0] for join in joins[-count - 1 :])
+        if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < SURE:
+            continue
+        level: Level = "alarm"
+        if _watch(joins[-1]).changes:
+            why = "a feature has changed"
+        elif now.shortfall(usual, 0.8, floor) >= SURE and _edge_is_lost(joins):
+            why = "the model no longer tells good actions from bad, so the world has likely changed"
+        elif now.shortfall(usual, 0.5, floor) >= SURE:
+            why = "the world or the model has changed"
+        elif len(past := rewards[-count - USUAL_WINDOWS : -count]) >= 3 and all(
+            now.shortfall(each, 0.75, floor) >= SURE for each in past
+        ):
+            why = "the world, the model or the time of day has changed"
+            level = (
+                "alarm" if joins[-count].start - joins[-count - len(past)].start >= _PERIODS[0] else "warning"
+            )
+        else:
+            continue
+        back_at = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
+        return Drop(joins[-count].start, level, usual, floor, back_at, why, list(joins[-count:]))
+    return None
+
+
+def _usual(joins: Sequence[Join], before: Sequence[Reward], count: int) -> Reward:
+    """Of the last few windows, without those of a weaker model; or of more, if those are thin."""
+    last = zip(joins[-3 * count :], before[-3 * count :], strict=True)
+    own = Reward.pooled([each for join, each in last if _watch(join).model_id == _watch(joins[-1]).model_id])
+    recent = Reward.pooled(before[-3 * count :])
+    recent = own if own.mean - SURE * own.error > recent.mean else recent
+    return recent if recent.error < 0.1 * abs(recent.mean) else Reward.pooled(before)
+
+
+def _edge_is_lost(joins: Sequence[Join]) -> bool:
+    edge, known = _watch(joins[-1]).edge, [each for join in joins[-7:-1] if (each := _watch(join).edge)]
+    had = min(sorted(value - error for value, error in known)[len(known) // 2], 1) if known else 0
+    return bool(edge and had > 0.3 and edge[0] + SURE * edge[1] < had / 2)
+
+
+def _is_back(drop: Drop, earlier: Sequence[Reward]) -> bool:
+    usual = min([drop.usual, *earlier], key=lambda each: each.mean + 2 * each.error)
+    pools = (Reward.pooled([Reward.of(join) for join in drop.windows[-count:]]) for count in POOLED)
+    return any(
+        now.shortfall(usual, drop.back_at, drop.floor) <= 0 and now.shortfall(usual, 0.5, drop.floor) < -2
+        for now in pools
+    )

@@ -1,0 +1,104 @@
+"""What a new join shows of the model that served it. It is recorded, so that judging reads no rows."""
+
+import logging
+from collections import Counter
+from functools import cache, cached_property, partial
+
+import numpy as np
+import pyarrow.compute as pc
+from pydantic_core import from_json
+
+from banditflow.evaluation.estimators import Floats
+from banditflow.learners.interface import Examples
+from banditflow.learners.policy import Policy
+from banditflow.steps.watching.inputs import input_changes
+from banditflow.store.ledger.records import InputChange, Model, Watch
+from banditflow.store.ledger.state import State
+from banditflow.store.models import load_chooser
+from banditflow.store.rows import Part, Rows, first_rows, read_rows
+from banditflow.store.store import Store
+from banditflow.times import EPOCH, Span
+
+log = logging.getLogger(__name__)
+NEWEST_ROWS, SCORED_ROWS, COMPARED_ROWS = 20_000, 1000, 200
+REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
+
+
+class Sample:
+    def __init__(self, store: Store, state: State, part: Part) -> None:
+        self._store, self._state, self._part = store, state, part
+        self.load = cache(partial(load_chooser, store.outputs))
+        self.served = {deployment.serving.revision: deployment.serving for deployment in state.deployments}
+
+    @cached_property
+    def rows(self) -> Rows:
+        return read_rows(self._store, [self._part], NEWEST_ROWS)
+
+    def about(self, count: int) -> Rows:
+        return self.rows.where(np.arange(len(self.rows)) % (len(self.rows) // (count + 1) + 1) == 0)
+
+    def watch(self) -> Watch | None:
+        if not (rows := self.rows):
+            return None
+        menus = rows.table["actions"].unique()
+        sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
+        even = 1 / sizes[pc.index_in(rows.table["actions"], menus).to_numpy()] / rows.numbers("action_prob")
+        shares = {revision: serving.explore for revision, serving in self.served.items()}
+        explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])
+        matches = even * (rows.numbers("rewards") > 0)
+        watch = Watch(
+            explore=explore.mean(),
+            reward=_weighted(rows.numbers("reward"), (1 - explore * even) / (1 - explore))
+            if explore.any()
+            else None,
+            uniform_matches=(matches.mean(), np.sqrt(matches @ matches) / len(rows)),
+        )
+        [(model_id, _)] = Counter(rows.table["model_id"].to_pylist()).most_common(1)
+        [(revision, _)] = Counter(rows.table["revision"].to_pylist()).most_common(1)
+        if (serving := self.served.get(revision)) and model_id in serving.shares:
+            model_id = serving.live  # not its canary
+        if model_id not in self._state.models:
+            return watch
+        try:
+            policy = self.load(model_id)
+            assert isinstance(policy, Policy)
+            edge, changes = (
+                _edge(self.about(SCORED_ROWS).examples(), policy),
+                self._changes(self._state.models[model_id]),
+            )
+        except Exception:  # a user's learner may raise anything, and watching must not stop a join
+            log.warning("The inputs of %s could not be watched.", model_id, exc_info=True)
+            edge, changes = None, []
+        return watch.model_copy(update={"model_id": model_id, "edge": edge, "changes": tuple(changes)})
+
+    def _changes(self, model: Model) -> list[InputChange]:
+        """Against the newest window that it learned, but for those in which a feature had changed already."""
+        until = min(model.learned_until, self._part.start)
+        taught = [
+            segment
+            for segment in self._state.usable(Span(start=EPOCH, end=until))[-REMEMBERED_WINDOWS:]
+            if segment.join.rows and any(map(segment.overlaps, model.learned))
+        ]
+        sound = [each for each in taught if not (each.join.watch and each.join.watch.changes)] or taught
+        if not sound:
+            return []
+        part = Part(output=sound[-1].join.id, start=sound[-1].start, end=sound[-1].end)
+        before = first_rows(self._store, part, COMPARED_ROWS).examples().contexts
+        return input_changes(before, self.about(COMPARED_ROWS).examples().contexts, self.load(model.id))
+
+
+def _weighted(values: Floats, weights: Floats) -> tuple[float, float] | None:
+    if (total := weights.sum()) <= 0:
+        return None
+    mean = weights @ values / total
+    return float(mean), float(np.linalg.norm(weights * (values - mean)) / total)
+
+
+def _edge(examples: Examples, policy: Policy) -> tuple[float, float] | None:
+    """A base rate multiplies all rewards alike, so it leaves this as it is."""
+    predicted, floor = policy.rewards(examples.contexts), min(examples.reward.min(), 0)
+    taken = np.arange(len(examples)), examples.chosen
+    favour = examples.probability if predicted is None else predicted[taken] - floor
+    if favour.std() < 1e-6 * abs(favour.mean()) + 1e-12 or np.count_nonzero(examples.reward - floor) < 10:
+        return None
+    return _weighted((favour - favour.mean()) * favour.mean() / favour.var(), examples.reward - floor)

@@ -1,0 +1,41 @@
+"""A webhook's receiver, on loopback."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status = self.server.status if self.path == "/hooks/s3cret?sig=1" else 404
+        if status == 200:
+            self.server.bodies.append(body)
+        self.send_response(status)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+class Receiver(HTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.status, self.bodies = 200, []
+        self.url = f"http://127.0.0.1:{self.server_port}/hooks/s3cret?sig=1"
+
+    @property
+    def told(self):
+        return [(body["alert"]["kind"], body["alert"]["state"]) for body in self.bodies]
+
+
+@contextmanager
+def receiving():
+    with Receiver() as receiver:
+        threading.Thread(target=receiver.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield receiver
+        finally:
+            receiver.shutdown()

@@ -1,0 +1,69 @@
+import random
+
+import pytest
+
+from banditflow import Client
+from banditflow.demo.simulation import learn
+from banditflow.errors import ConfigError
+from banditflow.steps.condition import judge
+from tests.rig import HOUR, START, decision, hours, reward
+from tests.serving.servers import in_thread, logged
+
+LIMIT = {"unsubscribed": {"max_increase": 0.1}}
+
+
+def cycle(rig, hour, leaves, events=1000):
+    """Action c wins every click. `leaves` has the chance that each action drives someone away."""
+    rig.clock.time, draws = START + (hour + 1.5) * HOUR, random.Random(hour)
+    lines = rig.serve(hour, events, pay=lambda _, action: int(action == "c"))
+    gone = [line["event_id"] for line in lines if draws.random() < leaves[line["action"]]]
+    rig.log("rewards", [reward(each, 1, (hour + 0.5) * 3600, metric="unsubscribed") for each in gone], hour)
+    return learn(rig.store, hours(hour))
+
+
+def test_metrics_are_joined_beside_the_reward_and_each_line_is_counted(rig):
+    rig.log("decisions", [decision(1), decision(2)])
+    own = [reward(1, 2, 1, metric="unsubscribed", reward_id="r"), reward(1, 3, 2, metric="unsubscribed")]
+    others = [reward(2, 9, 1, metric="typo"), reward(2, 9, 700, metric="unsubscribed")]
+    rig.log("rewards", [reward(1, 7, 5, reward_id="r", metric=""), *own, *own, *others])
+    assert rig.join().join.reward_sum == 11, "without a guardrail the field means nothing"
+
+    joined = rig.configure(guardrails=LIMIT | {"it's": {"max_decrease": 0}}).join()
+    assert {name: count for name, count in joined.counts.items() if count} == {
+        **{"decisions_used": 2, "rewards_used": 1, "rewards_duplicate": 2},
+        **{"metrics_used": 2, "metrics_late": 1, "metrics_unnamed": 1},
+    }
+    row = rig.rows(joined)["1"]
+    assert (row["reward"], row["rewards"], dict(row["metrics"])) == (7, 1, {"unsubscribed": 5, "it's": 0})
+    assert joined.join.metrics == {"unsubscribed": (5, 25), "it's": (0, 0)}
+
+
+def test_the_client_sends_a_metric_and_a_guardrail_needs_a_limit(rig):
+    with in_thread(rig.store) as http, Client(str(http.base_url), timeout=60) as client:
+        client.reward("e", 1, metric="unsubscribed")
+    assert [line["metric"] for line in logged(rig, "rewards")] == ["unsubscribed"]
+    with pytest.raises(ConfigError, match="max_increase or max_decrease"):
+        rig.configure(guardrails={"unsubscribed": {}})
+
+
+def test_a_model_that_wins_clicks_by_driving_people_away_is_rejected(rig):
+    verdict, sentence = cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.01, "b": 0.01, "c": 0.5})
+    assert (verdict, rig.state.serving.shares) == ("reject", {None: 1})
+    assert "surely beyond the rise of 10% allowed" in sentence
+
+
+def test_a_harmless_model_passes_and_a_later_breach_is_an_alarm(rig):
+    assert cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.2, "b": 0.2, "c": 0.02})[0] == "promote"
+    assert judge(rig.store).name == "ok"
+    cycle(rig, 1, dict.fromkeys("abc", 0.5), 300)
+    assert [(each.kind, each.level) for each in judge(rig.store).findings] == [("guardrail", "alarm")]
+    cycle(rig, 2, dict.fromkeys("abc", 0.02), 300)
+    assert judge(rig.store).name == "ok"
+
+
+def test_rows_that_were_joined_without_the_guardrail_prove_nothing(rig):
+    rig.serve(0), rig.join()
+    rig.configure(guardrails=LIMIT)
+    verdict, sentence = learn(rig.store, hours(30))
+    assert (verdict, rig.state.serving.live) == ("not_enough_evidence", None)
+    assert "No row has been joined with the guardrail unsubscribed" in sentence

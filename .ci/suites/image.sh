@@ -5,7 +5,7 @@ set -euo pipefail
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-command -v mmdebstrap >/dev/null || { apt-get update -qq && apt-get install -y -qq mmdebstrap; }
+command -v mmdebstrap >/dev/null || flock .ci/run sh -c 'apt-get update -qq && apt-get install -y -qq mmdebstrap' >/dev/null
 micromamba create --yes --quiet --prefix "$work/tools" --channel conda-forge buildah netavark
 export PATH="$work/tools/bin:$PATH" BUILDAH_ISOLATION=chroot
 export CONTAINERS_CONF="$work/containers.conf" CONTAINERS_STORAGE_CONF="$work/storage.conf"

@@ -2,7 +2,7 @@
 # Runs, triggers and backfills on a live Airflow, and `banditflow up --database`, on Debian's PostgreSQL.
 set -euo pipefail
 servers='/usr/lib/postgresql/*/bin/postgres'
-compgen -G "$servers" >/dev/null || { apt-get update -qq && apt-get install -y -qq postgresql >/dev/null; }
+compgen -G "$servers" >/dev/null || flock .ci/run sh -c 'apt-get update -qq && apt-get install -y -qq postgresql' >/dev/null
 bin=$(dirname "$(compgen -G "$servers" | sort -V | tail -1)")
 
 work=$(mktemp -d)

@@ -94,6 +94,7 @@ def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     assert [(each.span, each.reason) for each in rig.state.excluded] == [(hours(0), "bots")]
 
 
+@pytest.mark.slow
 def test_bad_data_fails_at_once_and_a_check_can_be_overridden(rig, run, receiver):
     rig.log("decisions", [decision(1), decision(2), b"{"])
     rig.log("rewards", [reward(1)])
@@ -126,6 +127,7 @@ def test_a_dag_with_trials_skips_an_empty_window_rolls_back_and_stays_red_after_
     assert run(2)["deploy"] == "upstream_failed"
 
 
+@pytest.mark.slow
 def test_a_passing_fault_is_retried_with_the_same_spec(rig, run, monkeypatch):
     rig.serve(0), rig.serve(1)
     learn = train.TrainSpec.run

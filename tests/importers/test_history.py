@@ -171,6 +171,7 @@ def uniform_history(rows, header="timestamp,action,action_prob,reward,x,noise"):
     return "\n".join(lines)
 
 
+@pytest.mark.slow
 def test_the_command_maps_columns_and_a_second_import_adds_nothing(rig):
     (file := rig.folder / "mine.csv").write_text(uniform_history(50, "when,offer,p,click,x,noise"))
     columns = ["timestamp=when", "action=offer", "action_prob=p", "reward=click"]
@@ -222,6 +223,7 @@ def test_an_import_can_be_read_anew_excluded_or_removed(rig):
     assert train.run(rig.store, TrainOrder(split=1)).rows == 300
 
 
+@pytest.mark.slow
 def test_a_week_with_46_clicks_is_not_enough_evidence(rig, reference):
     columns = {"action": "item_id", "action_prob": "propensity_score", "reward": "click"}
     file = reference / "open-bandit/random-men.csv.gz"

@@ -81,6 +81,7 @@ def test_the_hosted_model_becomes_the_live_one_and_the_old_logs_join(session, tm
     assert old_resources(session) == before
 
 
+@pytest.mark.slow
 def test_migrating_again_changes_nothing_and_undoes_no_later_deployment(session, tmp_path):
     def again():
         return migrate(CONFIG, "demo-bandit", tmp_path / "demo.yaml", "./store", session)

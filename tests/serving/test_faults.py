@@ -121,6 +121,7 @@ def test_every_acknowledged_event_is_joined_once_after_swaps_an_outage_and_kill_
 
 
 @pytest.mark.parametrize("harm", [lambda file: file.write_text("{}"), lambda file: file.unlink()])
+@pytest.mark.slow
 def test_a_model_that_does_not_load_leaves_the_last_good_one(rig, caplog, harm):
     first, second = two_models(rig)
     deploy.force(rig.store, first, "", owner="first")

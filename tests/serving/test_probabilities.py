@@ -11,6 +11,7 @@ DECISIONS = 100_000
 
 
 @pytest.mark.parametrize("share", [0, 0.1])
+@pytest.mark.slow
 def test_actions_are_taken_as_often_as_their_logged_probabilities_say(rig, share):
     first, second = two_models(rig)
     canary = share and Canary(

@@ -16,6 +16,7 @@ from tests.rig import DATA, Rig, hours
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
+@pytest.mark.slow
 def test_one_long_menu_pads_no_other_row(tmp_path, learner):
     peaks = []
     for width in (3, 1000):

@@ -180,6 +180,7 @@ class TestGate:
         assert not deploy.apply(rig.store, evaluation, "test").changed
         assert deploy.force(rig.store, harmful.id, "because", "again").serving.live == harmful.id
 
+    @pytest.mark.slow
     def test_a_change_in_the_world_is_followed_through_a_canary(self, rig):
         rig.configure(split=1, train={"max_windows": 1})
         rig.cycle(0, events=1000)
@@ -189,6 +190,7 @@ class TestGate:
         assert "passes" in rig.cycle(2, events=1000, pay=upside_down)[1]
         assert rig.state.serving.live != old
 
+    @pytest.mark.slow
     def test_a_harmful_canary_is_dropped_for_good(self, rig):
         rig.configure(split=1, train={"max_windows": 1})
         rig.cycle(0, events=1000)
@@ -205,6 +207,7 @@ class TestGate:
         assert verdict == "not_enough_evidence"
         assert re.search(r"About [\d,]+ more events would decide", sentence)
 
+    @pytest.mark.slow
     def test_a_canary_waits_for_a_window_served_under_it(self, rig):
         rig.configure(split=1, gate={"canary": [0.2, 0.4]})  # with no row held out, only a canary can tell
         rig.cycle(0)

@@ -193,6 +193,7 @@ def test_a_cycle_fails_when_every_trial_does(joined, tmp_path):
 
 
 @pytest.mark.parametrize("damaged", [False, True])
+@pytest.mark.slow
 def test_a_killed_trial_resumes_in_a_copied_store_and_predicts_the_same(joined, tmp_path, damaged, caplog):
     notes = tmp_path / "notes"
     one_trial(joined, scripted(notes, script={"5": "die"}))

@@ -39,6 +39,7 @@ def test_an_entry_is_written_once_and_read_from_any_number(anywhere):
 
 
 @every_ledger
+@pytest.mark.slow
 def test_racing_writers_lose_nothing_and_never_both_win(anywhere):
     def write(writer):
         book = reopened(anywhere)

@@ -31,6 +31,7 @@ def _race(config, writer, barrier):
         )
 
 
+@pytest.mark.slow
 def test_eight_processes_racing_for_200_entries_lose_none_and_never_both_win(rig):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.rig"])
@@ -73,6 +74,7 @@ def test_a_write_that_was_retried_underneath_is_not_doubled(rig, monkeypatch):
     assert rig.state.length == 1
 
 
+@pytest.mark.slow
 def test_history_beyond_the_kept_state_is_still_learned_and_rejoined(rig, monkeypatch):
     monkeypatch.setattr(state, "KEPT_WINDOWS", 2)
     rig.configure(learner="vw", train={"max_windows": 2})

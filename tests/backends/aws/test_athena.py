@@ -83,6 +83,7 @@ def malformed(folder):
     return Counter((line["file"], line["text"], line["fault"]) for line in lines)
 
 
+@pytest.mark.slow
 def test_the_old_systems_logs(engine):
     old = DATA / "legacy" / "s3" / "demo-bandit"
     for role, folder in {"decisions": old / "inference_data", "rewards": old / "rewards_data"}.items():
@@ -126,6 +127,7 @@ def test_repeats_conflicts_and_edges(engine, combine):
     }
 
 
+@pytest.mark.slow
 def test_awkward_lines(engine):
     odd = "'); DROP TABLE lines; -- \"é@table@\n"
     stamps = [

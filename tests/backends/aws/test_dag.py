@@ -67,6 +67,7 @@ def test_the_dag_starts_from_nothing_and_learns_over_several_windows(cloud, aws,
 
 
 @pytest.mark.xdist_group("dag")
+@pytest.mark.slow
 def test_a_deploy_that_runs_without_a_verdict_or_an_approval_changes_nothing(rig, parse):
     rig.configure(name="unasked", deploy={"approval": True}).serve(0)
     assert "deploy" not in run(rig, parse, 1.5, mark_success_pattern="approve")

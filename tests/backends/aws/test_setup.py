@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 from cfnlint.api import lint
 from cfnlint.decode import cfn_yaml
@@ -42,6 +43,7 @@ def faults(cloud):
     return {finding.setting: finding.detail for finding in examine(cloud.store) if not finding.ok}
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_a_whole_set_up_and_names_each_fault(cloud, aws):
     trust = {
         "Effect": "Allow",

@@ -32,7 +32,8 @@ def test_the_demo_learns_through_the_real_dag(tmp_path, monkeypatch):
     rewards = [window["reward"] for window in answer["windows"]]
     assert answer["windows"][0]["verdict"] == "promote"
     assert rewards[0] < 0.2 and rewards[3] > 0.93 and rewards[-1] >= 0.95, rewards
-    assert len(banditflow("status", answer["config"])["windows"]) == 6
+    status = banditflow("status", answer["config"])
+    assert (len(status["windows"]), status["condition"]) == (6, "ok")
 
 
 def test_the_demo_leaves_other_peoples_folders_alone(tmp_path):

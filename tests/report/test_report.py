@@ -50,7 +50,7 @@ def test_trouble_is_named(rig):
     rig.cycle(0), rig.cycle(1, pay=lambda *_: None)
     html = render(rig.store, "plotly.js")
     assert "reward feed looks dead" in html
-    assert "All is well" in html
+    assert "Is the DAG paused" in html
 
 
 def test_users_text_stays_text(rig):

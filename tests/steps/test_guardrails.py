@@ -1,11 +1,15 @@
 import random
 
+import numpy as np
 import pytest
 
 from banditflow import Client
+from banditflow.config.monitor import Guardrail
 from banditflow.demo.simulation import learn
 from banditflow.errors import ConfigError
 from banditflow.steps.condition import judge
+from banditflow.steps.watching.breaches import open_breach
+from banditflow.steps.watching.drops import Reward
 from tests.rig import HOUR, START, decision, hours, reward
 from tests.serving.servers import in_thread, logged
 
@@ -67,3 +71,18 @@ def test_rows_that_were_joined_without_the_guardrail_prove_nothing(rig):
     verdict, sentence = learn(rig.store, hours(30))
     assert (verdict, rig.state.serving.live) == ("not_enough_evidence", None)
     assert "No row has been joined with the guardrail unsubscribed" in sentence
+
+
+def alarms(rates, limits, seed):
+    counts = np.random.default_rng(seed).binomial(1000, rates).tolist()
+    windows = [Reward(1000, count, count) for count in counts]
+    return [bool(open_breach(windows[: n + 1], Guardrail(**limits))) for n in range(len(windows))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_or_swinging_metric_is_quiet_and_a_rise_is_seen(seed):
+    both = {"max_increase": 0.1, "max_decrease": 0.1}
+    assert not any(alarms([0.002] * 60, both, seed))
+    assert not any(alarms(0.05 * 2 ** (np.sin(np.arange(60) * np.pi / 12) / 2), both, seed)[24:])
+    assert alarms([0.002] * 24 + [0.006] * 10, both, seed)[-1]
+    assert alarms([0, 0, 0.3, 0], both, seed) == [False, False, True, False]

@@ -1,6 +1,7 @@
 """The one judgement, its alerts, and recovery. Each test starts from a copy of one healthy experiment."""
 
 import html
+import itertools
 import json
 import random
 import shutil
@@ -15,6 +16,7 @@ from banditflow.errors import ConfigError, HealthError
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
 from banditflow.steps.condition import judge
+from banditflow.steps.status import status
 from banditflow.storage.session import webhook_address
 from banditflow.store.ledger.records import Evaluation
 from tests.rig import HOUR, START, Rig, by_sign, decision, hours, reward
@@ -88,6 +90,7 @@ def test_without_traffic_it_waits_and_with_fresh_data_it_is_well(live, tmp_path)
         ({"sent": lambda seen: [seen[0] * 1000, seen[1]]}, {"feature_change"}, "Feature 0 is about 7"),
         ({"events": 0}, {"no_decisions"}, "stopped asking"),
         ({"pay": lambda *_: None}, {"no_rewards"}, "looks dead"),
+        ({"pay": lambda *_: 0}, {"no_rewards"}, "all 300 rewards are 0"),
         ({"delay": 900}, {"held_back"}, "came after rewards.wait"),
     ],
 )
@@ -112,7 +115,7 @@ def test_an_unused_feature_and_a_lower_base_rate_are_no_finding(live):
 
 def test_logs_that_were_never_usable_are_an_alarm(rig, tmp_path):
     at(rig, 0).log("decisions", [decision(n) for n in range(30)])
-    rig.log("rewards", [reward(f"other-{n}", second=1) for n in range(30)])
+    rig.log("rewards", [reward(1), *(reward(f"other-{n}", second=1) for n in range(30))])
     rig.join()
     assert "30 rewards name no decision" in judge(rig.store).lines()[1]
     assert found(rig) == {"no_rewards": "alarm"}
@@ -181,8 +184,8 @@ def test_every_surface_shows_the_one_judgement(live):
 
 
 def test_one_message_opens_and_one_clears_and_an_outage_only_delays_them(live, receiver, caplog):
+    monitor.run(at(live, 4).store)  # before there is a webhook
     live.configure(monitor={"webhook": "chat", "recover": False})
-    monitor.run(live.store)
     with ThreadPoolExecutor(4) as runs:
         list(runs.map(monitor.run, [at(live, 4).configure().store for _ in range(4)]))
     assert receiver.told == [("overdue", "open")]
@@ -193,6 +196,7 @@ def test_one_message_opens_and_one_clears_and_an_outage_only_delays_them(live, r
     for receiver.status, hour, pay in ((503, 4, lambda *_: None), (302, 5, by_sign)):
         monitor.run(joined(live, hour, pay=pay).store)
     assert (len(receiver.told), "s3cret" in caplog.text, "answered 503" in caplog.text) == (1, False, True)
+    assert status(live.store)["undelivered"] == 3
     receiver.status = 200
     monitor.run(live.store), monitor.run(live.store)
     assert receiver.told[1:] == [("overdue", "cleared"), ("no_rewards", "open"), ("no_rewards", "cleared")]
@@ -209,7 +213,7 @@ def test_a_store_that_has_gone_is_told_once_although_it_cannot_record_that(live,
     assert receiver.told == [("store", "open"), ("store", "cleared")]
 
 
-def test_a_webhook_is_a_connection_in_any_of_its_spellings(rig):
+def test_a_webhook_is_a_connection_in_any_of_its_spellings(rig, monkeypatch):
     with pytest.raises(ConfigError, match="secret") as refusal:
         rig.configure(monitor={"webhook": "https://chat.example/s3cret"})
     assert "s3cret" not in str(refusal.value)
@@ -220,6 +224,9 @@ def test_a_webhook_is_a_connection_in_any_of_its_spellings(rig):
         {"conn_type": "http", "host": "chat.example/a/b", "schema": "https"},
     ):
         assert webhook_address(fields) == "https://chat.example/a/b"
+    for uri in ("slackwebhook://:a%2Fb@chat.example", "http://https%3A%2F%2Fchat.example%2Fa%2Fb"):
+        monkeypatch.setenv("AIRFLOW_CONN_CHAT", uri)
+        assert rig.store.session.webhook("chat") == "https://chat.example/a/b"
 
 
 def test_a_changed_world_is_explored_with_true_probabilities_and_learned(live):
@@ -262,3 +269,29 @@ def test_an_alarm_falls_back_to_the_rule(live):
     live.join(hours(2))
     monitor.run(live.store)
     assert live.state.serving.live == "baseline"
+
+
+def test_a_rollback_is_named_as_the_cause_and_freezes_nothing(live):
+    deploy.rollback(live.configure(monitor={"on_alarm": "freeze"}).store, "uniform", "", "someone")
+    condition = monitor.run(joined(live, 2).store)
+    assert "Likely cause: a forced deploy or a rollback" in condition.findings[0].sentence
+    assert not live.state.serving.frozen
+
+
+def test_one_old_pause_hides_no_outage(live):
+    at(joined(live, 240), 241).join(hours(241))
+    assert found(live) == {"no_decisions": "alarm"}
+
+
+def test_a_cost_that_rises_is_a_fall(rig):
+    for hour, every in enumerate((30, 30, 5)):
+        calls = itertools.count()
+        joined(rig, hour, pay=lambda *_, calls=calls, every=every: -int(next(calls) % every == 0))
+    assert found(rig) == {"reward_drop": "alarm"}
+
+
+def test_a_dip_in_the_base_rate_keeps_the_history(live):
+    for hour in (2, 3):
+        cycle(live, hour, pay=lambda *seen: 0.3 * by_sign(*seen))
+    assert (found(live), live.state.serving.explore) == ({"reward_drop": "alarm"}, 0)
+    assert live.state.newest_first()[0].learned[0].start == START

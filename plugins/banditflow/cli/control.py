@@ -35,7 +35,8 @@ def status(config: ConfigPath, as_json: Json = False, check: Check = False) -> N
     except Exception:  # the ledger cannot be read, which a script still wants as JSON
         answer(as_json, condition.summary())
         raise
-    answer(as_json, found, *condition.lines(), "", *_shown(found))
+    owed = f"Alerts that the webhook has not taken: {found['undelivered']}. The log of `monitor` says why."
+    answer(as_json, found, *condition.lines(), *[owed] * bool(found["undelivered"]), "", *_shown(found))
     if check and condition.name == "alarm":
         raise typer.Exit(1)
 

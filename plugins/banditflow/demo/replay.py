@@ -1,5 +1,6 @@
 """`banditflow demo`: backdated traffic through the real server, and a run of the real DAG per window."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -67,6 +68,8 @@ def replay(home: files.Home, windows: int) -> Iterator[WindowOutcome]:
             yield WindowOutcome(
                 paid / EVENTS, 1 - paid / EVENTS, evaluation.verdict, evaluation.sentence, state.serving.live
             )
+    # Its server has ended, which `status` would take for an outage.
+    home.config.write_text(re.sub(r"(?m)^serving:.*\n( .*\n)*", "", home.config.read_text()))
 
 
 @contextmanager

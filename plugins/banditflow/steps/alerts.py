@@ -43,7 +43,7 @@ class _OnThisMachine:
 
 def announce(store: Store, findings: Sequence[Finding], receivers: Receivers, *, readable: bool) -> int:
     """Record what has changed, and send all that these receivers are owed. Gives how many still wait."""
-    owed = ("asset", "notifier", *["webhook"] * bool(store.experiment.monitor.webhook))
+    owed = tuple(dict.fromkeys(("asset", "notifier 1", *receivers)))  # a command leaves those two to the DAG
     books = [(_OnThisMachine(store).commit, [] if readable else findings)]
     waiting = 0
     for commit, found in [*books, (store.ledger.commit, findings)] if readable else books:
@@ -62,10 +62,15 @@ def _change(
     store: Store, key: str, finding: Finding | None, owed: tuple[str, ...], state: State
 ) -> Alert | None:
     known = state.findings.get(key)
-    alert = partial(Alert, id=uuid.uuid4().hex, at=store.clock(), owed=owed)
+    alert = partial(Alert, id=uuid.uuid4().hex, at=store.clock(), owed=owed, meant_for=owed)
     if finding and (not known or (known.level, finding.level) == ("warning", "alarm")):
         return alert(finding=finding, cleared=False)
-    return alert(finding=known, cleared=True) if known and not finding else None
+    if known and not finding:
+        return alert(finding=known, cleared=True)
+    told = next((each for each in reversed(state.alerts.values()) if each.finding.key == key), None)
+    if finding and told and (new := tuple(name for name in owed if name not in told.meant_for)):
+        return told.model_copy(update={"owed": told.owed + new, "meant_for": told.meant_for + new})
+    return None
 
 
 def _deliver(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from banditflow.errors import BanditflowError
+from banditflow.steps.watching.breaches import breaches
 from banditflow.steps.watching.progress import is_stale, overdue, progress_findings
 from banditflow.steps.watching.surroundings import first_logged, lost_entries, server_fault
 from banditflow.steps.watching.traffic import traffic_findings
@@ -47,7 +48,7 @@ def judge(store: Store, *, look_around: bool = True) -> Condition:
         return _troubled([Finding(kind="store", level="alarm", sentence=lost, since=store.clock())], None)
 
     joined_until = state.timeline[-1].end if state.timeline else began
-    findings = [*traffic_findings(store, state), *progress_findings(store, state)]
+    findings = [*traffic_findings(store, state), *breaches(store, state), *progress_findings(store, state)]
     findings += overdue(store, joined_until) if joined_until else ()
     busy = [segment for segment in state.timeline if segment.join.rows]
     if look_around and (busy or state.serving.revision) and (fault := server_fault(store, state)):

@@ -30,7 +30,8 @@ def check_join(
     findings: dict[Check, str | None] = {
         "malformed": _unread(spec) or _malformed(store, result, manifest),
         "late": _late(store, result),
-        "match_rate": _match_rate(store, state, window, result, watch),
+        "match_rate": _match_rate(store, state, window, result, watch)
+        or _only_zeros(store, state, window, result),
     }
     try:
         findings["probabilities"] = _probabilities(store, state, sample) if result.rows else None
@@ -112,6 +113,23 @@ def _match_rate(
         f"{result.matched:,} of "
         f"{rows:,} decisions ({result.matched / rows:.1%}) got a reward, against {usual:.1%} before. "
         f"health.min_match_ratio ({limit:g}) asks for at least {limit * usual:.1%}."
+    )
+
+
+def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) -> str | None:
+    """A feed that reports every decision has died if it stops reporting anything but 0."""
+    if not result.matched or any(result.reward_range) or not store.experiment.health.min_match_ratio:
+        return None
+    earlier = [each.join for each in state.usable(Span(start=EPOCH, end=window.start)) if each.join.rows][-3:]
+    total = sum(join.reward_sum for join in earlier)
+    squares = sum(join.profile.reward_squares for join in earlier if join.profile)
+    if total <= 0 or not squares:
+        return None
+    paid = total**2 / squares  # at most as many as were not 0
+    if min(paid, expected := paid / sum(join.rows for join in earlier) * result.rows) < MIN_EXPECTED:
+        return None
+    return (
+        f"The reward feed looks dead: all {result.matched:,} rewards are 0, where {expected:,.0f} should pay."
     )
 
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 from banditflow.backends import webhook
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
+from banditflow.config.experiment import windows_of
 from banditflow.steps import deploy
 from banditflow.steps.alerts import Receivers, announce
 from banditflow.steps.condition import Condition, judge
@@ -47,6 +48,9 @@ def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.O
     """Once for each spell of trouble, so that a person's or the gate's later word stands."""
     action = store.experiment.monitor.on_alarm
     alarms = [each for each in findings if each.level == "alarm" and each.kind in OF_THE_MODEL]
+    rolled_back = next((each for each in reversed(state.deployments) if each.cause == "rollback"), None)
+    if rolled_back and rolled_back.serving.live == state.serving.live:  # going back may well earn less
+        alarms = [each for each in alarms if each.kind != "reward_drop"]
     if action == "alert" or not alarms:
         return None
     answered = [
@@ -54,7 +58,7 @@ def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.O
         for each in state.deployments
         if each.owner.startswith("alarm/")
     ]
-    if max(answered, default=0) > to_ms(min(each.since for each in alarms)):
+    if max(answered, default=0) > to_ms(max(each.since for each in alarms)):
         return None
     reason, owner = f"An alarm: {alarms[0].kind}.", f"alarm/{to_ms(state.timeline[-1].end)}"
     if action == "freeze":
@@ -67,7 +71,7 @@ def _explore(store: Store, owner: str) -> deploy.Outcome | None:
     allowed = (
         experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models
     )
-    share = _share(state) if allowed else 0
+    share = _share(store, state) if allowed else 0
     return (
         deploy.set_exploration(store, share, state.serving.live, owner)
         if share != state.serving.explore
@@ -75,16 +79,22 @@ def _explore(store: Store, owner: str) -> deploy.Outcome | None:
     )
 
 
-def _share(state: State) -> float:
+def _share(store: Store, state: State) -> float:
     watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
     if silent := list(takewhile(lambda join: set(join.held_back) == {"match_rate"}, reversed(watched))):
         # One window of exploring tells a changed world from a dead feed. More would only cost reward.
-        tried = any(join.watch and join.watch.explore >= HALF / 4 for join in silent[:PROBE_EVERY])
-        return 0 if tried else MOST if silent[0].matched else HALF
-    if not watched or not watched[-1].watch or watched[-1].watch.model_id not in state.serving.shares:
+        since, due = silent[:PROBE_EVERY][-1].start, store.clock() - 0.75 * windows_of(store.experiment).usual
+        if any(each.serving.explore >= HALF and since <= each.at <= due for each in state.deployments):
+            return 0
+        return MOST if silent[0].matched and any(silent[0].reward_range) else HALF
+    if not watched or not watched[-1].watch or not (served := watched[-1].watch.model_id):
+        return 0  # logs that name no model would not show what exploring found
+    if served not in state.serving.shares:
         return state.serving.explore  # nothing is known of this model yet
     for drop in drops(state)[-1:]:
         if drop.level == "alarm" and not drop.over and len(drop.windows) <= EXPLORED_WINDOWS:
+            if drop.is_intact:
+                return HALF if len(drop.windows) == 1 else 0
             if drop.model_id not in state.serving.shares:
                 return SOME
             return MOST if drop.is_collapse and len(drop.windows) == 1 else HALF

@@ -20,6 +20,9 @@ def status(store: Store, condition: Condition | None = None) -> dict[str, Any]:
     return {
         "experiment": store.experiment.name,
         **condition.summary(),
+        "undelivered": sum(
+            "webhook" in each.owed for each in state.alerts.values() if store.experiment.monitor.webhook
+        ),
         "live_model_id": serving.live,
         "canary": serving.canary_summary,
         "serving": str(serving),

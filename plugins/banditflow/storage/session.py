@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
 from banditflow.caching import cached_property
 from banditflow.errors import ConfigError
@@ -90,7 +90,15 @@ class Session:
             raise ConfigError(
                 f"monitor.webhook is {connection!r}. Outside Airflow, set {variable} to its address."
             )
-        return webhook_address(json.loads(given)) if given.startswith("{") else given
+        if given.startswith("{"):
+            return webhook_address(json.loads(given))
+        uri = urlsplit(given)
+        host = unquote(uri.netloc.rpartition("@")[2])
+        if uri.scheme in ("http", "https") and "/" not in host:
+            return given
+        return webhook_address(
+            {"conn_type": uri.scheme, "host": host, "password": unquote(uri.password or "")}
+        )
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
         """Options for the file system of `gcp` or `azure`, in place of the environment's credentials."""

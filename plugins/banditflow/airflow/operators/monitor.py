@@ -55,16 +55,16 @@ class MonitorOperator(ExperimentTask):
         asset = Asset(f"banditflow/{runner.experiment.name}/alerts")
         receivers: dict[str, Callable[[Any], None]] = {
             "asset": lambda alert: context["outlet_events"][_ALERTS].add(asset, extra=alert),
-            "notifier": partial(self._notify, context),
+            "notifier 1": lambda _: None,  # or one that is added later would get every past alert
         }
+        notifiers = [self.on_alert] if callable(self.on_alert) else self.on_alert or ()
+        receivers |= {f"notifier {n}": partial(_notify, each, context) for n, each in enumerate(notifiers, 1)}
         may_deploy = not run or {"join", "deploy"} <= set(run.stages)
         condition = monitor.run(runner.store, runner, receivers, may_deploy=may_deploy)
         runner.judged(condition)
         return condition.summary()
 
-    def _notify(self, context: Context, alert: dict[str, Any]) -> None:
-        for notifier in [self.on_alert] if callable(self.on_alert) else self.on_alert or ():
-            # A notifier renders its templates in place.
-            (deepcopy(notifier) if isinstance(notifier, BaseNotifier) else notifier)(
-                {**context, "alert": alert}
-            )
+
+def _notify(notifier: Callable[[Any], Any], context: Context, alert: dict[str, Any]) -> None:
+    fresh = deepcopy(notifier) if isinstance(notifier, BaseNotifier) else notifier  # it renders in place
+    fresh({**context, "alert": alert})

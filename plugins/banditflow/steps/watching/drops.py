@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from banditflow.store.ledger.records import Join, Level, Watch
+from banditflow.store.ledger.records import BASELINE, Join, Level, Watch
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 
@@ -68,6 +68,14 @@ class Drop:
         return _watch(self.windows[0]).model_id
 
     @property
+    def is_intact(self) -> bool:
+        """The model still ranks what it sees. The second window explores, and so tests it on all actions."""
+        watches = list(map(_watch, self.windows[:2]))
+        return all(
+            each.edge and not each.changes and each.edge[0] - 2 * each.edge[1] > 0.5 for each in watches
+        )
+
+    @property
     def is_collapse(self) -> bool:
         """So little is left that exploring, and a new model, can cost little."""
         return Reward.of(self.windows[0]).mean - self.floor < (self.usual.mean - self.floor) / 3
@@ -107,15 +115,26 @@ def since_the_change(state: State, span: Span) -> Span:
 
 
 def last_change(state: State, span: Span) -> Drop | None:
-    """Of the world. A fault that passed by itself, or a model that a person chose, was none."""
-    forced = {each.serving.live for each in state.deployments if each.cause in ("force", "rollback")}
+    """Of the world. A passing fault, a base rate or a model that a person chose is none."""
     for drop in reversed(drops(state, span) if span.start == EPOCH else []):
-        before = state.usable(Span(start=EPOCH, end=drop.start))[-1].join
-        own_fault = drop.model_id in forced and _watch(before).model_id != drop.model_id
         healed = drop.over and _watch(drop.windows[-1]).model_id == drop.model_id
-        if drop.level == "alarm" and drop.model_id and not own_fault and not healed:
+        if (
+            drop.level == "alarm"
+            and drop.model_id
+            and not (healed or drop.is_intact or chosen_by_hand(state, drop))
+        ):
             return drop
     return None
+
+
+def chosen_by_hand(state: State, drop: Drop) -> bool:
+    """Whether it began as a forced deploy or a rollback took effect."""
+    forced = {each.serving.live for each in state.deployments if each.cause in ("force", "rollback")}
+    before = [each.join for each in state.usable(Span(start=EPOCH, end=drop.start)) if each.join.rows][-1]
+    return (
+        drop.model_id in {None if each == BASELINE else each for each in forced}
+        and _watch(before).model_id != drop.model_id
+    )
 
 
 def _watch(join: Join) -> Watch:
@@ -132,7 +151,8 @@ def _drop(joins: Sequence[Join], rewards: Sequence[Reward], earlier: Sequence[Re
         if now.mean >= usual.mean:
             return None
         usual = min([usual, *earlier], key=lambda each: each.mean + 2 * each.error)
-        floor = 0 if usual.mean > 0 else min(join.reward_range[0] for join in joins[-count - 1 :])
+        # A cost that doubles counts as a reward that halves.
+        floor = 0 if usual.mean > 0 else usual.mean - max(-2 * usual.mean, usual.variance**0.5 / 2)
         if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < SURE:
             continue
         level: Level = "alarm"

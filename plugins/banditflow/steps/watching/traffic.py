@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from datetime import timedelta
 from itertools import pairwise, takewhile
 
-from banditflow.steps.watching.drops import SURE, USUAL_WINDOWS, Reward, drops
-from banditflow.store.ledger.records import Finding, Join, spoken
+from banditflow.steps.watching.drops import Reward, chosen_by_hand, drops, last_change
+from banditflow.store.ledger.records import Finding, Join
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, Span, show_time
 
 ENOUGH = 20  # decisions or rewards, for their absence to be no chance
+REMEMBERED = timedelta(days=70)
 
 
 def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
@@ -19,18 +20,19 @@ def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
         yield from _stopped(store, state, busy)
         yield from _unusable(state, busy)
         yield from _fallen(store, state)
-        usable = list({each.join.id: each.join for each in state.usable(ALL_TIME) if each.join.rows}.values())
         yield from _changed_inputs(
             [join for join in busy if join.watch and join.span.without(state.excluded)]
         )
-        yield from _broken_guardrails(store, usable)
 
 
 def _stopped(store: Store, state: State, busy: list[Join]) -> Iterator[Finding]:
-    """Beyond any pause that this experiment has had before, such as its nights."""
+    """Beyond any pause that has come twice of late, such as the nights. One outage sets no precedent."""
     quiet = Span(start=busy[-1].end, end=state.timeline[-1].end)
-    pause = max((later.start - earlier.end for earlier, later in pairwise(busy)), default=timedelta())
-    rate = sum(join.rows for join in busy[-3:]) / (busy[-1].end - busy[-3:][0].start).total_seconds()
+    pauses = [b.start - a.end for a, b in pairwise(busy) if b.start > quiet.start - REMEMBERED]
+    pause = sorted([timedelta(), timedelta(), *pauses])[-2]
+    rate = sum(join.rows for join in busy[-3:]) / sum(
+        (join.end - join.start).total_seconds() for join in busy[-3:]
+    )
     if quiet.end - quiet.start > 1.5 * pause and rate * (quiet.end - quiet.start).total_seconds() >= ENOUGH:
         sentence = (
             f"No decision has been logged since {show_time(quiet.start)} UTC. "
@@ -54,8 +56,11 @@ def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
             f"{', '.join(last.held_back)}.",
             since=since,
         )
-    elif (rows := sum(join.rows for join in busy)) >= ENOUGH and not any(join.matched for join in busy):
-        strays = sum(join.profile.counts.get("rewards_unmatched", 0) for join in busy if join.profile)
+        return
+    rows, matched = sum(join.rows for join in busy), sum(join.matched for join in busy)
+    strays = sum(join.profile.counts.get("rewards_unmatched", 0) for join in busy if join.profile)
+    # From ENOUGH matches on, the check match_rate has a past to go by.
+    if rows >= ENOUGH > matched and strays >= ENOUGH * matched:
         cause = (
             f"{strays:,} rewards name no decision: send each with its decision's event_id."
             if strays
@@ -64,7 +69,8 @@ def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
         yield Finding(
             kind="no_rewards",
             level="alarm" if strays >= ENOUGH or rows >= 10 * ENOUGH else "warning",
-            sentence=f"None of {rows:,} decisions since {show_time(busy[0].start)} UTC got a reward. {cause}",
+            sentence=f"{matched or 'None'} of {rows:,} decisions since {show_time(busy[0].start)} UTC got a "
+            f"reward. {cause}",
             since=busy[0].start,
         )
 
@@ -72,18 +78,22 @@ def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
 def _fallen(store: Store, state: State) -> Iterator[Finding]:
     for drop in (each for each in drops(state)[-1:] if not each.over):
         now, usual = Reward.of(drop.windows[-1]).mean, drop.usual.mean
-        recovers = drop.level == "alarm" and store.experiment.monitor.recover
-        advice = "Training now takes the rows since then. " * recovers
-        yield Finding(
-            kind="reward_drop",
-            level=drop.level,
-            sentence=f"Reward has been down since {show_time(drop.start)} UTC: "
-            f"{now:.3g} in the last window, against "
-            f"{usual:.3g} before, first under {drop.model_id or spoken(state.serving.live)}. "
-            f"Likely cause: {drop.why}. "
-            f"{advice}Check what changed in the application; if that data is wrong, exclude it.",
-            since=drop.start,
+        under = f", first under {drop.model_id}" if drop.model_id else ""
+        why, advice = drop.why, "Check what changed in the application; if that data is wrong, exclude it."
+        if chosen_by_hand(state, drop):
+            why, advice = (
+                "a forced deploy or a rollback",
+                "If that was not meant, deploy the model before it.",
+            )
+        elif drop.is_intact:
+            why = "the base rate, or a part of the reward feed, since the model still tells good from bad"
+        elif store.experiment.monitor.recover and last_change(state, ALL_TIME) == drop:
+            advice = f"Training now takes the rows since then. {advice}"
+        sentence = (
+            f"Reward has been down since {show_time(drop.start)} UTC: {now:.3g} in the last window, "
+            f"against {usual:.3g} before{under}. Likely cause: {why}. {advice}"
         )
+        yield Finding(kind="reward_drop", level=drop.level, sentence=sentence, since=drop.start)
 
 
 def _changed_inputs(watched: list[Join]) -> Iterator[Finding]:
@@ -100,31 +110,3 @@ def _changed_inputs(watched: list[Join]) -> Iterator[Finding]:
             "a new model learn it.",
             since=changed[-1].start,
         )
-
-
-def _broken_guardrails(store: Store, usable: list[Join]) -> Iterator[Finding]:
-    """Against the windows before the breach, so that it lasts until the metric is back."""
-    for name, limits in store.experiment.guardrails.items():
-        sound: list[Reward] = []
-        breach: list[Join] = []
-        said = None
-        for join in (join for join in usable if name in join.metrics):
-            now, said = Reward(join.rows, *join.metrics[name]), None
-            if sound and (usual := Reward.pooled(sound[-USUAL_WINDOWS:])).mean:
-                reach = (0 if breach else SURE) * (now.error**2 + usual.error**2) ** 0.5
-                change, size = now.mean - usual.mean, abs(usual.mean)
-                if limit := limits.exceeded((change - reach) / size, (change + reach) / size):
-                    said = (
-                        f"{now.mean:.3g} a decision in the last window, "
-                        f"against {usual.mean:.3g} before and {limit}"
-                    )
-            breach = [*breach, join] if said else []
-            sound += [] if said else [now]
-        if said:
-            since = breach[0].start
-            sentence = (
-                f"The guardrail {name} has been broken since {show_time(since)} UTC: {said}. "
-                "The live model or "
-                "the world has changed. If a deploy came just before, roll it back."
-            )
-            yield Finding(kind="guardrail", level="alarm", sentence=sentence, since=since, subject=name)

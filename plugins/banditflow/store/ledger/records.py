@@ -263,6 +263,7 @@ class Alert(Record):
     cleared: bool
     at: Instant
     owed: tuple[str, ...]  # the receivers that have not had it
+    meant_for: tuple[str, ...] = ()  # with those that have
     claimed_until: Instant = EPOCH  # a run is sending it
 
 

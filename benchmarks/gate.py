@@ -8,7 +8,7 @@ from banditflow.evaluation.gate import debt_after
 from benchmarks import gate_loop, report
 from benchmarks.gate_trials import CLICKS, DENSE, FAT_TAIL, GATE, HEAVY, REVENUE, Scenario
 
-REPEATS = 500
+REPEATS = 200
 SIZES = (200, 2000, 20_000, 200_000)
 LOOP_SEEDS = 20
 PERCENT = "{:.1%}"

@@ -40,7 +40,7 @@ def test_it_prints_its_figures(name, monkeypatch, capsys):
     for constant, value in SMALL[name].items():
         monkeypatch.setattr(benchmark, constant, value)
     for function in filter(
-        lambda each: getattr(each, "__defaults__", None) == (500,), vars(benchmark).values()
+        lambda each: getattr(each, "__defaults__", None) in ((200,), (500,)), vars(benchmark).values()
     ):
         monkeypatch.setattr(function, "__defaults__", (10,))  # its repeats
     if name == "learning":

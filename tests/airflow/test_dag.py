@@ -234,6 +234,9 @@ def test_a_path_is_relative_to_the_dag_file_also_through_a_helper(rig, parse, tm
     assert parse("from helper import built").dags["beside"].get_task("join").config == str(beside)
 
 
+@pytest.mark.skipif(
+    version("apache-airflow") == "3.3.1", reason="its `partial` reads no default from a signature"
+)
 def test_a_mapped_task_retries_as_soon_as_any_other(rig):
     with DAG("own"):
         mapped = EvaluateModelOperator.partial(task_id="each", config=rig.config).expand(model_id=["a"])

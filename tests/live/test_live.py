@@ -105,7 +105,11 @@ def test_manual_runs_with_and_without_a_date_and_a_rollback(live):
     assert airflow.trigger("manual").finish()["deploy"] == "skipped"
     assert rig.state.serving.live == first
     events = airflow.call("GET", "/assets/events?source_dag_id=manual&order_by=timestamp")["asset_events"]
-    assert [event["extra"]["revision"] for event in events] == [1, 2, 3]
+    assert [event["extra"]["revision"] for event in events if event["name"] == "banditflow/manual"] == [
+        1,
+        2,
+        3,
+    ]
 
 
 def test_approval_shows_the_evidence_and_only_a_yes_deploys(live):

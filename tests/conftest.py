@@ -20,7 +20,7 @@ from tests.rig import Rig, provided
 # No test may reach a real account, whatever the machine has set up.
 os.environ.pop("AWS_PROFILE", None)
 os.environ.pop("BANDITFLOW_DATABASE", None)
-for _name in [name for name in os.environ if name.startswith(("AZURE_", "GOOGLE_"))]:
+for _name in [name for name in os.environ if name.startswith(("AZURE_", "GOOGLE_", "AIRFLOW_CONN_"))]:
     del os.environ[_name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",

@@ -278,6 +278,11 @@ def test_a_rollback_is_named_as_the_cause_and_freezes_nothing(live):
     assert not live.state.serving.frozen
 
 
+def test_a_lost_feature_stays_an_alarm_while_much_of_the_reward_is_missing(live):
+    joined(live, 2, sent=lambda seen: [None, seen[1]])
+    assert found(joined(live, 3, pay=lambda *_: 0.8)) == {"reward_drop": "alarm"}
+
+
 def test_one_old_pause_hides_no_outage(live):
     at(joined(live, 240), 241).join(hours(241))
     assert found(live) == {"no_decisions": "alarm"}

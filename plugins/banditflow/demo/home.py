@@ -94,8 +94,12 @@ class Home:
 
 
 def airflow_environment(project: Path) -> dict[str, str]:
-    """Settings for a private Airflow. The user's own, such as their database, must not leak in."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+    """For a private Airflow. The user's own, such as their database, stay out, but for connections."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("AIRFLOW") or name.startswith("AIRFLOW_CONN_")
+    }
     return inherited | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
         "AIRFLOW_HOME": str(project / "airflow"),

@@ -172,6 +172,8 @@ def _drop(joins: Sequence[Join], rewards: Sequence[Reward], earlier: Sequence[Re
         else:
             continue
         back_at = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
+        if _watch(joins[-1]).changes:  # a model that has learned to do without a feature mends nothing
+            back_at = 0.9
         return Drop(joins[-count].start, level, usual, floor, back_at, why, list(joins[-count:]))
     return None
 

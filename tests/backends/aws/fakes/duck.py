@@ -61,6 +61,8 @@ def _adapted(node):
             return _call("seconds", node.this.this)
         case exp.Reduce():
             return _call("total", node.this)
+        case exp.Struct():
+            return _call("row", *node.expressions)
         case exp.FromBase():
             return _call("from_hex_digits", node.this)
         case exp.Cast() if node.to.this == exp.DataType.Type.JSON and not isinstance(

@@ -26,7 +26,13 @@ def trino(prefix, folder, large=False):
         "http-server.http.port": port,
         "discovery.uri": url,
         "plugin.dir": folder / "plugin",
-    } | ({"query.max-memory-per-node": "10GB", "memory.heap-headroom-per-node": "1GB"} if large else {})
+    }
+    if large:
+        settings |= {
+            "query.max-memory-per-node": "8GB",
+            "spill-enabled": "true",  # as in Athena
+            "spiller-spill-path": folder / "spill",
+        }
     hive = {
         "connector.name": "hive",
         "hive.metastore": "file",

@@ -4,15 +4,17 @@
         outcome = 'used' AND kind <> 'decision' AND metric IS NOT NULL AS is_metric
     FROM credited
 ), grouped AS (
+    -- An aggregate with DISTINCT or ORDER BY would keep the engine from spilling this to disk.
     SELECT outcome, CASE WHEN outcome IN ('used', 'malformed') OR kind = 'decision' AND inside THEN decision END AS event_id,
-        fault, raw, array_agg(DISTINCT path) AS paths, min(decided_ms) AS time_ms, bool_or(inside) AS inside,
+        fault, raw, map_keys(histogram(path)) AS paths, min(decided_ms) AS time_ms, bool_or(inside) AS inside,
         count(*) AS line_count, count(*) FILTER (WHERE is_line AND is_reward) AS reward_lines,
         count(*) FILTER (WHERE is_line AND is_metric) AS metric_lines,
         count(*) FILTER (WHERE is_line AND fate = 'order' AND time_ms BETWEEN @start@ AND @last_order@) AS orders,
         min(time_ms - decided_ms) FILTER (WHERE is_reward) AS reward_delay_ms,
-        array_agg(share ORDER BY coalesce(time_ms, decided_ms), share) FILTER (WHERE is_reward) AS shares,
-        array_agg(ARRAY[action, CAST(share AS varchar)] ORDER BY coalesce(time_ms, decided_ms), share)
-            FILTER (WHERE is_reward AND action IS NOT NULL) AS named,
+        transform(array_sort(array_agg(ROW(coalesce(time_ms, decided_ms), share)) FILTER (WHERE is_reward)),
+            one -> one[2]) AS shares,
+        transform(array_sort(array_agg(ROW(coalesce(time_ms, decided_ms), share, action))
+            FILTER (WHERE is_reward AND action IS NOT NULL)), one -> ARRAY[one[3], CAST(one[2] AS varchar)]) AS named,
         array_agg(ARRAY[metric, CAST(share AS varchar)]) FILTER (WHERE is_metric) AS metered,
         @of_decision content@, @of_decision observation@, @of_decision menu@, @of_decision action_features@,
         @of_decision action@, @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@,

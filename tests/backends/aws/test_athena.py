@@ -10,7 +10,10 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sqlglot
+from sqlglot import exp
 
+from banditflow.backends.aws.join_query import join_query
 from banditflow.backends.choice import remote_work
 from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.join import FATES, JoinResult
@@ -287,3 +290,13 @@ def test_an_erased_unit_leaves_the_rows_and_stays_out_of_later_queries(engine):
     engine.log("decisions", [decision("again", unit_id="é0"), decision("new")])
     found = both_joins(engine)
     assert (found.rows, found.counts["decisions_erased"]) == (7, 1)
+
+
+@pytest.mark.parametrize("match", ["event_id", "unit_id"])
+def test_no_aggregate_keeps_the_engine_from_spilling(rig, match):
+    rig.configure(rewards={"match": match})
+    [spec] = join.plan_range(rig.store, JoinOrder(hours(0), by_window=False))
+    query = sqlglot.parse_one(join_query(spec, "logs", "job", None), "athena")
+    aggregates = list(query.find_all(exp.AggFunc))
+    assert len(aggregates) > 20
+    assert [each.sql() for each in aggregates if each.find(exp.Order, exp.Distinct)] == []

@@ -44,10 +44,10 @@ class LocalRunner:
         """A command has no links or metrics to update."""
 
     def run(self, spec: Spec) -> Manifest:
-        store = self._store
-        manifest = store.outputs.find(spec.id)
+        store, output = self._store, spec.id
+        manifest = store.outputs.find(output)
         for job in store.ledger.state().jobs.values():
-            if (job.outcome, job.owner, job.output) == ("running", self.owner, spec.id):
+            if (job.outcome, job.owner, job.output) == ("running", self.owner, output):
                 end_job(
                     store,
                     job,
@@ -56,12 +56,12 @@ class LocalRunner:
         if manifest:
             return manifest
         job = Job(
-            name=f"{spec.id}-{uuid.uuid4().hex[:6]}", output=spec.id, owner=self.owner, started=store.clock()
+            name=f"{output}-{uuid.uuid4().hex[:6]}", output=output, owner=self.owner, started=store.clock()
         )
         store.ledger.add(job)
         try:
             with TemporaryDirectory(prefix="banditflow-") as folder:
-                manifest = store.outputs.publish(spec.id, Path(folder), spec.run(store, Path(folder)))
+                manifest = store.outputs.publish(output, Path(folder), spec.run(store, Path(folder)))
         except BaseException as error:
             failed = isinstance(error, Exception) and not isinstance(error, NoRowsError)
             end_job(store, job, "failed" if failed else "stopped", str(error) or type(error).__name__)

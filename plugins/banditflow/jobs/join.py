@@ -299,7 +299,8 @@ class JoinSpec(Spec, Extended):
         ).fetchall()
         found = fetched(
             connection,
-            "SELECT rank, id % (1::BIGINT << 40), fault, raw FROM lines WHERE fault <> 'blank' ORDER BY ALL",
+            "SELECT rank, id % (1::BIGINT << 40), fault, raw FROM lines JOIN ranks USING (file)"
+            " WHERE fault <> 'blank' ORDER BY ALL",
         )
         named = ((self.files[file].name, line, fault, raw) for file, line, fault, raw in found)
         return self.keep_malformed(named, folder, erased) | {

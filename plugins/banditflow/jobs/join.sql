@@ -1,5 +1,5 @@
 -- Joins decisions to rewards, and gives every line one fate. docs/logs.md states the rules.
--- `lines` is as lines.sql makes it, with `rank` for the place of a line's file among the join's.
+-- `lines` is as lines.sql makes it, and `ranks` gives each file's place among the join's.
 
 CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
 -- Lines beyond these bounds may or may not be among the files, so they must not change a row.
@@ -17,7 +17,7 @@ WITH copies AS (
     SELECT lines.id, event_id, time, catalogue_version, rank, (
         json_normalize(observation), eligible(actions), json_normalize(action_features), action, action_prob, action_probs,
         @carried compared@, sample_prob, json_normalize(slate)) AS content
-    FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'decision'
+    FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'decision'
 )
 SELECT id, count(DISTINCT content) FILTER (in_reach(time)) OVER (PARTITION BY event_id) > 1 AS conflicting,
     row_number() OVER (PARTITION BY event_id ORDER BY NOT in_reach(time), time, catalogue_version, rank, id) > 1 AS copy
@@ -31,7 +31,7 @@ FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.id WHERE kin
 CREATE TABLE not_shown AS SELECT event_id, time FROM lines WHERE kind = 'not_shown';
 CREATE TABLE repeated_rewards AS
 SELECT id, rank, event_id, time, reward, metric, action, reward_id, stamped, raw
-FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) WHERE kind = 'reward';
+FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'reward';
 
 CREATE TABLE notices AS
 SELECT d.id AS decision, d.id IS NOT NULL AND NOT too_late(n.time - d.time) AND NOT too_early(n.time - d.time) AS in_time, CASE

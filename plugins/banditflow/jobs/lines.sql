@@ -17,7 +17,7 @@ CREATE MACRO is_slate(places, items, chances, first, menu) AS
 CREATE TABLE @table@ AS
 WITH parsed AS (
     SELECT file, line, raw, in_rewards,
-        CASE WHEN octet_length(raw) <= @max_line@ THEN try(json_transform(decode(raw), @fields@)) END AS j
+        CASE WHEN octet_length(raw) <= @max_line@ THEN fields_of(raw, @fields@) END AS j
     FROM log_lines
 ), typed AS (
     SELECT *, is_reward(j, in_rewards, raw) AS rewarding,

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from banditflow.jobs.sql import fill, literal, script
 from banditflow.logs.dialect import Dialect
 from banditflow.logs.engine import Connection, database
@@ -19,6 +21,7 @@ _TYPES = {
     **{"name": "VARCHAR", "names": ["VARCHAR"], "time": "VARCHAR", "flag": "BOOLEAN", "whole": "BIGINT"},
     **{"number": "DOUBLE", "numbers": ["DOUBLE"], "features": "JSON", "described": "JSON", "slate": "JSON"},
 }
+_RANKS = pa.schema({"file": pa.int32(), "rank": pa.int32()})
 _AS_TEXT = dict.fromkeys(("reward", "type", "received_at", "banditflow_fault"), "VARCHAR")
 _FIELDS = literal(json.dumps({name: _TYPES[field.kind] for name, field in FIELDS.items()} | _AS_TEXT))
 
@@ -43,22 +46,20 @@ class Checks:
         return found | scan([file for file in files if file.name not in found], dialect)
 
     def offer(self, connection: Connection, sources: Sequence[LogSource], dialect: Dialect) -> None:
-        """Make the view `lines`, and parse those files that planning has not."""
+        """Make `lines` and `ranks`, and parse those files that planning has not."""
         known = _numbers_in(connection, table := self._kept(dialect))
         numbers = [known.get(_key(each), len(known) + rank) for rank, each in enumerate(sources)]
         ranks = {number: rank for rank, number in enumerate(numbers)}
+        connection.from_arrow(pa.table([list(ranks), list(ranks.values())], schema=_RANKS)).create("ranks")
         others = {number: sources[rank] for number, rank in ranks.items() if number >= len(known)}
         tables = []
         if own := ranks.keys() - others.keys():
-            some = f" WHERE file BETWEEN {min(own)} AND {max(own)} AND rank IS NOT NULL"
+            some = f" WHERE file BETWEEN {min(own)} AND {max(own)} AND file IN (SELECT file FROM ranks)"
             tables.append(table + some * (len(own) < len(known)))
         if others or not tables:
             self._parse(connection, "parsed_here", others, dialect)
             tables.append("parsed_here")
-        by_number = json.dumps([ranks.get(number) for number in range(len(known) + len(sources))])
-        selects = (f"SELECT *, getvariable('ranks')[file + 1] AS rank FROM {each}" for each in tables)
-        connection.execute("SET VARIABLE ranks = ?::INTEGER[]", [by_number])
-        connection.execute(f"CREATE VIEW lines AS {' UNION ALL '.join(selects)}")
+        connection.execute(f"CREATE VIEW lines AS FROM {' UNION ALL FROM '.join(tables)}")
 
     def _kept(self, dialect: Dialect) -> str:
         return f"memory.main.lines_{digest([self.actions, self.metrics, dialect.key])}"

@@ -18,6 +18,9 @@ CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BI
 CREATE MACRO seconds(text) AS try_cast(CASE WHEN NOT contains(text, ':') THEN text END AS DOUBLE);
 CREATE MACRO iso_ms(text) AS
     epoch_ms(try_cast(upper(CASE WHEN seconds(text) IS NULL THEN text END) AS TIMESTAMPTZ));
+-- After one error, `try` takes 2,048 lines one by one, so bad lines are told apart before the slow part.
+CREATE MACRO fields_of(raw, fields) AS
+    CASE WHEN json_valid(try(decode(raw))) THEN try(json_transform(decode(raw), fields)) END;
 -- A line's own `type` counts first, then its location. Rewards may also lie among the decisions.
 CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
     WHEN j.type IN ('rewards', 'reward') THEN true

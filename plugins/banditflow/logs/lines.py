@@ -23,6 +23,7 @@ from banditflow.tables.files import DamagedFileError
 from banditflow.zones import offset_sql
 
 BLOCK_BYTES, SMALL_BYTES = 2 * 2**20, 8 * 2**20
+_EMPTY_BATCH_BYTES = 1000
 _CUT = "is cut off or damaged"
 _SCHEMA = pa.schema(
     [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
@@ -70,10 +71,26 @@ def log_lines(
         "CREATE OR REPLACE MACRO time_ms(text) AS "
         f"plausible(coalesce(seconds(text) * 1000, {iso if dialect.zones else 'iso_ms(text)'}))"
     )
-    connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, batches()))
+    connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, _gathered(batches())))
     yield unread
     if faults:
         raise faults[0]
+
+
+def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A batch costs DuckDB as much as 200 lines, and a quiet server's files hold a few each."""
+    small: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        if (own := batch.get_total_buffer_size()) >= BLOCK_BYTES // 2:
+            yield batch
+            continue
+        small.append(batch)
+        if (size := size + own + _EMPTY_BATCH_BYTES) >= BLOCK_BYTES:
+            yield pa.concat_batches(small)
+            small, size = [], 0
+    if small:
+        yield pa.concat_batches(small)
 
 
 def _batch(number: int, role: Role, places: np.ndarray, lines: pa.Array) -> pa.RecordBatch:

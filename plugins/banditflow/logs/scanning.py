@@ -13,9 +13,9 @@ FOREIGN = "is not JSON lines in UTF-8, plain or gzip"
 
 _TIMED = """
 WITH parsed AS (
-    SELECT file, line, raw, in_rewards, try(json_transform(decode(raw), '{
+    SELECT file, line, raw, in_rewards, fields_of(raw, '{
         "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "VARCHAR",
-        "timestamp": "VARCHAR", "received_at": "VARCHAR", "banditflow_fault": "VARCHAR"}')) AS j
+        "timestamp": "VARCHAR", "received_at": "VARCHAR", "banditflow_fault": "VARCHAR"}') AS j
     FROM log_lines
 )
 SELECT file, hash(hash(line, raw)) AS fingerprint,

@@ -146,7 +146,7 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
 def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Segment]) -> Joined:
     result = JoinResult.model_validate(manifest.result)
     _require_rows(store, manifest)
-    if newer := [old for old in covered if old.join.id != spec.id and old.join.as_of >= spec.as_of]:
+    if newer := [old for old in covered if old.join.id != manifest.id and old.join.as_of >= spec.as_of]:
         undone = spec.asked and bool(result.rows and spec.window.without(newer))
         why = f"A later run has joined {newer[0].span}"
         return Joined(newer[0].join, result.counts, undone, why, f"Join the rest of {spec.window} again.")

@@ -18,7 +18,8 @@ from banditflow.demo.home import airflow_environment
 from benchmarks import join
 from benchmarks.report import figure, heading
 
-ROWS = 300_000  # 10 million do not fit in a lone Trino's 12 GB
+ROWS = 1_000_000
+PATIENCE_SECONDS = 3 * 3600  # a lone Trino is far slower than Athena
 ACCOUNT = {
     "AWS_ACCESS_KEY_ID": "testing",
     "AWS_SECRET_ACCESS_KEY": "testing",
@@ -46,12 +47,14 @@ def _task_seconds(config: Path, rows: int) -> float:
         if done:
             assert done["rows"] == rows, done
             return seconds
-        task.await_trigger(3600)
+        task.await_trigger(PATIENCE_SECONDS)
 
 
 def worker_seconds(aws: Any, folder: Path, rows: int, *parts: str) -> float:
     rig = _fake("rig").CloudRig(aws, folder / "rig", f"bench-{rows}-{len(parts)}")
-    rig.switch_on(*parts).configure(actions=7)
+    rig.switch_on(*parts, **{part: {"timeout": f"{PATIENCE_SECONDS}s"} for part in parts}).configure(
+        actions=7
+    )
     join.write_logs(logs := folder / "logs", rows)
     for file in logs.rglob("*.json"):
         aws.write(f"{rig.store.root}/{file.relative_to(logs)}", file.read_bytes())

@@ -1,6 +1,8 @@
 """Processor time to train and to score the default learner, beside Vowpal Wabbit's SquareCB."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -13,7 +15,7 @@ from benchmarks import peers, report
 
 ROWS = 1_000_000
 PEER_ROWS = 100_000  # it takes one row at a time, so its time for more rows is a multiple
-BATCHES = 5000
+TURNS, BATCHES = 40, 500
 BAR = 5
 
 
@@ -29,9 +31,21 @@ def logged_shuttle(rows: int) -> Examples:
     return Examples(contexts, chosen, np.full(rows, 1 / len(menu)), reward)
 
 
-def seconds_per_batch(policy: Policy, contexts: Contexts, size: int) -> float:
-    batches = [contexts[start : start + size] for start in range(BATCHES)]
-    return report.cpu_seconds(lambda: list(map(policy.probabilities, batches))) / BATCHES
+def seconds_each(score: Callable[[Any], object], inputs: Sequence[object]) -> float:
+    return report.cpu_seconds(lambda: list(map(score, inputs))) / len(inputs)
+
+
+def in_turns(policy: Policy, contexts: Contexts, peer: peers.SquareCB, rows: list[Any], size: int) -> None:
+    """The two take short turns, since a shared machine's speed can halve from one second to the next."""
+    turns = []
+    for first in range(0, TURNS * BATCHES, BATCHES):
+        batches = [contexts[start : start + size] for start in range(first, first + BATCHES)]
+        own = seconds_each(policy.probabilities, batches)
+        theirs = size * seconds_each(peer.probabilities, rows[first : first + BATCHES])
+        turns.append((own / theirs, own * 1e6, theirs * 1e6))
+    ratio, own, theirs = np.median(turns, axis=0)
+    times = f"SquareCB {theirs:.0f} us against {own:.0f} us"
+    report.figure(f"score {size} at once: times the time", ratio, peer=times, at_most=1)
 
 
 def main() -> None:
@@ -55,10 +69,7 @@ def main() -> None:
             case, times = f"{work}, {threads}: times faster", f"SquareCB {theirs:.0f} s against {ours:.1f} s"
             report.figure(case, theirs / ours, peer=times, at_least=BAR, form="{:.1f}")
     for size in (1, 32):
-        seconds = seconds_per_batch(policy, contexts, size)
-        theirs = size * peer_scoring / ROWS
-        times = f"SquareCB {theirs * 1e6:.0f} us against {seconds * 1e6:.0f} us"
-        report.figure(f"score {size} at once: times the time", seconds / theirs, peer=times, at_most=1)
+        in_turns(policy, contexts, peer, rows, size)
 
 
 if __name__ == "__main__":

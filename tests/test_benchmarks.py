@@ -24,7 +24,7 @@ SMALL = {
     "history": {"DAYS": (1, 2), "REAL_WINDOWS": 3, "CYCLES": 1},
     "join": {"DECISIONS": 2000, "ROWS_A_FILE": 1000, "PACKED_FILES": 8, "ROUNDS": 1},
     "latency": {"DEPLOYS": 1},
-    "learner_speed": {"ROWS": 2000, "PEER_ROWS": 200, "BATCHES": 10},
+    "learner_speed": {"ROWS": 2000, "PEER_ROWS": 200, "TURNS": 2, "BATCHES": 10},
     "learning": {
         "SEEDS": (1,),
         "RICH_SEEDS": (1,),

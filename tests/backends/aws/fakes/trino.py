@@ -32,6 +32,9 @@ def trino(prefix, folder, large=False):
             "query.max-memory-per-node": "8GB",
             "spill-enabled": "true",  # as in Athena
             "spiller-spill-path": folder / "spill",
+            # Trino counts about half of what its groups hold, so by default the heap fills before it spills.
+            "memory-revoking-threshold": 0.5,
+            "memory-revoking-target": 0.3,
         }
     hive = {
         "connector.name": "hive",

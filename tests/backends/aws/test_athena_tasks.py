@@ -1,6 +1,7 @@
 """What a task leaves to Athena, and what becomes of the rows that a query wrote."""
 
 import asyncio
+import gzip
 import json
 
 import pytest
@@ -38,10 +39,18 @@ def test_the_worker_reads_two_bytes_of_each_log(cloud, aws):
     assert all(0 < aws.fetched[str(file)] <= 4 for file in logs)  # for each query, to see if it is gzip
 
 
-def test_a_servers_files_need_no_query_for_their_times(cloud, aws):
+def test_a_servers_files_need_no_query_for_their_times_and_no_request(cloud, aws):
     cloud.serve(0, events=40)
     assert joining(cloud).finish()["rows"] == 40
     assert len(aws.athena.queries) == 1
+    assert not fetched(aws, ".decisions.") | fetched(aws, ".rewards.")
+
+
+def test_a_servers_file_that_was_packed_under_its_name_is_still_joined(cloud):
+    cloud.serve(0, events=40)
+    [file] = (cloud.store.root / "decisions").files()
+    file.replace(gzip.compress(file.read()))
+    assert joining(cloud).finish()["rows"] == 40
 
 
 def test_logs_that_keep_arriving_let_the_task_finish(cloud, aws):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from botocore.exceptions import ClientError
@@ -91,7 +91,8 @@ class Unload:
         if place.exists():
             place.fs.rm(place.path, recursive=True)
 
-    def _list_files(self, name: str, files: Sequence[tuple[str, Role]]) -> None:
+    def _list_files(self, name: str, files: Sequence[tuple[str, Role]], plain: Container[str] = ()) -> None:
+        """`plain` names those that are known not to be gzip, which spares a request for each."""
         place = scratch(self._store, name)
         if (place / _NAMES).exists():  # a query may be reading them already
             return
@@ -99,10 +100,11 @@ class Unload:
         for (file, _), location in zip(files, locations, strict=True):
             if why := unfit(file, location):
                 raise ConfigError(why)
-        heads = place.fs.cat_ranges([each.path for each in locations], 0, 2)
+        unsure = [each.path for (file, _), each in zip(files, locations, strict=True) if file not in plain]
+        heads = dict(zip(unsure, place.fs.cat_ranges(unsure, 0, 2), strict=True))
         listed: dict[str, dict[str, str]] = {}
-        for number, ((file, role), location, head) in enumerate(zip(files, locations, heads, strict=True)):
-            if isinstance(head, Exception):
+        for number, ((file, role), location) in enumerate(zip(files, locations, strict=True)):
+            if isinstance(head := heads.get(location.path, b""), Exception):
                 raise head
             packed = head.startswith(b"\x1f\x8b")
             if packed != location.name.endswith(".gz") or _MISLEADING.search(location.path):

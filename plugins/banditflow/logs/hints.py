@@ -7,6 +7,7 @@ from typing import Any
 
 _HINT = re.compile(r"\.(?:decisions|rewards)\.([0-9]{1,12})-([0-9]{1,12})-([0-9]{1,18})\.jsonl\Z")
 _LATEST = 1e11  # a join takes no later time, and none before 0
+_SURE_TO_SHRINK = 1000  # bytes; gzip can leave a line or two at just the size they had
 
 
 class Hint:
@@ -36,3 +37,8 @@ def named_range(name: str, size: int) -> tuple[int, int] | None:
     """Unix seconds, both inclusive, between which every line lies. A file of another size has changed."""
     hint = _HINT.search(name)
     return (int(hint[1]), int(hint[2])) if hint and int(hint[3]) == size else None
+
+
+def is_surely_plain(name: str, size: int) -> bool:
+    """A server writes no gzip, and nobody can have packed this file since."""
+    return size >= _SURE_TO_SHRINK and named_range(name, size) is not None

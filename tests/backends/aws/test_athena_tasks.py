@@ -53,6 +53,14 @@ def test_a_servers_file_that_was_packed_under_its_name_is_still_joined(cloud):
     assert joining(cloud).finish()["rows"] == 40
 
 
+def test_a_small_file_that_packing_left_at_its_named_size_is_joined(cloud):
+    packed = gzip.compress(json.dumps(decision("small")).encode())
+    second = int(START.timestamp())
+    name = f"a.decisions.{second}-{second + 3599}-{len(packed)}.jsonl"
+    (cloud.store.root / f"decisions/{START:%Y/%m/%d/%H}" / name).replace(packed)
+    assert joining(cloud).finish()["rows"] == 1
+
+
 def test_logs_that_keep_arriving_let_the_task_finish(cloud, aws):
     task, arrived = joining(cloud), 0
     aws.athena.proceed.clear()

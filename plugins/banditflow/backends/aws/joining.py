@@ -14,7 +14,7 @@ from banditflow.backends.service import JobError
 from banditflow.config.aws import Athena
 from banditflow.errors import DataError
 from banditflow.jobs.join import SPEC_FILE, JoinSpec
-from banditflow.logs.hints import named_range
+from banditflow.logs.hints import is_surely_plain
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
@@ -35,8 +35,9 @@ class JoinWork(Unload):
     def submit(self, name: str) -> str:
         erased, marks = Erased(self._store.root), scratch(self._store, name) / _MARKS
         query = join_query(self._spec, self._table(), name, erased)
-        as_served = {file.name for file in self._spec.files if named_range(file.name, file.size)}
-        self._list_files(name, [(file.name, file.role) for file in self._spec.files], plain=as_served)
+        files = self._spec.files
+        plain = {file.name for file in files if is_surely_plain(file.name, file.size)}
+        self._list_files(name, [(file.name, file.role) for file in files], plain)
         if erased:
             marks.create(_listed(erased))
             self._link(name, "erased", [str(marks)])

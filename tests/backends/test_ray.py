@@ -43,23 +43,30 @@ def head():
         )
         command = f"start --head --block --disable-usage-stats {options} --object-store-memory=100000000"
         ray = str(Path(sys.executable).with_name("ray"))
-        with (
-            subprocess.Popen([ray, *command.split(), f"--temp-dir={folder}"], env=environment) as process,
-            httpx.Client(
-                base_url=f"http://127.0.0.1:{port}", headers={"Authorization": f"Bearer {TOKEN}"}
-            ) as client,
-        ):
+        url, token = f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {TOKEN}"}
+        for _ in range(3):  # Ray gives its own node 30 seconds to register, which a busy machine can miss
+            with (
+                subprocess.Popen([ray, *command.split(), f"--temp-dir={folder}"], env=environment) as process,
+                httpx.Client(base_url=url, headers=token) as client,
+            ):
+                try:
+                    if started(process, client):
+                        yield client
+                        return
+                finally:
+                    process.terminate()
+        pytest.fail("Ray did not start.")
 
-            def answers():
-                assert process.poll() is None
-                with suppress(httpx.TransportError):
-                    return client.get("/api/jobs/").is_success
 
-            try:
-                eventually(answers, "Ray", 120)
-                yield client
-            finally:
-                process.terminate()
+def started(process, client):
+    """The dashboard answers before the node has registered."""
+
+    def has_a_node():
+        with suppress(httpx.TransportError):
+            return "ALIVE" in client.get("/api/v0/nodes").text
+
+    eventually(lambda: process.poll() is not None or has_a_node(), "Ray", 120)
+    return process.poll() is None
 
 
 def test_three_trials_of_which_one_fails_one_is_cleared_and_preempted_and_the_best_is_deployed(

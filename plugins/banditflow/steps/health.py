@@ -1,17 +1,12 @@
 """Checks that keep bad data from being learned. Each finding gives its figure and its limit."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from banditflow.config.experiment import earliest_reward
 from banditflow.config.health import Check
 from banditflow.errors import DataError
 from banditflow.jobs.join import MALFORMED_FILE, JoinResult, JoinSpec
-from banditflow.learners.interface import Examples
-from banditflow.learners.limits import Limits
-from banditflow.learners.policy import Policy, Uniform, explored
+from banditflow.steps.probability_check import check_probabilities
 from banditflow.steps.watching.sample import Sample
-from banditflow.store.ledger.records import BASELINE, Join, Serving, Watch
+from banditflow.store.ledger.records import Join, Watch
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.rows import Part
@@ -20,7 +15,6 @@ from banditflow.times import EPOCH, Span, show_duration
 
 MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
 BASELINE_REWARDS = 100
-SAMPLED_ROWS = 200
 MIN_WITNESSES = 5
 
 
@@ -37,7 +31,7 @@ def check_join(
         or _only_zeros(store, state, window, result),
     }
     try:
-        findings["probabilities"] = _probabilities(store, state, sample) if result.rows else None
+        findings["probabilities"] = check_probabilities(store, state, sample) if result.rows else None
     except DataError as error:  # a finding can be overridden; an error would block this window for good
         findings["probabilities"] = f"The logged probabilities cannot be checked: {error}"
     return {check: finding for check, finding in findings.items() if finding}, watch
@@ -149,49 +143,3 @@ def _world_changed(
     (share, error), rate = watch.uniform_matches, result.matched / result.rows
     as_explored = (1 - watch.explore) * usual + watch.explore * before
     return rate >= limit * as_explored or share - 2 * error > 2 * before * rate / usual
-
-
-def _reproduced(examples: Examples, serving: Serving, sample: Sample, max_share: Limits) -> NDArray[np.bool_]:
-    """Under today's limits, a model's own, or none: the logs do not say which a server had."""
-    models, contexts = {each: sample.load(each) for each in serving.shares}, examples.contexts
-    own = [each.prices.limits for each in models.values() if isinstance(each, Policy)]
-    agree = np.zeros(len(examples), bool)
-    for limits in {str(each): each for each in (max_share, *own, {})}.values():
-        parts = [
-            serving.shares[name]
-            * (each.limited_to(limits) if isinstance(each, Policy) else Uniform(limits)).probabilities(
-                contexts
-            )
-            for name, each in models.items()
-        ]
-        again = explored(np.sum(parts, axis=0), contexts, serving.explore, limits)
-        agree |= np.isclose(
-            again[np.arange(len(examples)), examples.chosen], examples.probability, 0.01, 1e-6
-        )
-    return agree
-
-
-def _probabilities(store: Store, state: State, sample: Sample) -> str | None:
-    """Ask the logged models again, for a sample of the rows that name one of ours."""
-    if not state.models:
-        return None
-    rows = sample.about(SAMPLED_ROWS)
-    sources = list(zip(rows.table["model_id"].to_pylist(), rows.table["revision"].to_pylist(), strict=True))
-    checked = wrong = 0
-    for model_id, revision in set(sources):
-        serving = Serving(live=model_id) if revision is None else sample.served.get(revision, Serving())
-        shares = serving.shares
-        # The rule's share of exploration is not on record, so a mixture with it cannot be worked out again.
-        if model_id in serving.models and {*serving.models} <= state.models.keys() and BASELINE not in shares:
-            examples = rows.where(np.array([source == (model_id, revision) for source in sources])).examples()
-            agree = _reproduced(examples, serving, sample, store.experiment.max_share)
-            checked, wrong = checked + len(agree), wrong + int(np.count_nonzero(~agree))
-    limit = store.experiment.health.max_wrong_probabilities
-    if wrong <= limit * checked:
-        return None
-    return (
-        "The logged model does not reproduce the logged probability of "
-        f"{wrong} of {checked} sampled decisions "
-        f"({wrong / checked:.1%}), above health.max_wrong_probabilities ({limit:.1%}). "
-        "Was the observation or the action changed after the decision?"
-    )

@@ -4,16 +4,18 @@ import json
 import os
 import tarfile
 from datetime import timedelta
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from banditflow.backends.local import LocalRunner
 from banditflow.demo.simulation import learn
 from banditflow.errors import ConfigError, DataError
 from banditflow.report import page
 from banditflow.serving.batch import decide_table
-from banditflow.steps import deploy, erase, prune, train
+from banditflow.steps import deploy, erase, prune, train, train_plan
 from banditflow.steps.condition import judge
 from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.status import status
@@ -137,14 +139,15 @@ def test_after_erase_one_cycle_and_prune_nothing_of_a_unit_is_left(rig, learner)
 def test_an_erasure_that_was_killed_is_finished_by_the_next(rig, monkeypatch, files):
     spread_everywhere(rig)
 
-    def cut_off(sweep, changes=Sweep.changes):
-        yield from list(changes(sweep))[:files]
+    def cut_off(sweep, listed, changes=Sweep.changes):
+        yield from islice(changes(sweep, listed), files)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Sweep, "changes", cut_off)
         erase.run(rig.store, [HER])
-    between = train.run(rig.store, TrainOrder())
+    spec = train_plan.plan(rig.store, TrainOrder())  # as a run does that began before the erasure
+    between = train_plan.record(rig.store, spec, LocalRunner(rig.store).run(spec))
     done = erase.run(rig.store, [HER])
     assert (traces(rig, "models"), done["decisions"]) == ([], 7) and between.id in done["models"]
     rebuilt, length = train.run(rig.store, TrainOrder()), rig.state.length
@@ -261,4 +264,4 @@ def test_a_window_that_a_pruned_canary_served_is_still_healthy(rig):
 def test_a_broken_line_of_another_unit_stays(rig):
     file = rig.log("decisions", [b'{"unit_id": 9, "observation": {"age": 7', b'{"unit_id": 7, "obs', b"7;x"])
     erase.run(rig.store, ["7"])
-    assert file.read() == b'{"unit_id": 9, "observation": {"age": 7\n'
+    assert file.read().rstrip() == b'{"unit_id": 9, "observation": {"age": 7'

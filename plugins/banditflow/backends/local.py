@@ -8,6 +8,7 @@ from typing import Literal
 
 from banditflow.backends.runner import Item, Made
 from banditflow.errors import NoRowsError
+from banditflow.jobs.join import JoinSpec
 from banditflow.jobs.spec import AnyPlan, Spec
 from banditflow.store.ledger.records import Job
 from banditflow.store.ledger.state import State
@@ -46,7 +47,8 @@ class LocalRunner:
     def run(self, spec: Spec) -> Manifest:
         store, output = self._store, spec.id
         manifest = store.outputs.find(output)
-        for job in store.ledger.state().jobs.values():
+        state = store.ledger.state()
+        for job in state.jobs.values():
             if (job.outcome, job.owner, job.output) == ("running", self.owner, output):
                 end_job(
                     store,
@@ -54,7 +56,7 @@ class LocalRunner:
                     *(("succeeded", None) if manifest else ("stopped", "Its process ended first.")),
                 )
         if manifest:
-            return manifest
+            return self._without_erased(spec, manifest, state)
         job = Job(
             name=f"{output}-{uuid.uuid4().hex[:6]}", output=output, owner=self.owner, started=store.clock()
         )
@@ -66,12 +68,20 @@ class LocalRunner:
             failed = isinstance(error, Exception) and not isinstance(error, NoRowsError)
             end_job(store, job, "failed" if failed else "stopped", str(error) or type(error).__name__)
             raise
-        end_job(store, job, "succeeded", None)
-        return manifest
+        return self._without_erased(spec, manifest, end_job(store, job, "succeeded", None))
+
+    def _without_erased(self, spec: Spec, manifest: Manifest, state: State) -> Manifest:
+        """`state` is from after the output was published, so an erasure that it lacks will see the files."""
+        if not isinstance(spec, JoinSpec) or spec.erasures == len(state.erasures):
+            return manifest
+        self._store.outputs.remove_erased(manifest.id)
+        return self._store.outputs.get(manifest.id)
 
 
-def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> None:
-    store.ledger.add(_ended(store, job, outcome, error))
+def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> State:
+    """Record how a job ended, and give the state after that."""
+    ended = _ended(store, job, outcome, error)
+    return store.ledger.commit(lambda _: ended)
 
 
 def end_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:

@@ -1,6 +1,7 @@
 """Where an experiment's logs lie, and how a server's lines get there."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import Query
@@ -14,9 +15,19 @@ from banditflow.times import Clock
 QUERIES = "queries"
 
 
+class Filter(Protocol):
+    """Keeps lines out of the logs."""
+
+    def apply(self, lines: bytes) -> bytes:
+        """The lines that may be logged."""
+
+    def has_changed(self) -> bool:
+        """Whether `apply` might now keep out more than it last did."""
+
+
 class LogPlaces:
-    def __init__(self, store: Root, experiment: Experiment, clock: Clock) -> None:
-        self._store, self.experiment, self.clock = store, experiment, clock
+    def __init__(self, store: Root, experiment: Experiment, clock: Clock, line_filter: Filter) -> None:
+        self._store, self.experiment, self.clock, self._filter = store, experiment, clock, line_filter
         self.locate, self.cache = store.locate, store.cache
         self.decisions, self.rewards = self._names("decisions"), self._names("rewards")
 
@@ -64,15 +75,20 @@ class LogPlaces:
     ) -> None:
         """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm.
 
-        If this fails part of the way, `keep` is given the lines to deliver next time, under the same name.
+        Lines of erased units are left out. If this fails part of the way, `keep` is given the lines to
+        deliver next time, under the same name.
         """
+        lines, file = self._filter.apply(lines), self.written(role) / name
         if not (streams := self.experiment.aws.firehose):
             if lines:
-                (self.written(role) / name).replace(lines, under)
+                file.replace(lines, under)
+                # An erasure that began meanwhile may have listed this folder already.
+                if self._filter.has_changed() and (fewer := self._filter.apply(lines)) != lines:
+                    file.replace(fewer, under)
             return
         each = lines.splitlines(keepends=True)
         if too_long := b"".join(line for line in each if len(line) > MAX_RECORD_BYTES):
-            (self.written(role) / name).replace(too_long, under)
+            file.replace(too_long, under)
         put_lines(
             self._store.session,
             (role == "rewards" and streams.rewards) or streams.decisions,

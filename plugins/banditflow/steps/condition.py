@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from banditflow.errors import BanditflowError
 from banditflow.steps.watching.breaches import breaches
+from banditflow.steps.watching.erasure import unfinished_erasure
 from banditflow.steps.watching.progress import is_stale, overdue, progress_findings
 from banditflow.steps.watching.surroundings import catalogue_fault, first_logged, lost_entries, server_fault
 from banditflow.steps.watching.traffic import traffic_findings
@@ -55,6 +56,8 @@ def judge(store: Store, *, look_around: bool = True) -> Condition:
         findings.append(_seen(store, state, "server", "alarm", fault))
     if look_around and (trouble := catalogue_fault(store)):
         findings.append(_seen(store, state, "catalogue", *trouble))
+    if unfinished := unfinished_erasure(store, state, look_around=look_around):
+        findings.append(_seen(store, state, "erasure", "warning", unfinished))
     if findings:
         return _troubled(findings, state)
     if not busy:

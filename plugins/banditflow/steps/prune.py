@@ -1,23 +1,28 @@
 """Delete what is past `retention`, and what nothing needs any more. See docs/erasure.md."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from banditflow.backends.runner import Runner
 from banditflow.config.experiment import earliest_reward, needed_history
+from banditflow.jobs.join import JoinSpec
 from banditflow.logs.finding import Logs
 from banditflow.logs.places import QUERIES
+from banditflow.steps import erase
 from banditflow.steps.dialects import dialect_of
-from banditflow.steps.erase import sweep_again
 from banditflow.storage.location import Entry, Location
+from banditflow.storage.versions import Protection, protection
 from banditflow.store.catalogues import versions_in_use
-from banditflow.store.ledger.records import ELSEWHERE, Import, Join, Model, Pruning
+from banditflow.store.erased_outputs import manifest_first
+from banditflow.store.ledger.records import ELSEWHERE, MANIFEST, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store
+from banditflow.store.sweep_progress import describe_left
 from banditflow.times import EPOCH, Span
 
 SETTLED = timedelta(days=1)  # anything younger may be part of a run that is under way
@@ -28,7 +33,8 @@ _OUTPUTS = ("joins", "models", "evaluations", "imports", "batches", "catalogues"
 
 
 def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
-    scrubbed = sweep_again(store, dry_run=dry_run)
+    if not dry_run:
+        erase.finish(store)  # which must see the rows that are about to go
     state = store.ledger.whole_state()
     plan = _Plan(store, state)
     doomed = {"logs": list(plan.logs())}
@@ -46,10 +52,13 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
         if not _recorded(store, pruning, state.length):
             return run(store)
         _delete(store, every)
+    swept = erase.sweep_again(store, dry_run=dry_run)
     return totals | {
         "dry_run": dry_run,
         "by_kind": {kind: len(entries) for kind, entries in doomed.items() if entries},
-        "scrubbed": scrubbed,
+        "scrubbed": len(swept.changed),
+        "left": swept.left,
+        "bucket": protection(store.cache / "ledger")._asdict(),
         "waiting_for": busy,
     }
 
@@ -57,15 +66,53 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
 def describe(done: dict[str, Any]) -> list[str]:
     verb = "would be" if done["dry_run"] else "were"
     kinds = ", ".join(f"{count:,} of {kind}" for kind, count in done["by_kind"].items())
-    return [
-        f"{done['files']:,} files {verb} deleted, {done['bytes'] / 1e6:,.1f} MB: {kinds}."
+    size = f"{done['bytes'] / 1e6:,.1f} MB"
+    lines = [
+        f"{done['files']:,} files {verb} deleted, {size}: {kinds}."
         if kinds
-        else "There is nothing to delete.",
-        *[f"Erased units had come back in {done['scrubbed']:,} files, which {verb} rewritten."]
-        * bool(done["scrubbed"]),
-        *[f"All but logs waits for the next time, since {done['waiting_for']} is being made."]
-        * bool(done["waiting_for"]),
+        else "There is nothing to delete."
     ]
+    if done["scrubbed"]:
+        lines.append(f"Erased units had come back in {done['scrubbed']:,} files, which {verb} rewritten.")
+    if done["left"]:
+        lines.append(f"Erased units may remain. {describe_left(done['left'])}")
+    if done["waiting_for"]:
+        lines.append(f"All but logs waits for the next time, since {done['waiting_for']} is being made.")
+    return [*lines, *Protection(**done["bucket"]).describe()]
+
+
+def after_joins(store: Store, specs: Sequence[JoinSpec], runner: Runner) -> None:
+    """What each run owes to erased units, with or without `retention`. If there are none, nothing is read."""
+    if specs and not any(spec.erasures for spec in specs):
+        return
+    erase.finish(store)
+    files = {file.name for spec in specs for file in spec.files}
+    made = {f"{folder_of(spec.id)}/{MANIFEST}" for spec in specs}
+    if models := _delete_erased_models(store):
+        runner.say(f"{models:,} models that learned from erased units are deleted.")
+    # The bucket may have kept versions of those models, which only a whole listing finds.
+    if changed := erase.sweep_again(store, read=None if models else files | made).changed:
+        runner.say(f"Erased units had come back in {len(changed):,} files, which are rewritten.")
+
+
+def _delete_erased_models(store: Store) -> int:
+    """Delete the models that learned from erased units and are not served, and give how many they were."""
+
+    def unserved(state: State) -> list[str]:
+        models = (model for model in state.models.values() if model.id not in state.serving.models)
+        return sorted(model.id for model in models if state.learned_erased(model))
+
+    if not unserved(recent := store.ledger.state()) or _running(store, recent):
+        return 0
+    models = unserved(state := store.ledger.whole_state())
+    folders = (store.root / kind / model for model in models for kind in ("models", "trials"))
+    files = manifest_first(entry for folder in folders for entry in folder.walk())
+    size = sum(file.size for file in files)
+    pruning = Pruning(before=state.pruned_before, models=models, files=len(files), bytes=size)
+    if not _recorded(store, pruning, state.length):  # one may have been deployed by force meanwhile
+        return 0
+    _delete(store, files)
+    return len(models)
 
 
 class _Plan:
@@ -114,7 +161,7 @@ class _Plan:
         for folder in (self._store.root / kind).entries():
             if not (_ID.fullmatch(name := folder.location.name) and folder_of(name) == f"{kind}/{name}"):
                 continue
-            files = sorted(folder.location.walk(), key=lambda each: each.location.name != "manifest.json")
+            files = manifest_first(folder.location.walk())
             manifest = self._store.outputs.find(name)
             if kind == "batches" and manifest:
                 goes = datetime.fromisoformat(manifest.result["decided_at"]) < self.before

@@ -14,6 +14,8 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.join import SET_ASIDE_FILE
 from banditflow.storage.digests import checksum
 from banditflow.storage.location import Location
+from banditflow.store.erased import Erased
+from banditflow.store.erased_outputs import rows_without_erased
 from banditflow.store.ledger.records import LOGS, Import
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.row_files import ROWS_FILE, holds_rows
@@ -102,27 +104,31 @@ def _parquet_files(location: Location) -> list[Location]:
 
 
 def _copy_in(store: Store, file: Location) -> Source:
-    """Make a file a data set of its own, named by its content."""
+    """Make a file a data set of its own, named by its content. Erased units are left out."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
         copy = Path(folder) / ROWS_FILE
         file.fs.get_file(file.path, str(copy))
+        _require_joined(copy, file)
+        if (kept := rows_without_erased(Location.of(str(copy)), Erased(store.root))) is not None:
+            copy.write_bytes(kept)
         output = f"import-{checksum(copy)[:16]}"
-        manifest = store.outputs.find(output) or store.outputs.publish(
-            output, Path(folder), _summarise(copy, file)
-        )
+        manifest = store.outputs.find(output) or store.outputs.publish(output, Path(folder), _summarise(copy))
     copied = _Copied.model_validate(manifest.result)
     return Source(
         **dict(copied.span), output=output, dataset=output, rows=copied.rows, matched=copied.matched
     )
 
 
-def _summarise(copy: Path, origin: Location) -> _Copied:
+def _require_joined(copy: Path, origin: Location) -> None:
     try:
         missing = {*COLUMNS, "holdout"} - {*LATER_COLUMNS} - set(pq.read_schema(copy).names)
     except pa.ArrowInvalid as error:
         raise DataError(f"{origin} is not a Parquet file: {error}") from None
     if missing:
         raise DataError(f"{origin} is not the output of a join: it lacks {', '.join(sorted(missing))}.")
+
+
+def _summarise(copy: Path) -> _Copied:
     table = pq.read_table(copy, columns=["time_ms", "rewards"])
     first, last = (time or 0 for time in pc.min_max(table["time_ms"]).as_py().values())
     matched = table.filter(pc.field("rewards") > 0).num_rows

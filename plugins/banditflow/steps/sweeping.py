@@ -1,180 +1,227 @@
 """Finds erased units in the store's files, and takes them out."""
 
-from collections.abc import Callable, Iterator
+import re
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
+from pydantic_core import from_json
 
 from banditflow.errors import DataError
-from banditflow.jobs.join import MALFORMED_FILE, SET_ASIDE_FILE
-from banditflow.logs.dialect import Dialect
-from banditflow.logs.places import QUERIES
-from banditflow.logs.scrubbing import scrubbed
+from banditflow.logs.scrubbing import Fields, scrubbed
 from banditflow.schema import Role
-from banditflow.storage.location import Entry, Location
-from banditflow.store.erased import Erased
-from banditflow.store.ledger.records import LOGS, Learned
+from banditflow.steps.dialects import dialect_of
+from banditflow.steps.erasable import OUTPUTS, Erasable, Files, Scope
+from banditflow.storage.location import Location, Snapshot
+from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
+from banditflow.storage.versions import OldVersion, old_versions
+from banditflow.store.erased import Erased, is_decision
+from banditflow.store.erased_outputs import erased_rows, read_columns, without_erased
+from banditflow.store.ledger.records import LOGS, Learned, Model
 from banditflow.store.row_files import holds_rows
 from banditflow.store.store import Store
+from banditflow.store.sweep_progress import Obstacle
 from banditflow.times import from_ms
 
-_UNREAD_NOTES = "/part=notes/"
+_NOTES = "/part=notes/"  # Athena's tallies and malformed lines, until its join is published
 
 
 @dataclass
 class Found:
-    units: set[str] = field(default_factory=set)  # the marks of those that any file names
-    events: set[str] = field(default_factory=set)  # the marks of their decisions
-    rows: dict[str, Learned] = field(default_factory=dict)  # by data set, those that a model may have learned
-    unreadable: dict[str, None] = field(default_factory=dict)
+    """Files are named from the store."""
 
-    def add_rows(self, new: Learned) -> None:
-        old = self.rows.get(new.dataset, new)
-        self.rows[new.dataset] = Learned(
-            dataset=new.dataset,
-            start=min(old.start, new.start),
-            end=max(old.end, new.end),
-            split=min(old.split, new.split),
-        )
+    units: set[str] = field(default_factory=set)  # the marks of those that any file names
+    decisions: dict[str, str] = field(default_factory=dict)  # from the mark of each to that of its unit
+    rows: list[Learned] = field(default_factory=list)  # that a model may have learned
+    changed: set[str] = field(default_factory=set)
+    versions: int = 0  # old ones that were deleted
+    left: dict[str, Obstacle] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)  # what is wrong with each such file
+    without_unit: set[str] = field(default_factory=set)  # the files with decisions that have no unit_id
+    mentions: set[str] = field(default_factory=set)  # those of them in which one has an id as a value
 
 
 class Sweep:
-    """Of the files that were written since a time, in epoch seconds."""
+    """`ids` are the units as a person gave them, if this is their erasure. A dry run changes nothing."""
 
-    def __init__(self, store: Store, erased: Erased, dialect: Dialect, since: float = 0) -> None:
-        self._store, self._erased, self._dialect, self._since = store, erased, dialect, since
-        self.found = Found()
+    def __init__(self, store: Store, erased: Erased, ids: Collection[str] = (), *, dry_run: bool) -> None:
+        self._store, self._erased, self._ids, self._dry_run = store, erased, set(ids), dry_run
+        self._dialect = dialect_of(store, store.ledger.state())
+        self.files, self.found = Files(store), Found()
+        self._clean: dict[Location, int] = {}  # files without their lines, and how many events were known
 
-    def look(self) -> None:
-        """For the units' decisions first, since a reward names only those."""
+    def look(self, files: list[Erasable]) -> None:
+        """Find the units' decisions, since a reward may name only those."""
+        self._clean = {}
+        for listed, role, output in files:
+            file = listed.location
+            with self._noting_obstacle(file):
+                if role == "decisions":
+                    events = len(self._erased.events)
+                    if not scrubbed(file, role, self._dialect, partial(self._goes, file)):
+                        self._clean[file] = events
+                elif output and holds_rows(file.path):
+                    self._look_at_rows(output, file)
 
-        def note(fields: dict[str, Any] | None, _: bytes) -> bool:
-            if fields and "action_prob" in fields and self._erased.has_unit(fields.get("unit_id")):
-                self.found.events.add(self._erased.mark(fields.get("event_id")))
-            return False
+    def changes(self, files: list[Erasable]) -> Iterator[tuple[Location, Callable[[], None]]]:
+        """Each file that holds any of them, with what takes them out."""
+        for listed, role, output in files:
+            file = listed.location
+            change: Callable[[], None] | None = None
+            with self._noting_obstacle(file):
+                if role and self._clean.get(file) != len(self._erased.events):
+                    kept = scrubbed(file, role, self._dialect, partial(self._goes, file, role=role))
+                    change = partial(kept.write, listed) if kept else None
+                elif output and _NOTES in file.path:
+                    # A query that began after the erasure still needs them, and then deletes them.
+                    is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY)
+                    change = file.remove if is_stale else None
+                elif output and (content := without_erased(output, file, self._erased)) is not None:
+                    change = partial(self._store.outputs.rewrite, output, listed, content)
+            if change:
+                yield file, change
 
-        for file, role, _ in self._logs():
-            if role == "decisions":
-                self._read(partial(scrubbed, file, role, self._dialect, note))
-        for output, file in self._outputs("joins", "imports"):
-            if holds_rows(file.path):
-                self._read(partial(self._look_at_rows, output, file))
-        self._erased.events |= self.found.events
+    def apply(self, files: list[Erasable]) -> None:
+        for file, change in self.changes(files):
+            with self._noting_obstacle(file):
+                self._change(change)
+                self.found.changed.add(self.files.name_of(file))
 
-    def changes(self) -> Iterator[Callable[[], None]]:
-        """One for each file that holds any of them."""
-        outputs = self._store.outputs
-        for file, role, batch in self._logs():
-            if (content := self._read(partial(scrubbed, file, role, self._dialect, self._goes))) is not None:
-                yield (
-                    partial(outputs.rewrite, batch, file, content)
-                    if batch
-                    else partial(file.replace, content)
-                )
-        for output, file in self._outputs("joins", "imports"):
-            if _UNREAD_NOTES in file.path:  # of a query that was given up, or that will run again
-                yield file.remove
-            elif (content := self._read(partial(self._output_without, file))) is not None:
-                yield partial(outputs.rewrite, output, file, content)
-
-    def _logs(self) -> Iterator[tuple[Location, Role, str | None]]:
-        """Each with its role, and the batch that it is part of."""
-        store, places = self._store, dict[Location, Role]()
-        roles: tuple[Role, ...] = ("decisions", "rewards")
-        for role in roles:
-            own = filter(store.logs.owns, (role, *getattr(store.logs, role)))
-            queries = (
-                each.location
-                for each in (store.root / QUERIES).entries()
-                if each.location.name.startswith(role)
-            )
-            places = dict.fromkeys((*map(store.locate, own), *queries), role) | places
-        for place, role in places.items():
-            yield from ((file, role, None) for file in self._files(place))
-        for output, file in self._outputs("batches"):
-            if file.name.endswith(".jsonl"):
-                yield file, "decisions", output
-
-    def _outputs(self, *kinds: str) -> Iterator[tuple[str, Location]]:
-        for kind in kinds:
-            for entry in (self._store.root / kind).entries():
-                yield from ((entry.location.name, file) for file in self._files(entry.location))
-
-    def _files(self, place: Location) -> Iterator[Location]:
-        for entry in place.walk():
-            if place.is_local and Path(entry.location.path).is_symlink():
-                self.found.unreadable[f"{entry.location} is a link"] = None
-            elif _arrival(entry) >= self._since:
-                yield entry.location
-
-    def _read(self, read: Callable[[], bytes | None]) -> bytes | None:
+    def delete_old_versions(self, scope: Scope) -> None:
+        """Delete the versions that hold them, of those that the bucket has kept. The others stay."""
+        root = self._store.root
+        if str(root) in scope.retried:  # they have never been listed
+            scope = Scope()
         try:
-            return read()
-        except DataError as error:
-            self.found.unreadable[str(error).rstrip(".")] = None
-            return None
+            versions = [
+                version
+                for version in old_versions(root)
+                if version.changed >= scope.older_since or self._name_of(version) in scope.retried
+            ]
+        except PermissionError:
+            self.found.left[str(root)] = "unlisted_versions"
+            return
+        models = self._erased_models() if any(self._model_of(version) for version in versions) else set()
+        for version in sorted(versions, key=lambda version: self._role_of(version.file) != "decisions"):
+            try:
+                if self._model_of(version) in models or self._is_in(version, scope):
+                    self._change(version.delete)
+                    self.found.versions += 1
+            except FileNotFoundError:  # the bucket's own rules have just expired it
+                continue
+            except (DataError, PermissionError):
+                self.found.left[self._name_of(version)] = "old_version"
 
-    def _goes(self, fields: dict[str, Any] | None, text: bytes) -> bool:
-        if fields is None or "banditflow_fault" in fields:
-            return bool(fields and self._erased.covers(fields)) or self._erased.is_named_in(
-                text.decode(errors="replace")
-            )
-        if goes := self._erased.covers(fields):
-            self.found.units.add(self._erased.mark(fields.get("unit_id")))
+    def _change(self, change: Callable[[], object]) -> None:
+        if not self._dry_run:
+            self._erased.save_events()  # or an interruption would leave rewards that nothing leads to
+            change()
+
+    @contextmanager
+    def _noting_obstacle(self, file: Location) -> Iterator[None]:
+        name = self.files.name_of(file)
+        try:
+            yield
+        except FileNotFoundError:  # a draft that has been renamed. The next listing has it.
+            return
+        except PermissionError:
+            self.found.left[name] = "denied"
+        except BusyFileError:
+            self.found.left[name] = "busy"
+        except DataError as error:
+            if _is_unfinished(file):
+                self.found.left[name] = "busy"
+            else:
+                self.found.left[name], self.found.unreadable[name] = "unreadable", str(error).rstrip(".")
+
+    def _goes(self, file: Location, fields: Fields, text: bytes, role: Role = "decisions") -> bool:
+        goes = self._erased.covers_line(fields, text)
+        if fields is None:
+            return goes
+        if fields.get("unit_id") in (None, ""):
+            if self._ids and not goes and role == "decisions" and "action_prob" in fields:
+                self._note_without_unit(file, [fields.get("observation")])
+        elif goes:
+            self.found.units.add(unit := self._erased.mark(fields["unit_id"]))
+            if "event_id" in fields and is_decision(fields):
+                self.found.decisions[self._erased.mark(fields["event_id"])] = unit
         return goes
 
+    def _note_without_unit(self, file: Location, observations: Iterable[object]) -> None:
+        self.found.without_unit.add(name := self.files.name_of(file))
+        if name not in self.found.mentions and any(_mentions(seen, self._ids) for seen in observations):
+            self.found.mentions.add(name)
+
     def _look_at_rows(self, output: str, file: Location) -> None:
-        rows = _parquet(file, ["event_id", "unit_id", "time_ms", "sample_prob", "holdout"])
-        rows = rows.filter(self._marked(rows["unit_id"], self._erased.units))
-        self.found.units.update(map(self._erased.mark, rows["unit_id"].unique().to_pylist()))
-        self.found.events.update(map(self._erased.mark, rows["event_id"].to_pylist()))
+        erased, found = self._erased, self.found
+        rows = read_columns(file, "event_id", "unit_id", "time_ms", "sample_prob", "holdout")
+        if self._ids and rows["unit_id"].null_count:
+            unnamed = read_columns(file, "observation").filter(rows["unit_id"].is_null())["observation"]
+            self._note_without_unit(file, map(from_json, unnamed.unique().drop_null().to_pylist()))
+        rows = rows.filter(erased_rows(rows, erased))
+        events, units = (list(map(erased.mark, rows[name].to_pylist())) for name in ("event_id", "unit_id"))
+        found.units.update(units)
+        found.decisions.update(zip(events, units, strict=True))
+        if output.startswith("join-"):  # an import's ids may be another system's, and equal ours by chance
+            erased.add_events(events)
         if len(rows := rows.filter(~pc.field("holdout"))):
             first, last = pc.min_max(rows["time_ms"]).as_py().values()
             dataset, split = (
                 LOGS if output.startswith("join-") else output,
                 pc.min(rows["sample_prob"]).as_py(),
             )
-            self.found.add_rows(
+            found.rows.append(
                 Learned(dataset=dataset, start=from_ms(first), end=from_ms(last + 1), split=split)
             )
 
-    def _output_without(self, file: Location) -> bytes | None:
-        erased = self._erased
-        if file.name == MALFORMED_FILE:
-            return scrubbed(file, "decisions", self._dialect, self._quotes_them)
-        if file.name.endswith((".jsonl", ".json")):
-            return None
-        column, marks = (
-            ("event_id", erased.events) if file.name == SET_ASIDE_FILE else ("unit_id", erased.units)
-        )
-        if not pc.any(gone := self._marked(_parquet(file, [column])[column], marks)).as_py():
-            return None
-        pq.write_table(
-            _parquet(file).filter(pc.invert(gone)), sink := pa.BufferOutputStream(), compression="zstd"
-        )
-        return bytes(sink.getvalue())
+    def _is_in(self, version: OldVersion, scope: Scope) -> bool:
+        """Whether an old version holds them. Working files cannot be searched, and go with an erasure."""
+        file = version.file
+        folder, _, rest = self.files.name_of(file).partition("/")
+        if folder == "scratch" or _NOTES in file.path:
+            return scope.is_everything or self._name_of(version) in scope.retried
+        if not ((role := self._role_of(file)) or folder in OUTPUTS):
+            return False
+        copy = Snapshot(file.fs, file.path, version.read())
+        if role:
+            return bool(scrubbed(copy, role, self._dialect, self._erased.covers_line))
+        return without_erased(rest.partition("/")[0], copy, self._erased) is not None
 
-    def _quotes_them(self, fields: dict[str, Any] | None, _: bytes) -> bool:
-        return fields is not None and self._erased.is_named_in(f"{fields.get('text')} {fields.get('fault')}")
+    def _role_of(self, file: Location) -> Role | None:
+        places = self.files.places.items()
+        role = next((role for place, role in places if f"{file.path}/".startswith(f"{place.path}/")), None)
+        query = re.match(
+            r"queries/(decisions|rewards)-", self.files.name_of(file)
+        )  # it may have no file left
+        return role or (query and ("decisions" if query[1] == "decisions" else "rewards"))
 
-    def _marked(self, names: pa.ChunkedArray, marks: set[str]) -> pa.ChunkedArray:
-        theirs = [name for name in names.unique().drop_null().to_pylist() if self._erased.mark(name) in marks]
-        return pc.is_in(names.cast(pa.string()), pa.array(list(map(str, theirs)), pa.string()))
+    def _model_of(self, version: OldVersion) -> str | None:
+        model = re.match(r"(?:models|trials)/([^/]+)/", self.files.name_of(version.file))
+        return model[1] if model else None
+
+    def _erased_models(self) -> set[str]:
+        """Those that learned from erased units, pruned or not."""
+        ledger = self._store.ledger
+        state, events = ledger.state(), (entry.event for entry in ledger.history())
+        models = {event.id: event for event in events if isinstance(event, Model)}
+        return {model.id for model in models.values() if state.learned_erased(model)}
+
+    def _name_of(self, version: OldVersion) -> str:
+        return f"{self.files.name_of(version.file)} (version {version.id})"
 
 
-def _arrival(entry: Entry) -> float:
-    """A file that is copied or moved may keep its old time."""
-    return max(entry.modified, Path(entry.location.path).stat().st_ctime if entry.location.is_local else 0)
-
-
-def _parquet(file: Location, columns: list[str] | None = None) -> pa.Table:
+def _is_unfinished(file: Location) -> bool:
     try:
-        with file.open() as opened:
-            return pq.ParquetFile(opened).read(columns)
-    except pa.ArrowInvalid:
-        raise DataError(f"{file} is cut off or damaged") from None
+        return is_being_written(file)
+    except FileNotFoundError:
+        return True
+
+
+def _mentions(value: object, ids: set[str]) -> bool:
+    """Whether an id is among the values. A short number that equals one is more likely an age or a count."""
+    if isinstance(value, dict | list):
+        return any(_mentions(inner, ids) for inner in (value.values() if isinstance(value, dict) else value))
+    return (isinstance(value, str) or (isinstance(value, int) and value >= 10_000)) and str(value) in ids

@@ -8,6 +8,10 @@ from fsspec.asyn import sync
 from banditflow.storage.session import error_code
 
 PAGE = 1000
+_KEPT_HEADERS = (
+    *("ContentType", "ContentEncoding", "Metadata", "StorageClass"),
+    *("ServerSideEncryption", "SSEKMSKeyId"),
+)
 
 
 class Buckets:
@@ -28,8 +32,28 @@ class Buckets:
         """Whether it was the bucket that was not found."""
         return error_code(error.__cause__) == "NoSuchBucket"
 
+    def overwrite(self, fs: Any, path: str, content: bytes, version: str) -> bool:
+        """Give an object new content under its headers and key. False if it is no longer this version."""
+        bucket, _, key = path.partition("/")
+        head = fs.call_s3("head_object", Bucket=bucket, Key=key)
+        kept = {name: head[name] for name in _KEPT_HEADERS if head.get(name)}
+        try:
+            fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, IfMatch=version, **kept)
+        except OSError as error:
+            if error_code(error.__cause__) == "PreconditionFailed":
+                return False
+            raise
+        return True
 
-class Gcs(Buckets):
+
+class _Unconditional(Buckets):
+    def overwrite(self, fs: Any, path: str, content: bytes, version: str) -> bool:
+        """These libraries cannot make a write depend on the version."""
+        fs.pipe_file(path, content)
+        return True
+
+
+class Gcs(_Unconditional):
     scheme, version, modified = "gs", "generation", "mtime"
 
     def read(self, fs: Any, path: str) -> bytes:
@@ -49,7 +73,7 @@ class Gcs(Buckets):
         return False
 
 
-class Azure(Buckets):
+class Azure(_Unconditional):
     scheme, version, modified = "az", "etag", "last_modified"
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:

@@ -1,10 +1,11 @@
 """A file or folder, on disk or in object storage."""
 
+import io
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR
 from typing import Any, BinaryIO, Self, cast
@@ -200,3 +201,16 @@ class Location:
             yield draft
         finally:
             draft.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Snapshot(Location):
+    """A file as it was at one moment, for readers that open it several times."""
+
+    content: bytes = field(repr=False)
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.content)
+
+    def read_existing(self) -> bytes:
+        return self.content

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ from pydantic import BaseModel, ValidationError
 
 from banditflow.errors import DataError
 from banditflow.storage.digests import checksum
-from banditflow.storage.location import Location
+from banditflow.storage.location import Entry, Location
+from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewrite
+from banditflow.store.erased import Erased
+from banditflow.store.erased_outputs import without_erased
 from banditflow.store.ledger.records import FORMAT, MANIFEST, parse_stored
 
 
@@ -68,6 +72,8 @@ class Outputs:
         for name, path in files.items():
             (self._root / manifest.path(name)).upload(path)
         self._manifest(output_id).create(manifest.model_dump_json(indent=1).encode())
+        if output_id.startswith(("import-", "batch-")):  # a join's runner does so, by the ledger
+            self.remove_erased(output_id)
         return self.get(output_id)
 
     def fetch(self, output_id: str, folder: Path) -> None:
@@ -86,16 +92,36 @@ class Outputs:
             if published and checksum(target) != published:
                 raise DataError(f"{source} fails its checksum. Restore it from a backup.")
 
-    def rewrite(self, output_id: str, file: Location, content: bytes) -> None:
-        """For erasure alone. The manifest goes first, so that a rewrite which was cut off is done again."""
-        manifest = self.find(output_id)
-        if manifest and file.name in manifest.files and file == self._root / manifest.path(file.name):
-            manifest.files[file.name] = hashlib.sha256(content).hexdigest()
-            self.restate(manifest)
-        file.replace(content)
+    def rewrite(self, output_id: str, listed: Entry, content: bytes) -> None:
+        """Change one of an output's files, for an erasure.
 
-    def restate(self, manifest: Manifest) -> None:
-        self._manifest(manifest.id).replace(manifest.model_dump_json(indent=1).encode())
+        The manifest goes first, so that a rewrite which was cut off is done again.
+        """
+        require_unchanged(listed)
+        self._restate(output_id, listed.location, content)
+        rewrite(listed, content)
+
+    def remove_erased(self, output_id: str) -> None:
+        """Take erased units out of an output that may have been published after an erasure had passed."""
+        if not (erased := Erased(self._root)):
+            return
+        attempt = self._root / folder_of(output_id) / self.get(output_id).attempt
+        for listed in (*self._manifest(output_id).entries(), *attempt.walk()):
+            with suppress(BusyFileError, FileNotFoundError):  # an erasure has just dealt with it
+                if (content := without_erased(output_id, file := listed.location, erased)) is not None:
+                    self.rewrite(output_id, listed, content)
+                else:  # an erasure may have changed it before there was a manifest
+                    self._restate(output_id, file, file.read_existing())
+
+    def _restate(self, output_id: str, file: Location, content: bytes) -> None:
+        """Put the checksum of a file's content in its manifest, if that has one."""
+        manifest, new = self.find(output_id), hashlib.sha256(content).hexdigest()
+        if not manifest or file != self._root / manifest.path(file.name):
+            return
+        if manifest.files.get(file.name) not in (None, "", new):
+            manifest.files[file.name] = new
+            [listed] = self._manifest(output_id).entries()
+            rewrite(listed, manifest.model_dump_json(indent=1).encode())
 
     def _manifest(self, output_id: str) -> Location:
         return self._root / folder_of(output_id) / MANIFEST

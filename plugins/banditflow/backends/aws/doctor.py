@@ -13,6 +13,7 @@ from banditflow.backends.aws.endpoint import EndpointWork
 from banditflow.backends.packing import scratch
 from banditflow.config.aws import Endpoint
 from banditflow.errors import ConfigError
+from banditflow.storage.versions import protection
 from banditflow.store.ledger.dynamodb import KEYS
 from banditflow.store.store import Store
 
@@ -78,14 +79,16 @@ def _store(store: Store) -> str:
 
     with ThreadPoolExecutor(RACERS) as pool:
         winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACERS))) if won]
-    kept = probe.read()
+    kept, copies = probe.read(), protection(probe).describe()
     probe.remove()
     if winners != [kept]:
         raise ConfigError(
             f"{store.root} let {len(winners)} of {RACERS} writers create one file. "
             "Use a store with conditional writes."
         )
-    return f"{store.root} can be read and written, and one of {RACERS} racing writers won."
+    erasing = ["See what that means for `erase` in docs/erasure.md."] if copies else []
+    works = f"{store.root} can be read and written, and one of {RACERS} racing writers won."
+    return " ".join([works, *copies, *erasing])
 
 
 def _table(store: Store, name: str) -> str:

@@ -56,9 +56,11 @@ class JoinWork(Unload):
 
     def _publish(self, name: str, handle: str) -> None:
         target, erased = self._target(name), Erased(self._store.root)
-        files, names = self._written(name, handle, target)
         if ((scratch(self._store, name) / _MARKS).read() or b"") != _listed(erased):
+            for file in target.files():  # the erasure may have passed before they were written
+                file.remove()
             raise JobError(f"Units were erased while the Athena query {handle} ran. It must run again.")
+        files, names = self._written(name, handle, target)
         inside = {file.path.removeprefix(f"{target.path}/"): file for file in files}
         rows = [path for path in inside if path.startswith(UNLOADED_ROWS)]
         tallies = read_tallies(file for path, file in inside.items() if path not in rows)

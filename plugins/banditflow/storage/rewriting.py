@@ -1,0 +1,100 @@
+"""Changes a file that others own, read or append to. Its owner and permissions stay."""
+
+import fcntl
+import os
+import shutil
+import signal
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from banditflow.errors import DataError
+from banditflow.storage.buckets import kind_of
+from banditflow.storage.location import Entry, Location
+
+HOUR, DAY = 3600, 86400
+_TO_SPACES = bytes(byte if byte in b"\r\n" else ord(" ") for byte in range(256))
+
+
+class BusyFileError(DataError):
+    """The file cannot be changed without losing what another process writes. It can be later."""
+
+    def __init__(self, file: Location) -> None:
+        super().__init__(f"{file} is being written")
+
+
+def as_spaces(text: bytes) -> bytes:
+    """Text of the same length, with only its line breaks left."""
+    return text.translate(_TO_SPACES)
+
+
+def can_blank(file: Location) -> bool:
+    """Whether `blank` is the way to change it. Nobody appends to a read-only file, so that is replaced."""
+    return file.is_local and bool(Path(file.path).stat().st_mode & 0o222)
+
+
+def blank(file: Location, texts: Mapping[int, bytes]) -> None:
+    """Overwrite the text at each offset with spaces. A process that has the file open goes on writing."""
+    with Path(file.path).open("r+b", buffering=0) as opened:
+        for offset, text in texts.items():
+            spaces = as_spaces(text)
+            if os.pread(opened.fileno(), len(text), offset) not in (text, spaces):
+                raise BusyFileError(file)
+            os.pwrite(opened.fileno(), spaces, offset)
+        os.fsync(opened.fileno())
+
+
+def rewrite(listed: Entry, content: bytes) -> None:
+    """Replace the whole file, unless it has changed since it was listed or is open for writing."""
+    file = listed.location
+    if not file.is_local:
+        require_unchanged(listed)
+        if not kind_of(file.fs).overwrite(file.fs, file.path, content, listed.version):
+            raise BusyFileError(file)
+        return
+    path = Path(file.path)
+    descriptor, draft = tempfile.mkstemp(prefix=".", dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as opened:
+            opened.write(content)
+            opened.flush()
+            old, new = path.stat(), os.fstat(descriptor)
+            if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+                os.fchown(descriptor, old.st_uid, old.st_gid)
+            shutil.copystat(path, draft)  # with its access control list
+            os.utime(draft)
+            os.fsync(descriptor)
+        if content.startswith(b"\x1f\x8b") and is_being_written(file):  # gzip can be appended to
+            raise BusyFileError(file)
+        require_unchanged(listed)
+        Path(draft).replace(path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def require_unchanged(listed: Entry) -> None:
+    """Raises FileNotFoundError if the file has gone, and BusyFileError if it is another version."""
+    now = [entry for entry in listed.location.entries() if entry.location.path == listed.location.path]
+    if not now:
+        raise FileNotFoundError(str(listed.location))
+    if (now[0].size, now[0].version) != (listed.size, listed.version):
+        raise BusyFileError(listed.location)
+
+
+def is_being_written(file: Location) -> bool:
+    """Whether a process has the file open for writing. Where the system cannot tell, its age decides."""
+    if not file.is_local:
+        return False
+    with Path(file.path).open("rb", buffering=0) as opened:
+        idle = time.time() - os.fstat(opened.fileno()).st_mtime
+        try:
+            # Linux grants a read lease only without writers. SIGIO, the default notice, would end us.
+            fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        except BlockingIOError:
+            return idle < DAY  # NFS may refuse a lease without any writer
+        except (AttributeError, OSError):
+            return idle < HOUR
+    return False

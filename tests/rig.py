@@ -28,6 +28,7 @@ from banditflow.times import Span
 DATA = Path(__file__).parent / "data"
 START = datetime(2025, 3, 1, tzinfo=UTC)
 HOUR = timedelta(hours=1)
+LENIENT = dict.fromkeys(("max_malformed", "max_late", "max_unplaced", "max_conflicting", "max_ambiguous"), 1)
 
 
 def hours(first, last=None):

@@ -65,7 +65,7 @@ def test_every_reader_takes_a_time_without_a_zone_in_the_same_way(engine, rig):
         "2025-03-30 02:30:00",
         "2025-03-30T03:00",
         "2025-10-26 02:30:00.5",
-        "2025-07-01",
+        "2025-07-01 00:00",
     ]
     expected = [to_ms(instant(datetime.fromisoformat(wall), PARIS)) for wall in walls]
     assert [datetime.fromtimestamp(ms / 1000, UTC).hour for ms in expected] == [0, 1, 1, 1, 22]

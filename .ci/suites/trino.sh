@@ -6,4 +6,5 @@ trap 'rm -rf "$work"' EXIT
 
 micromamba create --yes --quiet --prefix "$work/trino" --channel conda-forge trino-server=434
 BANDITFLOW_TRINO="$work/trino" "${PYTHON:-.venv/bin/python}" -m pytest -k trino \
-  tests/backends/aws/test_athena.py tests/jobs/test_units.py tests/serving/test_slates.py tests/test_zones.py
+  tests/backends/aws/test_athena.py tests/jobs/test_units.py tests/jobs/test_values.py tests/serving/test_slates.py \
+  tests/test_times.py tests/test_zones.py

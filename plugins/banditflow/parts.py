@@ -7,8 +7,8 @@ from banditflow.errors import BanditflowError
 
 _SERVE = (
     "aiobotocore boto3 botocore croniter dateutil duckdb fastapi fastapi_offline fsspec lightgbm numpy "
-    "prometheus_client pyarrow pydantic pydantic_core rich s3fs starlette threadpoolctl typer uvicorn "
-    "vowpalwabbit yaml"
+    "pendulum prometheus_client pyarrow pydantic pydantic_core rich s3fs starlette threadpoolctl typer "
+    "uvicorn vowpalwabbit yaml"
 )
 _ADVICE = {
     _SERVE: "the extra `serve` of banditflow-slim: pip install './slim[serve]'",

@@ -32,7 +32,12 @@ class Field(NamedTuple):
 
 DECISION = (
     Field("event_id", "name", required=True, fault="event_id is missing"),
-    Field("timestamp", "time", required=True, fault="timestamp is not epoch seconds or ISO 8601"),
+    Field(
+        "timestamp",
+        "time",
+        required=True,
+        fault="timestamp is not ISO 8601 or a Unix time",
+    ),
     Field("observation", "features", required=True, fault="observation is not an array or object"),
     Field("action", "name", required=True, fault="action is not among the actions"),
     Field("action_prob", "number", required=True, fault="action_prob is not between 1e-6 and 1"),

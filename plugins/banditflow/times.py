@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from functools import cache
 from itertools import pairwise
 from statistics import median_low
-from typing import Annotated, Self
+from typing import Annotated, Self, cast
 from zoneinfo import ZoneInfo
 
+import pendulum
 from croniter import croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
@@ -21,6 +22,17 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FOREVER = datetime(9000, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
 MAX_DURATION = timedelta(days=3660)
+# The spellings of a time. logs/time_sql.py reads the same ones in SQL.
+# A number's size tells its unit: the range of each unit, and its milliseconds. The gaps between the ranges
+# hold counters and digits such as 202603011400, which are refused.
+EPOCH_UNITS = ((1e8, 1e11, 1000), (3e11, 1e13, 1), (3e14, 1e16, 1e-3), (3e17, 1e19, 1e-6))
+ISO_TIME = (
+    r"^(\d{4})[-/]?(\d\d)[-/]?(\d\d)(?:\.0|[T ]([01]\d|2[0-3])(?::?([0-5]\d)(?::?([0-5]\d)(?:[.,](\d+))?)?)?"
+    r" ?(?:Z|UTC|([+-](?:0\d|1[0-4]))(?::?([0-5]\d))?)?)?$"
+)
+EVENT_MS = range(10**11, 10**14)  # 1973 to 5138. A time beyond these stands for a missing one.
+_NUMBER = re.compile(r"\+?\d+\.?\d*(E[-+]?\d+)?", re.ASCII)
+_ISO_TIME = re.compile(ISO_TIME, re.ASCII)
 _LARGEST_CHANGE = timedelta(hours=2)
 _SHOWN_IN = ContextVar("zone", default="UTC")
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -44,19 +56,58 @@ def from_ms(milliseconds: int) -> datetime:
     return EPOCH + milliseconds * MILLISECOND
 
 
-def parse_time(value: str | datetime, name: str, zone: str = "UTC") -> datetime:
-    """A time before 1970, or after the year 9000, stands for no limit."""
+def read_time(value: object) -> datetime | date:
+    """Read an epoch number or ISO 8601, for flags, requests and tables alike. Raises ValueError otherwise.
+
+    A time without a zone comes back naive, and a date without a time as a date.
+    """
+    if isinstance(value, date):
+        return value
     text = str(value).strip().upper()
+    if _NUMBER.fullmatch(text):
+        number = float(text)
+        for low, high, milliseconds in EPOCH_UNITS:
+            if low <= number < high:
+                return from_ms(round(number * milliseconds))
+    if not (match := _ISO_TIME.match(text)):
+        raise ValueError("is not ISO 8601 or a Unix time")
+    year, month, day, hour, minute, second, fraction, hours, minutes = match.groups()
+    iso = f"{year}-{month}-{day}"
+    if hour:
+        offset = f"{hours}:{minutes or '00'}" if hours else "Z" if text.endswith(("Z", "UTC")) else ""
+        iso += f"T{hour}:{minute or '00'}:{second or '00'}.{(fraction or '0')[:6]}{offset}"
     try:
-        if re.fullmatch(r"\d{9,11}(\.\d+)?|0", text):
-            return from_ms(round(float(text) * 1000))
-        moment = value if isinstance(value, datetime) else datetime.fromisoformat(text)
-        moment = instant(moment, zone) if EPOCH.year < moment.year < FOREVER.year else moment
-        return from_ms(min(max(to_ms(moment), 0), to_ms(FOREVER)))
-    except (ValueError, OverflowError):
+        return cast(date, pendulum.parse(iso, exact=True, tz=None))
+    except ValueError:
+        raise ValueError("is not a date of the calendar") from None
+
+
+def start_of(moment: datetime | date, zone: str) -> datetime:
+    """Return the instant at which a time or a day begins. `zone` holds where it names none."""
+    if not isinstance(moment, datetime):
+        moment = datetime.combine(moment, time())
+    return utc(instant(moment, zone))
+
+
+def read_event_time(value: object) -> datetime | date:
+    """Read the time of a decision or a reward, as `read_time` does, but only between 1973 and 5138."""
+    moment = read_time(value)
+    if not EPOCH.year < moment.year < FOREVER.year or to_ms(start_of(moment, "UTC")) not in EVENT_MS:
+        raise ValueError("is not a time between 1973 and 5138")
+    return moment
+
+
+def parse_time(value: str | datetime, name: str, zone: str = "UTC") -> datetime:
+    """Read a limit of a range. 0, a time before 1970 and one after the year 9000 stand for no limit."""
+    try:
+        moment = EPOCH if str(value).strip() == "0" else read_time(value)
+    except ValueError:
         raise ConfigError(
             f"{name}: {value!r} is not a time. Write it like 2026-03-01T14:00:00Z, or in epoch seconds."
         ) from None
+    if not EPOCH.year <= moment.year < FOREVER.year:
+        return EPOCH if moment.year < EPOCH.year else FOREVER
+    return max(start_of(moment, zone if moment.year > EPOCH.year else "UTC"), EPOCH)
 
 
 def parse_duration(value: object) -> timedelta:
@@ -153,6 +204,12 @@ def parse_span(start: str | datetime | None, end: str | datetime | None, zone: s
     if span.start >= span.end:
         raise ConfigError(f"The range {span} is empty: start must come before end.")
     return span
+
+
+def whole_days(span: Span, zone: str) -> Span:
+    """Widen a span to the midnights around it."""
+    first, last = (wall_clock(moment, zone).date() for moment in (span.start, span.end - MILLISECOND))
+    return Span(start=start_of(first, zone), end=start_of(last + timedelta(days=1), zone))
 
 
 class Windows:

@@ -58,11 +58,35 @@ def test_a_querys_rows_are_kept_found_late_and_never_lost(rig, shop):
     kept = (rig.store.root / "queries").files()
     catch_up(rig, 2)
     shop.hook.run(f"delete from {shop.orders}")
-    assert catch_up(rig, 3) == {"ann": 12.5, "o'bob": 7} and (rig.store.root / "queries").files() == kept
+    with pytest.raises(DataError, match="missing_logs"):
+        catch_up(rig, 3)
+    assert earned(rig) == {"ann": 12.5, "o'bob": 7} and (rig.store.root / "queries").files() == kept
     shop.hook.run(f"drop table {shop.orders}")
     with pytest.raises(Exception, match=shop.orders):
         catch_up(rig, 4)
     assert earned(rig) == {"ann": 12.5, "o'bob": 7}
+
+
+def test_an_answer_corrects_the_orders_that_were_changed_moved_or_deleted(rig, shop):
+    rig.log("decisions", [decision(who, unit_id=who) for who in ("ann", "bob", "cy", "di")])
+    shop.order("ann", 5, 80), shop.order("bob", 6, 9), shop.order("cy", 7, 3), shop.order("di", 8, 1)
+    assert catch_up(rig, 0) == {"ann": 80, "bob": 9, "cy": 3, "di": 1}
+    shop.hook.run(f"update {shop.orders} set total = 64 where who = 'ann'")
+    shop.hook.run(f"delete from {shop.orders} where who = 'bob'")
+    shop.hook.run(f"update {shop.orders} set at = '2025-02-28T23:00:00' where who = 'cy'")
+    assert catch_up(rig, 1) == {"ann": 64, "bob": 0, "cy": 0, "di": 1}
+
+
+def test_a_day_that_has_expired_in_the_warehouse_is_dropped_only_on_a_persons_word(rig, shop):
+    rig.log("decisions", [decision("e", unit_id="ann")]), shop.order("later", 24 * 60, 1)
+    shop.hook.insert_rows(shop.orders, [("ann", f"2025-03-01T00:{n:02}:00", 2) for n in range(25)])
+    assert catch_up(rig, 0) == {"e": 50}
+    shop.hook.run(f"delete from {shop.orders} where who = 'ann'")
+    with pytest.raises(DataError, match="missing_logs"):
+        rig.join()
+    assert earned(rig) == {"e": 50}
+    rig.join(ignore_checks=["missing_logs"])
+    assert earned(rig) == {"e": 0}
 
 
 @pytest.mark.slow

@@ -93,7 +93,7 @@ def test_a_decision_retried_across_the_edge_of_a_window_is_in_one_window(rig):
             (decision("x", action_prob=p), "action_prob")
             for p in (0, 1e-9, 1.5, -1, None, "high", float("nan"))
         ),
-        *((decision("x", timestamp=t), "timestamp") for t in (None, "02/03/2025", START.timestamp() * 1000)),
+        *((decision("x", timestamp=t), "timestamp") for t in (None, "02/03/2025", 45717.5)),
         *(
             (decision("x", observation=o), "observation")
             for o in (None, 5, "[1]", json.loads("[" * 99 + "]" * 99))

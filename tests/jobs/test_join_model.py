@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.rig import START, Rig, decision, reward
+from tests.rig import LENIENT, START, Rig, decision, reward
 
 WAIT, WINDOW, T0 = 600, range(3600), START.timestamp()
 IDS = st.sampled_from(["p", "q", "r", "s", 2**127])
@@ -59,7 +59,7 @@ def plain_join(lines, combine):
         stamp = line.get("timestamp", line.get("received_at"))
         return None if stamp is None else int(stamp - T0)
 
-    seen, paid = set(), {key: [] for key, fate in fates.items() if fate == "used"}
+    seen, paid = {}, {key: [] for key, fate in fates.items() if fate == "used"}
     rewards = [line for line in parsed if "reward" in line]
     for line in sorted(
         rewards, key=lambda line: (second_of(line) is not None, second_of(line), line["reward"])
@@ -67,14 +67,14 @@ def plain_join(lines, combine):
         key, second = line["event_id"], second_of(line)
         identity = key, line.get("reward_id") or (line["reward"], line.get("timestamp"))
         if identity in seen:
-            fate = "duplicate"
+            fate = "duplicate" if seen[identity] == line["reward"] else "conflicting"
         elif key not in made:
             fate = "unmatched" if second is None or second in WINDOW else "outside_window"
         elif second is not None and second - made[key] > WAIT and (made[key] in WINDOW or second in WINDOW):
             fate = "late"
         else:
             fate = "outside_window" if made[key] not in WINDOW else "used" if key in paid else "set_aside"
-        seen.add(identity)
+        seen.setdefault(identity, line["reward"])
         counts[f"rewards_{fate}"] += 1
         if fate == "used":
             paid[key].append((made[key] if second is None else second, line["reward"]))
@@ -86,7 +86,7 @@ def plain_join(lines, combine):
 @pytest.mark.slow
 def test_the_join_follows_its_rules_in_any_order(tmp_path_factory, lines, combine, random):
     rules = {"combine": combine, "default": -5}
-    rig = Rig(tmp_path_factory.mktemp("join"), rewards=rules, health={"max_malformed": 1, "max_late": 1})
+    rig = Rig(tmp_path_factory.mktemp("join"), rewards=rules, health=LENIENT)
     lines = [*lines, *random.sample(lines, len(lines) // 3)]
     random.shuffle(lines)
     for part in range(3):

@@ -44,7 +44,7 @@ def test_a_slow_clock_costs_no_reward_and_a_wrong_one_is_named(rig):
     rig.log("decisions", [decision(n) for n in range(61)])
     rig.log("rewards", [reward(60, second=-4500)], hour=None)
     rig.log("rewards", [reward(n, second=-YEAR) for n in range(60)])
-    with pytest.raises(HealthError, match=r"60 of 61 rewards .* over 1h15m before their decision"):
+    with pytest.raises(HealthError, match=r"60 of 61 .* over 1h15m before its decision"):
         rig.join()
 
 

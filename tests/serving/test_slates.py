@@ -130,20 +130,20 @@ def test_both_joins_credit_each_reward_to_its_item(engine, combine, earned):
     engine.log("rewards", [reward("paid", 5, 10, action="b"), *strays, reward("own", 4, action="c")])
     counts = both_joins(engine).counts
     fates = "rewards_used", "rewards_unplaced", "malformed", "decisions_conflicting"
-    assert [counts[fate] for fate in fates] == [5, 2, 4, 2]
+    assert [counts[fate] for fate in fates] == [4, 3, 4, 2]
     rows = {row["event_id"]: row for row in pq.read_table(engine.folder / "duckdb/rows.parquet").to_pylist()}
     assert {name: (row["slate_rewards"], row["reward"], row["rewards"]) for name, row in rows.items()} == {
         "paid": ([-1, earned], earned - 1, 2),
         "unpaid": ([-1, -1], -2, 0),
         "order": ([3, 3], 6, 2),
-        "own": (None, 4, 1),
+        "own": (None, -1, 0),
     }
 
 
 def test_rewards_that_name_no_item_raise_an_alarm(rig):
     rig.log("decisions", [decision(n, slate=SLATE) for n in range(100)])
     rig.log("rewards", [reward(n) for n in range(60)])
-    rig.join()
+    rig.join(ignore_checks=["unplaced"])
     rig.clock.time = hours(1).end
     [finding] = [each for each in judge(rig.store).findings if "reward" in each.kind]
     assert finding.level == "alarm" and "60 of 60 rewards" in finding.sentence
@@ -224,5 +224,6 @@ def test_an_imported_slate_is_spelled_as_its_menu_and_needs_its_rewards_placed(r
     assert train.run(rig.store, TrainOrder()).rows == 2
 
 
-def test_an_action_that_is_no_name_does_not_refuse_a_reward():
-    assert RewardRequest(event_id=1, reward=1, action={"type": "click"}).action is None
+def test_a_reward_whose_action_is_no_name_is_refused():
+    with pytest.raises(ValueError, match="action"):
+        RewardRequest(event_id=1, reward=1, action={"type": "click"})

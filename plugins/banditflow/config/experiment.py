@@ -24,7 +24,7 @@ from banditflow.config.serving import Baseline, Server
 from banditflow.config.trials import Contender, Ray, Trials
 from banditflow.errors import ConfigError
 from banditflow.schema import MAX_ACTIONS
-from banditflow.times import Duration, Span, Windows, check_cron, show_duration
+from banditflow.times import Duration, Span, Windows, check_cron, show_duration, whole_days
 from banditflow.zones import check_zone
 
 MAX_FILE_BYTES = 1_000_000
@@ -206,11 +206,17 @@ def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
     return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
 
 
-def reach_of_decisions(experiment: Experiment, window: Span) -> Span:
-    """Beyond the window, to recognise a retry across its edge, and any rival for a unit's reward."""
+def reach_of_decisions(experiment: Experiment, window: Span, *, dated: bool = False) -> Span:
+    """Beyond the window, to recognise a retry across its edge, and any rival for a unit's reward.
+
+    A reward that is `dated` has no time of day, so every decision of its day is a rival.
+    """
     lookback, rivalry = experiment.join.lookback, experiment.rewards.rivalry
-    after = max(min(lookback, experiment.rewards.wait), rivalry)
-    return Span(start=window.start - lookback - rivalry, end=window.end + after)
+    start, end = window.start - rivalry, window.end + max(min(lookback, experiment.rewards.wait), rivalry)
+    if dated:
+        days = whole_days(Span(start=window.start, end=end), experiment.timezone)
+        start, end = min(start, days.start), days.end
+    return Span(start=start - lookback, end=end)
 
 
 def needed_history(experiment: Experiment) -> timedelta:

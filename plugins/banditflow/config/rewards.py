@@ -1,7 +1,7 @@
 """The `rewards` section."""
 
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Literal, Self
 
 from pydantic import model_validator
 
@@ -16,11 +16,10 @@ class Rewards(Section):
     """Time for log files to land. A window closes at its end + wait + grace."""
     default: float = 0
     """The reward of a decision that got none."""
-    combine: Literal["first", "last", "sum", "mean", "max"] = "first"
+    combine: Literal["first", "last", "sum", "mean", "max"] = "sum"
     """What counts, of several rewards for one decision."""
     match: Literal["event_id", "unit_id"] = "event_id"
-    """`unit_id` credits a reward to its [unit's decisions](campaign.md#rewards-by-unit), and makes `sum` the
-    default of `combine`."""
+    """`unit_id` credits a reward to its [unit's decisions](campaign.md#rewards-by-unit)."""
     credit: Literal["last", "first", "equal"] = "last"
     """Which of a unit's decisions earn its reward."""
     cap: float | None = None
@@ -30,16 +29,11 @@ class Rewards(Section):
     """`keep` lets rewards [far beyond all others](gate.md#outliers) count as they are. Changing it rebuilds
     the model."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _orders_add_up(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if given.get("match") == "unit_id":
-            return {"combine": "sum"} | given
-        if given.get("credit", "last") != "last":
+    @model_validator(mode="after")
+    def _credit_needs_units(self) -> Self:
+        if self.credit != "last" and self.match != "unit_id":
             raise ValueError("credit says which of a unit's decisions earn its reward: add `match: unit_id`")
-        return given
+        return self
 
     @property
     def rivalry(self) -> timedelta:

@@ -1,4 +1,5 @@
--- Turns `kept`, the window's decisions, and `earned`, the rewards that count for each, into the view `matched`.
+-- Turns `kept`, the window's decisions, and the `shares` that count for each into the view `joined`.
+CREATE VIEW earned AS FROM shares WHERE fate IN ('rewards_used', 'metrics_used');
 CREATE MACRO swapped(n) AS
     ((n & 255) << 24) + (((n >> 8) & 255) << 16) + (((n >> 16) & 255) << 8) + (n >> 24);
 -- The first four bytes of its MD5, which are slow to read from the text.
@@ -16,10 +17,20 @@ WITH combined AS (
 )
 SELECT event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
     coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
-    coalesce(sample_prob, draw_of(event_id)) AS sample_prob,
+    coalesce(sample_prob, draw_of(coalesce(nullif(unit_id, ''), event_id))) AS sample_prob,
     slate, [one[3] FOR one IN named] AS credited, [one[2] FOR one IN named] AS credits,
     @carried joined@ @metrics@
 FROM (
     SELECT decision, event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
         sample_prob, slate, @carried name@ FROM kept
 ) LEFT JOIN combined AS c USING (decision) LEFT JOIN named USING (decision) LEFT JOIN metered USING (decision);
+
+-- Each reward of a slate goes to its item. `credited` and `credits` list the items and amounts, oldest first.
+CREATE VIEW joined AS
+WITH combined AS (
+    SELECT *, [
+        coalesce(@combine_place@, getvariable('default'))
+        FOR amounts IN [list_filter(credits, lambda amount, n: credited[n] = item) FOR item IN items_of(slate)]
+    ] AS slate_rewards FROM matched
+)
+SELECT * EXCLUDE (credited, credits) REPLACE (coalesce(list_sum(slate_rewards), reward) AS reward) FROM combined;

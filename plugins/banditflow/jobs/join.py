@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from banditflow.config.health import Check
 from banditflow.config.logs import Tables
+from banditflow.jobs.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
 from banditflow.jobs.extended import Extended
 from banditflow.jobs.parsing import Checks
 from banditflow.jobs.spec import Spec
@@ -40,11 +41,13 @@ FATES = (
     "decisions_outside_window",
     "rewards_used",
     "rewards_duplicate",
+    "rewards_conflicting",
     "rewards_late",
     "rewards_early",
     "rewards_unmatched",
     "rewards_set_aside",
     "rewards_unplaced",
+    "rewards_ambiguous",
     "rewards_unprompted",
     "rewards_outside_window",
     "metrics_used",
@@ -54,6 +57,7 @@ FATES = (
     "malformed",
     "blank",
 )
+VALUED_FATES = (*(fate for fate in FATES if fate.startswith(("rewards_", "metrics_"))), "malformed")
 # Equal times break by value, and sums go in order, so that the order of files cannot matter.
 _COMBINE = {
     "first": "min((time, reward))[2]",
@@ -88,8 +92,7 @@ SELECT count(*), coalesce(sum((rewards > 0)::INTEGER), 0), coalesce(fsum(reward)
     -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
     hex(coalesce(sum(hash(hash(
         event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
-        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_LATER}),
-    sum(CASE WHEN slate IS NOT NULL THEN rewards END)
+        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_LATER})
 FROM read_parquet(?)
 """
 _CATALOGUES = f"""
@@ -109,6 +112,7 @@ class JoinResult(BaseModel):
     reward_range: tuple[float, float]
     rows_digest: str
     counts: dict[str, int]  # every line that was read, by its fate
+    values: dict[str, float] = {}  # what the rewards and metrics under each fate add up to
     commonest_fault: str | None = None
     run_together: int = 0  # further decisions and rewards inside malformed lines
     # Of the malformed lines, those whose time could be read:
@@ -120,52 +124,11 @@ class JoinResult(BaseModel):
     profile: Profile | None = None  # if the engine has worked it out
 
 
-def credit_rewards(
-    connection: duckdb.DuckDBPyConnection, spec: "JoinSpec", counted: Counter[str]
-) -> int | None:
-    """Make the view `matched`. If rewards go by unit, count their fates, and give how many were in reach."""
-    connection.execute("CREATE VIEW earned AS FROM earned_by_event")
-    in_reach = None
-    if spec.credit:
-        connection.execute(script("units.sql"))
-        fates = connection.sql(
-            "SELECT fate, count(*), count_if(in_reach) FROM order_fates GROUP BY 1"
-        ).fetchall()
-        counted.update({fate: lines for fate, lines, _ in fates})
-        in_reach = sum(near for *_, near in fates)
-    connection.execute(
-        fill(
-            script("credit.sql"),
-            {"combine": _COMBINE[spec.combine], "metrics": _METRICS * bool(spec.metrics)},
-        )
-    )
-    return in_reach
-
-
-def write_rows(
-    connection: duckdb.DuckDBPyConnection,
-    folder: Path,
-    spec: "JoinSpec",
-    counted: Counter[str],
-    erased: Erased | None,
-) -> dict[str, Any]:
-    """Write the view `matched`, and give the fields of JoinResult that describe it."""
+def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "JoinSpec") -> dict[str, Any]:
+    """Write the view `joined`, and give the fields of JoinResult that describe it."""
     rows_file = str(folder / ROWS_FILE)
-    kept = "true"
-    if erased:
-        connection.register("erased", pa.table({"mark": list(erased.units)}))
-        kept = f"unit_id IS NULL OR sha256({literal(erased.salt)} || unit_id) NOT IN (FROM erased)"
-    connection.execute(fill(script("slates.sql"), {"combine": _COMBINE_PLACE[spec.combine], "kept": kept}))
     connection.execute(_WRITE, [rows_file])
-    [summary] = connection.execute(_SUMMARY, [rows_file]).fetchall()
-    rows, matched, total, lowest, highest, digest, placed = summary
-    counted["decisions_erased"], counted["decisions_used"] = counted["decisions_used"] - rows, rows
-    if placed is not None:  # a reward for a slate counts only if it names one of its items
-        [(sent,)] = connection.sql(
-            f"SELECT sum(rewards) FROM matched WHERE slate IS NOT NULL AND ({kept})"
-        ).fetchall()
-        unplaced = min(sent - placed, counted["rewards_used"])
-        counted.update(rewards_used=-unplaced, rewards_unplaced=unplaced)
+    [(rows, matched, total, lowest, highest, digest)] = connection.execute(_SUMMARY, [rows_file]).fetchall()
     return {
         "rows": rows,
         "matched": matched,
@@ -179,7 +142,14 @@ def write_rows(
     }
 
 
-def write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
+def account(amounts: Sequence[Amount], other_lines: Mapping[str, int], folder: Path) -> dict[str, Any]:
+    """Write the amounts, and give the fields `counts` and `values` of JoinResult."""
+    write_amounts(amounts, folder)
+    counted = count_lines(amounts) + Counter(other_lines)
+    return {"counts": {fate: counted[fate] for fate in FATES}, "values": sum_values(amounts)}
+
+
+def _write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
     """Write the view `set_aside`. It tells a decision that a later join left out from one that it missed."""
     if any(counts.get(f"decisions_{why}") for why in ("duplicate", "conflicting", "not_shown")):
         connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
@@ -189,7 +159,7 @@ class JoinSpec(Spec, Extended):
     added: ClassVar[set[str]] = {"metrics", "zones", "credit", "erasures"}
     prefix: ClassVar[str] = "join"
     incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked", "as_of"}
-    version: int = 2
+    version: int = 3
     window: Span
     files: tuple[LogFile, ...]
     actions: tuple[str, ...] | None
@@ -205,7 +175,7 @@ class JoinSpec(Spec, Extended):
     ignore_checks: tuple[Check, ...] = ()
     asked: bool = True  # the run is for this window, not just catching up on it
     as_of: int = 0  # the ledger's length when it was planned
-    metrics: tuple[str, ...] = ()  # without any, a line's `metric` means nothing
+    metrics: tuple[str, ...] = ()  # those of the guardrails
     zones: Zones = ()
     credit: str | None = None  # which of a unit's decisions get its reward, if rewards go by unit
     erasures: int = 0  # so far
@@ -240,18 +210,31 @@ class JoinSpec(Spec, Extended):
         with database(self.memory_mb) as connection:
             self.set_variables(connection)
             dialect = Dialect(self.tables, self.zones, bool(self.credit))
-            Checks(self.actions, bool(self.metrics)).offer(connection, sources, dialect)
-            connection.execute(fill(script("join.sql"), {}))
-            counted = Counter(dict(connection.table("counts").fetchall()))
-            orders = credit_rewards(connection, self, counted)
-            written = write_rows(connection, folder, self, counted, erased)
-            write_set_aside(connection, counted, folder)
+            Checks(self.actions).offer(connection, sources, dialect)
+            self._match(connection, erased)
+            counted = dict(connection.table("decision_counts").fetchall())
+            amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()
+            _write_set_aside(connection, counted, folder)
             return JoinResult(
-                **written,
+                **_write_rows(connection, folder, self),
+                **account([Amount(*row) for row in amounts], counted, folder),
                 **(self._malformed(connection, folder, erased) if "malformed" in counted else {}),
-                counts={fate: counted[fate] for fate in FATES},
-                orders=orders,
+                orders=connection.table("orders_in_reach").fetchall()[0][0] if self.credit else None,
             )
+
+    def _match(self, connection: duckdb.DuckDBPyConnection, erased: Erased) -> None:
+        """Give each of `lines` its fate, and make the view `joined`."""
+        values = {
+            "erased": "false",
+            "combine": _COMBINE[self.combine],
+            "combine_place": _COMBINE_PLACE[self.combine],
+            "metrics": _METRICS if self.metrics else "",
+        }
+        if erased:
+            connection.register("erased", pa.table({"mark": list(erased.units)}))
+            values["erased"] = f"sha256({literal(erased.salt)} || unit_id) IN (FROM erased)"
+        for name in ("join.sql", *(["units.sql"] if self.credit else []), "credit.sql"):
+            connection.execute(fill(script(name), values))
 
     def keep_malformed(
         self, lines: Iterable[tuple[str, int | None, str, bytes]], folder: Path, erased: Erased | None

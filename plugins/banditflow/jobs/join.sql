@@ -6,6 +6,13 @@ CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvaria
 CREATE MACRO in_reach(time) AS time >= getvariable('reach_start') AND time < getvariable('reach_end');
 CREATE MACRO too_early(delay) AS coalesce(delay < -getvariable('early'), false);
 CREATE MACRO too_late(delay) AS coalesce(delay > getvariable('wait'), false);
+-- A date without a time stands for the moment of that day that is nearest to the decision.
+CREATE MACRO earned_at(time, day_end, decided) AS
+    CASE WHEN day_end IS NULL THEN time ELSE least(greatest(decided, time), day_end) END;
+CREATE MACRO items_of(slate) AS json_extract_string(slate, '$[*].action');
+-- What a reward's line says beside its id, amount and times.
+CREATE MACRO other_fields(raw, id) AS json_normalize(json_merge_patch(decode(raw), '{"' || id
+    || '": null, "reward_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'));
 CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
 
 -- Few ids have several lines, so only those pay for the comparison. Ids that merely share a hash pay too.
@@ -24,86 +31,89 @@ SELECT id, count(DISTINCT content) FILTER (in_reach(time)) OVER (PARTITION BY ev
 FROM copies;
 
 CREATE VIEW decided AS
-SELECT lines.id, event_id, time, coalesce(copy, false) AS copy, conflicting
+SELECT lines.id, event_id, time, coalesce(copy, false) AS copy, conflicting, action, slate, unit_id
 FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.id WHERE kind = 'decision';
 
 -- Tables, since DuckDB could not guess how small they are.
-CREATE TABLE not_shown AS SELECT event_id, time FROM lines WHERE kind = 'not_shown';
+CREATE TABLE not_shown AS SELECT event_id, time, day_end FROM lines WHERE kind = 'not_shown';
 CREATE TABLE repeated_rewards AS
-SELECT id, rank, event_id, time, reward, metric, action, reward_id, stamped, raw
+SELECT id, rank, event_id, time, day_end, reward, metric, action, reward_id, stamped, raw
 FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'reward';
 
 CREATE TABLE notices AS
-SELECT d.id AS decision, d.id IS NOT NULL AND NOT too_late(n.time - d.time) AND NOT too_early(n.time - d.time) AS in_time, CASE
-    WHEN in_window(d.time) AND too_late(n.time - d.time) THEN 'rewards_late'
-    WHEN in_window(d.time) AND too_early(n.time - d.time) THEN 'rewards_early'
+SELECT d.id AS decision, n.time, earned_at(n.time, day_end, d.time) - d.time AS delay, in_window(d.time) AS for_window,
+    d.id IS NOT NULL AND NOT too_late(delay) AND NOT too_early(delay) AS in_time, CASE
+    WHEN for_window AND too_late(delay) THEN 'rewards_late'
+    WHEN for_window AND too_early(delay) THEN 'rewards_early'
     ELSE 'not_shown_notices' END AS fate
 FROM not_shown AS n LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id);
 
 CREATE VIEW decisions AS
-SELECT id, event_id, time, copy, CASE
+SELECT id, event_id, time, copy, action, slate, CASE
     WHEN NOT in_window(time) THEN 'decisions_outside_window'
+    WHEN @erased@ THEN 'decisions_erased'
     WHEN conflicting THEN 'decisions_conflicting'
     WHEN copy THEN 'decisions_duplicate'
     WHEN id IN (SELECT decision FROM notices WHERE fate = 'not_shown_notices') THEN 'decisions_not_shown'
     ELSE 'decisions_used' END AS fate
 FROM decided;
 
+-- Lines with one reward_id are one reward. Without one, they must agree in everything but received_at.
 CREATE TABLE reward_copies AS
-SELECT r.id, row_number() OVER (
-    PARTITION BY event_id, too_early(r.time - d.time), metric, action, reward_id, CASE WHEN reward_id IS NULL THEN (
-        reward, CASE WHEN stamped THEN r.time END, json_normalize(json_merge_patch(decode(raw),
-        '{"event_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
-    ORDER BY r.time NULLS FIRST, reward, rank, r.id) > 1 AS copy
-FROM repeated_rewards AS r LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id);
+WITH compared AS (
+    SELECT r.*, (reward, other_fields(raw, 'event_id')) AS content,
+        too_early(earned_at(r.time, day_end, d.time) - d.time) AS early
+    FROM repeated_rewards AS r LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id)
+)
+SELECT id, CASE WHEN row_number() OVER copies = 1 THEN NULL
+    WHEN content = first_value(content) OVER copies THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END AS fate
+FROM compared WINDOW copies AS (
+    PARTITION BY event_id, early, metric, action, reward_id,
+        CASE WHEN reward_id IS NULL THEN (content, CASE WHEN stamped THEN time END) END
+    ORDER BY time NULLS FIRST, content, rank, id);
 
 CREATE TABLE rewards AS
-SELECT d.id AS decision, r.reward, r.metric, r.action, coalesce(r.time, d.time) AS time, r.time - d.time AS delay, CASE
-    WHEN s.copy THEN 'rewards_duplicate'
-    WHEN d.id IS NULL AND coalesce(in_window(r.time), true) THEN 'rewards_unmatched'
-    WHEN too_late(delay) AND (in_window(d.time) OR in_window(r.time))
-    THEN CASE WHEN r.metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
-    WHEN d.id IS NULL OR NOT in_window(d.time) THEN 'rewards_outside_window'
+WITH matched AS (
+    SELECT d.id AS decision, d.time AS decided, d.fate AS decision_fate, s.fate AS copy_fate,
+        r.event_id, r.reward, r.metric, r.action, r.day_end, earned_at(r.time, r.day_end, d.time) AS earned,
+        earned - d.time AS delay, CASE WHEN d.slate IS NULL THEN coalesce(r.action = d.action, true)
+            ELSE coalesce(list_contains(items_of(d.slate), r.action), false) END AS is_placed
+    FROM lines AS r
+    LEFT JOIN reward_copies AS s ON s.id = r.id
+    LEFT JOIN (FROM decisions WHERE NOT copy) AS d USING (event_id)
+    WHERE r.kind = 'reward'
+)
+SELECT decision, reward, metric, action, coalesce(earned, decided) AS time, delay, in_window(decided) AS for_window, CASE
+    WHEN copy_fate IS NOT NULL THEN copy_fate
+    WHEN decision IS NULL AND coalesce(in_window(earned), true) THEN 'rewards_unmatched'
+    WHEN too_late(delay) AND (for_window OR in_window(earned))
+    THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
+    WHEN decision IS NULL OR NOT for_window THEN 'rewards_outside_window'
     WHEN too_early(delay) THEN 'rewards_early'
-    WHEN d.fate <> 'decisions_used' THEN 'rewards_set_aside'
-    WHEN r.metric IS NULL THEN 'rewards_used'
-    WHEN r.metric IN getvariable('metrics') THEN 'metrics_used'
-    ELSE 'metrics_unnamed' END AS fate
-FROM lines AS r
-LEFT JOIN reward_copies AS s ON s.id = r.id
-LEFT JOIN (FROM decisions WHERE NOT copy) AS d USING (event_id)
-WHERE r.kind = 'reward';
+    WHEN decision_fate <> 'decisions_used' THEN 'rewards_set_aside'
+    WHEN metric IS NULL THEN CASE WHEN is_placed THEN 'rewards_used' ELSE 'rewards_unplaced' END
+    WHEN metric IN getvariable('metrics') THEN 'metrics_used'
+    ELSE 'metrics_unnamed' END AS fate,
+    CASE WHEN fate = 'rewards_unmatched' AND earned IS NOT NULL AND day_end IS NULL THEN event_id END AS event_id
+FROM matched;
 
 CREATE VIEW set_aside AS
-SELECT DISTINCT event_id, fate FROM decisions WHERE fate NOT IN ('decisions_used', 'decisions_outside_window');
+SELECT DISTINCT event_id, fate FROM decisions WHERE fate IN ('decisions_duplicate', 'decisions_conflicting', 'decisions_not_shown');
 
 CREATE VIEW kept AS
 SELECT l.id AS decision, time AS time_ms, * REPLACE (eligible(actions) AS actions) FROM lines AS l
 WHERE kind = 'decision' AND in_window(l.time)
     AND l.id NOT IN (SELECT id FROM decisions WHERE fate <> 'decisions_used' AND in_window(time));
 
-CREATE VIEW earned_by_event AS
-SELECT decision, time, reward, metric, action, delay FROM rewards WHERE fate IN ('rewards_used', 'metrics_used');
-
-CREATE VIEW rivals AS
-SELECT d.id AS decision, d.event_id, d.time, unit_id, in_window(d.time) AS inside
-FROM decided AS d JOIN lines ON lines.id = d.id
-WHERE NOT copy AND conflicting IS NOT TRUE AND d.id NOT IN (SELECT decision FROM notices WHERE in_time);
-
--- Refunds may all carry the id of their order.
-CREATE TABLE order_copies AS
-SELECT nullif(unit_id, '') AS unit_id, time, reward, metric, action, row_number() OVER (
-    PARTITION BY unit_id, metric, action, reward_id, CASE WHEN reward_id IS NULL OR reward < 0 THEN (
-        reward, CASE WHEN stamped THEN time END, json_normalize(json_merge_patch(decode(raw),
-        '{"unit_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'))) END
-    ORDER BY time, reward) > 1 AS copy
-FROM lines WHERE kind = 'order';
-
-CREATE VIEW orders AS SELECT * EXCLUDE (copy) FROM order_copies WHERE NOT copy;
-
-CREATE VIEW counts AS
+CREATE VIEW decision_counts AS
 SELECT fate, count(*) FROM (
-    SELECT fate FROM decisions UNION ALL SELECT fate FROM rewards UNION ALL SELECT fate FROM notices UNION ALL
-    SELECT 'rewards_duplicate' FROM order_copies WHERE copy UNION ALL
+    SELECT fate FROM decisions UNION ALL
     SELECT CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END FROM lines WHERE kind = 'faulty'
 ) GROUP BY fate;
+
+-- A row for each line that may carry an amount. units.sql adds the rewards that name a unit.
+CREATE VIEW shares_by_event AS
+SELECT *, true AS is_line, NULL::VARCHAR AS unit_id FROM rewards UNION ALL BY NAME
+SELECT fate, time, delay, for_window, true AS is_line FROM notices UNION ALL BY NAME
+SELECT 'malformed' AS fate, reward, metric, false AS is_line FROM lines WHERE kind = 'faulty' AND reward IS NOT NULL;
+CREATE VIEW shares AS FROM shares_by_event;

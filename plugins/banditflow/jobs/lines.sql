@@ -19,21 +19,22 @@ WITH parsed AS (
     SELECT file, line, raw, in_rewards,
         CASE WHEN octet_length(raw) <= @max_line@ THEN fields_of(raw, @fields@) END AS j
     FROM log_lines
-), typed AS (
+), stamped AS (
     SELECT *, is_reward(j, in_rewards, raw) AS rewarding,
-        @by_unit@ AND rewarding AND j.shown IS NOT FALSE
+        CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp
+    FROM parsed
+), typed AS (
+    SELECT *, time_ms AS time, @by_unit@ AND rewarding AND j.shown IS NOT FALSE
             AND (coalesce(j.unit_id, '') <> '' OR coalesce(j.event_id, '') = '') AS by_unit,
         -- Anything else under this name is the application's own.
         CASE WHEN json_exists(j.slate, '$[1].action_prob') THEN j.slate END AS slate,
-        CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp,
-        time_ms(stamp) AS time,
         CASE j.reward WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE try_cast(j.reward AS DOUBLE) END AS amount,
         -- Null stands for the experiment's actions, which are filled in at the end.
         CASE WHEN j.actions IS NOT NULL THEN j.actions
             WHEN starts_with(j.action_features, '{') THEN json_keys(j.action_features)
             WHEN getvariable('actions') IS NULL OR j.action_probs IS NOT NULL
             THEN coalesce(getvariable('actions'), [j.action]) END AS menu
-    FROM parsed
+    FROM (@timed@)
 ), checked AS (
     SELECT *, CASE
         WHEN j IS NULL THEN CASE
@@ -78,10 +79,11 @@ SELECT file, (file::BIGINT << 40) + line AS id, fault, time, j.event_id,
         END::ENUM ('faulty', 'decision', 'not_shown', 'order', 'reward') AS kind,
     CASE WHEN fault IS NOT NULL OR rewarding THEN raw END AS raw,
     j.observation::VARCHAR AS observation, CASE WHEN menu IS NOT NULL THEN to_json(menu)::VARCHAR END AS actions,
-    j.action_features::VARCHAR AS action_features, j.action, least(j.action_prob, 1) AS action_prob, j.action_probs,
+    j.action_features::VARCHAR AS action_features, CASE WHEN rewarding THEN nullif(j.action, '') ELSE j.action END AS action,
+    least(j.action_prob, 1) AS action_prob, j.action_probs,
     @carried parsed@, j.sample_prob, slate::VARCHAR AS slate,
-    amount AS reward, CASE WHEN @metrics@ THEN nullif(j.metric, '') END AS metric,
-    j.reward_id, j.timestamp IS NOT NULL AS stamped,
+    CASE WHEN rewarding AND j.shown IS NOT FALSE AND abs(amount) <= @max_reward@ THEN amount END AS reward,
+    nullif(j.metric, '') AS metric, CASE WHEN rewarding THEN day_end_ms END AS day_end, j.reward_id, j.timestamp IS NOT NULL AS stamped,
     -- For logs/scanning.py:
     hash(hash(line, raw)) AS fingerprint, j IS NOT NULL AND rewarding AS rewarding,
     j IS NOT NULL AND rewarding AND stamp IS NULL AND j.banditflow_fault IS NULL AS untimed

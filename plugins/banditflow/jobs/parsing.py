@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from banditflow.jobs.sql import fill, literal, script
 from banditflow.logs.dialect import Dialect
-from banditflow.logs.engine import Connection, database
+from banditflow.logs.engine import Connection, database, timed
 from banditflow.logs.lines import LogSource, log_lines
 from banditflow.logs.scanning import NewFile, Scanned, scan, summed_up
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
@@ -31,7 +31,6 @@ class Checks:
     """What, beside its dialect, a line is checked against."""
 
     actions: tuple[str, ...] | None
-    metrics: bool
 
     def scan(self, near: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
         """A scanner that keeps the lines of files which arrived `near`, for joins within `one_engine`."""
@@ -62,7 +61,7 @@ class Checks:
         connection.execute(f"CREATE VIEW lines AS FROM {' UNION ALL FROM '.join(tables)}")
 
     def _kept(self, dialect: Dialect) -> str:
-        return f"memory.main.lines_{digest([self.actions, self.metrics, dialect.key])}"
+        return f"memory.main.lines_{digest([self.actions, dialect.key])}"
 
     def _keep(
         self, connection: Connection, table: str, files: Mapping[int, NewFile], dialect: Dialect
@@ -70,14 +69,15 @@ class Checks:
         unread = self._parse(connection, table, {n: file.source for n, file in files.items()}, dialect)
         keys = json.dumps([_key(file.source) for file in files.values()])
         connection.execute(f"CREATE TABLE {table}_files AS SELECT ? AS keys", [keys])
-        timed = f"SELECT *, fault = 'the line is not UTF-8' AS is_binary FROM {table}"
-        return summed_up(connection, timed, files, unread)
+        query = f"SELECT *, fault = 'the line is not UTF-8' AS is_binary FROM {table}"
+        return summed_up(connection, query, files, unread)
 
     def _parse(
         self, connection: Connection, table: str, sources: Mapping[int, LogSource], dialect: Dialect
     ) -> dict[int, str]:
         connection.execute("SET VARIABLE actions = ?::VARCHAR[]", [self.actions and list(self.actions)])
-        values = {"table": table, "fields": _FIELDS, "by_unit": dialect.by_unit, "metrics": self.metrics}
+        values = {"table": table, "fields": _FIELDS, "by_unit": dialect.by_unit}
+        values["timed"] = timed("stamped", dialect.zones)
         limits = {"max_line": MAX_LINE_BYTES, "max_actions": MAX_ACTIONS}
         with log_lines(connection, sources, dialect) as unread:
             connection.execute(fill(script("lines.sql"), values | limits))

@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from banditflow.config.logs import Tables
 from banditflow.zones import Zones
 
-NO_ZONE = r"^\d{4}-\d\d-\d\d([Tt ]\d\d:\d\d(:\d\d(\.\d+)?)?)?$"  # a time on the wall clock
-
 
 class Dialect(NamedTuple):
     tables: Tables = Tables()
@@ -15,4 +13,4 @@ class Dialect(NamedTuple):
 
     @property
     def key(self) -> list[Any]:
-        return [self.tables.model_dump(), *([self.zones, self.by_unit] if self.zones or self.by_unit else ())]
+        return [self.tables.model_dump(), self.zones, self.by_unit]

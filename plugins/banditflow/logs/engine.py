@@ -10,14 +10,12 @@ import duckdb
 
 from banditflow.caching import cached_property
 from banditflow.errors import ConfigError
+from banditflow.logs.time_sql import with_times
+from banditflow.zones import Zones
 
 Connection = duckdb.DuckDBPyConnection
 _MACROS = """
-CREATE MACRO plausible(ms) AS CASE WHEN ms BETWEEN 0 AND 1e14 THEN round(ms)::BIGINT END;
--- A cast that fails is slow, and DuckDB may work out both sides of a coalesce, so each gets its own text.
-CREATE MACRO seconds(text) AS try_cast(CASE WHEN NOT contains(text, ':') THEN text END AS DOUBLE);
-CREATE MACRO iso_ms(text) AS
-    epoch_ms(try_cast(upper(CASE WHEN seconds(text) IS NULL THEN text END) AS TIMESTAMPTZ));
+CREATE MACRO regexp_like(text, pattern) AS regexp_matches(text, pattern);
 -- After one error, `try` takes 2,048 lines one by one, so bad lines are told apart before the slow part.
 CREATE MACRO fields_of(raw, fields) AS
     CASE WHEN json_valid(try(decode(raw))) THEN try(json_transform(decode(raw), fields)) END;
@@ -28,6 +26,17 @@ CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
     WHEN in_rewards OR (j.reward IS NULL AND j.shown IS NULL) THEN in_rewards
     ELSE j.action IS NULL OR NOT regexp_matches(try(decode(raw)), '"(observation|action_prob)"') END;
 """
+
+
+def timed(source: str, zones: Zones) -> str:
+    """Return DuckDB's query that adds `time_ms` and `day_end_ms` to a relation with the column `stamp`."""
+    return with_times(
+        source,
+        zones,
+        # A cast that fails is slow.
+        number="try_cast(CASE WHEN NOT contains(stamp, ':') THEN stamp END AS DOUBLE)",
+        iso_ms="epoch_ms(try_cast(iso AS TIMESTAMPTZ))",
+    )
 
 
 class _Engine(ExitStack):

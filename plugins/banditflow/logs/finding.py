@@ -19,7 +19,6 @@ from banditflow.storage.digests import digest
 from banditflow.times import ALL_TIME, MILLISECOND, Span, to_ms
 
 DAY, DAY_MS = timedelta(days=1), 86_400_000
-DAY_NUMBERS_MS = 10**11  # an earlier time is a spreadsheet's day or a counter, taken for seconds
 
 
 class LogFile(NamedTuple):
@@ -52,7 +51,7 @@ class Logs:
         self._places, self._experiment, self._span, self._dialect = places, places.experiment, span, dialect
         self._early = earliest_reward(places.experiment) + places.experiment.rewards.rivalry
         self._early_ms = self._early // MILLISECOND
-        horizon = places.experiment.rewards.delay + places.experiment.join.horizon
+        horizon = places.experiment.rewards.delay + max(places.experiment.join.horizon, DAY)
         # Folders go by arrival, and Firehose names a folder after the oldest record of a file.
         self._near = Span(start=span.start - self._early - DAY, end=span.end + horizon)
         self._files: dict[Folder, list[tuple[LogFile, _Times]]] = {}
@@ -60,6 +59,7 @@ class Logs:
             "decisions": places.decisions,
             "rewards": rewards_from or places.rewards,
         }
+        self._dated: set[str] = set()  # the files that have rewards with a date and no time of day
         indexes = [LogIndex(places, name, role, dialect) for role, names in by_role.items() for name in names]
         for index in indexes:
             if not may_be_gone and index.name not in rewards_from:
@@ -71,7 +71,7 @@ class Logs:
 
     def bearing_on(self, window: Span) -> list[LogFile]:
         """Every file with a line that can change the window's rows, or that is counted with it."""
-        decisions, rewards, own = wanted = self._wanted(window)
+        decisions, rewards, own = wanted = self._wanted(window, self.reach_of_decisions(window))
         return sorted(
             file
             for file, times in self._files_in(self._touching(*wanted))
@@ -80,11 +80,22 @@ class Logs:
             or _touches(times.strays, own)
         )
 
+    def reach_of_decisions(self, window: Span) -> Span:
+        """Return the range in which decisions can change the window's rows."""
+        rewards = self._reach(window)
+        dated = self._dialect.by_unit and any(
+            file.name in self._dated and _touches(times.rewards, rewards)
+            for file, times in self._files_in(self._touching(rewards))
+        )
+        return reach_of_decisions(self._experiment, window, dated=dated)
+
     def digests(self, windows: Sequence[Span]) -> list[str]:
         """Of the files that bear on each. They are remembered, and hold while their folders stay the same."""
         file = self._places.cache / CACHE / f"windows-{digest(sorted({f.index.name for f in self._folders}))}"
         known, keys = cached(Digests, file), []
-        for wanted in map(self._wanted, windows):
+        for window in windows:
+            widest = reach_of_decisions(self._experiment, window, dated=self._dialect.by_unit)
+            wanted = self._wanted(window, widest)
             folders = [(f.index.name, f.index.role, f.path, f.summary) for f in self._touching(*wanted)]
             keys.append(digest([wanted, self._dialect.key, folders]))
         found = {
@@ -109,9 +120,9 @@ class Logs:
         files = self._files_in(self._touching(_range(span)))
         return sorted({each for _, times in files for each in times.decisions})
 
-    def _wanted(self, window: Span) -> tuple[Range, Range, Range]:
+    def _wanted(self, window: Span, decisions: Span) -> tuple[Range, Range, Range]:
         """Of decisions, rewards and strays."""
-        return _range(reach_of_decisions(self._experiment, window)), self._reach(window), _range(window.span)
+        return _range(decisions), self._reach(window), _range(window.span)
 
     def _reach(self, window: Span) -> Range:
         return _range(Span(start=window.start - self._early, end=window.end + self._experiment.rewards.wait))
@@ -167,6 +178,7 @@ class Logs:
 
     def _take_in(self, folder: Folder, files: dict[str, Scanned]) -> Summary:
         index, arrived = folder.index, _range(folder.arrival) if folder.arrival else None
+        self._dated.update(index.name + path for path, scanned in files.items() if scanned.dated)
         self._files[folder] = own = [
             (
                 LogFile(index.name + path, index.role, each.size, each.content, each.unread),
@@ -199,7 +211,7 @@ class Logs:
         if not decisions and not rewards:  # it must still be counted: where it arrived, or else in every join
             return _Times([arrived], [], []) if arrival else _Times([], [], [arrived])
         landed = arrival or (round(modified * 1000),) * 2
-        if scanned.unread or (rewards and min(last for _, last in rewards) < DAY_NUMBERS_MS):
+        if scanned.unread:
             return _Times(decisions, rewards, [arrived])
         for first, last in (*decisions, *rewards):
             if last < landed[0] - self._early_ms or first > landed[1] + DAY_MS:
@@ -226,7 +238,7 @@ def _each_file_once(folders: list[Folder]) -> list[Folder]:
 def _known_files(folder: Folder) -> dict[str, Scanned]:
     known = {path: own for path, entry in folder.entries.items() if (own := by_its_name(path, entry))}
     if len(known) < len(folder.entries):
-        for path, own in folder.index.files(folder.day, folder.path).items():
+        for path, own in folder.index.files(folder.path).items():
             if (entry := folder.entries.get(path)) and (entry.size, entry.version) == own[:2]:
                 known.setdefault(path, own)
     return known

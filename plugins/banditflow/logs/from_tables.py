@@ -8,6 +8,7 @@ from pydantic_core import to_json
 
 from banditflow.logs.dialect import Dialect
 from banditflow.schema import OF_ROLE, Role
+from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.tables.mapping import Mapped, MappedTable
 
@@ -28,18 +29,21 @@ def table_lines(
         location,
         wanted=[field.name for field in OF_ROLE[role]],
         needed=[*(["reward"] if rewards and dialect.by_unit else needed), *also_needed],
-        zone=None if dialect.zones else "UTC",  # the join knows which zone held when
+        zone=None,  # the join knows which zone held when
         columns=tables.rewards if rewards else tables.decisions,
         features=() if rewards else tables.features,
         advice=f"Name its columns in logs.tables.{role}{'' if rewards else ' and logs.tables.features'}.",
     )
-    lines = _numbered(table)
+    lines = _numbered(table, rewards)
     while batch := list(islice(lines, ROWS_AT_ONCE)):
         yield batch
 
 
-def _numbered(table: MappedTable) -> Iterator[tuple[int, bytes]]:
+def _numbered(table: MappedTable, are_rewards: bool) -> Iterator[tuple[int, bytes]]:
     for mapped in table:
+        if are_rewards and (others := table.other_cells(mapped.row)):
+            # Rows that differ in any column are no retries. A digest keeps those columns out of the store.
+            mapped.fields["other_columns"] = digest(others)
         yield mapped.row.line, _as_line(mapped)
     yield from repeat((0, b""), table.file.blank)  # so that the join counts titles and empty rows
 

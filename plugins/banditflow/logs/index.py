@@ -14,7 +14,7 @@ from banditflow.storage.digests import digest
 from banditflow.storage.location import Entry, Location
 
 HOUR_MS = 3_600_000
-CACHE = "logs-2"
+CACHE = "logs-3"
 _Value = TypeVar("_Value")
 
 
@@ -54,9 +54,8 @@ class LogIndex:
             self._summaries[day] |= summaries
             (self._cache / f"folders/{day}.json").replace(_Summaries.dump_json(self._summaries[day]))
 
-    def files(self, day: str, folder: str) -> dict[str, Scanned]:
-        """Older caches hold them by day."""
-        return cached(_Files, self._files_of(folder)) or cached(_Files, self._cache / f"{day}.json")
+    def files(self, folder: str) -> dict[str, Scanned]:
+        return cached(_Files, self._files_of(folder))
 
     def note_files(self, folder: str, files: dict[str, Scanned]) -> None:
         self._files_of(folder).replace(_Files.dump_json(files))
@@ -75,7 +74,7 @@ def by_its_name(name: str, entry: Entry) -> Scanned | None:
         return None
     times = [(1000 * named[0], 1000 * named[1])]
     decisions, rewards = ([], times) if ".rewards." in entry.location.name else (times, [])
-    return Scanned(entry.size, entry.version, entry.version, decisions, rewards, False, None)
+    return Scanned(entry.size, entry.version, entry.version, decisions, rewards, False, False, None)
 
 
 def cached(kind: TypeAdapter[dict[str, _Value]], file: Location) -> dict[str, _Value]:

@@ -14,16 +14,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.errors import DataError
-from banditflow.logs.dialect import NO_ZONE, Dialect
+from banditflow.logs.dialect import Dialect
 from banditflow.logs.engine import Connection
 from banditflow.logs.from_tables import is_table, table_lines
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location
 from banditflow.tables.files import DamagedFileError
-from banditflow.zones import offset_sql
 
 BLOCK_BYTES, SMALL_BYTES = 2 * 2**20, 8 * 2**20
 _EMPTY_BATCH_BYTES = 1000
+_ALL = 2**62
 _CUT = "is cut off or damaged"
 _SCHEMA = pa.schema(
     [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
@@ -45,7 +45,7 @@ class _UnreadError(Exception):
 def log_lines(
     connection: Connection, files: Mapping[int, LogSource], dialect: Dialect
 ) -> Iterator[dict[int, str]]:
-    """Offer `time_ms`, and the table `log_lines` for one scan. Gives why any file was not read to its end."""
+    """Offer the table `log_lines` for one scan. Gives why any file was not read to its end."""
     faults: list[OSError | DataError] = []
     unread: dict[int, str] = {}
 
@@ -64,13 +64,6 @@ def log_lines(
         except (OSError, DataError) as fault:  # DuckDB would pass on its text alone
             faults.append(fault)
 
-    # A lambda names the time once, where a macro would parse it for each change of the clocks.
-    local = f"[wall - {offset_sql(dialect.zones, 'wall')} FOR wall IN [iso_ms(text)]][1]"
-    iso = f"CASE WHEN regexp_matches(trim(text), '{NO_ZONE}') THEN {local} ELSE iso_ms(text) END"
-    connection.execute(
-        "CREATE OR REPLACE MACRO time_ms(text) AS "
-        f"plausible(coalesce(seconds(text) * 1000, {iso if dialect.zones else 'iso_ms(text)'}))"
-    )
     connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, _gathered(batches())))
     yield unread
     if faults:
@@ -141,22 +134,26 @@ def _opened(source: LogSource) -> Iterator[IO[bytes]]:
     except FileNotFoundError:
         raise DataError(f"{location} has gone since it was listed. {again}") from None
     with file:
-        if file.seek(0, io.SEEK_END) < source.size:
+        # A bucket may unpack an object as it is read, and a short text is longer when it is packed.
+        if file.seek(0, io.SEEK_END) < source.size and location.entries()[0].size != source.size:
             raise DataError(f"{location} has shrunk since it was listed. {again}")
         file.seek(0)
         yield file
 
 
 def _blocks(source: LogSource) -> Iterator[bytes]:
-    """Whole lines. Bytes that a plain file gained after it was listed are left for the next join."""
+    """Whole lines. Bytes that a plain local file gained after it was listed are left for the next join.
+
+    A bucket's object is read to its end: one with `Content-Encoding: gzip` holds more than its listed size.
+    """
     with _opened(source) as file:
         packed = file.read(2) == b"\x1f\x8b"
         file.seek(0)
         if not packed:
-            yield from _split(file, source.size)
+            yield from _split(file, source.size if source.location.is_local else _ALL)
             return
         unpacked = _Salvaged(gzip.GzipFile(fileobj=file))
-        yield from _split(io.BufferedReader(unpacked), 2**62)
+        yield from _split(io.BufferedReader(unpacked), _ALL)
         if unpacked.damaged:
             raise _UnreadError(_CUT)
 

@@ -1,6 +1,5 @@
 """The bodies that the server accepts, with their limits."""
 
-from collections.abc import Callable
 from datetime import datetime
 from functools import cache
 from typing import Annotated, Any, Self, TypeVar
@@ -10,11 +9,11 @@ from pydantic import (
     BaseModel,
     Field,
     GetPydanticSchema,
+    PlainValidator,
     StrictBool,
     StrictInt,
     StrictStr,
     ValidationError,
-    WrapValidator,
     model_validator,
 )
 
@@ -22,13 +21,12 @@ from banditflow.config.section import explain
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_ACTIONS, MAX_DEPTH, MAX_NAME, MAX_REWARD, MAX_SLOTS
 from banditflow.tables import repeats
-from banditflow.times import to_ms
+from banditflow.times import read_event_time, to_ms
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
 MAX_BATCH = 10_000
 MAX_FEATURES = 100_000
 MAX_EXCLUDED = 10_000
-MAX_SECONDS = 1e11
 OTHER_SPELLINGS = {"eventId": "event_id", "excludedActions": "exclude"}  # Azure Personalizer's
 _Body = TypeVar("_Body", bound=BaseModel)
 
@@ -60,19 +58,15 @@ def _short_text(name: int | str) -> int | str:
     return name
 
 
-def _epoch_seconds(moment: float | datetime) -> float | datetime:
-    """One without a zone waits for the experiment's."""
-    seconds = to_ms(moment) / 1000 if isinstance(moment, datetime) else moment
-    if not 0 <= seconds <= MAX_SECONDS:
-        raise ValueError("give epoch seconds, not milliseconds, or ISO 8601")
-    return moment if isinstance(moment, datetime) and not moment.tzinfo else seconds
-
-
-def _or_none(value: object, validate: Callable[[object], Any]) -> Any:
+def _read_timestamp(value: object) -> float | datetime:
+    """Return epoch seconds, or a time without a zone, which waits for the experiment's."""
     try:
-        return validate(value)
-    except ValidationError:
-        return None
+        moment = read_event_time(value)
+    except ValueError:
+        raise ValueError("give ISO 8601, or a Unix time in seconds or finer") from None
+    if not isinstance(moment, datetime):
+        raise ValueError("that is a date: add the time of day, or leave timestamp out")
+    return to_ms(moment) / 1000 if moment.tzinfo else moment
 
 
 def _or_say(remedy: str) -> GetPydanticSchema:
@@ -86,15 +80,11 @@ Features = Annotated[
     list[Any] | dict[str, Any], _or_say("give an array or an object"), AfterValidator(_within_limits)
 ]
 Name = Annotated[StrictStr | StrictInt, _or_say("give text or a whole number"), AfterValidator(_short_text)]
-# For a key that used to be ignored, and so must not be a reason to refuse a reward.
-IfName = Annotated[Name | None, WrapValidator(_or_none)]
 Ranked = Annotated[
     Name | Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)],
     _or_say(f"give text of 1 to {MAX_NAME} characters or a whole number; with slots, a list of them"),
 ]
-Moment = Annotated[
-    float | datetime, _or_say("give epoch seconds or ISO 8601"), AfterValidator(_epoch_seconds)
-]
+Moment = Annotated[float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)]
 Described = Annotated[
     list[Features] | dict[str, Features],
     _or_say(f"give each action an array or an object, nested at most {MAX_DEPTH} deep"),
@@ -136,8 +126,8 @@ class RewardRequest(BaseModel):
     metric: Name | None = Field(
         None, description="One of `guardrails`, which this number counts for instead."
     )
-    action: IfName = Field(None, description="Of a slate, the item that earned it.")
-    unit_id: IfName = Field(None, description="Who earned it, under `rewards.match: unit_id`.")
+    action: Name | None = Field(None, description="The item that earned it.")
+    unit_id: Name | None = Field(None, description="Who earned it, under `rewards.match: unit_id`.")
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:

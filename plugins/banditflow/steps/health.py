@@ -1,32 +1,48 @@
 """Checks that keep bad data from being learned. Each finding gives its figure and its limit."""
 
-from banditflow.config.experiment import earliest_reward
+from typing import NamedTuple
+
 from banditflow.config.health import Check
 from banditflow.errors import DataError
+from banditflow.jobs.amounts import read_amounts
 from banditflow.jobs.join import MALFORMED_FILE, JoinResult, JoinSpec
+from banditflow.steps import lost_rewards
+from banditflow.steps.earlier_decisions import traced
 from banditflow.steps.probability_check import check_probabilities
 from banditflow.steps.watching.sample import Sample
+from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join, Watch
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
-from banditflow.times import EPOCH, Span, show_duration
+from banditflow.times import EPOCH, Span
 
 MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
 BASELINE_REWARDS = 100
 MIN_WITNESSES = 5
 
 
-def check_join(
-    store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest
-) -> tuple[dict[Check, str], Watch | None]:
-    window = spec.window
+class Checked(NamedTuple):
+    problems: dict[Check, str]
+    watch: Watch | None
+    lateness: dict[str, Lateness]
+
+
+def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest) -> Checked:
+    experiment, window = store.experiment, spec.window
     sample = Sample(store, state, Part(output=manifest.id, start=window.start, end=window.end))
     watch = sample.watch() if result.rows else None
+    as_joined = read_amounts(store.root, manifest)
+    amounts = traced(store, state, spec, as_joined)
     findings: dict[Check, str | None] = {
-        "malformed": _unread(spec) or _malformed(store, result, manifest),
-        "late": _late(store, result),
+        "malformed": _unread(spec)
+        or _malformed(store, result, manifest)
+        or lost_rewards.malformed(experiment, result, as_joined),
+        "late": lost_rewards.late(experiment, state, spec, amounts),
+        "unplaced": lost_rewards.unplaced(experiment, amounts),
+        "conflicts": _conflicts(store, result),
+        "ambiguous": lost_rewards.ambiguous(experiment, amounts),
         "match_rate": _match_rate(store, state, window, result, watch)
         or _only_zeros(store, state, window, result),
     }
@@ -34,7 +50,8 @@ def check_join(
         findings["probabilities"] = check_probabilities(store, state, sample) if result.rows else None
     except DataError as error:  # a finding can be overridden; an error would block this window for good
         findings["probabilities"] = f"The logged probabilities cannot be checked: {error}"
-    return {check: finding for check, finding in findings.items() if finding}, watch
+    problems = {check: finding for check, finding in findings.items() if finding}
+    return Checked(problems, watch, lost_rewards.lateness(spec, amounts))
 
 
 def _unread(spec: JoinSpec) -> str | None:
@@ -69,21 +86,15 @@ def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> str | No
     )
 
 
-def _late(store: Store, result: JoinResult) -> str | None:
-    experiment, late, early = store.experiment, result.counts["rewards_late"], result.counts["rewards_early"]
-    missed, limit = late + early, experiment.health.max_late
-    rewards = missed + result.counts["rewards_used"]
-    if rewards < MIN_EXPECTED or missed <= limit * rewards:
+def _conflicts(store: Store, result: JoinResult) -> str | None:
+    conflicting, limit = result.counts["decisions_conflicting"], store.experiment.health.max_conflicting
+    decisions = conflicting + result.rows
+    if decisions < MIN_EXPECTED or conflicting <= limit * decisions:
         return None
-    causes = {
-        f"came after rewards.wait ({show_duration(experiment.rewards.wait)})": late,
-        f"are stamped over {show_duration(earliest_reward(experiment))} before their decision": early,
-    }
     return (
-        f"{missed:,} of {rewards:,} rewards ({missed / rewards:.1%}) "
-        f"{' or '.join(filter(causes.get, causes))}, above health.max_late ({limit:.1%})."
-        + " Check the clock, time zone and unit of their timestamps, or raise join.lookback."
-        * bool(early)
+        f"{conflicting:,} of {decisions:,} decisions ({conflicting / decisions:.1%}) share their event_id "
+        f"with a different decision and are set aside, above health.max_conflicting ({limit:.1%}). "
+        "Give each decision an event_id of its own, and name the customer in unit_id."
     )
 
 

@@ -13,7 +13,7 @@ from banditflow.backends.runner import Runner
 from banditflow.config.experiment import earliest_reward, reach_of_decisions, windows_of
 from banditflow.config.health import Check
 from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.jobs.join import FATES, JoinResult, JoinSpec
+from banditflow.jobs.join import FATES, VALUED_FATES, JoinResult, JoinSpec
 from banditflow.jobs.parsing import Checks
 from banditflow.logs.engine import one_engine
 from banditflow.logs.finding import Logs
@@ -40,20 +40,27 @@ _RESTORE = (
 @dataclass(frozen=True)
 class Joined:
     join: Join
-    counts: dict[str, int]
+    result: JoinResult  # of the join that was just made
     stops_the_run: bool = False
     kept: str | None = None  # why `join` is another one, which stays in the ledger
     remedy: str = ""
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return self.result.counts
 
     def __str__(self) -> str:
         join = self.join
         if self.kept:
             return f"{self.kept}, so {join.id} is kept."
-        lines = ", ".join(f"{count:,} {fate}" for fate, count in self.counts.items() if count) or "none"
+        sums = {fate: f" (sum {value:,.6g})" for fate, value in self.result.values.items()}
+        lines = ", ".join(
+            f"{count:,} {fate}{sums.get(fate, '')}" for fate, count in self.counts.items() if count
+        )
         mean = f", mean reward {join.reward_sum / join.rows:.4g}" if join.rows else ""
         return (
             f"{join.id}, {join.span}: {join.rows:,} rows, {join.matched:,} with a "
-            f"reward{mean}. Lines read: {lines}."
+            f"reward{mean}. Lines read: {lines or 'none'}."
         )
 
 
@@ -149,11 +156,11 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
     if newer := [old for old in covered if old.join.id != manifest.id and old.join.as_of >= spec.as_of]:
         undone = spec.asked and bool(result.rows and spec.window.without(newer))
         why = f"A later run has joined {newer[0].span}"
-        return Joined(newer[0].join, result.counts, undone, why, f"Join the rest of {spec.window} again.")
+        return Joined(newer[0].join, result, undone, why, f"Join the rest of {spec.window} again.")
     for old in covered:
         if lost := loss(store, spec, manifest, old):
             why = f"Logs of {old.span} are gone or damaged: {lost}"
-            return Joined(old.join, result.counts, spec.asked, why, _RESTORE)
+            return Joined(old.join, result, spec.asked, why, _RESTORE)
     own = next((old.join for old in covered if old.span == spec.window), None)
     join = _checked(store, spec, manifest, ignored={*spec.ignore_checks, *(own.ignored if own else ())})
     # A healthy join stays so when repeated, whatever has been joined before it since.
@@ -161,7 +168,7 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
         join = own.model_copy(update={"as_of": max(own.as_of, spec.as_of)})  # older plans must still lose
     # A window that an earlier run has reported must not turn every later one red.
     reported = any(old.join.held_back for old in covered)
-    return Joined(join, result.counts, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
+    return Joined(join, result, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
 
 
 def _require_rows(store: Store, manifest: Manifest) -> None:
@@ -178,7 +185,9 @@ def _require_rows(store: Store, manifest: Manifest) -> None:
 
 def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Check]) -> Join:
     result = JoinResult.model_validate(manifest.result)
-    problems, watch = check_join(store, store.ledger.since(spec.window.start), spec, result, manifest)
+    state = store.ledger.since(spec.window.start)
+    problems, watch, lateness = check_join(store, state, spec, result, manifest)
+    profile = result.profile or profile_rows(store.root / manifest.path(ROWS_FILE), result.counts)
     return Join(
         id=spec.id,
         start=spec.window.start,
@@ -188,7 +197,7 @@ def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Chec
         rewards_from=spec.rewards_from,
         problems=problems,
         watch=watch,
-        profile=result.profile or profile_rows(store.root / manifest.path(ROWS_FILE), result.counts),
+        profile=profile.model_copy(update={"lateness": lateness}),
         ignored=sorted(ignored & set(problems)),
         wait_ms=spec.wait_ms,
         zones=spec.zones,
@@ -205,6 +214,7 @@ def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
         "matched": sum(joined.join.matched for joined in joins),
         "reward_sum": sum(joined.join.reward_sum for joined in joins),
         "counts": {fate: sum(joined.counts.get(fate, 0) for joined in joins) for fate in FATES},
+        "values": {fate: sum(joined.result.values.get(fate, 0) for joined in joins) for fate in VALUED_FATES},
     }
 
 
@@ -218,7 +228,7 @@ def require_healthy(joins: Sequence[Joined]) -> None:
         raise HealthError(
             f"{findings} Nothing learns from "
             f"{'this window' if len(unhealthy) == 1 else f'these {len(unhealthy)} windows'}"
-            f". Mend the logs, or accept them by joining again and ignoring the check: {checks}."
+            f". Mend that and join again, or accept the logs as they are by ignoring the check: {checks}."
         )
 
 
@@ -255,15 +265,18 @@ class _Planner:
 
     def fetch_queries(self) -> Self:
         store, experiment, span = self._store, self._store.experiment, self._span
+        fetch = partial(
+            queries.fetch, store, dialect=self._dialect, may_be_gone="missing_logs" in self._ignored
+        )
         reach = reach_of_decisions(experiment, span)
-        queries.fetch(store, "decisions", reach, self._dialect)
+        fetch("decisions", reach)
         if span.start == EPOCH and store.logs.queries(
             "rewards"
         ):  # orders from before any decision are of no use
             times = Logs(store.logs, span, self._dialect).decision_times(span)
             reach = reach.within(min(from_ms(times[0][0]) if times else span.end, span.end), reach.end)
         near = Span(start=reach.start - earliest_reward(experiment), end=span.end + experiment.rewards.wait)
-        queries.fetch(store, "rewards", near, self._dialect)
+        fetch("rewards", near)
         return self
 
     def logs(self, rewards_from: tuple[str, ...]) -> Logs:
@@ -276,8 +289,7 @@ class _Planner:
                 self._dialect,
                 rewards_from,
                 may_be_gone="missing_logs" in self._ignored,
-                scanner=self._runner.scanner(repr(rewards_from))
-                or partial(Checks(self._actions, bool(experiment.guardrails)).scan, near),
+                scanner=self._runner.scanner(repr(rewards_from)) or partial(Checks(self._actions).scan, near),
             )
         return self._logs[rewards_from]
 
@@ -306,7 +318,7 @@ class _Planner:
             files=self.logs(rewards_from).bearing_on(window),
             actions=self._actions,
             wait_ms=experiment.rewards.wait // MILLISECOND,
-            reach=reach_of_decisions(experiment, window),
+            reach=self.logs(rewards_from).reach_of_decisions(window),
             early_ms=earliest_reward(experiment) // MILLISECOND,
             default=experiment.rewards.default,
             combine=experiment.rewards.combine,

@@ -9,12 +9,13 @@ import pyarrow as pa
 from banditflow.errors import DataError
 from banditflow.jobs.join import SET_ASIDE_FILE, SPEC_FILE, JoinResult, JoinSpec
 from banditflow.logs.engine import database
+from banditflow.steps.queries import rows_replaced
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment
 from banditflow.store.outputs import Manifest
 from banditflow.store.row_files import opened, row_files
 from banditflow.store.store import Store
-from banditflow.times import to_ms
+from banditflow.times import MILLISECOND, Span, to_ms
 
 # A reward that today's rules would not count is not lost. Only the delay of a row's first is known.
 _COMPARE = """
@@ -32,6 +33,7 @@ FROM (
 ) AS old LEFT JOIN new_rows AS new USING (event_id)
 """
 _ROWS = ["event_id", "time_ms", "reward", "rewards", "reward_delay_ms"]
+_NO_REWARD = ("metrics_used", "metrics_unnamed", "rewards_unplaced", "rewards_ambiguous")
 _NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_table()
 
 
@@ -48,13 +50,17 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
     if _only_gained(store, spec, old):
         return None
     decisions, rewards, notices = _compared(store, spec, manifest, standing)
-    if spec.metrics and not old.metrics:  # before the first guardrail, those lines were rewards
-        rewards = max(rewards - result.counts["metrics_used"] - result.counts["metrics_unnamed"], 0)
+    rewards = max(rewards - _counted_otherwise(result, old), 0)
     if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
         rewards = notices = 0
     if None not in (old.orders, result.orders) and (old.span, old.wait_ms) == (spec.window, spec.wait_ms):
         # A decision that came late may have won a unit's reward for another window.
         rewards = min(rewards, max((old.orders or 0) - (result.orders or 0), 0)) if rewards else 0
+    if decisions or rewards or notices:  # a query corrects its earlier answers
+        near = Span(start=spec.reach.start, end=spec.window.end + spec.wait_ms * MILLISECOND)
+        decisions = max(decisions - rows_replaced(store, "decisions", near), 0)
+        replaced = rows_replaced(store, "rewards", near)
+        rewards, notices = max(rewards - replaced, 0), max(notices - replaced, 0)
     if decisions and decisions <= result.malformed_inside:
         if "malformed" not in spec.ignore_checks:
             return f"{decisions:,} of its decisions are now malformed, most often as {result.commonest_fault}"
@@ -62,6 +68,12 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
     lost = {"decisions": decisions, "rewards": rewards, "not-shown notices": notices}
     counted = " and ".join(f"{count:,} of its {what}" for what, count in lost.items() if count)
     return f"{counted} cannot be found" if counted else None
+
+
+def _counted_otherwise(result: JoinResult, old: Join) -> int:
+    """Return how many more lines than before are there, but are no reward of their decision."""
+    before = old.profile.counts if old.profile else {}
+    return max(sum(result.counts[fate] - before.get(fate, 0) for fate in _NO_REWARD), 0)
 
 
 def _only_gained(store: Store, spec: JoinSpec, old: Join) -> bool:

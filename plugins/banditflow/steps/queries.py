@@ -1,11 +1,12 @@
-"""Keeps what log queries return as log files. Rows are only ever added, so a query cannot lose any."""
+"""Keeps what log queries return as log files. An answer replaces earlier ones for the days it covers."""
 
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -17,65 +18,141 @@ from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
 from banditflow.store.store import Store
-from banditflow.times import EPOCH, Span, from_ms
-from banditflow.zones import Period
+from banditflow.times import EPOCH, Span, read_event_time, start_of, whole_days
 
 log = logging.getLogger(__name__)
 # A warehouse may keep local times, or compare them as text. The join goes by each row's own time.
 SLACK = timedelta(days=1)
+MANY_ROWS = 20  # fewer than this may well be deleted on purpose, though they are most of a day
+REPLACED = ".replaced"  # in a day's folder: how many of its rows have been changed or deleted
 
 
-def fetch(store: Store, role: Role, span: Span, dialect: Dialect) -> None:
-    bounds = {"start": max(span.start - SLACK, EPOCH), "end": span.end + SLACK}
+class _Day(NamedTuple):
+    """What an answer changes in one day's folder."""
+
+    folder: Location
+    outdated: list[Location]  # the files that hold a row which the answer no longer has
+    lines: set[bytes]  # to write: the new rows, and the other rows of those files
+    stored: int
+    added: int
+    removed: int
+
+
+def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone: bool = False) -> None:
+    """Run each query for the days of `span`. Only `may_be_gone` lets an answer lack most of a day."""
     for name, query in store.logs.queries(role).items():
+        zone = store.experiment.timezone
+        days = whole_days(Span(start=max(span.start, EPOCH), end=span.end), zone)
+        bounds = {"start": max(days.start - SLACK, EPOCH), "end": days.end + SLACK}
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            rows = store.session.warehouse(query.connection).dump(
-                query.sql, bounds, file := Path(folder, "rows.jsonl")
-            )
+            file = Path(folder, "rows.jsonl")
+            rows = store.session.warehouse(query.connection).dump(query.sql, bounds, file)
             try:
-                days = _by_day(_lines(file, role, dialect), Erased(store.root), f"{span.end:%Y-%m-%d}")
+                answer = _by_day(_lines(file, role, dialect), Erased(store.root), _folder_of(span.end))
             except DataError as error:
                 raise DataError(str(error).replace(str(file), f"The query of logs.{role}")) from None
-        new = sum(_add(store.root / name / f"dt={day}", lines, role) for day, lines in days.items())
-        log.info("The query of logs.%s gave %s rows, of which %s are new.", role, f"{rows:,}", f"{new:,}")
+        asked = {
+            entry.location.name
+            for entry in (store.root / name).entries()
+            if _folder_of(bounds["start"]) <= entry.location.name <= _folder_of(bounds["end"])
+        }
+        changes = [
+            _compared(store.root / name / day, answer[day], days, zone) for day in sorted({*answer, *asked})
+        ]
+        if not may_be_gone:
+            _require_most_rows(changes, rows, role)
+        for change in changes:
+            _apply(change)
+        added, removed = sum(change.added for change in changes), sum(change.removed for change in changes)
+        log.info(
+            "The query of logs.%s gave %s rows, of which %s are new. It changed or deleted %s.",
+            role,
+            *(f"{count:,}" for count in (rows, added, removed)),
+        )
+
+
+def rows_replaced(store: Store, role: Role, span: Span) -> int:
+    """Return how many rows in or near this span the queries have taken back. A join may lack as many."""
+    first, last = _folder_of(span.start - SLACK), _folder_of(span.end + SLACK)
+    return sum(
+        int((entry.location / REPLACED).read() or 0)
+        for name in store.logs.queries(role)
+        for entry in (store.root / name).entries()
+        if entry.is_folder and first <= entry.location.name <= last
+    )
+
+
+def _folder_of(moment: datetime | date) -> str:
+    return f"dt={moment:%Y-%m-%d}"
 
 
 def _lines(file: Path, role: Role, dialect: Dialect) -> Iterator[bytes]:
-    # A time stays as the warehouse gave it, so that a row is the same under any timezone.
-    verbatim = dialect._replace(zones=(Period(0, "UTC"),))
-    for batch in table_lines(Location.of(str(file)), role, verbatim, also_needed=["timestamp"]):
+    for batch in table_lines(Location.of(str(file)), role, dialect, also_needed=["timestamp"]):
         yield from (line for _, line in batch if line)
 
 
-def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, list[bytes]]:
-    days: dict[str, list[bytes]] = defaultdict(list)
+def _fields(line: bytes) -> dict[str, object]:
+    return dict(from_json(line)) if line.startswith(b"{") else {}
+
+
+def _time_of(fields: dict[str, object]) -> datetime | date | None:
+    try:
+        return read_event_time(fields.get("timestamp"))
+    except ValueError:
+        return None
+
+
+def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, set[bytes]]:
+    days: dict[str, set[bytes]] = defaultdict(set)
     copies: Counter[bytes] = Counter()
     for line in lines:
-        fields = from_json(line) if line.startswith(b"{") else {}
+        fields = _fields(line)
         if erased.covers(fields):
             continue
         if "reward" in fields and "reward_id" not in fields:  # equal rows of a table are not retries
             copies[line] += 1
             line = to_json(fields | {"copy": copies[line]}) if copies[line] > 1 else line
-        stamp = fields.get("timestamp")
-        day = f"{from_ms(round(stamp * 1000)):%Y-%m-%d}" if isinstance(stamp, float) else str(stamp)[:10]
-        days[day if day[:4].isdigit() else undated].append(line)
+        moment = _time_of(fields)
+        days[_folder_of(moment) if moment else undated].add(line)
     return days
 
 
-def _add(folder: Location, lines: list[bytes], role: Role) -> int:
-    """Rows that cannot be used are not kept beyond the next answer, so that they can be mended."""
-    needed = b'"reward":' if role == "rewards" else b'"action_prob":'
-    faulty = {
-        line for line in lines if b"banditflow_fault" in line or not (needed in line or b'"shown":' in line)
-    }
-    unusable = folder / "unusable.jsonl"
-    if not faulty:
-        unusable.remove()
-    elif (content := b"\n".join(sorted(faulty)) + b"\n") != unusable.read():
-        unusable.replace(content)
-    known = {line for file in folder.files() for line in (file.read() or b"").splitlines()}
-    if new := sorted(set(lines) - known):
-        content = b"\n".join(new) + b"\n"
-        (folder / f"{digest(content.decode())}.jsonl").replace(content)
-    return len(new)
+def _compared(folder: Location, answer: set[bytes], days: Span, zone: str) -> _Day:
+    """Outside `days` the answer may be cut off, so there it takes nothing back."""
+
+    def is_covered(line: bytes) -> bool:
+        moment = _time_of(_fields(line))
+        return moment is None or days.start <= start_of(moment, zone) < days.end
+
+    logs = (file for file in folder.files() if not file.name.startswith("."))
+    files = {file: set((file.read() or b"").splitlines()) for file in logs}
+    stored = set[bytes]().union(*files.values())
+    removed, added = set(filter(is_covered, stored - answer)), answer - stored
+    outdated = [file for file, lines in files.items() if not lines.isdisjoint(removed)]
+    lines = added.union(*(files[file] - removed for file in outdated))
+    return _Day(folder, outdated, lines, len(stored), len(added), len(removed))
+
+
+def _require_most_rows(changes: list[_Day], rows: int, role: Role) -> None:
+    """A table that is being loaded again, or whose old rows have expired, is no correction."""
+    emptied = [day for day in changes if 2 * (day.removed - day.added) > day.stored]
+    missing = sum(day.removed - day.added for day in emptied)
+    if missing >= MANY_ROWS or (missing and not rows):
+        raise DataError(
+            f"The query of logs.{role} no longer gives {missing:,} of the rows that it gave from "
+            f"{emptied[0].folder.name.removeprefix('dt=')} on, so those are kept. Restore them, or choose a "
+            "later start. If they were deleted on purpose, join again and ignore the check missing_logs."
+        )
+
+
+def _apply(day: _Day) -> None:
+    """If this is cut short, the next answer takes back what is left."""
+    if day.removed:
+        (day.folder / REPLACED).replace(b"%d" % (int((day.folder / REPLACED).read() or 0) + day.removed))
+    content = b"".join(line + b"\n" for line in sorted(day.lines))
+    written = day.folder / f"{digest(content.decode())}.jsonl"
+    if content:
+        written.replace(content)
+    for file in day.outdated:
+        if file != written:
+            file.remove()

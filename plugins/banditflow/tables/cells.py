@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from datetime import UTC, date, datetime
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from dateutil import parser
 from banditflow.errors import DataError
 from banditflow.schema import MAX_NAME, MAX_REWARD
 from banditflow.tables import repeats
-from banditflow.zones import instant
+from banditflow.times import ISO_TIME, read_event_time, start_of, to_ms
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
@@ -123,27 +124,52 @@ def nested(value: Any) -> list[Any] | dict[str, Any]:
 
 
 class Times:
-    """Reads one column's times as epoch seconds. Without a `zone`, one that has none stays ISO text."""
+    """Reads one column's times as epoch seconds. It also knows the spellings that spreadsheets write.
+
+    Without a `zone`, a date, or a time that names no zone, stays ISO text.
+    """
 
     def __init__(self, column: Callable[[], Iterable[Any]], source: object, zone: str | None = "UTC") -> None:
         self._column, self._source, self._zone = column, source, zone
         self._holds_days: bool | None = None
+        self._holds_dates: bool | None = None
 
     def __call__(self, value: Any, separator: str) -> float | str:
-        if re.fullmatch(r"\d[.,]\d{1,6}E\+\d\d", str(value).strip()):
+        moment = self._read(value, separator)
+        if self._zone or (isinstance(moment, datetime) and moment.tzinfo):
+            return to_ms(start_of(moment, self._zone or "UTC")) / 1000
+        if _is_midnight(moment) and self._only_midnights(separator):
+            return date.isoformat(moment)
+        return moment.isoformat()
+
+    def _read(self, value: Any, separator: str) -> datetime | date:
+        text = str(value).strip()
+        if re.fullmatch(r"\d[.,]\d{1,6}E\+\d\d", text):
             raise ValueError("has been rounded by a spreadsheet")
-        try:
-            seconds, has_zone = self._seconds(value, separator)
-        except (ValueError, OverflowError, TypeError):
-            seconds, has_zone = 0, True
-        if _DAYS.start <= seconds < _DAYS.stop:
-            seconds, has_zone = self._from_days(seconds, separator), False
-        if not 1e8 <= seconds < 1e11:  # smaller numbers are a counter
-            raise ValueError("is not a date, or a time since 1970 in seconds or finer")
-        if has_zone or self._zone == "UTC":
-            return seconds
-        wall = datetime.fromtimestamp(seconds, UTC).replace(tzinfo=None)
-        return instant(wall, self._zone).timestamp() if self._zone else wall.isoformat()
+        if (number := as_number(text, separator)) is None:
+            return read_event_time(self._respelled(value))
+        if _DAYS.start <= number < _DAYS.stop:
+            return datetime.fromtimestamp(self._from_days(number, separator), UTC).replace(tzinfo=None)
+        return read_event_time(number)
+
+    def _respelled(self, value: Any) -> Any:
+        """Return a time such as 1 Mar 2026 as a datetime or a date, and any other value as it is."""
+        if isinstance(value, str) and not re.match(ISO_TIME, value.strip().upper()):
+            with suppress(ValueError, OverflowError, TypeError):
+                moment = self.spelled(value.strip())
+                return moment if ":" in value or not _is_midnight(moment) else moment.date()
+        return value
+
+    def _only_midnights(self, separator: str) -> bool:
+        """Whether the column holds dates. pandas and warehouses often write those as midnights."""
+        if self._holds_dates is None:
+            self._holds_dates = all(map(_is_midnight, self._readable(separator)))
+        return self._holds_dates
+
+    def _readable(self, separator: str) -> Iterator[datetime | date]:
+        for value in self._column():
+            with suppress(ValueError):
+                yield self._read(value, separator)
 
     def _from_days(self, days: float, separator: str) -> float:
         if self._holds_days is None:
@@ -154,18 +180,6 @@ class Times:
                 "(format the column as date and time)"
             )
         return round((days - _DAY_OF_1970) * 86400, 3)
-
-    def _seconds(self, value: Any, separator: str) -> tuple[float, bool]:
-        if isinstance(value, date):
-            value = value.isoformat()
-        text = str(value).strip()
-        if not re.fullmatch(r"(19|20)\d{6}", text) and (amount := as_number(text, separator)) is not None:
-            return next((amount / unit for unit in (1, 1e3, 1e6, 1e9) if amount / unit < 1e11), 0), True
-        try:
-            moment = datetime.fromisoformat(text.upper())
-        except ValueError:
-            moment = self.spelled(text)
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), bool(moment.tzinfo)
 
     def spelled(self, text: str) -> datetime:
         day_first = False
@@ -188,6 +202,10 @@ class Times:
         dates = filter(None, (_DAY_AND_MONTH.search(str(value)) for value in self._column()))
         pairs = {(int(found[1]), int(found[3])) for found in dates}
         return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
+
+
+def _is_midnight(moment: datetime | date) -> bool:
+    return not isinstance(moment, datetime) or not (moment.tzinfo or moment.time() != time())
 
 
 def _are_days(column: Iterable[float | None]) -> bool:

@@ -42,6 +42,7 @@ class _Plan(NamedTuple):
     columns: dict[str, str]  # by field
     features: dict[str, str] | None  # columns by the feature's name; None if one column holds them all
     costs: bool  # the reward is minus its column
+    others: list[tuple[str, str]]  # the plain and the given name of each column that is no field
 
 
 class MappedTable:
@@ -100,6 +101,15 @@ class MappedTable:
         """The columns that were neither a field nor a feature."""
         unnamed = (f"column {number} (no name)" for number in sorted(self.file.unnamed))
         return list(islice((*self._unused, *unnamed), MAX_UNUSED))
+
+    def other_cells(self, row: Row) -> list[tuple[str, str]]:
+        """Return a row's filled cells that are neither a field nor its time of arrival, as sorted text."""
+        filled = (
+            (name, value)
+            for name, column in self._plan(tuple(row.cells)).others
+            if (value := row.cells[column]) is not None and value != "" and value == value
+        )
+        return [(name, str(value)) for name, value in filled]
 
     def _readers(self) -> dict[str, Callable[[Any], Any]]:
         number = self._numbers
@@ -216,7 +226,9 @@ class MappedTable:
         if len(self._unused) < MAX_UNUSED:
             used = {*columns.values(), *(features or {}).values()}
             self._unused |= {column: None for column in header if column not in used}
-        return _Plan(columns, features, costs=bool(negated))
+        skipped = {*columns.values(), find("received_at")}
+        others = sorted((plain(column), column) for column in header if column not in skipped)
+        return _Plan(columns, features, costs=bool(negated), others=others)
 
     def _feature_columns(self, others: list[str], find: Callable[[str], str | None]) -> dict[str, str]:
         features: dict[str, str] = {}

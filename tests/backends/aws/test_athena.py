@@ -51,6 +51,7 @@ def both_joins(rig, span=None):
 
     assert malformed(theirs) == malformed(ours)
     assert set_aside(theirs) == set_aside(ours)
+    assert rounded(amounts(theirs)) == amounts(ours)
     assert (found.counts, found.run_together) == (expected.counts, expected.run_together)
     assert found.malformed_inside == expected.malformed_inside
     assert found.malformed_outside == expected.malformed_outside
@@ -80,12 +81,22 @@ def decoded(table):
 
 
 def rounded(figures):
-    return json.loads(json.dumps(figures), parse_float=lambda text: pytest.approx(float(text), rel=1e-12))
+    return json.loads(
+        json.dumps(figures), parse_float=lambda text: pytest.approx(float(text), rel=1e-12, abs=1e-9)
+    )
 
 
 def set_aside(folder):
     file = folder / "set_aside.parquet"
     return sorted(pq.read_table(file).to_pylist(), key=str) if file.exists() else []
+
+
+def amounts(folder):
+    file = folder / "amounts.parquet"
+    rows = pq.read_table(file).to_pylist() if file.exists() else []
+    return sorted(
+        rows, key=lambda row: str([value for value in row.values() if not isinstance(value, float)])
+    )
 
 
 def malformed(folder):
@@ -101,7 +112,7 @@ def test_the_old_systems_logs(engine):
         for file in (path for path in folder.rglob("*") if path.is_file()):
             (engine.store.root / role / file.relative_to(folder).as_posix()).replace(file.read_bytes())
     found = both_joins(engine.configure(actions=7), parse_span("2020-03-02T09:00Z", "2020-03-02T11:00Z"))
-    assert (found.rows, found.reward_sum, sum(found.counts.values())) == (300, 85, 307 + 247)
+    assert (found.rows, found.reward_sum, sum(found.counts.values())) == (300, 86, 307 + 247)
 
 
 @pytest.mark.parametrize("combine", ["first", "last", "sum", "mean", "max"])
@@ -134,7 +145,7 @@ def test_repeats_conflicts_and_edges(engine, combine):
         engine.log("decisions", lines[part::3], hour)
     found = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
     assert {fate for fate, count in found.counts.items() if count} == {
-        fate for fate in FATES if not re.search("metrics|erased|unplaced|unprompted", fate)
+        fate for fate in FATES if not re.search("metrics|erased|unplaced|unprompted|ambiguous", fate)
     }
 
 

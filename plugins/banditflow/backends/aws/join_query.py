@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 
+from banditflow.jobs.amounts import SQL_VALUES
 from banditflow.jobs.join import JoinSpec
 from banditflow.jobs.sql import fill, literal, script
-from banditflow.logs.dialect import NO_ZONE
+from banditflow.logs.time_sql import with_times
 from banditflow.schema import CARRIED, MAX_LINE_BYTES
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES
-from banditflow.zones import Zones, offset_sql
+from banditflow.zones import Zones
 
 _MARK = "~banditflow~"
 _SUM = "reduce(array_sort({0}), 0e0, (total, amount) -> total + amount, total -> total)"
@@ -20,6 +21,11 @@ _COMBINE = {
     "mean": f"{_SUM} / cardinality({{0}})",
     "max": "array_max({0})",
 }
+# Athena cuts off what is finer than a millisecond.
+_ISO_MS = (
+    "try(to_unixtime(from_iso8601_timestamp(iso))) * 1000"
+    r" + CASE WHEN regexp_like(iso, '\.\d{3}[5-9]') THEN 1 ELSE 0 END"
+)
 _JSON = "nullif(json_format(json_extract(doc, '$.{0}')), 'null')"
 _TEXT = f"replace(coalesce(json_extract_scalar(doc, '$.{{0}}'), {_JSON}), '{_MARK}', '')"
 _NUMBER = f"try_cast(replace(replace({_TEXT}, 'true', '1'), 'false', '0') AS double)"
@@ -41,31 +47,31 @@ _MACROS = {
     "amounts_of": "transform(filter(coalesce({0}, CAST(ARRAY[] AS array(array(varchar)))), "
     "one -> element_at(one, 1) = item), one -> CAST(element_at(one, 2) AS double))",
     "sum": _SUM,
+    "draw_of": "from_base(substr(to_hex(md5(to_utf8({0}))), 1, 8), 16) / 4294967296e0",
     "unmarked": f"regexp_replace({{0}}, '\"{_MARK}([^~]*){_MARK}\"', '$1')",
 }
 _READERS = {"name": _TEXT, "whole": f"try_cast(round({_NUMBER}) AS bigint)", **_MACROS}
 
 
 def times_query(zones: Zones, table: str, job: str) -> str:
-    values = {"actions": "'null'", "metrics": "'[]'", "by_unit": "false", "max_line": MAX_LINE_BYTES}
+    values = {"actions": "'null'", "by_unit": "false", "max_line": MAX_LINE_BYTES}
     return _query(["lines", "times"], zones, table, job, values, {})
 
 
 def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
     metrics, bounds = literal(json.dumps(spec.metrics)), spec.bounds
-    kept = "true"
+    is_erased = "false"
     if erased:
         marks = f"SELECT line FROM {table} WHERE job = {literal(job)} AND place = 'erased'"
         mark = f"lower(to_hex(sha256(to_utf8({literal(erased.salt)} || unit_id))))"
-        kept = f"unit_id IS NULL OR {mark} NOT IN ({marks})"
+        is_erased = f"{mark} IN ({marks})"
     values = {
         "actions": literal(json.dumps(spec.actions)),
-        "metrics": metrics,
         "metric_names": f"CAST(json_parse({metrics}) AS array(varchar))",
         "metrics_column": "metrics," * bool(spec.metrics),
         "by_unit": "true" if spec.credit else "false",
         "credit": literal(spec.credit or ""),
-        "kept": kept,
+        "erased": is_erased,
         "delay_edges": ", ".join(map(str, DELAY_EDGES)),
         "past_wait": bounds["wait"] + 1,
         "last_order": bounds["end"] + bounds["wait"],
@@ -74,6 +80,7 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
             for macro in ("of_decision", "of_row")
         },
         **bounds,
+        **SQL_VALUES,
     }
     combine = f"CASE WHEN cardinality({{0}}) > 0 THEN {_COMBINE[spec.combine]} ELSE {spec.default:.17e} END"
     scripts = ["lines", "fates", "units" if spec.credit else "events", "rows"]
@@ -92,9 +99,7 @@ def _query(
         "table": table,
         "job": literal(job),
         "mark": _MARK,
-        "no_zone": literal(NO_ZONE),
-        "offset": offset_sql(zones, "wall"),
-        "time_ms": "CASE WHEN exact_time BETWEEN 0 AND 1e14 THEN CAST(round(exact_time) AS bigint) END",
+        "timed": with_times("stamped", zones, number="try_cast(stamp AS double)", iso_ms=_ISO_MS),
         "carried_fields": ", ".join(
             f"{_READERS[each.kind].format(each.name)} AS {each.name}" for each in CARRIED
         ),

@@ -18,7 +18,7 @@ from banditflow.store.store import Store
 from banditflow.zones import Zones
 
 _TIMED = """
-SELECT file, 0 AS fingerprint, rewarding, unnest([first_ms, last_ms]) AS time, untimed, is_binary
+SELECT file, 0 AS fingerprint, rewarding, unnest([first_ms, last_ms]) AS time, day_end, untimed, is_binary
 FROM times JOIN numbers USING (path)
 """
 

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter
 
-from banditflow.jobs.join import FATES, SET_ASIDE_FILE, JoinResult, JoinSpec
+from banditflow.jobs.amounts import Amount
+from banditflow.jobs.join import SET_ASIDE_FILE, JoinResult, JoinSpec, account
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
@@ -29,6 +31,7 @@ class Tally(NamedTuple):
 
 
 Tallies = Mapping[str, Mapping[str, Tally]]  # by topic and key
+_AMOUNT = TypeAdapter(Amount)
 
 
 def read_tallies(files: Iterable[Location]) -> Tallies:
@@ -48,11 +51,10 @@ def summary(
     spec: JoinSpec, tallies: Tallies, names: Mapping[str, str], folder: Path, erased: Erased
 ) -> JoinResult:
     """Also writes the lines that were not used. `names` has each log's name by the address Athena read."""
-    counted = Counter({fate: int(each.total) for fate, each in tallies["fate"].items()})
+    counted = {fate: int(each.total) for fate, each in tallies["fate"].items()}
+    accounts = account(list(map(_amount, tallies["amount"])), counted, folder)
     rewards = defaultdict(Tally, tallies["rewards"])
-    unplaced = min(int(rewards["unplaced"].total), counted["rewards_used"])
-    counted.update(rewards_used=-unplaced, rewards_unplaced=unplaced)
-    counts, whole = {fate: counted[fate] for fate in FATES}, rewards["all"]
+    counts, whole = accounts["counts"], rewards["all"]
     if aside := [key.split(" ", 1) for key in tallies["aside"]]:
         fates, ids = zip(*aside, strict=True)
         pq.write_table(pa.table({"event_id": ids, "fate": fates}), folder / SET_ASIDE_FILE)
@@ -63,13 +65,21 @@ def summary(
         reward_sum=whole.total,
         reward_range=(whole.lowest, whole.highest),
         rows_digest=whole.digest,
-        counts=counts,
+        **accounts,
         metrics={name: (metrics[name].total, metrics[name].squares) for name in spec.metrics},
         catalogues=sorted(each for each in tallies["catalogue"] if re.fullmatch(CATALOGUE_VERSION, each)),
         orders=int(tallies["orders"].get("all", Tally()).total) if spec.credit else None,
         profile=_profile(tallies, counts, whole.squares),
         **(_malformed(spec, tallies, names, folder, erased) if counts["malformed"] else {}),
     )
+
+
+def _amount(note: str) -> Amount:
+    """Read an amount from its note, in which every field is text."""
+    fate, traits, *figures, sample = json.loads(note)
+    metric, *flags, _ = json.loads(traits)
+    named = json.loads(sample or "null") or [None] * 4
+    return _AMOUNT.validate_python([fate, metric, *flags, *figures, *named])
 
 
 def _profile(tallies: Tallies, counts: dict[str, int], squares: float) -> Profile:

@@ -25,8 +25,19 @@ class Served(BaseModel):
     reward_sum: float
 
 
+class Lateness(BaseModel):
+    """How much of the reward, or of a metric, was in time and how much was late. Sums are without signs."""
+
+    used: float
+    late: float  # of the late lines whose own time lies in the window, so that windows add up
+    largest: float  # of those lines
+    lines: int
+    wait_ms: int  # that would have caught 95% of it
+
+
 class Profile(BaseModel):
     counts: dict[str, int]
+    lateness: dict[str, Lateness] = {}  # by metric, with "" for the reward
     reward_squares: float
     actions: dict[str, int]
     delays: dict[int, int]  # rewards by the longest of DELAY_EDGES that their delay exceeds, or 0

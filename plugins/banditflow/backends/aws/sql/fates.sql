@@ -1,13 +1,13 @@
 -- The rules of jobs/lines.sql and jobs/join.sql in Athena's dialect. Tests hold the two to the same rows and counts.
 , checked AS (
-    SELECT *, @time_ms@ AS time_ms, CASE
+    SELECT *, CASE
         WHEN doc IS NULL THEN CASE
             WHEN length(raw) > @max_line@ THEN 'the line is over 4 MiB'
             WHEN text IS NULL THEN 'the line is not UTF-8'
             WHEN regexp_like(text, '^\s*$') THEN 'blank'
             ELSE 'the line is not one JSON object' END
         WHEN coalesce(event_id, '') = '' AND NOT by_unit THEN @fault event_id@
-        WHEN NOT coalesce(exact_time BETWEEN 0 AND 1e14, false) AND (stamp IS NOT NULL OR NOT rewarding OR by_unit)
+        WHEN time_ms IS NULL AND (stamp IS NOT NULL OR NOT rewarding OR by_unit)
         THEN @fault timestamp@
         WHEN rewarding THEN CASE WHEN coalesce(shown, true) AND NOT coalesce(abs(amount) <= @max_reward@, false)
             THEN @fault reward@ END
@@ -37,8 +37,12 @@
         END AS fault
     FROM timed
 ), lines AS (
-    SELECT path, fault, time_ms, amount, metric, observation, menu, action_features, action, action_probs, @carried name@,
-        sample_prob, slate, least(action_prob, 1e0) AS action_prob,
+    SELECT path, fault, time_ms, metric, observation, menu, action_features, action_probs, @carried name@,
+        sample_prob, slate, least(action_prob, 1e0) AS action_prob, coalesce(@erased@, false) AS is_erased,
+        CASE WHEN rewarding THEN nullif(action, '') ELSE action END AS action,
+        CASE WHEN rewarding AND coalesce(shown, true) AND abs(amount) <= @max_reward@ THEN amount END AS amount,
+        CASE WHEN rewarding THEN day_end_ms END AS day_end,
+        CASE WHEN fault IS NULL AND NOT rewarding THEN coalesce(items, ARRAY[action]) END AS items,
         CASE WHEN fault IS NOT NULL THEN path WHEN by_unit THEN '@mark@' || coalesce(unit_id, '') ELSE event_id END AS id,
         CASE WHEN fault <> 'blank' THEN raw END AS raw,
         CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
@@ -49,14 +53,13 @@
             action, CAST(least(action_prob, 1e0) AS varchar), json_format(CAST(action_probs AS json)),
             @carried text@, CAST(sample_prob AS varchar), json_format(json_parse(slate))
         ] AS json))))) END AS content,
-        -- And two rewards. Fields that do not count, or count by their value, are overwritten.
-        CASE WHEN fault IS NULL AND rewarding THEN coalesce(
-            CASE WHEN NOT (by_unit AND amount < 0) THEN 'id ' || reward_id END, json_format(json_parse(json_format(CAST(
+        -- And two rewards, beside their times. Fields that do not count, or count by their value, are overwritten.
+        CASE WHEN fault IS NULL AND rewarding THEN json_format(json_parse(json_format(CAST(
             map_concat(try(CAST(json_parse(doc) AS map(varchar, json))), map(
-                ARRAY[CASE WHEN by_unit THEN 'unit_id' ELSE 'event_id' END, 'type', 'received_at', 'reward', 'timestamp'],
-                ARRAY[json_parse('0'), json_parse('0'), json_parse('0'), CAST(amount AS json),
-                    CAST(coalesce(CASE WHEN sent IS NOT NULL THEN time_ms END, -1) AS json)]))
-            AS json))))) END AS sameness
+                ARRAY[CASE WHEN by_unit THEN 'unit_id' ELSE 'event_id' END, 'type', 'received_at', 'timestamp', 'reward_id', 'reward'],
+                ARRAY[json_parse('0'), json_parse('0'), json_parse('0'), json_parse('0'), json_parse('0'), CAST(amount AS json)]))
+            AS json)))) END AS said,
+        CASE WHEN rewarding THEN reward_id END AS reward_id, CASE WHEN sent IS NOT NULL THEN time_ms END AS sent_ms
     FROM checked
 ), dated AS (
     SELECT *, kind = 'decision' AND time_ms >= @reach_start@ AND time_ms < @reach_end@ AS in_reach, coalesce(
@@ -64,22 +67,29 @@
             OVER (PARTITION BY id),
         min(CASE WHEN kind = 'decision' THEN time_ms END) OVER (PARTITION BY id)) AS decided
     FROM lines
-), delayed AS (
-    SELECT *, kind <> 'decision' AND coalesce(decided - time_ms > @early@, false) AS too_early,
-        coalesce(time_ms - decided > @wait@, false) AS too_late
+), earned AS (
+    -- A date without a time stands for the moment of that day that is nearest to the decision.
+    SELECT *, CASE WHEN day_end IS NULL OR decided IS NULL THEN time_ms ELSE least(greatest(decided, time_ms), day_end) END AS at_ms,
+        kind <> 'decision' AND (reward_id IS NULL OR kind = 'order' AND amount < 0) AS by_content
     FROM dated
+), delayed AS (
+    SELECT *, kind <> 'decision' AND coalesce(decided - at_ms > @early@, false) AS too_early,
+        coalesce(at_ms - decided > @wait@, false) AS too_late
+    FROM earned
 ), compared AS (
-    SELECT *, row_number() OVER (
-            PARTITION BY id, kind, in_reach, too_early, sameness, CASE WHEN kind IN ('reward', 'order') THEN metric END,
-                CASE WHEN kind <> 'decision' THEN action END
-            ORDER BY time_ms NULLS FIRST, amount, catalogue_version) > 1 AS is_copy,
+    SELECT *, row_number() OVER copies > 1 AS is_copy, said = first_value(said) OVER copies AS is_retry,
         min(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id)
             <> max(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id) AS conflicting,
         max(CASE WHEN kind = 'not_shown' AND NOT too_early AND NOT too_late THEN 1 ELSE 0 END)
-            OVER (PARTITION BY id) = 1 AS not_shown
-    FROM delayed
+            OVER (PARTITION BY id) = 1 AS not_shown,
+        max(CASE WHEN in_reach AND is_erased THEN 1 ELSE 0 END) OVER (PARTITION BY id) = 1 AS for_erased,
+        max(CASE WHEN in_reach THEN items END) OVER (PARTITION BY id) AS shown_items
+    FROM delayed WINDOW copies AS (
+        PARTITION BY id, kind, in_reach, too_early, reward_id, CASE WHEN kind IN ('reward', 'order') THEN metric END,
+            CASE WHEN kind <> 'decision' THEN action END, CASE WHEN by_content THEN said END, CASE WHEN by_content THEN sent_ms END
+        ORDER BY time_ms NULLS FIRST, amount, said, catalogue_version)
 ), placed AS (
-    SELECT *, time_ms >= @start@ AND time_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside
+    SELECT *, at_ms >= @start@ AND at_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside
     FROM compared
 ), fated AS (
     SELECT *, CASE
@@ -89,19 +99,22 @@
         WHEN kind = 'decision' THEN CASE
             WHEN NOT inside THEN CASE WHEN @by_unit@ AND in_reach AND NOT (conflicting OR is_copy OR not_shown)
                 THEN 'rival' ELSE 'decisions_outside_window' END
+            WHEN is_erased THEN 'decisions_erased'
             WHEN conflicting THEN 'decisions_conflicting'
             WHEN is_copy THEN 'decisions_duplicate'
             WHEN not_shown THEN 'decisions_not_shown'
             ELSE 'used' END
-        WHEN is_copy THEN 'rewards_duplicate'
+        WHEN is_copy THEN CASE WHEN is_retry THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END
+        WHEN kind = 'order' AND is_erased THEN CASE WHEN inside THEN 'rewards_set_aside' ELSE 'rewards_outside_window' END
         WHEN kind = 'order' THEN 'order'
         WHEN decided IS NULL AND coalesce(inside, true) THEN 'rewards_unmatched'
         WHEN too_late AND (decided_inside OR inside)
         THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
         WHEN decided IS NULL OR NOT decided_inside THEN 'rewards_outside_window'
         WHEN too_early THEN 'rewards_early'
-        WHEN conflicting OR not_shown THEN 'rewards_set_aside'
-        WHEN metric IS NOT NULL AND NOT contains(CAST(json_parse(@metrics@) AS array(varchar)), metric) THEN 'metrics_unnamed'
-        ELSE 'used' END AS fate
+        WHEN conflicting OR not_shown OR for_erased THEN 'rewards_set_aside'
+        WHEN metric IS NOT NULL THEN CASE WHEN contains(@metric_names@, metric) THEN 'used' ELSE 'metrics_unnamed' END
+        WHEN coalesce(contains(shown_items, action), cardinality(shown_items) = 1) THEN 'used'
+        ELSE 'rewards_unplaced' END AS fate
     FROM placed
 )

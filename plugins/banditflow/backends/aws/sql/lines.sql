@@ -25,7 +25,7 @@ WITH source AS (
         @json action_features@ AS action_features, @carried_fields@, @number sample_prob@ AS sample_prob,
         @text reward@ IS NOT NULL AS has_reward, @number reward@ AS amount, @text reward_id@ AS reward_id,
         CASE WHEN json_extract(doc, '$.slate[1].action_prob') IS NOT NULL THEN @json slate@ END AS slate,
-        @flag shown@ AS shown, CASE WHEN @metrics@ <> '[]' THEN nullif(@text metric@, '') END AS metric
+        @flag shown@ AS shown, nullif(@text metric@, '') AS metric
     FROM parsed
 ), sorted AS (
     SELECT *, CASE WHEN line_type IN ('rewards', 'reward') THEN true WHEN line_type = 'actions' THEN false
@@ -44,12 +44,6 @@ WITH source AS (
             CAST(json_parse(@actions@) AS array(varchar)),
             ARRAY[action]) END AS menu
     FROM sorted
-), clocked AS (
-    SELECT *, coalesce(try_cast(stamp AS double) * 1000, CASE WHEN regexp_like(stamp, '^\d{4}-\d\d-\d\d') THEN
-        try(to_unixtime(from_iso8601_timestamp(replace(replace(upper(stamp), ' UTC', 'Z'), ' ', 'T')))) * 1000
-        + CASE WHEN regexp_like(stamp, '\.\d{3}[5-9]') THEN 1 ELSE 0 END  -- the digits that Athena cuts off
-        END) AS wall
-    FROM stamped
 ), timed AS (
-    SELECT *, wall - CASE WHEN regexp_like(stamp, @no_zone@) THEN @offset@ ELSE 0 END AS exact_time FROM clocked
+    @timed@
 )

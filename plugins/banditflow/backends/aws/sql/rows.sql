@@ -1,27 +1,52 @@
--- The joined rows, as jobs/credit.sql and jobs/slates.sql make them, and the notes that tallies.py reads.
-, sorted_out AS (
-    SELECT *, outcome = 'used' AND kind <> 'decision' AND metric IS NULL AS is_reward,
-        outcome = 'used' AND kind <> 'decision' AND metric IS NOT NULL AS is_metric
-    FROM credited
+-- The joined rows, as jobs/credit.sql makes them, and the notes that tallies.py reads.
+, parted AS (
+    -- A line may be part of a row or of a note on lines. Its amount is summed up apart from that, as in jobs/amounts.sql.
+    SELECT *, role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NULL AS is_reward,
+        role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NOT NULL AS is_metric,
+        CASE WHEN role = 'elsewhere' THEN 'rewards_outside_window' WHEN role = 'line' OR outcome <> 'used' THEN outcome
+            WHEN metric IS NULL THEN 'rewards_used' ELSE 'metrics_used' END AS counted_as,
+        CASE WHEN role = 'elsewhere' THEN elsewhere ELSE share END AS worth,
+        CASE WHEN outcome = 'rewards_unprompted' THEN nullif(unit_id, '')
+            WHEN outcome = 'rewards_unmatched' AND earned_ms IS NOT NULL AND day_end IS NULL THEN id END AS stray
+    FROM credited CROSS JOIN UNNEST(filter(ARRAY[
+        CASE WHEN kind IN ('decision', 'faulty') OR outcome = 'used' THEN 'line' END,
+        CASE WHEN kind NOT IN ('decision', 'faulty') OR amount IS NOT NULL THEN 'amount' END,
+        CASE WHEN elsewhere <> 0 THEN 'elsewhere' END], one -> one IS NOT NULL)) AS roles (role)
+), drawn AS (
+    SELECT *, role <> 'line' AS is_amount, counted_as IN ('rewards_late', 'metrics_late') AS is_late,
+        coalesce(earned_ms, decided_ms) AS counted_ms,
+        @samples@ * (@draw_of stray_key@) AS draw
+    FROM (SELECT *, stray || ' ' || CAST(earned_ms AS varchar) || coalesce(action, '') AS stray_key FROM parted)
+), keyed AS (
+    SELECT *, CASE WHEN is_amount THEN json_format(CAST(ARRAY[metric, CAST(worth IS NULL AS varchar),
+            CAST(counted_as IN (@placed_in_time@) AND coalesce(for_window, false) AS varchar),
+            CAST(counted_as IN (@placed_in_time@) AND coalesce(counted_ms >= @start@ AND counted_ms < @end@, false) AS varchar),
+            CAST(CASE WHEN is_late THEN ceil(@steps@ * ln(earned_ms - decided_ms)) ELSE floor(draw) END AS varchar)
+        ] AS json)) END AS traits
+    FROM drawn
 ), grouped AS (
     -- An aggregate with DISTINCT or ORDER BY would keep the engine from spilling this to disk.
-    SELECT outcome, CASE WHEN outcome IN ('used', 'malformed') OR kind = 'decision' AND inside THEN decision END AS event_id,
-        fault, raw, map_keys(histogram(path)) AS paths, min(decided_ms) AS time_ms, bool_or(inside) AS inside,
-        count(*) AS line_count, count(*) FILTER (WHERE is_line AND is_reward) AS reward_lines,
-        count(*) FILTER (WHERE is_line AND is_metric) AS metric_lines,
-        count(*) FILTER (WHERE is_line AND fate = 'order' AND time_ms BETWEEN @start@ AND @last_order@) AS orders,
-        min(time_ms - decided_ms) FILTER (WHERE is_reward) AS reward_delay_ms,
-        transform(array_sort(array_agg(ROW(coalesce(time_ms, decided_ms), share)) FILTER (WHERE is_reward)),
-            one -> one[2]) AS shares,
-        transform(array_sort(array_agg(ROW(coalesce(time_ms, decided_ms), share, action))
+    SELECT counted_as AS outcome, traits,
+        CASE WHEN NOT is_amount AND (outcome IN ('used', 'malformed') OR kind = 'decision' AND inside) THEN decision END AS event_id,
+        CASE WHEN NOT is_amount THEN fault END AS fault, CASE WHEN NOT is_amount THEN raw END AS raw,
+        map_keys(histogram(path)) AS paths, min(decided_ms) AS time_ms, bool_or(inside) AS inside, count(*) AS line_count,
+        count(*) FILTER (WHERE role = 'amount' AND is_line AND fate = 'order' AND earned_ms BETWEEN @start@ AND @last_order@) AS orders,
+        count(*) FILTER (WHERE role = 'amount' AND is_line AND kind <> 'faulty') AS amount_lines, sum(worth) AS total,
+        sum(coalesce(abs(worth), 1e0)) AS size, max(coalesce(abs(worth), 1e0)) AS largest,
+        max(earned_ms - decided_ms) FILTER (WHERE is_late) AS delay_ms,
+        min_by(ARRAY[CASE WHEN kind = 'reward' THEN stray END, CASE WHEN kind = 'order' THEN stray END, action, CAST(earned_ms AS varchar)],
+            -ln(1 - (draw - floor(draw))) / nullif(abs(worth), 0)) FILTER (WHERE draw IS NOT NULL) AS sample,
+        min(earned_ms - decided_ms) FILTER (WHERE is_reward) AS reward_delay_ms,
+        transform(array_sort(array_agg(ROW(counted_ms, share)) FILTER (WHERE is_reward)), one -> one[2]) AS shares,
+        transform(array_sort(array_agg(ROW(counted_ms, share, action))
             FILTER (WHERE is_reward AND action IS NOT NULL)), one -> ARRAY[one[3], CAST(one[2] AS varchar)]) AS named,
         array_agg(ARRAY[metric, CAST(share AS varchar)]) FILTER (WHERE is_metric) AS metered,
         @of_decision content@, @of_decision observation@, @of_decision menu@, @of_decision action_features@,
         @of_decision action@, @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@,
         @of_decision slate@, @carried_of_decision@
-    FROM sorted_out GROUP BY 1, 2, 3, 4
+    FROM keyed GROUP BY 1, 2, 3, 4, 5
 ), gathered AS (
-    SELECT *, outcome = 'used' AND (@kept@) AS is_row,
+    SELECT *, outcome = 'used' AS is_row,
         transform(@of_places action@, item -> @amounts_of named@) AS earned,
         transform(@metric_names@, item -> @amounts_of metered@) AS measured
     FROM grouped
@@ -32,26 +57,25 @@
 ), joined AS (
     SELECT *, coalesce(reduce(slate_rewards, 0e0, (total, amount) -> total + amount, total -> total),
             @combine shares@) AS reward,
-        coalesce(cardinality(CASE WHEN slate IS NULL THEN shares ELSE flatten(earned) END), 0) AS rewards
+        coalesce(cardinality(shares), 0) AS rewards
     FROM combined
 ), noted AS (
     -- A note is a topic, a key and an amount. One without a key is dropped.
     SELECT *, ARRAY[
-        ARRAY['fate', CASE WHEN is_row THEN 'decisions_used' WHEN outcome = 'used' THEN 'decisions_erased'
-            WHEN outcome = 'rival' THEN 'decisions_outside_window' ELSE outcome END,
-            CAST(CASE WHEN outcome = 'used' THEN 1 ELSE line_count END AS varchar)],
-        ARRAY['fate', CASE WHEN reward_lines > 0 THEN 'rewards_used' END, CAST(reward_lines AS varchar)],
-        ARRAY['fate', CASE WHEN metric_lines > 0 THEN 'metrics_used' END, CAST(metric_lines AS varchar)],
+        ARRAY['fate', CASE WHEN is_row THEN 'decisions_used' WHEN outcome = 'rival' THEN 'decisions_outside_window'
+            WHEN traits IS NULL THEN outcome END, CAST(CASE WHEN is_row THEN 1 ELSE line_count END AS varchar)],
+        ARRAY['amount', CASE WHEN traits IS NOT NULL THEN json_format(CAST(ARRAY[
+            outcome, traits, CAST(amount_lines AS varchar), CAST(coalesce(total, 0e0) AS varchar), CAST(size AS varchar),
+            CAST(largest AS varchar), CAST(delay_ms AS varchar), json_format(CAST(sample AS json))] AS json)) END, '0'],
         ARRAY['orders', CASE WHEN orders > 0 THEN 'all' END, CAST(orders AS varchar)],
-        ARRAY['aside', CASE WHEN outcome LIKE 'decisions%' AND inside THEN outcome || ' ' || event_id END, '0'],
-        ARRAY['malformed', CASE WHEN outcome = 'malformed' THEN json_format(CAST(
+        ARRAY['aside', CASE WHEN outcome IN ('decisions_duplicate', 'decisions_conflicting', 'decisions_not_shown')
+            THEN outcome || ' ' || event_id END, '0'],
+        ARRAY['malformed', CASE WHEN outcome = 'malformed' AND traits IS NULL THEN json_format(CAST(
             ARRAY[event_id, fault, to_base64(raw), CAST(inside AS varchar)] AS json)) END, CAST(line_count AS varchar)]
     ] || transform(paths, path -> ARRAY['path', path, '0']) AS of_lines, ARRAY[
         ARRAY['row', event_id, '0'],
         ARRAY['rewards', 'all', CAST(reward AS varchar)],
         ARRAY['rewards', CASE WHEN rewards > 0 THEN 'matched' END, '0'],
-        ARRAY['rewards', CASE WHEN slate IS NOT NULL THEN 'unplaced' END,
-            CAST(coalesce(cardinality(shares), 0) - rewards AS varchar)],
         ARRAY['action', action, '0'],
         ARRAY['catalogue', catalogue_version, '0'],
         ARRAY['revision', CASE WHEN NOT coalesce(holdout, false) THEN CAST(revision AS varchar) END, CAST(reward AS varchar)],
@@ -83,7 +107,7 @@ SELECT note_key AS event_id, time_ms, coalesce(@unmarked observation@, digest) A
     coalesce(action, topic) AS action, action_prob,
     CASE WHEN topic = 'row' THEN action_probs ELSE figures END AS action_probs,
     reward, CAST(rewards AS integer) AS rewards, reward_delay_ms,
-    coalesce(sample_prob, from_base(substr(to_hex(md5(to_utf8(note_key))), 1, 8), 16) / 4294967296e0) AS sample_prob,
+    coalesce(sample_prob, @draw_of split_key@) AS sample_prob,
     @unmarked slate@ AS slate, @carried joined@, @metrics_column@ slate_rewards,
     CASE WHEN topic = 'row' THEN 'rows' ELSE 'notes' END AS part
-FROM tallied
+FROM (SELECT *, coalesce(nullif(unit_id, ''), note_key) AS split_key FROM tallied)

@@ -4,39 +4,62 @@
         CASE WHEN fate IN ('used', 'rival', 'order') AND kind <> 'reward' AND unit_id <> ''
             THEN 'unit ' || unit_id ELSE 'line ' || id END AS unit
     FROM fated
+), itemised AS (
+    -- Where a unit's orders name items, each of its decisions has a further row for each item that it showed.
+    SELECT *, kind = 'decision' AND item <> '' AS is_extra FROM (
+        SELECT *, count(CASE WHEN fate = 'order' THEN action END) OVER (PARTITION BY unit) > 0 AS names_items FROM contested
+    ) CROSS JOIN UNNEST(CASE WHEN fate = 'order' THEN ARRAY[coalesce(action, '')]
+        WHEN rival IS NOT NULL AND names_items THEN array_distinct(ARRAY[''] || items) ELSE ARRAY[''] END) AS each_item (item)
+), same_day AS (
+    SELECT *, count(rival) OVER that_day AS day_decisions, min(CASE WHEN rival IS NOT NULL THEN at_ms END) OVER that_day AS day_ms,
+        count(CASE WHEN inside THEN rival END) OVER that_day > 0 AS day_inside
+    FROM (SELECT *, CASE WHEN fate = 'order' THEN coalesce(day_end - at_ms, 0) ELSE 0 END AS day_length FROM itemised)
+    WINDOW that_day AS (PARTITION BY unit, item ORDER BY at_ms RANGE BETWEEN CURRENT ROW AND day_length FOLLOWING)
 ), ranked AS (
-    SELECT *, count(rival) OVER (PARTITION BY unit ORDER BY time_ms, id ROWS UNBOUNDED PRECEDING) AS own_place,
-        count(rival) OVER (PARTITION BY unit ORDER BY time_ms) AS latest,
-        count(rival) OVER (PARTITION BY unit ORDER BY time_ms
+    SELECT *, count(rival) OVER (PARTITION BY unit, item ORDER BY earned_ms, id ROWS UNBOUNDED PRECEDING) AS own_place,
+        count(rival) OVER (PARTITION BY unit, item ORDER BY earned_ms) AS latest,
+        max(CASE WHEN rival IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item ORDER BY earned_ms) AS latest_ms,
+        count(rival) OVER (PARTITION BY unit, item ORDER BY earned_ms
             RANGE BETWEEN UNBOUNDED PRECEDING AND @past_wait@ PRECEDING) + 1 AS earliest,
-        count(CASE WHEN time_ms < @start@ THEN rival END) OVER (PARTITION BY unit) + 1 AS first_inside,
-        count(CASE WHEN time_ms < @end@ THEN rival END) OVER (PARTITION BY unit) AS last_inside
-    FROM contested
+        count(CASE WHEN earned_ms < @start@ THEN rival END) OVER (PARTITION BY unit, item) + 1 AS first_inside,
+        count(CASE WHEN earned_ms < @end@ THEN rival END) OVER (PARTITION BY unit, item) AS last_inside
+    FROM (SELECT *, CASE WHEN day_length > 0 THEN coalesce(day_ms, at_ms) ELSE at_ms END AS earned_ms FROM same_day)
 ), claimed AS (
     SELECT *, CASE WHEN @credit@ = 'last' THEN latest ELSE earliest END AS first_winner,
-        CASE WHEN @credit@ = 'first' THEN earliest ELSE latest END AS last_winner
+        CASE WHEN @credit@ = 'first' THEN earliest ELSE latest END AS last_winner,
+        earned_ms >= @start@ AND earned_ms < @end@ AS earned_inside,
+        CASE WHEN fate = 'order' THEN latest_ms >= @start@ AND latest_ms < @end@ ELSE decided_inside END AS for_window
     FROM ranked
 ), judged AS (
     SELECT *, CASE
         WHEN fate <> 'order' THEN fate
-        WHEN earliest > latest AND inside THEN 'rewards_unprompted'
-        WHEN earliest > latest OR greatest(first_winner, first_inside) > least(last_winner, last_inside)
-        THEN 'rewards_outside_window'
-        WHEN metric IS NOT NULL AND NOT contains(@metric_names@, metric) THEN 'metrics_unnamed'
-        ELSE 'used' END AS outcome
+        WHEN day_length > 0 AND day_decisions > 1 THEN CASE WHEN day_inside THEN 'rewards_ambiguous' ELSE 'rewards_outside_window' END
+        WHEN earliest <= latest THEN CASE
+            WHEN greatest(first_winner, first_inside) <= least(last_winner, last_inside) THEN 'won' ELSE 'rewards_outside_window' END
+        WHEN latest > 0 AND (earned_inside OR for_window AND earned_ms < @reach_end@)
+        THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
+        WHEN NOT earned_inside THEN 'rewards_outside_window'
+        WHEN metric IS NULL AND NOT contains(CAST(json_parse(@actions@) AS array(varchar)), action) THEN 'rewards_unplaced'
+        ELSE 'rewards_unprompted' END AS claim
     FROM claimed
 ), spanned AS (
-    SELECT *, fate = 'order' AND outcome = 'used' AS is_won,
-        CASE WHEN fate = 'order' AND outcome = 'used' THEN greatest(first_winner, first_inside) ELSE own_place END AS low,
-        CASE WHEN fate = 'order' AND outcome = 'used' THEN least(last_winner, last_inside) ELSE own_place END AS high
+    SELECT *, claim = 'won' AS is_won, last_winner - first_winner + 1 AS winners,
+        CASE WHEN claim = 'won' THEN greatest(first_winner, first_inside) ELSE own_place END AS low,
+        CASE WHEN claim = 'won' THEN least(last_winner, last_inside) ELSE own_place END AS high
     FROM judged
-), credited AS (
-    SELECT *, place = low AS is_line,
-        CASE WHEN is_won THEN amount / (last_winner - first_winner + 1) ELSE amount END AS share,
-        CASE WHEN is_won THEN max(rival) OVER (PARTITION BY unit, place) ELSE id END AS decision,
-        CASE WHEN is_won THEN max(CASE WHEN rival IS NOT NULL THEN time_ms END) OVER (PARTITION BY unit, place)
-            ELSE decided END AS decided_ms
+), shared AS (
+    SELECT *, place = low AS is_line, CASE WHEN is_won THEN amount / winners ELSE amount END AS share,
+        CASE WHEN is_won AND place = low THEN amount * (1 - CAST(high - low + 1 AS double) / winners) ELSE 0e0 END AS elsewhere,
+        CASE WHEN is_won THEN max(rival) OVER (PARTITION BY unit, item, place) ELSE id END AS decision,
+        CASE WHEN is_won THEN max(CASE WHEN rival IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item, place)
+            WHEN fate = 'order' THEN latest_ms ELSE decided END AS decided_ms,
+        count(CASE WHEN rival IS NOT NULL THEN slate END) OVER (PARTITION BY unit, item, place) > 0 AS for_slate
     FROM spanned  -- a sequence holds 10,000 numbers at most
     CROSS JOIN UNNEST(sequence(low, high, 10000)) AS runs (run)
     CROSS JOIN UNNEST(sequence(run, least(run + 9999, high))) AS places (place)
+), credited AS (
+    SELECT *, CASE WHEN NOT is_won THEN claim
+        WHEN metric IS NOT NULL THEN CASE WHEN contains(@metric_names@, metric) THEN 'used' ELSE 'metrics_unnamed' END
+        WHEN for_slate AND action IS NULL THEN 'rewards_unplaced' ELSE 'used' END AS outcome
+    FROM shared WHERE NOT is_extra
 )

@@ -1,0 +1,78 @@
+"""What a join's reward lines add up to, by fate. Both engines give the same table, and the checks read it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import fsum
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditflow.storage.location import Location
+from banditflow.store.outputs import Manifest
+
+AMOUNTS_FILE = "amounts.parquet"
+LATE = ("rewards_late", "metrics_late")
+# For the SQL: the size of the sample of rewards without a decision, the groups of late rewards for each
+# e-fold of their delay, and the fates for which it matters where a reward and its decision lie.
+SQL_VALUES = {
+    "samples": 1000,
+    "steps": 20,
+    "placed_in_time": ", ".join(f"'{fate}'" for fate in (*LATE, "rewards_conflicting")),
+}
+
+
+class Amount(NamedTuple):
+    """A group of lines with one fate. Late ones are grouped by their delay.
+
+    Those without a decision are grouped at random, and name one of them, drawn in proportion to its size.
+    """
+
+    fate: str
+    metric: str | None
+    is_notice: bool  # they say `"shown": false`, and each has the size 1
+    for_window: bool  # their decisions lie in the window
+    in_window: bool  # their own times do
+    lines: int
+    total: float
+    size: float  # the sum without signs
+    largest: float
+    delay_ms: int | None  # the longest
+    event_id: str | None
+    unit_id: str | None
+    action: str | None
+    time_ms: int | None
+
+
+_TYPES = [pa.string()] * 2 + [pa.bool_()] * 3 + [pa.int64()] + [pa.float64()] * 3
+_SCHEMA = pa.schema(zip(Amount._fields, [*_TYPES, pa.int64(), *[pa.string()] * 3, pa.int64()], strict=True))
+
+
+def write_amounts(amounts: Sequence[Amount], folder: Path) -> None:
+    if amounts:
+        rows = [amount._asdict() for amount in sorted(amounts, key=repr)]
+        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), folder / AMOUNTS_FILE)
+
+
+def read_amounts(root: Location, manifest: Manifest) -> list[Amount]:
+    if AMOUNTS_FILE not in manifest.files:
+        return []
+    content = (root / manifest.path(AMOUNTS_FILE)).read_existing()
+    return [Amount(**row) for row in pq.ParquetFile(pa.BufferReader(content)).read().to_pylist()]
+
+
+def count_lines(amounts: Iterable[Amount]) -> Counter[str]:
+    counts = Counter[str]()
+    for amount in amounts:
+        counts[amount.fate] += amount.lines
+    return counts
+
+
+def sum_values(amounts: Iterable[Amount]) -> dict[str, float]:
+    """Return the sum under each fate. A metric's numbers count only under the fates of metrics."""
+    totals: dict[str, list[float]] = {}
+    for amount in amounts:
+        if not amount.is_notice and (amount.metric is None or amount.fate.startswith("metrics_")):
+            totals.setdefault(amount.fate, []).append(amount.total)
+    return {fate: fsum(totals[fate]) for fate in sorted(totals)}

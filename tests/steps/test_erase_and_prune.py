@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tarfile
 from datetime import timedelta
 from itertools import islice
@@ -10,12 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.backends.local import LocalRunner
 from banditflow.demo.simulation import learn
 from banditflow.errors import ConfigError, DataError
 from banditflow.report import page
 from banditflow.serving.batch import decide_table
-from banditflow.steps import deploy, erase, prune, train, train_plan
+from banditflow.steps import deploy, erase, prune, train
 from banditflow.steps.condition import judge
 from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.status import status
@@ -28,6 +28,7 @@ from tests.rig import HOUR, START, banditflow, decision, hours, reward
 from tests.serving.servers import two_models
 
 HER, SECRET = "ann-4711", "Rue Unique"
+SUMS = re.compile(r"ledger/.*|joins/.*/(manifest\.json|amounts\.parquet)")
 
 
 def contents(folder):
@@ -49,10 +50,12 @@ def contents(folder):
 
 
 def traces(rig, *spared):
+    """The files that hold her. A join's sums by fate name nobody, though one may be of a single reward."""
     return [
         name
         for name, text in contents(rig.folder / "store")
-        if any(each in text for each in (HER, SECRET, "0.98765")) and not name.startswith(spared)
+        if (HER in text or SECRET in text or ("0.98765" in text and not SUMS.fullmatch(name)))
+        and not name.startswith(spared)
     ]
 
 
@@ -146,8 +149,9 @@ def test_an_erasure_that_was_killed_is_finished_by_the_next(rig, monkeypatch, fi
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Sweep, "changes", cut_off)
         erase.run(rig.store, [HER])
-    spec = train_plan.plan(rig.store, TrainOrder())  # as a run does that began before the erasure
-    between = train_plan.record(rig.store, spec, LocalRunner(rig.store).run(spec))
+    with monkeypatch.context() as patch:
+        patch.setattr(erase, "finish", lambda *_: False)  # as in a run that began before the erasure
+        between = train.run(rig.store, TrainOrder())
     done = erase.run(rig.store, [HER])
     assert (traces(rig, "models"), done["decisions"]) == ([], 7) and between.id in done["models"]
     rebuilt, length = train.run(rig.store, TrainOrder()), rig.state.length

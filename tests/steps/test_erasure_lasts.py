@@ -7,6 +7,7 @@ import time
 import pytest
 
 from banditflow.errors import DataError
+from banditflow.jobs.amounts import AMOUNTS_FILE, read_amounts
 from banditflow.jobs.join import JoinSpec
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
@@ -19,7 +20,7 @@ from banditflow.store import erased as erased_module
 from banditflow.store.erased import Erased
 from banditflow.store.outputs import Outputs
 from tests.importers.bring import bring
-from tests.rig import HOUR, START, decision, hours, reward
+from tests.rig import HOUR, START, decision, reward
 from tests.serving.servers import logged
 from tests.steps.test_erase_and_prune import HER, SECRET, batch, hers, traces
 
@@ -57,13 +58,27 @@ def test_an_interrupted_erasure_is_shown_until_a_run_finishes_it(rig, monkeypatc
         erase.run(rig.store, [HER])
     assert traces(rig, "models") and "erasure" in finding_kinds(rig)
     steps = {
-        "join": lambda: rig.join(hours(1)),
+        "join": rig.join,
         "train": lambda: train.run(rig.store, TrainOrder()),
         "prune": lambda: prune.run(rig.store),
     }
     steps[step]()
     assert traces(rig, "models") == [] and "erasure" not in finding_kinds(rig)
     assert rig.state.learned_erased(model) and train.run(rig.store, TrainOrder()).rows == 5
+
+
+def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, monkeypatch):
+    some_traffic(rig), rig.join(), rig.log("decisions", [decision("late")])
+    run = JoinSpec.run
+
+    def interrupted(*arguments):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(Sweep, "look", lambda *_: 1 / 0)
+            erase.run(rig.store, [HER])
+        return run(*arguments)
+
+    monkeypatch.setattr(JoinSpec, "run", interrupted)
+    assert len(rig.rows(rig.join())) == 6 and traces(rig) == []
 
 
 def test_a_join_that_publishes_after_the_erasure_has_none_of_their_rows(rig, monkeypatch):
@@ -84,6 +99,18 @@ def test_an_import_or_a_batch_that_publishes_after_the_erasure_has_none_of_them(
         report, _ = bring(rig, f"unit_id,action,action_prob,reward,street\n{rows}")
         rig.store.outputs.fetch(report.import_id, rig.folder / "copy")
     assert traces(rig) == []
+
+
+def test_a_joins_sums_stay_without_the_samples_that_name_them(rig):
+    rig.configure(rewards={"match": "unit_id"}).log("decisions", [decision(1, unit_id="bob")])
+    stamp = START.timestamp() + 5
+    rig.log("rewards", [{"unit_id": unit, "timestamp": stamp, "reward": 2} for unit in (HER, "bob", "cy")])
+    joined = rig.join().join.id
+    assert any(name.endswith(AMOUNTS_FILE) for name in traces(rig))
+    erase.run(rig.store, [HER])
+    amounts = read_amounts(rig.store.root, rig.store.outputs.get(joined))
+    assert traces(rig) == [] and sum(amount.total for amount in amounts) == 6
+    assert {amount.unit_id for amount in amounts} == {None, "cy"}
 
 
 def test_a_batch_that_is_repeated_after_an_erasure_counts_the_rows_that_it_gives(rig):
@@ -112,11 +139,12 @@ def test_rows_that_are_restored_from_a_backup_go_again_with_the_model_that_learn
 
 
 def test_a_server_logs_neither_their_decisions_nor_the_rewards_of_those(rig):
-    spool = Spool(rig.store)
+    spool = Spool(rig.configure(serving={"spool": "store/waiting"}).store)
     spool.write("decisions", [hers("waiting"), decision("his", unit_id="bob")])
     erase.run(rig.store, [HER])
     assert traces(rig) == []  # not in the open file of the spool either
-    spool.write("decisions", [hers("later")]), spool.ship()
+    spool.ship(), spool.write("rewards", [reward("at once", 0.98765)])
+    spool.write("decisions", [hers("at once"), hers("later")]), spool.ship()
     another = Spool(rig.configure().store)
     another.write("rewards", [reward(name, 0.98765) for name in ("waiting", "later")] + [reward("his")])
     another.ship()
@@ -182,9 +210,9 @@ def test_a_run_that_has_nobody_to_erase_touches_no_file_for_it(rig, monkeypatch)
     specs, run = [], JoinSpec.run
     monkeypatch.setattr(JoinSpec, "run", lambda spec, *rest: specs.append(spec) or run(spec, *rest))
     rig.join()
-    touched = [watched(monkeypatch, method) for method in ("read_existing", "entries", "files")]
+    touched = [watched(monkeypatch, method) for method in ("read_existing", "entries")]
     prune.after_joins(rig.store, specs, None)
-    assert specs and touched == [[], [], []]
+    assert specs and touched == [[], []]
 
 
 def test_a_store_that_has_gone_is_not_one_without_the_unit(rig):

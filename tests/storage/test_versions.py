@@ -59,7 +59,11 @@ class VersionedGoogle:
 
     def __init__(self):
         self.refuses = False
-        self.objects = {("store/a b", "1"): b"first", ("store/a b", "2"): b"now", ("store/c", "3"): b"deleted"}
+        self.objects = {
+            ("store/a b", "1"): b"first",
+            ("store/a b", "2"): b"now",
+            ("store/c", "3"): b"deleted",
+        }
 
     @Request.application
     def __call__(self, request):

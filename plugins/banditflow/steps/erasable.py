@@ -42,7 +42,7 @@ class Erasable(NamedTuple):
 
 class Files:
     def __init__(self, store: Store) -> None:
-        self._store, self._spool = store, _spool(store)
+        self._store = store
         self.links: set[str] = set()  # which are not followed, since they may lead out of the store
         self.places = self._log_places()
 
@@ -58,12 +58,12 @@ class Files:
             for output in self._outputs(scope, opened)
             for entry in manifest_first(self._walk(output, scope, scope.older_since, opened))
         ]
-        if self._spool:
-            spooled = (entry for entry in self._spool.entries() if entry.location.name.endswith(".jsonl"))
-            files += [
-                Erasable(entry, "rewards" if ".rewards." in entry.location.name else "decisions")
-                for entry in spooled
-            ]
+        files += [
+            Erasable(entry, "rewards" if ".rewards." in entry.location.name else "decisions")
+            for spool in _spools(self._store)
+            for entry in spool.entries()
+            if entry.location.name.endswith(".jsonl")
+        ]
         for place, role in self.places.items():
             files += [Erasable(entry, role) for entry in self._walk(place, scope, scope.since, opened)]
         return list({file.listed.location: file for file in files}.values())  # places may overlap
@@ -121,8 +121,8 @@ def _is_checksum(entry: Entry) -> bool:
     return entry.location.name.startswith(".") and entry.location.name.endswith(".crc")
 
 
-def _spool(store: Store) -> Location | None:
-    """The servers' spool, if it lies in the store."""
+def _spools(store: Store) -> list[Location]:
+    """Where servers on this machine may keep lines that they have not shipped."""
     given = store.experiment.serving.spool
-    folder = f"{given}/{store.experiment.name}" if given else "spool"
-    return store.locate(folder) if store.root.is_local and store.logs.owns(folder) else None
+    named = [Location.of(f"{given}/{store.experiment.name}")] if given else []
+    return [*named, store.root / "spool"] if store.root.is_local else named

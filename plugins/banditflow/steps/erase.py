@@ -73,10 +73,12 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
     }
 
 
-def finish(store: Store) -> None:
-    """Complete each erasure that was interrupted."""
-    if any(not erasure.done for erasure in store.ledger.state().erasures.values()):
-        sweep_again(store)
+def finish(store: Store, state: State) -> bool:
+    """Complete the erasures that this state shows as unfinished, and say whether there were any."""
+    if all(erasure.done for erasure in state.erasures.values()):
+        return False
+    sweep_again(store)
+    return True
 
 
 def sweep_again(store: Store, *, read: Collection[str] | None = None, dry_run: bool = False) -> Found:

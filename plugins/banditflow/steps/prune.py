@@ -34,7 +34,7 @@ _OUTPUTS = ("joins", "models", "evaluations", "imports", "batches", "catalogues"
 
 def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
     if not dry_run:
-        erase.finish(store)  # which must see the rows that are about to go
+        erase.finish(store, store.ledger.state())  # which must see the rows that are about to go
     state = store.ledger.whole_state()
     plan = _Plan(store, state)
     doomed = {"logs": list(plan.logs())}
@@ -85,7 +85,6 @@ def after_joins(store: Store, specs: Sequence[JoinSpec], runner: Runner) -> None
     """What each run owes to erased units, with or without `retention`. If there are none, nothing is read."""
     if specs and not any(spec.erasures for spec in specs):
         return
-    erase.finish(store)
     files = {file.name for spec in specs for file in spec.files}
     made = {f"{folder_of(spec.id)}/{MANIFEST}" for spec in specs}
     if models := _delete_erased_models(store):

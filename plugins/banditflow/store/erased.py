@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from banditflow.caching import cached_property
 from banditflow.logs.scrubbing import FAULT, Fields, fields_of
+from banditflow.storage.buckets import PAGE
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 
@@ -48,15 +49,15 @@ class Erased:
 
     def refresh(self) -> bool:
         """Read the marks that have been added since, and say whether anyone is erased."""
-        for file in self._folder.files():
-            if file.name.endswith(".json") and file.name not in self._files:
-                if (content := file.read()) is None:  # merged into another since it was listed
+        for name in self._names():
+            if name.endswith(".json") and name not in self._files:
+                if (content := (self._folder / name).read()) is None:  # merged into another since
                     return self.refresh()
                 marks = Marks.model_validate_json(content)
                 vars(self).pop("salt", None)
                 self.units |= marks.units
                 self.events |= marks.events
-                self._files.add(file.name)
+                self._files.add(name)
         return bool(self)
 
     @property
@@ -108,6 +109,8 @@ class Erased:
 
     def without(self, lines: bytes) -> bytes:
         """JSON lines without those of erased units, and without those that an erasure has blanked."""
+        if not self.units:
+            return lines
         filled = (line for line in io.BytesIO(lines) if not line.isspace())
         return b"".join(line for line in filled if not self.covers_line(fields_of(line), line))
 
@@ -142,6 +145,13 @@ class Erased:
             for file in small:
                 if file.name != merged:
                     file.remove()
+
+    def _names(self) -> list[str]:
+        """In a bucket this is one request, which any role that may list can make."""
+        names = page = self._folder.names_after("")
+        while len(page) >= PAGE:
+            names = names + (page := self._folder.names_after(max(page)))
+        return names
 
     def _save(self, prefix: str, marks: Marks) -> str:
         name = f"{prefix}{digest(sorted(marks.units | marks.events))}.json"

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 
@@ -53,13 +54,15 @@ def versions(cloud):
 
 
 def traces_in_bucket(cloud):
-    """The keys of all versions that hold the unit."""
+    """The names of all versions that hold the unit."""
     copies = cloud.folder / "store"
-    for number, (key, version) in enumerate(listed := versions(cloud)):
+    for key, version in versions(cloud):
         body = cloud.aws.client("s3").get_object(Bucket=cloud.name, Key=key, VersionId=version)["Body"]
-        copies.mkdir(exist_ok=True), (copies / str(number)).write_bytes(body.read())
-    holding = sorted(listed[int(number)][0] for number in traces(cloud))
-    for copy in copies.iterdir():
+        path = cloud.folder / key
+        (copy := path.parent / version / path.name).parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(body.read())
+    holding = traces(cloud)
+    for copy in filter(Path.is_file, copies.rglob("*")):
         copy.unlink()
     return holding
 
@@ -86,7 +89,7 @@ def test_nothing_of_a_unit_stays_in_a_bucket_and_the_versions_of_others_do(cloud
     done = erase.run(cloud.store, [HER])
     assert (done["left"], done["bucket"]["versioned"]) == ({}, versioning)
     assert bool(done["old_versions"]) == versioning
-    assert [key for key in traces_in_bucket(cloud) if "/models/" not in key] == []
+    assert [key for key in traces_in_bucket(cloud) if not key.startswith("models/")] == []
     cloud.cycle(1)
     assert prune.run(cloud.store)["bucket"]["versioned"] == versioning
     keys = [key for key, _ in versions(cloud)]

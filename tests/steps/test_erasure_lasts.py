@@ -11,16 +11,16 @@ from banditflow.jobs.amounts import AMOUNTS_FILE, read_amounts
 from banditflow.jobs.join import JoinSpec
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
-from banditflow.steps import erase, prune, train
+from banditflow.steps import erase, join, prune, train
 from banditflow.steps.condition import judge
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.orders import JoinOrder, TrainOrder
 from banditflow.steps.sweeping import Sweep
 from banditflow.storage.location import Location
 from banditflow.store import erased as erased_module
 from banditflow.store.erased import Erased
 from banditflow.store.outputs import Outputs
 from tests.importers.bring import bring
-from tests.rig import HOUR, START, decision, reward
+from tests.rig import HOUR, START, decision, hours, retry_joins, reward
 from tests.serving.servers import logged
 from tests.steps.test_erase_and_prune import HER, SECRET, batch, hers, traces
 
@@ -79,6 +79,22 @@ def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, mo
 
     monkeypatch.setattr(JoinSpec, "run", interrupted)
     assert len(rig.rows(rig.join())) == 6 and traces(rig) == []
+
+
+def test_a_retried_join_leaves_it_to_the_erasure_to_find_the_models(rig, monkeypatch):
+    some_traffic(rig)
+    specs = join.plan_range(rig.store, JoinOrder(hours(0)))
+    retry_joins(rig.store, specs)
+    model = train.run(rig.store, TrainOrder())
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Sweep, "look", lambda *_: 1 / 0)
+        erase.run(rig.store, [HER])
+    (marks := rig.folder / "store/erased").rename(rig.folder / "away")
+    with pytest.raises(DataError, match="store/erased"):
+        train.run(rig.store, TrainOrder())
+    (rig.folder / "away").rename(marks)
+    retry_joins(rig.store, specs)
+    assert rig.state.learned_erased(model) and traces(rig, "models") == []
 
 
 def test_a_join_that_publishes_after_the_erasure_has_none_of_their_rows(rig, monkeypatch):

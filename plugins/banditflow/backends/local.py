@@ -74,6 +74,8 @@ class LocalRunner:
         """`state` is from after the output was published, so an erasure that it lacks will see the files."""
         if not isinstance(spec, JoinSpec) or spec.erasures == len(state.erasures):
             return manifest
+        if any(join.id == manifest.id for join in state.windows(spec.window)):
+            return manifest  # the erasure must see its rows, to know which models learned them
         self._store.outputs.remove_erased(manifest.id)
         return self._store.outputs.get(manifest.id)
 

@@ -77,6 +77,11 @@ def finish(store: Store, state: State) -> bool:
     """Complete the erasures that this state shows as unfinished, and say whether there were any."""
     if all(erasure.done for erasure in state.erasures.values()):
         return False
+    if not Erased(store.root):
+        raise DataError(
+            f"An erasure is unfinished, and {store.root / FOLDER} no longer says whose it is. "
+            "Restore that folder, or erase the units again."
+        )
     sweep_again(store)
     return True
 

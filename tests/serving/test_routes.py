@@ -117,11 +117,11 @@ REFUSED = {
     "long batch": ("/decide", [{"observation": []}] * 10_001, 422, "10,000"),
     "no reward": ("/reward", {"event_id": "e"}, 422, "reward is missing"),
     "NaN": ("/reward", b'{"event_id": "e", "reward": NaN}', 422, "reward is nan"),
-    "milliseconds": (
+    "a date": (
         "/reward",
-        {"event_id": "e", "reward": 1, "timestamp": 1.7e12},
+        {"event_id": "e", "reward": 1, "timestamp": "2026-03-01"},
         422,
-        "timestamp.*milliseconds",
+        "timestamp.*time of day",
     ),
     "null observation": ("/invocations", {"observation": None}, 422, "observation is None"),
 }

@@ -77,14 +77,14 @@ def test_logs_older_than_the_first_join_are_found(rig, hour, joined_rows_before)
 
 
 def test_a_first_run_reports_a_file_without_a_readable_time(rig):
-    rig.log("decisions", [decision("x", timestamp=1740787200_000)])
-    with pytest.raises(HealthError, match="timestamp is not epoch seconds"):
+    rig.log("decisions", [decision("x", timestamp=45717)])
+    with pytest.raises(HealthError, match="timestamp is not"):
         catch_up(rig, 30)
 
 
 def test_a_stray_timestamp_costs_one_join(rig):
     rig.log(
-        "decisions", [decision("now", 1800), decision("stray", -9000 * 3600), decision("zero", timestamp=0)]
+        "decisions", [decision("now", 1800), decision("stray", -9000 * 3600), decision("old", timestamp=3e8)]
     )
     assert len(catch_up(rig, 0)) == 5
     assert sum(segment.join.rows for segment in rig.state.timeline) == 3

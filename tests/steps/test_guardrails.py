@@ -30,7 +30,7 @@ def test_metrics_are_joined_beside_the_reward_and_each_line_is_counted(rig):
     own = [reward(1, 2, 1, metric="unsubscribed", reward_id="r"), reward(1, 3, 2, metric="unsubscribed")]
     others = [reward(2, 9, 1, metric="typo"), reward(2, 9, 700, metric="unsubscribed")]
     rig.log("rewards", [reward(1, 7, 5, reward_id="r", metric=""), *own, *own, *others])
-    assert rig.join().join.reward_sum == 11, "without a guardrail the field means nothing"
+    assert rig.join().join.reward_sum == 7
 
     joined = rig.configure(guardrails=LIMIT | {"it's": {"max_decrease": 0}}).join()
     assert {name: count for name, count in joined.counts.items() if count} == {

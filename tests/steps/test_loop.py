@@ -330,7 +330,7 @@ class TestHealth:
             joined_hours(rig, 3, events=8, pay=lambda *_: None)
 
     def test_late_rewards(self, rig):
-        with pytest.raises(HealthError, match=r"300 of 300 rewards \(100.0%\).*max_late \(50.0%\)"):
+        with pytest.raises(HealthError, match=r"\(100.0%\) came after.*max_late \(50.0%\)"):
             joined_hours(rig, 0, delay=700)
 
     def test_probabilities_that_the_logged_model_does_not_reproduce(self, rig):

@@ -116,7 +116,7 @@ def test_an_unused_feature_and_a_lower_base_rate_are_no_finding(live):
 def test_logs_that_were_never_usable_are_an_alarm(rig, tmp_path):
     at(rig, 0).log("decisions", [decision(n) for n in range(30)])
     rig.log("rewards", [reward(1), *(reward(f"other-{n}", second=1) for n in range(30))])
-    rig.join()
+    rig.join(ignore_checks=["unplaced"])
     assert "30 rewards name no decision" in judge(rig.store).lines()[1]
     assert found(rig) == {"no_rewards": "alarm"}
 

@@ -6,13 +6,12 @@ from math import fsum
 from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from pydantic_core import from_json, to_json
 
 from banditflow.storage.location import Location
 from banditflow.store.outputs import Manifest
 
-AMOUNTS_FILE = "amounts.parquet"
+AMOUNTS_FILE = "amounts.jsonl"
 LATE = ("rewards_late", "metrics_late")
 # For the SQL: the size of the sample of rewards without a decision, the groups of late rewards for each
 # e-fold of their delay, and the fates for which it matters where a reward and its decision lie.
@@ -45,21 +44,17 @@ class Amount(NamedTuple):
     time_ms: int | None
 
 
-_TYPES = [pa.string()] * 2 + [pa.bool_()] * 3 + [pa.int64()] + [pa.float64()] * 3
-_SCHEMA = pa.schema(zip(Amount._fields, [*_TYPES, pa.int64(), *[pa.string()] * 3, pa.int64()], strict=True))
-
-
 def write_amounts(amounts: Sequence[Amount], folder: Path) -> None:
     if amounts:
-        rows = [amount._asdict() for amount in sorted(amounts, key=repr)]
-        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), folder / AMOUNTS_FILE)
+        lines = sorted(to_json(amount._asdict()) + b"\n" for amount in amounts)
+        (folder / AMOUNTS_FILE).write_bytes(b"".join(lines))
 
 
 def read_amounts(root: Location, manifest: Manifest) -> list[Amount]:
     if AMOUNTS_FILE not in manifest.files:
         return []
     content = (root / manifest.path(AMOUNTS_FILE)).read_existing()
-    return [Amount(**row) for row in pq.ParquetFile(pa.BufferReader(content)).read().to_pylist()]
+    return [Amount(**from_json(line)) for line in content.splitlines()]
 
 
 def count_lines(amounts: Iterable[Amount]) -> Counter[str]:

@@ -92,8 +92,8 @@ def set_aside(folder):
 
 
 def amounts(folder):
-    file = folder / "amounts.parquet"
-    rows = pq.read_table(file).to_pylist() if file.exists() else []
+    file = folder / "amounts.jsonl"
+    rows = map(json.loads, file.read_text().splitlines()) if file.exists() else []
     return sorted(
         rows, key=lambda row: str([value for value in row.values() if not isinstance(value, float)])
     )

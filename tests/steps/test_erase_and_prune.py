@@ -28,7 +28,7 @@ from tests.rig import HOUR, START, banditflow, decision, hours, reward
 from tests.serving.servers import two_models
 
 HER, SECRET = "ann-4711", "Rue Unique"
-SUMS = re.compile(r"ledger/.*|joins/.*/(manifest\.json|amounts\.parquet)")
+SUMS = re.compile(r"ledger/.*|joins/.*/(manifest\.json|amounts\.jsonl)")
 
 
 def contents(folder):

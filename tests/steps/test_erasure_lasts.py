@@ -48,6 +48,7 @@ def erasing_before(rig, monkeypatch, owner, method):
     monkeypatch.setattr(owner, method, interrupted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["look", "apply"])
 @pytest.mark.parametrize("step", ["join", "train", "prune"])
 def test_an_interrupted_erasure_is_shown_until_a_run_finishes_it(rig, monkeypatch, stage, step):

@@ -11,7 +11,6 @@ from pydantic import BaseModel
 
 from banditflow.config.learner import Training
 from banditflow.errors import ConfigError, DataError
-from banditflow.jobs.amounts import AMOUNTS_FILE
 from banditflow.jobs.join import SET_ASIDE_FILE
 from banditflow.storage.digests import checksum
 from banditflow.storage.location import Location
@@ -95,8 +94,7 @@ def _parquet_files(location: Location) -> list[Location]:
     files = [
         each
         for each in location.files()
-        if holds_rows(each.path)
-        or (each.name.endswith(".parquet") and each.name not in (AMOUNTS_FILE, SET_ASIDE_FILE))
+        if holds_rows(each.path) or (each.name.endswith(".parquet") and each.name != SET_ASIDE_FILE)
     ]
     if not files:
         raise ConfigError(

@@ -19,7 +19,7 @@ from banditflow.storage.location import Location, Snapshot
 from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
 from banditflow.store.erased import Erased, is_decision
-from banditflow.store.erased_outputs import is_marked, read_columns, without_erased
+from banditflow.store.erased_outputs import erased_rows, read_columns, without_erased
 from banditflow.store.ledger.records import LOGS, Learned, Model
 from banditflow.store.row_files import holds_rows
 from banditflow.store.store import Store
@@ -161,7 +161,7 @@ class Sweep:
         if self._ids and rows["unit_id"].null_count:
             unnamed = read_columns(file, "observation").filter(rows["unit_id"].is_null())["observation"]
             self._note_without_unit(file, map(from_json, unnamed.unique().drop_null().to_pylist()))
-        rows = rows.filter(is_marked(rows, "unit_id", erased))
+        rows = rows.filter(erased_rows(rows, erased))
         events, units = (list(map(erased.mark, rows[name].to_pylist())) for name in ("event_id", "unit_id"))
         found.units.update(units)
         found.decisions.update(zip(events, units, strict=True))

@@ -81,6 +81,9 @@ class Erased:
     def has_unit(self, unit: object) -> bool:
         return unit is not None and bool(self.units) and self.mark(unit) in self.units
 
+    def has_event(self, event: object) -> bool:
+        return bool(self.events) and self.mark(event) in self.events
+
     def covers(self, line: Mapping[str, Any]) -> bool:
         """Whether a line is an erased unit's. If it is a decision, so are its rewards from now on.
 
@@ -88,7 +91,7 @@ class Erased:
         """
         event = line.get("event_id")
         if (unit := line.get("unit_id")) in (None, ""):
-            return bool(self.events) and not is_decision(line) and self.mark(event) in self.events
+            return event is not None and not is_decision(line) and self.has_event(event)
         if (theirs := self.has_unit(unit)) and event not in (None, "") and is_decision(line):
             self.add_events([self.mark(event)])
         return theirs

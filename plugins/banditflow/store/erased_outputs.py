@@ -3,9 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Literal
+from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,9 +33,7 @@ def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | No
     ):
         return None
     if not file.name.endswith((".json", ".jsonl")):
-        with _opened(file) as parquet:
-            has_rows = "observation" in parquet.schema_arrow.names
-        return rows_without_erased(file, erased) if has_rows else _notes_without(file, erased)
+        return rows_without_erased(file, erased)
     content = file.read_existing()
     try:
         if file.name == MANIFEST:
@@ -47,67 +43,51 @@ def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | No
         elif kind == "batch":
             kept = erased.without(content)
         else:
-            kept = b"".join(line for line in io.BytesIO(content) if not _quotes(line, erased))
+            kept = b"".join(_note_without(line, erased) for line in io.BytesIO(content))
     except (ValueError, KeyError):
         raise DataError(f"{file} is cut off or damaged") from None
     return None if kept == content else kept
 
 
 def rows_without_erased(file: Location, erased: Erased) -> bytes | None:
-    """Joined rows without theirs, or None if there are none."""
-    if not erased or not pc.any(gone := is_marked(read_columns(file, "unit_id"), "unit_id", erased)).as_py():
+    """A Parquet file without their rows, or None if it has none."""
+    if (
+        not erased
+        or not pc.any(gone := erased_rows(read_columns(file, "event_id", "unit_id"), erased)).as_py()
+    ):
         return None
-    return _as_parquet(read_columns(file).filter(pc.invert(gone)))
+    sink = pa.BufferOutputStream()
+    pq.write_table(read_columns(file).filter(pc.invert(gone)), sink, compression="zstd")
+    return bytes(sink.getvalue())
 
 
-def is_marked(rows: pa.Table, column: Literal["unit_id", "event_id"], erased: Erased) -> pa.ChunkedArray:
-    """Which rows have an erased unit, or one of its decisions, in this column."""
-    names, marks = rows[column].cast(pa.string()), erased.units if column == "unit_id" else erased.events
+def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
+    """Which rows are theirs: by unit_id, or by event_id in a file of decisions that has no such column."""
+    column, marks = (
+        ("unit_id", erased.units) if "unit_id" in rows.column_names else ("event_id", erased.events)
+    )
+    names = rows[column].cast(pa.string())
     theirs = [name for name in names.unique().drop_null().to_pylist() if erased.mark(name) in marks]
     return pc.is_in(names, pa.array(theirs, pa.string()))
 
 
 def read_columns(file: Location, *names: str) -> pa.Table:
     """Those of these columns that a Parquet file has; without names, all."""
-    with _opened(file) as parquet:
-        return parquet.read([name for name in parquet.schema_arrow.names if not names or name in names])
-
-
-@contextmanager
-def _opened(file: Location) -> Iterator[pq.ParquetFile]:
     try:
-        with file.open() as stream:
-            yield pq.ParquetFile(stream)
+        with file.open() as opened:
+            parquet = pq.ParquetFile(opened)
+            return parquet.read([name for name in parquet.schema_arrow.names if not names or name in names])
     except pa.ArrowInvalid:
         raise DataError(f"{file} is cut off or damaged") from None
 
 
-def _notes_without(file: Location, erased: Erased) -> bytes | None:
-    """A join's list of the decisions that it set aside, or its sums of rewards, which name samples."""
-    notes = read_columns(file)
-    if "event_id" not in notes.column_names:
-        return None
-    theirs = is_marked(notes, "event_id", erased)
-    if "unit_id" not in notes.column_names:
-        return _as_parquet(notes.filter(pc.invert(theirs))) if pc.any(theirs).as_py() else None
-    theirs = pc.if_else(notes["unit_id"].is_valid(), is_marked(notes, "unit_id", erased), theirs)
-    if not pc.any(theirs).as_py():
-        return None
-    for name in _SAMPLE:  # the sum stays, since it has other units' rewards too
-        notes = notes.set_column(notes.column_names.index(name), name, pc.if_else(theirs, None, notes[name]))
-    return _as_parquet(notes)
-
-
-def _as_parquet(table: pa.Table) -> bytes:
-    pq.write_table(table, sink := pa.BufferOutputStream(), compression="zstd")
-    return bytes(sink.getvalue())
-
-
-def _quotes(line: bytes, erased: Erased) -> bool:
-    """Whether an entry of a join's malformed lines names them."""
+def _note_without(line: bytes, erased: Erased) -> bytes:
+    """What stays of one of a join's malformed lines, or of a sum of rewards, which names one as a sample."""
     fields = fields_of(line)
+    if fields and "total" in fields:  # the sum stays, since it has other units' rewards too
+        return to_json(fields | dict.fromkeys(_SAMPLE)) + b"\n" if erased.covers(fields) else line
     text = f"{fields.get('text')} {fields.get('fault')}" if fields else line.decode(errors="replace")
-    return erased.is_named_in(text)
+    return b"" if erased.is_named_in(text) else line
 
 
 def _report_without_examples(content: bytes) -> bytes:

@@ -177,6 +177,7 @@ Resources:
                   - !Sub ${Bucket.Arn}/store/cache/*
                   - !Sub ${Bucket.Arn}/store/catalogues/*
                   - !Sub ${Bucket.Arn}/store/endpoint/*
+                  - !Sub ${Bucket.Arn}/store/erased/*
                   - !Sub ${Bucket.Arn}/store/ledger/*
                   - !Sub ${Bucket.Arn}/store/models/*
               - Effect: Allow
@@ -184,6 +185,7 @@ Resources:
                 Resource:
                   - !Sub ${Bucket.Arn}/store/catalogues/*
                   - !Sub ${Bucket.Arn}/store/decisions/*
+                  - !Sub ${Bucket.Arn}/store/erased/events-*
                   - !Sub ${Bucket.Arn}/store/rewards/*
               - Effect: Allow
                 Action: [dynamodb:Query]
@@ -202,7 +204,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - Effect: Allow
-            Action: [s3:GetBucketLocation, s3:ListBucket, s3:ListBucketMultipartUploads]
+            Action: [s3:GetBucketLocation, s3:GetBucketVersioning, s3:ListBucket, s3:ListBucketMultipartUploads]
             Resource: !GetAtt Bucket.Arn
           - Effect: Allow
             Action: [s3:AbortMultipartUpload, s3:GetObject, s3:ListMultipartUploadParts, s3:PutObject]
@@ -213,6 +215,7 @@ Resources:
               - !Sub ${Bucket.Arn}/store/batches/*
               - !Sub ${Bucket.Arn}/store/catalogues/*
               - !Sub ${Bucket.Arn}/store/decisions/*
+              - !Sub ${Bucket.Arn}/store/erased/events-*
               - !Sub ${Bucket.Arn}/store/evaluations/*
               - !Sub ${Bucket.Arn}/store/imports/*
               - !Sub ${Bucket.Arn}/store/joins/*

@@ -34,7 +34,7 @@ class Folder:
 
     @property
     def arrival(self) -> Span | None:
-        return _period_of(self.path)
+        return period_of(self.path)
 
     @property
     def day(self) -> str:
@@ -65,7 +65,7 @@ def _walk(
     root = index.root
     inside = place.path.removeprefix(root.path)
     dated = _ARRIVAL.search(f"{inside}/")
-    folder = Folder(index, inside[: dated.end()] if dated and _period_of(dated[0]) else "")
+    folder = Folder(index, inside[: dated.end()] if dated and period_of(dated[0]) else "")
     is_still = own is not None and own.modified < time.time() - STILL_SECONDS
     can_seal = is_still and place.is_local and inside == folder.path
     if own and can_seal and folder.summary and folder.summary.seal == own.version:
@@ -84,7 +84,7 @@ def _walk(
                 folder.entries[path] = entry
             continue
         # A year's folder is always opened: something else may be named 2024.
-        period = _period_of(path) if not re.fullmatch(r"(.*/)?\d{4}", path) else None
+        period = period_of(path) if not re.fullmatch(r"(.*/)?\d{4}", path) else None
         if (not (period and is_wanted) or is_wanted(path, period)) and not _leads_back(root, entry.location):
             yield from _walk(index, entry.location, is_wanted, entry)
     if folder.entries:
@@ -93,7 +93,7 @@ def _walk(
 
 
 @lru_cache(maxsize=1000)
-def _period_of(folder: str) -> Span | None:
+def period_of(folder: str) -> Span | None:
     """The time that a folder such as 2026/03, 2026/03/01/14 or dt=2026-03-01 stands for, or a little more."""
     if not (dated := _DATED.search(folder) or PARTITION.search(folder)):
         return None

@@ -23,9 +23,18 @@ def table_lines(
     location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> Iterator[list[tuple[int, bytes]]]:
     """Batches of JSON lines, each with its line number in the table."""
+    lines = _numbered(log_table(location, role, dialect, also_needed), role == "rewards")
+    while batch := list(islice(lines, ROWS_AT_ONCE)):
+        yield batch
+
+
+def log_table(
+    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
+) -> MappedTable:
+    """A table whose rows are read as log lines."""
     rewards, tables = role == "rewards", dialect.tables
     needed = [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
-    table = MappedTable(
+    return MappedTable(
         location,
         wanted=[field.name for field in OF_ROLE[role]],
         needed=[*(["reward"] if rewards and dialect.by_unit else needed), *also_needed],
@@ -34,9 +43,6 @@ def table_lines(
         features=() if rewards else tables.features,
         advice=f"Name its columns in logs.tables.{role}{'' if rewards else ' and logs.tables.features'}.",
     )
-    lines = _numbered(table, rewards)
-    while batch := list(islice(lines, ROWS_AT_ONCE)):
-        yield batch
 
 
 def _numbered(table: MappedTable, are_rewards: bool) -> Iterator[tuple[int, bytes]]:

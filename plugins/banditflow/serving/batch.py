@@ -89,7 +89,7 @@ def decide_table(
     batch.log()
     return about | {
         "batch_id": manifest.id,
-        "rows": batch.about.rows,
+        "rows": batch.rows(),
         "decided_at": batch.about.decided_at.isoformat(),
         "output": str(output or (output_table and output_table.table)),
         "notes": [*about["notes"], *about_guarded(guarded)],

@@ -91,7 +91,10 @@ class Spool:
             while self._open:
                 self._close(next(iter(self._open)))
         with locked(self.folder / "shipping.lock"):
-            for path in sorted(self.folder.glob("*.jsonl")):
+            # Decisions go first, so that the rewards of an erased unit's are known as such.
+            for path in sorted(
+                self.folder.glob("*.jsonl"), key=lambda path: (".rewards." in path.name, path)
+            ):
                 self._ship_if_closed(path)
         self.measure()
 

@@ -24,6 +24,11 @@ class StoredBatch:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest = store, manifest
         self.id, self.about = manifest.id, Stored.model_validate(manifest.result)
+        self._erased = Erased(store.root)
+
+    def rows(self) -> int:
+        """How many decisions it has, without those of units that have been erased since."""
+        return sum(part.count(b"\n") for part in self.parts()) if self._erased else self.about.rows
 
     def parts(self) -> Iterator[bytes]:
         return map(self._part, sorted(self._manifest.files))
@@ -49,9 +54,9 @@ class StoredBatch:
         if (part := location.read()) is None:
             logged = self._store.logs.written("decisions") / self._log_name(file)
             if (part := logged.read()) is not None:
-                if Erased(self._store.root):  # which rewrites logs
-                    return part
                 location = logged
+        if part is not None and self._erased.refresh():  # which changes the files
+            return self._erased.without(part)
         if part is None or hashlib.sha256(part).hexdigest() != self._manifest.files[file]:
             fault = "is missing, from the logs too" if part is None else "fails its checksum"
             raise DataError(f"{location} {fault}, so the batch cannot be repeated. Restore it from a backup.")

@@ -17,7 +17,7 @@ from banditflow.jobs.join import FATES, VALUED_FATES, JoinResult, JoinSpec
 from banditflow.jobs.parsing import Checks
 from banditflow.logs.engine import one_engine
 from banditflow.logs.finding import Logs
-from banditflow.steps import queries
+from banditflow.steps import erase, prune, queries
 from banditflow.steps.dialects import dialect_of
 from banditflow.steps.health import check_join
 from banditflow.steps.losses import loss
@@ -74,6 +74,7 @@ def run(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[Jo
             joins.append(joined := record(store, spec, manifest))
             runner.say(str(joined), warning=bool(joined.kept))
     runner.made([joined.join for joined in joins])
+    prune.after_joins(store, specs, runner)
     require_healthy(joins)
     return joins
 
@@ -138,7 +139,8 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
     """Put the join in the ledger, unless what stands there is newer, or has lines that are gone since."""
     judged: list[tuple[list[Segment], Joined]] = []
 
-    def entry(_: State) -> Join | None:
+    def entry(state: State) -> Join | None:
+        erase.finish(store, state)  # or the rows that it has yet to remove would count as lost
         covered = store.ledger.since(spec.window.start).segments(spec.window)
         if not judged or judged[-1][0] != covered:  # a lost race seldom changes what stands
             judged.append((covered, _outcome(store, spec, manifest, covered)))
@@ -254,6 +256,7 @@ class _Planner:
     def __init__(
         self, store: Store, state: State, span: Span, ignore_checks: Sequence[Check], runner: Runner | None
     ) -> None:
+        erase.finish(store, state)  # before the logs are listed, since it changes them
         self._runner = runner or LocalRunner(store)
         self._store, self._as_of, self._span, self._ignored = store, state.length, span, ignore_checks
         self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None

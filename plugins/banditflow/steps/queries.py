@@ -47,17 +47,20 @@ def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone
         with TemporaryDirectory(prefix="banditflow-") as folder:
             file = Path(folder, "rows.jsonl")
             rows = store.session.warehouse(query.connection).dump(query.sql, bounds, file)
+            erased = Erased(store.root)
             try:
-                answer = _by_day(_lines(file, role, dialect), Erased(store.root), _folder_of(span.end))
+                answer = _by_day(_lines(file, role, dialect), erased, _folder_of(span.end))
             except DataError as error:
                 raise DataError(str(error).replace(str(file), f"The query of logs.{role}")) from None
+        erased.save_events()
         asked = {
             entry.location.name
             for entry in (store.root / name).entries()
             if _folder_of(bounds["start"]) <= entry.location.name <= _folder_of(bounds["end"])
         }
         changes = [
-            _compared(store.root / name / day, answer[day], days, zone) for day in sorted({*answer, *asked})
+            _compared(store.root / name / day, answer[day], days, zone, erased)
+            for day in sorted({*answer, *asked})
         ]
         if not may_be_gone:
             _require_most_rows(changes, rows, role)
@@ -117,7 +120,7 @@ def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, s
     return days
 
 
-def _compared(folder: Location, answer: set[bytes], days: Span, zone: str) -> _Day:
+def _compared(folder: Location, answer: set[bytes], days: Span, zone: str, erased: Erased) -> _Day:
     """Outside `days` the answer may be cut off, so there it takes nothing back."""
 
     def is_covered(line: bytes) -> bool:
@@ -125,7 +128,7 @@ def _compared(folder: Location, answer: set[bytes], days: Span, zone: str) -> _D
         return moment is None or days.start <= start_of(moment, zone) < days.end
 
     logs = (file for file in folder.files() if not file.name.startswith("."))
-    files = {file: set((file.read() or b"").splitlines()) for file in logs}
+    files = {file: set(erased.without(file.read() or b"").splitlines()) for file in logs}
     stored = set[bytes]().union(*files.values())
     removed, added = set(filter(is_covered, stored - answer)), answer - stored
     outdated = [file for file, lines in files.items() if not lines.isdisjoint(removed)]

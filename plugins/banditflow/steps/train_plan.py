@@ -13,6 +13,7 @@ from banditflow.evaluation.sentences import repeats
 from banditflow.jobs.train import Inheritance, TrainResult, TrainSpec, settings_digest
 from banditflow.jobs.trial_run import Rules
 from banditflow.learners.policy import learner_class
+from banditflow.steps import erase
 from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.lessons import parts_of, possible_twins, result_of, rewards_of, taught_range
 from banditflow.steps.orders import SCRATCH, TrainOrder
@@ -35,6 +36,8 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
     experiment, split = store.experiment, split_of(store, order)
     contender = contender or Contender(learner=experiment.learner, training=experiment.train)
     state, sources, allowed = choose_data(store, order, contender.training)
+    if erase.finish(store, state):
+        return plan(store, order, contender)
     if not sources:
         within = "" if order.span == ALL_TIME else f" for {order.span}"
         raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")

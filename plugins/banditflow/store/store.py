@@ -6,6 +6,7 @@ from banditflow.errors import ConfigError
 from banditflow.logs.places import LogPlaces
 from banditflow.storage.root import Root
 from banditflow.storage.session import Session
+from banditflow.store.erased import LineFilter
 from banditflow.store.ledger.dynamodb import DynamoJournal, require_one_ledger
 from banditflow.store.ledger.journal import FileJournal
 from banditflow.store.ledger.ledger import Ledger
@@ -34,7 +35,7 @@ class Store(Files):
             )
         self.experiment, self.clock = experiment, clock
         show_times_in(experiment.timezone)
-        self.logs = LogPlaces(self, experiment, clock)
+        self.logs = LogPlaces(self, experiment, clock, LineFilter(self.root))
 
     @cached_property
     def ledger(self) -> Ledger:

@@ -2,11 +2,13 @@
 
 import base64
 import os
+import re
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import HTTPServer
+from urllib.parse import unquote
 
 import httpx
 
@@ -70,8 +72,19 @@ def google():
             except FileExistsError:
                 return self._answer(412, b"{}")
 
-        def _answer(self, status, body):
+        def do_GET(self):
+            """Google sends an object that has a content encoding whole, whatever range was asked for."""
+            path, _, query = unquote(self.path).partition("?")
+            if "alt=media" in query and (named := re.search(r"/b/([^/]+)/o/(.+)", path)):
+                with suppress(NotFound):
+                    if encoding := storage.get_file_obj(*named.groups()).get("contentEncoding"):
+                        return self._answer(200, storage.get_file(*named.groups()), encoding)
+            return super().do_GET()
+
+        def _answer(self, status, body, encoding=None):
             self.send_response(status)
+            if encoding:
+                self.send_header("Content-Encoding", encoding)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)

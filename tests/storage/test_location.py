@@ -1,5 +1,6 @@
 """Files and folders behave alike in every kind of store."""
 
+import gzip
 import json
 import time
 
@@ -10,7 +11,8 @@ from banditflow.backends.aws.doctor import examine
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.importers.manifests import files_of
-from tests.rig import Rig, banditflow
+from banditflow.logs import lines
+from tests.rig import Rig, banditflow, decision
 
 other_clouds = pytest.mark.parametrize("scheme", ["gs", "az"])
 
@@ -106,3 +108,25 @@ def test_google_is_reached_with_a_connections_key(bucket, emulators, monkeypatch
 def test_an_address_with_credentials_or_of_another_kind_is_refused(tmp_path, place):
     with pytest.raises(ConfigError, match="s3://, gs:// or az://"):
         Rig(tmp_path, store=place)
+
+
+@other_clouds
+@pytest.mark.parametrize("is_large", [False, True])
+def test_objects_with_a_content_encoding_are_read_whole(bucket, emulators, monkeypatch, scheme, is_large):
+    def upload(name, text):
+        (file := rig.store.root / name).replace(packed := gzip.compress(text.encode()))
+        if scheme == "gs":
+            emulators[1].get_file_obj(*file.path.split("/", 1))["contentEncoding"] = "gzip"
+        else:
+            from azure.storage.blob import ContentSettings
+
+            file.fs.pipe_file(file.path, packed, content_settings=ContentSettings(content_encoding="gzip"))
+
+    if is_large:
+        monkeypatch.setattr(lines, "SMALL_BYTES", 0)
+    rig = bucket(scheme)
+    upload("decisions/day.json", "".join(json.dumps(decision(n)) + "\n" for n in range(3000)))
+    upload("rewards/day.csv", "event_id,reward\n" + "".join(f"{n},2\n" for n in range(1, 3000)))
+    upload("rewards/short.json", '{"event_id":0,"reward":7}')
+    joined = rig.join().join
+    assert (joined.rows, joined.reward_sum) == (3000, 2 * 2999 + 7)

@@ -1,7 +1,10 @@
 """Where the file systems of S3, Google Cloud Storage and Azure Blob Storage differ."""
 
+from abc import ABC, abstractmethod
 from functools import lru_cache
-from typing import Any, ClassVar
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, BinaryIO, ClassVar, cast
 
 from fsspec.asyn import sync
 
@@ -23,6 +26,9 @@ class Buckets:
 
     def read(self, fs: Any, path: str) -> bytes:
         return bytes(fs.cat_file(path, max_concurrency=1))  # one GET, with no HEAD before it
+
+    def open(self, fs: Any, path: str) -> BinaryIO:
+        return cast(BinaryIO, fs.open(path, "rb"))
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
         page = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=key)
@@ -46,14 +52,30 @@ class Buckets:
         return True
 
 
-class _Unconditional(Buckets):
+class _OtherClouds(Buckets, ABC):
+    def open(self, fs: Any, path: str) -> BinaryIO:
+        """An object with a Content-Encoding is unpacked on its way, so a range of it cannot be read."""
+        file = fs.open(path, "rb")
+        if not self._is_encoded(file.details):
+            return cast(BinaryIO, file)
+        file.close()
+        with NamedTemporaryFile(prefix="banditflow-") as copy:
+            self._download(fs, path, copy.name)
+            return Path(copy.name).open("rb")
+
+    @abstractmethod
+    def _is_encoded(self, details: dict[str, Any]) -> bool: ...
+
+    @abstractmethod
+    def _download(self, fs: Any, path: str, target: str) -> None: ...
+
     def overwrite(self, fs: Any, path: str, content: bytes, version: str) -> bool:
         """These libraries cannot make a write depend on the version."""
         fs.pipe_file(path, content)
         return True
 
 
-class Gcs(_Unconditional):
+class Gcs(_OtherClouds):
     scheme, version, modified = "gs", "generation", "mtime"
 
     def read(self, fs: Any, path: str) -> bytes:
@@ -72,8 +94,14 @@ class Gcs(_Unconditional):
             return True
         return False
 
+    def _is_encoded(self, details: dict[str, Any]) -> bool:
+        return bool(details.get("contentEncoding"))
 
-class Azure(_Unconditional):
+    def _download(self, fs: Any, path: str, target: str) -> None:
+        fs.get_file(path, target, concurrency=1)
+
+
+class Azure(_OtherClouds):
     scheme, version, modified = "az", "etag", "last_modified"
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
@@ -91,6 +119,19 @@ class Azure(_Unconditional):
 
     def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
         return getattr(error.__cause__ or error.__context__, "error_code", None) == "ContainerNotFound"
+
+    def _is_encoded(self, details: dict[str, Any]) -> bool:
+        return bool(details["content_settings"]["content_encoding"])
+
+    def _download(self, fs: Any, path: str, target: str) -> None:
+        """It stays packed, since the library would unpack each part of a large one by itself."""
+
+        async def download(file: BinaryIO) -> None:
+            blob = fs.service_client.get_blob_client(*path.split("/", 1))
+            await (await blob.download_blob(decompress=False)).readinto(file)
+
+        with Path(target).open("wb") as file:
+            sync(fs.loop, download, file)
 
 
 @lru_cache(maxsize=100)

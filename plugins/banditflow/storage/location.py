@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, BinaryIO, Self, cast
+from typing import Any, BinaryIO, Self
 
 from fsspec.implementations.local import LocalFileSystem
 
@@ -58,7 +58,7 @@ class Location:
         return bool(self.fs.exists(self.path))
 
     def open(self) -> BinaryIO:
-        return cast(BinaryIO, Path(self.path).open("rb") if self.is_local else self.fs.open(self.path, "rb"))
+        return Path(self.path).open("rb") if self.is_local else kind_of(self.fs).open(self.fs, self.path)
 
     def read_existing(self) -> bytes:
         if self.is_local:

@@ -31,7 +31,8 @@ RUN python3 -m venv /opt/banditflow \
         '/tmp/source/slim[serve]' \
     && rm -r /tmp/source
 COPY include/learners /opt/project/include/learners
-# SageMaker runs a container as root, and calls it on port 8080 from outside.
+# SageMaker runs a container as root, and calls it on port 8080 from outside. It checks who calls, so the entry point
+# asks for no token. To serve anywhere else, run `banditflow serve` instead: see docs/installing.md.
 ENV PATH=/opt/banditflow/bin:$PATH PYTHONPATH=/opt/project PYTHONUNBUFFERED=1 BANDITFLOW_HOST=0.0.0.0
 EXPOSE 8080
 ENTRYPOINT ["/opt/banditflow/bin/python", "-m", "banditflow.cli.container"]

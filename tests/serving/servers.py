@@ -14,6 +14,7 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from banditflow.serving.access import Access
 from banditflow.serving.app import Server
 from banditflow.steps import train
 from banditflow.steps.orders import TrainOrder
@@ -38,10 +39,12 @@ def connect(port):
 
 
 @contextmanager
-def in_thread(store, token=None, port=None):
+def in_thread(store, token=None, port=None, guarded=False):
     port = port or free_port()
     http = uvicorn.Server(
-        uvicorn.Config(Server(store, token).app, port=port, log_config=None, access_log=False)
+        uvicorn.Config(
+            Server(store, Access(token, guarded)).app, port=port, log_config=None, access_log=False
+        )
     )
     thread = threading.Thread(target=http.run, daemon=True)
     thread.start()

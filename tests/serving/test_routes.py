@@ -1,6 +1,5 @@
 import csv
 import json
-import os
 import re
 import subprocess
 import sys
@@ -286,19 +285,6 @@ def test_a_token_guards_all_but_liveness_and_the_manual(rig):
             }
         assert all(http.get(route).is_success for route in ("/ping", "/model", "/docs"))
     assert len(logged(rig, "rewards")) == 1
-
-
-@pytest.mark.parametrize(
-    ("host", "token", "warned"), [("0.0.0.0", "", True), ("0.0.0.0", "t", False), ("::1", "", False)]
-)
-def test_listening_beyond_loopback_without_a_token_warns(rig, monkeypatch, caplog, host, token, warned):
-    from banditflow.serving import process
-
-    monkeypatch.setattr(os, "environ", os.environ | {"BANDITFLOW_TOKEN": token})
-    monkeypatch.setattr(process.uvicorn, "run", lambda *_, **__: None)  # no test listens beyond loopback
-    monkeypatch.setattr(process, "log_to_terminal", lambda *_: None)
-    process.serve([rig.config], host, 0, workers=1)
-    assert ("BANDITFLOW_TOKEN" in caplog.text) == warned
 
 
 def test_the_openapi_page_loads_from_this_server_alone(http):

@@ -47,7 +47,8 @@ def serve() -> None:
             os.environ.get("BANDITFLOW_HOST", "127.0.0.1"),
             os.environ.get("SAGEMAKER_BIND_TO_PORT", 8080),
         )
-        process.serve([config], host, int(port), workers=len(os.sched_getaffinity(0)))
+        # SageMaker checks each caller with IAM, and cannot send a token.
+        process.serve([config], host, int(port), workers=len(os.sched_getaffinity(0)), guarded=True)
 
 
 def _lay_out(channels: Path, spec_path: str, store: Path) -> None:

@@ -27,16 +27,21 @@ def serve(
             metavar="CONFIG...", help="Experiments' YAML files, or a folder. Several lie under /NAME/."
         ),
     ],
-    host: str = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Beyond loopback, it needs BANDITFLOW_TOKEN or --guarded.")
+    ] = "127.0.0.1",
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="By default that of serving.url, or 8080.")
     ] = None,
     workers: Annotated[int, typer.Option(min=1, help="Processes that answer requests.")] = 1,
+    guarded: Annotated[
+        bool, typer.Option("--guarded", help="A proxy or a firewall in front admits only your callers.")
+    ] = False,
 ) -> None:
     """Answer /decide and /reward, log both, and follow the ledger to each new model."""
     from banditflow.serving.process import serve as run
 
-    run(configs, host, port, workers)
+    run(configs, host, port, workers, guarded=guarded)
 
 
 def decide(

@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
 import asyncio
-import hmac
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -16,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from banditflow.serving import invocations, openapi
+from banditflow.serving.access import Access
 from banditflow.serving.batching import Batcher
 from banditflow.serving.decider import Line, answered_slate
 from banditflow.serving.engine import Engine
@@ -43,10 +43,10 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 class Server(Engine):
     """An engine behind an ASGI app."""
 
-    def __init__(self, store: Store, token: str | None = None, metrics: Metrics | None = None) -> None:
+    def __init__(self, store: Store, access: Access | None = None, metrics: Metrics | None = None) -> None:
         super().__init__(store, metrics)
         self.upkeep.watch()
-        self._experiment, self._token = store.experiment, token and token.encode()
+        self._experiment, self._access = store.experiment, access or Access()
         self._batcher = Batcher(self.decide)
         self._complain_after = 0.0
         counter = self.metrics.ignored_keys
@@ -59,9 +59,9 @@ class Server(Engine):
             self._route("POST", "/reward", self._reward),
             self._route("POST", "/invocations", self._invocations),
             self._route("GET", "/metrics", self._report),
-            self._route("GET", "/model", self._model, guarded=False),
-            self._route("GET", "/ping", _ping, guarded=False),
-            self._route("GET", "/execution-parameters", _execution_parameters, guarded=False),
+            self._route("GET", "/model", self._model, public=True),
+            self._route("GET", "/ping", _ping, public=True),
+            self._route("GET", "/execution-parameters", _execution_parameters, public=True),
         ]
 
     @asynccontextmanager
@@ -141,14 +141,16 @@ class Server(Engine):
         self.reward(body)
         return _json({"status": "success"} | ignored.of(body if isinstance(body, list) else [body]))
 
-    def _route(self, method: str, path: str, handler: _Handler, *, guarded: bool = True) -> Route:
+    def _route(self, method: str, path: str, handler: _Handler, *, public: bool = False) -> Route:
         timer = cache(lambda status: self.metrics.timer(path, status))
 
         async def answer(request: Request) -> Response:
             started = time.perf_counter()
             try:
-                if guarded and self._token:
-                    require_token(request, self._token)
+                if method == "POST":
+                    self._access.check_page(request.headers)
+                if not public:
+                    self._access.check_token(request.headers)
                 response = await handler(request)
             except RequestError as error:
                 response = self._refusal(error)
@@ -179,12 +181,6 @@ async def _ping(_: Request) -> Response:
 
 async def _execution_parameters(_: Request) -> Response:
     return _json(invocations.execution_parameters())
-
-
-def require_token(request: Request, token: bytes) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode("latin-1"), token):
-        raise RequestError("Send the server's token in the header Authorization: Bearer TOKEN.", 401)
 
 
 async def _read(request: Request) -> bytes:

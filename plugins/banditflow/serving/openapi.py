@@ -13,6 +13,7 @@ _Json = dict[str, Any]
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The server has a token, and the request lacks it.",
+    "403": "A browser sent it for another site's page.",
     "413": "The request is too large.",
     "422": "A field is wrong; the message names it.",
     "503": "The spool is full, so nothing was decided or logged.",

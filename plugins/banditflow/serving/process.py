@@ -1,7 +1,6 @@
 """The server as a process, with one worker or several."""
 
 import gc
-import ipaddress
 import json
 import logging
 import multiprocessing
@@ -17,10 +16,11 @@ from urllib.parse import urlsplit
 import uvicorn
 from fastapi import FastAPI
 
-from banditflow.client import TOKEN, own_token
+from banditflow.client import own_token
 from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
 from banditflow.config.serving import Server as Settings
 from banditflow.errors import ConfigError
+from banditflow.serving.access import Access
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
 from banditflow.serving.several import several
@@ -28,21 +28,21 @@ from banditflow.store.store import Store
 from banditflow.terminal import log_to_terminal
 
 log = logging.getLogger(__name__)
-_CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve
+_CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve, and whether it is guarded
 
 
-def serve(configs: Sequence[Path], host: str, port: int | None, workers: int) -> None:
+def serve(
+    configs: Sequence[Path], host: str, port: int | None, workers: int, *, guarded: bool = False
+) -> None:
     """One file is served at the root. Several, or a folder, are served under their names."""
+    Access(own_token(), guarded).check_host(host)
     alone = len(configs) == 1 and not configs[0].is_dir()
     files = {"": configs[0]} if alone else _by_name(configs)
-    os.environ[_CONFIG] = json.dumps({name: str(path.resolve()) for name, path in files.items()})
+    paths = {name: str(path.resolve()) for name, path in files.items()}
+    os.environ[_CONFIG] = json.dumps({"files": paths, "guarded": guarded})
     app = create_app()  # with several workers too, so that a fault gives one message
     port = _agreed_port(files.values()) if port is None else port
     _require_free(host, port)
-    if not own_token() and not _is_loopback(host):
-        log.warning(
-            "Anyone who reaches %s can decide and report rewards. Set %s to require a token.", host, TOKEN
-        )
     if workers == 1:
         uvicorn.run(app, host=host, port=port, access_log=False)
         return
@@ -64,12 +64,10 @@ def create_app() -> FastAPI:
     logging.getLogger("banditflow").setLevel(logging.INFO)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
-    files = {name: Path(path) for name, path in json.loads(os.environ[_CONFIG]).items()}
-    app = (
-        Server(Store(Experiment.load(files[""])), own_token()).app
-        if "" in files
-        else several(files, own_token())
-    )
+    given = json.loads(os.environ[_CONFIG])
+    files = {name: Path(path) for name, path in given["files"].items()}
+    access = Access(own_token(), given["guarded"])
+    app = Server(Store(Experiment.load(files[""])), access).app if "" in files else several(files, access)
     gc.freeze()  # or each full collection walks every imported module, while requests wait
     return app
 
@@ -113,10 +111,3 @@ def _end_with(supervisor: multiprocessing.process.BaseProcess) -> None:
     """Workers that outlived a killed supervisor would keep the port from its restart."""
     supervisor.join()
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -12,7 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.serving.app import Server, refusal, require_token
+from banditflow.serving.access import Access
+from banditflow.serving.app import Server, refusal
 from banditflow.serving.metrics import CONTENT_TYPE, Metrics, Registry
 from banditflow.serving.requests import RequestError
 from banditflow.serving.upkeep import Chore
@@ -22,10 +23,10 @@ START_SECONDS = 20  # after which the others are served, while a slow one goes o
 RETRY_SECONDS = 5
 
 
-def several(files: dict[str, Path], token: str | None) -> FastAPI:
+def several(files: dict[str, Path], access: Access) -> FastAPI:
     registry = Registry()
     slots: list[_Slot] = []
-    slots += [_Slot(name, path, token, Metrics(registry, name), slots) for name, path in files.items()]
+    slots += [_Slot(name, path, access, Metrics(registry, name), slots) for name, path in files.items()]
 
     @asynccontextmanager
     async def running(_: object) -> AsyncIterator[None]:
@@ -35,8 +36,7 @@ def several(files: dict[str, Path], token: str | None) -> FastAPI:
 
     async def metrics(request: Request) -> Response:
         try:
-            if token:
-                require_token(request, token.encode())
+            access.check_token(request.headers)
         except RequestError as error:
             return refusal(error)
         return Response(registry.render(), media_type=CONTENT_TYPE)
@@ -61,9 +61,9 @@ class _Slot:
     """An experiment's server; or 503, until its file and store can be read."""
 
     def __init__(
-        self, name: str, path: Path, token: str | None, metrics: Metrics, others: Sequence["_Slot"]
+        self, name: str, path: Path, access: Access, metrics: Metrics, others: Sequence["_Slot"]
     ) -> None:
-        self.name, self._path, self._token, self._metrics = name, path, token, metrics
+        self.name, self._path, self._access, self._metrics = name, path, access, metrics
         self._others, self.store = others, ""
         self.server: Server | None = None
         self.tried, self.stopping = threading.Event(), threading.Event()
@@ -95,7 +95,7 @@ class _Slot:
             raise ConfigError(
                 f"{self._path}: store is {experiment.store}, as in {owner.name}. Give it one of its own."
             )
-        self.server, self.store = Server(Store(experiment), self._token, self._metrics), experiment.store
+        self.server, self.store = Server(Store(experiment), self._access, self._metrics), experiment.store
 
 
 def _start(slots: Sequence[_Slot]) -> None:

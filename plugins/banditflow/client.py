@@ -10,7 +10,7 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import httpx
 
@@ -32,8 +32,28 @@ def own_token() -> str | None:
     return os.environ.get(TOKEN, "").strip() or None
 
 
-class _NotLetInError(BanditflowError):
-    """The token or the address is at fault, not what was sent."""
+class RefusedReport(NamedTuple):
+    report: dict[str, Any]  # a reward or a not-shown notice, as it was sent
+    reason: str
+
+    def log(self) -> None:
+        log.error("A report that had waited was refused: %s. It is %s", self.reason.rstrip("."), self.report)
+
+
+class RefusedReportsError(BanditflowError):
+    """Some reports that had waited for the server were refused. All the others are logged."""
+
+    def __init__(self, refused: list[RefusedReport]) -> None:
+        super().__init__(refused)
+        self.refused = refused
+
+    def __str__(self) -> str:
+        report, reason = self.refused[0]
+        return f"{len(self.refused):,} of the waiting reports were refused. The first is {report}: {reason}"
+
+
+class BadBodyError(BanditflowError):
+    """What was sent is at fault, not the token or the address."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +164,7 @@ class Client:
 
         :param event_id: That of the decision.
         :param reward: Higher is better.
-        :param reward_id: Tells several rewards for one decision from retries.
+        :param reward_id: Calls with the same one are one reward. Without it, every call is a new reward.
         :param metric: One of the experiment's `guardrails`, which the number counts for instead.
         :param action: Of a slate, the item that earned it.
         :param unit_id: Who earned it. Under `rewards.match: unit_id`, `event_id` may then be None.
@@ -168,6 +188,8 @@ class Client:
         for field, given in names.items():
             if name := _checked(given, field):
                 line[field] = name
+        if "reward_id" not in line:  # so that two equal calls count twice, and a resend of one counts once
+            line["reward_id"] = uuid.uuid4().hex
         try:
             if self._is_paused():
                 self._hold(line)
@@ -178,10 +200,16 @@ class Client:
             self._hold(line)
 
     def flush(self) -> None:
-        """Send all that waits. Raises ConnectionError if the server is still away."""
+        """Send all that waits. Raises ConnectionError if the server is still away.
+
+        If it refuses some, the others are logged, and the BanditflowError lists those under `refused`.
+        """
+        refused: list[RefusedReport] = []
         with self._sending:
             while self._pending:
-                self._send_some()
+                refused += self._send_some()
+        if refused:
+            raise RefusedReportsError(refused)
 
     def close(self) -> None:
         """Send all that waits, if the server is there, and let go of the connections."""
@@ -220,18 +248,28 @@ class Client:
             except ConnectionError:
                 log.warning("%d reports still wait for the server.", len(self._pending))
             except BanditflowError:
-                log.exception("The server refused reports that had waited for it.")
+                log.exception("The server does not let this client in, so its reports still wait.")
             finally:
                 self._sending.release()
 
-    def _send_some(self) -> None:
-        batch = [self._pending.popleft() for _ in range(min(len(self._pending), SENT_AT_ONCE))]
+    def _send_some(self) -> list[RefusedReport]:
+        """Send the oldest reports. They leave the queue only once the server has answered for them."""
+        batch = [self._pending[index] for index in range(min(len(self._pending), SENT_AT_ONCE))]
+        return self._send(batch) if batch else []
+
+    def _send(self, batch: list[dict[str, Any]]) -> list[RefusedReport]:
         try:
-            if batch:
-                self._post("/reward", batch)
-        except (ConnectionError, _NotLetInError):
-            self._pending.extendleft(reversed(batch))
-            raise
+            items = self._post("/reward", batch).get("refused", [])
+            refused = [RefusedReport(batch[item["index"]], item["detail"]) for item in items]
+        except BadBodyError as error:  # as a whole, such as for its size, so nothing of it is logged
+            if half := len(batch) // 2:
+                return self._send(batch[:half]) + self._send(batch[half:])
+            refused = [RefusedReport(batch[0], str(error))]
+        for _ in batch:
+            self._pending.popleft()
+        for report in refused:
+            report.log()
+        return refused
 
     def _post(self, route: str, body: object) -> Any:
         try:
@@ -240,8 +278,8 @@ class Client:
             raise self._absence(f"{_AWAY}: {error!r}") from error
         if response.is_server_error or response.status_code in (408, 429):
             raise self._absence(f"{_AWAY}: {response.status_code} {response.text[:300]}")
-        if not response.is_success:
-            kind = BanditflowError if response.status_code in (400, 413, 422) else _NotLetInError
+        if not (response.is_success or _lists_refused(response)):
+            kind = BadBodyError if response.status_code in (400, 413, 422) else BanditflowError
             raise kind(f"{route} was refused with {response.status_code}: {response.text[:1000]}")
         self._paused_until = 0
         return response.json()
@@ -252,8 +290,16 @@ class Client:
         return ConnectionError(why)
 
 
+def _lists_refused(response: httpx.Response) -> bool:
+    """Whether the server has logged an array of rewards, but for those that it names."""
+    try:
+        return response.status_code == 422 and "refused" in response.json()
+    except ValueError:  # a proxy's page
+        return False
+
+
 def _checked(name: object, field: str) -> str | None:
-    """None if it is missing. Before a report is held, since the server refuses a batch for one bad item."""
+    """None if it is missing. Checked here, so that the caller hears of it even while the server is away."""
     if isinstance(name, float) or hasattr(name, "dtype"):  # anything else is known by its text
         name = as_name(name)
     if name is None or is_missing(name):

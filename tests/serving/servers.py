@@ -38,14 +38,14 @@ def connect(port):
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
 
 
-@contextmanager
 def in_thread(store, token=None, port=None, guarded=False):
+    return app_in_thread(Server(store, Access(token, guarded)).app, port)
+
+
+@contextmanager
+def app_in_thread(app, port=None):
     port = port or free_port()
-    http = uvicorn.Server(
-        uvicorn.Config(
-            Server(store, Access(token, guarded)).app, port=port, log_config=None, access_log=False
-        )
-    )
+    http = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, access_log=False))
     thread = threading.Thread(target=http.run, daemon=True)
     thread.start()
     try:

@@ -4,14 +4,13 @@ import os
 from types import SimpleNamespace
 
 import pytest
-from starlette.testclient import TestClient
 
 from banditflow.backends.aws.endpoint import EXPERIMENT_VARIABLE
 from banditflow.cli import container
 from banditflow.cli.commands import app
 from banditflow.errors import ConfigError
 from banditflow.serving import process
-from tests.serving.servers import in_thread, logged
+from tests.serving.servers import app_in_thread, in_thread, logged
 
 BODY = b'{"observation": [2], "event_id": "page", "reward": 40}'
 ROUTES = ("/decide", "/reward", "/invocations")
@@ -106,7 +105,7 @@ def test_a_browser_may_post_only_from_the_servers_own_pages(rig, access):
 @pytest.mark.parametrize(("options", "under_a_name"), [([], 403), (["--guarded"], 200)])
 def test_the_same_holds_for_several_experiments(rig, listening, options, under_a_name):
     serve(rig.folder, *options)
-    with TestClient(listening[0].app) as http:
+    with app_in_thread(listening[0].app) as http:
         statuses = [
             http.post("/test/reward", content=BODY, headers=headers[0]).status_code
             for headers in (FROM_ELSEWHERE, FROM_THIS_MACHINE, UNDER_A_NAME)

@@ -112,7 +112,7 @@ def test_numpy_and_pandas_values_serve_anywhere(rig):
     assert line["action_features"] == again["action_features"] == [{"price": 1}, {"price": 3}]
     [reward] = logged(rig, "rewards")
     assert (decision.event_id, reward["event_id"], reward["reward"]) == ("12", "12", 1)
-    assert "reward_id" not in reward
+    assert len(reward["reward_id"]) == 32  # the client's own, as NaN gives none
 
 
 def test_what_has_no_names_of_pandas_stays_an_array():

@@ -138,8 +138,18 @@ class Server(Engine):
         return Response(reply, headers={"Content-Type": answered})
 
     def _take_rewards(self, body: Any, ignored: Ignored) -> Response:
-        self.reward(body)
-        return _json({"status": "success"} | ignored.of(body if isinstance(body, list) else [body]))
+        if not isinstance(body, list):
+            self.reward(body)
+            return _json({"status": "success"} | ignored.of([body]))
+        if not (refused := self.rewards(body)):
+            return _json({"status": "success"} | ignored.of(body))
+        first, logged = refused[0], len(body) - len(refused)
+        detail = (
+            f"Item {first['index'] + 1}: {first['detail'].rstrip('.')}. "
+            f"{logged:,} of {len(body):,} rewards were logged: send again only those under refused."
+        )
+        objects = [item for item in body if isinstance(item, dict)]
+        return _json({"detail": detail, "logged": logged, "refused": refused} | ignored.of(objects), 422)
 
     def _route(self, method: str, path: str, handler: _Handler, *, public: bool = False) -> Route:
         timer = cache(lambda status: self.metrics.timer(path, status))
@@ -200,5 +210,5 @@ def _answer(request: DecisionRequest, line: Line) -> dict[str, Any]:
     return answer | answered_slate(request, line)
 
 
-def _json(content: object) -> Response:
-    return Response(to_json(content), media_type=invocations.JSON)
+def _json(content: object, status: int = 200) -> Response:
+    return Response(to_json(content), status, media_type=invocations.JSON)

@@ -5,7 +5,13 @@ from typing import Any
 
 from banditflow.serving.decider import Decider, Line
 from banditflow.serving.metrics import Metrics
-from banditflow.serving.requests import DecisionRequest, RewardRequest, validated, validated_batch
+from banditflow.serving.requests import (
+    DecisionRequest,
+    RequestError,
+    RewardRequest,
+    require_batch_size,
+    validated,
+)
 from banditflow.serving.spool import Spool
 from banditflow.serving.upkeep import Upkeep
 from banditflow.store.store import Store
@@ -26,8 +32,25 @@ class Engine:
         return lines
 
     def reward(self, body: Any) -> None:
-        """One reward, or a list of them."""
-        many = isinstance(body, list)
-        rewards = validated_batch(RewardRequest, body) if many else [validated(RewardRequest, body)]
-        self.spool.write("rewards", list(map(self.decider.reward, rewards)))
-        self.metrics.rewards.inc(len(rewards))
+        """Log one reward, or raise RequestError."""
+        self._log_rewards([self._reward_line(body)])
+
+    def rewards(self, bodies: list[Any]) -> list[dict[str, Any]]:
+        """Log the rewards that can be used. Gives the `index` and `detail` of those that are refused."""
+        require_batch_size(bodies)
+        lines, refused = [], []
+        for index, body in enumerate(bodies):
+            try:
+                lines.append(self._reward_line(body))
+            except RequestError as error:
+                refused.append({"index": index, "detail": str(error)})
+        if lines:
+            self._log_rewards(lines)
+        return refused
+
+    def _reward_line(self, body: Any) -> Line:
+        return self.decider.reward(validated(RewardRequest, body))
+
+    def _log_rewards(self, lines: list[Line]) -> None:
+        self.spool.write("rewards", lines)
+        self.metrics.rewards.inc(len(lines))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from banditflow.client import Client
+from banditflow.client import BadBodyError, Client, RefusedReport
 from banditflow.config.experiment import Config, Experiment
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.learners.policy import learner_class
@@ -44,22 +44,29 @@ class LocalClient(Client):
 
     def flush(self) -> None:
         """Ship all that is logged to the store. Raises ConnectionError if that is away; nothing is lost."""
-        super().flush()
+        try:
+            super().flush()
+        finally:
+            self._ship()
+
+    def close(self) -> None:
+        """Ship all that is logged, if the store is there, and end the threads."""
+        try:
+            with suppress(ConnectionError):
+                super().flush()
+        finally:
+            self._closed = True
+            if self._engine:
+                self._stop()
+            elif self._pending:
+                log.error(_NEVER_LOGGED, len(self._pending))
+
+    def _ship(self) -> None:
         try:
             if self._engine:
                 self._engine.spool.ship()
         except Exception as error:
             raise ConnectionError(f"Log lines stay in the spool: {error}") from error
-
-    def close(self) -> None:
-        """Ship all that is logged, if the store is there, and end the threads."""
-        with suppress(ConnectionError):
-            super().flush()
-        self._closed = True
-        if self._engine:
-            self._stop()
-        elif self._pending:
-            log.error(_NEVER_LOGGED, len(self._pending))
 
     def _start_afresh(self) -> None:
         """After a fork, the parent's threads are gone, its locks may be held, and its reports are its own."""
@@ -84,17 +91,16 @@ class LocalClient(Client):
     def _post(self, route: str, body: object) -> Any:
         if self._closed:
             raise BanditflowError("This LocalClient is closed. Make a new one.")
-        sent = parse_json(json.dumps(body).encode())  # so that a value is the feature it would be on a server
+        content = json.dumps(body).encode()  # so that a value is the feature it would be on a server
         try:
+            sent = parse_json(content)
             engine = self._engine or self._running()
-            return (
-                engine.reward(sent)
-                if route == "/reward"
-                else engine.decide([validated(DecisionRequest, sent)])[0]
-            )
+            if route == "/decide":
+                return engine.decide([validated(DecisionRequest, sent)])[0]
+            return {"refused": engine.rewards(sent)} if isinstance(sent, list) else engine.reward(sent)
         except Exception as error:
             if isinstance(error, RequestError) and not isinstance(error, SpoolFullError):
-                raise
+                raise BadBodyError(str(error)) from None
             raise self._absence(f"{self._experiment.name} cannot decide or log: {error}") from error
 
 
@@ -104,11 +110,20 @@ def _finish(engine: Engine, pending: deque[dict[str, Any]]) -> None:
     if pending:
         with suppress(OSError, BanditflowError):
             while pending:
-                engine.reward(pending[0])
+                _log_unless_refused(engine, pending[0])
                 pending.popleft()
             engine.spool.ship()
     if pending:
         log.error(_NEVER_LOGGED, len(pending))
+
+
+def _log_unless_refused(engine: Engine, report: dict[str, Any]) -> None:
+    try:
+        engine.reward(report)
+    except SpoolFullError:
+        raise
+    except RequestError as error:
+        RefusedReport(report, str(error)).log()
 
 
 def _after_fork() -> None:

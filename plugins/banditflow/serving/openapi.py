@@ -51,8 +51,17 @@ class Served(BaseModel):
     catalogue_version: str | None = None
 
 
+class RefusedItem(BaseModel):
+    index: int = Field(description="Its place in the array, from 0.")
+    detail: str
+
+
 class Refusal(BaseModel):
     detail: str
+    refused: list[RefusedItem] = Field(
+        default_factory=list, description="Of an array of rewards, the only ones that were not logged."
+    )
+    logged: int = Field(0, description="How many of its other rewards were logged.")
 
 
 def document(experiment: str) -> _Json:

@@ -12,6 +12,7 @@ from banditflow.demo.simulation import learn
 from banditflow.errors import BanditflowError, DataError
 from banditflow.serving.batch import decide_table
 from banditflow.serving.decider import Decider
+from banditflow.serving.destination import spool_folder
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import train
 from banditflow.steps.condition import judge
@@ -60,7 +61,7 @@ def test_a_changed_file_reaches_a_running_server_and_a_broken_one_does_not(rig):
     [finding] = judge(rig.store).findings
     assert (finding.kind, finding.level) == ("catalogue", "warning")
     assert good in finding.sentence and "line 3: the id 'a' is in line 2 too" in finding.sentence
-    shutil.rmtree(rig.folder / "store/spool")
+    shutil.rmtree(spool_folder(rig.store))
     with LocalClient(rig.config) as restarted:
         assert restarted.decide(**new).action in new["actions"]
     stock(rig)

@@ -44,6 +44,20 @@ def serve(
     run(configs, host, port, workers, guarded=guarded)
 
 
+def accept_store(config: ConfigPath, as_json: Json = False) -> None:
+    """Have this machine take the store as it is, after you have emptied or replaced it on purpose."""
+    from banditflow.serving import destination
+
+    store = open_store(config)
+    destination.accept_store(store)
+    spool = destination.spool_folder(store)
+    waiting = len(list(spool.glob("*.jsonl")))
+    said = [f"This machine now takes {store.root} as it is. Start its servers again."]
+    if waiting:
+        said.append(f"{waiting:,} files of log lines wait in {spool}, and will be shipped to this store.")
+    answer(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *said)
+
+
 def decide(
     config: ConfigPath,
     contexts: Annotated[str, typer.Argument(metavar="CONTEXTS", help="CSV, Parquet or JSON lines.")],

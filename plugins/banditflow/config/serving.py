@@ -32,7 +32,7 @@ class Server(Section):
     flush: Duration = timedelta(seconds=5)
     """How often the server ships its log lines; never longer than half the grace."""
     spool: Place | None = None
-    """A local folder for lines that are not yet shipped. By default `spool` in a local store, else under
-    `~/.banditflow`."""
+    """A local folder outside the store, for unshipped lines and the last good model. By default one in
+    `BANDITFLOW_SPOOLS`, or else in `~/.banditflow/spool`."""
     spool_mb: int = Field(1024, ge=1)
     """The spool's limit in MiB, for all workers together."""

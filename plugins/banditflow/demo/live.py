@@ -10,6 +10,7 @@ from banditflow.client import own_token
 from banditflow.config.experiment import Experiment
 from banditflow.demo import home as files
 from banditflow.demo.database import SQLITE, postgresql
+from banditflow.demo.runs import forget_earlier_demo
 from banditflow.demo.stack import Stack
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
@@ -33,6 +34,8 @@ def run(
     home.furnish(files.SHUTTLE.format(schedule="* * * * *", wait="2s", grace="3s", port=files.free_port()))
     experiment = Experiment.load(home.config)
     server_port = _server_port(experiment, home)
+    if not (home.folder / "store").exists() and experiment.store == str(home.folder / "store"):
+        forget_earlier_demo(Store(experiment))
     server_url = f"http://127.0.0.1:{server_port}"
     token = own_token()
     with Stack(home.folder, port, database=database) as stack:

@@ -13,13 +13,12 @@ import uvicorn
 
 from banditflow.config.experiment import Experiment, last_closed_window
 from banditflow.demo import home as files
-from banditflow.demo.runs import airflow_runs, latest_outcome
+from banditflow.demo.runs import airflow_runs, forget_earlier_demo, latest_outcome
 from banditflow.demo.shop import Shop
 from banditflow.demo.simulation import SetClock, WindowOutcome
 from banditflow.demo.traffic import browse, visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.serving.app import Server
-from banditflow.steps.watching.surroundings import memory_of
 from banditflow.store.store import Store
 from banditflow.times import now
 
@@ -39,7 +38,7 @@ def replay(home: files.Home, windows: int, *, catalogue: bool = False) -> Iterat
     else:
         act = partial(visit, world=World(SHUTTLE, seed=0))
     experiment = Experiment.load(home.config)
-    memory_of(store := Store(experiment), "length").remove()  # of an earlier demo in this place
+    forget_earlier_demo(store := Store(experiment))
     first = last_closed_window(experiment, now()).end - windows * HOUR
     server = Server(Store(experiment, clock := SetClock(first)))
     with (

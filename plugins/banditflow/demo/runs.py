@@ -10,6 +10,7 @@ from banditflow.demo.home import Home, airflow_environment
 from banditflow.demo.simulation import WindowOutcome
 from banditflow.errors import DataError
 from banditflow.evaluation.sentences import parts_of
+from banditflow.serving.destination import accept_store, spool_folder
 from banditflow.store.store import Store
 from banditflow.times import show_time
 
@@ -37,6 +38,13 @@ def airflow_runs(home: Home, variables: Mapping[str, str]) -> Iterator[Callable[
                 raise DataError(f"The run of {dag_id} for {show_time(date)} failed. Its log is {log}.")
 
         yield run
+
+
+def forget_earlier_demo(store: Store) -> None:
+    """Drop what this machine keeps of a demo whose store lay at the same path, unshipped lines included."""
+    accept_store(store)
+    for file in spool_folder(store).glob("*.jsonl"):
+        file.unlink()
 
 
 def latest_outcome(store: Store, reward: float, remark: str = "") -> WindowOutcome:

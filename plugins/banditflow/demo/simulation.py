@@ -52,7 +52,8 @@ def simulate(
         kept = like.model_dump(include={"name", "schedule", "split"})
         sections = {name: getattr(like, name) for name in _SECTIONS if getattr(like, name)}
         clock = SetClock(START)
-        store = Store(Experiment(store=folder, actions=world.actions, **kept, **sections), clock)
+        places: dict[str, Any] = {"store": f"{folder}/store", "serving": {"spool": f"{folder}/spool"}}
+        store = Store(Experiment(actions=world.actions, **places, **kept, **sections), clock)
         decider, spool = Decider(store), Spool(store)
         window = windows_of(like).around(START)
         for number in range(windows):

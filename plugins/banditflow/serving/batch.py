@@ -24,9 +24,11 @@ from banditflow.dropping import without
 from banditflow.errors import ConfigError, DataError
 from banditflow.serving.batch_output import ANSWER, PLACES, about_guarded, insert, would_run, write
 from banditflow.serving.decider import Decider, Line
+from banditflow.serving.destination import Destination
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
 from banditflow.serving.stored_batch import Stored, StoredBatch
+from banditflow.steps.watching.surroundings import lost_entries
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
@@ -72,6 +74,7 @@ def decide_table(
         raise ConfigError(f"The output is {output}: end its name in {', '.join(SUFFIXES)}.")
     if output and str(output) == str(contexts):
         raise ConfigError(f"The output is {output}, which holds the contexts. Choose another file.")
+    _require_known_store(store)
     about: dict[str, Any] = {"repeated": True, "notes": [], "unused_columns": []}
     if contexts:
         advice = "Check the names given for columns and features."
@@ -98,6 +101,14 @@ def decide_table(
 
 def is_decided(store: Store, name: str) -> bool:
     return bool(store.outputs.find(_id(name, "")))
+
+
+def _require_known_store(store: Store) -> None:
+    """A batch has no spool to wait in, so on an empty mount or an older copy of the store it is refused."""
+    (destination := Destination(store)).require_store()
+    destination.require("decisions")
+    if lost := lost_entries(store, store.ledger.state()):
+        raise DataError(lost)
 
 
 def _found_or_decided(
@@ -208,6 +219,7 @@ def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, conten
                 (Path(folder) / f"{read:012d}.jsonl").write_bytes(encode(lines))
             read, rows = read + len(some), rows + len(lines)
         stored = Stored(rows=rows, contexts=content, decided_at=decided_at, erased=read - rows)
+        _require_known_store(store)  # again, since deciding may have taken long
         return store.outputs.publish(batch_id, Path(folder), stored)
 
 

@@ -5,7 +5,6 @@ the store. A writer locks its open file; any file without a lock is ready to shi
 """
 
 import fcntl
-import hashlib
 import os
 import threading
 import time
@@ -14,14 +13,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 from weakref import WeakSet
 
 from pydantic_core import to_json
 
+from banditflow.errors import ConfigError, DataError
 from banditflow.logs.hints import Hint
 from banditflow.schema import MAX_LINE_BYTES, Role
-from banditflow.serving.destination import Destination
+from banditflow.serving.destination import SPOOLS, Destination, spool_folder
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
 from banditflow.store.store import Store
@@ -52,10 +52,17 @@ class _Open(NamedTuple):
 
 class Spool:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self.folder = _spool_folder(store)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._destination = Destination(store, self.folder)
+        self._store, self.folder, self.destination = store, spool_folder(store), Destination(store)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"The spool {self.folder} cannot be made: {error.strerror}. "
+                f"Set serving.spool or {SPOOLS} to a local folder outside the store."
+            ) from None
+        for role in get_args(Role):
+            with suppress(OSError, DataError):  # each shipment reports it
+                self.destination.require(role)
         self.limit = store.experiment.serving.spool_mb * 2**20
         self._open: dict[Role, _Open] = {}
         self._lock = threading.Lock()
@@ -148,7 +155,7 @@ class Spool:
         hour = "/".join(name.split("-")[:4])
         # A last line without its newline was never acknowledged.
         if whole := content[: content.rfind(b"\n") + 1]:
-            self._destination.deliver(role, f"{hour}/{name}", whole, Location.of(str(path)).replace)
+            self.destination.deliver(role, f"{hour}/{name}", whole, Location.of(str(path)).replace)
 
 
 @contextmanager
@@ -184,12 +191,3 @@ def _try_lock(file: FileIO) -> bool:
     except BlockingIOError:
         return False
     return True
-
-
-def _spool_folder(store: Store) -> Path:
-    experiment = store.experiment
-    if experiment.serving.spool:
-        return Path(experiment.serving.spool) / experiment.name
-    if store.root.is_local:
-        return Path(store.root.path) / "spool"
-    return Path.home() / ".banditflow" / "spool" / hashlib.sha256(experiment.store.encode()).hexdigest()[:16]

@@ -10,6 +10,7 @@ from prometheus_client import Counter
 from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.serving import vitals
 from banditflow.serving.decider import Decider
+from banditflow.serving.destination import LAST_GOOD, REMEDY
 from banditflow.serving.last_good import LastGood
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.spool import Spool
@@ -25,7 +26,7 @@ JUDGE_SECONDS = 15
 class Upkeep:
     def __init__(self, store: Store, decider: Decider, spool: Spool, metrics: Metrics) -> None:
         self._store, self._decider, self._spool, self._metrics = store, decider, spool, metrics
-        self._last_good = LastGood(spool.folder / "last-good")
+        self._last_good = LastGood(spool.folder / LAST_GOOD)
         self._shipping = self._chore(spool.ship, "Log lines stay in the spool", metrics.ship_failures)
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -98,6 +99,7 @@ class Upkeep:
 
     def _follow(self) -> None:
         try:
+            self._spool.destination.require_store()
             self._require_no_step_back(self._last_good.recall(), self._decider.refresh())
         except Exception:
             self._metrics.stale.set(1)
@@ -107,17 +109,18 @@ class Upkeep:
         self._last_good.keep(self._decider.serving, self._store.outputs)
 
     def _follow_catalogue(self) -> None:
+        if self._store.experiment.catalogue:  # whose versions are written to the store
+            self._spool.destination.require_store()
         self._decider.follow_catalogue()
         if self._decider.items:
             self._last_good.keep_items(self._decider.items)
 
     def _require_no_step_back(self, kept: Serving | None, found: Serving | None) -> None:
-        """An empty mount or an old copy of the store must not take the last good model out of service."""
+        """An emptied bucket or an old copy of the store must not take the last good model out of service."""
         if kept and kept.revision > (revision := found.revision if found else 0):
             raise DataError(
                 f"{self._store.root} is at revision {revision}, but this machine has served {kept.revision}. "
-                f"Mount or restore the store. To go back all the same, delete {self._last_good.folder} "
-                "and restart."
+                f"{REMEDY}"
             )
 
     def _measure(self) -> None:

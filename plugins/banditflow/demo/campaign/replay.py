@@ -8,9 +8,8 @@ from importlib.resources import files
 from banditflow.config.experiment import Experiment, last_closed_window, windows_of
 from banditflow.demo.campaign.customers import Customers
 from banditflow.demo.home import Home, write
-from banditflow.demo.runs import airflow_runs, latest_outcome
+from banditflow.demo.runs import airflow_runs, forget_earlier_demo, latest_outcome
 from banditflow.demo.simulation import WindowOutcome
-from banditflow.steps.watching.surroundings import memory_of
 from banditflow.store.store import Store
 from banditflow.times import MILLISECOND, now
 
@@ -21,7 +20,7 @@ def replay(home: Home, days: int) -> Iterator[WindowOutcome]:
     write(home.dag_file, files(__package__).joinpath("campaign.py").read_text(encoding="utf-8"))
     experiment, database = Experiment.load(home.config), home.folder / "include" / "warehouse.db"
     store, customers = Store(experiment), Customers(database)
-    memory_of(store, "length").remove()  # of an earlier demo in this place
+    forget_earlier_demo(store)
     windows = [last_closed_window(experiment, now())]
     while len(windows) < days:
         windows.insert(0, windows_of(experiment).around(windows[0].start - MILLISECOND))

@@ -242,6 +242,7 @@ class SageMaker:
         base, url = self._folder / f"{config}-{port}", f"http://127.0.0.1:{port}"
         base.mkdir(parents=True)
         given = {"SAGEMAKER_BIND_TO_PORT": str(port), "AWS_ENDPOINT_URL": self._aws.url, "HOME": str(base)}
+        given["BANDITFLOW_SPOOLS"] = ""  # so that the spool lies in that home
         process = self.launch(container["Image"], "serve", base, container["Environment"] | given)
         while process.poll() is None and not _pings(url):
             time.sleep(0.1)

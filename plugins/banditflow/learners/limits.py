@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.learners.interface import Contexts, Floats
+from banditflow.learners.interface import Contexts, Floats, Indices
 
 FILE = "limits.json"
 SOFTNESS = (
@@ -69,7 +69,29 @@ def priced(scored: Scored, prices: Prices) -> Floats:
     return np.asarray((1 - floor) * chosen + floor * evenly(contexts, prices.limits))
 
 
-def fit(scored: Scored, limits: Limits) -> Prices:
+def groups_of(contexts: Contexts, limits: Limits) -> Indices:
+    """Each action's place in `limits`. One without a limit gets the place after the last, and padding -1."""
+    places = _by_cell(contexts, {name: place for place, name in enumerate(limits)}, len(limits))
+    return np.where(contexts.eligible, places, -1).astype(np.intp)
+
+
+def scaled(joint: Floats, groups: Indices, limits: Limits, scales: Mapping[str, float]) -> Floats:
+    """Multiply limited actions' probabilities, by row, model and action, with these scales.
+
+    What is taken off goes to the actions without a limit, in proportion. A menu with none stays as it is.
+    """
+    if not scales:
+        return joint
+    free = (groups == len(limits))[:, None]
+    factors = np.array([*(scales.get(name, 1) for name in limits), 1])[groups][:, None]
+    kept = joint * np.where(free.any(axis=2, keepdims=True), factors, 1)
+    room = (joint * free).sum(axis=2, keepdims=True)
+    return np.asarray(
+        kept + (joint - kept).sum(axis=2, keepdims=True) * joint * free / np.where(room, room, 1)
+    )
+
+
+def fit(scored: Scored, limits: Limits, least_width: float = 0) -> Prices:
     """One action at a time, by bisection, since each price sends demand to the others."""
     contexts, prices = scored.contexts, Prices(limits=dict(limits))
     cells = {name: _by_cell(contexts, {name: 1}, 0) > 0 for name in limits}
@@ -79,7 +101,7 @@ def fit(scored: Scored, limits: Limits) -> Prices:
     ]
     if not len(gains):
         return prices
-    prices.width = max(SOFTNESS * gains.std(), 1e-3 * np.abs(gains).max(), 1e-6)
+    prices.width = max(SOFTNESS * gains.std(), 1e-3 * np.abs(gains).max(), 1e-6, least_width)
     reach = np.ptp(scored.worth[contexts.eligible]) + 20 * prices.width
     remembered: dict[bytes, Floats] = {}
 

@@ -61,6 +61,17 @@ def _evenly(left: Left) -> Floats:
     return np.asarray(left / left.sum(axis=1, keepdims=True))
 
 
+def joint_probabilities(
+    choosers: Sequence[tuple[Chooser, float]], contexts: Contexts, explore: float, max_share: Limits
+) -> Floats:
+    """By row, chooser and action, for choosers with their shares of the traffic."""
+    parts = [
+        share * explored(chooser.probabilities(contexts), contexts, explore, max_share)
+        for chooser, share in choosers
+    ]
+    return np.stack(parts, axis=1)
+
+
 def explored(
     probabilities: Floats, contexts: Contexts, share: float, max_share: Limits | None = None
 ) -> Floats:
@@ -194,13 +205,19 @@ class Policy:
             return np.array([kept * each + even for each in own], ndmin=2)
         return np.asarray(_in_chunks(self._limited if self._limits else self._served, contexts))
 
-    def limited_to(self, max_share: Limits | None) -> Self:
+    def limited_to(self, max_share: Limits | None, prices: limits.Prices | None = None) -> Self:
+        """A copy that keeps to these limits: by the prices given, or else by those from its training."""
         limited = copy(self)
-        limited._limits = max_share or {}
+        limited._limits, limited.prices = max_share or {}, prices or self.prices
         return limited
 
+    def prices_on(self, max_share: Limits, contexts: Contexts) -> limits.Prices:
+        """Prices that hold these contexts to the limits. Near a price, it explores no less than it did."""
+        least_width = self.prices.width if self.prices.prices else 0
+        return limits.fit(self._scored(self._kept(contexts)), max_share, least_width)
+
     def save_prices(self, max_share: Limits, contexts: Contexts, folder: Path) -> None:
-        prices = limits.fit(self._scored(self._kept(contexts)), max_share)
+        prices = self.prices_on(max_share, contexts)
         (folder / limits.FILE).write_text(prices.model_dump_json(), encoding="utf-8")
 
     def among(self, contexts: Contexts) -> Among:

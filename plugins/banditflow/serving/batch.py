@@ -10,21 +10,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from types import SimpleNamespace
 from typing import IO, Any
 
-from pydantic_core import PydanticSerializationError, from_json, to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import Table, parse_columns
 from banditflow.dropping import without
 from banditflow.errors import ConfigError, DataError
 from banditflow.serving.batch_output import ANSWER, PLACES, about_guarded, insert, would_run, write
-from banditflow.serving.decider import Decider, Line
+from banditflow.serving.checked_rows import CheckedRows, as_checked_row
+from banditflow.serving.decider import Decider
 from banditflow.serving.destination import Destination
+from banditflow.serving.limited_batch import LimitedBatch
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
 from banditflow.serving.stored_batch import Stored, StoredBatch
@@ -36,15 +37,14 @@ from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.survey import Survey
+from banditflow.times import to_ms
 
-ROWS_AT_ONCE = 10_000
 RARELY = 200_000  # new objects between searches for cycles, which would otherwise take a quarter of the time
 SUFFIXES = (".csv", ".jsonl", ".parquet")
 _IN_EVERY_DIGEST = frozenset(
     {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
 )  # any other field counts only where it is given, so that stored batches keep their digests
 _Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line
-_UNSET = dict.fromkeys(DecisionRequest.model_fields)
 
 
 @contextmanager
@@ -123,7 +123,6 @@ def _found_or_decided(
             literal = _literal_digest(read)
             if literal and (found := store.outputs.find(_id(name, literal))):
                 earlier, content = found, literal
-        checked.seek(0)
         manifest = earlier or _decide(store, checked, str(table.file), _id(name, content), content)
     stored = Stored.model_validate(manifest.result)
     if stored.contexts != content:
@@ -193,7 +192,7 @@ def _digest(requests: _Requests, copy: IO[bytes] | None = None) -> str:
             text := to_json(request, exclude={each for each in later if not getattr(request, each)})
         )
         if copy:
-            copy.write(b"[%d,%b]\n" % (line, text))
+            copy.write(as_checked_row(line, text))
     return content.hexdigest()
 
 
@@ -207,29 +206,32 @@ def _literal_digest(read: Callable[..., MappedTable]) -> str | None:
 
 def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, content: str) -> Manifest:
     (decider := Decider(store)).refresh()
-    decided_at, erased, read, rows = store.clock(), Erased(store.root), 0, 0
-    with TemporaryDirectory(prefix="banditflow-") as folder:
-        while some := list(map(from_json, islice(checked, ROWS_AT_ONCE))):
-            requests: dict[int, Any] = {}
-            for number, (line, fields) in enumerate(some, read + 1):
-                if not erased.has_unit(fields["unit_id"]):
-                    fields["event_id"] = fields["event_id"] or f"{batch_id}-{number}"
-                    requests[line] = SimpleNamespace(**_UNSET | fields)  # valid already
-            if lines := _decided(decider, requests, source):
-                (Path(folder) / f"{read:012d}.jsonl").write_bytes(encode(lines))
-            read, rows = read + len(some), rows + len(lines)
-        stored = Stored(rows=rows, contexts=content, decided_at=decided_at, erased=read - rows)
+    contexts, rows = CheckedRows(checked, source, batch_id, Erased(store.root)), 0
+    with TemporaryDirectory(prefix="banditflow-") as folder, TemporaryDirectory(prefix="banditflow-") as work:
+        limited = (
+            _held_to_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
+        )
+        decided_at = store.clock()
+        plans = limited.plans(to_ms(decided_at) / 1000) if limited else repeat(None)
+        for (start, requests), planned in zip(contexts.chunks(), plans, strict=False):
+            with contexts.naming_the_line(decider, requests):
+                lines = decider.decide(list(requests.values()), planned)
+            (Path(folder) / f"{start:012d}.jsonl").write_bytes(encode(lines))
+            rows += len(lines)
+        stored = Stored(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
         _require_known_store(store)  # again, since deciding may have taken long
+        if limited:
+            limited.record.save(store.root, decided_at)
         return store.outputs.publish(batch_id, Path(folder), stored)
 
 
-def _decided(decider: Decider, requests: dict[int, DecisionRequest], source: str) -> list[Line]:
-    try:
-        return decider.decide(list(requests.values()))
-    except RequestError:
-        for line, request in requests.items():
-            try:
-                decider.check(request)
-            except RequestError as error:
-                raise DataError(f"{source}, line {line}: {error}. Nothing was decided.") from None
-        raise
+def _held_to_limits(store: Store, decider: Decider, contexts: CheckedRows, scratch: Path) -> LimitedBatch:
+    limited = LimitedBatch(decider, store.experiment, scratch)
+    if decider.serving.models:
+        with contexts.naming_the_line(decider, sample := contexts.sample()):
+            limited.set_prices(list(sample.values()))
+    for _, requests in contexts.chunks():
+        with contexts.naming_the_line(decider, requests):
+            limited.score(list(requests.values()))
+    limited.draw()
+    return limited

@@ -6,13 +6,16 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditflow.errors import DataError
+from banditflow.learners.interface import Contexts, Floats
 from banditflow.learners.items import Items
-from banditflow.learners.policy import Chooser, Policy, Uniform, explored
+from banditflow.learners.limits import Prices
+from banditflow.learners.policy import Chooser, Policy, Uniform, joint_probabilities
 from banditflow.serving import slates
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
 from banditflow.serving.situations import Situation, contexts_of, situation_of
@@ -37,6 +40,14 @@ DECIMALS, CATALOGUE_DECIMALS = 11, 8  # a catalogue's menus are long
 class _Loaded:
     serving: Serving
     choosers: dict[str | None, Chooser]
+
+
+class Planned(NamedTuple):
+    """What has been settled for some requests of a batch with limits."""
+
+    joint: Floats  # the probabilities, by row, model and action
+    left: NDArray[np.bool_]  # the actions that each row is still to be drawn from
+    timestamp: float
 
 
 class Decider:
@@ -89,25 +100,44 @@ class Decider:
         """Raise RequestError unless the request fits the experiment."""
         situation_of(request, self._experiment, self._current_items())
 
-    def decide(self, requests: Sequence[DecisionRequest]) -> list[Line]:
+    def situations(self, requests: Sequence[DecisionRequest]) -> list[Situation]:
+        """The requests with their menus. Raises RequestError unless all fit the experiment."""
+        return self._situations(requests, self._current_items())
+
+    def holds_out(self, request: DecisionRequest) -> bool:
+        baseline = self._experiment.baseline
+        if baseline is None or request.unit_id is None:
+            return False
+        return self._draw(f"\nholdout\n{request.unit_id}") < baseline.holdout
+
+    def set_prices(self, contexts: Contexts) -> dict[str, Prices]:
+        """Hold each model to `max_share` on these contexts from now on. Gives the prices, by model."""
+        max_share, choosers, prices = self._experiment.max_share, dict(self._loaded.choosers), {}
+        for model_id, chooser in self._loaded.choosers.items():
+            if model_id and isinstance(chooser, Policy):
+                prices[model_id] = chooser.prices_on(max_share, contexts)
+                choosers[model_id] = chooser.limited_to(max_share, prices[model_id])
+        self._loaded = _Loaded(self.serving, choosers)
+        return prices
+
+    def joint(self, contexts: Contexts) -> Floats:
+        """The probabilities of what is served, by row, model and action."""
+        return self._joint(self._loaded, contexts)
+
+    def decide(self, requests: Sequence[DecisionRequest], planned: Planned | None = None) -> list[Line]:
         """One decision for each request, as it is logged."""
-        situations: list[Situation] = []
-        items, loaded, timestamp = self._current_items(), self._loaded, self._now()
-        try:
-            for request in requests:
-                situations.append(situation_of(request, self._experiment, items))
-        except RequestError as error:
-            raise RequestError(f"Item {len(situations) + 1}: " * (len(requests) > 1) + str(error)) from None
-        if sum(len(each.menu) for each in situations) > MAX_CHOICES:
-            raise RequestError(
-                f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
-            )
+        items, loaded = self._current_items(), self._loaded
+        timestamp = planned.timestamp if planned else self._now()
+        situations = self._situations(requests, items)
         ids = [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests]
         choices: dict[int, Line] = {}
-        for rows in _alike(situations):
-            choose = self._one_action if situations[rows[0]].slots == 1 else self._slate
-            chosen = choose(loaded, [situations[row] for row in rows], [ids[row] for row in rows])
-            choices.update(zip(rows, chosen, strict=True))
+        if planned:
+            choices.update(enumerate(self._one_action(loaded, situations, ids, planned)))
+        else:
+            for rows in _alike(situations):
+                choose = self._one_action if situations[rows[0]].slots == 1 else self._slate
+                chosen = choose(loaded, [situations[row] for row in rows], [ids[row] for row in rows])
+                choices.update(zip(rows, chosen, strict=True))
         common = {"revision": loaded.serving.revision} | (
             {"catalogue_version": items.version} if items else {}
         )
@@ -147,24 +177,33 @@ class Decider:
                 log.warning("The last good catalogue stays in use: %s", error)
         return self.items
 
-    def _one_action(self, loaded: _Loaded, situations: list[Situation], ids: list[str]) -> Iterator[Line]:
-        contexts, shares, explore = contexts_of(situations), loaded.serving.shares, loaded.serving.explore
+    def _situations(self, requests: Sequence[DecisionRequest], items: Items | None) -> list[Situation]:
+        situations: list[Situation] = []
+        try:
+            for request in requests:
+                situations.append(situation_of(request, self._experiment, items))
+        except RequestError as error:
+            raise RequestError(f"Item {len(situations) + 1}: " * (len(requests) > 1) + str(error)) from None
+        if sum(len(each.menu) for each in situations) > MAX_CHOICES:
+            raise RequestError(
+                f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
+            )
+        return situations
+
+    def _joint(self, loaded: _Loaded, contexts: Contexts) -> Floats:
+        choosers = [(loaded.choosers[model_id], share) for model_id, share in loaded.serving.shares.items()]
+        return joint_probabilities(choosers, contexts, loaded.serving.explore, self._experiment.max_share)
+
+    def _one_action(
+        self, loaded: _Loaded, situations: list[Situation], ids: list[str], planned: Planned | None = None
+    ) -> Iterator[Line]:
         # Drawing a model and an action at once makes the mixture the distribution sampled from.
-        joint = np.stack(
-            [
-                share
-                * explored(
-                    loaded.choosers[each].probabilities(contexts),
-                    contexts,
-                    explore,
-                    self._experiment.max_share,
-                )
-                for each, share in shares.items()
-            ],
-            axis=1,
-        ).round(self._decimals)
-        drawn = slates.pick(joint.reshape(len(ids), -1), np.array(list(map(self._draw, ids))))
-        mixtures, model_ids = joint.sum(axis=1), list(shares)
+        if planned:
+            joint, weights = planned.joint.round(self._decimals), planned.joint * planned.left[:, None]
+        else:
+            joint = weights = self._joint(loaded, contexts_of(situations)).round(self._decimals)
+        drawn = slates.pick(weights.reshape(len(ids), -1), np.array(list(map(self._draw, ids))))
+        mixtures, model_ids = joint.sum(axis=1), list(loaded.serving.shares)
         mixtures = mixtures.round(self._decimals) if self._catalogue else mixtures
         for situation, mixture, cell in zip(situations, mixtures.tolist(), drawn.tolist(), strict=True):
             model, column = divmod(cell, joint.shape[2])
@@ -196,16 +235,12 @@ class Decider:
             line["baseline_action"] = given[0] if isinstance(given, list) else given
         if request.unit_id is not None:
             line["unit_id"] = request.unit_id
-            if self._is_held_out(request.unit_id):
+            if self.holds_out(request):
                 line |= _by_the_rule(situation)
         return line
 
     def _now(self) -> float:
         return round(self._store.clock().timestamp(), 3)
-
-    def _is_held_out(self, unit_id: int | str) -> bool:
-        baseline = self._experiment.baseline
-        return baseline is not None and self._draw(f"\nholdout\n{unit_id}") < baseline.holdout
 
     def _draw(self, key: str) -> float:
         """Uniform on [0, 1), and the same for a retried request."""

@@ -4,33 +4,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditflow.learners.interface import Examples
-from banditflow.learners.limits import Limits
-from banditflow.learners.policy import Policy, Uniform, explored
+from banditflow.learners.limits import groups_of, scaled
+from banditflow.learners.policy import Chooser, Policy, Uniform, joint_probabilities
 from banditflow.steps.watching.sample import Sample
+from banditflow.store.batch_limits import BatchLimits, batch_limits_at
 from banditflow.store.ledger.records import BASELINE, Serving
 from banditflow.store.ledger.state import State
+from banditflow.store.rows import Rows
 from banditflow.store.store import Store
 
 SAMPLED_ROWS = 200
 
 
-def _reproduced(examples: Examples, serving: Serving, sample: Sample, max_share: Limits) -> NDArray[np.bool_]:
-    """Under today's limits, a model's own, or none: the logs do not say which a server had."""
-    models, contexts = {each: sample.load(each) for each in serving.shares}, examples.contexts
-    own = [each.prices.limits for each in models.values() if isinstance(each, Policy)]
-    agree = np.zeros(len(examples), bool)
-    for limits in {str(each): each for each in (max_share, *own, {})}.values():
-        parts = [
-            serving.shares[name]
-            * (each.limited_to(limits) if isinstance(each, Policy) else Uniform(limits)).probabilities(
-                contexts
-            )
-            for name, each in models.items()
-        ]
-        again = explored(np.sum(parts, axis=0), contexts, serving.explore, limits)
-        agree |= np.isclose(
-            again[np.arange(len(examples)), examples.chosen], examples.probability, 0.01, 1e-6
-        )
+def _agree(examples: Examples, serving: Serving, sample: Sample, held: BatchLimits) -> NDArray[np.bool_]:
+    """Whether each logged probability is what the models give under these limits."""
+    contexts, max_share, choosers = examples.contexts, held.max_share, list[tuple[Chooser, float]]()
+    for model_id, share in serving.shares.items():
+        model, prices = sample.load(model_id), held.prices.get(model_id or "")
+        limited = model.limited_to(max_share, prices) if isinstance(model, Policy) else Uniform(max_share)
+        choosers.append((limited, share))
+    joint = joint_probabilities(choosers, contexts, serving.explore, max_share)
+    again = scaled(joint, groups_of(contexts, max_share), max_share, held.scales).sum(axis=1)
+    return np.isclose(again[np.arange(len(examples)), examples.chosen], examples.probability, 0.01, 1e-6)
+
+
+def _reproduced(store: Store, rows: Rows, serving: Serving, sample: Sample) -> NDArray[np.bool_]:
+    """A batch records its limits. A server had today's, a model's or none: the logs do not say which."""
+    examples, agree = rows.examples(), np.zeros(len(rows), bool)
+    trained = [model.prices.limits for model in map(sample.load, serving.shares) if isinstance(model, Policy)]
+    for max_share in {str(limits): limits for limits in (store.experiment.max_share, *trained, {})}.values():
+        agree |= _agree(examples, serving, sample, BatchLimits(max_share=max_share))
+    times = rows.table["time_ms"].to_numpy()
+    for time_ms in set(times[~agree].tolist()):
+        for held in batch_limits_at(store.root, time_ms):
+            agree |= (times == time_ms) & _agree(examples, serving, sample, held)
     return agree
 
 
@@ -46,8 +53,8 @@ def check_probabilities(store: Store, state: State, sample: Sample) -> str | Non
         shares = serving.shares
         # The rule's share of exploration is not on record, so a mixture with it cannot be worked out again.
         if model_id in serving.models and {*serving.models} <= state.models.keys() and BASELINE not in shares:
-            examples = rows.where(np.array([source == (model_id, revision) for source in sources])).examples()
-            agree = _reproduced(examples, serving, sample, store.experiment.max_share)
+            served = rows.where(np.array([source == (model_id, revision) for source in sources]))
+            agree = _reproduced(store, served, serving, sample)
             checked, wrong = checked + len(agree), wrong + int(np.count_nonzero(~agree))
     limit = store.experiment.health.max_wrong_probabilities
     if wrong <= limit * checked:

@@ -1,0 +1,36 @@
+"""How a batch was held to `max_share`. It is stored so that the join can check the logged probabilities."""
+
+from datetime import datetime
+
+from pydantic import BaseModel, ValidationError
+
+from banditflow.errors import DataError
+from banditflow.learners.limits import Prices
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.times import to_ms
+
+FOLDER = "limits"
+
+
+class BatchLimits(BaseModel):
+    max_share: dict[str, float]
+    prices: dict[str, Prices] = {}  # of each model, set on the batch
+    scales: dict[str, float] = {}  # of each action that would still have been over its limit
+
+    def save(self, root: Location, decided_at: datetime) -> None:
+        """Store it under the instant that all the batch's decisions carry, which is how they find it."""
+        content = self.model_dump_json()
+        (root / f"{FOLDER}/{to_ms(decided_at)}/{digest(content)}.json").replace(content.encode())
+
+
+def batch_limits_at(root: Location, time_ms: int) -> list[BatchLimits]:
+    """Those of the batches that were decided at this instant."""
+    records = []
+    for entry in (root / f"{FOLDER}/{time_ms}").entries():
+        if entry.location.name.endswith(".json"):
+            try:
+                records.append(BatchLimits.model_validate_json(entry.location.read_existing()))
+            except ValidationError:
+                raise DataError(f"{entry.location} is damaged. Restore it from a backup.") from None
+    return records

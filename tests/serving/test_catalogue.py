@@ -12,7 +12,6 @@ from banditflow.demo.simulation import learn
 from banditflow.errors import BanditflowError, DataError
 from banditflow.serving.batch import decide_table
 from banditflow.serving.decider import Decider
-from banditflow.serving.destination import spool_folder
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import train
 from banditflow.steps.condition import judge
@@ -21,6 +20,7 @@ from banditflow.store.catalogues import Catalogue, load_items
 from banditflow.store.export import export
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import Part
+from banditflow.store.spool_folder import spool_folder
 from banditflow.tables import items as item_tables
 from tests.importers.bring import bring
 from tests.rig import hours

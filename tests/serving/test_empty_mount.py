@@ -9,9 +9,9 @@ from banditflow import LocalClient
 from banditflow.cli.commands import app
 from banditflow.demo.runs import forget_earlier_demo
 from banditflow.errors import ConfigError, DataError
-from banditflow.serving.destination import spool_folder
 from banditflow.steps import deploy
 from banditflow.steps.condition import judge
+from banditflow.store.spool_folder import spool_folder
 from tests.serving.servers import in_thread, logged, metric
 from tests.serving.shop import ITEMS, stock
 from tests.serving.test_batch import decide

@@ -3,7 +3,6 @@
 Only something outside a store can tell an empty mount from a new store, so the spool's folder remembers it.
 """
 
-import hashlib
 import os
 import shutil
 import uuid
@@ -16,24 +15,15 @@ from banditflow.schema import Role
 from banditflow.steps.watching.surroundings import memory_of
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.store.spool_folder import spool_folder
 from banditflow.store.store import Store
 
 STORE_ID = "store-id"
 LAST_GOOD = "last-good"
-SPOOLS = "BANDITFLOW_SPOOLS"
 REMEDY = (
     "Mount or restore it. If it is right as it is now, stop this machine's servers "
     "and run `banditflow accept-store` on the experiment's file."
 )
-
-
-def spool_folder(store: Store) -> Path:
-    """Where this machine keeps a store's unshipped lines, its id and its last good model."""
-    experiment = store.experiment
-    if experiment.serving.spool:
-        return Path(experiment.serving.spool) / experiment.name
-    spools = Path(os.environ.get(SPOOLS) or Path.home() / ".banditflow" / "spool")
-    return spools / hashlib.sha256(experiment.store.encode()).hexdigest()[:16]
 
 
 def accept_store(store: Store) -> None:

@@ -21,9 +21,10 @@ from pydantic_core import to_json
 from banditflow.errors import ConfigError, DataError
 from banditflow.logs.hints import Hint
 from banditflow.schema import MAX_LINE_BYTES, Role
-from banditflow.serving.destination import SPOOLS, Destination, spool_folder
+from banditflow.serving.destination import Destination
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
+from banditflow.store.spool_folder import SPOOLS, spool_folder
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20

@@ -25,7 +25,8 @@ def _agree(examples: Examples, serving: Serving, sample: Sample, held: BatchLimi
         choosers.append((limited, share))
     joint = joint_probabilities(choosers, contexts, serving.explore, max_share)
     again = scaled(joint, groups_of(contexts, max_share), max_share, held.scales).sum(axis=1)
-    return np.isclose(again[np.arange(len(examples)), examples.chosen], examples.probability, 0.01, 1e-6)
+    taken = again[np.arange(len(examples)), examples.chosen]
+    return np.asarray(np.isclose(taken, examples.probability, 0.01, 1e-6))
 
 
 def _reproduced(store: Store, rows: Rows, serving: Serving, sample: Sample) -> NDArray[np.bool_]:

@@ -9,7 +9,7 @@ import pytest
 from banditflow import BanditflowError, Client, LocalClient
 from banditflow.serving import app
 from banditflow.times import Span, now
-from tests.rig import HOUR
+from tests.rig import HOUR, START
 from tests.serving.servers import in_thread, logged
 
 
@@ -114,3 +114,23 @@ def test_equal_calls_are_two_rewards_and_a_resend_is_one(rig, connected, monkeyp
         "resent": 5,
         "named": 5,
     }
+
+
+def test_over_http_only_equal_bodies_are_one_reward(rig):
+    rig.configure(rewards={"combine": "sum"}).clock.time = START
+    bodies = {
+        "equal": [{}, {}],
+        "by id": [{"reward_id": 1}, {"reward_id": 2}, {"reward_id": 2, "attempt": 2}],
+        "by order": [{"order": "A", "x": None}, {"order": "B", "x": None}, {"x": None, "order": "B"}],
+    }
+    with in_thread(rig.store) as http:
+        for event_id, more in bodies.items():
+            http.post("/decide", json={"observation": [1], "event_id": event_id})
+            for fields in more:
+                rig.clock.time += timedelta(seconds=1)
+                http.post("/reward", json={"event_id": event_id, "reward": 4} | fields).raise_for_status()
+    equal = [line | {"received_at": 0} for line in logged(rig, "rewards") if line["event_id"] == "equal"]
+    assert equal[0] == equal[1]
+    rig.clock.time += 2 * HOUR
+    rows = rig.rows(rig.join())
+    assert (rows["by id"]["reward"], rows["by order"]["reward"]) == (8, 8)

@@ -9,12 +9,16 @@ from banditflow.serving.requests import (
     DecisionRequest,
     RequestError,
     RewardRequest,
+    keys_of,
     require_batch_size,
     validated,
 )
 from banditflow.serving.spool import Spool
 from banditflow.serving.upkeep import Upkeep
+from banditflow.storage.digests import digest
 from banditflow.store.store import Store
+
+_REWARD_KEYS = keys_of(RewardRequest) | {"request_type"}
 
 
 class Engine:
@@ -49,7 +53,11 @@ class Engine:
         return refused
 
     def _reward_line(self, body: Any) -> Line:
-        return self.decider.reward(validated(RewardRequest, body))
+        line = self.decider.reward(validated(RewardRequest, body))
+        # Other keys, such as an order's number, are not logged. They must still tell rewards from retries.
+        if "reward_id" not in line and not _REWARD_KEYS.issuperset(body):
+            line["reward_id"] = digest(body)
+        return line
 
     def _log_rewards(self, lines: list[Line]) -> None:
         self.spool.write("rewards", lines)

@@ -179,6 +179,7 @@ Resources:
                   - !Sub ${Bucket.Arn}/store/endpoint/*
                   - !Sub ${Bucket.Arn}/store/ledger/*
                   - !Sub ${Bucket.Arn}/store/models/*
+                  - !Sub ${Bucket.Arn}/store/joins  # no such object: a listing that finds nothing asks for it
               - Effect: Allow
                 Action: [s3:PutObject]
                 Resource:
@@ -208,9 +209,13 @@ Resources:
             Action: [s3:AbortMultipartUpload, s3:GetObject, s3:ListMultipartUploadParts, s3:PutObject]
             Resource: !Sub ${Bucket.Arn}/store/*
           - Effect: Allow
+            Action: [s3:GetObject]
+            Resource: !Sub ${Bucket.Arn}/catalogue/*
+          - Effect: Allow
             Action: [s3:DeleteObject]
             Resource:
               - !Sub ${Bucket.Arn}/store/batches/*
+              - !Sub ${Bucket.Arn}/store/cache/cloudwatch/*
               - !Sub ${Bucket.Arn}/store/catalogues/*
               - !Sub ${Bucket.Arn}/store/decisions/*
               - !Sub ${Bucket.Arn}/store/evaluations/*
@@ -225,6 +230,9 @@ Resources:
           - Effect: Allow
             Action: [dynamodb:PutItem, dynamodb:Query]
             Resource: !GetAtt Table.Arn
+          - Effect: Allow  # batches log as servers do
+            Action: [firehose:PutRecordBatch]
+            Resource: !GetAtt DecisionStream.Arn
           - Effect: Allow
             Action: [athena:GetQueryExecution, athena:StartQueryExecution, athena:StopQueryExecution]
             Resource: !Sub arn:${AWS::Partition}:athena:${AWS::Region}:${AWS::AccountId}:workgroup/${Workgroup}

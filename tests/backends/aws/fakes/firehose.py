@@ -30,7 +30,9 @@ class Firehose:
             folder = (
                 f"s3://{target['BucketARN'].rpartition(':')[2]}/{target['Prefix']}{self.clock():%Y/%m/%d/%H}"
             )
-            self._aws.write(f"{folder}/{DeliveryStreamName}-1-{uuid.uuid4()}.gz", gzip.compress(taken))
+            self._aws.acting_as("FirehoseRole").write(
+                f"{folder}/{DeliveryStreamName}-1-{uuid.uuid4()}.gz", gzip.compress(taken)
+            )
         return {
             "FailedPutCount": sum(refused),
             "RequestResponses": [

@@ -49,6 +49,7 @@ def run_here(image, argument, base, environment):
 class SageMaker:
     def __init__(self, aws, folder):
         self._aws, self._folder, self._lock = aws, folder, threading.Lock()
+        self._job_role = aws.acting_as("JobRole")
         self.jobs, self.models, self.configs, self.endpoints = {}, {}, {}, {}
         self.launch = run_here
         self.proceed = threading.Event()  # clear it, and work stays in progress
@@ -115,12 +116,12 @@ class SageMaker:
                 self._download(
                     channel["DataSource"]["S3DataSource"], base / "input/data" / channel["ChannelName"]
                 )
-        except self._aws.client("s3").exceptions.NoSuchKey:
+        except self._job_role.client("s3").exceptions.ClientError:
             return self.end(name, "Failed", "Failed", FailureReason="ClientError: Data download failed")
         synced = job.get("CheckpointConfig", {}).get("S3Uri")
         if synced:
             self._download({"S3DataType": "S3Prefix", "S3Uri": synced}, base / "checkpoints")
-        sync = Sync(self._aws, base / "checkpoints", synced)
+        sync = Sync(self._job_role, base / "checkpoints", synced)
         job["SecondaryStatus"] = "Training"
         isolated = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
         process = self.launch(job["AlgorithmSpecification"]["TrainingImage"], "train", base, isolated)
@@ -151,21 +152,21 @@ class SageMaker:
         with tarfile.open(fileobj=packed, mode="w:gz") as archive:
             for path in (base / "model").iterdir():
                 archive.add(path, path.name)
-        self._aws.write(
+        self._job_role.write(
             f"{job['OutputDataConfig']['S3OutputPath']}/{name}/output/model.tar.gz", packed.getvalue()
         )
         return self.end(name, "Completed", "Completed")
 
     def _download(self, source, folder):
         if source["S3DataType"] == "ManifestFile":
-            head, *keys = json.loads(self._aws.read(source["S3Uri"]))
+            head, *keys = json.loads(self._job_role.read(source["S3Uri"]))
             prefix = head["prefix"]
         else:
             prefix = source["S3Uri"]
-            keys = [url.removeprefix(prefix) for url in self._aws.under(prefix)]
+            keys = [url.removeprefix(prefix) for url in self._job_role.under(prefix)]
         for key in keys:
             (folder / key).parent.mkdir(parents=True, exist_ok=True)
-            (folder / key).write_bytes(self._aws.read(prefix + key))
+            (folder / key).write_bytes(self._job_role.read(prefix + key))
 
     def create_model(self, **request):
         self._add(self.models, "model", request["ModelName"], request)
@@ -242,7 +243,7 @@ class SageMaker:
         base, url = self._folder / f"{config}-{port}", f"http://127.0.0.1:{port}"
         base.mkdir(parents=True)
         given = {"SAGEMAKER_BIND_TO_PORT": str(port), "AWS_ENDPOINT_URL": self._aws.url, "HOME": str(base)}
-        given["BANDITFLOW_SPOOLS"] = ""  # so that the spool lies in that home
+        given |= {"AWS_ACCESS_KEY_ID": "ServerRole", "BANDITFLOW_SPOOLS": ""}  # the spool lies in that home
         process = self.launch(container["Image"], "serve", base, container["Environment"] | given)
         while process.poll() is None and not _pings(url):
             time.sleep(0.1)

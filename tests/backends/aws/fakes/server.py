@@ -7,7 +7,8 @@ import re
 import threading
 import traceback
 from collections import Counter, defaultdict
-from functools import cache
+from copy import copy
+from functools import cache, partial
 
 import boto3
 import botocore.session
@@ -37,7 +38,8 @@ class FakeAws:
         self._moto, self._moto_lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
         self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
         self.url = f"http://127.0.0.1:{self._server.port}"
-        self.client = cache(lambda service: boto3.Session().client(service, endpoint_url=self.url))
+        self.client = cache(self._new_client)
+        self.policies = None  # those of fakes/iam.py, if they are to be enforced
         self.services, self.calls, self.bugs, self._faults = {}, [], [], defaultdict(list)
         self.signatures, self.fetched = set(), Counter()  # bytes that others than the fakes got, by address
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
@@ -46,9 +48,15 @@ class FakeAws:
         self._server.shutdown()
 
     def reset(self, **services):
-        self.services = services
+        self.services, self.policies = services, None
         for record in (self.calls, self.bugs, self._faults, self.signatures, self.fetched):
             record.clear()
+
+    def acting_as(self, role):
+        """The same AWS, with clients that sign as a role or policy of the template."""
+        view = copy(self)
+        view.client = partial(self.client, key=role)
+        return view
 
     def fail(self, operation, code, times=1, status=400, message=""):
         """Answer the next calls of an operation with an error."""
@@ -70,6 +78,9 @@ class FakeAws:
         pages = self.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
         return [f"s3://{bucket}/{key}" for key in pages.search("Contents[].Key") if key]
 
+    def _new_client(self, service, key="testing"):
+        return boto3.Session(key, "testing").client(service, endpoint_url=self.url)
+
     def _answer(self, environ, start_response):
         request = Request(environ)
         body = request.get_data()
@@ -79,6 +90,8 @@ class FakeAws:
         ):
             self.signatures.add(signed.groups())
         try:
+            if self.policies and not self.policies.allow(signed[1], signed[3], request, body):
+                raise AwsError("AccessDenied" if signed[3] == "s3" else "AccessDeniedException", status=403)
             response = self._ours(request, body)
         except AwsError as error:
             response = _error(error, xml=signed[3] in ("s3", "monitoring") and "json" not in request.mimetype)

@@ -55,7 +55,7 @@ def accept_store(config: ConfigPath, as_json: Json = False) -> None:
     waiting = len(list(spool.glob("*.jsonl")))
     said = [f"This machine now takes {store.root} as it is. Start its servers again."]
     if waiting:
-        said.append(f"{waiting:,} files of log lines wait in {spool}, and will be shipped to this store.")
+        said.append(f"The log lines that wait in {spool} will be shipped to this store.")
     answer(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *said)
 
 

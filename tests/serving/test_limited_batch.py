@@ -13,11 +13,12 @@ from banditflow.serving import checked_rows
 from banditflow.serving.decider import Decider
 from banditflow.serving.limited_batch import LimitedBatch
 from banditflow.serving.requests import DecisionRequest
-from banditflow.steps import train
+from banditflow.steps import erase, train
 from banditflow.steps.orders import TrainOrder
 from banditflow.store.ledger.records import BASELINE, Canary, Deployment, Serving
 from tests.rig import HOUR, START, Rig, hours
 from tests.serving.servers import logged
+from tests.serving.shop import shop, stock
 from tests.serving.test_batch import decide
 
 LIMITS = {"c": 0.15}
@@ -176,3 +177,14 @@ def test_each_row_is_drawn_with_the_probabilities_that_it_logs(rig):
         for action, logged_chance in zip(line["actions"], line["action_probs"], strict=True):
             error = math.sqrt(logged_chance * (1 - logged_chance) / runs)
             assert abs(counts[row, action] / runs - logged_chance) < 3.5 * error
+
+
+@pytest.mark.slow
+def test_an_item_of_a_catalogue_is_held_to_its_limit_without_the_erased(rig):
+    shop(stock(rig, max_share={"i0": 0.05}), 0), rig.join()
+    put_live(rig, train.run(rig.store, TrainOrder()).id)
+    erase.run(rig.store, [f"u{row}" for row in range(100)])
+    rows = keen(300, observation=lambda _: {"likes": "red"}, actions=lambda _: ["i0", "i1", "i2"])
+    lines = decided(rig, rows)[300:]
+    assert (len(lines), sum(line["action"] == "i0" for line in lines)) == (200, 10)
+    assert join(rig).counts["decisions_used"] == 200

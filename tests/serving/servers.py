@@ -14,6 +14,7 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from banditflow.serving.access import Access
 from banditflow.serving.app import Server
 from banditflow.steps import train
 from banditflow.steps.orders import TrainOrder
@@ -37,12 +38,14 @@ def connect(port):
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
 
 
+def in_thread(store, token=None, port=None, guarded=False):
+    return app_in_thread(Server(store, Access(token, guarded)).app, port)
+
+
 @contextmanager
-def in_thread(store, token=None, port=None):
+def app_in_thread(app, port=None):
     port = port or free_port()
-    http = uvicorn.Server(
-        uvicorn.Config(Server(store, token).app, port=port, log_config=None, access_log=False)
-    )
+    http = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, access_log=False))
     thread = threading.Thread(target=http.run, daemon=True)
     thread.start()
     try:

@@ -20,6 +20,7 @@ from banditflow.store.catalogues import Catalogue, load_items
 from banditflow.store.export import export
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import Part
+from banditflow.store.spool_folder import spool_folder
 from banditflow.tables import items as item_tables
 from tests.importers.bring import bring
 from tests.rig import hours
@@ -60,7 +61,7 @@ def test_a_changed_file_reaches_a_running_server_and_a_broken_one_does_not(rig):
     [finding] = judge(rig.store).findings
     assert (finding.kind, finding.level) == ("catalogue", "warning")
     assert good in finding.sentence and "line 3: the id 'a' is in line 2 too" in finding.sentence
-    shutil.rmtree(rig.folder / "store/spool")
+    shutil.rmtree(spool_folder(rig.store))
     with LocalClient(rig.config) as restarted:
         assert restarted.decide(**new).action in new["actions"]
     stock(rig)

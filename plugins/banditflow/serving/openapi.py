@@ -13,6 +13,7 @@ _Json = dict[str, Any]
 _REFUSALS = {
     "400": "The body is not JSON.",
     "401": "The server has a token, and the request lacks it.",
+    "403": "A browser sent it for another site's page.",
     "413": "The request is too large.",
     "422": "A field is wrong; the message names it.",
     "503": "The spool is full, so nothing was decided or logged.",
@@ -50,8 +51,17 @@ class Served(BaseModel):
     catalogue_version: str | None = None
 
 
+class RefusedItem(BaseModel):
+    index: int = Field(description="Its place in the array, from 0.")
+    detail: str
+
+
 class Refusal(BaseModel):
     detail: str
+    refused: list[RefusedItem] = Field(
+        default_factory=list, description="Of an array of rewards, the only ones that were not logged."
+    )
+    logged: int = Field(0, description="How many of its other rewards were logged.")
 
 
 def document(experiment: str) -> _Json:

@@ -35,7 +35,7 @@ os.environ.update(
 PROJECT = Path(tempfile.mkdtemp(prefix="banditflow-tests-"))
 _private = airflow_environment(PROJECT)
 os.environ.clear()
-os.environ.update(_private, XDG_CACHE_HOME=str(PROJECT / "cache"))
+os.environ.update(_private, XDG_CACHE_HOME=str(PROJECT / "cache"), BANDITFLOW_SPOOLS=str(PROJECT / "spools"))
 # Other processes must find the learners in tests/ and include/.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[1])])
@@ -140,7 +140,7 @@ def aws(fake_server, tmp_path, monkeypatch):
 
     monkeypatch.setenv("AWS_ENDPOINT_URL", fake_server.url)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # so that an injected error reaches our code
-    monkeypatch.setenv("HOME", str(tmp_path))  # for the server's spool
+    monkeypatch.setenv("HOME", str(tmp_path))
     aws = fake_server
     aws.sagemaker, aws.athena, aws.firehose = (
         SageMaker(aws, tmp_path),

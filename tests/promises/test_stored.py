@@ -39,8 +39,7 @@ def write_store(folder):
     assert rig.state.serving.canary
     expected = {"entries": rig.state.length, "serving": str(rig.state.serving), "answers": answers(rig)}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1))
-    for scratch in ("cache", "spool"):
-        shutil.rmtree(folder / "store" / scratch)
+    shutil.rmtree(folder / "store" / "cache")
 
 
 @pytest.mark.parametrize("name", ["format-1"])

@@ -9,9 +9,11 @@ from banditflow import LocalClient
 from banditflow.cli.commands import app
 from banditflow.demo.runs import forget_earlier_demo
 from banditflow.errors import ConfigError, DataError
+from banditflow.serving.spool import Spool
 from banditflow.steps import deploy
 from banditflow.steps.condition import judge
 from banditflow.store.spool_folder import spool_folder
+from tests.rig import decision
 from tests.serving.servers import in_thread, logged, metric
 from tests.serving.shop import ITEMS, stock
 from tests.serving.test_batch import decide
@@ -123,3 +125,10 @@ def test_without_a_place_for_the_spool_a_batch_runs_and_a_server_names_the_setti
     assert decide(rig)["rows"] == 1
     with pytest.raises(ConfigError, match=r"serving\.spool"):
         LocalClient(rig.config)
+
+
+def test_lines_that_were_spooled_inside_the_store_are_shipped(rig):
+    line = json.dumps(decision("left behind")).encode() + b"\n"
+    (waiting := rig.store.root / "spool/2025-03-01-00-1-abcd.decisions.jsonl").replace(line)
+    Spool(rig.store).ship()
+    assert list(rig.rows(rig.join())) == ["left behind"] and not waiting.exists()

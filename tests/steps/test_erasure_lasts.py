@@ -238,3 +238,11 @@ def test_a_store_that_has_gone_is_not_one_without_the_unit(rig):
     with pytest.raises(DataError, match="Mount"):
         erase.run(rig.configure().store, [HER])
     assert not (rig.folder / "store").exists()
+
+
+def test_the_default_spool_outside_the_store_is_searched_too(rig):
+    spool = Spool(rig.store)
+    spool.write("decisions", [hers("waiting"), decision("his", unit_id="bob")])
+    assert not erase.run(rig.store, [HER])["not_found"]
+    [waiting] = spool.folder.glob("*.jsonl")
+    assert HER not in waiting.read_text() and "bob" in waiting.read_text()

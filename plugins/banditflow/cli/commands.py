@@ -14,7 +14,7 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Any]] = {
     "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
-    "Decide": [serve.serve, serve.decide],
+    "Decide": [serve.serve, serve.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look and step in": [
         control.status,
@@ -31,4 +31,4 @@ _PANELS: dict[str, list[Any]] = {
 }
 for panel, commands in _PANELS.items():
     for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+        app.command(command.__name__.rstrip("_").replace("_", "-"), rich_help_panel=panel)(command)

@@ -179,7 +179,11 @@ def _as_texts(names: object) -> object:
     return set(map(str, names)) if isinstance(names, list) else str(names)
 
 
-def validated_batch(shape: type[_Body], bodies: list[Any]) -> list[_Body]:
+def require_batch_size(bodies: list[Any]) -> None:
     if not 1 <= len(bodies) <= MAX_BATCH:
         raise RequestError(f"The batch has {len(bodies):,} items: send 1 to {MAX_BATCH:,}.")
+
+
+def validated_batch(shape: type[_Body], bodies: list[Any]) -> list[_Body]:
+    require_batch_size(bodies)
     return [validated(shape, body, f"Item {number}: ") for number, body in enumerate(bodies, 1)]

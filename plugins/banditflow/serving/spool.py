@@ -24,7 +24,7 @@ from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.serving.destination import Destination
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
-from banditflow.store.spool_folder import SPOOLS, spool_folder
+from banditflow.store.spool_folder import SPOOLS, spool_folder, spool_folders
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20
@@ -98,12 +98,11 @@ class Spool:
         with self._lock:
             while self._open:
                 self._close(next(iter(self._open)))
-        with locked(self.folder / "shipping.lock"):
-            # Decisions go first, so that the rewards of an erased unit's are known as such.
-            for path in sorted(
-                self.folder.glob("*.jsonl"), key=lambda path: (".rewards." in path.name, path)
-            ):
-                self._ship_if_closed(path)
+        for folder in spool_folders(self._store):
+            with locked(folder / "shipping.lock"):
+                # Decisions go first, so that an erased unit's rewards are known as such.
+                for path in sorted(folder.glob("*.jsonl"), key=lambda path: (".rewards." in path.name, path)):
+                    self._ship_if_closed(path)
         self.measure()
 
     def _ship_if_closed(self, path: Path) -> None:

@@ -12,6 +12,7 @@ from banditflow.logs.places import QUERIES
 from banditflow.schema import Role
 from banditflow.storage.location import Entry, Location
 from banditflow.store.erased_outputs import manifest_first
+from banditflow.store.spool_folder import spool_folders
 from banditflow.store.store import Store
 
 RECENT = timedelta(days=1)
@@ -60,8 +61,8 @@ class Files:
         ]
         files += [
             Erasable(entry, "rewards" if ".rewards." in entry.location.name else "decisions")
-            for spool in _spools(self._store)
-            for entry in spool.entries()
+            for spool in spool_folders(self._store)
+            for entry in Location.of(str(spool)).entries()
             if entry.location.name.endswith(".jsonl")
         ]
         for place, role in self.places.items():
@@ -119,10 +120,3 @@ def arrival(entry: Entry) -> float:
 def _is_checksum(entry: Entry) -> bool:
     """Spark and Hadoop write one beside each file."""
     return entry.location.name.startswith(".") and entry.location.name.endswith(".crc")
-
-
-def _spools(store: Store) -> list[Location]:
-    """Where servers on this machine may keep lines that they have not shipped."""
-    given = store.experiment.serving.spool
-    named = [Location.of(f"{given}/{store.experiment.name}")] if given else []
-    return [*named, store.root / "spool"] if store.root.is_local else named

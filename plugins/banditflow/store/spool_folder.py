@@ -16,3 +16,9 @@ def spool_folder(store: Store) -> Path:
         return Path(experiment.serving.spool) / experiment.name
     spools = Path(os.environ.get(SPOOLS) or Path.home() / ".banditflow" / "spool")
     return spools / hashlib.sha256(experiment.store.encode()).hexdigest()[:16]
+
+
+def spool_folders(store: Store) -> list[Path]:
+    """Return each folder in which lines may wait. A local store may hold some that were spooled in it."""
+    inside = Path(store.root.path, "spool")
+    return [spool_folder(store), *([inside] if store.root.is_local and inside.is_dir() else [])]

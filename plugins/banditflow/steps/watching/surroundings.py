@@ -36,7 +36,7 @@ def lost_entries(store: Store, state: State) -> str | None:
             return (
                 f"The store {store.root} has {length:,} ledger entries, "
                 f"where this machine has seen {known:,}. "
-                f"Mount or restore it. If you meant to start afresh, delete {memory}."
+                "Mount or restore it. If you meant to start afresh, run `banditflow accept-store` here."
             )
         if state.length > known:
             memory.replace(b"%d" % state.length)

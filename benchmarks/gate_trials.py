@@ -12,7 +12,7 @@ from numpy.random import Generator
 from banditflow.config.gate import Gate
 from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, canary_ends, compare_blocks
-from banditflow.evaluation.outliers import tally, usual_range
+from banditflow.evaluation.outliers import usual_range
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block
 from banditflow.learners.interface import Indices
 from banditflow.steps.evaluate import EARLIER_WINDOWS
@@ -78,7 +78,7 @@ class Log:
         overtime: bool = False,
         earlier: "Log | None" = None,
     ) -> Comparison:
-        usual = usual_range(tally(self.reward, self.counts))
+        usual = usual_range(self.reward, self.counts)
 
         def block(log: Log) -> Block:
             logged = replace(log.logged(predicted, whole), reward=log.reward.clip(*usual))

@@ -1,4 +1,4 @@
-"""A few absurd rewards neither sway a model nor stall the gate, and real tails are left alone."""
+"""A lone absurd reward neither sways a model nor stalls the gate. Large rewards that recur count in full."""
 
 import json
 from pathlib import Path
@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from banditflow.demo.simulation import learn
-from banditflow.evaluation.outliers import overlaid, tally, tame
-from banditflow.steps import deploy
+from banditflow.evaluation.outliers import tame, usual_range
+from banditflow.steps import deploy, train_plan
+from banditflow.steps.orders import TrainOrder
 from tests.histories import fit, history, imported, judged, logged, notes, share_right
-from tests.rig import by_sign, hours, run_cycle
+from tests.rig import by_sign, decision, hours, reward, run_cycle
 
 REAL = {
     "clicks": lambda draws, rows: 1.0 * (draws.random(rows) < 0.002),
@@ -26,7 +27,7 @@ def spoiled(rows, rewards):
     return [row | {"reward": rewards.get(n, row["reward"])} for n, row in enumerate(rows)]
 
 
-def as_stored_without_a_tally(rig, model):
+def as_first_released(rig, model):
     """As a release left it that tamed nothing."""
     path = Path(rig.store.root.path, "models", model.id, "manifest.json")
     manifest = json.loads(path.read_text())
@@ -38,42 +39,85 @@ def as_stored_without_a_tally(rig, model):
 @pytest.mark.parametrize("rows", [30, 300, 5000])
 def test_real_tails_are_left_alone(name, rows):
     draws = np.random.default_rng(rows)
-    assert sum(bool(tame(REAL[name](draws, rows)).note) for _ in range(200)) <= 1
+    samples = (REAL[name](draws, rows) for _ in range(200))
+    assert sum(usual_range(rewards) != (rewards.min(), rewards.max()) for rewards in samples) <= 1
 
 
-def test_jackpots_that_recur_are_real():
-    rewards = np.repeat([0.0, 1, 100], [2000, 1000, 3])
-    assert (tame(rewards)(rewards) == rewards).all()
+@pytest.mark.parametrize("large", [[100] * 3, [1e5, 1e5], [-7e4, -9e3], [-1e9, -1e9, 1e6]])
+def test_large_rewards_that_recur_are_real(large):
+    rewards = np.append(np.repeat([0.0, 1], [2000, 1000]), large)
+    assert usual_range(rewards) == (rewards.min(), rewards.max())
+    assert usual_range(np.append(rewards, 1e15)) == (rewards.min(), rewards.max())
 
 
 @pytest.mark.parametrize("name", REAL)
-@pytest.mark.parametrize("outliers", [[1e7], [-1e7], [1e300, -1e12, 1e8], [1e9] * 3, [1e9, 2e9]])
+@pytest.mark.parametrize("outliers", [[1e7], [-1e7], [1e300, -1e12, 1e8], [1e9, -1e9]])
 def test_outliers_count_as_the_nearest_usual_reward(name, outliers):
     usual = REAL[name](np.random.default_rng(0), 5000)
-    tamed = tame(np.append(usual, outliers))
+    rewards = np.append(usual, outliers)
+    tamed = tame(rewards, usual_range(rewards))
     assert (tamed.low, tamed.high) == (usual.min(), usual.max())
     assert tamed.note.startswith(f"{len(outliers)} reward")
-    assert sum(count for _, count in tamed.tally) == 5000 + len(outliers)
-    assert len(tamed.tally) < 200
 
 
-def test_rows_that_two_models_learned_count_once():
-    shared = tally(np.repeat([0.0, 1, 100], [2000, 1000, 1]))
-    assert tame(np.array([0.0, 1]), overlaid([shared] * 3)).high == 1
+def taught_range(rig, model):
+    return rig.store.outputs.get(model.id).result["taught_range"]
+
+
+@pytest.mark.parametrize("learner", ["default", "vw"])
+@pytest.mark.parametrize("size", [-5e4, 5e4])
+def test_a_large_reward_counts_in_full_once_it_has_recurred_if_only_in_held_out_rows(rig, learner, size):
+    logged(rig.configure(learner=learner), 0, spoiled(history(0, 200), {0: size}))
+    assert taught_range(rig, fit(rig)) == [0, 1]
+    logged(rig, 1, spoiled(history(1, 200), {4: size / 3}))
+    model = fit(rig)
+    assert size in taught_range(rig, model)
+    assert learner != "vw" or model.parent is None
+    logged(rig, 2, history(2, 100))
+    assert fit(rig).parent == model.id
+
+
+def test_a_loss_that_recurs_beyond_the_rows_of_one_training_counts_in_training_and_in_the_gate(rig):
+    rig.configure(train={"max_windows": 1})
+    logged(rig, 0, spoiled(history(0, 100), {0: -3000}))
+    rows = history(1)
+    right = next(n for n in range(4, 600, 5) if rows[n]["reward"])
+    logged(rig, 1, spoiled(rows, {right: -4000}))
+    fit(rig)
+    comparison = judged(rig, against_logs=True)[1]["comparison"]
+    assert comparison["verdict"] != "promote" and comparison["difference"] < 0
+    logged(rig, 2, spoiled(history(2, 100), {0: -5000}))
+    assert taught_range(rig, fit(rig)) == [-5000, 1]
+
+
+def test_a_corrupt_reward_that_is_both_logged_and_imported_has_not_recurred(rig):
+    logged(rig, 0, rows := spoiled(history(0, 100), {0: 1e6}))
+    imported(rig, rows)
+    assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 1)
+
+
+def test_nor_has_one_that_a_units_decisions_share(rig):
+    rig.configure(rewards={"match": "unit_id", "credit": "equal"})
+    rig.log("decisions", [decision(n, n, unit_id=f"u{n // 2}") for n in range(200)])
+    amounts = [1e7, *range(10, 60)]
+    orders = [reward(None, amount, 300, unit_id=f"u{n}") for n, amount in enumerate(amounts)]
+    rig.log("rewards", [{key: value for key, value in order.items() if value} for order in orders])
+    assert rig.join().join.reward_range == (0, 5e6)
+    assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 29.5)
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
 @pytest.mark.parametrize("cap", [None, 1, 1e4])
 def test_outliers_in_training_and_evidence_change_nothing_but_are_said(rig, learner, cap, caplog):
     rig.configure(learner=learner, rewards={"cap": cap})
-    join = logged(rig, 0, spoiled(history(0), {0: -1e6, 1: 1e6, 4: -1e6}))
+    join = logged(rig, 0, spoiled(history(0), {0: -1e6, 1: 1e6, 4: -1e9}))
     model = fit(rig)
-    assert join.reward_range == (-1e6, 1e6)
+    assert join.reward_range == (-1e9, 1e6)
     assert share_right(rig, model) > 0.9
     assert "-1,000,000" in notes(rig, model) and "-1,000,000" in caplog.text
     evaluation, _ = judged(rig, against_logs=True)
     assert evaluation.verdict == "promote"
-    assert "1 reward far beyond all others (as far as -1,000,000)" in evaluation.sentence
+    assert "1 reward far beyond all others (as far as -1,000,000,000)" in evaluation.sentence
 
 
 def test_an_imported_outlier_is_tamed_unless_outliers_are_kept(rig):
@@ -86,29 +130,28 @@ def test_an_imported_outlier_is_tamed_unless_outliers_are_kept(rig):
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
-@pytest.mark.parametrize("tallied", [True, False])
-def test_a_model_that_was_swayed_is_rebuilt_and_replaced(rig, learner, tallied):
+@pytest.mark.parametrize("first_release", [True, False])
+def test_a_model_that_was_swayed_is_rebuilt_and_replaced(rig, learner, first_release):
     rig.configure(learner=learner)
     rows = [row | {"reward": 0} for row in history(0, 100)]  # nothing tells yet what is usual
     logged(rig, 0, spoiled(rows, {0: 1e6}))
     swayed = fit(rig)
     deploy.force(rig.store, swayed.id, "", "test")
-    if not tallied:
-        as_stored_without_a_tally(rig, swayed)
+    if first_release:
+        as_first_released(rig, swayed)
     logged(rig, 1, history(1, 1500))
     model = fit(rig)
     assert share_right(rig, model) > 0.9
     assert learner != "vw" or (model.parent is None and "1,000,000" in model.rebuilt_because)
     evaluation, _ = judged(rig)
     assert evaluation.verdict == "promote"
-    assert "An outlier in training, 1,000,000, is set aside" in evaluation.sentence
     logged(rig, 2, history(2, 100))
     assert fit(rig).parent == model.id
 
 
-def test_a_parent_without_a_tally_is_continued_if_its_jackpots_are_real(rig):
+def test_a_parent_of_the_first_release_is_continued_if_its_jackpots_are_real(rig):
     logged(rig.configure(learner="vw"), 0, spoiled(history(0), dict.fromkeys(range(0, 60, 5), 100)))
-    as_stored_without_a_tally(rig, model := fit(rig))
+    as_first_released(rig, model := fit(rig))
     for hour in (1, 2):
         logged(rig, hour, spoiled(history(hour, 100), {0: 100} if hour == 2 else {}))
         parent, model = model, fit(rig)

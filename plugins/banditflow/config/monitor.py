@@ -26,10 +26,11 @@ class Monitoring(Section):
 
 
 class Guardrail(Section):
-    """As shares of what the metric is under the live model."""
+    """As shares of the metric under the live model, and of its fixed reference."""
 
     max_increase: float | None = Field(None, ge=0)
-    """The rise that is allowed, such as 0.1 for 10% of the metric under the live model."""
+    """The rise that is allowed, such as 0.1 for 10% above the live model and above the
+    [reference](monitoring.md#guardrails)."""
     max_decrease: float | None = Field(None, ge=0, le=1)
     """The fall that is allowed, as such a share."""
 

@@ -29,6 +29,17 @@ ALL_REPEATED = (
     "there is no row but copies of decisions that it or its rival learned from other data. "
     "Wait for the next window."
 )
+SPLIT_BY_UNIT = (
+    "Only new units are evidence. To hold whole units out of training, import or join the rows again "
+    "with their unit_id and without a sample_prob, and train again."
+)
+ALL_UNITS_LEARNED = (
+    f"its units keep one action, and it or its rival learned from every one of them. {SPLIT_BY_UNIT}"
+)
+WORSE_THAN_LOGS = (
+    "To serve the rule that made the logs meanwhile, add `baseline` to the experiment's file. "
+    "If that rule used something that the logs lack, add it as a feature."
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,13 @@ def no_evidence(subject: str, cause: str) -> str:
 def repeats(count: int) -> str:
     rows = "1 row was" if count == 1 else f"{count:,} rows were"
     return f"{rows} left out as repeated: other data holds the same decisions." if count else ""
+
+
+def of_learned_units(count: int) -> str:
+    if not count:
+        return ""
+    rows = "1 row was" if count == 1 else f"{count:,} rows were"
+    return f"{rows} left out, of learned units that keep one action. {SPLIT_BY_UNIT}"
 
 
 def crowded(rows: int) -> str:

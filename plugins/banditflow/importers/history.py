@@ -19,7 +19,7 @@ from pydantic_core import to_json
 
 from banditflow.dropping import without
 from banditflow.errors import ConfigError, DataError
-from banditflow.importers import arms, dsjson, vw_logs, vw_text
+from banditflow.importers import arms, dsjson, leakage, vw_logs, vw_text
 from banditflow.importers.shaper import Shaper
 from banditflow.importers.slates import UNPLACED
 from banditflow.schema import FIELDS, MAX_ACTIONS, MIN_PROBABILITY
@@ -121,6 +121,7 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
                 notes.append(
                     f"Only {some_of(tested)} were in this test, so it says nothing of other actions."
                 )
+        leakage.require_no_leak(table, location)
         entry = _entry(table, location, reading.digest.hexdigest())
         if unrewarded := entry.rows - entry.matched:
             notes.append(f"{unrewarded:,} rows have no reward, and count as rewards.default ({default:g}).")
@@ -272,7 +273,8 @@ class _Reading:
     def _is_new(self, row: dict[str, Any], line: int, *, named: bool) -> bool:
         event_id = row["event_id"]
         # Made-up ids are left out, so that the same rows in another format are the same data set.
-        content = hashlib.sha256(to_json(row if named else row | {"event_id": 0, "sample_prob": 0})).digest()
+        made_up = {"event_id": 0} if row["unit_id"] else {"event_id": 0, "sample_prob": 0}
+        content = hashlib.sha256(to_json(row if named else row | made_up)).digest()
         if event_id not in self._seen:
             self._seen[event_id] = (content, line)
             self.digest.update(content)

@@ -71,7 +71,9 @@ class Shaper:
             "action_probs": fields.get("action_probs") if known else None,
             "reward": fields.get("reward", self._default),
             "rewards": int("reward" in fields),
-            "sample_prob": fields["sample_prob"] if "sample_prob" in fields else sample_prob(event_id),
+            "sample_prob": fields["sample_prob"]
+            if "sample_prob" in fields
+            else sample_prob(fields.get("unit_id") or event_id),
             "model_id": fields.get("model_id"),
             "baseline_action": _spelled_as_in(menu, fields.get("baseline_action")),
             "unit_id": fields.get("unit_id"),

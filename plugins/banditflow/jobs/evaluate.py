@@ -13,28 +13,27 @@ from banditflow.config.gate import Gate
 from banditflow.config.learner import MEMORY_MB
 from banditflow.config.monitor import Guardrails
 from banditflow.config.serving import Baseline
+from banditflow.errors import DataError
 from banditflow.evaluation import sentences
 from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, Verdict, canary_ends, debt_after
-from banditflow.evaluation.outliers import Tally, tally, tame
+from banditflow.evaluation.guardrails import Unmeasured, not_measured
+from banditflow.evaluation.outliers import Range, tame
 from banditflow.evaluation.scores import STANDARD_ERRORS
 from banditflow.evaluation.sentences import END_CANARY, Ruling
+from banditflow.jobs.evidence import Lessons, Read, read_evidence, with_earlier
 from banditflow.jobs.extended import Extended
 from banditflow.jobs.judging import Evidence, Judgement, Rules, judge
-from banditflow.jobs.slate_trials import comparable
 from banditflow.jobs.spec import Spec
 from banditflow.learners.policy import Chooser
-from banditflow.store.ledger.records import BASELINE, LOGS, Canary, Serving
+from banditflow.store.ledger.records import Canary, Reference, Serving
 from banditflow.store.models import load_chooser
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import Part, Rows
 from banditflow.store.store import Files
 from banditflow.times import Instant, Span, to_ms
 
-MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
-EARLIER_SHARE = 0.1  # of the memory
 LOGGING_POLICY = "the logging policy"
 ACTION_BYTES = 64  # in the matrices of a comparison, for each action on a row's menu
-_Read = Callable[..., Rows]
 _Load = Callable[[str | None], Chooser]
 
 
@@ -44,13 +43,8 @@ class EvaluateResult(BaseModel):
     proposal: Serving | None
     candidate: Judgement | None
     canary: Judgement | None
-
-
-class Lessons(BaseModel):
-    """What the models in one comparison have learned."""
-
-    rewards: Tally
-    twins: tuple[Part, ...] = ()  # rows of other data sets, which may be copies of the evidence
+    against_logs: Judgement | None = None  # of a first model
+    unmeasured: dict[str, Unmeasured] = {}  # the guardrails that stop any promotion
 
 
 class EvaluateSpec(Spec, Extended):
@@ -58,17 +52,19 @@ class EvaluateSpec(Spec, Extended):
     added: ClassVar[set[str]] = {
         "lessons",
         "canary_lessons",
-        "keep_outliers",
+        "usual",
         "lacking",
         "earlier",
         "canary_earlier",
         "guardrails",
+        "unmeasured",
+        "references",
         "recovering",
         "max_share",
         "must_replace",
         "memory_mb",
     }
-    version: int = 3
+    version: int = 4
     model_id: str
     serving: Serving
     gate: Gate
@@ -88,11 +84,13 @@ class EvaluateSpec(Spec, Extended):
     imported_rewarded: int = 0
     lessons: Lessons | None = None
     canary_lessons: Lessons | None = None
-    keep_outliers: bool = False
+    usual: Range | None = None  # of the rewards, if some are outliers
     lacking: str | None = None  # why `evidence` holds no row, should it hold none
     earlier: tuple[Part, ...] = ()  # before the evidence, to tell how much a gain varies by window
     canary_earlier: tuple[Part, ...] = ()
     guardrails: Guardrails = Field(default_factory=dict)
+    unmeasured: dict[str, Unmeasured] = Field(default_factory=dict)  # guardrails whose metric does not arrive
+    references: dict[str, Reference] = Field(default_factory=dict)  # for the ledger
     recovering: bool = False  # the reward has just collapsed, so the live model is not worth protecting
     max_share: dict[str, float] = Field(default_factory=dict)
     must_replace: bool = False  # the live model learned from units that have been erased
@@ -107,7 +105,7 @@ class EvaluateSpec(Spec, Extended):
             return self._against_logs(files, load)
         serving, canary, on_canary = self._look_at_canary(files, load)
         verdict: Verdict | Literal["already_live"]
-        candidate, ruling, subject = None, None, self._subject(self.model_id)
+        candidate, logs, ruling, subject = None, None, None, self._subject(self.model_id)
         if self.model_id == self.serving.live:
             verdict = "already_live"
             ruling = Ruling(f"Keep {self.model_id}", f"{subject} is live already.", idle=True)
@@ -115,11 +113,16 @@ class EvaluateSpec(Spec, Extended):
             undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
             verdict = canary.verdict if canary else undecided
         else:
-            candidate, said = self._look_at_candidate(files, serving, load)
-            verdict, proposed, ruling = self._decide(candidate, said, serving)
-            if candidate and self.first_model and self.imported_rows:
-                logs = sentences.parts_of(self._against_logs(files, load).sentence)[1]
-                ruling = replace(ruling, evidence=f"{ruling.evidence} For comparison: {logs}")
+            guardrails = {} if self._is_first(serving) else self.guardrails
+            candidate, said = self._look_at_candidate(files, serving, load, guardrails)
+            if candidate and self._is_first(serving):
+                logs, of_logs = self._look_at_logs(files, load, self.guardrails)
+            if candidate and logs:  # a first model replaces what made the logs, so that is what it is held to
+                candidate = candidate.model_copy(update={"guardrails": logs.guardrails})
+                said = candidate.sentence(subject)
+            verdict, proposed, ruling = self._decide(candidate, logs, said, serving)
+            if logs and self.imported_rows and verdict != "reject":
+                ruling = replace(ruling, evidence=f"{ruling.evidence} For comparison: {of_logs}")
             if self.behind and proposed != serving:
                 why = "The live model has learned newer data."
                 ruling = Ruling(f"Do not serve {self.model_id}", f"{said} {why}", idle=True)
@@ -136,10 +139,20 @@ class EvaluateSpec(Spec, Extended):
             proposal=serving.model_copy(update={"revision": self.serving.revision + 1}) if changed else None,
             candidate=candidate,
             canary=canary,
+            against_logs=logs,
+            unmeasured=self.unmeasured,
         )
 
-    def _reader(self, files: Files) -> _Read:
+    def _reader(self, files: Files) -> Read:
         return partial(read_rows, files, memory_mb=self.memory_mb or MEMORY_MB, action_bytes=ACTION_BYTES)
+
+    @property
+    def _not_measured(self) -> str:
+        return " ".join(not_measured(name, why) for name, why in self.unmeasured.items())
+
+    def _is_first(self, serving: Serving) -> bool:
+        """Not if the canary has just become the first."""
+        return self.first_model and not serving.live
 
     def _subject(self, model_id: str) -> str:
         """The evidence names its model only if the verdict is on two."""
@@ -147,8 +160,7 @@ class EvaluateSpec(Spec, Extended):
         return model_id if canary and canary.model_id != self.model_id else "It"
 
     def _against_logs(self, files: Files, load: _Load) -> EvaluateResult:
-        judged, said = self._look_at_candidate(files, Serving(live=LOGGING_POLICY), load)
-        said += _history_needed(self, judged) if judged else ""
+        judged, said = self._look_at_logs(files, load, {})
         verdict = judged.verdict if judged else "not_enough_evidence"
         outcome = {"promote": "would pass", "reject": "would be rejected"}.get(verdict, "is not proved")
         sentence = sentences.verdict(Ruling(f"{self.model_id} {outcome}", said))
@@ -156,18 +168,23 @@ class EvaluateSpec(Spec, Extended):
             verdict=verdict, sentence=sentence, proposal=None, candidate=judged, canary=None
         )
 
-    def _look_at_candidate(self, files: Files, serving: Serving, load: _Load) -> tuple[Judgement | None, str]:
-        subject, rival = self._subject(self.model_id), serving.live
-        rows, cause = _evidence(self._reader(files), self.evidence, self.lessons, rival)
+    def _look_at_logs(
+        self, files: Files, load: _Load, guardrails: Guardrails
+    ) -> tuple[Judgement | None, str]:
+        judged, said = self._look_at_candidate(files, Serving(live=LOGGING_POLICY), load, guardrails)
+        return judged, said + _history_needed(self, judged) if judged else said
+
+    def _look_at_candidate(
+        self, files: Files, serving: Serving, load: _Load, guardrails: Guardrails
+    ) -> tuple[Judgement | None, str]:
+        subject, pair = self._subject(self.model_id), (self.model_id, serving.live)
+        read, lessons = self._reader(files), self.lessons or Lessons()
+        rows, cause = read_evidence(read, self.evidence, lessons, serving.live)
         if not rows:
             return None, sentences.no_evidence(subject, cause or self.lacking or sentences.TOO_FEW)
-        if not (
-            evidence := _with_earlier(
-                self._reader(files), rows, self.evidence, self.earlier, (self.model_id, rival)
-            )
-        ):
+        if not (evidence := with_earlier(read, rows, self.evidence, self.earlier, lessons, pair)):
             return None, sentences.no_evidence(subject, sentences.SLATES)
-        judged = self._judge(evidence, self.lessons, self.model_id, rival, serving.debt, load)
+        judged = self._judge(evidence, lessons, self.model_id, serving, load, guardrails)
         waits = serving.canary and judged.verdict == "not_enough_evidence"  # so it will get no more events
         return judged, judged.sentence(subject, sentences.UNPROVED if waits else None)
 
@@ -181,7 +198,10 @@ class EvaluateSpec(Spec, Extended):
         keep = partial(Ruling, f"Keep {name} on {canary.share:.0%}")
         if self.canary_barred:
             return ended, None, end(f"{subject} may not be served: {self.canary_barred}")
-        rows, cause = _evidence(self._reader(files), self.canary_evidence, self.canary_lessons, serving.live)
+        if self.unmeasured:
+            return ended, None, end(self._not_measured)
+        read, lessons = self._reader(files), self.canary_lessons or Lessons()
+        rows, cause = read_evidence(read, self.canary_evidence, lessons, serving.live)
         if cause:
             return serving, None, keep(sentences.no_evidence(subject, cause))
         if not rows or not self._stage_is_over(rows, canary):
@@ -189,16 +209,12 @@ class EvaluateSpec(Spec, Extended):
         rows = rows.where(rows.numbers("revision") >= canary.first_revision)
         pair = canary.model_id, serving.live
         if not (
-            evidence := _with_earlier(
-                self._reader(files), rows, self.canary_evidence, self.canary_earlier, pair
-            )
+            evidence := with_earlier(read, rows, self.canary_evidence, self.canary_earlier, lessons, pair)
         ):
             return serving, None, keep(f"{subject} is judged once it has filled some slates.")
         stage, stages = canary.stage + 1, self.gate.canary or (canary.share,)
         errors = OVERTIME_ERRORS if stage > len(stages) else STANDARD_ERRORS
-        judged = self._judge(
-            evidence, self.canary_lessons, canary.model_id, serving.live, serving.debt, load, errors
-        )
+        judged = self._judge(evidence, lessons, canary.model_id, serving, load, self.guardrails, errors)
         said = judged.sentence(subject)
         if judged.verdict == "promote":
             promoted = _promoted(serving, canary.model_id, judged.comparison)
@@ -226,7 +242,7 @@ class EvaluateSpec(Spec, Extended):
         return bool(2 * np.count_nonzero(newest >= canary.stage_revision) > len(newest))
 
     def _decide(
-        self, judged: Judgement | None, said: str, serving: Serving
+        self, judged: Judgement | None, logs: Judgement | None, said: str, serving: Serving
     ) -> tuple[Verdict, Serving, Ruling]:
         model_id, subject = self.model_id, self._subject(self.model_id)
         reject, unproved = (
@@ -238,8 +254,12 @@ class EvaluateSpec(Spec, Extended):
             return "reject", serving, reject(f"{subject} may not be served: {self.barred}")
         if judged and judged.is_broken:
             return "reject", serving, reject(said)
-        if (self.first_model and not (judged and judged.is_suspect)) or not self.gate.enabled:
-            why = "No model is live yet." if self.first_model else "The gate is off."
+        if logs and logs.comparison.verdict == "reject" and self.gate.enabled:
+            return "reject", serving, reject(f"{logs.sentence(subject)} {sentences.WORSE_THAN_LOGS}")
+        if self.unmeasured:
+            return "not_enough_evidence", serving, Ruling(f"Do not promote {model_id}", self._not_measured)
+        if (self._is_first(serving) and not (judged and judged.is_suspect)) or not self.gate.enabled:
+            why = "No model is live yet." if self._is_first(serving) else "The gate is off."
             return "promote", promoted, promote(why)
         if self.must_replace and not (
             judged and (judged.verdict != "not_enough_evidence" or judged.is_suspect)
@@ -263,58 +283,33 @@ class EvaluateSpec(Spec, Extended):
     def _judge(
         self,
         evidence: Evidence,
-        lessons: Lessons | None,
+        lessons: Lessons,
         model_id: str,
-        rival: str | None,
-        debt: float,
+        serving: Serving,
         load: _Load,
+        guardrails: Guardrails,
         errors: float = STANDARD_ERRORS,
     ) -> Judgement:
-        known = lessons.rewards if lessons else tally(np.unique(self.reward_range))
-        tamed = tame(evidence.rows.numbers("reward"), known, cap=self.cap, keep=self.keep_outliers)
-        theirs = None if rival == LOGGING_POLICY else load(rival)
+        known, rival = lessons.taught_range or self.reward_range, serving.live
+        tamed = tame(evidence.rows.numbers("reward"), self.usual, cap=self.cap, known=known)
+        try:
+            theirs = None if rival == LOGGING_POLICY else load(rival)
+        except DataError as error:
+            raise DataError(
+                f"The live model {error} If its learner's code has changed, judge the new model with "
+                "`evaluate --against-logs`, and serve it with `deploy --force`."
+            ) from None
         # Slates that explore are alike under both models, so they shrink any difference.
         diluted = 1 - self.serving.explore * float(evidence.rows.are_slates.mean())
         rules = Rules(
             tamed,
-            (self.gate.margin - debt) * diluted,
+            (self.gate.margin - serving.debt) * diluted,
             errors,
-            {} if self.against_logs else self.guardrails,
+            guardrails,
             (self.memory_mb or MEMORY_MB) * 2**18,
+            lessons.levels,
         )
         return judge(evidence, (model_id, load(model_id)), (rival, theirs), rules)
-
-
-def _evidence(
-    read: _Read,
-    parts: tuple[Part, ...],
-    lessons: Lessons | None,
-    rival: str | None,
-    limit: int = MAX_EVIDENCE_ROWS,
-) -> tuple[Rows | None, str | None]:
-    """Rows with a true probability and a known choice of the rival's; or what all of them lack."""
-    if not parts:
-        return None, None
-    rows = read(parts, limit, without=lessons.twins if lessons else ())
-    if not rows:
-        return None, sentences.ALL_REPEATED if rows.repeated else None
-    if not (rows := rows.having("action_prob")):
-        return None, sentences.NO_PROBABILITIES
-    if rival == BASELINE and not (rows := rows.having("baseline_action")):
-        return None, sentences.NO_BASELINE_ACTION
-    return rows, None
-
-
-def _with_earlier(
-    read: _Read, rows: Rows, parts: tuple[Part, ...], earlier: tuple[Part, ...], pair: tuple[str, str | None]
-) -> Evidence | None:
-    if not (kept := comparable(rows, *pair)):
-        return None
-    before = _evidence(partial(read, share=EARLIER_SHARE), earlier, None, pair[1], MAX_EARLIER_ROWS)[0]
-    windows = sorted(
-        {part.span for part in (*earlier, *parts) if part.dataset == LOGS}, key=lambda each: each.start
-    )
-    return Evidence(kept, before and comparable(before, *pair), windows)
 
 
 def _history_needed(spec: EvaluateSpec, judged: Judgement) -> str:

@@ -1,7 +1,7 @@
 """One model against one rival, on rows that neither learned from."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -12,10 +12,10 @@ from banditflow.config.learner import DefaultLearner
 from banditflow.config.monitor import Guardrails
 from banditflow.evaluation.estimators import Interval, Logged, estimate_within
 from banditflow.evaluation.gate import Comparison, Verdict, compare_blocks
-from banditflow.evaluation.guardrails import Guarded, guard
+from banditflow.evaluation.guardrails import Guarded, Level, guard
 from banditflow.evaluation.outliers import Tamed
 from banditflow.evaluation.scores import Block
-from banditflow.evaluation.sentences import crowded, describe, repeats
+from banditflow.evaluation.sentences import crowded, describe, of_learned_units, repeats
 from banditflow.jobs.slate_trials import as_block
 from banditflow.learners.interface import Examples, Floats
 from banditflow.learners.policy import Chooser, Policy
@@ -67,6 +67,7 @@ class Rules:
     errors: float
     guardrails: Guardrails
     room: int  # bytes for a reward model
+    levels: dict[str, Level] = field(default_factory=dict)  # of the guardrails' metrics
 
 
 def judge(
@@ -76,8 +77,7 @@ def judge(
     tamed, usual = rules.tamed, (rules.tamed.low, rules.tamed.high)
 
     def scored(rows: Rows) -> Iterator[tuple[Rows, Block]]:
-        units = rows.table["unit_id"].unique().drop_null()
-        slates, blocks = rows.are_slates, list[tuple[Rows, Block]]()
+        every, slates, blocks = rows, rows.are_slates, list[tuple[Rows, Block]]()
         if slates.any():
             whole = rows.where(slates)
             blocks.append((whole, as_block(whole, model[0], rival[0], tamed(whole.numbers("reward")).mean())))
@@ -85,15 +85,21 @@ def judge(
         for group, block in chain(
             blocks, _blocks(rows, model[1], rival[1], tamed, rules.room) if rows else ()
         ):
-            unit = np.asarray(pc.index_in(group.table["unit_id"], units).to_numpy(), float)
-            yield group, replace(block, units=unit, windows=_windows(group, evidence.windows))
+            yield (
+                group,
+                replace(block, units=_unit_numbers(group, every), windows=_windows(group, evidence.windows)),
+            )
 
     def tame(block: Block) -> Block:
         return replace(block, logged=replace(block.logged, reward=tamed(block.logged.reward)))
 
     groups, raw = zip(*scored(evidence.rows), strict=True)
     earlier = [tame(block) for _, block in scored(evidence.earlier)] if evidence.earlier else []
-    left_out = repeats(evidence.rows.repeated), crowded(len(evidence.rows)) * evidence.rows.crowded_out
+    left_out = (
+        repeats(evidence.rows.repeated),
+        of_learned_units(evidence.rows.of_learned_units),
+        crowded(len(evidence.rows)) if evidence.rows.crowded_out else "",
+    )
     return Judgement(
         model_id=model[0],
         rival=rival[0],
@@ -106,12 +112,18 @@ def judge(
         ),
         estimates=estimate_within([(each.logged, each.candidate) for each in raw], usual),
         rival_estimates=estimate_within([(each.logged, each.live) for each in raw], usual),
-        note=" ".join(filter(None, (tamed.note, tamed.known_note, *left_out))),
+        note=" ".join(filter(None, (tamed.note, *left_out))),
         guardrails={
-            name: guard(name, limits, raw, [group.metric(name) for group in groups])
+            name: guard(name, limits, raw, [group.metric(name) for group in groups], rules.levels.get(name))
             for name, limits in rules.guardrails.items()
         },
     )
+
+
+def _unit_numbers(rows: Rows, among: Rows | None = None) -> Floats:
+    """A number for each row's unit; NaN where it names none."""
+    units = (among or rows).table["unit_id"].unique().drop_null()
+    return np.asarray(pc.index_in(rows.table["unit_id"], units).to_numpy(), float)
 
 
 def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
@@ -144,13 +156,17 @@ def _with_predictors(
     places = np.arange(len(rows))
     if isinstance(model, Policy) and model.rewards(rows.where(places == 0).examples().contexts) is not None:
         yield rows, model
-    elif len(rows) == 1:
+        return
+    # A unit's rows stay together, or their rewards would be predicted from each other.
+    units = _unit_numbers(rows)
+    halves = np.where(np.isnan(units), places, units) % 2
+    if halves.min() == halves.max():
         yield rows, None
-    else:
-        for half in (0, 1):
-            helper, taught = Policy(DefaultLearner(), seed=0), rows.where(places % 2 != half).examples()
-            helper.learn(replace(taught, reward=tamed(taught.reward), _room=room))
-            yield rows.where(places % 2 == half), helper
+        return
+    for half in (0, 1):
+        helper, taught = Policy(DefaultLearner(), seed=0), rows.where(halves != half).examples()
+        helper.learn(replace(taught, reward=tamed(taught.reward), _room=room))
+        yield rows.where(halves == half), helper
 
 
 def _as_logged(examples: Examples, served: Floats) -> Floats:

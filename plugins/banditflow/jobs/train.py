@@ -12,7 +12,7 @@ from banditflow.config.features import Reading
 from banditflow.config.learner import AnyLearner, DefaultLearner, OwnLearner, Training
 from banditflow.config.trials import Resources
 from banditflow.errors import DataError, NoRowsError
-from banditflow.evaluation.outliers import Tally, tame
+from banditflow.evaluation.outliers import Range, tame
 from banditflow.evaluation.sentences import crowded, repeats
 from banditflow.jobs import positions
 from banditflow.jobs.extended import Extended
@@ -20,6 +20,7 @@ from banditflow.jobs.spec import Spec
 from banditflow.jobs.trial_run import Rules, TrialRun
 from banditflow.learners.explaining import Explanation, explain
 from banditflow.learners.policy import Policy, learner_class
+from banditflow.learners.source import require_source
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Learned
 from banditflow.store.models import load_policy
@@ -36,9 +37,7 @@ EXPLAINED_ROWS, EXPLAINED_CELLS = 1000, 20_000
 class TrainResult(BaseModel):
     rows: int
     reward_range: tuple[float, float]  # of its own rows, with their outliers
-    # These two cover what a continuing learner inherited:
-    tally: Tally = ()
-    taught_range: tuple[float, float] | None = None  # once outliers were tamed
+    taught_range: Range | None = None  # once outliers were tamed, with what a continuing learner inherited
     notes: tuple[str, ...] = ()  # what was tamed or left out
     readings: tuple[str, ...] = ()  # how the features were read, and the effect of position
     explanation: Explanation | None = None
@@ -47,7 +46,6 @@ class TrainResult(BaseModel):
 class Inheritance(BaseModel):
     """What a continuing learner's parent has learned."""
 
-    rewards: Tally
     taught_range: tuple[float, float]
     twins: tuple[Part, ...] = ()  # rows of other data sets, which may be copies of the new ones
 
@@ -55,8 +53,16 @@ class Inheritance(BaseModel):
 class TrainSpec(Spec, Extended):
     prefix: ClassVar[str] = "model"
     incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources"}
-    added: ClassVar[set[str]] = {"inherited", "keep_outliers", "features", "max_share", "erasures"}
-    version: int = 2
+    added: ClassVar[set[str]] = {
+        "inherited",
+        "keep_outliers",
+        "features",
+        "max_share",
+        "erasures",
+        "usual",
+        "code",
+    }
+    version: int = 3
     learner: AnyLearner
     training: Training
     parent: str | None
@@ -69,11 +75,14 @@ class TrainSpec(Spec, Extended):
     resources: Resources = Resources()
     inherited: Inheritance | None = None
     keep_outliers: bool = False
+    usual: Range | None = None  # of the rewards, if some are outliers
     features: Reading | None = None
     max_share: dict[str, float] = Field(default_factory=dict)
     erasures: int = 0  # so far. The same parts hold fewer rows after one.
+    code: dict[str, str] = Field(default_factory=dict)  # a digest for each module of a user's learner
 
     def run(self, files: Files, folder: Path) -> TrainResult:
+        require_source(self.learner, self.code)
         policy = self._starting_point(files)
         inherited = self.inherited
         twins, lean = inherited.twins if inherited else (), isinstance(self.learner, DefaultLearner)
@@ -81,8 +90,8 @@ class TrainSpec(Spec, Extended):
         rows = read_rows(files, self.parts, self.training.max_rows, twins, lean=lean, memory_mb=memory_mb)
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
-        known = inherited.rewards if inherited else ()
-        tamed = tame(rows.numbers("reward"), known, cap=self.cap, keep=self.keep_outliers)
+        known = inherited.taught_range if inherited else ()
+        tamed = tame(rows.numbers("reward"), self.usual, cap=self.cap, known=known)
         untamed = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
         examples, by_position = replace(rows.examples(), reward=tamed(untamed)), []
         if rows.are_slates.any():
@@ -106,13 +115,12 @@ class TrainSpec(Spec, Extended):
             )
             Policy.load(folder).save_prices(self.max_share, recent, folder)
         extremes = untamed.min(), untamed.max()
-        taught = [*tamed(np.array(extremes)), *(inherited.taught_range if inherited else ())]
+        taught = [*tamed(np.array(extremes)), *known]
         readings, complaints = policy.said
         complaints = [crowded(len(rows))] * rows.crowded_out + list(complaints)
         return TrainResult(
             rows=round(len(rows) * policy.share_used),
             reward_range=extremes,
-            tally=tamed.tally,
             taught_range=(min(taught), max(taught)),
             notes=tuple(filter(None, (tamed.note, repeats(rows.repeated), *complaints))),
             readings=(*readings, *by_position),

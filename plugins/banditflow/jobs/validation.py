@@ -9,9 +9,9 @@ from pydantic import ConfigDict
 
 from banditflow.config.learner import DefaultLearner
 from banditflow.evaluation.estimators import Floats, Logged
-from banditflow.evaluation.outliers import tally, tame
+from banditflow.evaluation.outliers import Range, tame
 from banditflow.evaluation.scores import CAP
-from banditflow.evaluation.sentences import repeats
+from banditflow.evaluation.sentences import of_learned_units, repeats
 from banditflow.jobs.extended import Extended
 from banditflow.learners.interface import Contexts
 from banditflow.learners.policy import Chooser, Policy
@@ -19,18 +19,20 @@ from banditflow.store.ledger.records import Learned
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import Part
 from banditflow.store.store import Files
+from banditflow.store.units import LearnedUnits
 
 MAX_ROWS = 20_000
 
 
 class Validation(Extended):
     model_config = ConfigDict(frozen=True)
-    added: ClassVar[set[str]] = {"keep_outliers", "twins"}
+    added: ClassVar[set[str]] = {"usual", "twins", "units"}
     parts: tuple[Part, ...] = ()
     taught: tuple[Part, ...] = ()  # training rows, for the reward model that judges every candidate alike
     cap: float | None = None
-    keep_outliers: bool = False
+    usual: Range | None = None  # of the rewards, if some are outliers
     twins: tuple[Part, ...] = ()  # learned rows of other data sets, which may be copies of `parts`
+    units: LearnedUnits | None = None
 
     @property
     def spans(self) -> tuple[Learned, ...]:
@@ -64,13 +66,13 @@ def scores(logged: Logged, policy: Floats) -> Floats:
 
 @lru_cache(maxsize=1)
 def _prepared(validation: Validation, files: Files) -> _Prepared:
-    if not validation.parts or not (
-        rows := read_rows(files, validation.parts, MAX_ROWS, without=validation.twins).having("action_prob")
-    ):
+    if not validation.parts:
         return _Prepared([])
+    rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
+    if not (rows := rows.having("action_prob")):
+        return _Prepared([], of_learned_units(rows.of_learned_units))
     taught = read_rows(files, validation.taught, MAX_ROWS)
-    known = tally(taught.numbers("reward"))
-    tamed = tame(rows.numbers("reward"), known, cap=validation.cap, keep=validation.keep_outliers)
+    tamed = tame(rows.numbers("reward"), validation.usual, cap=validation.cap, known=taught.numbers("reward"))
     judge, blocks = Policy(DefaultLearner(), seed=0), []
     if taught:
         examples = taught.examples()
@@ -81,4 +83,5 @@ def _prepared(validation: Validation, files: Files) -> _Prepared:
         predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
         logged = Logged(examples.chosen, examples.probability, tamed(examples.reward), predicted)
         blocks.append((examples.contexts, logged))
-    return _Prepared(blocks, f"{tamed.note} {repeats(rows.repeated)}".strip())
+    notes = tamed.note, repeats(rows.repeated), of_learned_units(rows.of_learned_units)
+    return _Prepared(blocks, " ".join(filter(None, notes)))

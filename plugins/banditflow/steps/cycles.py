@@ -19,8 +19,9 @@ from banditflow.jobs.validation import MAX_ROWS, Validation
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.evaluate import barred
-from banditflow.steps.lessons import possible_twins
+from banditflow.steps.lessons import learned_units, possible_twins
 from banditflow.steps.orders import SCRATCH, TrainOrder
+from banditflow.steps.outliers import survey
 from banditflow.steps.sources import Source
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Choice, Learned, Model, Trial
@@ -172,8 +173,9 @@ def _validation(store: Store, order: TrainOrder, share: float, learned: Sequence
         parts=parts,
         taught=[source.part(split) for source in _first(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
-        keep_outliers=store.experiment.rewards.keeps_outliers,
+        usual=survey(store, state, [source.part() for source in newest]).usual,
         twins=possible_twins(store, state, parts, seen),
+        units=learned_units(store, state, parts, seen),
     )
 
 

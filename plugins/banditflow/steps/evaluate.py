@@ -7,15 +7,26 @@ from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.evaluation import sentences
-from banditflow.evaluation.outliers import overlaid
-from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec, Lessons
+from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
+from banditflow.jobs.evidence import Lessons
 from banditflow.steps.coverage import unlearned
-from banditflow.steps.lessons import possible_twins, rewards_of
+from banditflow.steps.lessons import learned_units, parts_of, possible_twins, taught_range
+from banditflow.steps.outliers import survey
 from banditflow.steps.sources import source_of, source_of_import
 from banditflow.steps.start import record_opening
 from banditflow.steps.train_plan import is_own, outdated
+from banditflow.steps.watching import guardrail_levels
 from banditflow.steps.watching.drops import Drop, last_change
-from banditflow.store.ledger.records import ELSEWHERE, LOGS, Evaluation, Import, Learned, Model, spoken
+from banditflow.store.ledger.records import (
+    ELSEWHERE,
+    LOGS,
+    Evaluation,
+    Import,
+    Learned,
+    Model,
+    Reference,
+    spoken,
+)
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
 from banditflow.store.rows import Part
@@ -73,6 +84,12 @@ def plan(
     evidence, consulted = _newest_evidence(windows, imports, [candidate, *rivals], experiment.gate.min_rows)
     canary_evidence = [part for window in since_canary for part in _unseen(window, rivals)]
     canary_first = sorted(rivals, key=lambda rival: rival is live)
+    imported = [span for span in _learned_by([candidate, *rivals]) if span.dataset in state.imports]
+    guarded = () if against_logs else experiment.guardrails
+    references = {
+        name: known for name in guarded if (known := guardrail_levels.reference(store, state, name))
+    }
+    until = Span(start=EPOCH, end=span.end)
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
@@ -93,9 +110,9 @@ def plan(
         against_logs=against_logs,
         imported_rows=sum(each.rows for each in consulted),
         imported_rewarded=sum(each.rewarded for each in consulted),
-        lessons=_lessons(store, state, [candidate, *rivals], evidence),
-        canary_lessons=_lessons(store, state, canary_first, canary_evidence),
-        keep_outliers=experiment.rewards.keeps_outliers,
+        lessons=_lessons(store, state, [candidate, *rivals], evidence, references),
+        canary_lessons=_lessons(store, state, canary_first, canary_evidence, references),
+        usual=survey(store, state, [*evidence, *canary_evidence, *parts_of(store, state, imported)]).usual,
         lacking=None if evidence else _lacking(state, span, candidate),
         earlier=_before(evidence, windows, [candidate, *rivals]) if experiment.gate.enabled else (),
         canary_earlier=_before(canary_evidence, windows, rivals),
@@ -106,6 +123,10 @@ def plan(
             and candidate.learned_until > change.start
         ),
         guardrails=experiment.guardrails,
+        unmeasured={
+            name: why for name in guarded if (why := guardrail_levels.unmeasured(state, name, until))
+        },
+        references=references,
         max_share=experiment.max_share,
         must_replace=bool(live and state.learned_erased(live)),
     )
@@ -121,6 +142,7 @@ def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
         against_revision=spec.serving.revision,
         proposal=result.proposal,
         at=store.clock(),
+        references=spec.references,
     )
     recorded = store.ledger.commit(lambda state: None if evaluation.id in state.evaluations else evaluation)
     return recorded.evaluations[evaluation.id]
@@ -160,7 +182,7 @@ def newest_model(store: Store, state: State) -> Model:
     if not (models := [each for each in every if each.id == state.serving.live or is_own(store, each)]):
         raise ConfigError(
             f"The newest model, {every[0].id}, was trained with other settings than this experiment's file "
-            "has. Train one with these, or name it to use it all the same."
+            "has, or with other code. Train one with these, or name it to use it all the same."
         )
     return next((model for model in models if not barred(state, model)), models[0])
 
@@ -192,6 +214,7 @@ def _rolled_back_twin(state: State, model: Model) -> Model | None:
         for old in gone
         if old
         and old.learned == model.learned
+        and (old.learner != model.learner or old.code_digest in (None, model.code_digest))
         and (old.settings_digest == model.settings_digest or any(old.id in cycle for cycle in cycles))
     )
     return next((twin for twin in twins if not outdated(state, twin)), None)
@@ -209,14 +232,29 @@ def _is_behind(state: State, candidate: Model, live: Model | None) -> bool:
     )
 
 
-def _lessons(store: Store, state: State, models: Sequence[Model], evidence: Sequence[Part]) -> Lessons | None:
+def _lessons(
+    store: Store,
+    state: State,
+    models: Sequence[Model],
+    evidence: Sequence[Part],
+    references: dict[str, Reference],
+) -> Lessons | None:
     """The first model is the one judged. A rival's rewards no longer count if its data no longer stands."""
     if not models or not evidence:
         return None
     standing = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
+    taught = [reward for model in standing for reward in taught_range(store, model)]
+    outputs = {part.output for part in evidence}
+    joins = [join for join in state.windows(ALL_TIME) if join.id in outputs] if references else []
     return Lessons(
-        rewards=overlaid(rewards_of(store, model) for model in standing),
+        taught_range=(min(taught), max(taught)),
         twins=possible_twins(store, state, evidence, _learned_by(models)),
+        units=learned_units(store, state, evidence, _learned_by(models)),
+        levels={
+            name: guardrail_levels.level(measured, name, reference)
+            for name, reference in references.items()
+            if (measured := [join for join in joins if name in join.metrics])
+        },
     )
 
 

@@ -1,36 +1,30 @@
-"""What models have learned, as far as later steps must know it: which rows, and which rewards."""
+"""What models have learned, as far as later steps must know it: which rows, units and rewards."""
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
-import numpy as np
+import pyarrow as pa
 
-from banditflow.evaluation.outliers import Tally, tally
 from banditflow.jobs.train import TrainResult
 from banditflow.steps.coverage import together
 from banditflow.steps.sources import source_of
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
+from banditflow.store.reading import read_visits
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
 from banditflow.store.twins import DAY_MS
+from banditflow.store.units import LearnedUnits, assigned_by_unit
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 _ROUNDING = timedelta(milliseconds=DAY_MS)
-
-
-def result_of(store: Store, model: Model) -> TrainResult:
-    return TrainResult.model_validate(store.outputs.get(model.id).result)
-
-
-def rewards_of(store: Store, model: Model) -> Tally:
-    """Of a model that was stored without a tally, only the two extremes are known."""
-    return result_of(store, model).tally or tally(np.unique(model.reward_range))
+VISITED_WINDOWS, WINDOW_VISITS, IMPORTED_VISITS = 8, 100_000, 500_000  # read to tell how units are assigned
 
 
 def taught_range(store: Store, model: Model) -> tuple[float, float]:
     """The extremes that reached its learner, and its ancestors' if it continued them."""
-    return result_of(store, model).taught_range or model.reward_range
+    result = TrainResult.model_validate(store.outputs.get(model.id).result)
+    return result.taught_range or model.reward_range
 
 
 def parts_of(store: Store, state: State, spans: Iterable[Learned]) -> list[Part]:
@@ -64,3 +58,32 @@ def possible_twins(
                 reach = ALL_TIME if timeless else Span(start=part.start - _ROUNDING, end=part.end + _ROUNDING)
                 near += [span.within(reach.start, reach.end)] if span.overlaps(reach) else []
     return parts_of(store, state, together(near))
+
+
+def learned_units(
+    store: Store, state: State, parts: Sequence[Part], learned: Sequence[Learned]
+) -> LearnedUnits | None:
+    """The learned rows whose units must be left out of `parts`, if units there keep one action."""
+    visits: dict[Part, pa.Table] = {}
+
+    def read(some: Sequence[Part]) -> None:
+        whole = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in some)
+        windows = sorted((part for part in whole if part.dataset == LOGS), key=lambda part: part.end)
+        for part in (*windows[-VISITED_WINDOWS:], *(part for part in whole if part.dataset != LOGS)):
+            if part not in visits:
+                visits[part] = read_visits(
+                    store, part, WINDOW_VISITS if part.dataset == LOGS else IMPORTED_VISITS
+                )
+
+    read(parts)
+    if not any(map(len, visits.values())):
+        return None
+    read(taught := parts_of(store, state, together(learned)))
+    tables = {
+        dataset: pa.concat_tables(
+            [table for part, table in visits.items() if part.dataset == dataset], promote_options="permissive"
+        )
+        for dataset in sorted({part.dataset for part in visits})
+    }
+    datasets = assigned_by_unit(tables) & {part.dataset for part in parts}
+    return LearnedUnits(datasets=sorted(datasets), parts=taught) if datasets else None

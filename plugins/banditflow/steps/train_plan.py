@@ -8,20 +8,22 @@ from banditflow.config.experiment import contenders
 from banditflow.config.learner import Training
 from banditflow.config.trials import Contender
 from banditflow.errors import ConfigError, HealthError, NoRowsError
-from banditflow.evaluation.outliers import Tally, overlaid, tally, tame
 from banditflow.evaluation.sentences import repeats
 from banditflow.jobs.train import Inheritance, TrainResult, TrainSpec, settings_digest
 from banditflow.jobs.trial_run import Rules
 from banditflow.learners.policy import learner_class
+from banditflow.learners.source import source_digests
 from banditflow.steps.coverage import together, unlearned
-from banditflow.steps.lessons import parts_of, possible_twins, result_of, rewards_of, taught_range
+from banditflow.steps.lessons import possible_twins, taught_range
 from banditflow.steps.orders import SCRATCH, TrainOrder
+from banditflow.steps.outliers import RewardSurvey, survey
 from banditflow.steps.sources import Source, joined_sources, named_sources, source_of_import
 from banditflow.steps.watching.drops import since_the_change
+from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
-from banditflow.store.reading import read_rewards, read_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH
@@ -50,20 +52,19 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
     parent, rebuilt_because = _choose_parent(store, state, contender, order.parent, allowed)
     whole = [(source, source.part(split)) for source in sources]
     new, continues = _unlearned_by(parent, whole), learner_class(contender.learner).continues
-    if parent and not order.parent and (continues or not _with_rows(new)):
-        usual = _usual_rewards(store, state, parent, _with_rows(new))
-        if _outlier_in(store, parent, usual):
-            parent, rebuilt_because = _choose_parent(store, state, contender, None, allowed, usual)
-            new = _unlearned_by(parent, whole)
-    if parent and not _with_rows(new):
+    rewards = survey(store, state, _with_rows(whole))
+    builds_on_parent = parent and not order.parent and (continues or not _with_rows(new))
+    if parent and builds_on_parent and rewards.misjudged_by(store, parent):
+        parent, rebuilt_because = _choose_parent(store, state, contender, None, allowed, rewards)
+        new = _unlearned_by(parent, whole)
+    if parent and not _with_rows(new) and (continues or not _code_differs(parent, contender)):
         return parent
     known, inherited = parent.learned if parent else (), None
     if parent and continues:
         twins = possible_twins(store, state, _with_rows(new), known)
         if twins and _only_repeats(store, _with_rows(new), twins, contender.training.max_rows):
             return parent
-        rewards = _known_rewards(store, state, parent)
-        inherited = Inheritance(rewards=rewards, taught_range=taught_range(store, parent), twins=twins)
+        inherited = Inheritance(taught_range=taught_range(store, parent), twins=twins)
     taught = new if continues else whole
     learned = [part.as_learned() for _, part in taught]
     return TrainSpec(
@@ -77,9 +78,11 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         rebuilt_because=rebuilt_because,
         inherited=inherited,
         keep_outliers=experiment.rewards.keeps_outliers,
+        usual=rewards.usual,
         features=experiment.features.given,
         max_share=experiment.max_share,
         erasures=len(state.erasures) + sum(each.done for each in state.erasures.values()),
+        code=source_digests(contender.learner),
     )
 
 
@@ -106,7 +109,9 @@ def is_own(store: Store, model: Model) -> bool:
     if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
         return True  # adopted, not trained
     entering = contenders(experiment) or [Contender(learner=experiment.learner, training=experiment.train)]
-    return model.settings_digest in {settings_of(store, each) for each in entering} and (
+    alike = [contender for contender in entering if settings_of(store, contender) == model.settings_digest]
+    # A model whose code is not on record may well have today's.
+    return any(not (model.code_digest and _code_differs(model, contender)) for contender in alike) and (
         model.configured_split in (None, experiment.split)
         or {span.split for span in model.learned} == {experiment.split}
     )
@@ -130,6 +135,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         rebuilt_because=spec.rebuilt_because,
         chosen_on=spec.trial.validation.spans if spec.trial else (),
         configured_split=store.experiment.split,
+        code_digest=digest(spec.code) if spec.code else None,
     )
     store.ledger.commit(
         lambda state: (
@@ -158,6 +164,13 @@ def outdated(state: State, model: Model) -> str | None:
     return None
 
 
+def _code_differs(model: Model, contender: Contender) -> str | None:
+    code = source_digests(contender.learner)
+    if not code or model.code_digest == digest(code):
+        return None
+    return "its learner's code has changed" if model.code_digest else "its learner's code is not on record"
+
+
 def _unlearned_by(parent: Model | None, whole: _Pieces) -> _Pieces:
     known = parent.learned if parent else ()
     return [
@@ -169,28 +182,6 @@ def _unlearned_by(parent: Model | None, whole: _Pieces) -> _Pieces:
 
 def _with_rows(pieces: _Pieces) -> list[Part]:
     return [part for source, part in pieces if source.rows]
-
-
-def _known_rewards(store: Store, state: State, model: Model) -> Tally:
-    """A model that was stored without a tally has its rows counted now, as far as they are in reach."""
-    if result_of(store, model).tally:
-        return rewards_of(store, model)
-    parts = parts_of(store, state, model.learned)[-store.experiment.train.max_windows :]
-    counted = tally(read_rewards(store, parts).clip(*model.reward_range))
-    return overlaid([counted, rewards_of(store, model)])
-
-
-def _usual_rewards(store: Store, state: State, parent: Model, new: Sequence[Part]) -> tuple[float, float]:
-    rewards = store.experiment.rewards
-    known = _known_rewards(store, state, parent)
-    tamed = tame(read_rewards(store, new), known, cap=rewards.cap, keep=rewards.keeps_outliers)
-    return tamed.low, tamed.high
-
-
-def _outlier_in(store: Store, model: Model, usual: tuple[float, float]) -> str | None:
-    """It may have learned one before there were enough other rewards to tell."""
-    outliers = [each for each in taught_range(store, model) if abs(each) > max(map(abs, usual))]
-    return f"it learned a reward of {outliers[-1]:,.10g}, which is an outlier" if outliers else None
 
 
 def _only_repeats(store: Store, parts: Sequence[Part], twins: Sequence[Part], limit: int) -> bool:
@@ -240,7 +231,7 @@ def _choose_parent(
     contender: Contender,
     named: str | None,
     allowed: Sequence[Learned],
-    usual: tuple[float, float] | None = None,
+    rewards: RewardSurvey | None = None,
 ) -> tuple[Model | None, str | None]:
     """The parent, and why a newer model could not be it."""
     settings = settings_of(store, contender)
@@ -265,7 +256,8 @@ def _choose_parent(
     for model in state.newest_first():
         if model.settings_digest not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
-            why = why or (usual and _outlier_in(store, model, usual))
+            why = why or _code_differs(model, contender)
+            why = why or (rewards.misjudged_by(store, model) if rewards else None)
             if not why:
                 return model, passed_over
             said = f"{model.id} could not be its parent: {why}"

@@ -15,15 +15,17 @@ from banditflow.schema import CATALOGUE_VERSION
 from banditflow.store.decoded import Shelf
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.row_files import opened, row_files
-from banditflow.store.rows import COLUMNS, Part, Rows
+from banditflow.store.rows import COLUMNS, Part, Rows, metric_in
 from banditflow.store.store import Files
 from banditflow.store.twins import IDENTITY, copies
+from banditflow.store.units import VISIT, LearnedUnits
 from banditflow.times import to_ms
 
 ROWS_AT_ONCE, BYTES_AT_ONCE = 65_536, 8 * 2**20
 GLANCED_ROWS, GLANCED_BYTES = 120_000, 64 * 2**20
 # What a row comes to take, as measured: in all cases, and for each byte of text or action on its menu.
 ROW_BYTES, TEXT_TIMES, DECODED_TIMES, NAME_BYTES = 700, 2, 9, 64
+EXTREMES = 200  # at each end of a batch
 _WEIGHT = "weight"
 
 
@@ -33,6 +35,7 @@ def read_rows(
     limit: int,
     without: Sequence[Part] = (),
     *,
+    without_units: LearnedUnits | None = None,
     lean: bool = False,
     memory_mb: int = MEMORY_MB,
     share: float = 0.5,
@@ -41,7 +44,7 @@ def read_rows(
     """The newest rows of these parts, oldest first: up to `limit`, and as many as fit a share of `memory_mb`.
 
     Holdout traffic is left out. So are further copies of one decision, and copies of those that another data
-    set has in `without`.
+    set has in `without`, and rows of the units in `without_units`.
     `lean` is for a learner that needs only the actions taken: a catalogue's long menus are then left out.
     `action_bytes` is what the caller will spend on each action of each menu.
     """
@@ -57,6 +60,9 @@ def read_rows(
             table = newest.trimmed()
             held, room, crowded = held + len(table), room - newest.weight, newest.crowded
             found.append((part.dataset, table.drop_columns(_WEIGHT)))
+    if without_units:
+        found = _of_new_units(files, found, without_units)
+    of_new_units = sum(len(table) for _, table in found)
     found.sort(key=lambda each: (each[0] != LOGS, each[0]))  # the first copy is kept
     table = pa.concat_tables([table for _, table in found], promote_options="permissive")
     if without or len({dataset for dataset, _ in found}) > 1:
@@ -66,7 +72,7 @@ def read_rows(
     table = _oldest_first(table)
     found.clear()
     pa.default_memory_pool().release_unused()  # which numpy could not use
-    return Rows(table, files, held - table.num_rows, shelf, crowded)
+    return Rows(table, files, of_new_units - table.num_rows, shelf, crowded, held - of_new_units)
 
 
 def glance_at_rows(files: Files, part: Part, limit: int) -> Rows:
@@ -111,10 +117,42 @@ def read_rewards(files: Files, parts: Sequence[Part]) -> Floats:
     return np.concatenate(rewards)
 
 
+def read_extremes(files: Files, parts: Sequence[Part], *, by_unit: bool) -> Floats:
+    """The highest and lowest rewards of these parts, holdout traffic included.
+
+    A decision that two data sets hold counts once. With `by_unit`, so does a unit's repeated reward.
+    """
+    rewards: set[tuple[str, float]] = set()
+    for part in parts:
+        for batch in _batches(files, part, ["event_id", "unit_id", "reward"], holdout=True):
+            order = np.argsort(batch["reward"].to_numpy(), kind="stable")
+            ends = batch.take(np.union1d(order[:EXTREMES], order[-EXTREMES:]))
+            keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
+            rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
+    return np.array([reward for _, reward in rewards], float)
+
+
 def read_units(files: Files, part: Part) -> pa.Table:
     """The unit_id, holdout and reward of the rows that name a unit, holdout traffic included."""
     batches = _batches(files, part, ["time_ms", "unit_id", "holdout", "reward"], holdout=True)
     return pa.concat_tables(batch.filter(pc.field("unit_id").is_valid()) for batch in batches)
+
+
+def read_visits(files: Files, part: Part, limit: int) -> pa.Table:
+    """Who got which action, for the rows that name a unit among about the first `limit`."""
+    batches, rows = [], 0
+    for batch in _batches(files, part, VISIT):
+        batches.append(batch.filter(pc.field("unit_id").is_valid()))
+        if (rows := rows + len(batch)) >= limit:
+            break
+    return pa.concat_tables(batches, promote_options="permissive")
+
+
+def read_holdout_metric(files: Files, part: Part, name: str) -> pa.Table:
+    """The unit_id of each row in the holdout, and its value of a guardrail's metric as `metric`."""
+    batches = _batches(files, part, ["unit_id", "holdout", "metrics"], holdout=True)
+    rows = pa.concat_tables(batch.filter(pc.field("holdout")) for batch in batches)
+    return pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
 
 
 def read_actions(files: Files, part: Part) -> Iterator[pa.Table]:
@@ -229,6 +267,22 @@ def _without_menus(table: pa.Table) -> pa.Table:
     # Rebuilt, since the values under nulls would stay in memory.
     compact = pa.array(kept.to_pylist(), pa.string()) if kept.null_count else table["actions"]
     return table.set_column(table.column_names.index("actions"), "actions", compact)
+
+
+def _of_new_units(
+    files: Files, tables: list[tuple[str, pa.Table]], learned: LearnedUnits
+) -> list[tuple[str, pa.Table]]:
+    """Without the rows of learned units, in the data sets where units keep one action."""
+    named = [table["unit_id"].cast(pa.string()) for dataset, table in tables if dataset in learned.datasets]
+    new = pa.chunked_array([chunk for units in named for chunk in units.chunks], pa.string()).unique()
+    new = new.drop_null()
+    for part in learned.parts:
+        for batch in _batches(files, part, ["unit_id"]) if len(new) else ():
+            new = new.filter(pc.invert(pc.is_in(new, batch["unit_id"].cast(pa.string()).combine_chunks())))
+    is_new = pc.field("unit_id").is_null() | pc.field("unit_id").isin(new)
+    return [
+        (dataset, table.filter(is_new) if dataset in learned.datasets else table) for dataset, table in tables
+    ]
 
 
 def _read_shared(files: Files, part: Part, ids: pa.Array) -> pa.Table:

@@ -51,9 +51,16 @@ COLUMNS = [
 ]
 
 
-def sample_prob(event_id: str) -> float:
-    """As the join derives it for a line that has none."""
-    return int.from_bytes(hashlib.md5(event_id.encode(), usedforsecurity=False).digest()[:4]) / 2**32
+def sample_prob(key: str) -> float:
+    """As the join derives it for a line that has none, from its unit_id or else its event_id."""
+    return int.from_bytes(hashlib.md5(key.encode(), usedforsecurity=False).digest()[:4]) / 2**32
+
+
+def metric_in(table: pa.Table, name: str) -> Floats:
+    """A guardrail's metric, with NaN in rows that were joined without it."""
+    if "metrics" not in table.column_names:
+        return np.full(len(table), np.nan)
+    return np.asarray(pc.map_lookup(table["metrics"], name, "first").to_numpy(), dtype=float)
 
 
 class Part(Span):
@@ -75,6 +82,7 @@ class Rows:
     repeated: int = 0  # rows that were left out, as copies of a decision in another data set
     shelf: Shelf = field(default_factory=Shelf)
     crowded_out: bool = False  # older rows were left out for lack of memory
+    of_learned_units: int = 0  # rows that were left out, since their unit keeps one action and was learned
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
@@ -102,10 +110,7 @@ class Rows:
         return np.asarray(self.table[column].to_numpy(), dtype=float)
 
     def metric(self, name: str) -> Floats:
-        """NaN in rows that were joined without this guardrail."""
-        if "metrics" not in self.table.column_names:
-            return np.full(len(self), np.nan)
-        return np.asarray(pc.map_lookup(self.table["metrics"], name, "first").to_numpy(), dtype=float)
+        return metric_in(self.table, name)
 
     def examples(self, cap: float | None = None) -> Examples:
         """Of a slate, the first place. A row that was imported without a probability gets no extra weight."""

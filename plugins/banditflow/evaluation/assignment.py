@@ -1,0 +1,35 @@
+"""Tests of whether logged actions were drawn afresh, with the probabilities that were logged.
+
+Each gives the logarithm of an e-value. If the actions were so drawn, whatever the probabilities depended on,
+an e-value exceeds x with a chance of at most 1 / x.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammaln, logsumexp
+
+from banditflow.evaluation.estimators import Floats
+
+SURE = np.log(10_000)
+KEPT_SHARES = np.array([0.1, 0.5, 0.95])  # of repeat visits that might keep their action
+PRIOR_ROWS = 2
+
+
+def keep_their_action(same: NDArray[np.bool_], probability: Floats) -> bool:
+    """Whether units got their previous action again more often than its probability explains."""
+    ratios = 1 - KEPT_SHARES[:, None] + KEPT_SHARES[:, None] * same / probability
+    return bool(logsumexp(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > SURE)
+
+
+def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floats) -> tuple[float, float]:
+    """How much better some rows' own mix of actions predicts them than their probabilities do.
+
+    Gives the log e-value, and the log loss that it is a part of. The mix must also beat the `overall` shares
+    of the actions, so that probabilities which are off in every row blame no group of rows.
+    """
+    counts, prior = np.bincount(actions, minlength=len(overall)), PRIOR_ROWS * overall
+    taken = counts > 0
+    own_mix = (gammaln(counts[taken] + prior[taken]) - gammaln(prior[taken])).sum()
+    own_mix += gammaln(PRIOR_ROWS) - gammaln(PRIOR_ROWS + len(actions))
+    loss = -max(np.log(probability).sum(), counts[taken] @ np.log(overall[taken]))
+    return float(own_mix + loss), float(loss)

@@ -1,0 +1,63 @@
+"""Read the rows on which one model is judged against another."""
+
+from collections.abc import Callable
+from functools import partial
+
+from pydantic import BaseModel
+
+from banditflow.evaluation import sentences
+from banditflow.evaluation.guardrails import Level
+from banditflow.evaluation.outliers import Range
+from banditflow.jobs.judging import Evidence
+from banditflow.jobs.slate_trials import comparable
+from banditflow.store.ledger.records import BASELINE, LOGS
+from banditflow.store.rows import Part, Rows
+from banditflow.store.units import LearnedUnits
+
+MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
+EARLIER_SHARE = 0.1  # of the memory
+Read = Callable[..., Rows]
+
+
+class Lessons(BaseModel):
+    """What one comparison needs beyond its rows: mostly, what its models have learned."""
+
+    taught_range: Range | None = None
+    twins: tuple[Part, ...] = ()  # rows of other data sets, which may be copies of the evidence
+    units: LearnedUnits | None = None
+    levels: dict[str, Level] = {}  # of each guardrail's metric, in the windows of the evidence
+
+
+def read_evidence(
+    read: Read, parts: tuple[Part, ...], lessons: Lessons, rival: str | None, limit: int = MAX_EVIDENCE_ROWS
+) -> tuple[Rows | None, str | None]:
+    """Rows with a true probability and a known choice of the rival's; or what all of them lack."""
+    if not parts:
+        return None, None
+    rows = read(parts, limit, without=lessons.twins, without_units=lessons.units)
+    if not rows and rows.of_learned_units:
+        return None, sentences.ALL_UNITS_LEARNED
+    if not rows:
+        return None, sentences.ALL_REPEATED if rows.repeated else None
+    if not (rows := rows.having("action_prob")):
+        return None, sentences.NO_PROBABILITIES
+    if rival == BASELINE and not (rows := rows.having("baseline_action")):
+        return None, sentences.NO_BASELINE_ACTION
+    return rows, None
+
+
+def with_earlier(
+    read: Read,
+    rows: Rows,
+    parts: tuple[Part, ...],
+    earlier: tuple[Part, ...],
+    lessons: Lessons,
+    pair: tuple[str, str | None],
+) -> Evidence | None:
+    """The rows that say something of this pair of models, with those of the windows before."""
+    if not (kept := comparable(rows, *pair)):
+        return None
+    read = partial(read, share=EARLIER_SHARE)
+    before = read_evidence(read, earlier, Lessons(units=lessons.units), pair[1], MAX_EARLIER_ROWS)[0]
+    windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
+    return Evidence(kept, before and comparable(before, *pair), sorted(windows, key=lambda span: span.start))

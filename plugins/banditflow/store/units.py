@@ -1,0 +1,44 @@
+"""Units that keep one action, as in an A/B test by user. See docs/gate.md."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel, ConfigDict
+
+from banditflow.evaluation.assignment import keep_their_action
+from banditflow.store.rows import Part
+
+VISIT = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
+
+
+class LearnedUnits(BaseModel):
+    """Data sets in which units keep one action, and learned rows, whose units are no evidence there."""
+
+    model_config = ConfigDict(frozen=True)
+    datasets: tuple[str, ...]
+    parts: tuple[Part, ...]
+
+
+def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
+    """The data sets in which units keep their action, from visit to visit or from another data set."""
+    names = list(tables)
+    numbered = [
+        table.select(VISIT).append_column("dataset", pa.array(np.full(len(table), number)))
+        for number, table in enumerate(tables.values())
+    ]
+    visits = pa.concat_tables(numbered, promote_options="permissive").filter(pc.field("unit_id").is_valid())
+    visits = visits.sort_by([(column, "ascending") for column in ("unit_id", "time_ms", "event_id")])
+    before, after = visits[:-1], visits[1:]
+
+    def same(column: str) -> np.ndarray:
+        return np.asarray(pc.equal(before[column], after[column]).to_numpy(), bool)
+
+    probability, kept = np.asarray(after["action_prob"].to_numpy(), float), same("action")
+    returns = same("unit_id") & ~same("event_id") & ~np.isnan(probability)
+    pairs = before["dataset"].to_numpy() * len(names) + after["dataset"].to_numpy()
+    datasets: set[str] = set()
+    for pair in np.unique(pairs[returns]):
+        rows = returns & (pairs == pair)
+        if keep_their_action(kept[rows], probability[rows]):
+            datasets.update(names[number] for number in divmod(pair, len(names)))
+    return datasets

@@ -96,7 +96,15 @@ def test_a_corrupt_reward_that_is_both_logged_and_imported_has_not_recurred(rig)
     assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 1)
 
 
-def test_nor_has_one_that_a_units_decisions_share(rig):
+def test_an_excluded_reward_does_not_make_another_recur(rig):
+    logged(rig, 0, spoiled(history(0, 100), {0: 1e6}))
+    logged(rig, 1, spoiled(history(1, 100), {0: 1e6}))
+    assert train_plan.plan(rig.store, TrainOrder()).usual is None
+    deploy.exclude(rig.store, hours(0, 1 / 3600), "a test order")
+    assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 1)
+
+
+def test_a_corrupt_reward_that_a_units_decisions_share_has_not_recurred(rig):
     rig.configure(rewards={"match": "unit_id", "credit": "equal"})
     rig.log("decisions", [decision(n, n, unit_id=f"u{n // 2}") for n in range(200)])
     amounts = [1e7, *range(10, 60)]

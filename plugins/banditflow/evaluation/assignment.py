@@ -4,9 +4,10 @@ Each gives the logarithm of an e-value. If the actions were so drawn, whatever t
 an e-value exceeds x with a chance of at most 1 / x.
 """
 
+from math import lgamma
+
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import gammaln, logsumexp
 
 from banditflow.evaluation.estimators import Floats
 
@@ -18,7 +19,7 @@ PRIOR_ROWS = 2
 def keep_their_action(same: NDArray[np.bool_], probability: Floats) -> bool:
     """Whether units got their previous action again more often than its probability explains."""
     ratios = 1 - KEPT_SHARES[:, None] + KEPT_SHARES[:, None] * same / probability
-    return bool(logsumexp(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > SURE)
+    return bool(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > SURE)
 
 
 def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floats) -> tuple[float, float]:
@@ -29,7 +30,7 @@ def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floa
     """
     counts, prior = np.bincount(actions, minlength=len(overall)), PRIOR_ROWS * overall
     taken = counts > 0
-    own_mix = (gammaln(counts[taken] + prior[taken]) - gammaln(prior[taken])).sum()
-    own_mix += gammaln(PRIOR_ROWS) - gammaln(PRIOR_ROWS + len(actions))
+    own_mix = sum(map(lgamma, counts[taken] + prior[taken])) - sum(map(lgamma, prior[taken]))
+    own_mix += lgamma(PRIOR_ROWS) - lgamma(PRIOR_ROWS + len(actions))
     loss = -max(np.log(probability).sum(), counts[taken] @ np.log(overall[taken]))
     return float(own_mix + loss), float(loss)

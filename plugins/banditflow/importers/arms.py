@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
+from banditflow.store.units import draws_of
 
 DEVIATIONS = 5  # chance alone refuses one arm in two million
 ROUNDING = 0.03  # so that 0.33 may stand for a third
@@ -16,10 +18,12 @@ ROUNDING = 0.03  # so that 0.33 may stand for a third
 
 def require_shares(table: pa.Table, probability: float, source: object) -> None:
     """A wrong probability would make every estimate wrong, so each arm must have about that share."""
+    draws = table.select(["actions", "action"]).take(np.unique(draws_of(table)))
+    counted = "rows" if len(draws) == len(table) else "units"
     taken: Counter[str] = Counter()
     offered: Counter[str] = Counter()
     groups: list[dict[str, Any]] = (
-        table.group_by(["actions", "action"]).aggregate([([], "count_all")]).to_pylist()
+        draws.group_by(["actions", "action"]).aggregate([([], "count_all")]).to_pylist()
     )
     menus: Counter[str] = Counter()
     for group in groups:
@@ -41,7 +45,7 @@ def require_shares(table: pa.Table, probability: float, source: object) -> None:
         ):
             raise DataError(
                 f"{source}: {action[:80]!r} was chosen in {rows / offered[action]:.1%} of "
-                f"{offered[action]:,} rows, which does not fit --probability {probability:g}. "
+                f"{offered[action]:,} {counted}, which does not fit --probability {probability:g}. "
                 f"One file must hold all arms. {remedy}"
             )
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
 from banditflow.evaluation.assignment import SURE, predictability
 from banditflow.learners.features.paths import Values, by_path
-from banditflow.store.units import assigned_by_unit
+from banditflow.learners.interface import Indices
+from banditflow.store.units import draws_of
 from banditflow.tables.survey import some_of
 
 MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested
@@ -25,7 +25,6 @@ COMMONEST = 30  # values of a feature, each tested alone
 QUANTILES = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 MIN_ROWS = 5
 MIN_GAIN = 0.01  # of the log loss, so that probabilities which were rounded or estimated may pass
-Flags = NDArray[np.bool_]
 
 
 class Leak(NamedTuple):
@@ -58,22 +57,21 @@ def find_leaks(table: pa.Table) -> list[Leak]:
     table = table.filter(pc.field("action_prob").is_valid() & ~pc.field("holdout"))
     if len(table) < MIN_ROWS:
         return []
-    by_unit = bool(assigned_by_unit({"": table}))
     size = min(len(table), MAX_ROWS, len(table) * MAX_BYTES // table["observation"].nbytes + 1)
-    table = table.take(np.sort(np.random.default_rng(0).choice(len(table), size, replace=False)))
-    draw_of_row, draws = _draws(table, by_unit)
+    sample = np.sort(np.random.default_rng(0).choice(len(table), size, replace=False))
+    drawn_at, draw_of_row = np.unique(draws_of(table)[sample], return_inverse=True)
+    draws = table.select(["action", "action_prob"]).take(drawn_at)
     names = draws["action"].unique()
     actions = pc.index_in(draws["action"], names).to_numpy().astype(np.intp)
     probability, overall = draws["action_prob"].to_numpy(), np.bincount(actions) / len(actions)
 
     tests, strongest = 0, dict[str, Leak]()
-    for feature, column in by_path(
-        map(from_json, table["observation"].to_pylist()), lambda *_: False
-    ).items():
-        for where, rows in _conditions(column, len(table)):
-            meets = np.zeros(len(draws), bool)
-            meets[draw_of_row[rows]] = True
-            if (count := int(meets.sum())) < MIN_ROWS:
+    columns = by_path(map(from_json, table["observation"].take(sample).to_pylist()), keeps=lambda *_: False)
+    for feature, column in columns.items():
+        for where, rows in _conditions(column, size) if len(column.rows) >= MIN_ROWS else ():
+            meets = np.sort(draw_of_row[rows])
+            meets = meets[np.diff(meets, prepend=-1) > 0]
+            if (count := len(meets)) < MIN_ROWS:
                 continue
             tests += 1
             evidence, loss = predictability(actions[meets], probability[meets], overall)
@@ -86,39 +84,29 @@ def find_leaks(table: pa.Table) -> list[Leak]:
     return sorted((leak for leak in strongest.values() if leak.evidence > SURE + np.log(tests)), reverse=True)
 
 
-def _draws(table: pa.Table, by_unit: bool) -> tuple[NDArray[np.intp], pa.Table]:
-    """Each row's draw of an action, and a row for each draw. A unit that keeps its action has one draw."""
-    keys = np.arange(len(table))
-    if by_unit:
-        units = pc.index_in(table["unit_id"], table["unit_id"].unique().drop_null()).fill_null(-1).to_numpy()
-        keys = np.where(units < 0, keys + len(table), units)
-    _, first, draw_of_row = np.unique(keys, return_index=True, return_inverse=True)
-    return draw_of_row, table.select(["action", "action_prob"]).take(first)
-
-
-def _conditions(column: Values, length: int) -> Iterator[tuple[str, Flags]]:
+def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
     """Groups of rows by a feature: whether it is there, its commonest values, and its size."""
-    rows = np.array(column.rows, np.intp)
-
-    def among_all(flags: Flags | bool) -> Flags:
-        group = np.zeros(length, bool)
-        group[rows[np.broadcast_to(flags, len(rows))]] = True
-        return group
-
-    if not (filled := among_all(True)).all():
-        yield "is filled", filled
-        yield "is empty", ~filled
-    commonest = [value for value, count in Counter(column.values).most_common(COMMONEST) if count >= MIN_ROWS]
+    rows, counts = np.array(column.rows, np.intp), Counter(column.values)
+    yield "is filled", rows
+    # With thousands of rare features, this would be nearly all rows each time.
+    if len(rows) > MIN_GAIN * length:
+        yield "is empty", np.flatnonzero(np.bincount(rows, minlength=length) == 0)
+    if len(counts) < 2:
+        return
+    commonest = [value for value, count in counts.most_common(COMMONEST) if count >= MIN_ROWS]
     places = {value: place for place, value in enumerate(commonest)}
     codes = np.array([places.get(value, -1) for value in column.values])
     for place, value in enumerate(commonest):
-        yield f"is {value!r:.80}", among_all(codes == place)
+        yield f"is {value!r:.80}", rows[codes == place]
     if commonest:
-        yield f"is not {commonest[0]!r:.80}", among_all(codes != 0)
-    numbers = np.array(
-        [np.nan if isinstance(value, str) or abs(value) > 1e300 else value for value in column.values], float
-    )
+        yield f"is not {commonest[0]!r:.80}", rows[codes != 0]
+    numbers = np.array([_as_float(value) for value in column.values])
     if not np.isnan(numbers).all():
         for edge in np.unique(np.nanquantile(numbers, QUANTILES, method="lower")):
-            yield f"is at most {edge:g}", among_all(numbers <= edge)
-            yield f"is above {edge:g}", among_all(numbers > edge)
+            yield f"is at most {edge:g}", rows[numbers <= edge]
+            yield f"is above {edge:g}", rows[numbers > edge]
+
+
+def _as_float(value: str | float) -> float:
+    """NaN for text, and for a whole number too large for a float."""
+    return np.nan if isinstance(value, str) or abs(value) > 1e300 else float(value)

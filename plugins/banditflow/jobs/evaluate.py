@@ -121,6 +121,8 @@ class EvaluateSpec(Spec, Extended):
                 candidate = candidate.model_copy(update={"guardrails": logs.guardrails})
                 said = candidate.sentence(subject)
             verdict, proposed, ruling = self._decide(candidate, logs, said, serving)
+            if not candidate and self.lessons and self.lessons.units and said not in ruling.evidence:
+                ruling = replace(ruling, evidence=f"{ruling.evidence} {said}")
             if logs and self.imported_rows and verdict != "reject":
                 ruling = replace(ruling, evidence=f"{ruling.evidence} For comparison: {of_logs}")
             if self.behind and proposed != serving:

@@ -3,9 +3,11 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from banditflow.evaluation.assignment import keep_their_action
+from banditflow.learners.interface import Indices
 from banditflow.store.rows import Part
 
 VISIT = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
@@ -30,7 +32,7 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
     visits = visits.sort_by([(column, "ascending") for column in ("unit_id", "time_ms", "event_id")])
     before, after = visits[:-1], visits[1:]
 
-    def same(column: str) -> np.ndarray:
+    def same(column: str) -> NDArray[np.bool_]:
         return np.asarray(pc.equal(before[column], after[column]).to_numpy(), bool)
 
     probability, kept = np.asarray(after["action_prob"].to_numpy(), float), same("action")
@@ -42,3 +44,13 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
         if keep_their_action(kept[rows], probability[rows]):
             datasets.update(names[number] for number in divmod(pair, len(names)))
     return datasets
+
+
+def draws_of(table: pa.Table) -> Indices:
+    """For each row, the row at which its action was drawn: itself, or the first of a unit that keeps one."""
+    rows = np.arange(len(table))
+    if not assigned_by_unit({"": table}):
+        return rows
+    units = pc.index_in(table["unit_id"], table["unit_id"].unique()).to_numpy()
+    first = np.unique(units, return_index=True)[1]
+    return np.where(table["unit_id"].is_valid().to_numpy(), first[units], rows)

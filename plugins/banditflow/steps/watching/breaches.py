@@ -1,8 +1,9 @@
-"""Guardrails whose metric has left its limits under what is served."""
+"""Guardrails whose metric has left its limits under what is served, or does not arrive."""
 
 from collections.abc import Iterator, Sequence
 
 from banditflow.config.monitor import Guardrail
+from banditflow.evaluation.guardrails import not_measured
 from banditflow.steps.watching.drops import NEW_NORMAL, POOLED, SURE, USUAL_WINDOWS, Reward
 from banditflow.steps.watching.guardrail_levels import (
     guarded_windows,
@@ -10,6 +11,7 @@ from banditflow.steps.watching.guardrail_levels import (
     metric_of,
     recorded_reference,
     swing_of,
+    unmeasured,
 )
 from banditflow.store.ledger.records import Finding
 from banditflow.store.ledger.state import State
@@ -30,6 +32,11 @@ def breaches(store: Store, state: State) -> Iterator[Finding]:
             yield Finding(kind="guardrail", level="alarm", sentence=sentence, since=since, subject=name)
         elif finding := _beyond_reference(state, name, limits):
             yield finding
+        elif joins and (why := unmeasured(state, name)):
+            sentence = f"No model is promoted. {not_measured(name, why)}"
+            known = state.findings.get(f"guardrail/{name}")
+            since = known.since if known else joins[-1].start
+            yield Finding(kind="guardrail", level="warning", sentence=sentence, since=since, subject=name)
 
 
 def _beyond_reference(state: State, name: str, limits: Guardrail) -> Finding | None:
@@ -50,6 +57,7 @@ def _beyond_reference(state: State, name: str, limits: Guardrail) -> Finding | N
 
     # Once open, it lasts while the estimate is beyond the limit, unless the newest window is surely back.
     known = state.findings.get(f"guardrail/{name}")
+    known = known if known and known.level == "alarm" else None
     limit = exceeded(now.mean, 0 if known else SURE * (now.error**2 + reference.swing) ** 0.5)
     if not limit or not exceeded(newest.mean, -SURE * newest.error):
         return None

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from banditflow.steps import deploy
+from banditflow.store.ledger.records import Canary, Serving
 from tests.histories import fit, history, imported, judged, logged
+from tests.rig import hours
 
 
 def from_a_rule(count=1500):
@@ -43,3 +45,20 @@ def test_over_uniform_logs_it_goes_live_unproved(rig):
     evaluation, candidate = judged(rig)
     assert candidate["comparison"]["verdict"] == "not_enough_evidence"
     assert deploy.apply(rig.store, evaluation, "test").serving.live == model.id
+
+
+def test_once_a_canary_has_become_the_first_model_the_next_needs_proof(rig):
+    logged(rig, 0, history(0))
+    evaluation, _ = judged(rig, model_id=(first := fit(rig)).id)
+    canary = Canary(
+        model_id=first.id, share=0.5, stage=0, first_revision=1, stage_revision=1, after=hours(0).end
+    )
+    deploy.apply(rig.store, evaluation.model_copy(update={"proposal": Serving(canary=canary)}), "test")
+    rig.configure(learner={"floor": 1}).cycle(
+        1, pay=lambda seen, action: int(action == seen_as(seen)), sent=lambda seen: {"segment": seen_as(seen)}
+    )
+    assert rig.state.serving.live == first.id
+
+
+def seen_as(observation):
+    return "ab"[observation[0] > 0]

@@ -5,8 +5,12 @@ import random
 import pytest
 
 from banditflow.evaluation import sentences
+from banditflow.evaluation.outliers import tame
+from banditflow.jobs.judging import _with_predictors
+from banditflow.learners.policy import Uniform
 from banditflow.steps import cycles, evaluate
 from banditflow.steps.orders import TrainOrder
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import sample_prob
 from tests.histories import fit, history, imported, judged, logged
 from tests.importers.bring import rows_of
@@ -81,3 +85,13 @@ def test_the_shares_of_arms_are_counted_in_units_where_those_keep_their_action(r
     rows = [row | {"action_prob": None} for row in visits(0, sticky=True, count=1000)]
     heavy = [row | {"unit_id": "heavy", "action": "a"} for row in rows[500:]]
     assert imported(rig, rows[:500] + heavy, probability=1 / 3).rows == 1000
+
+
+def test_the_gates_own_reward_model_never_predicts_a_unit_from_its_other_rows(rig):
+    """It would know each user's reward under that user's arm, and so hide how much users differ."""
+    imported(rig, [row | {"sample_prob": None} for row in visits(0, sticky=True)])
+    fit(rig)
+    evidence = read_rows(rig.store, evaluate.plan(rig.store).evidence, 1000)
+    halves = _with_predictors(evidence, Uniform(), tame(evidence.numbers("reward")), 2**28)
+    one, other = (set(half.table["unit_id"].to_pylist()) for half, _ in halves)
+    assert one and other and one.isdisjoint(other)

@@ -113,18 +113,13 @@ class EvaluateSpec(Spec, Extended):
             undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
             verdict = canary.verdict if canary else undecided
         else:
-            guardrails = {} if self._is_first(serving) else self.guardrails
-            candidate, said = self._look_at_candidate(files, serving, load, guardrails)
-            if candidate and self._is_first(serving):
-                logs, of_logs = self._look_at_logs(files, load, self.guardrails)
-            if candidate and logs:  # a first model replaces what made the logs, so that is what it is held to
-                candidate = candidate.model_copy(update={"guardrails": logs.guardrails})
-                said = candidate.sentence(subject)
+            if self._is_first(serving):
+                candidate, logs, said, aside = self._look_at_first_model(files, serving, load)
+            else:
+                (candidate, said), aside = self._look_at_candidate(files, serving, load, self.guardrails), ""
             verdict, proposed, ruling = self._decide(candidate, logs, said, serving)
-            if not candidate and self.lessons and self.lessons.units and said not in ruling.evidence:
-                ruling = replace(ruling, evidence=f"{ruling.evidence} {said}")
-            if logs and self.imported_rows and verdict != "reject":
-                ruling = replace(ruling, evidence=f"{ruling.evidence} For comparison: {of_logs}")
+            if verdict == "promote" or (logs and verdict != "reject"):
+                ruling = replace(ruling, evidence=f"{ruling.evidence} {aside}".strip())
             if self.behind and proposed != serving:
                 why = "The live model has learned newer data."
                 ruling = Ruling(f"Do not serve {self.model_id}", f"{said} {why}", idle=True)
@@ -169,6 +164,21 @@ class EvaluateSpec(Spec, Extended):
         return EvaluateResult(
             verdict=verdict, sentence=sentence, proposal=None, candidate=judged, canary=None
         )
+
+    def _look_at_first_model(
+        self, files: Files, serving: Serving, load: _Load
+    ) -> tuple[Judgement | None, Judgement | None, str, str]:
+        """Judge it against the uniform policy and against what made the logs, whose place it would take.
+
+        Gives both judgements, the sentence on the first, and what a verdict that passes it should add.
+        """
+        candidate, said = self._look_at_candidate(files, serving, load, {})
+        if not candidate:
+            return None, None, said, said if self.lessons and self.lessons.units else ""
+        logs, of_logs = self._look_at_logs(files, load, self.guardrails)
+        candidate = candidate.model_copy(update={"guardrails": logs.guardrails if logs else {}})
+        aside = f"For comparison: {of_logs}" if self.imported_rows else ""
+        return candidate, logs, candidate.sentence(self._subject(self.model_id)), aside
 
     def _look_at_logs(
         self, files: Files, load: _Load, guardrails: Guardrails

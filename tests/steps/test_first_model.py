@@ -54,7 +54,7 @@ def test_once_a_canary_has_become_the_first_model_the_next_needs_proof(rig):
         model_id=first.id, share=0.5, stage=0, first_revision=1, stage_revision=1, after=hours(0).end
     )
     deploy.apply(rig.store, evaluation.model_copy(update={"proposal": Serving(canary=canary)}), "test")
-    rig.configure(learner={"floor": 1}).cycle(
+    rig.configure(learner={"floor": 0.4}).cycle(
         1, pay=lambda seen, action: int(action == seen_as(seen)), sent=lambda seen: {"segment": seen_as(seen)}
     )
     assert rig.state.serving.live == first.id

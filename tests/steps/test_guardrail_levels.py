@@ -108,7 +108,7 @@ def test_the_monitor_sees_a_creep_until_the_reference_is_measured_afresh(rig):
     assert reference(rig.store, rig.state, "returns").mean == 2.5
 
 
-@pytest.mark.parametrize("gate", [True, False])
+@pytest.mark.parametrize("gate", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("why", "lines"),
     [("late", {"delay": 650}), ("misnamed", {"name": "return"}), ("never_seen", {"every": 0})],

@@ -18,6 +18,7 @@ SMALL = {
     "catalogue": {"SEEDS": (1,), "WINDOWS": 2, "EVENTS": 100, "GAMMA_SCALES": (100,)},
     "catalogue_speed": {"ROWS": 2000, "PEER_ROWS": 50, "REQUESTS": 20},
     "gate": {"LOOP_SEEDS": 1},
+    "gate_assignment": {"SEEDS": 1, "FILES": 1},
     "gate_slates": {"REPEATS": 1},
     "gate_variation": {"REPEATS": 2},
     "growth": {"ROWS": 300, "WIDTH": 10, "DIFFERENT": 100},

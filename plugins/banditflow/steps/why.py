@@ -9,6 +9,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, NoRowsError
 from banditflow.evaluation.outliers import tame
 from banditflow.evaluation.scores import STANDARD_ERRORS
+from banditflow.evaluation.sentences import SPLIT_BY_UNIT
 from banditflow.jobs.evaluate import ACTION_BYTES
 from banditflow.jobs.judging import Evidence, Rules, judge
 from banditflow.jobs.train import TrainSpec
@@ -17,7 +18,9 @@ from banditflow.learners.interface import Contexts
 from banditflow.learners.policy import Chooser, Policy
 from banditflow.steps.coverage import unlearned
 from banditflow.steps.evaluate import newest_model
+from banditflow.steps.lessons import learned_units
 from banditflow.steps.orders import TrainOrder
+from banditflow.steps.outliers import survey
 from banditflow.steps.sources import Source
 from banditflow.steps.train_plan import choose_data
 from banditflow.store.ledger.records import LOGS, Model
@@ -63,6 +66,7 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
     pair: list[Chooser]
     if isinstance(other, Experiment):
         taught, held = [each.part(split) for each in sources], [each.part(above=split) for each in sources]
+        seen = [part.as_learned() for part in taught]
         pair, rival = (
             [_trained(store, each, taught) for each in (other, store.experiment)],
             "the present settings",
@@ -73,15 +77,17 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
         held = [part for each in sources for part in unlearned(each.part(), seen)]
         pair, rival = [_loaded(store, each) for each in models], models[1].id
     memory_mb = store.experiment.train.memory_mb
-    read = partial(read_rows, store, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
+    units = learned_units(store, store.ledger.state(), held, seen)
+    read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
     if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
-        raise NoRowsError("No row with a probability is held out of training. Join more, or lower split.")
+        remedy = SPLIT_BY_UNIT if units else "Join more, or lower split."
+        raise NoRowsError(f"No row with a probability is held out of training. {remedy}")
     if rows.are_slates.any():
         raise ConfigError(
             "Slates can only be compared on live traffic. Change the settings, and let a canary tell."
         )
-    rewards = store.experiment.rewards
-    tamed = tame(rows.numbers("reward"), cap=rewards.cap, keep=rewards.keeps_outliers)
+    usual = survey(store, store.ledger.state(), held).usual
+    tamed = tame(rows.numbers("reward"), usual, cap=store.experiment.rewards.cap)
     windows = [each.span for each in sources if each.dataset == LOGS]
     rules = Rules(tamed, 0, STANDARD_ERRORS, {}, memory_mb * 2**18)
     found = judge(Evidence(rows, None, windows), (name, pair[0]), (rival, pair[1]), rules).comparison
@@ -120,7 +126,7 @@ def _trained(store: Store, like: Experiment, parts: list[Part]) -> Policy:
         learned=(),
         as_of=0,
         cap=like.rewards.cap,
-        keep_outliers=like.rewards.keeps_outliers,
+        usual=survey(store, store.ledger.state(), parts, like.rewards).usual,
         features=like.features.given,
         max_share=like.max_share,
     )

@@ -129,6 +129,7 @@ class Model(Record):
     rebuilt_because: str | None = None
     chosen_on: tuple[Learned, ...] = ()  # rows that picked it from among others, and so are no evidence
     configured_split: float | None = None  # that of the experiment's file, whatever this training was told
+    code_digest: str | None = None  # of the source of a user's learner
 
     @property
     def learned_until(self) -> Instant:
@@ -219,6 +220,16 @@ def opening(baseline: Baseline | None) -> Serving:
     return Serving(live=BASELINE if baseline else None)
 
 
+class Reference(Span):
+    """The level that a guardrail's metric is held against, as measured in this range."""
+
+    mean: float  # of a decision
+    variance: float
+    error: float  # of the mean
+    swing: float = 0  # the variance between windows, beyond chance
+    holdout_share: float = 0  # of the decisions, if it is the holdout's level
+
+
 class Evaluation(Record):
     kind: Literal["evaluation"] = "evaluation"
     id: str
@@ -228,6 +239,7 @@ class Evaluation(Record):
     against_revision: int
     proposal: Serving | None
     at: Instant | None = None
+    references: dict[str, Reference] = Field(default_factory=dict)  # by guardrail
 
 
 class Deployment(Record):

@@ -1,0 +1,112 @@
+"""Refuse a feature that predicts the action better than the logged probability does.
+
+Nothing that was known at a decision can, so such a feature was most likely filled in afterwards.
+A model that learned it would seem to gain, and could never be given it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json
+
+from banditflow.errors import DataError
+from banditflow.evaluation.assignment import SURE, predictability
+from banditflow.learners.features.paths import Values, by_path
+from banditflow.learners.interface import Indices
+from banditflow.store.units import draws_of
+from banditflow.tables.survey import some_of
+
+MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested
+COMMONEST = 30  # values of a feature, each tested alone
+QUANTILES = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
+MIN_ROWS = 5
+MIN_GAIN = 0.01  # of the log loss, so that probabilities which were rounded or estimated may pass
+
+
+class Leak(NamedTuple):
+    evidence: float  # the log e-value
+    feature: str
+    where: str  # the condition on it
+    draws: int  # rows that meet it; or units, where those keep one action
+    action: str  # whose share differs most
+    share: float  # of that action in them
+    overall: float
+
+
+def require_no_leak(table: pa.Table, source: object) -> None:
+    if not (leaks := find_leaks(table)):
+        return
+    first, names = leaks[0], some_of([leak.feature for leak in leaks])
+    without_units = " If users kept one action, name their column with --column unit_id=NAME."
+    raise DataError(
+        f"{source}: the action can be told from {names}, beyond what its probability allows. Where "
+        f"{first.feature[:80]} {first.where}, {first.action[:80]!r} was drawn {first.share:.0%} of "
+        f"{first.draws:,} times, against {first.overall:.0%} in all. A feature that was known only after the "
+        "decision makes a false gain: leave it out of --features, or list it under features.drop. If the "
+        "choice did depend on it, give each row its true action_prob."
+        + (without_units if table["unit_id"].null_count == len(table) else "")
+    )
+
+
+def find_leaks(table: pa.Table) -> list[Leak]:
+    """The features that give the action away, the plainest first."""
+    table = table.filter(pc.field("action_prob").is_valid() & ~pc.field("holdout"))
+    if len(table) < MIN_ROWS:
+        return []
+    size = min(len(table), MAX_ROWS, len(table) * MAX_BYTES // table["observation"].nbytes + 1)
+    sample = np.sort(np.random.default_rng(0).choice(len(table), size, replace=False))
+    drawn_at, draw_of_row = np.unique(draws_of(table)[sample], return_inverse=True)
+    draws = table.select(["action", "action_prob"]).take(drawn_at)
+    names = draws["action"].unique()
+    actions = pc.index_in(draws["action"], names).to_numpy().astype(np.intp)
+    probability, overall = draws["action_prob"].to_numpy(), np.bincount(actions) / len(actions)
+
+    tests, strongest = 0, dict[str, Leak]()
+    columns = by_path(map(from_json, table["observation"].take(sample).to_pylist()), keeps=lambda *_: False)
+    for feature, column in columns.items():
+        for where, rows in _conditions(column, size) if len(column.rows) >= MIN_ROWS else ():
+            meets = np.sort(draw_of_row[rows])
+            meets = meets[np.diff(meets, prepend=-1) > 0]
+            if (count := len(meets)) < MIN_ROWS:
+                continue
+            tests += 1
+            evidence, loss = predictability(actions[meets], probability[meets], overall)
+            if evidence > max(MIN_GAIN * loss, strongest[feature].evidence if feature in strongest else SURE):
+                shares = np.bincount(actions[meets], minlength=len(names)) / count
+                odd = int(np.abs(shares - overall).argmax())
+                strongest[feature] = Leak(
+                    evidence, feature, where, count, names[odd].as_py(), shares[odd], overall[odd]
+                )
+    return sorted((leak for leak in strongest.values() if leak.evidence > SURE + np.log(tests)), reverse=True)
+
+
+def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
+    """Groups of rows by a feature: whether it is there, its commonest values, and its size."""
+    rows, counts = np.array(column.rows, np.intp), Counter(column.values)
+    yield "is filled", rows
+    # With thousands of rare features, this would be nearly all rows each time.
+    if len(rows) > MIN_GAIN * length:
+        yield "is empty", np.flatnonzero(np.bincount(rows, minlength=length) == 0)
+    if len(counts) < 2:
+        return
+    commonest = [value for value, count in counts.most_common(COMMONEST) if count >= MIN_ROWS]
+    places = {value: place for place, value in enumerate(commonest)}
+    codes = np.array([places.get(value, -1) for value in column.values])
+    for place, value in enumerate(commonest):
+        yield f"is {value!r:.80}", rows[codes == place]
+    if commonest:
+        yield f"is not {commonest[0]!r:.80}", rows[codes != 0]
+    numbers = np.array([_as_float(value) for value in column.values])
+    if not np.isnan(numbers).all():
+        for edge in np.unique(np.nanquantile(numbers, QUANTILES, method="lower")):
+            yield f"is at most {edge:g}", rows[numbers <= edge]
+            yield f"is above {edge:g}", rows[numbers > edge]
+
+
+def _as_float(value: str | float) -> float:
+    """NaN for text, and for a whole number too large for a float."""
+    return np.nan if isinstance(value, str) or abs(value) > 1e300 else float(value)

@@ -13,7 +13,7 @@ from banditflow.serving.spool import Spool
 from banditflow.steps import deploy
 from banditflow.steps.condition import judge
 from banditflow.store.spool_folder import spool_folder
-from tests.rig import decision
+from tests.rig import decision, hours
 from tests.serving.servers import in_thread, logged, metric
 from tests.serving.shop import ITEMS, stock
 from tests.serving.test_batch import decide
@@ -132,3 +132,12 @@ def test_lines_that_were_spooled_inside_the_store_are_shipped(rig):
     (waiting := rig.store.root / "spool/2025-03-01-00-1-abcd.decisions.jsonl").replace(line)
     Spool(rig.store).ship()
     assert list(rig.rows(rig.join())) == ["left behind"] and not waiting.exists()
+
+
+def test_a_join_starts_no_ledger_in_an_empty_mount(rig):
+    rig.log("decisions", [decision(1)])
+    rig.join(), judge(rig.store)
+    (rig.folder / "store").rename(rig.folder / "away"), (rig.folder / "store").mkdir()
+    with pytest.raises(DataError, match="accept-store"):
+        rig.configure().join(hours(2))
+    assert not list((rig.folder / "store").iterdir())

@@ -26,8 +26,8 @@ class Rewards(Section):
     """Training and the gate take any larger reward as this one. Joins, estimates and the lift keep the raw
     values. Changing it rebuilds the model."""
     outliers: Literal["tame", "keep"] = "tame"
-    """`keep` lets rewards [far beyond all others](gate.md#outliers) count as they are. Changing it rebuilds
-    the model."""
+    """`keep` lets a lone reward [far beyond all others](gate.md#outliers) count as it is. Changing it
+    rebuilds the model."""
 
     @model_validator(mode="after")
     def _credit_needs_units(self) -> Self:

@@ -22,6 +22,7 @@ from banditflow.steps.dialects import dialect_of
 from banditflow.steps.health import check_join
 from banditflow.steps.losses import loss
 from banditflow.steps.orders import JoinOrder
+from banditflow.steps.watching.surroundings import lost_entries
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.profile import profile_rows
 from banditflow.store.ledger.records import Join
@@ -67,6 +68,9 @@ class Joined:
 def run(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[Joined]:
     """Raises if a window that was asked for is unhealthy, once every join is on record."""
     runner, joins = runner or LocalRunner(store), []
+    # Otherwise a new ledger would begin in an empty mount.
+    if lost := lost_entries(store, store.ledger.state(), remember=False):
+        raise DataError(lost)
     plan = plan_catch_up if order.catch_up else plan_range
     with one_engine(store.experiment.join.memory_mb):
         specs = runner.keep_to(JoinSpec, lambda: plan(store, order, runner))

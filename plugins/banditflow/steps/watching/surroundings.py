@@ -27,7 +27,8 @@ def memory_of(store: Store, what: str) -> Location:
     return Location.of(f"{cache}/banditflow/{digest([store.experiment.store, store.experiment.name])}.{what}")
 
 
-def lost_entries(store: Store, state: State) -> str | None:
+def lost_entries(store: Store, state: State, *, remember: bool = True) -> str | None:
+    """Say what is wrong if the ledger is shorter than this machine has seen it."""
     memory = memory_of(store, "length")
     with suppress(OSError, ValueError):  # such as a home that cannot be written
         if (known := int(memory.read() or 0)) > state.length and (
@@ -38,7 +39,7 @@ def lost_entries(store: Store, state: State) -> str | None:
                 f"where this machine has seen {known:,}. "
                 "Mount or restore it. If you meant to start afresh, run `banditflow accept-store` here."
             )
-        if state.length > known:
+        if remember and state.length > known:
             memory.replace(b"%d" % state.length)
     return None
 

@@ -82,13 +82,16 @@ def test_the_form_chooses_data_split_and_how_far_to_go(rig, run):
 def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     rig.cycle(0)
     model = train.run(rig.store, TrainOrder(split=0.1))
-    assert green(run(model_id=model.id, force=True, reason="trial")) == {
+    assert green(run(model_id=model.id, force=True)) == {
         "wait_for_window",
         "evaluate",
         "deploy",
     }
+    forced = rig.state.deployments[-1]
+    assert (forced.reason, forced.by.person, forced.by.dag_id) == ("", "dag_test", rig.folder.name)
     capsys.readouterr()
     run(action="freeze")
+    assert {task for task, tries in run.tries.items() if tries} == {"wait_for_window", "deploy", "monitor"}
     assert "This manual run will freeze what is served. Why: its form says action" in task_logs(capsys)[0]
     run(action="exclude", start=START.isoformat(), end=(START + HOUR).isoformat(), reason="bots")
     assert (rig.state.serving.live, rig.state.serving.frozen) == (model.id, True)
@@ -350,7 +353,6 @@ def test_a_run_does_not_credit_the_form_with_what_the_dag_decided(rig):
 @pytest.mark.parametrize(
     ("form", "message"),
     [
-        ({"force": True}, "needs a reason"),
         ({"stop_afer": "join"}, "did you mean 'stop_after'"),
         ({"last_hours": 2, "all_data": True}, "choose one"),
         ({"parent": "model-1", "from_scratch": True}, "either"),

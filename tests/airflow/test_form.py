@@ -1,19 +1,20 @@
 """What the trigger form refuses, and what a task's log then says. See also tests/browser/test_form.py."""
 
 import re
-from datetime import UTC, datetime
 
 import pytest
-import structlog
 from airflow.models.asset import AssetEvent
-from airflow.sdk import Param
+from airflow.sdk import Param, get_current_context
 from airflow.sdk.exceptions import ParamValidationError
 from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from banditflow import continual_learning_dag
 from banditflow.airflow.form import Form, form_params
+from banditflow.airflow.operators.approve import ApproveDeployOperator
 from banditflow.errors import ConfigError
+from banditflow.steps import deploy
+from banditflow.times import now
 from tests.airflow.test_dag import green
 from tests.airflow.test_dag import run as run
 from tests.rig import hours
@@ -98,21 +99,36 @@ def test_an_exclusion_is_green_and_warns_and_undoing_none_says_so(rig, two, run,
         assert [event for event in events if event.source_task_id == "deploy"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("option", "user", "line"),
+    ("option", "person", "freezes", "outcome"),
     [
-        ("Reject", {"id": "7", "name": "on-call"}, "Rejected by on-call."),
-        ("Approve", {"id": "7", "name": "on-call"}, "Approved by on-call."),
-        ("Reject", None, "Rejected, since nobody answered in time."),
+        ("Approve", "on-call", (), ("approved", "on-call")),
+        ("Reject", "on-call", (), ("rejected", "on-call")),
+        ("Reject", None, (), ("timed_out", None)),
+        ("Approve", "on-call", (True, False), ("withdrawn", None)),
     ],
 )
-def test_the_log_says_who_answered_an_approval(rig, capsys, option, user, line):
-    task = continual_learning_dag(rig.configure(deploy={"approval": True}).config).get_task("approve")
-    task._log = structlog.wrap_logger(structlog.PrintLogger())
-    task.downstream_task_ids.clear()  # skipping them needs a running task
-    answer = {"chosen_options": [option], "params_input": {}, "responded_by_user": user}
-    task.execute_complete({}, answer | {"responded_at": datetime.now(UTC)})
-    assert line in capsys.readouterr().out
+def test_an_answer_is_recorded_and_only_a_yes_that_stands_deploys(
+    rig, run, monkeypatch, option, person, freezes, outcome
+):
+    stray = {"approval_id": "another", "chosen_options": ["Approve"], "responded_by_user": {"name": "x"}}
+    answer = {"chosen_options": [option], "responded_by_user": person and {"id": "7", "name": person}}
+    events = [stray, answer]
+
+    def resume_at_once(task, trigger, method_name):
+        """`dag.test` cannot run the trigger of an approval. tests/live does."""
+        for frozen in freezes:
+            deploy.set_frozen(rig.store, frozen, "", "meanwhile")
+        event = events.pop(0) | {"params_input": {}, "responded_at": now()}
+        return getattr(task, method_name)(get_current_context(), event)
+
+    monkeypatch.setattr(ApproveDeployOperator, "defer", resume_at_once)
+    rig.configure(learner="vw", deploy={"approval": True}).serve(0, events=40)
+    done = green(run(1, force=True))
+    [approval] = rig.state.approvals.values()
+    assert ((approval.state, approval.person), approval.asked_by.person) == (outcome, "dag_test")
+    assert ("deploy" in done) == bool(rig.state.serving.live) == (approval.state == "approved")
 
 
 def test_the_form_is_the_dags_alone_and_its_owners_params_win(rig):

@@ -35,9 +35,11 @@ from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
 from banditflow.jobs.train import TrainSpec
 from banditflow.learners.policy import learner_class
-from banditflow.steps import cycles, deploy, evaluate, join, train_plan
+from banditflow.steps import approvals, cycles, deploy, evaluate, join, train_plan
 from banditflow.steps.orders import SCRATCH, JoinOrder, TrainOrder
 from banditflow.store.ledger import ledger
+from banditflow.store.ledger.actors import Actor
+from banditflow.store.ledger.records import Approval, Serving
 from banditflow.store.models import load_chooser
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
@@ -264,18 +266,39 @@ class AnyOrder(RuleBasedStateMachine):
             assert self.state.serving == evaluation.proposal
             SEEN["deploys"] += 1
 
-    @rule(crash=CRASHES)
-    def two_people_roll_back(self, crash):
+    @rule(crash=CRASHES, overtaken=st.booleans())
+    def two_people_roll_back(self, crash, overtaken):
+        seen = self.state.serving.live
+        if overtaken and seen:
+            self.whole_run(0.8)
         before = self.state.serving
         with suppress(ConfigError):
             with dying_at(crash):
-                deploy.rollback(self.store, None, "", self.owner(), seen=before.live)
-            deploy.rollback(self.store, None, "", self.owner(), seen=before.live)
+                deploy.rollback(self.store, None, "", self.owner(), seen=seen)
+            deploy.rollback(self.store, None, "", self.owner(), seen=seen)
             after = self.state.serving
             assert (after.revision, after.canary) == (before.revision + 1, None)
-            self.past.banned |= set(before.shares) - {after.live}
+            assert after.live != seen
+            self.past.banned |= {seen, *before.shares} - {after.live}
             self.past.parents[after.live] = None  # a person chose it, even if it descends from what went
-            SEEN["rollbacks"] += 1
+            SEEN["rollbacks" if before.live == seen else "rollbacks that a promotion overtook"] += 1
+
+    @rule(crash=CRASHES, which=st.none() | WHICH)
+    def propose_and_approve(self, crash, which):
+        evaluation, now = self.past.evaluations[-1], self.store.clock()
+        proposal = Approval(
+            id=self.owner(), evaluation_id=evaluation.id, model_id=evaluation.model_id,
+            serving=Serving(live=evaluation.model_id), against_revision=self.state.serving.revision,
+            asked_by=Actor(kind="run"), task_id="approve", asked=now, deadline=now + HOUR,
+        )  # fmt: skip
+        earlier = list(self.state.approvals.values())
+        if earlier and which is not None:
+            asked = earlier[which % len(earlier)]
+            stands = asked.state == "waiting" and asked.against_revision == self.state.serving.revision
+            answered = approvals.answer(self.store, asked, approved=True, person="someone", at=now)
+            assert (answered.state == "approved") == (stands or asked.state == "approved")
+        with dying_at(crash):
+            approvals.ask(self.store, proposal)
 
     @rule(frozen=st.sampled_from([True, False, False]))
     def freeze(self, frozen):
@@ -345,6 +368,7 @@ class AnyOrder(RuleBasedStateMachine):
 
         revisions = [each.serving.revision for each in state.deployments]
         assert revisions == list(range(1, len(revisions) + 1))
+        assert sum(approval.state == "waiting" for approval in state.approvals.values()) <= 1
         applied = [each.evaluation_id for each in state.deployments if each.evaluation_id]
         assert len(applied) == len(set(applied))
         for segment in state.timeline:
@@ -376,4 +400,4 @@ def test_the_invariants_hold_in_any_order(tmp_path, monkeypatch):
     run_state_machine_as_test(machine, settings=options)
     print(dict(SEEN))
     assert SEEN["sequences"] >= SEQUENCES
-    assert len(SEEN) == 11 or SEQUENCES < 200, "some kind of mishap was never tried"
+    assert len(SEEN) == 12 or SEQUENCES < 200, "some kind of mishap was never tried"

@@ -9,7 +9,7 @@ from banditflow.demo import home
 from banditflow.times import now
 from tests.browser.pages import chromium, pick_time, screenshot
 from tests.live.airflow import Run, running
-from tests.rig import HOUR, Rig, hours
+from tests.rig import Rig, hours
 
 pytestmark = pytest.mark.skipif("BANDITFLOW_BROWSER" not in os.environ, reason="needs .ci/suites/browser.sh")
 HELD = """
@@ -99,7 +99,20 @@ def test_a_rejected_approval_names_who_rejected_it(site):
     run = site.airflow.trigger("offers", model_id="1", force=True, reason="try it")
     assert run.answer("Reject")["subject"] == "Serve #1, by force?"
     assert run.finish()["deploy"] == "skipped"
-    assert "Rejected by Anonymous." in run.log("approve")
+    assert "Rejected by Anonymous" in run.log("approve")
+
+
+def test_a_proposal_is_approved_on_its_page(site):
+    run = site.airflow.trigger("offers", model_id="1", force=True)
+    run.await_task("approve", "deferred")
+    site.page.goto(f"{site.airflow.url}/banditflow/dags/offers")
+    assert "Waiting for approval" in site.page.locator("#trouble").inner_text()
+    screenshot(site.page, "waiting")
+    site.page.goto(f"{site.airflow.url}/dags/offers/runs/{run.id}/tasks/approve/required_actions")
+    site.page.get_by_role("button", name="Approve", exact=True).click()
+    screenshot(site.page, "approval")
+    assert run.finish()["deploy"] == "success"
+    assert list(site.rig.state.approvals.values())[-1].person == "Anonymous"
 
 
 def test_a_freeze(site):
@@ -111,7 +124,7 @@ def test_a_freeze(site):
 def test_the_log_of_a_task_that_runs_or_waits_opens_without_a_complaint(site):
     held, waiting = (
         site.airflow.trigger("held"),
-        site.airflow.trigger("offers", end=(now() + HOUR).isoformat()),
+        site.airflow.trigger("offers", end=now().isoformat()),
     )
     for run, task, state in ((held, "hold", "running"), (waiting, "wait_for_window", "deferred")):
         run.await_task(task, state)

@@ -11,6 +11,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.orders import TrainOrder
+from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.state import KEPT_RECORDS
 from tests.browser.pages import LEAST_CONTRAST, chromium, screenshot
 from tests.learners.own import scripted
@@ -19,7 +20,7 @@ from tests.rig import Rig, by_sign, hours, reward, run_cycle
 pytestmark = pytest.mark.skipif(
     not os.environ.get("BANDITFLOW_BROWSER"), reason="run by .ci/suites/browser.sh"
 )
-PERSON = "ada on the command line"
+PERSON, ADA = "ada on the command line", Actor(kind="command", person="ada")
 AWKWARD = ['the "best" one', "Tom's & <b>Jerry's</b>", "long" * 40 + "1", "long" * 40 + "2"]
 
 
@@ -173,11 +174,11 @@ def test_each_trial_says_why_it_stopped_and_there_is_a_winner(rig, show):
 def test_a_freeze_and_the_live_model_keep_their_time_person_and_reason(rig, show):
     rig.cycle(0), rig.serve(1), rig.join(hours(1))
     rig.clock.time = hours(2).start
-    deploy.force(rig.store, train.run(rig.store, TrainOrder()).id, "The launch is today.", f"{PERSON}/0")
+    deploy.force(rig.store, train.run(rig.store, TrainOrder()).id, "The launch is today.", "launch", by=ADA)
     for number in range(KEPT_RECORDS + 2):
         deploy.set_frozen(rig.store, number % 2 == 0, "", f"test/{number}")
     rig.clock.time = hours(3).start
-    deploy.set_frozen(rig.store, True, "Black <b>Friday</b>", f"{PERSON}/1")
+    deploy.set_frozen(rig.store, True, "Black <b>Friday</b>", "sale", by=ADA)
     page = show(rig, 3)
     assert f"Since 2025-03-01 02:00 UTC: forced by {PERSON}. The launch is today." in said(page, "#live")
     assert f"Frozen at 2025-03-01 03:00 UTC by {PERSON}: Black <b>Friday</b>" in said(page, "#live")
@@ -193,7 +194,7 @@ def crowded(tmp_path_factory):
 
     rig = Rig(tmp_path_factory.mktemp("crowded"), actions=[*AWKWARD, *(f"offer {n}" for n in range(56))])
     cycle(rig, 0, events=2000, pay=pay), cycle(rig.configure(trials=True), 1, events=1000, pay=pay)
-    deploy.set_frozen(rig.store, True, "A sale", f"{PERSON}/0")
+    deploy.set_frozen(rig.store, True, "A sale", "sale", by=ADA)
     return rig
 
 

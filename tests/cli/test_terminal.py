@@ -33,8 +33,9 @@ def test_control_codes_are_spelled_out_in_text_tables_errors_logs_and_json(rig, 
     ("settings", "arguments", "message"),
     [
         ("", ["join", "--start", "0001-01-01", "--end", "2025-01-01"], "No decisions of this time"),
-        ("", ["join", "--start", "2025-01-01", "--end", "9999-12-31"], "still open"),
-        ("", ["exclude", "--start", "0001-01-01", "--end", "9999-12-31"], "is excluded"),
+        ("", ["join", "--start", "2025-01-01", "--end", "9999-12-31"], "is in the future"),
+        ("", ["exclude", "--start", "0001-01-01", "--end", "9999-12-31"], "is in the future"),
+        ("", ["exclude", "--start", "0001-01-01", "--end", "9999-12-31", "--undo"], "is not excluded"),
         (
             "logs: {rewards: ~nobody-at-all/x}",
             ["status"],

@@ -1,7 +1,9 @@
 """A real API server, scheduler, triggerer and DAG processor, driven through Airflow's REST API."""
 
+import json
 import os
 import re
+import secrets
 import time
 import uuid
 from contextlib import contextmanager
@@ -39,23 +41,38 @@ def new_database():
     return f"{server.rpartition('/')[0]}/{name}"
 
 
+def logins(project, users):
+    """The settings under which only these users get in, each with a password."""
+    file = project / "passwords.json"
+    home.write(file, json.dumps({user: secrets.token_hex() for user in users}))
+    return {
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "False",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(f"{user}:admin" for user in users),
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(file),
+    }
+
+
 @contextmanager
-def running(project, settings=None, database=SQLITE):
+def running(project, settings=None, database=SQLITE, user=None):
     """Airflow on a project folder. Its experiments are the YAML files in include/experiments."""
     home.write(project / "dags" / "continual_learning.py", home.DAG_FILE)
     with Stack(project, home.free_port(), settings, database) as stack:
         stack.start_airflow()
-        with connected(project, stack.url, stack) as airflow:
+        with connected(project, stack.url, stack, user) as airflow:
             yield airflow
 
 
 @contextmanager
-def connected(project, url, stack=None):
+def connected(project, url, stack=None, user=None):
     # A connection that is kept may be closed by the server just as it is used again.
     options = {"trust_env": False, "timeout": 120, "limits": httpx.Limits(max_keepalive_connections=0)}
     with httpx.Client(base_url=f"{url}/api/v2", **options) as client:
-        token = client.get(f"{url}/auth/token").json()["access_token"]
-        client.headers["Authorization"] = f"Bearer {token}"
+        if user:
+            password = json.loads((project / "passwords.json").read_text())[user]
+            login = client.post(f"{url}/auth/token", json={"username": user, "password": password})
+        else:
+            login = client.get(f"{url}/auth/token")
+        client.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
         yield Airflow(project, url, stack, client)
 
 
@@ -83,6 +100,12 @@ class Airflow:
         self.await_dag(dag)
         bounds = {"from_date": span.start.isoformat(), "to_date": span.end.isoformat()}
         return self.call("POST", "/backfills", dag_id=dag, **bounds, **options)
+
+    def required_actions(self, dag):
+        """The runs whose questions the page Required Actions lists as pending, by the page's own query."""
+        query = "response_received=false&state=deferred&state=awaiting_input"
+        questions = self.call("GET", f"/dags/{dag}/dagRuns/~/hitlDetails?{query}")["hitl_details"]
+        return [question["task_instance"]["dag_run_id"] for question in questions]
 
     def runs(self, dag, kind=None):
         query = "order_by=run_after&limit=100" + (f"&run_type={kind}" if kind else "")
@@ -133,16 +156,14 @@ class Run:
             "POST", f"/dags/{self.dag}/clearTaskInstances", dag_run_id=self.id, task_ids=[task], **body
         )
 
-    def answer(self, option, at_once=False):
+    def answer(self, option, at_once=False, by=None):
         """A person is slower than the scheduler, which must first hear that the asking worker has exited."""
-        self.await_task("approve", "awaiting_input")
+        self.await_task("approve", "deferred")
         attempt = self.get("/taskInstances/approve")["try_number"]
-        heard = re.compile(
-            rf"Finished: .*run_id={re.escape(self.id)},.*awaiting_input,.* try_number={attempt},"
-        )
+        heard = re.compile(rf"Finished: .*run_id={re.escape(self.id)},.*deferred,.* try_number={attempt},")
         log = self.airflow.project / "logs" / "scheduler.log"
         eventually(lambda: at_once or heard.search(log.read_text()), "the scheduler")
         path = "/taskInstances/approve/-1/hitlDetails"
         question = self.get(path)
-        self.airflow.call("PATCH", self.path + path, chosen_options=[option], params_input={})
+        (by or self.airflow).call("PATCH", self.path + path, chosen_options=[option], params_input={})
         return question

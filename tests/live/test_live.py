@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from datetime import datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,13 +13,15 @@ import pytest
 from banditflow.demo import home
 from banditflow.demo.database import postgresql
 from banditflow.demo.simulation import learn
-from banditflow.steps import trial_states
-from banditflow.times import Windows, now
+from banditflow.steps import deploy, evaluate, train, trial_states
+from banditflow.steps.orders import TrainOrder
+from banditflow.times import Span, Windows, now
 from tests.learners.own import scripted, visits_in
-from tests.live.airflow import eventually, new_database, running
-from tests.rig import HOUR, START, Rig, decision, hours
+from tests.live.airflow import connected, eventually, logins, new_database, running
+from tests.rig import HOUR, START, Rig, banditflow, decision, hours
 
 pytestmark = pytest.mark.skipif("BANDITFLOW_POSTGRES" not in os.environ, reason="needs .ci/suites/live.sh")
+DAY = 24 * HOUR
 STEPS = ["wait_for_window", "join", "train", "evaluate", "deploy"]
 
 
@@ -31,12 +34,23 @@ def candidates(project):
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
-    project, port = tmp_path_factory.mktemp("live"), home.free_port()
+    project, port, busy_port = tmp_path_factory.mktemp("live"), home.free_port(), home.free_port()
     experiments = {
         "manual": {"schedule": None, "gate": False, "serving": {"url": f"http://127.0.0.1:{port}"}},
         "approved": {"schedule": None, "gate": False, "deploy": {"approval": True}},
         "waiting": {"schedule": None, "rewards": {"wait": "1h"}},
         "backfilled": {"learner": "vw"},
+        "busy": {
+            "schedule": "@daily",
+            "learner": "vw",
+            "gate": False,
+            "deploy": {"approval": True},
+            "serving": {"url": f"http://127.0.0.1:{busy_port}"},
+        },
+        "hurried": {"schedule": None, "learner": "vw", "deploy": {"approval": True, "approval_timeout": 5}},
+        "crowded": {"schedule": "@daily"},
+        "raced": {"schedule": None, "learner": "vw", "gate": False},
+        "proposed": {"schedule": None, "learner": "vw", "gate": False, "deploy": {"approval": True}},
         "tried": {"schedule": None, "trials": {"candidates": candidates(project), "max_failures": 0}},
     }
     rigs = {}
@@ -58,12 +72,17 @@ def live(tmp_path_factory):
             rigs[name].configure(**settings).config.read_text(),
         )
 
-    paused = {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True"}
-    with running(project, paused, postgresql(new_database())) as airflow:
-        for name in ("manual", "approved", "waiting", "killed", "tried"):
+    options = {"AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True", **logins(project, ["ada", "grace"])}
+    with (
+        running(project, options, postgresql(new_database()), "ada") as airflow,
+        connected(project, airflow.url, user="grace") as grace,
+    ):
+        for name in ("manual", "approved", "waiting", "killed", "tried", "proposed", "hurried"):
             airflow.await_dag(name)
             airflow.call("PATCH", f"/dags/{name}", is_paused=False)
-        yield SimpleNamespace(airflow=airflow, port=port, reconfigure=reconfigure, killed=killed, **rigs)
+        yield SimpleNamespace(
+            airflow=airflow, grace=grace, port=port, reconfigure=reconfigure, killed=killed, **rigs
+        )
 
 
 def test_a_broken_file_is_a_dag_that_says_why_and_hides_no_other(live):
@@ -78,6 +97,11 @@ def test_a_broken_file_is_a_dag_that_says_why_and_hides_no_other(live):
         "backfilled",
         "killed",
         "tried",
+        "busy",
+        "hurried",
+        "crowded",
+        "raced",
+        "proposed",
     }
 
 
@@ -120,7 +144,7 @@ def test_approval_shows_the_evidence_and_only_a_yes_deploys(live):
     assert refused.finish()["deploy"] == "skipped"
     assert rig.state.serving.live is None
     assert question["subject"] == "Serve #1?"
-    assert "Rejected by Anonymous." in refused.log("approve")
+    assert "Rejected by ada" in refused.log("approve")
     assert "SNIPS" in question["body"]
 
     # Airflow fails a task that resumes before its last worker has exited. The retry asks again.
@@ -130,6 +154,125 @@ def test_approval_shows_the_evidence_and_only_a_yes_deploys(live):
     assert refused.answer("Approve")["subject"] == question["subject"]
     assert refused.finish()["deploy"] == "success"
     assert rig.state.serving.live == refused.result("train")["model_id"]
+    assert outcomes(rig) == [("rejected", "ada"), ("approved", "ada")]
+
+
+def outcomes(rig):
+    return [(approval.state, approval.person) for approval in rig.state.approvals.values()]
+
+
+def test_stepping_in_a_newer_proposal_withdraws_the_one_before(live):
+    airflow, rig = live.airflow, live.proposed
+    rig.serve(0, events=40), rig.serve(1, events=40)
+    first = airflow.trigger("proposed", logical_date=START + 1.5 * HOUR)
+    first.await_task("approve", "deferred")
+    assert airflow.required_actions("proposed") == [first.id]
+
+    second = airflow.trigger("proposed", logical_date=START + 2.5 * HOUR)
+    assert first.finish()["deploy"] == "skipped"
+    second.await_task("approve", "deferred")
+    assert airflow.required_actions("proposed") == [second.id]
+    assert (second.tasks()["join"], second.tasks()["monitor"]) == ("success", "success")
+    yes = {"chosen_options": ["Approve"], "params_input": {}}
+    late = airflow.client.patch(f"{first.path}/taskInstances/approve/-1/hitlDetails", json=yes)
+    assert (late.status_code, rig.state.serving.revision) == (409, 0)
+    assert outcomes(rig) == [("withdrawn", None), ("waiting", None)]
+
+    second.answer("Approve", by=live.grace)
+    assert second.finish()["deploy"] == "success"
+    assert rig.state.serving.live == second.result("train")["model_id"]
+    shown = banditflow("status", rig.config)["approvals"]
+    assert [(line["state"], line["person"], line["asked_by"]["person"]) for line in shown] == [
+        ("withdrawn", None, "ada"),
+        ("approved", "grace", "ada"),
+    ]
+
+
+def test_stepping_in_an_unanswered_proposal_times_out(live):
+    rig = live.hurried
+    rig.serve(0, events=40), rig.join()
+    run = live.airflow.trigger("hurried", model_id=train.run(rig.store, TrainOrder()).id, force=True)
+    assert run.finish()["deploy"] == "skipped"
+    assert (outcomes(rig), live.airflow.required_actions("hurried")) == ([("timed_out", None)], [])
+
+
+def test_stepping_in_is_served_while_more_runs_wait_than_may_learn_at_once(live):
+    airflow, rig = live.airflow, live.busy
+    for hour in range(3):
+        rig.serve(hour, events=40), rig.join(hours(hour))
+        deploy.force(rig.store, train.run(rig.store, TrainOrder()).id, "", f"set-up {hour}")
+    first, second, _ = rig.state.models
+    airflow.stack.start("busy-server", ["banditflow", "serve", str(rig.config)])
+    airflow.await_dag("busy")
+    airflow.call("PATCH", "/dags/busy", is_paused=False)
+
+    tomorrow = now() + DAY
+    postdated = airflow.trigger("busy", logical_date=tomorrow, action="unfreeze")
+    repeated = airflow.client.post("/dags/busy/dagRuns", json={"logical_date": tomorrow.isoformat()})
+    assert repeated.status_code == 409
+    mistyped = airflow.trigger("busy", end=(now() + 400 * DAY).isoformat())
+    waiting = [airflow.trigger("busy", end=now().isoformat()) for _ in range(4)]
+    asking = airflow.trigger("busy", model_id=first, force=True)
+    for run in waiting:
+        run.await_task("wait_for_window", "deferred")
+    asking.await_task("approve", "deferred")
+    assert mistyped.finish("failed")["wait_for_window"] == "failed"
+    assert "is in the future" in mistyped.log("wait_for_window")
+    airflow.stack.await_answer(model_url := f"{rig.store.experiment.serving.url}/model")
+    airflow.backfill("busy", Span(start=START - 6 * DAY, end=START - DAY))
+    eventually(lambda: any(run.get()["start_date"] for run in airflow.runs("busy", "backfill")), "a backfill")
+
+    for revision, action in enumerate(["rollback", "freeze"], 4):
+        began, run = time.monotonic(), live.grace.trigger("busy", action=action)
+        eventually(
+            lambda due=revision: httpx.get(model_url, trust_env=False).json()["revision"] == due, action
+        )
+        print(f"From trigger to served, the {action} took {time.monotonic() - began:.1f} s.")
+        change = rig.state.deployments[-1]
+        assert (change.cause, change.by.person, change.by.run_id) == (action, "grace", run.id)
+    assert (rig.state.serving.live, rig.state.serving.frozen) == (second, True)
+    assert {run.get()["state"] for run in (postdated, *waiting)} == {"running"}
+    assert asking.finish()["deploy"] == "skipped"
+    assert outcomes(rig) == [("withdrawn", "grace")]
+    airflow.call("PATCH", "/dags/busy", is_paused=True)
+    airflow.stack.stop("busy-server")
+
+
+def test_stepping_in_a_rollback_takes_out_what_was_promoted_while_it_queued(live):
+    airflow, rig = live.airflow, live.raced
+
+    def promote(hour, **order):
+        rig.serve(hour, events=40), rig.join(hours(hour))
+        rig.clock.time = now()
+        evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOrder(**order)).id)
+        return deploy.apply(rig.store, evaluation, f"run {hour}").serving.live
+
+    good, bad = promote(0), promote(1)
+    runs = [person.trigger("raced", action="rollback") for person in (airflow, live.grace)]
+    child = promote(2)  # while the DAG is paused
+    airflow.call("PATCH", "/dags/raced", is_paused=False)
+    assert sorted(run.finish()["deploy"] for run in runs) == ["skipped", "success"]
+    assert (rig.state.serving.live, rig.state.serving.revision) == (good, 4)
+    assert rig.state.rolled_back == {bad, child}
+
+    airflow.call("PATCH", "/dags/raced", is_paused=True)
+    run = airflow.trigger("raced", action="rollback")
+    stranger = promote(3, parent="scratch")
+    airflow.call("PATCH", "/dags/raced", is_paused=False)
+    assert run.finish("failed")["deploy"] == "failed"
+    assert rig.state.serving.live == stranger != good
+
+
+def test_stepping_in_leaves_a_limit_on_scheduled_runs(live):
+    """Runs that wait stand in for slow ones. Airflow's API makes only manual runs, and those count too."""
+    airflow, window = live.airflow, Windows("@daily").last_ended(now())
+    for back in range(1, 5):
+        airflow.trigger("crowded", logical_date=window.start - back * DAY, end=now().isoformat())
+    airflow.call("PATCH", "/dags/crowded", is_paused=False)
+    scheduled = eventually(lambda: airflow.runs("crowded", "scheduled"), "a scheduled run")[0]
+    assert set(scheduled.finish().values()) == {"skipped"}
+    assert "4 earlier runs" in scheduled.log("wait_for_window")
+    airflow.call("PATCH", "/dags/crowded", is_paused=True)
 
 
 def test_a_deferred_run_outlasts_a_triggerer_restart_and_a_clear(live):

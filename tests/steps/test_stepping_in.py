@@ -5,7 +5,7 @@ import pytest
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.orders import DeployOrder, TrainOrder
 from banditflow.store.ledger.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
 from tests.rig import HOUR, START, Rig, decision, hours, reward
@@ -81,14 +81,30 @@ def test_a_model_of_another_file_is_deployed_only_by_name(rig, tried):
 def test_two_people_who_roll_back_the_same_model_go_back_one_step(rig, models):
     first, second = (deploy.rollback(rig.store, None, "", who, seen=models[2]) for who in ("me", "you"))
     assert (first.changed, second.changed, rig.state.serving.live) == (True, False, models[1])
-    assert f"{models[2]} is not live: {models[1]} is" in second.sentence
     with pytest.raises(ConfigError, match="no model 'model-typo'"):
         deploy.rollback(rig.store, None, "", "me", seen="model-typo")
 
 
-def test_a_run_knows_what_was_live_when_it_was_triggered(rig, models):
-    triggered = rig.clock.time
-    rig.clock.time += HOUR
-    deploy.rollback(rig.store, None, "", "me")
-    moments = (START, triggered, rig.clock.time)
-    assert [deploy.live_at(rig.store, moment) for moment in moments] == ["uniform", models[2], models[1]]
+@pytest.mark.parametrize("action", ["rollback", "freeze"])
+def test_a_persons_word_takes_effect_although_a_promotion_wins_the_race(rig, action, monkeypatch):
+    rig.configure(gate=False, learner="vw")
+    rig.cycle(0, events=30), rig.cycle(1, events=30), rig.serve(2, events=30), rig.join(hours(2))
+    evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOrder()).id)
+    first, second, third = rig.state.models
+    other, journal, triggered = Rig(rig.folder), rig.store.ledger._journal, rig.clock.time
+    rig.clock.time = other.clock.time = triggered + HOUR
+    write = journal.write
+
+    def lose_once(number, raw):
+        monkeypatch.undo()
+        assert deploy.apply(other.store, evaluation, "a run").serving.live == third
+        return write(number, raw)
+
+    monkeypatch.setattr(journal, "write", lose_once)
+    outcome = deploy.run(rig.store, DeployOrder(action, seen=triggered), "a person")
+    assert (outcome.changed, outcome.serving.revision) == (True, 4)
+    if action == "rollback":
+        assert (outcome.serving.live, rig.state.rolled_back) == (first, {second, third})
+    else:
+        assert (outcome.serving.frozen, outcome.serving.live) == (True, third)
+        assert second in outcome.warning

@@ -16,7 +16,7 @@ from banditflow.errors import ConfigError, HealthError
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
 from banditflow.steps.condition import judge
-from banditflow.steps.status import status
+from banditflow.steps.status import monitor_changes, status
 from banditflow.storage.session import webhook_address
 from banditflow.store.ledger.records import Evaluation
 from tests.rig import HOUR, START, Rig, by_sign, decision, hours, reward
@@ -253,8 +253,11 @@ def test_a_dead_feed_is_explored_once_and_never_learned(live):
 
 
 def test_an_alarm_freezes_once_so_that_a_persons_word_stands(live):
+    deploy.set_frozen(live.store, True, "", "alarm/scheduled__x/deploy/1")  # by a DAG of that name
+    deploy.set_frozen(live.store, False, "", "alarm/99999999999999")
     joined(live.configure(monitor={"on_alarm": "freeze"}), 2, pay=lambda *seen: 0.1 * by_sign(*seen))
-    monitor.run(live.store)
+    [change] = monitor_changes(live.store, monitor.run(live.store))
+    assert (change["cause"], change["by"]["kind"]) == ("freeze", "monitor")
     assert (live.state.serving.frozen, live.state.serving.explore) == (True, 0)
     deploy.set_frozen(live.store, False, "", "someone")
     monitor.run(joined(live, 3, pay=lambda *seen: 0.1 * by_sign(*seen)).store)

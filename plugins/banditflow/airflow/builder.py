@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow.sdk import DAG, CronDataIntervalTimetable, TaskGroup, TriggerRule, chain
 
+from banditflow.airflow import run_slots
 from banditflow.airflow.broken import broken_dag
 from banditflow.airflow.form import form_params
 from banditflow.airflow.operators.common import ExperimentTask
@@ -24,7 +25,6 @@ from banditflow.errors import ConfigError
 _DEFAULTS = {
     "start_date": datetime(2020, 1, 1, tzinfo=UTC),
     "catchup": False,  # one run joins all that was missed
-    "max_active_runs": 4,  # a rollback must not queue behind a run that waits
     "tags": ["banditflow"],
 }
 _DOC = """\
@@ -57,8 +57,11 @@ def _dag(
         and CronDataIntervalTimetable(experiment.schedule, experiment.timezone),
         **_DEFAULTS,
     }
+    limits_runs = not dag_options.keys() & {"schedule", "max_active_runs"}
+    if limits_runs:
+        defaults["max_active_runs"] = run_slots.MAX_ACTIVE_RUNS
     with DAG(**defaults | dag_options) as dag:
-        _add_loop(config, experiment, "", on_alert, reads_form=True)
+        _add_loop(config, experiment, "", on_alert, reads_form=True, limits_runs=limits_runs)
     # Afterwards, or Airflow would check the form anew for each DAG, and copy it into each task.
     own = dict(dag.params.items())
     for name in own:
@@ -129,12 +132,18 @@ def _open(config: Config) -> tuple[str | Experiment, Experiment]:
 
 
 def _add_loop(
-    config: str | Experiment, experiment: Experiment, prefix: str, on_alert: Notifiers, *, reads_form: bool
+    config: str | Experiment,
+    experiment: Experiment,
+    prefix: str,
+    on_alert: Notifiers,
+    *,
+    reads_form: bool,
+    limits_runs: bool = False,
 ) -> None:
     # A task that this run has no use for skips itself, and those after it must still get their turn.
     options: dict[str, Any] = {"config": config, "trigger_rule": TriggerRule.NONE_FAILED}
     sensor = RewardWindowSensor(task_id="wait_for_window", config=config, timeout=_longest_wait(experiment))
-    sensor.reads_form = reads_form
+    sensor.reads_form, sensor.limits_runs = reads_form, limits_runs
     tasks: list[Any] = [
         sensor,
         JoinRewardsOperator(task_id="join", **options),
@@ -150,7 +159,9 @@ def _add_loop(
 
         timeout = experiment.deploy.approval_timeout or windows_of(experiment).usual
         tasks.append(ApproveDeployOperator(task_id="approve", response_timeout=timeout, **options))
-    tasks.append(DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options))
+    tasks.append(
+        deploy := DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options)
+    )
     if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
     if experiment.retention is not None:
@@ -162,6 +173,7 @@ def _add_loop(
         if isinstance(task, ExperimentTask):  # a mapped task is told through its arguments
             task.loop = prefix
     chain(*tasks)
+    run_slots.prioritise([sensor, deploy], among=[*tasks, monitor])
 
 
 def _longest_wait(experiment: Experiment) -> float:

@@ -74,8 +74,6 @@ class Form(Section):
             raise ValueError("choose one of start and end, last_hours and all_data")
         if self.parent and self.from_scratch:
             raise ValueError("choose either parent or from_scratch")
-        if self.force and not self.reason:
-            raise ValueError("force needs a reason, which is kept in the ledger")
         if self.action in ("exclude", "include") and not (self.start and self.end):
             raise ValueError(f"{self.action} needs both start and end")
         if self.rollback_from and self.action != "rollback":
@@ -131,11 +129,13 @@ def form_params() -> dict[str, Param]:
     numbered = "Give its number, such as 12, or its id."
     # fmt: off
     return dict([
-        param("action", "What to do", None, "Excluding takes its start and end from the Data section.",
+        param("action", "What to do", None,
+              "Excluding takes its start and end from the Data section. "
+              "Airflow holds a run until its logical date, so never set that in the future.",
               type="string", enum=list(actions), values_display=actions),
         param("stop_after", "Go as far as", None, "A backfill deploys only if you choose deploy here.",
               type="string", enum=list(stages), values_display=stages),
-        param("reason", "Reason", None, "Kept in the ledger with the change. Force needs one.",
+        param("reason", "Reason", None, "Kept in the ledger with the change, beside your name.",
               type=_TEXT, maxLength=1000),
         param("start", "Start", data, "Join again from this time, and train on that range alone.",
               type=_TEXT, format="date-time"),
@@ -160,7 +160,7 @@ def form_params() -> dict[str, Param]:
               f"Judge and deploy this model instead of a new one; or roll back to it. {numbered}",
               type=_TEXT),
         param("rollback_from", "Roll back from", deploying,
-              "The model at fault. Nothing changes unless it is still live. By default, the one live now.",
+              "The model at fault. Its descendants go too. By default, the one live now.",
               type=_TEXT),
         param("force", "Force", deploying, "Deploy whatever the evidence says.", type="boolean"),
     ])

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from banditflow.airflow.form import Form, Stage
 from banditflow.config.experiment import Experiment, last_closed_window, windows_of
 from banditflow.errors import ConfigError
+from banditflow.steps.orders import parse_range, refuse_future_end
 from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, Windows, parse_span, utc
 
 
@@ -72,9 +73,11 @@ def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) ->
     else:
         dated = windows.last_ended(utc(context.get("logical_date") or now))
         window = min(last_closed_window(experiment, now), dated, key=lambda span: span.end)
-    if chosen := _chosen_range(form, window, experiment.timezone) or (
-        _typed_interval(context, experiment.timezone) if kind == "manual" else None
-    ):
+    chosen = _chosen_range(experiment, form, window, now)
+    reads_interval = kind == "manual" and form.action == "learn"
+    if not chosen and reads_interval and (chosen := _typed_interval(context, experiment.timezone)):
+        refuse_future_end(experiment, chosen.end, now)
+    if chosen:
         training = ALL_TIME if form.all_data else chosen
         return RunPlan(kind=kind, form=form, window=chosen, catch_up=False, training=training)
     return RunPlan(kind=kind, form=form, window=window, catch_up=not form.rewards_location, training=ALL_TIME)
@@ -97,9 +100,11 @@ def _typed_interval(context: Any, zone: str) -> Span | None:
     return None if interval in inferred else interval
 
 
-def _chosen_range(form: Form, window: Span, zone: str) -> Span | None:
+def _chosen_range(experiment: Experiment, form: Form, window: Span, now: datetime) -> Span | None:
     if form.last_hours:
         return Span(start=window.end - timedelta(hours=form.last_hours), end=window.end)
+    if form.action == "include":  # an exclusion can be undone however far it reaches
+        return parse_span(form.start, form.end, experiment.timezone)
     if form.start or form.end or form.all_data:
-        return parse_span(form.start, form.end or window.end, zone)
+        return parse_range(experiment, form.start, form.end, now, window.end)
     return None

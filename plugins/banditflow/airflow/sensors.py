@@ -8,7 +8,7 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from banditflow.airflow import intent
+from banditflow.airflow import intent, run_slots
 from banditflow.airflow.form import Form
 from banditflow.airflow.operators.common import WAIT_RETRY_DELAY, ExperimentTask, Summary, Time, task_doc
 from banditflow.airflow.run_plan import RunPlan, plan_run
@@ -16,6 +16,7 @@ from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
 from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
+from banditflow.steps.orders import refuse_future_end
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
 
 # Airflow takes longer than this to wake a task. One that wakes too soon waits again.
@@ -39,7 +40,7 @@ class RewardWindowSensor(_Sensor):
     """Waits until a window can get no more rewards.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
-    :param end: The end of the time to wait for. By default, that of the run's window.
+    :param end: The end of the time to wait for, at most the current window's. By default, the run's window.
     :param deferrable: Whether to give up the worker while it waits.
     :param poke_interval: The seconds between two looks.
     """
@@ -48,22 +49,29 @@ class RewardWindowSensor(_Sensor):
     about = task_doc(
         "Works out what this run will do, and waits until its window can get no more rewards.",
         green="the window is closed, or this run needs none. Its first log line gives the plan.",
+        skipped="earlier scheduled runs are still at work. A later run catches up.",
         deferred="rewards may still arrive. The log says until when.",
         red="the form or the experiment's file is wrong.",
     )
     reads_form = False
+    limits_runs = False  # in place of the DAG's max_active_runs
 
     def __init__(self, *, end: Time = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.end = end
 
     def execute(self, context: Context) -> Any:
+        task = TaskTry(self.config, context)
         if not (self.resumed_try or context.get("task_reschedule_count")):
-            self.log.info("%s", self._intent(TaskTry(self.config, context)))
+            self.log.info("%s", self._intent(task))
+            if self.limits_runs:
+                run_slots.skip_if_crowded(task)
+        run, closes = self._closing(task)
+        if self.loop is not None and run.form.action != "learn":
+            return self._go_to_deploy(task, run)
         if not self.deferrable:
             return super().execute(context)
         if not (closed := self.poke(context)):
-            closes = self._closing(TaskTry(self.config, context))[1]
             trigger = DateTimeTrigger(closes if self.resumed_try else closes - HEAD_START)
             self.defer(trigger=trigger, method_name="execute_complete", timeout=self.timeout)
         return closed.xcom_value
@@ -84,6 +92,13 @@ class RewardWindowSensor(_Sensor):
         context["ti"].xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
         return PokeReturnValue(True, run.window.model_dump(mode="json"))
 
+    def _go_to_deploy(self, task: TaskTry, run: RunPlan) -> Summary:
+        """Skip the tasks before `deploy`, so that a rollback need not wait for each to get a worker."""
+        task.instance.xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
+        before_deploy = self.dag.get_task(f"{self.loop}deploy").get_flat_relative_ids(upstream=True)
+        between = [other for other in self.get_flat_relatives() if other.task_id in before_deploy]
+        return self.succeed_and_skip(task, run.window.model_dump(mode="json"), between)
+
     def _intent(self, task: TaskTry) -> str:
         run = self._closing(task)[0]
         if self.loop is None:
@@ -100,6 +115,7 @@ class RewardWindowSensor(_Sensor):
             run = plan_run(task.experiment, task.context, form, now())
             if self.end:
                 end = parse_time(self.end, "end", task.experiment.timezone)
+                refuse_future_end(task.experiment, end, now())
                 run.window = windows_of(task.experiment).around(end - MILLISECOND).within(EPOCH, end)
             task.keep("run", run.model_dump(mode="json", exclude_defaults=True))
         return run, run.window.end + task.experiment.rewards.delay

@@ -9,6 +9,7 @@ from banditflow.airflow.connections import open_store
 from banditflow.airflow.links import RESULT_URL, result_url
 from banditflow.config.experiment import Config, Experiment
 from banditflow.config.section import parse_location
+from banditflow.store.ledger.actors import Actor
 from banditflow.times import show_times_in
 
 if TYPE_CHECKING:
@@ -36,6 +37,12 @@ class TaskTry:
         if not (token := self._state.get("owner")):
             self._state.set("owner", token := uuid.uuid4().hex[:8])
         return f"{self.instance.dag_id}/{self.instance.run_id}/{self.instance.task_id}/{token}"
+
+    @property
+    def actor(self) -> Actor:
+        """This run, and the person who triggered it, if one did."""
+        run = self.context["dag_run"]
+        return Actor(kind="run", person=run.triggering_user_name, dag_id=run.dag_id, run_id=run.run_id)
 
     def link_to(self, output: str | None) -> None:
         """Point the task's Result button at a join, model or evaluation."""

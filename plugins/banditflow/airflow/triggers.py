@@ -1,9 +1,13 @@
-"""What the triggerer waits for: a remote job, a server's revision, and a paused trial."""
+"""What the triggerer waits for: a remote job, a server's revision, a paused trial, and an approval."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from copy import deepcopy
 from dataclasses import dataclass, fields
-from typing import Any
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import httpx
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -11,10 +15,14 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from banditflow.airflow.connections import ConnectionSession, open_store
 from banditflow.airflow.job_record import RemoteJob
 from banditflow.config.experiment import Experiment
-from banditflow.times import now
+from banditflow.times import EPOCH, now
+
+if TYPE_CHECKING:
+    from banditflow.store.store import Store
 
 SLOWEST_POLL_SECONDS = 300
 PAUSE_POLL_SECONDS = 5
+APPROVAL_POLL_SECONDS = 5
 Server = str | dict[str, Any]  # an address, or a SageMaker endpoint with its connection and region
 
 
@@ -68,6 +76,63 @@ class ResumeTrigger(_Trigger):
         ) and now().timestamp() < self.deadline:
             await asyncio.sleep(PAUSE_POLL_SECONDS)
         yield TriggerEvent({"resumed": not paused})
+
+
+@dataclass(eq=False)
+class ApprovalTrigger(_Trigger):
+    """Fires on an answer under Required Actions, at the deadline, or once the proposal is withdrawn."""
+
+    reach: dict[str, Any]
+    approval_id: str
+    deadline: float
+    instance_id: str  # of the task instance that asks
+    params: dict[str, Any]
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        answer = asyncio.create_task(self._answer_by(datetime.fromtimestamp(self.deadline, UTC)))
+        withdrawal = asyncio.create_task(self._withdrawal())
+        try:
+            await asyncio.wait([answer, withdrawal], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+            withdrawal.cancel()
+        # A deadline in the past closes the question, so that Airflow refuses a late answer.
+        event = answer.result() if answer.done() else await self._answer_by(EPOCH)
+        yield TriggerEvent({**event.payload, "approval_id": self.approval_id})
+
+    async def _answer_by(self, deadline: datetime) -> TriggerEvent:
+        """A person's answer, or at the deadline a no without a name."""
+        from airflow.providers.standard.triggers.hitl import HITLTrigger  # slow to import
+
+        question = HITLTrigger(
+            ti_id=UUID(self.instance_id),
+            options=["Approve", "Reject"],
+            defaults=["Reject"],
+            params=deepcopy(self.params),  # it takes them apart
+            timeout_datetime=deadline,
+            poke_interval=APPROVAL_POLL_SECONDS,
+        )
+        [event] = [event async for event in question.run()]
+        return event
+
+    async def _withdrawal(self) -> None:
+        while True:
+            try:
+                if await asyncio.to_thread(self._is_withdrawn):
+                    return
+            except Exception as error:  # noqa: BLE001 - the question stays open, and its task checks again
+                self.log.warning("The ledger cannot be read, so a withdrawal would go unseen: %r", error)
+            await asyncio.sleep(APPROVAL_POLL_SECONDS)
+
+    @cached_property
+    def _store(self) -> "Store":
+        return open_store(Experiment.model_validate(self.reach))
+
+    def _is_withdrawn(self) -> bool:
+        from banditflow.steps.approvals import standing
+
+        state = self._store.ledger.state()
+        return standing(state, state.approvals[self.approval_id], now()).state == "withdrawn"
 
 
 @dataclass(eq=False)

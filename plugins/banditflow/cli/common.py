@@ -3,6 +3,7 @@
 import getpass
 import uuid
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +17,7 @@ from banditflow.config.logs import parse_columns
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
 from banditflow.steps.orders import DeployOrder
+from banditflow.store.ledger.actors import Actor
 from banditflow.tables.survey import some_of
 from banditflow.terminal import harmless, number_models_by, readable
 
@@ -47,12 +49,13 @@ def open_store(config: Path) -> "Store":
     return store
 
 
-def request_owner() -> str:
+def command_actor() -> Actor:
+    """Who runs this command, by the operating system's name for them."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = "someone"
-    return f"{user} on the command line/{uuid.uuid4().hex[:8]}"
+    return Actor(kind="command", person=_storable(user))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -145,7 +148,7 @@ def change(store: "Store", order: DeployOrder, as_json: bool) -> None:
     """Change what is served."""
     from banditflow.steps import deploy
 
-    outcome = deploy.run(store, order, request_owner())
+    outcome = deploy.run(store, replace(order, by=command_actor()), f"command/{uuid.uuid4().hex}")
     answer(as_json, outcome.summary(), *told(outcome))
 
 

@@ -12,6 +12,7 @@ from banditflow.cli.common import (
     Reason,
     answer,
     change,
+    command_actor,
     local_runner,
     model_option,
     open_store,
@@ -44,10 +45,11 @@ def status(config: ConfigPath, as_json: Json = False, check: Check = False) -> N
 def monitor(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
     """Judge, send an alert for each finding that has opened or cleared, and recover, as the DAG does."""
     from banditflow.steps import monitor as step
+    from banditflow.steps.status import monitor_changes
 
     store, runner = local_runner(config)
     condition = step.run(store, runner)
-    answer(as_json, condition.summary(), *runner.said)
+    answer(as_json, condition.summary() | {"changes": monitor_changes(store, condition)}, *runner.said)
     if check and condition.name == "alarm":
         raise typer.Exit(1)
 
@@ -69,7 +71,7 @@ def report(
 def rollback(
     config: ConfigPath,
     to: Annotated[str | None, model_option("'baseline', 'uniform' or a model that was live.")] = None,
-    seen: Annotated[str | None, model_option("Change nothing unless this model is live.", "--from")] = None,
+    seen: Annotated[str | None, model_option("The model at fault. Its descendants go too.", "--from")] = None,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
@@ -99,5 +101,6 @@ def exclude(
     from banditflow.steps import deploy
 
     store = open_store(config)
-    outcome = deploy.exclude(store, parse_span(start, end, store.experiment.timezone), reason, undo=undo)
+    span = parse_span(start, end, store.experiment.timezone)
+    outcome = deploy.exclude(store, span, reason, undo=undo, by=command_actor())
     answer(as_json, {"sentence": outcome.summary()["sentence"]}, *told(outcome))

@@ -25,8 +25,8 @@ from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.config.health import Check, parse_checks
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import SCRATCH, DeployOrder, JoinOrder, TrainOrder
-from banditflow.times import parse_span, show_time
+from banditflow.steps.orders import SCRATCH, DeployOrder, JoinOrder, TrainOrder, parse_range
+from banditflow.times import show_time
 
 Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
 End = Annotated[str | None, typer.Option(help="The first instant left out.")]
@@ -54,7 +54,7 @@ def join(
         raise ConfigError("--rewards-location needs --start, to say which decisions they belong to.")
     closed, given = last_closed_window(store.experiment, store.clock()), filter(None, [rewards_location])
     order = JoinOrder(
-        parse_span(start, end or closed.end, store.experiment.timezone) if start or end else closed,
+        parse_range(store.experiment, start, end, store.clock(), closed.end) if start or end else closed,
         catch_up=not (start or end),
         by_window=not start,
         rewards_from=[
@@ -92,7 +92,7 @@ def train(
         raise ConfigError("Choose either --parent or --from-scratch.")
     store, runner = local_runner(config)
     order = TrainOrder(
-        span=parse_span(start, end, store.experiment.timezone),
+        span=parse_range(store.experiment, start, end, store.clock()),
         split=split,
         parent=SCRATCH if from_scratch else store.ledger.id_of(parent, "--parent", [SCRATCH]),
         data=[

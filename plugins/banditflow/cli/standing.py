@@ -10,6 +10,8 @@ from rich.console import RenderableType
 from banditflow.cli.common import console, listing
 from banditflow.cli.drawing import figure
 from banditflow.evaluation.sentences import parts_of
+from banditflow.steps import approvals
+from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Deployment, spoken
 from banditflow.store.ledger.state import State
 from banditflow.times import Span, show_time
@@ -41,7 +43,7 @@ def standing(found: dict[str, Any], state: State, now: datetime) -> Iterator[Ren
             "",
             listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3)),
         )
-    if events := sorted(_events(state), key=lambda event: event[0])[-EVENTS:]:
+    if events := sorted(_events(state, now), key=lambda event: event[0])[-EVENTS:]:
         lines = [(_minute(at), _cut(state.numbered(what), len(_minute(at)) + 2)) for at, what in events]
         yield from ("", listing(["When", "What happened"], lines))
 
@@ -55,9 +57,14 @@ def _served(found: dict[str, Any], state: State, now: datetime) -> Iterator[str]
         since = "since" if len(reign) < len(newest) or reign[-1].serving.revision <= 1 else "since before"
         yield f"{serving.live} (id {serving.live}) is live {since} {_when(reign[-1].at, now)}."
     if freeze := serving.frozen and next((each for each in newest if each.cause == "freeze"), None):
-        yield _cut(f"Frozen since {_when(freeze.at, now)}{_because(freeze.reason)}")
+        yield _cut(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_because(freeze.reason)}")
     for last in list(state.evaluations.values())[-1:]:
         yield f"Last verdict{f', {_ago(last.at, now)}' if last.at else ''}: {last.sentence}"
+    for approval in approvals.recent(state, now)[-1:]:
+        if approval.ended:
+            yield f"Last proposal, {_ago(approval.ended, now)}: {approvals.describe(approval)}"
+        else:
+            yield f"{approvals.describe(approval)} Answer under Required Actions in Airflow."
     if found["lift"]:
         yield found["lift"]["sentence"]
 
@@ -75,13 +82,16 @@ def _data(found: dict[str, Any], state: State) -> Iterator[str]:
     yield from _newest("Held back", held)
 
 
-def _events(state: State) -> Iterator[tuple[datetime, str]]:
+def _events(state: State, now: datetime) -> Iterator[tuple[datetime, str]]:
+    asked = approvals.recent(state, now)
+    yield from ((approval.ended or approval.asked, approvals.describe(approval)) for approval in asked)
     yield from ((each.at, _change(each)) for each in state.deployments)
-    applied = {each.evaluation_id for each in state.deployments}
+    shown = {change.evaluation_id for change in state.deployments}
+    shown |= {approval.evaluation_id for approval in asked}
     for verdict in state.evaluations.values():
-        if verdict.at and verdict.id not in applied and verdict.verdict != "already_live":
+        if verdict.at and verdict.id not in shown and verdict.verdict != "already_live":
             yield verdict.at, "Not applied: " * bool(verdict.proposal) + parts_of(verdict.sentence)[0]
-    yield from ((each.at, f"Exclude {each.span}") for each in state.excluded if each.at)
+    yield from ((each.at, f"Exclude {each.span}{_by(each.by)}") for each in state.excluded if each.at)
     made = {job.output for job in state.jobs.values() if job.outcome == "succeeded"}
     for job in state.jobs.values():
         if job.outcome == "running":
@@ -91,7 +101,7 @@ def _events(state: State) -> Iterator[tuple[datetime, str]]:
 
 
 def _change(change: Deployment) -> str:
-    live, why = spoken(change.serving.live), _because(change.reason)
+    live, why = spoken(change.serving.live), _by(change.by) + _because(change.reason)
     return {
         "gate": parts_of(change.reason)[0],
         "start": f"Start with {live}",
@@ -110,6 +120,10 @@ def _newest(kind: str, lines: Sequence[str]) -> Iterator[str]:
 
 def _span(item: dict[str, Any]) -> Span:
     return Span(start=item["start"], end=item["end"])
+
+
+def _by(actor: Actor | None) -> str:
+    return f", by {actor.person}" if actor and actor.person else ""
 
 
 def _because(reason: str) -> str:

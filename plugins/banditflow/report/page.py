@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from banditflow.report import changes, charts, earnings, facts, words
 from banditflow.report.overview import Line
-from banditflow.steps import trial_states
+from banditflow.steps import approvals, trial_states
 from banditflow.steps.condition import judge
 from banditflow.steps.figures import counted, plain
 from banditflow.steps.lift import lift
@@ -34,6 +34,7 @@ _TEMPLATES.filters |= {
     "count": "{:,}".format,
     "of": counted,
     "who": words.who,
+    "describe": approvals.describe,
     "sentence": lambda text: text[:1].upper() + text[1:],
 }
 
@@ -70,6 +71,7 @@ def render(store: Store, plotly_url: str | None = None, setting: Setting | None 
         state=state,
         serving=changes.serving(store, state),
         condition=condition,
+        waiting=[approval for approval in approvals.recent(state, store.clock()) if not approval.ended],
         earned=earned,
         lift=lift(store, state),
         reigns=changes.reigns(store, state),

@@ -3,7 +3,7 @@
 import re
 
 from banditflow.steps.figures import plain
-from banditflow.store.ledger.records import BASELINE, spoken
+from banditflow.store.ledger.records import BASELINE, Deployment, spoken
 from banditflow.store.ledger.state import State
 
 RULE, RANDOM = "the application's rule", "random actions"
@@ -21,9 +21,6 @@ def said(state: State, sentence: str) -> str:
     return _POWER.sub(lambda found: plain(float(found[0])), sentence)
 
 
-def who(owner: str) -> str:
-    """A deployment's owner starts with a person, a DAG and its run, or the word alarm."""
-    first, *rest = owner.split("/")
-    if " " in first or not rest:
-        return first
-    return "the monitor" if first == "alarm" and len(rest) == 1 else f"run {rest[0]} of {first}"
+def who(deployment: Deployment) -> str:
+    """Who made a change. One that came from no run, command or alarm shows its request's name."""
+    return str(deployment.by or deployment.owner)

@@ -1,6 +1,5 @@
 """Every change to what is served: one compare-and-set in the ledger."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -10,9 +9,11 @@ from typing import Any
 from banditflow.backends.local import LocalRunner
 from banditflow.errors import ConfigError
 from banditflow.steps import evaluate
+from banditflow.steps import rollback as rollbacks
 from banditflow.steps.evaluate import barred
-from banditflow.steps.orders import RULES, UNIFORM, DeployOrder
+from banditflow.steps.orders import RULES, UNIFORM, DeployOrder, refuse_future_end
 from banditflow.steps.start import record_opening
+from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import (
     BASELINE,
     Cause,
@@ -26,8 +27,6 @@ from banditflow.store.ledger.state import State
 from banditflow.store.models import load_chooser
 from banditflow.store.store import Store
 from banditflow.times import Span
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,27 +56,31 @@ class _Change:
 
 def run(store: Store, order: DeployOrder, owner: str) -> Outcome:
     """It runs no job, so it needs only a runner's `owner`."""
-    action, reason = order.action, order.reason
+    action, reason, by = order.action, order.reason, order.by
     if action in ("exclude", "include"):
-        return exclude(store, order.span, reason, undo=action == "include")
+        return exclude(store, order.span, reason, undo=action == "include", by=by)
     if action == "rollback":
-        seen = live_at(store, order.seen) if isinstance(order.seen, datetime) else order.seen
-        log.info("Rolling back from %s.", store.numbered(seen or "what is live"))
-        return rollback(store, order.model_id, reason, owner, seen=seen)
+        return rollback(store, order.model_id, reason, owner, seen=order.seen, by=by)
     if action != "learn":
-        return set_frozen(store, action == "freeze", reason, owner)
+        outcome = set_frozen(store, action == "freeze", reason, owner, by=by)
+        if action == "freeze" and isinstance(order.seen, datetime):
+            return replace(outcome, warning=_replaced_since(store.ledger.state(), order.seen))
+        return outcome
     if order.lacking:
         return Outcome(False, store.ledger.state().serving, f"Nothing changes. {order.lacking}")
     if order.force:
-        return force(store, order.model_id, reason, owner)
-    return apply(store, evaluation_for(store, order.evaluation_id, order.model_id, owner), owner)
+        return force(store, order.model_id, reason, owner, by=by)
+    return apply(store, evaluation_for(store, order.evaluation_id, order.model_id, owner), owner, by=by)
 
 
-def preview(store: Store, evaluation_id: str, owner: str) -> tuple[str | None, list[str]]:
-    """For an approver: why the proposal cannot be applied, if so, and its figures."""
-    evaluation = evaluation_for(store, evaluation_id, None, owner)
-    return obstacle(store, store.ledger.state(), evaluation), evaluate.figures(
-        store.outputs.get(evaluation_id)
+def _replaced_since(state: State, moment: datetime) -> str:
+    """A warning, if a freeze holds another model than the one that was live when a person asked for it."""
+    seen = rollbacks.live_at(state, moment)
+    if seen == (state.serving.live or UNIFORM) or seen in state.rolled_back:
+        return ""
+    return (
+        f"After this freeze was triggered, {spoken(state.serving.live)} went live, and is now frozen. "
+        f"To serve what was live before, roll back to {seen}."
     )
 
 
@@ -112,16 +115,16 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
     return None
 
 
-def apply(store: Store, evaluation: Evaluation, owner: str) -> Outcome:
+def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None = None) -> Outcome:
     def decide(state: State) -> _Change | str:
         proposal = evaluation.proposal or state.serving
         explore = state.serving.explore if proposal.live == state.serving.live else 0  # the monitor's to say
         return obstacle(store, state, evaluation) or _Change(proposal.model_copy(update={"explore": explore}))
 
-    return _commit(store, decide, "gate", evaluation.sentence, owner, evaluation.id)
+    return _commit(store, decide, "gate", evaluation.sentence, owner, by, evaluation.id)
 
 
-def force(store: Store, named: str | None, reason: str, owner: str) -> Outcome:
+def force(store: Store, named: str | None, reason: str, owner: str, *, by: Actor | None = None) -> Outcome:
     """Serve a model, by default the newest, whatever the evidence says."""
     ledger = store.ledger
     model_id = (ledger.model(named) if named else evaluate.newest_model(store, ledger.state())).id
@@ -135,59 +138,50 @@ def force(store: Store, named: str | None, reason: str, owner: str) -> Outcome:
             return f"{model_id} is live already."
         return _Change(Serving(live=model_id))
 
-    return _commit(store, decide, "force", reason, owner)
+    return _commit(store, decide, "force", reason, owner, by)
 
 
-def rollback(store: Store, to: str | None, reason: str, owner: str, *, seen: str | None = None) -> Outcome:
+def rollback(
+    store: Store,
+    to: str | None,
+    reason: str,
+    owner: str,
+    *,
+    seen: str | datetime | None = None,
+    by: Actor | None = None,
+) -> Outcome:
     """Go back to an earlier model. What was served since, and all that descends from it, stays out.
 
-    Nothing changes unless `seen` is still live, so that two people with one complaint go back one step.
+    `seen` is the model at fault, or when it was live. So two people with one complaint go back one step.
     """
     if to == BASELINE and not store.experiment.baseline:
         raise ConfigError("There is no rule to roll back to. Add `baseline` to the experiment's file first.")
     if seen == "":  # as from a shell variable that is not set
         raise ConfigError("The model to roll back from is empty. Give its number or id.")
-    to, seen = store.ledger.id_of(to, "--to", RULES), store.ledger.id_of(seen, "--from", RULES)
+    to = store.ledger.id_of(to, "--to", RULES)
+    if not isinstance(seen, datetime):
+        seen = store.ledger.id_of(seen, "--from", RULES)
 
-    def decide(_: State) -> _Change | str:
-        state = store.ledger.whole_state()
-        if seen and seen != (state.serving.live or UNIFORM):
-            return _no_longer_live(state.serving, seen)
-        lives = [deployment.serving.live for deployment in state.deployments]
-        target = _previous(state, lives) if not to else None if to == UNIFORM else to
-        if state.serving.shares == {target: 1}:
-            return f"{target or 'The uniform policy'} is live already."
-        if target and target not in (*lives, BASELINE):
-            raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
-        since = lives[len(lives) - lives[::-1].index(target) :] if target in lives else lives
-        doomed = {model_id for model_id in (*since, *state.serving.shares) if model_id and model_id != target}
-        return _Change(
-            Serving(live=target, frozen=state.serving.frozen), _with_descendants(state, doomed, target)
-        )
+    def decide(state: State) -> _Change | str:
+        planned = rollbacks.plan(store.ledger.whole_state(), to, seen)
+        if isinstance(planned, str):
+            return planned
+        return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.taken_out)
 
-    outcome, state = _commit(store, decide, "rollback", reason, owner), store.ledger.whole_state()
+    outcome, state = _commit(store, decide, "rollback", reason, owner, by), store.ledger.whole_state()
     if (live := state.models.get(outcome.serving.live or "")) and state.learned_erased(live):
         warning = "It learned from units that have been erased, so the next run replaces it."
         return replace(outcome, warning=warning)
     return outcome
 
 
-def live_at(store: Store, moment: datetime) -> str:
-    """What someone who looked at this time saw."""
-    state = record_opening(store)
-    if state.deployments and state.deployments[0].at > moment:
-        state = store.ledger.whole_state()
-    earlier = [each for each in state.deployments if each.at <= moment or each.cause == "start"]
-    return (earlier[-1].serving.live if earlier else None) or UNIFORM
-
-
-def set_frozen(store: Store, frozen: bool, reason: str, owner: str) -> Outcome:
+def set_frozen(store: Store, frozen: bool, reason: str, owner: str, *, by: Actor | None = None) -> Outcome:
     def decide(state: State) -> _Change | str:
         if state.serving.frozen == frozen:
             return f"The experiment is {'frozen already' if frozen else 'not frozen'}."
         return _Change(state.serving.model_copy(update={"frozen": frozen, "explore": 0}))
 
-    return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner)
+    return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner, by)
 
 
 def set_exploration(store: Store, share: float, live: str | None, owner: str) -> Outcome:
@@ -199,17 +193,20 @@ def set_exploration(store: Store, share: float, live: str | None, owner: str) ->
         return _Change(state.serving.model_copy(update={"explore": share}))
 
     reason = "Rewards have fallen, so it explores." if share else "It explores no more than usual."
-    return _commit(store, decide, "recovery", reason, f"{owner}/{store.ledger.state().serving.revision}")
+    request = f"{owner}/{store.ledger.state().serving.revision}"
+    return _commit(store, decide, "recovery", reason, request, Actor(kind="monitor"))
 
 
-def exclude(store: Store, span: Span, reason: str, *, undo: bool = False) -> Outcome:
+def exclude(store: Store, span: Span, reason: str, *, undo: bool = False, by: Actor | None = None) -> Outcome:
     """Keep a range of time out of training and evidence from now on, or let it back in."""
+    if not undo:
+        refuse_future_end(store.experiment, span.end, store.clock())
     pieces: list[Span] = []  # that this changes
 
     def entry(state: State) -> Exclusion | None:
         allowed = span.without(state.excluded)
         pieces[:] = span.without(allowed) if undo else allowed
-        asked = Exclusion(start=span.start, end=span.end, reason=reason, lifted=undo, at=store.clock())
+        asked = Exclusion(start=span.start, end=span.end, reason=reason, lifted=undo, at=store.clock(), by=by)
         return asked if pieces else None
 
     state = store.ledger.commit(entry)
@@ -244,6 +241,7 @@ def _commit(
     cause: Cause,
     reason: str,
     owner: str,
+    by: Actor | None,
     evaluation: str | None = None,
 ) -> Outcome:
     """`owner` is unique to a request, so that its retry after a crash changes nothing twice."""
@@ -273,41 +271,10 @@ def _commit(
             at=store.clock(),
             evaluation_id=evaluation,
             rolled_back=change.rolled_back,
+            by=by,
         )
 
     serving = store.ledger.commit(entry).serving
     if refusal:
         return Outcome(False, serving, f"Nothing changes. {refusal}")
     return Outcome(True, serving, f"Revision {serving.revision} serves {serving}.")
-
-
-def _no_longer_live(serving: Serving, seen: str) -> str:
-    if serving.canary and serving.canary.model_id == seen:
-        return f"{seen} is only the canary. To end it, roll back to {serving.live or UNIFORM}."
-    return f"{spoken(None if seen == UNIFORM else seen)} is not live: {spoken(serving.live)} is."
-
-
-def _previous(state: State, lives: list[str | None]) -> str:
-    for model_id in reversed(lives):
-        model = state.models.get(model_id or "")
-        is_there = model_id == BASELINE or (model and not state.learned_erased(model))
-        if model_id and is_there and model_id != state.serving.live and model_id not in state.rolled_back:
-            return model_id
-    live, advice = state.serving.live, ""
-    if state.serving.canary:
-        advice += f" To end only the canary, give `--to {live or UNIFORM}`."
-    if live:
-        advice += f" To serve actions at random, give `--to {UNIFORM}`."
-    raise ConfigError(f"No earlier model to roll back to: {spoken(live)} is live.{advice}")
-
-
-def _with_descendants(state: State, doomed: set[str], spared: str | None) -> tuple[str, ...]:
-    children: dict[str | None, list[str]] = {}
-    for model in state.models.values():
-        children.setdefault(model.parent, []).append(model.id)
-    found, waiting = set(), list(doomed)
-    while waiting:
-        if (model_id := waiting.pop()) not in found and model_id != spared:
-            found.add(model_id)
-            waiting += children.get(model_id, [])
-    return tuple(sorted(found))

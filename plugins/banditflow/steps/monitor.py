@@ -10,11 +10,13 @@ from banditflow.config.experiment import windows_of
 from banditflow.steps import deploy
 from banditflow.steps.alerts import Receivers, announce
 from banditflow.steps.condition import Condition, judge
+from banditflow.steps.rollback import NotLiveError
 from banditflow.steps.watching.drops import drops
+from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import BASELINE, Finding
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, to_ms
+from banditflow.times import ALL_TIME, EPOCH, to_ms
 
 OF_THE_MODEL = ("reward_drop", "feature_change", "guardrail")  # alarms that on_alarm answers
 MOST, HALF, SOME = 0.9, 0.5, 0.1  # of decisions explore: after a collapse, a fall, and under a new model
@@ -53,17 +55,18 @@ def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.O
         alarms = [each for each in alarms if each.kind != "reward_drop"]
     if action == "alert" or not alarms:
         return None
-    answered = [
-        int(each.owner.removeprefix("alarm/"))
-        for each in state.deployments
-        if each.owner.startswith("alarm/")
-    ]
-    if max(answered, default=0) > to_ms(max(each.since for each in alarms)):
+    answered = [change.by.joined_until or EPOCH for change in state.deployments if change.by]
+    if max(answered, default=EPOCH) > max(alarm.since for alarm in alarms):
         return None
-    reason, owner = f"An alarm: {alarms[0].kind}.", f"alarm/{to_ms(state.timeline[-1].end)}"
+    joined_until = state.timeline[-1].end
+    reason, owner = f"An alarm: {alarms[0].kind}.", f"alarm/{to_ms(joined_until)}"
+    by = Actor(kind="monitor", joined_until=joined_until)
     if action == "freeze":
-        return deploy.set_frozen(store, True, reason, owner)
-    return deploy.rollback(store, BASELINE, reason, owner, seen=state.serving.live)
+        return deploy.set_frozen(store, True, reason, owner, by=by)
+    try:
+        return deploy.rollback(store, BASELINE, reason, owner, seen=state.serving.live, by=by)
+    except NotLiveError:  # someone replaced the model first, and their word stands
+        return None
 
 
 def _explore(store: Store, owner: str) -> deploy.Outcome | None:

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from banditflow.config.experiment import Experiment, windows_of
 from banditflow.config.health import Check
-from banditflow.times import ALL_TIME, Span
+from banditflow.errors import ConfigError
+from banditflow.store.ledger.actors import Actor
+from banditflow.times import ALL_TIME, Span, parse_span, show_time
 
 SCRATCH = "scratch"
 UNIFORM = "uniform"
@@ -42,3 +45,32 @@ class DeployOrder:
     lacking: str | None = None  # why the run has nothing to apply
     span: Span = ALL_TIME  # to exclude or include
     seen: str | datetime | None = None  # the model to roll back from, or when it was live
+    by: Actor | None = None
+
+
+def latest_end(experiment: Experiment, now: datetime) -> datetime:
+    """How late a range may end: with the current window. A later end is most likely mistyped."""
+    return windows_of(experiment).around(now).end
+
+
+def refuse_future_end(experiment: Experiment, end: datetime, now: datetime) -> None:
+    """Raise if a range that a person gave ends after the current window."""
+    if end > (latest := latest_end(experiment, now)):
+        raise ConfigError(
+            f"end is {show_time(end)}, which is in the future. Check its date and time zone, and give an "
+            f"end no later than {show_time(latest)}, when the current window ends."
+        )
+
+
+def parse_range(
+    experiment: Experiment,
+    start: str | datetime | None,
+    end: str | datetime | None,
+    now: datetime,
+    default_end: datetime | None = None,
+) -> Span:
+    """Read a range that a person gave, in the experiment's time zone. With no end at all, it is open."""
+    span = parse_span(start, end or default_end, experiment.timezone)
+    if end:
+        refuse_future_end(experiment, span.end, now)
+    return span

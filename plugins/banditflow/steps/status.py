@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from banditflow.steps import approvals
 from banditflow.steps.condition import Condition, judge
 from banditflow.steps.lift import lift
-from banditflow.store.ledger.records import opening
+from banditflow.store.ledger.records import Deployment, opening
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
@@ -53,21 +54,39 @@ def status(store: Store, condition: Condition | None = None) -> dict[str, Any]:
             if window.join.held_back
         ],
         "excluded": [
-            exclusion.model_dump(include={"start", "end", "reason"}) for exclusion in state.excluded
+            exclusion.model_dump(include={"start", "end", "reason", "by"}) for exclusion in state.excluded
         ],
         "evaluations": [
             evaluation.model_dump(include={"id", "model_id", "verdict", "sentence"})
             for evaluation in list(state.evaluations.values())[-SHOWN:]
         ],
-        "deployments": [
-            {
-                "revision": each.serving.revision,
-                "serving": str(each.serving),
-                **each.model_dump(include={"at", "cause", "reason"}),
-            }
-            for each in state.deployments[-SHOWN:]
+        "approvals": [
+            {"serving": str(approval.serving), **approval.model_dump(exclude={"kind", "serving"})}
+            for approval in approvals.recent(state, store.clock())[-SHOWN:]
         ],
+        "deployments": list(map(_deployment, state.deployments[-SHOWN:])),
         "jobs": [
             job.model_dump(exclude={"kind"}) for job in state.jobs.values() if job.outcome != "succeeded"
         ][-SHOWN:],
+    }
+
+
+def monitor_changes(store: Store, condition: Condition) -> list[dict[str, Any]]:
+    """What the monitor has changed since it judged this condition."""
+    if not condition.state:
+        return []
+    return [
+        _deployment(change)
+        for change in store.ledger.state().deployments
+        if change.serving.revision > condition.state.serving.revision
+        and change.by
+        and change.by.kind == "monitor"
+    ]
+
+
+def _deployment(change: Deployment) -> dict[str, Any]:
+    return {
+        "revision": change.serving.revision,
+        "serving": str(change.serving),
+        **change.model_dump(include={"at", "cause", "reason", "by"}),
     }

@@ -1,59 +1,139 @@
 """The task `approve`: a person's sign-off, asked for only when there is something to sign."""
 
-from typing import Any
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
+from banditflow.airflow.connections import reach_of
+from banditflow.airflow.form import Form
 from banditflow.airflow.operators.common import CONFIG_PARAM, WAIT_RETRY_DELAY, ExperimentTask, task_doc
 from banditflow.airflow.task_try import TaskTry
+from banditflow.airflow.triggers import ApprovalTrigger
+from banditflow.times import FOREVER, utc
+
+if TYPE_CHECKING:
+    from banditflow.store.ledger.records import Approval, Evaluation
 
 
 class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
     template_fields = tuple(ApprovalOperator.template_fields)
-    about = (
-        task_doc(
-            "Asks a person whether to apply the proposal. No answer in time is a no.",
-            green="there is an answer, or nothing to approve. `deploy` applies only a yes.",
-            skipped="nothing is proposed, or this run does not deploy.",
-            red="the evaluation cannot be read.",
-        )
-        + "\nWhile it awaits input, answer under **Required Actions**."
+    about = task_doc(
+        "Asks a person whether to apply the proposal. No answer in time is a no.",
+        green="the proposal was answered or withdrawn, or there is none. `deploy` applies only a yes.",
+        skipped="nothing is proposed, or this run does not deploy.",
+        deferred="answer under **Required Actions**.",
+        red="the evaluation cannot be read.",
     )
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, *, deferrable: bool = True, **kwargs: Any) -> None:
         kwargs.setdefault("retry_delay", WAIT_RETRY_DELAY)
         # No answer is a no; the next run asks again, with newer evidence.
         super().__init__(subject="Deploy?", defaults=self.REJECT, multiple_outputs=False, **kwargs)
         self.params.pop(CONFIG_PARAM, None)  # or the approver would be asked for it
+        self.deferrable = deferrable
 
     def execute(self, context: Context) -> Any:
-        from banditflow.steps import deploy
+        from banditflow.steps import approvals, deploy
 
-        form = self.planned_run(context, "deploy").form
-        if form.action != "learn":
-            raise AirflowSkipException(f"{form.action} needs no approval.")
-        task, judged = TaskTry(self.config, context), self.pull(context, "evaluate")
-        if not judged:
-            raise AirflowSkipException("evaluate gave no verdict, so there is nothing to approve.")
-        obstacle, figures = deploy.preview(task.store, judged["evaluation_id"], task.owner)
-        if obstacle and not form.force:
-            self.log.info("There is nothing to approve. %s", task.store.numbered(obstacle))
-            return self.skip(context["ti"], self.downstream_list)
-        proposal = f"{judged['model_id']}, by force" if form.force else judged["proposal"]
-        served = f"Served now: {task.store.ledger.state().serving}."
-        reason = [f"Reason given: `{' '.join(form.reason.replace('`', ' ').split())}`"] if form.reason else []
-        parts = [judged["sentence"], served, *reason, *(f"- {line}" for line in figures)]
-        self.subject, self.body = map(task.store.numbered, (f"Serve {proposal}?", "\n\n".join(parts)))
+        task = TaskTry(self.config, context)
+        form, evaluation = self._proposed(task)
+        store, approval = task.store, self._approval(task, form, evaluation)
+        state = store.ledger.state()
+        obstacle = None if form.force else deploy.obstacle(store, state, evaluation)
+        if obstacle and approval.id not in state.approvals:
+            self.log.info("There is nothing to approve. %s", store.numbered(obstacle))
+            return self.skip(task.instance, self.downstream_list)
+        if (approval := approvals.ask(store, approval)).state != "waiting":  # it ended before this retry
+            return self._conclude(task, approval)
+
+        self._word_question(task, form, evaluation, approval)
         self.log.info("%s The question waits under Required Actions.", self.subject)
-        return super().execute(context)
+        if not self.deferrable:
+            return super().execute(context)
+        # Only an answer or a timeout ends Airflow's own wait. A trigger can also see a withdrawal.
+        with suppress(TaskAwaitingInput):
+            super().execute(context)
+        return self._wait(task, approval)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        """Said first, since a no ends the task inside Airflow's own method."""
-        if user := event.get("responded_by_user"):
-            answer = "Approved" if event["chosen_options"] == [self.APPROVE] else "Rejected"
-            self.log.info("%s by %s.", answer, user["name"])
-        elif "error" not in event:
-            self.log.warning("Rejected, since nobody answered in time.")
+        from banditflow.steps import approvals
+
+        task = TaskTry(self.config, context)
+        approval = self._approval(task, *self._proposed(task))
+        # On SQLite, Airflow reuses a trigger's id, and may hand this task the event of an earlier one.
+        if event.get("approval_id", approval.id) != approval.id:
+            return self._wait(task, task.store.ledger.state().approvals[approval.id])
+        if "error" in event:
+            self.process_trigger_event_error(event)
+        approval = approvals.answer(
+            task.store,
+            approval,
+            approved=event["chosen_options"] == [self.APPROVE],
+            person=(event["responded_by_user"] or {}).get("name"),
+            at=utc(event["responded_at"]),
+        )
+        self._conclude(task, approval)
         return super().execute_complete(context, event)
+
+    def _wait(self, task: TaskTry, approval: Approval) -> Any:
+        trigger = ApprovalTrigger(
+            reach_of(task.experiment),
+            approval.id,
+            approval.deadline.timestamp(),
+            str(task.instance.id),
+            self.serialized_params,
+        )
+        return self.defer(trigger=trigger, method_name="execute_complete")
+
+    def _proposed(self, task: TaskTry) -> tuple[Form, Evaluation]:
+        from banditflow.steps import deploy
+
+        form = self.planned_run(task.context, "deploy").form
+        if form.action != "learn":
+            raise AirflowSkipException(f"{form.action} needs no approval.")
+        if not (judged := self.pull(task.context, "evaluate")):
+            raise AirflowSkipException("evaluate gave no verdict, so there is nothing to approve.")
+        return form, deploy.evaluation_for(task.store, judged["evaluation_id"], None, task.owner)
+
+    def _approval(self, task: TaskTry, form: Form, evaluation: Evaluation) -> Approval:
+        """The question as it would be asked now. A retry keeps its id, and a clear asks a new one."""
+        from banditflow.store.ledger.records import Approval, Serving
+
+        asked, forced = task.store.clock(), Serving(live=evaluation.model_id)
+        return Approval(
+            id=f"{task.owner}/{task.instance.max_tries}",
+            evaluation_id=evaluation.id,
+            model_id=evaluation.model_id,
+            serving=forced if form.force else evaluation.proposal or forced,
+            force=form.force,
+            against_revision=task.store.ledger.state().serving.revision,
+            asked_by=task.actor,
+            task_id=self.task_id,
+            asked=asked,
+            deadline=asked + self.response_timeout if self.response_timeout else FOREVER,
+        )
+
+    def _word_question(self, task: TaskTry, form: Form, evaluation: Evaluation, approval: Approval) -> None:
+        from banditflow.steps import evaluate
+
+        store = task.store
+        parts = [evaluation.sentence, f"Served now: {store.ledger.state().serving}."]
+        if form.reason:
+            parts.append(f"Reason given: `{' '.join(form.reason.replace('`', ' ').split())}`")
+        parts += [f"- {line}" for line in evaluate.figures(store.outputs.get(evaluation.id))]
+        self.subject = store.numbered(f"Serve {approval.serving}{', by force' if form.force else ''}?")
+        self.body = store.numbered("\n\n".join(parts))
+
+    def _conclude(self, task: TaskTry, approval: Approval) -> Any:
+        """Log the outcome. Anything but a yes ends this task here, with no result for `deploy`."""
+        from banditflow.steps import approvals
+
+        self.log.info("%s", task.store.numbered(approvals.describe(approval)))
+        if approval.state != "approved":
+            return self.skip(task.instance, self.downstream_list)
+        return {"chosen_options": [self.APPROVE]}

@@ -52,7 +52,7 @@ def task_doc(does: str, *, green: str, red: str, skipped: str = "", deferred: st
     )
 
 
-class ExperimentTask(BaseOperator):
+class ExperimentTask(BaseOperator, SkipMixin):
     """Other arguments go to Airflow's BaseOperator.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
@@ -105,8 +105,16 @@ class ExperimentTask(BaseOperator):
             )
         return run
 
+    def succeed_and_skip(self, task: TaskTry, summary: Summary, skipped: Sequence[Any]) -> Summary:
+        """End this task with a result, and mark other tasks of the run as skipped."""
+        if skipped:
+            for key, value in {"return_value": summary, **summary}.items():
+                task.instance.xcom_push(key, value)  # `skip` ends the task before Airflow would push them
+            self.skip(task.instance, skipped)
+        return summary
 
-class StepOperator(ExperimentTask, SkipMixin):
+
+class StepOperator(ExperimentTask):
     """:param deferrable: Whether to give up the worker while a remote job runs."""
 
     stage: ClassVar[Stage]
@@ -159,8 +167,6 @@ class StepOperator(ExperimentTask, SkipMixin):
     def _finish_here(self, task: TaskTry, summary: Summary, why: str) -> Summary:
         """Succeed, and skip what follows. A clean-up task that runs whatever happened still does."""
         self.log.info("%s", task.store.numbered(why))
-        for key, value in {"return_value": summary, **summary}.items():
-            task.instance.xcom_push(key, value)  # `skip` ends the task before Airflow would push them
         following = [
             other
             for other in self.get_flat_relatives(upstream=False)
@@ -175,8 +181,7 @@ class StepOperator(ExperimentTask, SkipMixin):
             # Deploy looks after the endpoint, without which there would never be any data.
             spared = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
             following = [other for other in following if other.task_id not in spared]
-        self.skip(task.instance, following)
-        return summary
+        return self.succeed_and_skip(task, summary, following)
 
 
 def listed(value: str | Sequence[str]) -> list[str]:

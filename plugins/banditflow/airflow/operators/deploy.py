@@ -35,7 +35,7 @@ class DeployModelOperator(StepOperator):
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param evaluation_id: The evaluation whose proposal to apply. Without it, the model is judged first.
     :param model_id: The model to judge and serve, by its number or id. By default, the newest.
-    :param force: Whether to serve it whatever the evidence says. This needs a reason.
+    :param force: Whether to serve it whatever the evidence says.
     :param reason: Kept in the ledger with the change.
     :param in_backfills: Whether to deploy in a backfill too.
     :param outlets: Further Assets, beside `banditflow/NAME`.
@@ -49,7 +49,7 @@ class DeployModelOperator(StepOperator):
         green="the change is in the ledger, which servers follow. Its log says what was done.",
         skipped="nothing changes. If it got its turn, its log says why.",
         deferred="the SageMaker endpoint is being created or updated.",
-        red="the change was refused, or the endpoint failed. Servers keep their model.",
+        red="the change was refused, or the endpoint failed. Its log says why. Servers keep their model.",
     )
 
     def __init__(
@@ -109,6 +109,7 @@ class DeployModelOperator(StepOperator):
             lacking=None if self.loop is None else self._lacking(task, bool(judged)),
             span=run.window,
             seen=form.rollback_from or task.context["dag_run"].run_after,
+            by=task.actor,
         )
 
     def _lacking(self, task: TaskTry, judged: bool) -> str | None:

@@ -13,8 +13,7 @@ from banditflow.airflow.operators.common import (
     task_doc,
 )
 from banditflow.airflow.run_plan import RunPlan
-from banditflow.steps.orders import JoinOrder
-from banditflow.times import parse_span
+from banditflow.steps.orders import JoinOrder, parse_range
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
@@ -59,7 +58,7 @@ class JoinRewardsOperator(StepOperator):
 
         location, ranged = self.rewards_location or run.form.rewards_location, self.start or self.end
         order = JoinOrder(
-            parse_span(self.start, self.end or run.window.end, runner.experiment.timezone)
+            parse_range(runner.experiment, self.start, self.end, runner.store.clock(), run.window.end)
             if ranged
             else run.window,
             catch_up=run.catch_up and not (ranged or location),

@@ -16,8 +16,7 @@ from banditflow.airflow.operators.common import (
 )
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.errors import NoRowsError
-from banditflow.steps.orders import SCRATCH, TrainOrder
-from banditflow.times import parse_span
+from banditflow.steps.orders import SCRATCH, TrainOrder, parse_range
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
@@ -77,7 +76,7 @@ class TrainModelOperator(StepOperator):
         own = {name: getattr(self, name) for name in ("split", "parent", "from_scratch")}
         form = Form.filled(own | {"train_on": listed(self.train_on)}) if self.loop is None else run.form
         order = TrainOrder(
-            span=parse_span(self.start, self.end, runner.experiment.timezone)
+            span=parse_range(runner.experiment, self.start, self.end, runner.store.clock())
             if self.start or self.end
             else run.training,
             split=form.split,

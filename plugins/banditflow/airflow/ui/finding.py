@@ -74,7 +74,9 @@ async def _in(request: Request, dag: dict[str, Any]) -> list[Found]:
 
 
 def _is_ours(task: dict[str, Any]) -> bool:
-    return str((task["class_ref"] or {}).get("module_path")).startswith("banditflow.")
+    """`approve` names no file, since the approver would be asked for it. The rest of its loop does."""
+    module = str((task["class_ref"] or {}).get("module_path"))
+    return module.startswith("banditflow.") and module != "banditflow.airflow.operators.approve"
 
 
 def _route(dag_id: str) -> str:

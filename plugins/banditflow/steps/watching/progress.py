@@ -9,6 +9,7 @@ from itertools import takewhile
 from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.evaluation.gate import RAN_OUT
 from banditflow.evaluation.sentences import END_CANARY
+from banditflow.steps.orders import latest_end
 from banditflow.store.ledger.records import Deployment, Finding
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
@@ -38,6 +39,7 @@ def overdue(store: Store, since: datetime) -> Iterator[Finding]:
 
 def progress_findings(store: Store, state: State) -> Iterator[Finding]:
     yield from _excluded(state)
+    yield from _excluded_future(store, state)
     yield from _standing_still(store, state)
     yield from _failures(state)
 
@@ -56,6 +58,18 @@ def _excluded(state: State) -> Iterator[Finding]:
             "unless the experiment is frozen or the new model is rejected: then deploy that by force."
         )
         yield _warning(kind="excluded_data", subject="erasure", sentence=sentence, since=live.learned_until)
+
+
+def _excluded_future(store: Store, state: State) -> Iterator[Finding]:
+    """Such an exclusion is refused, but a store may hold one already."""
+    last = max(state.excluded, key=lambda exclusion: exclusion.end, default=None)
+    if last and last.end > store.clock() and last.end > latest_end(store.experiment, store.clock()):
+        sentence = (
+            f"{last.span} is excluded, which reaches into the future, so new windows in it are not learned. "
+            "Undo the exclusion for the time that was not meant: `banditflow exclude --undo`, or the form."
+        )
+        since = last.at or min(last.start, store.clock())
+        yield Finding(kind="excluded_data", subject="future", level="alarm", sentence=sentence, since=since)
 
 
 def _standing_still(store: Store, state: State) -> Iterator[Finding]:
@@ -84,11 +98,11 @@ def _standing_still(store: Store, state: State) -> Iterator[Finding]:
     if not (reign := changes[first:]) or state.serving.frozen:
         return
     if reign[0].cause == "rollback" and has_lasted(reign[0]):
-        sentence = (
-            f"No model has passed the gate since the rollback at {show_time(reign[0].at)}. "
-            "New ones may still "
-            "learn the bad data: read their verdicts, and exclude it."
-        )
+        revision = reign[0].serving.revision
+        advice = "New ones may still learn the bad data: read their verdicts, and exclude it."
+        if any(approval.against_revision >= revision for approval in state.approvals.values()):
+            advice = "One goes live only once its proposal is approved under Required Actions."
+        sentence = f"No new model has gone live since the rollback at {show_time(reign[0].at)}. {advice}"
         yield _warning(kind="stalled", subject="rollback", sentence=sentence, since=reign[0].at)
     ended = [each for each in reversed(reign) if each.cause == "gate" and _CANARY_ENDED.search(each.reason)]
     # One that trails is no loss: a model that has learned all there is sees many of them.

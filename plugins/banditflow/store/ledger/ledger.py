@@ -22,7 +22,7 @@ from banditflow.times import Clock
 
 log = logging.getLogger(__name__)
 PAGE = 100
-SNAPSHOT = "snapshot-2.json.gz"  # renumber when State or its fold changes
+SNAPSHOT = "snapshot-3.json.gz"  # renumber when State or its fold changes
 _Parsed = TypeVar("_Parsed")
 
 

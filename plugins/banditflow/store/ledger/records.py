@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from banditflow.config.health import Check
 from banditflow.config.serving import Baseline
 from banditflow.errors import DataError
 from banditflow.evaluation.gate import Verdict
+from banditflow.store.ledger.actors import Actor, actor_of_owner
 from banditflow.store.ledger.profile import Profile
 from banditflow.times import EPOCH, Instant, Span
 from banditflow.zones import Zones
@@ -235,10 +236,38 @@ class Deployment(Record):
     serving: Serving
     cause: Cause
     reason: str
-    owner: str
+    owner: str  # unique to the request, so that its retry changes nothing twice
     at: Instant
     evaluation_id: str | None = None
     rolled_back: tuple[str, ...] = ()
+    by: Actor | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_actor(cls, stored: Any) -> Any:
+        if isinstance(stored, dict) and "by" not in stored:
+            return stored | {"by": actor_of_owner(str(stored.get("owner")))}
+        return stored
+
+
+class Approval(Record):
+    """A proposal that was put to a person. It is recorded when it is asked, and again when it ends."""
+
+    kind: Literal["approval"] = "approval"
+    id: str
+    evaluation_id: str
+    model_id: str  # the candidate that was judged
+    serving: Serving  # what a yes would serve
+    force: bool = False
+    against_revision: int
+    asked_by: Actor
+    task_id: str  # where in that run the question is answered
+    asked: Instant
+    deadline: Instant
+    state: Literal["waiting", "approved", "rejected", "timed_out", "withdrawn"] = "waiting"
+    ended: Instant | None = None
+    person: str | None = None  # who answered, or made the change that withdrew it
+    withdrawn_by: Literal["proposal", Cause] | None = None
 
 
 class Exclusion(Span):
@@ -246,6 +275,7 @@ class Exclusion(Span):
     reason: str
     lifted: bool = False
     at: Instant | None = None
+    by: Actor | None = None
 
 
 class Erasure(Record):
@@ -310,6 +340,7 @@ Event = Annotated[
     | Trial
     | Choice
     | Evaluation
+    | Approval
     | Deployment
     | Exclusion
     | Alert

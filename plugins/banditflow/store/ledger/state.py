@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from banditflow.store.ledger.records import (
     LOGS,
     Alert,
+    Approval,
     Choice,
     Deployment,
     Erasure,
@@ -53,6 +54,7 @@ class State(BaseModel):
     trials: dict[str, Trial] = {}
     choices: dict[str, Choice] = {}  # by cycle
     evaluations: dict[str, Evaluation] = {}
+    approvals: dict[str, Approval] = {}
     deployments: list[Deployment] = []
     went_live: Deployment | None = None  # the last that changed the live model, however long ago
     jobs: dict[str, Job] = {}
@@ -153,6 +155,8 @@ class State(BaseModel):
                 self.choices[event.cycle] = event
             case Evaluation():
                 self.evaluations[event.id] = event
+            case Approval():
+                self.approvals[event.id] = event
             case Deployment():
                 if (canary := self.serving.canary) and canary.model_id not in event.serving.shares:
                     self.past_canaries.append(canary.model_id)
@@ -187,6 +191,7 @@ class State(BaseModel):
         needed = {*self.serving.shares, *(model.id for model in self.newest_first()[:10])}
         self.models = _recent(self.models, needed)
         self.evaluations = _recent(self.evaluations, set())
+        self.approvals = _recent(self.approvals, set())
         self.jobs = _recent(self.jobs, set())
         self.trials = _recent(
             self.trials, {key for key, each in self.trials.items() if each.state == "paused"}

@@ -1,0 +1,93 @@
+"""Where a rollback leads, and which models it takes out."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import NamedTuple
+
+from banditflow.errors import ConfigError
+from banditflow.steps.orders import UNIFORM
+from banditflow.store.ledger.records import BASELINE, spoken
+from banditflow.store.ledger.state import State
+
+
+class NotLiveError(ConfigError):
+    """Neither the model to roll back from nor a descendant of it is served."""
+
+
+class Rollback(NamedTuple):
+    target: str | None  # None is the uniform policy
+    taken_out: tuple[str, ...]
+
+
+def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback | str:
+    """The rollback to make in the whole state, or why none is needed.
+
+    `seen` is the model at fault, or the time at which a person saw it live. By default it is the live one.
+    """
+    serving, lives = state.serving, [deployment.serving.live for deployment in state.deployments]
+    if isinstance(seen, datetime):
+        # A named target holds whatever has gone live meanwhile, unless someone has just taken it out.
+        holds = to and not any(to in change.rolled_back for change in state.deployments if change.at > seen)
+        seen = None if holds else live_at(state, seen)
+    named = None if to == UNIFORM else to
+    if to and serving.shares == {named: 1}:
+        return f"{named or 'The uniform policy'} is live already."
+
+    at_fault: set[str] = set()
+    is_canary = bool(serving.canary and serving.canary.model_id == seen)
+    if seen and seen != (serving.live or UNIFORM):
+        removals = [change for change in state.deployments if seen in change.rolled_back]
+        if not to and seen in state.rolled_back and removals and removals[-1].serving.live == serving.live:
+            return f"{spoken(seen)} has been rolled back already: {spoken(serving.live)} is live."
+        at_fault = _with_descendants(state, {seen})
+        if not is_canary and (serving.live not in at_fault or seen in state.rolled_back):
+            raise _not_live(state, seen)
+
+    target = named if to else serving.live if is_canary else _previous(state, lives, at_fault)
+    if target and target not in (*lives, BASELINE):
+        raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
+    since = lives[len(lives) - lives[::-1].index(target) :] if target in lives else lives
+    served = {model_id for model_id in (*since, *serving.shares) if model_id}
+    return Rollback(target, tuple(sorted(_with_descendants(state, served | at_fault, spared=target))))
+
+
+def live_at(state: State, moment: datetime) -> str:
+    """What someone who looked at this time saw."""
+    earlier = [change for change in state.deployments if change.at <= moment or change.cause == "start"]
+    return (earlier[-1].serving.live if earlier else None) or UNIFORM
+
+
+def _not_live(state: State, seen: str) -> NotLiveError:
+    live = state.serving.live
+    why = "has been rolled back already" if seen in state.rolled_back else "is not live, nor is a descendant"
+    return NotLiveError(
+        f"Nothing was rolled back: {spoken(None if seen == UNIFORM else seen)} {why}. What is live is "
+        f"{spoken(live)}. If that must go too, roll back from {live or UNIFORM}."
+    )
+
+
+def _previous(state: State, lives: list[str | None], at_fault: Collection[str]) -> str:
+    live, advice = state.serving.live, ""
+    unfit = {live, *at_fault, *state.rolled_back}
+    for model_id in reversed(lives):
+        model = state.models.get(model_id or "")
+        is_there = model_id == BASELINE or (model and not state.learned_erased(model))
+        if model_id and is_there and model_id not in unfit:
+            return model_id
+    if state.serving.canary:
+        advice += f" To end only the canary, give `--to {live or UNIFORM}`."
+    if live:
+        advice += f" To serve actions at random, give `--to {UNIFORM}`."
+    raise ConfigError(f"No earlier model to roll back to: {spoken(live)} is live.{advice}")
+
+
+def _with_descendants(state: State, models: set[str], spared: str | None = None) -> set[str]:
+    children: dict[str | None, list[str]] = {}
+    for model in state.models.values():
+        children.setdefault(model.parent, []).append(model.id)
+    family, waiting = set(), list(models)
+    while waiting:
+        if (model_id := waiting.pop()) not in family and model_id != spared:
+            family.add(model_id)
+            waiting += children.get(model_id, [])
+    return family

@@ -18,6 +18,7 @@ PUBLIC_IN_AIRFLOW = {
     "airflow.providers.common.compat.sdk",
     "airflow.providers.common.sql.hooks.sql",
     "airflow.providers.standard.operators.hitl",
+    "airflow.providers.standard.triggers.hitl",
     "airflow.providers.standard.triggers.temporal",
     "airflow.sdk",
     "airflow.sdk.exceptions",

@@ -99,7 +99,9 @@ class Instance:
             "ti": instance,
             "task_state_store": self.state,
             "dag": SimpleNamespace(fileloc=self._file),
-            "dag_run": SimpleNamespace(run_type="manual", run_after=now()),
+            "dag_run": SimpleNamespace(
+                run_type="manual", run_after=now(), dag_id="dag", run_id="run", triggering_user_name=None
+            ),
             "outlet_events": Events(),
         }
         try:

@@ -44,10 +44,9 @@ def _stopped(store: Store, state: State, busy: list[Join]) -> Iterator[Finding]:
 
 def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
     last = busy[-1]
-    if unplaced := list(_unplaced(last)):
+    if not last.held_back and (unplaced := list(_unplaced(last))):
         yield from unplaced
-        if not last.held_back:
-            return
+        return
     if last.held_back and last.span.without(state.excluded):
         since = list(takewhile(lambda join: join.held_back, reversed(busy)))[-1].start
         silent = set(last.held_back) == {"match_rate"}
@@ -86,8 +85,8 @@ def _unplaced(last: Join) -> Iterator[Finding]:
         yield Finding(
             kind="unplaced_rewards",
             level="alarm" if lost > used else "warning",
-            sentence=f"{lost:,} of {lost + used:,} rewards since {show_time(last.start)} name no item of "
-            "their slate, so they do not count. Send each with `action`, the item that earned it.",
+            sentence=f"{lost:,} of {lost + used:,} rewards since {show_time(last.start)} name no item that "
+            "their decision showed, so they do not count. Send each with `action`, the item that earned it.",
             since=last.start,
         )
 

@@ -4,6 +4,7 @@ import pytest
 from banditflow.evaluation.variation import _between, variance_of_mean
 from banditflow.steps import evaluate, train
 from banditflow.steps.orders import TrainOrder
+from banditflow.store.rows import sample_prob
 from benchmarks import gate_variation
 from benchmarks.gate_trials import CLICKS
 from tests.rig import Rig, decision, hours, reward
@@ -41,7 +42,8 @@ def test_the_evaluation_clusters_by_the_logged_unit(tmp_path):
     widths = []
     for users in (1000, 10):
         rig, people = Rig(tmp_path / str(users), actions=["a", "b"]), range(1000)
-        rig.log("decisions", [decision(n, action="ab"[n // 10 % 2], unit_id=n % users) for n in people])
+        lines = [decision(n, action="ab"[n // 10 % 2], unit_id=n % users) for n in people]
+        rig.log("decisions", [line | {"sample_prob": sample_prob(str(line["event_id"]))} for line in lines])
         rig.log("rewards", [reward(n, int((n // 10 % 2 == 0) == (n % 10 < 7))) for n in people])
         rig.join(hours(0))
         judged = evaluate.run(rig.store, train.run(rig.store, TrainOrder()).id)

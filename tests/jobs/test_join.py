@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from banditflow.errors import ConfigError, HealthError
-from tests.rig import DATA, HOUR, START, Rig, banditflow, decision, hours, reward
+from banditflow.steps import join
+from banditflow.times import parse_span
+from tests.rig import DATA, HOUR, START, Rig, decision, hours, reward
 
 LENIENT = {"max_malformed": 1}
 
@@ -20,7 +22,7 @@ def test_the_old_systems_logs_join_as_they_are(rig, combine, total):
     old = DATA / "legacy" / "s3" / "demo-bandit"
     logs = {"decisions": str(old / "inference_data"), "rewards": str(old / "rewards_data")}
     rig.configure(actions=7, logs=logs, rewards={"combine": combine})
-    answer = banditflow("join", rig.config, "--start", "2020-03-02T09:00Z", "--end", "2020-03-02T11:00Z")
+    answer = join.summarise([rig.join(parse_span("2020-03-02T09:00Z", "2020-03-02T11:00Z"))])
     assert (answer["rows"], answer["reward_sum"]) == (300, total)
     assert sum(answer["counts"].values()) == 307 + 247
     assert (answer["counts"]["rewards_unmatched"], answer["counts"]["decisions_duplicate"]) == (4, 2)

@@ -57,7 +57,7 @@ def assert_accounted(result, amounts, lines):
     assert fsum(of_rewards.values()) == pytest.approx(fsum(amounts), abs=1e-6)
     assert result.values["rewards_used"] == pytest.approx(result.reward_sum, abs=1e-6)
     assert result.values["metrics_used"] == pytest.approx(result.metrics["returned"][0], abs=1e-6)
-    assert sum(result.counts.values()) == lines
+    assert sum(result.counts.values()) - result.counts["blank"] == lines
     assert len(of_rewards) >= 9 and result.values.keys() <= set(VALUED_FATES)
 
 

@@ -1,10 +1,13 @@
 """Guardrails hold against a fixed reference, and do not pass while their metric is not measured."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
 from banditflow import Learner
 from banditflow.demo.simulation import learn
+from banditflow.errors import HealthError
 from banditflow.steps import deploy, evaluate
 from banditflow.steps.watching.breaches import breaches
 from banditflow.steps.watching.guardrail_levels import reference, unmeasured
@@ -116,7 +119,8 @@ def test_the_monitor_sees_a_creep_until_the_reference_is_measured_afresh(rig):
 def test_nothing_is_promoted_until_the_metric_arrives(rig, gate, why, lines):
     rig.configure(guardrails={"returns": {"max_increase": 5}}, gate=gate)
     window(rig, 0, 0)  # something to learn, even if the next window is held back
-    window(rig, 1, **lines)
+    with pytest.raises(HealthError) if why == "late" else nullcontext():
+        window(rig, 1, **lines)
     fit(rig)
     evaluation, _ = judged(rig)
     assert (evaluation.verdict, evaluation.proposal) == ("not_enough_evidence", None)

@@ -6,6 +6,7 @@ import pytest
 
 from banditflow.evaluation import sentences
 from banditflow.evaluation.outliers import tame
+from banditflow.jobs.evidence import MIN_UNITS
 from banditflow.jobs.judging import _with_predictors
 from banditflow.learners.policy import Uniform
 from banditflow.steps import cycles, evaluate
@@ -27,7 +28,7 @@ def visits(hour, *, sticky, users=100, count=500, first_user=0):
 
 
 def test_an_import_is_split_by_unit_and_all_its_held_out_rows_are_evidence(rig):
-    rows = [row | {"sample_prob": None} for row in visits(0, sticky=True)]
+    rows = [row | {"sample_prob": None} for row in visits(0, sticky=True, users=200, count=600)]
     stored = rows_of(rig, imported(rig, [*rows, history(1, 1)[0] | {"sample_prob": None}]))
     assert all(row["sample_prob"] == sample_prob(row["unit_id"] or row["event_id"]) for row in stored)
     fit(rig)
@@ -50,6 +51,13 @@ def test_rows_that_were_split_by_row_are_no_evidence(rig, bring):
         evaluation, candidate = judged(rig, against_logs=against_logs)
         assert candidate is None
         assert sentences.ALL_UNITS_LEARNED in evaluation.sentence
+
+
+def test_a_few_units_that_keep_their_action_are_no_evidence(rig):
+    imported(rig, [row | {"sample_prob": None} for row in visits(0, sticky=True, users=25)])
+    fit(rig)
+    evaluation, candidate = judged(rig, against_logs=True)
+    assert candidate is None and sentences.few_units(MIN_UNITS) in evaluation.sentence
 
 
 def test_units_that_are_drawn_afresh_keep_their_evidence(rig):

@@ -73,6 +73,13 @@ def repeats(count: int) -> str:
     return f"{rows} left out as repeated: other data holds the same decisions." if count else ""
 
 
+def few_units(least: int) -> str:
+    return (
+        f"its units keep one action, and fewer than {least} of them are held out of training. "
+        "Wait for more units, or lower split."
+    )
+
+
 def of_learned_units(count: int) -> str:
     if not count:
         return ""

@@ -16,6 +16,7 @@ from banditflow.store.units import LearnedUnits
 
 MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
 EARLIER_SHARE = 0.1  # of the memory
+MIN_UNITS = 20  # that keep one action. Fewer say too little of how much units differ.
 Read = Callable[..., Rows]
 
 
@@ -43,7 +44,15 @@ def read_evidence(
         return None, sentences.NO_PROBABILITIES
     if rival == BASELINE and not (rows := rows.having("baseline_action")):
         return None, sentences.NO_BASELINE_ACTION
+    if lessons.units and _draws(rows) < MIN_UNITS:
+        return None, sentences.few_units(MIN_UNITS)
     return rows, None
+
+
+def _draws(rows: Rows) -> int:
+    """Count the actions that were drawn, where a unit keeps one."""
+    units = rows.table["unit_id"]
+    return len(units.drop_null().unique()) + int(units.null_count)
 
 
 def with_earlier(

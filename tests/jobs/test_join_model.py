@@ -65,7 +65,7 @@ def plain_join(lines, combine):
         rewards, key=lambda line: (second_of(line) is not None, second_of(line), line["reward"])
     ):
         key, second = line["event_id"], second_of(line)
-        identity = key, line.get("reward_id") or (line["reward"], line.get("timestamp"))
+        identity = key, line.get("reward_id") or (line["reward"], line.get("timestamp")), line["reward"] < 0
         if identity in seen:
             fate = "duplicate" if seen[identity] == line["reward"] else "conflicting"
         elif key not in made:

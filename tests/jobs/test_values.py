@@ -141,7 +141,9 @@ def mail(rig, hour, units):
     rig.log("decisions", [decision(f"{hour} {unit}", hour * 3600 + 9, unit_id=unit) for unit in units], hour)
 
 
-@pytest.mark.parametrize("day", ["2025-03-02", "02.03.2025", "20250302", "2 Mar 2025", "2025-03-02 00:00:00"])
+@pytest.mark.parametrize(
+    "day", ["2025-03-02", "02.03.2025", "20250302", "2 Mar 2025", "2025-03-02 00:00:00", "2025-03-02T00:00Z"]
+)
 def test_a_date_goes_to_that_days_decision_in_the_experiments_zone(rig, day):
     rig.configure(rewards={"match": "unit_id", "wait": "20h"}, timezone="America/Chicago")
     mail(rig, 21, ["kim", "lee"]), mail(rig, 45, ["kim"])  # at three in the afternoon there
@@ -150,6 +152,39 @@ def test_a_date_goes_to_that_days_decision_in_the_experiments_zone(rig, day):
     )
     join.run(rig.store, JoinOrder(hours(21, 46)))
     assert earned(rig) == {"21 kim": 0, "21 lee": 3, "45 kim": 8}
+
+
+def test_dates_at_midnight_beside_a_metrics_times_and_null_markers(rig):
+    rig.configure(rewards={"match": "unit_id", "wait": "20h"})
+    mail(rig, 9, ["kim"]), mail(rig, 33, ["kim"])
+    rows = [
+        "unit_id,timestamp,reward,metric,reward_id,action",
+        "kim,2025-03-02 00:00:00,8,NULL,\\N,NULL",
+        "kim,2025-03-02 00:00:00,5,NULL,\\N,NULL",
+        "kim,2025-03-01 09:30:00,1,complaint,\\N,NULL",
+    ]
+    (rig.store.root / "rewards/orders.csv").replace("\n".join(rows).encode())
+    rig.join(hours(9, 34))
+    assert earned(rig) == {"9 kim": 0, "33 kim": 13}
+
+
+def test_one_midnight_among_times_of_day_is_a_time(rig):
+    rig.configure(rewards={"match": "unit_id", "wait": "20h"})
+    mail(rig, 9, ["kim"]), mail(rig, 33, ["kim"])
+    rows = b"unit_id,timestamp,reward\nkim,2025-03-02 00:00:00,8\nkim,2025-03-02 10:15:00,5"
+    (rig.store.root / "rewards/orders.csv").replace(rows)
+    rig.join(hours(9, 34))
+    assert earned(rig) == {"9 kim": 8, "33 kim": 5}
+
+
+@pytest.mark.parametrize("match", ["event_id", "unit_id"])
+def test_a_refund_may_have_its_orders_id_and_its_retry_counts_once(rig, match):
+    rig.configure(rewards={"match": match}).log("decisions", [decision("kim", unit_id="kim")])
+    line = order if match == "unit_id" else reward
+    rig.log(
+        "rewards", [line("kim", amount, at, reward_id="o7") for at, amount in enumerate([50, -8, -8, -2])]
+    )
+    assert rig.join().result.values == {"rewards_used": 40, "rewards_duplicate": -8}
 
 
 def test_a_date_by_event_is_in_time_on_its_decisions_day_alone(rig):

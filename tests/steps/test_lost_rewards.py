@@ -100,6 +100,25 @@ def test_orders_of_customers_who_got_no_decision_are_no_loss(rig):
     assert [held_back(rig, hour) for hour in range(2)] == [set(), set()]
 
 
+@pytest.mark.parametrize(("items", "problems"), [(["a", "lamp", "rug"], set()), (["sale"], {"unplaced"})])
+def test_other_products_are_no_loss_where_some_orders_name_the_experiments_items(rig, items, problems):
+    seconds = visits(rig.configure(rewards={"match": "unit_id"}), 0)
+    rig.log("rewards", [order(name, 9, at, action=items[at % len(items)]) for name, at in seconds.items()])
+    assert held_back(rig) == problems
+
+
+def test_a_few_late_sales_are_chance_where_the_windows_before_had_them_in_time(rig):
+    report(rig, sales(visits(rig, 0), 60))
+    report(rig, sales(visits(rig, 1), 900)[:3])
+    assert [held_back(rig, hour) for hour in range(2)] == [set(), set()]
+
+
+def test_late_sales_with_a_date_alone_are_traced_too(rig):
+    report(rig, [(48 * 3600, line | {"timestamp": "2025-03-03"}) for _, line in sales(visits(rig, 0), 0)])
+    visits(rig, 48)
+    assert [held_back(rig, hour) for hour in (0, 48)] == [set(), {"late"}]
+
+
 def test_one_huge_late_value_holds_nothing_back_unless_it_recurs(rig):
     problems = []
     for hour in range(2):

@@ -31,6 +31,7 @@ class Amount(NamedTuple):
     fate: str
     metric: str | None
     is_notice: bool  # they say `"shown": false`, and each has the size 1
+    names_item: bool  # told only of used and unplaced rewards
     for_window: bool  # their decisions lie in the window
     in_window: bool  # their own times do
     lines: int
@@ -42,6 +43,7 @@ class Amount(NamedTuple):
     unit_id: str | None
     action: str | None
     time_ms: int | None
+    last_ms: int | None  # the end of its day, if it has a date alone
 
 
 def write_amounts(amounts: Sequence[Amount], folder: Path) -> None:

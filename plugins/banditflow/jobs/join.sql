@@ -58,7 +58,8 @@ SELECT id, event_id, time, copy, action, slate, CASE
     ELSE 'decisions_used' END AS fate
 FROM decided;
 
--- Lines with one reward_id are one reward. Without one, they must agree in everything but received_at.
+-- Lines with one reward_id are one reward, but refunds may carry the id of their order.
+-- Without one, they must agree in everything but received_at.
 CREATE TABLE reward_copies AS
 WITH compared AS (
     SELECT r.*, (reward, other_fields(raw, 'event_id')) AS content,
@@ -69,7 +70,7 @@ SELECT id, CASE WHEN row_number() OVER copies = 1 THEN NULL
     WHEN content = first_value(content) OVER copies THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END AS fate
 FROM compared WINDOW copies AS (
     PARTITION BY event_id, early, metric, action, reward_id,
-        CASE WHEN reward_id IS NULL THEN (content, CASE WHEN stamped THEN time END) END
+        CASE WHEN reward_id IS NULL OR reward < 0 THEN content END, CASE WHEN reward_id IS NULL AND stamped THEN time END
     ORDER BY time NULLS FIRST, content, rank, id);
 
 CREATE TABLE rewards AS
@@ -94,7 +95,7 @@ SELECT decision, reward, metric, action, coalesce(earned, decided) AS time, dela
     WHEN metric IS NULL THEN CASE WHEN is_placed THEN 'rewards_used' ELSE 'rewards_unplaced' END
     WHEN metric IN getvariable('metrics') THEN 'metrics_used'
     ELSE 'metrics_unnamed' END AS fate,
-    CASE WHEN fate = 'rewards_unmatched' AND earned IS NOT NULL AND day_end IS NULL THEN event_id END AS event_id
+    CASE WHEN fate = 'rewards_unmatched' AND earned IS NOT NULL THEN event_id END AS event_id, day_end
 FROM matched;
 
 CREATE VIEW set_aside AS

@@ -1,7 +1,7 @@
 -- Gives each order, which is a reward that names a unit, to the decisions that may earn it.
 -- Both reach beyond the window, so that every window sees the same winners. docs/campaign.md states the rules.
 
--- Refunds may all carry the id of their order.
+-- Copies are told as in join.sql.
 CREATE TABLE orders AS
 WITH compared AS (
     SELECT *, (reward, other_fields(raw, 'unit_id')) AS content FROM lines WHERE kind = 'order'
@@ -13,7 +13,7 @@ SELECT id AS line, nullif(unit_id, '') AS unit_id, coalesce(action, '') AS item,
     END AS left_out
 FROM compared WINDOW copies AS (
     PARTITION BY unit_id, metric, action, reward_id,
-        CASE WHEN reward_id IS NULL OR reward < 0 THEN (content, CASE WHEN stamped THEN time END) END
+        CASE WHEN reward_id IS NULL OR reward < 0 THEN content END, CASE WHEN reward_id IS NULL AND stamped THEN time END
     ORDER BY time, content);
 
 -- A decision competes for the orders that name no item, and for those that name one which it showed.
@@ -75,7 +75,7 @@ JOIN ranked AS d USING (unit_id, item, place) WHERE d.inside;
 CREATE OR REPLACE VIEW shares AS
 FROM shares_by_event UNION ALL BY NAME
 SELECT * EXCLUDE (line) FROM won UNION ALL BY NAME
-SELECT fate, reward, metric, action, time, time - decided AS delay, true AS is_line,
+SELECT fate, reward, metric, action, time, day_end, time - decided AS delay, true AS is_line,
     fate = 'rewards_ambiguous' OR in_window(decided) AND left_out IS NULL AS for_window,
     CASE WHEN fate = 'rewards_unprompted' THEN unit_id END AS unit_id
 FROM claimed WHERE fate IS NOT NULL UNION ALL BY NAME

@@ -1,7 +1,8 @@
 """Log files that are CSV or Parquet tables, turned into JSON lines as they are read."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import islice, repeat
 
 from pydantic_core import to_json
@@ -10,9 +11,11 @@ from banditflow.logs.dialect import Dialect
 from banditflow.schema import OF_ROLE, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.tables.cells import MISSING
 from banditflow.tables.mapping import Mapped, MappedTable
 
 ROWS_AT_ONCE = 10_000
+_MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?")
 
 
 def is_table(name: str) -> bool:
@@ -23,7 +26,8 @@ def table_lines(
     location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> Iterator[list[tuple[int, bytes]]]:
     """Batches of JSON lines, each with its line number in the table."""
-    lines = _numbered(log_table(location, role, dialect, also_needed), role == "rewards")
+    table = partial(log_table, location, role, dialect, also_needed)
+    lines = _numbered(read := table(), _rewards(read, table) if role == "rewards" else read)
     while batch := list(islice(lines, ROWS_AT_ONCE)):
         yield batch
 
@@ -45,11 +49,36 @@ def log_table(
     )
 
 
-def _numbered(table: MappedTable, are_rewards: bool) -> Iterator[tuple[int, bytes]]:
+def _rewards(table: MappedTable, again: Callable[[], MappedTable]) -> Iterator[Mapped]:
+    """Read a table of rewards. `again` gives the same table, to look at the rest of a column."""
+
+    @cache
+    def holds_dates(metric: str | None) -> bool:
+        """pandas and warehouses often write dates as midnights, even beside a metric's times of day."""
+        rows = (row.fields for row in _without_null_markers(again()) if row.fields.get("metric") == metric)
+        return all(_MIDNIGHT.fullmatch(str(row["timestamp"])) for row in rows if "timestamp" in row)
+
+    for mapped in _without_null_markers(table):
+        fields, stamp = mapped.fields, mapped.fields.get("timestamp")
+        if isinstance(stamp, str) and _MIDNIGHT.fullmatch(stamp) and holds_dates(fields.get("metric")):
+            fields["timestamp"] = stamp[:10]
+        # Rows that differ in any column are no retries. A digest keeps those columns out of the store.
+        if others := table.other_cells(mapped.row):
+            fields["other_columns"] = digest(others)
+        yield mapped
+
+
+def _without_null_markers(table: MappedTable) -> Iterator[Mapped]:
+    """A database's export writes NULL or \\N where a reward has no metric, item or id."""
     for mapped in table:
-        if are_rewards and (others := table.other_cells(mapped.row)):
-            # Rows that differ in any column are no retries. A digest keeps those columns out of the store.
-            mapped.fields["other_columns"] = digest(others)
+        for name in ("metric", "action", "reward_id", "unit_id") if table.file.format == "csv" else ():
+            if mapped.fields.get(name, "").lower() in MISSING:
+                mapped.fields.pop(name, None)
+        yield mapped
+
+
+def _numbered(table: MappedTable, rows: Iterable[Mapped]) -> Iterator[tuple[int, bytes]]:
+    for mapped in rows:
         yield mapped.row.line, _as_line(mapped)
     yield from repeat((0, b""), table.file.blank)  # so that the join counts titles and empty rows
 

@@ -45,7 +45,7 @@ def traced(store: Store, state: State, spec: JoinSpec, amounts: Sequence[Amount]
         if delays and min(delays) > spec.wait_ms:
             fate = "rewards_late" if sample.metric is None else "metrics_late"
             settled.append(sample._replace(fate=fate, delay_ms=min(delays), in_window=True))
-        elif not (delays or by_unit) and time - spec.wait_ms >= searched_from:
+        elif not (delays or by_unit) and time - spec.wait_ms >= searched_from and _is_past(sample, spec):
             settled.append(sample)
     return settled
 
@@ -57,6 +57,11 @@ def _worth_a_search(samples: Sequence[Amount], settled: Sequence[Amount], spec: 
     used = [amount for amount in settled if amount.fate in ("rewards_used", "metrics_used")]
     wanted = [name for name in (None, *spec.metrics) if size(samples, name) > NEGLIGIBLE * size(used, name)]
     return [sample for sample in samples if sample.metric in wanted]
+
+
+def _is_past(sample: Amount, spec: JoinSpec) -> bool:
+    """A reward with a date alone may be for a decision later that day, which the join has not read."""
+    return (sample.last_ms or 0) < to_ms(spec.reach.end)
 
 
 def _key(sample: Amount) -> tuple[str, str]:

@@ -15,15 +15,17 @@ from banditflow.store.ledger.state import State
 from banditflow.times import EPOCH, MILLISECOND, Span, show_duration
 
 MIN_LINES = 20  # with fewer rewards than this, a loss may be chance
+FEW, RECENT_WINDOWS = 6, 24
 CAUGHT = 0.95  # the share of the value that an advised wait would have caught
 _USED = ("rewards_used", "metrics_used", "not_shown_notices")
 _UNPLACED = {
-    "rewards_unplaced": "names no item that its decision showed: send `action` with the item that earned it",
-    "rewards_unmatched": "names no decision of the recent windows: check the event ids and logs.decisions",
+    "rewards_unplaced": "name no item that their decision showed: send `action` with the item that earned it",
+    "rewards_unmatched": "name no decision of the recent windows: check the event ids and logs.decisions",
 }
 _AMBIGUOUS = {
-    "rewards_ambiguous": "has a date on which its unit has several decisions: give it a time of day",
-    "rewards_conflicting": "shares its reward_id with a different reward: give each its own id, or none",
+    "rewards_ambiguous": "have a date on which their unit has several decisions: give them a time of day",
+    "rewards_conflicting": "have the reward_id of a line that differs in more than its time: give each "
+    "reward its own id or none, or raise that limit if they are retries",
 }
 
 
@@ -84,7 +86,11 @@ def late(experiment: Experiment, state: State, spec: JoinSpec, amounts: Sequence
 
 
 def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> str | None:
-    return _left_out(_series(amounts, None), _UNPLACED, "max_unplaced", experiment.health.max_unplaced)
+    series = _series(amounts, None)
+    if experiment.rewards.match == "unit_id" and any(_is_for_item(one, "rewards_used") for one in series):
+        # `action` does hold the experiment's items, so the other names are other products.
+        series = [amount for amount in series if not _is_for_item(amount, "rewards_unplaced")]
+    return _left_out(series, _UNPLACED, "max_unplaced", experiment.health.max_unplaced)
 
 
 def ambiguous(experiment: Experiment, amounts: Sequence[Amount]) -> str | None:
@@ -107,6 +113,10 @@ def malformed(experiment: Experiment, result: JoinResult, amounts: Sequence[Amou
     )
 
 
+def _is_for_item(amount: Amount, fate: str) -> bool:
+    return amount.names_item and amount.fate == fate
+
+
 def _series(amounts: Iterable[Amount], metric: str | None) -> list[Amount]:
     return [amount for amount in amounts if amount.metric == metric and not amount.is_notice]
 
@@ -120,7 +130,10 @@ def _left_out(series: Sequence[Amount], causes: dict[str, str], setting: str, li
     if not lost.exceeds(limit, used):
         return None
     cause = causes[max(causes, key=lambda fate: _with_fate(series, fate).size)]
-    return f"Of the reward, {lost.share(used)} is left out, above health.{setting} ({limit:.1%}). It {cause}."
+    return (
+        f"Of the reward, {lost.share(used)} is left out, above health.{setting} ({limit:.1%}). "
+        f"Those lines {cause}."
+    )
 
 
 def _history(state: State, spec: JoinSpec, metric: str) -> list[tuple[Join, Lateness]]:
@@ -146,12 +159,13 @@ def _late(
     late, early = [amount for amount in series if amount.fate in LATE], _with_fate(series, "rewards_early")
     lost = _Sum.of(amount for amount in late if amount.for_window) + early
     wait_ms = _wait_needed(spec, used, late)
+    where = ""
     if not lost.exceeds(limit, used):
         lost, used, wait_ms = _with_earlier_windows(spec, late, used, history, limit)
-        early = _Sum()
-        if not lost.exceeds(limit, used):
-            return None
-    opening, setting = f"Of {subject}, {lost.share(used)}", f"above health.max_late ({limit:.1%})"
+        early, where = _Sum(), " in this window and the ones before it"
+    if not lost.exceeds(limit, used) or _is_chance(lost, used, history, limit):
+        return None
+    opening, setting = f"Of {subject}{where}, {lost.share(used)}", f"above health.max_late ({limit:.1%})"
     if 2 * early.size > lost.size:
         return (
             f"{opening} is stamped over {show_duration(earliest_reward(experiment))} before its decision, "
@@ -160,8 +174,17 @@ def _late(
     return (
         f"{opening} came after rewards.wait ({show_duration(spec.wait_ms * MILLISECOND)}), {setting}. "
         f"A wait of {show_duration(wait_ms * MILLISECOND)} would have caught {CAUGHT:.0%} of what has come "
-        "so far: set rewards.wait to that."
+        "so far: set rewards.wait to that. If the decisions did not cause what came later, raise the limit."
     )
+
+
+def _is_chance(lost: _Sum, used: _Sum, history: Sequence[tuple[Join, Lateness]], limit: float) -> bool:
+    """Whether a few large rewards decide it, where the recent windows as a whole lost less."""
+    if lost.size >= FEW * lost.largest:
+        return False
+    recent = [earlier for _, earlier in history[:RECENT_WINDOWS]]
+    late = lost.size + sum(earlier.late for earlier in recent)
+    return late <= limit * (late + used.size + sum(earlier.used for earlier in recent))
 
 
 def _with_earlier_windows(

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -126,20 +126,17 @@ def nested(value: Any) -> list[Any] | dict[str, Any]:
 class Times:
     """Reads one column's times as epoch seconds. It also knows the spellings that spreadsheets write.
 
-    Without a `zone`, a date, or a time that names no zone, stays ISO text.
+    Without a `zone`, a date, a midnight, or a time that names no zone stays ISO text.
     """
 
     def __init__(self, column: Callable[[], Iterable[Any]], source: object, zone: str | None = "UTC") -> None:
         self._column, self._source, self._zone = column, source, zone
         self._holds_days: bool | None = None
-        self._holds_dates: bool | None = None
 
     def __call__(self, value: Any, separator: str) -> float | str:
         moment = self._read(value, separator)
-        if self._zone or (isinstance(moment, datetime) and moment.tzinfo):
+        if self._zone or (isinstance(moment, datetime) and moment.tzinfo and not _is_midnight(moment)):
             return to_ms(start_of(moment, self._zone or "UTC")) / 1000
-        if _is_midnight(moment) and self._only_midnights(separator):
-            return date.isoformat(moment)
         return moment.isoformat()
 
     def _read(self, value: Any, separator: str) -> datetime | date:
@@ -159,17 +156,6 @@ class Times:
                 moment = self.spelled(value.strip())
                 return moment if ":" in value or not _is_midnight(moment) else moment.date()
         return value
-
-    def _only_midnights(self, separator: str) -> bool:
-        """Whether the column holds dates. pandas and warehouses often write those as midnights."""
-        if self._holds_dates is None:
-            self._holds_dates = all(map(_is_midnight, self._readable(separator)))
-        return self._holds_dates
-
-    def _readable(self, separator: str) -> Iterator[datetime | date]:
-        for value in self._column():
-            with suppress(ValueError):
-                yield self._read(value, separator)
 
     def _from_days(self, days: float, separator: str) -> float:
         if self._holds_days is None:
@@ -205,7 +191,7 @@ class Times:
 
 
 def _is_midnight(moment: datetime | date) -> bool:
-    return not isinstance(moment, datetime) or not (moment.tzinfo or moment.time() != time())
+    return not isinstance(moment, datetime) or moment.time() == time()
 
 
 def _are_days(column: Iterable[float | None]) -> bool:

@@ -78,7 +78,7 @@ def _amount(note: str) -> Amount:
     """Read an amount from its note, in which every field is text."""
     fate, traits, *figures, sample = json.loads(note)
     metric, *flags, _ = json.loads(traits)
-    named = json.loads(sample or "null") or [None] * 4
+    named = json.loads(sample or "null") or [None] * 5
     return _AMOUNT.validate_python([fate, metric, *flags, *figures, *named])
 
 

@@ -67,7 +67,7 @@ def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
         cause = (
             f"{strays:,} rewards name no decision: send each with its decision's event_id."
             if strays
-            else "Check that the application reports rewards, and logs.rewards."
+            else _why_unrewarded(busy)
         )
         yield Finding(
             kind="no_rewards",
@@ -76,6 +76,17 @@ def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
             f"reward. {cause}",
             since=busy[0].start,
         )
+
+
+def _why_unrewarded(joins: list[Join]) -> str:
+    causes = {
+        "metrics_unnamed": "lines have a `metric`, so they are no rewards: send a reward without one.",
+        "rewards_unprompted": "rewards follow no decision of their unit: check how unit_id is spelled.",
+    }
+    for fate, cause in causes.items():
+        if lines := sum(join.profile.counts.get(fate, 0) for join in joins if join.profile):
+            return f"{lines:,} {cause}"
+    return "Check that the application reports rewards, and logs.rewards."
 
 
 def _unplaced(last: Join) -> Iterator[Finding]:

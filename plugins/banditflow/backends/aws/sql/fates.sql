@@ -69,8 +69,7 @@
     FROM lines
 ), earned AS (
     -- A date without a time stands for the moment of that day that is nearest to the decision.
-    SELECT *, CASE WHEN day_end IS NULL OR decided IS NULL THEN time_ms ELSE least(greatest(decided, time_ms), day_end) END AS at_ms,
-        kind <> 'decision' AND (reward_id IS NULL OR kind = 'order' AND amount < 0) AS by_content
+    SELECT *, CASE WHEN day_end IS NULL OR decided IS NULL THEN time_ms ELSE least(greatest(decided, time_ms), day_end) END AS at_ms
     FROM dated
 ), delayed AS (
     SELECT *, kind <> 'decision' AND coalesce(decided - at_ms > @early@, false) AS too_early,
@@ -86,7 +85,8 @@
         max(CASE WHEN in_reach THEN items END) OVER (PARTITION BY id) AS shown_items
     FROM delayed WINDOW copies AS (
         PARTITION BY id, kind, in_reach, too_early, reward_id, CASE WHEN kind IN ('reward', 'order') THEN metric END,
-            CASE WHEN kind <> 'decision' THEN action END, CASE WHEN by_content THEN said END, CASE WHEN by_content THEN sent_ms END
+            CASE WHEN kind <> 'decision' THEN action END, CASE WHEN reward_id IS NULL OR amount < 0 THEN said END,
+            CASE WHEN reward_id IS NULL AND kind <> 'decision' THEN sent_ms END
         ORDER BY time_ms NULLS FIRST, amount, said, catalogue_version)
 ), placed AS (
     SELECT *, at_ms >= @start@ AND at_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside

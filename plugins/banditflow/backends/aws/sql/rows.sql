@@ -7,7 +7,7 @@
             WHEN metric IS NULL THEN 'rewards_used' ELSE 'metrics_used' END AS counted_as,
         CASE WHEN role = 'elsewhere' THEN elsewhere ELSE share END AS worth,
         CASE WHEN outcome = 'rewards_unprompted' THEN nullif(unit_id, '')
-            WHEN outcome = 'rewards_unmatched' AND earned_ms IS NOT NULL AND day_end IS NULL THEN id END AS stray
+            WHEN outcome = 'rewards_unmatched' AND earned_ms IS NOT NULL THEN id END AS stray
     FROM credited CROSS JOIN UNNEST(filter(ARRAY[
         CASE WHEN kind IN ('decision', 'faulty') OR outcome = 'used' THEN 'line' END,
         CASE WHEN kind NOT IN ('decision', 'faulty') OR amount IS NOT NULL THEN 'amount' END,
@@ -19,6 +19,7 @@
     FROM (SELECT *, stray || ' ' || CAST(earned_ms AS varchar) || coalesce(action, '') AS stray_key FROM parted)
 ), keyed AS (
     SELECT *, CASE WHEN is_amount THEN json_format(CAST(ARRAY[metric, CAST(worth IS NULL AS varchar),
+            CAST(counted_as IN ('rewards_used', 'rewards_unplaced') AND action IS NOT NULL AS varchar),
             CAST(counted_as IN (@placed_in_time@) AND coalesce(for_window, false) AS varchar),
             CAST(counted_as IN (@placed_in_time@) AND coalesce(counted_ms >= @start@ AND counted_ms < @end@, false) AS varchar),
             CAST(CASE WHEN is_late THEN ceil(@steps@ * ln(earned_ms - decided_ms)) ELSE floor(draw) END AS varchar)
@@ -34,7 +35,8 @@
         count(*) FILTER (WHERE role = 'amount' AND is_line AND kind <> 'faulty') AS amount_lines, sum(worth) AS total,
         sum(coalesce(abs(worth), 1e0)) AS size, max(coalesce(abs(worth), 1e0)) AS largest,
         max(earned_ms - decided_ms) FILTER (WHERE is_late) AS delay_ms,
-        min_by(ARRAY[CASE WHEN kind = 'reward' THEN stray END, CASE WHEN kind = 'order' THEN stray END, action, CAST(earned_ms AS varchar)],
+        min_by(ARRAY[CASE WHEN kind = 'reward' THEN stray END, CASE WHEN kind = 'order' THEN stray END, action,
+                CAST(earned_ms AS varchar), CAST(coalesce(day_end, earned_ms) AS varchar)],
             -ln(1 - (draw - floor(draw))) / nullif(abs(worth), 0)) FILTER (WHERE draw IS NOT NULL) AS sample,
         min(earned_ms - decided_ms) FILTER (WHERE is_reward) AS reward_delay_ms,
         transform(array_sort(array_agg(ROW(counted_ms, share)) FILTER (WHERE is_reward)), one -> one[2]) AS shares,

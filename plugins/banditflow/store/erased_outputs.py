@@ -16,7 +16,7 @@ from banditflow.storage.location import Entry, Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.records import MANIFEST
 
-_SAMPLE = ("event_id", "unit_id", "action", "time_ms")
+_SAMPLE = ("event_id", "unit_id", "action", "time_ms", "last_ms")
 _EXAMPLE = re.compile(r"such as .*", re.DOTALL)
 
 

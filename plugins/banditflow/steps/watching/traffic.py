@@ -92,7 +92,8 @@ def _why_unrewarded(joins: list[Join]) -> str:
 def _unplaced(last: Join) -> Iterator[Finding]:
     counts = last.profile.counts if last.profile else {}
     lost, used = counts.get("rewards_unplaced", 0), counts.get("rewards_used", 0)
-    if lost >= max(ENOUGH, used / 10):
+    # By unit, these may be orders of other products, which only the health check can tell.
+    if last.orders is None and lost >= max(ENOUGH, used / 10):
         yield Finding(
             kind="unplaced_rewards",
             level="alarm" if lost > used else "warning",

@@ -105,7 +105,10 @@ def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     rig.clock.time = hours(0).start
     (decider := Decider(rig.store)).refresh()
     lines = decider.decide(
-        [DecisionRequest(observation=[n % 2 - 0.5], unit_id=n, baseline_action="a") for n in range(1500)]
+        [
+            DecisionRequest(observation=[n % 2 - 0.5], event_id=n, unit_id=n, baseline_action="a")
+            for n in range(1500)
+        ]
     )
     paid = {line["event_id"]: by_sign(line["observation"], line["action"]) for line in lines}
     rig.log("decisions", lines), rig.log("rewards", [reward(*each, 1) for each in paid.items()])

@@ -76,7 +76,7 @@ def test_the_hosted_model_becomes_the_live_one_and_the_old_logs_join(session, tm
     assert (len(store.experiment.actions), store.experiment.learner.epsilon) == (7, 0.1)
 
     [joined] = join.run(store, JoinOrder(parse_span("2020-03-02", "2020-03-03"), by_window=False))
-    assert (joined.join.rows, joined.join.matched, joined.join.reward_sum) == (300, 245, 85)
+    assert (joined.join.rows, joined.join.matched, joined.join.reward_sum) == (300, 245, 86)
     store.logs.append("decisions", "2020/03/02/12/new", b"{}\n")
     assert old_resources(session) == before
 

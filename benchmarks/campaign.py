@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -15,13 +16,11 @@ import numpy as np
 import yaml
 
 from banditflow.config.experiment import Experiment, windows_of
-from banditflow.demo.simulation import START, SetClock, learn
-from banditflow.serving.decider import Decider
-from banditflow.serving.requests import DecisionRequest, RewardRequest
-from banditflow.serving.spool import Spool
+from banditflow.simulation import Simulation
 from banditflow.steps import join
 from banditflow.steps.orders import JoinOrder
 from banditflow.store.store import Store
+from banditflow.times import SetClock
 from benchmarks import report
 
 CUSTOMERS, EVENTS, WINDOWS, SEEDS, LIMIT = 1_000_000, 10_000, 4, 5, 0.2
@@ -41,17 +40,15 @@ finally:
 """
 
 
-def opened(folder: str, **settings: Any) -> Store:
+def configured(folder: str, **settings: Any) -> Experiment:
     given = {"name": "campaign", "store": "store", "actions": list(ACTIONS), "max_share": {"coupon": LIMIT}}
     (config := Path(folder, "campaign.yaml")).write_text(yaml.safe_dump(given | settings))
-    return Store(Experiment.load(config), SetClock(START))
+    return Experiment.load(config)
 
 
-def windows(store: Store, seed: int, count: int) -> list[tuple[float, float]]:
+def windows(loop: Simulation, seed: int, count: int) -> list[tuple[float, float]]:
     """For each, the coupon's share; and its gain over a random allocation, as a part of the best one's."""
-    random, window, found = np.random.default_rng(seed), windows_of(store.experiment).around(START), []
-    decider, spool, clock = Decider(store), Spool(store), store.clock
-    assert isinstance(clock, SetClock)
+    random, found = np.random.default_rng(seed), []
     for number in range(count):
         segment, thrift, days = (
             random.integers(3, size=EVENTS),
@@ -65,25 +62,15 @@ def windows(store: Store, seed: int, count: int) -> list[tuple[float, float]]:
             days.tolist(),
             strict=True,
         )
-        requests = [
-            DecisionRequest(
-                observation={"segment": a, "thrift": b, "days": c}, event_id=f"{seed}-{number}-{n}"
-            )
+        decisions = [
+            loop.decide({"segment": a, "thrift": b, "days": c}, event_id=f"{seed}-{number}-{n}")
             for n, (a, b, c) in enumerate(seen)
         ]
-        clock.time = window.start
-        decider.refresh()
-        spool.write("decisions", lines := decider.decide(requests))
-        given = np.array([line["action"] == "coupon" for line in lines])
-        bought = np.flatnonzero(random.random(EVENTS) < 0.05 + 0.1 * (segment == 1) + gain * given)
-        spool.write(
-            "rewards",
-            [decider.reward(RewardRequest(event_id=lines[n]["event_id"], reward=1)) for n in bought],
-        )
-        spool.ship()
-        clock.time = window.end + store.experiment.rewards.delay
-        learn(store, window)
-        window, best = windows_of(store.experiment).around(window.end), np.sort(gain)[-given.sum() :]
+        given = np.array([decision.action == "coupon" for decision in decisions])
+        for n in np.flatnonzero(random.random(EVENTS) < 0.05 + 0.1 * (segment == 1) + gain * given):
+            loop.reward(decisions[n].event_id, 1)
+        loop.end_window()
+        best = np.sort(gain)[-given.sum() :]
         found.append((given.mean(), (gain[given].mean() - gain.mean()) / (best.mean() - gain.mean())))
     return found
 
@@ -91,8 +78,8 @@ def windows(store: Store, seed: int, count: int) -> list[tuple[float, float]]:
 def limit() -> None:
     runs = []
     for seed in range(SEEDS):
-        with TemporaryDirectory() as folder:
-            runs.append(windows(opened(folder), seed, WINDOWS))
+        with TemporaryDirectory() as folder, Simulation(configured(folder)) as loop:
+            runs.append(windows(loop, seed, WINDOWS))
     shares, gains = np.transpose(runs)
     report.heading(f"A limit of {LIMIT:.0%}, in {WINDOWS} windows of {EVENTS:,} decisions with {SEEDS} seeds")
     report.figure(
@@ -110,7 +97,9 @@ def limit() -> None:
 
 def batch_and_joins() -> None:
     with TemporaryDirectory() as folder:
-        windows(opened(folder), 0, 1)
+        with Simulation(experiment := configured(folder)) as loop:
+            windows(loop, 0, 1)
+            shutil.copytree(loop.experiment.store, experiment.store)
         duckdb.sql(_CUSTOMERS, params={"count": CUSTOMERS}).to_parquet(f"{folder}/customers.parquet")
         command = [
             sys.executable,
@@ -147,8 +136,8 @@ def batch_and_joins() -> None:
 
 
 def _join_seconds(folder: str, match: str, batch: dict[str, Any]) -> float:
-    store, at = (
-        opened(folder, rewards={"match": match, "wait": "1d"}, logs={"rewards": match}),
+    experiment, at = (
+        configured(folder, rewards={"match": match, "wait": "1d"}, logs={"rewards": match}),
         datetime.fromisoformat(batch["decided_at"]),
     )
     Path(folder, match).mkdir()
@@ -157,7 +146,7 @@ def _join_seconds(folder: str, match: str, batch: dict[str, Any]) -> float:
         f"COPY ({orders} FROM '{folder}/out.parquet' WHERE hash(unit_id) % 10 < 3) "
         f"TO '{folder}/{match}/orders.json'"
     )
-    store = Store(store.experiment, SetClock(at + timedelta(days=2)))
+    store = Store(experiment, SetClock(at + timedelta(days=2)))
     [spec] = join.plan_range(store, JoinOrder(windows_of(store.experiment).around(at)))
     with TemporaryDirectory() as output:
         return report.cpu_seconds(lambda: spec.run(store, Path(output)))

@@ -3,19 +3,15 @@
 import csv
 import json
 from collections.abc import Iterator
+from itertools import compress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 from vowpalwabbit import Workspace
 
-from banditflow.config.experiment import Experiment, windows_of
-from banditflow.demo.simulation import START, SetClock, learn
-from banditflow.serving.decider import Decider
-from banditflow.serving.requests import DecisionRequest, RewardRequest
-from banditflow.serving.spool import Spool
-from banditflow.store.store import Store
+from banditflow.config.experiment import Experiment
+from banditflow.simulation import Simulation
 from benchmarks import report
 
 DATA = Path(__file__).parent / "data" / "catalogue"
@@ -56,44 +52,21 @@ def ours(seed: int, slots: int, *, gate: bool) -> float:
         (items := Path(folder, "items.jsonl")).write_text(
             "".join(f"{json.dumps(each)}\n" for each in world.items)
         )
-        settings: dict[str, Any] = {
-            "store": f"{folder}/store",
-            "catalogue": str(items),
-            "gate": {"enabled": gate},
-        }
-        store = Store(
-            experiment := Experiment(name=f"catalogue-{seed}", **settings), clock := SetClock(START)
-        )
-        decider, spool, window = Decider(store), Spool(store), windows_of(experiment).around(START)
-        for number in range(WINDOWS):
-            clock.time, arrivals = window.start, list(world.arrivals())
-            decider.refresh()
-            lines = decider.decide(
-                [
-                    DecisionRequest(
-                        observation=world.users[user],
+        experiment = Experiment(name=f"catalogue-{seed}", store=".", catalogue=items, gate=gate)
+        with Simulation(experiment) as loop:
+            for number in range(WINDOWS):
+                for event, (user, offered) in enumerate(list(world.arrivals())):
+                    decision = loop.decide(
+                        world.users[user],
                         actions=[world.items[item]["id"] for item in offered],
                         event_id=f"{number}-{event}",
                         slots=slots,
                     )
-                    for event, (user, offered) in enumerate(arrivals)
-                ]
-            )
-            rewards = []
-            for (user, _), line in zip(arrivals, lines, strict=True):
-                shown = [place["action"] for place in line.get("slate", [line])]
-                worth, clicks = world.show(user, [numbers[name] for name in shown])
-                earned.append(worth)
-                clicked = (name for name, click in zip(shown, clicks, strict=True) if click)
-                rewards += [
-                    RewardRequest(event_id=line["event_id"], reward=1, action=name) for name in clicked
-                ]
-            spool.write("decisions", lines)
-            spool.write("rewards", list(map(decider.reward, rewards)))
-            spool.ship()
-            clock.time = window.end + experiment.rewards.delay
-            learn(store, window)
-            window = windows_of(experiment).around(window.end)
+                    worth, clicks = world.show(user, [numbers[name] for name in decision.slate])
+                    earned.append(worth)
+                    for name in compress(decision.slate, clicks):
+                        loop.reward(decision.event_id, 1, action=name)
+                loop.end_window()
     return float(np.mean(earned[EVENTS:]))
 
 

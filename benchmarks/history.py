@@ -9,9 +9,8 @@ from tempfile import TemporaryDirectory
 
 from banditflow.backends.local import end_job
 from banditflow.config.experiment import Experiment
-from banditflow.demo.simulation import learn
 from banditflow.schema import Role
-from banditflow.steps import join
+from banditflow.steps import join, scheduled_run
 from banditflow.steps.orders import JoinOrder
 from banditflow.store.ledger.records import Job
 from banditflow.store.store import Store
@@ -67,7 +66,7 @@ def cycle_seconds(folder: Path, hours: int) -> tuple[float, float]:
     experiment = Experiment(name="benchmark", store=str(folder), actions=3)
     store = Store(experiment)
     write_logs(store, 0)
-    learn(store, window(0))
+    scheduled_run.run(store, window(0))
     age(store, range(1, hours))
     real = Span(start=window(hours - REAL_WINDOWS).start, end=window(hours).start)
     join.run(store, JoinOrder(real))
@@ -77,7 +76,7 @@ def cycle_seconds(folder: Path, hours: int) -> tuple[float, float]:
         start = time.process_time()
         (fresh := Store(experiment)).ledger.state()
         reads.append(time.process_time() - start)
-        assert learn(fresh, window(hour))[0]
+        assert scheduled_run.run(fresh, window(hour)).verdict
         cycles.append(time.process_time() - start)
     return statistics.median(cycles), statistics.median(reads)
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -17,13 +18,10 @@ import numpy as np
 import uvloop
 from fastapi import FastAPI
 
-from banditflow.config.experiment import Experiment, windows_of
-from banditflow.demo.simulation import START, SetClock, learn
+from banditflow.config.experiment import Experiment
 from banditflow.demo.world import SHUTTLE, World
-from banditflow.serving.decider import Decider
-from banditflow.serving.requests import DecisionRequest, RewardRequest
-from banditflow.serving.spool import Spool
-from banditflow.store.store import Store
+from banditflow.serving.requests import DecisionRequest
+from banditflow.simulation import Simulation
 from benchmarks.report import figure, heading
 
 CONNECTIONS = 64
@@ -42,21 +40,13 @@ def train(config: Path, world: World) -> None:
     config.write_text(
         json.dumps({"name": "bench", "store": "store", "actions": world.actions, "gate": False})
     )
-    clock = SetClock(START)
-    store = Store(Experiment.load(config), clock)
-    decider, spool, window = Decider(store), Spool(store), windows_of(store.experiment).around(START)
-    for _ in range(5):
-        clock.time, arrivals = window.start, [world.arrive() for _ in range(2000)]
-        decider.refresh()
-        lines = decider.decide([DecisionRequest(observation=seen) for seen, _ in arrivals])
-        spool.write("decisions", lines)
-        for line, (_, best) in zip(lines, arrivals, strict=True):
-            paid = RewardRequest(event_id=line["event_id"], reward=world.pay(line["action"], best))
-            spool.write("rewards", [decider.reward(paid)])
-        spool.ship()
-        clock.time = window.end + store.experiment.rewards.delay
-        learn(store, window)
-        window = windows_of(store.experiment).around(window.end)
+    with Simulation(config) as loop:
+        for _ in range(5):
+            for observation, best in [world.arrive() for _ in range(2000)]:
+                decision = loop.decide(observation)
+                loop.reward(decision.event_id, world.pay(decision.action, best))
+            loop.end_window()
+        shutil.copytree(loop.experiment.store, Experiment.load(config).store)
 
 
 @contextmanager

@@ -1,25 +1,16 @@
 """Whether the monitor sees faults, keeps quiet without one, and recovers. The loop is the product's."""
 
 import logging
-import shutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from datetime import timedelta
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
 from banditflow.config.experiment import Experiment
-from banditflow.demo.simulation import START, SetClock
-from banditflow.errors import HealthError, NoRowsError
-from banditflow.serving.decider import Decider
-from banditflow.serving.requests import DecisionRequest, RewardRequest
-from banditflow.serving.spool import Spool
-from banditflow.steps import deploy, evaluate, join, monitor, train
-from banditflow.steps.orders import JoinOrder, TrainOrder
+from banditflow.simulation import Simulation, WindowResult
+from banditflow.steps import monitor
 from banditflow.steps.watching.sample import Sample
 from banditflow.store.rows import Part
 from banditflow.store.store import Store
@@ -28,7 +19,7 @@ from benchmarks import report
 
 SEEDS, HEALTHY_WINDOWS, DECISIONS = 20, 50, 1000
 WARM_UP, DEAD_WINDOWS, RECOVERY_WINDOWS = 4, 6, 5
-ACTIONS, HOUR, PERCENT = list("abcde"), timedelta(hours=1), "{:.0%}"
+ACTIONS, PERCENT = list("abcde"), "{:.0%}"
 
 
 @dataclass(frozen=True)
@@ -56,19 +47,15 @@ HEALTHY = World(swing=2), World(0.02, 0.005, swing=2)
 
 
 class Loop:
-    def __init__(self, folder: Path, seed: int, hour: int = 0, *, watched: bool = True) -> None:
-        self.clock, self.seed, self.hour, self.watched = SetClock(START), seed, hour, watched
-        settings: dict[str, Any] = {"store": str(folder), "actions": ACTIONS, "monitor": {"recover": watched}}
-        self.store = Store(Experiment(name=f"seed-{seed}", **settings), self.clock)
-        self.level = "ok"
-        self.held_back = False
+    def __init__(self, seed: int, *, recover: bool = True) -> None:
+        experiment = Experiment(name=f"seed-{seed}", store=".", actions=ACTIONS, monitor={"recover": recover})
+        self.simulation, self.seed, self.hour = Simulation(experiment), seed, 0
+        self.ledger = Store(self.simulation.experiment).ledger
+        self.results: list[WindowResult] = []
 
     def serve(self, world: World) -> float:
         """One window's traffic. Gives the reward that its decisions could expect."""
-        random, self.window = np.random.default_rng([self.seed, self.hour]), self._window()
-        self.clock.time = self.window.start + HOUR / 2
-        decider, spool = Decider(self.store), Spool(self.store)
-        decider.refresh()
+        random = np.random.default_rng([self.seed, self.hour])
         keys = random.uniform(0, 100, DECISIONS)
         seen = [
             {
@@ -79,86 +66,57 @@ class Loop:
             }
             for key in keys.tolist()
         ]
-        lines = decider.decide(
-            [DecisionRequest(observation=each, event_id=f"{self.hour}-{n}") for n, each in enumerate(seen)]
-        )
-        taken = [ACTIONS.index(line["action"]) for line in lines]
+        ids = [f"{self.hour}-{n}" for n in range(DECISIONS)]
+        taken = [
+            ACTIONS.index(self.simulation.decide(observation, event_id=event_id).action)
+            for observation, event_id in zip(seen, ids, strict=True)
+        ]
         chances = world.chances(keys, self.hour + self.seed)[np.arange(DECISIONS), taken]
-        clicked = [lines[n]["event_id"] for n in np.flatnonzero(random.random(DECISIONS) < chances)]
-        spool.write("decisions", lines)
-        spool.write("rewards", [decider.reward(RewardRequest(event_id=each, reward=1)) for each in clicked])
-        spool.ship()
-        self.clock.time, self.hour = self.window.end + self.store.experiment.rewards.delay, self.hour + 1
+        for n in np.flatnonzero(random.random(DECISIONS) < chances):
+            self.simulation.reward(ids[n], 1)
+        self.hour += 1
         return float(chances.mean())
-
-    def join(self) -> None:
-        try:
-            join.run(self.store, JoinOrder(self.window, catch_up=True))
-            self.held_back = False
-        except HealthError:
-            self.held_back = True
-
-    def watch(self) -> None:
-        if self.watched:
-            self.level = monitor.run(self.store).name
-
-    def learn(self) -> None:
-        try:
-            if not self.held_back:
-                deploy.apply(
-                    self.store, evaluate.run(self.store, train.run(self.store, TrainOrder()).id), "loop"
-                )
-        except NoRowsError:
-            return
 
     def cycle(self, world: World) -> float:
         reward = self.serve(world)
-        self.join(), self.watch(), self.learn()
+        self.results.append(self.simulation.end_window())
         return reward
 
-    def _window(self) -> Span:
-        return Span(start=START + self.hour * HOUR, end=START + (self.hour + 1) * HOUR)
+
+def warmed_up(seed: int, *, recover: bool = True) -> tuple[Loop, float]:
+    """Return a loop after a healthy start, which is the same for one seed, and its last reward."""
+    loop = Loop(seed, recover=recover)
+    return loop, [loop.cycle(World()) for _ in range(WARM_UP)][-1]
 
 
 def troubled(seed: int) -> dict[str, Any]:
     """Each fault after the same healthy start."""
     found: dict[str, Any] = {}
-    with TemporaryDirectory() as folder:
-        loop = Loop(Path(folder, "start"), seed)
-        old = [loop.cycle(World()) for _ in range(WARM_UP)][-1]
-        live = loop.store.ledger.state().serving.live
-
-        def branch(name: str, watched: bool = True) -> Loop:
-            return Loop(
-                shutil.copytree(Path(folder, "start"), Path(folder, name)), seed, WARM_UP, watched=watched
-            )
-
-        for name, world in FAULTS.items():
-            (loop := branch(name)).serve(world)
-            loop.join(), loop.watch()
-            found[name] = loop.level == "alarm", loop.held_back
-        for watched in (True, False):
-            loop, world = branch(f"changed-{watched}", watched), [*FAULTS.values()][-1]
-            found["recovery", watched] = [loop.cycle(world) / old for _ in range(RECOVERY_WINDOWS)]
-        loop = branch("dead")
-        for _ in range(DEAD_WINDOWS):
-            loop.cycle(World(0, 0))
-        state, dead = loop.store.ledger.state(), Span(start=START + WARM_UP * HOUR, end=loop.window.end)
-        found["kept"] = state.serving.live == live
-        loop.cycle(World())
-        learned = [span for model in loop.store.ledger.state().models.values() for span in model.learned]
-        found["kept"] &= not any(map(dead.overlaps, learned))
+    for name, world in FAULTS.items():
+        loop, _ = warmed_up(seed)
+        loop.cycle(world)
+        found[name] = loop.results[-1].condition == "alarm", bool(loop.results[-1].held_back)
+    for watched in (True, False):
+        (loop, old), world = warmed_up(seed, recover=watched), [*FAULTS.values()][-1]
+        found["recovery", watched] = [loop.cycle(world) / old for _ in range(RECOVERY_WINDOWS)]
+    loop, _ = warmed_up(seed)
+    for _ in range(DEAD_WINDOWS):
+        loop.cycle(World(0, 0))
+    before, after = loop.results[WARM_UP - 1], loop.results[-1]
+    loop.cycle(World())
+    learned = [span for model in loop.ledger.state().models.values() for span in model.learned]
+    dead = Span(start=before.end, end=after.end)
+    found["kept"] = after.live_model_id == before.live_model_id and not any(map(dead.overlaps, learned))
     return found
 
 
 def healthy(world: World, seed: int) -> tuple[int, int, int]:
     """The windows with an alarm, with a warning, and with a reward 10% and 3 errors below the 3 before."""
-    with TemporaryDirectory() as folder:
-        loop, levels = Loop(Path(folder), seed), []
-        for _ in range(HEALTHY_WINDOWS):
-            loop.cycle(world)
-            levels.append(loop.level)
-        rates = np.array([each.join.reward_sum / DECISIONS for each in loop.store.ledger.state().timeline])
+    loop = Loop(seed)
+    for _ in range(HEALTHY_WINDOWS):
+        loop.cycle(world)
+    levels = [result.condition for result in loop.results]
+    rates = np.array([result.mean_reward for result in loop.results])
     before = np.convolve(rates, np.ones(3) / 3, "valid")[:-1]
     fallen = rates[3:] < np.minimum(0.9 * before, before - 3 * np.sqrt(before * (1 - before) / DECISIONS))
     return levels.count("alarm"), levels.count("warning"), int(fallen.sum())
@@ -195,25 +153,23 @@ def quiet(pool: ProcessPoolExecutor) -> None:
 def cost() -> None:
     """The monitor's step, and what the join does for it."""
     report.heading("The monitor's share of a cycle's processor time, without Airflow")
-    with TemporaryDirectory() as folder:
-        loop, own, whole = Loop(Path(folder), 0), 0.0, 0.0
-        for _ in range(2 * WARM_UP):
-            loop.cycle(World())
-        for _ in range(SEEDS):
-            loop.serve(World())
-            whole += report.cpu_seconds(loop.join)
-            state = loop.store.ledger.state()
-            sample = Sample(loop.store, state, Part(output=state.timeline[-1].join.id, **dict(loop.window)))
-            sample.rows, sample.load(state.serving.live)  # the health checks need these anyway
-            own += report.cpu_seconds(sample.watch) + (watching := report.cpu_seconds(loop.watch))
-            whole += watching + report.cpu_seconds(loop.learn)
-        report.figure(
-            f"{DECISIONS:,} decisions a window",
-            own / whole,
-            peer=f"a cycle {whole / SEEDS:.2f} s",
-            at_most=0.1,
-            form="{:.1%}",
-        )
+    loop, watching, whole = Loop(0), 0.0, 0.0
+    store = Store(loop.simulation.experiment, lambda: loop.simulation.now)
+    for _ in range(2 * WARM_UP):
+        loop.cycle(World())
+    for _ in range(SEEDS):
+        loop.serve(World())
+        whole += report.cpu_seconds(loop.simulation.end_window)
+        state = store.ledger.state()
+        newest = state.timeline[-1]
+        sample = Sample(store, state, Part(output=newest.join.id, start=newest.start, end=newest.end))
+        sample.rows, sample.load(newest.join.watch.model_id)  # the health checks need these anyway
+        watching += report.cpu_seconds(sample.watch)
+        watching += report.cpu_seconds(lambda: monitor.run(store, may_deploy=False))
+    peer = f"a cycle {whole / SEEDS:.2f} s"
+    report.figure(
+        f"{DECISIONS:,} decisions a window", watching / whole, peer=peer, at_most=0.1, form="{:.1%}"
+    )
 
 
 def main() -> None:

@@ -15,15 +15,14 @@ import yaml
 
 from banditflow.backends.local import LocalRunner
 from banditflow.config.experiment import Experiment
-from banditflow.demo.simulation import SetClock, learn
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
-from banditflow.steps import join, train
+from banditflow.steps import join, scheduled_run, train
 from banditflow.steps.orders import JoinOrder, TrainOrder
 from banditflow.store.row_files import row_files
 from banditflow.store.store import Store
-from banditflow.times import Span
+from banditflow.times import SetClock, Span
 
 DATA = Path(__file__).parent / "data"
 START = datetime(2025, 3, 1, tzinfo=UTC)
@@ -66,6 +65,12 @@ def retry_joins(store, specs):
     runner = LocalRunner(store)
     runner.keep_to = lambda *_: specs
     return join.run(store, JoinOrder(hours(0)), runner)
+
+
+def learn(store, window):
+    """Run the steps on a closed window. Gives the verdict, if there is one, and a sentence."""
+    run = scheduled_run.run(store, window)
+    return run.verdict, run.sentence
 
 
 def run_cycle(store):

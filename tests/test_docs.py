@@ -19,13 +19,12 @@ from banditflow import Experiment
 from banditflow.airflow.form import Form
 from banditflow.cli.commands import app
 from banditflow.demo.home import init
-from banditflow.demo.simulation import SetClock
 from banditflow.errors import ConfigError
 from banditflow.jobs.join import FATES
 from banditflow.steps import join
 from banditflow.steps.orders import JoinOrder
 from banditflow.store.store import Store
-from banditflow.times import Span, now
+from banditflow.times import SetClock, Span, now
 from tests.promises.surface import fields
 from tests.reference.files import SCHEMA, generated
 from tests.rig import banditflow as command
@@ -196,3 +195,11 @@ def test_the_client_and_export_examples_run(rig, monkeypatch):
     contract, export = examples("python", "learners.md")
     assert contract in (ROOT / "include" / "learners" / "test_linear.py").read_text()
     exec(export, {})
+
+
+def test_the_simulation_example_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("offers.yaml").write_text(examples("yaml", "simulation.md")[0])
+    exec(examples("python", "simulation.md")[0], local := {})
+    assert local["result"].mean_reward > 0.8
+    assert [path.name for path in tmp_path.iterdir()] == ["offers.yaml"]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # for editors and type checkers
     from banditflow.learners.features.encoder import Encoder
     from banditflow.learners.interface import Contexts, Examples, Learner
     from banditflow.serving.local_client import LocalClient
+    from banditflow.simulation import Simulation, WindowResult
     from banditflow.store.export import ExportedModel
 
 _HOMES = {
@@ -51,6 +52,8 @@ _HOMES = {
     "Client": "client",
     "Decision": "client",
     "LocalClient": "serving.local_client",
+    "Simulation": "simulation",
+    "WindowResult": "simulation",
     "BanditflowError": "errors",
 }
 __all__ = [
@@ -71,7 +74,9 @@ __all__ = [
     "ModelLiveSensor",
     "MonitorOperator",
     "RewardWindowSensor",
+    "Simulation",
     "TrainModelOperator",
+    "WindowResult",
     "continual_learning_dag",
     "continual_learning_dags",
     "continual_learning_group",

@@ -117,7 +117,7 @@ class Client:
         """
         given_id, rule = _checked(event_id, "event_id"), as_name(baseline_action)
         ranked = as_names(rule) if isinstance(rule, list) else [] if rule is None else [rule]
-        may_be_retried, event_id = given_id is not None, given_id or str(uuid.uuid4())
+        may_be_retried, event_id = given_id is not None, given_id or self._new_event_id()
         body = {
             "observation": as_observation(observation),
             "event_id": event_id,
@@ -169,27 +169,7 @@ class Client:
         :param action: Of a slate, the item that earned it.
         :param unit_id: Who earned it. Under `rewards.match: unit_id`, `event_id` may then be None.
         """
-        try:
-            amount = float(reward)
-        except (TypeError, ValueError):
-            amount = math.nan
-        if not abs(amount) <= MAX_REWARD:
-            raise BadValueError(f"reward is {str(reward)[:80]}: give a number within 1e15 of zero.")
-        if not (_checked(event_id, "event_id") or _checked(unit_id, "unit_id")):
-            raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
-        line: dict[str, Any] = {"reward": amount, "timestamp": time.time()}
-        names = {
-            "event_id": event_id,
-            "reward_id": reward_id,
-            "metric": metric,
-            "action": action,
-            "unit_id": unit_id,
-        }
-        for field, given in names.items():
-            if name := _checked(given, field):
-                line[field] = name
-        if "reward_id" not in line:  # so that two equal calls count twice, and a resend of one counts once
-            line["reward_id"] = uuid.uuid4().hex
+        line = self._reward_body(event_id, reward, reward_id, metric, action, unit_id)
         try:
             if self._is_paused():
                 self._hold(line)
@@ -225,6 +205,44 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _new_event_id(self) -> str:
+        return str(uuid.uuid4())
+
+    def _new_reward_id(self) -> str:
+        return uuid.uuid4().hex
+
+    def _reward_body(
+        self,
+        event_id: Name | None,
+        reward: float,
+        reward_id: Name | None,
+        metric: str | None,
+        action: Name | None,
+        unit_id: Name | None,
+    ) -> dict[str, Any]:
+        try:
+            amount = float(reward)
+        except (TypeError, ValueError):
+            amount = math.nan
+        if not abs(amount) <= MAX_REWARD:
+            raise BadValueError(f"reward is {str(reward)[:80]}: give a number within 1e15 of zero.")
+        if not (_checked(event_id, "event_id") or _checked(unit_id, "unit_id")):
+            raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
+        line: dict[str, Any] = {"reward": amount, "timestamp": time.time()}
+        names = {
+            "event_id": event_id,
+            "reward_id": reward_id,
+            "metric": metric,
+            "action": action,
+            "unit_id": unit_id,
+        }
+        for field, given in names.items():
+            if name := _checked(given, field):
+                line[field] = name
+        if "reward_id" not in line:  # so that two equal calls count twice, and a resend of one counts once
+            line["reward_id"] = self._new_reward_id()
+        return line
 
     def _forget(self) -> None:
         self._pending: deque[dict[str, Any]] = deque()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from functools import cache
 from itertools import pairwise
@@ -41,6 +42,16 @@ _AMOUNT = r"(\d+(?:\.\d+)?) *([dhms]) *"
 
 def now() -> datetime:
     return datetime.now(UTC)
+
+
+@dataclass
+class SetClock:
+    """A clock that stands still until its `time` is set."""
+
+    time: datetime
+
+    def __call__(self) -> datetime:
+        return self.time
 
 
 def utc(moment: datetime) -> datetime:

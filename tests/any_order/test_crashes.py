@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from banditflow.demo.simulation import learn
 from tests.any_order.mishaps import dying_at, remember_sql
-from tests.rig import Rig, hours
+from tests.rig import Rig, hours, learn
 
 
 def outcome(rig):

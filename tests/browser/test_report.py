@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from banditflow.demo.simulation import learn
 from banditflow.report.page import render
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
@@ -15,7 +14,7 @@ from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.state import KEPT_RECORDS
 from tests.browser.pages import LEAST_CONTRAST, chromium, screenshot
 from tests.learners.own import scripted
-from tests.rig import Rig, by_sign, hours, reward, run_cycle
+from tests.rig import Rig, by_sign, hours, learn, reward, run_cycle
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("BANDITFLOW_BROWSER"), reason="run by .ci/suites/browser.sh"

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from banditflow.demo.simulation import learn
 from banditflow.evaluation.outliers import tame, usual_range
 from banditflow.steps import deploy, train_plan
 from banditflow.steps.orders import TrainOrder
 from tests.histories import fit, history, imported, judged, logged, notes, share_right
-from tests.rig import by_sign, decision, hours, reward, run_cycle
+from tests.rig import by_sign, decision, hours, learn, reward, run_cycle
 
 REAL = {
     "clicks": lambda draws, rows: 1.0 * (draws.random(rows) < 0.002),

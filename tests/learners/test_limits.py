@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from banditflow.config.learner import DefaultLearner, VowpalWabbit
-from banditflow.demo.simulation import learn
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.learners import limits
 from banditflow.learners.interface import Contexts, Examples
@@ -12,7 +11,7 @@ from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy
 from banditflow.store.reading import sample_rows
 from banditflow.store.rows import Part
-from tests.rig import decision, hours
+from tests.rig import decision, hours, learn
 
 MENU = ("a", "b", "c")
 

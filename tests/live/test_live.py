@@ -12,13 +12,12 @@ import pytest
 
 from banditflow.demo import home
 from banditflow.demo.database import postgresql
-from banditflow.demo.simulation import learn
 from banditflow.steps import deploy, evaluate, train, trial_states
 from banditflow.steps.orders import TrainOrder
 from banditflow.times import Span, Windows, now
 from tests.learners.own import scripted, visits_in
 from tests.live.airflow import connected, eventually, logins, new_database, running
-from tests.rig import HOUR, START, Rig, banditflow, decision, hours
+from tests.rig import HOUR, START, Rig, banditflow, decision, hours, learn
 
 pytestmark = pytest.mark.skipif("BANDITFLOW_POSTGRES" not in os.environ, reason="needs .ci/suites/live.sh")
 DAY = 24 * HOUR

@@ -8,7 +8,6 @@ import pytest
 
 from banditflow import ExportedModel, LocalClient
 from banditflow.backends.packing import files_of
-from banditflow.demo.simulation import learn
 from banditflow.errors import BanditflowError, DataError
 from banditflow.serving.batch import decide_table
 from banditflow.serving.decider import Decider
@@ -23,7 +22,7 @@ from banditflow.store.rows import Part
 from banditflow.store.spool_folder import spool_folder
 from banditflow.tables import items as item_tables
 from tests.importers.bring import bring
-from tests.rig import hours
+from tests.rig import hours, learn
 from tests.serving.servers import eventually, in_thread, logged
 from tests.serving.shop import ITEMS, shop, stock
 

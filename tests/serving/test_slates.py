@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow import Client, LocalClient
-from banditflow.demo.simulation import learn
 from banditflow.errors import DataError
 from banditflow.jobs.positions import position_effects
 from banditflow.learners.interface import Contexts
@@ -24,7 +23,7 @@ from banditflow.store.models import load_policy
 from banditflow.store.slates import Places
 from tests.backends.aws.test_athena import both_joins
 from tests.importers.bring import bring
-from tests.rig import decision, hours, reward
+from tests.rig import decision, hours, learn, reward
 from tests.serving.servers import free_port, in_thread, logged
 from tests.serving.shop import ITEMS, by_colour, shop, stock
 

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.demo.simulation import learn
 from banditflow.errors import ConfigError, DataError
 from banditflow.report import page
 from banditflow.serving.batch import decide_table
@@ -24,7 +23,7 @@ from banditflow.store.ledger.records import Canary, Deployment, Job, Pruning, Se
 from banditflow.tables.ids import read_ids
 from banditflow.times import EPOCH
 from tests.importers.bring import bring
-from tests.rig import HOUR, START, banditflow, decision, hours, reward
+from tests.rig import HOUR, START, banditflow, decision, hours, learn, reward
 from tests.serving.servers import two_models
 
 HER, SECRET = "ann-4711", "Rue Unique"

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 
 from banditflow import Learner
-from banditflow.demo.simulation import learn
 from banditflow.errors import HealthError
 from banditflow.steps import deploy, evaluate
 from banditflow.steps.watching.breaches import breaches
 from banditflow.steps.watching.guardrail_levels import reference, unmeasured
 from banditflow.store.ledger import state as ledger_state
 from tests.histories import fit, history, judged, logged
-from tests.rig import HOUR, START, hours, reward
+from tests.rig import HOUR, START, hours, learn, reward
 
 LIMIT = {"returns": {"max_increase": 0.25}}
 

@@ -5,12 +5,11 @@ import pytest
 
 from banditflow import Client
 from banditflow.config.monitor import Guardrail
-from banditflow.demo.simulation import learn
 from banditflow.errors import ConfigError
 from banditflow.steps.condition import judge
 from banditflow.steps.watching.breaches import open_breach
 from banditflow.steps.watching.drops import Reward
-from tests.rig import HOUR, START, decision, hours, reward
+from tests.rig import HOUR, START, decision, hours, learn, reward
 from tests.serving.servers import in_thread, logged
 
 LIMIT = {"unsubscribed": {"max_increase": 0.1}}

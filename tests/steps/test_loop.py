@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from banditflow.demo.simulation import learn
 from banditflow.errors import ConfigError, DataError, HealthError
 from banditflow.learners.features.encoder import Encoder
 from banditflow.serving.decider import Decider
@@ -16,7 +15,7 @@ from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.status import status
 from banditflow.store.reading import read_rows
-from tests.rig import START, by_sign, decision, hours, reward
+from tests.rig import START, by_sign, decision, hours, learn, reward
 
 
 def upside_down(observation, action):

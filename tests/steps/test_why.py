@@ -1,13 +1,12 @@
 import pytest
 import yaml
 
-from banditflow.demo.simulation import learn
 from banditflow.learners.explaining import explain
 from banditflow.learners.interface import Contexts
 from banditflow.learners.policy import Uniform
 from banditflow.report import page
 from banditflow.steps import why
-from tests.rig import banditflow, hours
+from tests.rig import banditflow, hours, learn
 from tests.serving.shop import shop, stock
 
 

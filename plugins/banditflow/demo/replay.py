@@ -15,12 +15,12 @@ from banditflow.config.experiment import Experiment, last_closed_window
 from banditflow.demo import home as files
 from banditflow.demo.runs import airflow_runs, forget_earlier_demo, latest_outcome
 from banditflow.demo.shop import Shop
-from banditflow.demo.simulation import SetClock, WindowOutcome
+from banditflow.demo.simulation import WindowOutcome
 from banditflow.demo.traffic import browse, visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.serving.app import Server
 from banditflow.store.store import Store
-from banditflow.times import now
+from banditflow.times import SetClock, now
 
 EVENTS = 1000
 HOUR = timedelta(hours=1)

@@ -37,7 +37,7 @@ class Engine:
 
     def reward(self, body: Any) -> None:
         """Log one reward, or raise RequestError."""
-        self._log_rewards([self._reward_line(body)])
+        self.log_rewards([self.reward_line(body)])
 
     def rewards(self, bodies: list[Any]) -> list[dict[str, Any]]:
         """Log the rewards that can be used. Gives the `index` and `detail` of those that are refused."""
@@ -45,20 +45,21 @@ class Engine:
         lines, refused = [], []
         for index, body in enumerate(bodies):
             try:
-                lines.append(self._reward_line(body))
+                lines.append(self.reward_line(body))
             except RequestError as error:
                 refused.append({"index": index, "detail": str(error)})
         if lines:
-            self._log_rewards(lines)
+            self.log_rewards(lines)
         return refused
 
-    def _reward_line(self, body: Any) -> Line:
+    def reward_line(self, body: Any) -> Line:
+        """Return the line to log for a reward, or raise RequestError."""
         line = self.decider.reward(validated(RewardRequest, body))
         # Other keys, such as an order's number, are not logged. They must still tell rewards from retries.
         if "reward_id" not in line and not _REWARD_KEYS.issuperset(body):
             line["reward_id"] = digest(body)
         return line
 
-    def _log_rewards(self, lines: list[Line]) -> None:
+    def log_rewards(self, lines: list[Line]) -> None:
         self.spool.write("rewards", lines)
         self.metrics.rewards.inc(len(lines))

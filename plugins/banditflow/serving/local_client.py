@@ -91,9 +91,8 @@ class LocalClient(Client):
     def _post(self, route: str, body: object) -> Any:
         if self._closed:
             raise BanditflowError("This LocalClient is closed. Make a new one.")
-        content = json.dumps(body).encode()  # so that a value is the feature it would be on a server
         try:
-            sent = parse_json(content)
+            sent = as_received(body)
             engine = self._engine or self._running()
             if route == "/decide":
                 return engine.decide([validated(DecisionRequest, sent)])[0]
@@ -102,6 +101,11 @@ class LocalClient(Client):
             if isinstance(error, RequestError) and not isinstance(error, SpoolFullError):
                 raise BadBodyError(str(error)) from None
             raise self._absence(f"{self._experiment.name} cannot decide or log: {error}") from error
+
+
+def as_received(body: object) -> Any:
+    """Pass a body through JSON, so that each value is the feature that it would be on a server."""
+    return parse_json(json.dumps(body).encode())
 
 
 def _finish(engine: Engine, pending: deque[dict[str, Any]]) -> None:

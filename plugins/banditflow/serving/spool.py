@@ -93,11 +93,15 @@ class Spool:
         self.size = size
         return size
 
-    def ship(self) -> None:
-        """Send all that has been written, oldest first, with what dead processes left behind."""
+    def close(self) -> None:
+        """Close the open files, which makes them ready to ship. The next write opens a new one."""
         with self._lock:
             while self._open:
                 self._close(next(iter(self._open)))
+
+    def ship(self) -> None:
+        """Send all that has been written, oldest first, with what dead processes left behind."""
+        self.close()
         for folder in spool_folders(self._store):
             with locked(folder / "shipping.lock"):
                 # Decisions go first, so that an erased unit's rewards are known as such.

@@ -14,6 +14,7 @@ from uuid import UUID
 from banditflow.errors import BanditflowError
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
+_TEXT, _NAMES = frozenset({str}), frozenset({str, int})
 DEEPEST = 100
 
 
@@ -23,10 +24,14 @@ class BadValueError(BanditflowError, TypeError, ValueError):
 
 def as_plain(value: Any, depth: int = 0) -> Any:
     """Times become ISO 8601, durations seconds, bytes hexadecimal, and a pandas row an object."""
-    if isinstance(value, str | int | float | None):
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if (depth := depth + 1) > DEEPEST:
         raise BadValueError(f"A value is nested over {DEEPEST} deep, or holds itself. Send a flatter one.")
+    if type(value) is dict and _TEXT.issuperset(map(type, value)) and _are_scalars(value.values()):
+        return value.copy()
+    if type(value) is list and _are_scalars(value):
+        return value.copy()
     if isinstance(value, Mapping):
         return _as_object(value.items(), depth)
     if _is_from_pandas(value):
@@ -40,6 +45,8 @@ def as_plain(value: Any, depth: int = 0) -> Any:
 
 def as_name(value: Any) -> Any:
     """An id or an action. A row of numbers turns 7 into 7.0, and a missing one into NaN."""
+    if value is None or type(value) is str:
+        return value
     value = as_plain(value)
     if isinstance(value, float) and value.is_integer():
         if abs(value) >= 2**53:
@@ -50,6 +57,10 @@ def as_name(value: Any) -> Any:
 
 def as_names(values: Any) -> Any:
     """A column of ids counts by its values, whatever its index."""
+    if values is None:
+        return None
+    if type(values) is list and _NAMES.issuperset(map(type, values)):
+        return values.copy()
     if isinstance(values, Set) and not hasattr(values, "mapping"):  # a dictionary's keys have an order
         values = sorted(values, key=str)
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
@@ -67,6 +78,8 @@ def as_observation(value: Any) -> Any:
 
 def as_described(value: Any) -> Any:
     """Features of actions. An index that has a name, or holds text, names the actions."""
+    if value is None:
+        return None
     if isinstance(value, Mapping):
         return _as_object(((as_name(action), own) for action, own in value.items()), 1)
     if not (_is_from_pandas(value) and hasattr(value, "iloc")):
@@ -80,6 +93,10 @@ def as_described(value: Any) -> Any:
 def is_missing(value: Any) -> bool:
     """Whether it is pandas' NA or NaT."""
     return type(value).__name__ in ("NAType", "NaTType")
+
+
+def _are_scalars(values: Iterable[Any]) -> bool:
+    return SCALARS.issuperset(map(type, values))
 
 
 def _as_scalar(value: Any) -> Any:

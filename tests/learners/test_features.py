@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditflow.learners.features.encoder import LARGEST, MAX_COLUMNS, Encoder, flatten
+from banditflow.learners.features.encoder import LARGEST, MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder, flatten
 
 NAN = float("nan")
 
@@ -55,6 +55,22 @@ def test_a_row_is_encoded_alike_alone_in_a_batch_and_as_an_object(observations):
         np.testing.assert_array_equal(
             encoder.encode([{str(n): v for n, v in enumerate(observation)}])[0], row
         )
+
+
+FIELDS = st.dictionaries(
+    st.sampled_from(["n", "a", "a.n", "_text"]),
+    VALUES | st.just(10**400) | st.fixed_dictionaries({"n": st.floats()}),
+)
+
+
+@given(st.lists(FIELDS, min_size=1, max_size=4))
+def test_many_objects_are_read_by_field_as_each_is_alone(distinct):
+    observations = distinct * MIN_ROWS_BY_FIELD
+    encoder = Encoder().extended(observations)
+    keys = {key for observation in distinct for key, _ in flatten(observation)}
+    assert {(column.name, column.category) for column in encoder.columns} == keys
+    alone = np.vstack([encoder.encode([observation]) for observation in distinct])
+    np.testing.assert_array_equal(encoder.encode(observations)[: len(distinct)], alone)
 
 
 def test_extending_keeps_the_place_and_scale_of_known_features():

@@ -10,6 +10,18 @@ from tests.serving.servers import two_models
 DECISIONS = 100_000
 
 
+def test_a_lone_request_is_logged_as_it_is_in_a_batch(rig):
+    first, second = two_models(rig)
+    canary = Canary(model_id=second, share=0.3, stage=0, first_revision=1, stage_revision=1, after=START)
+    decider = Decider(rig.store)
+    decider.load(Serving(revision=1, live=first, canary=canary, explore=0.5), rig.store.outputs)
+    observations = np.random.default_rng(0).uniform(-1, 1, (200, 2)).tolist()
+    requests = [DecisionRequest(observation=seen, event_id=n) for n, seen in enumerate(observations)]
+    for request, batched in zip(requests, decider.decide(requests), strict=True):
+        chances = {key: pytest.approx(batched[key], abs=1e-10) for key in ("action_prob", "action_probs")}
+        assert decider.decide([request]) == [batched | chances]
+
+
 @pytest.mark.parametrize("share", [0, 0.1])
 @pytest.mark.slow
 def test_actions_are_taken_as_often_as_their_logged_probabilities_say(rig, share):

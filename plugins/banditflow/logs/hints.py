@@ -14,10 +14,10 @@ class Hint:
     """Follows the lines that are written to one file."""
 
     def __init__(self) -> None:
-        self._first, self._last, self._size, self._is_sure = math.inf, -math.inf, 0, True
+        self._first, self._last, self.size, self._is_sure = math.inf, -math.inf, 0, True
 
     def add(self, lines: Iterable[Mapping[str, Any]], size: int) -> None:
-        self._size += size
+        self.size += size
         for line in lines:
             if (moment := line.get("timestamp")) is None and "observation" not in line:
                 moment = line.get("received_at")
@@ -28,9 +28,9 @@ class Hint:
 
     def __str__(self) -> str:
         """What goes before the extension: nothing, unless every line's time is known."""
-        if not (self._is_sure and self._size):
+        if not (self._is_sure and self.size):
             return ""
-        return f".{math.floor(self._first)}-{math.ceil(self._last)}-{self._size}"
+        return f".{math.floor(self._first)}-{math.ceil(self._last)}-{self.size}"
 
 
 def named_range(name: str, size: int) -> tuple[int, int] | None:

@@ -3,9 +3,11 @@
 import hashlib
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,25 +132,19 @@ class Decider:
         timestamp = planned.timestamp if planned else self._now()
         situations = self._situations(requests, items)
         ids = [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests]
-        choices: dict[int, Line] = {}
-        if planned:
-            choices.update(enumerate(self._one_action(loaded, situations, ids, planned)))
-        else:
-            for rows in _alike(situations):
-                choose = self._one_action if situations[rows[0]].slots == 1 else self._slate
-                chosen = choose(loaded, [situations[row] for row in rows], [ids[row] for row in rows])
-                choices.update(zip(rows, chosen, strict=True))
+        choices = self._choices(loaded, situations, ids, planned)
         common = {"revision": loaded.serving.revision} | (
             {"catalogue_version": items.version} if items else {}
         )
         return [
             {
-                "event_id": ids[row],
+                "event_id": event_id,
                 "timestamp": timestamp,
-                **self._line(requests[row], situation, choices[row]),
+                **self._line(request, situation, choice),
+                "sample_prob": sample_prob(event_id),
+                **common,
             }
-            | {"sample_prob": sample_prob(ids[row]), **common}
-            for row, situation in enumerate(situations)
+            for event_id, request, situation, choice in zip(ids, requests, situations, choices, strict=True)
         ]
 
     def reward(self, request: RewardRequest) -> Line:
@@ -184,7 +180,7 @@ class Decider:
                 situations.append(situation_of(request, self._experiment, items))
         except RequestError as error:
             raise RequestError(f"Item {len(situations) + 1}: " * (len(requests) > 1) + str(error)) from None
-        if sum(len(each.menu) for each in situations) > MAX_CHOICES:
+        if len(situations) > 1 and sum(len(situation.menu) for situation in situations) > MAX_CHOICES:
             raise RequestError(
                 f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
             )
@@ -193,6 +189,29 @@ class Decider:
     def _joint(self, loaded: _Loaded, contexts: Contexts) -> Floats:
         choosers = [(loaded.choosers[model_id], share) for model_id, share in loaded.serving.shares.items()]
         return joint_probabilities(choosers, contexts, loaded.serving.explore, self._experiment.max_share)
+
+    def _choices(
+        self, loaded: _Loaded, situations: list[Situation], ids: list[str], planned: Planned | None
+    ) -> Iterable[Line]:
+        if planned:
+            return self._one_action(loaded, situations, ids, planned)
+        if len(ids) == 1 and situations[0].slots == 1:
+            return [self._lone_action(loaded, situations[0], ids[0])]
+        choices: dict[int, Line] = {}
+        for rows in _alike(situations):
+            choose = self._one_action if situations[rows[0]].slots == 1 else self._slate
+            chosen = choose(loaded, [situations[row] for row in rows], [ids[row] for row in rows])
+            choices.update(zip(rows, chosen, strict=True))
+        return [choices[row] for row in range(len(ids))]
+
+    def _lone_action(self, loaded: _Loaded, situation: Situation, event_id: str) -> Line:
+        """Choose as `_one_action` does, without the fixed cost of its NumPy calls."""
+        joint = self._joint(loaded, contexts_of([situation]))[0].round(self._decimals)
+        running = list(accumulate(joint.ravel().tolist()))
+        model, column = divmod(bisect_right(running, self._draw(event_id) * running[-1]), joint.shape[1])
+        mixture = joint[0] if len(joint) == 1 else joint.sum(axis=0)
+        mixture = mixture.round(self._decimals) if self._catalogue else mixture
+        return _choice(situation, column, mixture.tolist(), list(loaded.serving.shares)[model])
 
     def _one_action(
         self, loaded: _Loaded, situations: list[Situation], ids: list[str], planned: Planned | None = None

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from banditflow.client import BadBodyError, Client, RefusedReport
 from banditflow.config.experiment import Config, Experiment
 from banditflow.errors import BanditflowError, ConfigError
@@ -105,7 +107,10 @@ class LocalClient(Client):
 
 def as_received(body: object) -> Any:
     """Pass a body through JSON, so that each value is the feature that it would be on a server."""
-    return parse_json(json.dumps(body).encode())
+    try:
+        return from_json(to_json(body))
+    except ValueError:  # such as for a lone surrogate, which gets the server's message
+        return parse_json(json.dumps(body).encode())
 
 
 def _finish(engine: Engine, pending: deque[dict[str, Any]]) -> None:

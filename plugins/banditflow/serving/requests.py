@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from functools import cache
+from itertools import chain
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
@@ -14,6 +15,8 @@ from pydantic import (
     StrictInt,
     StrictStr,
     ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -40,15 +43,20 @@ class RequestError(BanditflowError):
 
 
 def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str, Any]:
-    level, count = [features], 0
+    values, count = features.values() if isinstance(features, dict) else features, 0
     for _ in range(MAX_DEPTH):
-        values = [value for nest in level for value in (nest.values() if isinstance(nest, dict) else nest)]
         if (count := count + len(values)) > MAX_FEATURES:
             raise ValueError(f"send at most {MAX_FEATURES:,} features")
-        if any(type(value) is int and abs(value) > 1e308 for value in values):  # the join would refuse it
-            raise ValueError("send numbers within 1e308 of zero, and longer ids as text")
-        if not (level := [value for value in values if isinstance(value, (list, dict))]):
+        nests = []
+        for value in values:
+            if type(value) is int:
+                if abs(value) > 1e308:  # the join would refuse it
+                    raise ValueError("send numbers within 1e308 of zero, and longer ids as text")
+            elif isinstance(value, (list, dict)):
+                nests.append(value.values() if isinstance(value, dict) else value)
+        if not nests:
             return features
+        values = list(chain.from_iterable(nests))
     raise ValueError(f"nest features at most {MAX_DEPTH} deep")
 
 
@@ -56,6 +64,15 @@ def _short_text(name: int | str) -> int | str:
     if not 1 <= len(str(name)) <= MAX_NAME:
         raise ValueError(f"use 1 to {MAX_NAME} characters")
     return name
+
+
+def _as_names(names: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Accept a list of sound texts at once, which spares a call into Python for each."""
+    if type(names) is list and 0 < len(names) <= MAX_ACTIONS and set(map(type, names)) == {str}:
+        lengths = sorted(map(len, names))
+        if lengths[0] and lengths[-1] <= MAX_NAME:
+            return names.copy()
+    return validate(names)
 
 
 def _read_timestamp(value: object) -> float | datetime:
@@ -84,6 +101,7 @@ Ranked = Annotated[
     Name | Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)],
     _or_say(f"give text of 1 to {MAX_NAME} characters or a whole number; with slots, a list of them"),
 ]
+Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS), WrapValidator(_as_names)]
 Moment = Annotated[float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)]
 Described = Annotated[
     list[Features] | dict[str, Features],
@@ -96,9 +114,7 @@ class DecisionRequest(BaseModel):
         description="An array, or an object of named numbers and categories.",
         examples=[{"age": 41, "city": "Lyon"}],
     )
-    actions: list[Name] | None = Field(
-        None, min_length=1, max_length=MAX_ACTIONS, description="The eligible actions; by default, all."
-    )
+    actions: Menu | None = Field(None, description="The eligible actions; by default, all.")
     action_features: Described | None = Field(None, description="In the order of the actions, or by name.")
     event_id: Name | None = Field(
         None, description="Give one, and a retry gets the same answer. It may be spelled eventId."

@@ -40,9 +40,10 @@ class SpoolFullError(RequestError):
 
 def encode(lines: Sequence[dict[str, Any]]) -> bytes:
     encoded = [to_json(line, inf_nan_mode="null") + b"\n" for line in lines]
-    if max(map(len, encoded), default=0) > MAX_LINE_BYTES:
+    content = b"".join(encoded)
+    if len(content) > MAX_LINE_BYTES and max(map(len, encoded)) > MAX_LINE_BYTES:
         raise RequestError("observation and action_features are over 4 MiB as logged: send less.", 413)
-    return b"".join(encoded)
+    return content
 
 
 class _Open(NamedTuple):
@@ -135,7 +136,7 @@ class Spool:
                 _release(self._open.pop(role).file)
             raise
         hint.add(lines, written)
-        if file.tell() > FILE_BYTES:
+        if hint.size > FILE_BYTES:
             self._close(role)
 
     def _close(self, role: Role) -> None:

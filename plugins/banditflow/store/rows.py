@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -43,6 +44,7 @@ SCHEMA = pa.schema(
     }
 )
 LATER_COLUMNS = ("metrics", "catalogue_version", "slate", "slate_rewards")  # stored rows may lack these
+DECODED_AT_ONCE = 1000
 # What training and judging read.
 COLUMNS = [
     *("event_id", "time_ms", "observation", "actions", "action_features", "action", "action_prob"),
@@ -168,10 +170,13 @@ class Rows:
         ]
 
     def _decoded(self, column: str) -> list[Any]:
-        texts = self.table[column].to_pylist()
+        if self.table[column].null_count == len(self):
+            return [None] * len(self)
         decoded: list[Any] = []
         try:
-            decoded.extend(text and from_json(text) for text in texts)
+            for start in range(0, len(self), DECODED_AT_ONCE):
+                texts = self.table[column].slice(start, DECODED_AT_ONCE).to_pylist()
+                decoded.extend(_as_one_array(texts) or (text and from_json(text) for text in texts))
         except ValueError as error:
             [row] = self.table.slice(len(decoded), 1).to_pylist()
             raise DataError(
@@ -180,6 +185,14 @@ class Rows:
                 f"be read: {error}. Mend its line and join again, or exclude that instant."
             ) from None
         return decoded
+
+
+def _as_one_array(texts: list[Any]) -> list[Any] | None:
+    """Decode JSON texts in one call, which is quicker. Return None if any is missing or damaged."""
+    with suppress(TypeError, ValueError):
+        if len(values := from_json(f"[{','.join(texts)}]")) == len(texts):
+            return list(values)
+    return None
 
 
 def _shared(column: pa.ChunkedArray) -> list[Any]:

@@ -10,7 +10,9 @@ import hashlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from contextlib import suppress
+from itertools import chain, repeat
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -26,10 +28,12 @@ LARGEST = 1e30  # leaves room for arithmetic in 32 bits
 CLIP_DEVIATIONS = 4
 SURVEY_ROWS, ROWS_AT_ONCE = 50_000, 2048
 FEW_ROWS = 10
+MIN_ROWS_BY_FIELD = 16  # fewer are quicker to read row by row
 WILD_SHARE = 0.01  # of a column's values, at each end
 WORDS_KEY = "_text"
 Matrix = NDArray[np.float32]
 _Key = tuple[str, str | None]
+_NUMBER_TYPES, _TEXT_TYPES = {int, float, bool, NoneType}, {str, NoneType}
 _DIGEST_MARK, _DIGEST_LENGTH = "#blake2:", 32
 
 
@@ -93,12 +97,16 @@ class Encoder(BaseModel):
             finite = np.where(np.isfinite(numbers), numbers, np.nan)
             matrix[:, columns] = finite[:, positions].clip(-LARGEST, LARGEST)
             return matrix
+        if len(observations) >= MIN_ROWS_BY_FIELD and self._readings:
+            numeric, categorical, observations = _split_fields(observations)
+            self._fill_fields(matrix, numeric, categorical)
         recognised = self._recognised.get
         for merging in self._readings:
-            for row, features in zip(matrix, observations, strict=True):
+            for row, features in enumerate(observations):
+                cells = matrix[row]
                 for key, value in flatten(features, merging):
                     if (column := recognised(key)) is not None or (column := self._find(key)) is not None:
-                        row[column] = value
+                        cells[column] = value
         return matrix
 
     def standardise(self, matrix: Matrix) -> Matrix:
@@ -108,12 +116,26 @@ class Encoder(BaseModel):
         scaled[np.isnan(scaled)] = 0
         return np.asarray(scaled, np.float32)
 
+    def _fill_fields(
+        self, matrix: Matrix, numeric: dict[str, Floats], categorical: dict[str, list[str | None]]
+    ) -> None:
+        for name, numbers in numeric.items():
+            if (column := self._find((name, None))) is not None:
+                known = np.isfinite(numbers)
+                matrix[known, column] = numbers[known].clip(-LARGEST, LARGEST)
+        for name, texts in categorical.items():
+            if hidden(name) in self._places:
+                places = {text: self._find((name, text)) for text in set(texts) - {None}}
+                numbered = {text: -1 if place is None else place for text, place in places.items()}
+                columns = np.fromiter(map(numbered.get, texts, repeat(-1)), np.intp, len(texts))
+                matrix[columns >= 0, columns[columns >= 0]] = 1
+
     def _commonest_new(self, sample: Sequence[Features]) -> list[_Key]:
         seen = Counter[_Key]()
         for start in range(0, len(sample), ROWS_AT_ONCE):
             some = _at_hand(sample[start : start + ROWS_AT_ONCE])
             if (numbers := _as_numbers(some)) is None:
-                seen.update(chain.from_iterable(dict(flatten(features)).keys() for features in some))
+                seen.update(_count_keys(some))
             else:
                 seen.update({(str(position), None): len(some) for position in range(numbers.shape[1])})
         # What one row alone has, such as a request's id, can teach nothing.
@@ -220,11 +242,56 @@ def _as_numbers(observations: Sequence[Features]) -> NDArray[np.float64] | None:
         return None
 
 
+def _split_fields(
+    observations: Sequence[Features],
+) -> tuple[dict[str, Floats], dict[str, list[str | None]], Sequence[Features]]:
+    """Take the plain fields out of objects, as columns, which is several times quicker than `flatten`.
+
+    Returns the fields of numbers, the fields of categories, and what is left of each row, if anything.
+    """
+    rows: Sequence[Any] = observations
+    if set(map(type, rows)) != {dict}:
+        return {}, {}, rows
+    names = set().union(*rows)
+    is_sparse = len(names) * len(rows) > 4 * sum(map(len, rows))
+    if is_sparse or set(map(type, names)) != {str}:
+        return {}, {}, rows
+    numeric, categorical = {}, {}
+    for name in names - {WORDS_KEY}:
+        if "." in name and _has_parent(name, names):
+            continue
+        values = list(map(dict.get, rows, repeat(name)))
+        if (types := set(map(type, values))) <= _TEXT_TYPES:
+            categorical[name] = values
+        elif types <= _NUMBER_TYPES:
+            with suppress(OverflowError):  # an integer beyond any float, which `flatten` clips
+                numeric[name] = np.array(values, float)
+    others = names - numeric.keys() - categorical.keys()
+    rest = [{name: row[name] for name in row if name in others} for row in rows] if others else []
+    return numeric, categorical, rest
+
+
+def _has_parent(name: str, names: set[str]) -> bool:
+    """Whether a nested value could have this name as its path, so that their order in a row matters."""
+    return any(name[:place] in names for place, letter in enumerate(name) if letter == ".")
+
+
+def _count_keys(observations: Sequence[Features]) -> Counter[_Key]:
+    """Count the rows that have each feature."""
+    numeric, categorical, rest = _split_fields(observations)
+    counts = Counter(chain.from_iterable(dict(flatten(features)).keys() for features in rest))
+    for name, numbers in numeric.items():
+        counts[name, None] = int(np.isfinite(numbers).sum())
+    for name, texts in categorical.items():
+        counts.update({(name, text): count for text, count in Counter(texts).items() if text is not None})
+    return +counts
+
+
 def flatten(
     features: Any, merging: bool = True, path: str = "", depth: int = 1
 ) -> Iterator[tuple[_Key, float]]:
     """Each feature's name and category, and its value. Without `merging`, only positions and paths count."""
-    named = type(features) is not list and isinstance(features, Mapping)
+    named = type(features) is dict or (type(features) is not list and isinstance(features, Mapping))
     if merging and not named and set(map(type, features)) == {dict}:
         yield from _merged(features, path, depth) if depth < MAX_DEPTH else ()
         return

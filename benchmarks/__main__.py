@@ -20,5 +20,5 @@ RUNNABLE = [
     path.stem for path in sorted(Path(__file__).parent.glob("[a-z]*.py")) if "__main__" in path.read_text()
 ]
 
-for name in sys.argv[1:] or dict.fromkeys(FIRST + RUNNABLE):
+for name in sys.argv[1:] or dict.fromkeys([*FIRST, *RUNNABLE, "arena"]):
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -17,7 +17,7 @@ from banditflow.config.gate import Gate
 from banditflow.demo.simulation import simulate
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.learners.interface import Floats
-from benchmarks import peers, report, worlds
+from benchmarks import peers, report
 
 DATA = Path(__file__).with_name("data")
 PICTURE = Path(__file__).parents[1] / "docs" / "learning-curve.png"
@@ -191,9 +191,6 @@ def main() -> None:
         at_least=0.9,
         form="{:.0%}",
     )
-    report.heading("Regret on synthetic problems, as a share of a uniform choice's")
-    for name, problem in worlds.WORLDS.items():
-        report.figure(name, float(np.mean([worlds.regret(problem(seed)) for seed in SEEDS])), form="{:.2f}")
     if picture:
         draw()
 

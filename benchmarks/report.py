@@ -27,6 +27,11 @@ def figure(
     _line(case, form.format(value), peer, ", ".join(bars), ("met" if met else "MISSED") if bars else "")
 
 
+def remark(case: str, *, peer: str = "") -> None:
+    """Print a line that has no figure of ours."""
+    _line(case, "", peer, "", "")
+
+
 def cpu_seconds(work: Callable[[], object]) -> float:
     """Processor time of all this process's threads, which other load on the machine hardly changes."""
     start = time.process_time()

@@ -4,11 +4,13 @@ import os
 import re
 import sys
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from benchmarks.arena import play
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SMALL = {
@@ -64,7 +66,31 @@ def test_it_prints_its_figures(name, monkeypatch, capsys):
         short = replace(benchmark.FLIGHTS, events=200, rich_windows=2)
         for constant, value in {"RICH_BARS": {short: 1}, "RICH_GATED": [short], "TIMED": short}.items():
             monkeypatch.setattr(benchmark, constant, value)
-        monkeypatch.setattr(benchmark.worlds, "regret", partial(benchmark.worlds.regret, windows=2))
     monkeypatch.setattr(sys, "argv", [name])
     benchmark.main(*[1] * (name == "safe_start"))
     assert re.search(r"Peer +Bar\n.{56} +-?\d", capsys.readouterr().out)
+
+
+def test_the_arena_prints_regrets_and_their_ratio_and_says_what_it_skips(monkeypatch, capsys, caplog):
+    caplog.set_level("WARNING", "banditflow")  # which puts the level back afterwards
+    monkeypatch.delenv("BANDITFLOW_REFERENCE", raising=False)
+    monkeypatch.setattr(play.WORLDS["mushroom"], "windows", 2)
+    monkeypatch.setattr(play.WORLDS["mushroom"], "events", 200)
+    monkeypatch.setattr(sys, "argv", ["arena", "email", "mushroom", "--seeds", "1"])
+    play.main()
+    said = capsys.readouterr().out
+    ours, theirs = map(float, re.search(r"default, regret +(\S+) .* (\S+)\n", said).groups())
+    ratio = float(re.search(r"geometric mean of 1 ratios +(\S+)", said)[1])
+    assert ours < 0.8 and theirs < 0.8 and ratio == pytest.approx(ours / theirs, rel=0.05)
+    assert "email is SKIPPED" in said
+
+
+@pytest.mark.parametrize("name", play.ALL_WORLDS)
+def test_an_arenas_world_pays_its_means_on_average(name):
+    if missing := play.ALL_WORLDS[name].missing_data():
+        pytest.skip(f"needs {missing}")
+    window = play.ALL_WORLDS[name](seed=1).window(0)
+    assert window.paid.shape == np.shape(window.menus) == window.means.shape
+    assert len(window.observations) == len(window.menus)
+    errors = (window.paid - window.means).mean(axis=1)
+    assert abs(errors.mean()) < 4 * errors.std() / len(errors) ** 0.5

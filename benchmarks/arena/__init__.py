@@ -1,0 +1,1 @@
+"""Regret on worlds like users' own, beside the best tuned peer: `python -m benchmarks.arena`."""

@@ -1,0 +1,3 @@
+from benchmarks.arena.play import main
+
+main()

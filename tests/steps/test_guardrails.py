@@ -6,7 +6,9 @@ import pytest
 from banditflow import Client
 from banditflow.config.monitor import Guardrail
 from banditflow.errors import ConfigError
+from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.condition import judge
+from banditflow.steps.orders import TrainOrder
 from banditflow.steps.watching.breaches import open_breach
 from banditflow.steps.watching.drops import Reward
 from tests.rig import HOUR, START, decision, hours, learn, reward
@@ -67,9 +69,10 @@ def test_a_harmless_model_passes_and_a_later_breach_is_an_alarm(rig):
 def test_rows_that_were_joined_without_the_guardrail_prove_nothing(rig):
     rig.serve(0), rig.join()
     rig.configure(guardrails=LIMIT)
-    verdict, sentence = learn(rig.store, hours(30))
-    assert (verdict, rig.state.serving.live) == ("not_enough_evidence", None)
-    assert "No row has been joined with the guardrail unsubscribed" in sentence
+    evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOrder()).id)
+    deploy.apply(rig.store, evaluation, "a test")
+    assert (evaluation.verdict, rig.state.serving.live) == ("not_enough_evidence", None)
+    assert "No row has been joined with the guardrail unsubscribed" in evaluation.sentence
 
 
 def alarms(rates, limits, seed):

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,11 +15,11 @@ from banditflow.config.health import Check
 from banditflow.config.logs import Tables
 from banditflow.jobs.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
 from banditflow.jobs.extended import Extended
-from banditflow.jobs.parsing import Checks
+from banditflow.jobs.parsing import PACKING, Checks
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.sql import fill, literal, script
 from banditflow.logs.dialect import Dialect
-from banditflow.logs.engine import database
+from banditflow.logs.engine import database, one_thread
 from banditflow.logs.finding import LogFile
 from banditflow.logs.from_tables import is_table
 from banditflow.logs.lines import LogSource
@@ -32,6 +33,7 @@ from banditflow.zones import Zones
 
 MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
 SPEC_FILE = "spec.json"  # beside rows that Athena wrote, so that a later join need not read them
+SMALL_BYTES = 8 * 2**20  # of logs, on which more threads cost more than they save
 FATES = (
     "decisions_used",
     "decisions_duplicate",
@@ -207,7 +209,11 @@ class JoinSpec(Spec, Extended):
             for file in self.files
         ]
         erased = Erased(files.root)
-        with database(self.memory_mb) as connection:
+        size = sum(file.size * (1 if file.name.endswith(".jsonl") else PACKING) for file in self.files)
+        with (
+            database(self.memory_mb) as connection,
+            one_thread(connection) if size < SMALL_BYTES else nullcontext(),
+        ):
             self.set_variables(connection)
             dialect = Dialect(self.tables, self.zones, bool(self.credit))
             Checks(self.actions).offer(connection, sources, dialect)

@@ -74,6 +74,17 @@ def one_engine(memory_mb: int) -> Iterator[_Engine]:
 
 
 @contextmanager
+def one_thread(connection: Connection) -> Iterator[None]:
+    """Run the whole engine on one thread for a while."""
+    [(threads,)] = connection.execute("SELECT current_setting('threads')").fetchall()
+    connection.execute("SET GLOBAL threads = 1")
+    try:
+        yield
+    finally:
+        connection.execute(f"SET GLOBAL threads = {threads}")
+
+
+@contextmanager
 def database(memory_mb: int = 1024) -> Iterator[Connection]:
     """A connection with a schema of its own, which goes with it."""
     schema = f"work_{uuid.uuid4().hex}"

@@ -16,6 +16,8 @@ def offers(files: Files, versions: Sequence[str | None], menus: Sequence[_Menu])
     """Versions differ in few items, so all share one list, which holds each item that differs once."""
     by_version: dict[str, dict[_Menu, Offered | None]] = defaultdict(dict)
     ours = {each for each in set(versions) if each and re.fullmatch(CATALOGUE_VERSION, each)}
+    if not ours:
+        return [None] * len(menus)
     for version, menu in zip(versions, menus, strict=True):
         if version in ours:
             by_version[version][menu] = None

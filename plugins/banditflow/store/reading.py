@@ -25,6 +25,7 @@ ROWS_AT_ONCE, BYTES_AT_ONCE = 65_536, 8 * 2**20
 GLANCED_ROWS, GLANCED_BYTES = 120_000, 64 * 2**20
 # What a row comes to take, as measured: in all cases, and for each byte of text or action on its menu.
 ROW_BYTES, TEXT_TIMES, DECODED_TIMES, NAME_BYTES = 700, 2, 9, 64
+MIN_ROWS_FOR_THREADS = 20_000  # in a group; for fewer, threads cost more than they save
 EXTREMES = 200  # at each end of a batch
 _WEIGHT = "weight"
 
@@ -223,22 +224,32 @@ def _batches(
     holdout: bool = False,
 ) -> Iterator[pa.Table]:
     """The first is empty. A file's newest groups of rows come first, so that `since` can spare the others."""
-    start, end, time, draw = to_ms(part.start), to_ms(part.end), pc.field("time_ms"), pc.field("sample_prob")
-    wanted = (time < end) & (draw > part.above) & (draw <= part.up_to) & (~pc.field("holdout") | holdout)
+    start, end = to_ms(part.start), to_ms(part.end)
     for file in row_files(files.root, files.outputs.get(part.output)):
         try:
             with opened(file) as parquet:
-                columns = [name for name in columns if name in parquet.schema_arrow.names]
+                empty = parquet.schema_arrow.empty_table()
+                columns = [name for name in columns if name in empty.schema.names]
                 read = [*{*columns, "time_ms", "sample_prob", "holdout"}]
-                yield parquet.schema_arrow.empty_table().select(columns)
+                yield empty.select(columns)
                 for last, first, group in sorted(_groups(parquet), reverse=True):
                     if last < max(start, since()) or first >= end:
                         continue
-                    for batch in parquet.iter_batches(_fitting(parquet, group, read, size), [group], read):
-                        kept = pa.table(batch).filter(wanted & (time >= max(start, since())))
-                        yield kept.select(columns)
+                    threads = parquet.metadata.row_group(group).num_rows >= MIN_ROWS_FOR_THREADS
+                    fitting = _fitting(parquet, group, read, size)
+                    for batch in parquet.iter_batches(fitting, [group], read, use_threads=threads):
+                        wanted = _in_part(batch, part, max(start, since()), holdout=holdout)
+                        yield pa.table(batch).select(columns).filter(wanted)
         except (FileNotFoundError, pa.ArrowInvalid) as error:
             raise DataError(f"{file} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
+
+
+def _in_part(batch: pa.RecordBatch, part: Part, start: int, *, holdout: bool) -> pa.Array:
+    """Mark the part's rows from `start` on. An expression would start a query plan for each batch."""
+    time, draw = batch["time_ms"], batch["sample_prob"]
+    in_time = pc.and_(pc.greater_equal(time, start), pc.less(time, to_ms(part.end)))
+    wanted = pc.and_(in_time, pc.and_(pc.greater(draw, part.above), pc.less_equal(draw, part.up_to)))
+    return wanted if holdout else pc.and_not(wanted, batch["holdout"])
 
 
 def _groups(parquet: pq.ParquetFile) -> Iterator[tuple[float, float, int]]:
@@ -254,7 +265,7 @@ def _fitting(parquet: pq.ParquetFile, group: int, columns: list[str], size: int)
     about = parquet.metadata.row_group(group)
     if "observation" not in columns or about.num_rows < 1000:
         return size
-    some = next(parquet.iter_batches(100, [group], columns))
+    some = next(parquet.iter_batches(100, [group], columns, use_threads=False))
     return int(min(size, BYTES_AT_ONCE / max(about.total_byte_size / about.num_rows, some.nbytes / 100) + 1))
 
 

@@ -132,7 +132,7 @@ class Rows:
                     overlaid(items, own) if items else own
                     for items, own in zip(offered, described, strict=True)
                 ],
-                self.table["baseline_action"].to_pylist(),
+                _shared(self.table["baseline_action"]),
             ),
             chosen=np.array([menu.index(action) for menu, action in zip(menus, taken, strict=True)], np.intp),
             probability=np.nan_to_num(self.numbers("action_prob"), nan=1),
@@ -197,8 +197,10 @@ def _as_one_array(texts: list[Any]) -> list[Any] | None:
 
 def _shared(column: pa.ChunkedArray) -> list[Any]:
     """Its values, of which equal ones are one object."""
+    if column.null_count == len(column):
+        return [None] * len(column)
     values = column.unique()
-    return list(map(values.to_pylist().__getitem__, pc.index_in(column, values).to_pylist()))
+    return list(map(values.to_pylist().__getitem__, pc.index_in(column, values).to_numpy().tolist()))
 
 
 def _in_order(features: Any, menu: tuple[str, ...]) -> Sequence[Features] | None:

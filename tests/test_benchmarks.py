@@ -21,6 +21,7 @@ SMALL = {
     "catalogue_speed": {"ROWS": 2000, "PEER_ROWS": 50, "REQUESTS": 20},
     "gate": {"LOOP_SEEDS": 1},
     "gate_assignment": {"SEEDS": 1, "FILES": 1},
+    "gate_refits": {"SEEDS": 1, "BAD_WINDOWS": 2, "MENDED_WINDOWS": 0, "WORLDS": {"dense": (0.8, 100)}},
     "gate_slates": {"REPEATS": 1},
     "gate_variation": {"REPEATS": 2},
     "growth": {"ROWS": 300, "WIDTH": 10, "DIFFERENT": 100},

@@ -175,7 +175,7 @@ def test_the_rewards_of_an_excluded_window_do_not_stall_the_gate(rig):
 
 
 def test_an_outlier_does_not_end_a_good_canary(rig):
-    rig.configure(split=1, learner={"floor": 1}).cycle(0)
+    rig.configure(split=1, learner={"floor": 1}, gate={"refits": "prove"}).cycle(0)
     rig.configure(learner={}).cycle(1)
     canary, outliers = rig.state.serving.canary.model_id, [-1e6]
     rig.serve(

@@ -31,9 +31,10 @@ def test_all_decisions_come_before_any_evidence_and_an_idle_one_gives_way():
 
 
 def test_the_loops_verdicts_lead_with_a_few_words(rig):
+    rig.configure(gate={"refits": "prove"})
     said = [rig.cycle(hour, events=20)[1] for hour in range(3)]
     first, second, third = map(rig.state.numbered, said)
     assert first == "Promote #1. No model is live yet."
     assert second.startswith("Try #2 on 10% of traffic. It earns ")
     assert " the canary #2" in parts_of(third)[0] and " #3 earns " in third
-    assert len(second.split()) <= 33 and len(parts_of(third)[0].split()) <= 11
+    assert len(second.split()) <= 40 and len(parts_of(third)[0].split()) <= 11

@@ -181,7 +181,7 @@ class TestGate:
 
     @pytest.mark.slow
     def test_a_change_in_the_world_is_followed_through_a_canary(self, rig):
-        rig.configure(split=1, train={"max_windows": 1})
+        rig.configure(split=1, train={"max_windows": 1}, gate={"refits": "prove"})
         rig.cycle(0, events=1000)
         old = rig.state.serving.live
         assert rig.cycle(1, events=6000, pay=upside_down)[0] == "not_enough_evidence"
@@ -191,7 +191,7 @@ class TestGate:
 
     @pytest.mark.slow
     def test_a_harmful_canary_is_dropped_for_good(self, rig):
-        rig.configure(split=1, train={"max_windows": 1})
+        rig.configure(split=1, train={"max_windows": 1}, gate={"refits": "prove"})
         rig.cycle(0, events=1000)
         rig.cycle(1, events=6000, pay=upside_down)
         serving = rig.state.serving
@@ -201,14 +201,14 @@ class TestGate:
         assert again.proposal is None
 
     def test_too_little_evidence_says_how_much_is_missing(self, rig):
-        rig.cycle(0, events=20)
+        rig.configure(gate={"refits": "prove"}).cycle(0, events=20)
         verdict, sentence = rig.cycle(1, events=20)
         assert verdict == "not_enough_evidence"
         assert re.search(r"About [\d,]+ more events would decide", sentence)
 
     @pytest.mark.slow
     def test_a_canary_waits_for_a_window_served_under_it(self, rig):
-        rig.configure(split=1, gate={"canary": [0.2, 0.4]})  # with no row held out, only a canary can tell
+        rig.configure(split=1, gate={"refits": "prove", "canary": [0.2, 0.4]})  # only a canary can tell
         rig.cycle(0)
         for hour in (1, 2, 3):  # a long wait: these are all served before the first is judged
             rig.serve(hour)
@@ -272,7 +272,7 @@ class TestDeploying:
         assert deploy.force(rig.store, bad, "asked", "a person").serving.live == bad
 
     def test_a_rollback_ends_the_canary(self, rig):
-        rig.configure(split=1)
+        rig.configure(split=1, gate={"refits": "prove"})
         rig.cycle(0), rig.cycle(1)
         serving = rig.state.serving
         assert deploy.rollback(rig.store, serving.live, "", "request").serving.shares == {serving.live: 1}
@@ -308,7 +308,7 @@ class TestHealth:
         rig.cycle(2)
         assert [span.span for span in fit(rig).learned] == [hours(0), hours(2)]
         rig.join(hours(1), ignore_checks=["match_rate"])
-        assert [span.span for span in fit(rig).learned] == [hours(0, 3)]
+        assert [span.span for span in fit(rig).learned] == [hours(0, 2), hours(2)]
 
     def test_rewards_that_turn_up_later_heal_the_window(self, rig):
         rig.cycle(0), rig.cycle(1, pay=lambda *_: None)

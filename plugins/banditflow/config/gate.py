@@ -1,6 +1,6 @@
 """The `gate` and `deploy` sections."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import (
     Field,
@@ -13,13 +13,17 @@ from banditflow.times import Duration
 class Gate(Section):
     enabled: bool = True
     """`gate: false` is short for switching it off, which promotes every new model."""
+    # Left out while it is the default, so that specs keep their ids.
+    refits: Literal["trust", "prove"] = Field("trust", exclude_if=lambda refits: refits == "trust")
+    """A refit has the live model's settings and code, and more healthy data. With `trust` it goes live unless
+    the evidence or a backtest is against it. With `prove` it needs proof, as any other model does."""
     margin: float = Field(0.02, ge=0, lt=1)
     """The loss, as a share of the live model's reward, that promotions may risk between them."""
     canary: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.1, 0.5, 0.5)
     """The canary's share of traffic in each window of its trial. `[]` means no canary. On thin traffic the
     last share goes on while the canary is ahead."""
     min_rows: int = Field(200, ge=1)
-    """Evidence is the newest window's held-out rows, with earlier windows until there are about this many."""
+    """Proof rests on the newest window's held-out rows, with earlier ones until there are about this many."""
 
 
 class Deploying(Section):

@@ -31,6 +31,24 @@ THIN = 1000  # rewarded decisions
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
 _GROWTH = np.geomspace(1.2, 1e9, 400)
 Verdict = Literal["promote", "reject", "not_enough_evidence"]
+Override = Literal["chosen_range", "chosen_split", "chosen_parent", "chosen_data"]
+# What kind of candidate a verdict is on. The first three need no proof, and the others say why it does.
+Basis = Literal[
+    "refit",
+    "first_model",
+    "gate_off",
+    "other_settings",
+    "other_code",
+    Override,
+    "older_data",
+    "baseline",
+    "rollback",
+    "required",
+    "backtest",
+    "guardrail",
+    "withdrawal",
+]
+REFITS: tuple[Basis, ...] = ("refit", "withdrawal")  # a canary of these is a refit that is in doubt
 
 
 class Comparison(BaseModel):
@@ -123,13 +141,16 @@ def compare_blocks(
     )
 
 
-def canary_ends(judged: Comparison, *, stages_left: bool, slates: bool = False) -> str | None:
+def canary_ends(
+    judged: Comparison, *, stages_left: bool, slates: bool = False, doubted: bool = False
+) -> str | None:
     """Why an unproved canary is dropped, if it is.
 
     On thin traffic it goes on while it is ahead. So it does with slates, for which there is no other proof.
+    A `doubted` one may not trail even by chance.
     """
     thin = (slates or judged.rewarded < THIN) and judged.verdict != "reject"
-    chance = (judged.high - judged.low) / (2 * STANDARD_ERRORS) if thin and stages_left else 0
+    chance = (judged.high - judged.low) / (2 * STANDARD_ERRORS) if thin and stages_left and not doubted else 0
     if judged.trails and judged.difference < -chance:
         return TRAILS
     return None if stages_left or (thin and judged.difference > 0 and not judged.guessed) else RAN_OUT

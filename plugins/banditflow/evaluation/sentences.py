@@ -2,10 +2,27 @@
 
 from dataclasses import dataclass
 
-from banditflow.evaluation.gate import TRAILS, Comparison
+from banditflow.evaluation.backtest import Backtest, ServedCheck
+from banditflow.evaluation.gate import TRAILS, Basis, Comparison
 
 END_CANARY = "End the canary"  # the monitor looks for these words in the ledger
 UNPROVED = "not proved"
+NOT_AGAINST = "not surely less"
+WAITS_FOR_CANARY = "It waits until the canary's trial is over, unless it earns surely more."
+_NEEDS_PROOF: dict[Basis, str] = {
+    "other_settings": "its settings differ from the live model's",
+    "other_code": "its learner's code differs from the live model's",
+    "chosen_range": "it learned a chosen range of time",
+    "chosen_split": "it was trained with a chosen split",
+    "chosen_parent": "it was trained with a chosen parent, or from scratch",
+    "chosen_data": "it learned chosen data",
+    "older_data": "its data is older than the live model's, or has been joined again",
+    "baseline": "it would replace your own rule",
+    "rollback": "it would be the first model after a rollback",
+    "required": "gate.refits is prove",
+    "guardrail": "the held-out rows do not show that this refit keeps to the guardrails",
+    "withdrawal": "the last refit did worse than the model that it replaced",
+}
 
 # Why there is no evidence, each with its remedy.
 ALL_LEARNED = "there is no row that neither it nor its rival learned from. Wait for the next window."
@@ -15,7 +32,7 @@ NONE_HELD_OUT = (
 )
 TOO_FEW = "there is no row yet among those held out of training. Wait for the next window, or lower split."
 NO_DATA = "there is no row that is joined or imported, healthy and not excluded. Join or import some."
-SLATES = "slates can only be judged on live traffic, by a canary."
+SLATES = "slates can only be proved on live traffic, by a canary."
 NO_PROBABILITIES = (
     "there is no row with a probability among those held out of training, and without one nothing can be "
     "estimated. Import the history again with its column of probabilities, or with --probability P if every "
@@ -62,6 +79,48 @@ def parts_of(sentence: str) -> tuple[str, str]:
     """A verdict's decision, without its full stop, and its evidence."""
     decision, _, evidence = sentence.partition(". ")
     return decision.removesuffix("."), evidence
+
+
+def basis(subject: str, kind: Basis | None, backtest: Backtest | None, *, rejected: bool) -> str:
+    """Say that a candidate is a refit, or why it needs proof."""
+    if kind == "refit" and rejected:
+        return f"{subject} is a refit of the live model, but this evidence is against it."
+    if kind == "refit":
+        return f"{subject} is a refit of the live model, and passes the backtest, so it needs no proof."
+    why = _objection(backtest) if kind == "backtest" else kind and _NEEDS_PROOF.get(kind)
+    return f"{subject} needs proof, because {why}." if why else ""
+
+
+def _objection(backtest: Backtest | None) -> str:
+    if not backtest:
+        return "no row has a probability with which to backtest this refit"
+    if backtest.objection == "overfits":
+        return "this refit does far better on the rows that it learned than on the others"
+    if backtest.objection == "unsupported":
+        return "this refit takes actions that the logs hold too seldom for a backtest"
+    return f"this refit earns {backtest.loss:.3g} a decision less in a backtest on {backtest.rows:,} rows"
+
+
+def did_worse(model_id: str, check: ServedCheck) -> str:
+    return (
+        f"The refit {model_id} did clearly worse than that model in the first window that it served. "
+        f"It earned {check.after:.3g} a decision, after {check.before:.3g} in the window before. "
+        "Refits need proof until a canary has done well. Check what has changed for the learner."
+    )
+
+
+def history_needed(rows: int, rewarded: int, comparison: Comparison) -> str:
+    """The gate counts held-out rows; a person who brings a file thinks of all of it."""
+    if not comparison.more_events or comparison.needs_canary or rows < comparison.rows:
+        return ""
+    times = 1 + comparison.more_events / comparison.rows
+    more_rows, more_rewarded = (int(float(f"{count * times:.2g}")) for count in (rows, rewarded))
+    return (
+        f" The imported history, with {rewarded:,} rewards in {rows:,} decisions, is not enough evidence: "
+        "since only the rows held out of training count, and if the estimate holds, it "
+        f"would take about {more_rewarded:,} rewards "
+        f"in {more_rows:,} decisions."
+    )
 
 
 def no_evidence(subject: str, cause: str) -> str:

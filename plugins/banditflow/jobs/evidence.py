@@ -15,6 +15,7 @@ from banditflow.store.rows import Part, Rows
 from banditflow.store.units import LearnedUnits
 
 MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
+ACTION_BYTES = 64  # in the matrices of a comparison, for each action on a row's menu
 EARLIER_SHARE = 0.1  # of the memory
 MIN_UNITS = 20  # that keep one action. Fewer say too little of how much units differ.
 Read = Callable[..., Rows]
@@ -60,13 +61,12 @@ def with_earlier(
     rows: Rows,
     parts: tuple[Part, ...],
     earlier: tuple[Part, ...],
-    lessons: Lessons,
     pair: tuple[str, str | None],
 ) -> Evidence | None:
     """The rows that say something of this pair of models, with those of the windows before."""
     if not (kept := comparable(rows, *pair)):
         return None
     read = partial(read, share=EARLIER_SHARE)
-    before = read_evidence(read, earlier, Lessons(units=lessons.units), pair[1], MAX_EARLIER_ROWS)[0]
+    before = read_evidence(read, earlier, Lessons(), pair[1], MAX_EARLIER_ROWS)[0]
     windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
     return Evidence(kept, before and comparable(before, *pair), sorted(windows, key=lambda span: span.start))

@@ -87,7 +87,7 @@ def judge(
         ):
             yield (
                 group,
-                replace(block, units=_unit_numbers(group, every), windows=_windows(group, evidence.windows)),
+                replace(block, units=unit_numbers(group, every), windows=_windows(group, evidence.windows)),
             )
 
     def tame(block: Block) -> Block:
@@ -120,7 +120,7 @@ def judge(
     )
 
 
-def _unit_numbers(rows: Rows, among: Rows | None = None) -> Floats:
+def unit_numbers(rows: Rows, among: Rows | None = None) -> Floats:
     """A number for each row's unit; NaN where it names none."""
     units = (among or rows).table["unit_id"].unique().drop_null()
     return np.asarray(pc.index_in(rows.table["unit_id"], units).to_numpy(), float)
@@ -158,7 +158,7 @@ def _with_predictors(
         yield rows, model
         return
     # A unit's rows stay together, or their rewards would be predicted from each other.
-    units = _unit_numbers(rows)
+    units = unit_numbers(rows)
     halves = np.where(np.isnan(units), places, units) % 2
     if halves.min() == halves.max():
         yield rows, None

@@ -118,11 +118,16 @@ def _led_to(
     after, was_canary = evaluation.proposal or before, model_id in before.shares
     own = evaluation.verdict if model_id == evaluation.model_id else None
     verdict = own or (judged and judged.verdict)
+    if model_id in evaluation.withdrawn:
+        return "taken out" if applied else "should be taken out", "bad"
     if verdict == "already_live":
         return "was live already", ""
     if model_id == after.live:
         return (
-            ("went live" + " after its canary" * was_canary, "good")
+            (
+                "went live" + " after its canary" * was_canary + " as a refit" * bool(evaluation.replaces),
+                "good",
+            )
             if applied
             else ("passed, not deployed", "")
         )
@@ -162,4 +167,6 @@ def _kind(before: Serving, deployment: Deployment) -> str:
     after = deployment.serving
     if deployment.cause != "gate":
         return "forced" if deployment.cause == "force" else deployment.cause
+    if deployment.rolled_back:
+        return "rollback"
     return "promotion" if after.live != before.live else "canary" if after.canary else "canary ended"

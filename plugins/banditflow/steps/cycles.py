@@ -19,6 +19,7 @@ from banditflow.jobs.validation import MAX_ROWS, Validation
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.evaluate import barred
+from banditflow.steps.holding_out import VALIDATION_ROWS
 from banditflow.steps.lessons import learned_units, possible_twins
 from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.outliers import survey
@@ -30,7 +31,6 @@ from banditflow.store.models import load_policy
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
-ENOUGH_ROWS = 1000  # to choose on; older rows would hide a drift
 
 
 class Entrant(BaseModel):
@@ -167,7 +167,7 @@ def _validation(store: Store, order: TrainOrder, share: float, learned: Sequence
     newest = sorted(
         (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
     )
-    held = (source.part(top, above=split) for source in _first(newest, ENOUGH_ROWS, top - split))
+    held = (source.part(top, above=split) for source in _first(newest, VALIDATION_ROWS, top - split))
     parts = [piece for part in held for piece in unlearned(part, seen)]
     return Validation(
         parts=parts,

@@ -119,7 +119,8 @@ def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None 
     def decide(state: State) -> _Change | str:
         proposal = evaluation.proposal or state.serving
         explore = state.serving.explore if proposal.live == state.serving.live else 0  # the monitor's to say
-        return obstacle(store, state, evaluation) or _Change(proposal.model_copy(update={"explore": explore}))
+        change = _Change(proposal.model_copy(update={"explore": explore}), evaluation.withdrawn)
+        return obstacle(store, state, evaluation) or change
 
     return _commit(store, decide, "gate", evaluation.sentence, owner, by, evaluation.id)
 

@@ -1,22 +1,26 @@
 """Choose the evidence for an evaluation, and record its verdict. Nothing served changes here."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.evaluation import sentences
+from banditflow.evaluation.gate import Basis
+from banditflow.jobs.backtest import Trusted
 from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
 from banditflow.jobs.evidence import Lessons
-from banditflow.steps.coverage import unlearned
+from banditflow.steps import refits
+from banditflow.steps.coverage import together, unlearned
 from banditflow.steps.lessons import learned_units, parts_of, possible_twins, taught_range
 from banditflow.steps.outliers import survey
 from banditflow.steps.sources import source_of, source_of_import
 from banditflow.steps.start import record_opening
 from banditflow.steps.train_plan import is_own, outdated
 from banditflow.steps.watching import guardrail_levels
-from banditflow.steps.watching.drops import Drop, last_change
+from banditflow.steps.watching.drops import last_change
 from banditflow.store.ledger.records import (
     ELSEWHERE,
     LOGS,
@@ -35,7 +39,6 @@ from banditflow.times import ALL_TIME, EPOCH, Span
 
 MAX_EVIDENCE_WINDOWS = 200
 EARLIER_WINDOWS = 6
-HURRIED_WINDOWS = 3  # after a collapse
 
 
 def run(
@@ -75,6 +78,7 @@ def plan(
     serving = state.serving
     rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
     live = next((rival for rival in rivals if rival.id == serving.live), None)
+    trusted = _trusted(store, state) if span == ALL_TIME and not against_logs else None
     change = last_change(state, span) if experiment.monitor.recover else None
     span = Span(start=change.start, end=span.end) if change else span
     windows = [segment for segment in state.usable(span) if segment.join.rows]
@@ -90,6 +94,12 @@ def plan(
         name: known for name in guarded if (known := guardrail_levels.reference(store, state, name))
     }
     until = Span(start=EPOCH, end=span.end)
+    canary = store.ledger.model(serving.canary.model_id) if serving.canary else None
+    basis = _basis(store, state, candidate, serving.live)
+    basis_after_canary = _basis(store, state, candidate, canary.id) if canary else None
+    is_refit = not against_logs and "refit" in (basis, basis_after_canary)
+    backtested = refits.backtested(state, span, candidate) if is_refit else []
+    surveyed = [*evidence, *canary_evidence, *backtested, *parts_of(store, state, imported)]
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
@@ -100,8 +110,7 @@ def plan(
         newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
-        canary_barred=serving.canary
-        and _canary_barred(state, store.ledger.model(serving.canary.model_id), change),
+        canary_barred=canary and _canary_barred(state, canary, change.start if change else None),
         first_model=not any(past.serving.live for past in state.deployments),
         behind=not asked_for and _is_behind(state, candidate, live),
         had_canary=candidate.id in state.past_canaries,
@@ -112,16 +121,10 @@ def plan(
         imported_rewarded=sum(each.rewarded for each in consulted),
         lessons=_lessons(store, state, [candidate, *rivals], evidence, references),
         canary_lessons=_lessons(store, state, canary_first, canary_evidence, references),
-        usual=survey(store, state, [*evidence, *canary_evidence, *parts_of(store, state, imported)]).usual,
+        usual=survey(store, state, surveyed).usual,
         lacking=None if evidence else _lacking(state, span, candidate),
-        earlier=_before(evidence, windows, [candidate, *rivals]) if experiment.gate.enabled else (),
-        canary_earlier=_before(canary_evidence, windows, rivals),
-        recovering=bool(
-            change
-            and change.is_collapse
-            and len(windows) <= HURRIED_WINDOWS
-            and candidate.learned_until > change.start
-        ),
+        earlier=_before(evidence, windows, experiment.split) if experiment.gate.enabled else (),
+        canary_earlier=_before(canary_evidence, windows, experiment.split),
         guardrails=experiment.guardrails,
         unmeasured={
             name: why for name in guarded if (why := guardrail_levels.unmeasured(state, name, until))
@@ -129,6 +132,12 @@ def plan(
         references=references,
         max_share=experiment.max_share,
         must_replace=bool(live and state.learned_erased(live)),
+        basis=basis,
+        basis_after_canary=basis_after_canary,
+        canary_basis=_basis(store, state, canary, serving.live) if canary else None,
+        backtested=backtested,
+        learned_up_to=_split_of(candidate, backtested[-1]) if backtested else 0,
+        trusted=trusted,
     )
 
 
@@ -143,6 +152,9 @@ def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
         proposal=result.proposal,
         at=store.clock(),
         references=spec.references,
+        basis=result.basis,
+        replaces=result.replaces,
+        withdrawn=result.withdrawn,
     )
     recorded = store.ledger.commit(lambda state: None if evaluation.id in state.evaluations else evaluation)
     return recorded.evaluations[evaluation.id]
@@ -153,6 +165,7 @@ def summarise(evaluation: Evaluation) -> dict[str, Any]:
         "evaluation_id": evaluation.id,
         "model_id": evaluation.model_id,
         "verdict": evaluation.verdict,
+        "basis": evaluation.basis,
         "sentence": evaluation.sentence,
         "proposal": str(evaluation.proposal) if evaluation.proposal else None,
     }
@@ -200,8 +213,36 @@ def barred(state: State, model: Model) -> str | None:
     return None
 
 
-def _canary_barred(state: State, model: Model, change: Drop | None) -> str | None:
-    stale = change and not change.over and model.learned_until <= change.start
+def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Basis:
+    """A refit must also hold more healthy data than its rival, which is known only once it is trained."""
+    basis = refits.basis_of(store.experiment.gate, state, refits.Recipe.of(model), rival_id)
+    if basis != "refit" or not rival_id:
+        return basis
+    rival = state.models[rival_id]
+    is_newer = (model.learned_until, model.as_of) > (rival.learned_until, rival.as_of)
+    return basis if not outdated(state, model) and (is_newer or outdated(state, rival)) else "older_data"
+
+
+def _trusted(store: Store, state: State) -> Trusted | None:
+    """The refit to check on the window that it served, if the model that it replaced could serve again."""
+    trusted = refits.under_suspicion(state) if store.experiment.gate.enabled else None
+    if not trusted or not (replaced := state.models.get(trusted.replaced)) or barred(state, replaced):
+        return None
+    refused = (
+        approval.evaluation_id for approval in state.approvals.values() if approval.state == "rejected"
+    )
+    if any(past and trusted.model_id in past.withdrawn for past in map(state.evaluations.get, refused)):
+        return None  # a person has chosen to keep it
+    return trusted if all(map(store.outputs.find, (trusted.model_id, trusted.replaced))) else None
+
+
+def _split_of(model: Model, part: Part) -> float:
+    spans = (span for span in model.learned if span.dataset == part.dataset and span.overlaps(part))
+    return max((span.split for span in spans), default=0)
+
+
+def _canary_barred(state: State, model: Model, changed: datetime | None) -> str | None:
+    stale = changed and model.learned_until <= changed
     return barred(state, model) or ("it has learned nothing since the reward fell." if stale else None)
 
 
@@ -213,11 +254,17 @@ def _rolled_back_twin(state: State, model: Model) -> Model | None:
         old
         for old in gone
         if old
-        and old.learned == model.learned
+        and _data_of(old) == _data_of(model)
         and (old.learner != model.learner or old.code_digest in (None, model.code_digest))
         and (old.settings_digest == model.settings_digest or any(old.id in cycle for cycle in cycles))
     )
     return next((twin for twin in twins if not outdated(state, twin)), None)
+
+
+def _data_of(model: Model) -> tuple[Learned, ...]:
+    """What it learned, whichever of the older windows it learned whole."""
+    split = min((span.split for span in model.learned), default=1)
+    return together([span.model_copy(update={"split": split}) for span in model.learned])
 
 
 def _learned_excluded(state: State, model: Model) -> Span | None:
@@ -295,10 +342,11 @@ def _newest_evidence(
     return parts, list(consulted.values())
 
 
-def _before(evidence: Sequence[Part], windows: Sequence[Segment], models: Sequence[Model]) -> list[Part]:
+def _before(evidence: Sequence[Part], windows: Sequence[Segment], split: float) -> list[Part]:
+    """Rows that were once held out. Models may have learned them, so they tell only how a gain varies."""
     first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
     earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]
-    return [part for window in earlier for part in _unseen(window, models)]
+    return [source_of(window).part(above=split) for window in earlier if split < 1]
 
 
 def _unseen(window: Segment, models: Sequence[Model]) -> list[Part]:

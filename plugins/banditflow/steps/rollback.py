@@ -39,7 +39,7 @@ def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback 
         removals = [change for change in state.deployments if seen in change.rolled_back]
         if not to and seen in state.rolled_back and removals and removals[-1].serving.live == serving.live:
             return f"{spoken(seen)} has been rolled back already: {spoken(serving.live)} is live."
-        at_fault = _with_descendants(state, {seen})
+        at_fault = with_descendants(state, {seen})
         if not is_canary and (serving.live not in at_fault or seen in state.rolled_back):
             raise _not_live(state, seen)
 
@@ -48,7 +48,7 @@ def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback 
         raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
     since = lives[len(lives) - lives[::-1].index(target) :] if target in lives else lives
     served = {model_id for model_id in (*since, *serving.shares) if model_id}
-    return Rollback(target, tuple(sorted(_with_descendants(state, served | at_fault, spared=target))))
+    return Rollback(target, tuple(sorted(with_descendants(state, served | at_fault, spared=target))))
 
 
 def live_at(state: State, moment: datetime) -> str:
@@ -81,7 +81,7 @@ def _previous(state: State, lives: list[str | None], at_fault: Collection[str]) 
     raise ConfigError(f"No earlier model to roll back to: {spoken(live)} is live.{advice}")
 
 
-def _with_descendants(state: State, models: set[str], spared: str | None = None) -> set[str]:
+def with_descendants(state: State, models: set[str], spared: str | None = None) -> set[str]:
     children: dict[str | None, list[str]] = {}
     for model in state.models.values():
         children.setdefault(model.parent, []).append(model.id)

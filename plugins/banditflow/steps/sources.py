@@ -53,19 +53,21 @@ def source_of(segment: Segment) -> Source:
     return Source(start=segment.start, end=segment.end, output=join.id, rows=join.rows, matched=join.matched)
 
 
-def joined_sources(state: State, span: Span, limits: Training, split: float) -> tuple[list[Source], bool]:
-    """The newest usable windows within the limits, and whether older history could not add to them."""
+def joined_sources(
+    state: State, span: Span, limits: Training, split: float, older_split: float
+) -> tuple[list[Source], bool]:
+    """The newest usable windows within the limits, and whether older history could not add to them.
+
+    The newest window counts at `split`, and the others at `older_split`.
+    """
     sources: list[Source] = []
     windows, rows = 0, 0.0
     for segment in reversed(state.usable(span)):
         if sources or segment.join.rows:
             sources.append(source_of(segment))
+        share_of_time = (segment.end - segment.start) / (segment.join.end - segment.join.start)
+        rows += segment.join.rows * (older_split if windows else split) * share_of_time
         windows += bool(segment.join.rows)
-        rows += (
-            segment.join.rows
-            * split
-            * ((segment.end - segment.start) / (segment.join.end - segment.join.start))
-        )
         if windows >= limits.max_windows or rows >= limits.max_rows:
             return sources[::-1], True
     return sources[::-1], span.start >= state.trimmed_before

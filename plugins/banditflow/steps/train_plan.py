@@ -8,6 +8,7 @@ from banditflow.config.experiment import contenders
 from banditflow.config.learner import Training
 from banditflow.config.trials import Contender
 from banditflow.errors import ConfigError, HealthError, NoRowsError
+from banditflow.evaluation.gate import Override
 from banditflow.evaluation.sentences import repeats
 from banditflow.jobs.train import Inheritance, TrainResult, TrainSpec, settings_digest
 from banditflow.jobs.trial_run import Rules
@@ -15,9 +16,11 @@ from banditflow.learners.policy import learner_class
 from banditflow.learners.source import source_digests
 from banditflow.steps import erase
 from banditflow.steps.coverage import together, unlearned
+from banditflow.steps.holding_out import held_out
 from banditflow.steps.lessons import possible_twins, taught_range
 from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.outliers import RewardSurvey, survey
+from banditflow.steps.refits import Recipe, basis_of
 from banditflow.steps.sources import Source, joined_sources, named_sources, source_of_import
 from banditflow.steps.watching.drops import since_the_change
 from banditflow.storage.digests import digest
@@ -53,6 +56,7 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         )
 
     parent, rebuilt_because = _choose_parent(store, state, contender, order.parent, allowed)
+    # Rows that were held out are no news: they are learned along with the next window.
     whole = [(source, source.part(split)) for source in sources]
     new, continues = _unlearned_by(parent, whole), learner_class(contender.learner).continues
     rewards = survey(store, state, _with_rows(whole))
@@ -67,6 +71,15 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         twins = possible_twins(store, state, _with_rows(new), known)
         if twins and _only_repeats(store, _with_rows(new), twins, contender.training.max_rows):
             return parent
+    code, overrides = source_digests(contender.learner), _overrides(store, order, contender.training, sources)
+    if order.split is None and not order.data:
+        recipe = Recipe(settings_of(store, contender), digest(code) if code else None, overrides)
+        basis = basis_of(experiment.gate, state, recipe, state.serving.live)
+        held = set(held_out(store, state, sources, for_proof=basis != "refit"))
+        whole = [(source, source.part(split if source in held else 1)) for source in sources]
+        new = _unlearned_by(parent, whole)
+    if parent and continues:
+        twins = possible_twins(store, state, _with_rows(new), known)
         inherited = Inheritance(taught_range=taught_range(store, parent), twins=twins)
     taught = new if continues else whole
     learned = [part.as_learned() for _, part in taught]
@@ -85,8 +98,22 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         features=experiment.features.given,
         max_share=experiment.max_share,
         erasures=len(state.erasures) + sum(each.done for each in state.erasures.values()),
-        code=source_digests(contender.learner),
+        code=code,
     )
+
+
+def _overrides(
+    store: Store, order: TrainOrder, limits: Training, sources: Sequence[Source]
+) -> list[Override]:
+    """A range counts only if it changes the data, which a backfill's does not for the newest window."""
+    ranged = order.span != ALL_TIME and not order.data
+    chosen: dict[Override, object] = {
+        "chosen_data": order.data,
+        "chosen_range": ranged and sources != choose_data(store, replace(order, span=ALL_TIME), limits)[1],
+        "chosen_split": order.split,
+        "chosen_parent": order.parent,
+    }
+    return [name for name, value in chosen.items() if value]
 
 
 def split_of(store: Store, order: TrainOrder) -> float:
@@ -140,14 +167,19 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         configured_split=store.experiment.split,
         code_digest=digest(spec.code) if spec.code else None,
     )
-    store.ledger.commit(
-        lambda state: (
-            None if model.id in state.models and state.models[model.id].as_of >= model.as_of else model
-        )
-    )
+
+    def entry(state: State) -> Model | None:
+        if not (known := state.models.get(model.id)):
+            return model
+        if known.as_of >= model.as_of:
+            return None
+        # What a routine training has made stays routine, though a person's order gives the same.
+        return model if known.overrides else model.model_copy(update={"overrides": ()})
+
+    recorded = store.ledger.commit(entry).models[model.id]
     for note in result.notes:
         log.warning("%s", note)
-    return model
+    return model.model_copy(update={"overrides": recorded.overrides})
 
 
 def outdated(state: State, model: Model) -> str | None:
@@ -209,23 +241,32 @@ def choose_data(
         return state, sources, [source.part(split).as_learned() for source in sources]
     if store.experiment.monitor.recover:
         order = replace(order, span=since_the_change(state, order.span))
-    sources, complete = joined_sources(state, order.span, limits, split)
+    older_split = 1 if order.split is None else split
+    sources, complete = joined_sources(state, order.span, limits, split, older_split)
     rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
     if state.trimmed_before > EPOCH and (rewritten or order.parent or not complete):
         state = store.ledger.whole_state()
-        sources, _ = joined_sources(state, order.span, limits, split)
+        sources, _ = joined_sources(state, order.span, limits, split, older_split)
     start, end = order.span.start, order.span.end
     allowed = [Learned(dataset=each, start=start, end=end, split=split) for each in (LOGS, *state.imports)]
+    if sources:  # a parent must have left the gate its share of the newest window
+        allowed += [
+            Learned(
+                dataset=name, start=start, end=sources[-1].start if name == LOGS else end, split=older_split
+            )
+            for name in (LOGS, *state.imports)
+        ]
     allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
     imports = sorted(state.usable_imports(order.span), key=lambda each: (each.start, each.id))
-    if _fills_the_limits(sources, limits, split):  # imports age out as windows do
+    if _fills_the_limits(sources, limits, split, older_split):  # imports age out as windows do
         imports = [each for each in imports if each.end > sources[0].start]
     return state, [*map(source_of_import, imports), *sources], allowed
 
 
-def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float) -> bool:
+def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float, older_split: float) -> bool:
     rows = [source.rows for source in sources if source.rows]
-    return len(rows) >= limits.max_windows or sum(rows) * split >= limits.max_rows
+    learned = sum(rows[:-1]) * older_split + sum(rows[-1:]) * split
+    return len(rows) >= limits.max_windows or learned >= limits.max_rows
 
 
 def _choose_parent(

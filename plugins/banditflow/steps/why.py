@@ -10,7 +10,7 @@ from banditflow.errors import ConfigError, NoRowsError
 from banditflow.evaluation.outliers import tame
 from banditflow.evaluation.scores import STANDARD_ERRORS
 from banditflow.evaluation.sentences import SPLIT_BY_UNIT
-from banditflow.jobs.evaluate import ACTION_BYTES
+from banditflow.jobs.evidence import ACTION_BYTES
 from banditflow.jobs.judging import Evidence, Rules, judge
 from banditflow.jobs.train import TrainSpec
 from banditflow.learners import explaining

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from banditflow.config.health import Check
 from banditflow.config.serving import Baseline
 from banditflow.errors import DataError
-from banditflow.evaluation.gate import Verdict
+from banditflow.evaluation.gate import Basis, Override, Verdict
 from banditflow.store.ledger.actors import Actor, actor_of_owner
 from banditflow.store.ledger.profile import Profile
 from banditflow.times import EPOCH, Instant, Span
@@ -131,6 +131,7 @@ class Model(Record):
     chosen_on: tuple[Learned, ...] = ()  # rows that picked it from among others, and so are no evidence
     configured_split: float | None = None  # that of the experiment's file, whatever this training was told
     code_digest: str | None = None  # of the source of a user's learner
+    overrides: tuple[Override, ...] = ()  # how its training was told to differ from a routine one
 
     @property
     def learned_until(self) -> Instant:
@@ -206,6 +207,9 @@ class Serving(Record):
     def canary_summary(self) -> dict[str, Any] | None:
         return self.canary.model_dump(include={"model_id", "share"}) if self.canary else None
 
+    def promoted(self, model_id: str, debt: float) -> "Serving":
+        return self.model_copy(update={"live": model_id, "canary": None, "debt": debt})
+
     def __str__(self) -> str:
         canary = f", with {self.canary.model_id} as canary on {self.canary.share:.0%}" if self.canary else ""
         exploring = f", exploring on {self.explore:.0%}" if self.explore else ""
@@ -241,6 +245,11 @@ class Evaluation(Record):
     proposal: Serving | None
     at: Instant | None = None
     references: dict[str, Reference] = Field(default_factory=dict)  # by guardrail
+    basis: Basis | None = None  # none if no candidate was judged against what is served
+    replaces: str | None = None  # the model whose place the candidate takes as a refit
+    withdrawn: tuple[
+        str, ...
+    ] = ()  # a refit that did worse and its descendants, which the proposal takes out
 
 
 class Deployment(Record):

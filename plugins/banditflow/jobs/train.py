@@ -19,19 +19,22 @@ from banditflow.jobs.extended import Extended
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.trial_run import Rules, TrialRun
 from banditflow.learners.explaining import Explanation, explain
+from banditflow.learners.interface import Floats, Indices
 from banditflow.learners.policy import Policy, learner_class
 from banditflow.learners.source import require_source
 from banditflow.storage.digests import digest
-from banditflow.store.ledger.records import Learned
+from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.models import load_policy
 from banditflow.store.reading import first_rows, read_rows, sample_rows
 from banditflow.store.rows import Part
 from banditflow.store.slates import Places
 from banditflow.store.store import Files
+from banditflow.times import to_ms
 
 log = logging.getLogger(__name__)
 PRICED_ROWS, PRICED_CELLS = 50_000, 2_000_000
 EXPLAINED_ROWS, EXPLAINED_CELLS = 1000, 20_000
+WEEK_MS = 7 * 86_400_000
 
 
 class TrainResult(BaseModel):
@@ -94,12 +97,14 @@ class TrainSpec(Spec, Extended):
         tamed = tame(rows.numbers("reward"), self.usual, cap=self.cap, known=known)
         untamed = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
         examples, by_position = replace(rows.examples(), reward=tamed(untamed)), []
+        periods = self._periods(rows.numbers("time_ms"))
         if rows.are_slates.any():
             places = Places.of(rows.table)
             unpaid = places.reward[(rows.numbers("rewards") == 0)[places.rows]]
             examples, effects = positions.by_place(examples.contexts, places, tamed, unpaid[-1:].sum())
             by_position.append(positions.said(effects))
-        examples = replace(examples, _room=memory_mb * 2**19)
+            periods = periods[places.rows]
+        examples = replace(examples, _room=memory_mb * 2**19, _periods=periods)
         if self.trial:
             run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
             run.train(policy, examples, folder, self.resources.cpus)
@@ -126,6 +131,13 @@ class TrainSpec(Spec, Extended):
             readings=(*readings, *by_position),
             explanation=self._explained(files, folder),
         )
+
+    def _periods(self, times_ms: Floats) -> Indices:
+        """Number each row by its window. Imported history, which has none, goes by weeks."""
+        starts = sorted(to_ms(part.start) for part in self.parts if part.dataset == LOGS)
+        windows = np.searchsorted(starts, times_ms, "right")
+        weeks = (times_ms - min(starts, default=times_ms.max() + 1)) // WEEK_MS
+        return np.where(windows > 0, windows, weeks).astype(np.intp)
 
     def _explained(self, files: Files, folder: Path) -> Explanation | None:
         try:

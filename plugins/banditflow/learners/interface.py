@@ -82,6 +82,7 @@ class Examples:
     reward: Floats
     _care: Floats | None = None  # each row's weight, where some are noisier than others
     _room: int = 2**31  # bytes that a built-in learner may take
+    _periods: Indices | None = None  # a number for each row's window, which rises with time
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -95,6 +96,7 @@ class Examples:
             self.reward[rows],
             care,
             self._room,
+            None if self._periods is None else self._periods[rows],
         )
 
     @cached_property

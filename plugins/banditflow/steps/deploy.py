@@ -118,7 +118,7 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
 def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None = None) -> Outcome:
     def decide(state: State) -> _Change | str:
         proposal = evaluation.proposal or state.serving
-        explore = state.serving.explore if proposal.live == state.serving.live else 0  # the monitor's to say
+        explore = state.serving.explore  # the monitor's to say
         change = _Change(proposal.model_copy(update={"explore": explore}), evaluation.withdrawn)
         return obstacle(store, state, evaluation) or change
 
@@ -186,10 +186,11 @@ def set_frozen(store: Store, frozen: bool, reason: str, owner: str, *, by: Actor
 
 
 def set_exploration(store: Store, share: float, live: str | None, owner: str) -> Outcome:
-    """Spread a share of decisions evenly, for as long as `live` is."""
+    """Spread a share of decisions evenly, unless a person has replaced `live` meanwhile."""
 
     def decide(state: State) -> _Change | str:
-        if state.serving.frozen or state.serving.live != live or state.serving.explore == share:
+        overruled = state.serving.live != live and not (state.went_live and state.went_live.cause == "gate")
+        if state.serving.frozen or overruled or state.serving.explore == share:
             return "What is served is frozen, or has changed."
         return _Change(state.serving.model_copy(update={"explore": share}))
 

@@ -20,7 +20,7 @@ from banditflow.steps.sources import source_of, source_of_import
 from banditflow.steps.start import record_opening
 from banditflow.steps.train_plan import is_own, outdated
 from banditflow.steps.watching import guardrail_levels
-from banditflow.steps.watching.drops import last_change
+from banditflow.steps.watching.changes import last_change
 from banditflow.store.ledger.records import (
     ELSEWHERE,
     LOGS,

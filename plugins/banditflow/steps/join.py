@@ -25,7 +25,7 @@ from banditflow.steps.orders import JoinOrder
 from banditflow.steps.watching.surroundings import lost_entries
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.profile import profile_rows
-from banditflow.store.ledger.records import Join
+from banditflow.store.ledger.records import Join, RewardRule
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.row_files import ROWS_FILE, row_files
@@ -206,6 +206,7 @@ def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Chec
         profile=profile.model_copy(update={"lateness": lateness}),
         ignored=sorted(ignored & set(problems)),
         wait_ms=spec.wait_ms,
+        reward_rule=RewardRule(**spec.model_dump(include=set(RewardRule.model_fields))),
         zones=spec.zones,
         as_of=spec.as_of,
     )

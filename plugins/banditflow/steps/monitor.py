@@ -1,26 +1,22 @@
 """Judge the experiment, tell someone what has changed, and help it recover."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from banditflow.backends import webhook
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
-from banditflow.config.experiment import windows_of
 from banditflow.steps import deploy
 from banditflow.steps.alerts import Receivers, announce
 from banditflow.steps.condition import Condition, judge
 from banditflow.steps.rollback import NotLiveError
-from banditflow.steps.watching.drops import drops
+from banditflow.steps.watching.changes import exploring_share
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import BASELINE, Finding
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, EPOCH, to_ms
+from banditflow.times import EPOCH, to_ms
 
 OF_THE_MODEL = ("reward_drop", "feature_change", "guardrail")  # alarms that on_alarm answers
-MOST, HALF, SOME = 0.9, 0.5, 0.1  # of decisions explore: after a collapse, a fall, and under a new model
-EXPLORED_WINDOWS, PROBE_EVERY = 24, 24
 
 
 def run(
@@ -74,31 +70,9 @@ def _explore(store: Store, owner: str) -> deploy.Outcome | None:
     allowed = (
         experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models
     )
-    share = _share(store, state) if allowed else 0
+    share = exploring_share(state) if allowed else 0
     return (
         deploy.set_exploration(store, share, state.serving.live, owner)
         if share != state.serving.explore
         else None
     )
-
-
-def _share(store: Store, state: State) -> float:
-    watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
-    if silent := list(takewhile(lambda join: set(join.held_back) == {"match_rate"}, reversed(watched))):
-        # One window of exploring tells a changed world from a dead feed. More would only cost reward.
-        since, due = silent[:PROBE_EVERY][-1].start, store.clock() - 0.75 * windows_of(store.experiment).usual
-        if any(each.serving.explore >= HALF and since <= each.at <= due for each in state.deployments):
-            return 0
-        return MOST if silent[0].matched and any(silent[0].reward_range) else HALF
-    if not watched or not watched[-1].watch or not (served := watched[-1].watch.model_id):
-        return 0  # logs that name no model would not show what exploring found
-    if served not in state.serving.shares:
-        return state.serving.explore  # nothing is known of this model yet
-    for drop in drops(state)[-1:]:
-        if drop.level == "alarm" and not drop.over and len(drop.windows) <= EXPLORED_WINDOWS:
-            if drop.is_intact:
-                return HALF if len(drop.windows) == 1 else 0
-            if drop.model_id not in state.serving.shares:
-                return SOME
-            return MOST if drop.is_collapse and len(drop.windows) == 1 else HALF
-    return 0

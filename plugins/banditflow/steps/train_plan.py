@@ -22,7 +22,7 @@ from banditflow.steps.orders import SCRATCH, TrainOrder
 from banditflow.steps.outliers import RewardSurvey, survey
 from banditflow.steps.refits import Recipe, basis_of
 from banditflow.steps.sources import Source, joined_sources, named_sources, source_of_import
-from banditflow.steps.watching.drops import since_the_change
+from banditflow.steps.watching.changes import since_the_change
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from banditflow.caching import cached_property
 from banditflow.learners.default.crosses import Cells, Columns, Crosses, places_in
+from banditflow.learners.default.exploration import Exploration
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.features.read import Hashes, Read
@@ -38,6 +39,7 @@ class About(BaseModel):
     noise: float
     name_penalty: float
     remembered: tuple[str, ...] = ()  # actions whose features never changed, for requests that describe none
+    exploration: Exploration = Exploration()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class CrossedModel:
     flags: Hashes  # the tokens that the smooth model has a column for
     smooth: RewardModel | None
     _catalogues: "WeakKeyDictionary[Items, Read]" = field(default_factory=WeakKeyDictionary)
+
+    @property
+    def exploration(self) -> Exploration:
+        return self.about.exploration
 
     def score(self, contexts: Contexts) -> tuple[Floats, Floats]:
         """Each action's standardised reward, raised if it is little known; and its standard error."""

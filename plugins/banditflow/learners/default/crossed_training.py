@@ -4,12 +4,14 @@ from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from scipy.optimize import nnls
 
 from banditflow.learners.default import training
 from banditflow.learners.default.crossed_model import About, CrossedModel, plain_contexts, plain_view
 from banditflow.learners.default.crosses import Cells, Columns, Crosses, places_in
-from banditflow.learners.default.drift import read_history
+from banditflow.learners.default.design import row_weights
+from banditflow.learners.default.drift import Mask, Timeline, drifted_rows
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse_ridge import SparseRidge
 from banditflow.learners.features.encoder import Encoder
@@ -25,7 +27,7 @@ MAX_SMOOTH_ACTIONS, MAX_SMOOTH_ROWS, TRIAL_ROWS = 100, 200_000, 20_000
 MAX_FLAGS, FLAGS_IN_FIELD = 128, 32
 SMOOTH_LANDMARKS = 128  # it is fitted twice, and the crosses hold the detail
 LEAST_SHARE = 0.15
-BEFORE_A_SHIFT = 0.3  # the weight of rows from before a mild change
+BATCH_ROWS = 2048
 MAX_REMEMBERED = 1000
 
 
@@ -44,35 +46,41 @@ def train(examples: Examples, reader: Reader, action_reader: Reader, seed: int) 
     actions = action_reader.read([own or () for own in features], own_names)
     cells = Cells(seen, actions, np.arange(count), items)
     columns = Columns.of(cells, reader, action_reader)
-    ridge = SparseRidge(Crosses(cells, columns, reader, action_reader), seed)
+    timeline = Timeline(examples._periods, taken)
+    time_inputs = sparse.vstack(
+        [sparse.csr_array(timeline.shared(rows)) for rows in _batches(np.arange(count))], "csr"
+    )
+    time_blocks = np.minimum(np.arange(time_inputs.shape[1]), 1)  # the age, and the base rates
+    ridge = SparseRidge(Crosses(cells, columns, reader, action_reader), time_inputs, time_blocks, seed)
 
-    care = training.care_of(examples)
+    care = row_weights(examples)
     mean = np.average(examples.reward, weights=care)
     deviation = np.average((examples.reward - mean) ** 2, weights=care) ** 0.5 or 1
     target = (examples.reward - mean) / deviation
     held = held_out(count, seed)
     ridge.tune(target, care * ~held)
 
-    def fitted(level: Floats, rows: slice) -> Floats:
-        some = np.zeros(count)
-        some[rows] = (care * ~held)[rows]
-        return np.asarray(ridge.fit(level, some), float)
+    tested, root = np.flatnonzero(held), np.sqrt(care[held])
+    predicted = ridge.fit(target, care * ~held)
+    by_time = time_inputs @ ridge.weights[-len(time_blocks) :]
+    guess, truth = (predicted - by_time)[tested], (target - by_time)[tested]
 
-    history = read_history(fitted, taken if len(names) <= MAX_SMOOTH_ACTIONS else 0 * taken, target)
-    if history.trusted or history.shifts:
-        care = care * (np.arange(count) >= history.trusted)
-        for first, shift in history.shifts.items():
-            target[:first] += shift
-            care[:first] *= BEFORE_A_SHIFT
-        ridge.tune(target, care * ~held)
-    tested = np.flatnonzero(held & (care > 0))
-    root = np.sqrt(care[tested])
-    guess, truth = fitted(target, slice(None))[tested], target[tested]
-    ridge.fit(target, care)
+    def correction(recent: Mask, wanted: Floats) -> Floats:
+        return ridge.of_newest(len(wanted)).fit(wanted, (care * ~held)[recent])
+
+    recent = drifted_rows(timeline.periods_ago, predicted, target, held, correction)
+    residual = target - ridge.fit(target, care)
+    if recent is not None:
+        (second := ridge.of_newest(recent.sum())).fit(residual[recent], care[recent])
+        ridge.weights += second.weights
 
     flags, shares, smooth = _flags(reader, seen), (1.0, 0.0), None
-    if len(names) <= MAX_SMOOTH_ACTIONS and len(tested) > 1 and (len(flags) or len(reader.centre)):
-        rows = np.arange(history.trusted, count)[-MAX_SMOOTH_ROWS:]
+    width = len(flags) + len(reader.column_groups(narrow=True))
+    fits = len(names) <= MAX_SMOOTH_ACTIONS and width <= training.most_inputs(
+        len(names), 0, examples._room // 2
+    )
+    if fits and width and len(tested) > 1:
+        rows = np.arange(count)[-MAX_SMOOTH_ROWS:]
         other = _smooth(examples, reader, seen, flags, rows[~held[rows]][-TRIAL_ROWS:], seed)
         theirs = (
             other.schema.deviation
@@ -85,19 +93,31 @@ def train(examples: Examples, reader: Reader, action_reader: Reader, seed: int) 
     hashes, places = np.unique(actions.hashes[actions.groups == NAME], return_inverse=True)
     versions, common = Counter(own_names), np.argsort(-np.bincount(items), kind="stable")[:MAX_REMEMBERED]
     fixed = [item for item in common.tolist() if features[item] and versions[own_names[item]] == 1]
-    own_worth = places_in(columns.pairs, _name_keys(seen, actions))
+    own_worth = places_in(columns.pairs, _keys(seen, actions, NAME))
     about = About(
         mean=mean,
         deviation=deviation,
         reward_range=(examples.reward.min(), examples.reward.max()),
         shares=shares,
-        trust=_trust(root * guess, root * truth),
+        trust=1 - training.doubt_of(root * guess, root * truth),
         noise=ridge.noise,
         name_penalty=ridge.penalties[ridge.blocks[own_worth.max()]],
         remembered=[own_names[item] for item in fixed],
     )
     uses, remembered = np.bincount(places[items], care).astype(float), actions.take(np.array(fixed, np.intp))
-    weights = ridge.weights.astype(float)
+    weights, (ageing, level) = (
+        ridge.weights[: -len(time_blocks)].astype(float),
+        ridge.weights[-len(time_blocks) :][:2],
+    )
+    # The coming period's base rate and ages become part of the constant, and of each known action's worth.
+    *ages, new_age = timeline.next_ages()
+    numbers = {name: number for number, name in enumerate(names)}
+    known = own_worth >= 0
+    weights[own_worth[known]] += (
+        ageing * (np.array([ages[numbers[name]] for name in own_names]) - new_age)[known]
+    )
+    constant = places_in(columns.pairs, _keys(seen, actions, CONSTANT))[0]
+    weights[constant] += (constant >= 0) * (level + ageing * new_age)
     return CrossedModel(
         about, reader, action_reader, columns, weights, hashes, uses, remembered, flags, smooth
     )
@@ -110,14 +130,10 @@ def held_out(count: int, seed: int) -> NDArray[np.bool_]:
     return held
 
 
-def _trust(guess: Floats, truth: Floats) -> float:
-    return 1 - training.doubt_of(float(guess @ truth), float(guess @ guess), float(guess**2 @ truth**2))
-
-
-def _name_keys(seen: Read, actions: Read) -> np.ndarray:
-    """Of the pairs that hold each action's own worth."""
+def _keys(seen: Read, actions: Read, group: int) -> np.ndarray:
+    """Return the keys of the pairs of the context's constant with this group of the actions' tokens."""
     constant = seen.keys[: seen.counts[0]][seen.groups[: seen.counts[0]] == CONSTANT]
-    return np.asarray(constant.astype(np.uint64) << 32 | actions.keys[actions.groups == NAME])
+    return np.asarray(constant.astype(np.uint64) << 32 | actions.keys[actions.groups == group])
 
 
 def _flags(reader: Reader, seen: Read) -> Hashes:
@@ -135,13 +151,23 @@ def _plain(examples: Examples, reader: Reader, seen: Read, flags: Hashes, rows: 
     """These rows, each with the action that was taken as its whole menu."""
     names, taken = examples._taken
     menus = [(name,) for name in names]
-    batches = np.array_split(rows, len(rows) // training.BATCH_ROWS + 1)
-    view = np.vstack([plain_view(reader, seen.take(some), flags) for some in batches])
+    view = np.vstack([plain_view(reader, seen.take(some), flags) for some in _batches(rows)])
     contexts = plain_contexts(view, [menus[each] for each in taken[rows]])
-    care = training.care_of(examples)[rows]
+    care = row_weights(examples)[rows]
+    periods = None if examples._periods is None else examples._periods[rows]
     return Examples(
-        contexts, 0 * rows, examples.probability[rows], examples.reward[rows], care, examples._room // 2
+        contexts,
+        0 * rows,
+        examples.probability[rows],
+        examples.reward[rows],
+        care,
+        examples._room // 2,
+        periods,
     )
+
+
+def _batches(rows: Indices) -> list[Indices]:
+    return np.array_split(rows, len(rows) // BATCH_ROWS + 1)
 
 
 def _smooth(

@@ -1,95 +1,86 @@
-"""Find when the rewards stopped behaving as before, and how much of the past still holds."""
+"""How the reward models allow for time. They drop no row: a lasting change of the world is the monitor's.
+
+Each period has its own base rate, each action's worth depends on its age, and a
+second fit to the recent residuals corrects the rest if that predicts the newest rows better. A correction
+leaves alone what recent rows do not contradict, such as why an action is avoided.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices
 
-MAX_CHANGES = 3
-WORTH_KEEPING = 0.4  # the share of the old differences in reward that must outlive a change
-MIN_ROWS = 30  # on each side of a change
-PLACES, BINS = 200, 20
-SURPRISE = 16  # noise alone passes this at one place with probability under exp(-SURPRISE)
+SINGLE_PERIODS, MERGED_PERIODS = 20, 12  # with a base rate each: the newest, and groups of older ones
+MIN_ROWS, MOST_RECENT = 100, 0.7  # that a correction learns; and as a share of all
+STANDARD_ERRORS = 3
+LEAST_DRIFT = 0.2  # of the spread of the predictions. Less may be a rough fit, seen under a better policy.
+Mask = NDArray[np.bool_]
 
 
-@dataclass(frozen=True)
-class History:
-    trusted: int  # the first row still worth learning from
-    shifts: dict[int, float]  # milder changes since: each one's first row, and how the mean moved
+class Timeline:
+    """Inputs that describe when each row was decided."""
+
+    def __init__(self, periods: Indices | None, actions: Indices) -> None:
+        """`periods` rises with time. `actions` numbers each row's action."""
+        numbers = np.unique(0 * actions if periods is None else periods, return_inverse=True)[1]
+        count = int(numbers.max()) + 1
+        self.periods_ago = ago = count - 1 - numbers
+        merged = np.geomspace(SINGLE_PERIODS, max(count, SINGLE_PERIODS), MERGED_PERIODS)
+        groups = np.minimum(ago, SINGLE_PERIODS) + merged.searchsorted(ago)
+        self.levels = np.unique(groups, return_inverse=True)[1]  # the newest is 0
+        self._first = np.zeros(actions.max() + 1)
+        np.maximum.at(self._first, actions, ago)
+        ages = np.log1p(self._first[actions] - ago)
+        # Against the other actions of the period, or a trend in the base rate would pass for ageing.
+        usual = np.bincount(ago, ages) / np.bincount(ago)
+        self.ages, self._usual_age = ages - usual[ago], usual[0]
+
+    def shared(self, rows: Indices) -> Matrix:
+        """Return the action's age, and then a column for each base rate, the newest first."""
+        columns = np.zeros((len(rows), self.levels.max() + 2), np.float32)
+        columns[:, 0], columns[np.arange(len(rows)), 1 + self.levels[rows]] = self.ages[rows], 1
+        return columns
+
+    def next_ages(self) -> Floats:
+        """Return each action's age in the coming period, and last that of a new one."""
+        return np.asarray(np.log1p(np.append(self._first + 1, 0)) - self._usual_age)
 
 
-def read_history(fit: Callable[[Floats, slice], Floats], labels: Indices, target: Floats) -> History:
-    """Rows come oldest first. `fit` learns a target from some of them, and predicts for all."""
-    trusted, latest, level = 0, 0, target.copy()
-    shifts: dict[int, float] = {}
-    for _ in range(MAX_CHANGES):
-        since = slice(latest, None)
-        change = change_in(labels[since], fit(level, since)[since], level[since])
-        if change is None:
-            break
-        latest += change
-        guess = fit(level, slice(trusted, latest))[latest:]
-        if _still_true(guess, level[latest:]) < WORTH_KEEPING:
-            trusted, shifts = latest, {}
-        else:
-            shifts[latest] = (level[latest:] - guess).mean()
-            level[latest:] -= shifts[latest]
-    return History(trusted, shifts)
+def drifted_rows(
+    periods_ago: Indices,
+    predicted: Floats,
+    target: Floats,
+    tested: Mask,
+    correction: Callable[[Mask, Floats], Floats],
+) -> Mask | None:
+    """Return the recent rows whose residuals a second fit predicts best, if it clearly does.
 
-
-def change_in(labels: Indices, fitted: Floats, target: Floats) -> int | None:
-    """Where an action was good and where it was bad are watched apart, since shifts there may cancel."""
-    usual = np.bincount(labels, fitted) / np.bincount(labels).clip(1)
-    # A fit errs alike wherever it predicts alike. That is no change, though a better policy goes there more.
-    _, bins = np.unique(
-        np.quantile(fitted, np.arange(1, BINS) / BINS).searchsorted(fitted), return_inverse=True
-    )
-    residual = target - fitted
-    residual -= (np.bincount(bins, residual) / np.bincount(bins))[bins]
-    return _find_change(2 * labels + (fitted > usual[labels]), residual)
-
-
-def _find_change(labels: Indices, residual: Floats) -> int | None:
-    """The first row after the likeliest shift in the residuals' means by label, if it is beyond chance."""
-    rows = len(residual)
-    if rows < 2 * MIN_ROWS:
+    `correction` fits some rows' residuals, and predicts for those rows. Its predictions and `predicted` need
+    only hold for the `tested` rows, and must not rest on their own rewards.
+    """
+    if not tested.any():
         return None
-    places = np.unique(rows - np.geomspace(MIN_ROWS, rows - MIN_ROWS, PLACES).astype(int))
-    gains = _gains(labels, residual, places)
-    if not gains.any():
-        return None
-    best = int(gains.argmax())
-    around = places[max(best - 1, 0) : best + 2]
-    places = np.union1d(around, np.linspace(around[0], around[-1], PLACES).astype(int))
-    return int(places[_gains(labels, residual, places).argmax()])
+    residual = _unexplained(periods_ago, predicted, target)
+    best, most, least_size = None, 0.0, LEAST_DRIFT * predicted[tested].std()
+    for periods in 2 ** np.arange(int(periods_ago.max()).bit_length()):
+        recent = periods_ago < periods
+        if not MIN_ROWS <= recent.sum() <= MOST_RECENT * len(recent) or not tested[recent].any():
+            continue
+        change = correction(recent, residual[recent])[tested[recent]]
+        terms = change * residual[recent & tested]
+        is_clear = terms.sum() > STANDARD_ERRORS * np.linalg.norm(terms)
+        if is_clear and change.std() > least_size and (gain := terms.sum() ** 2 / (change @ change)) > most:
+            best, most = recent, gain
+    return best
 
 
-def _still_true(predicted: Floats, target: Floats) -> float:
-    """The slope of the new rewards on the old predictions, drawn towards 1 if little tells."""
-    centred, doubt = predicted - predicted.mean(), 4 * target.var() + 1e-12
-    return float((centred @ target + doubt) / (centred @ centred + doubt))
-
-
-def _gains(labels: Indices, residual: Floats, places: Indices) -> Floats:
-    """The squared error that a shift at each place would save; 0 where chance could explain it."""
-    width = labels.max() + 1
-    cells = np.searchsorted(places, np.arange(len(labels)), side="right") * width + labels
-    rows, sums, squares = (
-        np.bincount(cells, terms, (len(places) + 1) * width).reshape(-1, width).cumsum(axis=0)
-        for terms in (None, residual, residual**2)
-    )
-    before = rows[:-1] / rows[-1].clip(1)
-    shift = sums[:-1] - before * sums[-1]
-    # The larger of two variances: one is fooled by uneven noise, the other by a spell without clicks.
-    variance = np.maximum(
-        before * (1 - before) * squares[-1],
-        (1 - before) ** 2 * squares[:-1] + before**2 * (squares[-1] - squares[:-1]),
-    )
-    telling = (before > 0) & (before < 1) & (variance > 1e-9)
-    freedom = telling.sum(axis=1).clip(1)
-    ratio = ((telling * shift**2 / variance.clip(1e-9)).sum(axis=1) / freedom).clip(1)
-    surprise = freedom * (ratio - 1 - np.log(ratio)) / 2  # Chernoff's bound for chi-squared
-    saved = (telling * shift**2 / (rows[:-1] * (1 - before)).clip(1e-9)).sum(axis=1)
-    return np.where(surprise > SURPRISE, saved, 0)
+def _unexplained(periods: Indices, predicted: Floats, target: Floats) -> Floats:
+    """Return the residuals that no base rate explains, be it added to a period's rewards or a factor of them."""
+    rows, above_least = np.bincount(periods).clip(1), target - target.min()
+    factors = np.bincount(periods, above_least) / rows / (above_least.mean() or 1)
+    predicted, target = (part - (np.bincount(periods, part) / rows)[periods] for part in (predicted, target))
+    slopes = np.bincount(periods, predicted * target) / (np.bincount(periods, predicted**2) + 1e-12)
+    return np.asarray(target - slopes.clip(0, factors.clip(1))[periods] * predicted)

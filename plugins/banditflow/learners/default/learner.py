@@ -1,7 +1,7 @@
 """The default learner: predict each action's reward, and explore as far as the ranking is in doubt."""
 
-import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +9,12 @@ from numpy.typing import NDArray
 
 from banditflow.learners.default import crossed_training, one_row, training
 from banditflow.learners.default.crossed_model import ABOUT, CrossedModel
-from banditflow.learners.default.reward_model import RewardModel
+from banditflow.learners.default.exploration import DECIMALS
+from banditflow.learners.default.reward_model import RewardModel, crossed_width
 from banditflow.learners.features.reader import Reader
+from banditflow.learners.features.survey import UNUSED, Survey
 from banditflow.learners.features.surveys import Surveys
 from banditflow.learners.interface import Contexts, Examples, Features, Floats, Learner
-
-# An action is e times less likely than the best for each this many standard errors that it lies behind.
-TEMPERATURE = 0.23
-LEAST_ERROR = 1e-4
-DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line
 
 
 class RidgeAndTrees(Learner):
@@ -27,8 +24,7 @@ class RidgeAndTrees(Learner):
     def learn(self, examples: Examples) -> None:
         surveys = Surveys.of(examples, self.options["features"])
         self._said = _, complaints = surveys.said()
-        many = len(examples._taken[0]) > crossed_training.MAX_SMOOTH_ACTIONS and surveys.described.guesses
-        if surveys.is_plain and not many:
+        if _suits_dense_model(examples, surveys):
             self._use(training.train(examples, self.seed))
             return
         readers = Reader.fit(surveys.seen), Reader.fit(surveys.described)
@@ -49,16 +45,8 @@ class RidgeAndTrees(Learner):
 
     def scored(self, contexts: Contexts) -> tuple[Floats, Callable[[NDArray[np.bool_]], Floats]]:
         """The scores, and a way to the probabilities among any of the eligible actions."""
-        every, errors = np.round(self._model.score(contexts), DECIMALS)
-        errors = np.maximum(errors, LEAST_ERROR)
-
-        def probabilities(left: NDArray[np.bool_]) -> Floats:
-            scores = np.where(left, every, -np.inf)
-            best = np.arange(len(scores))[:, None], scores.argmax(axis=1, keepdims=True)
-            weights = np.exp((scores - scores[best]) / (TEMPERATURE * np.hypot(errors, errors[best])))
-            return np.asarray(weights / weights.sum(axis=1, keepdims=True))
-
-        return every, probabilities
+        scores, errors = np.round(self._model.score(contexts), DECIMALS)
+        return scores, partial(self._model.exploration.probabilities, scores, errors)
 
     def save(self, folder: Path) -> None:
         self._model.save(folder)
@@ -73,14 +61,17 @@ class RidgeAndTrees(Learner):
     def _answer_one(self, observation: Features, menu: tuple[str, ...]) -> list[float] | None:
         if not (self._one_row and 0 < len(menu) <= one_row.MAX_ACTIONS):
             return None
-        scores, errors = self._one_row.score(observation, menu)
-        scale = 10.0**DECIMALS
-        scores = [round(each * scale) / scale for each in scores]
-        errors = [round(each * scale) / scale if each > LEAST_ERROR else LEAST_ERROR for each in errors]
-        its_error = errors[scores.index(best := max(scores))]
-        weights = [
-            math.exp((score - best) / (TEMPERATURE * math.hypot(error, its_error)))
-            for score, error in zip(scores, errors, strict=True)
-        ]
-        total = sum(weights)
-        return [each / total for each in weights]
+        return self._model.exploration.of_one_row(*self._one_row.score(observation, menu))
+
+
+def _suits_dense_model(examples: Examples, surveys: Surveys) -> bool:
+    actions = len(examples._taken[0])
+    if not surveys.is_plain or (actions > crossed_training.MAX_SMOOTH_ACTIONS and surveys.described.guesses):
+        return False
+    width = _columns(surveys.seen)
+    shared = crossed_width(width, _columns(surveys.described))
+    return width <= training.most_inputs(actions, shared, examples._room)
+
+
+def _columns(survey: Survey) -> int:
+    return sum(guess.columns for guess in survey.guesses.values() if guess.kind != UNUSED)

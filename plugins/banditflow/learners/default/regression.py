@@ -1,163 +1,183 @@
-"""Bayesian ridge regressions for several groups of rows, which borrow strength from each other.
+"""A hierarchical Bayesian linear regression: each action's weights are common weights plus its deviation.
 
-A group's weights are weights common to all groups plus its own. How much to shrink each is chosen by
-marginal likelihood, which needs sums alone, so the rows can stream past in batches.
+Inputs come in blocks, such as the columns of one field. Each block has a prior variance that all actions
+share, chosen by marginal likelihood (MacKay's update), so a block that explains nothing fades. The fit needs
+only sums, so the rows can stream past in batches.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import lapack
 
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices
 
-PENALTIES = np.geomspace(1e-3, 1e6, 28)
-PENALTY_SPREAD = 0.25  # how far a group's penalty is expected to lie from the common one, as a logarithm
-NOISE_PRIOR_ROWS = 10
-COMMON_EVIDENCE = 2  # the log likelihood ratio that common weights must reach
-Batches = Iterable[tuple[Matrix, Floats, Floats]]  # inputs, targets, and the weights of these rows
+LEAST_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave the matrices invertible
 
 
-class _Group:
-    """Centred sums, along the directions in which the group's inputs vary."""
+class Sums:
+    """The sufficient statistics of some rows. Every action weighs `inputs`; `shared` has one set of weights."""
 
-    def __init__(self, batches: Batches, width: int, intercept_penalty: float) -> None:
-        self.rows, self.squares, total, mass = 0, 0.0, 0.0, 0.0
-        sums, products = np.zeros(width), np.zeros(width)
-        gram, few, roots = np.zeros((width, width)), np.zeros((0, width)), np.zeros((0, 1))
-        for inputs, target, care in batches:
-            self.rows += len(target)
-            self.squares += float(care @ target**2)
-            total, mass = total + float(care @ target), mass + float(care.sum())
-            own_sums, own_products = np.stack([care, care * target]) @ inputs
-            sums, products, root = sums + own_sums, products + own_products, np.sqrt(care)[:, None]
-            if self.rows < width:
-                few, roots = np.vstack([few, root * inputs]), np.vstack([roots, root])
-            else:
-                scaled = inputs if (care == 1).all() else root.astype(np.float32) * inputs
-                gram += scaled.T @ scaled
-        # The intercept is solved for in advance, as if that many more rows had shown nothing.
-        self.weight = mass + intercept_penalty
-        self.centre, self.mean = sums / self.weight, total / self.weight
-        self.squares -= total * self.mean
-        if self.rows < width:  # the smaller of two equivalent problems
-            few -= roots * sums / (self.weight + np.sqrt(self.weight * intercept_penalty))
-            strengths, mixes = np.linalg.eigh(few @ few.T)
-            directions = few.T @ (mixes / np.sqrt(strengths.clip(1e-12)))
-        else:
-            strengths, directions = np.linalg.eigh(gram + few.T @ few - np.outer(sums, self.centre))
-        varies = strengths > 1e-6 * strengths.max(initial=1)
-        self.strengths, self.directions = strengths[varies], directions[:, varies].astype(np.float32)
-        self.products = (products - total * self.centre) @ self.directions
+    def __init__(self, heads: int, width: int, shared_width: int) -> None:
+        self.gram, self.cross = np.zeros((heads, width, width)), np.zeros((heads, width, shared_width))
+        self.shared_gram = np.zeros((shared_width, shared_width))
+        self.moments, self.shared_moments = np.zeros((heads, width)), np.zeros(shared_width)
+        self.squares = self.rows = 0.0
 
-    def unexplained(self, common: Floats) -> tuple[Floats, Floats]:
-        """The products that the common weights leave, and the squares left after each penalty."""
-        along = common @ self.directions
-        products = self.products - self.strengths * along
-        squares = self.squares - along @ (self.products + products)
-        return products, (squares - products**2 @ (1 / (self.strengths[:, None] + PENALTIES))).clip(0)
+    def add(self, heads: Indices, inputs: Matrix, shared: Matrix, target: Floats, weights: Floats) -> None:
+        """Add rows, which must be sorted by head."""
+        self.squares += float(weights @ target**2)
+        self.rows += float(weights.sum())
+        scaled = (np.sqrt(weights) * target).astype(np.float32)
+        if (weights != 1).any():
+            root = np.sqrt(weights).astype(np.float32)[:, None]
+            inputs, shared = root * inputs, root * shared
+        self.shared_gram += shared.T @ shared
+        self.shared_moments += scaled @ shared
+        for head, rows in runs_of(heads):
+            self.gram[head] += inputs[rows].T @ inputs[rows]
+            self.cross[head] += inputs[rows].T @ shared[rows]
+            self.moments[head] += scaled[rows] @ inputs[rows]
+
+
+@dataclass(frozen=True)
+class Prior:
+    """The variance of each weight before the data, in units of the target's."""
+
+    blocks: Indices  # of each input as an action's deviation, as a common input, and then of each shared one
+    expected: Floats  # by block. It counts as one weight, so that no block dies on little evidence.
+    variances: Floats  # by block
+    noise: float = 1
+    scales: Floats | float = 1  # of each weight's variance, against its block's
+
+    @property
+    def by_weight(self) -> Floats:
+        return self.variances[self.blocks] * self.scales
 
 
 @dataclass(frozen=True)
 class Fit:
-    weights: Floats  # a row per group
-    common: Floats  # the part of each row that all groups have
-    intercepts: Floats
-    noise: float
-    penalties: Floats
-    misfit: float  # twice the negative log marginal likelihood, up to a constant
-    groups: list[_Group]
+    deviations: Floats  # a row for each head
+    common: Floats
+    shared: Floats
+    covariances: Matrix  # of each head's deviation given the common weights, in units of the noise
+    shared_covariance: Matrix
+    prior: Prior  # after one more update
+    log_evidence: float  # up to a constant that depends on the rows alone
 
-    def predict(self, inputs: Matrix, labels: Indices) -> Floats:
-        fitted = np.einsum("ij,ij->i", inputs, self.weights.astype(np.float32)[labels])
-        return np.asarray(fitted + self.intercepts[labels])
+    @property
+    def weights(self) -> Floats:
+        return self.deviations + self.common
 
-    def freedom(self) -> float:
-        """The effective number of weights in the group that uses most."""
-        pairs = zip(self.groups, self.penalties, strict=True)
-        return float(max((group.strengths / (group.strengths + penalty)).sum() for group, penalty in pairs))
+    def predict(self, heads: Indices, inputs: Matrix) -> Floats:
+        """Predict from `inputs` alone, for rows that are sorted by head."""
+        weights = self.weights.astype(np.float32)
+        return np.concatenate([inputs[rows] @ weights[head] for head, rows in runs_of(heads)], dtype=float)
 
-    def leverage(self, label: int, inputs: Matrix, care: Floats) -> Floats:
-        """For rows that a group learned: how much of its own target each one's prediction holds."""
-        group, penalty = self.groups[label], self.penalties[label]
-        along = (inputs - group.centre.astype(np.float32)) @ group.directions
-        leverage = along**2 @ (1 / (group.strengths + penalty)) + 1 / group.weight
-        return np.asarray(care * leverage).clip(0, 0.999)
-
-    def left_out(self, label: int, inputs: Matrix, target: Floats, care: Floats) -> tuple[Floats, Floats]:
-        """For rows that a group learned: what its own weights predict without each, and what they should."""
-        leverage = self.leverage(label, inputs, care)
-        wanted = target - inputs @ self.common
-        fitted = inputs @ (self.weights[label] - self.common) + self.intercepts[label]
-        return (fitted - leverage * wanted) / (1 - leverage), wanted
+    def leverage(self, heads: Indices, inputs: Matrix, shared: Matrix, weights: Floats) -> Floats:
+        """Return the share of its own target in each learned row's prediction. Rows are sorted by head."""
+        by_head = [_quadratic(inputs[rows], self.covariances[head]) for head, rows in runs_of(heads)]
+        leverage = np.concatenate(by_head) + _quadratic(shared, self.shared_covariance)
+        return np.asarray(weights * leverage).clip(0, 0.999)
 
     def variances(self, inputs: Matrix) -> Floats:
-        """Of each group's predictions for these inputs: a row per group."""
-        variances = []
-        for group, penalty in zip(self.groups, self.penalties, strict=True):
-            centred = inputs - group.centre.astype(np.float32)
-            known = (centred @ group.directions) ** 2 @ (group.strengths / (group.strengths + penalty))
-            variances.append(((centred**2).sum(axis=1) - known).clip(0) / penalty + 1 / group.weight)
-        return np.asarray(self.noise * np.array(variances))
+        """Return the variance of each head's deviation at these inputs: a row for each head."""
+        variances = np.array([_quadratic(inputs, covariance) for covariance in self.covariances], float)
+        return np.asarray(self.prior.noise * variances.clip(0))
 
 
-def fit_ridges(batches: Iterable[Batches], width: int, intercept_penalty: float) -> Fit:
-    """The target should be centred, with a deviation near 1. A group may be empty."""
-    groups = [_Group(each, width, intercept_penalty) for each in batches]
-    common = np.zeros(width)
-    penalties, noise, misfit = _choose_penalties(groups, common)
-    if sum(group.rows > 0 for group in groups) > 1:
-        common = _fit_common(groups, penalties, noise)
-        penalties, noise, misfit = _choose_penalties(groups, common)
-    weights = np.array(
+def fit(sums: Sums, prior: Prior, rounds: int = 1) -> Fit:
+    """Solve `rounds` times, each with the variances that the round before found likeliest."""
+    for _ in range(rounds - 1):
+        prior = _solve(sums, prior).prior
+    return _solve(sums, prior)
+
+
+def runs_of(heads: Indices) -> list[tuple[int, slice]]:
+    """Return each head of a sorted array, with its rows."""
+    starts = np.flatnonzero(np.diff(heads, prepend=-1)).tolist()
+    return [
+        (int(heads[start]), slice(start, end))
+        for start, end in zip(starts, [*starts[1:], len(heads)], strict=True)
+    ]
+
+
+def _solve(sums: Sums, prior: Prior) -> Fit:
+    """Heads meet only through the common weights, so each is eliminated in turn (a Schur complement)."""
+    heads, width, shared_width = sums.cross.shape
+    penalties = prior.noise / prior.by_weight
+    penalty, common_penalty = penalties[:width], penalties[width:]
+    covariances = np.empty((heads, width, width), np.float32)
+    deviations, crossed = np.empty((heads, width)), np.empty(sums.cross.shape)
+    total, log_determinant = np.zeros((width, width)), 0.0
+    for head in range(heads):
+        covariance, logarithm = _inverse(sums.gram[head], penalty)
+        deviations[head], crossed[head] = covariance @ sums.moments[head], covariance @ sums.cross[head]
+        covariances[head], log_determinant = covariance, log_determinant + logarithm
+        total += covariance
+
+    stacked = heads * width, shared_width
+    between = penalty[:, None] * crossed.sum(axis=0)
+    precision = np.block(
         [
-            common + group.directions @ (group.unexplained(common)[0] / (group.strengths + penalty))
-            for group, penalty in zip(groups, penalties, strict=True)
+            [heads * np.diag(penalty) - penalty[:, None] * total * penalty, between],
+            [between.T, sums.shared_gram - sums.cross.reshape(stacked).T @ crossed.reshape(stacked)],
         ]
     )
-    intercepts = [group.mean - group.centre @ own for group, own in zip(groups, weights, strict=True)]
-    return Fit(weights, common, np.array(intercepts), noise, penalties, misfit, groups)
+    common_covariance, logarithm = _inverse(precision, common_penalty)
+    unexplained = sums.shared_moments - deviations.ravel() @ sums.cross.reshape(stacked)
+    both = common_covariance @ np.append(penalty * deviations.sum(axis=0), unexplained)
+    common, shared = both[:width], both[width:]
+
+    variances = np.einsum("hii->i", covariances, dtype=float)
+    single, single_penalty = common_covariance.astype(np.float32), penalty.astype(np.float32)
+    for head in range(heads):
+        # How far this head's deviation falls as each common weight rises.
+        coupling = np.hstack([covariances[head] * -single_penalty, crossed[head]], dtype=np.float32)
+        coupling[range(width), range(width)] += 1
+        deviations[head] -= coupling @ both
+        variances += np.einsum("ij,ij->i", coupling @ single, coupling)
+
+    freedom = np.append(heads - penalty * variances, 1 - common_penalty * common_covariance.diagonal()).clip(
+        0
+    )
+    sizes = np.append((deviations**2).sum(axis=0), both**2)
+    explained = ((deviations + common) * sums.moments).sum() + shared @ sums.shared_moments
+    misfit = max(sums.squares - explained, 0)
+    noise = (max(misfit - penalties @ sizes, 0) + 1) / (max(sums.rows - freedom.sum(), 0) + 1)
+    by_block = [
+        np.bincount(prior.blocks, terms, len(prior.expected)) for terms in (sizes / prior.scales, freedom)
+    ]
+    updated = (by_block[0] + prior.expected) / (by_block[1] + 1)
+    log_determinant += logarithm - heads * np.log(penalty).sum() - np.log(common_penalty).sum()
+    return Fit(
+        deviations,
+        common,
+        shared,
+        covariances,
+        single[width:, width:],
+        replace(prior, variances=updated, noise=max(noise, LEAST_NOISE)),
+        -(sums.rows * np.log(misfit + 1) + log_determinant) / 2,
+    )
 
 
-def intercept_penalty(labels: Indices, target: Floats) -> float:
-    """Small if the groups' means differ by more than chance would make them."""
-    counts = np.bincount(labels)
-    counts, totals = counts[counts > 0], np.bincount(labels, target)[counts > 0]
-    between = np.mean((totals / counts) ** 2 / (target.var() or 1) - 1 / counts)
-    return float(max(1 / (max(between, 0) + 1 / counts.mean()), 1))
+def _inverse(gram: Floats, penalty: Floats) -> tuple[Floats, float]:
+    """Return the inverse of a penalised Gram matrix, and the logarithm of its determinant."""
+    diagonal = np.arange(len(penalty)), np.arange(len(penalty))
+    # Sums of 32-bit products are positive definite only up to their rounding.
+    for rounding in 10.0 ** np.arange(-7, 4):
+        penalised = gram.copy()
+        penalised[diagonal] += penalty + rounding * np.abs(gram.diagonal())
+        root, failed = lapack.dpotrf(penalised.T, overwrite_a=True)
+        if not failed:
+            break
+    logarithm = 2 * np.log(root.diagonal()).sum()
+    upper = lapack.dpotri(root, overwrite_c=True)[0]
+    inverse = upper + upper.T
+    inverse[diagonal] /= 2
+    return inverse, float(logarithm)
 
 
-def _choose_penalties(groups: list[_Group], common: Floats) -> tuple[Floats, float, float]:
-    rows = np.array([group.rows for group in groups])
-    left = np.array([group.unexplained(common)[1] for group in groups])
-    complexity = np.array([_complexity(group.strengths) for group in groups])
-    # Finding nothing in n rows shows no more than that effects are under 1/sqrt(n): stay that curious.
-    complexity[:, max(rows.max(), 1) < PENALTIES] = np.inf
-    together = rows.sum() * np.log(left.sum(axis=0) + 1) + complexity.sum(axis=0)
-    usual = together.argmin()
-    noise = (left[:, usual].sum() + 1) / rows.sum()
-    misfit = (rows[:, None] + NOISE_PRIOR_ROWS) * np.log(left + NOISE_PRIOR_ROWS * noise)
-    unusual = (np.log(PENALTIES / PENALTIES[usual]) / PENALTY_SPREAD) ** 2
-    return PENALTIES[(misfit + complexity + unusual).argmin(axis=1)], noise, together[usual]
-
-
-def _fit_common(groups: list[_Group], penalties: Floats, noise: float) -> Floats:
-    """Each group counts only for what its own weights could not have explained."""
-    width = len(groups[0].centre)
-    gram, products = np.zeros((width, width)), np.zeros(width)
-    for group, penalty in zip(groups, penalties, strict=True):
-        share = penalty / (group.strengths + penalty)
-        scaled = group.directions * np.sqrt(share * group.strengths).astype(np.float32)
-        gram += scaled @ scaled.T
-        products += group.directions @ (share * group.products)
-    strengths, directions = np.linalg.eigh(gram)
-    strengths, products = strengths.clip(0), products @ directions
-    evidence = (products**2 @ (1 / (strengths[:, None] + PENALTIES)) / noise - _complexity(strengths)) / 2
-    if evidence.max() < COMMON_EVIDENCE:
-        return np.zeros(width)
-    return np.asarray(directions @ (products / (strengths + PENALTIES[evidence.argmax()])))
-
-
-def _complexity(strengths: Floats) -> Floats:
-    return np.asarray(np.log1p(strengths[:, None] / PENALTIES).sum(axis=0))
+def _quadratic(inputs: Matrix, matrix: Matrix) -> Matrix:
+    return np.asarray(np.einsum("ij,ij->i", inputs @ matrix, inputs))

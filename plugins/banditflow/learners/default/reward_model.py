@@ -11,11 +11,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.caching import cached_property
+from banditflow.learners.default.exploration import Exploration
 from banditflow.learners.default.kernel import Kernel
 from banditflow.learners.default.rivals import SHARE, chances
 from banditflow.learners.default.trees import predict_trees, trees_as_text
 from banditflow.learners.features.encoder import Encoder, Matrix
 from banditflow.learners.interface import Contexts, Features, Floats, Indices
+from banditflow.learners.items import picked
 
 MAX_CROSSED = 32  # the commonest features on each side whose products the shared part sees
 ROWS_AT_ONCE = 256  # their nearness to the landmarks fits in the processor's cache
@@ -33,6 +35,7 @@ class Schema(BaseModel):
     mean: float
     deviation: float  # the model predicts in units of this
     reward_range: tuple[float, float] | None = None  # of the rows it learned
+    exploration: Exploration = Exploration()
 
     def heads(self, names: Sequence[str]) -> Indices:
         """Each action's row of weights."""
@@ -55,8 +58,7 @@ class Schema(BaseModel):
 
     @cached_property
     def crossed_width(self) -> int:
-        context, action = min(len(self.encoder.columns), MAX_CROSSED), len(self.action_encoder.columns)
-        return context + action + context * min(action, MAX_CROSSED) if action else 0
+        return crossed_width(len(self.encoder.columns), len(self.action_encoder.columns))
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -75,6 +77,10 @@ class RewardModel:
     # would flatter the action that it favours. By head on the kernel's features and 1; and as `shared` is.
     unproven: tuple[Floats, Floats] | None = None
     rivals: Floats | None = None  # by head but the last, on the kernel's features and 1
+
+    @property
+    def exploration(self) -> Exploration:
+        return self.schema.exploration
 
     def rewards(self, contexts: Contexts) -> Floats:
         scores, _ = (self._proven if self.unproven else self).score(contexts)
@@ -156,6 +162,11 @@ class RewardModel:
             )
 
 
+def crossed_width(context_columns: int, action_columns: int) -> int:
+    context = min(context_columns, MAX_CROSSED)
+    return context + action_columns + context * min(action_columns, MAX_CROSSED) if action_columns else 0
+
+
 def rival_scores(schema: Schema, rivals: Floats, features: Floats) -> Floats:
     """Standardised, by head. An action without weights is as likely to be right as the average one."""
     assert schema.reward_range
@@ -182,19 +193,17 @@ def encode_actions(schema: Schema, contexts: Contexts, rows: Indices, columns: I
 
 
 def fixed_features(
-    schema: Schema, contexts: Contexts, rows: Indices, columns: Indices
+    schema: Schema, heads: Indices, features: Sequence[Features]
 ) -> tuple[dict[int, float], ...]:
-    described = np.array([bool(contexts.action_features[row]) for row in rows.tolist()])
-    if not schema.action_encoder.columns or not described.any():
+    """Return what never changed among each head's features."""
+    if not schema.action_encoder.columns or not len(heads):
         return ()
-    rows, columns = rows[described], columns[described]
-    names, numbers = contexts.numbered
-    heads, fixed = schema.heads(names)[numbers[rows, columns]], []
+    fixed = []
     for head in range(len(schema.actions)):
-        own = encode_actions(schema, contexts, rows[heads == head], columns[heads == head])
-        same = np.flatnonzero((own == own[0]).all(axis=0)).tolist() if len(own) else []
-        is_told = (schema.action_encoder.columns[place].category is None or own[0, place] for place in same)
-        fixed.append({place: float(own[0, place]) for place in compress(same, is_told)})
+        seen = schema.action_encoder.encode(picked(features, np.flatnonzero(heads == head)))
+        same = np.flatnonzero((seen == seen[0]).all(axis=0)).tolist() if len(seen) else []
+        is_told = (schema.action_encoder.columns[place].category is None or seen[0, place] for place in same)
+        fixed.append({place: float(seen[0, place]) for place in compress(same, is_told)})
     return tuple(fixed)
 
 

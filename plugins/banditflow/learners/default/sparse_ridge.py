@@ -4,9 +4,14 @@ Penalties follow MacKay's rule for the marginal likelihood. It needs each block'
 which is how much of pure noise the block fits. So noise is fitted beside the target.
 """
 
+from copy import copy
+from dataclasses import dataclass
+
 import numpy as np
+from scipy import sparse
 
 from banditflow.learners.default.crosses import Crosses, Vector
+from banditflow.learners.interface import Indices
 
 FIRST_PENALTY = 10
 PRIOR_WEIGHTS = 1  # a block is taken to have so many more weights, which call for the first penalty
@@ -14,16 +19,44 @@ PENALTIES = 0.05, 1e5
 ROUNDS, ROUND_STEPS, MAX_STEPS = 8, 10, 100
 STRIDE = 1.6  # the rule moves too little in a round where the rows are few beside the weights
 TUNED_ROWS = 100_000
+DRIFT = 0.5  # the prior variance of a correction, against that of the weights
 TOLERANCE = 3e-3
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """The crosses, and after them further sparse columns."""
+
+    crosses: Crosses
+    more: sparse.csr_array
+
+    def of_rows(self, rows: slice) -> "Inputs":
+        return Inputs(self.crosses.of_rows(rows), self.more[rows])
+
+    def times(self, weights: Vector) -> Vector:
+        width = self.more.shape[1]
+        return np.asarray(self.crosses.times(weights[:-width]) + self.more @ weights[-width:])
+
+    def back(self, vector: Vector, power: int = 1) -> Vector:
+        more = self.more if power == 1 else self.more * self.more
+        return np.concatenate([self.crosses.back(vector, power), more.T @ vector], dtype=np.float32)
+
+
 class SparseRidge:
-    def __init__(self, crosses: Crosses, seed: int) -> None:
-        self._crosses, self._random = crosses, np.random.default_rng(seed)
-        self.blocks = crosses.prepare()
+    def __init__(self, crosses: Crosses, more: sparse.csr_array, more_blocks: Indices, seed: int) -> None:
+        self._crosses, self._random = Inputs(crosses, more), np.random.default_rng(seed)
+        blocks = crosses.prepare()
+        self.blocks = np.concatenate([blocks, blocks.max() + 1 + more_blocks], dtype=np.int32)
         self.penalties = np.full(self.blocks.max() + 1, FIRST_PENALTY, np.float32)
         self.weights = np.zeros(len(self.blocks), np.float32)
         self.noise = 1.0
+
+    def of_newest(self, rows: int) -> "SparseRidge":
+        """Return a ridge without weights yet, for what the newest rows show to have drifted."""
+        other = copy(self)
+        other._crosses, other.weights = self._crosses.of_rows(slice(-rows, None)), np.zeros_like(self.weights)
+        other.penalties = self.penalties / DRIFT
+        return other
 
     def tune(self, target: Vector, care: Vector) -> None:
         """`care` is each row's weight. The newest rows tell the penalties as well as all would."""
@@ -51,7 +84,7 @@ class SparseRidge:
         return crosses.times(self.weights)
 
     def _solve(
-        self, crosses: Crosses, weights: Vector, wanted: Vector, care: Vector, squares: Vector, steps: int
+        self, crosses: Inputs, weights: Vector, wanted: Vector, care: Vector, squares: Vector, steps: int
     ) -> None:
         """Conjugate gradients on the normal equations, in place, scaled by their diagonal."""
         penalty = self.penalties[self.blocks]

@@ -65,20 +65,7 @@ class Drop:
 
     @property
     def model_id(self) -> str | None:
-        return _watch(self.windows[0]).model_id
-
-    @property
-    def is_intact(self) -> bool:
-        """The model still ranks what it sees. The second window explores, and so tests it on all actions."""
-        watches = list(map(_watch, self.windows[:2]))
-        return all(
-            each.edge and not each.changes and each.edge[0] - 2 * each.edge[1] > 0.5 for each in watches
-        )
-
-    @property
-    def is_collapse(self) -> bool:
-        """So little is left that exploring, and a new model, can cost little."""
-        return Reward.of(self.windows[0]).mean - self.floor < (self.usual.mean - self.floor) / 3
+        return watch_of(self.windows[0]).model_id
 
 
 def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
@@ -86,7 +73,13 @@ def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
     joins: list[Join] = []  # outside any drop
     rewards: list[Reward] = []
     by_start: dict[datetime, Reward] = {}
+    rule = None
     for join in {each.join.id: each.join for each in state.usable(span) if each.join.rows}.values():
+        if rule and join.reward_rule not in (None, rule):  # rewards by another rule are no measure
+            joins, rewards, by_start = [], [], {}
+            if found:
+                found[-1].over = True
+        rule = join.reward_rule or rule
         earlier = [by_start[join.start - back] for back in _PERIODS if join.start - back in by_start]
         drop = found[-1] if found and not found[-1].over else None
         if drop:
@@ -110,34 +103,17 @@ def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
     return found
 
 
-def since_the_change(state: State, span: Span) -> Span:
-    return Span(start=change.start, end=span.end) if (change := last_change(state, span)) else span
-
-
-def last_change(state: State, span: Span) -> Drop | None:
-    """Of the world. A passing fault, a base rate or a model that a person chose is none."""
-    for drop in reversed(drops(state, span) if span.start == EPOCH else []):
-        healed = drop.over and _watch(drop.windows[-1]).model_id == drop.model_id
-        if (
-            drop.level == "alarm"
-            and drop.model_id
-            and not (healed or drop.is_intact or chosen_by_hand(state, drop))
-        ):
-            return drop
-    return None
-
-
 def chosen_by_hand(state: State, drop: Drop) -> bool:
     """Whether it began as a forced deploy or a rollback took effect."""
     forced = {each.serving.live for each in state.deployments if each.cause in ("force", "rollback")}
     before = [each.join for each in state.usable(Span(start=EPOCH, end=drop.start)) if each.join.rows][-1]
     return (
         drop.model_id in {None if each == BASELINE else each for each in forced}
-        and _watch(before).model_id != drop.model_id
+        and watch_of(before).model_id != drop.model_id
     )
 
 
-def _watch(join: Join) -> Watch:
+def watch_of(join: Join) -> Watch:
     return join.watch or Watch()
 
 
@@ -156,9 +132,10 @@ def _drop(joins: Sequence[Join], rewards: Sequence[Reward], earlier: Sequence[Re
         if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < SURE:
             continue
         level: Level = "alarm"
-        if _watch(joins[-1]).changes:
+        edge = watch_of(joins[-1]).edge
+        if watch_of(joins[-1]).changes:
             why = "a feature has changed"
-        elif now.shortfall(usual, 0.8, floor) >= SURE and _edge_is_lost(joins):
+        elif now.shortfall(usual, 0.8, floor) >= SURE and edge and edge[0] + SURE * edge[1] < 0.25:
             why = "the model no longer tells good actions from bad, so the world has likely changed"
         elif now.shortfall(usual, 0.5, floor) >= SURE:
             why = "the world or the model has changed"
@@ -172,7 +149,7 @@ def _drop(joins: Sequence[Join], rewards: Sequence[Reward], earlier: Sequence[Re
         else:
             continue
         back_at = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
-        if _watch(joins[-1]).changes:  # a model that has learned to do without a feature mends nothing
+        if watch_of(joins[-1]).changes:  # a model that has learned to do without a feature mends nothing
             back_at = 0.9
         return Drop(joins[-count].start, level, usual, floor, back_at, why, list(joins[-count:]))
     return None
@@ -181,16 +158,12 @@ def _drop(joins: Sequence[Join], rewards: Sequence[Reward], earlier: Sequence[Re
 def _usual(joins: Sequence[Join], before: Sequence[Reward], count: int) -> Reward:
     """Of the last few windows, without those of a weaker model; or of more, if those are thin."""
     last = zip(joins[-3 * count :], before[-3 * count :], strict=True)
-    own = Reward.pooled([each for join, each in last if _watch(join).model_id == _watch(joins[-1]).model_id])
+    own = Reward.pooled(
+        [each for join, each in last if watch_of(join).model_id == watch_of(joins[-1]).model_id]
+    )
     recent = Reward.pooled(before[-3 * count :])
     recent = own if own.mean - SURE * own.error > recent.mean else recent
     return recent if recent.error < 0.1 * abs(recent.mean) else Reward.pooled(before)
-
-
-def _edge_is_lost(joins: Sequence[Join]) -> bool:
-    edge, known = _watch(joins[-1]).edge, [each for join in joins[-7:-1] if (each := _watch(join).edge)]
-    had = min(sorted(value - error for value, error in known)[len(known) // 2], 1) if known else 0
-    return bool(edge and had > 0.3 and edge[0] + SURE * edge[1] < had / 2)
 
 
 def _is_back(drop: Drop, earlier: Sequence[Reward]) -> bool:

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.evaluation.estimators import Floats
-from banditflow.learners.interface import Examples
 from banditflow.learners.limits import evenly
 from banditflow.learners.policy import Policy
+from banditflow.steps.watching import ranking
 from banditflow.steps.watching.inputs import input_changes
 from banditflow.store.ledger.records import InputChange, Model, Watch
 from banditflow.store.ledger.state import State
@@ -23,7 +23,7 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
 log = logging.getLogger(__name__)
-NEWEST_ROWS, SCORED_ROWS, COMPARED_ROWS = 20_000, 1000, 200
+NEWEST_ROWS, COMPARED_ROWS = 20_000, 200
 REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
 
 
@@ -45,7 +45,8 @@ class Sample:
             return None
         menus = rows.table["actions"].unique()
         sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
-        even = _even_weights(rows, sizes[pc.index_in(rows.table["actions"], menus).to_numpy()])
+        sizes, reward = sizes[pc.index_in(rows.table["actions"], menus).to_numpy()], rows.numbers("reward")
+        even = _even_weights(rows, sizes)
         if limits := self._store.experiment.max_share:
             examples = rows.examples()
             even = (
@@ -57,9 +58,10 @@ class Sample:
         matches = even * (rows.numbers("rewards") > 0)
         watch = Watch(
             explore=explore.mean(),
-            reward=_weighted(rows.numbers("reward"), (1 - explore * even) / (1 - explore))
-            if explore.any()
-            else None,
+            reward=_weighted(reward, (1 - explore * even) / (1 - explore)) if explore.any() else None,
+            uniform=(even @ reward / even.sum(), even.sum() ** 2 / (even @ even)),
+            menu_size=sizes.mean(),
+            while_paying=ranking.while_paying(reward),
             uniform_matches=(matches.mean(), np.sqrt(matches @ matches) / len(rows)),
         )
         [(model_id, _)] = Counter(rows.table["model_id"].to_pylist()).most_common(1)
@@ -71,14 +73,11 @@ class Sample:
         try:
             policy = self.load(model_id)
             assert isinstance(policy, Policy)
-            edge, changes = (
-                _edge(self.about(SCORED_ROWS).examples(), policy),
-                self._changes(self._state.models[model_id]),
-            )
+            seen = ranking.measure(rows, policy) | {"changes": self._changes(self._state.models[model_id])}
         except Exception:  # a user's learner may raise anything, and watching must not stop a join
             log.warning("The inputs of %s could not be watched.", model_id, exc_info=True)
-            edge, changes = None, []
-        return watch.model_copy(update={"model_id": model_id, "edge": edge, "changes": tuple(changes)})
+            seen = {}
+        return Watch.model_validate({**dict(watch), **seen, "model_id": model_id})
 
     def _changes(self, model: Model) -> list[InputChange]:
         """Against the newest window that it learned, but for those in which a feature had changed already."""
@@ -111,13 +110,3 @@ def _weighted(values: Floats, weights: Floats) -> tuple[float, float] | None:
         return None
     mean = weights @ values / total
     return float(mean), float(np.linalg.norm(weights * (values - mean)) / total)
-
-
-def _edge(examples: Examples, policy: Policy) -> tuple[float, float] | None:
-    """A base rate multiplies all rewards alike, so it leaves this as it is."""
-    predicted, floor = policy.rewards(examples.contexts), min(examples.reward.min(), 0)
-    taken = np.arange(len(examples)), examples.chosen
-    favour = examples.probability if predicted is None else predicted[taken] - floor
-    if favour.std() < 1e-6 * abs(favour.mean()) + 1e-12 or np.count_nonzero(examples.reward - floor) < 10:
-        return None
-    return _weighted((favour - favour.mean()) * favour.mean() / favour.var(), examples.reward - floor)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 from itertools import pairwise, takewhile
 
-from banditflow.steps.watching.drops import Reward, chosen_by_hand, drops, last_change
+from banditflow.steps.watching.changes import change_in
+from banditflow.steps.watching.drops import Reward, chosen_by_hand, drops, watch_of
 from banditflow.store.ledger.records import Finding, Join
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
@@ -113,15 +114,23 @@ def _fallen(store: Store, state: State) -> Iterator[Finding]:
                 "a forced deploy or a rollback",
                 "If that was not meant, deploy the model before it.",
             )
-        elif drop.is_intact:
-            why = "the base rate, or a part of the reward feed, since the model still tells good from bad"
-        elif store.experiment.monitor.recover and last_change(state, ALL_TIME) == drop:
-            advice = f"Training now takes the rows since then. {advice}"
+        elif not change_in(state, drop):
+            if _still_ranks(drop.windows):
+                why = "the base rate, or a part of the reward feed, since the model still tells good from bad"
+        elif store.experiment.monitor.recover:
+            why, advice = "the best actions have changed", f"Training now leaves older rows out. {advice}"
         sentence = (
             f"Reward has been down since {show_time(drop.start)}: {now:.3g} in the last window, "
             f"against {usual:.3g} before{under}. Likely cause: {why}. {advice}"
         )
         yield Finding(kind="reward_drop", level=drop.level, sentence=sentence, since=drop.start)
+
+
+def _still_ranks(joins: list[Join]) -> bool:
+    watches = list(map(watch_of, joins))
+    return not watches[-1].changes and any(
+        watch.edge and watch.edge[0] > 2 * watch.edge[1] for watch in watches
+    )
 
 
 def _changed_inputs(watched: list[Join]) -> Iterator[Finding]:

@@ -65,8 +65,21 @@ class Watch(Record):
     explore: float = 0  # the share that recovery spread evenly
     reward: tuple[float, float] | None = None  # without that share, if there was one
     edge: tuple[float, float] | None = None  # how far predicted reward ranked the seen: 1 fully, 0 not at all
+    reversed_edge: float | None = None  # what that would be if the avoided actions had become the best
+    uniform: tuple[float, float] = (0, 0)  # a uniform choice's reward, and how many rows that is worth
+    menu_size: float = 0  # on average
+    while_paying: float | None = None  # the mean reward between the first and the last that is not 0
     uniform_matches: tuple[float, float] = (0, 0)  # the share of a uniform choice's decisions to get a reward
     changes: tuple[InputChange, ...] = ()
+
+
+class RewardRule(Record):
+    """The settings under `rewards` that made a join's rewards."""
+
+    wait_ms: int
+    default: float
+    combine: str
+    credit: str | None = None  # if rewards were matched by unit
 
 
 class Join(Span):
@@ -88,6 +101,7 @@ class Join(Span):
     metrics: dict[str, tuple[float, float]] = Field(default_factory=dict)  # sums, and sums of squares
     zones: Zones = ()  # in which times without one were read
     orders: int | None = None  # the rewards by unit that might have been its own
+    reward_rule: RewardRule | None = None
 
     @property
     def held_back(self) -> dict[Check, str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from banditflow.evaluation.backtest import Backtest, ServedCheck
+from banditflow.evaluation.backtest import Backtest, Fall
 from banditflow.evaluation.gate import TRAILS, Basis, Comparison
 
 END_CANARY = "End the canary"  # the monitor looks for these words in the ledger
@@ -94,18 +94,16 @@ def basis(subject: str, kind: Basis | None, backtest: Backtest | None, *, reject
 def _objection(backtest: Backtest | None) -> str:
     if not backtest:
         return "no row has a probability with which to backtest this refit"
-    if backtest.objection == "overfits":
-        return "this refit does far better on the rows that it learned than on the others"
     if backtest.objection == "unsupported":
         return "this refit takes actions that the logs hold too seldom for a backtest"
     return f"this refit earns {backtest.loss:.3g} a decision less in a backtest on {backtest.rows:,} rows"
 
 
-def did_worse(model_id: str, check: ServedCheck) -> str:
+def did_worse(model_id: str, fall: Fall) -> str:
     return (
-        f"The refit {model_id} did clearly worse than that model in the first window that it served. "
-        f"It earned {check.after:.3g} a decision, after {check.before:.3g} in the window before. "
-        "Refits need proof until a canary has done well. Check what has changed for the learner."
+        f"The refit {model_id} did clearly worse than that model, which it replaced: the mean reward fell "
+        f"from {fall.before:.3g} to {fall.after:.3g}. Refits need proof until a canary has done well. "
+        "Check what has changed for the learner."
     )
 
 

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 from pydantic_core import from_json
 
-from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, ServedCheck, Weighted, backtest_of, gain_in
-from banditflow.evaluation.estimators import Floats, standard_error
+from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, Weighted
+from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.outliers import Range, tame
 from banditflow.jobs.evidence import Read
 from banditflow.jobs.judging import unit_numbers
@@ -21,17 +21,16 @@ from banditflow.store.slates import Places
 
 READ_ROWS = 50_000  # of a window
 SCORED_ROWS, FEWEST_ROWS, SCORED_CELLS = 800, 300, 100_000  # of a window; a cell is an action on a menu
-LEAST_SERVED = 30  # decisions, to take a model's mean reward from
 Pair = tuple[Chooser, Chooser]  # a model and its rival
 
 
-class Trusted(BaseModel):
-    """A model that went live as a refit, and the rows that show how it did."""
+class Suspect(BaseModel):
+    """A model that went live as a refit, after which the reward fell."""
 
     model_id: str
     replaced: str
     served: Part  # the first window that it mostly served
-    before: Part
+    fall: Fall
     with_descendants: tuple[str, ...]  # the models to take out if it did worse
 
 
@@ -41,39 +40,19 @@ class Backtester:
     usual: Range | None  # of the rewards, if some are outliers
     cap: float | None
 
-    def backtest(self, parts: Sequence[Part], learned_up_to: float, pair: Pair) -> Backtest | None:
-        """`learned_up_to` is the model's split of the last part. None if no row has a probability."""
-        samples, total = [], 0
+    def backtest(self, parts: Sequence[Part], pair: Pair) -> Backtest | None:
+        """None if no row has a probability."""
+        windows, total = [], 0
         for part in parts:
-            if rows := self._rows(part):
-                samples.append(self._scored(rows, pair, learned_up_to if part == parts[-1] else 1))
+            if rows := self.read([part], READ_ROWS).having("action_prob"):
+                windows.append(Gain.of(self._scored(rows, pair)))
                 total += len(rows)
-        return backtest_of(total, samples) if samples else None
-
-    def check_served(self, trusted: Trusted, pair: Pair) -> ServedCheck | None:
-        """None if either model made too few of its window's decisions."""
-        served = self._rows(trusted.served)
-        after = self._earned(served, trusted.model_id)
-        before = self._earned(self._rows(trusted.before), trusted.replaced)
-        if min(len(before), len(after)) < LEAST_SERVED:
-            return None
-        return ServedCheck(
-            before=before.mean(),
-            after=after.mean(),
-            error=np.hypot(standard_error(before), standard_error(after)),
-            replaced=gain_in(self._scored(served, (pair[1], pair[0]), 1)),
-        )
-
-    def _rows(self, part: Part) -> Rows:
-        return self.read([part], READ_ROWS).having("action_prob")
+        return Backtest(rows=total, windows=windows) if windows else None
 
     def _tamed(self, rewards: Floats) -> Floats:
-        return tame(rewards, self.usual, cap=self.cap)(rewards) if len(rewards) else rewards
+        return tame(rewards, self.usual, cap=self.cap)(rewards)
 
-    def _earned(self, rows: Rows, model_id: str) -> Floats:
-        return self._tamed(rows.numbers("reward")[rows.table["model_id"].to_numpy() == model_id])
-
-    def _scored(self, rows: Rows, pair: Pair, learned_up_to: float) -> Weighted:
+    def _scored(self, rows: Rows, pair: Pair) -> Weighted:
         chance = _chances(rows, self._tamed(rows.numbers("reward")))
         # Systematic sampling: a row is taken wherever the running sum passes a whole number.
         taken = np.diff(np.floor(chance.cumsum() + 0.5), prepend=0) > 0
@@ -83,10 +62,7 @@ class Backtester:
         scale = np.divide(self._tamed(total), total, out=np.ones(len(total)), where=total != 0)
         scored = [_weights(group, pair, row) for group, row in _groups(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
-        held_out = sample.numbers("sample_prob")[row] > learned_up_to
-        return Weighted(
-            weight, reward * scale[row], 1 / chance[row], place, cluster[row], held_out, moved, unsupported
-        )
+        return Weighted(weight, reward * scale[row], 1 / chance[row], place, cluster[row], moved, unsupported)
 
 
 def _chances(rows: Rows, reward: Floats) -> Floats:

@@ -6,10 +6,10 @@ from banditflow.config.learner import MEMORY_MB
 from banditflow.config.monitor import Guardrails
 from banditflow.errors import DataError
 from banditflow.evaluation import sentences
-from banditflow.evaluation.backtest import Backtest, ServedCheck
+from banditflow.evaluation.backtest import Backtest, Gain
 from banditflow.evaluation.outliers import tame
 from banditflow.evaluation.scores import STANDARD_ERRORS
-from banditflow.jobs.backtest import Backtester, Trusted
+from banditflow.jobs.backtest import Backtester, Suspect
 from banditflow.jobs.evidence import ACTION_BYTES, Lessons, Read, read_evidence, with_earlier
 from banditflow.jobs.gate_inputs import GateInputs
 from banditflow.jobs.judging import Evidence, Judgement, Rules, judge
@@ -55,11 +55,13 @@ class Comparer:
 
     def backtest(self, serving: Serving) -> Backtest | None:
         pair = self.load(self.inputs.model_id), self._rival(serving.live)
-        return self._backtester.backtest(self.inputs.backtested, self.inputs.learned_up_to, pair)
+        return self._backtester.backtest(self.inputs.backtested, pair)
 
-    def check_served(self, trusted: Trusted) -> ServedCheck | None:
-        pair = self._rival(trusted.model_id), self.load(trusted.replaced)
-        return self._backtester.check_served(trusted, pair)
+    def gap(self, suspect: Suspect) -> Gain | None:
+        """What the model that a refit replaced would have earned beyond it, in the refit's first window."""
+        pair = self.load(suspect.replaced), self._rival(suspect.model_id)
+        backtest = self._backtester.backtest([suspect.served], pair)
+        return backtest.windows[0] if backtest else None
 
     def judge(
         self,

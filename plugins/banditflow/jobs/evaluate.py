@@ -7,11 +7,11 @@ from typing import ClassVar, Literal
 from pydantic import BaseModel
 
 from banditflow.evaluation import sentences
-from banditflow.evaluation.backtest import Backtest, ServedCheck
+from banditflow.evaluation.backtest import Backtest, Gain
 from banditflow.evaluation.gate import Basis, Verdict
 from banditflow.evaluation.guardrails import Unmeasured
 from banditflow.evaluation.sentences import END_CANARY, Ruling
-from banditflow.jobs.backtest import Trusted
+from banditflow.jobs.backtest import Suspect
 from banditflow.jobs.canary import review
 from banditflow.jobs.candidate import Case, decide, examine
 from banditflow.jobs.comparing import Comparer
@@ -32,7 +32,7 @@ class EvaluateResult(BaseModel):
     unmeasured: dict[str, Unmeasured] = {}  # the guardrails that stop any promotion
     basis: Basis | None = None
     backtest: Backtest | None = None
-    served_check: ServedCheck | None = None
+    gap: Gain | None = None  # of the model that a suspect refit replaced, over that refit
     replaces: str | None = None  # the model whose place the candidate takes as a refit
     withdrawn: tuple[str, ...] = ()
 
@@ -46,9 +46,9 @@ class EvaluateSpec(Spec, GateInputs):
         comparer.load(self.model_id)  # a model that does not load must not get a verdict
         if self.against_logs:
             return self._against_logs(comparer)
-        check = comparer.check_served(self.trusted) if self.trusted else None
-        if self.trusted and check and check.failed:
-            return self._withdrawal(self.trusted, check)
+        gap = comparer.gap(self.suspect) if self.suspect else None
+        if self.suspect and gap and self.suspect.fall.is_explained_by(gap):
+            return self._withdrawal(self.suspect, gap)
         serving, canary, on_canary = review(comparer)
         verdict: Verdict | Literal["already_live"]
         case, ruling, replaces = Case(None, None, ""), None, None
@@ -76,7 +76,7 @@ class EvaluateSpec(Spec, GateInputs):
             unmeasured=self.unmeasured,
             basis=case.basis,
             backtest=case.backtest,
-            served_check=check,
+            gap=gap,
             replaces=replaces,
         )
 
@@ -91,14 +91,14 @@ class EvaluateSpec(Spec, GateInputs):
         sentence = sentences.verdict(Ruling(f"{self.model_id} {outcome}", said))
         return EvaluateResult(verdict=verdict, sentence=sentence, candidate=judged)
 
-    def _withdrawal(self, trusted: Trusted, check: ServedCheck) -> EvaluateResult:
+    def _withdrawal(self, suspect: Suspect, gap: Gain) -> EvaluateResult:
         """Go back to the model that a refit replaced. Later candidates are judged against that one."""
-        ruling = Ruling(f"Go back to {trusted.replaced}", sentences.did_worse(trusted.model_id, check))
+        ruling = Ruling(f"Go back to {suspect.replaced}", sentences.did_worse(suspect.model_id, suspect.fall))
         return EvaluateResult(
-            verdict="reject" if self.model_id in trusted.with_descendants else "not_enough_evidence",
+            verdict="reject" if self.model_id in suspect.with_descendants else "not_enough_evidence",
             sentence=sentences.verdict(ruling),
-            proposal=self._proposal(self.serving.promoted(trusted.replaced, self.serving.debt)),
+            proposal=self._proposal(self.serving.promoted(suspect.replaced, self.serving.debt)),
             basis="withdrawal",
-            served_check=check,
-            withdrawn=trusted.with_descendants,
+            gap=gap,
+            withdrawn=suspect.with_descendants,
         )

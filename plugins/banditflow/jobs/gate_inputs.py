@@ -10,7 +10,7 @@ from banditflow.config.serving import Baseline
 from banditflow.evaluation.gate import Basis
 from banditflow.evaluation.guardrails import Unmeasured, not_measured
 from banditflow.evaluation.outliers import Range
-from banditflow.jobs.backtest import Trusted
+from banditflow.jobs.backtest import Suspect
 from banditflow.jobs.evidence import Lessons
 from banditflow.jobs.extended import Extended
 from banditflow.store.ledger.records import Reference, Serving
@@ -36,8 +36,7 @@ class GateInputs(Extended):
         "basis_after_canary",
         "canary_basis",
         "backtested",
-        "learned_up_to",
-        "trusted",
+        "suspect",
     }
     model_id: str
     serving: Serving
@@ -72,8 +71,7 @@ class GateInputs(Extended):
     basis_after_canary: Basis | None = None  # and against the canary, should that go live now
     canary_basis: Basis | None = None  # of the canary, against the live model
     backtested: tuple[Part, ...] = ()  # oldest first
-    learned_up_to: float = 0  # the candidate's split of the last of these
-    trusted: Trusted | None = None  # a refit under which the reward fell
+    suspect: Suspect | None = None
 
     @property
     def not_measured(self) -> str:

@@ -9,7 +9,7 @@ from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.evaluation import sentences
 from banditflow.evaluation.gate import Basis
-from banditflow.jobs.backtest import Trusted
+from banditflow.jobs.backtest import Suspect
 from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
 from banditflow.jobs.evidence import Lessons
 from banditflow.steps import refits
@@ -78,7 +78,7 @@ def plan(
     serving = state.serving
     rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
     live = next((rival for rival in rivals if rival.id == serving.live), None)
-    trusted = _trusted(store, state) if span == ALL_TIME and not against_logs else None
+    suspect = _suspect(store, state) if span == ALL_TIME and not against_logs else None
     change = last_change(state, span) if experiment.monitor.recover else None
     span = Span(start=change.start, end=span.end) if change else span
     windows = [segment for segment in state.usable(span) if segment.join.rows]
@@ -136,8 +136,7 @@ def plan(
         basis_after_canary=basis_after_canary,
         canary_basis=_basis(store, state, canary, serving.live) if canary else None,
         backtested=backtested,
-        learned_up_to=_split_of(candidate, backtested[-1]) if backtested else 0,
-        trusted=trusted,
+        suspect=suspect,
     )
 
 
@@ -223,22 +222,17 @@ def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Ba
     return basis if not outdated(state, model) and (is_newer or outdated(state, rival)) else "older_data"
 
 
-def _trusted(store: Store, state: State) -> Trusted | None:
-    """The refit to check on the window that it served, if the model that it replaced could serve again."""
-    trusted = refits.under_suspicion(state) if store.experiment.gate.enabled else None
-    if not trusted or not (replaced := state.models.get(trusted.replaced)) or barred(state, replaced):
+def _suspect(store: Store, state: State) -> Suspect | None:
+    """The refit under which the reward fell, if the model that it replaced could serve again."""
+    suspect = refits.suspect(state) if store.experiment.gate.enabled else None
+    if not suspect or not (replaced := state.models.get(suspect.replaced)) or barred(state, replaced):
         return None
     refused = (
         approval.evaluation_id for approval in state.approvals.values() if approval.state == "rejected"
     )
-    if any(past and trusted.model_id in past.withdrawn for past in map(state.evaluations.get, refused)):
+    if any(past and suspect.model_id in past.withdrawn for past in map(state.evaluations.get, refused)):
         return None  # a person has chosen to keep it
-    return trusted if all(map(store.outputs.find, (trusted.model_id, trusted.replaced))) else None
-
-
-def _split_of(model: Model, part: Part) -> float:
-    spans = (span for span in model.learned if span.dataset == part.dataset and span.overlaps(part))
-    return max((span.split for span in spans), default=0)
+    return suspect if all(map(store.outputs.find, (suspect.model_id, suspect.replaced))) else None
 
 
 def _canary_barred(state: State, model: Model, changed: datetime | None) -> str | None:

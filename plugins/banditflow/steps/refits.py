@@ -1,21 +1,22 @@
-"""Tell a refit from a model that needs proof, and find the refit that is to be checked in service."""
+"""Tell a refit from a model that needs proof, and find a refit under which the reward fell."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from banditflow.config.gate import Gate
-from banditflow.evaluation.backtest import FALL
+from banditflow.evaluation.backtest import Earned, Fall
 from banditflow.evaluation.gate import Basis, Override
-from banditflow.jobs.backtest import Trusted
+from banditflow.jobs.backtest import Suspect
 from banditflow.steps.rollback import with_descendants
 from banditflow.steps.sources import source_of, source_of_import
-from banditflow.store.ledger.records import BASELINE, LOGS, Deployment, Model
+from banditflow.store.ledger.records import BASELINE, LOGS, Model
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.rows import Part
 from banditflow.times import ALL_TIME, Span
 
 NEWEST_WINDOWS = 3  # that a backtest reads, besides the first
+WATCHED_WINDOWS = 4  # on either side of a refit's start; and as many refits are watched
 CLEARING_STAGE = 2  # a canary that reaches it has been judged twice, and was not behind
 
 
@@ -29,13 +30,6 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, model: Model) -> "Recipe":
         return cls(model.settings_digest, model.code_digest, model.overrides)
-
-
-class _Served(NamedTuple):
-    """The revision that made the most decisions of a window, and its mean reward."""
-
-    revision: int  # -1 if the logs name none
-    reward: float
 
 
 def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Basis:
@@ -75,47 +69,67 @@ def backtested(state: State, span: Span, candidate: Model) -> list[Part]:
     return [source.part() for source in sorted(sources, key=lambda source: source.end)]
 
 
-def under_suspicion(state: State) -> Trusted | None:
-    """The newest refit that has served most of a window, if the reward fell in the first such window.
+def suspect(state: State) -> Suspect | None:
+    """Of the newest refits, the one with the clearest fall in reward from before it went live to since.
 
-    After a long wait for rewards, further refits have gone live by then. Proof or a person ends the search.
+    Several are watched, since rare rewards take some windows to show a fall, and late ones to arrive.
     """
     windows = [window for window in state.usable(ALL_TIME) if window.join.rows]
-    served = list(map(_mainly_served, windows))
-    later, until = set[str](), state.serving.revision + 1
-    for change in _changes_of_model(state):
-        evaluation = state.evaluations.get(change.evaluation_id or "")
-        if not evaluation or not evaluation.replaces:
-            return None
-        later.add(evaluation.model_id)
-        first = change.serving.revision
-        before = max((n for n, window in enumerate(served[:-1]) if window.revision < first), default=None)
-        if before is not None and first <= served[before + 1].revision < until:
-            if served[before].reward - served[before + 1].reward <= FALL * abs(served[before].reward):
-                return None
-            return Trusted(
-                model_id=evaluation.model_id,
-                replaced=evaluation.replaces,
-                served=source_of(windows[before + 1]).part(),
-                before=source_of(windows[before]).part(),
-                with_descendants=sorted(with_descendants(state, later, spared=evaluation.replaces)),
+    suspects, later = [], set[str]()
+    for model_id, replaced, first, until in _trusted(state):
+        later.add(model_id)
+        start = len(windows)
+        while start and _main_revision(windows[start - 1]) >= first:
+            start -= 1
+        if start == len(windows) or _main_revision(windows[start]) >= until:
+            continue  # it has not served most of any window
+        before = _earned(windows[max(start - WATCHED_WINDOWS, 0) : start], range(first))
+        after = _earned(windows[start : start + WATCHED_WINDOWS], range(first, state.serving.revision + 1))
+        if before and after:
+            family = sorted(with_descendants(state, later, spared=replaced))
+            served, fall = source_of(windows[start]).part(), Fall.between(before, after)
+            suspects.append(
+                Suspect(
+                    model_id=model_id, replaced=replaced, served=served, fall=fall, with_descendants=family
+                )
             )
-        until = first
-    return None
+        if len(suspects) == WATCHED_WINDOWS:
+            break
+    fallen = (refit for refit in suspects if refit.fall.is_clear)
+    return min(fallen, key=lambda refit: refit.fall.error / refit.fall.size, default=None)
 
 
-def _mainly_served(window: Segment) -> _Served:
-    if not window.join.profile or not (revisions := window.join.profile.revisions):
-        return _Served(-1, 0)
-    revision = max(revisions, key=lambda number: revisions[number].rows)
-    return _Served(revision, revisions[revision].reward_sum / (revisions[revision].rows or 1))
+def _trusted(state: State) -> Iterator[tuple[str, str, int, int]]:
+    """The refits since proof or a person last changed the live model, newest first.
 
-
-def _changes_of_model(state: State) -> Iterator[Deployment]:
-    """The deployments that changed the live model, newest first."""
+    Each comes with the model that it replaced, its first revision, and the first after it.
+    """
+    until = state.serving.revision + 1
     for change, before in pairwise(reversed(state.deployments)):
         if change.serving.live != before.serving.live:
-            yield change
+            evaluation = state.evaluations.get(change.evaluation_id or "")
+            if not evaluation or not evaluation.replaces:
+                return
+            yield evaluation.model_id, evaluation.replaces, change.serving.revision, until
+            until = change.serving.revision
+
+
+def _main_revision(window: Segment) -> int:
+    """The revision that made the most decisions, or -1 if the logs name none."""
+    revisions = window.join.profile.revisions if window.join.profile else {}
+    return max(revisions, key=lambda revision: revisions[revision].rows, default=-1)
+
+
+def _earned(windows: Sequence[Segment], revisions: range) -> list[Earned]:
+    """What these revisions earned in each window in which they served."""
+    earned = []
+    for join in {window.join.id: window.join for window in windows}.values():
+        if profile := join.profile:
+            parts = [part for revision, part in profile.revisions.items() if revision in revisions]
+            variance = max(profile.reward_squares / join.rows - (join.reward_sum / join.rows) ** 2, 0)
+            if rows := sum(part.rows for part in parts):
+                earned.append(Earned(rows, sum(part.reward_sum for part in parts), rows * variance))
+    return earned
 
 
 def _taken_out(state: State) -> Basis | None:

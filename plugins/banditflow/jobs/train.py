@@ -12,6 +12,7 @@ from banditflow.config.features import Reading
 from banditflow.config.learner import AnyLearner, DefaultLearner, OwnLearner, Training
 from banditflow.config.trials import Resources
 from banditflow.errors import DataError, NoRowsError
+from banditflow.evaluation.gate import Override
 from banditflow.evaluation.outliers import Range, tame
 from banditflow.evaluation.sentences import crowded, repeats
 from banditflow.jobs import positions
@@ -55,7 +56,7 @@ class Inheritance(BaseModel):
 
 class TrainSpec(Spec, Extended):
     prefix: ClassVar[str] = "model"
-    incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources"}
+    incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources", "overrides"}
     added: ClassVar[set[str]] = {
         "inherited",
         "keep_outliers",
@@ -74,6 +75,7 @@ class TrainSpec(Spec, Extended):
     as_of: int
     cap: float | None = None
     rebuilt_because: str | None = None
+    overrides: tuple[Override, ...] = ()
     trial: Rules | None = None
     resources: Resources = Resources()
     inherited: Inheritance | None = None

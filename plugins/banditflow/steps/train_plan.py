@@ -99,6 +99,7 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         max_share=experiment.max_share,
         erasures=len(state.erasures) + sum(each.done for each in state.erasures.values()),
         code=code,
+        overrides=overrides,
     )
 
 
@@ -166,6 +167,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         chosen_on=spec.trial.validation.spans if spec.trial else (),
         configured_split=store.experiment.split,
         code_digest=digest(spec.code) if spec.code else None,
+        overrides=spec.overrides,
     )
 
     def entry(state: State) -> Model | None:

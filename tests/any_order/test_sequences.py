@@ -50,7 +50,7 @@ from tests.rig import HOUR, START, by_sign, decision, hours, reward
 SEQUENCES, STEPS = int(os.environ.get("BANDITFLOW_SEQUENCES", 10)), 25
 LAST_HOUR = 4
 CRASHES = st.none() | st.none() | st.integers(0, 9)
-WHICH, SPLITS = st.integers(0, 99), st.sampled_from([0.5, 0.8, 1])
+WHICH, SPLITS = st.integers(0, 99), st.sampled_from([None, None, 0.5, 0.8, 1])
 HARMS = st.sampled_from(["expire", "truncate", "restore"])
 TALLIES = [f"tests.any_order.mishaps:{name}" for name in ("RunningTally", "Tally")]
 LEARNERS = st.sampled_from([*TALLIES * 9, "vw", "default"])
@@ -194,7 +194,7 @@ class AnyOrder(RuleBasedStateMachine):
                     lambda: train_plan.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
                 )
 
-    @rule(split=st.sampled_from([0.5, 0.8]), at_once=st.booleans())
+    @rule(split=st.sampled_from([None, 0.5, 0.8]), at_once=st.booleans())
     def plan_trials(self, split, at_once):
         request = TrainOrder(split=split)
         try:
@@ -222,8 +222,12 @@ class AnyOrder(RuleBasedStateMachine):
         taught[spec.id] = inherited + [(row["event_id"], row["reward"]) for row in self.rows(spec.parts)]
         self.past.parents.setdefault(spec.id, spec.parent)
         assert len(dict(taught[spec.id])) == len(taught[spec.id]), "a decision was learned twice"
-        current = self.rows_of(self.state.usable(request.span), request.split)
-        assert dict(taught[spec.id]) == {row["event_id"]: row["reward"] for row in current}, (
+        usable, learned = self.state.usable(request.span), dict(taught[spec.id])
+        least, most = (
+            {row["event_id"]: row["reward"] for row in self.rows_of(usable, request.split or split)}
+            for split in (self.store.experiment.split, 1)
+        )
+        assert least.items() <= learned.items() <= most.items(), (
             "a model learned superseded, excluded or future rows, or missed some"
         )
 

@@ -70,6 +70,7 @@ def cycle(rig, hour, **traffic):
 
 def with_a_canary(rig):
     """The first model knows next to nothing, and the second is judged on too few rows."""
+    rig.configure(gate={"refits": "prove"})
     cycle(rig, 0, events=60, pay=lambda *_: 0.5), cycle(rig, 1, events=30)
     return f"#{rig.state.numbers[rig.state.serving.canary.model_id]}"
 

@@ -92,9 +92,9 @@ def test_status_says_when_each_thing_happened(rig, command):
     for line in (
         f"#1 (id {rig.state.serving.live}) is live since {show_time(promoted)} (2 days ago).",
         f"Frozen since {show_time(frozen)} (3 hours ago): a sale",
-        "Last verdict, 3 hours ago: Try #2 on 10% of traffic.",
+        "Last verdict, 3 hours ago: Promote #2 as a refit.",
         f"{show_time(promoted)}  Promote #1",
-        f"{show_time(frozen)}  Not applied: Try #2",
+        f"{show_time(frozen)}  Not applied: Promote #2",
         f"{show_time(frozen)}  Exclude {hours(5)}",
     ):
         assert line in said

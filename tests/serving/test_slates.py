@@ -198,12 +198,12 @@ def test_a_candidate_is_judged_by_its_canary_alone(rig, better):
     def other_colours(*shown):
         return 1 - by_colour(*shown)
 
-    shop(stock(rig, gate={"canary": [0.05, 0.5]}, train={"max_windows": 1}), 0, slots=2)
+    shop(stock(rig, gate={"refits": "prove", "canary": [0.05, 0.5]}, train={"max_windows": 1}), 0, slots=2)
     learn(rig.store, hours(0))
     first = rig.state.serving.live
     shop(rig, 1, 1500, lambda *shown: 0.3 + 0.7 * other_colours(*shown), slots=2)
     verdict, sentence = learn(rig.store, hours(1))
-    assert verdict == "not_enough_evidence" and "slates can only be judged on live traffic" in sentence
+    assert verdict == "not_enough_evidence" and "slates can only be proved on live traffic" in sentence
     canary = rig.state.serving.canary.model_id
     paid = other_colours if better else by_colour
     shop(rig, 2, 1000, lambda *shown: 0.3 + 0.6 * paid(*shown), slots=2)

@@ -123,8 +123,11 @@ class Fall(BaseModel):
     @classmethod
     def between(cls, before: Sequence[Earned], after: Sequence[Earned]) -> Self:
         """Each has some windows, oldest first. Those before count as far back as they agree with the last."""
-        pools = (Earned.pooled(before[first:]) for first in range(len(before)))
-        usual = next(pool for pool in pools if abs(pool.mean - before[-1].mean) <= 2 * before[-1].error)
+        usual = before[-1]
+        for window in before[-2::-1]:
+            if abs(window.mean - usual.mean) > 2 * np.hypot(window.error, usual.error):
+                break
+            usual = Earned.pooled([window, usual])
         since = Earned.pooled(after)
         return cls(before=usual.mean, after=since.mean, error=np.hypot(usual.error, since.error))
 

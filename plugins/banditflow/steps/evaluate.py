@@ -217,6 +217,8 @@ def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Ba
     basis = refits.basis_of(store.experiment.gate, state, refits.Recipe.of(model), rival_id)
     if basis != "refit" or not rival_id:
         return basis
+    if all(span.dataset == ELSEWHERE for span in model.learned):
+        return "chosen_data"  # adopted, not trained
     rival = state.models[rival_id]
     is_newer = (model.learned_until, model.as_of) > (rival.learned_until, rival.as_of)
     return basis if not outdated(state, model) and (is_newer or outdated(state, rival)) else "older_data"

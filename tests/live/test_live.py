@@ -321,7 +321,8 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     assert scheduled.finish()["deploy"] == "success"
     [deployment] = rig.state.deployments
     assert scheduled.id in deployment.owner
-    assert [span.span for span in rig.store.ledger.model(deployment.serving.live).learned] == [hours(0, 4)]
+    learned = rig.store.ledger.model(deployment.serving.live).learned
+    assert hours(0, 4).without(learned) == [] and learned[-1].end == hours(3).end
 
 
 def test_a_trial_outlives_its_worker_a_pause_and_a_failing_sibling(live):

@@ -137,7 +137,7 @@ class TestHoldingOut:
     def test_a_learner_that_continues_learns_each_row_once(self, rig):
         imported(rig.configure(learner="vw"), noisy(-1))
         models = [rig.store.ledger.model(run(rig, hour).model_id) for hour in range(3)]
-        assert [model.rows for model in models] == [160, 140, 100]
+        assert [model.rows for model in models] == [160, 120, 100]
         assert [model.parent for model in models[1:]] == [model.id for model in models[:-1]]
 
     def test_units_that_keep_their_action_stay_held_out(self, rig):

@@ -1,4 +1,4 @@
-"""What the gate costs a simple learner over many cycles."""
+"""What it costs a simple learner over many cycles if every model needs proof."""
 
 from dataclasses import dataclass
 from functools import cache, reduce

@@ -86,11 +86,15 @@ class Log:
                 logged, candidate[log.context], live[log.context], log.counts, log.units, log.windows
             )
 
+        def learned(log: Log) -> Block:
+            """The candidate has learned all earlier windows, and the live model all but the last."""
+            return replace(block(log), learners=1.0 + (log.windows < log.windows.max()))
+
         return compare_blocks(
             [block(self)],
             reward_range=(0, 0),  # nothing is known beyond the log itself
             allowance=GATE.margin - debt,
-            earlier=[block(earlier)] if earlier else (),
+            earlier=[learned(earlier)] if earlier else (),
             errors=OVERTIME_ERRORS if overtime else STANDARD_ERRORS,
         )
 

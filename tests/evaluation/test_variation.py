@@ -19,8 +19,17 @@ def test_copies_of_a_units_row_are_no_further_evidence(seed):
 
 
 def test_a_drift_is_no_variation_but_a_swing_is():
-    assert _between(np.array([0.0] * 6 + [1]), np.full(7, 1e4)) == 0
-    assert _between(np.array([0.0, 1] * 3), np.full(6, 1e4)) == pytest.approx(0.3 * 1.8, rel=0.01)
+    assert _between(np.array([0.0] * 6 + [1]), np.full(7, 1e4), np.zeros(7)) == 0
+    assert _between(np.array([0.0, 1] * 3), np.full(6, 1e4), np.zeros(6)) == pytest.approx(
+        0.3 * 1.8, rel=0.01
+    )
+
+
+def test_the_lead_of_a_model_on_windows_that_it_learned_is_no_variation():
+    gains, weights = np.array([0, 0, 0, 0.1, 0.1, 0, 0]), np.full(7, 1e4)
+    assert (
+        _between(gains, weights, np.array([2, 2, 2, 1, 1, 0, 0])) == 0 < _between(gains, weights, np.zeros(7))
+    )
 
 
 @pytest.mark.parametrize(("by_user", "by_window"), [(0.25, 0), (0, 0.1)])

@@ -76,7 +76,9 @@ def train(
     config: ConfigPath,
     start: Start = None,
     end: End = None,
-    split: Annotated[float | None, typer.Option(help="The share of rows to train on.")] = None,
+    split: Annotated[
+        float | None, typer.Option(help="The share of rows to train on, in every window.")
+    ] = None,
     parent: Annotated[str | None, model_option("By default, the newest model that fits.")] = None,
     from_scratch: Annotated[bool, typer.Option("--from-scratch", help="Train without a parent.")] = False,
     train_on: Annotated[

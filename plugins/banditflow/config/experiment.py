@@ -52,7 +52,8 @@ class Experiment(Section):
         windows.
     :param timezone: [The zone](campaign.md#time-zones) of the schedule, of times written without one, and of
         times shown.
-    :param split: The share of rows that train. The rest is evidence for the gate.
+    :param split: The share of the newest window's rows that train. The rest is the gate's evidence, and is
+        learned later.
     :param rewards: How long to wait for them, and how they count.
     :param baseline: Starts from [the application's own rule](serving.md#starting-from-your-own-rule). Every
         request must then carry `baseline_action`.

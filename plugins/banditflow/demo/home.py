@@ -50,8 +50,6 @@ SHOP = """\
 name: shop
 store: ../../store
 catalogue: items.csv
-gate:
-  canary: [0.5, 0.5]  # slates are judged by a canary, and an even one tells soonest
 serving:
   url: http://127.0.0.1:{port}
 """

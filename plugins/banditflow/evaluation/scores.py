@@ -24,6 +24,7 @@ class Block:
     counts: Floats  # each row stands for this many equal ones
     units: Floats | None = None  # a number for whom each row was for; NaN if that is not known
     windows: Floats | None = None  # and one for its window
+    learners: Floats | None = None  # how many of the models have learned it; by default, none
     cap: float = CAP  # on any weight
 
     def where(self, rows: NDArray[np.bool_]) -> "Block":

@@ -29,9 +29,10 @@ def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> 
     if len(windows) < MIN_WINDOWS:
         return 0
     gains, variances = np.array([_gain(blocks) for blocks in windows]).T
+    learners = np.array([0 if blocks[0].learners is None else blocks[0].learners[0] for blocks in windows])
     rows = np.array([sum(block.counts.sum() for block in blocks) for blocks in _by_window(evidence)])
     total = sum(block.counts.sum() for block in evidence)
-    return float(_between(gains, 1 / variances) * ((rows / total) ** 2).sum())
+    return float(_between(gains, 1 / variances, learners) * ((rows / total) ** 2).sum())
 
 
 def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
@@ -51,18 +52,26 @@ def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
     return gain, chance + unseen**2 + (doubt / STANDARD_ERRORS) ** 2
 
 
-def _between(gains: Floats, weights: Floats) -> float:
-    """DerSimonian and Laird's estimate. A drift is left out, or it would hold back the next model."""
+def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
+    """DerSimonian and Laird's estimate. A drift is left out, or it would hold back the next model.
 
-    def spread(*parts: slice) -> tuple[float, float]:
+    Rows favour a model that learned them, so only windows that the same models learned are compared, unless
+    that leaves too few.
+    """
+
+    def spread(groups: Floats) -> tuple[float, float, int]:
+        parts = [groups == group for group in np.unique(groups)]
         squares = sum(moments(gains[part], weights[part])[1] * weights[part].sum() for part in parts)
-        return squares, sum(
+        scale = sum(
             weights[part].sum() - weights[part] @ weights[part] / weights[part].sum() for part in parts
         )
+        return squares, scale, len(gains) - len(parts)
 
-    freedom, (squares, scale) = len(gains) - 1, spread(slice(None))
-    within, less = min(spread(slice(step), slice(step, None)) for step in range(1, len(gains)))
-    if squares - within > STEP * max(within / (freedom - 1), 1):
-        freedom, squares, scale = freedom - 1, within, less
+    if len(gains) - len(set(learners)) < MIN_WINDOWS - 1:
+        learners = 0 * learners
+    squares, scale, freedom = spread(learners)
+    stepped = min(spread(2 * learners + (np.arange(len(gains)) < step)) for step in range(1, len(gains)))
+    if squares - stepped[0] > STEP * max(stepped[0] / stepped[2], 1):
+        squares, scale, freedom = stepped
     few = 1 + 4 / freedom  # about what Student's t adds for so few windows
     return float(max(squares - freedom, 0) / scale * few) if scale > 0 else 0

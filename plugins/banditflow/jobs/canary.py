@@ -38,7 +38,7 @@ def review(comparer: Comparer) -> tuple[Serving, Judgement | None, Ruling | None
         return serving, None, keep(f"{subject} is judged once a window served under it closes.")
     rows = rows.where(rows.numbers("revision") >= canary.first_revision)
     pair = canary.model_id, serving.live
-    if not (evidence := with_earlier(comparer.read, rows, parts, inputs.canary_earlier, pair)):
+    if not (evidence := with_earlier(comparer.read, rows, parts, inputs.canary_earlier, lessons, pair)):
         return serving, None, keep(f"{subject} is judged once it has filled some slates.")
     stage, stages = canary.stage + 1, gate.canary or (canary.share,)
     errors = OVERTIME_ERRORS if stage > len(stages) else STANDARD_ERRORS

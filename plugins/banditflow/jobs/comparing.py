@@ -40,7 +40,7 @@ class Comparer:
         if not rows:
             return None, cause or inputs.lacking or sentences.TOO_FEW
         pair, earlier = (inputs.model_id, serving.live), inputs.earlier if with_variation else ()
-        if not (evidence := with_earlier(self.read, rows, inputs.evidence, earlier, pair)):
+        if not (evidence := with_earlier(self.read, rows, inputs.evidence, earlier, lessons, pair)):
             return None, sentences.SLATES
         return self.judge(evidence, lessons, inputs.model_id, serving, guardrails), ""
 

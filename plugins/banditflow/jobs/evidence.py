@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from banditflow.evaluation import sentences
 from banditflow.evaluation.guardrails import Level
@@ -13,6 +13,7 @@ from banditflow.jobs.slate_trials import comparable
 from banditflow.store.ledger.records import BASELINE, LOGS
 from banditflow.store.rows import Part, Rows
 from banditflow.store.units import LearnedUnits
+from banditflow.times import Instant
 
 MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
 ACTION_BYTES = 64  # in the matrices of a comparison, for each action on a row's menu
@@ -28,6 +29,8 @@ class Lessons(BaseModel):
     twins: tuple[Part, ...] = ()  # rows of other data sets, which may be copies of the evidence
     units: LearnedUnits | None = None
     levels: dict[str, Level] = {}  # of each guardrail's metric, in the windows of the evidence
+    # Up to when each model has learned windows whole. Left out while empty, so that specs keep their ids.
+    learned_until: tuple[Instant, ...] = Field((), exclude_if=lambda ends: not ends)
 
 
 def read_evidence(
@@ -61,6 +64,7 @@ def with_earlier(
     rows: Rows,
     parts: tuple[Part, ...],
     earlier: tuple[Part, ...],
+    lessons: Lessons,
     pair: tuple[str, str | None],
 ) -> Evidence | None:
     """The rows that say something of this pair of models, with those of the windows before."""
@@ -69,4 +73,5 @@ def with_earlier(
     read = partial(read, share=EARLIER_SHARE)
     before = read_evidence(read, earlier, Lessons(), pair[1], MAX_EARLIER_ROWS)[0]
     windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
-    return Evidence(kept, before and comparable(before, *pair), sorted(windows, key=lambda span: span.start))
+    oldest_first = sorted(windows, key=lambda span: span.start)
+    return Evidence(kept, before and comparable(before, *pair), oldest_first, lessons.learned_until)

@@ -21,7 +21,7 @@ from banditflow.learners.interface import Examples, Floats
 from banditflow.learners.policy import Chooser, Policy
 from banditflow.store.ledger.records import spoken
 from banditflow.store.rows import Rows
-from banditflow.times import Span, to_ms
+from banditflow.times import Instant, Span, to_ms
 
 
 class Judgement(BaseModel):
@@ -58,6 +58,7 @@ class Evidence:
     rows: Rows
     earlier: Rows | None  # of the windows before, which tell only how much the gain varies
     windows: Sequence[Span]  # oldest first
+    learned_until: Sequence[Instant] = ()  # for each model that has learned some of `earlier`
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,10 @@ def judge(
         for group, block in chain(
             blocks, _blocks(rows, model[1], rival[1], tamed, rules.room) if rows else ()
         ):
-            yield (
-                group,
-                replace(block, units=unit_numbers(group, every), windows=_windows(group, evidence.windows)),
-            )
+            units, windows = unit_numbers(group, every), _windows(group, evidence.windows)
+            ends = list(map(to_ms, evidence.learned_until)) if every is evidence.earlier else []
+            learners = (group.numbers("time_ms")[:, None] < ends).sum(axis=1)
+            yield group, replace(block, units=units, windows=windows, learners=learners)
 
     def tame(block: Block) -> Block:
         return replace(block, logged=replace(block.logged, reward=tamed(block.logged.reward)))

@@ -289,7 +289,11 @@ def _lessons(
     taught = [reward for model in standing for reward in taught_range(store, model)]
     outputs = {part.output for part in evidence}
     joins = [join for join in state.windows(ALL_TIME) if join.id in outputs] if references else []
+    whole = [
+        [span.end for span in model.learned if (span.dataset, span.split) == (LOGS, 1)] for model in models
+    ]
     return Lessons(
+        learned_until=[max(ends) for ends in whole if ends],
         taught_range=(min(taught), max(taught)),
         twins=possible_twins(store, state, evidence, _learned_by(models)),
         units=learned_units(store, state, evidence, _learned_by(models)),

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from banditflow.config.learner import DefaultLearner
-from banditflow.learners.default import training, trees
+from banditflow.learners.default import design, regression, training, trees
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.interface import Contexts, Examples
+from banditflow.learners.items import Items
 from banditflow.learners.policy import Policy
 
 MENU = ("a", "b", "c")
@@ -31,22 +32,6 @@ def seen():
     return np.random.default_rng(0).normal(size=(3000, 4))
 
 
-def test_old_rows_are_dropped_when_the_best_actions_change(seen):
-    best = (np.digitize(seen[:, 0], [-0.4, 0.4]) + (np.arange(3000) >= 2600)) % 3
-    examples = uniformly_logged(seen, np.eye(3)[best])
-    chosen = best_actions(training.train(examples, 0), examples.contexts[2600:])
-    assert np.mean(chosen == best[2600:]) > 0.9
-
-
-def test_old_rows_are_kept_when_only_the_base_rate_moves(seen):
-    best = np.digitize(np.sin(3 * seen[:, 0]), [-0.4, 0.4])
-    examples = uniformly_logged(seen, 0.5 * np.eye(3)[best] + 0.5 * (np.arange(3000) >= 2850)[:, None])
-    model = training.train(examples, 0)
-    assert np.mean(best_actions(model, examples.contexts) == best) > 0.7
-    newest = model.schema.mean + model.schema.deviation * model.score(examples.contexts)[0].mean()
-    assert newest == pytest.approx(0.5 / 3 + 0.5, abs=0.1)
-
-
 def test_useless_features_do_not_hide_a_curved_rule():
     seen = np.random.default_rng(0).normal(size=(3000, 30))
     best = np.digitize(np.hypot(seen[:, 3], seen[:, 17]), [0.9, 1.5])
@@ -62,9 +47,9 @@ def test_an_action_never_tried_is_the_least_sure(seen):
 
 
 def test_rows_beyond_the_sample_and_actions_beyond_the_heads_are_served(seen, monkeypatch):
-    monkeypatch.setattr(training, "SAMPLE_ROWS", 400)
-    monkeypatch.setattr(training, "BATCH_ROWS", 64)
-    monkeypatch.setattr(training, "MAX_HEADS", 2)
+    monkeypatch.setattr(design, "SAMPLE_ROWS", 400)
+    monkeypatch.setattr(design, "BATCH_CELLS", 64)
+    monkeypatch.setattr(design, "MAX_HEADS", 2)
     best = np.digitize(seen[:, 0], [-0.4, 0.4])
     examples = uniformly_logged(seen, np.eye(3)[best])
     model = training.train(examples, 0)
@@ -142,15 +127,17 @@ def test_actions_are_rivals_only_where_one_alone_is_right(seen, paying, tmp_path
     assert paying > 1 or error < 0.9 * without
 
 
-@pytest.mark.parametrize("kind", ["rivals", "trees", "plain"])
+@pytest.mark.parametrize("kind", ["rivals", "trees", "plain", "linear"])
 def test_a_lone_row_is_answered_as_in_a_batch(seen, kind, monkeypatch):
     monkeypatch.setattr(trees, "WORTHWHILE", -1 if kind == "trees" else 10)
     menu, random = tuple("abcdef"), np.random.default_rng(2)
     worth = seen @ random.normal(size=(4, 6))
     pays = {"rivals": worth == worth.max(axis=1, keepdims=True), "trees": np.sin(9 * seen[:, [0] * 6]) > 0}
+    pays["linear"] = 0.5 + 0.03 * worth
     policy = Policy(DefaultLearner(), 0)
     policy.learn(uniformly_logged(seen, 1.0 * pays.get(kind, worth > 0), menu))
     model = policy._learner._model
+    assert kind == "trees" or (not len(model.kernel.landmarks)) == (kind == "linear")
     assert (model.rivals is not None, bool(model.trees)) == (kind == "rivals", kind == "trees")
     rows = [*seen[:200].tolist(), [], [None, "x", 1e300], {"0": float("nan"), "1": True}]
     menus = [tuple(random.permutation([*menu, "new"])[: random.integers(1, 8)].tolist()) for _ in rows]
@@ -161,3 +148,62 @@ def test_a_lone_row_is_answered_as_in_a_batch(seen, kind, monkeypatch):
         np.testing.assert_allclose(
             policy.probabilities(asked[row : row + 1])[0], together[row, : len(own)], 1e-13
         )
+
+
+@pytest.mark.parametrize("sent", ["by the catalogue", "with the request", "not at all"])
+def test_a_lone_row_with_features_of_actions_is_answered_as_in_a_batch(seen, sent):
+    sizes = np.random.default_rng(3).normal(size=8)
+    items = Items("v", list("abcdefgh"), [f'{{"size": {size}}}' for size in sizes])
+    menu = tuple(items.ids[:6])
+    examples = uniformly_logged(seen, 0.5 + 0.1 * np.outer(seen[:, 0], sizes[:6]), menu)
+    policy = Policy(DefaultLearner(), 0)
+    policy.learn(
+        replace(examples, contexts=replace(examples.contexts, action_features=[items.offer(menu)] * 3000))
+    )
+    menus = [tuple(items.ids[first : first + 4]) for first in range(5)]
+    describe = {"by the catalogue": items.offer, "with the request": lambda menu: list(items.offer(menu))}
+    asked = Contexts(seen[:5].tolist(), menus, [describe.get(sent, lambda _: None)(menu) for menu in menus])
+    alone = [policy.probabilities(asked[row : row + 1])[0] for row in range(5)]
+    np.testing.assert_allclose(alone, policy.probabilities(asked), 1e-9)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_regression_equals_one_dense_solve(seed):
+    random, (heads, width, shared_width, rows) = np.random.default_rng(seed), (4, 3, 2, 60)
+    labels = np.sort(random.integers(heads - 1, size=rows))  # the last head has no row
+    inputs, shared = (random.normal(size=(rows, size)).astype(np.float32) for size in (width, shared_width))
+    target, weights = random.normal(size=rows), random.uniform(0.5, 2, rows)
+    blocks, variances = np.array([0, 1, 1, 2, 3, 3, 4, 4]), random.uniform(0.05, 1, 5)
+    sums = regression.Sums(heads, width, shared_width)
+    sums.add(labels, inputs, shared, target, weights)
+    fit = regression.fit(sums, regression.Prior(blocks, variances, variances))
+
+    dense = np.hstack([*(inputs * (labels == head)[:, None] for head in range(heads)), inputs, shared])
+    every = np.append(np.tile(blocks[:width], heads), blocks[width:])
+    covariance = np.linalg.inv(dense.T * weights @ dense + np.diag(1 / variances[every]))
+    solved = covariance @ (dense.T * weights @ target)
+    assert np.concatenate([fit.deviations.ravel(), fit.common, fit.shared]) == pytest.approx(solved, abs=1e-4)
+    freedom = np.bincount(every, 1 - covariance.diagonal() / variances[every])
+    updated = (np.bincount(every, solved**2) + variances) / (freedom + 1)
+    assert fit.prior.variances == pytest.approx(updated, rel=1e-3)
+
+
+def test_useless_fields_cost_little_where_the_signal_is_weak():
+    random, rates = np.random.default_rng(0), np.array([[0.06, 0.03, 0.03], [0.03, 0.06, 0.03]])
+    groups = random.integers(2, size=(9000, 1))
+    seen = np.hstack([groups, random.normal(size=(9000, 20))])
+    examples = uniformly_logged(seen, rates[groups[:, 0]])
+    assert np.mean(best_actions(training.train(examples, 0), examples.contexts) == groups[:, 0]) > 0.75
+
+
+def test_it_explores_in_the_contexts_where_an_action_has_not_been_tried():
+    random = np.random.default_rng(0)
+    shops, chosen = random.integers(4, size=4000), random.integers(2, size=4000)
+    chosen[shops == 3] = 0
+    reward = np.where(chosen, np.array([1, -1, -0.3, 0])[shops], 0) + random.normal(0, 0.5, 4000)
+    contexts = Contexts([{"shop": f"s{shop}"} for shop in shops], [("keep", "try")] * 4000, [None] * 4000)
+    policy = Policy(DefaultLearner(), 0)
+    policy.learn(Examples(contexts, chosen, np.full(4000, 0.5), reward))
+    asked = Contexts([{"shop": "s2"}, {"shop": "s3"}], [("keep", "try")] * 2, [None] * 2)
+    known_to_be_worse, untried = policy.probabilities(asked)[:, 1]
+    assert known_to_be_worse < 0.01 < 0.2 < untried

@@ -82,7 +82,7 @@ def test_no_landmark_is_a_row_and_trees_keep_no_extreme(tmp_path):
     seen, chosen = random.normal(size=(1000, 3)), random.integers(2, size=1000)
     seen[0, 1] = 7654321
     contexts = Contexts(seen.tolist(), [MENU] * 1000, [None] * 1000)
-    best = np.sin(9 * seen[:, 0]) > 0
+    best = np.where(np.abs(seen[:, 2]) < 0.7, np.sin(9 * seen[:, 0]) > 0, 1)
     stored("default", Examples(contexts, chosen, np.full(1000, 0.5), 1.0 * (chosen == best)), tmp_path)
     model = RewardModel.load(tmp_path)
     rows = model.schema.encoder.standardise(model.schema.encoder.encode(contexts.observations))

@@ -174,6 +174,6 @@ class Learner(ABC):
     def load(self, folder: Path) -> None:
         """Read what `save` wrote into `folder`, which is gone afterwards."""
 
-    def _answer_one(self, observation: Features, menu: tuple[str, ...]) -> list[float] | None:
+    def _answer_one(self, contexts: Contexts) -> list[float] | None:
         """A built-in learner's quicker way to one row's probabilities, if it has one."""
         return None

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic_core import from_json
 
 from banditflow.dropping import without
-from banditflow.learners.interface import Contexts, Features, Indices
+from banditflow.learners.interface import Contexts, Examples, Features, Indices
 
 
 class Items(Sequence[Features]):
@@ -118,6 +118,14 @@ def distinct(
             features.append(own)
         places.append(place)
     return names, features, np.array(places, np.intp)
+
+
+def distinct_taken(examples: Examples) -> tuple[Sequence[str], Sequence[Features | None], Indices]:
+    """As `distinct`, for the actions that were taken."""
+    if any(examples.contexts.action_features):
+        return distinct(examples._taken_pairs)
+    names, taken = examples._taken
+    return names, [None] * len(names), taken
 
 
 def overlaid(items: Sequence[Any], own: Sequence[Any] | None) -> Sequence[Features]:

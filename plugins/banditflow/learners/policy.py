@@ -199,7 +199,7 @@ class Policy:
         """Each row sums to 1, and no eligible action gets less than its part of the floor."""
         contexts = self._kept(contexts)
         is_alone = len(contexts.actions) == 1 and not self._limits
-        if is_alone and (own := self._learner._answer_one(contexts.observations[0], contexts.actions[0])):
+        if is_alone and (own := self._learner._answer_one(contexts)):
             floor = self._description.learner.floor
             kept, even = 1 - floor, floor / len(own)
             return np.array([kept * each + even for each in own], ndmin=2)

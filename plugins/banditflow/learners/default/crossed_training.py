@@ -12,6 +12,7 @@ from banditflow.learners.default.crossed_model import About, CrossedModel, plain
 from banditflow.learners.default.crosses import Cells, Columns, Crosses, places_in
 from banditflow.learners.default.design import row_weights
 from banditflow.learners.default.drift import Mask, Timeline, drifted_rows
+from banditflow.learners.default.exploration import NARROW, WIDE
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse_ridge import SparseRidge
 from banditflow.learners.features.encoder import Encoder
@@ -19,7 +20,7 @@ from banditflow.learners.features.read import Hashes, Read
 from banditflow.learners.features.reader import CONSTANT, NAME, Reader
 from banditflow.learners.features.survey import Survey
 from banditflow.learners.interface import Examples, Floats, Indices
-from banditflow.learners.items import distinct
+from banditflow.learners.items import distinct_taken
 
 PAIR_BYTES, NUMBER_BYTES = 40, 10  # what fitting takes for each pair of tokens, and each number, of a row
 HELD_EVERY, MAX_HELD = 5, 10_000
@@ -41,7 +42,7 @@ def rows_that_fit(room: int, seen: Survey, described: Survey, reader: Reader, ac
 
 def train(examples: Examples, reader: Reader, action_reader: Reader, seed: int) -> CrossedModel:
     count, (names, taken) = len(examples), examples._taken
-    own_names, features, items = distinct(examples._taken_pairs)
+    own_names, features, items = distinct_taken(examples)
     seen = reader.read(examples.contexts.observations)
     actions = action_reader.read([own or () for own in features], own_names)
     cells = Cells(seen, actions, np.arange(count), items)
@@ -101,6 +102,7 @@ def train(examples: Examples, reader: Reader, action_reader: Reader, seed: int) 
         shares=shares,
         trust=1 - training.doubt_of(root * guess, root * truth),
         noise=ridge.noise,
+        exploration=NARROW if recent is None else WIDE,
         name_penalty=ridge.penalties[ridge.blocks[own_worth.max()]],
         remembered=[own_names[item] for item in fixed],
     )

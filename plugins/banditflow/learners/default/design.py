@@ -11,7 +11,7 @@ from banditflow.learners.default.regression import Fit, Prior, Sums
 from banditflow.learners.default.reward_model import MAX_CROSSED, Schema, fixed_features
 from banditflow.learners.features.encoder import Encoder, Matrix
 from banditflow.learners.interface import Examples, Floats, Indices
-from banditflow.learners.items import distinct, picked
+from banditflow.learners.items import distinct_taken, picked
 
 SAMPLE_ROWS, SURVEY_ROWS = 60_000, 12_000
 SAMPLE_BYTES = 12_000, 32  # for a row of the sample, and more for each of its columns
@@ -19,7 +19,7 @@ BATCH_CELLS = 500_000
 MAX_HEADS = 1000
 # What a block's prior variance is expected to be, before the data, with 500 rows for each action.
 EXPECTED_VARIANCE, EXPECTED_ROWS = 0.002, 500
-INTERCEPT_TIMES = 3
+INTERCEPT_TIMES = 6
 
 
 class Design:
@@ -31,11 +31,13 @@ class Design:
         recent_use = np.bincount(taken, (np.arange(1, count + 1) / count) ** 4)
         most_used = np.argsort(-recent_use, kind="stable")[: min(np.count_nonzero(recent_use), MAX_HEADS)]
         surveyed = sample_of(count, SURVEY_ROWS)
-        item_names, features, self._items = distinct(examples._taken_pairs)
+        item_names, features, self._items = distinct_taken(examples)
         self._features = [described or () for described in features]
         self.schema = schema = Schema(
             encoder=encoder or Encoder().extended(picked(self._observations, surveyed)),
-            action_encoder=Encoder().extended(picked(self._features, self._items[surveyed])),
+            action_encoder=Encoder().extended(
+                picked(self._features, self._items[surveyed]) if any(features) else []
+            ),
             actions=sorted(names[number] for number in most_used),
             mean=examples.reward.mean(),
             deviation=examples.reward.std() or 1,

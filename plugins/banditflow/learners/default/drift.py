@@ -78,7 +78,7 @@ def drifted_rows(
 
 
 def _unexplained(periods: Indices, predicted: Floats, target: Floats) -> Floats:
-    """Return the residuals that no base rate explains, be it added to a period's rewards or a factor of them."""
+    """Return the residuals that no base rate explains, whether it adds to the rewards or scales them."""
     rows, above_least = np.bincount(periods).clip(1), target - target.min()
     factors = np.bincount(periods, above_least) / rows / (above_least.mean() or 1)
     predicted, target = (part - (np.bincount(periods, part) / rows)[periods] for part in (predicted, target))

@@ -1,7 +1,6 @@
 """How scores and their standard errors become probabilities."""
 
-import math
-from collections.abc import Sequence
+from math import exp, hypot
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,20 +28,22 @@ class Exploration(BaseModel):
         weights = eligible * np.exp(-gaps * (1 / self.temperature + self.tail * gaps))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
-    def of_one_row(self, scores: Sequence[float], errors: Sequence[float]) -> list[float]:
-        """As `probabilities`, without NumPy's cost for each call. It rounds its arguments to DECIMALS."""
-        scale, slope, tail = 10.0**DECIMALS, 1 / self.temperature, self.tail
-        scores = [round(score * scale) / scale for score in scores]
-        errors = [round(error * scale) / scale if error > LEAST_ERROR else LEAST_ERROR for error in errors]
+    def of_one_row(self, scores_and_errors: Floats) -> list[float]:
+        """As `probabilities`, with few of NumPy's calls. It rounds its argument to DECIMALS."""
+        scale, count = 10.0**DECIMALS, len(scores_and_errors) // 2
+        both = (np.rint(scores_and_errors * scale) / scale).tolist()
+        scores, errors, slope, tail = both[:count], both[count:], 1 / self.temperature, self.tail
+        if min(errors) < LEAST_ERROR:
+            errors = [max(error, LEAST_ERROR) for error in errors]
         best_error = errors[scores.index(best := max(scores))]
         weights = [
-            math.exp(-(gap := (best - score) / math.hypot(error, best_error)) * (slope + tail * gap))
+            exp(-(gap := (best - score) / hypot(error, best_error)) * (slope + tail * gap))
             for score, error in zip(scores, errors, strict=True)
         ]
         total = sum(weights)
         return [weight / total for weight in weights]
 
 
-# About Thompson sampling from a narrowed posterior: a whole window explores before anything is learned from it.
+# About Thompson sampling from a narrowed posterior, since a whole window explores before any is learned.
 NARROW = Exploration(temperature=1, tail=12)
 WIDE = Exploration(temperature=0.5, tail=1)  # after a drift

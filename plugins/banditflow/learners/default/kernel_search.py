@@ -45,7 +45,7 @@ class Sketch:
 
 
 def search(design: Design, linear: Fit, most: int, random: Generator) -> Sketch:
-    """Return the best sketch, with the kernel of at most `most` landmarks that all rows are to be fitted on."""
+    """Return the best sketch, with a kernel of at most `most` landmarks to fit all rows on."""
     count, width = len(design.target), len(design.centre)
     searched = sample_of(len(design.sample), max(SEARCHED_ROWS, int(SEARCHED_SHARE * count)))
     rows, kernel = design.by_head(np.sort(design.sample)[searched]), Kernel.linear(width)

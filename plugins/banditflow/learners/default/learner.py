@@ -14,7 +14,7 @@ from banditflow.learners.default.reward_model import RewardModel, crossed_width
 from banditflow.learners.features.reader import Reader
 from banditflow.learners.features.survey import UNUSED, Survey
 from banditflow.learners.features.surveys import Surveys
-from banditflow.learners.interface import Contexts, Examples, Features, Floats, Learner
+from banditflow.learners.interface import Contexts, Examples, Floats, Learner
 
 
 class RidgeAndTrees(Learner):
@@ -55,13 +55,13 @@ class RidgeAndTrees(Learner):
         self._use((CrossedModel if (folder / ABOUT).exists() else RewardModel).load(folder))
 
     def _use(self, model: RewardModel | CrossedModel) -> None:
-        suits = isinstance(model, RewardModel) and one_row.OneRow.suits(model)
-        self._model, self._one_row = model, one_row.OneRow(model) if suits else None  # type: ignore[arg-type]
+        self._model, self._one_row = model, one_row.OneRow(model) if isinstance(model, RewardModel) else None
 
-    def _answer_one(self, observation: Features, menu: tuple[str, ...]) -> list[float] | None:
-        if not (self._one_row and 0 < len(menu) <= one_row.MAX_ACTIONS):
+    def _answer_one(self, contexts: Contexts) -> list[float] | None:
+        if not (self._one_row and 0 < len(menu := contexts.actions[0]) <= one_row.MAX_ACTIONS):
             return None
-        return self._model.exploration.of_one_row(*self._one_row.score(observation, menu))
+        answer = self._one_row.score(contexts.observations[0], menu, contexts.action_features[0])
+        return self._model.exploration.of_one_row(answer)
 
 
 def _suits_dense_model(examples: Examples, surveys: Surveys) -> bool:

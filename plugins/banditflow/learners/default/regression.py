@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import lapack
 
+from banditflow.caching import cached_property
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices
 
@@ -17,7 +18,7 @@ LEAST_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave 
 
 
 class Sums:
-    """The sufficient statistics of some rows. Every action weighs `inputs`; `shared` has one set of weights."""
+    """Sufficient statistics of some rows. Each action weighs `inputs`; `shared` has one set of weights."""
 
     def __init__(self, heads: int, width: int, shared_width: int) -> None:
         self.gram, self.cross = np.zeros((heads, width, width)), np.zeros((heads, width, shared_width))
@@ -62,13 +63,17 @@ class Fit:
     common: Floats
     shared: Floats
     covariances: Matrix  # of each head's deviation given the common weights, in units of the noise
-    shared_covariance: Matrix
+    shared_precision: Floats  # given all the other weights
     prior: Prior  # after one more update
     log_evidence: float  # up to a constant that depends on the rows alone
 
     @property
     def weights(self) -> Floats:
         return self.deviations + self.common
+
+    @cached_property
+    def _shared_covariance(self) -> Matrix:
+        return np.linalg.inv(self.shared_precision).astype(np.float32)
 
     def predict(self, heads: Indices, inputs: Matrix) -> Floats:
         """Predict from `inputs` alone, for rows that are sorted by head."""
@@ -78,7 +83,7 @@ class Fit:
     def leverage(self, heads: Indices, inputs: Matrix, shared: Matrix, weights: Floats) -> Floats:
         """Return the share of its own target in each learned row's prediction. Rows are sorted by head."""
         by_head = [_quadratic(inputs[rows], self.covariances[head]) for head, rows in runs_of(heads)]
-        leverage = np.concatenate(by_head) + _quadratic(shared, self.shared_covariance)
+        leverage = np.concatenate(by_head) + _quadratic(shared, self._shared_covariance)
         return np.asarray(weights * leverage).clip(0, 0.999)
 
     def variances(self, inputs: Matrix) -> Floats:
@@ -149,15 +154,16 @@ def _solve(sums: Sums, prior: Prior) -> Fit:
     by_block = [
         np.bincount(prior.blocks, terms, len(prior.expected)) for terms in (sizes / prior.scales, freedom)
     ]
-    updated = (by_block[0] + prior.expected) / (by_block[1] + 1)
+    updated, used = prior.variances.copy(), prior.blocks
+    updated[used] = ((by_block[0] + prior.expected) / (by_block[1] + 1))[used]
     log_determinant += logarithm - heads * np.log(penalty).sum() - np.log(common_penalty).sum()
     return Fit(
         deviations,
         common,
         shared,
         covariances,
-        single[width:, width:],
-        replace(prior, variances=updated, noise=max(noise, LEAST_NOISE)),
+        sums.shared_gram + np.diag(common_penalty[width:]),
+        replace(prior, variances=updated, noise=max(float(noise), LEAST_NOISE)),
         -(sums.rows * np.log(misfit + 1) + log_determinant) / 2,
     )
 

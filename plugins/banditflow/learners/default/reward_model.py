@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal, Self
+from weakref import WeakKeyDictionary
 
 import lightgbm
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from banditflow.caching import cached_property
@@ -17,7 +19,7 @@ from banditflow.learners.default.rivals import SHARE, chances
 from banditflow.learners.default.trees import predict_trees, trees_as_text
 from banditflow.learners.features.encoder import Encoder, Matrix
 from banditflow.learners.interface import Contexts, Features, Floats, Indices
-from banditflow.learners.items import picked
+from banditflow.learners.items import Items, Offered, picked
 
 MAX_CROSSED = 32  # the commonest features on each side whose products the shared part sees
 ROWS_AT_ONCE = 256  # their nearness to the landmarks fits in the processor's cache
@@ -47,6 +49,37 @@ class Schema(BaseModel):
         context, action = standardised[:, :MAX_CROSSED], self.action_encoder.standardise(action_raw)
         products = context[:, :, None] * action[:, None, :MAX_CROSSED]
         return np.hstack([context, action, products.reshape(len(action), -1)])
+
+    def encode_menus(self, contexts: Contexts) -> Matrix:
+        """Return the encoded features of every eligible action, row after row."""
+        if not self.action_encoder.columns:
+            return np.empty((contexts.eligible.sum(), 0), np.float32)
+        described = contexts.action_features
+        if any(isinstance(features, Offered) or not features for features in described):
+            return np.vstack(list(map(self.encode_menu, contexts.actions, described)))
+        return self.action_encoder.encode([item for features in described for item in features or ()])
+
+    def encode_menu(self, menu: Sequence[str], described: Sequence[Features] | None) -> Matrix:
+        """Return each action's encoded features. A catalogue's item is encoded only once."""
+        if not self.action_encoder.columns:
+            return np.empty((len(menu), 0), np.float32)
+        if not described:
+            return self.by_name_alone[self.heads(menu)]
+        if not isinstance(described, Offered):
+            return self.action_encoder.encode(described)
+        items, rows = described.items, described.rows
+        if items not in self._catalogues:
+            matrix = np.empty((len(items), len(self.action_encoder.columns)), np.float32)
+            self._catalogues[items] = matrix, np.zeros(len(items), bool)
+        matrix, is_encoded = self._catalogues[items]
+        if len(new := rows[~is_encoded[rows]]):
+            matrix[new] = self.action_encoder.encode([items[row] for row in new.tolist()])
+            is_encoded[new] = True
+        return matrix[rows]
+
+    @cached_property
+    def _catalogues(self) -> "WeakKeyDictionary[Items, tuple[Matrix, NDArray[np.bool_]]]":
+        return WeakKeyDictionary()
 
     @cached_property
     def by_name_alone(self) -> Matrix:
@@ -120,7 +153,7 @@ class RewardModel:
             scores[some] = by_head[np.arange(len(raw))[:, None], places[some]]
             if self.trees or len(self.shared):
                 rows, columns = np.nonzero(numbers[some] >= 0)
-                action_raw = encode_actions(self.schema, contexts, start + rows, columns)
+                action_raw = self.schema.encode_menus(contexts[some])
                 more = np.zeros(len(rows))
                 if len(self.shared):
                     more += self.schema.crossed(standardised[rows], action_raw) @ self.shared
@@ -173,23 +206,6 @@ def rival_scores(schema: Schema, rivals: Floats, features: Floats) -> Floats:
     (low, high), right = schema.reward_range, np.full((len(features), len(rivals) + 1), 1 / len(rivals))
     right[:, :-1] = chances(features @ rivals[:, :-1].T + rivals[:, -1])
     return np.asarray((low - schema.mean + (high - low) * right) / schema.deviation)
-
-
-def action_features(contexts: Contexts, rows: Indices, columns: Indices) -> list[Features]:
-    described = contexts.action_features
-    pairs = zip(rows.tolist(), columns.tolist(), strict=True)
-    return [features[column] if (features := described[row]) else () for row, column in pairs]
-
-
-def encode_actions(schema: Schema, contexts: Contexts, rows: Indices, columns: Indices) -> Matrix:
-    if not schema.action_encoder.columns:
-        return np.empty((len(rows), 0), np.float32)
-    encoded = schema.action_encoder.encode(action_features(contexts, rows, columns))
-    bare = [place for place, row in enumerate(rows.tolist()) if not contexts.action_features[row]]
-    if bare and schema.fixed:
-        names, numbers = contexts.numbered
-        encoded[bare] = schema.by_name_alone[schema.heads(names)[numbers[rows[bare], columns[bare]]]]
-    return encoded
 
 
 def fixed_features(

@@ -11,6 +11,7 @@ from banditflow.learners.interface import Floats, Indices
 
 SHARE = 0.5  # of a score, where it is used at all
 MAX_ROWS, MAX_ACTIONS, MIN_ROWS = 20_000, 100, 200
+LEAST_EXPLAINED = 0.02  # of the rewards' variance
 PENALTY = 0.02
 SLIP = 0.002  # the chance that a reward is wrong, which bounds the pull of one row
 STEPS = 25

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from banditflow.learners.default.crosses import Crosses, Vector
-from banditflow.learners.interface import Indices
+from banditflow.learners.interface import Floats, Indices
 
 FIRST_PENALTY = 10
 PRIOR_WEIGHTS = 1  # a block is taken to have so many more weights, which call for the first penalty
@@ -68,7 +68,7 @@ class SparseRidge:
         for _ in range(ROUNDS):
             self._solve(crosses, self.weights, wanted, care, squares, ROUND_STEPS)
             self._solve(crosses, fitted_noise, noise, care, squares, ROUND_STEPS)
-            freedom = np.bincount(self.blocks, noise * fitted_noise).clip(0)
+            freedom = np.bincount(self.blocks, noise * fitted_noise).clip(0, np.bincount(self.blocks))
             left = care @ (target - crosses.times(self.weights)) ** 2
             self.noise = float((left + 1) / max(np.count_nonzero(care) - freedom.sum(), 1))
             sizes = np.bincount(self.blocks, self.weights**2) / self.noise
@@ -76,12 +76,12 @@ class SparseRidge:
             penalties = self.penalties * (penalties / self.penalties) ** STRIDE
             self.penalties = penalties.clip(*PENALTIES).astype(np.float32)
 
-    def fit(self, target: Vector, care: Vector) -> Vector:
+    def fit(self, target: Vector, care: Vector) -> Floats:
         """Gives what it predicts for every row."""
         crosses, care = self._crosses, care.astype(np.float32)
         wanted = crosses.back((care * target).astype(np.float32))
         self._solve(crosses, self.weights, wanted, care, crosses.back(care, power=2), MAX_STEPS)
-        return crosses.times(self.weights)
+        return crosses.times(self.weights).astype(float)
 
     def _solve(
         self, crosses: Inputs, weights: Vector, wanted: Vector, care: Vector, squares: Vector, steps: int

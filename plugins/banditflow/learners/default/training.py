@@ -23,8 +23,8 @@ MAX_CELLS = 25_000_000  # of all the heads' matrices together
 CELL_BYTES = 40
 FIRST_ROUNDS, LAST_ROUNDS, CORRECTION_ROUNDS = 6, 2, 3
 EXPECTED_DRIFT = 0.1  # of the weights' variance
-DRIFT_INTERCEPT = 1
-OPTIMISM = 0.7  # standard errors of a correction that count in an action's favour
+# Standard errors that count in an action's favour: of a correction, and of an action that was never taken.
+DRIFT_OPTIMISM, NEW_OPTIMISM = 1, 0.5
 ERROR_ROWS = 400  # beyond the number of inputs: the contexts at which standard errors are worked out
 STANDARD_ERRORS = 2  # no less clear a finding counts towards a predicted reward
 
@@ -57,14 +57,18 @@ def train(
     ageing, levels, shared = np.split(fit.shared, [1, len(fit.shared) - schema.crossed_width])
     correction = _correction(sketch, residual - predict_trees(trees, inputs) if trees else residual, levels)
 
-    fits = [fit, correction] if correction else [fit]
-    scores = sum(_on_features(design, kernel, part.weights) for part in fits)
-    scores[:, -1] += ageing * design.next_ages + (
-        levels[design.timeline.levels].mean() if correction else levels[0]
-    )
-    # What has changed may now be better where it has not been tried since.
-    bonus = OPTIMISM * _errors(design, kernel, [correction]) if correction else 0
-    both = np.stack([scores + bonus, _errors(design, kernel, fits)], axis=1)
+    fits, scores = [fit], _on_features(design, kernel, fit.weights)
+    scores[:, -1] += ageing * design.next_ages + levels[0]
+    bonus = np.zeros_like(scores)
+    if correction:
+        fits.append(correction)
+        scores += _on_features(design, kernel, correction.weights)
+        scores[:, -1] += levels[design.timeline.levels].mean() - levels[0]
+        # What has changed may now be better where it has not been tried since.
+        bonus += DRIFT_OPTIMISM * _errors(design, kernel, [correction])
+    errors = _errors(design, kernel, fits)
+    bonus[-1] += NEW_OPTIMISM * errors[-1]
+    both = np.stack([scores + bonus, errors], axis=1)
     schema.exploration = exploration.WIDE if correction else exploration.NARROW
     # Only the differences between actions are in doubt, so the average reward stays.
     usual, deviations = np.average(advantage, weights=weights), _on_features(design, kernel, fit.deviations)
@@ -72,7 +76,8 @@ def train(
     doubt = doubt_of(
         np.sqrt(weights) * (advantage - usual), np.sqrt(weights) * (advantage - usual + residual)
     )
-    alone = not (trees or correction or schema.crossed_width)  # the rivals are compared with `fit` alone
+    # The rivals are compared with `fit` alone, and no action is plainly right where nearly all is noise.
+    alone = not (trees or correction or schema.crossed_width) and explained > rivals.LEAST_EXPLAINED
     return RewardModel(
         schema,
         kernel,
@@ -97,7 +102,7 @@ def doubt_of(guess: Floats, truth: Floats) -> float:
 
 
 def _left_out(design: Design, kernel: Kernel, fit: Fit) -> tuple[Floats, Floats]:
-    """Leave out each row of the sample. Return its residual, and the part of its prediction due to the action."""
+    """Leave out each row of the sample. Return its residual, and what its action adds to its prediction."""
     residuals, advantages, levels = [], [], slice(1, len(fit.shared) - design.schema.crossed_width)
     for rows, inputs, shared in design.batches(design.sample, kernel):
         heads = design.heads[rows]
@@ -133,10 +138,10 @@ def _correction(sketch: Sketch, sample_residual: Floats, levels: Floats) -> Fit 
 
 
 def _drift_prior(prior: Prior, inputs: Matrix) -> Prior:
-    """Weights drift in proportion to their size, so a change seen in one context casts doubt on the others."""
+    """Weights drift in proportion to their size, so a change in one context casts doubt on the others."""
     scales = prior.by_weight.reshape(2, -1)
     context = (inputs[:: len(inputs) // 1000 + 1, 1:] ** 2).mean(axis=0)
-    scales[0, 0] = max(scales[0, 0], DRIFT_INTERCEPT * scales[0, 1:] @ context)
+    scales[0, 0] = max(scales[0, 0], scales[0, 1:] @ context)
     scales[1, 0] = scales[0, 0] / 100
     blocks = np.repeat([0, 1], inputs.shape[1])
     return Prior(blocks, np.full(2, EXPECTED_DRIFT), np.full(2, EXPECTED_DRIFT), prior.noise, scales.ravel())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from banditflow.config.features import Reading
 from banditflow.learners.features.survey import MIN_EMBEDDING, Survey, survey
 from banditflow.learners.interface import Examples
-from banditflow.learners.items import distinct
+from banditflow.learners.items import distinct_taken
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Surveys:
     def of(cls, examples: Examples, told: Reading) -> "Surveys":
         observations, kinds = examples.contexts.observations, told.kinds
         # Each action counts once, or the favourites would hide the others.
-        own = [each or () for each in distinct(examples._taken_pairs)[1]]
+        own = [each or () for each in distinct_taken(examples)[1]]
         described = survey(own, kinds, array_from=MIN_EMBEDDING, rows_recur=True)
         meets = described.has("embeddings")
         seen = survey(observations, kinds, array_from=MIN_EMBEDDING) if meets else survey(observations, kinds)

@@ -54,7 +54,7 @@ def while_paying(reward: Floats) -> float | None:
 
 
 def _sample_weights(explored: np.ndarray) -> Floats:
-    """Return how many rows each stands for, or 0. The few that explored tell most, so they are thinned less."""
+    """Return how many rows each stands for, or 0. Those that explored tell most, and are thinned apart."""
     weights = np.zeros(len(explored))
     for rows in map(np.flatnonzero, (explored, ~explored)):
         step = len(rows) // (SCORED_ROWS + 1) + 1

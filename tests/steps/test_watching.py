@@ -48,10 +48,6 @@ def clicks(pay):
     return lambda seen, action: pay(seen, action) or None
 
 
-def c_pays(_, action):
-    return int(action == "c")
-
-
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("healthy"))
@@ -230,28 +226,6 @@ def test_a_webhook_is_a_connection_in_any_of_its_spellings(rig, monkeypatch):
         assert rig.store.session.webhook("chat") == "https://chat.example/a/b"
 
 
-def test_a_changed_world_is_explored_with_true_probabilities_and_learned(live):
-    cycle(live, 2, pay=clicks(c_pays))
-    assert live.state.serving.explore >= 0.5
-    cycle(live, 3, pay=clicks(c_pays))
-    assert not live.state.timeline[-1].join.held_back
-    assert live.store.ledger.model(live.state.serving.live).learned[0].start >= hours(2).start
-    cycle(live, 4, pay=clicks(c_pays))
-    assert live.state.timeline[-1].join.matched > 0.85 * 300
-    assert (found(live), live.state.serving.explore) == ({}, 0)
-
-
-def test_a_dead_feed_is_explored_once_and_never_learned(live):
-    model, shares = live.state.serving.live, []
-    for hour in (2, 3, 4):
-        cycle(live, hour, pay=lambda *_: None)
-        shares.append(live.state.serving.explore)
-    assert (shares, live.state.serving.live) == ([0.5, 0, 0], model)
-    cycle(live, 5)
-    assert found(live) == {}
-    assert not any(span.overlaps(hours(2, 5)) for each in live.state.models.values() for span in each.learned)
-
-
 def test_an_alarm_freezes_once_so_that_a_persons_word_stands(live):
     deploy.set_frozen(live.store, True, "", "alarm/scheduled__x/deploy/1")  # by a DAG of that name
     deploy.set_frozen(live.store, False, "", "alarm/99999999999999")
@@ -297,10 +271,3 @@ def test_a_cost_that_rises_is_a_fall(rig):
         calls = itertools.count()
         joined(rig, hour, pay=lambda *_, calls=calls, every=every: -int(next(calls) % every == 0))
     assert found(rig) == {"reward_drop": "alarm"}
-
-
-def test_a_dip_in_the_base_rate_keeps_the_history(live):
-    for hour in (2, 3):
-        cycle(live, hour, pay=lambda *seen: 0.3 * by_sign(*seen))
-    assert (found(live), live.state.serving.explore) == ({"reward_drop": "alarm"}, 0)
-    assert live.state.newest_first()[0].learned[0].start == START

@@ -16,7 +16,7 @@ class Monitoring(Section):
     on_alarm: Literal["alert", "freeze", "baseline"] = "alert"
     """What an alarm sets off. All but `alert` also [act](monitoring.md#recovery)."""
     recover: bool = True
-    """`false` neither explores more nor drops older rows under an alarm."""
+    """`false` neither explores more nor leaves older rows out after a fall."""
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:

@@ -1,0 +1,148 @@
+"""Only a change of the best actions is a reason to explore or to forget."""
+
+import itertools
+import random
+import shutil
+
+import numpy as np
+import pytest
+
+from banditflow.steps import deploy, monitor
+from banditflow.steps.condition import judge
+from banditflow.steps.watching.ranking import while_paying
+from tests.rig import HOUR, START, Rig, by_sign, hours, learn
+
+EVENTS = 600
+
+
+def clicks(best=0.8, other=0.1, rule=by_sign):
+    draws = random.Random(0)
+    return lambda seen, action: 1 if draws.random() < (best if rule(seen, action) else other) else None
+
+
+def c_is_best(_, action):
+    return action == "c"
+
+
+def cycle(rig, hour, pay):
+    """Serve an hour and run the steps. Return the lines of its decisions."""
+    rig.clock.time = START + (hour + 1.5) * HOUR
+    lines = rig.serve(hour, EVENTS, pay)
+    learn(rig.store, hours(hour))
+    return lines
+
+
+def share_best(lines, rule=by_sign):
+    return np.mean([rule(line["observation"], line["action"]) for line in lines])
+
+
+def learned_from(rig):
+    return rig.state.models[rig.state.serving.live].learned[0].start
+
+
+def kinds(rig):
+    return {finding.kind for finding in judge(rig.store).findings}
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("healthy"))
+    for hour in range(2):
+        cycle(rig, hour, clicks())
+    return rig.folder / "store"
+
+
+@pytest.fixture
+def live(healthy, rig):
+    shutil.copytree(healthy, rig.folder / "store", ignore=shutil.ignore_patterns("spool"))
+    return rig.configure()
+
+
+@pytest.mark.parametrize("other", [0.1, 0.01])
+def test_new_best_actions_are_served_in_the_third_window(live, other):
+    pay = clicks(other=other, rule=c_is_best)
+    cycle(live, 2, pay)
+    assert live.state.serving.explore == 0.9
+    cycle(live, 3, pay)
+    assert not live.state.timeline[-1].join.held_back  # so the logged probabilities were true
+    assert learned_from(live) >= hours(2).start
+    assert share_best(cycle(live, 4, pay), c_is_best) > 0.9
+    assert (kinds(live), live.state.serving.explore) == (set(), 0)
+
+
+def test_another_learner_starts_afresh_too(rig):
+    rig.configure(learner="vw")
+    for hour in range(4):
+        cycle(rig, hour, clicks(rule=by_sign if hour < 2 else c_is_best))
+    assert rig.state.newest_first()[0].learned[0].start >= hours(2).start
+
+
+def test_a_lower_base_rate_is_an_alarm_and_changes_nothing(live):
+    for hour in (2, 3):
+        assert share_best(cycle(live, hour, clicks(0.28, 0.035))) > 0.95
+    assert (kinds(live), live.state.serving.explore, learned_from(live)) == ({"reward_drop"}, 0, START)
+
+
+def test_a_fall_that_looks_like_a_change_is_explored_once(live):
+    shares = []
+    for hour, pay in ((2, clicks(rule=c_is_best)), (3, clicks(0.3, 0.04)), (4, clicks(0.3, 0.04))):
+        lines = cycle(live, hour, pay)
+        shares.append(live.state.serving.explore)
+    assert (shares, learned_from(live)) == ([0.9, 0, 0], START)
+    assert share_best(lines) > 0.95
+
+
+def test_a_new_model_during_a_dip_is_no_sign_of_a_change(live):
+    first, *_ = live.state.models
+    cycle(live, 2, clicks(0.28, 0.035))
+    deploy.force(live.store, first, "", "someone")
+    cycle(live, 3, clicks())
+    assert live.state.newest_first()[0].learned[0].start == START
+
+
+@pytest.mark.parametrize("alive", [0, 0.1])
+def test_after_a_dead_feed_the_next_window_is_as_good_as_before(live, alive):
+    model, calls, pay = live.state.serving.live, itertools.count(), clicks()
+    for hour in (2, 3):
+        cycle(live, hour, lambda *taken: pay(*taken) if next(calls) < alive * EVENTS else None)
+        assert (kinds(live), live.state.serving.explore, live.state.serving.live) == (
+            {"no_rewards"},
+            0,
+            model,
+        )
+    assert share_best(cycle(live, 4, pay)) > 0.95
+    assert not any(
+        span.overlaps(hours(2, 4)) for model in live.state.models.values() for span in model.learned
+    )
+
+
+def test_a_feed_that_dies_in_a_windows_last_moments_costs_nothing(live):
+    calls, pay = itertools.count(), clicks()
+    cycle(live, 2, lambda *taken: pay(*taken) if next(calls) < EVENTS - 200 else None)
+    assert share_best(cycle(live, 3, pay)) > 0.95
+    assert learned_from(live) == START
+
+
+@pytest.mark.parametrize("rewards", [{"default": -3}, {"default": -3, "combine": "max"}])
+def test_an_edited_reward_rule_is_no_fall(live, rewards):
+    live.configure(rewards=rewards)
+    for hour in (2, 3):
+        assert share_best(cycle(live, hour, clicks())) > 0.95
+        assert (kinds(live), live.state.serving.explore) == (set(), 0)
+    assert learned_from(live) == START
+    cycle(live, 4, clicks(0.3, 0.04))
+    assert kinds(live) == {"reward_drop"}
+
+
+@pytest.mark.parametrize("settings", [{"monitor": {"recover": False}}, {"deploy": {"approval": True}}])
+def test_it_does_not_explore_where_that_is_a_persons_to_decide(live, settings):
+    cycle(live.configure(**settings), 2, clicks(rule=c_is_best))
+    monitor.run(live.store)
+    assert live.state.serving.explore == 0
+
+
+@pytest.mark.parametrize(
+    ("rewards", "level"), [([0, 0, 0, 0], None), ([0, 2, 0, 0], 0.5), ([1, 0, 1, 0, 0, 0, 0, 0], 0.5)]
+)
+def test_the_reward_while_paying_leaves_out_an_outage(rewards, level):
+    assert while_paying(np.array(rewards, float)) == level

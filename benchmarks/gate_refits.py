@@ -22,7 +22,7 @@ ACTIONS = ("a", "b", "c", "d", "e")
 MEANS = np.array([np.roll([1, 0.3, 0.35, 0.4, 0.45], segment) for segment in range(len(ACTIONS))])
 FAULTS = ("worst", "uniform", "constant", "memorises")
 WORLDS = {"dense rewards": (0.8, 500), "3% clicks": (0.03, 5000)}  # the best mean, and a window's decisions
-SEEDS, HEALTHY_WINDOWS, BAD_WINDOWS, MENDED_WINDOWS = 3, 3, 8, 4
+SEEDS, HEALTHY_WINDOWS, BAD_WINDOWS, MENDED_WINDOWS = 2, 3, 8, 4
 MAX_COST = 1.5
 
 

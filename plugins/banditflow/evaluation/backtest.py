@@ -17,7 +17,7 @@ MAX_WEIGHT = 50
 BEHIND_ERRORS, LEAD_ERRORS, CLEAR_ERRORS = 1.5, 1, 2.5
 LOSS = 0.05  # of the reward, in a backtest. A refit that explores a little more loses less.
 FALL = 0.2  # of the reward, in service
-UNSUPPORTED, FAR = 1 / 3, 0.5  # of the probability
+UNSUPPORTED, FAR = 1 / 3, 0.4  # of the probability
 Objection = Literal["behind", "unsupported"]
 
 
@@ -142,5 +142,7 @@ class Fall(BaseModel):
     def is_explained_by(self, gap: Gain) -> bool:
         """Whether the refit is to blame. `gap` is the replaced model's gain over it, in its first window."""
         if gap.moved > FAR:  # the log may well hold too little of the other model's actions to be sure
-            return gap.value + 2 * gap.error + gap.unsupported * abs(self.before) > self.size / 2
+            unseen = self.size * gap.unsupported / gap.moved
+            if gap.value + unseen + BEHIND_ERRORS * gap.error > 0.75 * self.size:
+                return True
         return gap.leads(CLEAR_ERRORS) and gap.value > self.size / 2

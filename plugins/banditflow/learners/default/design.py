@@ -20,6 +20,7 @@ MAX_HEADS = 1000
 # What a block's prior variance is expected to be, before the data, with 500 rows for each action.
 EXPECTED_VARIANCE, EXPECTED_ROWS = 0.002, 500
 INTERCEPT_TIMES = 6
+COMMON_TIMES = 0.05  # all rows tell of the common weights, so their variance needs little help
 
 
 class Design:
@@ -131,6 +132,7 @@ class Design:
         # Finding nothing in many rows shows that effects are small.
         rows = self.weights.sum() / len(self.schema.actions)
         expected = np.full(len(numbers), EXPECTED_VARIANCE * (EXPECTED_ROWS / rows) ** 0.5)
+        expected[[numbers["common", block] for block in dict.fromkeys(["kernel", *context])]] *= COMMON_TIMES
         expected[numbers["action", "constant"]] *= INTERCEPT_TIMES
         expected[numbers["common", "constant"]] = 1
         blocks = np.array([numbers[name] for name in used])

@@ -69,10 +69,12 @@ def drifted_rows(
         recent = periods_ago < periods
         if not MIN_ROWS <= recent.sum() <= MOST_RECENT * len(recent) or not tested[recent].any():
             continue
-        change = correction(recent, residual[recent])[tested[recent]]
+        change = correction(recent, (target - predicted)[recent])[tested[recent]]
         terms = change * residual[recent & tested]
-        is_clear = terms.sum() > STANDARD_ERRORS * np.linalg.norm(terms)
-        if is_clear and change.std() > least_size and (gain := terms.sum() ** 2 / (change @ change)) > most:
+        if terms.sum() <= STANDARD_ERRORS * np.linalg.norm(terms):
+            continue
+        gain = terms.sum() ** 2 / (change @ change)
+        if min(change.var(), gain / len(change)) > least_size**2 and gain > most:
             best, most = recent, gain
     return best
 

@@ -45,5 +45,5 @@ class Exploration(BaseModel):
 
 
 # About Thompson sampling from a narrowed posterior, since a whole window explores before any is learned.
-NARROW = Exploration(temperature=1, tail=12)
+NARROW = Exploration(temperature=1, tail=20)
 WIDE = Exploration(temperature=0.5, tail=1)  # after a drift

@@ -20,8 +20,11 @@ STANDARD_ERRORS = 2
 
 
 def could_be(paid: Floats, actions: int) -> bool:
-    """If one action always pays, even a blind choice earns its share."""
-    return 2 <= actions <= MAX_ACTIONS and len(paid) >= MIN_ROWS and paid.mean() * actions > 0.5
+    """Rewards must be all or nothing. If one action always pays, even a blind choice earns its share."""
+    is_binary = np.mean((paid < 0.1) | (paid > 0.9)) > 0.9
+    return bool(
+        2 <= actions <= MAX_ACTIONS and len(paid) >= MIN_ROWS and is_binary and paid.mean() * actions > 0.5
+    )
 
 
 def fit_rivals(inputs: Matrix, labels: Indices, paid: Floats, care: Floats, theirs: Floats) -> Floats | None:

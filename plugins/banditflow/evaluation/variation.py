@@ -55,8 +55,7 @@ def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
 def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
     """DerSimonian and Laird's estimate. A drift is left out, or it would hold back the next model.
 
-    Rows favour a model that learned them, so only windows that the same models learned are compared, unless
-    that leaves too few.
+    So is the lead that a model has on the windows that it learned.
     """
 
     def spread(groups: Floats) -> tuple[float, float, int]:
@@ -67,11 +66,10 @@ def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
         )
         return squares, scale, len(gains) - len(parts)
 
-    if len(gains) - len(set(learners)) < MIN_WINDOWS - 1:
-        learners = 0 * learners
-    squares, scale, freedom = spread(learners)
-    stepped = min(spread(2 * learners + (np.arange(len(gains)) < step)) for step in range(1, len(gains)))
-    if squares - stepped[0] > STEP * max(stepped[0] / stepped[2], 1):
-        squares, scale, freedom = stepped
+    squares, scale, freedom = spread(0 * learners)
+    steps = (1.0 * (np.arange(len(gains)) < step) for step in range(1, len(gains)))
+    within = min(grouped for grouped in map(spread, (*steps, learners)) if grouped[2])
+    if squares - within[0] > STEP * max(within[0] / within[2], 1):
+        squares, scale, freedom = within
     few = 1 + 4 / freedom  # about what Student's t adds for so few windows
     return float(max(squares - freedom, 0) / scale * few) if scale > 0 else 0

@@ -94,7 +94,9 @@ class TestKinds:
         rebuilt = run(live)
         assert (rebuilt.basis, live.state.serving.live) == ("refit", rebuilt.model_id)
         sliding = Rig(live.folder / "sliding", train={"max_windows": 1})
-        assert [run(sliding, hour).basis for hour in range(2)] == ["first_model", "refit"]
+        for hour, basis in enumerate(["first_model", "refit"]):
+            logged(sliding, hour, history(hour, 100))
+            assert run(sliding).basis == basis
 
     def test_a_refit_waits_for_the_trial_of_other_settings(self, live):
         run(live.configure(learner=OTHER_SETTINGS), 2)

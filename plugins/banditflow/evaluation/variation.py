@@ -1,8 +1,10 @@
 """How far an estimate may be off, when rows of one unit or one window go together. See docs/gate.md."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block, moments, score
@@ -58,7 +60,7 @@ def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
     So is the lead that a model has on the windows that it learned.
     """
 
-    def spread(groups: Floats) -> tuple[float, float, int]:
+    def spread(groups: NDArray[Any]) -> tuple[float, float, int]:
         parts = [groups == group for group in np.unique(groups)]
         squares = sum(moments(gains[part], weights[part])[1] * weights[part].sum() for part in parts)
         scale = sum(

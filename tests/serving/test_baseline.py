@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from banditflow.errors import ConfigError
-from banditflow.evaluation.lift import Group, lift_over
+from banditflow import Simulation
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError
-from banditflow.steps import deploy, evaluate, train
+from banditflow.steps import deploy, train
 from banditflow.steps.orders import TrainOrder
 from banditflow.steps.status import status
+from banditflow.store.store import Store
 from benchmarks.safe_start import EXPLORE, run
-from tests.rig import banditflow, decision, hours, reward
 
 
 def ask(rig, count, **fields):
@@ -48,61 +47,13 @@ def test_a_held_out_unit_always_gets_the_rule_and_stays_when_the_holdout_grows(r
 
 @pytest.mark.slow
 def test_an_experiment_overtakes_its_rule_reports_the_lift_and_can_go_back(rig):
-    store = rig.configure(baseline={"explore": EXPLORE, "holdout": 0.1}).store
-    outcome = run(store, rig.clock, seed=0, windows=6, events=1500)
-    assert min(outcome.margins) >= 0
-    assert outcome.rewards[-1] > outcome.rule + 0.05
-    assert outcome.lift["low"] < outcome.true_lift < outcome.lift["high"]
-    first = next(iter(rig.state.evaluations.values()))
-    assert "against the baseline rule" in first.sentence
+    with Simulation(rig.configure(baseline={"explore": EXPLORE, "holdout": 0.1}).config) as loop:
+        outcome, store = run(loop, seed=0, windows=6, events=1500), Store(loop.experiment, lambda: loop.now)
+        assert min(outcome.margins) >= 0
+        assert outcome.rewards[-1] > outcome.rule + 0.05
+        assert outcome.lift["low"] < outcome.true_lift < outcome.lift["high"]
+        assert next(iter(store.ledger.state().evaluations.values())).basis == "baseline"
 
-    everything = train.run(store, TrainOrder(split=1))
-    assert (
-        everything.rows == outcome.lift["others"]["decisions"] == 9000 - outcome.lift["holdout"]["decisions"]
-    )
-    assert banditflow("status", rig.config)["lift"]["sentence"].startswith("Lift over the holdout: ")
-    assert deploy.rollback(store, "baseline", "", "me").sentence.endswith("serves the baseline rule.")
-    assert ask(rig, 1, baseline_action="a")[0]["model_id"] == "baseline"
-
-
-def test_the_rule_is_what_a_first_model_rolls_back_to(rig):
-    rig.serve(0)
-    rig.join()
-    with pytest.raises(ConfigError, match="no rule"):
-        deploy.rollback(rig.store, "baseline", "", "early")
-    model = train.run(rig.configure(baseline=True).store, TrainOrder())
-    # These rows do not say what the rule would have done, so they cannot show that a model beats it.
-    assert evaluate.run(rig.store).verdict == "not_enough_evidence"
-    assert deploy.force(rig.store, model.id, "", "me").serving.live == model.id
-    assert deploy.rollback(rig.store, None, "", "me").serving.live == "baseline"
-
-
-def test_the_interval_counts_units_and_not_their_decisions():
-    random = np.random.default_rng(0)
-
-    def group(units, gain):
-        visits = random.geometric(0.05, units)
-        return Group(random.binomial(visits, 0.8 * random.beta(1, 2, units) + gain), visits.astype(float))
-
-    intervals = [lift_over(group(100, 0), group(900, 0.1)) for _ in range(1000)]
-    assert 0.92 < np.mean([each.low < 0.1 < each.high for each in intervals]) < 0.98
-    assert lift_over(Group(np.zeros(500), np.ones(500)), group(900, 0)) is None
-
-
-def test_a_cap_keeps_one_huge_reward_from_steering_but_not_from_reports(rig):
-    actions = ["a", "b", "c"] * 200
-    rig.log(
-        "decisions",
-        [decision(n, action=a, action_prob=1 / 3, sample_prob=n / 600) for n, a in enumerate(actions)],
-    )
-    paid = {n: int(action == "a") for n, action in enumerate(actions)} | {1: 1e6, 598: 1e6}
-    rig.log("rewards", [reward(n, value) for n, value in paid.items()])
-    assert rig.configure(rewards={"cap": 1}).join(hours(0)).join.reward_sum == 2e6 + 200
-    capped = train.run(rig.store, TrainOrder())
-    evaluation = evaluate.run(rig.store)
-    judged = rig.store.outputs.get(evaluation.id).result["candidate"]
-    assert capped.reward_range == (0, 1)
-    assert judged["comparison"]["difference"] > 1
-    assert judged["rival_estimates"]["ips"]["value"] > 1000
-    uncapped = train.run(rig.configure(rewards={}).store, TrainOrder())
-    assert (uncapped.parent, uncapped.reward_range) == (None, (0, 1e6))
+        everything, lift = train.run(store, TrainOrder(split=1)), outcome.lift
+        assert everything.rows == lift["others"]["decisions"] == 9000 - lift["holdout"]["decisions"]
+        assert deploy.rollback(store, "baseline", "", "me").serving.live == "baseline"

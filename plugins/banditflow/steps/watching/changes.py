@@ -42,9 +42,9 @@ def last_change(state: State, span: Span) -> Drop | None:
 
 
 def change_in(state: State, drop: Drop) -> Drop | None:
-    """A fault that passed under one model is no change, and nor is a model that a person chose."""
+    """A fault that passed under one model is no change, and nor is a model that was chosen or taken out."""
     has_passed = drop.over and watch_of(drop.windows[-1]).model_id == drop.model_id
-    if has_passed or chosen_by_hand(state, drop):
+    if has_passed or drop.model_id in state.rolled_back or chosen_by_hand(state, drop):
         return None
     usual = _usual_edge(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
     for join in drop.windows:

@@ -18,7 +18,7 @@ DATA = Path(__file__).parent / "data" / "catalogue"
 SEEDS, WINDOWS, EVENTS, OFFERED = (11, 12, 13), 10, 1500, 20
 ATTENTION = np.array([1, 0.6, 0.4])
 GAMMA_SCALES = (10, 100, 1000)
-BARS = {1: 0.38, 3: 0.74}
+BARS = {1: 0.392, 3: 0.757}
 LEARNED = 0.8
 
 
@@ -45,14 +45,14 @@ class World:
         return chances.sum(), (self.random.random(len(slate)) < chances).tolist()
 
 
-def ours(seed: int, slots: int, *, gate: bool) -> float:
+def ours(seed: int, slots: int) -> float:
     world, earned = World(seed), []
     numbers = {item["id"]: number for number, item in enumerate(world.items)}
     with TemporaryDirectory() as folder:
         (items := Path(folder, "items.jsonl")).write_text(
             "".join(f"{json.dumps(each)}\n" for each in world.items)
         )
-        experiment = Experiment(name=f"catalogue-{seed}", store=".", catalogue=items, gate=gate)
+        experiment = Experiment(name=f"catalogue-{seed}", store=".", catalogue=items)
         with Simulation(experiment) as loop:
             for number in range(WINDOWS):
                 for event, (user, offered) in enumerate(list(world.arrivals())):
@@ -117,10 +117,10 @@ def main() -> None:
     report.heading(f"Reward in windows 2 to {WINDOWS} of {EVENTS:,} decisions")
     for slots, bar in BARS.items():
         theirs = max(np.mean([vowpal_wabbit(seed, slots, gamma) for seed in SEEDS]) for gamma in GAMMA_SCALES)
-        for gate in (False, True):
-            mean = float(np.mean([ours(seed, slots, gate=gate) for seed in SEEDS]))
-            case = f"{slots} of {OFFERED} items, gate {'on' if gate else 'off'}"
-            report.figure(case, mean, peer=f"VW {theirs:.3f}", at_least=None if gate else bar, form="{:.3f}")
+        mean = float(np.mean([ours(seed, slots) for seed in SEEDS]))
+        report.figure(
+            f"{slots} of {OFFERED} items", mean, peer=f"VW {theirs:.3f}", at_least=bar, form="{:.3f}"
+        )
 
 
 if __name__ == "__main__":

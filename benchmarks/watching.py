@@ -131,7 +131,7 @@ def faults(pool: ProcessPoolExecutor) -> None:
     report.heading("Share of the old reward, after the best actions change and clicks nearly stop")
     ours, theirs = (np.mean([run["recovery", watched] for run in runs], axis=0) for watched in (True, False))
     for n, (share, without) in enumerate(zip(ours, theirs, strict=True), 1):
-        peer, bar = f"without the monitor {without:.0%}", 0.9 if n >= 4 else None
+        peer, bar = f"without the monitor {without:.0%}", 0.9 if n >= 3 else None
         report.figure(f"window {n}", share, peer=peer, at_least=bar, form=PERCENT)
     kept = np.mean([run["kept"] for run in runs])
     report.figure(

@@ -184,7 +184,7 @@ def test_the_regression_equals_one_dense_solve(seed):
     solved = covariance @ (dense.T * weights @ target)
     assert np.concatenate([fit.deviations.ravel(), fit.common, fit.shared]) == pytest.approx(solved, abs=1e-4)
     freedom = np.bincount(every, 1 - covariance.diagonal() / variances[every])
-    updated = (np.bincount(every, solved**2) + variances) / (freedom + 1)
+    updated = (np.bincount(every, solved**2) + 0.5 * variances) / (freedom + 0.5)
     assert fit.prior.variances == pytest.approx(updated, rel=1e-3)
 
 

@@ -24,10 +24,10 @@ def c_is_best(_, action):
     return action == "c"
 
 
-def cycle(rig, hour, pay):
+def cycle(rig, hour, pay, events=EVENTS):
     """Serve an hour and run the steps. Return the lines of its decisions."""
     rig.clock.time = START + (hour + 1.5) * HOUR
-    lines = rig.serve(hour, EVENTS, pay)
+    lines = rig.serve(hour, events, pay)
     learn(rig.store, hours(hour))
     return lines
 
@@ -70,6 +70,34 @@ def test_new_best_actions_are_served_in_the_third_window(live, other):
     assert (kinds(live), live.state.serving.explore) == (set(), 0)
 
 
+def test_a_change_that_is_undone_is_followed_too(live):
+    for hour in range(2, 7):
+        lines = cycle(live, hour, clicks(rule=c_is_best if hour < 4 else by_sign))
+    assert share_best(lines) > 0.9
+
+
+def test_windows_in_which_no_row_explored_hide_no_change(live):
+    for hour in range(2, 6):
+        cycle(live, hour, clicks(), events=30)
+    assert 0 in [segment.join.watch.uniform[1] for segment in live.state.timeline]
+    cycle(live, 6, clicks(rule=c_is_best), events=150)
+    assert live.state.serving.explore == 0.9
+
+
+def test_exploring_lasts_one_window_however_long_its_rewards_take(live):
+    cycle(live, 2, clicks(rule=c_is_best))
+    shares = []
+    for wait in (0.1, 1, 1):
+        live.clock.time += wait * HOUR
+        monitor.run(live.store)
+        shares.append(live.state.serving.explore)
+    assert shares == [0.9, 0, 0]
+
+
+def test_a_default_reward_is_no_sign_of_a_living_feed():
+    assert while_paying(np.full(100, -0.1), np.zeros(100)) is None
+
+
 def test_another_learner_starts_afresh_too(rig):
     rig.configure(learner="vw")
     for hour in range(4):
@@ -100,11 +128,13 @@ def test_a_new_model_during_a_dip_is_no_sign_of_a_change(live):
     assert live.state.newest_first()[0].learned[0].start == START
 
 
-@pytest.mark.parametrize("alive", [0, 0.1])
+@pytest.mark.parametrize(
+    "alive", [range(0), range(100, 160)]
+)  # rows of one instant are in the order of their ids
 def test_after_a_dead_feed_the_next_window_is_as_good_as_before(live, alive):
     model, calls, pay = live.state.serving.live, itertools.count(), clicks()
     for hour in (2, 3):
-        cycle(live, hour, lambda *taken: pay(*taken) if next(calls) < alive * EVENTS else None)
+        cycle(live, hour, lambda *taken: pay(*taken) if next(calls) in alive else None)
         assert (kinds(live), live.state.serving.explore, live.state.serving.live) == (
             {"no_rewards"},
             0,
@@ -145,4 +175,4 @@ def test_it_does_not_explore_where_that_is_a_persons_to_decide(live, settings):
     ("rewards", "level"), [([0, 0, 0, 0], None), ([0, 2, 0, 0], 0.5), ([1, 0, 1, 0, 0, 0, 0, 0], 0.5)]
 )
 def test_the_reward_while_paying_leaves_out_an_outage(rewards, level):
-    assert while_paying(np.array(rewards, float)) == level
+    assert while_paying(np.array(rewards, float), np.ones(len(rewards))) == level

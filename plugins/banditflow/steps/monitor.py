@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from banditflow.backends import webhook
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
+from banditflow.config.experiment import windows_of
 from banditflow.steps import deploy
 from banditflow.steps.alerts import Receivers, announce
 from banditflow.steps.condition import Condition, judge
@@ -70,7 +71,8 @@ def _explore(store: Store, owner: str) -> deploy.Outcome | None:
     allowed = (
         experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models
     )
-    share = exploring_share(state) if allowed else 0
+    due = store.clock() - 0.75 * windows_of(experiment).usual
+    share = exploring_share(state, due) if allowed else 0
     return (
         deploy.set_exploration(store, share, state.serving.live, owner)
         if share != state.serving.explore

@@ -12,7 +12,7 @@ from banditflow.learners.default.crossed_model import About, CrossedModel, plain
 from banditflow.learners.default.crosses import Cells, Columns, Crosses, places_in
 from banditflow.learners.default.design import row_weights
 from banditflow.learners.default.drift import Mask, Timeline, drifted_rows
-from banditflow.learners.default.exploration import NARROW, WIDE
+from banditflow.learners.default.exploration import NARROW, STEADY, WIDE
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse_ridge import SparseRidge
 from banditflow.learners.features.encoder import Encoder
@@ -29,6 +29,7 @@ MAX_FLAGS, FLAGS_IN_FIELD = 128, 32
 SMOOTH_LANDMARKS = 128  # it is fitted twice, and the crosses hold the detail
 LEAST_SHARE = 0.15
 BATCH_ROWS = 2048
+TIME_SCALE = 0.1  # of the inputs for time, so that base rates are taken to be equal until rows show otherwise
 MAX_REMEMBERED = 1000
 
 
@@ -48,7 +49,7 @@ def train(examples: Examples, reader: Reader, action_reader: Reader, seed: int) 
     cells = Cells(seen, actions, np.arange(count), items)
     columns = Columns.of(cells, reader, action_reader)
     timeline = Timeline(examples._periods, taken)
-    time_inputs = sparse.vstack(
+    time_inputs = TIME_SCALE * sparse.vstack(
         [sparse.csr_array(timeline.shared(rows)) for rows in _batches(np.arange(count))], "csr"
     )
     time_blocks = np.minimum(np.arange(time_inputs.shape[1]), 1)  # the age, and the base rates
@@ -102,14 +103,14 @@ def train(examples: Examples, reader: Reader, action_reader: Reader, seed: int) 
         shares=shares,
         trust=1 - training.doubt_of(root * guess, root * truth),
         noise=ridge.noise,
-        exploration=NARROW if recent is None else WIDE,
+        exploration=WIDE if recent is not None else STEADY if action_reader.fields else NARROW,
         name_penalty=ridge.penalties[ridge.blocks[own_worth.max()]],
         remembered=[own_names[item] for item in fixed],
     )
     uses, remembered = np.bincount(places[items], care).astype(float), actions.take(np.array(fixed, np.intp))
     weights, (ageing, level) = (
         ridge.weights[: -len(time_blocks)].astype(float),
-        ridge.weights[-len(time_blocks) :][:2],
+        TIME_SCALE * ridge.weights[-len(time_blocks) :][:2],
     )
     # The coming period's base rate and ages become part of the constant, and of each known action's worth.
     *ages, new_age = timeline.next_ages()

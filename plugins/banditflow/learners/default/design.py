@@ -18,9 +18,9 @@ SAMPLE_BYTES = 12_000, 32  # for a row of the sample, and more for each of its c
 BATCH_CELLS = 500_000
 MAX_HEADS = 1000
 # What a block's prior variance is expected to be, before the data, with 500 rows for each action.
-EXPECTED_VARIANCE, EXPECTED_ROWS = 0.002, 500
-INTERCEPT_TIMES = 6
-COMMON_TIMES = 0.05  # all rows tell of the common weights, so their variance needs little help
+EXPECTED_VARIANCE, EXPECTED_ROWS = 0.0014, 500
+INTERCEPT_TIMES = 10
+COMMON_TIMES = 0.1  # all rows tell of the common weights, so their variance needs little help
 
 
 class Design:
@@ -132,11 +132,15 @@ class Design:
         # Finding nothing in many rows shows that effects are small.
         rows = self.weights.sum() / len(self.schema.actions)
         expected = np.full(len(numbers), EXPECTED_VARIANCE * (EXPECTED_ROWS / rows) ** 0.5)
-        expected[[numbers["common", block] for block in dict.fromkeys(["kernel", *context])]] *= COMMON_TIMES
         expected[numbers["action", "constant"]] *= INTERCEPT_TIMES
         expected[numbers["common", "constant"]] = 1
-        blocks = np.array([numbers[name] for name in used])
-        return Prior(blocks, expected, start.variances if start else expected, start.noise if start else 1)
+        # From a small start, the deviations would take over what is common, and keep it.
+        variances = start.variances if start else expected.copy()
+        common = [numbers["common", block] for block in dict.fromkeys(["kernel", "level", *context[1:]])]
+        expected[common] *= COMMON_TIMES
+        return Prior(
+            np.array([numbers[name] for name in used]), expected, variances, start.noise if start else 1
+        )
 
 
 def row_weights(examples: Examples) -> Floats:

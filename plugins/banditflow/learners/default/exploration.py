@@ -45,5 +45,6 @@ class Exploration(BaseModel):
 
 
 # About Thompson sampling from a narrowed posterior, since a whole window explores before any is learned.
-NARROW = Exploration(temperature=1, tail=20)
+NARROW = Exploration(temperature=1, tail=12)
 WIDE = Exploration(temperature=0.5, tail=1)  # after a drift
+STEADY = Exploration()  # among many like items, of which the best has often just been lucky

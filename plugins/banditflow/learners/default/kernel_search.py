@@ -18,8 +18,7 @@ from banditflow.learners.interface import Floats, Indices
 SEARCHED_ROWS, SEARCHED_SHARE = 16_000, 0.2  # of the sample: whichever is more
 MANY_ROWS = 200_000  # so many may show a curve that the searched rows do not
 SPREADS = (1.4, 3, 0.3)  # of the contexts, in lengths of the kernel: it bends freely, sharply, or hardly
-# Log likelihood ratios. A kernel needs more, since its distance was learned from the same rows.
-KERNEL_EVIDENCE, SHARP_EVIDENCE = 5, 2
+EVIDENCE = 2  # the log likelihood ratio that a kernel needs, and a sharp one over the others
 ROUNDS = 2
 BLENDED = 5  # contexts in a stored landmark
 GRADIENT_ROWS = 5000
@@ -66,14 +65,14 @@ def search(design: Design, linear: Fit, most: int, random: Generator) -> Sketch:
         sketch = sketch_of(_place(standardised, metric, SPREADS[0], evenly, few, random), sketch.prior)
         if round_ < ROUNDS:
             metric = _stretched(_importance(sketch, standardised, random))
-    if sketch.fit.log_evidence < plain.fit.log_evidence + KERNEL_EVIDENCE and count < MANY_ROWS:
+    if sketch.fit.log_evidence < plain.fit.log_evidence + EVIDENCE and count < MANY_ROWS:
         return plain
 
     trials = {SPREADS[0]: sketch}
     for spread in SPREADS[1:]:
         trials[spread] = sketch_of(sketch.kernel.scaled(spread / SPREADS[0], standardised), sketch.prior, 3)
     spread = max(
-        trials, key=lambda spread: trials[spread].fit.log_evidence - SHARP_EVIDENCE * (spread > SPREADS[0])
+        trials, key=lambda spread: trials[spread].fit.log_evidence - EVIDENCE * (spread > SPREADS[0])
     )
     sketch = trials[spread]
     errors = (target - sketch.fit.predict(design.heads[rows], sketch.inputs)) ** 2

@@ -14,6 +14,7 @@ from banditflow.caching import cached_property
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices
 
+PRIOR_WEIGHTS = 0.5  # that a block's expected variance counts as, so that no block dies on little evidence
 LEAST_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave the matrices invertible
 
 
@@ -47,7 +48,7 @@ class Prior:
     """The variance of each weight before the data, in units of the target's."""
 
     blocks: Indices  # of each input as an action's deviation, as a common input, and then of each shared one
-    expected: Floats  # by block. It counts as one weight, so that no block dies on little evidence.
+    expected: Floats  # by block
     variances: Floats  # by block
     noise: float = 1
     scales: Floats | float = 1  # of each weight's variance, against its block's
@@ -155,7 +156,7 @@ def _solve(sums: Sums, prior: Prior) -> Fit:
         np.bincount(prior.blocks, terms, len(prior.expected)) for terms in (sizes / prior.scales, freedom)
     ]
     updated, used = prior.variances.copy(), prior.blocks
-    updated[used] = ((by_block[0] + prior.expected) / (by_block[1] + 1))[used]
+    updated[used] = ((by_block[0] + PRIOR_WEIGHTS * prior.expected) / (by_block[1] + PRIOR_WEIGHTS))[used]
     log_determinant += logarithm - heads * np.log(penalty).sum() - np.log(common_penalty).sum()
     return Fit(
         deviations,

@@ -1,7 +1,7 @@
 """A ridge regression with millions of weights, in blocks that each find their own penalty.
 
 Penalties follow MacKay's rule for the marginal likelihood. It needs each block's effective number of weights,
-which is how much of pure noise the block fits. So noise is fitted beside the target.
+which is how much of weights drawn from the prior the rows would recover. So those are fitted beside the target.
 """
 
 from copy import copy
@@ -14,7 +14,7 @@ from banditflow.learners.default.crosses import Crosses, Vector
 from banditflow.learners.interface import Floats, Indices
 
 FIRST_PENALTY = 10
-PRIOR_WEIGHTS = 1  # a block is taken to have so many more weights, which call for the first penalty
+PRIOR_WEIGHTS, EXPECTED_PENALTY = 0.5, 100  # a block is taken to have so many more weights, with this penalty
 PENALTIES = 0.05, 1e5
 ROUNDS, ROUND_STEPS, MAX_STEPS = 8, 10, 100
 STRIDE = 1.6  # the rule moves too little in a round where the rows are few beside the weights
@@ -62,17 +62,20 @@ class SparseRidge:
         """`care` is each row's weight. The newest rows tell the penalties as well as all would."""
         newest = slice(-TUNED_ROWS, None)
         crosses, target, care = self._crosses.of_rows(newest), target[newest], care[newest].astype(np.float32)
-        signs = self._random.choice(np.array([-1, 1], np.float32), len(target))
-        wanted, noise = crosses.back((care * target).astype(np.float32)), crosses.back(np.sqrt(care) * signs)
-        squares, fitted_noise = crosses.back(care, power=2), np.zeros_like(noise)
+        wanted, squares = crosses.back((care * target).astype(np.float32)), crosses.back(care, power=2)
+        signs = self._random.choice(np.array([-1, 1], np.float32), len(self.blocks))
+        recovered = np.zeros_like(signs)  # of the signs
         for _ in range(ROUNDS):
             self._solve(crosses, self.weights, wanted, care, squares, ROUND_STEPS)
-            self._solve(crosses, fitted_noise, noise, care, squares, ROUND_STEPS)
-            freedom = np.bincount(self.blocks, noise * fitted_noise).clip(0, np.bincount(self.blocks))
+            deviations = self.penalties[self.blocks] ** -0.5
+            fitted, planted = deviations * recovered, crosses.back(care * crosses.times(deviations * signs))
+            self._solve(crosses, fitted, planted, care, squares, ROUND_STEPS)
+            recovered = fitted / deviations
+            freedom = np.bincount(self.blocks, signs * recovered).clip(0)
             left = care @ (target - crosses.times(self.weights)) ** 2
             self.noise = float((left + 1) / max(np.count_nonzero(care) - freedom.sum(), 1))
             sizes = np.bincount(self.blocks, self.weights**2) / self.noise
-            penalties = (freedom + PRIOR_WEIGHTS) / (sizes + PRIOR_WEIGHTS / FIRST_PENALTY)
+            penalties = (freedom + PRIOR_WEIGHTS) / (sizes + PRIOR_WEIGHTS / EXPECTED_PENALTY)
             penalties = self.penalties * (penalties / self.penalties) ** STRIDE
             self.penalties = penalties.clip(*PENALTIES).astype(np.float32)
 

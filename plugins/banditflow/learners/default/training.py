@@ -21,7 +21,7 @@ MAX_WORK = 6e10  # rows times landmarks squared
 MAX_SOLVING = 6e9  # heads times inputs cubed
 MAX_CELLS = 25_000_000  # of all the heads' matrices together
 CELL_BYTES = 40
-FIRST_ROUNDS, LAST_ROUNDS, CORRECTION_ROUNDS = 6, 2, 3
+FIRST_ROUNDS, LAST_ROUNDS, CORRECTION_ROUNDS = 8, 2, 3
 EXPECTED_DRIFT = 0.1  # of the weights' variance
 # Standard errors that count in an action's favour: of a correction, and of an action that was never taken.
 DRIFT_OPTIMISM, NEW_OPTIMISM = 1, 0.5

@@ -6,6 +6,7 @@ model avoids earn as much as those that it prefers. docs/monitoring.md states th
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from itertools import takewhile
 
 import numpy as np
@@ -47,39 +48,64 @@ def change_in(state: State, drop: Drop) -> Drop | None:
     if has_passed or drop.model_id in state.rolled_back or chosen_by_hand(state, drop):
         return None
     usual = _usual_edge(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
+    change = None
     for join in drop.windows:
-        if (edge := watch_of(join).edge) and edge[1] < MAX_ERROR and edge[0] + SURE * edge[1] < usual / 2:
-            return replace(drop, start=join.start)
-    return None
+        edge = watch_of(join).edge
+        refutes = edge and edge[1] < MAX_ERROR and edge[0] + SURE * edge[1] < usual / 2
+        if refutes and (not change or _was_served_afresh(state, join, change)):
+            change = replace(drop, start=join.start)
+    return change
 
 
-def exploring_share(state: State) -> float:
-    """Return the share of decisions that should explore, to tell whether a fall is a change."""
-    watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
-    fallen = {
-        join.id
-        for drop in drops(state)[-1:]
-        if not (drop.over or chosen_by_hand(state, drop))
-        for join in drop.windows
-    }
-    low = list(
-        takewhile(lambda join: join.id in fallen or set(join.held_back) == {"match_rate"}, watched[::-1])
-    )
+def exploring_share(state: State, due: datetime) -> float:
+    """Return the share of decisions that should explore, to tell whether a fall is a change.
+
+    Exploring that began by `due` has lasted its window.
+    """
+    drop = next((drop for drop in drops(state)[-1:] if not drop.over), None)
+    low = _low_windows(state, drop)
     recent = low[:EXPLORE_EVERY]
     # Logs that name no model would not show what exploring found.
     if not (low and watch_of(low[0]).model_id and (before := _usable_before(state, low[-1])[-NEW_NORMAL:])):
         return 0
-    if any(watch_of(join).explore >= HALF / 2 for join in recent) or _is_settled(recent):
+    if any(watch_of(join).explore >= HALF / 2 for join in recent):
         return 0
+    for past in reversed(state.deployments):
+        if past.cause == "recovery" and past.serving.explore and past.at >= recent[-1].start:
+            return state.serving.explore if past.at > due else 0
+    # A dead feed gives no level. If anything does pay, the floor will find it.
+    if (level := watch_of(low[0]).while_paying) is None or _is_settled(recent):
+        return 0
+
     modelled = [join for join in before[-3:] if watch_of(join).model_id] or before[-3:]
-    usual, level = Reward.pooled(list(map(Reward.of, modelled))), watch_of(low[0]).while_paying
-    if level is None:  # a dead feed. If anything does pay, the floor will find it.
-        return 0
+    usual = drop.usual if drop else Reward.pooled(list(map(Reward.of, modelled)))
     # Nothing is learned while windows are held back, so that must not last for want of trying.
     is_stuck = sum(bool(join.held_back and join.matched) for join in recent) > 2
-    if not (is_stuck or _fits_a_change(level, Reward.of(low[0]).error, usual, before)):
-        return 0
-    return MOST if 0 <= level < COLLAPSE * usual.mean else HALF
+    if is_stuck or _is_doubted(recent) or _fits_a_change(level, Reward.of(low[0]).error, usual, before):
+        return MOST if 0 <= level < COLLAPSE * usual.mean else HALF
+    return 0
+
+
+def _low_windows(state: State, drop: Drop | None) -> list[Join]:
+    """Return the windows of a fall that no known change explains, the newest first."""
+    fallen = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
+    watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
+    low = takewhile(
+        lambda join: join.id in fallen or set(join.held_back) == {"match_rate"}, reversed(watched)
+    )
+    change = drop and change_in(state, drop)
+    return [join for join in low if not change or _was_served_afresh(state, join, change)]
+
+
+def _was_served_afresh(state: State, join: Join, change: Drop) -> bool:
+    model = state.models.get(watch_of(join).model_id or "")
+    return bool(model and model.learned_until > change.start)
+
+
+def _is_doubted(joins: Sequence[Join]) -> bool:
+    """Whether the rows that explored anyway, over several windows, speak against the ranking."""
+    edges = [edge for join in joins if (edge := watch_of(join).edge)]
+    return len(edges) > 1 and sum((0.5 - edge) / error for edge, error in edges) > SURE * len(edges) ** 0.5
 
 
 def _fits_a_change(level: float, error: float, usual: Reward, before: Sequence[Join]) -> bool:

@@ -36,7 +36,7 @@ def measure(rows: Rows, policy: Policy) -> dict[str, Any]:
     scale, unit = mean / expected, mean / expected if predicted is None else 1
     # Where nearly nothing pays, the rewards' own variance would make a few zeros seem to tell much.
     spread = weights @ ((worth**2).sum(axis=1) / sizes - (worth.sum(axis=1) / sizes) ** 2)
-    deviation = np.sqrt(max(weights @ (reward - mean) ** 2, unit**2 * spread))
+    deviation = np.sqrt(weights @ (reward - mean) ** 2 + unit**2 * spread)
     slope = weights @ (advantage * (reward - mean)) / size
     error = deviation * np.linalg.norm(weights * advantage) / size
     return {
@@ -45,9 +45,12 @@ def measure(rows: Rows, policy: Policy) -> dict[str, Any]:
     }
 
 
-def while_paying(reward: Floats) -> float | None:
-    """Return the mean reward from the first that is not 0 to the last, which leaves out a feed's outage."""
-    paid = np.flatnonzero(reward)
+def while_paying(reward: Floats, lines: Floats) -> float | None:
+    """Return the mean reward from the first row that was paid to the last, which leaves out a feed's outage.
+
+    `lines` counts each row's rewards, so that `rewards.default` is no payment.
+    """
+    paid = np.flatnonzero(reward * lines)
     if len(paid) < 2:
         return float(reward.mean()) if len(paid) else None
     return float(reward[paid[0] : paid[-1]].mean())

@@ -56,12 +56,14 @@ class Sample:
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])
         matches = even * (rows.numbers("rewards") > 0)
+        # The weights average 1, unless the rare rows that explore happen to be missing.
+        effective_rows = even.sum() ** 2 / (even @ even) if even.mean() > 0.7 else 0
         watch = Watch(
             explore=explore.mean(),
             reward=_weighted(reward, (1 - explore * even) / (1 - explore)) if explore.any() else None,
-            uniform=(even @ reward / even.sum(), even.sum() ** 2 / (even @ even)),
+            uniform=(even @ reward / even.sum(), effective_rows),
             menu_size=sizes.mean(),
-            while_paying=ranking.while_paying(reward),
+            while_paying=ranking.while_paying(reward, rows.numbers("rewards")),
             uniform_matches=(matches.mean(), np.sqrt(matches @ matches) / len(rows)),
         )
         [(model_id, _)] = Counter(rows.table["model_id"].to_pylist()).most_common(1)

@@ -10,6 +10,7 @@ from banditflow.learners.interface import Floats
 
 LEAST_ERROR = 1e-4
 DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line
+_STEPS, _LEAST_STEPS = 10.0**DECIMALS, LEAST_ERROR * 10**DECIMALS
 
 
 class Exploration(BaseModel):
@@ -24,21 +25,21 @@ class Exploration(BaseModel):
     def probabilities(self, scores: Floats, errors: Floats, eligible: NDArray[np.bool_]) -> Floats:
         errors = np.maximum(errors, LEAST_ERROR)
         best = np.arange(len(scores))[:, None], np.where(eligible, scores, -np.inf).argmax(axis=1)[:, None]
-        gaps = np.where(eligible, scores[best] - scores, 0) / np.hypot(errors, errors[best])
-        weights = eligible * np.exp(-gaps * (1 / self.temperature + self.tail * gaps))
+        gaps = np.abs(scores[best] - scores) / np.sqrt(errors**2 + errors[best] ** 2)
+        # An exponential that underflows takes many times as long.
+        weights = eligible * np.exp(np.maximum(-gaps * (1 / self.temperature + self.tail * gaps), -600))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
     def of_one_row(self, scores_and_errors: Floats) -> list[float]:
         """As `probabilities`, with few of NumPy's calls. It rounds its argument to DECIMALS."""
-        scale, count = 10.0**DECIMALS, len(scores_and_errors) // 2
-        both = (np.rint(scores_and_errors * scale) / scale).tolist()
+        both, count = np.rint(scores_and_errors * _STEPS).tolist(), len(scores_and_errors) // 2
         scores, errors, slope, tail = both[:count], both[count:], 1 / self.temperature, self.tail
-        if min(errors) < LEAST_ERROR:
-            errors = [max(error, LEAST_ERROR) for error in errors]
+        if min(errors) < _LEAST_STEPS:
+            errors = [error if error > _LEAST_STEPS else _LEAST_STEPS for error in errors]
         best_error = errors[scores.index(best := max(scores))]
         weights = [
-            exp(-(gap := (best - score) / hypot(error, best_error)) * (slope + tail * gap))
-            for score, error in zip(scores, errors, strict=True)
+            exp((gap := (score - best) / hypot(error, best_error)) * (slope - tail * gap))
+            for score, error in zip(scores, errors)  # noqa: B905 - halves of one list
         ]
         total = sum(weights)
         return [weight / total for weight in weights]

@@ -15,7 +15,7 @@ from banditflow.learners.default.regression import Fit, Prior
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices
 
-SEARCHED_ROWS, SEARCHED_SHARE = 16_000, 0.2  # of the sample: whichever is more
+SEARCHED_ROWS, SEARCHED_SHARE = 12_000, 0.15  # of the sample: whichever is more
 MANY_ROWS = 200_000  # so many may show a curve that the searched rows do not
 SPREADS = (1.4, 3, 0.3)  # of the contexts, in lengths of the kernel: it bends freely, sharply, or hardly
 EVIDENCE = 2  # the log likelihood ratio that a kernel needs, and a sharp one over the others

@@ -37,7 +37,9 @@ class OneRow:
         raw = encoder.encode([observation])
         standardised = encoder.standardise(raw)[0]
         heads, weights, intercepts = self._by_menu.get(menu) or self._weights_of(menu)
-        answer = weights.dot(standardised if self._is_linear else model.kernel.features_of_one(standardised))
+        answer: Floats = weights.dot(
+            standardised if self._is_linear else model.kernel.features_of_one(standardised)
+        )
         answer += intercepts
         if self._span:
             odds = np.exp(answer[2 * count :] - max(answer[2 * count :].tolist()))
@@ -52,7 +54,7 @@ class OneRow:
                 answer[:count] += predict_trees(
                     model.trees, tree_inputs(heads, raw.repeat(count, 0), action_raw)
                 )
-        return np.asarray(answer[: 2 * count])
+        return answer[: 2 * count]
 
     def _weights_of(self, menu: tuple[str, ...]) -> tuple[Indices, Floats, Floats]:
         """Return the heads, and rows of weights and intercepts for scores, errors and any rivals' logits."""

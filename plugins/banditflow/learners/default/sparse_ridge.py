@@ -1,7 +1,7 @@
 """A ridge regression with millions of weights, in blocks that each find their own penalty.
 
 Penalties follow MacKay's rule for the marginal likelihood. It needs each block's effective number of weights,
-which is how much of weights drawn from the prior the rows would recover. So those are fitted beside the target.
+which is how much the rows would recover of weights drawn from the prior. So those are fitted too.
 """
 
 from copy import copy

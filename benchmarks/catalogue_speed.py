@@ -16,12 +16,12 @@ from pydantic_core import to_json
 from vowpalwabbit import Workspace
 
 from banditflow.config.experiment import Experiment
-from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.train.spec import TrainSpec
 from banditflow.serving.app import Server
 from banditflow.store.catalogues import Catalogue
 from banditflow.store.ledger.records import Serving
 from banditflow.store.row_files import ROWS_FILE
-from banditflow.store.rows import SCHEMA, Part
+from banditflow.store.rows import SCHEMA, RowRange
 from banditflow.store.store import Store
 from banditflow.times import from_ms
 from benchmarks import report
@@ -61,7 +61,7 @@ class World:
         }
 
 
-def joined(store: Store, world: World, first: int) -> Part:
+def joined(store: Store, world: World, first: int) -> RowRange:
     """A window as a join leaves it, in no order."""
     version, numbers = (
         Catalogue(store).version(),
@@ -74,10 +74,10 @@ def joined(store: Store, world: World, first: int) -> Part:
                     pa.Table.from_pylist([world.row(n, version) for n in some.tolist()], SCHEMA)
                 )
         store.outputs.publish(output := f"join-{first}", Path(folder), RootModel[dict[str, int]]({}))
-    return Part(output=output, start=from_ms(first), end=from_ms(first + len(numbers)))
+    return RowRange(output=output, start=from_ms(first), end=from_ms(first + len(numbers)))
 
 
-def train(experiment: Experiment, parts: list[Part]) -> tuple[int, float, float]:
+def train(experiment: Experiment, parts: list[RowRange]) -> tuple[int, float, float]:
     """In a process of its own: the rows learned, seconds and peak GB."""
     store, started = Store(experiment), time.process_time()
     spec = TrainSpec(

@@ -11,7 +11,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.importers import history
 from banditflow.importers.leakage import find_leaks
 from banditflow.steps import evaluate, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store.store import Store
 from benchmarks import report
 
@@ -41,7 +41,7 @@ def surely_more(seed: int, *, by_row: bool) -> bool:
         store = Store(Experiment.load(Path(folder, "test.yaml")))
         options = history.Options(probability=0.5)
         history.record(store, history.prepare(store, store.locate(f"{folder}/test.jsonl"), options))
-        train.run(store, TrainOrder())
+        train.run(store, TrainOptions())
         judged = store.outputs.get(evaluate.run(store, against_logs=True).id).result["candidate"]
     return bool(judged and judged["comparison"]["low"] > 0)
 

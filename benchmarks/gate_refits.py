@@ -12,8 +12,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow import Contexts, Examples, Experiment, Learner, Simulation
-from banditflow.learners.interface import Floats
-from banditflow.store.models import load_policy
+from banditflow.features.arrays import Floats
+from banditflow.store.models import load_model
 from banditflow.store.store import Store
 from benchmarks.report import figure, heading
 
@@ -90,7 +90,7 @@ class Loop:
         segments = np.arange(2000) % len(MEANS)
         seen = np.column_stack([segments, np.random.default_rng(0).random(len(segments))]).tolist()
         contexts = Contexts(seen, [ACTIONS] * len(seen), [None] * len(seen))
-        chances = load_policy(self.store.outputs, model_id).probabilities(contexts)
+        chances = load_model(self.store.outputs, model_id).probabilities(contexts)
         return float(self._best * (chances * MEANS[segments]).sum(axis=1).mean())
 
 

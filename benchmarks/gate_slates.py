@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from banditflow.config.gate import Gate
 from banditflow.evaluation.gate import OVERTIME_ERRORS, canary_ends
-from banditflow.evaluation.outliers import tame
+from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import STANDARD_ERRORS
-from banditflow.jobs.judging import Evidence, Rules, judge
-from banditflow.learners.policy import Uniform
+from banditflow.jobs.evaluate.judgement import Evidence, JudgementRules, judge
+from banditflow.learners.policy import UniformPolicy
 from banditflow.store.rows import Rows
 from banditflow.times import Span, from_ms
 from benchmarks import report
@@ -75,8 +75,10 @@ def promoted(traffic: Traffic, gain: float, random: np.random.Generator) -> tupl
         rows = Rows(pa.concat_tables(tables[:stage]), None)  # type: ignore[arg-type]
         windows = [Span(start=from_ms(each), end=from_ms(each + 1)) for each in range(1, stage + 1)]
         errors = OVERTIME_ERRORS if stage > stages else STANDARD_ERRORS
-        rules = Rules(tame(rows.numbers("reward")), GATE.margin, errors, {}, room=0)
-        judged = judge(Evidence(rows, None, windows), ("canary", Uniform()), ("live", Uniform()), rules)
+        rules = JudgementRules(winsorize(rows.numbers("reward")), GATE.margin, errors, {}, room=0)
+        judged = judge(
+            Evidence(rows, None, windows), ("canary", UniformPolicy()), ("live", UniformPolicy()), rules
+        )
         if judged.verdict == "promote" or canary_ends(
             judged.comparison, stages_left=stage < stages, slates=True
         ):

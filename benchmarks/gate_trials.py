@@ -14,7 +14,7 @@ from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, canary_ends, compare_blocks
 from banditflow.evaluation.outliers import usual_range
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block
-from banditflow.learners.interface import Indices
+from banditflow.features.arrays import Indices
 from banditflow.steps.evaluate import EARLIER_WINDOWS
 
 GATE = Gate()

@@ -11,7 +11,7 @@ from banditflow.backends.local import end_job
 from banditflow.config.experiment import Experiment
 from banditflow.schema import Role
 from banditflow.steps import join, scheduled_run
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.ledger.records import Job
 from banditflow.store.store import Store
 from banditflow.times import Span
@@ -69,7 +69,7 @@ def cycle_seconds(folder: Path, hours: int) -> tuple[float, float]:
     scheduled_run.run(store, window(0))
     age(store, range(1, hours))
     real = Span(start=window(hours - REAL_WINDOWS).start, end=window(hours).start)
-    join.run(store, JoinOrder(real))
+    join.run(store, JoinOptions(real))
     cycles, reads = [], []
     for hour in range(hours, hours + CYCLES):
         write_logs(store, hour)

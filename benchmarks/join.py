@@ -16,7 +16,7 @@ import numpy as np
 
 from banditflow.config.experiment import Experiment
 from banditflow.steps import join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
 from banditflow.times import Span
 from benchmarks.report import figure, heading
@@ -67,7 +67,7 @@ def ours(folder: Path) -> int:
         shutil.rmtree(folder / made, ignore_errors=True)
     store = Store(Experiment(name="benchmark", store=str(folder), actions=7))
     window = Span(start=START, end=START + timedelta(hours=1))
-    return join.run(store, JoinOrder(window, by_window=False))[0].join.rows
+    return join.run(store, JoinOptions(window, by_window=False))[0].join.rows
 
 
 def bare_duckdb(folder: Path) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from banditflow.config.learner import DefaultLearner
+from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.demo.world import SHUTTLE, World
-from banditflow.learners.interface import Contexts, Examples
-from banditflow.learners.policy import Policy
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.policy import ModelPolicy
 from benchmarks import peers, report
 
 ROWS = 1_000_000
@@ -35,7 +35,9 @@ def seconds_each(score: Callable[[Any], object], inputs: Sequence[object]) -> fl
     return report.cpu_seconds(lambda: list(map(score, inputs))) / len(inputs)
 
 
-def in_turns(policy: Policy, contexts: Contexts, peer: peers.SquareCB, rows: list[Any], size: int) -> None:
+def in_turns(
+    policy: ModelPolicy, contexts: Contexts, peer: peers.SquareCB, rows: list[Any], size: int
+) -> None:
     """The two take short turns, since a shared machine's speed can halve from one second to the next."""
     turns = []
     for first in range(0, TURNS * BATCHES, BATCHES):
@@ -61,7 +63,7 @@ def main() -> None:
     report.heading(f"The default learner on {ROWS:,} rows of shuttle")
     # The peer has one thread. With more, those that spin while they wait count as processor time too.
     for threads, limit in (("one thread", 1), ("all threads", None)):
-        policy = Policy(DefaultLearner(), seed=0)
+        policy = ModelPolicy(DefaultLearnerConfig(), seed=0)
         with threadpool_limits(limit):
             training = report.cpu_seconds(partial(policy.learn, examples))
             scoring = report.cpu_seconds(partial(policy.probabilities, contexts[:]))

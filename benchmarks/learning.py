@@ -14,7 +14,7 @@ import numpy as np
 from banditflow.config.experiment import Experiment
 from banditflow.demo.simulation import simulate
 from banditflow.demo.world import SHUTTLE, World
-from banditflow.learners.interface import Floats
+from banditflow.features.arrays import Floats
 from benchmarks import peers, report
 
 DATA = Path(__file__).with_name("data")

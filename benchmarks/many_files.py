@@ -7,10 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from banditflow.config.experiment import Experiment
+from banditflow.logs.file_names import Hint
 from banditflow.logs.folders import STILL_SECONDS
-from banditflow.logs.hints import Hint
 from banditflow.steps import join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
 from benchmarks.history import window
 from benchmarks.report import cpu_seconds, figure, heading
@@ -42,7 +42,7 @@ def window_seconds(files: int, *, by_server: bool) -> float:
         for hour in range(PAST_HOURS, PAST_HOURS + 3 + WINDOWS):
             write_hour(Path(name), hour, FILES_A_WINDOW, EVENTS_A_FILE, by_server=by_server)
             time.sleep(STILL_SECONDS)  # as an hour would pass
-            order = JoinOrder(window(hour), catch_up=True)
+            order = JoinOptions(window(hour), catch_up=True)
             seconds.append(cpu_seconds(lambda order=order: join.run(Store(experiment), order)))  # type: ignore[misc]
     return statistics.median(seconds[-WINDOWS:])
 

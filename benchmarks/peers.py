@@ -8,7 +8,7 @@ import numpy as np
 import vowpalwabbit
 
 from banditflow.demo.world import World
-from banditflow.learners.interface import Floats
+from banditflow.features.arrays import Floats
 
 SPLIT = 0.8
 Row = Sequence[float] | str  # standardised numbers, or features in VW's own syntax

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from banditflow.config.experiment import Experiment
+from banditflow.monitoring.window_stats import Sample
 from banditflow.simulation import Simulation, WindowResult
 from banditflow.steps import monitor
-from banditflow.steps.watching.sample import Sample
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
 from banditflow.store.store import Store
 from banditflow.times import Span
 from benchmarks import report
@@ -162,7 +162,7 @@ def cost() -> None:
         whole += report.cpu_seconds(loop.simulation.end_window)
         state = store.ledger.state()
         newest = state.timeline[-1]
-        sample = Sample(store, state, Part(output=newest.join.id, start=newest.start, end=newest.end))
+        sample = Sample(store, state, RowRange(output=newest.join.id, start=newest.start, end=newest.end))
         sample.rows, sample.load(newest.join.watch.model_id)  # the health checks need these anyway
         watching += report.cpu_seconds(sample.watch)
         watching += report.cpu_seconds(lambda: monitor.run(store, may_deploy=False))

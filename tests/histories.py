@@ -4,10 +4,10 @@ import json
 import random
 
 from banditflow.steps import evaluate, train
-from banditflow.steps.orders import TrainOrder
-from banditflow.store.models import load_policy
+from banditflow.steps.options import TrainOptions
+from banditflow.store.models import load_model
 from banditflow.store.reading import read_rows
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
 from tests.importers.bring import bring
 from tests.rig import decision, hours
 
@@ -36,7 +36,7 @@ def imported(rig, rows, name="history.jsonl", **options):
 
 
 def fit(rig, **request):
-    return train.run(rig.store, TrainOrder(**request))
+    return train.run(rig.store, TrainOptions(**request))
 
 
 def notes(rig, model):
@@ -52,6 +52,8 @@ def judged(rig, **options):
 def share_right(rig, model):
     """How often a model takes the action that `segment` names, in the newest window."""
     join = rig.state.timeline[-1].join
-    contexts = read_rows(rig.store, [Part(output=join.id, **join.span.model_dump())], 100).examples().contexts
-    chances = load_policy(rig.store.outputs, model.id).probabilities(contexts)
+    contexts = (
+        read_rows(rig.store, [RowRange(output=join.id, **join.span.model_dump())], 100).examples().contexts
+    )
+    chances = load_model(rig.store.outputs, model.id).probabilities(contexts)
     return chances[range(100), ["abc".index(seen["segment"]) for seen in contexts.observations]].mean()

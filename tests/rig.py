@@ -19,7 +19,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
 from banditflow.steps import join, scheduled_run, train
-from banditflow.steps.orders import JoinOrder, TrainOrder
+from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.row_files import row_files
 from banditflow.store.store import Store
 from banditflow.times import SetClock, Span
@@ -63,8 +63,8 @@ def banditflow(*arguments, check=True):
 def retry_joins(store, specs):
     """As a task's retry does, which keeps to what it planned."""
     runner = LocalRunner(store)
-    runner.keep_to = lambda *_: specs
-    return join.run(store, JoinOrder(hours(0)), runner)
+    runner.plan_once = lambda *_: specs
+    return join.run(store, JoinOptions(hours(0)), runner)
 
 
 def learn(store, window):
@@ -75,7 +75,7 @@ def learn(store, window):
 
 def run_cycle(store):
     """The winner of a cycle of trials, and the record of that choice."""
-    winner = train.run(store, TrainOrder())
+    winner = train.run(store, TrainOptions())
     return winner, [each for each in store.ledger.state().choices.values() if each.winner == winner.id][-1]
 
 
@@ -143,7 +143,7 @@ class Rig:
         return lines
 
     def join(self, span=None, **options):
-        [joined] = join.run(self.store, JoinOrder(span or hours(0), by_window=False, **options))
+        [joined] = join.run(self.store, JoinOptions(span or hours(0), by_window=False, **options))
         return joined
 
     def rows(self, joined):

@@ -20,9 +20,9 @@ from banditflow.airflow.form import Form
 from banditflow.cli.commands import app
 from banditflow.demo.home import init
 from banditflow.errors import ConfigError
-from banditflow.jobs.join import FATES
+from banditflow.jobs.join.spec import LINE_STATUSES
 from banditflow.steps import join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
 from banditflow.times import SetClock, Span, now
 from tests.promises.surface import fields
@@ -43,7 +43,7 @@ def examples(language, page=None):
 
 def test_every_key_parameter_count_command_option_and_public_name_is_described():
     keys = {path.rpartition(".")[2] for path, _ in fields(Experiment)}
-    names = {*keys, *Form.model_fields, *FATES, *COMMANDS, *banditflow.__all__}
+    names = {*keys, *Form.model_fields, *LINE_STATUSES, *COMMANDS, *banditflow.__all__}
     assert {name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", MANUAL)} == set()
     options = {option for each in COMMANDS.values() for given in each.params for option in given.opts}
     assert {option for option in options if option.startswith("--") and option not in MANUAL} == set()
@@ -176,7 +176,7 @@ def test_the_readmes_campaign_gives_an_order_to_its_customers_decision(tmp_path,
     Path("orders/today.csv").write_text(f"unit_id,timestamp,reward\nc2,{now().isoformat()},12.5\n")
     store = Store(Experiment.load("campaign.yaml"), SetClock(now() + timedelta(days=3)))
     span = Span(start=now() - timedelta(days=1), end=now())
-    [joined] = join.run(store, JoinOrder(span, by_window=False))
+    [joined] = join.run(store, JoinOptions(span, by_window=False))
     assert (joined.join.rows, joined.join.matched, joined.join.reward_sum) == (2, 1, 12.5)
 
 

@@ -12,11 +12,10 @@ from banditflow.errors import ConfigError
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import RewardRequest
 from banditflow.steps import join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.reading import read_rows
-from banditflow.store.rows import Part
-from banditflow.times import ALL_TIME, EPOCH, Span, Windows, parse_span, to_ms
-from banditflow.zones import instant
+from banditflow.store.rows import RowRange
+from banditflow.times import ALL_TIME, EPOCH, Span, Windows, instant, parse_span, to_ms
 from tests.backends.aws.test_athena import both_joins
 from tests.importers.bring import bring, rows_of
 from tests.rig import HOUR, START, decision, hours, reward
@@ -102,13 +101,15 @@ def test_a_new_zone_loses_and_doubles_no_decision(rig, zone, with_offset):
         window = Windows("0 9 * * *", rig.store.experiment.timezone).last_ended(
             START + 24 * after_days * HOUR
         )
-        join.run(rig.store, JoinOrder(window, catch_up=True))
+        join.run(rig.store, JoinOptions(window, catch_up=True))
 
     rig.configure(schedule="0 9 * * *")
     day(0), day(1), day(2), run(3)
     rig.configure(timezone=zone)
     day(3), run(4), day(4), run(5), run(7)
-    parts = [Part(output=each.join.id, start=each.start, end=each.end) for each in rig.state.usable(ALL_TIME)]
+    parts = [
+        RowRange(output=each.join.id, start=each.start, end=each.end) for each in rig.state.usable(ALL_TIME)
+    ]
     assert sorted(map(int, read_rows(rig.store, parts, 99).table["event_id"].to_pylist())) == list(
         range(0, 120, 3)
     )

@@ -9,7 +9,7 @@ import lightgbm
 import numpy as np
 from vowpalwabbit import Workspace
 
-from banditflow.learners.interface import Floats, Indices
+from banditflow.features.arrays import Floats, Indices
 from benchmarks.arena.world import Record, Window, World
 
 MAX_TOKENS = 300

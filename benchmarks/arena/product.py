@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from banditflow import Experiment, Simulation
-from banditflow.learners.interface import Indices
+from banditflow.features.arrays import Indices
 from benchmarks.arena.world import Window, World
 
 SETTINGS: dict[str, dict[str, Any]] = {"default": {}, "no-gate": {"gate": False}}

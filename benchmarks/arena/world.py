@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.learners.interface import Floats
+from banditflow.features.arrays import Floats
 
 Record = dict[str, Any]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from banditflow.learners.interface import Floats
+from banditflow.features.arrays import Floats
 from benchmarks.arena.world import Window, World, labels, records, rounded, sigmoid
 
 DATA = Path(__file__).parents[1] / "data"

@@ -7,10 +7,10 @@ so that Airflow's provider discovery stays cheap and the server runs without Air
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from banditflow.parts import needing_parts
+from banditflow.errors import explain_missing_dependency
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from banditflow.airflow.builder import (
+    from banditflow.airflow.dag import (
         continual_learning_dag,
         continual_learning_dags,
         continual_learning_group,
@@ -25,16 +25,16 @@ if TYPE_CHECKING:  # for editors and type checkers
     from banditflow.client import Client, Decision
     from banditflow.config.experiment import Experiment
     from banditflow.errors import BanditflowError
-    from banditflow.learners.features.encoder import Encoder
-    from banditflow.learners.interface import Contexts, Examples, Learner
+    from banditflow.features.dense import Encoder
+    from banditflow.learners.base import Contexts, Examples, Learner
     from banditflow.serving.local_client import LocalClient
     from banditflow.simulation import Simulation, WindowResult
     from banditflow.store.export import ExportedModel
 
 _HOMES = {
-    "continual_learning_dag": "airflow.builder",
-    "continual_learning_dags": "airflow.builder",
-    "continual_learning_group": "airflow.builder",
+    "continual_learning_dag": "airflow.dag",
+    "continual_learning_dags": "airflow.dag",
+    "continual_learning_group": "airflow.dag",
     "RewardWindowSensor": "airflow.sensors",
     "ModelLiveSensor": "airflow.sensors",
     "JoinRewardsOperator": "airflow.operators.join",
@@ -44,10 +44,10 @@ _HOMES = {
     "MonitorOperator": "airflow.operators.monitor",
     "BatchDecideOperator": "airflow.operators.batch_decide",
     "Experiment": "config.experiment",
-    "Learner": "learners.interface",
-    "Contexts": "learners.interface",
-    "Examples": "learners.interface",
-    "Encoder": "learners.features.encoder",
+    "Learner": "learners.base",
+    "Contexts": "learners.base",
+    "Examples": "learners.base",
+    "Encoder": "features.dense",
     "ExportedModel": "store.export",
     "Client": "client",
     "Decision": "client",
@@ -86,5 +86,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'banditflow' has no attribute {name!r}")
-    with needing_parts():
+    with explain_missing_dependency():
         return getattr(import_module(f"banditflow.{_HOMES[name]}"), name)

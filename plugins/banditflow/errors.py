@@ -1,5 +1,8 @@
 """Faults that a retry cannot mend. Any other exception is taken to be passing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BanditflowError(Exception):
     """Bad configuration, data or request; the message says what to do."""
@@ -23,3 +26,37 @@ class NoRowsError(DataError):
 
 class PausedError(Exception):
     """Someone has paused this trial. It is no fault: the trial goes on once it is resumed."""
+
+
+_SERVE = (
+    "aiobotocore boto3 botocore croniter dateutil duckdb fastapi fastapi_offline fsspec lightgbm numpy "
+    "pendulum prometheus_client pyarrow pydantic pydantic_core rich s3fs starlette threadpoolctl typer "
+    "uvicorn vowpalwabbit yaml"
+)
+_ADVICE = {
+    _SERVE: "the extra `serve` of banditflow-slim: pip install './slim[serve]'",
+    "jinja2 plotly": "the extra `report` of banditflow-slim: pip install './slim[report]'",
+    "gcsfs": "the extra `gcs`: pip install '.[gcs]', or './slim[serve,gcs]'",
+    "adlfs azure": "the extra `azure`: pip install '.[azure]', or './slim[serve,azure]'",
+    "airflow sqlalchemy": "the whole of banditflow: pip uninstall banditflow-slim, then pip install .",
+}
+
+
+class MissingDependencyError(BanditflowError, ImportError):
+    pass
+
+
+def missing_dependency(library: str) -> MissingDependencyError | None:
+    advice = next((advice for libraries, advice in _ADVICE.items() if library in libraries.split()), None)
+    message = f"This needs {library}, which is not installed. From banditflow's checkout, install {advice}"
+    return MissingDependencyError(message) if advice else None
+
+
+@contextmanager
+def explain_missing_dependency() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if missing := missing_dependency((error.name or "").partition(".")[0]):
+            raise missing from None
+        raise

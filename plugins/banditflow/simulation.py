@@ -16,8 +16,8 @@ from typing import Any
 from banditflow.client import BadBodyError, Client, Name
 from banditflow.config.aws import Aws
 from banditflow.config.experiment import Config, Experiment, last_closed_window, windows_of
-from banditflow.config.logs import Logs
-from banditflow.config.serving import Server
+from banditflow.config.logs import LogsConfig
+from banditflow.config.serving import ServingConfig
 from banditflow.errors import BanditflowError
 from banditflow.serving.engine import Engine
 from banditflow.serving.local_client import as_received
@@ -262,8 +262,8 @@ def _isolated(experiment: Experiment, folder: Path) -> Experiment:
     return experiment.model_copy(
         update={
             "store": str(folder / "store"),
-            "serving": Server(spool=str(folder / "spool")),
-            "logs": Logs(),
+            "serving": ServingConfig(spool=str(folder / "spool")),
+            "logs": LogsConfig(),
             "monitor": experiment.monitor.model_copy(update={"webhook": None}),
             "aws": Aws(region=experiment.aws.region),  # for a catalogue in S3
             "ray": None,

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 from banditflow.config.experiment import Experiment
-from banditflow.learners.interface import Contexts, Examples, Features
-from banditflow.learners.policy import Policy
+from banditflow.features.arrays import Features
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.policy import ModelPolicy
 
 __all__ = ["LearnerContract"]
 _ACTIONS = ("first", "middle", "last")
@@ -56,7 +57,7 @@ class LearnerContract:
         policy, asked = self._trained(examples), examples.contexts[:30]
         expected = policy.probabilities(asked)
         policy.save(tmp_path)
-        loaded = Policy.load(tmp_path)
+        loaded = ModelPolicy.load(tmp_path)
         alone = [loaded.probabilities(asked[row : row + 1])[0] for row in range(len(asked))]
         np.testing.assert_allclose(alone, expected, atol=1e-5)
         np.testing.assert_array_equal(self._trained(examples).probabilities(asked), expected)
@@ -70,7 +71,7 @@ class LearnerContract:
         for _ in islice(disturbed.iterate(examples, 0), done):
             disturbed.probabilities(examples.contexts[:50])  # as a trial does, to estimate its reward
         disturbed.save(tmp_path)
-        resumed = Policy.load(tmp_path)
+        resumed = ModelPolicy.load(tmp_path)
         np.testing.assert_equal(
             len(list(islice(resumed.iterate(examples, done), 6 - done))), len(metrics) - done
         )
@@ -110,10 +111,10 @@ class LearnerContract:
         policy = self._trained(_taught([observation], ["nothing pays"], rows=1))
         np.testing.assert_allclose(policy.probabilities(_contexts([observation])).sum(), 1)
 
-    def _untrained(self) -> Policy:
-        return Policy(Experiment(name="contract", store=".", learner=self.learner).learner, seed=1)
+    def _untrained(self) -> ModelPolicy:
+        return ModelPolicy(Experiment(name="contract", store=".", learner=self.learner).learner, seed=1)
 
-    def _trained(self, examples: Examples) -> Policy:
+    def _trained(self, examples: Examples) -> ModelPolicy:
         policy = self._untrained()
         policy.learn(examples)
         return policy
@@ -132,7 +133,7 @@ def _taught(observations: Sequence[Features], best: Sequence[str], rows: int = 9
     return Examples(seen, chosen, np.full(rows, 1 / len(_ACTIONS)), np.array(paid))
 
 
-def _require_choices(policy: Policy, asked: Contexts, expected: Sequence[str]) -> None:
+def _require_choices(policy: ModelPolicy, asked: Contexts, expected: Sequence[str]) -> None:
     columns = policy.probabilities(asked).argmax(axis=1)
     chosen = [menu[column] for menu, column in zip(asked.actions, columns, strict=True)]
     assert chosen == list(expected), f"its likeliest actions are {chosen}, not {list(expected)}"

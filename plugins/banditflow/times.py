@@ -8,15 +8,14 @@ from datetime import UTC, date, datetime, time, timedelta
 from functools import cache
 from itertools import pairwise
 from statistics import median_low
-from typing import Annotated, Self, cast
-from zoneinfo import ZoneInfo
+from typing import Annotated, NamedTuple, Self, cast
+from zoneinfo import ZoneInfo, available_timezones
 
 import pendulum
 from croniter import croniter
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
 from banditflow.errors import ConfigError
-from banditflow.zones import both_readings, instant, wall_clock
 
 Clock = Callable[[], datetime]
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -321,3 +320,40 @@ def _is_weekday(fields: list[str]) -> bool:
     if fields[5].isdecimal():  # as in 0 0 9 * * 1, for nine on Mondays
         return int(fields[5]) <= 7 and fields[0] == "0" and fields[2] != "*"
     return fields[0] != "*"  # several ticks in one minute, and then none for many
+
+
+class Period(NamedTuple):
+    since: int  # on the wall clock, in milliseconds
+    zone: str
+
+
+Zones = tuple[Period, ...]  # in which the logs' clocks have run, after UTC
+
+
+def check_zone(name: str) -> str:
+    """As the tz database spells it."""
+    if name == "UTC":
+        return name
+    if not (found := _names().get(name.strip().replace(" ", "_").lower())):
+        raise ValueError("give the name of a zone, like Europe/Paris or America/Chicago")
+    return found
+
+
+def instant(wall: datetime, zone: str) -> datetime:
+    """As in Airflow's timetables. A time that has a zone keeps it."""
+    if wall.tzinfo or zone == "UTC":
+        return wall.replace(tzinfo=wall.tzinfo or UTC)
+    return max(both_readings(wall, zone))
+
+
+def both_readings(wall: datetime, zone: str) -> set[datetime]:
+    return {wall.replace(tzinfo=ZoneInfo(zone), fold=fold).astimezone(UTC) for fold in (0, 1)}
+
+
+def wall_clock(moment: datetime, zone: str) -> datetime:
+    return moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None, fold=0)
+
+
+@cache
+def _names() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}

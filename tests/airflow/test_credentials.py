@@ -1,7 +1,7 @@
 import pytest
 from airflow.sdk import Connection
 
-from banditflow.airflow.credentials import azure_options, google_options
+from banditflow.airflow.connections import azure_options, google_options
 from banditflow.errors import ConfigError
 
 HOST = {"account_name": "shop", "account_host": "shop.blob.core.example"}

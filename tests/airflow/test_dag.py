@@ -13,12 +13,12 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from banditflow import EvaluateModelOperator, continual_learning_dags
-from banditflow.airflow import intent
+from banditflow.airflow import run_description
 from banditflow.airflow.form import Form, form_params
 from banditflow.airflow.run_plan import plan_run
 from banditflow.errors import ConfigError
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from tests.conftest import PROJECT
 from tests.rig import HOUR, START, decision, hours, reward
 
@@ -81,7 +81,7 @@ def test_the_form_chooses_data_split_and_how_far_to_go(rig, run):
 @pytest.mark.slow
 def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     rig.cycle(0)
-    model = train.run(rig.store, TrainOrder(split=0.1))
+    model = train.run(rig.store, TrainOptions(split=0.1))
     assert green(run(model_id=model.id, force=True)) == {
         "wait_for_window",
         "evaluate",
@@ -338,7 +338,7 @@ def test_a_backfill_keeps_to_its_window_and_deploys_only_if_asked(rig):
     ],
 )
 def test_a_run_says_what_it_will_do_and_why(rig, kind, conf, work, why):
-    line = intent.of_run(planned(rig, kind, hours(99), **conf), conf, has_form=True)
+    line = run_description.of_run(planned(rig, kind, hours(99), **conf), conf, has_form=True)
     assert line.startswith(f"This {kind} run will {work.format(hours(99))}")
     assert why in line.partition("Why:")[2]
     assert ("Override parameters on existing runs" in line) == (kind == "backfill")
@@ -346,8 +346,8 @@ def test_a_run_says_what_it_will_do_and_why(rig, kind, conf, work, why):
 
 def test_a_run_does_not_credit_the_form_with_what_the_dag_decided(rig):
     run = planned(rig, "backfill", hours(3), stop_after="join")
-    assert "the DAG's own default says stop_after: join" in intent.of_run(run, None, has_form=True)
-    assert "form=True" in intent.of_run(planned(rig, "backfill", hours(3)), None, has_form=False)
+    assert "the DAG's own default says stop_after: join" in run_description.of_run(run, None, has_form=True)
+    assert "form=True" in run_description.of_run(planned(rig, "backfill", hours(3)), None, has_form=False)
 
 
 @pytest.mark.parametrize(

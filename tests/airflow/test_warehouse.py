@@ -12,8 +12,9 @@ from airflow.sdk import DAG
 from banditflow import BatchDecideOperator, continual_learning_dag
 from banditflow.airflow.connections import open_store, open_warehouse
 from banditflow.errors import ConfigError, DataError
-from banditflow.steps import erase, join
-from banditflow.steps.orders import JoinOrder
+from banditflow.retention import erase
+from banditflow.steps import join
+from banditflow.steps.options import JoinOptions
 from tests.jobs.test_units import earned
 from tests.rig import START, banditflow, decision, hours, provided
 from tests.serving.servers import logged
@@ -45,7 +46,7 @@ def shop(request, rig, monkeypatch):
 
 
 def catch_up(rig, hour):
-    join.run(rig.store, JoinOrder(hours(hour), catch_up=True))
+    join.run(rig.store, JoinOptions(hours(hour), catch_up=True))
     return earned(rig)
 
 
@@ -155,7 +156,7 @@ def test_faults_of_a_query_are_named(rig, shop):
     ):
         rig.configure(logs={"rewards": {"connection": connection, "sql": sql}})
         with pytest.raises(error, match=message):
-            join.run(open_store(rig.store.experiment), JoinOrder(hours(0)))
+            join.run(open_store(rig.store.experiment), JoinOptions(hours(0)))
 
 
 def test_retention_adds_the_task_prune_after_deploy(rig):

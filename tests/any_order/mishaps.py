@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from banditflow import Learner
-from banditflow.jobs.join import JoinSpec
-from banditflow.jobs.parsing import Checks
-from banditflow.logs.scanning import scan
-from banditflow.steps import losses
+from banditflow.health import missing_logs
+from banditflow.jobs.join.parsing import Checks
+from banditflow.jobs.join.spec import JoinSpec
+from banditflow.logs.time_scan import scan
 from banditflow.storage.location import Location
 
 
@@ -44,7 +44,7 @@ def dying_at(write):
 
 def remember_sql(patch, folder):
     """Each piece of SQL work really runs, but once for equal inputs. Most of its time is DuckDB starting."""
-    run, compare, known = JoinSpec.run, losses._compared, {}
+    run, compare, known = JoinSpec.run, missing_logs._compared, {}
 
     def joined(spec, files, output):
         if any(len(files.locate(file.name).read() or b"") != file.size for file in spec.files):
@@ -70,7 +70,7 @@ def remember_sql(patch, folder):
 
     patch.setattr(JoinSpec, "run", joined)
     patch.setattr(Checks, "scan", scanned)
-    patch.setattr(losses, "_compared", compared)
+    patch.setattr(missing_logs, "_compared", compared)
 
 
 class Tally(Learner):

@@ -33,15 +33,16 @@ from banditflow.backends.local import LocalRunner
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
-from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.train.spec import TrainSpec
 from banditflow.learners.policy import learner_class
-from banditflow.steps import approvals, cycles, deploy, evaluate, join, train_plan
-from banditflow.steps.orders import SCRATCH, JoinOrder, TrainOrder
+from banditflow.steps import deploy, evaluate, join, train_plan, trials
+from banditflow.steps.options import SCRATCH, JoinOptions, TrainOptions
+from banditflow.store import approvals
 from banditflow.store.ledger import ledger
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Approval, Serving
-from banditflow.store.models import load_chooser
-from banditflow.store.rows import Part
+from banditflow.store.models import load_policy
+from banditflow.store.rows import RowRange
 from banditflow.store.store import Store
 from banditflow.times import to_ms
 from tests.any_order.mishaps import dying_at, remember_sql
@@ -119,7 +120,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     def rows_of(self, segments, split=1):
         return self.rows(
-            Part(output=each.join.id, start=each.start, end=each.end, up_to=split) for each in segments
+            RowRange(output=each.join.id, start=each.start, end=each.end, up_to=split) for each in segments
         )
 
     @initialize(learner=LEARNERS, gate=st.sampled_from([True, True, False]))
@@ -151,7 +152,7 @@ class AnyOrder(RuleBasedStateMachine):
             if damaged is not None:
                 self.harm_a_log(-1, damaged, "truncate", False)
         waiting, self.planned = self.planned, []
-        for spec in join.plan_catch_up(self.store, JoinOrder(hours(self.past.hours - 1))):
+        for spec in join.plan_catch_up(self.store, JoinOptions(hours(self.past.hours - 1))):
             self.join(spec)
         self.plan_training(split, self.past.hours, False)
         while self.planned:
@@ -167,7 +168,7 @@ class AnyOrder(RuleBasedStateMachine):
             line = reward(f"{hour}-0", -1, hour * 3600 + 1010)
             (self.store.root / f"rewards/refund-{hour}").replace(as_lines([line]))
         span = hours(start / 2, min((start + length) / 2, self.past.hours))
-        [spec] = join.plan_range(self.store, JoinOrder(span, by_window=False))
+        [spec] = join.plan_range(self.store, JoinOptions(span, by_window=False))
         self.planned.append(partial(self.join, spec))
         if at_once:
             self.finish(-1, None)
@@ -186,7 +187,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(split=SPLITS, until=st.integers(1, LAST_HOUR + 1), scratch=st.booleans())
     def plan_training(self, split, until, scratch):
-        request = TrainOrder(span=hours(-1, until), split=split, parent=SCRATCH if scratch else None)
+        request = TrainOptions(span=hours(-1, until), split=split, parent=SCRATCH if scratch else None)
         with suppress(NoRowsError, HealthError):
             if isinstance(spec := train_plan.plan(self.store, request), TrainSpec):
                 self.check_lesson(spec, request)
@@ -196,9 +197,9 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule(split=st.sampled_from([None, 0.5, 0.8]), at_once=st.booleans())
     def plan_trials(self, split, at_once):
-        request = TrainOrder(split=split)
+        request = TrainOptions(split=split)
         try:
-            cycle = cycles.plan(self.store, request)
+            cycle = trials.plan(self.store, request)
         except (NoRowsError, HealthError):
             return
         for entrant in cycle.entrants:
@@ -210,8 +211,8 @@ class AnyOrder(RuleBasedStateMachine):
 
     def run_trials(self, cycle):
         for entrant in cycle.entrants:
-            cycles.attempt_once(self.store, entrant, LocalRunner(self.store, "test"))
-        winner = cycles.choose(self.store, cycle).winner
+            trials.attempt_once(self.store, entrant, LocalRunner(self.store, "test"))
+        winner = trials.choose(self.store, cycle).winner
         self.past.chosen_on[winner] = {row["event_id"] for row in self.rows(cycle.validation.parts)}
         assert not self.past.chosen_on[winner] & self.ids_taught(cycle.models), "chosen on learned rows"
         SEEN["cycles of trials"] += 1
@@ -388,7 +389,7 @@ class AnyOrder(RuleBasedStateMachine):
 
         for model_id in state.serving.models:
             if model_id not in past.loaded:
-                load_chooser(self.store.outputs, model_id), past.loaded.add(model_id)
+                load_policy(self.store.outputs, model_id), past.loaded.add(model_id)
             while model_id:
                 assert model_id not in past.banned
                 model_id = past.parents[model_id]

@@ -9,7 +9,7 @@ from banditflow.report.page import render
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.state import KEPT_RECORDS
 from tests.browser.pages import LEAST_CONTRAST, chromium, screenshot
@@ -91,7 +91,7 @@ def test_a_promoted_canary_is_in_the_table_as_on_the_card(rig, show):
 
 
 def test_a_proposal_that_was_not_applied_is_not_called_live(rig, show):
-    rig.serve(0), rig.join(), train.run(rig.store, TrainOrder()), evaluate.run(rig.store)
+    rig.serve(0), rig.join(), train.run(rig.store, TrainOptions()), evaluate.run(rig.store)
     page = show(rig, 1)
     assert said(page, "#live .big") == "Random actions"
     assert rows(page, "#evaluations")[0][1] == "#1 passed, not deployed"
@@ -177,7 +177,7 @@ def test_each_trial_says_why_it_stopped_and_there_is_a_winner(rig, show):
 def test_a_freeze_and_the_live_model_keep_their_time_person_and_reason(rig, show):
     rig.cycle(0), rig.serve(1), rig.join(hours(1))
     rig.clock.time = hours(2).start
-    deploy.force(rig.store, train.run(rig.store, TrainOrder()).id, "The launch is today.", "launch", by=ADA)
+    deploy.force(rig.store, train.run(rig.store, TrainOptions()).id, "The launch is today.", "launch", by=ADA)
     for number in range(KEPT_RECORDS + 2):
         deploy.set_frozen(rig.store, number % 2 == 0, "", f"test/{number}")
     rig.clock.time = hours(3).start

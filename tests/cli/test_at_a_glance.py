@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import pytest
 
-from banditflow.cli.drawing import HEIGHT, WIDTH, curve
+from banditflow.cli.charts import HEIGHT, WIDTH, curve
+from banditflow.monitoring.alerts import message
 from banditflow.steps import deploy
-from banditflow.steps.alerts import message
 from banditflow.store.ledger.records import Alert, Finding
 from banditflow.times import now, show_time
 from tests.rig import START, hours

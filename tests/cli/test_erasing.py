@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from banditflow.cli import tidy
+from banditflow.cli import retention
 from banditflow.errors import DataError
-from banditflow.steps.condition import judge
+from banditflow.monitoring.status import check_condition
 from tests.rig import decision
 
 
@@ -19,7 +19,7 @@ def erasing(rig, capsys):
     def erasing(*units):
         succeeded = False
         with suppress(DataError):
-            tidy.erase(rig.config, unit=list(units), as_json=True)
+            retention.erase(rig.config, unit=list(units), as_json=True)
             succeeded = True
         return json.loads(capsys.readouterr().out), succeeded
 
@@ -64,7 +64,7 @@ def test_a_damaged_file_is_shown_until_it_is_mended(rig, erasing):
     (file := rig.store.root / "decisions/2024/01/01/00/old.gz").replace(whole[:-9])
     answer, succeeded = erasing("leaves")
     assert not succeeded and answer["left"] == {"decisions/2024/01/01/00/old.gz": "unreadable"}
-    assert "erasure" in {finding.kind for finding in judge(rig.store).findings}
+    assert "erasure" in {finding.kind for finding in check_condition(rig.store).findings}
     file.replace(whole), rig.join()
-    assert "erasure" not in {finding.kind for finding in judge(rig.store).findings}
+    assert "erasure" not in {finding.kind for finding in check_condition(rig.store).findings}
     assert not gzip.decompress(file.read()).strip()

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from banditflow.terminal import harmless
+from banditflow.formatting import escape_controls
 from tests.rig import START, decision
 
 NASTY = "\x1b[2J\x9b31m\r\x07\u202e"
@@ -26,7 +26,7 @@ def test_control_codes_are_spelled_out_in_text_tables_errors_logs_and_json(rig, 
         assert "\\u001b[2J" in output
         assert not set(output) & set("\x1b\x9b\r\x07\u202e")
     assert json.loads(outputs[1])["deployments"][0]["reason"] == NASTY
-    assert harmless("Köln\t東京\n\udcff") == "Köln\t東京\n\\udcff"
+    assert escape_controls("Köln\t東京\n\udcff") == "Köln\t東京\n\\udcff"
 
 
 @pytest.mark.parametrize(

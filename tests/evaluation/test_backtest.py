@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from banditflow.evaluation.backtest import Backtest, Earned, Fall, Gain
-from banditflow.jobs.backtest import Backtester
-from banditflow.learners.policy import Uniform
-from banditflow.steps.sources import source_of
-from banditflow.store.models import load_policy
+from banditflow.jobs.evaluate.backtest import Backtester
+from banditflow.learners.policy import UniformPolicy
+from banditflow.store.models import load_model
 from banditflow.store.reading import read_rows
+from banditflow.store.sources import source_of
 from tests.histories import fit
 from tests.rig import hours
 from tests.serving.shop import by_colour, shop, stock
@@ -56,10 +56,10 @@ def test_a_sample_of_a_window_gives_the_true_gain(rig, slots):
         stock(rig), 0, 2000, lambda *shown: 0.3 * by_colour(*shown), **({"slots": slots} if slots > 1 else {})
     )
     rig.join(hours(0))
-    model, part = load_policy(rig.store.outputs, fit(rig).id), source_of(rig.state.timeline[0]).part()
+    model, part = load_model(rig.store.outputs, fit(rig).id), source_of(rig.state.timeline[0]).part()
     backtester = Backtester(lambda *asked: read_rows(rig.store, *asked), usual=None, cap=None)
-    backtest = backtester.backtest([part], (Uniform(), model))
+    backtest = backtester.backtest([part], (UniformPolicy(), model))
     [window] = backtest.windows
     assert np.isclose(window.value, -0.2 * slots, rtol=0.3) and window.error < 0.05 * slots
     assert backtest.objection == "behind"
-    assert backtester.backtest([part], (Uniform(), model)) == backtest
+    assert backtester.backtest([part], (UniformPolicy(), model)) == backtest

@@ -5,8 +5,8 @@ import pytest
 
 from banditflow.evaluation.estimators import Logged, estimate, estimate_within
 from banditflow.evaluation.gate import compare, compare_blocks
+from banditflow.evaluation.messages import describe
 from banditflow.evaluation.scores import Block
-from banditflow.evaluation.sentences import describe
 from benchmarks import candidates
 from benchmarks.gate import HARM, creep, decided_after, first_looks, promoted
 from benchmarks.gate_trials import CLICKS, DENSE, HEAVY, Log

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from banditflow.evaluation.outliers import tame, usual_range
+from banditflow.evaluation.outliers import usual_range, winsorize
 from banditflow.steps import deploy, train_plan
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, imported, judged, logged, notes, share_right
 from tests.rig import by_sign, decision, hours, learn, reward, run_cycle
 
@@ -54,7 +54,7 @@ def test_large_rewards_that_recur_are_real(large):
 def test_outliers_count_as_the_nearest_usual_reward(name, outliers):
     usual = REAL[name](np.random.default_rng(0), 5000)
     rewards = np.append(usual, outliers)
-    tamed = tame(rewards, usual_range(rewards))
+    tamed = winsorize(rewards, usual_range(rewards))
     assert (tamed.low, tamed.high) == (usual.min(), usual.max())
     assert tamed.note.startswith(f"{len(outliers)} reward")
 
@@ -92,15 +92,15 @@ def test_a_loss_that_recurs_beyond_the_rows_of_one_training_counts_in_training_a
 def test_a_corrupt_reward_that_is_both_logged_and_imported_has_not_recurred(rig):
     logged(rig, 0, rows := spoiled(history(0, 100), {0: 1e6}))
     imported(rig, rows)
-    assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 1)
+    assert train_plan.plan(rig.store, TrainOptions()).usual == (0, 1)
 
 
 def test_an_excluded_reward_does_not_make_another_recur(rig):
     logged(rig, 0, spoiled(history(0, 100), {0: 1e6}))
     logged(rig, 1, spoiled(history(1, 100), {0: 1e6}))
-    assert train_plan.plan(rig.store, TrainOrder()).usual is None
+    assert train_plan.plan(rig.store, TrainOptions()).usual is None
     deploy.exclude(rig.store, hours(0, 1 / 3600), "a test order")
-    assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 1)
+    assert train_plan.plan(rig.store, TrainOptions()).usual == (0, 1)
 
 
 def test_a_corrupt_reward_that_a_units_decisions_share_has_not_recurred(rig):
@@ -110,7 +110,7 @@ def test_a_corrupt_reward_that_a_units_decisions_share_has_not_recurred(rig):
     orders = [reward(None, amount, 300, unit_id=f"u{n}") for n, amount in enumerate(amounts)]
     rig.log("rewards", [{key: value for key, value in order.items() if value} for order in orders])
     assert rig.join().join.reward_range == (0, 5e6)
-    assert train_plan.plan(rig.store, TrainOrder()).usual == (0, 29.5)
+    assert train_plan.plan(rig.store, TrainOptions()).usual == (0, 29.5)
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])

@@ -3,7 +3,7 @@
 import pytest
 
 from banditflow.evaluation.gate import Comparison
-from banditflow.evaluation.sentences import Ruling, describe, parts_of, verdict
+from banditflow.evaluation.messages import Ruling, describe, parts_of, verdict
 
 
 @pytest.mark.parametrize(

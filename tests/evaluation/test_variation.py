@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from banditflow.evaluation.variation import _between, variance_of_mean
+from banditflow.evaluation.variance import _between, variance_of_mean
 from banditflow.steps import evaluate, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store.rows import sample_prob
 from benchmarks import gate_variation
 from benchmarks.gate_trials import CLICKS
@@ -55,7 +55,7 @@ def test_the_evaluation_clusters_by_the_logged_unit(tmp_path):
         rig.log("decisions", [line | {"sample_prob": sample_prob(str(line["event_id"]))} for line in lines])
         rig.log("rewards", [reward(n, int((n // 10 % 2 == 0) == (n % 10 < 7))) for n in people])
         rig.join(hours(0))
-        judged = evaluate.run(rig.store, train.run(rig.store, TrainOrder()).id)
+        judged = evaluate.run(rig.store, train.run(rig.store, TrainOptions()).id)
         comparison = rig.store.outputs.get(judged.id).result["candidate"]["comparison"]
         widths.append(comparison["high"] - comparison["low"])
     assert widths[1] > 2 * widths[0]

@@ -4,12 +4,12 @@ import random
 import pytest
 
 from banditflow.errors import DataError
-from banditflow.learners.features.encoder import flatten
-from banditflow.learners.interface import Contexts
+from banditflow.features.dense import flatten
+from banditflow.learners.base import Contexts
 from banditflow.serving.requests import DecisionRequest, parse_json, validated
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
-from banditflow.store.models import load_chooser
+from banditflow.steps.options import TrainOptions
+from banditflow.store.models import load_policy
 from tests.importers.bring import bring, rows_of
 
 EVENT = {
@@ -73,7 +73,7 @@ def test_a_model_of_the_import_knows_the_actions_by_their_names_alone(rig):
         context = {"day": [{"weather": weather}, {"screen": "small"}], "_multi": multi}
         changes.append(label | {"_label_cost": -(menu[0] == weather), "c": context})
     bring(rig, events(*changes))
-    model = load_chooser(rig.store.outputs, train.run(rig.store, TrainOrder()).id, None)
+    model = load_policy(rig.store.outputs, train.run(rig.store, TrainOptions()).id, None)
     asked = [{"day": [{"screen": "small"}, {"weather": weather}]} for weather in "ab"]
     assert model.probabilities(Contexts(asked, [("a", "b")] * 2, [None] * 2)).diagonal().min() > 0.9
 
@@ -107,7 +107,7 @@ def test_a_multi_slot_event_is_a_slate_whose_actions_count_from_0(rig):
     assert (row["action"], row["reward"], row["slate_rewards"]) == ("pie", 3, [0, 3])
     assert (json.loads(row["actions"]), row["action_probs"]) == (["tea", "ice", "pie"], [0.7, 0.2, 0.1])
     assert [each.reason[:12] for each in report.rejected] == ["slate is not", "_outcomes is"]
-    assert train.run(rig.configure(split=1).store, TrainOrder()).rows == 1
+    assert train.run(rig.configure(split=1).store, TrainOptions()).rows == 1
 
 
 def test_slots_with_actions_of_their_own_are_refused_by_name(rig):
@@ -135,4 +135,4 @@ def test_the_reference_files_give_their_documented_counts(rig, reference):
         report, _ = bring(rig, reference / f"dsjson/{name}.json")
         actions = max(len(json.loads(row["actions"])) for row in rows_of(rig, report))
         assert (report.rows, actions, report.reward_sum / report.rows) == pytest.approx(expected, abs=5e-4)
-    assert train.run(rig.store, TrainOrder(split=1)).rows > 125
+    assert train.run(rig.store, TrainOptions(split=1)).rows > 125

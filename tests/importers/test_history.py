@@ -11,7 +11,7 @@ import pytest
 from banditflow.errors import DataError
 from banditflow.importers import history
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.times import parse_span
 from tests.importers.bring import bring, rows_of
 from tests.rig import START, banditflow, by_sign
@@ -186,9 +186,9 @@ def test_the_command_maps_columns_and_a_second_import_adds_nothing(rig):
 
 def test_imported_history_trains_the_first_model_and_is_evidence_for_the_gate(rig):
     bring(rig, uniform_history(3000))
-    weak = train.run(rig.configure(learner={"floor": 1}).store, TrainOrder())
+    weak = train.run(rig.configure(learner={"floor": 1}).store, TrainOptions())
     deploy.force(rig.store, weak.id, "", "me")
-    model = train.run(rig.configure(learner={}).store, TrainOrder())
+    model = train.run(rig.configure(learner={}).store, TrainOptions())
     evaluation = evaluate.run(rig.store)
     judged = rig.store.outputs.get(evaluation.id).result["candidate"]
     assert (evaluation.verdict, judged["rival"]) == ("promote", weak.id)
@@ -202,14 +202,14 @@ def test_rows_without_a_probability_train_on_request_and_are_never_evidence(rig,
     content = uniform_history(400).replace("action_prob", "unused")
     report, _ = bring(rig.configure(learner=learner), content, features=["x"], without_probabilities=True)
     assert {row["action_prob"] for row in rows_of(rig, report)} == {None}
-    assert train.run(rig.store, TrainOrder()).rows > 280
+    assert train.run(rig.store, TrainOptions()).rows > 280
     assert "there is no row" in evaluate.run(rig.store, against_logs=True).sentence
 
 
 def test_a_longer_export_repeats_no_decision_in_training(rig):
     bring(rig, uniform_history(100))
     bring(rig, uniform_history(150))
-    assert train.run(rig.store, TrainOrder(split=1)).rows == 150
+    assert train.run(rig.store, TrainOptions(split=1)).rows == 150
 
 
 def test_an_import_can_be_read_anew_excluded_or_removed(rig):
@@ -217,11 +217,11 @@ def test_an_import_can_be_read_anew_excluded_or_removed(rig):
     report, added = bring(rig, uniform_history(100), features=["x"])
     assert (added, list(rig.state.imports)) == (True, [report.import_id])
     rig.serve(0), rig.join()
-    assert train.run(rig.store, TrainOrder(split=1)).rows == 400
+    assert train.run(rig.store, TrainOptions(split=1)).rows == 400
     deploy.exclude(rig.store, parse_span(None, str(START.timestamp() - 1e6 + 40)), "bots")
-    assert train.run(rig.store, TrainOrder(split=1)).rows == 360
+    assert train.run(rig.store, TrainOptions(split=1)).rows == 360
     history.remove(rig.store, report.import_id)
-    assert train.run(rig.store, TrainOrder(split=1)).rows == 300
+    assert train.run(rig.store, TrainOptions(split=1)).rows == 300
 
 
 @pytest.mark.slow
@@ -232,7 +232,7 @@ def test_a_week_with_46_clicks_is_not_enough_evidence(rig, reference):
         rig.configure(actions=None), file, columns=columns, features=["user_feature_*", "position"]
     )
     assert (report.rows, report.reward_sum) == (10_000, 46)
-    train.run(rig.store, TrainOrder())
+    train.run(rig.store, TrainOptions())
     evaluation = evaluate.run(rig.store, against_logs=True)
     assert evaluation.verdict == "not_enough_evidence"
     assert "46 rewards in 10,000 decisions, is not enough evidence" in evaluation.sentence

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.importers import manifests
-from banditflow.importers.legacy_models import adopt
-from banditflow.learners.interface import Contexts
+from banditflow.importers.sagemaker import manifests
+from banditflow.importers.sagemaker.models import adopt
+from banditflow.learners.base import Contexts
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.orders import TrainOrder
-from banditflow.store.models import load_policy
+from banditflow.steps.options import TrainOptions
+from banditflow.store.models import load_model
 from tests.importers.bring import LEGACY, bring, rows_of
 from tests.rig import START, banditflow
 
@@ -40,7 +40,7 @@ def adopted(rig, path):
 
 def chances(rig, model_id, observations):
     contexts = Contexts(observations, [tuple("1234567")] * len(observations), [None] * len(observations))
-    return load_policy(rig.store.outputs, model_id).probabilities(contexts)
+    return load_model(rig.store.outputs, model_id).probabilities(contexts)
 
 
 @pytest.mark.parametrize("kind", LEARNERS)
@@ -60,7 +60,7 @@ def test_an_old_model_is_served_trained_further_and_judged(rig, kind):
     bring(rig, next((ATHENA / "train").glob("*.csv")))  # it may have learned these, so they count for nothing
     lines = rig.serve(0, events=1000, pay=lambda _, action: int(action == 4))
     rig.join()
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     assert {line["model_id"] for line in lines} == {old.id}
     assert (model.parent, model.rows) == (old.id, sum(line["sample_prob"] <= 0.8 for line in lines))
     seen = [line["observation"] for line in lines]
@@ -114,7 +114,7 @@ def test_an_old_model_refuses_to_learn_an_action_that_it_does_not_have(rig, acti
     rig.configure(actions=[action, "1"]).serve(0)
     rig.join()
     with pytest.raises(ConfigError, match=f"actions 1 to 7, but the data has '{action}'"):
-        train.run(rig.store, TrainOrder(parent=old.id))
+        train.run(rig.store, TrainOptions(parent=old.id))
 
 
 def test_a_model_must_fit_the_actions(rig):
@@ -143,7 +143,7 @@ def test_joined_data_imports_to_its_documented_counts(rig, place, rows, reward_s
     assert {type(value) for row in rows_of(rig, reports[-1]) for value in json.loads(row["observation"])} == {
         float
     }
-    assert train.run(rig.store, TrainOrder(split=1)).rows == rows
+    assert train.run(rig.store, TrainOptions(split=1)).rows == rows
 
 
 def test_the_command_takes_folders_and_archives_and_keeps_the_old_split(rig):
@@ -151,4 +151,4 @@ def test_the_command_takes_folders_and_archives_and_keeps_the_old_split(rig):
     answer = banditflow("import", rig.config, OLD / "joined_data", archive)
     assert (answer["rows"], answer["reward_sum"]) == (445, 113)
     assert rig.state.models[answer["model_ids"][0]].learned_until == datetime(2020, 3, 2, 10, 12, tzinfo=UTC)
-    assert train.run(rig.store, TrainOrder()).rows == 367
+    assert train.run(rig.store, TrainOptions()).rows == 367

@@ -9,9 +9,9 @@ from moto.server import ThreadedMotoServer
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.importers.migration import migrate
+from banditflow.importers.sagemaker.migration import migrate
 from banditflow.steps import deploy, join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
 from banditflow.times import parse_span
 from tests.importers.bring import LEGACY
@@ -75,7 +75,7 @@ def test_the_hosted_model_becomes_the_live_one_and_the_old_logs_join(session, tm
     assert "rewards.default" in done["differences"][0]
     assert (len(store.experiment.actions), store.experiment.learner.epsilon) == (7, 0.1)
 
-    [joined] = join.run(store, JoinOrder(parse_span("2020-03-02", "2020-03-03"), by_window=False))
+    [joined] = join.run(store, JoinOptions(parse_span("2020-03-02", "2020-03-03"), by_window=False))
     assert (joined.join.rows, joined.join.matched, joined.join.reward_sum) == (300, 245, 86)
     store.logs.append("decisions", "2020/03/02/12/new", b"{}\n")
     assert old_resources(session) == before

@@ -6,9 +6,9 @@ import pytest
 from banditflow import LocalClient
 from banditflow.errors import BanditflowError
 from banditflow.steps import join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.store.reading import read_rows
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
 from banditflow.times import ALL_TIME
 from tests.backends.aws.test_athena import both_joins
 from tests.rig import START, decision, hours, reward
@@ -26,7 +26,9 @@ def by_unit(rig, credit="last", **settings):
 
 
 def earned(rig):
-    parts = [Part(output=each.join.id, start=each.start, end=each.end) for each in rig.state.usable(ALL_TIME)]
+    parts = [
+        RowRange(output=each.join.id, start=each.start, end=each.end) for each in rig.state.usable(ALL_TIME)
+    ]
     return {row["event_id"]: row["reward"] for row in read_rows(rig.store, parts, 999).table.to_pylist()}
 
 
@@ -98,11 +100,11 @@ def test_both_engines_agree_and_count_every_line(engine, credit):
 def test_a_decision_that_lands_late_takes_its_order_from_the_window_before(rig):
     by_unit(rig).log("decisions", [decision("early", 3000, unit_id="u")])
     rig.log("rewards", [order("u", 40, 4000), order("stranger", 9, 10)], 1)
-    [first] = join.run(rig.store, JoinOrder(hours(0), catch_up=True))
+    [first] = join.run(rig.store, JoinOptions(hours(0), catch_up=True))
     assert (first.counts["rewards_unprompted"], earned(rig)) == (1, {"early": 40})
     assert not first.join.problems
     rig.log("decisions", [decision("late", 3900, unit_id="u")], 2)
-    join.run(rig.store, JoinOrder(hours(1), catch_up=True))
+    join.run(rig.store, JoinOptions(hours(1), catch_up=True))
     assert earned(rig) == {"early": 0, "late": 40}
 
 

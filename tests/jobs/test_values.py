@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import HealthError
-from banditflow.jobs.join import VALUED_FATES
-from banditflow.steps import erase, join
-from banditflow.steps.orders import JoinOrder
+from banditflow.jobs.join.spec import VALUED_FATES
+from banditflow.retention import erase
+from banditflow.steps import join
+from banditflow.steps.options import JoinOptions
 from tests.backends.aws.test_athena import both_joins
 from tests.jobs.test_units import earned, order
 from tests.rig import HOUR, LENIENT, START, decision, hours, reward
@@ -150,7 +151,7 @@ def test_a_date_goes_to_that_days_decision_in_the_experiments_zone(rig, day):
     (rig.store.root / "rewards/orders.csv").replace(
         f"unit_id,timestamp,reward\nkim,{day},8\nlee,{day},3".encode()
     )
-    join.run(rig.store, JoinOrder(hours(21, 46)))
+    join.run(rig.store, JoinOptions(hours(21, 46)))
     assert earned(rig) == {"21 kim": 0, "21 lee": 3, "45 kim": 8}
 
 
@@ -203,7 +204,7 @@ def test_a_date_with_several_decisions_holds_back_each_window_that_it_may_belong
     ]
     rig.log("rewards", dated, None)
     with pytest.raises(HealthError):
-        join.run(rig.store, JoinOrder(hours(8, 33)))
+        join.run(rig.store, JoinOptions(hours(8, 33)))
     busy = [segment.join for segment in rig.state.timeline if segment.join.rows]
     assert [(list(one.held_back), one.reward_sum) for one in busy] == [
         (["ambiguous"], 60),
@@ -217,11 +218,11 @@ def test_a_second_decision_later_that_day_reopens_the_first_ones_window(rig):
     mail(rig, 8, range(30))
     rig.log("rewards", [{"unit_id": unit, "timestamp": "2025-03-01", "reward": 6} for unit in range(30)], 8)
     rig.clock.time = START + 10 * HOUR
-    assert join.run(rig.store, JoinOrder(hours(8), catch_up=True))[-1].join.reward_sum == 180
+    assert join.run(rig.store, JoinOptions(hours(8), catch_up=True))[-1].join.reward_sum == 180
     mail(rig, 19, range(30))
     rig.clock.time = START + 21 * HOUR
     with pytest.raises(HealthError):
-        join.run(rig.store, JoinOrder(hours(19), catch_up=True))
+        join.run(rig.store, JoinOptions(hours(19), catch_up=True))
     assert not earned_anything(rig)
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditflow.config.learner import DefaultLearner
-from banditflow.learners.default import design, regression, training, trees
-from banditflow.learners.default.reward_model import RewardModel
-from banditflow.learners.interface import Contexts, Examples
+from banditflow.config.learner import DefaultLearnerConfig
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.default.dense import design, regression, training, trees
+from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.items import Items
-from banditflow.learners.policy import Policy
+from banditflow.learners.policy import ModelPolicy
 
 MENU = ("a", "b", "c")
 
@@ -64,7 +64,7 @@ def test_trees_learn_from_a_missing_value_and_survive_saving(seen, tmp_path):
     seen[1::2, 2] **= 3  # most lie near the average, where regressions put the missing
     examples = uniformly_logged(seen, np.eye(3)[best])
     training.train(examples, 0).save(tmp_path)
-    model = RewardModel.load(tmp_path)
+    model = DenseModel.load(tmp_path)
     assert model.trees
     assert np.mean(best_actions(model, examples.contexts) == best) > 0.99
     alone = model.score(examples.contexts[5:6])[0]
@@ -119,7 +119,7 @@ def test_actions_are_rivals_only_where_one_alone_is_right(seen, paying, tmp_path
     pays = worth >= np.sort(worth, axis=1)[:, [-paying]]
     examples = uniformly_logged(seen, 1.0 * pays, menu)
     training.train(examples[:2000], 0).save(tmp_path)
-    model, asked = RewardModel.load(tmp_path), examples.contexts[2000:]
+    model, asked = DenseModel.load(tmp_path), examples.contexts[2000:]
     assert (model.rivals is not None) == (paying == 1)
     error, without = (
         np.mean((each.rewards(asked) - pays[2000:]) ** 2) for each in (model, replace(model, rivals=None))
@@ -134,7 +134,7 @@ def test_a_lone_row_is_answered_as_in_a_batch(seen, kind, monkeypatch):
     worth = seen @ random.normal(size=(4, 6))
     pays = {"rivals": worth == worth.max(axis=1, keepdims=True), "trees": np.sin(9 * seen[:, [0] * 6]) > 0}
     pays["linear"] = 0.5 + 0.03 * worth
-    policy = Policy(DefaultLearner(), 0)
+    policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(uniformly_logged(seen, 1.0 * pays.get(kind, worth > 0), menu))
     model = policy._learner._model
     assert kind == "trees" or (not len(model.kernel.landmarks)) == (kind == "linear")
@@ -143,7 +143,7 @@ def test_a_lone_row_is_answered_as_in_a_batch(seen, kind, monkeypatch):
     menus = [tuple(random.permutation([*menu, "new"])[: random.integers(1, 8)].tolist()) for _ in rows]
     asked = Contexts(rows, menus, [None] * len(rows))
     together = policy.probabilities(asked)
-    monkeypatch.delattr(RewardModel, "score")
+    monkeypatch.delattr(DenseModel, "score")
     for row, own in enumerate(menus):
         np.testing.assert_allclose(
             policy.probabilities(asked[row : row + 1])[0], together[row, : len(own)], 1e-13
@@ -156,7 +156,7 @@ def test_a_lone_row_with_features_of_actions_is_answered_as_in_a_batch(seen, sen
     items = Items("v", list("abcdefgh"), [f'{{"size": {size}}}' for size in sizes])
     menu = tuple(items.ids[:6])
     examples = uniformly_logged(seen, 0.5 + 0.1 * np.outer(seen[:, 0], sizes[:6]), menu)
-    policy = Policy(DefaultLearner(), 0)
+    policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(
         replace(examples, contexts=replace(examples.contexts, action_features=[items.offer(menu)] * 3000))
     )
@@ -202,7 +202,7 @@ def test_it_explores_in_the_contexts_where_an_action_has_not_been_tried():
     chosen[shops == 3] = 0
     reward = np.where(chosen, np.array([1, -1, -0.3, 0])[shops], 0) + random.normal(0, 0.5, 4000)
     contexts = Contexts([{"shop": f"s{shop}"} for shop in shops], [("keep", "try")] * 4000, [None] * 4000)
-    policy = Policy(DefaultLearner(), 0)
+    policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(Examples(contexts, chosen, np.full(4000, 0.5), reward))
     asked = Contexts([{"shop": "s2"}, {"shop": "s3"}], [("keep", "try")] * 2, [None] * 2)
     known_to_be_worse, untried = policy.probabilities(asked)[:, 1]

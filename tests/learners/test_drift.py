@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from banditflow.config.learner import DefaultLearner
-from banditflow.learners.default.crossed_model import CrossedModel
-from banditflow.learners.interface import Contexts, Examples
-from banditflow.learners.policy import Policy
+from banditflow.config.learner import DefaultLearnerConfig
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.default.sparse.model import SparseModel
+from banditflow.learners.policy import ModelPolicy
 
 MENU, PERIODS, ROWS = ("a", "b", "c"), 8, 500
 PERIOD = np.arange(PERIODS).repeat(ROWS)
@@ -21,11 +21,11 @@ def contexts(segments, sparse, menus=None):
 
 def learned(chosen, chances, sparse, menus=None):
     reward = 1.0 * (np.random.default_rng(1).random(len(chosen)) < chances)
-    policy = Policy(DefaultLearner(), 0)
+    policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(
-        Examples(contexts(SEGMENT, sparse, menus), chosen, np.ones(len(chosen)), reward, _periods=PERIOD)
+        Examples(contexts(SEGMENT, sparse, menus), chosen, np.ones(len(chosen)), reward, periods=PERIOD)
     )
-    assert isinstance(policy._learner._model, CrossedModel) == sparse
+    assert isinstance(policy._learner._model, SparseModel) == sparse
     return policy
 
 

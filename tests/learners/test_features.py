@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditflow.learners.features.encoder import LARGEST, MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder, flatten
+from banditflow.features.dense import LARGEST, MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder, flatten
 
 NAN = float("nan")
 

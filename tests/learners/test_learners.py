@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from banditflow import Contexts, Examples, Learner, testing
-from banditflow.config.learner import DefaultLearner, Legacy, OwnLearner, VowpalWabbit
+from banditflow.config.learner import CustomLearner, DefaultLearnerConfig, Legacy, VowpalWabbit
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.policy import Policy
+from banditflow.learners.policy import ModelPolicy
 
 ACTIONS = testing._ACTIONS
 
@@ -55,7 +55,7 @@ class TestSquareCb(BuiltIn):
 
     def test_it_continues_from_its_parent(self, tmp_path):
         self._trained(testing._taught([{"who": "p"}, {"who": "q"}], ["last", "middle"])).save(tmp_path)
-        child = Policy.load(tmp_path)
+        child = ModelPolicy.load(tmp_path)
         child.learn(testing._taught([{"who": "q"}, {"who": "new"}], ["middle", "first"], rows=300))
         testing._require_choices(child, testing._contexts([{"who": "p"}, {"who": "new"}]), ["last", "first"])
 
@@ -80,7 +80,7 @@ class Careless(Learner):
 
 
 def careless(answer):
-    policy = Policy(OwnLearner(type=f"{__name__}:Careless", options={"answer": answer}), seed=0)
+    policy = ModelPolicy(CustomLearner(type=f"{__name__}:Careless", options={"answer": answer}), seed=0)
     return policy.probabilities(Contexts([[1]], [("a", "b", "c")], [None]))[0]
 
 
@@ -105,7 +105,7 @@ def test_an_answer_of_the_wrong_shape_is_refused():
 )
 def test_a_learner_that_cannot_be_used_says_why(name, message):
     with pytest.raises(ConfigError, match=message):
-        Policy(OwnLearner(type=name), seed=0)
+        ModelPolicy(CustomLearner(type=name), seed=0)
 
 
 def test_the_contract_fails_a_learner_that_forgets_what_it_did_before_a_checkpoint(tmp_path):
@@ -120,7 +120,7 @@ def test_vw_tells_rare_clicks_apart():
     """At its full learning rate, it would follow the last few clicks."""
     examples = testing._taught(people := [{"who": who} for who in "pqr"], ACTIONS, rows=9000)
     examples.reward[:] = np.random.default_rng(0).random(9000) < 0.01 + 0.02 * examples.reward
-    policy, right = Policy(VowpalWabbit(), seed=0), []
+    policy, right = ModelPolicy(VowpalWabbit(), seed=0), []
     for start in range(0, 9000, 500):
         policy.learn(examples[start : start + 500])
         right.append(policy.probabilities(testing._contexts(people)).diagonal())
@@ -144,14 +144,16 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("learner", [DefaultLearner(), VowpalWabbit(), Legacy()], ids=lambda each: each.type)
+@pytest.mark.parametrize(
+    "learner", [DefaultLearnerConfig(), VowpalWabbit(), Legacy()], ids=lambda each: each.type
+)
 def test_one_long_menu_pads_no_other_row_in_training(learner):
-    examples, policy = one_long_menu(3000), Policy(learner, seed=0)
+    examples, policy = one_long_menu(3000), ModelPolicy(learner, seed=0)
     assert peak_bytes(lambda: policy.learn(examples)) < 3000 * 1000 * 8 / 2
 
 
 def test_one_long_menu_pads_only_the_result_of_scoring():
-    examples, policy = one_long_menu(8000), Policy(DefaultLearner(), seed=0)
+    examples, policy = one_long_menu(8000), ModelPolicy(DefaultLearnerConfig(), seed=0)
     policy.learn(examples[:300])
     for answer in (policy.probabilities, policy.rewards):
         assert peak_bytes(lambda answer=answer: answer(examples.contexts)) < 1.3 * 8000 * 1000 * 8

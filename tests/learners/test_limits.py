@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from banditflow.config.learner import DefaultLearner, VowpalWabbit
+from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbit
 from banditflow.errors import BanditflowError, ConfigError
-from banditflow.learners import limits
-from banditflow.learners.interface import Contexts, Examples
-from banditflow.learners.policy import Policy, Rule
+from banditflow.learners import share_limits
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.policy import BaselinePolicy, ModelPolicy
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy
 from banditflow.store.reading import sample_rows
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
 from tests.rig import decision, hours, learn
 
 MENU = ("a", "b", "c")
@@ -26,13 +26,13 @@ def trained(settings, max_share, folder):
     (contexts, worth), random = world(0, 4000), np.random.default_rng(1)
     chosen = random.integers(3, size=len(worth))
     reward = worth[np.arange(len(worth)), chosen] + random.normal(0, 0.2, len(worth))
-    policy = Policy(settings, 0)
+    policy = ModelPolicy(settings, 0)
     policy.learn(Examples(contexts, chosen, np.full(len(worth), 1 / 3), reward)), policy.save(folder)
     policy.save_prices(max_share, contexts, folder)
-    return Policy.load(folder)
+    return ModelPolicy.load(folder)
 
 
-@pytest.mark.parametrize("settings", [DefaultLearner(), VowpalWabbit(type="vw")])
+@pytest.mark.parametrize("settings", [DefaultLearnerConfig(), VowpalWabbit(type="vw")])
 def test_each_limited_action_goes_where_it_gains_most(settings, tmp_path):
     max_share, (contexts, worth) = {"b": 0.1, "c": 0.3}, world(2, 3000)
     policy = trained(settings, max_share, tmp_path)
@@ -46,7 +46,7 @@ def test_each_limited_action_goes_where_it_gains_most(settings, tmp_path):
 
 
 def test_a_limit_that_does_not_bind_changes_nothing(tmp_path):
-    policy, (contexts, _) = trained(DefaultLearner(), {"a": 0.5}, tmp_path), world(2, 50)
+    policy, (contexts, _) = trained(DefaultLearnerConfig(), {"a": 0.5}, tmp_path), world(2, 50)
     assert policy.limited_to({"a": 0.5}).probabilities(contexts) == pytest.approx(
         policy.probabilities(contexts)
     )
@@ -61,7 +61,7 @@ def test_capped_rows_are_distributions_within_their_limits(seed):
         dict(zip("abc", random.random(3) / 2, strict=True)),
     )
     weights = random.random(contexts.eligible.shape) ** 4 * contexts.eligible
-    capped = limits.capped(weights / weights.sum(axis=1, keepdims=True), contexts, max_share)
+    capped = share_limits.capped(weights / weights.sum(axis=1, keepdims=True), contexts, max_share)
     assert capped.sum(axis=1) == pytest.approx(1) and not capped[~contexts.eligible].any()
     for menu, row in zip(menus, capped, strict=True):
         if set(menu) - max_share.keys():
@@ -72,7 +72,7 @@ def test_capped_rows_are_distributions_within_their_limits(seed):
 
 def test_only_the_exploration_of_a_rule_is_limited():
     contexts = Contexts([[], []], [MENU] * 2, [None] * 2, ["a", "c"])
-    assert Rule(0.5, {"c": 0.1}).probabilities(contexts)[:, 2] == pytest.approx([0.05, 0.55])
+    assert BaselinePolicy(0.5, {"c": 0.1}).probabilities(contexts)[:, 2] == pytest.approx([0.05, 0.55])
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_limits_that_cannot_hold_are_refused(rig):
 
 def test_a_sample_is_from_all_over_a_sorted_window(rig):
     rig.log("decisions", [decision(n, n, observation=[n]) for n in range(3000)])
-    part = Part(output=rig.join().join.id, start=hours(0).start, end=hours(0).end, up_to=0.8)
+    part = RowRange(output=rig.join().join.id, start=hours(0).start, end=hours(0).end, up_to=0.8)
     rows = sample_rows(rig.store, [part], 600)
     assert len(rows) == pytest.approx(600, rel=0.15)
     assert np.mean(rows.examples().contexts.observations) == pytest.approx(1500, rel=0.1)

@@ -9,8 +9,8 @@ import pytest
 
 from banditflow import Contexts, Examples, Experiment, Learner
 from banditflow.errors import DataError
-from banditflow.learners.default.reward_model import RewardModel
-from banditflow.learners.policy import Policy
+from banditflow.learners.default.dense.model import DenseModel
+from banditflow.learners.policy import ModelPolicy
 from tests.promises.test_stored_models import LEARNERS, MODELS, require_old_answers
 
 MENU = ("1", "2")
@@ -39,7 +39,7 @@ def customers(rows=120, as_array=False):
 
 
 def stored(learner, examples, folder):
-    policy = Policy(Experiment(name="x", store=".", learner=learner).learner, seed=0)
+    policy = ModelPolicy(Experiment(name="x", store=".", learner=learner).learner, seed=0)
     policy.learn(examples)
     policy.save(folder)
     return policy
@@ -56,7 +56,7 @@ def test_no_text_or_number_of_a_returning_customer_is_stored(learner, tmp_path):
     assert b"example" not in contents(tmp_path)
     assert "765432" not in (tmp_path / "policy.json").read_text()
     np.testing.assert_allclose(
-        Policy.load(tmp_path).probabilities(examples.contexts),
+        ModelPolicy.load(tmp_path).probabilities(examples.contexts),
         policy.probabilities(examples.contexts),
         atol=1e-6,
     )
@@ -74,7 +74,7 @@ def test_the_probes_notice_a_model_that_answers_the_other_way_round(learner, tmp
     assert np.ptp(json.loads((tmp_path / "policy.json").read_text())["expected"], axis=0).max() > 0.5
     shutil.copy(tmp_path / "policy.json", other)
     with pytest.raises(DataError, match="does not reproduce"):
-        Policy.load(other)
+        ModelPolicy.load(other)
 
 
 def test_no_landmark_is_a_row_and_trees_keep_no_extreme(tmp_path):
@@ -84,7 +84,7 @@ def test_no_landmark_is_a_row_and_trees_keep_no_extreme(tmp_path):
     contexts = Contexts(seen.tolist(), [MENU] * 1000, [None] * 1000)
     best = np.where(np.abs(seen[:, 2]) < 0.7, np.sin(9 * seen[:, 0]) > 0, 1)
     stored("default", Examples(contexts, chosen, np.full(1000, 0.5), 1.0 * (chosen == best)), tmp_path)
-    model = RewardModel.load(tmp_path)
+    model = DenseModel.load(tmp_path)
     rows = model.schema.encoder.standardise(model.schema.encoder.encode(contexts.observations))
     landmarks = model.kernel.landmarks @ np.linalg.pinv(model.kernel.metric)
     assert np.abs(landmarks[:, None] - rows).max(axis=2).min() > 1e-3
@@ -122,7 +122,7 @@ def particular(**options):
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_learner_gets_its_usual_keys_and_types_and_is_told_if_that_is_not_enough(strict, tmp_path, caplog):
     stored(particular(strict=strict), customers(), tmp_path)
-    Policy.load(tmp_path)
+    ModelPolicy.load(tmp_path)
     assert b"example" not in contents(tmp_path)
     assert ("cannot answer made-up observations" in caplog.text) == strict
 
@@ -131,14 +131,14 @@ def test_a_learner_gets_its_usual_keys_and_types_and_is_told_if_that_is_not_enou
 def test_a_learner_that_forgets_its_categories_is_refused(strict, tmp_path):
     stored(particular(strict=strict, forgets=True), customers(), tmp_path)
     with pytest.raises(DataError, match="must restore all"):
-        Policy.load(tmp_path)
+        ModelPolicy.load(tmp_path)
 
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_released_model_is_handed_on_without_its_rows(name, tmp_path):
     shutil.copytree(MODELS / "format-1" / name, tmp_path, dirs_exist_ok=True)
     assert b"example" in (tmp_path / "policy.json").read_bytes()
-    Policy.withhold_rows(tmp_path)
+    ModelPolicy.withhold_rows(tmp_path)
     assert b"example" not in (tmp_path / "policy.json").read_bytes()
     assert name == "own" or b"example" not in contents(tmp_path)
-    require_old_answers(Policy.load(tmp_path), name)
+    require_old_answers(ModelPolicy.load(tmp_path), name)

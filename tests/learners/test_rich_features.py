@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 
 from banditflow import Contexts, Examples
-from banditflow.config.features import Reading
-from banditflow.config.learner import DefaultLearner, VowpalWabbit
+from banditflow.config.features import FeatureConfig
+from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbit
 from banditflow.learners.items import Items, Offered
-from banditflow.learners.policy import Policy
+from banditflow.learners.policy import ModelPolicy
 
 MENU = ("a", "b", "c")
 ASKED = 60
-both = pytest.mark.parametrize("learner", [DefaultLearner(), VowpalWabbit()], ids=lambda each: each.type)
+both = pytest.mark.parametrize(
+    "learner", [DefaultLearnerConfig(), VowpalWabbit()], ids=lambda each: each.type
+)
 
 
 def played(make, rows, seed=0):
@@ -33,7 +35,7 @@ def played(make, rows, seed=0):
 
 
 def trained(learner, make, rows=600, **features):
-    policy = Policy(learner, seed=0, features=Reading(**features))
+    policy = ModelPolicy(learner, seed=0, features=FeatureConfig(**features))
     policy.learn(played(make, rows)[0])
     return policy
 
@@ -200,7 +202,7 @@ def test_training_says_how_it_read_each_field_and_which_it_could_not(learner):
 def test_answers_repeat_after_loading_and_alone_and_no_text_is_stored(learner, tmp_path):
     policy, asked = trained(learner, everything, rows=300), played(everything, 20, seed=1)[0].contexts
     policy.save(tmp_path)
-    loaded, expected = Policy.load(tmp_path), policy.probabilities(asked)
+    loaded, expected = ModelPolicy.load(tmp_path), policy.probabilities(asked)
     assert np.ptp(expected) > 0.5
     np.testing.assert_array_equal(loaded.probabilities(asked), expected)
     np.testing.assert_array_equal([loaded.probabilities(asked[n : n + 1])[0] for n in range(20)], expected)
@@ -243,7 +245,7 @@ def test_odd_values_are_learned_and_answered(learner, share, told):
 def test_vw_learns_text_at_low_click_rates():
     examples, _ = played(ENGLISH, 12_000)
     clicks = 1.0 * (np.random.default_rng(0).random(12_000) < 0.01 + 0.02 * examples.reward)
-    policy = Policy(VowpalWabbit(), seed=0)
+    policy = ModelPolicy(VowpalWabbit(), seed=0)
     policy.learn(replace(examples, reward=clicks))
     assert share_right(policy, ENGLISH) > 0.7
 
@@ -254,11 +256,11 @@ def test_vw_keeps_what_it_knew_when_new_fields_come(first, tmp_path):
         return ENGLISH(random, best) | {"age": random.random()}
 
     trained(VowpalWabbit(), first).save(tmp_path)
-    child = Policy.load(tmp_path)
+    child = ModelPolicy.load(tmp_path)
     child.learn(played(later, 600)[0])
     assert ("from scratch" in str(child.said)) == (first is not clusters)
     child.save(tmp_path)
-    assert min(share_right(Policy.load(tmp_path), make) for make in (first, later)) > 0.85
+    assert min(share_right(ModelPolicy.load(tmp_path), make) for make in (first, later)) > 0.85
 
 
 def test_vw_revises_what_its_first_rows_could_not_show():
@@ -281,7 +283,7 @@ def shop(rows):
 
 
 def test_a_new_item_is_scored_from_its_features_and_explored_at_once():
-    policy = Policy(DefaultLearner(), seed=0)
+    policy = ModelPolicy(DefaultLearnerConfig(), seed=0)
     policy.learn(shop(3000))
     names = [f"i{item}" for item in range(152)]
     items = Items("v", names, [f'{{"tags": ["t{item % 3}"]}}' for item in range(152)])
@@ -300,6 +302,6 @@ def test_rows_count_by_their_weight(make):
     examples, best = played(make, 1500)
     misleads = np.random.default_rng(5).random(1500) < 0.65
     reward = 1.0 * (examples.chosen == (best + misleads) % 3)
-    policy = Policy(DefaultLearner(), seed=0)
-    policy.learn(replace(examples, reward=reward, _care=np.where(misleads, 0.05, 1)))
+    policy = ModelPolicy(DefaultLearnerConfig(), seed=0)
+    policy.learn(replace(examples, reward=reward, sample_weight=np.where(misleads, 0.05, 1)))
     assert share_right(policy, make) > 0.85

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from banditflow.backends import packing
+from banditflow.backends import transfer
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import save_spec
 from banditflow.learners.source import source_digests
 from banditflow.steps import deploy, evaluate, train_plan
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, judged, logged
 
 FILES = {
@@ -115,10 +115,10 @@ def test_a_model_whose_code_is_not_on_record_is_deployed_but_not_continued(rig, 
 
 def test_a_remote_job_with_other_code_makes_no_model(rig, edit, tmp_path):
     logged(rig, 0, history(0, 50))
-    spec = train_plan.plan(rig.store, TrainOrder())
+    spec = train_plan.plan(rig.store, TrainOptions())
     edit("shop_constants.py", "0")
     with pytest.raises(ConfigError, match="shop_constants"):
-        packing.run(rig.store, save_spec(rig.store, spec), spec.id, tmp_path / "job")
+        transfer.run(rig.store, save_spec(rig.store, spec), spec.id, tmp_path / "job")
     edit("shop_constants.py")
-    packing.run(rig.store, save_spec(rig.store, spec), spec.id, tmp_path / "job")
+    transfer.run(rig.store, save_spec(rig.store, spec), spec.id, tmp_path / "job")
     assert (tmp_path / "job/files/rows").read_text() == "40"

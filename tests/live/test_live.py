@@ -13,7 +13,7 @@ import pytest
 from banditflow.demo import home
 from banditflow.demo.database import postgresql
 from banditflow.steps import deploy, evaluate, train, trial_states
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.times import Span, Windows, now
 from tests.learners.own import scripted, visits_in
 from tests.live.airflow import connected, eventually, logins, new_database, running
@@ -190,7 +190,7 @@ def test_stepping_in_a_newer_proposal_withdraws_the_one_before(live):
 def test_stepping_in_an_unanswered_proposal_times_out(live):
     rig = live.hurried
     rig.serve(0, events=40), rig.join()
-    run = live.airflow.trigger("hurried", model_id=train.run(rig.store, TrainOrder()).id, force=True)
+    run = live.airflow.trigger("hurried", model_id=train.run(rig.store, TrainOptions()).id, force=True)
     assert run.finish()["deploy"] == "skipped"
     assert (outcomes(rig), live.airflow.required_actions("hurried")) == ([("timed_out", None)], [])
 
@@ -199,7 +199,7 @@ def test_stepping_in_is_served_while_more_runs_wait_than_may_learn_at_once(live)
     airflow, rig = live.airflow, live.busy
     for hour in range(3):
         rig.serve(hour, events=40), rig.join(hours(hour))
-        deploy.force(rig.store, train.run(rig.store, TrainOrder()).id, "", f"set-up {hour}")
+        deploy.force(rig.store, train.run(rig.store, TrainOptions()).id, "", f"set-up {hour}")
     first, second, _ = rig.state.models
     airflow.stack.start("busy-server", ["banditflow", "serve", str(rig.config)])
     airflow.await_dag("busy")
@@ -243,7 +243,7 @@ def test_stepping_in_a_rollback_takes_out_what_was_promoted_while_it_queued(live
     def promote(hour, **order):
         rig.serve(hour, events=40), rig.join(hours(hour))
         rig.clock.time = now()
-        evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOrder(**order)).id)
+        evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions(**order)).id)
         return deploy.apply(rig.store, evaluation, f"run {hour}").serving.live
 
     good, bad = promote(0), promote(1)

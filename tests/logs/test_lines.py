@@ -3,8 +3,8 @@
 import random
 
 from banditflow.logs import lines
+from banditflow.logs.database import database
 from banditflow.logs.dialect import Dialect
-from banditflow.logs.engine import database
 from banditflow.storage.location import Location
 
 

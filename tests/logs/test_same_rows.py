@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from banditflow.errors import DataError, HealthError
 from banditflow.steps import join
-from banditflow.steps.orders import JoinOrder
+from banditflow.steps.options import JoinOptions
 from banditflow.storage import location
 from tests.rig import HOUR, START, Rig, decision, hours, reward
 
@@ -73,9 +73,9 @@ def test_an_untimed_reward_counts_from_a_folder_named_in_local_time(rig):
 def test_a_very_old_reward_joins_no_window_again(rig):
     for hour in (0, 6):
         rig.log("decisions", [decision(hour, hour * 3600 + 1800)], hour)
-    join.run(rig.store, JoinOrder(hours(6), catch_up=True))
+    join.run(rig.store, JoinOptions(hours(6), catch_up=True))
     rig.log("rewards", [reward(6, second=6.5 * 3600), reward("old", second=-YEAR)], hour=6)
-    assert [spec.window for spec in join.plan_catch_up(rig.store, JoinOrder(hours(7)))] == [
+    assert [spec.window for spec in join.plan_catch_up(rig.store, JoinOptions(hours(7)))] == [
         hours(6),
         hours(7),
     ]
@@ -86,13 +86,13 @@ def test_a_backfill_finds_what_catching_up_does_and_lists_a_later_day_once(rig, 
     rig.log("decisions", [decision("x")])
     rig.log("rewards", [reward("x", 4, second=9)], hour=landed)
     rig.log("rewards", [reward("y", second=500 * 3600)], hour=500)
-    [by_hand] = join.plan_range(rig.store, JoinOrder(hours(0)))
+    [by_hand] = join.plan_range(rig.store, JoinOptions(hours(0)))
     assert len(by_hand.files) == 2
-    assert join.plan_catch_up(rig.store, JoinOrder(hours(landed + 1)))[0].id == by_hand.id
+    assert join.plan_catch_up(rig.store, JoinOptions(hours(landed + 1)))[0].id == by_hand.id
 
     listed, entries = [], location.Location.entries
     monkeypatch.setattr(location.Location, "entries", lambda self: listed.append(self.path) or entries(self))
-    assert join.plan_range(rig.store, JoinOrder(hours(0))) == [by_hand]
+    assert join.plan_range(rig.store, JoinOptions(hours(0))) == [by_hand]
     assert not [path for path in listed if f"{START + 500 * HOUR:%Y/%m/%d}" in path]
 
 
@@ -101,7 +101,7 @@ def test_a_backfill_keeps_the_rewards_location_of_its_window(rig):
     rig.log("corrected", [reward("x", 9)], hour=None)
     rig.join(rewards_from=["corrected"])
     assert rig.configure(rewards={"default": -1}).join().join.reward_sum == 9
-    wider = join.run(rig.store, JoinOrder(hours(-1, 2), by_window=False))
+    wider = join.run(rig.store, JoinOptions(hours(-1, 2), by_window=False))
     assert [joined.join.reward_sum for joined in wider] == [0, 9, 0]
     assert rig.join(rewards_from=["rewards"]).join.reward_sum == 1
 

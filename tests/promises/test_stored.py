@@ -13,8 +13,8 @@ from banditflow.report.page import render
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, train, trial_states
-from banditflow.steps.orders import TrainOrder
-from banditflow.store.models import load_policy
+from banditflow.steps.options import TrainOptions
+from banditflow.store.models import load_model
 from tests.rig import DATA, Rig, hours
 
 STORES = DATA / "stores"
@@ -52,7 +52,7 @@ def test_a_released_store_opens_whole_serves_the_same_and_goes_on(name, tmp_path
     for manifest in tmp_path.glob("store/*/*/manifest.json"):
         rig.store.outputs.fetch(manifest.parent.name, tmp_path / "fetched" / manifest.parent.name)
     for model_id in rig.state.models:
-        load_policy(rig.store.outputs, model_id)
+        load_model(rig.store.outputs, model_id)
     for answer, stored in zip(answers(rig), expected["answers"], strict=True):
         assert answer == [*stored[:2], pytest.approx(stored[2], abs=1e-5)]
     assert rig.state.serving.live in render(rig.store, "plotly.js")
@@ -69,7 +69,7 @@ def test_a_released_store_opens_whole_serves_the_same_and_goes_on(name, tmp_path
 
     canary = rig.state.serving.canary.model_id
     assert f"the canary {canary}" in rig.cycle(3)[1]
-    assert train.run(rig.store, TrainOrder()).parent == canary
+    assert train.run(rig.store, TrainOptions()).parent == canary
 
 
 if __name__ == "__main__":

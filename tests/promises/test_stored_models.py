@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from banditflow import Contexts, Examples, Experiment
-from banditflow.learners.policy import Policy
+from banditflow.learners.policy import ModelPolicy
 from tests.rig import DATA
 
 MODELS = DATA / "models"
@@ -54,7 +54,7 @@ def answers(policy):
 
 def write_models(folder):
     for name, learner in LEARNERS.items():
-        policy = Policy(Experiment(name="old", store=".", learner=learner).learner, seed=0)
+        policy = ModelPolicy(Experiment(name="old", store=".", learner=learner).learner, seed=0)
         policy.learn(taught(contexts := visits(150, seed=0), by_weather(contexts)))
         (folder / name).mkdir(parents=True)
         policy.save(folder / name)
@@ -69,20 +69,20 @@ def require_old_answers(policy, name):
 
 @pytest.mark.parametrize("name", LEARNERS)
 def test_a_released_model_answers_as_it_did(name):
-    require_old_answers(Policy.load(MODELS / "format-1" / name), name)
+    require_old_answers(ModelPolicy.load(MODELS / "format-1" / name), name)
 
 
 def test_the_child_of_a_released_vw_model_keeps_what_its_parent_knew(tmp_path):
-    child, asked = Policy.load(MODELS / "format-1/vw"), visits(200, seed=3)
+    child, asked = ModelPolicy.load(MODELS / "format-1/vw"), visits(200, seed=3)
     child.learn(taught(contexts := visits(12, seed=2), by_weather(contexts)))
     child.save(tmp_path)
-    assert (Policy.load(tmp_path).probabilities(asked).argmax(axis=1) == by_weather(asked)).mean() > 0.95
+    assert (ModelPolicy.load(tmp_path).probabilities(asked).argmax(axis=1) == by_weather(asked)).mean() > 0.95
 
 
 def test_the_child_of_a_released_vw_model_learns_from_what_was_constant_for_its_parent():
     contexts = visits(1500, seed=2, member=lambda random: {"member": True} if random.random() < 0.5 else {})
     best = np.array(["member" in each for each in contexts.observations], int)
-    child = Policy.load(MODELS / "format-1/vw")
+    child = ModelPolicy.load(MODELS / "format-1/vw")
     child.learn(taught(contexts, best))
     assert (child.probabilities(contexts[:200]).argmax(axis=1) == best[:200]).mean() > 0.95
 

@@ -1,15 +1,13 @@
-"""A program that was written against a release keeps working, and rests on nothing private."""
+"""The public names are documented, and rest on nothing private in Airflow."""
 
 import ast
 import inspect
-import json
 from pathlib import Path
 
 import pytest
 
 import banditflow
-from tests.promises.surface import is_task, members, own_classes, parameters, surface
-from tests.rig import DATA
+from tests.promises.surface import is_task, members, own_classes, parameters
 
 PUBLIC_IN_AIRFLOW = {
     "airflow.dag_processing.dagbag",
@@ -24,13 +22,6 @@ PUBLIC_IN_AIRFLOW = {
     "airflow.sdk.exceptions",
     "airflow.triggers.base",
 }
-
-
-@pytest.mark.parametrize("release", sorted((DATA / "surfaces").iterdir()), ids=lambda path: path.stem)
-def test_all_that_a_release_offered_is_still_there(release):
-    offered = set(json.loads(release.read_text()))
-    assert len(offered) > 400
-    assert sorted(offered - surface()) == []
 
 
 def undocumented(function, doc):

@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from banditflow import Experiment
 from banditflow.config.gate import Gate
-from banditflow.config.learner import Legacy, OwnLearner, VowpalWabbit
+from banditflow.config.learner import CustomLearner, Legacy, VowpalWabbit
 from tests.reference.keys import default, meanings
 
 OWN = {"type": "string", "pattern": r"^\w+(\.\w+)*:\w+$"}
@@ -48,7 +48,7 @@ class _AsWritten(GenerateJsonSchema):
             if (value := default(section.model_fields[name])) is not None:
                 key["default"] = value
         found.pop("description", None)
-        if section is OwnLearner:
+        if section is CustomLearner:
             found["properties"]["type"] |= OWN
         if section in (VowpalWabbit, Legacy):
             found["required"] = ["type"]

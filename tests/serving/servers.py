@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from banditflow.serving.access import Access
 from banditflow.serving.app import Server
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from tests.rig import hours
 
 
@@ -99,7 +99,7 @@ def two_models(rig):
     """Two models that disagree: the second learned that c always pays."""
     rig.serve(0)
     rig.join(hours(0))
-    first = train.run(rig.store, TrainOrder())
+    first = train.run(rig.store, TrainOptions())
     rig.serve(1, pay=lambda _, action: int(action == "c"))
     rig.join(hours(1))
-    return first.id, train.run(rig.store, TrainOrder(span=hours(1))).id
+    return first.id, train.run(rig.store, TrainOptions(span=hours(1))).id

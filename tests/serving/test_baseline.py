@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from banditflow import Simulation
+from banditflow.monitoring.summary import status
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError
 from banditflow.steps import deploy, train
-from banditflow.steps.orders import TrainOrder
-from banditflow.steps.status import status
+from banditflow.steps.options import TrainOptions
 from banditflow.store.store import Store
 from benchmarks.safe_start import EXPLORE, run
 
@@ -54,6 +54,6 @@ def test_an_experiment_overtakes_its_rule_reports_the_lift_and_can_go_back(rig):
         assert outcome.lift["low"] < outcome.true_lift < outcome.lift["high"]
         assert next(iter(store.ledger.state().evaluations.values())).basis == "baseline"
 
-        everything, lift = train.run(store, TrainOrder(split=1)), outcome.lift
+        everything, lift = train.run(store, TrainOptions(split=1)), outcome.lift
         assert everything.rows == lift["others"]["decisions"] == 9000 - lift["holdout"]["decisions"]
         assert deploy.rollback(store, "baseline", "", "me").serving.live == "baseline"

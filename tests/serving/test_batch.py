@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from banditflow.batch import decide as batch
+from banditflow.batch.decide import decide_table, parse_batch_columns
 from banditflow.errors import DataError
 from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import table_lines
-from banditflow.serving import batch
-from banditflow.serving.batch import decide_table, parse_batch_columns
 from banditflow.steps import deploy
 from tests.importers.bring import bring, rows_of
 from tests.rig import HOUR, START, banditflow, hours
@@ -167,7 +167,7 @@ def test_a_batch_of_the_first_release_is_recognised(rig, monkeypatch, content, d
     (rig.folder / "contexts.csv").write_text(content)
     with monkeypatch.context() as patch:
         patch.setattr(
-            "banditflow.serving.batch._digest", lambda *given, real=batch._digest: real(*given) and digest
+            "banditflow.batch.decide._digest", lambda *given, real=batch._digest: real(*given) and digest
         )
         decide(rig, name=name)
     assert decide(rig, name=name)["repeated"]

@@ -7,18 +7,18 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow import ExportedModel, LocalClient
-from banditflow.backends.packing import files_of
+from banditflow.backends.transfer import files_of
+from banditflow.batch.decide import decide_table
 from banditflow.errors import BanditflowError, DataError
-from banditflow.serving.batch import decide_table
+from banditflow.monitoring.status import check_condition
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import train
-from banditflow.steps.condition import judge
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store.catalogues import Catalogue, load_items
 from banditflow.store.export import export
 from banditflow.store.reading import read_rows
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
 from banditflow.store.spool_folder import spool_folder
 from banditflow.tables import items as item_tables
 from tests.importers.bring import bring
@@ -55,16 +55,16 @@ def test_a_changed_file_reaches_a_running_server_and_a_broken_one_does_not(rig):
         stock(rig, ITEMS | {"new": "red", "newer": "blue"})
         eventually(lambda: server.post("/decide", json=new).is_success)
         good = server.get("/model").json()["catalogue_version"]
-    assert not judge(rig.store).findings
+    assert not check_condition(rig.store).findings
     (rig.folder / "items.csv").write_text("id,colour\na,red\na,blue\n")
-    [finding] = judge(rig.store).findings
+    [finding] = check_condition(rig.store).findings
     assert (finding.kind, finding.level) == ("catalogue", "warning")
     assert good in finding.sentence and "line 3: the id 'a' is in line 2 too" in finding.sentence
     shutil.rmtree(spool_folder(rig.store))
     with LocalClient(rig.config) as restarted:
         assert restarted.decide(**new).action in new["actions"]
     stock(rig)
-    assert not judge(rig.store).findings
+    assert not check_condition(rig.store).findings
 
 
 def test_a_server_restarts_with_its_own_copy_when_file_and_store_are_gone(rig):
@@ -79,7 +79,7 @@ def test_without_any_good_version_a_server_does_not_start(rig):
     stock(rig, {})
     with pytest.raises(DataError, match="has no items"):
         LocalClient(rig.config)
-    assert judge(rig.store).name == "alarm"
+    assert check_condition(rig.store).name == "alarm"
 
 
 @pytest.mark.parametrize("lean", [False, True])
@@ -89,9 +89,9 @@ def test_training_sees_the_features_that_each_decision_saw(rig, lean):
     shop(rig, 2, 20, action_features={name: {"colour": "gold", "rank": 1} for name in ITEMS})
     join = rig.join(hours(0, 3), ignore_checks=["match_rate"]).join
     examples = read_rows(
-        rig.store, [Part(output=join.id, start=join.start, end=join.end)], 100, lean=lean
+        rig.store, [RowRange(output=join.id, start=join.start, end=join.end)], 100, lean=lean
     ).examples()
-    taken = list(examples._taken_pairs)
+    taken = list(examples.taken_with_features)
     assert all(own == {"colour": ITEMS[name]} for name, own in taken[:20])
     assert [own for _, own in taken[20:]] == [{"colour": "black"}] * 20 + [{"colour": "gold", "rank": 1}] * 20
     assert len(examples.contexts.actions[0]) == (1 if lean else len(ITEMS))
@@ -120,7 +120,7 @@ def test_imported_history_gets_the_features_of_the_catalogue(rig):
     )
     report, _ = bring(stock(rig), f"action,action_prob,reward,visit\n{rows}")
     assert report.catalogues == [Catalogue(rig.store).version()]
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     assert "Read from actions as categories: colour." in rig.store.outputs.get(model.id).result["readings"]
 
 
@@ -173,7 +173,7 @@ def test_a_large_catalogue_needs_a_menu(rig):
 @pytest.mark.parametrize("column", ["catalogue_version", "slate", "slots"])
 def test_a_column_that_only_shares_a_name_stays_a_feature(rig, column):
     report, _ = bring(rig, f"action,action_prob,reward,{column}\na,0.5,1,spring\n")
-    part = Part(output=report.import_id, start=0, end=hours(0).end)
+    part = RowRange(output=report.import_id, start=0, end=hours(0).end)
     assert read_rows(rig.store, [part], 9).examples().contexts.observations == [{column: "spring"}]
 
 
@@ -192,7 +192,7 @@ def test_damaged_pages_of_parquet_leave_the_last_good_version_in_use(rig):
     good = Catalogue(rig.configure(actions=None, catalogue=file.name).store).version()
     file.write_bytes(b"PAR1" + b"\xff" * 20 + file.read_bytes()[24:])
     assert Catalogue(rig.store).in_use() == good
-    assert "damaged" in judge(rig.store).findings[0].sentence
+    assert "damaged" in check_condition(rig.store).findings[0].sentence
 
 
 def test_features_for_some_items_do_not_narrow_the_menu(rig):

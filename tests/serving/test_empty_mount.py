@@ -9,9 +9,9 @@ from banditflow import LocalClient
 from banditflow.cli.commands import app
 from banditflow.demo.runs import forget_earlier_demo
 from banditflow.errors import ConfigError, DataError
+from banditflow.monitoring.status import check_condition
 from banditflow.serving.spool import Spool
 from banditflow.steps import deploy
-from banditflow.steps.condition import judge
 from banditflow.store.spool_folder import spool_folder
 from tests.rig import decision, hours
 from tests.serving.servers import in_thread, logged, metric
@@ -68,7 +68,7 @@ def test_a_ledger_that_was_started_in_the_mount_point_is_not_followed(rig):
 
 def test_a_machine_that_has_only_looked_at_the_store_does_not_start_to_serve(rig):
     deploy.set_frozen(rig.store, True, "", "me")
-    judge(rig.store)
+    check_condition(rig.store)
     mount = unmount(rig)
     with pytest.raises(DataError, match="accept-store"):
         LocalClient(rig.config)
@@ -102,7 +102,7 @@ def test_a_batch_is_refused_on_an_older_copy(rig):
 @pytest.mark.parametrize("by_a_demo", [False, True])
 def test_a_store_starts_afresh_at_the_same_path(rig, capsys, by_a_demo):
     rig.configure(gate=False).cycle(0, events=20)
-    judge(rig.store), LocalClient(rig.config).close()
+    check_condition(rig.store), LocalClient(rig.config).close()
     shutil.rmtree(rig.folder / "store")
     with LocalClient(rig.config) as client:
         assert client.decide([1, 0], event_id="waited").model_id
@@ -136,7 +136,7 @@ def test_lines_that_were_spooled_inside_the_store_are_shipped(rig):
 
 def test_a_join_starts_no_ledger_in_an_empty_mount(rig):
     rig.log("decisions", [decision(1)])
-    rig.join(), judge(rig.store)
+    rig.join(), check_condition(rig.store)
     (rig.folder / "store").rename(rig.folder / "away"), (rig.folder / "store").mkdir()
     with pytest.raises(DataError, match="accept-store"):
         rig.configure().join(hours(2))

@@ -8,13 +8,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from banditflow.batch import checked_rows
+from banditflow.batch.share_limits import LimitedBatch
 from banditflow.errors import DataError, HealthError
-from banditflow.serving import checked_rows
+from banditflow.retention import erase
 from banditflow.serving.decider import Decider
-from banditflow.serving.limited_batch import LimitedBatch
 from banditflow.serving.requests import DecisionRequest
-from banditflow.steps import erase, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps import train
+from banditflow.steps.options import TrainOptions
 from banditflow.store.ledger.records import BASELINE, Canary, Deployment, Serving
 from tests.rig import HOUR, START, Rig, hours
 from tests.serving.servers import logged
@@ -34,7 +35,7 @@ def trained(tmp_path_factory):
     rig, models = Rig(tmp_path_factory.mktemp("trained"), max_share=LIMITS), []
     for hour in range(2):
         rig.serve(hour, 400, gain), rig.join(hours(hour))
-        models.append(train.run(rig.store, TrainOrder()).id)
+        models.append(train.run(rig.store, TrainOptions()).id)
     return rig.folder / "store", models
 
 
@@ -182,7 +183,7 @@ def test_each_row_is_drawn_with_the_probabilities_that_it_logs(rig):
 @pytest.mark.slow
 def test_an_item_of_a_catalogue_is_held_to_its_limit_without_the_erased(rig):
     shop(stock(rig, max_share={"i0": 0.05}), 0), rig.join()
-    put_live(rig, train.run(rig.store, TrainOrder()).id)
+    put_live(rig, train.run(rig.store, TrainOptions()).id)
     erase.run(rig.store, [f"u{row}" for row in range(100)])
     rows = keen(300, observation=lambda _: {"likes": "red"}, actions=lambda _: ["i0", "i1", "i2"])
     lines = decided(rig, rows)[300:]

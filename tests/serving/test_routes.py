@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from banditflow.serving.invocations import answer_type
+from banditflow.serving.sagemaker_protocol import answer_type
 from banditflow.times import Span
 from tests.rig import HOUR, START, Rig, hours
 from tests.serving.servers import in_thread, logged, metric

@@ -9,17 +9,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow import Client, LocalClient
+from banditflow.batch.decide import decide_table
 from banditflow.errors import DataError
-from banditflow.jobs.positions import position_effects
-from banditflow.learners.interface import Contexts
+from banditflow.jobs.slates import position_effects
+from banditflow.learners.base import Contexts
+from banditflow.monitoring.status import check_condition
 from banditflow.report import page
 from banditflow.serving import slates
-from banditflow.serving.batch import decide_table
 from banditflow.serving.requests import RewardRequest
 from banditflow.steps import train
-from banditflow.steps.condition import judge
-from banditflow.steps.orders import TrainOrder
-from banditflow.store.models import load_policy
+from banditflow.steps.options import TrainOptions
+from banditflow.store.models import load_model
 from banditflow.store.slates import Places
 from tests.backends.aws.test_athena import both_joins
 from tests.importers.bring import bring
@@ -144,7 +144,7 @@ def test_rewards_that_name_no_item_raise_an_alarm(rig):
     rig.log("rewards", [reward(n) for n in range(60)])
     rig.join(ignore_checks=["unplaced"])
     rig.clock.time = hours(1).end
-    [finding] = [each for each in judge(rig.store).findings if "reward" in each.kind]
+    [finding] = [each for each in check_condition(rig.store).findings if "reward" in each.kind]
     assert finding.level == "alarm" and "60 of 60 rewards" in finding.sentence
 
 
@@ -170,10 +170,10 @@ def test_training_and_the_report_say_what_each_place_earns(rig):
     )
     (filled, first), (_, second) = rig.join().join.profile.places
     assert (filled, first / filled, second / filled) == pytest.approx((1001, 0.9, 0.45), abs=0.04)
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     said = rig.store.outputs.get(model.id).result["readings"][-1]
     assert int(re.search(r"it earns (\d+)% in place 2", said)[1]) == pytest.approx(50, abs=5)
-    worth = load_policy(rig.store.outputs, model.id).rewards(
+    worth = load_model(rig.store.outputs, model.id).rewards(
         Contexts([{"likes": "red"}], [tuple(ITEMS)], [None])
     )
     assert worth.mean() == pytest.approx(0.9, abs=0.06)
@@ -220,7 +220,7 @@ def test_an_imported_slate_is_spelled_as_its_menu_and_needs_its_rewards_placed(r
     with pytest.raises(DataError, match="line 2: the slate has a reward, but none of its items has"):
         bring(rig.configure(actions=3, split=1), row(0) + row(1))
     assert bring(rig, row(0) + row(1, reward=1))[0].reward_sum == 1
-    assert train.run(rig.store, TrainOrder()).rows == 2
+    assert train.run(rig.store, TrainOptions()).rows == 2
 
 
 def test_a_reward_whose_action_is_no_name_is_refused():

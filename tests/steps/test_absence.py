@@ -14,7 +14,7 @@ from banditflow.serving.app import Server
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
 from banditflow.steps import deploy, join, train
-from banditflow.steps.orders import JoinOrder, TrainOrder
+from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.ledger import ledger
 from banditflow.store.ledger.records import Deployment, Exclusion, Serving
 from tests.rig import START, Rig, decision, hours, retry_joins, reward
@@ -119,7 +119,7 @@ def test_many_rewards_never_pass_for_one_malformed_line(rig, saved, message):
 @pytest.mark.parametrize("harm", [lambda file: file.remove(), lambda file: file.replace(file.read()[:-200])])
 def test_a_file_that_shrinks_after_it_was_listed_makes_no_output(rig, harm):
     file = rig.log("decisions", [decision(n) for n in range(9)])
-    [spec] = join.plan_range(rig.store, JoinOrder(hours(0), by_window=False))
+    [spec] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     harm(file)
     with pytest.raises(DataError, match="since it was listed"):
         LocalRunner(rig.store, "test").run(spec)
@@ -151,7 +151,7 @@ def test_an_empty_mount_is_not_a_quiet_hour(rig):
 
 def test_an_old_retry_leaves_a_newer_join_alone(rig):
     rig.log("decisions", [decision(1)])
-    [old] = join.plan_range(rig.store, JoinOrder(hours(0), by_window=False))
+    [old] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     newer = rig.configure(rewards={"default": -1}).join().join
     [retried] = retry_joins(rig.store, [old])
     assert "A later run has joined" in str(retried)
@@ -161,7 +161,7 @@ def test_an_old_retry_leaves_a_newer_join_alone(rig):
 def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):
     rig.log("decisions", [decision(1)]), rig.join()
     [mistaken] = join.plan_range(
-        rig.configure(rewards={"default": -1}).store, JoinOrder(hours(0), by_window=False)
+        rig.configure(rewards={"default": -1}).store, JoinOptions(hours(0), by_window=False)
     )
     LocalRunner(rig.store, "test").run(mistaken)
     rig.configure(rewards={"default": 0}).join()
@@ -171,7 +171,7 @@ def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):
 
 def test_a_wide_join_that_is_overtaken_in_part_says_what_is_undone(rig):
     rig.log("decisions", [decision(1)])
-    wide = join.plan_range(rig.store, JoinOrder(hours(0, 3), by_window=False))
+    wide = join.plan_range(rig.store, JoinOptions(hours(0, 3), by_window=False))
     rig.join(hours(2))
     with pytest.raises(DataError, match=r"A later run has joined.*Join the rest"):
         retry_joins(rig.store, wide)
@@ -207,7 +207,7 @@ def test_a_cut_table_holds_back_its_own_window_alone(rig):
 
 def test_a_joins_folder_can_be_trained_on_elsewhere(rig, files):
     other = Rig(rig.folder / "other").store
-    assert train.run(other, TrainOrder(data=[str(rig.folder / "store/joins")], split=1)).rows == 6
+    assert train.run(other, TrainOptions(data=[str(rig.folder / "store/joins")], split=1)).rows == 6
 
 
 def deployment(revision):

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from banditflow.monitoring.summary import status
 from banditflow.report.page import render
-from banditflow.steps import approvals, deploy
-from banditflow.steps.status import status
+from banditflow.steps import deploy
+from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Approval, Serving
 from banditflow.times import now

@@ -6,13 +6,13 @@ import pytest
 
 from banditflow.errors import DataError, HealthError
 from banditflow.steps import join, train
-from banditflow.steps.orders import JoinOrder, TrainOrder
+from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.times import parse_span
 from tests.rig import decision, hours, reward
 
 
 def catch_up(rig, hour):
-    return [joined.join.span for joined in join.run(rig.store, JoinOrder(hours(hour), catch_up=True))]
+    return [joined.join.span for joined in join.run(rig.store, JoinOptions(hours(hour), catch_up=True))]
 
 
 def test_catching_up_joins_every_missed_window(rig):
@@ -119,7 +119,7 @@ def test_any_correction_to_the_rows_leads_to_a_rebuild(rig, correction):
     file = rig.log("decisions", [decision(n) for n in range(20)])
     rig.log("rewards", [reward(0)])
     catch_up(rig, 0)
-    first = train.run(rig.store, TrainOrder())
+    first = train.run(rig.store, TrainOptions())
     file.replace(rig.log("../scratch", [decision(n, **correction) for n in range(20)]).read())
     catch_up(rig, 1)
-    assert first.id in train.run(rig.store, TrainOrder()).rebuilt_because
+    assert first.id in train.run(rig.store, TrainOptions()).rebuilt_because

@@ -7,9 +7,9 @@ import shutil
 import numpy as np
 import pytest
 
+from banditflow.monitoring.calibration import while_paying
+from banditflow.monitoring.status import check_condition
 from banditflow.steps import deploy, monitor
-from banditflow.steps.condition import judge
-from banditflow.steps.watching.ranking import while_paying
 from tests.rig import HOUR, START, Rig, by_sign, hours, learn
 
 EVENTS = 600
@@ -41,7 +41,7 @@ def learned_from(rig):
 
 
 def kinds(rig):
-    return {finding.kind for finding in judge(rig.store).findings}
+    return {finding.kind for finding in check_condition(rig.store).findings}
 
 
 @pytest.fixture(scope="module")

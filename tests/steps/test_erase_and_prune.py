@@ -11,14 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from banditflow.batch.decide import decide_table
 from banditflow.errors import ConfigError, DataError
+from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.summary import status
 from banditflow.report import page
-from banditflow.serving.batch import decide_table
-from banditflow.steps import deploy, erase, prune, train
-from banditflow.steps.condition import judge
-from banditflow.steps.orders import SCRATCH, TrainOrder
-from banditflow.steps.status import status
-from banditflow.steps.sweeping import Sweep
+from banditflow.retention import erase, prune
+from banditflow.retention.erase_files import FileEraser
+from banditflow.steps import deploy, train
+from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.store.ledger.records import Canary, Deployment, Job, Pruning, Serving
 from banditflow.tables.ids import read_ids
 from banditflow.times import EPOCH
@@ -118,7 +119,7 @@ def test_after_erase_one_cycle_and_prune_nothing_of_a_unit_is_left(rig, learner)
     done = erase.run(rig.store, [HER])
     assert done == dry | {"dry_run": False} and (done["decisions"], done["models"]) == (7, [old])
     assert traces(rig, "models") == [] and not done["unreadable"]
-    assert "erased" in judge(rig.store, look_around=False).findings[-1].sentence
+    assert "erased" in check_condition(rig.store, look_around=False).findings[-1].sentence
 
     prune.run(rig.store)
     os.utime(rig.log("decisions", [hers("back", 3700)], 1).path, (0, 0))
@@ -141,19 +142,19 @@ def test_after_erase_one_cycle_and_prune_nothing_of_a_unit_is_left(rig, learner)
 def test_an_erasure_that_was_killed_is_finished_by_the_next(rig, monkeypatch, files):
     spread_everywhere(rig)
 
-    def cut_off(sweep, listed, changes=Sweep.changes):
+    def cut_off(sweep, listed, changes=FileEraser.changes):
         yield from islice(changes(sweep, listed), files)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Sweep, "changes", cut_off)
+        patch.setattr(FileEraser, "changes", cut_off)
         erase.run(rig.store, [HER])
     with monkeypatch.context() as patch:
         patch.setattr(erase, "finish", lambda *_: False)  # as in a run that began before the erasure
-        between = train.run(rig.store, TrainOrder())
+        between = train.run(rig.store, TrainOptions())
     done = erase.run(rig.store, [HER])
     assert (traces(rig, "models"), done["decisions"]) == ([], 7) and between.id in done["models"]
-    rebuilt, length = train.run(rig.store, TrainOrder()), rig.state.length
+    rebuilt, length = train.run(rig.store, TrainOptions()), rig.state.length
     assert rebuilt.id not in erase.run(rig.store, [HER])["models"] and rig.state.length == length
     for output in (rig.state.timeline[0].join.id, *rig.state.imports):
         rig.store.outputs.fetch(output, rig.folder / output)  # which checks each file's sum
@@ -248,7 +249,7 @@ def test_a_prune_that_was_killed_is_finished_by_the_next(rig, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(prune, "_delete", lambda store, entries, real=prune._delete: real(store, entries[:12]))
         prune.run(rig.store)
-    assert train.run(rig.store, TrainOrder(parent=SCRATCH)).rows < 200
+    assert train.run(rig.store, TrainOptions(parent=SCRATCH)).rows < 200
     assert prune.run(rig.store)["files"] >= whole - 12 and prune.run(rig.store)["files"] == 0
 
 

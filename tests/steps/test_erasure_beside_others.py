@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.steps import erase
-from banditflow.steps.condition import judge
-from banditflow.steps.erasable import Files
-from banditflow.steps.sweeping import Sweep
-from banditflow.store.sweep_progress import Progress
+from banditflow.monitoring.status import check_condition
+from banditflow.retention import erase
+from banditflow.retention.erasable_files import ErasableFiles
+from banditflow.retention.erase_files import FileEraser
+from banditflow.store.erase_progress import ErasureProgress
 from tests.rig import START, decision, reward
 
 STAMP = START.timestamp() + 30
@@ -33,7 +33,7 @@ def in_logs(rig, name):
 
 
 def finding_kinds(rig):
-    return {finding.kind for finding in judge(rig.store).findings}
+    return {finding.kind for finding in check_condition(rig.store).findings}
 
 
 @pytest.mark.parametrize("mode", ["ab", "wb"])
@@ -87,7 +87,7 @@ def test_a_file_that_is_begun_after_the_erasure_waits_without_a_warning(rig):
     with gzip.open(path := in_logs(rig, "app.gz"), "wb") as file:
         file.write(line(1, "leaves") + line(2, "stays")), file.flush()
         erase.sweep_again(rig.store)
-        assert Progress.load(rig.store.root).waiting and "erasure" not in finding_kinds(rig)
+        assert ErasureProgress.load(rig.store.root).waiting and "erasure" not in finding_kinds(rig)
     erase.sweep_again(rig.store)
     assert gzip.decompress(path.read_bytes()).split() == line(2, "stays").split()
 
@@ -96,13 +96,13 @@ def test_a_file_that_grows_while_it_is_repacked_keeps_what_it_gained(rig, monkey
     (path := in_logs(rig, "app.gz")).write_bytes(gzip.compress(line(1, "leaves")))
     late = [gzip.compress(line(2, "stays"))]
 
-    def interleaved(sweep, files, changes=Sweep.changes):
+    def interleaved(sweep, files, changes=FileEraser.changes):
         for change in changes(sweep, files):
             with path.open("ab") as file:
                 file.write(late.pop() if late else b"")
             yield change
 
-    monkeypatch.setattr(Sweep, "changes", interleaved)
+    monkeypatch.setattr(FileEraser, "changes", interleaved)
     assert not erase.run(rig.store, ["leaves"])["left"]
     assert gzip.decompress(path.read_bytes()).split() == line(2, "stays").split()
 
@@ -111,13 +111,13 @@ def test_a_draft_that_is_renamed_after_the_listing_is_searched_under_its_new_nam
     (draft := in_logs(rig, ".draft")).write_bytes(line(1, "leaves") + line(2, "stays"))
     in_logs(rig, ".part-0.crc").write_bytes(b"crc\0\0\0")
 
-    def renaming(files, scope, within=Files.within):
+    def renaming(files, scope, within=ErasableFiles.within):
         listed = within(files, scope)
         if draft.exists():
             draft.rename(in_logs(rig, "shipped"))
         return listed
 
-    monkeypatch.setattr(Files, "within", renaming)
+    monkeypatch.setattr(ErasableFiles, "within", renaming)
     assert not erase.run(rig.store, ["leaves"])["left"]
     assert in_logs(rig, "shipped").read_bytes().split() == line(2, "stays").split()
 
@@ -197,13 +197,13 @@ def test_two_erasures_that_rewrite_one_file_at_once_both_hold(rig, monkeypatch):
     path.write_bytes(gzip.compress(line(1, "first") + line(2, "second") + line(3, "stays")))
     others = [["second"]]
 
-    def interleaved(sweep, files, changes=Sweep.changes):
+    def interleaved(sweep, files, changes=FileEraser.changes):
         for change in changes(sweep, files):
             if others:
                 erase.run(rig.store, others.pop())
             yield change
 
-    monkeypatch.setattr(Sweep, "changes", interleaved)
+    monkeypatch.setattr(FileEraser, "changes", interleaved)
     assert not erase.run(rig.store, ["first"])["left"]
     assert gzip.decompress(path.read_bytes()).split() == line(3, "stays").split()
     assert [erasure.done for erasure in rig.state.erasures.values()] == [True, True]

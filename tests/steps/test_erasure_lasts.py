@@ -7,14 +7,15 @@ import time
 import pytest
 
 from banditflow.errors import DataError
-from banditflow.jobs.amounts import AMOUNTS_FILE, read_amounts
-from banditflow.jobs.join import JoinSpec
+from banditflow.jobs.join.amounts import AMOUNTS_FILE, read_amounts
+from banditflow.jobs.join.spec import JoinSpec
+from banditflow.monitoring.status import check_condition
+from banditflow.retention import erase, prune
+from banditflow.retention.erase_files import FileEraser
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
-from banditflow.steps import erase, join, prune, train
-from banditflow.steps.condition import judge
-from banditflow.steps.orders import JoinOrder, TrainOrder
-from banditflow.steps.sweeping import Sweep
+from banditflow.steps import join, train
+from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.storage.location import Location
 from banditflow.store import erased as erased_module
 from banditflow.store.erased import Erased
@@ -26,7 +27,7 @@ from tests.steps.test_erase_and_prune import HER, SECRET, batch, hers, traces
 
 
 def finding_kinds(rig):
-    return {finding.kind for finding in judge(rig.store).findings}
+    return {finding.kind for finding in check_condition(rig.store).findings}
 
 
 def some_traffic(rig, hour=0):
@@ -53,19 +54,19 @@ def erasing_before(rig, monkeypatch, owner, method):
 @pytest.mark.parametrize("step", ["join", "train", "prune"])
 def test_an_interrupted_erasure_is_shown_until_a_run_finishes_it(rig, monkeypatch, stage, step):
     some_traffic(rig), rig.join()
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Sweep, stage, lambda *_: 1 / 0)
+        patch.setattr(FileEraser, stage, lambda *_: 1 / 0)
         erase.run(rig.store, [HER])
     assert traces(rig, "models") and "erasure" in finding_kinds(rig)
     steps = {
         "join": rig.join,
-        "train": lambda: train.run(rig.store, TrainOrder()),
+        "train": lambda: train.run(rig.store, TrainOptions()),
         "prune": lambda: prune.run(rig.store),
     }
     steps[step]()
     assert traces(rig, "models") == [] and "erasure" not in finding_kinds(rig)
-    assert rig.state.learned_erased(model) and train.run(rig.store, TrainOrder()).rows == 5
+    assert rig.state.learned_erased(model) and train.run(rig.store, TrainOptions()).rows == 5
 
 
 def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, monkeypatch):
@@ -74,7 +75,7 @@ def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, mo
 
     def interrupted(*arguments):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Sweep, "look", lambda *_: 1 / 0)
+            patch.setattr(FileEraser, "look", lambda *_: 1 / 0)
             erase.run(rig.store, [HER])
         return run(*arguments)
 
@@ -84,15 +85,15 @@ def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, mo
 
 def test_a_retried_join_leaves_it_to_the_erasure_to_find_the_models(rig, monkeypatch):
     some_traffic(rig)
-    specs = join.plan_range(rig.store, JoinOrder(hours(0)))
+    specs = join.plan_range(rig.store, JoinOptions(hours(0)))
     retry_joins(rig.store, specs)
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Sweep, "look", lambda *_: 1 / 0)
+        patch.setattr(FileEraser, "look", lambda *_: 1 / 0)
         erase.run(rig.store, [HER])
     (marks := rig.folder / "store/erased").rename(rig.folder / "away")
     with pytest.raises(DataError, match="store/erased"):
-        train.run(rig.store, TrainOrder())
+        train.run(rig.store, TrainOptions())
     (rig.folder / "away").rename(marks)
     retry_joins(rig.store, specs)
     assert rig.state.learned_erased(model) and traces(rig, "models") == []
@@ -140,7 +141,7 @@ def test_a_copy_from_before_the_erasure_trains_without_them(rig):
     some_traffic(rig), rig.join()
     shutil.copytree(rig.folder / "store/joins", rig.folder / "backup")
     erase.run(rig.store, [HER])
-    model = train.run(rig.store, TrainOrder(data=[str(rig.folder / "backup")]))
+    model = train.run(rig.store, TrainOptions(data=[str(rig.folder / "backup")]))
     assert model.rows == 5 and traces(rig) == [] and not rig.state.learned_erased(model)
 
 
@@ -149,10 +150,10 @@ def test_rows_that_are_restored_from_a_backup_go_again_with_the_model_that_learn
     shutil.copytree(rig.folder / "store/joins", rig.folder / "backup")
     erase.run(rig.store, [HER])
     shutil.copytree(rig.folder / "backup", rig.folder / "store/joins", dirs_exist_ok=True)
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     prune.run(rig.store)
     assert model.rows == 6 and rig.state.learned_erased(model) and traces(rig, "models") == []
-    assert train.run(rig.store, TrainOrder()).rows == 5
+    assert train.run(rig.store, TrainOptions()).rows == 5
 
 
 def test_a_server_logs_neither_their_decisions_nor_the_rewards_of_those(rig):
@@ -233,7 +234,7 @@ def test_a_run_that_has_nobody_to_erase_touches_no_file_for_it(rig, monkeypatch)
 
 
 def test_a_store_that_has_gone_is_not_one_without_the_unit(rig):
-    some_traffic(rig), rig.join(), judge(rig.store)
+    some_traffic(rig), rig.join(), check_condition(rig.store)
     (rig.folder / "store").rename(rig.folder / "unmounted")
     with pytest.raises(DataError, match="Mount"):
         erase.run(rig.configure().store, [HER])

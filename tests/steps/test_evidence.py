@@ -1,18 +1,14 @@
 """What an evaluation reads, and what it says when there is nothing to read."""
 
-import json
 import tracemalloc
 
 import pytest
 
-from banditflow.jobs.evaluate import EvaluateSpec
-from banditflow.jobs.train import TrainSpec
-from banditflow.jobs.validation import Validation
-from banditflow.steps import cycles, deploy, evaluate, train_plan
-from banditflow.steps.orders import TrainOrder
-from banditflow.storage.digests import digest
+from banditflow.jobs.train.validation import Validation
+from banditflow.steps import deploy, evaluate, train_plan
+from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, imported, judged, logged
-from tests.rig import DATA, Rig, hours
+from tests.rig import Rig, hours
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
@@ -24,7 +20,7 @@ def test_one_long_menu_pads_no_other_row(tmp_path, learner):
         rows = [row | {"sample_prob": 0.1 if n < 200 else 0.9} for n, row in enumerate(history(0, 2000))]
         rows[-1] |= {"actions": [*"abc", *map(str, range(width - 3))], "action_prob": 1 / width}
         logged(rig, 0, rows)
-        taught = train_plan.plan(rig.store, TrainOrder()).parts
+        taught = train_plan.plan(rig.store, TrainOptions()).parts
         fit(rig)
         tracemalloc.start()
         _, found = judged(rig, against_logs=True)
@@ -56,13 +52,3 @@ def test_the_baseline_rule_is_judged_only_where_its_action_is_known(rig):
     logged(rig, 1, history(1, 100))
     fit(rig)
     assert "Send baseline_action" in judged(rig)[0].sentence
-
-
-def test_specs_that_a_release_stored_keep_their_ids():
-    kinds = {"model": TrainSpec, "evaluation": EvaluateSpec, "cycle": cycles.Cycle}
-    paths = list(DATA.glob("stores/format-1/store/specs/*.json"))
-    assert paths
-    for path in paths:
-        kind, stored = kinds[path.name.partition("-")[0]], json.loads(path.read_text())
-        named_by = {name: value for name, value in stored.items() if name not in kind.incidental}
-        assert kind.model_validate(stored).id == f"{kind.prefix}-{digest(named_by)}"

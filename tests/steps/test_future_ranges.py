@@ -7,9 +7,9 @@ import pytest
 
 from banditflow import JoinRewardsOperator, RewardWindowSensor, TrainModelOperator
 from banditflow.errors import ConfigError
+from banditflow.monitoring.status import check_condition
 from banditflow.steps import deploy
-from banditflow.steps.condition import judge
-from banditflow.steps.orders import parse_range
+from banditflow.steps.options import parse_range
 from banditflow.store.ledger.records import Exclusion
 from banditflow.times import FOREVER, MILLISECOND, Span, now
 from tests.airflow.test_dag import planned
@@ -67,15 +67,15 @@ def test_the_operators_refuse_it(rig, kind):
 
 def test_one_that_is_stored_already_is_an_alarm_until_it_is_undone(rig, command):
     deploy.exclude(rig.store, hours(999, 1001), "up to the end of this window")
-    assert judge(rig.store).findings == ()
+    assert check_condition(rig.store).findings == ()
     rig.store.ledger.add(Exclusion(start=hours(2).start, end=NEXT_YEAR, reason="mistyped"))
-    assert [(finding.key, finding.level) for finding in judge(rig.store).findings] == [
+    assert [(finding.key, finding.level) for finding in check_condition(rig.store).findings] == [
         ("excluded_data/future", "alarm")
     ]
     rest = Span(start=hours(3).start, end=NEXT_YEAR)
     assert planned(rig, "manual", action="include", **rest.model_dump(mode="json")).window == rest
     command("exclude", rig.config, "--start", rest.start, "--end", rest.end, "--undo")
-    assert ([exclusion.span for exclusion in rig.state.excluded], judge(rig.store).findings) == (
+    assert ([exclusion.span for exclusion in rig.state.excluded], check_condition(rig.store).findings) == (
         [hours(2)],
         (),
     )

@@ -7,9 +7,9 @@ import pytest
 
 from banditflow import Learner
 from banditflow.errors import HealthError
+from banditflow.monitoring.guardrail_levels import reference, unmeasured
+from banditflow.monitoring.guardrails import breaches
 from banditflow.steps import deploy, evaluate
-from banditflow.steps.watching.breaches import breaches
-from banditflow.steps.watching.guardrail_levels import reference, unmeasured
 from banditflow.store.ledger import state as ledger_state
 from tests.histories import fit, history, judged, logged
 from tests.rig import HOUR, START, hours, learn, reward

@@ -6,11 +6,11 @@ import pytest
 from banditflow import Client
 from banditflow.config.monitor import Guardrail
 from banditflow.errors import ConfigError
+from banditflow.monitoring.guardrails import open_breach
+from banditflow.monitoring.reward_drop import Reward
+from banditflow.monitoring.status import check_condition
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.condition import judge
-from banditflow.steps.orders import TrainOrder
-from banditflow.steps.watching.breaches import open_breach
-from banditflow.steps.watching.drops import Reward
+from banditflow.steps.options import TrainOptions
 from tests.rig import HOUR, START, decision, hours, learn, reward
 from tests.serving.servers import in_thread, logged
 
@@ -59,17 +59,19 @@ def test_a_model_that_wins_clicks_by_driving_people_away_is_rejected(rig):
 
 def test_a_harmless_model_passes_and_a_later_breach_is_an_alarm(rig):
     assert cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.2, "b": 0.2, "c": 0.02})[0] == "promote"
-    assert judge(rig.store).name == "ok"
+    assert check_condition(rig.store).name == "ok"
     cycle(rig, 1, dict.fromkeys("abc", 0.5), 300)
-    assert [(each.kind, each.level) for each in judge(rig.store).findings] == [("guardrail", "alarm")]
+    assert [(each.kind, each.level) for each in check_condition(rig.store).findings] == [
+        ("guardrail", "alarm")
+    ]
     cycle(rig, 2, dict.fromkeys("abc", 0.02), 300)
-    assert judge(rig.store).name == "ok"
+    assert check_condition(rig.store).name == "ok"
 
 
 def test_rows_that_were_joined_without_the_guardrail_prove_nothing(rig):
     rig.serve(0), rig.join()
     rig.configure(guardrails=LIMIT)
-    evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOrder()).id)
+    evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions()).id)
     deploy.apply(rig.store, evaluation, "a test")
     assert (evaluation.verdict, rig.state.serving.live) == ("not_enough_evidence", None)
     assert "No row has been joined with the guardrail unsubscribed" in evaluation.sentence

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.learners.features.encoder import Encoder
+from banditflow.features.dense import Encoder
+from banditflow.monitoring.summary import status
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.orders import SCRATCH, TrainOrder
-from banditflow.steps.status import status
+from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.store.reading import read_rows
 from tests.rig import START, by_sign, decision, hours, learn, reward
 
@@ -23,7 +23,7 @@ def upside_down(observation, action):
 
 
 def fit(rig, **request):
-    return train.run(rig.store, TrainOrder(**request))
+    return train.run(rig.store, TrainOptions(**request))
 
 
 def joined_hours(rig, *numbers, **traffic):

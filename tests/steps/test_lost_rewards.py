@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from banditflow.errors import HealthError
-from banditflow.steps.condition import judge
+from banditflow.monitoring.status import check_condition
 from tests.jobs.test_units import order
 from tests.rig import decision, hours, reward
 
@@ -106,7 +106,7 @@ def test_other_products_are_no_loss_where_some_orders_name_the_experiments_items
     seconds = visits(rig.configure(rewards={"match": "unit_id"}), 0)
     rig.log("rewards", [order(name, 9, at, action=items[at % len(items)]) for name, at in seconds.items()])
     assert held_back(rig) == problems
-    assert "unplaced_rewards" not in {finding.kind for finding in judge(rig.store).findings}
+    assert "unplaced_rewards" not in {finding.kind for finding in check_condition(rig.store).findings}
 
 
 def test_a_few_late_sales_are_chance_where_the_windows_before_had_them_in_time(rig):

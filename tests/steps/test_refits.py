@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from banditflow.steps import approvals, deploy, evaluate
-from banditflow.steps.orders import SCRATCH
+from banditflow.steps import deploy, evaluate
+from banditflow.steps.options import SCRATCH
+from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Approval, Deployment
 from benchmarks.gate_refits import FAULTS, MAX_COST, WORLDS, Loop, go_bad

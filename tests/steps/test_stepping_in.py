@@ -5,7 +5,7 @@ import pytest
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.orders import DeployOrder, TrainOrder
+from banditflow.steps.options import DeployOptions, TrainOptions
 from banditflow.store.ledger.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
 from tests.rig import HOUR, START, Rig, decision, hours, reward
@@ -33,7 +33,7 @@ def test_a_canary_that_learned_excluded_data_ends(rig, models, gate):
 
 def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
     deploy.rollback(rig.store, models[0], "", "me")
-    twin = train.run(rig.store, TrainOrder())
+    twin = train.run(rig.store, TrainOptions())
     evaluation = evaluate.run(rig.store, twin.id)
     assert twin.id not in models
     assert (evaluation.verdict, evaluation.proposal) == ("reject", None)
@@ -41,7 +41,7 @@ def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
 
     rig.log("rewards", [reward("2-0", 5, second=2 * 3600)], hour=2)
     rig.join(hours(2))
-    assert evaluate.barred(rig.state, train.run(rig.store, TrainOrder())) is None
+    assert evaluate.barred(rig.state, train.run(rig.store, TrainOptions())) is None
 
 
 def test_after_a_rollback_to_uniform_a_model_must_beat_uniform(rig, models):
@@ -67,12 +67,12 @@ def test_a_stored_row_that_cannot_be_read_is_named(rig):
 def test_a_model_of_another_file_is_deployed_only_by_name(rig, tried):
     rig.configure(gate=False).serve(0, events=50), rig.join()
     what_if = Rig(rig.folder / "what-if", store=rig.store.experiment.store, **tried).store
-    first = train.run(what_if, TrainOrder())
+    first = train.run(what_if, TrainOptions())
     with pytest.raises(ConfigError, match=f"{first.id}, was trained with other settings"):
         deploy.force(rig.store, None, "", "me")
 
     rig.serve(1, events=50), rig.join(hours(1))
-    own, other = train.run(rig.store, TrainOrder()), train.run(what_if, TrainOrder())
+    own, other = train.run(rig.store, TrainOptions()), train.run(what_if, TrainOptions())
     assert evaluate.run(rig.store).proposal.live == own.id
     assert deploy.force(rig.store, None, "", "me").serving.live == own.id
     assert deploy.force(rig.store, other.id, "", "you").serving.live == other.id
@@ -89,7 +89,7 @@ def test_two_people_who_roll_back_the_same_model_go_back_one_step(rig, models):
 def test_a_persons_word_takes_effect_although_a_promotion_wins_the_race(rig, action, monkeypatch):
     rig.configure(gate=False, learner="vw")
     rig.cycle(0, events=30), rig.cycle(1, events=30), rig.serve(2, events=30), rig.join(hours(2))
-    evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOrder()).id)
+    evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions()).id)
     first, second, third = rig.state.models
     other, journal, triggered = Rig(rig.folder), rig.store.ledger._journal, rig.clock.time
     rig.clock.time = other.clock.time = triggered + HOUR
@@ -101,7 +101,7 @@ def test_a_persons_word_takes_effect_although_a_promotion_wins_the_race(rig, act
         return write(number, raw)
 
     monkeypatch.setattr(journal, "write", lose_once)
-    outcome = deploy.run(rig.store, DeployOrder(action, seen=triggered), "a person")
+    outcome = deploy.run(rig.store, DeployOptions(action, seen=triggered), "a person")
     assert (outcome.changed, outcome.serving.revision) == (True, 4)
     if action == "rollback":
         assert (outcome.serving.live, rig.state.rolled_back) == (first, {second, third})

@@ -13,16 +13,16 @@ import vowpalwabbit
 
 from banditflow import Contexts, ExportedModel
 from banditflow.backends.local import LocalRunner
-from banditflow.config.experiment import contenders
+from banditflow.config.experiment import trial_configs
 from banditflow.errors import ConfigError, DataError, PausedError
 from banditflow.jobs.spec import load_spec
-from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.train.spec import TrainSpec
 from banditflow.report import page
-from banditflow.steps import cycles, deploy, evaluate, train, trial_states
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps import deploy, evaluate, train, trial_states, trials
+from banditflow.steps.options import TrainOptions
 from banditflow.store import checkpoints as trial_files
 from banditflow.store.checkpoints import TrialFolder
-from banditflow.store.models import load_policy
+from banditflow.store.models import load_model
 from banditflow.store.reading import read_rows
 from tests.learners.own import scripted, visits_in
 from tests.live.airflow import eventually
@@ -42,7 +42,7 @@ def one_trial(rig, learner, **rules):
 
 
 def learn(rig):
-    return train.run(rig.store, TrainOrder())
+    return train.run(rig.store, TrainOptions())
 
 
 def shown(rig, label="one"):
@@ -50,12 +50,12 @@ def shown(rig, label="one"):
 
 
 def answers(rig, model_id):
-    return load_policy(rig.store.outputs, model_id).probabilities(ASKED)
+    return load_model(rig.store.outputs, model_id).probabilities(ASKED)
 
 
 def attempt(rig, make=None):
     """One try of the only trial, as its task makes it."""
-    [entrant] = cycles.plan(rig.store, TrainOrder()).entrants
+    [entrant] = trials.plan(rig.store, TrainOptions()).entrants
     spec = load_spec(rig.store, TrainSpec, entrant.spec)
     runner = LocalRunner(rig.store, "task")
     runner.run = make or runner.run
@@ -75,7 +75,7 @@ def test_a_grid_spreads_into_labelled_candidates_that_inherit_the_rest(rig):
         {"name": "mine", "learner": {"type": "my.module:Mine", "options": {"a": 1}}, "grid": {"depth": [2]}},
     ]
     rig.configure(learner={"type": "vw", "floor": 0.1}, train={"seed": 7}, trials={"candidates": candidates})
-    found = contenders(rig.store.experiment)
+    found = trial_configs(rig.store.experiment)
     assert [each.label for each in found] == [
         "default",
         "vw gamma_scale=10 max_windows=24",
@@ -112,7 +112,7 @@ def test_the_best_wins_on_rows_that_no_model_learned_and_the_gate_does_not_use(r
     broken = {"name": "broken", "learner": scripted(tmp_path / "notes", script={"2": "raise"}, times=99)}
     rig.configure(trials={"candidates": [{"grid": {"floor": [1, 0.01, 0.5]}}, "vw", broken]}).cycle(0)
     rig.serve(1), rig.join(hours(1))
-    cycle = cycles.plan(rig.store, TrainOrder())
+    cycle = trials.plan(rig.store, TrainOptions())
     winner, choice = run_cycle(rig.store)
     labels = {each.model_id: each.label for each in cycle.entrants}
     assert [labels[each] for each in sorted(choice.rewards, key=choice.rewards.get)[:2]] == [
@@ -177,7 +177,7 @@ def test_a_service_that_takes_no_job_costs_no_failure(joined):
 
 def test_a_paused_trial_stays_listed_and_resumable_behind_newer_cycles(joined, monkeypatch):
     monkeypatch.setattr("banditflow.store.ledger.state.KEPT_RECORDS", 1)
-    cycles.plan(one_trial(joined, "default").store, TrainOrder())
+    trials.plan(one_trial(joined, "default").store, TrainOptions())
     paused = trial_states.set_paused(joined.store, "one", True)
     joined.serve(1), joined.join(hours(1)), learn(joined)
     assert [each["state"] for each in trial_states.latest(joined.store, joined.state, 1)] == [

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from banditflow.evaluation import sentences
-from banditflow.evaluation.outliers import tame
-from banditflow.jobs.evidence import MIN_UNITS
-from banditflow.jobs.judging import _with_predictors
-from banditflow.learners.policy import Uniform
-from banditflow.steps import cycles, evaluate
-from banditflow.steps.orders import TrainOrder
+from banditflow.evaluation import messages
+from banditflow.evaluation.outliers import winsorize
+from banditflow.jobs.evaluate.evidence import MIN_UNITS
+from banditflow.jobs.evaluate.judgement import _with_predictors
+from banditflow.learners.policy import UniformPolicy
+from banditflow.steps import evaluate, trials
+from banditflow.steps.options import TrainOptions
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import sample_prob
 from tests.histories import fit, history, imported, judged, logged
@@ -50,14 +50,14 @@ def test_rows_that_were_split_by_row_are_no_evidence(rig, bring):
     for against_logs in (True, False):
         evaluation, candidate = judged(rig, against_logs=against_logs)
         assert candidate is None
-        assert sentences.ALL_UNITS_LEARNED in evaluation.sentence
+        assert messages.ALL_UNITS_LEARNED in evaluation.sentence
 
 
 def test_a_few_units_that_keep_their_action_are_no_evidence(rig):
     imported(rig, [row | {"sample_prob": None} for row in visits(0, sticky=True, users=25)])
     fit(rig)
     evaluation, candidate = judged(rig, against_logs=True)
-    assert candidate is None and sentences.few_units(MIN_UNITS) in evaluation.sentence
+    assert candidate is None and messages.few_units(MIN_UNITS) in evaluation.sentence
 
 
 def test_units_that_are_drawn_afresh_keep_their_evidence(rig):
@@ -86,7 +86,7 @@ def test_an_imported_test_by_user_takes_no_evidence_from_logs_of_the_same_users(
 def test_trials_are_compared_on_new_units_only(rig, sticky, rows):
     rig.configure(trials={"candidates": ["default", "vw"], "validation": 0.9})
     logged(rig, 0, visits(0, sticky=sticky))
-    assert cycles.plan(rig.store, TrainOrder()).validation.rows(rig.store) == rows
+    assert trials.plan(rig.store, TrainOptions()).validation.rows(rig.store) == rows
 
 
 def test_the_shares_of_arms_are_counted_in_units_where_those_keep_their_action(rig):
@@ -100,6 +100,6 @@ def test_the_gates_own_reward_model_never_predicts_a_unit_from_its_other_rows(ri
     imported(rig, [row | {"sample_prob": None} for row in visits(0, sticky=True)])
     fit(rig)
     evidence = read_rows(rig.store, evaluate.plan(rig.store).evidence, 1000)
-    halves = _with_predictors(evidence, Uniform(), tame(evidence.numbers("reward")), 2**28)
+    halves = _with_predictors(evidence, UniformPolicy(), winsorize(evidence.numbers("reward")), 2**28)
     one, other = (set(half.table["unit_id"].to_pylist()) for half, _ in halves)
     assert one and other and one.isdisjoint(other)

@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 from banditflow.cli.commands import app
 from banditflow.errors import ConfigError, HealthError
+from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.summary import monitor_changes, status
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
-from banditflow.steps.condition import judge
-from banditflow.steps.status import monitor_changes, status
 from banditflow.storage.session import webhook_address
 from banditflow.store.ledger.records import Evaluation
 from tests.rig import HOUR, START, Rig, by_sign, decision, hours, reward
@@ -41,7 +41,7 @@ def joined(rig, hour, **traffic):
 
 
 def found(rig):
-    return {each.kind: each.level for each in judge(rig.store).findings}
+    return {each.kind: each.level for each in check_condition(rig.store).findings}
 
 
 def clicks(pay):
@@ -63,11 +63,11 @@ def live(learned, rig):
 
 
 def test_without_traffic_it_waits_and_with_fresh_data_it_is_well(live, tmp_path):
-    assert judge(Rig(tmp_path / "new").store).name == "waiting"
-    assert judge(live.store).name == "ok"
+    assert check_condition(Rig(tmp_path / "new").store).name == "waiting"
+    assert check_condition(live.store).name == "ok"
     assert found(at(live, 3)) == {}
     assert found(at(live, 4)) == {"overdue": "alarm"}
-    assert judge(live.configure(schedule=None).store).name == "waiting"
+    assert check_condition(live.configure(schedule=None).store).name == "waiting"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_fault_is_an_alarm_in_its_first_window_and_clears(live, traffic, kinds
         at(live, 2).join(hours(2))
     else:
         joined(live, 2, **traffic)
-    condition = judge(live.store)
+    condition = check_condition(live.store)
     assert condition.name == "alarm"
     assert kinds <= set(found(live))
     assert said in " ".join(condition.lines())
@@ -113,7 +113,7 @@ def test_logs_that_were_never_usable_are_an_alarm(rig, tmp_path):
     at(rig, 0).log("decisions", [decision(n) for n in range(30)])
     rig.log("rewards", [reward(1), *(reward(f"other-{n}", second=1) for n in range(30))])
     rig.join(ignore_checks=["unplaced"])
-    assert "30 rewards name no decision" in judge(rig.store).lines()[1]
+    assert "30 rewards name no decision" in check_condition(rig.store).lines()[1]
     assert found(rig) == {"no_rewards": "alarm"}
 
     garbled = at(Rig(tmp_path / "garbled"), 0)
@@ -159,7 +159,7 @@ def test_a_server_that_is_down_or_behind_is_an_alarm_and_its_metrics_hold_the_co
     behind = Rig(tmp_path / "behind")
     with in_thread(behind.store) as http:
         live.configure(serving={"url": str(http.base_url)})
-        assert "serves revision 0" in judge(at(live, 2).store).lines()[1]
+        assert "serves revision 0" in check_condition(at(live, 2).store).lines()[1]
         assert metric(http, "condition") == 1
     with in_thread(at(live, 5).store) as http:
         assert metric(http, "condition") == 3

@@ -1,11 +1,11 @@
 import pytest
 import yaml
 
-from banditflow.learners.explaining import explain
-from banditflow.learners.interface import Contexts
-from banditflow.learners.policy import Uniform
+from banditflow.learners.base import Contexts
+from banditflow.learners.explain import explain
+from banditflow.learners.policy import UniformPolicy
 from banditflow.report import page
-from banditflow.steps import why
+from banditflow.steps import explain as why
 from tests.rig import banditflow, hours, learn
 from tests.serving.shop import shop, stock
 
@@ -44,7 +44,7 @@ def test_features_of_items_are_ranked_too(rig):
 
 
 def test_a_policy_that_heeds_nothing_has_no_ranking():
-    assert explain(Uniform(), Contexts([[1], [2]], [("a", "b")] * 2, [None] * 2), 100).importances == {}
+    assert explain(UniformPolicy(), Contexts([[1], [2]], [("a", "b")] * 2, [None] * 2), 100).importances == {}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from banditflow.airflow.connections import open_store, reach_of
 from banditflow.backends.aws.doctor import examine
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.importers.manifests import files_of
+from banditflow.importers.sagemaker.manifests import files_of
 from banditflow.logs import lines
 from tests.rig import Rig, banditflow, decision
 

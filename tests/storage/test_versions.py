@@ -8,9 +8,9 @@ from fsspec.asyn import sync
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from banditflow.cli import tidy
+from banditflow.cli import retention
 from banditflow.errors import DataError
-from banditflow.steps import erase, prune
+from banditflow.retention import erase, prune
 from banditflow.storage.location import Location
 from banditflow.storage.versions import Protection, old_versions, protection
 from tests.rig import decision, reward
@@ -47,7 +47,7 @@ def test_an_erasure_fails_for_as_long_as_soft_delete_keeps_copies(bucket, capsys
     try:
         for _ in range(2):
             with pytest.raises(DataError):
-                tidy.erase(rig.config, unit=["leaves"], as_json=True)
+                retention.erase(rig.config, unit=["leaves"], as_json=True)
             answer = json.loads(capsys.readouterr().out)
             assert answer["bucket"]["soft_delete_days"] == 3 and answer["soft_deleted_until"]
     finally:

@@ -7,7 +7,7 @@ import pytest
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, DataError
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store.ledger import state
 from banditflow.store.ledger.journal import FileJournal
 from banditflow.store.ledger.records import Deployment, Exclusion, Serving
@@ -80,13 +80,13 @@ def test_history_beyond_the_kept_state_is_still_learned_and_rejoined(rig, monkey
     rig.configure(learner="vw", train={"max_windows": 2})
     for hour in range(5):
         rig.serve(hour, events=30), rig.join(hours(hour))
-        newest = train.run(rig.store, TrainOrder())
+        newest = train.run(rig.store, TrainOptions())
     assert len(rig.state.timeline) == 2
     assert newest.learned[0].span == hours(0, 5)
-    assert train.run(rig.store, TrainOrder(span=hours(0, 2))).learned[0].span == hours(0, 2)
+    assert train.run(rig.store, TrainOptions(span=hours(0, 2))).learned[0].span == hours(0, 2)
     rig.log("rewards", [{"event_id": "0-1", "reward": -7}])
     rig.join(hours(0))
-    assert train.run(rig.store, TrainOrder()).learned[0].span == hours(3, 5)
+    assert train.run(rig.store, TrainOptions()).learned[0].span == hours(3, 5)
 
 
 def test_two_experiments_cannot_share_a_store(rig):

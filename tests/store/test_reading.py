@@ -5,13 +5,13 @@ import random
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.learners.default import crossed_training
+from banditflow.learners.default.sparse import training
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store import reading
 from banditflow.store.reading import read_rows
 from banditflow.store.row_files import row_files
-from banditflow.store.rows import Part, sample_prob
+from banditflow.store.rows import RowRange, sample_prob
 from tests.rig import decision, hours, reward
 
 
@@ -20,7 +20,7 @@ def joined(rig, rows=300, width=400):
     seen = [{"secret": n, "e": [round(draws.random(), 3) for _ in range(width)]} for n in range(rows)]
     lines = [decision(n, n, observation=each) for n, each in enumerate(seen)]
     rig.log("decisions", draws.sample(lines, rows)), rig.log("rewards", map(reward, range(0, rows, 2)))
-    return seen, Part(**dict(hours(0)), output=rig.join().join.id)
+    return seen, RowRange(**dict(hours(0)), output=rig.join().join.id)
 
 
 def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
@@ -44,7 +44,7 @@ def test_the_newest_rows_that_fit_are_kept(rig, monkeypatch, at_once):
 def test_a_model_says_when_memory_left_rows_out(rig, monkeypatch):
     joined(rig.configure(train={"memory_mb": 256}, split=1), width=1)
     monkeypatch.setattr(reading, "ROW_BYTES", 2**20)
-    model = train.run(rig.store, TrainOrder())
+    model = train.run(rig.store, TrainOptions())
     assert model.rows == 127
     notes = rig.store.outputs.get(model.id).result["notes"]
     assert "Only the newest 127 rows fit in train.memory_mb. Raise it to use more." in notes
@@ -57,8 +57,8 @@ def test_the_join_and_the_server_draw_the_same_sample_prob(rig):
 
 def test_a_model_counts_only_the_wide_rows_that_it_had_room_to_fit(rig, monkeypatch):
     joined(rig.configure(train={"memory_mb": 256}, split=1), width=600)
-    monkeypatch.setattr(crossed_training, "NUMBER_BYTES", 2**27 / 600 / 100.5)
-    assert train.run(rig.store, TrainOrder()).rows == 100
+    monkeypatch.setattr(training, "NUMBER_BYTES", 2**27 / 600 / 100.5)
+    assert train.run(rig.store, TrainOptions()).rows == 100
 
 
 def test_a_joins_wide_rows_lie_in_small_groups(rig):

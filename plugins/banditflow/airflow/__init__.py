@@ -2,5 +2,3 @@
 
 Anything heavy is imported when a task runs, so that parsing a DAG stays quick.
 """
-
-from banditflow.airflow import stored_names as stored_names

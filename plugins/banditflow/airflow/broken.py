@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.sdk import DAG, Context, CronDataIntervalTimetable
 
-from banditflow.airflow.operators.common import ExperimentTask, task_doc
+from banditflow.airflow.operators.base import ExperimentTask, task_doc
 from banditflow.config.experiment import name_in, setting_in
 from banditflow.errors import ConfigError
 from banditflow.storage.digests import digest

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 from banditflow.config.health import Check
 from banditflow.config.section import Section, explain
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import RULES, SCRATCH, Action
+from banditflow.steps.options import RULES, SCRATCH, Action
 
 Stage = Literal["join", "train", "evaluate", "deploy"]
 _TEXT = ["null", "string"]

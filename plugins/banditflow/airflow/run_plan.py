@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from banditflow.airflow.form import Form, Stage
 from banditflow.config.experiment import Experiment, last_closed_window, windows_of
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import parse_range, refuse_future_end
+from banditflow.steps.options import parse_range, refuse_future_end
 from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, Windows, parse_span, utc
 
 

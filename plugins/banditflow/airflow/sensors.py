@@ -8,15 +8,15 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from banditflow.airflow import intent, run_slots
+from banditflow.airflow import run_description, run_slots
 from banditflow.airflow.form import Form
-from banditflow.airflow.operators.common import WAIT_RETRY_DELAY, ExperimentTask, Summary, Time, task_doc
+from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, Summary, Time, task_doc
 from banditflow.airflow.run_plan import RunPlan, plan_run
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
 from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import refuse_future_end
+from banditflow.steps.options import refuse_future_end
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
 
 # Airflow takes longer than this to wake a task. One that wakes too soon waits again.
@@ -102,8 +102,8 @@ class RewardWindowSensor(_Sensor):
     def _intent(self, task: TaskTry) -> str:
         run = self._closing(task)[0]
         if self.loop is None:
-            return intent.of_task(run, "wait for rewards", {"end": self.end})
-        line = intent.of_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
+            return run_description.of_task(run, "wait for rewards", {"end": self.end})
+        line = run_description.of_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
         return task.store.numbered(line) if run.form.model_id else line
 
     def _closing(self, task: TaskTry) -> tuple[RunPlan, datetime]:

@@ -5,18 +5,17 @@ from functools import partial
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from banditflow.airflow.remote import JOB, Remote
-from banditflow.airflow.remote_scan import scan_on_athena
+from banditflow.airflow.remote_jobs import JOB, Remote, scan_on_athena
 from banditflow.airflow.task_try import TaskTry
 from banditflow.backends.aws import metrics
 from banditflow.backends.aws.endpoint import EndpointWork
-from banditflow.backends.choice import remote_work
 from banditflow.backends.local import LocalRunner
-from banditflow.backends.runner import Item, Made
+from banditflow.backends.runner import Item, StepRecord
+from banditflow.backends.selection import remote_work
 from banditflow.errors import BanditflowError
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
-from banditflow.logs.scanning import Scanner
-from banditflow.steps.condition import NUMBERS, Condition
+from banditflow.logs.time_scan import Scanner
+from banditflow.monitoring.status import NUMBERS, Condition
 from banditflow.storage.digests import digest
 from banditflow.store.outputs import Manifest
 
@@ -28,7 +27,7 @@ class TaskRunner(TaskTry):
     def trains_remotely(self) -> bool:
         return bool(self.experiment.ray or self.experiment.aws.training)
 
-    def keep_to(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
+    def plan_once(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
         if paths := self.recall("specs"):
             return [load_spec(self.store, kind, path) for path in paths]
         specs = plan()
@@ -71,10 +70,10 @@ class TaskRunner(TaskTry):
         athena = self.experiment.aws.athena
         return partial(scan_on_athena, self, athena, f"scan-{digest(key)}") if athena else None
 
-    def say(self, line: str, *, warning: bool = False) -> None:
+    def log(self, line: str, *, warning: bool = False) -> None:
         (self.operator.log.warning if warning else self.operator.log.info)("%s", self.store.numbered(line))
 
-    def made(self, records: Sequence[Made]) -> None:
+    def on_recorded(self, records: Sequence[StepRecord]) -> None:
         self.link_to(records[-1].id if records else None)
         if self.experiment.aws.cloudwatch:
             metrics.report(self.store, records)

@@ -13,7 +13,7 @@ import httpx
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from banditflow.airflow.connections import ConnectionSession, open_store
-from banditflow.airflow.job_record import RemoteJob
+from banditflow.airflow.remote_job_record import RemoteJob
 from banditflow.config.experiment import Experiment
 from banditflow.times import EPOCH, now
 
@@ -129,7 +129,7 @@ class ApprovalTrigger(_Trigger):
         return open_store(Experiment.model_validate(self.reach))
 
     def _is_withdrawn(self) -> bool:
-        from banditflow.steps.approvals import standing
+        from banditflow.store.approvals import standing
 
         state = self._store.ledger.state()
         return standing(state, state.approvals[self.approval_id], now()).state == "withdrawn"

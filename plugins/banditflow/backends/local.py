@@ -6,9 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from banditflow.backends.runner import Item, Made
+from banditflow.backends.runner import Item, StepRecord
 from banditflow.errors import NoRowsError
-from banditflow.jobs.join import JoinSpec
+from banditflow.jobs.join.spec import JoinSpec
 from banditflow.jobs.spec import AnyPlan, Spec
 from banditflow.store.ledger.records import Job
 from banditflow.store.ledger.state import State
@@ -26,7 +26,7 @@ class LocalRunner:
         self._store, self.owner = store, owner
         self.said: list[str] = []
 
-    def keep_to(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
+    def plan_once(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
         return plan()
 
     def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
@@ -38,10 +38,10 @@ class LocalRunner:
     def scanner(self, key: str) -> None:
         """A command reads the logs itself."""
 
-    def say(self, line: str, *, warning: bool = False) -> None:
+    def log(self, line: str, *, warning: bool = False) -> None:
         self.said.append(line)
 
-    def made(self, records: Sequence[Made]) -> None:
+    def on_recorded(self, records: Sequence[StepRecord]) -> None:
         """A command has no links or metrics to update."""
 
     def run(self, spec: Spec) -> Manifest:

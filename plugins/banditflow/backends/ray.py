@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import httpx
 
-from banditflow.backends import packing
+from banditflow.backends import transfer
 from banditflow.backends.service import LAST_LINES, Status, UnavailableError
 from banditflow.config.trials import Ray, Resources
 from banditflow.errors import ConfigError
@@ -39,7 +39,7 @@ class RayJobs:
         return Status(
             "failed",
             reason,
-            hopeless=packing.HOPELESS in message,
+            permanent=transfer.PERMANENT in message,
             preempted=job.get("error_type") in _NO_NODE,
         )
 
@@ -86,7 +86,7 @@ class RayWork:
         return name
 
     def collect(self, name: str, handle: str) -> None:
-        packing.collect(self._store, self._spec, name)
+        transfer.collect(self._store, self._spec, name)
 
     def _request(self, name: str) -> dict[str, Any]:
         settings, own = self._settings, getattr(self._spec, "resources", Resources())

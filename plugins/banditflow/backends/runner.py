@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
 from banditflow.jobs.spec import AnyPlan, Spec
-from banditflow.logs.scanning import Scanner
+from banditflow.logs.time_scan import Scanner
 from banditflow.store.ledger.records import Evaluation, Join, Model
 from banditflow.store.outputs import Manifest
 
-Made = Join | Model | Evaluation
+StepRecord = Join | Model | Evaluation
 Item = TypeVar("Item")
 
 
@@ -22,7 +22,7 @@ class Runner(Protocol):
     @property
     def trains_remotely(self) -> bool: ...
 
-    def keep_to(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
+    def plan_once(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
         """The plans of an earlier try, though the ledger has moved on; else those that `plan` gives."""
 
     def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
@@ -37,8 +37,8 @@ class Runner(Protocol):
     def scanner(self, key: str) -> Scanner | None:
         """What reads new log files elsewhere, if anything does. `key` tells a step's listings apart."""
 
-    def say(self, line: str, *, warning: bool = False) -> None:
+    def log(self, line: str, *, warning: bool = False) -> None:
         """Tell the person a result."""
 
-    def made(self, records: Sequence[Made]) -> None:
+    def on_recorded(self, records: Sequence[StepRecord]) -> None:
         """These are in the ledger now, even if the step goes on to fail."""

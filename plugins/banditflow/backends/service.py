@@ -28,7 +28,7 @@ class Status:
     # Unknown means that the service gives no answer just now. Paused is said by the ledger, of a trial.
     state: Literal["running", "succeeded", "failed", "missing", "unknown", "paused"]
     detail: str = ""
-    hopeless: bool = False  # another attempt would fail in the same way
+    permanent: bool = False  # another attempt would fail in the same way
     preempted: bool = False
 
 

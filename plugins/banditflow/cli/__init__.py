@@ -3,9 +3,8 @@
 import sys
 from pathlib import Path
 
-from banditflow.errors import BanditflowError
-from banditflow.parts import needing_parts
-from banditflow.terminal import log_to_terminal, readable
+from banditflow.errors import BanditflowError, explain_missing_dependency
+from banditflow.formatting import for_terminal, log_to_terminal
 
 # Known by the modules of their errors, since importing those takes long.
 _CLOUDS = {"botocore": "AWS", "azure": "Azure", "gcsfs": "Google Cloud", "google": "Google Cloud"}
@@ -15,13 +14,13 @@ def main() -> None:
     sys.path.append(str(Path.cwd()))  # for a learner of your own; last, so that it hides nothing
     log_to_terminal()
     try:
-        with needing_parts():
+        with explain_missing_dependency():
             from banditflow.cli.commands import app
 
             app(prog_name="banditflow")
     except (BanditflowError, OSError) as error:
-        sys.exit(readable(f"Error: {error}"))
+        sys.exit(for_terminal(f"Error: {error}"))
     except Exception as error:
         if not (cloud := _CLOUDS.get(type(error).__module__.partition(".")[0])):
             raise
-        sys.exit(readable(f"Error: {cloud}: {error}. `banditflow doctor` checks the whole set-up."))
+        sys.exit(for_terminal(f"Error: {cloud}: {error}. `banditflow doctor` checks the whole set-up."))

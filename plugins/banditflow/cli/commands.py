@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 
-from banditflow.cli import aws, control, data, demo, loop, serve, tidy, why
+from banditflow.cli import aws, control, data, demo, explain, loop, retention, serve, status
 
 app = typer.Typer(
     help="Keep a contextual bandit learning in production, with Apache Airflow.",
@@ -17,16 +17,23 @@ _PANELS: dict[str, list[Any]] = {
     "Decide": [serve.serve, serve.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look and step in": [
-        control.status,
-        control.monitor,
-        control.report,
+        status.status,
+        status.monitor,
+        status.report,
         control.rollback,
         control.freeze,
         control.unfreeze,
         control.exclude,
     ],
-    "Ask why": [why.explain, why.compare],
-    "Data and models": [data.import_, data.migrate, data.export, data.estimate, tidy.prune, tidy.erase],
+    "Ask why": [explain.explain, explain.compare],
+    "Data and models": [
+        data.import_,
+        data.migrate,
+        data.export,
+        data.estimate,
+        retention.prune,
+        retention.erase,
+    ],
     "Clouds": [aws.doctor],
 }
 for panel, commands in _PANELS.items():

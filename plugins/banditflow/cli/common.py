@@ -16,14 +16,14 @@ from rich.table import Table
 from banditflow.config.logs import parse_columns
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import DeployOrder
+from banditflow.formatting import escape_controls, for_terminal, number_models_by
+from banditflow.steps.options import DeployOptions
 from banditflow.store.ledger.actors import Actor
-from banditflow.tables.survey import some_of
-from banditflow.terminal import harmless, number_models_by, readable
+from banditflow.tables.feature_summary import some_of
 
 if TYPE_CHECKING:
     from banditflow.backends.local import LocalRunner
-    from banditflow.steps.deploy import Outcome
+    from banditflow.steps.deploy import DeployResult
     from banditflow.storage.location import Location
     from banditflow.store.store import Store
 
@@ -64,25 +64,28 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def progress(line: str) -> None:
-    console(stderr=True).print(readable(line), soft_wrap=True)
+    console(stderr=True).print(for_terminal(line), soft_wrap=True)
 
 
 def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) -> None:
     if as_json:
-        print(harmless(to_json(content, inf_nan_mode="null").decode()), flush=True)
+        print(escape_controls(to_json(content, inf_nan_mode="null").decode()), flush=True)
     for part in () if as_json else for_people:
         text = isinstance(part, str)
-        console().print(readable(part) if text else part, soft_wrap=text)
+        console().print(for_terminal(part) if text else part, soft_wrap=text)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
     drawn = Table(
-        *map(harmless, headings), title=title and harmless(title), title_justify="left", box=box.SIMPLE_HEAD
+        *map(escape_controls, headings),
+        title=title and escape_controls(title),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
     )
     for column in drawn.columns:
         column.overflow = "fold"
     for row in rows:
-        drawn.add_row(*("" if cell is None else readable(cell) for cell in row))
+        drawn.add_row(*("" if cell is None else for_terminal(cell) for cell in row))
     return drawn
 
 
@@ -144,7 +147,7 @@ def local_runner(config: Path) -> tuple["Store", "LocalRunner"]:
     return (store := open_store(config)), LocalRunner(store)
 
 
-def change(store: "Store", order: DeployOrder, as_json: bool) -> None:
+def change(store: "Store", order: DeployOptions, as_json: bool) -> None:
     """Change what is served."""
     from banditflow.steps import deploy
 
@@ -152,5 +155,5 @@ def change(store: "Store", order: DeployOrder, as_json: bool) -> None:
     answer(as_json, outcome.summary(), *told(outcome))
 
 
-def told(outcome: "Outcome") -> list[str]:
+def told(outcome: "DeployResult") -> list[str]:
     return [outcome.sentence, *[f"Warning: {outcome.warning}"] * bool(outcome.warning)]

@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from banditflow.backends import packing
+from banditflow.backends import transfer
 from banditflow.errors import BanditflowError, ConfigError
+from banditflow.formatting import escape_controls, log_to_terminal
 from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.outputs import folder_of
-from banditflow.store.store import Files
-from banditflow.terminal import harmless, log_to_terminal
+from banditflow.store.store import StoreFiles
 
 
 def train(base: Path) -> None:
@@ -22,10 +22,10 @@ def train(base: Path) -> None:
         print(f"Making {given['output']}.", flush=True)
         with TemporaryDirectory(prefix="banditflow-") as store:
             _lay_out(base / "input/data", given["spec"], Path(store))
-            _link_checkpoints(base / "checkpoints", Files(store), given["output"])
-            packing.run(Files(store), given["spec"], given["output"], base / "model")
+            _link_checkpoints(base / "checkpoints", StoreFiles(store), given["output"])
+            transfer.run(StoreFiles(store), given["spec"], given["output"], base / "model")
     except Exception as error:
-        kind = packing.HOPELESS if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
+        kind = transfer.PERMANENT if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
         (base / "output").mkdir(parents=True, exist_ok=True)
         (base / "output/failure").write_text(f"{kind}{error}", encoding="utf-8")
         raise
@@ -59,7 +59,7 @@ def _lay_out(channels: Path, spec_path: str, store: Path) -> None:
         shutil.copytree(channels / "parent", store / folder_of(parent), copy_function=os.symlink)
 
 
-def _link_checkpoints(synced: Path, files: Files, output: str) -> None:
+def _link_checkpoints(synced: Path, files: StoreFiles, output: str) -> None:
     """SageMaker copies this folder to S3 as it changes, and back before a job starts or resumes."""
     link = Path(TrialFolder(files.root, output).synced.path)
     link.parent.mkdir(parents=True)
@@ -77,11 +77,11 @@ def main() -> None:
             case ["serve"]:
                 serve()
             case ["job", store, spec_path, output, name]:
-                packing.run_and_deliver(Files(store), spec_path, output, name)
+                transfer.run_and_deliver(StoreFiles(store), spec_path, output, name)
             case arguments:
                 raise ConfigError(f"The arguments are {arguments}: give train or serve.")
     except BanditflowError as error:
-        sys.exit(harmless(f"{packing.HOPELESS}{error}"))
+        sys.exit(escape_controls(f"{transfer.PERMANENT}{error}"))
 
 
 if __name__ == "__main__":

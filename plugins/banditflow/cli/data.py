@@ -53,7 +53,9 @@ def import_(
     ] = None,
 ) -> None:
     """Bring in joined history (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model.tar.gz."""
-    from banditflow.importers import history, legacy_models, manifests
+    from banditflow.importers import history
+    from banditflow.importers.sagemaker import manifests
+    from banditflow.importers.sagemaker import models as legacy_models
 
     store = open_store(config)
     if remove:
@@ -73,7 +75,7 @@ def import_(
     reports = [(each.report, history.record(store, each)) for each in prepared]
     answer(
         as_json,
-        _totals(reports, history.FATES) | {"model_ids": [model.id for model in models]},
+        _totals(reports, history.LINE_STATUSES) | {"model_ids": [model.id for model in models]},
         *(line for report, added in reports for line in _told(store, report, added)),
         *(
             f"{model.id} is recorded, and may have learned any decision before "
@@ -99,7 +101,7 @@ def migrate(
     """Take over an experiment of the SageMaker RL orchestrator, with its hosted model."""
     import boto3
 
-    from banditflow.importers import migration
+    from banditflow.importers.sagemaker import migration
 
     target = output or Path(f"{experiment_id}.yaml")
     store_at = parse_location(store, Path.cwd(), "--store") if store else f"./{experiment_id}-store"

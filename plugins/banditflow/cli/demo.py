@@ -11,8 +11,8 @@ import typer
 from pydantic import ValidationError
 from rich.console import RenderableType
 
+from banditflow.cli.charts import curve, figure
 from banditflow.cli.common import Json, answer, listing, progress
-from banditflow.cli.drawing import curve, figure
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError

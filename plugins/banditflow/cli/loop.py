@@ -25,7 +25,7 @@ from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.config.health import Check, parse_checks
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import SCRATCH, DeployOrder, JoinOrder, TrainOrder, parse_range
+from banditflow.steps.options import SCRATCH, DeployOptions, JoinOptions, TrainOptions, parse_range
 from banditflow.times import show_time
 
 Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
@@ -46,14 +46,14 @@ def join(
     as_json: Json = False,
 ) -> None:
     """Join decisions to their rewards: a range of time, or every closed window that is missing."""
+    from banditflow.monitoring.infrastructure import lost_entries
     from banditflow.steps import join as step
-    from banditflow.steps.watching.surroundings import lost_entries
 
     store, runner = local_runner(config)
     if rewards_location and not (start or end):
         raise ConfigError("--rewards-location needs --start, to say which decisions they belong to.")
     closed, given = last_closed_window(store.experiment, store.clock()), filter(None, [rewards_location])
-    order = JoinOrder(
+    order = JoinOptions(
         parse_range(store.experiment, start, end, store.clock(), closed.end) if start or end else closed,
         catch_up=not (start or end),
         by_window=not start,
@@ -93,7 +93,7 @@ def train(
     if parent and from_scratch:
         raise ConfigError("Choose either --parent or --from-scratch.")
     store, runner = local_runner(config)
-    order = TrainOrder(
+    order = TrainOptions(
         span=parse_range(store.experiment, start, end, store.clock()),
         split=split,
         parent=SCRATCH if from_scratch else store.ledger.id_of(parent, "--parent", [SCRATCH]),
@@ -139,7 +139,7 @@ def deploy(
 ) -> None:
     """Serve a model, or give it a canary, as far as the evidence allows."""
     model = (store := open_store(config)).ledger.id_of(model, "--model")
-    change(store, DeployOrder(reason=reason, model_id=model, force=force), as_json)
+    change(store, DeployOptions(reason=reason, model_id=model, force=force), as_json)
 
 
 def _trial_option(meaning: str) -> Any:

@@ -77,7 +77,7 @@ def decide(
     as_json: Json = False,
 ) -> None:
     """Choose an action for each row of a table, and log the decisions. A rerun logs nothing twice."""
-    from banditflow.serving.batch import decide_table, parse_batch_columns
+    from banditflow.batch.decide import decide_table, parse_batch_columns
 
     store = open_store(config)
     source, target = place(store, contexts, "CONTEXTS"), place(store, output, "OUTPUT")

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from banditflow.errors import BanditflowError, DataError
-from banditflow.parts import needing_parts
+from banditflow.errors import BanditflowError, DataError, explain_missing_dependency
 from banditflow.storage.session import Session
 from banditflow.storage.warehouse import Warehouse
 
@@ -29,7 +28,7 @@ class CommandSession(Session):
         root = logging.getLogger()
         handlers, level = root.handlers[:], root.level
         os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "CRITICAL"  # its hooks would write into the answer
-        with needing_parts():
+        with explain_missing_dependency():
             from banditflow.airflow.connections import open_warehouse
 
             warehouse = open_warehouse(connection)

@@ -12,20 +12,27 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 
 from banditflow.config.aws import Aws
 from banditflow.config.clouds import Cloud
-from banditflow.config.features import Reading
-from banditflow.config.gate import Deploying, Gate
+from banditflow.config.features import FeatureConfig
+from banditflow.config.gate import DeployConfig, Gate
 from banditflow.config.health import Health
-from banditflow.config.learner import AnyLearner, DefaultLearner, Training
-from banditflow.config.logs import Joining, Logs
-from banditflow.config.monitor import MAX_GUARDRAILS, Guardrails, Monitoring
+from banditflow.config.learner import AnyLearner, DefaultLearnerConfig, TrainConfig
+from banditflow.config.logs import JoinConfig, LogsConfig
+from banditflow.config.monitor import MAX_GUARDRAILS, Guardrails, MonitorConfig
 from banditflow.config.rewards import Rewards
 from banditflow.config.section import SWITCH, Place, Section, explain, nearest
-from banditflow.config.serving import Baseline, Server
-from banditflow.config.trials import Contender, Ray, Trials
+from banditflow.config.serving import Baseline, ServingConfig
+from banditflow.config.trials import Ray, TrialConfig, Trials
 from banditflow.errors import ConfigError
 from banditflow.schema import MAX_ACTIONS
-from banditflow.times import Duration, Span, Windows, check_cron, show_duration, whole_days
-from banditflow.zones import check_zone
+from banditflow.times import (
+    Duration,
+    Span,
+    Windows,
+    check_cron,
+    check_zone,
+    show_duration,
+    whole_days,
+)
 
 MAX_FILE_BYTES = 1_000_000
 MAX_LIMITS = 20
@@ -81,7 +88,7 @@ class Experiment(Section):
     store: Place
     actions: tuple[int | str, ...] | None = None
     catalogue: Place | None = None
-    features: Reading = Reading()
+    features: FeatureConfig = FeatureConfig()
     schedule: str | None = "@hourly"
     timezone: Annotated[str, AfterValidator(check_zone)] = "UTC"
     split: float = Field(0.8, gt=0, le=1)
@@ -91,19 +98,19 @@ class Experiment(Section):
         default_factory=dict, max_length=MAX_LIMITS
     )
     retention: Duration | None = None
-    logs: Logs = Logs()
-    join: Joining = Joining()
-    train: Training = Training()
-    learner: AnyLearner = DefaultLearner()
+    logs: LogsConfig = LogsConfig()
+    join: JoinConfig = JoinConfig()
+    train: TrainConfig = TrainConfig()
+    learner: AnyLearner = DefaultLearnerConfig()
     trials: Annotated[Trials | None, SWITCH] = None
     gate: Annotated[
         Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
     ] = Gate()
     health: Health = Health()
     guardrails: Guardrails = Field(default_factory=dict, max_length=MAX_GUARDRAILS)
-    monitor: Monitoring = Monitoring()
-    deploy: Deploying = Deploying()
-    serving: Server = Server()
+    monitor: MonitorConfig = MonitorConfig()
+    deploy: DeployConfig = DeployConfig()
+    serving: ServingConfig = ServingConfig()
     aws: Aws = Aws()
     ray: Annotated[Ray | None, SWITCH] = None
     gcp: Cloud = Cloud()
@@ -183,7 +190,7 @@ class Experiment(Section):
                 f"retention is {show_duration(self.retention)}, but joins need {show_duration(least)}: "
                 "a window, rewards.wait and join.horizon. Raise it"
             )
-        if len(contenders(self)) > 1 and self.split == 1:
+        if len(trial_configs(self)) > 1 and self.split == 1:
             raise ValueError("split is 1, which leaves no rows to choose among trials.candidates: lower it")
         return self
 
@@ -191,7 +198,7 @@ class Experiment(Section):
 Config = str | Path | Experiment
 
 
-def contenders(experiment: Experiment) -> list[Contender]:
+def trial_configs(experiment: Experiment) -> list[TrialConfig]:
     """The candidates of a cycle, with their grids spread out; none without a `trials` section."""
     try:
         return experiment.trials.contenders(experiment.learner, experiment.train) if experiment.trials else []
@@ -285,3 +292,8 @@ def name_in(path: Path) -> str:
         if line := re.search(rb"""^name: *["']?([\w.-]{1,200})["']? *(?:#|\r?$)""", path.read_bytes(), re.M):
             return line[1].decode()
     return "broken-" + re.sub(r"[^\w-]", "_", path.stem, flags=re.ASCII)[:200]
+
+
+def latest_end(experiment: Experiment, now: datetime) -> datetime:
+    """How late a range may end: with the current window. A later end is most likely mistyped."""
+    return windows_of(experiment).around(now).end

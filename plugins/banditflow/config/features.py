@@ -11,7 +11,7 @@ Paths = Annotated[
 ]
 
 
-class Reading(Section):
+class FeatureConfig(Section):
     """How to read fields, by their dotted paths, where the guess is wrong."""
 
     text: Paths = ()

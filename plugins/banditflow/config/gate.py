@@ -14,7 +14,7 @@ class Gate(Section):
     enabled: bool = True
     """`gate: false` is short for switching it off, which promotes every new model."""
     # Left out while it is the default, so that specs keep their ids.
-    refits: Literal["trust", "prove"] = Field("trust", exclude_if=lambda refits: refits == "trust")
+    refits: Literal["trust", "prove"] = "trust"
     """A refit has the live model's settings and code, and more healthy data. With `trust` it goes live unless
     the evidence or a backtest is against it. With `prove` it needs proof, as any other model does."""
     margin: float = Field(0.02, ge=0, lt=1)
@@ -26,7 +26,7 @@ class Gate(Section):
     """Proof rests on the newest window's held-out rows, with earlier ones until there are about this many."""
 
 
-class Deploying(Section):
+class DeployConfig(Section):
     approval: bool = False
     """A person approves each proposal and each forced deploy that goes through the DAG."""
     approval_timeout: Duration | None = None

@@ -16,13 +16,12 @@ from banditflow.config.section import Section, Share
 MEMORY_MB = 4096
 
 
-class Training(Section):
+class TrainConfig(Section):
     max_rows: int = Field(1_000_000, ge=1)
     """A training uses the newest rows, up to this many."""
     max_windows: int = Field(720, ge=1)
     """A training uses up to this many windows that hold decisions."""
-    # It is left out at its default, so that specs keep their ids.
-    memory_mb: int = Field(MEMORY_MB, ge=256, exclude_if=lambda given: given == MEMORY_MB)
+    memory_mb: int = Field(MEMORY_MB, ge=256)
     """Training and evaluation use the newest rows that fit in this much memory, beside Python's own."""
     seed: int = Field(0, ge=0, lt=2**31)
     """The same data and seed give the same model."""
@@ -33,7 +32,7 @@ class LearnerSettings(Section):
     """The share of traffic that is spread evenly over the eligible actions; at least 0.002."""
 
 
-class DefaultLearner(LearnerSettings):
+class DefaultLearnerConfig(LearnerSettings):
     type: Literal["default"] = "default"
     """The built-in learner."""
 
@@ -64,7 +63,7 @@ class Legacy(LearnerSettings):
     """For `bag` and `cover`: how many policies."""
 
 
-class OwnLearner(LearnerSettings):
+class CustomLearner(LearnerSettings):
     type: str
     """[Your own learner](learners.md#your-own-learner), as `package.module:Class`."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -86,10 +85,10 @@ def _name_the_type(given: object) -> object:
 
 
 AnyLearner = Annotated[
-    Annotated[DefaultLearner, Tag("[default]")]
+    Annotated[DefaultLearnerConfig, Tag("[default]")]
     | Annotated[VowpalWabbit, Tag("[vw]")]
     | Annotated[Legacy, Tag("[legacy]")]
-    | Annotated[OwnLearner, Tag("[own]")],
+    | Annotated[CustomLearner, Tag("[own]")],
     Discriminator(
         _kind_of_learner,
         custom_error_type="learner",

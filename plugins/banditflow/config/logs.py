@@ -51,7 +51,7 @@ class Query(Section):
     """For a query: a `select` whose rows are bounded by `:start` and `:end`."""
 
 
-class Table(Section):
+class SqlTable(Section):
     connection: str = Field(min_length=1)
     table: str = Field(pattern=r"^[^.\x00]+(\.[^.\x00]+){0,2}$")
 
@@ -69,7 +69,7 @@ _Source = Annotated[
 _Sources = Annotated[tuple[_Source, ...], BeforeValidator(as_list)]
 
 
-class Logs(Section):
+class LogsConfig(Section):
     decisions: _Sources = ()
     """A location or a [query](campaign.md#sql), or a list. The server writes to the first location. By
     default, `decisions` in the store."""
@@ -79,7 +79,7 @@ class Logs(Section):
     """How to read log files that are CSV or Parquet."""
 
 
-class Joining(Section):
+class JoinConfig(Section):
     horizon: Duration = timedelta(hours=24)
     """For how long a file that lands late still leads to a new join."""
     lookback: Duration = timedelta(minutes=15)

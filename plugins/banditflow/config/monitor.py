@@ -10,7 +10,7 @@ from banditflow.schema import MAX_NAME
 MAX_GUARDRAILS = 20
 
 
-class Monitoring(Section):
+class MonitorConfig(Section):
     webhook: str | None = None
     """The id of an HTTP or Slack webhook connection, for [alerts](monitoring.md#alerts)."""
     on_alarm: Literal["alert", "freeze", "baseline"] = "alert"

@@ -26,7 +26,7 @@ def _plain_address(url: str) -> str:
     return url.rstrip("/")
 
 
-class Server(Section):
+class ServingConfig(Section):
     url: Annotated[str, AfterValidator(_plain_address)] | None = None
     """Where the server listens. With it, the DAG waits until a deploy is being served."""
     flush: Duration = timedelta(seconds=5)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue
 
 from banditflow.config.aws import InstanceType, Timeout
-from banditflow.config.learner import AnyLearner, OwnLearner, Training
+from banditflow.config.learner import AnyLearner, CustomLearner, TrainConfig
 from banditflow.config.section import Section, as_list
 from banditflow.times import Duration
 
@@ -30,11 +30,11 @@ class Resources(Section):
     """On SageMaker. By default, `aws.training.instance_type`."""
 
 
-class Contender(BaseModel):
+class TrialConfig(BaseModel):
     """One candidate, or one point of its grid, with nothing left to inherit."""
 
     learner: AnyLearner
-    training: Training
+    training: TrainConfig
     label: str = ""
     resources: Resources = Resources()
     max_failures: int = 0
@@ -51,7 +51,7 @@ class Candidate(Resources):
     """The mapped task's label. By default, made from its settings."""
     learner: AnyLearner | None = None
     """By default, the experiment's."""
-    train: Training = Training()
+    train: TrainConfig = TrainConfig()
     """What differs from the experiment's."""
     grid: dict[str, Annotated[tuple[JsonValue, ...], BeforeValidator(as_list), Field(min_length=1)]] = Field(
         default_factory=dict
@@ -61,7 +61,7 @@ class Candidate(Resources):
     max_failures: MaxFailures | None = None
     """By default, `trials.max_failures`."""
 
-    def spread(self, learner: AnyLearner, training: Training, max_failures: int) -> Iterator[Contender]:
+    def spread(self, learner: AnyLearner, training: TrainConfig, max_failures: int) -> Iterator[TrialConfig]:
         """The arguments are the experiment's, for what this candidate leaves open."""
         learner = self.learner or learner
         for values in product(*self.grid.values()):
@@ -71,11 +71,11 @@ class Candidate(Resources):
             for key, value in point.items():
                 if key in limits:
                     limits[key] = value
-                elif isinstance(learner, OwnLearner) and key != "floor":
+                elif isinstance(learner, CustomLearner) and key != "floor":
                     settings["options"][key] = value
                 else:
                     settings[key] = value
-            yield Contender(
+            yield TrialConfig(
                 label=self._label(learner, point),
                 learner=settings,
                 training=limits,
@@ -84,7 +84,7 @@ class Candidate(Resources):
             )
 
     def _label(self, learner: AnyLearner, point: dict[str, Any]) -> str:
-        own = {} if self.name else Contender(learner=self.learner, training=self.train).settings
+        own = {} if self.name else TrialConfig(learner=self.learner, training=self.train).settings
         shown = (f"{key}={value}" for key, value in (own | point).items())
         return " ".join([self.name or learner.type.rpartition(":")[2], *shown])[:MAX_LABEL]
 
@@ -128,13 +128,13 @@ class Trials(Section):
     max_failures: MaxFailures = 3
     """Failures after which a trial is still retried; `-1` for no limit."""
 
-    def contenders(self, learner: AnyLearner, training: Training) -> list[Contender]:
+    def contenders(self, learner: AnyLearner, training: TrainConfig) -> list[TrialConfig]:
         count = sum(math.prod(map(len, candidate.grid.values())) for candidate in self.candidates)
         if count > MAX_CANDIDATES:
             raise ValueError(
                 f"trials.candidates come to {count:,} with their grids: give at most {MAX_CANDIDATES}"
             )
-        found: list[Contender] = []
+        found: list[TrialConfig] = []
         for new in (
             each for given in self.candidates for each in given.spread(learner, training, self.max_failures)
         ):

@@ -15,7 +15,7 @@ from banditflow.demo.stack import Stack
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import ConfigError, DataError
-from banditflow.steps.alerts import message
+from banditflow.monitoring.alerts import message
 from banditflow.store.store import Store
 from banditflow.times import now, show_time
 

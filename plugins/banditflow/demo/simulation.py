@@ -6,7 +6,7 @@ from typing import Any
 
 from banditflow.config.experiment import Experiment
 from banditflow.demo.world import World
-from banditflow.evaluation.sentences import parts_of
+from banditflow.evaluation.messages import parts_of
 from banditflow.simulation import Simulation
 
 

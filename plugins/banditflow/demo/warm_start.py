@@ -10,7 +10,7 @@ from airflow.__main__ import main
 MODULES = (
     "airflow.dag_processing.dagbag",
     "pyarrow.acero",
-    "banditflow.airflow.builder",
+    "banditflow.airflow.dag",
     "banditflow.airflow.task_runner",
     "banditflow.learners.default.learner",
     *(f"banditflow.steps.{step}" for step in ("join", "monitor", "train", "evaluate", "deploy")),

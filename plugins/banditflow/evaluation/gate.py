@@ -23,7 +23,7 @@ from banditflow.evaluation.scores import (
     score,
     with_served,
 )
-from banditflow.evaluation.variation import variance_of_mean, variance_of_windows
+from banditflow.evaluation.variance import variance_of_mean, variance_of_windows
 
 RAN_OUT = "this was its last stage"  # the monitor looks for these words in the ledger
 TRAILS = "it trails"

@@ -16,7 +16,7 @@ Range = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Tamed:
+class Winsorized:
     """The limits to which some rewards are held, and what that changes."""
 
     low: float
@@ -27,9 +27,9 @@ class Tamed:
         return np.clip(rewards, self.low, self.high)
 
 
-def tame(
+def winsorize(
     rewards: Floats, usual: Range | None = None, *, cap: float | None = None, known: ArrayLike = ()
-) -> Tamed:
+) -> Winsorized:
     """Hold rewards to `cap` and to the `usual` range. The limits also cover `known` rewards of other rows."""
     top = np.inf if cap is None else cap
     capped = np.minimum(np.append(rewards, known), top)
@@ -45,7 +45,7 @@ def tame(
             f"the nearer of {low:g} and {high:g}, until another of like size comes. "
             "To count it at once, set rewards.outliers to keep."
         )
-    return Tamed(low, high, " ".join(notes))
+    return Winsorized(low, high, " ".join(notes))
 
 
 def usual_range(rewards: Floats, counts: Floats | None = None) -> Range:

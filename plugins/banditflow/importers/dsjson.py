@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.importers.vw_features import Contexts
+from banditflow.importers.vw.features import VwContextReader
 from banditflow.tables import cells
 from banditflow.tables.files import Row, TableFile
 from banditflow.tables.mapping import Fault, Mapped
@@ -21,11 +21,11 @@ def is_dsjson(first: dict[str, Any]) -> bool:
     return LABEL in first and "_multi" not in first and ("c" in first or "_label_Action" not in first)
 
 
-class Events:
+class DsjsonReader:
     def __init__(self, file: TableFile, cost: str, actions: Sequence[str], zone: str) -> None:
         if (cost := cost.removeprefix("-")) not in (LABEL, ORIGINAL):
             raise ConfigError(f"{file} is DSJSON, so its reward is {LABEL} or {ORIGINAL}, not {cost!r}.")
-        self.file, self._cost, self._contexts = file, cost, Contexts(actions)
+        self.file, self._cost, self._contexts = file, cost, VwContextReader(actions)
         self._times = cells.Times(tuple, file, zone)
         self._relabelled = self._sampled = 0
 

@@ -17,11 +17,12 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from banditflow.dropping import without
 from banditflow.errors import ConfigError, DataError
-from banditflow.importers import arms, dsjson, leakage, vw_logs, vw_text
-from banditflow.importers.shaper import Shaper
+from banditflow.features.paths import drop_paths
+from banditflow.importers import arms, dsjson, leakage
+from banditflow.importers.normalize import Normalizer
 from banditflow.importers.slates import UNPLACED
+from banditflow.importers.vw import examples, text
 from banditflow.schema import FIELDS, MAX_ACTIONS, MIN_PROBABILITY
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import items_in_use
@@ -31,17 +32,17 @@ from banditflow.store.ledger.state import State
 from banditflow.store.row_files import ROWS_FILE
 from banditflow.store.rows import SCHEMA
 from banditflow.store.store import Store
+from banditflow.tables.feature_summary import FeatureSummary, some_of
 from banditflow.tables.files import TableFile
 from banditflow.tables.header import plain
 from banditflow.tables.mapping import Fault, Mapped, MappedTable
-from banditflow.tables.survey import Survey, some_of
 from banditflow.times import from_ms
 
 MAX_ROWS = 2_000_000
 REJECTED_FILE = "rejected.jsonl"
-FATES = ("used", "duplicate", "conflicting", "not_shown", "erased", "malformed", "blank")
+LINE_STATUSES = ("used", "duplicate", "conflicting", "not_shown", "erased", "malformed", "blank")
 IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "metric", "revision"))
-_Source = MappedTable | dsjson.Events | vw_logs.Decisions
+_Source = MappedTable | dsjson.DsjsonReader | examples.VwDecisionReader
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
     source = _source(location, options, actions, store.experiment.timezone)
     default = store.experiment.rewards.default
     catalogue = items_in_use(store)
-    shaper = Shaper(
+    shaper = Normalizer(
         actions,
         default,
         needs_probability=not options.without_probabilities,
@@ -144,7 +145,9 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             import_id=entry.id,
             rows=entry.rows,
             reward_sum=entry.reward_sum,
-            counts=dict.fromkeys(FATES, 0) | reading.fates | {"used": entry.rows, "blank": source.file.blank},
+            counts=dict.fromkeys(LINE_STATUSES, 0)
+            | reading.fates
+            | {"used": entry.rows, "blank": source.file.blank},
             rejected=reading.rejections(),
             notes=notes,
             unused_columns=source.unused(),
@@ -191,16 +194,16 @@ def _source(location: Location, options: Options, actions: Sequence[str], zone: 
     if any(map(dsjson.is_dsjson, top)):
         if options.features or columns.keys() - {"reward"}:
             raise ConfigError(f"{file} is DSJSON, whose fields are fixed. Leave out --column and --features.")
-        return dsjson.Events(file, columns.get("reward", dsjson.LABEL), actions, zone)
+        return dsjson.DsjsonReader(file, columns.get("reward", dsjson.LABEL), actions, zone)
     own = [columns.get(name) or name for name in ("action_prob", "reward")]
-    is_text = file.format == "csv" and vw_text.is_vw_text(file, own)
+    is_text = file.format == "csv" and text.is_vw_text(file, own)
     has_own = any(plain(key) in map(plain, own) for row in top for key in row)
-    if is_text or (any(map(vw_logs.is_vw_json, top)) and not has_own):
+    if is_text or (any(map(examples.is_vw_json, top)) and not has_own):
         if options.features or columns:
             raise ConfigError(
                 f"{file} is a Vowpal Wabbit log, whose fields are fixed. Leave out --column and --features."
             )
-        return vw_logs.Decisions(file, vw_text.Examples(file) if is_text else file.rows(), actions)
+        return examples.VwDecisionReader(file, text.VwTextReader(file) if is_text else file.rows(), actions)
     logged = not options.without_probabilities and options.probability is None
     return MappedTable(
         location,
@@ -229,13 +232,13 @@ def _with_probability(source: _Source, probability: float | None) -> Iterator[Ma
 class _Reading:
     """One pass over a file, which gives every row a fate."""
 
-    def __init__(self, shaper: Shaper, rejected: TextIO, erased: Erased) -> None:
+    def __init__(self, shaper: Normalizer, rejected: TextIO, erased: Erased) -> None:
         self._shaper, self._rejected, self._erased = shaper, rejected, erased
         self._reasons: dict[str, Rejection] = {}
         self._seen: dict[str, tuple[bytes, int]] = {}  # each id's content and first line
         self._conflicting: set[str] = set()
         self.fates: Counter[str] = Counter()
-        self.digest, self.survey = hashlib.sha256(), Survey()
+        self.digest, self.survey = hashlib.sha256(), FeatureSummary()
 
     def read(self, source: Iterable[Mapped], location: Location) -> pa.Table:
         rows, batches = self._usable(source, location), []
@@ -267,7 +270,7 @@ class _Reading:
             elif mapped.fields.get("shown") is False:
                 self._reject("not_shown", line, Fault("the action was never shown"))
             elif self._is_new(row, line, named="event_id" in mapped.fields):
-                self.survey.add(without(mapped.fields["observation"], self._shaper.drop), line)
+                self.survey.add(drop_paths(mapped.fields["observation"], self._shaper.drop), line)
                 yield row
 
     def _is_new(self, row: dict[str, Any], line: int, *, named: bool) -> bool:

@@ -15,10 +15,10 @@ from pydantic_core import from_json
 
 from banditflow.errors import DataError
 from banditflow.evaluation.assignment import SURE, predictability
-from banditflow.learners.features.paths import Values, by_path
-from banditflow.learners.interface import Indices
+from banditflow.features.arrays import Indices
+from banditflow.features.paths import Values, by_path
 from banditflow.store.units import draws_of
-from banditflow.tables.survey import some_of
+from banditflow.tables.feature_summary import some_of
 
 MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested
 COMMONEST = 30  # values of a feature, each tested alone

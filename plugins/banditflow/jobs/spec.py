@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from banditflow.errors import DataError
 from banditflow.storage.digests import digest
-from banditflow.store.store import Files
+from banditflow.store.store import StoreFiles
 
 
 class Plan(BaseModel):
@@ -35,14 +35,14 @@ class Spec(Plan):
         return sorted(set(named))
 
     @abstractmethod
-    def run(self, files: Files, folder: Path) -> BaseModel:
+    def run(self, files: StoreFiles, folder: Path) -> BaseModel:
         """Write the output's files into `folder`, and return its summary."""
 
 
 AnyPlan = TypeVar("AnyPlan", bound=Plan)
 
 
-def save_spec(files: Files, spec: Plan) -> str:
+def save_spec(files: StoreFiles, spec: Plan) -> str:
     """Store a spec, and return its path. A spec can be too large for task state or a job's arguments."""
     content = spec.model_dump_json()
     path = f"specs/{spec.prefix}-{digest(content)}.json"
@@ -50,7 +50,7 @@ def save_spec(files: Files, spec: Plan) -> str:
     return path
 
 
-def load_spec(files: Files, kind: type[AnyPlan], path: str) -> AnyPlan:
+def load_spec(files: StoreFiles, kind: type[AnyPlan], path: str) -> AnyPlan:
     if (raw := (files.root / path).read()) is None:
         raise DataError(f"{files.root / path} is missing. Clear the run's first task, which plans anew.")
     return kind.model_validate_json(raw)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic_core import from_json
 
-from banditflow.dropping import without
-from banditflow.learners.interface import Contexts, Examples, Features, Indices
+from banditflow.features.arrays import Features, Indices
+from banditflow.features.paths import drop_paths
+from banditflow.learners.base import Contexts, Examples
 
 
 class Items(Sequence[Features]):
@@ -25,7 +26,7 @@ class Items(Sequence[Features]):
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
             return [self[row] for row in range(len(self))[rows]]
-        return without(from_json(self.texts[rows]), self._dropped)
+        return drop_paths(from_json(self.texts[rows]), self._dropped)
 
     def offer(self, menu: Sequence[str]) -> "Offered":
         """Raises KeyError for an id that this version lacks."""
@@ -68,7 +69,7 @@ class Picked(Sequence[Features]):
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
             return Picked(self._every, self._rows[rows], self._dropped)
-        return without(self._every[int(self._rows[rows])], self._dropped)
+        return drop_paths(self._every[int(self._rows[rows])], self._dropped)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -87,7 +88,7 @@ def described_without(
         return described
     if isinstance(described, Offered):
         return Offered(described.items.without(paths), described.rows)
-    return [without(own, paths) for own in described]
+    return [drop_paths(own, paths) for own in described]
 
 
 def contexts_without(contexts: Contexts, paths: tuple[str, ...]) -> Contexts:
@@ -99,7 +100,7 @@ def contexts_without(contexts: Contexts, paths: tuple[str, ...]) -> Contexts:
         list(kept) if isinstance(every, list | tuple) else kept,
         contexts.actions,
         [described_without(described, paths) for described in contexts.action_features],
-        contexts._rule_actions,
+        contexts.baseline_actions,
     )
 
 
@@ -123,8 +124,8 @@ def distinct(
 def distinct_taken(examples: Examples) -> tuple[Sequence[str], Sequence[Features | None], Indices]:
     """As `distinct`, for the actions that were taken."""
     if any(examples.contexts.action_features):
-        return distinct(examples._taken_pairs)
-    names, taken = examples._taken
+        return distinct(examples.taken_with_features)
+    names, taken = examples.taken
     return names, [None] * len(names), taken
 
 

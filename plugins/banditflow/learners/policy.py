@@ -14,20 +14,21 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.config.features import Reading
-from banditflow.config.learner import AnyLearner, DefaultLearner, OwnLearner, VowpalWabbit
+from banditflow.config.features import FeatureConfig
+from banditflow.config.learner import AnyLearner, CustomLearner, DefaultLearnerConfig, VowpalWabbit
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners import limits
-from banditflow.learners.interface import Contexts, Examples, Floats, Learner
+from banditflow.features.arrays import Floats
+from banditflow.learners import share_limits
+from banditflow.learners.base import Contexts, Examples, Learner
 from banditflow.learners.items import Items, contexts_without, narrowed
-from banditflow.learners.limits import Limits
 from banditflow.learners.probes import PROBES, Probe, make_probes
+from banditflow.learners.share_limits import Limits
 
 log = logging.getLogger(__name__)
 LEARNERS = {
-    "default": "banditflow.learners.default.learner:RidgeAndTrees",
+    "default": "banditflow.learners.default.learner:DefaultLearner",
     "vw": "banditflow.learners.vw:VowpalWabbitLearner",
-    "legacy": "banditflow.learners.legacy:LegacyLearner",
+    "legacy": "banditflow.learners.sagemaker_vw:LegacyLearner",
 }
 ROWS_AT_ONCE = 20_000
 CELLS_AT_ONCE = 200_000
@@ -38,22 +39,22 @@ Left = NDArray[np.bool_]  # of the eligible actions, those that have no place in
 Among = Callable[[Left], Floats]
 
 
-class Chooser(Protocol):
+class Policy(Protocol):
     def probabilities(self, contexts: Contexts) -> Floats: ...
 
-    def among(self, contexts: Contexts) -> Among: ...
+    def probabilities_over(self, contexts: Contexts) -> Among: ...
 
 
-class Uniform:
+class UniformPolicy:
     """What is served while no model is live."""
 
     def __init__(self, max_share: Limits | None = None) -> None:
         self._limits = max_share or {}
 
     def probabilities(self, contexts: Contexts) -> Floats:
-        return limits.evenly(contexts, self._limits)
+        return share_limits.evenly(contexts, self._limits)
 
-    def among(self, contexts: Contexts) -> Among:
+    def probabilities_over(self, contexts: Contexts) -> Among:
         return _evenly
 
 
@@ -62,7 +63,7 @@ def _evenly(left: Left) -> Floats:
 
 
 def joint_probabilities(
-    choosers: Sequence[tuple[Chooser, float]], contexts: Contexts, explore: float, max_share: Limits
+    choosers: Sequence[tuple[Policy, float]], contexts: Contexts, explore: float, max_share: Limits
 ) -> Floats:
     """By row, chooser and action, for choosers with their shares of the traffic."""
     parts = [
@@ -77,13 +78,13 @@ def explored(
 ) -> Floats:
     """With this share spread evenly over the eligible actions."""
     return (
-        (1 - share) * probabilities + share * Uniform(max_share).probabilities(contexts)
+        (1 - share) * probabilities + share * UniformPolicy(max_share).probabilities(contexts)
         if share
         else probabilities
     )
 
 
-class Rule:
+class BaselinePolicy:
     """The application's own rule, with a share of its decisions spread evenly over all actions."""
 
     def __init__(self, explore: float, max_share: Limits | None = None) -> None:
@@ -91,17 +92,17 @@ class Rule:
 
     def probabilities(self, contexts: Contexts) -> Floats:
         """Limits hold for its exploration. What the rule itself does is the application's affair."""
-        matrix, even = self.among(contexts)(contexts.eligible), _evenly(contexts.eligible)
+        matrix, even = self.probabilities_over(contexts)(contexts.eligible), _evenly(contexts.eligible)
         return (
-            matrix + self._explore * (limits.evenly(contexts, self._limits) - even)
+            matrix + self._explore * (share_limits.evenly(contexts, self._limits) - even)
             if self._limits
             else matrix
         )
 
-    def among(self, contexts: Contexts) -> Among:
+    def probabilities_over(self, contexts: Contexts) -> Among:
         ranked = [
             [menu.index(each) for each in (own if isinstance(own, tuple) else [own]) if each in menu]
-            for menu, own in zip(contexts.actions, contexts._rule_actions, strict=True)
+            for menu, own in zip(contexts.actions, contexts.baseline_actions, strict=True)
         ]
 
         def probabilities(left: Left) -> Floats:
@@ -119,7 +120,7 @@ class _Description(BaseModel):
     format: Literal[1] = 1
     learner: AnyLearner
     seed: int
-    features: Reading | None = None
+    features: FeatureConfig | None = None
     probes: list[Probe] = []
     expected: list[list[float]] = []
     real_probes: bool = True  # as the first release stored them
@@ -161,29 +162,29 @@ def learns_in_slices(learner: type[Learner]) -> bool:
     return learner.continues and learner.iterate is Learner.iterate
 
 
-class Policy:
-    def __init__(self, settings: AnyLearner, seed: int, features: Reading | None = None) -> None:
+class ModelPolicy:
+    def __init__(self, settings: AnyLearner, seed: int, features: FeatureConfig | None = None) -> None:
         self._description = _Description(learner=settings, seed=seed, features=features)
-        reading = features or Reading()
+        reading = features or FeatureConfig()
         given = (
             settings.options
-            if isinstance(settings, OwnLearner)
+            if isinstance(settings, CustomLearner)
             else {**settings.model_dump(), "features": reading}
         )
         self._dropped = reading.drop  # which older logs may still hold
         self._learner = learner_class(settings)(given, seed)
         self._real: Contexts | None = None  # the last rows learned, which are never stored
         self._limits: Limits = {}
-        self.prices = limits.Prices(limits={})
+        self.prices = share_limits.Prices(limits={})
 
     @property
     def said(self) -> tuple[Sequence[str], Sequence[str]]:
         """How the features were read in training, and which could not be used."""
-        return self._learner._said
+        return self._learner.feature_report
 
     @property
     def share_used(self) -> float:
-        return self._learner._share_used
+        return self._learner.share_used
 
     def learn(self, examples: Examples) -> None:
         examples = replace(examples, contexts=self._kept(examples.contexts))
@@ -199,35 +200,35 @@ class Policy:
         """Each row sums to 1, and no eligible action gets less than its part of the floor."""
         contexts = self._kept(contexts)
         is_alone = len(contexts.actions) == 1 and not self._limits
-        if is_alone and (own := self._learner._answer_one(contexts)):
+        if is_alone and (own := self._learner.probabilities_of_one(contexts)):
             floor = self._description.learner.floor
             kept, even = 1 - floor, floor / len(own)
             return np.array([kept * each + even for each in own], ndmin=2)
         return np.asarray(_in_chunks(self._limited if self._limits else self._served, contexts))
 
-    def limited_to(self, max_share: Limits | None, prices: limits.Prices | None = None) -> Self:
+    def limited_to(self, max_share: Limits | None, prices: share_limits.Prices | None = None) -> Self:
         """A copy that keeps to these limits: by the prices given, or else by those from its training."""
         limited = copy(self)
         limited._limits, limited.prices = max_share or {}, prices or self.prices
         return limited
 
-    def prices_on(self, max_share: Limits, contexts: Contexts) -> limits.Prices:
+    def prices_on(self, max_share: Limits, contexts: Contexts) -> share_limits.Prices:
         """Prices that hold these contexts to the limits. Near a price, it explores no less than it did."""
         least_width = self.prices.width if self.prices.prices else 0
-        return limits.fit(self._scored(self._kept(contexts)), max_share, least_width)
+        return share_limits.fit(self._scored(self._kept(contexts)), max_share, least_width)
 
     def save_prices(self, max_share: Limits, contexts: Contexts, folder: Path) -> None:
         prices = self.prices_on(max_share, contexts)
-        (folder / limits.FILE).write_text(prices.model_dump_json(), encoding="utf-8")
+        (folder / share_limits.FILE).write_text(prices.model_dump_json(), encoding="utf-8")
 
-    def among(self, contexts: Contexts) -> Among:
+    def probabilities_over(self, contexts: Contexts) -> Among:
         """As `probabilities`, for menus from which actions have been taken."""
         own = self._among(self._kept(contexts))
         return lambda left: self._floored(own(left), left)
 
     def prepare(self, items: Items) -> None:
         """The default learner reads all items at its first decision. No request should wait for that."""
-        if isinstance(self._description.learner, DefaultLearner):
+        if isinstance(self._description.learner, DefaultLearnerConfig):
             self.probabilities(Contexts([{}], [(items.ids[0],)], [items.offer(items.ids[:1])]))
 
     def rewards(self, contexts: Contexts) -> Floats | None:
@@ -236,8 +237,8 @@ class Policy:
     def save(self, folder: Path) -> None:
         self._learner.save(folder)
         # Made-up text may mean nothing to a user's learner, so real rows check it too, while we have them.
-        if self._real and isinstance(self._description.learner, OwnLearner):
-            loaded = Policy(self._description.learner, self._description.seed)
+        if self._real and isinstance(self._description.learner, CustomLearner):
+            loaded = ModelPolicy(self._description.learner, self._description.seed)
             loaded._learner.load(folder)
             differences = loaded.probabilities(self._real) - self.probabilities(self._real)
             self._description.off_when_saved = float(np.abs(differences).max())
@@ -258,8 +259,8 @@ class Policy:
         policy = cls(description.learner, description.seed, description.features)
         policy._description = description
         policy._learner.load(folder)
-        if (prices := folder / limits.FILE).exists():
-            policy.prices = limits.Prices.model_validate_json(prices.read_bytes())
+        if (prices := folder / share_limits.FILE).exists():
+            policy.prices = share_limits.Prices.model_validate_json(prices.read_bytes())
         if description.off_when_saved > TOLERANCE:
             raise DataError(
                 f"it does not reproduce its probe predictions (off by {description.off_when_saved:.2g}). "
@@ -285,13 +286,13 @@ class Policy:
 
     @property
     def _uses_encoder(self) -> bool:
-        return isinstance(self._description.learner, DefaultLearner | VowpalWabbit)
+        return isinstance(self._description.learner, DefaultLearnerConfig | VowpalWabbit)
 
     def _kept(self, contexts: Contexts) -> Contexts:
         return contexts_without(contexts, self._dropped)
 
     def _among(self, contexts: Contexts) -> Among:
-        if isinstance(self._description.learner, DefaultLearner):
+        if isinstance(self._description.learner, DefaultLearnerConfig):
             return self._scored(contexts).among
 
         def asked_again(left: Left) -> Floats:
@@ -301,20 +302,20 @@ class Policy:
 
         return asked_again
 
-    def _scored(self, contexts: Contexts) -> limits.Scored:
+    def _scored(self, contexts: Contexts) -> share_limits.Scored:
         """A learner that estimates no rewards shows what it prefers by its probabilities."""
         floor = self._description.learner.floor
-        if isinstance(self._description.learner, DefaultLearner):
+        if isinstance(self._description.learner, DefaultLearnerConfig):
             scores, among = self._learner.scored(contexts)  # type: ignore[attr-defined]
-            return limits.Scored(contexts, scores, among, floor)
+            return share_limits.Scored(contexts, scores, among, floor)
         worth = _in_chunks(self._learner.rewards, contexts)
         worth = np.log(np.asarray(_in_chunks(self._served, contexts)) + 1e-12) if worth is None else worth
-        return limits.Scored(contexts, np.nan_to_num(worth).round(8), self._among(contexts), floor)
+        return share_limits.Scored(contexts, np.nan_to_num(worth).round(8), self._among(contexts), floor)
 
     def _limited(self, contexts: Contexts) -> Floats:
         if self.prices.limits == self._limits:
-            return limits.priced(self._scored(contexts), self.prices)
-        return limits.capped(self._served(contexts), contexts, self._limits)
+            return share_limits.priced(self._scored(contexts), self.prices)
+        return share_limits.capped(self._served(contexts), contexts, self._limits)
 
     def _served(self, contexts: Contexts) -> Floats:
         return self._floored(self._answered(contexts), contexts.eligible)
@@ -339,7 +340,7 @@ class Policy:
         try:
             description.expected = self._probe().tolist() if description.probes else []
         except Exception as error:  # such as a learner that parses its text, or knows every category
-            if not isinstance(description.learner, OwnLearner):
+            if not isinstance(description.learner, CustomLearner):
                 raise
             log.warning(
                 "The learner %s cannot answer made-up observations (%r), so its model is checked as it is "

@@ -10,8 +10,9 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
-from banditflow.learners.features.encoder import LARGEST, flatten, hidden
-from banditflow.learners.interface import Contexts, Features
+from banditflow.features.arrays import Features
+from banditflow.features.dense import LARGEST, flatten, hash_text
+from banditflow.learners.base import Contexts
 
 PROBES = 8
 SAMPLE_ROWS = 100
@@ -40,7 +41,7 @@ def _like(rows: Sequence[Features], keep_shape: bool, random: Random) -> list[An
     if not keep_shape:
         rows = [
             {
-                hidden(name): value if text is None else hidden(text)
+                hash_text(name): value if text is None else hash_text(text)
                 for (name, text), value in islice(flatten(row), MOST_VALUES)
             }
             for row in rows
@@ -75,7 +76,7 @@ def _text(values: Sequence[str], random: Random) -> str:
         return f"{_rough_mean(list(map(float, values)), random):g}"  # a learner may read numbers in quotes
     except ValueError:
         repeated = [text for text, count in Counter(values).items() if count > 1]
-        return hidden(random.choice(repeated or [""]))
+        return hash_text(random.choice(repeated or [""]))
 
 
 def _rough_mean(numbers: Sequence[float], random: Random) -> float:

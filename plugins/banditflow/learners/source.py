@@ -11,15 +11,15 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 
-from banditflow.config.learner import AnyLearner, OwnLearner
+from banditflow.config.learner import AnyLearner, CustomLearner
 from banditflow.errors import ConfigError
-from banditflow.learners.interface import Learner
+from banditflow.learners.base import Learner
 from banditflow.learners.policy import learner_class
 
 
 def source_digests(settings: AnyLearner) -> dict[str, str]:
     """A digest for each module of a user's learner, by name. A built-in learner has none."""
-    if not isinstance(settings, OwnLearner):
+    if not isinstance(settings, CustomLearner):
         return {}
     return dict(_digests(settings.type.partition(":")[0], learner_class(settings)))
 

@@ -17,10 +17,11 @@ import numpy as np
 import vowpalwabbit
 from pydantic import BaseModel
 
-from banditflow.learners.features.encoder import ROWS_AT_ONCE, Encoder
-from banditflow.learners.features.surveys import Surveys
-from banditflow.learners.interface import Contexts, Examples, Features, Floats, Learner
-from banditflow.learners.vw_rich import RichFeatures
+from banditflow.features.arrays import Features, Floats
+from banditflow.features.dense import ROWS_AT_ONCE, Encoder
+from banditflow.learners.base import Contexts, Examples, Learner
+from banditflow.learners.feature_types import InferredSchemas
+from banditflow.learners.vw_features import RichFeatures
 
 MIN_PROBABILITY = 1e-3  # a smaller one gives one row such weight that VW stops adapting
 # More weights; and steps that are not normalised, or each number of an embedding would count as a field.
@@ -50,8 +51,8 @@ class VowpalWabbitLearner(Learner):
     def learn(self, examples: Examples) -> None:
         contexts, known = examples.contexts, self._scaling
         encoder, action_encoder = known.encoder, known.action_encoder
-        surveys = Surveys.of(examples, self.options["features"])
-        self._said = _, complaints = surveys.said()
+        surveys = InferredSchemas.of(examples, self.options["features"])
+        self.feature_report = _, complaints = surveys.said()
         if self._rich or not surveys.is_plain:  # the encoders keep their columns, since weights rest on them
             if self._workspace and not self._rich:
                 complaints.append(
@@ -61,7 +62,7 @@ class VowpalWabbitLearner(Learner):
             self._rich = RichFeatures.fit(surveys, self._rich)
         else:
             encoder = encoder.extended(contexts.observations)
-            action_encoder = action_encoder.extended([own or () for _, own in examples._taken_pairs])
+            action_encoder = action_encoder.extended([own or () for _, own in examples.taken_with_features])
         scale = known.reward_scale or np.abs(examples.reward).max() or None
         costs = -examples.reward / (scale or 1)
         rows, earned = known.rows + len(costs), known.earned + np.abs(costs).sum()

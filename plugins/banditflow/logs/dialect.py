@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from banditflow.config.logs import Tables
-from banditflow.zones import Zones
+from banditflow.times import Zones
 
 
 class Dialect(NamedTuple):

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from time import sleep
 
-from banditflow.storage.session import Session, blaming
+from banditflow.storage.session import Session, as_config_error
 
 MAX_RECORD_BYTES = 1000 * 1024
 MAX_CALL_BYTES = 4_000_000
@@ -34,7 +34,7 @@ def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
     refusals = fruitless = 0
     while waiting:
         batch = next(_groups(waiting, MAX_CALL_BYTES, MAX_CALL_RECORDS))
-        with blaming(f"aws.firehose names the stream {stream!r}", "ResourceNotFoundException"):
+        with as_config_error(f"aws.firehose names the stream {stream!r}", "ResourceNotFoundException"):
             results = session.client("firehose").put_record_batch(
                 DeliveryStreamName=stream, Records=[{"Data": record} for record in batch]
             )["RequestResponses"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from banditflow.errors import DataError
 from banditflow.logs.index import LogIndex, Summary, by_its_name
-from banditflow.storage.location import Entry, Location
+from banditflow.storage.location import ListedFile, Location
 from banditflow.times import Span
 
 LOOSE = "loose"  # stands for the day of a file outside the dated folders
@@ -29,7 +29,9 @@ class Folder:
 
     index: LogIndex
     path: str  # inside the location
-    entries: dict[str, Entry] = field(default_factory=dict)  # by path. None are listed while it is sealed.
+    entries: dict[str, ListedFile] = field(
+        default_factory=dict
+    )  # by path. None are listed while it is sealed.
     seal: str | None = None
 
     @property
@@ -60,7 +62,10 @@ def folders_of(index: LogIndex, is_wanted: Callable[[str, Span], bool]) -> list[
 
 
 def _walk(
-    index: LogIndex, place: Location, is_wanted: Callable[[str, Span], bool] | None, own: Entry | None = None
+    index: LogIndex,
+    place: Location,
+    is_wanted: Callable[[str, Span], bool] | None,
+    own: ListedFile | None = None,
 ) -> Iterator[Folder]:
     root = index.root
     inside = place.path.removeprefix(root.path)

@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from banditflow.logs.dialect import Dialect
-from banditflow.logs.hints import named_range
-from banditflow.logs.places import LogPlaces
-from banditflow.logs.scanning import Range, Scanned
+from banditflow.logs.file_names import named_range
+from banditflow.logs.locations import LogLocations
+from banditflow.logs.time_scan import Range, Scanned
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
-from banditflow.storage.location import Entry, Location
+from banditflow.storage.location import ListedFile, Location
 
 HOUR_MS = 3_600_000
 CACHE = "logs-3"
@@ -33,7 +33,7 @@ _Summaries, Digests = TypeAdapter(dict[str, Summary]), TypeAdapter(dict[str, str
 class LogIndex:
     """`days` has the times in each past day's files, so that few days need listing."""
 
-    def __init__(self, places: LogPlaces, name: str, role: Role, dialect: Dialect) -> None:
+    def __init__(self, places: LogLocations, name: str, role: Role, dialect: Dialect) -> None:
         self.name, self.role, self.quotable = name, role, places.include(name)
         self.root = places.locate(name)
         self._cache = places.cache / CACHE / digest([name, role, *dialect.key])
@@ -68,7 +68,7 @@ class LogIndex:
         return self._cache / f"files/{digest(folder)}.json"
 
 
-def by_its_name(name: str, entry: Entry) -> Scanned | None:
+def by_its_name(name: str, entry: ListedFile) -> Scanned | None:
     """What a server has said of a file. A long range may come from one stray time, so such a file is read."""
     if not (named := named_range(name, entry.size)) or 1000 * (named[1] - named[0]) > HOUR_MS:
         return None

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.errors import DataError
+from banditflow.logs.database import Connection
 from banditflow.logs.dialect import Dialect
-from banditflow.logs.engine import Connection
 from banditflow.logs.from_tables import is_table, table_lines
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location

@@ -1,7 +1,12 @@
 """`times.read_event_time` in SQL, for DuckDB and Athena alike. tests/test_times.py holds them together."""
 
-from banditflow.times import EPOCH_UNITS, EVENT_MS, ISO_TIME
-from banditflow.zones import Zones, offset_sql
+from bisect import bisect_left
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from functools import cache
+from zoneinfo import ZoneInfo
+
+from banditflow.times import EPOCH_UNITS, EVENT_MS, ISO_TIME, Period, Zones
 
 _DAY_MS = 86_400_000
 # Nearly all ISO times are written so, and need not be taken apart.
@@ -49,3 +54,32 @@ def _as_iso(text: str) -> str:
                 || rpad({second}, 2, '0') || '.' || rpad({fraction}, 6, '0') || CASE
                 WHEN regexp_like({tidy}, '(Z|UTC)$') THEN 'Z' WHEN {hours} = '' THEN ''
                 ELSE {hours} || ':' || rpad({minutes}, 2, '0') END END END"""
+
+
+_DAY = 86400
+_CHANGES_KNOWN = range(946_684_800, 2_524_608_000, _DAY)  # 2000 to 2050
+
+
+@cache
+def offset_sql(zones: Zones, wall_ms: str) -> str:
+    """The offset in milliseconds, spelled out, since SQL engines read a repeated hour differently."""
+    cases, offset = [], 0
+    for (since, zone), (until, _) in zip(zones, (*zones[1:], Period(2**62, "")), strict=False):
+        changes = [(since, _offset(since // 1000, zone)), *_changes(zone)]
+        for start, following in (each for each in changes if since <= each[0] < until):
+            cases.append(f"WHEN {wall_ms} < {start} THEN {offset}")
+            offset = following
+    return f"CASE {' '.join(cases)} ELSE {offset} END" if cases else "0"
+
+
+def _changes(zone: str) -> Iterator[tuple[int, int]]:
+    """From which time on the wall each new offset holds."""
+    for day in _CHANGES_KNOWN:
+        if (new := _offset(day + _DAY, zone)) != _offset(day, zone):
+            second = day + bisect_left(range(day, day + _DAY), True, key=lambda at: _offset(at, zone) == new)
+            yield 1000 * second + new, new
+
+
+def _offset(second: int, zone: str) -> int:
+    offset = datetime.fromtimestamp(second, ZoneInfo(zone)).utcoffset()
+    return (offset or timedelta()) // timedelta(milliseconds=1)

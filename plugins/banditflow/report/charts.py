@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from banditflow.report import words
-from banditflow.report.changes import Change
+from banditflow.report.deployments import Change
 from banditflow.report.earnings import Earnings, Stretch
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join

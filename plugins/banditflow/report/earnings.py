@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from banditflow.evaluation.estimators import Z_95
-from banditflow.report import changes
+from banditflow.report import deployments
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME
@@ -58,7 +58,7 @@ def earnings(state: State) -> Earnings | None:
     sound = [join for join in every if not join.held_back and not any(map(join.overlaps, state.excluded))]
     if not sound:
         return None
-    tenth, first_model = max(len(sound) // 10, 1), changes.first_model_served(state)
+    tenth, first_model = max(len(sound) // 10, 1), deployments.first_model_served(state)
     unaided = sum(first_model is None or join.end <= first_model for join in sound)
     start = unaided or tenth
     return Earnings(

@@ -7,17 +7,17 @@ from itertools import zip_longest
 from typing import Any
 
 from banditflow.errors import DataError
-from banditflow.jobs.train import TrainResult
-from banditflow.learners.explaining import Explanation
-from banditflow.report.changes import LISTED
+from banditflow.formatting import pluralize
+from banditflow.jobs.train.spec import TrainResult
+from banditflow.learners.explain import Explanation
+from banditflow.report.deployments import LISTED
 from banditflow.schema import MAX_ACTIONS
 from banditflow.steps import evaluate, train, trial_states
-from banditflow.steps.figures import counted
-from banditflow.steps.sources import source_of
 from banditflow.store.ledger.records import Choice, Join, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.reading import read_actions
+from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
@@ -94,7 +94,7 @@ def about(store: Store, manifest: Manifest) -> list[str]:
     if manifest.id.startswith("evaluation"):
         return [manifest.result["sentence"], *evaluate.figures(manifest)]
     totals = "{}, {matched:,} with a reward; reward sum {reward_sum:,.10g}.".format(
-        counted(manifest.result["rows"], "row"), **manifest.result
+        pluralize(manifest.result["rows"], "row"), **manifest.result
     )
     join = next((each.join for each in store.ledger.state().timeline if each.join.id == manifest.id), None)
     return [f"{join.span}: {totals}", *join.problems.values()] if join else [totals]

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from banditflow.report import changes, words
+from banditflow.monitoring.status import check_condition
+from banditflow.report import deployments, words
 from banditflow.report.earnings import Earnings, earnings
-from banditflow.steps.condition import judge
 from banditflow.store.store import Store
 
 
@@ -21,11 +21,11 @@ class Line:
 
 
 def line(store: Store, link: str) -> Line:
-    condition, name = judge(store), store.experiment.name
+    condition, name = check_condition(store), store.experiment.name
     sentence = condition.findings[0].sentence if condition.findings else condition.sentence
     if not (state := condition.state):
         return Line(name, link, condition.name, sentence)
-    serving = changes.serving(store, state)
+    serving = deployments.serving(store, state)
     live = words.name_of(state, serving.live)
     live += f", canary {words.name_of(state, serving.canary.model_id)}" if serving.canary else ""
     live += ", frozen" * serving.frozen

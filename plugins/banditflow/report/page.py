@@ -10,12 +10,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
-from banditflow.report import changes, charts, earnings, facts, words
+from banditflow.formatting import format_number, pluralize
+from banditflow.monitoring.lift import lift
+from banditflow.monitoring.status import check_condition
+from banditflow.report import charts, deployments, earnings, facts, words
 from banditflow.report.overview import Line
-from banditflow.steps import approvals, trial_states
-from banditflow.steps.condition import judge
-from banditflow.steps.figures import counted, plain
-from banditflow.steps.lift import lift
+from banditflow.steps import trial_states
+from banditflow.store import approvals
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
@@ -27,12 +28,12 @@ _TEMPLATES.globals["CONDITIONS"] = words.CONDITIONS
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",
-    "figure": lambda value: plain(value) if isinstance(value, int | float) else "",
-    "gain": partial(plain, signed=True),
+    "figure": lambda value: format_number(value) if isinstance(value, int | float) else "",
+    "gain": partial(format_number, signed=True),
     "signed": "{:+z,.1%}".format,
     "percent": lambda share: "<1%" if 0 < share < 0.005 else f"{share:.0%}",
     "count": "{:,}".format,
-    "of": counted,
+    "of": pluralize,
     "who": words.who,
     "describe": approvals.describe,
     "sentence": lambda text: text[:1].upper() + text[1:],
@@ -50,13 +51,13 @@ class Setting:
 
 def render(store: Store, plotly_url: str | None = None, setting: Setting | None = None) -> str:
     """With no address to load it from, Plotly goes into the page."""
-    condition = judge(store)
+    condition = check_condition(store)
     state = condition.state or State()
     windows, earned = earnings.windows(state), earnings.earnings(state)
     figures: dict[str, Any] = {}
     if windows:
         figures = {
-            "reward": charts.reward(state, windows, changes.changes(state), earned),
+            "reward": charts.reward(state, windows, deployments.changes(state), earned),
             "shares": charts.action_shares(windows),
             "health": charts.join_health(windows),
             "delays": charts.delays(windows),
@@ -69,14 +70,14 @@ def render(store: Store, plotly_url: str | None = None, setting: Setting | None 
         experiment=store.experiment,
         made=store.clock(),
         state=state,
-        serving=changes.serving(store, state),
+        serving=deployments.serving(store, state),
         condition=condition,
         waiting=[approval for approval in approvals.recent(state, store.clock()) if not approval.ended],
         earned=earned,
         lift=lift(store, state),
-        reigns=changes.reigns(store, state),
+        reigns=deployments.reigns(store, state),
         by_hand=[each for each in state.deployments if each.cause not in ("gate", "start")][::-1],
-        evaluations=changes.evaluations(store, state),
+        evaluations=deployments.evaluations(store, state),
         lineage=facts.lineage(state),
         trials=trials,
         choice=choice,

@@ -2,7 +2,7 @@
 
 import re
 
-from banditflow.steps.figures import plain
+from banditflow.formatting import format_number
 from banditflow.store.ledger.records import BASELINE, Deployment, spoken
 from banditflow.store.ledger.state import State
 
@@ -18,7 +18,7 @@ def name_of(state: State, model_id: str | None) -> str:
 def said(state: State, sentence: str) -> str:
     """One that a step wrote, perhaps in an earlier release."""
     sentence = state.numbered(sentence).replace(spoken(BASELINE), RULE)
-    return _POWER.sub(lambda found: plain(float(found[0])), sentence)
+    return _POWER.sub(lambda found: format_number(float(found[0])), sentence)
 
 
 def who(deployment: Deployment) -> str:

@@ -14,13 +14,12 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
-from banditflow.serving import invocations, openapi
+from banditflow.serving import openapi, sagemaker_protocol
 from banditflow.serving.access import Access
-from banditflow.serving.batching import Batcher
 from banditflow.serving.decider import Line, answered_slate
 from banditflow.serving.engine import Engine
-from banditflow.serving.ignored import Ignored
 from banditflow.serving.metrics import CONTENT_TYPE, Metrics
+from banditflow.serving.micro_batching import Batcher
 from banditflow.serving.requests import (
     MAX_BODY_BYTES,
     DecisionRequest,
@@ -31,6 +30,7 @@ from banditflow.serving.requests import (
     validated_batch,
 )
 from banditflow.serving.spool import SpoolFullError
+from banditflow.serving.unknown_keys import UnknownKeys
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -50,8 +50,8 @@ class Server(Engine):
         self._batcher = Batcher(self.decide)
         self._complain_after = 0.0
         counter = self.metrics.ignored_keys
-        self._ignored = {shape: Ignored(shape, counter) for shape in _SHAPES}
-        self._ignored_invoking = {shape: Ignored(shape, counter, ["request_type"]) for shape in _SHAPES}
+        self._ignored = {shape: UnknownKeys(shape, counter) for shape in _SHAPES}
+        self._ignored_invoking = {shape: UnknownKeys(shape, counter, ["request_type"]) for shape in _SHAPES}
         self.app = FastAPIOffline(title="banditflow", lifespan=self._running, redoc_url=None)
         self.app.openapi = lambda: openapi.document(store.experiment.name)  # type: ignore[method-assign]
         self.app.router.routes[:0] = [  # routes are tried in order
@@ -83,13 +83,16 @@ class Server(Engine):
     async def _invocations(self, request: Request) -> Response:
         """SageMaker's one route, in the protocol of its RL orchestrator."""
         content = await _read(request)
-        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower() or invocations.JSON
-        if content and kind in (invocations.JSON_LINES, invocations.CSV):
+        kind = (
+            request.headers.get("content-type", "").partition(";")[0].strip().lower()
+            or sagemaker_protocol.JSON
+        )
+        if content and kind in (sagemaker_protocol.JSON_LINES, sagemaker_protocol.CSV):
             accept = ",".join(request.headers.getlist("accept"))
             return await asyncio.to_thread(self._invoke_batch, content, kind, accept)
         if not content.strip():
             return Response(status_code=204)
-        if kind != invocations.JSON:
+        if kind != sagemaker_protocol.JSON:
             raise RequestError(
                 f"Content-Type is {kind!r}: send application/json, application/jsonlines or text/csv.", 415
             )
@@ -102,8 +105,8 @@ class Server(Engine):
                 return _json(self._served() | {"soft_model_update_status": "Models follow the ledger."})
             case "metrics":
                 return await self._report(request)
-        asked = invocations.request_of(body)
-        answer = invocations.answer_of(asked, await self._batcher.submit(asked))
+        asked = sagemaker_protocol.request_of(body)
+        answer = sagemaker_protocol.answer_of(asked, await self._batcher.submit(asked))
         return _json(answer | self._ignored_invoking[DecisionRequest].of([body]))
 
     async def _model(self, _: Request) -> Response:
@@ -127,17 +130,17 @@ class Server(Engine):
         return _json([answer | ignored.of([body]) for body, answer in zip(bodies, answers, strict=True)])
 
     def _invoke_batch(self, content: bytes, kind: str, accept: str) -> Response:
-        batch, ignored = invocations.read_batch(content, kind), self._ignored_invoking[DecisionRequest]
+        batch, ignored = sagemaker_protocol.read_batch(content, kind), self._ignored_invoking[DecisionRequest]
         lines = self.decide([asked for _, asked in batch.values()])
         answers = {
-            number: invocations.answer_of(asked, line) | ignored.of([body])
+            number: sagemaker_protocol.answer_of(asked, line) | ignored.of([body])
             for (number, (body, asked)), line in zip(batch.items(), lines, strict=True)
         }
-        answered = invocations.answer_type(accept, kind)
-        reply = invocations.write_batch(answers, invocations.count_lines(content), answered)
+        answered = sagemaker_protocol.answer_type(accept, kind)
+        reply = sagemaker_protocol.write_batch(answers, sagemaker_protocol.count_lines(content), answered)
         return Response(reply, headers={"Content-Type": answered})
 
-    def _take_rewards(self, body: Any, ignored: Ignored) -> Response:
+    def _take_rewards(self, body: Any, ignored: UnknownKeys) -> Response:
         if not isinstance(body, list):
             self.reward(body)
             return _json({"status": "success"} | ignored.of([body]))
@@ -181,7 +184,7 @@ class Server(Engine):
 
 def refusal(error: RequestError) -> Response:
     return Response(
-        to_json({"detail": str(error)}), error.status, _HEADERS.get(error.status), invocations.JSON
+        to_json({"detail": str(error)}), error.status, _HEADERS.get(error.status), sagemaker_protocol.JSON
     )
 
 
@@ -190,7 +193,7 @@ async def _ping(_: Request) -> Response:
 
 
 async def _execution_parameters(_: Request) -> Response:
-    return _json(invocations.execution_parameters())
+    return _json(sagemaker_protocol.execution_parameters())
 
 
 async def _read(request: Request) -> bytes:
@@ -211,4 +214,4 @@ def _answer(request: DecisionRequest, line: Line) -> dict[str, Any]:
 
 
 def _json(content: object, status: int = 200) -> Response:
-    return Response(to_json(content), status, media_type=invocations.JSON)
+    return Response(to_json(content), status, media_type=sagemaker_protocol.JSON)

@@ -14,21 +14,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditflow.errors import DataError
-from banditflow.learners.interface import Contexts, Floats
+from banditflow.features.arrays import Floats
+from banditflow.learners.base import Contexts
 from banditflow.learners.items import Items
-from banditflow.learners.limits import Prices
-from banditflow.learners.policy import Chooser, Policy, Uniform, joint_probabilities
+from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
+from banditflow.learners.share_limits import Prices
 from banditflow.serving import slates
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
-from banditflow.serving.situations import Situation, contexts_of, situation_of
+from banditflow.serving.resolved_request import ResolvedRequest, contexts_of, resolve_request
 from banditflow.store.catalogues import Catalogue, load_items
 from banditflow.store.ledger.records import BASELINE, Serving, opening
-from banditflow.store.models import load_chooser
+from banditflow.store.models import load_policy
 from banditflow.store.outputs import Outputs
 from banditflow.store.rows import sample_prob
 from banditflow.store.store import Store
-from banditflow.times import to_ms
-from banditflow.zones import instant
+from banditflow.times import instant, to_ms
 
 log = logging.getLogger(__name__)
 Line = dict[str, Any]
@@ -41,7 +41,7 @@ DECIMALS, CATALOGUE_DECIMALS = 11, 8  # a catalogue's menus are long
 @dataclass(frozen=True)
 class _Loaded:
     serving: Serving
-    choosers: dict[str | None, Chooser]
+    choosers: dict[str | None, Policy]
 
 
 class Planned(NamedTuple):
@@ -77,7 +77,7 @@ class Decider:
         """The swap is one assignment, made once every model has loaded."""
         known, rule = self._loaded.choosers, self._experiment.baseline
         choosers = {
-            each: known.get(each) or load_chooser(outputs, each, rule, self._experiment.max_share)
+            each: known.get(each) or load_policy(outputs, each, rule, self._experiment.max_share)
             for each in serving.shares
         }
         _prepare(choosers, self.items)
@@ -100,9 +100,9 @@ class Decider:
 
     def check(self, request: DecisionRequest) -> None:
         """Raise RequestError unless the request fits the experiment."""
-        situation_of(request, self._experiment, self._current_items())
+        resolve_request(request, self._experiment, self._current_items())
 
-    def situations(self, requests: Sequence[DecisionRequest]) -> list[Situation]:
+    def situations(self, requests: Sequence[DecisionRequest]) -> list[ResolvedRequest]:
         """The requests with their menus. Raises RequestError unless all fit the experiment."""
         return self._situations(requests, self._current_items())
 
@@ -116,7 +116,7 @@ class Decider:
         """Hold each model to `max_share` on these contexts from now on. Gives the prices, by model."""
         max_share, choosers, prices = self._experiment.max_share, dict(self._loaded.choosers), {}
         for model_id, chooser in self._loaded.choosers.items():
-            if model_id and isinstance(chooser, Policy):
+            if model_id and isinstance(chooser, ModelPolicy):
                 prices[model_id] = chooser.prices_on(max_share, contexts)
                 choosers[model_id] = chooser.limited_to(max_share, prices[model_id])
         self._loaded = _Loaded(self.serving, choosers)
@@ -173,11 +173,11 @@ class Decider:
                 log.warning("The last good catalogue stays in use: %s", error)
         return self.items
 
-    def _situations(self, requests: Sequence[DecisionRequest], items: Items | None) -> list[Situation]:
-        situations: list[Situation] = []
+    def _situations(self, requests: Sequence[DecisionRequest], items: Items | None) -> list[ResolvedRequest]:
+        situations: list[ResolvedRequest] = []
         try:
             for request in requests:
-                situations.append(situation_of(request, self._experiment, items))
+                situations.append(resolve_request(request, self._experiment, items))
         except RequestError as error:
             raise RequestError(f"Item {len(situations) + 1}: " * (len(requests) > 1) + str(error)) from None
         if len(situations) > 1 and sum(len(situation.menu) for situation in situations) > MAX_CHOICES:
@@ -191,7 +191,7 @@ class Decider:
         return joint_probabilities(choosers, contexts, loaded.serving.explore, self._experiment.max_share)
 
     def _choices(
-        self, loaded: _Loaded, situations: list[Situation], ids: list[str], planned: Planned | None
+        self, loaded: _Loaded, situations: list[ResolvedRequest], ids: list[str], planned: Planned | None
     ) -> Iterable[Line]:
         if planned:
             return self._one_action(loaded, situations, ids, planned)
@@ -204,7 +204,7 @@ class Decider:
             choices.update(zip(rows, chosen, strict=True))
         return [choices[row] for row in range(len(ids))]
 
-    def _lone_action(self, loaded: _Loaded, situation: Situation, event_id: str) -> Line:
+    def _lone_action(self, loaded: _Loaded, situation: ResolvedRequest, event_id: str) -> Line:
         """Choose as `_one_action` does, without the fixed cost of its NumPy calls."""
         joint = self._joint(loaded, contexts_of([situation]))[0].round(self._decimals)
         running = list(accumulate(joint.ravel().tolist()))
@@ -214,7 +214,11 @@ class Decider:
         return _choice(situation, column, mixture.tolist(), list(loaded.serving.shares)[model])
 
     def _one_action(
-        self, loaded: _Loaded, situations: list[Situation], ids: list[str], planned: Planned | None = None
+        self,
+        loaded: _Loaded,
+        situations: list[ResolvedRequest],
+        ids: list[str],
+        planned: Planned | None = None,
     ) -> Iterator[Line]:
         # Drawing a model and an action at once makes the mixture the distribution sampled from.
         if planned:
@@ -228,12 +232,12 @@ class Decider:
             model, column = divmod(cell, joint.shape[2])
             yield _choice(situation, column, mixture, model_ids[model])
 
-    def _slate(self, loaded: _Loaded, situations: list[Situation], ids: list[str]) -> Iterator[Line]:
+    def _slate(self, loaded: _Loaded, situations: list[ResolvedRequest], ids: list[str]) -> Iterator[Line]:
         contexts, explore = contexts_of(situations), loaded.serving.explore
         mixed = [
-            (model_id, share * part, chooser.among(contexts))
+            (model_id, share * part, chooser.probabilities_over(contexts))
             for model_id, share in loaded.serving.shares.items()
-            for chooser, part in ((loaded.choosers[model_id], 1 - explore), (Uniform(), explore))
+            for chooser, part in ((loaded.choosers[model_id], 1 - explore), (UniformPolicy(), explore))
             if part
         ]
         model_ids, shares, policies = zip(*mixed, strict=True)
@@ -245,7 +249,7 @@ class Decider:
             places = _places(situation, columns, chances, orders)
             yield _choice(situation, columns[0], first, model_ids[policy]) | {"slate": places}
 
-    def _line(self, request: DecisionRequest, situation: Situation, choice: Line) -> Line:
+    def _line(self, request: DecisionRequest, situation: ResolvedRequest, choice: Line) -> Line:
         line = choice | {"observation": situation.observation, "actions": situation.menu}
         if situation.sent is not None:
             line["action_features"] = situation.sent
@@ -277,13 +281,13 @@ def answered_slate(request: DecisionRequest, line: Line) -> Line:
     )
 
 
-def _prepare(choosers: dict[str | None, Chooser], items: Items | None) -> None:
+def _prepare(choosers: dict[str | None, Policy], items: Items | None) -> None:
     for chooser in choosers.values():
-        if items and isinstance(chooser, Policy):
+        if items and isinstance(chooser, ModelPolicy):
             chooser.prepare(items)
 
 
-def _alike(situations: Sequence[Situation]) -> Iterator[list[int]]:
+def _alike(situations: Sequence[ResolvedRequest]) -> Iterator[list[int]]:
     """Rows that can be scored together."""
     for slots in {each.slots for each in situations}:
         rows, step = (
@@ -293,7 +297,9 @@ def _alike(situations: Sequence[Situation]) -> Iterator[list[int]]:
         yield from (rows[first : first + step] for first in range(0, len(rows), step))
 
 
-def _choice(situation: Situation, column: int, probabilities: list[float], model_id: str | None) -> Line:
+def _choice(
+    situation: ResolvedRequest, column: int, probabilities: list[float], model_id: str | None
+) -> Line:
     return {
         "action": situation.menu[column],
         "action_prob": probabilities[column],
@@ -303,7 +309,7 @@ def _choice(situation: Situation, column: int, probabilities: list[float], model
 
 
 def _places(
-    situation: Situation, columns: list[int], chances: list[float], orders: list[float]
+    situation: ResolvedRequest, columns: list[int], chances: list[float], orders: list[float]
 ) -> list[Line]:
     places = [
         {"action": situation.menu[column], "action_prob": chances[n]} for n, column in enumerate(columns)
@@ -313,7 +319,7 @@ def _places(
     return places
 
 
-def _by_the_rule(situation: Situation) -> Line:
+def _by_the_rule(situation: ResolvedRequest) -> Line:
     columns = list(map(situation.names.index, situation.baseline[: situation.slots]))
     certain = [float(place == columns[0]) for place in range(len(situation.menu))]
     line = _choice(situation, columns[0], certain, BASELINE) | {"holdout": True}

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from banditflow.errors import DataError
+from banditflow.monitoring.infrastructure import memory_of
 from banditflow.schema import Role
-from banditflow.steps.watching.surroundings import memory_of
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.spool_folder import spool_folder

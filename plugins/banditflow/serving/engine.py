@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from banditflow.serving.background import BackgroundWork
 from banditflow.serving.decider import Decider, Line
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.requests import (
@@ -14,7 +15,6 @@ from banditflow.serving.requests import (
     validated,
 )
 from banditflow.serving.spool import Spool
-from banditflow.serving.upkeep import Upkeep
 from banditflow.storage.digests import digest
 from banditflow.store.store import Store
 
@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, store: Store, metrics: Metrics | None = None) -> None:
         self.decider, self.spool, self.metrics = Decider(store), Spool(store), metrics or Metrics()
-        self.upkeep = Upkeep(store, self.decider, self.spool, self.metrics)
+        self.upkeep = BackgroundWork(store, self.decider, self.spool, self.metrics)
         self.upkeep.load()
 
     def decide(self, requests: Sequence[DecisionRequest]) -> list[Line]:

@@ -1,9 +1,11 @@
 """Prometheus metrics. Several workers share theirs through files, so that any of them can answer."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,9 @@ from prometheus_client import (
     generate_latest,
     multiprocess,
 )
+
+from banditflow.monitoring.status import NUMBERS, check_condition
+from banditflow.store.store import Store
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -103,3 +108,16 @@ def _is_running(process: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
+
+
+def measure(store: Store, metrics: Metrics) -> None:
+    condition = check_condition(store, look_around=False)
+    metrics.condition.set(NUMBERS[condition.name])
+    if state := condition.state:
+        reign = list(
+            takewhile(lambda each: each.serving.live == state.serving.live, reversed(state.deployments))
+        )
+        last = next((segment.join for segment in reversed(state.timeline) if segment.join.rows), None)
+        live = state.serving.live in state.models
+        metrics.model_age.set((store.clock() - reign[-1].at).total_seconds() if live else math.nan)
+        metrics.window_reward.set(last.reward_sum / last.rows if last else math.nan)

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
-from banditflow.serving.ignored import MAX_NAMED
-from banditflow.serving.invocations import CSV, JSON, JSON_LINES
 from banditflow.serving.requests import MAX_BATCH, DecisionRequest, RewardRequest
+from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
+from banditflow.serving.unknown_keys import MAX_NAMED
 
 _Json = dict[str, Any]
 _REFUSALS = {
@@ -33,7 +33,7 @@ class Place(BaseModel):
     action_prob: float
 
 
-class Decision(_Answer, Place):
+class DecisionResponse(_Answer, Place):
     event_id: str
     model_id: str | None
     slate: list[Place] = Field(default_factory=list, description="With slots: each place, the best first.")
@@ -43,7 +43,7 @@ class Receipt(_Answer):
     status: str
 
 
-class Served(BaseModel):
+class ServingInfo(BaseModel):
     experiment: str
     model_id: str | None
     revision: int
@@ -65,7 +65,7 @@ class Refusal(BaseModel):
 
 
 def document(experiment: str) -> _Json:
-    shapes = (DecisionRequest, RewardRequest, Decision, Receipt, Served, Refusal)
+    shapes = (DecisionRequest, RewardRequest, DecisionResponse, Receipt, ServingInfo, Refusal)
     _, schemas = models_json_schema(
         [(shape, "validation") for shape in shapes], ref_template="#/components/schemas/{model}"
     )
@@ -82,7 +82,7 @@ def document(experiment: str) -> _Json:
             "/decide": _post(
                 "Choose an action, or one for each item of an array",
                 _content(_one_or_many(DecisionRequest)),
-                {"200": _reply("Decided and logged.", _one_or_many(Decision))},
+                {"200": _reply("Decided and logged.", _one_or_many(DecisionResponse))},
             ),
             "/reward": _post(
                 "Report a reward, or an array of them",
@@ -98,7 +98,7 @@ def document(experiment: str) -> _Json:
                     "415": _reply("Another content type.", _named(Refusal)),
                 },
             ),
-            "/model": _get("What is served", _reply("The live model and any canary.", _named(Served))),
+            "/model": _get("What is served", _reply("The live model and any canary.", _named(ServingInfo))),
             "/metrics": _get("Prometheus metrics", {"description": "Totals over all workers."}, guarded=True),
             "/ping": _get("Whether the server answers", {"description": "It does."}),
             "/execution-parameters": _get("Limits, for SageMaker Batch Transform", {"description": "These."}),

@@ -18,14 +18,14 @@ from fastapi import FastAPI
 
 from banditflow.client import own_token
 from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
-from banditflow.config.serving import Server as Settings
+from banditflow.config.serving import ServingConfig as Settings
 from banditflow.errors import ConfigError
+from banditflow.formatting import log_to_terminal
 from banditflow.serving.access import Access
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
-from banditflow.serving.several import several
+from banditflow.serving.multi_experiment import several
 from banditflow.store.store import Store
-from banditflow.terminal import log_to_terminal
 
 log = logging.getLogger(__name__)
 _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve, and whether it is guarded

@@ -23,7 +23,7 @@ from pydantic import (
 from banditflow.config.section import explain
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_ACTIONS, MAX_DEPTH, MAX_NAME, MAX_REWARD, MAX_SLOTS
-from banditflow.tables import repeats
+from banditflow.tables import repeated_keys
 from banditflow.times import read_event_time, to_ms
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
@@ -156,12 +156,15 @@ class RewardRequest(BaseModel):
 
 def parse_json(content: bytes, what: str = "The body") -> Any:
     try:
-        parsed, repeating = repeats.parse(content.removeprefix(b"\xef\xbb\xbf"))
+        parsed, repeating = repeated_keys.parse(content.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise RequestError(f"{what} is not JSON: {error}.", 400) from None
     if repeating:
         for body in parsed if isinstance(parsed, list) else [parsed]:
-            for field, spread in (("observation", repeats.spread), ("action_features", repeats.spread_each)):
+            for field, spread in (
+                ("observation", repeated_keys.spread),
+                ("action_features", repeated_keys.spread_each),
+            ):
                 if isinstance(body, dict) and field in body:
                     body[field] = spread(body[field])
     return parsed

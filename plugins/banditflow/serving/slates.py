@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditflow.learners.interface import Floats, Indices
+from banditflow.features.arrays import Floats, Indices
 from banditflow.learners.policy import Among, Left
 
 

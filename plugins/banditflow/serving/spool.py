@@ -19,7 +19,7 @@ from weakref import WeakSet
 from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.logs.hints import Hint
+from banditflow.logs.file_names import Hint
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.serving.destination import Destination
 from banditflow.serving.requests import RequestError

@@ -11,7 +11,7 @@ from banditflow.errors import ConfigError
 from banditflow.steps import evaluate
 from banditflow.steps import rollback as rollbacks
 from banditflow.steps.evaluate import barred
-from banditflow.steps.orders import RULES, UNIFORM, DeployOrder, refuse_future_end
+from banditflow.steps.options import RULES, UNIFORM, DeployOptions, refuse_future_end
 from banditflow.steps.start import record_opening
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import (
@@ -24,13 +24,13 @@ from banditflow.store.ledger.records import (
     spoken,
 )
 from banditflow.store.ledger.state import State
-from banditflow.store.models import load_chooser
+from banditflow.store.models import load_policy
 from banditflow.store.store import Store
 from banditflow.times import Span
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DeployResult:
     changed: bool
     serving: Serving
     sentence: str
@@ -54,7 +54,7 @@ class _Change:
     rolled_back: tuple[str, ...] = ()
 
 
-def run(store: Store, order: DeployOrder, owner: str) -> Outcome:
+def run(store: Store, order: DeployOptions, owner: str) -> DeployResult:
     """It runs no job, so it needs only a runner's `owner`."""
     action, reason, by = order.action, order.reason, order.by
     if action in ("exclude", "include"):
@@ -67,7 +67,7 @@ def run(store: Store, order: DeployOrder, owner: str) -> Outcome:
             return replace(outcome, warning=_replaced_since(store.ledger.state(), order.seen))
         return outcome
     if order.lacking:
-        return Outcome(False, store.ledger.state().serving, f"Nothing changes. {order.lacking}")
+        return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {order.lacking}")
     if order.force:
         return force(store, order.model_id, reason, owner, by=by)
     return apply(store, evaluation_for(store, order.evaluation_id, order.model_id, owner), owner, by=by)
@@ -115,7 +115,7 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
     return None
 
 
-def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None = None) -> Outcome:
+def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None = None) -> DeployResult:
     def decide(state: State) -> _Change | str:
         proposal = evaluation.proposal or state.serving
         explore = state.serving.explore  # the monitor's to say
@@ -125,7 +125,9 @@ def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None 
     return _commit(store, decide, "gate", evaluation.sentence, owner, by, evaluation.id)
 
 
-def force(store: Store, named: str | None, reason: str, owner: str, *, by: Actor | None = None) -> Outcome:
+def force(
+    store: Store, named: str | None, reason: str, owner: str, *, by: Actor | None = None
+) -> DeployResult:
     """Serve a model, by default the newest, whatever the evidence says."""
     ledger = store.ledger
     model_id = (ledger.model(named) if named else evaluate.newest_model(store, ledger.state())).id
@@ -150,7 +152,7 @@ def rollback(
     *,
     seen: str | datetime | None = None,
     by: Actor | None = None,
-) -> Outcome:
+) -> DeployResult:
     """Go back to an earlier model. What was served since, and all that descends from it, stays out.
 
     `seen` is the model at fault, or when it was live. So two people with one complaint go back one step.
@@ -176,7 +178,9 @@ def rollback(
     return outcome
 
 
-def set_frozen(store: Store, frozen: bool, reason: str, owner: str, *, by: Actor | None = None) -> Outcome:
+def set_frozen(
+    store: Store, frozen: bool, reason: str, owner: str, *, by: Actor | None = None
+) -> DeployResult:
     def decide(state: State) -> _Change | str:
         if state.serving.frozen == frozen:
             return f"The experiment is {'frozen already' if frozen else 'not frozen'}."
@@ -185,7 +189,7 @@ def set_frozen(store: Store, frozen: bool, reason: str, owner: str, *, by: Actor
     return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner, by)
 
 
-def set_exploration(store: Store, share: float, live: str | None, owner: str) -> Outcome:
+def set_exploration(store: Store, share: float, live: str | None, owner: str) -> DeployResult:
     """Spread a share of decisions evenly, unless a person has replaced `live` meanwhile."""
 
     def decide(state: State) -> _Change | str:
@@ -199,7 +203,9 @@ def set_exploration(store: Store, share: float, live: str | None, owner: str) ->
     return _commit(store, decide, "recovery", reason, request, Actor(kind="monitor"))
 
 
-def exclude(store: Store, span: Span, reason: str, *, undo: bool = False, by: Actor | None = None) -> Outcome:
+def exclude(
+    store: Store, span: Span, reason: str, *, undo: bool = False, by: Actor | None = None
+) -> DeployResult:
     """Keep a range of time out of training and evidence from now on, or let it back in."""
     if not undo:
         refuse_future_end(store.experiment, span.end, store.clock())
@@ -212,7 +218,7 @@ def exclude(store: Store, span: Span, reason: str, *, undo: bool = False, by: Ac
         return asked if pieces else None
 
     state = store.ledger.commit(entry)
-    outcome = partial(Outcome, False, state.serving, recorded=bool(pieces))
+    outcome = partial(DeployResult, False, state.serving, recorded=bool(pieces))
     if undo and pieces:
         return outcome(f"No longer excluded: {_ranges(pieces)}.")
     if undo:
@@ -245,7 +251,7 @@ def _commit(
     owner: str,
     by: Actor | None,
     evaluation: str | None = None,
-) -> Outcome:
+) -> DeployResult:
     """`owner` is unique to a request, so that its retry after a crash changes nothing twice."""
     record_opening(store)
     refusal = None
@@ -264,7 +270,7 @@ def _commit(
             return None
         for model_id, share in change.serving.shares.items():
             if share > state.serving.shares.get(model_id, 0) and model_id != state.serving.live:
-                load_chooser(store.outputs, model_id)
+                load_policy(store.outputs, model_id)
         return Deployment(
             serving=change.serving.model_copy(update={"revision": state.serving.revision + 1}),
             cause=cause,
@@ -278,5 +284,5 @@ def _commit(
 
     serving = store.ledger.commit(entry).serving
     if refusal:
-        return Outcome(False, serving, f"Nothing changes. {refusal}")
-    return Outcome(True, serving, f"Revision {serving.revision} serves {serving}.")
+        return DeployResult(False, serving, f"Nothing changes. {refusal}")
+    return DeployResult(True, serving, f"Revision {serving.revision} serves {serving}.")

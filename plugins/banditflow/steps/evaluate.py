@@ -7,20 +7,25 @@ from typing import Any
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
-from banditflow.evaluation import sentences
+from banditflow.evaluation import messages
 from banditflow.evaluation.gate import Basis
-from banditflow.jobs.backtest import Suspect
-from banditflow.jobs.evaluate import EvaluateResult, EvaluateSpec
-from banditflow.jobs.evidence import Lessons
+from banditflow.jobs.evaluate.backtest import Suspect
+from banditflow.jobs.evaluate.evidence import TrainingHistory
+from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
+from banditflow.monitoring import guardrail_levels
+from banditflow.monitoring.change_detection import last_change
 from banditflow.steps import refits
-from banditflow.steps.coverage import together, unlearned
-from banditflow.steps.lessons import learned_units, parts_of, possible_twins, taught_range
+from banditflow.steps.lineage import (
+    learned_units,
+    parts_of,
+    possible_duplicates,
+    taught_range,
+    together,
+    unlearned,
+)
 from banditflow.steps.outliers import survey
-from banditflow.steps.sources import source_of, source_of_import
 from banditflow.steps.start import record_opening
 from banditflow.steps.train_plan import is_own, outdated
-from banditflow.steps.watching import guardrail_levels
-from banditflow.steps.watching.changes import last_change
 from banditflow.store.ledger.records import (
     ELSEWHERE,
     LOGS,
@@ -33,7 +38,8 @@ from banditflow.store.ledger.records import (
 )
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
+from banditflow.store.sources import source_of, source_of_import
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
@@ -51,14 +57,14 @@ def run(
     against_logs: bool = False,
 ) -> Evaluation:
     runner = runner or LocalRunner(store)
-    [spec] = runner.keep_to(
+    [spec] = runner.plan_once(
         EvaluateSpec,
         lambda: [plan(store, model_id, span=span, asked_for=asked_for, against_logs=against_logs)],
     )
     evaluation = record(store, spec, manifest := runner.run(spec))
-    runner.made([evaluation])
+    runner.on_recorded([evaluation])
     for line in (evaluation.sentence, *figures(manifest)):
-        runner.say(line)
+        runner.log(line)
     return evaluation
 
 
@@ -279,9 +285,9 @@ def _lessons(
     store: Store,
     state: State,
     models: Sequence[Model],
-    evidence: Sequence[Part],
+    evidence: Sequence[RowRange],
     references: dict[str, Reference],
-) -> Lessons | None:
+) -> TrainingHistory | None:
     """The first model is the one judged. A rival's rewards no longer count if its data no longer stands."""
     if not models or not evidence:
         return None
@@ -292,10 +298,10 @@ def _lessons(
     whole = [
         [span.end for span in model.learned if (span.dataset, span.split) == (LOGS, 1)] for model in models
     ]
-    return Lessons(
+    return TrainingHistory(
         learned_until=[max(ends) for ends in whole if ends],
         taught_range=(min(taught), max(taught)),
-        twins=possible_twins(store, state, evidence, _learned_by(models)),
+        twins=possible_duplicates(store, state, evidence, _learned_by(models)),
         units=learned_units(store, state, evidence, _learned_by(models)),
         levels={
             name: guardrail_levels.level(measured, name, reference)
@@ -310,21 +316,21 @@ def _lacking(state: State, span: Span, candidate: Model) -> str:
     imports = state.usable_imports(span)
     if not any(segment.join.rows for segment in state.usable(span)):
         if not imports:
-            return sentences.NO_DATA
+            return messages.NO_DATA
         if not any(each.with_probability for each in imports):
-            return sentences.NO_PROBABILITIES
+            return messages.NO_PROBABILITIES
     own = {learned.split for learned in candidate.learned if learned.dataset != ELSEWHERE}
-    return sentences.NONE_HELD_OUT if own == {1} else sentences.ALL_LEARNED
+    return messages.NONE_HELD_OUT if own == {1} else messages.ALL_LEARNED
 
 
 def _newest_evidence(
     windows: Sequence[Segment], imports: Sequence[Import], models: Sequence[Model], min_rows: int
-) -> tuple[list[Part], list[Import]]:
+) -> tuple[list[RowRange], list[Import]]:
     """The newest window, and earlier ones until there are enough rows: old rows would hide a drift.
 
     Imported history counts while the windows are not enough, or if it is newer than they are.
     """
-    parts: list[Part] = []
+    parts: list[RowRange] = []
     rows = 0.0
     for window in windows[::-1][:MAX_EVIDENCE_WINDOWS]:
         if rows >= min_rows:
@@ -342,14 +348,14 @@ def _newest_evidence(
     return parts, list(consulted.values())
 
 
-def _before(evidence: Sequence[Part], windows: Sequence[Segment], split: float) -> list[Part]:
+def _before(evidence: Sequence[RowRange], windows: Sequence[Segment], split: float) -> list[RowRange]:
     """Rows that were once held out. Models may have learned them, so they tell only how a gain varies."""
     first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
     earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]
     return [source_of(window).part(above=split) for window in earlier if split < 1]
 
 
-def _unseen(window: Segment, models: Sequence[Model]) -> list[Part]:
+def _unseen(window: Segment, models: Sequence[Model]) -> list[RowRange]:
     return list(unlearned(source_of(window).part(), _learned_by(models)))
 
 

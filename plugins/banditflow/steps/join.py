@@ -13,20 +13,21 @@ from banditflow.backends.runner import Runner
 from banditflow.config.experiment import earliest_reward, reach_of_decisions, windows_of
 from banditflow.config.health import Check
 from banditflow.errors import ConfigError, DataError, HealthError
-from banditflow.jobs.join import FATES, VALUED_FATES, JoinResult, JoinSpec
-from banditflow.jobs.parsing import Checks
-from banditflow.logs.engine import one_engine
-from banditflow.logs.finding import Logs
-from banditflow.steps import erase, prune, queries
-from banditflow.steps.dialects import dialect_of
-from banditflow.steps.health import check_join
-from banditflow.steps.losses import loss
-from banditflow.steps.orders import JoinOrder
-from banditflow.steps.watching.surroundings import lost_entries
+from banditflow.health.checks import check_join
+from banditflow.health.missing_logs import loss
+from banditflow.jobs.join.parsing import Checks
+from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_FATES, JoinResult, JoinSpec
+from banditflow.logs.database import one_engine
+from banditflow.logs.selection import LogSelection
+from banditflow.monitoring.infrastructure import lost_entries
+from banditflow.retention import erase, prune
+from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
+from banditflow.store import query_logs
 from banditflow.store.ledger.profile import profile_rows
 from banditflow.store.ledger.records import Join, RewardRule
 from banditflow.store.ledger.state import Segment, State
+from banditflow.store.log_dialect import dialect_of
 from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.row_files import ROWS_FILE, row_files
 from banditflow.store.store import Store
@@ -65,7 +66,7 @@ class Joined:
         )
 
 
-def run(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[Joined]:
+def run(store: Store, order: JoinOptions, runner: Runner | None = None) -> list[Joined]:
     """Raises if a window that was asked for is unhealthy, once every join is on record."""
     runner, joins = runner or LocalRunner(store), []
     # Otherwise a new ledger would begin in an empty mount.
@@ -73,17 +74,17 @@ def run(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[Jo
         raise DataError(lost)
     plan = plan_catch_up if order.catch_up else plan_range
     with one_engine(store.experiment.join.memory_mb):
-        specs = runner.keep_to(JoinSpec, lambda: plan(store, order, runner))
+        specs = runner.plan_once(JoinSpec, lambda: plan(store, order, runner))
         for manifest, spec in zip(runner.run_all(specs), specs, strict=True):
             joins.append(joined := record(store, spec, manifest))
-            runner.say(str(joined), warning=bool(joined.kept))
-    runner.made([joined.join for joined in joins])
+            runner.log(str(joined), warning=bool(joined.kept))
+    runner.on_recorded([joined.join for joined in joins])
     prune.after_joins(store, specs, runner)
     require_healthy(joins)
     return joins
 
 
-def plan_range(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[JoinSpec]:
+def plan_range(store: Store, order: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
     """Join a range afresh under today's rules: as one join, or as one for each window."""
     span, given = order.span, tuple(order.rewards_from)
     _require_closed(store, span)
@@ -102,7 +103,7 @@ def plan_range(store: Store, order: JoinOrder, runner: Runner | None = None) -> 
     return [planner.spec(*part) for piece in pieces for part in _by_rewards_place(state, piece)]
 
 
-def plan_catch_up(store: Store, order: JoinOrder, runner: Runner | None = None) -> list[JoinSpec]:
+def plan_catch_up(store: Store, order: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
     """Join the window, each earlier one that was missed, and each recent one that has gained files."""
     window, state = order.span, store.ledger.state()
     _require_closed(store, window)
@@ -220,7 +221,7 @@ def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
         "rows": sum(joined.join.rows for joined in joins),
         "matched": sum(joined.join.matched for joined in joins),
         "reward_sum": sum(joined.join.reward_sum for joined in joins),
-        "counts": {fate: sum(joined.counts.get(fate, 0) for joined in joins) for fate in FATES},
+        "counts": {fate: sum(joined.counts.get(fate, 0) for joined in joins) for fate in LINE_STATUSES},
         "values": {fate: sum(joined.result.values.get(fate, 0) for joined in joins) for fate in VALUED_FATES},
     }
 
@@ -266,7 +267,7 @@ class _Planner:
         self._store, self._as_of, self._span, self._ignored = store, state.length, span, ignore_checks
         self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None
         self._erasures = len(state.erasures)
-        self._logs: dict[tuple[str, ...], Logs] = {}
+        self._logs: dict[tuple[str, ...], LogSelection] = {}
         self._dialect = dialect_of(
             store, state, afresh="missing_logs" in ignore_checks and span.start == EPOCH
         )
@@ -274,24 +275,24 @@ class _Planner:
     def fetch_queries(self) -> Self:
         store, experiment, span = self._store, self._store.experiment, self._span
         fetch = partial(
-            queries.fetch, store, dialect=self._dialect, may_be_gone="missing_logs" in self._ignored
+            query_logs.fetch, store, dialect=self._dialect, may_be_gone="missing_logs" in self._ignored
         )
         reach = reach_of_decisions(experiment, span)
         fetch("decisions", reach)
         if span.start == EPOCH and store.logs.queries(
             "rewards"
         ):  # orders from before any decision are of no use
-            times = Logs(store.logs, span, self._dialect).decision_times(span)
+            times = LogSelection(store.logs, span, self._dialect).decision_times(span)
             reach = reach.within(min(from_ms(times[0][0]) if times else span.end, span.end), reach.end)
         near = Span(start=reach.start - earliest_reward(experiment), end=span.end + experiment.rewards.wait)
         fetch("rewards", near)
         return self
 
-    def logs(self, rewards_from: tuple[str, ...]) -> Logs:
+    def logs(self, rewards_from: tuple[str, ...]) -> LogSelection:
         if rewards_from not in self._logs:
             experiment, span = self._store.experiment, self._span
             near = Span(start=span.start, end=span.end + experiment.rewards.delay)
-            self._logs[rewards_from] = Logs(
+            self._logs[rewards_from] = LogSelection(
                 self._store.logs,
                 span,
                 self._dialect,

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from banditflow.backends import webhook
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.config.experiment import windows_of
+from banditflow.monitoring import webhook
+from banditflow.monitoring.alerts import Receivers, announce
+from banditflow.monitoring.change_detection import exploring_share
+from banditflow.monitoring.status import Condition, check_condition
 from banditflow.steps import deploy
-from banditflow.steps.alerts import Receivers, announce
-from banditflow.steps.condition import Condition, judge
 from banditflow.steps.rollback import NotLiveError
-from banditflow.steps.watching.changes import exploring_share
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import BASELINE, Finding
 from banditflow.store.ledger.state import State
@@ -29,21 +29,21 @@ def run(
     look_around: bool = True,
 ) -> Condition:
     runner, settings = runner or LocalRunner(store), store.experiment.monitor
-    condition, receivers = judge(store, look_around=look_around), dict(receivers or {})
+    condition, receivers = check_condition(store, look_around=look_around), dict(receivers or {})
     for line in condition.lines():
-        runner.say(line, warning=bool(condition.findings))
+        runner.log(line, warning=bool(condition.findings))
     if connection := settings.webhook:
         receivers["webhook"] = lambda message: webhook.post(store.session.webhook(connection), message)
     if waiting := announce(store, condition.findings, receivers, readable=bool(condition.state)):
-        runner.say(f"Alerts that wait for their receiver: {waiting}.", warning=True)
+        runner.log(f"Alerts that wait for their receiver: {waiting}.", warning=True)
     if may_deploy and condition.state:
         for outcome in (_answer(store, condition.state, condition.findings), _explore(store, runner.owner)):
             if outcome and outcome.changed:
-                runner.say(outcome.sentence)
+                runner.log(outcome.sentence)
     return condition
 
 
-def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.Outcome | None:
+def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.DeployResult | None:
     """Once for each spell of trouble, so that a person's or the gate's later word stands."""
     action = store.experiment.monitor.on_alarm
     alarms = [each for each in findings if each.level == "alarm" and each.kind in OF_THE_MODEL]
@@ -66,7 +66,7 @@ def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.O
         return None
 
 
-def _explore(store: Store, owner: str) -> deploy.Outcome | None:
+def _explore(store: Store, owner: str) -> deploy.DeployResult | None:
     state, experiment = store.ledger.state(), store.experiment
     allowed = (
         experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models

@@ -8,12 +8,12 @@ import numpy as np
 from banditflow.config.rewards import Rewards
 from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.outliers import Range, of_like_size, usual_range
-from banditflow.steps.lessons import taught_range
-from banditflow.steps.sources import source_of
+from banditflow.steps.lineage import taught_range
 from banditflow.store.ledger.records import LOGS, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import read_extremes
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
+from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
@@ -45,7 +45,7 @@ class RewardSurvey:
 
 
 def survey(
-    store: Store, state: State, parts: Sequence[Part], settings: Rewards | None = None
+    store: Store, state: State, parts: Sequence[RowRange], settings: Rewards | None = None
 ) -> RewardSurvey:
     """Look at the imports among `parts`, and at every usable window up to their end, in both splits."""
     settings = settings or store.experiment.rewards

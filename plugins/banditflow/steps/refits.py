@@ -7,12 +7,12 @@ from typing import NamedTuple
 from banditflow.config.gate import Gate
 from banditflow.evaluation.backtest import Earned, Fall
 from banditflow.evaluation.gate import Basis, Override
-from banditflow.jobs.backtest import Suspect
+from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.steps.rollback import with_descendants
-from banditflow.steps.sources import source_of, source_of_import
 from banditflow.store.ledger.records import BASELINE, LOGS, Model
 from banditflow.store.ledger.state import Segment, State
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
+from banditflow.store.sources import source_of, source_of_import
 from banditflow.times import ALL_TIME, Span
 
 NEWEST_WINDOWS = 3  # that a backtest reads, besides the first
@@ -52,7 +52,7 @@ def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Bas
     return "required" if gate.refits == "prove" else taken_out or "refit"
 
 
-def backtested(state: State, span: Span, candidate: Model) -> list[Part]:
+def backtested(state: State, span: Span, candidate: Model) -> list[RowRange]:
     """The newest import and the first window that the candidate learned, and the newest windows."""
     datasets = {learned.dataset for learned in candidate.learned}
     imports = [

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from banditflow.errors import ConfigError
-from banditflow.steps.orders import UNIFORM
+from banditflow.steps.options import UNIFORM
 from banditflow.store.ledger.records import BASELINE, spoken
 from banditflow.store.ledger.state import State
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from banditflow.errors import HealthError, NoRowsError
+from banditflow.monitoring.status import Condition
 from banditflow.steps import deploy, evaluate, join, monitor, train
-from banditflow.steps.condition import Condition
-from banditflow.steps.orders import JoinOrder, TrainOrder
+from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.store import Store
 from banditflow.times import Span
 
@@ -21,12 +21,12 @@ def run(store: Store, window: Span) -> Run:
     """Join a closed window, monitor, train, evaluate and deploy. A proposal waits for no approval."""
     try:
         try:
-            joins = join.run(store, JoinOrder(window, catch_up=True))
+            joins = join.run(store, JoinOptions(window, catch_up=True))
         finally:
             condition = monitor.run(store, look_around=False)
         if not any(joined.join.rows for joined in joins):
             return Run(None, f"There are no decisions for {window}, so nothing follows.", condition)
-        evaluation = evaluate.run(store, train.run(store, TrainOrder()).id)
+        evaluation = evaluate.run(store, train.run(store, TrainOptions()).id)
     except (HealthError, NoRowsError) as stop:
         return Run(None, str(stop), condition)
     deploy.apply(store, evaluation, owner="simulation")

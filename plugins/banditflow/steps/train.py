@@ -8,9 +8,9 @@ from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import DataError
 from banditflow.jobs.spec import load_spec
-from banditflow.jobs.train import TrainResult, TrainSpec
-from banditflow.steps import cycles, train_plan, trial_states
-from banditflow.steps.orders import TrainOrder
+from banditflow.jobs.train.spec import TrainResult, TrainSpec
+from banditflow.steps import train_plan, trial_states, trials
+from banditflow.steps.options import TrainOptions
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Model
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
@@ -19,44 +19,44 @@ from banditflow.times import show_time
 log = logging.getLogger(__name__)
 
 
-def run(store: Store, order: TrainOrder, runner: Runner | None = None) -> Model:
+def run(store: Store, order: TrainOptions, runner: Runner | None = None) -> Model:
     runner = runner or LocalRunner(store)
     if not store.experiment.trials:
         return _reported(store, _alone(store, order, runner), runner)
     cycle = plan_trials(store, order, runner)
     for entrant in runner.in_turn(cycle.entrants):
-        cycles.attempt_once(store, entrant, runner)
+        trials.attempt_once(store, entrant, runner)
     return pick_winner(store, cycle, runner)
 
 
-def plan_trials(store: Store, order: TrainOrder, runner: Runner) -> cycles.Cycle:
-    [cycle] = runner.keep_to(cycles.Cycle, lambda: [cycles.plan(store, order)])
+def plan_trials(store: Store, order: TrainOptions, runner: Runner) -> trials.Study:
+    [cycle] = runner.plan_once(trials.Study, lambda: [trials.plan(store, order)])
     return cycle
 
 
 def run_trial(store: Store, given: dict[str, Any], runner: Runner) -> str | None:
     """One try of an entrant that has a task to itself. Gives its model's id, if it had rows to learn."""
-    entrant = cycles.Entrant.model_validate(given)
+    entrant = trials.TrialPlan.model_validate(given)
     if entrant.fault:
         raise DataError(entrant.fault)
     if not entrant.spec:
-        runner.say("There is nothing new to learn.")
+        runner.log("There is nothing new to learn.")
         return entrant.model_id
     model = trial_states.attempt(
         store, load_spec(store, TrainSpec, entrant.spec), runner, entrant.max_failures
     )
-    runner.say(describe(model) if model else "No new row falls into the training split.")
+    runner.log(describe(model) if model else "No new row falls into the training split.")
     return model.id if model else None
 
 
-def pick_winner(store: Store, cycle: cycles.Cycle | str, runner: Runner) -> Model:
+def pick_winner(store: Store, cycle: trials.Study | str, runner: Runner) -> Model:
     """Of a cycle, or the one that is stored at this path."""
-    cycle = load_spec(store, cycles.Cycle, cycle) if isinstance(cycle, str) else cycle
-    choice = cycles.choose(store, cycle)
+    cycle = load_spec(store, trials.Study, cycle) if isinstance(cycle, str) else cycle
+    choice = trials.choose(store, cycle)
     for entrant in cycle.entrants:
         if (reward := choice.rewards.get(entrant.model_id)) is not None:
             log.info("%s, %s: estimated reward %.4g", entrant.label, store.numbered(entrant.model_id), reward)
-    runner.say(choice.sentence)
+    runner.log(choice.sentence)
     return _reported(store, store.ledger.model(choice.winner), runner)
 
 
@@ -89,9 +89,9 @@ def readings(manifest: Manifest) -> tuple[str, ...]:
     return TrainResult.model_validate(manifest.result).readings
 
 
-def _alone(store: Store, order: TrainOrder, runner: Runner) -> Model:
+def _alone(store: Store, order: TrainOptions, runner: Runner) -> Model:
     planned = cache(partial(train_plan.plan, store, order))
-    for spec in runner.keep_to(
+    for spec in runner.plan_once(
         TrainSpec, lambda: [each for each in [planned()] if isinstance(each, TrainSpec)]
     ):
         return train_plan.record(store, spec, runner.run(spec))
@@ -100,8 +100,8 @@ def _alone(store: Store, order: TrainOrder, runner: Runner) -> Model:
 
 
 def _reported(store: Store, model: Model, runner: Runner) -> Model:
-    runner.made([model])
-    runner.say(describe(model))
+    runner.on_recorded([model])
+    runner.log(describe(model))
     for reading in readings(store.outputs.get(model.id)):
-        runner.say(reading)
+        runner.log(reading)
     return model

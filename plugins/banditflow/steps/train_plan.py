@@ -4,42 +4,41 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from banditflow.config.experiment import contenders
-from banditflow.config.learner import Training
-from banditflow.config.trials import Contender
+from banditflow.config.experiment import trial_configs
+from banditflow.config.learner import TrainConfig
+from banditflow.config.trials import TrialConfig
 from banditflow.errors import ConfigError, HealthError, NoRowsError
 from banditflow.evaluation.gate import Override
-from banditflow.evaluation.sentences import repeats
-from banditflow.jobs.train import Inheritance, TrainResult, TrainSpec, settings_digest
-from banditflow.jobs.trial_run import Rules
+from banditflow.evaluation.messages import repeats
+from banditflow.jobs.train.spec import Inheritance, TrainResult, TrainSpec, settings_digest
+from banditflow.jobs.train.trial import TrialRules
 from banditflow.learners.policy import learner_class
 from banditflow.learners.source import source_digests
-from banditflow.steps import erase
-from banditflow.steps.coverage import together, unlearned
-from banditflow.steps.holding_out import held_out
-from banditflow.steps.lessons import possible_twins, taught_range
-from banditflow.steps.orders import SCRATCH, TrainOrder
+from banditflow.monitoring.change_detection import since_the_change
+from banditflow.retention import erase
+from banditflow.steps.held_out_rows import held_out
+from banditflow.steps.lineage import possible_duplicates, taught_range, together, unlearned
+from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.steps.outliers import RewardSurvey, survey
 from banditflow.steps.refits import Recipe, basis_of
-from banditflow.steps.sources import Source, joined_sources, named_sources, source_of_import
-from banditflow.steps.watching.changes import since_the_change
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.reading import read_rows
-from banditflow.store.rows import Part
+from banditflow.store.rows import RowRange
+from banditflow.store.sources import Source, joined_sources, named_sources, source_of_import
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH
 
 log = logging.getLogger(__name__)
-_Pieces = Sequence[tuple[Source, Part]]
+_Pieces = Sequence[tuple[Source, RowRange]]
 
 
-def plan(store: Store, order: TrainOrder, contender: Contender | None = None) -> TrainSpec | Model:
+def plan(store: Store, order: TrainOptions, contender: TrialConfig | None = None) -> TrainSpec | Model:
     """A spec, or the model that has learned all of this data already."""
     experiment, split = store.experiment, split_of(store, order)
-    contender = contender or Contender(learner=experiment.learner, training=experiment.train)
+    contender = contender or TrialConfig(learner=experiment.learner, training=experiment.train)
     state, sources, allowed = choose_data(store, order, contender.training)
     if erase.finish(store, state):
         return plan(store, order, contender)
@@ -68,7 +67,7 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         return parent
     known, inherited = parent.learned if parent else (), None
     if parent and continues:
-        twins = possible_twins(store, state, _with_rows(new), known)
+        twins = possible_duplicates(store, state, _with_rows(new), known)
         if twins and _only_repeats(store, _with_rows(new), twins, contender.training.max_rows):
             return parent
     code, overrides = source_digests(contender.learner), _overrides(store, order, contender.training, sources)
@@ -79,7 +78,7 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
         whole = [(source, source.part(split if source in held else 1)) for source in sources]
         new = _unlearned_by(parent, whole)
     if parent and continues:
-        twins = possible_twins(store, state, _with_rows(new), known)
+        twins = possible_duplicates(store, state, _with_rows(new), known)
         inherited = Inheritance(taught_range=taught_range(store, parent), twins=twins)
     taught = new if continues else whole
     learned = [part.as_learned() for _, part in taught]
@@ -104,7 +103,7 @@ def plan(store: Store, order: TrainOrder, contender: Contender | None = None) ->
 
 
 def _overrides(
-    store: Store, order: TrainOrder, limits: Training, sources: Sequence[Source]
+    store: Store, order: TrainOptions, limits: TrainConfig, sources: Sequence[Source]
 ) -> list[Override]:
     """A range counts only if it changes the data, which a backfill's does not for the newest window."""
     ranged = order.span != ALL_TIME and not order.data
@@ -117,17 +116,17 @@ def _overrides(
     return [name for name, value in chosen.items() if value]
 
 
-def split_of(store: Store, order: TrainOrder) -> float:
+def split_of(store: Store, order: TrainOptions) -> float:
     split = store.experiment.split if order.split is None else order.split
     if not 0 < split <= 1:
         raise ConfigError(f"split is {split}: give the share of rows to train on, above 0 and at most 1.")
     return split
 
 
-def settings_of(store: Store, contender: Contender) -> str:
+def settings_of(store: Store, contender: TrialConfig) -> str:
     """The digest that a contender's models carry."""
     trials = store.experiment.trials
-    rules = Rules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
+    rules = TrialRules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
     rewards, features = store.experiment.rewards, store.experiment.features.given
     return settings_digest(
         contender.learner, contender.training, rewards.cap, rules, rewards.keeps_outliers, features
@@ -139,7 +138,9 @@ def is_own(store: Store, model: Model) -> bool:
     experiment = store.experiment
     if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
         return True  # adopted, not trained
-    entering = contenders(experiment) or [Contender(learner=experiment.learner, training=experiment.train)]
+    entering = trial_configs(experiment) or [
+        TrialConfig(learner=experiment.learner, training=experiment.train)
+    ]
     alike = [contender for contender in entering if settings_of(store, contender) == model.settings_digest]
     # A model whose code is not on record may well have today's.
     return any(not (model.code_digest and _code_differs(model, contender)) for contender in alike) and (
@@ -201,7 +202,7 @@ def outdated(state: State, model: Model) -> str | None:
     return None
 
 
-def _code_differs(model: Model, contender: Contender) -> str | None:
+def _code_differs(model: Model, contender: TrialConfig) -> str | None:
     code = source_digests(contender.learner)
     if not code or model.code_digest == digest(code):
         return None
@@ -217,11 +218,11 @@ def _unlearned_by(parent: Model | None, whole: _Pieces) -> _Pieces:
     ]
 
 
-def _with_rows(pieces: _Pieces) -> list[Part]:
+def _with_rows(pieces: _Pieces) -> list[RowRange]:
     return [part for source, part in pieces if source.rows]
 
 
-def _only_repeats(store: Store, parts: Sequence[Part], twins: Sequence[Part], limit: int) -> bool:
+def _only_repeats(store: Store, parts: Sequence[RowRange], twins: Sequence[RowRange], limit: int) -> bool:
     repeated = 0
     for part in reversed(parts):
         if rows := read_rows(store, [part], limit, twins, memory_mb=store.experiment.train.memory_mb):
@@ -233,7 +234,7 @@ def _only_repeats(store: Store, parts: Sequence[Part], twins: Sequence[Part], li
 
 
 def choose_data(
-    store: Store, order: TrainOrder, limits: Training
+    store: Store, order: TrainOptions, limits: TrainConfig
 ) -> tuple[State, list[Source], list[Learned]]:
     """The state, the sources to train on, and all that a parent may have learned."""
     state, split = store.ledger.state(), split_of(store, order)
@@ -265,7 +266,9 @@ def choose_data(
     return state, [*map(source_of_import, imports), *sources], allowed
 
 
-def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float, older_split: float) -> bool:
+def _fills_the_limits(
+    sources: Sequence[Source], limits: TrainConfig, split: float, older_split: float
+) -> bool:
     rows = [source.rows for source in sources if source.rows]
     learned = sum(rows[:-1]) * older_split + sum(rows[-1:]) * split
     return len(rows) >= limits.max_windows or learned >= limits.max_rows
@@ -274,14 +277,14 @@ def _fills_the_limits(sources: Sequence[Source], limits: Training, split: float,
 def _choose_parent(
     store: Store,
     state: State,
-    contender: Contender,
+    contender: TrialConfig,
     named: str | None,
     allowed: Sequence[Learned],
     rewards: RewardSurvey | None = None,
 ) -> tuple[Model | None, str | None]:
     """The parent, and why a newer model could not be it."""
     settings = settings_of(store, contender)
-    rivals = {settings_of(store, other) for other in contenders(store.experiment)} - {settings}
+    rivals = {settings_of(store, other) for other in trial_configs(store.experiment)} - {settings}
 
     def unfit(model: Model) -> str | None:
         return (
@@ -314,5 +317,5 @@ def _choose_parent(
 
 
 def _is_allowed(span: Learned, allowed: Sequence[Learned]) -> bool:
-    part = Part(output="", start=span.start, end=span.end, up_to=span.split)
+    part = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
     return not any(unlearned(part, (each for each in allowed if each.dataset == span.dataset)))

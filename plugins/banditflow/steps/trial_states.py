@@ -7,7 +7,7 @@ from typing import Any
 from banditflow.backends.runner import Runner
 from banditflow.backends.service import PreemptedError, UnavailableError
 from banditflow.errors import BanditflowError, ConfigError, DataError, NoRowsError, PausedError
-from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.train.spec import TrainSpec
 from banditflow.steps import train_plan
 from banditflow.store.checkpoints import Incident, TrialFolder
 from banditflow.store.ledger.records import Model, Trial

@@ -18,7 +18,7 @@ from banditflow.storage.session import Session, error_code
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedFile:
     """One line of a folder's listing."""
 
     location: "Location"
@@ -73,7 +73,7 @@ class Location:
             self._require_bucket(error)
             return None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ListedFile]:
         """What a folder holds; a file lists itself, and a missing folder is empty. Links are followed."""
         if self.is_local:
             return self._local_entries()
@@ -84,7 +84,7 @@ class Location:
             return []
         kind = kind_of(self.fs)
         return [
-            Entry(
+            ListedFile(
                 Location(self.fs, info["name"]),
                 is_folder=info["type"] == "directory" or info["name"].endswith("/"),
                 size=info["size"] or 0,
@@ -99,7 +99,7 @@ class Location:
         """Every file at or under this place, in order."""
         return [Location(self.fs, path) for path in sorted(self.fs.find(self.path))]
 
-    def walk(self) -> Iterator[Entry]:
+    def walk(self) -> Iterator[ListedFile]:
         """Every file at or under this place. Links to folders are not followed."""
         for entry in self.entries():
             if not entry.is_folder:
@@ -160,7 +160,7 @@ class Location:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
-    def _local_entries(self) -> list[Entry]:
+    def _local_entries(self) -> list[ListedFile]:
         try:
             paths = [each.path for each in os.scandir(self.path)]
         except (FileNotFoundError, NotADirectoryError):
@@ -177,7 +177,7 @@ class Location:
                     ) from None
                 continue  # a draft that has been renamed since
             entry = Location(self.fs, path), S_ISDIR(found.st_mode), found.st_size
-            entries.append(Entry(*entry, version=str(found.st_mtime), modified=found.st_mtime))
+            entries.append(ListedFile(*entry, version=str(found.st_mtime), modified=found.st_mtime))
         return entries
 
     def _require_bucket(self, error: FileNotFoundError) -> None:

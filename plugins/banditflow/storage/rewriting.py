@@ -11,7 +11,7 @@ from pathlib import Path
 
 from banditflow.errors import DataError
 from banditflow.storage.buckets import kind_of
-from banditflow.storage.location import Entry, Location
+from banditflow.storage.location import ListedFile, Location
 
 HOUR, DAY = 3600, 86400
 _TO_SPACES = bytes(byte if byte in b"\r\n" else ord(" ") for byte in range(256))
@@ -45,7 +45,7 @@ def blank(file: Location, texts: Mapping[int, bytes]) -> None:
         os.fsync(opened.fileno())
 
 
-def rewrite(listed: Entry, content: bytes) -> None:
+def rewrite(listed: ListedFile, content: bytes) -> None:
     """Replace the whole file, unless it has changed since it was listed or is open for writing."""
     file = listed.location
     if not file.is_local:
@@ -73,7 +73,7 @@ def rewrite(listed: Entry, content: bytes) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def require_unchanged(listed: Entry) -> None:
+def require_unchanged(listed: ListedFile) -> None:
     """Raises FileNotFoundError if the file has gone, and BusyFileError if it is another version."""
     now = [entry for entry in listed.location.entries() if entry.location.path == listed.location.path]
     if not now:

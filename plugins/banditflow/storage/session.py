@@ -10,8 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
 from banditflow.caching import cached_property
-from banditflow.errors import ConfigError
-from banditflow.parts import needing_parts
+from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.storage.warehouse import Warehouse
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}
@@ -43,7 +42,7 @@ class Session:
         raise ConfigError(f"The query on {connection!r} needs Airflow, for its connection.")
 
     def file_system(self, scheme: str) -> Any:
-        with needing_parts():
+        with explain_missing_dependency():
             return getattr(self, f"_{scheme}")
 
     @cached_property
@@ -145,7 +144,7 @@ def error_code(error: BaseException | None) -> str:
     return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Throttling, a fault on AWS's side or a broken connection: none says anything about a job."""
     from botocore import exceptions
 
@@ -157,7 +156,7 @@ def is_passing(error: BaseException) -> bool:
 
 
 @contextmanager
-def blaming(setting: str, *codes: str) -> Iterator[None]:
+def as_config_error(setting: str, *codes: str) -> Iterator[None]:
     """Report these errors, and a lack of permission, as faults of a setting, which no retry mends."""
     from botocore.exceptions import ClientError, NoCredentialsError
 

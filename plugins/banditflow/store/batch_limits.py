@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel, ValidationError
 
 from banditflow.errors import DataError
-from banditflow.learners.limits import Prices
+from banditflow.learners.share_limits import Prices
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.times import to_ms

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel, RootModel, ValidationError
 
-from banditflow.config.features import Reading
+from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
 from banditflow.learners.items import Items
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
-from banditflow.store.store import Files, Store
+from banditflow.store.store import Store, StoreFiles
 from banditflow.tables.items import read_items
 
 ITEMS_FILE = "items.parquet"
@@ -115,7 +115,7 @@ class Catalogue:
         return items.version
 
 
-def versions_in_use(files: Files, since: datetime) -> set[str]:
+def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
     """Those that a server may have had at any time since."""
     folder = files.root / "catalogues"
     memos = sorted((folder / "seen").entries(), key=lambda each: each.modified)
@@ -133,13 +133,13 @@ def items_in_use(store: Store) -> Items | None:
     return load_items(store, Catalogue(store).in_use()) if store.experiment.catalogue else None
 
 
-def load_items(files: Files, version: str) -> Items:
+def load_items(files: StoreFiles, version: str) -> Items:
     with TemporaryDirectory(prefix="banditflow-") as folder:
         files.outputs.fetch(version, Path(folder))
         return from_parquet(Path(folder, ITEMS_FILE))
 
 
-def some_items(files: Files, version: str, ids: Collection[str]) -> dict[str, str]:
+def some_items(files: StoreFiles, version: str, ids: Collection[str]) -> dict[str, str]:
     """The features of these ids, as JSON."""
     location = files.root / files.outputs.get(version).path(ITEMS_FILE)
     wanted, found = pc.field("id").isin(pa.array(ids, pa.string())), dict[str, str]()
@@ -177,7 +177,7 @@ def _recalled(memo: Location) -> _Outcome | None:
 
 
 @lru_cache(maxsize=16)
-def _fault_of(file: Location, told: Reading, stamp: str) -> str | None:
+def _fault_of(file: Location, told: FeatureConfig, stamp: str) -> str | None:
     try:
         read_items(file, told)
     except DataError as error:

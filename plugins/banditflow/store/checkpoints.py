@@ -28,7 +28,7 @@ _DRAFT, _UPLOADING, _UPLOADED = ".sagemaker-ignore", ".sagemaker-uploading", ".s
 Metrics = dict[str, float | None]  # None stands for NaN and infinity
 
 
-class Progress(BaseModel):
+class TrialProgress(BaseModel):
     format: int = FORMAT
     history: list[Metrics] = []  # one for each iteration
     lower_is_better: list[str] = []
@@ -58,16 +58,16 @@ class TrialFolder:
         self._folder = root / "trials" / trial_id
         self.synced = self._folder / "checkpoints"  # all that a job needs to go on
 
-    def progress(self) -> Progress:
+    def progress(self) -> TrialProgress:
         raw = (self.synced / PROGRESS).read()
         try:
-            return parse_stored(Progress, raw, self.synced / PROGRESS) if raw else Progress()
+            return parse_stored(TrialProgress, raw, self.synced / PROGRESS) if raw else TrialProgress()
         except ValidationError:
             raise DataError(
                 f"{self.synced / PROGRESS} is damaged. Delete it: checkpoints hold the same."
             ) from None
 
-    def report(self, progress: Progress) -> None:
+    def report(self, progress: TrialProgress) -> None:
         self._write(PROGRESS, progress.model_dump_json().encode())
 
     def checkpoints(self) -> list[tuple[int, Location]]:
@@ -77,7 +77,7 @@ class TrialFolder:
         ]
         return [(int(each.name[:6]), each) for each in sorted(found, key=str, reverse=True)]
 
-    def save(self, progress: Progress, save_model: Callable[[Path], None]) -> None:
+    def save(self, progress: TrialProgress, save_model: Callable[[Path], None]) -> None:
         """One file, named by its checksum, since a service may copy it at any moment."""
         with TemporaryDirectory(prefix="banditflow-") as name:
             folder = Path(name)
@@ -93,7 +93,7 @@ class TrialFolder:
         (self.synced / name).replace(content, draft_ending=_DRAFT)
 
     @contextmanager
-    def unpacked(self, checkpoint: Location) -> Iterator[tuple[Path, Progress]]:
+    def unpacked(self, checkpoint: Location) -> Iterator[tuple[Path, TrialProgress]]:
         with TemporaryDirectory(prefix="banditflow-") as name:
             folder = Path(name)
             (packed := folder / "packed").write_bytes(checkpoint.read() or b"")
@@ -101,7 +101,7 @@ class TrialFolder:
                 raise DataError("it fails its checksum.")
             with tarfile.open(packed) as archive:
                 archive.extractall(folder, filter="data")
-            yield folder / MODEL, parse_stored(Progress, (folder / PROGRESS).read_bytes(), checkpoint)
+            yield folder / MODEL, parse_stored(TrialProgress, (folder / PROGRESS).read_bytes(), checkpoint)
 
     def prune(self, before: int, keep: Collection[int]) -> None:
         """Later checkpoints stay: they belong to another run of this trial, which is further on.

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from banditflow.caching import cached_property
-from banditflow.logs.scrubbing import FAULT, Fields, fields_of
+from banditflow.logs.line_removal import FAULT, Fields, fields_of
 from banditflow.storage.buckets import PAGE
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location

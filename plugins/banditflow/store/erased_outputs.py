@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
-from banditflow.logs.scrubbing import fields_of
-from banditflow.storage.location import Entry, Location
+from banditflow.logs.line_removal import fields_of
+from banditflow.storage.location import ListedFile, Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.records import MANIFEST
 
@@ -20,7 +20,7 @@ _SAMPLE = ("event_id", "unit_id", "action", "time_ms", "last_ms")
 _EXAMPLE = re.compile(r"such as .*", re.DOTALL)
 
 
-def manifest_first(files: Iterable[Entry]) -> list[Entry]:
+def manifest_first(files: Iterable[ListedFile]) -> list[ListedFile]:
     """The order in which to change or delete an output's files."""
     return sorted(files, key=lambda entry: entry.location.name != MANIFEST)
 

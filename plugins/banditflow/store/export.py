@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import Field
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.interface import Contexts, Features
+from banditflow.features.arrays import Features
+from banditflow.learners.base import Contexts
 from banditflow.learners.items import overlaid
-from banditflow.learners.policy import Policy
+from banditflow.learners.policy import ModelPolicy
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import ITEMS_FILE, Catalogue, from_parquet
 from banditflow.store.ledger.records import FORMAT, Model, Record, parse_stored
@@ -40,7 +41,7 @@ def export(store: Store, model: Model, target: Location) -> list[str]:
     with TemporaryDirectory(prefix="banditflow-") as name:
         folder = Path(name)
         store.outputs.fetch(model.id, folder / _FILES)
-        Policy.withhold_rows(folder / _FILES)
+        ModelPolicy.withhold_rows(folder / _FILES)
         (folder / _ABOUT).write_text(about.model_dump_json(indent=1), encoding="utf-8")
         if store.experiment.catalogue:
             store.outputs.fetch(Catalogue(store).in_use(), folder / _CATALOGUE)
@@ -69,7 +70,7 @@ class ExportedModel:
                     f"{archive} is not a whole archive from `banditflow export`: {error}"
                 ) from None
             self._policy, items = (
-                Policy.load(Path(folder, _FILES)).limited_to(about.max_share),
+                ModelPolicy.load(Path(folder, _FILES)).limited_to(about.max_share),
                 Path(folder, _CATALOGUE, ITEMS_FILE),
             )
             self._items = from_parquet(items) if items.exists() else None

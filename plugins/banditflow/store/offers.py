@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from banditflow.learners.items import Items, Offered
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.store.catalogues import some_items
-from banditflow.store.store import Files
+from banditflow.store.store import StoreFiles
 
 _Menu = tuple[str, ...]
 
 
-def offers(files: Files, versions: Sequence[str | None], menus: Sequence[_Menu]) -> list[Offered | None]:
+def offers(files: StoreFiles, versions: Sequence[str | None], menus: Sequence[_Menu]) -> list[Offered | None]:
     """Versions differ in few items, so all share one list, which holds each item that differs once."""
     by_version: dict[str, dict[_Menu, Offered | None]] = defaultdict(dict)
     ours = {each for each in set(versions) if each and re.fullmatch(CATALOGUE_VERSION, each)}

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from banditflow.errors import DataError
 from banditflow.storage.digests import checksum
-from banditflow.storage.location import Entry, Location
+from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewrite
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import without_erased
@@ -92,7 +92,7 @@ class Outputs:
             if published and checksum(target) != published:
                 raise DataError(f"{source} fails its checksum. Restore it from a backup.")
 
-    def rewrite(self, output_id: str, listed: Entry, content: bytes) -> None:
+    def rewrite(self, output_id: str, listed: ListedFile, content: bytes) -> None:
         """Change one of an output's files, for an erasure.
 
         The manifest goes first, so that a rewrite which was cut off is done again.

@@ -10,14 +10,14 @@ import pyarrow.parquet as pq
 
 from banditflow.config.learner import MEMORY_MB
 from banditflow.errors import DataError
-from banditflow.learners.interface import Floats
+from banditflow.features.arrays import Floats
 from banditflow.schema import CATALOGUE_VERSION
-from banditflow.store.decoded import Shelf
+from banditflow.store.duplicates import IDENTITY, copies
+from banditflow.store.lazy_rows import SpillFile
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.row_files import opened, row_files
-from banditflow.store.rows import COLUMNS, Part, Rows, metric_in
-from banditflow.store.store import Files
-from banditflow.store.twins import IDENTITY, copies
+from banditflow.store.rows import COLUMNS, RowRange, Rows, metric_in
+from banditflow.store.store import StoreFiles
 from banditflow.store.units import VISIT, LearnedUnits
 from banditflow.times import to_ms
 
@@ -31,10 +31,10 @@ _WEIGHT = "weight"
 
 
 def read_rows(
-    files: Files,
-    parts: Sequence[Part],
+    files: StoreFiles,
+    parts: Sequence[RowRange],
     limit: int,
-    without: Sequence[Part] = (),
+    without: Sequence[RowRange] = (),
     *,
     without_units: LearnedUnits | None = None,
     lean: bool = False,
@@ -50,7 +50,7 @@ def read_rows(
     `action_bytes` is what the caller will spend on each action of each menu.
     """
     room = int(share * memory_mb * 2**20)
-    shelf, held, crowded = Shelf(room // 20), 0, False
+    shelf, held, crowded = SpillFile(room // 20), 0, False
     found: list[tuple[str, pa.Table]] = []
     for part in sorted(parts, key=lambda part: (part.end, part.dataset), reverse=True):
         if held < limit and not crowded:
@@ -76,7 +76,7 @@ def read_rows(
     return Rows(table, files, of_new_units - table.num_rows, shelf, crowded, held - of_new_units)
 
 
-def glance_at_rows(files: Files, part: Part, limit: int) -> Rows:
+def glance_at_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
     """The newest rows of those that come first, at a cost that does not grow with the part."""
     seen, size = [], 0
     for batch in _batches(files, part, COLUMNS):
@@ -87,16 +87,16 @@ def glance_at_rows(files: Files, part: Part, limit: int) -> Rows:
     return Rows(_oldest_first(pa.concat_tables(seen, promote_options="permissive"), limit), files)
 
 
-def first_rows(files: Files, part: Part, limit: int) -> Rows:
+def first_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
     """Some of a part's rows, without reading them all."""
     batches = _batches(files, part, COLUMNS, limit)
     none = next(batches)
     return Rows(next(filter(len, batches), none), files)
 
 
-def sample_rows(files: Files, parts: Sequence[Part], limit: int, memory_mb: int = MEMORY_MB) -> Rows:
+def sample_rows(files: StoreFiles, parts: Sequence[RowRange], limit: int, memory_mb: int = MEMORY_MB) -> Rows:
     """About `limit` rows from all over the newest parts. The end of a sorted batch would be no sample."""
-    chosen, total = list[Part](), 0
+    chosen, total = list[RowRange](), 0
     for part in sorted(parts, key=lambda part: part.end, reverse=True):
         if total < limit:
             chosen.append(part)
@@ -111,14 +111,14 @@ def sample_rows(files: Files, parts: Sequence[Part], limit: int, memory_mb: int 
     return read(thinned, 2 * limit) or read(chosen, limit)
 
 
-def read_rewards(files: Files, parts: Sequence[Part]) -> Floats:
+def read_rewards(files: StoreFiles, parts: Sequence[RowRange]) -> Floats:
     rewards = [np.zeros(0)]
     for part in parts:
         rewards += [batch["reward"].to_numpy() for batch in _batches(files, part, ["reward"])]
     return np.concatenate(rewards)
 
 
-def read_extremes(files: Files, parts: Sequence[Part], *, by_unit: bool) -> Floats:
+def read_extremes(files: StoreFiles, parts: Sequence[RowRange], *, by_unit: bool) -> Floats:
     """The highest and lowest rewards of these parts, holdout traffic included.
 
     A decision that two data sets hold counts once. With `by_unit`, so does a unit's repeated reward.
@@ -133,13 +133,13 @@ def read_extremes(files: Files, parts: Sequence[Part], *, by_unit: bool) -> Floa
     return np.array([reward for _, reward in rewards], float)
 
 
-def read_units(files: Files, part: Part) -> pa.Table:
+def read_units(files: StoreFiles, part: RowRange) -> pa.Table:
     """The unit_id, holdout and reward of the rows that name a unit, holdout traffic included."""
     batches = _batches(files, part, ["time_ms", "unit_id", "holdout", "reward"], holdout=True)
     return pa.concat_tables(batch.filter(pc.field("unit_id").is_valid()) for batch in batches)
 
 
-def read_visits(files: Files, part: Part, limit: int) -> pa.Table:
+def read_visits(files: StoreFiles, part: RowRange, limit: int) -> pa.Table:
     """Who got which action, for the rows that name a unit among about the first `limit`."""
     batches, rows = [], 0
     for batch in _batches(files, part, VISIT):
@@ -149,14 +149,14 @@ def read_visits(files: Files, part: Part, limit: int) -> pa.Table:
     return pa.concat_tables(batches, promote_options="permissive")
 
 
-def read_holdout_metric(files: Files, part: Part, name: str) -> pa.Table:
+def read_holdout_metric(files: StoreFiles, part: RowRange, name: str) -> pa.Table:
     """The unit_id of each row in the holdout, and its value of a guardrail's metric as `metric`."""
     batches = _batches(files, part, ["unit_id", "holdout", "metrics"], holdout=True)
     rows = pa.concat_tables(batch.filter(pc.field("holdout")) for batch in batches)
     return pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
 
 
-def read_actions(files: Files, part: Part) -> Iterator[pa.Table]:
+def read_actions(files: StoreFiles, part: RowRange) -> Iterator[pa.Table]:
     """The action and reward of the rows outside the holdout, in batches."""
     return _batches(files, part, ["action", "reward"])
 
@@ -192,7 +192,7 @@ class _Newest:
         return table
 
 
-def _weighed(table: pa.Table, shelf: Shelf, action_bytes: int) -> pa.Table:
+def _weighed(table: pa.Table, shelf: SpillFile, action_bytes: int) -> pa.Table:
     def lengths(column: str) -> Floats:
         return np.asarray(pc.binary_length(table[column].cast(pa.string())).fill_null(0).to_numpy(), float)
 
@@ -215,8 +215,8 @@ def _weight_of(table: pa.Table) -> int:
 
 
 def _batches(
-    files: Files,
-    part: Part,
+    files: StoreFiles,
+    part: RowRange,
     columns: Sequence[str],
     size: int = ROWS_AT_ONCE,
     *,
@@ -244,7 +244,7 @@ def _batches(
             raise DataError(f"{file} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
 
 
-def _in_part(batch: pa.RecordBatch, part: Part, start: int, *, holdout: bool) -> pa.Array:
+def _in_part(batch: pa.RecordBatch, part: RowRange, start: int, *, holdout: bool) -> pa.Array:
     """Mark the part's rows from `start` on. An expression would start a query plan for each batch."""
     time, draw = batch["time_ms"], batch["sample_prob"]
     in_time = pc.and_(pc.greater_equal(time, start), pc.less(time, to_ms(part.end)))
@@ -281,7 +281,7 @@ def _without_menus(table: pa.Table) -> pa.Table:
 
 
 def _of_new_units(
-    files: Files, tables: list[tuple[str, pa.Table]], learned: LearnedUnits
+    files: StoreFiles, tables: list[tuple[str, pa.Table]], learned: LearnedUnits
 ) -> list[tuple[str, pa.Table]]:
     """Without the rows of learned units, in the data sets where units keep one action."""
     named = [table["unit_id"].cast(pa.string()) for dataset, table in tables if dataset in learned.datasets]
@@ -296,7 +296,7 @@ def _of_new_units(
     ]
 
 
-def _read_shared(files: Files, part: Part, ids: pa.Array) -> pa.Table:
+def _read_shared(files: StoreFiles, part: RowRange, ids: pa.Array) -> pa.Table:
     """The rows that have one of these ids."""
     shared = pc.field("event_id").isin(ids)
     return pa.concat_tables(batch.filter(shared) for batch in _batches(files, part, IDENTITY))

@@ -24,3 +24,6 @@ def opened(file: Location) -> Iterator[pq.ParquetFile]:
     """Without a buffer, a whole row group's column would be fetched for its first rows."""
     with file.open() as stream:
         yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+
+MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"

@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
-from banditflow.learners.interface import Contexts, Examples, Features, Floats
+from banditflow.features.arrays import Features, Floats
+from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.items import overlaid
 from banditflow.schema import CARRIED
-from banditflow.store.decoded import Shelf, decoded_on_demand
+from banditflow.store.lazy_rows import SpillFile, decoded_on_demand
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.offers import offers
 from banditflow.store.slates import item_of
-from banditflow.store.store import Files
+from banditflow.store.store import StoreFiles
 from banditflow.times import Span, from_ms
 
 _TYPES = {"name": pa.string(), "whole": pa.int64(), "number": pa.float64(), "flag": pa.bool_()}
@@ -65,7 +66,7 @@ def metric_in(table: pa.Table, name: str) -> Floats:
     return np.asarray(pc.map_lookup(table["metrics"], name, "first").to_numpy(), dtype=float)
 
 
-class Part(Span):
+class RowRange(Span):
     """The rows of one output in a range of time, with sample_prob in (above, up_to]."""
 
     output: str
@@ -80,9 +81,9 @@ class Part(Span):
 @dataclass(frozen=True)
 class Rows:
     table: pa.Table
-    files: Files
+    files: StoreFiles
     repeated: int = 0  # rows that were left out, as copies of a decision in another data set
-    shelf: Shelf = field(default_factory=Shelf)
+    shelf: SpillFile = field(default_factory=SpillFile)
     crowded_out: bool = False  # older rows were left out for lack of memory
     of_learned_units: int = 0  # rows that were left out, since their unit keeps one action and was learned
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json, to_json
 
-from banditflow.learners.interface import Floats, Indices
+from banditflow.features.arrays import Floats, Indices
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from banditflow.caching import cached_property
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.logs.places import LogPlaces
+from banditflow.logs.locations import LogLocations
 from banditflow.storage.root import Root
 from banditflow.storage.session import Session
 from banditflow.store.erased import LineFilter
@@ -14,7 +14,7 @@ from banditflow.store.outputs import Outputs
 from banditflow.times import Clock, now, show_times_in
 
 
-class Files(Root):
+class StoreFiles(Root):
     """The store without its ledger: all that a job may see."""
 
     def __init__(self, url: str, session: Session | None = None) -> None:
@@ -26,7 +26,7 @@ class Files(Root):
         return False
 
 
-class Store(Files):
+class Store(StoreFiles):
     def __init__(self, experiment: Experiment, clock: Clock = now, session: Session | None = None) -> None:
         super().__init__(experiment.store, session or Session(experiment.aws.region))
         if not experiment.store.startswith("s3://") and (parts := experiment.aws.parts_needing_s3):
@@ -35,7 +35,7 @@ class Store(Files):
             )
         self.experiment, self.clock = experiment, clock
         show_times_in(experiment.timezone)
-        self.logs = LogPlaces(self, experiment, clock, LineFilter(self.root))
+        self.logs = LogLocations(self, experiment, clock, LineFilter(self.root))
 
     @cached_property
     def ledger(self) -> Ledger:

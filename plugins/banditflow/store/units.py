@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from banditflow.evaluation.assignment import keep_their_action
-from banditflow.learners.interface import Indices
-from banditflow.store.rows import Part
+from banditflow.features.arrays import Indices
+from banditflow.store.rows import RowRange
 
 VISIT = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
 
@@ -18,7 +18,7 @@ class LearnedUnits(BaseModel):
 
     model_config = ConfigDict(frozen=True)
     datasets: tuple[str, ...]
-    parts: tuple[Part, ...]
+    parts: tuple[RowRange, ...]
 
 
 def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:

@@ -13,7 +13,7 @@ from dateutil import parser
 
 from banditflow.errors import DataError
 from banditflow.schema import MAX_NAME, MAX_REWARD
-from banditflow.tables import repeats
+from banditflow.tables import repeated_keys
 from banditflow.times import ISO_TIME, read_event_time, start_of, to_ms
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
@@ -110,7 +110,7 @@ def from_json_text(text: str) -> list[Any] | dict[str, Any] | None:
     if not text.lstrip().startswith(("[", "{")):
         return None
     try:
-        found: list[Any] | dict[str, Any] = repeats.parse(text.encode())[0]
+        found: list[Any] | dict[str, Any] = repeated_keys.parse(text.encode())[0]
     except ValueError:
         return None
     return found

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from banditflow.errors import DataError
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.storage.location import Location
-from banditflow.tables import repeats
+from banditflow.tables import repeated_keys
 from banditflow.tables.header import SAMPLED_LINES, Header, find_header
 
 Format = Literal["csv", "jsonl", "parquet"]
@@ -108,7 +108,7 @@ class TableFile:
                 self.blank += 1
                 continue
             try:
-                cells, _ = repeats.parse(line.encode())
+                cells, _ = repeated_keys.parse(line.encode())
             except ValueError:
                 cells = None
             yield Row(number, cells) if isinstance(cells, dict) else Row(number, {}, "not one JSON object")

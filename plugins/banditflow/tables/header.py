@@ -19,7 +19,7 @@ class MissingColumnError(DataError):
     pass
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     line: int  # where it ends
     cells: list[str]
 
@@ -35,9 +35,9 @@ class Record(NamedTuple):
 
 class Header(NamedTuple):
     separator: str
-    above: list[Record]  # without empty rows, as are those below
-    own: Record
-    below: list[Record]
+    above: list[CsvRecord]  # without empty rows, as are those below
+    own: CsvRecord
+    below: list[CsvRecord]
 
     def fits(self, cells: list[str]) -> bool:
         return not any(cells[len(self.own.cells) :]) and not any(self.own.cells[len(cells) :])
@@ -86,27 +86,27 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
     return header
 
 
-def _records(top: list[str], separator: str) -> list[Record]:
+def _records(top: list[str], separator: str) -> list[CsvRecord]:
     reader, records = csv.reader(top, delimiter=separator, skipinitialspace=True), []
     with suppress(csv.Error):  # reading the rows meets it again, if this is the separator
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
-                records.append(Record(reader.line_num, cells))
+                records.append(CsvRecord(reader.line_num, cells))
     return records
 
 
-def _at(place: int, separator: str, records: Sequence[Record]) -> Header:
+def _at(place: int, separator: str, records: Sequence[CsvRecord]) -> Header:
     return Header(separator, list(records[:place]), records[place], list(records[place + 1 :]))
 
 
-def _by_shape(readings: dict[str, list[Record]]) -> Header:
+def _by_shape(readings: dict[str, list[CsvRecord]]) -> Header:
     found = filter(None, (_first_wide(separator, records) for separator, records in readings.items()))
     likely = [each for each in found if each.support > 0 or not each.above]
     one_column = _at(0, ",", readings[","])
     return max(likely, key=lambda each: (each.support, -each.own.line, each.own.reach), default=one_column)
 
 
-def _first_wide(separator: str, records: list[Record]) -> Header | None:
+def _first_wide(separator: str, records: list[CsvRecord]) -> Header | None:
     first = next((place for place, record in enumerate(records) if len(record.cells) > 1), None)
     if first is None or first > TITLE_LINES:
         return None

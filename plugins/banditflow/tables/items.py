@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from banditflow.config.features import Reading
-from banditflow.dropping import without
+from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
+from banditflow.features.paths import drop_paths
 from banditflow.schema import MAX_DEPTH
 from banditflow.storage.location import Location
 from banditflow.tables.cells import Times
@@ -24,7 +24,7 @@ MAX_BYTES = 512 * 2**20  # of all features, as JSON
 _DATE = re.compile(r"(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?")
 
 
-def read_items(location: Location, told: Reading) -> dict[str, str]:
+def read_items(location: Location, told: FeatureConfig) -> dict[str, str]:
     """Each item's features as JSON, by id. The order of rows and columns makes no difference."""
     advice = "Call the column with the items' ids `id`."
     table = MappedTable(
@@ -43,7 +43,7 @@ def read_items(location: Location, told: Reading) -> dict[str, str]:
         place = f"{location}, line {row.line}"
         if fault or "id" not in fields:
             raise DataError(f"{place}: {fault or 'id is empty'}. Mend or remove the row.")
-        if too_deep(features := without(tidy(fields["observation"]), told.drop), MAX_DEPTH):
+        if too_deep(features := drop_paths(tidy(fields["observation"]), told.drop), MAX_DEPTH):
             raise DataError(f"{place}: features are nested over {MAX_DEPTH} deep. Flatten them.")
         given = {name: value for name, value in sorted(features.items()) if value is not None}
         text = to_json(given, inf_nan_mode="null").decode()
@@ -64,7 +64,9 @@ def read_items(location: Location, told: Reading) -> dict[str, str]:
     return dict(sorted((name[:end], text) for name, (text, _) in items.items()))
 
 
-def _as_a_program_writes(location: Location, told: Reading) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def _as_a_program_writes(
+    location: Location, told: FeatureConfig
+) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Saving a sheet again may respell its header and its dates, which must not make them new features."""
     spelled = {plain(path): path for path in (*told.kinds, *told.drop)}
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from banditflow.errors import DataError
 from banditflow.schema import CATALOGUE_VERSION, FIELDS
 from banditflow.storage.location import Location
-from banditflow.tables import cells, repeats
+from banditflow.tables import cells, repeated_keys
 from banditflow.tables.files import Row, TableFile
 from banditflow.tables.header import MissingColumnError, plain
 from banditflow.values import SCALARS, as_plain
@@ -118,8 +118,8 @@ class MappedTable:
             "names": lambda value: list(map(cells.name, cells.nested(value))),
             "number": number,
             "numbers": lambda value: list(map(number, cells.nested(value))),
-            "features": lambda value: self._plain(cells.nested(value), repeats.spread),
-            "described": lambda value: self._plain(cells.nested(value), repeats.spread_each),
+            "features": lambda value: self._plain(cells.nested(value), repeated_keys.spread),
+            "described": lambda value: self._plain(cells.nested(value), repeated_keys.spread_each),
             "flag": cells.flag,
             "slate": lambda value: self._plain(cells.nested(value), lambda places: places),
         }
@@ -130,7 +130,7 @@ class MappedTable:
 
     def _map(self, row: Row, readers: dict[str, Callable[[Any], Any]]) -> Mapped:
         plan, fields, fault = self._plan(tuple(row.cells)), {}, None
-        repeated = () if self._literally else repeats.repeated_keys(row.cells)
+        repeated = () if self._literally else repeated_keys.repeated_keys(row.cells)
         for field, column in plan.columns.items():
             value = row.cells[column]
             if column in repeated:
@@ -158,8 +158,10 @@ class MappedTable:
         if not repeating:
             return {name: self._feature(row.cells[column]) for name, column in features.items()}
         names = {column: name for name, column in features.items()}
-        pairs = [(names[column], value) for column, value in repeats.pairs_of(row.cells) if column in names]
-        return self._plain(repeats.from_pairs(pairs), repeats.spread)
+        pairs = [
+            (names[column], value) for column, value in repeated_keys.pairs_of(row.cells) if column in names
+        ]
+        return self._plain(repeated_keys.from_pairs(pairs), repeated_keys.spread)
 
     def _feature(self, value: Any) -> Any:
         kind = self.file.format
@@ -167,11 +169,15 @@ class MappedTable:
             # JSON lines can nest by themselves, so their text is what the application sends: text.
             if kind != "jsonl" and not self._literally and (found := cells.from_json_text(value)) is not None:
                 self.converted = True
-                return repeats.spread(found)
+                return repeated_keys.spread(found)
             return self._numbers.feature(value) if kind == "csv" else value
         if type(value) in SCALARS:
             return value
-        return as_plain(value) if isinstance(value, Decimal | bytes) else self._plain(value, repeats.spread)
+        return (
+            as_plain(value)
+            if isinstance(value, Decimal | bytes)
+            else self._plain(value, repeated_keys.spread)
+        )
 
     def _plain(self, features: Any, spread: Callable[[Any], Any]) -> Any:
         """As JSON holds them, so that a model sees what is logged."""

@@ -14,11 +14,12 @@ import sqlglot
 from sqlglot import exp
 
 from banditflow.backends.aws.join_query import join_query
-from banditflow.backends.choice import remote_work
+from banditflow.backends.selection import remote_work
 from banditflow.errors import ConfigError, DataError
-from banditflow.jobs.join import FATES, JoinResult
-from banditflow.steps import erase, join
-from banditflow.steps.orders import JoinOrder
+from banditflow.jobs.join.spec import LINE_STATUSES, JoinResult
+from banditflow.retention import erase
+from banditflow.steps import join
+from banditflow.steps.options import JoinOptions
 from banditflow.storage.location import Location
 from banditflow.store.ledger.profile import profile_rows
 from banditflow.store.row_files import holds_rows
@@ -31,7 +32,7 @@ NAN = float("nan")
 
 
 def on_athena(rig, span):
-    [spec] = join.plan_range(rig.store, JoinOrder(span, by_window=False))
+    [spec] = join.plan_range(rig.store, JoinOptions(span, by_window=False))
     work, name = remote_work(rig.store, spec), f"job-{uuid.uuid4().hex}"
     handle = work.submit(name)
     eventually(lambda: work.service.status(handle).state != "running", "the query")
@@ -145,7 +146,7 @@ def test_repeats_conflicts_and_edges(engine, combine):
         engine.log("decisions", lines[part::3], hour)
     found = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
     assert {fate for fate, count in found.counts.items() if count} == {
-        fate for fate in FATES if not re.search("metrics|erased|unplaced|unprompted|ambiguous", fate)
+        fate for fate in LINE_STATUSES if not re.search("metrics|erased|unplaced|unprompted|ambiguous", fate)
     }
 
 
@@ -306,7 +307,7 @@ def test_an_erased_unit_leaves_the_rows_and_stays_out_of_later_queries(engine):
 @pytest.mark.parametrize("match", ["event_id", "unit_id"])
 def test_no_aggregate_keeps_the_engine_from_spilling(rig, match):
     rig.configure(rewards={"match": match})
-    [spec] = join.plan_range(rig.store, JoinOrder(hours(0), by_window=False))
+    [spec] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     query = sqlglot.parse_one(join_query(spec, "logs", "job", None), "athena")
     aggregates = list(query.find_all(exp.AggFunc))
     assert len(aggregates) > 20

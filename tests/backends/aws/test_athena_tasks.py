@@ -8,8 +8,9 @@ import pytest
 
 from banditflow import JoinRewardsOperator
 from banditflow.backends.service import JobError
-from banditflow.steps import erase, evaluate, train
-from banditflow.steps.orders import TrainOrder
+from banditflow.retention import erase
+from banditflow.steps import evaluate, train
+from banditflow.steps.options import TrainOptions
 from tests.backends.aws.rig import Instance
 from tests.rig import START, decision, hours, reward
 
@@ -120,7 +121,7 @@ def test_a_model_learns_and_is_judged_on_rows_where_they_lie(cloud, aws):
     made = joining(cloud).finish()
     kept = {each.partition(made["join_id"])[2] for each in aws.under(f"{cloud.store.root}/joins/")}
     assert sum("part=rows/" in each for each in kept) == 2 and not any("notes" in each for each in kept)
-    train.run(cloud.store, TrainOrder())
+    train.run(cloud.store, TrainOptions())
     assert evaluate.run(cloud.store).verdict == "promote"
 
 

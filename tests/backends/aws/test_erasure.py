@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from banditflow.backends.aws.doctor import examine
-from banditflow.cli import tidy
+from banditflow.cli import retention
 from banditflow.errors import DataError
+from banditflow.monitoring.status import check_condition
+from banditflow.retention import erase, prune
+from banditflow.retention.erase_files import FileEraser
 from banditflow.serving.spool import Spool
-from banditflow.steps import erase, prune
-from banditflow.steps.condition import judge
-from banditflow.steps.sweeping import Sweep
 from banditflow.storage.versions import old_versions
 from tests.backends.aws.fakes.server import AwsError
 from tests.importers.bring import bring
@@ -68,7 +68,7 @@ def traces_in_bucket(cloud):
 
 
 def finding_kinds(cloud):
-    return {finding.kind for finding in judge(cloud.store).findings}
+    return {finding.kind for finding in check_condition(cloud.store).findings}
 
 
 @pytest.mark.parametrize("versioning", [False, True])
@@ -112,7 +112,7 @@ def test_versions_that_may_not_be_deleted_are_named_until_they_may(cloud, denied
     [(_, version)] = versions(cloud)
     denied |= lacking
     with pytest.raises(DataError) as error:
-        tidy.erase(cloud.config, unit=[HER], as_json=True)
+        retention.erase(cloud.config, unit=[HER], as_json=True)
     [(name, why)] = json.loads(capsys.readouterr().out)["left"].items()
     assert why == obstacle and name in str(error.value) and b"ann" not in file.read()
     assert (version in name) == (obstacle == "old_version")
@@ -157,13 +157,13 @@ def test_an_object_keeps_its_headers_and_what_was_uploaded_meanwhile(cloud, aws,
     def upload():
         aws.client("s3").put_object(**address, **headers, Body=gzip.compress(b"".join(uploads.pop())))
 
-    def interleaved(sweep, files, changes=Sweep.changes):
+    def interleaved(sweep, files, changes=FileEraser.changes):
         for change in changes(sweep, files):
             if uploads:
                 upload()
             yield change
 
-    upload(), monkeypatch.setattr(Sweep, "changes", interleaved)
+    upload(), monkeypatch.setattr(FileEraser, "changes", interleaved)
     assert not erase.run(cloud.store, [HER])["left"]
     stored = aws.client("s3").get_object(**address)
     assert gzip.decompress(stored["Body"].read()).split() == b"".join(lines[1:]).split()

@@ -12,8 +12,9 @@ from banditflow import (
 )
 from banditflow.backends.aws.metrics import report
 from banditflow.backends.aws.training import TrainingJobs
-from banditflow.serving.batch import decide_table
-from banditflow.steps import deploy, erase, monitor, prune
+from banditflow.batch.decide import decide_table
+from banditflow.retention import erase, prune
+from banditflow.steps import deploy, monitor
 from banditflow.times import now
 from tests.backends.aws.fakes.athena import Athena
 from tests.backends.aws.fakes.duck import run_on_duckdb

@@ -12,13 +12,13 @@ import pytest
 from botocore.exceptions import ClientError
 
 from banditflow import EvaluateModelOperator, JoinRewardsOperator, TrainModelOperator
-from banditflow.airflow import remote
-from banditflow.airflow.job_record import RemoteJob
+from banditflow.airflow import remote_jobs
+from banditflow.airflow.remote_job_record import RemoteJob
 from banditflow.backends.service import JobError
 from banditflow.errors import ConfigError, DataError
-from banditflow.jobs.train import TrainSpec
+from banditflow.jobs.train.spec import TrainSpec
 from banditflow.steps import evaluate, join, train_plan
-from banditflow.steps.orders import JoinOrder, TrainOrder
+from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.outputs import Outputs
 from tests.backends.aws.fakes.sagemaker import BROKEN_IMAGE
 from tests.backends.aws.rig import Instance, TaskState
@@ -47,7 +47,7 @@ class Training:
 class Joining:
     def __init__(self, cloud):
         cloud.log("decisions", [decision(1)])
-        join.plan_range(cloud.store, JoinOrder(hours(0)))  # so that no query need find the file's times
+        join.plan_range(cloud.store, JoinOptions(hours(0)))  # so that no query need find the file's times
         self.cloud, self.fake = cloud.switch_on("athena"), cloud.aws.athena
         self.part, self.describe, self.submit = "athena", "GetQueryExecution", "StartQueryExecution"
 
@@ -165,7 +165,7 @@ def test_throttling_and_outages_are_not_failures(joining, aws):
 
 
 def test_a_job_that_is_slow_to_appear_is_awaited_and_one_that_never_does_is_a_failure(training, monkeypatch):
-    monkeypatch.setattr(remote, "APPEAR_SECONDS", 2)
+    monkeypatch.setattr(remote_jobs, "APPEAR_SECONDS", 2)
     monkeypatch.setattr(training.fake, "create_training_job", lambda **_: None)
     task = training.task()
     assert task.execute() is None
@@ -300,7 +300,7 @@ def test_sagemaker_makes_the_model_and_the_verdict_that_the_task_would(cloud, aw
     cloud.configure(learner="vw").cycle(0)
     for hour in (1, 2):
         cloud.serve(hour), cloud.join(hours(hour))
-    spec = train_plan.plan(cloud.store, TrainOrder())
+    spec = train_plan.plan(cloud.store, TrainOptions())
     assert isinstance(spec, TrainSpec)
     made = Instance(TrainModelOperator, cloud.switch_on("training", "evaluation")).finish()
     [job] = aws.sagemaker.jobs.values()

@@ -16,7 +16,7 @@ from banditflow.backends.local import LocalRunner
 from banditflow.config.aws import TrainingJob
 from banditflow.config.experiment import Experiment
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.store.ledger.dynamodb import KEYS
 from tests.backends.aws.fakes.sagemaker import WITH_LOCAL_DISKS
 from tests.backends.aws.rig import PARTS, ROLE, Instance
@@ -137,7 +137,7 @@ def test_only_an_instance_without_local_disks_is_given_the_key_for_its_volume(cl
     cloud.switch_on(kms_key="key").serve(0, events=5), cloud.join()
     runner, specs = LocalRunner(cloud.store), []
     runner.run = lambda spec: specs.append(spec) or LocalRunner(cloud.store).run(spec)
-    train.run(cloud.store, TrainOrder(), runner)
+    train.run(cloud.store, TrainOptions(), runner)
     for family, instance_type in families.items():
         TrainingWork(cloud.store, specs[0], TrainingJob(instance_type=instance_type)).submit(family)
         job = aws.sagemaker.jobs[family]

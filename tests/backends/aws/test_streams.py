@@ -12,7 +12,7 @@ from banditflow.errors import ConfigError
 from banditflow.logs import firehose
 from banditflow.serving.spool import Spool
 from banditflow.steps import train
-from banditflow.steps.orders import TrainOrder
+from banditflow.steps.options import TrainOptions
 from banditflow.times import now
 from tests.backends.aws.rig import Instance
 from tests.rig import HOUR, START, decision, hours, reward
@@ -133,7 +133,7 @@ def test_reward_estimates_and_verdicts_reach_cloudwatch(cloud, aws):
     )["Datapoints"]
     assert point["Average"] == 0.25
 
-    train.run(cloud.store, TrainOrder())
+    train.run(cloud.store, TrainOptions())
     verdict = Instance(EvaluateModelOperator, cloud).finish()["verdict"]
     assert {
         ("Verdicts", verdict),

@@ -11,7 +11,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import trial_states
 from banditflow.storage.location import Location
-from banditflow.store.checkpoints import Progress, TrialFolder
+from banditflow.store.checkpoints import TrialFolder, TrialProgress
 from tests.backends.aws.fakes.sync import Sync
 from tests.backends.aws.rig import Instance
 from tests.learners.own import scripted, visits_in
@@ -56,7 +56,7 @@ def test_checkpoints_keep_out_of_the_way_of_sagemakers_sync(cloud, aws, tmp_path
     sync = Sync(aws, folder, prefix)
 
     def checkpoint(iteration):
-        trial.save(progress := Progress(history=[{}] * iteration), lambda _: None)
+        trial.save(progress := TrialProgress(history=[{}] * iteration), lambda _: None)
         trial.report(progress)
         trial.prune(before=iteration, keep=[iteration])
 

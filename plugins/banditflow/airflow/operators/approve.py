@@ -11,7 +11,7 @@ from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
 from banditflow.airflow.connections import reach_of
 from banditflow.airflow.form import Form
-from banditflow.airflow.operators.common import CONFIG_PARAM, WAIT_RETRY_DELAY, ExperimentTask, task_doc
+from banditflow.airflow.operators.base import CONFIG_PARAM, WAIT_RETRY_DELAY, ExperimentTask, task_doc
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import ApprovalTrigger
 from banditflow.times import FOREVER, utc
@@ -38,7 +38,8 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         self.deferrable = deferrable
 
     def execute(self, context: Context) -> Any:
-        from banditflow.steps import approvals, deploy
+        from banditflow.steps import deploy
+        from banditflow.store import approvals
 
         task = TaskTry(self.config, context)
         form, evaluation = self._proposed(task)
@@ -61,7 +62,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         return self._wait(task, approval)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        from banditflow.steps import approvals
+        from banditflow.store import approvals
 
         task = TaskTry(self.config, context)
         approval = self._approval(task, *self._proposed(task))
@@ -131,7 +132,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def _conclude(self, task: TaskTry, approval: Approval) -> Any:
         """Log the outcome. Anything but a yes ends this task here, with no result for `deploy`."""
-        from banditflow.steps import approvals
+        from banditflow.store import approvals
 
         self.log.info("%s", task.store.numbered(approvals.describe(approval)))
         if approval.state != "approved":

@@ -12,18 +12,14 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 from pydantic import ValidationError
 
-from banditflow.airflow.operators.common import (
-    ExperimentTask,
-    Summary,
-    task_doc,
-)
+from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
 from banditflow.airflow.task_try import TaskTry
-from banditflow.config.logs import Query, Table
+from banditflow.config.logs import Query, SqlTable
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError, DataError
 from banditflow.times import utc
 
-_Section = TypeVar("_Section", Query, Table)
+_Section = TypeVar("_Section", Query, SqlTable)
 
 
 class BatchDecideOperator(ExperimentTask):
@@ -68,7 +64,7 @@ class BatchDecideOperator(ExperimentTask):
         self.columns, self.features = columns, [features] if isinstance(features, str) else features
 
     def execute(self, context: Context) -> Summary:
-        from banditflow.serving.batch import decide_table, is_decided, parse_batch_columns
+        from banditflow.batch.decide import decide_table, is_decided, parse_batch_columns
 
         task, instance = TaskTry(self.config, context), context["ti"]
         name = self.batch or f"{instance.dag_id}/{instance.run_id}/{instance.task_id}/{instance.map_index}"
@@ -81,7 +77,7 @@ class BatchDecideOperator(ExperimentTask):
             columns=parse_batch_columns(self.columns or {}, "columns"),
             features=self.features,
             slots=self.slots,
-            output_table=_parsed(Table, self.output_table, "output_table") if self.output_table else None,
+            output_table=_parsed(SqlTable, self.output_table, "output_table") if self.output_table else None,
         )
         if not isinstance(self.contexts, Mapping):
             return decide(store.locate(task.place(self.contexts, "contexts")))

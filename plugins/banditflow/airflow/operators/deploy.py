@@ -9,14 +9,10 @@ from airflow.sdk import Asset, AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from banditflow.airflow.form import Form
-from banditflow.airflow.operators.common import (
-    StepOperator,
-    Summary,
-    task_doc,
-)
+from banditflow.airflow.operators.base import StepOperator, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.airflow.task_try import TaskTry
-from banditflow.steps.orders import DeployOrder
+from banditflow.steps.options import DeployOptions
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
@@ -75,9 +71,9 @@ class DeployModelOperator(StepOperator):
         if self.loop is None and run.kind == "backfill" and not self.in_backfills:
             raise AirflowSkipException("A backfill deploys only with in_backfills=True.")
         outcome = deploy.run(runner.store, order := self._order(runner, run), runner.owner)
-        runner.say(outcome.sentence)
+        runner.log(outcome.sentence)
         if outcome.warning:
-            runner.say(outcome.warning, warning=True)
+            runner.log(outcome.warning, warning=True)
         if outcome.recorded:
             self.outlets = []  # or Airflow would update the Asset, which stands for what is served
             return self._finish_here(runner, outcome.summary(), "What is served stays, so nothing follows.")
@@ -93,10 +89,10 @@ class DeployModelOperator(StepOperator):
             events[asset].extra = outcome.summary()
         return outcome.summary()
 
-    def _order(self, task: TaskTry, run: RunPlan) -> DeployOrder:
+    def _order(self, task: TaskTry, run: RunPlan) -> DeployOptions:
         form = Form.filled({"force": self.force, "reason": self.reason}) if self.loop is None else run.form
         judged = self.pull(task.context, "evaluate") or {}
-        return DeployOrder(
+        return DeployOptions(
             form.action,
             form.reason or "",
             model_id=form.model_id

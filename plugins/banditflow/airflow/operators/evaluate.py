@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from banditflow.airflow.operators.common import (
-    StepOperator,
-    Summary,
-    task_doc,
-)
+from banditflow.airflow.operators.base import StepOperator, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 
 if TYPE_CHECKING:

@@ -5,15 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from banditflow.airflow.operators.common import (
-    StepOperator,
-    Summary,
-    Time,
-    checks,
-    task_doc,
-)
+from banditflow.airflow.operators.base import StepOperator, Summary, Time, checks, task_doc
 from banditflow.airflow.run_plan import RunPlan
-from banditflow.steps.orders import JoinOrder, parse_range
+from banditflow.steps.options import JoinOptions, parse_range
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
@@ -57,7 +51,7 @@ class JoinRewardsOperator(StepOperator):
         from banditflow.steps import join
 
         location, ranged = self.rewards_location or run.form.rewards_location, self.start or self.end
-        order = JoinOrder(
+        order = JoinOptions(
             parse_range(runner.experiment, self.start, self.end, runner.store.clock(), run.window.end)
             if ranged
             else run.window,

@@ -8,7 +8,7 @@ from typing import Any
 from airflow.sdk import Asset, AssetAlias, BaseNotifier, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.operators.common import ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 
 _ALERTS = AssetAlias("banditflow/alerts")  # unlike an Asset, it has an event only when it is given one

@@ -3,7 +3,7 @@
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.operators.common import ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
 from banditflow.airflow.task_try import TaskTry
 
 
@@ -17,7 +17,7 @@ class PruneOperator(ExperimentTask):
     )
 
     def execute(self, context: Context) -> Summary:
-        from banditflow.steps import prune
+        from banditflow.retention import prune
 
         run, task = self.planned_run(context, "join"), TaskTry(self.config, context)
         if run.kind == "backfill" or "deploy" not in run.stages or task.experiment.retention is None:

@@ -6,17 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from banditflow.airflow.form import Form
-from banditflow.airflow.operators.common import (
-    StepOperator,
-    Summary,
-    Time,
-    checks,
-    listed,
-    task_doc,
-)
+from banditflow.airflow.operators.base import StepOperator, Summary, Time, checks, listed, task_doc
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.errors import NoRowsError
-from banditflow.steps.orders import SCRATCH, TrainOrder, parse_range
+from banditflow.steps.options import SCRATCH, TrainOptions, parse_range
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
@@ -75,7 +68,7 @@ class TrainModelOperator(StepOperator):
     def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
         own = {name: getattr(self, name) for name in ("split", "parent", "from_scratch")}
         form = Form.filled(own | {"train_on": listed(self.train_on)}) if self.loop is None else run.form
-        order = TrainOrder(
+        order = TrainOptions(
             span=parse_range(runner.experiment, self.start, self.end, runner.store.clock())
             if self.start or self.end
             else run.training,
@@ -93,7 +86,7 @@ class TrainModelOperator(StepOperator):
         except NoRowsError as nothing:
             return self._finish_here(runner, {"model_id": None, "parent": None, "rows": 0}, str(nothing))
 
-    def _train(self, runner: TaskRunner, order: TrainOrder) -> Summary:
+    def _train(self, runner: TaskRunner, order: TrainOptions) -> Summary:
         from banditflow.steps import train
 
         return train.summarise(train.run(runner.store, order, runner))

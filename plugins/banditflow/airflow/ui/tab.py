@@ -12,7 +12,7 @@ from plotly import __version__ as plotly_version
 from plotly.offline import get_plotlyjs
 
 from banditflow.airflow.connections import open_store
-from banditflow.airflow.ui.finding import MAX_DAGS, Found, ask, everywhere, in_dag
+from banditflow.airflow.ui.experiments import MAX_DAGS, VisibleExperiment, ask, everywhere, in_dag
 from banditflow.config.experiment import Experiment, name_in
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.report import overview, page
@@ -21,11 +21,13 @@ from banditflow.times import now, show_times_in
 
 JUDGED_AT_ONCE = 8
 app = FastAPI(openapi_url=None)
-_InDag = Annotated[list[Found], Depends(in_dag)]
+_InDag = Annotated[list[VisibleExperiment], Depends(in_dag)]
 
 
 @app.get("/experiments")
-def experiments(readable: Annotated[tuple[list[Found], int], Depends(everywhere)]) -> HTMLResponse:
+def experiments(
+    readable: Annotated[tuple[list[VisibleExperiment], int], Depends(everywhere)],
+) -> HTMLResponse:
     found, unsearched = readable
     note = f"Only {MAX_DAGS:,} DAGs were searched, those tagged banditflow first." if unsearched else ""
     show_times_in("UTC")
@@ -71,19 +73,19 @@ async def plotly(request: Request) -> Response:
     )
 
 
-def _opened(found: Found) -> Store:
+def _opened(found: VisibleExperiment) -> Store:
     if not found.config:
         raise ConfigError("This DAG names no fixed experiment file. Use `banditflow report CONFIG`.")
     return open_store(Experiment.load(found.config))
 
 
-def _unreadable(found: Found, error: Exception) -> str:
+def _unreadable(found: VisibleExperiment, error: Exception) -> str:
     need = " The API server must be able to read the experiment's file and its store."
     return f"{str(error).rstrip('.')}.{need if found.config else ''}"
 
 
-def _lines(found: Sequence[Found], folder: str = "") -> list[overview.Line]:
-    def line(each: Found) -> overview.Line:
+def _lines(found: Sequence[VisibleExperiment], folder: str = "") -> list[overview.Line]:
+    def line(each: VisibleExperiment) -> overview.Line:
         try:
             return overview.line(_opened(each), folder + each.link)
         except (BanditflowError, OSError) as error:

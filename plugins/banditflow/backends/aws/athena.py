@@ -9,16 +9,16 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from banditflow.backends.aws.common import AwsService, is_absent
-from banditflow.backends.packing import scratch
 from banditflow.backends.service import JobError, Status
+from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
 from banditflow.errors import ConfigError
-from banditflow.jobs.sql import literal
+from banditflow.jobs.join.sql import literal
 from banditflow.logs.from_tables import is_table
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
-from banditflow.storage.session import blaming, error_code
+from banditflow.storage.session import as_config_error, error_code
 from banditflow.store.store import Store
 
 MAX_QUERY_BYTES = 262_144
@@ -51,7 +51,7 @@ class Queries(AwsService):
         if status["State"] not in ("FAILED", "CANCELLED"):
             return Status("running", status["State"])
         reason = status.get("StateChangeReason") or f"it ended as {status['State']}"
-        return Status("failed", reason, hopeless=not status.get("AthenaError", {}).get("Retryable", True))
+        return Status("failed", reason, permanent=not status.get("AthenaError", {}).get("Retryable", True))
 
 
 class Unload:
@@ -66,7 +66,9 @@ class Unload:
         sql = f"UNLOAD (\n{query}) TO {literal(f'{target}/')} WITH (format = 'PARQUET'{options})"
         if len(sql.encode()) > MAX_QUERY_BYTES:
             raise ConfigError("actions: their names are too long for an Athena query. Use shorter ones.")
-        with blaming(f"aws.athena.workgroup is {self._settings.workgroup!r}", "InvalidRequestException"):
+        with as_config_error(
+            f"aws.athena.workgroup is {self._settings.workgroup!r}", "InvalidRequestException"
+        ):
             started = self.service.client.start_query_execution(
                 QueryString=sql,
                 ClientRequestToken=hashlib.sha256(sql.encode()).hexdigest(),  # the text holds the job's name
@@ -125,7 +127,7 @@ class Unload:
         """One table serves every query of a store. It is named by its definition, so it never changes."""
         definition, database = _lines_table(str(self._store.root / "scratch")), self._settings.database
         name = f"banditflow_lines_{digest(definition)}"
-        with blaming(f"aws.athena.database is {database!r}", "EntityNotFoundException"):
+        with as_config_error(f"aws.athena.database is {database!r}", "EntityNotFoundException"):
             try:
                 self._store.session.client("glue").create_table(
                     DatabaseName=database, TableInput={"Name": name, **definition}

@@ -8,8 +8,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from banditflow.backends.service import LAST_LINES, Status
 from banditflow.config.aws import OWN_TAG, Aws
 from banditflow.config.experiment import Experiment
-from banditflow.storage.session import error_code, is_passing
-from banditflow.store.store import Files
+from banditflow.storage.session import error_code, is_transient
+from banditflow.store.store import StoreFiles
 
 MAX_LOG_PAGES = 50
 _CONSOLES = {"aws-cn": "console.amazonaws.cn", "aws-us-gov": "console.amazonaws-us-gov.com"}
@@ -19,7 +19,7 @@ class AwsService(ABC):
     kind: ClassVar[str]
     api: ClassVar[str]
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: StoreFiles) -> None:
         self._session = files.session
 
     @property
@@ -32,7 +32,7 @@ class AwsService(ABC):
         except (BotoCoreError, ClientError) as error:
             if is_absent(error):
                 return Status("missing")
-            if is_passing(error):
+            if is_transient(error):
                 return Status("unknown", str(error))
             raise
 

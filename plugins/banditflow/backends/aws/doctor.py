@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from banditflow.backends.aws.endpoint import EndpointWork
-from banditflow.backends.packing import scratch
+from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Endpoint
 from banditflow.errors import ConfigError
 from banditflow.storage.versions import protection
@@ -23,18 +23,18 @@ _ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([\w-]+)\.[\w.]+/([^:@]+)(?::([^@]+))?(?
 
 
 @dataclass(frozen=True)
-class Finding:
+class ResourceCheck:
     setting: str
     ok: bool
     detail: str
 
 
-def examine(store: Store) -> Iterator[Finding]:
+def examine(store: Store) -> Iterator[ResourceCheck]:
     for setting, check in _checks(store):
         try:
-            yield Finding(setting, True, check())
+            yield ResourceCheck(setting, True, check())
         except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
-            yield Finding(setting, False, str(error))
+            yield ResourceCheck(setting, False, str(error))
 
 
 def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:

@@ -12,7 +12,7 @@ from banditflow.config.aws import Endpoint
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.storage.digests import digest
-from banditflow.storage.session import Session, blaming
+from banditflow.storage.session import Session, as_config_error
 from banditflow.store.store import Store
 
 EXPERIMENT_VARIABLE = "BANDITFLOW_EXPERIMENT"  # the address of the server's experiment file
@@ -115,7 +115,7 @@ class EndpointWork:
             )
 
     def submit(self, name: str) -> str:
-        with blaming("aws.endpoint"):
+        with as_config_error("aws.endpoint"):
             endpoint = self.describe()
             if endpoint:
                 self.require_ours(endpoint)
@@ -181,7 +181,7 @@ class EndpointWork:
 def ask_model(session: Session, endpoint: str) -> Any:
     """What one of the endpoint's servers would answer to GET /model."""
     try:
-        with blaming(f"aws.endpoint.name is {endpoint!r}"):
+        with as_config_error(f"aws.endpoint.name is {endpoint!r}"):
             answer = session.client("sagemaker-runtime").invoke_endpoint(
                 EndpointName=endpoint, ContentType="application/json", Body=b'{"request_type": "model_id"}'
             )
@@ -201,7 +201,7 @@ def _if_there(describe: Any, **name: str) -> dict[str, Any]:
 
 def _unless_done(call: Any, **request: Any) -> None:
     """An earlier try, or another run, may have got there first."""
-    with blaming("SageMaker refuses aws.endpoint", "ValidationException"):
+    with as_config_error("SageMaker refuses aws.endpoint", "ValidationException"):
         try:
             call(**request)
         except ClientError as error:

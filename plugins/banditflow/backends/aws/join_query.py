@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 
-from banditflow.jobs.amounts import SQL_VALUES
-from banditflow.jobs.join import JoinSpec
-from banditflow.jobs.sql import fill, literal, script
+from banditflow.jobs.join.amounts import SQL_VALUES
+from banditflow.jobs.join.spec import JoinSpec
+from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.time_sql import with_times
 from banditflow.schema import CARRIED, MAX_LINE_BYTES
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES
-from banditflow.zones import Zones
+from banditflow.times import Zones
 
 _MARK = "~banditflow~"
 _SUM = "reduce(array_sort({0}), 0e0, (total, amount) -> total + amount, total -> total)"
@@ -83,7 +83,7 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
         **SQL_VALUES,
     }
     combine = f"CASE WHEN cardinality({{0}}) > 0 THEN {_COMBINE[spec.combine]} ELSE {spec.default:.17e} END"
-    scripts = ["lines", "fates", "units" if spec.credit else "events", "rows"]
+    scripts = ["lines", "classify", "units" if spec.credit else "events", "rows"]
     return _query(scripts, spec.zones, table, job, values, {"combine": combine.format})
 
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
 
-from banditflow.backends.runner import Made
+from banditflow.backends.runner import StepRecord
 from banditflow.evaluation.estimators import Interval
-from banditflow.jobs.evaluate import EvaluateResult
+from banditflow.jobs.evaluate.spec import EvaluateResult
 from banditflow.storage.location import Location
 from banditflow.store.ledger.records import Evaluation, Join
 from banditflow.store.store import Store
@@ -20,7 +20,7 @@ OLDEST = timedelta(days=13, hours=23)  # CloudWatch refuses a whole call for one
 MARKS = "cloudwatch"
 
 
-def report(store: Store, records: Sequence[Made]) -> None:
+def report(store: Store, records: Sequence[StepRecord]) -> None:
     """CloudWatch adds a point to those it has, so a mark in the store says what it has been told."""
     with _as_by_product():
         for each in records:

@@ -7,13 +7,13 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.backends import packing
+from banditflow.backends import transfer
 from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
 from banditflow.backends.service import Status, UnavailableError
 from banditflow.config.aws import MAX_JOB_TIME, TrainingJob
 from banditflow.config.trials import Resources
 from banditflow.jobs.spec import Spec, save_spec
-from banditflow.storage.session import blaming, error_code, is_passing
+from banditflow.storage.session import as_config_error, error_code, is_transient
 from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store
@@ -51,7 +51,7 @@ class TrainingJobs(AwsService):
             return Status("running", phase)
         reason = job.get("FailureReason") or f"it ended as {state} ({phase})"
         return Status(
-            "failed", reason, hopeless=packing.HOPELESS in reason, preempted=phase == "MaxWaitTimeExceeded"
+            "failed", reason, permanent=transfer.PERMANENT in reason, preempted=phase == "MaxWaitTimeExceeded"
         )
 
 
@@ -65,18 +65,18 @@ class TrainingWork:
 
     def submit(self, name: str) -> str:
         request = self._request(name)
-        with blaming(f"SageMaker refuses the job {name}", "ValidationException"):
+        with as_config_error(f"SageMaker refuses the job {name}", "ValidationException"):
             try:
                 self.service.client.create_training_job(**request)
             except (BotoCoreError, ClientError) as error:
-                if is_passing(error) or error_code(error) == "ResourceLimitExceeded":
+                if is_transient(error) or error_code(error) == "ResourceLimitExceeded":
                     raise UnavailableError(f"SageMaker takes no job just now: {error}") from None
                 if error_code(error) != "ResourceInUse":
                     raise
         return name
 
     def collect(self, name: str, handle: str) -> None:
-        packing.collect(self._store, self._spec, name)
+        transfer.collect(self._store, self._spec, name)
 
     def _request(self, name: str) -> dict[str, Any]:
         experiment, settings = self._store.experiment, self._settings
@@ -119,8 +119,8 @@ class TrainingWork:
     def _channels(self, name: str, spec_path: str) -> list[dict[str, Any]]:
         root, parent = self._store.root, getattr(self._spec, "parent", None)
         inputs = [each for each in self._spec.inputs if each != parent]
-        listing = packing.scratch(self._store, name) / "inputs.manifest"
-        paths = [spec_path, *packing.files_of(self._store, inputs)]
+        listing = transfer.scratch(self._store, name) / "inputs.manifest"
+        paths = [spec_path, *transfer.files_of(self._store, inputs)]
         listing.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
         sources = {"store": ("ManifestFile", str(listing))}
         if parent:

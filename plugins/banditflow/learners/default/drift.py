@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from banditflow.learners.features.encoder import Matrix
-from banditflow.learners.interface import Floats, Indices
+from banditflow.features.arrays import Floats, Indices
+from banditflow.features.dense import Matrix
 
 SINGLE_PERIODS, MERGED_PERIODS = 20, 12  # with a base rate each: the newest, and groups of older ones
 MIN_ROWS, MOST_RECENT = 100, 0.7  # that a correction learns; and as a share of all

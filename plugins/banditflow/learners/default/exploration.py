@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.learners.interface import Floats
+from banditflow.features.arrays import Floats
 
 LEAST_ERROR = 1e-4
 DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.storage.location import Location
-from banditflow.storage.session import Session, blaming
+from banditflow.storage.session import Session, as_config_error
 from banditflow.store.ledger.journal import FileJournal, Journal
 
 TABLE_FILE = "dynamodb-table"  # tells readers of the store where its ledger is
@@ -69,7 +69,7 @@ class DynamoJournal:
 
     def _blaming(self) -> AbstractContextManager[None]:
         setting = f"aws.dynamodb.table is {self._table!r}"
-        return blaming(setting, "ResourceNotFoundException", "ValidationException")
+        return as_config_error(setting, "ResourceNotFoundException", "ValidationException")
 
 
 def require_one_ledger(folder: Location, table: str | None, journal: Journal) -> None:

@@ -10,8 +10,7 @@ from banditflow.errors import DataError
 from banditflow.evaluation.gate import Basis, Override, Verdict
 from banditflow.store.ledger.actors import Actor, actor_of_owner
 from banditflow.store.ledger.profile import Profile
-from banditflow.times import EPOCH, Instant, Span
-from banditflow.zones import Zones
+from banditflow.times import EPOCH, Instant, Span, Zones
 
 FORMAT = 1
 MANIFEST = "manifest.json"  # the file that publishes an output
@@ -58,7 +57,7 @@ class InputChange(Record):
     severe: bool
 
 
-class Watch(Record):
+class WindowStats(Record):
     """How the served model fared in a window. Each pair is an estimate and its standard error."""
 
     model_id: str | None = None  # that was live for most decisions, if it is one of ours
@@ -97,7 +96,7 @@ class Join(Span):
     profile: Profile | None = None
     wait_ms: int | None = None
     as_of: int = -1  # the ledger's length when it was planned
-    watch: Watch | None = None
+    watch: WindowStats | None = None
     metrics: dict[str, tuple[float, float]] = Field(default_factory=dict)  # sums, and sums of squares
     zones: Zones = ()  # in which times without one were read
     orders: int | None = None  # the rewards by unit that might have been its own
@@ -202,8 +201,7 @@ class Serving(Record):
     canary: Canary | None = None
     debt: float = 0
     frozen: bool = False
-    # The share that is spread evenly, beyond the models' own. Left out while 0, so that specs keep their ids.
-    explore: float = Field(0, exclude_if=lambda share: not share)
+    explore: float = 0  # the share of traffic that is spread evenly, beyond the models' exploration
 
     @property
     def shares(self) -> dict[str | None, float]:

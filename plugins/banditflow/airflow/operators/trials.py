@@ -1,0 +1,118 @@
+"""A cycle of trials as tasks: one plans, a mapped one trains each candidate, and one picks the winner."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context, TriggerRule
+
+from banditflow.airflow.connections import reach_of
+from banditflow.airflow.operators.base import StepOperator, Summary, task_doc
+from banditflow.airflow.operators.train import TrainModelOperator
+from banditflow.airflow.run_plan import RunPlan
+from banditflow.airflow.triggers import ResumeTrigger
+from banditflow.config.experiment import Config, Experiment, trial_configs
+from banditflow.errors import DataError, PausedError
+from banditflow.steps.options import TrainOptions
+from banditflow.times import now
+
+if TYPE_CHECKING:
+    from banditflow.airflow.task_runner import TaskRunner
+
+LONGEST_PAUSE_SECONDS = 7 * 86400
+INTERRUPTIONS = 100
+ENDLESS = 1_000_000
+
+
+def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any]:
+    plan = PlanTrialsOperator(
+        task_id="plan_trials", config=config, trigger_rule=TriggerRule.NONE_FAILED, multiple_outputs=False
+    )
+    # Airflow cannot tell a lost worker from a failure. So it gets retries to spare, and the trial counts.
+    limits = [contender.max_failures for contender in trial_configs(experiment)]
+    mapped = TrialOperator.partial(
+        task_id="trial",
+        config=config,
+        loop=prefix,
+        retries=ENDLESS if -1 in limits else max(limits) + INTERRUPTIONS,
+        retry_exponential_backoff=1.5,
+        max_retry_delay=timedelta(minutes=10),
+        map_index_template="{{ task.entrant.label }}",
+        doc_md=TrialOperator.about,
+    ).expand_kwargs(plan.output)
+    pick = PickWinnerOperator(
+        task_id="pick_winner", config=config, trigger_rule=TriggerRule.ALL_DONE_MIN_ONE_SUCCESS
+    )
+    return [plan, mapped, pick]
+
+
+class PlanTrialsOperator(TrainModelOperator):
+    about = task_doc(
+        "Chooses the data, and plans a trial for each candidate.",
+        green="the trials are planned. If there was no data, nothing follows.",
+        skipped="no decisions were joined, or this run does not train.",
+        red="the reward feed looks dead, or no candidate can be used.",
+    )
+
+    def execute(self, context: Context) -> Any:
+        return super().execute(context).get("trials", [])
+
+    def _train(self, runner: TaskRunner, order: TrainOptions) -> Summary:
+        from banditflow.steps import train
+
+        cycle = train.plan_trials(runner.store, order, runner)
+        runner.instance.xcom_push("cycle", runner.recall("specs")[0])
+        for entrant in cycle.entrants:
+            runner.log(f"{entrant.label} is {entrant.model_id}.")
+        return {"trials": [{"entrant": entrant.model_dump()} for entrant in cycle.entrants]}
+
+
+class TrialOperator(StepOperator):
+    stage = "train"
+    about = task_doc(
+        "Trains one candidate. A retry goes on from its latest checkpoint.",
+        green="it has a model, or had no new rows.",
+        skipped="no trial was planned.",
+        deferred="SageMaker or Ray trains, or someone has paused the trial.",
+        red="this candidate is given up. The others go on.",
+    )
+
+    def __init__(self, *, entrant: dict[str, Any], loop: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.entrant, self.loop = entrant, loop
+
+    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+        from banditflow.steps import train
+
+        runner.link_to(trial_id := self.entrant["model_id"])
+        runner.counts_timeouts = True
+        try:
+            return {"model_id": train.run_trial(runner.store, self.entrant, runner)}
+        except PausedError as paused:
+            runner.release_job()
+            runner.log(f"{paused} `banditflow trials CONFIG --resume {trial_id}` lets it go on.")
+            deadline = now().timestamp() + LONGEST_PAUSE_SECONDS
+            self.defer(
+                trigger=ResumeTrigger(reach_of(runner.experiment), trial_id, deadline), method_name="resumed"
+            )
+
+    def resumed(self, context: Context, event: dict[str, bool]) -> Summary:
+        if not event["resumed"]:
+            raise DataError("This trial has been paused for 7 days, so the cycle goes on without it.")
+        return self.execute(context)
+
+
+class PickWinnerOperator(TrainModelOperator):
+    about = task_doc(
+        "Picks the candidate with the best estimated reward, on rows that the gate will not use.",
+        green="the winner goes on to `evaluate`.",
+        skipped="no trial was planned.",
+        red="no trial has made a model.",
+    )
+
+    def _train(self, runner: TaskRunner, order: TrainOptions) -> Summary:
+        from banditflow.steps import train
+
+        cycle = self.pull(runner.context, "plan_trials", "cycle")
+        return train.summarise(train.pick_winner(runner.store, cycle, runner))

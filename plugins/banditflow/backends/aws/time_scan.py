@@ -1,0 +1,57 @@
+"""The times that new log files hold, found by Athena, so that the worker reads no log."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditflow.backends.aws.athena import Unload
+from banditflow.backends.aws.join_query import times_query
+from banditflow.backends.transfer import scratch
+from banditflow.config.aws import Athena
+from banditflow.jobs.spec import Plan
+from banditflow.logs.database import database
+from banditflow.logs.time_scan import NewFile, Scanned, summed_up
+from banditflow.schema import Role
+from banditflow.store.store import Store
+from banditflow.times import Zones
+
+_TIMED = """
+SELECT file, 0 AS fingerprint, rewarding, unnest([first_ms, last_ms]) AS time, day_end, untimed, is_binary
+FROM times JOIN numbers USING (path)
+"""
+
+
+class ScanPlan(Plan):
+    prefix: ClassVar[str] = "scan"
+    files: tuple[tuple[str, Role, str], ...]  # with the version of each
+    zones: Zones
+
+
+class ScanWork(Unload):
+    """After `collect`, `found` has those of `wanted` in which the query found a line."""
+
+    def __init__(self, store: Store, plan: ScanPlan, wanted: Sequence[NewFile], settings: Athena) -> None:
+        super().__init__(store, plan.id, settings)
+        self._plan, self._wanted = plan, wanted
+        self.found: dict[str, Scanned] = {}
+
+    def submit(self, name: str) -> str:
+        query = times_query(self._plan.zones, self._table(), name)
+        self._list_files(name, [(file, role) for file, role, _ in self._plan.files])
+        return self._start(name, query, scratch(self._store, name) / "times")
+
+    def collect(self, name: str, handle: str) -> None:
+        files, names = self._written(name, handle, scratch(self._store, name) / "times")
+        if files:
+            times = pa.concat_tables(pq.read_table(pa.BufferReader(each.read_existing())) for each in files)
+            read = {names[path]: path for path in times["path"].unique().to_pylist()}
+            seen = [file for file in self._wanted if file.name in read]
+            paths = pa.array([read[file.name] for file in seen], pa.string())
+            with database() as connection:
+                connection.register("times", times)
+                connection.register("numbers", pa.table({"path": paths, "file": pa.array(range(len(seen)))}))
+                found = summed_up(connection, _TIMED, dict(enumerate(seen)), {})
+            self.found = {file: each._replace(content=each.version) for file, each in found.items()}
+        self._tidy(name)

@@ -1,0 +1,1 @@
+"""Decisions for a whole table of contexts, without HTTP."""

@@ -1,0 +1,240 @@
+"""Decisions for a table of contexts, without HTTP.
+
+A batch is stored as an immutable output before anything is logged or written, so a rerun finds the
+same decisions, whatever is served by then.
+"""
+
+import gc
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO, Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from banditflow.batch.checked_rows import CheckedRows, as_checked_row
+from banditflow.batch.output import ANSWER, PLACES, about_guarded, insert, would_run, write
+from banditflow.batch.share_limits import LimitedBatch
+from banditflow.batch.stored import Stored, StoredBatch
+from banditflow.config.experiment import Experiment
+from banditflow.config.logs import SqlTable, parse_columns
+from banditflow.errors import ConfigError, DataError
+from banditflow.features.paths import drop_paths
+from banditflow.monitoring.infrastructure import lost_entries
+from banditflow.serving.decider import Decider
+from banditflow.serving.destination import Destination
+from banditflow.serving.requests import DecisionRequest, RequestError, validated
+from banditflow.serving.spool import encode
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.store.erased import Erased
+from banditflow.store.outputs import Manifest
+from banditflow.store.store import Store
+from banditflow.tables.feature_summary import FeatureSummary
+from banditflow.tables.mapping import MappedTable
+from banditflow.times import to_ms
+
+RARELY = 200_000  # new objects between searches for cycles, which would otherwise take a quarter of the time
+SUFFIXES = (".csv", ".jsonl", ".parquet")
+_IN_EVERY_DIGEST = frozenset(
+    {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
+)  # any other field counts only where it is given, so that stored batches keep their digests
+_Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    usual = gc.get_threshold()
+    gc.set_threshold(RARELY, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_collecting_rarely()
+def decide_table(
+    store: Store,
+    contexts: Location | None,
+    output: Location | None,
+    *,
+    name: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    features: Sequence[str] = (),
+    slots: int | None = None,
+    output_table: SqlTable | None = None,
+) -> dict[str, Any]:
+    """A batch is known by its name, or else by its contexts. Without those, it must be decided already."""
+    if output and not output.name.lower().endswith(SUFFIXES):
+        raise ConfigError(f"The output is {output}: end its name in {', '.join(SUFFIXES)}.")
+    if output and str(output) == str(contexts):
+        raise ConfigError(f"The output is {output}, which holds the contexts. Choose another file.")
+    _require_known_store(store)
+    about: dict[str, Any] = {"repeated": True, "notes": [], "unused_columns": []}
+    if contexts:
+        advice = "Check the names given for columns and features."
+        named = {**(columns or {}), "slots": ""}
+        read = partial(MappedTable, contexts, needed=(), columns=named, features=features, advice=advice)
+        as_csv = bool(output and output.name.lower().endswith(".csv"))
+        manifest, about = _found_or_decided(store, read, name, slots, as_csv=as_csv)
+    else:
+        manifest = store.outputs.get(_id(name, ""))
+    batch, shape = StoredBatch(store, manifest), PLACES if slots else ANSWER
+    # A failure to write must not leave decisions in the logs that nobody can act on.
+    guarded = write(output, shape, batch.parts()) if output else Counter[str]()
+    if output_table:
+        insert(store, output_table, shape, batch)
+    batch.log()
+    return about | {
+        "batch_id": manifest.id,
+        "rows": batch.rows(),
+        "decided_at": batch.about.decided_at.isoformat(),
+        "output": str(output or (output_table and output_table.table)),
+        "notes": [*about["notes"], *about_guarded(guarded)],
+    }
+
+
+def is_decided(store: Store, name: str) -> bool:
+    return bool(store.outputs.find(_id(name, "")))
+
+
+def _require_known_store(store: Store) -> None:
+    """A batch has no spool to wait in, so on an empty mount or an older copy of the store it is refused."""
+    (destination := Destination(store)).require_store()
+    destination.require("decisions")
+    if lost := lost_entries(store, store.ledger.state()):
+        raise DataError(lost)
+
+
+def _found_or_decided(
+    store: Store, read: Callable[..., MappedTable], name: str | None, slots: int | None, *, as_csv: bool
+) -> tuple[Manifest, dict[str, Any]]:
+    table, survey = (
+        read(wanted=DecisionRequest.model_fields.keys() - (() if slots else {"slots"})),
+        FeatureSummary(),
+    )
+    with TemporaryFile() as checked:  # far quicker to read again than the table is
+        requests = _checked(_requests(table, slots), table, survey, store.experiment, as_csv=as_csv)
+        content = _digest(requests, checked)
+        earlier = store.outputs.find(_id(name, content))
+        if table.converted and (earlier.result["contexts"] != content if earlier else not name):
+            literal = _literal_digest(read)
+            if literal and (found := store.outputs.find(_id(name, literal))):
+                earlier, content = found, literal
+        manifest = earlier or _decide(store, checked, str(table.file), _id(name, content), content)
+    stored = Stored.model_validate(manifest.result)
+    if stored.contexts != content:
+        raise DataError(
+            f"The batch {name!r} was decided before, for other contexts. Give this one a new name."
+        )
+    left_out = [f"{stored.erased:,} rows are left out, since their units were erased."] * bool(stored.erased)
+    notes = [*table.notes(), *survey.notes(), *left_out]
+    return manifest, {"repeated": earlier is not None, "notes": notes, "unused_columns": table.unused()}
+
+
+def parse_batch_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
+    """A request has one field that no log line has."""
+    parse_columns({field: column for field, column in columns.items() if field != "exclude"}, name)
+    return dict(columns)
+
+
+def _id(name: str | None, content: str) -> str:
+    return f"batch-{digest(['name', name] if name else ['contexts', content])}"
+
+
+def _requests(table: MappedTable, slots: int | None = None) -> _Requests:
+    for row, fields, fault in table:
+        try:
+            if fault:
+                raise RequestError(str(fault))
+            request = validated(DecisionRequest, fields | {"slots": slots})
+        except RequestError as error:
+            raise DataError(f"{table.file}, line {row.line}: {error}. Nothing was decided.") from None
+        yield row.line, request
+
+
+def _checked(
+    requests: _Requests, table: MappedTable, survey: FeatureSummary, experiment: Experiment, *, as_csv: bool
+) -> _Requests:
+    """Checks every row, so that a bad one stops the batch before anything is decided."""
+    lines: dict[object, int] = {}
+    line = 0
+    for line, request in requests:
+        survey.add(drop_paths(request.observation, experiment.features.drop), line)
+        if request.event_id is not None and lines.setdefault(request.event_id, line) != line:
+            raise DataError(
+                f"{table.file}, line {line}: event_id {request.event_id!r} is in line "
+                f"{lines[request.event_id]} too. Give each row its own, or leave the column out."
+            )
+        if request.unit_id is None and experiment.rewards.match == "unit_id":
+            raise DataError(
+                f"{table.file}, line {line}: unit_id is missing, so no reward could reach it. "
+                "Call the column so, or name yours, as in --column unit_id=customer. Nothing was decided."
+            )
+        if as_csv and would_run(request.event_id):
+            raise DataError(
+                f"{table.file}, line {line}: a spreadsheet would run the event_id "
+                f"{str(request.event_id)[:80]!r} as a formula, and with a guard before it, it would match no "
+                "reward. Write the output as .jsonl or .parquet. Nothing was decided."
+            )
+        yield line, request
+    if not line:
+        raise DataError(f"{table.file} has no rows.")
+
+
+def _digest(requests: _Requests, copy: IO[bytes] | None = None) -> str:
+    content = hashlib.sha256()
+    later = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
+    for line, request in requests:
+        content.update(
+            text := to_json(request, exclude={each for each in later if not getattr(request, each)})
+        )
+        if copy:
+            copy.write(as_checked_row(line, text))
+    return content.hexdigest()
+
+
+def _literal_digest(read: Callable[..., MappedTable]) -> str | None:
+    """That of a batch which was stored before JSON in cells was read, if the table could be one."""
+    try:
+        return _digest(_requests(read(wanted=_IN_EVERY_DIGEST, literally=True)))
+    except (DataError, PydanticSerializationError):
+        return None
+
+
+def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, content: str) -> Manifest:
+    (decider := Decider(store)).refresh()
+    contexts, rows = CheckedRows(checked, source, batch_id, Erased(store.root)), 0
+    with TemporaryDirectory(prefix="banditflow-") as folder, TemporaryDirectory(prefix="banditflow-") as work:
+        limited = (
+            _held_to_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
+        )
+        decided_at = store.clock()
+        plans = limited.plans(to_ms(decided_at) / 1000) if limited else repeat(None)
+        for (start, requests), planned in zip(contexts.chunks(), plans, strict=False):
+            with contexts.naming_the_line(decider, requests):
+                lines = decider.decide(list(requests.values()), planned)
+            (Path(folder) / f"{start:012d}.jsonl").write_bytes(encode(lines))
+            rows += len(lines)
+        stored = Stored(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
+        _require_known_store(store)  # again, since deciding may have taken long
+        if limited:
+            limited.record.save(store.root, decided_at)
+        return store.outputs.publish(batch_id, Path(folder), stored)
+
+
+def _held_to_limits(store: Store, decider: Decider, contexts: CheckedRows, scratch: Path) -> LimitedBatch:
+    limited = LimitedBatch(decider, store.experiment, scratch)
+    if decider.serving.models:
+        with contexts.naming_the_line(decider, sample := contexts.sample()):
+            limited.set_prices(list(sample.values()))
+    for _, requests in contexts.chunks():
+        with contexts.naming_the_line(decider, requests):
+            limited.score(list(requests.values()))
+    limited.draw()
+    return limited

@@ -1,0 +1,133 @@
+"""Holds a batch to `max_share`, with one chunk of its rows in memory at a time.
+
+1. Each model's prices are set on a sample of the batch, so that a limited action goes where it gains most.
+2. Every row is scored. An action that is still over its limit has all its probabilities scaled down.
+3. The rows are drawn together, so that the limit holds for the count and not only on average.
+"""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditflow.config.experiment import Experiment
+from banditflow.errors import DataError
+from banditflow.features.arrays import Floats, Indices
+from banditflow.learners import share_limits
+from banditflow.serving import slates
+from banditflow.serving.decider import Decider, Planned
+from banditflow.serving.requests import DecisionRequest
+from banditflow.serving.resolved_request import contexts_of
+from banditflow.store.batch_limits import BatchLimits
+
+SAMPLED_CELLS = 200_000  # rows times actions
+
+
+class LimitedBatch:
+    """Call `set_prices`, `score` with every chunk, `draw`, and then `plans` for those chunks in order."""
+
+    def __init__(self, decider: Decider, experiment: Experiment, scratch: Path) -> None:
+        self._decider, self._name, self._scratch = decider, experiment.name, scratch
+        self.record = BatchLimits(max_share=experiment.max_share)
+        self._sizes: list[int] = []  # of the chunks
+        self._counted = 0  # rows outside the holdout
+        # Each limited action's expected count: in rows that offer an action without a limit, and in others.
+        self._movable, self._fixed = np.zeros((2, len(experiment.max_share)))
+
+    def set_prices(self, sample: Sequence[DecisionRequest]) -> None:
+        """The sample must be in random order, since only its start is used if the menus are long."""
+        situations = self._decider.situations([row for row in sample if not self._decider.holds_out(row)])
+        if situations:
+            rows = SAMPLED_CELLS // max(len(situation.menu) for situation in situations)
+            self.record.prices = self._decider.set_prices(contexts_of(situations[:rows]))
+
+    def score(self, requests: Sequence[DecisionRequest]) -> None:
+        contexts = contexts_of(self._decider.situations(requests))
+        joint, groups = self._decider.joint(contexts), share_limits.groups_of(contexts, self.record.max_share)
+        counted = np.array([not self._decider.holds_out(request) for request in requests])
+        chances = self._chances(joint, groups)[:, :-1]
+        movable = (groups == len(self.record.max_share)).any(axis=1)
+        self._movable += chances[counted & movable].sum(axis=0)
+        self._fixed += chances[counted & ~movable].sum(axis=0)
+        self._counted += int(counted.sum())
+        ids = "\n".join([self._name, *(str(request.event_id) for request in requests)])
+        seed = np.frombuffer(hashlib.sha256(ids.encode()).digest(), np.uint32)
+        np.savez(self._file(len(self._sizes)), joint=joint, groups=groups, counted=counted, seed=seed)
+        self._sizes.append(len(requests))
+
+    def draw(self) -> None:
+        """Choose for each row a limited action, or the others as a group. Raises DataError if none can do."""
+        self.record.scales = self._scales()
+        # On disk, since a row that is left open at the end of its chunk is drawn with a later one.
+        self._drawn = np.memmap(self._scratch / "drawn", np.int32, "w+", shape=max(sum(self._sizes), 1))
+        rows, chances = np.zeros(0, np.intp), np.zeros((0, len(self.record.max_share) + 1))
+        for start, joint, groups, counted, seed in self._chunks():
+            added, random = self._chances(joint, groups), np.random.default_rng(seed)
+            self._drawn[start : start + len(added)] = added.argmax(axis=1)  # for held-out rows, any will do
+            rows = np.concatenate([rows, start + np.flatnonzero(counted)])
+            chances = np.concatenate([chances, added[counted]])
+            trade(chances, random)
+            self._drawn[rows] = slates.pick(chances, random.random(len(rows)))
+            still_open = np.count_nonzero(chances, axis=1) > 1
+            rows, chances = rows[still_open], chances[still_open]
+
+    def plans(self, timestamp: float) -> Iterator[Planned]:
+        for start, joint, groups, _, _ in self._chunks():
+            yield Planned(joint, groups == self._drawn[start : start + len(groups), None], timestamp)
+
+    def _scales(self) -> dict[str, float]:
+        scales = {}
+        for (action, share), movable, fixed in zip(
+            self.record.max_share.items(), self._movable, self._fixed, strict=True
+        ):
+            room = share * self._counted - fixed
+            if movable <= room + 1e-6:
+                continue
+            if room < 1e-6:  # no probability may be 0
+                raise DataError(
+                    f"max_share gives {action!r} {share:.1%}, but the rows that offer only limited actions "
+                    f"would alone give it {fixed / self._counted:.1%} of the batch. Nothing was decided. "
+                    "Offer them an action without a limit, leave them out, or raise the limit."
+                )
+            scales[action] = room / movable
+        return scales
+
+    def _chunks(self) -> Iterator[tuple[int, Floats, Indices, NDArray[np.bool_], NDArray[np.uint32]]]:
+        """Each chunk's first row, and what `score` saved of it, with the scales applied."""
+        start, record = 0, self.record
+        for number, size in enumerate(self._sizes):
+            with np.load(self._file(number)) as saved:
+                groups = saved["groups"]
+                joint = share_limits.scaled(saved["joint"], groups, record.max_share, record.scales)
+                yield start, joint, groups, saved["counted"], saved["seed"]
+            start += size
+
+    def _chances(self, joint: Floats, groups: Indices) -> Floats:
+        """For each row, the probability of each limited action, and last that of all others."""
+        mixture = joint.sum(axis=1)
+        return np.column_stack(
+            [(mixture * (groups == group)).sum(axis=1) for group in range(len(self.record.max_share) + 1)]
+        )
+
+    def _file(self, number: int) -> Path:
+        return self._scratch / f"{number}.npz"
+
+
+def trade(chances: Floats, random: np.random.Generator) -> None:
+    """Trade in place, until no two rows have a chance in the same two columns.
+
+    Then all rows are certain of their column, but for at most one for each pair of columns.
+    """
+    for left, right in combinations(range(chances.shape[1]), 2):
+        first, second = chances[:, left], chances[:, right]
+        while len(rows := np.flatnonzero((first > 0) & (second > 0))) > 1:
+            upper, lower = rows[:-1:2], rows[1::2]
+            up, down = np.minimum(second[upper], first[lower]), np.minimum(first[upper], second[lower])
+            step = np.where(random.random(len(up)) * (up + down) < down, up, -down)
+            first[upper] += step
+            second[upper] -= step
+            first[lower] -= step
+            second[lower] += step

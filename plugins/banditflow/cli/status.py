@@ -1,0 +1,59 @@
+"""Commands that show how an experiment is doing."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from banditflow.cli.common import (
+    ConfigPath,
+    Json,
+    answer,
+    local_runner,
+    open_store,
+)
+from banditflow.cli.control import Check
+
+
+def status(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
+    """Show whether all is well, what is served and why, and the latest windows."""
+    from banditflow.cli.status_text import standing
+    from banditflow.monitoring.status import check_condition
+    from banditflow.monitoring.summary import status as read
+
+    condition = check_condition(store := open_store(config))
+    try:
+        found = read(store, condition)
+    except Exception:  # the ledger cannot be read, which a script still wants as JSON
+        answer(as_json, condition.summary())
+        raise
+    state = condition.state or store.ledger.state()
+    answer(as_json, found, *condition.lines(), *standing(found, state, store.clock()))
+    if check and condition.name == "alarm":
+        raise typer.Exit(1)
+
+
+def monitor(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
+    """Judge, send an alert for each finding that has opened or cleared, and recover, as the DAG does."""
+    from banditflow.monitoring.summary import monitor_changes
+    from banditflow.steps import monitor as step
+
+    store, runner = local_runner(config)
+    condition = step.run(store, runner)
+    answer(as_json, condition.summary() | {"changes": monitor_changes(store, condition)}, *runner.said)
+    if check and condition.name == "alarm":
+        raise typer.Exit(1)
+
+
+def report(
+    config: ConfigPath,
+    output: Annotated[Path | None, typer.Option(help="By default, NAME-report.html here.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the Learning page as one HTML file."""
+    from banditflow.report.page import render
+
+    store = open_store(config)
+    path = output or Path(f"{store.experiment.name}-report.html")
+    path.write_text(render(store), encoding="utf-8")
+    answer(as_json, {"report": str(path.resolve())}, f"Wrote {path}")

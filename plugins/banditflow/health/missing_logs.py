@@ -1,0 +1,126 @@
+"""What a new join lacks that a standing one has. Logs expire, so a line's absence is no news about it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import duckdb
+import pyarrow as pa
+
+from banditflow.errors import DataError
+from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec
+from banditflow.logs.database import database
+from banditflow.store.ledger.records import Join
+from banditflow.store.ledger.state import Segment
+from banditflow.store.outputs import Manifest
+from banditflow.store.query_logs import rows_replaced
+from banditflow.store.row_files import SET_ASIDE_FILE, opened, row_files
+from banditflow.store.store import Store
+from banditflow.times import MILLISECOND, Span, to_ms
+
+# A reward that today's rules would not count is not lost. Only the delay of a row's first is known.
+_COMPARE = """
+SELECT
+    count(*) FILTER (new.event_id IS NULL AND old.time_ms IS NOT NULL
+        AND old.event_id NOT IN (SELECT event_id FROM new_aside)),
+    coalesce(sum(old.rewards - new.rewards) FILTER (
+        new.rewards < old.rewards AND new.time_ms = old.time_ms
+        AND NOT (new.rewards > 0 AND ($shortened OR new.reward = old.reward))
+        AND coalesce(old.reward_delay_ms BETWEEN -$early AND $wait, true)), 0),
+    count(*) FILTER (old.time_ms IS NULL AND new.time_ms >= $start AND new.time_ms < $end)
+FROM (
+    SELECT * FROM old_rows WHERE time_ms >= $start AND time_ms < $end UNION ALL BY NAME
+    SELECT event_id FROM old_aside WHERE fate = 'decisions_not_shown' AND NOT $shortened
+) AS old LEFT JOIN new_rows AS new USING (event_id)
+"""
+_ROWS = ["event_id", "time_ms", "reward", "rewards", "reward_delay_ms"]
+_NO_REWARD = ("metrics_used", "metrics_unnamed", "rewards_unplaced", "rewards_ambiguous")
+_NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_table()
+
+
+def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> str | None:
+    """What the new join would lose of this stretch, in words, unless a person has accepted that."""
+    old, result = standing.join, JoinResult.model_validate(manifest.result)
+    if "missing_logs" in spec.ignore_checks or not old.rows or old.id == spec.id:
+        return None
+    damaged = next((file for file in spec.files if file.unread), None)
+    if damaged and not old.held_back and "malformed" not in (*spec.ignore_checks, *old.ignored):
+        return f"{damaged.name} {damaged.unread}"
+    if old.rows_digest == result.rows_digest and old.matched <= result.matched:
+        return None
+    if _only_gained(store, spec, old):
+        return None
+    decisions, rewards, notices = _compared(store, spec, manifest, standing)
+    rewards = max(rewards - _counted_otherwise(result, old), 0)
+    if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
+        rewards = notices = 0
+    if None not in (old.orders, result.orders) and (old.span, old.wait_ms) == (spec.window, spec.wait_ms):
+        # A decision that came late may have won a unit's reward for another window.
+        rewards = min(rewards, max((old.orders or 0) - (result.orders or 0), 0)) if rewards else 0
+    if decisions or rewards or notices:  # a query corrects its earlier answers
+        near = Span(start=spec.reach.start, end=spec.window.end + spec.wait_ms * MILLISECOND)
+        decisions = max(decisions - rows_replaced(store, "decisions", near), 0)
+        replaced = rows_replaced(store, "rewards", near)
+        rewards, notices = max(rewards - replaced, 0), max(notices - replaced, 0)
+    if decisions and decisions <= result.malformed_inside:
+        if "malformed" not in spec.ignore_checks:
+            return f"{decisions:,} of its decisions are now malformed, most often as {result.commonest_fault}"
+        decisions = 0
+    lost = {"decisions": decisions, "rewards": rewards, "not-shown notices": notices}
+    counted = " and ".join(f"{count:,} of its {what}" for what, count in lost.items() if count)
+    return f"{counted} cannot be found" if counted else None
+
+
+def _counted_otherwise(result: JoinResult, old: Join) -> int:
+    """Return how many more lines than before are there, but are no reward of their decision."""
+    before = old.profile.counts if old.profile else {}
+    return max(sum(result.counts[fate] - before.get(fate, 0) for fate in _NO_REWARD), 0)
+
+
+def _only_gained(store: Store, spec: JoinSpec, old: Join) -> bool:
+    manifest = store.outputs.find(old.id)
+    stored = manifest and SPEC_FILE in manifest.files and (store.root / manifest.path(SPEC_FILE)).read()
+    return spec.extends(JoinSpec.model_validate_json(stored)) if stored else False
+
+
+def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> tuple[int, int, int]:
+    old, shared = standing.join, standing.within(spec.window.start, spec.window.end)
+    result = JoinResult.model_validate(manifest.result)
+    bounds = {"start": to_ms(shared.start), "end": to_ms(shared.end)}
+    rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": _waits_less(spec, result, old)}
+    with database(spec.memory_mb) as connection, _offered(connection, store, manifest, "new"):
+        try:
+            with _offered(connection, store, store.outputs.get(old.id), "old"):
+                [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
+        except (DataError, FileNotFoundError, pa.ArrowInvalid, duckdb.InvalidInputException):
+            return _by_totals(spec, result, old)  # joining again is how to get those rows back
+    return lost
+
+
+def _waits_less(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
+    """Where the old join's wait is not on record, more late rewards give it away."""
+    if old.wait_ms is not None:
+        return spec.wait_ms < old.wait_ms
+    return result.counts["rewards_late"] > (old.profile.counts.get("rewards_late", 0) if old.profile else 0)
+
+
+def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int, int]:
+    if result.rows and not spec.window.contains(old):
+        return 0, 0, 0
+    return max(old.rows - result.rows, 0), max(old.matched - result.matched, 0), 0
+
+
+@contextmanager
+def _offered(
+    connection: duckdb.DuckDBPyConnection, store: Store, manifest: Manifest, age: str
+) -> Iterator[None]:
+    """A join's rows as a stream, and the decisions that it set aside."""
+    with ExitStack() as files:
+        rows = [files.enter_context(opened(file)) for file in row_files(store.root, manifest)]
+        schema = pa.schema(map(rows[0].schema_arrow.field, _ROWS))
+        batches = (batch for each in rows for batch in each.iter_batches(columns=_ROWS))
+        connection.register(f"{age}_rows", pa.RecordBatchReader.from_batches(schema, batches))
+        aside = _NONE_ASIDE
+        if SET_ASIDE_FILE in manifest.files:
+            aside = files.enter_context(opened(store.root / manifest.path(SET_ASIDE_FILE))).read()
+        connection.register(f"{age}_aside", aside)
+        yield

@@ -1,0 +1,1 @@
+"""Migration from the SageMaker RL orchestrator."""

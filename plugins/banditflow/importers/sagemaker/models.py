@@ -1,0 +1,105 @@
+"""A model.tar.gz of the SageMaker RL orchestrator becomes a model of this experiment."""
+
+import re
+import tarfile
+import zlib
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from banditflow.config.learner import Legacy
+from banditflow.errors import ConfigError, DataError
+from banditflow.jobs.train.spec import TrainResult, settings_digest
+from banditflow.learners.base import Contexts
+from banditflow.learners.policy import ModelPolicy
+from banditflow.learners.sagemaker_vw import METADATA_FILE, MODEL_FILE, read_metadata
+from banditflow.storage.digests import checksum, digest
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import ELSEWHERE, Learned, Model
+from banditflow.store.store import Store
+from banditflow.times import EPOCH, from_ms
+
+MAX_MEMBERS = 1000
+MAX_UNPACKED_BYTES = 2**30
+_PROBES = [[(-1) ** (row * place) * (1 + (row + place) % 3) / 2 for place in range(16)] for row in range(8)]
+
+
+class Archive(NamedTuple):
+    arms: int
+    learner: Legacy
+
+
+def is_archive(location: Location) -> bool:
+    return location.name.lower().endswith((".tar.gz", ".tgz"))
+
+
+def learned_until(name: str, otherwise: datetime) -> datetime:
+    """An old model's id ends in the second at which its training began, so it learned nothing later."""
+    stamps = re.findall(r"-model-id-(\d{10})\b", name)
+    return from_ms(int(stamps[-1]) * 1000) if stamps else otherwise
+
+
+def unpack(location: Location, folder: Path) -> Archive:
+    """Copies two regular files to names of our own, so that no path or link in the archive matters."""
+    try:
+        with location.open() as file, tarfile.open(fileobj=file, mode="r|gz") as archive:
+            size = 0
+            for count, member in enumerate(archive, 1):
+                if (size := size + member.size) > MAX_UNPACKED_BYTES or count > MAX_MEMBERS:
+                    raise DataError(f"it holds over 1 GiB or {MAX_MEMBERS} files.")
+                name = PurePosixPath(member.name).name
+                if name in (MODEL_FILE, METADATA_FILE) and member.isfile():
+                    if (folder / name).exists():
+                        raise DataError(f"it holds {name} twice.")
+                    content = archive.extractfile(member)
+                    assert content
+                    (folder / name).write_bytes(content.read())
+        for name in (MODEL_FILE, METADATA_FILE):
+            if not (folder / name).exists() or not (folder / name).stat().st_size:
+                raise DataError(f"it holds no file {name}.")
+        return Archive(*read_metadata((folder / METADATA_FILE).read_text(encoding="utf-8")))
+    except FileNotFoundError:
+        raise DataError(f"{location} does not exist.") from None
+    except (DataError, tarfile.TarError, EOFError, zlib.error, UnicodeDecodeError) as error:
+        raise DataError(f"{location} is not a usable model archive: {error}") from None
+
+
+def adopt(store: Store, location: Location, until: datetime) -> Model:
+    """Record the model, as one that may have learned any decision before `until`."""
+    experiment = store.experiment
+    with TemporaryDirectory(prefix="banditflow-") as name:
+        folder = Path(name)
+        arms, learner = unpack(location, folder)
+        actions = tuple(str(arm) for arm in range(1, arms + 1))
+        if experiment.actions and set(map(str, experiment.actions)) != set(actions):
+            raise ConfigError(f"{location} chooses among the actions 1 to {arms}. Set `actions: {arms}`.")
+        learner = learner.model_copy(update={"floor": experiment.learner.floor})
+        model_id = f"model-{digest([checksum(folder / MODEL_FILE), learner.model_dump()])}"
+        probes = Contexts(_PROBES, [actions] * len(_PROBES), [None] * len(_PROBES))
+        try:
+            ModelPolicy.adopt(learner, folder, probes)
+        except DataError as error:
+            raise DataError(f"{location} is not a usable model archive: {error}") from None
+        if not store.outputs.find(model_id):
+            store.outputs.publish(model_id, folder, TrainResult(rows=0, reward_range=(0, 0)))
+    if known := store.ledger.whole_state().models.get(model_id):
+        return known
+    model = Model(
+        id=model_id,
+        learner=learner.type,
+        settings_digest=settings_digest(
+            learner,
+            experiment.train,
+            experiment.rewards.cap,
+            keep_outliers=experiment.rewards.keeps_outliers,
+            features=experiment.features.given,
+        ),
+        parent=None,
+        learned=[Learned(dataset=ELSEWHERE, start=EPOCH, end=until, split=1)],
+        as_of=store.ledger.state().length,
+        rows=0,
+        reward_range=(0, 0),
+    )
+    store.ledger.add(model)
+    return model

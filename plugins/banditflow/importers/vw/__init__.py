@@ -1,0 +1,1 @@
+"""Readers of Vowpal Wabbit's text and JSON logs."""

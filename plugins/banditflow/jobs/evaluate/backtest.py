@@ -1,0 +1,124 @@
+"""Score two models on samples of whole windows, for the checks on a refit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, Weighted
+from banditflow.evaluation.estimators import Floats
+from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.features.arrays import Indices
+from banditflow.jobs.evaluate.evidence import Read
+from banditflow.jobs.evaluate.judgement import unit_numbers
+from banditflow.learners.base import Contexts
+from banditflow.learners.policy import Policy
+from banditflow.store.rows import RowRange, Rows
+from banditflow.store.slates import Places
+
+READ_ROWS = 50_000  # of a window
+SCORED_ROWS, FEWEST_ROWS, SCORED_CELLS = 800, 300, 100_000  # of a window; a cell is an action on a menu
+Pair = tuple[Policy, Policy]  # a model and its rival
+
+
+class Suspect(BaseModel):
+    """A model that went live as a refit, after which the reward fell."""
+
+    model_id: str
+    replaced: str
+    served: RowRange  # the first window that it mostly served
+    fall: Fall
+    with_descendants: tuple[str, ...]  # the models to take out if it did worse
+
+
+@dataclass(frozen=True)
+class Backtester:
+    read: Read
+    usual: Range | None  # of the rewards, if some are outliers
+    cap: float | None
+
+    def backtest(self, parts: Sequence[RowRange], pair: Pair) -> Backtest | None:
+        """None if no row has a probability."""
+        windows, total = [], 0
+        for part in parts:
+            if rows := self.read([part], READ_ROWS).having("action_prob"):
+                windows.append(Gain.of(self._scored(rows, pair)))
+                total += len(rows)
+        return Backtest(rows=total, windows=windows) if windows else None
+
+    def _tamed(self, rewards: Floats) -> Floats:
+        return winsorize(rewards, self.usual, cap=self.cap)(rewards)
+
+    def _scored(self, rows: Rows, pair: Pair) -> Weighted:
+        chance = _chances(rows, self._tamed(rows.numbers("reward")))
+        # Systematic sampling: a row is taken wherever the running sum passes a whole number.
+        taken = np.diff(np.floor(chance.cumsum() + 0.5), prepend=0) > 0
+        sample, chance = rows.where(taken), chance[taken]
+        units, total = unit_numbers(sample), sample.numbers("reward")
+        cluster = np.where(np.isnan(units), len(sample) + np.arange(len(sample)), units).astype(np.intp)
+        scale = np.divide(self._tamed(total), total, out=np.ones(len(total)), where=total != 0)
+        scored = [_weights(group, pair, row) for group, row in _groups(sample)]
+        row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
+        return Weighted(weight, reward * scale[row], 1 / chance[row], place, cluster[row], moved, unsupported)
+
+
+def _chances(rows: Rows, reward: Floats) -> Floats:
+    """Each row's chance to be scored. It grows with the most that the row can add to an estimate."""
+    width = len(from_json(rows.table["actions"][-1].as_py()))
+    wanted = int(np.clip(SCORED_CELLS // width, FEWEST_ROWS, SCORED_ROWS))
+    if len(rows) <= wanted:
+        return np.ones(len(rows))
+    surprise = np.abs(reward - reward.mean())
+    size = (surprise + (surprise.mean() or 1)) * np.minimum(1 / rows.numbers("action_prob"), MAX_WEIGHT)
+    # Rows that are certain to be taken leave the rest of their share to the others.
+    ordered = np.sort(size)[::-1]
+    scales = (wanted - np.arange(wanted)) / ordered[::-1].cumsum()[::-1][:wanted]
+    return np.asarray(np.minimum(size * scales.max(), 1))
+
+
+def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:
+    """Groups of rows with menus of like length, each with its rows' numbers."""
+    numbered = replace(rows, table=rows.table.append_column("row", [np.arange(len(rows))]))
+    for group in numbered.by_width():
+        yield group, group.table["row"].to_numpy()
+
+
+def _weights(rows: Rows, pair: Pair, numbers: Indices) -> tuple[NDArray[Any], ...]:
+    """For each place: its row, its position, the weight, the reward, and what is moved and unsupported."""
+    examples = rows.examples()
+    if rows.are_slates.any():
+        places = Places.of(rows.table)
+        row, place, logged, reward = places.rows, places.places, places.probability, places.reward
+        (first, ours), (rival_first, theirs) = (_by_place(model, examples.contexts, places) for model in pair)
+    else:
+        row, logged, reward = np.arange(len(rows)), examples.probability, examples.reward
+        first, rival_first = (model.probabilities(examples.contexts) for model in pair)
+        place, ours, theirs = 0 * row, first[row, examples.chosen], rival_first[row, examples.chosen]
+    served = rows.served(first.shape[1])
+    unsupported = np.maximum(first - MAX_WEIGHT * np.where(np.isnan(served), rival_first, served), 0)
+    weight = np.minimum(ours / logged, MAX_WEIGHT) - np.minimum(theirs / logged, MAX_WEIGHT)
+    moved = np.maximum(first - rival_first, 0)
+    return numbers[row], place, weight, reward, moved.sum(axis=1)[row], unsupported.sum(axis=1)[row]
+
+
+def _by_place(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats, Floats]:
+    """A model's distribution for the first place, and its chance of each logged item given those above."""
+    taken = zip(places.rows.tolist(), places.actions, strict=True)
+    columns = np.array([contexts.actions[row].index(action) for row, action in taken])
+    among, left, chances = (
+        model.probabilities_over(contexts),
+        contexts.eligible.copy(),
+        np.empty(len(columns)),
+    )
+    first = among(left)
+    for place in range(places.places.max() + 1):
+        here = places.places == place
+        cells = places.rows[here], columns[here]
+        # A shorter slate may have used up its menu, and a model cannot answer for an empty one.
+        offered = among(left | (contexts.eligible & ~left.any(axis=1, keepdims=True))) if place else first
+        chances[here], left[cells] = offered[cells], False
+    return first, chances

@@ -1,0 +1,1 @@
+"""The join job, in DuckDB. It starts in spec.py."""

@@ -1,0 +1,300 @@
+"""Join one window's decisions to their rewards, in DuckDB."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, ClassVar
+
+import duckdb
+import pyarrow as pa
+from pydantic import BaseModel
+
+from banditflow.config.health import Check
+from banditflow.config.logs import Tables
+from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
+from banditflow.jobs.join.parsing import PACKING, Checks
+from banditflow.jobs.join.sql import fill, literal, script
+from banditflow.jobs.spec import Spec
+from banditflow.logs.database import database, one_thread
+from banditflow.logs.dialect import Dialect
+from banditflow.logs.from_tables import is_table
+from banditflow.logs.lines import LogSource
+from banditflow.logs.selection import LogFile
+from banditflow.schema import CARRIED, CATALOGUE_VERSION, MAX_ACTIONS, MAX_LINE_BYTES
+from banditflow.store.erased import Erased
+from banditflow.store.ledger.profile import Profile
+from banditflow.store.row_files import MALFORMED_FILE, ROWS_FILE, SET_ASIDE_FILE
+from banditflow.store.store import StoreFiles
+from banditflow.times import ALL_TIME, FOREVER, Span, Zones, to_ms
+
+SPEC_FILE = "spec.json"  # beside rows that Athena wrote, so that a later join need not read them
+SMALL_BYTES = 8 * 2**20  # of logs, on which more threads cost more than they save
+LINE_STATUSES = (
+    "decisions_used",
+    "decisions_duplicate",
+    "decisions_conflicting",
+    "decisions_not_shown",
+    "decisions_erased",
+    "decisions_outside_window",
+    "rewards_used",
+    "rewards_duplicate",
+    "rewards_conflicting",
+    "rewards_late",
+    "rewards_early",
+    "rewards_unmatched",
+    "rewards_set_aside",
+    "rewards_unplaced",
+    "rewards_ambiguous",
+    "rewards_unprompted",
+    "rewards_outside_window",
+    "metrics_used",
+    "metrics_late",
+    "metrics_unnamed",
+    "not_shown_notices",
+    "malformed",
+    "blank",
+)
+VALUED_FATES = (*(fate for fate in LINE_STATUSES if fate.startswith(("rewards_", "metrics_"))), "malformed")
+# Equal times break by value, and sums go in order, so that the order of files cannot matter.
+_COMBINE = {
+    "first": "min((time, reward))[2]",
+    "last": "max((time, reward))[2]",
+    "sum": "list_sum(list_sort(list(reward)))",
+    "mean": "list_avg(list_sort(list(reward)))",
+    "max": "max(reward)",
+}
+_COMBINE_PLACE = {
+    "first": "amounts[1]",
+    "last": "amounts[-1]",
+    "sum": "list_sum(list_sort(amounts))",
+    "mean": "list_avg(list_sort(amounts))",
+    "max": "list_max(amounts)",
+}
+_WRITE = """
+COPY joined TO ? (
+    FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2000,
+    WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE_BYTES '16MB')
+"""
+# A later field counts only where it is given, so that adding one rebuilds no model.
+_LATER = "".join(
+    f" + coalesce(sum(CASE WHEN {given} THEN hash(hash(event_id, {names})) END), 0)"
+    for names, given in (
+        *((name, f"{name} IS NOT {'FALSE' if kind == 'flag' else 'NULL'}") for name, kind, *_ in CARRIED[5:]),
+        ("slate, slate_rewards", "slate IS NOT NULL"),
+    )
+)
+_SUMMARY = f"""
+SELECT count(*), coalesce(sum((rewards > 0)::INTEGER), 0), coalesce(fsum(reward), 0),
+    coalesce(min(reward), 0), coalesce(max(reward), 0),
+    -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
+    hex(coalesce(sum(hash(hash(
+        event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
+        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_LATER})
+FROM read_parquet(?)
+"""
+_CATALOGUES = f"""
+SELECT DISTINCT catalogue_version FROM read_parquet(?)
+WHERE regexp_full_match(catalogue_version, '{CATALOGUE_VERSION}') ORDER BY 1
+"""
+_METRICS = """, map(getvariable('metrics'), [
+    coalesce(list_sum(list_sort(list_filter(metric_amounts, lambda amount, n: metric_names[n] = name))), 0)
+    FOR name IN getvariable('metrics')]) AS metrics"""
+_TOTALS = "SELECT coalesce(fsum(metrics[$2]), 0), coalesce(fsum(metrics[$2] ** 2), 0) FROM read_parquet($1)"
+
+
+class JoinResult(BaseModel):
+    rows: int
+    matched: int
+    reward_sum: float
+    reward_range: tuple[float, float]
+    rows_digest: str
+    counts: dict[str, int]  # every line that was read, by its fate
+    values: dict[str, float] = {}  # what the rewards and metrics under each fate add up to
+    commonest_fault: str | None = None
+    run_together: int = 0  # further decisions and rewards inside malformed lines
+    # Of the malformed lines, those whose time could be read:
+    malformed_inside: int = 0
+    malformed_outside: int = 0
+    metrics: dict[str, tuple[float, float]] = {}
+    catalogues: tuple[str, ...] = ()  # the versions that its rows name
+    orders: int | None = None  # the rewards by unit that might have been its own
+    profile: Profile | None = None  # if the engine has worked it out
+
+
+def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "JoinSpec") -> dict[str, Any]:
+    """Write the view `joined`, and give the fields of JoinResult that describe it."""
+    rows_file = str(folder / ROWS_FILE)
+    connection.execute(_WRITE, [rows_file])
+    [(rows, matched, total, lowest, highest, digest)] = connection.execute(_SUMMARY, [rows_file]).fetchall()
+    return {
+        "rows": rows,
+        "matched": matched,
+        "reward_sum": total,
+        "reward_range": (lowest, highest),
+        "rows_digest": digest,  # without the metrics, which no model learns
+        "metrics": {
+            name: connection.execute(_TOTALS, [rows_file, name]).fetchall()[0] for name in spec.metrics
+        },
+        "catalogues": [version for (version,) in connection.execute(_CATALOGUES, [rows_file]).fetchall()],
+    }
+
+
+def account(amounts: Sequence[Amount], other_lines: Mapping[str, int], folder: Path) -> dict[str, Any]:
+    """Write the amounts, and give the fields `counts` and `values` of JoinResult."""
+    write_amounts(amounts, folder)
+    counted = count_lines(amounts) + Counter(other_lines)
+    return {"counts": {fate: counted[fate] for fate in LINE_STATUSES}, "values": sum_values(amounts)}
+
+
+def _write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
+    """Write the view `set_aside`. It tells a decision that a later join left out from one that it missed."""
+    if any(counts.get(f"decisions_{why}") for why in ("duplicate", "conflicting", "not_shown")):
+        connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
+
+
+class JoinSpec(Spec):
+    prefix: ClassVar[str] = "join"
+    incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked", "as_of"}
+    version: int = 3
+    window: Span
+    files: tuple[LogFile, ...]
+    actions: tuple[str, ...] | None
+    wait_ms: int
+    default: float
+    combine: str
+    memory_mb: int
+    reach: Span = ALL_TIME  # in which two lines can be one decision
+    early_ms: int = to_ms(FOREVER)
+    tables: Tables = Tables()
+    rewards_from: tuple[str, ...] = ()
+    unquotable: tuple[str, ...] = ()  # places that the experiment does not name, whose text is never kept
+    ignore_checks: tuple[Check, ...] = ()
+    asked: bool = True  # the run is for this window, not just catching up on it
+    as_of: int = 0  # the ledger's length when it was planned
+    metrics: tuple[str, ...] = ()  # those of the guardrails
+    zones: Zones = ()
+    credit: str | None = None  # which of a unit's decisions get its reward, if rewards go by unit
+    erasures: int = 0  # so far
+
+    def extends(self, other: "JoinSpec") -> bool:
+        """Whether it is the same join, with more files."""
+        return (
+            set(other.files) <= set(self.files)
+            and self.model_copy(update={"files": other.files}).id == other.id
+        )
+
+    @property
+    def bounds(self) -> dict[str, int]:
+        """The numbers that both engines' SQL takes."""
+        return {
+            "start": to_ms(self.window.start),
+            "end": to_ms(self.window.end),
+            "reach_start": to_ms(self.reach.start),
+            "reach_end": to_ms(self.reach.end),
+            "wait": self.wait_ms,
+            "early": self.early_ms,
+            "max_line": MAX_LINE_BYTES,
+            "max_actions": MAX_ACTIONS,
+        }
+
+    def run(self, files: StoreFiles, folder: Path) -> JoinResult:
+        sources = [
+            LogSource(files.locate(file.name), file.size, file.role, self._may_quote(file.name))
+            for file in self.files
+        ]
+        erased = Erased(files.root)
+        size = sum(file.size * (1 if file.name.endswith(".jsonl") else PACKING) for file in self.files)
+        with (
+            database(self.memory_mb) as connection,
+            one_thread(connection) if size < SMALL_BYTES else nullcontext(),
+        ):
+            self.set_variables(connection)
+            dialect = Dialect(self.tables, self.zones, bool(self.credit))
+            Checks(self.actions).offer(connection, sources, dialect)
+            self._match(connection, erased)
+            counted = dict(connection.table("decision_counts").fetchall())
+            amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()
+            _write_set_aside(connection, counted, folder)
+            return JoinResult(
+                **_write_rows(connection, folder, self),
+                **account([Amount(*row) for row in amounts], counted, folder),
+                **(self._malformed(connection, folder, erased) if "malformed" in counted else {}),
+                orders=connection.table("orders_in_reach").fetchall()[0][0] if self.credit else None,
+            )
+
+    def _match(self, connection: duckdb.DuckDBPyConnection, erased: Erased) -> None:
+        """Give each of `lines` its fate, and make the view `joined`."""
+        values = {
+            "erased": "false",
+            "combine": _COMBINE[self.combine],
+            "combine_place": _COMBINE_PLACE[self.combine],
+            "metrics": _METRICS if self.metrics else "",
+        }
+        if erased:
+            connection.register("erased", pa.table({"mark": list(erased.units)}))
+            values["erased"] = f"sha256({literal(erased.salt)} || unit_id) IN (FROM erased)"
+        for name in ("join.sql", *(["units.sql"] if self.credit else []), "credit.sql"):
+            connection.execute(fill(script(name), values))
+
+    def keep_malformed(
+        self, lines: Iterable[tuple[str, int | None, str, bytes]], folder: Path, erased: Erased | None
+    ) -> dict[str, Any]:
+        """Write out each line's file, number, fault and text. Gives the fields of JoinResult about them."""
+        faults: Counter[str] = Counter()
+        first_places: dict[str, str] = {}
+        run_together = 0
+        with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
+            for file, line, found, raw in lines:
+                text = raw.decode(errors="backslashreplace") if self._may_quote(file) else None
+                text = None if text and erased and erased.is_named_in(text) else text
+                own_words = text is None and b"banditflow_fault" in raw and not is_table(file)
+                fault = "the line cannot be used" if own_words else found
+                print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=kept)
+                faults[fault] += 1
+                first_places.setdefault(fault, f"{file}, line {line}" if line else file)
+                run_together += max(raw.count(b'"event_id"') - 1, 0)
+        commonest = min(faults, key=lambda fault: (-faults[fault], fault))
+        return {
+            "commonest_fault": f"{commonest} (first in {first_places[commonest]})",
+            "run_together": run_together,
+        }
+
+    def _may_quote(self, name: str) -> bool:
+        return not any(f"{name}/".startswith(f"{place.rstrip('/')}/") for place in self.unquotable)
+
+    def set_variables(self, connection: duckdb.DuckDBPyConnection) -> None:
+        variables = {
+            **{name: ("BIGINT", value) for name, value in self.bounds.items()},
+            "default": ("DOUBLE", self.default),
+            "actions": ("VARCHAR[]", self.actions and list(self.actions)),
+            "credit": ("VARCHAR", self.credit),
+            "metrics": ("VARCHAR[]", list(self.metrics) or None),
+        }
+        for name, (kind, value) in variables.items():
+            connection.execute(f'SET VARIABLE "{name}" = ?::{kind}', [value])
+
+    def _malformed(
+        self, connection: duckdb.DuckDBPyConnection, folder: Path, erased: Erased
+    ) -> dict[str, Any]:
+        [(inside, outside)] = connection.sql(
+            "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
+            " FROM lines WHERE kind = 'faulty'"
+        ).fetchall()
+        found = fetched(
+            connection,
+            "SELECT rank, id % (1::BIGINT << 40), fault, raw FROM lines JOIN ranks USING (file)"
+            " WHERE fault <> 'blank' ORDER BY ALL",
+        )
+        named = ((self.files[file].name, line, fault, raw) for file, line, fault, raw in found)
+        return self.keep_malformed(named, folder, erased) | {
+            "malformed_inside": inside,
+            "malformed_outside": outside,
+        }
+
+
+def fetched(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[tuple[Any, ...]]:
+    connection.execute(query)
+    while batch := connection.fetchmany(1000):
+        yield from batch

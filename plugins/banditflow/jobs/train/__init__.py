@@ -1,0 +1,1 @@
+"""The training job. It starts in spec.py."""

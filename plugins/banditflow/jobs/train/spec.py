@@ -1,0 +1,171 @@
+"""Train one model."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from banditflow.config.features import FeatureConfig
+from banditflow.config.learner import AnyLearner, CustomLearner, DefaultLearnerConfig, TrainConfig
+from banditflow.config.trials import Resources
+from banditflow.errors import DataError, NoRowsError
+from banditflow.evaluation.gate import Override
+from banditflow.evaluation.messages import crowded, repeats
+from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.features.arrays import Floats, Indices
+from banditflow.jobs import slates
+from banditflow.jobs.spec import Spec
+from banditflow.jobs.train.trial import TrialRules, TrialRun
+from banditflow.learners.explain import Explanation, explain
+from banditflow.learners.policy import ModelPolicy, learner_class
+from banditflow.learners.source import require_source
+from banditflow.storage.digests import digest
+from banditflow.store.ledger.records import LOGS, Learned
+from banditflow.store.models import load_model
+from banditflow.store.reading import first_rows, read_rows, sample_rows
+from banditflow.store.rows import RowRange
+from banditflow.store.slates import Places
+from banditflow.store.store import StoreFiles
+from banditflow.times import to_ms
+
+log = logging.getLogger(__name__)
+PRICED_ROWS, PRICED_CELLS = 50_000, 2_000_000
+EXPLAINED_ROWS, EXPLAINED_CELLS = 1000, 20_000
+WEEK_MS = 7 * 86_400_000
+
+
+class TrainResult(BaseModel):
+    rows: int
+    reward_range: tuple[float, float]  # of its own rows, with their outliers
+    taught_range: Range | None = None  # once outliers were tamed, with what a continuing learner inherited
+    notes: tuple[str, ...] = ()  # what was tamed or left out
+    readings: tuple[str, ...] = ()  # how the features were read, and the effect of position
+    explanation: Explanation | None = None
+
+
+class Inheritance(BaseModel):
+    """What a continuing learner's parent has learned."""
+
+    taught_range: tuple[float, float]
+    twins: tuple[RowRange, ...] = ()  # rows of other data sets, which may be copies of the new ones
+
+
+class TrainSpec(Spec):
+    prefix: ClassVar[str] = "model"
+    incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources", "overrides"}
+    version: int = 3
+    learner: AnyLearner
+    training: TrainConfig
+    parent: str | None
+    parts: tuple[RowRange, ...]
+    learned: tuple[Learned, ...]
+    as_of: int
+    cap: float | None = None
+    rebuilt_because: str | None = None
+    overrides: tuple[Override, ...] = ()
+    trial: TrialRules | None = None
+    resources: Resources = Resources()
+    inherited: Inheritance | None = None
+    keep_outliers: bool = False
+    usual: Range | None = None  # of the rewards, if some are outliers
+    features: FeatureConfig | None = None
+    max_share: dict[str, float] = Field(default_factory=dict)
+    erasures: int = 0  # so far. The same parts hold fewer rows after one.
+    code: dict[str, str] = Field(default_factory=dict)  # a digest for each module of a user's learner
+
+    def run(self, files: StoreFiles, folder: Path) -> TrainResult:
+        require_source(self.learner, self.code)
+        policy = self._starting_point(files)
+        inherited = self.inherited
+        twins, lean = inherited.twins if inherited else (), isinstance(self.learner, DefaultLearnerConfig)
+        memory_mb = self.training.memory_mb
+        rows = read_rows(files, self.parts, self.training.max_rows, twins, lean=lean, memory_mb=memory_mb)
+        if not rows:
+            raise NoRowsError("No new row falls into the training split.")
+        known = inherited.taught_range if inherited else ()
+        tamed = winsorize(rows.numbers("reward"), self.usual, cap=self.cap, known=known)
+        untamed = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
+        examples, by_position = replace(rows.examples(), reward=tamed(untamed)), []
+        periods = self._window_numbers(rows.numbers("time_ms"))
+        if rows.are_slates.any():
+            places = Places.of(rows.table)
+            unpaid = places.reward[(rows.numbers("rewards") == 0)[places.rows]]
+            examples, effects = slates.by_place(examples.contexts, places, tamed, unpaid[-1:].sum())
+            by_position.append(slates.said(effects))
+            periods = periods[places.rows]
+        examples = replace(examples, memory_bytes=memory_mb * 2**19, periods=periods)
+        if self.trial:
+            run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
+            run.train(policy, examples, folder, self.resources.cpus)
+        else:
+            policy.learn(examples)
+            policy.save(folder)
+        if self.max_share:
+            widest = first_rows(files, self.parts[-1], 100).examples().contexts.eligible.shape[1]
+            recent = (
+                sample_rows(files, self.parts, min(PRICED_ROWS, PRICED_CELLS // (widest or 1)), memory_mb)
+                .examples()
+                .contexts
+            )
+            ModelPolicy.load(folder).save_prices(self.max_share, recent, folder)
+        extremes = untamed.min(), untamed.max()
+        taught = [*tamed(np.array(extremes)), *known]
+        readings, complaints = policy.said
+        complaints = [crowded(len(rows))] * rows.crowded_out + list(complaints)
+        return TrainResult(
+            rows=round(len(rows) * policy.share_used),
+            reward_range=extremes,
+            taught_range=(min(taught), max(taught)),
+            notes=tuple(filter(None, (tamed.note, repeats(rows.repeated), *complaints))),
+            readings=(*readings, *by_position),
+            explanation=self._explained(files, folder),
+        )
+
+    def _window_numbers(self, times_ms: Floats) -> Indices:
+        """Number each row by its window. Imported history, which has none, goes by weeks."""
+        starts = sorted(to_ms(part.start) for part in self.parts if part.dataset == LOGS)
+        windows = np.searchsorted(starts, times_ms, "right")
+        weeks = (times_ms - min(starts, default=times_ms.max() + 1)) // WEEK_MS
+        return np.where(windows > 0, windows, weeks).astype(np.intp)
+
+    def _explained(self, files: StoreFiles, folder: Path) -> Explanation | None:
+        try:
+            contexts = (
+                sample_rows(files, self.parts, EXPLAINED_ROWS, self.training.memory_mb).examples().contexts
+            )
+            policy = ModelPolicy.load(folder).limited_to(self.max_share)
+            return explain(policy, contexts, EXPLAINED_CELLS) if len(contexts) else None
+        except Exception as error:  # noqa: BLE001 - a user's learner may raise anything at mixed-up rows
+            log.warning("The model cannot be explained: %r", error)
+            return None
+
+    def _starting_point(self, files: StoreFiles) -> ModelPolicy:
+        try:
+            parent = load_model(files.outputs, self.parent) if self.parent else None
+        except DataError as error:
+            raise DataError(f"The parent {error} Or train from scratch.") from None
+        return (
+            parent
+            if parent and learner_class(self.learner).continues
+            else ModelPolicy(self.learner, self.training.seed, self.features)
+        )
+
+
+def settings_digest(
+    learner: AnyLearner,
+    training: TrainConfig,
+    cap: float | None,
+    trial: TrialRules | None = None,
+    keep_outliers: bool = False,
+    features: FeatureConfig | None = None,
+) -> str:
+    """Defaults are left out, so that a setting added in a later release rebuilds nothing."""
+    sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
+    # The built-in learners always run to their end.
+    shaping = trial.shaping if trial and isinstance(learner, CustomLearner) else []
+    rewards = [*([] if cap is None else [cap]), *["keep outliers"] * keep_outliers]
+    reading = [features.model_dump(exclude_defaults=True)] if features else []
+    return digest([learner.type, *sections, *rewards, *shaping, *reading])

@@ -1,0 +1,171 @@
+"""Training as a trial: in iterations, with metrics, checkpoints and reasons to stop."""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from pathlib import Path
+
+from pydantic import BaseModel
+from threadpoolctl import threadpool_limits
+
+from banditflow.config.trials import Checkpoints, Stop
+from banditflow.errors import DataError, PausedError
+from banditflow.jobs.train.validation import Validation
+from banditflow.learners.base import Examples, Learner
+from banditflow.learners.policy import ModelPolicy, learns_in_slices
+from banditflow.storage.location import Location
+from banditflow.store.checkpoints import Metrics, TrialFolder, TrialProgress
+from banditflow.store.store import StoreFiles
+
+log = logging.getLogger(__name__)
+MAX_METRICS = 50
+OWN_METRICS = ("seconds", "reward")
+
+
+class TrialRules(BaseModel):
+    stop: Stop
+    checkpoints: Checkpoints
+    validation: Validation = Validation()
+
+    @property
+    def shaping(self) -> list[object]:
+        """What in these rules can make the model another one."""
+        picking = self.checkpoints.by and (self.checkpoints.by, self.checkpoints.every)
+        return list(filter(None, (self.stop.model_dump(mode="json", exclude_defaults=True), picking)))
+
+
+class TrialRun:
+    def __init__(self, files: StoreFiles, trial_id: str, rules: TrialRules, learner: type[Learner]) -> None:
+        if rules.shaping and learns_in_slices(learner):
+            log.info(
+                "This learner's iterations are slices of its rows, so it runs them all and keeps the last."
+            )
+            checkpoints = rules.checkpoints.model_copy(update={"by": None})
+            rules = TrialRules(stop=Stop(), checkpoints=checkpoints, validation=rules.validation)
+        self._files, self._id, self._rules = files, trial_id, rules
+        self._folder = TrialFolder(files.root, trial_id)
+        self._progress = TrialProgress(lower_is_better=sorted({*learner.lower_is_better, "seconds"}))
+        self._saved = 0  # the latest iteration with a checkpoint
+
+    def train(self, policy: ModelPolicy, examples: Examples, output: Path, cpus: float | None) -> None:
+        """Go on from the latest sound checkpoint, if there is one, and leave the model in `output`."""
+        with self._folder.beating(), threadpool_limits(cpus and math.ceil(cpus)):
+            if resumed := self._first_sound(self._folder.checkpoints()):
+                policy, self._progress = resumed
+                self._saved = len(self._progress.history)
+                log.info("Resuming from the checkpoint of iteration %s.", self._saved)
+            self._progress.stopped_because = self._iterate(policy, examples)
+            if not self._progress.history:
+                raise DataError("The learner's `iterate` yielded nothing. Yield once after each iteration.")
+            self._checkpoint(policy)
+            if not (best := self._first_sound(self._best_first(), copy_to=output)):
+                raise DataError(
+                    "No checkpoint loads. The learner's `load` must restore all that `save` wrote."
+                )
+            self._progress.kept = len(best[1].history)
+            self._folder.report(self._progress)
+        log.info(
+            "Stopped: %s. The model is that of iteration %s.",
+            self._progress.stopped_because,
+            self._progress.kept,
+        )
+
+    def _iterate(self, policy: ModelPolicy, examples: Examples) -> str:
+        history = self._progress.history
+        iterations = policy.iterate(examples, len(history))
+        while not (reason := self._reason_to_stop()):
+            if self._files.is_paused(self._id):
+                self._checkpoint(policy)
+                raise PausedError(f"Paused after iteration {len(history)}.")
+            began = time.perf_counter()
+            try:
+                reported = next(iterations)
+            except StopIteration:
+                return "the learner was done"
+            seconds = time.perf_counter() - began + ((history[-1]["seconds"] or 0) if history else 0)
+            reward = self._rules.validation.reward(self._files, policy)
+            history.append({"reward": reward, **_checked(reported), "seconds": seconds})
+            log.info("Iteration %s: %s", len(history), spoken(history[-1]))
+            if len(history) % self._rules.checkpoints.every == 0:
+                self._checkpoint(policy)
+            self._folder.report(self._progress)
+            if len(history) == 1:
+                self._warn_of_unreported()
+        return reason
+
+    def _reason_to_stop(self) -> str | None:
+        stop, history = self._rules.stop, self._progress.history
+        last = {name: value for name, value in history[-1].items() if value is not None} if history else {}
+        for sign, limits in ((1, stop.at_least), (-1, stop.at_most)):
+            for name, limit in limits.items():
+                if name in last and sign * last[name] >= sign * limit:
+                    return f"{name} reached {limit:g}"
+        if history and stop.time is not None and last["seconds"] >= stop.time.total_seconds():
+            return f"it had trained for {stop.time}"
+        return f"it reached iteration {stop.iterations}" if len(history) >= stop.iterations else None
+
+    def _checkpoint(self, policy: ModelPolicy) -> None:
+        """The latest is kept even if it is not among the best, since a retry goes on from it."""
+        if len(self._progress.history) > self._saved:
+            self._folder.save(self._progress, policy.save)
+            self._saved = len(self._progress.history)
+            ranked = list(dict.fromkeys(iteration for iteration, _ in self._best_first()))
+            self._folder.prune(before=self._saved, keep=ranked[: self._rules.checkpoints.keep])
+
+    def _best_first(self) -> list[tuple[int, Location]]:
+        """Of equals, and without a metric, the later comes first."""
+        history, name = self._progress.history, self._rules.checkpoints.by or ""
+        sign = 1 if name in self._progress.lower_is_better else -1
+
+        def rank(checkpoint: tuple[int, Location]) -> float:
+            value = history[checkpoint[0] - 1].get(name)
+            return math.inf if value is None else sign * value
+
+        return sorted((each for each in self._folder.checkpoints() if each[0] <= len(history)), key=rank)
+
+    def _first_sound(
+        self, checkpoints: Iterable[tuple[int, Location]], copy_to: Path | None = None
+    ) -> tuple[ModelPolicy, TrialProgress] | None:
+        for iteration, checkpoint in checkpoints:
+            try:
+                with self._folder.unpacked(checkpoint) as (model, progress):
+                    policy = ModelPolicy.load(model)
+                    if copy_to:
+                        shutil.copytree(model, copy_to, dirs_exist_ok=True)
+                    return policy, progress
+            except DataError as error:
+                log.warning(
+                    "The checkpoint of iteration %s is damaged, and is passed over: %s", iteration, error
+                )
+                checkpoint.remove()
+        return None
+
+    def _warn_of_unreported(self) -> None:
+        rules, reported = self._rules, self._progress.history[-1]
+        for name in {*rules.stop.at_least, *rules.stop.at_most, rules.checkpoints.by} - {None, *reported}:
+            message = "The rule on %r under trials has no effect on %s, whose learner reports only %s."
+            log.warning(message, name, self._id, ", ".join(reported))
+
+
+def spoken(metrics: Metrics) -> str:
+    return ", ".join(
+        f"{name} {'none' if value is None else f'{value:.5g}'}" for name, value in metrics.items()
+    )
+
+
+def _checked(reported: Mapping[str, float] | None) -> Metrics:
+    reported = {} if reported is None else reported
+    if (
+        not isinstance(reported, Mapping)
+        or len(reported) > MAX_METRICS
+        or not all(isinstance(name, str) and isinstance(value, Real) for name, value in reported.items())
+        or reported.keys() & OWN_METRICS
+    ):
+        raise DataError(
+            f"The learner's `iterate` yielded {repr(reported)[:200]}. Yield a dict of up to "
+            f"{MAX_METRICS} numbers, by names other than {' and '.join(OWN_METRICS)}."
+        )
+    return {name: float(value) if math.isfinite(value) else None for name, value in reported.items()}

@@ -1,0 +1,183 @@
+"""What a learner is given, and what it must answer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from banditflow.caching import cached_property
+from banditflow.features.arrays import Features, Floats, Indices
+
+MAX_SLICES, MIN_SLICE_ROWS = 10, 100
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Situations to decide in: what was observed, which actions were eligible, and their own features.
+
+    Matrices about them have a row per context. Column j is that context's j-th eligible action, and
+    shorter rows are padded.
+
+    :param observations: The features of each context.
+    :param actions: The names of each context's eligible actions.
+    :param action_features: For each context, the features of each of its actions, or None.
+    :param baseline_actions: What the application's rule chose. Only the baseline policy gets these.
+    """
+
+    observations: Sequence[Features]
+    actions: Sequence[tuple[str, ...]]
+    action_features: Sequence[Sequence[Features] | None]
+    baseline_actions: Sequence[str | tuple[str, ...] | None] = ()
+
+    def __len__(self) -> int:
+        return len(self.observations)
+
+    def __getitem__(self, rows: slice) -> "Contexts":
+        return Contexts(
+            self.observations[rows],
+            self.actions[rows],
+            self.action_features[rows],
+            self.baseline_actions[rows],
+        )
+
+    @cached_property
+    def numbered(self) -> tuple[list[str], Indices]:
+        """Every action named here, and a matrix of positions in that list; padding is -1."""
+        menus = {menu: number for number, menu in enumerate(dict.fromkeys(self.actions))}
+        names: dict[str, int] = {}
+        table = np.full((len(menus), max(map(len, menus), default=0)), -1)
+        for menu, number in menus.items():
+            table[number, : len(menu)] = [names.setdefault(action, len(names)) for action in menu]
+        return list(names), table[[menus[menu] for menu in self.actions]]
+
+    @property
+    def eligible(self) -> NDArray[np.bool_]:
+        return np.arange(self._lengths.max(initial=0)) < self._lengths[:, None]
+
+    @cached_property
+    def _lengths(self) -> Indices:
+        return np.array(list(map(len, self.actions)), np.intp)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Decisions with their outcome, oldest first.
+
+    :param contexts: Where they were made.
+    :param chosen: The column of the action that was taken.
+    :param probability: With which it was taken.
+    :param reward: What it earned.
+    :param sample_weight: Each row's weight, if some rows are noisier than others.
+    :param memory_bytes: How much memory the learner may take.
+    :param periods: A number for each row's window, which rises with time.
+    """
+
+    contexts: Contexts
+    chosen: Indices
+    probability: Floats
+    reward: Floats
+    sample_weight: Floats | None = None
+    memory_bytes: int = 2**31
+    periods: Indices | None = None
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, rows: slice) -> "Examples":
+        care = None if self.sample_weight is None else self.sample_weight[rows]
+        return Examples(
+            self.contexts[rows],
+            self.chosen[rows],
+            self.probability[rows],
+            self.reward[rows],
+            care,
+            self.memory_bytes,
+            None if self.periods is None else self.periods[rows],
+        )
+
+    @cached_property
+    def taken(self) -> tuple[list[str], Indices]:
+        """Every action that was taken, and each row's position in that list."""
+        names: dict[str, int] = {}
+        pairs = zip(self.contexts.actions, self.chosen.tolist(), strict=True)
+        numbers = [names.setdefault(menu[column], len(names)) for menu, column in pairs]
+        return list(names), np.array(numbers, np.intp)
+
+    @property
+    def taken_with_features(self) -> Iterator[tuple[str, Features | None]]:
+        """The name and features of each row's action."""
+        rows = zip(self.contexts.actions, self.contexts.action_features, self.chosen.tolist(), strict=True)
+        lone: dict[int, Features] = {}  # rows share a catalogue's menu of one, which is then decoded once
+        for menu, described, column in rows:
+            if described is None or isinstance(described, list) or len(menu) > 1:
+                yield menu[column], described[column] if described else None
+            else:
+                yield menu[0], lone.get(id(described)) or lone.setdefault(id(described), described[0])
+
+
+class Learner(ABC):
+    """Turns examples into a way of choosing actions.
+
+    The same examples and seed must give the same model, and the same context the same answer.
+
+    :param options: `learner.options` of the experiment's file.
+    :param seed: `train.seed` of the experiment's file.
+    """
+
+    continues: ClassVar[bool] = False
+    """True if `learn` adds to a loaded parent and so gets only what that has not learned.
+    Otherwise it starts afresh and gets all the training data."""
+
+    lower_is_better: ClassVar[frozenset[str]] = frozenset({"loss"})
+    """Of the metrics that `iterate` reports."""
+
+    feature_report: tuple[Sequence[str], Sequence[str]] = (
+        (),
+        (),
+    )  # how it read the features; what it left out
+    share_used = 1.0  # of the examples, if not all fitted in memory
+
+    def __init__(self, options: Mapping[str, Any], seed: int) -> None:
+        self.options = options
+        self.seed = seed
+
+    @abstractmethod
+    def learn(self, examples: Examples) -> None:
+        """Fit to `examples`."""
+
+    def iterate(self, examples: Examples, done: int) -> Iterator[Mapping[str, float]]:
+        """Learn in iterations, as a trial does, and yield metrics after each.
+
+        At each yield the learner must be fit to answer and to be saved. After `load`, it is called with
+        the same `examples`, and with `done`, the number of iterations that the saved learner had made.
+        """
+        slices = min(MAX_SLICES, len(examples) // MIN_SLICE_ROWS) if self.continues else 1
+        edges = np.linspace(0, len(examples), max(slices, 1) + 1).astype(int).tolist()
+        for start, end in pairwise(edges[done:]):
+            self.learn(examples[start:end])
+            yield {"rows": end}
+
+    @abstractmethod
+    def probabilities(self, contexts: Contexts) -> Floats:
+        """How likely to take each eligible action of `contexts`. Rows are then normalised and floored."""
+
+    def rewards(self, contexts: Contexts) -> Floats | None:
+        """The expected reward of each eligible action of `contexts`, if this learner estimates it."""
+        return None
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write all that `load` needs into `folder`, without pickle."""
+
+    @abstractmethod
+    def load(self, folder: Path) -> None:
+        """Read what `save` wrote into `folder`, which is gone afterwards."""
+
+    def probabilities_of_one(self, contexts: Contexts) -> list[float] | None:
+        """Return the probabilities of the one row of `contexts`, if there is a quicker way to them."""
+        return None

@@ -1,0 +1,61 @@
+"""Boosted trees, for the thresholds and sharp interactions that a smooth regression leaves."""
+
+import re
+
+import lightgbm
+import numpy as np
+
+from banditflow.features.arrays import Floats
+from banditflow.features.dense import Matrix
+
+MIN_ROWS = 200
+MAX_TREES = 60
+STANDARD_ERRORS = 2
+WORTHWHILE = 0.03  # of the variance explained already: trees cost more to serve than all the rest
+
+
+def fit_trees(
+    inputs: Matrix, target: Floats, care: Floats, explained: float, seed: int
+) -> lightgbm.Booster | None:
+    """As many as help on a held-out quarter; None if they do not clearly help. Column 0 is a category."""
+    if len(target) < MIN_ROWS or target.var() <= max(WORTHWHILE * explained, 0):
+        return None
+    options = {
+        "objective": "l2",
+        "learning_rate": 0.25,
+        "num_leaves": 15,
+        "min_data_in_leaf": 10,
+        "min_data_per_group": 10,
+        "max_cat_to_onehot": 32,
+        "lambda_l2": 1,
+        "seed": seed,
+        "deterministic": True,
+        "force_col_wise": True,
+        "feature_pre_filter": False,
+        "num_threads": 1,  # no OpenMP pool in a forked worker
+        "verbosity": -1,
+    }
+    everything = lightgbm.Dataset(inputs, target, weight=care, categorical_feature=[0], params=options)
+    held = np.random.default_rng(seed).permutation(len(target)) < len(target) // 4
+    trial = lightgbm.train(
+        options,
+        everything.subset(np.flatnonzero(~held).tolist()),
+        MAX_TREES,
+        valid_sets=[everything.subset(np.flatnonzero(held).tolist())],
+        callbacks=[lightgbm.early_stopping(8, verbose=False)],
+    )
+    gain = care[held] * (target[held] ** 2 - (target[held] - predict_trees(trial, inputs[held])) ** 2)
+    if gain.mean() <= max(STANDARD_ERRORS * gain.std() / np.sqrt(len(gain)), WORTHWHILE * explained):
+        return None
+    return lightgbm.train(options, everything, trial.best_iteration)
+
+
+def trees_as_text(trees: lightgbm.Booster) -> str:
+    """Without each feature's least and greatest value, which are some row's own and play no part."""
+    return re.sub(
+        r"(?m)^feature_infos=.*", lambda line: re.sub(r"\[.*?]", "[0:0]", line[0]), trees.model_to_string()
+    )
+
+
+def predict_trees(trees: lightgbm.Booster, inputs: Matrix) -> Floats:
+    return np.asarray(trees.predict(inputs, num_threads=1))

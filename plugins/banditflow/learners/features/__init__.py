@@ -1,1 +1,0 @@
-"""Observations and actions as numbers."""

@@ -1,0 +1,99 @@
+"""The DuckDB in which logs are read."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from tempfile import TemporaryDirectory
+
+import duckdb
+
+from banditflow.caching import cached_property
+from banditflow.errors import ConfigError
+from banditflow.logs.time_sql import with_times
+from banditflow.times import Zones
+
+Connection = duckdb.DuckDBPyConnection
+_MACROS = """
+CREATE MACRO regexp_like(text, pattern) AS regexp_matches(text, pattern);
+-- After one error, `try` takes 2,048 lines one by one, so bad lines are told apart before the slow part.
+CREATE MACRO fields_of(raw, fields) AS
+    CASE WHEN json_valid(try(decode(raw))) THEN try(json_transform(decode(raw), fields)) END;
+-- A line's own `type` counts first, then its location. Rewards may also lie among the decisions.
+CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
+    WHEN j.type IN ('rewards', 'reward') THEN true
+    WHEN j.type = 'actions' THEN false
+    WHEN in_rewards OR (j.reward IS NULL AND j.shown IS NULL) THEN in_rewards
+    ELSE j.action IS NULL OR NOT regexp_matches(try(decode(raw)), '"(observation|action_prob)"') END;
+"""
+
+
+def timed(source: str, zones: Zones) -> str:
+    """Return DuckDB's query that adds `time_ms` and `day_end_ms` to a relation with the column `stamp`."""
+    return with_times(
+        source,
+        zones,
+        # A cast that fails is slow.
+        number="try_cast(CASE WHEN NOT contains(stamp, ':') THEN stamp END AS DOUBLE)",
+        iso_ms="epoch_ms(try_cast(iso AS TIMESTAMPTZ))",
+    )
+
+
+class _Engine(ExitStack):
+    """It starts when it is first used, spills to disk beyond `memory_mb`, and never downloads anything."""
+
+    def __init__(self, memory_mb: int) -> None:
+        super().__init__()
+        self.memory_mb = memory_mb
+
+    @cached_property
+    def connection(self) -> Connection:
+        options: dict[str, str | bool | int | float | list[str]] = {
+            "memory_limit": f"{self.memory_mb}MB",
+            "temp_directory": self.enter_context(TemporaryDirectory(prefix="banditflow-")),
+            "preserve_insertion_order": False,
+            "autoinstall_known_extensions": False,
+        }
+        connection = self.enter_context(duckdb.connect(config=options))
+        connection.execute(f"SET GLOBAL TimeZone = 'UTC'; {_MACROS}")
+        return connection
+
+
+_current: ContextVar[_Engine | None] = ContextVar("engine", default=None)
+
+
+@contextmanager
+def one_engine(memory_mb: int) -> Iterator[_Engine]:
+    """All that happens within shares one limit of memory, and the schema `main`."""
+    if outer := _current.get():
+        yield outer
+        return
+    with _Engine(memory_mb) as engine:
+        engine.callback(_current.reset, _current.set(engine))
+        yield engine
+
+
+@contextmanager
+def one_thread(connection: Connection) -> Iterator[None]:
+    """Run the whole engine on one thread for a while."""
+    [(threads,)] = connection.execute("SELECT current_setting('threads')").fetchall()
+    connection.execute("SET GLOBAL threads = 1")
+    try:
+        yield
+    finally:
+        connection.execute(f"SET GLOBAL threads = {threads}")
+
+
+@contextmanager
+def database(memory_mb: int = 1024) -> Iterator[Connection]:
+    """A connection with a schema of its own, which goes with it."""
+    schema = f"work_{uuid.uuid4().hex}"
+    with one_engine(memory_mb) as engine:
+        try:
+            with engine.connection.cursor() as connection:
+                connection.execute(f"CREATE SCHEMA {schema}; SET search_path = '{schema},main'")
+                connection.execute("SET enable_progress_bar = false")
+                yield connection
+        except duckdb.OutOfMemoryException as error:
+            raise ConfigError(f"join.memory_mb is {engine.memory_mb}; raise it. {error}") from None
+        engine.connection.execute(f"DROP SCHEMA {schema} CASCADE")

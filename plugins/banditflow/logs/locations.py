@@ -1,0 +1,97 @@
+"""Where an experiment's logs lie, and how a server's lines get there."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from banditflow.config.experiment import Experiment
+from banditflow.config.logs import Query
+from banditflow.logs.firehose import MAX_RECORD_BYTES, put_lines
+from banditflow.schema import Role
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.storage.root import Root
+from banditflow.times import Clock
+
+QUERIES = "queries"
+
+
+class Filter(Protocol):
+    """Keeps lines out of the logs."""
+
+    def apply(self, lines: bytes) -> bytes:
+        """The lines that may be logged."""
+
+    def has_changed(self) -> bool:
+        """Whether `apply` might now keep out more than it last did."""
+
+
+class LogLocations:
+    def __init__(self, store: Root, experiment: Experiment, clock: Clock, line_filter: Filter) -> None:
+        self._store, self.experiment, self.clock, self._filter = store, experiment, clock, line_filter
+        self.locate, self.cache = store.locate, store.cache
+        self.decisions, self.rewards = self._names("decisions"), self._names("rewards")
+
+    def queries(self, role: Role) -> dict[str, Query]:
+        """By the folder in which each one's rows are kept."""
+        logs = self.experiment.logs
+        reading = getattr(logs.tables, role), role == "decisions" and logs.tables.features
+        return {
+            f"{QUERIES}/{role}-{digest([each.model_dump(), reading])}": each
+            for each in getattr(logs, role)
+            if isinstance(each, Query)
+        }
+
+    def _names(self, role: Role) -> tuple[str, ...]:
+        """A server writes to the first, so that is never a query."""
+        given = [
+            self._store.name_of(each) for each in getattr(self.experiment.logs, role) if isinstance(each, str)
+        ]
+        return *(given or [role]), *self.queries(role)
+
+    @property
+    def of_decisions(self) -> str:
+        return ", ".join(str(self.locate(name)) for name in self.decisions)
+
+    def include(self, name: str) -> bool:
+        """Whether a place lies in one that the experiment's file names. A form may name any other."""
+        named = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
+        return any(f"{self.locate(name)}/".startswith(f"{each}/") for each in named)
+
+    def owns(self, name: str) -> bool:
+        """Whether a place lies in the store."""
+        return f"{self.locate(name)}/".startswith(f"{self._store.root}/")
+
+    def written(self, role: Role) -> Location:
+        """Where a server's lines go."""
+        return self.locate((self.rewards if role == "rewards" else self.decisions)[0])
+
+    def append(
+        self,
+        role: Role,
+        name: str,
+        lines: bytes,
+        under: Location | None = None,
+        keep: Callable[[bytes], None] = lambda _: None,
+    ) -> None:
+        """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm.
+
+        Lines of erased units are left out. If this fails part of the way, `keep` is given the lines to
+        deliver next time, under the same name.
+        """
+        lines, file = self._filter.apply(lines), self.written(role) / name
+        if not (streams := self.experiment.aws.firehose):
+            if lines:
+                file.replace(lines, under)
+                # An erasure that began meanwhile may have listed this folder already.
+                if self._filter.has_changed() and (fewer := self._filter.apply(lines)) != lines:
+                    file.replace(fewer, under)
+            return
+        each = lines.splitlines(keepends=True)
+        if too_long := b"".join(line for line in each if len(line) > MAX_RECORD_BYTES):
+            file.replace(too_long, under)
+        put_lines(
+            self._store.session,
+            (role == "rewards" and streams.rewards) or streams.decisions,
+            (line for line in each if len(line) <= MAX_RECORD_BYTES),
+            lambda rest: keep(too_long + rest),  # or the rest might one day be written over them
+        )

@@ -1,0 +1,90 @@
+"""The times that a log file holds, found by reading it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from banditflow.logs.database import Connection, database, timed
+from banditflow.logs.dialect import Dialect
+from banditflow.logs.lines import LogSource, log_lines
+from banditflow.times import Span
+
+Range = tuple[int, int]  # the first and last millisecond
+FOREIGN = "is not JSON lines in UTF-8, plain or gzip"
+
+_TIMED = """
+WITH parsed AS (
+    SELECT file, line, raw, in_rewards, fields_of(raw, '{
+        "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "VARCHAR",
+        "timestamp": "VARCHAR", "received_at": "VARCHAR", "banditflow_fault": "VARCHAR"}') AS j
+    FROM log_lines
+), stamped AS (
+    SELECT *, j IS NOT NULL AND is_reward(j, in_rewards, raw) AS rewarding,
+        CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp
+    FROM parsed
+)
+SELECT file, hash(hash(line, raw)) AS fingerprint, rewarding, time_ms AS time,
+    CASE WHEN rewarding THEN day_end_ms END AS day_end,
+    rewarding AND stamp IS NULL AND j.banditflow_fault IS NULL AS untimed,
+    CASE WHEN j IS NULL THEN try(decode(raw)) IS NULL END AS is_binary
+FROM (@timed@)
+"""
+# Times go by the hour, so that one stray time does not put a file into every window between.
+_BY_FILE = """
+SELECT file, hex(sum(fingerprint)),
+    list((first, last) ORDER BY first) FILTER (NOT rewarding AND first IS NOT NULL),
+    list((first, last) ORDER BY first) FILTER (rewarding AND first IS NOT NULL), bool_or(untimed),
+    bool_or(dated), bool_or(is_binary)
+FROM (
+    SELECT file, rewarding, sum(fingerprint) AS fingerprint, min(time) AS first,
+        max(coalesce(day_end, time)) AS last, bool_or(untimed) AS untimed, count(day_end) > 0 AS dated,
+        bool_or(is_binary) AS is_binary
+    FROM ({}) GROUP BY file, rewarding, time // 3600000
+) GROUP BY file
+"""
+_NO_LINES = "", None, None, False, False, False
+
+
+class NewFile(NamedTuple):
+    name: str
+    source: LogSource
+    version: str
+    arrival: Span | None  # by its folder
+
+
+class Scanned(NamedTuple):
+    size: int
+    version: str
+    content: str  # changes when the file does
+    decisions: list[Range]
+    rewards: list[Range]
+    untimed: bool  # it has rewards without a time
+    dated: bool  # it has rewards with a date and no time of day
+    unread: str | None  # why it could not be read to its end
+
+
+# A file that it leaves out is as if it had yet to arrive.
+Scanner = Callable[[Sequence[NewFile], Dialect], Mapping[str, Scanned]]
+
+
+def scan(files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
+    if not files:
+        return {}
+    sources = {number: file.source for number, file in enumerate(files)}
+    with database() as connection, log_lines(connection, sources, dialect) as unread:
+        query = _TIMED.replace("@timed@", timed("stamped", dialect.zones))
+        return summed_up(connection, query, dict(enumerate(files)), unread)
+
+
+def summed_up(
+    connection: Connection, query: str, files: Mapping[int, NewFile], unread: Mapping[int, str]
+) -> dict[str, Scanned]:
+    """`query` has a row for each line, as _TIMED is."""
+    found = {row[0]: row[1:] for row in connection.sql(_BY_FILE.format(query)).fetchall()}
+    scanned = {}
+    for number, file in files.items():
+        content, decisions, rewards, untimed, dated, binary = found.get(number, _NO_LINES)
+        times = decisions or [], rewards or [], untimed, dated
+        # An archive has few newlines, so it would pass for a few malformed lines, however many it holds.
+        why = unread.get(number, FOREIGN if binary and not any(times) else None)
+        scanned[file.name] = Scanned(file.source.size, file.version, content, *times, why)
+    return scanned

@@ -1,0 +1,141 @@
+"""Whether the best actions have changed. Only that is a reason to explore, or to leave older rows out.
+
+A base rate, a failing feed and a change all lower the reward. But only after a change do the actions that the
+model avoids earn as much as those that it prefers. docs/monitoring.md states the rules.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from itertools import takewhile
+
+import numpy as np
+
+from banditflow.monitoring.reward_drop import (
+    NEW_NORMAL,
+    USUAL_WINDOWS,
+    Drop,
+    Reward,
+    chosen_by_hand,
+    drops,
+    watch_of,
+)
+from banditflow.store.ledger.records import Join
+from banditflow.store.ledger.state import State
+from banditflow.times import ALL_TIME, EPOCH, Span
+
+SURE = 2  # standard errors
+MAX_ERROR = 0.4  # of an edge that can refute a ranking. With more, two lucky clicks could.
+NEAR, NEAR_ERRORS = 0.08, 1.7  # of the model's lead over the avoided actions; or standard errors
+MOST, HALF = 0.9, 0.5  # of the decisions explore: after a collapse, and after any other fall
+COLLAPSE, NEXT_TO_NOTHING = 1 / 3, 1 / 8  # of the usual reward
+EXPLORE_EVERY = 24  # windows, at the most
+
+
+def since_the_change(state: State, span: Span) -> Span:
+    return Span(start=change.start, end=span.end) if (change := last_change(state, span)) else span
+
+
+def last_change(state: State, span: Span) -> Drop | None:
+    """Return the newest fall that refuted the live model's ranking, starting at the window that did."""
+    changes = (change_in(state, drop) for drop in reversed(drops(state, span) if span.start == EPOCH else []))
+    return next(filter(None, changes), None)
+
+
+def change_in(state: State, drop: Drop) -> Drop | None:
+    """A fault that passed under one model is no change, and nor is a model that was chosen or taken out."""
+    has_passed = drop.over and watch_of(drop.windows[-1]).model_id == drop.model_id
+    if has_passed or drop.model_id in state.rolled_back or chosen_by_hand(state, drop):
+        return None
+    usual = _usual_edge(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
+    change = None
+    for join in drop.windows:
+        edge = watch_of(join).edge
+        refutes = edge and edge[1] < MAX_ERROR and edge[0] + SURE * edge[1] < usual / 2
+        if refutes and (not change or _was_served_afresh(state, join, change)):
+            change = replace(drop, start=join.start)
+    return change
+
+
+def exploring_share(state: State, due: datetime) -> float:
+    """Return the share of decisions that should explore, to tell whether a fall is a change.
+
+    Exploring that began by `due` has lasted its window.
+    """
+    drop = next((drop for drop in drops(state)[-1:] if not drop.over), None)
+    low = _low_windows(state, drop)
+    recent = low[:EXPLORE_EVERY]
+    # Logs that name no model would not show what exploring found.
+    if not (low and watch_of(low[0]).model_id and (before := _usable_before(state, low[-1])[-NEW_NORMAL:])):
+        return 0
+    if any(watch_of(join).explore >= HALF / 2 for join in recent):
+        return 0
+    for past in reversed(state.deployments):
+        if past.cause == "recovery" and past.serving.explore and past.at >= recent[-1].start:
+            return state.serving.explore if past.at > due else 0
+    # A dead feed gives no level. If anything does pay, the floor will find it.
+    if (level := watch_of(low[0]).while_paying) is None or _is_settled(recent):
+        return 0
+
+    modelled = [join for join in before[-3:] if watch_of(join).model_id] or before[-3:]
+    usual = drop.usual if drop else Reward.pooled(list(map(Reward.of, modelled)))
+    # Nothing is learned while windows are held back, so that must not last for want of trying.
+    is_stuck = sum(bool(join.held_back and join.matched) for join in recent) > 2
+    if is_stuck or _is_doubted(recent) or _fits_a_change(level, Reward.of(low[0]).error, usual, before):
+        return MOST if 0 <= level < COLLAPSE * usual.mean else HALF
+    return 0
+
+
+def _low_windows(state: State, drop: Drop | None) -> list[Join]:
+    """Return the windows of a fall that no known change explains, the newest first."""
+    fallen = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
+    watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
+    low = takewhile(
+        lambda join: join.id in fallen or set(join.held_back) == {"match_rate"}, reversed(watched)
+    )
+    change = drop and change_in(state, drop)
+    return [join for join in low if not change or _was_served_afresh(state, join, change)]
+
+
+def _was_served_afresh(state: State, join: Join, change: Drop) -> bool:
+    model = state.models.get(watch_of(join).model_id or "")
+    return bool(model and model.learned_until > change.start)
+
+
+def _is_doubted(joins: Sequence[Join]) -> bool:
+    """Whether the rows that explored anyway, over several windows, speak against the ranking."""
+    edges = [edge for join in joins if (edge := watch_of(join).edge)]
+    return len(edges) > 1 and sum((0.5 - edge) / error for edge, error in edges) > SURE * len(edges) ** 0.5
+
+
+def _fits_a_change(level: float, error: float, usual: Reward, before: Sequence[Join]) -> bool:
+    """Whether the model's choices now earn what the actions that it avoids used to, or next to nothing."""
+    means, rows = np.array([watch_of(join).uniform for join in before]).T
+    if not rows.any():
+        return level < COLLAPSE * usual.mean
+    uniform, others = np.average(means, weights=rows), max(watch_of(before[-1]).menu_size - 1, 1)
+    avoided = uniform - (usual.mean - uniform) / others
+    variance = usual.variance * (uniform / usual.mean if 0 < uniform < usual.mean else 1) / rows.sum()
+    chance = (error**2 + variance * (1 + 1 / others) ** 2) ** 0.5
+    tolerance = max(NEAR * abs(usual.mean - avoided), NEAR_ERRORS * chance)
+    is_nothing = level < NEXT_TO_NOTHING * usual.mean
+    return bool(level <= avoided + tolerance and (level >= avoided - tolerance or is_nothing))
+
+
+def _is_settled(joins: Sequence[Join]) -> bool:
+    """Whether the rows that explored anyway rule a change out, or are enough to learn it from."""
+    gaps, precision = [], 0.0
+    for watch in map(watch_of, joins):
+        if watch.edge and watch.reversed_edge is not None:
+            gaps.append((watch.edge[0] - watch.reversed_edge) / watch.edge[1])
+            precision += (watch.reversed_edge / watch.edge[1]) ** 2
+    return bool(gaps) and (sum(gaps) > SURE * len(gaps) ** 0.5 or precision > 100)
+
+
+def _usual_edge(joins: Sequence[Join]) -> float:
+    edges = [(1.0, 0.5), *(edge for join in joins if (edge := watch_of(join).edge) and edge[1] > 0)]
+    return min(sum(edge / error**2 for edge, error in edges) / sum(error**-2 for _, error in edges), 1)
+
+
+def _usable_before(state: State, join: Join) -> list[Join]:
+    return [segment.join for segment in state.usable(Span(start=EPOCH, end=join.start)) if segment.join.rows]

@@ -1,0 +1,108 @@
+"""Features that have changed beyond what traffic does, and that the model goes by."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from banditflow.learners.base import Contexts
+from banditflow.learners.policy import Policy
+from banditflow.store.ledger.records import InputChange
+
+MIN_ROWS = 50
+USED = 0.05  # the share of choices that shuffling a feature must change
+NAMED = 5
+_Path = tuple[str | int, ...]
+
+
+def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[InputChange]:
+    if min(len(before), len(after)) < MIN_ROWS:
+        return []
+    old, new = _columns(before), _columns(after)
+    changed = {
+        path: change
+        for path, values in old.items()
+        if (change := _change(path, values, len(before), new.get(path, []), len(after)))
+    }
+    if not changed or _use(model, before, list(changed)) < USED:
+        return []
+    worst_first = sorted(changed, key=lambda path: not changed[path].severe)
+    # The numbers of an embedding matter only together.
+    named = [
+        path for path in worst_first[: 4 * NAMED] if _use(model, before, [path]) >= USED / 2
+    ] or worst_first
+    return [changed[path] for path in named[:NAMED]]
+
+
+def _change(path: _Path, old: list[Any], old_rows: int, new: list[Any], new_rows: int) -> InputChange | None:
+    counts = Counter(old)
+    if len(counts) == 1 and len(old) == old_rows:  # such as the hour or the weekday
+        return None
+    name = ".".join(map(str, path))[:80]
+    name = f"Feature {name}" if isinstance(path[0], int) else f"The feature {name}"
+    lacked, lacks = 1 - len(old) / old_rows, 1 - len(new) / new_rows
+    if lacks - lacked > max(0.2, 2 * (1 / old_rows + 1 / new_rows) ** 0.5):
+        what = f"{name} is missing in {lacks:.0%} of decisions, against {lacked:.0%} before"
+        return InputChange(what=what, severe=lacks - lacked >= 0.5)
+    if min(len(old), len(new)) < MIN_ROWS / 2:
+        return None
+    was_text, is_text = (np.mean([isinstance(value, str) for value in each]) for each in (old, new))
+    if abs(was_text - is_text) > 0.8:
+        now, then = ("text", "numbers") if is_text > was_text else ("numbers", "text")
+        return InputChange(what=f"{name} holds {now}, where it held {then}", severe=True)
+    if was_text > 0.5:
+        repeats = sum(count for count in counts.values() if count > 1) / len(old)
+        unseen = np.mean([value not in counts for value in new])
+        what = f"{name} has new values in {unseen:.0%} of decisions"
+        return (
+            InputChange(what=what, severe=False)
+            if repeats > 0.9 and unseen > 0.8 and len(counts) > 1
+            else None
+        )
+    sizes = [[abs(value) for value in each if not isinstance(value, str) and value] for each in (old, new)]
+    if not sizes[1] and len(sizes[0]) > len(old) / 2 and len(counts) > 2:
+        return InputChange(what=f"{name} is always 0", severe=False)
+    if min(map(len, sizes)) < MIN_ROWS / 2:
+        return None
+    # Both quartiles must move, since a median alone jumps where values lie in two clusters.
+    before, after = (np.percentile(np.array(each, float), [25, 50, 75]) for each in sizes)
+    if (times := max((after / before).min(), (before / after).min())) < 5:
+        return None
+    return InputChange(
+        what=f"{name} is about {after[1]:.3g} in size, against {before[1]:.3g} before", severe=times >= 50
+    )
+
+
+def _columns(contexts: Contexts) -> dict[_Path, list[Any]]:
+    columns: dict[_Path, list[Any]] = defaultdict(list)
+    for observation in contexts.observations:
+        for path, value in _leaves(observation, ()):
+            columns[path].append(value)
+    return columns
+
+
+def _leaves(nest: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
+        if isinstance(value, list | dict):
+            yield from _leaves(value, (*path, key))
+        elif isinstance(value, str) or (value is not None and abs(value) < 1e300):
+            yield (*path, key), value
+
+
+def _use(model: Policy, contexts: Contexts, paths: Sequence[_Path]) -> float:
+    """The share of choices that change when each row takes these features from another."""
+    rows, wanted = contexts.observations, set(paths)
+    donors = [dict(_leaves(rows[other], ())) for other in np.random.default_rng(0).permutation(len(rows))]
+    shuffled = [_swapped(row, (), wanted, donor) for row, donor in zip(rows, donors, strict=True)]
+    moved = model.probabilities(replace(contexts, observations=shuffled)) - model.probabilities(contexts)
+    return float(np.abs(moved).sum(axis=1).mean() / 2)
+
+
+def _swapped(value: Any, path: _Path, wanted: set[_Path], donor: Mapping[_Path, Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _swapped(inner, (*path, key), wanted, donor) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_swapped(inner, (*path, key), wanted, donor) for key, inner in enumerate(value)]
+    return donor.get(path) if path in wanted else value

@@ -1,0 +1,1 @@
+"""Deleting old data (prune.py) and the data of single units (erase.py)."""

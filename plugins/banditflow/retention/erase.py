@@ -1,0 +1,242 @@
+"""Take units out of everything that the experiment owns. Each step can be repeated. See docs/erasure.md."""
+
+import secrets
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from banditflow.errors import ConfigError, DataError
+from banditflow.monitoring.infrastructure import lost_entries
+from banditflow.retention.erasable_files import Erasable, Scope
+from banditflow.retention.erase_files import ErasureMatches, FileEraser
+from banditflow.storage.digests import digest
+from banditflow.storage.rewriting import DAY
+from banditflow.storage.versions import Protection, protection
+from banditflow.store.erase_progress import ErasureProgress
+from banditflow.store.erased import FOLDER, Erased
+from banditflow.store.ledger.records import Erasure, Learned
+from banditflow.store.ledger.state import State
+from banditflow.store.store import Store
+from banditflow.times import EPOCH, from_ms
+
+MAX_UNITS = 1_000_000
+CLOCKS_DIFFER = 900  # seconds, between this machine and the store. S3 refuses requests beyond that.
+
+
+def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[str, Any]:
+    """Erase these units. The answer says what is left, if anything."""
+    if not 1 <= len(units) <= MAX_UNITS:
+        raise ConfigError(f"There are {len(units):,} units to erase: name 1 to {MAX_UNITS:,}.")
+    if lost := lost_entries(store, state := store.ledger.state()):
+        raise DataError(lost)
+    erased = Erased(store.root)
+    if not dry_run:
+        erased.settle_salt()
+    marks = set(map(erased.mark, units))
+    name = f"erasure-{digest(sorted(marks))}"
+    earlier = state.erasures.get(name)
+    if dry_run:
+        erased.units |= marks
+    else:
+        # With these two, any later run can finish the erasure. So they come before the long search.
+        erased.save_units(marks)
+        store.ledger.commit(lambda now: None if name in now.erasures else _begun(now, name, len(units)))
+    search = _Search(store, erased, units, name, dry_run=dry_run)
+    found, progress = search.run(Scope())
+    state = store.ledger.whole_state()
+    erasures = [erasure for key, erasure in state.erasures.items() if key in (name, *search.unfinished)]
+    if dry_run:
+        erasures.append(_with_rows(state, _begun(state, name, 0 if earlier else len(units)), found.rows))
+    models = [key for key, model in state.models.items() if any(one.touches(model) for one in erasures)]
+    missing = sorted(unit for unit in units if erased.mark(unit) not in found.units)
+    # A unit that no file names may be behind any decision without a unit_id, unless it was found before.
+    is_lost = bool(missing) and not (earlier and earlier.decisions)
+    until = progress.soft_deleted_until
+    return {
+        "dry_run": dry_run,
+        "units": len(units),
+        "decisions": max(search.decisions, earlier.decisions if earlier and not earlier.done else 0),
+        "files": len(found.changed),
+        "old_versions": found.versions,
+        "models": models,
+        "not_found": missing,
+        "replaces_live": state.serving.live in models,
+        "not_owned": _not_owned(store),
+        "unreadable": [found.unreadable[name] for name, why in found.left.items() if why == "unreadable"],
+        "left": found.left,
+        "without_unit_id": len(found.without_unit),
+        "cannot_tell": sorted(found.mentions or (found.without_unit if is_lost else ())),
+        "bucket": search.protection._asdict(),
+        "soft_deleted_until": from_ms(round(until) * 1000).isoformat() if until > time.time() else None,
+    }
+
+
+def finish(store: Store, state: State) -> bool:
+    """Complete the erasures that this state shows as unfinished, and say whether there were any."""
+    if all(erasure.done for erasure in state.erasures.values()):
+        return False
+    if not Erased(store.root):
+        raise DataError(
+            f"An erasure is unfinished, and {store.root / FOLDER} no longer says whose it is. "
+            "Restore that folder, or erase the units again."
+        )
+    sweep_again(store)
+    return True
+
+
+def sweep_again(
+    store: Store, *, read: Collection[str] | None = None, dry_run: bool = False
+) -> ErasureMatches:
+    """Take erased units out of the files that have come since the last sweep, and retry what it left.
+
+    Given the files that a run has `read` or made, older folders and other outputs are listed once a day.
+    """
+    if not (erased := Erased(store.root)):
+        return ErasureMatches()
+    before = ErasureProgress.load(store.root)
+    search = _Search(store, erased, dry_run=dry_run)
+    scope = Scope(
+        since=before.swept - CLOCKS_DIFFER,
+        older_since=before.listed - CLOCKS_DIFFER,
+        lists_all=read is None or before.listed < time.time() - DAY,
+        named=read or (),
+        retried={*before.left, *before.waiting},
+    )
+    return search.run(Scope() if search.unfinished or before.version != erased.version else scope)[0]
+
+
+class _Search:
+    """One sweep, with its records. If a person asked for it, it has their `ids` and its record's `name`."""
+
+    def __init__(
+        self, store: Store, erased: Erased, ids: Collection[str] = (), name: str = "", *, dry_run: bool
+    ) -> None:
+        self._store, self._erased, self._name, self._dry_run = store, erased, name, dry_run
+        self.unfinished = {
+            name for name, erasure in store.ledger.state().erasures.items() if not erasure.done
+        }
+        erased.refresh()  # after the ledger, so that it has the units of each of those
+        self._marks = set(map(erased.mark, ids))
+        self._sweep = FileEraser(store, erased, ids, dry_run=dry_run)
+        self.protection = Protection()
+
+    @property
+    def decisions(self) -> int:
+        """How many were found of the units that a person named."""
+        return sum(unit in self._marks for unit in self._sweep.found.decisions.values())
+
+    def run(self, scope: Scope) -> tuple[ErasureMatches, ErasureProgress]:
+        store, sweep, found = self._store, self._sweep, self._sweep.found
+        began, version = time.time(), self._erased.version
+        self._pass(files := sweep.files.within(scope))
+        if not self._dry_run and (scope.is_everything or found.changed):
+            self._pass(self._changed_meanwhile(scope, files, began))
+        if scope.lists_all or scope.retried or found.changed:
+            self.protection = protection(store.root / FOLDER)
+            if self.protection.versioned is not False:
+                sweep.delete_old_versions(scope)
+        progress = self._progress(scope, began, version)
+        if not self._dry_run:
+            self._erased.save_events()
+            self._erased.merge_event_files()
+            progress.save(store.root)
+            for name in self.unfinished:  # a model that chose its data in between may have seen them still
+                store.ledger.commit(partial(_done, name))
+        found.left |= dict.fromkeys(sorted(sweep.files.links), "link")
+        return found, progress
+
+    def _pass(self, files: list[Erasable]) -> None:
+        sweep, known = self._sweep, len(self._sweep.found.rows)
+        sweep.look(files)
+        if not self._dry_run:
+            if (rows := sweep.found.rows[known:]) and not self.unfinished:
+                # They have come back, as from a backup. A new record gives later models new ids.
+                self.unfinished = {f"erasure-{secrets.token_hex(8)}"}
+            # Once the rows are gone, only the ledger says which models learned them.
+            for name in self.unfinished if rows or self.decisions else ():
+                self._store.ledger.commit(partial(self._noted, name, rows))
+        sweep.apply(files)
+
+    def _noted(self, name: str, rows: list[Learned], state: State) -> Erasure | None:
+        old = state.erasures.get(name) or _begun(state, name, 0)
+        decisions = max(old.decisions, self.decisions if name == self._name else 0)
+        if not rows and decisions == old.decisions:
+            return None
+        return (_with_rows(state, old, rows) if rows else old).model_copy(update={"decisions": decisions})
+
+    def _changed_meanwhile(self, scope: Scope, files: list[Erasable], began: float) -> list[Erasable]:
+        """The files that came, were renamed or stood in the way while the first pass ran.
+
+        So are those that it rewrote, in case another erasure took its units out of them at the same time.
+        """
+        sweep, since = self._sweep, began - CLOCKS_DIFFER
+        self._erased.refresh()
+        again, sweep.found.left = {*sweep.found.left, *sweep.found.changed}, {}
+        seen = {file.listed for file in files}
+        listed = sweep.files.within(replace(scope, since=since, older_since=since, retried=again))
+        return [
+            file
+            for file in listed
+            if file.listed not in seen or sweep.files.name_of(file.listed.location) in again
+        ]
+
+    def _progress(self, scope: Scope, began: float, version: str) -> ErasureProgress:
+        before, found = ErasureProgress.load(self._store.root), self._sweep.found
+        # An application may always have one file open. That is no fault, unless it holds up an erasure.
+        waiting = [
+            name
+            for name, why in found.left.items()
+            if why == "busy" and not scope.is_everything and name not in before.left
+        ]
+        until, days = before.soft_deleted_until, self.protection.soft_delete_days
+        if days and scope.is_everything and (found.changed or found.versions):
+            until = time.time() + days * DAY
+        return ErasureProgress(
+            version=version,
+            swept=began,
+            listed=began if scope.lists_all else scope.older_since + CLOCKS_DIFFER,
+            left={name: why for name, why in found.left.items() if name not in waiting},
+            waiting=waiting,
+            soft_deleted_until=until,
+        )
+
+
+def _begun(state: State, name: str, units: int) -> Erasure:
+    return _with_rows(state, Erasure(id=name, units=units, decisions=0, rows=(), as_of=state.length), ())
+
+
+def _with_rows(state: State, erasure: Erasure, rows: Iterable[Learned]) -> Erasure:
+    """The erasure as unfinished, with one range for each data set that covers these rows too."""
+    # Nothing says any more whose the pruned rows were.
+    pruned = [Learned(start=EPOCH, end=state.pruned_before, split=0)] if state.pruned_before > EPOCH else []
+    ranges: dict[str, Learned] = {}
+    for new in (*erasure.rows, *rows, *(pruned if erasure.units else ())):
+        old = ranges.get(new.dataset, new)
+        ranges[new.dataset] = Learned(
+            dataset=new.dataset,
+            start=min(old.start, new.start),
+            end=max(old.end, new.end),
+            split=min(old.split, new.split),
+        )
+    return erasure.model_copy(update={"rows": tuple(ranges.values()), "as_of": state.length, "done": False})
+
+
+def _done(name: str, state: State) -> Erasure | None:
+    erasure = state.erasures[name]
+    return None if erasure.done else erasure.model_copy(update={"done": True, "as_of": state.length})
+
+
+def _not_owned(store: Store) -> list[str]:
+    logs, state = store.logs, store.ledger.whole_state()
+    given = (name for segment in state.timeline for name in segment.join.rewards_from)
+    places = (*logs.decisions, *logs.rewards, *given)
+    queries = (*logs.queries("decisions").values(), *logs.queries("rewards").values())
+    known = {*logs.decisions, *logs.rewards}
+    return [
+        *dict.fromkeys(str(store.locate(name)) for name in places if not (logs.owns(name) and name in known)),
+        *dict.fromkeys(f"the database of the connection {query.connection}" for query in queries),
+        *(f"the imported file {imported.file}" for imported in state.imports.values()),
+        *(["the files and tables that batches wrote"] if (store.root / "batches").entries() else []),
+    ]

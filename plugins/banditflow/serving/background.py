@@ -1,0 +1,147 @@
+"""What a server does between requests: follow the ledger, and ship the spool."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from prometheus_client import Counter
+
+from banditflow.errors import BanditflowError, ConfigError, DataError
+from banditflow.serving.decider import Decider
+from banditflow.serving.destination import LAST_GOOD, REMEDY
+from banditflow.serving.last_good import LastGood
+from banditflow.serving.metrics import Metrics, measure
+from banditflow.serving.spool import Spool
+from banditflow.store.ledger.records import Serving
+from banditflow.store.store import Store
+
+log = logging.getLogger(__name__)
+FOLLOW_SECONDS = 1.0
+STOP_SECONDS = 5
+JUDGE_SECONDS = 15
+
+
+class BackgroundWork:
+    def __init__(self, store: Store, decider: Decider, spool: Spool, metrics: Metrics) -> None:
+        self._store, self._decider, self._spool, self._metrics = store, decider, spool, metrics
+        self._last_good = LastGood(spool.folder / LAST_GOOD)
+        self._shipping = self._chore(spool.ship, "Log lines stay in the spool", metrics.ship_failures)
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._chores: list[tuple[PeriodicTask, float]] = []
+
+    def load(self) -> None:
+        """Load what the ledger says, or else what was last served from this machine."""
+        try:
+            self._follow()
+        except Exception as error:
+            if isinstance(error, ConfigError) or not (serving := self._last_good.recall()):
+                raise
+            log.error("Starting with the last good model, revision %s: %s", serving.revision, error)
+            self._decider.load(serving, self._last_good.outputs)
+            self._metrics.load_failures.inc()
+        try:
+            self._follow_catalogue()
+        except Exception as error:
+            if not self._decider.items:
+                if not (items := self._last_good.recall_items()):
+                    raise
+                self._decider.take_items(items)
+            log.error("Starting with the last good catalogue: %s", error)
+            self._metrics.load_failures.inc()
+        self._measure()
+
+    def start(self) -> None:
+        """Each chore has a thread of its own, so that a store which hangs holds up nothing else."""
+        experiment, metrics = self._store.experiment, self._metrics
+        # Lines must reach the store within the grace, or their window is joined twice.
+        flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
+        following = self._chore(self._follow, "The last good model stays in service", metrics.load_failures)
+        listing = self._chore(
+            self._follow_catalogue, "The last good catalogue stays in use", metrics.load_failures
+        )
+        measuring = self._chore(self._measure, "The spool cannot be measured", metrics.ship_failures)
+        for chore, seconds in (
+            (following, FOLLOW_SECONDS),
+            *[(listing, FOLLOW_SECONDS)] * bool(experiment.catalogue),
+            (self._shipping, flush),
+            (measuring, 0.5),
+            *self._chores,
+        ):
+            self._threads.append(threading.Thread(target=self._repeat, args=(chore, seconds), daemon=True))
+            self._threads[-1].start()
+
+    def watch(self) -> None:
+        """Keep the metrics of the condition fresh too. It reads through a ledger of its own."""
+        store = Store(self._store.experiment, self._store.clock, self._store.session)
+        judging = self._chore(
+            partial(measure, store, self._metrics), "It cannot be judged", self._metrics.load_failures
+        )
+        judging.attempt()
+        self._chores.append((judging, JUDGE_SECONDS))
+
+    def stop(self) -> None:
+        """Ship what is left. If the store is away, it stays in the spool for the next process."""
+        self._stopping.set()
+        self._shipping.attempt()
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the garbage collector may call this from any
+                thread.join(STOP_SECONDS)
+
+    def _chore(self, work: Callable[[], None], consequence: str, failures: Counter) -> "PeriodicTask":
+        return PeriodicTask(work, f"{self._store.experiment.name}: {consequence}", failures)
+
+    def _repeat(self, chore: "PeriodicTask", seconds: float) -> None:
+        while not self._stopping.wait(seconds):
+            chore.attempt()
+
+    def _follow(self) -> None:
+        try:
+            self._spool.destination.require_store()
+            self._require_no_step_back(self._last_good.recall(), self._decider.refresh())
+        except Exception:
+            self._metrics.stale.set(1)
+            raise
+        self._metrics.stale.set(0)
+        self._metrics.revision.set(self._decider.serving.revision)
+        self._last_good.keep(self._decider.serving, self._store.outputs)
+
+    def _follow_catalogue(self) -> None:
+        if self._store.experiment.catalogue:  # whose versions are written to the store
+            self._spool.destination.require_store()
+        self._decider.follow_catalogue()
+        if self._decider.items:
+            self._last_good.keep_items(self._decider.items)
+
+    def _require_no_step_back(self, kept: Serving | None, found: Serving | None) -> None:
+        """An emptied bucket or an old copy of the store must not take the last good model out of service."""
+        if kept and kept.revision > (revision := found.revision if found else 0):
+            raise DataError(
+                f"{self._store.root} is at revision {revision}, but this machine has served {kept.revision}. "
+                f"{REMEDY}"
+            )
+
+    def _measure(self) -> None:
+        self._metrics.revision.set(self._decider.serving.revision)
+        self._metrics.spool_bytes.set(self._spool.measure())
+        self._metrics.spool_limit.set(self._spool.limit)
+
+
+class PeriodicTask:
+    """Serving must outlast any fault of the store, so a fault is reported and the chore comes round again."""
+
+    def __init__(self, work: Callable[[], None], consequence: str, failures: Counter) -> None:
+        self._work, self._consequence, self._failures = work, consequence, failures
+        self._reported: str | None = None
+
+    def attempt(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            self._failures.inc()
+            if str(error) != self._reported:
+                log.error("%s: %s", self._consequence, error, exc_info=not isinstance(error, BanditflowError))
+            self._reported = str(error)
+        else:
+            self._reported = None

@@ -1,0 +1,123 @@
+"""The bodies of /invocations: the protocol of the SageMaker RL orchestrator's endpoint."""
+
+import csv
+import io
+import os
+import re
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+from banditflow.serving.decider import Line, answered_slate
+from banditflow.serving.requests import MAX_BODY_BYTES, DecisionRequest, RequestError, parse_json, validated
+from banditflow.tables.repeated_keys import spread
+
+JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
+MAX_LINES = 100_000
+MAX_TRANSFORM_MB = 100  # SageMaker's limit on all payloads under way
+_WEIGHT, _LINE_BREAK = re.compile(r";\s*q=([01](\.[0-9]*)?)"), re.compile(r"[\r\n]")
+
+
+def request_of(body: dict[str, Any], place: str = "") -> DecisionRequest:
+    """Its clients take event ids to be integers."""
+    request = validated(DecisionRequest, body, place)
+    if request.event_id is None:
+        request.event_id = uuid.uuid4().int
+    return request
+
+
+def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
+    return {
+        "action": line["action"],
+        "action_prob": line["action_prob"],
+        "event_id": request.event_id,
+        "timestamp": int(line["timestamp"]),
+        "sample_prob": line["sample_prob"],
+        "model_id": line["model_id"],
+    } | answered_slate(request, line)
+
+
+def execution_parameters() -> dict[str, Any]:
+    """Batch Transform fills the payload with lines, so it is offered one that few can overfill."""
+    megabytes = 1 if _in_batch_transform() else MAX_BODY_BYTES // 2**20
+    return {
+        "MaxConcurrentTransforms": min(os.cpu_count() or 1, MAX_TRANSFORM_MB // megabytes),
+        "BatchStrategy": "MULTI_RECORD",
+        "MaxPayloadInMB": megabytes,
+    }
+
+
+def answer_type(accept: str, content_type: str) -> str:
+    """The type that Accept likes best. If any will do, that of the batch; if it names none of ours, CSV."""
+    if not accept.strip():
+        return JSON_LINES
+    liked = {}
+    for choice in accept.lower().split(","):
+        weight = _WEIGHT.search(choice)
+        liked[choice.partition(";")[0].strip()] = float(weight[1]) if weight else 1
+
+    def rank(kind: str) -> tuple[float, int]:
+        ranges = (kind, f"{kind.partition('/')[0]}/*", "*/*")
+        return next(((liked[each], -n) for n, each in enumerate(ranges) if each in liked), (0, 0))
+
+    best = max((content_type, JSON_LINES, JSON, CSV, "application/jsonl", "application/x-ndjson"), key=rank)
+    return best if rank(best)[0] else CSV
+
+
+def read_batch(content: bytes, content_type: str) -> dict[int, tuple[dict[str, Any], DecisionRequest]]:
+    """Each line's body and request, by its number. A JSON line is an observation, or a whole request."""
+    if count_lines(content) > MAX_LINES:
+        raise RequestError(
+            f"The batch is too long: send at most {MAX_LINES:,} lines. "
+            "In Batch Transform, lower MaxPayloadInMB, or split the files.",
+            413,
+        )
+    read = _numbers if content_type == CSV else parse_json
+    requests = {}
+    for number, text in enumerate(content.split(b"\n"), 1):
+        if text.strip():
+            body = read(text.removesuffix(b"\r"), f"Line {number}")
+            whole = body if isinstance(body, dict) else {"observation": spread(body)}
+            requests[number] = whole, request_of(whole, f"Line {number}: ")
+    return requests
+
+
+def count_lines(content: bytes) -> int:
+    return content.count(b"\n") + (not content.endswith(b"\n"))
+
+
+def write_batch(answers: Mapping[int, dict[str, Any]], lines: int, kind: str) -> bytes:
+    """Batch Transform pairs lines by their place, so a blank one is answered by a blank one."""
+    write = _csv_line if kind == CSV else to_json
+    written = b"\n".join(write(answers[n]) if n in answers else b"" for n in range(1, lines + 1))
+    # It also puts answers end to end, while the old endpoint's clients expect no last newline.
+    return written + b"\n" * (_in_batch_transform() or lines not in answers)
+
+
+def _in_batch_transform() -> bool:
+    return os.environ.get("SAGEMAKER_BATCH") == "true"
+
+
+def _csv_line(answer: dict[str, Any]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(
+        to_json(value).decode() if key == "slate" or _LINE_BREAK.search(str(value)) else value
+        for key, value in answer.items()
+        if key != "ignored"
+    )
+    return text.getvalue().encode()
+
+
+def _numbers(text: bytes, place: str) -> list[float | None]:
+    numbers: list[float | None] = []
+    for cell in text.removeprefix(b"\xef\xbb\xbf").split(b","):
+        try:
+            numbers.append(float(cell.strip(b'" ')) if cell.strip() else None)
+        except ValueError:
+            raise RequestError(
+                f"{place}: value {len(numbers) + 1} is {cell[:80].decode(errors='replace')!r}. "
+                "Send numbers, separated by commas and without a header."
+            ) from None
+    return numbers

@@ -1,0 +1,51 @@
+"""Choose the data of which a training holds rows out. It learns the rest whole."""
+
+from collections.abc import Iterable, Sequence
+
+from banditflow.config.experiment import trial_configs
+from banditflow.steps.lineage import learned_units, unlearned
+from banditflow.store.ledger.records import LOGS, Learned
+from banditflow.store.ledger.state import State
+from banditflow.store.sources import Source
+from banditflow.store.store import Store
+
+VALIDATION_ROWS = 1000  # to choose among trials on; older rows would hide a drift
+
+
+def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof: bool) -> list[Source]:
+    """The sources whose rows above `split` the gate, or the choice among trials, is about to use."""
+    experiment, split = store.experiment, store.experiment.split
+    windows = [source for source in reversed(sources) if source.dataset == LOGS and source.rows]
+    imports = [source for source in sources if source.dataset != LOGS]
+    if not windows:
+        return list(sources)
+    # An import that reaches into the newest window may hold copies of its rows.
+    held = [source for source in windows if source.output == windows[0].output]
+    held += [source for source in imports if source.end > windows[0].start]
+    if for_proof:
+        served = [span for model_id in state.serving.models for span in state.models[model_id].learned]
+        unseen = [source for source in (*windows, *imports) if _is_unseen(source, served)]
+        held += _enough(unseen, 1 - split, experiment.gate.min_rows)
+    if experiment.trials and len(trial_configs(experiment)) > 1:
+        share = (1 - split) * experiment.trials.validation
+        held += _enough([*windows, *imports], share, VALIDATION_ROWS)
+    if len(set(held)) == len(sources):
+        return list(sources)
+    # A unit that keeps one action is evidence in later windows only while none of its rows is learned.
+    learned = [source.part(split).as_learned() for source in sources]
+    by_unit = learned_units(store, state, [source.part(above=split) for source in set(held)], learned)
+    return list(sources) if by_unit else held
+
+
+def _is_unseen(source: Source, learned: Iterable[Learned]) -> bool:
+    return any(unlearned(source.part(), learned))
+
+
+def _enough(sources: Sequence[Source], share: float, wanted: int) -> list[Source]:
+    """The first windows that give `wanted` rows at this share; and the imports, if they all give too few."""
+    taken, rows = [], 0.0
+    for source in sources:
+        if rows < wanted:
+            taken.append(source)
+            rows += share * source.rows + 1e-6 if source.dataset == LOGS else 0
+    return taken

@@ -1,0 +1,120 @@
+"""What models have learned, as far as later steps must know it: which rows, units and rewards."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from itertools import pairwise
+
+import pyarrow as pa
+
+from banditflow.jobs.train.spec import TrainResult
+from banditflow.store.duplicates import DAY_MS
+from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
+from banditflow.store.ledger.state import State
+from banditflow.store.reading import read_visits
+from banditflow.store.rows import RowRange
+from banditflow.store.sources import source_of
+from banditflow.store.store import Store
+from banditflow.store.units import LearnedUnits, assigned_by_unit
+from banditflow.times import ALL_TIME, EPOCH, Span
+
+_ROUNDING = timedelta(milliseconds=DAY_MS)
+VISITED_WINDOWS, WINDOW_VISITS, IMPORTED_VISITS = 8, 100_000, 500_000  # read to tell how units are assigned
+
+
+def taught_range(store: Store, model: Model) -> tuple[float, float]:
+    """The extremes that reached its learner, and its ancestors' if it continued them."""
+    result = TrainResult.model_validate(store.outputs.get(model.id).result)
+    return result.taught_range or model.reward_range
+
+
+def parts_of(store: Store, state: State, spans: Iterable[Learned]) -> list[RowRange]:
+    """Where the rows of these spans lie."""
+    parts = []
+    for span in spans:
+        if span.dataset == LOGS:
+            if span.start < state.trimmed_before:
+                state = store.ledger.whole_state()
+            segments = (
+                each.within(span.start, span.end)
+                for each in state.segments(span)
+                if each.join.rows and each.join.end > state.pruned_before
+            )
+            parts += [source_of(segment).part(span.split) for segment in segments]
+        elif span.dataset != ELSEWHERE:
+            own = RowRange(output=span.dataset, dataset=span.dataset, start=span.start, end=span.end)
+            parts.append(own.model_copy(update={"up_to": float(span.split)}))
+    return parts
+
+
+def possible_duplicates(
+    store: Store, state: State, parts: Sequence[RowRange], learned: Sequence[Learned]
+) -> list[RowRange]:
+    """The learned rows of other data sets that may be copies of decisions in `parts`."""
+    near: list[Learned] = []
+    for span in together(learned):
+        for part in parts:
+            if part.dataset != span.dataset:
+                timeless = EPOCH in (part.start, span.start)
+                reach = ALL_TIME if timeless else Span(start=part.start - _ROUNDING, end=part.end + _ROUNDING)
+                near += [span.within(reach.start, reach.end)] if span.overlaps(reach) else []
+    return parts_of(store, state, together(near))
+
+
+def learned_units(
+    store: Store, state: State, parts: Sequence[RowRange], learned: Sequence[Learned]
+) -> LearnedUnits | None:
+    """The learned rows whose units must be left out of `parts`, if units there keep one action."""
+    visits: dict[RowRange, pa.Table] = {}
+
+    def read(some: Sequence[RowRange]) -> None:
+        whole = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in some)
+        windows = sorted((part for part in whole if part.dataset == LOGS), key=lambda part: part.end)
+        for part in (*windows[-VISITED_WINDOWS:], *(part for part in whole if part.dataset != LOGS)):
+            if part not in visits:
+                visits[part] = read_visits(
+                    store, part, WINDOW_VISITS if part.dataset == LOGS else IMPORTED_VISITS
+                )
+
+    read(parts)
+    if not any(map(len, visits.values())):
+        return None
+    read(taught := parts_of(store, state, together(learned)))
+    tables = {
+        dataset: pa.concat_tables(
+            [table for part, table in visits.items() if part.dataset == dataset], promote_options="permissive"
+        )
+        for dataset in sorted({part.dataset for part in visits})
+    }
+    datasets = assigned_by_unit(tables) & {part.dataset for part in parts}
+    return LearnedUnits(datasets=sorted(datasets), parts=taught) if datasets else None
+
+
+def unlearned(part: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
+    """The rows of `part` that none of `learned` covers."""
+    touching = [span for span in learned if span.overlaps(part)]
+    edges = {part.start, part.end, *(edge for span in touching for edge in (span.start, span.end))}
+    for start, end in pairwise(sorted(edge for edge in edges if part.start <= edge <= part.end)):
+        above = max([part.above, *(span.split for span in touching if span.start <= start < span.end)])
+        if above < part.up_to:
+            yield part.model_copy(update={"start": start, "end": end, "above": above})
+
+
+def together(spans: Sequence[Learned]) -> tuple[Learned, ...]:
+    """The same rows in the fewest spans, so that a long history stays short."""
+    merged: list[Learned] = []
+    for dataset in sorted({span.dataset for span in spans}):
+        waiting = sorted(
+            (span for span in spans if span.dataset == dataset), key=lambda span: span.start, reverse=True
+        )
+        open_spans: list[Learned] = []
+        for start, end in pairwise(sorted({edge for span in waiting for edge in (span.start, span.end)})):
+            while waiting and waiting[-1].start <= start:
+                open_spans.append(waiting.pop())
+            open_spans = [span for span in open_spans if span.end > start]
+            if not open_spans:
+                continue
+            split = max(span.split for span in open_spans)
+            if merged and (merged[-1].dataset, merged[-1].end, merged[-1].split) == (dataset, start, split):
+                start = merged.pop().start
+            merged.append(Learned(dataset=dataset, start=start, end=end, split=split))
+    return tuple(merged)

@@ -1,1 +1,0 @@
-"""The parts of the one judgement in `steps/condition.py`."""

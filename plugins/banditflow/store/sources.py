@@ -1,0 +1,138 @@
+"""The data that a training may draw on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from banditflow.config.learner import TrainConfig
+from banditflow.errors import ConfigError, DataError
+from banditflow.storage.digests import checksum
+from banditflow.storage.location import Location
+from banditflow.store.erased import Erased
+from banditflow.store.erased_outputs import rows_without_erased
+from banditflow.store.ledger.records import LOGS, Import
+from banditflow.store.ledger.state import Segment, State
+from banditflow.store.row_files import ROWS_FILE, SET_ASIDE_FILE, holds_rows
+from banditflow.store.rows import COLUMNS, LATER_COLUMNS, RowRange
+from banditflow.store.store import Store
+from banditflow.times import Span, from_ms
+
+
+class Source(Span):
+    """A range of one output. Its counts are those of the whole output."""
+
+    output: str
+    dataset: str = LOGS
+    rows: int
+    matched: int
+
+    def part(self, split: float = 1, above: float = -1) -> RowRange:
+        return RowRange(**self.model_dump(include=set(RowRange.model_fields)), above=above, up_to=split)
+
+
+class _Copied(BaseModel):
+    span: Span
+    rows: int
+    matched: int
+
+
+def source_of_import(each: Import) -> Source:
+    return Source(
+        start=each.start, end=each.end, output=each.id, dataset=each.id, rows=each.rows, matched=each.matched
+    )
+
+
+def source_of(segment: Segment) -> Source:
+    join = segment.join
+    return Source(start=segment.start, end=segment.end, output=join.id, rows=join.rows, matched=join.matched)
+
+
+def joined_sources(
+    state: State, span: Span, limits: TrainConfig, split: float, older_split: float
+) -> tuple[list[Source], bool]:
+    """The newest usable windows within the limits, and whether older history could not add to them.
+
+    The newest window counts at `split`, and the others at `older_split`.
+    """
+    sources: list[Source] = []
+    windows, rows = 0, 0.0
+    for segment in reversed(state.usable(span)):
+        if sources or segment.join.rows:
+            sources.append(source_of(segment))
+        share_of_time = (segment.end - segment.start) / (segment.join.end - segment.join.start)
+        rows += segment.join.rows * (older_split if windows else split) * share_of_time
+        windows += bool(segment.join.rows)
+        if windows >= limits.max_windows or rows >= limits.max_rows:
+            return sources[::-1], True
+    return sources[::-1], span.start >= state.trimmed_before
+
+
+def named_sources(store: Store, state: State, names: Sequence[str], span: Span) -> list[Source]:
+    """Joins of this experiment, by id or folder, and joined Parquet files from anywhere else."""
+    sources: list[Source] = []
+    for name in dict.fromkeys(names):
+        join_id = store.name_of(name).removeprefix("joins/").partition("/")[0]
+        if join_id.startswith("join-"):
+            found = [source_of(segment) for segment in state.usable(span) if segment.join.id == join_id]
+            if not found:
+                raise ConfigError(
+                    f"Cannot train on {join_id}: it is unknown, superseded, unhealthy, "
+                    "excluded or out of range."
+                )
+        else:
+            copies = (_copy_in(store, file) for file in _parquet_files(store.locate(name)))
+            found = [copy.within(span.start, span.end) for copy in copies if copy.overlaps(span)]
+        sources += [source for source in found if source.rows and source not in sources]
+    return sources
+
+
+def _parquet_files(location: Location) -> list[Location]:
+    files = [
+        each
+        for each in location.files()
+        if holds_rows(each.path) or (each.name.endswith(".parquet") and each.name != SET_ASIDE_FILE)
+    ]
+    if not files:
+        raise ConfigError(
+            f"Cannot train on {location}: give a join's id, or a place with joined .parquet files."
+        )
+    return files
+
+
+def _copy_in(store: Store, file: Location) -> Source:
+    """Make a file a data set of its own, named by its content. Erased units are left out."""
+    with TemporaryDirectory(prefix="banditflow-") as folder:
+        copy = Path(folder) / ROWS_FILE
+        file.fs.get_file(file.path, str(copy))
+        _require_joined(copy, file)
+        if (kept := rows_without_erased(Location.of(str(copy)), Erased(store.root))) is not None:
+            copy.write_bytes(kept)
+        output = f"import-{checksum(copy)[:16]}"
+        manifest = store.outputs.find(output) or store.outputs.publish(output, Path(folder), _summarise(copy))
+    copied = _Copied.model_validate(manifest.result)
+    return Source(
+        **dict(copied.span), output=output, dataset=output, rows=copied.rows, matched=copied.matched
+    )
+
+
+def _require_joined(copy: Path, origin: Location) -> None:
+    try:
+        missing = {*COLUMNS, "holdout"} - {*LATER_COLUMNS} - set(pq.read_schema(copy).names)
+    except pa.ArrowInvalid as error:
+        raise DataError(f"{origin} is not a Parquet file: {error}") from None
+    if missing:
+        raise DataError(f"{origin} is not the output of a join: it lacks {', '.join(sorted(missing))}.")
+
+
+def _summarise(copy: Path) -> _Copied:
+    table = pq.read_table(copy, columns=["time_ms", "rewards"])
+    first, last = (time or 0 for time in pc.min_max(table["time_ms"]).as_py().values())
+    matched = table.filter(pc.field("rewards") > 0).num_rows
+    return _Copied(
+        span=Span(start=from_ms(first), end=from_ms(last + 1)), rows=table.num_rows, matched=matched
+    )

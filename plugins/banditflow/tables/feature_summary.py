@@ -1,0 +1,50 @@
+"""Says how a file's features were read, since a number read as a category would teach little."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+SHOWN = 12
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
+    return ", ".join(name[:80] for name in names[:SHOWN]) + more
+
+
+class FeatureSummary:
+    def __init__(self) -> None:
+        self._numbers: Counter[str] = Counter()
+        self._texts: Counter[str] = Counter()
+        self._nested: Counter[str] = Counter()
+        self._like_json: dict[str, tuple[int, str]] = {}
+        self._first_text: dict[str, tuple[int, str]] = {}
+
+    def add(self, observation: Any, line: int) -> None:
+        for name, value in observation.items() if isinstance(observation, dict) else ():
+            if isinstance(value, str):
+                self._texts[name] += 1
+                self._first_text.setdefault(name, (line, value))
+                if value.startswith(("{", '["', "['")):
+                    self._like_json.setdefault(name, (line, value))
+            elif isinstance(value, (int, float)):
+                self._numbers[name] += 1
+            elif value is not None:
+                self._nested[name] += 1
+
+    def notes(self) -> Iterator[str]:
+        kinds = {"numbers": self._numbers, "categories": self._texts, "nested JSON": self._nested}
+        for kind, names in kinds.items():
+            if names:
+                yield f"Features read as {kind}: {some_of(list(names))}."
+        for name, (line, text) in list(self._like_json.items())[:SHOWN]:
+            yield (
+                f"{name} has text that looks like JSON but counts as one category, such as {text[:80]!r} in "
+                f"line {line}. To learn from its parts, write it as valid JSON, unquoted in JSON lines."
+            )
+        for name in [name for name in self._texts if name in self._numbers][:SHOWN]:
+            line, text = self._first_text[name]
+            yield (
+                f"{name} has {self._numbers[name]:,} numbers and {self._texts[name]:,} texts, such as "
+                f"{text[:80]!r} in line {line}. If those are meant as numbers, write them like 1234.5."
+            )

@@ -32,8 +32,9 @@ def seen():
     return np.random.default_rng(0).normal(size=(3000, 4))
 
 
-def test_useless_features_do_not_hide_a_curved_rule():
-    seen = np.random.default_rng(0).normal(size=(3000, 30))
+@pytest.mark.parametrize("seed", range(3))
+def test_useless_features_do_not_hide_a_curved_rule(seed):
+    seen = np.random.default_rng(seed).normal(size=(3000, 30))
     best = np.digitize(np.hypot(seen[:, 3], seen[:, 17]), [0.9, 1.5])
     examples = uniformly_logged(seen, np.eye(3)[best])
     chosen = best_actions(training.train(examples[:2500], 0), examples.contexts[2500:])

@@ -287,7 +287,11 @@ def test_a_new_item_is_scored_from_its_features_and_explored_at_once():
     items = Items("v", names, [f'{{"tags": ["t{item % 3}"]}}' for item in range(152)])
     asked = Contexts([{"likes": "t0"}], [tuple(names)], [list(items)])
     [chances] = policy.probabilities(asked)
-    assert chances[150] > np.median(chances[:150:3]) > 50 * chances[151]
+    assert chances[150] > np.median(chances[:150:3]) > chances[151]
+    [among_others] = policy.probabilities(
+        Contexts([{"likes": "t0"}], [tuple(names[148:])], [list(items)[148:]])
+    )
+    assert among_others[2] > 0.95
     offered = replace(asked, action_features=[Offered(items, range(152))])
     np.testing.assert_array_equal(policy.probabilities(offered), [chances])
 

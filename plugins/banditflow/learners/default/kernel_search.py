@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from banditflow.learners.default.design import Design, sample_of
 from banditflow.learners.default.kernel import Kernel
-from banditflow.learners.default.regression import Fit, Prior
+from banditflow.learners.default.regression import Fit, Prior, runs_of
 from banditflow.learners.features.encoder import Matrix
 from banditflow.learners.interface import Floats, Indices
 
@@ -20,6 +20,7 @@ MANY_ROWS = 200_000  # so many may show a curve that the searched rows do not
 SPREADS = (1.4, 3, 0.3)  # of the contexts, in lengths of the kernel: it bends freely, sharply, or hardly
 EVIDENCE = 2  # the log likelihood ratio that a kernel needs, and a sharp one over the others
 ROUNDS = 2
+CLEAR_CURVE = 6  # standard deviations by which a feature's square must predict the reward
 BLENDED = 5  # contexts in a stored landmark
 GRADIENT_ROWS = 5000
 MIN_LANDMARKS, SKETCH_LANDMARKS = 8, 96
@@ -60,7 +61,8 @@ def search(design: Design, linear: Fit, most: int, random: Generator) -> Sketch:
     plain = sketch = sketch_of(kernel, linear.prior, rounds=1)
     if most < MIN_LANDMARKS or not standardised.std(axis=0).any():
         return plain
-    metric, evenly, few = np.eye(width), np.ones(len(rows)), min(SKETCH_LANDMARKS, most)
+    metric = _first_metric(plain, standardised)
+    evenly, few = np.ones(len(rows)), min(SKETCH_LANDMARKS, most)
     for round_ in range(ROUNDS + 1):
         sketch = sketch_of(_place(standardised, metric, SPREADS[0], evenly, few, random), sketch.prior)
         if round_ < ROUNDS:
@@ -87,6 +89,22 @@ def _context_target(design: Design, rows: Indices, linear: Fit) -> Floats:
     return np.asarray(
         design.target[rows] - np.concatenate([shared @ linear.shared for *_, shared in batches])
     )
+
+
+def _first_metric(linear: Sketch, standardised: Matrix) -> Floats:
+    """Stretch the features whose squares predict what the linear fit leaves.
+
+    Among many useless features, a kernel that treats all alike sees no curve, so its gradients are noise.
+    """
+    heads = linear.design.heads[linear.rows]
+    residual = linear.target - linear.fit.predict(heads, linear.inputs)
+    squares, runs = (standardised - linear.design.centre) ** 2, runs_of(heads)
+    chi_squared = np.zeros(squares.shape[1])
+    for _, rows in runs:
+        terms = (squares[rows] - squares[rows].mean(axis=0)) * residual[rows, None]
+        chi_squared += terms.sum(axis=0) ** 2 / ((terms**2).sum(axis=0) + 1e-12)
+    excess = (chi_squared - len(runs)) / np.sqrt(2 * len(runs))
+    return _stretched(np.diag(excess)) if excess.max() > CLEAR_CURVE else np.eye(len(excess))
 
 
 def _freedom(fit: Fit) -> float:

@@ -1,18 +1,22 @@
 """An experiment in a folder, with a clock that tests set and traffic that they make."""
 
+import contextvars
 import io
 import json
+import logging
 import os
 import random
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
 import yaml
 
+from banditflow import cli
 from banditflow.backends.local import LocalRunner
 from banditflow.config.experiment import Experiment
 from banditflow.serving.decider import Decider
@@ -50,14 +54,38 @@ def by_sign(observation, action):
     return int(action == ("a" if observation[0] > 0 else "b"))
 
 
-def banditflow(*arguments, check=True):
-    """Run the command with --json, and give its answer; or, unchecked, the finished process."""
-    command = [sys.executable, "-m", "banditflow", *map(str, arguments), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+def banditflow(*arguments, check=True, process=False):
+    """Run a command with --json, and return its answer. Unchecked, return its exit code and output.
+
+    It runs in this process, unless it needs one to itself: to be killed, or to set up Airflow.
+    """
+    command = ["banditflow", *map(str, arguments), "--json"]
+    if process:
+        done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, timeout=600)
+    else:
+        done = contextvars.copy_context().run(_run_main, command)
     if not check:
         return done
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def _run_main(command):
+    """Call the command's entry point, and undo what it sets for a whole process."""
+    stdout, stderr, code = io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.multiple(sys, argv=command, path=sys.path[:], stdout=stdout, stderr=stderr),
+        mock.patch.object(logging.getLogger(), "handlers", []),
+        mock.patch.dict(os.environ),
+    ):
+        try:
+            cli.main()
+        except SystemExit as stop:
+            code = stop.code or 0
+    if isinstance(code, str):  # Python prints such a message, and exits with 1
+        print(code, file=stderr)
+        code = 1
+    return subprocess.CompletedProcess(command, code, stdout.getvalue(), stderr.getvalue())
 
 
 def retry_joins(store, specs):
@@ -76,7 +104,8 @@ def learn(store, window):
 def run_cycle(store):
     """The winner of a cycle of trials, and the record of that choice."""
     winner = train.run(store, TrainOptions())
-    return winner, [each for each in store.ledger.state().choices.values() if each.winner == winner.id][-1]
+    choices = store.ledger.state().choices.values()
+    return winner, [choice for choice in choices if choice.winner == winner.id][-1]
 
 
 def provided(variable, suite):
@@ -135,7 +164,9 @@ class Rig:
             for line, seen in zip(lines, observations, strict=True)
         }
         rewards = [
-            RewardRequest(event_id=each, reward=value) for each, value in paid.items() if value is not None
+            RewardRequest(event_id=event_id, reward=value)
+            for event_id, value in paid.items()
+            if value is not None
         ]
         spool.write("rewards", list(map(decider.reward, rewards)))
         spool.ship()

@@ -1,0 +1,4 @@
+actions: null
+catalogue: items.csv
+name: test
+store: store

@@ -1,0 +1,9 @@
+actions:
+- billing
+- delivery
+- other
+features:
+  text:
+  - message
+name: test
+store: store

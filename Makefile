@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo up test lint docs bench
+.PHONY: demo up test lint docs bench bench-scale bench-quality
 
 demo: .venv/product
 	$(BIN)/banditflow demo
@@ -22,9 +22,14 @@ lint: .venv/tools
 docs: .venv/tools
 	$(BIN)/python -m tests.reference
 
-bench: .venv/product
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
-	$(BIN)/python -m benchmarks
+bench: .venv/bench
+	$(BIN)/python -m benchmarks speed
+
+bench-scale: .venv/bench
+	$(BIN)/python -m benchmarks scale
+
+bench-quality: .venv/bench
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks quality
 
 .venv/product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -33,4 +38,8 @@ bench: .venv/product
 
 .venv/tools: .venv/product
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv/bench: .venv/product
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	touch $@

@@ -1,24 +1,27 @@
-"""Run every benchmark, or those named, each in a process of its own."""
+"""Run the named benchmarks or groups of them, each in a new process."""
 
 import subprocess
 import sys
-from pathlib import Path
 
-# Those of the loop's speed go first, the quickest of them in front. The simulations take hours.
-FIRST = [
-    "parsing",
-    "latency",
-    "serving",
-    "learner_speed",
-    "join",
-    "growth",
-    "many_files",
-    "history",
-    "athena",
-]
-RUNNABLE = [
-    path.stem for path in sorted(Path(__file__).parent.glob("[a-z]*.py")) if "__main__" in path.read_text()
-]
+GROUPS = {
+    "speed": ["parsing", "serving", "learner_speed", "join", "latency"],
+    "scale": ["growth", "many_files", "history", "catalogue_speed", "campaign", "athena"],
+    "quality": [
+        "arena",
+        "learning",
+        "catalogue",
+        "safe_start",
+        "watching",
+        "candidates",
+        "gate",
+        "gate_assignment",
+        "gate_refits",
+        "gate_slates",
+        "gate_variation",
+    ],
+}
 
-for name in sys.argv[1:] or dict.fromkeys([*FIRST, *RUNNABLE, "arena"]):
-    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
+if __name__ == "__main__":
+    for argument in sys.argv[1:] or ["speed"]:
+        for name in GROUPS.get(argument, [argument]):
+            subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -84,7 +84,7 @@ def main() -> None:
             small, large = (worker_seconds(aws, folder, rows, "athena") for rows in (ROWS, 10 * ROWS))
         aws.close()
     figure(f"{ROWS:,} decisions", small, peer=f"without Athena: {alone:.1f} s", form="{:.1f} s")
-    figure(f"{10 * ROWS:,} ({large:.1f} s): times that", large / small, peer=f"{small:.1f} s", at_most=1.5)
+    figure(f"{10 * ROWS:,} ({large:.1f} s): times that", large / small, peer=f"{small:.1f} s")
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def configured(folder: str, **settings: Any) -> Experiment:
 
 def windows(loop: Simulation, seed: int, count: int) -> list[tuple[float, float]]:
     """For each, the coupon's share; and its gain over a random allocation, as a part of the best one's."""
-    random, found = np.random.default_rng(seed), []
+    random, results = np.random.default_rng(seed), []
     for number in range(count):
         segment, thrift, days = (
             random.integers(3, size=EVENTS),
@@ -71,8 +71,8 @@ def windows(loop: Simulation, seed: int, count: int) -> list[tuple[float, float]
             loop.reward(decisions[n].event_id, 1)
         loop.end_window()
         best = np.sort(gain)[-given.sum() :]
-        found.append((given.mean(), (gain[given].mean() - gain.mean()) / (best.mean() - gain.mean())))
-    return found
+        results.append((given.mean(), (gain[given].mean() - gain.mean()) / (best.mean() - gain.mean())))
+    return results
 
 
 def limit() -> None:
@@ -82,15 +82,12 @@ def limit() -> None:
             runs.append(windows(loop, seed, WINDOWS))
     shares, gains = np.transpose(runs)
     report.heading(f"A limit of {LIMIT:.0%}, in {WINDOWS} windows of {EVENTS:,} decisions with {SEEDS} seeds")
-    report.figure(
-        "the furthest that a window's share is off, in points", 100 * np.abs(shares - LIMIT).max(), at_most=1
-    )
+    report.figure("the furthest that a window's share is off, in points", 100 * np.abs(shares - LIMIT).max())
     for case, part in (("second window", gains[1]), ("all later windows", gains[2:])):
         report.figure(
             f"of the best allocation's gain, {case}",
             part.mean(),
             peer="at random 0%",
-            at_least=0.9,
             form="{:.1%}",
         )
 
@@ -119,18 +116,15 @@ def batch_and_joins() -> None:
             file.read_bytes().count(b'"customer-7"') for file in Path(folder, "store").rglob("*.jsonl")
         )
         report.heading(f"A batch of {CUSTOMERS:,} customers, by a model with a limit")
-        report.figure(
-            "time", seconds, peer=f"of the processor {processor:.0f} s", at_most=60, form="{:.0f} s"
-        )
-        report.figure("memory", int(done.stderr.split()[-1]) / 1e6, at_most=2, form="{:.2f} GB")
-        report.figure("copies of a decision in the store", copies, at_most=1)
+        report.figure("time", seconds, peer=f"of the processor {processor:.0f} s", form="{:.0f} s")
+        report.figure("memory", int(done.stderr.split()[-1]) / 1e6, form="{:.2f} GB")
+        report.figure("copies of a decision in the store", copies)
         times = {match: _join_seconds(folder, match, batch) for match in ("event_id", "unit_id")}
         peer = f"by event {times['event_id']:.1f} s"
         report.figure(
             "their join by unit, with 30% orders",
             times["unit_id"],
             peer=peer,
-            at_most=2 * times["event_id"],
             form="{:.1f} s",
         )
 

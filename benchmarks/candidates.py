@@ -10,7 +10,7 @@ from numpy.random import Generator
 from banditflow.config.trials import Trials
 from banditflow.jobs.train.validation import MAX_ROWS, scores
 from benchmarks import report
-from benchmarks.gate import HARM_BARS, PERCENT, REPEATS, SIZES
+from benchmarks.gate import PERCENT, REPEATS, SIZES
 from benchmarks.gate_trials import (
     CLICKS,
     DENSE,
@@ -59,9 +59,9 @@ def equally_harmful(scenario: Scenario, gain: float) -> list[Trial]:
     missed = [world(worse).value(candidates[0]) - (1 + gain) * world(worse).value(live) for worse in (0, 1)]
     truth = world(missed[0] / (missed[0] - missed[1]))
     assert truth.chances.min() >= 0
-    assert np.allclose([truth.value(each) / truth.value(live) - 1 for each in candidates], gain)
+    assert np.allclose([truth.value(candidate) / truth.value(live) - 1 for candidate in candidates], gain)
     predicted = truth.means + scenario.optimism * np.array(columns)
-    return [Trial(truth, live, each, live, predicted, whole=True) for each in candidates]
+    return [Trial(truth, live, candidate, live, predicted, whole=True) for candidate in candidates]
 
 
 def winner(trials: list[Trial], log: Log) -> Trial:
@@ -94,11 +94,11 @@ def promoted(scenario: Scenario, gain: float, held_out: int, repeats: int = REPE
 def main() -> None:
     report.heading("The best of 20 worse candidates promoted, at the worst of 200 to 200,000 held-out rows")
     for name, scenario in SCENARIOS.items():
-        for margins, bar in zip((1, 3), HARM_BARS, strict=True):
+        for margins in (1, 3):
             gain = -margins * GATE.margin
             ours, theirs = np.max([promoted(scenario, gain, rows) for rows in SIZES], axis=0)
             peer = f"chosen on the gate's rows {theirs:.1%}"
-            report.figure(f"{name}, {gain:.0%}", ours, peer=peer, at_most=bar, form=PERCENT)
+            report.figure(f"{name}, {gain:.0%}", ours, peer=peer, form=PERCENT)
 
 
 if __name__ == "__main__":

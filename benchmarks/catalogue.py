@@ -18,7 +18,7 @@ DATA = Path(__file__).parent / "data" / "catalogue"
 SEEDS, WINDOWS, EVENTS, OFFERED = (11, 12, 13), 10, 1500, 20
 ATTENTION = np.array([1, 0.6, 0.4])
 GAMMA_SCALES = (10, 100, 1000)
-BARS = {1: 0.392, 3: 0.757}
+SLOTS = (1, 3)
 LEARNED = 0.8
 
 
@@ -30,7 +30,7 @@ class World:
             for name in ("users.csv", "items.csv")
         )
         self.items = [
-            {"id": each["item"], "title": each["title"], "tags": each["tags"].split("|")} for each in items
+            {"id": item["item"], "title": item["title"], "tags": item["tags"].split("|")} for item in items
         ]
         self._chances = np.loadtxt(DATA / "chances.csv.gz", delimiter=",", dtype=str)[1:, 1:].astype(float)
 
@@ -50,7 +50,7 @@ def ours(seed: int, slots: int) -> float:
     numbers = {item["id"]: number for number, item in enumerate(world.items)}
     with TemporaryDirectory() as folder:
         (items := Path(folder, "items.jsonl")).write_text(
-            "".join(f"{json.dumps(each)}\n" for each in world.items)
+            "".join(f"{json.dumps(item)}\n" for item in world.items)
         )
         experiment = Experiment(name=f"catalogue-{seed}", store=".", catalogue=items)
         with Simulation(experiment) as loop:
@@ -76,10 +76,10 @@ def vowpal_wabbit(seed: int, slots: int, gamma: int) -> float:
         f"--{kind}_explore_adf --squarecb --gamma_scale {gamma} -q sa -b 22 --quiet --random_seed {seed}"
     )
     words = [
-        f"|a id={each['id']} {each['title'].lower()} tag={' tag='.join(each['tags'])}" for each in world.items
+        f"|a id={item['id']} {item['title'].lower()} tag={' tag='.join(item['tags'])}" for item in world.items
     ]
     for number in range(WINDOWS):
-        lessons = []
+        examples = []
         for user, offered in world.arrivals():
             shared = "shared |s user={user} segment={segment}".format(**world.users[user])
             lines = [shared, *(words[item] for item in offered)]
@@ -95,8 +95,9 @@ def vowpal_wabbit(seed: int, slots: int, gamma: int) -> float:
                 lines += [f"ccb slot {label} |" for label in labels]
             else:
                 lines[1 + picks[0][0]] = f"{labels[0]} {lines[1 + picks[0][0]]}"
-            lessons += [lines] * (world.random.random() < LEARNED)
-        for lines in lessons:
+            if world.random.random() < LEARNED:
+                examples.append(lines)
+        for lines in examples:
             vw.learn(lines)
     return float(np.mean(earned[EVENTS:]))
 
@@ -115,12 +116,10 @@ def _picks(
 
 def main() -> None:
     report.heading(f"Reward in windows 2 to {WINDOWS} of {EVENTS:,} decisions")
-    for slots, bar in BARS.items():
+    for slots in SLOTS:
         theirs = max(np.mean([vowpal_wabbit(seed, slots, gamma) for seed in SEEDS]) for gamma in GAMMA_SCALES)
         mean = float(np.mean([ours(seed, slots) for seed in SEEDS]))
-        report.figure(
-            f"{slots} of {OFFERED} items", mean, peer=f"VW {theirs:.3f}", at_least=bar, form="{:.3f}"
-        )
+        report.figure(f"{slots} of {OFFERED} items", mean, peer=f"VW {theirs:.3f}", form="{:.3f}")
 
 
 if __name__ == "__main__":

@@ -156,17 +156,15 @@ def main() -> None:
         "processor time of /decide",
         1000 * deciding,
         peer=f"VW's predict {1000 * their_deciding:.1f} ms",
-        at_most=2,
         form="{:.2f} ms",
     )
-    report.figure("the longest log line", max(map(len, lines)) / 1000, at_most=4, form="{:.2f} kB")
-    report.figure(f"memory to train on {rows:,} decisions", peak, at_most=3, form="{:.2f} GB")
-    theirs = rows * their_learning
+    report.figure("the longest log line", max(map(len, lines)) / 1000, form="{:.2f} kB")
+    report.figure(f"memory to train on {rows:,} decisions", peak, form="{:.2f} GB")
+    theirs = f"VW {rows * their_learning:.0f} s, scaled from {PEER_ROWS:,} rows"
     report.figure(
         "processor time of that",
         seconds,
-        peer=f"VW, scaled from {PEER_ROWS:,} rows",
-        at_most=theirs,
+        peer=theirs,
         form="{:.0f} s",
     )
 

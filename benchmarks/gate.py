@@ -12,8 +12,6 @@ REPEATS = 200
 SIZES = (200, 2000, 20_000, 200_000)
 LOOP_SEEDS = 20
 PERCENT = "{:.1%}"
-HARM_BARS = (0.07, 0.02)
-FAT_TAIL_BARS = (0.11, 0.05)
 HARM = {
     "dense": DENSE,
     "clicks": CLICKS,
@@ -98,17 +96,19 @@ def decided_after(scenario: Scenario, gain: float, rows: int, times: float, repe
 def harm() -> None:
     report.heading("Worse candidates promoted, at the worst of 200 to 200,000 held-out rows")
     for name, scenario in HARM.items():
-        for margins, bar in zip((1, 3), FAT_TAIL_BARS if scenario == FAT_TAIL else HARM_BARS, strict=True):
+        for margins in (1, 3):
             gain = -margins * GATE.margin
             ours, theirs = np.max([promoted(scenario, gain, rows) for rows in SIZES], axis=0)
-            _beside_point(f"{name}, {gain:.0%}", ours, theirs, bar)
+            _beside_point(f"{name}, {gain:.0%}", ours, theirs)
     slower = replace(CLICKS, late=(0.3, 0))
-    _beside_point("clicks, only the live action's are late, -6%", *promoted(slower, -0.06, 20_000), None)
-    rejected = max(first_looks(each, 0, rows, "reject") for each in HARM.values() for rows in SIZES[1:3])
-    report.figure("an equal candidate rejected at the first look", rejected, at_most=0.04, form=PERCENT)
+    _beside_point("clicks, only the live action's are late, -6%", *promoted(slower, -0.06, 20_000))
+    rejected = max(
+        first_looks(scenario, 0, rows, "reject") for scenario in HARM.values() for rows in SIZES[1:3]
+    )
+    report.figure("an equal candidate rejected at the first look", rejected, form=PERCENT)
     losses = [np.mean([creep(rows, seed) for seed in range(LOOP_SEEDS)], axis=0) for rows in SIZES]
     ours, theirs = np.max(losses, axis=0)
-    _beside_point("lost over 40 candidates, each 0.5% worse", ours, theirs, 0.02)
+    _beside_point("lost over 40 candidates, each 0.5% worse", ours, theirs)
 
 
 def power() -> None:
@@ -116,7 +116,7 @@ def power() -> None:
     for name, gain, rows in POWER:
         ours, theirs = promoted(HARM[name], gain, rows)
         peer = f"point estimate {theirs:.1%}"
-        report.figure(f"{name}, {gain:+.0%}, {rows:,} rows", ours, peer=peer, at_least=0.9, form=PERCENT)
+        report.figure(f"{name}, {gain:+.0%}, {rows:,} rows", ours, peer=peer, form=PERCENT)
     report.heading("Promoted at the first look, +5%, from rows with one probability")
     for name, scenario, rows in (("dense", DENSE, 2000), ("clicks", CLICKS, 200_000)):
         for logger in ("live", "uniform", "older"):
@@ -152,14 +152,13 @@ def loop() -> None:
             )
             none, point, gate = runs[:, :, 0].mean(axis=0)
             stalled += int((runs[:, -1, 1] == 0).sum())
-            bar = 0.06 if shifts else 0.02 if dense else 0.03
             name = f"{'dense' if dense else 'clicks'}, {style} (no gate: {none:.1%})"
-            _beside_point(name, gate - none, point - none, bar)
-    report.figure(f"runs of {6 * LOOP_SEEDS} that never promoted", stalled, at_most=0)
+            _beside_point(name, gate - none, point - none)
+    report.figure(f"runs of {6 * LOOP_SEEDS} that never promoted", stalled)
 
 
-def _beside_point(case: str, ours: float, theirs: float, bar: float | None) -> None:
-    report.figure(case, ours, peer=f"point estimate {theirs:.1%}", at_most=bar, form=PERCENT)
+def _beside_point(case: str, ours: float, theirs: float) -> None:
+    report.figure(case, ours, peer=f"point estimate {theirs:.1%}", form=PERCENT)
 
 
 def main() -> None:

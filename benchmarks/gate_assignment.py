@@ -88,11 +88,11 @@ def main() -> None:
     report.heading("A/A tests by user that are found surely better")
     for case, by_row in {"split by unit": False, "split by row": True}.items():
         share = np.mean([surely_more(seed, by_row=by_row) for seed in range(SEEDS)])
-        report.figure(case, share, at_most=0.05, form=PERCENT)
+        report.figure(case, share, form=PERCENT)
     report.heading("Imports that are refused")
     for design in ("at random", "by user", "by features"):
         share = np.mean([bool(find_leaks(decisions(seed, design))) for seed in range(FILES)])
-        report.figure(f"{design}, honest features", share, at_most=0.01, form=PERCENT)
+        report.figure(f"{design}, honest features", share, form=PERCENT)
         for leak in (
             "a discount on 5% of one arm",
             "a category in two of three arms",

@@ -37,12 +37,12 @@ class Ridge:
     def learn(self, log: Log) -> Model:
         actions = len(self._gram)
         for action in range(actions):
-            own = log.action == action
-            inputs = self._features[log.context[own]]
-            weighted = inputs.T * log.counts[own]
+            taken = log.action == action
+            inputs = self._features[log.context[taken]]
+            weighted = inputs.T * log.counts[taken]
             self._gram[action] += weighted @ inputs
             self._seen[action] += weighted.sum(axis=1)
-            self._paid[action] += weighted @ log.reward[own]
+            self._paid[action] += weighted @ log.reward[taken]
         self._rows += log.counts.sum()
         self._total += float(log.counts @ log.reward)
         mean = self._total / self._rows

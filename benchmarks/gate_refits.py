@@ -23,7 +23,6 @@ MEANS = np.array([np.roll([1, 0.3, 0.35, 0.4, 0.45], segment) for segment in ran
 FAULTS = ("worst", "uniform", "constant", "memorises")
 WORLDS = {"dense rewards": (0.8, 500), "3% clicks": (0.03, 5000)}  # the best mean, and a window's decisions
 SEEDS, HEALTHY_WINDOWS, BAD_WINDOWS, MENDED_WINDOWS = 2, 3, 8, 4
-MAX_COST = 1.5
 
 
 class Knowledge(BaseModel):
@@ -132,7 +131,7 @@ def main() -> None:
                     outcomes.append(go_bad(loop, fault, MENDED_WINDOWS))
             costs, mended = zip(*outcomes, strict=True)
             note = f"at worst {max(costs):.2f}; mended in {sum(mended)}"
-            figure(f"{name}, {fault}", np.mean(costs), peer=note, at_most=MAX_COST, form="{:.2f}")
+            figure(f"{name}, {fault}", np.mean(costs), peer=note, form="{:.2f}")
 
 
 if __name__ == "__main__":

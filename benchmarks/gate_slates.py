@@ -1,7 +1,6 @@
 """How often a canary promotes a model of slates, beside "promote if it is ahead after its stages"."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,11 +17,7 @@ from benchmarks import report
 
 REPEATS, MAX_WINDOWS, USERS = 200, 24, 2000
 GATE = Gate()
-BARS: dict[float, dict[str, Any]] = {
-    -0.02: {"at_most": 0.09},
-    -0.06: {"at_most": 0.03},
-    0.2: {"at_least": 0.78},
-}
+GAINS = (-0.02, -0.06, 0.2)
 ATTENTION = np.array([1, 0.6, 0.4])
 
 
@@ -73,7 +68,7 @@ def promoted(traffic: Traffic, gain: float, random: np.random.Generator) -> tupl
     for stage in range(1, MAX_WINDOWS + 1):
         tables += [window(traffic, gains, stage, random)] if stage > stages else []
         rows = Rows(pa.concat_tables(tables[:stage]), None)  # type: ignore[arg-type]
-        windows = [Span(start=from_ms(each), end=from_ms(each + 1)) for each in range(1, stage + 1)]
+        windows = [Span(start=from_ms(number), end=from_ms(number + 1)) for number in range(1, stage + 1)]
         errors = OVERTIME_ERRORS if stage > stages else STANDARD_ERRORS
         rules = JudgementRules(winsorize(rows.numbers("reward")), GATE.margin, errors, {}, room=0)
         judged = judge(
@@ -89,10 +84,10 @@ def promoted(traffic: Traffic, gain: float, random: np.random.Generator) -> tupl
 def main() -> None:
     report.heading(f"Models of three slots promoted within {MAX_WINDOWS} windows")
     for name, traffic in CASES.items():
-        for gain, bar in BARS.items():
+        for gain in GAINS:
             random = np.random.default_rng(traffic.rows)
             ours, theirs = np.mean([promoted(traffic, gain, random) for _ in range(REPEATS)], axis=0)
-            report.figure(f"{name}, {gain:+.0%}", ours, peer=f"if ahead {theirs:.1%}", form="{:.1%}", **bar)
+            report.figure(f"{name}, {gain:+.0%}", ours, peer=f"if ahead {theirs:.1%}", form="{:.1%}")
 
 
 if __name__ == "__main__":

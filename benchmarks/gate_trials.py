@@ -151,7 +151,7 @@ class Trial:
         log, comparison = self.first_look(rows, random, debt)
         if comparison.verdict == "not_enough_evidence":
             comparison = self.canary(WINDOW * rows, random, debt)
-        ours, theirs = (log.estimate(each, self.predicted) for each in (self.candidate, self.live))
+        ours, theirs = (log.estimate(policy, self.predicted) for policy in (self.candidate, self.live))
         return comparison, ours >= theirs
 
 

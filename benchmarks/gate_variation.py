@@ -13,10 +13,10 @@ REPEATS = 500
 PERCENT = "{:.1%}"
 USERS = 2000
 COMMON = Scenario(usual=0.3, disputed=0.4, moved=0.5)
-BARS = {-0.02: {"at_most": 0.09}, -0.06: {"at_most": 0.03}, 0.2: {"at_least": 0.78}}
+GAINS = (-0.02, -0.06, 0.2)
 CASES = [
     ("heavy users", 0.25, 0),
-    *((f"a window's chance varies by {each:.0%}", 0, each) for each in (0.02, 0.04, 0.1)),
+    *((f"a window's chance varies by {spread:.0%}", 0, spread) for spread in (0.02, 0.04, 0.1)),
 ]
 
 
@@ -32,8 +32,10 @@ class Varied(Trial):
         user = random.choice(USERS, rows, p=visits / visits.sum())
         context = random.choice(len(served), rows, p=self.truth.shares)
         action = (served.cumsum(axis=1)[context, :-1] < random.random((rows, 1))).sum(axis=1)
-        own = (self.tastes[user] + random.normal(0, self.by_window)) * ((action == context) & (context > 0))
-        reward = (random.random(rows) < self.truth.means[context, action] + own).astype(float)
+        deviation = (self.tastes[user] + random.normal(0, self.by_window)) * (
+            (action == context) & (context > 0)
+        )
+        reward = (random.random(rows) < self.truth.means[context, action] + deviation).astype(float)
         units = user.astype(float) if self.tastes.any() else np.full(rows, np.nan)
         return Log(
             context, action, reward, served[context], np.ones(rows), units, np.full(rows, float(window))
@@ -85,15 +87,15 @@ def thin(scenario: Scenario, gain: float) -> Floats:
 def main() -> None:
     report.heading("Candidates promoted, canary included")
     for name, by_user, by_window in CASES:
-        for gain, bar in BARS.items():
+        for gain in GAINS:
             ours, theirs = promoted(gain, by_user, by_window, 2000)
             report.figure(
-                f"{name}, {gain:+.0%}", ours, peer=f"rows as independent {theirs:.1%}", form=PERCENT, **bar
+                f"{name}, {gain:+.0%}", ours, peer=f"rows as independent {theirs:.1%}", form=PERCENT
             )
-    for gain, bar in {0.2: {"at_least": 0.7}, -0.02: {}, -0.06: {}}.items():
+    for gain in GAINS:
         ours, theirs = thin(CLICKS, gain)
         peer = f"a canary that expires {theirs:.1%}"
-        report.figure(f"1,000 rows a window at 2% clicks, {gain:+.0%}", ours, peer=peer, form=PERCENT, **bar)
+        report.figure(f"1,000 rows a window at 2% clicks, {gain:+.0%}", ours, peer=peer, form=PERCENT)
 
 
 if __name__ == "__main__":

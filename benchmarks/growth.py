@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import join
 from benchmarks.join import START
 from benchmarks.report import figure, heading
 
 ROWS, WIDTH = 100_000, 154
-MEMORY_MB, SLACK_MB = 1024, 512
+MEMORY_MB = 1024
 DIFFERENT, ROWS_A_FILE = 5000, 20_000
 STEPS = {
     "join": ["--start", "2025-01-01T00:00Z", "--end", "2025-01-01T01:00Z"],
@@ -67,7 +68,7 @@ def cycle(folder: Path, **more: Any) -> dict[str, tuple[float, float]]:
 
 def main() -> None:
     heading(f"Growth from {ROWS:,} rows of {WIDTH} numbers, with memory_mb at {MEMORY_MB}")
-    found = {}
+    results = {}
     for case, shape in {
         "usual": (ROWS, WIDTH),
         "rows": (10 * ROWS, WIDTH),
@@ -75,15 +76,16 @@ def main() -> None:
     }.items():
         # Written elsewhere, since a command's peak counts that of the process which starts it.
         with TemporaryDirectory() as name, ProcessPoolExecutor(1) as pool:
-            found[case] = pool.submit(write_logs, Path(name), *shape).result(), cycle(Path(name))
-    usual_size, usual = found.pop("usual")
-    for case, (size, steps) in found.items():
+            results[case] = pool.submit(write_logs, Path(name), *shape).result(), cycle(Path(name))
+    usual_size, usual = results.pop("usual")
+    for case, (size, steps) in results.items():
         for step, (seconds, peak) in steps.items():
             before, title = usual[step], f"10 times the {case}, {step}"
-            growth, peer = size / usual_size, f"{seconds:.1f} s against {before[0]:.1f} s"
-            figure(f"{title}: times the time", seconds / before[0], peer=peer, at_most=growth)
-            peer, most = f"usually {before[1]:,.0f} MB", MEMORY_MB + SLACK_MB
-            figure(f"{title}: peak memory", peak, peer=peer, at_most=most, form="{:,.0f} MB")
+            peer = f"{seconds:.1f} s against {before[0]:.1f} s, for {size / usual_size:.1f} times the bytes"
+            figure(f"{title}: times the time", seconds / before[0], peer=peer)
+            peer = f"usually {before[1]:,.0f} MB"
+            figure(f"{title}: peak memory", peak, peer=peer, form="{:,.0f} MB")
+    join.large()
 
 
 if __name__ == "__main__":

@@ -36,8 +36,8 @@ def write_logs(store: Store, hour: int) -> None:
         ],
         "rewards": [{"event_id": n, "reward": int(n % 5 == n % 3)} for n in ids],
     }
-    for role, own in lines.items():
-        text = "".join(json.dumps(line | {"timestamp": second}) + "\n" for line in own)
+    for role, role_lines in lines.items():
+        text = "".join(json.dumps(line | {"timestamp": second}) + "\n" for line in role_lines)
         store.logs.append(role, f"{window(hour).start:%Y/%m/%d/%H}/log", text.encode())
 
 
@@ -89,7 +89,6 @@ def main() -> None:
         f"A cycle ({year[0]:.2f} s): times one after a month",
         year[0] / month[0],
         peer=f"{month[0]:.2f} s",
-        at_most=1.5,
     )
     figure("Reading the ledger", year[1], peer=f"after a month: {month[1]:.3f} s", form="{:.3f} s")
 

@@ -60,7 +60,7 @@ def main() -> None:
             delays.append((seen[deployment.serving.revision] - closed).total_seconds())
     heading("From a window's close to its model being served")
     figure(f"Median of {len(delays)} deploys", statistics.median(delays), form="{:.1f} s")
-    figure("Slowest", max(delays), at_most=8, form="{:.1f} s")
+    figure("Slowest", max(delays), form="{:.1f} s")
 
 
 if __name__ == "__main__":

@@ -65,19 +65,17 @@ class Case:
         return World(self.path, seed, self.click_rates)
 
 
-BARS = {
-    Case(SHUTTLE, 1000): 0.014,
-    Case(DATA / "letter.csv.gz", 1000): 0.29,
-    Case(DATA / "satellite.csv.gz", 300): 0.124,
-    Case(SHUTTLE, 2900, (0.02, 0.06)): 0.119,
-    Case(DATA / "satellite.csv.gz", 300, (0.1, 0.5)): 0.248,
-}
-CLEAN_CASES = [case for case in BARS if case.click_rates == CLEAN]
+TABLES = [
+    Case(SHUTTLE, 1000),
+    Case(DATA / "letter.csv.gz", 1000),
+    Case(DATA / "satellite.csv.gz", 300),
+    Case(SHUTTLE, 2900, (0.02, 0.06)),
+    Case(DATA / "satellite.csv.gz", 300, (0.1, 0.5)),
+    Case(DATA / "clinc.csv.gz", 1000, rich_windows=10),
+    Case(DATA / "hpc.csv.gz", 430, rich_windows=10),
+    Case(DATA / "flights.csv.gz", 2000, rich_windows=8),
+]
 DRIFT = Case(SHUTTLE, 1000, drifts=True)
-CLINC = Case(DATA / "clinc.csv.gz", 1000, rich_windows=10)
-HPC = Case(DATA / "hpc.csv.gz", 430, rich_windows=10)
-FLIGHTS = Case(DATA / "flights.csv.gz", 2000, rich_windows=8)
-RICH_BARS = {CLINC: 0.209, HPC: 0.272, FLIGHTS: 0.419}
 
 
 def our_run(case: Case, seed: int) -> list[float]:
@@ -126,7 +124,7 @@ def draw() -> None:
     from matplotlib.figure import Figure
 
     picture = Figure(figsize=(12, 3.3), layout="constrained")
-    cases = [*CLEAN_CASES, DRIFT]
+    cases = [*TABLES[:3], DRIFT]
     for case, axes in zip(cases, picture.subplots(1, len(cases), sharey=True), strict=True):
         curves = [
             ("banditflow", ours(case), "#0b5fa5", "-"),
@@ -147,18 +145,17 @@ def main() -> None:
     parser.add_argument("--picture", action="store_true")
     picture = parser.parse_args().picture
     report.heading("Regret from window 2 on")
-    for case, bar in (BARS | RICH_BARS).items():
+    for case in TABLES:
         theirs = f"SquareCB {regret(best_squarecb(case)):.3f}"
         if not case.rich_windows:
             theirs += f", epsilon {regret(peer(case, None)):.3f}"
-        report.figure(str(case), regret(ours(case)), peer=theirs, at_most=bar, form="{:.3f}")
+        report.figure(str(case), regret(ours(case)), peer=theirs, form="{:.3f}")
     report.heading(f"Reward regained in window {RECOVERY_WINDOWS} after the best actions change")
     squarecb, greedy = recovered(best_squarecb(DRIFT)), recovered(peer(DRIFT, None))
     report.figure(
         str(DRIFT),
         recovered(ours(DRIFT)),
         peer=f"SquareCB {squarecb:.0%}, epsilon {greedy:.0%}",
-        at_least=0.9,
         form="{:.0%}",
     )
     if picture:

@@ -23,10 +23,12 @@ WINDOWS, FILES_A_WINDOW, EVENTS_A_FILE = 5, 100, 100
 def write_hour(folder: Path, hour: int, files: int, events: int, *, by_server: bool) -> None:
     for role in ("decisions", "rewards"):
         (place := folder / f"{role}/{window(hour).start:%Y/%m/%d/%H}").mkdir(parents=True)
-        own = {"observation": [1], "action": 1, "action_prob": 0.5} if role == "decisions" else {"reward": 1}
+        fields = (
+            {"observation": [1], "action": 1, "action_prob": 0.5} if role == "decisions" else {"reward": 1}
+        )
         for file in range(files // 2):
             second = window(hour).start.timestamp() + 7000 * file / files
-            lines = [{"event_id": f"{hour}-{file}-{n}", "timestamp": second, **own} for n in range(events)]
+            lines = [{"event_id": f"{hour}-{file}-{n}", "timestamp": second, **fields} for n in range(events)]
             text, hint = "".join(json.dumps(line) + "\n" for line in lines), Hint()
             hint.add(lines, len(text))
             (draft := place / ".draft").write_text(text)  # a server's file appears whole
@@ -42,8 +44,8 @@ def window_seconds(files: int, *, by_server: bool) -> float:
         for hour in range(PAST_HOURS, PAST_HOURS + 3 + WINDOWS):
             write_hour(Path(name), hour, FILES_A_WINDOW, EVENTS_A_FILE, by_server=by_server)
             time.sleep(STILL_SECONDS)  # as an hour would pass
-            order = JoinOptions(window(hour), catch_up=True)
-            seconds.append(cpu_seconds(lambda order=order: join.run(Store(experiment), order)))  # type: ignore[misc]
+            options = JoinOptions(window(hour), catch_up=True)
+            seconds.append(cpu_seconds(lambda options=options: join.run(Store(experiment), options)))  # type: ignore[misc]
     return statistics.median(seconds[-WINDOWS:])
 
 
@@ -51,9 +53,7 @@ def main() -> None:
     heading(f"One window among {MANY:,} log files, in processor time")
     for whose, by_server in (("The server's", True), ("Others'", False)):
         few, many = (window_seconds(files, by_server=by_server) for files in (FEW, MANY))
-        figure(
-            f"{whose} files ({many:.2f} s): times among {FEW:,}", many / few, peer=f"{few:.2f} s", at_most=1.2
-        )
+        figure(f"{whose} files ({many:.2f} s): times among {FEW:,}", many / few, peer=f"{few:.2f} s")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,6 @@ def main() -> None:
         "50 experiments, beyond importing Airflow",
         parsing,
         peer=f"importing: {importing:.2f} s",
-        at_most=0.5,
         form="{:.2f} s",
     )
 

@@ -80,7 +80,7 @@ def _named(first: Sequence[Any]) -> Callable[[Sequence[Any]], list[Row]]:
         return f"{key}={value}"
 
     return lambda rows: [
-        " ".join(written(*each) for each in row.items() if each[1] is not None) for row in rows
+        " ".join(written(*item) for item in row.items() if item[1] is not None) for row in rows
     ]
 
 

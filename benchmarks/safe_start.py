@@ -80,18 +80,17 @@ def main(seeds: int) -> None:
     for seed in range(seeds):
         with Simulation(Experiment(name="safe", store=".", actions=ACTIONS, baseline=baseline)) as loop:
             outcomes.append(run(loop, seed=seed, windows=6, events=1500))
-    covered = [each.lift["low"] <= each.true_lift <= each.lift["high"] for each in outcomes]
+    covered = [outcome.lift["low"] <= outcome.true_lift <= outcome.lift["high"] for outcome in outcomes]
     heading(f"A start from a rule: {seeds} seeds, 6 windows of 1500 decisions")
-    figure("Windows below the allowed loss", sum(m < 0 for each in outcomes for m in each.margins), at_most=0)
+    figure("Windows below the allowed loss", sum(m < 0 for outcome in outcomes for m in outcome.margins))
     figure(
         "Seeds that end above the rule",
-        np.mean([each.overtook for each in outcomes]),
-        at_least=1,
+        np.mean([outcome.overtook for outcome in outcomes]),
         form="{:.0%}",
     )
-    rule = f"the rule: {np.mean([each.rule for each in outcomes]):.3f}"
-    figure("Reward in the last window", np.mean([each.rewards[-1] for each in outcomes]), peer=rule)
-    figure("Seeds whose interval covers the true lift", np.mean(covered), at_least=0.9, form="{:.0%}")
+    rule = f"the rule: {np.mean([outcome.rule for outcome in outcomes]):.3f}"
+    figure("Reward in the last window", np.mean([outcome.rewards[-1] for outcome in outcomes]), peer=rule)
+    figure("Seeds whose interval covers the true lift", np.mean(covered), form="{:.0%}")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ def history(hour, count=600, seed=None):
     draws, rows = random.Random(hour if seed is None else seed), []
     for n in range(count):
         segment, action = draws.choice("abc"), draws.choice("abc")
-        own = {"observation": {"segment": segment}, "action": action, "reward": int(action == segment)}
-        line = decision(f"{hour}-{n}", 3600 * hour + n + 0.25, action_prob=1 / 3, **own)
+        fields = {"observation": {"segment": segment}, "action": action, "reward": int(action == segment)}
+        line = decision(f"{hour}-{n}", 3600 * hour + n + 0.25, action_prob=1 / 3, **fields)
         rows.append(line | {"sample_prob": n % 5 / 5 + 0.1})
     return rows
 

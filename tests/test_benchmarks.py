@@ -5,11 +5,14 @@ import re
 import sys
 from dataclasses import replace
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks import join
+from benchmarks.__main__ import GROUPS
 from benchmarks.arena import play
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
@@ -49,6 +52,7 @@ def test_every_benchmark_is_listed_and_imports():
     assert {file.stem for file in files if hasattr(import_module(f"benchmarks.{file.stem}"), "main")} == set(
         SMALL
     )
+    assert sorted(chain(*GROUPS.values())) == sorted([*SMALL, "arena"])
 
 
 @pytest.mark.skipif("BANDITFLOW_BENCHMARKS" not in os.environ, reason="needs .ci/suites/benchmarks.sh")
@@ -58,18 +62,16 @@ def test_it_prints_its_figures(name, monkeypatch, capsys):
     for constant, value in SMALL[name].items():
         monkeypatch.setattr(benchmark, constant, value)
     for function in filter(
-        lambda each: getattr(each, "__defaults__", None) in ((200,), (500,)), vars(benchmark).values()
+        lambda member: getattr(member, "__defaults__", None) in ((200,), (500,)), vars(benchmark).values()
     ):
         monkeypatch.setattr(function, "__defaults__", (10,))  # its repeats
     if name == "learning":
-        monkeypatch.setattr(benchmark, "BARS", dict(list(benchmark.BARS.items())[2:3]))
-        monkeypatch.setattr(benchmark, "CLEAN_CASES", list(benchmark.BARS))
-        short = replace(benchmark.FLIGHTS, events=200, rich_windows=2)
-        for constant, value in {"RICH_BARS": {short: 1}, "RICH_GATED": [short], "TIMED": short}.items():
-            monkeypatch.setattr(benchmark, constant, value)
+        with_ids = replace(benchmark.TABLES[-1], events=200, rich_windows=2)
+        monkeypatch.setattr(benchmark, "TABLES", [benchmark.TABLES[2], with_ids])
+    monkeypatch.setattr(join, "DECISIONS", SMALL["join"]["DECISIONS"])  # `growth` runs a join too
     monkeypatch.setattr(sys, "argv", [name])
     benchmark.main(*[1] * (name == "safe_start"))
-    assert re.search(r"Peer +Bar\n.{56} +-?\d", capsys.readouterr().out)
+    assert re.search(r"Peer\n.{56} +-?\d", capsys.readouterr().out)
 
 
 def test_the_arena_prints_regrets_and_their_ratio_and_says_what_it_skips(monkeypatch, capsys, caplog):

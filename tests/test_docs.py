@@ -45,7 +45,9 @@ def test_every_key_parameter_count_command_option_and_public_name_is_described()
     keys = {path.rpartition(".")[2] for path, _ in fields(Experiment)}
     names = {*keys, *Form.model_fields, *LINE_STATUSES, *COMMANDS, *banditflow.__all__}
     assert {name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", MANUAL)} == set()
-    options = {option for each in COMMANDS.values() for given in each.params for option in given.opts}
+    options = {
+        option for command in COMMANDS.values() for parameter in command.params for option in parameter.opts
+    }
     assert {option for option in options if option.startswith("--") and option not in MANUAL} == set()
 
 
@@ -139,7 +141,7 @@ def test_links_lead_somewhere(name):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("example", examples("yaml"), ids=lambda text: text.split(":")[0])

@@ -56,12 +56,12 @@ def remember_sql(patch, folder):
         return known[spec.id]
 
     def scanned(checks, near, files, dialect):
-        found = {}
+        files_by_name = {}
         for file in files:
             if (key := (file.source.role, file.source.location.read())) not in known:
                 [known[key]] = scan([file], dialect).values()
-            found[file.name] = known[key]._replace(version=file.version)
-        return found
+            files_by_name[file.name] = known[key]._replace(version=file.version)
+        return files_by_name
 
     def compared(store, spec, manifest, standing):
         if (key := (spec.id, standing.join.id, standing.span)) not in known:

@@ -10,7 +10,7 @@ from tests.rig import Rig, hours, learn
 def outcome(rig):
     state = Rig(rig.folder).state
     return (
-        [each.join.model_dump(exclude={"as_of"}) for each in state.timeline],
+        [segment.join.model_dump(exclude={"as_of"}) for segment in state.timeline],
         sorted(state.models),
         state.serving,
     )

@@ -120,7 +120,8 @@ class AnyOrder(RuleBasedStateMachine):
 
     def rows_of(self, segments, split=1):
         return self.rows(
-            RowRange(output=each.join.id, start=each.start, end=each.end, up_to=split) for each in segments
+            RowRange(output=segment.join.id, start=segment.start, end=segment.end, up_to=split)
+            for segment in segments
         )
 
     @initialize(learner=LEARNERS, gate=st.sampled_from([True, True, False]))
@@ -241,7 +242,7 @@ class AnyOrder(RuleBasedStateMachine):
         spec = evaluate.plan(self.store, models[which % len(models)], asked_for=True)
         rivals = spec.serving.models
         for parts, judged in ((spec.evidence, [spec.model_id, *rivals]), (spec.canary_evidence, rivals)):
-            seen = self.ids_taught(judged).union(*(self.past.chosen_on.get(each, ()) for each in judged))
+            seen = self.ids_taught(judged).union(*(self.past.chosen_on.get(model, ()) for model in judged))
             assert not seen & {row["event_id"] for row in self.rows(parts)}, "judged on rows that it has seen"
         self.planned.append(
             lambda: self.past.evaluations.append(
@@ -371,20 +372,20 @@ class AnyOrder(RuleBasedStateMachine):
             past.joins.append(event if event["kind"] == "join" else None)
         self.checked = state.length
 
-        revisions = [each.serving.revision for each in state.deployments]
+        revisions = [deployment.serving.revision for deployment in state.deployments]
         assert revisions == list(range(1, len(revisions) + 1))
         assert sum(approval.state == "waiting" for approval in state.approvals.values()) <= 1
-        applied = [each.evaluation_id for each in state.deployments if each.evaluation_id]
+        applied = [deployment.evaluation_id for deployment in state.deployments if deployment.evaluation_id]
         assert len(applied) == len(set(applied))
         for segment in state.timeline:
             start, end = segment.model_dump(mode="json", include={"start", "end"}).values()
-            covering = [each for each in past.joins if each and each["start"] < end and start < each["end"]]
+            covering = [plan for plan in past.joins if plan and plan["start"] < end and start < plan["end"]]
             assert segment.join.id == covering[-1]["id"]
-            assert segment.join.as_of == max(each["as_of"] for each in covering), "an old plan won"
+            assert segment.join.as_of == max(plan["as_of"] for plan in covering), "an old plan won"
 
         rewards = {row["event_id"]: row["rewards"] for row in self.rows_of(state.timeline)}
-        assert all(rewards.get(each, -1) >= count for each, count in past.rewards.items()), "rows were lost"
-        healthy = self.rows_of(each for each in state.timeline if not each.join.held_back)
+        assert all(rewards.get(event, -1) >= count for event, count in past.rewards.items()), "rows were lost"
+        healthy = self.rows_of(stretch for stretch in state.timeline if not stretch.join.held_back)
         past.rewards |= {row["event_id"]: row["rewards"] for row in healthy}
 
         for model_id in state.serving.models:

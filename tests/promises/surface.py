@@ -9,8 +9,8 @@ from pydantic import BaseModel
 DESCRIBED = {"Experiment": {"load"}, "Encoder": {"extended", "encode", "standardise"}}
 
 
-def own_classes(kind):
-    return [each for each in kind.__mro__ if each.__module__.startswith("banditflow")]
+def project_classes(kind):
+    return [base for base in kind.__mro__ if base.__module__.startswith("banditflow")]
 
 
 def is_task(thing):
@@ -18,15 +18,15 @@ def is_task(thing):
 
 
 def members(name, kind):
-    found = {member for each in own_classes(kind) for member in vars(each) if not member.startswith("_")}
-    return sorted(DESCRIBED.get(name, () if is_task(kind) else found))
+    public = {member for base in project_classes(kind) for member in vars(base) if not member.startswith("_")}
+    return sorted(DESCRIBED.get(name, () if is_task(kind) else public))
 
 
 def parameters(function):
     return [
-        each
-        for each in inspect.signature(function).parameters.values()
-        if each.name.strip("_") == each.name != "self"
+        parameter
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name.strip("_") == parameter.name != "self"
     ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import banditflow
-from tests.promises.surface import is_task, members, own_classes, parameters
+from tests.promises.surface import is_task, members, parameters, project_classes
 
 PUBLIC_IN_AIRFLOW = {
     "airflow.dag_processing.dagbag",
@@ -25,7 +25,7 @@ PUBLIC_IN_AIRFLOW = {
 
 
 def undocumented(function, doc):
-    names = [each.name for each in parameters(function) if each.name != "kwargs"]
+    names = [parameter.name for parameter in parameters(function) if parameter.name != "kwargs"]
     return [name for name in names if f":param {name}:" not in doc and f"`{name}`" not in doc]
 
 
@@ -35,9 +35,9 @@ def test_every_public_argument_is_documented(name):
     assert thing.__doc__
     if is_task(thing):
         assert ":param config:" in thing.__doc__
-        docs = "".join(each.__doc__ or "" for each in own_classes(thing))
-        for each in own_classes(thing):
-            assert undocumented(each.__init__, thing.__doc__ if each is thing else docs) == []
+        docs = "".join(base.__doc__ or "" for base in project_classes(thing))
+        for base in project_classes(thing):
+            assert undocumented(base.__init__, thing.__doc__ if base is thing else docs) == []
     elif name not in ("BanditflowError", "Encoder"):
         assert undocumented(thing, thing.__doc__) == []
     for member in members(name, thing) if inspect.isclass(thing) else ():

@@ -1,6 +1,7 @@
 """Rows are read within a number of bytes."""
 
 import random
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
@@ -18,7 +19,7 @@ from tests.rig import decision, hours, reward
 def joined(rig, rows=300, width=400):
     draws = random.Random(0)
     seen = [{"secret": n, "e": [round(draws.random(), 3) for _ in range(width)]} for n in range(rows)]
-    lines = [decision(n, n, observation=each) for n, each in enumerate(seen)]
+    lines = [decision(n, n, observation=features) for n, features in enumerate(seen)]
     rig.log("decisions", draws.sample(lines, rows)), rig.log("rewards", map(reward, range(0, rows, 2)))
     return seen, RowRange(**dict(hours(0)), output=rig.join().join.id)
 
@@ -34,7 +35,7 @@ def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
 @pytest.mark.parametrize("at_once", [7, 1000])
 def test_the_newest_rows_that_fit_are_kept(rig, monkeypatch, at_once):
     seen, part = joined(rig, 2000, 1)
-    monkeypatch.setattr(reading, "_fitting", lambda *_: at_once)
+    monkeypatch.setattr(reading, "scan", partial(reading.scan, batch_rows=at_once))
     rows = read_rows(rig.store, [part], 2000, memory_mb=1)
     assert rows.crowded_out and 500 < len(rows) < 750
     assert list(rows.examples().contexts.observations) == seen[-len(rows) :]

@@ -1,4 +1,4 @@
-"""One decision in two data sets: in the logs and an import, or in two imports. See docs/gate.md."""
+"""Find a decision that two data sets hold: the logs and an import, or two imports. See docs/gate.md."""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -18,46 +18,46 @@ TextOf = Callable[[str], str | bytes]  # of an observation, which may lie on dis
 Flags = NDArray[np.bool_]
 
 
-def copies(found: Tables, known: Tables, text_of: TextOf = str) -> Flags:
-    """For each row of `found`, whether another data set has its decision in `known`, or in `found` too.
+def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str) -> Flags:
+    """Mark the rows of `new` whose decision another data set also has, in `known` or in `new`.
 
-    Of copies in `found`, one with a probability stays, then one with a time, then the first.
+    Of duplicates in `new`, the one with a probability stays, then the one with a time, then the first.
     """
-    tables, count = [*found, *known], sum(table.num_rows for _, table in found)
+    tables, count = [*new, *known], sum(table.num_rows for _, table in new)
     names = [dataset for dataset, _ in tables]
     datasets = np.repeat(list(map(names.index, names)), [table.num_rows for _, table in tables])
     rows = pa.concat_tables([table.select(IDENTITY) for _, table in tables], promote_options="permissive")
     ids = pc.index_in(rows["event_id"], rows["event_id"].unique()).to_numpy()
-    places = np.flatnonzero(np.bincount(ids)[ids] > 1)  # seldom any
-    shared = rows.take(places).combine_chunks()
+    positions = np.flatnonzero(np.bincount(ids)[ids] > 1)  # of the rows that share an id, which is rare
+    shared = rows.take(positions).combine_chunks()
     times = shared["time_ms"].to_numpy()
     lacks = 2 * shared["action_prob"].is_null().to_numpy() + (times == 0)
-    rank = np.where(places < count, lacks * count + places, -1)
+    rank = np.where(positions < count, lacks * count + positions, -1)  # of two duplicates, the lower stays
 
     groups = []
-    for dataset in np.unique(owners := datasets[places]):
-        own = np.flatnonzero(owners == dataset)
-        first, last = times[own].min(), times[own].max()
+    for dataset in np.unique(owners := datasets[positions]):
+        members = np.flatnonzero(owners == dataset)
+        first, last = times[members].min(), times[members].max()
         reach = (first - DAY_MS, last) if first else (-np.inf, np.inf)
-        groups.append((pa.table({"id": ids[places[own]], "row": own}), *reach))
-    repeated = np.zeros(rows.num_rows, bool)
+        groups.append((pa.table({"id": ids[positions[members]], "row": members}), *reach))
+    duplicate = np.zeros(rows.num_rows, bool)
     for (one, start, end), (other, other_start, other_end) in combinations(groups, 2):
         if start < other_end and other_start < end:
             pairs = one.join(other, "id", join_type="inner", right_suffix="_other", use_threads=False)
             left, right = pairs["row"].to_numpy(), pairs["row_other"].to_numpy()
             same = _same(shared.take(left), shared.take(right), text_of)
-            repeated[places[np.where(rank[left] > rank[right], left, right)[same]]] = True
-    return repeated[:count]
+            duplicate[positions[np.where(rank[left] > rank[right], left, right)[same]]] = True
+    return duplicate[:count]
 
 
 def _same(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flags:
-    """Of two data sets' rows that share an id, pair by pair, which are one decision."""
+    """Mark the pairs of rows that are one decision. Each pair shares an id, and is from two data sets."""
 
     def equal(column: str) -> Flags:
         return np.array(pc.equal(left[column], right[column]).fill_null(False), bool)
 
     times = np.array([left["time_ms"].to_numpy(), right["time_ms"].to_numpy()])
-    unit = np.max([np.where((times % each == 0).any(axis=0), each, 1) for each in UNITS_MS], axis=0)
+    unit = np.max([np.where((times % step == 0).any(axis=0), step, 1) for step in UNITS_MS], axis=0)
     timeless = (times == 0).any(axis=0)
     possible = timeless | (np.abs(times[0] - times[1]) < unit)
     alike = possible & equal("action")
@@ -69,7 +69,7 @@ def _same(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flags:
         if (agreeing := alike & equal("reward")).sum() >= enough:
             respelled = agreeing & ~equal("observation")
             texts = (
-                map(text_of, each["observation"].filter(respelled).to_pylist()) for each in (left, right)
+                map(text_of, side["observation"].filter(respelled).to_pylist()) for side in (left, right)
             )
             agreeing[respelled] = list(map(_same_json, *texts))
             if agreeing.sum() >= enough:
@@ -78,12 +78,14 @@ def _same(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flags:
 
 
 def _same_json(one: str | bytes, other: str | bytes) -> bool:
-    """A table's empty cell is the same as a key that was not sent."""
+    """Return whether two observations are equal. A table's empty cell equals a key that was not sent."""
     try:
-        both = [from_json(text) for text in (one, other)]
-    except ValueError:  # whoever reads the row names it
+        return _without_nulls(from_json(one)) == _without_nulls(from_json(other))
+    except ValueError:  # a damaged row is reported when it is decoded
         return False
-    filled = [
-        {k: v for k, v in each.items() if v is not None} if isinstance(each, dict) else each for each in both
-    ]
-    return bool(filled[0] == filled[1])
+
+
+def _without_nulls(features: object) -> object:
+    if isinstance(features, dict):
+        return {name: value for name, value in features.items() if value is not None}
+    return features

@@ -1,5 +1,6 @@
-"""Reads joined rows back, within a number of rows and of bytes."""
+"""Read joined rows in bounded memory: `scan` streams columns, and the other readers are built on it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -12,7 +13,7 @@ from banditflow.config.learner import MEMORY_MB
 from banditflow.errors import DataError
 from banditflow.features.arrays import Floats
 from banditflow.schema import CATALOGUE_VERSION
-from banditflow.store.duplicates import IDENTITY, copies
+from banditflow.store.duplicates import IDENTITY, find_duplicates
 from banditflow.store.lazy_rows import SpillFile
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.row_files import opened, row_files
@@ -21,13 +22,66 @@ from banditflow.store.store import StoreFiles
 from banditflow.store.units import VISIT, LearnedUnits
 from banditflow.times import to_ms
 
-ROWS_AT_ONCE, BYTES_AT_ONCE = 65_536, 8 * 2**20
+BATCH_ROWS, BATCH_BYTES = 65_536, 8 * 2**20
 GLANCED_ROWS, GLANCED_BYTES = 120_000, 64 * 2**20
-# What a row comes to take, as measured: in all cases, and for each byte of text or action on its menu.
+# The measured memory of a row: a fixed part, factors for each byte of text, and bytes for an action's name.
 ROW_BYTES, TEXT_TIMES, DECODED_TIMES, NAME_BYTES = 700, 2, 9, 64
-MIN_ROWS_FOR_THREADS = 20_000  # in a group; for fewer, threads cost more than they save
-EXTREMES = 200  # at each end of a batch
-_WEIGHT = "weight"
+MIN_ROWS_FOR_THREADS = 20_000  # in a row group; for fewer, threads cost more than they save
+HAS_UNIT = pc.field("unit_id").is_valid()
+_BYTES = "estimated_bytes"  # a working column
+
+
+def scan(
+    files: StoreFiles,
+    parts: Sequence[RowRange],
+    columns: Sequence[str],
+    *,
+    with_holdout: bool = False,
+    batch_rows: int = BATCH_ROWS,
+    since_ms: Callable[[], int] = lambda: 0,
+) -> Iterator[pa.Table]:
+    """Yield these columns of the parts' rows in batches, without the columns that a file lacks.
+
+    Each file starts with an empty batch, which carries the schema. Its newest row groups come next, so a
+    caller that wants only recent rows can skip the others by raising the time that `since_ms` returns.
+    """
+    for part in parts:
+        start, end = to_ms(part.start), to_ms(part.end)
+        for file in row_files(files.root, files.outputs.get(part.output)):
+            try:
+                with opened(file) as parquet:
+                    empty = parquet.schema_arrow.empty_table()
+                    present = [name for name in columns if name in empty.column_names]
+                    to_read = [*{*present, "time_ms", "sample_prob", "holdout"}]
+                    yield empty.select(present)
+                    for last, first, group in sorted(_row_groups(parquet), reverse=True):
+                        if last >= max(start, since_ms()) and first < end:
+                            for batch in _batches(parquet, group, to_read, batch_rows):
+                                wanted = _in_part(batch, part, since_ms(), with_holdout=with_holdout)
+                                yield pa.table(batch).select(present).filter(wanted)
+            except (FileNotFoundError, pa.ArrowInvalid) as error:
+                message = f"{file} cannot be read ({error}). Restore it, or exclude {part.span}."
+                raise DataError(message) from None
+
+
+def scan_table(
+    files: StoreFiles,
+    part: RowRange,
+    columns: Sequence[str],
+    where: pc.Expression | None = None,
+    *,
+    with_holdout: bool = False,
+    max_rows: float = math.inf,
+    max_bytes: float = math.inf,
+) -> pa.Table:
+    """Return the rows of a scan that match `where`. The scan stops at the batch that reaches a limit."""
+    batches, rows, size = [], 0, 0
+    for batch in scan(files, [part], columns, with_holdout=with_holdout):
+        batches.append(batch if where is None else batch.filter(where))
+        rows, size = rows + len(batch), size + batch.nbytes
+        if rows >= max_rows or size >= max_bytes:
+            break
+    return _concat(batches)
 
 
 def read_rows(
@@ -42,269 +96,219 @@ def read_rows(
     share: float = 0.5,
     action_bytes: int = 0,
 ) -> Rows:
-    """The newest rows of these parts, oldest first: up to `limit`, and as many as fit a share of `memory_mb`.
+    """Return the parts' newest rows, oldest first: up to `limit`, and as many as fit `share` of `memory_mb`.
 
-    Holdout traffic is left out. So are further copies of one decision, and copies of those that another data
-    set has in `without`, and rows of the units in `without_units`.
-    `lean` is for a learner that needs only the actions taken: a catalogue's long menus are then left out.
-    `action_bytes` is what the caller will spend on each action of each menu.
+    Left out are holdout traffic, duplicates of a decision, decisions that another data set has in `without`,
+    and the rows of the units in `without_units`.
+    `lean` leaves out a catalogue's long menus, for a learner that needs only the actions taken.
+    `action_bytes` is the memory that the caller will spend on each action of each menu.
     """
-    room = int(share * memory_mb * 2**20)
-    shelf, held, crowded = SpillFile(room // 20), 0, False
-    found: list[tuple[str, pa.Table]] = []
+    free_bytes = int(share * memory_mb * 2**20)
+    spill, count, crowded_out = SpillFile(free_bytes // 20), 0, False
+    columns = [name for name in COLUMNS if not (lean and name == "action_probs")]
+    tables: list[tuple[str, pa.Table]] = []
     for part in sorted(parts, key=lambda part: (part.end, part.dataset), reverse=True):
-        if held < limit and not crowded:
-            newest = _Newest(limit - held, room, partial(_weighed, shelf=shelf, action_bytes=action_bytes))
-            wanted = [name for name in COLUMNS if not (lean and name == "action_probs")]
-            for batch in _batches(files, part, wanted, since=newest.since):
-                newest.add(_without_menus(batch) if lean else batch)
-            table = newest.trimmed()
-            held, room, crowded = held + len(table), room - newest.weight, newest.crowded
-            found.append((part.dataset, table.drop_columns(_WEIGHT)))
-    if without_units:
-        found = _of_new_units(files, found, without_units)
-    of_new_units = sum(len(table) for _, table in found)
-    found.sort(key=lambda each: (each[0] != LOGS, each[0]))  # the first copy is kept
-    table = pa.concat_tables([table for _, table in found], promote_options="permissive")
-    if without or len({dataset for dataset, _ in found}) > 1:
-        ids = table["event_id"].unique()
-        known = [(part.dataset, _read_shared(files, part, ids)) for part in without]
-        table = table.filter(~copies(found, known, shelf.text))
-    table = _oldest_first(table)
-    found.clear()
-    pa.default_memory_pool().release_unused()  # which numpy could not use
-    return Rows(table, files, of_new_units - table.num_rows, shelf, crowded, held - of_new_units)
-
-
-def glance_at_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
-    """The newest rows of those that come first, at a cost that does not grow with the part."""
-    seen, size = [], 0
-    for batch in _batches(files, part, COLUMNS):
-        seen.append(batch)
-        size += batch.nbytes
-        if sum(map(len, seen)) >= GLANCED_ROWS or size >= GLANCED_BYTES:
+        if count >= limit or crowded_out:
             break
-    return Rows(_oldest_first(pa.concat_tables(seen, promote_options="permissive"), limit), files)
-
-
-def first_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
-    """Some of a part's rows, without reading them all."""
-    batches = _batches(files, part, COLUMNS, limit)
-    none = next(batches)
-    return Rows(next(filter(len, batches), none), files)
+        newest = _NewestRows(limit - count, free_bytes)
+        for batch in scan(files, [part], columns, since_ms=newest.since_ms):
+            newest.add(_with_sizes(_without_menus(batch) if lean else batch, spill, action_bytes))
+        table = newest.trim()
+        count, free_bytes, crowded_out = count + len(table), free_bytes - newest.size, newest.crowded_out
+        tables.append((part.dataset, table.drop_columns(_BYTES)))
+    if without_units:
+        tables = _of_new_units(files, tables, without_units)
+    of_new_units = sum(len(table) for _, table in tables)
+    tables.sort(key=lambda pair: (pair[0] != LOGS, pair[0]))  # the first of two duplicates is kept
+    table = _concat([table for _, table in tables])
+    if without or len({dataset for dataset, _ in tables}) > 1:
+        same_id = pc.field("event_id").isin(table["event_id"].unique())
+        known = [(part.dataset, scan_table(files, part, IDENTITY, same_id)) for part in without]
+        table = table.filter(~find_duplicates(tables, known, spill.text))
+    table = _oldest_first(table)
+    tables.clear()
+    pa.default_memory_pool().release_unused()  # so that numpy can use that memory
+    return Rows(table, files, of_new_units - len(table), spill, crowded_out, count - of_new_units)
 
 
 def sample_rows(files: StoreFiles, parts: Sequence[RowRange], limit: int, memory_mb: int = MEMORY_MB) -> Rows:
-    """About `limit` rows from all over the newest parts. The end of a sorted batch would be no sample."""
-    chosen, total = list[RowRange](), 0
+    """Return about `limit` rows from all over the newest parts, chosen by their sample_prob."""
+    newest, total = list[RowRange](), 0
     for part in sorted(parts, key=lambda part: part.end, reverse=True):
         if total < limit:
-            chosen.append(part)
-            total += len(read_rewards(files, [part]))
+            newest.append(part)
+            total += sum(map(len, scan(files, [part], ["time_ms"])))
     share = min(limit / (total or 1), 1)
     thinned = [
-        each.model_copy(update={"up_to": each.up_to - (1 - share) * (each.up_to - max(each.above, 0))})
-        for each in chosen
+        part.model_copy(update={"up_to": part.up_to - (1 - share) * (part.up_to - max(part.above, 0))})
+        for part in newest
     ]
-    # Imported rows may all have one sample_prob.
     read = partial(read_rows, files, memory_mb=memory_mb, share=0.2)
-    return read(thinned, 2 * limit) or read(chosen, limit)
+    return read(thinned, 2 * limit) or read(newest, limit)  # imported rows may all have one sample_prob
 
 
-def read_rewards(files: StoreFiles, parts: Sequence[RowRange]) -> Floats:
-    rewards = [np.zeros(0)]
-    for part in parts:
-        rewards += [batch["reward"].to_numpy() for batch in _batches(files, part, ["reward"])]
-    return np.concatenate(rewards)
+def first_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
+    """Return up to `limit` rows of a part, from the first batch that has any."""
+    batches = scan(files, [part], COLUMNS, batch_rows=limit)
+    empty = next(batches)
+    return Rows(next(filter(len, batches), empty), files)
 
 
+def glance_at_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
+    """Return the newest `limit` rows of a part's first batches, so a large part costs no more."""
+    table = scan_table(files, part, COLUMNS, max_rows=GLANCED_ROWS, max_bytes=GLANCED_BYTES)
+    return Rows(_oldest_first(table, limit), files)
+
+
+# TRANSITIONAL
 def read_extremes(files: StoreFiles, parts: Sequence[RowRange], *, by_unit: bool) -> Floats:
-    """The highest and lowest rewards of these parts, holdout traffic included.
-
-    A decision that two data sets hold counts once. With `by_unit`, so does a unit's repeated reward.
-    """
     rewards: set[tuple[str, float]] = set()
-    for part in parts:
-        for batch in _batches(files, part, ["event_id", "unit_id", "reward"], holdout=True):
-            order = np.argsort(batch["reward"].to_numpy(), kind="stable")
-            ends = batch.take(np.union1d(order[:EXTREMES], order[-EXTREMES:]))
-            keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
-            rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
+    for batch in scan(files, parts, ["event_id", "unit_id", "reward"], with_holdout=True):
+        order = np.argsort(batch["reward"].to_numpy(), kind="stable")
+        ends = batch.take(np.union1d(order[:200], order[-200:]))
+        keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
+        rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
     return np.array([reward for _, reward in rewards], float)
 
 
 def read_units(files: StoreFiles, part: RowRange) -> pa.Table:
-    """The unit_id, holdout and reward of the rows that name a unit, holdout traffic included."""
-    batches = _batches(files, part, ["time_ms", "unit_id", "holdout", "reward"], holdout=True)
-    return pa.concat_tables(batch.filter(pc.field("unit_id").is_valid()) for batch in batches)
+    return scan_table(files, part, ["time_ms", "unit_id", "holdout", "reward"], HAS_UNIT, with_holdout=True)
 
 
 def read_visits(files: StoreFiles, part: RowRange, limit: int) -> pa.Table:
-    """Who got which action, for the rows that name a unit among about the first `limit`."""
-    batches, rows = [], 0
-    for batch in _batches(files, part, VISIT):
-        batches.append(batch.filter(pc.field("unit_id").is_valid()))
-        if (rows := rows + len(batch)) >= limit:
-            break
-    return pa.concat_tables(batches, promote_options="permissive")
+    return scan_table(files, part, VISIT, HAS_UNIT, max_rows=limit)
 
 
 def read_holdout_metric(files: StoreFiles, part: RowRange, name: str) -> pa.Table:
-    """The unit_id of each row in the holdout, and its value of a guardrail's metric as `metric`."""
-    batches = _batches(files, part, ["unit_id", "holdout", "metrics"], holdout=True)
-    rows = pa.concat_tables(batch.filter(pc.field("holdout")) for batch in batches)
+    rows = scan_table(files, part, ["unit_id", "holdout", "metrics"], pc.field("holdout"), with_holdout=True)
     return pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
 
 
 def read_actions(files: StoreFiles, part: RowRange) -> Iterator[pa.Table]:
-    """The action and reward of the rows outside the holdout, in batches."""
-    return _batches(files, part, ["action", "reward"])
+    return scan(files, [part], ["action", "reward"])
 
 
-class _Newest:
-    """Of the rows that it is given, it keeps the newest that fit."""
+# END
+class _NewestRows:
+    """Collects batches, and keeps the newest rows that fit a number of rows and of bytes."""
 
-    def __init__(self, limit: int, room: int, weighed: Callable[[pa.Table], pa.Table]) -> None:
-        self._limit, self._room, self._weighed = limit, room, weighed
+    def __init__(self, max_rows: int, max_bytes: int) -> None:
+        self._max_rows, self._max_bytes = max_rows, max_bytes
         self._tables: list[pa.Table] = []
-        self._rows = self._since = self.weight = 0
-        self.crowded = False
+        self._rows = self._since_ms = self.size = 0
+        self.crowded_out = False  # whether rows were dropped for lack of memory
 
-    def since(self) -> int:
-        """No earlier row would be kept."""
-        return self._since
+    def since_ms(self) -> int:
+        """Return the time before which no row would be kept."""
+        return self._since_ms
 
     def add(self, batch: pa.Table) -> None:
-        self._tables.append(table := self._weighed(batch))
-        self._rows, self.weight = self._rows + len(table), self.weight + _weight_of(table)
-        if self._rows > 1.5 * self._limit or self.weight > 1.25 * self._room:
-            self.trimmed()
+        self._tables.append(batch)
+        self._rows, self.size = self._rows + len(batch), self.size + _size_of(batch)
+        if self._rows > 1.5 * self._max_rows or self.size > 1.25 * self._max_bytes:
+            self.trim()
 
-    def trimmed(self) -> pa.Table:
-        table = pa.concat_tables(self._tables, promote_options="permissive")
-        if self._rows > self._limit or self.weight > self._room:
-            weights = _oldest_first(table.select(["time_ms", "event_id", _WEIGHT]))[_WEIGHT].to_numpy()
-            fitting = max(int(weights[::-1].cumsum().searchsorted(self._room, "right")), 1)
-            table = _oldest_first(table, min(fitting, self._limit))
-            self.crowded = fitting < min(self._rows, self._limit) or (self.crowded and fitting < self._limit)
-            self._tables, self._rows, self.weight = [table], len(table), _weight_of(table)
-            self._since = table["time_ms"][0].as_py()
+    def trim(self) -> pa.Table:
+        """Drop the oldest rows until the others fit, and return those others."""
+        table = _concat(self._tables)
+        if self._rows > self._max_rows or self.size > self._max_bytes:
+            sizes = _oldest_first(table.select(["time_ms", "event_id", _BYTES]))[_BYTES].to_numpy()
+            fitting = max(int(sizes[::-1].cumsum().searchsorted(self._max_bytes, "right")), 1)
+            table = _oldest_first(table, min(fitting, self._max_rows))
+            self.crowded_out = fitting < self._max_rows and (self.crowded_out or fitting < self._rows)
+            self._tables, self._rows, self.size = [table], len(table), _size_of(table)
+            self._since_ms = table["time_ms"][0].as_py()
         return table
 
 
-def _weighed(table: pa.Table, shelf: SpillFile, action_bytes: int) -> pa.Table:
+def _with_sizes(table: pa.Table, spill: SpillFile, action_bytes: int) -> pa.Table:
+    """Move long observations to the spill file, and add a column with the memory that each row will take."""
+
     def lengths(column: str) -> Floats:
         return np.asarray(pc.binary_length(table[column].cast(pa.string())).fill_null(0).to_numpy(), float)
 
-    place = table.column_names.index("observation")
-    table = table.set_column(place, "observation", shelf.put(table["observation"]))
+    position = table.column_names.index("observation")
+    table = table.set_column(position, "observation", spill.put(table["observation"]))
     menus = table["actions"].cast(pa.string())
     actions = pc.count_substring(menus, '",').fill_null(0).to_numpy() + 1
     unshared = pc.count_distinct(menus).as_py() / (len(table) or 1)  # equal menus become one object
-    weights = (
+    probability_bytes = 16 if "action_probs" in table.column_names else 0
+    sizes = (
         ROW_BYTES
         + TEXT_TIMES * (lengths("observation") + lengths("actions"))
         + DECODED_TIMES * lengths("action_features")
-        + actions * (action_bytes + NAME_BYTES * unshared + 16 * ("action_probs" in table.column_names))
+        + actions * (action_bytes + NAME_BYTES * unshared + probability_bytes)
     )
-    return table.append_column(_WEIGHT, pa.array(weights.astype(np.int64)))
+    return table.append_column(_BYTES, pa.array(sizes.astype(np.int64)))
 
 
-def _weight_of(table: pa.Table) -> int:
-    return int(pc.sum(table[_WEIGHT]).as_py() or 0)
+def _size_of(table: pa.Table) -> int:
+    return int(pc.sum(table[_BYTES]).as_py() or 0)
 
 
-def _batches(
-    files: StoreFiles,
-    part: RowRange,
-    columns: Sequence[str],
-    size: int = ROWS_AT_ONCE,
-    *,
-    since: Callable[[], int] = int,
-    holdout: bool = False,
-) -> Iterator[pa.Table]:
-    """The first is empty. A file's newest groups of rows come first, so that `since` can spare the others."""
-    start, end = to_ms(part.start), to_ms(part.end)
-    for file in row_files(files.root, files.outputs.get(part.output)):
-        try:
-            with opened(file) as parquet:
-                empty = parquet.schema_arrow.empty_table()
-                columns = [name for name in columns if name in empty.schema.names]
-                read = [*{*columns, "time_ms", "sample_prob", "holdout"}]
-                yield empty.select(columns)
-                for last, first, group in sorted(_groups(parquet), reverse=True):
-                    if last < max(start, since()) or first >= end:
-                        continue
-                    threads = parquet.metadata.row_group(group).num_rows >= MIN_ROWS_FOR_THREADS
-                    fitting = _fitting(parquet, group, read, size)
-                    for batch in parquet.iter_batches(fitting, [group], read, use_threads=threads):
-                        wanted = _in_part(batch, part, max(start, since()), holdout=holdout)
-                        yield pa.table(batch).select(columns).filter(wanted)
-        except (FileNotFoundError, pa.ArrowInvalid) as error:
-            raise DataError(f"{file} cannot be read ({error}). Restore it, or exclude {part.span}.") from None
-
-
-def _in_part(batch: pa.RecordBatch, part: RowRange, start: int, *, holdout: bool) -> pa.Array:
-    """Mark the part's rows from `start` on. An expression would start a query plan for each batch."""
-    time, draw = batch["time_ms"], batch["sample_prob"]
+def _in_part(batch: pa.RecordBatch, part: RowRange, since_ms: int, *, with_holdout: bool) -> pa.Array:
+    """Mark the part's rows from `since_ms` on. An expression would start a query plan for each batch."""
+    time, draw, start = batch["time_ms"], batch["sample_prob"], max(to_ms(part.start), since_ms)
     in_time = pc.and_(pc.greater_equal(time, start), pc.less(time, to_ms(part.end)))
     wanted = pc.and_(in_time, pc.and_(pc.greater(draw, part.above), pc.less_equal(draw, part.up_to)))
-    return wanted if holdout else pc.and_not(wanted, batch["holdout"])
+    return wanted if with_holdout else pc.and_not(wanted, batch["holdout"])
 
 
-def _groups(parquet: pq.ParquetFile) -> Iterator[tuple[float, float, int]]:
-    """Each group of rows, after its last and first time."""
-    column = [each.path for each in parquet.schema].index("time_ms")
+def _row_groups(parquet: pq.ParquetFile) -> Iterator[tuple[float, float, int]]:
+    """Yield the last time, the first time and the number of each row group."""
+    position = [column.path for column in parquet.schema].index("time_ms")
     for group in range(parquet.num_row_groups):
-        times = parquet.metadata.row_group(group).column(column).statistics
+        times = parquet.metadata.row_group(group).column(position).statistics
         yield (times.max, times.min, group) if times and times.has_min_max else (np.inf, -np.inf, group)
 
 
-def _fitting(parquet: pq.ParquetFile, group: int, columns: list[str], size: int) -> int:
-    """How many rows to read at once. Their stored size alone would hide a long text that many share."""
-    about = parquet.metadata.row_group(group)
-    if "observation" not in columns or about.num_rows < 1000:
-        return size
-    some = next(parquet.iter_batches(100, [group], columns, use_threads=False))
-    return int(min(size, BYTES_AT_ONCE / max(about.total_byte_size / about.num_rows, some.nbytes / 100) + 1))
+def _batches(parquet: pq.ParquetFile, group: int, columns: list[str], rows: int) -> Iterator[pa.RecordBatch]:
+    """Read a row group in batches of at most this many rows, and about BATCH_BYTES."""
+    metadata = parquet.metadata.row_group(group)
+    if "observation" in columns and metadata.num_rows >= 1000:
+        # The stored size alone would hide a long text that many rows share.
+        sample = next(parquet.iter_batches(100, [group], columns, use_threads=False))
+        row_bytes = max(metadata.total_byte_size / metadata.num_rows, sample.nbytes / 100)
+        rows = int(min(rows, BATCH_BYTES / row_bytes + 1))
+    threads = metadata.num_rows >= MIN_ROWS_FOR_THREADS
+    yield from parquet.iter_batches(rows, [group], columns, use_threads=threads)
 
 
 def _without_menus(table: pa.Table) -> pa.Table:
+    """Blank the menus of the rows whose action features come from a catalogue alone."""
     if "catalogue_version" not in table.column_names:
         return table
     listed = pc.match_substring_regex(table["catalogue_version"], f"^{CATALOGUE_VERSION}$").fill_null(False)
-    menus = table["actions"].cast(pa.string())
-    kept = pc.if_else(pc.and_(listed, table["action_features"].is_null()), None, menus)
-    # Rebuilt, since the values under nulls would stay in memory.
-    compact = pa.array(kept.to_pylist(), pa.string()) if kept.null_count else table["actions"]
+    blank = pc.and_(listed, table["action_features"].is_null())
+    menus = pc.if_else(blank, None, table["actions"].cast(pa.string()))
+    # The column is rebuilt, since the values under nulls would stay in memory.
+    compact = pa.array(menus.to_pylist(), pa.string()) if menus.null_count else table["actions"]
     return table.set_column(table.column_names.index("actions"), "actions", compact)
 
 
 def _of_new_units(
     files: StoreFiles, tables: list[tuple[str, pa.Table]], learned: LearnedUnits
 ) -> list[tuple[str, pa.Table]]:
-    """Without the rows of learned units, in the data sets where units keep one action."""
+    """Drop the rows of learned units from the data sets in which units keep one action."""
     named = [table["unit_id"].cast(pa.string()) for dataset, table in tables if dataset in learned.datasets]
     new = pa.chunked_array([chunk for units in named for chunk in units.chunks], pa.string()).unique()
     new = new.drop_null()
     for part in learned.parts:
-        for batch in _batches(files, part, ["unit_id"]) if len(new) else ():
+        for batch in scan(files, [part], ["unit_id"]) if len(new) else ():
             new = new.filter(pc.invert(pc.is_in(new, batch["unit_id"].cast(pa.string()).combine_chunks())))
-    is_new = pc.field("unit_id").is_null() | pc.field("unit_id").isin(new)
+    is_new = ~HAS_UNIT | pc.field("unit_id").isin(new)
     return [
         (dataset, table.filter(is_new) if dataset in learned.datasets else table) for dataset, table in tables
     ]
 
 
-def _read_shared(files: StoreFiles, part: RowRange, ids: pa.Array) -> pa.Table:
-    """The rows that have one of these ids."""
-    shared = pc.field("event_id").isin(ids)
-    return pa.concat_tables(batch.filter(shared) for batch in _batches(files, part, IDENTITY))
+def _concat(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def _oldest_first(table: pa.Table, newest: int | None = None) -> pa.Table:
     order = pc.sort_indices(table, [("time_ms", "ascending"), ("event_id", "ascending")])
-    for place, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+    for position, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
         if column.type == pa.string() and column.nbytes > 2**30:  # beyond 2 GB, `take` would overflow
-            table = table.set_column(place, name, column.cast(pa.large_string()))
+            table = table.set_column(position, name, column.cast(pa.large_string()))
     return table.take(order[-newest:] if newest else order)

@@ -17,9 +17,9 @@ from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.catalogues import Catalogue, load_items
 from banditflow.store.export import export
+from banditflow.store.machine import spool_folder
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
-from banditflow.store.spool_folder import spool_folder
 from banditflow.tables import items as item_tables
 from tests.importers.bring import bring
 from tests.rig import hours, learn

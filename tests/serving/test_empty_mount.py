@@ -12,7 +12,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.monitoring.status import check_condition
 from banditflow.serving.spool import Spool
 from banditflow.steps import deploy
-from banditflow.store.spool_folder import spool_folder
+from banditflow.store.machine import spool_folder
 from tests.rig import decision, hours
 from tests.serving.servers import in_thread, logged, metric
 from tests.serving.shop import ITEMS, stock

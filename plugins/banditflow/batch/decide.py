@@ -25,14 +25,13 @@ from banditflow.config.experiment import Experiment
 from banditflow.config.logs import SqlTable, parse_columns
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
-from banditflow.monitoring.infrastructure import lost_entries
 from banditflow.serving.decider import Decider
-from banditflow.serving.destination import Destination
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
+from banditflow.store.machine import KnownStore
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
 from banditflow.tables.feature_summary import FeatureSummary
@@ -105,10 +104,10 @@ def is_decided(store: Store, name: str) -> bool:
 
 def _require_known_store(store: Store) -> None:
     """A batch has no spool to wait in, so on an empty mount or an older copy of the store it is refused."""
-    (destination := Destination(store)).require_store()
-    destination.require("decisions")
-    if lost := lost_entries(store, store.ledger.state()):
-        raise DataError(lost)
+    known = KnownStore(store)
+    known.require_same_id()
+    known.require_log_folder("decisions")
+    known.checked_state()
 
 
 def _found_or_decided(

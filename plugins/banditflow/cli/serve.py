@@ -46,12 +46,11 @@ def serve(
 
 def accept_store(config: ConfigPath, as_json: Json = False) -> None:
     """Have this machine take the store as it is, after you have emptied or replaced it on purpose."""
-    from banditflow.serving import destination
-    from banditflow.store.spool_folder import spool_folder
+    from banditflow.store import machine
 
     store = open_store(config)
-    destination.accept_store(store)
-    spool = spool_folder(store)
+    machine.accept_store(store)
+    spool = machine.spool_folder(store)
     waiting = len(list(spool.glob("*.jsonl")))
     said = [f"This machine now takes {store.root} as it is. Start its servers again."]
     if waiting:

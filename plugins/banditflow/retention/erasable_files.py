@@ -12,7 +12,7 @@ from banditflow.logs.locations import QUERIES
 from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location
 from banditflow.store.erased_outputs import manifest_first
-from banditflow.store.spool_folder import spool_folders
+from banditflow.store.machine import spool_folders
 from banditflow.store.store import Store
 
 RECENT = timedelta(days=1)

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.monitoring.infrastructure import lost_entries
 from banditflow.retention.erasable_files import Erasable, Scope
 from banditflow.retention.erase_files import ErasureMatches, FileEraser
 from banditflow.storage.digests import digest
@@ -18,6 +17,7 @@ from banditflow.store.erase_progress import ErasureProgress
 from banditflow.store.erased import FOLDER, Erased
 from banditflow.store.ledger.records import Erasure, Learned
 from banditflow.store.ledger.state import State
+from banditflow.store.machine import KnownStore
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, from_ms
 
@@ -29,8 +29,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
     """Erase these units. The answer says what is left, if anything."""
     if not 1 <= len(units) <= MAX_UNITS:
         raise ConfigError(f"There are {len(units):,} units to erase: name 1 to {MAX_UNITS:,}.")
-    if lost := lost_entries(store, state := store.ledger.state()):
-        raise DataError(lost)
+    state = KnownStore(store).checked_state()
     erased = Erased(store.root)
     if not dry_run:
         erased.settle_salt()

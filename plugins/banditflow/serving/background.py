@@ -7,13 +7,12 @@ from functools import partial
 
 from prometheus_client import Counter
 
-from banditflow.errors import BanditflowError, ConfigError, DataError
+from banditflow.errors import BanditflowError, ConfigError
 from banditflow.serving.decider import Decider
-from banditflow.serving.destination import LAST_GOOD, REMEDY
 from banditflow.serving.last_good import LastGood
 from banditflow.serving.metrics import Metrics, measure
 from banditflow.serving.spool import Spool
-from banditflow.store.ledger.records import Serving
+from banditflow.store.machine import LAST_GOOD, StoreGoneError
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -98,8 +97,14 @@ class BackgroundWork:
 
     def _follow(self) -> None:
         try:
-            self._spool.destination.require_store()
-            self._require_no_step_back(self._last_good.recall(), self._decider.refresh())
+            self._spool.known_store.require_same_id()
+            served, current = self._last_good.recall(), self._decider.refresh()
+            # An emptied bucket or an old copy of the store must not take the last good model out of service.
+            if served and served.revision > (revision := current.revision if current else 0):
+                raise StoreGoneError(
+                    f"{self._store.root} is at revision {revision}, "
+                    f"but this machine has served {served.revision}"
+                )
         except Exception:
             self._metrics.stale.set(1)
             raise
@@ -109,18 +114,10 @@ class BackgroundWork:
 
     def _follow_catalogue(self) -> None:
         if self._store.experiment.catalogue:  # whose versions are written to the store
-            self._spool.destination.require_store()
+            self._spool.known_store.require_same_id()
         self._decider.follow_catalogue()
         if self._decider.items:
             self._last_good.keep_items(self._decider.items)
-
-    def _require_no_step_back(self, kept: Serving | None, found: Serving | None) -> None:
-        """An emptied bucket or an old copy of the store must not take the last good model out of service."""
-        if kept and kept.revision > (revision := found.revision if found else 0):
-            raise DataError(
-                f"{self._store.root} is at revision {revision}, but this machine has served {kept.revision}. "
-                f"{REMEDY}"
-            )
 
     def _measure(self) -> None:
         self._metrics.revision.set(self._decider.serving.revision)

@@ -21,10 +21,9 @@ from pydantic_core import to_json
 from banditflow.errors import ConfigError, DataError
 from banditflow.logs.file_names import Hint
 from banditflow.schema import MAX_LINE_BYTES, Role
-from banditflow.serving.destination import Destination
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
-from banditflow.store.spool_folder import SPOOLS, spool_folder, spool_folders
+from banditflow.store.machine import SPOOLS, KnownStore, spool_folder, spool_folders
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20
@@ -54,7 +53,7 @@ class _Open(NamedTuple):
 
 class Spool:
     def __init__(self, store: Store) -> None:
-        self._store, self.folder, self.destination = store, spool_folder(store), Destination(store)
+        self._store, self.folder, self.known_store = store, spool_folder(store), KnownStore(store)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -64,7 +63,7 @@ class Spool:
             ) from None
         for role in get_args(Role):
             with suppress(OSError, DataError):  # each shipment reports it
-                self.destination.require(role)
+                self.known_store.require_log_folder(role)
         self.limit = store.experiment.serving.spool_mb * 2**20
         self._open: dict[Role, _Open] = {}
         self._lock = threading.Lock()
@@ -163,7 +162,9 @@ class Spool:
         hour = "/".join(name.split("-")[:4])
         # A last line without its newline was never acknowledged.
         if whole := content[: content.rfind(b"\n") + 1]:
-            self.destination.deliver(role, f"{hour}/{name}", whole, Location.of(str(path)).replace)
+            folder = self.known_store.require_log_folder(role)
+            self._store.logs.append(role, f"{hour}/{name}", whole, folder, Location.of(str(path)).replace)
+            self.known_store.require_log_folder(role)  # in case the lines have just gone into an empty mount
 
 
 @contextmanager

@@ -13,9 +13,8 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from banditflow import EvaluateModelOperator, continual_learning_dags
-from banditflow.airflow import run_description
 from banditflow.airflow.form import Form, form_params
-from banditflow.airflow.run_plan import plan_run
+from banditflow.airflow.run_plan import describe_run, plan_run
 from banditflow.errors import ConfigError
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
@@ -338,7 +337,7 @@ def test_a_backfill_keeps_to_its_window_and_deploys_only_if_asked(rig):
     ],
 )
 def test_a_run_says_what_it_will_do_and_why(rig, kind, conf, work, why):
-    line = run_description.of_run(planned(rig, kind, hours(99), **conf), conf, has_form=True)
+    line = describe_run(planned(rig, kind, hours(99), **conf), conf, has_form=True)
     assert line.startswith(f"This {kind} run will {work.format(hours(99))}")
     assert why in line.partition("Why:")[2]
     assert ("Override parameters on existing runs" in line) == (kind == "backfill")
@@ -346,8 +345,8 @@ def test_a_run_says_what_it_will_do_and_why(rig, kind, conf, work, why):
 
 def test_a_run_does_not_credit_the_form_with_what_the_dag_decided(rig):
     run = planned(rig, "backfill", hours(3), stop_after="join")
-    assert "the DAG's own default says stop_after: join" in run_description.of_run(run, None, has_form=True)
-    assert "form=True" in run_description.of_run(planned(rig, "backfill", hours(3)), None, has_form=False)
+    assert "the DAG's own default says stop_after: join" in describe_run(run, None, has_form=True)
+    assert "form=True" in describe_run(planned(rig, "backfill", hours(3)), None, has_form=False)
 
 
 @pytest.mark.parametrize(
@@ -369,7 +368,7 @@ def test_a_form_that_contradicts_itself_is_refused(rig, form, message):
 
 def test_every_field_is_a_described_param_whose_default_changes_nothing():
     params = form_params()
-    assert list(params) == list(Form.model_fields)
+    assert sorted(params) == sorted(Form.model_fields)
     assert all(param.description for param in params.values())
     assert (
         Form.filled({name: param.resolve() for name, param in params.items()}).model_dump()

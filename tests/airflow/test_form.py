@@ -134,6 +134,6 @@ def test_an_answer_is_recorded_and_only_a_yes_that_stands_deploys(
 def test_the_form_is_the_dags_alone_and_its_owners_params_win(rig):
     own = {"mine": Param(type="string"), "stop_after": "join"}
     dag = continual_learning_dag(rig.configure(schedule=None).config, params=own)
-    assert list(dag.params) == [*Form.model_fields, "mine"]
+    assert list(dag.params) == [*form_params(), "mine"]
     assert dag.params["stop_after"] == "join"
     assert "split" not in dag.get_task("train").params

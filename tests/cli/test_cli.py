@@ -28,7 +28,7 @@ action,action_prob,reward,target_prob_1,target_prob_2,predicted_reward_1,predict
 @pytest.mark.skipif("BANDITFLOW_DEMO" not in os.environ, reason="needs .ci/suites/wheels.sh")
 def test_the_demo_learns_through_the_real_dag(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    answer = banditflow("demo")
+    answer = banditflow("demo", process=True)
     rewards = [window["reward"] for window in answer["windows"]]
     assert answer["windows"][0]["verdict"] == "promote"
     assert rewards[0] < 0.2 and rewards[3] > 0.93 and rewards[-1] >= 0.95, rewards

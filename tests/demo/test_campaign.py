@@ -23,7 +23,8 @@ def test_the_manual_shows_the_files_that_the_demo_runs():
 def test_the_manuals_commands_run_a_campaign_from_sql_to_sql(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, *others = (shlex.split(line)[1:] for line in BLOCKS["sh"].splitlines())
-    demo, status, explained, erased = (banditflow(*each) for each in ([*first, "--windows", 8], *others))
+    demo = banditflow(*first, "--windows", 8, process=True)
+    status, explained, erased = (banditflow(*arguments) for arguments in others)
     assert demo["windows"][-1]["reward"] > 1.15 * demo["windows"][0]["reward"]
     assert "It changes unsubscribed by" in demo["windows"][-1]["sentence"]
     assert demo["windows"][1]["reward"] < 1.15 * demo["windows"][0]["reward"]  # sent before any model
@@ -36,6 +37,6 @@ def test_the_manuals_commands_run_a_campaign_from_sql_to_sql(tmp_path, monkeypat
         [(share,)] = database.execute(
             "select avg(action = 'coupon') from sends where model_id like 'model-%'"
         )
-    assert sum(each["rows"] for each in status["windows"]) == sent
-    assert sum(each["rows"] * each["reward"] for each in status["windows"]) == pytest.approx(earned)
+    assert sum(window["rows"] for window in status["windows"]) == sent
+    assert sum(window["rows"] * window["reward"] for window in status["windows"]) == pytest.approx(earned)
     assert share == pytest.approx(0.2, abs=0.015)

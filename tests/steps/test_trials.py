@@ -198,7 +198,7 @@ def test_a_cycle_fails_when_every_trial_does(joined, tmp_path):
 def test_a_killed_trial_resumes_in_a_copied_store_and_predicts_the_same(joined, tmp_path, damaged, caplog):
     notes = tmp_path / "notes"
     one_trial(joined, scripted(notes, script={"5": "die"}))
-    assert banditflow("train", joined.config, check=False).returncode == -9
+    assert banditflow("train", joined.config, check=False, process=True).returncode == -9
     shutil.move(joined.folder / "store", tmp_path / "moved" / "store")
     moved = one_trial(Rig(tmp_path / "moved"), scripted(notes, script={"5": "die"}))
     assert shown(moved)["checkpoints"] == [3, 4]

@@ -1,27 +1,36 @@
-"""The loop as a whole DAG, or as a task group inside one of your own."""
+"""Build the loop as a whole DAG, or as a task group inside another DAG."""
 
+import logging
 import traceback
+from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import DAG, CronDataIntervalTimetable, TaskGroup, TriggerRule, chain
+from airflow.sdk import DAG, Context, CronDataIntervalTimetable, TaskGroup, TriggerRule, WeightRule, chain
 
-from banditflow.airflow import run_slots
-from banditflow.airflow.broken import broken_dag
 from banditflow.airflow.form import form_params
-from banditflow.airflow.operators.base import ExperimentTask
-from banditflow.airflow.operators.deploy import DeployModelOperator, serving_asset
-from banditflow.airflow.operators.evaluate import EvaluateModelOperator
-from banditflow.airflow.operators.join import JoinRewardsOperator
+from banditflow.airflow.operators.base import ExperimentTask, task_doc
 from banditflow.airflow.operators.monitor import MonitorOperator, Notifiers
-from banditflow.airflow.operators.prune import PruneOperator
-from banditflow.airflow.operators.train import TrainModelOperator
+from banditflow.airflow.operators.steps import (
+    DeployModelOperator,
+    EvaluateModelOperator,
+    JoinRewardsOperator,
+    PruneOperator,
+    TrainModelOperator,
+    serving_asset,
+)
 from banditflow.airflow.operators.trials import trial_tasks
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
-from banditflow.config.experiment import Config, Experiment, experiment_files, windows_of
+from banditflow.config.experiment import Config, Experiment, experiment_files, name_in, setting_in, windows_of
 from banditflow.errors import ConfigError
+from banditflow.storage.digests import digest
 
+log = logging.getLogger(__name__)
+# Airflow counts a run that only waits against max_active_runs, so a rollback could queue behind it. The limit
+# is therefore set out of reach, and the sensor limits the scheduled runs instead.
+MAX_ACTIVE_RUNS = 1000
+URGENT_WEIGHT = 1000  # for the two tasks that a rollback or a freeze needs
 _DEFAULTS = {
     "start_date": datetime(2020, 1, 1, tzinfo=UTC),
     "catchup": False,  # one run joins all that was missed
@@ -37,7 +46,7 @@ green task says which. **Trigger** the DAG to catch up now, roll back, freeze or
 
 
 def continual_learning_dag(config: Config, *, on_alert: Notifiers = None, **dag_options: Any) -> DAG:
-    """The DAG of one experiment.
+    """Build the DAG of one experiment.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
@@ -59,14 +68,14 @@ def _dag(
     }
     limits_runs = not dag_options.keys() & {"schedule", "max_active_runs"}
     if limits_runs:
-        defaults["max_active_runs"] = run_slots.MAX_ACTIVE_RUNS
+        defaults["max_active_runs"] = MAX_ACTIVE_RUNS
     with DAG(**defaults | dag_options) as dag:
         _add_loop(config, experiment, "", on_alert, reads_form=True, limits_runs=limits_runs)
-    # Afterwards, or Airflow would check the form anew for each DAG, and copy it into each task.
-    own = dict(dag.params.items())
-    for name in own:
+    # The form is added last, or Airflow would validate it for each DAG and copy it into each task.
+    user_params = dict(dag.params.items())
+    for name in user_params:
         del dag.params[name]
-    dag.params.update(form_params() | own)
+    dag.params.update(form_params() | user_params)
     return dag
 
 
@@ -78,11 +87,11 @@ def continual_learning_group(
     on_alert: Notifiers = None,
     **group_options: Any,
 ) -> TaskGroup:
-    """The same tasks in the current DAG.
+    """Add the loop's tasks to the current DAG, as a task group.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param group_id: By default, the experiment's name.
-    :param form: Whether the DAG gets the trigger form, and these tasks heed it.
+    :param form: Whether the DAG gets the trigger form, and these tasks follow it.
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param group_options: They go to `TaskGroup`.
     """
@@ -99,7 +108,7 @@ def continual_learning_group(
 def continual_learning_dags(
     folder: str | Path, *, on_alert: Notifiers = None, **dag_options: Any
 ) -> list[DAG]:
-    """One DAG for each YAML file in a folder. A broken file's DAG fails with the reason, and is not returned.
+    """Build a DAG for each YAML file in a folder. A broken file gets a failing DAG, which is not returned.
 
     :param folder: Relative to the DAG file.
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
@@ -115,12 +124,12 @@ def continual_learning_dags(
                 )
             dags[name] = path, _dag(str(path.resolve()), experiment, on_alert, dag_options)
         except ConfigError as error:
-            if not _importing_folders():  # a script, where no DAG would show it
+            if not _importing_folders():  # in a script, no DAG would show the error
                 raise
             faults[path] = str(error)
     taken = set(dags)
     for path, fault in faults.items():
-        taken.add(broken_dag(path, fault, taken, _DEFAULTS | dag_options).dag_id)
+        taken.add(_broken_dag(path, fault, taken, _DEFAULTS | dag_options).dag_id)
     return [dag for _, dag in dags.values()]
 
 
@@ -142,52 +151,82 @@ def _add_loop(
 ) -> None:
     # A task that this run has no use for skips itself, and those after it must still get their turn.
     options: dict[str, Any] = {"config": config, "trigger_rule": TriggerRule.NONE_FAILED}
-    sensor = RewardWindowSensor(task_id="wait_for_window", config=config, timeout=_longest_wait(experiment))
+    longest_wait = experiment.rewards.delay.total_seconds() + 7 * 86400
+    sensor = RewardWindowSensor(task_id="wait_for_window", config=config, timeout=longest_wait)
     sensor.reads_form, sensor.limits_runs = reads_form, limits_runs
-    tasks: list[Any] = [
-        sensor,
-        JoinRewardsOperator(task_id="join", **options),
-        *(
-            trial_tasks(config, experiment, prefix)
-            if experiment.trials
-            else [TrainModelOperator(task_id="train", **options)]
-        ),
-        EvaluateModelOperator(task_id="evaluate", **options),
-    ]
+    join = JoinRewardsOperator(task_id="join", **options)
+    tasks: list[Any] = [sensor, join]
+    if experiment.trials:
+        tasks += trial_tasks(config, experiment, prefix)
+    else:
+        tasks.append(TrainModelOperator(task_id="train", **options))
+    tasks.append(EvaluateModelOperator(task_id="evaluate", **options))
     if experiment.deploy.approval:
         from banditflow.airflow.operators.approve import ApproveDeployOperator  # slow to import
 
         timeout = experiment.deploy.approval_timeout or windows_of(experiment).usual
         tasks.append(ApproveDeployOperator(task_id="approve", response_timeout=timeout, **options))
-    tasks.append(
-        deploy := DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options)
-    )
+    deploy = DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options)
+    tasks.append(deploy)
     if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
     if experiment.retention is not None:
         tasks.append(PruneOperator(task_id="prune", **options))
     # Beside the chain, so that it neither holds up learning nor hides a red run.
     monitor = MonitorOperator(task_id="monitor", config=config, on_alert=on_alert)
-    chain(tasks[1], monitor)
+    chain(join, monitor)
     for task in (*tasks, monitor):
-        if isinstance(task, ExperimentTask):  # a mapped task is told through its arguments
+        if isinstance(task, ExperimentTask):  # a mapped task gets the prefix as an argument
             task.loop = prefix
+        task.weight_rule = WeightRule.ABSOLUTE  # by default a task would add the weights of those after it
     chain(*tasks)
-    run_slots.prioritise([sensor, deploy], among=[*tasks, monitor])
+    sensor.priority_weight += URGENT_WEIGHT
+    deploy.priority_weight += URGENT_WEIGHT
 
 
-def _longest_wait(experiment: Experiment) -> float:
-    return experiment.rewards.delay.total_seconds() + 7 * 86400
+class BrokenFileOperator(ExperimentTask):
+    """Fails with the fault of an experiment's file. An import error would stop the folder's other DAGs."""
+
+    about = task_doc(
+        "Stands in for the loop while the experiment's file is broken.",
+        green="never. Once the file is mended, the loop's tasks come back.",
+        red="its log says what to mend. Nothing is joined or learned meanwhile.",
+    )
+
+    def __init__(self, *, fault: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fault = fault
+
+    def execute(self, context: Context) -> None:
+        raise ConfigError(self.fault)
+
+
+def _broken_dag(path: Path, fault: str, taken: Collection[str], dag_options: dict[str, Any]) -> DAG:
+    """Build a broken file's DAG. It keeps the name and schedule if it can, so that the next run is red."""
+    log.error("%s", fault)
+    name, schedule = name_in(path), setting_in(path, "schedule", "@hourly")
+    fixed: dict[str, Any] = {
+        "dag_id": f"{name}-{digest(path.name)[:6]}" if name in taken else name,
+        "description": f"Broken: {fault}"[:1000],
+        "doc_md": "The experiment's file is broken:\n\n    " + fault.replace("\n", " "),
+        "auto_register": True,
+    }
+    defaults: dict[str, Any] = {
+        "schedule": schedule and CronDataIntervalTimetable(schedule, setting_in(path, "timezone", "UTC"))
+    }
+    with DAG(**defaults | dag_options | fixed) as dag:
+        BrokenFileOperator(task_id="read_experiment", config=path, fault=fault)
+    return dag
 
 
 def _beside_the_dag_file(path: str | Path) -> Path:
-    """In a script, the working folder stands in."""
+    """Resolve a path relative to the DAG file; in a script, relative to the working folder."""
     places = [folder / path for folder in (*_importing_folders(), Path.cwd())]
     return next(filter(Path.exists, places), places[0])
 
 
 def _importing_folders() -> list[Path]:
-    """Of the modules that are being imported, outermost first. Airflow imports a DAG file as one."""
+    """Return the folders of the modules being imported, outermost first. A DAG file is such a module."""
     modules = (
         frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
     )

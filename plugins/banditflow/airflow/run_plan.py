@@ -1,5 +1,6 @@
-"""What one DAG run is to do, worked out from its type, its dates and the form."""
+"""Plan a DAG run from its type, its dates and the form, and describe the plan in the run's log."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, get_args
 
@@ -12,16 +13,28 @@ from banditflow.errors import ConfigError
 from banditflow.steps.options import parse_range, refuse_future_end
 from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, Windows, parse_span, utc
 
+_OVERRIDE = 'tick "Override parameters on existing runs"'
+_ACTIONS = {
+    "rollback": "roll back",
+    "freeze": "freeze what is served",
+    "unfreeze": "unfreeze what is served",
+    "exclude": "exclude {}",
+    "include": "undo the exclusion of {}",
+}
+
 
 class RunPlan(BaseModel):
+    """What one DAG run is to do. The sensor makes it, and the other tasks read it from XCom."""
+
     kind: str  # Airflow's run type
     form: Form
-    window: Span  # what must be closed before the run goes on
+    window: Span  # must be closed before the run goes on
     catch_up: bool  # also join what was missed; if not, exactly the window
-    training: Span
+    training: Span  # the time whose rows may be learned
 
     @property
     def stages(self) -> tuple[Stage, ...]:
+        """The steps that this run covers, in order."""
         form, stages = self.form, get_args(Stage)
         if form.action != "learn":
             return ("deploy",)
@@ -31,23 +44,29 @@ class RunPlan(BaseModel):
         return stages[stages.index(first) : stages.index(last) + 1]
 
     @property
-    def trains_without_news(self) -> bool:
-        """Someone who starts a run by hand wants a model from the data there is."""
+    def kind_in_words(self) -> str:
+        """The run's type, as a log line spells it."""
+        return self.kind.replace("_", "-")
+
+    @property
+    def trains_without_new_rows(self) -> bool:
+        """Whether to train after an empty join. Whoever starts a run by hand wants a model anyway."""
         return (self.kind == "manual" and self.catch_up) or bool(self.form.train_on)
 
     @property
     def chosen_by_hand(self) -> bool:
         """Whether a person chose the model or its data."""
         form = self.form
-        return any((form.model_id, form.start, form.end, form.last_hours, form.train_on, form.parent))
+        return any((form.model_id, form.has_range, form.last_hours, form.train_on, form.parent))
 
     @property
     def evidence(self) -> Span:
-        """A backfill must not see its future. Any other run is judged on the newest rows."""
+        """The time whose rows may judge the model. A backfill must not see its own future."""
         return self.training if self.kind == "backfill" else ALL_TIME
 
 
 def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) -> RunPlan:
+    """Work out which window the run joins, and which time it learns from."""
     dag_run = context["dag_run"]
     # Reprocessing turns a scheduled run into a backfill under its old id, so only the type tells.
     kind = str(getattr(dag_run.run_type, "value", dag_run.run_type))
@@ -55,19 +74,16 @@ def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) ->
     tick, windows = utc(end or dag_run.run_after), windows_of(experiment)
 
     if kind == "backfill":
-        if form.action != "learn" or any(
-            (form.model_id, form.start, form.end, form.last_hours, form.all_data)
-        ):
+        if form.action != "learn" or any((form.model_id, form.has_range, form.last_hours, form.all_data)):
             raise ConfigError(
                 "A backfill works on its own windows. Use a single run for an action, model or range."
             )
         window = Span(start=start, end=end) if start and start < end else windows.last_ended(tick)
-        return RunPlan(
-            kind=kind, form=form, window=window, catch_up=False, training=Span(start=EPOCH, end=window.end)
-        )
+        training = Span(start=EPOCH, end=window.end)
+        return RunPlan(kind=kind, form=form, window=window, catch_up=False, training=training)
 
     if kind == "scheduled":
-        # The newest window to close before the next run. A long wait makes runs lag, not pile up.
+        # Take the newest window that closes before the next run. So a long wait does not pile up runs.
         closing = last_closed_window(experiment, windows.tick_after(tick) - MILLISECOND)
         window = min(windows.last_ended(tick), closing, key=lambda span: span.end)
     else:
@@ -84,13 +100,11 @@ def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) ->
 
 
 def _typed_interval(context: Any, zone: str) -> Span | None:
-    """The data interval, if someone typed it into the trigger form rather than have it inferred."""
+    """Return the data interval if someone typed it into the form; None if Airflow inferred it."""
     timetable, date = getattr(context.get("dag"), "timetable", None), context.get("logical_date")
-    if (
-        not date
-        or not isinstance(timetable, CronDataIntervalTimetable)
-        or str(timetable.timezone) not in ("UTC", zone)
-    ):
+    if not date or not isinstance(timetable, CronDataIntervalTimetable):
+        return None
+    if str(timetable.timezone) not in ("UTC", zone):
         return None
     interval = parse_span(context["data_interval_start"], context["data_interval_end"])
     inferred = [
@@ -105,6 +119,53 @@ def _chosen_range(experiment: Experiment, form: Form, window: Span, now: datetim
         return Span(start=window.end - timedelta(hours=form.last_hours), end=window.end)
     if form.action == "include":  # an exclusion can be undone however far it reaches
         return parse_span(form.start, form.end, experiment.timezone)
-    if form.start or form.end or form.all_data:
+    if form.has_range or form.all_data:
         return parse_range(experiment, form.start, form.end, now, window.end)
     return None
+
+
+def describe_run(run: RunPlan, conf: Mapping[str, Any] | None, *, has_form: bool) -> str:
+    """Say what a run will do, and why. `conf` is what the run came with, without the DAG's defaults."""
+    form, backfill = run.form, run.kind == "backfill"
+    deciding = "action" if form.action != "learn" else "stop_after" if form.stop_after != "auto" else None
+    if deciding:
+        source = "its form" if deciding in (conf or {}) else "the DAG's own default"
+        why = f"{source} says {deciding}: {getattr(form, deciding)}."
+    elif not has_form:
+        why = "that is the default, and this DAG has no form."
+    elif conf:
+        why = 'that is the default, and its form leaves "Go as far as" alone.'
+    else:
+        why = "that is the default, and it came without parameters."
+    if backfill and not has_form:
+        why += " To join only, give continual_learning_group form=True."
+    elif backfill and deciding:
+        why += f" A reprocessed run keeps its earlier parameters unless you {_OVERRIDE}."
+    elif backfill:
+        why += f' To join only, set "Go as far as" to join in the Backfill dialog, and {_OVERRIDE}.'
+    return f"This {run.kind_in_words} run will {_describe_work(run)}. Why: {why}"
+
+
+def describe_task(run: RunPlan, work: str, arguments: Mapping[str, Any]) -> str:
+    """Say what a task outside the loop will do. It follows its arguments, and ignores the form."""
+    values = {name: str(value) for name, value in arguments.items() if value and name != "config"}
+    window = "" if values.keys() & {"start", "end"} else f", for {run.window}"
+    listing = ", ".join(f"{name}={value!r}" for name, value in values.items())
+    how = f"by its own arguments: {listing}" if values else "by the defaults, since it has no arguments"
+    role = f"this task is the step to {work} and no other"
+    return f"In this {run.kind_in_words} run{window}, {role}. It goes {how}."
+
+
+def _describe_work(run: RunPlan) -> str:
+    form, (first, *rest) = run.form, run.stages
+    if form.action != "learn":
+        return _ACTIONS[form.action].format(run.window)
+    missed = " and any window that was missed" if run.catch_up else ""
+    start = f"join {run.window}{missed}" if first == "join" else f"evaluate {form.model_id}"
+    if not rest:
+        return f"{start}, and do nothing else"
+    *middle, last = rest
+    ending = (
+        ", but not deploy" if last != "deploy" else " by force" if form.force else " if the evidence allows"
+    )
+    return f"{start}, then {', '.join(middle)}{' and ' if middle else ''}{last}{ending}"

@@ -1,4 +1,4 @@
-"""The two sensors. Both defer unless told not to."""
+"""The sensors that wait for a window to close, and for a server to have a model."""
 
 import asyncio
 from datetime import datetime, timedelta
@@ -8,19 +8,20 @@ from airflow.providers.standard.triggers.temporal import DateTimeTrigger
 from airflow.sdk import BaseSensorOperator, Context, PokeReturnValue
 from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
-from banditflow.airflow import run_description, run_slots
 from banditflow.airflow.form import Form
-from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, Summary, Time, task_doc
-from banditflow.airflow.run_plan import RunPlan, plan_run
+from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, Summary, task_doc
+from banditflow.airflow.run_plan import RunPlan, describe_run, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
 from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
-from banditflow.steps.options import refuse_future_end
-from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time
+from banditflow.steps.options import Time, refuse_future_end
+from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time, utc
 
 # Airflow takes longer than this to wake a task. One that wakes too soon waits again.
 HEAD_START = timedelta(seconds=1)
+MAX_SCHEDULED_RUNS = 4
+COUNTED_WINDOWS = 100  # this many dates still fit into one request to Airflow
 
 
 class _Sensor(ExperimentTask, BaseSensorOperator):
@@ -42,7 +43,7 @@ class RewardWindowSensor(_Sensor):
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param end: The end of the time to wait for, at most the current window's. By default, the run's window.
     :param deferrable: Whether to give up the worker while it waits.
-    :param poke_interval: The seconds between two looks.
+    :param poke_interval: The seconds between two checks.
     """
 
     template_fields = ("config", "end")
@@ -63,10 +64,10 @@ class RewardWindowSensor(_Sensor):
     def execute(self, context: Context) -> Any:
         task = TaskTry(self.config, context)
         if not (self.resumed_try or context.get("task_reschedule_count")):
-            self.log.info("%s", self._intent(task))
+            self.log.info("%s", self._describe(task))
             if self.limits_runs:
-                run_slots.skip_if_crowded(task)
-        run, closes = self._closing(task)
+                _skip_if_crowded(task)
+        run, closes = self._plan(task)
         if self.loop is not None and run.form.action != "learn":
             return self._go_to_deploy(task, run)
         if not self.deferrable:
@@ -81,7 +82,7 @@ class RewardWindowSensor(_Sensor):
         return self.execute(context)
 
     def poke(self, context: Context) -> PokeReturnValue:
-        run, closes = self._closing(TaskTry(self.config, context))
+        run, closes = self._plan(TaskTry(self.config, context))
         if "join" not in run.stages:
             self.log.info("This run joins nothing, so it need not wait.")
         elif now() < closes:
@@ -99,25 +100,26 @@ class RewardWindowSensor(_Sensor):
         between = [other for other in self.get_flat_relatives() if other.task_id in before_deploy]
         return self.succeed_and_skip(task, run.window.model_dump(mode="json"), between)
 
-    def _intent(self, task: TaskTry) -> str:
-        run = self._closing(task)[0]
+    def _describe(self, task: TaskTry) -> str:
+        run = self._plan(task)[0]
         if self.loop is None:
-            return run_description.of_task(run, "wait for rewards", {"end": self.end})
-        line = run_description.of_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
+            return describe_task(run, "wait for rewards", {"end": self.end})
+        line = describe_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
         return task.store.numbered(line) if run.form.model_id else line
 
-    def _closing(self, task: TaskTry) -> tuple[RunPlan, datetime]:
-        if kept := task.recall("run"):
-            run = RunPlan.model_validate(kept)
+    def _plan(self, task: TaskTry) -> tuple[RunPlan, datetime]:
+        """Return the run's plan, which is made once, and when its window closes."""
+        if saved := task.load_state("run"):
+            run = RunPlan.model_validate(saved)
         else:
             form = Form.filled(dict(task.context["params"]), self.dag.params) if self.reads_form else Form()
-            form = form.with_ids(lambda *named: task.store.ledger.id_of(*named))
+            form = form.with_ids(lambda *arguments: task.store.ledger.id_of(*arguments))
             run = plan_run(task.experiment, task.context, form, now())
             if self.end:
                 end = parse_time(self.end, "end", task.experiment.timezone)
                 refuse_future_end(task.experiment, end, now())
                 run.window = windows_of(task.experiment).around(end - MILLISECOND).within(EPOCH, end)
-            task.keep("run", run.model_dump(mode="json", exclude_defaults=True))
+            task.save_state("run", run.model_dump(mode="json", exclude_defaults=True))
         return run, run.window.end + task.experiment.rewards.delay
 
 
@@ -128,7 +130,7 @@ class ModelLiveSensor(_Sensor):
     :param revision: The revision to wait for. By default, the ledger's newest.
     :param timeout: The seconds after which it fails.
     :param deferrable: Whether to give up the worker while it waits.
-    :param poke_interval: The seconds between two looks.
+    :param poke_interval: The seconds between two checks.
     """
 
     template_fields = ("config", "revision")
@@ -150,9 +152,8 @@ class ModelLiveSensor(_Sensor):
         if not self.deferrable:
             return super().execute(context)
         if not (live := self.poke(context)):
-            trigger = ModelLiveTrigger(
-                *self._question(context), now().timestamp() + self.timeout, self.poke_interval
-            )
+            deadline = now().timestamp() + self.timeout
+            trigger = ModelLiveTrigger(*self._target(context), deadline, self.poke_interval)
             self.defer(trigger=trigger, method_name="execute_complete")
         return live.xcom_value
 
@@ -160,19 +161,20 @@ class ModelLiveSensor(_Sensor):
         if not event["live"]:
             raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
                 f"Revision {event['revision']} is in the ledger, but after "
-                f"{self.timeout:g} s {event['said']}. "
+                f"{self.timeout:g} s {event['detail']}. "
                 "Check the server's address and its log."
             )
-        self.log.info("%s.", event["said"])
+        self.log.info("%s.", event["detail"])
         return {"revision": event["revision"]}
 
     def poke(self, context: Context) -> PokeReturnValue:
-        server, experiment, revision = self._question(context)
-        live, said = asyncio.run(ask_server(server, experiment, revision))
-        self.log.info("%s%s.", said, "" if live else f"; waiting for revision {revision}")
+        server, experiment, revision = self._target(context)
+        live, detail = asyncio.run(ask_server(server, experiment, revision))
+        self.log.info("%s%s.", detail, "" if live else f"; waiting for revision {revision}")
         return PokeReturnValue(live, {"revision": revision})
 
-    def _question(self, context: Context) -> tuple[Server, str, int]:
+    def _target(self, context: Context) -> tuple[Server, str, int]:
+        """Return the server to ask, and the experiment and revision that it should serve."""
         task = TaskTry(self.config, context)
         aws = task.experiment.aws
         server: Server | None = task.experiment.serving.url
@@ -190,3 +192,22 @@ class ModelLiveSensor(_Sensor):
         if not str(revision).isdecimal():
             raise ConfigError(f"revision is {revision!r}: give a whole number.")
         return server, task.experiment.name, int(revision)
+
+
+def _skip_if_crowded(task: TaskTry) -> None:
+    """Skip a scheduled run while too many earlier ones are running, as when training is slow."""
+    run, instance = task.context["dag_run"], task.instance
+    if run.run_type != "scheduled":
+        return
+    previous = instance.get_previous_dagrun(state="running")
+    if not previous or previous.run_type == "backfill":  # which has a limit of its own
+        return
+    windows, starts = windows_of(task.experiment), [utc(run.logical_date)]
+    for _ in range(COUNTED_WINDOWS):
+        starts.append(windows.last_ended(starts[-1]).start)
+    count = instance.get_dr_count(run.dag_id, logical_dates=starts[1:], states=["running"])
+    if count >= MAX_SCHEDULED_RUNS:
+        raise AirflowSkipException(
+            f"{count} earlier runs are still at work, so this one does nothing, and a later one catches up. "
+            "If that recurs, see what they wait for, or lengthen the schedule."
+        )

@@ -1,66 +1,84 @@
-"""The runner of an operator. It keeps to its plans across tries, and defers while a remote job runs."""
+"""Run a step's jobs in a task: keep its plans across tries, and submit, await and collect remote jobs."""
 
+import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from banditflow.airflow.remote_jobs import JOB, Remote, scan_on_athena
+from banditflow.airflow.connections import reach_of
+from banditflow.airflow.links import JOB_URL
 from banditflow.airflow.task_try import TaskTry
+from banditflow.airflow.triggers import RemoteJob, RemoteJobTrigger
 from banditflow.backends.aws import metrics
+from banditflow.backends.aws.athena import unfit
 from banditflow.backends.aws.endpoint import EndpointWork
-from banditflow.backends.local import LocalRunner
-from banditflow.backends.runner import Item, StepRecord
+from banditflow.backends.aws.time_scan import ScanPlan, ScanWork
+from banditflow.backends.runner import Item, Runner, StepRecord, end_running
 from banditflow.backends.selection import remote_work
-from banditflow.errors import BanditflowError
+from banditflow.backends.service import JobError, PreemptedError, Status, Work, job_name
+from banditflow.config.aws import Athena
+from banditflow.errors import BanditflowError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
-from banditflow.logs.time_scan import Scanner
+from banditflow.logs.dialect import Dialect
+from banditflow.logs.time_scan import NewFile, Scanned, Scanner, scan
 from banditflow.monitoring.status import NUMBERS, Condition
 from banditflow.storage.digests import digest
+from banditflow.store.ledger.records import Job
 from banditflow.store.outputs import Manifest
+from banditflow.times import now
+
+log = logging.getLogger(__name__)
+APPEAR_SECONDS = 120
+JOB, AHEAD = "job", "ahead"  # keys of task state: the job that is awaited, and the handles of those after it
+MAX_AHEAD = 9  # well within Athena's quota of running queries
 
 
-class TaskRunner(TaskTry):
-    counts_timeouts = False  # as a trial's failures
+class TaskRunner(TaskTry, Runner):
+    """The Runner of an operator. It sends a job to the experiment's back end, and defers meanwhile."""
+
+    counts_timeouts = False  # whether the task's execution_timeout counts as a trial's failure
 
     @property
     def trains_remotely(self) -> bool:
         return bool(self.experiment.ray or self.experiment.aws.training)
 
     def plan_once(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
-        if paths := self.recall("specs"):
+        if paths := self.load_state("specs"):
             return [load_spec(self.store, kind, path) for path in paths]
         specs = plan()
-        self.keep("specs", [save_spec(self.store, spec) for spec in specs])
+        self.save_state("specs", [save_spec(self.store, spec) for spec in specs])
         return specs
 
     def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
-        for done in range(self.recall("tried") or 0, len(items)):
+        for done in range(self.load_state("tried") or 0, len(items)):
             yield items[done]
             self.release_job()
-            self.keep("tried", done + 1)
+            self.save_state("tried", done + 1)
 
     def run(self, spec: Spec) -> Manifest:
         try:
             if (work := remote_work(self.store, spec)) and not self.store.outputs.find(spec.id):
-                Remote(self).complete(work)
-            elif (self.recall(JOB) or {}).get("output") in (spec.id, None):
+                self._complete(work)
+            elif (self.load_state(JOB) or {}).get("output") in (spec.id, None):
                 self.release_job()
-            return LocalRunner(self.store, self.owner).run(spec)
+            return super().run(spec)
         except AirflowTaskTimeout as error:
-            if self.counts_timeouts:  # Airflow's is no Exception, and would pass for a lost worker
+            if self.counts_timeouts:  # Airflow's error is not an Exception, and would look like a lost worker
                 raise TimeoutError(f"The task ran past its execution_timeout. {error}") from error
             raise
 
     def run_all(self, specs: Sequence[Spec]) -> Iterator[Manifest]:
-        works = {
+        pending = {
             number: work
             for number, spec in enumerate(specs)
             if (work := remote_work(self.store, spec)) and not self.store.outputs.find(spec.id)
         }
-        for number in list(works):
+        for number in list(pending):
             try:
-                Remote(self).complete(works.pop(number), alongside=list(works.values()))
+                self._complete(pending.pop(number), alongside=list(pending.values()))
             except BanditflowError:  # no retry follows, so what came before must be recorded now
                 yield from map(self.run, specs[:number])
                 raise
@@ -68,7 +86,7 @@ class TaskRunner(TaskTry):
 
     def scanner(self, key: str) -> Scanner | None:
         athena = self.experiment.aws.athena
-        return partial(scan_on_athena, self, athena, f"scan-{digest(key)}") if athena else None
+        return partial(self._scan_on_athena, athena, f"scan-{digest(key)}") if athena else None
 
     def log(self, line: str, *, warning: bool = False) -> None:
         (self.operator.log.warning if warning else self.operator.log.info)("%s", self.store.numbered(line))
@@ -78,21 +96,166 @@ class TaskRunner(TaskTry):
         if self.experiment.aws.cloudwatch:
             metrics.report(self.store, records)
 
-    def judged(self, condition: Condition) -> None:
+    def report_condition(self, condition: Condition) -> None:
+        """Send the experiment's condition to CloudWatch, if that is switched on."""
         if self.experiment.aws.cloudwatch:
             metrics.report_condition(self.store, NUMBERS[condition.name])
 
-    def release_job(self) -> None:
-        """Cancel this task's remote job, if one still runs."""
-        Remote(self).settle()
-
     def align_endpoint(self) -> bool:
-        """Create or update the experiment's endpoint, and say whether it needed that."""
+        """Create or update the experiment's endpoint, and return whether that was needed."""
         if not (settings := self.experiment.aws.endpoint):
             return False
         work = EndpointWork(self.store, settings)
-        if not self.recall(JOB) and work.is_current():
+        if not self.load_state(JOB) and work.is_current():
             self.release_job()
             return False
-        Remote(self).complete(work)
+        self._complete(work)
         return True
+
+    def _complete(self, work: Work, alongside: Sequence[Work] = ()) -> None:
+        """Return once the work is done. If the task defers, it comes here again when it resumes."""
+        job = self._job_for(work)
+        self._attach(job, work)
+        self._start_ahead(job, alongside[:MAX_AHEAD])
+        status = self._wait(job)
+        if status.state == "paused":
+            raise PausedError(f"{job} is paused.")
+        if status.state == "succeeded":
+            self._collect(job, work)
+        else:
+            self._fail(job, work, status)
+
+    def release_job(self) -> None:
+        """Cancel the job in task state if it still runs, including one from before a clear."""
+        if (saved := self.load_state(JOB, past_clears=True)) and not saved["ended"]:
+            job = RemoteJob.model_validate(saved)
+            if self.store.outputs.find(job.output):  # published just before a crash, or by another run
+                end_running(job.store, job.name, "succeeded", None)
+            job.cancel("Its task went on without it.")
+            self._save_job(job, ended=True, failed=True)
+
+    def _job_for(self, work: Work) -> RemoteJob:
+        saved = self.load_state(JOB)
+        same = saved and saved["output"] == work.output
+        if same and not saved["failed"]:
+            return RemoteJob.model_validate(saved)
+        self.release_job()
+        attempt = saved["attempt"] + 1 if same else 1
+        early_handle = (self.load_state(AHEAD) or {}).get(work.output)
+        if early_handle and not same and work.service.status(early_handle).state == "failed":
+            attempt = 2  # otherwise each job that was cancelled with the others would cost a retry
+        job = RemoteJob(
+            reach=reach_of(self.experiment),
+            kind=work.service.kind,
+            output=work.output,
+            name=self._job_name(work, attempt),
+            attempt=attempt,
+            poll_seconds=work.poll.total_seconds(),
+            is_trial=work.output in self.store.ledger.state().trials,
+        )
+        self._save_job(job)
+        return job
+
+    def _job_name(self, work: Work, attempt: int) -> str:
+        """Name the job. The name changes after a clear, since the old trigger may yet cancel its job."""
+        return job_name(self.experiment.name, work.output, [self.owner, self.instance.max_tries], attempt)
+
+    def _start_ahead(self, job: RemoteJob, pending: Sequence[Work]) -> None:
+        started = self.load_state(AHEAD) or {}
+        for work in pending:
+            if work.output not in started:
+                try:
+                    started[work.output] = work.submit(self._job_name(work, 1))
+                except Exception as error:  # noqa: BLE001 - it is raised again in its turn, if it lasts
+                    log.info("%s waits for its turn: %s", work.output, error)
+                    break
+                self.save_state(AHEAD, started)
+        if handles := [started[work.output] for work in pending if work.output in started]:
+            self._save_job(job, alongside=handles)
+
+    def _attach(self, job: RemoteJob, work: Work) -> None:
+        if not job.handle:
+            early_handle = job.attempt == 1 and (self.load_state(AHEAD) or {}).get(job.output)
+            handle, moment = early_handle or work.submit(job.name), now().timestamp()
+            allowed = min(filter(None, (work.timeout, self.operator.execution_timeout))).total_seconds()
+            self._save_job(job, handle=handle, appear_by=moment + APPEAR_SECONDS, deadline=moment + allowed)
+        started = Job(name=job.name, output=job.output, owner=self.owner, started=self.store.clock())
+        self.store.ledger.commit(lambda state: None if job.name in state.jobs else started)
+        self.instance.xcom_push(JOB_URL, link := work.service.link(job.handle))
+        log.info("%s, attempt %s: %s", job, job.attempt, link)
+
+    def _wait(self, job: RemoteJob) -> Status:
+        self.operator.waiting_for = job  # for on_kill
+        while not job.is_over(status := job.status()):
+            if self.operator.deferrable:
+                self.operator.defer(
+                    trigger=RemoteJobTrigger(job.model_dump()), method_name="execute_complete"
+                )
+            time.sleep(job.poll_seconds)
+        self.operator.waiting_for = None
+        return status
+
+    def _collect(self, job: RemoteJob, work: Work) -> None:
+        try:
+            work.collect(job.name, job.handle)
+        except BanditflowError as error:
+            no_rows = isinstance(error, NoRowsError)
+            end_running(self.store, job.name, "stopped" if no_rows else "failed", str(error))
+            raise
+        except JobError as error:
+            end_running(self.store, job.name, "failed", str(error))
+            self._save_job(job, ended=True, failed=True)
+            raise
+        end_running(self.store, job.name, "succeeded", None)
+        self._save_job(job, ended=True)
+
+    def _fail(self, job: RemoteJob, work: Work, status: Status) -> None:
+        if status.state == "failed":
+            message = f"{job} failed: {status.detail}"
+        else:
+            work.service.cancel(job.handle)
+            why = "never appeared" if status.state == "missing" else "ran past its timeout"
+            message = f"{job} {why}, and is given up. {status.detail}".strip()
+        for line in (lines := work.service.last_lines(job.handle)):
+            log.error("[%s] %s", job.name, line)
+        end_running(self.store, job.name, "failed", message)
+        self._save_job(job, ended=True, failed=True)
+        error = (DataError if status.permanent else PreemptedError if status.preempted else JobError)(message)
+        if job.is_trial:  # its record keeps the job's own traceback
+            error.add_note("\n".join(["The job's log ends:", *lines]))
+        raise error
+
+    def _save_job(self, job: RemoteJob, **changes: Any) -> None:
+        for field, value in changes.items():
+            setattr(job, field, value)
+        self.save_state(JOB, job.model_dump())
+
+    def _scan_on_athena(
+        self, settings: Athena, key: str, files: Sequence[NewFile], dialect: Dialect
+    ) -> dict[str, Scanned]:
+        """Find the times in new log files. The list of files is fixed once, since more may keep arriving."""
+        readable = {
+            (file.name, file.source.role, file.version): file
+            for file in files
+            if not unfit(file.name, file.source.location)
+        }
+        unreadable = [file for file in files if unfit(file.name, file.source.location)]
+        if not (path := self.load_state(key)):
+            self.save_state(
+                key, path := save_spec(self.store, ScanPlan(files=sorted(readable), zones=dialect.zones))
+            )
+        plan = load_spec(self.store, ScanPlan, path)
+        work = ScanWork(
+            self.store,
+            plan,
+            wanted := [readable[entry] for entry in plan.files if entry in readable],
+            settings,
+        )
+        try:
+            if wanted:
+                self._complete(work)
+        except DataError as error:  # only reading them here can name the bad file
+            log.warning("%s The new log files are read here instead.", error)
+        return work.found | scan(
+            [*unreadable, *(file for file in wanted if file.name not in work.found)], dialect
+        )

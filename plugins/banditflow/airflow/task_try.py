@@ -1,4 +1,4 @@
-"""One try of a task: its experiment, and what it keeps in Airflow's task state."""
+"""One try of a task: its experiment, its store, and its entries in Airflow's task state."""
 
 import uuid
 from functools import cached_property
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from banditflow.airflow.connections import open_store
 from banditflow.airflow.links import RESULT_URL, result_url
 from banditflow.config.experiment import Config, Experiment
-from banditflow.config.section import parse_location
 from banditflow.store.ledger.actors import Actor
 from banditflow.times import show_times_in
 
@@ -17,23 +16,26 @@ if TYPE_CHECKING:
 
 
 class TaskTry:
+    """One try of a task. The paths that a user gives are relative to its `folder`."""
+
     def __init__(self, config: Config, context: Any) -> None:
         self.context, self.operator, self.instance = context, context["task"], context["ti"]
-        self._state, self._folder = context["task_state_store"], Path(context["dag"].fileloc).parent
+        self._state, self.folder = context["task_state_store"], Path(context["dag"].fileloc).parent
         if isinstance(config, Experiment):
             self.experiment = config
         else:
-            self.experiment = Experiment.load(self._folder / config)
-            self._folder = (self._folder / config).parent
+            self.experiment = Experiment.load(self.folder / config)
+            self.folder = (self.folder / config).parent
         show_times_in(self.experiment.timezone)
 
     @cached_property
     def store(self) -> "Store":
+        """The experiment's store, reached through Airflow's connections."""
         return open_store(self.experiment)
 
     @cached_property
     def owner(self) -> str:
-        """Names this task instance in the ledger. It outlasts retries and clears, but not a reused run id."""
+        """This task instance's name in the ledger. Retries and clears keep it; a reused run id does not."""
         if not (token := self._state.get("owner")):
             self._state.set("owner", token := uuid.uuid4().hex[:8])
         return f"{self.instance.dag_id}/{self.instance.run_id}/{self.instance.task_id}/{token}"
@@ -49,16 +51,14 @@ class TaskTry:
         if output:
             self.instance.xcom_push(RESULT_URL, result_url(self.instance.dag_id, output))
 
-    def place(self, location: str, name: str) -> str:
-        """A location that a user gave; a relative one lies beside the experiment's file."""
-        return self.store.name_of(parse_location(location, self._folder, name))
+    def load_state(self, key: str, *, past_clears: bool = False) -> Any:
+        """Return what an earlier try saved. After a clear it is None, unless `past_clears` is set."""
+        entry = self._state.get(key)
+        # Task state outlives a clear. Only a clear raises max_tries, which tells it from a retry.
+        if entry and (past_clears or entry["max_tries"] == self.instance.max_tries):
+            return entry["value"]
+        return None
 
-    def recall(self, key: str, *, past_clears: bool = False) -> Any:
-        """What an earlier try kept. Task state outlives a clear, which only max_tries tells from a retry."""
-        kept = self._state.get(key)
-        return (
-            kept["value"] if kept and (past_clears or kept["max_tries"] == self.instance.max_tries) else None
-        )
-
-    def keep(self, key: str, value: Any) -> None:
+    def save_state(self, key: str, value: Any) -> None:
+        """Save a JSON value for later tries of this task."""
         self._state.set(key, {"max_tries": self.instance.max_tries, "value": value})

@@ -1,9 +1,11 @@
 """What the triggerer waits for: a remote job, a server's revision, a paused trial, and an approval."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncIterator
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,13 +13,14 @@ from uuid import UUID
 
 import httpx
 from airflow.triggers.base import BaseTrigger, TriggerEvent
+from pydantic import BaseModel
 
 from banditflow.airflow.connections import ConnectionSession, open_store
-from banditflow.airflow.remote_job_record import RemoteJob
 from banditflow.config.experiment import Experiment
 from banditflow.times import EPOCH, now
 
 if TYPE_CHECKING:
+    from banditflow.backends.service import Service, Status
     from banditflow.store.store import Store
 
 SLOWEST_POLL_SECONDS = 300
@@ -26,29 +29,80 @@ APPROVAL_POLL_SECONDS = 5
 Server = str | dict[str, Any]  # an address, or a SageMaker endpoint with its connection and region
 
 
+class RemoteJob(BaseModel):
+    """A job that runs elsewhere, as it is stored in task state and in its trigger."""
+
+    reach: dict[str, Any]  # the experiment's settings that lead to its services and its ledger
+    kind: str
+    output: str
+    name: str
+    attempt: int
+    poll_seconds: float
+    is_trial: bool = False
+    handle: str = ""  # set when the job is submitted, as are the two times below
+    appear_by: float = 0
+    deadline: float = 0
+    ended: bool = False
+    failed: bool = False
+    alongside: list[str] = []  # the handles of the task's next jobs, which were started early
+
+    def __str__(self) -> str:
+        return f"The {self.kind} {self.handle or self.name}"
+
+    @cached_property
+    def store(self) -> Store:
+        """The experiment's store."""
+        return open_store(Experiment.model_validate(self.reach))
+
+    @cached_property
+    def service(self) -> Service:
+        """The service that runs the job."""
+        from banditflow.backends.selection import SERVICES
+
+        return SERVICES[self.kind](self.store)
+
+    def status(self) -> Status:
+        """Ask the service for the job's status. Only the ledger knows whether a trial is paused."""
+        status = self.service.status(self.handle)
+        paused = self.is_trial and status.state == "running" and self.store.is_paused(self.output)
+        return replace(status, state="paused") if paused else status
+
+    def is_over(self, status: Status) -> bool:
+        """Return whether the wait is over. A new job may be missing for a moment before it appears."""
+        limit = min(self.appear_by, self.deadline) if status.state == "missing" else self.deadline
+        return status.state in ("succeeded", "failed", "paused") or now().timestamp() >= limit
+
+    def cancel(self, why: str) -> None:
+        """Cancel the job and those started alongside it, and record why."""
+        from banditflow.backends.runner import end_running
+
+        for handle in (self.handle or self.name, *self.alongside):
+            self.service.cancel(handle)
+        end_running(self.store, self.name, "stopped", why)
+
+
 @dataclass(eq=False)
 class _Trigger(BaseTrigger):
-    """Airflow stores a trigger's path and fields, so neither may change. See stored_names.py."""
+    """Airflow stores a trigger's path and fields. Changing either fails the tasks that are deferred."""
 
     def __post_init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{__name__}.{type(self).__name__}", {
-            each.name: getattr(self, each.name) for each in fields(self)
-        }
+        arguments = {field.name: getattr(self, field.name) for field in fields(self)}
+        return f"{__name__}.{type(self).__name__}", arguments
 
 
 @dataclass(eq=False)
 class RemoteJobTrigger(_Trigger):
-    """Fires when the job is over or overdue. What that means is for the task to say."""
+    """Fires when the job has ended or is overdue. The task decides what follows."""
 
     job: dict[str, Any]
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         job, reported = RemoteJob.model_validate(self.job), None
         pause = job.poll_seconds
-        while not job.is_over(status := await asyncio.to_thread(job.look)):
+        while not job.is_over(status := await asyncio.to_thread(job.status)):
             if status != reported:
                 self.log.info("%s is %s. %s", job, status.state, status.detail)
             reported = status
@@ -101,7 +155,7 @@ class ApprovalTrigger(_Trigger):
         yield TriggerEvent({**event.payload, "approval_id": self.approval_id})
 
     async def _answer_by(self, deadline: datetime) -> TriggerEvent:
-        """A person's answer, or at the deadline a no without a name."""
+        """Wait for a person's answer. At the deadline, return a rejection without a name."""
         from airflow.providers.standard.triggers.hitl import HITLTrigger  # slow to import
 
         question = HITLTrigger(
@@ -125,7 +179,7 @@ class ApprovalTrigger(_Trigger):
             await asyncio.sleep(APPROVAL_POLL_SECONDS)
 
     @cached_property
-    def _store(self) -> "Store":
+    def _store(self) -> Store:
         return open_store(Experiment.model_validate(self.reach))
 
     def _is_withdrawn(self) -> bool:
@@ -137,7 +191,7 @@ class ApprovalTrigger(_Trigger):
 
 @dataclass(eq=False)
 class ModelLiveTrigger(_Trigger):
-    """Fires once the server has the revision, or at the deadline, with the server's last word."""
+    """Fires once the server has the revision, or at the deadline, with the server's last answer."""
 
     server: Server
     experiment: str
@@ -147,15 +201,15 @@ class ModelLiveTrigger(_Trigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while True:
-            live, said = await ask_server(self.server, self.experiment, self.revision)
+            live, detail = await ask_server(self.server, self.experiment, self.revision)
             if live or now().timestamp() >= self.deadline:
-                yield TriggerEvent({"live": live, "said": said, "revision": self.revision})
+                yield TriggerEvent({"live": live, "detail": detail, "revision": self.revision})
                 return
             await asyncio.sleep(self.poll_seconds)
 
 
 async def ask_server(server: Server, experiment: str, revision: int) -> tuple[bool, str]:
-    """Whether the server has reached a revision, and what it said."""
+    """Return whether the server has reached a revision, and its answer in words."""
     name = server if isinstance(server, str) else f"the endpoint {server['endpoint']}"
     try:
         answer = (

@@ -1,44 +1,119 @@
-"""What a step asks of whoever runs it. A command passes a LocalRunner, and an operator a TaskRunner."""
+"""Run a step's jobs in this process, and record each job's start and end in the ledger."""
 
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal, TypeVar
 
+from banditflow.errors import NoRowsError
+from banditflow.jobs.join.spec import JoinSpec
 from banditflow.jobs.spec import AnyPlan, Spec
 from banditflow.logs.time_scan import Scanner
-from banditflow.store.ledger.records import Evaluation, Join, Model
+from banditflow.store.ledger.records import Evaluation, Job, Join, Model
+from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
+from banditflow.store.store import Store
 
 StepRecord = Join | Model | Evaluation
 Item = TypeVar("Item")
+Outcome = Literal["succeeded", "failed", "stopped"]
 
 
-class Runner(Protocol):
-    """A task may defer inside `run`. Its step then starts over, so all before it must be safe to repeat."""
+class Runner:
+    """Runs jobs for a step, under the name `owner` in the ledger. An operator uses the subclass TaskRunner.
+
+    A task may defer inside `run`. Its step then starts over, so all before that must be safe to repeat.
+    """
+
+    def __init__(self, store: Store, owner: str = "command line") -> None:
+        self.store, self.owner = store, owner
+        self.messages: list[str] = []
 
     @property
-    def owner(self) -> str:
-        """Names the request in the ledger."""
+    def said(self) -> list[str]:
+        return self.messages
 
     @property
-    def trains_remotely(self) -> bool: ...
+    def trains_remotely(self) -> bool:
+        """Whether models are trained on another machine."""
+        return False
 
     def plan_once(self, kind: type[AnyPlan], plan: Callable[[], Sequence[AnyPlan]]) -> Sequence[AnyPlan]:
-        """The plans of an earlier try, though the ledger has moved on; else those that `plan` gives."""
+        """Return what `plan` returns. A task's retry gets the plans of its first try instead."""
+        return plan()
 
     def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
-        """The items that no earlier try got through."""
-
-    def run(self, spec: Spec) -> Manifest:
-        """The spec's output: found if it exists, else made."""
+        """Yield the items. A task's retry leaves out those that an earlier try got through."""
+        return iter(items)
 
     def run_all(self, specs: Sequence[Spec]) -> Iterator[Manifest]:
-        """Their outputs in order. Remote jobs run side by side, and a task defers only before the first."""
+        """Yield each spec's output in order. A task runs remote jobs side by side, before it yields any."""
+        return map(self.run, specs)
 
     def scanner(self, key: str) -> Scanner | None:
-        """What reads new log files elsewhere, if anything does. `key` tells a step's listings apart."""
+        """Return what reads new log files elsewhere, if anything. `key` tells a step's listings apart."""
+        return None
 
     def log(self, line: str, *, warning: bool = False) -> None:
         """Tell the person a result."""
+        self.messages.append(line)
 
     def on_recorded(self, records: Sequence[StepRecord]) -> None:
-        """These are in the ledger now, even if the step goes on to fail."""
+        """Take note of what a step has put in the ledger. A task updates its links and metrics."""
+
+    def run(self, spec: Spec) -> Manifest:
+        """Return the spec's output, and run its job first if the output does not exist yet."""
+        store, output = self.store, spec.id
+        manifest = store.outputs.find(output)
+        state = store.ledger.state()
+        for job in state.jobs.values():
+            if (job.outcome, job.owner, job.output) == ("running", self.owner, output):
+                if manifest:
+                    end_job(store, job, "succeeded", None)
+                else:
+                    end_job(store, job, "stopped", "Its process ended first.")
+        if manifest:
+            return self._without_erased(spec, manifest, state)
+        name = f"{output}-{uuid.uuid4().hex[:6]}"
+        job = Job(name=name, output=output, owner=self.owner, started=store.clock())
+        store.ledger.add(job)
+        try:
+            with TemporaryDirectory(prefix="banditflow-") as folder:
+                manifest = store.outputs.publish(output, Path(folder), spec.run(store, Path(folder)))
+        except BaseException as error:
+            failed = isinstance(error, Exception) and not isinstance(error, NoRowsError)
+            end_job(store, job, "failed" if failed else "stopped", str(error) or type(error).__name__)
+            raise
+        return self._without_erased(spec, manifest, end_job(store, job, "succeeded", None))
+
+    def _without_erased(self, spec: Spec, manifest: Manifest, state: State) -> Manifest:
+        """Apply erasures that came during a join. One after `state` will find the files itself."""
+        if not isinstance(spec, JoinSpec) or spec.erasures == len(state.erasures):
+            return manifest
+        if any(join.id == manifest.id for join in state.windows(spec.window)):
+            return manifest  # the erasure must see its rows, to know which models learned them
+        self.store.outputs.remove_erased(manifest.id)
+        return self.store.outputs.get(manifest.id)
+
+
+def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> State:
+    """Record how a job ended, and return the new state."""
+    ended = _ended(store, job, outcome, error)
+    return store.ledger.commit(lambda _: ended)
+
+
+def end_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:
+    """Record how a job ended, unless that is known. A task and its trigger may both report it."""
+
+    def ended(state: State) -> Job | None:
+        job = state.jobs.get(name)
+        return _ended(store, job, outcome, error) if job and job.outcome == "running" else None
+
+    store.ledger.commit(ended)
+
+
+def _ended(store: Store, job: Job, outcome: Outcome, error: str | None) -> Job:
+    return job.model_copy(
+        update={"ended": store.clock(), "outcome": outcome, "error": error and error[:1000]}
+    )

@@ -1,10 +1,13 @@
-"""The list of commands. Each imports what it needs when it runs, so that help is instant."""
+"""The commands, with one module for each panel of the help.
+
+Each command imports what is heavy only when it runs, so that the help is instant.
+"""
 
 from typing import Any
 
 import typer
 
-from banditflow.cli import aws, control, data, demo, explain, loop, retention, serve, status
+from banditflow.cli import control, data, demo, doctor, explain, loop, retention, serve, status
 
 app = typer.Typer(
     help="Keep a contextual bandit learning in production, with Apache Airflow.",
@@ -16,25 +19,12 @@ _PANELS: dict[str, list[Any]] = {
     "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
     "Decide": [serve.serve, serve.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
-    "Look and step in": [
-        status.status,
-        status.monitor,
-        status.report,
-        control.rollback,
-        control.freeze,
-        control.unfreeze,
-        control.exclude,
-    ],
+    "Look": [status.status, status.monitor, status.report],
+    "Step in": [control.rollback, control.freeze, control.unfreeze, control.exclude],
     "Ask why": [explain.explain, explain.compare],
-    "Data and models": [
-        data.import_,
-        data.migrate,
-        data.export,
-        data.estimate,
-        retention.prune,
-        retention.erase,
-    ],
-    "Clouds": [aws.doctor],
+    "Data and models": [data.import_, data.migrate, data.export, data.estimate],
+    "Delete data": [retention.prune, retention.erase],
+    "Clouds": [doctor.doctor],
 }
 for panel, commands in _PANELS.items():
     for command in commands:

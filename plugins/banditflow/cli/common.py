@@ -1,9 +1,9 @@
-"""Arguments and output that the commands share."""
+"""What the commands share: their common arguments, the way they open a store, and their output."""
 
 import getpass
-import uuid
+import logging
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,17 +13,18 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 
+from banditflow.config.experiment import Experiment
 from banditflow.config.logs import parse_columns
 from banditflow.config.section import parse_location
-from banditflow.errors import ConfigError
+from banditflow.errors import BanditflowError, ConfigError, DataError, explain_missing_dependency
 from banditflow.formatting import escape_controls, for_terminal, number_models_by
-from banditflow.steps.options import DeployOptions
+from banditflow.storage.session import Session
+from banditflow.storage.warehouse import Warehouse
 from banditflow.store.ledger.actors import Actor
 from banditflow.tables.feature_summary import some_of
 
 if TYPE_CHECKING:
-    from banditflow.backends.local import LocalRunner
-    from banditflow.steps.deploy import DeployResult
+    from banditflow.backends.runner import Runner
     from banditflow.storage.location import Location
     from banditflow.store.store import Store
 
@@ -35,12 +36,12 @@ def _storable(text: str) -> str:
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_storable)]
+OPTIONS = "The command's options"  # how an error names them
 TIME_HELP = "ISO 8601 (in the experiment's timezone unless it says otherwise) or epoch seconds."
 
 
 def open_store(config: Path) -> "Store":
-    from banditflow.cli.session import CommandSession
-    from banditflow.config.experiment import Experiment
+    """Open the store of the experiment in this file."""
     from banditflow.store.store import Store
 
     experiment = Experiment.load(config)
@@ -49,8 +50,13 @@ def open_store(config: Path) -> "Store":
     return store
 
 
+def flag(field: str) -> str:
+    """Return the option that sets a field of a step's arguments."""
+    return "--" + field.replace("_", "-")
+
+
 def command_actor() -> Actor:
-    """Who runs this command, by the operating system's name for them."""
+    """Return who runs this command, by their user name in the operating system."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -59,15 +65,17 @@ def command_actor() -> Actor:
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Users' text is never read as markup."""
+    """Return a console that never reads users' text as markup."""
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
 def progress(line: str) -> None:
+    """Print a line on standard error."""
     console(stderr=True).print(for_terminal(line), soft_wrap=True)
 
 
 def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) -> None:
+    """Print a command's result: `content` as JSON, or else the parts that are for people."""
     if as_json:
         print(escape_controls(to_json(content, inf_nan_mode="null").decode()), flush=True)
     for part in () if as_json else for_people:
@@ -76,31 +84,33 @@ def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) 
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
-    drawn = Table(
+    """Return a table with a rule under its headings."""
+    result = Table(
         *map(escape_controls, headings),
         title=title and escape_controls(title),
         title_justify="left",
         box=box.SIMPLE_HEAD,
     )
-    for column in drawn.columns:
+    for column in result.columns:
         column.overflow = "fold"
     for row in rows:
-        drawn.add_row(*("" if cell is None else for_terminal(cell) for cell in row))
-    return drawn
+        result.add_row(*("" if cell is None else for_terminal(cell) for cell in row))
+    return result
 
 
 def listing(
     headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Collection[int] = ()
 ) -> Table:
-    """A table without rules or margins, with the columns of `figures` set to the right."""
-    drawn = table(headings, rows)
-    drawn.box, drawn.pad_edge = None, False
-    for place in figures:
-        drawn.columns[place].justify = "right"
-    return drawn
+    """Return a table without rules or margins. The columns in `figures` are aligned right."""
+    result = table(headings, rows)
+    result.box, result.pad_edge = None, False
+    for column in figures:
+        result.columns[column].justify = "right"
+    return result
 
 
 def model_option(meaning: str, *flags: str) -> Any:
+    """Return an option that takes a model's number or id."""
     return typer.Option(*flags, metavar="MODEL", help=f"{meaning} Give its number, such as 12, or its id.")
 
 
@@ -121,39 +131,60 @@ Features = Annotated[
 
 
 def place(store: "Store", location: str, name: str) -> "Location":
+    """Return the location that a user gave as the argument `name`."""
     return store.locate(parse_location(location, Path.cwd(), name))
 
 
 def columns_of(
-    given: list[str] | None, parse: Callable[[Mapping[str, str], str], dict[str, str]] = parse_columns
+    flags: list[str] | None, parse: Callable[[Mapping[str, str], str], dict[str, str]] = parse_columns
 ) -> dict[str, str]:
-    if lone := next((pair for pair in given or () if "=" not in pair), None):
-        raise ConfigError(f"--column is {lone!r}: write FIELD=NAME, such as reward=click.")
-    pairs = (pair.split("=", 1) for pair in given or ())
+    """Read the values of `--column FIELD=NAME`."""
+    if bad := next((pair for pair in flags or () if "=" not in pair), None):
+        raise ConfigError(f"--column is {bad!r}: write FIELD=NAME, such as reward=click.")
+    pairs = (pair.split("=", 1) for pair in flags or ())
     return parse({field.strip(): name.strip() for field, name in pairs}, "--column")
 
 
-def names_of(given: list[str] | None) -> list[str]:
-    return [name.strip() for names in given or () for name in names.split(",") if name.strip()]
+def names_of(flags: list[str] | None) -> list[str]:
+    """Read the values of an option that takes names with commas between them."""
+    return [name.strip() for names in flags or () for name in names.split(",") if name.strip()]
 
 
 def about_unused(columns: Sequence[str]) -> list[str]:
+    """Return a line that names the unused columns, if there are any."""
     return [f"Columns that were not used: {some_of(columns)}."] if columns else []
 
 
-def local_runner(config: Path) -> tuple["Store", "LocalRunner"]:
-    from banditflow.backends.local import LocalRunner
+def local_runner(config: Path) -> tuple["Store", "Runner"]:
+    """Open the experiment's store, and return it with a runner for it."""
+    from banditflow.backends.runner import Runner
 
-    return (store := open_store(config)), LocalRunner(store)
-
-
-def change(store: "Store", order: DeployOptions, as_json: bool) -> None:
-    """Change what is served."""
-    from banditflow.steps import deploy
-
-    outcome = deploy.run(store, replace(order, by=command_actor()), f"command/{uuid.uuid4().hex}")
-    answer(as_json, outcome.summary(), *told(outcome))
+    return (store := open_store(config)), Runner(store)
 
 
-def told(outcome: "DeployResult") -> list[str]:
-    return [outcome.sentence, *[f"Warning: {outcome.warning}"] * bool(outcome.warning)]
+class _CommandWarehouse(Warehouse):
+    """Turns a driver's error into a message. A task lets it through instead, so that Airflow retries."""
+
+    def dump(self, sql: str, parameters: Mapping[str, Any], target: Path) -> int:
+        try:
+            return super().dump(sql, parameters, target)
+        except BanditflowError:
+            raise
+        except Exception as error:
+            raise DataError(f"The query on {self.connection} failed: {error}") from error
+
+
+class CommandSession(Session):
+    """Finds cloud credentials in the environment, and needs Airflow only for a database's connection."""
+
+    def warehouse(self, connection: str) -> Warehouse:
+        root = logging.getLogger()
+        handlers, level = root.handlers[:], root.level
+        os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "CRITICAL"  # its hooks would write into the answer
+        with explain_missing_dependency():
+            from banditflow.airflow.connections import open_warehouse
+
+            warehouse = open_warehouse(connection)
+        root.handlers = handlers  # which Airflow replaces as it is imported
+        root.setLevel(level)
+        return _CommandWarehouse(connection, warehouse.hook)

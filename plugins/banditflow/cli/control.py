@@ -1,23 +1,27 @@
-"""Commands that change what is served or learned."""
+"""The commands under "Step in": they change what is served or learned."""
 
-from typing import Annotated
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from banditflow.cli.common import (
+    OPTIONS,
     TIME_HELP,
     ConfigPath,
     Json,
     Reason,
     answer,
-    change,
     command_actor,
     model_option,
     open_store,
-    told,
 )
-from banditflow.steps.options import DeployOptions
+from banditflow.steps.options import DeployArguments
 from banditflow.times import parse_span
+
+if TYPE_CHECKING:
+    from banditflow.steps.deploy import DeployResult
 
 Check = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
 
@@ -30,17 +34,17 @@ def rollback(
     as_json: Json = False,
 ) -> None:
     """Go back to the previous model. No later run brings back this one or its descendants."""
-    change(open_store(config), DeployOptions("rollback", reason, model_id=to, seen=seen), as_json)
+    change(config, as_json, action="rollback", reason=reason, model_id=to, rollback_from=seen)
 
 
 def freeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:
     """Keep what is served as it is. Runs go on joining, training and judging."""
-    change(open_store(config), DeployOptions("freeze", reason), as_json)
+    change(config, as_json, action="freeze", reason=reason)
 
 
 def unfreeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:
     """Let runs deploy again."""
-    change(open_store(config), DeployOptions("unfreeze", reason), as_json)
+    change(config, as_json, action="unfreeze", reason=reason)
 
 
 def exclude(
@@ -57,4 +61,19 @@ def exclude(
     store = open_store(config)
     span = parse_span(start, end, store.experiment.timezone)
     outcome = deploy.exclude(store, span, reason, undo=undo, by=command_actor())
-    answer(as_json, {"sentence": outcome.summary()["sentence"]}, *told(outcome))
+    answer(as_json, {"sentence": outcome.summary()["sentence"]}, *_describe(outcome))
+
+
+def change(config: Path, as_json: bool, **values: object) -> None:
+    """Run the deploy step with these arguments, and print what it did."""
+    from banditflow.steps import deploy
+
+    store, arguments = open_store(config), DeployArguments.parse(values, OPTIONS)
+    flags = {"model_id": "--to" if arguments.action == "rollback" else "--model", "rollback_from": "--from"}
+    options = arguments.deploy_options(store, command_actor(), spell=lambda field: flags[field])
+    outcome = deploy.run(store, options, f"command/{uuid.uuid4().hex}")
+    answer(as_json, outcome.summary(), *_describe(outcome))
+
+
+def _describe(outcome: "DeployResult") -> list[str]:
+    return [outcome.sentence, f"Warning: {outcome.warning}"] if outcome.warning else [outcome.sentence]

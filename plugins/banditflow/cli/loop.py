@@ -1,7 +1,8 @@
-"""The steps of the loop, one command each, and its trials."""
+"""The commands under "Learn": one for each step of the loop, and one for its trials."""
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -10,22 +11,23 @@ import typer
 from rich.console import RenderableType
 
 from banditflow.cli.common import (
+    OPTIONS,
     TIME_HELP,
     ConfigPath,
     Json,
     Reason,
     answer,
-    change,
+    flag,
     local_runner,
     model_option,
     open_store,
     table,
 )
+from banditflow.cli.control import change
 from banditflow.config.experiment import last_closed_window, windows_of
-from banditflow.config.health import Check, parse_checks
-from banditflow.config.section import parse_location
+from banditflow.config.health import Check
 from banditflow.errors import ConfigError
-from banditflow.steps.options import SCRATCH, DeployOptions, JoinOptions, TrainOptions, parse_range
+from banditflow.steps.options import JoinArguments, TrainArguments
 from banditflow.times import show_time
 
 Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
@@ -52,24 +54,23 @@ def join(
     store, runner = local_runner(config)
     if rewards_location and not (start or end):
         raise ConfigError("--rewards-location needs --start, to say which decisions they belong to.")
-    closed, given = last_closed_window(store.experiment, store.clock()), filter(None, [rewards_location])
-    order = JoinOptions(
-        parse_range(store.experiment, start, end, store.clock(), closed.end) if start or end else closed,
-        catch_up=not (start or end),
-        by_window=not start,
-        rewards_from=[
-            store.name_of(parse_location(each, Path.cwd(), "--rewards-location")) for each in given
-        ],
-        ignore_checks=parse_checks(ignore_checks or (), "--ignore-check"),
-    )
-    summary = step.summarise(step.run(store, order, runner))
+    values = {
+        "start": start,
+        "end": end,
+        "rewards_location": rewards_location,
+        "ignore_checks": ignore_checks,
+    }
+    closed = last_closed_window(store.experiment, store.clock())
+    options = JoinArguments.from_text(values, OPTIONS).join_options(store, Path.cwd(), closed, spell=flag)
+    summary = step.summarise(step.run(store, replace(options, by_window=not start), runner))
     lost_entries(store, store.ledger.state())  # so that this machine will know if the store goes
-    still_open = windows_of(store.experiment).around(closed.end)
-    nothing = (
-        f"No decisions of this time were found in {store.logs.of_decisions}. The window {still_open} is "
-        f"still open, until {show_time(still_open.end + store.experiment.rewards.delay)}."
-    )
-    answer(as_json, summary, *runner.said, *([] if summary["rows"] else [nothing]))
+    if not summary["rows"]:
+        still_open = windows_of(store.experiment).around(closed.end)
+        runner.log(
+            f"No decisions of this time were found in {store.logs.of_decisions}. The window {still_open} is "
+            f"still open, until {show_time(still_open.end + store.experiment.rewards.delay)}."
+        )
+    answer(as_json, summary, *runner.messages)
 
 
 def train(
@@ -90,24 +91,21 @@ def train(
     """Train a model on the joined windows; with trials, each candidate in turn."""
     from banditflow.steps import train as step
 
-    if parent and from_scratch:
-        raise ConfigError("Choose either --parent or --from-scratch.")
+    values = {
+        "start": start,
+        "end": end,
+        "split": split,
+        "train_on": train_on,
+        "ignore_checks": ignore_checks,
+    }
+    arguments = TrainArguments.from_text(values | {"parent": parent, "from_scratch": from_scratch}, OPTIONS)
     store, runner = local_runner(config)
-    order = TrainOptions(
-        span=parse_range(store.experiment, start, end, store.clock()),
-        split=split,
-        parent=SCRATCH if from_scratch else store.ledger.id_of(parent, "--parent", [SCRATCH]),
-        data=[
-            name if name.startswith("join-") else parse_location(name, Path.cwd(), "--train-on")
-            for name in train_on or ()
-        ],
-        ignore_checks=parse_checks(ignore_checks or (), "--ignore-check"),
-    )
+    options = arguments.train_options(store, Path.cwd(), spell=flag)
     logging.getLogger("banditflow").setLevel(logging.INFO)
-    model = step.run(store, order, runner)
+    model = step.run(store, options, runner)
     manifest = store.outputs.get(model.id)
     summary = step.summarise(model) | {"notes": step.notes(manifest), "readings": step.readings(manifest)}
-    answer(as_json, summary, *runner.said)
+    answer(as_json, summary, *runner.messages)
 
 
 def evaluate(
@@ -127,7 +125,7 @@ def evaluate(
     manifest = store.outputs.get(evaluation.id)
     details = {"candidate": manifest.result["candidate"], "canary": manifest.result["canary"]}
     proposal = [f"`banditflow deploy` would serve {evaluation.proposal}."] if evaluation.proposal else []
-    answer(as_json, step.summarise(evaluation) | details, *runner.said, *proposal)
+    answer(as_json, step.summarise(evaluation) | details, *runner.messages, *proposal)
 
 
 def deploy(
@@ -138,8 +136,7 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Serve a model, or give it a canary, as far as the evidence allows."""
-    model = (store := open_store(config)).ledger.id_of(model, "--model")
-    change(store, DeployOptions(reason=reason, model_id=model, force=force), as_json)
+    change(config, as_json, reason=reason, model_id=model, force=force)
 
 
 def _trial_option(meaning: str) -> Any:
@@ -162,38 +159,31 @@ def trials(
     store = open_store(config)
     if sum(map(bool, (show, pause, resume))) > 1:
         raise ConfigError("Choose one of --show, --pause and --resume.")
-    if named := pause or resume:
-        trial = step.set_paused(store, named, bool(pause))
-        following = (
-            "Its DAG run waits for it."
-            if pause
-            else "Its DAG run, or the next `banditflow train`, goes on with it."
-        )
-        answer(
-            as_json, step.details(store, trial), f"{trial.label} ({trial.id}) is {trial.state}. {following}"
-        )
+    if name := pause or resume:
+        trial = step.set_paused(store, name, bool(pause))
+        following = " waits for it" if pause else ", or the next `banditflow train`, goes on with it"
+        line = f"{trial.label} ({trial.id}) is {trial.state}. Its DAG run{following}."
+        answer(as_json, step.details(store, trial), line)
     elif show:
-        found = step.details(store, step.named_trial(store, show))
-        answer(as_json, found, *_one_trial(found))
+        details = step.details(store, step.named_trial(store, show))
+        answer(as_json, details, *_one_trial(details))
     else:
         state = store.ledger.state()
-        listed = step.latest(store, state, cycles)
+        latest = step.latest(store, state, cycles)
         nothing = (
-            "No trial has been planned yet."
-            if store.experiment.trials
-            else f"{config} has no section `trials`."
+            "No trial has been planned yet." if store.experiment.trials else f"{config} has no `trials`."
         )
-        said = {cycle: choice.sentence for cycle, choice in state.choices.items()}
-        answer(as_json, {"trials": listed}, *(_cycles(listed, said) if listed else [nothing]))
+        sentences = {cycle: choice.sentence for cycle, choice in state.choices.items()}
+        answer(as_json, {"trials": latest}, *(_cycles(latest, sentences) if latest else [nothing]))
 
 
-def _cycles(listed: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator[RenderableType]:
-    for cycle, members in groupby(listed, key=lambda trial: trial["cycle"]):
-        own = list(members)
+def _cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator[RenderableType]:
+    for cycle, members in groupby(latest, key=lambda trial: trial["cycle"]):
+        cycle_trials = list(members)
         rows = [
             (
                 f"{trial['id']} {trial['label']}",
-                trial["state"] + ", winner" * trial["winner"],
+                f"{trial['state']}, winner" if trial["winner"] else trial["state"],
                 trial["iterations"],
                 *(
                     _figure(trial["metrics"].get("reward", {}).get(kind), 3)
@@ -201,15 +191,18 @@ def _cycles(listed: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator
                 ),
                 trial["failures"],
             )
-            for trial in own
+            for trial in cycle_trials
         ]
         yield table(("Trial", "State", "Iter.", "Reward", "Best", "Mean", "Fails"), rows, cycle)
-        yield from (f"{trial['label']}: {trial['error']}" for trial in own if trial["state"] == "error")
+        yield from (
+            f"{trial['label']}: {trial['error']}" for trial in cycle_trials if trial["state"] == "error"
+        )
         yield f"{sentences.get(cycle, 'No winner has been picked.')}\n"
 
 
 def _one_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
-    yield f"{trial['label']} ({trial['id']}) is {trial['state']}{', and won its cycle' * trial['winner']}."
+    won = ", and won its cycle" if trial["winner"] else ""
+    yield f"{trial['label']} ({trial['id']}) is {trial['state']}{won}."
     yield "Settings: " + ", ".join(
         f"{key}={value}" for key, value in (trial["settings"] | trial["resources"]).items()
     )
@@ -218,7 +211,8 @@ def _one_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
     yield f"Checkpoints of iterations: {', '.join(map(str, trial['checkpoints'])) or 'none'}"
     if names := list(trial["metrics"]):
         rows = [
-            (each["iteration"], *(_figure(each.get(name)) for name in names)) for each in trial["history"]
+            (metrics["iteration"], *(_figure(metrics.get(name)) for name in names))
+            for metrics in trial["history"]
         ]
         rows += [
             (kind, *(_figure(trial["metrics"][name][kind]) for name in names)) for kind in ("best", "mean")

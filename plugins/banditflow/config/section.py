@@ -1,10 +1,10 @@
-"""What all sections share: known keys only, places beside the file, and faults in plain words."""
+"""What all sections share: unknown keys are refused, paths are resolved, and faults are explained."""
 
 import difflib
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -23,7 +23,12 @@ from banditflow.errors import ConfigError
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+class SectionError(ValueError):
+    """A fault that is shown without the section's values, which may be long or secret."""
+
+
 def resolve_location(location: str, base: Path) -> str:
+    """Return a bucket's address, or a path made absolute from `base`. Raise ValueError if it is neither."""
     if not location.strip():
         raise ValueError("give a folder, or an address like s3://bucket/prefix")
     if "://" in location and not location.startswith("file://"):
@@ -41,6 +46,7 @@ def resolve_location(location: str, base: Path) -> str:
 
 
 def parse_location(location: str, base: Path, name: str) -> str:
+    """Resolve the location that a user gave as `name`, or raise a ConfigError."""
     try:
         return resolve_location(location, base)
     except ValueError as error:
@@ -48,6 +54,7 @@ def parse_location(location: str, base: Path, name: str) -> str:
 
 
 def nearest(word: object, known: Collection[str]) -> str:
+    """Suggest the known word that is closest to a wrong one, or else list them all."""
     close = difflib.get_close_matches(str(word).lower(), known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
 
@@ -56,17 +63,18 @@ def _beside_the_file(location: str, info: ValidationInfo) -> str:
     return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
 
 
-def _switched(given: object, info: ValidationInfo) -> object:
+def _switched(value: object, info: ValidationInfo) -> object:
     """In a file, a bare heading switches its section on. In Python, None leaves it off."""
-    if given is True or (given is None and info.context):
+    if value is True or (value is None and info.context):
         return {}
-    return None if given is False else given
+    return None if value is False else value
 
 
 SWITCH = BeforeValidator(_switched)
 
 
 def as_list(value: object) -> Sequence[object]:
+    """Wrap a single value in a list."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -76,25 +84,35 @@ Place = Annotated[
 
 
 class Section(BaseModel):
-    """The text under each field goes into docs/configuration.md and the JSON Schema, by `make docs`."""
+    """A section of the file. `make docs` copies the text under each field into the docs and the schema."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys_only(cls, given: Any) -> Any:
-        if given is None:  # a heading with everything under it commented out
+    def _known_keys_only(cls, values: Any) -> Any:
+        if values is None:  # a heading with everything under it commented out
             return {}
-        if not isinstance(given, dict):
-            return given
-        for key, value in given.items():
+        if not isinstance(values, dict):
+            return values
+        for key, value in values.items():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r} (set to {value!r}); {nearest(key, cls.model_fields)}")
-        return given
+                raise SectionError(
+                    f"unknown key {key!r} (set to {value!r}); {nearest(key, cls.model_fields)}"
+                )
+        return values
+
+    @classmethod
+    def parse(cls, values: object, source: object, context: dict[str, Any] | None = None) -> Self:
+        """Validate values, or raise a ConfigError that names their source and each fault."""
+        try:
+            return cls.model_validate(values, context=context)
+        except ValidationError as error:
+            raise ConfigError(f"{source}: {explain(error)}") from None
 
 
 def explain(error: ValidationError) -> str:
-    """Each fault as key, value and remedy."""
+    """Describe each fault by its key, its value and the remedy."""
     faults = error.errors(include_url=False)
     return "; ".join(map(_explain_fault, faults[:10]))
 
@@ -104,7 +122,11 @@ def _explain_fault(fault: ErrorDetails) -> str:
     key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{key} is missing"
-    if remedy.startswith(("unknown key", "webhook is")) or not key:
+    if (
+        isinstance(fault.get("ctx", {}).get("error"), SectionError)
+        or remedy.startswith("webhook is")
+        or not key
+    ):
         return f"{key}: {remedy}" if key else remedy
     if fault["type"] == "model_type":
         remedy = "this is a section, with keys of its own"

@@ -117,10 +117,7 @@ def _overrides(
 
 
 def split_of(store: Store, order: TrainOptions) -> float:
-    split = store.experiment.split if order.split is None else order.split
-    if not 0 < split <= 1:
-        raise ConfigError(f"split is {split}: give the share of rows to train on, above 0 and at most 1.")
-    return split
+    return store.experiment.split if order.split is None else order.split
 
 
 def settings_of(store: Store, contender: TrialConfig) -> str:

@@ -12,8 +12,8 @@ import pytest
 from botocore.exceptions import ClientError
 
 from banditflow import EvaluateModelOperator, JoinRewardsOperator, TrainModelOperator
-from banditflow.airflow import remote_jobs
-from banditflow.airflow.remote_job_record import RemoteJob
+from banditflow.airflow import task_runner
+from banditflow.airflow.triggers import RemoteJob
 from banditflow.backends.service import JobError
 from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.train.spec import TrainSpec
@@ -165,7 +165,7 @@ def test_throttling_and_outages_are_not_failures(joining, aws):
 
 
 def test_a_job_that_is_slow_to_appear_is_awaited_and_one_that_never_does_is_a_failure(training, monkeypatch):
-    monkeypatch.setattr(remote_jobs, "APPEAR_SECONDS", 2)
+    monkeypatch.setattr(task_runner, "APPEAR_SECONDS", 2)
     monkeypatch.setattr(training.fake, "create_training_job", lambda **_: None)
     task = training.task()
     assert task.execute() is None

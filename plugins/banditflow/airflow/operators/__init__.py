@@ -1,1 +1,1 @@
-"""One operator in each file. It reads its arguments, calls one step, and reports."""
+"""The operators. base.py has what they share."""

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
+    """Asks a person under Required Actions, and records the question and its answer in the ledger."""
+
     template_fields = tuple(ApprovalOperator.template_fields)
     about = task_doc(
         "Asks a person whether to apply the proposal. No answer in time is a no.",
@@ -38,6 +40,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         self.deferrable = deferrable
 
     def execute(self, context: Context) -> Any:
+        """Ask, unless nothing can be deployed or an earlier try already has the answer."""
         from banditflow.steps import deploy
         from banditflow.store import approvals
 
@@ -52,7 +55,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         if (approval := approvals.ask(store, approval)).state != "waiting":  # it ended before this retry
             return self._conclude(task, approval)
 
-        self._word_question(task, form, evaluation, approval)
+        self._write_question(task, form, evaluation, approval)
         self.log.info("%s The question waits under Required Actions.", self.subject)
         if not self.deferrable:
             return super().execute(context)
@@ -62,6 +65,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         return self._wait(task, approval)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        """Record the answer, and skip `deploy` unless it is a yes that still stands."""
         from banditflow.store import approvals
 
         task = TaskTry(self.config, context)
@@ -97,15 +101,15 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         form = self.planned_run(task.context, "deploy").form
         if form.action != "learn":
             raise AirflowSkipException(f"{form.action} needs no approval.")
-        if not (judged := self.pull(task.context, "evaluate")):
+        if not (evaluated := self.pull(task.context, "evaluate")):
             raise AirflowSkipException("evaluate gave no verdict, so there is nothing to approve.")
-        return form, deploy.evaluation_for(task.store, judged["evaluation_id"], None, task.owner)
+        return form, deploy.evaluation_for(task.store, evaluated["evaluation_id"], None, task.owner)
 
     def _approval(self, task: TaskTry, form: Form, evaluation: Evaluation) -> Approval:
-        """The question as it would be asked now. A retry keeps its id, and a clear asks a new one."""
+        """Return the question to ask. A retry keeps its id, and a clear gets a new one."""
         from banditflow.store.ledger.records import Approval, Serving
 
-        asked, forced = task.store.clock(), Serving(live=evaluation.model_id)
+        now, forced = task.store.clock(), Serving(live=evaluation.model_id)
         return Approval(
             id=f"{task.owner}/{task.instance.max_tries}",
             evaluation_id=evaluation.id,
@@ -115,11 +119,11 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
             against_revision=task.store.ledger.state().serving.revision,
             asked_by=task.actor,
             task_id=self.task_id,
-            asked=asked,
-            deadline=asked + self.response_timeout if self.response_timeout else FOREVER,
+            asked=now,
+            deadline=now + self.response_timeout if self.response_timeout else FOREVER,
         )
 
-    def _word_question(self, task: TaskTry, form: Form, evaluation: Evaluation, approval: Approval) -> None:
+    def _write_question(self, task: TaskTry, form: Form, evaluation: Evaluation, approval: Approval) -> None:
         from banditflow.steps import evaluate
 
         store = task.store

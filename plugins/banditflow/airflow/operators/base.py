@@ -1,9 +1,9 @@
-"""What every task of an experiment shares, and what the operators of the steps do."""
+"""The base classes of all tasks, and of the tasks that run a step."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from airflow.sdk import (
     BaseOperator,
@@ -17,35 +17,31 @@ from airflow.sdk import (
 )
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow import run_description
 from banditflow.airflow.form import Form, Stage
 from banditflow.airflow.links import RemoteJobLink, ResultLink
-from banditflow.airflow.remote_job_record import RemoteJob
-from banditflow.airflow.run_plan import RunPlan, plan_run
+from banditflow.airflow.run_plan import RunPlan, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
+from banditflow.airflow.triggers import RemoteJob
 from banditflow.config.experiment import Config, last_closed_window
-from banditflow.config.health import Check, parse_checks
 from banditflow.errors import BanditflowError
+from banditflow.steps.options import Arguments
 from banditflow.times import now
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
 
-CONFIG_PARAM = "banditflow_config"  # by which the Learning tab finds a DAG's experiment
+CONFIG_PARAM = "banditflow_config"  # the Learning tab finds a DAG's experiment by this parameter
 # Airflow 3.3 can fail a task that resumes within seconds of deferring, and a wait is cheap to repeat.
 WAIT_RETRY_DELAY = timedelta(seconds=3)
-RETRY_POLICY = ExceptionRetryPolicy(
-    rules=[
-        RetryRule(
-            BanditflowError, RetryAction.FAIL, reason="Bad configuration or data: a retry would not help."
-        )
-    ]
-)
+_NO_RETRY = "Bad configuration or data: a retry would not help."
+RETRY_POLICY = ExceptionRetryPolicy(rules=[RetryRule(BanditflowError, RetryAction.FAIL, reason=_NO_RETRY)])
 Summary = dict[str, Any]
-Time = str | datetime | None
+STEP_COLOR = "#dcecfb"
+_Arguments = TypeVar("_Arguments", bound=Arguments)
 
 
 def task_doc(does: str, *, green: str, red: str, skipped: str = "", deferred: str = "") -> str:
+    """Write a task's documentation: what it does, and what each colour in the UI means."""
     colours = {"Green": green, "Pink (skipped)": skipped, "Purple (waiting)": deferred, "Red": red}
     return f"{does}\n\n" + "".join(
         f"- **{colour}:** {meaning}\n" for colour, meaning in colours.items() if meaning
@@ -53,10 +49,10 @@ def task_doc(does: str, *, green: str, red: str, skipped: str = "", deferred: st
 
 
 class ExperimentTask(BaseOperator, SkipMixin):
-    """Other arguments go to Airflow's BaseOperator.
+    """A task of one experiment. Arguments that are not listed here go to Airflow's BaseOperator.
 
     :param config: An Experiment, or the path of its file, relative to the DAG file.
-    :param retries: How often a passing fault is retried.
+    :param retries: How many times a transient fault is retried.
     :param retry_delay: By default 30 seconds, and 3 for a task that only waits.
     :param retry_policy: By default a BanditflowError fails at once, since a retry would not help.
     :param multiple_outputs: Whether each key of the result is also an XCom of its own.
@@ -65,8 +61,10 @@ class ExperimentTask(BaseOperator, SkipMixin):
 
     template_fields: Sequence[str] = ("config",)
     about: ClassVar[str]
-    loop: str | None = None  # the prefix of the task ids in its loop, if the builder made it
-    resumed_try = False  # after deferring; this try has said already what it will do
+    loop: str | None = (
+        None  # the prefix of the loop's task ids; None if the task stands alone in a user's DAG
+    )
+    resumed_try = False  # true after deferring, when this try has already logged what it will do
 
     def __init__(
         self,
@@ -92,10 +90,11 @@ class ExperimentTask(BaseOperator, SkipMixin):
             self.params[CONFIG_PARAM] = self.config
 
     def pull(self, context: Any, task_id: str, key: str = "return_value") -> Any:
+        """Return an XCom of another task in the same loop; None outside a loop."""
         return None if self.loop is None else context["ti"].xcom_pull(task_ids=self.loop + task_id, key=key)
 
     def planned_run(self, context: Any, stage: Stage) -> RunPlan:
-        """The run as the loop's sensor planned it. Skips this task if the run has no use for it."""
+        """Return the plan that the loop's sensor made. Skip this task if the plan leaves out `stage`."""
         if not (planned := self.pull(context, "wait_for_window", "run")):
             raise AirflowSkipException("wait_for_window was skipped.")
         run = RunPlan.model_validate(planned)
@@ -115,11 +114,14 @@ class ExperimentTask(BaseOperator, SkipMixin):
 
 
 class StepOperator(ExperimentTask):
-    """:param deferrable: Whether to give up the worker while a remote job runs."""
+    """A task that runs one step, which may start a remote job.
+
+    :param deferrable: Whether to give up the worker while a remote job runs.
+    """
 
     stage: ClassVar[Stage]
     inherits_from_skipmixin = True
-    ui_color = "#dcecfb"
+    ui_color = STEP_COLOR
     operator_extra_links = (ResultLink(), RemoteJobLink())
     waiting_for: RemoteJob | None = None
 
@@ -128,10 +130,11 @@ class StepOperator(ExperimentTask):
         self.deferrable = deferrable
 
     def execute(self, context: Context) -> Summary:
+        """Run the step, and return its summary."""
         from banditflow.airflow.task_runner import TaskRunner
 
         runner = TaskRunner(self.config, context)
-        run = self._own_run(runner) if self.loop is None else self.planned_run(context, self.stage)
+        run = self._plan_alone(runner) if self.loop is None else self.planned_run(context, self.stage)
         store = runner.store
         try:
             return self._work(runner, run)
@@ -140,28 +143,40 @@ class StepOperator(ExperimentTask):
             raise
 
     def execute_complete(self, context: Context, event: Any = None) -> Summary:
-        """Task state holds the specs and the job, so starting over leads back to where the task deferred."""
+        """Resume by starting over. Task state holds the specs and the job, so nothing is done twice."""
         self.resumed_try = True
         return self.execute(context)
 
     def on_kill(self) -> None:
+        """Cancel the remote job that this task is waiting for."""
         if self.waiting_for:
             self.waiting_for.cancel("Its task was stopped.")
 
     def _work(self, runner: "TaskRunner", run: RunPlan) -> Summary:
-        raise TypeError("Use one of the four operators.")
+        raise TypeError("Use a subclass, such as TrainModelOperator.")
 
-    def _own_run(self, task: TaskTry) -> RunPlan:
-        """Outside the loop no sensor may have waited, so go by the last window that has closed."""
-        run, closed = (
-            plan_run(task.experiment, task.context, Form(), now()),
-            last_closed_window(task.experiment, now()),
-        )
+    def _parse_arguments(
+        self, model: type[_Arguments], run: RunPlan, form_fields: Sequence[str], form_only: Sequence[str] = ()
+    ) -> _Arguments:
+        """Check this task's arguments. In the loop, the form fills in those `form_fields` that are not set.
+
+        It also decides all that is `form_only`, whatever the DAG's `default_args` say.
+        """
+        values = {name: getattr(self, name) for name in model.model_fields if name in self.template_fields}
+        if self.loop is not None:
+            values |= {name: values[name] or getattr(run.form, name) for name in form_fields}
+            values |= {name: getattr(run.form, name) for name in form_only}
+        return model.from_text(values, f"The arguments of {self.task_id}")
+
+    def _plan_alone(self, task: TaskTry) -> RunPlan:
+        """Plan a task outside the loop. No sensor may have waited, so only a closed window will do."""
+        run = plan_run(task.experiment, task.context, Form(), now())
+        closed = last_closed_window(task.experiment, now())
         if run.catch_up and run.window.end > closed.end:
             run.window = closed
         if not self.resumed_try:
             arguments = {name: getattr(self, name) for name in self.template_fields}
-            self.log.info("%s", run_description.of_task(run, self.stage, arguments))
+            self.log.info("%s", describe_task(run, self.stage, arguments))
         return run
 
     def _finish_here(self, task: TaskTry, summary: Summary, why: str) -> Summary:
@@ -178,15 +193,7 @@ class StepOperator(ExperimentTask):
             or (other.task_id in self.downstream_task_ids and other.trigger_rule == TriggerRule.ALL_SUCCESS)
         ]
         if self.loop is not None and task.experiment.aws.endpoint:
-            # Deploy looks after the endpoint, without which there would never be any data.
+            # `deploy` also creates the endpoint, and without an endpoint no data would ever come.
             spared = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
             following = [other for other in following if other.task_id not in spared]
         return self.succeed_and_skip(task, summary, following)
-
-
-def listed(value: str | Sequence[str]) -> list[str]:
-    return [value] if isinstance(value, str) and value else list(value)
-
-
-def checks(names: str | Sequence[str]) -> list[Check]:
-    return parse_checks(listed(names), "ignore_checks")

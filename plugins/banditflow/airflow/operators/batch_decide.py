@@ -6,20 +6,17 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
-from pydantic import ValidationError
 
-from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, Summary, task_doc
 from banditflow.airflow.task_try import TaskTry
 from banditflow.config.logs import Query, SqlTable
-from banditflow.config.section import explain
+from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError, DataError
 from banditflow.times import utc
-
-_Section = TypeVar("_Section", Query, SqlTable)
 
 
 class BatchDecideOperator(ExperimentTask):
@@ -36,7 +33,7 @@ class BatchDecideOperator(ExperimentTask):
     """
 
     template_fields = ("config", "contexts", "output_file", "batch", "output_table")
-    ui_color = "#dcecfb"
+    ui_color = STEP_COLOR
     about = task_doc(
         "Chooses an action for each row of a table, and logs each decision once.",
         green="the decisions are logged and written.",
@@ -69,26 +66,26 @@ class BatchDecideOperator(ExperimentTask):
         task, instance = TaskTry(self.config, context), context["ti"]
         name = self.batch or f"{instance.dag_id}/{instance.run_id}/{instance.task_id}/{instance.map_index}"
         store = task.store
+        output = self.output_file and parse_location(self.output_file, task.folder, "output_file")
         decide = partial(
             decide_table,
             store,
-            output=store.locate(task.place(self.output_file, "output_file")) if self.output_file else None,
+            output=store.locate(output) if output else None,
             name=name,
             columns=parse_batch_columns(self.columns or {}, "columns"),
             features=self.features,
             slots=self.slots,
-            output_table=_parsed(SqlTable, self.output_table, "output_table") if self.output_table else None,
+            output_table=SqlTable.parse(self.output_table, "output_table") if self.output_table else None,
         )
         if not isinstance(self.contexts, Mapping):
-            return decide(store.locate(task.place(self.contexts, "contexts")))
-        query = _parsed(Query, self.contexts, "contexts")
-        if is_decided(store, name):  # the query may answer otherwise by now
+            return decide(store.locate(parse_location(self.contexts, task.folder, "contexts")))
+        query = Query.parse(self.contexts, "contexts")
+        if is_decided(store, name):  # the query may return other rows by now
             return decide(None)
         bounds = {end: context.get(f"data_interval_{end}") for end in ("start", "end")}
         bounds = {end: utc(at if isinstance(at, datetime) else store.clock()) for end, at in bounds.items()}
-        if bounds["start"] == bounds["end"] and all(
-            re.search(rf"(?<!:):{end}\b", query.sql) for end in bounds
-        ):
+        uses_both = all(re.search(rf"(?<!:):{end}\b", query.sql) for end in bounds)
+        if uses_both and bounds["start"] == bounds["end"]:
             raise ConfigError(
                 "contexts: :start and :end are one instant in this run, so no row lies between them. "
                 "Give the DAG a CronDataIntervalTimetable, or use :end alone."
@@ -103,10 +100,3 @@ class BatchDecideOperator(ExperimentTask):
                 raise DataError(
                     str(error).replace(f"{file}, line", "The query's row").replace(str(file), "The query")
                 ) from None
-
-
-def _parsed(kind: type[_Section], given: object, name: str) -> _Section:
-    try:
-        return kind.model_validate(given)
-    except ValidationError as error:
-        raise ConfigError(f"{name}: {explain(error)}") from None

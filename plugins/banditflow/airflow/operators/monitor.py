@@ -8,7 +8,7 @@ from typing import Any
 from airflow.sdk import Asset, AssetAlias, BaseNotifier, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.operators.base import ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 
 _ALERTS = AssetAlias("banditflow/alerts")  # unlike an Asset, it has an event only when it is given one
@@ -24,7 +24,7 @@ class MonitorOperator(ExperimentTask):
     :param outlets: Further Assets, beside `banditflow/NAME/alerts`.
     """
 
-    ui_color = "#dcecfb"
+    ui_color = STEP_COLOR
     about = task_doc(
         "Judges whether all is well, and sends an alert when a finding opens or clears.",
         green="it has judged, also if it found an alarm. Its log and the Learning tab say what.",
@@ -55,13 +55,14 @@ class MonitorOperator(ExperimentTask):
         asset = Asset(f"banditflow/{runner.experiment.name}/alerts")
         receivers: dict[str, Callable[[Any], None]] = {
             "asset": lambda alert: context["outlet_events"][_ALERTS].add(asset, extra=alert),
-            "notifier 1": lambda _: None,  # or one that is added later would get every past alert
+            "notifier 1": lambda _: None,  # so that a notifier added later does not get every past alert
         }
         notifiers = [self.on_alert] if callable(self.on_alert) else self.on_alert or ()
-        receivers |= {f"notifier {n}": partial(_notify, each, context) for n, each in enumerate(notifiers, 1)}
+        for number, notifier in enumerate(notifiers, 1):
+            receivers[f"notifier {number}"] = partial(_notify, notifier, context)
         may_deploy = not run or {"join", "deploy"} <= set(run.stages)
         condition = monitor.run(runner.store, runner, receivers, may_deploy=may_deploy)
-        runner.judged(condition)
+        runner.report_condition(condition)
         return condition.summary()
 
 

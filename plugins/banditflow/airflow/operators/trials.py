@@ -9,7 +9,7 @@ from airflow.sdk import Context, TriggerRule
 
 from banditflow.airflow.connections import reach_of
 from banditflow.airflow.operators.base import StepOperator, Summary, task_doc
-from banditflow.airflow.operators.train import TrainModelOperator
+from banditflow.airflow.operators.steps import TrainModelOperator
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.airflow.triggers import ResumeTrigger
 from banditflow.config.experiment import Config, Experiment, trial_configs
@@ -26,11 +26,13 @@ ENDLESS = 1_000_000
 
 
 def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any]:
+    """Return the three tasks that take the place of `train`."""
     plan = PlanTrialsOperator(
         task_id="plan_trials", config=config, trigger_rule=TriggerRule.NONE_FAILED, multiple_outputs=False
     )
-    # Airflow cannot tell a lost worker from a failure. So it gets retries to spare, and the trial counts.
-    limits = [contender.max_failures for contender in trial_configs(experiment)]
+    # Airflow cannot tell a lost worker from a failure. So the task gets spare retries, and the trial
+    # counts its failures itself.
+    limits = [candidate.max_failures for candidate in trial_configs(experiment)]
     mapped = TrialOperator.partial(
         task_id="trial",
         config=config,
@@ -48,6 +50,8 @@ def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any
 
 
 class PlanTrialsOperator(TrainModelOperator):
+    """Plans a cycle. Its result is the arguments of each mapped trial."""
+
     about = task_doc(
         "Chooses the data, and plans a trial for each candidate.",
         green="the trials are planned. If there was no data, nothing follows.",
@@ -58,17 +62,19 @@ class PlanTrialsOperator(TrainModelOperator):
     def execute(self, context: Context) -> Any:
         return super().execute(context).get("trials", [])
 
-    def _train(self, runner: TaskRunner, order: TrainOptions) -> Summary:
+    def _train(self, runner: TaskRunner, options: TrainOptions) -> Summary:
         from banditflow.steps import train
 
-        cycle = train.plan_trials(runner.store, order, runner)
-        runner.instance.xcom_push("cycle", runner.recall("specs")[0])
-        for entrant in cycle.entrants:
-            runner.log(f"{entrant.label} is {entrant.model_id}.")
-        return {"trials": [{"entrant": entrant.model_dump()} for entrant in cycle.entrants]}
+        cycle = train.plan_trials(runner.store, options, runner)
+        runner.instance.xcom_push("cycle", runner.load_state("specs")[0])
+        for trial in cycle.entrants:
+            runner.log(f"{trial.label} is {trial.model_id}.")
+        return {"trials": [{"entrant": trial.model_dump()} for trial in cycle.entrants]}
 
 
 class TrialOperator(StepOperator):
+    """Trains one candidate, and defers while its trial is paused."""
+
     stage = "train"
     about = task_doc(
         "Trains one candidate. A retry goes on from its latest checkpoint.",
@@ -98,12 +104,15 @@ class TrialOperator(StepOperator):
             )
 
     def resumed(self, context: Context, event: dict[str, bool]) -> Summary:
+        """Continue after a pause, unless the pause has lasted too long."""
         if not event["resumed"]:
             raise DataError("This trial has been paused for 7 days, so the cycle goes on without it.")
         return self.execute(context)
 
 
 class PickWinnerOperator(TrainModelOperator):
+    """Picks the cycle's model that goes on to the gate."""
+
     about = task_doc(
         "Picks the candidate with the best estimated reward, on rows that the gate will not use.",
         green="the winner goes on to `evaluate`.",
@@ -111,7 +120,7 @@ class PickWinnerOperator(TrainModelOperator):
         red="no trial has made a model.",
     )
 
-    def _train(self, runner: TaskRunner, order: TrainOptions) -> Summary:
+    def _train(self, runner: TaskRunner, options: TrainOptions) -> Summary:
         from banditflow.steps import train
 
         cycle = self.pull(runner.context, "plan_trials", "cycle")

@@ -1,4 +1,4 @@
-"""Commands for AWS and the other clouds."""
+"""The command under "Clouds"."""
 
 from dataclasses import asdict
 
@@ -12,7 +12,7 @@ def doctor(config: ConfigPath, as_json: Json = False) -> None:
 
     findings = list(examine(open_store(config)))
     faulty = [finding.setting for finding in findings if not finding.ok]
-    rows = [(each.setting, "ok" if each.ok else "FAULT", each.detail) for each in findings]
+    rows = [(finding.setting, "ok" if finding.ok else "FAULT", finding.detail) for finding in findings]
     content = {"ok": not faulty, "checks": list(map(asdict, findings))}
     answer(as_json, content, table(("Setting", "", "Finding"), rows))
     if faulty:

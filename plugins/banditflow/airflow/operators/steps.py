@@ -1,0 +1,292 @@
+"""The operators of the loop's steps. Each reads its arguments, calls one step, and reports the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Asset, AssetAlias, Context
+from airflow.sdk.exceptions import AirflowSkipException
+
+from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, StepOperator, Summary, task_doc
+from banditflow.airflow.run_plan import RunPlan
+from banditflow.airflow.task_try import TaskTry
+from banditflow.errors import NoRowsError
+from banditflow.steps.options import (
+    DeployArguments,
+    DeployOptions,
+    JoinArguments,
+    Time,
+    TrainArguments,
+    TrainOptions,
+)
+
+if TYPE_CHECKING:
+    from banditflow.airflow.task_runner import TaskRunner
+
+_ANY_EXPERIMENT = AssetAlias("banditflow")
+
+
+class JoinRewardsOperator(StepOperator):
+    """Joins a range; without one, the run's window and any that were missed or gained files.
+
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param start: The first instant to join, as a datetime, ISO 8601 or epoch seconds.
+    :param end: The first instant left out. By default, the end of the run's window.
+    :param rewards_location: A folder or prefix to read rewards from, in place of the experiment's.
+    :param ignore_checks: Health checks that may fail without holding a window back.
+    :param deferrable: Whether to give up the worker while Athena runs the query.
+    """
+
+    stage = "join"
+    template_fields = ("config", *JoinArguments.model_fields)
+    about = task_doc(
+        "Matches each decision to its rewards, and checks the result's health.",
+        green="the windows are joined. If they hold no decisions, nothing follows.",
+        skipped="this run joins nothing: it rolls back, freezes, excludes or judges a named model.",
+        deferred="Athena runs the query.",
+        red="logs are missing, or a health check failed. Nothing learns from that window.",
+    )
+
+    def __init__(
+        self,
+        *,
+        start: Time = None,
+        end: Time = None,
+        rewards_location: str | None = None,
+        ignore_checks: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.start, self.end = start, end
+        self.rewards_location, self.ignore_checks = rewards_location, ignore_checks
+
+    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+        from banditflow.steps import join
+
+        arguments = self._parse_arguments(
+            JoinArguments, run, form_fields=("rewards_location", "ignore_checks")
+        )
+        options = arguments.join_options(runner.store, runner.folder, run.window, catch_up=run.catch_up)
+        summary = join.summarise(join.run(runner.store, options, runner))
+        if summary["rows"] or (self.loop is not None and run.trains_without_new_rows):
+            return summary
+        why = f"There are no decisions for {options.span} in {runner.store.logs.of_decisions}"
+        return self._finish_here(runner, summary, f"{why}, so nothing follows.")
+
+
+class TrainModelOperator(StepOperator):
+    """Trains a model on the joined windows; with trials, each candidate in turn.
+
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param start: The first instant to learn from, as a datetime, ISO 8601 or epoch seconds.
+    :param end: The first instant left out.
+    :param split: The share of rows to train on, in every window. By default, only the gate's are held out.
+    :param parent: The number or id of the model to continue. By default, the newest that fits.
+    :param from_scratch: Whether to train without a parent.
+    :param train_on: Join ids, or places with joined Parquet files, in place of all joined windows.
+    :param ignore_checks: With `match_rate`, it trains although no decision got a reward.
+    :param deferrable: Whether to give up the worker while SageMaker or Ray trains.
+    """
+
+    stage = "train"
+    template_fields = ("config", *TrainArguments.model_fields)
+    about = task_doc(
+        "Trains a candidate model. It changes nothing that is served.",
+        green="there is a candidate, new or known. If there was no data, nothing follows.",
+        skipped="no decisions were joined, or this run does not train.",
+        deferred="SageMaker or Ray trains.",
+        red="the reward feed looks dead, or the learner failed.",
+    )
+
+    def __init__(
+        self,
+        *,
+        start: Time = None,
+        end: Time = None,
+        split: float | str | None = None,
+        parent: str | int | None = None,
+        from_scratch: bool | str = False,
+        train_on: Sequence[str] = (),
+        ignore_checks: Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.start, self.end, self.split = start, end, split
+        self.parent, self.from_scratch = parent, from_scratch
+        self.train_on, self.ignore_checks = train_on, ignore_checks
+
+    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+        form_only = ("split", "parent", "from_scratch", "train_on")
+        arguments = self._parse_arguments(
+            TrainArguments, run, form_fields=["ignore_checks"], form_only=form_only
+        )
+        try:
+            return self._train(runner, arguments.train_options(runner.store, runner.folder, run.training))
+        except NoRowsError as error:
+            return self._finish_here(runner, {"model_id": None, "parent": None, "rows": 0}, str(error))
+
+    def _train(self, runner: TaskRunner, options: TrainOptions) -> Summary:
+        from banditflow.steps import train
+
+        return train.summarise(train.run(runner.store, options, runner))
+
+
+class EvaluateModelOperator(StepOperator):
+    """Judges a model and any canary. It proposes, and changes nothing served.
+
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param model_id: The model to judge, by its number or id. By default, the newest.
+    :param deferrable: Whether to give up the worker while SageMaker or Ray evaluates.
+    """
+
+    stage = "evaluate"
+    template_fields = ("config", "model_id")
+    about = task_doc(
+        "Judges the candidate, and any canary, against the live model, on rows that neither learned from.",
+        green="there is a verdict, for or against. If nothing served would change, nothing follows.",
+        skipped="there is no candidate, or this run does not evaluate.",
+        deferred="SageMaker or Ray evaluates.",
+        red="a model or its evidence cannot be read.",
+    )
+
+    def __init__(self, *, model_id: str | int | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.model_id = model_id
+
+    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+        from banditflow.steps import evaluate
+
+        trainer = "pick_winner" if runner.experiment.trials else "train"
+        trained = self.pull(runner.context, trainer, "model_id")
+        model_id = runner.store.ledger.id_of(self.model_id, "model_id") or run.form.model_id or trained
+        evaluation = evaluate.run(
+            runner.store, model_id, runner, span=run.evidence, asked_for=run.chosen_by_hand
+        )
+        summary = evaluate.summarise(evaluation)
+        if evaluation.proposal or run.form.force or self.loop is None:
+            return summary
+        return self._finish_here(runner, summary, "Nothing served would change, so nothing follows.")
+
+
+def serving_asset(experiment: str) -> Asset:
+    """Return the Asset of what is served. It has no URI, or parsing the DAG would import boto3."""
+    return Asset(f"banditflow/{experiment}", group="model")
+
+
+class DeployModelOperator(StepOperator):
+    """Applies an evaluation's proposal, or serves a model by force. Skips if nothing served changes.
+
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
+    :param evaluation_id: The evaluation whose proposal to apply. Without it, the model is judged first.
+    :param model_id: The model to judge and serve, by its number or id. By default, the newest.
+    :param force: Whether to serve it whatever the evidence says.
+    :param reason: Kept in the ledger with the change.
+    :param in_backfills: Whether to deploy in a backfill too.
+    :param outlets: Further Assets, beside `banditflow/NAME`.
+    :param deferrable: Whether to give up the worker while a SageMaker endpoint changes.
+    """
+
+    stage = "deploy"
+    template_fields = ("config", "evaluation_id", "model_id", "force", "reason")
+    about = task_doc(
+        "Changes what is served: a promotion, a canary, a rollback or a freeze. It also records exclusions.",
+        green="the change is in the ledger, which servers follow. Its log says what was done.",
+        skipped="nothing changes. If it got its turn, its log says why.",
+        deferred="the SageMaker endpoint is being created or updated.",
+        red="the change was refused, or the endpoint failed. Its log says why. Servers keep their model.",
+    )
+
+    def __init__(
+        self,
+        *,
+        evaluation_id: str | None = None,
+        model_id: str | int | None = None,
+        force: bool | str = False,
+        reason: str | None = None,
+        in_backfills: bool = False,
+        outlets: Sequence[Any] = (),
+        **kwargs: Any,
+    ) -> None:
+        # The experiment's name may be templated, so outside the builder its Asset is named at run time.
+        has_asset = any(
+            isinstance(outlet, Asset) and outlet.name.startswith("banditflow/") for outlet in outlets
+        )
+        super().__init__(outlets=[*outlets] if has_asset else [*outlets, _ANY_EXPERIMENT], **kwargs)
+        self.evaluation_id, self.model_id = evaluation_id, model_id
+        self.force, self.reason, self.in_backfills = force, reason, in_backfills
+
+    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+        from banditflow.steps import deploy
+
+        if self.loop is None and run.kind == "backfill" and not self.in_backfills:
+            raise AirflowSkipException("A backfill deploys only with in_backfills=True.")
+        outcome = deploy.run(runner.store, options := self._options(runner, run), runner.owner)
+        runner.log(outcome.sentence)
+        if outcome.warning:
+            runner.log(outcome.warning, warning=True)
+        if outcome.recorded:
+            self.outlets = []  # or Airflow would update the Asset, which stands for what is served
+            return self._finish_here(runner, outcome.summary(), "What is served stays, so nothing follows.")
+        runner.link_to([None, *outcome.serving.models][-1])
+        # Servers follow the ledger even if the endpoint's update fails, so a rollback never waits for it.
+        aligned = options.action == "learn" and not outcome.serving.frozen and runner.align_endpoint()
+        if not (outcome.changed or aligned):
+            raise AirflowSkipException(outcome.sentence)
+        asset, events = serving_asset(runner.experiment.name), runner.context["outlet_events"]
+        if _ANY_EXPERIMENT in self.outlets:
+            events[_ANY_EXPERIMENT].add(asset, extra=outcome.summary())
+        else:
+            events[asset].extra = outcome.summary()
+        return outcome.summary()
+
+    def _options(self, task: TaskTry, run: RunPlan) -> DeployOptions:
+        form_only = ["action", "reason", "force", "rollback_from"]
+        if run.form.action == "rollback":
+            form_only.append("model_id")
+        arguments = self._parse_arguments(DeployArguments, run, form_fields=["model_id"], form_only=form_only)
+        options = arguments.deploy_options(task.store, task.actor)
+        evaluated = self.pull(task.context, "evaluate") or {}
+        return replace(
+            options,
+            model_id=options.model_id or evaluated.get("model_id"),
+            evaluation_id=self.evaluation_id or evaluated.get("evaluation_id"),
+            lacking=None if self.loop is None else self._why_not_deploy(task, bool(evaluated)),
+            span=run.window,
+            seen=options.seen or task.context["dag_run"].run_after,
+        )
+
+    def _why_not_deploy(self, task: TaskTry, evaluated: bool) -> str | None:
+        """This task may run after skipped ones: when it is cleared alone, or to look after the endpoint."""
+        if not evaluated:
+            return "No model was judged in this run."
+        if task.experiment.deploy.approval:
+            answer = self.pull(task.context, "approve") or {}
+            if answer.get("chosen_options") != ["Approve"]:
+                return "Nobody approved a change in this run."
+        return None
+
+
+class PruneOperator(ExperimentTask):
+    """Deletes what is past the experiment's `retention`."""
+
+    ui_color = STEP_COLOR
+    about = task_doc(
+        "Deletes logs and joins that are past `retention`, unused models and failed attempts.",
+        green="its log says what went, if anything.",
+        skipped="this run is a backfill, or does not go from join to deploy.",
+        red="the store refused. What is left goes the next time.",
+    )
+
+    def execute(self, context: Context) -> Summary:
+        """Prune, if this run goes from join to deploy and is not a backfill."""
+        from banditflow.retention import prune
+
+        run, task = self.planned_run(context, "join"), TaskTry(self.config, context)
+        if run.kind == "backfill" or "deploy" not in run.stages or task.experiment.retention is None:
+            raise AirflowSkipException("Only a whole run in the present prunes, and only with `retention`.")
+        pruned = prune.run(task.store)
+        for line in prune.describe(pruned):
+            self.log.info("%s", task.store.numbered(line))
+        return pruned

@@ -36,7 +36,7 @@ JOB, AHEAD = "job", "ahead"  # keys of task state: the job that is awaited, and 
 MAX_AHEAD = 9  # well within Athena's quota of running queries
 
 
-class TaskRunner(TaskTry, Runner):
+class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `owner` are cached properties
     """The Runner of an operator. It sends a job to the experiment's back end, and defers meanwhile."""
 
     counts_timeouts = False  # whether the task's execution_timeout counts as a trial's failure

@@ -48,8 +48,8 @@ def join(
     as_json: Json = False,
 ) -> None:
     """Join decisions to their rewards: a range of time, or every closed window that is missing."""
-    from banditflow.monitoring.infrastructure import lost_entries
     from banditflow.steps import join as step
+    from banditflow.store.machine import KnownStore
 
     store, runner = local_runner(config)
     if rewards_location and not (start or end):
@@ -63,7 +63,7 @@ def join(
     closed = last_closed_window(store.experiment, store.clock())
     options = JoinArguments.from_text(values, OPTIONS).join_options(store, Path.cwd(), closed, spell=flag)
     summary = step.summarise(step.run(store, replace(options, by_window=not start), runner))
-    lost_entries(store, store.ledger.state())  # so that this machine will know if the store goes
+    KnownStore(store).checked_state()  # so that this machine will know if the store goes
     if not summary["rows"]:
         still_open = windows_of(store.experiment).around(closed.end)
         runner.log(

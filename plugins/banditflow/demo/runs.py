@@ -10,8 +10,7 @@ from banditflow.demo.home import Home, airflow_environment
 from banditflow.demo.simulation import WindowOutcome
 from banditflow.errors import DataError
 from banditflow.evaluation.messages import parts_of
-from banditflow.serving.destination import accept_store
-from banditflow.store.spool_folder import spool_folder
+from banditflow.store.machine import accept_store, spool_folder
 from banditflow.store.store import Store
 from banditflow.times import show_time
 

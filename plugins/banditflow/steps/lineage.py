@@ -10,11 +10,11 @@ from banditflow.jobs.train.spec import TrainResult
 from banditflow.store.duplicates import DAY_MS
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
-from banditflow.store.reading import read_visits
+from banditflow.store.reading import HAS_UNIT, scan_table
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of
 from banditflow.store.store import Store
-from banditflow.store.units import LearnedUnits, assigned_by_unit
+from banditflow.store.units import VISIT, LearnedUnits, assigned_by_unit
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 _ROUNDING = timedelta(milliseconds=DAY_MS)
@@ -71,9 +71,8 @@ def learned_units(
         windows = sorted((part for part in whole if part.dataset == LOGS), key=lambda part: part.end)
         for part in (*windows[-VISITED_WINDOWS:], *(part for part in whole if part.dataset != LOGS)):
             if part not in visits:
-                visits[part] = read_visits(
-                    store, part, WINDOW_VISITS if part.dataset == LOGS else IMPORTED_VISITS
-                )
+                limit = WINDOW_VISITS if part.dataset == LOGS else IMPORTED_VISITS
+                visits[part] = scan_table(store, part, VISIT, HAS_UNIT, max_rows=limit)
 
     read(parts)
     if not any(map(len, visits.values())):

@@ -1,7 +1,7 @@
-"""A decision and a reward: their fields, types and limits.
+"""The fields, types and limits of a decision and a reward.
 
-The server, both joins, the readers of tables and the joined rows take them from here. It imports nothing, so
-that the client can too.
+The server, both joins, the readers of tables and the joined rows take them from here. This module imports
+nothing of the project, so that the client can import it.
 """
 
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ MAX_REWARD = 1e15
 MIN_PROBABILITY = 1e-6
 MAX_DEPTH = 8  # of nested features
 MAX_LINE_BYTES = 4 * 2**20
-CATALOGUE_VERSION = "catalogue-[0-9a-f]{16}"  # any other value is the application's own
+CATALOGUE_VERSION = "catalogue-[0-9a-f]{16}"  # a join carries any other value, but does not look it up
 
 Role = Literal["decisions", "rewards"]
 Kind = Literal[
@@ -22,22 +22,19 @@ Kind = Literal[
 
 
 class Field(NamedTuple):
+    """One field of a log line."""
+
     name: str
     kind: Kind
     required: bool = False
     # It goes from request to log to joined row as it is. Such a field is a name, a number or a flag.
     carried: bool = False
-    fault: str = ""  # what is said of a line in which it is wrong
+    fault: str = ""  # the message for a line in which it is wrong
 
 
 DECISION = (
     Field("event_id", "name", required=True, fault="event_id is missing"),
-    Field(
-        "timestamp",
-        "time",
-        required=True,
-        fault="timestamp is not ISO 8601 or a Unix time",
-    ),
+    Field("timestamp", "time", required=True, fault="timestamp is not ISO 8601 or a Unix time"),
     Field("observation", "features", required=True, fault="observation is not an array or object"),
     Field("action", "name", required=True, fault="action is not among the actions"),
     Field("action_prob", "number", required=True, fault="action_prob is not between 1e-6 and 1"),
@@ -58,15 +55,16 @@ DECISION = (
     ),
     # A new field goes last, since digests go by this order.
 )
+_OF_DECISION = {field.name: field for field in DECISION}
 REWARD = (
-    *DECISION[:1],
+    _OF_DECISION["event_id"],
     Field("reward", "number", required=True, fault="reward is not a number within 1e15 of zero"),
-    DECISION[1]._replace(required=False),
+    _OF_DECISION["timestamp"]._replace(required=False),
     Field("reward_id", "name"),
     Field("shown", "flag"),
     Field("metric", "name"),
-    DECISION[3]._replace(required=False),
-    DECISION[12],
+    _OF_DECISION["action"]._replace(required=False),
+    _OF_DECISION["unit_id"],
 )
 OF_ROLE: dict[Role, tuple[Field, ...]] = {"decisions": DECISION, "rewards": REWARD}
 FIELDS = {field.name: field for field in (*DECISION, *REWARD)}

@@ -40,6 +40,7 @@ _AMOUNT = r"(\d+(?:\.\d+)?) *([dhms]) *"
 
 
 def now() -> datetime:
+    """Return the current time in UTC."""
     return datetime.now(UTC)
 
 
@@ -54,15 +55,17 @@ class SetClock:
 
 
 def utc(moment: datetime) -> datetime:
-    """A plain datetime in UTC; one without a zone is taken to be UTC already."""
+    """Return a plain datetime in UTC, to the millisecond. One without a zone is taken to be in UTC."""
     return EPOCH + timedelta(milliseconds=to_ms(moment))
 
 
 def to_ms(moment: datetime) -> int:
+    """Return a time as Unix milliseconds. One without a zone is taken to be in UTC."""
     return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
 
 
 def from_ms(milliseconds: int) -> datetime:
+    """Return Unix milliseconds as a time in UTC."""
     return EPOCH + milliseconds * MILLISECOND
 
 
@@ -121,6 +124,7 @@ def parse_time(value: str | datetime, name: str, zone: str = "UTC") -> datetime:
 
 
 def parse_duration(value: object) -> timedelta:
+    """Read a duration such as 1h30m, or a number of seconds. Raise ValueError otherwise."""
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -135,7 +139,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def show_duration(length: timedelta) -> str:
-    """As an experiment's file would spell it."""
+    """Return a duration as an experiment's file would spell it, such as 1h30m."""
     seconds, parts = length.total_seconds(), []
     for unit, size in _UNITS.items():
         count, seconds = divmod(seconds, size) if size > 1 else (seconds, 0)
@@ -144,15 +148,17 @@ def show_duration(length: timedelta) -> str:
 
 
 def show_times_in(zone: str) -> None:
-    """From now on, in this thread. Each time that is shown names its zone, so none can mislead."""
+    """Set the zone in which this thread shows times."""
     _SHOWN_IN.set(zone)
 
 
 def show_clock(moment: datetime) -> str:
+    """Return a time as text, without the name of its zone."""
     return wall_clock(utc(moment), _SHOWN_IN.get()).strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
 
 
 def show_time(moment: datetime) -> str:
+    """Return a time as text, such as 2026-03-01 14:00 CET."""
     return f"{show_clock(moment)} {_zone_at(moment)}"
 
 
@@ -179,21 +185,25 @@ class Span(BaseModel):
 
     @property
     def span(self) -> "Span":
+        """The range alone, without the fields of a subclass."""
         return Span(start=self.start, end=self.end)
 
     def overlaps(self, other: "Span") -> bool:
+        """Return whether the two ranges share an instant."""
         return self.start < other.end and other.start < self.end
 
     def contains(self, other: "Span") -> bool:
+        """Return whether the other range lies wholly inside this one."""
         return self.start <= other.start and other.end <= self.end
 
     def within(self, start: datetime, end: datetime) -> Self:
-        """The part between two instants; the caller knows that there is one."""
+        """Return the part between two instants. The caller must know that there is such a part."""
         if start <= self.start and self.end <= end:
             return self
         return self.model_copy(update={"start": max(self.start, start), "end": min(self.end, end)})
 
     def without(self, holes: Iterable["Span"]) -> list[Self]:
+        """Return the parts that none of the holes covers, in order."""
         pieces, start = [], self.start
         for hole in sorted(filter(self.overlaps, holes), key=lambda hole: hole.start):
             if start < hole.start:
@@ -206,7 +216,7 @@ ALL_TIME = Span(start=EPOCH, end=FOREVER)
 
 
 def parse_span(start: str | datetime | None, end: str | datetime | None, zone: str = "UTC") -> Span:
-    """A range that a user gave; an end left out is open."""
+    """Read a range that a user gave. A limit that is left out is open."""
     span = Span(
         start=parse_time(start, "start", zone) if start else EPOCH,
         end=parse_time(end, "end", zone) if end else FOREVER,
@@ -229,15 +239,19 @@ class Windows:
         self.cron, self.zone = cron, zone
 
     def tick_after(self, moment: datetime) -> datetime:
+        """Return the first tick after a moment."""
         return self._nearest(moment.replace(microsecond=0), 1)
 
     def tick_at_or_before(self, moment: datetime) -> datetime:
+        """Return the last tick that is not after a moment."""
         return self._nearest(moment.replace(microsecond=0) + timedelta(seconds=1), -1)
 
     def around(self, moment: datetime) -> Span:
+        """Return the window that holds a moment."""
         return Span(start=self.tick_at_or_before(moment), end=self.tick_after(moment))
 
     def last_ended(self, moment: datetime) -> Span:
+        """Return the last window that had ended by a moment."""
         return self.around(self.tick_at_or_before(moment) - MILLISECOND)
 
     @property
@@ -246,46 +260,39 @@ class Windows:
         return _usual_length(self.cron)
 
     def split(self, span: Span) -> Iterator[Span]:
+        """Cut a span at each tick."""
         start = span.start
         while start < span.end:
             end = min(self.tick_after(start), span.end)
             yield Span(start=start, end=end)
             start = end
 
-    def _nearest(self, moment: datetime, way: int) -> datetime:
-        """Near a change of the clocks, the order on the wall is not that in time."""
-        slack = way * _LARGEST_CHANGE
-        for margin in (timedelta(), slack):
-            ticks = croniter(self.cron, wall_clock(moment, self.zone) - margin)
-            found: list[datetime] = []
-            while (
-                not found
-                or way
-                * (ticks.get_current(datetime) - wall_clock(found[0], self.zone) - margin).total_seconds()
-                < 0
-            ):
-                wall = ticks.get_next(datetime) if way > 0 else ticks.get_prev(datetime)
-                beyond = (
-                    each for each in self._instants(wall, ticks) if way * (each - moment).total_seconds() > 0
-                )
-                found = sorted([*found, *beyond], reverse=way < 0)[:1]
-            if (
-                len(
-                    {
-                        wall_clock(at, self.zone) - at.replace(tzinfo=None)
-                        for at in (utc(moment) - slack, found[0] + slack)
-                    }
-                )
-                == 1
-            ):
-                break
-        return found[0]
+    def _nearest(self, moment: datetime, direction: int) -> datetime:
+        """Return the nearest tick after (1) or before (-1) a moment.
 
-    def _instants(self, wall: datetime, ticks: croniter) -> Iterable[datetime]:
+        Near a change of the clocks, ticks are not in order on the wall, so the search looks further.
+        """
+        schedule = croniter(self.cron, wall_clock(moment, self.zone) - direction * self._shift_near(moment))
+        step = schedule.get_next if direction > 0 else schedule.get_prev
+        ticks: list[datetime] = []
+        while True:
+            wall = step(datetime)
+            ticks += [at for at in self._instants(wall, schedule) if direction * (at - moment) > timedelta()]
+            if ticks:
+                nearest = min(ticks) if direction > 0 else max(ticks)
+                if direction * (wall - wall_clock(nearest, self.zone)) >= self._shift_near(nearest):
+                    return nearest
+
+    def _shift_near(self, moment: datetime) -> timedelta:
+        """Return by how much the clocks change around a moment, which is nearly always not at all."""
+        before, after = (wall_clock(utc(moment) + way * _LARGEST_CHANGE, self.zone) for way in (-1, 1))
+        return abs(after - before - 2 * _LARGEST_CHANGE)
+
+    def _instants(self, wall: datetime, schedule: croniter) -> Iterable[datetime]:
         """As in Airflow, only a schedule for every hour ticks twice in a repeated one."""
-        if self.zone == "UTC" or ticks.expanded[1] != ["*"]:
+        if self.zone == "UTC" or schedule.expanded[1] != ["*"]:
             return [instant(wall, self.zone)]
-        return [each for each in both_readings(wall, self.zone) if wall_clock(each, self.zone) == wall]
+        return [at for at in _both_readings(wall, self.zone) if wall_clock(at, self.zone) == wall]
 
 
 @cache
@@ -296,7 +303,7 @@ def _usual_length(cron: str) -> timedelta:
 
 
 def check_cron(cron: str) -> None:
-    """Raise ValueError unless it ticks for ever, and means to its writer what it means to Airflow."""
+    """Raise ValueError unless a cron expression ticks for ever, and Airflow reads it as its writer meant."""
     fields = cron.upper().split()
     if "TZ=" in cron.upper():
         raise ValueError("give the zone as `timezone`, and the five fields alone here")
@@ -323,6 +330,8 @@ def _is_weekday(fields: list[str]) -> bool:
 
 
 class Period(NamedTuple):
+    """The zone of the logs' clocks from some time on."""
+
     since: int  # on the wall clock, in milliseconds
     zone: str
 
@@ -331,29 +340,30 @@ Zones = tuple[Period, ...]  # in which the logs' clocks have run, after UTC
 
 
 def check_zone(name: str) -> str:
-    """As the tz database spells it."""
+    """Return a zone's name as the tz database spells it. Raise ValueError if there is no such zone."""
     if name == "UTC":
         return name
-    if not (found := _names().get(name.strip().replace(" ", "_").lower())):
+    if not (spelled := _zone_names().get(name.strip().replace(" ", "_").lower())):
         raise ValueError("give the name of a zone, like Europe/Paris or America/Chicago")
-    return found
+    return spelled
 
 
 def instant(wall: datetime, zone: str) -> datetime:
-    """As in Airflow's timetables. A time that has a zone keeps it."""
+    """Return a wall-clock time as an instant: of two the later, as in Airflow. One with a zone keeps it."""
     if wall.tzinfo or zone == "UTC":
         return wall.replace(tzinfo=wall.tzinfo or UTC)
-    return max(both_readings(wall, zone))
+    return max(_both_readings(wall, zone))
 
 
-def both_readings(wall: datetime, zone: str) -> set[datetime]:
+def _both_readings(wall: datetime, zone: str) -> set[datetime]:
     return {wall.replace(tzinfo=ZoneInfo(zone), fold=fold).astimezone(UTC) for fold in (0, 1)}
 
 
 def wall_clock(moment: datetime, zone: str) -> datetime:
+    """Return what the clocks of a zone show at a moment, as a naive datetime."""
     return moment.astimezone(ZoneInfo(zone)).replace(tzinfo=None, fold=0)
 
 
 @cache
-def _names() -> dict[str, str]:
+def _zone_names() -> dict[str, str]:
     return {name.lower(): name for name in available_timezones() - {"localtime"}}

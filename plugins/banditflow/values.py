@@ -1,6 +1,6 @@
-"""Python's, NumPy's and pandas' values as JSON's, without importing either library.
+"""Convert Python's, NumPy's and pandas' values to JSON's, without importing either library.
 
-The client and the readers of tables share this, so that a value is one feature wherever it comes from.
+The client and the readers of tables share this, so that a value is the same feature wherever it comes from.
 """
 
 import json
@@ -19,11 +19,11 @@ DEEPEST = 100
 
 
 class BadValueError(BanditflowError, TypeError, ValueError):
-    """It is also what `json` and `float` raise, which callers may be catching."""
+    """A value cannot be sent or logged as JSON."""
 
 
 def as_plain(value: Any, depth: int = 0) -> Any:
-    """Times become ISO 8601, durations seconds, bytes hexadecimal, and a pandas row an object."""
+    """Return a value as JSON holds it: times as ISO 8601, durations as seconds, bytes as hexadecimal."""
     if value is None or isinstance(value, (str, int, float)):
         return value
     if (depth := depth + 1) > DEEPEST:
@@ -37,14 +37,14 @@ def as_plain(value: Any, depth: int = 0) -> Any:
     if _is_from_pandas(value):
         return _from_pandas(value, depth)
     if isinstance(value, list | tuple):
-        return [each if type(each) in SCALARS else as_plain(each, depth) for each in value]
+        return [item if type(item) in SCALARS else as_plain(item, depth) for item in value]
     if hasattr(value, "tolist"):
         return as_plain(_in_python_units(value).tolist(), depth)
     return _as_scalar(value)
 
 
 def as_name(value: Any) -> Any:
-    """An id or an action. A row of numbers turns 7 into 7.0, and a missing one into NaN."""
+    """Return an id or an action, mending what pandas does to them: 7.0 becomes 7, and NaN None."""
     if value is None or type(value) is str:
         return value
     value = as_plain(value)
@@ -56,7 +56,7 @@ def as_name(value: Any) -> Any:
 
 
 def as_names(values: Any) -> Any:
-    """A column of ids counts by its values, whatever its index."""
+    """Return ids or actions as a list. A pandas column counts by its values, whatever its index."""
     if values is None:
         return None
     if type(values) is list and _NAMES.issuperset(map(type, values)):
@@ -69,6 +69,7 @@ def as_names(values: Any) -> Any:
 
 
 def as_observation(value: Any) -> Any:
+    """Return an observation as JSON holds it. A table of one row stands for that row."""
     if not _is_frame(value):
         return as_plain(value)
     if len(value) != 1:
@@ -77,11 +78,11 @@ def as_observation(value: Any) -> Any:
 
 
 def as_described(value: Any) -> Any:
-    """Features of actions. An index that has a name, or holds text, names the actions."""
+    """Return the features of actions. A pandas index that has a name, or holds text, names the actions."""
     if value is None:
         return None
     if isinstance(value, Mapping):
-        return _as_object(((as_name(action), own) for action, own in value.items()), 1)
+        return _as_object(((as_name(action), features) for action, features in value.items()), 1)
     if not (_is_from_pandas(value) and hasattr(value, "iloc")):
         return as_plain(value)
     rows = as_plain(value if _is_frame(value) else value.tolist())
@@ -91,7 +92,7 @@ def as_described(value: Any) -> Any:
 
 
 def is_missing(value: Any) -> bool:
-    """Whether it is pandas' NA or NaT."""
+    """Return whether a value is pandas' NA or NaT."""
     return type(value).__name__ in ("NAType", "NaTType")
 
 
@@ -101,7 +102,7 @@ def _are_scalars(values: Iterable[Any]) -> bool:
 
 def _as_scalar(value: Any) -> Any:
     if isinstance(value, datetime):
-        return datetime.isoformat(value).replace("+00:00", "Z")  # pandas' own would add nanoseconds
+        return datetime.isoformat(value).replace("+00:00", "Z")  # pandas' method would add nanoseconds
     if isinstance(value, date | time):
         return value.isoformat().replace("+00:00", "Z")
     if isinstance(value, timedelta):
@@ -116,16 +117,16 @@ def _as_scalar(value: Any) -> Any:
 
 
 def _as_object(pairs: Iterable[tuple[Any, Any]], depth: int) -> dict[str, Any]:
-    found = {}
+    by_name = {}
     for key, value in pairs:
         if not isinstance(name := as_plain(key, depth), str):
             if isinstance(name, list | dict):
                 raise BadValueError(f"{reprlib.repr(key)} cannot be a name: use text or a number.")
             name = json.dumps(name)
-        if name in found:
+        if name in by_name:
             raise BadValueError(f"Two values are named {name[:80]!r}. Rename one.")
-        found[name] = value if type(value) in SCALARS else as_plain(value, depth)
-    return found
+        by_name[name] = value if type(value) in SCALARS else as_plain(value, depth)
+    return by_name
 
 
 def _in_python_units(value: Any) -> Any:
@@ -179,6 +180,7 @@ def _from_itertuples(row: Any, depth: int) -> Any:
 
 
 def too_deep(nest: Any, depth: int) -> bool:
+    """Return whether a list or a dictionary is nested more than `depth` levels deep."""
     values = nest.values() if isinstance(nest, dict) else nest
     return any(
         depth == 1 or too_deep(value, depth - 1) for value in values if isinstance(value, (list, dict))

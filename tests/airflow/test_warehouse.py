@@ -94,9 +94,8 @@ def test_a_day_that_has_expired_in_the_warehouse_is_dropped_only_on_a_persons_wo
 def test_an_erased_unit_is_not_fetched_again_and_commands_reach_the_warehouse(rig, shop):
     rig.log("decisions", [decision(n, unit_id=who) for n, who in enumerate(("ann", "bob"))])
     shop.order("ann", 5, 1), shop.order("bob", 5, 2)
-    assert (
-        banditflow("join", rig.config, "--start", "0", "--end", hours(0).end.isoformat())["reward_sum"] == 3
-    )
+    answer = banditflow("join", rig.config, "--start", "0", "--end", hours(0).end.isoformat(), process=True)
+    assert answer["reward_sum"] == 3
     assert erase.run(rig.store, ["ann"])["not_owned"] == ["the database of the connection shop"]
     assert catch_up(rig, 1) == {"1": 2}
     assert not any(b"ann" in file.read() for file in (rig.store.root / "queries").files())

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from banditflow.errors import BanditflowError, DataError
+from banditflow.importers import normalize
 from tests.importers.bring import bring, rows_of
 from tests.rig import banditflow
 
@@ -36,6 +37,24 @@ def test_json_in_a_cell_is_read_and_broken_json_pointed_out(rig):
 def test_columns_that_are_not_used_are_named(rig):
     report, _ = bring(rig, ",action,action_prob,reward,observation,channel,revision\n0,a,1,1,[1],web,3\n")
     assert report.unused_columns == ["channel", "revision", "column 1 (no name)"]
+
+
+@pytest.mark.parametrize("column", ["catalogue_version", "slate"])
+def test_a_column_with_a_reserved_name_is_a_feature_only_on_request(rig, column):
+    content = f"action,action_prob,reward,{column}\na,0.5,1,spring\n"
+    with pytest.raises(DataError, match=f"--column {column}="):
+        bring(rig, content)
+    [row] = rows_of(rig, bring(rig, content, columns={column: ""})[0])
+    assert json.loads(row["observation"]) == {column: "spring"}
+
+
+def test_each_fault_stays_with_its_row_across_batches(rig, monkeypatch):
+    monkeypatch.setattr(normalize, "BATCH_BYTES", 500)
+    rows = ["a,0.5,1", "a,x,1", "z,0.5,1", "b,0.5,2", "a,7,1", "a,,1", "c,0.5,4"]
+    report, _ = bring(rig, "\n".join(["action,action_prob,reward", *rows]))
+    assert report.reward_sum == 7
+    rejected = [(rejection.first_line, rejection.first_value) for rejection in report.rejected]
+    assert rejected == [(3, "'x'"), (4, "'z'"), (6, "7.0"), (7, None)]
 
 
 def ab_test(arms, header="action,reward,n"):

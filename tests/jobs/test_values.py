@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import HealthError
-from banditflow.jobs.join.spec import VALUED_FATES
+from banditflow.jobs.join.spec import VALUED_STATUSES
 from banditflow.retention import erase
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
@@ -59,7 +59,7 @@ def assert_accounted(result, amounts, lines):
     assert result.values["rewards_used"] == pytest.approx(result.reward_sum, abs=1e-6)
     assert result.values["metrics_used"] == pytest.approx(result.metrics["returned"][0], abs=1e-6)
     assert sum(result.counts.values()) - result.counts["blank"] == lines
-    assert len(of_rewards) >= 9 and result.values.keys() <= set(VALUED_FATES)
+    assert len(of_rewards) >= 9 and result.values.keys() <= set(VALUED_STATUSES)
 
 
 @pytest.mark.parametrize("rules", RULES)

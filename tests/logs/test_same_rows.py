@@ -2,12 +2,16 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from banditflow.errors import DataError, HealthError
+from banditflow.logs.dialect import Dialect
+from banditflow.logs.selection import LogSelection
+from banditflow.logs.time_scan import scan
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from banditflow.storage import location
@@ -94,6 +98,36 @@ def test_a_backfill_finds_what_catching_up_does_and_lists_a_later_day_once(rig, 
     monkeypatch.setattr(location.Location, "entries", lambda self: listed.append(self.path) or entries(self))
     assert join.plan_range(rig.store, JoinOptions(hours(0))) == [by_hand]
     assert not [path for path in listed if f"{START + 500 * HOUR:%Y/%m/%d}" in path]
+
+
+def test_the_index_spares_a_second_reading_until_a_file_changes(rig):
+    def files_read():
+        names = []
+
+        def scanner(files, dialect):
+            names.extend(file.source.location.name for file in files)
+            return scan(files, dialect)
+
+        LogSelection(rig.store.logs, hours(0), Dialect(), scanner=scanner)
+        return sorted(names)
+
+    dated, undated = rig.log("decisions", [decision(1)]), rig.log("rewards", [reward(1)], hour=None)
+    assert files_read() == sorted([dated.name, undated.name])
+    added = rig.log("decisions", [decision(2)], hour=1)
+    assert (files_read(), files_read()) == ([added.name], [])
+    dated.replace(dated.read() * 2)
+    assert files_read() == [dated.name]
+
+
+def test_a_mount_that_held_only_todays_server_files_is_missed(rig):
+    rig.configure(logs={"decisions": "mount"}).clock.time = START + 3 * HOUR
+    line = json.dumps(decision(1)) + "\n"
+    (folder := rig.folder / f"mount/{START:%Y/%m/%d/%H}").mkdir(parents=True)
+    (folder / f"a.decisions.{T0:.0f}-{T0 + 60:.0f}-{len(line)}.jsonl").write_text(line)
+    assert rig.join().join.rows == 1
+    shutil.rmtree(rig.folder / "mount")
+    with pytest.raises(DataError, match="mount is empty or missing"):
+        rig.join(hours(1))
 
 
 def test_a_backfill_keeps_the_rewards_location_of_its_window(rig):

@@ -59,24 +59,28 @@ def import_(
 
     store = open_store(config)
     if remove:
-        gone = [history.remove(store, import_id).id for import_id in files]
-        answer(as_json, {"removed": gone}, f"Later models are built without {', '.join(gone)}.")
+        removed = [history.remove(store, import_id).id for import_id in files]
+        answer(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
         return
     options = history.Options(
         columns_of(columns), names_of(features), without_probabilities, _share(probability)
     )
-    found = [file for name in files for file in manifests.files_of(place(store, name, "FILE"), store.locate)]
-    # Every file is read before any counts, so that a fault in one leaves nothing half done.
-    prepared = [history.prepare(store, file, options) for file in found if not legacy_models.is_archive(file)]
+    locations = [
+        file for name in files for file in manifests.files_of(place(store, name, "FILE"), store.locate)
+    ]
+    # Every file is read before any is recorded, so that a fault in one leaves nothing half done.
+    prepared = [
+        history.prepare(store, file, options) for file in locations if not legacy_models.is_archive(file)
+    ]
     models = [
         legacy_models.adopt(store, file, legacy_models.learned_until(file.path, store.clock()))
-        for file in filter(legacy_models.is_archive, found)
+        for file in filter(legacy_models.is_archive, locations)
     ]
-    reports = [(each.report, history.record(store, each)) for each in prepared]
+    reports = [(prepared_file.report, history.record(store, prepared_file)) for prepared_file in prepared]
     answer(
         as_json,
         _totals(reports, history.LINE_STATUSES) | {"model_ids": [model.id for model in models]},
-        *(line for report, added in reports for line in _told(store, report, added)),
+        *(line for report, added in reports for line in _describe_import(store, report, added)),
         *(
             f"{model.id} is recorded, and may have learned any decision before "
             f"{show_time(model.learned_until)}. `banditflow deploy --model {model.id}` serves it."
@@ -134,11 +138,11 @@ def export(
         raise ConfigError(
             f"{store.experiment.name} serves {serving}, which is no model. Name one with --model."
         )
-    found = store.ledger.model(model or serving.live or "", "--model")
-    target = store.locate(parse_location(output or f"{found.id}.tar.gz", Path.cwd(), "--output"))
-    files = write(store, found, target)
-    content = {"model_id": found.id, "archive": str(target), "files": files}
-    answer(as_json, content, f"Wrote {found.id} to {target}: {', '.join(files)}.")
+    record = store.ledger.model(model or serving.live or "", "--model")
+    target = store.locate(parse_location(output or f"{record.id}.tar.gz", Path.cwd(), "--output"))
+    files = write(store, record, target)
+    content = {"model_id": record.id, "archive": str(target), "files": files}
+    answer(as_json, content, f"Wrote {record.id} to {target}: {', '.join(files)}.")
 
 
 def estimate(
@@ -155,26 +159,26 @@ def estimate(
     logged, target = read_logged(file)
     estimates = estimators.estimate(logged, target)
     rows = [
-        (name.upper(), f"{each.value:.4f}", f"{each.low:.4f} to {each.high:.4f}")
-        for name, each in estimates.items()
+        (name.upper(), f"{result.value:.4f}", f"{result.low:.4f} to {result.high:.4f}")
+        for name, result in estimates.items()
     ]
     answer(as_json, {**estimates, "rows": len(logged)}, table(["Estimator", "Reward", "95% interval"], rows))
 
 
-def _share(given: str | None) -> float | None:
-    if given is None:
+def _share(text: str | None) -> float | None:
+    if text is None:
         return None
-    part, _, whole = given.partition("/")
+    part, _, whole = text.partition("/")
     try:
         return float(part) / float(whole or 1)
     except (ValueError, ZeroDivisionError):
-        raise ConfigError(f"--probability is {given!r}: give one number, such as 0.5 or 1/3.") from None
+        raise ConfigError(f"--probability is {text!r}: give one number, such as 0.5 or 1/3.") from None
 
 
-def _totals(reports: list[tuple["Report", bool]], fates: tuple[str, ...]) -> dict[str, Any]:
-    """`rows` and `reward_sum` are what this command added."""
+def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> dict[str, Any]:
+    """Return the command's JSON. `rows` and `reward_sum` count only what this command added."""
     new = [report for report, added in reports if added]
-    counts = {fate: sum(report.counts[fate] for report, _ in reports) for fate in fates}
+    counts = {status: sum(report.counts[status] for report, _ in reports) for status in statuses}
     rows = sum(report.rows for report in new)
     return {
         "rows": rows,
@@ -184,7 +188,7 @@ def _totals(reports: list[tuple["Report", bool]], fates: tuple[str, ...]) -> dic
     }
 
 
-def _told(store: "Store", report: "Report", added: bool) -> Iterator[str]:
+def _describe_import(store: "Store", report: "Report", added: bool) -> Iterator[str]:
     from banditflow.importers.history import REJECTED_FILE, describe
 
     if added:

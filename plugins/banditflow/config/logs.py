@@ -5,13 +5,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from banditflow.config.section import Place, Section, as_list, nearest
 from banditflow.errors import ConfigError
@@ -26,6 +20,7 @@ def _known_fields(columns: dict[str, str]) -> dict[str, str]:
 
 
 def parse_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
+    """Return a mapping from fields to columns, or raise, naming the option `name`, if a field is unknown."""
     try:
         return _known_fields(dict(columns))
     except ValueError as error:
@@ -64,7 +59,7 @@ def _ranged(query: Query) -> Query:
 
 _Source = Annotated[
     Annotated[Place, Tag("[place]")] | Annotated[Query, AfterValidator(_ranged), Tag("[query]")],
-    Discriminator(lambda given: "[query]" if isinstance(given, dict | Query) else "[place]"),
+    Discriminator(lambda source: "[query]" if isinstance(source, dict | Query) else "[place]"),
 ]
 _Sources = Annotated[tuple[_Source, ...], BeforeValidator(as_list)]
 

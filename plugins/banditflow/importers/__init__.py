@@ -1,1 +1,1 @@
-"""Reading files that people bring."""
+"""Read the history and the models that users bring from other systems."""

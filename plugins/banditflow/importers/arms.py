@@ -1,4 +1,4 @@
-"""An A/B test that logged no probability, since every row had the same one."""
+"""Check the file of an A/B test, which logged no probability because every row had the same one."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ ROUNDING = 0.03  # so that 0.33 may stand for a third
 
 
 def require_shares(table: pa.Table, probability: float, source: object) -> None:
-    """A wrong probability would make every estimate wrong, so each arm must have about that share."""
+    """Raise unless each arm has about that share of the rows. A wrong probability biases every estimate."""
     draws = table.select(["actions", "action"]).take(np.unique(draws_of(table)))
     counted = "rows" if len(draws) == len(table) else "units"
     taken: Counter[str] = Counter()
@@ -39,10 +39,8 @@ def require_shares(table: pa.Table, probability: float, source: object) -> None:
         )
     for action, rows in taken.most_common():
         expected = probability * offered[action]
-        if (
-            abs(rows - expected)
-            > ROUNDING * expected + DEVIATIONS * math.sqrt(expected * (1 - probability)) + 3
-        ):
+        by_chance = DEVIATIONS * math.sqrt(expected * (1 - probability)) + 3
+        if abs(rows - expected) > ROUNDING * expected + by_chance:
             raise DataError(
                 f"{source}: {action[:80]!r} was chosen in {rows / offered[action]:.1%} of "
                 f"{offered[action]:,} {counted}, which does not fit --probability {probability:g}. "
@@ -51,11 +49,11 @@ def require_shares(table: pa.Table, probability: float, source: object) -> None:
 
 
 def tested_among(actions: Sequence[str], table: pa.Table, probability: float) -> list[str] | None:
-    """The test's arms, if they were only some of the experiment's actions. The others had no chance."""
+    """Return the test's arms if they were only some of the experiment's actions, and otherwise None."""
     taken = set(table["action"].to_pylist())
     listed = table["actions"].unique().to_pylist()
     is_plain = all(table[name].null_count == table.num_rows for name in ("action_features", "action_probs"))
     if not is_plain or len(listed) > 1 or not listed[0] or from_json(listed[0]) != list(actions):
         return None
     whole = abs(len(taken) * probability - 1) <= ROUNDING
-    return [each for each in actions if each in taken] if whole and len(taken) < len(actions) else None
+    return [action for action in actions if action in taken] if whole and len(taken) < len(actions) else None

@@ -1,4 +1,4 @@
-"""DSJSON, the joined log of Azure Personalizer and Vowpal Wabbit, read as the fields of log lines."""
+"""Read DSJSON, the joined log of Azure Personalizer and Vowpal Wabbit, as the fields of log lines."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,18 +10,20 @@ from banditflow.tables.files import Row, TableFile
 from banditflow.tables.mapping import Fault, Mapped
 
 LABEL, ORIGINAL = "_label_cost", "_original_label_cost"
-_Slot = tuple[
-    dict[str, Any], dict[int, Any]
-]  # its outcome, and probabilities by action, the chosen one first
+# A slot's outcome, and its probabilities by action, with the chosen action first.
+_Slot = tuple[dict[str, Any], dict[int, Any]]
 
 
-def is_dsjson(first: dict[str, Any]) -> bool:
-    if isinstance(first.get("c"), dict) and "_multi" in first["c"]:
+def is_dsjson(line: dict[str, Any]) -> bool:
+    """Return whether a parsed line is a DSJSON event."""
+    if isinstance(line.get("c"), dict) and "_multi" in line["c"]:
         return True
-    return LABEL in first and "_multi" not in first and ("c" in first or "_label_Action" not in first)
+    return LABEL in line and "_multi" not in line and ("c" in line or "_label_Action" not in line)
 
 
 class DsjsonReader:
+    """Reads a DSJSON file. Iterate over it for its rows. `cost` names the key that holds the cost."""
+
     def __init__(self, file: TableFile, cost: str, actions: Sequence[str], zone: str) -> None:
         if (cost := cost.removeprefix("-")) not in (LABEL, ORIGINAL):
             raise ConfigError(f"{file} is DSJSON, so its reward is {LABEL} or {ORIGINAL}, not {cost!r}.")
@@ -37,6 +39,7 @@ class DsjsonReader:
                 yield Mapped(row, {}, Fault(str(error)))
 
     def notes(self) -> Iterator[str]:
+        """Yield what the user should know about how the file was read."""
         yield from self._contexts.notes()
         if self._relabelled and self._cost == LABEL:
             yield (
@@ -50,16 +53,16 @@ class DsjsonReader:
             )
 
     def unused(self) -> list[str]:
+        """Return no columns, since the format's fields are fixed."""
         return []
 
     def _fields(self, row: Row) -> dict[str, Any]:
         event = row.cells
-        context = event.get("c") if isinstance(event.get("c"), dict) else {}
-        assert context is not None
+        context = event["c"] if isinstance(event.get("c"), dict) else {}
         described = context.get("_multi")
-        if not (isinstance(described, list) and all(isinstance(each, dict) for each in described)):
+        if not (isinstance(described, list) and all(isinstance(action, dict) for action in described)):
             raise ValueError(row.fault or "c._multi is not a list of actions")
-        if any("_slot_id" in each for each in described):
+        if any("_slot_id" in action for action in described):
             raise DataError(
                 f"{self.file}, line {row.line}: each slot has actions of its own (_slot_id), and one reward "
                 "covers them all. banditflow imports multi-slot logs whose slots share their actions."
@@ -67,21 +70,19 @@ class DsjsonReader:
         is_slate = "_slots" in context or "_outcomes" in event
         slots = _slots(event, len(described)) if is_slate else [_single(event, len(described))]
         names, features = self._contexts.actions(described)
-        eligible, sampled = (
-            sorted({each for _, chances in slots for each in chances}),
-            bool(event.get("pdrop")),
-        )
+        eligible = sorted({action for _, chances in slots for action in chances})
+        sampled = bool(event.get("pdrop"))
         self._sampled += sampled
-        self._relabelled += any(own.get(ORIGINAL, own.get(LABEL)) != own.get(LABEL) for own, _ in slots)
-        places = [self._place(own, chances, names) for own, chances in slots]
+        self._relabelled += any(slot.get(ORIGINAL, slot.get(LABEL)) != slot.get(LABEL) for slot, _ in slots)
+        places = [self._place(slot, chances, names) for slot, chances in slots]
         fields = {
             "observation": self._contexts.features(
                 {key: context[key] for key in context if key != "_slots"} if is_slate else context
             ),
-            "actions": [names[each] for each in eligible],
-            "action_features": [features[each] for each in eligible] if any(features) else None,
+            "actions": [names[action] for action in eligible],
+            "action_features": [features[action] for action in eligible] if any(features) else None,
             **places[0],
-            "action_probs": [_number(slots[0][1].get(each, 0), "p") for each in eligible],
+            "action_probs": [_number(slots[0][1].get(action, 0), "p") for action in eligible],
             "shown": not event.get("_skipLearn"),
             "sampled": sampled,
         } | ({"slate": places} if places[1:] else {})
@@ -115,22 +116,24 @@ def _single(event: dict[str, Any], actions: int) -> _Slot:
 
 def _slots(event: dict[str, Any], actions: int) -> list[_Slot]:
     outcomes = event.get("_outcomes")
-    if not (isinstance(outcomes, list) and outcomes and all(isinstance(each, dict) for each in outcomes)):
+    if not (
+        isinstance(outcomes, list) and outcomes and all(isinstance(outcome, dict) for outcome in outcomes)
+    ):
         raise ValueError("_outcomes is not a list with an entry for each slot")
-    return [(each, _ranking(each, "_a", "_p", range(actions))) for each in outcomes]
+    return [(outcome, _ranking(outcome, "_a", "_p", range(actions))) for outcome in outcomes]
 
 
 def _ranking(outcome: dict[str, Any], ids: str, weights: str, known: range) -> dict[int, Any]:
     ranked, chances = outcome.get(ids), outcome.get(weights)
     if not (
         isinstance(ranked, list)
-        and all(type(each) is int and each in known for each in ranked)
+        and all(type(action) is int and action in known for action in ranked)
         and len(set(ranked)) == len(ranked) > 0
     ):
         raise ValueError(f"{ids} does not list actions counted from {known.start}")
     if not isinstance(chances, list) or len(chances) != len(ranked):
         raise ValueError(f"{weights} does not have one probability for each of {ids}")
-    return {each - known.start: chance for each, chance in zip(ranked, chances, strict=True)}
+    return {action - known.start: chance for action, chance in zip(ranked, chances, strict=True)}
 
 
 def _number(value: Any, key: str) -> float:

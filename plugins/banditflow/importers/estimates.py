@@ -1,4 +1,4 @@
-"""A logged bandit in a CSV file, with a target policy and a reward model, for `banditflow estimate`."""
+"""Read a logged bandit, a target policy and a reward model from a CSV file, for `banditflow estimate`."""
 
 from itertools import count, takewhile
 from pathlib import Path
@@ -7,24 +7,36 @@ import numpy as np
 
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import Floats, Logged
-from banditflow.tables.columns import read_table
+from banditflow.tables.cells import as_number
+from banditflow.tables.mapping import read_csv
 
 
 def read_logged(path: Path) -> tuple[Logged, Floats]:
-    table = read_table(path, ["action", "action_prob", "reward", "target_prob_1", "predicted_reward_1"])
-    actions = list(takewhile(lambda action: f"target_prob_{action}" in table.columns, count(1)))
-    if missing := [name for action in actions if (name := f"predicted_reward_{action}") not in table.columns]:
-        raise DataError(f"{path} has no column {missing[0]}. Give a predicted reward for each action.")
-    target = np.column_stack([table.numbers(f"target_prob_{action}", 0, 1) for action in actions])
-    if (off := np.abs(target.sum(axis=1) - 1) > 0.01).any():
-        row = int(off.argmax())
-        raise DataError(
-            f"{path}, line {table.lines[row]}: the target probabilities sum to {target[row].sum():g}, not 1."
-        )
-    chosen = table.numbers("action", 1, len(actions))
-    if (broken := chosen % 1 != 0).any():
-        raise table.fault(int(broken.argmax()), "action", "give a whole number")
-    predicted = np.column_stack([table.numbers(f"predicted_reward_{action}") for action in actions])
-    return Logged(
-        chosen.astype(np.intp) - 1, table.numbers("action_prob", 1e-12, 1), table.numbers("reward"), predicted
-    ), target
+    """Return the logged decisions, and the target policy's probability of each action in each."""
+    file, rows = read_csv(path, ["action", "action_prob", "reward", "target_prob_1", "predicted_reward_1"])
+
+    def require(is_valid: np.ndarray, column: str, remedy: str) -> None:
+        if not is_valid.all():
+            row = rows[is_valid.argmin()]
+            raise file.error_at(row.line, f"{column} is {row.cells[column]!r}; {remedy}.")
+
+    def numbers(column: str, low: float = -np.inf, high: float = np.inf) -> Floats:
+        if column not in rows[0].cells:
+            raise DataError(f"{path} has no column {column}. Give a predicted reward for each action.")
+        values = np.array([as_number(row.cells[column], file.separator) for row in rows], dtype=float)
+        limits = f" from {low:g} to {high:g}" if np.isfinite(low) else ""
+        require(np.isfinite(values) & (values >= low) & (values <= high), column, f"give a number{limits}")
+        return values
+
+    actions = list(takewhile(lambda action: f"target_prob_{action}" in rows[0].cells, count(1)))
+    predicted = np.column_stack([numbers(f"predicted_reward_{action}") for action in actions])
+    target = np.column_stack([numbers(f"target_prob_{action}", 0, 1) for action in actions])
+    for row, total in zip(rows, target.sum(axis=1), strict=True):
+        if abs(total - 1) > 0.01:
+            raise file.error_at(row.line, f"the target probabilities sum to {total:g}, not 1.")
+    chosen = numbers("action", 1, len(actions))
+    require(chosen % 1 == 0, "action", "give a whole number")
+    logged = Logged(
+        chosen.astype(np.intp) - 1, numbers("action_prob", 1e-12, 1), numbers("reward"), predicted
+    )
+    return logged, target

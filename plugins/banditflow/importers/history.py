@@ -1,7 +1,6 @@
-"""`banditflow import`: a file of already-joined decisions becomes a data set of its own."""
+"""`banditflow import`: store a file of already-joined decisions as a data set of its own."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from io import BufferedReader
@@ -20,9 +19,9 @@ from pydantic_core import to_json
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
 from banditflow.importers import arms, dsjson, leakage
-from banditflow.importers.normalize import Normalizer
-from banditflow.importers.slates import UNPLACED
+from banditflow.importers.normalize import UNPLACED, Normalizer
 from banditflow.importers.vw import examples, text
+from banditflow.logs.database import one_engine
 from banditflow.schema import FIELDS, MAX_ACTIONS, MIN_PROBABILITY
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import items_in_use
@@ -47,6 +46,8 @@ _Source = MappedTable | dsjson.DsjsonReader | examples.VwDecisionReader
 
 @dataclass(frozen=True)
 class Options:
+    """How to read a file: the options of `banditflow import`."""
+
     columns: Mapping[str, str] = field(default_factory=dict)
     features: Sequence[str] = ()
     without_probabilities: bool = False
@@ -62,6 +63,8 @@ class Options:
 
 
 class Rejection(BaseModel):
+    """The rows that were left out for one reason."""
+
     reason: str
     rows: int = 0
     first_line: int
@@ -69,11 +72,13 @@ class Rejection(BaseModel):
 
 
 class Report(BaseModel):
+    """What was read from one file. It is stored in the import's manifest."""
+
     file: str
     import_id: str
     rows: int
     reward_sum: float
-    counts: dict[str, int]  # every row of the file, by its fate
+    counts: dict[str, int]  # every row of the file, by its status
     rejected: list[Rejection]
     notes: list[str]
     unused_columns: list[str] = []
@@ -89,26 +94,28 @@ class Prepared:
 
 
 def prepare(store: Store, location: Location, options: Options) -> Prepared:
-    actions = tuple(map(str, store.experiment.actions or ()))
-    source = _source(location, options, actions, store.experiment.timezone)
-    default = store.experiment.rewards.default
-    catalogue = items_in_use(store)
-    shaper = Normalizer(
+    """Read and check a file, and store its rows. Nothing learns from them until `record` has run."""
+    experiment, catalogue = store.experiment, items_in_use(store)
+    actions, default = tuple(map(str, experiment.actions or ())), experiment.rewards.default
+    source = _source(location, options, actions, experiment.timezone)
+    normalizer = Normalizer(
         actions,
         default,
         needs_probability=not options.without_probabilities,
-        drop=store.experiment.features.drop,
+        drop=experiment.features.drop,
         catalogue=catalogue.version if catalogue else None,
     )
     with TemporaryDirectory(prefix="banditflow-") as name:
         folder = Path(name)
-        with (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected:
-            reading = _Reading(shaper, rejected, Erased(store.root))
+        with (
+            (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected,
+            one_engine(experiment.join.memory_mb),
+        ):
+            reading = _Reading(normalizer, rejected, Erased(store.root))
             table = reading.read(_with_probability(source, options.probability), location)
-        if not table.num_rows:
-            why = "; ".join(map(describe, reading.rejections()[:3])) or "it has no rows"
-            raise DataError(f"{location} has no row that can be used: {why}.")
-        if unknown := [each for each in sorted(shaper.catalogues) if not store.outputs.find(each)]:
+        if unknown := [
+            version for version in sorted(normalizer.catalogues) if not store.outputs.find(version)
+        ]:
             raise DataError(
                 f"{location} names {unknown[0]}, which this store does not have. Copy `catalogues/` "
                 "from the store that logged it, or take out catalogue_version to use today's features."
@@ -126,18 +133,10 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
         entry = _entry(table, location, reading.digest.hexdigest())
         if unrewarded := entry.rows - entry.matched:
             notes.append(f"{unrewarded:,} rows have no reward, and count as rewards.default ({default:g}).")
-        if catalogue and catalogue.version in shaper.catalogues:
-            notes.append(
-                f"Items have the features that the catalogue gives them now, in {catalogue.version}."
-            )
-            if lacking := sorted(set(table["action"].unique().to_pylist()) - catalogue.rows.keys()):
-                notes.append(
-                    f"It lacks {len(lacking):,} of the actions taken, which have none: {some_of(lacking)}."
-                )
-        if shaper.repeats_kept:
-            notes.append(
-                f"{shaper.repeats_kept:,} rows repeat an event id. They are kept, as the old trainer did."
-            )
+        if catalogue and catalogue.version in normalizer.catalogues:
+            notes += _catalogue_notes(table, catalogue.version, catalogue.rows.keys())
+        if repeats := normalizer.repeats_kept:
+            notes.append(f"{repeats:,} rows repeat an event id. They are kept, as the old trainer did.")
         if entry.with_probability < entry.rows and options.without_probabilities:
             notes.append(f"{entry.rows - entry.with_probability:,} rows train, but are never evidence.")
         report = Report(
@@ -145,13 +144,11 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             import_id=entry.id,
             rows=entry.rows,
             reward_sum=entry.reward_sum,
-            counts=dict.fromkeys(LINE_STATUSES, 0)
-            | reading.fates
-            | {"used": entry.rows, "blank": source.file.blank},
+            counts=reading.counts | {"used": entry.rows, "blank": source.file.blank},
             rejected=reading.rejections(),
             notes=notes,
             unused_columns=source.unused(),
-            catalogues=sorted(shaper.catalogues),
+            catalogues=sorted(normalizer.catalogues),
         )
         if not store.outputs.find(entry.id):
             pq.write_table(table, folder / ROWS_FILE, compression="zstd", store_schema=False)
@@ -160,14 +157,17 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
 
 
 def record(store: Store, prepared: Prepared) -> bool:
-    """False if these rows were there already. The same file, read another way, takes its own place."""
+    """Put the import in the ledger, and return whether its rows are new.
+
+    The same file, read with other options, replaces its earlier import.
+    """
     entry, added = prepared.entry, False
 
     def unless_known(state: State) -> Import | None:
         nonlocal added
         if added := entry.id not in state.imports:
             return entry
-        # These rows came in another file, and this one's earlier reading must still give way.
+        # Another file brought these rows. An earlier import of this file must still be replaced.
         earlier = (old for old in state.imports.values() if old.checksum == entry.checksum)
         return next((old.model_copy(update={"removed": True}) for old in earlier if old.id != entry.id), None)
 
@@ -176,6 +176,7 @@ def record(store: Store, prepared: Prepared) -> bool:
 
 
 def remove(store: Store, import_id: str) -> Import:
+    """Mark an import as removed, so that later models are built without it, and return it."""
     imports = store.ledger.state().imports
     if import_id not in imports:
         raise ConfigError(f"There is no import {import_id!r}. `banditflow status` lists them.")
@@ -184,21 +185,29 @@ def remove(store: Store, import_id: str) -> Import:
 
 
 def describe(rejection: Rejection) -> str:
+    """Return a phrase such as "3 where action is missing (first in line 7)"."""
     value = f", {rejection.first_value}" if rejection.first_value else ""
     return f"{rejection.rows:,} where {rejection.reason} (first in line {rejection.first_line}{value})"
 
 
+def _catalogue_notes(table: pa.Table, version: str, items: Iterable[str]) -> Iterator[str]:
+    yield f"Items have the features that the catalogue gives them now, in {version}."
+    if lacking := sorted(set(table["action"].unique().to_pylist()).difference(items)):
+        yield f"It lacks {len(lacking):,} of the actions taken, which have none: {some_of(lacking)}."
+
+
 def _source(location: Location, options: Options, actions: Sequence[str], zone: str) -> _Source:
+    """Return the reader for the file's format: DSJSON, Vowpal Wabbit's, or a table."""
     file, columns = TableFile(location), options.columns
     top = [row.cells for row in islice(file.rows(), 20)] if file.format == "jsonl" else []
     if any(map(dsjson.is_dsjson, top)):
         if options.features or columns.keys() - {"reward"}:
             raise ConfigError(f"{file} is DSJSON, whose fields are fixed. Leave out --column and --features.")
         return dsjson.DsjsonReader(file, columns.get("reward", dsjson.LABEL), actions, zone)
-    own = [columns.get(name) or name for name in ("action_prob", "reward")]
-    is_text = file.format == "csv" and text.is_vw_text(file, own)
-    has_own = any(plain(key) in map(plain, own) for row in top for key in row)
-    if is_text or (any(map(examples.is_vw_json, top)) and not has_own):
+    table_columns = [columns.get(name) or name for name in ("action_prob", "reward")]
+    is_text = file.format == "csv" and text.is_vw_text(file, table_columns)
+    is_table = any(plain(key) in map(plain, table_columns) for row in top for key in row)
+    if is_text or (any(map(examples.is_vw_json, top)) and not is_table):
         if options.features or columns:
             raise ConfigError(
                 f"{file} is a Vowpal Wabbit log, whose fields are fixed. Leave out --column and --features."
@@ -230,17 +239,18 @@ def _with_probability(source: _Source, probability: float | None) -> Iterator[Ma
 
 
 class _Reading:
-    """One pass over a file, which gives every row a fate."""
+    """One pass over a file, which uses each row or counts it under one status."""
 
-    def __init__(self, shaper: Normalizer, rejected: TextIO, erased: Erased) -> None:
-        self._shaper, self._rejected, self._erased = shaper, rejected, erased
+    def __init__(self, normalizer: Normalizer, rejected: TextIO, erased: Erased) -> None:
+        self._normalizer, self._rejected, self._erased = normalizer, rejected, erased
         self._reasons: dict[str, Rejection] = {}
         self._seen: dict[str, tuple[bytes, int]] = {}  # each id's content and first line
         self._conflicting: set[str] = set()
-        self.fates: Counter[str] = Counter()
+        self.counts = dict.fromkeys(LINE_STATUSES, 0)
         self.digest, self.survey = hashlib.sha256(), FeatureSummary()
 
     def read(self, source: Iterable[Mapped], location: Location) -> pa.Table:
+        """Return the usable rows. Raise if there are none."""
         rows, batches = self._usable(source, location), []
         while batch := list(islice(rows, 10_000)):
             batches.append(pa.RecordBatch.from_pylist(batch, SCHEMA))
@@ -250,27 +260,29 @@ class _Reading:
         for event_id in sorted(self._conflicting):
             self._reject("conflicting", self._seen[event_id][1], _conflict(event_id))
         table = table.filter(~pc.field("event_id").isin(pa.array(list(self._conflicting), pa.string())))
+        if not table.num_rows:
+            why = "; ".join(map(describe, self.rejections()[:3])) or "it has no rows"
+            raise DataError(f"{location} has no row that can be used: {why}.")
         return _with_all_actions(table, location)
 
     def rejections(self) -> list[Rejection]:
+        """Return why rows were left out, the commonest reason first."""
         return sorted(self._reasons.values(), key=lambda rejection: -rejection.rows)
 
     def _usable(self, source: Iterable[Mapped], location: Location) -> Iterator[dict[str, Any]]:
-        for mapped in source:
+        for mapped in self._normalizer.checked(source):
             if self._erased.has_unit(mapped.fields.get("unit_id")):
                 self._reject("erased", mapped.row.line, Fault("the unit has been erased"))
                 continue
-            row, line = self._shaper.shape(mapped), mapped.row.line
-            if (
-                isinstance(row, Fault) and row.reason == UNPLACED
-            ):  # the other rows alone would teach only failures
-                raise DataError(f"{location}, line {line}: {UNPLACED}.")
+            row, line = self._normalizer.shape(mapped), mapped.row.line
             if isinstance(row, Fault):
+                if row.reason == UNPLACED:  # the other rows alone would teach only failures
+                    raise DataError(f"{location}, line {line}: {UNPLACED}.")
                 self._reject("malformed", line, row)
             elif mapped.fields.get("shown") is False:
                 self._reject("not_shown", line, Fault("the action was never shown"))
             elif self._is_new(row, line, named="event_id" in mapped.fields):
-                self.survey.add(drop_paths(mapped.fields["observation"], self._shaper.drop), line)
+                self.survey.add(drop_paths(mapped.fields["observation"], self._normalizer.drop), line)
                 yield row
 
     def _is_new(self, row: dict[str, Any], line: int, *, named: bool) -> bool:
@@ -290,12 +302,12 @@ class _Reading:
             self._reject("conflicting", line, _conflict(event_id))
         return False
 
-    def _reject(self, fate: str, line: int, fault: Fault) -> None:
+    def _reject(self, status: str, line: int, fault: Fault) -> None:
         value = None if fault.value is None else repr(fault.value)[:80]
         first = Rejection(reason=fault.reason, first_line=line, first_value=value)
         self._reasons.setdefault(fault.reason, first).rows += 1
-        self.fates[fate] += 1
-        print(to_json({"line": line, "fate": fate, "reason": str(fault)}).decode(), file=self._rejected)
+        self.counts[status] += 1
+        print(to_json({"line": line, "fate": status, "reason": str(fault)}).decode(), file=self._rejected)
 
 
 def _conflict(event_id: str) -> Fault:
@@ -315,12 +327,12 @@ def _with_all_actions(table: pa.Table, location: Location) -> pa.Table:
     return _with_menu(table, table["actions"].combine_chunks(), actions)
 
 
-def _with_menu(table: pa.Table, own: pa.Array, actions: list[str]) -> pa.Table:
-    """`actions` in each row that has none of its own."""
+def _with_menu(table: pa.Table, listed_menus: pa.Array, actions: list[str]) -> pa.Table:
+    """Fill the column `actions` from `listed_menus`, and with `actions` where that is null."""
     # As a dictionary, since a long list in every row would fill the memory.
-    listed = own.dictionary_encode()
-    menus = pa.concat_arrays([listed.dictionary, pa.array([to_json(actions).decode()])])
-    column = pa.DictionaryArray.from_arrays(listed.indices.fill_null(len(menus) - 1), menus)
+    encoded = listed_menus.dictionary_encode()
+    menus = pa.concat_arrays([encoded.dictionary, pa.array([to_json(actions).decode()])])
+    column = pa.DictionaryArray.from_arrays(encoded.indices.fill_null(len(menus) - 1), menus)
     return table.set_column(SCHEMA.get_field_index("actions"), "actions", column)
 
 

@@ -28,6 +28,8 @@ MIN_GAIN = 0.01  # of the log loss, so that probabilities which were rounded or 
 
 
 class Leak(NamedTuple):
+    """A condition on one feature under which the actions are not drawn as their probabilities say."""
+
     evidence: float  # the log e-value
     feature: str
     where: str  # the condition on it
@@ -38,6 +40,7 @@ class Leak(NamedTuple):
 
 
 def require_no_leak(table: pa.Table, source: object) -> None:
+    """Raise if a feature gives the action away, and name the feature."""
     if not (leaks := find_leaks(table)):
         return
     first, names = leaks[0], some_of([leak.feature for leak in leaks])
@@ -53,7 +56,7 @@ def require_no_leak(table: pa.Table, source: object) -> None:
 
 
 def find_leaks(table: pa.Table) -> list[Leak]:
-    """The features that give the action away, the plainest first."""
+    """Return the features that give the action away, the strongest evidence first."""
     table = table.filter(pc.field("action_prob").is_valid() & ~pc.field("holdout"))
     if len(table) < MIN_ROWS:
         return []
@@ -85,7 +88,7 @@ def find_leaks(table: pa.Table) -> list[Leak]:
 
 
 def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
-    """Groups of rows by a feature: whether it is there, its commonest values, and its size."""
+    """Yield groups of rows by a feature: by whether it is filled, by its commonest values, and by size."""
     rows, counts = np.array(column.rows, np.intp), Counter(column.values)
     yield "is filled", rows
     # With thousands of rare features, this would be nearly all rows each time.

@@ -1,29 +1,35 @@
-"""Already-joined history, checked and brought into the shape of a join's rows."""
+"""Check rows of already-joined history by the join's rules, and give them the shape of a join's rows."""
 
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from pydantic_core import to_json
 
 from banditflow.features.paths import drop_paths
-from banditflow.importers import slates
-from banditflow.schema import CARRIED, CATALOGUE_VERSION, FIELDS, MAX_ACTIONS, MAX_DEPTH, MIN_PROBABILITY
+from banditflow.jobs.join.parsing import Checks
+from banditflow.schema import CARRIED, CATALOGUE_VERSION, FIELDS, MAX_DEPTH
 from banditflow.store.rows import sample_prob
-from banditflow.tables.cells import as_number
+from banditflow.tables import cells
 from banditflow.tables.mapping import Fault, Mapped
 from banditflow.values import too_deep
 
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"
+UNPLACED = "the slate has a reward, but none of its items has. Give each place its `reward`"
+BATCH_BYTES = 4 * 2**20  # of rows that are checked at once
+_RESERVED = "{0} is not {1} (if the column is a feature, rename it or give --column {0}=)"
+# A log line needs these fields, but an imported row may lack them.
+_PLACEHOLDERS = {"type": "actions", "event_id": "unnamed", "timestamp": 1e9, "action_prob": 1}
+_QUOTED_FIELDS = {FIELDS[name].fault: name for name in ("action", "action_prob", "sample_prob")}
 _LEGACY_NO_ID = "not-apply-to-warm-start"
 _DAY_MS = 86_400_000
 
 
 class Normalizer:
-    """Takes one file's rows in order."""
+    """Checks and shapes the rows of one file, which must come in order."""
 
     def __init__(
         self,
@@ -42,38 +48,47 @@ class Normalizer:
         self._times_seen: Counter[str] = Counter()
         self.repeats_kept = 0
 
+    def checked(self, rows: Iterable[Mapped]) -> Iterator[Mapped]:
+        """Yield each row with its fault, if it has one. The join's SQL holds the rules for a decision."""
+        batch, size = [], 0
+        for mapped in rows:
+            batch.append(mapped if mapped.fault else self._prepared(mapped))
+            if (size := size + len(to_json(mapped.row.cells, bytes_mode="hex", fallback=str))) > BATCH_BYTES:
+                yield from self._with_faults(batch)
+                batch, size = [], 0
+        yield from self._with_faults(batch)
+
     def shape(self, mapped: Mapped) -> dict[str, Any] | Fault:
-        fields = mapped.fields
-        menu = self._menu(fields)
-        action = _spelled_as_in(menu, fields.get("action"))
-        if fault := mapped.fault or self._fault(fields, menu, action):
-            return fault
+        """Return a row from `checked` as a joined row, or why it cannot be one."""
+        if mapped.fault:
+            return mapped.fault
+        fields, menu = mapped.fields, self._menu(mapped.fields)
         observation = drop_paths(fields["observation"], self.drop)
         # The SageMaker RL orchestrator's joined data has arrays and a split, but no times.
         legacy = isinstance(observation, list) and "sample_prob" in fields and "timestamp" not in fields
         if legacy:
             observation = list(map(_unquoted, observation))
-        elif isinstance(observation, dict):  # the order of columns makes no other data set
+        elif isinstance(observation, dict):  # so that the order of columns makes no other data set
             observation = dict(sorted(observation.items()))
         time_ms = round(fields.get("timestamp", 0) * 1000)
         event_id = self._id(mapped, time_ms, legacy)
-        known = not fields.get("sampled") and "action_prob" in fields
+        has_probability = not fields.get("sampled") and "action_prob" in fields
         described = self._described(fields.get("action_features"))
-        # The content names the import, so a later field is only there where it is given.
+        if "sample_prob" not in fields:
+            fields = fields | {"sample_prob": sample_prob(fields.get("unit_id") or event_id)}
+        # The import is named by a hash of these rows, so any other field is there only where it is given.
         row = {
             "event_id": event_id,
             "time_ms": time_ms,
             "observation": to_json(observation, inf_nan_mode="null").decode(),
             "actions": _as_json(menu) if menu else None,  # None stands for all that the file names
             "action_features": to_json(described, inf_nan_mode="null").decode() if described else None,
-            "action": action,
-            "action_prob": min(fields["action_prob"], 1) if known else None,
-            "action_probs": fields.get("action_probs") if known else None,
+            "action": fields["action"],
+            "action_prob": min(fields["action_prob"], 1) if has_probability else None,
+            "action_probs": fields.get("action_probs") if has_probability else None,
             "reward": fields.get("reward", self._default),
             "rewards": int("reward" in fields),
-            "sample_prob": fields["sample_prob"]
-            if "sample_prob" in fields
-            else sample_prob(fields.get("unit_id") or event_id),
+            "sample_prob": fields["sample_prob"],
             "model_id": fields.get("model_id"),
             "baseline_action": _spelled_as_in(menu, fields.get("baseline_action")),
             "unit_id": fields.get("unit_id"),
@@ -82,46 +97,58 @@ class Normalizer:
         row |= {name: fields[name] for name, *_ in CARRIED if name in fields and name not in row}
         if self._catalogue and not described:
             row.setdefault("catalogue_version", self._catalogue)
-        if re.fullmatch(CATALOGUE_VERSION, version := row.get("catalogue_version", "")):
-            self.catalogues.add(version)
-        if not slates.is_slate(fields.get("slate")):
-            return row
-        placed = slates.shaped(fields["slate"], menu, action, fields.get("reward"), self._default)
-        return placed if isinstance(placed, Fault) else row | placed
+        if "catalogue_version" in row:
+            self.catalogues.add(row["catalogue_version"])
+        return self._with_slate(row, fields["slate"]) if len(fields.get("slate", ())) > 1 else row
+
+    def _prepared(self, mapped: Mapped) -> Mapped:
+        """Spell actions as the menu does, and apply the few rules that hold for imports alone."""
+        fields, fault = mapped.fields, None
+        fields["action"] = _spelled_as_in(self._menu(fields), fields.get("action"))
+        observation, described = fields.get("observation", []), fields.get("action_features") or []
+        if "action_prob" not in fields and self._needs_probability:
+            fault = Fault(NO_PROBABILITY)
+        elif too_deep(observation, MAX_DEPTH) or too_deep(described, MAX_DEPTH + 1):
+            fault = Fault(f"features are nested over {MAX_DEPTH} deep")
+        elif (version := fields.get("catalogue_version")) and not re.fullmatch(CATALOGUE_VERSION, version):
+            fault = Fault(_RESERVED.format("catalogue_version", "a version of the catalogue"), version)
+        elif "slate" in fields:
+            try:
+                fields["slate"] = list(map(_place, fields["slate"]))
+            except (KeyError, TypeError, ValueError):
+                fault = Fault(_RESERVED.format("slate", "a list of places with action and action_prob"))
+        return Mapped(mapped.row, fields, fault)
+
+    def _with_faults(self, batch: list[Mapped]) -> Iterator[Mapped]:
+        lines = [b"{}" if mapped.fault else _as_log_line(mapped.fields) for mapped in batch]
+        for mapped, reason in zip(batch, Checks(self._actions or None).faults(lines), strict=True):
+            if reason and not mapped.fault:
+                yield mapped._replace(fault=Fault(reason, mapped.fields.get(_QUOTED_FIELDS.get(reason, ""))))
+            else:
+                yield mapped
+
+    def _menu(self, fields: dict[str, Any]) -> tuple[str, ...]:
+        """Return the eligible actions, as a join works them out, or () if nothing lists them."""
+        described = fields.get("action_features")
+        menu = fields.get("actions") or (isinstance(described, dict) and described) or self._actions
+        if not menu and (described or fields.get("action_probs")) and fields.get("action"):
+            return (fields["action"],)
+        return tuple(menu)
 
     def _described(self, described: Any) -> Any:
         if isinstance(described, dict):
-            return {action: drop_paths(own, self.drop) for action, own in described.items()}
-        return described and [drop_paths(own, self.drop) for own in described]
+            return {action: drop_paths(features, self.drop) for action, features in described.items()}
+        return described and [drop_paths(features, self.drop) for features in described]
 
-    def _menu(self, fields: dict[str, Any]) -> tuple[str, ...]:
-        described = fields.get("action_features")
-        return tuple(fields.get("actions") or (isinstance(described, dict) and described) or self._actions)
-
-    def _fault(self, fields: dict[str, Any], menu: tuple[str, ...], action: str | None) -> Fault | None:
-        chance, chances = fields.get("action_prob"), fields.get("action_probs")
-        described = fields.get("action_features")
-        if action is None:
-            return Fault("action is missing")
-        if "observation" not in fields:
-            return Fault("observation is missing")
-        if menu and action not in menu:
-            return _wrong("action", action)
-        if menu is not self._actions and (len(menu) > MAX_ACTIONS or len(set(menu)) < len(menu)):
-            return _wrong("actions")
-        if chance is None and self._needs_probability:
-            return Fault(NO_PROBABILITY)
-        if chance is not None and not MIN_PROBABILITY <= chance <= 1 + 1e-6:
-            return _wrong("action_prob", chance)
-        if chance and chances is not None and not _agree(chances, menu, action, chance):
-            return _wrong("action_probs")
-        if isinstance(described, list) and len(described) not in (0, len(menu)):
-            return _wrong("action_features")
-        if not 0 <= fields.get("sample_prob", 0) <= 1:
-            return _wrong("sample_prob", fields["sample_prob"])
-        if too_deep(fields["observation"], MAX_DEPTH) or too_deep(described or [], MAX_DEPTH + 1):
-            return Fault(f"features are nested over {MAX_DEPTH} deep")
-        return None
+    def _with_slate(self, row: dict[str, Any], slate: list[dict[str, Any]]) -> dict[str, Any] | Fault:
+        """An imported slate's places carry their rewards, and the row's reward is their sum."""
+        amounts = [place.pop("reward") for place in slate]
+        rewards = [self._default if amount is None else amount for amount in amounts]
+        rewarded = len(amounts) - amounts.count(None)
+        if not rewarded and row["reward"] not in (self._default, sum(rewards)):
+            return Fault(UNPLACED, row["reward"])
+        places = {"slate": to_json(slate).decode(), "slate_rewards": rewards}
+        return row | places | {"reward": sum(rewards), "rewards": rewarded}
 
     def _id(self, mapped: Mapped, time_ms: int, legacy: bool) -> str:
         """A row without an id is named by its content, so that it keeps its name in a later export."""
@@ -129,7 +156,7 @@ class Normalizer:
         if name and name != _LEGACY_NO_ID:
             if not legacy:
                 return str(name)
-            # The old trainer learned every row of its join, repeated ids included.
+            # The orchestrator's trainer learned every row of its join, repeated ids included.
             self.repeats_kept += name in self._times_seen
         else:
             content = to_json(list(mapped.row.cells.values()), bytes_mode="hex")
@@ -140,8 +167,21 @@ class Normalizer:
         return str(name) if self._times_seen[name] == 1 else f"{name}#{self._times_seen[name]}"
 
 
-def _wrong(field: str, value: object = None) -> Fault:
-    return Fault(FIELDS[field].fault, value)
+def _as_log_line(fields: dict[str, Any]) -> bytes:
+    """Return a row as a decision's log line. Its observation is already parsed, so an empty one stands in."""
+    line = (
+        _PLACEHOLDERS | fields | {name: fields.get(name) or None for name in ("actions", "action_features")}
+    )
+    line["observation"] = [] if "observation" in fields else None
+    if "action_prob" not in fields:
+        line.pop("action_probs", None)
+    return to_json(line, inf_nan_mode="null")
+
+
+def _place(place: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a slate's place, with its action as text and its numbers as floats."""
+    chosen = {"action": cells.name(place["action"]), "action_prob": cells.number(place["action_prob"])}
+    return place | chosen | {"reward": None if place.get("reward") is None else cells.number(place["reward"])}
 
 
 @lru_cache(maxsize=1000)
@@ -154,20 +194,11 @@ def _spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:
     if action is None or action in menu:
         return action
     typed = action.strip().casefold()
-    alike = [each for each in menu if each.casefold() in (typed, typed.removesuffix(".0"))]
+    alike = [name for name in menu if name.casefold() in (typed, typed.removesuffix(".0"))]
     return alike[0] if len(alike) == 1 else action
 
 
-def _agree(chances: list[float], menu: tuple[str, ...], action: str, chance: float) -> bool:
-    return (
-        len(chances) == len(menu) > 0
-        and min(chances) >= 0
-        and abs(sum(chances) - 1) < 0.01
-        and abs(chances[menu.index(action)] / chance - 1) < 0.01
-    )
-
-
 def _unquoted(value: Any) -> Any:
-    """Athena wrote the old system's numbers as text."""
-    number = as_number(value, ",") if isinstance(value, str) else None
+    """Athena wrote the orchestrator's numbers as text."""
+    number = cells.as_number(value, ",") if isinstance(value, str) else None
     return value if number is None else number

@@ -1,4 +1,4 @@
-"""Slates as examples: one for each place, without the effect of position. See docs/catalogue.md."""
+"""Turn slates into an example for each place, without the effect of position. See docs/catalogue.md."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,9 +16,9 @@ LEAST_EFFECT = 0.05
 def by_place(
     contexts: Contexts, places: Places, limit: Callable[[Floats], Floats], unpaid: float
 ) -> tuple[Examples, Floats]:
-    """Also gives each position's effect. `limit` caps and tames the total of a slate.
+    """Return an example for each place, and each position's effect. `limit` bounds a slate's total reward.
 
-    Position scales how far a reward lies from `unpaid`, that of a place which gets none.
+    Position scales how far a reward lies from `unpaid`, the reward of a place that gets none.
     """
     totals = np.bincount(places.rows, places.reward).astype(float)
     reward = (
@@ -38,21 +38,18 @@ def by_place(
             menus.append(contexts.actions[row])
             described.append(contexts.action_features[row])
         chosen.append(menus[-1].index(action))
-    seen, effect = contexts.observations, effects[places.places]
-    observations = picked(seen, places.rows)
+    effect = effects[places.places]
+    by_row = Contexts(picked(contexts.observations, places.rows), menus, described)
     # Dividing by the effect makes a lower place's reward noisier, so it weighs less.
     worth = unpaid + (reward - unpaid) / effect
-    taken = np.array(chosen, np.intp)
-    return Examples(
-        Contexts(observations, menus, described), taken, places.probability, worth, effect
-    ), effects
+    return Examples(by_row, np.array(chosen, np.intp), places.probability, worth, effect), effects
 
 
 def position_effects(places: Places, reward: Floats) -> Floats:
-    """What an item earns in each place, as a multiple of what it would in the first.
+    """Return what an item earns in each place, as a multiple of what it would earn in the first.
 
-    Better items stand higher, so plain means overstate it. Here each pair of neighbours weighs as much as
-    the chance that it had come in the other order. Then each item counts alike in both places.
+    Better items stand higher, so plain means overstate the effect. Here each pair of neighbours is weighted
+    by the chance that it had come in the other order, so that each item counts alike in both places.
     """
     upper = np.flatnonzero(places.places[1:] > 0)
     weights = 1 - np.where(
@@ -66,13 +63,17 @@ def position_effects(places: Places, reward: Floats) -> Floats:
     return np.asarray(np.append(1, ratios.cumprod()).clip(LEAST_EFFECT, 1 / LEAST_EFFECT))
 
 
-def said(effects: Floats) -> str:
+def describe_effects(effects: Floats) -> str:
+    """Return the position effects as a sentence."""
     lower = ", ".join(f"{effect:.0%} in place {place}" for place, effect in enumerate(effects[1:], 2))
     return f"Of what an item earns in the first place, it earns {lower}."
 
 
+said = describe_effects
+
+
 def _order_by_weights(places: Places, upper: Indices) -> Floats:
-    """As if the logger had drawn all places from one set of weights."""
+    """Return the chance of each pair's order, as if all places were drawn from one set of weights."""
     first = places.probability[upper]
     second = places.probability[upper + 1] * (1 - first)
     return np.asarray((1 - second) / (2 - first - second))

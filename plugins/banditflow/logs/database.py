@@ -1,4 +1,4 @@
-"""The DuckDB in which logs are read."""
+"""Open the DuckDB engine in which logs are read."""
 
 import uuid
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ CREATE MACRO regexp_like(text, pattern) AS regexp_matches(text, pattern);
 -- After one error, `try` takes 2,048 lines one by one, so bad lines are told apart before the slow part.
 CREATE MACRO fields_of(raw, fields) AS
     CASE WHEN json_valid(try(decode(raw))) THEN try(json_transform(decode(raw), fields)) END;
--- A line's own `type` counts first, then its location. Rewards may also lie among the decisions.
+-- A line's `type` counts first, then its location. Rewards may also lie among the decisions.
 CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
     WHEN j.type IN ('rewards', 'reward') THEN true
     WHEN j.type = 'actions' THEN false
@@ -40,7 +40,7 @@ def timed(source: str, zones: Zones) -> str:
 
 
 class _Engine(ExitStack):
-    """It starts when it is first used, spills to disk beyond `memory_mb`, and never downloads anything."""
+    """A DuckDB that starts on first use, spills to disk beyond `memory_mb`, and never downloads anything."""
 
     def __init__(self, memory_mb: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ _current: ContextVar[_Engine | None] = ContextVar("engine", default=None)
 
 @contextmanager
 def one_engine(memory_mb: int) -> Iterator[_Engine]:
-    """All that happens within shares one limit of memory, and the schema `main`."""
+    """Let every `database()` in the block share one engine: one limit of memory, and the schema `main`."""
     if outer := _current.get():
         yield outer
         return
@@ -86,7 +86,7 @@ def one_thread(connection: Connection) -> Iterator[None]:
 
 @contextmanager
 def database(memory_mb: int = 1024) -> Iterator[Connection]:
-    """A connection with a schema of its own, which goes with it."""
+    """Yield a connection with a fresh schema, which is dropped afterwards."""
     schema = f"work_{uuid.uuid4().hex}"
     with one_engine(memory_mb) as engine:
         try:

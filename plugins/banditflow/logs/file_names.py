@@ -1,4 +1,4 @@
-"""A log file's name may say which times it holds, so that nobody need read it to find out."""
+"""A server puts the range of a log file's times into its name, so that nobody need read it to find out."""
 
 import math
 import re
@@ -7,16 +7,17 @@ from typing import Any
 
 _HINT = re.compile(r"\.(?:decisions|rewards)\.([0-9]{1,12})-([0-9]{1,12})-([0-9]{1,18})\.jsonl\Z")
 _LATEST = 1e11  # a join takes no later time, and none before 0
-_SURE_TO_SHRINK = 1000  # bytes; gzip can leave a line or two at just the size they had
+_SURE_TO_SHRINK = 1000  # bytes; gzip may leave a smaller file at exactly the size it had
 
 
 class Hint:
-    """Follows the lines that are written to one file."""
+    """Tracks the times and the size of the lines that are written to one file."""
 
     def __init__(self) -> None:
         self._first, self._last, self.size, self._is_sure = math.inf, -math.inf, 0, True
 
     def add(self, lines: Iterable[Mapping[str, Any]], size: int) -> None:
+        """Take in the times of some lines, which add `size` bytes to the file."""
         self.size += size
         for line in lines:
             if (moment := line.get("timestamp")) is None and "observation" not in line:
@@ -27,18 +28,18 @@ class Hint:
                 self._is_sure = False
 
     def __str__(self) -> str:
-        """What goes before the extension: nothing, unless every line's time is known."""
+        """Return the part of the name before the extension, which is empty unless every time is known."""
         if not (self._is_sure and self.size):
             return ""
         return f".{math.floor(self._first)}-{math.ceil(self._last)}-{self.size}"
 
 
 def named_range(name: str, size: int) -> tuple[int, int] | None:
-    """Unix seconds, both inclusive, between which every line lies. A file of another size has changed."""
+    """Return the first and last Unix second in a file's name, unless the file's size has changed since."""
     hint = _HINT.search(name)
     return (int(hint[1]), int(hint[2])) if hint and int(hint[3]) == size else None
 
 
 def is_surely_plain(name: str, size: int) -> bool:
-    """A server writes no gzip, and nobody can have packed this file since."""
+    """Return whether a file is as a server wrote it, and so cannot be gzip."""
     return size >= _SURE_TO_SHRINK and named_range(name, size) is not None

@@ -1,4 +1,4 @@
-"""Log lines into a Firehose stream, within its limits."""
+"""Send log lines to a Firehose stream, within its limits."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -16,9 +16,9 @@ PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 def put_lines(session: Session, stream: str, lines: Iterable[bytes], keep: Callable[[bytes], None]) -> None:
-    """Raises unless Firehose took every line; if it took some, `keep` is first given the others.
+    """Send the lines, or raise. If Firehose took only some, `keep` is first called with the others.
 
-    Each must end in a newline, since Firehose adds none.
+    Each line must end in a newline, since Firehose adds none.
     """
     waiting = [b"".join(group) for group in _groups(lines, PACKED_BYTES, PACKED_BYTES)]
     records = len(waiting)
@@ -30,7 +30,7 @@ def put_lines(session: Session, stream: str, lines: Iterable[bytes], keep: Calla
 
 
 def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
-    """Takes out of `waiting` what Firehose has. An error of a whole call has had botocore's retries."""
+    """Send records, and remove from `waiting` those that Firehose took. botocore retries whole calls."""
     refusals = fruitless = 0
     while waiting:
         batch = next(_groups(waiting, MAX_CALL_BYTES, MAX_CALL_RECORDS))
@@ -47,7 +47,7 @@ def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
                 f"The Firehose stream {stream} takes nothing: {results[0]['ErrorCode']}. "
                 "If this lasts, have its quota raised."
             )
-        if refused:  # by chance, so that servers fall out of step
+        if refused:  # with jitter, so that servers do not retry in step
             sleep(PAUSES[min(refusals, len(PAUSES)) - 1] * random.uniform(0.5, 1))
 
 

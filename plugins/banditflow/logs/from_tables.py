@@ -1,4 +1,4 @@
-"""Log files that are CSV or Parquet tables, turned into JSON lines as they are read."""
+"""Turn log files that are CSV or Parquet tables into JSON lines, as they are read."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,15 +19,17 @@ _MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?")
 
 
 def is_table(name: str) -> bool:
+    """Return whether a log file's name says that it is a table."""
     return bool(re.search(r"\.(csv|tsv|parquet|pq)(\.gz)?$", name, re.IGNORECASE))
 
 
 def table_lines(
     location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> Iterator[list[tuple[int, bytes]]]:
-    """Batches of JSON lines, each with its line number in the table."""
-    table = partial(log_table, location, role, dialect, also_needed)
-    lines = _numbered(read := table(), _rewards(read, table) if role == "rewards" else read)
+    """Yield batches of JSON lines, each line with its number in the table."""
+    open_table = partial(log_table, location, role, dialect, also_needed)
+    table = open_table()
+    lines = _numbered(table, _rewards(table, open_table) if role == "rewards" else table)
     while batch := list(islice(lines, ROWS_AT_ONCE)):
         yield batch
 
@@ -35,7 +37,7 @@ def table_lines(
 def log_table(
     location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> MappedTable:
-    """A table whose rows are read as log lines."""
+    """Open a log file as a table of decisions or of rewards."""
     rewards, tables = role == "rewards", dialect.tables
     needed = [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
     return MappedTable(
@@ -84,7 +86,7 @@ def _numbered(table: MappedTable, rows: Iterable[Mapped]) -> Iterator[tuple[int,
 
 
 def _as_line(mapped: Mapped) -> bytes:
-    """A fault is passed on in a form that the join counts as malformed."""
+    """Return a row as a JSON line. A faulty row gets a form that the join counts as malformed."""
     fault = mapped.fault
     if fault and not fault.field:
         return str(fault).encode()

@@ -1,93 +1,164 @@
-"""What is known of the times in a log location, by day, folder and file. All of it is a cache."""
+"""The index of a log location: each file's size, version and ranges of time. All of it is a cache.
 
-from collections.abc import Iterable, Mapping
+There is one index file for each day of arrival. `days.json` is their table of contents: it has the times in
+each past day's files, so that a run need not list or read the days that cannot bear on its windows.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
 from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from banditflow.errors import DataError
 from banditflow.logs.dialect import Dialect
 from banditflow.logs.file_names import named_range
+from banditflow.logs.folders import NOT_A_LOG, PARTITION, walk
+from banditflow.logs.lines import LogSource
 from banditflow.logs.locations import LogLocations
-from banditflow.logs.time_scan import Range, Scanned
+from banditflow.logs.time_scan import NewFile, Range, Scanned
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
+from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
-CACHE = "logs-3"
+_FILES, _DAYS = TypeAdapter(dict[str, Scanned]), TypeAdapter(dict[date, list[Range]])
+_Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
-class Summary(NamedTuple):
-    """Of one folder of arrival. While it holds, nothing about the folder's files need be loaded."""
+class ListedLog(NamedTuple):
+    """A log file as one run's listing shows it."""
 
-    listing: str  # a digest
-    times: list[Range]
-    seal: str | None  # the folder's own version, where that would tell of any change
+    name: str
+    entry: ListedFile
+    arrival: Span | None  # the day or hour of its folder
 
-
-_Files, _Days = TypeAdapter(dict[str, Scanned]), TypeAdapter(dict[str, list[Range]])
-_Summaries, Digests = TypeAdapter(dict[str, Summary]), TypeAdapter(dict[str, str])
+    @property
+    def day(self) -> date | None:
+        """The day of arrival, or None for a file outside the dated folders."""
+        return self.arrival.start.date() if self.arrival else None
 
 
 class LogIndex:
-    """`days` has the times in each past day's files, so that few days need listing."""
+    """Lists one log location, and remembers the times in its files."""
 
-    def __init__(self, places: LogLocations, name: str, role: Role, dialect: Dialect) -> None:
-        self.name, self.role, self.quotable = name, role, places.include(name)
-        self.root = places.locate(name)
-        self._cache = places.cache / CACHE / digest([name, role, *dialect.key])
-        self.days = cached(_Days, self._cache / "days.json")
-        self._summaries: dict[str, dict[str, Summary]] = {}
+    def __init__(self, locations: LogLocations, name: str, role: Role, dialect: Dialect) -> None:
+        self.name, self.role, self._quotable = name, role, locations.include(name)
+        self._root, self._clock = locations.locate(name), locations.clock
+        self._cache = locations.cache / "logs-3" / digest([name, role, *dialect.key])
+        self._days = _load(_DAYS, self._cache / "days.json")
 
-    @property
-    def has_seen_files(self) -> bool:
-        return bool(self._cache.entries())
+    def require_mounted(self) -> None:
+        """Raise if a local folder outside the store is empty, though it has held files."""
+        if not self.name.startswith("/"):
+            return
+        is_empty = all(NOT_A_LOG.match(entry.location.name) for entry in self._root.entries())
+        if is_empty and self._cache.entries():
+            raise DataError(
+                f"The log location {self._root} is empty or missing, though it has held files. Mount or "
+                "restore it. If they are gone for good, take it out of `logs`, or ignore the check "
+                "missing_logs."
+            )
 
-    def summaries(self, day: str) -> dict[str, Summary]:
-        if day not in self._summaries:
-            self._summaries[day] = cached(_Summaries, self._cache / f"folders/{day}.json")
-        return self._summaries[day]
+    def list_files(self, arrivals: Span, times: Range) -> list[ListedLog]:
+        """List the files of the days around `arrivals`, and of the days that may hold a line in `times`."""
+        near = whole_days(arrivals, "UTC")
+        known_days = [day for day, ranges in self._days.items() if touches(ranges, times)]
 
-    def note_summaries(self, day: str, summaries: Mapping[str, Summary]) -> None:
-        if not summaries.items() <= self.summaries(day).items():
-            self._summaries[day] |= summaries
-            (self._cache / f"folders/{day}.json").replace(_Summaries.dump_json(self._summaries[day]))
+        def should_open(folder: str, period: Span) -> bool:
+            first_day, last_day = period.start.date(), (period.end - MILLISECOND).date()
+            if period.overlaps(near) or any(first_day <= day <= last_day for day in known_days):
+                return True
+            # A file may land any time after its lines, so each later day is listed once.
+            is_later = period.end > near.end and not PARTITION.search(folder)
+            return is_later and (first_day < last_day or first_day not in self._days)
 
-    def files(self, folder: str) -> dict[str, Scanned]:
-        return cached(_Files, self._files_of(folder))
+        return [
+            ListedLog(self.name + entry.location.path.removeprefix(self._root.path), entry, arrival)
+            for entry, arrival in walk(self._root, self._root, should_open)
+        ]
 
-    def note_files(self, folder: str, files: dict[str, Scanned]) -> None:
-        self._files_of(folder).replace(_Files.dump_json(files))
+    def look_up(self, files: Sequence[ListedLog]) -> tuple[dict[str, Scanned], list[NewFile]]:
+        """Return the times that names or the index give, and the files that must be read for theirs."""
+        known = {file.name: times for file in files if (times := _times_in_name(file))}
+        new_files = []
+        for day, day_files in _by_day(file for file in files if file.name not in known).items():
+            indexed = _load(_FILES, self._index_file(day))
+            for name, entry, arrival in day_files:
+                if (times := indexed.get(name)) and (times.size, times.version) == (
+                    entry.size,
+                    entry.version,
+                ):
+                    known[name] = times
+                else:
+                    source = LogSource(entry.location, entry.size, self.role, self._quotable)
+                    new_files.append(NewFile(name, source, entry.version, arrival))
+        return known, new_files
 
-    def note_days(self, times: Mapping[str, Iterable[Range]]) -> None:
-        if (days := self.days | {day: merged(ranges) for day, ranges in times.items()}) != self.days:
-            (self._cache / "days.json").replace(_Days.dump_json(days))
+    def save_files(
+        self, files: Sequence[ListedLog], known: Mapping[str, Scanned], scanned: Mapping[str, Scanned]
+    ) -> None:
+        """Write the index of each day on which a file was just `scanned`."""
+        for day, day_files in _by_day(files).items():
+            if any(file.name in scanned for file in day_files):
+                names = (file.name for file in day_files if not _times_in_name(file))
+                indexed = {name: times for name in names if (times := scanned.get(name) or known.get(name))}
+                self._index_file(day).replace(_FILES.dump_json(indexed))
 
-    def _files_of(self, folder: str) -> Location:
-        return self._cache / f"files/{digest(folder)}.json"
+    def save_days(self, files: Sequence[ListedLog], ranges: Mapping[str, Iterable[Range]]) -> None:
+        """Add the listed days that are over to the table of contents. `ranges` has the times by file."""
+        today = self._clock().date()
+        days = self._days | {
+            day: _merged(times for file in day_files for times in ranges.get(file.name, ()))
+            for day, day_files in _by_day(files).items()
+            if day and day < today
+        }
+        # Even an empty table shows `require_mounted` that the location has held files.
+        if days != self._days or (files and not days):
+            (self._cache / "days.json").replace(_DAYS.dump_json(days))
+
+    def _index_file(self, day: date | None) -> Location:
+        return self._cache / f"files/{day or 'undated'}.json"
 
 
-def by_its_name(name: str, entry: ListedFile) -> Scanned | None:
-    """What a server has said of a file. A long range may come from one stray time, so such a file is read."""
-    if not (named := named_range(name, entry.size)) or 1000 * (named[1] - named[0]) > HOUR_MS:
+def touches(ranges: Iterable[Range], other: Range) -> bool:
+    """Return whether any of the ranges shares a millisecond with the other one."""
+    return any(first <= other[1] and other[0] <= last for first, last in ranges)
+
+
+def _times_in_name(file: ListedLog) -> Scanned | None:
+    """A range of over an hour may come from one stray time, so such a file is read instead."""
+    entry = file.entry
+    if not (seconds := named_range(file.name, entry.size)) or 1000 * (seconds[1] - seconds[0]) > HOUR_MS:
         return None
-    times = [(1000 * named[0], 1000 * named[1])]
+    times = [(1000 * seconds[0], 1000 * seconds[1])]
     decisions, rewards = ([], times) if ".rewards." in entry.location.name else (times, [])
     return Scanned(entry.size, entry.version, entry.version, decisions, rewards, False, False, None)
 
 
-def cached(kind: TypeAdapter[dict[str, _Value]], file: Location) -> dict[str, _Value]:
+def _by_day(files: Iterable[ListedLog]) -> dict[date | None, list[ListedLog]]:
+    days = defaultdict(list)
+    for file in files:
+        days[file.day].append(file)
+    return days
+
+
+def _load(adapter: TypeAdapter[dict[_Key, _Value]], file: Location) -> dict[_Key, _Value]:
     try:
-        return kind.validate_json(file.read() or b"{}")
-    except ValidationError:  # a damaged cache is made anew
+        return adapter.validate_json(file.read() or b"{}")
+    except ValidationError:  # a damaged cache is rebuilt
         return {}
 
 
-def merged(ranges: Iterable[Range]) -> list[Range]:
+def _merged(ranges: Iterable[Range]) -> list[Range]:
+    """Merge the ranges that lie within an hour of each other."""
     runs: list[Range] = []
     for first, last in sorted(ranges):
         if runs and first <= runs[-1][1] + HOUR_MS:
-            first, last = runs[-1][0], max(last, runs.pop()[1])
-        runs.append((first, last))
+            runs[-1] = runs[-1][0], max(last, runs[-1][1])
+        else:
+            runs.append((first, last))
     return runs

@@ -1,11 +1,10 @@
-"""Log files as a SQL table of lines, so that each line can be accounted for."""
+"""Offer log files to DuckDB as a table of raw lines, so that each line can be accounted for."""
 
+import codecs
 import gzip
 import io
 import json
-import re
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
@@ -19,7 +18,7 @@ from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import is_table, table_lines
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location
-from banditflow.tables.files import DamagedFileError
+from banditflow.tables.files import GZIP_ERRORS, DamagedFileError, LineError, decompressed
 
 BLOCK_BYTES, SMALL_BYTES = 2 * 2**20, 8 * 2**20
 _EMPTY_BATCH_BYTES = 1000
@@ -31,6 +30,8 @@ _SCHEMA = pa.schema(
 
 
 class LogSource(NamedTuple):
+    """A log file to be read."""
+
     location: Location
     size: int  # when it was listed
     role: Role
@@ -38,14 +39,14 @@ class LogSource(NamedTuple):
 
 
 class _UnreadError(Exception):
-    """What follows in this file cannot be read, and nothing says how many lines that is."""
+    """The rest of a file cannot be read, and nothing says how many lines it holds."""
 
 
 @contextmanager
 def log_lines(
     connection: Connection, files: Mapping[int, LogSource], dialect: Dialect
 ) -> Iterator[dict[int, str]]:
-    """Offer the table `log_lines` for one scan. Gives why any file was not read to its end."""
+    """Register the table `log_lines`, for one scan. Yield why any file was not read to its end."""
     faults: list[OSError | DataError] = []
     unread: dict[int, str] = {}
 
@@ -54,9 +55,9 @@ def log_lines(
             for number, file in files.items():
                 last = 0
                 try:
-                    for places, lines in _numbered_lines(file, dialect):
-                        last = places[-1]
-                        yield _batch(number, file.role, places, lines)
+                    for line_numbers, lines in _numbered_lines(file, dialect):
+                        last = line_numbers[-1]
+                        yield _batch(number, file.role, line_numbers, lines)
                 except _UnreadError as why:
                     unread[number] = str(why)
                     rest = json.dumps({"banditflow_fault": f"the file {why}"}).encode()
@@ -70,25 +71,31 @@ def log_lines(
         raise faults[0]
 
 
+def register_lines(connection: Connection, lines: Sequence[bytes]) -> None:
+    """Register decision lines from memory as the table `log_lines`."""
+    batch = _batch(0, "decisions", np.arange(len(lines)), pa.array(lines, pa.binary()))
+    connection.register("log_lines", pa.Table.from_batches([batch]))
+
+
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """A batch costs DuckDB as much as 200 lines, and a quiet server's files hold a few each."""
+    """Merge small batches: each costs DuckDB as much as 200 lines, and a file may hold only a few."""
     small: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
-        if (own := batch.get_total_buffer_size()) >= BLOCK_BYTES // 2:
+        if (batch_size := batch.get_total_buffer_size()) >= BLOCK_BYTES // 2:
             yield batch
             continue
         small.append(batch)
-        if (size := size + own + _EMPTY_BATCH_BYTES) >= BLOCK_BYTES:
+        if (size := size + batch_size + _EMPTY_BATCH_BYTES) >= BLOCK_BYTES:
             yield pa.concat_batches(small)
             small, size = [], 0
     if small:
         yield pa.concat_batches(small)
 
 
-def _batch(number: int, role: Role, places: np.ndarray, lines: pa.Array) -> pa.RecordBatch:
-    whose = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
-    return pa.record_batch([whose[0], places, whose[1], lines], schema=_SCHEMA)
+def _batch(number: int, role: Role, line_numbers: np.ndarray, lines: pa.Array) -> pa.RecordBatch:
+    files, in_rewards = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
+    return pa.record_batch([files, line_numbers, in_rewards, lines], schema=_SCHEMA)
 
 
 def _numbered_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
@@ -109,27 +116,27 @@ def _table_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray
         pass
     try:
         for batch in table_lines(file.location, file.role, dialect):
-            places, texts = zip(*batch, strict=True)
-            yield np.array(places), pa.array(texts, pa.binary())
+            line_numbers, texts = zip(*batch, strict=True)
+            yield np.array(line_numbers), pa.array(texts, pa.binary())
     except DamagedFileError:
         raise _UnreadError(_CUT) from None
     except DataError as error:
         if file.quotable:
             raise
-        line = re.match(rf"{re.escape(str(file.location))}(, line \d+)", str(error))
+        line = f", line {error.line}" if isinstance(error, LineError) else ""
         raise DataError(
-            f"{file.location}{line[1] if line else ''} cannot be read as a table with the columns event_id "
+            f"{file.location}{line} cannot be read as a table with the columns event_id "
             "and reward. To see why, name its place in logs.rewards: no text is shown from any other."
         ) from None
 
 
 @contextmanager
 def _opened(source: LogSource) -> Iterator[IO[bytes]]:
-    """An output is named after the files as they were listed, so it must not be made of less."""
+    """Raise if the file has gone or shrunk, since a join is named after the files as they were listed."""
     location, again = source.location, "Join again, or clear the task, so that the logs are listed afresh."
     try:
         small = source.size <= SMALL_BYTES
-        # A bucket's own file cannot read a line up to a limit.
+        # A bucket's file object has no `readline` with a limit.
         file = io.BytesIO(location.read_existing()) if small else io.BufferedReader(location.open())  # type: ignore[type-var]
     except FileNotFoundError:
         raise DataError(f"{location} has gone since it was listed. {again}") from None
@@ -142,24 +149,22 @@ def _opened(source: LogSource) -> Iterator[IO[bytes]]:
 
 
 def _blocks(source: LogSource) -> Iterator[bytes]:
-    """Whole lines. Bytes that a plain local file gained after it was listed are left for the next join.
+    """Yield blocks of whole lines. What a plain local file gained since it was listed is left out.
 
     A bucket's object is read to its end: one with `Content-Encoding: gzip` holds more than its listed size.
     """
     with _opened(source) as file:
-        packed = file.read(2) == b"\x1f\x8b"
-        file.seek(0)
-        if not packed:
+        if not isinstance(content := decompressed(file), gzip.GzipFile):
             yield from _split(file, source.size if source.location.is_local else _ALL)
             return
-        unpacked = _Salvaged(gzip.GzipFile(fileobj=file))
+        unpacked = _Salvaged(content)
         yield from _split(io.BufferedReader(unpacked), _ALL)
         if unpacked.damaged:
             raise _UnreadError(_CUT)
 
 
 class _Salvaged(io.RawIOBase):
-    """A gzip file as far as it can be read. A large read would lose all that it had unpacked."""
+    """Reads a gzip file up to any damage, in small steps, since a failed read loses what it had unpacked."""
 
     def __init__(self, packed: gzip.GzipFile) -> None:
         self._packed, self.damaged = packed, False
@@ -170,7 +175,7 @@ class _Salvaged(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         try:
             return 0 if self.damaged else self._packed.readinto1(memoryview(buffer)[: 2**16])
-        except (EOFError, gzip.BadGzipFile, zlib.error):
+        except GZIP_ERRORS:
             self.damaged = True
             return 0
 
@@ -180,7 +185,7 @@ def _split(file: IO[bytes], remaining: int) -> Iterator[bytes]:
         remaining -= len(block)
         tail = b"" if block.endswith(b"\n") else file.readline(min(MAX_LINE_BYTES + 1, remaining))
         remaining -= len(tail)
-        yield (block + tail).removeprefix(b"\xef\xbb\xbf")
+        yield (block + tail).removeprefix(codecs.BOM_UTF8)
         while len(tail) > MAX_LINE_BYTES and not tail.endswith(b"\n"):  # skip the rest of an endless line
             tail = file.readline(min(MAX_LINE_BYTES + 1, remaining))
             remaining -= len(tail)

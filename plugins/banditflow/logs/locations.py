@@ -19,50 +19,55 @@ class Filter(Protocol):
     """Keeps lines out of the logs."""
 
     def apply(self, lines: bytes) -> bytes:
-        """The lines that may be logged."""
+        """Return the lines that may be logged."""
 
     def has_changed(self) -> bool:
-        """Whether `apply` might now keep out more than it last did."""
+        """Return whether `apply` might keep out more than it last did."""
 
 
 class LogLocations:
+    """The named locations of an experiment's decisions and rewards."""
+
     def __init__(self, store: Root, experiment: Experiment, clock: Clock, line_filter: Filter) -> None:
         self._store, self.experiment, self.clock, self._filter = store, experiment, clock, line_filter
         self.locate, self.cache = store.locate, store.cache
         self.decisions, self.rewards = self._names("decisions"), self._names("rewards")
 
     def queries(self, role: Role) -> dict[str, Query]:
-        """By the folder in which each one's rows are kept."""
+        """Return the log queries of a role, by the folder in which each one's rows are stored."""
         logs = self.experiment.logs
         reading = getattr(logs.tables, role), role == "decisions" and logs.tables.features
         return {
-            f"{QUERIES}/{role}-{digest([each.model_dump(), reading])}": each
-            for each in getattr(logs, role)
-            if isinstance(each, Query)
+            f"{QUERIES}/{role}-{digest([source.model_dump(), reading])}": source
+            for source in getattr(logs, role)
+            if isinstance(source, Query)
         }
 
     def _names(self, role: Role) -> tuple[str, ...]:
         """A server writes to the first, so that is never a query."""
-        given = [
-            self._store.name_of(each) for each in getattr(self.experiment.logs, role) if isinstance(each, str)
+        names = [
+            self._store.name_of(source)
+            for source in getattr(self.experiment.logs, role)
+            if isinstance(source, str)
         ]
-        return *(given or [role]), *self.queries(role)
+        return *(names or [role]), *self.queries(role)
 
     @property
     def of_decisions(self) -> str:
+        """The locations of decisions, as text for a message."""
         return ", ".join(str(self.locate(name)) for name in self.decisions)
 
     def include(self, name: str) -> bool:
-        """Whether a place lies in one that the experiment's file names. A form may name any other."""
+        """Return whether a place lies in one that the experiment's file names. A form may name any other."""
         named = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
-        return any(f"{self.locate(name)}/".startswith(f"{each}/") for each in named)
+        return any(f"{self.locate(name)}/".startswith(f"{location}/") for location in named)
 
     def owns(self, name: str) -> bool:
-        """Whether a place lies in the store."""
+        """Return whether a place lies in the store."""
         return f"{self.locate(name)}/".startswith(f"{self._store.root}/")
 
     def written(self, role: Role) -> Location:
-        """Where a server's lines go."""
+        """Return the location to which a server writes."""
         return self.locate((self.rewards if role == "rewards" else self.decisions)[0])
 
     def append(
@@ -86,12 +91,12 @@ class LogLocations:
                 if self._filter.has_changed() and (fewer := self._filter.apply(lines)) != lines:
                     file.replace(fewer, under)
             return
-        each = lines.splitlines(keepends=True)
-        if too_long := b"".join(line for line in each if len(line) > MAX_RECORD_BYTES):
+        single_lines = lines.splitlines(keepends=True)
+        if too_long := b"".join(line for line in single_lines if len(line) > MAX_RECORD_BYTES):
             file.replace(too_long, under)
         put_lines(
             self._store.session,
             (role == "rewards" and streams.rewards) or streams.decisions,
-            (line for line in each if len(line) <= MAX_RECORD_BYTES),
-            lambda rest: keep(too_long + rest),  # or the rest might one day be written over them
+            (line for line in single_lines if len(line) <= MAX_RECORD_BYTES),
+            lambda rest: keep(too_long + rest),  # or a retry's file could replace those lines
         )

@@ -1,4 +1,4 @@
-"""The times that a log file holds, found by reading it."""
+"""Read log files to find out which times they hold."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -45,6 +45,8 @@ _NO_LINES = "", None, None, False, False, False
 
 
 class NewFile(NamedTuple):
+    """A log file whose times are not known yet."""
+
     name: str
     source: LogSource
     version: str
@@ -52,6 +54,8 @@ class NewFile(NamedTuple):
 
 
 class Scanned(NamedTuple):
+    """What the index knows of one log file."""
+
     size: int
     version: str
     content: str  # changes when the file does
@@ -62,27 +66,28 @@ class Scanned(NamedTuple):
     unread: str | None  # why it could not be read to its end
 
 
-# A file that it leaves out is as if it had yet to arrive.
+# Finds the times of new files. A file that it leaves out is treated as not yet arrived.
 Scanner = Callable[[Sequence[NewFile], Dialect], Mapping[str, Scanned]]
 
 
 def scan(files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
+    """Read the files in DuckDB, and return the times of each by its name."""
     if not files:
         return {}
     sources = {number: file.source for number, file in enumerate(files)}
     with database() as connection, log_lines(connection, sources, dialect) as unread:
         query = _TIMED.replace("@timed@", timed("stamped", dialect.zones))
-        return summed_up(connection, query, dict(enumerate(files)), unread)
+        return times_by_file(connection, query, dict(enumerate(files)), unread)
 
 
-def summed_up(
+def times_by_file(
     connection: Connection, query: str, files: Mapping[int, NewFile], unread: Mapping[int, str]
 ) -> dict[str, Scanned]:
-    """`query` has a row for each line, as _TIMED is."""
-    found = {row[0]: row[1:] for row in connection.sql(_BY_FILE.format(query)).fetchall()}
+    """Sum up a query by file. The query has a row for each line, with the columns of _TIMED."""
+    by_file = {row[0]: row[1:] for row in connection.sql(_BY_FILE.format(query)).fetchall()}
     scanned = {}
     for number, file in files.items():
-        content, decisions, rewards, untimed, dated, binary = found.get(number, _NO_LINES)
+        content, decisions, rewards, untimed, dated, binary = by_file.get(number, _NO_LINES)
         times = decisions or [], rewards or [], untimed, dated
         # An archive has few newlines, so it would pass for a few malformed lines, however many it holds.
         why = unread.get(number, FOREIGN if binary and not any(times) else None)

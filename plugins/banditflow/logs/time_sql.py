@@ -62,18 +62,18 @@ _CHANGES_KNOWN = range(946_684_800, 2_524_608_000, _DAY)  # 2000 to 2050
 
 @cache
 def offset_sql(zones: Zones, wall_ms: str) -> str:
-    """The offset in milliseconds, spelled out, since SQL engines read a repeated hour differently."""
+    """Return SQL for a zone's offset in ms. It lists each change, as engines differ on a repeated hour."""
     cases, offset = [], 0
     for (since, zone), (until, _) in zip(zones, (*zones[1:], Period(2**62, "")), strict=False):
         changes = [(since, _offset(since // 1000, zone)), *_changes(zone)]
-        for start, following in (each for each in changes if since <= each[0] < until):
+        for start, following in (change for change in changes if since <= change[0] < until):
             cases.append(f"WHEN {wall_ms} < {start} THEN {offset}")
             offset = following
     return f"CASE {' '.join(cases)} ELSE {offset} END" if cases else "0"
 
 
 def _changes(zone: str) -> Iterator[tuple[int, int]]:
-    """From which time on the wall each new offset holds."""
+    """Yield each change of the clocks: the wall-clock time from which it holds, and the new offset."""
     for day in _CHANGES_KNOWN:
         if (new := _offset(day + _DAY, zone)) != _offset(day, zone):
             second = day + bisect_left(range(day, day + _DAY), True, key=lambda at: _offset(at, zone) == new)

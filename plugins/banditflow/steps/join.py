@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.config.experiment import earliest_reward, reach_of_decisions, windows_of
 from banditflow.config.health import Check
@@ -16,10 +15,9 @@ from banditflow.errors import ConfigError, DataError, HealthError
 from banditflow.health.checks import check_join
 from banditflow.health.missing_logs import loss
 from banditflow.jobs.join.parsing import Checks
-from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_FATES, JoinResult, JoinSpec
+from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_STATUSES, JoinResult, JoinSpec
 from banditflow.logs.database import one_engine
 from banditflow.logs.selection import LogSelection
-from banditflow.monitoring.infrastructure import lost_entries
 from banditflow.retention import erase, prune
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
@@ -28,36 +26,42 @@ from banditflow.store.ledger.profile import profile_rows
 from banditflow.store.ledger.records import Join, RewardRule
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.log_dialect import dialect_of
+from banditflow.store.machine import KnownStore
 from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.row_files import ROWS_FILE, row_files
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
 
-_RESTORE = (
-    "Restore them, or choose a later start. "
-    "If they were taken out on purpose, join again and ignore the check missing_logs."
-)
-
 
 @dataclass(frozen=True)
 class Joined:
-    join: Join
+    """What came of one window's join."""
+
+    join: Join  # the one that stands in the ledger
     result: JoinResult  # of the join that was just made
     stops_the_run: bool = False
-    kept: str | None = None  # why `join` is another one, which stays in the ledger
-    remedy: str = ""
+    kept_because: Literal["newer_join", "lost_logs"] | None = None  # if `join` is not the one just made
+    kept_span: Span | None = None
+    loss: str | None = None
 
     @property
     def counts(self) -> dict[str, int]:
+        """The number of lines under each status."""
         return self.result.counts
+
+    @property
+    def kept(self) -> str | None:
+        return self.kept_because and str(self)
 
     def __str__(self) -> str:
         join = self.join
-        if self.kept:
-            return f"{self.kept}, so {join.id} is kept."
-        sums = {fate: f" (sum {value:,.6g})" for fate, value in self.result.values.items()}
+        if self.kept_because == "newer_join":
+            return f"A later run has joined {self.kept_span}, so {join.id} is kept."
+        if self.kept_because == "lost_logs":
+            return f"Logs of {self.kept_span} are gone or damaged: {self.loss}, so {join.id} is kept."
+        sums = {status: f" (sum {value:,.6g})" for status, value in self.result.values.items()}
         lines = ", ".join(
-            f"{count:,} {fate}{sums.get(fate, '')}" for fate, count in self.counts.items() if count
+            f"{count:,} {status}{sums.get(status, '')}" for status, count in self.counts.items() if count
         )
         mean = f", mean reward {join.reward_sum / join.rows:.4g}" if join.rows else ""
         return (
@@ -66,74 +70,69 @@ class Joined:
         )
 
 
-def run(store: Store, order: JoinOptions, runner: Runner | None = None) -> list[Joined]:
-    """Raises if a window that was asked for is unhealthy, once every join is on record."""
-    runner, joins = runner or LocalRunner(store), []
-    # Otherwise a new ledger would begin in an empty mount.
-    if lost := lost_entries(store, store.ledger.state(), remember=False):
-        raise DataError(lost)
-    plan = plan_catch_up if order.catch_up else plan_range
+def run(store: Store, options: JoinOptions, runner: Runner | None = None) -> list[Joined]:
+    """Plan, run and record the joins. Once all are recorded, raise if a requested window is unhealthy."""
+    runner, joins = runner or Runner(store), []
+    # Without this check, an empty mount would get a new ledger.
+    KnownStore(store).checked_state(remember=False)
+    plan = plan_catch_up if options.catch_up else plan_range
     with one_engine(store.experiment.join.memory_mb):
-        specs = runner.plan_once(JoinSpec, lambda: plan(store, order, runner))
+        specs = runner.plan_once(JoinSpec, lambda: plan(store, options, runner))
         for manifest, spec in zip(runner.run_all(specs), specs, strict=True):
             joins.append(joined := record(store, spec, manifest))
-            runner.log(str(joined), warning=bool(joined.kept))
+            runner.log(str(joined), warning=bool(joined.kept_because))
     runner.on_recorded([joined.join for joined in joins])
     prune.after_joins(store, specs, runner)
-    require_healthy(joins)
+    _require_healthy(joins)
     return joins
 
 
-def plan_range(store: Store, order: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
-    """Join a range afresh under today's rules: as one join, or as one for each window."""
-    span, given = order.span, tuple(order.rewards_from)
+def plan_range(store: Store, options: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
+    """Plan to join a range afresh under today's rules: as one join, or as one for each window."""
+    span, rewards_from = options.span, tuple(options.rewards_from)
     _require_closed(store, span)
-    for name in given:
+    for name in rewards_from:
         if not store.locate(name).exists():
             raise ConfigError(f"The rewards location {store.locate(name)} does not exist.")
     state = store.ledger.since(span.start)
-    planner = _Planner(store, state, span, order.ignore_checks, runner).fetch_queries()
+    planner = _Planner(store, state, span, options.ignore_checks, runner)
     pieces = (
-        planner.by_window(span, from_first_decision=span.start == EPOCH, rewards_from=given)
-        if order.by_window
+        planner.by_window(span, from_first_decision=span.start == EPOCH, rewards_from=rewards_from)
+        if options.by_window
         else [span]
     )
-    if given:
-        return [planner.spec(piece, given) for piece in pieces]
-    return [planner.spec(*part) for piece in pieces for part in _by_rewards_place(state, piece)]
+    if rewards_from:
+        return [planner.spec(piece, rewards_from) for piece in pieces]
+    return [planner.spec(*part) for piece in pieces for part in _by_rewards_location(state, piece)]
 
 
-def plan_catch_up(store: Store, order: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
-    """Join the window, each earlier one that was missed, and each recent one that has gained files."""
-    window, state = order.span, store.ledger.state()
+def plan_catch_up(store: Store, options: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
+    """Plan to join the window, each earlier one that was missed, and each recent one whose files changed."""
+    window, state = options.span, store.ledger.state()
     _require_closed(store, window)
     horizon, timeline = store.experiment.join.horizon, state.timeline
     # Until some window has decisions, logs of any age are looked for.
-    first = (
-        min(timeline[0].start, window.start - horizon) if any(each.join.rows for each in timeline) else EPOCH
-    )
+    has_rows = any(segment.join.rows for segment in timeline)
+    first = min(timeline[0].start, window.start - horizon) if has_rows else EPOCH
     past = Span(start=max(first, state.trimmed_before), end=window.start)
     missed = past.without(timeline)
     # After a pause, files may have landed for the windows that were recent when it began.
-    resumed = min([window.start, *(each.end for each in state.segments(past)[-1:])])
+    resumed = min([window.start, *(segment.end for segment in state.segments(past)[-1:])])
     recent = state.segments(Span(start=resumed - horizon, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
-    planner = _Planner(
-        store, state, Span(start=earliest, end=latest), order.ignore_checks, runner
-    ).fetch_queries()
+    planner = _Planner(store, state, Span(start=earliest, end=latest), options.ignore_checks, runner)
 
     wanted: list[tuple[Span, tuple[str, ...]]] = [
         (piece, ())
         for gap in missed
         for piece in planner.by_window(gap, from_first_decision=not timeline or gap.start < timeline[0].start)
     ]
-    for given in {segment.join.rewards_from for segment in recent}:
-        own = [segment for segment in recent if segment.join.rewards_from == given]
-        for segment, files in zip(own, planner.logs(given).digests([each.join for each in own]), strict=True):
-            if files != segment.join.files_digest:
-                wanted += [(piece, given) for piece in segment.span.without([window])]
-    wanted += _by_rewards_place(state, window)
+    for segment in recent:
+        join = segment.join
+        if digest(planner.logs(join.rewards_from).bearing_on(join)) != join.files_digest:
+            wanted += [(piece, join.rewards_from) for piece in segment.span.without([window])]
+    wanted += _by_rewards_location(state, window)
     return [
         planner.spec(span, rewards_from, asked=window.contains(span))
         for span, rewards_from in sorted(wanted, key=lambda pair: pair[0].start)
@@ -141,7 +140,7 @@ def plan_catch_up(store: Store, order: JoinOptions, runner: Runner | None = None
 
 
 def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
-    """Put the join in the ledger, unless what stands there is newer, or has lines that are gone since."""
+    """Put the join in the ledger, unless the one there is newer, or had lines that are gone since."""
     judged: list[tuple[list[Segment], Joined]] = []
 
     def entry(state: State) -> Join | None:
@@ -151,28 +150,32 @@ def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
             judged.append((covered, _outcome(store, spec, manifest, covered)))
         joined = judged[-1][1]
         stands = [(old.span, old.join) for old in covered] == [(spec.window, joined.join)]
-        return None if joined.kept or stands else joined.join
+        return None if joined.kept_because or stands else joined.join
 
     store.ledger.commit(entry)
     return judged[-1][1]
 
 
 def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Segment]) -> Joined:
+    """Decide whether a new join replaces the `covered` stretches of the timeline."""
     result = JoinResult.model_validate(manifest.result)
     _require_rows(store, manifest)
     if newer := [old for old in covered if old.join.id != manifest.id and old.join.as_of >= spec.as_of]:
         undone = spec.asked and bool(result.rows and spec.window.without(newer))
-        why = f"A later run has joined {newer[0].span}"
-        return Joined(newer[0].join, result, undone, why, f"Join the rest of {spec.window} again.")
+        return Joined(newer[0].join, result, undone, "newer_join", newer[0].span)
     for old in covered:
         if lost := loss(store, spec, manifest, old):
-            why = f"Logs of {old.span} are gone or damaged: {lost}"
-            return Joined(old.join, result, spec.asked, why, _RESTORE)
-    own = next((old.join for old in covered if old.span == spec.window), None)
-    join = _checked(store, spec, manifest, ignored={*spec.ignore_checks, *(own.ignored if own else ())})
+            return Joined(old.join, result, spec.asked, "lost_logs", old.span, lost)
+    previous = next((old.join for old in covered if old.span == spec.window), None)
+    ignored = {*spec.ignore_checks, *(previous.ignored if previous else ())}
+    join = _checked(store, spec, manifest, result, ignored)
     # A healthy join stays so when repeated, whatever has been joined before it since.
-    if own and own.id == join.id and (not own.held_back or own.held_back == join.held_back):
-        join = own.model_copy(update={"as_of": max(own.as_of, spec.as_of)})  # older plans must still lose
+    if (
+        previous
+        and previous.id == join.id
+        and (not previous.held_back or previous.held_back == join.held_back)
+    ):
+        join = previous.model_copy(update={"as_of": max(previous.as_of, spec.as_of)})  # so older plans lose
     # A window that an earlier run has reported must not turn every later one red.
     reported = any(old.join.held_back for old in covered)
     return Joined(join, result, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
@@ -190,8 +193,10 @@ def _require_rows(store: Store, manifest: Manifest) -> None:
             ) from None
 
 
-def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Check]) -> Join:
-    result = JoinResult.model_validate(manifest.result)
+def _checked(
+    store: Store, spec: JoinSpec, manifest: Manifest, result: JoinResult, ignored: set[Check]
+) -> Join:
+    """Run the health checks, and return the join's record for the ledger."""
     state = store.ledger.since(spec.window.start)
     problems, watch, lateness = check_join(store, state, spec, result, manifest)
     profile = result.profile or profile_rows(store.root / manifest.path(ROWS_FILE), result.counts)
@@ -214,29 +219,36 @@ def _checked(store: Store, spec: JoinSpec, manifest: Manifest, ignored: set[Chec
 
 
 def summarise(joins: Sequence[Joined]) -> dict[str, Any]:
-    """Totals over the joins of one run, and the id of the newest."""
+    """Return the totals over the joins of one run, and the id of the newest."""
     return {
         "join_id": joins[-1].join.id if joins else None,
         "joins": len(joins),
         "rows": sum(joined.join.rows for joined in joins),
         "matched": sum(joined.join.matched for joined in joins),
         "reward_sum": sum(joined.join.reward_sum for joined in joins),
-        "counts": {fate: sum(joined.counts.get(fate, 0) for joined in joins) for fate in LINE_STATUSES},
-        "values": {fate: sum(joined.result.values.get(fate, 0) for joined in joins) for fate in VALUED_FATES},
+        "counts": {status: sum(joined.counts.get(status, 0) for joined in joins) for status in LINE_STATUSES},
+        "values": {
+            status: sum(joined.result.values.get(status, 0) for joined in joins) for status in VALUED_STATUSES
+        },
     }
 
 
-def require_healthy(joins: Sequence[Joined]) -> None:
-    if gone := [joined for joined in joins if joined.stops_the_run and joined.kept]:
-        raise DataError(f"{gone[-1]} {gone[-1].remedy}")
-    unhealthy = [joined.join for joined in joins if joined.stops_the_run]
-    if unhealthy:
+def _require_healthy(joins: Sequence[Joined]) -> None:
+    for joined in reversed(joins):
+        if joined.stops_the_run and joined.kept_because == "newer_join":
+            raise DataError(f"{joined} Join the rest of this run's range again.")
+        if joined.stops_the_run and joined.kept_because == "lost_logs":
+            raise DataError(
+                f"{joined} Restore them, or choose a later start. "
+                "If they were taken out on purpose, join again and ignore the check missing_logs."
+            )
+    if unhealthy := [joined.join for joined in joins if joined.stops_the_run]:
         findings = " ".join(f"{join.span}: {' '.join(join.held_back.values())}" for join in unhealthy[-5:])
         checks = ", ".join(sorted({check for join in unhealthy for check in join.held_back}))
+        windows = "this window" if len(unhealthy) == 1 else f"these {len(unhealthy)} windows"
         raise HealthError(
-            f"{findings} Nothing learns from "
-            f"{'this window' if len(unhealthy) == 1 else f'these {len(unhealthy)} windows'}"
-            f". Mend that and join again, or accept the logs as they are by ignoring the check: {checks}."
+            f"{findings} Nothing learns from {windows}. Mend that and join again, "
+            f"or accept the logs as they are by ignoring the check: {checks}."
         )
 
 
@@ -249,11 +261,15 @@ def _require_closed(store: Store, span: Span) -> None:
         )
 
 
-def _by_rewards_place(state: State, span: Span) -> list[tuple[Span, tuple[str, ...]]]:
-    """A place that someone gave for a range's rewards holds until they give another."""
-    given = [each.within(span.start, span.end) for each in state.segments(span) if each.join.rewards_from]
-    parts = [(each.span, each.join.rewards_from) for each in given]
-    return sorted([*parts, *((rest, ()) for rest in span.without(given))], key=lambda part: part[0].start)
+def _by_rewards_location(state: State, span: Span) -> list[tuple[Span, tuple[str, ...]]]:
+    """Split a span by where its rewards are read. A location given for a range holds until another is."""
+    redirected = [
+        segment.within(span.start, span.end) for segment in state.segments(span) if segment.join.rewards_from
+    ]
+    parts = [(segment.span, segment.join.rewards_from) for segment in redirected]
+    return sorted(
+        [*parts, *((rest, ()) for rest in span.without(redirected))], key=lambda part: part[0].start
+    )
 
 
 class _Planner:
@@ -263,32 +279,28 @@ class _Planner:
         self, store: Store, state: State, span: Span, ignore_checks: Sequence[Check], runner: Runner | None
     ) -> None:
         erase.finish(store, state)  # before the logs are listed, since it changes them
-        self._runner = runner or LocalRunner(store)
-        self._store, self._as_of, self._span, self._ignored = store, state.length, span, ignore_checks
+        self._store, self._runner, self._span = store, runner or Runner(store), span
+        self._as_of, self._erasures = state.length, len(state.erasures)
+        self._ignored, self._may_be_gone = ignore_checks, "missing_logs" in ignore_checks
         self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None
-        self._erasures = len(state.erasures)
         self._logs: dict[tuple[str, ...], LogSelection] = {}
-        self._dialect = dialect_of(
-            store, state, afresh="missing_logs" in ignore_checks and span.start == EPOCH
-        )
+        self._dialect = dialect_of(store, state, afresh=self._may_be_gone and span.start == EPOCH)
+        self._fetch_queries()
 
-    def fetch_queries(self) -> Self:
+    def _fetch_queries(self) -> None:
         store, experiment, span = self._store, self._store.experiment, self._span
-        fetch = partial(
-            query_logs.fetch, store, dialect=self._dialect, may_be_gone="missing_logs" in self._ignored
-        )
+        fetch = partial(query_logs.fetch, store, dialect=self._dialect, may_be_gone=self._may_be_gone)
         reach = reach_of_decisions(experiment, span)
         fetch("decisions", reach)
-        if span.start == EPOCH and store.logs.queries(
-            "rewards"
-        ):  # orders from before any decision are of no use
+        # Rewards from before the first decision are of no use.
+        if span.start == EPOCH and store.logs.queries("rewards"):
             times = LogSelection(store.logs, span, self._dialect).decision_times(span)
-            reach = reach.within(min(from_ms(times[0][0]) if times else span.end, span.end), reach.end)
+            reach = reach.within(from_ms(times[0][0]) if times else span.end, reach.end)
         near = Span(start=reach.start - earliest_reward(experiment), end=span.end + experiment.rewards.wait)
         fetch("rewards", near)
-        return self
 
     def logs(self, rewards_from: tuple[str, ...]) -> LogSelection:
+        """Return the log files, with rewards from the given locations, or else from the experiment's."""
         if rewards_from not in self._logs:
             experiment, span = self._store.experiment, self._span
             near = Span(start=span.start, end=span.end + experiment.rewards.delay)
@@ -297,7 +309,7 @@ class _Planner:
                 span,
                 self._dialect,
                 rewards_from,
-                may_be_gone="missing_logs" in self._ignored,
+                may_be_gone=self._may_be_gone,
                 scanner=self._runner.scanner(repr(rewards_from)) or partial(Checks(self._actions).scan, near),
             )
         return self._logs[rewards_from]
@@ -305,7 +317,7 @@ class _Planner:
     def by_window(
         self, span: Span, *, from_first_decision: bool, rewards_from: tuple[str, ...] = ()
     ) -> Iterator[Span]:
-        """Each window that may hold decisions, and each quiet stretch between them as one piece."""
+        """Yield each window that may hold decisions, and each quiet stretch between them as one piece."""
         windows, done = windows_of(self._store.experiment), span.start
         begun = not from_first_decision
         for first, last in self.logs(rewards_from).decision_times(span):
@@ -321,6 +333,7 @@ class _Planner:
             yield Span(start=done, end=span.end)
 
     def spec(self, window: Span, rewards_from: tuple[str, ...], asked: bool = True) -> JoinSpec:
+        """Return the spec of one window's join."""
         experiment = self._store.experiment
         return JoinSpec(
             window=window,

@@ -1,4 +1,4 @@
-"""Keeps what log queries return as log files. An answer replaces earlier ones for the days it covers."""
+"""Store the rows of log queries as log files. An answer replaces earlier ones for the days it covers."""
 
 import logging
 from collections import Counter, defaultdict
@@ -21,7 +21,7 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span, read_event_time, start_of, whole_days
 
 log = logging.getLogger(__name__)
-# A warehouse may keep local times, or compare them as text. The join goes by each row's own time.
+# A warehouse may keep local times, or compare them as text. The join goes by the time in each row.
 SLACK = timedelta(days=1)
 MANY_ROWS = 20  # fewer than this may well be deleted on purpose, though they are most of a day
 REPLACED = ".replaced"  # in a day's folder: how many of its rows have been changed or deleted
@@ -39,7 +39,7 @@ class _Day(NamedTuple):
 
 
 def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone: bool = False) -> None:
-    """Run each query for the days of `span`. Only `may_be_gone` lets an answer lack most of a day."""
+    """Run each query for the days of `span`. Raise if most of a day is missing, unless it `may_be_gone`."""
     for name, query in store.logs.queries(role).items():
         zone = store.experiment.timezone
         days = whole_days(Span(start=max(span.start, EPOCH), end=span.end), zone)
@@ -53,14 +53,14 @@ def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone
             except DataError as error:
                 raise DataError(str(error).replace(str(file), f"The query of logs.{role}")) from None
         erased.save_events()
-        asked = {
+        stored_days = {
             entry.location.name
             for entry in (store.root / name).entries()
             if _folder_of(bounds["start"]) <= entry.location.name <= _folder_of(bounds["end"])
         }
         changes = [
             _compared(store.root / name / day, answer[day], days, zone, erased)
-            for day in sorted({*answer, *asked})
+            for day in sorted({*answer, *stored_days})
         ]
         if not may_be_gone:
             _require_most_rows(changes, rows, role)
@@ -106,6 +106,7 @@ def _time_of(fields: dict[str, object]) -> datetime | date | None:
 
 
 def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, set[bytes]]:
+    """Group the lines by the folder of their day. Those without a time go into the folder `undated`."""
     days: dict[str, set[bytes]] = defaultdict(set)
     copies: Counter[bytes] = Counter()
     for line in lines:
@@ -121,7 +122,7 @@ def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, s
 
 
 def _compared(folder: Location, answer: set[bytes], days: Span, zone: str, erased: Erased) -> _Day:
-    """Outside `days` the answer may be cut off, so there it takes nothing back."""
+    """Compare an answer with a day's stored rows. Outside `days` it may be cut off, so it removes nothing."""
 
     def is_covered(line: bytes) -> bool:
         moment = _time_of(_fields(line))
@@ -137,7 +138,7 @@ def _compared(folder: Location, answer: set[bytes], days: Span, zone: str, erase
 
 
 def _require_most_rows(changes: list[_Day], rows: int, role: Role) -> None:
-    """A table that is being loaded again, or whose old rows have expired, is no correction."""
+    """Raise if most of a day is gone: a table that is being reloaded, or has expired, is no correction."""
     emptied = [day for day in changes if 2 * (day.removed - day.added) > day.stored]
     missing = sum(day.removed - day.added for day in emptied)
     if missing >= MANY_ROWS or (missing and not rows):
@@ -149,7 +150,7 @@ def _require_most_rows(changes: list[_Day], rows: int, role: Role) -> None:
 
 
 def _apply(day: _Day) -> None:
-    """If this is cut short, the next answer takes back what is left."""
+    """Write a day's changes. If this is cut short, the next answer removes what is left."""
     if day.removed:
         (day.folder / REPLACED).replace(b"%d" % (int((day.folder / REPLACED).read() or 0) + day.removed))
     content = b"".join(line + b"\n" for line in sorted(day.lines))

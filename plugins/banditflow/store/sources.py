@@ -1,4 +1,4 @@
-"""The data that a training may draw on."""
+"""Choose the joined and imported data that a training may draw on."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,6 +32,7 @@ class Source(Span):
     matched: int
 
     def part(self, split: float = 1, above: float = -1) -> RowRange:
+        """Return the rows whose `sample_prob` lies above `above`, and up to `split`."""
         return RowRange(**self.model_dump(include=set(RowRange.model_fields)), above=above, up_to=split)
 
 
@@ -41,13 +42,20 @@ class _Copied(BaseModel):
     matched: int
 
 
-def source_of_import(each: Import) -> Source:
+def source_of_import(record: Import) -> Source:
+    """Return an import as a source."""
     return Source(
-        start=each.start, end=each.end, output=each.id, dataset=each.id, rows=each.rows, matched=each.matched
+        start=record.start,
+        end=record.end,
+        output=record.id,
+        dataset=record.id,
+        rows=record.rows,
+        matched=record.matched,
     )
 
 
 def source_of(segment: Segment) -> Source:
+    """Return a stretch of the timeline as a source."""
     join = segment.join
     return Source(start=segment.start, end=segment.end, output=join.id, rows=join.rows, matched=join.matched)
 
@@ -55,9 +63,9 @@ def source_of(segment: Segment) -> Source:
 def joined_sources(
     state: State, span: Span, limits: TrainConfig, split: float, older_split: float
 ) -> tuple[list[Source], bool]:
-    """The newest usable windows within the limits, and whether older history could not add to them.
+    """Return the newest usable windows within the limits, and whether older history could add nothing.
 
-    The newest window counts at `split`, and the others at `older_split`.
+    The newest window's rows count at `split`, and the others' at `older_split`.
     """
     sources: list[Source] = []
     windows, rows = 0, 0.0
@@ -73,29 +81,29 @@ def joined_sources(
 
 
 def named_sources(store: Store, state: State, names: Sequence[str], span: Span) -> list[Source]:
-    """Joins of this experiment, by id or folder, and joined Parquet files from anywhere else."""
+    """Return the sources that a user named: joins by id or folder, or joined Parquet files from elsewhere."""
     sources: list[Source] = []
     for name in dict.fromkeys(names):
         join_id = store.name_of(name).removeprefix("joins/").partition("/")[0]
         if join_id.startswith("join-"):
-            found = [source_of(segment) for segment in state.usable(span) if segment.join.id == join_id]
-            if not found:
+            matches = [source_of(segment) for segment in state.usable(span) if segment.join.id == join_id]
+            if not matches:
                 raise ConfigError(
                     f"Cannot train on {join_id}: it is unknown, superseded, unhealthy, "
                     "excluded or out of range."
                 )
         else:
             copies = (_copy_in(store, file) for file in _parquet_files(store.locate(name)))
-            found = [copy.within(span.start, span.end) for copy in copies if copy.overlaps(span)]
-        sources += [source for source in found if source.rows and source not in sources]
+            matches = [copy.within(span.start, span.end) for copy in copies if copy.overlaps(span)]
+        sources += [source for source in matches if source.rows and source not in sources]
     return sources
 
 
 def _parquet_files(location: Location) -> list[Location]:
     files = [
-        each
-        for each in location.files()
-        if holds_rows(each.path) or (each.name.endswith(".parquet") and each.name != SET_ASIDE_FILE)
+        file
+        for file in location.files()
+        if holds_rows(file.path) or (file.name.endswith(".parquet") and file.name != SET_ASIDE_FILE)
     ]
     if not files:
         raise ConfigError(
@@ -110,8 +118,8 @@ def _copy_in(store: Store, file: Location) -> Source:
         copy = Path(folder) / ROWS_FILE
         file.fs.get_file(file.path, str(copy))
         _require_joined(copy, file)
-        if (kept := rows_without_erased(Location.of(str(copy)), Erased(store.root))) is not None:
-            copy.write_bytes(kept)
+        if (cleaned := rows_without_erased(Location.of(str(copy)), Erased(store.root))) is not None:
+            copy.write_bytes(cleaned)
         output = f"import-{checksum(copy)[:16]}"
         manifest = store.outputs.find(output) or store.outputs.publish(output, Path(folder), _summarise(copy))
     copied = _Copied.model_validate(manifest.result)

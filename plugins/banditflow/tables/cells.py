@@ -1,4 +1,4 @@
-"""What one cell of a user's table means. Each reader raises ValueError with what it wanted."""
+"""Read one cell of a user's table. Each reader raises ValueError, saying what the cell is not."""
 
 import re
 import unicodedata
@@ -32,7 +32,7 @@ _UNSET = datetime(1, 1, 1, tzinfo=UTC)
 
 
 def as_number(text: str, separator: str) -> float | None:
-    """None if it is not one. A decimal comma counts unless commas separate the columns."""
+    """Return text as a number, or None. A decimal comma counts unless commas separate the columns."""
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     if _NUMBER.fullmatch(text):
         return float(text)
@@ -53,7 +53,7 @@ class Numbers:
         return number(value)
 
     def feature(self, text: str) -> float | bool | str | None:
-        """A CSV cell as an application would send it: a number, true or false, a category, or missing."""
+        """Return a CSV cell as an application would send it: a number, a boolean, a category or None."""
         if (value := self._read(text)) is not None and not _CODE.fullmatch(text):
             return value
         lower = text.lower()
@@ -68,6 +68,7 @@ class Numbers:
         return as_number(text, self._separator())
 
     def _groups(self, mark: str, example: str) -> bool:
+        """Return whether a mark separates thousands in this file."""
         if mark == ".":
             return self._separator() != "," and "," in self._decimal_marks
         if mark == "," and self._separator() != "," and not self._decimal_marks:
@@ -80,16 +81,18 @@ class Numbers:
     @cached_property
     def _decimal_marks(self) -> set[str]:
         texts = (text for text in map(str, self._values()) if not _GROUPED.fullmatch(text))
-        return {found[1] for text in texts if (found := re.fullmatch(r"[-+]?\d+([.,])\d+", text))}
+        return {match[1] for text in texts if (match := re.fullmatch(r"[-+]?\d+([.,])\d+", text))}
 
 
 def number(value: Any) -> float:
+    """Return a value as a float, if it is a number within the limit for rewards."""
     if not isinstance(value, int | float | Decimal) or not -MAX_REWARD <= value <= MAX_REWARD:
         raise ValueError("is not a plain number")
     return float(value)
 
 
 def name(value: Any) -> str:
+    """Return a value as an id or an action."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
     if isinstance(value, bytes):
@@ -100,23 +103,25 @@ def name(value: Any) -> str:
 
 
 def flag(value: Any) -> bool:
-    if (found := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
+    """Return a value such as yes, 0 or TRUE as a boolean."""
+    if (truth := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
         raise ValueError("is not true or false")
-    return found
+    return truth
 
 
 def from_json_text(text: str) -> list[Any] | dict[str, Any] | None:
-    """None unless it is an array or an object."""
+    """Return the JSON array or object that text holds, or None."""
     if not text.lstrip().startswith(("[", "{")):
         return None
     try:
-        found: list[Any] | dict[str, Any] = repeated_keys.parse(text.encode())[0]
+        parsed: list[Any] | dict[str, Any] = repeated_keys.parse(text.encode())[0]
     except ValueError:
         return None
-    return found
+    return parsed
 
 
 def nested(value: Any) -> list[Any] | dict[str, Any]:
+    """Return a value, or its JSON text, as a list or a dictionary."""
     value = from_json_text(value) if isinstance(value, str) else value
     if not isinstance(value, list | dict):
         raise ValueError("is not a JSON array or object")
@@ -168,9 +173,10 @@ class Times:
         return round((days - _DAY_OF_1970) * 86400, 3)
 
     def spelled(self, text: str) -> datetime:
+        """Parse a time in any usual spelling. The column's other dates settle whether the day comes first."""
         day_first = False
-        if found := _DAY_AND_MONTH.search(text):
-            day_first = found[2] == "." or (found[1] != found[3] and self._is_day_first(text))
+        if match := _DAY_AND_MONTH.search(text):
+            day_first = match[2] == "." or (match[1] != match[3] and self._is_day_first(text))
         # dateutil reads GMT+1 as POSIX does, with the sign reversed.
         text = re.sub(r"(?i)(GMT|UTC)(?=[+-]\d)", "", text)
         return parser.parse(text, default=_UNSET, dayfirst=day_first, tzinfos=_zone)
@@ -186,7 +192,7 @@ class Times:
     @cached_property
     def _orders(self) -> set[bool]:
         dates = filter(None, (_DAY_AND_MONTH.search(str(value)) for value in self._column()))
-        pairs = {(int(found[1]), int(found[3])) for found in dates}
+        pairs = {(int(match[1]), int(match[3])) for match in dates}
         return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
 
 
@@ -195,7 +201,7 @@ def _is_midnight(moment: datetime | date) -> bool:
 
 
 def _are_days(column: Iterable[float | None]) -> bool:
-    """Whether a column's small numbers are days, to the second. A counter is whole, or ranges further."""
+    """Return whether a column holds a spreadsheet's days, to the second, rather than a counter."""
     inside = outside = 0
     exact = False
     for days in filter(None, column):

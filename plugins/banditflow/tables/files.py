@@ -1,8 +1,9 @@
-"""The rows of a CSV, Parquet or JSON-lines file, gzipped or not, as people save them.
+"""Read the rows of a CSV, Parquet or JSON-lines file, gzipped or not, as people save them.
 
 A CSV file may have any usual separator, blank rows, and a title above its header.
 """
 
+import codecs
 import csv
 import gzip
 import io
@@ -24,19 +25,38 @@ from banditflow.tables import repeated_keys
 from banditflow.tables.header import SAMPLED_LINES, Header, find_header
 
 Format = Literal["csv", "jsonl", "parquet"]
+GZIP_MAGIC = b"\x1f\x8b"
+GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 
 
 class Row(NamedTuple):
+    """One row of a table, as the file has it."""
+
     line: int  # where it ends; in Parquet, its number
     cells: dict[str, Any]  # by column, as the file spells it
     fault: str | None = None  # why it has no cells
 
 
 class DamagedFileError(DataError):
-    pass
+    """A file is cut off, or its compression or its pages are broken."""
+
+
+class LineError(DataError):
+    """One line of a table is wrong."""
+
+    line: int
+
+
+def decompressed(file: IO[bytes]) -> IO[bytes]:
+    """Return a reader of the file's content, which unpacks gzip whatever the file's name."""
+    is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+    file.seek(0)
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
 
 
 class TableFile:
+    """A table's file. Its format is told by its content, and its rows can be read more than once."""
+
     def __init__(self, location: Location, needed: Collection[str] = ()) -> None:
         """A CSV header is the first row that has every `needed` column."""
         self.location, self._needed = location, needed
@@ -51,48 +71,56 @@ class TableFile:
         return str(self.location)
 
     def rows(self) -> Iterator[Row]:
+        """Yield the rows, and count the blank ones in `blank`."""
         self.blank = 0
         if self.format == "parquet":
             return self._parquet_rows()
         return self._csv_rows(self.lines()) if self.format == "csv" else self._json_rows(self.lines())
 
     def lines(self) -> Iterator[str]:
+        """Yield the lines of a text file, with their line ends."""
         with self._opened() as file:
             text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
                 if len(line) > MAX_LINE_BYTES:
-                    raise DataError(f"{self}, line {number}: it is over 4 MiB. Remove or shorten it.")
-                yield line.removeprefix("\ufeff")  # files that were joined end to end keep their marks
+                    raise self.error_at(number, "it is over 4 MiB. Remove or shorten it.")
+                yield line.removeprefix("\ufeff")  # each of several concatenated files may bring its mark
 
     def notes(self) -> Iterator[str]:
+        """Yield what the user should know about how the file was read."""
         if self._title:
-            more = f" and {len(self._title) - 1} more lines" * (len(self._title) > 1)
+            more = f" and {len(self._title) - 1} more lines" if len(self._title) > 1 else ""
             yield f"Read as a title above the header: {self._title[0][:80]!r}{more}."
+
+    def error_at(self, line: int, problem: str) -> LineError:
+        """Return an error that names this file and one of its lines."""
+        error = LineError(f"{self}, line {line}: {problem}")
+        error.line = line
+        return error
 
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
         try:
             with self.location.open() as file:
-                packed = file.read(2) == b"\x1f\x8b"
-                file.seek(0)
-                yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if packed else file
+                yield decompressed(file)
         except UnicodeDecodeError:
             raise DataError(f"{self} is not UTF-8 text. Save it in UTF-8.") from None
         except (FileNotFoundError, IsADirectoryError) as error:
             raise DataError(f"{self} cannot be read: {error.strerror or 'no such file'}.") from None
-        except (EOFError, gzip.BadGzipFile, zlib.error, pa.ArrowInvalid) as error:
+        except (*GZIP_ERRORS, pa.ArrowInvalid) as error:
             raise DamagedFileError(
                 f"{self} is cut off or damaged ({error}). Copy or export it again."
             ) from None
         except OSError as error:
-            if type(error) is not OSError or error.errno or error.__cause__:  # not Arrow's own, for bad pages
+            # Arrow reports a bad page as a bare OSError. Any other comes from the disk or the bucket.
+            if type(error) is not OSError or error.errno or error.__cause__:
                 raise
             raise DamagedFileError(
                 f"{self} is damaged ({str(error).strip()}). Copy or export it again."
             ) from None
 
     def _format_of(self, start: bytes) -> Format:
-        text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+        text = start.removeprefix(codecs.BOM_UTF8).lstrip()
         if start.startswith(b"PAR1"):
             return "parquet"
         if start.startswith(b"PK\x03\x04"):
@@ -138,15 +166,15 @@ class TableFile:
     def _csv_rows(self, lines: Iterator[str]) -> Iterator[Row]:
         csv.field_size_limit(MAX_LINE_BYTES)
         top = _sample(lines)
-        found = find_header(top, self._needed, self)
-        self.separator, (first, header) = found.separator, found.own
-        named = [(place, name) for place, name in enumerate(header) if name]
-        unnamed = [place for place, name in enumerate(header) if not name]
+        header = find_header(top, self._needed, self)
+        self.separator, (first, names) = header.separator, header.record
+        named = [(place, name) for place, name in enumerate(names) if name]
+        unnamed = [place for place, name in enumerate(names) if not name]
         repeated, times = Counter(name.casefold() for _, name in named).most_common(1)[0]
         if times > 1:
-            raise DataError(f"{self}, line {first}: two columns are named {repeated!r}. Rename one.")
-        yield from self._rows_above(found)
-        # A quote that is never closed swallows this last line too, and so shows.
+            raise self.error_at(first, f"two columns are named {repeated!r}. Rename one.")
+        yield from self._rows_above(header)
+        # A quote that is never closed swallows this extra line too, which gives it away.
         body = chain(top[first:], lines, ["\0"])
         reader, line = csv.reader(body, delimiter=self.separator, skipinitialspace=True), first
         try:
@@ -155,10 +183,10 @@ class TableFile:
                     return
                 start, line = line + 1, first + reader.line_num
                 cells = [cell.strip() for cell in row]
-                fits = found.fits(cells)
+                fits = header.fits(cells)
                 if start < line and (not fits or row[-1].endswith("\0")):
-                    raise DataError(f"{self}, line {start}: a quote is left open. Close or remove it.")
-                if not any(cells) or cells == header:
+                    raise self.error_at(start, "a quote is left open. Close or remove it.")
+                if not any(cells) or cells == names:
                     self.blank += 1
                 elif fits:
                     self.unnamed.update(place + 1 for place in unnamed if any(cells[place : place + 1]))
@@ -166,22 +194,24 @@ class TableFile:
                 else:
                     yield Row(line, {}, f"{len(cells)} values for {len(named)} columns")
         except csv.Error as error:
-            raise DataError(f"{self}, line {line + 1}: {error}. Is a quote left open?") from None
+            raise self.error_at(line + 1, f"{error}. Is a quote left open?") from None
 
     def _rows_above(self, header: Header) -> Iterator[Row]:
-        """What looks like data is a fault, and the rest a title."""
+        """Yield a faulty row for each line above the header that looks like data. The rest is a title."""
         self._title = []
-        self.blank += header.own.line - 1 - "".join(header.own.cells).count("\n")
+        self.blank += header.record.line - 1 - "".join(header.record.cells).count("\n")
         for record in header.above:
-            if record.reach == header.own.reach and record.has_number:
+            if record.width == header.record.width and record.has_number:
                 self.blank -= 1
-                yield Row(record.line, {}, f"the row lies above the header, which is line {header.own.line}")
+                yield Row(
+                    record.line, {}, f"the row lies above the header, which is line {header.record.line}"
+                )
             else:
-                self._title.append(header.separator.join(record.cells[: record.reach]))
+                self._title.append(header.separator.join(record.cells[: record.width]))
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
-    """The first lines, which are fewer where they are very long."""
+    """Return the first lines, or fewer of them where they are very long."""
     top, size = [], 0
     for line in islice(lines, SAMPLED_LINES):
         top.append(line)
@@ -191,7 +221,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 
 def _in_microseconds(kind: pa.DataType) -> pa.DataType:
-    """Python's times hold no nanoseconds."""
+    """Return the type with microseconds for nanoseconds, which Python's times cannot hold."""
 
     def inner(field: pa.Field) -> pa.Field:
         return field.with_type(_in_microseconds(field.type))

@@ -1,4 +1,4 @@
-"""A user's table of items: a column `id`, and each item's features."""
+"""Read a catalogue's table of items: a column `id`, and each item's features."""
 
 import re
 from collections.abc import Callable
@@ -24,33 +24,23 @@ MAX_BYTES = 512 * 2**20  # of all features, as JSON
 _DATE = re.compile(r"(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?")
 
 
-def read_items(location: Location, told: FeatureConfig) -> dict[str, str]:
-    """Each item's features as JSON, by id. The order of rows and columns makes no difference."""
+def read_items(location: Location, config: FeatureConfig) -> dict[str, str]:
+    """Return each item's features as JSON, by id. The order of rows and columns makes no difference."""
     advice = "Call the column with the items' ids `id`."
-    table = MappedTable(
-        location,
-        wanted=("id", "observation"),
-        needed=["id"],
-        columns={},
-        features=(),
-        advice=advice,
-        reserved=["id"],
-    )
-    tidy = _as_a_program_writes(location, told) if table.file.format == "csv" else dict
-    items: dict[str, tuple[str, int]] = {}
+    table = MappedTable(location, wanted=("id", "observation"), needed=["id"], reserved=["id"], advice=advice)
+    respell = _respeller(location, config) if table.file.format == "csv" else dict
+    items: dict[str, tuple[str, int]] = {}  # the features and the line of each
     size = 0
-    for row, fields, fault in table:
-        place = f"{location}, line {row.line}"
-        if fault or "id" not in fields:
-            raise DataError(f"{place}: {fault or 'id is empty'}. Mend or remove the row.")
-        if too_deep(features := drop_paths(tidy(fields["observation"]), told.drop), MAX_DEPTH):
-            raise DataError(f"{place}: features are nested over {MAX_DEPTH} deep. Flatten them.")
-        given = {name: value for name, value in sorted(features.items()) if value is not None}
-        text = to_json(given, inf_nan_mode="null").decode()
-        if (known := items.setdefault(fields["id"], (text, row.line)))[0] != text:
-            raise DataError(
-                f"{place}: the id {fields['id'][:80]!r} is in line {known[1]} too, with other features. "
-                "Keep one."
+    for row, fields, _ in table.valid_rows():
+        if too_deep(features := drop_paths(respell(fields["observation"]), config.drop), MAX_DEPTH):
+            raise table.file.error_at(row.line, f"features are nested over {MAX_DEPTH} deep. Flatten them.")
+        filled = {name: value for name, value in sorted(features.items()) if value is not None}
+        text = to_json(filled, inf_nan_mode="null").decode()
+        first_text, first_line = items.setdefault(fields["id"], (text, row.line))
+        if first_text != text:
+            raise table.file.error_at(
+                row.line,
+                f"the id {fields['id'][:80]!r} is in line {first_line} too, with other features. Keep one.",
             )
         if len(items) > MAX_ITEMS or (size := size + len(text)) > MAX_BYTES:
             raise DataError(
@@ -59,27 +49,25 @@ def read_items(location: Location, told: FeatureConfig) -> dict[str, str]:
             )
     if not items:
         raise DataError(f"{location} has no items. Give it a row for each.")
-    # A column of floats spells each whole number so.
+    # A column of floats writes the id 7 as 7.0.
     end = -2 if all(re.fullmatch(r"\d+\.0", name) for name in items) else None
     return dict(sorted((name[:end], text) for name, (text, _) in items.items()))
 
 
-def _as_a_program_writes(
-    location: Location, told: FeatureConfig
-) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """Saving a sheet again may respell its header and its dates, which must not make them new features."""
-    spelled = {plain(path): path for path in (*told.kinds, *told.drop)}
+def _respeller(location: Location, config: FeatureConfig) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """Return a function that spells names and dates in one way, since a spreadsheet may respell them."""
+    spelled = {plain(path): path for path in (*config.kinds, *config.drop)}
 
     @cache
     def column(name: str) -> tuple[str, Times]:
         times = Times(lambda: (row.cells.get(name) for row in TableFile(location, ["id"]).rows()), location)
         return spelled.get(plain(name), "_".join(name.lower().split())), times
 
-    def tidy(name: str, value: Any) -> tuple[str, Any]:
-        own, times = column(name)
+    def respell(name: str, value: Any) -> tuple[str, Any]:
+        feature, times = column(name)
         if isinstance(value, str) and _DATE.fullmatch(value):
             with suppress(ValueError, OverflowError):
                 value = times.spelled(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
-        return own, value
+        return feature, value
 
-    return lambda features: dict(map(tidy, features, features.values()))
+    return lambda features: dict(map(respell, features, features.values()))

@@ -1,4 +1,4 @@
-"""A user's table, with its own column names, read as the fields of log lines."""
+"""Read a user's table, with its own column names, as the fields of log lines."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -6,10 +6,11 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from banditflow.errors import DataError
-from banditflow.schema import CATALOGUE_VERSION, FIELDS
+from banditflow.schema import FIELDS
 from banditflow.storage.location import Location
 from banditflow.tables import cells, repeated_keys
 from banditflow.tables.files import Row, TableFile
@@ -19,11 +20,12 @@ from banditflow.values import SCALARS, as_plain
 MAX_KEYS = 100_000
 SURVEYED_ROWS = 10_000
 MAX_UNUSED = 100
-# A column that has one of these names, but other values, is a feature.
-_LOOKS = {"catalogue_version": CATALOGUE_VERSION, "slate": r"(?s)\[.*action_prob"}
+MAX_CELLS = 50_000_000  # of a table that is held whole
 
 
 class Fault(NamedTuple):
+    """Why a row cannot be used, with the field and the value at fault, if there is one."""
+
     reason: str
     value: object = None
     field: str | None = None
@@ -33,12 +35,16 @@ class Fault(NamedTuple):
 
 
 class Mapped(NamedTuple):
+    """A table's row, and the fields that were read from it."""
+
     row: Row
     fields: dict[str, Any]  # without those that are empty
     fault: Fault | None
 
 
 class _Plan(NamedTuple):
+    """What each column of one header is for."""
+
     columns: dict[str, str]  # by field
     features: dict[str, str] | None  # columns by the feature's name; None if one column holds them all
     costs: bool  # the reward is minus its column
@@ -46,31 +52,33 @@ class _Plan(NamedTuple):
 
 
 class MappedTable:
+    """A table whose columns are matched to fields and features. Iterate over it for its rows."""
+
     def __init__(
         self,
         location: Location,
         *,
         wanted: Collection[str],
         needed: Collection[str],
-        columns: Mapping[str, str],
-        features: Sequence[str],
         advice: str,
+        columns: Mapping[str, str] | None = None,
+        features: Sequence[str] = (),
         literally: bool = False,
         reserved: Collection[str] = (),
         zone: str | None = "UTC",
     ) -> None:
-        """`columns` gives a field's column, or "" for none. `advice` says where the user sets that.
+        """Read the `wanted` fields. If a `needed` one has no column, the error ends in `advice`.
 
-        `literally` leaves nested features and JSON text as they are. `converted` says if that would differ.
-        Columns with `reserved` names are no features. By default, those are the fields of log lines.
+        `columns` gives a field's column, or "" for none. A column with a `reserved` name is never a feature;
+        by default, those are the fields' names. `literally` leaves nested features and JSON text as they are,
+        as some stored batches were read, and `converted` then says whether that would make a difference.
         """
+        columns = columns or {}
         self._names = {field: field for field in reserved or (*FIELDS, *wanted)} | dict(columns)
         self._literally, self.converted = literally, False
         self._unused: dict[str, None] = {}
-        self._own_exclude: str | None = None  # a feature that happens to have this field's name
         self._wanted, self._features, self._advice = wanted, features, advice
-        self._needed = [name for field in (*needed, *columns) if (name := self._names[field])]
-        self._needed = list(dict.fromkeys(self._needed))
+        self._needed = list(dict.fromkeys(filter(None, (self._names[name] for name in (*needed, *columns)))))
         self._in_header = [*self._needed, *(name for name in features if "*" not in name)]
         self.file = TableFile(location, self._in_header)
         self._plan = lru_cache(maxsize=1000)(self._make_plan)
@@ -92,13 +100,20 @@ class MappedTable:
         except MissingColumnError as error:
             raise DataError(f"{error} {self._advice}") from None
 
+    def valid_rows(self) -> Iterator[Mapped]:
+        """Yield the rows, but raise at the first that has a fault, or leaves a needed field empty."""
+        for mapped in self:
+            empty = (name for name in self._needed if name in self._wanted and name not in mapped.fields)
+            if problem := mapped.fault or next((f"{name} is empty" for name in empty), None):
+                raise self.file.error_at(mapped.row.line, f"{problem}. Mend or remove the row.")
+            yield mapped
+
     def notes(self) -> Iterator[str]:
-        yield from self.file.notes()
-        if self._own_exclude:
-            yield f'The column {self._own_exclude} excludes nothing, as it holds no arrays like ["coupon"].'
+        """Yield what the user should know about how the table was read."""
+        return self.file.notes()
 
     def unused(self) -> list[str]:
-        """The columns that were neither a field nor a feature."""
+        """Return the columns that were neither a field nor a feature."""
         unnamed = (f"column {number} (no name)" for number in sorted(self.file.unnamed))
         return list(islice((*self._unused, *unnamed), MAX_UNUSED))
 
@@ -121,12 +136,18 @@ class MappedTable:
             "features": lambda value: self._plain(cells.nested(value), repeated_keys.spread),
             "described": lambda value: self._plain(cells.nested(value), repeated_keys.spread_each),
             "flag": cells.flag,
-            "slate": lambda value: self._plain(cells.nested(value), lambda places: places),
+            "slate": self._slate,
         }
-        typed = {name: by_kind[field.kind] for name, field in FIELDS.items() if field.kind in by_kind}
-        return (
-            typed | {"exclude": _excluded} | ({"baseline_action": _ranked} if "slots" in self._wanted else {})
-        )
+        readers = {name: by_kind[field.kind] for name, field in FIELDS.items() if field.kind in by_kind}
+        readers["exclude"] = _excluded
+        if "slots" in self._wanted:
+            readers["baseline_action"] = _ranked
+        return readers
+
+    def _slate(self, value: Any) -> Any:
+        """Any value passes, since a join ignores a `slate` that is none, in a table as in JSON lines."""
+        places = cells.from_json_text(value) if isinstance(value, str) else None
+        return self._plain(places or value, lambda unchanged: unchanged)
 
     def _map(self, row: Row, readers: dict[str, Callable[[Any], Any]]) -> Mapped:
         plan, fields, fault = self._plan(tuple(row.cells)), {}, None
@@ -143,7 +164,7 @@ class MappedTable:
                 read: Callable[[Any], Any] = readers.get(field, cells.name)
                 fields[field] = read(value)
             except ValueError as error:
-                if not fault or field == "timestamp":  # which says in what window the row is counted
+                if not fault or field == "timestamp":  # the time says which window counts the row
                     fault = Fault(f"{field} {error}", value, field)
         if plan.costs and "reward" in fields:
             fields["reward"] = 0 - fields["reward"]
@@ -166,10 +187,14 @@ class MappedTable:
     def _feature(self, value: Any) -> Any:
         kind = self.file.format
         if isinstance(value, str):
-            # JSON lines can nest by themselves, so their text is what the application sends: text.
-            if kind != "jsonl" and not self._literally and (found := cells.from_json_text(value)) is not None:
+            # JSON lines can hold nested values themselves, so text in them stays text.
+            if (
+                kind != "jsonl"
+                and not self._literally
+                and (parsed := cells.from_json_text(value)) is not None
+            ):
                 self.converted = True
-                return repeated_keys.spread(found)
+                return repeated_keys.spread(parsed)
             return self._numbers.feature(value) if kind == "csv" else value
         if type(value) in SCALARS:
             return value
@@ -180,12 +205,12 @@ class MappedTable:
         )
 
     def _plain(self, features: Any, spread: Callable[[Any], Any]) -> Any:
-        """As JSON holds them, so that a model sees what is logged."""
+        """Return features as JSON would hold them, so that a model sees what is logged."""
         if self._literally:
             return features
-        found = as_plain(spread(features)) if self.file.format == "parquet" else spread(features)
-        self.converted = self.converted or found != features
-        return found
+        converted = as_plain(spread(features)) if self.file.format == "parquet" else spread(features)
+        self.converted = self.converted or converted != features
+        return converted
 
     def _make_plan(self, header: tuple[str, ...]) -> _Plan:
         spelled = {plain(column): column for column in header}
@@ -196,38 +221,27 @@ class MappedTable:
                 return name
             if not name.startswith("-"):
                 return spelled.get(plain(name))
-            own = (each for each in header if each.casefold() == name.casefold())
-            return next(own, None) or find(name[1:])
+            exact = (column for column in header if column.casefold() == name.casefold())
+            return next(exact, None) or find(name[1:])
 
-        found = {field: column for field, name in self._names.items() if name and (column := find(name))}
-        if (
-            "exclude" in found
-            and "exclude" not in self._needed
-            and self._holds_other(found["exclude"], r"\[")
-        ):
-            self._own_exclude = found.pop("exclude")
-        for field, looks in _LOOKS.items():
-            if (
-                field in found
-                and self._names[field] not in self._needed
-                and self._holds_other(found[field], looks)
-            ):
-                del found[field]
-        other = self._names.get("exclude") == "exclude" and find("excludedActions")
-        if other and found.setdefault("exclude", other) != other:
-            raise DataError(f"{self.file} has {found['exclude']} and {other}, which mean the same. Keep one.")
-        negated = [
-            field for field, column in found.items() if _minuses(self._names[field]) > _minuses(column)
-        ]
+        matched = {field: column for field, name in self._names.items() if name and (column := find(name))}
+        alias = self._names.get("exclude") == "exclude" and find("excludedActions")
+        if alias and matched.setdefault("exclude", alias) != alias:
+            raise DataError(
+                f"{self.file} has {matched['exclude']} and {alias}, which mean the same. Keep one."
+            )
+        negated = [field for field in matched if _minuses(self._names[field]) > _minuses(matched[field])]
         if wrong := next((field for field in negated if field != "reward"), None):
             raise DataError(
                 f"{self.file} has no column {self._names[wrong]}. Only a reward can be negated, not {wrong}."
             )
-        columns = {field: column for field, column in found.items() if field in self._wanted}
+        columns = {field: column for field, column in matched.items() if field in self._wanted}
         features: dict[str, str] | None = None
-        if "observation" in self._wanted and ("observation" not in found or self._features):
+        if "observation" in self._wanted and ("observation" not in matched or self._features):
             columns.pop("observation", None)
-            features = self._feature_columns([each for each in header if each not in found.values()], find)
+            features = self._feature_columns(
+                [column for column in header if column not in matched.values()], find
+            )
         self.converted = self.converted or "exclude" in columns
         if len(self._unused) < MAX_UNUSED:
             used = {*columns.values(), *(features or {}).values()}
@@ -249,7 +263,7 @@ class MappedTable:
     def _require_columns(self, header: Collection[str]) -> None:
         names = list(map(plain, header))
         for name in (*self._needed, *self._features):
-            if not any(fnmatchcase(each, plain(name).replace("[", "[[]")) for each in names):
+            if not any(fnmatchcase(column, plain(name).replace("[", "[[]")) for column in names):
                 raise MissingColumnError(
                     f"{self.file} has no column {name}; it has {', '.join(header)[:300]}."
                 )
@@ -258,16 +272,45 @@ class MappedTable:
         for row in islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS):
             yield from row.cells.values()
 
-    def _holds_other(self, column: str, looks: str) -> bool:
-        rows = islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS)
-        given = [str(row.cells.get(column)) for row in rows if row.cells.get(column) is not None]
-        filled = [text for text in given if text.lower() not in cells.MISSING]
-        return bool(filled) and not any(re.match(looks, text) for text in filled)
-
     def _time_column(self) -> Iterator[Any]:
         for row in TableFile(self.file.location, self._in_header).rows():
             if column := self._plan(tuple(row.cells)).columns.get("timestamp"):
                 yield row.cells[column]
+
+
+def read_csv(path: Path, needed: Sequence[str]) -> tuple[TableFile, list[Row]]:
+    """Return a small CSV file and all its rows. Columns are named in lower case, with underscores."""
+    location = Location.of(str(path))
+    table = MappedTable(location, wanted=(), needed=needed, reserved=needed, advice="Add or rename it.")
+    if table.file.format != "csv":
+        raise DataError(f"{path} is not a CSV file. Save it as one.")
+    spelled = {plain(name): name for name in needed}
+    names, rows = list[str](), list[Row]()
+    for row, _, _ in table.valid_rows():
+        names = names or [
+            spelled.get(plain(name), re.sub(r"[\s-]+", "_", name.lower())) for name in row.cells
+        ]
+        rows.append(Row(row.line, dict(zip(names, row.cells.values(), strict=True))))
+        if len(rows) * len(names) > MAX_CELLS:
+            raise DataError(f"{path} holds over {MAX_CELLS:,} values. Use a sample of it.")
+    if not rows:
+        raise DataError(f"{path} has a header, but no rows.")
+    return table.file, rows
+
+
+def read_ids(path: Path) -> set[str]:
+    """Return the units in a table with a column unit_id, or else in a file with one id on each line."""
+    file = TableFile(location := Location.of(str(path)))
+    lines = [line.strip() for line in file.lines()] if file.format == "csv" else []
+    has_header = any(plain("unit_id") in map(plain, re.split(r'[,;|\t"]', line)) for line in lines[:20])
+    if has_header or file.format != "csv":
+        advice = "Call the column with the ids unit_id."
+        table = MappedTable(location, wanted=["unit_id"], needed=["unit_id"], advice=advice)
+        return {mapped.fields["unit_id"] for mapped in table.valid_rows()}
+    for number, line in enumerate(lines, 1):
+        if re.search(r"[,;\t]", line):
+            raise file.error_at(number, "it has several columns. Call the one with the ids unit_id.")
+    return {line.strip('"') for line in lines if line}
 
 
 def _minuses(name: str) -> int:
@@ -277,7 +320,7 @@ def _minuses(name: str) -> int:
 def _excluded(value: Any) -> list[str]:
     listed = cells.from_json_text(value) if isinstance(value, str) else value
     if not isinstance(listed, list):
-        raise ValueError('is not a JSON array of actions, like ["coupon"]')
+        raise ValueError('is not a JSON array of actions like ["coupon"] (a feature needs another name)')
     return list(map(cells.name, listed))
 
 

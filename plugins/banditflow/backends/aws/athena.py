@@ -1,4 +1,4 @@
-"""Queries in Athena. Each is given a list of log files, and scans nothing else."""
+"""Run queries in Athena. Each is given a list of log files, and scans nothing else."""
 
 import hashlib
 import json
@@ -20,6 +20,7 @@ from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.storage.session import as_config_error, error_code
 from banditflow.store.store import Store
+from banditflow.tables.files import GZIP_MAGIC
 
 MAX_QUERY_BYTES = 262_144
 _NAMES = "names.json"
@@ -28,10 +29,13 @@ _MISLEADING = re.compile(r"(^|/)_|\.(bz2|deflate|lz4|lzo|lzo_deflate|snappy|zst|
 
 
 class Queries(AwsService):
+    """Athena as a service that runs jobs. A handle is a query's id."""
+
     kind = "Athena query"
     api = "athena"
 
     def cancel(self, handle: str) -> None:
+        """Stop a query, unless Athena no longer knows it."""
         try:
             self.client.stop_query_execution(QueryExecutionId=handle)
         except ClientError as error:
@@ -39,9 +43,11 @@ class Queries(AwsService):
                 raise
 
     def last_lines(self, handle: str) -> list[str]:
+        """Return nothing, since a query has no log."""
         return []
 
     def link(self, handle: str) -> str:
+        """Return the query's address in the AWS console."""
         return self._console(f"query-editor/history/{handle}")
 
     def _status(self, handle: str) -> Status:
@@ -55,7 +61,7 @@ class Queries(AwsService):
 
 
 class Unload:
-    """What the works of Athena share: a query of log files that writes Parquet."""
+    """The base of both kinds of work in Athena: a query that reads log files and writes Parquet."""
 
     def __init__(self, store: Store, output: str, settings: Athena) -> None:
         self._store, self._settings = store, settings
@@ -78,7 +84,7 @@ class Unload:
         return str(started["QueryExecutionId"])
 
     def _written(self, name: str, handle: str, target: Location) -> tuple[list[Location], dict[str, str]]:
-        """The query's files, and the name of each log file by the address that it read."""
+        """Return the files that a query wrote, and each log file's name by the address that it read."""
         query = self.service.client.get_query_execution(QueryExecutionId=handle)["QueryExecution"]
         # The folder may also hold files of a worker that Athena replaced; only those listed count.
         listing = self._store.locate(query["Statistics"]["DataManifestLocation"]).read() or b""
@@ -94,7 +100,7 @@ class Unload:
             place.fs.rm(place.path, recursive=True)
 
     def _list_files(self, name: str, files: Sequence[tuple[str, Role]], plain: Container[str] = ()) -> None:
-        """`plain` names those that are known not to be gzip, which spares a request for each."""
+        """Write the lists of files that a query reads. Those in `plain` need no request to rule out gzip."""
         place = scratch(self._store, name)
         if (place / _NAMES).exists():  # a query may be reading them already
             return
@@ -102,15 +108,15 @@ class Unload:
         for (file, _), location in zip(files, locations, strict=True):
             if why := unfit(file, location):
                 raise ConfigError(why)
-        unsure = [each.path for (file, _), each in zip(files, locations, strict=True) if file not in plain]
+        unsure = [self._store.locate(file).path for file, _ in files if file not in plain]
         heads = dict(zip(unsure, place.fs.cat_ranges(unsure, 0, 2), strict=True))
         listed: dict[str, dict[str, str]] = {}
         for number, ((file, role), location) in enumerate(zip(files, locations, strict=True)):
             if isinstance(head := heads.get(location.path, b""), Exception):
                 raise head
-            packed = head.startswith(b"\x1f\x8b")
+            packed = head.startswith(GZIP_MAGIC)
             if packed != location.name.endswith(".gz") or _MISLEADING.search(location.path):
-                copy = place / "copies" / f"{number}{'.gz' * packed}"
+                copy = place / "copies" / (f"{number}.gz" if packed else str(number))
                 place.fs.cp_file(location.path, copy.path)
                 location = copy
             listed.setdefault(role, {})[str(location)] = file
@@ -121,10 +127,10 @@ class Unload:
 
     def _link(self, name: str, place: str, addresses: Sequence[str]) -> None:
         links = scratch(self._store, name) / "logs" / place / "symlink.txt"
-        links.replace("".join(f"{each}\n" for each in addresses).encode())
+        links.replace("".join(f"{address}\n" for address in addresses).encode())
 
     def _table(self) -> str:
-        """One table serves every query of a store. It is named by its definition, so it never changes."""
+        """Create the store's one table if need be, and return its name, which is a hash of its definition."""
         definition, database = _lines_table(str(self._store.root / "scratch")), self._settings.database
         name = f"banditflow_lines_{digest(definition)}"
         with as_config_error(f"aws.athena.database is {database!r}", "EntityNotFoundException"):
@@ -139,7 +145,7 @@ class Unload:
 
 
 def unfit(name: str, location: Location) -> str | None:
-    """Why Athena cannot read a log file."""
+    """Return why Athena cannot read a log file, or None if it can."""
     if not str(location).startswith("s3://"):
         return f"Athena cannot read {name}. Put the logs in S3, or remove aws.athena."
     return f"{location} is not JSON lines, which is all that aws.athena joins." if is_table(name) else None

@@ -1,4 +1,4 @@
-"""The join in Athena. Its rows are published where the query wrote them, and only its notes are read."""
+"""Run a join in Athena. Its rows are published where the query wrote them; only its notes are read."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from banditflow.backends.aws.athena import Unload
 from banditflow.backends.aws.join_query import join_query
-from banditflow.backends.aws.join_summary import read_tallies, summary
+from banditflow.backends.aws.join_summary import read_notes, summary
 from banditflow.backends.service import JobError
 from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
@@ -28,11 +28,14 @@ _MARKS = "erased.txt"
 
 
 class JoinWork(Unload):
+    """One window's join as an Athena query."""
+
     def __init__(self, store: Store, spec: JoinSpec, settings: Athena) -> None:
         super().__init__(store, spec.id, settings)
         self._spec = spec
 
     def submit(self, name: str) -> str:
+        """Start the query under the job's name, and return its handle."""
         erased, marks = Erased(self._store.root), scratch(self._store, name) / _MARKS
         query = join_query(self._spec, self._table(), name, erased)
         files = self._spec.files
@@ -44,13 +47,14 @@ class JoinWork(Unload):
         return self._start(name, query, self._target(name), ", partitioned_by = ARRAY['part']")
 
     def collect(self, name: str, handle: str) -> None:
+        """Publish the finished query's output, and delete its other files."""
         store = self._store
         if not store.outputs.find(self.output):
             self._publish(name, handle)
         manifest = store.outputs.get(self.output)
-        kept = {store.root / manifest.path(file) for file in manifest.files}
+        published = {store.root / manifest.path(file) for file in manifest.files}
         for file in (store.root / folder_of(self.output)).files():
-            if file not in kept and file.name != MANIFEST:  # notes, and what failed queries left
+            if file not in published and file.name != MANIFEST:  # notes, and what failed queries left
                 file.remove()
         self._tidy(name)
 
@@ -63,16 +67,18 @@ class JoinWork(Unload):
         files, names = self._written(name, handle, target)
         inside = {file.path.removeprefix(f"{target.path}/"): file for file in files}
         rows = [path for path in inside if path.startswith(UNLOADED_ROWS)]
-        tallies = read_tallies(file for path, file in inside.items() if path not in rows)
+        notes = read_notes(file for path, file in inside.items() if path not in rows)
         # Athena answers with no rows, not with an error, for a place that it does not find.
         filled = {file.name for file in self._spec.files if file.content}
-        if missed := sorted(each for each in names.keys() - tallies["path"].keys() if names[each] in filled):
+        if missed := sorted(
+            address for address in names.keys() - notes["path"].keys() if names[address] in filled
+        ):
             raise DataError(
                 f"Athena read nothing from {len(missed)} of {len(names)} log files, such as {missed[0]}. "
                 "Check that they exist, and are not in an archive storage class."
             )
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            result = summary(self._spec, tallies, names, Path(folder), erased)
+            result = summary(self._spec, notes, names, Path(folder), erased)
             Path(folder, SPEC_FILE).write_text(self._spec.model_dump_json(), encoding="utf-8")
             if not rows:
                 schema = SCHEMA.append(pa.field("reward_delay_ms", pa.int64()))

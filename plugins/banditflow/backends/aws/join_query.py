@@ -1,4 +1,4 @@
-"""The text of Athena's two queries: the times that log files hold, and the join."""
+"""Build the text of Athena's two queries: the times that log files hold, and the join."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -54,11 +54,13 @@ _READERS = {"name": _TEXT, "whole": f"try_cast(round({_NUMBER}) AS bigint)", **_
 
 
 def times_query(zones: Zones, table: str, job: str) -> str:
+    """Return the query that finds the times in a job's log files."""
     values = {"actions": "'null'", "by_unit": "false", "max_line": MAX_LINE_BYTES}
     return _query(["lines", "times"], zones, table, job, values, {})
 
 
 def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
+    """Return the query that joins a window."""
     metrics, bounds = literal(json.dumps(spec.metrics)), spec.bounds
     is_erased = "false"
     if erased:
@@ -68,7 +70,7 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
     values = {
         "actions": literal(json.dumps(spec.actions)),
         "metric_names": f"CAST(json_parse({metrics}) AS array(varchar))",
-        "metrics_column": "metrics," * bool(spec.metrics),
+        "metrics_column": "metrics," if spec.metrics else "",
         "by_unit": "true" if spec.credit else "false",
         "credit": literal(spec.credit or ""),
         "erased": is_erased,
@@ -76,7 +78,7 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
         "past_wait": bounds["wait"] + 1,
         "last_order": bounds["end"] + bounds["wait"],
         **{
-            f"carried_{macro}": ", ".join(_MACROS[macro].format(each.name) for each in CARRIED)
+            f"carried_{macro}": ", ".join(_MACROS[macro].format(field.name) for field in CARRIED)
             for macro in ("of_decision", "of_row")
         },
         **bounds,
@@ -101,10 +103,10 @@ def _query(
         "mark": _MARK,
         "timed": with_times("stamped", zones, number="try_cast(stamp AS double)", iso_ms=_ISO_MS),
         "carried_fields": ", ".join(
-            f"{_READERS[each.kind].format(each.name)} AS {each.name}" for each in CARRIED
+            f"{_READERS[field.kind].format(field.name)} AS {field.name}" for field in CARRIED
         ),
     }
     text = "".join(script(f"sql/{name}.sql", __package__) for name in scripts)
     return fill(
-        text, {**shared, **values}, {**{name: each.format for name, each in _MACROS.items()}, **macros}
+        text, {**shared, **values}, {**{name: macro.format for name, macro in _MACROS.items()}, **macros}
     )

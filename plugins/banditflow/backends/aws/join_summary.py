@@ -1,4 +1,4 @@
-"""A join's summary, from the notes that its query wrote beside the rows. See sql/rows.sql."""
+"""Sum up a join from the notes that its Athena query wrote beside the rows. See sql/rows.sql."""
 
 import json
 import re
@@ -21,8 +21,10 @@ from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served
 from banditflow.store.row_files import SET_ASIDE_FILE
 
 
-class RowGroupSummary(NamedTuple):
-    notes: int = 0
+class NoteTotals(NamedTuple):
+    """The notes with one topic and key: their number, and the sums and bounds of their amounts."""
+
+    lines: int = 0
     total: float = 0
     squares: float = 0
     lowest: float = 0
@@ -31,49 +33,46 @@ class RowGroupSummary(NamedTuple):
     digest: str = "0"
 
 
-Tallies = Mapping[str, Mapping[str, RowGroupSummary]]  # by topic and key
+Notes = Mapping[str, Mapping[str, NoteTotals]]  # by topic and key
 _AMOUNT = TypeAdapter(Amount)
 
 
-def read_tallies(files: Iterable[Location]) -> Tallies:
-    tallies: dict[str, dict[str, RowGroupSummary]] = defaultdict(dict)
+def read_notes(files: Iterable[Location]) -> Notes:
+    """Read the notes from their Parquet files, in which they borrow the columns of a row."""
+    by_topic: dict[str, dict[str, NoteTotals]] = defaultdict(dict)
     for file in files:
         table = pq.read_table(pa.BufferReader(file.read_existing()))
         columns = ("action", "event_id", "action_probs", "time_ms", "observation")
-        for topic, key, figures, first_ms, digest in zip(
-            *(table[c].to_pylist() for c in columns), strict=True
-        ):
-            notes, total, squares, lowest, highest = figures
-            tallies[topic][key] = RowGroupSummary(
-                int(notes), total, squares, lowest, highest, first_ms, digest
-            )
-    return tallies
+        for row in table.select(columns).to_pylist():
+            topic, key, (count, total, squares, lowest, highest), first_ms, digest = row.values()
+            by_topic[topic][key] = NoteTotals(int(count), total, squares, lowest, highest, first_ms, digest)
+    return by_topic
 
 
 def summary(
-    spec: JoinSpec, tallies: Tallies, names: Mapping[str, str], folder: Path, erased: Erased
+    spec: JoinSpec, notes: Notes, names: Mapping[str, str], folder: Path, erased: Erased
 ) -> JoinResult:
-    """Also writes the lines that were not used. `names` has each log's name by the address Athena read."""
-    counted = {fate: int(each.total) for fate, each in tallies["fate"].items()}
-    accounts = account(list(map(_amount, tallies["amount"])), counted, folder)
-    rewards = defaultdict(RowGroupSummary, tallies["rewards"])
+    """Return the join's summary, and write its side files. `names` has each log's name by its address."""
+    counted = {status: int(totals.total) for status, totals in notes["fate"].items()}
+    accounts = account(list(map(_amount, notes["amount"])), counted, folder)
+    rewards = defaultdict(NoteTotals, notes["rewards"])
     counts, whole = accounts["counts"], rewards["all"]
-    if aside := [key.split(" ", 1) for key in tallies["aside"]]:
-        fates, ids = zip(*aside, strict=True)
-        pq.write_table(pa.table({"event_id": ids, "fate": fates}), folder / SET_ASIDE_FILE)
-    metrics = defaultdict(RowGroupSummary, tallies["metric"])
+    if aside := [key.split(" ", 1) for key in notes["aside"]]:
+        statuses, ids = zip(*aside, strict=True)
+        pq.write_table(pa.table({"event_id": ids, "fate": statuses}), folder / SET_ASIDE_FILE)
+    metrics = defaultdict(NoteTotals, notes["metric"])
     return JoinResult(
-        rows=whole.notes,
-        matched=rewards["matched"].notes,
+        rows=whole.lines,
+        matched=rewards["matched"].lines,
         reward_sum=whole.total,
         reward_range=(whole.lowest, whole.highest),
         rows_digest=whole.digest,
         **accounts,
         metrics={name: (metrics[name].total, metrics[name].squares) for name in spec.metrics},
-        catalogues=sorted(each for each in tallies["catalogue"] if re.fullmatch(CATALOGUE_VERSION, each)),
-        orders=int(tallies["orders"].get("all", RowGroupSummary()).total) if spec.credit else None,
-        profile=_profile(tallies, counts, whole.squares),
-        **(_malformed(spec, tallies, names, folder, erased) if counts["malformed"] else {}),
+        catalogues=sorted(key for key in notes["catalogue"] if re.fullmatch(CATALOGUE_VERSION, key)),
+        orders=int(notes["orders"].get("all", NoteTotals()).total) if spec.credit else None,
+        profile=_profile(notes, counts, whole.squares),
+        **(_malformed(spec, notes, names, folder, erased) if counts["malformed"] else {}),
     )
 
 
@@ -85,29 +84,29 @@ def _amount(note: str) -> Amount:
     return _AMOUNT.validate_python([fate, metric, *flags, *figures, *named])
 
 
-def _profile(tallies: Tallies, counts: dict[str, int], squares: float) -> Profile:
+def _profile(notes: Notes, counts: dict[str, int], squares: float) -> Profile:
     return Profile.of(
         counts,
         squares,
-        actions={action: each.notes for action, each in tallies["action"].items()},
-        delays={(0, *DELAY_EDGES)[int(passed)]: each.notes for passed, each in tallies["delay"].items()},
+        actions={action: totals.lines for action, totals in notes["action"].items()},
+        delays={(0, *DELAY_EDGES)[int(passed)]: totals.lines for passed, totals in notes["delay"].items()},
         revisions={
-            int(revision): Served(first_ms=each.first_ms, rows=each.notes, reward_sum=each.total)
-            for revision, each in tallies["revision"].items()
+            int(revision): Served(first_ms=totals.first_ms, rows=totals.lines, reward_sum=totals.total)
+            for revision, totals in notes["revision"].items()
         },
-        places=[tallies["place"][str(place + 1)][:2] for place in range(len(tallies["place"]))],
+        places=[notes["place"][str(place + 1)][:2] for place in range(len(notes["place"]))],
     )
 
 
 def _malformed(
-    spec: JoinSpec, tallies: Tallies, names: Mapping[str, str], folder: Path, erased: Erased
+    spec: JoinSpec, notes: Notes, names: Mapping[str, str], folder: Path, erased: Erased
 ) -> dict[str, Any]:
     """Athena does not number lines, so a malformed one is known by its file and text."""
     lines, placed = [], Counter[str]()
-    for key, each in sorted(tallies["malformed"].items()):
+    for key, totals in sorted(notes["malformed"].items()):
         path, fault, raw, inside = json.loads(key)
-        lines += [(names[path], None, fault, b64decode(raw))] * int(each.total)
-        placed[inside] += int(each.total)
+        lines += [(names[path], None, fault, b64decode(raw))] * int(totals.total)
+        placed[inside] += int(totals.total)
     return spec.keep_malformed(lines, folder, erased) | {
         "malformed_inside": placed["true"],
         "malformed_outside": placed["false"],

@@ -1,4 +1,4 @@
-"""The times that new log files hold, found by Athena, so that the worker reads no log."""
+"""Find the times in new log files with Athena, so that the worker reads no log."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -12,7 +12,7 @@ from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
 from banditflow.jobs.spec import Plan
 from banditflow.logs.database import database
-from banditflow.logs.time_scan import NewFile, Scanned, summed_up
+from banditflow.logs.time_scan import NewFile, Scanned, times_by_file
 from banditflow.schema import Role
 from banditflow.store.store import Store
 from banditflow.times import Zones
@@ -24,34 +24,42 @@ FROM times JOIN numbers USING (path)
 
 
 class ScanPlan(Plan):
+    """The files that one task has Athena scan."""
+
     prefix: ClassVar[str] = "scan"
     files: tuple[tuple[str, Role, str], ...]  # with the version of each
     zones: Zones
 
 
 class ScanWork(Unload):
-    """After `collect`, `found` has those of `wanted` in which the query found a line."""
+    """A scan as an Athena query. After `collect`, `times` has the wanted files in which it saw a line."""
 
     def __init__(self, store: Store, plan: ScanPlan, wanted: Sequence[NewFile], settings: Athena) -> None:
         super().__init__(store, plan.id, settings)
         self._plan, self._wanted = plan, wanted
-        self.found: dict[str, Scanned] = {}
+        self.times: dict[str, Scanned] = {}
+
+    @property
+    def found(self) -> dict[str, Scanned]:
+        return self.times
 
     def submit(self, name: str) -> str:
+        """Start the query under the job's name, and return its handle."""
         query = times_query(self._plan.zones, self._table(), name)
         self._list_files(name, [(file, role) for file, role, _ in self._plan.files])
         return self._start(name, query, scratch(self._store, name) / "times")
 
     def collect(self, name: str, handle: str) -> None:
+        """Read the finished query's times, and delete its files."""
         files, names = self._written(name, handle, scratch(self._store, name) / "times")
         if files:
-            times = pa.concat_tables(pq.read_table(pa.BufferReader(each.read_existing())) for each in files)
+            times = pa.concat_tables(pq.read_table(pa.BufferReader(file.read_existing())) for file in files)
             read = {names[path]: path for path in times["path"].unique().to_pylist()}
             seen = [file for file in self._wanted if file.name in read]
             paths = pa.array([read[file.name] for file in seen], pa.string())
             with database() as connection:
                 connection.register("times", times)
                 connection.register("numbers", pa.table({"path": paths, "file": pa.array(range(len(seen)))}))
-                found = summed_up(connection, _TIMED, dict(enumerate(seen)), {})
-            self.found = {file: each._replace(content=each.version) for file, each in found.items()}
+                scanned = times_by_file(connection, _TIMED, dict(enumerate(seen)), {})
+            self.times = {file: entry._replace(content=entry.version) for file, entry in scanned.items()}
         self._tidy(name)

@@ -1,5 +1,6 @@
-"""The files that a name given to `banditflow import` stands for."""
+"""Expand a name given to `banditflow import` into the files that it stands for."""
 
+import codecs
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ _Entries = TypeAdapter(list[Any])
 
 
 def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[Location]:
-    """A file; the data files in a folder; or what a SageMaker manifest lists."""
+    """Yield the file itself, the data files in a folder, or the files that a SageMaker manifest lists."""
     if location.fs.isdir(location.path):
         yield from _inside(location)
     elif not location.exists():
@@ -29,19 +30,19 @@ def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[
 
 
 def _inside(folder: Location) -> list[Location]:
-    found = [
-        each for each in folder.files() if _DATA.search(each.name) and not each.name.startswith((".", "_"))
+    files = [
+        file for file in folder.files() if _DATA.search(file.name) and not file.name.startswith((".", "_"))
     ]
-    if not found:
+    if not files:
         raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl, .json or .vw file. Name the files.")
     # The old system wrote a split without rows as a file without bytes.
-    return [file for file in found if folder.fs.size(file.path)] or found
+    return [file for file in files if folder.fs.size(file.path)] or files
 
 
 def _manifest(location: Location) -> list[str] | None:
-    """Its prefix, then its keys."""
+    """Return a manifest's prefix and then its keys, or None if the file is no manifest."""
     with location.open() as file:
-        start = file.read(200).removeprefix(b"\xef\xbb\xbf")
+        start = file.read(200).removeprefix(codecs.BOM_UTF8)
         if not re.match(rb'\s*\[\s*\{\s*"prefix"', start):
             return None
         content = start + file.read(MAX_MANIFEST_BYTES)
@@ -57,7 +58,7 @@ def _manifest(location: Location) -> list[str] | None:
 
 
 def _beside(manifest: Location, key: str) -> Location | None:
-    """A manifest that was downloaded with its bucket finds its files in that copy."""
+    """Find a key in a downloaded copy of the bucket, if the manifest lies in one."""
     folder = manifest.path
     while manifest.is_local and (folder := folder.rpartition("/")[0]):
         if (copy := Location(manifest.fs, f"{folder}/{key}")).exists():

@@ -1,4 +1,4 @@
-"""`banditflow migrate`: an experiment of the SageMaker RL orchestrator becomes one of ours.
+"""`banditflow migrate`: take over an experiment of the SageMaker RL orchestrator.
 
 The old resources are only read.
 """
@@ -47,6 +47,7 @@ class _OldConfig(BaseModel):
     policies: int = Field(3, validation_alias=AliasPath(*_PARAMETERS, "num_policies"))
 
     def describes(self, archive: Archive) -> bool:
+        """Return whether the archive's model has these settings."""
         learner = archive.learner
         if self.exploration.lower() == "egreedy":
             return archive == (self.arms, Legacy(epsilon=self.epsilon))
@@ -92,7 +93,7 @@ def migrate(
         with TemporaryDirectory(prefix="banditflow-") as folder:
             archive = unpack(Store(draft).locate(hosted.archive), Path(folder))
         if not old.describes(archive):
-            notes.append(f"The hosted model has other settings than {old_config}. The model's own are used.")
+            notes.append(f"The hosted model has other settings than {old_config}. The model's are used.")
         _write(target, _settings(experiment_id, store_at, hosted, archive))
     store = Store(Experiment.load(target), clock)
     if store.experiment.name != experiment_id:
@@ -122,7 +123,7 @@ def _owner(model_id: str | None) -> str:
 
 
 def _settings(experiment_id: str, store_at: str, hosted: _Hosted, archive: Archive) -> dict[str, Any]:
-    root, own = hosted.archive.partition("/training_jobs/")[0], store_at.rstrip("/")
+    root, store = hosted.archive.partition("/training_jobs/")[0], store_at.rstrip("/")
     return {
         "name": experiment_id,
         "store": store_at,
@@ -131,8 +132,8 @@ def _settings(experiment_id: str, store_at: str, hosted: _Hosted, archive: Archi
         "rewards": {"wait": "10m", "default": 0},
         # The server writes to the first of each, so the old places are only read.
         "logs": {
-            "decisions": [f"{own}/decisions", f"{root}/inference_data"],
-            "rewards": [f"{own}/rewards", f"{root}/rewards_data"],
+            "decisions": [f"{store}/decisions", f"{root}/inference_data"],
+            "rewards": [f"{store}/rewards", f"{root}/rewards_data"],
         },
         "learner": {"type": "legacy", **archive.learner.model_dump(exclude_defaults=True)},
     }
@@ -174,15 +175,17 @@ def _find_hosted(session: boto3.Session, old: _OldConfig, experiment_id: str) ->
 
 
 def _stack_tables(session: boto3.Session, stack: str | None) -> tuple[dict[str, str], list[str]]:
-    """The stack's tables, which win over the file's, each under the name of its innermost key."""
+    """Return the stack's tables by the name of their last key, and notes. They win over the file's."""
     try:
-        found = session.client("cloudformation").describe_stack_resources(StackName=stack) if stack else {}
+        described = (
+            session.client("cloudformation").describe_stack_resources(StackName=stack) if stack else {}
+        )
     except ClientError as error:
         return {}, [f"The table names come from the file, since the stack cannot be read: {error}"]
     dynamodb = session.client("dynamodb")
     names = [
         resource["PhysicalResourceId"]
-        for resource in found.get("StackResources", ())
+        for resource in described.get("StackResources", ())
         if resource["ResourceType"] == "AWS::DynamoDB::Table"
     ]
     keys = (dynamodb.describe_table(TableName=name)["Table"]["KeySchema"][-1] for name in names)

@@ -1,4 +1,4 @@
-"""A model.tar.gz of the SageMaker RL orchestrator becomes a model of this experiment."""
+"""Adopt a model.tar.gz of the SageMaker RL orchestrator as a model of this experiment."""
 
 import re
 import tarfile
@@ -26,22 +26,25 @@ _PROBES = [[(-1) ** (row * place) * (1 + (row + place) % 3) / 2 for place in ran
 
 
 class Archive(NamedTuple):
+    """What an archive's metadata says of its model."""
+
     arms: int
     learner: Legacy
 
 
 def is_archive(location: Location) -> bool:
+    """Return whether a file's name says that it is a model archive."""
     return location.name.lower().endswith((".tar.gz", ".tgz"))
 
 
 def learned_until(name: str, otherwise: datetime) -> datetime:
-    """An old model's id ends in the second at which its training began, so it learned nothing later."""
+    """Return the time in an old model's id, at which its training began, or `otherwise` if it has none."""
     stamps = re.findall(r"-model-id-(\d{10})\b", name)
     return from_ms(int(stamps[-1]) * 1000) if stamps else otherwise
 
 
 def unpack(location: Location, folder: Path) -> Archive:
-    """Copies two regular files to names of our own, so that no path or link in the archive matters."""
+    """Copy the model and its metadata into `folder`. No path or link in the archive is followed."""
     try:
         with location.open() as file, tarfile.open(fileobj=file, mode="r|gz") as archive:
             size = 0

@@ -1,4 +1,4 @@
-"""Vowpal Wabbit's labelled examples, from its text or JSON format, read as the fields of log lines."""
+"""Read Vowpal Wabbit's labelled examples, in its text or JSON format, as the fields of log lines."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +19,14 @@ class _Label(NamedTuple):
     eligible: Sequence[str] = ()
 
 
-def is_vw_json(first: dict[str, Any]) -> bool:
-    return "_multi" in first or "_label" in first or "_label_Action" in first
+def is_vw_json(line: dict[str, Any]) -> bool:
+    """Return whether a parsed line is an example in Vowpal Wabbit's JSON format."""
+    return "_multi" in line or "_label" in line or "_label_Action" in line
 
 
 class VwDecisionReader:
+    """Reads examples in Vowpal Wabbit's JSON form. Iterate over it for their rows."""
+
     def __init__(self, file: TableFile, examples: Iterable[Row], actions: Sequence[str]) -> None:
         self.file, self._examples = file, examples
         self._contexts = VwContextReader(actions, is_json=file.format == "jsonl")
@@ -47,12 +50,14 @@ class VwDecisionReader:
                 raise DataError(f"{self.file}, line {row.line}: {error}") from None
 
     def notes(self) -> Iterator[str]:
+        """Yield what the user should know about how the file was read."""
         yield "Read as a log of Vowpal Wabbit: each reward is minus the cost."
         yield from self._contexts.notes()
         if self._tagged:
             yield f"{self._tagged:,} examples have a tag. It need not be unique, so it is no event_id."
 
     def unused(self) -> list[str]:
+        """Return no columns, since the format's fields are fixed."""
         return []
 
     def _fields(self, row: Row) -> dict[str, Any]:
@@ -73,9 +78,9 @@ class VwDecisionReader:
     def _with_actions(self, example: dict[str, Any]) -> tuple[_Label, dict[str, Any]]:
         """The action that carries the label was chosen, whatever number the label gives it."""
         actions = example["_multi"]
-        if not (isinstance(actions, list) and all(isinstance(each, dict) for each in actions)):
+        if not (isinstance(actions, list) and all(isinstance(action, dict) for action in actions)):
             raise ValueError("_multi is not a list of actions")
-        labels = {place: label for place, each in enumerate(actions) if (label := _label_of(each))}
+        labels = {place: label for place, action in enumerate(actions) if (label := _label_of(action))}
         if not labels and (label := _label_of(example)):
             place = example.get("_labelIndex", int(label.action) - 1 if label.action.isdecimal() else None)
             if type(place) is not int or not 0 <= place < len(actions):
@@ -92,12 +97,12 @@ class VwDecisionReader:
 
 
 def _label_of(example: dict[str, Any]) -> _Label | None:
-    given = example.get("_label")
-    if isinstance(given, str):
-        return _from_text(given)
-    if not isinstance(given, dict):
-        given = {key[len("_label_") :]: value for key, value in example.items() if key.startswith("_label_")}
-    parts = {key.lower(): value for key, value in given.items()}
+    label = example.get("_label")
+    if isinstance(label, str):
+        return _from_text(label)
+    if not isinstance(label, dict):
+        label = {key[len("_label_") :]: value for key, value in example.items() if key.startswith("_label_")}
+    parts = {key.lower(): value for key, value in label.items()}
     if "cost" not in parts:
         return None
     chance = parts.get("probability")
@@ -113,11 +118,7 @@ def _from_text(text: str) -> _Label | None:
     words = [word.split(":") for word in text.split()]
     if not (labels := [parts for parts in words if len(parts) > 1]):
         return None
-    if (
-        len(labels) > 1
-        or len(labels[0]) > 3
-        or not all(len(each) > 1 or each[0].isdecimal() for each in words)
-    ):
+    if len(labels) > 1 or len(labels[0]) > 3 or not all(parts[1:] or parts[0].isdecimal() for parts in words):
         raise ValueError("the label is not one action:cost:probability (a tag starts with ')", text)
     action, cost, *chance = labels[0]
     return _Label(

@@ -1,4 +1,4 @@
-"""Vowpal Wabbit's text format: one line for each decision, or a block with a line for each action."""
+"""Read Vowpal Wabbit's text format: one line for each decision, or a block with a line for each action."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -22,7 +22,7 @@ _Block = list[tuple[int, str]]  # lines, with their numbers
 
 
 def is_vw_text(file: TableFile, columns: Collection[str]) -> bool:
-    """A table with bars between its cells is told from it by a header with one of these columns."""
+    """Return whether a text file is in this format. A header with one of `columns` makes it a table."""
     top = [line for line in islice(file.lines(), SAMPLED_LINES) if line.strip()]
     if not top or re.search(r"\.vw(\.gz)?$", file.location.name.lower()):
         return bool(top)
@@ -35,7 +35,7 @@ def is_vw_text(file: TableFile, columns: Collection[str]) -> bool:
 
 
 class VwTextReader:
-    """Gives each decision as Vowpal Wabbit's JSON format would hold it."""
+    """Yields each decision as Vowpal Wabbit's JSON format would hold it."""
 
     def __init__(self, file: TableFile) -> None:
         self._file = file
@@ -86,7 +86,7 @@ def _has_label(line: str) -> bool:
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
-    """A block that has too many actions keeps only enough of them to be refused."""
+    """Yield each decision's lines. A block with too many actions keeps only enough of them to be refused."""
     block: _Block = []
     for number, line in enumerate(lines, 1):
         only_shared = len(block) == 1 and _SHARED.match(block[0][1])  # its actions are still to come
@@ -103,7 +103,7 @@ def _is_multiline(blocks: list[_Block]) -> bool:
     if any(_SHARED.match(block[0][1]) for block in blocks):
         return True
     labels = [(len(block), sum(_has_label(line) for _, line in block)) for block in blocks]
-    labelled = [lines > 1 and found == 1 for lines, found in labels if found]
+    labelled = [lines > 1 and label_count == 1 for lines, label_count in labels if label_count]
     return 2 * sum(labelled) > len(labelled)
 
 
@@ -118,14 +118,16 @@ def _example(line: str) -> dict[str, Any]:
         pairs.append(("_tag", words.pop().removeprefix("'")))
     if words:
         pairs.append(("_label", " ".join(words)))
-    found: dict[str, list[tuple[str, Any]]] = {}
+    by_namespace: dict[str, list[tuple[str, Any]]] = {}
     for text in namespaces:
         words = text.split()
         name, _, weight = (words.pop(0) if text[:1].strip() else "").partition(":")
         scale = as_number(weight, ",")
-        found.setdefault(name, []).extend(_features(words, 1 if scale is None else scale))
-    spaces = [(name, from_pairs(_summed(own))) for name, own in found.items() if name and own]
-    return from_pairs([*pairs, *_summed(found.get("", [])), *spaces])
+        by_namespace.setdefault(name, []).extend(_features(words, 1 if scale is None else scale))
+    spaces = [
+        (name, from_pairs(_summed(features))) for name, features in by_namespace.items() if name and features
+    ]
+    return from_pairs([*pairs, *_summed(by_namespace.get("", [])), *spaces])
 
 
 def _features(words: list[str], scale: float) -> Iterator[tuple[str, Any]]:

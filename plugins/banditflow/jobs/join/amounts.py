@@ -1,4 +1,4 @@
-"""What a join's reward lines add up to, by fate. Both engines give the same table, and the checks read it."""
+"""What a join's reward lines add up to, by status. Both engines write this table for the health checks."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ from banditflow.store.outputs import Manifest
 AMOUNTS_FILE = "amounts.jsonl"
 LATE = ("rewards_late", "metrics_late")
 # For the SQL: the size of the sample of rewards without a decision, the groups of late rewards for each
-# e-fold of their delay, and the fates for which it matters where a reward and its decision lie.
+# e-fold of their delay, and the statuses for which it matters where a reward and its decision lie.
 SQL_VALUES = {
     "samples": 1000,
     "steps": 20,
@@ -23,17 +23,18 @@ SQL_VALUES = {
 
 
 class Amount(NamedTuple):
-    """A group of lines with one fate. Late ones are grouped by their delay.
+    """A group of reward lines with one status, which the stored field `fate` names.
 
-    Those without a decision are grouped at random, and name one of them, drawn in proportion to its size.
+    Late lines are grouped by their delay. Lines without a decision are grouped at random, and each such group
+    names one of its lines, drawn in proportion to its size.
     """
 
     fate: str
     metric: str | None
     is_notice: bool  # they say `"shown": false`, and each has the size 1
-    names_item: bool  # told only of used and unplaced rewards
+    names_item: bool  # set only for used and unplaced rewards
     for_window: bool  # their decisions lie in the window
-    in_window: bool  # their own times do
+    in_window: bool  # their times lie in the window
     lines: int
     total: float
     size: float  # the sum without signs
@@ -47,12 +48,14 @@ class Amount(NamedTuple):
 
 
 def write_amounts(amounts: Sequence[Amount], folder: Path) -> None:
+    """Write the amounts into a join's folder, unless there are none."""
     if amounts:
         lines = sorted(to_json(amount._asdict()) + b"\n" for amount in amounts)
         (folder / AMOUNTS_FILE).write_bytes(b"".join(lines))
 
 
 def read_amounts(root: Location, manifest: Manifest) -> list[Amount]:
+    """Return the amounts of a stored join."""
     if AMOUNTS_FILE not in manifest.files:
         return []
     content = (root / manifest.path(AMOUNTS_FILE)).read_existing()
@@ -60,6 +63,7 @@ def read_amounts(root: Location, manifest: Manifest) -> list[Amount]:
 
 
 def count_lines(amounts: Iterable[Amount]) -> Counter[str]:
+    """Return the number of lines under each status."""
     counts = Counter[str]()
     for amount in amounts:
         counts[amount.fate] += amount.lines
@@ -67,9 +71,9 @@ def count_lines(amounts: Iterable[Amount]) -> Counter[str]:
 
 
 def sum_values(amounts: Iterable[Amount]) -> dict[str, float]:
-    """Return the sum under each fate. A metric's numbers count only under the fates of metrics."""
+    """Return the sum under each status. A metric's numbers count only under the statuses of metrics."""
     totals: dict[str, list[float]] = {}
     for amount in amounts:
         if not amount.is_notice and (amount.metric is None or amount.fate.startswith("metrics_")):
             totals.setdefault(amount.fate, []).append(amount.total)
-    return {fate: fsum(totals[fate]) for fate in sorted(totals)}
+    return {status: fsum(totals[status]) for status in sorted(totals)}

@@ -1,4 +1,4 @@
--- Sums up `shares` by fate. jobs/join/amounts.py says what each column holds.
+-- Sums up `shares` by status. jobs/join/amounts.py says what each column holds.
 WITH drawn AS (
     SELECT *, fate IN ('rewards_late', 'metrics_late') AS is_late,
         CASE WHEN coalesce(event_id, unit_id) IS NOT NULL

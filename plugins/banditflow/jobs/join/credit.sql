@@ -2,7 +2,7 @@
 CREATE VIEW earned AS FROM shares WHERE fate IN ('rewards_used', 'metrics_used');
 CREATE MACRO swapped(n) AS
     ((n & 255) << 24) + (((n >> 8) & 255) << 16) + (((n >> 16) & 255) << 8) + (n >> 24);
--- The first four bytes of its MD5, which are slow to read from the text.
+-- A number from 0 to 1, from the first four bytes of an id's MD5. Reading them from its hexadecimal text is slower.
 CREATE MACRO draw_of(id) AS swapped((md5_number(id) & 4294967295::UHUGEINT)::BIGINT) / 4294967296;
 CREATE VIEW matched AS
 WITH combined AS (

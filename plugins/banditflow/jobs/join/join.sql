@@ -1,4 +1,4 @@
--- Joins decisions to rewards, and gives every line one fate. docs/logs.md states the rules.
+-- Joins decisions to rewards, and gives every line one status, in the column `fate`. docs/logs.md states the rules.
 -- `lines` is as lines.sql makes it, and `ranks` gives each file's place among the join's.
 
 CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvariable('end');
@@ -10,7 +10,7 @@ CREATE MACRO too_late(delay) AS coalesce(delay > getvariable('wait'), false);
 CREATE MACRO earned_at(time, day_end, decided) AS
     CASE WHEN day_end IS NULL THEN time ELSE least(greatest(decided, time), day_end) END;
 CREATE MACRO items_of(slate) AS json_extract_string(slate, '$[*].action');
--- What a reward's line says beside its id, amount and times.
+-- The fields of a reward's line beside its id, amount and times.
 CREATE MACRO other_fields(raw, id) AS json_normalize(json_merge_patch(decode(raw), '{"' || id
     || '": null, "reward_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'));
 CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
@@ -34,7 +34,7 @@ CREATE VIEW decided AS
 SELECT lines.id, event_id, time, coalesce(copy, false) AS copy, conflicting, action, slate, unit_id
 FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.id WHERE kind = 'decision';
 
--- Tables, since DuckDB could not guess how small they are.
+-- These are tables, since DuckDB could not guess how few rows a view would have.
 CREATE TABLE not_shown AS SELECT event_id, time, day_end FROM lines WHERE kind = 'not_shown';
 CREATE TABLE repeated_rewards AS
 SELECT id, rank, event_id, time, day_end, reward, metric, action, reward_id, stamped, raw

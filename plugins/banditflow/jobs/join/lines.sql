@@ -1,4 +1,4 @@
--- Parses and checks each of `log_lines`, whatever the window. docs/logs.md states the rules.
+-- Parses and checks each of `log_lines`, for joins and imports alike. docs/logs.md states the rules.
 -- Users' text reaches these statements only as data and variables. jobs/join/sql.py fills in what lies between at-signs.
 
 -- DuckDB accepts spellings of NaN, depths and lengths of numbers that training's JSON reader does not.
@@ -26,7 +26,7 @@ WITH parsed AS (
 ), typed AS (
     SELECT *, time_ms AS time, @by_unit@ AND rewarding AND j.shown IS NOT FALSE
             AND (coalesce(j.unit_id, '') <> '' OR coalesce(j.event_id, '') = '') AS by_unit,
-        -- Anything else under this name is the application's own.
+        -- Anything else under this name belongs to the application, and is ignored.
         CASE WHEN json_exists(j.slate, '$[1].action_prob') THEN j.slate END AS slate,
         CASE j.reward WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE try_cast(j.reward AS DOUBLE) END AS amount,
         -- Null stands for the experiment's actions, which are filled in at the end.

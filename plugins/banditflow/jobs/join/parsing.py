@@ -1,4 +1,8 @@
-"""Log files as a table of checked lines. Planning and the join get a new file's from one reading."""
+"""Parse and check log lines with lines.sql.
+
+Planning must read each new file for its times. It keeps the parsed lines, so that the join need not read the
+file again.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,14 +13,14 @@ import pyarrow as pa
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.database import Connection, database, timed
 from banditflow.logs.dialect import Dialect
-from banditflow.logs.lines import LogSource, log_lines
-from banditflow.logs.time_scan import NewFile, Scanned, scan, summed_up
+from banditflow.logs.lines import LogSource, log_lines, register_lines
+from banditflow.logs.time_scan import NewFile, Scanned, scan, times_by_file
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.times import Span
 
 KEPT_BYTES = 8 * 2**30  # of logs whose lines wait for their join, on disk beyond join.memory_mb
-PACKING = 8  # how much more a gzip file is taken to hold
+GZIP_RATIO = 8  # how many times its size a gzip file is assumed to hold
 _TYPES = {
     **{"name": "VARCHAR", "names": ["VARCHAR"], "time": "VARCHAR", "flag": "BOOLEAN", "whole": "BIGINT"},
     **{"number": "DOUBLE", "numbers": ["DOUBLE"], "features": "JSON", "described": "JSON", "slate": "JSON"},
@@ -28,67 +32,76 @@ _FIELDS = literal(json.dumps({name: _TYPES[field.kind] for name, field in FIELDS
 
 @dataclass(frozen=True)
 class Checks:
-    """What, beside its dialect, a line is checked against."""
+    """Parses log lines, and checks them against the rules and the experiment's actions."""
 
     actions: tuple[str, ...] | None
 
     def scan(self, near: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
-        """A scanner that keeps the lines of files which arrived `near`, for joins within `one_engine`."""
-        room, kept = KEPT_BYTES, dict[int, NewFile]()
+        """Return each file's times. Within `one_engine`, keep the lines of those that arrived `near`."""
+        room, to_keep, times = KEPT_BYTES, dict[int, NewFile](), {}
         with database() as connection:
-            table = self._kept(dialect)
-            for file in () if _numbers_in(connection, table) else files:
-                size = file.source.size * (PACKING if file.name.endswith(".gz") else 1)
+            table = self._kept_table(dialect)
+            for file in () if _kept_files(connection, table) else files:
+                size = file.source.size * (GZIP_RATIO if file.name.endswith(".gz") else 1)
                 if (not file.arrival or file.arrival.overlaps(near)) and size <= room:
-                    kept[len(kept)], room = file, room - size
-            found = self._keep(connection, table, kept, dialect) if kept else {}
-        return found | scan([file for file in files if file.name not in found], dialect)
+                    to_keep[len(to_keep)] = file
+                    room -= size
+            if to_keep:
+                times = self._keep(connection, table, to_keep, dialect)
+        return times | scan([file for file in files if file.name not in times], dialect)
 
-    def offer(self, connection: Connection, sources: Sequence[LogSource], dialect: Dialect) -> None:
-        """Make `lines` and `ranks`, and parse those files that planning has not."""
-        known = _numbers_in(connection, table := self._kept(dialect))
-        numbers = [known.get(_key(each), len(known) + rank) for rank, each in enumerate(sources)]
-        ranks = {number: rank for rank, number in enumerate(numbers)}
+    def create_lines(self, connection: Connection, sources: Sequence[LogSource], dialect: Dialect) -> None:
+        """Create `lines` and `ranks` for join.sql. Only the files that `scan` has not kept are parsed."""
+        kept_files = _kept_files(connection, table := self._kept_table(dialect))
+        ranks = {kept_files.get(_key(source), len(kept_files) + n): n for n, source in enumerate(sources)}
         connection.from_arrow(pa.table([list(ranks), list(ranks.values())], schema=_RANKS)).create("ranks")
-        others = {number: sources[rank] for number, rank in ranks.items() if number >= len(known)}
+        unparsed = {number: sources[rank] for number, rank in ranks.items() if number >= len(kept_files)}
         tables = []
-        if own := ranks.keys() - others.keys():
-            some = f" WHERE file BETWEEN {min(own)} AND {max(own)} AND file IN (SELECT file FROM ranks)"
-            tables.append(table + some * (len(own) < len(known)))
-        if others or not tables:
-            self._parse(connection, "parsed_here", others, dialect)
+        if reused := ranks.keys() - unparsed.keys():
+            where = f"WHERE file BETWEEN {min(reused)} AND {max(reused)} AND file IN (SELECT file FROM ranks)"
+            tables.append(f"{table} {where}" if len(reused) < len(kept_files) else table)
+        if unparsed or not tables:
+            with log_lines(connection, unparsed, dialect):
+                self._parse(connection, "parsed_here", dialect)
             tables.append("parsed_here")
         connection.execute(f"CREATE VIEW lines AS FROM {' UNION ALL FROM '.join(tables)}")
 
-    def _kept(self, dialect: Dialect) -> str:
+    def faults(self, lines: Sequence[bytes]) -> list[str | None]:
+        """Return, for each decision line, the first rule that it breaks, or None."""
+        with database() as connection:
+            register_lines(connection, lines)
+            self._parse(connection, "checked", Dialect())
+            return [fault for (fault,) in connection.sql("SELECT fault FROM checked ORDER BY id").fetchall()]
+
+    def _kept_table(self, dialect: Dialect) -> str:
         return f"memory.main.lines_{digest([self.actions, dialect.key])}"
 
     def _keep(
         self, connection: Connection, table: str, files: Mapping[int, NewFile], dialect: Dialect
     ) -> dict[str, Scanned]:
-        unread = self._parse(connection, table, {n: file.source for n, file in files.items()}, dialect)
-        keys = json.dumps([_key(file.source) for file in files.values()])
+        sources = {number: file.source for number, file in files.items()}
+        with log_lines(connection, sources, dialect) as unread:
+            self._parse(connection, table, dialect)
+        keys = json.dumps(list(map(_key, sources.values())))
         connection.execute(f"CREATE TABLE {table}_files AS SELECT ? AS keys", [keys])
         query = f"SELECT *, fault = 'the line is not UTF-8' AS is_binary FROM {table}"
-        return summed_up(connection, query, files, unread)
+        return times_by_file(connection, query, files, unread)
 
-    def _parse(
-        self, connection: Connection, table: str, sources: Mapping[int, LogSource], dialect: Dialect
-    ) -> dict[int, str]:
+    def _parse(self, connection: Connection, table: str, dialect: Dialect) -> None:
+        """Create a table of the checked lines of `log_lines`."""
         connection.execute("SET VARIABLE actions = ?::VARCHAR[]", [self.actions and list(self.actions)])
         values = {"table": table, "fields": _FIELDS, "by_unit": dialect.by_unit}
         values["timed"] = timed("stamped", dialect.zones)
         limits = {"max_line": MAX_LINE_BYTES, "max_actions": MAX_ACTIONS}
-        with log_lines(connection, sources, dialect) as unread:
-            connection.execute(fill(script("lines.sql"), values | limits))
-        return unread
+        connection.execute(fill(script("lines.sql"), values | limits))
 
 
 def _key(source: LogSource) -> str:
     return f"{source.location} {source.size} {source.role}"
 
 
-def _numbers_in(connection: Connection, table: str) -> dict[str, int]:
+def _kept_files(connection: Connection, table: str) -> dict[str, int]:
+    """Return the number that each file has in the table of kept lines, by the file's key."""
     name = f"{table.rpartition('.')[2]}_files"
     if not connection.execute("FROM duckdb_tables() WHERE table_name = ?", [name]).fetchall():
         return {}

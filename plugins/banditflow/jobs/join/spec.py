@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from banditflow.config.health import Check
 from banditflow.config.logs import Tables
 from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
-from banditflow.jobs.join.parsing import PACKING, Checks
+from banditflow.jobs.join.parsing import GZIP_RATIO, Checks
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.jobs.spec import Spec
 from banditflow.logs.database import database, one_thread
@@ -56,7 +56,10 @@ LINE_STATUSES = (
     "malformed",
     "blank",
 )
-VALUED_FATES = (*(fate for fate in LINE_STATUSES if fate.startswith(("rewards_", "metrics_"))), "malformed")
+VALUED_STATUSES = (
+    *(name for name in LINE_STATUSES if name.startswith(("rewards_", "metrics_"))),
+    "malformed",
+)
 # Equal times break by value, and sums go in order, so that the order of files cannot matter.
 _COMBINE = {
     "first": "min((time, reward))[2]",
@@ -77,10 +80,10 @@ COPY joined TO ? (
     FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2000,
     WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE_BYTES '16MB')
 """
-# A later field counts only where it is given, so that adding one rebuilds no model.
-_LATER = "".join(
-    f" + coalesce(sum(CASE WHEN {given} THEN hash(hash(event_id, {names})) END), 0)"
-    for names, given in (
+# These fields enter the digest only where they are set, so that adding a field rebuilds no model.
+_OPTIONAL_HASH = "".join(
+    f" + coalesce(sum(CASE WHEN {test} THEN hash(hash(event_id, {names})) END), 0)"
+    for names, test in (
         *((name, f"{name} IS NOT {'FALSE' if kind == 'flag' else 'NULL'}") for name, kind, *_ in CARRIED[5:]),
         ("slate, slate_rewards", "slate IS NOT NULL"),
     )
@@ -91,7 +94,7 @@ SELECT count(*), coalesce(sum((rewards > 0)::INTEGER), 0), coalesce(fsum(reward)
     -- Hashed twice: DuckDB combines columns so simply that equal changes to two rows can cancel.
     hex(coalesce(sum(hash(hash(
         event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
-        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_LATER})
+        reward, sample_prob, model_id, revision, baseline_action, unit_id, holdout))), 0){_OPTIONAL_HASH})
 FROM read_parquet(?)
 """
 _CATALOGUES = f"""
@@ -105,13 +108,15 @@ _TOTALS = "SELECT coalesce(fsum(metrics[$2]), 0), coalesce(fsum(metrics[$2] ** 2
 
 
 class JoinResult(BaseModel):
+    """The summary of a join, whichever engine made it. It is stored in the join's manifest."""
+
     rows: int
     matched: int
     reward_sum: float
     reward_range: tuple[float, float]
     rows_digest: str
-    counts: dict[str, int]  # every line that was read, by its fate
-    values: dict[str, float] = {}  # what the rewards and metrics under each fate add up to
+    counts: dict[str, int]  # every line that was read, by its status
+    values: dict[str, float] = {}  # what the rewards and metrics under each status add up to
     commonest_fault: str | None = None
     run_together: int = 0  # further decisions and rewards inside malformed lines
     # Of the malformed lines, those whose time could be read:
@@ -119,12 +124,12 @@ class JoinResult(BaseModel):
     malformed_outside: int = 0
     metrics: dict[str, tuple[float, float]] = {}
     catalogues: tuple[str, ...] = ()  # the versions that its rows name
-    orders: int | None = None  # the rewards by unit that might have been its own
+    orders: int | None = None  # how many rewards by unit its decisions might have earned
     profile: Profile | None = None  # if the engine has worked it out
 
 
 def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "JoinSpec") -> dict[str, Any]:
-    """Write the view `joined`, and give the fields of JoinResult that describe it."""
+    """Write the view `joined` to Parquet, and return the fields of JoinResult that describe it."""
     rows_file = str(folder / ROWS_FILE)
     connection.execute(_WRITE, [rows_file])
     [(rows, matched, total, lowest, highest, digest)] = connection.execute(_SUMMARY, [rows_file]).fetchall()
@@ -142,19 +147,21 @@ def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "Join
 
 
 def account(amounts: Sequence[Amount], other_lines: Mapping[str, int], folder: Path) -> dict[str, Any]:
-    """Write the amounts, and give the fields `counts` and `values` of JoinResult."""
+    """Write the amounts, and return the fields `counts` and `values` of JoinResult."""
     write_amounts(amounts, folder)
     counted = count_lines(amounts) + Counter(other_lines)
-    return {"counts": {fate: counted[fate] for fate in LINE_STATUSES}, "values": sum_values(amounts)}
+    return {"counts": {name: counted[name] for name in LINE_STATUSES}, "values": sum_values(amounts)}
 
 
 def _write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
-    """Write the view `set_aside`. It tells a decision that a later join left out from one that it missed."""
+    """Write the view `set_aside`, by which the check for lost logs knows that a decision is not missing."""
     if any(counts.get(f"decisions_{why}") for why in ("duplicate", "conflicting", "not_shown")):
         connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
 
 
 class JoinSpec(Spec):
+    """Everything that one window's joined rows depend on."""
+
     prefix: ClassVar[str] = "join"
     incidental: ClassVar[set[str]] = {"memory_mb", "rewards_from", "ignore_checks", "asked", "as_of"}
     version: int = 3
@@ -165,7 +172,7 @@ class JoinSpec(Spec):
     default: float
     combine: str
     memory_mb: int
-    reach: Span = ALL_TIME  # in which two lines can be one decision
+    reach: Span = ALL_TIME  # the range in which two lines with one id are compared
     early_ms: int = to_ms(FOREVER)
     tables: Tables = Tables()
     rewards_from: tuple[str, ...] = ()
@@ -176,10 +183,10 @@ class JoinSpec(Spec):
     metrics: tuple[str, ...] = ()  # those of the guardrails
     zones: Zones = ()
     credit: str | None = None  # which of a unit's decisions get its reward, if rewards go by unit
-    erasures: int = 0  # so far
+    erasures: int = 0  # how many the ledger had when it was planned
 
     def extends(self, other: "JoinSpec") -> bool:
-        """Whether it is the same join, with more files."""
+        """Return whether this is the other join with more files."""
         return (
             set(other.files) <= set(self.files)
             and self.model_copy(update={"files": other.files}).id == other.id
@@ -200,19 +207,20 @@ class JoinSpec(Spec):
         }
 
     def run(self, files: StoreFiles, folder: Path) -> JoinResult:
+        """Join the files in DuckDB, write the output into `folder`, and return its summary."""
         sources = [
             LogSource(files.locate(file.name), file.size, file.role, self._may_quote(file.name))
             for file in self.files
         ]
         erased = Erased(files.root)
-        size = sum(file.size * (1 if file.name.endswith(".jsonl") else PACKING) for file in self.files)
+        size = sum(file.size * (1 if file.name.endswith(".jsonl") else GZIP_RATIO) for file in self.files)
         with (
             database(self.memory_mb) as connection,
             one_thread(connection) if size < SMALL_BYTES else nullcontext(),
         ):
-            self.set_variables(connection)
+            self._set_variables(connection)
             dialect = Dialect(self.tables, self.zones, bool(self.credit))
-            Checks(self.actions).offer(connection, sources, dialect)
+            Checks(self.actions).create_lines(connection, sources, dialect)
             self._match(connection, erased)
             counted = dict(connection.table("decision_counts").fetchall())
             amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()
@@ -225,7 +233,7 @@ class JoinSpec(Spec):
             )
 
     def _match(self, connection: duckdb.DuckDBPyConnection, erased: Erased) -> None:
-        """Give each of `lines` its fate, and make the view `joined`."""
+        """Give each of `lines` its status, and create the view `joined`."""
         values = {
             "erased": "false",
             "combine": _COMBINE[self.combine],
@@ -241,17 +249,17 @@ class JoinSpec(Spec):
     def keep_malformed(
         self, lines: Iterable[tuple[str, int | None, str, bytes]], folder: Path, erased: Erased | None
     ) -> dict[str, Any]:
-        """Write out each line's file, number, fault and text. Gives the fields of JoinResult about them."""
+        """Write each line's file, number, fault and text, and return the fields of JoinResult about them."""
         faults: Counter[str] = Counter()
         first_places: dict[str, str] = {}
         run_together = 0
-        with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as kept:
-            for file, line, found, raw in lines:
+        with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as output:
+            for file, line, reason, raw in lines:
                 text = raw.decode(errors="backslashreplace") if self._may_quote(file) else None
                 text = None if text and erased and erased.is_named_in(text) else text
-                own_words = text is None and b"banditflow_fault" in raw and not is_table(file)
-                fault = "the line cannot be used" if own_words else found
-                print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=kept)
+                is_users_text = text is None and b"banditflow_fault" in raw and not is_table(file)
+                fault = "the line cannot be used" if is_users_text else reason
+                print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=output)
                 faults[fault] += 1
                 first_places.setdefault(fault, f"{file}, line {line}" if line else file)
                 run_together += max(raw.count(b'"event_id"') - 1, 0)
@@ -264,7 +272,8 @@ class JoinSpec(Spec):
     def _may_quote(self, name: str) -> bool:
         return not any(f"{name}/".startswith(f"{place.rstrip('/')}/") for place in self.unquotable)
 
-    def set_variables(self, connection: duckdb.DuckDBPyConnection) -> None:
+    def _set_variables(self, connection: duckdb.DuckDBPyConnection) -> None:
+        """Set the variables that the SQL scripts read."""
         variables = {
             **{name: ("BIGINT", value) for name, value in self.bounds.items()},
             "default": ("DOUBLE", self.default),
@@ -282,19 +291,20 @@ class JoinSpec(Spec):
             "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
             " FROM lines WHERE kind = 'faulty'"
         ).fetchall()
-        found = fetched(
+        lines = _fetched(
             connection,
             "SELECT rank, id % (1::BIGINT << 40), fault, raw FROM lines JOIN ranks USING (file)"
             " WHERE fault <> 'blank' ORDER BY ALL",
         )
-        named = ((self.files[file].name, line, fault, raw) for file, line, fault, raw in found)
+        named = ((self.files[file].name, line, fault, raw) for file, line, fault, raw in lines)
         return self.keep_malformed(named, folder, erased) | {
             "malformed_inside": inside,
             "malformed_outside": outside,
         }
 
 
-def fetched(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[tuple[Any, ...]]:
+def _fetched(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[tuple[Any, ...]]:
+    """Yield a query's rows without holding them all in memory."""
     connection.execute(query)
     while batch := connection.fetchmany(1000):
         yield from batch

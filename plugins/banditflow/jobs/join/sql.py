@@ -1,4 +1,4 @@
-"""The schema as both joins' SQL takes it. In a script, @name@ is a value, and @name x@ a macro."""
+"""Fill in the SQL scripts of both joins. In a script, @name@ stands for a value, and @name x@ for a macro."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,31 +17,33 @@ _FORMS = {
 
 
 def script(name: str, package: str = __package__) -> str:
+    """Return the text of a SQL file in a package."""
     return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
 def literal(text: str) -> str:
+    """Return text as a quoted SQL string."""
     return "'" + text.replace("'", "''") + "'"
 
 
 def fill(
     text: str, values: Mapping[str, object], macros: Mapping[str, Callable[[str], str]] | None = None
 ) -> str:
-    """In one pass, so that nothing in a user's text is read as a placeholder."""
+    """Replace the placeholders, in one pass, so that nothing in a user's text is read as one."""
     values = {**_LIMITS, **values}
     calls = {"fault": lambda name: literal(FIELDS[name].fault), "carried": _carried, **(macros or {})}
     return re.sub(
         r"@(\w+)(?: (\w+))?@",
-        lambda found: calls[found[1]](found[2]) if found[2] else str(values[found[1]]),
+        lambda match: calls[match[1]](match[2]) if match[2] else str(values[match[1]]),
         text,
     )
 
 
 def _carried(form: str) -> str:
-    """A list of the carried fields. In a joined row, a flag that was not sent is false."""
+    """Return the carried fields as a SQL list. In a joined row, a flag that was not sent is false."""
     forms = {"flag": "coalesce({0}, false) AS {0}"} if form == "joined" else {}
     # A retry is the same decision, though the catalogue has changed in between.
     fields = [
-        each for each in CARRIED if form not in ("compared", "text") or each.name != "catalogue_version"
+        field for field in CARRIED if form not in ("compared", "text") or field.name != "catalogue_version"
     ]
     return ", ".join(forms.get(field.kind, _FORMS[form]).format(field.name) for field in fields)

@@ -1,7 +1,7 @@
 -- Gives each order, which is a reward that names a unit, to the decisions that may earn it.
 -- Both reach beyond the window, so that every window sees the same winners. docs/campaign.md states the rules.
 
--- Copies are told as in join.sql.
+-- Copies are recognised as in join.sql.
 CREATE TABLE orders AS
 WITH compared AS (
     SELECT *, (reward, other_fields(raw, 'unit_id')) AS content FROM lines WHERE kind = 'order'

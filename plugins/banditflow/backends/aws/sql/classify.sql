@@ -1,4 +1,4 @@
--- The rules of jobs/lines.sql and jobs/join.sql in Athena's dialect. Tests hold the two to the same rows and counts.
+-- The rules of jobs/join/lines.sql and join.sql in Athena's dialect. Tests hold the two to the same rows and counts.
 , checked AS (
     SELECT *, CASE
         WHEN doc IS NULL THEN CASE
@@ -53,12 +53,12 @@
             action, CAST(least(action_prob, 1e0) AS varchar), json_format(CAST(action_probs AS json)),
             @carried text@, CAST(sample_prob AS varchar), json_format(json_parse(slate))
         ] AS json))))) END AS content,
-        -- And two rewards, beside their times. Fields that do not count, or count by their value, are overwritten.
+        -- What two rewards must share, beside their times, to be one. Fields that do not count, or count by their value, are overwritten.
         CASE WHEN fault IS NULL AND rewarding THEN json_format(json_parse(json_format(CAST(
             map_concat(try(CAST(json_parse(doc) AS map(varchar, json))), map(
                 ARRAY[CASE WHEN by_unit THEN 'unit_id' ELSE 'event_id' END, 'type', 'received_at', 'timestamp', 'reward_id', 'reward'],
                 ARRAY[json_parse('0'), json_parse('0'), json_parse('0'), json_parse('0'), json_parse('0'), CAST(amount AS json)]))
-            AS json)))) END AS said,
+            AS json)))) END AS reward_content,
         CASE WHEN rewarding THEN reward_id END AS reward_id, CASE WHEN sent IS NOT NULL THEN time_ms END AS sent_ms
     FROM checked
 ), dated AS (
@@ -76,7 +76,7 @@
         coalesce(at_ms - decided > @wait@, false) AS too_late
     FROM earned
 ), compared AS (
-    SELECT *, row_number() OVER copies > 1 AS is_copy, said = first_value(said) OVER copies AS is_retry,
+    SELECT *, row_number() OVER copies > 1 AS is_copy, reward_content = first_value(reward_content) OVER copies AS is_retry,
         min(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id)
             <> max(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id) AS conflicting,
         max(CASE WHEN kind = 'not_shown' AND NOT too_early AND NOT too_late THEN 1 ELSE 0 END)
@@ -85,9 +85,9 @@
         max(CASE WHEN in_reach THEN items END) OVER (PARTITION BY id) AS shown_items
     FROM delayed WINDOW copies AS (
         PARTITION BY id, kind, in_reach, too_early, reward_id, CASE WHEN kind IN ('reward', 'order') THEN metric END,
-            CASE WHEN kind <> 'decision' THEN action END, CASE WHEN reward_id IS NULL OR amount < 0 THEN said END,
+            CASE WHEN kind <> 'decision' THEN action END, CASE WHEN reward_id IS NULL OR amount < 0 THEN reward_content END,
             CASE WHEN reward_id IS NULL AND kind <> 'decision' THEN sent_ms END
-        ORDER BY time_ms NULLS FIRST, amount, said, catalogue_version)
+        ORDER BY time_ms NULLS FIRST, amount, reward_content, catalogue_version)
 ), placed AS (
     SELECT *, at_ms >= @start@ AND at_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside
     FROM compared

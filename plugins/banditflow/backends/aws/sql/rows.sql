@@ -1,6 +1,6 @@
--- The joined rows, as jobs/credit.sql makes them, and the notes that tallies.py reads.
+-- The joined rows, as jobs/join/credit.sql makes them, and the notes that join_summary.py reads.
 , parted AS (
-    -- A line may be part of a row or of a note on lines. Its amount is summed up apart from that, as in jobs/amounts.sql.
+    -- A line may be part of a row or of a note on lines. Its amount is summed up apart from that, as in jobs/join/amounts.sql.
     SELECT *, role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NULL AS is_reward,
         role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NOT NULL AS is_metric,
         CASE WHEN role = 'elsewhere' THEN 'rewards_outside_window' WHEN role = 'line' OR outcome <> 'used' THEN outcome

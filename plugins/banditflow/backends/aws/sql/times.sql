@@ -1,4 +1,4 @@
--- What logs/time_scan.py finds out: the times that each file holds, hour by hour.
+-- The times that each file holds, hour by hour, as logs/time_scan.py finds them in DuckDB.
 , placed AS (
     SELECT path, doc IS NOT NULL AND rewarding AS rewarding, time_ms, day_end_ms, stamp, text FROM timed
 )

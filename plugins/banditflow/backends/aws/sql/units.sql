@@ -1,4 +1,4 @@
--- The rules of jobs/units.sql. A unit's decisions are numbered by time, and an order gets a row for each that earns it.
+-- The rules of jobs/join/units.sql. A unit's decisions are numbered by time, and an order gets a row for each that earns it.
 , contested AS (
     SELECT *, CASE WHEN kind = 'decision' AND fate IN ('used', 'rival') AND unit_id <> '' THEN id END AS rival,
         CASE WHEN fate IN ('used', 'rival', 'order') AND kind <> 'reward' AND unit_id <> ''

@@ -9,7 +9,7 @@ _Value = TypeVar("_Value")
 
 
 def cached_property(compute: Callable[[Any], _Value]) -> "functools.cached_property[_Value]":
-    """Python 3.11's holds one lock for all instances, which a forked process may inherit while it is held."""
-    made = functools.cached_property(compute)
-    vars(made)["lock"] = nullcontext()
-    return made
+    """Return functools.cached_property without Python 3.11's lock, which a fork may inherit locked."""
+    descriptor = functools.cached_property(compute)
+    vars(descriptor)["lock"] = nullcontext()
+    return descriptor

@@ -29,14 +29,18 @@ _Features = Sequence[Any] | Mapping[str, Any]
 
 
 def own_token() -> str | None:
+    """Return the token in this process's environment, if there is one."""
     return os.environ.get(TOKEN, "").strip() or None
 
 
 class RefusedReport(NamedTuple):
+    """A report that had waited for the server, and that the server then refused."""
+
     report: dict[str, Any]  # a reward or a not-shown notice, as it was sent
     reason: str
 
     def log(self) -> None:
+        """Write the refusal to Python's log as an error."""
         log.error("A report that had waited was refused: %s. It is %s", self.reason.rstrip("."), self.report)
 
 
@@ -53,12 +57,12 @@ class RefusedReportsError(BanditflowError):
 
 
 class BadBodyError(BanditflowError):
-    """What was sent is at fault, not the token or the address."""
+    """The server refused the content of a request, and not its token or address."""
 
 
 @dataclass(frozen=True)
 class Decision:
-    """What to do.
+    """The action that `Client.decide` has chosen.
 
     :param action: The action to take.
     :param event_id: What to report its reward under.
@@ -86,9 +90,9 @@ class Client:
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 1.0) -> None:
         token = token.strip() if token else own_token()
-        headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {token}"} if token else {}
-        )
+        headers = {"Content-Type": "application/json"}
+        if token:
+            headers["Authorization"] = f"Bearer {token}"
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
         self._forget()
 
@@ -104,7 +108,7 @@ class Client:
         exclude: Iterable[Name] | None = None,
         slots: int | None = None,
     ) -> Decision:
-        """Without a baseline action to fall back on, an absent server raises ConnectionError.
+        """Choose an action. If the server is away, return the baseline action or raise ConnectionError.
 
         :param observation: Features, as a list, a dict, a NumPy array or a pandas row.
         :param baseline_action: What the application's own rule would do. With `slots`, a list.
@@ -115,9 +119,9 @@ class Client:
         :param exclude: Actions that must not be chosen.
         :param slots: How many different actions to choose, up to 10.
         """
-        given_id, rule = _checked(event_id, "event_id"), as_name(baseline_action)
+        callers_id, rule = _checked_name(event_id, "event_id"), as_name(baseline_action)
         ranked = as_names(rule) if isinstance(rule, list) else [] if rule is None else [rule]
-        may_be_retried, event_id = given_id is not None, given_id or self._new_event_id()
+        may_be_retried, event_id = callers_id is not None, callers_id or self._new_event_id()
         body = {
             "observation": as_observation(observation),
             "event_id": event_id,
@@ -160,7 +164,7 @@ class Client:
         action: Name | None = None,
         unit_id: Name | None = None,
     ) -> None:
-        """While the server is away the reward waits in memory, and keeps the time of this call.
+        """Report a reward. While the server is away it waits in memory, and keeps the time of this call.
 
         :param event_id: That of the decision.
         :param reward: Higher is better.
@@ -227,7 +231,7 @@ class Client:
             amount = math.nan
         if not abs(amount) <= MAX_REWARD:
             raise BadValueError(f"reward is {str(reward)[:80]}: give a number within 1e15 of zero.")
-        if not (_checked(event_id, "event_id") or _checked(unit_id, "unit_id")):
+        if not (_checked_name(event_id, "event_id") or _checked_name(unit_id, "unit_id")):
             raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
         line: dict[str, Any] = {"reward": amount, "timestamp": time.time()}
         names = {
@@ -237,8 +241,8 @@ class Client:
             "action": action,
             "unit_id": unit_id,
         }
-        for field, given in names.items():
-            if name := _checked(given, field):
+        for field, value in names.items():
+            if name := _checked_name(value, field):
                 line[field] = name
         if "reward_id" not in line:  # so that two equal calls count twice, and a resend of one counts once
             line["reward_id"] = self._new_reward_id()
@@ -259,7 +263,7 @@ class Client:
             log.error("%d reports wait for the server, so this one is lost: %s", MAX_PENDING, line)
 
     def _catch_up(self) -> None:
-        """A little with each call, so that no call pays for a whole outage."""
+        """Send some of the waiting reports, so that no single call pays for a whole outage."""
         if self._pending and self._sending.acquire(blocking=False):
             try:
                 self._send_some()
@@ -309,15 +313,15 @@ class Client:
 
 
 def _lists_refused(response: httpx.Response) -> bool:
-    """Whether the server has logged an array of rewards, but for those that it names."""
+    """Return whether the server has logged an array of rewards, apart from those that it lists."""
     try:
         return response.status_code == 422 and "refused" in response.json()
     except ValueError:  # a proxy's page
         return False
 
 
-def _checked(name: object, field: str) -> str | None:
-    """None if it is missing. Checked here, so that the caller hears of it even while the server is away."""
+def _checked_name(name: object, field: str) -> str | None:
+    """Return an id as text, or None if it is missing. A bad id is refused even while the server is away."""
     if isinstance(name, float) or hasattr(name, "dtype"):  # anything else is known by its text
         name = as_name(name)
     if name is None or is_missing(name):
@@ -328,7 +332,7 @@ def _checked(name: object, field: str) -> str | None:
 
 
 def _excluded(exclude: object, ranked: list[Name]) -> list[Name] | None:
-    """Checked here too, since the fallback must not show an excluded action."""
+    """Check `exclude` as the server would, since the fallback must not show an excluded action."""
     names = as_names(exclude)
     if not isinstance(names, list | None):
         raise BanditflowError(f"exclude is {repr(exclude)[:80]}: give a list of actions.")

@@ -1,4 +1,4 @@
-"""Faults that a retry cannot mend. Any other exception is taken to be passing."""
+"""Errors that a retry cannot fix. Any other exception is taken to be transient."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,10 +43,13 @@ _ADVICE = {
 
 
 class MissingDependencyError(BanditflowError, ImportError):
+    """A library of an optional extra is not installed."""
+
     pass
 
 
 def missing_dependency(library: str) -> MissingDependencyError | None:
+    """Return an error that says what to install, or None if no extra has this library."""
     advice = next((advice for libraries, advice in _ADVICE.items() if library in libraries.split()), None)
     message = f"This needs {library}, which is not installed. From banditflow's checkout, install {advice}"
     return MissingDependencyError(message) if advice else None
@@ -54,6 +57,7 @@ def missing_dependency(library: str) -> MissingDependencyError | None:
 
 @contextmanager
 def explain_missing_dependency() -> Iterator[None]:
+    """Turn a failed import of an optional library into a MissingDependencyError."""
     try:
         yield
     except ModuleNotFoundError as error:

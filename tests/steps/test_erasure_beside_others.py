@@ -17,7 +17,7 @@ from banditflow.monitoring.status import check_condition
 from banditflow.retention import erase
 from banditflow.retention.erasable_files import ErasableFiles
 from banditflow.retention.erase_files import FileEraser
-from banditflow.store.erase_progress import ErasureProgress
+from banditflow.store.erased import ErasureProgress
 from tests.rig import START, decision, reward
 
 STAMP = START.timestamp() + 30

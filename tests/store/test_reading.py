@@ -11,8 +11,7 @@ from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from banditflow.store import reading
 from banditflow.store.reading import read_rows
-from banditflow.store.row_files import row_files
-from banditflow.store.rows import RowRange, sample_prob
+from banditflow.store.rows import RowRange, row_files, sample_prob
 from tests.rig import decision, hours, reward
 
 

@@ -20,26 +20,26 @@ _ByLine = dict[int, DecisionRequest]  # by their line in the user's table
 
 
 def as_checked_row(line: int, request: bytes) -> bytes:
-    """A line of the file, from a valid request as JSON."""
+    """Return a line of the file, for a valid request as JSON."""
     return b"[%d,%b]\n" % (line, request)
 
 
 class CheckedRows:
-    """Rows of erased units are left out, and a row without an `event_id` is given one."""
+    """Reads the file. It leaves out the rows of erased units, and gives each row an `event_id`."""
 
     def __init__(self, file: IO[bytes], source: str, batch_id: str, erased: Erased) -> None:
         self._file, self._source, self._batch_id, self._erased = file, source, batch_id, erased
         self.count = sum(1 for _ in self._numbered())
 
     def chunks(self) -> Iterator[tuple[int, _ByLine]]:
-        """All requests in order, some at a time, with the number of rows that came before them."""
+        """Yield all requests in order, in chunks, each with the number of rows before it."""
         rows = self._numbered()
         for start in range(0, self.count, ROWS_AT_ONCE):
             if requests := self._requests(islice(rows, ROWS_AT_ONCE)):
                 yield start, requests
 
     def sample(self) -> _ByLine:
-        """As many as a chunk has, from all over the batch and in random order."""
+        """Return one chunk's worth of requests, from all over the batch and in random order."""
         size = min(self.count, ROWS_AT_ONCE)
         texts = dict.fromkeys((np.random.default_rng(0).choice(self.count, size, False) + 1).tolist(), b"")
         texts |= {number: text for number, text in self._numbered() if number in texts}
@@ -53,7 +53,7 @@ class CheckedRows:
         except RequestError:
             for line in sorted(requests):
                 try:
-                    decider.situations([requests[line]])
+                    decider.resolve([requests[line]])
                 except RequestError as error:
                     raise DataError(f"{self._source}, line {line}: {error}. Nothing was decided.") from None
             raise

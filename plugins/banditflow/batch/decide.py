@@ -20,7 +20,7 @@ from pydantic_core import PydanticSerializationError, to_json
 from banditflow.batch.checked_rows import CheckedRows, as_checked_row
 from banditflow.batch.output import ANSWER, PLACES, about_guarded, insert, would_run, write
 from banditflow.batch.share_limits import LimitedBatch
-from banditflow.batch.stored import Stored, StoredBatch
+from banditflow.batch.stored import BatchResult, StoredBatch
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import SqlTable, parse_columns
 from banditflow.errors import ConfigError, DataError
@@ -38,18 +38,17 @@ from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
 from banditflow.times import to_ms
 
-RARELY = 200_000  # new objects between searches for cycles, which would otherwise take a quarter of the time
+GC_THRESHOLD = 200_000  # at the usual threshold, the garbage collector takes a quarter of the time
 SUFFIXES = (".csv", ".jsonl", ".parquet")
-_IN_EVERY_DIGEST = frozenset(
-    {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
-)  # any other field counts only where it is given, so that stored batches keep their digests
+# Any other field counts only where it is set, so that stored batches keep their digests.
+_IN_EVERY_DIGEST = {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
 _Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line
 
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
     usual = gc.get_threshold()
-    gc.set_threshold(RARELY, *usual[1:])
+    gc.set_threshold(GC_THRESHOLD, *usual[1:])
     try:
         yield
     finally:
@@ -68,7 +67,10 @@ def decide_table(
     slots: int | None = None,
     output_table: SqlTable | None = None,
 ) -> dict[str, Any]:
-    """A batch is known by its name, or else by its contexts. Without those, it must be decided already."""
+    """Decide for each row of `contexts`, write the output, log the decisions, and return a report.
+
+    A batch is known by its name, or else by its contexts. Without contexts, it must be decided already.
+    """
     if output and not output.name.lower().endswith(SUFFIXES):
         raise ConfigError(f"The output is {output}: end its name in {', '.join(SUFFIXES)}.")
     if output and str(output) == str(contexts):
@@ -80,7 +82,7 @@ def decide_table(
         named = {**(columns or {}), "slots": ""}
         read = partial(MappedTable, contexts, needed=(), columns=named, features=features, advice=advice)
         as_csv = bool(output and output.name.lower().endswith(".csv"))
-        manifest, about = _found_or_decided(store, read, name, slots, as_csv=as_csv)
+        manifest, about = _find_or_decide(store, read, name, slots, as_csv=as_csv)
     else:
         manifest = store.outputs.get(_id(name, ""))
     batch, shape = StoredBatch(store, manifest), PLACES if slots else ANSWER
@@ -99,45 +101,45 @@ def decide_table(
 
 
 def is_decided(store: Store, name: str) -> bool:
+    """Return whether a batch of this name is stored."""
     return bool(store.outputs.find(_id(name, "")))
 
 
 def _require_known_store(store: Store) -> None:
-    """A batch has no spool to wait in, so on an empty mount or an older copy of the store it is refused."""
+    """Refuse an empty mount or an older copy of the store, since a batch has no spool to wait in."""
     known = KnownStore(store)
     known.require_same_id()
     known.require_log_folder("decisions")
     known.checked_state()
 
 
-def _found_or_decided(
+def _find_or_decide(
     store: Store, read: Callable[..., MappedTable], name: str | None, slots: int | None, *, as_csv: bool
 ) -> tuple[Manifest, dict[str, Any]]:
-    table, survey = (
-        read(wanted=DecisionRequest.model_fields.keys() - (() if slots else {"slots"})),
-        FeatureSummary(),
-    )
+    table = read(wanted=DecisionRequest.model_fields.keys() - (() if slots else {"slots"}))
+    summary = FeatureSummary()
     with TemporaryFile() as checked:  # far quicker to read again than the table is
-        requests = _checked(_requests(table, slots), table, survey, store.experiment, as_csv=as_csv)
+        requests = _checked(_requests(table, slots), table, summary, store.experiment, as_csv=as_csv)
         content = _digest(requests, checked)
         earlier = store.outputs.find(_id(name, content))
         if table.converted and (earlier.result["contexts"] != content if earlier else not name):
             literal = _literal_digest(read)
-            if literal and (found := store.outputs.find(_id(name, literal))):
-                earlier, content = found, literal
+            if literal and (manifest := store.outputs.find(_id(name, literal))):
+                earlier, content = manifest, literal
         manifest = earlier or _decide(store, checked, str(table.file), _id(name, content), content)
-    stored = Stored.model_validate(manifest.result)
+    stored = BatchResult.model_validate(manifest.result)
     if stored.contexts != content:
         raise DataError(
             f"The batch {name!r} was decided before, for other contexts. Give this one a new name."
         )
-    left_out = [f"{stored.erased:,} rows are left out, since their units were erased."] * bool(stored.erased)
-    notes = [*table.notes(), *survey.notes(), *left_out]
+    notes = [*table.notes(), *summary.notes()]
+    if stored.erased:
+        notes.append(f"{stored.erased:,} rows are left out, since their units were erased.")
     return manifest, {"repeated": earlier is not None, "notes": notes, "unused_columns": table.unused()}
 
 
 def parse_batch_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
-    """A request has one field that no log line has."""
+    """Check a mapping from fields to columns. A batch takes a log line's fields, and `exclude`."""
     parse_columns({field: column for field, column in columns.items() if field != "exclude"}, name)
     return dict(columns)
 
@@ -158,13 +160,13 @@ def _requests(table: MappedTable, slots: int | None = None) -> _Requests:
 
 
 def _checked(
-    requests: _Requests, table: MappedTable, survey: FeatureSummary, experiment: Experiment, *, as_csv: bool
+    requests: _Requests, table: MappedTable, summary: FeatureSummary, experiment: Experiment, *, as_csv: bool
 ) -> _Requests:
-    """Checks every row, so that a bad one stops the batch before anything is decided."""
+    """Check every row, so that a bad one stops the batch before anything is decided."""
     lines: dict[object, int] = {}
     line = 0
     for line, request in requests:
-        survey.add(drop_paths(request.observation, experiment.features.drop), line)
+        summary.add(drop_paths(request.observation, experiment.features.drop), line)
         if request.event_id is not None and lines.setdefault(request.event_id, line) != line:
             raise DataError(
                 f"{table.file}, line {line}: event_id {request.event_id!r} is in line "
@@ -187,19 +189,19 @@ def _checked(
 
 
 def _digest(requests: _Requests, copy: IO[bytes] | None = None) -> str:
+    """Return the digest that identifies these requests, and write them to `copy`."""
     content = hashlib.sha256()
     later = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
     for line, request in requests:
-        content.update(
-            text := to_json(request, exclude={each for each in later if not getattr(request, each)})
-        )
+        text = to_json(request, exclude={field for field in later if not getattr(request, field)})
+        content.update(text)
         if copy:
             copy.write(as_checked_row(line, text))
     return content.hexdigest()
 
 
 def _literal_digest(read: Callable[..., MappedTable]) -> str | None:
-    """That of a batch which was stored before JSON in cells was read, if the table could be one."""
+    """Return the table's digest with JSON in cells read as text, as some stored batches have it."""
     try:
         return _digest(_requests(read(wanted=_IN_EVERY_DIGEST, literally=True)))
     except (DataError, PydanticSerializationError):
@@ -210,9 +212,7 @@ def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, conten
     (decider := Decider(store)).refresh()
     contexts, rows = CheckedRows(checked, source, batch_id, Erased(store.root)), 0
     with TemporaryDirectory(prefix="banditflow-") as folder, TemporaryDirectory(prefix="banditflow-") as work:
-        limited = (
-            _held_to_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
-        )
+        limited = _with_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
         decided_at = store.clock()
         plans = limited.plans(to_ms(decided_at) / 1000) if limited else repeat(None)
         for (start, requests), planned in zip(contexts.chunks(), plans, strict=False):
@@ -220,14 +220,14 @@ def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, conten
                 lines = decider.decide(list(requests.values()), planned)
             (Path(folder) / f"{start:012d}.jsonl").write_bytes(encode(lines))
             rows += len(lines)
-        stored = Stored(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
+        stored = BatchResult(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
         _require_known_store(store)  # again, since deciding may have taken long
         if limited:
             limited.record.save(store.root, decided_at)
         return store.outputs.publish(batch_id, Path(folder), stored)
 
 
-def _held_to_limits(store: Store, decider: Decider, contexts: CheckedRows, scratch: Path) -> LimitedBatch:
+def _with_limits(store: Store, decider: Decider, contexts: CheckedRows, scratch: Path) -> LimitedBatch:
     limited = LimitedBatch(decider, store.experiment, scratch)
     if decider.serving.models:
         with contexts.naming_the_line(decider, sample := contexts.sample()):

@@ -1,4 +1,4 @@
-"""A batch's decisions as a table."""
+"""Write a batch's decisions as a file or into a database table."""
 
 import csv
 import logging
@@ -38,7 +38,7 @@ PLACES = ANSWER.insert(2, pa.field("slot", pa.int32()))
 
 
 def _answers(part: bytes, shape: pa.Schema) -> list[dict[str, Any]]:
-    """A row for each place."""
+    """Return the output's rows for some JSON lines: one for each decision, or for each place of a slate."""
     names, rows = shape.names, map(from_json, part.splitlines())
     if "slot" not in names:
         return [dict(zip(names, map(row.get, names), strict=True)) for row in rows]
@@ -51,7 +51,7 @@ def _answers(part: bytes, shape: pa.Schema) -> list[dict[str, Any]]:
 
 
 def write(output: Location, shape: pa.Schema, stored: Iterator[bytes]) -> Counter[str]:
-    """Gives how many values of each field had to be guarded."""
+    """Write the output file. Return how many values of each field got a guard against spreadsheets."""
     guarded: Counter[str] = Counter()
     parts = (_answers(part, shape) for part in stored)
     with TemporaryDirectory(prefix="banditflow-") as folder:
@@ -77,13 +77,14 @@ def write(output: Location, shape: pa.Schema, stored: Iterator[bytes]) -> Counte
 
 
 def would_run(value: object) -> bool:
-    """Whether a spreadsheet would take it for a formula that can do something."""
+    """Return whether a spreadsheet would take the value for a formula that can do something."""
     if not isinstance(value, str) or not _FORMULA.match(value):
         return False
     return as_number(value, ",") is None and not _HARMLESS.fullmatch(value)
 
 
 def about_guarded(guarded: Counter[str]) -> Iterator[str]:
+    """Yield a note for each field in which `write` has guarded values."""
     for field, rows in guarded.items():
         yield (
             f"In {rows:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
@@ -92,6 +93,7 @@ def about_guarded(guarded: Counter[str]) -> Iterator[str]:
 
 
 def insert(store: Store, target: SqlTable, shape: pa.Schema, batch: StoredBatch) -> None:
+    """Add the batch's rows to a database table, apart from those that it has already."""
     names = sorted(shape.names, key=lambda name: name not in ("event_id", "slot"))
     kinds = {"slot": "INTEGER", "action_prob": "DOUBLE PRECISION", "decided_at": "TIMESTAMP"}
     columns = {name: kinds.get(name, "VARCHAR(255)") for name in ("batch_id", *names, "decided_at")}

@@ -1,4 +1,4 @@
-"""Holds a batch to `max_share`, with one chunk of its rows in memory at a time.
+"""Hold a batch to `max_share`, with one chunk of its rows in memory at a time.
 
 1. Each model's prices are set on a sample of the batch, so that a limited action goes where it gains most.
 2. Every row is scored. An action that is still over its limit has all its probabilities scaled down.
@@ -18,7 +18,7 @@ from banditflow.errors import DataError
 from banditflow.features.arrays import Floats, Indices
 from banditflow.learners import share_limits
 from banditflow.serving import slates
-from banditflow.serving.decider import Decider, Planned
+from banditflow.serving.decider import Decider, PlannedRows
 from banditflow.serving.requests import DecisionRequest
 from banditflow.serving.resolved_request import contexts_of
 from banditflow.store.batch_limits import BatchLimits
@@ -27,7 +27,7 @@ SAMPLED_CELLS = 200_000  # rows times actions
 
 
 class LimitedBatch:
-    """Call `set_prices`, `score` with every chunk, `draw`, and then `plans` for those chunks in order."""
+    """A batch under share limits. Call `set_prices`, `score` for each chunk, `draw`, and `plans`."""
 
     def __init__(self, decider: Decider, experiment: Experiment, scratch: Path) -> None:
         self._decider, self._name, self._scratch = decider, experiment.name, scratch
@@ -38,14 +38,15 @@ class LimitedBatch:
         self._movable, self._fixed = np.zeros((2, len(experiment.max_share)))
 
     def set_prices(self, sample: Sequence[DecisionRequest]) -> None:
-        """The sample must be in random order, since only its start is used if the menus are long."""
-        situations = self._decider.situations([row for row in sample if not self._decider.holds_out(row)])
-        if situations:
-            rows = SAMPLED_CELLS // max(len(situation.menu) for situation in situations)
-            self.record.prices = self._decider.set_prices(contexts_of(situations[:rows]))
+        """Set the models' prices. The sample must be shuffled: with long menus, only its start counts."""
+        batch = self._decider.resolve([row for row in sample if not self._decider.holds_out(row)])
+        if batch:
+            rows = SAMPLED_CELLS // max(len(resolved.menu) for resolved in batch)
+            self.record.prices = self._decider.set_prices(contexts_of(batch[:rows]))
 
     def score(self, requests: Sequence[DecisionRequest]) -> None:
-        contexts = contexts_of(self._decider.situations(requests))
+        """Score the next chunk, and save its probabilities on disk."""
+        contexts = contexts_of(self._decider.resolve(requests))
         joint, groups = self._decider.joint(contexts), share_limits.groups_of(contexts, self.record.max_share)
         counted = np.array([not self._decider.holds_out(request) for request in requests])
         chances = self._chances(joint, groups)[:, :-1]
@@ -59,7 +60,7 @@ class LimitedBatch:
         self._sizes.append(len(requests))
 
     def draw(self) -> None:
-        """Choose for each row a limited action, or the others as a group. Raises DataError if none can do."""
+        """Choose for each row a limited action, or the others as a group. This may raise DataError."""
         self.record.scales = self._scales()
         # On disk, since a row that is left open at the end of its chunk is drawn with a later one.
         self._drawn = np.memmap(self._scratch / "drawn", np.int32, "w+", shape=max(sum(self._sizes), 1))
@@ -74,9 +75,10 @@ class LimitedBatch:
             still_open = np.count_nonzero(chances, axis=1) > 1
             rows, chances = rows[still_open], chances[still_open]
 
-    def plans(self, timestamp: float) -> Iterator[Planned]:
+    def plans(self, timestamp: float) -> Iterator[PlannedRows]:
+        """Yield what `draw` has settled, for each chunk in order."""
         for start, joint, groups, _, _ in self._chunks():
-            yield Planned(joint, groups == self._drawn[start : start + len(groups), None], timestamp)
+            yield PlannedRows(joint, groups == self._drawn[start : start + len(groups), None], timestamp)
 
     def _scales(self) -> dict[str, float]:
         scales = {}
@@ -96,7 +98,7 @@ class LimitedBatch:
         return scales
 
     def _chunks(self) -> Iterator[tuple[int, Floats, Indices, NDArray[np.bool_], NDArray[np.uint32]]]:
-        """Each chunk's first row, and what `score` saved of it, with the scales applied."""
+        """Yield each chunk's first row, and what `score` saved of it, with the scales applied."""
         start, record = 0, self.record
         for number, size in enumerate(self._sizes):
             with np.load(self._file(number)) as saved:
@@ -106,7 +108,7 @@ class LimitedBatch:
             start += size
 
     def _chances(self, joint: Floats, groups: Indices) -> Floats:
-        """For each row, the probability of each limited action, and last that of all others."""
+        """Return each row's probability of each limited action, and last that of all other actions."""
         mixture = joint.sum(axis=1)
         return np.column_stack(
             [(mixture * (groups == group)).sum(axis=1) for group in range(len(self.record.max_share) + 1)]
@@ -117,9 +119,9 @@ class LimitedBatch:
 
 
 def trade(chances: Floats, random: np.random.Generator) -> None:
-    """Trade in place, until no two rows have a chance in the same two columns.
+    """Round probabilities in place by dependent rounding, until no two rows share two open columns.
 
-    Then all rows are certain of their column, but for at most one for each pair of columns.
+    Column sums and each cell's expected value stay. At most one row for each pair of columns stays uncertain.
     """
     for left, right in combinations(range(chances.shape[1]), 2):
         first, second = chances[:, left], chances[:, right]

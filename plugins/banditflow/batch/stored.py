@@ -13,27 +13,33 @@ from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.store import Store
 
 
-class Stored(BaseModel):
+class BatchResult(BaseModel):
+    """The result in a batch's manifest."""
+
     rows: int
-    contexts: str  # a digest
+    contexts: str  # the digest of the requests
     decided_at: datetime
     erased: int = 0  # further rows, which were left out
 
 
 class StoredBatch:
+    """Reads and logs the decisions of a published batch."""
+
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest = store, manifest
-        self.id, self.about = manifest.id, Stored.model_validate(manifest.result)
+        self.id, self.about = manifest.id, BatchResult.model_validate(manifest.result)
         self._erased = Erased(store.root)
 
     def rows(self) -> int:
-        """How many decisions it has, without those of units that have been erased since."""
+        """Return the number of decisions, without those of units that have been erased since."""
         return sum(part.count(b"\n") for part in self.parts()) if self._erased else self.about.rows
 
     def parts(self) -> Iterator[bytes]:
+        """Yield the decisions as JSON lines, one file at a time."""
         return map(self._part, sorted(self._manifest.files))
 
     def log(self) -> None:
+        """Write the decisions to the logs once, and delete the batch's copy if the logs will keep them."""
         store, logged = self._store, self._store.root / folder_of(self.id) / "logged"
         if not logged.exists():
             for file in sorted(self._manifest.files):
@@ -55,7 +61,7 @@ class StoredBatch:
             logged = self._store.logs.written("decisions") / self._log_name(file)
             if (part := logged.read()) is not None:
                 location = logged
-        if part is not None and self._erased.refresh():  # which changes the files
+        if part is not None and self._erased.refresh():  # an erasure makes the checksums wrong
             return self._erased.without(part)
         if part is None or hashlib.sha256(part).hexdigest() != self._manifest.files[file]:
             fault = "is missing, from the logs too" if part is None else "fails its checksum"

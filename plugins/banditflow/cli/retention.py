@@ -8,6 +8,7 @@ import typer
 
 from banditflow.cli.common import ConfigPath, Json, answer, open_store
 from banditflow.errors import ConfigError, DataError
+from banditflow.formatting import pluralize
 from banditflow.tables.feature_summary import some_of
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
@@ -17,8 +18,8 @@ def prune(config: ConfigPath, dry_run: DryRun = False, as_json: Json = False) ->
     """Delete logs and joins that are past `retention`, unused models and failed attempts."""
     from banditflow.retention import prune as step
 
-    done = step.run(open_store(config), dry_run=dry_run)
-    answer(as_json, done, *step.describe(done))
+    report = step.run(open_store(config), dry_run=dry_run)
+    answer(as_json, report, *step.describe(report))
 
 
 def erase(
@@ -40,56 +41,53 @@ def erase(
 
     if (further and not unit) or not (unit or units) or "" in (unit or ()):
         raise ConfigError("Name whom to erase, with --unit ID or --units FILE.")
-    store, named = open_store(config), {*(unit or ()), *(further or ()), *(read_ids(units) if units else ())}
-    done = step.run(store, named, dry_run=dry_run)
-    answer(as_json, done, *_said(done))
-    if faults := list(_faults(done)):
+    store, ids = open_store(config), {*(unit or ()), *(further or ()), *(read_ids(units) if units else ())}
+    report = step.run(store, ids, dry_run=dry_run)
+    answer(as_json, report, *_describe(report))
+    if faults := list(_faults(report)):
         raise DataError(" ".join(faults))
 
 
-def _said(done: dict[str, Any]) -> Iterator[str]:
+def _describe(report: dict[str, Any]) -> Iterator[str]:
     from banditflow.storage.versions import Protection
 
-    missing, verb = done["not_found"], "Would erase" if done["dry_run"] else "Erased"
-    units = f"{done['units'] - len(missing):,} of {_some(done['units'], 'unit')}"
-    yield f"{verb} {units}: {_some(done['decisions'], 'decision')}, in {_some(done['files'], 'file')}."
+    missing, verb = report["not_found"], "Would erase" if report["dry_run"] else "Erased"
+    units = f"{report['units'] - len(missing):,} of {pluralize(report['units'], 'unit')}"
+    decisions, files = pluralize(report["decisions"], "decision"), pluralize(report["files"], "file")
+    yield f"{verb} {units}: {decisions}, in {files}."
     if missing:
-        later = "" if done["dry_run"] else " What comes later under these ids is kept out."
+        later = "" if report["dry_run"] else " What comes later under these ids is kept out."
         yield f"No unit_id is {some_of(missing)}. Ids must be spelled as they were sent.{later}"
-    if done["without_unit_id"] and not done["cannot_tell"]:
-        files = _some(done["without_unit_id"], "file")
+    if report["without_unit_id"] and not report["cannot_tell"]:
+        files = pluralize(report["without_unit_id"], "file")
         yield f"Decisions without a unit_id stay, in {files}. None has one of these ids in its observation."
-    yield from Protection(**done["bucket"]).describe()
-    if done["old_versions"]:
-        verb = "Would delete" if done["dry_run"] else "Deleted"
-        yield f"{verb} {_some(done['old_versions'], 'old version')} that held them."
-    if done["models"]:
-        live = "The next run replaces the live one. " if done["replaces_live"] else ""
-        learned = f"{_some(len(done['models']), 'model')} learned from them."
+    yield from Protection(**report["bucket"]).describe()
+    if report["old_versions"]:
+        verb = "Would delete" if report["dry_run"] else "Deleted"
+        yield f"{verb} {pluralize(report['old_versions'], 'old version')} that held them."
+    if report["models"]:
+        live = "The next run replaces the live one. " if report["replaces_live"] else ""
+        learned = f"{pluralize(len(report['models']), 'model')} learned from them."
         yield f"{learned} {live}A later run deletes each once it is not served."
-    if done["not_owned"]:
-        yield f"Erase them yourself from: {'; '.join(done['not_owned'])}."
+    if report["not_owned"]:
+        yield f"Erase them yourself from: {'; '.join(report['not_owned'])}."
 
 
-def _faults(done: dict[str, Any]) -> Iterator[str]:
-    """Why the store may still hold the units."""
-    from banditflow.store.erase_progress import describe_left
+def _faults(report: dict[str, Any]) -> Iterator[str]:
+    """Yield a sentence for each reason why the store may still hold the units."""
+    from banditflow.store.erased import describe_left
 
-    if files := done["cannot_tell"]:
+    if files := report["cannot_tell"]:
         yield (
-            f"Decisions without a unit_id may be these units', in {_some(len(files), 'file')}: "
+            f"Decisions without a unit_id may be these units', in {pluralize(len(files), 'file')}: "
             f"{'; '.join(files[:5])}. Send a unit_id with each decision. For the past, add it to those "
             "logs and join again, or take the lines out yourself; then erase again."
         )
-    if done["left"]:
-        yield f"The erasure is not finished, and each run tries again. {describe_left(done['left'])}"
-        yield from (f"{fault}." for fault in done["unreadable"][:5])
-    if done["soft_deleted_until"]:
+    if report["left"]:
+        yield f"The erasure is not finished, and each run tries again. {describe_left(report['left'])}"
+        yield from (f"{fault}." for fault in report["unreadable"][:5])
+    if report["soft_deleted_until"]:
         yield (
-            f"The bucket's soft delete keeps copies until {done['soft_deleted_until']}, and nothing can "
+            f"The bucket's soft delete keeps copies until {report['soft_deleted_until']}, and nothing can "
             "delete them sooner. Turn it off for later erasures to be complete at once."
         )
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count:,} {thing}" if count == 1 else f"{count:,} {thing}s"

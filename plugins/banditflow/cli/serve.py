@@ -52,10 +52,10 @@ def accept_store(config: ConfigPath, as_json: Json = False) -> None:
     machine.accept_store(store)
     spool = machine.spool_folder(store)
     waiting = len(list(spool.glob("*.jsonl")))
-    said = [f"This machine now takes {store.root} as it is. Start its servers again."]
+    lines = [f"This machine now takes {store.root} as it is. Start its servers again."]
     if waiting:
-        said.append(f"The log lines that wait in {spool} will be shipped to this store.")
-    answer(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *said)
+        lines.append(f"The log lines that wait in {spool} will be shipped to this store.")
+    answer(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *lines)
 
 
 def decide(
@@ -80,15 +80,11 @@ def decide(
 
     store = open_store(config)
     source, target = place(store, contexts, "CONTEXTS"), place(store, output, "OUTPUT")
-    named = columns_of(columns, parse_batch_columns)
-    done = decide_table(
-        store, source, target, name=batch, columns=named, features=names_of(features), slots=slots
+    mapping = columns_of(columns, parse_batch_columns)
+    report = decide_table(
+        store, source, target, name=batch, columns=mapping, features=names_of(features), slots=slots
     )
-    again = f" They were made at {done['decided_at']}; for new ones, give a new --batch." * done["repeated"]
-    answer(
-        as_json,
-        done,
-        f"{done['rows']:,} decisions are logged, and written to {done['output']}.{again}",
-        *done["notes"],
-        *about_unused(done["unused_columns"]),
-    )
+    summary = f"{report['rows']:,} decisions are logged, and written to {report['output']}."
+    if report["repeated"]:
+        summary += f" They were made at {report['decided_at']}; for new ones, give a new --batch."
+    answer(as_json, report, summary, *report["notes"], *about_unused(report["unused_columns"]))

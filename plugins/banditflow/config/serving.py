@@ -4,16 +4,15 @@ from datetime import timedelta
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    Field,
-)
+from pydantic import AfterValidator, Field
 
 from banditflow.config.section import Place, Section
 from banditflow.times import Duration
 
 
 class Baseline(Section):
+    """The `baseline` section: how to start from the application's own rule."""
+
     explore: float = Field(0.1, ge=0.002, le=1)
     """While the rule is live, the share of decisions that is spread evenly over the eligible actions."""
     holdout: float = Field(0, ge=0, lt=1)
@@ -27,6 +26,8 @@ def _plain_address(url: str) -> str:
 
 
 class ServingConfig(Section):
+    """The `serving` section."""
+
     url: Annotated[str, AfterValidator(_plain_address)] | None = None
     """Where the server listens. With it, the DAG waits until a deploy is being served."""
     flush: Duration = timedelta(seconds=5)

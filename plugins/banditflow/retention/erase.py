@@ -1,4 +1,4 @@
-"""Take units out of everything that the experiment owns. Each step can be repeated. See docs/erasure.md."""
+"""Erase units from everything that the experiment owns. Each step can be repeated. See docs/erasure.md."""
 
 import secrets
 import time
@@ -13,8 +13,7 @@ from banditflow.retention.erase_files import ErasureMatches, FileEraser
 from banditflow.storage.digests import digest
 from banditflow.storage.rewriting import DAY
 from banditflow.storage.versions import Protection, protection
-from banditflow.store.erase_progress import ErasureProgress
-from banditflow.store.erased import FOLDER, Erased
+from banditflow.store.erased import FOLDER, Erased, ErasureProgress
 from banditflow.store.ledger.records import Erasure, Learned
 from banditflow.store.ledger.state import State
 from banditflow.store.machine import KnownStore
@@ -26,54 +25,56 @@ CLOCKS_DIFFER = 900  # seconds, between this machine and the store. S3 refuses r
 
 
 def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[str, Any]:
-    """Erase these units. The answer says what is left, if anything."""
+    """Erase these units. Return a report of what was changed, and of what is left."""
     if not 1 <= len(units) <= MAX_UNITS:
         raise ConfigError(f"There are {len(units):,} units to erase: name 1 to {MAX_UNITS:,}.")
     state = KnownStore(store).checked_state()
     erased = Erased(store.root)
     if not dry_run:
-        erased.settle_salt()
+        erased.save_salt()
     marks = set(map(erased.mark, units))
     name = f"erasure-{digest(sorted(marks))}"
     earlier = state.erasures.get(name)
     if dry_run:
         erased.units |= marks
     else:
-        # With these two, any later run can finish the erasure. So they come before the long search.
+        # The marks and the record let any later run finish the erasure, so they precede the long search.
         erased.save_units(marks)
-        store.ledger.commit(lambda now: None if name in now.erasures else _begun(now, name, len(units)))
-    search = _Search(store, erased, units, name, dry_run=dry_run)
-    found, progress = search.run(Scope())
+        store.ledger.commit(lambda now: None if name in now.erasures else _new_erasure(now, name, len(units)))
+    sweep = _Sweep(store, erased, units, name, dry_run=dry_run)
+    matches, progress = sweep.run(Scope())
     state = store.ledger.whole_state()
-    erasures = [erasure for key, erasure in state.erasures.items() if key in (name, *search.unfinished)]
+    erasures = [erasure for key, erasure in state.erasures.items() if key in (name, *sweep.unfinished)]
     if dry_run:
-        erasures.append(_with_rows(state, _begun(state, name, 0 if earlier else len(units)), found.rows))
+        erasures.append(
+            _with_rows(state, _new_erasure(state, name, 0 if earlier else len(units)), matches.rows)
+        )
     models = [key for key, model in state.models.items() if any(one.touches(model) for one in erasures)]
-    missing = sorted(unit for unit in units if erased.mark(unit) not in found.units)
-    # A unit that no file names may be behind any decision without a unit_id, unless it was found before.
+    missing = sorted(unit for unit in units if erased.mark(unit) not in matches.units)
+    # A unit that was never found may be behind any decision that has no unit_id.
     is_lost = bool(missing) and not (earlier and earlier.decisions)
     until = progress.soft_deleted_until
     return {
         "dry_run": dry_run,
         "units": len(units),
-        "decisions": max(search.decisions, earlier.decisions if earlier and not earlier.done else 0),
-        "files": len(found.changed),
-        "old_versions": found.versions,
+        "decisions": max(sweep.decisions, earlier.decisions if earlier and not earlier.done else 0),
+        "files": len(matches.changed),
+        "old_versions": matches.versions,
         "models": models,
         "not_found": missing,
         "replaces_live": state.serving.live in models,
         "not_owned": _not_owned(store),
-        "unreadable": [found.unreadable[name] for name, why in found.left.items() if why == "unreadable"],
-        "left": found.left,
-        "without_unit_id": len(found.without_unit),
-        "cannot_tell": sorted(found.mentions or (found.without_unit if is_lost else ())),
-        "bucket": search.protection._asdict(),
+        "unreadable": [matches.unreadable[name] for name, why in matches.left.items() if why == "unreadable"],
+        "left": matches.left,
+        "without_unit_id": len(matches.without_unit),
+        "cannot_tell": sorted(matches.mentions or (matches.without_unit if is_lost else ())),
+        "bucket": sweep.protection._asdict(),
         "soft_deleted_until": from_ms(round(until) * 1000).isoformat() if until > time.time() else None,
     }
 
 
 def finish(store: Store, state: State) -> bool:
-    """Complete the erasures that this state shows as unfinished, and say whether there were any."""
+    """Complete the erasures that this state shows as unfinished. Return whether there were any."""
     if all(erasure.done for erasure in state.erasures.values()):
         return False
     if not Erased(store.root):
@@ -90,12 +91,13 @@ def sweep_again(
 ) -> ErasureMatches:
     """Take erased units out of the files that have come since the last sweep, and retry what it left.
 
-    Given the files that a run has `read` or made, older folders and other outputs are listed once a day.
+    `read` names the files that a run has read or written. With it, other old folders and outputs are
+    listed only once a day.
     """
     if not (erased := Erased(store.root)):
         return ErasureMatches()
     before = ErasureProgress.load(store.root)
-    search = _Search(store, erased, dry_run=dry_run)
+    sweep = _Sweep(store, erased, dry_run=dry_run)
     scope = Scope(
         since=before.swept - CLOCKS_DIFFER,
         older_since=before.listed - CLOCKS_DIFFER,
@@ -103,11 +105,14 @@ def sweep_again(
         named=read or (),
         retried={*before.left, *before.waiting},
     )
-    return search.run(Scope() if search.unfinished or before.version != erased.version else scope)[0]
+    return sweep.run(Scope() if sweep.unfinished or before.version != erased.version else scope)[0]
 
 
-class _Search:
-    """One sweep, with its records. If a person asked for it, it has their `ids` and its record's `name`."""
+class _Sweep:
+    """One pass over the store, with its records in the ledger and in the progress file.
+
+    An erasure that a person asked for has the units' `ids`, and the `name` of its record in the ledger.
+    """
 
     def __init__(
         self, store: Store, erased: Erased, ids: Collection[str] = (), name: str = "", *, dry_run: bool
@@ -116,98 +121,99 @@ class _Search:
         self.unfinished = {
             name for name, erasure in store.ledger.state().erasures.items() if not erasure.done
         }
-        erased.refresh()  # after the ledger, so that it has the units of each of those
+        erased.refresh()  # after the ledger, so that it has the units of every unfinished erasure
         self._marks = set(map(erased.mark, ids))
-        self._sweep = FileEraser(store, erased, ids, dry_run=dry_run)
+        self._eraser = FileEraser(store, erased, ids, dry_run=dry_run)
         self.protection = Protection()
 
     @property
     def decisions(self) -> int:
-        """How many were found of the units that a person named."""
-        return sum(unit in self._marks for unit in self._sweep.found.decisions.values())
+        """The number of decisions found for the units that a person named."""
+        return sum(unit in self._marks for unit in self._eraser.matches.decisions.values())
 
     def run(self, scope: Scope) -> tuple[ErasureMatches, ErasureProgress]:
-        store, sweep, found = self._store, self._sweep, self._sweep.found
+        store, eraser, matches = self._store, self._eraser, self._eraser.matches
         began, version = time.time(), self._erased.version
-        self._pass(files := sweep.files.within(scope))
-        if not self._dry_run and (scope.is_everything or found.changed):
+        self._pass(files := eraser.files.within(scope))
+        if not self._dry_run and (scope.is_everything or matches.changed):
             self._pass(self._changed_meanwhile(scope, files, began))
-        if scope.lists_all or scope.retried or found.changed:
+        if scope.lists_all or scope.retried or matches.changed:
             self.protection = protection(store.root / FOLDER)
             if self.protection.versioned is not False:
-                sweep.delete_old_versions(scope)
+                eraser.delete_old_versions(scope)
         progress = self._progress(scope, began, version)
         if not self._dry_run:
             self._erased.save_events()
             self._erased.merge_event_files()
             progress.save(store.root)
-            for name in self.unfinished:  # a model that chose its data in between may have seen them still
-                store.ledger.commit(partial(_done, name))
-        found.left |= dict.fromkeys(sorted(sweep.files.links), "link")
-        return found, progress
+            for name in self.unfinished:  # a model that chose its data until now may have seen the units
+                store.ledger.commit(partial(_as_done, name))
+        matches.left |= dict.fromkeys(sorted(eraser.files.links), "link")
+        return matches, progress
 
     def _pass(self, files: list[Erasable]) -> None:
-        sweep, known = self._sweep, len(self._sweep.found.rows)
-        sweep.look(files)
+        eraser, known = self._eraser, len(self._eraser.matches.rows)
+        eraser.look(files)
         if not self._dry_run:
-            if (rows := sweep.found.rows[known:]) and not self.unfinished:
-                # They have come back, as from a backup. A new record gives later models new ids.
+            if (rows := eraser.matches.rows[known:]) and not self.unfinished:
+                # The units are back, as from a backup. A new record gives later models new ids.
                 self.unfinished = {f"erasure-{secrets.token_hex(8)}"}
             # Once the rows are gone, only the ledger says which models learned them.
             for name in self.unfinished if rows or self.decisions else ():
-                self._store.ledger.commit(partial(self._noted, name, rows))
-        sweep.apply(files)
+                self._store.ledger.commit(partial(self._with_matches, name, rows))
+        eraser.apply(files)
 
-    def _noted(self, name: str, rows: list[Learned], state: State) -> Erasure | None:
-        old = state.erasures.get(name) or _begun(state, name, 0)
+    def _with_matches(self, name: str, rows: list[Learned], state: State) -> Erasure | None:
+        """Return the erasure's record with these rows and the count of decisions, or None if it has them."""
+        old = state.erasures.get(name) or _new_erasure(state, name, 0)
         decisions = max(old.decisions, self.decisions if name == self._name else 0)
         if not rows and decisions == old.decisions:
             return None
         return (_with_rows(state, old, rows) if rows else old).model_copy(update={"decisions": decisions})
 
     def _changed_meanwhile(self, scope: Scope, files: list[Erasable], began: float) -> list[Erasable]:
-        """The files that came, were renamed or stood in the way while the first pass ran.
+        """Return the files that came, were renamed or could not be changed during the first pass.
 
-        So are those that it rewrote, in case another erasure took its units out of them at the same time.
+        The files that it rewrote are included, in case another erasure rewrote them at the same time.
         """
-        sweep, since = self._sweep, began - CLOCKS_DIFFER
+        eraser, since = self._eraser, began - CLOCKS_DIFFER
         self._erased.refresh()
-        again, sweep.found.left = {*sweep.found.left, *sweep.found.changed}, {}
+        again, eraser.matches.left = {*eraser.matches.left, *eraser.matches.changed}, {}
         seen = {file.listed for file in files}
-        listed = sweep.files.within(replace(scope, since=since, older_since=since, retried=again))
+        listed = eraser.files.within(replace(scope, since=since, older_since=since, retried=again))
         return [
             file
             for file in listed
-            if file.listed not in seen or sweep.files.name_of(file.listed.location) in again
+            if file.listed not in seen or eraser.files.name_of(file.listed.location) in again
         ]
 
     def _progress(self, scope: Scope, began: float, version: str) -> ErasureProgress:
-        before, found = ErasureProgress.load(self._store.root), self._sweep.found
+        before, matches = ErasureProgress.load(self._store.root), self._eraser.matches
         # An application may always have one file open. That is no fault, unless it holds up an erasure.
         waiting = [
             name
-            for name, why in found.left.items()
+            for name, why in matches.left.items()
             if why == "busy" and not scope.is_everything and name not in before.left
         ]
         until, days = before.soft_deleted_until, self.protection.soft_delete_days
-        if days and scope.is_everything and (found.changed or found.versions):
+        if days and scope.is_everything and (matches.changed or matches.versions):
             until = time.time() + days * DAY
         return ErasureProgress(
             version=version,
             swept=began,
             listed=began if scope.lists_all else scope.older_since + CLOCKS_DIFFER,
-            left={name: why for name, why in found.left.items() if name not in waiting},
+            left={name: why for name, why in matches.left.items() if name not in waiting},
             waiting=waiting,
             soft_deleted_until=until,
         )
 
 
-def _begun(state: State, name: str, units: int) -> Erasure:
+def _new_erasure(state: State, name: str, units: int) -> Erasure:
     return _with_rows(state, Erasure(id=name, units=units, decisions=0, rows=(), as_of=state.length), ())
 
 
 def _with_rows(state: State, erasure: Erasure, rows: Iterable[Learned]) -> Erasure:
-    """The erasure as unfinished, with one range for each data set that covers these rows too."""
+    """Return the erasure as unfinished, with one range for each data set that also covers these rows."""
     # Nothing says any more whose the pruned rows were.
     pruned = [Learned(start=EPOCH, end=state.pruned_before, split=0)] if state.pruned_before > EPOCH else []
     ranges: dict[str, Learned] = {}
@@ -222,15 +228,16 @@ def _with_rows(state: State, erasure: Erasure, rows: Iterable[Learned]) -> Erasu
     return erasure.model_copy(update={"rows": tuple(ranges.values()), "as_of": state.length, "done": False})
 
 
-def _done(name: str, state: State) -> Erasure | None:
+def _as_done(name: str, state: State) -> Erasure | None:
     erasure = state.erasures[name]
     return None if erasure.done else erasure.model_copy(update={"done": True, "as_of": state.length})
 
 
 def _not_owned(store: Store) -> list[str]:
+    """Return the places outside the store from which a person has to erase the units."""
     logs, state = store.logs, store.ledger.whole_state()
-    given = (name for segment in state.timeline for name in segment.join.rewards_from)
-    places = (*logs.decisions, *logs.rewards, *given)
+    overridden = (name for segment in state.timeline for name in segment.join.rewards_from)
+    places = (*logs.decisions, *logs.rewards, *overridden)
     queries = (*logs.queries("decisions").values(), *logs.queries("rewards").values())
     known = {*logs.decisions, *logs.rewards}
     return [

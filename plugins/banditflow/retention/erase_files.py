@@ -1,4 +1,4 @@
-"""Finds erased units in the store's files, and takes them out."""
+"""Find erased units in the store's files, and take them out."""
 
 import re
 import time
@@ -17,12 +17,11 @@ from banditflow.schema import Role
 from banditflow.storage.location import Location, Snapshot
 from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
-from banditflow.store.erase_progress import Obstacle
-from banditflow.store.erased import Erased, is_decision
+from banditflow.store.erased import Erased, Obstacle, is_decision
 from banditflow.store.erased_outputs import erased_rows, read_columns, without_erased
 from banditflow.store.ledger.records import LOGS, Learned, Model
 from banditflow.store.log_dialect import dialect_of
-from banditflow.store.row_files import holds_rows
+from banditflow.store.rows import holds_rows
 from banditflow.store.store import Store
 from banditflow.times import from_ms
 
@@ -31,50 +30,53 @@ _NOTES = "/part=notes/"  # Athena's tallies and malformed lines, until its join 
 
 @dataclass
 class ErasureMatches:
-    """Files are named from the store."""
+    """What a sweep found and changed. Files are named relative to the store."""
 
-    units: set[str] = field(default_factory=set)  # the marks of those that any file names
-    decisions: dict[str, str] = field(default_factory=dict)  # from the mark of each to that of its unit
-    rows: list[Learned] = field(default_factory=list)  # that a model may have learned
+    units: set[str] = field(default_factory=set)  # the marks of the units that any file names
+    decisions: dict[str, str] = field(default_factory=dict)  # from a decision's mark to its unit's
+    rows: list[Learned] = field(default_factory=list)  # the ranges of rows that a model may have learned
     changed: set[str] = field(default_factory=set)
-    versions: int = 0  # old ones that were deleted
+    versions: int = 0  # how many old versions were deleted
     left: dict[str, Obstacle] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # what is wrong with each such file
     without_unit: set[str] = field(default_factory=set)  # the files with decisions that have no unit_id
-    mentions: set[str] = field(default_factory=set)  # those of them in which one has an id as a value
+    mentions: set[str] = field(default_factory=set)  # such files with an erased id in an observation
 
 
 class FileEraser:
-    """`ids` are the units as a person gave them, if this is their erasure. A dry run changes nothing."""
+    """Takes erased units out of files: call `look`, and then `apply`. A dry run changes nothing.
+
+    `ids` are the units' ids in plain text. They are known only in the call that a person makes.
+    """
 
     def __init__(self, store: Store, erased: Erased, ids: Collection[str] = (), *, dry_run: bool) -> None:
         self._store, self._erased, self._ids, self._dry_run = store, erased, set(ids), dry_run
         self._dialect = dialect_of(store, store.ledger.state())
-        self.files, self.found = ErasableFiles(store), ErasureMatches()
-        self._clean: dict[Location, int] = {}  # files without their lines, and how many events were known
+        self.files, self.matches = ErasableFiles(store), ErasureMatches()
+        self._clean: dict[Location, int] = {}  # files with no match, and how many events were known then
 
     def look(self, files: list[Erasable]) -> None:
-        """Find the units' decisions, since a reward may name only those."""
+        """Find the erased units' decisions first, since a reward may name only its decision."""
         self._clean = {}
         for listed, role, output in files:
             file = listed.location
             with self._noting_obstacle(file):
                 if role == "decisions":
                     events = len(self._erased.events)
-                    if not scrubbed(file, role, self._dialect, partial(self._goes, file)):
+                    if not scrubbed(file, role, self._dialect, partial(self._match_line, file)):
                         self._clean[file] = events
                 elif output and holds_rows(file.path):
                     self._look_at_rows(output, file)
 
     def changes(self, files: list[Erasable]) -> Iterator[tuple[Location, Callable[[], None]]]:
-        """Each file that holds any of them, with what takes them out."""
+        """Yield each file that holds an erased unit, with a function that takes the unit out."""
         for listed, role, output in files:
             file = listed.location
             change: Callable[[], None] | None = None
             with self._noting_obstacle(file):
                 if role and self._clean.get(file) != len(self._erased.events):
-                    kept = scrubbed(file, role, self._dialect, partial(self._goes, file, role=role))
-                    change = partial(kept.write, listed) if kept else None
+                    cleaned = scrubbed(file, role, self._dialect, partial(self._match_line, file, role=role))
+                    change = partial(cleaned.write, listed) if cleaned else None
                 elif output and _NOTES in file.path:
                     # A query that began after the erasure still needs them, and then deletes them.
                     is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY)
@@ -85,15 +87,16 @@ class FileEraser:
                 yield file, change
 
     def apply(self, files: list[Erasable]) -> None:
+        """Make the changes, and note the files that cannot be changed."""
         for file, change in self.changes(files):
             with self._noting_obstacle(file):
                 self._change(change)
-                self.found.changed.add(self.files.name_of(file))
+                self.matches.changed.add(self.files.name_of(file))
 
     def delete_old_versions(self, scope: Scope) -> None:
-        """Delete the versions that hold them, of those that the bucket has kept. The others stay."""
+        """Delete the bucket's old versions that hold erased units. Other versions stay."""
         root = self._store.root
-        if str(root) in scope.retried:  # they have never been listed
+        if str(root) in scope.retried:  # the versions have never been listed
             scope = Scope()
         try:
             versions = [
@@ -102,18 +105,18 @@ class FileEraser:
                 if version.changed >= scope.older_since or self._name_of(version) in scope.retried
             ]
         except PermissionError:
-            self.found.left[str(root)] = "unlisted_versions"
+            self.matches.left[str(root)] = "unlisted_versions"
             return
         models = self._erased_models() if any(self._model_of(version) for version in versions) else set()
         for version in sorted(versions, key=lambda version: self._role_of(version.file) != "decisions"):
             try:
-                if self._model_of(version) in models or self._is_in(version, scope):
+                if self._model_of(version) in models or self._holds_erased(version, scope):
                     self._change(version.delete)
-                    self.found.versions += 1
+                    self.matches.versions += 1
             except FileNotFoundError:  # the bucket's own rules have just expired it
                 continue
             except (DataError, PermissionError):
-                self.found.left[self._name_of(version)] = "old_version"
+                self.matches.left[self._name_of(version)] = "old_version"
 
     def _change(self, change: Callable[[], object]) -> None:
         if not self._dry_run:
@@ -128,57 +131,54 @@ class FileEraser:
         except FileNotFoundError:  # a draft that has been renamed. The next listing has it.
             return
         except PermissionError:
-            self.found.left[name] = "denied"
+            self.matches.left[name] = "denied"
         except BusyFileError:
-            self.found.left[name] = "busy"
+            self.matches.left[name] = "busy"
         except DataError as error:
             if _is_unfinished(file):
-                self.found.left[name] = "busy"
+                self.matches.left[name] = "busy"
             else:
-                self.found.left[name], self.found.unreadable[name] = "unreadable", str(error).rstrip(".")
+                self.matches.left[name], self.matches.unreadable[name] = "unreadable", str(error).rstrip(".")
 
-    def _goes(self, file: Location, fields: Fields, text: bytes, role: Role = "decisions") -> bool:
-        goes = self._erased.covers_line(fields, text)
+    def _match_line(self, file: Location, fields: Fields, text: bytes, role: Role = "decisions") -> bool:
+        """Return whether a line must be removed, and note what it says about the units."""
+        is_erased = self._erased.covers_line(fields, text)
         if fields is None:
-            return goes
+            return is_erased
         if fields.get("unit_id") in (None, ""):
-            if self._ids and not goes and role == "decisions" and "action_prob" in fields:
+            if self._ids and not is_erased and role == "decisions" and "action_prob" in fields:
                 self._note_without_unit(file, [fields.get("observation")])
-        elif goes:
-            self.found.units.add(unit := self._erased.mark(fields["unit_id"]))
+        elif is_erased:
+            self.matches.units.add(unit := self._erased.mark(fields["unit_id"]))
             if "event_id" in fields and is_decision(fields):
-                self.found.decisions[self._erased.mark(fields["event_id"])] = unit
-        return goes
+                self.matches.decisions[self._erased.mark(fields["event_id"])] = unit
+        return is_erased
 
     def _note_without_unit(self, file: Location, observations: Iterable[object]) -> None:
-        self.found.without_unit.add(name := self.files.name_of(file))
-        if name not in self.found.mentions and any(_mentions(seen, self._ids) for seen in observations):
-            self.found.mentions.add(name)
+        self.matches.without_unit.add(name := self.files.name_of(file))
+        if name not in self.matches.mentions and any(_mentions(value, self._ids) for value in observations):
+            self.matches.mentions.add(name)
 
     def _look_at_rows(self, output: str, file: Location) -> None:
-        erased, found = self._erased, self.found
+        erased, matches = self._erased, self.matches
         rows = read_columns(file, "event_id", "unit_id", "time_ms", "sample_prob", "holdout")
         if self._ids and rows["unit_id"].null_count:
             unnamed = read_columns(file, "observation").filter(rows["unit_id"].is_null())["observation"]
             self._note_without_unit(file, map(from_json, unnamed.unique().drop_null().to_pylist()))
         rows = rows.filter(erased_rows(rows, erased))
         events, units = (list(map(erased.mark, rows[name].to_pylist())) for name in ("event_id", "unit_id"))
-        found.units.update(units)
-        found.decisions.update(zip(events, units, strict=True))
+        matches.units.update(units)
+        matches.decisions.update(zip(events, units, strict=True))
         if output.startswith("join-"):  # an import's ids may be another system's, and equal ours by chance
             erased.add_events(events)
         if len(rows := rows.filter(~pc.field("holdout"))):
             first, last = pc.min_max(rows["time_ms"]).as_py().values()
-            dataset, split = (
-                LOGS if output.startswith("join-") else output,
-                pc.min(rows["sample_prob"]).as_py(),
-            )
-            found.rows.append(
-                Learned(dataset=dataset, start=from_ms(first), end=from_ms(last + 1), split=split)
-            )
+            dataset = LOGS if output.startswith("join-") else output
+            start, end, split = from_ms(first), from_ms(last + 1), pc.min(rows["sample_prob"]).as_py()
+            matches.rows.append(Learned(dataset=dataset, start=start, end=end, split=split))
 
-    def _is_in(self, version: OldVersion, scope: Scope) -> bool:
-        """Whether an old version holds them. Working files cannot be searched, and go with an erasure."""
+    def _holds_erased(self, version: OldVersion, scope: Scope) -> bool:
+        """Search an old version. A working file cannot be searched, so each erasure deletes it."""
         file = version.file
         folder, _, rest = self.files.name_of(file).partition("/")
         if folder == "scratch" or _NOTES in file.path:
@@ -193,9 +193,8 @@ class FileEraser:
     def _role_of(self, file: Location) -> Role | None:
         places = self.files.places.items()
         role = next((role for place, role in places if f"{file.path}/".startswith(f"{place.path}/")), None)
-        query = re.match(
-            r"queries/(decisions|rewards)-", self.files.name_of(file)
-        )  # it may have no file left
+        # A query's folder is not among the places once its last file has been deleted.
+        query = re.match(r"queries/(decisions|rewards)-", self.files.name_of(file))
         return role or (query and ("decisions" if query[1] == "decisions" else "rewards"))
 
     def _model_of(self, version: OldVersion) -> str | None:
@@ -203,7 +202,7 @@ class FileEraser:
         return model[1] if model else None
 
     def _erased_models(self) -> set[str]:
-        """Those that learned from erased units, pruned or not."""
+        """Return the models that learned from erased units, including pruned models."""
         ledger = self._store.ledger
         state, events = ledger.state(), (entry.event for entry in ledger.history())
         models = {event.id: event for event in events if isinstance(event, Model)}
@@ -221,7 +220,7 @@ def _is_unfinished(file: Location) -> bool:
 
 
 def _mentions(value: object, ids: set[str]) -> bool:
-    """Whether an id is among the values. A short number that equals one is more likely an age or a count."""
+    """Return whether an id is among the values. A small number is more likely an age or a count."""
     if isinstance(value, dict | list):
         return any(_mentions(inner, ids) for inner in (value.values() if isinstance(value, dict) else value))
     return (isinstance(value, str) or (isinstance(value, int) and value >= 10_000)) and str(value) in ids

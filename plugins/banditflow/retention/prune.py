@@ -16,7 +16,7 @@ from banditflow.retention import erase
 from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.catalogues import versions_in_use
-from banditflow.store.erase_progress import describe_left
+from banditflow.store.erased import describe_left
 from banditflow.store.erased_outputs import manifest_first
 from banditflow.store.ledger.records import ELSEWHERE, MANIFEST, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
@@ -25,7 +25,7 @@ from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
-SETTLED = timedelta(days=1)  # anything younger may be part of a run that is under way
+MIN_AGE = timedelta(days=1)  # anything younger may be part of a run that is under way
 SPECS_KEPT = timedelta(days=7)
 ROLLBACKS, NEWEST_MODELS = 5, 10
 _ID = re.compile("[a-z]+-[0-9a-f]{16}")  # any other folder is somebody else's
@@ -33,110 +33,115 @@ _OUTPUTS = ("joins", "models", "evaluations", "imports", "batches", "catalogues"
 
 
 def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
+    """Prune the store, and return a report of what was deleted."""
     if not dry_run:
-        erase.finish(store, store.ledger.state())  # which must see the rows that are about to go
+        erase.finish(store, store.ledger.state())  # an erasure must see the rows before they are deleted
     state = store.ledger.whole_state()
-    plan = _Plan(store, state)
-    doomed = {"logs": list(plan.logs())}
-    if not (busy := _running(store, state)):
-        doomed |= {kind: list(plan.outputs(kind)) for kind in _OUTPUTS} | {
-            "working files": list(plan.leftovers())
-        }
-    every = [entry for entries in doomed.values() for entry in entries]
+    plan = _PrunePlan(store, state)
+    by_kind = {"logs": list(plan.logs())}
+    if not (busy := _running_job(store, state)):
+        by_kind |= {kind: list(plan.outputs(kind)) for kind in _OUTPUTS}
+        by_kind["working files"] = list(plan.leftovers())
+    files = [entry for entries in by_kind.values() for entry in entries]
     models = () if busy else sorted(state.models.keys() - plan.models)
     before = state.pruned_before if busy else plan.before
-    totals = {"files": len(every), "bytes": sum(entry.size for entry in every)}
-    if (every or models) and not dry_run:
+    totals = {"files": len(files), "bytes": sum(entry.size for entry in files)}
+    if (files or models) and not dry_run:
         pruning = Pruning(before=before, models=models, **totals)
         # The plan rests on this very state. From this entry on, no run chooses what is about to go.
-        if not _recorded(store, pruning, state.length):
+        if not _record_if_unchanged(store, pruning, state.length):
             return run(store)
-        _delete(store, every)
-    swept = erase.sweep_again(store, dry_run=dry_run)
+        _delete(store, files)
+    matches = erase.sweep_again(store, dry_run=dry_run)
     return totals | {
         "dry_run": dry_run,
-        "by_kind": {kind: len(entries) for kind, entries in doomed.items() if entries},
-        "scrubbed": len(swept.changed),
-        "left": swept.left,
+        "by_kind": {kind: len(entries) for kind, entries in by_kind.items() if entries},
+        "scrubbed": len(matches.changed),
+        "left": matches.left,
         "bucket": protection(store.cache / "ledger")._asdict(),
         "waiting_for": busy,
     }
 
 
-def describe(done: dict[str, Any]) -> list[str]:
-    verb = "would be" if done["dry_run"] else "were"
-    kinds = ", ".join(f"{count:,} of {kind}" for kind, count in done["by_kind"].items())
-    size = f"{done['bytes'] / 1e6:,.1f} MB"
+def describe(report: dict[str, Any]) -> list[str]:
+    """Return the sentences that show a report of `run`."""
+    verb = "would be" if report["dry_run"] else "were"
+    kinds = ", ".join(f"{count:,} of {kind}" for kind, count in report["by_kind"].items())
+    size = f"{report['bytes'] / 1e6:,.1f} MB"
     lines = [
-        f"{done['files']:,} files {verb} deleted, {size}: {kinds}."
+        f"{report['files']:,} files {verb} deleted, {size}: {kinds}."
         if kinds
         else "There is nothing to delete."
     ]
-    if done["scrubbed"]:
-        lines.append(f"Erased units had come back in {done['scrubbed']:,} files, which {verb} rewritten.")
-    if done["left"]:
-        lines.append(f"Erased units may remain. {describe_left(done['left'])}")
-    if done["waiting_for"]:
-        lines.append(f"All but logs waits for the next time, since {done['waiting_for']} is being made.")
-    return [*lines, *Protection(**done["bucket"]).describe()]
+    if report["scrubbed"]:
+        lines.append(f"Erased units had come back in {report['scrubbed']:,} files, which {verb} rewritten.")
+    if report["left"]:
+        lines.append(f"Erased units may remain. {describe_left(report['left'])}")
+    if report["waiting_for"]:
+        lines.append(f"Only logs can be deleted for now, since {report['waiting_for']} is being made.")
+    return [*lines, *Protection(**report["bucket"]).describe()]
 
 
 def after_joins(store: Store, specs: Sequence[JoinSpec], runner: Runner) -> None:
-    """What each run owes to erased units, with or without `retention`. If there are none, nothing is read."""
+    """Do what each run owes to erased units, with or without `retention`. With none, read nothing."""
     if specs and not any(spec.erasures for spec in specs):
         return
     files = {file.name for spec in specs for file in spec.files}
-    made = {f"{folder_of(spec.id)}/{MANIFEST}" for spec in specs}
+    manifests = {f"{folder_of(spec.id)}/{MANIFEST}" for spec in specs}
     if models := _delete_erased_models(store):
         runner.log(f"{models:,} models that learned from erased units are deleted.")
     # The bucket may have kept versions of those models, which only a whole listing finds.
-    if changed := erase.sweep_again(store, read=None if models else files | made).changed:
+    if changed := erase.sweep_again(store, read=None if models else files | manifests).changed:
         runner.log(f"Erased units had come back in {len(changed):,} files, which are rewritten.")
 
 
 def _delete_erased_models(store: Store) -> int:
-    """Delete the models that learned from erased units and are not served, and give how many they were."""
+    """Delete the models that learned from erased units and are not served. Return their number."""
 
     def unserved(state: State) -> list[str]:
         models = (model for model in state.models.values() if model.id not in state.serving.models)
         return sorted(model.id for model in models if state.learned_erased(model))
 
-    if not unserved(recent := store.ledger.state()) or _running(store, recent):
+    if not unserved(recent := store.ledger.state()) or _running_job(store, recent):
         return 0
     models = unserved(state := store.ledger.whole_state())
     folders = (store.root / kind / model for model in models for kind in ("models", "trials"))
     files = manifest_first(entry for folder in folders for entry in folder.walk())
     size = sum(file.size for file in files)
     pruning = Pruning(before=state.pruned_before, models=models, files=len(files), bytes=size)
-    if not _recorded(store, pruning, state.length):  # one may have been deployed by force meanwhile
+    if not _record_if_unchanged(store, pruning, state.length):  # a forced deploy may have come between
         return 0
     _delete(store, files)
     return len(models)
 
 
-class _Plan:
+class _PrunePlan:
+    """Lists the files that can be deleted, by one state of the ledger."""
+
     def __init__(self, store: Store, state: State) -> None:
-        self._store, self._state, self._settled = store, state, store.clock() - SETTLED
+        self._store, self._state, self._settled = store, state, store.clock() - MIN_AGE
         self.before = max(_cutoff(store, state), state.pruned_before)
-        entries = [each for each in store.ledger.history() if isinstance(each.event, Join | Model | Import)]
-        fresh = [each.event for each in entries if each.at > self._settled]
-        self._recorded = {each.event.id for each in entries}  # type: ignore[union-attr]
-        self.models = _needed_models(state, {each.id for each in fresh if isinstance(each, Model)})
-        joins = [segment.join for segment in state.timeline]
-        # A run that was planned a moment ago may read a join that has been superseded since.
-        rejoined = [each for each in fresh if isinstance(each, Join)]
-        joins += [
-            old
-            for each in entries
-            if isinstance(old := each.event, Join) and any(map(old.overlaps, rejoined))
+        entries = [
+            entry for entry in store.ledger.history() if isinstance(entry.event, Join | Model | Import)
         ]
-        self._needed = (
-            self.models | {join.id for join in joins if join.end > self.before} | state.imports.keys()
-        )
-        self._needed |= {span.dataset for each in self.models for span in state.models[each].learned}
-        self._needed |= {each.id for each in fresh if isinstance(each, Import)}
+        self._recorded = {entry.event.id for entry in entries}  # type: ignore[union-attr]
+        fresh = [entry.event for entry in entries if entry.at > self._settled]
+        self.models = _needed_models(state, {event.id for event in fresh if isinstance(event, Model)})
+        # A run that was planned a moment ago may read a join that has been superseded since.
+        fresh_joins = [event for event in fresh if isinstance(event, Join)]
+        all_joins = (entry.event for entry in entries if isinstance(entry.event, Join))
+        joins = [segment.join for segment in state.timeline]
+        joins += [join for join in all_joins if any(map(join.overlaps, fresh_joins))]
         recent = store.ledger.state()
-        self._needed |= {*recent.evaluations, *(each.evaluation_id or "" for each in recent.deployments)}
+        self._needed = {
+            *self.models,
+            *(span.dataset for model_id in self.models for span in state.models[model_id].learned),
+            *(join.id for join in joins if join.end > self.before),
+            *state.imports,
+            *(event.id for event in fresh if isinstance(event, Import)),
+            *recent.evaluations,
+            *(deployment.evaluation_id or "" for deployment in recent.deployments),
+        }
 
     def logs(self) -> Iterator[ListedFile]:
         store, rewards = self._store, self._store.experiment.rewards
@@ -163,10 +168,10 @@ class _Plan:
             files = manifest_first(folder.location.walk())
             manifest = self._store.outputs.find(name)
             if kind == "batches" and manifest:
-                goes = datetime.fromisoformat(manifest.result["decided_at"]) < self.before
+                is_unneeded = datetime.fromisoformat(manifest.result["decided_at"]) < self.before
             else:
-                goes = name not in needed and (name in self._recorded or self._is_old(files))
-            if goes:
+                is_unneeded = name not in needed and (name in self._recorded or self._is_old(files))
+            if is_unneeded:
                 yield from files
             elif manifest:
                 for attempt in folder.location.entries():
@@ -183,54 +188,49 @@ class _Plan:
                 yield from entry.location.walk() if name in self._recorded else self._if_old(entry.location)
         if all(trial.is_finished for trial in self._store.ledger.state().trials.values()):
             oldest = (self._store.clock() - SPECS_KEPT).timestamp()
-            yield from (each for each in (root / "specs").entries() if each.modified < oldest)
+            yield from (spec for spec in (root / "specs").entries() if spec.modified < oldest)
 
     def _catalogues(self) -> set[str]:
-        rows = (
-            self._store.outputs.find(name) for name in self._needed if name.startswith(("join-", "import-"))
-        )
-        named = {version for each in rows if each for version in each.result.get("catalogues", ())}
-        return named | versions_in_use(self._store, self.before - timedelta(days=1))
+        versions = set[str]()
+        for name in self._needed:
+            if name.startswith(("join-", "import-")) and (manifest := self._store.outputs.find(name)):
+                versions.update(manifest.result.get("catalogues", ()))
+        return versions | versions_in_use(self._store, self.before - timedelta(days=1))
 
     def _if_old(self, place: Location) -> list[ListedFile]:
         return files if self._is_old(files := list(place.walk())) else []
 
     def _is_old(self, files: list[ListedFile]) -> bool:
-        return all(each.modified < self._settled.timestamp() for each in files)
+        return all(file.modified < self._settled.timestamp() for file in files)
 
 
 def _cutoff(store: Store, state: State) -> datetime:
-    """While the loop stands still, what it has yet to look at stays."""
+    """Return the time before which data goes. Data that the loop has yet to look at stays."""
     experiment = store.experiment
     if experiment.retention is None or not state.timeline:
         return EPOCH
-    return max(
-        min(store.clock() - experiment.retention, state.timeline[-1].end - needed_history(experiment)), EPOCH
-    )
+    still_needed = state.timeline[-1].end - needed_history(experiment)
+    return max(min(store.clock() - experiment.retention, still_needed), EPOCH)
 
 
 def _needed_models(state: State, fresh: set[str]) -> set[str]:
-    sound = {each.id: each for each in state.newest_first() if not state.learned_erased(each)}
-    lives = dict.fromkeys(each.serving.live for each in reversed(state.deployments))
-    earlier = [
-        each
-        for each in lives
-        if each in sound and each not in state.rolled_back and each != state.serving.live
+    """Return the served models, and those that are recent, adopted or could be rolled back to."""
+    clean = {model.id: model for model in state.newest_first() if not state.learned_erased(model)}
+    once_live = dict.fromkeys(deployment.serving.live for deployment in reversed(state.deployments))
+    fallbacks = [
+        name
+        for name in once_live
+        if name and name in clean and name not in state.rolled_back and name != state.serving.live
     ]
     adopted = (
-        name for name, each in sound.items() if all(span.dataset == ELSEWHERE for span in each.learned)
+        model.id for model in clean.values() if all(span.dataset == ELSEWHERE for span in model.learned)
     )
-    kept = {
-        *state.serving.models,
-        *earlier[:ROLLBACKS],
-        *list(sound)[:NEWEST_MODELS],
-        *adopted,
-        *fresh & sound.keys(),
-    }
-    return {name for name in kept if name}
+    newest = list(clean)[:NEWEST_MODELS]
+    return {*state.serving.models, *fallbacks[:ROLLBACKS], *newest, *adopted, *fresh & clean.keys()}
 
 
-def _recorded(store: Store, pruning: Pruning, length: int) -> bool:
+def _record_if_unchanged(store: Store, pruning: Pruning, length: int) -> bool:
+    """Add the record if the ledger still has this length, and return whether it was added."""
     seen: list[int] = []
 
     def unless_changed(state: State) -> Pruning | None:
@@ -241,20 +241,22 @@ def _recorded(store: Store, pruning: Pruning, length: int) -> bool:
     return seen[-1] == length
 
 
-def _running(store: Store, state: State) -> str | None:
+def _running_job(store: Store, state: State) -> str | None:
+    """Return the output of a job that is running, if there is one."""
     jobs = (job for job in state.jobs.values() if job.outcome == "running")
-    return next((job.output for job in jobs if job.started > store.clock() - SETTLED), None)
+    return next((job.output for job in jobs if job.started > store.clock() - MIN_AGE), None)
 
 
 def _delete(store: Store, entries: list[ListedFile]) -> None:
+    """Delete the files, and on a disk also the folders that they leave empty."""
     for entry in entries:
         entry.location.remove()
     if store.root.is_local:
         top = Path(store.root.path)
         emptied = {
             folder
-            for each in entries
-            for folder in Path(each.location.path).parents
+            for entry in entries
+            for folder in Path(entry.location.path).parents
             if top in folder.parent.parents
         }
         for folder in sorted(emptied, reverse=True):

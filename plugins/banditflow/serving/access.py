@@ -14,7 +14,7 @@ from banditflow.serving.requests import RequestError
 
 @dataclass(frozen=True)
 class Access:
-    """With neither a token nor a guard in front of it, a server is for this machine alone."""
+    """A server's access rules. With neither a token nor a guard, it serves this machine alone."""
 
     token: str | None = field(default=None, repr=False)
     guarded: bool = False  # by something in front, such as a proxy that checks who calls
@@ -31,8 +31,8 @@ class Access:
         """Raise RequestError unless the request has the token, if there is one."""
         if not self.token:
             return
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        matches = hmac.compare_digest(given.strip().encode("latin-1"), self.token.encode())
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(token.strip().encode("latin-1"), self.token.encode())
         if scheme.lower() != "bearer" or not matches:
             raise RequestError("Send the server's token in the header Authorization: Bearer TOKEN.", 401)
 
@@ -64,7 +64,7 @@ class Access:
 
 
 def _is_same_origin(page: str, headers: Headers) -> bool:
-    """The browser's own judgement comes first, since a proxy may have changed Host."""
+    """Return whether the page is the server's. Sec-Fetch-Site decides first, as a proxy may change Host."""
     if site := headers.get("sec-fetch-site"):
         return site == "same-origin"
     # A page can add X-Forwarded-Host only after a preflight request, which this server never grants.

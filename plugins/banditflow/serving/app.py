@@ -29,6 +29,7 @@ from banditflow.serving.requests import (
     validated,
     validated_batch,
 )
+from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
 from banditflow.serving.spool import SpoolFullError
 from banditflow.serving.unknown_keys import UnknownKeys
 from banditflow.store.store import Store
@@ -41,11 +42,11 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
 class Server(Engine):
-    """An engine behind an ASGI app."""
+    """An engine with the ASGI app that serves it, which is `app`."""
 
     def __init__(self, store: Store, access: Access | None = None, metrics: Metrics | None = None) -> None:
         super().__init__(store, metrics)
-        self.upkeep.watch()
+        self.background.watch()
         self._experiment, self._access = store.experiment, access or Access()
         self._batcher = Batcher(self.decide)
         self._complain_after = 0.0
@@ -66,33 +67,30 @@ class Server(Engine):
 
     @asynccontextmanager
     async def _running(self, _: object) -> AsyncIterator[None]:
-        self.upkeep.start()
+        self.background.start()
         yield
-        await asyncio.to_thread(self.upkeep.stop)
+        await asyncio.to_thread(self.background.stop)
 
     async def _decide(self, request: Request) -> Response:
         body = parse_json(await _read(request))
         if isinstance(body, list):
             return await asyncio.to_thread(self._decide_batch, body)
-        line = await self._batcher.submit(asked := validated(DecisionRequest, body))
-        return _json(_answer(asked, line) | self._ignored[DecisionRequest].of([body]))
+        line = await self._batcher.submit(parsed := validated(DecisionRequest, body))
+        return _json(_answer(parsed, line) | self._ignored[DecisionRequest].report([body]))
 
     async def _reward(self, request: Request) -> Response:
         return self._take_rewards(parse_json(await _read(request)), self._ignored[RewardRequest])
 
     async def _invocations(self, request: Request) -> Response:
-        """SageMaker's one route, in the protocol of its RL orchestrator."""
+        """Answer SageMaker's one route, in the protocol of its RL orchestrator."""
         content = await _read(request)
-        kind = (
-            request.headers.get("content-type", "").partition(";")[0].strip().lower()
-            or sagemaker_protocol.JSON
-        )
-        if content and kind in (sagemaker_protocol.JSON_LINES, sagemaker_protocol.CSV):
+        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower() or JSON
+        if content and kind in (JSON_LINES, CSV):
             accept = ",".join(request.headers.getlist("accept"))
             return await asyncio.to_thread(self._invoke_batch, content, kind, accept)
         if not content.strip():
             return Response(status_code=204)
-        if kind != sagemaker_protocol.JSON:
+        if kind != JSON:
             raise RequestError(
                 f"Content-Type is {kind!r}: send application/json, application/jsonlines or text/csv.", 415
             )
@@ -105,9 +103,9 @@ class Server(Engine):
                 return _json(self._served() | {"soft_model_update_status": "Models follow the ledger."})
             case "metrics":
                 return await self._report(request)
-        asked = sagemaker_protocol.request_of(body)
-        answer = sagemaker_protocol.answer_of(asked, await self._batcher.submit(asked))
-        return _json(answer | self._ignored_invoking[DecisionRequest].of([body]))
+        parsed = sagemaker_protocol.request_of(body)
+        answer = sagemaker_protocol.answer_of(parsed, await self._batcher.submit(parsed))
+        return _json(answer | self._ignored_invoking[DecisionRequest].report([body]))
 
     async def _model(self, _: Request) -> Response:
         return _json(self._served())
@@ -125,36 +123,37 @@ class Server(Engine):
         } | ({"catalogue_version": items.version} if items else {})
 
     def _decide_batch(self, bodies: list[Any]) -> Response:
-        asked, ignored = validated_batch(DecisionRequest, bodies), self._ignored[DecisionRequest]
-        answers = map(_answer, asked, self.decide(asked))
-        return _json([answer | ignored.of([body]) for body, answer in zip(bodies, answers, strict=True)])
+        requests, ignored = validated_batch(DecisionRequest, bodies), self._ignored[DecisionRequest]
+        answers = map(_answer, requests, self.decide(requests))
+        return _json([answer | ignored.report([body]) for body, answer in zip(bodies, answers, strict=True)])
 
     def _invoke_batch(self, content: bytes, kind: str, accept: str) -> Response:
         batch, ignored = sagemaker_protocol.read_batch(content, kind), self._ignored_invoking[DecisionRequest]
-        lines = self.decide([asked for _, asked in batch.values()])
+        lines = self.decide([request for _, request in batch.values()])
         answers = {
-            number: sagemaker_protocol.answer_of(asked, line) | ignored.of([body])
-            for (number, (body, asked)), line in zip(batch.items(), lines, strict=True)
+            number: sagemaker_protocol.answer_of(request, line) | ignored.report([body])
+            for (number, (body, request)), line in zip(batch.items(), lines, strict=True)
         }
-        answered = sagemaker_protocol.answer_type(accept, kind)
-        reply = sagemaker_protocol.write_batch(answers, sagemaker_protocol.count_lines(content), answered)
-        return Response(reply, headers={"Content-Type": answered})
+        media_type = sagemaker_protocol.answer_type(accept, kind)
+        reply = sagemaker_protocol.write_batch(answers, sagemaker_protocol.count_lines(content), media_type)
+        return Response(reply, headers={"Content-Type": media_type})
 
     def _take_rewards(self, body: Any, ignored: UnknownKeys) -> Response:
         if not isinstance(body, list):
             self.reward(body)
-            return _json({"status": "success"} | ignored.of([body]))
+            return _json({"status": "success"} | ignored.report([body]))
         if not (refused := self.rewards(body)):
-            return _json({"status": "success"} | ignored.of(body))
+            return _json({"status": "success"} | ignored.report(body))
         first, logged = refused[0], len(body) - len(refused)
         detail = (
             f"Item {first['index'] + 1}: {first['detail'].rstrip('.')}. "
             f"{logged:,} of {len(body):,} rewards were logged: send again only those under refused."
         )
         objects = [item for item in body if isinstance(item, dict)]
-        return _json({"detail": detail, "logged": logged, "refused": refused} | ignored.of(objects), 422)
+        return _json({"detail": detail, "logged": logged, "refused": refused} | ignored.report(objects), 422)
 
     def _route(self, method: str, path: str, handler: _Handler, *, public: bool = False) -> Route:
+        """Return a route that checks access, turns refusals into answers, and times each request."""
         timer = cache(lambda status: self.metrics.timer(path, status))
 
         async def answer(request: Request) -> Response:
@@ -183,9 +182,8 @@ class Server(Engine):
 
 
 def refusal(error: RequestError) -> Response:
-    return Response(
-        to_json({"detail": str(error)}), error.status, _HEADERS.get(error.status), sagemaker_protocol.JSON
-    )
+    """Return the answer to a request that is refused."""
+    return Response(to_json({"detail": str(error)}), error.status, _HEADERS.get(error.status), JSON)
 
 
 async def _ping(_: Request) -> Response:
@@ -214,4 +212,4 @@ def _answer(request: DecisionRequest, line: Line) -> dict[str, Any]:
 
 
 def _json(content: object, status: int = 200) -> Response:
-    return Response(to_json(content), status, media_type=sagemaker_protocol.JSON)
+    return Response(to_json(content), status, media_type=JSON)

@@ -1,4 +1,4 @@
-"""Choosing actions under whatever the ledger says is served."""
+"""Choose actions with the models that the ledger says are served."""
 
 import hashlib
 import logging
@@ -39,13 +39,15 @@ DECIMALS, CATALOGUE_DECIMALS = 11, 8  # a catalogue's menus are long
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _Deployed:
+    """A deployment with its loaded policies, which are swapped together."""
+
     serving: Serving
-    choosers: dict[str | None, Policy]
+    policies: dict[str | None, Policy]
 
 
-class Planned(NamedTuple):
-    """What has been settled for some requests of a batch with limits."""
+class PlannedRows(NamedTuple):
+    """What a batch with share limits has already settled for some of its requests."""
 
     joint: Floats  # the probabilities, by row, model and action
     left: NDArray[np.bool_]  # the actions that each row is still to be drawn from
@@ -53,20 +55,23 @@ class Planned(NamedTuple):
 
 
 class Decider:
+    """Turns requests into log lines. It writes none of them."""
+
     def __init__(self, store: Store) -> None:
         self._store, self._experiment = store, store.experiment
         self._catalogue = Catalogue(store) if store.experiment.catalogue else None
         self._decimals = CATALOGUE_DECIMALS if self._catalogue else DECIMALS
         self.items: Items | None = None
-        self._loaded = _Loaded(Serving(), {})
+        self._loaded = _Deployed(Serving(), {})
         self.load(opening(store.experiment.baseline), store.outputs)
 
     @property
     def serving(self) -> Serving:
+        """The deployment that is loaded."""
         return self._loaded.serving
 
     def refresh(self) -> Serving | None:
-        """Follow the ledger, and give what it says."""
+        """Load the ledger's deployment unless it is an older one, and return it."""
         serving = self._store.ledger.serving()
         if serving and serving != self.serving and serving.revision >= self.serving.revision:
             self.load(serving, self._store.outputs)
@@ -74,17 +79,17 @@ class Decider:
         return serving
 
     def load(self, serving: Serving, outputs: Outputs) -> None:
-        """The swap is one assignment, made once every model has loaded."""
-        known, rule = self._loaded.choosers, self._experiment.baseline
-        choosers = {
-            each: known.get(each) or load_policy(outputs, each, rule, self._experiment.max_share)
-            for each in serving.shares
+        """Load a deployment's models, and then swap them in with one assignment."""
+        known, rule = self._loaded.policies, self._experiment.baseline
+        policies = {
+            model_id: known.get(model_id) or load_policy(outputs, model_id, rule, self._experiment.max_share)
+            for model_id in serving.shares
         }
-        _prepare(choosers, self.items)
-        self._loaded = _Loaded(serving, choosers)
+        _prepare(policies, self.items)
+        self._loaded = _Deployed(serving, policies)
 
     def follow_catalogue(self) -> None:
-        """Raises DataError while its file is broken, once the last good version is in use."""
+        """Use the catalogue's current version. If it is broken, use the last good one and raise DataError."""
         if self._catalogue:
             try:
                 self._use(self._catalogue.version())
@@ -93,61 +98,60 @@ class Decider:
                     self._use(version)
                 raise
 
-    def take_items(self, items: Items) -> None:
-        _prepare(self._loaded.choosers, items)
+    def use_items(self, items: Items) -> None:
+        """Offer these items from now on."""
+        _prepare(self._loaded.policies, items)
         self.items = items
         log.info("%s: %s offers %s items.", self._experiment.name, items.version, f"{len(items):,}")
 
-    def check(self, request: DecisionRequest) -> None:
-        """Raise RequestError unless the request fits the experiment."""
-        resolve_request(request, self._experiment, self._current_items())
-
-    def situations(self, requests: Sequence[DecisionRequest]) -> list[ResolvedRequest]:
-        """The requests with their menus. Raises RequestError unless all fit the experiment."""
-        return self._situations(requests, self._current_items())
+    def resolve(self, requests: Sequence[DecisionRequest]) -> list[ResolvedRequest]:
+        """Return the requests with their menus. Raise RequestError unless all fit the experiment."""
+        return self._resolve(requests, self._current_items())
 
     def holds_out(self, request: DecisionRequest) -> bool:
+        """Return whether the request's unit is in the holdout."""
         baseline = self._experiment.baseline
         if baseline is None or request.unit_id is None:
             return False
         return self._draw(f"\nholdout\n{request.unit_id}") < baseline.holdout
 
     def set_prices(self, contexts: Contexts) -> dict[str, Prices]:
-        """Hold each model to `max_share` on these contexts from now on. Gives the prices, by model."""
-        max_share, choosers, prices = self._experiment.max_share, dict(self._loaded.choosers), {}
-        for model_id, chooser in self._loaded.choosers.items():
-            if model_id and isinstance(chooser, ModelPolicy):
-                prices[model_id] = chooser.prices_on(max_share, contexts)
-                choosers[model_id] = chooser.limited_to(max_share, prices[model_id])
-        self._loaded = _Loaded(self.serving, choosers)
+        """Hold each model to `max_share` on these contexts from now on. Return the prices, by model."""
+        max_share, policies, prices = self._experiment.max_share, dict(self._loaded.policies), {}
+        for model_id, policy in self._loaded.policies.items():
+            if model_id and isinstance(policy, ModelPolicy):
+                prices[model_id] = policy.prices_on(max_share, contexts)
+                policies[model_id] = policy.limited_to(max_share, prices[model_id])
+        self._loaded = _Deployed(self.serving, policies)
         return prices
 
     def joint(self, contexts: Contexts) -> Floats:
-        """The probabilities of what is served, by row, model and action."""
+        """Return the probabilities under the loaded deployment, by row, model and action."""
         return self._joint(self._loaded, contexts)
 
-    def decide(self, requests: Sequence[DecisionRequest], planned: Planned | None = None) -> list[Line]:
-        """One decision for each request, as it is logged."""
+    def decide(self, requests: Sequence[DecisionRequest], planned: PlannedRows | None = None) -> list[Line]:
+        """Return the log line of a decision for each request."""
         items, loaded = self._current_items(), self._loaded
         timestamp = planned.timestamp if planned else self._now()
-        situations = self._situations(requests, items)
+        batch = self._resolve(requests, items)
         ids = [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests]
-        choices = self._choices(loaded, situations, ids, planned)
-        common = {"revision": loaded.serving.revision} | (
-            {"catalogue_version": items.version} if items else {}
-        )
+        choices = self._choices(loaded, batch, ids, planned)
+        common: Line = {"revision": loaded.serving.revision}
+        if items:
+            common["catalogue_version"] = items.version
         return [
             {
                 "event_id": event_id,
                 "timestamp": timestamp,
-                **self._line(request, situation, choice),
+                **self._line(request, resolved, choice),
                 "sample_prob": sample_prob(event_id),
                 **common,
             }
-            for event_id, request, situation, choice in zip(ids, requests, situations, choices, strict=True)
+            for event_id, request, resolved, choice in zip(ids, requests, batch, choices, strict=True)
         ]
 
     def reward(self, request: RewardRequest) -> Line:
+        """Return the log line of a reward, or raise RequestError."""
         line = request.model_dump(exclude_none=True) | {"received_at": self._now()}
         if isinstance(request.timestamp, datetime):
             line["timestamp"] = to_ms(instant(request.timestamp, self._experiment.timezone)) / 1000
@@ -161,7 +165,7 @@ class Decider:
 
     def _use(self, version: str) -> None:
         if not self.items or self.items.version != version:
-            self.take_items(load_items(self._store, version))
+            self.use_items(load_items(self._store, version))
 
     def _current_items(self) -> Items | None:
         if self._catalogue and not self.items:
@@ -173,154 +177,150 @@ class Decider:
                 log.warning("The last good catalogue stays in use: %s", error)
         return self.items
 
-    def _situations(self, requests: Sequence[DecisionRequest], items: Items | None) -> list[ResolvedRequest]:
-        situations: list[ResolvedRequest] = []
+    def _resolve(self, requests: Sequence[DecisionRequest], items: Items | None) -> list[ResolvedRequest]:
+        batch: list[ResolvedRequest] = []
         try:
             for request in requests:
-                situations.append(resolve_request(request, self._experiment, items))
+                batch.append(resolve_request(request, self._experiment, items))
         except RequestError as error:
-            raise RequestError(f"Item {len(situations) + 1}: " * (len(requests) > 1) + str(error)) from None
-        if len(situations) > 1 and sum(len(situation.menu) for situation in situations) > MAX_CHOICES:
+            place = f"Item {len(batch) + 1}: " if len(requests) > 1 else ""
+            raise RequestError(f"{place}{error}") from None
+        if len(batch) > 1 and sum(len(resolved.menu) for resolved in batch) > MAX_CHOICES:
             raise RequestError(
                 f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
             )
-        return situations
+        return batch
 
-    def _joint(self, loaded: _Loaded, contexts: Contexts) -> Floats:
-        choosers = [(loaded.choosers[model_id], share) for model_id, share in loaded.serving.shares.items()]
-        return joint_probabilities(choosers, contexts, loaded.serving.explore, self._experiment.max_share)
+    def _joint(self, loaded: _Deployed, contexts: Contexts) -> Floats:
+        policies = [(loaded.policies[model_id], share) for model_id, share in loaded.serving.shares.items()]
+        return joint_probabilities(policies, contexts, loaded.serving.explore, self._experiment.max_share)
 
     def _choices(
-        self, loaded: _Loaded, situations: list[ResolvedRequest], ids: list[str], planned: Planned | None
+        self, loaded: _Deployed, batch: list[ResolvedRequest], ids: list[str], planned: PlannedRows | None
     ) -> Iterable[Line]:
         if planned:
-            return self._one_action(loaded, situations, ids, planned)
-        if len(ids) == 1 and situations[0].slots == 1:
-            return [self._lone_action(loaded, situations[0], ids[0])]
+            return self._one_action(loaded, batch, ids, planned)
+        if len(ids) == 1 and batch[0].slots == 1:
+            return [self._lone_action(loaded, batch[0], ids[0])]
         choices: dict[int, Line] = {}
-        for rows in _alike(situations):
-            choose = self._one_action if situations[rows[0]].slots == 1 else self._slate
-            chosen = choose(loaded, [situations[row] for row in rows], [ids[row] for row in rows])
+        for rows in _groups(batch):
+            choose = self._one_action if batch[rows[0]].slots == 1 else self._slate
+            chosen = choose(loaded, [batch[row] for row in rows], [ids[row] for row in rows])
             choices.update(zip(rows, chosen, strict=True))
         return [choices[row] for row in range(len(ids))]
 
-    def _lone_action(self, loaded: _Loaded, situation: ResolvedRequest, event_id: str) -> Line:
+    def _lone_action(self, loaded: _Deployed, resolved: ResolvedRequest, event_id: str) -> Line:
         """Choose as `_one_action` does, without the fixed cost of its NumPy calls."""
-        joint = self._joint(loaded, contexts_of([situation]))[0].round(self._decimals)
+        joint = self._joint(loaded, contexts_of([resolved]))[0].round(self._decimals)
         running = list(accumulate(joint.ravel().tolist()))
         model, column = divmod(bisect_right(running, self._draw(event_id) * running[-1]), joint.shape[1])
         mixture = joint[0] if len(joint) == 1 else joint.sum(axis=0)
         mixture = mixture.round(self._decimals) if self._catalogue else mixture
-        return _choice(situation, column, mixture.tolist(), list(loaded.serving.shares)[model])
+        return _choice(resolved, column, mixture.tolist(), list(loaded.serving.shares)[model])
 
     def _one_action(
         self,
-        loaded: _Loaded,
-        situations: list[ResolvedRequest],
+        loaded: _Deployed,
+        batch: list[ResolvedRequest],
         ids: list[str],
-        planned: Planned | None = None,
+        planned: PlannedRows | None = None,
     ) -> Iterator[Line]:
         # Drawing a model and an action at once makes the mixture the distribution sampled from.
         if planned:
             joint, weights = planned.joint.round(self._decimals), planned.joint * planned.left[:, None]
         else:
-            joint = weights = self._joint(loaded, contexts_of(situations)).round(self._decimals)
+            joint = weights = self._joint(loaded, contexts_of(batch)).round(self._decimals)
         drawn = slates.pick(weights.reshape(len(ids), -1), np.array(list(map(self._draw, ids))))
         mixtures, model_ids = joint.sum(axis=1), list(loaded.serving.shares)
         mixtures = mixtures.round(self._decimals) if self._catalogue else mixtures
-        for situation, mixture, cell in zip(situations, mixtures.tolist(), drawn.tolist(), strict=True):
+        for resolved, mixture, cell in zip(batch, mixtures.tolist(), drawn.tolist(), strict=True):
             model, column = divmod(cell, joint.shape[2])
-            yield _choice(situation, column, mixture, model_ids[model])
+            yield _choice(resolved, column, mixture, model_ids[model])
 
-    def _slate(self, loaded: _Loaded, situations: list[ResolvedRequest], ids: list[str]) -> Iterator[Line]:
-        contexts, explore = contexts_of(situations), loaded.serving.explore
+    def _slate(self, loaded: _Deployed, batch: list[ResolvedRequest], ids: list[str]) -> Iterator[Line]:
+        contexts, explore, slots = contexts_of(batch), loaded.serving.explore, batch[0].slots
         mixed = [
-            (model_id, share * part, chooser.probabilities_over(contexts))
+            (model_id, share * part, policy.probabilities_over(contexts))
             for model_id, share in loaded.serving.shares.items()
-            for chooser, part in ((loaded.choosers[model_id], 1 - explore), (UniformPolicy(), explore))
+            for policy, part in ((loaded.policies[model_id], 1 - explore), (UniformPolicy(), explore))
             if part
         ]
-        model_ids, shares, policies = zip(*mixed, strict=True)
-        draws = [[self._draw(f"{each}\n{n}") for n in range(situations[0].slots + 1)] for each in ids]
-        filled = slates.fill(policies, np.array(shares), contexts.eligible, np.array(draws))
-        rounded = (each.round(self._decimals).tolist() for each in filled)
-        for situation, policy, columns, chances, orders, first in zip(situations, *rounded, strict=True):
+        model_ids, shares, scorers = zip(*mixed, strict=True)
+        draws = [[self._draw(f"{event_id}\n{n}") for n in range(slots + 1)] for event_id in ids]
+        filled = slates.fill(scorers, np.array(shares), contexts.eligible, np.array(draws))
+        rounded = (array.round(self._decimals).tolist() for array in filled)
+        for resolved, drawn, columns, chances, orders, first in zip(batch, *rounded, strict=True):
             chances[0] = first[columns[0]]
-            places = _places(situation, columns, chances, orders)
-            yield _choice(situation, columns[0], first, model_ids[policy]) | {"slate": places}
+            places = _places(resolved, columns, chances, orders)
+            yield _choice(resolved, columns[0], first, model_ids[drawn]) | {"slate": places}
 
-    def _line(self, request: DecisionRequest, situation: ResolvedRequest, choice: Line) -> Line:
-        line = choice | {"observation": situation.observation, "actions": situation.menu}
-        if situation.sent is not None:
-            line["action_features"] = situation.sent
-        if situation.baseline:
-            given = request.baseline_action
-            line["baseline_action"] = given[0] if isinstance(given, list) else given
+    def _line(self, request: DecisionRequest, resolved: ResolvedRequest, choice: Line) -> Line:
+        line = choice | {"observation": resolved.observation, "actions": resolved.menu}
+        if resolved.sent is not None:
+            line["action_features"] = resolved.sent
+        if resolved.baseline:
+            rule = request.baseline_action
+            line["baseline_action"] = rule[0] if isinstance(rule, list) else rule
         if request.unit_id is not None:
             line["unit_id"] = request.unit_id
             if self.holds_out(request):
-                line |= _by_the_rule(situation)
+                line |= _by_the_rule(resolved)
         return line
 
     def _now(self) -> float:
         return round(self._store.clock().timestamp(), 3)
 
     def _draw(self, key: str) -> float:
-        """Uniform on [0, 1), and the same for a retried request."""
+        """Return a number that is uniform on [0, 1), and the same for a retried request."""
         seed = hashlib.sha256(f"{self._experiment.name}\n{key}".encode()).digest()
         return int.from_bytes(seed[:6]) / 2**48
 
 
 def answered_slate(request: DecisionRequest, line: Line) -> Line:
-    """For the answer to a request that names `slots`. One slot is logged as a single action."""
-    places = line.get("slate", [line]) if request.slots else []
-    return (
-        {"slate": [{key: each[key] for key in ("action", "action_prob")} for each in places]}
-        if places
-        else {}
-    )
+    """Return the `slate` field of an answer, if the request names `slots`."""
+    if not request.slots:
+        return {}
+    places = line.get("slate", [line])  # one slot is logged as a single action
+    return {"slate": [{key: place[key] for key in ("action", "action_prob")} for place in places]}
 
 
-def _prepare(choosers: dict[str | None, Policy], items: Items | None) -> None:
-    for chooser in choosers.values():
-        if items and isinstance(chooser, ModelPolicy):
-            chooser.prepare(items)
+def _prepare(policies: dict[str | None, Policy], items: Items | None) -> None:
+    for policy in policies.values():
+        if items and isinstance(policy, ModelPolicy):
+            policy.prepare(items)
 
 
-def _alike(situations: Sequence[ResolvedRequest]) -> Iterator[list[int]]:
-    """Rows that can be scored together."""
-    for slots in {each.slots for each in situations}:
-        rows, step = (
-            [row for row, each in enumerate(situations) if each.slots == slots],
-            SCORED_AT_ONCE // slots,
-        )
+def _groups(batch: Sequence[ResolvedRequest]) -> Iterator[list[int]]:
+    """Yield the numbers of rows that can be scored together."""
+    for slots in {request.slots for request in batch}:
+        rows = [row for row, request in enumerate(batch) if request.slots == slots]
+        step = SCORED_AT_ONCE // slots
         yield from (rows[first : first + step] for first in range(0, len(rows), step))
 
 
-def _choice(
-    situation: ResolvedRequest, column: int, probabilities: list[float], model_id: str | None
-) -> Line:
+def _choice(resolved: ResolvedRequest, column: int, probabilities: list[float], model_id: str | None) -> Line:
     return {
-        "action": situation.menu[column],
+        "action": resolved.menu[column],
         "action_prob": probabilities[column],
         "model_id": model_id,
-        "action_probs": probabilities[: len(situation.menu)],
+        "action_probs": probabilities[: len(resolved.menu)],
     }
 
 
 def _places(
-    situation: ResolvedRequest, columns: list[int], chances: list[float], orders: list[float]
+    resolved: ResolvedRequest, columns: list[int], chances: list[float], orders: list[float]
 ) -> list[Line]:
     places = [
-        {"action": situation.menu[column], "action_prob": chances[n]} for n, column in enumerate(columns)
+        {"action": resolved.menu[column], "action_prob": chances[n]} for n, column in enumerate(columns)
     ]
     for place, order in zip(places, orders, strict=False):
         place["order_prob"] = order
     return places
 
 
-def _by_the_rule(situation: ResolvedRequest) -> Line:
-    columns = list(map(situation.names.index, situation.baseline[: situation.slots]))
-    certain = [float(place == columns[0]) for place in range(len(situation.menu))]
-    line = _choice(situation, columns[0], certain, BASELINE) | {"holdout": True}
-    return line | {"slate": _places(situation, columns, [1.0] * len(columns), [])} if columns[1:] else line
+def _by_the_rule(resolved: ResolvedRequest) -> Line:
+    """Return the choice for a unit in the holdout, which always gets the application's rule."""
+    columns = list(map(resolved.names.index, resolved.baseline[: resolved.slots]))
+    certain = [float(place == columns[0]) for place in range(len(resolved.menu))]
+    line = _choice(resolved, columns[0], certain, BASELINE) | {"holdout": True}
+    return line | {"slate": _places(resolved, columns, [1.0] * len(columns), [])} if columns[1:] else line

@@ -22,14 +22,15 @@ _REWARD_KEYS = keys_of(RewardRequest) | {"request_type"}
 
 
 class Engine:
-    """Threads may share one. It follows the ledger and ships its lines once `upkeep` is started."""
+    """Decides and logs. Threads may share one. It follows the ledger once `background` is started."""
 
     def __init__(self, store: Store, metrics: Metrics | None = None) -> None:
         self.decider, self.spool, self.metrics = Decider(store), Spool(store), metrics or Metrics()
-        self.upkeep = BackgroundWork(store, self.decider, self.spool, self.metrics)
-        self.upkeep.load()
+        self.background = BackgroundWork(store, self.decider, self.spool, self.metrics)
+        self.background.load()
 
     def decide(self, requests: Sequence[DecisionRequest]) -> list[Line]:
+        """Make a decision for each request, and log them all."""
         lines = self.decider.decide(requests)
         self.spool.write("decisions", lines)
         self.metrics.decisions.inc(len(lines))
@@ -40,7 +41,7 @@ class Engine:
         self.log_rewards([self.reward_line(body)])
 
     def rewards(self, bodies: list[Any]) -> list[dict[str, Any]]:
-        """Log the rewards that can be used. Gives the `index` and `detail` of those that are refused."""
+        """Log the rewards that can be used. Return the `index` and `detail` of those that are refused."""
         require_batch_size(bodies)
         lines, refused = [], []
         for index, body in enumerate(bodies):
@@ -61,5 +62,6 @@ class Engine:
         return line
 
     def log_rewards(self, lines: list[Line]) -> None:
+        """Log lines that `reward_line` has returned."""
         self.spool.write("rewards", lines)
         self.metrics.rewards.inc(len(lines))

@@ -38,7 +38,7 @@ class LocalClient(Client):
         self._experiment = config if isinstance(config, Experiment) else Experiment.load(config)
         self._closed = False
         self._start_afresh()
-        # Now, since a fork in the middle of a thread's import would hang the child.
+        # Import the learner here, since a fork in the middle of a thread's import would hang the child.
         with suppress(ConfigError):
             learner_class(self._experiment.learner)
         self._running()
@@ -71,7 +71,7 @@ class LocalClient(Client):
             raise ConnectionError(f"Log lines stay in the spool: {error}") from error
 
     def _start_afresh(self) -> None:
-        """After a fork, the parent's threads are gone, its locks may be held, and its reports are its own."""
+        """Drop the engine, the locks and the waiting reports, which after a fork are the parent's."""
         self._forget()
         self._engine: Engine | None = None
         self._starting = threading.Lock()
@@ -86,7 +86,7 @@ class LocalClient(Client):
                 # In a new thread: OpenMP, with which trees load, hangs in one that used it before a fork.
                 with ThreadPoolExecutor(1) as thread:
                     engine = thread.submit(lambda: Engine(Store(self._experiment))).result()
-                engine.upkeep.start()
+                engine.background.start()
                 self._engine, self._stop = engine, weakref.finalize(self, _finish, engine, self._pending)
             return self._engine
 
@@ -114,8 +114,8 @@ def as_received(body: object) -> Any:
 
 
 def _finish(engine: Engine, pending: deque[dict[str, Any]]) -> None:
-    """Also at exit, and when a client is collected without having been closed."""
-    engine.upkeep.stop()  # which may make room in the spool
+    """Stop the engine and log what waits. This also runs at exit, and when a client is collected."""
+    engine.background.stop()  # which may make room in the spool
     if pending:
         with suppress(OSError, BanditflowError):
             while pending:

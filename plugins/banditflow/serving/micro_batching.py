@@ -11,13 +11,14 @@ _Waiting = tuple[DecisionRequest, asyncio.Future[Line]]
 
 
 class Batcher:
-    """Nothing waits on a timer: a batch is what came in during one turn of the event loop."""
+    """Decides the requests of one turn of the event loop together. Nothing waits on a timer."""
 
     def __init__(self, decide: Callable[[Sequence[DecisionRequest]], list[Line]]) -> None:
         self._decide = decide
         self._waiting: list[_Waiting] = []
 
     def submit(self, request: DecisionRequest) -> asyncio.Future[Line]:
+        """Queue a request, and return the future of its log line."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._flush)
@@ -26,7 +27,8 @@ class Batcher:
         return answer
 
     def _flush(self) -> None:
-        waiting, self._waiting = [each for each in self._waiting if not each[1].cancelled()], []
+        waiting = [(request, answer) for request, answer in self._waiting if not answer.cancelled()]
+        self._waiting = []
         for first in range(0, len(waiting), MAX_TOGETHER):
             self._answer(waiting[first : first + MAX_TOGETHER])
 

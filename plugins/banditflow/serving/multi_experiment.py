@@ -23,16 +23,17 @@ START_SECONDS = 20  # after which the others are served, while a slow one goes o
 RETRY_SECONDS = 5
 
 
-def several(files: dict[str, Path], access: Access) -> FastAPI:
+def multi_experiment_app(files: dict[str, Path], access: Access) -> FastAPI:
+    """Return an app that serves each experiment's file under its name."""
     registry = Registry()
-    slots: list[_Slot] = []
-    slots += [_Slot(name, path, access, Metrics(registry, name), slots) for name, path in files.items()]
+    mounts: list[_Mount] = []
+    mounts += [_Mount(name, path, access, Metrics(registry, name), mounts) for name, path in files.items()]
 
     @asynccontextmanager
     async def running(_: object) -> AsyncIterator[None]:
-        await asyncio.to_thread(_start, slots)
+        await asyncio.to_thread(_start, mounts)
         yield
-        await asyncio.to_thread(_stop, slots)
+        await asyncio.to_thread(_stop, mounts)
 
     async def metrics(request: Request) -> Response:
         try:
@@ -42,32 +43,31 @@ def several(files: dict[str, Path], access: Access) -> FastAPI:
         return Response(registry.render(), media_type=CONTENT_TYPE)
 
     async def unknown(scope: Scope, receive: Receive, send: Send) -> None:
-        """It may be meant for a file whose name cannot be read, and a client falls back only on a 503."""
-        unopened = next((slot for slot in slots if not slot.server), None)
-        await (unopened or refusal(RequestError("No experiment of this name is served.", 404)))(
-            scope, receive, send
-        )
+        """Answer 404; or 503 while a file cannot be read, since the name may be that file's."""
+        unopened = next((mount for mount in mounts if not mount.server), None)
+        answer = unopened or refusal(RequestError("No experiment of this name is served.", 404))
+        await answer(scope, receive, send)
 
     app = FastAPI(openapi_url=None, lifespan=running)
     app.add_route("/ping", lambda _: Response())
     app.add_route("/metrics", metrics)
-    for slot in slots:
-        app.mount(f"/{slot.name}", slot)
+    for mount in mounts:
+        app.mount(f"/{mount.name}", mount)
     app.mount("/", unknown)
     return app
 
 
-class _Slot:
-    """An experiment's server; or 503, until its file and store can be read."""
+class _Mount:
+    """Passes requests to one experiment's server. It answers 503 until the file and store can be read."""
 
     def __init__(
-        self, name: str, path: Path, access: Access, metrics: Metrics, others: Sequence["_Slot"]
+        self, name: str, path: Path, access: Access, metrics: Metrics, others: Sequence["_Mount"]
     ) -> None:
         self.name, self._path, self._access, self._metrics = name, path, access, metrics
         self._others, self.store = others, ""
         self.server: Server | None = None
         self.tried, self.stopping = threading.Event(), threading.Event()
-        self.thread = threading.Thread(target=self._live, daemon=True)
+        self.thread = threading.Thread(target=self._run, daemon=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.server:
@@ -76,40 +76,40 @@ class _Slot:
             away = RequestError("This experiment cannot be served just now. The server's log says why.", 503)
             await refusal(away)(scope, receive, send)
 
-    def _live(self) -> None:
+    def _run(self) -> None:
         opening = PeriodicTask(self._open, f"{self.name} is not served", self._metrics.load_failures)
         opening.attempt()
         self.tried.set()
         while not self.server and not self.stopping.wait(RETRY_SECONDS):
             opening.attempt()
         if self.server:
-            self.server.upkeep.start()
+            self.server.background.start()
             self.stopping.wait()
-            self.server.upkeep.stop()
+            self.server.background.stop()
 
     def _open(self) -> None:
         self._metrics.stale.set(1)
         if (experiment := Experiment.load(self._path)).name != self.name:
             raise ConfigError(f"{self._path}: name is now {experiment.name!r}. Restart the server.")
-        if owner := next((slot for slot in self._others if slot.store == experiment.store), None):
+        if owner := next((mount for mount in self._others if mount.store == experiment.store), None):
             raise ConfigError(
                 f"{self._path}: store is {experiment.store}, as in {owner.name}. Give it one of its own."
             )
         self.server, self.store = Server(Store(experiment), self._access, self._metrics), experiment.store
 
 
-def _start(slots: Sequence[_Slot]) -> None:
+def _start(mounts: Sequence[_Mount]) -> None:
     deadline = time.monotonic() + START_SECONDS
-    for slot in slots:
-        slot.thread.start()
-        slot.tried.wait(min(1, deadline - time.monotonic()))  # mostly in turn, so that imports do not race
-    for slot in slots:
-        slot.tried.wait(deadline - time.monotonic())
+    for mount in mounts:
+        mount.thread.start()
+        mount.tried.wait(min(1, deadline - time.monotonic()))  # mostly in turn, so that imports do not race
+    for mount in mounts:
+        mount.tried.wait(deadline - time.monotonic())
 
 
-def _stop(slots: Sequence[_Slot]) -> None:
-    for slot in slots:
-        slot.stopping.set()
-    for slot in slots:
-        if slot.server:  # any other has nothing to ship, and may hang on its store
-            slot.thread.join()
+def _stop(mounts: Sequence[_Mount]) -> None:
+    for mount in mounts:
+        mount.stopping.set()
+    for mount in mounts:
+        if mount.server:  # any other has nothing to ship, and may hang on its store
+            mount.thread.join()

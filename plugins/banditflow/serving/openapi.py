@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
 from banditflow.serving.requests import MAX_BATCH, DecisionRequest, RewardRequest
@@ -29,21 +29,31 @@ class _Answer(BaseModel):
 
 
 class Place(BaseModel):
+    """An action, with the probability with which it was chosen."""
+
     action: str | int
     action_prob: float
 
 
 class DecisionResponse(_Answer, Place):
+    """The answer to a request for an action."""
+
+    model_config = ConfigDict(title="Decision")
     event_id: str
     model_id: str | None
     slate: list[Place] = Field(default_factory=list, description="With slots: each place, the best first.")
 
 
 class Receipt(_Answer):
+    """The answer to a reward."""
+
     status: str
 
 
 class ServingInfo(BaseModel):
+    """The deployment that the server has loaded."""
+
+    model_config = ConfigDict(title="Served")
     experiment: str
     model_id: str | None
     revision: int
@@ -52,11 +62,15 @@ class ServingInfo(BaseModel):
 
 
 class RefusedItem(BaseModel):
+    """A reward in an array that was not logged."""
+
     index: int = Field(description="Its place in the array, from 0.")
     detail: str
 
 
 class Refusal(BaseModel):
+    """Why a request was refused."""
+
     detail: str
     refused: list[RefusedItem] = Field(
         default_factory=list, description="Of an array of rewards, the only ones that were not logged."
@@ -65,6 +79,7 @@ class Refusal(BaseModel):
 
 
 def document(experiment: str) -> _Json:
+    """Return the document. Its schemas are named by their titles, which generated clients depend on."""
     shapes = (DecisionRequest, RewardRequest, DecisionResponse, Receipt, ServingInfo, Refusal)
     _, schemas = models_json_schema(
         [(shape, "validation") for shape in shapes], ref_template="#/components/schemas/{model}"
@@ -75,7 +90,7 @@ def document(experiment: str) -> _Json:
         "openapi": "3.1.0",
         "info": {"title": f"banditflow: {experiment}", "version": "1"},
         "components": {
-            "schemas": schemas["$defs"],
+            "schemas": {schema["title"]: schema for schema in schemas["$defs"].values()},
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
         "paths": {
@@ -107,7 +122,7 @@ def document(experiment: str) -> _Json:
 
 
 def _named(shape: type[BaseModel]) -> _Json:
-    return {"$ref": f"#/components/schemas/{shape.__name__}"}
+    return {"$ref": f"#/components/schemas/{shape.model_config.get('title', shape.__name__)}"}
 
 
 def _one_or_many(shape: type[BaseModel]) -> _Json:

@@ -18,13 +18,13 @@ from fastapi import FastAPI
 
 from banditflow.client import own_token
 from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
-from banditflow.config.serving import ServingConfig as Settings
+from banditflow.config.serving import ServingConfig
 from banditflow.errors import ConfigError
 from banditflow.formatting import log_to_terminal
 from banditflow.serving.access import Access
 from banditflow.serving.app import Server
 from banditflow.serving.metrics import SHARED_FOLDER
-from banditflow.serving.multi_experiment import several
+from banditflow.serving.multi_experiment import multi_experiment_app
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve, and whethe
 def serve(
     configs: Sequence[Path], host: str, port: int | None, workers: int, *, guarded: bool = False
 ) -> None:
-    """One file is served at the root. Several, or a folder, are served under their names."""
+    """Serve until stopped: one file at the root, or several files or a folder under their names."""
     Access(own_token(), guarded).check_host(host)
     alone = len(configs) == 1 and not configs[0].is_dir()
     files = {"": configs[0]} if alone else _by_name(configs)
@@ -60,26 +60,31 @@ def serve(
 
 
 def create_app() -> FastAPI:
+    """Return a worker's app, for the files that `serve` has named in the environment."""
     log_to_terminal("%(levelname)s:     %(message)s")
     logging.getLogger("banditflow").setLevel(logging.INFO)
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
-    given = json.loads(os.environ[_CONFIG])
-    files = {name: Path(path) for name, path in given["files"].items()}
-    access = Access(own_token(), given["guarded"])
-    app = Server(Store(Experiment.load(files[""])), access).app if "" in files else several(files, access)
+    settings = json.loads(os.environ[_CONFIG])
+    files = {name: Path(path) for name, path in settings["files"].items()}
+    access = Access(own_token(), settings["guarded"])
+    app = (
+        Server(Store(Experiment.load(files[""])), access).app
+        if "" in files
+        else multi_experiment_app(files, access)
+    )
     gc.freeze()  # or each full collection walks every imported module, while requests wait
     return app
 
 
 def _by_name(configs: Sequence[Path]) -> dict[str, Path]:
-    found = [file for each in configs for file in (experiment_files(each) if each.is_dir() else [each])]
+    paths = [file for path in configs for file in (experiment_files(path) if path.is_dir() else [path])]
     if missing := next((path for path in configs if not path.exists()), None):
         raise ConfigError(f"{missing} does not exist. Give experiments' YAML files, or a folder of them.")
-    if not found:
+    if not paths:
         raise ConfigError(f"{configs[0]} holds no .yaml or .yml file.")
     files: dict[str, Path] = {}
-    for path in dict.fromkeys(path.resolve() for path in sorted(found, key=_is_broken)):
+    for path in dict.fromkeys(path.resolve() for path in sorted(paths, key=_is_broken)):
         if (first := files.setdefault(name := name_in(path), path)) != path:
             log.error("%s is not served: name is %r, as in %s. Give it a name of its own.", path, name, first)
     return files
@@ -94,7 +99,7 @@ def _is_broken(path: Path) -> bool:
 
 
 def _agreed_port(files: Iterable[Path]) -> int:
-    urls = filter(None, (setting_in(path, "serving", Settings()).url for path in files))
+    urls = filter(None, (setting_in(path, "serving", ServingConfig()).url for path in files))
     if len(ports := {port for url in urls if (port := urlsplit(url).port)}) > 1:
         raise ConfigError(f"The files' serving.url name the ports {sorted(ports)}. Give --port.")
     return ports.pop() if ports else 8080
@@ -108,6 +113,6 @@ def _require_free(host: str, port: int) -> None:
 
 
 def _end_with(supervisor: multiprocessing.process.BaseProcess) -> None:
-    """Workers that outlived a killed supervisor would keep the port from its restart."""
+    """End this worker with its supervisor, or it would keep the port from a restarted server."""
     supervisor.join()
     os.kill(os.getpid(), signal.SIGTERM)

@@ -86,30 +86,34 @@ def _read_timestamp(value: object) -> float | datetime:
     return to_ms(moment) / 1000 if moment.tzinfo else moment
 
 
-def _or_say(remedy: str) -> GetPydanticSchema:
-    """One message for a union, where pydantic would give one for each of its members."""
+def _with_message(remedy: str) -> GetPydanticSchema:
+    """Give a union one error message, where pydantic would give one for each of its members."""
     return GetPydanticSchema(
         lambda kind, build: {**build(kind), "custom_error_type": "kind", "custom_error_message": remedy}
     )
 
 
 Features = Annotated[
-    list[Any] | dict[str, Any], _or_say("give an array or an object"), AfterValidator(_within_limits)
+    list[Any] | dict[str, Any], _with_message("give an array or an object"), AfterValidator(_within_limits)
 ]
-Name = Annotated[StrictStr | StrictInt, _or_say("give text or a whole number"), AfterValidator(_short_text)]
+Name = Annotated[
+    StrictStr | StrictInt, _with_message("give text or a whole number"), AfterValidator(_short_text)
+]
 Ranked = Annotated[
     Name | Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)],
-    _or_say(f"give text of 1 to {MAX_NAME} characters or a whole number; with slots, a list of them"),
+    _with_message(f"give text of 1 to {MAX_NAME} characters or a whole number; with slots, a list of them"),
 ]
 Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS), WrapValidator(_as_names)]
 Moment = Annotated[float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)]
 Described = Annotated[
     list[Features] | dict[str, Features],
-    _or_say(f"give each action an array or an object, nested at most {MAX_DEPTH} deep"),
+    _with_message(f"give each action an array or an object, nested at most {MAX_DEPTH} deep"),
 ]
 
 
 class DecisionRequest(BaseModel):
+    """A request for an action."""
+
     observation: Features = Field(
         description="An array, or an object of named numbers and categories.",
         examples=[{"age": 41, "city": "Lyon"}],
@@ -132,6 +136,8 @@ class DecisionRequest(BaseModel):
 
 
 class RewardRequest(BaseModel):
+    """A reward, a guardrail's metric, or a notice that an action was not shown."""
+
     event_id: Name | None = Field(None, description="That of the decision. It may be spelled eventId.")
     reward: float | None = Field(
         None, ge=-MAX_REWARD, le=MAX_REWARD, description="Higher is better.", examples=[1]
@@ -146,7 +152,7 @@ class RewardRequest(BaseModel):
     unit_id: Name | None = Field(None, description="Who earned it, under `rewards.match: unit_id`.")
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _require_id_and_value(self) -> Self:
         if self.event_id is None and self.unit_id is None:
             raise ValueError("event_id is missing")
         if self.reward is None and self.shown is not False:
@@ -155,6 +161,7 @@ class RewardRequest(BaseModel):
 
 
 def parse_json(content: bytes, what: str = "The body") -> Any:
+    """Parse a body, or raise RequestError. A feature whose key is repeated keeps all its values."""
     try:
         parsed, repeating = repeated_keys.parse(content.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
@@ -172,12 +179,13 @@ def parse_json(content: bytes, what: str = "The body") -> Any:
 
 @cache
 def keys_of(shape: type[BaseModel]) -> frozenset[str]:
+    """Return the keys that a kind of request may have, in all spellings."""
     others = (other for other, field in OTHER_SPELLINGS.items() if field in shape.model_fields)
     return frozenset((*shape.model_fields, *others))
 
 
 def validated(shape: type[_Body], body: object, place: str = "") -> _Body:
-    """`place` opens the message, and says where in a batch this body is."""
+    """Return the body as a request, or raise RequestError. `place` says where in a batch it is."""
     if not isinstance(body, dict):
         raise RequestError(f"{place}Send a JSON object, not {repr(body)[:80]}.")
     for other, field in OTHER_SPELLINGS.items():
@@ -199,10 +207,12 @@ def _as_texts(names: object) -> object:
 
 
 def require_batch_size(bodies: list[Any]) -> None:
+    """Raise RequestError if a batch is empty or too long."""
     if not 1 <= len(bodies) <= MAX_BATCH:
         raise RequestError(f"The batch has {len(bodies):,} items: send 1 to {MAX_BATCH:,}.")
 
 
 def validated_batch(shape: type[_Body], bodies: list[Any]) -> list[_Body]:
+    """Return each body as a request, or raise RequestError for the first that is wrong."""
     require_batch_size(bodies)
     return [validated(shape, body, f"Item {number}: ") for number, body in enumerate(bodies, 1)]

@@ -15,6 +15,8 @@ _Menu = Sequence[int | str]
 
 
 class ResolvedRequest(NamedTuple):
+    """A request with its eligible actions and their features, ready to be scored."""
+
     observation: Features
     menu: _Menu
     names: tuple[str, ...]
@@ -24,12 +26,14 @@ class ResolvedRequest(NamedTuple):
     slots: int
 
 
-def contexts_of(situations: Sequence[ResolvedRequest]) -> Contexts:
-    observations, _, names, _, described, baselines, _ = zip(*situations, strict=True)
+def contexts_of(requests: Sequence[ResolvedRequest]) -> Contexts:
+    """Return the requests as a policy takes them."""
+    observations, _, names, _, described, baselines, _ = zip(*requests, strict=True)
     return Contexts(observations, names, described, baselines)
 
 
 def resolve_request(request: DecisionRequest, experiment: Experiment, items: Items | None) -> ResolvedRequest:
+    """Work out a request's menu and features. Raise RequestError if it does not fit the experiment."""
     menu, drop, slots = _menu(request, experiment, items), experiment.features.drop, request.slots or 1
     names = tuple(map(str, menu))
     if request.actions and len(set(names)) < len(names):
@@ -37,9 +41,9 @@ def resolve_request(request: DecisionRequest, experiment: Experiment, items: Ite
     baseline = _baseline(request, names, needed=slots if experiment.baseline else 0)
     sent = described_without(_described(request, names), drop)
     if request.exclude:
-        kept = _kept(names, baseline, set(map(str, request.exclude)))
-        menu, names = [menu[place] for place in kept], tuple(names[place] for place in kept)
-        sent = sent and [sent[place] for place in kept]
+        positions = _not_excluded(names, baseline, set(map(str, request.exclude)))
+        menu, names = [menu[index] for index in positions], tuple(names[index] for index in positions)
+        sent = sent and [sent[index] for index in positions]
     if slots > 1 and experiment.max_share:
         raise RequestError(
             f"slots is {slots}, but the experiment has max_share, which holds for single actions"
@@ -84,11 +88,10 @@ def _offered(items: Items, names: tuple[str, ...]) -> Sequence[Features]:
 
 
 def _baseline(request: DecisionRequest, names: tuple[str, ...], needed: int) -> tuple[str, ...]:
-    if (given := request.baseline_action) is None and not needed:
-        return ()
-    ranked = tuple(
-        dict.fromkeys(map(str, given if isinstance(given, list) else [] if given is None else [given]))
-    )
+    if (rule := request.baseline_action) is None:
+        ranked: tuple[str, ...] = ()
+    else:
+        ranked = tuple(dict.fromkeys(map(str, rule if isinstance(rule, list) else [rule])))
     if needed and not ranked:
         raise RequestError(
             "baseline_action is missing: this experiment starts from the application's own rule"
@@ -100,15 +103,15 @@ def _baseline(request: DecisionRequest, names: tuple[str, ...], needed: int) -> 
     return ranked
 
 
-def _kept(names: tuple[str, ...], baseline: tuple[str, ...], excluded: set[str]) -> list[int]:
-    if not (kept := [place for place, name in enumerate(names) if name not in excluded]):
+def _not_excluded(names: tuple[str, ...], baseline: tuple[str, ...], excluded: set[str]) -> list[int]:
+    if not (positions := [index for index, name in enumerate(names) if name not in excluded]):
         raise RequestError("exclude takes out every eligible action: leave at least one")
     if barred := [name for name in baseline if name in excluded]:
         raise RequestError(
             f"baseline_action is {barred[0][:80]!r}, which exclude takes out: "
             "give an action that may be shown"
         )
-    return kept
+    return positions
 
 
 def _described(request: DecisionRequest, menu: tuple[str, ...]) -> Sequence[Features] | None:

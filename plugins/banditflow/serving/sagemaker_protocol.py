@@ -21,7 +21,7 @@ _WEIGHT, _LINE_BREAK = re.compile(r";\s*q=([01](\.[0-9]*)?)"), re.compile(r"[\r\
 
 
 def request_of(body: dict[str, Any], place: str = "") -> DecisionRequest:
-    """Its clients take event ids to be integers."""
+    """Return a body as a request. A new event id is an integer, as this protocol's clients expect."""
     request = validated(DecisionRequest, body, place)
     if request.event_id is None:
         request.event_id = uuid.uuid4().int
@@ -29,6 +29,7 @@ def request_of(body: dict[str, Any], place: str = "") -> DecisionRequest:
 
 
 def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
+    """Return the answer to a request for an action."""
     return {
         "action": line["action"],
         "action_prob": line["action_prob"],
@@ -40,7 +41,7 @@ def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
 
 
 def execution_parameters() -> dict[str, Any]:
-    """Batch Transform fills the payload with lines, so it is offered one that few can overfill."""
+    """Return the limits for Batch Transform. It fills each payload with lines, so it gets a small one."""
     megabytes = 1 if _in_batch_transform() else MAX_BODY_BYTES // 2**20
     return {
         "MaxConcurrentTransforms": min(os.cpu_count() or 1, MAX_TRANSFORM_MB // megabytes),
@@ -50,24 +51,26 @@ def execution_parameters() -> dict[str, Any]:
 
 
 def answer_type(accept: str, content_type: str) -> str:
-    """The type that Accept likes best. If any will do, that of the batch; if it names none of ours, CSV."""
+    """Return the type that Accept prefers: the batch's if any will do, and CSV if it names none of ours."""
     if not accept.strip():
         return JSON_LINES
-    liked = {}
+    weights = {}
     for choice in accept.lower().split(","):
         weight = _WEIGHT.search(choice)
-        liked[choice.partition(";")[0].strip()] = float(weight[1]) if weight else 1
+        weights[choice.partition(";")[0].strip()] = float(weight[1]) if weight else 1
 
     def rank(kind: str) -> tuple[float, int]:
         ranges = (kind, f"{kind.partition('/')[0]}/*", "*/*")
-        return next(((liked[each], -n) for n, each in enumerate(ranges) if each in liked), (0, 0))
+        return next(
+            ((weights[pattern], -n) for n, pattern in enumerate(ranges) if pattern in weights), (0, 0)
+        )
 
     best = max((content_type, JSON_LINES, JSON, CSV, "application/jsonl", "application/x-ndjson"), key=rank)
     return best if rank(best)[0] else CSV
 
 
 def read_batch(content: bytes, content_type: str) -> dict[int, tuple[dict[str, Any], DecisionRequest]]:
-    """Each line's body and request, by its number. A JSON line is an observation, or a whole request."""
+    """Return each line's body and request, by line number. A JSON line is an observation or a request."""
     if count_lines(content) > MAX_LINES:
         raise RequestError(
             f"The batch is too long: send at most {MAX_LINES:,} lines. "
@@ -85,15 +88,16 @@ def read_batch(content: bytes, content_type: str) -> dict[int, tuple[dict[str, A
 
 
 def count_lines(content: bytes) -> int:
+    """Return the number of lines, of which the last may lack its newline."""
     return content.count(b"\n") + (not content.endswith(b"\n"))
 
 
 def write_batch(answers: Mapping[int, dict[str, Any]], lines: int, kind: str) -> bytes:
-    """Batch Transform pairs lines by their place, so a blank one is answered by a blank one."""
+    """Return the answers as lines. Batch Transform pairs lines by position, so blank lines stay."""
     write = _csv_line if kind == CSV else to_json
     written = b"\n".join(write(answers[n]) if n in answers else b"" for n in range(1, lines + 1))
-    # It also puts answers end to end, while the old endpoint's clients expect no last newline.
-    return written + b"\n" * (_in_batch_transform() or lines not in answers)
+    # Batch Transform puts answers end to end, while the old endpoint's clients expect no last newline.
+    return written + b"\n" if _in_batch_transform() or lines not in answers else written
 
 
 def _in_batch_transform() -> bool:

@@ -1,4 +1,4 @@
-"""Fills slots from the top. One policy fills a whole slate, so that a canary compares slates."""
+"""Fill slates from the top. One policy fills a whole slate, so that a canary compares slates."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,17 +10,17 @@ from banditflow.learners.policy import Among, Left
 
 
 class Slates(NamedTuple):
-    """A row for each decision."""
+    """Filled slates, with a row for each decision."""
 
     policies: Indices
     columns: Indices  # of the action in each place
     probabilities: Floats  # of that action, given those above it
-    orders: Floats  # that it comes before the next one and not after, given all the others
+    orders: Floats  # the chance that it precedes the next action, given the rest of the slate
     first: Floats  # of every action, for the first place
 
 
 def fill(policies: Sequence[Among], shares: Floats, eligible: Left, draws: Floats) -> Slates:
-    """`draws` are uniform: one column for the policy, and one for each slot."""
+    """Draw a slate for each row. `draws` are uniform: a column for the policy, and one for each slot."""
     rows, left = np.arange(len(eligible)), eligible.copy()
     drawn = pick(np.tile(shares, (len(rows), 1)), draws[:, 0])
     columns: list[Indices] = []
@@ -35,10 +35,10 @@ def fill(policies: Sequence[Among], shares: Floats, eligible: Left, draws: Float
             other[rows, columns[-2]] = True
             second = np.stack([policy(other)[rows, columns[-2]] for policy in policies])
             swapped.append(offered[-2][:, rows, column] * second)
-    each = np.array(chances)
-    so_far = shares @ each.cumprod(axis=0)
+    by_place = np.array(chances)
+    so_far = shares @ by_place.cumprod(axis=0)
     reversed_ = [
-        shares @ (pair * np.delete(each, [place, place + 1], axis=0).prod(axis=0))
+        shares @ (pair * np.delete(by_place, [place, place + 1], axis=0).prod(axis=0))
         for place, pair in enumerate(swapped)
     ]
     return Slates(
@@ -51,5 +51,6 @@ def fill(policies: Sequence[Among], shares: Floats, eligible: Left, draws: Float
 
 
 def pick(weights: Floats, draws: Floats) -> Indices:
+    """Return a column for each row, in proportion to its weights, given a uniform draw for each row."""
     running = weights.cumsum(axis=1)
     return np.asarray((running <= draws[:, None] * running[:, -1:]).sum(axis=1))

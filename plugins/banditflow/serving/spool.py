@@ -27,17 +27,18 @@ from banditflow.store.machine import SPOOLS, KnownStore, spool_folder, spool_fol
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20
-_HELD: WeakSet[FileIO] = WeakSet()
+_LOCKED_FILES: WeakSet[FileIO] = WeakSet()
 
 
 class SpoolFullError(RequestError):
-    """What cannot be logged is not acknowledged."""
+    """The spool cannot take a line, so its request is refused."""
 
     def __init__(self, why: str) -> None:
         super().__init__(f"Nothing can be logged, so requests are refused: {why}", 503)
 
 
 def encode(lines: Sequence[dict[str, Any]]) -> bytes:
+    """Return JSON lines, or raise RequestError if one is too long to be joined."""
     encoded = [to_json(line, inf_nan_mode="null") + b"\n" for line in lines]
     content = b"".join(encoded)
     if len(content) > MAX_LINE_BYTES and max(map(len, encoded)) > MAX_LINE_BYTES:
@@ -45,13 +46,15 @@ def encode(lines: Sequence[dict[str, Any]]) -> bytes:
     return content
 
 
-class _Open(NamedTuple):
+class _OpenFile(NamedTuple):
     file: FileIO
     name: str
     hint: Hint
 
 
 class Spool:
+    """The local files in which a store's log lines wait to be shipped."""
+
     def __init__(self, store: Store) -> None:
         self._store, self.folder, self.known_store = store, spool_folder(store), KnownStore(store)
         try:
@@ -65,12 +68,12 @@ class Spool:
             with suppress(OSError, DataError):  # each shipment reports it
                 self.known_store.require_log_folder(role)
         self.limit = store.experiment.serving.spool_mb * 2**20
-        self._open: dict[Role, _Open] = {}
+        self._open: dict[Role, _OpenFile] = {}
         self._lock = threading.Lock()
         self.measure()
 
     def write(self, role: Role, lines: Sequence[dict[str, Any]]) -> None:
-        """All of the lines, or none."""
+        """Write all of the lines, or none and raise RequestError."""
         content = encode(lines)
         with self._lock:
             if self.size + len(content) > self.limit:
@@ -85,7 +88,7 @@ class Spool:
             self.size += len(content)
 
     def measure(self) -> int:
-        """Count what waits, with what other workers have written."""
+        """Update and return the number of bytes that wait, including those of other workers."""
         size = 0
         for path in self.folder.glob("*.jsonl"):
             with suppress(FileNotFoundError):  # shipped meanwhile
@@ -110,13 +113,13 @@ class Spool:
         self.measure()
 
     def _ship_if_closed(self, path: Path) -> None:
-        """Its writer renames it on closing, at any moment. It then goes in the next round."""
+        """Ship a file that has no writer. One that is renamed meanwhile goes in the next round."""
         try:
             file = FileIO(path)
         except FileNotFoundError:
             return
         with file:
-            _HELD.add(file)
+            _LOCKED_FILES.add(file)
             if _try_lock(file) and path.exists():
                 self._send(path, file.readall())
                 path.unlink()
@@ -139,23 +142,23 @@ class Spool:
             self._close(role)
 
     def _close(self, role: Role) -> None:
-        """The name is settled before anyone can ship the file, so that it always lands under the same."""
+        """Give a file its final name and then unlock it, so that it always ships under the same name."""
         file, name, hint = self._open.pop(role)
         with suppress(OSError):  # it ships as well without
             (self.folder / f"{name}.jsonl").rename(self.folder / f"{name}{hint}.jsonl")
         _release(file)
 
-    def _start(self, role: Role) -> _Open:
+    def _start(self, role: Role) -> _OpenFile:
         name = f"{self._store.clock():%Y-%m-%d-%H}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.{role}"
         draft = self.folder / name
         file = FileIO(draft, "x")
         fcntl.flock(file, fcntl.LOCK_EX)
-        _HELD.add(file)
+        _LOCKED_FILES.add(file)
         draft.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
-        return _Open(file, name, Hint())
+        return _OpenFile(file, name, Hint())
 
     def _send(self, path: Path, content: bytes) -> None:
-        """If only some of the lines get through, the file is left with the others."""
+        """Deliver a file's lines. If only some get through, the file is left with the others."""
         name = path.name
         role: Role = "rewards" if ".rewards." in name else "decisions"
         # The hour of its first line, so that a file shipped twice lands on itself.
@@ -169,10 +172,10 @@ class Spool:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """One worker at a time. The lock goes with its process, however that ends."""
+    """Hold a lock that one worker has at a time. It is released when its process ends."""
     with FileIO(path, "a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        _HELD.add(file)
+        _LOCKED_FILES.add(file)
         try:
             yield
         finally:
@@ -180,14 +183,14 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def _release(file: FileIO) -> None:
-    """Closing alone would not end the lock while a forked process has a copy."""
+    """Unlock and close. Closing alone would not end the lock while a forked process has a copy."""
     fcntl.flock(file, fcntl.LOCK_UN)
     file.close()
 
 
 def _forget_locks() -> None:
-    """A forked process must not keep its parent's locks alive, should the parent die."""
-    for file in list(_HELD):
+    """Close inherited files after a fork, so that the locks end if the parent dies."""
+    for file in list(_LOCKED_FILES):
         file.close()
 
 

@@ -1,4 +1,4 @@
-"""Keys of requests that mean nothing. They are accepted, but never silently."""
+"""Report the keys of requests that mean nothing. They are accepted, but never silently."""
 
 import difflib
 import logging
@@ -19,7 +19,7 @@ LONGEST_NAME = 100
 
 
 class UnknownKeys:
-    """For one kind of request. `also` are keys that its route reads itself."""
+    """Finds unknown keys in one kind of request. `also` lists the keys that its route reads itself."""
 
     def __init__(
         self, shape: type[DecisionRequest | RewardRequest], counter: Counter, also: Collection[str] = ()
@@ -28,21 +28,21 @@ class UnknownKeys:
         self._kind = "reward" if shape is RewardRequest else "decision"
         self._logged: set[str] = set()
 
-    def of(self, bodies: Iterable[dict[str, Any]]) -> dict[str, list[str]]:
-        """What to add to the answer to these bodies."""
+    def report(self, bodies: Iterable[dict[str, Any]]) -> dict[str, list[str]]:
+        """Log and count the bodies' unknown keys, and return the field to add to the answer."""
         keys = [
             key
             for body in bodies
             if type(body) is not dict or not self._known.issuperset(body)
             for key in self._unread(body)
         ]
-        return self._noted(keys) if keys else {}
+        return self._log_and_count(keys) if keys else {}
 
     def _unread(self, body: dict[str, Any]) -> list[str]:
         repeated = set(repeated_keys(body))
         return [key for key in body if key not in self._known or key in repeated]
 
-    def _noted(self, keys: list[str]) -> dict[str, list[str]]:
+    def _log_and_count(self, keys: list[str]) -> dict[str, list[str]]:
         self._counter.inc(len(keys))
         named = list(islice(dict.fromkeys(key[:LONGEST_NAME] for key in keys), MAX_NAMED))
         for key in named:
@@ -54,7 +54,7 @@ class UnknownKeys:
     def _advice(self, key: str) -> str:
         if key in self._known:
             return "more than once. Only its last value counts."
-        meant = {plain(name): OTHER_SPELLINGS.get(name, name) for name in sorted(self._known)}
-        if nearest := difflib.get_close_matches(plain(key), meant, n=1):
-            return f"which is ignored. Did you mean {meant[nearest[0]]!r}?"
-        return f"which is ignored. The known keys are {', '.join(sorted(set(meant.values())))}."
+        fields = {plain(name): OTHER_SPELLINGS.get(name, name) for name in sorted(self._known)}
+        if nearest := difflib.get_close_matches(plain(key), fields, n=1):
+            return f"which is ignored. Did you mean {fields[nearest[0]]!r}?"
+        return f"which is ignored. The known keys are {', '.join(sorted(set(fields.values())))}."

@@ -18,33 +18,36 @@ _KEPT_HEADERS = (
 
 
 class Buckets:
-    """As in S3."""
+    """The operations on S3. Subclasses override those that differ in other clouds."""
 
     scheme: ClassVar[str] = "s3"
     version: ClassVar[str] = "ETag"  # keys of a listing's entries
     modified: ClassVar[str] = "LastModified"
 
     def read(self, fs: Any, path: str) -> bytes:
+        """Return an object's content."""
         return bytes(fs.cat_file(path, max_concurrency=1))  # one GET, with no HEAD before it
 
     def open(self, fs: Any, path: str) -> BinaryIO:
+        """Open an object for reading."""
         return cast(BinaryIO, fs.open(path, "rb"))
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
+        """Return one page of the keys with this prefix that sort after `key`."""
         page = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=key)
-        return [each["Key"] for each in page.get("Contents", ())]
+        return [item["Key"] for item in page.get("Contents", ())]
 
     def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
-        """Whether it was the bucket that was not found."""
+        """Return whether the error means that the bucket is missing, and not only the object."""
         return error_code(error.__cause__) == "NoSuchBucket"
 
     def overwrite(self, fs: Any, path: str, content: bytes, version: str) -> bool:
-        """Give an object new content under its headers and key. False if it is no longer this version."""
+        """Replace an object's content but keep its headers. Return False if its version has changed."""
         bucket, _, key = path.partition("/")
         head = fs.call_s3("head_object", Bucket=bucket, Key=key)
-        kept = {name: head[name] for name in _KEPT_HEADERS if head.get(name)}
+        headers = {name: head[name] for name in _KEPT_HEADERS if head.get(name)}
         try:
-            fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, IfMatch=version, **kept)
+            fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, IfMatch=version, **headers)
         except OSError as error:
             if error_code(error.__cause__) == "PreconditionFailed":
                 return False
@@ -54,7 +57,7 @@ class Buckets:
 
 class _OtherClouds(Buckets, ABC):
     def open(self, fs: Any, path: str) -> BinaryIO:
-        """An object with a Content-Encoding is unpacked on its way, so a range of it cannot be read."""
+        """Download an object with a Content-Encoding whole, since a range of it cannot be read."""
         file = fs.open(path, "rb")
         if not self._is_encoded(file.details):
             return cast(BinaryIO, file)
@@ -70,12 +73,14 @@ class _OtherClouds(Buckets, ABC):
     def _download(self, fs: Any, path: str, target: str) -> None: ...
 
     def overwrite(self, fs: Any, path: str, content: bytes, version: str) -> bool:
-        """These libraries cannot make a write depend on the version."""
+        """Write unconditionally, since these libraries cannot make a write depend on the version."""
         fs.pipe_file(path, content)
         return True
 
 
 class Gcs(_OtherClouds):
+    """Google Cloud Storage."""
+
     scheme, version, modified = "gs", "generation", "mtime"
 
     def read(self, fs: Any, path: str) -> bytes:
@@ -85,7 +90,7 @@ class Gcs(_OtherClouds):
         page = fs.call(
             "GET", "b/{}/o", bucket, prefix=prefix, startOffset=key, maxResults=PAGE, json_out=True
         )
-        return [each["name"] for each in page.get("items", ()) if each["name"] > key]
+        return [item["name"] for item in page.get("items", ()) if item["name"] > key]
 
     def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
         try:
@@ -102,6 +107,8 @@ class Gcs(_OtherClouds):
 
 
 class Azure(_OtherClouds):
+    """Azure Blob Storage."""
+
     scheme, version, modified = "az", "etag", "last_modified"
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
@@ -124,7 +131,7 @@ class Azure(_OtherClouds):
         return bool(details["content_settings"]["content_encoding"])
 
     def _download(self, fs: Any, path: str, target: str) -> None:
-        """It stays packed, since the library would unpack each part of a large one by itself."""
+        """Download the blob still packed, since the library would unpack each part of it separately."""
 
         async def download(file: BinaryIO) -> None:
             blob = fs.service_client.get_blob_client(*path.split("/", 1))
@@ -144,4 +151,5 @@ _BY_PROTOCOL = {"s3": Buckets(), "gs": Gcs(), "gcs": Gcs(), "abfs": Azure(), "az
 
 
 def kind_of(fs: Any) -> Buckets:
+    """Return the operations for a cloud's file system."""
     return _BY_PROTOCOL[fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]]

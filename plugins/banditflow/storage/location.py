@@ -30,11 +30,14 @@ class ListedFile:
 
 @dataclass(frozen=True)
 class Location:
+    """A path on a file system, with the same operations on disk and in a bucket."""
+
     fs: Any
     path: str
 
     @classmethod
     def of(cls, url: str, session: Session | None = None) -> Self:
+        """Return the location of a local path or of a URL such as s3://bucket/key."""
         if "://" not in url:
             return cls(LocalFileSystem(), url)
         scheme, _, path = url.partition("://")
@@ -48,25 +51,30 @@ class Location:
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.path.rpartition("/")[2]
 
     @property
     def is_local(self) -> bool:
+        """Whether the location is on this machine's file system."""
         return isinstance(self.fs, LocalFileSystem)
 
     def exists(self) -> bool:
+        """Return whether there is a file or folder here."""
         return bool(self.fs.exists(self.path))
 
     def open(self) -> BinaryIO:
+        """Open the file for reading."""
         return Path(self.path).open("rb") if self.is_local else kind_of(self.fs).open(self.fs, self.path)
 
     def read_existing(self) -> bytes:
+        """Return the file's content, or raise FileNotFoundError."""
         if self.is_local:
             return Path(self.path).read_bytes()
         return kind_of(self.fs).read(self.fs, self.path)
 
     def read(self) -> bytes | None:
-        """The content, or None if there is no such file."""
+        """Return the file's content, or None if there is no such file."""
         try:
             return self.read_existing()
         except FileNotFoundError as error:
@@ -74,7 +82,7 @@ class Location:
             return None
 
     def entries(self) -> list[ListedFile]:
-        """What a folder holds; a file lists itself, and a missing folder is empty. Links are followed."""
+        """List a folder, following links. A file lists itself, and a missing folder is empty."""
         if self.is_local:
             return self._local_entries()
         try:
@@ -96,11 +104,11 @@ class Location:
         ]
 
     def files(self) -> list["Location"]:
-        """Every file at or under this place, in order."""
+        """Return every file at or under this place, sorted."""
         return [Location(self.fs, path) for path in sorted(self.fs.find(self.path))]
 
     def walk(self) -> Iterator[ListedFile]:
-        """Every file at or under this place. Links to folders are not followed."""
+        """Yield every file at or under this place. Links to folders are not followed."""
         for entry in self.entries():
             if not entry.is_folder:
                 yield entry
@@ -108,10 +116,10 @@ class Location:
                 yield from entry.location.walk()
 
     def names_after(self, name: str) -> list[str]:
-        """Names in this folder that sort after `name`. From a bucket, at most the first thousand."""
+        """Return the names in this folder that sort after `name`; from a bucket, the first thousand."""
         if self.is_local:
             with suppress(FileNotFoundError):
-                return [each for each in os.listdir(self.path) if each > name]  # noqa: PTH208 - far quicker
+                return [other for other in os.listdir(self.path) if other > name]  # noqa: PTH208 - far quicker
             return []
         bucket, _, prefix = f"{self.path}/".partition("/")
         try:
@@ -162,13 +170,13 @@ class Location:
 
     def _local_entries(self) -> list[ListedFile]:
         try:
-            paths = [each.path for each in os.scandir(self.path)]
+            paths = [child.path for child in os.scandir(self.path)]
         except (FileNotFoundError, NotADirectoryError):
             paths = [self.path]
         entries = []
         for path in paths:
             try:
-                found = os.stat(path)  # noqa: PTH116 - far quicker
+                stat = os.stat(path)  # noqa: PTH116 - far quicker
             except FileNotFoundError:
                 if Path(path).is_symlink() and not Path(path).name.startswith("."):
                     raise DataError(
@@ -176,17 +184,18 @@ class Location:
                         "Mount or restore that, or remove the link."
                     ) from None
                 continue  # a draft that has been renamed since
-            entry = Location(self.fs, path), S_ISDIR(found.st_mode), found.st_size
-            entries.append(ListedFile(*entry, version=str(found.st_mtime), modified=found.st_mtime))
+            entry = Location(self.fs, path), S_ISDIR(stat.st_mode), stat.st_size
+            entries.append(ListedFile(*entry, version=str(stat.st_mtime), modified=stat.st_mtime))
         return entries
 
     def _require_bucket(self, error: FileNotFoundError) -> None:
-        """A mistyped bucket must not pass for an experiment that has no history yet."""
+        """Raise ConfigError if the bucket is missing, so that a typo does not pass for an empty store."""
         if not self.is_local and kind_of(self.fs).lacks(self.fs, self.path.partition("/")[0], error):
             raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
 
     @contextmanager
     def _drafted(self, content: bytes, under: "Location | None" = None, ending: str = "") -> Iterator[Path]:
+        """Write the content to a hidden file beside this one, for the caller to move into place."""
         draft = Path(self.path).with_name(f".{uuid.uuid4().hex}{ending}")
         if under:
             for folder in reversed(draft.parents[: draft.parents.index(Path(under.path))]):
@@ -214,3 +223,20 @@ class Snapshot(Location):
 
     def read_existing(self) -> bytes:
         return self.content
+
+
+class Root:
+    """A store's folder, and the places that are named relative to it."""
+
+    def __init__(self, url: str, session: Session | None = None) -> None:
+        self._url, self.session = url, session or Session()
+        self.root = Location.of(url, self.session)
+        self.cache = self.root / "cache"
+
+    def name_of(self, url: str) -> str:
+        """Return a place as it is recorded: relative if it is in the store, so that the store can move."""
+        return url.removeprefix(f"{self._url}/")
+
+    def locate(self, name: str) -> Location:
+        """Return the location of a recorded name."""
+        return Location.of(name, self.session) if name.startswith("/") or "://" in name else self.root / name

@@ -1,4 +1,4 @@
-"""Changes a file that others own, read or append to. Its owner and permissions stay."""
+"""Change a file that other programs may read or append to, and keep its owner and permissions."""
 
 import fcntl
 import os
@@ -18,19 +18,19 @@ _TO_SPACES = bytes(byte if byte in b"\r\n" else ord(" ") for byte in range(256))
 
 
 class BusyFileError(DataError):
-    """The file cannot be changed without losing what another process writes. It can be later."""
+    """The file cannot be changed yet, since that would lose what another process writes."""
 
     def __init__(self, file: Location) -> None:
         super().__init__(f"{file} is being written")
 
 
 def as_spaces(text: bytes) -> bytes:
-    """Text of the same length, with only its line breaks left."""
+    """Return spaces of the text's length, with its line breaks left in place."""
     return text.translate(_TO_SPACES)
 
 
 def can_blank(file: Location) -> bool:
-    """Whether `blank` is the way to change it. Nobody appends to a read-only file, so that is replaced."""
+    """Return whether to change the file in place. Nobody appends to a read-only file, so that is replaced."""
     return file.is_local and bool(Path(file.path).stat().st_mode & 0o222)
 
 
@@ -74,7 +74,7 @@ def rewrite(listed: ListedFile, content: bytes) -> None:
 
 
 def require_unchanged(listed: ListedFile) -> None:
-    """Raises FileNotFoundError if the file has gone, and BusyFileError if it is another version."""
+    """Raise FileNotFoundError if the file has gone, and BusyFileError if it has changed since the listing."""
     now = [entry for entry in listed.location.entries() if entry.location.path == listed.location.path]
     if not now:
         raise FileNotFoundError(str(listed.location))
@@ -83,7 +83,7 @@ def require_unchanged(listed: ListedFile) -> None:
 
 
 def is_being_written(file: Location) -> bool:
-    """Whether a process has the file open for writing. Where the system cannot tell, its age decides."""
+    """Return whether a process has the file open for writing. If the system cannot tell, go by its age."""
     if not file.is_local:
         return False
     with Path(file.path).open("rb", buffering=0) as opened:

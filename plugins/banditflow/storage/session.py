@@ -1,4 +1,4 @@
-"""The way to the clouds and Ray. Nothing is imported or asked until a client is needed."""
+"""Clients for the clouds and Ray. No library is imported and no request is made until a client is needed."""
 
 import json
 import logging
@@ -14,13 +14,13 @@ from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.storage.warehouse import Warehouse
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}
-_AZURE_SECRETS = {f"AZURE_STORAGE_{each}" for each in ("CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN")}
+_AZURE_SECRETS = {f"AZURE_STORAGE_{name}" for name in ("CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN")}
 _CONFLICT_ATTEMPTS = 8
 _BUSY = {"ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded"}
 
 
 class Session:
-    """Credentials and endpoints as boto3 finds them. In Airflow, a subclass takes them from a connection."""
+    """Makes clients with the environment's credentials. Airflow's subclass takes them from connections."""
 
     def __init__(self, region: str | None = None) -> None:
         self.region = region
@@ -28,6 +28,7 @@ class Session:
         self._lock = threading.Lock()  # clients are thread-safe, but making one is not
 
     def client(self, service: str) -> Any:
+        """Return the boto3 client of an AWS service."""
         from botocore.exceptions import NoRegionError
 
         with self._lock:
@@ -39,9 +40,11 @@ class Session:
             return self._clients[service]
 
     def warehouse(self, connection: str) -> Warehouse:
+        """Return the database of an Airflow connection."""
         raise ConfigError(f"The query on {connection!r} needs Airflow, for its connection.")
 
     def file_system(self, scheme: str) -> Any:
+        """Return the fsspec file system for `s3`, `gs` or `az`."""
         with explain_missing_dependency():
             return getattr(self, f"_{scheme}")
 
@@ -58,18 +61,20 @@ class Session:
         from adlfs import AzureBlobFileSystem
 
         logging.getLogger("azure").setLevel(logging.WARNING)  # it reports each request
-        given = self._credentials("azure")
+        options = self._credentials("azure")
         if not (
-            given or {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"} & os.environ.keys()
+            options or {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"} & os.environ.keys()
         ):
             raise ConfigError(
                 "az:// needs a storage account. Set AZURE_STORAGE_CONNECTION_STRING or "
                 "AZURE_STORAGE_ACCOUNT_NAME; in Airflow, azure.connection will do."
             )
-        if given and "connection_string" not in given and (rivals := _AZURE_SECRETS & os.environ.keys()):
-            raise ConfigError(f"{min(rivals)} is set, and would win over azure.connection. Keep one of them.")
+        if options and "connection_string" not in options and (secrets := _AZURE_SECRETS & os.environ.keys()):
+            raise ConfigError(
+                f"{min(secrets)} is set, and would win over azure.connection. Keep one of them."
+            )
         try:
-            return AzureBlobFileSystem(**given, anon=False, **_UNCACHED)
+            return AzureBlobFileSystem(**options, anon=False, **_UNCACHED)
         except ValueError:  # its message may repeat the secret
             raise ConfigError(
                 "Azure's connection string or account cannot be read. Check its form."
@@ -84,27 +89,27 @@ class Session:
         return S3FileSystem(**options, **_UNCACHED)
 
     def ray(self, connection: str) -> Any:
-        """An httpx client for the cluster's dashboard."""
+        """Return an httpx client for the cluster's dashboard."""
         raise ConfigError(f"ray.connection is {connection!r}, which only Airflow can look up.")
 
     def webhook(self, connection: str) -> str:
-        """Its address. Outside Airflow, it comes from the variable that Airflow would read."""
-        if not (given := os.environ.get(variable := f"AIRFLOW_CONN_{connection.upper()}", "").strip()):
+        """Return a webhook's address. Outside Airflow, it comes from the variable that Airflow would read."""
+        if not (value := os.environ.get(variable := f"AIRFLOW_CONN_{connection.upper()}", "").strip()):
             raise ConfigError(
                 f"monitor.webhook is {connection!r}. Outside Airflow, set {variable} to its address."
             )
-        if given.startswith("{"):
-            return webhook_address(json.loads(given))
-        uri = urlsplit(given)
+        if value.startswith("{"):
+            return webhook_address(json.loads(value))
+        uri = urlsplit(value)
         host = unquote(uri.netloc.rpartition("@")[2])
         if uri.scheme in ("http", "https") and "/" not in host:
-            return given
+            return value
         return webhook_address(
             {"conn_type": uri.scheme, "host": host, "password": unquote(uri.password or "")}
         )
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
-        """Options for the file system of `gcp` or `azure`, in place of the environment's credentials."""
+        """Return options for the file system of `gcp` or `azure`, to override the environment's."""
         return {}
 
     def _new_client(self, service: str) -> Any:
@@ -123,7 +128,7 @@ class Session:
 
 
 def webhook_address(connection: dict[str, Any]) -> str:
-    """Of an HTTP or a Slack webhook connection, by its fields."""
+    """Return the address of an HTTP or Slack webhook connection, from its fields."""
     kind, host, schema, password = (
         connection.get(key) or "" for key in ("conn_type", "host", "schema", "password")
     )
@@ -140,12 +145,12 @@ def webhook_address(connection: dict[str, Any]) -> str:
 
 
 def error_code(error: BaseException | None) -> str:
-    """AWS's name for an error, or nothing if the error is not an answer from AWS."""
+    """Return AWS's name for an error, or "" if the error is not an answer from AWS."""
     return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
 
 
 def is_transient(error: BaseException) -> bool:
-    """Throttling, a fault on AWS's side or a broken connection: none says anything about a job."""
+    """Return whether the error is throttling, a fault on AWS's side or a broken connection."""
     from botocore import exceptions
 
     if isinstance(error, exceptions.ClientError):
@@ -157,7 +162,7 @@ def is_transient(error: BaseException) -> bool:
 
 @contextmanager
 def as_config_error(setting: str, *codes: str) -> Iterator[None]:
-    """Report these errors, and a lack of permission, as faults of a setting, which no retry mends."""
+    """Turn errors with these codes, and a lack of permission, into a ConfigError about `setting`."""
     from botocore.exceptions import ClientError, NoCredentialsError
 
     try:

@@ -14,13 +14,13 @@ from banditflow.storage.session import error_code
 
 
 class Protection(NamedTuple):
-    """A bucket's settings. One is None if these credentials may not read it."""
+    """A bucket's settings for deleted data. A field is None if these credentials may not read it."""
 
     versioned: bool | None = False
     soft_delete_days: float | None = 0
 
     def describe(self) -> list[str]:
-        """A sentence for each way in which deleted data stays, or may."""
+        """Return a sentence for each way in which deleted data may stay."""
         sentences = []
         if self.versioned:
             sentences.append("The bucket keeps old versions of what is deleted, until its rules expire them.")
@@ -34,7 +34,10 @@ class Protection(NamedTuple):
 
 
 class OldVersion(NamedTuple):
-    """`read` and `delete` raise PermissionError if that is refused, and FileNotFoundError if it has gone."""
+    """A version of an object that was overwritten or deleted.
+
+    `read` and `delete` raise PermissionError if they are refused, and FileNotFoundError if it has gone.
+    """
 
     file: Location
     id: str
@@ -42,17 +45,14 @@ class OldVersion(NamedTuple):
     read: Callable[[], bytes]
     delete: Callable[[], object]
 
-    def __str__(self) -> str:
-        return f"{self.file} (version {self.id})"
-
 
 def protection(recent: Location) -> Protection:
-    """Of the bucket of this place. Its newest file shows versioning where the settings cannot be read."""
+    """Return the settings of a place's bucket. If they cannot be read, its newest file shows versioning."""
     return Protection() if recent.is_local else _KINDS[kind_of(recent.fs).scheme](recent).protection()
 
 
 def old_versions(place: Location) -> Iterator[OldVersion]:
-    """Every version under a bucket's folder but the current ones. Raises PermissionError if refused."""
+    """Yield every version under a bucket's folder but the current ones. PermissionError may be raised."""
     return _KINDS[kind_of(place.fs).scheme](place).old_versions()
 
 

@@ -18,6 +18,8 @@ _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::\w+|:(\w+)""", re.
 
 
 class Warehouse:
+    """A database, reached through the hook of an Airflow connection."""
+
     def __init__(self, connection: str, hook: Any) -> None:
         self.connection, self.hook = connection, hook
 
@@ -50,30 +52,30 @@ class Warehouse:
     def add_missing(
         self, table: str, columns: Mapping[str, str], rows: Iterable[Sequence[Any]], batch: str, key: int
     ) -> int:
-        """Insert those of a batch's rows that the table lacks, and count them.
+        """Insert the rows of a batch that the table lacks, and return their number.
 
         The first column names the batch, and the first `key` columns tell its rows apart.
         """
         hook, mark = self.hook, self.hook.placeholder
         name, quoted = ".".join(map(self._quoted, table.split("."))), list(map(self._quoted, columns))
         escaped = name.replace("%", "%%") if mark == "%s" else name
-        look = f"SELECT {', '.join(quoted[:key])} FROM {escaped} WHERE {quoted[0]} = {mark}"
+        select = f"SELECT {', '.join(quoted[:key])} FROM {escaped} WHERE {quoted[0]} = {mark}"
         try:
-            known = hook.get_records(look, (batch,))
+            known = hook.get_records(select, (batch,))
         except Exception:  # noqa: BLE001 - each driver has its own
             # Looking first needs no right to create. Any fault but a missing table is raised again below.
             typed = (f"{column} {kind}" for column, kind in zip(quoted, columns.values(), strict=True))
             unique = f"PRIMARY KEY ({', '.join(quoted[:key])})"
             hook.run(f"CREATE TABLE IF NOT EXISTS {name} ({', '.join(typed)}, {unique})")
-            known = hook.get_records(look, (batch,))
-        there, added = {tuple(map(str, row)) for row in known}, 0
-        missing = (row for row in rows if tuple(map(str, row[:key])) not in there)
+            known = hook.get_records(select, (batch,))
+        present, added = {tuple(map(str, row)) for row in known}, 0
+        missing = (row for row in rows if tuple(map(str, row[:key])) not in present)
         with closing(hook.get_conn()) as connection, closing(connection.cursor()) as cursor:
-            while some := list(islice(missing, VALUES_AT_ONCE // len(columns))):
-                marks = ", ".join([f"({', '.join([mark] * len(columns))})"] * len(some))
-                values = tuple(value for row in some for value in row)
+            while chunk := list(islice(missing, VALUES_AT_ONCE // len(columns))):
+                marks = ", ".join([f"({', '.join([mark] * len(columns))})"] * len(chunk))
+                values = tuple(value for row in chunk for value in row)
                 cursor.execute(f"INSERT INTO {escaped} ({', '.join(quoted)}) VALUES {marks}", values)
-                added += len(some)
+                added += len(chunk)
             connection.commit()
         return added
 
@@ -87,7 +89,7 @@ class Warehouse:
         names = [name for name in _TOKENS.findall(sql) if name in parameters]
         mark = self.hook.placeholder
         sql = sql.replace("%", "%%") if names and mark == "%s" else sql
-        marked = _TOKENS.sub(lambda found: mark if found[1] in parameters else found[0], sql)
+        marked = _TOKENS.sub(lambda token: mark if token[1] in parameters else token[0], sql)
         return marked, tuple(parameters[name] for name in names)
 
 

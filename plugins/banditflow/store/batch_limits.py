@@ -14,18 +14,20 @@ FOLDER = "limits"
 
 
 class BatchLimits(BaseModel):
+    """The limits of one batch, with the prices and scales that held it to them."""
+
     max_share: dict[str, float]
     prices: dict[str, Prices] = {}  # of each model, set on the batch
     scales: dict[str, float] = {}  # of each action that would still have been over its limit
 
     def save(self, root: Location, decided_at: datetime) -> None:
-        """Store it under the instant that all the batch's decisions carry, which is how they find it."""
+        """Store the limits under the time that all the batch's decisions carry."""
         content = self.model_dump_json()
         (root / f"{FOLDER}/{to_ms(decided_at)}/{digest(content)}.json").replace(content.encode())
 
 
 def batch_limits_at(root: Location, time_ms: int) -> list[BatchLimits]:
-    """Those of the batches that were decided at this instant."""
+    """Return the limits of the batches that were decided at this instant."""
     records = []
     for entry in (root / f"{FOLDER}/{time_ms}").entries():
         if entry.location.name.endswith(".json"):

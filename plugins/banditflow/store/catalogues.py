@@ -1,7 +1,9 @@
-"""Versions of the catalogue. Each is stored once, named by its content, before a decision names it."""
+"""The catalogue's versions. Each is stored once, under a hash of its content, before a decision names it."""
 
 import hashlib
-from collections.abc import Collection
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -14,17 +16,19 @@ from pydantic import BaseModel, RootModel, ValidationError
 
 from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
-from banditflow.learners.items import Items
+from banditflow.learners.items import Items, Offered
+from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.store import Store, StoreFiles
 from banditflow.tables.items import read_items
 
 ITEMS_FILE = "items.parquet"
+_Menu = tuple[str, ...]
 
 
 class _Outcome(BaseModel):
-    """What came of reading the user's file. It is kept, so that one process reads each change."""
+    """The result of reading the user's file. It is stored, so that only one process reads each change."""
 
     version: str | None = None
     fault: str | None = None
@@ -35,16 +39,16 @@ class Catalogue:
 
     def __init__(self, store: Store) -> None:
         assert store.experiment.catalogue
-        self._store, self._told = store, store.experiment.features
+        self._store, self._features = store, store.experiment.features
         self._file, self._folder = store.locate(store.experiment.catalogue), store.root / "catalogues"
         self._known: tuple[str, _Outcome] | None = None
 
     def version(self) -> str:
-        """That of the file as it is now, which is stored if it is new. Raises DataError if it is broken."""
+        """Return the version of the file, and store it if it is new. Raise DataError if it is broken."""
         stamp = self._stamp()
         if not self._known or self._known[0] != stamp:
-            outcome = _recalled(memo := self._folder / "seen" / f"{stamp}.json")
-            if not outcome or (outcome.version and not self._store.outputs.find(outcome.version)):
+            outcome = _load_outcome(memo := self._folder / "seen" / f"{stamp}.json")
+            if not (outcome.fault or (outcome.version and self._store.outputs.find(outcome.version))):
                 outcome = self._read(stamp, memo)
             if outcome.version and outcome.version != self.last_good():
                 (self._folder / "latest.json").replace(outcome.model_dump_json().encode())
@@ -54,7 +58,7 @@ class Catalogue:
         return version
 
     def in_use(self) -> str:
-        """The file's version; or while that is broken, the last good one."""
+        """Return the file's version, or the last good version while the file is broken."""
         try:
             return self.version()
         except DataError:
@@ -63,123 +67,144 @@ class Catalogue:
             raise
 
     def last_good(self) -> str | None:
-        return (_recalled(self._folder / "latest.json") or _Outcome()).version
+        """Return the version that was last read without a fault."""
+        return _load_outcome(self._folder / "latest.json").version
 
     def fault(self) -> str | None:
-        """Why the file cannot be used. Nothing is written."""
+        """Return why the file cannot be used, or None. This writes nothing."""
         try:
             stamp = self._stamp()
         except DataError as error:
             return str(error)
-        outcome = _recalled(self._folder / "seen" / f"{stamp}.json")
-        return outcome.fault if outcome else _fault_of(self._file, self._told, stamp)
+        outcome = _load_outcome(self._folder / "seen" / f"{stamp}.json")
+        return None if outcome.version else outcome.fault or _fault_of(self._file, self._features, stamp)
 
     def _stamp(self) -> str:
+        """Return a digest that changes when the file or the settings for reading it do."""
         entries = self._file.entries()
         if [entry.location.path for entry in entries] != [self._file.path]:
             raise DataError(
                 f"{self._file} is {'a folder' if entries else 'not there'}. Put one table of items there."
             )
-        replaced = (
-            self._file.is_local and Path(self._file.path).stat().st_ctime_ns
-        )  # a build may fix its mtime
-        return digest(
-            [
-                str(self._file),
-                self._told.model_dump(exclude_defaults=True),
-                entries[0].size,
-                entries[0].version,
-                replaced,
-            ]
-        )
+        # A build may set a fixed mtime, so the ctime counts too.
+        ctime = self._file.is_local and Path(self._file.path).stat().st_ctime_ns
+        settings = self._features.model_dump(exclude_defaults=True)
+        return digest([str(self._file), settings, entries[0].size, entries[0].version, ctime])
 
     def _read(self, stamp: str, memo: Location) -> _Outcome:
         try:
-            found, fault = read_items(self._file, self._told), None
+            features, fault = read_items(self._file, self._features), None
         except DataError as error:
-            found, fault = {}, str(error)
+            features, fault = {}, str(error)
         if self._stamp() != stamp:
             raise DataError(f"{self._file} changed while it was read. Write a copy, and then rename that.")
-        outcome = _Outcome(fault=fault) if fault else _Outcome(version=self._publish(found))
+        outcome = _Outcome(fault=fault) if fault else _Outcome(version=self._publish(features))
         memo.replace(outcome.model_dump_json().encode())
         return outcome
 
-    def _publish(self, found: dict[str, str]) -> str:
-        items = _named(list(found), list(found.values()))
+    def _publish(self, features: dict[str, str]) -> str:
+        items = _items_of(list(features), list(features.values()))
         if not self._store.outputs.find(items.version):
             with TemporaryDirectory(prefix="banditflow-") as folder:
                 Path(folder, ITEMS_FILE).write_bytes(as_parquet(items))
-                self._store.outputs.publish(
-                    items.version, Path(folder), RootModel[dict[str, int]]({"items": len(items)})
-                )
+                result = RootModel[dict[str, int]]({"items": len(items)})
+                self._store.outputs.publish(items.version, Path(folder), result)
         return items.version
 
 
 def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
-    """Those that a server may have had at any time since."""
+    """Return the versions that a server may have used since this time."""
     folder = files.root / "catalogues"
-    memos = sorted((folder / "seen").entries(), key=lambda each: each.modified)
-    read = [
-        (each.modified, found.version)
-        for each in memos
-        if (found := _recalled(each.location)) and found.version
-    ]
-    earlier = sum(at < since.timestamp() for at, _ in read)
-    latest = _recalled(folder / "latest.json") or _Outcome()
-    return {version for _, version in read[max(earlier - 1, 0) :]} | {latest.version or ""}
+    memos = sorted((folder / "seen").entries(), key=lambda memo: memo.modified)
+    seen = [(memo.modified, version) for memo in memos if (version := _load_outcome(memo.location).version)]
+    earlier = sum(at < since.timestamp() for at, _ in seen)
+    latest = _load_outcome(folder / "latest.json").version
+    return {version for _, version in seen[max(earlier - 1, 0) :]} | {latest or ""}
 
 
 def items_in_use(store: Store) -> Items | None:
+    """Return the items that are offered, or None if the experiment has no catalogue."""
     return load_items(store, Catalogue(store).in_use()) if store.experiment.catalogue else None
 
 
 def load_items(files: StoreFiles, version: str) -> Items:
+    """Return the items of a stored version."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
         files.outputs.fetch(version, Path(folder))
         return from_parquet(Path(folder, ITEMS_FILE))
 
 
-def some_items(files: StoreFiles, version: str, ids: Collection[str]) -> dict[str, str]:
-    """The features of these ids, as JSON."""
+def logged_offers(
+    files: StoreFiles, versions: Sequence[str | None], menus: Sequence[_Menu]
+) -> list[Offered | None]:
+    """Return the catalogue's features of each logged menu, in the version that its decision saw.
+
+    Versions differ in few items, so all menus share one list, which has each variant of an item once.
+    """
+    # A log may have a `catalogue_version` that is the application's, and names no stored version.
+    stored = {version for version in set(versions) if version and re.fullmatch(CATALOGUE_VERSION, version)}
+    if not stored:
+        return [None] * len(menus)
+    logged = list(zip(versions, menus, strict=True))
+    menus_by_version: dict[str, dict[_Menu, Offered | None]] = defaultdict(dict)
+    for version, menu in logged:
+        if version in stored:
+            menus_by_version[version][menu] = None
+    merged, positions = Items("", [], []), dict[tuple[str, str], int]()
+    for version, offers in menus_by_version.items():
+        ids = sorted(set[str]().union(*offers))
+        texts = _features_of(files, version, ids)
+        rows = {name: positions.setdefault((name, texts.get(name, "{}")), len(positions)) for name in ids}
+        for menu in offers:
+            offers[menu] = Offered(merged, [rows[name] for name in menu])
+    merged.ids, merged.texts = [name for name, _ in positions], [text for _, text in positions]
+    return [menus_by_version[version][menu] if version in stored else None for version, menu in logged]
+
+
+def _features_of(files: StoreFiles, version: str, ids: Collection[str]) -> dict[str, str]:
+    """Return the features of these items as JSON, without loading the whole version."""
     location = files.root / files.outputs.get(version).path(ITEMS_FILE)
-    wanted, found = pc.field("id").isin(pa.array(ids, pa.string())), dict[str, str]()
+    wanted, features = pc.field("id").isin(pa.array(ids, pa.string())), dict[str, str]()
     try:
         with location.open() as file:
             for batch in pq.ParquetFile(file).iter_batches(10_000):
-                found |= dict(zip(*batch.filter(wanted).to_pydict().values(), strict=True))
+                features |= dict(zip(*batch.filter(wanted).to_pydict().values(), strict=True))
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise DataError(f"{location} cannot be read ({error}). Restore it from a backup.") from None
-    return found
+    return features
 
 
 def as_parquet(items: Items) -> bytes:
+    """Return the content of an items file."""
     sink, table = pa.BufferOutputStream(), pa.table({"id": items.ids, "features": items.texts})
     pq.write_table(table, sink, compression="zstd", row_group_size=10_000)
     return bytes(sink.getvalue())
 
 
 def from_parquet(file: Path) -> Items:
-    return _named(*pq.ParquetFile(file).read().to_pydict().values())
+    """Read an items file."""
+    return _items_of(*pq.ParquetFile(file).read().to_pydict().values())
 
 
-def _named(ids: list[str], texts: list[str]) -> Items:
+def _items_of(ids: list[str], texts: list[str]) -> Items:
     content = hashlib.sha256()
     for name, text in zip(ids, texts, strict=True):
         content.update(f"{len(name)} {name}{text}".encode())
     return Items(f"catalogue-{content.hexdigest()[:16]}", ids, texts)
 
 
-def _recalled(memo: Location) -> _Outcome | None:
+def _load_outcome(memo: Location) -> _Outcome:
+    """Return an empty outcome if the memo is missing or damaged, so that the file is read again."""
     try:
-        return _Outcome.model_validate_json(memo.read() or b"")
-    except ValidationError:  # missing or damaged, and so made anew
-        return None
+        return _Outcome.model_validate_json(memo.read() or b"{}")
+    except ValidationError:
+        return _Outcome()
 
 
 @lru_cache(maxsize=16)
-def _fault_of(file: Location, told: FeatureConfig, stamp: str) -> str | None:
+def _fault_of(file: Location, settings: FeatureConfig, stamp: str) -> str | None:
     try:
-        read_items(file, told)
+        read_items(file, settings)
     except DataError as error:
         return str(error)
     return None

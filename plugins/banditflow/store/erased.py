@@ -1,4 +1,7 @@
-"""Who has been erased, as salted digests. They are kept for good, so that later data is left out too."""
+"""The record of erased units, and of how far the store has been searched for them.
+
+An id is stored as its "mark", a salted digest. Marks are kept for good, so that later data is left out too.
+"""
 
 import hashlib
 import io
@@ -7,9 +10,9 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from banditflow.caching import cached_property
 from banditflow.logs.line_removal import FAULT, Fields, fields_of
@@ -20,35 +23,56 @@ from banditflow.storage.location import Location
 log = logging.getLogger(__name__)
 FOLDER = "erased"
 MAX_EVENT_FILES = 20
-_EVENTS = "events-"  # starts the name of a file that has no units. Servers write such files too.
+_EVENTS = "events-"  # the prefix of a file with marks of events alone. Servers write such files too.
 _UNIT = re.compile(r'"unit_id"\s*:\s*(?:"([^"\\]+)"|(\d+)\s*[,}])')
 _QUOTED, _BARE = re.compile(r'"([^"]+)"?'), re.compile(r"""[^\s"',;:|{}\[\]\\]+""")
+# Why a file may still hold an erased unit
+Obstacle = Literal["unreadable", "busy", "denied", "old_version", "unlisted_versions", "link"]
+_PROGRESS_FILE = "progress"
+_REMEDIES: dict[Obstacle, tuple[str, str]] = {
+    "unreadable": ("These files could not be searched", "Mend or delete them"),
+    "busy": ("These files are still being written", "Have their writer close them"),
+    "denied": ("These files may not be changed", "Erase as their owner, or give this role the right"),
+    "old_version": (
+        "These old versions in the bucket could not be searched or deleted",
+        "Delete them, or let this role read and delete versions",
+    ),
+    "unlisted_versions": (
+        "The bucket's old versions may not be listed under",
+        "Let this role list, read and delete versions",
+    ),
+    "link": ("These are links, which are not followed", "Erase the units where they lead"),
+}
 
 
 class Marks(BaseModel):
+    """The content of one file in the folder `erased`."""
+
     units: frozenset[str] = frozenset()
-    events: frozenset[str] = frozenset()  # their decisions, by which rewards name them
+    events: frozenset[str] = frozenset()  # the event_ids of the units' decisions, which rewards name
 
 
 def is_decision(line: Mapping[str, Any]) -> bool:
-    """Whether a line is a decision, even a faulty one."""
+    """Return whether a line is a decision, even a faulty one."""
     return "action_prob" in line or "observation" in line
 
 
 class Erased:
+    """The marks of erased units and of their decisions. It is false while nobody is erased."""
+
     def __init__(self, root: Location) -> None:
         self._folder = root / FOLDER
         self.units: set[str] = set()
         self.events: set[str] = set()
-        self._files: set[str] = set()  # that have been read
-        self._unsaved: set[str] = set()  # of the events
+        self._files: set[str] = set()  # the files of marks that have been read
+        self._unsaved: set[str] = set()  # the marks of events that are in memory alone
         self.refresh()
 
     def __bool__(self) -> bool:
         return bool(self.units)
 
     def refresh(self) -> bool:
-        """Read the marks that have been added since, and say whether anyone is erased."""
+        """Read the marks that were added since the last read. Return whether anyone is erased."""
         for name in self._names():
             if name.endswith(".json") and name not in self._files:
                 if (content := (self._folder / name).read()) is None:  # merged into another since
@@ -62,76 +86,78 @@ class Erased:
 
     @property
     def version(self) -> str:
-        """Changes when further units are erased."""
+        """A digest that changes when further units are erased."""
         return digest(sorted(name for name in self._files if not name.startswith(_EVENTS)))
 
     def last_erasure(self) -> float:
-        """When units were last added, by the store's clock."""
+        """Return when units were last added, in epoch seconds by the store's clock."""
         files = (entry for entry in self._folder.entries() if entry.location.name.endswith(".json"))
         return max((file.modified for file in files if not file.location.name.startswith(_EVENTS)), default=0)
 
     @cached_property
     def salt(self) -> str:
-        """Until `settle_salt`, a new one is in memory alone."""
+        """The store's salt. Before `save_salt`, a store without one gets a temporary salt."""
         return ((self._folder / "salt").read() or secrets.token_hex(16).encode()).decode()
 
     def mark(self, name: object) -> str:
+        """Return the salted digest of an id."""
         return hashlib.sha256(f"{self.salt}{name}".encode(errors="replace")).hexdigest()
 
     def has_unit(self, unit: object) -> bool:
+        """Return whether this unit is erased."""
         return unit is not None and bool(self.units) and self.mark(unit) in self.units
 
-    def has_event(self, event: object) -> bool:
-        return bool(self.events) and self.mark(event) in self.events
-
     def covers(self, line: Mapping[str, Any]) -> bool:
-        """Whether a line is an erased unit's. If it is a decision, so are its rewards from now on.
+        """Return whether a line is an erased unit's, and remember the event_id of such a decision.
 
-        A line that names a unit goes by that, since an order may have an event_id of its own.
+        A line with a unit_id is judged by that alone, since an order's event_id may be no decision's.
         """
         event = line.get("event_id")
         if (unit := line.get("unit_id")) in (None, ""):
-            return event is not None and not is_decision(line) and self.has_event(event)
-        if (theirs := self.has_unit(unit)) and event not in (None, "") and is_decision(line):
+            is_reward = event is not None and not is_decision(line)
+            return is_reward and bool(self.events) and self.mark(event) in self.events
+        if (is_erased := self.has_unit(unit)) and event not in (None, "") and is_decision(line):
             self.add_events([self.mark(event)])
-        return theirs
+        return is_erased
 
     def covers_line(self, fields: Fields, text: bytes) -> bool:
-        """As `covers`, but a damaged line that names no unit goes by its text."""
+        """Do as `covers`, but judge a damaged line that names no unit by its text."""
         if fields is not None and self.covers(fields):
             return True
         is_damaged = fields is None or (FAULT in fields and not fields.get("unit_id"))
         return is_damaged and self.is_named_in(text.decode(errors="replace"))
 
     def is_named_in(self, text: str) -> bool:
-        """For a line that cannot be parsed."""
+        """Return whether a line that cannot be parsed names an erased unit or one of its decisions."""
         if len(named := _UNIT.findall(text)) == text.count('"unit_id"') > 0:
             return any(self.has_unit(quoted or bare) for quoted, bare in named)
         words = {*_QUOTED.findall(text), *_BARE.findall(text)} if self.units else ()
         return any(mark in self.units or mark in self.events for mark in map(self.mark, words))
 
     def without(self, lines: bytes) -> bytes:
-        """JSON lines without those of erased units, and without those that an erasure has blanked."""
+        """Return JSON lines without those of erased units, and without those that are blanked."""
         if not self.units:
             return lines
         filled = (line for line in io.BytesIO(lines) if not line.isspace())
         return b"".join(line for line in filled if not self.covers_line(fields_of(line), line))
 
-    def settle_salt(self) -> None:
+    def save_salt(self) -> None:
+        """Give the store a salt, unless it has one."""
         (self._folder / "salt").create(secrets.token_hex(16).encode())
         vars(self).pop("salt", None)
 
     def save_units(self, marks: Iterable[str]) -> None:
-        """From now on, every way into the store leaves these units out."""
+        """Store the marks of units. From then on, every way into the store leaves those units out."""
         self._save("", Marks(units=frozenset(marks)))
         self.refresh()
 
     def add_events(self, marks: Iterable[str]) -> None:
-        """In memory, until `save_events`."""
+        """Add the marks of decisions, in memory until `save_events`."""
         self._unsaved |= (new := set(marks) - self.events)
         self.events |= new
 
     def save_events(self) -> None:
+        """Store the marks that `add_events` has added."""
         if self._unsaved:
             self._files.add(self._save(_EVENTS, Marks(events=frozenset(self._unsaved))))
             self._unsaved = set()
@@ -150,7 +176,7 @@ class Erased:
                     file.remove()
 
     def _names(self) -> list[str]:
-        """In a bucket this is one request, which any role that may list can make."""
+        """List the folder. In a bucket this takes one request a page, and only the right to list."""
         names = page = self._folder.names_after("")
         while len(page) >= PAGE:
             names = names + (page := self._folder.names_after(max(page)))
@@ -168,23 +194,25 @@ class LineFilter:
     def __init__(self, root: Location) -> None:
         self._root = root
         self._erased: Erased | None = None
-        self._applied = 0  # how many units were erased then
-        self._refused = False
+        self._units_applied = 0  # how many units were erased at the last `apply`
+        self._has_reported = False
 
     def apply(self, lines: bytes) -> bytes:
-        self._applied = self._count()
+        """Return the lines that may be logged."""
+        self._units_applied = self._count()
         if not (erased := self._erased):
             return lines
-        if len(kept := erased.without(lines)) < len(lines):
-            log.info("%d lines of erased units are not logged.", lines.count(b"\n") - kept.count(b"\n"))
+        if len(remaining := erased.without(lines)) < len(lines):
+            log.info("%d lines of erased units are not logged.", lines.count(b"\n") - remaining.count(b"\n"))
         try:
             erased.save_events()
         except PermissionError as error:
             self._report(error)
-        return kept
+        return remaining
 
     def has_changed(self) -> bool:
-        return self._count() != self._applied
+        """Return whether further units have been erased since the last `apply`."""
+        return self._count() != self._units_applied
 
     def _count(self) -> int:
         try:
@@ -197,10 +225,43 @@ class LineFilter:
         return len(self._erased.units) if self._erased else 0
 
     def _report(self, error: PermissionError) -> None:
-        if not self._refused:
+        if not self._has_reported:
             log.error(
                 "%s cannot be used (%s), so lines of erased units are logged until a run removes them. "
                 "Let this role read it, and write %s* there.",
                 *(self._root / FOLDER, error, _EVENTS),
             )
-        self._refused = True
+        self._has_reported = True
+
+
+class ErasureProgress(BaseModel):
+    """How far the store has been searched, and what is left to do. Times are epoch seconds."""
+
+    version: str = ""  # the `Erased.version` for which every file has been searched once
+    swept: float = 0  # the files that came into recent folders before this have been searched
+    listed: float = 0  # the files that came into any folder before this have been searched
+    left: dict[str, Obstacle] = {}  # by name in the store. Each run tries them again.
+    waiting: list[str] = []  # files that were begun since the erasure, and are still being written
+    soft_deleted_until: float = 0  # when the bucket drops its copies of what the last erasure changed
+
+    @classmethod
+    def load(cls, root: Location) -> "ErasureProgress":
+        """Read the progress. If its file is missing or damaged, nothing counts as searched."""
+        try:
+            return cls.model_validate_json((root / FOLDER / _PROGRESS_FILE).read() or b"{}")
+        except ValidationError:
+            return cls()
+
+    def save(self, root: Location) -> None:
+        """Store the progress."""
+        (root / FOLDER / _PROGRESS_FILE).replace(self.model_dump_json().encode())
+
+
+def describe_left(left: dict[str, Obstacle]) -> str:
+    """Return a sentence for each obstacle, with a few of its files and what to do."""
+    sentences = []
+    for obstacle, (what, remedy) in _REMEDIES.items():
+        if names := [name for name, why in left.items() if why == obstacle]:
+            more = f"; and {len(names) - 5:,} more" if len(names) > 5 else ""
+            sentences.append(f"{what}: {'; '.join(names[:5])}{more}. {remedy}.")
+    return " ".join(sentences)

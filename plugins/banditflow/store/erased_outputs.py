@@ -1,4 +1,4 @@
-"""The files of a join, an import or a batch, without erased units."""
+"""Take erased units out of the files of a join, an import or a batch."""
 
 import io
 import json
@@ -21,12 +21,12 @@ _EXAMPLE = re.compile(r"such as .*", re.DOTALL)
 
 
 def manifest_first(files: Iterable[ListedFile]) -> list[ListedFile]:
-    """The order in which to change or delete an output's files."""
+    """Sort an output's files in the order in which to change or delete them."""
     return sorted(files, key=lambda entry: entry.location.name != MANIFEST)
 
 
 def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | None:
-    """The new content of one of an output's files, or None if it stays. Raises DataError if it is damaged."""
+    """Return a file's new content, or None if it needs no change. Raise DataError if it is damaged."""
     kind = output_id.partition("-")[0]
     if file.name.startswith(".") or (
         file.name.endswith(".json") and (kind, file.name) != ("import", MANIFEST)
@@ -37,24 +37,24 @@ def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | No
     content = file.read_existing()
     try:
         if file.name == MANIFEST:
-            kept = _report_without_examples(content)
+            remaining = _report_without_examples(content)
         elif kind == "import":
-            kept = b"".join(map(_rejection_without_value, io.BytesIO(content)))
+            remaining = b"".join(map(_rejection_without_value, io.BytesIO(content)))
         elif kind == "batch":
-            kept = erased.without(content)
+            remaining = erased.without(content)
         else:
-            kept = b"".join(_note_without(line, erased) for line in io.BytesIO(content))
+            remaining = b"".join(_note_without(line, erased) for line in io.BytesIO(content))
     except (ValueError, KeyError):
         raise DataError(f"{file} is cut off or damaged") from None
-    return None if kept == content else kept
+    return None if remaining == content else remaining
 
 
 def rows_without_erased(file: Location, erased: Erased) -> bytes | None:
-    """A Parquet file without their rows, or None if it has none."""
-    if (
-        not erased
-        or not pc.any(gone := erased_rows(read_columns(file, "event_id", "unit_id"), erased)).as_py()
-    ):
+    """Return a Parquet file's content without the rows of erased units, or None if it has none."""
+    if not erased:
+        return None
+    gone = erased_rows(read_columns(file, "event_id", "unit_id"), erased)
+    if not pc.any(gone).as_py():
         return None
     sink = pa.BufferOutputStream()
     pq.write_table(read_columns(file).filter(pc.invert(gone)), sink, compression="zstd")
@@ -62,17 +62,17 @@ def rows_without_erased(file: Location, erased: Erased) -> bytes | None:
 
 
 def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
-    """Which rows are theirs: by unit_id, or by event_id in a file of decisions that has no such column."""
+    """Mark the rows of erased units: by unit_id, or by event_id if the table has no such column."""
     column, marks = (
         ("unit_id", erased.units) if "unit_id" in rows.column_names else ("event_id", erased.events)
     )
     names = rows[column].cast(pa.string())
-    theirs = [name for name in names.unique().drop_null().to_pylist() if erased.mark(name) in marks]
-    return pc.is_in(names, pa.array(theirs, pa.string()))
+    erased_names = [name for name in names.unique().drop_null().to_pylist() if erased.mark(name) in marks]
+    return pc.is_in(names, pa.array(erased_names, pa.string()))
 
 
 def read_columns(file: Location, *names: str) -> pa.Table:
-    """Those of these columns that a Parquet file has; without names, all."""
+    """Read those of these columns that a Parquet file has. Without names, read all columns."""
     try:
         with file.open() as opened:
             parquet = pq.ParquetFile(opened)
@@ -82,7 +82,7 @@ def read_columns(file: Location, *names: str) -> pa.Table:
 
 
 def _note_without(line: bytes, erased: Erased) -> bytes:
-    """What stays of one of a join's malformed lines, or of a sum of rewards, which names one as a sample."""
+    """Return what stays of a join's malformed line, or of a sum of rewards that names a sample."""
     fields = fields_of(line)
     if fields and "total" in fields:  # the sum stays, since it has other units' rewards too
         return to_json(fields | dict.fromkeys(_SAMPLE)) + b"\n" if erased.covers(fields) else line
@@ -91,15 +91,15 @@ def _note_without(line: bytes, erased: Erased) -> bytes:
 
 
 def _report_without_examples(content: bytes) -> bytes:
-    """An import quotes values of rows that it could not use, and nothing says whose those were."""
+    """Remove the values that an import quotes from rejected rows, since their units are unknown."""
     manifest = json.loads(content)
     if "rejected" not in (report := manifest["result"]):
         return content
-    bare = report | {
+    cleaned = report | {
         "rejected": [rejection | {"first_value": None} for rejection in report["rejected"]],
         "notes": [_EXAMPLE.sub("such as one that is not kept.", note) for note in report["notes"]],
     }
-    return content if bare == report else to_json(manifest | {"result": bare}, indent=1)
+    return content if cleaned == report else to_json(manifest | {"result": cleaned}, indent=1)
 
 
 def _rejection_without_value(line: bytes) -> bytes:

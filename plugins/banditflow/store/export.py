@@ -31,7 +31,7 @@ class _About(Record):
 
 
 def export(store: Store, model: Model, target: Location) -> list[str]:
-    """Write the archive, once the model has passed its checks. Gives the names in it."""
+    """Write a model's archive, and return the names of the files in it."""
     about = _About(
         experiment=store.experiment.name,
         actions=store.experiment.actions,
@@ -43,10 +43,12 @@ def export(store: Store, model: Model, target: Location) -> list[str]:
         store.outputs.fetch(model.id, folder / _FILES)
         ModelPolicy.withhold_rows(folder / _FILES)
         (folder / _ABOUT).write_text(about.model_dump_json(indent=1), encoding="utf-8")
+        parts = [_ABOUT, _FILES]
         if store.experiment.catalogue:
             store.outputs.fetch(Catalogue(store).in_use(), folder / _CATALOGUE)
+            parts.append(_CATALOGUE)
         with tarfile.open(packed := folder / "packed", "w:gz") as archive:
-            for part in (_ABOUT, _FILES, *[_CATALOGUE] * bool(store.experiment.catalogue)):
+            for part in parts:
                 archive.add(folder / part, part)
             names = [member.name for member in archive.getmembers() if member.isfile()]
         target.replace(packed.read_bytes())
@@ -54,7 +56,7 @@ def export(store: Store, model: Model, target: Location) -> list[str]:
 
 
 class ExportedModel:
-    """What `banditflow export` wrote. It logs nothing, and does not follow the experiment.
+    """A model that `banditflow export` wrote. It logs nothing, and does not follow the experiment.
 
     :param archive: The .tar.gz file.
     """
@@ -69,10 +71,8 @@ class ExportedModel:
                 raise DataError(
                     f"{archive} is not a whole archive from `banditflow export`: {error}"
                 ) from None
-            self._policy, items = (
-                ModelPolicy.load(Path(folder, _FILES)).limited_to(about.max_share),
-                Path(folder, _CATALOGUE, ITEMS_FILE),
-            )
+            self._policy = ModelPolicy.load(Path(folder, _FILES)).limited_to(about.max_share)
+            items = Path(folder, _CATALOGUE, ITEMS_FILE)
             self._items = from_parquet(items) if items.exists() else None
         self.model_id, self._actions = about.model.id, about.actions
 
@@ -82,7 +82,7 @@ class ExportedModel:
         actions: Sequence[int | str] | None = None,
         action_features: Sequence[Features] | Mapping[Any, Features] | None = None,
     ) -> dict[int | str, float]:
-        """How likely the model is to take each action.
+        """Return the probability with which the model takes each action.
 
         :param observation: Features, as /decide takes them.
         :param actions: The eligible ones. By default those with features, or the experiment's, or all items.

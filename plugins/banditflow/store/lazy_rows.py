@@ -1,4 +1,4 @@
-"""Observations that wait as text, in memory or on disk. As objects, they take about seven times as much."""
+"""Keep observations as JSON text until they are used. Decoded, they take about seven times the memory."""
 
 import os
 import weakref
@@ -15,23 +15,26 @@ from banditflow.caching import cached_property
 from banditflow.features.arrays import Features
 from banditflow.learners.items import Picked
 
-SHORT, LONG = 48, 1000  # bytes of a text that is not worth a place on disk, and of one never decoded ahead
+SHORT_BYTES = 48  # texts this short stay in memory, since a reference would save nothing
+LONG_BYTES = 1000  # texts this long always go to disk
 
 
 class SpillFile:
-    """Long texts, and all past `allowance` bytes, go to a temporary file. "@start length" stands for each."""
+    """A temporary file for long texts, and for all texts after the first `allowance` bytes."""
 
     def __init__(self, allowance: int = 100 * 2**20) -> None:
         self._allowance, self._seen, self._written = allowance, 0, 0
 
     def may_decode(self, texts: pa.ChunkedArray) -> bool:
+        """Return whether these texts are all in memory, and small enough to decode at once."""
         return not self._written and texts.nbytes <= self._allowance and not _are_long(texts)
 
     def put(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return the texts unchanged, or write them to disk and return "@start length" for each."""
         self._seen += texts.nbytes
         if (
             (self._seen <= self._allowance and not _are_long(texts))
-            or texts.nbytes <= SHORT * len(texts)
+            or texts.nbytes <= SHORT_BYTES * len(texts)
             or texts.null_count
         ):
             return texts
@@ -42,10 +45,11 @@ class SpillFile:
         self._written += int(lengths.sum())
         return pa.chunked_array([list(map("@{} {}".format, starts.tolist(), lengths.tolist()))], pa.string())
 
-    def text(self, held: str) -> str | bytes:
-        if not held.startswith("@"):
-            return held
-        start, length = map(int, held[1:].split())
+    def text(self, reference: str) -> str | bytes:
+        """Return the text for a value that `put` returned."""
+        if not reference.startswith("@"):
+            return reference
+        start, length = map(int, reference[1:].split())
         return os.pread(self._file.fileno(), length, start)
 
     @cached_property
@@ -56,19 +60,20 @@ class SpillFile:
 
 
 def _are_long(texts: pa.ChunkedArray) -> bool:
-    return bool(texts.nbytes > LONG * len(texts) + 2**20)
+    return bool(texts.nbytes > LONG_BYTES * len(texts) + 2**20)
 
 
 class _Decoder(Sequence[Features]):
-    def __init__(self, texts: pa.ChunkedArray, shelf: SpillFile) -> None:
-        self._texts, self._shelf = texts, shelf
+    def __init__(self, texts: pa.ChunkedArray, spill: SpillFile) -> None:
+        self._texts, self._spill = texts, spill
 
     def __len__(self) -> int:
         return len(self._texts)
 
     def __getitem__(self, row: Any) -> Any:
-        return from_json(self._shelf.text(self._texts[row].as_py()))
+        return from_json(self._spill.text(self._texts[row].as_py()))
 
 
-def decoded_on_demand(texts: pa.ChunkedArray, shelf: SpillFile) -> Sequence[Features]:
-    return Picked(_Decoder(texts, shelf), np.arange(len(texts)))
+def decoded_on_demand(texts: pa.ChunkedArray, spill: SpillFile) -> Sequence[Features]:
+    """Return a sequence that decodes an observation each time it is read."""
+    return Picked(_Decoder(texts, spill), np.arange(len(texts)))

@@ -20,27 +20,33 @@ from banditflow.store.ledger.records import FORMAT, MANIFEST, parse_stored
 
 
 def folder_of(output_id: str) -> str:
-    """Where an output lives, relative to the store: join-1a2b is in joins/join-1a2b."""
+    """Return an output's folder, relative to the store: join-1a2b is in joins/join-1a2b."""
     kind = output_id.partition("-")[0]
     return f"{'batches' if kind == 'batch' else f'{kind}s'}/{output_id}"
 
 
 class Manifest(BaseModel):
+    """The record that publishes an output: the attempt that counts, its files and the step's result."""
+
     format: int = FORMAT
     id: str
     attempt: str
-    files: dict[str, str]  # each with its SHA-256, which is empty for one that a service wrote in place
+    files: dict[str, str]  # from name to SHA-256, which is empty for a file that a service wrote in place
     result: dict[str, Any]
 
     def path(self, name: str) -> str:
+        """Return the path of one of the output's files, relative to the store."""
         return f"{folder_of(self.id)}/{self.attempt}/{name}"
 
 
 class Outputs:
+    """Publishes and finds the outputs under one root."""
+
     def __init__(self, root: Location) -> None:
         self._root = root
 
     def find(self, output_id: str) -> Manifest | None:
+        """Return an output's manifest, or None if it has not been published."""
         location = self._manifest(output_id)
         raw = location.read()
         if raw is None:
@@ -51,6 +57,7 @@ class Outputs:
             raise DataError(f"{location} is damaged. Restore it from a backup.") from None
 
     def get(self, output_id: str) -> Manifest:
+        """Return an output's manifest, or raise DataError."""
         if manifest := self.find(output_id):
             return manifest
         raise DataError(f"{output_id} is not in the store: {self._manifest(output_id)} is missing.")
@@ -58,7 +65,7 @@ class Outputs:
     def publish(
         self, output_id: str, folder: Path, result: BaseModel, attempt: str = "", in_place: Sequence[str] = ()
     ) -> Manifest:
-        """Store a folder as this output, and return the manifest that won, which may be a rival's.
+        """Store a folder as this output. Return the manifest that won, which may be another attempt's.
 
         The files `in_place` lie in the attempt's folder already.
         """
@@ -72,7 +79,7 @@ class Outputs:
         for name, path in files.items():
             (self._root / manifest.path(name)).upload(path)
         self._manifest(output_id).create(manifest.model_dump_json(indent=1).encode())
-        if output_id.startswith(("import-", "batch-")):  # a join's runner does so, by the ledger
+        if output_id.startswith(("import-", "batch-")):  # for a join, its runner does this
             self.remove_erased(output_id)
         return self.get(output_id)
 
@@ -98,7 +105,7 @@ class Outputs:
         The manifest goes first, so that a rewrite which was cut off is done again.
         """
         require_unchanged(listed)
-        self._restate(output_id, listed.location, content)
+        self._update_checksum(output_id, listed.location, content)
         rewrite(listed, content)
 
     def remove_erased(self, output_id: str) -> None:
@@ -111,10 +118,10 @@ class Outputs:
                 if (content := without_erased(output_id, file := listed.location, erased)) is not None:
                     self.rewrite(output_id, listed, content)
                 else:  # an erasure may have changed it before there was a manifest
-                    self._restate(output_id, file, file.read_existing())
+                    self._update_checksum(output_id, file, file.read_existing())
 
-    def _restate(self, output_id: str, file: Location, content: bytes) -> None:
-        """Put the checksum of a file's content in its manifest, if that has one."""
+    def _update_checksum(self, output_id: str, file: Location, content: bytes) -> None:
+        """Put the checksum of a file's content in its manifest, if the manifest has one for that file."""
         manifest, new = self.find(output_id), hashlib.sha256(content).hexdigest()
         if not manifest or file != self._root / manifest.path(file.name):
             return

@@ -16,8 +16,7 @@ from banditflow.schema import CATALOGUE_VERSION
 from banditflow.store.duplicates import IDENTITY, find_duplicates
 from banditflow.store.lazy_rows import SpillFile
 from banditflow.store.ledger.records import LOGS
-from banditflow.store.row_files import opened, row_files
-from banditflow.store.rows import COLUMNS, RowRange, Rows, metric_in
+from banditflow.store.rows import COLUMNS, RowRange, Rows, metric_in, opened, row_files
 from banditflow.store.store import StoreFiles
 from banditflow.store.units import VISIT, LearnedUnits
 from banditflow.times import to_ms

@@ -1,8 +1,8 @@
-"""Joined rows in memory, for training, evaluation and checks. store/reading.py reads them."""
+"""Joined rows: their files and columns, and `Rows`, which holds them in memory. See also reading.py."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
@@ -18,13 +19,18 @@ from banditflow.features.arrays import Features, Floats
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.items import overlaid
 from banditflow.schema import CARRIED
+from banditflow.storage.location import Location
+from banditflow.store.catalogues import logged_offers
 from banditflow.store.lazy_rows import SpillFile, decoded_on_demand
 from banditflow.store.ledger.records import LOGS, Learned
-from banditflow.store.offers import offers
+from banditflow.store.outputs import Manifest
 from banditflow.store.slates import item_of
 from banditflow.store.store import StoreFiles
 from banditflow.times import Span, from_ms
 
+# The local join and an import write one file of rows. Athena writes a folder of them.
+ROWS_FILE, UNLOADED_ROWS = "rows.parquet", "part=rows/"
+MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
 _TYPES = {"name": pa.string(), "whole": pa.int64(), "number": pa.float64(), "flag": pa.bool_()}
 SCHEMA = pa.schema(
     {
@@ -39,14 +45,14 @@ SCHEMA = pa.schema(
         "reward": pa.float64(),
         "rewards": pa.int32(),
         "sample_prob": pa.float64(),
-        **{each.name: _TYPES[each.kind] for each in CARRIED},
+        **{column.name: _TYPES[column.kind] for column in CARRIED},
         "slate": pa.string(),
         "slate_rewards": pa.list_(pa.float64()),
     }
 )
 LATER_COLUMNS = ("metrics", "catalogue_version", "slate", "slate_rewards")  # stored rows may lack these
 DECODED_AT_ONCE = 1000
-# What training and judging read.
+# The columns that training and evaluation read.
 COLUMNS = [
     *("event_id", "time_ms", "observation", "actions", "action_features", "action", "action_prob"),
     *("action_probs", "reward", "rewards", "sample_prob", "model_id", "revision", "baseline_action"),
@@ -54,13 +60,30 @@ COLUMNS = [
 ]
 
 
+def holds_rows(path: str) -> bool:
+    """Return whether this file of an output is a file of rows."""
+    return path.rpartition("/")[2] == ROWS_FILE or f"/{UNLOADED_ROWS}" in f"/{path}"
+
+
+def row_files(root: Location, manifest: Manifest) -> list[Location]:
+    """Return the Parquet files with the rows of a join or an import."""
+    return [root / manifest.path(name) for name in sorted(manifest.files) if holds_rows(name)]
+
+
+@contextmanager
+def opened(file: Location) -> Iterator[pq.ParquetFile]:
+    """Open a Parquet file with a small buffer, so that reading a few rows fetches little."""
+    with file.open() as stream:
+        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+
+
 def sample_prob(key: str) -> float:
-    """As the join derives it for a line that has none, from its unit_id or else its event_id."""
+    """Return the number in [0, 1) that the join derives from a line's unit_id, or else its event_id."""
     return int.from_bytes(hashlib.md5(key.encode(), usedforsecurity=False).digest()[:4]) / 2**32
 
 
 def metric_in(table: pa.Table, name: str) -> Floats:
-    """A guardrail's metric, with NaN in rows that were joined without it."""
+    """Return a guardrail's metric for each row, with NaN in rows that were joined without it."""
     if "metrics" not in table.column_names:
         return np.full(len(table), np.nan)
     return np.asarray(pc.map_lookup(table["metrics"], name, "first").to_numpy(), dtype=float)
@@ -75,15 +98,18 @@ class RowRange(Span):
     up_to: float = 1
 
     def as_learned(self) -> Learned:
+        """Return the record which says that a model has learned these rows."""
         return Learned(dataset=self.dataset, start=self.start, end=self.end, split=self.up_to)
 
 
 @dataclass(frozen=True)
 class Rows:
+    """Joined rows in memory, with counts of the rows that reading left out."""
+
     table: pa.Table
     files: StoreFiles
-    repeated: int = 0  # rows that were left out, as copies of a decision in another data set
-    shelf: SpillFile = field(default_factory=SpillFile)
+    repeated: int = 0  # rows that were left out, as duplicates of a decision in another data set
+    spill: SpillFile = field(default_factory=SpillFile)
     crowded_out: bool = False  # older rows were left out for lack of memory
     of_learned_units: int = 0  # rows that were left out, since their unit keeps one action and was learned
 
@@ -91,57 +117,60 @@ class Rows:
         return int(self.table.num_rows)
 
     def where(self, keep: np.ndarray) -> "Rows":
+        """Return the rows that a mask selects."""
         return replace(self, table=self.table.filter(keep))
 
     def having(self, column: str) -> "Rows":
+        """Return the rows in which this column is not null."""
         return self.where(self.table[column].is_valid()) if self.table[column].null_count else self
 
     @property
     def are_slates(self) -> NDArray[np.bool_]:
-        return np.asarray(self._later("slate").is_valid().to_numpy(), bool)
+        """A mask of the rows that are slates."""
+        return np.asarray(self._optional("slate").is_valid().to_numpy(), bool)
 
     def by_width(self) -> Iterator["Rows"]:
-        """Groups in which no menu is twice as long as another, so that padding never outgrows the cells."""
+        """Yield groups in which no menu is twice as long as another, so that padding costs little."""
         menus = self.table["actions"].unique()
         sizes = np.array([len(from_json(menu)).bit_length() for menu in menus.to_pylist()], int)
-        own = sizes[pc.index_in(self.table["actions"], menus).to_numpy()]
+        row_sizes = sizes[pc.index_in(self.table["actions"], menus).to_numpy()]
         for size in np.unique(sizes):
-            yield self if (own == size).all() else self.where(own == size)
+            yield self if (row_sizes == size).all() else self.where(row_sizes == size)
 
     def numbers(self, column: str) -> Floats:
-        """A column, with NaN for null."""
+        """Return a column as floats, with NaN for null."""
         return np.asarray(self.table[column].to_numpy(), dtype=float)
 
     def metric(self, name: str) -> Floats:
+        """Return a guardrail's metric, with NaN where it is missing."""
         return metric_in(self.table, name)
 
     def examples(self, cap: float | None = None) -> Examples:
-        """Of a slate, the first place. A row that was imported without a probability gets no extra weight."""
-        taken, menus = _shared(self.table["action"]), self._menus()
+        """Return the rows as a learner takes them, with rewards above `cap` cut to it.
+
+        A slate gives its first place. A row that was imported without a probability gets no extra weight.
+        """
+        taken, menus = _interned(self.table["action"]), self._menus()
         described = map(_in_order, self._decoded("action_features"), menus)
-        offered = offers(self.files, _shared(self._later("catalogue_version")), menus)
+        offered = logged_offers(self.files, _interned(self._optional("catalogue_version")), menus)
         texts, reward = self.table["observation"], self.numbers("reward")
         if (slates := self.are_slates).any():
             reward = np.where(slates, pc.list_element(self.table["slate_rewards"], 0).to_numpy(), reward)
+        is_small = self.spill.may_decode(texts)
+        observations = self._decoded("observation") if is_small else decoded_on_demand(texts, self.spill)
+        action_features = [
+            overlaid(items, logged) if items else logged
+            for items, logged in zip(offered, described, strict=True)
+        ]
         return Examples(
-            Contexts(
-                self._decoded("observation")
-                if self.shelf.may_decode(texts)
-                else decoded_on_demand(texts, self.shelf),
-                menus,
-                [
-                    overlaid(items, own) if items else own
-                    for items, own in zip(offered, described, strict=True)
-                ],
-                _shared(self.table["baseline_action"]),
-            ),
+            Contexts(observations, menus, action_features, _interned(self.table["baseline_action"])),
             chosen=np.array([menu.index(action) for menu, action in zip(menus, taken, strict=True)], np.intp),
             probability=np.nan_to_num(self.numbers("action_prob"), nan=1),
             reward=np.minimum(reward, np.inf if cap is None else cap),
         )
 
     def served(self, width: int) -> Floats:
-        """The distributions sampled from, padded to `width`; NaN in rows that did not log theirs."""
+        """Return the logged distributions, padded to `width`, with NaN in rows that logged none."""
         logged = self.table["action_probs"].combine_chunks()
         lengths = pc.list_value_length(logged).fill_null(0).to_numpy()
         matrix = np.zeros((len(self), width))
@@ -149,25 +178,23 @@ class Rows:
         matrix[lengths == 0] = np.nan
         return matrix
 
-    def _later(self, column: str) -> pa.ChunkedArray:
+    def _optional(self, column: str) -> pa.ChunkedArray:
         absent = column not in self.table.column_names
         return pa.chunked_array([pa.nulls(len(self), pa.string())]) if absent else self.table[column]
 
     def _menus(self) -> list[tuple[str, ...]]:
-        """One that was not read holds just what was taken."""
+        """Return each row's eligible actions. A menu that was not read holds only the actions taken."""
 
         @cache
         def menu_of(text: str | None, action: str | None) -> tuple[str, ...]:
             return tuple(from_json(text)) if text else (str(action),)
 
-        rows = zip(
-            *map(_shared, (self.table["actions"], self.table["action"], self._later("slate"))), strict=True
-        )
+        columns = self.table["actions"], self.table["action"], self._optional("slate")
         return [
             tuple(map(item_of, from_json(slate)))
             if slate and not text
             else menu_of(text, None if text else action)
-            for text, action, slate in rows
+            for text, action, slate in zip(*map(_interned, columns), strict=True)
         ]
 
     def _decoded(self, column: str) -> list[Any]:
@@ -196,8 +223,8 @@ def _as_one_array(texts: list[Any]) -> list[Any] | None:
     return None
 
 
-def _shared(column: pa.ChunkedArray) -> list[Any]:
-    """Its values, of which equal ones are one object."""
+def _interned(column: pa.ChunkedArray) -> list[Any]:
+    """Return a column's values as a list in which equal values are one object."""
     if column.null_count == len(column):
         return [None] * len(column)
     values = column.unique()
@@ -205,8 +232,8 @@ def _shared(column: pa.ChunkedArray) -> list[Any]:
 
 
 def _in_order(features: Any, menu: tuple[str, ...]) -> Sequence[Features] | None:
-    """Action features are logged in the order of the actions, or by their names."""
+    """Return action features in the menu's order. They are logged in that order, or by name."""
     if not features:
         return None
     listed = [features.get(action) for action in menu] if isinstance(features, dict) else features
-    return [own if isinstance(own, list | dict) else () for own in listed]
+    return [entry if isinstance(entry, list | dict) else () for entry in listed]

@@ -1,10 +1,10 @@
-"""An experiment's store, opened."""
+"""An experiment's store: its outputs, logs and ledger."""
 
 from banditflow.caching import cached_property
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.logs.locations import LogLocations
-from banditflow.storage.root import Root
+from banditflow.storage.location import Root
 from banditflow.storage.session import Session
 from banditflow.store.erased import LineFilter
 from banditflow.store.ledger.dynamodb import DynamoJournal, require_one_ledger
@@ -22,11 +22,13 @@ class StoreFiles(Root):
         self.outputs = Outputs(self.root)
 
     def is_paused(self, trial_id: str) -> bool:
-        """A remote job cannot know. Its task cancels it instead."""
+        """Return False, since a remote job cannot see the ledger. Its task cancels it instead."""
         return False
 
 
 class Store(StoreFiles):
+    """The store of one experiment, with its settings, clock, logs and ledger."""
+
     def __init__(self, experiment: Experiment, clock: Clock = now, session: Session | None = None) -> None:
         super().__init__(experiment.store, session or Session(experiment.aws.region))
         if not experiment.store.startswith("s3://") and (parts := experiment.aws.parts_needing_s3):
@@ -39,6 +41,7 @@ class Store(StoreFiles):
 
     @cached_property
     def ledger(self) -> Ledger:
+        """The ledger, which is opened on first use."""
         name, folder, dynamodb = self.experiment.name, self.root / "ledger", self.experiment.aws.dynamodb
         journal = (
             DynamoJournal(self.session, dynamodb.table, name, folder) if dynamodb else FileJournal(folder)
@@ -48,9 +51,10 @@ class Store(StoreFiles):
         return Ledger(name, journal, self.root, self.clock)
 
     def numbered(self, text: object) -> str:
-        """As State.numbered, by what has been read so far. So it cannot fail, and serves errors too."""
+        """Put models' numbers in place of their ids. This reads nothing, so it also serves for errors."""
         return self.ledger.numbered(str(text)) if "ledger" in vars(self) else str(text)
 
     def is_paused(self, trial_id: str) -> bool:
+        """Return whether someone has paused this trial."""
         trial = self.ledger.state().trials.get(trial_id)
         return bool(trial and trial.state == "paused")

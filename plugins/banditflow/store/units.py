@@ -14,7 +14,7 @@ VISIT = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
 
 
 class LearnedUnits(BaseModel):
-    """Data sets in which units keep one action, and learned rows, whose units are no evidence there."""
+    """The data sets in which units keep one action, and the learned rows whose units to leave out there."""
 
     model_config = ConfigDict(frozen=True)
     datasets: tuple[str, ...]
@@ -22,7 +22,7 @@ class LearnedUnits(BaseModel):
 
 
 def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
-    """The data sets in which units keep their action, from visit to visit or from another data set."""
+    """Return the data sets in which units keep their action, within the set or from another set."""
     names = list(tables)
     numbered = [
         table.select(VISIT).append_column("dataset", pa.array(np.full(len(table), number)))
@@ -35,19 +35,19 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
     def same(column: str) -> NDArray[np.bool_]:
         return np.asarray(pc.equal(before[column], after[column]).to_numpy(), bool)
 
-    probability, kept = np.asarray(after["action_prob"].to_numpy(), float), same("action")
+    probability, same_action = np.asarray(after["action_prob"].to_numpy(), float), same("action")
     returns = same("unit_id") & ~same("event_id") & ~np.isnan(probability)
     pairs = before["dataset"].to_numpy() * len(names) + after["dataset"].to_numpy()
     datasets: set[str] = set()
     for pair in np.unique(pairs[returns]):
         rows = returns & (pairs == pair)
-        if keep_their_action(kept[rows], probability[rows]):
+        if keep_their_action(same_action[rows], probability[rows]):
             datasets.update(names[number] for number in divmod(pair, len(names)))
     return datasets
 
 
 def draws_of(table: pa.Table) -> Indices:
-    """For each row, the row at which its action was drawn: itself, or the first of a unit that keeps one."""
+    """Return for each row the row that drew its action: itself, or its unit's first if units keep one."""
     rows = np.arange(len(table))
     if not assigned_by_unit({"": table}):
         return rows

@@ -10,14 +10,18 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 WHOLE, SLIM = (
-    tomllib.loads((ROOT / each / "pyproject.toml").read_text())["project"] for each in (".", "slim")
+    tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"] for folder in (".", "slim")
 )
 
 
 def test_it_has_the_same_version_and_floors_and_lacks_only_airflow():
     extras = SLIM["optional-dependencies"]
     slim = {*SLIM["dependencies"], *extras["serve"], *extras["report"][1:]}
-    assert slim == {each for each in WHOLE["dependencies"] if not re.match("apache-airflow|sqlalchemy", each)}
+    assert slim == {
+        requirement
+        for requirement in WHOLE["dependencies"]
+        if not re.match("apache-airflow|sqlalchemy", requirement)
+    }
     assert all(extras[cloud] == WHOLE["optional-dependencies"][cloud] for cloud in ("azure", "gcs"))
     assert all(SLIM[key] == WHOLE[key] for key in ("version", "requires-python", "scripts"))
 
@@ -26,7 +30,7 @@ def test_both_images_pin_every_library_alike_and_hold_the_users_learners():
     pinned = set(
         re.findall(r"(?m)^([\w-]+)==", (ROOT / "constraints.txt").read_text().lower().replace("_", "-"))
     )
-    assert {re.match(r"[\w-]+", each)[0] for each in WHOLE["dependencies"]} <= pinned
+    assert {re.match(r"[\w-]+", requirement)[0] for requirement in WHOLE["dependencies"]} <= pinned
     _, *images = (ROOT / "Dockerfile").read_text().split("\nFROM ")
     assert len(images) == 2
     for image in images:
@@ -49,8 +53,10 @@ def test_both_images_pin_every_library_alike_and_hold_the_users_learners():
 def test_a_missing_part_is_named_with_what_to_install(tmp_path, absent, code, advice):
     (tmp_path / "x.yaml").write_text("name: x\nstore: gs://bucket/x")
     script = f"import sys; sys.modules[{absent!r}] = None; from banditflow.cli import main; {code}"
-    said = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True).stderr
-    assert f"This needs {absent}, which is not installed" in said.splitlines()[-1]
-    assert advice in said
-    assert ("Traceback" in said) == ("main()" not in code)
+    error = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    ).stderr
+    assert f"This needs {absent}, which is not installed" in error.splitlines()[-1]
+    assert advice in error
+    assert ("Traceback" in error) == ("main()" not in code)
     assert [path.name for path in tmp_path.iterdir()] == ["x.yaml"]

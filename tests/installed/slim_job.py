@@ -57,17 +57,17 @@ with LocalClient("offers.yaml") as client:
 
 with subprocess.Popen([COMMAND, "serve", ".", "--port", str(port := free_port())]) as server:
     try:
-        asked = subprocess.check_output(
+        answer = subprocess.check_output(
             [sys.argv[1], "-c", ASK, f"http://127.0.0.1:{port}/offers"], text=True
         )
     finally:
         server.terminate()
-assert asked.strip() == model
+assert answer.strip() == model
 
 for command, advice in (
     ([COMMAND, "up"], "the whole of banditflow"),
     ([COMMAND, "report", "offers.yaml"], "slim[report]"),
     ([Path(sys.argv[1]).with_name("banditflow"), "status", "offers.yaml"], "slim[serve]"),
 ):
-    said = subprocess.run(command, capture_output=True, text=True).stderr
-    assert said.startswith("Error: This needs") and advice in said, said
+    error = subprocess.run(command, capture_output=True, text=True).stderr
+    assert error.startswith("Error: This needs") and advice in error, error

@@ -97,8 +97,8 @@ def test_a_browser_may_post_only_from_the_servers_own_pages(rig, access):
             routes = ROUTES[:2] if headers in admitted else ROUTES
             statuses = {http.post(route, content=BODY, headers=headers).status_code for route in routes}
             assert statuses == {200 if headers in admitted else 403}, headers
-        asked = page("https://news.example") | {"Access-Control-Request-Method": "POST"}
-        assert "access-control-allow-origin" not in http.options("/reward", headers=asked).headers
+        preflight = page("https://news.example") | {"Access-Control-Request-Method": "POST"}
+        assert "access-control-allow-origin" not in http.options("/reward", headers=preflight).headers
     assert len(logged(rig, "rewards")) == len(logged(rig, "decisions")) == len(admitted)
 
 

@@ -29,10 +29,10 @@ def test_the_rule_is_served_from_the_start_with_a_share_of_exploration(rig):
     assert status(rig.store)["live_model_id"] == "baseline"
 
 
-@pytest.mark.parametrize(("given", "message"), [(None, "baseline_action is missing"), ("z", "is 'z'")])
-def test_a_request_must_say_what_the_rule_would_do(rig, given, message):
+@pytest.mark.parametrize(("rule", "message"), [(None, "baseline_action is missing"), ("z", "is 'z'")])
+def test_a_request_must_say_what_the_rule_would_do(rig, rule, message):
     with pytest.raises(RequestError, match=message):
-        ask(rig.configure(baseline=True), 1, baseline_action=given)
+        ask(rig.configure(baseline=True), 1, baseline_action=rule)
 
 
 def test_a_held_out_unit_always_gets_the_rule_and_stays_when_the_holdout_grows(rig):

@@ -167,7 +167,8 @@ def test_a_batch_of_the_first_release_is_recognised(rig, monkeypatch, content, d
     (rig.folder / "contexts.csv").write_text(content)
     with monkeypatch.context() as patch:
         patch.setattr(
-            "banditflow.batch.decide._digest", lambda *given, real=batch._digest: real(*given) and digest
+            "banditflow.batch.decide._digest",
+            lambda *arguments, real=batch._digest: real(*arguments) and digest,
         )
         decide(rig, name=name)
     assert decide(rig, name=name)["repeated"]
@@ -205,4 +206,4 @@ with DAG("mailing"):
         json.loads(line) for file in rig.folder.glob("2025-*") for line in file.read_text().splitlines()
     ]
     assert len(written) == 4
-    assert {each["event_id"] for each in written} == {line["event_id"] for line in logged(rig, "decisions")}
+    assert {row["event_id"] for row in written} == {line["event_id"] for line in logged(rig, "decisions")}

@@ -92,8 +92,10 @@ def test_training_sees_the_features_that_each_decision_saw(rig, lean):
         rig.store, [RowRange(output=join.id, start=join.start, end=join.end)], 100, lean=lean
     ).examples()
     taken = list(examples.taken_with_features)
-    assert all(own == {"colour": ITEMS[name]} for name, own in taken[:20])
-    assert [own for _, own in taken[20:]] == [{"colour": "black"}] * 20 + [{"colour": "gold", "rank": 1}] * 20
+    assert all(features == {"colour": ITEMS[name]} for name, features in taken[:20])
+    assert [features for _, features in taken[20:]] == [{"colour": "black"}] * 20 + [
+        {"colour": "gold", "rank": 1}
+    ] * 20
     assert len(examples.contexts.actions[0]) == (1 if lean else len(ITEMS))
     assert sum(path.endswith("items.parquet") for path in files_of(rig.store, [join.id])) == 2
 

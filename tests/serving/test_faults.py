@@ -113,10 +113,10 @@ def test_every_acknowledged_event_is_joined_once_after_swaps_an_outage_and_kill_
     rig.clock.time = now() + 2 * HOUR
     joined = rig.join(Span(start=began, end=now() + timedelta(minutes=1)))
     rows = rig.rows(joined)
-    assert {each: rows[each]["action"] for each in load.decided} == {
-        each: answer["action"] for each, answer in load.decided.items()
+    assert {event_id: rows[event_id]["action"] for event_id in load.decided} == {
+        event_id: answer["action"] for event_id, answer in load.decided.items()
     }
-    assert {rows[each]["rewards"] for each in load.rewarded} == {1}
+    assert {rows[event_id]["rewards"] for event_id in load.rewarded} == {1}
     assert {fate for fate, count in joined.counts.items() if count} == {"decisions_used", "rewards_used"}
 
 

@@ -59,7 +59,7 @@ def keen(count=600, **fields):
     """Customers who all gain more from c than most did in training, the keenest last."""
     return [
         {"observation": [0.7, 0.6 + 0.4 * row / count], "unit_id": f"u{row}", "event_id": f"e{row}"}
-        | {name: given(row) for name, given in fields.items()}
+        | {name: value_of(row) for name, value_of in fields.items()}
         for row in range(count)
     ]
 
@@ -113,8 +113,8 @@ def test_the_limit_is_used_and_holds_and_the_join_takes_the_rows(rig, models, se
 
 def test_the_action_goes_to_those_who_gain_most_although_the_batch_is_sorted(rig, models):
     put_live(rig, models[1])
-    given = [line["observation"][1] for line in decided(rig, keen()) if line["action"] == "c"]
-    assert np.mean(given) > 0.9  # at random, 0.8
+    keenness = [line["observation"][1] for line in decided(rig, keen()) if line["action"] == "c"]
+    assert np.mean(keenness) > 0.9  # at random, 0.8
 
 
 @pytest.mark.parametrize("harm", ["probabilities", "observations", "record"])

@@ -29,11 +29,11 @@ def visit(client, event_id):
 
 def test_it_answers_and_logs_as_the_server_does(rig):
     rig.configure(baseline={"holdout": 0.5})
-    asked = {"baseline_action": "a", "event_id": "same", "unit_id": 7.0, "exclude": {"c"}}
+    options = {"baseline_action": "a", "event_id": "same", "unit_id": 7.0, "exclude": {"c"}}
     with in_thread(rig.store) as server, Client(str(server.base_url), timeout=60) as remote:
-        theirs = remote.decide({"x": np.float32(0.5), "y": (1, float("nan"))}, **asked)
+        theirs = remote.decide({"x": np.float32(0.5), "y": (1, float("nan"))}, **options)
     with LocalClient(rig.config) as client:
-        assert client.decide({"x": np.float32(0.5), "y": (1, float("nan"))}, **asked) == theirs
+        assert client.decide({"x": np.float32(0.5), "y": (1, float("nan"))}, **options) == theirs
         with pytest.raises(BanditflowError, match="baseline_action is missing"):
             client.decide([1])
     one, other = (line | {"timestamp": 0} for line in logged(rig, "decisions"))
@@ -53,7 +53,7 @@ def test_threads_lose_nothing_while_it_follows_the_ledger_and_ships(rig):
 
         def models():
             sent.extend(batch := [f"v{len(sent) + n}" for n in range(100)])
-            return {each.model_id for each in pool.map(lambda name: visit(client, name), batch)}
+            return {decision.model_id for decision in pool.map(lambda name: visit(client, name), batch)}
 
         assert models() == {first}
         deploy.force(rig.store, second, "", "second")
@@ -79,15 +79,15 @@ def test_forked_processes_decide_follow_and_ship_each_line_once(rig):
         children = [fork.Process(target=child, args=(f"child-{n}",), daemon=True) for n in range(3)]
         spool = client._engine.spool
         with spool._lock, client._sending, locked(spool.folder / "shipping.lock"):  # as its threads may
-            for each in children:
-                each.start()
+            for child in children:
+                child.start()
         client.flush()
         assert "parent" in ids(rig, "decisions")
         deploy.force(rig.store, second, "", "second")
         swapped.set()
-        for each in children:
-            each.join(120)
-    assert [each.exitcode for each in children] == [0, 0, 0]
+        for child in children:
+            child.join(120)
+    assert [child.exitcode for child in children] == [0, 0, 0]
     assert ids(rig, "decisions") == ids(rig, "rewards") == ["child-0", "child-1", "child-2", "parent"]
 
 

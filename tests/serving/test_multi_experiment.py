@@ -41,8 +41,8 @@ def test_a_folder_is_served_by_name_and_a_broken_file_stops_no_other(tmp_path, m
         eventually(lambda: http.post("/z/decide", json={"observation": [1]}).is_success)
         server.terminate(), server.wait(60)
     assert [len(logged(rig, "decisions")) for rig in rigs.values()] == [1, 2, 1]
-    said = (tmp_path / "server.log").read_text()
-    assert ("split is 2" in said, "zz.yml is not served" in said, "Traceback" in said) == (True, True, False)
+    log = (tmp_path / "server.log").read_text()
+    assert ("split is 2" in log, "zz.yml is not served" in log, "Traceback" in log) == (True, True, False)
 
 
 def test_files_that_are_missing_or_name_two_ports_are_refused(tmp_path):
@@ -53,6 +53,6 @@ def test_files_that_are_missing_or_name_two_ports_are_refused(tmp_path):
     assert process._agreed_port(files[:2]) == 8001
     with pytest.raises(ConfigError, match=r"\[8001, 8002]. Give --port"):
         process._agreed_port(files)
-    for given, fault in (([files[0], tmp_path / "slip.yaml"], "does not exist"), ([tmp_path], "holds no")):
+    for configs, fault in (([files[0], tmp_path / "slip.yaml"], "does not exist"), ([tmp_path], "holds no")):
         with pytest.raises(ConfigError, match=fault):
-            process.serve(given, "127.0.0.1", 0, 1)
+            process.serve(configs, "127.0.0.1", 0, 1)

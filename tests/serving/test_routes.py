@@ -48,7 +48,7 @@ def test_a_decision_and_its_reward_reach_the_join(rig):
     }
     assert (row["reward"], json.loads(row["observation"])) == (2.5, odd)
     assert (joined.join.rows, joined.counts["decisions_not_shown"]) == (3, 1)
-    assert {each["action_prob"] for each in many} == {0.5}
+    assert {answer["action_prob"] for answer in many} == {0.5}
 
 
 def test_a_retry_logs_the_same_line_in_whatever_batch(rig):
@@ -170,7 +170,7 @@ def test_unknown_keys_are_named_counted_and_logged_once(rig, caplog):
     with in_thread(rig.store) as http:
         assert http.post("/decide", json=body).json()["ignored"] == ["unitId", "\x1b[2J"]
         assert [
-            "ignored" in each for each in http.post("/decide", json=[body, {"observation": []}]).json()
+            "ignored" in answer for answer in http.post("/decide", json=[body, {"observation": []}]).json()
         ] == [
             True,
             False,
@@ -293,6 +293,14 @@ def test_the_openapi_page_loads_from_this_server_alone(http):
     assert "://" not in page
     assert len(addresses) == 4
     assert all(http.get(address).is_success for address in addresses)
+
+
+def test_the_openapi_schemas_keep_their_released_names(http):
+    document = http.get("/openapi.json")
+    schemas = document.json()["components"]["schemas"].keys()
+    released = {"Decision", "DecisionRequest", "Place", "Receipt", "Refusal", "RewardRequest", "Served"}
+    assert released <= schemas
+    assert set(re.findall(r"#/components/schemas/(\w+)", document.text)) == schemas
 
 
 @pytest.mark.slow

@@ -46,8 +46,10 @@ def test_the_logged_probabilities_are_those_with_which_slates_come(seed):
     for slate, chance in claimed.items():
         assert abs(seen[slate] - rows * chance) < 4.5 * (rows * chance) ** 0.5
     for (a, b, c), orders in dict(zip(drawn, filled.orders, strict=True)).items():
-        own = claimed[a, b, c]
-        assert orders == pytest.approx([own / (own + claimed[b, a, c]), own / (own + claimed[a, c, b])])
+        chance = claimed[a, b, c]
+        assert orders == pytest.approx(
+            [chance / (chance + claimed[b, a, c]), chance / (chance + claimed[a, c, b])]
+        )
     assert filled.policies.mean() == pytest.approx(0.7, abs=0.01)
 
 
@@ -73,25 +75,25 @@ def test_the_answer_has_each_place_and_a_retry_gets_the_same(rig):
 
 def test_the_client_asks_for_slots_credits_an_item_and_falls_back_on_the_rules_list(rig):
     rig.configure(baseline={"holdout": 0.5, "explore": 0.01})
-    asked = {"baseline_action": np.array(["c", "c", "a", "b"]), "slots": 2}
+    options = {"baseline_action": np.array(["c", "c", "a", "b"]), "slots": 2}
     with LocalClient(rig.config) as client:
-        made = [client.decide([1], event_id=n, unit_id=n, **asked) for n in range(20)]
+        decisions = [client.decide([1], event_id=n, unit_id=n, **options) for n in range(20)]
         client.reward(0, 1, action="a")
         with pytest.raises(Exception, match="names 1 for 2 slots"):
             client.decide([1], baseline_action="a", slots=2)
-    assert sum(each.slate == ("c", "a") for each in made) >= 18
+    assert sum(chosen.slate == ("c", "a") for chosen in decisions) >= 18
     held = [line for line in logged(rig, "decisions") if line.get("holdout")]
     assert held and all(
         line["slate"] == [{"action": name, "action_prob": 1} for name in "ca"] for line in held
     )
     assert logged(rig, "rewards")[0]["action"] == "a"
-    away = Client(f"http://127.0.0.1:{free_port()}").decide([1], **asked)
+    away = Client(f"http://127.0.0.1:{free_port()}").decide([1], **options)
     assert (away.fallback, away.action, away.slate) == (True, "c", ("c", "a"))
 
 
 def test_a_batch_has_a_row_for_each_place(rig):
     (contexts := rig.folder / "in.csv").write_text("event_id,slots\nx,7\ny,8\n")
-    files = (rig.store.locate(str(each)) for each in (contexts, rig.folder / "out.csv"))
+    files = (rig.store.locate(str(path)) for path in (contexts, rig.folder / "out.csv"))
     decide_table(rig.store, *files, slots=2)
     rows = list(csv.DictReader((rig.folder / "out.csv").read_text().splitlines()))
     lines = logged(rig, "decisions")
@@ -144,7 +146,7 @@ def test_rewards_that_name_no_item_raise_an_alarm(rig):
     rig.log("rewards", [reward(n) for n in range(60)])
     rig.join(ignore_checks=["unplaced"])
     rig.clock.time = hours(1).end
-    [finding] = [each for each in check_condition(rig.store).findings if "reward" in each.kind]
+    [finding] = [finding for finding in check_condition(rig.store).findings if "reward" in finding.kind]
     assert finding.level == "alarm" and "60 of 60 rewards" in finding.sentence
 
 
@@ -171,8 +173,8 @@ def test_training_and_the_report_say_what_each_place_earns(rig):
     (filled, first), (_, second) = rig.join().join.profile.places
     assert (filled, first / filled, second / filled) == pytest.approx((1001, 0.9, 0.45), abs=0.04)
     model = train.run(rig.store, TrainOptions())
-    said = rig.store.outputs.get(model.id).result["readings"][-1]
-    assert int(re.search(r"it earns (\d+)% in place 2", said)[1]) == pytest.approx(50, abs=5)
+    reading = rig.store.outputs.get(model.id).result["readings"][-1]
+    assert int(re.search(r"it earns (\d+)% in place 2", reading)[1]) == pytest.approx(50, abs=5)
     worth = load_model(rig.store.outputs, model.id).rewards(
         Contexts([{"likes": "red"}], [tuple(ITEMS)], [None])
     )

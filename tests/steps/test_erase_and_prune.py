@@ -33,7 +33,7 @@ SUMS = re.compile(r"ledger/.*|joins/.*/(manifest\.json|amounts\.jsonl)")
 
 def contents(folder):
     """Every file as text, with Parquet and archives unpacked."""
-    for path in filter(lambda each: each.is_file(), folder.rglob("*")):
+    for path in filter(lambda path: path.is_file(), folder.rglob("*")):
         raw = path.read_bytes()
         raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
         if raw.startswith(b"PAR1"):
@@ -45,7 +45,7 @@ def contents(folder):
             ).encode()
         elif path.suffix == ".tar":
             with tarfile.open(path) as archive:
-                raw = b"".join(archive.extractfile(each).read() for each in archive if each.isfile())
+                raw = b"".join(archive.extractfile(member).read() for member in archive if member.isfile())
         yield str(path.relative_to(folder)), raw.decode(errors="replace")
 
 
@@ -106,7 +106,7 @@ def spread_everywhere(rig):
 def batch(rig, name):
     (rig.folder / "in.csv").write_text(f"unit_id,street\n{HER},{SECRET}\nbob,High Street\n")
     return decide_table(
-        rig.store, *(rig.store.locate(str(rig.folder / each)) for each in ("in.csv", "out.csv")), name=name
+        rig.store, *(rig.store.locate(str(rig.folder / file)) for file in ("in.csv", "out.csv")), name=name
     )
 
 
@@ -164,9 +164,9 @@ def test_erase_names_what_it_could_not_reach(rig):
     rig.configure(logs={"rewards": "shared"}).log("decisions", [hers("e")])
     (rig.store.root / "decisions/cut.gz").replace(gzip.compress(b"x" * 999)[:20])
     done = banditflow("erase", rig.config, "--unit", HER, "another", check=False)
-    said = json.loads(done.stdout)
-    assert (said["units"], said["decisions"], said["not_owned"]) == (2, 1, [str(rig.folder / "shared")])
-    assert said["not_found"] == ["another"]
+    report = json.loads(done.stdout)
+    assert (report["units"], report["decisions"], report["not_owned"]) == (2, 1, [str(rig.folder / "shared")])
+    assert report["not_found"] == ["another"]
     assert done.returncode and "cut.gz is cut off" in done.stderr
 
 
@@ -201,7 +201,7 @@ def aged(rig, monkeypatch, **settings):
 @pytest.mark.slow
 def test_prune_keeps_what_serving_a_rollback_and_the_next_run_need(rig, monkeypatch, learner):
     aged(rig, monkeypatch, retention="2d", learner=learner)
-    root, lives = rig.folder / "store", [each.serving.live for each in rig.state.deployments]
+    root, lives = rig.folder / "store", [deployment.serving.live for deployment in rig.state.deployments]
     for attempt, age in (("failed", START), ("running", rig.clock.time)):
         (file := root / "models" / lives[-1] / attempt / "half").parent.mkdir()
         file.touch(), os.utime(file, (age.timestamp(),) * 2)
@@ -214,8 +214,8 @@ def test_prune_keeps_what_serving_a_rollback_and_the_next_run_need(rig, monkeypa
     assert prune.run(rig.store) == dry | {"dry_run": False}
     gone = before.keys() - dict(contents(root)).keys()
     assert len(gone) == dry["files"] and dry["by_kind"]["logs"] == 6
-    assert sorted(each.name for each in (root / "models").iterdir()) == sorted([*lives[-2:], "churn-v2"])
-    assert {"failed", "running"} & {each.name for each in (root / "models" / lives[-1]).iterdir()} == {
+    assert sorted(folder.name for folder in (root / "models").iterdir()) == sorted([*lives[-2:], "churn-v2"])
+    assert {"failed", "running"} & {folder.name for folder in (root / "models" / lives[-1]).iterdir()} == {
         "running"
     }
     assert len(list((root / "joins").iterdir())) == 2 and prune.run(rig.store)["files"] == 0

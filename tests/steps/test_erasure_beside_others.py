@@ -142,9 +142,9 @@ def test_only_their_rows_leave_a_table_whatever_its_quotes(rig, separator, packe
     path.write_bytes(gzip.compress(content) if packed else content)
     assert not erase.run(rig.store, ["leaves"])["left"]
     after = gzip.decompress(path.read_bytes()) if packed else path.read_bytes()
-    kept = [row for row in rows if row[1] == "stays"]
-    assert records(after.decode()) == records(sheet(kept))
-    assert rig.rows(rig.join()).keys() == {str(row[0]) for row in kept}
+    remaining = [row for row in rows if row[1] == "stays"]
+    assert records(after.decode()) == records(sheet(remaining))
+    assert rig.rows(rig.join()).keys() == {str(row[0]) for row in remaining}
 
 
 def test_lines_of_others_stay_though_they_share_a_value_with_the_unit(rig):

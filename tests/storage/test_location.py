@@ -31,7 +31,7 @@ def test_files_are_written_listed_read_and_removed(anywhere, tmp_path):
     assert abs(file.modified - time.time()) < 600
     assert anywhere.store.locate(str(file.location)).read() == b"one"
     assert logs.names_after("day0") == [name]
-    assert [each.name for each in files_of(logs, anywhere.store.locate)] == ["deep.csv", name]
+    assert [file.name for file in files_of(logs, anywhere.store.locate)] == ["deep.csv", name]
     with (logs / "day/deep.csv").open() as opened:
         assert (opened.seek(4), opened.read(2)) == (4, b"45")
 
@@ -77,16 +77,19 @@ def test_azure_is_reached_through_a_connection_also_by_a_trigger(bucket, emulato
     connect(monkeypatch, conn_type="wasb", extra={"connection_string": emulators[0], "sas_token": None})
     store = open_store(Experiment.model_validate(reach_of(rig.store.experiment)))
     assert (store.root / "file").create(b"x")
-    assert "AZURE_STORAGE_CONNECTION_STRING" in banditflow("status", rig.config, check=False).stderr
+    assert (
+        "AZURE_STORAGE_CONNECTION_STRING"
+        in banditflow("status", rig.config, check=False, process=True).stderr
+    )
 
 
 def test_a_wrong_azure_key_ends_in_a_message_without_it(bucket, emulators, monkeypatch):
     rig = bucket("az")
     for wrong in (emulators[0].replace("AccountKey=Zm9y", "AccountKey=c2Vj"), "c2Vj"):
         monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", wrong)
-        said = banditflow("status", rig.config, check=False).stderr
-        assert said.startswith("Error: Azure")
-        assert "c2Vj" not in said
+        error = banditflow("status", rig.config, check=False, process=True).stderr
+        assert error.startswith("Error: Azure")
+        assert "c2Vj" not in error
 
 
 def test_google_is_reached_with_a_connections_key(bucket, emulators, monkeypatch):

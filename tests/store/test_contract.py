@@ -67,7 +67,7 @@ def test_racing_writers_lose_nothing_and_never_both_win(anywhere):
 def test_a_write_whose_answer_was_lost_is_not_doubled(anywhere, monkeypatch):
     journal = anywhere.store.ledger._journal
     write = journal.write
-    monkeypatch.setattr(journal, "write", lambda *given: write(*given) and write(*given))
+    monkeypatch.setattr(journal, "write", lambda *arguments: write(*arguments) and write(*arguments))
     anywhere.store.ledger.add(note())
     assert reopened(anywhere).state().length == 1
 

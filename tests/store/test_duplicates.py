@@ -49,8 +49,8 @@ def test_an_import_of_what_was_learned_makes_no_new_model(rig, caplog):
     imported(rig, ROWS)
     assert fit(rig) == model
     assert "240 rows were left out as repeated" in caplog.text
-    evaluation, found = judged(rig, against_logs=True)
-    assert found["comparison"]["rows"] == 60
+    evaluation, result = judged(rig, against_logs=True)
+    assert result["comparison"]["rows"] == 60
     assert "60 rows were left out as repeated" in evaluation.sentence
 
 
@@ -69,8 +69,8 @@ def test_copies_of_what_the_live_model_learned_are_no_evidence(rig):
     logged(rig.configure(split=1), 0, ROWS)
     deploy.force(rig.store, fit(rig).id, "", "test")
     imported(rig, [row | {"timestamp": None} for row in ROWS])
-    evaluation, found = judged(rig, against_logs=True)
-    assert found is None and "no row but copies" in evaluation.sentence
+    evaluation, result = judged(rig, against_logs=True)
+    assert result is None and "no row but copies" in evaluation.sentence
 
 
 def test_copies_of_learned_rows_do_not_choose_among_trials(rig):

@@ -19,6 +19,14 @@ _UNSET = dict.fromkeys(DecisionRequest.model_fields)
 _ByLine = dict[int, DecisionRequest]  # by their line in the user's table
 
 
+class BadRowError(DataError):
+    """A row of the contexts cannot be used, which stops the batch."""
+
+    def __init__(self, source: object, line: int, problem: str) -> None:
+        super().__init__(f"{source}, line {line}: {problem}. Nothing was decided.")
+        self.line, self.problem = line, problem
+
+
 def as_checked_row(line: int, request: bytes) -> bytes:
     """Return a line of the file, for a valid request as JSON."""
     return b"[%d,%b]\n" % (line, request)
@@ -55,7 +63,7 @@ class CheckedRows:
                 try:
                     decider.resolve([requests[line]])
                 except RequestError as error:
-                    raise DataError(f"{self._source}, line {line}: {error}. Nothing was decided.") from None
+                    raise BadRowError(self._source, line, str(error)) from None
             raise
 
     def _numbered(self) -> Iterator[tuple[int, bytes]]:

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from banditflow.batch.checked_rows import CheckedRows, as_checked_row
+from banditflow.batch.checked_rows import BadRowError, CheckedRows, as_checked_row
 from banditflow.batch.output import ANSWER, PLACES, about_guarded, insert, would_run, write
 from banditflow.batch.share_limits import LimitedBatch
 from banditflow.batch.stored import BatchResult, StoredBatch
@@ -155,7 +155,7 @@ def _requests(table: MappedTable, slots: int | None = None) -> _Requests:
                 raise RequestError(str(fault))
             request = validated(DecisionRequest, fields | {"slots": slots})
         except RequestError as error:
-            raise DataError(f"{table.file}, line {row.line}: {error}. Nothing was decided.") from None
+            raise BadRowError(table.file, row.line, str(error)) from None
         yield row.line, request
 
 
@@ -167,22 +167,24 @@ def _checked(
     line = 0
     for line, request in requests:
         summary.add(drop_paths(request.observation, experiment.features.drop), line)
+        problem = None
         if request.event_id is not None and lines.setdefault(request.event_id, line) != line:
-            raise DataError(
-                f"{table.file}, line {line}: event_id {request.event_id!r} is in line "
-                f"{lines[request.event_id]} too. Give each row its own, or leave the column out."
+            problem = (
+                f"event_id {request.event_id!r} is in line {lines[request.event_id]} too. "
+                "Give each row its own, or leave the column out"
             )
-        if request.unit_id is None and experiment.rewards.match == "unit_id":
-            raise DataError(
-                f"{table.file}, line {line}: unit_id is missing, so no reward could reach it. "
-                "Call the column so, or name yours, as in --column unit_id=customer. Nothing was decided."
+        elif request.unit_id is None and experiment.rewards.match == "unit_id":
+            problem = (
+                "unit_id is missing, so no reward could reach it. "
+                "Call the column so, or name yours, as in --column unit_id=customer"
             )
-        if as_csv and would_run(request.event_id):
-            raise DataError(
-                f"{table.file}, line {line}: a spreadsheet would run the event_id "
-                f"{str(request.event_id)[:80]!r} as a formula, and with a guard before it, it would match no "
-                "reward. Write the output as .jsonl or .parquet. Nothing was decided."
+        elif as_csv and would_run(request.event_id):
+            problem = (
+                f"a spreadsheet would run the event_id {str(request.event_id)[:80]!r} as a formula, and with "
+                "a guard before it, it would match no reward. Write the output as .jsonl or .parquet"
             )
+        if problem:
+            raise BadRowError(table.file, line, problem)
         yield line, request
     if not line:
         raise DataError(f"{table.file} has no rows.")

@@ -292,8 +292,8 @@ def _prepare(policies: dict[str | None, Policy], items: Items | None) -> None:
 
 def _groups(batch: Sequence[ResolvedRequest]) -> Iterator[list[int]]:
     """Yield the numbers of rows that can be scored together."""
-    for slots in {request.slots for request in batch}:
-        rows = [row for row, request in enumerate(batch) if request.slots == slots]
+    for slots in {resolved.slots for resolved in batch}:
+        rows = [row for row, resolved in enumerate(batch) if resolved.slots == slots]
         step = SCORED_AT_ONCE // slots
         yield from (rows[first : first + step] for first in range(0, len(rows), step))
 

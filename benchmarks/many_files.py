@@ -2,13 +2,11 @@
 
 import json
 import statistics
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from banditflow.config.experiment import Experiment
 from banditflow.logs.file_names import Hint
-from banditflow.logs.folders import STILL_SECONDS
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
@@ -43,7 +41,6 @@ def window_seconds(files: int, *, by_server: bool) -> float:
             write_hour(Path(name), hour, files // PAST_HOURS, 1, by_server=by_server)
         for hour in range(PAST_HOURS, PAST_HOURS + 3 + WINDOWS):
             write_hour(Path(name), hour, FILES_A_WINDOW, EVENTS_A_FILE, by_server=by_server)
-            time.sleep(STILL_SECONDS)  # as an hour would pass
             options = JoinOptions(window(hour), catch_up=True)
             seconds.append(cpu_seconds(lambda options=options: join.run(Store(experiment), options)))  # type: ignore[misc]
     return statistics.median(seconds[-WINDOWS:])

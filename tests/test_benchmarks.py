@@ -39,7 +39,7 @@ SMALL = {
         "RECOVERY_WINDOWS": 1,
         "GAMMA_SCALES": (100,),
     },
-    "many_files": {"FEW": 4, "MANY": 40, "PAST_HOURS": 2, "WINDOWS": 1, "STILL_SECONDS": 0},
+    "many_files": {"FEW": 4, "MANY": 40, "PAST_HOURS": 2, "WINDOWS": 1},
     "parsing": {},
     "safe_start": {},
     "serving": {"SECONDS": 0.3, "ROUNDS": 1, "STEADY_ROUNDS": 1},

@@ -16,11 +16,13 @@ if TYPE_CHECKING:  # for editors and type checkers
         continual_learning_group,
     )
     from banditflow.airflow.operators.batch_decide import BatchDecideOperator
-    from banditflow.airflow.operators.deploy import DeployModelOperator
-    from banditflow.airflow.operators.evaluate import EvaluateModelOperator
-    from banditflow.airflow.operators.join import JoinRewardsOperator
     from banditflow.airflow.operators.monitor import MonitorOperator
-    from banditflow.airflow.operators.train import TrainModelOperator
+    from banditflow.airflow.operators.steps import (
+        DeployModelOperator,
+        EvaluateModelOperator,
+        JoinRewardsOperator,
+        TrainModelOperator,
+    )
     from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
     from banditflow.client import Client, Decision
     from banditflow.config.experiment import Experiment
@@ -37,10 +39,10 @@ _HOMES = {
     "continual_learning_group": "airflow.dag",
     "RewardWindowSensor": "airflow.sensors",
     "ModelLiveSensor": "airflow.sensors",
-    "JoinRewardsOperator": "airflow.operators.join",
-    "TrainModelOperator": "airflow.operators.train",
-    "EvaluateModelOperator": "airflow.operators.evaluate",
-    "DeployModelOperator": "airflow.operators.deploy",
+    "JoinRewardsOperator": "airflow.operators.steps",
+    "TrainModelOperator": "airflow.operators.steps",
+    "EvaluateModelOperator": "airflow.operators.steps",
+    "DeployModelOperator": "airflow.operators.steps",
     "MonitorOperator": "airflow.operators.monitor",
     "BatchDecideOperator": "airflow.operators.batch_decide",
     "Experiment": "config.experiment",

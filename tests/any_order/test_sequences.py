@@ -181,7 +181,7 @@ class AnyOrder(RuleBasedStateMachine):
             assert "since it was listed" in str(error)
             SEEN["joins of files that went after planning"] += 1
         else:
-            kept = joined.kept and ("for lost logs" if joined.kept.startswith("Logs") else "as newer")
+            kept = {"lost_logs": "for lost logs", "newer_join": "as newer"}.get(joined.kept_because)
             SEEN[
                 f"joins kept {kept}" if kept else "joins held back" if joined.join.held_back else "joins"
             ] += 1

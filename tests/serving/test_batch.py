@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.batch import decide as batch
+from banditflow.batch.checked_rows import BadRowError
 from banditflow.batch.decide import decide_table, parse_batch_columns
 from banditflow.errors import DataError
 from banditflow.logs.dialect import Dialect
@@ -149,9 +150,12 @@ def test_a_column_takes_actions_out(rig, column):
     ]
 
 
-def test_a_feature_named_exclude_stays_a_feature(rig):
+def test_a_column_named_exclude_is_a_feature_only_on_request(rig):
     (rig.folder / "contexts.csv").write_text("age,exclude\n1,yes\n")
-    assert "excludes nothing" in " ".join(decide(rig)["notes"])
+    with pytest.raises(BadRowError, match="exclude") as caught:
+        decide(rig)
+    assert caught.value.line == 2
+    decide(rig, columns={"exclude": ""})
     assert logged(rig, "decisions")[0]["observation"] == {"age": 1, "exclude": "yes"}
 
 

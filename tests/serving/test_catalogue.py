@@ -172,11 +172,10 @@ def test_a_large_catalogue_needs_a_menu(rig):
     assert chances(rig, actions=["i5", "i6", "i7"], exclude=["i6"]) == {"i5": 0.5, "i7": 0.5}
 
 
-@pytest.mark.parametrize("column", ["catalogue_version", "slate", "slots"])
-def test_a_column_that_only_shares_a_name_stays_a_feature(rig, column):
-    report, _ = bring(rig, f"action,action_prob,reward,{column}\na,0.5,1,spring\n")
+def test_an_imported_column_named_slots_is_a_feature(rig):
+    report, _ = bring(rig, "action,action_prob,reward,slots\na,0.5,1,spring\n")
     part = RowRange(output=report.import_id, start=0, end=hours(0).end)
-    assert read_rows(rig.store, [part], 9).examples().contexts.observations == [{column: "spring"}]
+    assert read_rows(rig.store, [part], 9).examples().contexts.observations == [{"slots": "spring"}]
 
 
 def test_a_change_that_keeps_size_and_time_is_seen_and_a_lost_version_is_stored_again(rig):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from banditflow import BanditflowError, Client
-from banditflow.values import as_plain
+from banditflow.values import BadValueError, as_plain
 from tests.serving.servers import eventually, free_port, in_thread, logged
 
 
@@ -124,9 +124,8 @@ def test_a_bad_value_is_refused_before_anything_is_sent():
     with Client(f"http://127.0.0.1:{free_port()}") as client:
         renamed = next(pd.DataFrame({"a": [1], "user age": [2]}).itertuples())
         for observation in ({"x": object()}, FRAME, renamed, pd.Series([1, 2], ["a", "a"])):
-            with pytest.raises(BanditflowError) as caught:
+            with pytest.raises(BadValueError):
                 client.decide(observation, baseline_action="a")
-            assert isinstance(caught.value, TypeError)
         with pytest.raises(BanditflowError, match="exclude takes out"):
             client.decide([1], baseline_action="a", exclude=["a"])
         for event_id, reward in [("e", pd.NA), ("e", "much"), (pd.NA, 1), (np.nan, 1)]:

@@ -37,7 +37,7 @@ def erase(
 ) -> None:
     """Remove units from the store for good, and have the models that learned from them rebuilt."""
     from banditflow.retention import erase as step
-    from banditflow.tables.ids import read_ids
+    from banditflow.tables.mapping import read_ids
 
     if (further and not unit) or not (unit or units) or "" in (unit or ()):
         raise ConfigError("Name whom to erase, with --unit ID or --units FILE.")

@@ -18,7 +18,7 @@ from banditflow.store.lazy_rows import SpillFile
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.rows import COLUMNS, RowRange, Rows, metric_in, opened, row_files
 from banditflow.store.store import StoreFiles
-from banditflow.store.units import VISIT, LearnedUnits
+from banditflow.store.units import LearnedUnits
 from banditflow.times import to_ms
 
 BATCH_ROWS, BATCH_BYTES = 65_536, 8 * 2**20
@@ -172,10 +172,6 @@ def read_extremes(files: StoreFiles, parts: Sequence[RowRange], *, by_unit: bool
 
 def read_units(files: StoreFiles, part: RowRange) -> pa.Table:
     return scan_table(files, part, ["time_ms", "unit_id", "holdout", "reward"], HAS_UNIT, with_holdout=True)
-
-
-def read_visits(files: StoreFiles, part: RowRange, limit: int) -> pa.Table:
-    return scan_table(files, part, VISIT, HAS_UNIT, max_rows=limit)
 
 
 def read_holdout_metric(files: StoreFiles, part: RowRange, name: str) -> pa.Table:

@@ -12,8 +12,8 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.orm import Session
 
 from banditflow.demo import home, live
-from banditflow.demo.database import postgresql
 from banditflow.demo.sqlite_locks import CONNECT_ARGS
+from banditflow.demo.stack import postgresql
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import World
 from banditflow.errors import ConfigError, DataError

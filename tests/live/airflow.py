@@ -13,8 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from banditflow.demo import home
-from banditflow.demo.database import SQLITE
-from banditflow.demo.stack import Stack
+from banditflow.demo.stack import SQLITE, Stack
 
 
 def eventually(look, what, seconds=240):

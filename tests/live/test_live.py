@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from banditflow.demo import home
-from banditflow.demo.database import postgresql
+from banditflow.demo.stack import postgresql
 from banditflow.steps import deploy, evaluate, train, trial_states
 from banditflow.steps.options import TrainOptions
 from banditflow.times import Span, Windows, now

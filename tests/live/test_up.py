@@ -7,7 +7,7 @@ import httpx
 import pytest
 from sqlalchemy import make_url
 
-from banditflow.demo.database import postgresql
+from banditflow.demo.stack import postgresql
 from banditflow.errors import ConfigError
 from tests.live.airflow import eventually, new_database, sql
 from tests.live.up import listening, started

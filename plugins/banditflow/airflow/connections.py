@@ -1,4 +1,4 @@
-"""Airflow's connections as a session: credentials, role, region, endpoints and TLS settings."""
+"""Reach clouds, databases and Ray through Airflow's connections."""
 
 import json
 import os
@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 
     from banditflow.store.store import Store
 
-clock: Clock = now  # which the demo sets back
+_S3_SETTINGS = ("proxies", "proxies_config", "client_cert", "s3", "retries", "signature_version")
+clock: Clock = now  # the demo replaces it, to replay past days
 
 
 class ConnectionSession(Session):
-    """It looks the connection up when first used, which blocks: a trigger must use it in a thread."""
+    """A Session that looks up a connection when it is first used. That blocks, so a trigger uses a thread."""
 
     def __init__(self, connection: str | None, region: str | None, **others: str | None) -> None:
         super().__init__(region)
@@ -37,11 +38,11 @@ class ConnectionSession(Session):
         return self._clients["ray"]
 
     def webhook(self, connection: str) -> str:
-        found = _looked_up(connection, "monitor.webhook")
-        fields = {key: getattr(found, key) for key in ("conn_type", "host", "schema", "password", "port")}
+        target = _look_up(connection, "monitor.webhook")
+        fields = {key: getattr(target, key) for key in ("conn_type", "host", "schema", "password", "port")}
         # A connection that was written as an address has its path as schema, and its query as extras.
         return webhook_address(
-            fields | {"query": None if found.schema in (None, "", "http", "https") else found.extra_dejson}
+            fields | {"query": None if target.schema in (None, "", "http", "https") else target.extra_dejson}
         )
 
     def warehouse(self, connection: str) -> Warehouse:
@@ -50,30 +51,18 @@ class ConnectionSession(Session):
     def _credentials(self, cloud: str) -> dict[str, Any]:
         if not (name := self._others.get(cloud)):
             return {}
-        return (google_options if cloud == "gcp" else azure_options)(_looked_up(name, f"{cloud}.connection"))
+        return (google_options if cloud == "gcp" else azure_options)(_look_up(name, f"{cloud}.connection"))
 
     def _new_client(self, service: str) -> Any:
         return self._hook(service).get_conn()
 
     def _s3_options(self) -> dict[str, Any]:
         hook = self._hook("s3")
-        config = hook.config
         return {
             "session": hook.get_session(hook.region_name, deferrable=True),
             "endpoint_url": hook.conn_config.get_service_endpoint_url("s3"),
             "client_kwargs": {"region_name": hook.region_name, "verify": hook.verify},
-            "config_kwargs": {
-                option: value
-                for option in (
-                    "proxies",
-                    "proxies_config",
-                    "client_cert",
-                    "s3",
-                    "retries",
-                    "signature_version",
-                )
-                if (value := getattr(config, option))
-            },
+            "config_kwargs": {name: value for name in _S3_SETTINGS if (value := getattr(hook.config, name))},
         }
 
     def _hook(self, service: str) -> "AwsBaseHook":
@@ -81,13 +70,13 @@ class ConnectionSession(Session):
 
         connection = self._connection or AwsBaseHook.default_conn_name
         hook = AwsBaseHook(connection, region_name=self.region, client_type=service)
-        # The hook would fall back on the worker's own credentials, which may be another account's.
+        # Otherwise the hook would fall back on the worker's credentials, which may be another account's.
         if self._connection and not hook.conn_config:
             raise ConfigError(f"aws.connection is {connection!r}, but Airflow has no such connection.")
         return hook
 
 
-def _looked_up(name: str, setting: str) -> Connection:
+def _look_up(name: str, setting: str) -> Connection:
     try:
         return BaseHook.get_connection(name)
     except AirflowNotFoundException:
@@ -95,9 +84,10 @@ def _looked_up(name: str, setting: str) -> Connection:
 
 
 def open_warehouse(name: str) -> Warehouse:
+    """Open the SQL database of the connection with this name."""
     from airflow.providers.common.sql.hooks.sql import DbApiHook
 
-    connection = _looked_up(name, "A query's or a table's connection")
+    connection = _look_up(name, "A query's or a table's connection")
     try:
         hook = connection.get_hook()
     except AirflowException as error:
@@ -112,7 +102,7 @@ def open_warehouse(name: str) -> Warehouse:
 
 
 def _ray_client(name: str) -> Any:
-    connection = _looked_up(name, "ray.connection")
+    connection = _look_up(name, "ray.connection")
     host, verify = connection.host or "", connection.extra_dejson.get("verify", True)
     if not host or "@" in host:
         raise ConfigError(
@@ -129,7 +119,7 @@ def _ray_client(name: str) -> Any:
 
 
 def reach_of(experiment: Experiment) -> dict[str, Any]:
-    """Enough of an experiment to find its services and its ledger. A triggerer may not have its file."""
+    """Return the settings that lead to an experiment's ledger and services. A triggerer may lack its file."""
     aws = experiment.aws.model_dump(include={"connection", "region", "dynamodb"}, exclude_none=True)
     ray = {"ray": {"connection": experiment.ray.connection}} if experiment.ray else {}
     clouds = experiment.model_dump(include={"gcp", "azure"}, exclude_defaults=True)
@@ -137,6 +127,7 @@ def reach_of(experiment: Experiment) -> dict[str, Any]:
 
 
 def open_store(experiment: Experiment) -> "Store":
+    """Open an experiment's store with the connections that it names."""
     from banditflow.store.store import Store
 
     aws, others = experiment.aws, {"gcp": experiment.gcp.connection, "azure": experiment.azure.connection}
@@ -144,6 +135,7 @@ def open_store(experiment: Experiment) -> "Store":
 
 
 def google_options(connection: Connection) -> dict[str, Any]:
+    """Turn a Google Cloud connection into the options of gcsfs."""
     extra = _extra(
         connection, "impersonation_chain", "key_secret_name", "credential_config_file", "idp_issuer_url"
     )
@@ -163,6 +155,7 @@ def google_options(connection: Connection) -> dict[str, Any]:
 
 
 def azure_options(connection: Connection) -> dict[str, Any]:
+    """Turn an Azure connection into the options of adlfs."""
     extra = _extra(connection, "managed_identity_client_id", "workload_identity_tenant_id")
     if "connection_string" in extra:
         return {"connection_string": extra["connection_string"]}
@@ -172,23 +165,23 @@ def azure_options(connection: Connection) -> dict[str, Any]:
         raise ConfigError(
             f"The connection {connection.conn_id!r} names no storage account. Give it as the host."
         )
-    where = {"account_name": account, **({"account_host": host} if "." in host else {})}
+    account_options = {"account_name": account, **({"account_host": host} if "." in host else {})}
     if "tenant_id" in extra:
         client = {"client_id": connection.login, "client_secret": connection.password}
-        return where | client | {"tenant_id": extra["tenant_id"]}
+        return account_options | client | {"tenant_id": extra["tenant_id"]}
     if "sas_token" in extra:
-        return where | {"sas_token": extra["sas_token"].rpartition("?")[2]}
-    return where | {
+        return account_options | {"sas_token": extra["sas_token"].rpartition("?")[2]}
+    return account_options | {
         "account_key": extra.get("shared_access_key") or extra.get("account_key") or connection.password
     }
 
 
 def _extra(connection: Connection, *unsupported: str) -> dict[str, Any]:
-    """Passing over one of these would act as somebody else than the connection says."""
+    """Return a connection's extras. Refuse `unsupported` ones, since ignoring them would change identity."""
     extra = {key.rpartition("__")[2]: value for key, value in connection.extra_dejson.items() if value}
-    if given := next(filter(extra.get, unsupported), None):
+    if key := next(filter(extra.get, unsupported), None):
         raise ConfigError(
-            f"The connection {connection.conn_id!r} has {given}, which banditflow cannot use. "
+            f"The connection {connection.conn_id!r} has {key}, which banditflow cannot use. "
             "Give one with a key, or none, for the worker's own identity."
         )
     return extra

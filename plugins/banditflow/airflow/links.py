@@ -10,6 +10,7 @@ JOB_URL, RESULT_URL = "job_url", "result_url"
 
 
 def result_url(dag_id: str, output: str) -> str:
+    """Return the address of the page of a join, a model or an evaluation."""
     base = conf.get("api", "base_url", fallback="")
     return f"{base.rstrip('/')}/banditflow/dags/{quote(dag_id)}/{output}"
 
@@ -22,6 +23,8 @@ class _PushedLink(BaseOperatorLink):
 
 
 class RemoteJobLink(_PushedLink):
+    """Leads to the job in its service's console."""
+
     name = "Remote job"
 
     @property
@@ -30,6 +33,8 @@ class RemoteJobLink(_PushedLink):
 
 
 class ResultLink(_PushedLink):
+    """Leads to the page of what the task made."""
+
     name = "Result"
 
     @property

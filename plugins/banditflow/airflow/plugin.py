@@ -15,6 +15,8 @@ class _Tab:
 
 
 class BanditflowPlugin(AirflowPlugin):
+    """Registers the two pages, and the app that serves them."""
+
     name = "banditflow"
     fastapi_apps = [{"app": _Tab(), "url_prefix": "/banditflow", "name": "banditflow"}]  # noqa: RUF012
     external_views = [  # noqa: RUF012

@@ -4,6 +4,7 @@ from typing import Any
 
 
 def provider_info() -> dict[str, Any]:
+    """Return what Airflow's provider discovery asks for."""
     return {
         "package-name": "banditflow",
         "name": "banditflow",

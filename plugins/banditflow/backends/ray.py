@@ -7,7 +7,7 @@ import httpx
 
 from banditflow.backends import transfer
 from banditflow.backends.service import LAST_LINES, Status, UnavailableError
-from banditflow.config.trials import Ray, Resources
+from banditflow.config.trials import Ray
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.store.store import Store
@@ -16,6 +16,8 @@ _NO_NODE = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT")
 
 
 class RayJobs:
+    """The Service for a Ray cluster. A handle is a job's submission id."""
+
     kind: ClassVar[str] = "Ray job"
 
     def __init__(self, store: Store) -> None:
@@ -24,7 +26,7 @@ class RayJobs:
 
     def status(self, handle: str) -> Status:
         try:
-            job = self.ask("GET", handle)
+            job = self.request("GET", handle)
         except httpx.HTTPError as error:
             return Status("unknown", repr(error))
         if job is None:  # a head that restarts forgets its jobs
@@ -44,19 +46,21 @@ class RayJobs:
         )
 
     def cancel(self, handle: str) -> None:
-        self.ask("POST", f"{handle}/stop")
+        self.request("POST", f"{handle}/stop")
 
     def last_lines(self, handle: str) -> list[str]:
         try:
-            return str((self.ask("GET", f"{handle}/logs") or {}).get("logs", "")).splitlines()[-LAST_LINES:]
+            return str((self.request("GET", f"{handle}/logs") or {}).get("logs", "")).splitlines()[
+                -LAST_LINES:
+            ]
         except httpx.HTTPError as error:
             return [f"(The job's log cannot be read: {error!r})"]
 
     def link(self, handle: str) -> str:
         return f"{str(self._session.ray(self._connection).base_url).rstrip('/')}/#/jobs/{handle}"
 
-    def ask(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        """Ray's answer, or None if it knows no such job."""
+    def request(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Call the Jobs API, and return its answer; None if it knows no such job."""
         answer = self._session.ray(self._connection).request(method, f"api/jobs/{path}", json=body)
         if answer.status_code in (401, 403):
             raise ConfigError(
@@ -70,32 +74,31 @@ class RayJobs:
         return None if answer.status_code == 404 else answer.raise_for_status().json()
 
 
-class RayWork:
+class RayWork(transfer.SpecWork):
+    """The Work of running one spec on Ray."""
+
     def __init__(self, store: Store, spec: Spec, settings: Ray) -> None:
-        self._store, self._spec, self._settings = store, spec, settings
-        self.service, self.output = RayJobs(store), spec.id
+        super().__init__(store, spec)
+        self._settings, self.service = settings, RayJobs(store)
         self.timeout, self.poll = settings.timeout, settings.poll
 
     def submit(self, name: str) -> str:
         try:
-            if self.service.ask("GET", name) is None:
-                self.service.ask("POST", "", self._request(name))
+            if self.service.request("GET", name) is None:
+                self.service.request("POST", "", self._submission(name))
         except httpx.HTTPError as error:  # Ray answers 500 to a name that is taken, too
             if self.service.status(name).state in ("missing", "unknown"):
                 raise UnavailableError(f"Ray takes no job just now: {error!r}") from None
         return name
 
-    def collect(self, name: str, handle: str) -> None:
-        transfer.collect(self._store, self._spec, name)
-
-    def _request(self, name: str) -> dict[str, Any]:
-        settings, own = self._settings, getattr(self._spec, "resources", Resources())
+    def _submission(self, name: str) -> dict[str, Any]:
+        settings, resources = self._settings, self._resources
         arguments = [str(self._store.root), save_spec(self._store, self._spec), self.output, name]
         return {
             "submission_id": name,
             "entrypoint": shlex.join([settings.python, "-m", "banditflow.cli.container", "job", *arguments]),
-            "entrypoint_num_cpus": own.cpus or settings.cpus,
-            "entrypoint_num_gpus": settings.gpus if own.gpus is None else own.gpus,
+            "entrypoint_num_cpus": resources.cpus or settings.cpus,
+            "entrypoint_num_gpus": settings.gpus if resources.gpus is None else resources.gpus,
             "runtime_env": settings.runtime_env,
             "metadata": {"experiment": self._store.experiment.name},
         }

@@ -1,4 +1,4 @@
-"""Which back end, if any, an experiment gives a spec to."""
+"""Choose the back end that runs a spec."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,7 @@ SERVICES: dict[str, Callable[[Store], Service]] = {
 
 
 def remote_work(store: Store, spec: Spec) -> Work | None:
+    """Return the Work that runs a spec elsewhere; None if the experiment runs it in the task."""
     aws, ray = store.experiment.aws, store.experiment.ray
     if isinstance(spec, JoinSpec):
         return JoinWork(store, spec, aws.athena) if aws.athena and spec.files else None

@@ -1,4 +1,4 @@
-"""What a remote back end offers. Waiting, retrying and remembering are Airflow's part."""
+"""The interface of a remote back end. Waiting and retrying are left to airflow/task_runner.py."""
 
 import re
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ LAST_LINES = 100  # of a failed job's log; enough for a traceback
 
 
 class JobError(Exception):
-    """A remote job ended badly, and another attempt may not."""
+    """A remote job ended badly, but another attempt may succeed."""
 
 
 class PreemptedError(JobError):
-    """A remote job lost its machine, through no fault of its own."""
+    """A remote job lost its machine, which is not the job's fault."""
 
 
 class UnavailableError(JobError):
@@ -25,7 +25,9 @@ class UnavailableError(JobError):
 
 @dataclass(frozen=True)
 class Status:
-    # Unknown means that the service gives no answer just now. Paused is said by the ledger, of a trial.
+    """How a remote job stands."""
+
+    # "unknown" means that the service does not answer just now. "paused" comes from the ledger, for a trial.
     state: Literal["running", "succeeded", "failed", "missing", "unknown", "paused"]
     detail: str = ""
     permanent: bool = False  # another attempt would fail in the same way
@@ -33,31 +35,32 @@ class Status:
 
 
 class Service(Protocol):
-    """Knows jobs by their handles alone, so that a trigger can use it without the experiment."""
+    """Looks after running jobs. It needs only their handles, so a trigger can use it."""
 
     kind: ClassVar[str]
 
-    def status(self, handle: str) -> Status: ...
+    def status(self, handle: str) -> Status:
+        """Return the job's status."""
 
     def cancel(self, handle: str) -> None:
-        """Does nothing to a job that has ended or is missing."""
+        """Stop the job, unless it has ended or is missing."""
 
     def last_lines(self, handle: str) -> list[str]:
-        """The end of the job's own log."""
+        """Return the end of the job's log."""
 
     def link(self, handle: str) -> str:
-        """The job's page in the service's console."""
+        """Return the address of the job's page in the service's console."""
 
 
 class Work(Protocol):
-    """One thing for a service to make."""
+    """One output for a service to make: how to submit its job, and how to collect the result."""
 
     @property
     def service(self) -> Service: ...
 
     @property
     def output(self) -> str:
-        """An id that changes when what is wanted does."""
+        """The id of what is to be made. It changes when the inputs do."""
 
     @property
     def timeout(self) -> timedelta: ...
@@ -72,7 +75,7 @@ class Work(Protocol):
         """Publish what the job made."""
 
 
-def job_name(experiment: str, output: str, asker: object, attempt: int) -> str:
-    """Legal in every service, and never that of another asker's job."""
-    tail = f"-{output}-{digest(asker)[:8]}-{attempt}"
+def job_name(experiment: str, output: str, owner: object, attempt: int) -> str:
+    """Return a name that every service accepts, and that no other owner's job has."""
+    tail = f"-{output}-{digest(owner)[:8]}-{attempt}"
     return re.sub("[^A-Za-z0-9]+", "-", experiment)[: MAX_NAME - len(tail)].rstrip("-") + tail

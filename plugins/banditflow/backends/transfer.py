@@ -1,4 +1,4 @@
-"""A job's inputs and output on their way to and from another machine. Only its task publishes."""
+"""Move a job's inputs to another machine, and its output back. Only the job's task publishes the output."""
 
 import tarfile
 from collections.abc import Iterable
@@ -8,18 +8,19 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel, ValidationError
 
+from banditflow.config.trials import Resources
 from banditflow.errors import ConfigError, NoRowsError
 from banditflow.jobs.evaluate.spec import EvaluateSpec
 from banditflow.jobs.spec import Spec, load_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.storage.location import Location
 from banditflow.store.outputs import folder_of
-from banditflow.store.store import StoreFiles
+from banditflow.store.store import Store, StoreFiles
 
 _KINDS: dict[str, type[Spec]] = {kind.prefix: kind for kind in (TrainSpec, EvaluateSpec)}
 _REPORT, _FILES = "report.json", "files"
 _ARCHIVE = "output/model.tar.gz"  # as SageMaker names it
-PERMANENT = "A retry would not help: "  # how a job marks a fault of the data or the settings
+PERMANENT = "A retry would not help: "  # marks a fault of the data or settings; a job can only return text
 
 
 class _Report(BaseModel):
@@ -28,23 +29,25 @@ class _Report(BaseModel):
 
 
 def scratch(files: StoreFiles, job: str) -> Location:
-    """Where one job's inputs and outputs lie until they are published."""
+    """Return the folder that holds one job's inputs and output until the output is published."""
     return files.root / "scratch" / job
 
 
 def files_of(files: StoreFiles, outputs: Iterable[str]) -> list[str]:
-    """Every path in the store that reading these outputs takes."""
-    found = list(filter(None, map(files.outputs.find, outputs)))
-    catalogues = sorted({version for each in found for version in each.result.get("catalogues", ())})
+    """List every path in the store that is needed to read these outputs."""
+    manifests = list(filter(None, map(files.outputs.find, outputs)))
+    catalogues = sorted(
+        {version for manifest in manifests for version in manifest.result.get("catalogues", ())}
+    )
     return [
         path
-        for manifest in (*found, *filter(None, map(files.outputs.find, catalogues)))
+        for manifest in (*manifests, *filter(None, map(files.outputs.find, catalogues)))
         for path in (f"{folder_of(manifest.id)}/manifest.json", *map(manifest.path, manifest.files))
     ]
 
 
 def run(files: StoreFiles, spec_path: str, output: str, folder: Path) -> None:
-    """Run a stored spec, and leave in `folder` what `collect` takes."""
+    """Run a stored spec, and leave its files and its report in `folder`."""
     advice = f"The banditflow here does not read {spec_path} as Airflow's wrote it. Give both one version."
     try:
         spec = load_spec(files, _KINDS[output.partition("-")[0]], spec_path)
@@ -55,34 +58,36 @@ def run(files: StoreFiles, spec_path: str, output: str, folder: Path) -> None:
     (folder / _FILES).mkdir(parents=True, exist_ok=True)
     try:
         report = _Report(result=spec.run(files, folder / _FILES).model_dump(mode="json"))
-    except NoRowsError as nothing:
-        report = _Report(no_rows=str(nothing))
+    except NoRowsError as error:
+        report = _Report(no_rows=str(error))
     (folder / _REPORT).write_text(report.model_dump_json(), encoding="utf-8")
 
 
 def run_and_deliver(files: StoreFiles, spec_path: str, output: str, job: str) -> None:
-    """For a machine that reaches the store: do what SageMaker does around `run`."""
+    """Run a spec on a machine that reaches the store, and upload the output as SageMaker would."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
-        run(files, spec_path, output, made := Path(folder, "made"))
+        run(files, spec_path, output, output_folder := Path(folder, "made"))
         with tarfile.open(packed := Path(folder, "packed"), "w:gz") as archive:
-            archive.add(made, ".")
+            archive.add(output_folder, ".")
         (scratch(files, job) / _ARCHIVE).upload(packed)
 
 
-def collect(files: StoreFiles, spec: Spec, job: str) -> None:
-    place = scratch(files, job)
-    with (
-        TemporaryDirectory(prefix="banditflow-") as folder,
-        (place / _ARCHIVE).open() as packed,
-        tarfile.open(fileobj=packed, mode="r|gz") as archive,
-    ):
-        archive.extractall(folder, filter="data")
-        _publish(files, spec, Path(folder))
-    place.fs.rm(place.path, recursive=True)
+class SpecWork:
+    """A spec that another machine runs. Ray and SageMaker each add how to submit it."""
 
+    def __init__(self, store: Store, spec: Spec) -> None:
+        self._store, self._spec, self.output = store, spec, spec.id
+        self._resources = spec.resources if isinstance(spec, TrainSpec) else Resources()
 
-def _publish(files: StoreFiles, spec: Spec, folder: Path) -> None:
-    report = _Report.model_validate_json((folder / _REPORT).read_bytes())
-    if report.no_rows:
-        raise NoRowsError(report.no_rows)
-    files.outputs.publish(spec.id, folder / _FILES, RootModel[dict[str, Any]](report.result))
+    def collect(self, name: str, handle: str) -> None:
+        """Publish the archive that the job delivered, and delete the job's working files."""
+        place = scratch(self._store, name)
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            with (place / _ARCHIVE).open() as packed, tarfile.open(fileobj=packed, mode="r|gz") as archive:
+                archive.extractall(folder, filter="data")
+            report = _Report.model_validate_json(Path(folder, _REPORT).read_bytes())
+            if report.no_rows:
+                raise NoRowsError(report.no_rows)
+            result = RootModel[dict[str, Any]](report.result)
+            self._store.outputs.publish(self.output, Path(folder, _FILES), result)
+        place.fs.rm(place.path, recursive=True)

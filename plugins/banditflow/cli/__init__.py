@@ -6,12 +6,13 @@ from pathlib import Path
 from banditflow.errors import BanditflowError, explain_missing_dependency
 from banditflow.formatting import for_terminal, log_to_terminal
 
-# Known by the modules of their errors, since importing those takes long.
+# A cloud's error is recognised by its module's name, since importing the libraries is slow.
 _CLOUDS = {"botocore": "AWS", "azure": "Azure", "gcsfs": "Google Cloud", "google": "Google Cloud"}
 
 
 def main() -> None:
-    sys.path.append(str(Path.cwd()))  # for a learner of your own; last, so that it hides nothing
+    """Run the command, and turn an expected error into one line and a non-zero exit."""
+    sys.path.append(str(Path.cwd()))  # for a user's learner; last, so that it hides no installed package
     log_to_terminal()
     try:
         with explain_missing_dependency():

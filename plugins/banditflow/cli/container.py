@@ -17,13 +17,14 @@ from banditflow.store.store import StoreFiles
 
 
 def train(base: Path) -> None:
+    """Run a spec as a SageMaker training job, whose files lie under `base`."""
     try:
-        given = json.loads((base / "input/config/hyperparameters.json").read_bytes())
-        print(f"Making {given['output']}.", flush=True)
+        settings = json.loads((base / "input/config/hyperparameters.json").read_bytes())
+        print(f"Making {settings['output']}.", flush=True)
         with TemporaryDirectory(prefix="banditflow-") as store:
-            _lay_out(base / "input/data", given["spec"], Path(store))
-            _link_checkpoints(base / "checkpoints", StoreFiles(store), given["output"])
-            transfer.run(StoreFiles(store), given["spec"], given["output"], base / "model")
+            _lay_out(base / "input/data", settings["spec"], Path(store))
+            _link_checkpoints(base / "checkpoints", StoreFiles(store), settings["output"])
+            transfer.run(StoreFiles(store), settings["spec"], settings["output"], base / "model")
     except Exception as error:
         kind = transfer.PERMANENT if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
         (base / "output").mkdir(parents=True, exist_ok=True)
@@ -32,6 +33,7 @@ def train(base: Path) -> None:
 
 
 def serve() -> None:
+    """Serve the experiment that the environment names, as a SageMaker endpoint."""
     from banditflow.backends.aws.endpoint import EXPERIMENT_VARIABLE
     from banditflow.serving import process
     from banditflow.storage.location import Location
@@ -68,6 +70,7 @@ def _link_checkpoints(synced: Path, files: StoreFiles, output: str) -> None:
 
 
 def main() -> None:
+    """Run what the arguments name."""
     log_to_terminal("%(levelname)s:     %(message)s")
     logging.getLogger().setLevel(logging.INFO)
     try:

@@ -1,4 +1,4 @@
-"""Commands for a first look."""
+"""The commands under "Try it"."""
 
 import shlex
 import shutil
@@ -20,7 +20,7 @@ from banditflow.errors import ConfigError
 if TYPE_CHECKING:
     from banditflow.demo.simulation import WindowOutcome
 
-AT_EACH_END = 4  # of a long table
+AT_EACH_END = 4  # the rows shown at each end of a long table
 HomeFolder = Annotated[
     Path, typer.Option(help="Where to keep the experiment, its store and a private Airflow.")
 ]
@@ -37,22 +37,21 @@ def demo(
 ) -> None:
     """Watch the real server and the real DAG learn Statlog Shuttle. Replaces an earlier demo."""
     from banditflow.demo.campaign.customers import CUSTOMERS
-    from banditflow.demo.campaign.replay import replay as replay_campaign
     from banditflow.demo.home import Home
-    from banditflow.demo.replay import EVENTS, replay
+    from banditflow.demo.replay import EVENTS, replay, replay_campaign
 
     if campaign and catalogue:
         raise ConfigError("Choose either --campaign or --catalogue.")
     project = Home(home, "demo", "campaign" if campaign else "shop" if catalogue else "shuttle")
     if campaign:
         progress(f"Replaying {windows} days of e-mail to {CUSTOMERS:,} customers, with Airflow's two DAGs.")
-        outcomes = _followed(replay_campaign(project, windows), windows)
+        outcomes = _with_progress(replay_campaign(project, windows), windows)
     else:
         progress(f"Replaying {windows} hours of {EVENTS:,} decisions each; after each, Airflow runs the DAG.")
-        outcomes = _followed(replay(project, windows, catalogue=catalogue), windows)
-    command, config = _own_command(), _shortest(project.config)
+        outcomes = _with_progress(replay(project, windows, catalogue=catalogue), windows)
+    command, config = _command_name(), _shortest(project.config)
     # Only labelled data has a regret.
-    shown = [each.summary() | ({"regret": None} if catalogue or campaign else {}) for each in outcomes]
+    shown = [outcome.summary() | ({"regret": None} if catalogue or campaign else {}) for outcome in outcomes]
     answer(
         as_json,
         {"windows": shown, "config": str(project.config)},
@@ -112,16 +111,10 @@ def init(
     except ValidationError as error:
         raise ConfigError(f"--{explain(error)}") from None
     written = home.init(project, name)
-    advice = (
-        f"Edit the actions in it, then start the server: {_own_command()} "
-        f"serve {shlex.quote(str(written[0]))}"
-    )
-    answer(
-        as_json,
-        {"config": str(written[0]), "files": written},
-        *(f"Wrote {path}" for path in written[::-1]),
-        advice,
-    )
+    config = str(written[0])
+    advice = f"Edit the actions in it, then start the server: {_command_name()} serve {shlex.quote(config)}"
+    lines = [f"Wrote {path}" for path in reversed(written)]
+    answer(as_json, {"config": config, "files": written}, *lines, advice)
 
 
 def simulate(
@@ -142,23 +135,21 @@ def simulate(
     from banditflow.demo import simulation
     from banditflow.demo.world import World
 
-    like = Experiment.load(config) if config else Experiment(name="simulation", store=".")
+    experiment = Experiment.load(config) if config else Experiment(name="simulation", store=".")
     if no_gate:
-        like = like.model_copy(update={"gate": like.gate.model_copy(update={"enabled": False})})
-    world = World(data, seed, _rates(click_rates), named=bool(like.features.given))
-    outcomes = _followed(simulation.simulate(world, like, windows=windows, events=events, seed=seed), windows)
+        experiment = experiment.model_copy(
+            update={"gate": experiment.gate.model_copy(update={"enabled": False})}
+        )
+    world = World(data, seed, _rates(click_rates), named=bool(experiment.features.given))
+    outcomes = _with_progress(
+        simulation.simulate(world, experiment, windows=windows, events=events, seed=seed), windows
+    )
     counted = outcomes[1:] or outcomes
     regret = sum(outcome.regret for outcome in counted) / len(counted)
-    summary = (
-        f"Regret {regret:.4f}: the share of "
-        f"decisions{' after the first window' * (windows > 1)} that missed the best action."
-    )
-    answer(
-        as_json,
-        {"regret": regret, "windows": [each.summary() for each in outcomes]},
-        *_by_window(outcomes),
-        summary,
-    )
+    decisions = "decisions after the first window" if windows > 1 else "decisions"
+    summary = f"Regret {regret:.4f}: the share of {decisions} that missed the best action."
+    content = {"regret": regret, "windows": [outcome.summary() for outcome in outcomes]}
+    answer(as_json, content, *_by_window(outcomes), summary)
 
 
 def _rates(text: str) -> tuple[float, float]:
@@ -173,26 +164,26 @@ def _rates(text: str) -> tuple[float, float]:
     return low, high
 
 
-def _followed(outcomes: Iterable["WindowOutcome"], windows: int) -> list["WindowOutcome"]:
-    seen = []
+def _with_progress(outcomes: Iterable["WindowOutcome"], windows: int) -> list["WindowOutcome"]:
+    finished = []
     for outcome in outcomes:
-        seen.append(outcome)
-        progress(f"Window {len(seen)} of {windows}: reward {figure(outcome.reward)}")
-    return seen
+        finished.append(outcome)
+        progress(f"Window {len(finished)} of {windows}: reward {figure(outcome.reward)}")
+    return finished
 
 
 def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
-    rewards = [each.reward for each in outcomes]
+    rewards = [outcome.reward for outcome in outcomes]
     first, last = figure(rewards[0]), figure(rewards[-1])
     yield ""
-    yield (
-        f"The mean reward went from {first} to {last} in {len(rewards):,} windows."
-        if rewards[1:]
-        else f"The mean reward was {first}, before any learning."
-    )
-    if rewards[1:]:
+    if len(rewards) > 1:
+        yield f"The mean reward went from {first} to {last} in {len(rewards):,} windows."
         yield from ("", *curve(rewards))
-    rows = [(str(number), figure(each.reward), each.happened) for number, each in enumerate(outcomes, 1)]
+    else:
+        yield f"The mean reward was {first}, before any learning."
+    rows = [
+        (str(number), figure(outcome.reward), outcome.happened) for number, outcome in enumerate(outcomes, 1)
+    ]
     if len(rows) > 2 * AT_EACH_END + 1:
         rows[AT_EACH_END:-AT_EACH_END] = [("...", "", "")]
     yield from ("", listing(["Window", "Reward", "What happened then"], rows, (0, 1)), "")
@@ -202,8 +193,8 @@ def _shortest(path: Path) -> str:
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 
-def _own_command() -> str:
-    """As it was called, unless its environment is active."""
+def _command_name() -> str:
+    """Return how to call this command again: by its path, unless its environment is active."""
     called = Path(sys.argv[0])
     if called.name != "banditflow" or shutil.which("banditflow") == str(called):
         return "banditflow"

@@ -14,7 +14,7 @@ OWN_TAG = "banditflow:experiment"
 
 
 def _like(pattern: str, advice: str) -> AfterValidator:
-    """botocore sends whatever it is given, so names are checked here, where the error can name its key."""
+    """Check a name against a pattern here, where the error can name its key. botocore sends anything."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -51,12 +51,16 @@ TagValue = Annotated[str, _like(r"[\w .:/=+@-]{0,256}", "use up to 256 letters, 
 
 
 class DynamoDb(Section):
+    """The section `aws.dynamodb`."""
+
     table: Annotated[str, _name(255, shortest=3)]
     """With partition key `experiment` (string) and sort key `number` (number). Experiments with different
     names may share it."""
 
 
 class Athena(Section):
+    """The section `aws.athena`."""
+
     database: Annotated[str, _like(r"[a-z0-9_]{1,255}", "use lower-case letters, digits and underscores")]
     """A Glue database, in which the join creates one table."""
     workgroup: Annotated[str, _name(128)] = "primary"
@@ -66,6 +70,8 @@ class Athena(Section):
 
 
 class TrainingJob(Section):
+    """The sections `aws.training` and `aws.evaluation`."""
+
     instance_type: InstanceType = "ml.m5.large"
     """The job's machine."""
     volume_gb: int = Field(30, ge=1, le=16384)
@@ -77,6 +83,8 @@ class TrainingJob(Section):
 
 
 class Endpoint(Section):
+    """The section `aws.endpoint`."""
+
     name: Annotated[
         str,
         _like(
@@ -97,6 +105,8 @@ class Endpoint(Section):
 
 
 class Firehose(Section):
+    """The section `aws.firehose`."""
+
     decisions: Annotated[str, _name(64)]
     """A stream that delivers to a location in `logs.decisions`."""
     rewards: Annotated[str, _name(64)] | None = None
@@ -104,6 +114,8 @@ class Firehose(Section):
 
 
 class CloudWatch(Section):
+    """The section `aws.cloudwatch`."""
+
     namespace: Annotated[
         str, _like(r"(?!AWS/|:)[A-Za-z0-9._/#: -]{1,255}", "use letters, digits and ._-/#:, not under AWS/")
     ] = "banditflow"
@@ -111,6 +123,8 @@ class CloudWatch(Section):
 
 
 class Vpc(Section):
+    """The section `aws.vpc`."""
+
     subnets: tuple[NetworkId, ...] = Field(min_length=1, max_length=16)
     """The ids of up to 16."""
     security_groups: tuple[NetworkId, ...] = Field(min_length=1, max_length=5)
@@ -118,6 +132,8 @@ class Vpc(Section):
 
 
 class Aws(Section):
+    """The section `aws`."""
+
     connection: str | None = None
     """The Airflow connection of tasks and triggers. By default `aws_default`, or boto3's own search."""
     region: Annotated[str, _like(r"[a-z]+(-[a-z]+)+-\d+", "give a region like eu-west-1")] | None = None
@@ -161,5 +177,6 @@ class Aws(Section):
 
     @property
     def parts_needing_s3(self) -> list[str]:
+        """The sections that are switched on, and that need a store in S3."""
         parts = ("athena", "training", "evaluation", "endpoint", "firehose")
         return [f"aws.{part}" for part in parts if getattr(self, part)]

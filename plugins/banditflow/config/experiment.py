@@ -24,15 +24,7 @@ from banditflow.config.serving import Baseline, ServingConfig
 from banditflow.config.trials import Ray, TrialConfig, Trials
 from banditflow.errors import ConfigError
 from banditflow.schema import MAX_ACTIONS
-from banditflow.times import (
-    Duration,
-    Span,
-    Windows,
-    check_cron,
-    check_zone,
-    show_duration,
-    whole_days,
-)
+from banditflow.times import Duration, Span, Windows, check_cron, check_zone, show_duration, whole_days
 
 MAX_FILE_BYTES = 1_000_000
 MAX_LIMITS = 20
@@ -104,7 +96,7 @@ class Experiment(Section):
     learner: AnyLearner = DefaultLearnerConfig()
     trials: Annotated[Trials | None, SWITCH] = None
     gate: Annotated[
-        Gate, BeforeValidator(lambda given: {"enabled": given} if isinstance(given, bool) else given)
+        Gate, BeforeValidator(lambda value: {"enabled": value} if isinstance(value, bool) else value)
     ] = Gate()
     health: Health = Health()
     guardrails: Guardrails = Field(default_factory=dict, max_length=MAX_GUARDRAILS)
@@ -123,29 +115,21 @@ class Experiment(Section):
         :param path: The experiment's file.
         """
         path = Path(path)
-        try:
-            return cls.model_validate(read_yaml(path), context={"base": path.resolve().parent})
-        except ValidationError as error:
-            raise ConfigError(f"{path}: {explain(error)}") from None
+        return cls.parse(read_yaml(path), path, context={"base": path.resolve().parent})
 
     @field_validator("name")
     @classmethod
     def _usable_as_dag_id(cls, name: str) -> str:
-        letters = name.replace("-", "").replace("_", "").replace(".", "")
-        if (
-            not (letters.isascii() and letters.isalnum() and name[0].isalnum())
-            or len(name) > 200
-            or ".." in name
-        ):
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,199}", name) or ".." in name:
             raise ValueError("use up to 200 letters, digits, hyphens, underscores and single dots")
         return name
 
     @field_validator("actions", mode="before")
     @classmethod
-    def _list_the_actions(cls, given: Any) -> Any:
-        if given is None:
+    def _list_the_actions(cls, value: Any) -> Any:
+        if value is None:
             return None
-        actions = range(1, given + 1) if type(given) is int else given
+        actions = range(1, value + 1) if type(value) is int else value
         if (
             not isinstance(actions, list | tuple | range)
             or not 2 <= len(actions[: MAX_ACTIONS + 1]) <= MAX_ACTIONS
@@ -199,25 +183,28 @@ Config = str | Path | Experiment
 
 
 def trial_configs(experiment: Experiment) -> list[TrialConfig]:
-    """The candidates of a cycle, with their grids spread out; none without a `trials` section."""
+    """Return the candidates of a cycle, with their grids expanded; none without a `trials` section."""
     try:
-        return experiment.trials.contenders(experiment.learner, experiment.train) if experiment.trials else []
+        return experiment.trials.expand(experiment.learner, experiment.train) if experiment.trials else []
     except ValidationError as error:
         raise ValueError(f"a grid of trials.candidates: {explain(error)}") from None
 
 
 def windows_of(experiment: Experiment) -> Windows:
+    """Return the windows that the experiment's schedule cuts time into."""
     return Windows(experiment.schedule or "@hourly", experiment.timezone)
 
 
 def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
+    """Return the newest window that can get no more rewards at this moment."""
     return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
 
 
 def reach_of_decisions(experiment: Experiment, window: Span, *, dated: bool = False) -> Span:
-    """Beyond the window, to recognise a retry across its edge, and any rival for a unit's reward.
+    """Return the time whose decisions the join of a window must read.
 
-    A reward that is `dated` has no time of day, so every decision of its day is a rival.
+    It is wider than the window, to recognise a retry across the edge, and any other decision that a unit's
+    reward may belong to. A `dated` reward has no time of day, so it may belong to any decision of its day.
     """
     lookback, rivalry = experiment.join.lookback, experiment.rewards.rivalry
     start, end = window.start - rivalry, window.end + max(min(lookback, experiment.rewards.wait), rivalry)
@@ -228,12 +215,17 @@ def reach_of_decisions(experiment: Experiment, window: Span, *, dated: bool = Fa
 
 
 def needed_history(experiment: Experiment) -> timedelta:
+    """Return for how long logs must be kept, so that a window can be joined again."""
     return windows_of(experiment).usual + experiment.rewards.delay + experiment.join.horizon
 
 
 def earliest_reward(experiment: Experiment) -> timedelta:
-    """How long before its decision a slow clock may stamp a reward."""
+    """Return how long before its decision a slow clock may stamp a reward."""
     return windows_of(experiment).usual + experiment.join.lookback
+
+
+class _RepeatedKeyError(Exception):
+    pass
 
 
 class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -243,24 +235,25 @@ class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ign
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                )
+                raise _RepeatedKeyError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice.")
             seen.add(str(key.value))
         return dict(super().construct_mapping(node, deep))
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read an experiment's file without validating its keys."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
         content = yaml.load(path.read_bytes(), _StrictLoader)
+    except _RepeatedKeyError as error:
+        raise ConfigError(f"{path}, {error}") from None
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = " Indent with spaces, and quote values that start with @ or *." * ("twice" not in str(error))
-        raise ConfigError(f"{path}, line {line}: {error.problem}.{advice}") from None
+        advice = "Indent with spaces, and quote values that start with @ or *."
+        raise ConfigError(f"{path}, line {line}: {error.problem}. {advice}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
     if not isinstance(content, dict):
@@ -269,23 +262,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def experiment_files(folder: Path) -> list[Path]:
+    """List the YAML files in a folder."""
     if not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
     files = (path for path in folder.iterdir() if not path.name.startswith("."))
     return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
 
 
-def setting_in(path: Path, key: str, otherwise: Any) -> Any:
-    """One setting of a file that may be broken elsewhere."""
+def setting_in(path: Path, key: str, default: Any) -> Any:
+    """Read one setting from a file that may be broken elsewhere."""
     with suppress(ConfigError, KeyError, ValidationError):
         return getattr(
             Experiment.model_validate({"name": "any", "store": ".", key: read_yaml(path)[key]}), key
         )
-    return otherwise
+    return default
 
 
 def name_in(path: Path) -> str:
-    """Also of a file that is not YAML elsewhere. One without a name gets one that no DAG has by chance."""
+    """Read the name from a file that may not even be YAML. Without one, derive it from the file's name."""
     if name := setting_in(path, "name", None):
         return str(name)
     with suppress(OSError):
@@ -295,5 +289,5 @@ def name_in(path: Path) -> str:
 
 
 def latest_end(experiment: Experiment, now: datetime) -> datetime:
-    """How late a range may end: with the current window. A later end is most likely mistyped."""
+    """Return the end of the current window. A range that ends later is most likely mistyped."""
     return windows_of(experiment).around(now).end

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from datetime import timedelta
-from itertools import product
+from itertools import combinations, product
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue
@@ -22,6 +22,8 @@ Gpus = Annotated[float, Field(ge=0, le=1024)]
 
 
 class Resources(Section):
+    """The machine that a candidate needs."""
+
     cpus: Cpus | None = None
     """Reserved on Ray; elsewhere, a cap on threads."""
     gpus: Gpus | None = None
@@ -41,12 +43,14 @@ class TrialConfig(BaseModel):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that differ from the defaults."""
-        given = self.learner.model_dump(exclude_defaults=True, exclude={"type"})
-        return {**given.pop("options", {}), **given, **self.training.model_dump(exclude_defaults=True)}
+        """The settings that differ from the defaults."""
+        changed = self.learner.model_dump(exclude_defaults=True, exclude={"type"})
+        return {**changed.pop("options", {}), **changed, **self.training.model_dump(exclude_defaults=True)}
 
 
 class Candidate(Resources):
+    """One entry of `trials.candidates`."""
+
     name: str | None = Field(None, min_length=1, max_length=MAX_LABEL)
     """The mapped task's label. By default, made from its settings."""
     learner: AnyLearner | None = None
@@ -61,8 +65,8 @@ class Candidate(Resources):
     max_failures: MaxFailures | None = None
     """By default, `trials.max_failures`."""
 
-    def spread(self, learner: AnyLearner, training: TrainConfig, max_failures: int) -> Iterator[TrialConfig]:
-        """The arguments are the experiment's, for what this candidate leaves open."""
+    def expand(self, learner: AnyLearner, training: TrainConfig, max_failures: int) -> Iterator[TrialConfig]:
+        """Yield each point of the grid. The arguments fill in what this candidate leaves open."""
         learner = self.learner or learner
         for values in product(*self.grid.values()):
             point = dict(zip(self.grid, values, strict=True))
@@ -84,12 +88,14 @@ class Candidate(Resources):
             )
 
     def _label(self, learner: AnyLearner, point: dict[str, Any]) -> str:
-        own = {} if self.name else TrialConfig(learner=self.learner, training=self.train).settings
-        shown = (f"{key}={value}" for key, value in (own | point).items())
+        settings = {} if self.name else TrialConfig(learner=self.learner, training=self.train).settings
+        shown = (f"{key}={value}" for key, value in (settings | point).items())
         return " ".join([self.name or learner.type.rpartition(":")[2], *shown])[:MAX_LABEL]
 
 
 class Checkpoints(Section):
+    """The section `trials.checkpoints`."""
+
     every: int = Field(1, ge=1)
     """Iterations between checkpoints. There is always one at the end."""
     keep: int = Field(2, ge=1)
@@ -99,6 +105,8 @@ class Checkpoints(Section):
 
 
 class Stop(Section):
+    """The section `trials.stop`."""
+
     iterations: int = Field(MAX_ITERATIONS, ge=1, le=MAX_ITERATIONS)
     """The most iterations. The default is also the highest value allowed."""
     time: Duration | None = None
@@ -109,11 +117,13 @@ class Stop(Section):
     """Metrics, and the values to which they must fall, as in `{loss: 0.01}`."""
 
 
-def _candidates(given: object) -> list[object]:
-    return [{"learner": each} if isinstance(each, str) else each for each in as_list(given)]
+def _candidates(value: object) -> list[object]:
+    return [{"learner": entry} if isinstance(entry, str) else entry for entry in as_list(value)]
 
 
 class Trials(Section):
+    """The section `trials`."""
+
     candidates: Annotated[tuple[Candidate, ...], BeforeValidator(_candidates), Field(min_length=1)] = (
         Candidate(),
     )
@@ -128,27 +138,27 @@ class Trials(Section):
     max_failures: MaxFailures = 3
     """Failures after which a trial is still retried; `-1` for no limit."""
 
-    def contenders(self, learner: AnyLearner, training: TrainConfig) -> list[TrialConfig]:
+    def expand(self, learner: AnyLearner, training: TrainConfig) -> list[TrialConfig]:
+        """Return one configuration for each candidate and each point of its grid."""
         count = sum(math.prod(map(len, candidate.grid.values())) for candidate in self.candidates)
         if count > MAX_CANDIDATES:
             raise ValueError(
                 f"trials.candidates come to {count:,} with their grids: give at most {MAX_CANDIDATES}"
             )
-        found: list[TrialConfig] = []
-        for new in (
-            each for given in self.candidates for each in given.spread(learner, training, self.max_failures)
-        ):
-            if any((old.learner, old.training) == (new.learner, new.training) for old in found):
+        configs: list[TrialConfig] = []
+        for candidate in self.candidates:
+            configs += candidate.expand(learner, training, self.max_failures)
+        for old, new in combinations(configs, 2):
+            if (old.learner, old.training) == (new.learner, new.training):
                 raise ValueError(f"trials.candidates has the settings of {new.label!r} twice: list each once")
-            if any(old.label == new.label for old in found):
-                raise ValueError(
-                    f"trials.candidates has the label {new.label!r} twice: give each its own name"
-                )
-            found.append(new)
-        return found
+            if old.label == new.label:
+                raise ValueError(f"trials.candidates has the label {new.label!r} twice: rename one")
+        return configs
 
 
 class Ray(Section):
+    """The section `ray`."""
+
     connection: str = "ray_default"
     """Airflow's connection with the dashboard's host and port, and the cluster's token as password."""
     cpus: Cpus = 1

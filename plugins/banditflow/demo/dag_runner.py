@@ -11,6 +11,7 @@ from functools import partial
 
 
 def main(dag_file: str) -> None:
+    """Read lines of a DAG's id, a logical date and perhaps a time for the clock, and run each."""
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 

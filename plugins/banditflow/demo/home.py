@@ -36,7 +36,7 @@ rewards:
 #   url: http://127.0.0.1:8080  # with this, each deploy waits until the server has the model
 """
 
-SHUTTLE = """\
+SHUTTLE_FILE = """\
 name: shuttle
 store: ../../store
 actions: 7
@@ -46,7 +46,7 @@ serving:
   url: http://127.0.0.1:{port}
 """
 
-SHOP = """\
+SHOP_FILE = """\
 name: shop
 store: ../../store
 catalogue: items.csv
@@ -57,16 +57,14 @@ serving:
 
 def init(project: Path, name: str) -> list[Path]:
     """Write a starter experiment and DAG file. Nothing is overwritten but the schema for editors."""
-    config, dag = (
-        project / "include" / "experiments" / f"{name}.yaml",
-        project / "dags" / "continual_learning.py",
-    )
+    config = project / "include" / "experiments" / f"{name}.yaml"
+    dag = project / "dags" / "continual_learning.py"
     if config.exists():
         raise ConfigError(f"{config} exists already. Choose another --name.")
     name_line = yaml.safe_dump({"name": name}).strip()  # quoted if YAML would read a number, date or switch
-    files = {config: STARTER.format(name=name, name_line=name_line)} | (
-        {} if dag.exists() else {dag: DAG_FILE}
-    )
+    files = {config: STARTER.format(name=name, name_line=name_line)}
+    if not dag.exists():
+        files[dag] = DAG_FILE
     write(config.with_name(SCHEMA.name), SCHEMA.read_text(encoding="utf-8"))
     for path, content in reversed(files.items()):  # the experiment last, so that a failed try can be repeated
         write(path, content)
@@ -74,10 +72,10 @@ def init(project: Path, name: str) -> list[Path]:
 
 
 class Home:
-    """A folder of our own. A mark in it says so, and only then is anything in it replaced."""
+    """The folder of `demo` or `up`. Nothing in it is replaced unless a mark says that they made it."""
 
     def __init__(self, folder: Path, purpose: str, name: str = "shuttle") -> None:
-        if not find_spec("airflow"):  # which only the processes that it starts import
+        if not find_spec("airflow"):  # only the child processes import it
             raise ModuleNotFoundError(name="airflow")
         self.folder = Path(os.path.realpath(folder))  # `resolve` raises at a loop of links
         self.config = self.folder / "include" / "experiments" / f"{name}.yaml"
@@ -93,11 +91,12 @@ class Home:
         write(mark, "")
 
     def empty(self) -> None:
+        """Delete what an earlier demo left."""
         for path in filter(Path.exists, self._ours):
             shutil.rmtree(path)
 
     def furnish(self, experiment: str) -> None:
-        """An experiment file that is there already stays, with any edits."""
+        """Write the DAG file, and the experiment's file unless it exists, since it may have been edited."""
         if not self.config.exists():
             write(self.config, experiment)
         write(self.dag_file, DAG_FILE)
@@ -105,7 +104,7 @@ class Home:
 
 
 def airflow_environment(project: Path) -> dict[str, str]:
-    """For a private Airflow. The user's own, such as their database, stay out, but for connections."""
+    """Return the environment of a private Airflow. Of the user's settings, only connections stay."""
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -122,6 +121,7 @@ def airflow_environment(project: Path) -> dict[str, str]:
 
 
 def free_port(wanted: int = 0, remedy: str = "Choose another.") -> int:
+    """Return the wanted port if it is free on loopback; by default, any free port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -132,6 +132,7 @@ def free_port(wanted: int = 0, remedy: str = "Choose another.") -> int:
 
 
 def write(path: Path, content: str) -> None:
+    """Write a text file, and create its folder."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content, encoding="utf-8")

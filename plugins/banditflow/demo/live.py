@@ -9,9 +9,8 @@ import httpx
 from banditflow.client import own_token
 from banditflow.config.experiment import Experiment
 from banditflow.demo import home as files
-from banditflow.demo.database import SQLITE, postgresql
-from banditflow.demo.runs import forget_earlier_demo
-from banditflow.demo.stack import Stack
+from banditflow.demo.replay import forget_earlier_demo
+from banditflow.demo.stack import SQLITE, Stack, postgresql
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import ConfigError, DataError
@@ -29,9 +28,12 @@ def run(
     say: Callable[[str], None],
     ready: Callable[[str, str], None],
 ) -> None:
+    """Start everything, call `ready` with Airflow's and the server's address, and send traffic."""
     files.free_port(port, "Give another --port.")
     database = SQLITE if database_url is None else postgresql(database_url)
-    home.furnish(files.SHUTTLE.format(schedule="* * * * *", wait="2s", grace="3s", port=files.free_port()))
+    home.furnish(
+        files.SHUTTLE_FILE.format(schedule="* * * * *", wait="2s", grace="3s", port=files.free_port())
+    )
     experiment = Experiment.load(home.config)
     server_port = _server_port(experiment, home)
     if not (home.folder / "store").exists() and experiment.store == str(home.folder / "store"):
@@ -72,7 +74,7 @@ def _send_traffic(
     world = World(SHUTTLE, seed=int(now().timestamp()))
     minute = now().replace(second=0, microsecond=0)
     rewards: list[int] = []
-    told = {*store.ledger.state().evaluations, *store.ledger.state().alerts}
+    shown = {*store.ledger.state().evaluations, *store.ledger.state().alerts}
     fault = ""
     while not stack.stopping.wait(0.25):
         stack.require_running()
@@ -92,10 +94,10 @@ def _send_traffic(
             if str(error) != fault:
                 say(fault := str(error))
         for evaluation in store.ledger.state().evaluations.values():
-            if evaluation.id not in told:
-                told.add(evaluation.id)
+            if evaluation.id not in shown:
+                shown.add(evaluation.id)
                 say(f"  {store.numbered(evaluation.sentence)}")
         for alert in store.ledger.state().alerts.values():
-            if alert.id not in told:
-                told.add(alert.id)
+            if alert.id not in shown:
+                shown.add(alert.id)
                 say(f"  {message(store, alert)['text']}")

@@ -1,36 +1,44 @@
-"""`banditflow demo`: backdated traffic through the real server, and a run of the real DAG per window."""
+"""`banditflow demo`: replay past traffic, and run the real DAG after each window."""
 
+import json
 import re
 import socket
+import subprocess
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
+from pathlib import Path
 
 import httpx
 import uvicorn
 
-from banditflow.config.experiment import Experiment, last_closed_window
-from banditflow.demo import home as files
-from banditflow.demo.runs import airflow_runs, forget_earlier_demo, latest_outcome
-from banditflow.demo.shop import Shop
+from banditflow.config.experiment import Experiment, last_closed_window, windows_of
+from banditflow.demo.campaign.customers import Customers
+from banditflow.demo.home import SHOP_FILE, SHUTTLE_FILE, Home, airflow_environment, write
 from banditflow.demo.simulation import WindowOutcome
-from banditflow.demo.traffic import browse, visit
+from banditflow.demo.traffic import Shop, browse, visit
 from banditflow.demo.world import SHUTTLE, World
+from banditflow.errors import DataError
+from banditflow.evaluation.messages import parts_of
 from banditflow.serving.app import Server
+from banditflow.store.machine import accept_store, spool_folder
 from banditflow.store.store import Store
-from banditflow.times import SetClock, now
+from banditflow.times import MILLISECOND, SetClock, now, show_time
 
 EVENTS = 1000
+_CAMPAIGN = Path(__file__).with_name("campaign")
 HOUR = timedelta(hours=1)
 
 
-def replay(home: files.Home, windows: int, *, catalogue: bool = False) -> Iterator[WindowOutcome]:
+def replay(home: Home, windows: int, *, catalogue: bool = False) -> Iterator[WindowOutcome]:
+    """Replay hours of traffic through the real server, and yield the outcome of each."""
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     home.empty()
-    template = files.SHOP if catalogue else files.SHUTTLE
+    template = SHOP_FILE if catalogue else SHUTTLE_FILE
     home.furnish(template.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1]))
     if catalogue:
         (shop := Shop(seed=0)).write_catalogue(home.config.with_name("items.csv"))
@@ -42,7 +50,7 @@ def replay(home: files.Home, windows: int, *, catalogue: bool = False) -> Iterat
     first = last_closed_window(experiment, now()).end - windows * HOUR
     server = Server(Store(experiment, clock := SetClock(first)))
     with (
-        airflow_runs(home, {}) as run,
+        _airflow_runs(home, {}) as run,
         _serving(server, listener),
         httpx.Client(base_url=experiment.serving.url or "", trust_env=False, timeout=60) as client,
     ):
@@ -53,8 +61,8 @@ def replay(home: files.Home, windows: int, *, catalogue: bool = False) -> Iterat
                 paid += act(client, event_id=f"{number}-{event}")
             server.spool.ship()
             run(experiment.name, start + HOUR)
-            yield latest_outcome(store, paid / EVENTS)
-    # Its server has ended, which `status` would take for an outage.
+            yield _latest_outcome(store, paid / EVENTS)
+    # Forget the server, which has stopped. Otherwise `status` would report an outage.
     home.config.write_text(re.sub(r"(?m)^serving:.*\n( .*\n)*", "", home.config.read_text()))
 
 
@@ -68,3 +76,70 @@ def _serving(server: Server, listener: socket.socket) -> Iterator[None]:
     finally:
         http.should_exit = True
         thread.join()
+
+
+def replay_campaign(home: Home, days: int) -> Iterator[WindowOutcome]:
+    """Replay days of the e-mail campaign, each with a run of both DAGs, and yield their outcomes."""
+    home.empty()
+    home.furnish((_CAMPAIGN / "campaign.yaml").read_text(encoding="utf-8"))
+    write(home.dag_file, (_CAMPAIGN / "campaign.py").read_text(encoding="utf-8"))
+    experiment, database = Experiment.load(home.config), home.folder / "include" / "warehouse.db"
+    store, customers = Store(experiment), Customers(database)
+    forget_earlier_demo(store)
+    windows = [last_closed_window(experiment, now())]
+    while len(windows) < days:
+        windows.insert(0, windows_of(experiment).around(windows[0].start - MILLISECOND))
+    connection = {"AIRFLOW_CONN_WAREHOUSE": json.dumps({"conn_type": "sqlite", "host": str(database)})}
+    with _airflow_runs(home, connection) as run:
+
+        def send(morning: datetime) -> tuple[float, float]:
+            run("campaign_send", morning, clock=morning + timedelta(seconds=1))
+            return customers.answer(morning)
+
+        answers = [send(windows[0].start)]
+        for window in windows:
+            # The next morning's e-mail goes out before this window's wait is over.
+            if window != windows[-1]:
+                answers.append(send(window.end))
+            margin, coupons = answers.pop(0)
+            run("campaign", window.end, clock=window.end + experiment.rewards.delay)
+            yield _latest_outcome(store, margin, f"{coupons:.1%} got a coupon. ")
+
+
+@contextmanager
+def _airflow_runs(home: Home, variables: Mapping[str, str]) -> Iterator[Callable[..., None]]:
+    """Start `dag_runner`, and yield a function that has it run a DAG for a date."""
+    log = home.logs / "airflow.log"
+    command = [sys.executable, "-m", "banditflow.demo.dag_runner", str(home.dag_file)]
+    environment, pipe = {**airflow_environment(home.folder), **variables}, subprocess.PIPE
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=output, text=True, env=environment
+        ) as airflow,
+    ):
+
+        def run(dag_id: str, date: datetime, clock: datetime | None = None) -> None:
+            assert airflow.stdin and airflow.stdout
+            times = [moment.isoformat() for moment in (date, clock) if moment]
+            print(dag_id, *times, file=airflow.stdin, flush=True)
+            if not airflow.stdout.readline().strip().lower().endswith("success"):
+                raise DataError(f"The run of {dag_id} for {show_time(date)} failed. Its log is {log}.")
+
+        yield run
+
+
+def forget_earlier_demo(store: Store) -> None:
+    """Drop what this machine keeps of a demo whose store lay at the same path, unshipped lines included."""
+    accept_store(store)
+    for file in spool_folder(store).glob("*.jsonl"):
+        file.unlink()
+
+
+def _latest_outcome(store: Store, reward: float, remark: str = "") -> WindowOutcome:
+    state = store.ledger.state()
+    evaluation = list(state.evaluations.values())[-1]
+    happened = state.numbered(parts_of(evaluation.sentence)[0])
+    return WindowOutcome(
+        reward, 1 - reward, evaluation.verdict, remark + evaluation.sentence, state.serving.live, happened
+    )

@@ -12,6 +12,8 @@ from banditflow.simulation import Simulation
 
 @dataclass(frozen=True)
 class WindowOutcome:
+    """How one window of a demo or a simulation went."""
+
     reward: float
     regret: float  # the share of decisions that missed the best action
     verdict: str | None
@@ -20,17 +22,18 @@ class WindowOutcome:
     happened: str  # in a few words, for people
 
     def summary(self) -> dict[str, Any]:
+        """Return the fields that `--json` prints."""
         return {name: value for name, value in vars(self).items() if name != "happened"}
 
 
 def simulate(
-    world: World, like: Experiment, *, windows: int, events: int, seed: int
+    world: World, experiment: Experiment, *, windows: int, events: int, seed: int
 ) -> Iterator[WindowOutcome]:
-    """Run the settings of `like` on the world's actions, without those for which labels hold no data."""
+    """Run an experiment's settings on the world's actions, except settings that labels cannot serve."""
     unset: dict[str, Any] = {"catalogue": None, "baseline": None, "max_share": {}, "guardrails": {}}
-    on_alarm = "alert" if like.monitor.on_alarm == "baseline" else like.monitor.on_alarm
-    unset["monitor"] = like.monitor.model_copy(update={"on_alarm": on_alarm})
-    with Simulation(like.model_copy(update={"actions": tuple(world.actions), **unset})) as loop:
+    on_alarm = "alert" if experiment.monitor.on_alarm == "baseline" else experiment.monitor.on_alarm
+    unset["monitor"] = experiment.monitor.model_copy(update={"on_alarm": on_alarm})
+    with Simulation(experiment.model_copy(update={"actions": tuple(world.actions), **unset})) as loop:
         for number in range(windows):
             paid = missed = 0
             for event, (observation, best) in enumerate([world.arrive() for _ in range(events)]):

@@ -1,7 +1,8 @@
-"""A whole Airflow on loopback, as child processes."""
+"""Run a private Airflow on loopback, as child processes, with its tables in SQLite or PostgreSQL."""
 
 import logging
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,13 +13,17 @@ from pathlib import Path
 from typing import Self
 
 import httpx
+from sqlalchemy import URL, NullPool, create_engine, inspect, make_url, text
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from banditflow.demo.database import SQLITE
 from banditflow.demo.home import airflow_environment, free_port
 from banditflow.demo.sqlite_locks import LOCK_SECONDS
-from banditflow.errors import DataError
+from banditflow.errors import ConfigError, DataError
 
 log = logging.getLogger(__name__)
+SQLITE = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONNECT_ARGS": "banditflow.demo.sqlite_locks.CONNECT_ARGS"}
+CONNECT_SECONDS = 10
+MARK = "banditflow_up"  # an empty table, which says that `up` made the others
 MAX_RESTARTS = 5
 START_SECONDS = 240
 STOP_SECONDS = 20
@@ -31,7 +36,7 @@ AIRFLOW_PARTS = {
 
 
 class Stack:
-    """Each child leads a process group of its own, so that stopping it ends its workers too."""
+    """Airflow's processes. Each leads a process group, so that stopping it ends its workers too."""
 
     def __init__(
         self,
@@ -72,7 +77,7 @@ class Stack:
         self.stop(*self._children)
 
     def start_airflow(self) -> None:
-        """The API servers first: a task that starts before they listen would fail."""
+        """Start all of Airflow. The API servers come first, since a task fails without them."""
         self.start("migrate", ["airflow", "db", "migrate"])
         if self._children["migrate"].wait():
             raise DataError(f"Airflow's database could not be set up. See {self._logs / 'migrate.log'}.")
@@ -90,9 +95,11 @@ class Stack:
             self.start_part(part)
 
     def start_part(self, part: str) -> None:
+        """Start one of AIRFLOW_PARTS."""
         self.start(part, AIRFLOW_PARTS[part])
 
     def start(self, name: str, module: Sequence[str]) -> None:
+        """Run a Python module with its arguments, and log its output under `name`."""
         with (self._logs / f"{name}.log").open("ab") as output:
             self._children[name] = subprocess.Popen(
                 [sys.executable, "-m", *module],
@@ -104,6 +111,7 @@ class Stack:
             )
 
     def stop(self, *names: str) -> None:
+        """Stop these processes, and kill what is left of them."""
         children = [self._children.pop(name) for name in names]
         for child in children:
             child.terminate()
@@ -115,7 +123,7 @@ class Stack:
             child.wait()
 
     def require_running(self) -> None:
-        """Airflow's own parts get a few restarts, as they would in production."""
+        """Raise if a process has stopped. Airflow's parts get a few restarts first, as in production."""
         for name, child in list(self._children.items()):
             if child.poll() is None:
                 continue
@@ -128,6 +136,7 @@ class Stack:
                 raise DataError(f"The {name} has stopped. See {self._logs / name}.log.")
 
     def await_answer(self, url: str) -> None:
+        """Wait until an address answers."""
         for _ in range(START_SECONDS * 4):
             self.require_running()
             with suppress(httpx.TransportError):  # not listening yet
@@ -136,3 +145,63 @@ class Stack:
             if self.stopping.wait(0.25):
                 raise KeyboardInterrupt
         raise DataError(f"{url} did not answer within {START_SECONDS} s. See the logs in {self._logs}.")
+
+
+def postgresql(address: str) -> dict[str, str]:
+    """Claim an empty database for `up`, and return Airflow's settings, with the password kept apart."""
+    url = _parse(address)
+    public = url._replace(password=None).render_as_string()
+    _claim(url, public)
+    settings = {
+        # The one driver serves both of Airflow's engines.
+        f"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN{engine}": public.replace("://", "+psycopg://", 1)
+        for engine in ("", "_ASYNC")
+    }
+    return settings | ({"PGPASSWORD": url.password} if url.password else {})
+
+
+def _parse(address: str) -> URL:
+    """Read a database's URL. An error repeats none of it, since any part may be a password."""
+    try:
+        url = make_url(address.strip())
+    except (ArgumentError, ValueError):
+        url = None
+    if (
+        not url
+        or url.get_backend_name() not in ("postgresql", "postgres")
+        or not url.database
+        or address.count("@") > 1
+        or any("password" in key.lower() for key in url.query)
+    ):
+        raise ConfigError(
+            "--database (or BANDITFLOW_DATABASE) must look like postgresql://USER@HOST:PORT/NAME. "
+            "Give the password in PGPASSWORD, or as USER:PASSWORD with any @ in it written %40."
+        )
+    return url.set(drivername="postgresql")
+
+
+def _claim(url: URL, public: str) -> None:
+    """Refuse a database with other people's tables, which Airflow would upgrade and take over."""
+    try:
+        engine = create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            poolclass=NullPool,
+            connect_args={"connect_timeout": CONNECT_SECONDS},
+        )
+        with engine.begin() as connection:
+            if (tables := inspect(connection).get_table_names()) and MARK not in tables:
+                raise ConfigError(
+                    f"{public} has tables that `banditflow up` did not make, such as {min(tables)!r}. "
+                    "Give --database an empty database."
+                )
+            connection.execute(text(f"CREATE TABLE IF NOT EXISTS {MARK} ()"))
+    except ImportError:
+        raise ConfigError(
+            "--database needs PostgreSQL's driver. In the checkout, run: "
+            f"{shlex.quote(sys.executable)} -m pip install -c constraints.txt -e '.[postgres]'"
+        ) from None
+    except (ArgumentError, DBAPIError) as error:
+        reason = str(getattr(error, "orig", error)).splitlines()[0].rstrip(".")
+        raise ConfigError(
+            f"{public} cannot be used: {reason}. Check --database, the password, and that the server runs."
+        ) from None

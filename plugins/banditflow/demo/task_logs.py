@@ -10,6 +10,8 @@ from airflow.utils.log.file_task_handler import FileTaskHandler
 
 
 class LocalLogs(FileTaskHandler):
+    """A log handler that never asks a log server."""
+
     def _read_from_logs_server(self, *_: Any, **__: Any) -> Any:
         return [], []
 

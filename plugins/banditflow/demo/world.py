@@ -17,12 +17,12 @@ _NEARLY_A_NUMBER = re.compile(r"[-+]?\d{1,3}([,.\s]\d{3})+([.,]\d+)?|#[A-Z/0]+[!
 
 
 class World:
-    """The best action pays 1 with the higher of the click rates, and any other with the lower."""
+    """Draws labelled rows. The best action pays 1 at the higher click rate, and any other at the lower."""
 
     def __init__(
         self, path: Path, seed: int, click_rates: tuple[float, float] = (0, 1), named: bool = False
     ) -> None:
-        """A row of numbers alone is an array, unless it is to be `named`."""
+        """An observation of numbers alone is an array, unless its fields must be `named`."""
         table = read_table(path, ["label"])
         self._labels = _labels(table)
         self.actions = sorted(set(self._labels), key=lambda label: (len(label), label))
@@ -37,11 +37,12 @@ class World:
         self._order = self._shuffled_for_ever()
 
     def arrive(self) -> tuple[list[Any] | dict[str, Any], str]:
-        """The next observation, and its best action. A row comes again only after all the others."""
+        """Return the next observation and its best action. A row repeats only after all the others."""
         row = next(self._order)
         return self._observations[row], self._labels[row]
 
     def pay(self, action: str, best: str) -> int:
+        """Draw the reward of an action."""
         return int(self._random.random() < self._click_rates[action == best])
 
     def _shuffled_for_ever(self) -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""What all jobs share."""
+"""The base classes of a step's plans and of a job's spec, and their storage."""
 
 import re
 from abc import abstractmethod
@@ -13,7 +13,7 @@ from banditflow.store.store import StoreFiles
 
 
 class Plan(BaseModel):
-    """What a step has settled on, named by its content, so that a retry can keep to it."""
+    """What a step has decided to do. It is named by its content, so a retry can use the same plan."""
 
     model_config = ConfigDict(frozen=True)
     prefix: ClassVar[str]
@@ -22,6 +22,7 @@ class Plan(BaseModel):
 
     @property
     def id(self) -> str:
+        """The prefix and a digest of the fields that are not incidental."""
         return f"{self.prefix}-{digest(self.model_dump(mode='json', exclude=self.incidental))}"
 
 
@@ -31,8 +32,8 @@ class Spec(Plan):
     @property
     def inputs(self) -> list[str]:
         """The ids of outputs that the spec names. A job may read these, and a remote one gets no others."""
-        named = re.findall(r'"([a-z]+-[0-9a-f]{16})"', self.model_dump_json(exclude=self.incidental))
-        return sorted(set(named))
+        ids = re.findall(r'"([a-z]+-[0-9a-f]{16})"', self.model_dump_json(exclude=self.incidental))
+        return sorted(set(ids))
 
     @abstractmethod
     def run(self, files: StoreFiles, folder: Path) -> BaseModel:
@@ -51,6 +52,7 @@ def save_spec(files: StoreFiles, spec: Plan) -> str:
 
 
 def load_spec(files: StoreFiles, kind: type[AnyPlan], path: str) -> AnyPlan:
+    """Read a spec that `save_spec` stored."""
     if (raw := (files.root / path).read()) is None:
         raise DataError(f"{files.root / path} is missing. Clear the run's first task, which plans anew.")
     return kind.model_validate_json(raw)

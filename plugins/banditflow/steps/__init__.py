@@ -1,5 +1,5 @@
-"""Join, train, evaluate and deploy. Each has a `run`, which both the DAG and the command line call.
+"""The steps: join, train, evaluate, deploy and monitor. The DAG and the commands both call each one's `run`.
 
-Each of the first three plans a spec from the ledger, has a Runner run it, and records the result. Any of
-these moves can be repeated after a crash.
+The first three plan a spec from the ledger, have a Runner run it, and record the result. Each of these moves
+can be repeated after a crash.
 """

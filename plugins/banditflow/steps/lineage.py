@@ -1,4 +1,4 @@
-"""What models have learned, as far as later steps must know it: which rows, units and rewards."""
+"""Work out which rows, units and rewards a model has learned, so that later steps can leave them out."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -22,52 +22,55 @@ VISITED_WINDOWS, WINDOW_VISITS, IMPORTED_VISITS = 8, 100_000, 500_000  # read to
 
 
 def taught_range(store: Store, model: Model) -> tuple[float, float]:
-    """The extremes that reached its learner, and its ancestors' if it continued them."""
+    """Return the lowest and highest reward that the model learned, including those it inherited."""
     result = TrainResult.model_validate(store.outputs.get(model.id).result)
     return result.taught_range or model.reward_range
 
 
 def parts_of(store: Store, state: State, spans: Iterable[Learned]) -> list[RowRange]:
-    """Where the rows of these spans lie."""
+    """Return the ranges of stored rows that these learned spans stand for."""
     parts = []
     for span in spans:
         if span.dataset == LOGS:
             if span.start < state.trimmed_before:
                 state = store.ledger.whole_state()
             segments = (
-                each.within(span.start, span.end)
-                for each in state.segments(span)
-                if each.join.rows and each.join.end > state.pruned_before
+                segment.within(span.start, span.end)
+                for segment in state.segments(span)
+                if segment.join.rows and segment.join.end > state.pruned_before
             )
             parts += [source_of(segment).part(span.split) for segment in segments]
         elif span.dataset != ELSEWHERE:
-            own = RowRange(output=span.dataset, dataset=span.dataset, start=span.start, end=span.end)
-            parts.append(own.model_copy(update={"up_to": float(span.split)}))
+            name = span.dataset
+            parts.append(
+                RowRange(output=name, dataset=name, start=span.start, end=span.end, up_to=span.split)
+            )
     return parts
 
 
 def possible_duplicates(
     store: Store, state: State, parts: Sequence[RowRange], learned: Sequence[Learned]
 ) -> list[RowRange]:
-    """The learned rows of other data sets that may be copies of decisions in `parts`."""
+    """Return the learned rows of other data sets that may be copies of decisions in `parts`."""
     near: list[Learned] = []
     for span in together(learned):
         for part in parts:
             if part.dataset != span.dataset:
                 timeless = EPOCH in (part.start, span.start)
                 reach = ALL_TIME if timeless else Span(start=part.start - _ROUNDING, end=part.end + _ROUNDING)
-                near += [span.within(reach.start, reach.end)] if span.overlaps(reach) else []
+                if span.overlaps(reach):
+                    near.append(span.within(reach.start, reach.end))
     return parts_of(store, state, together(near))
 
 
 def learned_units(
     store: Store, state: State, parts: Sequence[RowRange], learned: Sequence[Learned]
 ) -> LearnedUnits | None:
-    """The learned rows whose units must be left out of `parts`, if units there keep one action."""
+    """Return the learned rows whose units must be left out of `parts`, if units there keep one action."""
     visits: dict[RowRange, pa.Table] = {}
 
-    def read(some: Sequence[RowRange]) -> None:
-        whole = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in some)
+    def read(ranges: Sequence[RowRange]) -> None:
+        whole = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in ranges)
         windows = sorted((part for part in whole if part.dataset == LOGS), key=lambda part: part.end)
         for part in (*windows[-VISITED_WINDOWS:], *(part for part in whole if part.dataset != LOGS)):
             if part not in visits:
@@ -77,7 +80,7 @@ def learned_units(
     read(parts)
     if not any(map(len, visits.values())):
         return None
-    read(taught := parts_of(store, state, together(learned)))
+    read(learned_parts := parts_of(store, state, together(learned)))
     tables = {
         dataset: pa.concat_tables(
             [table for part, table in visits.items() if part.dataset == dataset], promote_options="permissive"
@@ -85,11 +88,11 @@ def learned_units(
         for dataset in sorted({part.dataset for part in visits})
     }
     datasets = assigned_by_unit(tables) & {part.dataset for part in parts}
-    return LearnedUnits(datasets=sorted(datasets), parts=taught) if datasets else None
+    return LearnedUnits(datasets=sorted(datasets), parts=learned_parts) if datasets else None
 
 
 def unlearned(part: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
-    """The rows of `part` that none of `learned` covers."""
+    """Yield the ranges of `part` that none of `learned` covers."""
     touching = [span for span in learned if span.overlaps(part)]
     edges = {part.start, part.end, *(edge for span in touching for edge in (span.start, span.end))}
     for start, end in pairwise(sorted(edge for edge in edges if part.start <= edge <= part.end)):
@@ -99,7 +102,7 @@ def unlearned(part: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
 
 
 def together(spans: Sequence[Learned]) -> tuple[Learned, ...]:
-    """The same rows in the fewest spans, so that a long history stays short."""
+    """Merge spans into the fewest that cover the same rows, so that a long history stays short."""
     merged: list[Learned] = []
     for dataset in sorted({span.dataset for span in spans}):
         waiting = sorted(

@@ -1,10 +1,9 @@
-"""Train as the experiment says: one model, or each trial in turn and then the winner."""
+"""The train step: one model, or each trial in turn and then the winner."""
 
 import logging
 from functools import cache, partial
 from typing import Any, cast
 
-from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import DataError
 from banditflow.jobs.spec import load_spec
@@ -19,52 +18,54 @@ from banditflow.times import show_time
 log = logging.getLogger(__name__)
 
 
-def run(store: Store, order: TrainOptions, runner: Runner | None = None) -> Model:
-    runner = runner or LocalRunner(store)
+def run(store: Store, options: TrainOptions, runner: Runner | None = None) -> Model:
+    """Train, and return the model. If nothing is new, that is the model that has learned it all."""
+    runner = runner or Runner(store)
     if not store.experiment.trials:
-        return _reported(store, _alone(store, order, runner), runner)
-    cycle = plan_trials(store, order, runner)
-    for entrant in runner.in_turn(cycle.entrants):
-        trials.attempt_once(store, entrant, runner)
+        return _report(store, _train_without_trials(store, options, runner), runner)
+    cycle = plan_trials(store, options, runner)
+    for trial in runner.in_turn(cycle.entrants):
+        trials.attempt_once(store, trial, runner)
     return pick_winner(store, cycle, runner)
 
 
-def plan_trials(store: Store, order: TrainOptions, runner: Runner) -> trials.Study:
-    [cycle] = runner.plan_once(trials.Study, lambda: [trials.plan(store, order)])
+def plan_trials(store: Store, options: TrainOptions, runner: Runner) -> trials.Study:
+    """Plan a cycle of trials. A task's retry gets the same cycle."""
+    [cycle] = runner.plan_once(trials.Study, lambda: [trials.plan(store, options)])
     return cycle
 
 
-def run_trial(store: Store, given: dict[str, Any], runner: Runner) -> str | None:
-    """One try of an entrant that has a task to itself. Gives its model's id, if it had rows to learn."""
-    entrant = trials.TrialPlan.model_validate(given)
-    if entrant.fault:
-        raise DataError(entrant.fault)
-    if not entrant.spec:
+def run_trial(store: Store, planned: dict[str, Any], runner: Runner) -> str | None:
+    """Try a trial once, in a task of its own. Return its model's id, or None if it had no rows."""
+    trial = trials.TrialPlan.model_validate(planned)
+    if trial.fault:
+        raise DataError(trial.fault)
+    if not trial.spec:
         runner.log("There is nothing new to learn.")
-        return entrant.model_id
-    model = trial_states.attempt(
-        store, load_spec(store, TrainSpec, entrant.spec), runner, entrant.max_failures
-    )
+        return trial.model_id
+    model = trial_states.attempt(store, load_spec(store, TrainSpec, trial.spec), runner, trial.max_failures)
     runner.log(describe(model) if model else "No new row falls into the training split.")
     return model.id if model else None
 
 
 def pick_winner(store: Store, cycle: trials.Study | str, runner: Runner) -> Model:
-    """Of a cycle, or the one that is stored at this path."""
+    """Choose and return the best model of a cycle, which may be given by its path in the store."""
     cycle = load_spec(store, trials.Study, cycle) if isinstance(cycle, str) else cycle
     choice = trials.choose(store, cycle)
-    for entrant in cycle.entrants:
-        if (reward := choice.rewards.get(entrant.model_id)) is not None:
-            log.info("%s, %s: estimated reward %.4g", entrant.label, store.numbered(entrant.model_id), reward)
+    for trial in cycle.entrants:
+        if (reward := choice.rewards.get(trial.model_id)) is not None:
+            log.info("%s, %s: estimated reward %.4g", trial.label, store.numbered(trial.model_id), reward)
     runner.log(choice.sentence)
-    return _reported(store, store.ledger.model(choice.winner), runner)
+    return _report(store, store.ledger.model(choice.winner), runner)
 
 
 def summarise(model: Model) -> dict[str, Any]:
+    """Return the step's result, for XCom and `--json`."""
     return {"model_id": model.id, "parent": model.parent, "rows": model.rows}
 
 
 def describe(model: Model) -> str:
+    """Say what a model learned, and from which parent."""
     ranges = "; ".join(
         f"{span.span if span.dataset == LOGS else span.dataset} at split {span.split:g}"
         if span.dataset != ELSEWHERE
@@ -81,25 +82,24 @@ def describe(model: Model) -> str:
 
 
 def notes(manifest: Manifest) -> tuple[str, ...]:
-    """What a model's training tamed or left out."""
+    """Return the warnings of a model's training, such as rewards that were clipped or rows left out."""
     return TrainResult.model_validate(manifest.result).notes
 
 
 def readings(manifest: Manifest) -> tuple[str, ...]:
+    """Return the lines that say how a model reads its features."""
     return TrainResult.model_validate(manifest.result).readings
 
 
-def _alone(store: Store, order: TrainOptions, runner: Runner) -> Model:
-    planned = cache(partial(train_plan.plan, store, order))
-    for spec in runner.plan_once(
-        TrainSpec, lambda: [each for each in [planned()] if isinstance(each, TrainSpec)]
-    ):
-        return train_plan.record(store, spec, runner.run(spec))
+def _train_without_trials(store: Store, options: TrainOptions, runner: Runner) -> Model:
+    plan = cache(partial(train_plan.plan, store, options))
+    if specs := runner.plan_once(TrainSpec, lambda: [spec] if isinstance(spec := plan(), TrainSpec) else []):
+        return train_plan.record(store, specs[0], runner.run(specs[0]))
     log.info("There is nothing new to learn.")
-    return cast(Model, planned())
+    return cast(Model, plan())
 
 
-def _reported(store: Store, model: Model, runner: Runner) -> Model:
+def _report(store: Store, model: Model, runner: Runner) -> Model:
     runner.on_recorded([model])
     runner.log(describe(model))
     for reading in readings(store.outputs.get(model.id)):

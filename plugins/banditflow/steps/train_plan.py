@@ -35,59 +35,52 @@ log = logging.getLogger(__name__)
 _Pieces = Sequence[tuple[Source, RowRange]]
 
 
-def plan(store: Store, order: TrainOptions, contender: TrialConfig | None = None) -> TrainSpec | Model:
-    """A spec, or the model that has learned all of this data already."""
-    experiment, split = store.experiment, split_of(store, order)
-    contender = contender or TrialConfig(learner=experiment.learner, training=experiment.train)
-    state, sources, allowed = choose_data(store, order, contender.training)
+def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = None) -> TrainSpec | Model:
+    """Return the spec of the next model, or the existing model that has already learned all of its data."""
+    experiment, split = store.experiment, split_of(store, options)
+    candidate = candidate or TrialConfig(learner=experiment.learner, training=experiment.train)
+    state, sources, allowed = choose_data(store, options, candidate.training)
     if erase.finish(store, state):
-        return plan(store, order, contender)
-    if not sources:
-        within = "" if order.span == ALL_TIME else f" for {order.span}"
-        raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")
-    fed = [source for source in sources if source.dataset not in state.imports] or sources
-    if not any(source.matched for source in fed) and "match_rate" not in order.ignore_checks:
-        raise HealthError(
-            "The reward feed looks dead: 0 of "
-            f"{sum(source.rows for source in fed):,} decisions got a reward, "
-            "and training needs at least 1. Check logs.rewards and the event "
-            "ids, or ignore the check match_rate."
-        )
+        return plan(store, options, candidate)
+    _require_rewards(state, sources, options)
 
-    parent, rebuilt_because = _choose_parent(store, state, contender, order.parent, allowed)
-    # Rows that were held out are no news: they are learned along with the next window.
-    whole = [(source, source.part(split)) for source in sources]
-    new, continues = _unlearned_by(parent, whole), learner_class(contender.learner).continues
-    rewards = survey(store, state, _with_rows(whole))
-    builds_on_parent = parent and not order.parent and (continues or not _with_rows(new))
+    parent, rebuilt_because = _choose_parent(store, state, candidate, options.parent, allowed)
+    # Rows that were held out do not count as new: they are learned along with the next window.
+    all_rows = [(source, source.part(split)) for source in sources]
+    new_rows, continues = _unlearned_by(parent, all_rows), learner_class(candidate.learner).continues
+    rewards = survey(store, state, _with_rows(all_rows))
+    builds_on_parent = parent and not options.parent and (continues or not _with_rows(new_rows))
     if parent and builds_on_parent and rewards.misjudged_by(store, parent):
-        parent, rebuilt_because = _choose_parent(store, state, contender, None, allowed, rewards)
-        new = _unlearned_by(parent, whole)
-    if parent and not _with_rows(new) and (continues or not _code_differs(parent, contender)):
+        parent, rebuilt_because = _choose_parent(store, state, candidate, None, allowed, rewards)
+        new_rows = _unlearned_by(parent, all_rows)
+    if parent and not _with_rows(new_rows) and (continues or not _code_differs(parent, candidate)):
         return parent
-    known, inherited = parent.learned if parent else (), None
+    inherited_spans, inherited = parent.learned if parent else (), None
     if parent and continues:
-        twins = possible_duplicates(store, state, _with_rows(new), known)
-        if twins and _only_repeats(store, _with_rows(new), twins, contender.training.max_rows):
+        duplicates = possible_duplicates(store, state, _with_rows(new_rows), inherited_spans)
+        if duplicates and _only_repeats(store, _with_rows(new_rows), duplicates, candidate.training.max_rows):
             return parent
-    code, overrides = source_digests(contender.learner), _overrides(store, order, contender.training, sources)
-    if order.split is None and not order.data:
-        recipe = Recipe(settings_of(store, contender), digest(code) if code else None, overrides)
+    code, overrides = (
+        source_digests(candidate.learner),
+        _overrides(store, options, candidate.training, sources),
+    )
+    if options.split is None and not options.data:
+        recipe = Recipe(settings_of(store, candidate), digest(code) if code else None, overrides)
         basis = basis_of(experiment.gate, state, recipe, state.serving.live)
-        held = set(held_out(store, state, sources, for_proof=basis != "refit"))
-        whole = [(source, source.part(split if source in held else 1)) for source in sources]
-        new = _unlearned_by(parent, whole)
+        holding_out = set(held_out(store, state, sources, for_proof=basis != "refit"))
+        all_rows = [(source, source.part(split if source in holding_out else 1)) for source in sources]
+        new_rows = _unlearned_by(parent, all_rows)
     if parent and continues:
-        twins = possible_duplicates(store, state, _with_rows(new), known)
-        inherited = Inheritance(taught_range=taught_range(store, parent), twins=twins)
-    taught = new if continues else whole
-    learned = [part.as_learned() for _, part in taught]
+        duplicates = possible_duplicates(store, state, _with_rows(new_rows), inherited_spans)
+        inherited = Inheritance(taught_range=taught_range(store, parent), twins=duplicates)
+    to_learn = new_rows if continues else all_rows
+    learned = [part.as_learned() for _, part in to_learn]
     return TrainSpec(
-        learner=contender.learner,
-        training=contender.training,
+        learner=candidate.learner,
+        training=candidate.training,
         parent=parent.id if parent else None,
-        parts=_with_rows(taught),
-        learned=together([*learned, *(known if continues else ())]),
+        parts=_with_rows(to_learn),
+        learned=together([*learned, *(inherited_spans if continues else ())]),
         as_of=state.length,
         cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
@@ -96,60 +89,78 @@ def plan(store: Store, order: TrainOptions, contender: TrialConfig | None = None
         usual=rewards.usual,
         features=experiment.features.given,
         max_share=experiment.max_share,
-        erasures=len(state.erasures) + sum(each.done for each in state.erasures.values()),
+        erasures=len(state.erasures) + sum(erasure.done for erasure in state.erasures.values()),
         code=code,
         overrides=overrides,
     )
 
 
+def _require_rewards(state: State, sources: Sequence[Source], options: TrainOptions) -> None:
+    if not sources:
+        within = "" if options.span == ALL_TIME else f" for {options.span}"
+        raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")
+    logged = [source for source in sources if source.dataset not in state.imports] or sources
+    if not any(source.matched for source in logged) and "match_rate" not in options.ignore_checks:
+        raise HealthError(
+            f"The reward feed looks dead: 0 of {sum(source.rows for source in logged):,} decisions got a "
+            "reward, and training needs at least 1. Check logs.rewards and the event ids, or ignore the "
+            "check match_rate."
+        )
+
+
 def _overrides(
-    store: Store, order: TrainOptions, limits: TrainConfig, sources: Sequence[Source]
+    store: Store, options: TrainOptions, training: TrainConfig, sources: Sequence[Source]
 ) -> list[Override]:
-    """A range counts only if it changes the data, which a backfill's does not for the newest window."""
-    ranged = order.span != ALL_TIME and not order.data
+    """List what a person chose. A range counts only if it changes the data, as a backfill's may not."""
+    ranged = options.span != ALL_TIME and not options.data
     chosen: dict[Override, object] = {
-        "chosen_data": order.data,
-        "chosen_range": ranged and sources != choose_data(store, replace(order, span=ALL_TIME), limits)[1],
-        "chosen_split": order.split,
-        "chosen_parent": order.parent,
+        "chosen_data": options.data,
+        "chosen_range": ranged
+        and sources != choose_data(store, replace(options, span=ALL_TIME), training)[1],
+        "chosen_split": options.split,
+        "chosen_parent": options.parent,
     }
     return [name for name, value in chosen.items() if value]
 
 
-def split_of(store: Store, order: TrainOptions) -> float:
-    return store.experiment.split if order.split is None else order.split
+def split_of(store: Store, options: TrainOptions) -> float:
+    """Return the share of rows to train on."""
+    return store.experiment.split if options.split is None else options.split
 
 
-def settings_of(store: Store, contender: TrialConfig) -> str:
-    """The digest that a contender's models carry."""
+def settings_of(store: Store, candidate: TrialConfig) -> str:
+    """Return the digest of settings that a candidate's models carry."""
     trials = store.experiment.trials
     rules = TrialRules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
     rewards, features = store.experiment.rewards, store.experiment.features.given
     return settings_digest(
-        contender.learner, contender.training, rewards.cap, rules, rewards.keeps_outliers, features
+        candidate.learner, candidate.training, rewards.cap, rules, rewards.keeps_outliers, features
     )
 
 
 def is_own(store: Store, model: Model) -> bool:
-    """Whether this experiment's file would train so. Another file may share the store, to try settings."""
+    """Return whether the model has this file's settings. Another file may share the store to try others."""
     experiment = store.experiment
     if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
         return True  # adopted, not trained
-    entering = trial_configs(experiment) or [
+    candidates = trial_configs(experiment) or [
         TrialConfig(learner=experiment.learner, training=experiment.train)
     ]
-    alike = [contender for contender in entering if settings_of(store, contender) == model.settings_digest]
-    # A model whose code is not on record may well have today's.
-    return any(not (model.code_digest and _code_differs(model, contender)) for contender in alike) and (
+    matching = [
+        candidate for candidate in candidates if settings_of(store, candidate) == model.settings_digest
+    ]
+    # A model whose code is not on record is taken to have the current code.
+    return any(not (model.code_digest and _code_differs(model, candidate)) for candidate in matching) and (
         model.configured_split in (None, experiment.split)
         or {span.split for span in model.learned} == {experiment.split}
     )
 
 
 def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
+    """Put a trained model in the ledger, unless it is there already, and return it."""
     result = TrainResult.model_validate(manifest.result)
     continued = spec.parent if learner_class(spec.learner).continues else None
-    seen = [*result.reward_range, *(store.ledger.model(continued).reward_range if continued else ())]
+    rewards = [*result.reward_range, *(store.ledger.model(continued).reward_range if continued else ())]
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
@@ -160,7 +171,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         learned=spec.learned,
         as_of=spec.as_of,
         rows=result.rows,
-        reward_range=(min(seen), max(seen)),
+        reward_range=(min(rewards), max(rewards)),
         rebuilt_because=spec.rebuilt_because,
         chosen_on=spec.trial.validation.spans if spec.trial else (),
         configured_split=store.experiment.split,
@@ -169,12 +180,12 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     )
 
     def entry(state: State) -> Model | None:
-        if not (known := state.models.get(model.id)):
+        if not (existing := state.models.get(model.id)):
             return model
-        if known.as_of >= model.as_of:
+        if existing.as_of >= model.as_of:
             return None
-        # What a routine training has made stays routine, though a person's order gives the same.
-        return model if known.overrides else model.model_copy(update={"overrides": ()})
+        # A model from a routine training stays routine, even if a person's options give the same model.
+        return model if existing.overrides else model.model_copy(update={"overrides": ()})
 
     recorded = store.ledger.commit(entry).models[model.id]
     for note in result.notes:
@@ -183,7 +194,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
 
 
 def outdated(state: State, model: Model) -> str | None:
-    """Why some data that a model learned no longer stands, if so."""
+    """Return why some of the data that a model learned is no longer valid; None if all of it is."""
     if state.learned_erased(model):
         return "it learned from units that have been erased"
     for span in model.learned:
@@ -199,8 +210,8 @@ def outdated(state: State, model: Model) -> str | None:
     return None
 
 
-def _code_differs(model: Model, contender: TrialConfig) -> str | None:
-    code = source_digests(contender.learner)
+def _code_differs(model: Model, candidate: TrialConfig) -> str | None:
+    code = source_digests(candidate.learner)
     if not code or model.code_digest == digest(code):
         return None
     return "its learner's code has changed" if model.code_digest else "its learner's code is not on record"
@@ -219,10 +230,13 @@ def _with_rows(pieces: _Pieces) -> list[RowRange]:
     return [part for source, part in pieces if source.rows]
 
 
-def _only_repeats(store: Store, parts: Sequence[RowRange], twins: Sequence[RowRange], limit: int) -> bool:
+def _only_repeats(
+    store: Store, parts: Sequence[RowRange], duplicates: Sequence[RowRange], limit: int
+) -> bool:
+    """Return whether all rows of `parts` are copies of decisions that were learned already."""
     repeated = 0
     for part in reversed(parts):
-        if rows := read_rows(store, [part], limit, twins, memory_mb=store.experiment.train.memory_mb):
+        if rows := read_rows(store, [part], limit, duplicates, memory_mb=store.experiment.train.memory_mb):
             return False
         repeated += rows.repeated
     if repeated:
@@ -231,24 +245,24 @@ def _only_repeats(store: Store, parts: Sequence[RowRange], twins: Sequence[RowRa
 
 
 def choose_data(
-    store: Store, order: TrainOptions, limits: TrainConfig
+    store: Store, options: TrainOptions, training: TrainConfig
 ) -> tuple[State, list[Source], list[Learned]]:
-    """The state, the sources to train on, and all that a parent may have learned."""
-    state, split = store.ledger.state(), split_of(store, order)
-    if order.data:
+    """Return the ledger's state, the sources to train on, and the most that a parent may have learned."""
+    state, split = store.ledger.state(), split_of(store, options)
+    if options.data:
         state = store.ledger.whole_state()
-        sources = named_sources(store, state, order.data, order.span)
+        sources = named_sources(store, state, options.data, options.span)
         return state, sources, [source.part(split).as_learned() for source in sources]
     if store.experiment.monitor.recover:
-        order = replace(order, span=since_the_change(state, order.span))
-    older_split = 1 if order.split is None else split
-    sources, complete = joined_sources(state, order.span, limits, split, older_split)
+        options = replace(options, span=since_the_change(state, options.span))
+    older_split = 1 if options.split is None else split
+    sources, complete = joined_sources(state, options.span, training, split, older_split)
     rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
-    if state.trimmed_before > EPOCH and (rewritten or order.parent or not complete):
+    if state.trimmed_before > EPOCH and (rewritten or options.parent or not complete):
         state = store.ledger.whole_state()
-        sources, _ = joined_sources(state, order.span, limits, split, older_split)
-    start, end = order.span.start, order.span.end
-    allowed = [Learned(dataset=each, start=start, end=end, split=split) for each in (LOGS, *state.imports)]
+        sources, _ = joined_sources(state, options.span, training, split, older_split)
+    start, end = options.span.start, options.span.end
+    allowed = [Learned(dataset=name, start=start, end=end, split=split) for name in (LOGS, *state.imports)]
     if sources:  # a parent must have left the gate its share of the newest window
         allowed += [
             Learned(
@@ -257,62 +271,62 @@ def choose_data(
             for name in (LOGS, *state.imports)
         ]
     allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
-    imports = sorted(state.usable_imports(order.span), key=lambda each: (each.start, each.id))
-    if _fills_the_limits(sources, limits, split, older_split):  # imports age out as windows do
-        imports = [each for each in imports if each.end > sources[0].start]
+    imports = sorted(state.usable_imports(options.span), key=lambda history: (history.start, history.id))
+    if _fills_the_limits(sources, training, split, older_split):  # imports age out as windows do
+        imports = [history for history in imports if history.end > sources[0].start]
     return state, [*map(source_of_import, imports), *sources], allowed
 
 
 def _fills_the_limits(
-    sources: Sequence[Source], limits: TrainConfig, split: float, older_split: float
+    sources: Sequence[Source], training: TrainConfig, split: float, older_split: float
 ) -> bool:
     rows = [source.rows for source in sources if source.rows]
     learned = sum(rows[:-1]) * older_split + sum(rows[-1:]) * split
-    return len(rows) >= limits.max_windows or learned >= limits.max_rows
+    return len(rows) >= training.max_windows or learned >= training.max_rows
 
 
 def _choose_parent(
     store: Store,
     state: State,
-    contender: TrialConfig,
-    named: str | None,
+    candidate: TrialConfig,
+    parent_id: str | None,
     allowed: Sequence[Learned],
     rewards: RewardSurvey | None = None,
 ) -> tuple[Model | None, str | None]:
-    """The parent, and why a newer model could not be it."""
-    settings = settings_of(store, contender)
-    rivals = {settings_of(store, other) for other in trial_configs(store.experiment)} - {settings}
+    """Return the parent, if any, and why a newer model could not be the parent."""
+    settings = settings_of(store, candidate)
+    sibling_settings = {settings_of(store, other) for other in trial_configs(store.experiment)} - {settings}
 
     def unfit(model: Model) -> str | None:
-        return (
-            "it has other learner, train or features settings"
-            if model.settings_digest != settings
-            else outdated(state, model)
-        )
+        if model.settings_digest != settings:
+            return "it has other learner, train or features settings"
+        return outdated(state, model)
 
-    if named == SCRATCH:
+    if parent_id == SCRATCH:
         return None, None
-    if named:
-        if why := unfit(parent := store.ledger.model(named)):
+    if parent_id:
+        if why := unfit(parent := store.ledger.model(parent_id)):
             raise ConfigError(
-                f"{named} cannot be the parent: {why}. Train from scratch, or leave the parent open."
+                f"{parent_id} cannot be the parent: {why}. Train from scratch, or leave the parent open."
             )
         return parent, None
-    passed_over = stranger = None
+    same_settings_reason = first_reason = None
     for model in state.newest_first():
-        if model.settings_digest not in rivals and all(_is_allowed(span, allowed) for span in model.learned):
+        if model.settings_digest not in sibling_settings and all(
+            _is_allowed(span, allowed) for span in model.learned
+        ):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
-            why = why or _code_differs(model, contender)
+            why = why or _code_differs(model, candidate)
             why = why or (rewards.misjudged_by(store, model) if rewards else None)
             if not why:
-                return model, passed_over
-            said = f"{model.id} could not be its parent: {why}"
-            stranger = stranger or said
+                return model, same_settings_reason
+            reason = f"{model.id} could not be its parent: {why}"
+            first_reason = first_reason or reason
             if model.settings_digest == settings:
-                passed_over = passed_over or said
-    return None, stranger
+                same_settings_reason = same_settings_reason or reason
+    return None, first_reason
 
 
 def _is_allowed(span: Learned, allowed: Sequence[Learned]) -> bool:
     part = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
-    return not any(unlearned(part, (each for each in allowed if each.dataset == span.dataset)))
+    return not any(unlearned(part, (limit for limit in allowed if limit.dataset == span.dataset)))

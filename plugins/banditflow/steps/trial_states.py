@@ -1,4 +1,4 @@
-"""The life of one trial in the ledger. Every change is checked against the state that it finds."""
+"""Run, pause and describe one trial. Each change of its state is checked against the ledger's current one."""
 
 import traceback
 from collections.abc import Callable
@@ -14,26 +14,27 @@ from banditflow.store.ledger.records import Model, Trial
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 
-# A learner that runs out of memory looks like a lost node, but it dies at the same place every time.
+# Interruptions at one checkpoint count as failures beyond this number. A learner that runs out of memory
+# looks like a lost node, but dies at the same place every time.
 MAX_STUCK = 5
 WORKER_GONE = "Its worker is gone."
 
 
 def attempt(store: Store, spec: TrainSpec, runner: Runner, max_failures: int) -> Model | None:
-    """One try, which gives no model if there are no rows. A BanditflowError says that none should follow."""
+    """Try a trial once. Return its model, or None without rows. After a BanditflowError, do not retry."""
     if not store.outputs.find(spec.id):
         _claim(store, spec.id, runner.owner, max_failures, runner.trains_remotely)
     try:
         model = train_plan.record(store, spec, runner.run(spec))
     except PausedError:
         raise
-    except NoRowsError as nothing:
-        ended = {"state": "terminated", "error": str(nothing)}
+    except NoRowsError as error:
+        ended = {"state": "terminated", "error": str(error)}
         _change(store, spec.id, lambda _: ended)
         return None
     except UnavailableError as error:
-        waiting = {"state": "pending", "error": str(error)}
-        _change(store, spec.id, lambda found: waiting if found.state == "running" else {})
+        pending = {"state": "pending", "error": str(error)}
+        _change(store, spec.id, lambda current: pending if current.state == "running" else {})
         raise
     except Exception as error:
         _record_incident(
@@ -49,31 +50,34 @@ def attempt(store: Store, spec: TrainSpec, runner: Runner, max_failures: int) ->
     return model
 
 
-def set_paused(store: Store, named: str, paused: bool) -> Trial:
-    waiting = [each for each in store.ledger.state().trials.values() if each.state == "paused"]
-    trial = next((each for each in waiting if each.label == named and not paused), None)
-    trial = trial or named_trial(store, named)
+def set_paused(store: Store, name: str, paused: bool) -> Trial:
+    """Pause or resume the trial with this id, number or label, and return it."""
+    paused_trials = [trial for trial in store.ledger.state().trials.values() if trial.state == "paused"]
+    trial = next((trial for trial in paused_trials if trial.label == name and not paused), None)
+    trial = trial or named_trial(store, name)
 
-    def change(found: Trial) -> dict[str, Any]:
-        if found.is_finished:
-            raise ConfigError(f"The trial {found.label} ({found.id}) has ended as {found.state}.")
-        return {"state": "paused"} if paused else {"state": "pending"} if found.state == "paused" else {}
+    def change(current: Trial) -> dict[str, Any]:
+        if current.is_finished:
+            raise ConfigError(f"The trial {current.label} ({current.id}) has ended as {current.state}.")
+        if paused:
+            return {"state": "paused"}
+        return {"state": "pending"} if current.state == "paused" else {}
 
     return _change(store, trial.id, change)
 
 
-def named_trial(store: Store, named: str) -> Trial:
-    """By its id, or the newest with this label; or else by its number."""
-    for wanted in dict.fromkeys((named, store.ledger.state().model_id(named))):
+def named_trial(store: Store, name: str) -> Trial:
+    """Find a trial by its id, else the newest with this label, else by its model's number."""
+    for wanted in dict.fromkeys((name, store.ledger.state().model_id(name))):
         for read in (store.ledger.state, store.ledger.whole_state):
             for trial in reversed(read().trials.values()):
                 if wanted in (trial.id, trial.label):
                     return trial
-    raise ConfigError(f"{store.experiment.name} has no trial {named!r}. `banditflow trials` lists them.")
+    raise ConfigError(f"{store.experiment.name} has no trial {name!r}. `banditflow trials` lists them.")
 
 
-def standing(store: Store, state: State, trial: Trial) -> str:
-    """The recorded state, but a trial runs only as long as it has a worker."""
+def _live_state(store: Store, state: State, trial: Trial) -> str:
+    """Return the recorded state, except that a trial is running only while it has a worker."""
     if trial.state not in ("pending", "running"):
         return trial.state
     if trial.remote:
@@ -84,10 +88,11 @@ def standing(store: Store, state: State, trial: Trial) -> str:
 
 
 def describe(store: Store, state: State, trial: Trial) -> dict[str, Any]:
+    """Return a trial's record with its current state and a summary of its metrics."""
     folder, choice = TrialFolder(store.root, trial.id), state.choices.get(trial.cycle)
     progress = folder.progress()
     return trial.model_dump(exclude={"kind", "owner", "remote", "stuck_at", "times_stuck"}) | {
-        "state": standing(store, state, trial),
+        "state": _live_state(store, state, trial),
         "winner": bool(choice and choice.winner == trial.id),
         "iterations": len(progress.history),
         "metrics": progress.summary(),
@@ -96,6 +101,7 @@ def describe(store: Store, state: State, trial: Trial) -> dict[str, Any]:
 
 
 def details(store: Store, trial: Trial) -> dict[str, Any]:
+    """Return what `describe` does, with each iteration, checkpoint and incident."""
     folder = TrialFolder(store.root, trial.id)
     progress = folder.progress()
     return describe(store, store.ledger.state(), trial) | {
@@ -107,23 +113,24 @@ def details(store: Store, trial: Trial) -> dict[str, Any]:
 
 
 def latest(store: Store, state: State, cycles: int) -> list[dict[str, Any]]:
+    """Describe the trials of the latest cycles, and any older one that is paused."""
     shown = list(dict.fromkeys(trial.cycle for trial in state.trials.values()))[-cycles:]
-    listed = (each for each in state.trials.values() if each.cycle in shown or each.state == "paused")
+    listed = (trial for trial in state.trials.values() if trial.cycle in shown or trial.state == "paused")
     return [describe(store, state, trial) for trial in listed]
 
 
 def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: bool) -> None:
-    """It is no lock: two runs with the same trial make the same checkpoints, and one manifest wins."""
+    """Mark a trial as running. This is not a lock: two runs of one trial make the same files."""
     trial = named_trial(store, trial_id)
     unattended = trial.owner == owner or not TrialFolder(store.root, trial_id).has_worker()
     if trial.state == "running" and not trial.remote and unattended:
         _record_incident(store, trial_id, WORKER_GONE, WORKER_GONE, max_failures, preempted=True)
 
-    def claim(found: Trial) -> dict[str, Any]:
-        if found.state == "paused":
-            raise PausedError(f"The trial {found.label} is paused.")
-        afresh = {"failures": 0, "times_stuck": 0} if found.state == "error" else {}
-        return {"state": "running", "owner": owner, "remote": remote, **afresh}
+    def claim(current: Trial) -> dict[str, Any]:
+        if current.state == "paused":
+            raise PausedError(f"The trial {current.label} is paused.")
+        reset = {"failures": 0, "times_stuck": 0} if current.state == "error" else {}
+        return {"state": "running", "owner": owner, "remote": remote, **reset}
 
     _change(store, trial_id, claim)
 
@@ -131,20 +138,20 @@ def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: b
 def _record_incident(
     store: Store, trial_id: str, summary: str, detail: str, max_failures: int, *, preempted: bool
 ) -> None:
-    """Raises if this is one failure too many."""
+    """Record a failure or an interruption. Raise if it is one failure too many."""
     folder, trial = TrialFolder(store.root, trial_id), named_trial(store, trial_id)
     reached = max((iteration for iteration, _ in folder.checkpoints()), default=0)
     times_stuck = (trial.times_stuck if trial.stuck_at == reached else 0) + preempted
     counted = not preempted or times_stuck > MAX_STUCK
     folder.add(Incident(at=store.clock(), counted=counted, traceback=detail))
 
-    def change(found: Trial) -> dict[str, Any]:
-        failures = found.failures + counted
-        following = "pending" if found.state == "running" else found.state
+    def change(current: Trial) -> dict[str, Any]:
+        failures = current.failures + counted
+        following = "pending" if current.state == "running" else current.state
         return {
             "state": "error" if counted and failures > max_failures >= 0 else following,
             "failures": failures,
-            "interruptions": found.interruptions + (not counted),
+            "interruptions": current.interruptions + (not counted),
             "stuck_at": reached,
             "times_stuck": times_stuck,
             "error": summary[:1000],
@@ -157,9 +164,9 @@ def _record_incident(
 
 def _change(store: Store, trial_id: str, change: Callable[[Trial], dict[str, Any]]) -> Trial:
     def changed(state: State) -> Trial | None:
-        found = state.trials.get(trial_id) or named_trial(store, trial_id)
-        updated = found.model_copy(update=change(found))
-        return None if updated == found or found.state == "terminated" else updated
+        current = state.trials.get(trial_id) or named_trial(store, trial_id)
+        updated = current.model_copy(update=change(current))
+        return None if updated == current or current.state == "terminated" else updated
 
     store.ledger.commit(changed)
     return named_trial(store, trial_id)

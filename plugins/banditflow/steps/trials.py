@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 
 class TrialPlan(BaseModel):
+    """What one candidate is to do in a cycle."""
+
     label: str
     model_id: str
     spec: str | None = None  # its path in the store; none if the model has learned this data already
@@ -41,6 +43,8 @@ class TrialPlan(BaseModel):
 
 
 class Study(Plan):
+    """One cycle of trials, and the rows on which its winner is chosen."""
+
     prefix: ClassVar[str] = "cycle"
     incidental: ClassVar[set[str]] = {"entrants"}
     entrants: tuple[TrialPlan, ...]
@@ -48,50 +52,51 @@ class Study(Plan):
     validation: Validation
 
 
-def plan(store: Store, order: TrainOptions) -> Study:
-    """Each trial that is still to be run is on record afterwards, as pending."""
-    settings, entering = store.experiment.trials, _entering(store, order)
+def plan(store: Store, options: TrainOptions) -> Study:
+    """Plan a trial for each candidate, and record those that must run as pending."""
+    settings, candidates = store.experiment.trials, _candidates(store, options)
     assert settings
-    if len(entering) > 1 and train_plan.split_of(store, order) == 1:
+    if len(candidates) > 1 and train_plan.split_of(store, options) == 1:
         raise ConfigError("split is 1, which leaves no rows to choose among trials.candidates. Lower it.")
-    planned = [_planned(store, order, contender) for contender in entering]
-    faults = [each for each in planned if isinstance(each, BanditflowError)]
+    planned = [_plan_or_fault(store, options, candidate) for candidate in candidates]
+    faults = [result for result in planned if isinstance(result, BanditflowError)]
     if len(faults) == len(planned):
         raise faults[0]
-    learned = [span for each in planned if not isinstance(each, BanditflowError) for span in each.learned]
-    validation = _validation(store, order, settings.validation, learned)
+    learned = [
+        span for result in planned if not isinstance(result, BanditflowError) for span in result.learned
+    ]
+    validation = _validation(store, options, settings.validation, learned)
     rules = TrialRules(stop=settings.stop, checkpoints=settings.checkpoints, validation=validation)
-    entrants = [_entrant(store, *pair, rules) for pair in zip(entering, planned, strict=True)]
-    cycle = Study(entrants=entrants, models=[each.model_id for each in entrants], validation=validation)
-    for contender, entrant in zip(entering, entrants, strict=True):
-        if entrant.spec or entrant.fault:
-            store.ledger.commit(partial(_enrolled, cycle.id, contender, entrant))
+    trials = [_trial_plan(store, *pair, rules) for pair in zip(candidates, planned, strict=True)]
+    cycle = Study(entrants=trials, models=[trial.model_id for trial in trials], validation=validation)
+    for candidate, trial in zip(candidates, trials, strict=True):
+        if trial.spec or trial.fault:
+            store.ledger.commit(partial(_pending_record, cycle.id, candidate, trial))
     return cycle
 
 
-def attempt_once(store: Store, entrant: TrialPlan, runner: Runner) -> None:
-    """For a caller that runs the trials in turn. A failure is on record, and the others go on."""
-    if entrant.spec:
-        log.info("Trial %s, %s:", entrant.label, store.numbered(entrant.model_id))
+def attempt_once(store: Store, trial: TrialPlan, runner: Runner) -> None:
+    """Try a trial once, as one of several in turn. A failure is recorded and logged, but not raised."""
+    if trial.spec:
+        log.info("Trial %s, %s:", trial.label, store.numbered(trial.model_id))
         try:
-            trial_states.attempt(store, load_spec(store, TrainSpec, entrant.spec), runner, max_failures=0)
+            trial_states.attempt(store, load_spec(store, TrainSpec, trial.spec), runner, max_failures=0)
         except (BanditflowError, PausedError, UnavailableError) as error:
             log.warning("%s", store.numbered(error))
 
 
 def choose(store: Store, cycle: Study) -> Choice:
-    """The highest estimated reward wins, and of equals the first. The gate will not see these rows."""
-    finished = {each.model_id: each.label for each in cycle.entrants if _has_model(store, each)}
+    """Record and return the winner: the highest estimated reward, and of equals the first."""
+    finished = {trial.model_id: trial.label for trial in cycle.entrants if _has_model(store, trial)}
     others = [
-        trial_states.named_trial(store, each.model_id)
-        for each in cycle.entrants
-        if each.model_id not in finished
+        trial_states.named_trial(store, trial.model_id)
+        for trial in cycle.entrants
+        if trial.model_id not in finished
     ]
     if not finished and all(trial.state == "terminated" for trial in others):
         raise NoRowsError(others[0].error)
-    missing = " ".join(f"{trial.label} is {trial.state}. {trial.error or ''}".strip() for trial in others[:5])
     if not finished:
-        raise DataError(f"No trial has made a model. {missing.replace(' is error. ', ': ')}")
+        raise DataError(f"No trial has made a model. {' '.join(map(_why_no_model, others[:5]))}")
     rewards = _rewards(store, cycle.validation, finished)
     state = store.ledger.state()
     winner = max(
@@ -116,39 +121,41 @@ def choose(store: Store, cycle: Study) -> Choice:
     return choice
 
 
-def _entering(store: Store, order: TrainOptions) -> list[TrialConfig]:
-    """A named parent has the settings of one candidate at most, which then runs alone."""
-    every = trial_configs(store.experiment)
-    if order.parent in (None, SCRATCH):
-        return every
-    settings = store.ledger.model(order.parent or "").settings_digest
-    return [each for each in every if train_plan.settings_of(store, each) == settings] or every
+def _candidates(store: Store, options: TrainOptions) -> list[TrialConfig]:
+    """Return the candidates. With a named parent, only the one that has its settings runs."""
+    candidates = trial_configs(store.experiment)
+    if options.parent in (None, SCRATCH):
+        return candidates
+    settings = store.ledger.model(options.parent or "").settings_digest
+    return [
+        candidate for candidate in candidates if train_plan.settings_of(store, candidate) == settings
+    ] or candidates
 
 
-def _planned(
-    store: Store, order: TrainOptions, contender: TrialConfig
+def _plan_or_fault(
+    store: Store, options: TrainOptions, candidate: TrialConfig
 ) -> TrainSpec | Model | BanditflowError:
     try:
-        return train_plan.plan(store, order, contender)
+        return train_plan.plan(store, options, candidate)
     except BanditflowError as fault:
-        log.warning("%s: %s", contender.label, fault)
+        log.warning("%s: %s", candidate.label, fault)
         return fault
 
 
-def _entrant(
-    store: Store, contender: TrialConfig, planned: TrainSpec | Model | BanditflowError, rules: TrialRules
+def _trial_plan(
+    store: Store, candidate: TrialConfig, planned: TrainSpec | Model | BanditflowError, rules: TrialRules
 ) -> TrialPlan:
-    entrant = partial(TrialPlan, label=contender.label, max_failures=contender.max_failures)
+    make = partial(TrialPlan, label=candidate.label, max_failures=candidate.max_failures)
     if isinstance(planned, BanditflowError):
-        return entrant(model_id=f"model-{digest([contender.label, str(planned)])}", fault=str(planned))
+        return make(model_id=f"model-{digest([candidate.label, str(planned)])}", fault=str(planned))
     if isinstance(planned, Model):
-        return entrant(model_id=planned.id)
-    spec = planned.model_copy(update={"trial": rules, "resources": contender.resources})
-    return entrant(model_id=spec.id, spec=save_spec(store, spec))
+        return make(model_id=planned.id)
+    spec = planned.model_copy(update={"trial": rules, "resources": candidate.resources})
+    return make(model_id=spec.id, spec=save_spec(store, spec))
 
 
 def _rewards(store: Store, validation: Validation, models: Collection[str]) -> dict[str, float | None]:
-    """Of each model that loads here."""
+    """Estimate the reward of each model that can be loaded here."""
     rewards, faults = {}, []
     for model_id in models:
         try:
@@ -161,50 +168,56 @@ def _rewards(store: Store, validation: Validation, models: Collection[str]) -> d
     return rewards
 
 
-def _validation(store: Store, order: TrainOptions, share: float, learned: Sequence[Learned]) -> Validation:
-    split = train_plan.split_of(store, order)
-    state, sources, _ = train_plan.choose_data(store, order, store.experiment.train)
-    top, seen = split + (1 - split) * share, together(learned)
+def _validation(store: Store, options: TrainOptions, share: float, learned: Sequence[Learned]) -> Validation:
+    split = train_plan.split_of(store, options)
+    state, sources, _ = train_plan.choose_data(store, options, store.experiment.train)
+    upper, learned_spans = split + (1 - split) * share, together(learned)
     newest = sorted(
         (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
     )
-    held = (source.part(top, above=split) for source in _first(newest, VALIDATION_ROWS, top - split))
-    parts = [piece for part in held for piece in unlearned(part, seen)]
+    held_out = (source.part(upper, above=split) for source in _first(newest, VALIDATION_ROWS, upper - split))
+    parts = [piece for part in held_out for piece in unlearned(part, learned_spans)]
     return Validation(
         parts=parts,
         taught=[source.part(split) for source in _first(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
         usual=survey(store, state, [source.part() for source in newest]).usual,
-        twins=possible_duplicates(store, state, parts, seen),
-        units=learned_units(store, state, parts, seen),
+        twins=possible_duplicates(store, state, parts, learned_spans),
+        units=learned_units(store, state, parts, learned_spans),
     )
 
 
 def _first(sources: Sequence[Source], wanted: int, share: float) -> list[Source]:
-    """As many sources as it takes for this share of their rows to be enough."""
-    found, rows = [], 0.0
+    """Return the first sources whose `share` of rows adds up to `wanted`."""
+    enough, rows = [], 0.0
     for source in sources:
         if rows < wanted:
-            found.append(source)
+            enough.append(source)
             rows += share * source.rows
-    return found
+    return enough
 
 
-def _enrolled(cycle: str, contender: TrialConfig, entrant: TrialPlan, state: State) -> Trial | None:
-    resources = contender.resources.model_dump(exclude_none=True)
-    failed = {"state": "error", "error": entrant.fault} if entrant.fault else {}
-    given = {"cycle": cycle, "label": contender.label, "resources": resources, **failed}
-    old = state.trials.get(entrant.model_id)
-    settings = {"learner": contender.learner.type, **contender.settings}
-    new = old.model_copy(update=given) if old else Trial(id=entrant.model_id, settings=settings, **given)
+def _pending_record(cycle: str, candidate: TrialConfig, trial: TrialPlan, state: State) -> Trial | None:
+    resources = candidate.resources.model_dump(exclude_none=True)
+    failed = {"state": "error", "error": trial.fault} if trial.fault else {}
+    fields = {"cycle": cycle, "label": candidate.label, "resources": resources, **failed}
+    old = state.trials.get(trial.model_id)
+    settings = {"learner": candidate.learner.type, **candidate.settings}
+    new = old.model_copy(update=fields) if old else Trial(id=trial.model_id, settings=settings, **fields)
     return None if new == old else new
 
 
-def _has_model(store: Store, entrant: TrialPlan) -> bool:
-    if not entrant.spec:
-        return not entrant.fault
-    ended = trial_states.named_trial(store, entrant.model_id).state == "terminated"
-    return ended and bool(store.outputs.find(entrant.model_id))
+def _has_model(store: Store, trial: TrialPlan) -> bool:
+    if not trial.spec:
+        return not trial.fault
+    ended = trial_states.named_trial(store, trial.model_id).state == "terminated"
+    return ended and bool(store.outputs.find(trial.model_id))
+
+
+def _why_no_model(trial: Trial) -> str:
+    if trial.state == "error":
+        return f"{trial.label}: {trial.error}"
+    return f"{trial.label} is {trial.state}. {trial.error or ''}".strip()
 
 
 def _sentence(label: str, reward: float | None, finished: int, rows: int) -> str:

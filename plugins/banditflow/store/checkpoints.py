@@ -1,4 +1,4 @@
-"""What a trial keeps beside the ledger: its metrics, checkpoints, tracebacks and sign of life."""
+"""The files that a trial keeps outside the ledger: its metrics, checkpoints, tracebacks and heartbeat."""
 
 import re
 import tarfile
@@ -20,15 +20,17 @@ from banditflow.store.ledger.records import FORMAT, parse_stored
 from banditflow.times import Instant, from_ms, now, to_ms
 
 BEAT = timedelta(seconds=5)
-SILENCE = timedelta(seconds=30)  # after which a worker is taken to be gone
+SILENCE = timedelta(seconds=30)  # without a heartbeat, after which a worker counts as gone
 MODEL, PROGRESS = "model", "progress.json"
 _CHECKPOINT = re.compile(r"(\d{6})-([0-9a-f]{16})\.tar")
-# SageMaker's sync passes over the first ending, and marks a file's progress by files with the other two.
+# SageMaker's sync ignores files with the first ending, and marks an upload's progress with the other two.
 _DRAFT, _UPLOADING, _UPLOADED = ".sagemaker-ignore", ".sagemaker-uploading", ".sagemaker-uploaded"
 Metrics = dict[str, float | None]  # None stands for NaN and infinity
 
 
 class TrialProgress(BaseModel):
+    """A trial's metrics so far, and how it ended."""
+
     format: int = FORMAT
     history: list[Metrics] = []  # one for each iteration
     lower_is_better: list[str] = []
@@ -36,29 +38,34 @@ class TrialProgress(BaseModel):
     kept: int | None = None  # the iteration whose checkpoint became the model
 
     def summary(self) -> dict[str, dict[str, float | None]]:
-        """The last, best and mean value of each metric."""
-        found = {}
+        """Return the last, best and mean value of each metric."""
+        summary = {}
         for name in dict.fromkeys(name for metrics in self.history for name in metrics):
             reported = [metrics[name] for metrics in self.history if name in metrics]
             values = [value for value in reported if value is not None]
             best = (min if name in self.lower_is_better else max)(values, default=None)
-            found[name] = {"last": reported[-1], "best": best, "mean": fmean(values) if values else None}
-        return found
+            summary[name] = {"last": reported[-1], "best": best, "mean": fmean(values) if values else None}
+        return summary
 
 
 class Incident(BaseModel):
+    """One failure or interruption of a trial."""
+
     format: int = FORMAT
     at: Instant
-    counted: bool  # against max_failures
+    counted: bool  # whether it counts against max_failures
     traceback: str
 
 
 class TrialFolder:
+    """One trial's folder in the store."""
+
     def __init__(self, root: Location, trial_id: str) -> None:
         self._folder = root / "trials" / trial_id
         self.synced = self._folder / "checkpoints"  # all that a job needs to go on
 
     def progress(self) -> TrialProgress:
+        """Read the latest progress."""
         raw = (self.synced / PROGRESS).read()
         try:
             return parse_stored(TrialProgress, raw, self.synced / PROGRESS) if raw else TrialProgress()
@@ -68,17 +75,18 @@ class TrialFolder:
             ) from None
 
     def report(self, progress: TrialProgress) -> None:
+        """Write the latest progress."""
         self._write(PROGRESS, progress.model_dump_json().encode())
 
     def checkpoints(self) -> list[tuple[int, Location]]:
-        """Each with its iteration, the latest first."""
-        found = [
+        """List the checkpoints with their iterations, the latest first."""
+        files = [
             entry.location for entry in self.synced.entries() if _CHECKPOINT.fullmatch(entry.location.name)
         ]
-        return [(int(each.name[:6]), each) for each in sorted(found, key=str, reverse=True)]
+        return [(int(file.name[:6]), file) for file in sorted(files, key=str, reverse=True)]
 
     def save(self, progress: TrialProgress, save_model: Callable[[Path], None]) -> None:
-        """One file, named by its checksum, since a service may copy it at any moment."""
+        """Write a checkpoint as one file, named by its checksum, since SageMaker may copy it at any time."""
         with TemporaryDirectory(prefix="banditflow-") as name:
             folder = Path(name)
             (folder / MODEL).mkdir()
@@ -94,6 +102,7 @@ class TrialFolder:
 
     @contextmanager
     def unpacked(self, checkpoint: Location) -> Iterator[tuple[Path, TrialProgress]]:
+        """Verify a checkpoint, and yield its model's folder and its progress."""
         with TemporaryDirectory(prefix="banditflow-") as name:
             folder = Path(name)
             (packed := folder / "packed").write_bytes(checkpoint.read() or b"")
@@ -104,32 +113,36 @@ class TrialFolder:
             yield folder / MODEL, parse_stored(TrialProgress, (folder / PROGRESS).read_bytes(), checkpoint)
 
     def prune(self, before: int, keep: Collection[int]) -> None:
-        """Later checkpoints stay: they belong to another run of this trial, which is further on.
+        """Delete the checkpoints before an iteration, except those in `keep`.
 
-        Under SageMaker's sync, so do those on their way to S3, and the latest that has got there.
+        Later ones belong to another run of this trial, which is further on. Under SageMaker's sync, those
+        that are uploading stay too, and so does the newest that is uploaded.
         """
         checkpoints = self.checkpoints()
-        safe = next((each for _, each in checkpoints if _is_marked(each, _UPLOADED)), None)
-        for iteration, each in checkpoints:
-            unwanted = iteration < before and iteration not in keep and each != safe
-            if unwanted and (_is_marked(each, _UPLOADED) or not _is_marked(each, _UPLOADING)):
-                each.remove()
+        newest_uploaded = next((file for _, file in checkpoints if _is_marked(file, _UPLOADED)), None)
+        for iteration, file in checkpoints:
+            unwanted = iteration < before and iteration not in keep and file != newest_uploaded
+            if unwanted and (_is_marked(file, _UPLOADED) or not _is_marked(file, _UPLOADING)):
+                file.remove()
 
     def incidents(self) -> list[Incident]:
+        """Read the incidents, the oldest first."""
         files = sorted((entry.location for entry in (self._folder / "incidents").entries()), key=str)
         return [_incident(file) for file in files if file.name.endswith(".json")]
 
     def add(self, incident: Incident) -> None:
+        """Store an incident."""
         name = f"{to_ms(now()):015d}-{uuid.uuid4().hex[:6]}.json"
         (self._folder / "incidents" / name).create(incident.model_dump_json().encode())
 
     def has_worker(self) -> bool:
+        """Return whether the heartbeat is recent."""
         beat = (self._folder / "heartbeat").read()
         return bool(beat and beat.isdigit() and now() - from_ms(int(beat)) < SILENCE)
 
     @contextmanager
     def beating(self) -> Iterator[None]:
-        """From a thread, since one iteration may take hours."""
+        """Write the heartbeat while the block runs. A thread does it, since one iteration may take hours."""
         file, ended = self._folder / "heartbeat", threading.Event()
 
         def beat() -> None:

@@ -16,6 +16,8 @@ _CONSOLES = {"aws-cn": "console.amazonaws.cn", "aws-us-gov": "console.amazonaws-
 
 
 class AwsService(ABC):
+    """The base of each AWS Service. It turns botocore's errors into a Status."""
+
     kind: ClassVar[str]
     api: ClassVar[str]
 
@@ -45,7 +47,7 @@ class AwsService(ABC):
         return f"https://{host}/{self.api}/home?region={meta.region_name}#/{page}"
 
     def _log_tail(self, group: str, **streams: Any) -> list[str]:
-        """A log that cannot be read must not hide the failure that it was to explain."""
+        """Return the end of a log. If it cannot be read, say so, and do not hide the job's failure."""
         logs = self._session.client("logs")
         try:
             pages = logs.get_paginator("describe_log_streams").paginate(
@@ -58,7 +60,7 @@ class AwsService(ABC):
 
 
 def _last_events(logs: Any, **request: str) -> list[str]:
-    """A page may be short or empty. The log's start shows only in a token that comes back."""
+    """Page back through a log. A page may be short or empty; only a repeated token marks the start."""
     lines: list[str] = []
     for _ in range(MAX_LOG_PAGES):
         page = logs.get_log_events(**request, limit=LAST_LINES - len(lines))
@@ -70,7 +72,7 @@ def _last_events(logs: Any, **request: str) -> list[str]:
 
 
 def is_absent(error: Exception) -> bool:
-    """SageMaker and Athena tell a missing thing from a bad request by the message alone."""
+    """Return whether an error means "not found". SageMaker and Athena may say so only in the message."""
     code, message = error_code(error), str(error).lower()
     return code == "ResourceNotFound" or (
         code in ("ValidationException", "InvalidRequestException")
@@ -79,15 +81,18 @@ def is_absent(error: Exception) -> bool:
 
 
 def tags(experiment: Experiment) -> list[dict[str, str]]:
+    """Return the tags of an experiment's resources."""
     pairs = experiment.aws.tags | {OWN_TAG: experiment.name}
     return [{"Key": key, "Value": value} for key, value in pairs.items()]
 
 
 def network(aws: Aws) -> dict[str, Any]:
+    """Return the part of a request that names the VPC, if there is one."""
     if not aws.vpc:
         return {}
     return {"VpcConfig": {"Subnets": aws.vpc.subnets, "SecurityGroupIds": aws.vpc.security_groups}}
 
 
 def encryption(aws: Aws, key: str) -> dict[str, str]:
+    """Return the part of a request that names the KMS key as `key`, if there is one."""
     return {key: aws.kms_key} if aws.kms_key else {}

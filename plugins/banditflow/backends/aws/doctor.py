@@ -1,4 +1,4 @@
-"""Does each resource that an experiment names exist, and fit?"""
+"""Check that each resource that an experiment names exists, and is set up as it must be."""
 
 import re
 import threading
@@ -24,16 +24,19 @@ _ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([\w-]+)\.[\w.]+/([^:@]+)(?::([^@]+))?(?
 
 @dataclass(frozen=True)
 class ResourceCheck:
+    """The result of checking the resource that one setting names."""
+
     setting: str
     ok: bool
     detail: str
 
 
 def examine(store: Store) -> Iterator[ResourceCheck]:
+    """Check each resource in turn."""
     for setting, check in _checks(store):
         try:
             yield ResourceCheck(setting, True, check())
-        except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
+        except Exception as error:  # noqa: BLE001 - any error of any cloud's library is a finding
             yield ResourceCheck(setting, False, str(error))
 
 
@@ -52,12 +55,10 @@ def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
             yield "aws.firehose.rewards", partial(_stream, store, aws.firehose.rewards, store.logs.rewards)
     if aws.image:
         yield "aws.image", partial(_image, store, aws.image)
-    for setting, role in {
-        "aws.role": aws.role,
-        "aws.endpoint.role": aws.endpoint and aws.endpoint.role,
-    }.items():
-        if isinstance(role, str):
-            yield setting, partial(_role, store, role)
+    if aws.role:
+        yield "aws.role", partial(_role, store, aws.role)
+    if aws.endpoint and aws.endpoint.role:
+        yield "aws.endpoint.role", partial(_role, store, aws.endpoint.role)
     if aws.kms_key:
         yield "aws.kms_key", partial(_key, store, aws.kms_key)
     if aws.vpc:
@@ -69,7 +70,7 @@ def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
 
 
 def _store(store: Store) -> str:
-    """The ledger rests on one winner among writers who create the same file at once."""
+    """Check that only one of many writers can create a file, since the ledger depends on that."""
     probe, together = scratch(store, f"doctor-{uuid.uuid4().hex}"), threading.Barrier(RACERS)
     probe.read()
 
@@ -79,9 +80,9 @@ def _store(store: Store) -> str:
 
     with ThreadPoolExecutor(RACERS) as pool:
         winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACERS))) if won]
-    kept, copies = probe.read(), protection(probe).describe()
+    content, copies = probe.read(), protection(probe).describe()
     probe.remove()
-    if winners != [kept]:
+    if winners != [content]:
         raise ConfigError(
             f"{store.root} let {len(winners)} of {RACERS} writers create one file. "
             "Use a store with conditional writes."
@@ -93,7 +94,7 @@ def _store(store: Store) -> str:
 
 def _table(store: Store, name: str) -> str:
     table = store.session.client("dynamodb").describe_table(TableName=name)["Table"]
-    kinds = {each["AttributeName"]: each["AttributeType"] for each in table["AttributeDefinitions"]}
+    kinds = {field["AttributeName"]: field["AttributeType"] for field in table["AttributeDefinitions"]}
     keys = {key["AttributeName"]: (key["KeyType"], kinds[key["AttributeName"]]) for key in table["KeySchema"]}
     if keys != KEYS:
         raise ConfigError(
@@ -114,16 +115,16 @@ def _workgroup(store: Store, name: str) -> str:
     settings = workgroup.get("Configuration", {})
     if obstacles := list(_obstacles(store, settings)):
         raise ConfigError(f"{name} {', and '.join(obstacles)}. Change that, or use another workgroup.")
-    found = [f"{name} is enabled, on {ENGINE}."]
+    lines = [f"{name} is enabled, on {ENGINE}."]
     if place := _enforced_results(settings).get("OutputLocation"):
-        found.append(f"It enforces results in {place}, which Airflow's role must read and write.")
+        lines.append(f"It enforces results in {place}, which Airflow's role must read and write.")
     if limit := settings.get("BytesScannedCutoffPerQuery"):
-        found.append(f"It cancels the join of a window with over {limit / 1e6:,.0f} MB of logs.")
-    return " ".join(found)
+        lines.append(f"It cancels the join of a window with over {limit / 1e6:,.0f} MB of logs.")
+    return " ".join(lines)
 
 
 def _obstacles(store: Store, settings: dict[str, Any]) -> Iterator[str]:
-    """What in a workgroup's settings would fail the join's query, or hide its output."""
+    """Yield each of a workgroup's settings that would fail the join's query, or hide its output."""
     if (engine := settings.get("EngineVersion", {}).get("EffectiveEngineVersion")) != ENGINE:
         yield f"runs {engine or 'an unknown engine'}, while the join is written for {ENGINE}"
     if settings.get("ManagedQueryResultsConfiguration", {}).get("Enabled"):
@@ -146,17 +147,15 @@ def _obstacles(store: Store, settings: dict[str, Any]) -> Iterator[str]:
             yield f"enforces results in {place}, which cannot be read ({error})"
 
 
-def _enforced_results(settings: dict[str, Any]) -> dict[str, Any]:
-    return (
-        dict(settings.get("ResultConfiguration", {})) if settings.get("EnforceWorkGroupConfiguration") else {}
-    )
+def _enforced_results(settings: dict[str, Any]) -> Any:
+    return settings.get("ResultConfiguration", {}) if settings.get("EnforceWorkGroupConfiguration") else {}
 
 
 def _stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
     stream = store.session.client("firehose").describe_delivery_stream(DeliveryStreamName=name)
     target = stream["DeliveryStreamDescription"]["Destinations"][0].get("ExtendedS3DestinationDescription")
     place = target and f"s3://{target['BucketARN'].rpartition(':')[2]}/{target.get('Prefix', '')}"
-    read = [f"{store.locate(each)}/" for each in logs]
+    read = [f"{store.locate(location)}/" for location in logs]
     if not place or not place.startswith(tuple(read)):
         raise ConfigError(
             f"{name} delivers to {place or 'no S3 bucket'}, but the join reads {', '.join(read)}."
@@ -164,10 +163,8 @@ def _stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
     if target.get("CompressionFormat", "GZIP") not in ("GZIP", "UNCOMPRESSED"):
         raise ConfigError(f"{name} compresses with {target['CompressionFormat']}. Choose GZIP.")
     experiment = store.experiment
-    delay = (
-        target.get("BufferingHints", {}).get("IntervalInSeconds", 300)
-        + experiment.serving.flush.total_seconds()
-    )
+    buffering = target.get("BufferingHints", {}).get("IntervalInSeconds", 300)
+    delay = buffering + experiment.serving.flush.total_seconds()
     if delay >= experiment.rewards.grace.total_seconds():
         raise ConfigError(f"A line may take {delay:g} s through {name}. Set rewards.grace above that.")
     return f"{name} delivers to {place}."
@@ -198,11 +195,11 @@ def _key(store: Store, key: str) -> str:
 
 def _network(store: Store, subnets: tuple[str, ...], groups: tuple[str, ...]) -> str:
     ec2 = store.session.client("ec2")
-    found = [
+    resources = [
         *ec2.describe_subnets(SubnetIds=subnets)["Subnets"],
         *ec2.describe_security_groups(GroupIds=groups)["SecurityGroups"],
     ]
-    if len(networks := sorted({each["VpcId"] for each in found})) > 1:
+    if len(networks := sorted({resource["VpcId"] for resource in resources})) > 1:
         raise ConfigError(f"The subnets and security groups lie in {' and '.join(networks)}. Use one VPC.")
     return f"All are in {networks[0]}."
 
@@ -219,5 +216,5 @@ def _endpoint(store: Store, settings: Endpoint) -> str:
 
 
 def _metrics(store: Store, namespace: str) -> str:
-    found = store.session.client("cloudwatch").list_metrics(Namespace=namespace)["Metrics"]
-    return f"{namespace} {'has metrics' if found else 'has no metrics yet'}."
+    metrics = store.session.client("cloudwatch").list_metrics(Namespace=namespace)["Metrics"]
+    return f"{namespace} {'has metrics' if metrics else 'has no metrics yet'}."

@@ -43,7 +43,7 @@ _BLUE_GREEN = {
 
 
 class Endpoints(AwsService):
-    """A handle is the endpoint's name and the id that the name of its config must contain."""
+    """The Service for endpoints. A handle is the endpoint's name, and an id in its wanted config's name."""
 
     kind = "SageMaker endpoint"
     api = "sagemaker"
@@ -73,6 +73,8 @@ class Endpoints(AwsService):
 
 
 class EndpointWork:
+    """The Work of creating the endpoint, or of updating it to match the experiment's file."""
+
     def __init__(self, store: Store, settings: Endpoint) -> None:
         self._store, self._settings = store, settings
         self.service, self.timeout, self.poll = Endpoints(store), settings.timeout, store.experiment.aws.poll
@@ -95,6 +97,7 @@ class EndpointWork:
         self.output = f"endpoint-{digest([self._model, self._variant, experiment.aws.kms_key])}"
 
     def is_current(self) -> bool:
+        """Return whether the endpoint is in service with the wanted config."""
         endpoint = self.describe()
         return bool(
             endpoint
@@ -103,9 +106,14 @@ class EndpointWork:
         )
 
     def describe(self) -> dict[str, Any] | None:
-        return _if_there(self.service.client.describe_endpoint, EndpointName=self._settings.name) or None
+        """Return SageMaker's description of the endpoint; None if it does not exist."""
+        return (
+            _describe_if_exists(self.service.client.describe_endpoint, EndpointName=self._settings.name)
+            or None
+        )
 
     def require_ours(self, endpoint: dict[str, Any]) -> None:
+        """Raise if the endpoint serves another store, unless `take_over` is set."""
         config = endpoint["EndpointConfigName"]
         if not self._settings.take_over and not self._serves_this_store(config):
             raise ConfigError(
@@ -126,13 +134,13 @@ class EndpointWork:
     def collect(self, name: str, handle: str) -> None:
         """There is nothing to fetch. Old configs and models cost nothing, and stay for going back."""
 
-    def _change(self, name: str, found: dict[str, Any] | None) -> None:
+    def _change(self, name: str, existing: dict[str, Any] | None) -> None:
         client, experiment, endpoint = self.service.client, self._store.experiment, self._settings.name
-        state = found and found["EndpointStatus"]
-        if state in _BUSY:  # with an earlier try's change, or another run's: its end will tell
+        state = existing and existing["EndpointStatus"]
+        if state in _BUSY:  # an earlier try or another run is changing it, and the wait will show the result
             return
         if state == "Failed":
-            client.delete_endpoint(EndpointName=endpoint)  # all that can be done with it
+            client.delete_endpoint(EndpointName=endpoint)  # a failed endpoint can only be deleted
         if state in ("Failed", "Deleting"):
             raise JobError(f"The endpoint {endpoint} was {state}. It is created afresh once it is gone.")
         self._file.create(self._served.encode())
@@ -146,40 +154,42 @@ class EndpointWork:
             **tagged,
         )
         names = {"EndpointName": endpoint, "EndpointConfigName": name}
-        if found:
-            keeping = {"RetainAllVariantProperties": self._keeps_its_size(found)}
+        if existing:
+            keeping = {"RetainAllVariantProperties": self._keeps_its_size(existing)}
             _unless_done(client.update_endpoint, **names, **keeping, DeploymentConfig=_BLUE_GREEN)
         else:
             _unless_done(client.create_endpoint, **names, **tagged)
 
     def _model_in_region(self) -> dict[str, Any]:
-        """The region may be known only to Airflow's connection, and boto3 does not read AWS_REGION."""
+        """Tell the servers their region, which only Airflow's connection may know."""
         region = {"AWS_DEFAULT_REGION": self.service.client.meta.region_name}
         container = self._container | {"Environment": self._environment | region}
         return self._model | {"PrimaryContainer": container}
 
     def _keeps_its_size(self, endpoint: dict[str, Any]) -> bool:
-        """A fleet that was scaled stays as it is, unless `instances` has been changed to more."""
+        """Return whether a scaled fleet keeps its size. It does, unless `instances` was raised above it."""
         running, wanted = endpoint.get("ProductionVariants", []), self._settings.instances
-        if [each["VariantName"] for each in running] != [_VARIANT]:  # SageMaker retains by the name
+        if [variant["VariantName"] for variant in running] != [_VARIANT]:  # SageMaker retains by the name
             return False
         size = running[0].get("DesiredInstanceCount")
-        began = self._first_variant(endpoint["EndpointConfigName"]).get("InitialInstanceCount")
-        return size is not None and size != began and (wanted == began or wanted <= size)
+        initial = self._first_variant(endpoint["EndpointConfigName"]).get("InitialInstanceCount")
+        return size is not None and size != initial and (wanted == initial or wanted <= size)
 
     def _first_variant(self, config: str) -> dict[str, Any]:
-        found = _if_there(self.service.client.describe_endpoint_config, EndpointConfigName=config)
-        return dict(found["ProductionVariants"][0]) if found else {}
+        description = _describe_if_exists(
+            self.service.client.describe_endpoint_config, EndpointConfigName=config
+        )
+        return dict(description["ProductionVariants"][0]) if description else {}
 
     def _serves_this_store(self, config: str) -> bool:
         name = self._first_variant(config).get("ModelName")
-        model = _if_there(self.service.client.describe_model, ModelName=name) if name else {}
+        model = _describe_if_exists(self.service.client.describe_model, ModelName=name) if name else {}
         file = model.get("PrimaryContainer", {}).get("Environment", {}).get(EXPERIMENT_VARIABLE, "")
         return bool(file.startswith(f"{self._folder}/"))
 
 
 def ask_model(session: Session, endpoint: str) -> Any:
-    """What one of the endpoint's servers would answer to GET /model."""
+    """Return what one of the endpoint's servers would answer to GET /model."""
     try:
         with as_config_error(f"aws.endpoint.name is {endpoint!r}"):
             answer = session.client("sagemaker-runtime").invoke_endpoint(
@@ -190,7 +200,7 @@ def ask_model(session: Session, endpoint: str) -> Any:
     return json.load(answer["Body"])
 
 
-def _if_there(describe: Any, **name: str) -> dict[str, Any]:
+def _describe_if_exists(describe: Any, **name: str) -> dict[str, Any]:
     try:
         return dict(describe(**name))
     except ClientError as error:
@@ -200,7 +210,7 @@ def _if_there(describe: Any, **name: str) -> dict[str, Any]:
 
 
 def _unless_done(call: Any, **request: Any) -> None:
-    """An earlier try, or another run, may have got there first."""
+    """Make a call that an earlier try, or another run, may have made already."""
     with as_config_error("SageMaker refuses aws.endpoint", "ValidationException"):
         try:
             call(**request)
@@ -212,7 +222,7 @@ def _unless_done(call: Any, **request: Any) -> None:
 
 
 def _for_servers(experiment: Experiment) -> str:
-    """Without what only learning reads, so that tuning it replaces no server."""
+    """Return the experiment as YAML without the learning's settings, so that tuning replaces no server."""
     content = experiment.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_SERVERS)
     content["serving"] = experiment.serving.model_dump(
         mode="json", exclude_defaults=True, exclude={"url", "spool"}

@@ -1,4 +1,4 @@
-"""Figures for CloudWatch. They are a by-product, so no fault here fails a run."""
+"""Send metrics to CloudWatch. A fault here is logged, and never fails a run."""
 
 import logging
 import math
@@ -21,23 +21,26 @@ MARKS = "cloudwatch"
 
 
 def report(store: Store, records: Sequence[StepRecord]) -> None:
-    """CloudWatch adds a point to those it has, so a mark in the store says what it has been told."""
-    with _as_by_product():
-        for each in records:
-            if isinstance(each, Join) and each.end > store.clock() - OLDEST:
-                _report_window(store, each)
-            elif isinstance(each, Evaluation):
-                result = EvaluateResult.model_validate(store.outputs.get(each.id).result)
-                _send_once(store, store.cache / MARKS / "evaluations" / each.id, _judged(store, result))
+    """Send the metrics of joins and evaluations. A mark in the store keeps each from being sent twice."""
+    with _never_failing():
+        for record in records:
+            if isinstance(record, Join) and record.end > store.clock() - OLDEST:
+                _report_window(store, record)
+            elif isinstance(record, Evaluation):
+                result = EvaluateResult.model_validate(store.outputs.get(record.id).result)
+                _send_once(
+                    store, store.cache / MARKS / "evaluations" / record.id, _evaluation_points(store, result)
+                )
 
 
 def report_condition(store: Store, number: int) -> None:
-    with _as_by_product():
+    """Send the number of the experiment's condition."""
+    with _never_failing():
         _send(store, [_point(store, "Condition", number, store.clock())])
 
 
 def _report_window(store: Store, join: Join) -> None:
-    """Of a window that is joined again, only a change in its count is news, or its first decisions."""
+    """Send a window's metrics. If it was joined before, send only what that earlier join did not."""
     folder, start, end = store.cache / MARKS / "windows", to_ms(join.start), to_ms(join.end)
     counts = []
     for name in sorted(folder.names_after(f"{start + 1:015d}")):
@@ -57,13 +60,13 @@ def _report_window(store: Store, join: Join) -> None:
     _send_once(store, mark, (_point(store, name, value, join.end) for name, value in figures.items()))
 
 
-def _judged(store: Store, result: EvaluateResult) -> Iterator[dict[str, Any]]:
+def _evaluation_points(store: Store, result: EvaluateResult) -> Iterator[dict[str, Any]]:
     moment = store.clock()
     yield _point(store, "Verdicts", 1, moment, Verdict=result.verdict)
     estimates: dict[str, dict[str, Interval]] = {}
-    for role, judged in {"canary": result.canary, "candidate": result.candidate}.items():
-        if judged:
-            estimates |= {role: judged.estimates, "live": judged.rival_estimates}
+    for role, judgement in {"canary": result.canary, "candidate": result.candidate}.items():
+        if judgement:
+            estimates |= {role: judgement.estimates, "live": judgement.rival_estimates}
     for role, by_estimator in estimates.items():
         for estimator, interval in by_estimator.items():
             yield _point(store, "EstimatedReward", interval.value, moment, Model=role, Estimator=estimator)
@@ -97,7 +100,7 @@ def _send(store: Store, points: Iterable[dict[str, Any]]) -> None:
 
 
 @contextmanager
-def _as_by_product() -> Iterator[None]:
+def _never_failing() -> Iterator[None]:
     try:
         yield
     except Exception:

@@ -11,7 +11,6 @@ from banditflow.backends import transfer
 from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
 from banditflow.backends.service import Status, UnavailableError
 from banditflow.config.aws import MAX_JOB_TIME, TrainingJob
-from banditflow.config.trials import Resources
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.storage.session import as_config_error, error_code, is_transient
 from banditflow.store.checkpoints import TrialFolder
@@ -19,11 +18,13 @@ from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store
 
 START_UP = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
-# These encrypt their own disks, and refuse a key: a d after the generation, and the newer accelerators.
+# Instance types with local disks refuse a volume key: a d after the generation, and accelerators.
 _LOCAL_DISKS = re.compile(r"ml\.([a-z]+\d+[a-z]*d|[gp][5-9]|trn|dl|i\d)")
 
 
 class TrainingJobs(AwsService):
+    """The Service for SageMaker's training jobs. A handle is a job's name."""
+
     kind = "SageMaker training job"
     api = "sagemaker"
 
@@ -55,10 +56,12 @@ class TrainingJobs(AwsService):
         )
 
 
-class TrainingWork:
+class TrainingWork(transfer.SpecWork):
+    """The Work of running one spec as a SageMaker training job."""
+
     def __init__(self, store: Store, spec: Spec, settings: TrainingJob) -> None:
-        self._store, self._spec, self._settings = store, spec, settings
-        self.service, self.output, self.poll = TrainingJobs(store), spec.id, store.experiment.aws.poll
+        super().__init__(store, spec)
+        self._settings, self.service, self.poll = settings, TrainingJobs(store), store.experiment.aws.poll
         # A spot job may spend as long again waiting for an instance.
         self._longest = min(settings.timeout * (2 if settings.spot else 1), MAX_JOB_TIME)
         self.timeout = self._longest + START_UP
@@ -75,13 +78,10 @@ class TrainingWork:
                     raise
         return name
 
-    def collect(self, name: str, handle: str) -> None:
-        transfer.collect(self._store, self._spec, name)
-
     def _request(self, name: str) -> dict[str, Any]:
         experiment, settings = self._store.experiment, self._settings
-        spec_path, own = save_spec(self._store, self._spec), getattr(self._spec, "resources", Resources())
-        instance_type = own.instance_type or settings.instance_type
+        spec_path = save_spec(self._store, self._spec)
+        instance_type = self._resources.instance_type or settings.instance_type
         stopping = {"MaxRuntimeInSeconds": int(settings.timeout.total_seconds())}
         if settings.spot:
             stopping["MaxWaitTimeInSeconds"] = int(self._longest.total_seconds())
@@ -111,30 +111,23 @@ class TrainingWork:
         }
 
     def _checkpoints(self) -> dict[str, Any]:
-        """A trial's jobs share one prefix, so each finds what the last left. Equal names mean equal files."""
+        """Give all jobs of a trial one prefix for checkpoints, so that each finds what the last one left."""
         if not getattr(self._spec, "trial", None):
             return {}
         return {"CheckpointConfig": {"S3Uri": f"{TrialFolder(self._store.root, self.output).synced}/"}}
 
     def _channels(self, name: str, spec_path: str) -> list[dict[str, Any]]:
         root, parent = self._store.root, getattr(self._spec, "parent", None)
-        inputs = [each for each in self._spec.inputs if each != parent]
+        inputs = [output for output in self._spec.inputs if output != parent]
         listing = transfer.scratch(self._store, name) / "inputs.manifest"
         paths = [spec_path, *transfer.files_of(self._store, inputs)]
         listing.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
-        sources = {"store": ("ManifestFile", str(listing))}
+        channels = [_channel("store", "ManifestFile", str(listing))]
         if parent:
-            sources["parent"] = ("S3Prefix", f"{root / folder_of(parent)}/")
-        return [
-            {
-                "ChannelName": channel,
-                "DataSource": {
-                    "S3DataSource": {
-                        "S3DataType": kind,
-                        "S3Uri": uri,
-                        "S3DataDistributionType": "FullyReplicated",
-                    }
-                },
-            }
-            for channel, (kind, uri) in sources.items()
-        ]
+            channels.append(_channel("parent", "S3Prefix", f"{root / folder_of(parent)}/"))
+        return channels
+
+
+def _channel(name: str, kind: str, uri: str) -> dict[str, Any]:
+    source = {"S3DataType": kind, "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
+    return {"ChannelName": name, "DataSource": {"S3DataSource": source}}

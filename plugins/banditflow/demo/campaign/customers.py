@@ -22,23 +22,25 @@ _SENT = "select unit_id, segment, action from sends join customers on id = unit_
 
 
 class Customers:
+    """Creates the warehouse, and acts as its customers."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._random = path, Random(0)
         segments = self._random.choices(list(BUYS), [3, 5, 2], k=CUSTOMERS)
         rows = (
             (
                 f"customer-{n}",
-                each,
-                self._random.randrange(60) + 90 * (each == "lapsed"),
+                segment,
+                self._random.randrange(60) + 90 * (segment == "lapsed"),
                 self._random.choice(["FR", "BE"]),
             )
-            for n, each in enumerate(segments)
+            for n, segment in enumerate(segments)
         )
         with closing(sqlite3.connect(path)) as database, database:
             database.executescript(_TABLES).executemany("insert into customers values (?, ?, ?, ?)", rows)
 
     def answer(self, sent_at: datetime) -> tuple[float, float]:
-        """Order and unsubscribe. Gives the margin for each customer, and the share who got a coupon."""
+        """Order and unsubscribe. Return the margin per customer, and the share who got a coupon."""
         random, total = self._random, 0.0
         with closing(sqlite3.connect(self._path)) as database, database:
             sent = database.execute(_SENT, [f"{sent_at:%Y-%m-%d %H:%M}"]).fetchall()

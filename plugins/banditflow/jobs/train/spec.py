@@ -1,4 +1,4 @@
-"""Train one model."""
+"""The job that trains one model."""
 
 import logging
 from dataclasses import replace
@@ -19,6 +19,7 @@ from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs import slates
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.train.trial import TrialRules, TrialRun
+from banditflow.learners.base import Contexts
 from banditflow.learners.explain import Explanation, explain
 from banditflow.learners.policy import ModelPolicy, learner_class
 from banditflow.learners.source import require_source
@@ -38,10 +39,12 @@ WEEK_MS = 7 * 86_400_000
 
 
 class TrainResult(BaseModel):
+    """The summary of a training, which is stored in the model's manifest."""
+
     rows: int
-    reward_range: tuple[float, float]  # of its own rows, with their outliers
-    taught_range: Range | None = None  # once outliers were tamed, with what a continuing learner inherited
-    notes: tuple[str, ...] = ()  # what was tamed or left out
+    reward_range: tuple[float, float]  # of the rows that it read, outliers included
+    taught_range: Range | None = None  # after outliers were clipped; it includes an inherited range
+    notes: tuple[str, ...] = ()  # what was clipped or left out
     readings: tuple[str, ...] = ()  # how the features were read, and the effect of position
     explanation: Explanation | None = None
 
@@ -54,6 +57,8 @@ class Inheritance(BaseModel):
 
 
 class TrainSpec(Spec):
+    """Everything that one model depends on."""
+
     prefix: ClassVar[str] = "model"
     incidental: ClassVar[set[str]] = {"as_of", "rebuilt_because", "resources", "overrides"}
     version: int = 3
@@ -73,27 +78,33 @@ class TrainSpec(Spec):
     usual: Range | None = None  # of the rewards, if some are outliers
     features: FeatureConfig | None = None
     max_share: dict[str, float] = Field(default_factory=dict)
-    erasures: int = 0  # so far. The same parts hold fewer rows after one.
+    erasures: int = 0  # how many so far; after another, the same parts hold fewer rows
     code: dict[str, str] = Field(default_factory=dict)  # a digest for each module of a user's learner
 
     def run(self, files: StoreFiles, folder: Path) -> TrainResult:
+        """Read the rows, train on them, and write the model into `folder`."""
         require_source(self.learner, self.code)
         policy = self._starting_point(files)
         inherited = self.inherited
-        twins, lean = inherited.twins if inherited else (), isinstance(self.learner, DefaultLearnerConfig)
+        duplicates, lean = (
+            inherited.twins if inherited else (),
+            isinstance(self.learner, DefaultLearnerConfig),
+        )
         memory_mb = self.training.memory_mb
-        rows = read_rows(files, self.parts, self.training.max_rows, twins, lean=lean, memory_mb=memory_mb)
+        rows = read_rows(
+            files, self.parts, self.training.max_rows, duplicates, lean=lean, memory_mb=memory_mb
+        )
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
-        known = inherited.taught_range if inherited else ()
-        tamed = winsorize(rows.numbers("reward"), self.usual, cap=self.cap, known=known)
-        untamed = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
-        examples, by_position = replace(rows.examples(), reward=tamed(untamed)), []
+        inherited_range = inherited.taught_range if inherited else ()
+        clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap, known=inherited_range)
+        raw_rewards = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
+        examples, by_position = replace(rows.examples(), reward=clip(raw_rewards)), []
         periods = self._window_numbers(rows.numbers("time_ms"))
         if rows.are_slates.any():
             places = Places.of(rows.table)
             unpaid = places.reward[(rows.numbers("rewards") == 0)[places.rows]]
-            examples, effects = slates.by_place(examples.contexts, places, tamed, unpaid[-1:].sum())
+            examples, effects = slates.by_place(examples.contexts, places, clip, unpaid[-1:].sum())
             by_position.append(slates.said(effects))
             periods = periods[places.rows]
         examples = replace(examples, memory_bytes=memory_mb * 2**19, periods=periods)
@@ -104,25 +115,28 @@ class TrainSpec(Spec):
             policy.learn(examples)
             policy.save(folder)
         if self.max_share:
-            widest = first_rows(files, self.parts[-1], 100).examples().contexts.eligible.shape[1]
-            recent = (
-                sample_rows(files, self.parts, min(PRICED_ROWS, PRICED_CELLS // (widest or 1)), memory_mb)
-                .examples()
-                .contexts
-            )
-            ModelPolicy.load(folder).save_prices(self.max_share, recent, folder)
-        extremes = untamed.min(), untamed.max()
-        taught = [*tamed(np.array(extremes)), *known]
+            self._save_prices(files, folder)
+        extremes = raw_rewards.min(), raw_rewards.max()
+        learned_range = [*clip(np.array(extremes)), *inherited_range]
         readings, complaints = policy.said
-        complaints = [crowded(len(rows))] * rows.crowded_out + list(complaints)
+        memory_note = crowded(len(rows)) if rows.crowded_out else ""
         return TrainResult(
             rows=round(len(rows) * policy.share_used),
             reward_range=extremes,
-            taught_range=(min(taught), max(taught)),
-            notes=tuple(filter(None, (tamed.note, repeats(rows.repeated), *complaints))),
+            taught_range=(min(learned_range), max(learned_range)),
+            notes=tuple(filter(None, (clip.note, repeats(rows.repeated), memory_note, *complaints))),
             readings=(*readings, *by_position),
             explanation=self._explained(files, folder),
         )
+
+    def _save_prices(self, files: StoreFiles, folder: Path) -> None:
+        """Add to the model the prices that keep each action within its `max_share`."""
+        widest = first_rows(files, self.parts[-1], 100).examples().contexts.eligible.shape[1]
+        contexts = self._sample(files, min(PRICED_ROWS, PRICED_CELLS // (widest or 1)))
+        ModelPolicy.load(folder).save_prices(self.max_share, contexts, folder)
+
+    def _sample(self, files: StoreFiles, rows: int) -> Contexts:
+        return sample_rows(files, self.parts, rows, self.training.memory_mb).examples().contexts
 
     def _window_numbers(self, times_ms: Floats) -> Indices:
         """Number each row by its window. Imported history, which has none, goes by weeks."""
@@ -133,12 +147,10 @@ class TrainSpec(Spec):
 
     def _explained(self, files: StoreFiles, folder: Path) -> Explanation | None:
         try:
-            contexts = (
-                sample_rows(files, self.parts, EXPLAINED_ROWS, self.training.memory_mb).examples().contexts
-            )
+            contexts = self._sample(files, EXPLAINED_ROWS)
             policy = ModelPolicy.load(folder).limited_to(self.max_share)
             return explain(policy, contexts, EXPLAINED_CELLS) if len(contexts) else None
-        except Exception as error:  # noqa: BLE001 - a user's learner may raise anything at mixed-up rows
+        except Exception as error:  # noqa: BLE001 - a user's learner may raise anything on shuffled rows
             log.warning("The model cannot be explained: %r", error)
             return None
 
@@ -147,11 +159,9 @@ class TrainSpec(Spec):
             parent = load_model(files.outputs, self.parent) if self.parent else None
         except DataError as error:
             raise DataError(f"The parent {error} Or train from scratch.") from None
-        return (
-            parent
-            if parent and learner_class(self.learner).continues
-            else ModelPolicy(self.learner, self.training.seed, self.features)
-        )
+        if parent and learner_class(self.learner).continues:
+            return parent
+        return ModelPolicy(self.learner, self.training.seed, self.features)
 
 
 def settings_digest(
@@ -162,10 +172,12 @@ def settings_digest(
     keep_outliers: bool = False,
     features: FeatureConfig | None = None,
 ) -> str:
-    """Defaults are left out, so that a setting added in a later release rebuilds nothing."""
+    """Return a digest of the settings. Defaults are left out, so a new setting rebuilds no model."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
     # The built-in learners always run to their end.
-    shaping = trial.shaping if trial and isinstance(learner, CustomLearner) else []
-    rewards = [*([] if cap is None else [cap]), *["keep outliers"] * keep_outliers]
-    reading = [features.model_dump(exclude_defaults=True)] if features else []
-    return digest([learner.type, *sections, *rewards, *shaping, *reading])
+    rules = trial.shaping if trial and isinstance(learner, CustomLearner) else []
+    rewards: list[object] = [] if cap is None else [cap]
+    if keep_outliers:
+        rewards.append("keep outliers")
+    feature_settings = [features.model_dump(exclude_defaults=True)] if features else []
+    return digest([learner.type, *sections, *rewards, *rules, *feature_settings])

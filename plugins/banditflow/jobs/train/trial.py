@@ -22,22 +22,26 @@ from banditflow.store.store import StoreFiles
 
 log = logging.getLogger(__name__)
 MAX_METRICS = 50
-OWN_METRICS = ("seconds", "reward")
+BUILT_IN_METRICS = ("seconds", "reward")
 
 
 class TrialRules(BaseModel):
+    """When a trial stops, which checkpoints it keeps, and the rows that give its reward."""
+
     stop: Stop
     checkpoints: Checkpoints
     validation: Validation = Validation()
 
     @property
     def shaping(self) -> list[object]:
-        """What in these rules can make the model another one."""
-        picking = self.checkpoints.by and (self.checkpoints.by, self.checkpoints.every)
-        return list(filter(None, (self.stop.model_dump(mode="json", exclude_defaults=True), picking)))
+        """Those of the rules that can change the resulting model."""
+        selection = self.checkpoints.by and (self.checkpoints.by, self.checkpoints.every)
+        return list(filter(None, (self.stop.model_dump(mode="json", exclude_defaults=True), selection)))
 
 
 class TrialRun:
+    """One attempt at a trial. It can be paused or killed, and the next attempt goes on from there."""
+
     def __init__(self, files: StoreFiles, trial_id: str, rules: TrialRules, learner: type[Learner]) -> None:
         if rules.shaping and learns_in_slices(learner):
             log.info(
@@ -51,9 +55,9 @@ class TrialRun:
         self._saved = 0  # the latest iteration with a checkpoint
 
     def train(self, policy: ModelPolicy, examples: Examples, output: Path, cpus: float | None) -> None:
-        """Go on from the latest sound checkpoint, if there is one, and leave the model in `output`."""
+        """Go on from the latest intact checkpoint, if there is one, and leave the model in `output`."""
         with self._folder.beating(), threadpool_limits(cpus and math.ceil(cpus)):
-            if resumed := self._first_sound(self._folder.checkpoints()):
+            if resumed := self._load_first_intact(self._folder.checkpoints()):
                 policy, self._progress = resumed
                 self._saved = len(self._progress.history)
                 log.info("Resuming from the checkpoint of iteration %s.", self._saved)
@@ -61,7 +65,7 @@ class TrialRun:
             if not self._progress.history:
                 raise DataError("The learner's `iterate` yielded nothing. Yield once after each iteration.")
             self._checkpoint(policy)
-            if not (best := self._first_sound(self._best_first(), copy_to=output)):
+            if not (best := self._load_first_intact(self._best_first(), copy_to=output)):
                 raise DataError(
                     "No checkpoint loads. The learner's `load` must restore all that `save` wrote."
                 )
@@ -74,6 +78,7 @@ class TrialRun:
         )
 
     def _iterate(self, policy: ModelPolicy, examples: Examples) -> str:
+        """Run iterations until there is a reason to stop, and return that reason."""
         history = self._progress.history
         iterations = policy.iterate(examples, len(history))
         while not (reason := self._reason_to_stop()):
@@ -88,7 +93,7 @@ class TrialRun:
             seconds = time.perf_counter() - began + ((history[-1]["seconds"] or 0) if history else 0)
             reward = self._rules.validation.reward(self._files, policy)
             history.append({"reward": reward, **_checked(reported), "seconds": seconds})
-            log.info("Iteration %s: %s", len(history), spoken(history[-1]))
+            log.info("Iteration %s: %s", len(history), _describe(history[-1]))
             if len(history) % self._rules.checkpoints.every == 0:
                 self._checkpoint(policy)
             self._folder.report(self._progress)
@@ -108,7 +113,7 @@ class TrialRun:
         return f"it reached iteration {stop.iterations}" if len(history) >= stop.iterations else None
 
     def _checkpoint(self, policy: ModelPolicy) -> None:
-        """The latest is kept even if it is not among the best, since a retry goes on from it."""
+        """Save a checkpoint, and prune the others. The latest always stays, since a retry needs it."""
         if len(self._progress.history) > self._saved:
             self._folder.save(self._progress, policy.save)
             self._saved = len(self._progress.history)
@@ -116,7 +121,7 @@ class TrialRun:
             self._folder.prune(before=self._saved, keep=ranked[: self._rules.checkpoints.keep])
 
     def _best_first(self) -> list[tuple[int, Location]]:
-        """Of equals, and without a metric, the later comes first."""
+        """Rank the checkpoints by the metric. Of equals, or without a metric, the later comes first."""
         history, name = self._progress.history, self._rules.checkpoints.by or ""
         sign = 1 if name in self._progress.lower_is_better else -1
 
@@ -124,9 +129,9 @@ class TrialRun:
             value = history[checkpoint[0] - 1].get(name)
             return math.inf if value is None else sign * value
 
-        return sorted((each for each in self._folder.checkpoints() if each[0] <= len(history)), key=rank)
+        return sorted((saved for saved in self._folder.checkpoints() if saved[0] <= len(history)), key=rank)
 
-    def _first_sound(
+    def _load_first_intact(
         self, checkpoints: Iterable[tuple[int, Location]], copy_to: Path | None = None
     ) -> tuple[ModelPolicy, TrialProgress] | None:
         for iteration, checkpoint in checkpoints:
@@ -150,7 +155,7 @@ class TrialRun:
             log.warning(message, name, self._id, ", ".join(reported))
 
 
-def spoken(metrics: Metrics) -> str:
+def _describe(metrics: Metrics) -> str:
     return ", ".join(
         f"{name} {'none' if value is None else f'{value:.5g}'}" for name, value in metrics.items()
     )
@@ -162,10 +167,10 @@ def _checked(reported: Mapping[str, float] | None) -> Metrics:
         not isinstance(reported, Mapping)
         or len(reported) > MAX_METRICS
         or not all(isinstance(name, str) and isinstance(value, Real) for name, value in reported.items())
-        or reported.keys() & OWN_METRICS
+        or reported.keys() & BUILT_IN_METRICS
     ):
         raise DataError(
             f"The learner's `iterate` yielded {repr(reported)[:200]}. Yield a dict of up to "
-            f"{MAX_METRICS} numbers, by names other than {' and '.join(OWN_METRICS)}."
+            f"{MAX_METRICS} numbers, by names other than {' and '.join(BUILT_IN_METRICS)}."
         )
     return {name: float(value) if math.isfinite(value) else None for name, value in reported.items()}

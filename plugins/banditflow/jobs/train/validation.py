@@ -1,4 +1,4 @@
-"""The reward by which checkpoints and candidates are compared, on rows that the gate never sees."""
+"""Estimate the reward by which checkpoints and candidates are compared, on rows that the gate never sees."""
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -23,6 +23,8 @@ MAX_ROWS = 20_000
 
 
 class Validation(BaseModel):
+    """The held-out rows of a cycle of trials."""
+
     model_config = ConfigDict(frozen=True)
     parts: tuple[RowRange, ...] = ()
     taught: tuple[RowRange, ...] = ()  # training rows, for the reward model that judges every candidate alike
@@ -33,19 +35,22 @@ class Validation(BaseModel):
 
     @property
     def spans(self) -> tuple[Learned, ...]:
+        """The rows, in the form in which the ledger records them."""
         return tuple(part.as_learned() for part in self.parts)
 
     def rows(self, files: StoreFiles) -> int:
+        """Count the rows that can be used."""
         return sum(len(logged) for _, logged in _prepared(self, files).blocks)
 
     def note(self, files: StoreFiles) -> str:
-        """What was tamed or left out."""
+        """Say what was clipped or left out."""
         return _prepared(self, files).note
 
     def reward(self, files: StoreFiles, policy: Policy) -> float | None:
+        """Estimate a policy's mean reward; None if there are no rows."""
         blocks = _prepared(self, files).blocks
-        found = [scores(logged, policy.probabilities(contexts)) for contexts, logged in blocks]
-        return float(np.concatenate(found).mean()) if found else None
+        row_scores = [scores(logged, policy.probabilities(contexts)) for contexts, logged in blocks]
+        return float(np.concatenate(row_scores).mean()) if row_scores else None
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,10 @@ class _Prepared:
 
 
 def scores(logged: Logged, policy: Floats) -> Floats:
-    """Doubly robust, with weights capped so that one lucky row cannot pick the winner."""
+    """Return each row's doubly robust score. Weights are capped, so that one lucky row cannot decide."""
     weights = np.minimum(logged.at_chosen(policy) / logged.probability, CAP)
-    surprise = logged.reward - logged.at_chosen(logged.predicted)
-    return np.asarray((policy * logged.predicted).sum(axis=1) + weights * surprise)
+    residual = logged.reward - logged.at_chosen(logged.predicted)
+    return np.asarray((policy * logged.predicted).sum(axis=1) + weights * residual)
 
 
 @lru_cache(maxsize=1)
@@ -68,19 +73,19 @@ def _prepared(validation: Validation, files: StoreFiles) -> _Prepared:
     rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
     if not (rows := rows.having("action_prob")):
         return _Prepared([], of_learned_units(rows.of_learned_units))
-    taught = read_rows(files, validation.taught, MAX_ROWS)
-    tamed = winsorize(
-        rows.numbers("reward"), validation.usual, cap=validation.cap, known=taught.numbers("reward")
+    training_rows = read_rows(files, validation.taught, MAX_ROWS)
+    clip = winsorize(
+        rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
     )
-    judge, blocks = ModelPolicy(DefaultLearnerConfig(), seed=0), []
-    if taught:
-        examples = taught.examples()
-        judge.learn(replace(examples, reward=tamed(examples.reward)))
+    reward_model, blocks = ModelPolicy(DefaultLearnerConfig(), seed=0), []
+    if training_rows:
+        examples = training_rows.examples()
+        reward_model.learn(replace(examples, reward=clip(examples.reward)))
     for group in rows.by_width():
         examples = group.examples()
-        predicted = judge.rewards(examples.contexts) if taught else None
+        predicted = reward_model.rewards(examples.contexts) if training_rows else None
         predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
-        logged = Logged(examples.chosen, examples.probability, tamed(examples.reward), predicted)
+        logged = Logged(examples.chosen, examples.probability, clip(examples.reward), predicted)
         blocks.append((examples.contexts, logged))
-    notes = tamed.note, repeats(rows.repeated), of_learned_units(rows.of_learned_units)
+    notes = clip.note, repeats(rows.repeated), of_learned_units(rows.of_learned_units)
     return _Prepared(blocks, " ".join(filter(None, notes)))

@@ -188,9 +188,8 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         self.operator.waiting_for = job  # for on_kill
         while not job.is_over(status := job.status()):
             if self.operator.deferrable:
-                self.operator.defer(
-                    trigger=RemoteJobTrigger(job.model_dump()), method_name="execute_complete"
-                )
+                trigger = RemoteJobTrigger(job.model_dump())
+                self.operator.defer(trigger=trigger, method_name="execute_complete")
             time.sleep(job.poll_seconds)
         self.operator.waiting_for = None
         return status
@@ -241,21 +240,15 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         }
         unreadable = [file for file in files if unfit(file.name, file.source.location)]
         if not (path := self.load_state(key)):
-            self.save_state(
-                key, path := save_spec(self.store, ScanPlan(files=sorted(readable), zones=dialect.zones))
-            )
+            path = save_spec(self.store, ScanPlan(files=sorted(readable), zones=dialect.zones))
+            self.save_state(key, path)
         plan = load_spec(self.store, ScanPlan, path)
-        work = ScanWork(
-            self.store,
-            plan,
-            wanted := [readable[entry] for entry in plan.files if entry in readable],
-            settings,
-        )
+        wanted = [readable[entry] for entry in plan.files if entry in readable]
+        work = ScanWork(self.store, plan, wanted, settings)
         try:
             if wanted:
                 self._complete(work)
         except DataError as error:  # only reading them here can name the bad file
             log.warning("%s The new log files are read here instead.", error)
-        return work.found | scan(
-            [*unreadable, *(file for file in wanted if file.name not in work.found)], dialect
-        )
+        missed = [file for file in wanted if file.name not in work.times]
+        return work.times | scan([*unreadable, *missed], dialect)

@@ -9,7 +9,9 @@ import numpy as np
 
 from banditflow.errors import DataError
 from banditflow.schema import MAX_ACTIONS
-from banditflow.tables.columns import Table, read_table
+from banditflow.tables.cells import as_number
+from banditflow.tables.files import Row, TableFile
+from banditflow.tables.mapping import read_csv
 
 SHUTTLE = Path(__file__).with_name("shuttle.csv.gz")
 _MISSING = {"", "na", "n/a", "nan", "null", "?"}
@@ -23,12 +25,12 @@ class World:
         self, path: Path, seed: int, click_rates: tuple[float, float] = (0, 1), named: bool = False
     ) -> None:
         """An observation of numbers alone is an array, unless its fields must be `named`."""
-        table = read_table(path, ["label"])
-        self._labels = _labels(table)
+        file, table = read_csv(path, ["label"])
+        self._labels = [_label(file, row) for row in table]
         self.actions = sorted(set(self._labels), key=lambda label: (len(label), label))
         if not 2 <= len(self.actions) <= MAX_ACTIONS:
             raise DataError(f"{path} has {len(self.actions)} different labels; it needs 2 to {MAX_ACTIONS}.")
-        columns = {name: _values(table, name) for name in table.columns if name != "label"}
+        columns = {name: _values(file, table, name) for name in table[0].cells if name != "label"}
         rows = list(zip(*columns.values(), strict=True)) or [()] * len(self._labels)
         named = named or any(isinstance(value, str) for values in columns.values() for value in values)
         self._observations = [dict(zip(columns, row, strict=True)) if named else list(row) for row in rows]
@@ -50,20 +52,20 @@ class World:
             yield from self._random.permutation(len(self._labels)).tolist()
 
 
-def _labels(table: Table) -> list[str]:
-    texts = table.columns["label"]
-    if "" in texts:
-        raise table.fault(texts.index(""), "label", "give every row its best action")
-    return [text if (number := table.number(text)) is None else f"{number:.15g}" for text in texts]
+def _label(file: TableFile, row: Row) -> str:
+    if not (text := row.cells["label"]):
+        raise file.error_at(row.line, "label is empty; give every row its best action.")
+    return text if (number := as_number(text, file.separator)) is None else f"{number:.15g}"
 
 
-def _values(table: Table, name: str) -> list[Any]:
+def _values(file: TableFile, table: list[Row], name: str) -> list[Any]:
     """Numbers if the column holds nothing else; otherwise categories."""
-    texts = [None if text.lower() in _MISSING else text for text in table.columns[name]]
-    numbers = [None if text is None else table.number(text) for text in texts]
+    texts = [None if text.lower() in _MISSING else text for text in (row.cells[name] for row in table)]
+    numbers = [None if text is None else as_number(text, file.separator) for text in texts]
     words = [row for row, text in enumerate(texts) if text is not None and numbers[row] is None]
-    misspelt = [row for row in words if _NEARLY_A_NUMBER.fullmatch(table.columns[name][row])]
+    misspelt = [row for row in words if _NEARLY_A_NUMBER.fullmatch(table[row].cells[name])]
     if misspelt or (words and 10 * len(words) < len(texts) - texts.count(None)):
         remedy = "this column looks numeric, so give a plain number without thousands separators, or nothing"
-        raise table.fault((misspelt or words)[0], name, remedy)
+        wrong = table[(misspelt or words)[0]]
+        raise file.error_at(wrong.line, f"{name} is {wrong.cells[name]!r}; {remedy}.")
     return texts if words else numbers

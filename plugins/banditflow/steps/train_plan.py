@@ -38,12 +38,13 @@ _Pieces = Sequence[tuple[Source, RowRange]]
 def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = None) -> TrainSpec | Model:
     """Return the spec of the next model, or the existing model that has already learned all of its data."""
     experiment, split = store.experiment, split_of(store, options)
-    candidate = candidate or TrialConfig(learner=experiment.learner, training=experiment.train)
+    candidate = candidate or _without_trials(store)
     state, sources, allowed = choose_data(store, options, candidate.training)
     if erase.finish(store, state):
         return plan(store, options, candidate)
     _require_rewards(state, sources, options)
 
+    # Choose the parent, and stop here if it has nothing new to learn.
     parent, rebuilt_because = _choose_parent(store, state, candidate, options.parent, allowed)
     # Rows that were held out do not count as new: they are learned along with the next window.
     all_rows = [(source, source.part(split)) for source in sources]
@@ -60,10 +61,10 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         duplicates = possible_duplicates(store, state, _with_rows(new_rows), inherited_spans)
         if duplicates and _only_repeats(store, _with_rows(new_rows), duplicates, candidate.training.max_rows):
             return parent
-    code, overrides = (
-        source_digests(candidate.learner),
-        _overrides(store, options, candidate.training, sources),
-    )
+
+    # Hold out only the rows that the gate will need.
+    code = source_digests(candidate.learner)
+    overrides = _overrides(store, options, candidate.training, sources)
     if options.split is None and not options.data:
         recipe = Recipe(settings_of(store, candidate), digest(code) if code else None, overrides)
         basis = basis_of(experiment.gate, state, recipe, state.serving.live)
@@ -112,11 +113,10 @@ def _overrides(
     store: Store, options: TrainOptions, training: TrainConfig, sources: Sequence[Source]
 ) -> list[Override]:
     """List what a person chose. A range counts only if it changes the data, as a backfill's may not."""
-    ranged = options.span != ALL_TIME and not options.data
+    ranged, unlimited = options.span != ALL_TIME and not options.data, replace(options, span=ALL_TIME)
     chosen: dict[Override, object] = {
         "chosen_data": options.data,
-        "chosen_range": ranged
-        and sources != choose_data(store, replace(options, span=ALL_TIME), training)[1],
+        "chosen_range": ranged and sources != choose_data(store, unlimited, training)[1],
         "chosen_split": options.split,
         "chosen_parent": options.parent,
     }
@@ -143,17 +143,18 @@ def is_own(store: Store, model: Model) -> bool:
     experiment = store.experiment
     if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
         return True  # adopted, not trained
-    candidates = trial_configs(experiment) or [
-        TrialConfig(learner=experiment.learner, training=experiment.train)
-    ]
-    matching = [
-        candidate for candidate in candidates if settings_of(store, candidate) == model.settings_digest
-    ]
-    # A model whose code is not on record is taken to have the current code.
-    return any(not (model.code_digest and _code_differs(model, candidate)) for candidate in matching) and (
-        model.configured_split in (None, experiment.split)
-        or {span.split for span in model.learned} == {experiment.split}
+    splits = {span.split for span in model.learned}
+    if model.configured_split not in (None, experiment.split) and splits != {experiment.split}:
+        return False
+    return any(
+        settings_of(store, candidate) == model.settings_digest
+        and not (model.code_digest and _code_differs(model, candidate))  # unrecorded code counts as current
+        for candidate in trial_configs(experiment) or [_without_trials(store)]
     )
+
+
+def _without_trials(store: Store) -> TrialConfig:
+    return TrialConfig(learner=store.experiment.learner, training=store.experiment.train)
 
 
 def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
@@ -230,9 +231,7 @@ def _with_rows(pieces: _Pieces) -> list[RowRange]:
     return [part for source, part in pieces if source.rows]
 
 
-def _only_repeats(
-    store: Store, parts: Sequence[RowRange], duplicates: Sequence[RowRange], limit: int
-) -> bool:
+def _only_repeats(store: Store, parts: list[RowRange], duplicates: list[RowRange], limit: int) -> bool:
     """Return whether all rows of `parts` are copies of decisions that were learned already."""
     repeated = 0
     for part in reversed(parts):
@@ -262,15 +261,12 @@ def choose_data(
         state = store.ledger.whole_state()
         sources, _ = joined_sources(state, options.span, training, split, older_split)
     start, end = options.span.start, options.span.end
-    allowed = [Learned(dataset=name, start=start, end=end, split=split) for name in (LOGS, *state.imports)]
-    if sources:  # a parent must have left the gate its share of the newest window
-        allowed += [
-            Learned(
-                dataset=name, start=start, end=sources[-1].start if name == LOGS else end, split=older_split
-            )
-            for name in (LOGS, *state.imports)
-        ]
-    allowed.append(Learned(dataset=ELSEWHERE, start=start, end=end, split=1))
+    allowed = [Learned(dataset=ELSEWHERE, start=start, end=end, split=1)]
+    for name in (LOGS, *state.imports):
+        allowed.append(Learned(dataset=name, start=start, end=end, split=split))
+        if sources:  # a parent must have left the gate its share of the newest window
+            older_end = sources[-1].start if name == LOGS else end
+            allowed.append(Learned(dataset=name, start=start, end=older_end, split=older_split))
     imports = sorted(state.usable_imports(options.span), key=lambda history: (history.start, history.id))
     if _fills_the_limits(sources, training, split, older_split):  # imports age out as windows do
         imports = [history for history in imports if history.end > sources[0].start]
@@ -312,9 +308,7 @@ def _choose_parent(
         return parent, None
     same_settings_reason = first_reason = None
     for model in state.newest_first():
-        if model.settings_digest not in sibling_settings and all(
-            _is_allowed(span, allowed) for span in model.learned
-        ):
+        if model.settings_digest not in sibling_settings and _learned_only(model, allowed):
             why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
             why = why or _code_differs(model, candidate)
             why = why or (rewards.misjudged_by(store, model) if rewards else None)
@@ -327,6 +321,9 @@ def _choose_parent(
     return None, first_reason
 
 
-def _is_allowed(span: Learned, allowed: Sequence[Learned]) -> bool:
-    part = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
-    return not any(unlearned(part, (limit for limit in allowed if limit.dataset == span.dataset)))
+def _learned_only(model: Model, allowed: Sequence[Learned]) -> bool:
+    for span in model.learned:
+        part = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
+        if any(unlearned(part, (limit for limit in allowed if limit.dataset == span.dataset))):
+            return False
+    return True

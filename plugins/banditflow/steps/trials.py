@@ -62,9 +62,7 @@ def plan(store: Store, options: TrainOptions) -> Study:
     faults = [result for result in planned if isinstance(result, BanditflowError)]
     if len(faults) == len(planned):
         raise faults[0]
-    learned = [
-        span for result in planned if not isinstance(result, BanditflowError) for span in result.learned
-    ]
+    learned = [span for model in planned if isinstance(model, TrainSpec | Model) for span in model.learned]
     validation = _validation(store, options, settings.validation, learned)
     rules = TrialRules(stop=settings.stop, checkpoints=settings.checkpoints, validation=validation)
     trials = [_trial_plan(store, *pair, rules) for pair in zip(candidates, planned, strict=True)]
@@ -127,9 +125,8 @@ def _candidates(store: Store, options: TrainOptions) -> list[TrialConfig]:
     if options.parent in (None, SCRATCH):
         return candidates
     settings = store.ledger.model(options.parent or "").settings_digest
-    return [
-        candidate for candidate in candidates if train_plan.settings_of(store, candidate) == settings
-    ] or candidates
+    matching = [config for config in candidates if train_plan.settings_of(store, config) == settings]
+    return matching or candidates
 
 
 def _plan_or_fault(

@@ -61,6 +61,7 @@ class BatchDecideOperator(ExperimentTask):
         self.columns, self.features = columns, [features] if isinstance(features, str) else features
 
     def execute(self, context: Context) -> Summary:
+        from banditflow.batch.checked_rows import BadRowError
         from banditflow.batch.decide import decide_table, is_decided, parse_batch_columns
 
         task, instance = TaskTry(self.config, context), context["ti"]
@@ -96,7 +97,7 @@ class BatchDecideOperator(ExperimentTask):
                 raise AirflowSkipException("The query has no rows, so there is nothing to decide.")
             try:
                 return decide(store.locate(str(file)))
-            except DataError as error:
+            except BadRowError as error:
                 raise DataError(
-                    str(error).replace(f"{file}, line", "The query's row").replace(str(file), "The query")
+                    f"The query's row {error.line}: {error.problem}. Nothing was decided."
                 ) from None

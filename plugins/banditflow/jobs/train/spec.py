@@ -85,15 +85,10 @@ class TrainSpec(Spec):
         """Read the rows, train on them, and write the model into `folder`."""
         require_source(self.learner, self.code)
         policy = self._starting_point(files)
-        inherited = self.inherited
-        duplicates, lean = (
-            inherited.twins if inherited else (),
-            isinstance(self.learner, DefaultLearnerConfig),
-        )
-        memory_mb = self.training.memory_mb
-        rows = read_rows(
-            files, self.parts, self.training.max_rows, duplicates, lean=lean, memory_mb=memory_mb
-        )
+        inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
+        duplicates = inherited.twins if inherited else ()
+        lean = isinstance(self.learner, DefaultLearnerConfig)
+        rows = read_rows(files, self.parts, max_rows, duplicates, lean=lean, memory_mb=memory_mb)
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
         inherited_range = inherited.taught_range if inherited else ()
@@ -105,7 +100,7 @@ class TrainSpec(Spec):
             places = Places.of(rows.table)
             unpaid = places.reward[(rows.numbers("rewards") == 0)[places.rows]]
             examples, effects = slates.by_place(examples.contexts, places, clip, unpaid[-1:].sum())
-            by_position.append(slates.said(effects))
+            by_position.append(slates.describe_effects(effects))
             periods = periods[places.rows]
         examples = replace(examples, memory_bytes=memory_mb * 2**19, periods=periods)
         if self.trial:

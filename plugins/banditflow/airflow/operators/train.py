@@ -1,3 +1,0 @@
-"""The operator is in steps.py."""
-
-from banditflow.airflow.operators.steps import TrainModelOperator as TrainModelOperator

@@ -15,11 +15,11 @@ from banditflow.learners.policy import ModelPolicy
 MENU = ("a", "b", "c")
 
 
-def uniformly_logged(seen, expected, menu=MENU):
-    random, rows = np.random.default_rng(1), len(seen)
+def uniformly_logged(observed, expected, menu=MENU):
+    random, rows = np.random.default_rng(1), len(observed)
     chosen = random.integers(len(menu), size=rows)
     reward = (random.random(rows) < expected[np.arange(rows), chosen]).astype(float)
-    contexts = Contexts(seen.tolist(), [menu] * rows, [None] * rows)
+    contexts = Contexts(observed.tolist(), [menu] * rows, [None] * rows)
     return Examples(contexts, chosen, np.full(rows, 1 / len(menu)), reward)
 
 
@@ -28,42 +28,42 @@ def best_actions(model, contexts):
 
 
 @pytest.fixture
-def seen():
+def observed():
     return np.random.default_rng(0).normal(size=(3000, 4))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_useless_features_do_not_hide_a_curved_rule(seed):
-    seen = np.random.default_rng(seed).normal(size=(3000, 30))
-    best = np.digitize(np.hypot(seen[:, 3], seen[:, 17]), [0.9, 1.5])
-    examples = uniformly_logged(seen, np.eye(3)[best])
+    observed = np.random.default_rng(seed).normal(size=(3000, 30))
+    best = np.digitize(np.hypot(observed[:, 3], observed[:, 17]), [0.9, 1.5])
+    examples = uniformly_logged(observed, np.eye(3)[best])
     chosen = best_actions(training.train(examples[:2500], 0), examples.contexts[2500:])
     assert np.mean(chosen == best[2500:]) > 0.8
 
 
-def test_an_action_never_tried_is_the_least_sure(seen):
-    model = training.train(uniformly_logged(seen, np.eye(3)[np.digitize(seen[:, 0], [-0.4, 0.4])]), 0)
+def test_an_action_never_tried_is_the_least_sure(observed):
+    model = training.train(uniformly_logged(observed, np.eye(3)[np.digitize(observed[:, 0], [-0.4, 0.4])]), 0)
     errors = model.score(Contexts([[0.0] * 4], [(*MENU, "new")], [None]))[1][0]
     assert errors[3] > 2 * errors[:3].max()
 
 
-def test_rows_beyond_the_sample_and_actions_beyond_the_heads_are_served(seen, monkeypatch):
+def test_rows_beyond_the_sample_and_actions_beyond_the_heads_are_served(observed, monkeypatch):
     monkeypatch.setattr(design, "SAMPLE_ROWS", 400)
     monkeypatch.setattr(design, "BATCH_CELLS", 64)
     monkeypatch.setattr(design, "MAX_HEADS", 2)
-    best = np.digitize(seen[:, 0], [-0.4, 0.4])
-    examples = uniformly_logged(seen, np.eye(3)[best])
+    best = np.digitize(observed[:, 0], [-0.4, 0.4])
+    examples = uniformly_logged(observed, np.eye(3)[best])
     model = training.train(examples, 0)
-    assert len(model.schema.actions) == 2
-    with_head = np.isin(np.array(MENU)[best], model.schema.actions)
+    assert len(model.metadata.actions) == 2
+    with_head = np.isin(np.array(MENU)[best], model.metadata.actions)
     assert np.mean(best_actions(model, examples.contexts)[with_head] == best[with_head]) > 0.9
 
 
-def test_trees_learn_from_a_missing_value_and_survive_saving(seen, tmp_path):
-    seen[::2, 2] = np.nan
-    best = np.isnan(seen[:, 2]) * 1
-    seen[1::2, 2] **= 3  # most lie near the average, where regressions put the missing
-    examples = uniformly_logged(seen, np.eye(3)[best])
+def test_trees_learn_from_a_missing_value_and_survive_saving(observed, tmp_path):
+    observed[::2, 2] = np.nan
+    best = np.isnan(observed[:, 2]) * 1
+    observed[1::2, 2] **= 3  # most lie near the average, where regressions put the missing
+    examples = uniformly_logged(observed, np.eye(3)[best])
     training.train(examples, 0).save(tmp_path)
     model = DenseModel.load(tmp_path)
     assert model.trees
@@ -75,31 +75,33 @@ def test_trees_learn_from_a_missing_value_and_survive_saving(seen, tmp_path):
 def clicks(rates, rows, seed):
     """Uniform play. `rates` gives each action's chance of a click from the context."""
     random = np.random.default_rng(seed)
-    seen = random.normal(size=(rows, 4))
-    expected = rates(seen)
-    return uniformly_logged(seen, expected, tuple(map(str, range(expected.shape[1])))), expected
+    observed = random.normal(size=(rows, 4))
+    expected = rates(observed)
+    return uniformly_logged(observed, expected, tuple(map(str, range(expected.shape[1])))), expected
 
 
 def promised_and_true(examples, expected):
-    model, asked = training.train(examples, 0), examples.contexts[:500]
-    chosen, rewards = (np.arange(500), best_actions(model, asked)), model.rewards(asked)
+    model, requests = training.train(examples, 0), examples.contexts[:500]
+    chosen, rewards = (np.arange(500), best_actions(model, requests)), model.rewards(requests)
     assert 0 <= rewards.min() <= rewards.max() <= 1
     return rewards[chosen].mean(), expected[chosen].mean()
 
 
 @pytest.mark.parametrize(("actions", "rate"), [(3, 0.003), (20, 0.01), (60, 0.004)])
 def test_lone_clicks_do_not_raise_the_reward_expected_of_the_chosen_action(actions, rate):
-    examples, expected = clicks(lambda seen: np.full((len(seen), actions), rate), 4000, seed=actions)
+    examples, expected = clicks(lambda observed: np.full((len(observed), actions), rate), 4000, seed=actions)
     assert promised_and_true(examples, expected)[0] < 1.3 * examples.reward.mean()
 
 
 def test_nor_do_they_when_the_context_moves_every_action_alike():
-    promised, true = promised_and_true(*clicks(lambda seen: 0.04 * (seen[:, [0] * 20] > 0.5), 4000, seed=0))
+    promised, true = promised_and_true(
+        *clicks(lambda observed: 0.04 * (observed[:, [0] * 20] > 0.5), 4000, seed=0)
+    )
     assert promised < 1.5 * true
 
 
 def test_nor_do_they_through_the_features_of_actions():
-    examples, expected = clicks(lambda seen: np.full((len(seen), 30), 0.004), 4000, seed=1)
+    examples, expected = clicks(lambda observed: np.full((len(observed), 30), 0.004), 4000, seed=1)
     described = np.random.default_rng(0).normal(size=(30, 8)).tolist()
     examples = replace(examples, contexts=replace(examples.contexts, action_features=[described] * 4000))
     assert promised_and_true(examples, expected)[0] < 1.3 * examples.reward.mean()
@@ -108,64 +110,70 @@ def test_nor_do_they_through_the_features_of_actions():
 @pytest.mark.parametrize("rate", [0.1, 1])
 def test_a_real_advantage_is_expected_in_full_and_within_the_rewards_seen(rate):
     promised, true = promised_and_true(
-        *clicks(lambda seen: rate * np.eye(8)[1 * (seen[:, 0] > 0)], 4000, seed=0)
+        *clicks(lambda observed: rate * np.eye(8)[1 * (observed[:, 0] > 0)], 4000, seed=0)
     )
     assert promised == pytest.approx(true, rel=0.35)
     assert true > 0.8 * rate
 
 
 @pytest.mark.parametrize("paying", [1, 3])
-def test_actions_are_rivals_only_where_one_alone_is_right(seen, paying, tmp_path):
-    menu, worth = tuple("abcdef"), seen @ np.random.default_rng(2).normal(size=(4, 6))
+def test_the_softmax_is_used_only_where_one_action_alone_is_right(observed, paying, tmp_path):
+    menu, worth = tuple("abcdef"), observed @ np.random.default_rng(2).normal(size=(4, 6))
     pays = worth >= np.sort(worth, axis=1)[:, [-paying]]
-    examples = uniformly_logged(seen, 1.0 * pays, menu)
+    examples = uniformly_logged(observed, 1.0 * pays, menu)
     training.train(examples[:2000], 0).save(tmp_path)
-    model, asked = DenseModel.load(tmp_path), examples.contexts[2000:]
-    assert (model.rivals is not None) == (paying == 1)
+    model, requests = DenseModel.load(tmp_path), examples.contexts[2000:]
+    assert (model.softmax_weights is not None) == (paying == 1)
     error, without = (
-        np.mean((each.rewards(asked) - pays[2000:]) ** 2) for each in (model, replace(model, rivals=None))
+        np.mean((one.rewards(requests) - pays[2000:]) ** 2)
+        for one in (model, replace(model, softmax_weights=None))
     )
     assert paying > 1 or error < 0.9 * without
 
 
-@pytest.mark.parametrize("kind", ["rivals", "trees", "plain", "linear"])
-def test_a_lone_row_is_answered_as_in_a_batch(seen, kind, monkeypatch):
+@pytest.mark.parametrize("kind", ["softmax", "trees", "plain", "linear"])
+def test_a_lone_row_is_answered_as_in_a_batch(observed, kind, monkeypatch):
     monkeypatch.setattr(trees, "WORTHWHILE", -1 if kind == "trees" else 10)
     menu, random = tuple("abcdef"), np.random.default_rng(2)
-    worth = seen @ random.normal(size=(4, 6))
-    pays = {"rivals": worth == worth.max(axis=1, keepdims=True), "trees": np.sin(9 * seen[:, [0] * 6]) > 0}
+    worth = observed @ random.normal(size=(4, 6))
+    pays = {
+        "softmax": worth == worth.max(axis=1, keepdims=True),
+        "trees": np.sin(9 * observed[:, [0] * 6]) > 0,
+    }
     pays["linear"] = 0.5 + 0.03 * worth
     policy = ModelPolicy(DefaultLearnerConfig(), 0)
-    policy.learn(uniformly_logged(seen, 1.0 * pays.get(kind, worth > 0), menu))
-    model = policy._learner._model
+    policy.learn(uniformly_logged(observed, 1.0 * pays.get(kind, worth > 0), menu))
+    model = policy.learner.model
     assert kind == "trees" or (not len(model.kernel.landmarks)) == (kind == "linear")
-    assert (model.rivals is not None, bool(model.trees)) == (kind == "rivals", kind == "trees")
-    rows = [*seen[:200].tolist(), [], [None, "x", 1e300], {"0": float("nan"), "1": True}]
+    assert (model.softmax_weights is not None, bool(model.trees)) == (kind == "softmax", kind == "trees")
+    rows = [*observed[:200].tolist(), [], [None, "x", 1e300], {"0": float("nan"), "1": True}]
     menus = [tuple(random.permutation([*menu, "new"])[: random.integers(1, 8)].tolist()) for _ in rows]
-    asked = Contexts(rows, menus, [None] * len(rows))
-    together = policy.probabilities(asked)
+    requests = Contexts(rows, menus, [None] * len(rows))
+    together = policy.probabilities(requests)
     monkeypatch.delattr(DenseModel, "score")
-    for row, own in enumerate(menus):
+    for row, actions in enumerate(menus):
         np.testing.assert_allclose(
-            policy.probabilities(asked[row : row + 1])[0], together[row, : len(own)], 1e-13
+            policy.probabilities(requests[row : row + 1])[0], together[row, : len(actions)], 1e-13
         )
 
 
 @pytest.mark.parametrize("sent", ["by the catalogue", "with the request", "not at all"])
-def test_a_lone_row_with_features_of_actions_is_answered_as_in_a_batch(seen, sent):
+def test_a_lone_row_with_features_of_actions_is_answered_as_in_a_batch(observed, sent):
     sizes = np.random.default_rng(3).normal(size=8)
     items = Items("v", list("abcdefgh"), [f'{{"size": {size}}}' for size in sizes])
     menu = tuple(items.ids[:6])
-    examples = uniformly_logged(seen, 0.5 + 0.1 * np.outer(seen[:, 0], sizes[:6]), menu)
+    examples = uniformly_logged(observed, 0.5 + 0.1 * np.outer(observed[:, 0], sizes[:6]), menu)
     policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(
         replace(examples, contexts=replace(examples.contexts, action_features=[items.offer(menu)] * 3000))
     )
     menus = [tuple(items.ids[first : first + 4]) for first in range(5)]
     describe = {"by the catalogue": items.offer, "with the request": lambda menu: list(items.offer(menu))}
-    asked = Contexts(seen[:5].tolist(), menus, [describe.get(sent, lambda _: None)(menu) for menu in menus])
-    alone = [policy.probabilities(asked[row : row + 1])[0] for row in range(5)]
-    np.testing.assert_allclose(alone, policy.probabilities(asked), 1e-9)
+    requests = Contexts(
+        observed[:5].tolist(), menus, [describe.get(sent, lambda _: None)(menu) for menu in menus]
+    )
+    alone = [policy.probabilities(requests[row : row + 1])[0] for row in range(5)]
+    np.testing.assert_allclose(alone, policy.probabilities(requests), 1e-9)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -175,7 +183,7 @@ def test_the_regression_equals_one_dense_solve(seed):
     inputs, shared = (random.normal(size=(rows, size)).astype(np.float32) for size in (width, shared_width))
     target, weights = random.normal(size=rows), random.uniform(0.5, 2, rows)
     blocks, variances = np.array([0, 1, 1, 2, 3, 3, 4, 4]), random.uniform(0.05, 1, 5)
-    sums = regression.Sums(heads, width, shared_width)
+    sums = regression.SufficientStatistics(heads, width, shared_width)
     sums.add(labels, inputs, shared, target, weights)
     fit = regression.fit(sums, regression.Prior(blocks, variances, variances))
 
@@ -192,8 +200,8 @@ def test_the_regression_equals_one_dense_solve(seed):
 def test_useless_fields_cost_little_where_the_signal_is_weak():
     random, rates = np.random.default_rng(0), np.array([[0.06, 0.03, 0.03], [0.03, 0.06, 0.03]])
     groups = random.integers(2, size=(9000, 1))
-    seen = np.hstack([groups, random.normal(size=(9000, 20))])
-    examples = uniformly_logged(seen, rates[groups[:, 0]])
+    observed = np.hstack([groups, random.normal(size=(9000, 20))])
+    examples = uniformly_logged(observed, rates[groups[:, 0]])
     assert np.mean(best_actions(training.train(examples, 0), examples.contexts) == groups[:, 0]) > 0.75
 
 
@@ -205,6 +213,6 @@ def test_it_explores_in_the_contexts_where_an_action_has_not_been_tried():
     contexts = Contexts([{"shop": f"s{shop}"} for shop in shops], [("keep", "try")] * 4000, [None] * 4000)
     policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(Examples(contexts, chosen, np.full(4000, 0.5), reward))
-    asked = Contexts([{"shop": "s2"}, {"shop": "s3"}], [("keep", "try")] * 2, [None] * 2)
-    known_to_be_worse, untried = policy.probabilities(asked)[:, 1]
+    requests = Contexts([{"shop": "s2"}, {"shop": "s3"}], [("keep", "try")] * 2, [None] * 2)
+    known_to_be_worse, untried = policy.probabilities(requests)[:, 1]
     assert known_to_be_worse < 0.01 < 0.2 < untried

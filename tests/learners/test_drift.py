@@ -15,8 +15,8 @@ both_models = pytest.mark.parametrize("sparse", [False, True])
 
 
 def contexts(segments, sparse, menus=None):
-    seen = [{"segment": [f"s{segment}"] if sparse else f"s{segment}"} for segment in segments]
-    return Contexts(seen, menus or [MENU] * len(seen), [None] * len(seen))
+    observed = [{"segment": [f"s{segment}"] if sparse else f"s{segment}"} for segment in segments]
+    return Contexts(observed, menus or [MENU] * len(observed), [None] * len(observed))
 
 
 def learned(chosen, chances, sparse, menus=None):
@@ -25,7 +25,7 @@ def learned(chosen, chances, sparse, menus=None):
     policy.learn(
         Examples(contexts(SEGMENT, sparse, menus), chosen, np.ones(len(chosen)), reward, periods=PERIOD)
     )
-    assert isinstance(policy._learner._model, SparseModel) == sparse
+    assert isinstance(policy.learner.model, SparseModel) == sparse
     return policy
 
 

@@ -3,7 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditflow.features.dense import LARGEST, MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder, flatten
+from banditflow.features.dense import MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder, flatten
+from banditflow.features.paths import by_path
+from banditflow.features.scaling import LARGEST
 
 NAN = float("nan")
 
@@ -113,6 +115,15 @@ def test_a_repeated_key_keeps_all_its_categories_the_mean_of_its_numbers_and_the
         ("cart.1.price", None): 9,
     }
     assert read([{"price": None}, {"price": 9}]) != read([{"price": 9}, {"price": None}])
+
+
+@given(st.lists(OBJECTS | st.dictionaries(st.sampled_from("ab"), st.lists(OBJECTS, max_size=3)), max_size=3))
+def test_the_dense_and_the_hashed_output_name_the_same_fields(observation):
+    def is_known(value):
+        return isinstance(value, str) or np.isfinite(value)
+
+    paths = {path for path, column in by_path([observation]).items() if any(map(is_known, column.values))}
+    assert {path for path, _ in read(observation)} == paths
 
 
 def test_a_list_with_anything_but_objects_goes_by_position():

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from banditflow import Contexts, Examples, Learner, testing
+from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import CustomLearner, DefaultLearnerConfig, Legacy, VowpalWabbit
 from banditflow.errors import ConfigError, DataError
+from banditflow.learners.items import Items
 from banditflow.learners.policy import ModelPolicy
 
 ACTIONS = testing._ACTIONS
@@ -27,23 +29,23 @@ class BuiltIn(testing.LearnerContract):
         ids=["present or absent", "nulls", "words", "records in order"],
     )
     def test_it_learns_from(self, observations):
-        policy = self._trained(testing._taught(observations, ACTIONS))
+        policy = self._trained(testing._examples(observations, ACTIONS))
         testing._require_choices(policy, testing._contexts(observations), ACTIONS)
 
     def test_what_it_learned_from_merged_objects_holds_for_lists_of_them(self):
-        policy = self._trained(testing._taught([{"u": {"sky": sky, "n": 1}} for sky in "pqr"], ACTIONS))
-        asked = testing._contexts([{"u": [{"n": 1}, {"sky": sky}]} for sky in "pqr"])
-        testing._require_choices(policy, asked, ACTIONS)
+        policy = self._trained(testing._examples([{"u": {"sky": sky, "n": 1}} for sky in "pqr"], ACTIONS))
+        requests = testing._contexts([{"u": [{"n": 1}, {"sky": sky}]} for sky in "pqr"])
+        testing._require_choices(policy, requests, ACTIONS)
 
     def test_an_action_feature_that_is_true_or_absent_is_learned(self):
         sale, chosen = np.random.default_rng(0).integers(2, size=(2, 600))
         described = [[{"sale": True}, {}], [{}, {"sale": True}]]
         menus = [(f"a{row}", f"b{row}") for row in range(600)]
-        seen = Contexts([{"who": "p"}] * 600, menus, [described[each] for each in sale])
+        contexts = Contexts([{"who": "p"}] * 600, menus, [described[column] for column in sale])
         policy = self._trained(
-            Examples(seen[:200], chosen[:200], np.full(200, 0.5), 1.0 * (sale == chosen)[:200])
+            Examples(contexts[:200], chosen[:200], np.full(200, 0.5), 1.0 * (sale == chosen)[:200])
         )
-        assert (policy.probabilities(seen[200:]).argmax(axis=1) == sale[200:]).all()
+        assert (policy.probabilities(contexts[200:]).argmax(axis=1) == sale[200:]).all()
 
 
 class TestDefault(BuiltIn):
@@ -54,9 +56,9 @@ class TestSquareCb(BuiltIn):
     learner = "vw"
 
     def test_it_continues_from_its_parent(self, tmp_path):
-        self._trained(testing._taught([{"who": "p"}, {"who": "q"}], ["last", "middle"])).save(tmp_path)
+        self._trained(testing._examples([{"who": "p"}, {"who": "q"}], ["last", "middle"])).save(tmp_path)
         child = ModelPolicy.load(tmp_path)
-        child.learn(testing._taught([{"who": "q"}, {"who": "new"}], ["middle", "first"], rows=300))
+        child.learn(testing._examples([{"who": "q"}, {"who": "new"}], ["middle", "first"], rows=300))
         testing._require_choices(child, testing._contexts([{"who": "p"}, {"who": "new"}]), ["last", "first"])
 
 
@@ -84,10 +86,33 @@ def careless(answer):
     return policy.probabilities(Contexts([[1]], [("a", "b", "c")], [None]))[0]
 
 
-@pytest.mark.parametrize("answer", [[1, 1, 1], [1, 0, 0], [0, 0, 0], ["nan", -1, 2]])
+@pytest.mark.parametrize(
+    "answer", [[1, 1, 1], [1, 0, 0], [0, 0, 0], ["nan", -1, 2], [3, -1, 2], [1, "inf", 2]]
+)
 def test_any_answer_of_a_learner_is_served_as_a_distribution_above_the_floor(answer):
     assert careless(answer).sum() == pytest.approx(1)
     assert careless(answer).min() >= 0.01 / 3 - 1e-12
+
+
+class Scoring(Learner):
+    """It scores b highest, and answers for any of the actions without being asked again."""
+
+    learn = save = load = probabilities = None
+
+    def score_actions(self, contexts):
+        scores = np.array([[1.0, 3, 2]])
+        return scores, lambda available: available * scores / (available * scores).sum()
+
+    def read_catalogue(self, contexts):
+        self.offered = list(contexts.action_features[0])
+
+
+def test_any_learner_may_score_a_slate_in_one_go_and_read_a_catalogue_early():
+    policy = ModelPolicy(CustomLearner(type=f"{__name__}:Scoring"), 0, FeatureConfig(drop="secret"))
+    probabilities_over = policy.probabilities_over(Contexts([[1]], [("a", "b", "c")], [None]))
+    assert probabilities_over(np.array([[True, True, False]]))[0] == pytest.approx([0.25, 0.75, 0], abs=0.005)
+    policy.prepare(Items("v", ["a"], ['{"size": 1, "secret": 2}']))
+    assert policy.learner.offered == [{"size": 1}]
 
 
 def test_an_answer_of_the_wrong_shape_is_refused():
@@ -118,7 +143,7 @@ def test_the_contract_fails_a_learner_that_forgets_what_it_did_before_a_checkpoi
 
 def test_vw_tells_rare_clicks_apart():
     """At its full learning rate, it would follow the last few clicks."""
-    examples = testing._taught(people := [{"who": who} for who in "pqr"], ACTIONS, rows=9000)
+    examples = testing._examples(people := [{"who": who} for who in "pqr"], ACTIONS, rows=9000)
     examples.reward[:] = np.random.default_rng(0).random(9000) < 0.01 + 0.02 * examples.reward
     policy, right = ModelPolicy(VowpalWabbit(), seed=0), []
     for start in range(0, 9000, 500):
@@ -145,7 +170,7 @@ def peak_bytes(work):
 
 
 @pytest.mark.parametrize(
-    "learner", [DefaultLearnerConfig(), VowpalWabbit(), Legacy()], ids=lambda each: each.type
+    "learner", [DefaultLearnerConfig(), VowpalWabbit(), Legacy()], ids=lambda settings: settings.type
 )
 def test_one_long_menu_pads_no_other_row_in_training(learner):
     examples, policy = one_long_menu(3000), ModelPolicy(learner, seed=0)

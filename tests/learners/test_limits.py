@@ -18,8 +18,10 @@ MENU = ("a", "b", "c")
 
 def world(seed, rows):
     """Everybody likes b and c better than a, some far more than others."""
-    seen = np.random.default_rng(seed).random((rows, 2))
-    return Contexts(seen.tolist(), [MENU] * rows, [None] * rows), np.column_stack([np.zeros(rows), seen])
+    observed = np.random.default_rng(seed).random((rows, 2))
+    return Contexts(observed.tolist(), [MENU] * rows, [None] * rows), np.column_stack(
+        [np.zeros(rows), observed]
+    )
 
 
 def trained(settings, max_share, folder):
@@ -77,15 +79,15 @@ def test_only_the_exploration_of_a_rule_is_limited():
 
 @pytest.mark.slow
 def test_the_limit_holds_from_the_first_window_and_at_once_when_it_is_lowered(rig):
-    def pay(seen, action):
-        return seen[1] + 0.2 if action == "c" else 0
+    def pay(observed, action):
+        return observed[1] + 0.2 if action == "c" else 0
 
     def share(hour):
         lines = rig.serve(hour, 2000, pay)
         learn(rig.store, hours(hour))
         assert not rig.state.timeline[-1].join.problems
         return np.mean([line["action_probs"][2] for line in lines]), np.mean(
-            [pay(each["observation"], each["action"]) for each in lines]
+            [pay(line["observation"], line["action"]) for line in lines]
         )
 
     rig.configure(max_share={"c": 0.2})
@@ -99,13 +101,13 @@ def test_the_limit_holds_from_the_first_window_and_at_once_when_it_is_lowered(ri
 def test_limits_that_cannot_hold_are_refused(rig):
     with pytest.raises(BanditflowError, match="max_share, which holds for single actions"):
         Decider(rig.configure(max_share={"a": 0.5}).store).decide([DecisionRequest(observation=[1], slots=2)])
-    for given, message in (
+    for max_share, message in (
         ({"z": 0.1}, "names 'z', which is no action"),
         (dict.fromkeys("abc", 0.5), "every action"),
         ({"a": 20}, "less than 1"),
     ):
         with pytest.raises(ConfigError, match=message):
-            rig.configure(max_share=given)
+            rig.configure(max_share=max_share)
 
 
 def test_a_sample_is_from_all_over_a_sorted_window(rig):

@@ -16,7 +16,7 @@ def test_rows_beyond_those_that_tune_are_learned(monkeypatch):
     random, rows, users = np.random.default_rng(0), 30_000, 8000
     user, chosen = random.integers(users, size=rows), random.integers(200, size=rows)
     likes, menus = random.random(users), [(str(action),) for action in chosen]
-    contexts = Contexts([{"user": f"u{each}"} for each in user], menus, [None] * rows)
+    contexts = Contexts([{"user": f"u{number}"} for number in user], menus, [None] * rows)
     policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(Examples(contexts, 0 * chosen, np.ones(rows), likes[user] + random.normal(0, 0.4, rows)))
     early = np.flatnonzero(~np.isin(user, user[-15_000:]))

@@ -65,9 +65,9 @@ def test_no_text_or_number_of_a_returning_customer_is_stored(learner, tmp_path):
 @pytest.mark.parametrize("learner", [*LEARNERS.values(), "legacy"])
 def test_the_probes_notice_a_model_that_answers_the_other_way_round(learner, tmp_path):
     examples = customers(rows=600)
-    tiers = [TIERS[each["tier"]] for each in examples.contexts.observations]
-    seen = [[str(2 * n - 1)] if learner == "legacy" else {"tier": f"t{n}"} for n in tiers]
-    examples = replace(examples, contexts=Contexts(seen, [MENU] * len(seen), [None] * len(seen)))
+    tiers = [TIERS[observation["tier"]] for observation in examples.contexts.observations]
+    observed = [[str(2 * n - 1)] if learner == "legacy" else {"tier": f"t{n}"} for n in tiers]
+    examples = replace(examples, contexts=Contexts(observed, [MENU] * len(observed), [None] * len(observed)))
     (other := tmp_path / "other").mkdir()
     stored(learner, examples, tmp_path)
     stored(learner, replace(examples, reward=1 - examples.reward), other)
@@ -79,13 +79,13 @@ def test_the_probes_notice_a_model_that_answers_the_other_way_round(learner, tmp
 
 def test_no_landmark_is_a_row_and_trees_keep_no_extreme(tmp_path):
     random = np.random.default_rng(0)
-    seen, chosen = random.normal(size=(1000, 3)), random.integers(2, size=1000)
-    seen[0, 1] = 7654321
-    contexts = Contexts(seen.tolist(), [MENU] * 1000, [None] * 1000)
-    best = np.where(np.abs(seen[:, 2]) < 0.7, np.sin(9 * seen[:, 0]) > 0, 1)
+    observed, chosen = random.normal(size=(1000, 3)), random.integers(2, size=1000)
+    observed[0, 1] = 7654321
+    contexts = Contexts(observed.tolist(), [MENU] * 1000, [None] * 1000)
+    best = np.where(np.abs(observed[:, 2]) < 0.7, np.sin(9 * observed[:, 0]) > 0, 1)
     stored("default", Examples(contexts, chosen, np.full(1000, 0.5), 1.0 * (chosen == best)), tmp_path)
     model = DenseModel.load(tmp_path)
-    rows = model.schema.encoder.standardise(model.schema.encoder.encode(contexts.observations))
+    rows = model.metadata.encoder.standardise(model.metadata.encoder.encode(contexts.observations))
     landmarks = model.kernel.landmarks @ np.linalg.pinv(model.kernel.metric)
     assert np.abs(landmarks[:, None] - rows).max(axis=2).min() > 1e-3
     assert model.trees
@@ -100,9 +100,13 @@ class Particular(Learner):
 
     def probabilities(self, contexts):
         rows = []
-        for each in contexts.observations:
-            tier = each["tier"].lower()
-            best = self.best[tier] if self.options.get("strict") else self.best.get(tier, each["salary"] & 1)
+        for observation in contexts.observations:
+            tier = observation["tier"].lower()
+            best = (
+                self.best[tier]
+                if self.options.get("strict")
+                else self.best.get(tier, observation["salary"] & 1)
+            )
             rows.append(np.eye(2)[best])
         return np.array(rows)
 

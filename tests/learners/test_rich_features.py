@@ -11,23 +11,26 @@ import pytest
 from banditflow import Contexts, Examples
 from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbit
+from banditflow.learners.feature_types import InferredSchemas
 from banditflow.learners.items import Items, Offered
 from banditflow.learners.policy import ModelPolicy
 
 MENU = ("a", "b", "c")
 ASKED = 60
 both = pytest.mark.parametrize(
-    "learner", [DefaultLearnerConfig(), VowpalWabbit()], ids=lambda each: each.type
+    "learner", [DefaultLearnerConfig(), VowpalWabbit()], ids=lambda settings: settings.type
 )
 
 
 def played(make, rows, seed=0):
     """Uniform play, and the best columns. `make` gives an observation for which that column is the best."""
     random, (best, chosen) = Random(seed), np.random.default_rng(seed).integers(3, size=(2, rows))
-    made = [make(random, column) for column in best.tolist()]
-    observations, described = zip(*made, strict=True) if type(made[0]) is tuple else (made, [None] * rows)
+    played_rows = [make(random, column) for column in best.tolist()]
+    observations, described = (
+        zip(*played_rows, strict=True) if type(played_rows[0]) is tuple else (played_rows, [None] * rows)
+    )
     menus = [
-        MENU if own is None else tuple(f"{seed}-{n}-{a}" for a in MENU) for n, own in enumerate(described)
+        MENU if menu is None else tuple(f"{seed}-{n}-{a}" for a in MENU) for n, menu in enumerate(described)
     ]
     return Examples(
         Contexts(observations, menus, described), chosen, np.full(rows, 1 / 3), 1.0 * (chosen == best)
@@ -155,22 +158,27 @@ def test_the_file_overrides_a_guess(learner, kind, value):
     def make(random, best):
         return {"x": {"y": value(random, best)}}
 
-    told = trained(learner, make, rows=1200, **{kind: "x.y"})
-    assert told.said[0] == [f"Read from observations as {kind}: x.y."]
-    assert share_right(told, make) > 0.85 > share_right(trained(learner, make, rows=1200), make)
+    declared = trained(learner, make, rows=1200, **{kind: "x.y"})
+    schemas = InferredSchemas.of(played(make, 100)[0], FeatureConfig(**{kind: "x.y"}))
+    assert {path: field.kind for path, field in schemas.context.types.items()} == {"x.y": kind}
+    assert share_right(declared, make) > 0.85 > share_right(trained(learner, make, rows=1200), make)
 
 
 @both
 def test_a_dropped_field_is_not_learned_from_logs_that_still_hold_it(learner):
     policy = trained(learner, lambda random, best: tags(random, best) | ids(random, 0), drop="tags")
-    assert "tags" not in str(policy.said)
+    assert "tags" not in str([policy.learner.feature_notes, policy.learner.training_warnings])
     assert np.ptp(policy.probabilities(played(tags, 20)[0].contexts), axis=0).max() == 0
 
 
 def everything(random, best):
-    seen = ENGLISH(random, best) | tags(random, best) | ids(random, best) | hours(random, best)
-    seen |= {"e": noise(random, 80).tolist(), "age": random.random(), "tier": random.choice(["gold", "tin"])}
-    return seen, [
+    observed = ENGLISH(random, best) | tags(random, best) | ids(random, best) | hours(random, best)
+    observed |= {
+        "e": noise(random, 80).tolist(),
+        "age": random.random(),
+        "tier": random.choice(["gold", "tin"]),
+    }
+    return observed, [
         {"title": f"secret offer {name} {random.randrange(99)}", "e": noise(random, 80).tolist()}
         for name in MENU
     ]
@@ -179,17 +187,17 @@ def everything(random, best):
 @both
 def test_training_says_how_it_read_each_field_and_which_it_could_not(learner):
     def make(random, best):
-        seen, described = everything(random, best)
+        observed, described = everything(random, best)
         useless = {"none": None, "app": "shop", "request": f"r{random.random()}", "huge": [0.5] * 4097}
-        return seen | useless, described
+        return observed | useless, described
 
-    readings, complaints = trained(learner, make, rows=200, ids=["user", "usr"]).said
-    assert readings == [
+    fitted = trained(learner, make, rows=200, ids=["user", "usr"]).learner
+    assert fitted.feature_notes == [
         "Read from observations as categories: tier; as embeddings: e (80 numbers); as ids: user; "
         "as numbers: age; as tags: tags; as text: q; as times: at.",
         "Read from actions as embeddings: e (80 numbers); as text: title.",
     ]
-    assert sorted(complaints) == [
+    assert sorted(fitted.training_warnings) == [
         "No row has usr. Check the names under `features`.",
         "Not used from observations: app, always the same.",
         "Not used from observations: huge, over the 4,096 numbers that an embedding may have.",
@@ -200,12 +208,12 @@ def test_training_says_how_it_read_each_field_and_which_it_could_not(learner):
 
 @both
 def test_answers_repeat_after_loading_and_alone_and_no_text_is_stored(learner, tmp_path):
-    policy, asked = trained(learner, everything, rows=300), played(everything, 20, seed=1)[0].contexts
+    policy, requests = trained(learner, everything, rows=300), played(everything, 20, seed=1)[0].contexts
     policy.save(tmp_path)
-    loaded, expected = ModelPolicy.load(tmp_path), policy.probabilities(asked)
+    loaded, expected = ModelPolicy.load(tmp_path), policy.probabilities(requests)
     assert np.ptp(expected) > 0.5
-    np.testing.assert_array_equal(loaded.probabilities(asked), expected)
-    np.testing.assert_array_equal([loaded.probabilities(asked[n : n + 1])[0] for n in range(20)], expected)
+    np.testing.assert_array_equal(loaded.probabilities(requests), expected)
+    np.testing.assert_array_equal([loaded.probabilities(requests[n : n + 1])[0] for n in range(20)], expected)
     stored = [path.read_bytes() for path in tmp_path.iterdir()]
     for path in tmp_path.glob("*.npz"):
         with zipfile.ZipFile(path) as archive:
@@ -222,23 +230,24 @@ ODD += [["a", 1, None], [{"k": 1}, 2], {"k": [1]}, ["x"] * 80, [None] * 80, [10*
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("share", [0.05, 1])
 @pytest.mark.parametrize(
-    "told",
+    "declared",
     [{}, {"text": "q", "tags": "tags", "ids": "user", "times": "at", "numbers": "age", "embeddings": "e"}],
 )
-def test_odd_values_are_learned_and_answered(learner, share, told):
+def test_odd_values_are_learned_and_answered(learner, share, declared):
     def make(random, best, share=share):
         def spoiled(features):
             return {
-                key: random.choice(ODD) if random.random() < share else own for key, own in features.items()
+                key: random.choice(ODD) if random.random() < share else value
+                for key, value in features.items()
             }
 
-        seen, described = everything(random, best)
-        return spoiled(seen), list(map(spoiled, described))
+        observed, described = everything(random, best)
+        return spoiled(observed), list(map(spoiled, described))
 
-    policy = trained(learner, make, rows=200, **told)
+    policy = trained(learner, make, rows=200, **declared)
     odd = played(lambda random, best: make(random, best, 1), 100)[0].contexts
-    for asked in (odd, Contexts([[], [1, "x"], {}], [MENU] * 3, [None, [[], {}, [1]], None])):
-        assert np.isfinite(policy._learner.probabilities(asked)).all()
+    for requests in (odd, Contexts([[], [1, "x"], {}], [MENU] * 3, [None, [[], {}, [1]], None])):
+        assert np.isfinite(policy.learner.probabilities(requests)).all()
     assert share == 1 or share_right(policy, everything) > 0.5
 
 
@@ -258,7 +267,7 @@ def test_vw_keeps_what_it_knew_when_new_fields_come(first, tmp_path):
     trained(VowpalWabbit(), first).save(tmp_path)
     child = ModelPolicy.load(tmp_path)
     child.learn(played(later, 600)[0])
-    assert ("from scratch" in str(child.said)) == (first is not clusters)
+    assert ("from scratch" in str(child.learner.training_warnings)) == (first is not clusters)
     child.save(tmp_path)
     assert min(share_right(ModelPolicy.load(tmp_path), make) for make in (first, later)) > 0.85
 
@@ -274,7 +283,7 @@ def shop(rows):
     random = np.random.default_rng(0)
     likes, taken = random.integers(3, size=rows), random.integers(150, size=rows)
     contexts = Contexts(
-        [{"likes": f"t{each}"} for each in likes],
+        [{"likes": f"t{topic}"} for topic in likes],
         [(f"i{item}",) for item in taken],
         [[{"tags": [f"t{item % 3}"]}] for item in taken],
     )
@@ -287,14 +296,14 @@ def test_a_new_item_is_scored_from_its_features_and_explored_at_once():
     policy.learn(shop(3000))
     names = [f"i{item}" for item in range(152)]
     items = Items("v", names, [f'{{"tags": ["t{item % 3}"]}}' for item in range(152)])
-    asked = Contexts([{"likes": "t0"}], [tuple(names)], [list(items)])
-    [chances] = policy.probabilities(asked)
+    requests = Contexts([{"likes": "t0"}], [tuple(names)], [list(items)])
+    [chances] = policy.probabilities(requests)
     assert chances[150] > np.median(chances[:150:3]) > chances[151]
     [among_others] = policy.probabilities(
         Contexts([{"likes": "t0"}], [tuple(names[148:])], [list(items)[148:]])
     )
     assert among_others[2] > 0.95
-    offered = replace(asked, action_features=[Offered(items, range(152))])
+    offered = replace(requests, action_features=[Offered(items, range(152))])
     np.testing.assert_array_equal(policy.probabilities(offered), [chances])
 
 

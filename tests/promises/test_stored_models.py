@@ -38,7 +38,7 @@ def visits(rows, seed, member=lambda random: {"member": True}):
 
 
 def by_weather(contexts):
-    return np.array([each["day"][0]["weather"] == "warm" for each in contexts.observations], int)
+    return np.array([row["day"][0]["weather"] == "warm" for row in contexts.observations], int)
 
 
 def taught(contexts, best):
@@ -63,8 +63,8 @@ def write_models(folder):
 
 def require_old_answers(policy, name):
     expected = json.loads((MODELS / "format-1" / f"{name}.json").read_text())
-    for given, stored in zip(answers(policy), expected, strict=True):
-        np.testing.assert_allclose(given, stored, rtol=0, atol=1e-6)  # processors differ in the last bits
+    for answer, stored in zip(answers(policy), expected, strict=True):
+        np.testing.assert_allclose(answer, stored, rtol=0, atol=1e-6)  # processors differ in the last bits
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -81,7 +81,7 @@ def test_the_child_of_a_released_vw_model_keeps_what_its_parent_knew(tmp_path):
 
 def test_the_child_of_a_released_vw_model_learns_from_what_was_constant_for_its_parent():
     contexts = visits(1500, seed=2, member=lambda random: {"member": True} if random.random() < 0.5 else {})
-    best = np.array(["member" in each for each in contexts.observations], int)
+    best = np.array(["member" in row for row in contexts.observations], int)
     child = ModelPolicy.load(MODELS / "format-1/vw")
     child.learn(taught(contexts, best))
     assert (child.probabilities(contexts[:200]).argmax(axis=1) == best[:200]).mean() > 0.95

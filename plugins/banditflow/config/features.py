@@ -32,14 +32,16 @@ class FeatureConfig(Section):
 
     @property
     def kinds(self) -> dict[str, str]:
+        """The declared kind of each path."""
         return {path: kind for kind, paths in self if kind != "drop" for path in paths}
 
     @property
     def given(self) -> Self | None:
+        """This section, or None if it is empty."""
         return self if self.kinds or self.drop else None
 
     @model_validator(mode="after")
-    def _each_once(self) -> Self:
+    def _require_one_kind(self) -> Self:
         kinds: dict[str, str] = {}
         for kind, paths in self:
             for path in paths:

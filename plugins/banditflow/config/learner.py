@@ -1,16 +1,11 @@
 """The `learner` and `train` sections."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Discriminator,
-    Field,
-    JsonValue,
-    Tag,
-)
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag
 
+from banditflow.config.features import FeatureConfig
 from banditflow.config.section import Section, Share
 
 MEMORY_MB = 4096
@@ -30,6 +25,10 @@ class TrainConfig(Section):
 class LearnerSettings(Section):
     floor: float = Field(0.01, ge=0.002, le=1)
     """The share of traffic that is spread evenly over the eligible actions; at least 0.002."""
+
+    def learner_options(self, features: FeatureConfig) -> dict[str, Any]:
+        """Return what the learner gets as `options`."""
+        return {**self.model_dump(), "features": features}
 
 
 class DefaultLearnerConfig(LearnerSettings):
@@ -69,19 +68,24 @@ class CustomLearner(LearnerSettings):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """Any JSON values, for that class."""
 
+    def learner_options(self, features: FeatureConfig) -> dict[str, Any]:
+        """Return the key `options` alone."""
+        return self.options
 
-def _kind_of_learner(given: object) -> str:
-    """In brackets, so that an error's location can tell it from a key."""
-    name = str(given.get("type") if isinstance(given, dict) else getattr(given, "type", None))
+
+def _learner_tag(value: object) -> str:
+    """Return the union's tag. It is in brackets, so that an error's location can tell it from a key."""
+    name = str(value.get("type") if isinstance(value, dict) else getattr(value, "type", None))
     if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
         return "[own]"
     return f"[{name}]" if name in ("default", "vw", "legacy") else name
 
 
-def _name_the_type(given: object) -> object:
-    if isinstance(given, dict) or given is None:
-        return {"type": "default", **(given or {})}
-    return {"type": given} if isinstance(given, str) else given
+def _with_type(value: object) -> object:
+    """Expand the short forms: a bare name, and a section without `type`."""
+    if isinstance(value, dict) or value is None:
+        return {"type": "default", **(value or {})}
+    return {"type": value} if isinstance(value, str) else value
 
 
 AnyLearner = Annotated[
@@ -90,9 +94,9 @@ AnyLearner = Annotated[
     | Annotated[Legacy, Tag("[legacy]")]
     | Annotated[CustomLearner, Tag("[own]")],
     Discriminator(
-        _kind_of_learner,
+        _learner_tag,
         custom_error_type="learner",
         custom_error_message="give the type default, vw or legacy, or your own as package.module:Class",
     ),
-    BeforeValidator(_name_the_type),
+    BeforeValidator(_with_type),
 ]

@@ -1,4 +1,4 @@
-"""Type aliases for features and NumPy arrays."""
+"""Type aliases for features and NumPy arrays, and a way to go through rows in batches."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,5 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Matrix = NDArray[np.float32]
 Indices = NDArray[np.intp]
-Features = Sequence[Any] | Mapping[str, Any]
+Mask = NDArray[np.bool_]
+Features = Sequence[Any] | Mapping[str, Any]  # a JSON array or object: one observation, or one action's
+
+
+def batch_slices(count: int, size: int) -> list[slice]:
+    """Return the slices that cut `count` rows into batches of at most `size`."""
+    return [slice(start, start + size) for start in range(0, count, size)]

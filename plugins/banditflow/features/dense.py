@@ -1,44 +1,44 @@
-"""Numbers and categories as a matrix, for serving, training and evaluation alike.
+"""The dense output: numbers and one-hot categories as a matrix. docs/features.md describes the rules.
 
-A number is a number, and true and false are 1 and 0. Text is a category, even "5"; under `_text`, each word
-is. Null, NaN, infinity and an absent key are missing. A key or category that training did not see is
-ignored. Items of an array are named by position, nested values by their path, and an array of objects reads
-as one object.
+True and false are 1 and 0. A string is a category, even "5"; under the key `_text`, every word is one.
+Null, NaN, infinity and an absent key are missing. A key or category that training did not see is ignored.
 """
 
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from types import NoneType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, field_serializer
 
 from banditflow.caching import cached_property
-from banditflow.features.arrays import Features, Floats
-from banditflow.schema import MAX_DEPTH
+from banditflow.features.arrays import Features, Floats, Matrix, batch_slices
+from banditflow.features.paths import Leaf, leaves
+from banditflow.features.scaling import (
+    CLIP_DEVIATIONS,
+    FEW_ROWS,
+    LARGEST,
+    finite,
+    number_scaling,
+    standardise,
+)
 
 MAX_COLUMNS = 512
-LARGEST = 1e30  # leaves room for arithmetic in 32 bits
-CLIP_DEVIATIONS = 4
-SURVEY_ROWS, ROWS_AT_ONCE = 50_000, 2048
-FEW_ROWS = 10
+SAMPLE_ROWS, BATCH_ROWS = 50_000, 2048
 MIN_ROWS_BY_FIELD = 16  # fewer are quicker to read row by row
-WILD_SHARE = 0.01  # of a column's values, at each end
 WORDS_KEY = "_text"
-Matrix = NDArray[np.float32]
-_Key = tuple[str, str | None]
+_Feature = tuple[str, str | None]  # a path, and a category or None for a number
 _NUMBER_TYPES, _TEXT_TYPES = {int, float, bool, NoneType}, {str, NoneType}
 _DIGEST_MARK, _DIGEST_LENGTH = "#blake2:", 32
 
 
 def hash_text(text: str) -> str:
-    """A digest to store in place of a user's text. It is its own digest, so the encoder reads both alike."""
+    """Return a digest to store in place of a user's text. A digest is returned as it is."""
     if len(text) == _DIGEST_LENGTH and text.startswith(_DIGEST_MARK):
         return text
     digest = hashlib.blake2s(text.encode(errors="surrogatepass")).hexdigest()
@@ -46,6 +46,8 @@ def hash_text(text: str) -> str:
 
 
 class Column(BaseModel):
+    """One column of the matrix: a number, or one category of a field."""
+
     name: str
     category: str | None = None
     centre: float = 0
@@ -53,7 +55,7 @@ class Column(BaseModel):
     constant: bool = False  # it has shown one value so far, so its scale is a guess
 
     @field_serializer("name", "category")
-    def _stored(self, text: str | None) -> str | None:
+    def _as_digest(self, text: str | None) -> str | None:
         return None if text is None else hash_text(text)
 
 
@@ -61,177 +63,184 @@ class Encoder(BaseModel):
     """Turns observations into a matrix. Start with `Encoder().extended(observations)`."""
 
     columns: tuple[Column, ...] = ()
-    # Columns from before `flatten` merged objects and split words go on being filled as they were learned.
+    # Which ways of `flatten` fill the columns. The first release's models did not merge, and must not change.
     reads_literally: bool = True
     reads_merged: bool = False
 
     def extended(self, observations: Sequence[Features]) -> "Encoder":
-        """An encoder that also has the commonest new features of `observations`.
+        """Return an encoder that also has the commonest new features of `observations`.
 
-        Existing columns keep their place, and their scale unless that was a guess which these rows refute.
+        Existing columns keep their position, and their scale unless that was a guess which these rows refute.
         """
-        sample = observations[:: math.ceil(len(observations) / SURVEY_ROWS) or 1]
-        known = [
-            # An encoder of the first kind did not mark its guesses, but they were all 1.
-            each if self.reads_merged else each.model_copy(update={"constant": each.scale == 1})
-            for each in self.columns
-        ]
+        sample = observations[:: math.ceil(len(observations) / SAMPLE_ROWS) or 1]
+        known = list(self.columns)
+        if not self.reads_merged:  # the first release did not mark a guessed scale, but it was always 1
+            known = [column.model_copy(update={"constant": column.scale == 1}) for column in known]
         added = [Column(name=name, category=category) for name, category in self._commonest_new(sample)]
         readings = {"reads_literally": self.reads_literally and bool(known), "reads_merged": True}
         values = Encoder(columns=(*known, *added), **readings).encode(sample).T
-        columns = (*map(_revised, known, values), *map(with_scale, added, values[len(known) :]))
+        columns = (*map(_rescaled, known, values), *map(_scaled, added, values[len(known) :]))
         return Encoder(columns=columns, **readings)
 
     def encode(self, observations: Sequence[Features]) -> Matrix:
-        """The values of `observations` as given: NaN for a missing number, and 0 or 1 for a category."""
-        matrix = self._blank.repeat(len(observations), axis=0)
-        if len(observations) > ROWS_AT_ONCE:
-            for start in range(0, len(observations), ROWS_AT_ONCE):
-                matrix[start : start + ROWS_AT_ONCE] = self.encode(observations[start : start + ROWS_AT_ONCE])
+        """Return a row for each observation, unscaled: NaN for a missing number, 0 or 1 for a category."""
+        matrix = self._blank_row.repeat(len(observations), axis=0)
+        if len(observations) > BATCH_ROWS:
+            for batch in batch_slices(len(observations), BATCH_ROWS):
+                matrix[batch] = self.encode(observations[batch])
             return matrix
-        observations = _at_hand(observations)
-        pays = len(observations) > 2 or isinstance(observations, np.ndarray)
-        numbers = _as_numbers(observations) if pays else None
-        if numbers is not None:
-            columns, positions = self._by_position(numbers.shape[1])
-            finite = np.where(np.isfinite(numbers), numbers, np.nan)
-            matrix[:, columns] = finite[:, positions].clip(-LARGEST, LARGEST)
-            return matrix
-        if len(observations) >= MIN_ROWS_BY_FIELD and self._readings:
-            numeric, categorical, observations = _split_fields(observations)
-            self._fill_fields(matrix, numeric, categorical)
-        recognised = self._recognised.get
-        for merging in self._readings:
+        if len(observations) > 2 or isinstance(observations, np.ndarray):
+            observations = self._fill_by_column(matrix, _decoded(observations))
+        cached_column = self._column_cache.get
+        for merging in self._merging_modes:
             for row, features in enumerate(observations):
                 cells = matrix[row]
-                for key, value in flatten(features, merging):
-                    if (column := recognised(key)) is not None or (column := self._find(key)) is not None:
+                for feature, value in flatten(features, merging):
+                    column = cached_column(feature)
+                    if column is not None or (column := self._column_of(feature)) is not None:
                         cells[column] = value
         return matrix
 
     def standardise(self, matrix: Matrix) -> Matrix:
-        """An encoded `matrix` for linear models: centred, scaled and clipped. A missing value is 0."""
-        centre, scale = self._scaling
-        scaled = np.minimum(np.maximum((matrix - centre) / scale, -CLIP_DEVIATIONS), CLIP_DEVIATIONS)
-        scaled[np.isnan(scaled)] = 0
-        return np.asarray(scaled, np.float32)
+        """Return an encoded `matrix` for linear models: centred, scaled and clipped. A missing value is 0."""
+        return standardise(matrix, *self._scaling)
 
-    def _fill_fields(
-        self, matrix: Matrix, numeric: dict[str, Floats], categorical: dict[str, list[str | None]]
-    ) -> None:
+    def _fill_by_column(self, matrix: Matrix, observations: Sequence[Features]) -> Sequence[Features]:
+        """Fill in what can be read a whole column at a time. Return what is left of the rows."""
+        if (numbers := _as_numbers(observations)) is not None:
+            places = {
+                self._column_of((str(position), None)): position for position in range(numbers.shape[1])
+            }
+            known = {column: position for column, position in places.items() if column is not None}
+            matrix[:, list(known)] = finite(numbers)[:, list(known.values())]
+            return []
+        if len(observations) < MIN_ROWS_BY_FIELD:
+            return observations
+        numeric, categorical, rest = _split_fields(observations)
         for name, numbers in numeric.items():
-            if (column := self._find((name, None))) is not None:
-                known = np.isfinite(numbers)
-                matrix[known, column] = numbers[known].clip(-LARGEST, LARGEST)
+            if (column := self._column_of((name, None))) is not None:
+                matrix[:, column] = finite(numbers)
         for name, texts in categorical.items():
-            if hash_text(name) in self._places:
-                places = {text: self._find((name, text)) for text in set(texts) - {None}}
-                numbered = {text: -1 if place is None else place for text, place in places.items()}
+            if hash_text(name) in self._columns_by_digest:
+                by_text = {text: self._column_of((name, text)) for text in set(texts) - {None}}
+                numbered = {text: -1 if column is None else column for text, column in by_text.items()}
                 columns = np.fromiter(map(numbered.get, texts, repeat(-1)), np.intp, len(texts))
                 matrix[columns >= 0, columns[columns >= 0]] = 1
+        return rest
 
-    def _commonest_new(self, sample: Sequence[Features]) -> list[_Key]:
-        seen = Counter[_Key]()
-        for start in range(0, len(sample), ROWS_AT_ONCE):
-            some = _at_hand(sample[start : start + ROWS_AT_ONCE])
-            if (numbers := _as_numbers(some)) is None:
-                seen.update(_count_keys(some))
-            else:
-                seen.update({(str(position), None): len(some) for position in range(numbers.shape[1])})
+    def _commonest_new(self, sample: Sequence[Features]) -> list[_Feature]:
+        counts = Counter[_Feature]()
+        for batch in batch_slices(len(sample), BATCH_ROWS):
+            counts.update(_count_features(_decoded(sample[batch])))
         # What one row alone has, such as a request's id, can teach nothing.
         new = [
-            key
-            for key, count in seen.items()
-            if (count > 1 or (key[1] is None and len(sample) < FEW_ROWS)) and self._find(key) is None
+            feature
+            for feature, count in counts.items()
+            if (count > 1 or (feature[1] is None and len(sample) < FEW_ROWS))
+            and self._column_of(feature) is None
         ]
-        new.sort(key=lambda key: (-seen[key], len(key[0]), key[0], key[1] or ""))
+        new.sort(key=lambda feature: (-counts[feature], len(feature[0]), feature[0], feature[1] or ""))
         return new[: MAX_COLUMNS - len(self.columns)]
 
-    def _find(self, key: _Key) -> int | None:
-        if (column := self._recognised.get(key)) is None:
-            name, category = key
-            if (places := self._places.get(hash_text(name))) is not None:
-                column = places.get(None if category is None else hash_text(category))
+    def _column_of(self, feature: _Feature) -> int | None:
+        if (column := self._column_cache.get(feature)) is None:
+            name, category = feature
+            if (by_category := self._columns_by_digest.get(hash_text(name))) is not None:
+                column = by_category.get(None if category is None else hash_text(category))
             if column is not None:
-                self._recognised[key] = column
+                self._column_cache[feature] = column
         return column
 
-    def _by_position(self, width: int) -> tuple[list[int], list[int]]:
-        found = {position: self._find((str(position), None)) for position in range(width)}
-        columns = {column: position for position, column in found.items() if column is not None}
-        return list(columns), list(columns.values())
+    @cached_property
+    def _columns_by_digest(self) -> dict[str, dict[str | None, int]]:
+        """The position of every column, by the digests of its name and its category."""
+        positions: dict[str, dict[str | None, int]] = defaultdict(dict)
+        for position, column in enumerate(self.columns):
+            category = None if column.category is None else hash_text(column.category)
+            positions[hash_text(column.name)][category] = position
+        return positions
 
     @cached_property
-    def _places(self) -> dict[str, dict[str | None, int]]:
-        """By the digests of name and category."""
-        places: dict[str, dict[str | None, int]] = defaultdict(dict)
-        for place, column in enumerate(self.columns):
-            places[hash_text(column.name)][
-                None if column.category is None else hash_text(column.category)
-            ] = place
-        return places
-
-    @cached_property
-    def _recognised(self) -> dict[_Key, int]:
-        """Keys that were found before, and need no digest again."""
+    def _column_cache(self) -> dict[_Feature, int]:
+        """The positions that were looked up before, and so need no digest again."""
         return {}
 
     @cached_property
-    def _readings(self) -> list[bool]:
-        return [True] * self.reads_merged + [False] * self.reads_literally
+    def _merging_modes(self) -> list[bool]:
+        return [
+            merging for merging, used in ((True, self.reads_merged), (False, self.reads_literally)) if used
+        ]
 
     @cached_property
-    def _blank(self) -> Matrix:
+    def _blank_row(self) -> Matrix:
         return np.array([[np.nan if column.category is None else 0 for column in self.columns]], np.float32)
 
     @cached_property
-    def _scaling(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        return np.array([each.centre for each in self.columns]), np.array(
-            [each.scale for each in self.columns]
-        )
+    def _scaling(self) -> tuple[Floats, Floats]:
+        centre = np.array([column.centre for column in self.columns], float)
+        return centre, np.array([column.scale for column in self.columns], float)
 
 
-def with_scale(column: Column, values: Matrix) -> Column:
-    known = np.sort(values[~np.isnan(values)].astype(float))
-    if column.category is not None:
-        return column
-    if not len(known):
-        return Column(name=column.name, constant=True)
-    # A few wild values must not squeeze all the others together.
-    wild = max(round(WILD_SHARE * len(known)), 1) if len(known) >= FEW_ROWS else 0
-    tamed = known.clip(known[wild], known[-1 - wild])
-    if tamed[0] < tamed[-1]:
-        return Column(name=column.name, centre=tamed.mean(), scale=tamed.std())
-    usual, missing = tamed[0], len(values) - len(known)
-    unusual: Floats = np.abs(known[known != usual] - usual)
-    if missing > len(unusual):  # being there is what tells: one step from the centre, where the missing lie
-        return Column(name=column.name, centre=0 if usual else -1, scale=abs(usual) or 1, constant=True)
-    if len(unusual) < 2:
-        return Column(name=column.name, centre=usual, constant=True)
-    step = np.quantile(unusual, 0.5, method="lower")
-    return Column(name=column.name, centre=usual, scale=step * math.sqrt(len(unusual) / len(known)))
+def flatten(features: Features, merging: bool = True) -> Iterator[tuple[_Feature, float]]:
+    """Yield the path and category of every feature, with its value.
+
+    Without `merging`, an array of objects is read by position, and `_text` is a category like any other.
+    """
+    for path, keys, value in leaves(features, _merge_leaves if merging else None):
+        if isinstance(value, str):
+            if merging and keys[-1] == WORDS_KEY:
+                yield from (((path, word), 1.0) for word in value.split())
+            else:
+                yield (path, value), 1.0
+        elif value is not None and (-LARGEST <= value <= LARGEST or (value := _clipped(value))):
+            yield (path, None), value
 
 
-def _revised(column: Column, values: Matrix) -> Column:
-    """A guess that serves is kept, since a learner's weights rest on it."""
+def _merge_leaves(object_leaves: list[Leaf]) -> list[Leaf]:
+    """Keep all the strings of a repeated key, and the mean of its numbers."""
+    merged: dict[Any, Leaf] = {}
+    numbers: dict[str, list[float]] = {}
+    for path, keys, value in object_leaves:
+        if isinstance(value, str):
+            merged[path, value] = path, keys, value
+        elif value is not None and (-LARGEST <= value <= LARGEST or (value := _clipped(value))):
+            numbers.setdefault(path, []).append(value)
+    for path, values in numbers.items():
+        merged[path] = path, (), math.fsum(values) / len(values)
+    return list(merged.values())
+
+
+def _clipped(number: float) -> float | None:
+    """Return ±LARGEST for a number beyond it, and None for NaN and infinity."""
+    if number - number != 0:  # math.isfinite would overflow on a huge integer
+        return None
+    return LARGEST if number > 0 else -LARGEST
+
+
+def _scaled(column: Column, values: Matrix) -> Column:
+    return Column(name=column.name, **number_scaling(values)._asdict()) if column.category is None else column
+
+
+def _rescaled(column: Column, values: Matrix) -> Column:
+    """Replace a guessed scale only if it does not suit `values`, since a learner's weights rest on it."""
     if not column.constant or column.category is not None or np.isnan(values).all():
         return column
-    fresh = with_scale(column, values)
+    fresh = _scaled(column, values)
     if fresh.constant:
-        blind = np.isnan(values).any() and np.nanmedian(values) == column.centre
-        return fresh if blind else column
-    near = abs(fresh.centre - column.centre) + fresh.scale < CLIP_DEVIATIONS * column.scale / 2
-    serves = near and fresh.scale > column.scale / CLIP_DEVIATIONS
-    return column.model_copy(update={"constant": False}) if serves else fresh
+        looks_missing = np.isnan(values).any() and np.nanmedian(values) == column.centre
+        return fresh if looks_missing else column
+    is_near = abs(fresh.centre - column.centre) + fresh.scale < CLIP_DEVIATIONS * column.scale / 2
+    suits = is_near and fresh.scale > column.scale / CLIP_DEVIATIONS
+    return column.model_copy(update={"constant": False}) if suits else fresh
 
 
-def _at_hand(observations: Sequence[Features]) -> Sequence[Features]:
-    """Rows that are decoded on demand would be decoded again for each pass."""
-    return observations if isinstance(observations, list | np.ndarray) else list(observations)
+def _decoded(observations: Sequence[Features]) -> Sequence[Features]:
+    """Put rows that are decoded on demand in a list, or every pass would decode them again."""
+    return observations if isinstance(observations, (list, np.ndarray)) else list(observations)
 
 
-def _as_numbers(observations: Sequence[Features]) -> NDArray[np.float64] | None:
-    """The common case in one step: arrays of equal length that hold numbers alone."""
+def _as_numbers(observations: Sequence[Features]) -> Floats | None:
+    """Return the rows as a matrix, if they are arrays of equal length that hold numbers alone."""
     if isinstance(observations, np.ndarray):
         return observations
     if set(map(type, observations)) != {list} or len(set(map(len, observations))) > 1:
@@ -240,18 +249,17 @@ def _as_numbers(observations: Sequence[Features]) -> NDArray[np.float64] | None:
         return None
     try:
         return np.array(observations, float)
-    except OverflowError:  # an integer beyond any float; the slow way clips it
+    except OverflowError:  # an integer beyond any float, which `flatten` clips
         return None
 
 
 def _split_fields(
-    observations: Sequence[Features],
+    rows: Sequence[Any],
 ) -> tuple[dict[str, Floats], dict[str, list[str | None]], Sequence[Features]]:
     """Take the plain fields out of objects, as columns, which is several times quicker than `flatten`.
 
-    Returns the fields of numbers, the fields of categories, and what is left of each row, if anything.
+    Return the fields of numbers, the fields of categories, and what is left of each row, if anything.
     """
-    rows: Sequence[Any] = observations
     if set(map(type, rows)) != {dict}:
         return {}, {}, rows
     names = set().union(*rows)
@@ -274,12 +282,14 @@ def _split_fields(
 
 
 def _has_parent(name: str, names: set[str]) -> bool:
-    """Whether a nested value could have this name as its path, so that their order in a row matters."""
-    return any(name[:place] in names for place, letter in enumerate(name) if letter == ".")
+    """Whether a nested value could have this name as its path. The later one in a row then wins."""
+    return any(name[:position] in names for position, letter in enumerate(name) if letter == ".")
 
 
-def _count_keys(observations: Sequence[Features]) -> Counter[_Key]:
+def _count_features(observations: Sequence[Features]) -> Counter[_Feature]:
     """Count the rows that have each feature."""
+    if (matrix := _as_numbers(observations)) is not None:
+        return Counter({(str(position), None): len(matrix) for position in range(matrix.shape[1])})
     numeric, categorical, rest = _split_fields(observations)
     counts = Counter(chain.from_iterable(dict(flatten(features)).keys() for features in rest))
     for name, numbers in numeric.items():
@@ -287,46 +297,3 @@ def _count_keys(observations: Sequence[Features]) -> Counter[_Key]:
     for name, texts in categorical.items():
         counts.update({(name, text): count for text, count in Counter(texts).items() if text is not None})
     return +counts
-
-
-def flatten(
-    features: Any, merging: bool = True, path: str = "", depth: int = 1
-) -> Iterator[tuple[_Key, float]]:
-    """Each feature's name and category, and its value. Without `merging`, only positions and paths count."""
-    named = type(features) is dict or (type(features) is not list and isinstance(features, Mapping))
-    if merging and not named and set(map(type, features)) == {dict}:
-        yield from _merged(features, path, depth) if depth < MAX_DEPTH else ()
-        return
-    for key, value in features.items() if named else enumerate(features):
-        name = f"{path}{key}"
-        if isinstance(value, str):
-            if merging and key == WORDS_KEY:
-                yield from (((name, word), 1.0) for word in value.split())
-            else:
-                yield (name, value), 1.0
-        elif isinstance(value, (int, float)):
-            if -LARGEST <= value <= LARGEST:
-                yield (name, None), value
-            elif value - value == 0:  # neither NaN nor infinite
-                yield (name, None), LARGEST if value > 0 else -LARGEST
-        elif value is not None and depth < MAX_DEPTH:
-            yield from flatten(value, merging, f"{name}.", depth + 1)
-
-
-def _merged(items: Sequence[Mapping[str, Any]], path: str, depth: int) -> Iterator[tuple[_Key, float]]:
-    """As one object, with all the categories of a repeated key and the mean of its numbers.
-
-    Items that share a key may be records whose order matters, so these are also named by their order.
-    """
-    uses = Counter(chain.from_iterable(items))
-    values: dict[_Key, list[float]] = defaultdict(list)
-    place = 0
-    for item in items:
-        is_record = any(uses[key] > 1 for key in item)
-        for (name, category), value in flatten(item, depth=depth + 1):
-            values[path + name, category].append(value)
-            if is_record:
-                yield (f"{path}{place}.{name}", category), value
-        place += is_record
-    for key, each in values.items():
-        yield key, math.fsum(each) / len(each)

@@ -1,63 +1,96 @@
-"""Nested features as columns, each named by its dotted path."""
+"""The walk over nested features, which names every value by its dotted path, such as `cart.0.price`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import chain
 from typing import Any, NamedTuple
 
 from banditflow.features.arrays import Features
 from banditflow.schema import MAX_DEPTH
 
 WHOLE = ""  # the path of an array that is all of a row's features
+Keys = tuple[str | int, ...]  # the keys and array positions that lead to a value
+Leaf = tuple[str, Keys, Any]  # a dotted path, the keys, and the value
 _Keeps = Callable[[str, Any], bool]
+_Merge = Callable[[list[Leaf]], list[Leaf]]
 
 
 class Values(NamedTuple):
-    rows: list[int]  # a row is there several times if several of its objects have this key
+    """The values of one path in many rows."""
+
+    rows: list[int]  # the row of each value; a row repeats if several of its objects have the key
     values: list[Any]
 
 
-def by_path(rows: Iterable[Features], keeps: _Keeps) -> dict[str, Values]:
-    """An array of plain values is one value if `keeps` says so. Otherwise its items go by position."""
-    columns: dict[str, Values] = defaultdict(lambda: Values([], []))
+def leaves(features: Features, merge: _Merge | None = None, keeps: _Keeps | None = None) -> list[Leaf]:
+    """Return every string, number and null in `features`, down to MAX_DEPTH.
 
-    for row, features in enumerate(rows):
-        if _is_flat(features) and keeps(WHOLE, features):
-            columns[WHOLE].rows.append(row)
-            columns[WHOLE].values.append(features)
+    :param merge: If given, an array of objects reads as one object, whose leaves pass through this function.
+        Objects that share a key may be records whose order matters, so they are also named by their order.
+    :param keeps: Given a path and its array or object, says whether that is one leaf.
+    """
+    if keeps and keeps(WHOLE, features):
+        return [(WHOLE, (), features)]
+    return _walk(features, "", (), merge, keeps)
+
+
+def _walk(nest: Any, prefix: str, parents: Keys, merge: _Merge | None, keeps: _Keeps | None) -> list[Leaf]:
+    is_object = type(nest) is dict or (type(nest) is not list and isinstance(nest, Mapping))
+    if merge and not is_object and len(nest) and type(nest[0]) is dict and set(map(type, nest)) == {dict}:
+        return _walk_objects(nest, prefix, parents, merge, keeps) if len(parents) + 1 < MAX_DEPTH else []
+    result = []
+    for key, value in nest.items() if is_object else enumerate(nest):
+        path, keys = f"{prefix}{key}", parents + (key,)  # noqa: RUF005 - quicker than unpacking
+        if isinstance(value, (float, str, int)) or value is None or (keeps and keeps(path, value)):
+            result.append((path, keys, value))
+        elif len(keys) < MAX_DEPTH:
+            result += _walk(value, f"{path}.", keys, merge, keeps)
+    return result
+
+
+def _walk_objects(
+    objects: Any, prefix: str, parents: Keys, merge: _Merge, keeps: _Keeps | None
+) -> list[Leaf]:
+    all_keys: set[str] = set()
+    shared_keys: set[str] = set()
+    for item in objects:
+        shared_keys |= all_keys.intersection(item)
+        all_keys.update(item)
+    merged, by_order, order = [], [], 0
+    for position, item in enumerate(objects):
+        merged += (item_leaves := _walk(item, prefix, (*parents, position), merge, keeps))
+        if shared_keys.isdisjoint(item):
+            continue
+        if keeps:  # its answer may depend on the path
+            by_order += _walk(item, f"{prefix}{order}.", (*parents, position), merge, keeps)
         else:
-            _collect(columns, keeps, features, "", row, 1)
+            for path, keys, value in item_leaves:
+                by_order.append((f"{prefix}{order}.{path.removeprefix(prefix)}", keys, value))
+        order += 1
+    return merge(merged) + by_order
+
+
+def by_path(rows: Iterable[Features], keeps: _Keeps | None = None) -> dict[str, Values]:
+    """Return the values of every path in `rows`. A path that is always null is listed, with no values.
+
+    An array of plain values is one value if `keeps` says so. Otherwise its items are named by position.
+    """
+
+    def keeps_whole(path: str, nest: Any) -> bool:
+        is_flat = isinstance(nest, (list, tuple)) and {dict, list}.isdisjoint(map(type, nest))
+        return bool(keeps and is_flat and nest and keeps(path, nest))
+
+    columns: dict[str, Values] = defaultdict(lambda: Values([], []))
+    for row, features in enumerate(rows):
+        for path, _, value in leaves(features, list, keeps_whole):
+            row_numbers, values = columns[path]
+            if value is not None:
+                row_numbers.append(row)
+                values.append(value)
     return columns
 
 
-def _collect(columns: dict[str, Values], keeps: _Keeps, nest: Any, prefix: str, row: int, depth: int) -> None:
-    named = isinstance(nest, dict | Mapping)
-    if not named and set(map(type, nest)) == {dict}:
-        uses = Counter(chain.from_iterable(nest))
-        records = [item for item in nest if any(uses[key] > 1 for key in item)]
-        for item in nest:
-            _collect(columns, keeps, item, prefix, row, depth + 1)
-        for place, item in enumerate(records):
-            _collect(columns, keeps, item, f"{prefix}{place}.", row, depth + 1)
-        return
-    for key, value in nest.items() if named else enumerate(nest):
-        path = f"{prefix}{key}"
-        if value is None:
-            columns[path]  # so that it can be named as unused
-        elif isinstance(value, (str, float, int)) or (_is_flat(value) and keeps(path, value)):
-            places, values = columns[path]
-            places.append(row)
-            values.append(value)
-        elif depth < MAX_DEPTH:
-            _collect(columns, keeps, value, f"{path}.", row, depth + 1)
-
-
-def _is_flat(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) and bool(value) and {dict, list}.isdisjoint(map(type, value))
-
-
 def drop_paths(features: Any, paths: Collection[str]) -> Any:
-    """A copy without these paths. An array's item becomes null, so that the others keep their place."""
+    """Return a copy without these paths. An array's item becomes null, so the others keep their position."""
     return _without(features, {path.casefold() for path in paths}, "") if paths else features
 
 
@@ -71,14 +104,14 @@ def _without(features: Any, paths: set[str], prefix: str) -> Any:
             for key, path in named
             if not _is_under(path, paths)
         }
-    # An object in an array also goes by the array's own path.
+    # An object in an array also goes by the array's path.
     merged = (_without(item, paths, prefix) if isinstance(item, dict) else item for item in features)
     return [
-        None if f"{prefix}{place}" in paths else _without(item, paths, f"{prefix}{place}.")
-        for place, item in enumerate(merged)
+        None if f"{prefix}{position}" in paths else _without(item, paths, f"{prefix}{position}.")
+        for position, item in enumerate(merged)
     ]
 
 
 def _is_under(path: str, paths: set[str]) -> bool:
-    """A flattened table spells a nested field as one dotted key."""
-    return path in paths or ("." in path and any(path.startswith(f"{each}.") for each in paths))
+    # A flattened table spells a nested field as one dotted key.
+    return path in paths or ("." in path and any(path.startswith(f"{parent}.") for parent in paths))

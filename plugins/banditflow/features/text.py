@@ -1,8 +1,9 @@
-"""What a text or a time consists of."""
+"""Split a text into words, and a time into its parts."""
 
 import re
 import unicodedata
 from datetime import UTC, datetime
+from math import nan
 from typing import Any
 
 MAX_CHARACTERS = 2000
@@ -14,11 +15,10 @@ _UNSPACED = re.compile(
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _CLOCK = re.compile(r"\d\d:\d\d")
-_NAN = float("nan")
 
 
 def words(text: str) -> list[str]:
-    """In lower case. Where a script has no spaces, each character is a word."""
+    """Return the words of `text` in lower case. In a script without spaces, every character is a word."""
     text = text[:MAX_CHARACTERS]
     if not text.isascii():
         text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
@@ -26,12 +26,15 @@ def words(text: str) -> list[str]:
 
 
 def is_wordy(text: str) -> bool:
-    """Whether it has several words, and is not just a code with hyphens or dots."""
+    """Whether `text` has several words, and is not just a code with hyphens or dots."""
     return bool(re.search(r"\S[\s|;,]+\S", text) or len(_UNSPACED.findall(text, 0, 50)) > 1)
 
 
 def clock_parts(value: Any) -> tuple[float, float, float, float] | None:
-    """Days since 1970, the hour, weekday and month, on the clock of whoever wrote it. NaN if absent."""
+    """Return the days since 1970, the hour, the weekday and the month, in the time zone of `value`.
+
+    A part that `value` lacks is NaN. Return None if `value` is no time.
+    """
     try:
         if not isinstance(value, str):
             moment = datetime.fromtimestamp(value if abs(value) < 1e11 else value / 1000, UTC)
@@ -39,7 +42,7 @@ def clock_parts(value: Any) -> tuple[float, float, float, float] | None:
             moment = datetime.fromisoformat(value)
         elif _CLOCK.match(value):
             moment = datetime.fromisoformat(f"1970-01-01T{value}")
-            return _NAN, moment.hour + moment.minute / 60, _NAN, _NAN
+            return nan, moment.hour + moment.minute / 60, nan, nan
         else:
             return None
     except (ValueError, TypeError, OverflowError, OSError):

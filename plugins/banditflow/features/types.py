@@ -1,185 +1,168 @@
-"""Work out from a sample what kind of value each field holds, and say so."""
+"""Infer from a sample what kind of value each field holds. docs/features.md describes the kinds."""
 
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from banditflow.features.arrays import Features
-from banditflow.features.dense import FEW_ROWS, MAX_COLUMNS, WORDS_KEY, flatten
+from banditflow.features.dense import MAX_COLUMNS, WORDS_KEY, flatten
 from banditflow.features.paths import WHOLE, Values, by_path
+from banditflow.features.scaling import FEW_ROWS
 from banditflow.features.text import clock_parts, is_wordy
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2000, 1_000_000
-MAX_CATEGORIES = 100  # beyond these, values are ids
+MAX_CATEGORIES = 100  # a field with more values holds ids
 MIN_EMBEDDING, MAX_EMBEDDING = 16, 4096
-MIN_FAMILY = 64  # numbers such as e0, e1, ... that are an embedding spread over columns
-MAX_FIELDS = 256
-RARE = 0.01  # a key in fewer rows is no field of its own
-NAMED_SHARE, MAX_NAMED = 0.05, 12  # a rarer key may be somebody's id, so it is only counted
-PLAIN = ("numbers", "categories")
+MIN_NUMBERED_KEYS = 64  # so many keys such as e0, e1, ... are one embedding
 UNUSED = "unused"
 
 
 @dataclass(frozen=True)
 class FieldType:
-    kind: str  # a key of the `features` section, or categories, or unused
-    share: float  # of the rows
-    columns: int = 1  # that it would take in an Encoder; of an embedding, its length
-    why: str = ""  # it is unused
-    members: tuple[str, ...] = ()
+    """What one field holds."""
+
+    kind: str  # a key of the `features` section, or "categories", or UNUSED
+    share: float  # of the rows that have the field
+    columns: int = 1  # that it would take in an Encoder; for an embedding, its length
+    why_unused: str = ""
+    members: tuple[str, ...] = ()  # the paths of an embedding that is spread over numbered keys
 
 
 @dataclass(frozen=True)
 class InferredSchema:
+    """The types of all fields in a sample of rows."""
+
     sample: Sequence[Features]
-    guesses: dict[str, FieldType]  # by path, the commonest first
-    is_plain: bool  # an Encoder reads all of it
+    types: dict[str, FieldType]  # by path, the commonest first
+    is_dense: bool  # an Encoder can read all of it
 
-    def has(self, kind: str) -> bool:
-        return any(guess.kind == kind for guess in self.guesses.values())
-
-    def fields(self) -> dict[str, FieldType]:
-        own = ((path, each) for path, each in self.guesses.items() if each.share >= RARE)
-        return dict(list(own)[:MAX_FIELDS])
-
-    def readings(self, whose: str) -> Iterator[str]:
-        kinds: dict[str, list[str]] = defaultdict(list)
-        for path, guess in self.guesses.items():
-            if guess.kind != UNUSED:
-                kinds[guess.kind].append(path)
-        if kinds:
-            read = "; ".join(f"as {kind}: {self._some(paths)}" for kind, paths in sorted(kinds.items()))
-            yield f"Read from {whose} {read}."
-
-    def complaints(self, whose: str) -> Iterator[str]:
-        reasons: dict[str, list[str]] = defaultdict(list)
-        for path, guess in self.guesses.items():
-            if guess.kind == UNUSED:
-                reasons[guess.why].append(path)
-        for why, paths in reasons.items():
-            yield f"Not used from {whose}: {self._some(paths)}, {why}."
-
-    def _some(self, paths: list[str]) -> str:
-        fit = (each for each in paths if self.guesses[each].share >= NAMED_SHARE and "@" not in each)
-        named = [self._name(path) for path in fit][:MAX_NAMED]
-        more = len(paths) - len(named)
-        return ", ".join(named) + (f"{' and ' * bool(named)}{more:,} more" if more else "")
-
-    def _name(self, path: str) -> str:
-        guess = self.guesses[path]
-        name = "the whole array" if path == WHOLE else f"[{path}]" if path.isdigit() else path[:60]
-        return f"{name} ({guess.columns:,} numbers)" if guess.kind == "embeddings" else name
+    @property
+    def dense_width(self) -> int:
+        """How many columns the fields that are used would take in an Encoder."""
+        return _dense_width(self.types)
 
 
 def infer_schema(
     rows: Sequence[Features],
-    told: Mapping[str, str],
+    declared: Mapping[str, str],
     *,
-    array_from: int = MAX_COLUMNS + 1,
+    array_is_embedding: bool,
     rows_recur: bool = False,
 ) -> InferredSchema:
-    """A row that is one array of at least `array_from` numbers is an embedding.
+    """Return the types of the fields of `rows`.
 
-    With `rows_recur`, each stands for many, so a value that no other has can still be learned.
+    :param declared: The kinds that the experiment's file gives, by path.
+    :param array_is_embedding: Whether a row that is one array is an embedding from 16 numbers on.
+    :param rows_recur: Whether a row stands for many, so that a value which no other row has can be learned.
     """
-    widths = [sum(1 for _ in flatten(row)) for row in _spread(rows, FEW_ROWS)]
-    sample = _spread(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS))
-    arrays = by_path(sample, lambda path, value: path != WHOLE or len(value) >= array_from)
-    kept = {path for path, (_, values) in arrays.items() if path in told or _belong_together(path, values)}
-    columns = by_path(sample, lambda path, _: path in kept)
+    widths = [sum(1 for _ in flatten(row)) for row in _even_sample(rows, FEW_ROWS)]
+    sample = _even_sample(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS))
+    least_length = MIN_EMBEDDING if array_is_embedding else MAX_COLUMNS + 1
+    arrays = by_path(sample, lambda path, array: path != WHOLE or len(array) >= least_length)
+    whole = {
+        path for path, column in arrays.items() if path in declared or _are_one_field(path, column.values)
+    }
+    columns = by_path(sample, lambda path, _: path in whole)
     saw_all = len(sample) == len(rows) and not rows_recur
-    guesses = {
-        path: _guess(path, columns[path], told.get(path), len(sample), saw_all)
+    types = {
+        path: _field_type(path, columns[path], declared.get(path), len(sample), saw_all)
         for path in sorted(columns, key=lambda path: (-len(set(columns[path].rows)), len(path), path))
     }
-    used = {path: guess for path, guess in guesses.items() if guess.kind != UNUSED}
-    is_plain = sum(guess.columns for guess in used.values()) <= MAX_COLUMNS and all(
-        guess.kind in PLAIN and path not in told for path, guess in used.items()
+    is_dense = _dense_width(types) <= MAX_COLUMNS and all(
+        field.kind == UNUSED or (field.kind in ("numbers", "categories") and path not in declared)
+        for path, field in types.items()
     )
-    return InferredSchema(sample, guesses if is_plain else _with_families(guesses), is_plain)
+    return InferredSchema(sample, types if is_dense else _with_numbered_keys_merged(types), is_dense)
 
 
-def _spread(rows: Sequence[Features], most: int) -> list[Features]:
-    return list(rows[:: math.ceil(len(rows) / most) or 1])
+def _dense_width(types: dict[str, FieldType]) -> int:
+    return sum(field.columns for field in types.values() if field.kind != UNUSED)
 
 
-def _belong_together(path: str, values: list[Any]) -> bool:
-    """Whether arrays are sets or embeddings, and not a few values that each have their own meaning."""
+def _even_sample(rows: Sequence[Features], limit: int) -> list[Features]:
+    return list(rows[:: math.ceil(len(rows) / limit) or 1])
+
+
+def _are_one_field(path: str, values: list[Any]) -> bool:
+    """Whether arrays are sets or embeddings, and not a few values whose meaning depends on their position."""
     if not (arrays := [value for value in values if isinstance(value, list | tuple)]):
         return False
-    [(length, usual)] = Counter(map(len, arrays)).most_common(1)
-    if _usually(arrays, {str}):
+    [(length, count)] = Counter(map(len, arrays)).most_common(1)
+    if _mostly_hold(arrays, {str}):
         return path != WHOLE
-    if 2 * usual > len(arrays) and length >= MIN_EMBEDDING and _usually(arrays, {int, float, bool}):
+    if 2 * count > len(arrays) and length >= MIN_EMBEDDING and _mostly_hold(arrays, {int, float, bool}):
         return True
-    return path != WHOLE and _usually(arrays, {str, int}) and usual < 0.9 * len(arrays)
+    return path != WHOLE and _mostly_hold(arrays, {str, int}) and count < 0.9 * len(arrays)
 
 
-def _usually(arrays: list[Any], types: set[type]) -> bool:
-    """Whether most hold only these types and null. A few faulty rows must not change a guess."""
-    some = arrays[:: len(arrays) // 50 + 1]
-    return sum(set(map(type, each)) <= {*types, type(None)} for each in some) > 0.8 * len(some)
+def _mostly_hold(arrays: list[Any], types: set[type]) -> bool:
+    """Whether most arrays hold only these types and null. A few faulty rows must not change a type."""
+    sample = arrays[:: len(arrays) // 50 + 1]
+    return sum(set(map(type, array)) <= {*types, type(None)} for array in sample) > 0.8 * len(sample)
 
 
-def _guess(path: str, column: Values, told: str | None, rows: int, saw_all: bool) -> FieldType:
+def _field_type(path: str, column: Values, declared: str | None, rows: int, saw_all: bool) -> FieldType:
     values, share = column.values, len(set(column.rows)) / rows
+
+    def unused(why: str) -> FieldType:
+        return FieldType(UNUSED, share, why_unused=why)
+
     if not values:
-        return FieldType(UNUSED, 1, why="always null")
+        return FieldType(UNUSED, 1, why_unused="always null")
     arrays = [value for value in values if isinstance(value, list | tuple)]
-    if 2 * len(arrays) >= len(values) and told in (None, "embeddings", "numbers"):
-        [(length, usual)] = Counter(map(len, arrays)).most_common(1)
-        is_set = _usually(arrays, {str}) or length < MIN_EMBEDDING or 2 * usual <= len(arrays)
-        if is_set and not told:
+    if 2 * len(arrays) >= len(values) and declared in (None, "embeddings", "numbers"):
+        [(length, count)] = Counter(map(len, arrays)).most_common(1)
+        is_set = _mostly_hold(arrays, {str}) or length < MIN_EMBEDDING or 2 * count <= len(arrays)
+        if is_set and not declared:
             return FieldType("text" if path.endswith(WORDS_KEY) else "tags", share)
         if length > MAX_EMBEDDING:
-            return FieldType(
-                UNUSED, share, why=f"over the {MAX_EMBEDDING:,} numbers that an embedding may have"
-            )
+            return unused(f"over the {MAX_EMBEDDING:,} numbers that an embedding may have")
         return FieldType("embeddings", share, length)
-    if told == "embeddings":
-        return FieldType(UNUSED, share, why="listed under features.embeddings, but no array")
-    if told:
-        return FieldType(told, share)
+    if declared == "embeddings":
+        return unused("listed under features.embeddings, but no array")
+    if declared:
+        return FieldType(declared, share)
     if path.rpartition(".")[2] == WORDS_KEY:
         return FieldType("text", share)
     counts = Counter(value for value in values if not isinstance(value, list | tuple))
-    kind = _kind(path, counts)
+    kind = _scalar_kind(path, counts)
     if arrays and kind == "categories":  # a set of one, sent without its brackets
         return FieldType("tags", share)
     if len(counts) == 1 and share == 1 and rows >= FEW_ROWS and saw_all and not arrays:
-        return FieldType(UNUSED, share, why="always the same")
+        return unused("always the same")
     if kind == "ids" and len(counts) == len(values) and saw_all:
-        return FieldType(UNUSED, share, why="different in every row")
-    repeated = sum(count > 1 for count in counts.values()) if kind == "categories" else len(values) > 1
-    return FieldType(kind, share, repeated)
+        return unused("different in every row")
+    columns = sum(count > 1 for count in counts.values()) if kind == "categories" else len(values) > 1
+    return FieldType(kind, share, columns)
 
 
-def _kind(path: str, counts: Counter[Any]) -> str:
+def _scalar_kind(path: str, counts: Counter[Any]) -> str:
     texts = [value for value in counts if isinstance(value, str)]
     if 2 * sum(counts[text] for text in texts) < counts.total():
-        named_so = re.search(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$", path) and len(counts) > 2
-        return "ids" if named_so and all(value % 1 == 0 for value in counts.keys() - texts) else "numbers"
-    some = texts[:200]
-    if sum(clock_parts(text) is not None for text in some) >= 0.9 * len(some) and len(texts) > 7:
+        named_as_id = re.search(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$", path) and len(counts) > 2
+        return "ids" if named_as_id and all(value % 1 == 0 for value in counts.keys() - texts) else "numbers"
+    sample = texts[:200]
+    if sum(clock_parts(text) is not None for text in sample) >= 0.9 * len(sample) and len(texts) > 7:
         return "times"
-    varied = len(texts) > MAX_CATEGORIES / 2 or len(texts) > max(counts.total() / 2, FEW_ROWS)
-    if varied and sum(map(is_wordy, some)) >= 0.3 * len(some):
+    is_varied = len(texts) > MAX_CATEGORIES / 2 or len(texts) > max(counts.total() / 2, FEW_ROWS)
+    if is_varied and sum(map(is_wordy, sample)) >= 0.3 * len(sample):
         return "text"
     return "ids" if len(texts) > MAX_CATEGORIES else "categories"
 
 
-def _with_families(guesses: dict[str, FieldType]) -> dict[str, FieldType]:
-    families: dict[str, list[str]] = defaultdict(list)
-    for path, guess in guesses.items():
-        if guess.kind == "numbers" and guess.share > 0.5 and path[-1:].isdigit():
-            families[path.rstrip("0123456789")].append(path)
-    found = {
-        f"{stem}*": FieldType("embeddings", guesses[paths[0]].share, len(paths), members=tuple(paths))
-        for stem, paths in families.items()
-        if MIN_FAMILY <= len(paths) <= MAX_EMBEDDING
+def _with_numbered_keys_merged(types: dict[str, FieldType]) -> dict[str, FieldType]:
+    """Replace many numbers such as e0, e1, ... by one embedding, named e*."""
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    for path, field in types.items():
+        if field.kind == "numbers" and field.share > 0.5 and path[-1:].isdigit():
+            by_stem[path.rstrip("0123456789")].append(path)
+    embeddings = {
+        f"{stem}*": FieldType("embeddings", types[paths[0]].share, len(paths), members=tuple(paths))
+        for stem, paths in by_stem.items()
+        if MIN_NUMBERED_KEYS <= len(paths) <= MAX_EMBEDDING
     }
-    members = {path for guess in found.values() for path in guess.members}
-    return found | {path: guess for path, guess in guesses.items() if path not in members}
+    members = {path for embedding in embeddings.values() for path in embedding.members}
+    return embeddings | {path: field for path, field in types.items() if path not in members}

@@ -1,1 +1,1 @@
-"""Features, learners and policies: contexts in, probabilities out."""
+"""Learners and policies: contexts in, probabilities out."""

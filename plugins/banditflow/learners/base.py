@@ -1,27 +1,28 @@
-"""What a learner is given, and what it must answer."""
+"""The public interface of a learner: what it is given, and what it must answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditflow.caching import cached_property
-from banditflow.features.arrays import Features, Floats, Indices
+from banditflow.features.arrays import Features, Floats, Indices, Mask
 
 MAX_SLICES, MIN_SLICE_ROWS = 10, 100
+# From a mask of the actions that are still available to their probabilities; both are (contexts, actions).
+ProbabilitiesOver = Callable[[Mask], Floats]
 
 
 @dataclass(frozen=True)
 class Contexts:
-    """Situations to decide in: what was observed, which actions were eligible, and their own features.
+    """Situations to decide in: what was observed, which actions were eligible, and those actions' features.
 
-    Matrices about them have a row per context. Column j is that context's j-th eligible action, and
-    shorter rows are padded.
+    A context's eligible actions are its menu. Matrices about contexts have a row per context. Column j is
+    the j-th action of that context's menu, and shorter rows are padded.
 
     :param observations: The features of each context.
     :param actions: The names of each context's eligible actions.
@@ -47,7 +48,7 @@ class Contexts:
 
     @cached_property
     def numbered(self) -> tuple[list[str], Indices]:
-        """Every action named here, and a matrix of positions in that list; padding is -1."""
+        """The names of all actions in the menus, and a matrix of positions in that list; padding is -1."""
         menus = {menu: number for number, menu in enumerate(dict.fromkeys(self.actions))}
         names: dict[str, int] = {}
         table = np.full((len(menus), max(map(len, menus), default=0)), -1)
@@ -56,7 +57,8 @@ class Contexts:
         return list(names), table[[menus[menu] for menu in self.actions]]
 
     @property
-    def eligible(self) -> NDArray[np.bool_]:
+    def eligible(self) -> Mask:
+        """A matrix that is true for an action and false for padding."""
         return np.arange(self._lengths.max(initial=0)) < self._lengths[:, None]
 
     @cached_property
@@ -66,11 +68,11 @@ class Contexts:
 
 @dataclass(frozen=True)
 class Examples:
-    """Decisions with their outcome, oldest first.
+    """Decisions with their outcome, oldest first. Every array has one value per decision.
 
-    :param contexts: Where they were made.
+    :param contexts: The situations in which they were made.
     :param chosen: The column of the action that was taken.
-    :param probability: With which it was taken.
+    :param probability: The probability with which it was taken.
     :param reward: What it earned.
     :param sample_weight: Each row's weight, if some rows are noisier than others.
     :param memory_bytes: How much memory the learner may take.
@@ -89,20 +91,19 @@ class Examples:
         return len(self.reward)
 
     def __getitem__(self, rows: slice) -> "Examples":
-        care = None if self.sample_weight is None else self.sample_weight[rows]
         return Examples(
             self.contexts[rows],
             self.chosen[rows],
             self.probability[rows],
             self.reward[rows],
-            care,
+            None if self.sample_weight is None else self.sample_weight[rows],
             self.memory_bytes,
             None if self.periods is None else self.periods[rows],
         )
 
     @cached_property
     def taken(self) -> tuple[list[str], Indices]:
-        """Every action that was taken, and each row's position in that list."""
+        """The names of all actions that were taken, and each row's position in that list."""
         names: dict[str, int] = {}
         pairs = zip(self.contexts.actions, self.chosen.tolist(), strict=True)
         numbers = [names.setdefault(menu[column], len(names)) for menu, column in pairs]
@@ -112,16 +113,16 @@ class Examples:
     def taken_with_features(self) -> Iterator[tuple[str, Features | None]]:
         """The name and features of each row's action."""
         rows = zip(self.contexts.actions, self.contexts.action_features, self.chosen.tolist(), strict=True)
-        lone: dict[int, Features] = {}  # rows share a catalogue's menu of one, which is then decoded once
-        for menu, described, column in rows:
-            if described is None or isinstance(described, list) or len(menu) > 1:
-                yield menu[column], described[column] if described else None
+        decoded: dict[int, Features] = {}  # many rows share a catalogue's menu of one item
+        for menu, features, column in rows:
+            if features is None or isinstance(features, list) or len(menu) > 1:
+                yield menu[column], features[column] if features else None
             else:
-                yield menu[0], lone.get(id(described)) or lone.setdefault(id(described), described[0])
+                yield menu[0], decoded.get(id(features)) or decoded.setdefault(id(features), features[0])
 
 
 class Learner(ABC):
-    """Turns examples into a way of choosing actions.
+    """Turns examples into a way of choosing actions. Only the four abstract methods are required.
 
     The same examples and seed must give the same model, and the same context the same answer.
 
@@ -134,13 +135,23 @@ class Learner(ABC):
     Otherwise it starts afresh and gets all the training data."""
 
     lower_is_better: ClassVar[frozenset[str]] = frozenset({"loss"})
-    """Of the metrics that `iterate` reports."""
+    """The metrics of `iterate` that should fall."""
 
-    feature_report: tuple[Sequence[str], Sequence[str]] = (
-        (),
-        (),
-    )  # how it read the features; what it left out
-    share_used = 1.0  # of the examples, if not all fitted in memory
+    needs_full_menus: ClassVar[bool] = True
+    """False if `learn` needs only the action that was taken. A catalogue's long menus are then left out."""
+
+    reads_digests: ClassVar[bool] = False
+    """True if it reads a digest of a key or category as it reads the text, as `Encoder` does, and accepts any
+    keys. The probes that check a stored model then hold no key in clear."""
+
+    feature_notes: Sequence[str] = ()
+    """Sentences on how `learn` read the features, which training shows."""
+
+    training_warnings: Sequence[str] = ()
+    """Sentences on what `learn` could not use, which training shows."""
+
+    share_used: float = 1.0
+    """The share of the examples that `learn` used."""
 
     def __init__(self, options: Mapping[str, Any], seed: int) -> None:
         self.options = options
@@ -164,11 +175,22 @@ class Learner(ABC):
 
     @abstractmethod
     def probabilities(self, contexts: Contexts) -> Floats:
-        """How likely to take each eligible action of `contexts`. Rows are then normalised and floored."""
+        """Return a weight for each eligible action of `contexts`. Rows are then normalised and floored."""
 
     def rewards(self, contexts: Contexts) -> Floats | None:
-        """The expected reward of each eligible action of `contexts`, if this learner estimates it."""
+        """Return the expected reward of each eligible action of `contexts`, if this learner estimates it."""
         return None
+
+    def score_actions(self, contexts: Contexts) -> tuple[Floats, ProbabilitiesOver] | None:
+        """Return a score for each action of `contexts`, and a function from a mask to probabilities.
+
+        Slates and `max_share` need the probabilities among some of the actions. Without this method, they
+        call `probabilities` again with shorter menus.
+        """
+        return None
+
+    def read_catalogue(self, contexts: Contexts) -> None:  # noqa: B027 - optional
+        """Prepare to serve a new catalogue. `contexts` is a made-up request that offers one of its items."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -177,7 +199,3 @@ class Learner(ABC):
     @abstractmethod
     def load(self, folder: Path) -> None:
         """Read what `save` wrote into `folder`, which is gone afterwards."""
-
-    def probabilities_of_one(self, contexts: Contexts) -> list[float] | None:
-        """Return the probabilities of the one row of `contexts`, if there is a quicker way to them."""
-        return None

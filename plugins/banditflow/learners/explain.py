@@ -1,6 +1,6 @@
-"""Why any learner chooses as it does, found by giving it other rows' values. See docs/campaign.md."""
+"""Explain any policy by permutation importance: give a feature other rows' values, and see what moves."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
@@ -9,154 +9,167 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.features.arrays import Features, Floats
+from banditflow.features.arrays import Features, Floats, Mask
+from banditflow.features.paths import WHOLE, Keys, leaves
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
 
-MAX_FEATURES, MAX_POSITIONS = 50, 64  # a longer array is one feature
-COMMON, LEAST_ROWS = 0.05, 20  # a rarer key or value may be somebody's own, so it is never named
+MAX_FEATURES = 50
+MAX_POSITIONS = 64  # a row that is a longer array is one feature
+COMMON, LEAST_ROWS = 0.05, 20  # a rarer key or value may identify a person, so it is never named
 REASONS, DRAWS, SHOWN_ACTIONS = 3, 100, 4
-_Path = tuple[str | int, ...]
+LEAST_EFFECT = 0.005
 
 
 class Audience(BaseModel):
+    """A group of decisions, and the actions that it gets."""
+
     who: str
     share: float  # of the decisions
-    actions: dict[str, float]  # the likeliest
+    actions: dict[str, float]  # the likeliest, with their mean probability
 
 
 class Explanation(BaseModel):
-    importances: dict[
-        str, float
-    ]  # the largest first. They sum to 1, unless no choice depends on any feature.
+    """What a policy's choices depend on. The importances sum to 1, unless no feature matters."""
+
+    importances: dict[str, float]  # the largest first
     audiences: list[Audience]
 
 
-def explain(model: Policy, contexts: Contexts, cells: int) -> Explanation:
-    """About `cells` actions are scored for the ranking."""
-    paths = _common_paths(contexts.observations)
-    own = _common_paths([each[0] for each in contexts.action_features[:200] if each])
-    rows = int(np.clip(cells // ((len(paths) + 10 * len(own) + 1) * contexts.eligible.shape[1]), 30, 1000))
-    some, random = contexts[:: len(contexts) // rows or 1], Random(0)
-    usual, moved = model.probabilities(some), {}
-    for path in paths:
-        donors = random.choices(contexts.observations, k=len(some))
-        changed = [_with(row, path, donor) for row, donor in zip(some.observations, donors, strict=True)]
-        moved[_name(path)] = np.abs(model.probabilities(replace(some, observations=changed)) - usual).sum()
-    menus = [each and list(each) for each in some.action_features] if own else []
-    for path in own:
-        described = [menu and [_with(each, path, random.choice(menu)) for each in menu] for menu in menus]
-        moved[f"action.{_name(path)}"] = np.abs(
-            model.probabilities(replace(some, action_features=described)) - usual
-        ).sum()
-    total = sum(moved.values())
-    ranked = {
-        name: moved[name] / total for name in sorted(moved, key=lambda name: -moved[name]) if total > 1e-6
-    }
-    leading = sorted(
-        (path for path in paths if ranked.get(_name(path), 0) > 0.1), key=lambda path: -moved[_name(path)]
-    )
-    return Explanation(importances=ranked, audiences=list(_audiences(model, contexts, leading[:2])))
+def permutation_importance(
+    policy: Policy,
+    contexts: Contexts,
+    probabilities: Floats,
+    features: Sequence[Keys],
+    donors: Sequence[Features],
+) -> float:
+    """Return the share of choices that change when every observation takes `features` from its donor.
+
+    `probabilities` is the policy's answer for the unchanged contexts.
+    """
+    pairs = zip(contexts.observations, donors, strict=True)
+    observations = [_swapped(observation, features, donor) for observation, donor in pairs]
+    return _changed_share(policy, replace(contexts, observations=observations), probabilities)
 
 
-def reasons(model: Policy, one: Contexts, others: Sequence[Features]) -> list[list[dict[str, Any]]]:
-    """For each action, the features whose value moves its probability most, against other rows' values."""
-    [observation], [usual] = one.observations, model.probabilities(one)
-    donors, effects = Random(0).choices(others, k=DRAWS), {}
-    for path in _common_paths(others):
-        changed = [_with(observation, path, donor) for donor in donors]
-        effects[path] = usual - model.probabilities(
-            Contexts(changed, [*one.actions] * DRAWS, [*one.action_features] * DRAWS)
-        ).mean(axis=0)
-    ranked = (
-        sorted((-abs(effect[column]), n, path) for n, (path, effect) in enumerate(effects.items()))
-        for column in range(len(usual))
-    )
-    return [
-        [
-            {
-                "feature": _name(path),
-                "value": _value(observation, path),
-                "effect": float(effects[path][column]),
-            }
-            for size, _, path in each[:REASONS]
-            if size < -0.005
+def explain(policy: Policy, contexts: Contexts, cells: int) -> Explanation:
+    """Rank the features, and say who gets which action. The ranking scores about `cells` actions."""
+    features = _common_features(contexts.observations)
+    action_features = _common_features([menu[0] for menu in contexts.action_features[:200] if menu])
+    cost = (len(features) + 10 * len(action_features) + 1) * contexts.eligible.shape[1]
+    rows = int(np.clip(cells // cost, 30, 1000))
+    sample, random = contexts[:: len(contexts) // rows or 1], Random(0)
+    probabilities, shares = policy.probabilities(sample), {}
+    for keys in features:
+        donors = random.choices(contexts.observations, k=len(sample))
+        shares[_name(keys)] = permutation_importance(policy, sample, probabilities, [keys], donors)
+    menus = [menu and list(menu) for menu in sample.action_features] if action_features else []
+    for keys in action_features:
+        mixed = [
+            menu and [_swapped(action, [keys], random.choice(menu)) for action in menu] for menu in menus
         ]
-        for column, each in enumerate(ranked)
-    ]
+        changed = replace(sample, action_features=mixed)
+        shares[f"action.{_name(keys)}"] = _changed_share(policy, changed, probabilities)
+    total = sum(shares.values())
+    importances = {name: share / total for name, share in Counter(shares).most_common() if total > 1e-8}
+    leading = [keys for keys in features if importances.get(_name(keys), 0) > 0.1]
+    leading.sort(key=lambda keys: -shares[_name(keys)])
+    return Explanation(importances=importances, audiences=list(_audiences(policy, contexts, leading[:2])))
+
+
+def reasons(policy: Policy, request: Contexts, others: Sequence[Features]) -> list[list[dict[str, Any]]]:
+    """Return, for each action of one request, the features whose values move its probability most."""
+    [observation], [probabilities] = request.observations, policy.probabilities(request)
+    donors = Random(0).choices(others, k=DRAWS)
+    by_action: list[list[dict[str, Any]]] = [[] for _ in probabilities]
+    for keys in _common_features(others):
+        observations = [_swapped(observation, [keys], donor) for donor in donors]
+        changed = Contexts(observations, [*request.actions] * DRAWS, [*request.action_features] * DRAWS)
+        effects = probabilities - policy.probabilities(changed).mean(axis=0)
+        for listed, effect in zip(by_action, effects.tolist(), strict=True):
+            if abs(effect) > LEAST_EFFECT:
+                listed.append({"feature": _name(keys), "value": _value(observation, keys), "effect": effect})
+    return [sorted(listed, key=lambda reason: -abs(reason["effect"]))[:REASONS] for listed in by_action]
 
 
 def unknown_in(observation: Features, others: Sequence[Features]) -> list[str]:
-    known = {path for row in others for path in _paths(row, ())}
-    return [_name(path) for path in _paths(observation, ()) if path not in known]
+    """Return the names of the features of `observation` that no other row has."""
+    known = {keys for row in others for keys in _features(row)}
+    return [_name(keys) for keys in _features(observation) if keys not in known]
 
 
-def _audiences(model: Policy, contexts: Contexts, paths: Sequence[_Path]) -> Iterator[Audience]:
-    chances, (names, numbers) = model.probabilities(contexts), contexts.numbered
+def _changed_share(policy: Policy, changed: Contexts, probabilities: Floats) -> float:
+    """Return the mean total variation distance between the answers before and after a change."""
+    return float(np.abs(policy.probabilities(changed) - probabilities).sum(axis=1).mean() / 2)
+
+
+def _audiences(policy: Policy, contexts: Contexts, features: Sequence[Keys]) -> Iterator[Audience]:
+    probabilities, (names, numbers) = policy.probabilities(contexts), contexts.numbered
     groups = {"all": np.ones(len(contexts), bool)}
-    for path in paths:
-        groups |= _groups(_name(path), [_value(row, path) for row in contexts.observations])
+    for keys in features:
+        groups |= _groups(_name(keys), [_value(row, keys) for row in contexts.observations])
     for who, rows in groups.items():
         if who == "all" or rows.sum() >= max(LEAST_ROWS, COMMON * len(rows)):
-            shares: Floats = np.bincount(numbers[rows].ravel() + 1, chances[rows].ravel())[1:] / rows.sum()
-            likeliest = {
-                names[n]: shares[n] for n in np.argsort(-shares)[:SHOWN_ACTIONS] if shares[n] >= 0.005
-            }
-            yield Audience(who=who, share=rows.mean(), actions=likeliest)
+            totals = np.bincount(numbers[rows].ravel() + 1, probabilities[rows].ravel())[1:]
+            shares: Floats = totals / rows.sum()
+            likeliest = [n for n in np.argsort(-shares)[:SHOWN_ACTIONS] if shares[n] >= LEAST_EFFECT]
+            yield Audience(who=who, share=rows.mean(), actions={names[n]: shares[n] for n in likeliest})
 
 
-def _groups(name: str, values: list[Any]) -> dict[str, Any]:
-    numbers = np.array(
-        [each if type(each) in (int, float) and abs(each) < 1e300 else np.nan for each in values], float
-    )
+def _groups(name: str, values: list[Any]) -> dict[str, Mask]:
+    """Group the rows by one feature: into thirds for a number, and otherwise by its commonest values."""
+    usable = [value if type(value) in (int, float) and abs(value) < 1e300 else np.nan for value in values]
+    numbers = np.array(usable, float)
     if len(np.unique(known := numbers[~np.isnan(numbers)])) > 5:
-        low, high = (float(f"{each:.2g}") for each in np.quantile(known, [1 / 3, 2 / 3]))
+        low, high = (float(f"{edge:.2g}") for edge in np.quantile(known, [1 / 3, 2 / 3]))
         return {
             f"{name} under {low:g}": numbers < low,
             f"{name} from {low:g} to {high:g}": (numbers >= low) & (numbers <= high),
             f"{name} over {high:g}": numbers > high,
         }
-    texts = np.array(["missing" if each is None else str(each)[:60] for each in values], object)
+    texts = np.array(["missing" if value is None else str(value)[:60] for value in values], object)
     return {f"{name} is {text}": texts == text for text, _ in Counter(texts).most_common(6)}
 
 
-def _common_paths(rows: Sequence[Features]) -> list[_Path]:
-    counts = Counter(path for row in rows for path in _paths(row, ()))
-    return [path for path, count in counts.most_common(MAX_FEATURES) if count >= COMMON * len(rows)]
+def _common_features(rows: Sequence[Features]) -> list[Keys]:
+    counts = Counter(keys for row in rows for keys in _features(row))
+    return [keys for keys, count in counts.most_common(MAX_FEATURES) if count >= COMMON * len(rows)]
 
 
-def _paths(nest: Any, path: _Path) -> Iterator[_Path]:
-    if isinstance(nest, dict):
-        for key, value in nest.items():
-            yield from _paths(value, (*path, key))
-    elif not path and len(nest) <= MAX_POSITIONS:
-        yield from ((place,) for place in range(len(nest)))
-    else:
-        yield path
+def _features(row: Features) -> list[Keys]:
+    def is_one_feature(path: str, nest: Any) -> bool:
+        return not isinstance(nest, dict) and (path != WHOLE or len(nest) > MAX_POSITIONS)
+
+    return [keys for _, keys, _ in leaves(row, keeps=is_one_feature)]
 
 
-def _name(path: _Path) -> str:
-    return ".".join(map(str, path)) or "the whole array"
+def _name(keys: Keys) -> str:
+    return ".".join(map(str, keys)) or "the whole array"
 
 
-def _value(nest: Any, path: _Path) -> Any:
-    for key in path:
-        fits = isinstance(nest, list) and isinstance(key, int) and key < len(nest)
-        nest = nest.get(key) if isinstance(nest, dict) else nest[key] if fits else None
+def _value(nest: Any, keys: Keys) -> Any:
+    for key in keys:
+        is_position = isinstance(nest, list) and isinstance(key, int) and key < len(nest)
+        nest = nest.get(key) if isinstance(nest, dict) else nest[key] if is_position else None
     return nest
 
 
-def _with(nest: Any, path: _Path, donor: Any) -> Any:
-    """A copy with the donor's value, or without one if that has none."""
-    if not path:
+def _swapped(nest: Any, features: Sequence[Keys], donor: Any) -> Any:
+    """Return a copy of `nest` with the donor's values for `features`. What the donor lacks is missing."""
+    if () in features:
         return donor
-    key, theirs = path[0], _value(donor, path[:1])
-    if isinstance(key, int):
-        return (
-            [theirs if place == key else each for place, each in enumerate(nest)]
-            if isinstance(nest, list)
-            else nest
-        )
-    own = nest if isinstance(nest, dict) else {}
-    value = _with(own.get(key), path[1:], theirs)
-    return {name: each for name, each in own.items() if name != key} if value is None else own | {key: value}
+    below: dict[str | int, list[Keys]] = defaultdict(list)
+    for keys in features:
+        below[keys[0]].append(keys[1:])
+    if isinstance(nest, list):
+        return [
+            _swapped(item, below[position], _value(donor, (position,))) if position in below else item
+            for position, item in enumerate(nest)
+        ]
+    swapped = dict(nest) if isinstance(nest, dict) else {}
+    for key, inner in below.items():
+        if isinstance(key, str):
+            swapped[key] = _swapped(swapped.get(key), inner, _value(donor, (key,)))
+            if swapped[key] is None:
+                del swapped[key]
+    return swapped if swapped or isinstance(nest, dict) else nest

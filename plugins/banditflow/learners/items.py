@@ -1,19 +1,22 @@
-"""A version of a catalogue. Its items stay JSON text until one is asked for."""
+"""Catalogue items and observations that are decoded on demand, and selections that leave them undecoded."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from pydantic_core import from_json
 
-from banditflow.features.arrays import Features, Indices
+from banditflow.features.arrays import Features, Indices, Mask
 from banditflow.features.paths import drop_paths
 from banditflow.learners.base import Contexts, Examples
 
 
 class Items(Sequence[Features]):
+    """The features of every item in one version of a catalogue. They stay JSON text until they are read."""
+
     def __init__(self, version: str, ids: list[str], texts: list[str]) -> None:
         self.version, self.ids, self.texts = version, ids, texts
         self.rows = {name: row for row, name in enumerate(ids)}
@@ -29,11 +32,11 @@ class Items(Sequence[Features]):
         return drop_paths(from_json(self.texts[rows]), self._dropped)
 
     def offer(self, menu: Sequence[str]) -> "Offered":
-        """Raises KeyError for an id that this version lacks."""
+        """Return the features of a menu. Raise KeyError for an id that this version lacks."""
         return Offered(self, [self.rows[name] for name in menu])
 
     def without(self, paths: tuple[str, ...]) -> "Items":
-        """The same object each time, since models remember what they have read of it."""
+        """Return a view without these fields. It is always one object, since models cache by identity."""
         if paths not in self._views:
             view = copy(self)
             view._dropped, view._views = paths, {}
@@ -42,7 +45,7 @@ class Items(Sequence[Features]):
 
 
 class Offered(Sequence[Features]):
-    """The features of one menu. A model that knows these items need not read them again."""
+    """The features of one menu, as rows of a catalogue. A model need not encode those rows again."""
 
     __slots__ = ("items", "rows")
 
@@ -52,104 +55,125 @@ class Offered(Sequence[Features]):
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, places: Any) -> Any:
-        rows = self.rows[places].tolist()
-        return [self.items[row] for row in rows] if isinstance(places, slice) else self.items[rows]
+    def __getitem__(self, columns: Any) -> Any:
+        rows = self.rows[columns].tolist()
+        return [self.items[row] for row in rows] if isinstance(columns, slice) else self.items[rows]
 
 
 class Picked(Sequence[Features]):
-    """Some observations, without some paths. Each is fetched when it is asked for, and not held."""
+    """Some rows of `source`, without some fields. A row is fetched whenever it is read, and is not held."""
 
-    def __init__(self, every: Sequence[Features], rows: Indices, dropped: tuple[str, ...] = ()) -> None:
-        self._every, self._rows, self._dropped = every, rows, dropped
+    def __init__(self, source: Sequence[Features], rows: Indices, dropped: tuple[str, ...] = ()) -> None:
+        self._source, self._rows, self._dropped = source, rows, dropped
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
-            return Picked(self._every, self._rows[rows], self._dropped)
-        return drop_paths(self._every[int(self._rows[rows])], self._dropped)
+            return Picked(self._source, self._rows[rows], self._dropped)
+        return drop_paths(self._source[int(self._rows[rows])], self._dropped)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
 
-def picked(every: Sequence[Features], rows: Indices) -> Sequence[Features]:
-    if isinstance(every, np.ndarray):
-        return every[rows]
-    return [every[row] for row in rows.tolist()] if isinstance(every, list) else Picked(every, rows)
+def picked(source: Sequence[Features], rows: Indices) -> Sequence[Features]:
+    """Return these rows of `source`, without decoding any."""
+    if isinstance(source, np.ndarray):
+        return source[rows]
+    return [source[row] for row in rows.tolist()] if isinstance(source, list) else Picked(source, rows)
 
 
 def described_without(
-    described: Sequence[Features] | None, paths: tuple[str, ...]
+    features: Sequence[Features] | None, paths: tuple[str, ...]
 ) -> Sequence[Features] | None:
-    if not (described and paths):
-        return described
-    if isinstance(described, Offered):
-        return Offered(described.items.without(paths), described.rows)
-    return [drop_paths(own, paths) for own in described]
+    """Return the features of a menu's actions without these fields."""
+    if not (features and paths):
+        return features
+    if isinstance(features, Offered):
+        return Offered(features.items.without(paths), features.rows)
+    return [drop_paths(action, paths) for action in features]
 
 
 def contexts_without(contexts: Contexts, paths: tuple[str, ...]) -> Contexts:
+    """Return the contexts without these fields, in observations and in actions."""
     if not paths:
         return contexts
-    every = contexts.observations
-    kept = Picked(every, np.arange(len(every)), paths)
+    observations = Picked(contexts.observations, np.arange(len(contexts)), paths)
     return Contexts(
-        list(kept) if isinstance(every, list | tuple) else kept,
+        list(observations) if isinstance(contexts.observations, list | tuple) else observations,
         contexts.actions,
-        [described_without(described, paths) for described in contexts.action_features],
+        [described_without(features, paths) for features in contexts.action_features],
         contexts.baseline_actions,
     )
 
 
-def distinct(
-    pairs: Iterable[tuple[str, Features | None]],
-) -> tuple[list[str], list[Features | None], Indices]:
-    """Of actions and their features: those that differ from the last of that name, and each pair's place."""
+def overlaid(items: Sequence[Any], overrides: Sequence[Any] | None) -> Sequence[Features]:
+    """Return a menu's items with the features that a request gave them, which win over the catalogue's."""
+    if not overrides:
+        return items
+    objects = (
+        features if isinstance(features, dict) else {str(n): value for n, value in enumerate(features)}
+        for features in overrides
+    )
+    return [item | override for item, override in zip(items, objects, strict=True)]
+
+
+def part_of(features: Sequence[Features] | None, columns: list[int]) -> Sequence[Features] | None:
+    """Return the features of some of a menu's actions."""
+    if isinstance(features, Offered):
+        return Offered(features.items, features.rows[columns])
+    return features and [features[column] for column in columns]
+
+
+def with_shorter_menus(contexts: Contexts, available: Mask) -> Contexts:
+    """Return the contexts with only the available actions in their menus."""
+    columns = [np.flatnonzero(row).tolist() for row in available]
+    menus = [
+        tuple(menu[column] for column in row) for menu, row in zip(contexts.actions, columns, strict=True)
+    ]
+    return Contexts(contexts.observations, menus, list(map(part_of, contexts.action_features, columns)))
+
+
+class DistinctActions(NamedTuple):
+    """Actions without repeats, so that each is encoded once. A name recurs if its features have changed."""
+
+    names: list[str]
+    features: list[Features | None]
+    positions: Indices  # in these lists, of every action that was listed
+
+    @property
+    def rows(self) -> list[Features]:
+        """The features, with an empty row for an action that has none."""
+        return [features or () for features in self.features]
+
+
+def distinct_taken(examples: Examples) -> DistinctActions:
+    """Return the actions that were taken, with a position for every example."""
+    if any(examples.contexts.action_features):
+        return _distinct(examples.taken_with_features)
+    names, positions = examples.taken
+    return DistinctActions(names, [None] * len(names), positions)
+
+
+def distinct_eligible(contexts: Contexts) -> DistinctActions:
+    """Return the eligible actions, with a position for every action of every menu in turn."""
+    menus = zip(contexts.actions, contexts.action_features, strict=True)
+    pairs = (zip(menu, features or repeat(None), strict=False) for menu, features in menus)
+    return _distinct(chain.from_iterable(pairs))
+
+
+def _distinct(actions: Iterable[tuple[str, Features | None]]) -> DistinctActions:
     latest: dict[str, int] = {}
     names: list[str] = []
-    features: list[Features | None] = []
-    places = []
-    for name, own in pairs:
-        if (place := latest.get(name)) is None or not (features[place] is own or features[place] == own):
-            place = latest[name] = len(names)
+    versions: list[Features | None] = []
+    positions = []
+    for name, features in actions:
+        position = latest.get(name)
+        if position is None or not (versions[position] is features or versions[position] == features):
+            position = latest[name] = len(names)
             names.append(name)
-            features.append(own)
-        places.append(place)
-    return names, features, np.array(places, np.intp)
-
-
-def distinct_taken(examples: Examples) -> tuple[Sequence[str], Sequence[Features | None], Indices]:
-    """As `distinct`, for the actions that were taken."""
-    if any(examples.contexts.action_features):
-        return distinct(examples.taken_with_features)
-    names, taken = examples.taken
-    return names, [None] * len(names), taken
-
-
-def overlaid(items: Sequence[Any], own: Sequence[Any] | None) -> Sequence[Features]:
-    """Items with the features that one request gave them, which win over the catalogue's."""
-    if not own:
-        return items
-    named = (
-        each if isinstance(each, dict) else {str(n): value for n, value in enumerate(each)} for each in own
-    )
-    return [item | more for item, more in zip(items, named, strict=True)]
-
-
-def part_of(described: Sequence[Features] | None, columns: list[int]) -> Sequence[Features] | None:
-    if isinstance(described, Offered):
-        return Offered(described.items, described.rows[columns])
-    return described and [described[column] for column in columns]
-
-
-def narrowed(contexts: Contexts, left: NDArray[np.bool_]) -> Contexts:
-    """With these actions alone."""
-    kept = [np.flatnonzero(row).tolist() for row in left]
-    return Contexts(
-        contexts.observations,
-        [tuple(menu[column] for column in own) for menu, own in zip(contexts.actions, kept, strict=True)],
-        list(map(part_of, contexts.action_features, kept)),
-    )
+            versions.append(features)
+        positions.append(position)
+    return DistinctActions(names, versions, np.array(positions, np.intp))

@@ -1,6 +1,6 @@
-"""Made-up contexts, shaped like real ones, whose answers a stored model must reproduce.
+"""Probes: made-up contexts, shaped like real ones, whose answers a stored model must reproduce.
 
-Each value is drawn on its own: text is a digest, and a number is the rough mean of several.
+A probe is nobody's row. Its values are drawn separately: text is a digest, and a number a rough mean.
 """
 
 from collections import Counter, defaultdict
@@ -11,67 +11,78 @@ from statistics import fmean
 from typing import Any
 
 from banditflow.features.arrays import Features
-from banditflow.features.dense import LARGEST, flatten, hash_text
+from banditflow.features.dense import flatten, hash_text
+from banditflow.features.scaling import LARGEST
 from banditflow.learners.base import Contexts
 
 PROBES = 8
 SAMPLE_ROWS = 100
-AVERAGED = 3
-MOST_DESCRIBED, MOST_VALUES = 20, 500  # actions of a menu; values of a row, where the shape is free
-Probe = tuple[Any, tuple[str, ...], Any]
+AVERAGED = 3  # real numbers in a made-up one
+MAX_DESCRIBED_ACTIONS, MAX_VALUES = 20, 500  # of a menu with features; of a flattened row
+Probe = tuple[Any, tuple[str, ...], Any]  # an observation, a menu, and the actions' features
 
 
 def make_probes(contexts: Contexts, keep_shape: bool) -> list[Probe]:
-    """With `keep_shape`, they have the keys that most rows have. Without, they suit the encoder alone."""
+    """Return probes like the newest `contexts`.
+
+    With `keep_shape`, they have the keys and nesting of most rows. Without, they are flat, with hashed keys.
+    """
     random, recent = Random(0), contexts[-SAMPLE_ROWS:]
-    observations = _like(recent.observations, keep_shape, random)
-    described = _like([random.choice(row) for row in recent.action_features if row], keep_shape, random)
+    observations = _made_up_rows(recent.observations, keep_shape, random)
+    actions = _made_up_rows([random.choice(row) for row in recent.action_features if row], keep_shape, random)
     menus = recent.actions[::-1]
     if all(len(menu) == 1 for menu in menus):  # training may be given the taken actions alone
         menus = [tuple(dict.fromkeys(action for (action,) in menus))] * len(menus)
-    return [
-        (observation, menu[:MOST_DESCRIBED], random.choices(described, k=len(menu[:MOST_DESCRIBED])))
-        if real
-        else (observation, menu, None)
-        for observation, menu, real in zip(observations, menus, recent.action_features[::-1], strict=False)
-    ]
+    probes: list[Probe] = []
+    for observation, menu, has_features in zip(
+        observations, menus, recent.action_features[::-1], strict=False
+    ):
+        shown = menu[:MAX_DESCRIBED_ACTIONS] if has_features else menu
+        probes.append((observation, shown, random.choices(actions, k=len(shown)) if has_features else None))
+    return probes
 
 
-def _like(rows: Sequence[Features], keep_shape: bool, random: Random) -> list[Any]:
+def probe_contexts(probes: Sequence[Probe]) -> Contexts:
+    """Return the probes as Contexts."""
+    return Contexts(*zip(*probes, strict=True))
+
+
+def _made_up_rows(rows: Sequence[Features], keep_shape: bool, random: Random) -> list[Any]:
     if not keep_shape:
         rows = [
             {
                 hash_text(name): value if text is None else hash_text(text)
-                for (name, text), value in islice(flatten(row), MOST_VALUES)
+                for (name, text), value in islice(flatten(row), MAX_VALUES)
             }
             for row in rows
         ]
-    usual = len(rows) // 2 + 1 if keep_shape else 2
-    return [_made_up(rows, usual, random) for _ in range(PROBES if rows else 0)]
+    least_count = len(rows) // 2 + 1 if keep_shape else 2
+    return [_made_up_value(rows, least_count, random) for _ in range(PROBES if rows else 0)]
 
 
-def _made_up(values: Sequence[Any], usual: int, random: Random) -> Any:
-    """Of the commonest type among `values`. A key or position must be in `usual` of them."""
+def _made_up_value(values: Sequence[Any], least_count: int, random: Random) -> Any:
+    """Return a value of the commonest type among `values`, with the keys that `least_count` of them have."""
     [(kind, _)] = Counter(map(type, values)).most_common(1)
     values = [value for value in values if type(value) is kind]
-    model = random.choice(values)
-    if isinstance(model, Mapping | list | tuple):
-        inner = defaultdict(list)
+    template = random.choice(values)
+    if isinstance(template, Mapping | list | tuple):
+        by_key = defaultdict(list)
         for value in values:
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                inner[key].append(item)
-        keys = model if isinstance(model, Mapping) else range(len(model))
-        made = {key: _made_up(inner[key], usual, random) for key in keys if len(inner[key]) >= usual}
-        return made if isinstance(model, Mapping) else list(made.values())
-    if isinstance(model, bool):
-        return model
-    if isinstance(model, int | float):
+                by_key[key].append(item)
+        keys = template if isinstance(template, Mapping) else range(len(template))
+        common = [key for key in keys if len(by_key[key]) >= least_count]
+        items = {key: _made_up_value(by_key[key], least_count, random) for key in common}
+        return items if isinstance(template, Mapping) else list(items.values())
+    if isinstance(template, bool):
+        return template
+    if isinstance(template, int | float):
         number = _rough_mean(values, random)
-        return round(number) if isinstance(model, int) else number
-    return _text(values, random) if isinstance(model, str) else None
+        return round(number) if isinstance(template, int) else number
+    return _made_up_text(values, random) if isinstance(template, str) else None
 
 
-def _text(values: Sequence[str], random: Random) -> str:
+def _made_up_text(values: Sequence[str], random: Random) -> str:
     try:
         return f"{_rough_mean(list(map(float, values)), random):g}"  # a learner may read numbers in quotes
     except ValueError:

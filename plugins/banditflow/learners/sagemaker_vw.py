@@ -16,7 +16,7 @@ import vowpalwabbit
 from banditflow.config.learner import Legacy
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features, Floats
-from banditflow.features.dense import LARGEST
+from banditflow.features.scaling import LARGEST
 from banditflow.learners.base import Contexts, Examples, Learner
 from banditflow.learners.vw import MIN_PROBABILITY
 from banditflow.schema import MAX_ACTIONS
@@ -26,15 +26,15 @@ _METADATA = re.compile(r"--cb_explore (\d{1,4}) --(?:epsilon ([\d.eE+-]+)|(bag|c
 
 
 def read_metadata(text: str) -> tuple[int, Legacy]:
-    """The number of actions, and the settings. The text itself never reaches VW as arguments."""
+    """Return the count of actions and the settings in vw.metadata. Its text never reaches VW as arguments."""
     if text.lstrip().startswith("{"):
         raise DataError(
             "it comes from the MovieLens variant (--cb_explore_adf), whose models are not supported."
         )
     try:
-        if not (found := _METADATA.fullmatch(" ".join(text.split()))):
+        if not (match := _METADATA.fullmatch(" ".join(text.split()))):
             raise ValueError(text)
-        arms, epsilon, kind, policies = found.groups()
+        arms, epsilon, kind, policies = match.groups()
         return int(arms), Legacy(exploration=kind, policies=policies) if kind else Legacy(epsilon=epsilon)
     except ValueError:
         raise DataError(
@@ -43,6 +43,8 @@ def read_metadata(text: str) -> tuple[int, Legacy]:
 
 
 class LegacyLearner(Learner):
+    """Serves and continues a model of the orchestrator, in its format."""
+
     continues = True
     _arms = 0
     _workspace: vowpalwabbit.Workspace | None = None
@@ -53,10 +55,10 @@ class LegacyLearner(Learner):
 
     def learn(self, examples: Examples) -> None:
         names = list(dict.fromkeys(chain.from_iterable(dict.fromkeys(examples.contexts.actions))))
-        arms, most = np.array(list(map(_arm, names))), self._arms or MAX_ACTIONS
-        if (foreign := (arms < 1) | (arms > most)).any():
+        arms, last_arm = np.array(list(map(_arm, names))), self._arms or MAX_ACTIONS
+        if (foreign := (arms < 1) | (arms > last_arm)).any():
             raise ConfigError(
-                f"learner.type is legacy, which knows the actions 1 to {most}, but the data has "
+                f"learner.type is legacy, which knows the actions 1 to {last_arm}, but the data has "
                 f"{names[foreign.argmax()]!r}. Use the default learner, or train from scratch."
             )
         self._arms = self._arms or max(int(arms.max()), 2)
@@ -64,8 +66,8 @@ class LegacyLearner(Learner):
         used, numbers = examples.taken
         taken = np.array(list(map(_arm, used)))[numbers]
         labels = zip(taken, 1 - examples.reward, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
-        for observation, (arm, cost, chance) in zip(examples.contexts.observations, labels, strict=True):
-            workspace.learn(f"{arm}:{cost:.9g}:{chance:.9g} | {' '.join(_tokens(observation))}")
+        for observation, (arm, cost, probability) in zip(examples.contexts.observations, labels, strict=True):
+            workspace.learn(f"{arm}:{cost:.9g}:{probability:.9g} | {' '.join(_tokens(observation))}")
 
     def probabilities(self, contexts: Contexts) -> Floats:
         assert self._workspace, "learn or load first"
@@ -90,26 +92,25 @@ class LegacyLearner(Learner):
             raise DataError(f"Vowpal Wabbit cannot read its {MODEL_FILE}: {str(error)[:300]}") from None
 
     def _metadata(self) -> str:
-        kind = self.options["exploration"]
-        how = (
-            f"epsilon {self.options['epsilon']}"
-            if kind == "epsilon_greedy"
-            else f"{kind} {self.options['policies']}"
-        )
-        return f"--cb_explore {self._arms} --{how}"
+        if (kind := self.options["exploration"]) == "epsilon_greedy":
+            return f"--cb_explore {self._arms} --epsilon {self.options['epsilon']}"
+        return f"--cb_explore {self._arms} --{kind} {self.options['policies']}"
 
-    def _open(self, *more: str) -> vowpalwabbit.Workspace:
+    def _open(self, *arguments: str) -> vowpalwabbit.Workspace:
         # Without this, VW 9 answers uniformly with a cover model of VW 8.
-        mended = ["--epsilon", "0"] if self.options["exploration"] == "cover" else []
-        return vowpalwabbit.Workspace(arg_list=[*self._metadata().split(), *mended, "--quiet", *more])
+        workaround = ["--epsilon", "0"] if self.options["exploration"] == "cover" else []
+        return vowpalwabbit.Workspace(
+            arg_list=[*self._metadata().split(), *workaround, "--quiet", *arguments]
+        )
 
 
 def _arm(action: str) -> int:
+    """Return the number that an action's name spells, or 0."""
     return int(action) if re.fullmatch(r"[1-9][0-9]{0,3}", action) else 0
 
 
 def _tokens(observation: Features) -> Iterator[str]:
-    """Numbers, also in quotes, as the old system took them. Anything else is left out."""
+    """Yield the numbers of an array, also those in quotes, as the orchestrator did. Leave out the rest."""
     values: Any = observation if isinstance(observation, list | tuple) else ()
     for position, value in enumerate(values, 1):
         try:

@@ -14,11 +14,11 @@ from pathlib import Path
 from banditflow.config.learner import AnyLearner, CustomLearner
 from banditflow.errors import ConfigError
 from banditflow.learners.base import Learner
-from banditflow.learners.policy import learner_class
+from banditflow.learners.loading import learner_class
 
 
 def source_digests(settings: AnyLearner) -> dict[str, str]:
-    """A digest for each module of a user's learner, by name. A built-in learner has none."""
+    """Return a digest for each module of a user's learner, by name. A built-in learner has none."""
     if not isinstance(settings, CustomLearner):
         return {}
     return dict(_digests(settings.type.partition(":")[0], learner_class(settings)))
@@ -29,7 +29,7 @@ def require_source(settings: AnyLearner, planned: Mapping[str, str]) -> None:
     if not planned:
         return
     here = source_digests(settings)
-    # A module that was the user's own where the plan was made may be an installed one here.
+    # A module that was in the user's folder where the plan was made may be an installed one here.
     changed = [name for name in planned if planned[name] != (here.get(name) or _digest(_locate(name)))]
     if changed:
         raise ConfigError(
@@ -41,7 +41,7 @@ def require_source(settings: AnyLearner, planned: Mapping[str, str]) -> None:
 
 @cache
 def _digests(module: str, learner: type[Learner]) -> dict[str, str]:
-    """Of the modules of the class and its bases, and of all the user's modules that these import.
+    """Return digests of the modules of the class and its bases, and of the user's modules that they import.
 
     Cached by class, since a process goes on running the code that it imported when a file changes.
     """
@@ -90,7 +90,7 @@ def _is_installed(spec: ModuleSpec) -> bool:
 
 
 def _content(spec: ModuleSpec | None) -> bytes | None:
-    """Through the loader, which also reads from a zip file."""
+    """Read a module's file through its loader, which also reads from a zip file."""
     read = getattr(spec.loader, "get_data", None) if spec and spec.has_location else None
     return read(spec.origin) if spec and read else None
 
@@ -101,7 +101,7 @@ def _digest(spec: ModuleSpec | None) -> str | None:
 
 
 def _imports(spec: ModuleSpec) -> Iterator[str]:
-    """The names in its import statements, at any depth. Some are not modules."""
+    """Yield the names in all of a module's import statements. Some of them are not modules."""
     if not (spec.origin or "").endswith(".py") or not (content := _content(spec)):
         return
     try:

@@ -1,14 +1,9 @@
-"""Vowpal Wabbit, which continues from its parent.
+"""The learner `vw`: Vowpal Wabbit's --cb_explore_adf, which explores by SquareCB by default."""
 
-Users' text never reaches VW's parser: features go by column number or hash, and actions by a hash.
-"""
-
-import hashlib
 import math
 import statistics
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,31 +12,36 @@ import numpy as np
 import vowpalwabbit
 from pydantic import BaseModel
 
-from banditflow.features.arrays import Features, Floats
-from banditflow.features.dense import ROWS_AT_ONCE, Encoder
+from banditflow.features.arrays import Floats
+from banditflow.features.dense import Encoder
 from banditflow.learners.base import Contexts, Examples, Learner
-from banditflow.learners.feature_types import InferredSchemas
-from banditflow.learners.vw_features import RichFeatures
+from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
+from banditflow.learners.vw_features import write_contexts
 
 MIN_PROBABILITY = 1e-3  # a smaller one gives one row such weight that VW stops adapting
-# More weights; and steps that are not normalised, or each number of an embedding would count as a field.
-RICH_OPTIONS = ("-b", "22", "--adaptive", "--invariant")
+# More weights; and steps that are not normalised, or every number of an embedding would count as a field.
+HASHED_OPTIONS = ("-b", "22", "--adaptive", "--invariant")
 
 
-class _Scaling(BaseModel):
+class _ScalingFile(BaseModel):
+    """The content of scaling.json: all that a model knows beside VW's weights and the hashing encoders."""
+
     encoder: Encoder = Encoder()
     action_encoder: Encoder = Encoder()
     reward_scale: float | None = None  # fixed by the first rewards that are not all zero
     rows: int = 0
-    earned: float = 0  # the sum of those rows' rewards, scaled and without their signs
+    earned: float = 0  # the sum of those rows' absolute rewards, scaled
     pace: float = 1  # the share of the learning rate in use
-    began_rich: bool = False  # VW cannot change the size or kind of its weights later
+    began_rich: bool = False  # with HASHED_OPTIONS, which VW cannot change later
 
 
 class VowpalWabbitLearner(Learner):
+    """Crosses the context with the action's name and features, and learns one example at a time."""
+
     continues = True
-    _scaling = _Scaling()
-    _rich: RichFeatures | None = None  # from the first rows that an Encoder could not read in full
+    reads_digests = True
+    _scaling = _ScalingFile()
+    _hashing: HashingEncoders | None = None  # from the first rows that an Encoder could not read in full
     _workspace: vowpalwabbit.Workspace | None = None
 
     def __init__(self, options: Mapping[str, Any], seed: int) -> None:
@@ -49,41 +49,25 @@ class VowpalWabbitLearner(Learner):
         self._lock = threading.Lock()  # a workspace is not safe to share between threads
 
     def learn(self, examples: Examples) -> None:
-        contexts, known = examples.contexts, self._scaling
-        encoder, action_encoder = known.encoder, known.action_encoder
-        surveys = InferredSchemas.of(examples, self.options["features"])
-        self.feature_report = _, complaints = surveys.said()
-        if self._rich or not surveys.is_plain:  # the encoders keep their columns, since weights rest on them
-            if self._workspace and not self._rich:
-                complaints.append(
-                    "This model began without text, ids or embeddings, and has little room for them. "
-                    "Train from scratch to give it more."
-                )
-            self._rich = RichFeatures.fit(surveys, self._rich)
-        else:
-            encoder = encoder.extended(contexts.observations)
-            action_encoder = action_encoder.extended([own or () for _, own in examples.taken_with_features])
-        scale = known.reward_scale or np.abs(examples.reward).max() or None
-        costs = -examples.reward / (scale or 1)
-        rows, earned = known.rows + len(costs), known.earned + np.abs(costs).sum()
-        self._scaling = _Scaling(
-            encoder=encoder,
-            action_encoder=action_encoder,
-            began_rich=known.began_rich if self._workspace else bool(self._rich),
-            reward_scale=scale,
-            rows=rows,
-            earned=earned,
-            pace=_pace((earned + 1) / rows, statistics.median(map(len, contexts.actions))),
-        )
-        if self._workspace and self._scaling.pace != known.pace:  # VW takes a rate only as it opens
+        self._scaling = scaling = self._scaling.model_copy()
+        self._extend_encoders(examples)
+        scaling.reward_scale = scaling.reward_scale or float(np.abs(examples.reward).max()) or None
+        costs = -examples.reward / (scaling.reward_scale or 1)
+        scaling.rows += len(costs)
+        scaling.earned += float(np.abs(costs).sum())
+        menu_length, old_pace = statistics.median(map(len, examples.contexts.actions)), scaling.pace
+        scaling.pace = _pace((scaling.earned + 1) / scaling.rows, menu_length)
+        if not self._workspace:
+            scaling.began_rich = bool(self._hashing)
+            self._workspace = self._open("--random_seed", str(self.seed))
+        elif scaling.pace != old_pace:  # VW takes a learning rate only as it opens
             with TemporaryDirectory(prefix="banditflow-") as folder:
                 self.save(Path(folder))
                 self.load(Path(folder))
-        workspace = self._workspace = self._workspace or self._open("--random_seed", str(self.seed))
         outcomes = zip(examples.chosen, costs, examples.probability.clip(MIN_PROBABILITY, 1), strict=True)
-        for lines, (column, cost, probability) in zip(self._lines(contexts), outcomes, strict=True):
+        for lines, (column, cost, probability) in zip(self._lines(examples.contexts), outcomes, strict=True):
             lines[1 + column] = f"0:{cost:.7g}:{probability:.7g} {lines[1 + column]}"
-            workspace.learn(lines)
+            self._workspace.learn(lines)
 
     def probabilities(self, contexts: Contexts) -> Floats:
         assert self._workspace, "learn or load first"
@@ -97,15 +81,36 @@ class VowpalWabbitLearner(Learner):
         assert self._workspace, "learn or load first"
         self._workspace.save(str(folder / "vw.model"))
         (folder / "scaling.json").write_text(self._scaling.model_dump_json(), encoding="utf-8")
-        if self._rich:
-            self._rich.save(folder)
+        if self._hashing:
+            self._hashing.save(folder)
 
     def load(self, folder: Path) -> None:
-        self._scaling = _Scaling.model_validate_json((folder / "scaling.json").read_bytes())
-        self._rich = RichFeatures.load(folder)
+        self._scaling = _ScalingFile.model_validate_json((folder / "scaling.json").read_bytes())
+        self._hashing = HashingEncoders.load(folder) if (folder / "fields.json").exists() else None
         self._workspace = self._open("-i", str(folder / "vw.model"))
 
-    def _open(self, *more: str) -> vowpalwabbit.Workspace:
+    def _extend_encoders(self, examples: Examples) -> None:
+        """Add the new fields of `examples`. Known ones stay as they are, since weights rest on them."""
+        schemas, scaling = InferredSchemas.of(examples, self.options["features"]), self._scaling
+        self.feature_notes, self.training_warnings = list(schemas.notes()), list(schemas.warnings())
+        if self._hashing:
+            self._hashing = self._hashing.extended(HashingEncoders.fit(schemas))
+        elif schemas.is_dense:
+            scaling.encoder = scaling.encoder.extended(examples.contexts.observations)
+            actions = [features or () for _, features in examples.taken_with_features]
+            scaling.action_encoder = scaling.action_encoder.extended(actions)
+        else:
+            self._hashing = HashingEncoders.fit(schemas)
+            if self._workspace:
+                self.training_warnings.append(
+                    "This model began without text, ids or embeddings, and has little room for them. "
+                    "Train from scratch to give it more."
+                )
+
+    def _lines(self, contexts: Contexts) -> Iterator[list[str]]:
+        return write_contexts(contexts, self._scaling.encoder, self._scaling.action_encoder, self._hashing)
+
+    def _open(self, *arguments: str) -> vowpalwabbit.Workspace:
         options = self.options
         exploration = {
             "squarecb": f"--squarecb --gamma_scale {options['gamma_scale']}",
@@ -115,44 +120,16 @@ class VowpalWabbitLearner(Learner):
         }[options["exploration"]]
         # Without the interactions of the context (s) with action (a) and its features (f), VW ignores it.
         common = f"--cb_explore_adf -q sa -q sf -l {options['learning_rate'] * self._scaling.pace} --quiet"
-        more += ("-q", "ea", *(RICH_OPTIONS if self._scaling.began_rich else ()))
-        return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *more])
-
-    def _lines(self, contexts: Contexts) -> Iterator[list[str]]:
-        if not self._rich:
-            return self._plain_lines(contexts)
-        both = zip(self._plain_lines(contexts), self._rich.texts(contexts), strict=True)
-        return (list(map(" ".join, zip(*pair, strict=True))) for pair in both)
-
-    def _plain_lines(self, contexts: Contexts) -> Iterator[list[str]]:
-        shared = _tokens(self._scaling.encoder, contexts.observations)
-        for observed, actions, described in zip(
-            shared, contexts.actions, contexts.action_features, strict=True
-        ):
-            own = _tokens(self._scaling.action_encoder, list(described)) if described else [""] * len(actions)
-            pairs = zip(actions, own, strict=True)
-            yield [f"shared |s {observed}", *(f"|a {_token(action)} |f {tokens}" for action, tokens in pairs)]
+        arguments += ("-q", "ea", *(HASHED_OPTIONS if self._scaling.began_rich else ()))
+        return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *arguments])
 
 
 def _pace(click_rate: float, actions: float) -> float:
-    """A step must be small beside the rewards that it is to tell apart, or the last few clicks decide.
+    """Return the factor for the learning rate, as a power of 2 so that it seldom changes.
 
-    The best action pays at most what all pay together. If that is near 1, rewards are dense for all we know.
-    Otherwise the step soon falls to the order of the rate itself. Powers of 2 change seldom.
+    A step must be small beside the rewards that it is to tell apart, or the last few clicks decide. The best
+    action pays at most what all pay together. If that is near 1, the full rate is safe. Otherwise the factor
+    soon falls to the order of the click rate.
     """
     pace = max((click_rate * actions) ** 3 * 2, click_rate / 2)
     return 2.0 ** min(round(math.log2(pace)), 0)
-
-
-def _tokens(encoder: Encoder, observations: Sequence[Features]) -> Iterator[str]:
-    if not encoder.columns:
-        yield from [""] * len(observations)
-        return
-    for start in range(0, len(observations), ROWS_AT_ONCE):
-        for row in encoder.standardise(encoder.encode(observations[start : start + ROWS_AT_ONCE])):
-            yield " ".join(f"x{column}:{value:.6g}" for column, value in enumerate(row.tolist()) if value)
-
-
-@lru_cache(maxsize=100_000)
-def _token(action: str) -> str:
-    return "a" + hashlib.sha256(action.encode()).hexdigest()[:16]

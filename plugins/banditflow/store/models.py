@@ -1,4 +1,4 @@
-"""Stored models, loaded and checked."""
+"""Load and check stored models."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +12,7 @@ from banditflow.store.outputs import Outputs
 
 
 def load_model(outputs: Outputs, model_id: str) -> ModelPolicy:
-    """Fails unless every checksum holds and the model reproduces its probe predictions."""
+    """Return a stored model. Raise DataError unless its checksums hold and it reproduces its probes."""
     try:
         with TemporaryDirectory(prefix="banditflow-") as folder:
             outputs.fetch(model_id, Path(folder))
@@ -24,6 +24,7 @@ def load_model(outputs: Outputs, model_id: str) -> ModelPolicy:
 def load_policy(
     outputs: Outputs, model_id: str | None, rule: Baseline | None = None, max_share: Limits | None = None
 ) -> Policy:
+    """Return what serves under this id: a stored model, the baseline rule, or for None uniform choice."""
     if model_id == BASELINE:
         return BaselinePolicy((rule or Baseline()).explore, max_share)
     return load_model(outputs, model_id).limited_to(max_share) if model_id else UniformPolicy(max_share)

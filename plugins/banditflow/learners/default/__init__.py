@@ -1,1 +1,1 @@
-"""The default learner. `learner.py` is its face, and the other modules are its parts."""
+"""The default learner. Start with `learner.py`, which chooses between the `dense` and the `sparse` model."""

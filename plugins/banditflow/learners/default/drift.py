@@ -1,52 +1,50 @@
-"""How the reward models allow for time. They drop no row: a lasting change of the world is the monitor's.
+"""How both reward models allow for time. They drop no row: the monitor handles a change of the whole world.
 
-Each period has its own base rate, each action's worth depends on its age, and a
-second fit to the recent residuals corrects the rest if that predicts the newest rows better. A correction
-leaves alone what recent rows do not contradict, such as why an action is avoided.
+Every period has a base rate, and an action's reward depends on the action's age. A second fit to the recent
+residuals corrects the rest, if that predicts the newest rows better. Such a correction leaves alone what the
+recent rows do not contradict, such as why an action is avoided.
 """
 
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from banditflow.features.arrays import Floats, Indices
-from banditflow.features.dense import Matrix
+from banditflow.features.arrays import Floats, Indices, Mask, Matrix
 
-SINGLE_PERIODS, MERGED_PERIODS = 20, 12  # with a base rate each: the newest, and groups of older ones
-MIN_ROWS, MOST_RECENT = 100, 0.7  # that a correction learns; and as a share of all
+SINGLE_PERIODS, MERGED_PERIODS = 20, 12  # base rates: for the newest periods, and for groups of older ones
+MIN_ROWS, MAX_SHARE = 100, 0.7  # the rows that a correction learns: at least so many, at most this share
 STANDARD_ERRORS = 3
 LEAST_DRIFT = 0.2  # of the spread of the predictions. Less may be a rough fit, seen under a better policy.
-Mask = NDArray[np.bool_]
 
 
 class Timeline:
-    """Inputs that describe when each row was decided."""
+    """The regression inputs that say when each row was decided."""
 
     def __init__(self, periods: Indices | None, actions: Indices) -> None:
-        """`periods` rises with time. `actions` numbers each row's action."""
-        numbers = np.unique(0 * actions if periods is None else periods, return_inverse=True)[1]
+        """`periods` rises with time, and `actions` numbers each row's action. Both are (rows,)."""
+        numbers = np.unique(np.zeros_like(actions) if periods is None else periods, return_inverse=True)[1]
         count = int(numbers.max()) + 1
         self.periods_ago = ago = count - 1 - numbers
         merged = np.geomspace(SINGLE_PERIODS, max(count, SINGLE_PERIODS), MERGED_PERIODS)
         groups = np.minimum(ago, SINGLE_PERIODS) + merged.searchsorted(ago)
-        self.levels = np.unique(groups, return_inverse=True)[1]  # the newest is 0
-        self._first = np.zeros(actions.max() + 1)
-        np.maximum.at(self._first, actions, ago)
-        ages = np.log1p(self._first[actions] - ago)
-        # Against the other actions of the period, or a trend in the base rate would pass for ageing.
-        usual = np.bincount(ago, ages) / np.bincount(ago)
-        self.ages, self._usual_age = ages - usual[ago], usual[0]
+        self.levels = np.unique(groups, return_inverse=True)[1]  # each row's base rate; the newest is 0
+        self._first_taken = np.zeros(actions.max() + 1)  # by action, in periods ago
+        np.maximum.at(self._first_taken, actions, ago)
+        ages = np.log1p(self._first_taken[actions] - ago)
+        # Centred within the period, or a trend in the base rate would pass for ageing.
+        mean_ages = np.bincount(ago, ages) / np.bincount(ago)
+        self._ages, self._newest_mean_age = ages - mean_ages[ago], mean_ages[0]
 
-    def shared(self, rows: Indices) -> Matrix:
-        """Return the action's age, and then a column for each base rate, the newest first."""
+    def inputs(self, rows: Indices) -> Matrix:
+        """Return (rows, 1 + levels): the action's age, and then the one-hot base rate, the newest first."""
         columns = np.zeros((len(rows), self.levels.max() + 2), np.float32)
-        columns[:, 0], columns[np.arange(len(rows)), 1 + self.levels[rows]] = self.ages[rows], 1
+        columns[:, 0] = self._ages[rows]
+        columns[np.arange(len(rows)), 1 + self.levels[rows]] = 1
         return columns
 
     def next_ages(self) -> Floats:
-        """Return each action's age in the coming period, and last that of a new one."""
-        return np.asarray(np.log1p(np.append(self._first + 1, 0)) - self._usual_age)
+        """Return each action's age in the coming period, and last that of a new action."""
+        return np.asarray(np.log1p(np.append(self._first_taken + 1, 0)) - self._newest_mean_age)
 
 
 def drifted_rows(
@@ -54,32 +52,32 @@ def drifted_rows(
     predicted: Floats,
     target: Floats,
     tested: Mask,
-    correction: Callable[[Mask, Floats], Floats],
+    fit_correction: Callable[[Mask, Floats], Floats],
 ) -> Mask | None:
-    """Return the recent rows whose residuals a second fit predicts best, if it clearly does.
+    """Return the newest 1, 2, 4, ... periods' rows for which a correction helps most, if one clearly helps.
 
-    `correction` fits some rows' residuals, and predicts for those rows. Its predictions and `predicted` need
-    only hold for the `tested` rows, and must not rest on their own rewards.
+    `fit_correction` takes some rows and their residuals, and predicts those residuals. For the `tested` rows,
+    its predictions and `predicted` must be out of sample.
     """
     if not tested.any():
         return None
-    residual = _unexplained(periods_ago, predicted, target)
-    best, most, least_size = None, 0.0, LEAST_DRIFT * predicted[tested].std()
+    residual = _beyond_base_rates(periods_ago, predicted, target)
+    best, best_gain, least_size = None, 0.0, LEAST_DRIFT * predicted[tested].std()
     for periods in 2 ** np.arange(int(periods_ago.max()).bit_length()):
         recent = periods_ago < periods
-        if not MIN_ROWS <= recent.sum() <= MOST_RECENT * len(recent) or not tested[recent].any():
+        if not MIN_ROWS <= recent.sum() <= MAX_SHARE * len(recent) or not tested[recent].any():
             continue
-        change = correction(recent, (target - predicted)[recent])[tested[recent]]
-        terms = change * residual[recent & tested]
-        if terms.sum() <= STANDARD_ERRORS * np.linalg.norm(terms):
+        change = fit_correction(recent, (target - predicted)[recent])[tested[recent]]
+        agreement = change * residual[recent & tested]
+        if agreement.sum() <= STANDARD_ERRORS * np.linalg.norm(agreement):
             continue
-        gain = terms.sum() ** 2 / (change @ change)
-        if min(change.var(), gain / len(change)) > least_size**2 and gain > most:
-            best, most = recent, gain
+        gain = agreement.sum() ** 2 / (change @ change)  # the fall in the squared error
+        if min(change.var(), gain / len(change)) > least_size**2 and gain > best_gain:
+            best, best_gain = recent, gain
     return best
 
 
-def _unexplained(periods: Indices, predicted: Floats, target: Floats) -> Floats:
+def _beyond_base_rates(periods: Indices, predicted: Floats, target: Floats) -> Floats:
     """Return the residuals that no base rate explains, whether it adds to the rewards or scales them."""
     rows, above_least = np.bincount(periods).clip(1), target - target.min()
     factors = np.bincount(periods, above_least) / rows / (above_least.mean() or 1)

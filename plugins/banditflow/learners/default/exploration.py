@@ -1,16 +1,15 @@
-"""How scores and their standard errors become probabilities."""
+"""Turn scores and their standard errors into probabilities."""
 
 from math import exp, hypot
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.features.arrays import Floats
+from banditflow.features.arrays import Floats, Mask
 
 LEAST_ERROR = 1e-4
 DECIMALS = 8  # the last bits of a matrix product vary with the batch, and a retry must log the same line
-_STEPS, _LEAST_STEPS = 10.0**DECIMALS, LEAST_ERROR * 10**DECIMALS
+_SCALE, _LEAST_SCALED_ERROR = np.array(10.0**DECIMALS), LEAST_ERROR * 10**DECIMALS
 
 
 class Exploration(BaseModel):
@@ -22,7 +21,8 @@ class Exploration(BaseModel):
     temperature: float = 0.23
     tail: float = 0
 
-    def probabilities(self, scores: Floats, errors: Floats, eligible: NDArray[np.bool_]) -> Floats:
+    def probabilities(self, scores: Floats, errors: Floats, eligible: Mask) -> Floats:
+        """Return the probabilities among the `eligible` actions. All matrices are (contexts, actions)."""
         errors = np.maximum(errors, LEAST_ERROR)
         best = np.arange(len(scores))[:, None], np.where(eligible, scores, -np.inf).argmax(axis=1)[:, None]
         gaps = np.abs(scores[best] - scores) / np.sqrt(errors**2 + errors[best] ** 2)
@@ -30,22 +30,20 @@ class Exploration(BaseModel):
         weights = eligible * np.exp(np.maximum(-gaps * (1 / self.temperature + self.tail * gaps), -600))
         return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
-    def of_one_row(self, scores_and_errors: Floats) -> list[float]:
-        """As `probabilities`, with few of NumPy's calls. It rounds its argument to DECIMALS."""
-        both, count = np.rint(scores_and_errors * _STEPS).tolist(), len(scores_and_errors) // 2
-        scores, errors, slope, tail = both[:count], both[count:], 1 / self.temperature, self.tail
-        if min(errors) < _LEAST_STEPS:
-            errors = [error if error > _LEAST_STEPS else _LEAST_STEPS for error in errors]
+    def row_weights(self, scores_then_errors: Floats) -> list[float]:
+        """Return the weights for one context, in plain Python. The argument is first rounded to DECIMALS."""
+        rounded, count = np.rint(scores_then_errors * _SCALE).tolist(), len(scores_then_errors) // 2
+        scores, errors, slope, tail = rounded[:count], rounded[count:], 1 / self.temperature, self.tail
+        if min(errors) < _LEAST_SCALED_ERROR:
+            errors = [error if error > _LEAST_SCALED_ERROR else _LEAST_SCALED_ERROR for error in errors]
         best_error = errors[scores.index(best := max(scores))]
-        weights = [
+        return [
             exp((gap := (score - best) / hypot(error, best_error)) * (slope - tail * gap))
             for score, error in zip(scores, errors)  # noqa: B905 - halves of one list
         ]
-        total = sum(weights)
-        return [weight / total for weight in weights]
 
 
 # About Thompson sampling from a narrowed posterior, since a whole window explores before any is learned.
 NARROW = Exploration(temperature=1, tail=12)
 WIDE = Exploration(temperature=0.5, tail=1)  # after a drift
-STEADY = Exploration()  # among many like items, of which the best has often just been lucky
+STEADY = Exploration()  # among many similar items, of which the best has often just been lucky

@@ -1,166 +1,174 @@
-"""Training rows as the inputs of the default learner's regression."""
+"""The training rows as the regression's design matrix, and the prior that goes with its columns."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from banditflow.features.arrays import Floats, Indices
-from banditflow.features.dense import Encoder, Matrix
+from banditflow.features.arrays import Floats, Indices, Matrix, batch_slices
+from banditflow.features.dense import Encoder
 from banditflow.learners.base import Examples
 from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.kernel import Kernel
-from banditflow.learners.default.dense.model import MAX_CROSSED, DenseMetadata, fixed_features
-from banditflow.learners.default.dense.regression import Fit, Prior, Sums
+from banditflow.learners.default.dense.metadata import MAX_CROSSED, DenseMetadata
+from banditflow.learners.default.dense.regression import Posterior, Prior, SufficientStatistics
 from banditflow.learners.default.drift import Timeline
+from banditflow.learners.default.reward_model import row_weights
 from banditflow.learners.items import distinct_taken, picked
 
-SAMPLE_ROWS, SURVEY_ROWS = 60_000, 12_000
-SAMPLE_BYTES = 12_000, 32  # for a row of the sample, and more for each of its columns
+SAMPLE_ROWS = 60_000  # for the parts that do not use every row
+ENCODER_ROWS = 12_000  # from which the encoders take their columns
+ROW_BYTES, CELL_BYTES = 12_000, 32  # for a row of the sample, and more for each of its columns
 BATCH_CELLS = 500_000
 MAX_HEADS = 1000
 # What a block's prior variance is expected to be, before the data, with 500 rows for each action.
 EXPECTED_VARIANCE, EXPECTED_ROWS = 0.0014, 500
-INTERCEPT_TIMES = 10
-COMMON_TIMES = 0.1  # all rows tell of the common weights, so their variance needs little help
+INTERCEPT_FACTOR = 10
+COMMON_FACTOR = 0.1  # all rows inform the common weights, so their variance needs little help
 
 
-class Design:
-    """Encodes rows once if they fit in memory, and otherwise whenever they are asked for."""
+class DesignMatrix:
+    """Encodes the rows once if they fit in memory, and otherwise whenever they are asked for.
+
+    `heads`, `target` (the standardised reward) and `weights` have a value for every example. `sample`, and
+    the argument `rows` of the methods, are positions in these.
+    """
 
     def __init__(self, examples: Examples, encoder: Encoder | None) -> None:
         self._observations, count = examples.contexts.observations, len(examples)
         names, taken = examples.taken
         recent_use = np.bincount(taken, (np.arange(1, count + 1) / count) ** 4)
         most_used = np.argsort(-recent_use, kind="stable")[: min(np.count_nonzero(recent_use), MAX_HEADS)]
-        surveyed = sample_of(count, SURVEY_ROWS)
-        item_names, features, self._items = distinct_taken(examples)
-        self._features = [described or () for described in features]
-        self.schema = schema = DenseMetadata(
-            encoder=encoder or Encoder().extended(picked(self._observations, surveyed)),
-            action_encoder=Encoder().extended(
-                picked(self._features, self._items[surveyed]) if any(features) else []
-            ),
+        encoder_rows, distinct = sample_of(count, ENCODER_ROWS), distinct_taken(examples)
+        self._item_features, self._items = distinct.rows, distinct.positions
+        items = picked(self._item_features, self._items[encoder_rows]) if any(distinct.features) else []
+        self.metadata = metadata = DenseMetadata(
+            encoder=encoder or Encoder().extended(picked(self._observations, encoder_rows)),
+            action_encoder=Encoder().extended(items),
             actions=sorted(names[number] for number in most_used),
             mean=examples.reward.mean(),
             deviation=examples.reward.std() or 1,
             reward_range=(examples.reward.min(), examples.reward.max()),
         )
-        self.heads, self._item_heads = schema.heads(names)[taken], schema.heads(item_names)
-        self._described = np.array([described is not None for described in features])
-        shown = np.unique(self._items[sample_of(count, SAMPLE_ROWS)])
-        shown = shown[self._described[shown]]
-        schema.fixed = fixed_features(schema, self._item_heads[shown], picked(self._features, shown))
-        self.target = (examples.reward - schema.mean) / schema.deviation
+        self.heads, self._item_heads = metadata.heads(names)[taken], metadata.heads(distinct.names)
+        self._has_features = np.array([features is not None for features in distinct.features])
+        metadata.fixed = self._fixed_features(np.unique(self._items[sample_of(count, SAMPLE_ROWS)]))
+        self.target = (examples.reward - metadata.mean) / metadata.deviation
         self.weights = row_weights(examples)
         self.timeline = Timeline(examples.periods, taken)
         numbers = {name: number for number, name in enumerate(names)}
-        self.next_ages = self.timeline.next_ages()[[*map(numbers.__getitem__, schema.actions), -1]]
+        self.next_ages = self.timeline.next_ages()[[*(numbers[name] for name in metadata.actions), -1]]
 
-        width = len(schema.encoder.columns)
-        self._raw = (
-            schema.encoder.encode(self._observations) if 16 * count * width < examples.memory_bytes else None
-        )
-        most = min(SAMPLE_ROWS, examples.memory_bytes // (SAMPLE_BYTES[0] + SAMPLE_BYTES[1] * width))
-        self.sample = self.by_head(sample_of(count, most))
-        self.centre = self.standardised(surveyed).mean(axis=0)
+        self.columns = len(metadata.encoder.columns)
+        fits_in_memory = 16 * count * self.columns < examples.memory_bytes
+        self._raw = metadata.encoder.encode(self._observations) if fits_in_memory else None
+        sample_rows = min(SAMPLE_ROWS, examples.memory_bytes // (ROW_BYTES + CELL_BYTES * self.columns))
+        self.sample = self.sorted_by_head(sample_of(count, sample_rows))
+        self.centre = self.standardised(encoder_rows).mean(axis=0)
 
-    def by_head(self, rows: Indices) -> Indices:
+    def sorted_by_head(self, rows: Indices) -> Indices:
+        """Return these rows in the order that the regression needs."""
         return rows[np.argsort(self.heads[rows], kind="stable")]
 
     def raw(self, rows: Indices) -> Matrix:
+        """Return the encoded contexts, as (rows, columns)."""
         if self._raw is not None:
             return self._raw[rows]
-        return self.schema.encoder.encode(picked(self._observations, rows))
+        return self.metadata.encoder.encode(picked(self._observations, rows))
 
     def standardised(self, rows: Indices) -> Matrix:
-        return self.schema.encoder.standardise(self.raw(rows))
+        """Return the standardised contexts, as (rows, columns)."""
+        return self.metadata.encoder.standardise(self.raw(rows))
 
     def action_raw(self, rows: Indices) -> Matrix:
-        if not self.schema.action_encoder.columns:
+        """Return the encoded features of the actions that were taken, as (rows, action columns)."""
+        if not self.metadata.action_encoder.columns:
             return np.empty((len(rows), 0), np.float32)
-        items, places = np.unique(self._items[rows], return_inverse=True)
-        encoded, bare = (
-            self.schema.action_encoder.encode(picked(self._features, items)),
-            ~self._described[items],
-        )
-        encoded[bare] = self.schema.by_name_alone[self._item_heads[items[bare]]]
-        return encoded[places]
+        items, positions = np.unique(self._items[rows], return_inverse=True)
+        encoded = self.metadata.action_encoder.encode(picked(self._item_features, items))
+        bare = ~self._has_features[items]
+        encoded[bare] = self.metadata.fixed_features[self._item_heads[items[bare]]]
+        return encoded[positions]
 
     def context_inputs(self, standardised: Matrix, kernel: Kernel) -> Matrix:
-        """Return a constant, the centred context, and its nearness to the kernel's landmarks."""
+        """Return (rows, 1 + columns + landmarks): a constant, the centred context, the kernel's inputs."""
         constant = np.ones((len(standardised), 1), np.float32)
-        return np.hstack([constant, standardised - self.centre, kernel.centred(standardised)])
-
-    def inputs(self, rows: Indices, kernel: Kernel) -> tuple[Matrix, Matrix]:
-        """Return the context's inputs, and the shared ones: the time and then `Schema.crossed`."""
-        standardised, shared = self.standardised(rows), self.timeline.shared(rows)
-        if self.schema.crossed_width:
-            shared = np.hstack([shared, self.schema.crossed(standardised, self.action_raw(rows))])
-        return self.context_inputs(standardised, kernel), shared
+        return np.hstack([constant, standardised - self.centre, kernel.regression_inputs(standardised)])
 
     def batches(self, rows: Indices, kernel: Kernel) -> Iterator[tuple[Indices, Matrix, Matrix]]:
-        """Yield some of these rows at a time, with their inputs."""
-        step = max(BATCH_CELLS // (kernel.width + self.schema.crossed_width + 32), 1000)
-        for start in range(0, len(rows), step):
-            yield rows[start : start + step], *self.inputs(rows[start : start + step], kernel)
+        """Yield some rows at a time, with `context_inputs` and the shared inputs: time, then `crossed`."""
+        size = max(BATCH_CELLS // (kernel.width + self.metadata.crossed_width + 32), 1000)
+        for part in batch_slices(len(rows), size):
+            batch = rows[part]
+            standardised, shared = self.standardised(batch), self.timeline.inputs(batch)
+            if self.metadata.crossed_width:
+                shared = np.hstack([shared, self.metadata.crossed(standardised, self.action_raw(batch))])
+            yield batch, self.context_inputs(standardised, kernel), shared
 
-    def sums(self, rows: Indices, kernel: Kernel) -> Sums:
-        """Sum up rows that are sorted by head."""
-        sums = Sums(len(self.schema.actions) + 1, *(part.shape[1] for part in self.inputs(rows[:1], kernel)))
+    def sums(self, rows: Indices, kernel: Kernel) -> SufficientStatistics:
+        """Return the sums of all inputs, for rows that are sorted by head."""
+        shared_width = 2 + self.timeline.levels.max() + self.metadata.crossed_width
+        sums = SufficientStatistics(len(self.metadata.actions) + 1, 1 + kernel.width, shared_width)
         for batch, inputs, shared in self.batches(rows, kernel):
             sums.add(self.heads[batch], inputs, shared, self.target[batch], self.weights[batch])
         return sums
 
-    def fit(self, rows: Indices, inputs: Matrix, target: Floats, prior: Prior, rounds: int = 1) -> Fit:
-        """Fit a target on the context's inputs alone, for rows that are sorted by head."""
-        sums = Sums(len(self.schema.actions) + 1, inputs.shape[1], 0)
+    def fit(self, rows: Indices, inputs: Matrix, target: Floats, prior: Prior, rounds: int = 1) -> Posterior:
+        """Fit a target on `context_inputs` alone, for rows that are sorted by head."""
+        sums = SufficientStatistics(len(self.metadata.actions) + 1, inputs.shape[1], 0)
         sums.add(self.heads[rows], inputs, inputs[:, :0], target, self.weights[rows])
         return regression.fit(sums, prior, rounds)
 
     def prior(self, landmarks: int, start: Prior | None = None, *, context_only: bool = False) -> Prior:
-        """Return a prior for `inputs`, or for `context_inputs` alone, with the variances of `start`."""
-        fields = [column.name for column in self.schema.encoder.columns]
-        described = [column.name for column in self.schema.action_encoder.columns]
+        """Return a prior for all inputs, or for `context_inputs` alone, with the variances of `start`."""
+        fields = [column.name for column in self.metadata.encoder.columns]
+        action_fields = [column.name for column in self.metadata.action_encoder.columns]
         context = ["constant", *(("field", name) for name in fields), *["kernel"] * landmarks]
         shared: list[Hashable] = ["age", *["level"] * (self.timeline.levels.max() + 1)]
-        if described:
+        if action_fields:
             shared += [("field", name) for name in fields[:MAX_CROSSED]]
-            shared += [("action", name) for name in described]
-            shared += [(name, other) for name in fields[:MAX_CROSSED] for other in described[:MAX_CROSSED]]
+            shared += [("action", name) for name in action_fields]
+            shared += [
+                (name, other) for name in fields[:MAX_CROSSED] for other in action_fields[:MAX_CROSSED]
+            ]
+        shared = [("common", block) for block in shared]
         # Every prior has all blocks, in one order, so that it can start from another's variances.
-        every = [*_sided(["constant", "kernel", *context]), *(("common", name) for name in shared)]
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(every))}
-        used = _sided(context) if context_only else [*_sided(context), *every[-len(shared) :]]
+        all_blocks = dict.fromkeys([*_both_levels(["constant", "kernel", *context]), *shared])
+        numbers = {block: number for number, block in enumerate(all_blocks)}
+        used = _both_levels(context) if context_only else [*_both_levels(context), *shared]
 
         # Finding nothing in many rows shows that effects are small.
-        rows = self.weights.sum() / len(self.schema.actions)
-        expected = np.full(len(numbers), EXPECTED_VARIANCE * (EXPECTED_ROWS / rows) ** 0.5)
-        expected[numbers["action", "constant"]] *= INTERCEPT_TIMES
+        rows_per_action = self.weights.sum() / len(self.metadata.actions)
+        expected = np.full(len(numbers), EXPECTED_VARIANCE * (EXPECTED_ROWS / rows_per_action) ** 0.5)
+        expected[numbers["deviation", "constant"]] *= INTERCEPT_FACTOR
         expected[numbers["common", "constant"]] = 1
-        # From a small start, the deviations would take over what is common, and keep it.
+        # The common weights start wide, or the deviations would take over what is common, and keep it.
         variances = start.variances if start else expected.copy()
         common = [numbers["common", block] for block in dict.fromkeys(["kernel", "level", *context[1:]])]
-        expected[common] *= COMMON_TIMES
-        return Prior(
-            np.array([numbers[name] for name in used]), expected, variances, start.noise if start else 1
-        )
+        expected[common] *= COMMON_FACTOR
+        blocks = np.array([numbers[block] for block in used])
+        return Prior(blocks, expected, variances, start.noise if start else 1)
+
+    def _fixed_features(self, items: Indices) -> tuple[dict[int, float], ...]:
+        """Return, by head and column, the features that are the same in all of these items."""
+        items, encoder = items[self._has_features[items]], self.metadata.action_encoder
+        if not encoder.columns or not len(items):
+            return ()
+        is_number, fixed = np.array([column.category is None for column in encoder.columns]), []
+        for head in range(len(self.metadata.actions)):
+            values = encoder.encode(picked(self._item_features, items[self._item_heads[items] == head]))
+            is_fixed = (
+                (values == values[0]).all(axis=0) & (is_number | (values[0] != 0)) if len(values) else []
+            )
+            fixed.append({column: float(values[0, column]) for column in np.flatnonzero(is_fixed).tolist()})
+        return tuple(fixed)
 
 
-def row_weights(examples: Examples) -> Floats:
-    """Return each row's weight. They average 1, so that priors mean the same with and without them."""
-    return (
-        np.ones(len(examples))
-        if examples.sample_weight is None
-        else examples.sample_weight / examples.sample_weight.mean()
-    )
-
-
-def sample_of(count: int, most: int) -> Indices:
-    """Return the newest rows in full, so that a change shows at once, and the older ones evenly."""
-    older = max(count - most // 2, 0)
-    thinned = np.linspace(0, older, min(older, most // 2), endpoint=False).astype(np.intp)
+def sample_of(count: int, limit: int) -> Indices:
+    """Return up to `limit` rows: the newest in full, so that a change shows, and older ones evenly."""
+    older = max(count - limit // 2, 0)
+    thinned = np.linspace(0, older, min(older, limit // 2), endpoint=False).astype(np.intp)
     return np.append(thinned, np.arange(older, count))
 
 
-def _sided(blocks: Sequence[Hashable]) -> Iterable[Hashable]:
-    return [(side, block) for side in ("action", "common") for block in blocks]
+def _both_levels(blocks: Sequence[Hashable]) -> list[Hashable]:
+    return [(level, block) for level in ("deviation", "common") for block in blocks]

@@ -1,8 +1,10 @@
-"""A hierarchical Bayesian linear regression: each action's weights are common weights plus its deviation.
+"""A hierarchical Bayesian linear regression: each head's weights are common weights plus its deviation.
 
-Inputs come in blocks, such as the columns of one field. Each block has a prior variance that all actions
-share, chosen by marginal likelihood (MacKay's update), so a block that explains nothing fades. The fit needs
-only sums, so the rows can stream past in batches.
+    target = inputs @ (common + deviations[head]) + shared_inputs @ shared + noise
+
+Weights come in blocks, such as the columns of one field. A block has one prior variance for all heads, chosen
+by marginal likelihood (MacKay's update), so a block that explains nothing fades. The fit needs only sums, so
+the rows can stream past in batches. Rows must always be sorted by head.
 """
 
 from dataclasses import dataclass, replace
@@ -11,15 +13,14 @@ import numpy as np
 from scipy.linalg import lapack
 
 from banditflow.caching import cached_property
-from banditflow.features.arrays import Floats, Indices
-from banditflow.features.dense import Matrix
+from banditflow.features.arrays import Floats, Indices, Matrix
 
-PRIOR_WEIGHTS = 0.5  # that a block's expected variance counts as, so that no block dies on little evidence
+PRIOR_WEIGHTS = 0.5  # a block's expected variance counts as so many weights, so that no block dies early
 LEAST_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave the matrices invertible
 
 
-class Sums:
-    """Sufficient statistics of some rows. Each action weighs `inputs`; `shared` has one set of weights."""
+class SufficientStatistics:
+    """The weighted sums of products of some rows' inputs, shared inputs and target."""
 
     def __init__(self, heads: int, width: int, shared_width: int) -> None:
         self.gram, self.cross = np.zeros((heads, width, width)), np.zeros((heads, width, shared_width))
@@ -28,7 +29,7 @@ class Sums:
         self.squares = self.rows = 0.0
 
     def add(self, heads: Indices, inputs: Matrix, shared: Matrix, target: Floats, weights: Floats) -> None:
-        """Add rows, which must be sorted by head."""
+        """Add rows. `inputs` is (rows, width), `shared` is (rows, shared_width), the others (rows,)."""
         self.squares += float(weights @ target**2)
         self.rows += float(weights.sum())
         scaled = (np.sqrt(weights) * target).astype(np.float32)
@@ -37,7 +38,7 @@ class Sums:
             inputs, shared = root * inputs, root * shared
         self.shared_gram += shared.T @ shared
         self.shared_moments += scaled @ shared
-        for head, rows in runs_of(heads):
+        for head, rows in rows_by_head(heads):
             self.gram[head] += inputs[rows].T @ inputs[rows]
             self.cross[head] += inputs[rows].T @ shared[rows]
             self.moments[head] += scaled[rows] @ inputs[rows]
@@ -45,31 +46,39 @@ class Sums:
 
 @dataclass(frozen=True)
 class Prior:
-    """The variance of each weight before the data, in units of the target's."""
+    """The variance of each weight before the data, in units of the target's variance."""
 
-    blocks: Indices  # of each input as an action's deviation, as a common input, and then of each shared one
-    expected: Floats  # by block
-    variances: Floats  # by block
-    noise: float = 1
-    scales: Floats | float = 1  # of each weight's variance, against its block's
+    blocks: (
+        Indices  # (2 * width + shared_width,) the block of each deviation, common weight and shared weight
+    )
+    expected: Floats  # (blocks,) the variance towards which each update is drawn
+    variances: Floats  # (blocks,)
+    noise: float = 1  # its variance
+    scales: Floats | float = 1  # each weight's variance, relative to its block's
 
     @property
     def by_weight(self) -> Floats:
+        """The variance of each weight, in the order of `blocks`."""
         return self.variances[self.blocks] * self.scales
 
 
 @dataclass(frozen=True)
-class Fit:
-    deviations: Floats  # a row for each head
-    common: Floats
-    shared: Floats
-    covariances: Matrix  # of each head's deviation given the common weights, in units of the noise
-    shared_precision: Floats  # given all the other weights
+class Posterior:
+    """The posterior means of the weights, and what is needed of their covariance."""
+
+    deviations: Floats  # (heads, width)
+    common: Floats  # (width,)
+    shared: Floats  # (shared_width,)
+    covariances: (
+        Matrix  # (heads, width, width) of a deviation, given the other weights, in units of the noise
+    )
+    shared_precision: Floats  # (shared_width, shared_width) given the other weights
     prior: Prior  # after one more update
-    log_evidence: float  # up to a constant that depends on the rows alone
+    log_evidence: float  # the log marginal likelihood, up to a constant that depends on the rows alone
 
     @property
     def weights(self) -> Floats:
+        """Each head's whole weights, as (heads, width)."""
         return self.deviations + self.common
 
     @cached_property
@@ -77,43 +86,46 @@ class Fit:
         return np.linalg.inv(self.shared_precision).astype(np.float32)
 
     def predict(self, heads: Indices, inputs: Matrix) -> Floats:
-        """Predict from `inputs` alone, for rows that are sorted by head."""
+        """Return each row's prediction, without the part of the shared inputs."""
         weights = self.weights.astype(np.float32)
-        return np.concatenate([inputs[rows] @ weights[head] for head, rows in runs_of(heads)], dtype=float)
+        return np.concatenate(
+            [inputs[rows] @ weights[head] for head, rows in rows_by_head(heads)], dtype=float
+        )
 
     def leverage(self, heads: Indices, inputs: Matrix, shared: Matrix, weights: Floats) -> Floats:
-        """Return the share of its own target in each learned row's prediction. Rows are sorted by head."""
-        by_head = [_quadratic(inputs[rows], self.covariances[head]) for head, rows in runs_of(heads)]
-        leverage = np.concatenate(by_head) + _quadratic(shared, self._shared_covariance)
+        """Return the leverage of rows that were learned: the share of a row's target in its prediction."""
+        by_head = [
+            _quadratic_forms(inputs[rows], self.covariances[head]) for head, rows in rows_by_head(heads)
+        ]
+        leverage = np.concatenate(by_head) + _quadratic_forms(shared, self._shared_covariance)
         return np.asarray(weights * leverage).clip(0, 0.999)
 
     def variances(self, inputs: Matrix) -> Floats:
-        """Return the variance of each head's deviation at these inputs: a row for each head."""
-        variances = np.array([_quadratic(inputs, covariance) for covariance in self.covariances], float)
+        """Return the posterior variance of each head's deviation at these inputs, as (heads, rows)."""
+        variances = np.array([_quadratic_forms(inputs, covariance) for covariance in self.covariances], float)
         return np.asarray(self.prior.noise * variances.clip(0))
 
 
-def fit(sums: Sums, prior: Prior, rounds: int = 1) -> Fit:
-    """Solve `rounds` times, each with the variances that the round before found likeliest."""
+def fit(sums: SufficientStatistics, prior: Prior, rounds: int = 1) -> Posterior:
+    """Return the posterior after `rounds` solutions, of which every one updates the prior for the next."""
     for _ in range(rounds - 1):
         prior = _solve(sums, prior).prior
     return _solve(sums, prior)
 
 
-def runs_of(heads: Indices) -> list[tuple[int, slice]]:
+def rows_by_head(heads: Indices) -> list[tuple[int, slice]]:
     """Return each head of a sorted array, with its rows."""
     starts = np.flatnonzero(np.diff(heads, prepend=-1)).tolist()
-    return [
-        (int(heads[start]), slice(start, end))
-        for start, end in zip(starts, [*starts[1:], len(heads)], strict=True)
-    ]
+    ends = [*starts[1:], len(heads)]
+    return [(int(heads[start]), slice(start, end)) for start, end in zip(starts, ends, strict=True)]
 
 
-def _solve(sums: Sums, prior: Prior) -> Fit:
-    """Heads meet only through the common weights, so each is eliminated in turn (a Schur complement)."""
+def _solve(sums: SufficientStatistics, prior: Prior) -> Posterior:
     heads, width, shared_width = sums.cross.shape
     penalties = prior.noise / prior.by_weight
     penalty, common_penalty = penalties[:width], penalties[width:]
+
+    # A ridge regression for each head, as if the common and shared weights were 0.
     covariances = np.empty((heads, width, width), np.float32)
     deviations, crossed = np.empty((heads, width)), np.empty(sums.cross.shape)
     total, log_determinant = np.zeros((width, width)), 0.0
@@ -123,68 +135,72 @@ def _solve(sums: Sums, prior: Prior) -> Fit:
         covariances[head], log_determinant = covariance, log_determinant + logarithm
         total += covariance
 
+    # Heads meet only through the common and shared weights, which the Schur complement gives.
     stacked = heads * width, shared_width
+    common_block = heads * np.diag(penalty) - penalty[:, None] * total * penalty
+    shared_block = sums.shared_gram - sums.cross.reshape(stacked).T @ crossed.reshape(stacked)
     between = penalty[:, None] * crossed.sum(axis=0)
-    precision = np.block(
-        [
-            [heads * np.diag(penalty) - penalty[:, None] * total * penalty, between],
-            [between.T, sums.shared_gram - sums.cross.reshape(stacked).T @ crossed.reshape(stacked)],
-        ]
-    )
+    precision = np.block([[common_block, between], [between.T, shared_block]])
     common_covariance, logarithm = _inverse(precision, common_penalty)
     unexplained = sums.shared_moments - deviations.ravel() @ sums.cross.reshape(stacked)
-    both = common_covariance @ np.append(penalty * deviations.sum(axis=0), unexplained)
-    common, shared = both[:width], both[width:]
+    pooled = common_covariance @ np.append(penalty * deviations.sum(axis=0), unexplained)
+    common, shared = pooled[:width], pooled[width:]
 
+    # Back-substitute. `coupling` is how far a head's deviation falls as each of the pooled weights rises.
     variances = np.einsum("hii->i", covariances, dtype=float)
-    single, single_penalty = common_covariance.astype(np.float32), penalty.astype(np.float32)
+    covariance_32, penalty_32 = common_covariance.astype(np.float32), penalty.astype(np.float32)
     for head in range(heads):
-        # How far this head's deviation falls as each common weight rises.
-        coupling = np.hstack([covariances[head] * -single_penalty, crossed[head]], dtype=np.float32)
+        coupling = np.hstack([covariances[head] * -penalty_32, crossed[head]], dtype=np.float32)
         coupling[range(width), range(width)] += 1
-        deviations[head] -= coupling @ both
-        variances += np.einsum("ij,ij->i", coupling @ single, coupling)
+        deviations[head] -= coupling @ pooled
+        variances += np.einsum("ij,ij->i", coupling @ covariance_32, coupling)
 
-    freedom = np.append(heads - penalty * variances, 1 - common_penalty * common_covariance.diagonal()).clip(
-        0
-    )
-    sizes = np.append((deviations**2).sum(axis=0), both**2)
+    freedom = np.append(heads - penalty * variances, 1 - common_penalty * common_covariance.diagonal())
+    squared_weights = np.append((deviations**2).sum(axis=0), pooled**2)
     explained = ((deviations + common) * sums.moments).sum() + shared @ sums.shared_moments
-    misfit = max(sums.squares - explained, 0)
-    noise = (max(misfit - penalties @ sizes, 0) + 1) / (max(sums.rows - freedom.sum(), 0) + 1)
-    by_block = [
-        np.bincount(prior.blocks, terms, len(prior.expected)) for terms in (sizes / prior.scales, freedom)
-    ]
-    updated, used = prior.variances.copy(), prior.blocks
-    updated[used] = ((by_block[0] + PRIOR_WEIGHTS * prior.expected) / (by_block[1] + PRIOR_WEIGHTS))[used]
+    loss = max(sums.squares - explained, 0)  # the squared error and the penalties together
+    squared_error = max(float(loss - penalties @ squared_weights), 0)
     log_determinant += logarithm - heads * np.log(penalty).sum() - np.log(common_penalty).sum()
-    return Fit(
+    return Posterior(
         deviations,
         common,
         shared,
         covariances,
-        sums.shared_gram + np.diag(common_penalty[width:]),
-        replace(prior, variances=updated, noise=max(float(noise), LEAST_NOISE)),
-        -(sums.rows * np.log(misfit + 1) + log_determinant) / 2,
+        shared_precision=sums.shared_gram + np.diag(common_penalty[width:]),
+        prior=_updated(prior, squared_weights, freedom.clip(0), squared_error, sums.rows),
+        log_evidence=-(sums.rows * np.log(loss + 1) + log_determinant) / 2,
     )
 
 
+def _updated(
+    prior: Prior, squared_weights: Floats, freedom: Floats, squared_error: float, rows: float
+) -> Prior:
+    """MacKay's update: a variance becomes a sum of squares over its effective degrees of freedom."""
+    block_squares = np.bincount(prior.blocks, squared_weights / prior.scales, len(prior.expected))
+    block_freedom = np.bincount(prior.blocks, freedom, len(prior.expected))
+    estimates = (block_squares + PRIOR_WEIGHTS * prior.expected) / (block_freedom + PRIOR_WEIGHTS)
+    variances = prior.variances.copy()
+    variances[prior.blocks] = estimates[prior.blocks]
+    noise = (squared_error + 1) / (max(rows - freedom.sum(), 0) + 1)
+    return replace(prior, variances=variances, noise=max(float(noise), LEAST_NOISE))
+
+
 def _inverse(gram: Floats, penalty: Floats) -> tuple[Floats, float]:
-    """Return the inverse of a penalised Gram matrix, and the logarithm of its determinant."""
-    diagonal = np.arange(len(penalty)), np.arange(len(penalty))
+    """Return the inverse of a penalised Gram matrix, and the logarithm of that matrix's determinant."""
+    diagonal = np.diag_indices(len(penalty))
     # Sums of 32-bit products are positive definite only up to their rounding.
-    for rounding in 10.0 ** np.arange(-7, 4):
+    for jitter in 10.0 ** np.arange(-7, 4):
         penalised = gram.copy()
-        penalised[diagonal] += penalty + rounding * np.abs(gram.diagonal())
-        root, failed = lapack.dpotrf(penalised.T, overwrite_a=True)
+        penalised[diagonal] += penalty + jitter * np.abs(gram.diagonal())
+        cholesky, failed = lapack.dpotrf(penalised.T, overwrite_a=True)
         if not failed:
             break
-    logarithm = 2 * np.log(root.diagonal()).sum()
-    upper = lapack.dpotri(root, overwrite_c=True)[0]
+    logarithm = 2 * np.log(cholesky.diagonal()).sum()
+    upper = lapack.dpotri(cholesky, overwrite_c=True)[0]
     inverse = upper + upper.T
     inverse[diagonal] /= 2
     return inverse, float(logarithm)
 
 
-def _quadratic(inputs: Matrix, matrix: Matrix) -> Matrix:
+def _quadratic_forms(inputs: Matrix, matrix: Matrix) -> Matrix:
     return np.asarray(np.einsum("ij,ij->i", inputs @ matrix, inputs))

@@ -1,180 +1,182 @@
-"""Fit the default learner's reward model. Structure comes from a sample, and weights from every row."""
+"""Fit the dense model. Its structure comes from a sample, and its weights from every row."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from banditflow.features.arrays import Floats, Indices
-from banditflow.features.dense import Encoder, Matrix
+from banditflow.features.arrays import Floats, Indices, Mask, Matrix
+from banditflow.features.dense import Encoder
 from banditflow.learners.base import Examples
-from banditflow.learners.default import exploration
 from banditflow.learners.default.dense import kernel_search, regression, softmax
-from banditflow.learners.default.dense.design import MAX_HEADS, Design
+from banditflow.learners.default.dense.design import MAX_HEADS, DesignMatrix
 from banditflow.learners.default.dense.kernel import Kernel
-from banditflow.learners.default.dense.kernel_search import Sketch
-from banditflow.learners.default.dense.model import DenseModel, tree_inputs
-from banditflow.learners.default.dense.regression import Fit, Prior
-from banditflow.learners.default.dense.trees import fit_trees, predict_trees
-from banditflow.learners.default.drift import Mask, drifted_rows
+from banditflow.learners.default.dense.kernel_search import PilotFit
+from banditflow.learners.default.dense.model import DenseModel
+from banditflow.learners.default.dense.regression import Posterior, Prior
+from banditflow.learners.default.dense.trees import fit_trees, predict_trees, tree_inputs
+from banditflow.learners.default.drift import drifted_rows
+from banditflow.learners.default.exploration import NARROW, WIDE
+from banditflow.learners.default.reward_model import shrinkage
 
 MAX_LANDMARKS = 512
-MAX_WORK = 6e10  # rows times landmarks squared
+MAX_SUMMING = 6e10  # rows times landmarks squared
 MAX_SOLVING = 6e9  # heads times inputs cubed
-MAX_CELLS = 25_000_000  # of all the heads' matrices together
-CELL_BYTES = 40
+MAX_CELLS, CELL_BYTES = 25_000_000, 40  # of all the heads' matrices together
 FIRST_ROUNDS, LAST_ROUNDS, CORRECTION_ROUNDS = 8, 2, 3
 EXPECTED_DRIFT = 0.1  # of the weights' variance
 # Standard errors that count in an action's favour: of a correction, and of an action that was never taken.
 DRIFT_OPTIMISM, NEW_OPTIMISM = 1, 0.5
-ERROR_ROWS = 400  # beyond the number of inputs: the contexts at which standard errors are worked out
-STANDARD_ERRORS = 2  # no less clear a finding counts towards a predicted reward
+ERROR_ROWS = 400  # standard errors are worked out at so many more contexts than there are inputs
 
 
-def most_inputs(actions: int, shared: int, room: int) -> int:
-    """Return how many inputs each action may weigh, within the limits of time and memory."""
-    heads, cells = min(actions, MAX_HEADS) + 1, min(MAX_CELLS, room / CELL_BYTES)
-    return int(min((MAX_SOLVING / heads) ** (1 / 3), (math.sqrt(shared**2 + 4 * cells / heads) - shared) / 2))
+def max_inputs(actions: int, shared_width: int, memory_bytes: int) -> int:
+    """Return how many inputs each head may have, within the limits of time and memory."""
+    heads, cells = min(actions, MAX_HEADS) + 1, min(MAX_CELLS, memory_bytes / CELL_BYTES)
+    by_memory = (math.sqrt(shared_width**2 + 4 * cells / heads) - shared_width) / 2
+    return int(min((MAX_SOLVING / heads) ** (1 / 3), by_memory))
 
 
 def train(
-    examples: Examples, seed: int, encoder: Encoder | None = None, landmarks: int = MAX_LANDMARKS
+    examples: Examples, seed: int, encoder: Encoder | None = None, max_landmarks: int = MAX_LANDMARKS
 ) -> DenseModel:
-    design = Design(examples, encoder)
-    schema, sample, count = design.schema, design.sample, len(examples)
-    kernel = Kernel.linear(len(design.centre))
-    fit = regression.fit(design.sums(sample, kernel), design.prior(0), FIRST_ROUNDS)
+    """Return a model of `examples`. Without an `encoder`, one is made from their observations."""
+    design = DesignMatrix(examples, encoder)
+    metadata, sample, count = design.metadata, design.sample, len(examples)
 
-    spare = most_inputs(len(schema.actions), schema.crossed_width, examples.memory_bytes) - len(design.centre)
-    most = min(landmarks, spare, int(math.sqrt(MAX_WORK / count)))
-    sketch = kernel_search.search(design, fit, most, np.random.default_rng(seed))
-    if len((kernel := sketch.kernel).landmarks) or len(sample) < count:
-        sums = design.sums(design.by_head(np.arange(count)), kernel)
-        fit = regression.fit(sums, design.prior(len(kernel.landmarks), sketch.prior), LAST_ROUNDS)
+    # A linear fit to the sample, the search for a kernel, and then the fit to all rows.
+    posterior = regression.fit(
+        design.sums(sample, Kernel.linear(design.columns)), design.prior(0), FIRST_ROUNDS
+    )
+    spare_inputs = (
+        max_inputs(len(metadata.actions), metadata.crossed_width, examples.memory_bytes) - design.columns
+    )
+    max_landmarks = min(max_landmarks, spare_inputs, int(math.sqrt(MAX_SUMMING / count)))
+    pilot = kernel_search.search(design, posterior, max_landmarks, np.random.default_rng(seed))
+    if len((kernel := pilot.kernel).landmarks) or len(sample) < count:
+        sums = design.sums(design.sorted_by_head(np.arange(count)), kernel)
+        posterior = regression.fit(
+            sums, design.prior(len(kernel.landmarks), pilot.posterior.prior), LAST_ROUNDS
+        )
+    ageing, levels, shared = np.split(posterior.shared, [1, len(posterior.shared) - metadata.crossed_width])
 
-    (residual, advantage), weights = _left_out(design, kernel, fit), design.weights[sample]
+    # Trees, and then a correction for drift, on the sample's leave-one-out residuals.
+    (residual, advantage), weights = _leave_one_out(design, kernel, posterior), design.weights[sample]
     inputs = tree_inputs(design.heads[sample], design.raw(sample), design.action_raw(sample))
     explained = weights @ (design.target[sample] ** 2 - residual**2) / weights.sum()
     trees = fit_trees(inputs, residual, weights, explained, seed)
-    ageing, levels, shared = np.split(fit.shared, [1, len(fit.shared) - schema.crossed_width])
-    correction = _correction(sketch, residual - predict_trees(trees, inputs) if trees else residual, levels)
+    correction = _correction(pilot, residual - predict_trees(trees, inputs) if trees else residual, levels)
+    metadata.exploration = WIDE if correction else NARROW
 
-    fits, scores = [fit], _on_features(design, kernel, fit.weights)
+    # Weights for the coming period, each (heads, kernel.width + 1) with the intercept last.
+    scores = _on_features(design, kernel, posterior.weights)
     scores[:, -1] += ageing * design.next_ages + levels[0]
     bonus = np.zeros_like(scores)
     if correction:
-        fits.append(correction)
         scores += _on_features(design, kernel, correction.weights)
         scores[:, -1] += levels[design.timeline.levels].mean() - levels[0]
-        # What has changed may now be better where it has not been tried since.
-        bonus += DRIFT_OPTIMISM * _errors(design, kernel, [correction])
-    errors = _errors(design, kernel, fits)
+        # What has changed may have become better where it has not been tried since.
+        bonus += DRIFT_OPTIMISM * _standard_errors(design, kernel, [correction])
+    errors = _standard_errors(design, kernel, [posterior, correction] if correction else [posterior])
     bonus[-1] += NEW_OPTIMISM * errors[-1]
-    both = np.stack([scores + bonus, errors], axis=1)
-    schema.exploration = exploration.WIDE if correction else exploration.NARROW
-    # Only the differences between actions are in doubt, so the average reward stays.
-    usual, deviations = np.average(advantage, weights=weights), _on_features(design, kernel, fit.deviations)
-    deviations[:, -1] += ageing * design.next_ages - usual
-    doubt = doubt_of(
-        np.sqrt(weights) * (advantage - usual), np.sqrt(weights) * (advantage - usual + residual)
-    )
-    # The rivals are compared with `fit` alone, and no action is plainly right where nearly all is noise.
-    alone = not (trees or correction or schema.crossed_width) and explained > softmax.LEAST_EXPLAINED
+    scores_and_errors = np.stack([scores + bonus, errors], axis=1)
+
+    # Predicted rewards shrink only the differences between actions, so the average reward stays.
+    mean_advantage = np.average(advantage, weights=weights)
+    deviations, centred = _on_features(design, kernel, posterior.deviations), advantage - mean_advantage
+    deviations[:, -1] += ageing * design.next_ages - mean_advantage
+    doubt = shrinkage(np.sqrt(weights) * centred, np.sqrt(weights) * (centred + residual))
+
+    # The softmax is compared with the regression alone. Amid much noise, no action is plainly right.
+    try_softmax = not (trees or correction or metadata.crossed_width) and explained > softmax.LEAST_EXPLAINED
     return DenseModel(
-        schema,
+        metadata,
         kernel,
-        weights=both[:, :, :-1],
-        intercepts=both[:, :, -1],
+        weights=scores_and_errors[:, :, :-1],
+        intercepts=scores_and_errors[:, :, -1],
         shared=shared,
         trees=trees,
         unproven=(doubt * deviations + bonus, doubt * shared),
-        rivals=_rivals(design, kernel, residual) if alone else None,
+        softmax_weights=_softmax_weights(design, kernel, residual) if try_softmax else None,
     )
 
 
-def doubt_of(guess: Floats, truth: Floats) -> float:
-    """Return how much of some predictions fails on rows that were left out, from 0 to 1.
-
-    The marginal likelihood assumes normal noise, so it takes a lone click among rare ones for a pattern.
-    """
-    agreement, scatter = float(guess @ truth), float(guess**2 @ truth**2)
-    if agreement <= STANDARD_ERRORS * math.sqrt(scatter):
-        return 1
-    return max(1 - agreement / float(guess @ guess) * (1 - STANDARD_ERRORS**2 * scatter / agreement**2), 0)
-
-
-def _left_out(design: Design, kernel: Kernel, fit: Fit) -> tuple[Floats, Floats]:
-    """Leave out each row of the sample. Return its residual, and what its action adds to its prediction."""
-    residuals, advantages, levels = [], [], slice(1, len(fit.shared) - design.schema.crossed_width)
+def _leave_one_out(design: DesignMatrix, kernel: Kernel, posterior: Posterior) -> tuple[Floats, Floats]:
+    """Return each sampled row's residual, and what its action adds to its prediction, were it left out."""
+    residuals, advantages, levels = [], [], slice(1, len(posterior.shared) - design.metadata.crossed_width)
     for rows, inputs, shared in design.batches(design.sample, kernel):
         heads = design.heads[rows]
-        predicted = fit.predict(heads, inputs) + shared @ fit.shared
-        leverage = fit.leverage(heads, inputs, shared, design.weights[rows])
+        predicted = posterior.predict(heads, inputs) + shared @ posterior.shared
+        leverage = posterior.leverage(heads, inputs, shared, design.weights[rows])
         residuals.append(residual := (design.target[rows] - predicted) / (1 - leverage))
-        common = inputs @ fit.common + shared[:, levels] @ fit.shared[levels]
+        common = inputs @ posterior.common + shared[:, levels] @ posterior.shared[levels]
         advantages.append(predicted - common - leverage * residual)
     return np.concatenate(residuals), np.concatenate(advantages)
 
 
-def _correction(sketch: Sketch, sample_residual: Floats, levels: Floats) -> Fit | None:
-    """Fit what has drifted, from the residuals of the sample's recent rows."""
-    design, rows, by_row = sketch.design, sketch.rows, np.empty(len(sketch.design.target))
+def _correction(pilot: PilotFit, sample_residual: Floats, levels: Floats) -> Posterior | None:
+    """Return a fit to the residuals of the recent rows, if the rewards have drifted."""
+    design, rows, by_row = pilot.design, pilot.rows, np.empty(len(pilot.design.target))
     by_row[design.sample] = sample_residual
-    residual, target, prior = by_row[rows], design.target[rows], _drift_prior(sketch.prior, sketch.inputs)
+    residual, target = by_row[rows], design.target[rows]
+    prior = _drift_prior(pilot.posterior.prior, pilot.inputs)
 
-    def left_out(recent: Mask, wanted: Floats) -> Floats:
-        own_rows, inputs = rows[recent], sketch.inputs[recent]
-        heads, fit = design.heads[own_rows], design.fit(own_rows, inputs, wanted, prior)
-        leverage = fit.leverage(heads, inputs, inputs[:, :0], design.weights[own_rows])
-        return wanted - (wanted - fit.predict(heads, inputs)) / (1 - leverage)
+    def predict_left_out(recent: Mask, residual: Floats) -> Floats:
+        recent_rows, inputs = rows[recent], pilot.inputs[recent]
+        heads, posterior = design.heads[recent_rows], design.fit(recent_rows, inputs, residual, prior)
+        leverage = posterior.leverage(heads, inputs, inputs[:, :0], design.weights[recent_rows])
+        return residual - (residual - posterior.predict(heads, inputs)) / (1 - leverage)
 
-    ago = design.timeline.periods_ago[rows]
-    if (recent := drifted_rows(ago, target - residual, target, np.ones(len(rows), bool), left_out)) is None:
+    timeline, tested = design.timeline, np.ones(len(rows), bool)
+    recent = drifted_rows(timeline.periods_ago[rows], target - residual, target, tested, predict_left_out)
+    if recent is None:
         return None
-    rows, landmarks = rows[recent], len(sketch.kernel.landmarks)
-    inputs = design.context_inputs(design.standardised(rows), sketch.kernel)
-    prior = _drift_prior(design.prior(landmarks, sketch.prior, context_only=True), inputs)
+    rows, landmarks = rows[recent], len(pilot.kernel.landmarks)
+    inputs = design.context_inputs(design.standardised(rows), pilot.kernel)
+    prior = _drift_prior(design.prior(landmarks, pilot.posterior.prior, context_only=True), inputs)
     # A fall is put down to the actions that were taken, so that the others are expected to earn as they did.
-    wanted = residual[recent] + levels[design.timeline.levels[rows]] - levels[design.timeline.levels].mean()
-    return design.fit(rows, inputs, wanted, prior, CORRECTION_ROUNDS)
+    change = residual[recent] + levels[timeline.levels[rows]] - levels[timeline.levels].mean()
+    return design.fit(rows, inputs, change, prior, CORRECTION_ROUNDS)
 
 
 def _drift_prior(prior: Prior, inputs: Matrix) -> Prior:
-    """Weights drift in proportion to their size, so a change in one context casts doubt on the others."""
-    scales = prior.by_weight.reshape(2, -1)
-    context = (inputs[:: len(inputs) // 1000 + 1, 1:] ** 2).mean(axis=0)
-    scales[0, 0] = max(scales[0, 0], scales[0, 1:] @ context)
+    """Return a prior in which weights drift by their size, so one changed context casts doubt on others."""
+    scales = prior.by_weight.reshape(2, -1)  # the deviations, and the common weights
+    mean_squares = (inputs[:: len(inputs) // 1000 + 1, 1:] ** 2).mean(axis=0)
+    scales[0, 0] = max(scales[0, 0], scales[0, 1:] @ mean_squares)
     scales[1, 0] = scales[0, 0] / 100
     blocks = np.repeat([0, 1], inputs.shape[1])
     return Prior(blocks, np.full(2, EXPECTED_DRIFT), np.full(2, EXPECTED_DRIFT), prior.noise, scales.ravel())
 
 
-def _on_features(design: Design, kernel: Kernel, weights: Floats) -> Floats:
-    """Turn rows of weights on the design's inputs into weights on `Kernel.features` and a constant."""
-    linear, nearness, _ = np.split(weights[:, 1:], np.cumsum([len(design.centre), len(kernel.landmarks)]), 1)
-    on_features, constant = kernel.uncentred(nearness, linear)
-    return np.column_stack([on_features, weights[:, 0] - linear @ design.centre + constant])
+def _on_features(design: DesignMatrix, kernel: Kernel, weights: Floats) -> Floats:
+    """Turn rows of weights on `context_inputs` into weights on `Kernel.features`, with the intercept last."""
+    _, on_context, on_kernel = np.split(weights, [1, 1 + design.columns], axis=1)
+    on_features, intercepts = kernel.from_regression(on_kernel, on_context)
+    return np.column_stack([on_features, weights[:, 0] - on_context @ design.centre + intercepts])
 
 
-def _errors(design: Design, kernel: Kernel, fits: Sequence[Fit]) -> Floats:
-    """Fit each head's standard error with the score's features, so that it costs as little to serve."""
+def _standard_errors(design: DesignMatrix, kernel: Kernel, posteriors: Sequence[Posterior]) -> Floats:
+    """Return weights that approximate each head's standard error, so it is as cheap to serve as a score."""
     rows = np.sort(design.sample)[-1 :: -(len(design.sample) // (kernel.width + ERROR_ROWS) or 1)]
     inputs = design.context_inputs(design.standardised(rows), kernel)
-    errors = np.sqrt(sum(fit.variances(inputs) for fit in fits))
-    typical, columns = errors.mean(axis=1), inputs.astype(float)
+    errors = np.sqrt(sum(posterior.variances(inputs) for posterior in posteriors))
+    mean_errors, columns = errors.mean(axis=1), inputs.astype(float)
     gram = columns.T @ columns + 0.1 * np.eye(columns.shape[1])
-    weights = np.linalg.solve(gram, columns.T @ (errors.T - typical)).T
-    weights[:, 0] += typical
+    weights = np.linalg.solve(gram, columns.T @ (errors.T - mean_errors)).T
+    weights[:, 0] += mean_errors
     return _on_features(design, kernel, weights)
 
 
-def _rivals(design: Design, kernel: Kernel, residual: Floats) -> Floats | None:
+def _softmax_weights(design: DesignMatrix, kernel: Kernel, residual: Floats) -> Floats | None:
     newest: Indices = np.argsort(design.sample)[-softmax.MAX_ROWS :]
     rows, residual = design.sample[newest], residual[newest]
-    heads, span, count = design.heads[rows], np.ptp(design.target) or 1, len(design.schema.actions)
+    heads, span, actions = design.heads[rows], np.ptp(design.target) or 1, len(design.metadata.actions)
     paid = (design.target[rows] - design.target.min()) / span
-    if not softmax.could_be(paid, count) or heads.max() != count - 1:
+    if not softmax.may_suit(paid, actions) or heads.max() != actions - 1:
         return None
-    inputs = kernel.whitened(design.standardised(rows))
-    weights = softmax.fit_rivals(inputs, heads, paid, design.weights[rows], paid - residual / span)
-    return None if weights is None else np.column_stack([kernel.unwhiten(weights[:, :-1]), weights[:, -1]])
+    inputs = kernel.softmax_inputs(design.standardised(rows))
+    weights = softmax.fit_softmax(inputs, heads, paid, design.weights[rows], paid - residual / span)
+    return (
+        None if weights is None else np.column_stack([kernel.from_softmax(weights[:, :-1]), weights[:, -1]])
+    )

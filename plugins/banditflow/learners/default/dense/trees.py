@@ -5,8 +5,7 @@ import re
 import lightgbm
 import numpy as np
 
-from banditflow.features.arrays import Floats
-from banditflow.features.dense import Matrix
+from banditflow.features.arrays import Floats, Indices, Matrix
 
 MIN_ROWS = 200
 MAX_TREES = 60
@@ -14,10 +13,15 @@ STANDARD_ERRORS = 2
 WORTHWHILE = 0.03  # of the variance explained already: trees cost more to serve than all the rest
 
 
+def tree_inputs(heads: Indices, raw: Matrix, action_raw: Matrix) -> Matrix:
+    """Return the trees' inputs: the head, which is a category, the context, and the action's features."""
+    return np.hstack([heads[:, None].astype(np.float32), raw, action_raw])
+
+
 def fit_trees(
-    inputs: Matrix, target: Floats, care: Floats, explained: float, seed: int
+    inputs: Matrix, target: Floats, sample_weight: Floats, explained: float, seed: int
 ) -> lightgbm.Booster | None:
-    """As many as help on a held-out quarter; None if they do not clearly help. Column 0 is a category."""
+    """Return as many trees as help on a held-out quarter of the rows, or None if they do not clearly help."""
     if len(target) < MIN_ROWS or target.var() <= max(WORTHWHILE * explained, 0):
         return None
     options = {
@@ -35,27 +39,29 @@ def fit_trees(
         "num_threads": 1,  # no OpenMP pool in a forked worker
         "verbosity": -1,
     }
-    everything = lightgbm.Dataset(inputs, target, weight=care, categorical_feature=[0], params=options)
+    dataset = lightgbm.Dataset(inputs, target, weight=sample_weight, categorical_feature=[0], params=options)
     held = np.random.default_rng(seed).permutation(len(target)) < len(target) // 4
     trial = lightgbm.train(
         options,
-        everything.subset(np.flatnonzero(~held).tolist()),
+        dataset.subset(np.flatnonzero(~held).tolist()),
         MAX_TREES,
-        valid_sets=[everything.subset(np.flatnonzero(held).tolist())],
+        valid_sets=[dataset.subset(np.flatnonzero(held).tolist())],
         callbacks=[lightgbm.early_stopping(8, verbose=False)],
     )
-    gain = care[held] * (target[held] ** 2 - (target[held] - predict_trees(trial, inputs[held])) ** 2)
+    residual = target[held] - predict_trees(trial, inputs[held])
+    gain = sample_weight[held] * (target[held] ** 2 - residual**2)
     if gain.mean() <= max(STANDARD_ERRORS * gain.std() / np.sqrt(len(gain)), WORTHWHILE * explained):
         return None
-    return lightgbm.train(options, everything, trial.best_iteration)
+    return lightgbm.train(options, dataset, trial.best_iteration)
 
 
 def trees_as_text(trees: lightgbm.Booster) -> str:
-    """Without each feature's least and greatest value, which are some row's own and play no part."""
+    """Return LightGBM's text without the features' extremes, which come from single rows and are not used."""
     return re.sub(
         r"(?m)^feature_infos=.*", lambda line: re.sub(r"\[.*?]", "[0:0]", line[0]), trees.model_to_string()
     )
 
 
 def predict_trees(trees: lightgbm.Booster, inputs: Matrix) -> Floats:
+    """Return the trees' prediction for every row of `inputs`."""
     return np.asarray(trees.predict(inputs, num_threads=1))

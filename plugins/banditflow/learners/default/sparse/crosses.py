@@ -1,254 +1,281 @@
 """Every feature of the context times every feature of the action, as a matrix that is never formed.
 
-Pairs of tokens are sparse columns. Numbers and embeddings meet the other side's commonest tokens, and each
-other, through two dense matrices of weights. Embeddings of one length also give their dot product.
+A row of that matrix is a cell: one context with one action. "Left" is the context's side of a product, and
+"right" the action's. Pairs of tokens are sparse columns. Numbers and embeddings meet the other side's
+commonest tokens, and each other, through dense matrices of weights.
 """
 
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from banditflow.features.arrays import Indices
-from banditflow.features.hashed import CONSTANT, GROUPS, OTHER, HashingEncoder
-from banditflow.features.sparse import Groups, Hashes, SparseFeatures, runs, salted
+from banditflow.features.arrays import Indices, batch_slices
+from banditflow.features.hashed import CONSTANT, GROUPS_PER_FIELD, OTHER
+from banditflow.features.sparse import Groups, Hashes, SparseFeatures, joined_ranges, salted
+from banditflow.learners.feature_types import HashingEncoders
 
-MAX_PAIRS = 4_000_000  # that have weights; and as many again in each dense matrix
-PAIRS_AT_ONCE, CELLS_AT_ONCE = 1_000_000, 500_000
+MAX_PAIRS = 4_000_000  # that have weights; and as many weights again in each dense matrix
+BATCH_PAIRS, BATCH_CELLS = 1_000_000, 500_000
 FEW_TOKENS = 300
-SHARED = np.uint32(2**32 - 1)  # stands for any word that both sides have
-Keys = NDArray[np.uint64]
+MATCH = np.uint32(2**32 - 1)  # the token that stands for any word that both sides have
+PairKeys = NDArray[np.uint64]
 Vector = NDArray[np.floating[Any]]
+
+
+class TokenPairs(NamedTuple):
+    """Products of a context's token and an action's token. Every array is (pairs,)."""
+
+    cells: Indices
+    keys: PairKeys
+    values: Vector
+    left_groups: Groups
+    right_groups: Groups
 
 
 @dataclass(frozen=True)
 class Cells:
-    """Contexts, actions, and which of them meet."""
+    """Encoded contexts and actions, and which of them meet."""
 
-    seen: SparseFeatures
+    contexts: SparseFeatures
     actions: SparseFeatures
-    rows: Indices
-    items: Indices
+    rows: Indices  # (cells,) positions in `contexts`
+    items: Indices  # (cells,) positions in `actions`
 
-    @property
-    def sizes(self) -> Indices:
-        return np.asarray(self.seen.counts[self.rows] * self.actions.counts[self.items])
-
-    def pairs(self) -> Iterator[tuple[Indices, Keys, Vector, Groups, Groups]]:
-        """Each pair's cell, key and value, and the groups of its two tokens; some cells at a time."""
-        seen, actions, ends = self.seen, self.actions, self.sizes.cumsum()
-        cuts = ends.searchsorted(np.arange(PAIRS_AT_ONCE, ends[-1], PAIRS_AT_ONCE))
-        for some in np.split(np.arange(len(ends)), cuts):
-            rows = self.rows[some]
-            cells, left = some.repeat(seen.counts[rows]), runs(seen.starts[rows], seen.counts[rows])
-            each = actions.counts[self.items[cells]]
-            right, cells, left = (
-                runs(actions.starts[self.items[cells]], each),
-                cells.repeat(each),
-                left.repeat(each),
-            )
-            values, ours, theirs = (
-                seen.values[left] * actions.values[right],
-                seen.groups[left],
-                actions.groups[right],
-            )
-            yield cells, _paired(seen.keys[left], actions.keys[right]), values, ours, theirs
-            if len(same := np.flatnonzero((seen.hashes[left] == actions.hashes[right]) & (ours != CONSTANT))):
-                ours, theirs = ours[same], theirs[same]
-                yield (
-                    cells[same],
-                    _paired(salted(SHARED, ours), salted(SHARED, theirs)),
-                    values[same],
-                    ours,
-                    theirs,
+    def pairs(self) -> Iterator[TokenPairs]:
+        """Yield the pairs of some cells at a time, and after each batch its matches of equal tokens."""
+        contexts, actions = self.contexts, self.actions
+        ends = (contexts.counts[self.rows] * actions.counts[self.items]).cumsum()
+        cuts = ends.searchsorted(np.arange(BATCH_PAIRS, ends[-1], BATCH_PAIRS))
+        for batch in np.split(np.arange(len(ends)), cuts):
+            rows = self.rows[batch]
+            cells = batch.repeat(contexts.counts[rows])
+            left = joined_ranges(contexts.starts[rows], contexts.counts[rows])
+            repeats = actions.counts[self.items[cells]]
+            right = joined_ranges(actions.starts[self.items[cells]], repeats)
+            cells, left = cells.repeat(repeats), left.repeat(repeats)
+            keys = pair_keys(contexts.keys[left], actions.keys[right])
+            values, groups = contexts.values[left] * actions.values[right], contexts.groups[left]
+            yield (pairs := TokenPairs(cells, keys, values, groups, actions.groups[right]))
+            if len(
+                same := np.flatnonzero(
+                    (contexts.hashes[left] == actions.hashes[right]) & (groups != CONSTANT)
                 )
+            ):
+                left_groups, right_groups = groups[same], pairs.right_groups[same]
+                keys = pair_keys(salted(MATCH, left_groups), salted(MATCH, right_groups))
+                yield TokenPairs(cells[same], keys, values[same], left_groups, right_groups)
 
 
 @dataclass(frozen=True)
-class Columns:
-    """What has weights. Each array is sorted."""
+class Vocabulary:
+    """The keys that have weights. Every array is sorted."""
 
-    pairs: Keys
-    seen: Hashes  # the tokens of contexts that meet the actions' numbers
-    actions: Hashes
+    pairs: PairKeys
+    contexts: Hashes  # the contexts' tokens that meet the actions' dense columns
+    actions: Hashes  # the actions' tokens that meet the contexts' dense columns
 
     @classmethod
-    def of(cls, cells: Cells, reader: HashingEncoder, action_reader: HashingEncoder) -> "Columns":
+    def of(cls, cells: Cells, encoders: HashingEncoders) -> Self:
+        """Return the commonest keys of the training cells."""
+        contexts, actions = cells.contexts, cells.actions
         # An id that one row alone has could only be remembered, not learned from.
-        ids = [OTHER, *(field.group for field in reader.fields if field.kind in ("ids", "categories"))]
-        keys, counts = np.unique(cells.seen.keys[np.isin(cells.seen.groups, ids)], return_counts=True)
-        lone = keys[counts == 1]
-        pairs, counts = _counted(np.concatenate([keys for _, keys, *_ in cells.pairs()]))
-        counts[places_in(lone, (pairs >> 32).astype(np.uint32)) >= 0] = 0
-        seen, uses = _counted(cells.seen.keys.copy())
-        uses[places_in(lone, seen) >= 0] = 0
-        taken = np.bincount(cells.items, minlength=len(cells.actions)).repeat(cells.actions.counts)
-        actions, places = np.unique(cells.actions.keys, return_inverse=True)
-        widths = len(action_reader.column_groups(narrow=True)), len(reader.centre)
-        most = [MAX_PAIRS // width if width else 0 for width in widths]
+        id_groups = [field.group for field in encoders.context.fields if field.kind in ("ids", "categories")]
+        ids, counts = _count_in_place(contexts.keys[np.isin(contexts.groups, [OTHER, *id_groups])])
+        lone_ids = ids[counts == 1]
+        pairs, pair_counts = _count_in_place(np.concatenate([batch.keys for batch in cells.pairs()]))
+        pair_counts[positions_in(lone_ids, (pairs >> 32).astype(np.uint32)) >= 0] = 0
+        left, left_counts = _count_in_place(contexts.keys.copy())
+        left_counts[positions_in(lone_ids, left) >= 0] = 0
+        right, positions = np.unique(actions.keys, return_inverse=True)
+        uses = np.bincount(cells.items, minlength=len(actions)).repeat(actions.counts)
+        widths = len(encoders.action.column_groups(reduced=True)), len(encoders.context.centre)
+        max_left, max_right = (MAX_PAIRS // width if width else 0 for width in widths)
         return cls(
-            _commonest(pairs, counts, MAX_PAIRS),
-            _commonest(seen, uses, most[0]),
-            _commonest(actions, np.bincount(places, taken), most[1]),
+            _commonest(pairs, pair_counts, MAX_PAIRS),
+            _commonest(left, left_counts, max_left),
+            _commonest(right, np.bincount(positions, uses), max_right),
         )
 
 
-class Crosses:
-    """Weights are one vector: those of the pairs, the dot products, and the two dense matrices."""
+class CrossMatrix:
+    """The (cells, weights) matrix of all products. The weights are one vector, in five parts:
+
+    1. the pairs of tokens;
+    2. the dot products of embeddings that have one length;
+    3. (action tokens, context columns);
+    4. (action columns, context columns);
+    5. (context tokens, action columns). An action's long embeddings are reduced in parts 4 and 5.
+    """
 
     def __init__(
-        self, cells: Cells, columns: Columns, reader: HashingEncoder, action_reader: HashingEncoder
+        self, cells: Cells, vocabulary: Vocabulary, encoders: HashingEncoders, *, training: bool
     ) -> None:
-        self._cells, self._columns, self._readers = cells, columns, (reader, action_reader)
-        self._dense, self._narrow = cells.seen.dense, action_reader.narrow(cells.actions.dense)
-        self._seen = _matrix(cells.seen, columns.seen, FEW_TOKENS)
-        self._actions = _matrix(cells.actions, columns.actions, FEW_TOKENS)
-        meeting = reader.meeting(action_reader)
-        self._dots = np.zeros((len(cells.rows), len(meeting)), np.float32)
-        for place, (ours, theirs) in enumerate(meeting):
-            sides = self._dense[:, ours.columns], cells.actions.dense[:, theirs.columns]
-            self._dots[:, place] = self._products(*sides, exact=True) * ours.width**0.5
-        width, narrow = self._dense.shape[1], self._narrow.shape[1]
-        self._shapes = [(len(columns.actions), width), (narrow, width), (len(columns.seen), narrow)]
-        self._ends = np.cumsum(
-            [len(columns.pairs), len(meeting), *(tall * wide for tall, wide in self._shapes)]
+        self._cells, self._vocabulary, self._encoders = cells, vocabulary, encoders
+        self._left_dense, self._right_dense = (
+            cells.contexts.dense,
+            encoders.action.reduced(cells.actions.dense),
         )
-        self._pairs: Any = None
+        self._left_tokens = _token_matrix(cells.contexts, vocabulary.contexts, training)
+        self._right_tokens = _token_matrix(cells.actions, vocabulary.actions, training)
+        embedding_pairs = encoders.embedding_pairs
+        self._dots = np.zeros((len(cells.rows), len(embedding_pairs)), np.float32)
+        for column, (left, right) in enumerate(embedding_pairs):
+            sides = self._left_dense[:, left.columns], cells.actions.dense[:, right.columns]
+            self._dots[:, column] = self._dot_by_cell(*sides, dtype=float) * left.width**0.5
+        left_width, right_width = self._left_dense.shape[1], self._right_dense.shape[1]
+        self._shapes = [
+            (len(vocabulary.actions), left_width),
+            (right_width, left_width),
+            (len(vocabulary.contexts), right_width),
+        ]
+        sizes = [len(vocabulary.pairs), len(embedding_pairs), *(rows * width for rows, width in self._shapes)]
+        self._ends = np.cumsum(sizes)
+        self._pairs: Any = None  # (cells, pairs), in training
 
-    def once(self, weights: Vector) -> Vector:
-        """As `times`, for cells that are scored only once."""
-        scores = self._dense_times(weights)
+    def score(self, weights: Vector) -> Vector:
+        """Return the matrix times `weights`, without building the sparse matrix of pairs."""
+        scores = self._dense_matvec(weights)
         for cells, keys, values, *_ in self._cells.pairs():
-            places = places_in(self._columns.pairs, keys)
-            scores += np.bincount(cells, np.where(places >= 0, weights[places] * values, 0), len(scores))
+            positions = positions_in(self._vocabulary.pairs, keys)
+            scores += np.bincount(
+                cells, np.where(positions >= 0, weights[positions] * values, 0), len(scores)
+            )
         return scores
 
-    def prepare(self) -> NDArray[np.int32]:
-        """For `times` and `back`. Gives each weight's block: one for each two fields that meet."""
-        (reader, action_reader), columns, cells = self._readers, self._columns, self._cells
-        if isinstance(self._seen, _FewRows) or isinstance(self._actions, _FewRows):
-            self._seen, self._actions = (
-                _matrix(cells.seen, columns.seen),
-                _matrix(cells.actions, columns.actions),
-            )
-        ours, theirs = reader.column_groups(narrow=False), action_reader.column_groups(narrow=True)
-        stride = action_reader.groups + len(theirs) + GROUPS
-        blocks, parts = np.zeros(len(columns.pairs), np.int32), []
-        for own, keys, values, left, right in cells.pairs():
-            known = (places := places_in(columns.pairs, keys)) >= 0
-            is_shared = (keys[:1] >> 32 == salted(SHARED, left[:1])).all()
-            blocks[places[known]] = 2 * (left[known].astype(np.int32) * stride + right[known]) + is_shared
-            parts.append((values[known], own[known].astype(np.int32), places[known].astype(np.int32)))
-        values, *where = map(np.concatenate, zip(*parts, strict=True))
-        parts.clear()
-        self._pairs = sparse.csr_array((values, where), shape=(len(cells.rows), len(columns.pairs)))
-        crossed = [
-            ours * stride + _groups(cells.actions, columns.actions)[:, None],
-            ours * stride + theirs[:, None],
-            _groups(cells.seen, columns.seen)[:, None] * stride + theirs,
-        ]
-        dots = 1 + 2 * (stride - 1) + np.zeros(self._dots.shape[1], int)
-        every = np.concatenate([blocks, dots, *(2 * each.ravel() for each in crossed)], dtype=np.int32)
-        used = np.bincount(every) > 0
-        return np.asarray((used.cumsum(dtype=np.int32) - 1)[every])
-
-    def of_rows(self, rows: slice) -> "Crosses":
-        """Once prepared, with one cell for each row."""
-        some, items = copy(self), self._cells.items[rows]
-        some._cells = replace(self._cells, rows=np.arange(len(items)), items=items)
-        some._dense, some._seen, some._dots, some._pairs = (
-            each[rows] for each in (self._dense, self._seen, self._dots, self._pairs)
+    def prepare_for_training(self) -> NDArray[np.int32]:
+        """Build the sparse matrix of pairs. Return each weight's block: one for two groups that meet."""
+        encoders, vocabulary, cells = self._encoders, self._vocabulary, self._cells
+        left, right = (
+            encoders.context.column_groups(reduced=False),
+            encoders.action.column_groups(reduced=True),
         )
-        return some
+        # A block is 2 * (left group * stride + right group), plus 1 for matches and for dot products.
+        stride = encoders.action.group_count + len(right) + GROUPS_PER_FIELD
+        pair_blocks, entries = np.zeros(len(vocabulary.pairs), np.int32), []
+        for pairs in cells.pairs():
+            known = (positions := positions_in(vocabulary.pairs, pairs.keys)) >= 0
+            are_matches = (pairs.keys[:1] >> 32 == salted(MATCH, pairs.left_groups[:1])).all()
+            groups = pairs.left_groups[known].astype(np.int32) * stride + pairs.right_groups[known]
+            pair_blocks[positions[known]] = 2 * groups + are_matches
+            coordinates = pairs.cells[known].astype(np.int32), positions[known].astype(np.int32)
+            entries.append((pairs.values[known], *coordinates))
+        values, *where = map(np.concatenate, zip(*entries, strict=True))
+        entries.clear()
+        self._pairs = sparse.csr_array((values, where), shape=(len(cells.rows), len(vocabulary.pairs)))
+        dense_groups = [
+            left * stride + _token_groups(cells.actions, vocabulary.actions)[:, None],
+            left * stride + right[:, None],
+            _token_groups(cells.contexts, vocabulary.contexts)[:, None] * stride + right,
+        ]
+        dot_blocks = np.full(self._dots.shape[1], 2 * (stride - 1) + 1)
+        dense_blocks = (2 * groups.ravel() for groups in dense_groups)
+        blocks = np.concatenate([pair_blocks, dot_blocks, *dense_blocks], dtype=np.int32)
+        is_used = np.bincount(blocks) > 0
+        return np.asarray((is_used.cumsum(dtype=np.int32) - 1)[blocks])
 
-    def times(self, weights: Vector) -> Vector:
-        return np.asarray(self._pairs @ weights[: self._ends[0]] + self._dense_times(weights))
+    def of_rows(self, rows: slice) -> "CrossMatrix":
+        """Return some rows of a prepared matrix that has one cell for every context."""
+        part, items = copy(self), self._cells.items[rows]
+        part._cells = replace(self._cells, rows=np.arange(len(items)), items=items)
+        part._left_dense, part._left_tokens = self._left_dense[rows], self._left_tokens[rows]
+        part._dots, part._pairs = self._dots[rows], self._pairs[rows]
+        return part
 
-    def back(self, vector: Vector, power: int = 1) -> Vector:
-        """The transpose times a vector. With a `power` of 2, that of the matrix's squares."""
+    def matvec(self, weights: Vector) -> Vector:
+        """Return the prepared matrix times `weights`."""
+        return np.asarray(self._pairs @ weights[: self._ends[0]] + self._dense_matvec(weights))
+
+    def rmatvec(self, vector: Vector, *, squared: bool = False) -> Vector:
+        """Return the prepared matrix's transpose, or that of its `squared` entries, times a vector."""
         items, count = self._cells.items, len(self._cells.items)
 
-        def raised(matrix: Any) -> Any:
-            return matrix if power == 1 else matrix * matrix
+        def entries(matrix: Any) -> Any:
+            return matrix * matrix if squared else matrix
 
-        parts = [raised(self._pairs).T @ vector, vector @ raised(self._dots)]
-        spread = sparse.csc_array((vector, items, np.arange(count + 1)), shape=(len(self._narrow), count))
-        if self._dense.shape[1]:
-            by_item = spread @ raised(self._dense)
-            parts += [raised(self._actions).T @ by_item, raised(self._narrow).T @ by_item]
-        if self._narrow.shape[1]:
-            parts.append((raised(self._seen).T @ spread.T) @ raised(self._narrow))
+        parts = [entries(self._pairs).T @ vector, vector @ entries(self._dots)]
+        by_action = sparse.csc_array(
+            (vector, items, np.arange(count + 1)), shape=(len(self._right_dense), count)
+        )
+        if self._left_dense.shape[1]:
+            sums = by_action @ entries(self._left_dense)
+            parts += [entries(self._right_tokens).T @ sums, entries(self._right_dense).T @ sums]
+        if self._right_dense.shape[1]:
+            parts.append((entries(self._left_tokens).T @ by_action.T) @ entries(self._right_dense))
         return np.concatenate([part.ravel() for part in parts], dtype=np.float32)
 
-    def _dense_times(self, weights: Vector) -> Vector:
-        _, dots, *flat, _ = np.split(weights, self._ends)
-        by_token, by_number, of_seen = map(np.reshape, flat, self._shapes)
-        scores = self._dots @ dots
-        if self._dense.shape[1]:
-            scores += self._products(self._dense, self._actions @ by_token + self._narrow @ by_number)
-        if self._narrow.shape[1]:
-            scores += self._products(self._seen @ of_seen, self._narrow)
+    def _dense_matvec(self, weights: Vector) -> Vector:
+        """Return what parts 2 to 5 of the weights add to each cell."""
+        _, of_dots, *flat, _ = np.split(weights, self._ends)
+        of_right_tokens, of_right_dense, of_left_tokens = map(np.reshape, flat, self._shapes)
+        scores = self._dots @ of_dots
+        if self._left_dense.shape[1]:
+            by_action = self._right_tokens @ of_right_tokens + self._right_dense @ of_right_dense
+            scores += self._dot_by_cell(self._left_dense, by_action)
+        if self._right_dense.shape[1]:
+            scores += self._dot_by_cell(self._left_tokens @ of_left_tokens, self._right_dense)
         return np.asarray(scores)
 
-    def _products(self, by_row: Vector, by_item: Vector, *, exact: bool = False) -> Vector:
-        rows, items, step = self._cells.rows, self._cells.items, CELLS_AT_ONCE // by_row.shape[1] + 1
-        some = (slice(start, start + step) for start in range(0, len(rows), step))
-        kind = float if exact else None
-        return np.concatenate(
-            [np.einsum("ij,ij->i", by_row[rows[each]], by_item[items[each]], dtype=kind) for each in some]
-        )
+    def _dot_by_cell(self, by_context: Vector, by_action: Vector, dtype: Any = None) -> Vector:
+        """Return, for each cell, the dot product of its context's row and its action's row."""
+        rows, items, parts = self._cells.rows, self._cells.items, []
+        for batch in batch_slices(len(rows), BATCH_CELLS // by_context.shape[1] + 1):
+            parts.append(np.einsum("ij,ij->i", by_context[rows[batch]], by_action[items[batch]], dtype=dtype))
+        return np.concatenate(parts)
 
 
-def places_in(known: NDArray[Any], keys: NDArray[Any]) -> Indices:
-    """Of keys in a sorted array; -1 for one that it lacks."""
+def positions_in(known: NDArray[Any], keys: NDArray[Any]) -> Indices:
+    """Return the position of each key in the sorted array `known`, or -1."""
     if not len(known):
         return np.full(len(keys), -1)
-    places = np.minimum(known.searchsorted(keys), len(known) - 1)
-    return np.where(known[places] == keys, places, -1)
+    positions = np.minimum(known.searchsorted(keys), len(known) - 1)
+    return np.where(known[positions] == keys, positions, -1)
 
 
-def _paired(ours: Hashes, theirs: Hashes) -> Keys:
-    return np.asarray(ours.astype(np.uint64) << 32 | theirs, np.uint64)
+def pair_keys(left: Hashes, right: Hashes) -> PairKeys:
+    """Return the keys of pairs of tokens."""
+    return np.asarray(left.astype(np.uint64) << 32 | right, np.uint64)
 
 
-def _counted(keys: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
-    """As np.unique, without a copy: it sorts its argument."""
+def _count_in_place(keys: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
+    """Return the distinct keys and their counts. Unlike np.unique, this sorts its argument and not a copy."""
     keys.sort()
-    firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))[: len(keys)]
     return keys[firsts], np.diff(firsts, append=len(keys))
 
 
-def _commonest(keys: NDArray[Any], counts: NDArray[Any], most: int) -> NDArray[Any]:
+def _commonest(keys: NDArray[Any], counts: NDArray[Any], limit: int) -> NDArray[Any]:
     keys, counts = keys[counts > 0], counts[counts > 0]
-    return keys if len(keys) <= most else keys[np.sort(np.argsort(-counts, kind="stable")[:most])]
+    return keys if len(keys) <= limit else keys[np.sort(np.argsort(-counts, kind="stable")[:limit])]
 
 
-class _FewRows:
-    """Multiplies as a sparse matrix does. Making one of those takes longer than one request's products."""
+class _SmallCsr:
+    """Multiplies as a CSR matrix does. Making one of SciPy's takes longer than one request's products."""
 
-    def __init__(self, values: Vector, places: Indices, starts: Indices) -> None:
-        self._values, self._places, self._starts = values, places, starts
+    def __init__(self, values: Vector, columns: Indices, starts: Indices) -> None:
+        self._values, self._columns, self._starts = values, columns, starts
 
     def __matmul__(self, weights: Vector) -> Vector:
-        # No row is empty, since each has the constant.
-        return np.add.reduceat(self._values[:, None] * weights[self._places], self._starts[:-1])
+        # No row is empty, since all have the constant token.
+        return np.add.reduceat(self._values[:, None] * weights[self._columns], self._starts[:-1])
 
 
-def _matrix(read: SparseFeatures, tokens: Hashes, few: int = 0) -> Any:
+def _token_matrix(rows: SparseFeatures, tokens: Hashes, training: bool) -> Any:
+    """Return the values of these tokens, as (rows, tokens)."""
     if not len(tokens):
-        return np.zeros((len(read), 0), np.float32)
-    places = places_in(tokens, read.keys)
-    entries = read.values * (places >= 0), np.maximum(places, 0), read.starts
-    if len(places) <= few:
-        return _FewRows(*entries)
-    return sparse.csr_array(entries, shape=(len(read), len(tokens)))
+        return np.zeros((len(rows), 0), np.float32)
+    positions = positions_in(tokens, rows.keys)
+    entries = rows.values * (positions >= 0), np.maximum(positions, 0), rows.starts
+    if len(positions) <= FEW_TOKENS and not training:
+        return _SmallCsr(*entries)
+    return sparse.csr_array(entries, shape=(len(rows), len(tokens)))
 
 
-def _groups(read: SparseFeatures, tokens: Hashes) -> Indices:
-    groups, places = np.zeros(len(tokens), np.intp), places_in(tokens, read.keys)
-    groups[places[places >= 0]] = read.groups[places >= 0]
+def _token_groups(rows: SparseFeatures, tokens: Hashes) -> Indices:
+    groups, positions = np.zeros(len(tokens), np.intp), positions_in(tokens, rows.keys)
+    groups[positions[positions >= 0]] = rows.groups[positions >= 0]
     return groups

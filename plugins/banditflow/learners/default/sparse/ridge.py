@@ -1,7 +1,7 @@
-"""A ridge regression with millions of weights, in blocks that each find their own penalty.
+"""A ridge regression with millions of weights, solved by conjugate gradients, with a penalty for each block.
 
-Penalties follow MacKay's rule for the marginal likelihood. It needs each block's effective number of weights,
-which is how much the rows would recover of weights drawn from the prior. So those are fitted too.
+The penalties follow MacKay's update for the marginal likelihood. That needs each block's effective degrees of
+freedom: the trace of the hat matrix, which is estimated with one vector of random signs (Hutchinson).
 """
 
 from copy import copy
@@ -11,102 +11,118 @@ import numpy as np
 from scipy import sparse
 
 from banditflow.features.arrays import Floats, Indices
-from banditflow.learners.default.sparse.crosses import Crosses, Vector
+from banditflow.learners.default.sparse.crosses import CrossMatrix, Vector
 
 FIRST_PENALTY = 10
 PRIOR_WEIGHTS, EXPECTED_PENALTY = 0.5, 100  # a block is taken to have so many more weights, with this penalty
-PENALTIES = 0.05, 1e5
+PENALTY_RANGE = 0.05, 1e5
 ROUNDS, ROUND_STEPS, MAX_STEPS = 8, 10, 100
-STRIDE = 1.6  # the rule moves too little in a round where the rows are few beside the weights
+OVERRELAXATION = 1.6  # the update moves too little in a round where the rows are few beside the weights
 TUNED_ROWS = 100_000
-DRIFT = 0.5  # the prior variance of a correction, against that of the weights
+DRIFT_VARIANCE = 0.5  # the prior variance of a correction, relative to that of the weights
 TOLERANCE = 3e-3
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """The crosses, and after them further sparse columns."""
+class _RidgeInputs:
+    """The design matrix, (rows, weights): the crosses, and after them the columns for time."""
 
-    crosses: Crosses
-    more: sparse.csr_array
+    crosses: CrossMatrix
+    time: sparse.csr_array
 
-    def of_rows(self, rows: slice) -> "Inputs":
-        return Inputs(self.crosses.of_rows(rows), self.more[rows])
+    def of_newest(self, rows: int) -> "_RidgeInputs":
+        return _RidgeInputs(self.crosses.of_rows(slice(-rows, None)), self.time[-rows:])
 
-    def times(self, weights: Vector) -> Vector:
-        width = self.more.shape[1]
-        return np.asarray(self.crosses.times(weights[:-width]) + self.more @ weights[-width:])
+    def matvec(self, weights: Vector) -> Vector:
+        width = self.time.shape[1]
+        return np.asarray(self.crosses.matvec(weights[:-width]) + self.time @ weights[-width:])
 
-    def back(self, vector: Vector, power: int = 1) -> Vector:
-        more = self.more if power == 1 else self.more * self.more
-        return np.concatenate([self.crosses.back(vector, power), more.T @ vector], dtype=np.float32)
+    def rmatvec(self, vector: Vector, *, squared: bool = False) -> Vector:
+        time = self.time * self.time if squared else self.time
+        return np.concatenate(
+            [self.crosses.rmatvec(vector, squared=squared), time.T @ vector], dtype=np.float32
+        )
 
 
 class SparseRidge:
-    def __init__(self, crosses: Crosses, more: sparse.csr_array, more_blocks: Indices, seed: int) -> None:
-        self._crosses, self._random = Inputs(crosses, more), np.random.default_rng(seed)
-        blocks = crosses.prepare()
-        self.blocks = np.concatenate([blocks, blocks.max() + 1 + more_blocks], dtype=np.int32)
+    """`weights` and `blocks` are (weights,), `penalties` is (blocks,), `noise` is the residual variance."""
+
+    def __init__(self, crosses: CrossMatrix, time: sparse.csr_array, time_blocks: Indices, seed: int) -> None:
+        self._inputs, self._random = _RidgeInputs(crosses, time), np.random.default_rng(seed)
+        blocks = crosses.prepare_for_training()
+        self.blocks = np.concatenate([blocks, blocks.max() + 1 + time_blocks], dtype=np.int32)
         self.penalties = np.full(self.blocks.max() + 1, FIRST_PENALTY, np.float32)
         self.weights = np.zeros(len(self.blocks), np.float32)
         self.noise = 1.0
 
-    def of_newest(self, rows: int) -> "SparseRidge":
-        """Return a ridge without weights yet, for what the newest rows show to have drifted."""
+    def correction(self, rows: int) -> "SparseRidge":
+        """Return an unfitted ridge for the residuals of the newest `rows`."""
         other = copy(self)
-        other._crosses, other.weights = self._crosses.of_rows(slice(-rows, None)), np.zeros_like(self.weights)
-        other.penalties = self.penalties / DRIFT
+        other._inputs, other.weights = self._inputs.of_newest(rows), np.zeros_like(self.weights)
+        other.penalties = self.penalties / DRIFT_VARIANCE
         return other
 
-    def tune(self, target: Vector, care: Vector) -> None:
-        """`care` is each row's weight. The newest rows tell the penalties as well as all would."""
-        newest = slice(-TUNED_ROWS, None)
-        crosses, target, care = self._crosses.of_rows(newest), target[newest], care[newest].astype(np.float32)
-        wanted, squares = crosses.back((care * target).astype(np.float32)), crosses.back(care, power=2)
+    def tune(self, target: Vector, sample_weight: Vector) -> None:
+        """Find the penalties and the noise, on the newest rows."""
+        inputs, target = self._inputs.of_newest(TUNED_ROWS), target[-TUNED_ROWS:]
+        sample_weight = sample_weight[-TUNED_ROWS:].astype(np.float32)
+        moments = inputs.rmatvec((sample_weight * target).astype(np.float32))
+        diagonal = inputs.rmatvec(sample_weight, squared=True)
         signs = self._random.choice(np.array([-1, 1], np.float32), len(self.blocks))
-        recovered = np.zeros_like(signs)  # of the signs
+        recovered = np.zeros_like(signs)
         for _ in range(ROUNDS):
-            self._solve(crosses, self.weights, wanted, care, squares, ROUND_STEPS)
-            deviations = self.penalties[self.blocks] ** -0.5
-            fitted, planted = deviations * recovered, crosses.back(care * crosses.times(deviations * signs))
-            self._solve(crosses, fitted, planted, care, squares, ROUND_STEPS)
-            recovered = fitted / deviations
+            self._solve(inputs, self.weights, moments, sample_weight, diagonal, ROUND_STEPS)
+            # Plant random weights of the prior's size, and see how much of them a fit recovers.
+            prior_sizes = self.penalties[self.blocks] ** -0.5
+            planted = inputs.rmatvec(sample_weight * inputs.matvec(prior_sizes * signs))
+            fitted = prior_sizes * recovered
+            self._solve(inputs, fitted, planted, sample_weight, diagonal, ROUND_STEPS)
+            recovered = fitted / prior_sizes
             freedom = np.bincount(self.blocks, signs * recovered).clip(0)
-            left = care @ (target - crosses.times(self.weights)) ** 2
-            self.noise = float((left + 1) / max(np.count_nonzero(care) - freedom.sum(), 1))
-            sizes = np.bincount(self.blocks, self.weights**2) / self.noise
-            penalties = (freedom + PRIOR_WEIGHTS) / (sizes + PRIOR_WEIGHTS / EXPECTED_PENALTY)
-            penalties = self.penalties * (penalties / self.penalties) ** STRIDE
-            self.penalties = penalties.clip(*PENALTIES).astype(np.float32)
+            squared_error = sample_weight @ (target - inputs.matvec(self.weights)) ** 2
+            self.noise = float((squared_error + 1) / max(np.count_nonzero(sample_weight) - freedom.sum(), 1))
+            squared_weights = np.bincount(self.blocks, self.weights**2) / self.noise
+            penalties = (freedom + PRIOR_WEIGHTS) / (squared_weights + PRIOR_WEIGHTS / EXPECTED_PENALTY)
+            penalties = self.penalties * (penalties / self.penalties) ** OVERRELAXATION
+            self.penalties = penalties.clip(*PENALTY_RANGE).astype(np.float32)
 
-    def fit(self, target: Vector, care: Vector) -> Floats:
-        """Gives what it predicts for every row."""
-        crosses, care = self._crosses, care.astype(np.float32)
-        wanted = crosses.back((care * target).astype(np.float32))
-        self._solve(crosses, self.weights, wanted, care, crosses.back(care, power=2), MAX_STEPS)
-        return crosses.times(self.weights).astype(float)
+    def fit(self, target: Vector, sample_weight: Vector) -> Floats:
+        """Fit the weights, starting from the present ones. Return the prediction for every row."""
+        inputs, sample_weight = self._inputs, sample_weight.astype(np.float32)
+        moments = inputs.rmatvec((sample_weight * target).astype(np.float32))
+        diagonal = inputs.rmatvec(sample_weight, squared=True)
+        self._solve(inputs, self.weights, moments, sample_weight, diagonal, MAX_STEPS)
+        return inputs.matvec(self.weights).astype(float)
 
     def _solve(
-        self, crosses: Inputs, weights: Vector, wanted: Vector, care: Vector, squares: Vector, steps: int
+        self,
+        inputs: _RidgeInputs,
+        weights: Vector,
+        moments: Vector,
+        sample_weight: Vector,
+        diagonal: Vector,
+        steps: int,
     ) -> None:
-        """Conjugate gradients on the normal equations, in place, scaled by their diagonal."""
+        """Solve (XᵀWX + penalty) weights = moments in place, preconditioned by the `diagonal` of XᵀWX."""
         penalty = self.penalties[self.blocks]
-        scaling = 1 / (squares + penalty)
+        preconditioner = 1 / (diagonal + penalty)
 
-        def normal(vector: Vector) -> Vector:
-            return crosses.back(care * crosses.times(vector)) + penalty * vector
+        def normal_matvec(vector: Vector) -> Vector:
+            return inputs.rmatvec(sample_weight * inputs.matvec(vector)) + penalty * vector
 
-        rest, enough = wanted - normal(weights), TOLERANCE**2 * (wanted @ (scaling * wanted))
-        direction = scaling * rest
-        size = rest @ direction
+        # SciPy's cg stops by the unpreconditioned residual, in which rare words hardly count.
+        small_enough = TOLERANCE**2 * (moments @ (preconditioner * moments))
+        residual = moments - normal_matvec(weights)
+        direction = preconditioner * residual
+        size = residual @ direction
         for _ in range(steps):
-            if size <= enough:
+            if size <= small_enough:
                 break
-            change = normal(direction)
+            change = normal_matvec(direction)
             step = size / (direction @ change)
             weights += step * direction
-            rest -= step * change
-            scaled = scaling * rest
-            before, size = size, rest @ scaled
-            direction *= size / before
-            direction += scaled
+            residual -= step * change
+            preconditioned = preconditioner * residual
+            previous_size, size = size, residual @ preconditioned
+            direction *= size / previous_size
+            direction += preconditioned

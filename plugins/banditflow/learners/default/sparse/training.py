@@ -1,208 +1,210 @@
-"""Fit the crosses, and the smooth model beside them if it adds something on rows that are held out."""
+"""Fit the sparse model: the ridge, and a dense model beside it if that helps on held-out rows."""
 
 from collections import Counter
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import nnls
 
-from banditflow.features.arrays import Floats, Indices
+from banditflow.features.arrays import Floats, Indices, Mask
 from banditflow.features.dense import Encoder
 from banditflow.features.hashed import CONSTANT, NAME, HashingEncoder
 from banditflow.features.sparse import Hashes, SparseFeatures
-from banditflow.features.types import InferredSchema
-from banditflow.learners.base import Examples
-from banditflow.learners.default.dense import training
-from banditflow.learners.default.dense.design import row_weights
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.default.dense import training as dense_training
 from banditflow.learners.default.dense.model import DenseModel
-from banditflow.learners.default.drift import Mask, Timeline, drifted_rows
+from banditflow.learners.default.drift import Timeline, drifted_rows
 from banditflow.learners.default.exploration import NARROW, STEADY, WIDE
-from banditflow.learners.default.sparse.crosses import Cells, Columns, Crosses, places_in
-from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, plain_contexts, plain_view
+from banditflow.learners.default.reward_model import row_weights, shrinkage
+from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, pair_keys, positions_in
+from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, dense_view
 from banditflow.learners.default.sparse.ridge import SparseRidge
+from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
 from banditflow.learners.items import distinct_taken
 
 PAIR_BYTES, NUMBER_BYTES = 40, 10  # what fitting takes for each pair of tokens, and each number, of a row
 HELD_EVERY, MAX_HELD = 5, 10_000
-MAX_SMOOTH_ACTIONS, MAX_SMOOTH_ROWS, TRIAL_ROWS = 100, 200_000, 20_000
-MAX_FLAGS, FLAGS_IN_FIELD = 128, 32
-SMOOTH_LANDMARKS = 128  # it is fitted twice, and the crosses hold the detail
-LEAST_SHARE = 0.15
+MAX_DENSE_ACTIONS, MAX_DENSE_ROWS, DENSE_TRIAL_ROWS = 100, 200_000, 20_000
+MAX_DENSE_TOKENS, MAX_FIELD_TOKENS = 128, 32
+DENSE_LANDMARKS = 128  # few, since the dense model is fitted twice and the ridge holds the detail
+LEAST_DENSE_SHARE = 0.15
 BATCH_ROWS = 2048
 TIME_SCALE = 0.1  # of the inputs for time, so that base rates are taken to be equal until rows show otherwise
-MAX_REMEMBERED = 1000
+MAX_FIXED_ACTIONS = 1000
 
 
-def rows_that_fit(
-    room: int,
-    seen: InferredSchema,
-    described: InferredSchema,
-    reader: HashingEncoder,
-    action_reader: HashingEncoder,
-) -> int:
-    pairs = np.prod(
-        [each.read(own.sample).counts.mean() for each, own in ((reader, seen), (action_reader, described))]
+def rows_that_fit(memory_bytes: int, schemas: InferredSchemas, encoders: HashingEncoders) -> int:
+    """Return how many examples like the samples of `schemas` can be learned in this much memory."""
+    context, action = encoders.context, encoders.action
+    pairs = (
+        context.encode(schemas.context.sample).counts.mean()
+        * action.encode(schemas.action.sample).counts.mean()
     )
-    numbers = len(reader.centre) + len(action_reader.column_groups(narrow=True))
-    return int(room / max(PAIR_BYTES * (pairs + 1), NUMBER_BYTES * (numbers + reader.numbers)))
+    numbers = len(context.centre) + context.number_count + len(action.column_groups(reduced=True))
+    return int(memory_bytes / max(PAIR_BYTES * (pairs + 1), NUMBER_BYTES * numbers))
 
 
-def train(
-    examples: Examples, reader: HashingEncoder, action_reader: HashingEncoder, seed: int
-) -> SparseModel:
-    count, (names, taken) = len(examples), examples.taken
-    own_names, features, items = distinct_taken(examples)
-    seen = reader.read(examples.contexts.observations)
-    actions = action_reader.read([own or () for own in features], own_names)
-    cells = Cells(seen, actions, np.arange(count), items)
-    columns = Columns.of(cells, reader, action_reader)
-    timeline = Timeline(examples.periods, taken)
-    time_inputs = TIME_SCALE * sparse.vstack(
-        [sparse.csr_array(timeline.shared(rows)) for rows in _batches(np.arange(count))], "csr"
+def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseModel:
+    """Return a model of `examples`."""
+    rows, (names, taken), distinct = np.arange(len(examples)), examples.taken, distinct_taken(examples)
+    contexts = encoders.context.encode(examples.contexts.observations)
+    actions = encoders.action.encode(distinct.rows, distinct.names)
+    cells = Cells(contexts, actions, rows, distinct.positions)
+    vocabulary, timeline = Vocabulary.of(cells, encoders), Timeline(examples.periods, taken)
+    time = TIME_SCALE * sparse.vstack(
+        [sparse.csr_array(timeline.inputs(batch)) for batch in _batches(rows)], "csr"
     )
-    time_blocks = np.minimum(np.arange(time_inputs.shape[1]), 1)  # the age, and the base rates
-    ridge = SparseRidge(Crosses(cells, columns, reader, action_reader), time_inputs, time_blocks, seed)
-
-    care = row_weights(examples)
-    mean = np.average(examples.reward, weights=care)
-    deviation = np.average((examples.reward - mean) ** 2, weights=care) ** 0.5 or 1
+    time_blocks = np.minimum(np.arange(time.shape[1]), 1)  # one for the age, and one for the base rates
+    ridge = SparseRidge(CrossMatrix(cells, vocabulary, encoders, training=True), time, time_blocks, seed)
+    sample_weight = row_weights(examples)
+    mean = np.average(examples.reward, weights=sample_weight)
+    deviation = np.average((examples.reward - mean) ** 2, weights=sample_weight) ** 0.5 or 1
     target = (examples.reward - mean) / deviation
-    held = held_out(count, seed)
-    ridge.tune(target, care * ~held)
 
-    tested, root = np.flatnonzero(held), np.sqrt(care[held])
-    predicted = ridge.fit(target, care * ~held)
-    by_time = time_inputs @ ridge.weights[-len(time_blocks) :]
-    guess, truth = (predicted - by_time)[tested], (target - by_time)[tested]
+    # Fit without the held-out rows, which then measure the ridge and show any drift.
+    held = held_out(len(examples), seed)
+    ridge.tune(target, sample_weight * ~held)
+    predicted = ridge.fit(target, sample_weight * ~held)
+    by_time, root = time @ ridge.weights[-len(time_blocks) :], np.sqrt(sample_weight[held])
+    held_predicted, held_target = (predicted - by_time)[held], (target - by_time)[held]
 
-    def correction(recent: Mask, wanted: Floats) -> Floats:
-        return ridge.of_newest(len(wanted)).fit(wanted, (care * ~held)[recent])
+    def fit_correction(recent: Mask, residual: Floats) -> Floats:
+        return ridge.correction(len(residual)).fit(residual, (sample_weight * ~held)[recent])
 
-    recent = drifted_rows(timeline.periods_ago, predicted, target, held, correction)
-    residual = target - ridge.fit(target, care)
+    # Fit all rows, and correct for the drift.
+    recent = drifted_rows(timeline.periods_ago, predicted, target, held, fit_correction)
+    residual = target - ridge.fit(target, sample_weight)
     if recent is not None:
-        (second := ridge.of_newest(recent.sum())).fit(residual[recent], care[recent])
-        ridge.weights += second.weights
+        correction = ridge.correction(recent.sum())
+        correction.fit(residual[recent], sample_weight[recent])
+        ridge.weights += correction.weights
 
-    flags, shares, smooth = _flags(reader, seen), (1.0, 0.0), None
-    width = len(flags) + len(reader.column_groups(narrow=True))
-    fits = len(names) <= MAX_SMOOTH_ACTIONS and width <= training.most_inputs(
-        len(names), 0, examples.memory_bytes // 2
-    )
-    if fits and width and len(tested) > 1:
-        rows = np.arange(count)[-MAX_SMOOTH_ROWS:]
-        other = _smooth(examples, reader, seen, flags, rows[~held[rows]][-TRIAL_ROWS:], seed)
-        theirs = (
-            other.schema.deviation
-            / deviation
-            * other.score(_plain(examples, reader, seen, flags, tested).contexts)[0][:, 0]
-        )
-        shares = _shares(guess, theirs, truth, care[tested])
-        smooth = _smooth(examples, reader, seen, flags, rows, seed) if shares[1] else None
+    # Blend in a dense model, if a trial of it helps on the held-out rows.
+    dense = _DensePart(examples, encoders.context, contexts, _dense_tokens(encoders.context, contexts), seed)
+    shares, newest = (1.0, 0.0), rows[-MAX_DENSE_ROWS:]
+    if dense.is_feasible and held.sum() > 1:
+        trial = dense.train(newest[~held[newest]][-DENSE_TRIAL_ROWS:])
+        scores = trial.score(dense.examples_of(rows[held]).contexts)[0][:, 0]
+        shares = _blend(held_predicted, trial.metadata.deviation / deviation * scores, held_target, root)
+    dense_model = dense.train(newest) if shares[1] else None
 
-    hashes, places = np.unique(actions.hashes[actions.groups == NAME], return_inverse=True)
-    versions, common = Counter(own_names), np.argsort(-np.bincount(items), kind="stable")[:MAX_REMEMBERED]
-    fixed = [item for item in common.tolist() if features[item] and versions[own_names[item]] == 1]
-    own_worth = places_in(columns.pairs, _keys(seen, actions, NAME))
-    about = SparseMetadata(
+    # The coming period's base rate and ages go into the intercept, and into each known action's intercept.
+    weights = ridge.weights[: -len(time_blocks)].astype(float)
+    ageing, level = TIME_SCALE * ridge.weights[-len(time_blocks) :][:2]
+    *ages, new_age = timeline.next_ages()
+    age_by_name = dict(zip(names, ages, strict=True))
+    extra_ages = np.array([age_by_name[name] for name in distinct.names]) - new_age
+    intercepts = _positions_of_intercepts(vocabulary, cells, NAME)
+    weights[intercepts[intercepts >= 0]] += ageing * extra_ages[intercepts >= 0]
+    if (intercept := _positions_of_intercepts(vocabulary, cells, CONSTANT)[0]) >= 0:
+        weights[intercept] += level + ageing * new_age
+
+    hashes, positions = np.unique(actions.hashes[actions.groups == NAME], return_inverse=True)
+    uses = np.bincount(positions[cells.items], sample_weight).astype(float)
+    commonest = np.argsort(-np.bincount(cells.items), kind="stable")[:MAX_FIXED_ACTIONS].tolist()
+    versions = Counter(distinct.names)
+    fixed = [item for item in commonest if distinct.features[item] and versions[distinct.names[item]] == 1]
+    metadata = SparseMetadata(
         mean=mean,
         deviation=deviation,
         reward_range=(examples.reward.min(), examples.reward.max()),
         shares=shares,
-        trust=1 - training.doubt_of(root * guess, root * truth),
+        trust=1 - shrinkage(root * held_predicted, root * held_target),
         noise=ridge.noise,
-        exploration=WIDE if recent is not None else STEADY if action_reader.fields else NARROW,
-        name_penalty=ridge.penalties[ridge.blocks[own_worth.max()]],
-        remembered=[own_names[item] for item in fixed],
+        exploration=WIDE if recent is not None else STEADY if encoders.action.fields else NARROW,
+        name_penalty=ridge.penalties[ridge.blocks[intercepts.max()]],
+        remembered=[distinct.names[item] for item in fixed],
     )
-    uses, remembered = np.bincount(places[items], care).astype(float), actions.take(np.array(fixed, np.intp))
-    weights, (ageing, level) = (
-        ridge.weights[: -len(time_blocks)].astype(float),
-        TIME_SCALE * ridge.weights[-len(time_blocks) :][:2],
-    )
-    # The coming period's base rate and ages become part of the constant, and of each known action's worth.
-    *ages, new_age = timeline.next_ages()
-    numbers = {name: number for number, name in enumerate(names)}
-    known = own_worth >= 0
-    weights[own_worth[known]] += (
-        ageing * (np.array([ages[numbers[name]] for name in own_names]) - new_age)[known]
-    )
-    constant = places_in(columns.pairs, _keys(seen, actions, CONSTANT))[0]
-    weights[constant] += (constant >= 0) * (level + ageing * new_age)
+    fixed_actions = actions.take(np.array(fixed, np.intp))
     return SparseModel(
-        about, reader, action_reader, columns, weights, hashes, uses, remembered, flags, smooth
+        metadata, encoders, vocabulary, weights, hashes, uses, fixed_actions, dense.tokens, dense_model
     )
 
 
-def held_out(count: int, seed: int) -> NDArray[np.bool_]:
-    """From all over, since a stretch with more rows left out would look like a change in the world."""
+def held_out(count: int, seed: int) -> Mask:
+    """Choose rows from all over, since a stretch with more rows left out would look like a drift."""
     shuffled, held = count - 1 - np.random.default_rng(seed).permutation(count), np.zeros(count, bool)
     held[shuffled[HELD_EVERY - 1 :: HELD_EVERY][:MAX_HELD]] = True
     return held
 
 
-def _keys(seen: SparseFeatures, actions: SparseFeatures, group: int) -> np.ndarray:
-    """Return the keys of the pairs of the context's constant with this group of the actions' tokens."""
-    constant = seen.keys[: seen.counts[0]][seen.groups[: seen.counts[0]] == CONSTANT]
-    return np.asarray(constant.astype(np.uint64) << 32 | actions.keys[actions.groups == group])
+@dataclass(frozen=True)
+class _DensePart:
+    """The examples as the blended dense model sees them."""
+
+    examples: Examples
+    encoder: HashingEncoder
+    contexts: SparseFeatures
+    tokens: Hashes  # those that get a column
+    seed: int
+
+    @property
+    def is_feasible(self) -> bool:
+        """Whether there is anything to see, and a dense model of it fits in time and memory."""
+        width = len(self.tokens) + len(self.encoder.column_groups(reduced=True))
+        actions, memory_bytes = len(self.examples.taken[0]), self.examples.memory_bytes // 2
+        return actions <= MAX_DENSE_ACTIONS and 0 < width <= dense_training.max_inputs(
+            actions, 0, memory_bytes
+        )
+
+    def examples_of(self, rows: Indices) -> Examples:
+        """Return these rows, with the action that was taken as their whole menu."""
+        examples, (names, taken) = self.examples, self.examples.taken
+        menus = [(name,) for name in names]
+        views = [dense_view(self.encoder, self.contexts.take(batch), self.tokens) for batch in _batches(rows)]
+        observations: Any = np.vstack(views)
+        return Examples(
+            Contexts(observations, [menus[number] for number in taken[rows]], [None] * len(rows)),
+            np.zeros_like(rows),
+            examples.probability[rows],
+            examples.reward[rows],
+            row_weights(examples)[rows],
+            examples.memory_bytes // 2,
+            None if examples.periods is None else examples.periods[rows],
+        )
+
+    def train(self, rows: Indices) -> DenseModel:
+        """Return a dense model of these rows. The tokens' columns stay 0 or 1, as categories do."""
+        examples, count = self.examples_of(rows), len(self.tokens)
+        columns = Encoder().extended(examples.contexts.observations).columns
+        unscaled = [column.model_copy(update={"centre": 0, "scale": 1}) for column in columns[:count]]
+        encoder = Encoder(columns=(*unscaled, *columns[count:]), reads_literally=False, reads_merged=True)
+        return dense_training.train(examples, self.seed, encoder, DENSE_LANDMARKS)
 
 
-def _flags(reader: HashingEncoder, seen: SparseFeatures) -> Hashes:
-    """The tokens of fields that have few."""
-    flags = [np.zeros(0, np.uint32)]
-    for field in reader.fields:
+def _dense_tokens(encoder: HashingEncoder, contexts: SparseFeatures) -> Hashes:
+    """Return the tokens of the fields that have few."""
+    tokens = [np.zeros(0, np.uint32)]
+    for field in encoder.fields:
         if field.kind in ("categories", "tags", "ids"):
-            keys, counts = np.unique(seen.keys[seen.groups == field.group], return_counts=True)
-            if len(keys) <= FLAGS_IN_FIELD:
-                flags.append(keys[counts > 1])
-    return np.unique(np.concatenate(flags)[:MAX_FLAGS])
+            keys, counts = np.unique(contexts.keys[contexts.groups == field.group], return_counts=True)
+            if len(keys) <= MAX_FIELD_TOKENS:
+                tokens.append(keys[counts > 1])
+    return np.unique(np.concatenate(tokens)[:MAX_DENSE_TOKENS])
 
 
-def _plain(
-    examples: Examples, reader: HashingEncoder, seen: SparseFeatures, flags: Hashes, rows: Indices
-) -> Examples:
-    """These rows, each with the action that was taken as its whole menu."""
-    names, taken = examples.taken
-    menus = [(name,) for name in names]
-    view = np.vstack([plain_view(reader, seen.take(some), flags) for some in _batches(rows)])
-    contexts = plain_contexts(view, [menus[each] for each in taken[rows]])
-    care = row_weights(examples)[rows]
-    periods = None if examples.periods is None else examples.periods[rows]
-    return Examples(
-        contexts,
-        0 * rows,
-        examples.probability[rows],
-        examples.reward[rows],
-        care,
-        examples.memory_bytes // 2,
-        periods,
-    )
+def _blend(ridge: Floats, dense: Floats, target: Floats, root_weight: Floats) -> tuple[float, float]:
+    """Return the shares of two predictions, by non-negative least squares with a prior of a half each.
+
+    They may add up to more than 1, since one model may explain what the other cannot.
+    """
+    columns = np.column_stack([ridge, dense, target])
+    rows = np.vstack([root_weight[:, None] * (columns - columns.mean(axis=0)), [[1, 0, 0.5], [0, 1, 0.5]]])
+    shares = nnls(rows[:, :2], rows[:, 2])[0]
+    if shares[1] <= LEAST_DENSE_SHARE * shares.sum():
+        return 1, 0
+    ridge_share, dense_share = (shares / min(shares.sum(), 1)).tolist()
+    return ridge_share, dense_share
+
+
+def _positions_of_intercepts(vocabulary: Vocabulary, cells: Cells, group: int) -> Indices:
+    """Return, by action, the weight that pairs its token of `group` with the context's constant token."""
+    first = cells.contexts.take(np.array([0]))
+    keys = pair_keys(first.keys[first.groups == CONSTANT], cells.actions.keys[cells.actions.groups == group])
+    return positions_in(vocabulary.pairs, keys)
 
 
 def _batches(rows: Indices) -> list[Indices]:
     return np.array_split(rows, len(rows) // BATCH_ROWS + 1)
-
-
-def _smooth(
-    examples: Examples, reader: HashingEncoder, seen: SparseFeatures, flags: Hashes, rows: Indices, seed: int
-) -> DenseModel:
-    plain = _plain(examples, reader, seen, flags, rows)
-    encoder = Encoder().extended(plain.contexts.observations)
-    unscaled = [
-        column.model_copy(update={"centre": 0, "scale": 1}) for column in encoder.columns[: len(flags)]
-    ]
-    columns = (*unscaled, *encoder.columns[len(flags) :])
-    encoder = Encoder(columns=columns, reads_literally=False, reads_merged=True)
-    return training.train(plain, seed, encoder, SMOOTH_LANDMARKS)
-
-
-def _shares(ours: Floats, theirs: Floats, target: Floats, care: Floats) -> tuple[float, float]:
-    """They need not add up to 1, since each may explain what the other cannot. Few rows leave them even."""
-    every = np.column_stack([ours, theirs, target])
-    rows = np.vstack([np.sqrt(care)[:, None] * (every - every.mean(axis=0)), [[1, 0, 0.5], [0, 1, 0.5]]])
-    shares = nnls(rows[:, :2], rows[:, 2])[0]
-    if shares[1] <= LEAST_SHARE * shares.sum():
-        return 1, 0
-    first, second = (shares / min(shares.sum(), 1)).tolist()
-    return first, second

@@ -2,47 +2,63 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from decimal import Decimal
 
 # Controls but tab and newline, marks that reorder text, and the surrogates of file names that are not UTF-8.
-_OBEYED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# An id that stands alone, with the flag before it. Ids in paths, in job names and after "id" do not match.
+_MODEL_ID = re.compile(r"(--[a-z-]+ )?(?<![\w/-])(?<!\bid )(model-[0-9a-f]{16})(?![\w/-]|\.\w)")
 _NUMBERED: ContextVar[Callable[[str], str]] = ContextVar("numbered", default=str)
 
 
 def escape_controls(text: object) -> str:
-    """With each such character spelled out, as JSON spells it. So JSON stays JSON."""
-    return _OBEYED.sub(lambda found: f"\\u{ord(found[0]):04x}", str(text))
+    """Spell out control characters as JSON does, so that a terminal ignores them and JSON stays JSON."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", str(text))
+
+
+def with_model_numbers(text: str, numbers: Mapping[str, int]) -> str:
+    """Return the text with each model's number, such as #12, in place of its id.
+
+    After a flag the number is bare, since a shell would take the rest of the line for a comment.
+    """
+
+    def number_for(match: re.Match[str]) -> str:
+        flag, model_id = match.groups()
+        return f"{flag or '#'}{numbers[model_id]}" if model_id in numbers else match[0]
+
+    return _MODEL_ID.sub(number_for, text)
 
 
 def number_models_by(numbered: Callable[[str], str]) -> None:
-    """From now on, in this thread."""
+    """Set the function with which `for_terminal` numbers models in this thread."""
     _NUMBERED.set(numbered)
 
 
 def for_terminal(text: object) -> str:
-    """For a person: harmless, and with each model's number in place of its id."""
+    """Return the text with control characters escaped, and with model numbers in place of ids."""
     return escape_controls(_NUMBERED.get()(str(text)))
 
 
-class _Readable(logging.Formatter):
+class _TerminalFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return for_terminal(super().format(record))
 
 
 def log_to_terminal(form: str = "%(message)s") -> None:
+    """Send all log records to the terminal through `for_terminal`."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Readable(form))
+    handler.setFormatter(_TerminalFormatter(form))
     logging.basicConfig(handlers=[handler], force=True)
 
 
-def format_number(value: float, *, signed: bool = False) -> str:
-    """Write a number with three digits, or with all those before the point, and never with an exponent."""
+def format_number(value: float, *, signed: bool = False, digits: int = 3) -> str:
+    """Write a number with a few digits, or with all those before the point, and never with an exponent."""
     sign = "+" if signed else ""
-    if abs(value) >= 100:
+    if abs(value) >= 10 ** (digits - 1):
         return f"{value:{sign},.0f}"
-    return f"{Decimal(f'{value:z.3g}'):{sign}f}"
+    return f"{Decimal(f'{value:z.{digits}g}'):{sign}f}"
 
 
 def pluralize(count: int, noun: str) -> str:

@@ -37,6 +37,7 @@ class WindowResult:
     """What the run after a window did.
 
     :param sentence: The verdict with its evidence, or why the run ended before the gate.
+    :param headline: The same in a few words.
     :param live_model_id: What is live after the run; None for the uniform policy.
     :param canary: The canary's `model_id` and `share`, if there is one.
     :param verdict: The gate's verdict; None if the run ended before it.
@@ -50,6 +51,7 @@ class WindowResult:
     """
 
     sentence: str
+    headline: str
     live_model_id: str | None
     canary: dict[str, Any] | None
     verdict: str | None = None
@@ -72,7 +74,7 @@ class Simulation(Client):
     """
 
     def __init__(self, config: Config, *, seed: int = 0) -> None:
-        given = config if isinstance(config, Experiment) else Experiment.load(config)
+        experiment = config if isinstance(config, Experiment) else Experiment.load(config)
         folder, cleanup = Path(tempfile.mkdtemp(prefix="banditflow-")).resolve(), ExitStack()
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         self._remove = weakref.finalize(self, _clean_up, cleanup, os.getpid())
@@ -82,10 +84,10 @@ class Simulation(Client):
         self._decided_at: dict[_Key, datetime] = {}
         self._future_rewards: list[tuple[datetime, int, dict[str, Any]]] = []  # a heap, by time of arrival
         self._clock = SetClock(START)
-        self._store = Store(_isolated(given, folder), self._clock)
+        self._store = Store(_isolated(experiment, folder), self._clock)
         self._engine = Engine(self._store)
         cleanup.callback(self._engine.spool.close)
-        self._window = windows_of(given).around(START)
+        self._window = windows_of(experiment).around(START)
         self._joined_until = self._window.start
         self._clock.time, self._is_current = self._time_of_run(), True
 
@@ -232,20 +234,21 @@ class Simulation(Client):
         serving = self._store.ledger.serving() or self._engine.decider.serving
         closes = windows_of(self.experiment).tick_after(self._joined_until) + self.experiment.rewards.delay
         sentence = f"No new window has closed. The next one closes at {show_time(closes)}."
-        return WindowResult(sentence, serving.live, serving.canary_summary)
+        return WindowResult(sentence, "No new window has closed", serving.live, serving.canary_summary)
 
     def _result(self, window: Span, run: scheduled_run.Run) -> WindowResult:
         serving = self._store.ledger.serving() or self._engine.decider.serving
         join = self._store.ledger.state().segments(window)[-1].join
         return WindowResult(
             sentence=self._store.numbered(run.sentence),
+            headline=self._store.numbered(run.headline),
             live_model_id=serving.live,
             canary=serving.canary_summary,
             verdict=run.verdict,
             start=window.start,
             end=window.end,
             rows=join.rows,
-            mean_reward=join.reward_sum / join.rows if join.rows else None,
+            mean_reward=join.mean_reward,
             held_back=dict(join.held_back.items()),
             condition=run.condition.name,
             findings=tuple(run.condition.summary()["findings"]),

@@ -5,7 +5,7 @@ import pytest
 
 from banditflow.evaluation.estimators import Logged, estimate, estimate_within
 from banditflow.evaluation.gate import compare, compare_blocks
-from banditflow.evaluation.messages import describe
+from banditflow.evaluation.rulings import describe
 from banditflow.evaluation.scores import Block
 from benchmarks import candidates
 from benchmarks.gate import HARM, creep, decided_after, first_looks, promoted
@@ -136,7 +136,7 @@ def test_an_estimate_that_too_few_rows_bear_out_is_not_given():
     logged = many_actions(0, LOGGERS["uniform"], PAYS / 20, rows=500)
     found = compare(logged, greedy(0, 500), np.full((500, 100), 0.01), reward_range=(0, 1), allowance=0.02)
     assert not found.trails
-    assert describe("It", None, found).startswith("It earns between -100.0% and +")
+    assert (describe(found, None).code, found.low) == ("comparison_without_estimate", -1) and found.high > 0
 
 
 def test_a_model_that_is_worse_than_a_logger_with_favourites_does_not_pass():

@@ -11,6 +11,7 @@ from banditflow.steps import deploy, train_plan
 from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, imported, judged, logged, notes, share_right
 from tests.rig import by_sign, decision, hours, learn, reward, run_cycle
+from tests.steps.fields import messages_in
 
 REAL = {
     "clicks": lambda draws, rows: 1.0 * (draws.random(rows) < 0.002),
@@ -56,7 +57,9 @@ def test_outliers_count_as_the_nearest_usual_reward(name, outliers):
     rewards = np.append(usual, outliers)
     tamed = winsorize(rewards, usual_range(rewards))
     assert (tamed.low, tamed.high) == (usual.min(), usual.max())
-    assert tamed.note.startswith(f"{len(outliers)} reward")
+    assert [(message.code, message.values["count"]) for message in tamed.messages] == [
+        ("outliers", len(outliers))
+    ]
 
 
 def taught_range(rig, model):
@@ -124,7 +127,8 @@ def test_outliers_in_training_and_evidence_change_nothing_but_are_said(rig, lear
     assert "-1,000,000" in notes(rig, model) and "-1,000,000" in caplog.text
     evaluation, _ = judged(rig, against_logs=True)
     assert evaluation.verdict == "promote"
-    assert "1 reward far beyond all others (as far as -1,000,000,000)" in evaluation.sentence
+    outliers = messages_in(evaluation)["outliers"]
+    assert (outliers["count"], outliers["furthest"]) == (1, -1e9)
 
 
 def test_an_imported_outlier_is_tamed_unless_outliers_are_kept(rig):

@@ -9,6 +9,7 @@ from banditflow.steps import deploy, evaluate, train_plan
 from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, imported, judged, logged
 from tests.rig import Rig, hours
+from tests.steps.fields import messages_in
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
@@ -32,17 +33,17 @@ def test_one_long_menu_pads_no_other_row(tmp_path, learner):
 
 
 def test_without_evidence_the_true_cause_is_named(rig):
-    def cause(**options):
-        return judged(rig, **options)[0].sentence
+    def causes():
+        return list(messages_in(judged(rig, against_logs=True)[0]))
 
     imported(rig, [row | {"action_prob": None} for row in history(-1, 100)], without_probabilities=True)
     fit(rig)
-    assert "--probability P" in cause(against_logs=True) and "split" not in cause(against_logs=True)
+    assert causes() == ["no_probabilities"]
     logged(rig, 0, history(0, 100))
     fit(rig, split=1)
-    assert "since split is 1" in cause(against_logs=True)
+    assert causes() == ["none_held_out"]
     deploy.exclude(rig.store, hours(-1, 1), "bots")
-    assert "not excluded" in cause(against_logs=True)
+    assert causes() == ["no_data"]
 
 
 def test_the_baseline_rule_is_judged_only_where_its_action_is_known(rig):
@@ -51,4 +52,4 @@ def test_the_baseline_rule_is_judged_only_where_its_action_is_known(rig):
     deploy.rollback(rig.store, "baseline", "", "second")
     logged(rig, 1, history(1, 100))
     fit(rig)
-    assert "Send baseline_action" in judged(rig)[0].sentence
+    assert "no_baseline_action" in messages_in(judged(rig)[0])

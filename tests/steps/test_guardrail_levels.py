@@ -7,8 +7,7 @@ import pytest
 
 from banditflow import Learner
 from banditflow.errors import HealthError
-from banditflow.monitoring.guardrail_levels import reference, unmeasured
-from banditflow.monitoring.guardrails import breaches
+from banditflow.monitoring.guardrails import breaches, reference, unmeasured
 from banditflow.steps import deploy, evaluate
 from banditflow.store.ledger import state as ledger_state
 from tests.histories import fit, history, judged, logged
@@ -87,7 +86,7 @@ def test_the_holdout_is_the_reference_where_there_is_one(rig):
     )
     logged(rig, 0, rows)
     fit(rig)
-    level = evaluate.plan(rig.store).lessons.levels["returns"]
+    level = evaluate.plan(rig.store).history.levels["returns"]
     assert (level.reference, level.mean) == pytest.approx((0.2, 0.6))
     assert judged(rig)[1]["guardrails"]["returns"]["limits"]["max_increase"] == 0
     assert [finding.subject for finding in breaches(rig.store, rig.state)] == ["returns"]

@@ -7,12 +7,13 @@ from banditflow import Client
 from banditflow.config.monitor import Guardrail
 from banditflow.errors import ConfigError
 from banditflow.monitoring.guardrails import open_breach
-from banditflow.monitoring.reward_drop import Reward
+from banditflow.monitoring.reward_drop import RewardTotals
 from banditflow.monitoring.status import check_condition
 from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.options import TrainOptions
 from tests.rig import HOUR, START, decision, hours, learn, reward
 from tests.serving.servers import in_thread, logged
+from tests.steps.fields import last_evaluation, messages_in
 
 LIMIT = {"unsubscribed": {"max_increase": 0.1}}
 
@@ -52,9 +53,9 @@ def test_the_client_sends_a_metric_and_a_guardrail_needs_a_limit(rig):
 
 
 def test_a_model_that_wins_clicks_by_driving_people_away_is_rejected(rig):
-    verdict, sentence = cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.01, "b": 0.01, "c": 0.5})
+    verdict, _ = cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.01, "b": 0.01, "c": 0.5})
     assert (verdict, rig.state.serving.shares) == ("reject", {None: 1})
-    assert "surely beyond the rise of 10% allowed" in sentence
+    assert messages_in(last_evaluation(rig))["surely_beyond"]["limit"].values == {"share": 0.1}
 
 
 def test_a_harmless_model_passes_and_a_later_breach_is_an_alarm(rig):
@@ -74,12 +75,12 @@ def test_rows_that_were_joined_without_the_guardrail_prove_nothing(rig):
     evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions()).id)
     deploy.apply(rig.store, evaluation, "a test")
     assert (evaluation.verdict, rig.state.serving.live) == ("not_enough_evidence", None)
-    assert "No row has been joined with the guardrail unsubscribed" in evaluation.sentence
+    assert messages_in(evaluation) == {"unmeasured_not_joined": {"metric": "unsubscribed"}}
 
 
 def alarms(rates, limits, seed):
     counts = np.random.default_rng(seed).binomial(1000, rates).tolist()
-    windows = [Reward(1000, count, count) for count in counts]
+    windows = [RewardTotals(1000, count, count) for count in counts]
     return [bool(open_breach(windows[: n + 1], Guardrail(**limits))) for n in range(len(windows))]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.store.reading import read_rows
 from tests.rig import START, by_sign, decision, hours, learn, reward
+from tests.steps.fields import failure, first_ruling, messages_in
 
 
 def upside_down(observation, action):
@@ -42,7 +42,11 @@ def damage(rig, model_id):
 @pytest.mark.parametrize("learner", ["default", "vw"])
 def test_the_loop_learns(rig, learner):
     rig.configure(learner=learner)
-    assert rig.cycle(0) == ("promote", f"Promote {rig.state.serving.live}. No model is live yet.")
+    assert rig.cycle(0)[0] == "promote"
+    assert (first_ruling(rig).model_id, messages_in(first_ruling(rig))) == (
+        rig.state.serving.live,
+        {"nothing_live": {}},
+    )
     rig.cycle(1), rig.cycle(2)
     first, *_, last = (window["reward"] for window in status(rig.store)["windows"])
     assert first < 0.45 and last > 0.85
@@ -186,7 +190,8 @@ class TestGate:
         old = rig.state.serving.live
         assert rig.cycle(1, events=6000, pay=upside_down)[0] == "not_enough_evidence"
         assert rig.state.serving.canary.share == 0.1
-        assert "Promote the canary" in rig.cycle(2, events=1000, pay=upside_down)[1]
+        rig.cycle(2, events=1000, pay=upside_down)
+        assert first_ruling(rig).action == "promote_canary"
         assert rig.state.serving.live != old
 
     @pytest.mark.slow
@@ -195,16 +200,16 @@ class TestGate:
         rig.cycle(0, events=1000)
         rig.cycle(1, events=6000, pay=upside_down)
         serving = rig.state.serving
-        assert re.match(r"End the canary .*: it trails\.", rig.cycle(2, events=1000)[1])
+        rig.cycle(2, events=1000)
+        assert (first_ruling(rig).action, first_ruling(rig).canary_end) == ("end_canary", "trails")
         assert rig.state.serving.live == serving.live
         again = evaluate.run(rig.store, serving.canary.model_id, asked_for=True)
         assert again.proposal is None
 
     def test_too_little_evidence_says_how_much_is_missing(self, rig):
         rig.configure(gate={"refits": "prove"}).cycle(0, events=20)
-        verdict, sentence = rig.cycle(1, events=20)
-        assert verdict == "not_enough_evidence"
-        assert re.search(r"About [\d,]+ more events would decide", sentence)
+        assert rig.cycle(1, events=20)[0] == "not_enough_evidence"
+        assert first_ruling(rig).messages[0].values["conclusion"].values["events"] > 0
 
     @pytest.mark.slow
     def test_a_canary_waits_for_a_window_served_under_it(self, rig):
@@ -216,9 +221,11 @@ class TestGate:
         started = rig.state.serving
         assert started.canary.share == 0.2
         for hour in (2, 3):
-            assert re.match(r"Keep the canary \S+ on 20%\.", learn(rig.store, hours(hour))[1])
+            learn(rig.store, hours(hour))
+            assert (first_ruling(rig).action, first_ruling(rig).share) == ("keep_canary", 0.2)
         assert rig.state.serving == started
-        assert "is judged once" not in rig.cycle(4)[1]
+        rig.cycle(4)
+        assert "canary_needs_window" not in messages_in(first_ruling(rig))
 
     def test_with_the_gate_off_every_model_is_promoted(self, rig):
         rig.configure(gate=False)
@@ -302,9 +309,14 @@ class TestDeploying:
 class TestHealth:
     def test_a_dead_reward_feed_stops_the_run_and_is_never_learned_unasked(self, rig):
         rig.cycle(0)
-        verdict, sentence = rig.cycle(1, pay=lambda *_: None)
-        assert verdict is None
-        assert "feed looks dead: 0 of 300 decisions (0.0%) got a reward, against 100.0%" in sentence
+        assert rig.cycle(1, pay=lambda *_: None)[0] is None
+        dead = failure(rig, "match_rate")
+        assert (dead.code, dead.values["matched"], dead.values["rows"], dead.values["usual"]) == (
+            "feed_dead",
+            0,
+            300,
+            1,
+        )
         rig.cycle(2)
         assert [span.span for span in fit(rig).learned] == [hours(0), hours(2)]
         rig.join(hours(1), ignore_checks=["match_rate"])
@@ -325,8 +337,9 @@ class TestHealth:
     def test_silence_adds_up_on_low_traffic(self, rig):
         joined_hours(rig, 0)
         joined_hours(rig, 1, 2, events=8, pay=lambda *_: None)
-        with pytest.raises(HealthError, match="0 of 24"):
+        with pytest.raises(HealthError):
             joined_hours(rig, 3, events=8, pay=lambda *_: None)
+        assert failure(rig, "match_rate").values["rows"] == 24
 
     def test_late_rewards(self, rig):
         with pytest.raises(HealthError, match=r"\(100.0%\) came after.*max_late \(50.0%\)"):
@@ -340,5 +353,6 @@ class TestHealth:
         file.write_text(
             "\n".join(json.dumps(line | {"observation": [-line["observation"][0], 0]}) for line in lines)
         )
-        with pytest.raises(HealthError, match="does not reproduce the logged probability"):
+        with pytest.raises(HealthError):
             rig.join(hours(1))
+        assert failure(rig, "probabilities").code == "wrong_probabilities"

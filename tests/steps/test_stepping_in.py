@@ -9,6 +9,7 @@ from banditflow.steps.options import DeployOptions, TrainOptions
 from banditflow.store.ledger.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
 from tests.rig import HOUR, START, Rig, decision, hours, reward
+from tests.steps.fields import first_ruling, messages_in
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
     evaluation = evaluate.run(rig.store, twin.id)
     assert twin.id not in models
     assert (evaluation.verdict, evaluation.proposal) == ("reject", None)
-    assert f"{models[2]}, which was rolled back" in evaluation.sentence
+    assert messages_in(evaluation) == {"barred_same_data": {"model_id": models[2]}}
 
     rig.log("rewards", [reward("2-0", 5, second=2 * 3600)], hour=2)
     rig.join(hours(2))
@@ -46,7 +47,8 @@ def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
 
 def test_after_a_rollback_to_uniform_a_model_must_beat_uniform(rig, models):
     deploy.rollback(rig.store, "uniform", "", "me")
-    assert "against the uniform policy" in rig.cycle(3)[1]
+    rig.cycle(3)
+    assert first_ruling(rig).messages[0].values["rival"] is None
 
 
 def test_a_stored_row_that_cannot_be_read_is_named(rig):

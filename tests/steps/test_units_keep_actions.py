@@ -4,7 +4,6 @@ import random
 
 import pytest
 
-from banditflow.evaluation import messages
 from banditflow.evaluation.outliers import winsorize
 from banditflow.jobs.evaluate.evidence import MIN_UNITS
 from banditflow.jobs.evaluate.judgement import _with_predictors
@@ -15,6 +14,7 @@ from banditflow.store.reading import read_rows
 from banditflow.store.rows import sample_prob
 from tests.histories import fit, history, imported, judged, logged
 from tests.importers.bring import rows_of
+from tests.steps.fields import messages_in
 
 
 def visits(hour, *, sticky, users=100, count=500, first_user=0):
@@ -50,20 +50,20 @@ def test_rows_that_were_split_by_row_are_no_evidence(rig, bring):
     for against_logs in (True, False):
         evaluation, candidate = judged(rig, against_logs=against_logs)
         assert candidate is None
-        assert messages.ALL_UNITS_LEARNED in evaluation.sentence
+        assert "all_units_learned" in messages_in(evaluation)
 
 
 def test_a_few_units_that_keep_their_action_are_no_evidence(rig):
     imported(rig, [row | {"sample_prob": None} for row in visits(0, sticky=True, users=25)])
     fit(rig)
     evaluation, candidate = judged(rig, against_logs=True)
-    assert candidate is None and messages.few_units(MIN_UNITS) in evaluation.sentence
+    assert candidate is None and messages_in(evaluation) == {"few_units": {"least": MIN_UNITS}}
 
 
 def test_units_that_are_drawn_afresh_keep_their_evidence(rig):
     logged(rig, 0, visits(0, sticky=False))
     fit(rig)
-    assert evaluate.plan(rig.store).lessons.units is None
+    assert evaluate.plan(rig.store).history.units is None
     assert judged(rig)[1]["comparison"]["rows"] == 100
 
 

@@ -13,14 +13,17 @@ from typer.testing import CliRunner
 
 from banditflow.cli.commands import app
 from banditflow.errors import ConfigError, HealthError
+from banditflow.evaluation.rulings import Ruling
 from banditflow.monitoring.status import check_condition
 from banditflow.monitoring.summary import monitor_changes, status
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
 from banditflow.storage.session import webhook_address
 from banditflow.store.ledger.records import Evaluation
+from banditflow.times import to_ms
 from tests.rig import HOUR, START, Rig, by_sign, decision, hours, reward
 from tests.serving.servers import free_port, in_thread, metric
+from tests.steps.fields import messages_in
 
 
 def at(rig, hour):
@@ -40,7 +43,7 @@ def joined(rig, hour, **traffic):
     return rig
 
 
-def found(rig):
+def levels(rig):
     return {each.kind: each.level for each in check_condition(rig.store).findings}
 
 
@@ -65,101 +68,93 @@ def live(learned, rig):
 def test_without_traffic_it_waits_and_with_fresh_data_it_is_well(live, tmp_path):
     assert check_condition(Rig(tmp_path / "new").store).name == "waiting"
     assert check_condition(live.store).name == "ok"
-    assert found(at(live, 3)) == {}
-    assert found(at(live, 4)) == {"overdue": "alarm"}
+    assert levels(at(live, 3)) == {}
+    assert levels(at(live, 4)) == {"overdue": "alarm"}
     assert check_condition(live.configure(schedule=None).store).name == "waiting"
 
 
 @pytest.mark.parametrize(
-    ("traffic", "kinds", "said"),
+    ("traffic", "kinds", "code"),
     [
-        (
-            {"pay": lambda *seen: 0.3 * by_sign(*seen)},
-            {"reward_drop"},
-            "Reward has been down since 2025-03-01 02:00",
-        ),
-        (
-            {"sent": lambda seen: [None, seen[1]]},
-            {"reward_drop", "feature_change"},
-            "Feature 0 is missing in 100%",
-        ),
-        ({"sent": lambda seen: [seen[0] * 1000, seen[1]]}, {"feature_change"}, "Feature 0 is about 7"),
-        ({"events": 0}, {"no_decisions"}, "stopped asking"),
-        ({"pay": lambda *_: None}, {"no_rewards"}, "looks dead"),
-        ({"pay": lambda *_: 0}, {"no_rewards"}, "all 300 rewards are 0"),
-        ({"delay": 900}, {"held_back"}, "came after rewards.wait"),
+        ({"pay": lambda *seen: 0.3 * by_sign(*seen)}, {"reward_drop"}, "reward_drop"),
+        ({"sent": lambda seen: [None, seen[1]]}, {"reward_drop", "feature_change"}, "feature_missing"),
+        ({"sent": lambda seen: [seen[0] * 1000, seen[1]]}, {"feature_change"}, "feature_scale"),
+        ({"events": 0}, {"no_decisions"}, "no_decisions"),
+        ({"pay": lambda *_: None}, {"no_rewards"}, "feed_dead"),
+        ({"pay": lambda *_: 0}, {"no_rewards"}, "only_zeros"),
+        ({"delay": 900}, {"held_back"}, "came_late"),
     ],
 )
-def test_a_fault_is_an_alarm_in_its_first_window_and_clears(live, traffic, kinds, said):
+def test_a_fault_is_an_alarm_in_its_first_window_and_clears(live, traffic, kinds, code):
     if traffic.get("events") == 0:
         at(live, 2).join(hours(2))
     else:
         joined(live, 2, **traffic)
     condition = check_condition(live.store)
     assert condition.name == "alarm"
-    assert kinds <= set(found(live))
-    assert said in " ".join(condition.lines())
+    assert kinds <= set(levels(live))
+    assert any(code in messages_in(finding) for finding in condition.findings)
+    assert all(condition.lines())
     assert {each.since for each in condition.findings} == {hours(2).start}
-    assert found(joined(live, 3)) == {}
+    assert levels(joined(live, 3)) == {}
 
 
 def test_an_unused_feature_and_a_lower_base_rate_are_no_finding(live):
-    assert found(joined(live, 2, sent=lambda seen: [seen[0], None])) == {}
+    assert levels(joined(live, 2, sent=lambda seen: [seen[0], None])) == {}
     draws = random.Random(0)
-    assert found(joined(live, 3, pay=lambda *seen: by_sign(*seen) * (draws.random() < 0.6))) == {}
+    assert levels(joined(live, 3, pay=lambda *seen: by_sign(*seen) * (draws.random() < 0.6))) == {}
 
 
 def test_logs_that_were_never_usable_are_an_alarm(rig, tmp_path):
     at(rig, 0).log("decisions", [decision(n) for n in range(30)])
     rig.log("rewards", [reward(1), *(reward(f"other-{n}", second=1) for n in range(30))])
     rig.join(ignore_checks=["unplaced"])
-    assert "30 rewards name no decision" in check_condition(rig.store).lines()[1]
-    assert found(rig) == {"no_rewards": "alarm"}
+    assert messages_in(check_condition(rig.store).findings[0])["cause_rewards_unmatched"] == {"lines": 30}
+    assert levels(rig) == {"no_rewards": "alarm"}
 
     garbled = at(Rig(tmp_path / "garbled"), 0)
     garbled.log("decisions", [decision(n, action="z") for n in range(30)])
     with pytest.raises(HealthError):
         garbled.join()
-    assert found(garbled) == {"held_back": "alarm"}
+    assert levels(garbled) == {"held_back": "alarm"}
 
 
 def test_what_a_person_did_is_a_warning_once_it_has_lasted(live):
     deploy.exclude(live.store, hours(0), "bots")
-    assert found(live) == {"excluded_data": "warning"}
+    assert levels(live) == {"excluded_data": "warning"}
     deploy.exclude(live.store, hours(0), "", undo=True)
     deploy.rollback(live.store, "uniform", "", "someone")
-    assert found(live) == {}
-    assert found(joined(live, 4, events=20))["stalled"] == "warning"
+    assert levels(live) == {}
+    assert levels(joined(live, 4, events=20))["stalled"] == "warning"
     deploy.set_frozen(live.store, True, "sale", "someone")
-    assert "frozen" not in found(live)
-    assert found(joined(live, 7, events=20))["frozen"] == "warning"
+    assert "frozen" not in levels(live)
+    assert levels(joined(live, 7, events=20))["frozen"] == "warning"
 
 
 def test_canaries_that_keep_running_out_are_a_warning(live):
     live.configure(gate={"canary": [0.5], "margin": 0})
     spec = evaluate.plan(live.store)
-    for n, why in enumerate(["it trails", *["this was its last stage"] * 4]):
-        assert found(live) == {}
-        opening = "End the canary #2. It earns +0.1%" if n % 2 else "Its canary ends"  # of earlier releases
-        serving, sentence = live.state.serving, f"{opening}: {why}."
+    for n, end in enumerate(["trails", *["ran_out"] * 4]):
+        assert levels(live) == {}
+        serving = live.state.serving
         ended = Evaluation(
             id=str(n),
             model_id=spec.model_id,
             verdict="not_enough_evidence",
-            sentence=sentence,
+            rulings=[Ruling(action="end_canary", model_id=spec.model_id, canary_end=end)],
             against_revision=serving.revision,
             proposal=serving,
         )
         deploy.apply(live.store, ended, str(n))
-    assert found(live) == {"stalled": "warning"}
+    assert levels(live) == {"stalled": "warning"}
 
 
 def test_a_server_that_is_down_or_behind_is_an_alarm_and_its_metrics_hold_the_condition(live, tmp_path):
-    assert found(live.configure(serving={"url": f"http://127.0.0.1:{free_port()}"})) == {"server": "alarm"}
+    assert levels(live.configure(serving={"url": f"http://127.0.0.1:{free_port()}"})) == {"server": "alarm"}
     behind = Rig(tmp_path / "behind")
     with in_thread(behind.store) as http:
         live.configure(serving={"url": str(http.base_url)})
-        assert "serves revision 0" in check_condition(at(live, 2).store).lines()[1]
+        assert messages_in(check_condition(at(live, 2).store).findings[0])["server_behind"]["served"] == 0
         assert metric(http, "condition") == 1
     with in_thread(at(live, 5).store) as http:
         assert metric(http, "condition") == 3
@@ -238,6 +233,14 @@ def test_an_alarm_freezes_once_so_that_a_persons_word_stands(live):
     assert not live.state.serving.frozen
 
 
+def test_an_alarm_that_an_old_release_answered_is_not_answered_again(live):
+    joined(live.configure(monitor={"on_alarm": "freeze"}), 2, pay=lambda *seen: 0.1 * by_sign(*seen))
+    deploy.set_frozen(live.store, True, "An alarm: reward_drop.", f"alarm/{to_ms(hours(2).end)}")
+    deploy.set_frozen(live.store, False, "", "someone")
+    monitor.run(joined(live, 3, pay=lambda *seen: 0.1 * by_sign(*seen)).store)
+    assert (levels(live)["reward_drop"], live.state.serving.frozen) == ("alarm", False)
+
+
 def test_an_alarm_falls_back_to_the_rule(live):
     with pytest.raises(ConfigError, match="baseline"):
         live.configure(monitor={"on_alarm": "baseline"})
@@ -252,22 +255,22 @@ def test_an_alarm_falls_back_to_the_rule(live):
 def test_a_rollback_is_named_as_the_cause_and_freezes_nothing(live):
     deploy.rollback(live.configure(monitor={"on_alarm": "freeze"}).store, "uniform", "", "someone")
     condition = monitor.run(joined(live, 2).store)
-    assert "Likely cause: a forced deploy or a rollback" in condition.findings[0].sentence
+    assert "drop_by_hand" in messages_in(condition.findings[0])
     assert not live.state.serving.frozen
 
 
 def test_a_lost_feature_stays_an_alarm_while_much_of_the_reward_is_missing(live):
     joined(live, 2, sent=lambda seen: [None, seen[1]])
-    assert found(joined(live, 3, pay=lambda *_: 0.8)) == {"reward_drop": "alarm"}
+    assert levels(joined(live, 3, pay=lambda *_: 0.8)) == {"reward_drop": "alarm"}
 
 
 def test_one_old_pause_hides_no_outage(live):
     at(joined(live, 240), 241).join(hours(241))
-    assert found(live) == {"no_decisions": "alarm"}
+    assert levels(live) == {"no_decisions": "alarm"}
 
 
 def test_a_cost_that_rises_is_a_fall(rig):
     for hour, every in enumerate((30, 30, 5)):
         calls = itertools.count()
         joined(rig, hour, pay=lambda *_, calls=calls, every=every: -int(next(calls) % every == 0))
-    assert found(rig) == {"reward_drop": "alarm"}
+    assert levels(rig) == {"reward_drop": "alarm"}

@@ -5,42 +5,37 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import (
-    ConfigPath,
-    Json,
-    answer,
-    local_runner,
-    open_store,
-)
-from banditflow.cli.control import Check
+from banditflow.cli.common import ConfigPath, Json, answer, local_runner, open_store
+
+CheckFlag = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
 
 
-def status(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
+def status(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:
     """Show whether all is well, what is served and why, and the latest windows."""
-    from banditflow.cli.status_text import standing
+    from banditflow.cli.status_text import describe
     from banditflow.monitoring.status import check_condition
-    from banditflow.monitoring.summary import status as read
+    from banditflow.monitoring.summary import read_summary
 
     condition = check_condition(store := open_store(config))
     try:
-        found = read(store, condition)
+        summary = read_summary(store, condition)
+        content = summary.as_json()
     except Exception:  # the ledger cannot be read, which a script still wants as JSON
         answer(as_json, condition.summary())
         raise
-    state = condition.state or store.ledger.state()
-    answer(as_json, found, *condition.lines(), *standing(found, state, store.clock()))
+    answer(as_json, content, *describe(summary))
     if check and condition.name == "alarm":
         raise typer.Exit(1)
 
 
-def monitor(config: ConfigPath, as_json: Json = False, check: Check = False) -> None:
+def monitor(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:
     """Judge, send an alert for each finding that has opened or cleared, and recover, as the DAG does."""
     from banditflow.monitoring.summary import monitor_changes
     from banditflow.steps import monitor as step
 
     store, runner = local_runner(config)
     condition = step.run(store, runner)
-    answer(as_json, condition.summary() | {"changes": monitor_changes(store, condition)}, *runner.said)
+    answer(as_json, condition.summary() | {"changes": monitor_changes(store, condition)}, *runner.messages)
     if check and condition.name == "alarm":
         raise typer.Exit(1)
 

@@ -1,109 +1,112 @@
-"""What `status` shows below the condition. It keeps to one screen; the JSON has more."""
+"""Write a Summary as the text of `status`. It keeps to one screen; the JSON has more."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from itertools import takewhile
-from typing import Any
 
 from rich.console import RenderableType
 
 from banditflow.cli.charts import figure
 from banditflow.cli.common import console, listing
-from banditflow.evaluation.messages import parts_of
+from banditflow.evaluation.rulings import headline_of
+from banditflow.formatting import pluralize
+from banditflow.messages.message import model_name
+from banditflow.monitoring.summary import Summary
 from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.records import Deployment, spoken
-from banditflow.store.ledger.state import State
-from banditflow.times import Span, show_time
+from banditflow.store.ledger.records import Deployment
+from banditflow.store.ledger.state import Segment, State
+from banditflow.times import show_time
 
-WINDOWS, EVENTS, OF_A_KIND = 4, 5, 2
+WINDOWS, EVENTS, OF_A_KIND = 4, 5, 2  # how many are shown
 _UNITS = {"day": 86400, "hour": 3600, "minute": 60}
 
 
-def standing(found: dict[str, Any], state: State, now: datetime) -> Iterator[RenderableType]:
-    if found["undelivered"]:
-        yield f"Alerts that the webhook has not taken: {found['undelivered']}. The log of `monitor` says why."
-    yield from _served(found, state, now)
-    yield from _data(found, state)
-    if windows := found["windows"][-WINDOWS:]:
-        held = {each["start"] for each in found["held_back"]}
-        rows = [
-            (
-                _minute(each["end"]),
-                f"{each['rows']:,}",
-                f"{each['matched']:,}",
-                figure(each["reward"] or 0),
-                "held back"
-                if each["start"] in held
-                else "excluded" * any(map(_span(each).overlaps, state.excluded)),
-            )
-            for each in windows
-        ]
-        yield from (
-            "",
-            listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3)),
-        )
-    if events := sorted(_events(state, now), key=lambda event: event[0])[-EVENTS:]:
+def describe(summary: Summary) -> Iterator[RenderableType]:
+    """Yield the lines and tables of `status`."""
+    state = summary.state
+    yield from summary.condition.lines()
+    if summary.undelivered:
+        yield f"Alerts that the webhook has not taken: {summary.undelivered}. The log of `monitor` says why."
+    yield from _served(summary)
+    yield from _data(summary)
+    if rows := [_window_row(state, window) for window in summary.windows[-WINDOWS:]]:
+        yield ""
+        yield listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3))
+    if events := sorted(_events(summary), key=lambda event: event[0])[-EVENTS:]:
         lines = [(_minute(at), _cut(state.numbered(what), len(_minute(at)) + 2)) for at, what in events]
-        yield from ("", listing(["When", "What happened"], lines))
+        yield ""
+        yield listing(["When", "What happened"], lines)
 
 
-def _served(found: dict[str, Any], state: State, now: datetime) -> Iterator[str]:
-    serving, newest = state.serving, state.deployments[::-1]
-    yield "{experiment} serves {serving}.".format_map(found)
-    reign = list(takewhile(lambda each: each.serving.live == serving.live, newest))
-    if serving.live in serving.models:
-        # The state keeps only the latest changes.
-        since = "since" if len(reign) < len(newest) or reign[-1].serving.revision <= 1 else "since before"
-        yield f"{serving.live} (id {serving.live}) is live {since} {_when(reign[-1].at, now)}."
-    if freeze := serving.frozen and next((each for each in newest if each.cause == "freeze"), None):
+def _served(summary: Summary) -> Iterator[str]:
+    serving, now = summary.serving, summary.now
+    yield f"{summary.store.experiment.name} serves {serving}."
+    if summary.live_since:
+        yield f"{serving.live} (id {serving.live}) is live since {_when(summary.live_since, now)}."
+    if freeze := summary.state.freeze:
         yield _cut(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_because(freeze.reason)}")
-    for last in list(state.evaluations.values())[-1:]:
+    for last in summary.evaluations[-1:]:
         yield f"Last verdict{f', {_ago(last.at, now)}' if last.at else ''}: {last.sentence}"
-    for approval in approvals.recent(state, now)[-1:]:
+    for approval in summary.approvals[-1:]:
         if approval.ended:
             yield f"Last proposal, {_ago(approval.ended, now)}: {approvals.describe(approval)}"
         else:
             yield f"{approvals.describe(approval)} Answer under Required Actions in Airflow."
-    if found["lift"]:
-        yield found["lift"]["sentence"]
+    if summary.lift:
+        yield summary.lift.sentence
 
 
-def _data(found: dict[str, Any], state: State) -> Iterator[str]:
-    if not found["joined_until"]:
+def _data(summary: Summary) -> Iterator[str]:
+    state = summary.state
+    if not summary.joined_until:
         yield "Nothing is joined yet."
-    elif not found["windows"] or found["joined_until"] > found["windows"][-1]["end"]:
-        yield f"Joined until {_minute(found['joined_until'])}; the latest windows have no decisions."
+    elif not summary.windows or summary.joined_until > summary.windows[-1].end:
+        yield f"Joined until {_minute(summary.joined_until)}; the latest windows have no decisions."
+    imports = [
+        f"{imported.id}, {imported.rows:,} rows of {imported.file}" for imported in state.imports.values()
+    ]
+    yield from _newest("Imported", imports)
     yield from _newest(
-        "Imported", [f"{each.id}, {each.rows:,} rows of {each.file}" for each in state.imports.values()]
+        "Excluded", [f"{exclusion.span}{_because(exclusion.reason)}" for exclusion in state.excluded]
     )
-    yield from _newest("Excluded", [f"{each.span}{_because(each.reason)}" for each in state.excluded])
-    held = [f"{_span(each)}: {', '.join(each['problems'])}" for each in found["held_back"]]
-    yield from _newest("Held back", held)
+    held_back = [f"{window.span}: {', '.join(window.join.held_back)}" for window in summary.held_back]
+    yield from _newest("Held back", held_back)
 
 
-def _events(state: State, now: datetime) -> Iterator[tuple[datetime, str]]:
-    asked = approvals.recent(state, now)
-    yield from ((approval.ended or approval.asked, approvals.describe(approval)) for approval in asked)
-    yield from ((each.at, _change(each)) for each in state.deployments)
+def _window_row(state: State, window: Segment) -> tuple[str, ...]:
+    join, remark = window.join, "excluded" if any(map(window.overlaps, state.excluded)) else ""
+    figures = f"{join.rows:,}", f"{join.matched:,}", figure(join.mean_reward or 0)
+    return _minute(window.end), *figures, "held back" if join.held_back else remark
+
+
+def _events(summary: Summary) -> Iterator[tuple[datetime, str]]:
+    """Yield what has happened, each with its time, in no order."""
+    state = summary.state
+    for approval in summary.approvals:
+        yield approval.ended or approval.asked, approvals.describe(approval)
+    for change in state.deployments:
+        yield change.at, _change(change)
     shown = {change.evaluation_id for change in state.deployments}
-    shown |= {approval.evaluation_id for approval in asked}
-    for verdict in state.evaluations.values():
-        if verdict.at and verdict.id not in shown and verdict.verdict != "already_live":
-            yield verdict.at, "Not applied: " * bool(verdict.proposal) + parts_of(verdict.sentence)[0]
-    yield from ((each.at, f"Exclude {each.span}{_by(each.by)}") for each in state.excluded if each.at)
-    made = {job.output for job in state.jobs.values() if job.outcome == "succeeded"}
-    for job in state.jobs.values():
+    shown |= {approval.evaluation_id for approval in summary.approvals}
+    for past in summary.evaluations:
+        if past.at and past.id not in shown and past.verdict != "already_live":
+            yield past.at, f"Not applied: {past.headline}" if past.proposal else past.headline
+    for exclusion in state.excluded:
+        if exclusion.at:
+            yield exclusion.at, f"Exclude {exclusion.span}{_by(exclusion.by)}"
+    finished = {job.output for job in state.jobs.values() if job.outcome == "succeeded"}
+    for job in summary.unfinished_jobs:
         if job.outcome == "running":
             yield job.started, f"Still running: the job for {job.output}"
-        elif job.output not in made:
+        elif job.output not in finished:
             yield job.ended or job.started, f"A job {job.outcome}: {job.error or job.output}"
 
 
 def _change(change: Deployment) -> str:
-    live, why = spoken(change.serving.live), _by(change.by) + _because(change.reason)
+    if change.rulings:
+        return headline_of(change.rulings)
+    live, why = model_name(change.serving.live), _by(change.by) + _because(change.reason)
     return {
-        "gate": parts_of(change.reason)[0],
         "start": f"Start with {live}",
         "force": f"Serve {live} by force{why}",
         "rollback": f"Roll back to {live}{why}",
@@ -118,10 +121,6 @@ def _newest(kind: str, lines: Sequence[str]) -> Iterator[str]:
         yield f"  and {len(lines) - OF_A_KIND:,} before; --json lists them all."
 
 
-def _span(item: dict[str, Any]) -> Span:
-    return Span(start=item["start"], end=item["end"])
-
-
 def _by(actor: Actor | None) -> str:
     return f", by {actor.person}" if actor and actor.person else ""
 
@@ -131,7 +130,7 @@ def _because(reason: str) -> str:
 
 
 def _cut(text: str, taken: int = 0) -> str:
-    """To what is left of one line."""
+    """Shorten the text to one line, of which `taken` columns are in use."""
     line, room = " ".join(text.split()), max(console().width, 80) - taken
     return line if len(line) <= room else f"{line[: room - 3]}..."
 
@@ -147,5 +146,5 @@ def _when(moment: datetime, now: datetime) -> str:
 def _ago(moment: datetime, now: datetime) -> str:
     for unit, seconds in _UNITS.items():
         if (count := int((now - moment).total_seconds() // seconds)) > 0:
-            return f"{count:,} {unit}{'s' * (count != 1)} ago"
+            return f"{pluralize(count, unit)} ago"
     return "just now"

@@ -2,9 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from banditflow.config.section import Section
 from banditflow.times import Duration
@@ -13,7 +11,6 @@ from banditflow.times import Duration
 class Gate(Section):
     enabled: bool = True
     """`gate: false` is short for switching it off, which promotes every new model."""
-    # Left out while it is the default, so that specs keep their ids.
     refits: Literal["trust", "prove"] = "trust"
     """A refit has the live model's settings and code, and more healthy data. With `trust` it goes live unless
     the evidence or a backtest is against it. With `prove` it needs proof, as any other model does."""

@@ -1,10 +1,8 @@
 """The `health` section, and the names of its checks."""
 
-from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 
 from banditflow.config.section import Section, Share
-from banditflow.errors import ConfigError
 
 Check = Literal[
     "malformed", "late", "unplaced", "conflicts", "ambiguous", "match_rate", "probabilities", "missing_logs"
@@ -27,11 +25,3 @@ class Health(Section):
     """The lowest share of decisions with a reward, relative to the windows before."""
     max_wrong_probabilities: Share = 0.05
     """The share of sampled decisions whose probability their model need not reproduce."""
-
-
-def parse_checks(names: Iterable[str], name: str) -> list[Check]:
-    known: dict[str, Check] = {check: check for check in get_args(Check)}
-    try:
-        return [known[each] for each in names]
-    except KeyError as unknown:
-        raise ConfigError(f"{name} has {unknown}: choose from {', '.join(known)}.") from None

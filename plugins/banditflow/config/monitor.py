@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from banditflow.config.section import Section
+from banditflow.config.section import Section, SectionError
+from banditflow.messages.message import Message
 from banditflow.schema import MAX_NAME
 
 MAX_GUARDRAILS = 20
@@ -20,8 +21,10 @@ class MonitorConfig(Section):
 
     @model_validator(mode="after")
     def _holds_no_secret(self) -> Self:
-        if "/" in (self.webhook or ""):  # worded so that the address is not repeated
-            raise ValueError("webhook is an address, which is a secret: give the id of an Airflow connection")
+        if "/" in (self.webhook or ""):
+            raise SectionError(
+                "webhook is an address, which is a secret: give the id of an Airflow connection"
+            )
         return self
 
 
@@ -40,12 +43,12 @@ class Guardrail(Section):
             raise ValueError("give max_increase or max_decrease, such as 0.1 for 10%")
         return self
 
-    def exceeded(self, low: float, high: float) -> str | None:
-        """The limit that all of this range of change lies beyond, in words."""
+    def exceeded(self, low: float, high: float) -> Message | None:
+        """Return the limit that this whole range of relative change lies beyond, if there is one."""
         if self.max_increase is not None and low > self.max_increase:
-            return f"the rise of {self.max_increase:.0%} allowed"
+            return Message.of("rise_allowed", share=self.max_increase)
         if self.max_decrease is not None and high < -self.max_decrease:
-            return f"the fall of {self.max_decrease:.0%} allowed"
+            return Message.of("fall_allowed", share=self.max_decrease)
         return None
 
 

@@ -17,20 +17,20 @@ PRIOR_ROWS = 2
 
 
 def keep_their_action(same: NDArray[np.bool_], probability: Floats) -> bool:
-    """Whether units got their previous action again more often than its probability explains."""
+    """Return whether units got their previous action again more often than its probability explains."""
     ratios = 1 - KEPT_SHARES[:, None] + KEPT_SHARES[:, None] * same / probability
     return bool(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > SURE)
 
 
 def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floats) -> tuple[float, float]:
-    """How much better some rows' own mix of actions predicts them than their probabilities do.
+    """Measure how much better a group's mix of actions predicts its rows than their probabilities do.
 
-    Gives the log e-value, and the log loss that it is a part of. The mix must also beat the `overall` shares
+    Return the log e-value, and the log loss that it is a part of. The mix must also beat the `overall` shares
     of the actions, so that probabilities which are off in every row blame no group of rows.
     """
     counts, prior = np.bincount(actions, minlength=len(overall)), PRIOR_ROWS * overall
     taken = counts > 0
-    own_mix = sum(map(lgamma, counts[taken] + prior[taken])) - sum(map(lgamma, prior[taken]))
-    own_mix += lgamma(PRIOR_ROWS) - lgamma(PRIOR_ROWS + len(actions))
+    group_mix = sum(map(lgamma, counts[taken] + prior[taken])) - sum(map(lgamma, prior[taken]))
+    group_mix += lgamma(PRIOR_ROWS) - lgamma(PRIOR_ROWS + len(actions))
     loss = -max(np.log(probability).sum(), counts[taken] @ np.log(overall[taken]))
-    return float(own_mix + loss), float(loss)
+    return float(group_mix + loss), float(loss)

@@ -45,7 +45,7 @@ class Gain(BaseModel):
 
     @classmethod
     def of(cls, sample: Weighted) -> Self:
-        """Estimate it as the covariance of weight and reward, summed over the places."""
+        """Estimate the gain as the covariance of weight and reward, summed over the places."""
         counts, place = sample.counts, sample.place
         filled = np.bincount(place, counts)
 
@@ -66,21 +66,24 @@ class Gain(BaseModel):
         )
 
     def leads(self, errors: float) -> bool:
-        """A lead that is only rounding, as where all rewards are equal, is none."""
+        """Return whether the gain exceeds so many standard errors, and is more than rounding."""
         return self.value > max(errors * self.error, 1e-9 * self.logged)
 
 
 class Backtest(BaseModel):
+    """A refit's gain over the live model in each of several windows."""
+
     rows: int
     windows: list[Gain]  # oldest first
 
     @property
     def loss(self) -> float:
-        """What the candidate earns less for a decision, in the mean of the windows."""
+        """How much less the candidate earns per decision, averaged over the windows."""
         return -float(np.mean([gain.value for gain in self.windows]))
 
     @property
     def objection(self) -> Objection | None:
+        """Why the refit fails the backtest, or None if it passes."""
         newest = self.windows[-1]
         # Older windows may show a world that has moved on.
         if newest.leads(CLEAR_ERRORS if newest.moved > FAR else LEAD_ERRORS):
@@ -94,7 +97,7 @@ class Backtest(BaseModel):
 
 
 class Earned(NamedTuple):
-    """The rewards of some decisions."""
+    """The total reward of some decisions, with its variance."""
 
     rows: int
     total: float
@@ -102,6 +105,7 @@ class Earned(NamedTuple):
 
     @classmethod
     def pooled(cls, parts: Sequence["Earned"]) -> "Earned":
+        """Return the sum of these parts."""
         return cls(*map(sum, zip(*parts, strict=True)))
 
     @property
@@ -122,7 +126,7 @@ class Fall(BaseModel):
 
     @classmethod
     def between(cls, before: Sequence[Earned], after: Sequence[Earned]) -> Self:
-        """Each has some windows, oldest first. Those before count as far back as they agree with the last."""
+        """Compare two runs of windows, each oldest first. Earlier windows count while they agree."""
         usual = before[-1]
         for window in before[-2::-1]:
             if abs(window.mean - usual.mean) > 2 * np.hypot(window.error, usual.error):
@@ -137,10 +141,11 @@ class Fall(BaseModel):
 
     @property
     def is_clear(self) -> bool:
+        """Whether the fall is both large and beyond chance."""
         return self.size > max(CLEAR_ERRORS * self.error, FALL * abs(self.before))
 
     def is_explained_by(self, gap: Gain) -> bool:
-        """Whether the refit is to blame. `gap` is the replaced model's gain over it, in its first window."""
+        """Return whether the refit is to blame. `gap` is the replaced model's gain over the refit."""
         if gap.moved > FAR:  # the log may well hold too little of the other model's actions to be sure
             unseen = self.size * gap.unsupported / gap.moved
             if gap.value + unseen + BEHIND_ERRORS * gap.error > 0.75 * self.size:

@@ -25,6 +25,7 @@ class Logged:
         return len(self.reward)
 
     def at_chosen(self, matrix: Floats) -> Floats:
+        """Return each row's entry for the action that was taken."""
         return matrix[np.arange(len(self)), self.chosen]
 
 
@@ -37,31 +38,31 @@ class Interval(BaseModel):
 
 
 def estimate(logged: Logged, policy: Floats) -> dict[str, Interval]:
-    """IPS, SNIPS, DM, DR and SNDR. Each value is its formula's, even beyond the range of the rewards."""
+    """Estimate a policy's reward by IPS, SNIPS, DM, DR and SNDR. A value may exceed the rewards' range."""
     return _estimates(_terms(logged, policy), logged.reward.min(), logged.reward.max())
 
 
 def estimate_within(
     blocks: Sequence[tuple[Logged, Floats]], reward_range: tuple[float, float]
 ) -> dict[str, Interval]:
-    """The same over several blocks of rows, and with the values too held to what rewards allow."""
+    """Estimate as `estimate` does over several blocks of rows, with values clipped to the rewards' range."""
     terms = np.hstack([_terms(logged, policy) for logged, policy in blocks])
     lowest, highest = min(reward_range[0], terms[0].min()), max(reward_range[1], terms[0].max())
     return {
-        name: Interval(value=min(max(each.value, lowest), highest), low=each.low, high=each.high)
-        for name, each in _estimates(terms, lowest, highest).items()
+        name: Interval(value=min(max(interval.value, lowest), highest), low=interval.low, high=interval.high)
+        for name, interval in _estimates(terms, lowest, highest).items()
     }
 
 
 def _terms(logged: Logged, policy: Floats) -> Floats:
-    """A row of NaN in `policy` stands for whatever made the log."""
+    """Return the terms of the estimators. A row of NaN in `policy` stands for the logging policy."""
     weight = np.nan_to_num(logged.at_chosen(policy) / logged.probability, nan=1)
     direct, expected = (policy * logged.predicted).sum(axis=1), logged.at_chosen(logged.predicted)
     return np.array([logged.reward, weight, np.where(np.isnan(direct), expected, direct), expected])
 
 
 def _estimates(terms: Floats, lowest: float, highest: float) -> dict[str, Interval]:
-    """The self-normalised ones get their intervals by the delta method."""
+    """Return each estimate with its interval, by the delta method for the self-normalised ones."""
     reward, weight, direct, expected = terms
     normalised = weight / weight.mean() if weight.any() else weight
 
@@ -70,9 +71,11 @@ def _estimates(terms: Floats, lowest: float, highest: float) -> dict[str, Interv
         return np.asarray(mean + normalised * (values - mean))
 
     def interval(values: Floats) -> Interval:
-        mean, reach = float(values.mean()), Z_95 * standard_error(values)
+        mean, half_width = float(values.mean()), Z_95 * _standard_error(values)
         middle = min(max(mean, lowest), highest)
-        return Interval(value=mean, low=max(middle - reach, lowest), high=min(middle + reach, highest))
+        return Interval(
+            value=mean, low=max(middle - half_width, lowest), high=min(middle + half_width, highest)
+        )
 
     return {
         "ips": interval(weight * reward),
@@ -83,5 +86,5 @@ def _estimates(terms: Floats, lowest: float, highest: float) -> dict[str, Interv
     }
 
 
-def standard_error(terms: Floats) -> float:
+def _standard_error(terms: Floats) -> float:
     return float(terms.std(ddof=1) / np.sqrt(len(terms))) if len(terms) > 1 else 0.0

@@ -25,12 +25,11 @@ from banditflow.evaluation.scores import (
 )
 from banditflow.evaluation.variance import variance_of_mean, variance_of_windows
 
-RAN_OUT = "this was its last stage"  # the monitor looks for these words in the ledger
-TRAILS = "it trails"
-THIN = 1000  # rewarded decisions
+THIN = 1000  # traffic is thin while fewer decisions than this are rewarded
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
 _GROWTH = np.geomspace(1.2, 1e9, 400)
 Verdict = Literal["promote", "reject", "not_enough_evidence"]
+CanaryEnd = Literal["trails", "ran_out", "guardrail", "no_stages"]
 Override = Literal["chosen_range", "chosen_split", "chosen_parent", "chosen_data"]
 # What kind of candidate a verdict is on. The first three need no proof, and the others say why it does.
 Basis = Literal[
@@ -67,6 +66,7 @@ class Comparison(BaseModel):
 
     @property
     def trails(self) -> bool:
+        """Whether the candidate is behind by an estimate that can be trusted."""
         return self.difference < 0 and not self.guessed
 
 
@@ -79,7 +79,7 @@ def compare(
     allowance: float,
     counts: Floats | None = None,
 ) -> Comparison:
-    """`reward_range` is the lowest and highest reward seen anywhere, so that it can cover rare ones.
+    """Compare a candidate with the live policy on one block of rows, as `compare_blocks` does.
 
     With `counts`, each row stands for that many equal ones.
     """
@@ -96,6 +96,11 @@ def compare_blocks(
     earlier: Sequence[Block] = (),
     errors: float = STANDARD_ERRORS,
 ) -> Comparison:
+    """Bound the candidate's gain over the live policy, and give the verdict.
+
+    `reward_range` is the lowest and highest reward seen anywhere, so that it covers rare ones. The `earlier`
+    rows tell only how much the gain varies by window. The bounds lie `errors` standard errors out.
+    """
     reward = np.concatenate([block.logged.reward for block in blocks])
     counts = np.concatenate([block.counts for block in blocks])
     rows = int(counts.sum())
@@ -106,24 +111,27 @@ def compare_blocks(
 
     # The margin is a share of this, so neither a lucky row nor a rare large refund may inflate it.
     earned = np.concatenate([np.minimum(block.live_weight, block.cap) for block in blocks]) * reward
-    surely = max(abs(moments(earned, counts)[0]) / height, 1 / (rows + 1))
+    least_value = max(abs(moments(earned, counts)[0]) / height, 1 / (rows + 1))
     between = variance_of_windows(scaled, with_served([_scaled(block, bottom, height) for block in earlier]))
     low = _bound(scores, scores.low, scores.worst, between, -errors)
     high = _bound(scores, scores.high, scores.best, between, errors)
-    passes = low / surely > -allowance
+    passes = low / least_value > -allowance
     verdict: Verdict = "promote" if passes else "reject" if high < 0 else "not_enough_evidence"
 
     # The verdict is settled. The figures keep to what rewards allow, and never understate a possible loss.
-    live, live_doubt = live_value(scaled)
-    value = max(surely, abs(live + bottom / height))
-    floor = -1.0 if bottom == 0 else min(-(live + live_doubt) / value, -allowance)
-    ceiling = float(np.clip((1 - live + live_doubt) / value, 0, 1 if bottom < top <= 0 else np.inf))
-    low, high = np.clip([min(low / surely, low / value), high / value], floor, ceiling).tolist()
-    difference, doubt = scores.estimate()
+    live, live_error = live_value(scaled)
+    value = max(least_value, abs(live + bottom / height))
+    floor = -1.0 if bottom == 0 else min(-(live + live_error) / value, -allowance)
+    ceiling = float(np.clip((1 - live + live_error) / value, 0, 1 if bottom < top <= 0 else np.inf))
+    low, high = np.clip([min(low / least_value, low / value), high / value], floor, ceiling).tolist()
+    difference, error = scores.estimate()
     undecided = verdict == "not_enough_evidence"
-    guessed = undecided and doubt > max(abs(difference), 1e-9)
-    lasting = (
-        bound(scores.low, scores.counts, 1) < -allowance * surely <= 0 < bound(scores.high, scores.counts, -1)
+    guessed = undecided and error > max(abs(difference), 1e-9)
+    needs_canary = (
+        bound(scores.low, scores.counts, 1)
+        < -allowance * least_value
+        <= 0
+        < bound(scores.high, scores.counts, -1)
     )
     variance = moments(reward / height, counts)[1]
     assumed = 0.0 if guessed else difference
@@ -135,29 +143,35 @@ def compare_blocks(
         low=low,
         high=high,
         allowance=allowance,
-        more_events=_more_events(scores, assumed, variance, surely, allowance) if undecided else None,
+        more_events=_more_events(scores, assumed, variance, least_value, allowance) if undecided else None,
         guessed=guessed,
-        needs_canary=undecided and lasting and not guessed,
+        needs_canary=undecided and needs_canary and not guessed,
     )
 
 
 def canary_ends(
-    judged: Comparison, *, stages_left: bool, slates: bool = False, doubted: bool = False
-) -> str | None:
-    """Why an unproved canary is dropped, if it is.
+    comparison: Comparison, *, stages_left: bool, slates: bool = False, doubted: bool = False
+) -> CanaryEnd | None:
+    """Return why an unproved canary is dropped, or None if it goes on.
 
-    On thin traffic it goes on while it is ahead. So it does with slates, for which there is no other proof.
-    A `doubted` one may not trail even by chance.
+    On thin traffic, and with slates, a canary goes on while it is ahead. A `doubted` canary may not trail
+    even by chance.
     """
-    thin = (slates or judged.rewarded < THIN) and judged.verdict != "reject"
-    chance = (judged.high - judged.low) / (2 * STANDARD_ERRORS) if thin and stages_left and not doubted else 0
-    if judged.trails and judged.difference < -chance:
-        return TRAILS
-    return None if stages_left or (thin and judged.difference > 0 and not judged.guessed) else RAN_OUT
+    thin = (slates or comparison.rewarded < THIN) and comparison.verdict != "reject"
+    chance = (
+        (comparison.high - comparison.low) / (2 * STANDARD_ERRORS)
+        if thin and stages_left and not doubted
+        else 0
+    )
+    if comparison.trails and comparison.difference < -chance:
+        return "trails"
+    return (
+        None if stages_left or (thin and comparison.difference > 0 and not comparison.guessed) else "ran_out"
+    )
 
 
 def debt_after(debt: float, promoted: Comparison) -> float:
-    """Promotions share one margin: each is charged what it may have lost, or repays what it surely won."""
+    """Return the debt after a promotion, which is charged its possible loss or repays its sure gain."""
     return max(0.0, debt - promoted.low)
 
 
@@ -168,14 +182,14 @@ def _bound(scores: Scores, terms: Floats, extreme: float, between: float, errors
 
 
 def _scaled(block: Block, bottom: float, height: float) -> Block:
-    """With rewards moved into [0, 1]."""
+    """Return the block with its rewards scaled to [0, 1]."""
     reward = (block.logged.reward - bottom) / height
     predicted = np.clip((block.logged.predicted - bottom) / height, 0, 1)
     return replace(block, logged=replace(block.logged, reward=reward, predicted=predicted))
 
 
 def _more_events(scores: Scores, mean: float, reward_variance: float, value: float, allowance: float) -> int:
-    """The rows at which the bound would reach a verdict if the estimate held, less those in hand."""
+    """Return how many more rows the bound would need for a verdict, if the estimate held."""
     rows, variance = scores.counts.sum(), variance_of_mean(scores.middle, scores.counts, scores.units)
     variance *= max(rows - 1, 1)
     # Only a canary measures the uncredited change, and on half the traffic it does so with this variance.

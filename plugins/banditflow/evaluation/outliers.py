@@ -1,6 +1,6 @@
 """Lone rewards so far beyond all others that they are taken for mistakes. See docs/gate.md.
 
-A step finds them as it plans, in steps/outliers.py. Its job then sees rewards through `tame`.
+A step finds them as it plans, in steps/outliers.py. Its job then sees rewards through `winsorize`.
 """
 
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from banditflow.evaluation.estimators import Floats
+from banditflow.messages.message import Message, text_of
 
 GAP = 20  # rewards within this factor are of like size
 WITNESSES = 20  # fewer other rewards than this say too little of what is usual, and widen the gap
@@ -17,11 +18,16 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Winsorized:
-    """The limits to which some rewards are held, and what that changes."""
+    """The limits to which rewards are clipped. Call it on rewards to clip them."""
 
     low: float
     high: float
-    note: str
+    messages: tuple[Message, ...]
+
+    @property
+    def note(self) -> str:
+        """What was changed, in words."""
+        return text_of(self.messages)
 
     def __call__(self, rewards: Floats) -> Floats:
         return np.clip(rewards, self.low, self.high)
@@ -30,26 +36,22 @@ class Winsorized:
 def winsorize(
     rewards: Floats, usual: Range | None = None, *, cap: float | None = None, known: ArrayLike = ()
 ) -> Winsorized:
-    """Hold rewards to `cap` and to the `usual` range. The limits also cover `known` rewards of other rows."""
+    """Return the limits that clip rewards to `cap` and `usual`. They also cover the `known` rewards."""
     top = np.inf if cap is None else cap
     capped = np.minimum(np.append(rewards, known), top)
-    held = capped.clip(*usual) if usual else capped
-    low, high, beyond = float(held.min()), float(held.max()), (held != capped)[: len(rewards)]
-    notes = []
+    clipped = capped.clip(*usual) if usual else capped
+    low, high, beyond = float(clipped.min()), float(clipped.max()), (clipped != capped)[: len(rewards)]
+    messages = []
     if over := int(((rewards > top) & ~beyond).sum()):
-        notes.append(f"{_rewards(over)} above rewards.cap counted as {top:g}.")
-    if beyond.any():
-        furthest = max(rewards[beyond], key=abs)
-        notes.append(
-            f"{_rewards(int(beyond.sum()))} far beyond all others (as far as {furthest:,.10g}) counted as "
-            f"the nearer of {low:g} and {high:g}, until another of like size comes. "
-            "To count it at once, set rewards.outliers to keep."
-        )
-    return Winsorized(low, high, " ".join(notes))
+        messages.append(Message.of("capped_rewards", count=over, cap=top))
+    if count := int(beyond.sum()):
+        furthest = float(max(rewards[beyond], key=abs))
+        messages.append(Message.of("outliers", count=count, furthest=furthest, low=low, high=high))
+    return Winsorized(low, high, tuple(messages))
 
 
 def usual_range(rewards: Floats, counts: Floats | None = None) -> Range:
-    """The lowest and highest rewards that are no outliers. With `counts`, one stands for that many."""
+    """Return the lowest and highest rewards that are no outliers. `counts` says how often each came."""
     values, places = np.unique(rewards, return_inverse=True)
     largest_first = np.argsort(-np.abs(values), kind="stable")
     values, totals = values[largest_first], np.bincount(places, counts)[largest_first]
@@ -65,9 +67,5 @@ def usual_range(rewards: Floats, counts: Floats | None = None) -> Range:
 
 
 def of_like_size(reward: float, others: Floats) -> NDArray[np.bool_]:
-    """Which of `others` have this reward's sign, and at least 1 / GAP of its size."""
+    """Return which of `others` have this reward's sign, and at least 1 / GAP of its size."""
     return np.asarray(np.sign(reward) * others >= abs(reward) / GAP)
-
-
-def _rewards(count: int) -> str:
-    return "1 reward" if count == 1 else f"{count:,} rewards"

@@ -22,23 +22,24 @@ class Block:
     candidate: Floats
     live: Floats  # NaN in rows where it is whatever made the log, and no more is known of that
     counts: Floats  # each row stands for this many equal ones
-    units: Floats | None = None  # a number for whom each row was for; NaN if that is not known
-    windows: Floats | None = None  # and one for its window
+    units: Floats | None = None  # the number of each row's unit; NaN if it names none
+    windows: Floats | None = None  # the number of each row's window
     learners: Floats | None = None  # how many of the models have learned it; by default, none
     cap: float = CAP  # on any weight
 
     def where(self, rows: NDArray[np.bool_]) -> "Block":
+        """Return the block with only these rows."""
         if rows.all():
             return self
-        fields = {name: each[rows] for name, each in vars(self.logged).items() if each is not None}
-        logged = Logged(**fields)
-        own: dict[str, Any] = {
-            name: each[rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)
-        }
-        return replace(self, logged=logged, **own)
+
+        def arrays_of(holder: object) -> dict[str, Any]:
+            return {name: part[rows] for name, part in vars(holder).items() if isinstance(part, np.ndarray)}
+
+        return replace(self, logged=Logged(**arrays_of(self.logged)), **arrays_of(self))
 
     @property
     def live_weight(self) -> Floats:
+        """The live policy's importance weight in each row."""
         return np.nan_to_num(self.logged.at_chosen(self.live) / self.logged.probability, nan=1)
 
 
@@ -56,12 +57,15 @@ class Scores:
     uncredited: Floats  # the sums of `_sums`, for probability added and for probability taken away
 
     def estimate(self) -> tuple[float, float]:
-        """The whole difference, and how far off its uncredited part may be."""
-        (added, doubt), (taken, more_doubt) = (_worth(sums, self.counts.sum()) for sums in self.uncredited)
+        """Return the whole difference, and how far off its uncredited part may be."""
+        (added, doubt), (taken, more_doubt) = (
+            _corrected_value(sums, self.counts.sum()) for sums in self.uncredited
+        )
         return moments(self.middle, self.counts)[0] + added - taken, doubt + more_doubt
 
 
 def score(blocks: Sequence[Block]) -> Scores:
+    """Score every row: doubly robust if it logged all its probabilities, and otherwise by the one it has."""
     parts, single = [], []
     for block in blocks:
         assert block.logged.served is not None
@@ -85,18 +89,18 @@ def score(blocks: Sequence[Block]) -> Scores:
 
 
 def live_value(blocks: Sequence[Block]) -> tuple[float, float]:
-    """What the live policy earns, however seldom the log took its actions; and how far off that may be."""
+    """Return what the live policy earns, and how far off that may be."""
     sums = []
     for block in blocks:
         logged, expected = block.logged, block.logged.at_chosen(block.logged.predicted)
         direct = (block.live * logged.predicted).sum(axis=1)
         direct = np.where(np.isnan(direct), expected, direct)
         sums.append(_sums(1, direct, block.live_weight, logged.reward, expected, block.counts))
-    return _worth(np.sum(sums, axis=0), sum(block.counts.sum() for block in blocks))
+    return _corrected_value(np.sum(sums, axis=0), sum(block.counts.sum() for block in blocks))
 
 
 def with_served(blocks: Sequence[Block]) -> list[Block]:
-    """With the distributions sampled from, or NaN where they are not known.
+    """Return the blocks with the distributions that were sampled from, or NaN where those are unknown.
 
     Rows that logged one probability give theirs away if every one of them agrees with the live policy, or
     with a uniform choice. A disagreement too rare to show is what the worst-case row stands for.
@@ -132,11 +136,13 @@ def with_served(blocks: Sequence[Block]) -> list[Block]:
 
 
 def bound(terms: Floats, counts: Floats, sign: int) -> float:
+    """Return the lower (`sign` -1) or upper (`sign` 1) confidence bound of the terms' mean."""
     mean, variance = moments(terms, counts)
     return mean + sign * STANDARD_ERRORS * float(np.sqrt(variance / max(counts.sum() - 1, 1)))
 
 
 def moments(terms: Floats, counts: Floats) -> tuple[float, float]:
+    """Return the weighted mean and variance."""
     shares = counts / counts.sum()
     mean = float(shares @ terms)
     return mean, float(shares @ (terms - mean) ** 2)
@@ -176,7 +182,7 @@ def _doubly_robust(block: Block) -> Scores:
 
 
 def _one_probability(blocks: Sequence[Block]) -> Scores:
-    """For rows that logged the chosen action's probability alone.
+    """Score rows that logged only the chosen action's probability.
 
     Nothing tells where the reward model lacks data, so it is not used. Nor can the uncredited change be
     read off each row: it shows as weight that the log holds less of than it should. That weight is
@@ -206,11 +212,11 @@ def _one_probability(blocks: Sequence[Block]) -> Scores:
 
 
 def _units(blocks: Sequence[Block]) -> Floats:
-    return np.concatenate([np.nan * each.counts if each.units is None else each.units for each in blocks])
+    return np.concatenate([np.nan * part.counts if part.units is None else part.units for part in blocks])
 
 
 def _changes(block: Block, least: float) -> Floats:
-    """Each row's weight, the probability it moves, its largest possible weights up and down, and so on."""
+    """Return each row's weight, moved probability, largest weights up and down, reward and count."""
     logged, change = block.logged, block.candidate - block.live
     weight = logged.at_chosen(block.candidate) / logged.probability - block.live_weight
     known = [np.maximum(change, 0).sum(axis=1), change.max(axis=1) / least, -change.min(axis=1) / least]
@@ -227,21 +233,21 @@ def _sums(
     expected: Floats | float,
     counts: Floats,
 ) -> Floats:
-    """Of some probability in each row: how much, what the reward model claims for it, and what it earned."""
+    """Sum up some probability mass: how much it is, the reward predicted for it, and what it earned."""
     surprise = reward - expected
-    terms = mass, claimed, weight**2, weight, *(weight * each for each in (expected, surprise, surprise**2))
+    terms = mass, claimed, weight**2, weight, *(weight * value for value in (expected, surprise, surprise**2))
     return np.array([(counts * term).sum() for term in terms])
 
 
-def _worth(sums: Floats, rows: float) -> tuple[float, float]:
-    """The model's claim, put right by the rows that took those actions; and how far off that may be.
+def _corrected_value(sums: Floats, rows: float) -> tuple[float, float]:
+    """Return the predicted reward, corrected by the rows that took those actions, and its error.
 
-    The claim weighs as much as the rows that it takes to see one reward, so a few without cannot undo it.
+    The prediction weighs as much as the rows that it takes to see one reward, so a few zeros cannot undo it.
     """
     mass, claimed, squared_weights, weight, *weighted = sums.tolist()
     if not squared_weights:
         return claimed / rows, mass / rows
-    expected, surprise, square = (each / weight for each in weighted)
+    expected, surprise, square = (total / weight for total in weighted)
     seen = weight**2 / squared_weights
     trust = seen / (seen + 1 / max(expected, expected + surprise, 1 / rows))
     doubt = STANDARD_ERRORS * (max(square - surprise**2, 0) / seen) ** 0.5 + 1 / (seen + 1)

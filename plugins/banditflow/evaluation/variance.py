@@ -14,19 +14,19 @@ STEP = 30  # how many times the rest of the variation one lasting change must ex
 
 
 def variance_of_mean(terms: Floats, counts: Floats, units: Floats) -> float:
-    """By leaving out one unit at a time, and never less than that of independent rows."""
+    """Return the jackknife variance over units, or that of independent rows if that is larger."""
     rows, (mean, variance) = counts.sum(), moments(terms, counts)
     independent, named = variance / max(rows - 1, 1), ~np.isnan(units)
     if not named.any():
         return float(independent)
     unit = np.unique(units[named], return_inverse=True)[1]
-    residuals, sizes = (np.bincount(unit, each[named]) for each in (counts * (terms - mean), counts))
-    strangers = counts[~named] @ (terms[~named] - mean) ** 2 / rows**2
-    return float(max(independent, ((residuals / np.maximum(rows - sizes, 1)) ** 2).sum() + strangers))
+    residuals, sizes = (np.bincount(unit, values[named]) for values in (counts * (terms - mean), counts))
+    unnamed = counts[~named] @ (terms[~named] - mean) ** 2 / rows**2
+    return float(max(independent, ((residuals / np.maximum(rows - sizes, 1)) ** 2).sum() + unnamed))
 
 
 def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> float:
-    """What a gain that varies by window adds. The earlier rows tell only how much it varies."""
+    """Return the variance that a gain which differs by window adds. Earlier rows only help to size it."""
     windows = _by_window([*earlier, *evidence])
     if len(windows) < MIN_WINDOWS:
         return 0
@@ -38,12 +38,12 @@ def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> 
 
 
 def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
-    found: dict[float, list[Block]] = {}
+    by_window: dict[float, list[Block]] = {}
     for block in blocks:
         if block.windows is not None:
             for window in np.unique(block.windows[~np.isnan(block.windows)]):
-                found.setdefault(window, []).append(block.where(block.windows == window))
-    return [found[window] for window in sorted(found)]
+                by_window.setdefault(window, []).append(block.where(block.windows == window))
+    return [by_window[window] for window in sorted(by_window)]
 
 
 def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
@@ -55,9 +55,10 @@ def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
 
 
 def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
-    """DerSimonian and Laird's estimate. A drift is left out, or it would hold back the next model.
+    """Return DerSimonian and Laird's variance between windows.
 
-    So is the lead that a model has on the windows that it learned.
+    It leaves out one lasting step, and a model's lead on the windows that it learned. Either would hold back
+    the next model.
     """
 
     def spread(groups: NDArray[Any]) -> tuple[float, float, int]:

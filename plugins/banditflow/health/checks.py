@@ -1,4 +1,4 @@
-"""Checks that keep bad data from being learned. Each finding gives its figure and its limit."""
+"""Run the health checks on a new join. A check that fails keeps the window from being learned."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from banditflow.health.earlier_decisions import traced
 from banditflow.health.probabilities import check_probabilities
 from banditflow.jobs.join.amounts import read_amounts
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
+from banditflow.messages.message import Message
 from banditflow.monitoring.window_stats import Sample
 from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join, WindowStats
@@ -25,18 +26,21 @@ MIN_WITNESSES = 5
 
 
 class Checked(NamedTuple):
-    problems: dict[Check, str]
+    """The failed checks of a join, and the statistics that were measured on the way."""
+
+    problems: dict[Check, list[Message]]
     watch: WindowStats | None
     lateness: dict[str, Lateness]
 
 
 def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest) -> Checked:
+    """Run every health check on a join's output."""
     experiment, window = store.experiment, spec.window
     sample = Sample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
     watch = sample.watch() if result.rows else None
     as_joined = read_amounts(store.root, manifest)
     amounts = traced(store, state, spec, as_joined)
-    findings: dict[Check, str | None] = {
+    problems: dict[Check, list[Message]] = {
         "malformed": _unread(spec)
         or _malformed(store, result, manifest)
         or lost_rewards.malformed(experiment, result, as_joined),
@@ -48,61 +52,51 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
         or _only_zeros(store, state, window, result),
     }
     try:
-        findings["probabilities"] = check_probabilities(store, state, sample) if result.rows else None
-    except DataError as error:  # a finding can be overridden; an error would block this window for good
-        findings["probabilities"] = f"The logged probabilities cannot be checked: {error}"
-    problems = {check: finding for check, finding in findings.items() if finding}
-    return Checked(problems, watch, lost_rewards.lateness(spec, amounts))
+        problems["probabilities"] = check_probabilities(store, state, sample) if result.rows else []
+    except DataError as error:  # a person can ignore a check, but an error would block this window for good
+        problems["probabilities"] = [Message.of("unchecked_probabilities", error=str(error))]
+    failed = {check: messages for check, messages in problems.items() if messages}
+    return Checked(failed, watch, lost_rewards.lateness(spec, amounts))
 
 
-def _unread(spec: JoinSpec) -> str | None:
-    """No share can be put on lines that nobody can count."""
+def _unread(spec: JoinSpec) -> list[Message]:
+    """Fail if a file cannot be read whole, since nobody can count its lines."""
     if not (files := [file for file in spec.files if file.unread]):
-        return None
-    more = f", and {len(files) - 1:,} more files cannot be read whole" * (len(files) > 1)
-    return f"{files[0].name} {files[0].unread}{more}, so any number of lines may be missing."
+        return []
+    code = "unread_files" if files[1:] else "unread_file"
+    return [Message.of(code, file=files[0].name, fault=files[0].unread, others=len(files) - 1)]
 
 
-def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> str | None:
-    """A line with a readable time counts in its own window; one without, against all the lines read."""
+def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> list[Message]:
+    """Check the share of malformed lines. Those without a readable time count against all lines read."""
     counts, limit = result.counts, store.experiment.health.max_malformed
     read = sum(counts.values()) - counts["blank"] + result.run_together
-    own = (
-        read
-        - counts["decisions_outside_window"]
-        - counts["rewards_outside_window"]
-        - result.malformed_outside
-    )
+    outside = counts["decisions_outside_window"] + counts["rewards_outside_window"] + result.malformed_outside
     bad, lines = counts["malformed"] + result.run_together - result.malformed_outside, read
-    if result.malformed_inside > limit * own:
-        lines = own
+    if result.malformed_inside > limit * (read - outside):
+        lines = read - outside
     if bad <= limit * lines:
-        return None
-    return (
-        f"{bad:,} of {lines:,} lines ({bad / lines:.1%}) are malformed, above "
-        f"health.max_malformed ({limit:.1%}). "
-        f"Most often, {result.commonest_fault}. "
-        + "Some hold several objects: end each with a newline. " * bool(result.run_together)
-        + f"All are listed in the store, in {manifest.path(MALFORMED_FILE)}."
-    )
+        return []
+    figures = {"malformed": bad, "lines": lines, "share": bad / lines, "limit": limit}
+    messages = [Message.of("malformed_lines", fault=result.commonest_fault, **figures)]
+    if result.run_together:
+        messages.append(Message.of("lines_run_together"))
+    return [*messages, Message.of("listed_in", path=manifest.path(MALFORMED_FILE))]
 
 
-def _conflicts(store: Store, result: JoinResult) -> str | None:
+def _conflicts(store: Store, result: JoinResult) -> list[Message]:
     conflicting, limit = result.counts["decisions_conflicting"], store.experiment.health.max_conflicting
     decisions = conflicting + result.rows
     if decisions < MIN_EXPECTED or conflicting <= limit * decisions:
-        return None
-    return (
-        f"{conflicting:,} of {decisions:,} decisions ({conflicting / decisions:.1%}) share their event_id "
-        f"with a different decision and are set aside, above health.max_conflicting ({limit:.1%}). "
-        "Give each decision an event_id of its own, and name the customer in unit_id."
-    )
+        return []
+    figures = {"conflicting": conflicting, "decisions": decisions, "share": conflicting / decisions}
+    return [Message.of("conflicting_decisions", limit=limit, **figures)]
 
 
 def _match_rate(
     store: Store, state: State, window: Span, result: JoinResult, watch: WindowStats | None
-) -> str | None:
-    """Against the latest healthy windows. Silent windows add up, so that low traffic is watched too."""
+) -> list[Message]:
+    """Check the share of rewarded decisions against recent windows. Silent windows add up."""
     rows, usual_rows, usual_matched = result.rows, 0, 0
     for segment in reversed(earlier := state.usable(Span(start=EPOCH, end=window.start))):
         if not (result.matched or usual_matched or segment.join.matched):
@@ -110,48 +104,42 @@ def _match_rate(
         elif usual_matched < BASELINE_REWARDS:
             usual_rows, usual_matched = usual_rows + segment.join.rows, usual_matched + segment.join.matched
     if not result.rows or usual_matched < MIN_EXPECTED:
-        return None
+        return []
     usual, limit = usual_matched / usual_rows, store.experiment.health.min_match_ratio
     if usual * rows < MIN_EXPECTED or result.matched >= limit * usual * rows:
-        return None
+        return []
     if _world_changed(result, watch, [segment.join for segment in earlier], usual, limit):
-        return None
-    return (
-        "The "
-        f"{'match rate has collapsed' if result.matched else 'reward feed looks dead'}: "
-        f"{result.matched:,} of "
-        f"{rows:,} decisions ({result.matched / rows:.1%}) got a reward, against {usual:.1%} before. "
-        f"health.min_match_ratio ({limit:g}) asks for at least {limit * usual:.1%}."
-    )
+        return []
+    code = "match_rate_collapsed" if result.matched else "feed_dead"
+    figures = {"matched": result.matched, "rows": rows, "share": result.matched / rows}
+    return [Message.of(code, usual=usual, limit=limit, least=limit * usual, **figures)]
 
 
-def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) -> str | None:
-    """A feed that reports every decision has died if it stops reporting anything but 0."""
+def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) -> list[Message]:
+    """Check for a feed that reports every decision, but has stopped reporting anything but 0."""
     if not result.matched or any(result.reward_range) or not store.experiment.health.min_match_ratio:
-        return None
-    earlier = [each.join for each in state.usable(Span(start=EPOCH, end=window.start)) if each.join.rows][-3:]
+        return []
+    earlier = [segment.join for segment in state.usable_with_rows(Span(start=EPOCH, end=window.start))[-3:]]
     total = sum(join.reward_sum for join in earlier)
     squares = sum(join.profile.reward_squares for join in earlier if join.profile)
     if total <= 0 or not squares:
-        return None
+        return []
     paid = total**2 / squares  # at most as many as were not 0
     if min(paid, expected := paid / sum(join.rows for join in earlier) * result.rows) < MIN_EXPECTED:
-        return None
-    return (
-        f"The reward feed looks dead: all {result.matched:,} rewards are 0, where {expected:,.0f} should pay."
-    )
+        return []
+    return [Message.of("only_zeros", matched=result.matched, expected=expected)]
 
 
 def _world_changed(
     result: JoinResult, watch: WindowStats | None, earlier: list[Join], usual: float, limit: float
 ) -> bool:
-    """A failing feed loses the rewards of all actions alike. In a changed world, explored ones still earn."""
+    """Return whether explored actions still earn, which tells a changed world from a failing feed."""
     if not watch or result.matched < MIN_WITNESSES:
         return False
-    seen = [
-        each.watch.uniform_matches for each in earlier[-24:] if each.watch and each.watch.uniform_matches[0]
+    matches = [
+        join.watch.uniform_matches for join in earlier[-24:] if join.watch and join.watch.uniform_matches[0]
     ]
-    before = min([usual, *(share + 2 * error for share, error in seen)])
+    before = min([usual, *(share + 2 * error for share, error in matches)])
     (share, error), rate = watch.uniform_matches, result.matched / result.rows
     as_explored = (1 - watch.explore) * usual + watch.explore * before
     return rate >= limit * as_explored or share - 2 * error > 2 * before * rate / usual

@@ -1,10 +1,9 @@
-"""Looks for a reward's decision in earlier windows, since a join reads only the decisions near its own."""
+"""Look for a reward's decision in earlier windows, since a join reads only the decisions near its window."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
-import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
@@ -12,7 +11,8 @@ from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import Amount
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.store.ledger.state import Segment, State
-from banditflow.store.row_files import opened, row_files
+from banditflow.store.reading import scan
+from banditflow.store.rows import RowRange
 from banditflow.store.slates import item_of
 from banditflow.store.store import Store
 from banditflow.times import MILLISECOND, Span, to_ms
@@ -60,7 +60,7 @@ def _worth_a_search(samples: Sequence[Amount], settled: Sequence[Amount], spec: 
 
 
 def _is_past(sample: Amount, spec: JoinSpec) -> bool:
-    """A reward with a date alone may be for a decision later that day, which the join has not read."""
+    """Return whether the join has read every decision that a reward with only a date may be for."""
     return (sample.last_ms or 0) < to_ms(spec.reach.end)
 
 
@@ -84,7 +84,7 @@ def _search(
         try:
             for key, time, items in _matches(store, segment, ids) if segment.join.rows else ():
                 decisions[key].append((time, items))
-        except (DataError, FileNotFoundError, pa.ArrowInvalid):
+        except DataError:
             break  # training reports a damaged join, and this window is not at fault
         if segment.end >= searched_from:
             searched_from = segment.start
@@ -94,10 +94,10 @@ def _search(
 def _matches(
     store: Store, segment: Segment, ids: dict[str, list[str]]
 ) -> Iterator[tuple[tuple[str, str], int, list[str]]]:
-    for file in row_files(store.root, store.outputs.get(segment.join.id)):
-        with opened(file) as parquet:
-            for batch in parquet.iter_batches(columns=[*ids, "time_ms", "action", "slate"]):
-                for column, names in ids.items():
-                    for row in batch.filter(pc.field(column).isin(names)).to_pylist():
-                        places = from_json(row["slate"]) if row.get("slate") else ()
-                        yield (column, row[column]), row["time_ms"], [row["action"], *map(item_of, places)]
+    """Yield the id, time and items of each of a join's decisions that has one of these ids."""
+    part = RowRange(output=segment.join.id, start=segment.join.start, end=segment.join.end)
+    for batch in scan(store, [part], [*ids, "time_ms", "action", "slate"], with_holdout=True):
+        for column, names in ids.items():
+            for row in batch.filter(pc.field(column).isin(names)).to_pylist():
+                places = from_json(row["slate"]) if row.get("slate") else ()
+                yield (column, row[column]), row["time_ms"], [row["action"], *map(item_of, places)]

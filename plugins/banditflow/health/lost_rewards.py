@@ -3,31 +3,26 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from itertools import takewhile
 from math import ceil
 
 from banditflow.config.experiment import Experiment, earliest_reward
 from banditflow.jobs.join.amounts import LATE, Amount
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
+from banditflow.messages.message import Message
 from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
 from banditflow.store.row_files import MALFORMED_FILE
-from banditflow.times import EPOCH, MILLISECOND, Span, show_duration
+from banditflow.times import EPOCH, MILLISECOND, Span
 
 MIN_LINES = 20  # with fewer rewards than this, a loss may be chance
 FEW, RECENT_WINDOWS = 6, 24
 CAUGHT = 0.95  # the share of the value that an advised wait would have caught
 _USED = ("rewards_used", "metrics_used", "not_shown_notices")
-_UNPLACED = {
-    "rewards_unplaced": "name no item that their decision showed: send `action` with the item that earned it",
-    "rewards_unmatched": "name no decision of the recent windows: check the event ids and logs.decisions",
-}
-_AMBIGUOUS = {
-    "rewards_ambiguous": "have a date on which their unit has several decisions: give them a time of day",
-    "rewards_conflicting": "have the reward_id of a line that differs in more than its time: give each "
-    "reward its own id or none, or raise that limit if they are retries",
-}
+_UNPLACED = ("rewards_unplaced", "rewards_unmatched")
+_AMBIGUOUS = ("rewards_ambiguous", "rewards_conflicting")
 
 
 @dataclass(frozen=True)
@@ -46,12 +41,14 @@ class _Sum:
         return _Sum(self.size + other.size, max(self.largest, other.largest), self.lines + other.lines)
 
     def exceeds(self, limit: float, used: "_Sum") -> bool:
-        """Whether these are over a share of the whole. The largest is spared, since it may be corrupt."""
+        """Return whether these are over a share of the whole, without the largest, which may be corrupt."""
         lost = self.size - self.largest
         return self.lines + used.lines >= MIN_LINES and self.lines > 1 and lost > limit * (lost + used.size)
 
-    def share(self, used: "_Sum") -> str:
-        return f"{self.size:,.6g} of {self.size + used.size:,.6g} ({self.size / (self.size + used.size):.1%})"
+    def figures(self, used: "_Sum") -> dict[str, float]:
+        """Return the values for a message that says how much was lost."""
+        total = self.size + used.size
+        return {"lost": self.size, "total": total, "share": self.size / total}
 
 
 def lateness(spec: JoinSpec, amounts: Sequence[Amount]) -> dict[str, Lateness]:
@@ -59,7 +56,7 @@ def lateness(spec: JoinSpec, amounts: Sequence[Amount]) -> dict[str, Lateness]:
     summaries = {}
     for metric in (None, *spec.metrics):
         series = _series(amounts, metric)
-        used, late = _with_fate(series, *_USED), [amount for amount in series if amount.fate in LATE]
+        used, late = _with_status(series, *_USED), [amount for amount in series if amount.fate in LATE]
         arrived = _Sum.of(amount for amount in late if amount.in_window)
         if used.lines or late:
             summaries[metric or ""] = Lateness(
@@ -72,69 +69,66 @@ def lateness(spec: JoinSpec, amounts: Sequence[Amount]) -> dict[str, Lateness]:
     return summaries
 
 
-def late(experiment: Experiment, state: State, spec: JoinSpec, amounts: Sequence[Amount]) -> str | None:
+def late(experiment: Experiment, state: State, spec: JoinSpec, amounts: Sequence[Amount]) -> list[Message]:
     """Check the reward, each guardrail's metric and the notices of unshown decisions for missing the wait."""
-    notices = [amount for amount in amounts if amount.is_notice]
-    findings = [
-        _late(experiment, spec, "the reward", _series(amounts, None), _history(state, spec, "")),
-        *(
-            _late(experiment, spec, f"the metric {name}", _series(amounts, name), _history(state, spec, name))
-            for name in spec.metrics
-        ),
-        _late(experiment, spec, 'the lines with "shown": false', notices, []),
-    ]
-    return " ".join(filter(None, findings)) or None
+    check = partial(_late, experiment, spec)
+    messages = check(Message.of("reward_series"), _series(amounts, None), _history(state, spec, ""))
+    for name in spec.metrics:
+        subject = Message.of("metric_series", metric=name)
+        messages += check(subject, _series(amounts, name), _history(state, spec, name))
+    return messages + check(
+        Message.of("notice_series"), [amount for amount in amounts if amount.is_notice], []
+    )
 
 
-def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> str | None:
+def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]:
+    """Check for rewards that name no decision, or no item of their decision."""
     series = _series(amounts, None)
-    if experiment.rewards.match == "unit_id" and any(_is_for_item(one, "rewards_used") for one in series):
+    if experiment.rewards.match == "unit_id" and any(
+        _is_for_item(amount, "rewards_used") for amount in series
+    ):
         # `action` does hold the experiment's items, so the other names are other products.
         series = [amount for amount in series if not _is_for_item(amount, "rewards_unplaced")]
     return _left_out(series, _UNPLACED, "max_unplaced", experiment.health.max_unplaced)
 
 
-def ambiguous(experiment: Experiment, amounts: Sequence[Amount]) -> str | None:
+def ambiguous(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]:
+    """Check for rewards that fit several decisions, or share an id with a different reward."""
     # A file may hold the conflicts of other windows too.
     near = [amount for amount in amounts if amount.fate != "rewards_conflicting" or amount.in_window]
     return _left_out(_series(near, None), _AMBIGUOUS, "max_ambiguous", experiment.health.max_ambiguous)
 
 
-def malformed(experiment: Experiment, result: JoinResult, amounts: Sequence[Amount]) -> str | None:
+def malformed(experiment: Experiment, result: JoinResult, amounts: Sequence[Amount]) -> list[Message]:
     """Check for a few malformed lines with most of the value. They may have no time, so all lines count."""
     series, limit = _series(amounts, None), experiment.health.max_unplaced
     lost = _Sum.of(amount for amount in series if amount.fate == "malformed")
     lost = _Sum(lost.size, lost.largest, result.counts["malformed"])
     others = _Sum.of(amount for amount in series if amount.fate != "malformed")
     if not lost.exceeds(limit, others):
-        return None
-    return (
-        f"Of the reward, {lost.share(others)} is in malformed lines, above health.max_unplaced "
-        f"({limit:.1%}). Most often, {result.commonest_fault}. All are listed in the join's {MALFORMED_FILE}."
-    )
+        return []
+    figures = lost.figures(others) | {"limit": limit}
+    return [Message.of("malformed_rewards", fault=result.commonest_fault, file=MALFORMED_FILE, **figures)]
 
 
-def _is_for_item(amount: Amount, fate: str) -> bool:
-    return amount.names_item and amount.fate == fate
+def _is_for_item(amount: Amount, status: str) -> bool:
+    return amount.names_item and amount.fate == status
 
 
 def _series(amounts: Iterable[Amount], metric: str | None) -> list[Amount]:
     return [amount for amount in amounts if amount.metric == metric and not amount.is_notice]
 
 
-def _with_fate(amounts: Iterable[Amount], *fates: str) -> _Sum:
-    return _Sum.of(amount for amount in amounts if amount.fate in fates)
+def _with_status(amounts: Iterable[Amount], *statuses: str) -> _Sum:
+    return _Sum.of(amount for amount in amounts if amount.fate in statuses)
 
 
-def _left_out(series: Sequence[Amount], causes: dict[str, str], setting: str, limit: float) -> str | None:
-    lost, used = _with_fate(series, *causes), _with_fate(series, *_USED)
+def _left_out(series: Sequence[Amount], causes: Sequence[str], setting: str, limit: float) -> list[Message]:
+    lost, used = _with_status(series, *causes), _with_status(series, *_USED)
     if not lost.exceeds(limit, used):
-        return None
-    cause = causes[max(causes, key=lambda fate: _with_fate(series, fate).size)]
-    return (
-        f"Of the reward, {lost.share(used)} is left out, above health.{setting} ({limit:.1%}). "
-        f"Those lines {cause}."
-    )
+        return []
+    cause = max(causes, key=lambda status: _with_status(series, status).size)
+    return [Message.of(cause, setting=setting, limit=limit, **lost.figures(used))]
 
 
 def _history(state: State, spec: JoinSpec, metric: str) -> list[tuple[Join, Lateness]]:
@@ -151,36 +145,28 @@ def _history(state: State, spec: JoinSpec, metric: str) -> list[tuple[Join, Late
 def _late(
     experiment: Experiment,
     spec: JoinSpec,
-    subject: str,
+    subject: Message,
     series: Sequence[Amount],
     history: Sequence[tuple[Join, Lateness]],
-) -> str | None:
-    """Most late rewards show only in later windows, which then stand in for the window that lost them."""
-    limit, used = experiment.health.max_late, _with_fate(series, *_USED)
-    late, early = [amount for amount in series if amount.fate in LATE], _with_fate(series, "rewards_early")
+) -> list[Message]:
+    """Check one series for lateness. Most late rewards show only in later windows, which then fail."""
+    limit, used = experiment.health.max_late, _with_status(series, *_USED)
+    late, early = [amount for amount in series if amount.fate in LATE], _with_status(series, "rewards_early")
     lost = _Sum.of(amount for amount in late if amount.for_window) + early
     wait_ms = _wait_needed(spec, used, late)
-    where = ""
     if not lost.exceeds(limit, used):
         lost, used, wait_ms = _with_earlier_windows(spec, late, used, history, limit)
-        early, where = _Sum(), " in this window and the ones before it"
+        early, subject = _Sum(), Message.of("with_earlier_windows", series=subject)
     if not lost.exceeds(limit, used) or _is_chance(lost, used, history, limit):
-        return None
-    opening, setting = f"Of {subject}{where}, {lost.share(used)}", f"above health.max_late ({limit:.1%})"
+        return []
+    message = partial(Message.of, series=subject, limit=limit, **lost.figures(used))
     if 2 * early.size > lost.size:
-        return (
-            f"{opening} is stamped over {show_duration(earliest_reward(experiment))} before its decision, "
-            f"{setting}. Check the clock, time zone and unit of the timestamps, or raise join.lookback."
-        )
-    return (
-        f"{opening} came after rewards.wait ({show_duration(spec.wait_ms * MILLISECOND)}), {setting}. "
-        f"A wait of {show_duration(wait_ms * MILLISECOND)} would have caught {CAUGHT:.0%} of what has come "
-        "so far: set rewards.wait to that. If the decisions did not cause what came later, raise the limit."
-    )
+        return [message("stamped_early", early_ms=earliest_reward(experiment) // MILLISECOND)]
+    return [message("came_late", wait_ms=spec.wait_ms, needed_ms=wait_ms, caught=CAUGHT)]
 
 
 def _is_chance(lost: _Sum, used: _Sum, history: Sequence[tuple[Join, Lateness]], limit: float) -> bool:
-    """Whether a few large rewards decide it, where the recent windows as a whole lost less."""
+    """Return whether a few large rewards decide it, while the recent windows as a whole lost less."""
     if lost.size >= FEW * lost.largest:
         return False
     recent = [earlier for _, earlier in history[:RECENT_WINDOWS]]
@@ -198,10 +184,8 @@ def _with_earlier_windows(
     quiet = list(takewhile(lambda pair: not pair[0].rows, history))
     for join, earlier in quiet if late or used.lines else ():
         lost += _Sum(earlier.late, earlier.largest, earlier.lines)
-        wait_ms, oldest = (
-            max(wait_ms, earlier.wait_ms),
-            min(oldest, join.start - earlier.wait_ms * MILLISECOND),
-        )
+        wait_ms = max(wait_ms, earlier.wait_ms)
+        oldest = min(oldest, join.start - earlier.wait_ms * MILLISECOND)
     if lost.size <= limit * (lost.size + used.size):
         return _Sum(), used, wait_ms
     # The tail of a busy window may outweigh a calm one, so the windows that it came from count too.

@@ -1,4 +1,4 @@
-"""What a new join lacks that a standing one has. Logs expire, so a line's absence is no news about it."""
+"""Find lines that the recorded join has and a new join lacks, as happens when logs expire."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,7 +38,7 @@ _NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_ta
 
 
 def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> str | None:
-    """What the new join would lose of this stretch, in words, unless a person has accepted that."""
+    """Write what the new join would lose of a recorded segment, unless a person has accepted the loss."""
     old, result = standing.join, JoinResult.model_validate(manifest.result)
     if "missing_logs" in spec.ignore_checks or not old.rows or old.id == spec.id:
         return None
@@ -72,24 +72,25 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
 
 def _counted_otherwise(result: JoinResult, old: Join) -> int:
     """Return how many more lines than before are there, but are no reward of their decision."""
-    before = old.profile.counts if old.profile else {}
-    return max(sum(result.counts[fate] - before.get(fate, 0) for fate in _NO_REWARD), 0)
+    return max(sum(result.counts[status] - old.lines(status) for status in _NO_REWARD), 0)
 
 
 def _only_gained(store: Store, spec: JoinSpec, old: Join) -> bool:
+    """Return whether the new join reads all that the old one did, under the same rules."""
     manifest = store.outputs.find(old.id)
     stored = manifest and SPEC_FILE in manifest.files and (store.root / manifest.path(SPEC_FILE)).read()
     return spec.extends(JoinSpec.model_validate_json(stored)) if stored else False
 
 
 def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> tuple[int, int, int]:
+    """Return how many decisions, rewards and not-shown notices the new join lacks."""
     old, shared = standing.join, standing.within(spec.window.start, spec.window.end)
     result = JoinResult.model_validate(manifest.result)
     bounds = {"start": to_ms(shared.start), "end": to_ms(shared.end)}
     rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": _waits_less(spec, result, old)}
-    with database(spec.memory_mb) as connection, _offered(connection, store, manifest, "new"):
+    with database(spec.memory_mb) as connection, _registered(connection, store, manifest, "new"):
         try:
-            with _offered(connection, store, store.outputs.get(old.id), "old"):
+            with _registered(connection, store, store.outputs.get(old.id), "old"):
                 [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
         except (DataError, FileNotFoundError, pa.ArrowInvalid, duckdb.InvalidInputException):
             return _by_totals(spec, result, old)  # joining again is how to get those rows back
@@ -97,10 +98,10 @@ def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segmen
 
 
 def _waits_less(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
-    """Where the old join's wait is not on record, more late rewards give it away."""
+    """Return whether the wait is shorter. If the old wait is not on record, more late rewards show it."""
     if old.wait_ms is not None:
         return spec.wait_ms < old.wait_ms
-    return result.counts["rewards_late"] > (old.profile.counts.get("rewards_late", 0) if old.profile else 0)
+    return result.counts["rewards_late"] > old.lines("rewards_late")
 
 
 def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int, int]:
@@ -110,14 +111,14 @@ def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int,
 
 
 @contextmanager
-def _offered(
+def _registered(
     connection: duckdb.DuckDBPyConnection, store: Store, manifest: Manifest, age: str
 ) -> Iterator[None]:
-    """A join's rows as a stream, and the decisions that it set aside."""
+    """Give DuckDB a join's rows as a stream, and the decisions that the join set aside."""
     with ExitStack() as files:
         rows = [files.enter_context(opened(file)) for file in row_files(store.root, manifest)]
         schema = pa.schema(map(rows[0].schema_arrow.field, _ROWS))
-        batches = (batch for each in rows for batch in each.iter_batches(columns=_ROWS))
+        batches = (batch for file in rows for batch in file.iter_batches(columns=_ROWS))
         connection.register(f"{age}_rows", pa.RecordBatchReader.from_batches(schema, batches))
         aside = _NONE_ASIDE
         if SET_ASIDE_FILE in manifest.files:

@@ -1,30 +1,36 @@
-"""One message when a finding opens, and one when it clears. Each is on record before it is sent."""
+"""Send one alert when a finding opens, and one when it clears. Each is recorded before it is sent."""
 
+import json
 import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from html import escape
+from http.client import HTTPException
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from pydantic import TypeAdapter, ValidationError
 
-from banditflow.monitoring.infrastructure import memory_of
 from banditflow.store.ledger.records import Alert, Event, Finding
 from banditflow.store.ledger.state import State
+from banditflow.store.machine import memory_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, show_time
 
 log = logging.getLogger(__name__)
 CLAIM = timedelta(minutes=2)  # after which a run that died while sending is taken over
-Message = dict[str, Any]
-Receivers = Mapping[str, Callable[[Message], None]]
+WEBHOOK_SECONDS = 10
+Payload = dict[str, Any]
+Receivers = Mapping[str, Callable[[Payload], None]]
 _Alerts = TypeAdapter(list[Alert])
 
 
-class _OnThisMachine:
-    """Stands in for the ledger in alerts about the store, which cannot hold them."""
+class _LocalAlerts:
+    """A file on this machine that stands in for the ledger, for alerts about an unreadable store."""
 
     def __init__(self, store: Store) -> None:
         self._file, self._state = memory_of(store, "alerts"), State()
@@ -42,72 +48,75 @@ class _OnThisMachine:
 
 
 def announce(store: Store, findings: Sequence[Finding], receivers: Receivers, *, readable: bool) -> int:
-    """Record what has changed, and send all that these receivers are owed. Gives how many still wait."""
+    """Record what has changed, and send what these receivers are owed. Return how many alerts still wait."""
     owed = tuple(dict.fromkeys(("asset", "notifier 1", *receivers)))  # a command leaves those two to the DAG
-    books = [(_OnThisMachine(store).commit, [] if readable else findings)]
+    ledgers = [(_LocalAlerts(store).commit, [] if readable else findings)]
+    if readable:
+        ledgers.append((store.ledger.commit, findings))
     waiting = 0
-    for commit, found in [*books, (store.ledger.commit, findings)] if readable else books:
-        state, current = commit(lambda _: None), {finding.key: finding for finding in found}
+    for commit, open_findings in ledgers:
+        state, current = commit(lambda _: None), {finding.key: finding for finding in open_findings}
         for key in {**state.findings, **current}:
             state = commit(partial(_change, store, key, current.get(key), owed))
         working = dict(receivers)
         for alert in list(state.alerts.values()):
-            waiting += bool(set(alert.owed) & set(receivers)) and not _deliver(
-                store, commit, alert, working, set(receivers)
-            )
+            if set(alert.owed) & set(receivers):
+                waiting += bool(_deliver(store, commit, alert, working) & set(receivers))
     return waiting
 
 
 def _change(
     store: Store, key: str, finding: Finding | None, owed: tuple[str, ...], state: State
 ) -> Alert | None:
+    """Return the alert to record for one finding, if it has opened, worsened, cleared or a new receiver."""
     known = state.findings.get(key)
     alert = partial(Alert, id=uuid.uuid4().hex, at=store.clock(), owed=owed, meant_for=owed)
     if finding and (not known or (known.level, finding.level) == ("warning", "alarm")):
         return alert(finding=finding, cleared=False)
     if known and not finding:
         return alert(finding=known, cleared=True)
-    told = next((each for each in reversed(state.alerts.values()) if each.finding.key == key), None)
-    if finding and told and (new := tuple(name for name in owed if name not in told.meant_for)):
-        return told.model_copy(update={"owed": told.owed + new, "meant_for": told.meant_for + new})
+    last = next((past for past in reversed(state.alerts.values()) if past.finding.key == key), None)
+    if finding and last and (new := tuple(name for name in owed if name not in last.meant_for)):
+        return last.model_copy(update={"owed": last.owed + new, "meant_for": last.meant_for + new})
     return None
 
 
 def _deliver(
-    store: Store,
-    commit: Callable[..., State],
-    alert: Alert,
-    working: dict[str, Callable[[Message], None]],
-    ours: set[str],
-) -> bool:
-    """A receiver that fails leaves `working`, so that no later alert overtakes this one."""
+    store: Store, commit: Callable[..., State], alert: Alert, working: dict[str, Callable[[Payload], None]]
+) -> set[str]:
+    """Send an alert, and return the receivers that it is still owed to.
+
+    A receiver that fails is removed from `working`, so that no later alert overtakes this one.
+    """
     claimed: Alert | None = None
 
     def claim(state: State) -> Alert | None:
         nonlocal claimed
-        found = state.alerts[alert.id]
-        free = found.claimed_until <= store.clock() and set(found.owed) & set(working)
-        claimed = found.model_copy(update={"claimed_until": store.clock() + CLAIM}) if free else None
+        recorded = state.alerts[alert.id]
+        free = recorded.claimed_until <= store.clock() and set(recorded.owed) & set(working)
+        claimed = recorded.model_copy(update={"claimed_until": store.clock() + CLAIM}) if free else None
         return claimed
 
-    if (found := commit(claim).alerts[alert.id]) and not claimed:
-        if found.claimed_until > store.clock():  # another run is sending, in order
+    recorded = commit(claim).alerts[alert.id]
+    if not claimed:
+        if recorded.claimed_until > store.clock():  # another run is sending, in order
             working.clear()
-        return not set(found.owed) & ours
+        return set(recorded.owed)
     sent = []
-    for name in (name for name in found.owed if name in working):
+    for name in (name for name in recorded.owed if name in working):
         try:
             working[name](message(store, alert))
             sent.append(name)
         except Exception as error:  # noqa: BLE001 - it stays owed, and learning goes on
             del working[name]
             log.warning("The %s did not take an alert, so the next run sends it again: %s", name, error)
-    owed = tuple(name for name in found.owed if name not in sent)
-    commit(lambda _: found.model_copy(update={"owed": owed, "claimed_until": EPOCH}))
-    return not set(owed) & ours
+    owed = tuple(name for name in recorded.owed if name not in sent)
+    commit(lambda _: recorded.model_copy(update={"owed": owed, "claimed_until": EPOCH}))
+    return set(owed)
 
 
-def message(store: Store, alert: Alert) -> Message:
+def message(store: Store, alert: Alert) -> Payload:
+    """Return an alert as receivers get it."""
     name, finding = store.experiment.name, alert.finding
     text = (
         f"Cleared in {name}, at {show_time(alert.at)}: {finding.kind}. It was: {finding.sentence}"
@@ -120,4 +129,34 @@ def message(store: Store, alert: Alert) -> Message:
         "state": "cleared" if alert.cleared else "open",
         "text": store.numbered(text),
     }
-    return about | finding.model_dump(mode="json")
+    return about | finding.summary()
+
+
+class _NoRedirects(HTTPRedirectHandler):
+    """A redirect would turn the POST into a GET, whose success means nothing."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def post_to_webhook(url: str, message: Payload) -> None:
+    """Post an alert as JSON that Slack and Microsoft Teams both show as plain text.
+
+    The address is a secret, so this uses no library that logs it, and no error repeats it.
+    """
+    words = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": message["text"]}]}
+    card = {"type": "AdaptiveCard", "version": "1.2", "body": [words]}
+    body = {
+        "text": escape(message["text"], quote=False),
+        "type": "message",
+        "attachments": [{"contentType": "application/vnd.microsoft.card.adaptive", "content": card}],
+        "alert": message,
+    }
+    try:
+        request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        build_opener(_NoRedirects).open(request, timeout=WEBHOOK_SECONDS).close()
+    except HTTPError as error:
+        raise ConnectionError(f"it answered {error.code}") from None
+    except (OSError, ValueError, HTTPException) as error:
+        cause = type(getattr(error, "reason", error)).__name__
+        raise ConnectionError(f"it cannot be reached ({cause})") from None

@@ -15,7 +15,7 @@ from banditflow.monitoring.reward_drop import (
     NEW_NORMAL,
     USUAL_WINDOWS,
     Drop,
-    Reward,
+    RewardTotals,
     chosen_by_hand,
     drops,
     watch_of,
@@ -33,6 +33,7 @@ EXPLORE_EVERY = 24  # windows, at the most
 
 
 def since_the_change(state: State, span: Span) -> Span:
+    """Return the part of the span since the best actions last changed."""
     return Span(start=change.start, end=span.end) if (change := last_change(state, span)) else span
 
 
@@ -43,7 +44,10 @@ def last_change(state: State, span: Span) -> Drop | None:
 
 
 def change_in(state: State, drop: Drop) -> Drop | None:
-    """A fault that passed under one model is no change, and nor is a model that was chosen or taken out."""
+    """Return the fall from the window that refuted the model's ranking, or None if it is no change.
+
+    A fall that passed under one model is no change. Nor is one under a model that was forced or taken out.
+    """
     has_passed = drop.over and watch_of(drop.windows[-1]).model_id == drop.model_id
     if has_passed or drop.model_id in state.rolled_back or chosen_by_hand(state, drop):
         return None
@@ -78,10 +82,10 @@ def exploring_share(state: State, due: datetime) -> float:
         return 0
 
     modelled = [join for join in before[-3:] if watch_of(join).model_id] or before[-3:]
-    usual = drop.usual if drop else Reward.pooled(list(map(Reward.of, modelled)))
+    usual = drop.usual if drop else RewardTotals.pooled(list(map(RewardTotals.of, modelled)))
     # Nothing is learned while windows are held back, so that must not last for want of trying.
     is_stuck = sum(bool(join.held_back and join.matched) for join in recent) > 2
-    if is_stuck or _is_doubted(recent) or _fits_a_change(level, Reward.of(low[0]).error, usual, before):
+    if is_stuck or _is_doubted(recent) or _fits_a_change(level, RewardTotals.of(low[0]).error, usual, before):
         return MOST if 0 <= level < COLLAPSE * usual.mean else HALF
     return 0
 
@@ -98,18 +102,19 @@ def _low_windows(state: State, drop: Drop | None) -> list[Join]:
 
 
 def _was_served_afresh(state: State, join: Join, change: Drop) -> bool:
+    """Return whether the join's model had learned data from after the change."""
     model = state.models.get(watch_of(join).model_id or "")
     return bool(model and model.learned_until > change.start)
 
 
 def _is_doubted(joins: Sequence[Join]) -> bool:
-    """Whether the rows that explored anyway, over several windows, speak against the ranking."""
+    """Return whether the rows that explored anyway, over several windows, speak against the ranking."""
     edges = [edge for join in joins if (edge := watch_of(join).edge)]
     return len(edges) > 1 and sum((0.5 - edge) / error for edge, error in edges) > SURE * len(edges) ** 0.5
 
 
-def _fits_a_change(level: float, error: float, usual: Reward, before: Sequence[Join]) -> bool:
-    """Whether the model's choices now earn what the actions that it avoids used to, or next to nothing."""
+def _fits_a_change(level: float, error: float, usual: RewardTotals, before: Sequence[Join]) -> bool:
+    """Return whether the model's choices earn what its avoided actions once did, or next to nothing."""
     means, rows = np.array([watch_of(join).uniform for join in before]).T
     if not rows.any():
         return level < COLLAPSE * usual.mean
@@ -123,7 +128,7 @@ def _fits_a_change(level: float, error: float, usual: Reward, before: Sequence[J
 
 
 def _is_settled(joins: Sequence[Join]) -> bool:
-    """Whether the rows that explored anyway rule a change out, or are enough to learn it from."""
+    """Return whether the rows that explored anyway rule a change out, or are enough to learn it from."""
     gaps, precision = [], 0.0
     for watch in map(watch_of, joins):
         if watch.edge and watch.reversed_edge is not None:
@@ -138,4 +143,4 @@ def _usual_edge(joins: Sequence[Join]) -> float:
 
 
 def _usable_before(state: State, join: Join) -> list[Join]:
-    return [segment.join for segment in state.usable(Span(start=EPOCH, end=join.start)) if segment.join.rows]
+    return [segment.join for segment in state.usable_with_rows(Span(start=EPOCH, end=join.start))]

@@ -1,4 +1,4 @@
-"""Features that have changed beyond what traffic does, and that the model goes by."""
+"""Find features that the model uses, and that have changed by more than traffic varies."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
+from banditflow.messages.message import Message
 from banditflow.store.ledger.records import InputChange
 
 MIN_ROWS = 50
@@ -18,6 +19,7 @@ _Path = tuple[str | int, ...]
 
 
 def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[InputChange]:
+    """Return the worst changes between two samples, in features that the model's choices depend on."""
     if min(len(before), len(after)) < MIN_ROWS:
         return []
     old, new = _columns(before), _columns(after)
@@ -26,53 +28,52 @@ def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[Inpu
         for path, values in old.items()
         if (change := _change(path, values, len(before), new.get(path, []), len(after)))
     }
-    if not changed or _use(model, before, list(changed)) < USED:
+    if not changed or _importance(model, before, list(changed)) < USED:
         return []
     worst_first = sorted(changed, key=lambda path: not changed[path].severe)
     # The numbers of an embedding matter only together.
     named = [
-        path for path in worst_first[: 4 * NAMED] if _use(model, before, [path]) >= USED / 2
+        path for path in worst_first[: 4 * NAMED] if _importance(model, before, [path]) >= USED / 2
     ] or worst_first
     return [changed[path] for path in named[:NAMED]]
 
 
 def _change(path: _Path, old: list[Any], old_rows: int, new: list[Any], new_rows: int) -> InputChange | None:
+    """Compare one feature's values in two samples, which have `old_rows` and `new_rows` rows."""
     counts = Counter(old)
     if len(counts) == 1 and len(old) == old_rows:  # such as the hour or the weekday
         return None
-    name = ".".join(map(str, path))[:80]
-    name = f"Feature {name}" if isinstance(path[0], int) else f"The feature {name}"
+
+    def change(code: str, *, severe: bool, **values: float) -> InputChange:
+        name = ".".join(map(str, path))[:80]
+        feature = Message.of("numbered_feature" if isinstance(path[0], int) else "named_feature", name=name)
+        return InputChange(message=Message.of(code, feature=feature, **values), severe=severe)
+
     lacked, lacks = 1 - len(old) / old_rows, 1 - len(new) / new_rows
     if lacks - lacked > max(0.2, 2 * (1 / old_rows + 1 / new_rows) ** 0.5):
-        what = f"{name} is missing in {lacks:.0%} of decisions, against {lacked:.0%} before"
-        return InputChange(what=what, severe=lacks - lacked >= 0.5)
+        return change("feature_missing", severe=lacks - lacked >= 0.5, share=lacks, before=lacked)
     if min(len(old), len(new)) < MIN_ROWS / 2:
         return None
-    was_text, is_text = (np.mean([isinstance(value, str) for value in each]) for each in (old, new))
+    was_text, is_text = (np.mean([isinstance(value, str) for value in values]) for values in (old, new))
     if abs(was_text - is_text) > 0.8:
-        now, then = ("text", "numbers") if is_text > was_text else ("numbers", "text")
-        return InputChange(what=f"{name} holds {now}, where it held {then}", severe=True)
+        return change("feature_became_text" if is_text > was_text else "feature_became_numbers", severe=True)
     if was_text > 0.5:
         repeats = sum(count for count in counts.values() if count > 1) / len(old)
-        unseen = np.mean([value not in counts for value in new])
-        what = f"{name} has new values in {unseen:.0%} of decisions"
-        return (
-            InputChange(what=what, severe=False)
-            if repeats > 0.9 and unseen > 0.8 and len(counts) > 1
-            else None
-        )
-    sizes = [[abs(value) for value in each if not isinstance(value, str) and value] for each in (old, new)]
+        unseen = float(np.mean([value not in counts for value in new]))
+        is_new = repeats > 0.9 and unseen > 0.8 and len(counts) > 1
+        return change("feature_new_values", severe=False, share=unseen) if is_new else None
+    sizes = [
+        [abs(value) for value in values if not isinstance(value, str) and value] for values in (old, new)
+    ]
     if not sizes[1] and len(sizes[0]) > len(old) / 2 and len(counts) > 2:
-        return InputChange(what=f"{name} is always 0", severe=False)
+        return change("feature_zero", severe=False)
     if min(map(len, sizes)) < MIN_ROWS / 2:
         return None
     # Both quartiles must move, since a median alone jumps where values lie in two clusters.
-    before, after = (np.percentile(np.array(each, float), [25, 50, 75]) for each in sizes)
+    before, after = (np.percentile(np.array(values, float), [25, 50, 75]) for values in sizes)
     if (times := max((after / before).min(), (before / after).min())) < 5:
         return None
-    return InputChange(
-        what=f"{name} is about {after[1]:.3g} in size, against {before[1]:.3g} before", severe=times >= 50
-    )
+    return change("feature_scale", severe=times >= 50, size=float(after[1]), before=float(before[1]))
 
 
 def _columns(contexts: Contexts) -> dict[_Path, list[Any]]:
@@ -91,8 +92,8 @@ def _leaves(nest: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
             yield (*path, key), value
 
 
-def _use(model: Policy, contexts: Contexts, paths: Sequence[_Path]) -> float:
-    """The share of choices that change when each row takes these features from another."""
+def _importance(model: Policy, contexts: Contexts, paths: Sequence[_Path]) -> float:
+    """Return the share of choices that change when these features are shuffled between rows."""
     rows, wanted = contexts.observations, set(paths)
     donors = [dict(_leaves(rows[other], ())) for other in np.random.default_rng(0).permutation(len(rows))]
     shuffled = [_swapped(row, (), wanted, donor) for row, donor in zip(rows, donors, strict=True)]

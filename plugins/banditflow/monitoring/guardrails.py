@@ -1,103 +1,261 @@
-"""Guardrails whose metric has left its limits under what is served, or does not arrive."""
+"""Watch each guardrail's metric: whether it arrives, what it is held against, and whether it is broken."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
+from itertools import groupby, takewhile
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from banditflow.config.monitor import Guardrail
-from banditflow.evaluation.guardrails import not_measured
-from banditflow.monitoring.guardrail_levels import (
-    guarded_windows,
-    level,
-    metric_of,
-    recorded_reference,
-    swing_of,
-    unmeasured,
+from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
+from banditflow.messages.message import Message
+from banditflow.monitoring.lift import MIN_UNITS, UnitTotals
+from banditflow.monitoring.reward_drop import (
+    NEW_NORMAL,
+    POOLED,
+    SURE,
+    USUAL_WINDOWS,
+    RewardTotals,
+    usable_joins,
 )
-from banditflow.monitoring.reward_drop import NEW_NORMAL, POOLED, SURE, USUAL_WINDOWS, Reward
-from banditflow.store.ledger.records import Finding
-from banditflow.store.ledger.state import State
+from banditflow.store.ledger.records import Finding, Join, Level, Reference
+from banditflow.store.ledger.state import KEPT_RECORDS, State
+from banditflow.store.reading import scan_table
+from banditflow.store.rows import metric_in
+from banditflow.store.sources import source_of
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, show_time
+from banditflow.times import ALL_TIME, EPOCH, Span
+
+ENOUGH_EVENTS = 20  # to say that most are late, or that so many are missing
 
 
 def breaches(store: Store, state: State) -> Iterator[Finding]:
-    usable = {each.join.id: each.join for each in state.usable(ALL_TIME) if each.join.rows}.values()
+    """Yield a finding for each guardrail that is broken or not measured."""
     for name, limits in store.experiment.guardrails.items():
-        joins = [join for join in usable if name in join.metrics]
-        if breach := open_breach([metric_of(join, name) for join in joins], limits):
-            since = joins[breach[0]].start
-            sentence = (
-                f"The guardrail {name} has been broken since {show_time(since)}: {breach[1]}. "
-                "The live model or the world has changed. If a deploy came just before, roll it back."
-            )
-            yield Finding(kind="guardrail", level="alarm", sentence=sentence, since=since, subject=name)
-        elif finding := _beyond_reference(state, name, limits):
+        if finding := _step(state, name, limits) or _creep(state, name, limits) or _silence(state, name):
             yield finding
-        elif joins and (why := unmeasured(state, name)):
-            sentence = f"No model is promoted. {not_measured(name, why)}"
-            known = state.findings.get(f"guardrail/{name}")
-            since = known.since if known else joins[-1].start
-            yield Finding(kind="guardrail", level="warning", sentence=sentence, since=since, subject=name)
 
 
-def _beyond_reference(state: State, name: str, limits: Guardrail) -> Finding | None:
-    """Find a slow creep, which a comparison with the windows just before would hide."""
-    if not (reference := recorded_reference(state, name)) or not reference.mean:
-        return None
-    first = reference.start if reference.holdout_share else reference.end
-    joins = [join for join in guarded_windows(state, name) if join.start >= first]
+def unmeasured(state: State, name: str, span: Span = ALL_TIME) -> Unmeasured | None:
+    """Return why the metric cannot be trusted to arrive, or None. Windows that are held back count too."""
+    joins = [join for join in _windows(state, span) if name in join.metrics]
     if not joins:
+        return "not_joined"
+    late = used = 0
+    for join in takewhile(lambda join: join.wait_ms == joins[-1].wait_ms, joins[::-1]):
+        if late + used < ENOUGH_EVENTS:
+            late, used = late + join.lines("metrics_late"), used + join.lines("metrics_used")
+    if late > used and late > 1:
+        return "late"
+    silent = list(takewhile(lambda join: not _has_arrived(join, name), joins[::-1]))
+    if working := joins[: len(joins) - len(silent)]:
+        rate = min(_event_rate(working[-count:], name) for count in (1, USUAL_WINDOWS))
+        if rate * sum(join.rows for join in silent) < ENOUGH_EVENTS:
+            return None
+    if any(join.lines("metrics_unnamed") for join in silent):
+        return "misnamed"
+    return "stopped" if working else "late" if late else "never_seen"
+
+
+def reference(store: Store, state: State, name: str) -> Reference | None:
+    """Return the holdout's level in the newest windows; or without one, that from before the first model."""
+    baseline = store.experiment.baseline
+    from_holdout = _holdout_reference(store, state, name) if baseline and baseline.holdout else None
+    return from_holdout or _first_reference(state, name)
+
+
+def level(joins: Sequence[Join], name: str, against: Reference) -> MetricLevel:
+    """Return the metric's mean outside the holdout in these windows, beside its reference."""
+    pooled, share = RewardTotals.pooled([_metric_of(join, name) for join in joins]), against.holdout_share
+    variance = max(pooled.variance, against.variance) / pooled.rows + against.error**2
+    mean = (pooled.mean - share * against.mean) / (1 - share)
+    return MetricLevel(mean=mean, reference=against.mean, error=variance**0.5)
+
+
+def _metric_of(join: Join, name: str) -> RewardTotals:
+    return RewardTotals(join.rows, *join.metrics[name])
+
+
+def _swing_of(windows: Sequence[RewardTotals]) -> float:
+    """Return the variance between windows beyond chance, as through a day, which does not average out."""
+    pooled = RewardTotals.pooled(windows)
+    swing = max(np.var([window.mean for window in windows]) - pooled.error**2 * (len(windows) - 1), 0)
+    unseen = 0.2 * pooled.mean if len(windows) < USUAL_WINDOWS else 0  # too few have shown it
+    return float(swing + unseen**2)
+
+
+def _guarded_windows(state: State, name: str) -> list[Join]:
+    """Return the healthy windows since the guardrail was last added."""
+    healthy = [join for join in _windows(state, ALL_TIME) if not join.held_back]
+    return list(takewhile(lambda join: name in join.metrics, healthy[::-1]))[::-1]
+
+
+def _windows(state: State, span: Span) -> list[Join]:
+    """Return the joins with decisions that are not excluded, also pruned ones, whose sums remain."""
+    segments = (segment for segment in state.segments(span) if segment.without(state.excluded))
+    return list({segment.join.id: segment.join for segment in segments if segment.join.rows}.values())
+
+
+def _first_reference(state: State, name: str) -> Reference | None:
+    """Return the level in the last windows of the first policy under which the metric was seen."""
+    joins, recorded = _guarded_windows(state, name), _recorded(state, name)
+    is_trimmed = state.trimmed_before > EPOCH or len(state.deployments) >= KEPT_RECORDS
+    if recorded and is_trimmed and not recorded.holdout_share and recorded.without(state.excluded):
+        later = (
+            join for join in _windows(state, ALL_TIME) if join.end > recorded.start and not join.held_back
+        )
+        if all(name in join.metrics for join in later):
+            return recorded
+    first_served: dict[str | None, Span] = {}
+    for change in state.deployments:
+        if change.serving.live in change.serving.models:
+            first_served.setdefault(change.serving.live, Span(start=change.at, end=ALL_TIME.end))
+
+    def policy(join: Join) -> tuple[str | None, int]:
+        """Logs need not name their model, so the ledger's promotions count too."""
+        return join.watch.model_id if join.watch else None, sum(map(join.overlaps, first_served.values()))
+
+    for _, run in groupby(joins, policy):
+        last = list(run)[-USUAL_WINDOWS:]
+        if any(_has_arrived(join, name) for join in last):
+            windows = [_metric_of(join, name) for join in last]
+            pooled = RewardTotals.pooled(windows)
+            return Reference(
+                start=last[0].start,
+                end=last[-1].end,
+                mean=pooled.mean,
+                variance=pooled.variance,
+                error=pooled.error,
+                swing=_swing_of(windows),
+            )
+    return None
+
+
+def _holdout_reference(store: Store, state: State, name: str) -> Reference | None:
+    segments = state.usable_with_rows(ALL_TIME)[-USUAL_WINDOWS:]
+    segments = [segment for segment in segments if name in segment.join.metrics]
+    columns, in_holdout = ["unit_id", "holdout", "metrics"], pc.field("holdout")
+    parts = [source_of(segment).part() for segment in segments]
+    tables = [scan_table(store, part, columns, in_holdout, with_holdout=True) for part in parts]
+    held = [(segment, table) for segment, table in zip(segments, tables, strict=True) if len(table)]
+    if not held:
+        return None
+    rows = pa.concat_tables([table for _, table in held], promote_options="permissive")
+    rows = pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
+    group = UnitTotals.of(rows, "metric")
+    joins = list({segment.join.id: segment.join for segment, _ in held}.values())
+    share = len(rows) / sum(join.rows for join in joins)
+    if len(group.rewards) < MIN_UNITS or not group.rewards.any() or share >= 1:
+        return None
+    return Reference(
+        start=held[0][0].start,
+        end=held[-1][0].end,
+        mean=group.mean,
+        variance=float(np.var(rows["metric"].to_numpy())),
+        error=group.variance**0.5,
+        holdout_share=share,
+    )
+
+
+def _recorded(state: State, name: str) -> Reference | None:
+    evaluations = reversed(state.evaluations.values())
+    return next((past.references[name] for past in evaluations if name in past.references), None)
+
+
+def _has_arrived(join: Join, name: str) -> bool:
+    """Return whether the join has the metric. Lines with the value 0 show only for a lone guardrail."""
+    return join.metrics[name][1] > 0 or (len(join.metrics) == 1 and join.lines("metrics_used") > 0)
+
+
+def _event_rate(joins: Sequence[Join], name: str) -> float:
+    """Return the events per decision. Events of unequal size count as fewer."""
+    pooled = RewardTotals.pooled([_metric_of(join, name) for join in joins])
+    return pooled.total**2 / (pooled.squares or 1) / pooled.rows
+
+
+def _step(state: State, name: str, limits: Guardrail) -> Finding | None:
+    """Find a sudden change, against the windows just before it."""
+    joins = [join for join in usable_joins(state) if name in join.metrics]
+    if not (breach := open_breach([_metric_of(join, name) for join in joins], limits)):
+        return None
+    first, figures = breach
+    return _finding("alarm", name, joins[first].start, Message.of("guardrail_step", metric=name, **figures))
+
+
+def _creep(state: State, name: str, limits: Guardrail) -> Finding | None:
+    """Find a slow change, against the fixed reference."""
+    fixed = _recorded(state, name)  # the ledger has the holdout's level as the last evaluation measured it
+    if not (fixed and fixed.holdout_share):
+        fixed = _first_reference(state, name)
+    if not fixed or not fixed.mean:
+        return None
+    first = fixed.start if fixed.holdout_share else fixed.end
+    if not (joins := [join for join in _guarded_windows(state, name) if join.start >= first]):
         return None
     # The holdout is measured in the same windows, so all of them count.
-    recent = joins[-USUAL_WINDOWS:] if reference.holdout_share else joins[-POOLED[-1] :]
-    now, newest = level(recent, name, reference), level(joins[-1:], name, reference)
+    recent = joins[-USUAL_WINDOWS:] if fixed.holdout_share else joins[-POOLED[-1] :]
+    now, newest = level(recent, name, fixed), level(joins[-1:], name, fixed)
 
-    def exceeded(mean: float, reach: float) -> str | None:
-        change, size = mean - reference.mean, abs(reference.mean)
+    def exceeded(mean: float, reach: float) -> Message | None:
+        change, size = mean - fixed.mean, abs(fixed.mean)
         return limits.exceeded((change - reach) / size, (change + reach) / size)
 
     # Once open, it lasts while the estimate is beyond the limit, unless the newest window is surely back.
     known = state.findings.get(f"guardrail/{name}")
     known = known if known and known.level == "alarm" else None
-    limit = exceeded(now.mean, 0 if known else SURE * (now.error**2 + reference.swing) ** 0.5)
+    limit = exceeded(now.mean, 0 if known else SURE * (now.error**2 + fixed.swing) ** 0.5)
     if not limit or not exceeded(newest.mean, -SURE * newest.error):
         return None
-    since = known.since if known else recent[0].start
-    source = "in the holdout" if reference.holdout_share else f"from {reference.span}"
-    sentence = (
-        f"The guardrail {name} has been broken since {show_time(since)}: {now.mean:.3g} a decision, against "
-        f"{reference.mean:.3g} {source} and {limit}. The models or the world have changed. Roll back, "
-        "or take the guardrail out for one window to measure its reference afresh."
-    )
-    return Finding(kind="guardrail", level="alarm", sentence=sentence, since=since, subject=name)
+    code = "guardrail_beyond_holdout" if fixed.holdout_share else "guardrail_beyond_reference"
+    message = Message.of(code, metric=name, mean=now.mean, reference=fixed.mean, span=fixed.span, limit=limit)
+    return _finding("alarm", name, known.since if known else recent[0].start, message)
 
 
-def open_breach(windows: Sequence[Reward], limits: Guardrail) -> tuple[int, str] | None:
-    """The window in which it began, and its figures. It is held against the windows before it."""
-    sound: list[Reward] = []
-    first, pooled, said = 0, 0, None
+def _silence(state: State, name: str) -> Finding | None:
+    """Find a metric that does not arrive."""
+    joins = [join for join in usable_joins(state) if name in join.metrics]
+    if not joins or not (cause := unmeasured(state, name)):
+        return None
+    since = known.since if (known := state.findings.get(f"guardrail/{name}")) else joins[-1].start
+    return _finding("warning", name, since, Message.of("nothing_promoted"), not_measured(name, cause))
+
+
+def _finding(severity: Level, name: str, since: datetime, *messages: Message) -> Finding:
+    return Finding(kind="guardrail", level=severity, messages=messages, since=since, subject=name)
+
+
+def open_breach(windows: Sequence[RewardTotals], limits: Guardrail) -> tuple[int, dict[str, Any]] | None:
+    """Return the window in which a breach that still lasts began, and the values for its message."""
+    sound: list[RewardTotals] = []
+    first, pooled, figures = 0, 0, None
     for number, window in enumerate(windows):
-        if said:
-            said = _beyond(windows[number + 1 - pooled : number + 1], sound, limits, 0)
+        if figures:
+            figures = _beyond(windows[number + 1 - pooled : number + 1], sound, limits, 0)
             if number - first >= NEW_NORMAL:
-                sound, said = [], None
+                sound, figures = [], None
             continue
         sound.append(window)
         for pooled in (count for count in POOLED if count < len(sound)):
-            if said := _beyond(sound[-pooled:], sound[:-pooled], limits, SURE):
+            if figures := _beyond(sound[-pooled:], sound[:-pooled], limits, SURE):
                 first = number + 1 - pooled
                 del sound[-pooled:]
                 break
-    return (first, said) if said else None
+    return (first, figures) if figures else None
 
 
 def _beyond(
-    recent: Sequence[Reward], sound: Sequence[Reward], limits: Guardrail, errors: float
-) -> str | None:
+    recent: Sequence[RewardTotals], sound: Sequence[RewardTotals], limits: Guardrail, errors: float
+) -> dict[str, Any] | None:
     before = sound[-USUAL_WINDOWS:]
-    now, usual = Reward.pooled(recent), Reward.pooled(before)
+    now, usual = RewardTotals.pooled(recent), RewardTotals.pooled(before)
     change, size = now.mean - usual.mean, abs(usual.mean) or 1e-12
     if not limits.exceeded(change / size, change / size):
         return None
-    reach = errors * (max(now.variance, usual.variance) / now.rows + usual.error**2 + swing_of(before)) ** 0.5
+    reach = (
+        errors * (max(now.variance, usual.variance) / now.rows + usual.error**2 + _swing_of(before)) ** 0.5
+    )
     limit = limits.exceeded((change - reach) / size, (change + reach) / size)
-    return limit and f"{now.mean:.3g} a decision, against {usual.mean:.3g} before and {limit}"
+    return {"mean": now.mean, "reference": usual.mean, "limit": limit} if limit else None

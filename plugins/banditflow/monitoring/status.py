@@ -1,61 +1,63 @@
-"""The one judgement of an experiment's condition. Every surface shows this, and none has its own."""
+"""Check an experiment's condition. Every command, page and metric shows this one answer."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from banditflow.errors import BanditflowError
+from banditflow.messages.message import Message
 from banditflow.monitoring.guardrails import breaches
 from banditflow.monitoring.infrastructure import (
     catalogue_fault,
     first_logged,
-    lost_entries,
     server_fault,
     unfinished_erasure,
 )
-from banditflow.monitoring.progress import is_stale, overdue, progress_findings
+from banditflow.monitoring.progress import is_stale, progress_findings
 from banditflow.monitoring.traffic import traffic_findings
 from banditflow.store.ledger.records import Finding, Level
 from banditflow.store.ledger.state import State
+from banditflow.store.machine import KnownStore, StoreGoneError
 from banditflow.store.store import Store
 from banditflow.times import show_time
 
-Name = Literal["ok", "waiting", "warning", "alarm"]
-NUMBERS: dict[Name, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
+ConditionName = Literal["ok", "waiting", "warning", "alarm"]
+NUMBERS: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
 
 
 @dataclass(frozen=True)
 class Condition:
-    name: Name
+    """Whether all is well with an experiment, and if not, what is wrong."""
+
+    name: ConditionName
     sentence: str
     findings: tuple[Finding, ...] = ()  # alarms first
     state: State | None = None  # none if the store cannot be read
 
     def summary(self) -> dict[str, Any]:
-        return {"condition": self.name, "findings": [each.model_dump(mode="json") for each in self.findings]}
+        """Return the condition as `--json` and XCom show it."""
+        return {"condition": self.name, "findings": [finding.summary() for finding in self.findings]}
 
     def lines(self) -> list[str]:
-        return [self.sentence, *(f"{each.level.title()}: {each.sentence}" for each in self.findings)]
+        """Write the condition, and a line for each finding."""
+        return [self.sentence, *(f"{finding.level.title()}: {finding.sentence}" for finding in self.findings)]
 
 
 def check_condition(store: Store, *, look_around: bool = True) -> Condition:
-    """Without `look_around`, by the ledger and the clock alone, as a server or a simulation does."""
+    """Return the experiment's condition. Without `look_around`, only the ledger and the clock count."""
     try:
-        state = store.ledger.state()
-        lost = look_around and lost_entries(store, state)
+        state = KnownStore(store).checked_state() if look_around else store.ledger.state()
         began = first_logged(store) if look_around and not state.timeline else None
     except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
-        said = (
-            error
-            if isinstance(error, BanditflowError)
-            else f"{type(error).__name__}: {error}. Check the way to it."
+        code = "store_unreadable" if isinstance(error, BanditflowError) else "store_unreachable"
+        values = {"store": str(store.root), "error": str(error), "error_type": type(error).__name__}
+        message = Message.of("store_gone" if isinstance(error, StoreGoneError) else code, **values)
+        return _troubled(
+            [Finding(kind="store", level="alarm", messages=[message], since=store.clock())], None
         )
-        lost = f"The store {store.root} cannot be read. {said}"
-    if lost:
-        return _troubled([Finding(kind="store", level="alarm", sentence=lost, since=store.clock())], None)
 
     joined_until = state.timeline[-1].end if state.timeline else began
-    findings = [*traffic_findings(store, state), *breaches(store, state), *progress_findings(store, state)]
-    findings += overdue(store, joined_until) if joined_until else ()
+    findings = [*traffic_findings(store, state), *breaches(store, state)]
+    findings += progress_findings(store, state, joined_until)
     busy = [segment for segment in state.timeline if segment.join.rows]
     if look_around and (busy or state.serving.revision) and (fault := server_fault(store, state)):
         findings.append(_seen(store, state, "server", "alarm", fault))
@@ -76,12 +78,13 @@ def check_condition(store: Store, *, look_around: bool = True) -> Condition:
     return Condition("ok", f"All is well, by the decisions up to {last}.", state=state)
 
 
-def _seen(store: Store, state: State, kind: str, level: Level, fault: str) -> Finding:
+def _seen(store: Store, state: State, kind: str, level: Level, fault: Message) -> Finding:
+    """Return a finding that dates from when the monitor first saw it."""
     since = known.since if (known := state.findings.get(f"{kind}/")) else store.clock()
-    return Finding(kind=kind, level=level, sentence=f"{fault} Seen since {show_time(since)}.", since=since)
+    return Finding(kind=kind, level=level, messages=[fault, Message.of("seen_since")], since=since)
 
 
 def _troubled(findings: list[Finding], state: State | None) -> Condition:
-    findings.sort(key=lambda each: each.level != "alarm")
+    findings.sort(key=lambda finding: finding.level != "alarm")
     count = "One thing needs" if len(findings) == 1 else f"{len(findings)} things need"
     return Condition(findings[0].level, f"{count} attention.", tuple(findings), state)

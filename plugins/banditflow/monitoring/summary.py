@@ -1,92 +1,148 @@
-"""Where an experiment stands."""
+"""The one summary of an experiment, behind `status`, the Learning page, the list and the metrics."""
 
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
-from banditflow.monitoring.lift import lift
+from banditflow.monitoring.lift import Lift, measure_lift
 from banditflow.monitoring.status import Condition, check_condition
 from banditflow.store import approvals
-from banditflow.store.ledger.records import Deployment, opening
+from banditflow.store.ledger.records import Approval, Deployment, Evaluation, Job, Join, Serving, opening
+from banditflow.store.ledger.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
-SHOWN = 10
+LISTED = 10  # of each kind of record, in JSON and on the page
 
 
-def status(store: Store, condition: Condition | None = None) -> dict[str, Any]:
-    condition = condition or check_condition(store)
-    state = condition.state or store.ledger.state()
-    serving = state.serving if state.deployments else opening(store.experiment.baseline)
-    newest = state.newest_first()
-    windows = [segment for segment in state.segments(ALL_TIME) if segment.join.rows or segment.join.held_back]
-    return {
-        "experiment": store.experiment.name,
-        **condition.summary(),
-        "undelivered": sum(
-            "webhook" in each.owed for each in state.alerts.values() if store.experiment.monitor.webhook
-        ),
-        "live_model_id": serving.live,
-        "canary": serving.canary_summary,
-        "serving": str(serving),
-        "lift": lift(store, state),
-        "debt": serving.debt,
-        "explore": serving.explore,
-        "frozen": serving.frozen,
-        "revision": serving.revision,
-        "newest_model_id": newest[0].id if newest else None,
-        "joined_until": state.timeline[-1].end if state.timeline else None,
-        "windows": [
-            {
-                "start": window.start,
-                "end": window.end,
-                "join_id": window.join.id,
-                "rows": window.join.rows,
-                "matched": window.join.matched,
-                "reward": window.join.reward_sum / window.join.rows if window.join.rows else None,
-            }
-            for window in windows[-SHOWN:]
-        ],
-        "imports": [
-            each.model_dump(include={"id", "file", "rows", "reward_sum"}) for each in state.imports.values()
-        ],
-        "held_back": [
-            {"start": window.start, "end": window.end, "problems": window.join.held_back}
-            for window in windows
-            if window.join.held_back
-        ],
-        "excluded": [
-            exclusion.model_dump(include={"start", "end", "reason", "by"}) for exclusion in state.excluded
-        ],
-        "evaluations": [
-            evaluation.model_dump(include={"id", "model_id", "verdict", "sentence"})
-            for evaluation in list(state.evaluations.values())[-SHOWN:]
-        ],
-        "approvals": [
-            {"serving": str(approval.serving), **approval.model_dump(exclude={"kind", "serving"})}
-            for approval in approvals.recent(state, store.clock())[-SHOWN:]
-        ],
-        "deployments": list(map(_deployment, state.deployments[-SHOWN:])),
-        "jobs": [
-            job.model_dump(exclude={"kind"}) for job in state.jobs.values() if job.outcome != "succeeded"
-        ][-SHOWN:],
-    }
+class Summary:
+    """How an experiment is, and what has happened in it. Lists are oldest first.
+
+    Only `lift` reads more than the ledger. If the store cannot be read, the state is empty.
+    """
+
+    def __init__(self, store: Store, condition: Condition | None = None) -> None:
+        self.store, self.condition = store, condition or check_condition(store)
+        self.state, self.now = self.condition.state or State(), store.clock()
+
+    @property
+    def serving(self) -> Serving:
+        """What is served, which before the first deployment may be the baseline rule."""
+        return self.state.serving if self.state.deployments else opening(self.store.experiment.baseline)
+
+    @property
+    def live_since(self) -> datetime | None:
+        """When the live model went live; None under the uniform policy or the baseline rule."""
+        went_live = self.state.went_live
+        return went_live.at if went_live and self.serving.live in self.serving.models else None
+
+    @property
+    def joined_until(self) -> datetime | None:
+        return self.state.timeline[-1].end if self.state.timeline else None
+
+    @cached_property
+    def windows(self) -> list[Segment]:
+        """The windows that have decisions or are held back."""
+        return [window for window in self.state.timeline if window.join.rows or window.join.held_back]
+
+    @property
+    def held_back(self) -> list[Segment]:
+        return [window for window in self.windows if window.join.held_back]
+
+    @cached_property
+    def joins(self) -> list[Join]:
+        """Each join with decisions that still covers some time."""
+        return [join for join in self.state.windows(ALL_TIME) if join.rows]
+
+    @property
+    def evaluations(self) -> list[Evaluation]:
+        return list(self.state.evaluations.values())
+
+    @cached_property
+    def approvals(self) -> list[Approval]:
+        """The approvals as they stand now. Only the last can be waiting."""
+        return [approvals.standing(self.state, past, self.now) for past in self.state.approvals.values()]
+
+    @property
+    def unfinished_jobs(self) -> list[Job]:
+        """The jobs that are running, failed or were stopped."""
+        return [job for job in self.state.jobs.values() if job.outcome != "succeeded"]
+
+    @property
+    def undelivered(self) -> int:
+        """How many alerts the webhook has not taken."""
+        has_webhook = self.store.experiment.monitor.webhook
+        return sum("webhook" in alert.owed for alert in self.state.alerts.values()) if has_webhook else 0
+
+    @cached_property
+    def lift(self) -> Lift | None:
+        return measure_lift(self.store, self.state)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return what `status --json` prints."""
+        state, serving, newest = self.state, self.serving, self.state.newest_first()
+        return {
+            "experiment": self.store.experiment.name,
+            **self.condition.summary(),
+            "undelivered": self.undelivered,
+            "live_model_id": serving.live,
+            "canary": serving.canary_summary,
+            "serving": str(serving),
+            "lift": self.lift.summary() if self.lift else None,
+            **serving.model_dump(include={"debt", "explore", "frozen", "revision"}),
+            "newest_model_id": newest[0].id if newest else None,
+            "joined_until": self.joined_until,
+            "windows": list(map(_window, self.windows[-LISTED:])),
+            "imports": [
+                imported.model_dump(include={"id", "file", "rows", "reward_sum"})
+                for imported in state.imports.values()
+            ],
+            "held_back": [dict(window.span, problems=window.join.held_back) for window in self.held_back],
+            "excluded": [
+                exclusion.model_dump(include={"start", "end", "reason", "by"}) for exclusion in state.excluded
+            ],
+            "evaluations": [
+                {**past.model_dump(include={"id", "model_id", "verdict"}), "sentence": past.sentence}
+                for past in self.evaluations[-LISTED:]
+            ],
+            "approvals": [
+                {"serving": str(approval.serving), **approval.model_dump(exclude={"kind", "serving"})}
+                for approval in self.approvals[-LISTED:]
+            ],
+            "deployments": list(map(_deployment, state.deployments[-LISTED:])),
+            "jobs": [job.model_dump(exclude={"kind"}) for job in self.unfinished_jobs[-LISTED:]],
+        }
+
+
+def read_summary(store: Store, condition: Condition) -> Summary:
+    """Return the summary, also of a store that has lost entries. Fail if the ledger cannot be read."""
+    return Summary(store, replace(condition, state=condition.state or store.ledger.state()))
+
+
+def status(store: Store) -> dict[str, Any]:
+    """Return what `status --json` prints."""
+    return read_summary(store, check_condition(store)).as_json()
 
 
 def monitor_changes(store: Store, condition: Condition) -> list[dict[str, Any]]:
-    """What the monitor has changed since it judged this condition."""
+    """Return the deployments that the monitor has made since it checked this condition."""
     if not condition.state:
         return []
-    return [
-        _deployment(change)
-        for change in store.ledger.state().deployments
-        if change.serving.revision > condition.state.serving.revision
-        and change.by
-        and change.by.kind == "monitor"
-    ]
+    revision = condition.state.serving.revision
+    later = [change for change in store.ledger.state().deployments if change.serving.revision > revision]
+    return [_deployment(change) for change in later if change.by and change.by.kind == "monitor"]
+
+
+def _window(window: Segment) -> dict[str, Any]:
+    join = window.join
+    return dict(window.span, join_id=join.id, rows=join.rows, matched=join.matched, reward=join.mean_reward)
 
 
 def _deployment(change: Deployment) -> dict[str, Any]:
     return {
         "revision": change.serving.revision,
         "serving": str(change.serving),
-        **change.model_dump(include={"at", "cause", "reason", "by"}),
+        "reason": change.reason,
+        **change.model_dump(include={"at", "cause", "by"}),
     }

@@ -1,8 +1,9 @@
-"""What a new join shows of the model that served it. It is recorded, so that judging reads no rows."""
+"""Measure how the served model fared in a new join. It is recorded, so that the monitor reads no rows."""
 
 import logging
 from collections import Counter
 from functools import cache, cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,7 +12,6 @@ from pydantic_core import from_json
 from banditflow.evaluation.estimators import Floats
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
-from banditflow.monitoring import calibration
 from banditflow.monitoring.feature_drift import input_changes
 from banditflow.store.ledger.records import InputChange, Model, WindowStats
 from banditflow.store.ledger.state import State
@@ -25,9 +25,13 @@ from banditflow.times import EPOCH, Span
 log = logging.getLogger(__name__)
 NEWEST_ROWS, COMPARED_ROWS = 20_000, 200
 REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
+SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
+UNLIKELY = 0.1  # a probability below which a row explored
 
 
 class Sample:
+    """The newest rows of a join, and the models that served them."""
+
     def __init__(self, store: Store, state: State, part: RowRange) -> None:
         self._store, self._state, self._part = store, state, part
         self.load = cache(partial(load_policy, store.outputs))
@@ -38,32 +42,32 @@ class Sample:
         return glance_at_rows(self._store, self._part, NEWEST_ROWS)
 
     def about(self, count: int) -> Rows:
+        """Return at most about this many rows, evenly spaced."""
         return self.rows.where(np.arange(len(self.rows)) % (len(self.rows) // (count + 1) + 1) == 0)
 
     def watch(self) -> WindowStats | None:
+        """Measure the window's statistics; None if it has no rows."""
         if not (rows := self.rows):
             return None
         menus = rows.table["actions"].unique()
         sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
         sizes, reward = sizes[pc.index_in(rows.table["actions"], menus).to_numpy()], rows.numbers("reward")
-        even = _even_weights(rows, sizes)
+        weights = _even_weights(rows, sizes)
         if limits := self._store.experiment.max_share:
             examples = rows.examples()
-            even = (
-                evenly(examples.contexts, limits)[np.arange(len(rows)), examples.chosen]
-                / examples.probability
-            )
+            uniform = evenly(examples.contexts, limits)
+            weights = uniform[np.arange(len(rows)), examples.chosen] / examples.probability
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])
-        matches = even * (rows.numbers("rewards") > 0)
+        matches = weights * (rows.numbers("rewards") > 0)
         # The weights average 1, unless the rare rows that explore happen to be missing.
-        effective_rows = even.sum() ** 2 / (even @ even) if even.mean() > 0.7 else 0
+        effective_rows = weights.sum() ** 2 / (weights @ weights) if weights.mean() > 0.7 else 0
         watch = WindowStats(
             explore=explore.mean(),
-            reward=_weighted(reward, (1 - explore * even) / (1 - explore)) if explore.any() else None,
-            uniform=(even @ reward / even.sum(), effective_rows),
+            reward=_weighted(reward, (1 - explore * weights) / (1 - explore)) if explore.any() else None,
+            uniform=(weights @ reward / weights.sum(), effective_rows),
             menu_size=sizes.mean(),
-            while_paying=calibration.while_paying(reward, rows.numbers("rewards")),
+            while_paying=while_paying(reward, rows.numbers("rewards")),
             uniform_matches=(matches.mean(), np.sqrt(matches @ matches) / len(rows)),
         )
         [(model_id, _)] = Counter(rows.table["model_id"].to_pylist()).most_common(1)
@@ -75,32 +79,32 @@ class Sample:
         try:
             policy = self.load(model_id)
             assert isinstance(policy, ModelPolicy)
-            seen = calibration.measure(rows, policy) | {
-                "changes": self._changes(self._state.models[model_id])
-            }
+            measured = _calibration(rows, policy) | {"changes": self._changes(self._state.models[model_id])}
         except Exception:  # a user's learner may raise anything, and watching must not stop a join
             log.warning("The inputs of %s could not be watched.", model_id, exc_info=True)
-            seen = {}
-        return WindowStats.model_validate({**dict(watch), **seen, "model_id": model_id})
+            measured = {}
+        return WindowStats.model_validate({**dict(watch), **measured, "model_id": model_id})
 
     def _changes(self, model: Model) -> list[InputChange]:
-        """Against the newest window that it learned, but for those in which a feature had changed already."""
+        """Compare the features with those of the newest unchanged window that the model learned."""
         until = min(model.learned_until, self._part.start)
-        taught = [
+        learned = [
             segment
             for segment in self._state.usable(Span(start=EPOCH, end=until))[-REMEMBERED_WINDOWS:]
             if segment.join.rows and any(map(segment.overlaps, model.learned))
         ]
-        sound = [each for each in taught if not (each.join.watch and each.join.watch.changes)] or taught
-        if not sound:
+        unchanged = [
+            segment for segment in learned if not (segment.join.watch and segment.join.watch.changes)
+        ] or learned
+        if not unchanged:
             return []
-        part = RowRange(output=sound[-1].join.id, start=sound[-1].start, end=sound[-1].end)
+        part = RowRange(output=unchanged[-1].join.id, start=unchanged[-1].start, end=unchanged[-1].end)
         before = first_rows(self._store, part, COMPARED_ROWS).examples().contexts
         return input_changes(before, self.about(COMPARED_ROWS).examples().contexts, self.load(model.id))
 
 
 def _even_weights(rows: Rows, sizes: Floats) -> Floats:
-    """How much likelier each decision would be under the uniform policy."""
+    """Return how much likelier each decision would be under the uniform policy."""
     if not rows.are_slates.any():
         return 1 / sizes / rows.numbers("action_prob")
     places = Places.of(rows.table)
@@ -114,3 +118,56 @@ def _weighted(values: Floats, weights: Floats) -> tuple[float, float] | None:
         return None
     mean = weights @ values / total
     return float(mean), float(np.linalg.norm(weights * (values - mean)) / total)
+
+
+def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
+    """Return the fields of WindowStats that compare a model's predictions with the rewards of these rows.
+
+    Only differences between the actions of one context count. A base rate, which scales them with the
+    reward, and a feature that moves all actions alike, then leave the edge as it is.
+    """
+    weights = _sample_weights(rows.numbers("action_prob") < UNLIKELY)
+    rows, weights = rows.where(weights > 0), weights[weights > 0] / weights.sum()
+    examples = rows.examples()
+    contexts, floor = examples.contexts, min(examples.reward.min(), 0)
+    eligible, reward = contexts.eligible, examples.reward - floor
+    served, predicted = rows.served(eligible.shape[1]), policy.rewards(contexts)
+    if np.isnan(served).any():
+        served = policy.probabilities(contexts)
+    # A learner that predicts no rewards shows what it prefers by its probabilities.
+    worth = eligible * (policy.probabilities(contexts) if predicted is None else predicted - floor)
+    taken, sizes = worth[np.arange(len(rows)), examples.chosen], eligible.sum(axis=1)
+    advantage, mean = taken - (served * worth).sum(axis=1), weights @ reward
+    size, expected = weights @ advantage**2, weights @ taken
+    if size < 1e-12 * expected**2 or mean <= 0 or expected <= 0:
+        return {}
+    scale, unit = mean / expected, mean / expected if predicted is None else 1
+    # Where nearly nothing pays, the rewards' own variance would make a few zeros seem to tell much.
+    spread = weights @ ((worth**2).sum(axis=1) / sizes - (worth.sum(axis=1) / sizes) ** 2)
+    deviation = np.sqrt(weights @ (reward - mean) ** 2 + unit**2 * spread)
+    slope = weights @ (advantage * (reward - mean)) / size
+    error = deviation * np.linalg.norm(weights * advantage) / size
+    return {
+        "edge": (slope / scale, error / scale),
+        "reversed_edge": None if predicted is None else -(weights @ (1 / (sizes - 1).clip(1))) / scale,
+    }
+
+
+def while_paying(reward: Floats, lines: Floats) -> float | None:
+    """Return the mean reward from the first row that was paid to the last, which leaves out a feed's outage.
+
+    `lines` counts each row's rewards, so that `rewards.default` is no payment.
+    """
+    paid = np.flatnonzero(reward * lines)
+    if len(paid) < 2:
+        return float(reward.mean()) if len(paid) else None
+    return float(reward[paid[0] : paid[-1]].mean())
+
+
+def _sample_weights(explored: np.ndarray) -> Floats:
+    """Return how many rows each stands for, or 0. Those that explored tell most, and are thinned apart."""
+    weights = np.zeros(len(explored))
+    for rows in map(np.flatnonzero, (explored, ~explored)):
+        step = len(rows) // (SCORED_ROWS + 1) + 1
+        weights[rows[::step]] = step
+    return weights

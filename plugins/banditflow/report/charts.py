@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.report import words
-from banditflow.report.deployments import Change
+from banditflow.report.deployments import ServedChange
 from banditflow.report.earnings import Earnings, Stretch
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
@@ -29,16 +28,14 @@ _LONGEST_HOVER = 40
 
 
 def reward(
-    state: State, windows: Sequence[Join], changes: Sequence[Change], earned: Earnings | None
+    state: State, windows: Sequence[Join], changes: Sequence[ServedChange], earned: Earnings | None
 ) -> Figure:
+    """Chart each window's mean reward, with a mark for each change of what is served."""
     times = [show_clock(join.start + (join.end - join.start) / 2) for join in windows]
-    means, reaches = np.array(
-        [(each.mean, each.reach) for each in (Stretch.of([join]) for join in windows)]
-    ).T
-    lowest, highest = (
-        min(join.reward_range[0] for join in windows),
-        max(join.reward_range[1] for join in windows),
-    )
+    stretches = [Stretch.of([join]) for join in windows]
+    means, reaches = np.array([(stretch.mean, stretch.reach) for stretch in stretches]).T
+    lowest = min(join.reward_range[0] for join in windows)
+    highest = max(join.reward_range[1] for join in windows)
     band = {"x": times, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
     traces = [
         band | {"y": np.minimum(means + reaches, highest).tolist()},
@@ -51,19 +48,20 @@ def reward(
         level = {"x": [times[0], times[-1]], "y": [earned.start.mean] * 2, "name": "at the start"}
         traces.append(level | {"mode": "lines", "line": {"color": GREY, "dash": "dot"}, "hoverinfo": "skip"})
         keys.append(("┄", GREY, "at the start"))
+    shown = [change for change in changes if change.first_served >= windows[0].start]
     for height, (kind, (symbol, sign, colour)) in enumerate(_MARKS.items()):
-        if own := [each for each in changes if each.kind == kind and each.first_served >= windows[0].start]:
+        if marks := [mark for mark in shown if mark.kind == kind]:
             keys.append((sign, colour, kind))
             traces.append(
                 {
                     # A change that no window shows yet stays at the edge, rather than stretch the axis.
-                    "x": [show_clock(min(each.first_served, windows[-1].end)) for each in own],
-                    "y": [height] * len(own),
+                    "x": [show_clock(min(mark.first_served, windows[-1].end)) for mark in marks],
+                    "y": [height] * len(marks),
                     "yaxis": "y2",
                     "name": kind,
                     "mode": "markers",
                     "marker": {"symbol": symbol, "color": colour, "size": 11},
-                    "hovertext": [_text(words.said(state, str(each.deployment.serving))) for each in own],
+                    "hovertext": [_text(state.numbered(str(mark.deployment.serving))) for mark in marks],
                     "hoverinfo": "text",
                 }
             )
@@ -76,24 +74,28 @@ def reward(
 
 
 def action_shares(windows: Sequence[Join]) -> Figure:
+    """Chart the commonest actions' shares of each window."""
     counts = [join.profile.actions if join.profile else {} for join in windows]
     totals = sum(map(Counter, counts), Counter[str]())
     names = [name for name, _ in totals.most_common(len(_ACTION_COLOURS))]
     series = [
-        (name, colour, [own.get(name, 0) for own in counts])
+        (name, colour, [taken.get(name, 0) for taken in counts])
         for name, colour in zip(names, _ACTION_COLOURS, strict=False)
     ]
     rest = [
-        join.rows - sum(own.get(name, 0) for name in names) for join, own in zip(windows, counts, strict=True)
+        join.rows - sum(taken.get(name, 0) for name in names)
+        for join, taken in zip(windows, counts, strict=True)
     ]
-    return _stacked(windows, series + [("all others", GREY, rest)] * any(rest))
+    if any(rest):
+        series.append(("all others", GREY, rest))
+    return _stacked(windows, series)
 
 
 def join_health(windows: Sequence[Join]) -> Figure:
-    def lines(*fates: str) -> list[int]:
-        return [
-            sum(join.profile.counts.get(fate, 0) for fate in fates) if join.profile else 0 for join in windows
-        ]
+    """Chart each window's decisions, and the lines that were set aside."""
+
+    def lines(*statuses: str) -> list[int]:
+        return [sum(map(join.lines, statuses)) for join in windows]
 
     series = [
         ("got a reward", GREEN, [join.matched for join in windows]),
@@ -106,17 +108,12 @@ def join_health(windows: Sequence[Join]) -> Figure:
 
 
 def delays(windows: Sequence[Join]) -> Figure:
+    """Chart how long rewards took to arrive."""
     totals = sum((Counter(join.profile.delays) for join in windows if join.profile), Counter[int]())
     starts = [edge for edge in (0, *DELAY_EDGES) if edge <= max([180, *totals])]
-    labels = [*(f"≤ {show_duration(timedelta(seconds=edge))}" for edge in DELAY_EDGES), "longer"][
-        : len(starts)
-    ]
-    bars = {
-        "type": "bar",
-        "x": labels,
-        "y": [totals[edge] for edge in starts],
-        "marker": {"color": BLUE},
-    }
+    labels = [*(f"≤ {show_duration(timedelta(seconds=edge))}" for edge in DELAY_EDGES), "longer"]
+    counts = [totals[edge] for edge in starts]
+    bars = {"type": "bar", "x": labels[: len(starts)], "y": counts, "marker": {"color": BLUE}}
     return {"data": [bars], "keys": [], "layout": {"yaxis": {"tickformat": ",d"}}}
 
 
@@ -124,11 +121,8 @@ def _stacked(
     windows: Sequence[Join], series: Sequence[tuple[str, str, list[int]]], *, shares: bool = True
 ) -> Figure:
     # Bars show few windows best, and areas many.
-    shape = (
-        {"type": "bar"}
-        if len(windows) <= 60
-        else {"stackgroup": "all", "mode": "lines", "line": {"width": 0}}
-    )
+    areas = {"stackgroup": "all", "mode": "lines", "line": {"width": 0}}
+    shape = {"type": "bar"} if len(windows) <= 60 else areas
     whole = np.array([join.rows if shares else 1 for join in windows])
     traces = [
         shape

@@ -7,16 +7,19 @@ from itertools import zip_longest
 from typing import Any
 
 from banditflow.errors import DataError
+from banditflow.evaluation.rulings import sentence_of
 from banditflow.formatting import pluralize
+from banditflow.jobs.evaluate.spec import EvaluateResult
 from banditflow.jobs.train.spec import TrainResult
 from banditflow.learners.explain import Explanation
-from banditflow.report.deployments import LISTED
+from banditflow.messages.message import text_of
+from banditflow.monitoring.summary import LISTED
 from banditflow.schema import MAX_ACTIONS
 from banditflow.steps import evaluate, train, trial_states
 from banditflow.store.ledger.records import Choice, Join, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
-from banditflow.store.reading import read_actions
+from banditflow.store.reading import scan
 from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
@@ -35,46 +38,47 @@ class Actions:
 
     @property
     def listed(self) -> list[tuple[str, int]]:
+        """The commonest actions, with their counts."""
         return self.taken.most_common(MAX_ACTIONS)
 
 
 def actions(store: Store, state: State) -> Actions:
-    """From the rows, since the ledger keeps only each window's commonest."""
-    found = Actions(taken=Counter(dict.fromkeys(map(str, store.experiment.actions or ()), 0)))
-    for segment in [each for each in reversed(state.usable(ALL_TIME)) if each.join.rows][:ACTION_WINDOWS]:
+    """Count the newest decisions by action. It reads rows, since the ledger keeps only the commonest."""
+    totals = Actions(taken=Counter(dict.fromkeys(map(str, store.experiment.actions or ()), 0)))
+    for segment in reversed(state.usable_with_rows(ALL_TIME)[-ACTION_WINDOWS:]):
         try:
-            for batch in read_actions(store, source_of(segment).part()):
+            for batch in scan(store, [source_of(segment).part()], ["action", "reward"]):
                 sums = batch.group_by("action").aggregate([("reward", "count"), ("reward", "sum")])
-                for each in sums.to_pylist():
-                    found.taken[name := each["action"]] += each["reward_count"]
-                    found.earned[name] = found.earned.get(name, 0) + each["reward_sum"]
+                for row in sums.to_pylist():
+                    totals.taken[name := row["action"]] += row["reward_count"]
+                    totals.earned[name] = totals.earned.get(name, 0) + row["reward_sum"]
         except DataError as error:
             return Actions(fault=str(error))
-        found.windows += 1
-        if found.taken.total() >= ACTION_ROWS:
+        totals.windows += 1
+        if totals.taken.total() >= ACTION_ROWS:
             break
-    return found
+    return totals
 
 
 def trials(store: Store, state: State) -> tuple[list[dict[str, Any]], Choice | None]:
-    """The latest cycle. A candidate that had learned the data already took part with its earlier trial."""
+    """Return the trials of the latest cycle, with earlier ones that took part in it, and its choice."""
     if not state.trials:
         return [], None
     cycle = next(reversed(state.trials.values())).cycle
     choice, newest = state.choices.get(cycle), next(reversed(state.choices.values()), None)
-    if choice and newest and newest.cycle not in {each.cycle for each in state.trials.values()}:
+    if choice and newest and newest.cycle not in {trial.cycle for trial in state.trials.values()}:
         choice = newest  # of a cycle in which nothing had to be trained
     rewards = choice.rewards if choice else {}
     return [
-        trial_states.describe(store, state, each)
-        | {"winner": bool(choice and choice.winner == each.id), "reward": rewards.get(each.id)}
-        for each in state.trials.values()
-        if each.cycle == cycle or each.id in rewards or each.state == "paused"
+        trial_states.describe(store, state, trial)
+        | {"winner": bool(choice and choice.winner == trial.id), "reward": rewards.get(trial.id)}
+        for trial in state.trials.values()
+        if trial.cycle == cycle or trial.id in rewards or trial.state == "paused"
     ], choice
 
 
 def lineage(state: State) -> list[Model]:
-    """The live model and its nearest ancestors."""
+    """Return the live model and its nearest ancestors."""
     line: list[Model] = []
     model_id = state.serving.live
     while model_id in state.models and len(line) < LISTED:
@@ -84,7 +88,7 @@ def lineage(state: State) -> list[Model]:
 
 
 def about(store: Store, manifest: Manifest) -> list[str]:
-    """A join, model or evaluation in words."""
+    """Write the paragraphs on a join, model or evaluation."""
     if manifest.id.startswith("model"):
         return [
             train.describe(store.ledger.model(manifest.id)),
@@ -92,22 +96,25 @@ def about(store: Store, manifest: Manifest) -> list[str]:
             *train.notes(manifest),
         ]
     if manifest.id.startswith("evaluation"):
-        return [manifest.result["sentence"], *evaluate.figures(manifest)]
+        rulings = EvaluateResult.model_validate(manifest.result).rulings
+        return [sentence_of(rulings) if rulings else manifest.result["sentence"], *evaluate.figures(manifest)]
     totals = "{}, {matched:,} with a reward; reward sum {reward_sum:,.10g}.".format(
         pluralize(manifest.result["rows"], "row"), **manifest.result
     )
-    join = next((each.join for each in store.ledger.state().timeline if each.join.id == manifest.id), None)
-    return [f"{join.span}: {totals}", *join.problems.values()] if join else [totals]
+    for join in store.ledger.state().windows(ALL_TIME):
+        if join.id == manifest.id:
+            return [f"{join.span}: {totals}", *(text_of(join.messages_of(check)) for check in join.problems)]
+    return [totals]
 
 
 def places(windows: Sequence[Join]) -> list[tuple[int, float]]:
-    """For each place of the slates, how often it was filled, and its mean reward."""
+    """Return how often each place of the slates was filled, and its mean reward."""
     by_place = zip_longest(*(join.profile.places for join in windows if join.profile), fillvalue=(0, 0))
-    totals = (map(sum, zip(*each, strict=True)) for each in by_place)
+    totals = (map(sum, zip(*place, strict=True)) for place in by_place)
     return [(filled, earned / filled) for filled, earned in totals]
 
 
 def explanation(store: Store, state: State) -> Explanation | None:
-    """The live model's, as its training left it."""
+    """Return the live model's explanation, as its training stored it."""
     manifest = state.serving.live in state.models and store.outputs.find(str(state.serving.live))
     return TrainResult.model_validate(manifest.result).explanation if manifest else None

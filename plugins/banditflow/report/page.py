@@ -1,30 +1,40 @@
-"""The pages as HTML."""
+"""Render the Learning page, the page of one result and the list of experiments, as HTML."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from banditflow.formatting import format_number, pluralize
-from banditflow.monitoring.lift import lift
-from banditflow.monitoring.status import check_condition
-from banditflow.report import charts, deployments, earnings, facts, words
-from banditflow.report.overview import Line
+from banditflow.monitoring.summary import Summary
+from banditflow.report import charts, deployments, earnings, facts
 from banditflow.steps import trial_states
 from banditflow.store import approvals
+from banditflow.store.ledger.records import BASELINE
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
 
+# Worst first, which is the order of a list of experiments.
+CONDITIONS = {"alarm": "Alarm", "unknown": "Unknown", "warning": "Warning", "waiting": "Waiting", "ok": "OK"}
+
+
+def _name_of(state: State, model_id: str | None) -> str:
+    """Return what the pages call a model."""
+    if model_id == BASELINE:
+        return "the application's rule"
+    return state.numbered(model_id) if model_id else "random actions"
+
+
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals["CONDITIONS"] = words.CONDITIONS
+_TEMPLATES.globals |= {"CONDITIONS": CONDITIONS, "name_of": _name_of, "earnings_of": earnings.earnings}
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",
@@ -34,26 +44,52 @@ _TEMPLATES.filters |= {
     "percent": lambda share: "<1%" if 0 < share < 0.005 else f"{share:.0%}",
     "count": "{:,}".format,
     "of": pluralize,
-    "who": words.who,
+    "who": lambda change: str(change.by or change.owner),
     "describe": approvals.describe,
     "sentence": lambda text: text[:1].upper() + text[1:],
 }
 
 
 @dataclass(frozen=True)
-class Setting:
-    """What surrounds a page in Airflow. Links are relative to the page."""
+class ListEntry:
+    """One line of a list of experiments. An experiment that cannot be opened has no summary."""
+
+    name: str
+    link: str
+    sentence: str  # the worst finding, or why it cannot be opened
+    summary: Summary | None = None
+
+    @classmethod
+    def of(cls, store: Store, link: str) -> Self:
+        """Check an experiment, and return its line."""
+        summary = Summary(store)
+        condition = summary.condition
+        sentence = condition.findings[0].sentence if condition.findings else condition.sentence
+        return cls(store.experiment.name, link, summary.state.numbered(sentence), summary)
+
+    @property
+    def condition(self) -> str:
+        return self.summary.condition.name if self.summary else "unknown"
+
+    @property
+    def rank(self) -> tuple[int, str]:
+        """The key that sorts the worst first."""
+        return list(CONDITIONS).index(self.condition), self.name
+
+
+@dataclass(frozen=True)
+class Navigation:
+    """The links around a page in Airflow. They are relative to the page."""
 
     results: str = ""  # the address of a join's, model's or evaluation's page, with {} for its id
-    others: Sequence[Line] = ()  # the DAG's experiments, if it has several
+    others: Sequence[ListEntry] = ()  # the DAG's experiments, if it has several
     back: str = ""
 
 
-def render(store: Store, plotly_url: str | None = None, setting: Setting | None = None) -> str:
-    """With no address to load it from, Plotly goes into the page."""
-    condition = check_condition(store)
-    state = condition.state or State()
-    windows, earned = earnings.windows(state), earnings.earnings(state)
+def render(store: Store, plotly_url: str | None = None, navigation: Navigation | None = None) -> str:
+    """Render the Learning page. With no address to load it from, Plotly goes into the page."""
+    summary = Summary(store)
+    state, windows, earned = summary.state, summary.joins, earnings.earnings(summary)
     figures: dict[str, Any] = {}
     if windows:
         figures = {
@@ -62,21 +98,14 @@ def render(store: Store, plotly_url: str | None = None, setting: Setting | None 
             "health": charts.join_health(windows),
             "delays": charts.delays(windows),
         }
-    counts = [join.profile.counts for join in windows if join.profile]
     trials, choice = facts.trials(store, state)
     return _TEMPLATES.get_template("page.html").render(
-        **_wording(state),
-        setting=setting or Setting(),
-        experiment=store.experiment,
-        made=store.clock(),
         state=state,
-        serving=deployments.serving(store, state),
-        condition=condition,
-        waiting=[approval for approval in approvals.recent(state, store.clock()) if not approval.ended],
+        navigation=navigation or Navigation(),
+        experiment=store.experiment,
+        summary=summary,
         earned=earned,
-        lift=lift(store, state),
-        reigns=deployments.reigns(store, state),
-        by_hand=[each for each in state.deployments if each.cause not in ("gate", "start")][::-1],
+        live_periods=deployments.live_periods(store, state),
         evaluations=deployments.evaluations(store, state),
         lineage=facts.lineage(state),
         trials=trials,
@@ -84,8 +113,8 @@ def render(store: Store, plotly_url: str | None = None, setting: Setting | None 
         actions=facts.actions(store, state),
         explanation=facts.explanation(store, state),
         places=facts.places(windows),
-        late=sum(each.get("rewards_late", 0) for each in counts),
-        used=sum(each.get("rewards_used", 0) for each in counts),
+        late=sum(join.lines("rewards_late") for join in windows),
+        used=sum(join.lines("rewards_used") for join in windows),
         keys={name: figure.pop("keys") for name, figure in figures.items()},
         figures=figures,
         plotly_url=plotly_url,
@@ -94,13 +123,13 @@ def render(store: Store, plotly_url: str | None = None, setting: Setting | None 
 
 
 def result(store: Store, output: str, back: str) -> str | None:
-    """One join, model or evaluation, if the store has it. A trial has a page before it has a model."""
+    """Render one join, model, trial or evaluation; None if the store does not have it."""
     state, kind = store.ledger.state(), re.fullmatch(r"(join|model|evaluation)-[0-9a-f]{16}", output)
     manifest, trial = kind and store.outputs.find(output), state.trials.get(output)
     if not (manifest or trial):
         return None
     return _TEMPLATES.get_template("result.html").render(
-        **_wording(state),
+        state=state,
         experiment=store.experiment,
         output=output,
         back=back,
@@ -111,13 +140,11 @@ def result(store: Store, output: str, back: str) -> str | None:
     )
 
 
-def overview(lines: Sequence[Line], made: datetime, note: str = "") -> str:
-    return _TEMPLATES.get_template("overview.html").render(lines=lines, made=made, note=note)
+def overview(entries: Sequence[ListEntry], now: datetime, note: str = "") -> str:
+    """Render the list of experiments."""
+    return _TEMPLATES.get_template("overview.html").render(entries=entries, now=now, note=note)
 
 
-def notice(text: str, others: Sequence[Line] = ()) -> str:
-    return _TEMPLATES.get_template("notice.html").render(notice=text, lines=others)
-
-
-def _wording(state: State) -> dict[str, Any]:
-    return {"name_of": partial(words.name_of, state), "said": partial(words.said, state)}
+def notice(text: str, others: Sequence[ListEntry] = ()) -> str:
+    """Render a page that only says why there is nothing to show."""
+    return _TEMPLATES.get_template("notice.html").render(notice=text, entries=others)

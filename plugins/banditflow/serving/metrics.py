@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from prometheus_client import (
 )
 
 from banditflow.monitoring.status import NUMBERS, check_condition
+from banditflow.monitoring.summary import Summary
 from banditflow.store.store import Store
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -35,6 +35,7 @@ class Registry:
         self._families: dict[str, Any] = {}
 
     def family(self, kind: Any, name: str, meaning: str, labels: list[str], **options: Any) -> Any:
+        """Return the metric family with this name, and create it on first use."""
         if name not in self._families:
             self._families[name] = kind(
                 f"banditflow_{name}", meaning, labels, registry=self._registry, **options
@@ -42,27 +43,28 @@ class Registry:
         return self._families[name]
 
     def render(self, experiment: str | None = None) -> bytes:
+        """Return the text that Prometheus reads, for one experiment or for all."""
         registry = self._registry
         if folder := os.environ.get(SHARED_FOLDER):
             for worker in {int(path.stem.rpartition("_")[2]) for path in Path(folder).glob("gauge_live*.db")}:
                 if not _is_running(worker):
                     multiprocess.mark_process_dead(worker, folder)  # type: ignore[no-untyped-call]
             multiprocess.MultiProcessCollector(registry := CollectorRegistry(), folder)  # type: ignore[no-untyped-call]
-        return generate_latest(_OfOne(registry, experiment) if experiment else registry)
+        return generate_latest(_ExperimentCollector(registry, experiment) if experiment else registry)
 
 
 class Metrics:
-    """Of one experiment. Where a process serves several, a label tells them apart."""
+    """The metrics of one experiment. Where a process serves several, a label tells them apart."""
 
     def __init__(self, registry: Registry | None = None, experiment: str | None = None) -> None:
         shared, labels = registry or Registry(), ["experiment"] if experiment else []
         self.render = partial(shared.render, experiment)
 
-        def own(kind: Any, name: str, meaning: str, **options: Any) -> Any:
+        def metric(kind: Any, name: str, meaning: str, **options: Any) -> Any:
             family = shared.family(kind, name, meaning, labels, **options)
             return family.labels(experiment) if experiment else family
 
-        counter, gauge = partial(own, Counter), partial(own, Gauge, multiprocess_mode="livemax")
+        counter, gauge = partial(metric, Counter), partial(metric, Gauge, multiprocess_mode="livemax")
         requests = shared.family(
             Histogram,
             "request_seconds",
@@ -70,7 +72,7 @@ class Metrics:
             [*labels, "route", "status"],
             buckets=_SECONDS,
         )
-        self.timer = partial(requests.labels, *[experiment] * len(labels))
+        self.timer = partial(requests.labels, experiment) if experiment else requests.labels
         self.decisions = counter("decisions", "Decisions made and logged.")
         self.rewards = counter("rewards", "Rewards and not-shown notices logged.")
         self.ignored_keys = counter("ignored_keys", "Keys of requests that meant nothing.")
@@ -90,15 +92,14 @@ class Metrics:
 
 
 @dataclass
-class _OfOne:
+class _ExperimentCollector:
     registry: CollectorRegistry
     experiment: str
 
     def collect(self) -> Iterator[Metric]:
         for family in self.registry.collect():
-            family.samples = [
-                each for each in family.samples if each.labels.get("experiment") == self.experiment
-            ]
+            labelled = ((sample, sample.labels.get("experiment")) for sample in family.samples)
+            family.samples = [sample for sample, experiment in labelled if experiment == self.experiment]
             yield family
 
 
@@ -111,13 +112,10 @@ def _is_running(process: int) -> bool:
 
 
 def measure(store: Store, metrics: Metrics) -> None:
-    condition = check_condition(store, look_around=False)
-    metrics.condition.set(NUMBERS[condition.name])
-    if state := condition.state:
-        reign = list(
-            takewhile(lambda each: each.serving.live == state.serving.live, reversed(state.deployments))
-        )
-        last = next((segment.join for segment in reversed(state.timeline) if segment.join.rows), None)
-        live = state.serving.live in state.models
-        metrics.model_age.set((store.clock() - reign[-1].at).total_seconds() if live else math.nan)
-        metrics.window_reward.set(last.reward_sum / last.rows if last else math.nan)
+    """Set the gauges that describe the experiment, from the ledger alone."""
+    summary = Summary(store, check_condition(store, look_around=False))
+    metrics.condition.set(NUMBERS[summary.condition.name])
+    if summary.condition.state:
+        since = summary.live_since
+        metrics.model_age.set((summary.now - since).total_seconds() if since else math.nan)
+        metrics.window_reward.set(summary.joins[-1].mean_reward if summary.joins else math.nan)

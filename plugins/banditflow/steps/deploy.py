@@ -8,11 +8,11 @@ from typing import Any
 
 from banditflow.backends.local import LocalRunner
 from banditflow.errors import ConfigError
+from banditflow.messages.message import Message, model_name
 from banditflow.steps import evaluate
 from banditflow.steps import rollback as rollbacks
 from banditflow.steps.evaluate import barred
 from banditflow.steps.options import RULES, UNIFORM, DeployOptions, refuse_future_end
-from banditflow.steps.start import record_opening
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import (
     BASELINE,
@@ -21,7 +21,6 @@ from banditflow.store.ledger.records import (
     Evaluation,
     Exclusion,
     Serving,
-    spoken,
 )
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
@@ -31,6 +30,8 @@ from banditflow.times import Span
 
 @dataclass(frozen=True)
 class DeployResult:
+    """What a request to deploy did, and what is served after it."""
+
     changed: bool
     serving: Serving
     sentence: str
@@ -38,6 +39,7 @@ class DeployResult:
     recorded: bool = False  # an exclusion or its undoing, which changes nothing served
 
     def summary(self) -> dict[str, Any]:
+        """Return the result as `--json` and XCom show it."""
         return {
             "changed": self.changed,
             "live_model_id": self.serving.live,
@@ -55,7 +57,7 @@ class _Change:
 
 
 def run(store: Store, order: DeployOptions, owner: str) -> DeployResult:
-    """It runs no job, so it needs only a runner's `owner`."""
+    """Carry out a request to deploy, roll back, freeze or exclude. `owner` names the request."""
     action, reason, by = order.action, order.reason, order.by
     if action in ("exclude", "include"):
         return exclude(store, order.span, reason, undo=action == "include", by=by)
@@ -74,18 +76,18 @@ def run(store: Store, order: DeployOptions, owner: str) -> DeployResult:
 
 
 def _replaced_since(state: State, moment: datetime) -> str:
-    """A warning, if a freeze holds another model than the one that was live when a person asked for it."""
+    """Write a warning if a freeze holds another model than was live when a person asked for it."""
     seen = rollbacks.live_at(state, moment)
     if seen == (state.serving.live or UNIFORM) or seen in state.rolled_back:
         return ""
     return (
-        f"After this freeze was triggered, {spoken(state.serving.live)} went live, and is now frozen. "
+        f"After this freeze was triggered, {model_name(state.serving.live)} went live, and is now frozen. "
         f"To serve what was live before, roll back to {seen}."
     )
 
 
 def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None, owner: str) -> Evaluation:
-    """The named evaluation; else one of the model, or the newest, against what is served now."""
+    """Return the named evaluation, or else evaluate the model, by default the newest."""
     state = store.ledger.state()
     evaluation_id = evaluation_id or next(
         (past.evaluation_id for past in state.deployments if past.owner == owner), None
@@ -99,30 +101,31 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
 
 
 def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
-    """Why an evaluation's proposal cannot be applied now, if so."""
+    """Write why an evaluation's proposal cannot be applied now, or return None if it can."""
     if not evaluation.proposal:
         return evaluation.sentence
     if state.serving.frozen:
         return "The experiment is frozen."
-    later = [each for each in state.deployments if each.serving.revision > evaluation.against_revision]
-    if state.serving.revision != evaluation.against_revision + sum(
-        each.cause == "recovery" for each in later
-    ):
+    later = [change for change in state.deployments if change.serving.revision > evaluation.against_revision]
+    recoveries = sum(change.cause == "recovery" for change in later)
+    if state.serving.revision != evaluation.against_revision + recoveries:
         return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
     for model_id in evaluation.proposal.models:
-        if model_id != state.serving.live and (why := barred(state, store.ledger.model(model_id))):
-            return f"{model_id} is not served: {why}"
+        if model_id != state.serving.live and (bar := barred(state, store.ledger.model(model_id))):
+            return bar.render(subject=model_id)
     return None
 
 
 def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None = None) -> DeployResult:
+    """Serve what an evaluation proposes, unless something stands in the way."""
+
     def decide(state: State) -> _Change | str:
         proposal = evaluation.proposal or state.serving
-        explore = state.serving.explore  # the monitor's to say
+        explore = state.serving.explore  # only the monitor changes it
         change = _Change(proposal.model_copy(update={"explore": explore}), evaluation.withdrawn)
         return obstacle(store, state, evaluation) or change
 
-    return _commit(store, decide, "gate", evaluation.sentence, owner, by, evaluation.id)
+    return _commit(store, decide, "gate", evaluation, owner, by)
 
 
 def force(
@@ -147,7 +150,7 @@ def force(
 def rollback(
     store: Store,
     to: str | None,
-    reason: str,
+    reason: str | Message,
     owner: str,
     *,
     seen: str | datetime | None = None,
@@ -179,8 +182,10 @@ def rollback(
 
 
 def set_frozen(
-    store: Store, frozen: bool, reason: str, owner: str, *, by: Actor | None = None
+    store: Store, frozen: bool, reason: str | Message, owner: str, *, by: Actor | None = None
 ) -> DeployResult:
+    """Freeze or unfreeze what is served. While it is frozen, only a rollback changes it."""
+
     def decide(state: State) -> _Change | str:
         if state.serving.frozen == frozen:
             return f"The experiment is {'frozen already' if frozen else 'not frozen'}."
@@ -198,7 +203,7 @@ def set_exploration(store: Store, share: float, live: str | None, owner: str) ->
             return "What is served is frozen, or has changed."
         return _Change(state.serving.model_copy(update={"explore": share}))
 
-    reason = "Rewards have fallen, so it explores." if share else "It explores no more than usual."
+    reason = Message.of("exploring_began" if share else "exploring_ended")
     request = f"{owner}/{store.ledger.state().serving.revision}"
     return _commit(store, decide, "recovery", reason, request, Actor(kind="monitor"))
 
@@ -214,8 +219,10 @@ def exclude(
     def entry(state: State) -> Exclusion | None:
         allowed = span.without(state.excluded)
         pieces[:] = span.without(allowed) if undo else allowed
-        asked = Exclusion(start=span.start, end=span.end, reason=reason, lifted=undo, at=store.clock(), by=by)
-        return asked if pieces else None
+        exclusion = Exclusion(
+            start=span.start, end=span.end, reason=reason, lifted=undo, at=store.clock(), by=by
+        )
+        return exclusion if pieces else None
 
     state = store.ledger.commit(entry)
     outcome = partial(DeployResult, False, state.serving, recorded=bool(pieces))
@@ -225,9 +232,11 @@ def exclude(
         others = f"Excluded: {_ranges(state.excluded)}." if state.excluded else "No range is."
         return outcome(f"Nothing changes. {span} is not excluded. {others}")
     tainted = [
-        each
-        for each in state.serving.models
-        if any(span.overlaps(part) and state.exclusion_in(part) for part in store.ledger.model(each).learned)
+        model_id
+        for model_id in state.serving.models
+        if any(
+            span.overlaps(part) and state.exclusion_in(part) for part in store.ledger.model(model_id).learned
+        )
     ]
     served = f"{'are' if tainted[1:] else 'is'} still served: roll back, or train and deploy."
     return outcome(
@@ -240,29 +249,29 @@ def exclude(
 
 def _ranges(spans: Sequence[Span]) -> str:
     more = f"; and {len(spans) - 3:,} more" if spans[3:] else ""
-    return "; ".join(str(each.span) for each in spans[-3:]) + more
+    return "; ".join(str(span.span) for span in spans[-3:]) + more
 
 
 def _commit(
     store: Store,
     decide: Callable[[State], _Change | str],
     cause: Cause,
-    reason: str,
+    reason: str | Message | Evaluation,
     owner: str,
     by: Actor | None,
-    evaluation: str | None = None,
 ) -> DeployResult:
-    """`owner` is unique to a request, so that its retry after a crash changes nothing twice."""
-    record_opening(store)
-    refusal = None
+    """Record the change that `decide` returns. If it returns text, that says why nothing changes.
+
+    `owner` is unique to a request, so that its retry after a crash changes nothing twice.
+    """
+    store.ledger.record_opening(store.experiment.baseline)
+    evaluation = reason if isinstance(reason, Evaluation) else None
+    request, refusal = (owner, cause, evaluation and evaluation.id), None
 
     def entry(state: State) -> Deployment | None:
         nonlocal refusal
         refusal = None
-        if any(
-            (past.owner, past.cause, past.evaluation_id) == (owner, cause, evaluation)
-            for past in state.deployments
-        ):
+        if any((past.owner, past.cause, past.evaluation_id) == request for past in state.deployments):
             return None
         change = decide(state)
         if isinstance(change, str):
@@ -274,10 +283,12 @@ def _commit(
         return Deployment(
             serving=change.serving.model_copy(update={"revision": state.serving.revision + 1}),
             cause=cause,
-            reason=reason,
+            rulings=evaluation.rulings if evaluation else (),
+            message=reason if isinstance(reason, Message) else None,
+            reason=evaluation.text if evaluation else reason if isinstance(reason, str) else "",
             owner=owner,
             at=store.clock(),
-            evaluation_id=evaluation,
+            evaluation_id=evaluation.id if evaluation else None,
             rolled_back=change.rolled_back,
             by=by,
         )

@@ -7,12 +7,14 @@ from typing import Any
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
-from banditflow.evaluation import messages
+from banditflow.evaluation.estimators import Interval
 from banditflow.evaluation.gate import Basis
+from banditflow.formatting import format_number
 from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.jobs.evaluate.evidence import TrainingHistory
 from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
-from banditflow.monitoring import guardrail_levels
+from banditflow.messages.message import Message, model_name
+from banditflow.monitoring import guardrails
 from banditflow.monitoring.change_detection import last_change
 from banditflow.steps import refits
 from banditflow.steps.lineage import (
@@ -24,7 +26,6 @@ from banditflow.steps.lineage import (
     unlearned,
 )
 from banditflow.steps.outliers import survey
-from banditflow.steps.start import record_opening
 from banditflow.steps.train_plan import is_own, outdated
 from banditflow.store.ledger.records import (
     ELSEWHERE,
@@ -34,7 +35,6 @@ from banditflow.store.ledger.records import (
     Learned,
     Model,
     Reference,
-    spoken,
 )
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
@@ -56,6 +56,7 @@ def run(
     asked_for: bool = False,
     against_logs: bool = False,
 ) -> Evaluation:
+    """Judge a model, by default the newest, and return the recorded evaluation."""
     runner = runner or LocalRunner(store)
     [spec] = runner.plan_once(
         EvaluateSpec,
@@ -76,9 +77,9 @@ def plan(
     asked_for: bool = False,
     against_logs: bool = False,
 ) -> EvaluateSpec:
-    """`asked_for` says that a person named the model, which may then be older than the live one."""
-    experiment, state = store.experiment, record_opening(store)
-    if not any(segment.join.rows for segment in state.usable(span)):
+    """Return the spec of an evaluation. A model that a person `asked_for` may be older than the live one."""
+    experiment, state = store.experiment, store.ledger.record_opening(store.experiment.baseline)
+    if not state.usable_with_rows(span):
         state = store.ledger.whole_state()
     candidate = store.ledger.model(model_id) if model_id else newest_model(store, state)
     serving = state.serving
@@ -87,18 +88,16 @@ def plan(
     suspect = _suspect(store, state) if span == ALL_TIME and not against_logs else None
     change = last_change(state, span) if experiment.monitor.recover else None
     span = Span(start=change.start, end=span.end) if change else span
-    windows = [segment for segment in state.usable(span) if segment.join.rows]
+    windows = state.usable_with_rows(span)
     since_canary = [window for window in windows if serving.canary and window.end > serving.canary.after]
     rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
-    imports = [each for each in state.usable_imports(span) if each.with_probability]
+    imports = [piece for piece in state.usable_imports(span) if piece.with_probability]
     evidence, consulted = _newest_evidence(windows, imports, [candidate, *rivals], experiment.gate.min_rows)
     canary_evidence = [part for window in since_canary for part in _unseen(window, rivals)]
     canary_first = sorted(rivals, key=lambda rival: rival is live)
     imported = [span for span in _learned_by([candidate, *rivals]) if span.dataset in state.imports]
     guarded = () if against_logs else experiment.guardrails
-    references = {
-        name: known for name in guarded if (known := guardrail_levels.reference(store, state, name))
-    }
+    references = {name: known for name in guarded if (known := guardrails.reference(store, state, name))}
     until = Span(start=EPOCH, end=span.end)
     canary = store.ledger.model(serving.canary.model_id) if serving.canary else None
     basis = _basis(store, state, candidate, serving.live)
@@ -123,18 +122,16 @@ def plan(
         baseline=experiment.baseline,
         cap=experiment.rewards.cap,
         against_logs=against_logs,
-        imported_rows=sum(each.rows for each in consulted),
-        imported_rewarded=sum(each.rewarded for each in consulted),
-        lessons=_lessons(store, state, [candidate, *rivals], evidence, references),
-        canary_lessons=_lessons(store, state, canary_first, canary_evidence, references),
+        imported_rows=sum(piece.rows for piece in consulted),
+        imported_rewarded=sum(piece.rewarded for piece in consulted),
+        history=_training_history(store, state, [candidate, *rivals], evidence, references),
+        canary_history=_training_history(store, state, canary_first, canary_evidence, references),
         usual=survey(store, state, surveyed).usual,
         lacking=None if evidence else _lacking(state, span, candidate),
         earlier=_before(evidence, windows, experiment.split) if experiment.gate.enabled else (),
         canary_earlier=_before(canary_evidence, windows, experiment.split),
         guardrails=experiment.guardrails,
-        unmeasured={
-            name: why for name in guarded if (why := guardrail_levels.unmeasured(state, name, until))
-        },
+        unmeasured={name: cause for name in guarded if (cause := guardrails.unmeasured(state, name, until))},
         references=references,
         max_share=experiment.max_share,
         must_replace=bool(live and state.learned_erased(live)),
@@ -147,12 +144,13 @@ def plan(
 
 
 def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
+    """Put a finished evaluation into the ledger, unless it is there, and return it."""
     result = EvaluateResult.model_validate(manifest.result)
     evaluation = Evaluation(
         id=spec.id,
         model_id=spec.model_id,
         verdict=result.verdict,
-        sentence=result.sentence,
+        rulings=result.rulings,
         against_revision=spec.serving.revision,
         proposal=result.proposal,
         at=store.clock(),
@@ -166,6 +164,7 @@ def record(store: Store, spec: EvaluateSpec, manifest: Manifest) -> Evaluation:
 
 
 def summarise(evaluation: Evaluation) -> dict[str, Any]:
+    """Return the evaluation as `--json` and XCom show it."""
     return {
         "evaluation_id": evaluation.id,
         "model_id": evaluation.model_id,
@@ -177,49 +176,50 @@ def summarise(evaluation: Evaluation) -> dict[str, Any]:
 
 
 def figures(manifest: Manifest) -> list[str]:
-    """Each judged model's estimated reward beside its rival's, with 95% intervals."""
-    result = EvaluateResult.model_validate(manifest.result)
-    return [
-        f"Reward of {spoken(model_id)} on {judged.comparison.rows:,} rows: "
-        + ", ".join(
-            f"{name.upper()} {e.value:.4g} ({e.low:.4g} to {e.high:.4g})" for name, e in estimates.items()
-        )
-        for judged in (result.canary, result.candidate)
-        if judged
-        for model_id, estimates in (
-            (judged.model_id, judged.estimates),
-            (judged.rival, judged.rival_estimates),
-        )
-    ]
+    """Write each judged model's estimated reward, and its rival's, with 95% intervals."""
+    result, lines = EvaluateResult.model_validate(manifest.result), []
+    for judgement in filter(None, (result.canary, result.candidate)):
+        models = {judgement.model_id: judgement.estimates, judgement.rival: judgement.rival_estimates}
+        for model_id, estimates in models.items():
+            listed = ", ".join(f"{name.upper()} {_with_interval(value)}" for name, value in estimates.items())
+            lines.append(f"Reward of {model_name(model_id)} on {judgement.comparison.rows:,} rows: {listed}")
+    return lines
 
 
 def newest_model(store: Store, state: State) -> Model:
-    """The newest that is live or has the experiment's own settings; and not barred, if there is one."""
-    if not (every := state.newest_first()):
+    """Return the newest model that is live or has the experiment's settings, preferring one not barred."""
+    if not (newest := state.newest_first()):
         raise ConfigError("There is no model yet. Train one first.")
-    if not (models := [each for each in every if each.id == state.serving.live or is_own(store, each)]):
+    if not (models := [model for model in newest if model.id == state.serving.live or is_own(store, model)]):
         raise ConfigError(
-            f"The newest model, {every[0].id}, was trained with other settings than this experiment's file "
+            f"The newest model, {newest[0].id}, was trained with other settings than this experiment's file "
             "has, or with other code. Train one with these, or name it to use it all the same."
         )
     return next((model for model in models if not barred(state, model)), models[0])
 
 
-def barred(state: State, model: Model) -> str | None:
-    """Why only force can serve this model, if so."""
+def barred(state: State, model: Model) -> Message | None:
+    """Return why only force can serve this model, or None if the gate may."""
     if model.id in state.rolled_back:
-        return "it, or a model it descends from, was rolled back. Only a forced deploy brings it back."
+        return Message.of("barred_rolled_back")
     if excluded := _learned_excluded(state, model):
-        return f"it learned {excluded}, which is excluded. Train again."
+        return Message.of("barred_excluded", span=excluded)
     if state.learned_erased(model):
-        return "it learned from units that have been erased. Train again."
-    if twin := _rolled_back_twin(state, model):
-        return f"it has the data of {twin.id}, which was rolled back. It takes new data, or force."
+        return Message.of("barred_erased")
+    if equal := _rolled_back_equal(state, model):
+        return Message.of("barred_same_data", model_id=equal.id)
     return None
 
 
+def _with_interval(estimate: Interval) -> str:
+    value, low, high = (
+        format_number(part, digits=4) for part in (estimate.value, estimate.low, estimate.high)
+    )
+    return f"{value} ({low} to {high})"
+
+
 def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Basis:
-    """A refit must also hold more healthy data than its rival, which is known only once it is trained."""
+    """Return a trained model's basis. A refit must also hold more healthy data than its rival."""
     basis = refits.basis_of(store.experiment.gate, state, refits.Recipe.of(model), rival_id)
     if basis != "refit" or not rival_id:
         return basis
@@ -231,7 +231,7 @@ def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Ba
 
 
 def _suspect(store: Store, state: State) -> Suspect | None:
-    """The refit under which the reward fell, if the model that it replaced could serve again."""
+    """Return the refit under which the reward fell, if the model that it replaced could serve again."""
     suspect = refits.suspect(state) if store.experiment.gate.enabled else None
     if not suspect or not (replaced := state.models.get(suspect.replaced)) or barred(state, replaced):
         return None
@@ -243,16 +243,16 @@ def _suspect(store: Store, state: State) -> Suspect | None:
     return suspect if all(map(store.outputs.find, (suspect.model_id, suspect.replaced))) else None
 
 
-def _canary_barred(state: State, model: Model, changed: datetime | None) -> str | None:
+def _canary_barred(state: State, model: Model, changed: datetime | None) -> Message | None:
     stale = changed and model.learned_until <= changed
-    return barred(state, model) or ("it has learned nothing since the reward fell." if stale else None)
+    return barred(state, model) or (Message.of("barred_before_change") if stale else None)
 
 
-def _rolled_back_twin(state: State, model: Model) -> Model | None:
-    """Training again on the same data gives the same model under a new id, or its cycle's runner-up."""
+def _rolled_back_equal(state: State, model: Model) -> Model | None:
+    """Return a rolled-back model with the same data, and the same settings or cycle of trials."""
     gone = [] if model.id == state.serving.live else map(state.models.get, sorted(state.rolled_back))
     cycles = [choice.rewards for choice in state.choices.values() if model.id in choice.rewards]
-    twins = (
+    equals = (
         old
         for old in gone
         if old
@@ -260,11 +260,11 @@ def _rolled_back_twin(state: State, model: Model) -> Model | None:
         and (old.learner != model.learner or old.code_digest in (None, model.code_digest))
         and (old.settings_digest == model.settings_digest or any(old.id in cycle for cycle in cycles))
     )
-    return next((twin for twin in twins if not outdated(state, twin)), None)
+    return next((equal for equal in equals if not outdated(state, equal)), None)
 
 
 def _data_of(model: Model) -> tuple[Learned, ...]:
-    """What it learned, whichever of the older windows it learned whole."""
+    """Return the data that a model learned, ignoring which older windows it learned whole."""
     split = min((span.split for span in model.learned), default=1)
     return together([span.model_copy(update={"split": split}) for span in model.learned])
 
@@ -281,16 +281,16 @@ def _is_behind(state: State, candidate: Model, live: Model | None) -> bool:
     )
 
 
-def _lessons(
+def _training_history(
     store: Store,
     state: State,
     models: Sequence[Model],
     evidence: Sequence[RowRange],
     references: dict[str, Reference],
-) -> TrainingHistory | None:
-    """The first model is the one judged. A rival's rewards no longer count if its data no longer stands."""
+) -> TrainingHistory:
+    """Return what these models have learned. The first is judged; outdated rivals' rewards are left out."""
     if not models or not evidence:
-        return None
+        return TrainingHistory()
     standing = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
     taught = [reward for model in standing for reward in taught_range(store, model)]
     outputs = {part.output for part in evidence}
@@ -304,31 +304,31 @@ def _lessons(
         twins=possible_duplicates(store, state, evidence, _learned_by(models)),
         units=learned_units(store, state, evidence, _learned_by(models)),
         levels={
-            name: guardrail_levels.level(measured, name, reference)
+            name: guardrails.level(measured, name, reference)
             for name, reference in references.items()
             if (measured := [join for join in joins if name in join.metrics])
         },
     )
 
 
-def _lacking(state: State, span: Span, candidate: Model) -> str:
-    """Why no row at all could be evidence."""
+def _lacking(state: State, span: Span, candidate: Model) -> Message:
+    """Return why no row at all could be evidence."""
     imports = state.usable_imports(span)
-    if not any(segment.join.rows for segment in state.usable(span)):
+    if not state.usable_with_rows(span):
         if not imports:
-            return messages.NO_DATA
-        if not any(each.with_probability for each in imports):
-            return messages.NO_PROBABILITIES
-    own = {learned.split for learned in candidate.learned if learned.dataset != ELSEWHERE}
-    return messages.NONE_HELD_OUT if own == {1} else messages.ALL_LEARNED
+            return Message.of("no_data")
+        if not any(imported.with_probability for imported in imports):
+            return Message.of("no_probabilities")
+    splits = {learned.split for learned in candidate.learned if learned.dataset != ELSEWHERE}
+    return Message.of("none_held_out" if splits == {1} else "all_learned")
 
 
 def _newest_evidence(
     windows: Sequence[Segment], imports: Sequence[Import], models: Sequence[Model], min_rows: int
 ) -> tuple[list[RowRange], list[Import]]:
-    """The newest window, and earlier ones until there are enough rows: old rows would hide a drift.
+    """Return the newest unlearned rows, as many as are enough, and the imports that they come from.
 
-    Imported history counts while the windows are not enough, or if it is newer than they are.
+    Old rows would hide a drift. Imports count while the windows are not enough, or if they are newer.
     """
     parts: list[RowRange] = []
     rows = 0.0
@@ -340,16 +340,16 @@ def _newest_evidence(
             share_of_time = (part.end - part.start) / (window.join.end - window.join.start)
             rows += window.join.rows * share_of_time * (1 - max(part.above, 0)) + 1e-6
     consulted: dict[str, Import] = {}
-    for each in imports:
-        if rows < min_rows or each.end > windows[-1].end:
-            unseen = list(unlearned(source_of_import(each).part(), _learned_by(models)))
+    for imported in imports:
+        if rows < min_rows or imported.end > windows[-1].end:
+            unseen = list(unlearned(source_of_import(imported).part(), _learned_by(models)))
             parts += unseen
-            consulted |= {each.id: each} if unseen else {}
+            consulted |= {imported.id: imported} if unseen else {}
     return parts, list(consulted.values())
 
 
 def _before(evidence: Sequence[RowRange], windows: Sequence[Segment], split: float) -> list[RowRange]:
-    """Rows that were once held out. Models may have learned them, so they tell only how a gain varies."""
+    """Return earlier rows above `split`. They may be learned, so they tell only how a gain varies."""
     first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
     earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]
     return [source_of(window).part(above=split) for window in earlier if split < 1]
@@ -360,5 +360,5 @@ def _unseen(window: Segment, models: Sequence[Model]) -> list[RowRange]:
 
 
 def _learned_by(models: Sequence[Model]) -> list[Learned]:
-    """Any data set counts, since a copy from elsewhere may hold the same decisions."""
+    """Return the rows that trained or chose these models, in any data set, since data sets can overlap."""
     return [span for model in models for span in (*model.learned, *model.chosen_on)]

@@ -1,10 +1,10 @@
 """Choose the data of which a training holds rows out. It learns the rest whole."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from banditflow.config.experiment import trial_configs
 from banditflow.steps.lineage import learned_units, unlearned
-from banditflow.store.ledger.records import LOGS, Learned
+from banditflow.store.ledger.records import LOGS
 from banditflow.store.ledger.state import State
 from banditflow.store.sources import Source
 from banditflow.store.store import Store
@@ -13,7 +13,7 @@ VALIDATION_ROWS = 1000  # to choose among trials on; older rows would hide a dri
 
 
 def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof: bool) -> list[Source]:
-    """The sources whose rows above `split` the gate, or the choice among trials, is about to use."""
+    """Return the sources whose rows above `split` the gate, or the choice among trials, is about to use."""
     experiment, split = store.experiment, store.experiment.split
     windows = [source for source in reversed(sources) if source.dataset == LOGS and source.rows]
     imports = [source for source in sources if source.dataset != LOGS]
@@ -24,7 +24,7 @@ def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof
     held += [source for source in imports if source.end > windows[0].start]
     if for_proof:
         served = [span for model_id in state.serving.models for span in state.models[model_id].learned]
-        unseen = [source for source in (*windows, *imports) if _is_unseen(source, served)]
+        unseen = [source for source in (*windows, *imports) if any(unlearned(source.part(), served))]
         held += _enough(unseen, 1 - split, experiment.gate.min_rows)
     if experiment.trials and len(trial_configs(experiment)) > 1:
         share = (1 - split) * experiment.trials.validation
@@ -37,12 +37,8 @@ def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof
     return list(sources) if by_unit else held
 
 
-def _is_unseen(source: Source, learned: Iterable[Learned]) -> bool:
-    return any(unlearned(source.part(), learned))
-
-
 def _enough(sources: Sequence[Source], share: float, wanted: int) -> list[Source]:
-    """The first windows that give `wanted` rows at this share; and the imports, if they all give too few."""
+    """Return the first windows that give `wanted` rows at this share, and the imports if they do not."""
     taken, rows = [], 0.0
     for source in sources:
         if rows < wanted:

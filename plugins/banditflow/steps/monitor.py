@@ -1,12 +1,13 @@
 """Judge the experiment, tell someone what has changed, and help it recover."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.config.experiment import windows_of
-from banditflow.monitoring import webhook
-from banditflow.monitoring.alerts import Receivers, announce
+from banditflow.messages.message import Message
+from banditflow.monitoring.alerts import Receivers, announce, post_to_webhook
 from banditflow.monitoring.change_detection import exploring_share
 from banditflow.monitoring.status import Condition, check_condition
 from banditflow.steps import deploy
@@ -17,7 +18,7 @@ from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, to_ms
 
-OF_THE_MODEL = ("reward_drop", "feature_change", "guardrail")  # alarms that on_alarm answers
+ANSWERED_KINDS = ("reward_drop", "feature_change", "guardrail")  # alarms that on_alarm answers
 
 
 def run(
@@ -28,12 +29,13 @@ def run(
     may_deploy: bool = True,
     look_around: bool = True,
 ) -> Condition:
+    """Check the condition, send alerts, and if `may_deploy`, answer alarms and explore after a fall."""
     runner, settings = runner or LocalRunner(store), store.experiment.monitor
     condition, receivers = check_condition(store, look_around=look_around), dict(receivers or {})
     for line in condition.lines():
         runner.log(line, warning=bool(condition.findings))
     if connection := settings.webhook:
-        receivers["webhook"] = lambda message: webhook.post(store.session.webhook(connection), message)
+        receivers["webhook"] = lambda message: post_to_webhook(store.session.webhook(connection), message)
     if waiting := announce(store, condition.findings, receivers, readable=bool(condition.state)):
         runner.log(f"Alerts that wait for their receiver: {waiting}.", warning=True)
     if may_deploy and condition.state:
@@ -44,19 +46,16 @@ def run(
 
 
 def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.DeployResult | None:
-    """Once for each spell of trouble, so that a person's or the gate's later word stands."""
+    """Freeze or roll back on an alarm. It does so once, so that a later change by a person stands."""
     action = store.experiment.monitor.on_alarm
-    alarms = [each for each in findings if each.level == "alarm" and each.kind in OF_THE_MODEL]
-    rolled_back = next((each for each in reversed(state.deployments) if each.cause == "rollback"), None)
-    if rolled_back and rolled_back.serving.live == state.serving.live:  # going back may well earn less
-        alarms = [each for each in alarms if each.kind != "reward_drop"]
-    if action == "alert" or not alarms:
-        return None
-    answered = [change.by.joined_until or EPOCH for change in state.deployments if change.by]
-    if max(answered, default=EPOCH) > max(alarm.since for alarm in alarms):
+    alarms = [finding for finding in findings if finding.level == "alarm" and finding.kind in ANSWERED_KINDS]
+    rollback = next((change for change in reversed(state.deployments) if change.cause == "rollback"), None)
+    if rollback and rollback.serving.live == state.serving.live:  # going back may well earn less
+        alarms = [alarm for alarm in alarms if alarm.kind != "reward_drop"]
+    if action == "alert" or not alarms or _has_answered(state, max(alarm.since for alarm in alarms)):
         return None
     joined_until = state.timeline[-1].end
-    reason, owner = f"An alarm: {alarms[0].kind}.", f"alarm/{to_ms(joined_until)}"
+    reason, owner = Message.of("alarm_answered", kind=alarms[0].kind), _request(joined_until)
     by = Actor(kind="monitor", joined_until=joined_until)
     if action == "freeze":
         return deploy.set_frozen(store, True, reason, owner, by=by)
@@ -66,15 +65,27 @@ def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.D
         return None
 
 
+def _request(joined_until: datetime) -> str:
+    return f"alarm/{to_ms(joined_until)}"
+
+
+def _has_answered(state: State, since: datetime) -> bool:
+    """Return whether the monitor has acted on data after `since`. Old deployments have only their `owner`."""
+    requests = {_request(segment.end) for segment in state.timeline if segment.end > since}
+    return any(
+        (change.by.joined_until or EPOCH) > since if change.by else change.owner in requests
+        for change in state.deployments
+    )
+
+
 def _explore(store: Store, owner: str) -> deploy.DeployResult | None:
+    """Begin or end the extra exploration that follows a fall in reward."""
     state, experiment = store.ledger.state(), store.experiment
     allowed = (
         experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models
     )
     due = store.clock() - 0.75 * windows_of(experiment).usual
     share = exploring_share(state, due) if allowed else 0
-    return (
-        deploy.set_exploration(store, share, state.serving.live, owner)
-        if share != state.serving.explore
-        else None
-    )
+    if share == state.serving.explore:
+        return None
+    return deploy.set_exploration(store, share, state.serving.live, owner)

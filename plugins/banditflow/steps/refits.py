@@ -1,7 +1,7 @@
 """Tell a refit from a model that needs proof, and find a refit under which the reward fell."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import NamedTuple
 
 from banditflow.config.gate import Gate
@@ -29,11 +29,12 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "Recipe":
+        """Return the recipe of a trained model."""
         return cls(model.settings_digest, model.code_digest, model.overrides)
 
 
 def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Basis:
-    """Whether a model so made is a refit of the live model or canary `rival`; or why it needs proof."""
+    """Return whether a model so made is a refit of `rival`, or why it needs proof."""
     if not gate.enabled:
         return "gate_off"
     if not rival and not any(past.serving.live for past in state.deployments):
@@ -53,7 +54,7 @@ def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Bas
 
 
 def backtested(state: State, span: Span, candidate: Model) -> list[RowRange]:
-    """The newest import and the first window that the candidate learned, and the newest windows."""
+    """Return the rows to backtest: the newest import and first window learned, and the newest windows."""
     datasets = {learned.dataset for learned in candidate.learned}
     imports = [
         piece for piece in state.usable_imports(span) if piece.with_probability and piece.id in datasets
@@ -61,7 +62,7 @@ def backtested(state: State, span: Span, candidate: Model) -> list[RowRange]:
     start = min(
         (learned.start for learned in candidate.learned if learned.dataset == LOGS), default=span.start
     )
-    windows = [window for window in state.usable(span) if window.join.rows and window.end > start]
+    windows = [window for window in state.usable_with_rows(span) if window.end > start]
     sources = [
         *map(source_of_import, sorted(imports, key=lambda piece: piece.end)[-1:]),
         *map(source_of, [*windows[:-NEWEST_WINDOWS][:1], *windows[-NEWEST_WINDOWS:]]),
@@ -70,11 +71,11 @@ def backtested(state: State, span: Span, candidate: Model) -> list[RowRange]:
 
 
 def suspect(state: State) -> Suspect | None:
-    """Of the newest refits, the one with the clearest fall in reward from before it went live to since.
+    """Return the recent refit after which the reward fell most clearly, if it fell after any.
 
     Several are watched, since rare rewards take some windows to show a fall, and late ones to arrive.
     """
-    windows = [window for window in state.usable(ALL_TIME) if window.join.rows]
+    windows = state.usable_with_rows(ALL_TIME)
     suspects, later = [], set[str]()
     for model_id, replaced, first, until in _trusted(state):
         later.add(model_id)
@@ -100,7 +101,7 @@ def suspect(state: State) -> Suspect | None:
 
 
 def _trusted(state: State) -> Iterator[tuple[str, str, int, int]]:
-    """The refits since proof or a person last changed the live model, newest first.
+    """Yield the refits since proof or a person last changed the live model, newest first.
 
     Each comes with the model that it replaced, its first revision, and the first after it.
     """
@@ -115,13 +116,13 @@ def _trusted(state: State) -> Iterator[tuple[str, str, int, int]]:
 
 
 def _main_revision(window: Segment) -> int:
-    """The revision that made the most decisions, or -1 if the logs name none."""
+    """Return the revision that made the most decisions, or -1 if the logs name none."""
     revisions = window.join.profile.revisions if window.join.profile else {}
     return max(revisions, key=lambda revision: revisions[revision].rows, default=-1)
 
 
 def _earned(windows: Sequence[Segment], revisions: range) -> list[Earned]:
-    """What these revisions earned in each window in which they served."""
+    """Return what these revisions earned in each window in which they served."""
     earned = []
     for join in {window.join.id: window.join for window in windows}.values():
         if profile := join.profile:
@@ -133,9 +134,8 @@ def _earned(windows: Sequence[Segment], revisions: range) -> list[Earned]:
 
 
 def _taken_out(state: State) -> Basis | None:
-    """Whether a person or the gate has taken a model out since the live one went live, or by that."""
-    live = state.serving.live
-    since = list(takewhile(lambda change: change.serving.live == live, reversed(state.deployments)))
+    """Return how a model was taken out when or since the live one went live, if one was."""
+    since = state.live_period
     if any(change and change.cause == "rollback" for change in (*since, state.went_live)):
         return "rollback"
     cleared = any(change.serving.canary and change.serving.canary.stage >= CLEARING_STAGE for change in since)

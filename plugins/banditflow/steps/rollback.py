@@ -5,8 +5,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 from banditflow.errors import ConfigError
+from banditflow.messages.message import model_name
 from banditflow.steps.options import UNIFORM
-from banditflow.store.ledger.records import BASELINE, spoken
+from banditflow.store.ledger.records import BASELINE
 from banditflow.store.ledger.state import State
 
 
@@ -15,12 +16,14 @@ class NotLiveError(ConfigError):
 
 
 class Rollback(NamedTuple):
+    """The model to go back to, and the models that may no longer be served."""
+
     target: str | None  # None is the uniform policy
     taken_out: tuple[str, ...]
 
 
 def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback | str:
-    """The rollback to make in the whole state, or why none is needed.
+    """Return the rollback to make, or the reason why none is needed. `state` must be the whole state.
 
     `seen` is the model at fault, or the time at which a person saw it live. By default it is the live one.
     """
@@ -38,7 +41,7 @@ def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback 
     if seen and seen != (serving.live or UNIFORM):
         removals = [change for change in state.deployments if seen in change.rolled_back]
         if not to and seen in state.rolled_back and removals and removals[-1].serving.live == serving.live:
-            return f"{spoken(seen)} has been rolled back already: {spoken(serving.live)} is live."
+            return f"{model_name(seen)} has been rolled back already: {model_name(serving.live)} is live."
         at_fault = with_descendants(state, {seen})
         if not is_canary and (serving.live not in at_fault or seen in state.rolled_back):
             raise _not_live(state, seen)
@@ -52,7 +55,7 @@ def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback 
 
 
 def live_at(state: State, moment: datetime) -> str:
-    """What someone who looked at this time saw."""
+    """Return the model that was live at this time."""
     earlier = [change for change in state.deployments if change.at <= moment or change.cause == "start"]
     return (earlier[-1].serving.live if earlier else None) or UNIFORM
 
@@ -61,12 +64,13 @@ def _not_live(state: State, seen: str) -> NotLiveError:
     live = state.serving.live
     why = "has been rolled back already" if seen in state.rolled_back else "is not live, nor is a descendant"
     return NotLiveError(
-        f"Nothing was rolled back: {spoken(None if seen == UNIFORM else seen)} {why}. What is live is "
-        f"{spoken(live)}. If that must go too, roll back from {live or UNIFORM}."
+        f"Nothing was rolled back: {model_name(None if seen == UNIFORM else seen)} {why}. What is live is "
+        f"{model_name(live)}. If that must go too, roll back from {live or UNIFORM}."
     )
 
 
 def _previous(state: State, lives: list[str | None], at_fault: Collection[str]) -> str:
+    """Return the last live model that may still be served."""
     live, advice = state.serving.live, ""
     unfit = {live, *at_fault, *state.rolled_back}
     for model_id in reversed(lives):
@@ -78,10 +82,11 @@ def _previous(state: State, lives: list[str | None], at_fault: Collection[str]) 
         advice += f" To end only the canary, give `--to {live or UNIFORM}`."
     if live:
         advice += f" To serve actions at random, give `--to {UNIFORM}`."
-    raise ConfigError(f"No earlier model to roll back to: {spoken(live)} is live.{advice}")
+    raise ConfigError(f"No earlier model to roll back to: {model_name(live)} is live.{advice}")
 
 
 def with_descendants(state: State, models: set[str], spared: str | None = None) -> set[str]:
+    """Return these models and all that descend from them, except `spared` and its descendants."""
     children: dict[str | None, list[str]] = {}
     for model in state.models.values():
         children.setdefault(model.parent, []).append(model.id)

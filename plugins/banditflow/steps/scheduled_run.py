@@ -12,7 +12,10 @@ from banditflow.times import Span
 
 @dataclass(frozen=True)
 class Run:
+    """How a run ended, and the experiment's condition after its join."""
+
     verdict: str | None  # none if the run ended before the gate
+    headline: str
     sentence: str
     condition: Condition
 
@@ -25,9 +28,12 @@ def run(store: Store, window: Span) -> Run:
         finally:
             condition = monitor.run(store, look_around=False)
         if not any(joined.join.rows for joined in joins):
-            return Run(None, f"There are no decisions for {window}, so nothing follows.", condition)
+            return Run(
+                None, "No decisions", f"There are no decisions for {window}, so nothing follows.", condition
+            )
         evaluation = evaluate.run(store, train.run(store, TrainOptions()).id)
     except (HealthError, NoRowsError) as stop:
-        return Run(None, str(stop), condition)
+        headline = "A health check failed" if isinstance(stop, HealthError) else "No rows to learn from"
+        return Run(None, headline, str(stop), condition)
     deploy.apply(store, evaluation, owner="simulation")
-    return Run(evaluation.verdict, evaluation.sentence, condition)
+    return Run(evaluation.verdict, evaluation.headline, evaluation.sentence, condition)

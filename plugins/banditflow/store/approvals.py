@@ -9,11 +9,11 @@ from banditflow.times import FOREVER, show_time
 
 
 def ask(store: Store, approval: Approval) -> Approval:
-    """Record that a proposal waits, after closing the one that waited before. Gives it as it now stands."""
+    """Record that a proposal waits, after closing the one that waited before. Return it as it stands."""
 
     def entry(state: State) -> Approval | None:
-        if asked := state.approvals.get(approval.id):  # by an earlier try
-            return ended if (ended := standing(state, asked, store.clock())) != asked else None
+        if recorded := state.approvals.get(approval.id):  # by an earlier try
+            return ended if (ended := standing(state, recorded, store.clock())) != recorded else None
         for earlier in state.approvals.values():
             if earlier.state == "waiting":
                 ended = standing(state, earlier, store.clock())
@@ -26,15 +26,15 @@ def ask(store: Store, approval: Approval) -> Approval:
 
 
 def answer(store: Store, approval: Approval, *, approved: bool, person: str | None, at: datetime) -> Approval:
-    """Record a person's answer, or without a person that none came. Gives the outcome that stands."""
+    """Record a person's answer, or without a person that none came. Return the outcome that stands."""
 
     def entry(state: State) -> Approval | None:
-        if (asked := state.approvals.get(approval.id, approval)).state != "waiting":
+        if (recorded := state.approvals.get(approval.id, approval)).state != "waiting":
             return None
         outcome = "timed_out" if person is None else "approved" if approved else "rejected"
         # An answer that Airflow took counts, even a moment past the deadline.
-        until = asked.deadline if person is None else FOREVER
-        return _overtaken(state, asked, until) or asked.model_copy(
+        until = recorded.deadline if person is None else FOREVER
+        return _overtaken(state, recorded, until) or recorded.model_copy(
             update={"state": outcome, "person": person, "ended": at}
         )
 
@@ -42,7 +42,7 @@ def answer(store: Store, approval: Approval, *, approved: bool, person: str | No
 
 
 def standing(state: State, approval: Approval, now: datetime) -> Approval:
-    """The approval as it stands now, even if its task has yet to record how it ended, or never will."""
+    """Return the approval as it stands now, even if its task has not recorded how it ended."""
     if approval.state != "waiting":
         return approval
     if withdrawn := _overtaken(state, approval, approval.deadline):
@@ -52,13 +52,8 @@ def standing(state: State, approval: Approval, now: datetime) -> Approval:
     return approval
 
 
-def recent(state: State, now: datetime) -> list[Approval]:
-    """The latest approvals as they stand now, oldest first. Only the last can be waiting."""
-    return [standing(state, approval, now) for approval in state.approvals.values()]
-
-
 def describe(approval: Approval) -> str:
-    """One sentence, with the outcome first."""
+    """Write one sentence on an approval, with the outcome first."""
     proposal = f"serve {approval.serving}{', by force' if approval.force else ''}"
     if approval.state == "waiting":
         return (
@@ -74,7 +69,7 @@ def describe(approval: Approval) -> str:
 
 
 def _overtaken(state: State, approval: Approval, until: datetime) -> Approval | None:
-    """The approval as withdrawn, if what is served changed between the question and `until`."""
+    """Return the approval as withdrawn, if what is served changed between the question and `until`."""
     for change in state.deployments:
         is_later = change.serving.revision > approval.against_revision
         if is_later and change.cause != "recovery" and change.at <= until:

@@ -16,6 +16,8 @@ MAX_DAGS = 1000
 
 @dataclass(frozen=True)
 class VisibleExperiment:
+    """An experiment in a DAG that the caller may read."""
+
     dag_id: str
     place: int  # among the DAG's experiments
     config: str | None  # none if the DAG names no fixed file
@@ -26,7 +28,7 @@ class VisibleExperiment:
 
 
 async def ask(request: Request, route: str) -> Any:
-    """With the caller's login, and within this process: no request leaves it."""
+    """Call Airflow's REST API with the caller's login. The request stays within this process."""
     login = [(name, value) for name, value in request.headers.raw if name in (b"authorization", b"cookie")]
     async with httpx.AsyncClient(
         transport=httpx.ASGITransport(request.scope["airflow"]), trust_env=False
@@ -38,12 +40,12 @@ async def ask(request: Request, route: str) -> Any:
 
 
 async def in_dag(request: Request, dag_id: str) -> list[VisibleExperiment]:
-    """An experiment is found through a DAG that the caller may read, never through the request."""
+    """Return a DAG's experiments. Their files come from the DAG, and never from the request."""
     return await _in(request, await ask(request, _route(dag_id)))
 
 
 async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
-    """Each file once, and how many DAGs were not searched. A group may lie in any DAG, tagged or not."""
+    """Return each experiment once, and how many DAGs were not searched. Untagged DAGs may have one too."""
     dags: dict[str, Any] = {}
     for query in ("tags=banditflow&", ""):
         offset, total = 0, 1
@@ -51,15 +53,15 @@ async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
             answer = await ask(request, f"dags?{query}order_by=dag_id&limit=100&offset={offset}")
             dags |= {dag["dag_id"]: dag for dag in answer["dags"]}
             offset, total = offset + (len(answer["dags"]) or MAX_DAGS), answer["total_entries"]
-    found: dict[str, VisibleExperiment] = {}
+    by_file: dict[str, VisibleExperiment] = {}
     for dag in list(dags.values())[:MAX_DAGS]:
         try:
-            for each in await _in(request, dag):
-                found.setdefault(each.config or each.dag_id, each)
+            for experiment in await _in(request, dag):
+                by_file.setdefault(experiment.config or experiment.dag_id, experiment)
         except HTTPException as error:
             if error.status_code not in (403, 404):  # not the caller's to read, or deleted meanwhile
                 raise
-    return list(found.values()), max(total - MAX_DAGS, 0)
+    return list(by_file.values()), max(total - MAX_DAGS, 0)
 
 
 async def _in(request: Request, dag: dict[str, Any]) -> list[VisibleExperiment]:
@@ -68,13 +70,13 @@ async def _in(request: Request, dag: dict[str, Any]) -> list[VisibleExperiment]:
         named = str((task["params"] or {}).get(CONFIG_PARAM, {}).get("value", ""))
         if "{{" not in named and named.lower().endswith((".yaml", ".yml")):
             configs[os.path.realpath(Path(dag["fileloc"]).parent / named)] = None
-        elif named or (not task["is_mapped"] and _is_ours(task)):
+        elif named or (not task["is_mapped"] and _needs_config(task)):
             configs[None] = None
     return [VisibleExperiment(dag["dag_id"], place, config) for place, config in enumerate(configs)]
 
 
-def _is_ours(task: dict[str, Any]) -> bool:
-    """`approve` names no file, since the approver would be asked for it. The rest of its loop does."""
+def _needs_config(task: dict[str, Any]) -> bool:
+    """Return whether this is a banditflow task that should name a file, which `approve` does not."""
     module = str((task["class_ref"] or {}).get("module_path"))
     return module.startswith("banditflow.") and module != "banditflow.airflow.operators.approve"
 

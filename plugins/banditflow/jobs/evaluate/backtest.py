@@ -37,12 +37,14 @@ class Suspect(BaseModel):
 
 @dataclass(frozen=True)
 class Backtester:
+    """Compares two models on a sample of each of some windows."""
+
     read: Read
     usual: Range | None  # of the rewards, if some are outliers
     cap: float | None
 
     def backtest(self, parts: Sequence[RowRange], pair: Pair) -> Backtest | None:
-        """None if no row has a probability."""
+        """Return the first model's gain over the second in each part; None if no row has a probability."""
         windows, total = [], 0
         for part in parts:
             if rows := self.read([part], READ_ROWS).having("action_prob"):
@@ -50,24 +52,24 @@ class Backtester:
                 total += len(rows)
         return Backtest(rows=total, windows=windows) if windows else None
 
-    def _tamed(self, rewards: Floats) -> Floats:
+    def _clipped(self, rewards: Floats) -> Floats:
         return winsorize(rewards, self.usual, cap=self.cap)(rewards)
 
     def _scored(self, rows: Rows, pair: Pair) -> Weighted:
-        chance = _chances(rows, self._tamed(rows.numbers("reward")))
+        chance = _chances(rows, self._clipped(rows.numbers("reward")))
         # Systematic sampling: a row is taken wherever the running sum passes a whole number.
         taken = np.diff(np.floor(chance.cumsum() + 0.5), prepend=0) > 0
         sample, chance = rows.where(taken), chance[taken]
         units, total = unit_numbers(sample), sample.numbers("reward")
         cluster = np.where(np.isnan(units), len(sample) + np.arange(len(sample)), units).astype(np.intp)
-        scale = np.divide(self._tamed(total), total, out=np.ones(len(total)), where=total != 0)
+        scale = np.divide(self._clipped(total), total, out=np.ones(len(total)), where=total != 0)
         scored = [_weights(group, pair, row) for group, row in _groups(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
         return Weighted(weight, reward * scale[row], 1 / chance[row], place, cluster[row], moved, unsupported)
 
 
 def _chances(rows: Rows, reward: Floats) -> Floats:
-    """Each row's chance to be scored. It grows with the most that the row can add to an estimate."""
+    """Return each row's chance to be scored. It grows with the most that the row can add to an estimate."""
     width = len(from_json(rows.table["actions"][-1].as_py()))
     wanted = int(np.clip(SCORED_CELLS // width, FEWEST_ROWS, SCORED_ROWS))
     if len(rows) <= wanted:
@@ -81,44 +83,47 @@ def _chances(rows: Rows, reward: Floats) -> Floats:
 
 
 def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:
-    """Groups of rows with menus of like length, each with its rows' numbers."""
+    """Yield groups of rows with menus of like length, each with its rows' numbers."""
     numbered = replace(rows, table=rows.table.append_column("row", [np.arange(len(rows))]))
     for group in numbered.by_width():
         yield group, group.table["row"].to_numpy()
 
 
 def _weights(rows: Rows, pair: Pair, numbers: Indices) -> tuple[NDArray[Any], ...]:
-    """For each place: its row, its position, the weight, the reward, and what is moved and unsupported."""
+    """Return for each place its row, position, weight, reward, and moved and unsupported probability."""
     examples = rows.examples()
     if rows.are_slates.any():
         places = Places.of(rows.table)
         row, place, logged, reward = places.rows, places.places, places.probability, places.reward
-        (first, ours), (rival_first, theirs) = (_by_place(model, examples.contexts, places) for model in pair)
+        (first, chance), (rival_first, rival_chance) = (
+            _by_place(model, examples.contexts, places) for model in pair
+        )
     else:
         row, logged, reward = np.arange(len(rows)), examples.probability, examples.reward
         first, rival_first = (model.probabilities(examples.contexts) for model in pair)
-        place, ours, theirs = 0 * row, first[row, examples.chosen], rival_first[row, examples.chosen]
+        place, chance, rival_chance = 0 * row, first[row, examples.chosen], rival_first[row, examples.chosen]
     served = rows.served(first.shape[1])
     unsupported = np.maximum(first - MAX_WEIGHT * np.where(np.isnan(served), rival_first, served), 0)
-    weight = np.minimum(ours / logged, MAX_WEIGHT) - np.minimum(theirs / logged, MAX_WEIGHT)
+    weight = np.minimum(chance / logged, MAX_WEIGHT) - np.minimum(rival_chance / logged, MAX_WEIGHT)
     moved = np.maximum(first - rival_first, 0)
     return numbers[row], place, weight, reward, moved.sum(axis=1)[row], unsupported.sum(axis=1)[row]
 
 
 def _by_place(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats, Floats]:
-    """A model's distribution for the first place, and its chance of each logged item given those above."""
+    """Return a model's distribution for the first place, and its chance of each logged item in turn."""
     taken = zip(places.rows.tolist(), places.actions, strict=True)
     columns = np.array([contexts.actions[row].index(action) for row, action in taken])
-    among, left, chances = (
-        model.probabilities_over(contexts),
-        contexts.eligible.copy(),
-        np.empty(len(columns)),
-    )
-    first = among(left)
+    probabilities_over = model.probabilities_over(contexts)
+    left, chances = contexts.eligible.copy(), np.empty(len(columns))
+    first = probabilities_over(left)
     for place in range(places.places.max() + 1):
         here = places.places == place
         cells = places.rows[here], columns[here]
         # A shorter slate may have used up its menu, and a model cannot answer for an empty one.
-        offered = among(left | (contexts.eligible & ~left.any(axis=1, keepdims=True))) if place else first
+        offered = (
+            probabilities_over(left | (contexts.eligible & ~left.any(axis=1, keepdims=True)))
+            if place
+            else first
+        )
         chances[here], left[cells] = offered[cells], False
     return first, chances

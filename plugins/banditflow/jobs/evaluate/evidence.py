@@ -5,11 +5,11 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from banditflow.evaluation import messages
-from banditflow.evaluation.guardrails import Level
+from banditflow.evaluation.guardrails import MetricLevel
 from banditflow.evaluation.outliers import Range
 from banditflow.jobs.evaluate.judgement import Evidence
 from banditflow.jobs.evaluate.slates import comparable
+from banditflow.messages.message import Message
 from banditflow.store.ledger.records import BASELINE, LOGS
 from banditflow.store.rows import RowRange, Rows
 from banditflow.store.units import LearnedUnits
@@ -28,32 +28,31 @@ class TrainingHistory(BaseModel):
     taught_range: Range | None = None
     twins: tuple[RowRange, ...] = ()  # rows of other data sets, which may be copies of the evidence
     units: LearnedUnits | None = None
-    levels: dict[str, Level] = {}  # of each guardrail's metric, in the windows of the evidence
-    # Up to when each model has learned windows whole. Left out while empty, so that specs keep their ids.
-    learned_until: tuple[Instant, ...] = ()
+    levels: dict[str, MetricLevel] = {}  # of each guardrail's metric, in the windows of the evidence
+    learned_until: tuple[Instant, ...] = ()  # up to when each model has learned windows whole
 
 
 def read_evidence(
     read: Read,
     parts: tuple[RowRange, ...],
-    lessons: TrainingHistory,
+    history: TrainingHistory,
     rival: str | None,
     limit: int = MAX_EVIDENCE_ROWS,
-) -> tuple[Rows | None, str | None]:
-    """Rows with a true probability and a known choice of the rival's; or what all of them lack."""
+) -> tuple[Rows | None, Message | None]:
+    """Return the rows on which a model can be judged; or None, with the cause if it is known."""
     if not parts:
         return None, None
-    rows = read(parts, limit, without=lessons.twins, without_units=lessons.units)
+    rows = read(parts, limit, without=history.twins, without_units=history.units)
     if not rows and rows.of_learned_units:
-        return None, messages.ALL_UNITS_LEARNED
+        return None, Message.of("all_units_learned")
     if not rows:
-        return None, messages.ALL_REPEATED if rows.repeated else None
+        return None, Message.of("all_repeated") if rows.repeated else None
     if not (rows := rows.having("action_prob")):
-        return None, messages.NO_PROBABILITIES
+        return None, Message.of("no_probabilities")
     if rival == BASELINE and not (rows := rows.having("baseline_action")):
-        return None, messages.NO_BASELINE_ACTION
-    if lessons.units and _draws(rows) < MIN_UNITS:
-        return None, messages.few_units(MIN_UNITS)
+        return None, Message.of("no_baseline_action")
+    if history.units and _draws(rows) < MIN_UNITS:
+        return None, Message.of("few_units", least=MIN_UNITS)
     return rows, None
 
 
@@ -68,14 +67,14 @@ def with_earlier(
     rows: Rows,
     parts: tuple[RowRange, ...],
     earlier: tuple[RowRange, ...],
-    lessons: TrainingHistory,
+    history: TrainingHistory,
     pair: tuple[str, str | None],
 ) -> Evidence | None:
-    """The rows that say something of this pair of models, with those of the windows before."""
-    if not (kept := comparable(rows, *pair)):
+    """Return the rows that say something of this pair of models, with those of the windows before."""
+    if not (useful := comparable(rows, *pair)):
         return None
     read = partial(read, share=EARLIER_SHARE)
     before = read_evidence(read, earlier, TrainingHistory(), pair[1], MAX_EARLIER_ROWS)[0]
     windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
     oldest_first = sorted(windows, key=lambda span: span.start)
-    return Evidence(kept, before and comparable(before, *pair), oldest_first, lessons.learned_until)
+    return Evidence(useful, before and comparable(before, *pair), oldest_first, history.learned_until)

@@ -10,12 +10,15 @@ from banditflow.evaluation.guardrails import Unmeasured, not_measured
 from banditflow.evaluation.outliers import Range
 from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.jobs.evaluate.evidence import TrainingHistory
+from banditflow.messages.message import Message
 from banditflow.store.ledger.records import Reference, Serving
 from banditflow.store.rows import RowRange
 from banditflow.times import Span
 
 
 class GateInputs(BaseModel):
+    """The models, rows and settings of one evaluation, as steps/evaluate.py plans them."""
+
     model_id: str
     serving: Serving
     gate: Gate
@@ -23,20 +26,20 @@ class GateInputs(BaseModel):
     canary_evidence: tuple[RowRange, ...]
     newest_window: Span
     reward_range: tuple[float, float]
-    barred: str | None  # why the candidate may not be served, whatever the evidence
+    barred: Message | None  # why the candidate may not be served, whatever the evidence
     behind: bool  # the live model has learned newer data, so the verdict is for information
     had_canary: bool
-    canary_barred: str | None = None
+    canary_barred: Message | None = None
     first_model: bool = True  # nothing has ever been live
     baseline: Baseline | None = None
     cap: float | None = None
     against_logs: bool = False  # the rival is whatever made the logged decisions, and nothing is proposed
     imported_rows: int = 0  # of the imports that the evidence comes from
     imported_rewarded: int = 0
-    lessons: TrainingHistory | None = None
-    canary_lessons: TrainingHistory | None = None
+    history: TrainingHistory  # of the candidate and its rivals
+    canary_history: TrainingHistory
     usual: Range | None = None  # of the rewards, if some are outliers
-    lacking: str | None = None  # why `evidence` holds no row, should it hold none
+    lacking: Message | None = None  # why `evidence` holds no row, should it hold none
     earlier: tuple[RowRange, ...] = ()  # before the evidence, to tell how much a gain varies by window
     canary_earlier: tuple[RowRange, ...] = ()
     guardrails: Guardrails = Field(default_factory=dict)
@@ -52,14 +55,9 @@ class GateInputs(BaseModel):
     suspect: Suspect | None = None
 
     @property
-    def not_measured(self) -> str:
-        return " ".join(not_measured(name, why) for name, why in self.unmeasured.items())
+    def unmeasured_messages(self) -> list[Message]:
+        return [not_measured(name, cause) for name, cause in self.unmeasured.items()]
 
     def is_first(self, serving: Serving) -> bool:
-        """Not if the canary has just become the first."""
+        """Return whether the candidate would be the first live model, once the canary has been judged."""
         return self.first_model and not serving.live
-
-    def subject(self, model_id: str) -> str:
-        """The evidence names its model only if the verdict is on two."""
-        canary = None if self.against_logs else self.serving.canary
-        return model_id if canary and canary.model_id != self.model_id else "It"

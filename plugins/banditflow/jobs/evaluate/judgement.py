@@ -1,8 +1,7 @@
-"""One model against one rival, on rows that neither learned from."""
+"""Judge one model against one rival, on rows that neither learned from."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,50 +11,56 @@ from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.config.monitor import Guardrails
 from banditflow.evaluation.estimators import Interval, Logged, estimate_within
 from banditflow.evaluation.gate import Comparison, Verdict, compare_blocks
-from banditflow.evaluation.guardrails import Guarded, Level, guard
-from banditflow.evaluation.messages import crowded, describe, of_learned_units, repeats
+from banditflow.evaluation.guardrails import GuardrailResult, MetricLevel, check_guardrail
 from banditflow.evaluation.outliers import Winsorized
+from banditflow.evaluation.rulings import describe, left_out
 from banditflow.evaluation.scores import Block
 from banditflow.features.arrays import Floats
 from banditflow.jobs.evaluate.slates import as_block
 from banditflow.learners.base import Examples
 from banditflow.learners.policy import ModelPolicy, Policy
-from banditflow.store.ledger.records import spoken
+from banditflow.messages.message import Message
 from banditflow.store.rows import Rows
 from banditflow.times import Instant, Span, to_ms
 
 
 class Judgement(BaseModel):
+    """How a model did against its rival, in reward and in each guardrail."""
+
     model_id: str
     rival: str | None
     comparison: Comparison
     estimates: dict[str, Interval]
     rival_estimates: dict[str, Interval]
-    note: str = ""  # what was tamed or left out
-    guardrails: dict[str, Guarded] = {}
+    notes: tuple[Message, ...] = ()  # on rewards that were clipped, and rows that were left out
+    guardrails: dict[str, GuardrailResult] = {}
 
     @property
     def is_broken(self) -> bool:
-        return any(each.broken for each in self.guardrails.values())
+        return any(result.broken for result in self.guardrails.values())
 
     @property
     def is_suspect(self) -> bool:
-        return any(each.suspect for each in self.guardrails.values())
+        return any(result.suspect for result in self.guardrails.values())
 
     @property
     def verdict(self) -> Verdict:
+        """The comparison's verdict, unless a guardrail overrules it."""
         held = self.is_suspect and self.comparison.verdict == "promote"
         return "reject" if self.is_broken else "not_enough_evidence" if held else self.comparison.verdict
 
-    def sentence(self, subject: str, conclusion: str | None = None) -> str:
+    def messages(self, conclusion: Message | None = None) -> list[Message]:
+        """Return the figures with their conclusion, the guardrails' results and the notes."""
         if self.verdict != self.comparison.verdict:
-            conclusion = f"it {'breaks' if self.is_broken else 'may break'} a guardrail"
-        first = describe(subject, spoken(self.rival), self.comparison, conclusion)
-        return " ".join([first, *(each.sentence for each in self.guardrails.values()), self.note]).strip()
+            conclusion = Message.of("breaks_guardrail" if self.is_broken else "may_break_guardrail")
+        on_guardrails = [message for result in self.guardrails.values() for message in result.messages]
+        return [describe(self.comparison, self.rival, conclusion), *on_guardrails, *self.notes]
 
 
 @dataclass(frozen=True)
 class Evidence:
+    """The rows on which a model is judged."""
+
     rows: Rows
     earlier: Rows | None  # of the windows before, which tell only how much the gain varies
     windows: Sequence[Span]  # oldest first
@@ -64,12 +69,14 @@ class Evidence:
 
 @dataclass(frozen=True)
 class JudgementRules:
-    tamed: Winsorized
+    """The settings of one judgement."""
+
+    clip: Winsorized
     allowance: float
-    errors: float
+    errors: float  # the standard errors between the estimate and each bound
     guardrails: Guardrails
     room: int  # bytes for a reward model
-    levels: dict[str, Level] = field(default_factory=dict)  # of the guardrails' metrics
+    levels: dict[str, MetricLevel] = field(default_factory=dict)  # of the guardrails' metrics
 
 
 def judge(
@@ -78,61 +85,67 @@ def judge(
     rival: tuple[str | None, Policy | None],
     rules: JudgementRules,
 ) -> Judgement:
-    """A rival without a chooser is whatever made the log. The estimates are of raw rewards."""
-    tamed, usual = rules.tamed, (rules.tamed.low, rules.tamed.high)
+    """Compare a model with its rival, each given as an id and a policy. No policy means the logging policy.
 
-    def scored(rows: Rows) -> Iterator[tuple[Rows, Block]]:
-        every, slates, blocks = rows, rows.are_slates, list[tuple[Rows, Block]]()
-        if slates.any():
-            whole = rows.where(slates)
-            blocks.append((whole, as_block(whole, model[0], rival[0], tamed(whole.numbers("reward")).mean())))
-            rows = rows.where(~slates)
-        for group, block in chain(
-            blocks, _blocks(rows, model[1], rival[1], tamed, rules.room) if rows else ()
-        ):
-            units, windows = unit_numbers(group, every), _windows(group, evidence.windows)
-            ends = list(map(to_ms, evidence.learned_until)) if every is evidence.earlier else []
-            learners = (group.numbers("time_ms")[:, None] < ends).sum(axis=1)
+    The comparison uses clipped rewards, and the estimates use raw ones.
+    """
+    (model_id, policy), (rival_id, rival_policy) = model, rival
+    clip, reward_range = rules.clip, (rules.clip.low, rules.clip.high)
+
+    def blocks_of(rows: Rows) -> Iterator[tuple[Rows, Block]]:
+        if (are_slates := rows.are_slates).any():
+            slates, rows = rows.where(are_slates), rows.where(~are_slates)
+            yield slates, as_block(slates, model_id, rival_id, clip(slates.numbers("reward")).mean())
+        if rows:
+            yield from _blocks(rows, policy, rival_policy, clip, rules.room)
+
+    def scored(rows: Rows, learned_until: Sequence[Instant] = ()) -> Iterator[tuple[Rows, Block]]:
+        for group, block in blocks_of(rows):
+            units, windows = unit_numbers(group, rows), _windows(group, evidence.windows)
+            learners = (group.numbers("time_ms")[:, None] < list(map(to_ms, learned_until))).sum(axis=1)
             yield group, replace(block, units=units, windows=windows, learners=learners)
 
-    def tame(block: Block) -> Block:
-        return replace(block, logged=replace(block.logged, reward=tamed(block.logged.reward)))
+    def clipped(block: Block) -> Block:
+        return replace(block, logged=replace(block.logged, reward=clip(block.logged.reward)))
 
-    groups, raw = zip(*scored(evidence.rows), strict=True)
-    earlier = [tame(block) for _, block in scored(evidence.earlier)] if evidence.earlier else []
-    left_out = (
-        repeats(evidence.rows.repeated),
-        of_learned_units(evidence.rows.of_learned_units),
-        crowded(len(evidence.rows)) if evidence.rows.crowded_out else "",
+    rows = evidence.rows
+    groups, raw = zip(*scored(rows), strict=True)
+    earlier = scored(evidence.earlier, evidence.learned_until) if evidence.earlier else ()
+    unused = left_out(
+        repeated=rows.repeated,
+        of_learned_units=rows.of_learned_units,
+        fit_in_memory=len(rows) if rows.crowded_out else 0,
     )
     return Judgement(
-        model_id=model[0],
-        rival=rival[0],
+        model_id=model_id,
+        rival=rival_id,
         comparison=compare_blocks(
-            list(map(tame, raw)),
-            reward_range=usual,
+            list(map(clipped, raw)),
+            reward_range=reward_range,
             allowance=rules.allowance,
-            earlier=earlier,
+            earlier=[clipped(block) for _, block in earlier],
             errors=rules.errors,
         ),
-        estimates=estimate_within([(each.logged, each.candidate) for each in raw], usual),
-        rival_estimates=estimate_within([(each.logged, each.live) for each in raw], usual),
-        note=" ".join(filter(None, (tamed.note, *left_out))),
+        estimates=estimate_within([(block.logged, block.candidate) for block in raw], reward_range),
+        rival_estimates=estimate_within([(block.logged, block.live) for block in raw], reward_range),
+        notes=[*clip.messages, *unused],
         guardrails={
-            name: guard(name, limits, raw, [group.metric(name) for group in groups], rules.levels.get(name))
+            name: check_guardrail(
+                name, limits, raw, [group.metric(name) for group in groups], rules.levels.get(name)
+            )
             for name, limits in rules.guardrails.items()
         },
     )
 
 
 def unit_numbers(rows: Rows, among: Rows | None = None) -> Floats:
-    """A number for each row's unit; NaN where it names none."""
+    """Return a number for each row's unit; NaN where the row names none."""
     units = (among or rows).table["unit_id"].unique().drop_null()
     return np.asarray(pc.index_in(rows.table["unit_id"], units).to_numpy(), float)
 
 
 def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
-    """The number of each row's window; NaN for imported history outside them all."""
+    """Return the number of each row's window; NaN for imported history outside them all."""
     times = rows.numbers("time_ms")
     number = np.searchsorted([to_ms(window.start) for window in windows], times, "right") - 1
     ends = np.array([*(to_ms(window.end) for window in windows), -1])
@@ -140,24 +153,24 @@ def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
 
 
 def _blocks(
-    rows: Rows, model: Policy, rival: Policy | None, tamed: Winsorized, room: int
+    rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, room: int
 ) -> Iterator[tuple[Rows, Block]]:
-    for some, predictor in _with_predictors(rows, model, tamed, room):
+    for some, predictor in _with_predictors(rows, model, clip, room):
         for group in some.by_width():
             examples = group.examples()
-            ours = model.probabilities(examples.contexts)
-            served = group.served(ours.shape[1])
-            theirs = rival.probabilities(examples.contexts) if rival else _as_logged(examples, served)
+            chances = model.probabilities(examples.contexts)
+            served = group.served(chances.shape[1])
+            rival_chances = rival.probabilities(examples.contexts) if rival else _as_logged(examples, served)
             predicted = predictor.rewards(examples.contexts) if predictor else None
-            predicted = np.zeros_like(ours) if predicted is None else predicted
+            predicted = np.zeros_like(chances) if predicted is None else predicted
             logged = Logged(examples.chosen, examples.probability, examples.reward, predicted, served)
-            yield group, Block(logged, ours, theirs, np.ones(len(group)))
+            yield group, Block(logged, chances, rival_chances, np.ones(len(group)))
 
 
 def _with_predictors(
-    rows: Rows, model: Policy, tamed: Winsorized, room: int
+    rows: Rows, model: Policy, clip: Winsorized, room: int
 ) -> Iterator[tuple[Rows, ModelPolicy | None]]:
-    """The model predicts rewards if it can; else each half of the rows gets one fitted to the other half."""
+    """Yield rows with a reward model: the model itself, or for each half one fitted to the other half."""
     places = np.arange(len(rows))
     if (
         isinstance(model, ModelPolicy)
@@ -172,13 +185,16 @@ def _with_predictors(
         yield rows, None
         return
     for half in (0, 1):
-        helper, taught = ModelPolicy(DefaultLearnerConfig(), seed=0), rows.where(halves != half).examples()
-        helper.learn(replace(taught, reward=tamed(taught.reward), memory_bytes=room))
-        yield rows.where(halves == half), helper
+        predictor, examples = (
+            ModelPolicy(DefaultLearnerConfig(), seed=0),
+            rows.where(halves != half).examples(),
+        )
+        predictor.learn(replace(examples, reward=clip(examples.reward), memory_bytes=room))
+        yield rows.where(halves == half), predictor
 
 
 def _as_logged(examples: Examples, served: Floats) -> Floats:
-    """Between two actions, one probability tells the other."""
+    """Return the logging policy's distributions. Between two actions, one probability tells the other."""
     eligible = examples.contexts.eligible
     both = eligible * (1 - examples.probability)[:, None]
     both[np.arange(len(examples)), examples.chosen] = examples.probability

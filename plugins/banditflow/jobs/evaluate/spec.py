@@ -1,16 +1,14 @@
 """Check the last refit, judge the canary and then the candidate, and propose what to serve."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import BaseModel
 
-from banditflow.evaluation import messages
 from banditflow.evaluation.backtest import Backtest, Gain
 from banditflow.evaluation.gate import Basis, Verdict
 from banditflow.evaluation.guardrails import Unmeasured
-from banditflow.evaluation.messages import END_CANARY, Ruling
+from banditflow.evaluation.rulings import Ruling
 from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.jobs.evaluate.canary import review
 from banditflow.jobs.evaluate.candidate import Case, decide, examine
@@ -18,13 +16,16 @@ from banditflow.jobs.evaluate.comparer import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
 from banditflow.jobs.evaluate.judgement import Judgement
 from banditflow.jobs.spec import Spec
+from banditflow.messages.message import Message
 from banditflow.store.ledger.records import Serving
 from banditflow.store.store import StoreFiles
 
 
 class EvaluateResult(BaseModel):
+    """The verdict with all its figures, as the evaluation's manifest holds it."""
+
     verdict: Verdict | Literal["already_live"]
-    sentence: str
+    rulings: tuple[Ruling, ...] = ()
     proposal: Serving | None = None
     candidate: Judgement | None = None
     canary: Judgement | None = None
@@ -38,8 +39,10 @@ class EvaluateResult(BaseModel):
 
 
 class EvaluateSpec(Spec, GateInputs):
+    """The job of one evaluation."""
+
     prefix: ClassVar[str] = "evaluation"
-    version: int = 4
+    version: int = 5
 
     def run(self, files: StoreFiles, folder: Path) -> EvaluateResult:
         comparer = Comparer(self, files)
@@ -51,28 +54,27 @@ class EvaluateSpec(Spec, GateInputs):
             return self._withdrawal(self.suspect, gap)
         serving, canary, on_canary = review(comparer)
         verdict: Verdict | Literal["already_live"]
-        case, ruling, replaces = Case(None, None, ""), None, None
+        case, ruling, replaces = Case(), None, None
         if self.model_id == self.serving.live:
             verdict = "already_live"
-            said = f"{self.subject(self.model_id)} is live already."
-            ruling = Ruling(f"Keep {self.model_id}", said, idle=True)
+            ruling = Ruling(action="keep", model_id=self.model_id, messages=[Message.of("already_live")])
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
             undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
             verdict = canary.verdict if canary else undecided
         else:
-            decision = decide(self, case := examine(comparer, serving), serving)
-            if on_canary and serving.canary and not decision.serving.canary:
-                on_canary = replace(on_canary, decision=f"{END_CANARY} {serving.canary.model_id}", idle=False)
-            if case.basis == "refit" and decision.serving.live == self.model_id:
+            outcome = decide(self, case := examine(comparer, serving), serving)
+            if on_canary and serving.canary and not outcome.serving.canary:
+                on_canary = on_canary.model_copy(update={"action": "end_canary", "share": None})
+            if case.basis == "refit" and outcome.serving.live == self.model_id:
                 replaces = serving.live
-            verdict, serving, ruling = decision.verdict, decision.serving, decision.ruling
+            verdict, serving, ruling = outcome.verdict, outcome.serving, outcome.ruling(self.model_id)
         return EvaluateResult(
             verdict=verdict,
-            sentence=messages.verdict(on_canary, ruling),
+            rulings=list(filter(None, (on_canary, ruling))),
             proposal=self._proposal(serving),
-            candidate=case.judged,
+            candidate=case.judgement,
             canary=canary,
-            against_logs=case.logs,
+            against_logs=case.against_logs,
             unmeasured=self.unmeasured,
             basis=case.basis,
             backtest=case.backtest,
@@ -85,18 +87,21 @@ class EvaluateSpec(Spec, GateInputs):
         return serving.model_copy(update={"revision": self.serving.revision + 1}) if changed else None
 
     def _against_logs(self, comparer: Comparer) -> EvaluateResult:
-        judged, said = comparer.against_logs({})
-        verdict = judged.verdict if judged else "not_enough_evidence"
-        outcome = {"promote": "would pass", "reject": "would be rejected"}.get(verdict, "is not proved")
-        sentence = messages.verdict(Ruling(f"{self.model_id} {outcome}", said))
-        return EvaluateResult(verdict=verdict, sentence=sentence, candidate=judged)
+        judgement, messages = comparer.against_logs({})
+        verdict = judgement.verdict if judgement else "not_enough_evidence"
+        action = {"promote": "would_pass", "reject": "would_fail"}.get(verdict, "unproved")
+        ruling = Ruling(action=action, model_id=self.model_id, messages=messages)
+        return EvaluateResult(verdict=verdict, rulings=[ruling], candidate=judgement)
 
     def _withdrawal(self, suspect: Suspect, gap: Gain) -> EvaluateResult:
         """Go back to the model that a refit replaced. Later candidates are judged against that one."""
-        ruling = Ruling(f"Go back to {suspect.replaced}", messages.did_worse(suspect.model_id, suspect.fall))
+        fall = suspect.fall
+        message = Message.of(
+            "refit_did_worse", model_id=suspect.model_id, before=fall.before, after=fall.after
+        )
         return EvaluateResult(
             verdict="reject" if self.model_id in suspect.with_descendants else "not_enough_evidence",
-            sentence=messages.verdict(ruling),
+            rulings=[Ruling(action="go_back", model_id=suspect.replaced, messages=[message])],
             proposal=self._proposal(self.serving.promoted(suspect.replaced, self.serving.debt)),
             basis="withdrawal",
             gap=gap,

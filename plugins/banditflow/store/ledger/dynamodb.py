@@ -15,6 +15,8 @@ MAX_ENTRY_BYTES = 399_000  # an item holds 400 KB, with its keys
 
 
 class DynamoJournal:
+    """A Journal with one item for each entry."""
+
     def __init__(self, session: Session, table: str, experiment: str, folder: Location) -> None:
         self._session, self._table, self._experiment, self._folder = session, table, experiment, folder
 
@@ -29,7 +31,7 @@ class DynamoJournal:
         if number == 1:
             (self._folder / TABLE_FILE).create(self._table.encode())
         client = self._session.client("dynamodb")
-        with self._blaming():
+        with self._as_config_error():
             try:
                 client.put_item(
                     TableName=self._table,
@@ -46,7 +48,7 @@ class DynamoJournal:
 
     def read(self, first: int) -> Iterator[bytes]:
         pages = self._session.client("dynamodb").get_paginator("query")
-        with self._blaming():
+        with self._as_config_error():
             items = pages.paginate(
                 TableName=self._table,
                 KeyConditionExpression="experiment = :experiment AND #number >= :first",
@@ -67,20 +69,20 @@ class DynamoJournal:
     def goes_past(self, number: int) -> bool:
         return next(self.read(number + 1), None) is not None
 
-    def _blaming(self) -> AbstractContextManager[None]:
+    def _as_config_error(self) -> AbstractContextManager[None]:
         setting = f"aws.dynamodb.table is {self._table!r}"
         return as_config_error(setting, "ResourceNotFoundException", "ValidationException")
 
 
 def require_one_ledger(folder: Location, table: str | None, journal: Journal) -> None:
-    """The wrong ledger would quietly serve the uniform policy, or name models that the store lacks."""
+    """Fail if the settings name another ledger than the store has, which would serve the wrong models."""
     recorded = (folder / TABLE_FILE).read()
     if recorded and recorded.decode() != table:
         raise ConfigError(
             f"{folder} says that the ledger is in the DynamoDB table {recorded.decode()!r}. "
             "Set aws.dynamodb.table to that, or start a new store."
         )
-    # The file is written before the first entry, so a second look tells a race from a stranger.
+    # The file is written before the first entry, so a second look tells a race from another store's ledger.
     if table and not recorded and next(journal.read(1), None) and not (folder / TABLE_FILE).read():
         raise ConfigError(
             f"aws.dynamodb.table is {table!r}, where another store keeps a ledger under this experiment's "

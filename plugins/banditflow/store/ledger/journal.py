@@ -1,4 +1,4 @@
-"""Where the ledger's entries lie, and how a missing one is told from the end."""
+"""The journal that holds the ledger's entries, and the checks that tell a missing entry from its end."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -16,13 +16,15 @@ class Journal(Protocol):
         """Write entry `number` unless it exists. Of several racing writers, exactly one gets True."""
 
     def read(self, first: int) -> Iterator[bytes]:
-        """Entries from `first` to the newest, including every one whose write has returned."""
+        """Yield the entries from `first` to the newest, including every one whose write has returned."""
 
     def goes_past(self, number: int) -> bool:
-        """Whether there is any later entry, also beyond a gap. This may be slow."""
+        """Return whether there is any later entry, also beyond a gap. This may be slow."""
 
 
 class FileJournal:
+    """A Journal with one file for each entry."""
+
     def __init__(self, folder: Location) -> None:
         self._folder = folder
 
@@ -50,17 +52,18 @@ class FileJournal:
 class Tail:
     """Reads a journal's new entries, and fails if anything shows that there once were more.
 
-    Writers note the length in `mark`, which is how the loss of the last entries shows. `made` is a folder
-    in which nothing is published until the journal has an entry. A query may write there sooner.
+    Writers note the length in `length_file`, which shows a loss of the last entries. No output is published
+    in `outputs` before the first entry, so an output there shows a loss of the whole journal.
     """
 
-    def __init__(self, journal: Journal, mark: Location, made: Location) -> None:
-        self._journal, self._mark, self._made = journal, mark, made
+    def __init__(self, journal: Journal, length_file: Location, outputs: Location) -> None:
+        self._journal, self._length_file, self._outputs = journal, length_file, outputs
         self._searched = False
         self._last: tuple[int, bytes] = (0, b"")
 
     def after(self, known: int) -> list[bytes]:
-        marked = self._mark.read() or b""  # first, since a writer marks last
+        """Return the entries that follow the first `known` ones."""
+        noted = self._length_file.read() or b""  # first, since a writer notes it last
         entries = list(self._journal.read(known or 1))
         if known and not entries:
             raise self.missing(known)
@@ -71,7 +74,7 @@ class Tail:
             )
         new = entries[bool(known) :]
         length = known + len(new)
-        if marked.isdigit() and int(marked) > length:
+        if noted.isdigit() and int(noted) > length:
             raise self.missing(length + 1)
         if not self._searched:
             self._require_end(length)
@@ -81,10 +84,12 @@ class Tail:
         return new
 
     def wrote(self, number: int, entry: bytes) -> None:
+        """Note an entry that this process has just written."""
         self._last = (number, entry)
-        self._mark.replace(b"%d" % number)
+        self._length_file.replace(b"%d" % number)
 
     def missing(self, number: int) -> DataError:
+        """Return the error for an entry that is missing."""
         return DataError(
             f"Ledger entry {number} is missing from {self._journal}. Mount the store, finish copying it, "
             "or restore that entry from a backup."
@@ -96,4 +101,4 @@ class Tail:
             raise self.missing(length + 1)
 
     def _has_published(self) -> bool:
-        return any(file.name == MANIFEST for file in self._made.files())
+        return any(file.name == MANIFEST for file in self._outputs.files())

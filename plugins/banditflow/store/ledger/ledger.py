@@ -13,53 +13,54 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from banditflow.config.section import explain
+from banditflow.config.serving import Baseline
 from banditflow.errors import ConfigError, DataError
 from banditflow.storage.location import Location
 from banditflow.store.ledger.journal import Journal, Tail
-from banditflow.store.ledger.records import Entry, Event, Model, Serving, parse_stored
+from banditflow.store.ledger.records import Deployment, Entry, Event, Model, Serving, opening, parse_stored
 from banditflow.store.ledger.state import State, number_in
 from banditflow.times import Clock
 
 log = logging.getLogger(__name__)
 PAGE = 100
-SNAPSHOT = "snapshot-3.json.gz"  # renumber when State or its fold changes
+SNAPSHOT = "snapshot-4.json.gz"  # renumber when State or its fold changes
 _Parsed = TypeVar("_Parsed")
 
 
-class _Glance(BaseModel):
+class _AnyEntry(BaseModel):
     """As much of an entry as every release can read."""
 
     experiment: str
     event: dict[str, Any]
 
 
-class _Change(BaseModel):
+class _ServingChange(BaseModel):
     serving: Serving
 
 
-class _Served(BaseModel):
+class _ServingState(BaseModel):
     """The part of State that a server needs."""
 
     length: int
-    deployments: list[_Change]
+    deployments: list[_ServingChange]
 
 
-_Entry = TypeVar("_Entry", Entry, _Glance)
+_Entry = TypeVar("_Entry", Entry, _AnyEntry)
 
 
 class Ledger:
-    """Reads cost the same at any age, thanks to a snapshot and pages in the cache, which may be deleted."""
+    """Reads and appends to an experiment's journal. A cached snapshot keeps reads quick at any age."""
 
     def __init__(self, experiment: str, journal: Journal, root: Location, clock: Clock) -> None:
         self._experiment, self._journal, self._clock = experiment, journal, clock
         self._cache = root / "cache" / "ledger" / experiment
-        self._tail = Tail(journal, mark=self._cache / "length", made=root / "joins")
+        self._tail = Tail(journal, length_file=self._cache / "length", outputs=root / "joins")
         self._recent: State | None = None
-        self._served: _Served | None = None
+        self._served: _ServingState | None = None
         self._whole = State()
 
     def state(self) -> State:
-        """The current state, with the recent past."""
+        """Return the current state, with only the recent past."""
         known = self._recent or self._cached(SNAPSHOT, State.model_validate_json) or State()
         state = self._fold(known, self._tail.after(known.length))
         if state is not known:
@@ -68,56 +69,64 @@ class Ledger:
         return state
 
     def whole_state(self) -> State:
-        """The current state with all of its past. The first call replays the journal."""
+        """Return the current state with all of its past. The first call replays the journal."""
         self._whole = self._fold(self._whole, self._paged(self._whole.length + 1))
         return self._whole
 
     def since(self, moment: datetime) -> State:
-        """The current state, with a timeline that is whole from this moment on."""
+        """Return the current state, with a timeline that is whole from this moment on."""
         return state if (state := self.state()).trimmed_before <= moment else self.whole_state()
 
     def serving(self) -> Serving | None:
-        """What the newest deployment serves. Other entries are skipped, so a later release may add kinds."""
-        known = self._served or self._cached(SNAPSHOT, _Served.model_validate_json)
+        """Return what the newest deployment serves. It skips other entries, so a release may add kinds."""
+        known = self._served or self._cached(SNAPSHOT, _ServingState.model_validate_json)
         length, changes = (known.length, known.deployments[-1:]) if known else (0, [])
         entries = self._tail.after(length)
         for number, raw in enumerate(entries, length + 1):
-            if (event := self._parse(_Glance, raw, number).event).get("kind") == "deployment":
+            if (event := self._parse(_AnyEntry, raw, number).event).get("kind") == "deployment":
                 try:
-                    changes = [_Change.model_validate(event)]
+                    changes = [_ServingChange.model_validate(event)]
                 except ValidationError as error:
                     raise _unreadable(number, error) from None
-        self._served = _Served(length=length + len(entries), deployments=changes)
+        self._served = _ServingState(length=length + len(entries), deployments=changes)
         return changes[0].serving if changes else None
 
     def history(self) -> Iterator[Entry]:
+        """Yield every entry, oldest first."""
         return (self._parse(Entry, raw, number) for number, raw in enumerate(self._paged(1), 1))
 
     def model(self, named: str | int, field: str | None = None) -> Model:
-        """By its id or its number. `field` says where a person gave it."""
+        """Return the model with this id or number. `field` says where a person gave it, for the error."""
         state = self.state()
         model_id = named if named in state.models else state.model_id(named)
-        if found := state.models.get(str(model_id)) or self.whole_state().models.get(str(model_id)):
-            return found
-        advice = _instead_of(self.whole_state(), str(named))
+        if model := state.models.get(str(model_id)) or self.whole_state().models.get(str(model_id)):
+            return model
+        advice = _suggest_models(self.whole_state(), str(named))
         where = f"{field}: " if field else ""
         raise ConfigError(f"{where}{self._experiment} has no model {named!r}. {advice}")
 
     def id_of(self, named: str | int | None, field: str, besides: Collection[str] = ()) -> str | None:
-        """Of the model that a person named in a field, if they did. The words `besides` name none."""
+        """Return the id of the model that a person named. None, "" and the words `besides` pass through."""
         if named is None:
             return None
         return str(named) if named in ("", *besides) else self.model(named, field).id
 
     def numbered(self, text: str) -> str:
-        """By the state that was read last."""
+        """Return the text with model numbers in place of ids, by the state that was read last."""
         return (self._recent or self._whole).numbered(text)
 
     def add(self, event: Event) -> None:
+        """Append an event, whatever the state."""
         self.commit(lambda _: event)
 
+    def record_opening(self, baseline: Baseline | None) -> State:
+        """Record a baseline rule as the first deployment, if there is none yet, and return the state."""
+        # It keeps revision 0, since servers start with the rule unasked.
+        start = Deployment(serving=opening(baseline), cause="start", owner="", at=self._clock())
+        return self.commit(lambda state: start if baseline and not state.deployments else None)
+
     def commit(self, decide: Callable[[State], Event | None]) -> State:
-        """Append what `decide` makes of the state, if anything, and return the state after it.
+        """Append the event that `decide` returns for the state, if any, and return the state after it.
 
         If another writer gets in first, `decide` is asked again, so its answer always rests on the
         entry just before its own.
@@ -163,13 +172,13 @@ class Ledger:
     def _paged(self, first: int) -> Iterator[bytes]:
         length = self.state().length
         while first <= length:
-            wanted = min(PAGE - (first - 1) % PAGE, length - first + 1)
-            cached = self._cached(_page_name(first), _page_entries) if wanted == PAGE else None
-            page = cached or list(islice(self._journal.read(first), wanted))
-            if len(page) < wanted:
+            count = min(PAGE - (first - 1) % PAGE, length - first + 1)
+            cached = self._cached(_page_name(first), _page_entries) if count == PAGE else None
+            page = cached or list(islice(self._journal.read(first), count))
+            if len(page) < count:
                 raise self._tail.missing(first + len(page))
             yield from page
-            first += wanted
+            first += count
 
     def _cached(self, name: str, parse: Callable[[bytes], _Parsed]) -> _Parsed | None:
         file = self._cache / name
@@ -180,21 +189,23 @@ class Ledger:
             return None
 
 
-def _instead_of(state: State, named: str) -> str:
-    """The models that may have been meant."""
-    unmade = "It has been pruned, or is a trial that has made none. " * (
-        state.model_id(named) in state.numbers
+def _suggest_models(state: State, named: str) -> str:
+    """Write which models a person may have meant by a name that is unknown."""
+    gone = (
+        "It has been pruned, or is a trial that has made none. "
+        if state.model_id(named) in state.numbers
+        else ""
     )
     if not state.models:
-        return f"{unmade}Train one first."
-    if (wanted := number_in(named)) is not None:
-        near = sorted(state.models, key=lambda each: abs(state.numbers[each] - wanted))[:3]
+        return f"{gone}Train one first."
+    if (number := number_in(named)) is not None:
+        near = sorted(state.models, key=lambda model_id: abs(state.numbers[model_id] - number))[:3]
     else:
-        alike = [each for each in state.models if named in each][::-1][:3]
+        alike = [model_id for model_id in state.models if named in model_id][::-1][:3]
         alike = alike or get_close_matches(named, state.models, cutoff=0.75)
-        near = [f"{each} (id {each})" for each in alike]
+        near = [f"{model_id} (id {model_id})" for model_id in alike]
     listed = ", ".join(near or [model.id for model in state.newest_first()[:3]])
-    return state.numbered(f"{unmade}{'Nearest' if near else 'Newest'}: {listed}.")
+    return state.numbered(f"{gone}{'Nearest' if near else 'Newest'}: {listed}.")
 
 
 def _page_name(first: int) -> str:

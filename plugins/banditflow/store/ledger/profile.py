@@ -36,6 +36,8 @@ class Lateness(BaseModel):
 
 
 class Profile(BaseModel):
+    """A join's counts and totals: by line status, action, reward delay, revision and place."""
+
     counts: dict[str, int]
     lateness: dict[str, Lateness] = {}  # by metric, with "" for the reward
     reward_squares: float
@@ -54,7 +56,7 @@ class Profile(BaseModel):
         revisions: Mapping[int, Served],
         places: Iterable[Sequence[float]],
     ) -> Self:
-        """Cut to a size that the ledger can keep for every window."""
+        """Return a profile that is cut to a size that the ledger can keep for every window."""
         return cls(
             counts=+Counter(counts),
             reward_squares=squares,
@@ -66,6 +68,7 @@ class Profile(BaseModel):
 
 
 def profile_rows(rows_file: Location, counts: dict[str, int]) -> Profile:
+    """Read a join's rows, and return their profile."""
     squares = 0.0
     actions: Counter[str] = Counter()
     delays: Counter[int] = Counter()
@@ -75,9 +78,8 @@ def profile_rows(rows_file: Location, counts: dict[str, int]) -> Profile:
         columns = ["time_ms", "action", "reward", "reward_delay_ms", "revision", "holdout", "slate_rewards"]
         for batch in pq.ParquetFile(file).iter_batches(500_000, columns=columns):
             squares += float(np.square(batch["reward"].to_numpy()).sum())
-            actions.update(
-                {each["values"]: each["counts"] for each in pc.value_counts(batch["action"]).to_pylist()}
-            )
+            for action in pc.value_counts(batch["action"]).to_pylist():
+                actions[action["values"]] += action["counts"]
             if "slate_rewards" in batch.schema.names:
                 places += _by_place(batch["slate_rewards"].drop_null())
             seconds = batch["reward_delay_ms"].drop_null().to_numpy() / 1000
@@ -102,4 +104,5 @@ def profile_rows(rows_file: Location, counts: dict[str, int]) -> Profile:
 def _by_place(rewards: pa.Array) -> np.ndarray:
     lengths = pc.list_value_length(rewards).to_numpy()
     places = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
-    return np.array([np.bincount(places, each, MAX_SLOTS) for each in (None, rewards.flatten().to_numpy())])
+    filled = np.bincount(places, minlength=MAX_SLOTS)
+    return np.array([filled, np.bincount(places, rewards.flatten().to_numpy(), MAX_SLOTS)])

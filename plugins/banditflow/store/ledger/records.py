@@ -8,7 +8,9 @@ from banditflow.config.health import Check
 from banditflow.config.serving import Baseline
 from banditflow.errors import DataError
 from banditflow.evaluation.gate import Basis, Override, Verdict
-from banditflow.store.ledger.actors import Actor, actor_of_owner
+from banditflow.evaluation.rulings import Ruling, headline_of, sentence_of
+from banditflow.messages.message import Message, model_name, text_of
+from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.profile import Profile
 from banditflow.times import EPOCH, Instant, Span, Zones
 
@@ -29,14 +31,16 @@ class _Versioned(BaseModel):
 
 
 def parse_stored(kind: type[_Stored], raw: bytes, what: object) -> _Stored:
-    """The format is checked first, since a newer one may look like damage."""
-    if (found := _Versioned.model_validate_json(raw).format) > FORMAT:
-        raise DataError(f"{what} has format {found}, but this banditflow reads up to {FORMAT}. Upgrade it.")
+    """Parse a stored record. The format is checked first, since a newer one may look like damage."""
+    if (version := _Versioned.model_validate_json(raw).format) > FORMAT:
+        raise DataError(f"{what} has format {version}, but this banditflow reads up to {FORMAT}. Upgrade it.")
     return kind.model_validate_json(raw)
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    """Something that the store holds. A field named `text` has what a person or an old release wrote."""
+
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
 
 class Job(Record):
@@ -53,7 +57,10 @@ class Job(Record):
 
 
 class InputChange(Record):
-    what: str  # in words, with the feature's name
+    """A change in one feature that the live model uses."""
+
+    message: Message | None = None
+    text: str = Field("", alias="what")
     severe: bool
 
 
@@ -82,6 +89,8 @@ class RewardRule(Record):
 
 
 class Join(Span):
+    """The decisions of one window, joined with their rewards, and the outcome of its health checks."""
+
     kind: Literal["join"] = "join"
     id: str
     rows: int
@@ -91,7 +100,8 @@ class Join(Span):
     rows_digest: str
     files_digest: str
     rewards_from: tuple[str, ...] = ()  # set if not the experiment's own locations
-    problems: dict[Check, str] = Field(default_factory=dict)
+    problems: dict[Check, str] = Field(default_factory=dict)  # failed checks, with an old release's text
+    messages: dict[Check, tuple[Message, ...]] = Field(default_factory=dict)  # for each failed check
     ignored: tuple[Check, ...] = ()
     profile: Profile | None = None
     wait_ms: int | None = None
@@ -99,13 +109,36 @@ class Join(Span):
     watch: WindowStats | None = None
     metrics: dict[str, tuple[float, float]] = Field(default_factory=dict)  # sums, and sums of squares
     zones: Zones = ()  # in which times without one were read
-    orders: int | None = None  # the rewards by unit that might have been its own
+    orders: int | None = None  # rewards by unit that could belong to this window
     reward_rule: RewardRule | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _store_problems(cls, fields: Any) -> Any:
+        """Take `problems` as messages. The checks' names stay there, where every release looks for them."""
+        problems = fields.get("problems", {}) if isinstance(fields, dict) else {}
+        if any(not isinstance(problem, str) for problem in problems.values()):
+            return fields | {"problems": dict.fromkeys(problems, ""), "messages": problems}
+        return fields
+
+    @property
+    def mean_reward(self) -> float | None:
+        return self.reward_sum / self.rows if self.rows else None
 
     @property
     def held_back(self) -> dict[Check, str]:
-        """The failed health checks that keep this join from being used."""
-        return {check: message for check, message in self.problems.items() if check not in self.ignored}
+        """The failed health checks that keep this join from being used, each with its sentence."""
+        return {
+            check: text_of(self.messages_of(check)) for check in self.problems if check not in self.ignored
+        }
+
+    def messages_of(self, check: Check) -> tuple[Message, ...]:
+        """Return why this check failed."""
+        return self.messages.get(check) or (Message.of("stored_text", text=self.problems[check]),)
+
+    def lines(self, status: str) -> int:
+        """Return how many log lines got this status, such as `rewards_late`."""
+        return self.profile.counts.get(status, 0) if self.profile else 0
 
 
 class Import(Span):
@@ -131,6 +164,8 @@ class Learned(Span):
 
 
 class Model(Record):
+    """A trained model, and the data that it learned."""
+
     kind: Literal["model"] = "model"
     id: str
     learner: str
@@ -148,6 +183,7 @@ class Model(Record):
 
     @property
     def learned_until(self) -> Instant:
+        """The end of the newest data that it learned."""
         return max((span.end for span in self.learned), default=EPOCH)
 
 
@@ -181,10 +217,17 @@ class Choice(Record):
     cycle: str
     winner: str
     rewards: dict[str, float | None]  # as estimated for each model that finished
-    sentence: str
+    messages: tuple[Message, ...] = ()
+    text: str = Field("", alias="sentence")
+
+    @property
+    def sentence(self) -> str:
+        return self.text or text_of(self.messages)
 
 
 class Canary(Record):
+    """An unproved model that is tried on a share of traffic."""
+
     model_id: str
     share: float
     stage: int  # counted from 0
@@ -212,28 +255,25 @@ class Serving(Record):
 
     @property
     def models(self) -> list[str]:
-        """What is served, without the uniform policy and the baseline rule."""
-        return [each for each in self.shares if each and each != BASELINE]
+        """The ids of the served models, without the uniform policy and the baseline rule."""
+        return [model_id for model_id in self.shares if model_id and model_id != BASELINE]
 
     @property
     def canary_summary(self) -> dict[str, Any] | None:
         return self.canary.model_dump(include={"model_id", "share"}) if self.canary else None
 
     def promoted(self, model_id: str, debt: float) -> "Serving":
+        """Return what is served once this model is live, without a canary."""
         return self.model_copy(update={"live": model_id, "canary": None, "debt": debt})
 
     def __str__(self) -> str:
         canary = f", with {self.canary.model_id} as canary on {self.canary.share:.0%}" if self.canary else ""
         exploring = f", exploring on {self.explore:.0%}" if self.explore else ""
-        return f"{spoken(self.live)}{canary}{exploring}{' (frozen)' * self.frozen}"
-
-
-def spoken(model_id: str | None) -> str:
-    return "the baseline rule" if model_id == BASELINE else model_id or "the uniform policy"
+        return f"{model_name(self.live)}{canary}{exploring}{' (frozen)' if self.frozen else ''}"
 
 
 def opening(baseline: Baseline | None) -> Serving:
-    """What is served before the ledger says anything."""
+    """Return what is served before the first deployment."""
     return Serving(live=BASELINE if baseline else None)
 
 
@@ -248,39 +288,52 @@ class Reference(Span):
 
 
 class Evaluation(Record):
+    """The gate's verdict on a candidate, and what it proposes to serve."""
+
     kind: Literal["evaluation"] = "evaluation"
     id: str
     model_id: str
     verdict: Verdict | Literal["already_live"]
-    sentence: str
+    rulings: tuple[Ruling, ...] = ()
+    text: str = Field("", alias="sentence")
     against_revision: int
     proposal: Serving | None
     at: Instant | None = None
     references: dict[str, Reference] = Field(default_factory=dict)  # by guardrail
     basis: Basis | None = None  # none if no candidate was judged against what is served
     replaces: str | None = None  # the model whose place the candidate takes as a refit
-    withdrawn: tuple[
-        str, ...
-    ] = ()  # a refit that did worse and its descendants, which the proposal takes out
+    withdrawn: tuple[str, ...] = ()  # a refit that did worse, with its descendants
+
+    @property
+    def sentence(self) -> str:
+        """The verdict with its evidence."""
+        return sentence_of(self.rulings) if self.rulings else self.text
+
+    @property
+    def headline(self) -> str:
+        """The verdict in a few words."""
+        return headline_of(self.rulings) if self.rulings else self.text
 
 
 class Deployment(Record):
+    """A change to what is served."""
+
     kind: Literal["deployment"] = "deployment"
     serving: Serving
     cause: Cause
-    reason: str
+    rulings: tuple[Ruling, ...] = ()  # why the gate made it
+    message: Message | None = None  # why the monitor made it
+    text: str = Field("", alias="reason")
     owner: str  # unique to the request, so that its retry changes nothing twice
     at: Instant
     evaluation_id: str | None = None
     rolled_back: tuple[str, ...] = ()
     by: Actor | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_actor(cls, stored: Any) -> Any:
-        if isinstance(stored, dict) and "by" not in stored:
-            return stored | {"by": actor_of_owner(str(stored.get("owner")))}
-        return stored
+    @property
+    def reason(self) -> str:
+        """Why it was made, in words."""
+        return sentence_of(self.rulings) if self.rulings else str(self.message or self.text)
 
 
 class Approval(Record):
@@ -304,6 +357,8 @@ class Approval(Record):
 
 
 class Exclusion(Span):
+    """A range of time that is kept out of training and evidence; or let back in, if `lifted`."""
+
     kind: Literal["exclusion"] = "exclusion"
     reason: str
     lifted: bool = False
@@ -323,10 +378,11 @@ class Erasure(Record):
     done: bool = False
 
     def touches(self, model: Model) -> bool:
+        """Return whether the model may have learned some of the erased rows."""
         return model.as_of <= self.as_of and any(
-            ours.dataset == theirs.dataset and ours.overlaps(theirs) and ours.split <= theirs.split
-            for ours in self.rows
-            for theirs in model.learned
+            erased.dataset == learned.dataset and erased.overlaps(learned) and erased.split <= learned.split
+            for erased in self.rows
+            for learned in model.learned
         )
 
 
@@ -341,15 +397,26 @@ class Pruning(Record):
 
 
 class Finding(Record):
+    """Something that the monitor has found wrong."""
+
     kind: str
     level: Level
-    sentence: str  # what was seen, the likely cause, and what to do
+    messages: tuple[Message, ...] = ()  # what was seen, the likely cause, and what to do
+    text: str = Field("", alias="sentence")
     since: Instant
     subject: str = ""  # tells findings of one kind apart
 
     @property
     def key(self) -> str:
         return f"{self.kind}/{self.subject}"
+
+    @property
+    def sentence(self) -> str:
+        return self.text or text_of(self.messages, since=self.since)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the finding as JSON and alerts show it."""
+        return self.model_dump(mode="json", exclude={"messages"}) | {"sentence": self.sentence}
 
 
 class Alert(Record):
@@ -360,8 +427,8 @@ class Alert(Record):
     finding: Finding
     cleared: bool
     at: Instant
-    owed: tuple[str, ...]  # the receivers that have not had it
-    meant_for: tuple[str, ...] = ()  # with those that have
+    owed: tuple[str, ...]  # the receivers that have not had it yet
+    meant_for: tuple[str, ...] = ()  # all its receivers
     claimed_until: Instant = EPOCH  # a run is sending it
 
 
@@ -384,6 +451,8 @@ Event = Annotated[
 
 
 class Entry(Record):
+    """One entry of the ledger, as it is stored."""
+
     format: int = FORMAT
     experiment: str
     at: Instant

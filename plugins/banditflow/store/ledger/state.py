@@ -3,10 +3,12 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
+from itertools import takewhile
 from typing import TypeVar
 
 from pydantic import BaseModel
 
+from banditflow.formatting import with_model_numbers
 from banditflow.store.ledger.records import (
     LOGS,
     Alert,
@@ -31,8 +33,6 @@ from banditflow.times import EPOCH, Instant, Span
 
 KEPT_WINDOWS = 1000
 KEPT_RECORDS = 200
-# Not in a path or a job's name, nor after the word "id".
-_MODEL_ID = re.compile(r"(--[a-z-]+ )?(?<![\w/-])(?<!\bid )(model-[0-9a-f]{16})(?![\w/-]|\.\w)")
 _Record = TypeVar("_Record")
 
 
@@ -44,7 +44,7 @@ class Segment(Span):
 
 
 class State(BaseModel):
-    """Dictionaries and lists are oldest first. After `trim`, they hold the recent past only."""
+    """What the ledger's entries add up to. Collections are oldest first, and `trim` drops their old part."""
 
     length: int = 0
     timeline: list[Segment] = []
@@ -70,31 +70,37 @@ class State(BaseModel):
 
     @property
     def serving(self) -> Serving:
+        """What the newest deployment serves."""
         return self.deployments[-1].serving if self.deployments else Serving()
 
+    @property
+    def live_period(self) -> list[Deployment]:
+        """The deployments that have served the live model since it last went live, newest first."""
+        live = self.serving.live
+        return list(takewhile(lambda change: change.serving.live == live, reversed(self.deployments)))
+
+    @property
+    def freeze(self) -> Deployment | None:
+        """The deployment that froze the experiment, while it is frozen."""
+        freezes = (change for change in reversed(self.deployments) if change.cause == "freeze")
+        return next(freezes, None) if self.serving.frozen else None
+
     def numbered(self, text: str) -> str:
-        """For people: with each model's number, such as #12, in place of its id.
-
-        After a flag the number is bare, since a shell would take the rest of the line for a comment.
-        """
-
-        def shown(found: re.Match[str]) -> str:
-            number = self.numbers.get(found[2])
-            return f"{found[1] or '#'}{number}" if number else found[0]
-
-        return _MODEL_ID.sub(shown, text)
+        """Return the text with each model's number, such as #12, in place of its id."""
+        return with_model_numbers(text, self.numbers)
 
     def model_id(self, named: str | int) -> str:
-        """The id that a number such as #12 or 12 stands for. Anything else is given back as text."""
+        """Return the id that a number such as #12 or 12 stands for. Anything else is returned as text."""
         wanted = number_in(named)
         return next((key for key, number in self.numbers.items() if number == wanted), str(named))
 
     def segments(self, span: Span) -> list[Segment]:
+        """Return the segments of the timeline that overlap this span."""
         first, last = self._overlapping(span)
         return self.timeline[first:last]
 
     def usable(self, span: Span) -> list[Segment]:
-        """What may be learned from and judged on: joined, healthy, not excluded and not pruned."""
+        """Return what may be learned from and judged on: joined, healthy, not excluded and not pruned."""
         return [
             piece
             for segment in self.segments(span)
@@ -103,31 +109,37 @@ class State(BaseModel):
         ]
 
     def windows(self, span: Span) -> list[Join]:
-        """Each join that still covers some of this time, oldest first."""
+        """Return each join that still covers some of this span, oldest first."""
         return list({segment.join.id: segment.join for segment in self.segments(span)}.values())
 
+    def usable_with_rows(self, span: Span) -> list[Segment]:
+        """Return the usable segments whose join has decisions."""
+        return [segment for segment in self.usable(span) if segment.join.rows]
+
     def usable_imports(self, span: Span) -> list[Import]:
-        """The parts of imported history that lie in `span` and are not excluded."""
+        """Return the parts of imported history that lie in `span` and are not excluded."""
         return [
             piece
-            for each in self.imports.values()
-            if each.overlaps(span)
-            for piece in each.within(span.start, span.end).without(self.excluded)
+            for imported in self.imports.values()
+            if imported.overlaps(span)
+            for piece in imported.within(span.start, span.end).without(self.excluded)
         ]
 
     def exclusion_in(self, learned: Learned) -> Exclusion | None:
-        """Exclusions apply to the logs and to imported history."""
+        """Return an exclusion that overlaps these rows. Exclusions apply only to logs and imports."""
         ours = learned.dataset == LOGS or learned.dataset in self.imports
         return next(filter(learned.overlaps, self.excluded), None) if ours else None
 
     def learned_erased(self, model: Model) -> bool:
-        return any(each.touches(model) for each in self.erasures.values())
+        """Return whether the model learned from units that have been erased since."""
+        return any(erasure.touches(model) for erasure in self.erasures.values())
 
     def newest_first(self) -> list[Model]:
-        """By how recent their data is, so that a backfill's models do not come first."""
+        """Return the models by the age of their data, so that a backfill's models do not come first."""
         return sorted(self.models.values(), key=lambda model: model.learned_until)[::-1]
 
     def apply(self, event: Event) -> None:
+        """Fold the next entry's event into this state."""
         self.length += 1
         match event:
             case Job():
@@ -190,18 +202,17 @@ class State(BaseModel):
         del self.timeline[:old]
         needed = {*self.serving.shares, *(model.id for model in self.newest_first()[:10])}
         self.models = _recent(self.models, needed)
-        self.evaluations = _recent(self.evaluations, set())
-        self.approvals = _recent(self.approvals, set())
-        self.jobs = _recent(self.jobs, set())
-        self.trials = _recent(
-            self.trials, {key for key, each in self.trials.items() if each.state == "paused"}
-        )
-        self.choices = _recent(self.choices, set())
-        self.alerts = _recent(self.alerts, set())
+        self.evaluations = _recent(self.evaluations)
+        self.approvals = _recent(self.approvals)
+        self.jobs = _recent(self.jobs)
+        paused = {trial.id for trial in self.trials.values() if trial.state == "paused"}
+        self.trials = _recent(self.trials, paused)
+        self.choices = _recent(self.choices)
+        self.alerts = _recent(self.alerts)
         del self.deployments[:-KEPT_RECORDS], self.past_canaries[:-KEPT_RECORDS]
 
     def fork(self) -> "State":
-        """A copy that can be folded further while readers keep this one."""
+        """Return a copy that can be folded further while readers keep this state."""
         return self.model_copy(
             update={name: value.copy() for name, value in self if isinstance(value, list | dict | set)}
         )
@@ -213,6 +224,7 @@ class State(BaseModel):
         )
 
     def _overlay(self, join: Join) -> None:
+        """Put a join into the timeline, over whatever covered its span."""
         first, last = self._overlapping(join)
         covered = self.timeline[first:last]
         # New files that change no row leave the models that learned these rows valid.
@@ -227,11 +239,12 @@ class State(BaseModel):
 
 
 def number_in(named: str | int) -> int | None:
-    found = re.fullmatch(r"#?([0-9]{1,12})", str(named).strip())
-    return int(found[1]) if found else None
+    """Return the number in a name such as #12 or 12, or None."""
+    match = re.fullmatch(r"#?([0-9]{1,12})", str(named).strip())
+    return int(match[1]) if match else None
 
 
-def _recent(records: dict[str, _Record], needed: Collection[str | None]) -> dict[str, _Record]:
+def _recent(records: dict[str, _Record], needed: Collection[str | None] = ()) -> dict[str, _Record]:
     first = len(records) - KEPT_RECORDS
     return {
         key: record for place, (key, record) in enumerate(records.items()) if place >= first or key in needed

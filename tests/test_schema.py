@@ -53,7 +53,7 @@ WRONG = {
 LINES = [
     WHOLE,
     decision("least", action_prob=1e-6),
-    decision("with slots", slate=[{"action": each, "action_prob": 0.5} for each in "ac"]),
+    decision("with slots", slate=[{"action": item, "action_prob": 0.5} for item in "ac"]),
     *(decision(name, **wrong) for name, wrong in WRONG.items()),
 ]
 
@@ -62,8 +62,8 @@ def read(folder, faults, key):
     table = pq.read_table(folder / "rows.parquet")
     assert set(table.schema.names) - {"reward_delay_ms"} == set(SCHEMA.names)
     rows = table.select(SCHEMA.names).cast(SCHEMA).sort_by("event_id").to_pylist()
-    said = [json.loads(line)[key].partition(":")[0] for line in (folder / faults).read_text().splitlines()]
-    return rows, sorted(said)
+    reasons = [json.loads(line)[key].partition(":")[0] for line in (folder / faults).read_text().splitlines()]
+    return rows, sorted(reasons)
 
 
 def test_both_joins_a_table_and_an_import_make_the_same_of_the_same_lines(cloud, rig):

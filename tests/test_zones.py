@@ -42,8 +42,8 @@ def test_windows_tile_time_and_tick_as_airflow_does(cron, zone, day):
         for moment in (piece.start, piece.start + (piece.end - piece.start) * draws.random()):
             assert windows.around(moment) == piece
     theirs = CronDataIntervalTimetable(cron, zone)
-    assert {theirs._get_next(pendulum.instance(each.start)) for each in pieces} <= {
-        each.end for each in pieces
+    assert {theirs._get_next(pendulum.instance(piece.start)) for piece in pieces} <= {
+        piece.end for piece in pieces
     }
 
 
@@ -70,8 +70,8 @@ def test_every_reader_takes_a_time_without_a_zone_in_the_same_way(engine, rig):
     assert [datetime.fromtimestamp(ms / 1000, UTC).hour for ms in expected] == [0, 1, 1, 1, 22]
     walls, expected = [*walls, "2025-07-01T12:00:00Z"], [*expected, 1751371200000]
     year = Span(start=START, end=START + timedelta(days=300))
-    for each in (engine, rig):
-        each.configure(timezone=PARIS).clock.time = year.end + HOUR
+    for setup in (engine, rig):
+        setup.configure(timezone=PARIS).clock.time = year.end + HOUR
     engine.log("decisions", [decision(n, timestamp=wall) for n, wall in enumerate(walls)], hour=None)
     both_joins(engine, year)
     assert (
@@ -85,7 +85,7 @@ def test_every_reader_takes_a_time_without_a_zone_in_the_same_way(engine, rig):
     assert [row["time_ms"] for _, row in sorted(rig.rows(rig.join(year)).items())] == expected
     assert [row["time_ms"] for row in rows_of(rig, bring(rig, table)[0])] == expected
     sent = (RewardRequest(event_id=1, reward=1, timestamp=wall) for wall in walls)
-    assert [1000 * Decider(rig.store).reward(each)["timestamp"] for each in sent] == expected
+    assert [1000 * Decider(rig.store).reward(request)["timestamp"] for request in sent] == expected
 
 
 @pytest.mark.parametrize("zone", [PARIS, "America/Chicago", "Asia/Kolkata"])
@@ -108,7 +108,8 @@ def test_a_new_zone_loses_and_doubles_no_decision(rig, zone, with_offset):
     rig.configure(timezone=zone)
     day(3), run(4), day(4), run(5), run(7)
     parts = [
-        RowRange(output=each.join.id, start=each.start, end=each.end) for each in rig.state.usable(ALL_TIME)
+        RowRange(output=segment.join.id, start=segment.start, end=segment.end)
+        for segment in rig.state.usable(ALL_TIME)
     ]
     assert sorted(map(int, read_rows(rig.store, parts, 99).table["event_id"].to_pylist())) == list(
         range(0, 120, 3)
@@ -120,6 +121,7 @@ def test_the_past_is_read_in_the_new_zone_only_when_asked(rig):
     everything = Span(start=EPOCH, end=hours(9).end)
     rig.join(everything), rig.configure(timezone=PARIS)
     times = [
-        rig.rows(rig.join(everything, ignore_checks=each))["1"]["time_ms"] for each in ([], ["missing_logs"])
+        rig.rows(rig.join(everything, ignore_checks=checks))["1"]["time_ms"]
+        for checks in ([], ["missing_logs"])
     ]
     assert times == [to_ms(START + 5.5 * HOUR), to_ms(START + 4.5 * HOUR)]

@@ -18,7 +18,7 @@ _TEXT, _NAMES = frozenset({str}), frozenset({str, int})
 DEEPEST = 100
 
 
-class BadValueError(BanditflowError, TypeError, ValueError):
+class BadValueError(BanditflowError, ValueError):
     """A value cannot be sent or logged as JSON."""
 
 

@@ -56,12 +56,12 @@ def test_a_querys_rows_are_kept_found_late_and_never_lost(rig, shop):
     assert catch_up(rig, 0) == {"ann": 25, "o'bob": 0}
     shop.order("o'bob", 30, 7), shop.order("ann", 40, -12.5)
     assert catch_up(rig, 1) == {"ann": 12.5, "o'bob": 7}
-    kept = (rig.store.root / "queries").files()
+    stored = (rig.store.root / "queries").files()
     catch_up(rig, 2)
     shop.hook.run(f"delete from {shop.orders}")
     with pytest.raises(DataError, match="missing_logs"):
         catch_up(rig, 3)
-    assert earned(rig) == {"ann": 12.5, "o'bob": 7} and (rig.store.root / "queries").files() == kept
+    assert earned(rig) == {"ann": 12.5, "o'bob": 7} and (rig.store.root / "queries").files() == stored
     shop.hook.run(f"drop table {shop.orders}")
     with pytest.raises(Exception, match=shop.orders):
         catch_up(rig, 4)

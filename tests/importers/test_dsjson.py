@@ -49,8 +49,8 @@ def test_a_context_has_the_features_that_it_has_when_sent(rig):
     content = events({"c": "C"}).replace('"C"', sent + ', "_multi": [{}, {}, {}]}')
     report, _ = bring(rig, content)
     [row] = rows_of(rig, report)
-    asked = validated(DecisionRequest, parse_json(f'{{"observation": {sent}}}}}'.encode()))
-    imported, served = dict(flatten(json.loads(row["observation"]))), dict(flatten(asked.observation))
+    request = validated(DecisionRequest, parse_json(f'{{"observation": {sent}}}}}'.encode()))
+    imported, served = dict(flatten(json.loads(row["observation"]))), dict(flatten(request.observation))
     assert imported == {key: value for key, value in served.items() if "_ip" not in key[0]}
     assert {("u.tag", "a"), ("u.tag", "b"), ("u.tag", "c"), ("q._text", "hat"), ("q.n", None)} <= set(
         imported
@@ -62,7 +62,7 @@ def test_a_model_of_the_import_knows_the_actions_by_their_names_alone(rig):
     draws, changes = random.Random(0), []
     for _ in range(400):
         weather, menu = draws.choice("ab"), draws.sample("ab", 2)
-        multi = [{"_tag": each, "i": {"constant": 1, "id": each}, "j": [{"kind": each * 2}]} for each in menu]
+        multi = [{"_tag": tag, "i": {"constant": 1, "id": tag}, "j": [{"kind": tag * 2}]} for tag in menu]
         label = {
             "_label_Action": 1,
             "_labelIndex": 0,
@@ -74,12 +74,12 @@ def test_a_model_of_the_import_knows_the_actions_by_their_names_alone(rig):
         changes.append(label | {"_label_cost": -(menu[0] == weather), "c": context})
     bring(rig, events(*changes))
     model = load_policy(rig.store.outputs, train.run(rig.store, TrainOptions()).id, None)
-    asked = [{"day": [{"screen": "small"}, {"weather": weather}]} for weather in "ab"]
-    assert model.probabilities(Contexts(asked, [("a", "b")] * 2, [None] * 2)).diagonal().min() > 0.9
+    observations = [{"day": [{"screen": "small"}, {"weather": weather}]} for weather in "ab"]
+    assert model.probabilities(Contexts(observations, [("a", "b")] * 2, [None] * 2)).diagonal().min() > 0.9
 
 
 def test_an_action_that_is_listed_twice_does_not_cost_the_others_their_names(rig):
-    [row] = rows_of(rig, bring(rig, events({"c": {"_multi": [{"_tag": each} for each in "xyx"]}}))[0])
+    [row] = rows_of(rig, bring(rig, events({"c": {"_multi": [{"_tag": tag} for tag in "xyx"]}}))[0])
     assert json.loads(row["actions"]) == ["x", "y", "x#2"]
 
 
@@ -87,7 +87,7 @@ def test_events_that_break_the_format_are_counted(rig):
     broken = [{"a": [2, 0, 1]}, {"_labelIndex": 0}, {"p": [1]}, {"_label_probability": 0.7}, {"c": 1}]
     report, _ = bring(rig, events({}, {"_skipLearn": True}, *broken))
     assert (report.rows, report.counts["not_shown"], report.counts["malformed"]) == (1, 1, 5)
-    assert [each.first_line for each in report.rejected] == [2, 3, 4, 5, 6, 7]
+    assert [rejection.first_line for rejection in report.rejected] == [2, 3, 4, 5, 6, 7]
 
 
 def multi_slot(*outcomes):
@@ -106,7 +106,7 @@ def test_a_multi_slot_event_is_a_slate_whose_actions_count_from_0(rig):
     ]
     assert (row["action"], row["reward"], row["slate_rewards"]) == ("pie", 3, [0, 3])
     assert (json.loads(row["actions"]), row["action_probs"]) == (["tea", "ice", "pie"], [0.7, 0.2, 0.1])
-    assert [each.reason[:12] for each in report.rejected] == ["slate is not", "_outcomes is"]
+    assert [rejection.reason[:12] for rejection in report.rejected] == ["slate is not", "_outcomes is"]
     assert train.run(rig.configure(split=1).store, TrainOptions()).rows == 1
 
 
@@ -119,7 +119,7 @@ def test_apprentice_mode_is_pointed_out_and_its_real_reward_can_be_chosen(rig):
     content = events({"_original_label_cost": -5})
     assert "--column reward=_original_label_cost" in bring(rig, content)[0].notes[-1]
     assert bring(rig, content, columns={"reward": "_original_label_cost"})[0].reward_sum == 5
-    assert [each.reward_sum for each in rig.state.imports.values()] == [5]
+    assert [entry.reward_sum for entry in rig.state.imports.values()] == [5]
 
 
 def test_the_reference_files_give_their_documented_counts(rig, reference):

@@ -152,8 +152,8 @@ def test_every_row_is_used_or_counted_with_its_line_and_reason(rig):
         "blank": 1,
     }
     assert sum(report.counts.values()) == len(rows)
-    kept = (rig.store.root / rig.store.outputs.get(report.import_id).path("rejected.jsonl")).read()
-    reasons = {each["line"]: each["reason"] for each in map(json.loads, kept.splitlines())}
+    stored = (rig.store.root / rig.store.outputs.get(report.import_id).path("rejected.jsonl")).read()
+    reasons = {rejection["line"]: rejection["reason"] for rejection in map(json.loads, stored.splitlines())}
     assert sorted(reasons) == [3, 4, 5, 7, 8, 9, 10, 11]
     assert (reasons[7], reasons[10]) == (
         "action is not among the actions: 'z'",

@@ -85,7 +85,7 @@ def repacked(rig, change):
 
 def test_paths_in_an_archive_are_not_followed(rig):
     outside = rig.folder / "outside"
-    path = repacked(rig, lambda files: {f"../../..{outside}/{name}": each for name, each in files.items()})
+    path = repacked(rig, lambda files: {f"../../..{outside}/{name}": data for name, data in files.items()})
     assert adopted(rig, path).id == adopted(rig, LEGACY / "models/egreedy/model.tar.gz").id
     assert not outside.exists()
 
@@ -136,7 +136,7 @@ def test_a_model_must_fit_the_actions(rig):
 def test_joined_data_imports_to_its_documented_counts(rig, place, rows, reward_sum):
     files = manifests.files_of(rig.store.locate(str(place)), rig.store.locate)
     reports = [bring(rig, type(place)(file.path))[0] for file in files]
-    assert (sum(each.rows for each in reports), sum(each.reward_sum for each in reports)) == (
+    assert (sum(report.rows for report in reports), sum(report.reward_sum for report in reports)) == (
         rows,
         reward_sum,
     )

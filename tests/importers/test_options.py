@@ -11,11 +11,11 @@ from tests.rig import banditflow
 
 
 @pytest.mark.parametrize(
-    ("header", "asked", "total"),
+    ("header", "column", "total"),
     [("Cost,x", "-cost", -3), ("-cost,x", "-cost", 3), ("cost,-cost", "-cost", 7), ("-cost,x", "--cost", -3)],
 )
-def test_a_minus_negates_a_column_that_is_not_itself_named_so(rig, header, asked, total):
-    report, _ = bring(rig, f"action,action_prob,{header}\na,0.5,3,7\n", columns={"reward": asked})
+def test_a_minus_negates_a_column_that_is_not_itself_named_so(rig, header, column, total):
+    report, _ = bring(rig, f"action,action_prob,{header}\na,0.5,3,7\n", columns={"reward": column})
     assert report.reward_sum == total
 
 
@@ -69,7 +69,7 @@ def test_one_probability_serves_for_all_rows_and_untested_actions_were_not_eligi
 def test_the_command_takes_a_fraction(rig):
     (file := rig.folder / "test.csv").write_text(ab_test("abc" * 50))
     assert banditflow("import", rig.config, file, "--probability", "1/3")["rows"] == 150
-    assert [each.with_probability for each in rig.state.imports.values()] == [150]
+    assert [entry.with_probability for entry in rig.state.imports.values()] == [150]
 
 
 NONSENSE = {
@@ -96,4 +96,6 @@ def test_a_file_read_anew_gives_way_even_if_another_had_those_rows(rig):
     bring(rig, content)
     other, _ = bring(rig, content.replace("3", "-3"), "other.csv")
     assert not bring(rig, content, columns={"reward": "-reward"})[1]
-    assert [(each.id, each.file) for each in rig.state.imports.values()] == [(other.import_id, "other.csv")]
+    assert [(entry.id, entry.file) for entry in rig.state.imports.values()] == [
+        (other.import_id, "other.csv")
+    ]

@@ -27,7 +27,7 @@ def test_one_line_examples(rig):
         ("b", 1.5, 0.25, seen, ["a", "b", "c"], None),
         ("c", 0, 0.5, {"_plan": "pro"}, ["a", "c"], None),
     ]
-    assert [each[0] for each in decisions(rig.configure(actions=3), content)] == ["2", "3"]
+    assert [row[0] for row in decisions(rig.configure(actions=3), content)] == ["2", "3"]
 
 
 def test_examples_that_cannot_be_used_are_counted(rig):
@@ -43,7 +43,7 @@ def test_examples_that_cannot_be_used_are_counted(rig):
     ]
     report, _ = bring(rig, "\n".join(lines))
     assert (report.rows, report.counts["malformed"], report.counts["blank"]) == (1, 6, 1)
-    assert [each.first_line for each in report.rejected] == [1, 4, 5, 6, 7, 8]
+    assert [rejection.first_line for rejection in report.rejected] == [1, 4, 5, 6, 7, 8]
 
 
 SAME = {
@@ -64,15 +64,15 @@ SAME = {
 @pytest.mark.parametrize("saved", SAME.values(), ids=SAME)
 def test_examples_with_a_line_or_an_object_for_each_action(rig, saved):
     if isinstance(saved, dict):
-        actions = [each | {"o": {"price": n}} for n, each in enumerate(saved["_multi"], 1)]
+        actions = [action | {"o": {"price": n}} for n, action in enumerate(saved["_multi"], 1)]
         saved = json.dumps(saved | {"u": {"n": 3}, "_multi": actions})
     described = [{"o": {"price": 1}}, {"o": {"price": 2}}]
     assert decisions(rig, saved) == [("b", 2, 0.5, {"u": {"n": 3}}, ["a", "b"], described)]
 
 
 def test_actions_without_names_go_by_their_place(rig):
-    found = decisions(rig, "| x\n0:1:0.5 | y\n\n0:0:0.5 | x\n| y\n")
-    assert [(each[0], each[3:]) for each in found] == [
+    rows = decisions(rig, "| x\n0:1:0.5 | y\n\n0:0:0.5 | x\n| y\n")
+    assert [(row[0], row[3:]) for row in rows] == [
         (action, ({}, ["1", "2"], [{"x": 1}, {"y": 1}])) for action in "21"
     ]
 
@@ -91,5 +91,5 @@ def test_other_tasks_are_refused_by_name(rig, content, message):
 
 
 def test_a_table_with_bars_and_clock_times_is_still_a_table(rig):
-    [found] = decisions(rig, "hour | action | action_prob | reward\n12:30:00 | a | 0.5 | 1\n")
-    assert found[:4] == ("a", 1, 0.5, {"hour": "12:30:00"})
+    [row] = decisions(rig, "hour | action | action_prob | reward\n12:30:00 | a | 0.5 | 1\n")
+    assert row[:4] == ("a", 1, 0.5, {"hour": "12:30:00"})

@@ -133,9 +133,11 @@ def test_a_malformed_line_is_counted_and_kept(rig, line, fault):
     )
     joined = rig.join()
     assert counted(joined) == {"decisions_used": 2, "malformed": 1}
-    kept = json.loads((rig.store.root / rig.store.outputs.get(joined.join.id).path("malformed.jsonl")).read())
-    assert fault in kept["fault"]
-    assert (kept["line"], file.path.endswith(kept["file"])) == (2, True)
+    stored = json.loads(
+        (rig.store.root / rig.store.outputs.get(joined.join.id).path("malformed.jsonl")).read()
+    )
+    assert fault in stored["fault"]
+    assert (stored["line"], file.path.endswith(stored["file"])) == (2, True)
 
 
 def test_too_many_malformed_lines_fail_the_join_and_say_why(rig):

@@ -42,7 +42,7 @@ def plain_join(lines, combine):
     hidden = [line["event_id"] for line in parsed if "shown" in line]
     counts["not_shown_notices"] = len(hidden)
 
-    made, fates = {}, {}
+    decided_at, fates = {}, {}
     decisions = sorted((line for line in parsed if "action" in line), key=lambda line: line["timestamp"])
     for line in decisions:
         key, second = line["event_id"], int(line["timestamp"] - T0)
@@ -51,8 +51,8 @@ def plain_join(lines, combine):
         elif len({other["action"] for other in decisions if other["event_id"] == key}) > 1:
             fate = "conflicting"
         else:
-            fate = "duplicate" if key in made else "not_shown" if key in hidden else "used"
-        made.setdefault(key, second), fates.setdefault(key, fate)
+            fate = "duplicate" if key in decided_at else "not_shown" if key in hidden else "used"
+        decided_at.setdefault(key, second), fates.setdefault(key, fate)
         counts[f"decisions_{fate}"] += 1
 
     def second_of(line):
@@ -68,16 +68,22 @@ def plain_join(lines, combine):
         identity = key, line.get("reward_id") or (line["reward"], line.get("timestamp")), line["reward"] < 0
         if identity in seen:
             fate = "duplicate" if seen[identity] == line["reward"] else "conflicting"
-        elif key not in made:
+        elif key not in decided_at:
             fate = "unmatched" if second is None or second in WINDOW else "outside_window"
-        elif second is not None and second - made[key] > WAIT and (made[key] in WINDOW or second in WINDOW):
+        elif (
+            second is not None
+            and second - decided_at[key] > WAIT
+            and (decided_at[key] in WINDOW or second in WINDOW)
+        ):
             fate = "late"
         else:
-            fate = "outside_window" if made[key] not in WINDOW else "used" if key in paid else "set_aside"
+            fate = (
+                "outside_window" if decided_at[key] not in WINDOW else "used" if key in paid else "set_aside"
+            )
         seen.setdefault(identity, line["reward"])
         counts[f"rewards_{fate}"] += 1
         if fate == "used":
-            paid[key].append((made[key] if second is None else second, line["reward"]))
+            paid[key].append((decided_at[key] if second is None else second, line["reward"]))
     return {str(key): COMBINE[combine](values) if values else -5 for key, values in paid.items()}, +counts
 
 

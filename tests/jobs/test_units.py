@@ -27,7 +27,8 @@ def by_unit(rig, credit="last", **settings):
 
 def earned(rig):
     parts = [
-        RowRange(output=each.join.id, start=each.start, end=each.end) for each in rig.state.usable(ALL_TIME)
+        RowRange(output=segment.join.id, start=segment.start, end=segment.end)
+        for segment in rig.state.usable(ALL_TIME)
     ]
     return {row["event_id"]: row["reward"] for row in read_rows(rig.store, parts, 999).table.to_pylist()}
 
@@ -35,29 +36,31 @@ def earned(rig):
 def campaign(rig, seed):
     """Gives the decisions that may earn, and the orders."""
     draws = random.Random(seed)
-    made = [(f"e{n:02}", draws.randrange(8), draws.randrange(0, 4 * 3600, 600)) for n in range(50)]
+    decisions = [(f"e{n:02}", draws.randrange(8), draws.randrange(0, 4 * 3600, 600)) for n in range(50)]
     orders = [
         (draws.randrange(10), draws.choice([10, 25.5, -5]), draws.randrange(0, 5 * 3600, 300))
         for _ in range(70)
     ]
-    for name, unit, second in made:
+    for name, unit, second in decisions:
         rig.log("decisions", [decision(name, second, unit_id=unit)] * draws.choice([1, 1, 2]), second // 3600)
-    name, unit, second = made[0]
+    name, unit, second = decisions[0]
     rig.log("decisions", [decision(name, second, unit_id=unit, action="b")], second // 3600)
     rig.log(
         "rewards",
-        [{"event_id": made[1][0], "shown": False, "timestamp": START.timestamp() + made[1][2]}],
+        [{"event_id": decisions[1][0], "shown": False, "timestamp": START.timestamp() + decisions[1][2]}],
         None,
     )
-    lines = [order(*each, reward_id=n) for n, each in enumerate(orders)]
+    lines = [order(*fields, reward_id=n) for n, fields in enumerate(orders)]
     rig.log("rewards", lines + lines[:5], None)
-    return made[2:], orders
+    return decisions[2:], orders
 
 
-def by_the_rule(made, orders, credit):
-    totals = {name: 0 for name, *_ in made}
+def by_the_rule(decisions, orders, credit):
+    totals = {name: 0 for name, *_ in decisions}
     for unit, amount, second in orders:
-        rivals = sorted((at, name) for name, own, at in made if own == unit and 0 <= second - at <= WAIT)
+        rivals = sorted(
+            (at, name) for name, its_unit, at in decisions if its_unit == unit and 0 <= second - at <= WAIT
+        )
         winners = {"last": rivals[-1:], "first": rivals[:1], "equal": rivals}[credit]
         for _, name in winners:
             totals[name] += amount / len(winners)

@@ -9,6 +9,9 @@ import pytest
 
 from banditflow.errors import DataError
 from banditflow.logs import lines
+from banditflow.logs.dialect import Dialect
+from banditflow.logs.line_removal import scrubbed
+from banditflow.storage.location import Location
 from tests.rig import START, hours
 
 LOGS = {
@@ -41,7 +44,7 @@ def test_tables_with_their_own_names_are_joined_in_place(rig):
     place(rig, "clicks/dt=2025-03-01/clicks.CSV").write_text(clicks, encoding="utf-8-sig")
     joined = rig.join(hours(0))
     rows = rig.rows(joined)
-    assert {each: row["reward"] for each, row in rows.items()} == {"1": 1.5, "2": 0, "3": 0}
+    assert {event_id: row["reward"] for event_id, row in rows.items()} == {"1": 1.5, "2": 0, "3": 0}
     assert json.loads(rows["1"]["observation"]) == {"age": 41}
     assert (joined.counts["rewards_late"], joined.counts["malformed"]) == (1, 1)
     malformed = json.loads(
@@ -100,3 +103,12 @@ def test_day_numbers_are_times_or_malformed_and_costs_are_negated(rig, decimals,
     joined = rig.join(hours(0))
     assert [joined.counts[fate] for fate in ("rewards_used", "malformed", "blank")] == [used, malformed, 1]
     assert joined.join.reward_sum == -3 * used
+
+
+def test_removing_a_row_blanks_all_its_lines_and_no_others(tmp_path):
+    above, below = '"c7\nann",5\n', '"c7\r\nann",2\r\n'
+    content = f'{above}\nevent_id,reward\n"c8\nbob",1\n\n{below}c9,3\n'
+    (tmp_path / "rewards.csv").write_bytes(content.encode())
+    file = Location.of(str(tmp_path / "rewards.csv"))
+    result = scrubbed(file, "rewards", Dialect(), lambda fields, text: b"ann" in text)
+    assert result.blanked == {content.index(row): row.encode() for row in (above, below)}

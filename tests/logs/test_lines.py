@@ -12,12 +12,14 @@ def test_small_files_share_batches_and_each_line_keeps_its_place(tmp_path, monke
     monkeypatch.setattr(lines, "BLOCK_BYTES", 20_000)
     draw, sources, written = random.Random(0), {}, []
     for number in range(200):
-        own = [f"{number} {line}".encode() for line in range(draw.choice([1, 2, 3] * 10 + [5000]))]
-        size = (path := tmp_path / f"{number}.jsonl").write_bytes(b"\n".join(own))
+        texts = [f"{number} {line}".encode() for line in range(draw.choice([1, 2, 3] * 10 + [5000]))]
+        size = (path := tmp_path / f"{number}.jsonl").write_bytes(b"\n".join(texts))
         sources[number] = lines.LogSource(Location.of(str(path)), size, "decisions", True)
-        written += [(number, place, line) for place, line in enumerate(own, 1)]
+        written += [(number, place, line) for place, line in enumerate(texts, 1)]
     sizes, gather = [], lines._gathered
-    monkeypatch.setattr(lines, "_gathered", lambda given: (sizes.append(len(b)) or b for b in gather(given)))
+    monkeypatch.setattr(
+        lines, "_gathered", lambda batches: (sizes.append(len(b)) or b for b in gather(batches))
+    )
     with database() as connection, lines.log_lines(connection, sources, Dialect()):
         assert connection.sql("SELECT file, line, raw FROM log_lines ORDER BY ALL").fetchall() == written
     assert len(sizes) < len(sources) / 4

@@ -15,7 +15,8 @@ from banditflow.logs.time_scan import scan
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from banditflow.storage import location
-from tests.rig import HOUR, START, Rig, decision, hours, reward
+from tests.rig import HOUR, START, Rig, banditflow, decision, hours, reward
+from tests.test_docs import examples
 
 T0, YEAR = START.timestamp(), 365 * 86400
 IDS = st.sampled_from("pqr")
@@ -25,7 +26,9 @@ LINES = st.lists(
     st.builds(decision, IDS, SECONDS, action=st.sampled_from("aab"))
     | st.builds(reward, IDS, st.integers(1, 3), SECONDS, reward_id=st.sampled_from(["x", "y"]))
     | st.builds(
-        lambda each, second: {"event_id": each, "shown": False, "timestamp": T0 + second}, IDS, SECONDS
+        lambda event_id, second: {"event_id": event_id, "shown": False, "timestamp": T0 + second},
+        IDS,
+        SECONDS,
     ),
     min_size=8,
     max_size=14,
@@ -36,12 +39,21 @@ LINES = st.lists(
 @given(LINES, st.sampled_from([0, 3599]), st.randoms(use_true_random=False))
 @pytest.mark.slow
 def test_one_file_and_a_file_for_each_line_give_the_same_rows(tmp_path_factory, lines, second, random):
-    lines = [*lines, *(decision(each, second) for each in "pqr")]
+    lines = [*lines, *(decision(event_id, second) for event_id in "pqr")]
     together, apart = (Rig(tmp_path_factory.mktemp("lines"), rewards={"combine": "sum"}) for _ in range(2))
     together.log("decisions", lines)
     for line in lines:
         apart.log("decisions", [line], hour=random.choice([None, -3, 0, 1, 30, 900]))
     assert together.rows(together.join()) == apart.rows(apart.join())
+
+
+def test_the_example_in_the_manual(tmp_path):
+    (config := tmp_path / "offers.yaml").write_text(examples("yaml", "logs.md")[0])
+    for role, lines in zip(("decisions", "rewards"), examples("json", "logs.md"), strict=True):
+        (folder := tmp_path / f"store/{role}/2026/03/01/14").mkdir(parents=True)
+        (folder / "app.jsonl").write_text(lines)
+    answer = banditflow("join", config, *examples("sh", "logs.md")[0].split()[3:])
+    assert (answer["rows"], answer["reward_sum"], answer["counts"]["rewards_late"]) == (2, 1, 1)
 
 
 def test_a_slow_clock_costs_no_reward_and_a_wrong_one_is_named(rig):
@@ -145,9 +157,9 @@ def test_no_text_is_kept_or_shown_from_a_place_that_the_experiment_does_not_name
     (private := rig.folder / "private").write_text('password=hunter2\n{"banditflow_fault": "hunter2"}\n')
     with pytest.raises(HealthError, match="private, line") as refusal:
         rig.join(rewards_from=[str(private)])
-    [kept] = rig.folder.glob("store/joins/*/*/malformed.jsonl")
+    [malformed] = rig.folder.glob("store/joins/*/*/malformed.jsonl")
     fault = {"file": str(private), "line": 1, "fault": "the line is not one JSON object", "text": None}
-    assert json.loads(kept.read_text().splitlines()[0]) == fault
+    assert json.loads(malformed.read_text().splitlines()[0]) == fault
     (table := rig.folder / "private.csv").write_text("user,hunter2\nme,you\n")
     with pytest.raises(DataError, match=r"private\.csv cannot be read as a table") as other:
         rig.join(rewards_from=[str(table)])

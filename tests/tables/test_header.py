@@ -55,5 +55,5 @@ def test_any_table_gives_all_its_rows(tmp_path):
         title = draws.choice([[], [["Customers"], []]])
         with (tmp_path / "table.csv").open("w", newline="") as file:
             csv.writer(file, delimiter=draws.choice(",;\t|")).writerows([*title, names, *rows])
-        found = TableFile(Location.of(str(tmp_path / "table.csv"))).rows()
-        assert [row.cells for row in found] == [dict(zip(names, row, strict=True)) for row in rows]
+        read_back = TableFile(Location.of(str(tmp_path / "table.csv"))).rows()
+        assert [row.cells for row in read_back] == [dict(zip(names, row, strict=True)) for row in rows]

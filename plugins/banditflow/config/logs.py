@@ -40,6 +40,8 @@ class Tables(Section):
 
 
 class Query(Section):
+    """A SQL query whose rows are log lines."""
+
     connection: str = Field(min_length=1)
     """For a query: the id of Airflow's connection to the database."""
     sql: str = Field(min_length=1)
@@ -47,6 +49,8 @@ class Query(Section):
 
 
 class SqlTable(Section):
+    """A table in a SQL database, and Airflow's connection to it."""
+
     connection: str = Field(min_length=1)
     table: str = Field(pattern=r"^[^.\x00]+(\.[^.\x00]+){0,2}$")
 
@@ -65,6 +69,8 @@ _Sources = Annotated[tuple[_Source, ...], BeforeValidator(as_list)]
 
 
 class LogsConfig(Section):
+    """Where the decisions and rewards lie."""
+
     decisions: _Sources = ()
     """A location or a [query](campaign.md#sql), or a list. The server writes to the first location. By
     default, `decisions` in the store."""
@@ -75,6 +81,8 @@ class LogsConfig(Section):
 
 
 class JoinConfig(Section):
+    """How far a join looks, and how much memory it may use."""
+
     horizon: Duration = timedelta(hours=24)
     """For how long a file that lands late still leads to a new join."""
     lookback: Duration = timedelta(minutes=15)

@@ -10,6 +10,8 @@ from banditflow.times import Duration
 
 
 class Rewards(Section):
+    """Which rewards count for a decision, and how."""
+
     wait: Duration = timedelta(minutes=10)
     """How long after its decision a reward counts."""
     grace: Duration = timedelta(minutes=2)
@@ -47,4 +49,5 @@ class Rewards(Section):
 
     @property
     def keeps_outliers(self) -> bool:
+        """Whether a lone reward far beyond all others counts as it is."""
         return self.outliers == "keep"

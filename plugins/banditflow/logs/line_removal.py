@@ -1,11 +1,9 @@
 """Remove lines from a log file, and keep its format. Erasure uses this."""
 
 import codecs
-import csv
 import gzip
 import io
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -21,7 +19,7 @@ from banditflow.logs.from_tables import is_table, log_table
 from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location, Snapshot
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
-from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC, TableFile
+from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC
 from banditflow.tables.mapping import Mapped, MappedTable
 
 Fields = dict[str, Any] | None  # of a line; None if it cannot be parsed
@@ -116,24 +114,9 @@ def _lines(content: bytes) -> Iterator[tuple[int, bytes, Fields]]:
 def _records(table: MappedTable, content: bytes) -> Iterator[tuple[int, bytes, Fields]]:
     """Yield each row of a text table, with its offset and its text, which may be several lines."""
     offsets = [0, *accumulate(map(len, content.splitlines(keepends=True)))]
-    starts = None
     for mapped in table:
-        starts = _starts(table.file) if starts is None else starts  # once the separator is known
-        end = mapped.row.line
-        first = offsets[starts.get(end, end - 1)]
-        yield first, content[first : offsets[end]], _fields_of_row(mapped)
-
-
-def _starts(file: TableFile) -> dict[int, int]:
-    """Return how many lines precede each record that spans several, by the line on which it ends."""
-    reader = csv.reader(file.lines(), delimiter=file.separator, skipinitialspace=True)
-    starts, before = {}, 0
-    with suppress(csv.Error):  # reading the rows reports it
-        for _ in reader if file.format == "csv" else ():
-            if reader.line_num > before + 1:
-                starts[reader.line_num] = before
-            before = reader.line_num
-    return starts
+        start, end = offsets[mapped.row.line - mapped.row.line_count], offsets[mapped.row.line]
+        yield start, content[start:end], _fields_of_row(mapped)
 
 
 def _fields_of_row(mapped: Mapped) -> Fields:

@@ -49,10 +49,6 @@ class Joined:
         """The number of lines under each status."""
         return self.result.counts
 
-    @property
-    def kept(self) -> str | None:
-        return self.kept_because and str(self)
-
     def __str__(self) -> str:
         join = self.join
         if self.kept_because == "newer_join":
@@ -134,7 +130,7 @@ def plan_catch_up(store: Store, options: JoinOptions, runner: Runner | None = No
             wanted += [(piece, join.rewards_from) for piece in segment.span.without([window])]
     wanted += _by_rewards_location(state, window)
     return [
-        planner.spec(span, rewards_from, asked=window.contains(span))
+        planner.spec(span, rewards_from, requested=window.contains(span))
         for span, rewards_from in sorted(wanted, key=lambda pair: pair[0].start)
     ]
 
@@ -332,7 +328,7 @@ class _Planner:
         if begun and done < span.end:
             yield Span(start=done, end=span.end)
 
-    def spec(self, window: Span, rewards_from: tuple[str, ...], asked: bool = True) -> JoinSpec:
+    def spec(self, window: Span, rewards_from: tuple[str, ...], requested: bool = True) -> JoinSpec:
         """Return the spec of one window's join."""
         experiment = self._store.experiment
         return JoinSpec(
@@ -349,7 +345,7 @@ class _Planner:
             rewards_from=rewards_from,
             unquotable=[name for name in rewards_from if not self._store.logs.include(name)],
             ignore_checks=self._ignored,
-            asked=asked,
+            asked=requested,
             as_of=self._as_of,
             metrics=sorted(experiment.guardrails),
             zones=self._dialect.zones,

@@ -35,6 +35,7 @@ class Row(NamedTuple):
     line: int  # where it ends; in Parquet, its number
     cells: dict[str, Any]  # by column, as the file spells it
     fault: str | None = None  # why it has no cells
+    line_count: int = 1  # a quoted cell may span several lines
 
 
 class DamagedFileError(DataError):
@@ -167,7 +168,7 @@ class TableFile:
         csv.field_size_limit(MAX_LINE_BYTES)
         top = _sample(lines)
         header = find_header(top, self._needed, self)
-        self.separator, (first, names) = header.separator, header.record
+        self.separator, (first, _, names) = header.separator, header.record
         named = [(place, name) for place, name in enumerate(names) if name]
         unnamed = [place for place, name in enumerate(names) if not name]
         repeated, times = Counter(name.casefold() for _, name in named).most_common(1)[0]
@@ -190,7 +191,7 @@ class TableFile:
                     self.blank += 1
                 elif fits:
                     self.unnamed.update(place + 1 for place in unnamed if any(cells[place : place + 1]))
-                    yield Row(line, {name: cells[place] for place, name in named})
+                    yield Row(line, {name: cells[place] for place, name in named}, None, line - start + 1)
                 else:
                     yield Row(line, {}, f"{len(cells)} values for {len(named)} columns")
         except csv.Error as error:
@@ -199,13 +200,12 @@ class TableFile:
     def _rows_above(self, header: Header) -> Iterator[Row]:
         """Yield a faulty row for each line above the header that looks like data. The rest is a title."""
         self._title = []
-        self.blank += header.record.line - 1 - "".join(header.record.cells).count("\n")
+        self.blank += header.record.line - header.record.line_count
         for record in header.above:
             if record.width == header.record.width and record.has_number:
                 self.blank -= 1
-                yield Row(
-                    record.line, {}, f"the row lies above the header, which is line {header.record.line}"
-                )
+                fault = f"the row lies above the header, which is line {header.record.line}"
+                yield Row(record.line, {}, fault, record.line_count)
             else:
                 self._title.append(header.separator.join(record.cells[: record.width]))
 

@@ -27,6 +27,7 @@ class CsvRecord(NamedTuple):
     """One row of a CSV file that is not empty."""
 
     line: int  # where it ends
+    line_count: int
     cells: list[str]
 
     @property
@@ -97,11 +98,12 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
 
 
 def _records(top: list[str], separator: str) -> list[CsvRecord]:
-    reader, records = csv.reader(top, delimiter=separator, skipinitialspace=True), []
+    reader, records, line = csv.reader(top, delimiter=separator, skipinitialspace=True), [], 0
     with suppress(csv.Error):  # if this is the separator, reading the rows reports the error
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
-                records.append(CsvRecord(reader.line_num, cells))
+                records.append(CsvRecord(reader.line_num, reader.line_num - line, cells))
+            line = reader.line_num
     return records
 
 

@@ -48,23 +48,23 @@ def both_joins(rig, span=None):
     ours.mkdir()
     expected = spec.run(rig.store, ours)
     rig.store.outputs.fetch(spec.id, theirs)
-    found = JoinResult.model_validate(rig.store.outputs.get(spec.id).result)
+    result = JoinResult.model_validate(rig.store.outputs.get(spec.id).result)
 
     assert malformed(theirs) == malformed(ours)
     assert set_aside(theirs) == set_aside(ours)
     assert rounded(amounts(theirs)) == amounts(ours)
-    assert (found.counts, found.run_together) == (expected.counts, expected.run_together)
-    assert found.malformed_inside == expected.malformed_inside
-    assert found.malformed_outside == expected.malformed_outside
+    assert (result.counts, result.run_together) == (expected.counts, expected.run_together)
+    assert result.malformed_inside == expected.malformed_inside
+    assert result.malformed_outside == expected.malformed_outside
     tables = [rows_in(folder) for folder in (theirs, ours)]
     assert decoded(tables[0]) == decoded(tables[1])
-    assert tables[0].schema.types == tables[1].schema.types or not found.rows
+    assert tables[0].schema.types == tables[1].schema.types or not result.rows
     expected.profile = profile_rows(Location.of(str(ours / "rows.parquet")), expected.counts)
     differing = {"rows_digest", "commonest_fault"}  # the second has no line number
-    assert rounded(found.model_dump(exclude=differing)) == json.loads(
+    assert rounded(result.model_dump(exclude=differing)) == json.loads(
         expected.model_dump_json(exclude=differing)
     )
-    return found
+    return result
 
 
 def rows_in(folder):
@@ -112,8 +112,8 @@ def test_the_old_systems_logs(engine):
     for role, folder in {"decisions": old / "inference_data", "rewards": old / "rewards_data"}.items():
         for file in (path for path in folder.rglob("*") if path.is_file()):
             (engine.store.root / role / file.relative_to(folder).as_posix()).replace(file.read_bytes())
-    found = both_joins(engine.configure(actions=7), parse_span("2020-03-02T09:00Z", "2020-03-02T11:00Z"))
-    assert (found.rows, found.reward_sum, sum(found.counts.values())) == (300, 86, 307 + 247)
+    result = both_joins(engine.configure(actions=7), parse_span("2020-03-02T09:00Z", "2020-03-02T11:00Z"))
+    assert (result.rows, result.reward_sum, sum(result.counts.values())) == (300, 86, 307 + 247)
 
 
 @pytest.mark.parametrize("combine", ["first", "last", "sum", "mean", "max"])
@@ -144,8 +144,8 @@ def test_repeats_conflicts_and_edges(engine, combine):
     draws.shuffle(lines)
     for part, hour in enumerate([0, 1, None]):
         engine.log("decisions", lines[part::3], hour)
-    found = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
-    assert {fate for fate, count in found.counts.items() if count} == {
+    result = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
+    assert {fate for fate, count in result.counts.items() if count} == {
         fate for fate in LINE_STATUSES if not re.search("metrics|erased|unplaced|unprompted|ambiguous", fate)
     }
 
@@ -197,16 +197,16 @@ def test_awkward_lines(engine):
             for p in ([0.5, 0.5], [0.1, 0.9], [1], [0.5, None], [0.5, "0.5"], 7)
         ),
         *(
-            {"action_features": given}
-            for given in ([[1]], [], [[1], [2], [3]], {"z": [1], "a": {"k": 2}}, {"z": []}, 3)
+            {"action_features": variant}
+            for variant in ([[1]], [], [[1], [2], [3]], {"z": [1], "a": {"k": 2}}, {"z": []}, 3)
         ),
         {"action": 2, "actions": [1, 2], "model_id": "m", "revision": 4, "baseline_action": 1, "unit_id": 9},
         {"actions": ["a", "b"], "action_features": [[1]]},
         {"revision": "3"},
         {"revision": "new"},
-        *({"event_id": given} for given in (2**127, -1, 1.5, odd, "", None, True, [1])),
+        *({"event_id": variant} for variant in (2**127, -1, 1.5, odd, "", None, True, [1])),
     ]
-    lines = [decision(f"d{number}") | given for number, given in enumerate(fields)]
+    lines = [decision(f"d{number}") | variant for number, variant in enumerate(fields)]
     broken = [
         b'{"event_id": "cut',
         b'{"event_id": 1}{"event_id": 2}',
@@ -234,8 +234,8 @@ def test_awkward_lines(engine):
             decision("typed", type="actions"),
         ],
     )
-    found = both_joins(engine.configure(actions=["a", "b", odd]))
-    assert found.rows > 35 < found.counts["malformed"]
+    result = both_joins(engine.configure(actions=["a", "b", odd]))
+    assert result.rows > 35 < result.counts["malformed"]
 
 
 def test_files_as_they_are_really_saved(engine):
@@ -282,13 +282,13 @@ def test_logs_that_athena_cannot_read_are_refused(cloud):
 def test_guardrails_metrics(engine):
     engine.configure(guardrails={"it's": {"max_increase": 0}, "ü": {"max_increase": 0}})
     engine.log("decisions", [decision(n) for n in range(4)])
-    own = [
+    repeated = [
         reward(0, 2, 1, metric="ü", reward_id="r"),
         reward(0, 3, 2, metric="ü"),
         reward(1, 4, metric="it's"),
     ]
     others = [reward(2, 9, 1, metric="typo"), reward(2, 9, 700, metric="ü"), reward(9, 1, 1, metric="ü")]
-    engine.log("rewards", [reward(0, 7, 5, reward_id="r", metric=""), *own, *own, *others])
+    engine.log("rewards", [reward(0, 7, 5, reward_id="r", metric=""), *repeated, *repeated, *others])
     assert both_joins(engine).metrics == {"it's": (4, 16), "ü": (5, 25)}
 
 
@@ -300,8 +300,8 @@ def test_an_erased_unit_leaves_the_rows_and_stays_out_of_later_queries(engine):
     erase.run(engine.store, ["é0"])
     assert {row["unit_id"] for row in engine.rows(engine.state.timeline[0]).values()} == {"é1", "é2"}
     engine.log("decisions", [decision("again", unit_id="é0"), decision("new")])
-    found = both_joins(engine)
-    assert (found.rows, found.counts["decisions_erased"]) == (7, 1)
+    result = both_joins(engine)
+    assert (result.rows, result.counts["decisions_erased"]) == (7, 1)
 
 
 @pytest.mark.parametrize("match", ["event_id", "unit_id"])
@@ -311,4 +311,4 @@ def test_no_aggregate_keeps_the_engine_from_spilling(rig, match):
     query = sqlglot.parse_one(join_query(spec, "logs", "job", None), "athena")
     aggregates = list(query.find_all(exp.AggFunc))
     assert len(aggregates) > 20
-    assert [each.sql() for each in aggregates if each.find(exp.Order, exp.Distinct)] == []
+    assert [aggregate.sql() for aggregate in aggregates if aggregate.find(exp.Order, exp.Distinct)] == []

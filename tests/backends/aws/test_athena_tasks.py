@@ -90,8 +90,8 @@ def test_a_catch_up_runs_side_by_side_and_records_each_window_once(cloud, aws):
     assert task.execute() is None and len(aws.athena.joins) == 8
     aws.athena.proceed.set()
     assert task.finish()["rows"] == 40
-    entries = [json.loads(aws.read(each)) for each in aws.under(f"{cloud.store.root}/ledger/")]
-    assert [each["event"]["kind"] for each in entries].count("join") == len(aws.athena.joins) == 8
+    entries = [json.loads(aws.read(address)) for address in aws.under(f"{cloud.store.root}/ledger/")]
+    assert [entry["event"]["kind"] for entry in entries].count("join") == len(aws.athena.joins) == 8
 
 
 def test_a_killed_catch_up_cancels_every_query_and_one_retry_finishes_it(cloud, aws):
@@ -118,9 +118,11 @@ def test_a_late_file_joins_a_window_again_without_a_reading_of_the_old_rows(clou
 
 def test_a_model_learns_and_is_judged_on_rows_where_they_lie(cloud, aws):
     cloud.serve(0, events=600)
-    made = joining(cloud).finish()
-    kept = {each.partition(made["join_id"])[2] for each in aws.under(f"{cloud.store.root}/joins/")}
-    assert sum("part=rows/" in each for each in kept) == 2 and not any("notes" in each for each in kept)
+    answer = joining(cloud).finish()
+    remaining = {path.partition(answer["join_id"])[2] for path in aws.under(f"{cloud.store.root}/joins/")}
+    assert sum("part=rows/" in path for path in remaining) == 2 and not any(
+        "notes" in path for path in remaining
+    )
     train.run(cloud.store, TrainOptions())
     assert evaluate.run(cloud.store).verdict == "promote"
 

@@ -107,10 +107,10 @@ def test_one_stream_may_carry_both_kinds_of_line(cloud, aws):
 
 
 def metrics(cloud):
-    found = cloud.aws.client("cloudwatch").list_metrics(Namespace=cloud.name)["Metrics"]
+    listed = cloud.aws.client("cloudwatch").list_metrics(Namespace=cloud.name)["Metrics"]
     return {
-        (each["MetricName"], *sorted(d["Value"] for d in each["Dimensions"] if d["Name"] != "Experiment"))
-        for each in found
+        (metric["MetricName"], *sorted(d["Value"] for d in metric["Dimensions"] if d["Name"] != "Experiment"))
+        for metric in listed
     }
 
 

@@ -107,18 +107,18 @@ class Athena:
         self._aws.write(f"{target}left-by-a-lost-worker", b"PAR1")
         if self.failures:
             raise self.failures.pop(0)
-        found = re.search(r'FROM ("(\w+)"\."(\w+)") WHERE job = \'([\w-]+)\'', select)
-        table = self._aws.client("glue").get_table(DatabaseName=found[2], Name=found[3])["Table"]
+        match = re.search(r'FROM ("(\w+)"\."(\w+)") WHERE job = \'([\w-]+)\'', select)
+        table = self._aws.client("glue").get_table(DatabaseName=match[2], Name=match[3])["Table"]
         parts = self.engine(
-            select.replace(found[1], "log_lines"), found[4], list(self._files(table, found[4]))
+            select.replace(match[1], "log_lines"), match[4], list(self._files(table, match[4]))
         )
         placed = {"": _whole, ", partitioned_by = ARRAY['part']": _by_part}[options]
         addresses = []
-        for folder, part in (each for file in parts for each in placed(file)):
+        for folder, part in (pair for file in parts for pair in placed(file)):
             addresses.append(address := f"{target}{folder}{uuid.uuid4()}")
             self._aws.write(address, part)
         self._aws.write(
-            query["Statistics"]["DataManifestLocation"], "".join(f"{each}\n" for each in addresses)
+            query["Statistics"]["DataManifestLocation"], "".join(f"{address}\n" for address in addresses)
         )
 
     def _files(self, table, job):

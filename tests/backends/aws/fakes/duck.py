@@ -89,13 +89,18 @@ def run_on_duckdb(select, job, files):
     schema = pa.schema({"$path": pa.string(), "job": pa.string(), "place": pa.string(), "line": pa.binary()})
     with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as connection:
         connection.execute(_MACROS)
-        for name, function, given, gives in (
+        for name, function, argument_type, result_type in (
             ("from_utf8", lambda raw: raw.decode(errors="replace"), "BLOB", "VARCHAR"),
             ("json_parse", _json_parse, "VARCHAR", "VARCHAR"),
             ("seconds", _seconds, "VARCHAR", "DOUBLE"),
         ):
             connection.create_function(
-                name, _passing_null(function), [given], gives, null_handling="special", side_effects=False
+                name,
+                _passing_null(function),
+                [argument_type],
+                result_type,
+                null_handling="special",
+                side_effects=False,
             )
         connection.register("log_lines", pa.Table.from_pylist(rows, schema))
         sql = tree.sql("duckdb").replace("COALESCE(line, '\\N')", "line")

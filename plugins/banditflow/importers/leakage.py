@@ -69,7 +69,7 @@ def find_leaks(table: pa.Table) -> list[Leak]:
     probability, overall = draws["action_prob"].to_numpy(), np.bincount(actions) / len(actions)
 
     tests, strongest = 0, dict[str, Leak]()
-    columns = by_path(map(from_json, table["observation"].take(sample).to_pylist()), keeps=lambda *_: False)
+    columns = by_path(map(from_json, table["observation"].take(sample).to_pylist()))
     for feature, column in columns.items():
         for where, rows in _conditions(column, size) if len(column.rows) >= MIN_ROWS else ():
             meets = np.sort(draw_of_row[rows])

@@ -34,7 +34,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
 from banditflow.jobs.train.spec import TrainSpec
-from banditflow.learners.policy import learner_class
+from banditflow.learners.loading import learner_class
 from banditflow.steps import deploy, evaluate, join, train_plan, trials
 from banditflow.steps.options import SCRATCH, JoinOptions, TrainOptions
 from banditflow.store import approvals

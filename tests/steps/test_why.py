@@ -5,22 +5,26 @@ from banditflow.learners.base import Contexts
 from banditflow.learners.explain import explain
 from banditflow.learners.policy import UniformPolicy
 from banditflow.report import page
-from banditflow.steps import explain as why
+from banditflow.steps import explain as step
 from tests.rig import banditflow, hours, learn
 from tests.serving.shop import shop, stock
 
 
-def named(seen):
-    return {"account": {"balance": seen[0]}, "noise": seen[1], "kind": "x" if seen[1] > 0.5 else "y"}
+def named(observed):
+    return {
+        "account": {"balance": observed[0]},
+        "noise": observed[1],
+        "kind": "x" if observed[1] > 0.5 else "y",
+    }
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
 def test_the_feature_that_decides_ranks_first_for_any_learner(rig, learner):
     rig.configure(learner=learner).cycle(0, events=600, sent=named)
-    found = why.explain(rig.store, None, Contexts([named([-0.9, 0.2])], [("a", "b", "c")], [None]))
-    assert sum(found["importances"].values()) == pytest.approx(1)
-    assert found["importances"]["account.balance"] > 0.7
-    best = found["actions"][0]
+    result = step.explain(rig.store, None, Contexts([named([-0.9, 0.2])], [("a", "b", "c")], [None]))
+    assert sum(result["importances"].values()) == pytest.approx(1)
+    assert result["importances"]["account.balance"] > 0.7
+    best = result["actions"][0]
     assert (best["action"], best["reasons"][0]["feature"], best["reasons"][0]["value"]) == (
         "b",
         "account.balance",
@@ -28,7 +32,7 @@ def test_the_feature_that_decides_ranks_first_for_any_learner(rig, learner):
     )
     assert best["reasons"][0]["effect"] > 0.3
     assert learner == "vw" or best["expected_reward"] == pytest.approx(1, abs=0.1)
-    low, _, high = found["audiences"][1:4]
+    low, _, high = result["audiences"][1:4]
     assert (next(iter(low["actions"])), next(iter(high["actions"]))) == ("b", "a")
     assert (
         "account.balance under" in page.render(rig.store, "plotly.js").partition("Who gets which action")[2]
@@ -37,7 +41,7 @@ def test_the_feature_that_decides_ranks_first_for_any_learner(rig, learner):
 
 def test_features_of_items_are_ranked_too(rig):
     shop(stock(rig), 0), learn(rig.store, hours(0))
-    assert list(why.explain(rig.store, None)["importances"]) in (
+    assert list(step.explain(rig.store, None)["importances"]) in (
         ["likes", "action.colour"],
         ["action.colour", "likes"],
     )
@@ -55,7 +59,7 @@ def test_compare_tells_worse_settings_and_leaves_nothing_behind(rig):
     before = rig.store.root.files()
     gain = banditflow("compare", rig.config, other)["gain"]
     assert gain["low"] < -0.5 < gain["high"] < 0 and gain["value"] == pytest.approx(-0.5, abs=0.15)
-    assert why.compare(rig.store, rig.state.serving.live, "it")["gain"]["value"] == 0
+    assert step.compare(rig.store, rig.state.serving.live, "it")["gain"]["value"] == 0
     assert rig.store.root.files() == before
     refused = banditflow("explain", rig.config, "--observation", "{balance: 1}", check=False)
     assert refused.returncode and "--observation: It is not JSON" in refused.stderr

@@ -1,4 +1,4 @@
-"""Commands that ask about a model."""
+"""The commands `explain` and `compare`."""
 
 import re
 from collections.abc import Iterator
@@ -30,12 +30,12 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say which features a model's choices depend on, and who gets which action."""
-    from banditflow.steps import explain as why
+    from banditflow.steps import explain as step
 
     store = open_store(config)
     model = store.ledger.id_of(model, "--model")
-    found = why.explain(store, model, None if observation is None else _situation(store, observation))
-    answer(as_json, found, *_shown(found))
+    result = step.explain(store, model, None if observation is None else _parse_request(store, observation))
+    answer(as_json, result, *(_show_model(result) if observation is None else _show_request(result)))
 
 
 def compare(
@@ -46,18 +46,18 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Estimate what other settings would gain on the same rows. Nothing is stored."""
-    from banditflow.steps import explain as why
+    from banditflow.steps import explain as step
 
     store = open_store(config)
     if re.fullmatch(r"model-[0-9a-f]+|#?[0-9]+", other):
         model_id = store.ledger.model(other, "OTHER").id
-        found = why.compare(store, model_id, model_id)
+        result = step.compare(store, model_id, model_id)
     else:
-        found = why.compare(store, Experiment.load(other), Path(other).name)
-    answer(as_json, found, found["sentence"])
+        result = step.compare(store, Experiment.load(other), Path(other).name)
+    answer(as_json, result, result["sentence"])
 
 
-def _situation(store: "Store", text: str) -> "Contexts":
+def _parse_request(store: "Store", text: str) -> "Contexts":
     from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
     from banditflow.serving.resolved_request import contexts_of, resolve_request
     from banditflow.store.catalogues import items_in_use
@@ -65,8 +65,8 @@ def _situation(store: "Store", text: str) -> "Contexts":
     experiment = store.experiment.model_copy(update={"baseline": None})
     items = items_in_use(store)
     try:
-        given = parse_json(text.encode(errors="replace"), "It")
-        body = given if isinstance(given, dict) and "observation" in given else {"observation": given}
+        parsed = parse_json(text.encode(errors="replace"), "It")
+        body = parsed if isinstance(parsed, dict) and "observation" in parsed else {"observation": parsed}
         return contexts_of([resolve_request(validated(DecisionRequest, body), experiment, items)])
     except RequestError as error:
         raise ConfigError(
@@ -75,40 +75,30 @@ def _situation(store: "Store", text: str) -> "Contexts":
         ) from None
 
 
-def _shown(found: dict[str, Any]) -> Iterator[RenderableType]:
-    model = found["model_id"]
-    if actions := found.get("actions"):
-        yield "{} would choose {action} with probability {probability:.0%}.".format(model, **actions[0])
-        rows = (
-            (
-                each["action"],
-                f"{each['probability']:.1%}",
-                None if each["expected_reward"] is None else f"{each['expected_reward']:.4g}",
-                "; ".join(
-                    f"{why['feature']} = {str(why['value'])[:30]} ({100 * why['effect']:+.0f} points)"
-                    for why in each["reasons"]
-                ),
-            )
-            for each in actions[:SHOWN]
+def _show_request(result: dict[str, Any]) -> Iterator[RenderableType]:
+    best, rows = result["actions"][0], []
+    yield f"{result['model_id']} would choose {best['action']} with probability {best['probability']:.0%}."
+    for action in result["actions"][:SHOWN]:
+        reward = None if action["expected_reward"] is None else f"{action['expected_reward']:.4g}"
+        reasons = "; ".join(
+            f"{reason['feature']} = {str(reason['value'])[:30]} ({100 * reason['effect']:+.0f} points)"
+            for reason in action["reasons"]
         )
-        yield table(["Action", "Probability", "Expected reward", "Main reasons"], rows)
-        if found["unknown"]:
-            yield f"No recent decision has {some_of(found['unknown'])}. Check the spelling."
-        return
-    if not (ranked := list(found["importances"].items())):
-        yield f"The choices of {model} depend on no feature."
+        rows.append((action["action"], f"{action['probability']:.1%}", reward, reasons))
+    yield table(["Action", "Probability", "Expected reward", "Main reasons"], rows)
+    if result["unknown"]:
+        yield f"No recent decision has {some_of(result['unknown'])}. Check the spelling."
+
+
+def _show_model(result: dict[str, Any]) -> Iterator[RenderableType]:
+    model, audiences = result["model_id"], []
+    if ranked := list(result["importances"].items()):
+        yield f"The choices of {model} depend most on {ranked[0][0]}, by {result['rows']:,} recent decisions."
+        rows = [(name, f"{share:.0%}", bar(share, 20)) for name, share in ranked[:SHOWN]]
+        yield table(["Feature", "Importance", ""], rows)
     else:
-        yield f"The choices of {model} depend most on {ranked[0][0]}, by {found['rows']:,} recent decisions."
-        yield table(
-            ["Feature", "Importance", ""],
-            ((name, f"{share:.0%}", bar(share, 20)) for name, share in ranked[:SHOWN]),
-        )
-    groups = (
-        (
-            each["who"],
-            f"{each['share']:.0%}",
-            ", ".join(f"{name} {share:.0%}" for name, share in each["actions"].items()),
-        )
-        for each in found["audiences"]
-    )
-    yield table(["Who", "Of the decisions", "Get"], groups)
+        yield f"The choices of {model} depend on no feature."
+    for audience in result["audiences"]:
+        actions = ", ".join(f"{name} {share:.0%}" for name, share in audience["actions"].items())
+        audiences.append((audience["who"], f"{audience['share']:.0%}", actions))
+    yield table(["Who", "Of the decisions", "Get"], audiences)

@@ -19,14 +19,7 @@ from pydantic import BaseModel, field_serializer
 from banditflow.caching import cached_property
 from banditflow.features.arrays import Features, Floats, Matrix, batch_slices
 from banditflow.features.paths import Leaf, leaves
-from banditflow.features.scaling import (
-    CLIP_DEVIATIONS,
-    FEW_ROWS,
-    LARGEST,
-    finite,
-    number_scaling,
-    standardise,
-)
+from banditflow.features.scaling import CLIP, FEW_ROWS, LARGEST, finite, number_scaling, standardise
 
 MAX_COLUMNS = 512
 SAMPLE_ROWS, BATCH_ROWS = 50_000, 2048
@@ -108,9 +101,7 @@ class Encoder(BaseModel):
     def _fill_by_column(self, matrix: Matrix, observations: Sequence[Features]) -> Sequence[Features]:
         """Fill in what can be read a whole column at a time. Return what is left of the rows."""
         if (numbers := _as_numbers(observations)) is not None:
-            places = {
-                self._column_of((str(position), None)): position for position in range(numbers.shape[1])
-            }
+            places = {self._column_of((str(n), None)): n for n in range(numbers.shape[1])}
             known = {column: position for column, position in places.items() if column is not None}
             matrix[:, list(known)] = finite(numbers)[:, list(known.values())]
             return []
@@ -167,9 +158,8 @@ class Encoder(BaseModel):
 
     @cached_property
     def _merging_modes(self) -> list[bool]:
-        return [
-            merging for merging, used in ((True, self.reads_merged), (False, self.reads_literally)) if used
-        ]
+        is_used = {True: self.reads_merged, False: self.reads_literally}
+        return [merging for merging in is_used if is_used[merging]]
 
     @cached_property
     def _blank_row(self) -> Matrix:
@@ -229,8 +219,8 @@ def _rescaled(column: Column, values: Matrix) -> Column:
     if fresh.constant:
         looks_missing = np.isnan(values).any() and np.nanmedian(values) == column.centre
         return fresh if looks_missing else column
-    is_near = abs(fresh.centre - column.centre) + fresh.scale < CLIP_DEVIATIONS * column.scale / 2
-    suits = is_near and fresh.scale > column.scale / CLIP_DEVIATIONS
+    is_near = abs(fresh.centre - column.centre) + fresh.scale < CLIP * column.scale / 2
+    suits = is_near and fresh.scale > column.scale / CLIP
     return column.model_copy(update={"constant": False}) if suits else fresh
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, TypeAdapter
 
 from banditflow.caching import cached_property
@@ -16,10 +17,10 @@ from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_
 from banditflow.features.dense import hash_text
 from banditflow.features.paths import WHOLE, Values, by_path
 from banditflow.features.scaling import embedding_scaling, finite, number_scaling, standardise
-from banditflow.features.sparse import SparseFeatures
-from banditflow.features.text import clock_parts, words
-from banditflow.features.types import UNUSED, InferredSchema
+from banditflow.features.types import UNUSED, InferredSchema, clock_parts, words
 
+Hashes = NDArray[np.uint32]
+Groups = NDArray[np.uint16]
 # The token groups that belong to no field: a token in every row, an action's name, and all rare keys.
 CONSTANT, NAME, OTHER = range(3)
 GROUPS_PER_FIELD = 4  # text uses two (words and word pairs), and a time four
@@ -32,6 +33,56 @@ COMPONENTS = 64  # the principal components that stand in for a longer embedding
 BATCH_ROWS, BATCH_CELLS = 10_000, 1_000_000
 _digest = lru_cache(maxsize=20_000)(hash_text)
 _Tokens = tuple[Any, int, Any, Any]  # the row of each token, their one group, their hashes and values
+
+
+@dataclass(frozen=True)
+class SparseFeatures:
+    """The tokens of all rows end to end, as in a CSR matrix, and their numbers. Stored by field name."""
+
+    counts: Indices  # (rows,) how many tokens each row has
+    groups: Groups  # (tokens,) the field and sort of each token, such as the word pairs of a title
+    hashes: Hashes  # (tokens,)
+    values: Matrix  # (tokens,)
+    numbers: Matrix  # (rows, numbers) unscaled, with NaN for the missing
+    dense: Matrix  # (rows, columns) the numbers and then the embeddings, standardised
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @cached_property
+    def starts(self) -> Indices:
+        """Where each row's tokens start, and where the last row's end."""
+        return np.concatenate([[0], self.counts.cumsum()])
+
+    @cached_property
+    def keys(self) -> Hashes:
+        """The hashes mixed with their groups, so that one word in two fields is two features."""
+        return salted(self.hashes, self.groups)
+
+    def take(self, rows: Indices) -> "SparseFeatures":
+        """Return these rows."""
+        tokens = joined_ranges(self.starts[rows], self.counts[rows])
+        by_token = self.groups[tokens], self.hashes[tokens], self.values[tokens]
+        return SparseFeatures(self.counts[rows], *by_token, self.numbers[rows], self.dense[rows])
+
+    @staticmethod
+    def concatenate(parts: Sequence["SparseFeatures"]) -> "SparseFeatures":
+        """Return the rows of all `parts`."""
+        arrays = ([getattr(part, name) for part in parts] for name in FIELD_NAMES)
+        return SparseFeatures(*map(np.concatenate, arrays))
+
+
+FIELD_NAMES = tuple(SparseFeatures.__dataclass_fields__)
+
+
+def salted(hashes: Hashes | np.uint32, groups: Groups) -> Hashes:
+    """Return hashes that differ by group."""
+    return np.asarray(hashes ^ (groups * np.uint32(0x9E3779B1)))
+
+
+def joined_ranges(starts: Indices, lengths: Indices) -> Indices:
+    """Return `range(start, start + length)` for every start and length, end to end."""
+    return np.asarray(np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths))
 
 
 class EncodedField(BaseModel):
@@ -47,7 +98,6 @@ class EncodedField(BaseModel):
 
     @property
     def columns(self) -> slice:
-        """Its dense columns."""
         return slice(self.start, self.start + self.width)
 
     def supersedes(self, earlier: "EncodedField") -> bool:
@@ -82,19 +132,16 @@ class HashingEncoder:
             group = GROUPS_PER_FIELD * number
             fields.append(EncodedField(**names, kind=inferred.kind, group=group, start=end, width=width))
             end += width
-        encoder = cls(tuple(fields), np.zeros(end), np.ones(end), np.zeros((end, COMPONENTS), np.float32))
+        centre, scale, basis = np.zeros(end), np.ones(end), np.zeros((end, COMPONENTS), np.float32)
+        encoder = cls(tuple(fields), centre, scale, basis)  # the arrays are filled in below
         raw, _ = encoder._parse(schema.sample)
         for column in range(encoder.number_count):
-            encoder.centre[column], encoder.scale[column], _ = number_scaling(
-                raw[:, column].astype(np.float32)
-            )
+            centre[column], scale[column], _ = number_scaling(raw[:, column].astype(np.float32))
         for field in encoder.embeddings:
-            encoder.centre[field.columns], encoder.scale[field.columns] = embedding_scaling(
-                raw[:, field.columns]
-            )
-        dense = standardise(raw, encoder.centre, encoder.scale)
+            centre[field.columns], scale[field.columns] = embedding_scaling(raw[:, field.columns])
+        dense = standardise(raw, centre, scale)
         for field in encoder.long_embeddings:
-            encoder.basis[field.columns] = _principal_components(dense[:, field.columns])
+            basis[field.columns] = _principal_components(dense[:, field.columns])
         for field in [field for field in fields if field.kind in ("numbers", "times")][:MAX_BINNED]:
             if len(known := dense[~np.isnan(raw[:, field.start]), field.start].astype(float)):
                 quantiles = np.quantile(known, np.arange(1, BINS) / BINS)
@@ -110,9 +157,8 @@ class HashingEncoder:
             elif field.name in sources and field.supersedes(known := sources[field.name][1]):
                 sources[field.name] = fresh, field, known.group
         fields, end, parts = [], 0, [(self.centre[:0], self.scale[:0], self.basis[:0])]
-        for encoder, field, group in sorted(
-            sources.values(), key=lambda source: source[1].kind == "embeddings"
-        ):
+        embeddings_last = sorted(sources.values(), key=lambda source: source[1].kind == "embeddings")
+        for encoder, field, group in embeddings_last:
             fields.append(field.model_copy(update={"group": group, "start": end}))
             columns = field.columns
             parts.append((encoder.centre[columns], encoder.scale[columns], encoder.basis[columns]))
@@ -121,12 +167,10 @@ class HashingEncoder:
 
     @cached_property
     def embeddings(self) -> list[EncodedField]:
-        """The fields that are embeddings."""
         return [field for field in self.fields if field.kind == "embeddings"]
 
     @cached_property
     def long_embeddings(self) -> list[EncodedField]:
-        """The embeddings that `reduced` shortens."""
         return [field for field in self.embeddings if field.width > COMPONENTS]
 
     @cached_property
@@ -136,7 +180,6 @@ class HashingEncoder:
 
     @property
     def group_count(self) -> int:
-        """How many token groups there are."""
         return GROUPS_PER_FIELD * (len(self.fields) + 1)
 
     def encode(self, rows: Sequence[Features], names: Sequence[str] = ()) -> SparseFeatures:

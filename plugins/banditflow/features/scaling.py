@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from banditflow.features.arrays import Floats, Matrix
 
 LARGEST = 1e30  # leaves room for arithmetic in 32 bits
-CLIP_DEVIATIONS = 4
+CLIP = 4  # standard deviations
 FEW_ROWS = 10
 WINSORIZED_SHARE = 0.01  # of a column's values, at each end
 EXTREME_FACTOR = 1000  # an embedding so many times the median size does not count towards the scale
 # For one row, NumPy takes arrays noticeably faster than Python's numbers.
-_LOWEST, _HIGHEST = np.array(-CLIP_DEVIATIONS, float), np.array(CLIP_DEVIATIONS, float)
+_LOWEST, _HIGHEST = np.array(-CLIP, float), np.array(CLIP, float)
 
 
 class Scaling(NamedTuple):

@@ -1,23 +1,34 @@
-"""Infer from a sample what kind of value each field holds. docs/features.md describes the kinds."""
+"""Infer what kind of value each field holds, and split texts and times into parts. See docs/features.md."""
 
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from math import nan
 from typing import Any
 
 from banditflow.features.arrays import Features
 from banditflow.features.dense import MAX_COLUMNS, WORDS_KEY, flatten
 from banditflow.features.paths import WHOLE, Values, by_path
 from banditflow.features.scaling import FEW_ROWS
-from banditflow.features.text import clock_parts, is_wordy
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2000, 1_000_000
 MAX_CATEGORIES = 100  # a field with more values holds ids
 MIN_EMBEDDING, MAX_EMBEDDING = 16, 4096
 MIN_NUMBERED_KEYS = 64  # so many keys such as e0, e1, ... are one embedding
 UNUSED = "unused"
+MAX_CHARACTERS = 2000
+# All but white space and punctuation, since \w would cut Hindi or Thai at each vowel sign.
+_WORD = re.compile(r"[^\s\x00-/:-@\[-`{-\xbf\u060c\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u303f]+")
+# Scripts without spaces between words, and emoji.
+_UNSPACED = re.compile(
+    r"([\u0e00-\u109f\u1780-\u17ff\u2600-\u27bf\u3005-\u9fff\uac00-\ud7af\U0001f300-\U0003134f])"
+)
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_CLOCK = re.compile(r"\d\d:\d\d")
 
 
 @dataclass(frozen=True)
@@ -38,11 +49,7 @@ class InferredSchema:
     sample: Sequence[Features]
     types: dict[str, FieldType]  # by path, the commonest first
     is_dense: bool  # an Encoder can read all of it
-
-    @property
-    def dense_width(self) -> int:
-        """How many columns the fields that are used would take in an Encoder."""
-        return _dense_width(self.types)
+    dense_width: int  # the columns that it would take
 
 
 def infer_schema(
@@ -62,24 +69,19 @@ def infer_schema(
     sample = _even_sample(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS))
     least_length = MIN_EMBEDDING if array_is_embedding else MAX_COLUMNS + 1
     arrays = by_path(sample, lambda path, array: path != WHOLE or len(array) >= least_length)
-    whole = {
-        path for path, column in arrays.items() if path in declared or _are_one_field(path, column.values)
-    }
+    whole = {path for path in arrays if path in declared or _are_one_field(path, arrays[path].values)}
     columns = by_path(sample, lambda path, _: path in whole)
     saw_all = len(sample) == len(rows) and not rows_recur
     types = {
         path: _field_type(path, columns[path], declared.get(path), len(sample), saw_all)
         for path in sorted(columns, key=lambda path: (-len(set(columns[path].rows)), len(path), path))
     }
-    is_dense = _dense_width(types) <= MAX_COLUMNS and all(
-        field.kind == UNUSED or (field.kind in ("numbers", "categories") and path not in declared)
-        for path, field in types.items()
+    used = {path: field for path, field in types.items() if field.kind != UNUSED}
+    width, kinds = sum(field.columns for field in used.values()), {field.kind for field in used.values()}
+    is_dense = (
+        width <= MAX_COLUMNS and kinds <= {"numbers", "categories"} and used.keys().isdisjoint(declared)
     )
-    return InferredSchema(sample, types if is_dense else _with_numbered_keys_merged(types), is_dense)
-
-
-def _dense_width(types: dict[str, FieldType]) -> int:
-    return sum(field.columns for field in types.values() if field.kind != UNUSED)
+    return InferredSchema(sample, types if is_dense else _with_numbered_keys_merged(types), is_dense, width)
 
 
 def _even_sample(rows: Sequence[Features], limit: int) -> list[Features]:
@@ -166,3 +168,37 @@ def _with_numbered_keys_merged(types: dict[str, FieldType]) -> dict[str, FieldTy
     }
     members = {path for embedding in embeddings.values() for path in embedding.members}
     return embeddings | {path: field for path, field in types.items() if path not in members}
+
+
+def words(text: str) -> list[str]:
+    """Return the words of `text` in lower case. In a script without spaces, every character is a word."""
+    text = text[:MAX_CHARACTERS]
+    if not text.isascii():
+        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
+    return _WORD.findall(text.casefold())
+
+
+def is_wordy(text: str) -> bool:
+    """Whether `text` has several words, and is not just a code with hyphens or dots."""
+    return bool(re.search(r"\S[\s|;,]+\S", text) or len(_UNSPACED.findall(text, 0, 50)) > 1)
+
+
+def clock_parts(value: Any) -> tuple[float, float, float, float] | None:
+    """Return the days since 1970, the hour, the weekday and the month, in the time zone of `value`.
+
+    A part that `value` lacks is NaN. Return None if `value` is no time.
+    """
+    try:
+        if not isinstance(value, str):
+            moment = datetime.fromtimestamp(value if abs(value) < 1e11 else value / 1000, UTC)
+        elif _DATE.match(value):
+            moment = datetime.fromisoformat(value)
+        elif _CLOCK.match(value):
+            moment = datetime.fromisoformat(f"1970-01-01T{value}")
+            return nan, moment.hour + moment.minute / 60, nan, nan
+        else:
+            return None
+    except (ValueError, TypeError, OverflowError, OSError):
+        return None
+    hour = moment.hour + moment.minute / 60
+    return moment.toordinal() - 719163 + hour / 24, hour, moment.weekday(), moment.month

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Mask
 from banditflow.features.paths import WHOLE, Keys, leaves
+from banditflow.formatting import format_number
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
 
@@ -65,9 +66,7 @@ def explain(policy: Policy, contexts: Contexts, cells: int) -> Explanation:
         shares[_name(keys)] = permutation_importance(policy, sample, probabilities, [keys], donors)
     menus = [menu and list(menu) for menu in sample.action_features] if action_features else []
     for keys in action_features:
-        mixed = [
-            menu and [_swapped(action, [keys], random.choice(menu)) for action in menu] for menu in menus
-        ]
+        mixed = [menu and [_swapped(item, [keys], random.choice(menu)) for item in menu] for menu in menus]
         changed = replace(sample, action_features=mixed)
         shares[f"action.{_name(keys)}"] = _changed_share(policy, changed, probabilities)
     total = sum(shares.values())
@@ -123,9 +122,10 @@ def _groups(name: str, values: list[Any]) -> dict[str, Mask]:
     if len(np.unique(known := numbers[~np.isnan(numbers)])) > 5:
         low, high = (float(f"{edge:.2g}") for edge in np.quantile(known, [1 / 3, 2 / 3]))
         return {
-            f"{name} under {low:g}": numbers < low,
-            f"{name} from {low:g} to {high:g}": (numbers >= low) & (numbers <= high),
-            f"{name} over {high:g}": numbers > high,
+            f"{name} under {format_number(low)}": numbers < low,
+            f"{name} from {format_number(low)} to {format_number(high)}": (numbers >= low)
+            & (numbers <= high),
+            f"{name} over {format_number(high)}": numbers > high,
         }
     texts = np.array(["missing" if value is None else str(value)[:60] for value in values], object)
     return {f"{name} is {text}": texts == text for text, _ in Counter(texts).most_common(6)}

@@ -1,7 +1,6 @@
 """Infer the types of the observations' and the actions' fields, and build hashing encoders for both."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -27,11 +26,9 @@ class InferredSchemas:
     @classmethod
     def of(cls, examples: Examples, config: FeatureConfig) -> Self:
         """Infer the types from `examples`, except where `config` declares them."""
-        declared = config.kinds
         # Every action counts once, or the favourites would hide the others.
-        action = infer_schema(
-            distinct_taken(examples).rows, declared, array_is_embedding=True, rows_recur=True
-        )
+        declared, actions = config.kinds, distinct_taken(examples).rows
+        action = infer_schema(actions, declared, array_is_embedding=True, rows_recur=True)
         has_embedding = any(field.kind == "embeddings" for field in action.types.values())
         context = infer_schema(examples.contexts.observations, declared, array_is_embedding=has_embedding)
         return cls(context, action, sorted(declared.keys() - context.types.keys() - action.types.keys()))
@@ -41,29 +38,24 @@ class InferredSchemas:
         """Whether dense Encoders can read both sides in full."""
         return self.context.is_dense and self.action.is_dense
 
-    def notes(self) -> Iterator[str]:
-        """Yield a sentence for each side on how its fields are read."""
+    def report(self) -> tuple[list[str], list[str]]:
+        """Return sentences on how the fields are read, and warnings about unused or absent fields."""
+        notes, warnings = [], []
         for side, schema in (("observations", self.context), ("actions", self.action)):
-            by_kind: dict[str, dict[str, FieldType]] = defaultdict(dict)
+            groups: dict[tuple[str, str], dict[str, FieldType]] = defaultdict(dict)
             for path, field in schema.types.items():
-                by_kind[field.kind][path] = field
-            if kinds := [
-                f"as {kind}: {_listed(by_kind[kind])}" for kind in sorted(by_kind.keys() - {UNUSED})
-            ]:
-                yield f"Read from {side} {'; '.join(kinds)}."
-
-    def warnings(self) -> Iterator[str]:
-        """Yield sentences on the fields that are not used, and on declared ones that are absent."""
-        for side, schema in (("observations", self.context), ("actions", self.action)):
-            by_reason: dict[str, dict[str, FieldType]] = defaultdict(dict)
-            for path, field in schema.types.items():
-                if field.kind == UNUSED:
-                    by_reason[field.why_unused][path] = field
-            yield from (
-                f"Not used from {side}: {_listed(fields)}, {why}." for why, fields in by_reason.items()
-            )
+                groups[field.kind, field.why_unused][path] = field
+            kinds = []
+            for (kind, why), fields in groups.items():
+                if kind == UNUSED:
+                    warnings.append(f"Not used from {side}: {_listed(fields)}, {why}.")
+                else:
+                    kinds.append(f"as {kind}: {_listed(fields)}")
+            if kinds:
+                notes.append(f"Read from {side} {'; '.join(sorted(kinds))}.")
         if self.absent:
-            yield f"No row has {', '.join(self.absent)}. Check the names under `features`."
+            warnings.append(f"No row has {', '.join(self.absent)}. Check the names under `features`.")
+        return notes, warnings
 
 
 @dataclass(frozen=True)
@@ -84,7 +76,6 @@ class HashingEncoders:
 
     @property
     def dense_width(self) -> int:
-        """How many dense columns both sides have together."""
         return len(self.context.centre) + len(self.action.centre)
 
     @property

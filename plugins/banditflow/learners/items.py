@@ -130,9 +130,7 @@ def part_of(features: Sequence[Features] | None, columns: list[int]) -> Sequence
 def with_shorter_menus(contexts: Contexts, available: Mask) -> Contexts:
     """Return the contexts with only the available actions in their menus."""
     columns = [np.flatnonzero(row).tolist() for row in available]
-    menus = [
-        tuple(menu[column] for column in row) for menu, row in zip(contexts.actions, columns, strict=True)
-    ]
+    menus = [tuple(menu[n] for n in row) for menu, row in zip(contexts.actions, columns, strict=True)]
     return Contexts(contexts.observations, menus, list(map(part_of, contexts.action_features, columns)))
 
 

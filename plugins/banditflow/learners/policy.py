@@ -63,9 +63,8 @@ class BaselinePolicy(Policy):
     def probabilities(self, contexts: Contexts) -> Floats:
         matrix = self.probabilities_over(contexts)(contexts.eligible)
         if self._limits:  # they hold for the exploration; what the rule does is up to the application
-            matrix += self._explore * (
-                share_limits.evenly(contexts, self._limits) - uniform(contexts.eligible)
-            )
+            limited = share_limits.evenly(contexts, self._limits)
+            matrix += self._explore * (limited - uniform(contexts.eligible))
         return matrix
 
     def probabilities_over(self, contexts: Contexts) -> ProbabilitiesOver:
@@ -171,9 +170,8 @@ class ModelPolicy(Policy):
     def prices_on(self, max_share: Limits, contexts: Contexts) -> Prices:
         """Return prices that hold these contexts to the limits, and are no sharper than the present ones."""
         least_width = self.prices.width if self.prices.prices else 0
-        return share_limits.fit(
-            self._scored(contexts_without(contexts, self._dropped)), max_share, least_width
-        )
+        scored = self._scored(contexts_without(contexts, self._dropped))
+        return share_limits.fit(scored, max_share, least_width)
 
     def save_prices(self, max_share: Limits, contexts: Contexts, folder: Path) -> None:
         """Add the prices for these limits and contexts to a saved model."""
@@ -310,24 +308,18 @@ def _require_close(error: float, remedy: str) -> None:
 
 def _in_chunks(answer: Callable[[Contexts], Floats | None], contexts: Contexts) -> Floats | None:
     """Ask about a bounded number of cells at a time, so that one long menu pads only the result."""
-    width = max(map(len, contexts.actions), default=0)
-    if _is_one_chunk(len(contexts), width):
+    if len(chunks := _chunks(contexts.actions, 0, len(contexts))) == 1:
         return answer(contexts)
-    matrix = np.zeros((len(contexts), width))
-    for rows in _chunks(contexts, 0, len(contexts)):
+    matrix = np.zeros((len(contexts), max(map(len, contexts.actions))))
+    for rows in chunks:
         if (chunk := answer(contexts[rows])) is None:
             return None
         matrix[rows, : chunk.shape[1]] = chunk
     return matrix
 
 
-def _chunks(contexts: Contexts, start: int, end: int) -> Iterator[slice]:
-    if _is_one_chunk(end - start, max(map(len, contexts.actions[start:end]))):
-        yield slice(start, end)
-    else:
-        yield from _chunks(contexts, start, (start + end) // 2)
-        yield from _chunks(contexts, (start + end) // 2, end)
-
-
-def _is_one_chunk(rows: int, width: int) -> bool:
-    return rows <= 1 or (rows <= CHUNK_ROWS and rows * width <= CHUNK_CELLS)
+def _chunks(menus: Sequence[tuple[str, ...]], start: int, end: int) -> list[slice]:
+    rows, middle = end - start, (start + end) // 2
+    if rows <= 1 or (rows <= CHUNK_ROWS and rows * max(map(len, menus[start:end])) <= CHUNK_CELLS):
+        return [slice(start, end)]
+    return _chunks(menus, start, middle) + _chunks(menus, middle, end)

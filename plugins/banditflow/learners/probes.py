@@ -34,11 +34,9 @@ def make_probes(contexts: Contexts, keep_shape: bool) -> list[Probe]:
     if all(len(menu) == 1 for menu in menus):  # training may be given the taken actions alone
         menus = [tuple(dict.fromkeys(action for (action,) in menus))] * len(menus)
     probes: list[Probe] = []
-    for observation, menu, has_features in zip(
-        observations, menus, recent.action_features[::-1], strict=False
-    ):
-        shown = menu[:MAX_DESCRIBED_ACTIONS] if has_features else menu
-        probes.append((observation, shown, random.choices(actions, k=len(shown)) if has_features else None))
+    for observation, menu, features in zip(observations, menus, recent.action_features[::-1], strict=False):
+        shown = menu[:MAX_DESCRIBED_ACTIONS] if features else menu
+        probes.append((observation, shown, random.choices(actions, k=len(shown)) if features else None))
     return probes
 
 

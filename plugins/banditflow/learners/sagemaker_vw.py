@@ -98,10 +98,8 @@ class LegacyLearner(Learner):
 
     def _open(self, *arguments: str) -> vowpalwabbit.Workspace:
         # Without this, VW 9 answers uniformly with a cover model of VW 8.
-        workaround = ["--epsilon", "0"] if self.options["exploration"] == "cover" else []
-        return vowpalwabbit.Workspace(
-            arg_list=[*self._metadata().split(), *workaround, "--quiet", *arguments]
-        )
+        fix = ["--epsilon", "0"] if self.options["exploration"] == "cover" else []
+        return vowpalwabbit.Workspace(arg_list=[*self._metadata().split(), *fix, "--quiet", *arguments])
 
 
 def _arm(action: str) -> int:

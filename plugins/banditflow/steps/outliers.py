@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow.compute as pc
 
 from banditflow.config.rewards import Rewards
-from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.outliers import Range, of_like_size, usual_range
 from banditflow.steps.lineage import taught_range
 from banditflow.store.ledger.records import LOGS, Model
 from banditflow.store.ledger.state import State
-from banditflow.store.reading import read_extremes
+from banditflow.store.reading import scan
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of
 from banditflow.store.store import Store
@@ -19,6 +19,7 @@ from banditflow.times import EPOCH, Span
 
 READ_WINDOWS = 3  # those with the largest rewards; the ledger's extremes stand for the others
 SHARED_WINDOWS = 24  # where a unit's decisions share one reward, which may then lie in many windows
+EXTREMES = 200  # the rewards that are kept from each end of a batch
 
 
 @dataclass(frozen=True)
@@ -35,43 +36,55 @@ class RewardSurvey:
         return (self.low, self.high) if self.outliers else None
 
     def misjudged_by(self, store: Store, model: Model) -> str | None:
-        """How a model weighed an extreme reward, if later rewards have shown that to be wrong."""
-        for seen, taught in zip(model.reward_range, taught_range(store, model), strict=True):
-            if taught in self.outliers:
-                return f"it learned a reward of {taught:,.10g}, which is an outlier"
-            if seen != taught and self.low <= seen <= self.high:
-                return f"it took a reward of {seen:,.10g} for an outlier, and such rewards have recurred"
+        """Say how a model weighed an extreme reward, if later rewards have shown that to be wrong."""
+        for extreme, learned in zip(model.reward_range, taught_range(store, model), strict=True):
+            if learned in self.outliers:
+                return f"it learned a reward of {learned:,.10g}, which is an outlier"
+            if extreme != learned and self.low <= extreme <= self.high:
+                return f"it took a reward of {extreme:,.10g} for an outlier, and such rewards have recurred"
         return None
 
 
 def survey(
     store: Store, state: State, parts: Sequence[RowRange], settings: Rewards | None = None
 ) -> RewardSurvey:
-    """Look at the imports among `parts`, and at every usable window up to their end, in both splits."""
+    """Find the outliers in the imports among `parts`, and in every usable window up to their end."""
     settings = settings or store.experiment.rewards
     if settings.keeps_outliers or not parts:
         return RewardSurvey()
-    top = np.inf if settings.cap is None else settings.cap
+    cap = np.inf if settings.cap is None else settings.cap
     until = Span(start=EPOCH, end=max(part.end for part in parts))
     segments = [segment for segment in state.usable(until) if segment.join.rows]
-    extremes = {segment.join.id: np.minimum(segment.join.reward_range, top) for segment in segments[::-1]}
+    extremes = {segment.join.id: np.minimum(segment.join.reward_range, cap) for segment in segments[::-1]}
     largest_first = sorted(extremes, key=lambda join_id: -np.abs(extremes[join_id]).max())
     imports = [part.model_copy(update={"above": -1, "up_to": 1}) for part in parts if part.dataset != LOGS]
-    shared = settings.credit == "equal"
+    by_unit = settings.credit == "equal"
     # A join's extremes may lie in a part of it that is excluded or superseded.
     partial = {segment.join.id for segment in segments if segment.span != segment.join.span}
 
-    def on_record(without: set[str]) -> Floats:
-        return np.array([end for key, ends in extremes.items() if key not in without for end in set(ends)])
+    def in_ledger(without: set[str]) -> list[float]:
+        return [end for join_id, ends in extremes.items() if join_id not in without for end in set(ends)]
 
-    rewards = on_record(without=partial)
+    rewards = np.array(in_ledger(without=partial))
     largest = max(extremes[largest_first[0]], key=abs) if extremes else 0
-    if imports or shared or of_like_size(largest, rewards).sum() < 2:
-        opened = {*largest_first[: SHARED_WINDOWS if shared else READ_WINDOWS], *partial}
+    # If the ledger shows the largest reward twice, that is no outlier, and no rows need to be read.
+    if imports or by_unit or of_like_size(largest, rewards).sum() < 2:
+        opened = {*largest_first[: SHARED_WINDOWS if by_unit else READ_WINDOWS], *partial}
         windows = [source_of(segment).part() for segment in segments if segment.join.id in opened]
-        read = read_extremes(store, [*windows, *dict.fromkeys(imports)], by_unit=shared)
-        rewards = np.append(np.minimum(read, top), on_record(without=opened))
+        in_rows = _extreme_rewards(store, [*windows, *dict.fromkeys(imports)], by_unit)
+        rewards = np.minimum([*in_rows, *in_ledger(without=opened)], cap)
     if not len(rewards):
         return RewardSurvey()
     low, high = usual_range(rewards)
     return RewardSurvey(low, high, tuple(rewards[(rewards < low) | (rewards > high)].tolist()))
+
+
+def _extreme_rewards(store: Store, parts: Sequence[RowRange], by_unit: bool) -> list[float]:
+    """Return the extreme rewards. Copies of a decision, or `by_unit` of a unit's reward, count once."""
+    rewards: set[tuple[str, float]] = set()
+    for batch in scan(store, parts, ["event_id", "unit_id", "reward"], with_holdout=True):
+        order = np.argsort(batch["reward"].to_numpy(), kind="stable")
+        ends = batch.take(np.union1d(order[:EXTREMES], order[-EXTREMES:]))
+        keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
+        rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
+    return [reward for _, reward in rewards]

@@ -1,4 +1,4 @@
-"""Says how a file's features were read, since a number read as a category would teach little."""
+"""Say how a file's features were read, since a number that is read as a category teaches little."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,14 @@ SHOWN = 12
 
 
 def some_of(names: Sequence[str]) -> str:
+    """Write the first names, and how many more there are."""
     more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
     return ", ".join(name[:80] for name in names[:SHOWN]) + more
 
 
 class FeatureSummary:
+    """Counts the JSON types of the top-level fields in a file's observations, and notes suspect lines."""
+
     def __init__(self) -> None:
         self._numbers: Counter[str] = Counter()
         self._texts: Counter[str] = Counter()
@@ -21,6 +24,7 @@ class FeatureSummary:
         self._first_text: dict[str, tuple[int, str]] = {}
 
     def add(self, observation: Any, line: int) -> None:
+        """Count the observation in this line of the file."""
         for name, value in observation.items() if isinstance(observation, dict) else ():
             if isinstance(value, str):
                 self._texts[name] += 1
@@ -33,6 +37,7 @@ class FeatureSummary:
                 self._nested[name] += 1
 
     def notes(self) -> Iterator[str]:
+        """Yield sentences on the types, and on fields that may have been misread."""
         kinds = {"numbers": self._numbers, "categories": self._texts, "nested JSON": self._nested}
         for kind, names in kinds.items():
             if names:

@@ -14,21 +14,24 @@ _Object = dict[str, Any]
 
 
 class VwContextReader:
-    """Reads one file's. `listed` are the experiment's actions. Only JSON has metadata."""
+    """Reads the contexts of one file. `listed` are the experiment's actions. Only JSON has metadata."""
 
     def __init__(self, listed: Sequence[str], *, is_json: bool = True) -> None:
         self._listed = listed
-        self._no_features = ("_",) if is_json else _READ_ELSEWHERE
+        self._metadata_prefixes = ("_",) if is_json else _READ_ELSEWHERE
         self._known = frozenset(listed)
         self._metadata: dict[str, None] = {}
         self._by_place = self._in_order = self._described = 0
 
     def features(self, context: _Object) -> Any:
-        """Without the keys that Vowpal Wabbit takes for metadata."""
+        """Return the features without the keys that Vowpal Wabbit takes for metadata."""
         return spread(self._without_metadata(context))
 
     def actions(self, actions: list[_Object]) -> tuple[list[str], list[Any]]:
-        """Their names and features. What names an action is no feature of it, or its name would not do."""
+        """Return the actions' names and features.
+
+        The part that names an action is left out of its features, so that a request can send the name alone.
+        """
         names = [action.get("_tag") or _service_id(action) for action in actions]
         if _are_names(names):
             actions = [_without_additions(action) for action in actions]
@@ -39,10 +42,10 @@ class VwContextReader:
             self._by_place += 1
         described = list(map(self.features, actions))
         self._described += any(described)
-        return _told_apart(names), described
+        return _made_unique(names), described
 
     def numbered(self, number: str) -> str:
-        """Where the experiment's actions are words, a number is a place among them, from 1."""
+        """Return the action that a label means. Where the listed actions are words, 1 is the first."""
         if not number.isdecimal() or not self._listed or any(map(str.isdecimal, self._listed)):
             return number
         if not int(number):
@@ -53,6 +56,7 @@ class VwContextReader:
         return self._listed[int(number) - 1] if int(number) <= len(self._listed) else number
 
     def notes(self) -> Iterator[str]:
+        """Yield sentences on how the file was read."""
         if self._metadata:
             yield f"Left out as metadata, as Vowpal Wabbit does: {some_of(list(self._metadata))}."
         if self._in_order:
@@ -67,31 +71,32 @@ class VwContextReader:
             return list(map(self._without_metadata, value))
         if not isinstance(value, dict):
             return value
-        kept = []
+        pairs = []
         for key, inner in pairs_of(value):
-            if key == WORDS_KEY or not key.startswith(self._no_features):
-                kept.append((key, self._without_metadata(inner)))
+            if key == WORDS_KEY or not key.startswith(self._metadata_prefixes):
+                pairs.append((key, self._without_metadata(inner)))
             elif not key.startswith(_READ_ELSEWHERE) and len(self._metadata) < MAX_METADATA:
                 self._metadata[key] = None
-        return from_pairs(kept)
+        return from_pairs(pairs)
 
     def _spelled_in(self, action: _Object) -> str | None:
-        found = self._known.intersection(_words(action)) if self._known else ()
-        return next(iter(found)) if len(found) == 1 else None
+        """Return the listed action that these features spell, if there is exactly one."""
+        names = self._known.intersection(_words(action)) if self._known else ()
+        return next(iter(names)) if len(names) == 1 else None
 
 
 def _are_names(names: list[Any]) -> bool:
-    """A real menu may hold an item twice, but a tag that most of it shares is the event's."""
-    return all(each not in (None, "") for each in names) and 2 * len(set(map(str, names))) > len(names)
+    """Whether these name a menu's actions. An item may be there twice, but a tag on most is the event's."""
+    return all(name not in (None, "") for name in names) and 2 * len(set(map(str, names))) > len(names)
 
 
-def _told_apart(names: list[Any]) -> list[str]:
-    seen: Counter[str] = Counter()
-    apart = []
+def _made_unique(names: list[Any]) -> list[str]:
+    counts: Counter[str] = Counter()
+    unique = []
     for name in map(str, names):
-        seen[name] += 1
-        apart.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
-    return apart
+        counts[name] += 1
+        unique.append(name if counts[name] == 1 else f"{name}#{counts[name]}")
+    return unique
 
 
 def _service_id(action: _Object) -> Any:
@@ -99,25 +104,25 @@ def _service_id(action: _Object) -> Any:
 
 
 def _without_additions(action: _Object) -> _Object:
-    """The logging service adds `i: {constant, id}` to what the application sent."""
+    """Take out `i: {constant, id}`, which the logging service adds to what the application sent."""
     pairs = []
     for key, value in pairs_of(action):
         if key != "i" or not isinstance(value, dict):
             pairs.append((key, value))
-        elif own := [pair for pair in pairs_of(value) if pair[0] not in ("constant", "id")]:
-            pairs.append((key, from_pairs(own)))
+        elif sent := [pair for pair in pairs_of(value) if pair[0] not in ("constant", "id")]:
+            pairs.append((key, from_pairs(sent)))
     return from_pairs(pairs)
 
 
 def _word(key: str, value: Any) -> str | None:
-    """`offer: banner` and `banner: 1` both spell banner."""
+    """Return the word that a feature spells: `offer: banner` and `banner: 1` both spell banner."""
     return value if isinstance(value, str) else key if value == 1 and not key.isdecimal() else None
 
 
 def _words(value: Any) -> Iterator[str | None]:
     if isinstance(value, list):
-        for each in value:
-            yield from _words(each)
+        for item in value:
+            yield from _words(item)
     elif isinstance(value, dict):
         for key, inner in pairs_of(value):
             yield _word(key, inner)
@@ -126,7 +131,7 @@ def _words(value: Any) -> Iterator[str | None]:
 
 def _without_name(value: Any, name: str) -> Any:
     if isinstance(value, list):
-        return [own for each in value if (own := _without_name(each, name)) != {}]
+        return [rest for item in value if (rest := _without_name(item, name)) != {}]
     if not isinstance(value, dict):
         return value
     pairs = ((key, _without_name(inner, name)) for key, inner in pairs_of(value) if _word(key, inner) != name)

@@ -5,8 +5,7 @@ from pathlib import Path
 from banditflow.features.arrays import Floats
 from banditflow.learners.base import Contexts, Examples, Learner, ProbabilitiesOver
 from banditflow.learners.default.dense import training as dense_training
-from banditflow.learners.default.dense.metadata import crossed_width
-from banditflow.learners.default.dense.model import DenseModel
+from banditflow.learners.default.dense.model import DenseModel, crossed_width
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse import training as sparse_training
 from banditflow.learners.default.sparse.model import METADATA_FILE, SparseModel
@@ -22,7 +21,7 @@ class DefaultLearner(Learner):
 
     def learn(self, examples: Examples) -> None:
         schemas = InferredSchemas.of(examples, self.options["features"])
-        self.feature_notes, self.training_warnings = list(schemas.notes()), list(schemas.warnings())
+        self.feature_notes, self.training_warnings = schemas.report()
         if _suits_dense_model(examples, schemas):
             self.model = dense_training.train(examples, self.seed)
             return
@@ -51,16 +50,12 @@ class DefaultLearner(Learner):
         self.model.save(folder)
 
     def load(self, folder: Path) -> None:
-        self.model = (
-            SparseModel.load(folder) if (folder / METADATA_FILE).exists() else DenseModel.load(folder)
-        )
+        self.model = (SparseModel if (folder / METADATA_FILE).exists() else DenseModel).load(folder)
 
 
 def _suits_dense_model(examples: Examples, schemas: InferredSchemas) -> bool:
-    actions = len(examples.taken[0])
+    actions, width = len(examples.taken[0]), schemas.context.dense_width
     if not schemas.is_dense or (actions > sparse_training.MAX_DENSE_ACTIONS and schemas.action.types):
         return False
-    shared_width = crossed_width(schemas.context.dense_width, schemas.action.dense_width)
-    return schemas.context.dense_width <= dense_training.max_inputs(
-        actions, shared_width, examples.memory_bytes
-    )
+    shared_width = crossed_width(width, schemas.action.dense_width)
+    return width <= dense_training.max_inputs(actions, shared_width, examples.memory_bytes)

@@ -1,6 +1,7 @@
 """The training rows as the regression's design matrix, and the prior that goes with its columns."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from banditflow.features.dense import Encoder
 from banditflow.learners.base import Examples
 from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.kernel import Kernel
-from banditflow.learners.default.dense.metadata import MAX_CROSSED, DenseMetadata
+from banditflow.learners.default.dense.model import MAX_CROSSED, DenseMetadata
 from banditflow.learners.default.dense.regression import Posterior, Prior, SufficientStatistics
 from banditflow.learners.default.drift import Timeline
 from banditflow.learners.default.reward_model import row_weights
@@ -127,9 +128,7 @@ class DesignMatrix:
         if action_fields:
             shared += [("field", name) for name in fields[:MAX_CROSSED]]
             shared += [("action", name) for name in action_fields]
-            shared += [
-                (name, other) for name in fields[:MAX_CROSSED] for other in action_fields[:MAX_CROSSED]
-            ]
+            shared += product(fields[:MAX_CROSSED], action_fields[:MAX_CROSSED])
         shared = [("common", block) for block in shared]
         # Every prior has all blocks, in one order, so that it can start from another's variances.
         all_blocks = dict.fromkeys([*_both_levels(["constant", "kernel", *context]), *shared])
@@ -156,9 +155,7 @@ class DesignMatrix:
         is_number, fixed = np.array([column.category is None for column in encoder.columns]), []
         for head in range(len(self.metadata.actions)):
             values = encoder.encode(picked(self._item_features, items[self._item_heads[items] == head]))
-            is_fixed = (
-                (values == values[0]).all(axis=0) & (is_number | (values[0] != 0)) if len(values) else []
-            )
+            is_fixed = (values == values[:1]).all(axis=0) & (is_number | (values[:1] != 0))
             fixed.append({column: float(values[0, column]) for column in np.flatnonzero(is_fixed).tolist()})
         return tuple(fixed)
 

@@ -73,9 +73,9 @@ class Kernel:
         return np.hstack([_matern(self._distances(points)) @ self._whitening, LINEAR_WEIGHT * points])
 
     def from_softmax(self, weights: Floats) -> Floats:
-        """Turn rows of weights on `softmax_inputs` into weights on `features`."""
-        count = len(self.landmarks)
-        return np.hstack([weights[:, :count] @ self._whitening.T, LINEAR_WEIGHT * weights[:, count:]])
+        """Turn rows of weights on `softmax_inputs` into weights on `features`. The intercept stays last."""
+        on_similarities, on_points, intercepts = np.split(weights, [len(self.landmarks), -1], axis=1)
+        return np.hstack([on_similarities @ self._whitening.T, LINEAR_WEIGHT * on_points, intercepts])
 
     def gradients(self, standardised: Matrix, weights: Floats) -> Floats:
         """Return (rows, columns): the gradient at each context, for its row of `weights` on `features`."""

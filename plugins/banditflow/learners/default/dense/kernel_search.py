@@ -41,8 +41,11 @@ class PilotFit:
     posterior: Posterior
 
     @property
+    def prior(self) -> Prior:
+        return self.posterior.prior
+
+    @property
     def residual(self) -> Floats:
-        """What the fit leaves of each row's target."""
         return self.target - self.posterior.predict(self.design.heads[self.rows], self.inputs)
 
 
@@ -67,7 +70,7 @@ def search(design: DesignMatrix, linear: Posterior, max_landmarks: int, random: 
     metric, few = _first_metric(straight, standardised), min(PILOT_LANDMARKS, max_landmarks)
     for round_ in range(ROUNDS + 1):
         kernel = _draw_landmarks(standardised, metric, SPREADS[0], np.ones(len(rows)), few, random)
-        pilot = fit_pilot(kernel, pilot.posterior.prior, rounds=2)
+        pilot = fit_pilot(kernel, pilot.prior, rounds=2)
         if round_ < ROUNDS:
             metric = _metric_from(_gradient_products(pilot, standardised, random))
     if pilot.posterior.log_evidence < straight.posterior.log_evidence + EVIDENCE and count < MANY_ROWS:
@@ -77,15 +80,14 @@ def search(design: DesignMatrix, linear: Posterior, max_landmarks: int, random: 
     pilots = {SPREADS[0]: pilot}
     for spread in SPREADS[1:]:
         kernel = pilot.kernel.scaled(spread / SPREADS[0], standardised)
-        pilots[spread] = fit_pilot(kernel, pilot.posterior.prior, rounds=3)
+        pilots[spread] = fit_pilot(kernel, pilot.prior, rounds=3)
     evidence = {spread: fit.posterior.log_evidence for spread, fit in pilots.items()}
     spread = max(pilots, key=lambda spread: evidence[spread] - EVIDENCE * (spread > SPREADS[0]))
     pilot = pilots[spread]
 
     # Draw as many landmarks as the fit can use.
-    landmarks = min(
-        max(int(LANDMARKS_PER_FREEDOM * _degrees_of_freedom(pilot.posterior)), few), max_landmarks
-    )
+    useful = int(LANDMARKS_PER_FREEDOM * _degrees_of_freedom(pilot.posterior))
+    landmarks = min(max(useful, few), max_landmarks)
     drawn = _draw_landmarks(standardised, metric, spread, pilot.residual**2, landmarks, random, spare=8)
     blended = Kernel(drawn.metric, _blended(drawn.landmarks, landmarks, random))
     return replace(pilot, kernel=blended.scaled(1, standardised))
@@ -144,9 +146,7 @@ def _gradient_products(pilot: PilotFit, standardised: Matrix, random: Generator)
     rows = np.flatnonzero(order < GRADIENT_ROWS)
     heads, gradients = design.heads[pilot.rows[rows]], []
     for half in (order % 2 == 0, order % 2 == 1):
-        posterior = design.fit(
-            pilot.rows[half], pilot.inputs[half], pilot.target[half], pilot.posterior.prior
-        )
+        posterior = design.fit(pilot.rows[half], pilot.inputs[half], pilot.target[half], pilot.prior)
         # Only the deviations count: what changes every action's reward alike does not help to choose.
         _, on_context, on_kernel = np.split(posterior.deviations, [1, 1 + design.columns], axis=1)
         weights, _ = pilot.kernel.from_regression(on_kernel, on_context)

@@ -3,25 +3,106 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
+from weakref import WeakKeyDictionary
 
 import lightgbm
 import numpy as np
+from pydantic import BaseModel
 from scipy.special import softmax
 
 from banditflow.caching import cached_property
-from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
+from banditflow.features.arrays import Features, Floats, Indices, Mask, Matrix, batch_slices
+from banditflow.features.dense import Encoder
 from banditflow.learners.base import Contexts
 from banditflow.learners.default.dense.kernel import Kernel
-from banditflow.learners.default.dense.metadata import MAX_CROSSED, DenseMetadata
 from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE
 from banditflow.learners.default.dense.trees import predict_trees, tree_inputs, trees_as_text
-from banditflow.learners.default.exploration import Exploration
-from banditflow.learners.default.reward_model import RewardModel
+from banditflow.learners.default.reward_model import Exploration, RewardModel
+from banditflow.learners.items import Items, Offered
 
+MAX_CROSSED = 32  # so many of the commonest columns on each side are multiplied with each other
 BATCH_ROWS = 256  # their kernel features fit in the processor's cache
 BATCH_CELLS = 4_000_000
 SHORT_MENU, CACHED_MENUS = 64, 16  # for a lone request
+
+
+class DenseMetadata(BaseModel):
+    """All of a dense model but its arrays and trees."""
+
+    format: Literal[1] = 1
+    encoder: Encoder
+    action_encoder: Encoder
+    fixed: tuple[dict[int, float], ...] = ()  # by head and column, the action's features that never changed
+    actions: tuple[str, ...]  # those that have a head
+    mean: float  # of the rewards; the model predicts (reward - mean) / deviation
+    deviation: float
+    reward_range: tuple[float, float] | None = None  # of the rows that it learned
+    exploration: Exploration = Exploration()
+
+    def heads(self, names: Sequence[str]) -> Indices:
+        """Return the head of every action."""
+        heads, other = self._heads_by_name, len(self.actions)
+        return np.array([heads.get(name, other) for name in names], np.intp)
+
+    def crossed(self, standardised: Matrix, action_raw: Matrix) -> Matrix:
+        """Return (rows, crossed_width): the context, the action's features, and their products."""
+        context, action = standardised[:, :MAX_CROSSED], self.action_encoder.standardise(action_raw)
+        products = context[:, :, None] * action[:, None, :MAX_CROSSED]
+        return np.hstack([context, action, products.reshape(len(action), -1)])
+
+    def encode_menus(self, contexts: Contexts) -> Matrix:
+        """Return the encoded features of every eligible action, menu after menu."""
+        if not self.action_encoder.columns:
+            return np.empty((contexts.eligible.sum(), 0), np.float32)
+        menus = contexts.action_features
+        if any(isinstance(features, Offered) or not features for features in menus):
+            return np.vstack(list(map(self.encode_menu, contexts.actions, menus)))
+        return self.action_encoder.encode([action for features in menus for action in features or ()])
+
+    def encode_menu(self, menu: Sequence[str], features: Sequence[Features] | None) -> Matrix:
+        """Return the encoded features of one menu's actions. A catalogue's item is encoded only once."""
+        if not self.action_encoder.columns:
+            return np.empty((len(menu), 0), np.float32)
+        if not features:
+            return self.fixed_features[self.heads(menu)]
+        if not isinstance(features, Offered):
+            return self.action_encoder.encode(features)
+        items, rows = features.items, features.rows
+        if items not in self._catalogues:
+            matrix = np.empty((len(items), len(self.action_encoder.columns)), np.float32)
+            self._catalogues[items] = matrix, np.zeros(len(items), bool)
+        matrix, is_encoded = self._catalogues[items]
+        if len(new := rows[~is_encoded[rows]]):
+            matrix[new] = self.action_encoder.encode([items[row] for row in new.tolist()])
+            is_encoded[new] = True
+        return matrix[rows]
+
+    @cached_property
+    def fixed_features(self) -> Matrix:
+        """`fixed` as (heads, action columns). It stands in when a request gives only the actions' names."""
+        matrix = self.action_encoder.encode([{}] * (len(self.actions) + 1))
+        for row, by_column in zip(matrix, self.fixed, strict=False):
+            row[list(by_column)] = list(by_column.values())
+        return matrix
+
+    @cached_property
+    def crossed_width(self) -> int:
+        return crossed_width(len(self.encoder.columns), len(self.action_encoder.columns))
+
+    @cached_property
+    def _catalogues(self) -> "WeakKeyDictionary[Items, tuple[Matrix, Mask]]":
+        return WeakKeyDictionary()
+
+    @cached_property
+    def _heads_by_name(self) -> dict[str, int]:
+        return {name: head for head, name in enumerate(self.actions)}
+
+
+def crossed_width(context_columns: int, action_columns: int) -> int:
+    """Return how many inputs the actions' features add. All actions share the weights of these."""
+    context = min(context_columns, MAX_CROSSED)
+    return context + action_columns + context * min(action_columns, MAX_CROSSED) if action_columns else 0
 
 
 @dataclass(frozen=True)
@@ -71,9 +152,7 @@ class DenseModel(RewardModel):
             by_head = (features @ weights).reshape(len(raw), -1, 2) + intercepts
             if self.softmax_weights is not None:
                 by_head *= 1 - SOFTMAX_SHARE
-                by_head[:, :, 0] += (
-                    SOFTMAX_SHARE * self._softmax_scores(self.softmax_weights, features)[:, used]
-                )
+                by_head[:, :, 0] += SOFTMAX_SHARE * self._softmax_scores(features)[:, used]
             scores[batch] = by_head[np.arange(len(raw))[:, None], positions[batch]]
             if self.trees or len(self.shared):
                 rows, columns = np.nonzero(numbers[batch] >= 0)
@@ -113,10 +192,10 @@ class DenseModel(RewardModel):
                 arrays.get("rivals"),
             )
 
-    def _softmax_scores(self, weights: Floats, features: Floats) -> Floats:
+    def _softmax_scores(self, features: Floats) -> Floats:
         """Return standardised rewards, as (rows, heads). The last head gets the average chance."""
-        assert self.metadata.reward_range
-        low, high = self.metadata.reward_range
+        assert self.metadata.reward_range and self.softmax_weights is not None
+        (low, high), weights = self.metadata.reward_range, self.softmax_weights
         chances = np.full((len(features), len(weights) + 1), 1 / len(weights))
         chances[:, :-1] = softmax(features @ weights[:, :-1].T + weights[:, -1], axis=1)
         return np.asarray((low - self.metadata.mean + (high - low) * chances) / self.metadata.deviation)
@@ -126,18 +205,15 @@ class DenseModel(RewardModel):
         """This model without its unproven part, if it has one."""
         if not self.unproven:
             return None
-        (by_head, shared), weights, intercepts = self.unproven, self.weights.copy(), self.intercepts.copy()
+        by_head, shared = self.unproven[0], self.shared - self.unproven[1]
+        weights, intercepts = self.weights.copy(), self.intercepts.copy()
         weights[:, 0] -= by_head[:, :-1]
         intercepts[:, 0] -= by_head[:, -1]
-        return replace(
-            self, weights=weights, intercepts=intercepts, shared=self.shared - shared, unproven=None
-        )
+        return replace(self, weights=weights, intercepts=intercepts, shared=shared, unproven=None)
 
     @cached_property
     def _one_row(self) -> "_OneRowScorer":
-        return _OneRowScorer(
-            replace(self)
-        )  # on a copy, since a reference cycle would delay freeing the model
+        return _OneRowScorer(replace(self))  # a copy, since a reference cycle would delay freeing the model
 
 
 class _OneRowScorer:
@@ -177,13 +253,10 @@ class _OneRowScorer:
         if model.trees or len(model.shared):
             action_raw = self._metadata.encode_menu(menu, features)
             if len(model.shared):
-                answer[:count] += self._shared(
-                    standardised, self._metadata.action_encoder.standardise(action_raw)
-                )
+                answer[:count] += self._shared(standardised[:MAX_CROSSED], action_raw)
             if model.trees:
-                answer[:count] += predict_trees(
-                    model.trees, tree_inputs(heads, raw.repeat(count, 0), action_raw)
-                )
+                rows = tree_inputs(heads, raw.repeat(count, 0), action_raw)
+                answer[:count] += predict_trees(model.trees, rows)
         return answer[: 2 * count]
 
     def _weights_of(self, menu: tuple[str, ...]) -> tuple[Indices, Floats, Floats]:
@@ -198,10 +271,8 @@ class _OneRowScorer:
             self._by_menu = {}
         return self._by_menu.setdefault(menu, (heads, weights, rows[:, -1].copy()))
 
-    def _shared(self, context: Matrix, actions: Matrix) -> Floats:
-        context, shared = context[:MAX_CROSSED], self._model.shared
+    def _shared(self, context: Matrix, action_raw: Matrix) -> Floats:
+        actions, shared = self._metadata.action_encoder.standardise(action_raw), self._model.shared
         products = (context[:, None] * actions[:, None, :MAX_CROSSED]).reshape(len(actions), -1)
-        first, second = len(context), len(context) + actions.shape[1]
-        return np.asarray(
-            context @ shared[:first] + actions @ shared[first:second] + products @ shared[second:]
-        )
+        start, end = len(context), len(context) + actions.shape[1]
+        return np.asarray(context @ shared[:start] + actions @ shared[start:end] + products @ shared[end:])

@@ -48,9 +48,7 @@ class SufficientStatistics:
 class Prior:
     """The variance of each weight before the data, in units of the target's variance."""
 
-    blocks: (
-        Indices  # (2 * width + shared_width,) the block of each deviation, common weight and shared weight
-    )
+    blocks: Indices  # (2 * width + shared_width,) the block of each deviation, common and shared weight
     expected: Floats  # (blocks,) the variance towards which each update is drawn
     variances: Floats  # (blocks,)
     noise: float = 1  # its variance
@@ -58,7 +56,6 @@ class Prior:
 
     @property
     def by_weight(self) -> Floats:
-        """The variance of each weight, in the order of `blocks`."""
         return self.variances[self.blocks] * self.scales
 
 
@@ -69,16 +66,13 @@ class Posterior:
     deviations: Floats  # (heads, width)
     common: Floats  # (width,)
     shared: Floats  # (shared_width,)
-    covariances: (
-        Matrix  # (heads, width, width) of a deviation, given the other weights, in units of the noise
-    )
+    covariances: Matrix  # (heads, width, width) of a deviation given the other weights, over the noise
     shared_precision: Floats  # (shared_width, shared_width) given the other weights
     prior: Prior  # after one more update
     log_evidence: float  # the log marginal likelihood, up to a constant that depends on the rows alone
 
     @property
     def weights(self) -> Floats:
-        """Each head's whole weights, as (heads, width)."""
         return self.deviations + self.common
 
     @cached_property
@@ -88,21 +82,18 @@ class Posterior:
     def predict(self, heads: Indices, inputs: Matrix) -> Floats:
         """Return each row's prediction, without the part of the shared inputs."""
         weights = self.weights.astype(np.float32)
-        return np.concatenate(
-            [inputs[rows] @ weights[head] for head, rows in rows_by_head(heads)], dtype=float
-        )
+        by_head = [inputs[rows] @ weights[head] for head, rows in rows_by_head(heads)]
+        return np.concatenate(by_head, dtype=float)
 
     def leverage(self, heads: Indices, inputs: Matrix, shared: Matrix, weights: Floats) -> Floats:
         """Return the leverage of rows that were learned: the share of a row's target in its prediction."""
-        by_head = [
-            _quadratic_forms(inputs[rows], self.covariances[head]) for head, rows in rows_by_head(heads)
-        ]
-        leverage = np.concatenate(by_head) + _quadratic_forms(shared, self._shared_covariance)
+        by_head = [_quadratic(inputs[rows], self.covariances[head]) for head, rows in rows_by_head(heads)]
+        leverage = np.concatenate(by_head) + _quadratic(shared, self._shared_covariance)
         return np.asarray(weights * leverage).clip(0, 0.999)
 
     def variances(self, inputs: Matrix) -> Floats:
         """Return the posterior variance of each head's deviation at these inputs, as (heads, rows)."""
-        variances = np.array([_quadratic_forms(inputs, covariance) for covariance in self.covariances], float)
+        variances = np.array([_quadratic(inputs, covariance) for covariance in self.covariances], float)
         return np.asarray(self.prior.noise * variances.clip(0))
 
 
@@ -202,5 +193,6 @@ def _inverse(gram: Floats, penalty: Floats) -> tuple[Floats, float]:
     return inverse, float(logarithm)
 
 
-def _quadratic_forms(inputs: Matrix, matrix: Matrix) -> Matrix:
+def _quadratic(inputs: Matrix, matrix: Matrix) -> Matrix:
+    """Return x @ matrix @ x for every row x of `inputs`."""
     return np.asarray(np.einsum("ij,ij->i", inputs @ matrix, inputs))

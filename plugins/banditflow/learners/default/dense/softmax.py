@@ -43,10 +43,8 @@ def fit_softmax(
     start = np.zeros((len(lengths), count))
     weights = _minimise(start, rotated[~held], heads[~held], paid[~held], sample_weight[~held], penalties)
     chances = softmax(rotated[held] @ weights, axis=1)[np.arange(held.sum()), heads[held]]
-    change, residual = np.sqrt(sample_weight[held]) * [
-        chances - predicted[held],
-        paid[held] - predicted[held],
-    ]
+    root = np.sqrt(sample_weight[held])
+    change, residual = root * (chances - predicted[held]), root * (paid[held] - predicted[held])
     noise = STANDARD_ERRORS * np.sqrt(change**2 @ residual**2)
     if change @ residual <= max(noise, SOFTMAX_SHARE / 2 * (change @ change)):
         return None

@@ -16,8 +16,7 @@ from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.default.dense.regression import Posterior, Prior
 from banditflow.learners.default.dense.trees import fit_trees, predict_trees, tree_inputs
 from banditflow.learners.default.drift import drifted_rows
-from banditflow.learners.default.exploration import NARROW, WIDE
-from banditflow.learners.default.reward_model import shrinkage
+from banditflow.learners.default.reward_model import NARROW, WIDE, shrinkage
 
 MAX_LANDMARKS = 512
 MAX_SUMMING = 6e10  # rows times landmarks squared
@@ -45,19 +44,14 @@ def train(
     metadata, sample, count = design.metadata, design.sample, len(examples)
 
     # A linear fit to the sample, the search for a kernel, and then the fit to all rows.
-    posterior = regression.fit(
-        design.sums(sample, Kernel.linear(design.columns)), design.prior(0), FIRST_ROUNDS
-    )
-    spare_inputs = (
-        max_inputs(len(metadata.actions), metadata.crossed_width, examples.memory_bytes) - design.columns
-    )
-    max_landmarks = min(max_landmarks, spare_inputs, int(math.sqrt(MAX_SUMMING / count)))
+    kernel = Kernel.linear(design.columns)
+    posterior = regression.fit(design.sums(sample, kernel), design.prior(0), FIRST_ROUNDS)
+    max_width = max_inputs(len(metadata.actions), metadata.crossed_width, examples.memory_bytes)
+    max_landmarks = min(max_landmarks, max_width - design.columns, int(math.sqrt(MAX_SUMMING / count)))
     pilot = kernel_search.search(design, posterior, max_landmarks, np.random.default_rng(seed))
     if len((kernel := pilot.kernel).landmarks) or len(sample) < count:
         sums = design.sums(design.sorted_by_head(np.arange(count)), kernel)
-        posterior = regression.fit(
-            sums, design.prior(len(kernel.landmarks), pilot.posterior.prior), LAST_ROUNDS
-        )
+        posterior = regression.fit(sums, design.prior(len(kernel.landmarks), pilot.prior), LAST_ROUNDS)
     ageing, levels, shared = np.split(posterior.shared, [1, len(posterior.shared) - metadata.crossed_width])
 
     # Trees, and then a correction for drift, on the sample's leave-one-out residuals.
@@ -119,7 +113,7 @@ def _correction(pilot: PilotFit, sample_residual: Floats, levels: Floats) -> Pos
     design, rows, by_row = pilot.design, pilot.rows, np.empty(len(pilot.design.target))
     by_row[design.sample] = sample_residual
     residual, target = by_row[rows], design.target[rows]
-    prior = _drift_prior(pilot.posterior.prior, pilot.inputs)
+    prior = _drift_prior(pilot.prior, pilot.inputs)
 
     def predict_left_out(recent: Mask, residual: Floats) -> Floats:
         recent_rows, inputs = rows[recent], pilot.inputs[recent]
@@ -133,7 +127,7 @@ def _correction(pilot: PilotFit, sample_residual: Floats, levels: Floats) -> Pos
         return None
     rows, landmarks = rows[recent], len(pilot.kernel.landmarks)
     inputs = design.context_inputs(design.standardised(rows), pilot.kernel)
-    prior = _drift_prior(design.prior(landmarks, pilot.posterior.prior, context_only=True), inputs)
+    prior = _drift_prior(design.prior(landmarks, pilot.prior, context_only=True), inputs)
     # A fall is put down to the actions that were taken, so that the others are expected to earn as they did.
     change = residual[recent] + levels[timeline.levels[rows]] - levels[timeline.levels].mean()
     return design.fit(rows, inputs, change, prior, CORRECTION_ROUNDS)
@@ -177,6 +171,4 @@ def _softmax_weights(design: DesignMatrix, kernel: Kernel, residual: Floats) -> 
         return None
     inputs = kernel.softmax_inputs(design.standardised(rows))
     weights = softmax.fit_softmax(inputs, heads, paid, design.weights[rows], paid - residual / span)
-    return (
-        None if weights is None else np.column_stack([kernel.from_softmax(weights[:, :-1]), weights[:, -1]])
-    )
+    return None if weights is None else kernel.from_softmax(weights)

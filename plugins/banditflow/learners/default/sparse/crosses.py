@@ -15,8 +15,16 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from banditflow.features.arrays import Indices, batch_slices
-from banditflow.features.hashed import CONSTANT, GROUPS_PER_FIELD, OTHER
-from banditflow.features.sparse import Groups, Hashes, SparseFeatures, joined_ranges, salted
+from banditflow.features.hashed import (
+    CONSTANT,
+    GROUPS_PER_FIELD,
+    OTHER,
+    Groups,
+    Hashes,
+    SparseFeatures,
+    joined_ranges,
+    salted,
+)
 from banditflow.learners.feature_types import HashingEncoders
 
 MAX_PAIRS = 4_000_000  # that have weights; and as many weights again in each dense matrix
@@ -61,11 +69,8 @@ class Cells:
             keys = pair_keys(contexts.keys[left], actions.keys[right])
             values, groups = contexts.values[left] * actions.values[right], contexts.groups[left]
             yield (pairs := TokenPairs(cells, keys, values, groups, actions.groups[right]))
-            if len(
-                same := np.flatnonzero(
-                    (contexts.hashes[left] == actions.hashes[right]) & (groups != CONSTANT)
-                )
-            ):
+            same = np.flatnonzero((contexts.hashes[left] == actions.hashes[right]) & (groups != CONSTANT))
+            if len(same):
                 left_groups, right_groups = groups[same], pairs.right_groups[same]
                 keys = pair_keys(salted(MATCH, left_groups), salted(MATCH, right_groups))
                 yield TokenPairs(cells[same], keys, values[same], left_groups, right_groups)
@@ -116,10 +121,8 @@ class CrossMatrix:
         self, cells: Cells, vocabulary: Vocabulary, encoders: HashingEncoders, *, training: bool
     ) -> None:
         self._cells, self._vocabulary, self._encoders = cells, vocabulary, encoders
-        self._left_dense, self._right_dense = (
-            cells.contexts.dense,
-            encoders.action.reduced(cells.actions.dense),
-        )
+        self._left_dense = cells.contexts.dense
+        self._right_dense = encoders.action.reduced(cells.actions.dense)
         self._left_tokens = _token_matrix(cells.contexts, vocabulary.contexts, training)
         self._right_tokens = _token_matrix(cells.actions, vocabulary.actions, training)
         embedding_pairs = encoders.embedding_pairs
@@ -142,18 +145,15 @@ class CrossMatrix:
         scores = self._dense_matvec(weights)
         for cells, keys, values, *_ in self._cells.pairs():
             positions = positions_in(self._vocabulary.pairs, keys)
-            scores += np.bincount(
-                cells, np.where(positions >= 0, weights[positions] * values, 0), len(scores)
-            )
+            terms = np.where(positions >= 0, weights[positions] * values, 0)
+            scores += np.bincount(cells, terms, len(scores))
         return scores
 
     def prepare_for_training(self) -> NDArray[np.int32]:
         """Build the sparse matrix of pairs. Return each weight's block: one for two groups that meet."""
         encoders, vocabulary, cells = self._encoders, self._vocabulary, self._cells
-        left, right = (
-            encoders.context.column_groups(reduced=False),
-            encoders.action.column_groups(reduced=True),
-        )
+        left = encoders.context.column_groups(reduced=False)
+        right = encoders.action.column_groups(reduced=True)
         # A block is 2 * (left group * stride + right group), plus 1 for matches and for dot products.
         stride = encoders.action.group_count + len(right) + GROUPS_PER_FIELD
         pair_blocks, entries = np.zeros(len(vocabulary.pairs), np.int32), []
@@ -192,15 +192,13 @@ class CrossMatrix:
 
     def rmatvec(self, vector: Vector, *, squared: bool = False) -> Vector:
         """Return the prepared matrix's transpose, or that of its `squared` entries, times a vector."""
-        items, count = self._cells.items, len(self._cells.items)
+        items, shape = self._cells.items, (len(self._right_dense), len(vector))
 
         def entries(matrix: Any) -> Any:
             return matrix * matrix if squared else matrix
 
         parts = [entries(self._pairs).T @ vector, vector @ entries(self._dots)]
-        by_action = sparse.csc_array(
-            (vector, items, np.arange(count + 1)), shape=(len(self._right_dense), count)
-        )
+        by_action = sparse.csc_array((vector, items, np.arange(len(vector) + 1)), shape=shape)
         if self._left_dense.shape[1]:
             sums = by_action @ entries(self._left_dense)
             parts += [entries(self._right_tokens).T @ sums, entries(self._right_dense).T @ sums]

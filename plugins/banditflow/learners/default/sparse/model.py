@@ -10,12 +10,10 @@ from pydantic import BaseModel
 
 from banditflow.caching import cached_property
 from banditflow.features.arrays import Floats, Indices, Matrix, batch_slices
-from banditflow.features.hashed import NAME, HashingEncoder
-from banditflow.features.sparse import Hashes, SparseFeatures
+from banditflow.features.hashed import FIELD_NAMES, NAME, Hashes, HashingEncoder, SparseFeatures
 from banditflow.learners.base import Contexts
 from banditflow.learners.default.dense.model import DenseModel
-from banditflow.learners.default.exploration import Exploration
-from banditflow.learners.default.reward_model import RewardModel
+from banditflow.learners.default.reward_model import Exploration, RewardModel
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, positions_in
 from banditflow.learners.feature_types import HashingEncoders
 from banditflow.learners.items import Items, Offered, distinct_eligible
@@ -88,8 +86,8 @@ class SparseModel(RewardModel):
     def save(self, folder: Path) -> None:
         (folder / METADATA_FILE).write_text(self.metadata.model_dump_json(), encoding="utf-8")
         self.encoders.save(folder)
-        vocabulary, fields = self.vocabulary, SparseFeatures.__dataclass_fields__
-        arrays: dict[str, Any] = {f"remembered_{name}": getattr(self.fixed_actions, name) for name in fields}
+        vocabulary = self.vocabulary
+        arrays = {f"remembered_{name}": getattr(self.fixed_actions, name) for name in FIELD_NAMES}
         arrays |= {"pairs": vocabulary.pairs, "seen": vocabulary.contexts, "actions": vocabulary.actions}
         arrays |= {"names": self.names, "uses": self.uses, "flags": self.dense_tokens}
         np.savez(folder / "crosses.npz", weights=self.weights.astype(np.float32), **arrays)
@@ -108,9 +106,7 @@ class SparseModel(RewardModel):
                 arrays["weights"].astype(float),  # so that an answer does not depend on the batch
                 arrays["names"],
                 arrays["uses"],
-                SparseFeatures(
-                    *(arrays[f"remembered_{name}"] for name in SparseFeatures.__dataclass_fields__)
-                ),
+                SparseFeatures(*(arrays[f"remembered_{name}"] for name in FIELD_NAMES)),
                 arrays["flags"],
                 DenseModel.load(folder) if metadata.shares[1] else None,
             )
@@ -126,13 +122,10 @@ class SparseModel(RewardModel):
         batch_rows = BATCH_CELLS // ((self.encoders.dense_width + 10) * eligible.shape[1]) + 1
         for batch in batch_slices(len(contexts), batch_rows):
             observed = self.encoders.context.encode(contexts.observations[batch])
-            (actions, items), (rows, columns) = (
-                self._encode_actions(contexts[batch]),
-                np.nonzero(eligible[batch]),
-            )
-            matrix = CrossMatrix(
-                Cells(observed, actions, rows, items), self.vocabulary, self.encoders, training=False
-            )
+            actions, items = self._encode_actions(contexts[batch])
+            rows, columns = np.nonzero(eligible[batch])
+            cells = Cells(observed, actions, rows, items)
+            matrix = CrossMatrix(cells, self.vocabulary, self.encoders, training=False)
             predicted[batch.start + rows, columns] = matrix.score(self.weights)
             known = positions_in(self.names, actions.hashes[actions.groups == NAME])
             uses[batch.start + rows, columns] = np.where(known >= 0, self.uses[known], 0)[items]

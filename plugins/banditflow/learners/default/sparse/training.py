@@ -10,14 +10,12 @@ from scipy.optimize import nnls
 
 from banditflow.features.arrays import Floats, Indices, Mask
 from banditflow.features.dense import Encoder
-from banditflow.features.hashed import CONSTANT, NAME, HashingEncoder
-from banditflow.features.sparse import Hashes, SparseFeatures
+from banditflow.features.hashed import CONSTANT, NAME, Hashes, HashingEncoder, SparseFeatures
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.default.dense import training as dense_training
 from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.default.drift import Timeline, drifted_rows
-from banditflow.learners.default.exploration import NARROW, STEADY, WIDE
-from banditflow.learners.default.reward_model import row_weights, shrinkage
+from banditflow.learners.default.reward_model import NARROW, STEADY, WIDE, row_weights, shrinkage
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, pair_keys, positions_in
 from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, dense_view
 from banditflow.learners.default.sparse.ridge import SparseRidge
@@ -38,10 +36,8 @@ MAX_FIXED_ACTIONS = 1000
 def rows_that_fit(memory_bytes: int, schemas: InferredSchemas, encoders: HashingEncoders) -> int:
     """Return how many examples like the samples of `schemas` can be learned in this much memory."""
     context, action = encoders.context, encoders.action
-    pairs = (
-        context.encode(schemas.context.sample).counts.mean()
-        * action.encode(schemas.action.sample).counts.mean()
-    )
+    context_tokens = context.encode(schemas.context.sample).counts.mean()
+    pairs = context_tokens * action.encode(schemas.action.sample).counts.mean()
     numbers = len(context.centre) + context.number_count + len(action.column_groups(reduced=True))
     return int(memory_bytes / max(PAIR_BYTES * (pairs + 1), NUMBER_BYTES * numbers))
 
@@ -53,11 +49,10 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     actions = encoders.action.encode(distinct.rows, distinct.names)
     cells = Cells(contexts, actions, rows, distinct.positions)
     vocabulary, timeline = Vocabulary.of(cells, encoders), Timeline(examples.periods, taken)
-    time = TIME_SCALE * sparse.vstack(
-        [sparse.csr_array(timeline.inputs(batch)) for batch in _batches(rows)], "csr"
-    )
+    time = sparse.vstack([sparse.csr_array(timeline.inputs(batch)) for batch in _batches(rows)], "csr")
+    time *= TIME_SCALE
     time_blocks = np.minimum(np.arange(time.shape[1]), 1)  # one for the age, and one for the base rates
-    ridge = SparseRidge(CrossMatrix(cells, vocabulary, encoders, training=True), time, time_blocks, seed)
+    ridge = SparseRidge(CrossMatrix(cells, vocabulary, encoders, training=True), time, time_blocks)
     sample_weight = row_weights(examples)
     mean = np.average(examples.reward, weights=sample_weight)
     deviation = np.average((examples.reward - mean) ** 2, weights=sample_weight) ** 0.5 or 1
@@ -65,7 +60,7 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
 
     # Fit without the held-out rows, which then measure the ridge and show any drift.
     held = held_out(len(examples), seed)
-    ridge.tune(target, sample_weight * ~held)
+    ridge.tune(target, sample_weight * ~held, seed)
     predicted = ridge.fit(target, sample_weight * ~held)
     by_time, root = time @ ridge.weights[-len(time_blocks) :], np.sqrt(sample_weight[held])
     held_predicted, held_target = (predicted - by_time)[held], (target - by_time)[held]
@@ -144,10 +139,9 @@ class _DensePart:
     def is_feasible(self) -> bool:
         """Whether there is anything to see, and a dense model of it fits in time and memory."""
         width = len(self.tokens) + len(self.encoder.column_groups(reduced=True))
-        actions, memory_bytes = len(self.examples.taken[0]), self.examples.memory_bytes // 2
-        return actions <= MAX_DENSE_ACTIONS and 0 < width <= dense_training.max_inputs(
-            actions, 0, memory_bytes
-        )
+        actions = len(self.examples.taken[0])
+        max_width = dense_training.max_inputs(actions, 0, self.examples.memory_bytes // 2)
+        return actions <= MAX_DENSE_ACTIONS and 0 < width <= max_width
 
     def examples_of(self, rows: Indices) -> Examples:
         """Return these rows, with the action that was taken as their whole menu."""

@@ -94,7 +94,7 @@ def test_the_form_forces_freezes_and_excludes(rig, run, capsys):
     assert "This manual run will freeze what is served. Why: its form says action" in task_logs(capsys)[0]
     run(action="exclude", start=START.isoformat(), end=(START + HOUR).isoformat(), reason="bots")
     assert (rig.state.serving.live, rig.state.serving.frozen) == (model.id, True)
-    assert [(each.span, each.reason) for each in rig.state.excluded] == [(hours(0), "bots")]
+    assert [(exclusion.span, exclusion.reason) for exclusion in rig.state.excluded] == [(hours(0), "bots")]
 
 
 @pytest.mark.slow
@@ -175,9 +175,9 @@ with DAG("alone", params=params, default_args={{"config": "{{{{ params.file }}}}
 """
     assert len(green(run(1, source))) == 5
     assert rig.store.ledger.model(rig.state.serving.live).rows == 300
-    said = [line for line in task_logs(capsys) if "In this manual run" in line]
-    assert len(said) == 5
-    assert "the step to train and no other. It goes by its own arguments: split='1'." in said[2]
+    lines = [line for line in task_logs(capsys) if "In this manual run" in line]
+    assert len(lines) == 5
+    assert "the step to train and no other. It goes by its own arguments: split='1'." in lines[2]
 
 
 @pytest.mark.parametrize("skipped_before", [False, True])

@@ -41,19 +41,19 @@ def test_a_number_that_is_too_large_is_refused_and_never_lowered():
 
 @pytest.mark.slow
 def test_a_model_in_the_form_is_found_by_its_number_or_refused_with_its_field(rig, two):
-    def ids(**given):
-        return Form.filled(given).with_ids(rig.store.ledger.id_of)
+    def ids(**fields):
+        return Form.filled(fields).with_ids(rig.store.ledger.id_of)
 
-    assert [ids(parent=each).parent for each in (2, "2", " #2", two[1])] == [two[1]] * 4
+    assert [ids(parent=name).parent for name in (2, "2", " #2", two[1])] == [two[1]] * 4
     back = ids(action="rollback", model_id="uniform", rollback_from="#1")
     assert (back.model_id, back.rollback_from) == ("uniform", two[0])
-    for given, field in [
+    for fields, field in [
         ({"parent": "#9"}, 'parent ("Parent model"'),
         ({"model_id": "#9"}, 'model_id ("Model"'),
         ({"rollback_from": "#9", "action": "rollback"}, 'rollback_from ("Roll back from"'),
     ]:
         with pytest.raises(ConfigError, match=rf"{re.escape(field)}.* no model '#9'\. Nearest: #2, #1\."):
-            ids(**given)
+            ids(**fields)
 
 
 @pytest.mark.slow
@@ -62,8 +62,10 @@ def test_an_unknown_model_ends_the_run_at_once_and_a_known_one_is_logged_by_its_
     assert (states["wait_for_window"], states["join"]) == ("failed", "upstream_failed")
     assert "Nearest: #2, #1." in capsys.readouterr().out
     assert "deploy" in green(run(model_id="#1"))
-    said = capsys.readouterr().out
-    assert all(words in said for words in ("will evaluate #1, then", "Promote #1. The gate", "3 serves #1."))
+    output = capsys.readouterr().out
+    assert all(
+        words in output for words in ("will evaluate #1, then", "Promote #1. The gate", "3 serves #1.")
+    )
 
 
 @pytest.mark.slow
@@ -89,9 +91,9 @@ def test_an_exclusion_is_green_and_warns_and_undoing_none_says_so(rig, two, run,
     assert f"Nothing changes. {hours(1)} is not excluded." in capsys.readouterr().out
 
     assert green(run(action="exclude", **span)) == {"wait_for_window", "deploy"}
-    said = capsys.readouterr().out
-    assert re.search(rf"info.*{hours(1)} is excluded: later models", said)
-    assert re.search(r"warning.*#2 learned from that range, and is still served", said)
+    output = capsys.readouterr().out
+    assert re.search(rf"info.*{hours(1)} is excluded: later models", output)
+    assert re.search(r"warning.*#2 learned from that range, and is still served", output)
     assert green(run(action="include", **span)) == {"wait_for_window", "deploy"}
     assert rig.state.excluded == []
     with create_session() as session:
@@ -132,8 +134,8 @@ def test_an_answer_is_recorded_and_only_a_yes_that_stands_deploys(
 
 
 def test_the_form_is_the_dags_alone_and_its_owners_params_win(rig):
-    own = {"mine": Param(type="string"), "stop_after": "join"}
-    dag = continual_learning_dag(rig.configure(schedule=None).config, params=own)
+    params = {"mine": Param(type="string"), "stop_after": "join"}
+    dag = continual_learning_dag(rig.configure(schedule=None).config, params=params)
     assert list(dag.params) == [*form_params(), "mine"]
     assert dag.params["stop_after"] == "join"
     assert "split" not in dag.get_task("train").params

@@ -89,7 +89,9 @@ def test_a_rollback_by_numbers(site):
 def test_an_exclusion_of_what_the_live_model_learned_is_green_and_warns(site):
     run = started(site, "Exclude", "Data", reason="bots", times=(hours(0).start, hours(0).end))
     assert run.finish()["deploy"] == "success"
-    assert [(each.span, each.reason) for each in site.rig.state.excluded] == [(hours(0), "bots")]
+    assert [(exclusion.span, exclusion.reason) for exclusion in site.rig.state.excluded] == [
+        (hours(0), "bots")
+    ]
     shows(site, run, "deploy", "is excluded: later models are built without it.")
     line = site.page.locator("[data-index]", has_text="learned from that range, and is still served")
     assert "WARNING" in line.inner_text()

@@ -140,7 +140,7 @@ def test_estimate_matches_open_bandit_pipeline(reference):
 )
 def test_estimates_worked_by_hand_from_files_as_they_are_saved(tmp_path, text):
     (tmp_path / "log.csv").write_bytes(text.encode())
-    values = {name: each.value for name, each in estimate(*read_logged(tmp_path / "log.csv")).items()}
+    values = {name: interval.value for name, interval in estimate(*read_logged(tmp_path / "log.csv")).items()}
     assert values == {"ips": 1, "snips": 0.5, "dm": 0.4375, "dr": 0.6875, "sndr": 0.5625}
 
 

@@ -49,7 +49,7 @@ def test_control_codes_are_spelled_out_in_text_tables_errors_logs_and_json(rig, 
         ("aws: {dynamodb: {table: ledger}}", ["status"], "Error: AWS: Could not connect"),
         (f"actions: {'[' * 5000}", ["status"], "Error: "),
     ],
-    ids=lambda given: str(given)[:30],
+    ids=lambda value: str(value)[:30],
 )
 def test_an_ordinary_mistake_ends_in_a_message(tmp_path, command, monkeypatch, settings, arguments, message):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")

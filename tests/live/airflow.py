@@ -19,10 +19,10 @@ from banditflow.demo.stack import SQLITE, Stack
 def eventually(look, what, seconds=240):
     """The first true value that `look` gives."""
     deadline = time.monotonic() + seconds
-    while not (found := look()):
+    while not (result := look()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.25)
-    return found
+    return result
 
 
 def sql(url, statement):
@@ -108,8 +108,8 @@ class Airflow:
 
     def runs(self, dag, kind=None):
         query = "order_by=run_after&limit=100" + (f"&run_type={kind}" if kind else "")
-        found = self.call("GET", f"/dags/{dag}/dagRuns?{query}")["dag_runs"]
-        return [Run(self, run) for run in found]
+        runs = self.call("GET", f"/dags/{dag}/dagRuns?{query}")["dag_runs"]
+        return [Run(self, run) for run in runs]
 
 
 class Run:
@@ -126,8 +126,12 @@ class Run:
 
     def mapped(self, task):
         """The state of each instance, by its label."""
-        found = self.get("/taskInstances")["task_instances"]
-        return {each["rendered_map_index"]: each["state"] for each in found if each["task_id"] == task}
+        instances = self.get("/taskInstances")["task_instances"]
+        return {
+            instance["rendered_map_index"]: instance["state"]
+            for instance in instances
+            if instance["task_id"] == task
+        }
 
     def await_task(self, task, state):
         eventually(lambda: self.tasks().get(task) == state, f"{task} of {self.id} to be {state}")

@@ -240,10 +240,10 @@ def test_stepping_in_is_served_while_more_runs_wait_than_may_learn_at_once(live)
 def test_stepping_in_a_rollback_takes_out_what_was_promoted_while_it_queued(live):
     airflow, rig = live.airflow, live.raced
 
-    def promote(hour, **order):
+    def promote(hour, **options):
         rig.serve(hour, events=40), rig.join(hours(hour))
         rig.clock.time = now()
-        evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions(**order)).id)
+        evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions(**options)).id)
         return deploy.apply(rig.store, evaluation, f"run {hour}").serving.live
 
     good, bad = promote(0), promote(1)
@@ -312,7 +312,7 @@ def test_a_parallel_backfill_overlaps_a_deferred_scheduled_run(live):
     airflow.backfill("backfilled", hours(0, 2), max_active_runs=3, run_backwards=True)
 
     backfills = eventually(
-        lambda: found if len(found := airflow.runs("backfilled", "backfill")) == 3 else None, "3 runs"
+        lambda: runs if len(runs := airflow.runs("backfilled", "backfill")) == 3 else None, "3 runs"
     )
     for hour, run in enumerate(backfills):
         assert run.finish()["deploy"] == "skipped"
@@ -351,7 +351,9 @@ def test_kill_9_during_each_step_and_a_retry_end_as_an_undisturbed_run(live, tmp
     run = live.airflow.trigger("killed", logical_date=START + 2 * HOUR)
     assert set(run.finish().values()) == {"success"}
     assert [run.get(f"/taskInstances/{step}")["try_number"] for step in STEPS[1:]] == [3] * 4
-    assert [each.join for each in rig.state.timeline] == [each.join for each in calm.state.timeline]
+    assert [segment.join for segment in rig.state.timeline] == [
+        segment.join for segment in calm.state.timeline
+    ]
     assert rig.state.serving == calm.state.serving
     assert rig.state.serving.live
     assert [job.outcome for job in rig.state.jobs.values()].count("stopped") == 3

@@ -47,5 +47,7 @@ def listening(up):
     """The addresses on which its processes listen."""
     pids = {child.pid for child in up.process.children(recursive=True)}
     return {
-        each.laddr.ip for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"
+        connection.laddr.ip
+        for connection in psutil.net_connections()
+        if connection.pid in pids and connection.status == "LISTEN"
     }

@@ -12,20 +12,20 @@ def reference():
     for panel, named in groupby(commands.items(), lambda pair: pair[1].rich_help_panel):
         yield from ("", f"## {panel}")
         for name, command in named:
-            arguments = [_name(each) for each in command.params if each.param_type_name == "argument"]
+            arguments = [_name(param) for param in command.params if param.param_type_name == "argument"]
             yield from ("", f"### `{' '.join([name, *arguments])}`", "", " ".join(command.help.split()))
-            if own := [each for each in command.params if _name(each) not in ("CONFIG", "--json")]:
-                yield from ("", "| Takes | Default | Meaning |", "|---|---|---|", *map(_row, own))
+            if params := [param for param in command.params if _name(param) not in ("CONFIG", "--json")]:
+                yield from ("", "| Takes | Default | Meaning |", "|---|---|---|", *map(_row, params))
 
 
-def _name(given):
-    if given.param_type_name == "argument":
-        return given.metavar or given.name.upper()
-    return given.opts[0] if given.is_flag else f"{given.opts[0]} {given.metavar or given.name.upper()}"
+def _name(param):
+    if param.param_type_name == "argument":
+        return param.metavar or param.name.upper()
+    return param.opts[0] if param.is_flag else f"{param.opts[0]} {param.metavar or param.name.upper()}"
 
 
-def _row(given):
-    default = "" if given.default in (None, "") or given.default is False else f"`{given.default}`"
-    notes = [given.help, given.multiple and "May be repeated.", given.envvar and f"Or set `{given.envvar}`."]
+def _row(param):
+    default = "" if param.default in (None, "") or param.default is False else f"`{param.default}`"
+    notes = [param.help, param.multiple and "May be repeated.", param.envvar and f"Or set `{param.envvar}`."]
     meaning = " ".join(filter(None, notes)).replace("|", r"\|")
-    return f"| `{_name(given)}` | {default} | {meaning} |"
+    return f"| `{_name(param)}` | {default} | {meaning} |"

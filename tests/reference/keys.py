@@ -22,15 +22,15 @@ HEAD = ["", "| Key | Default | Meaning |", "|---|---|---|"]
 @cache
 def meanings(section):
     """The text under each field, or its `:param` in the class's docstring."""
-    found = {}
-    for owner in (each for each in reversed(section.__mro__) if issubclass(each, Section)):
-        found |= re.findall(r":param (\w+): (.*?)(?=:param |\Z)", owner.__doc__ or "", re.S)
+    texts = {}
+    for owner in (base for base in reversed(section.__mro__) if issubclass(base, Section)):
+        texts |= re.findall(r":param (\w+): (.*?)(?=:param |\Z)", owner.__doc__ or "", re.S)
         for field, text in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):
             if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
-                found[field.target.id] = text.value.value
-    missing = section.model_fields.keys() - found.keys()
+                texts[field.target.id] = text.value.value
+    missing = section.model_fields.keys() - texts.keys()
     assert not missing, f"Write a docstring under {missing} of {section.__name__}, for the reference."
-    return {name: " ".join(text.split()) for name, text in found.items()}
+    return {name: " ".join(text.split()) for name, text in texts.items()}
 
 
 def default(field):
@@ -55,7 +55,7 @@ def reference():
 
 
 def _kinds(field):
-    return [each for each in sections(field.annotation) if issubclass(each, BaseModel)]
+    return [section for section in sections(field.annotation) if issubclass(section, BaseModel)]
 
 
 def _rows(section, prefix):
@@ -69,7 +69,7 @@ def _rows(section, prefix):
 def _row(section, name, path):
     field, meaning = section.model_fields[name], meanings(section)[name]
     if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) > 1:
-        meaning += f" One of {', '.join(f'`{each}`' for each in choices)}."
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     if (value := default(field)) is None:
         shown = "required" if field.is_required() else "off" if SWITCH in field.metadata else ""
     else:

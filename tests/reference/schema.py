@@ -41,25 +41,25 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": list(map(self.generate_inner, schema["choices"].values()))}
 
     def model_schema(self, schema):
-        found, section = super().model_schema(schema), schema["cls"]
-        for name, key in found["properties"].items():
+        result, section = super().model_schema(schema), schema["cls"]
+        for name, key in result["properties"].items():
             key["description"] = re.sub(r"\[(.*?)\]\((.*?)\)", r"\1 (docs/\2)", meanings(section)[name])
             key.pop("default", None)
             if (value := default(section.model_fields[name])) is not None:
                 key["default"] = value
-        found.pop("description", None)
+        result.pop("description", None)
         if section is CustomLearner:
-            found["properties"]["type"] |= OWN
+            result["properties"]["type"] |= OWN
         if section in (VowpalWabbit, Legacy):
-            found["required"] = ["type"]
-        if "required" not in found:  # a bare heading is null
-            found["type"] = ["object", "null", *["boolean"] * (section is Gate)]
-        return found
+            result["required"] = ["type"]
+        if "required" not in result:  # a bare heading is null
+            result["type"] = ["object", "null", *["boolean"] * (section is Gate)]
+        return result
 
     def field_title_should_be_set(self, schema):
         return False
 
 
 def document():
-    found = Experiment.model_json_schema(schema_generator=_AsWritten)
-    return {"$schema": _AsWritten.schema_dialect, **found, "title": "A banditflow experiment"}
+    result = Experiment.model_json_schema(schema_generator=_AsWritten)
+    return {"$schema": _AsWritten.schema_dialect, **result, "title": "A banditflow experiment"}

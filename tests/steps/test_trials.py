@@ -55,11 +55,11 @@ def answers(rig, model_id):
 
 def attempt(rig, make=None):
     """One try of the only trial, as its task makes it."""
-    [entrant] = trials.plan(rig.store, TrainOptions()).entrants
-    spec = load_spec(rig.store, TrainSpec, entrant.spec)
+    [trial] = trials.plan(rig.store, TrainOptions()).entrants
+    spec = load_spec(rig.store, TrainSpec, trial.spec)
     runner = LocalRunner(rig.store, "task")
     runner.run = make or runner.run
-    return trial_states.attempt(rig.store, spec, runner, entrant.max_failures)
+    return trial_states.attempt(rig.store, spec, runner, trial.max_failures)
 
 
 def undisturbed(rig, folder):
@@ -75,16 +75,16 @@ def test_a_grid_spreads_into_labelled_candidates_that_inherit_the_rest(rig):
         {"name": "mine", "learner": {"type": "my.module:Mine", "options": {"a": 1}}, "grid": {"depth": [2]}},
     ]
     rig.configure(learner={"type": "vw", "floor": 0.1}, train={"seed": 7}, trials={"candidates": candidates})
-    found = trial_configs(rig.store.experiment)
-    assert [each.label for each in found] == [
+    configs = trial_configs(rig.store.experiment)
+    assert [config.label for config in configs] == [
         "default",
         "vw gamma_scale=10 max_windows=24",
         "vw gamma_scale=20 max_windows=24",
         "mine depth=2",
     ]
-    assert found[2].settings == {"floor": 0.1, "gamma_scale": 20, "max_windows": 24, "seed": 7}
-    assert found[3].learner.options == {"a": 1, "depth": 2}
-    assert [(each.resources.cpus, each.max_failures) for each in found[:2]] == [(None, 3), (2, -1)]
+    assert configs[2].settings == {"floor": 0.1, "gamma_scale": 20, "max_windows": 24, "seed": 7}
+    assert configs[3].learner.options == {"a": 1, "depth": 2}
+    assert [(config.resources.cpus, config.max_failures) for config in configs[:2]] == [(None, 3), (2, -1)]
 
 
 @pytest.mark.parametrize(
@@ -114,14 +114,14 @@ def test_the_best_wins_on_rows_that_no_model_learned_and_the_gate_does_not_use(r
     rig.serve(1), rig.join(hours(1))
     cycle = trials.plan(rig.store, TrainOptions())
     winner, choice = run_cycle(rig.store)
-    labels = {each.model_id: each.label for each in cycle.entrants}
-    assert [labels[each] for each in sorted(choice.rewards, key=choice.rewards.get)[:2]] == [
+    labels = {trial.model_id: trial.label for trial in cycle.entrants}
+    assert [labels[model_id] for model_id in sorted(choice.rewards, key=choice.rewards.get)[:2]] == [
         "default floor=1",
         "default floor=0.5",
     ]
     assert choice.rewards[winner.id] == max(choice.rewards.values())
     assert "Without a model: broken" in choice.sentence
-    assert not any(rig.state.models[each].rebuilt_because for each in choice.rewards)
+    assert not any(rig.state.models[model_id].rebuilt_because for model_id in choice.rewards)
     assert rig.state.models[cycle.entrants[3].model_id].parent in rig.state.models
 
     def rows(parts):
@@ -180,7 +180,7 @@ def test_a_paused_trial_stays_listed_and_resumable_behind_newer_cycles(joined, m
     trials.plan(one_trial(joined, "default").store, TrainOptions())
     paused = trial_states.set_paused(joined.store, "one", True)
     joined.serve(1), joined.join(hours(1)), learn(joined)
-    assert [each["state"] for each in trial_states.latest(joined.store, joined.state, 1)] == [
+    assert [trial["state"] for trial in trial_states.latest(joined.store, joined.state, 1)] == [
         "paused",
         "terminated",
     ]
@@ -210,8 +210,8 @@ def test_a_killed_trial_resumes_in_a_copied_store_and_predicts_the_same(joined, 
     assert visits_in(notes) == [1, 2, 3, 4, 5, *[4] * damaged, 5, 6]
     assert ("checkpoint of iteration 4 is damaged" in caplog.text) == damaged
     np.testing.assert_array_equal(answers(moved, model.id), undisturbed(moved, tmp_path / "calm"))
-    found = shown(moved)
-    assert (found["state"], found["iterations"], found["failures"], found["interruptions"]) == (
+    details = shown(moved)
+    assert (details["state"], details["iterations"], details["failures"], details["interruptions"]) == (
         "terminated",
         6,
         0,
@@ -242,14 +242,14 @@ def test_vowpal_wabbit_stopped_between_slices_ends_the_same(joined, tmp_path, mo
 
 
 def test_the_best_checkpoints_are_kept_and_the_best_becomes_the_model(joined, tmp_path):
-    said = {"loss": [5, 4, 0, 1, 9, 2, 0, 8, 7], "score": [1, 2, 3, 4, 5, 6, 7, 8, 0]}
+    metrics = {"loss": [5, 4, 0, 1, 9, 2, 0, 8, 7], "score": [1, 2, 3, 4, 5, 6, 7, 8, 0]}
     one_trial(
-        joined, scripted(tmp_path / "notes", epochs=9, say=said), checkpoints={"every": 2, "by": "loss"}
+        joined, scripted(tmp_path / "notes", epochs=9, say=metrics), checkpoints={"every": 2, "by": "loss"}
     )
-    best, found = learn(joined), shown(joined)
-    assert (found["checkpoints"], found["kept"]) == ([4, 6, 9], 4)
-    assert found["metrics"]["loss"] == {"last": 7, "best": 0, "mean": 4}
-    assert found["metrics"]["score"] == {"last": 0, "best": 8, "mean": 4}
+    best, details = learn(joined), shown(joined)
+    assert (details["checkpoints"], details["kept"]) == ([4, 6, 9], 4)
+    assert details["metrics"]["loss"] == {"last": 7, "best": 0, "mean": 4}
+    assert details["metrics"]["score"] == {"last": 0, "best": 8, "mean": 4}
     shorter = learn(one_trial(joined, scripted(tmp_path / "notes", epochs=4)))
     np.testing.assert_array_equal(answers(joined, best.id), answers(joined, shorter.id))
 
@@ -266,8 +266,8 @@ def test_the_best_checkpoints_are_kept_and_the_best_becomes_the_model(joined, tm
     ],
 )
 def test_stopping(joined, tmp_path, stop, iterations, reason, caplog):
-    said = {"loss": [6, "nan", 4, 3, 2, 1], "score": [1, 2, 3, 4, 5, 6]}
-    learn(one_trial(joined, scripted(tmp_path / "notes", say=said), stop=stop))
+    metrics = {"loss": [6, "nan", 4, 3, 2, 1], "score": [1, 2, 3, 4, 5, 6]}
+    learn(one_trial(joined, scripted(tmp_path / "notes", say=metrics), stop=stop))
     assert visits_in(tmp_path / "notes") == list(range(1, iterations + 1))
     assert reason in shown(joined)["stopped_because"]
     assert ("'unreported'" in caplog.text) == ("at_most" in stop)
@@ -285,9 +285,11 @@ def test_failures_are_retried_up_to_the_limit_and_each_traceback_is_kept(
         attempt(joined)
     if state != "error":
         attempt(joined)
-    found = shown(joined)
-    assert (found["state"], found["failures"]) == (state, 2)
-    assert ['raise ArithmeticError("the' in each["traceback"] for each in found["incidents"]] == [True] * 2
+    details = shown(joined)
+    assert (details["state"], details["failures"]) == (state, 2)
+    assert ['raise ArithmeticError("the' in incident["traceback"] for incident in details["incidents"]] == [
+        True
+    ] * 2
     assert visits_in(tmp_path / "notes")[:4] == [1, 2, 3, 3]
 
 

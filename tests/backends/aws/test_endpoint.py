@@ -142,10 +142,10 @@ def test_only_what_a_server_reads_makes_an_endpoint_differ(cloud):
     assert work().output != before
 
     cloud.config.write_text(work()._served)
-    served, own = Experiment.load(cloud.config), cloud.store.experiment
-    assert served.baseline == own.baseline
+    served, original = Experiment.load(cloud.config), cloud.store.experiment
+    assert served.baseline == original.baseline
     assert (served.rewards, served.actions, served.aws.firehose) == (
-        own.rewards,
-        own.actions,
-        own.aws.firehose,
+        original.rewards,
+        original.actions,
+        original.aws.firehose,
     )

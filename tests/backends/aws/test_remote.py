@@ -115,8 +115,8 @@ def test_a_crash_just_after_publishing_leaves_one_job(joining, monkeypatch):
     task, publish = joining.task(), Outputs.publish
     joining.fake.proceed.set()
 
-    def publish_and_die(*given, **named):
-        publish(*given, **named)
+    def publish_and_die(*arguments, **named):
+        publish(*arguments, **named)
         raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
@@ -302,14 +302,14 @@ def test_sagemaker_makes_the_model_and_the_verdict_that_the_task_would(cloud, aw
         cloud.serve(hour), cloud.join(hours(hour))
     spec = train_plan.plan(cloud.store, TrainOptions())
     assert isinstance(spec, TrainSpec)
-    made = Instance(TrainModelOperator, cloud.switch_on("training", "evaluation")).finish()
+    trained = Instance(TrainModelOperator, cloud.switch_on("training", "evaluation")).finish()
     [job] = aws.sagemaker.jobs.values()
     assert [channel["ChannelName"] for channel in job["InputDataConfig"]] == ["store", "parent"]
     assert len(list(tmp_path.glob("*/input/data/store/joins/*"))) == 2
 
     (tmp_path / "here").mkdir()
     result = spec.run(cloud.store, tmp_path / "here")
-    manifest = cloud.store.outputs.get(made["model_id"])
+    manifest = cloud.store.outputs.get(trained["model_id"])
     assert (manifest.id, manifest.result) == (spec.id, result.model_dump(mode="json"))
     assert cloud.store.outputs.publish("model-here", tmp_path / "here", result).files == manifest.files
 

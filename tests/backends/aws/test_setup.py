@@ -96,9 +96,9 @@ def test_the_doctor_passes_a_whole_set_up_and_names_each_fault(cloud, aws):
         "aws.vpc": "subnet-0",
         "aws.endpoint": "take_over",
     }
-    found = faults(cloud)
-    assert found.keys() == expected.keys()
-    assert all(words in found[setting] for setting, words in expected.items()), found
+    details = faults(cloud)
+    assert details.keys() == expected.keys()
+    assert all(words in details[setting] for setting, words in expected.items()), details
 
 
 def results(enforced=True, encrypted=None, **place):
@@ -132,7 +132,7 @@ def test_the_doctor_names_what_in_a_workgroup_would_break_the_join(cloud, aws):
 @pytest.mark.slow
 def test_only_an_instance_without_local_disks_is_given_the_key_for_its_volume(cloud, aws):
     shape = aws.client("sagemaker").meta.service_model.shape_for("TrainingInstanceType")
-    families = {each.split(".")[1]: each for each in shape.enum}
+    families = {instance_type.split(".")[1]: instance_type for instance_type in shape.enum}
     aws.sagemaker.proceed.clear()
     cloud.switch_on(kms_key="key").serve(0, events=5), cloud.join()
     runner, specs = LocalRunner(cloud.store), []

@@ -17,7 +17,10 @@ class Firehose:
         self.allowance = math.inf  # the bytes that the stream's quota still admits
 
     def put_record_batch(self, DeliveryStreamName, Records):
-        client, records = self._aws.client("firehose"), [base64.b64decode(each["Data"]) for each in Records]
+        client, records = (
+            self._aws.client("firehose"),
+            [base64.b64decode(record["Data"]) for record in Records],
+        )
         if sum(map(len, records)) > 4 * 2**20:
             raise AwsError("InvalidArgumentException", "Records size exceeds 4 MB limit")
         try:

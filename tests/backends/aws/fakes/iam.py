@@ -87,10 +87,10 @@ class Policies:
         return not refused
 
     def _statements(self, name) -> Iterator[dict]:
-        given = self.resources[name]["Properties"]
-        for policy in given.get("Policies", [given]):
+        properties = self.resources[name]["Properties"]
+        for policy in properties.get("Policies", [properties]):
             yield from policy["PolicyDocument"]["Statement"]
-        for attached in given.get("ManagedPolicyArns", []):
+        for attached in properties.get("ManagedPolicyArns", []):
             yield from self._statements(attached["Ref"])
 
     def _grants(self, statement, action, resource, context):
@@ -111,15 +111,15 @@ class Policies:
             )
         )
 
-    def _texts(self, given):
-        match given:
+    def _texts(self, template):
+        match template:
             case list():
-                return [text for item in given for text in self._texts(item)]
+                return [text for item in template for text in self._texts(item)]
             case {"Fn::GetAtt": parts}:
                 return [self._values[".".join(parts)]]
             case {"Fn::Sub": text}:
                 return [re.sub(r"\$\{(.*?)\}", lambda match: self._values[match[1]], text)]
-        return [str(given)]
+        return [str(template)]
 
     def _of_api(self, service, request, body):
         """Each action that the request needs, with its resource and the keys that conditions may test."""
@@ -127,19 +127,19 @@ class Policies:
             return [("sagemaker:InvokeEndpoint", arn(service, f"endpoint/{invoked[1]}"), {})]
         if service == "monitoring":
             return [_of_cloudwatch(request, body)]
-        action, given = f"{service}:{request.headers['X-Amz-Target'].partition('.')[2]}", json.loads(body)
-        resources = [f"{kind}/{given[key]}" for key, kind in _NAMED_BY.items() if key in given]
-        if "QueryExecutionId" in given:  # a query could have started in no other workgroup
+        action, fields = f"{service}:{request.headers['X-Amz-Target'].partition('.')[2]}", json.loads(body)
+        resources = [f"{kind}/{fields[key]}" for key, kind in _NAMED_BY.items() if key in fields]
+        if "QueryExecutionId" in fields:  # a query could have started in no other workgroup
             resources = [f"workgroup/{self.workgroup}"]
         elif service == "glue":
-            database, table = given["DatabaseName"], given.get("TableInput", given)["Name"]
+            database, table = fields["DatabaseName"], fields.get("TableInput", fields)["Name"]
             resources = ["catalog", f"database/{database}", f"table/{database}/{table}"]
         elif service == "logs":
-            resources = [f"log-group:{given['logGroupName']}:log-stream:{given.get('logStreamName', '')}"]
+            resources = [f"log-group:{fields['logGroupName']}:log-stream:{fields.get('logStreamName', '')}"]
         needed = [(action, arn(service, resource), {}) for resource in resources or ["*"]]
-        if given.get("Tags"):
+        if fields.get("Tags"):
             needed.append(("sagemaker:AddTags", needed[0][1], {}))
-        if role := given.get("RoleArn") or given.get("ExecutionRoleArn"):
+        if role := fields.get("RoleArn") or fields.get("ExecutionRoleArn"):
             needed.append(("iam:PassRole", role, {"iam:PassedToService": f"{service}.amazonaws.com"}))
         return needed
 
@@ -148,8 +148,8 @@ def _of_cloudwatch(request, body):
     if target := request.headers.get("X-Amz-Target"):
         operation, namespace = target.partition(".")[2], json.loads(body)["Namespace"]
     else:
-        given = parse_qs(body.decode())
-        [operation], [namespace] = given["Action"], given["Namespace"]
+        fields = parse_qs(body.decode())
+        [operation], [namespace] = fields["Action"], fields["Namespace"]
     return f"cloudwatch:{operation}", "*", {"cloudwatch:namespace": namespace}
 
 

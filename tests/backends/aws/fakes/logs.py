@@ -9,14 +9,14 @@ class Logs:
     def __init__(self):
         self.groups = {}
 
-    def describe_log_streams(self, logGroupName, limit, logStreamNamePrefix="", nextToken=None, **order):
+    def describe_log_streams(self, logGroupName, limit, logStreamNamePrefix="", nextToken=None, **sorting):
         if logGroupName not in self.groups:
             raise AwsError("ResourceNotFoundException", "The specified log group does not exist.")
         if not nextToken:
             return {"logStreams": [], "nextToken": "more"}
         names = [name for name in self.groups[logGroupName] if name.startswith(logStreamNamePrefix)]
-        names = names if order.get("orderBy") == "LastEventTime" else sorted(names)
-        names = names[::-1] if order.get("descending") else names
+        names = names if sorting.get("orderBy") == "LastEventTime" else sorted(names)
+        names = names[::-1] if sorting.get("descending") else names
         return {"logStreams": [{"logStreamName": name} for name in names[:limit]]}
 
     def get_log_events(self, logGroupName, logStreamName, limit, nextToken=None):

@@ -242,9 +242,16 @@ class SageMaker:
         container = self.models[variant["ModelName"]]["PrimaryContainer"]
         base, url = self._folder / f"{config}-{port}", f"http://127.0.0.1:{port}"
         base.mkdir(parents=True)
-        given = {"SAGEMAKER_BIND_TO_PORT": str(port), "AWS_ENDPOINT_URL": self._aws.url, "HOME": str(base)}
-        given |= {"AWS_ACCESS_KEY_ID": "ServerRole", "BANDITFLOW_SPOOLS": ""}  # the spool lies in that home
-        process = self.launch(container["Image"], "serve", base, container["Environment"] | given)
+        variables = {
+            "SAGEMAKER_BIND_TO_PORT": str(port),
+            "AWS_ENDPOINT_URL": self._aws.url,
+            "HOME": str(base),
+        }
+        variables |= {
+            "AWS_ACCESS_KEY_ID": "ServerRole",
+            "BANDITFLOW_SPOOLS": "",
+        }  # the spool lies in that home
+        process = self.launch(container["Image"], "serve", base, container["Environment"] | variables)
         while process.poll() is None and not _pings(url):
             time.sleep(0.1)
         self._keep_log(f"/aws/sagemaker/Endpoints/{name}", f"AllTraffic/i-{port}", base)

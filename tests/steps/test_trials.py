@@ -12,7 +12,7 @@ import pytest
 import vowpalwabbit
 
 from banditflow import Contexts, ExportedModel
-from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.config.experiment import trial_configs
 from banditflow.errors import ConfigError, DataError, PausedError
 from banditflow.jobs.spec import load_spec
@@ -27,6 +27,7 @@ from banditflow.store.reading import read_rows
 from tests.learners.own import scripted, visits_in
 from tests.live.airflow import eventually
 from tests.rig import Rig, banditflow, decision, hours, reward, run_cycle
+from tests.steps.fields import messages_in
 
 ASKED = Contexts([[n / 5 - 1, 0.5] for n in range(11)], [("a", "b", "c")] * 11, [None] * 11)
 
@@ -57,7 +58,7 @@ def attempt(rig, make=None):
     """One try of the only trial, as its task makes it."""
     [trial] = trials.plan(rig.store, TrainOptions()).entrants
     spec = load_spec(rig.store, TrainSpec, trial.spec)
-    runner = LocalRunner(rig.store, "task")
+    runner = Runner(rig.store, "task")
     runner.run = make or runner.run
     return trial_states.attempt(rig.store, spec, runner, trial.max_failures)
 
@@ -120,7 +121,7 @@ def test_the_best_wins_on_rows_that_no_model_learned_and_the_gate_does_not_use(r
         "default floor=0.5",
     ]
     assert choice.rewards[winner.id] == max(choice.rewards.values())
-    assert "Without a model: broken" in choice.sentence
+    assert messages_in(choice)["without_model"] == {"labels": "broken"}
     assert not any(rig.state.models[model_id].rebuilt_because for model_id in choice.rewards)
     assert rig.state.models[cycle.entrants[3].model_id].parent in rig.state.models
 

@@ -31,10 +31,6 @@ class Runner:
         self.messages: list[str] = []
 
     @property
-    def said(self) -> list[str]:
-        return self.messages
-
-    @property
     def trains_remotely(self) -> bool:
         """Whether models are trained on another machine."""
         return False

@@ -23,8 +23,6 @@ from banditflow.times import parse_span
 if TYPE_CHECKING:
     from banditflow.steps.deploy import DeployResult
 
-Check = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
-
 
 def rollback(
     config: ConfigPath,

@@ -182,7 +182,7 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     else:
         yield f"The mean reward was {first}, before any learning."
     rows = [
-        (str(number), figure(outcome.reward), outcome.happened) for number, outcome in enumerate(outcomes, 1)
+        (str(number), figure(outcome.reward), outcome.headline) for number, outcome in enumerate(outcomes, 1)
     ]
     if len(rows) > 2 * AT_EACH_END + 1:
         rows[AT_EACH_END:-AT_EACH_END] = [("...", "", "")]

@@ -97,9 +97,8 @@ class Section(BaseModel):
             return values
         for key, value in values.items():
             if key not in cls.model_fields:
-                raise SectionError(
-                    f"unknown key {key!r} (set to {value!r}); {nearest(key, cls.model_fields)}"
-                )
+                advice = nearest(key, cls.model_fields)
+                raise SectionError(f"unknown key {key!r} (set to {value!r}); {advice}")
         return values
 
     @classmethod
@@ -122,11 +121,7 @@ def _explain_fault(fault: ErrorDetails) -> str:
     key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{key} is missing"
-    if (
-        isinstance(fault.get("ctx", {}).get("error"), SectionError)
-        or remedy.startswith("webhook is")
-        or not key
-    ):
+    if not key or isinstance(fault.get("ctx", {}).get("error"), SectionError):
         return f"{key}: {remedy}" if key else remedy
     if fault["type"] == "model_type":
         remedy = "this is a section, with keys of its own"

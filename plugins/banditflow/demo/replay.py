@@ -22,7 +22,6 @@ from banditflow.demo.simulation import WindowOutcome
 from banditflow.demo.traffic import Shop, browse, visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import DataError
-from banditflow.evaluation.messages import parts_of
 from banditflow.serving.app import Server
 from banditflow.store.machine import accept_store, spool_folder
 from banditflow.store.store import Store
@@ -139,7 +138,7 @@ def forget_earlier_demo(store: Store) -> None:
 def _latest_outcome(store: Store, reward: float, remark: str = "") -> WindowOutcome:
     state = store.ledger.state()
     evaluation = list(state.evaluations.values())[-1]
-    happened = state.numbered(parts_of(evaluation.sentence)[0])
+    headline = state.numbered(evaluation.headline)
     return WindowOutcome(
-        reward, 1 - reward, evaluation.verdict, remark + evaluation.sentence, state.serving.live, happened
+        reward, 1 - reward, evaluation.verdict, remark + evaluation.sentence, state.serving.live, headline
     )

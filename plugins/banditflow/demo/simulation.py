@@ -6,7 +6,6 @@ from typing import Any
 
 from banditflow.config.experiment import Experiment
 from banditflow.demo.world import World
-from banditflow.evaluation.messages import parts_of
 from banditflow.simulation import Simulation
 
 
@@ -19,11 +18,11 @@ class WindowOutcome:
     verdict: str | None
     sentence: str
     live_model_id: str | None  # after the window's run
-    happened: str  # in a few words, for people
+    headline: str  # in a few words, for people
 
     def summary(self) -> dict[str, Any]:
         """Return the fields that `--json` prints."""
-        return {name: value for name, value in vars(self).items() if name != "happened"}
+        return {name: value for name, value in vars(self).items() if name != "headline"}
 
 
 def simulate(
@@ -41,7 +40,6 @@ def simulate(
                 loop.reward(decision.event_id, reward := world.pay(str(decision.action), best))
                 paid, missed = paid + reward, missed + (decision.action != best)
             run = loop.end_window()
-            happened = parts_of(run.sentence)[0]
             yield WindowOutcome(
-                paid / events, missed / events, run.verdict, run.sentence, run.live_model_id, happened
+                paid / events, missed / events, run.verdict, run.sentence, run.live_model_id, run.headline
             )

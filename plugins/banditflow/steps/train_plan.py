@@ -9,11 +9,12 @@ from banditflow.config.learner import TrainConfig
 from banditflow.config.trials import TrialConfig
 from banditflow.errors import ConfigError, HealthError, NoRowsError
 from banditflow.evaluation.gate import Override
-from banditflow.evaluation.messages import repeats
+from banditflow.evaluation.rulings import left_out
 from banditflow.jobs.train.spec import Inheritance, TrainResult, TrainSpec, settings_digest
 from banditflow.jobs.train.trial import TrialRules
-from banditflow.learners.policy import learner_class
+from banditflow.learners.loading import learner_class
 from banditflow.learners.source import source_digests
+from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
 from banditflow.retention import erase
 from banditflow.steps.held_out_rows import held_out
@@ -239,7 +240,7 @@ def _only_repeats(store: Store, parts: list[RowRange], duplicates: list[RowRange
             return False
         repeated += rows.repeated
     if repeated:
-        log.warning("Nothing is new to learn. %s", repeats(repeated))
+        log.warning("Nothing is new to learn. %s", text_of(left_out(repeated=repeated)))
     return bool(repeated)
 
 

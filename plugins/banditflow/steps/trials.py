@@ -16,6 +16,7 @@ from banditflow.jobs.spec import Plan, load_spec, save_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.jobs.train.trial import TrialRules
 from banditflow.jobs.train.validation import MAX_ROWS, Validation
+from banditflow.messages.message import Message
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.evaluate import barred
 from banditflow.steps.held_out_rows import VALIDATION_ROWS
@@ -101,17 +102,16 @@ def choose(store: Store, cycle: Study) -> Choice:
         map(store.ledger.model, rewards),
         key=lambda model: (not barred(state, model), rewards[model.id] or 0),
     )
-    note = cycle.validation.note(store) if len(rewards) > 1 else ""
-    choice = Choice(
-        cycle=cycle.id,
-        winner=winner.id,
-        rewards=rewards,
-        sentence=_sentence(
-            finished[winner.id], rewards[winner.id], len(rewards), cycle.validation.rows(store)
-        )
-        + (note and f" In those rows, {note}")
-        + (f" Without a model: {', '.join(trial.label for trial in others)}." if others else ""),
-    )
+    reward, compared, rows = rewards[winner.id], len(rewards) > 1, cycle.validation.rows(store)
+    code = "only_candidate" if not compared else "first_candidate" if reward is None else "best_candidate"
+    messages = [
+        Message.of(code, label=finished[winner.id], candidates=len(rewards), reward=reward, rows=rows)
+    ]
+    if compared and (notes := cycle.validation.notes(store)):
+        messages += [Message.of("in_those_rows"), *notes]
+    if others:
+        messages.append(Message.of("without_model", labels=", ".join(trial.label for trial in others)))
+    choice = Choice(cycle=cycle.id, winner=winner.id, rewards=rewards, messages=messages)
     # Recording the winner again also makes it the newest model, which is what a command takes by default.
     chosen = winner.model_copy(update={"chosen_on": together([*winner.chosen_on, *cycle.validation.spans])})
     store.ledger.commit(lambda state: None if list(state.models.values())[-1] == chosen else chosen)
@@ -215,13 +215,3 @@ def _why_no_model(trial: Trial) -> str:
     if trial.state == "error":
         return f"{trial.label}: {trial.error}"
     return f"{trial.label} is {trial.state}. {trial.error or ''}".strip()
-
-
-def _sentence(label: str, reward: float | None, finished: int, rows: int) -> str:
-    if finished == 1:
-        return f"{label} is the only candidate with a model."
-    if reward is None:
-        return (
-            f"{label} wins as the first of {finished}, since there are no held-out rows to compare them on."
-        )
-    return f"{label} is the best of {finished}, with an estimated reward of {reward:.4g} on {rows:,} rows."

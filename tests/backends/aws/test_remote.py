@@ -297,15 +297,16 @@ def test_settings_reach_sagemaker_and_a_long_name_stays_legal(cloud, aws):
 
 
 def test_sagemaker_makes_the_model_and_the_verdict_that_the_task_would(cloud, aws, tmp_path):
-    cloud.configure(learner="vw").cycle(0)
-    for hour in (1, 2):
+    cloud.configure(learner="vw").cycle(0), cloud.cycle(1)
+    for hour in (2, 3):
         cloud.serve(hour), cloud.join(hours(hour))
     spec = train_plan.plan(cloud.store, TrainOptions())
     assert isinstance(spec, TrainSpec)
     trained = Instance(TrainModelOperator, cloud.switch_on("training", "evaluation")).finish()
     [job] = aws.sagemaker.jobs.values()
     assert [channel["ChannelName"] for channel in job["InputDataConfig"]] == ["store", "parent"]
-    assert len(list(tmp_path.glob("*/input/data/store/joins/*"))) == 2
+    sent = {folder.name for folder in tmp_path.glob("*/input/data/store/joins/*")}
+    assert sent == {segment.join.id for segment in cloud.state.timeline[1:]}  # the parent has all of hour 0
 
     (tmp_path / "here").mkdir()
     result = spec.run(cloud.store, tmp_path / "here")

@@ -12,7 +12,7 @@ from cfnlint.decode import cfn_yaml
 from banditflow import JoinRewardsOperator
 from banditflow.backends.aws.doctor import examine
 from banditflow.backends.aws.training import TrainingWork
-from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.config.aws import TrainingJob
 from banditflow.config.experiment import Experiment
 from banditflow.steps import train
@@ -135,8 +135,8 @@ def test_only_an_instance_without_local_disks_is_given_the_key_for_its_volume(cl
     families = {instance_type.split(".")[1]: instance_type for instance_type in shape.enum}
     aws.sagemaker.proceed.clear()
     cloud.switch_on(kms_key="key").serve(0, events=5), cloud.join()
-    runner, specs = LocalRunner(cloud.store), []
-    runner.run = lambda spec: specs.append(spec) or LocalRunner(cloud.store).run(spec)
+    runner, specs = Runner(cloud.store), []
+    runner.run = lambda spec: specs.append(spec) or Runner(cloud.store).run(spec)
     train.run(cloud.store, TrainOptions(), runner)
     for family, instance_type in families.items():
         TrainingWork(cloud.store, specs[0], TrainingJob(instance_type=instance_type)).submit(family)

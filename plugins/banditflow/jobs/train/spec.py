@@ -9,19 +9,20 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from banditflow.config.features import FeatureConfig
-from banditflow.config.learner import AnyLearner, CustomLearner, DefaultLearnerConfig, TrainConfig
+from banditflow.config.learner import AnyLearner, CustomLearner, TrainConfig
 from banditflow.config.trials import Resources
 from banditflow.errors import DataError, NoRowsError
 from banditflow.evaluation.gate import Override
-from banditflow.evaluation.messages import crowded, repeats
 from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.evaluation.rulings import left_out
 from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs import slates
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.train.trial import TrialRules, TrialRun
 from banditflow.learners.base import Contexts
 from banditflow.learners.explain import Explanation, explain
-from banditflow.learners.policy import ModelPolicy, learner_class
+from banditflow.learners.loading import learner_class
+from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.source import require_source
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import LOGS, Learned
@@ -87,7 +88,7 @@ class TrainSpec(Spec):
         policy = self._starting_point(files)
         inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
         duplicates = inherited.twins if inherited else ()
-        lean = isinstance(self.learner, DefaultLearnerConfig)
+        lean = not policy.learner.needs_full_menus
         rows = read_rows(files, self.parts, max_rows, duplicates, lean=lean, memory_mb=memory_mb)
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
@@ -113,14 +114,13 @@ class TrainSpec(Spec):
             self._save_prices(files, folder)
         extremes = raw_rewards.min(), raw_rewards.max()
         learned_range = [*clip(np.array(extremes)), *inherited_range]
-        readings, complaints = policy.said
-        memory_note = crowded(len(rows)) if rows.crowded_out else ""
+        unread = left_out(repeated=rows.repeated, fit_in_memory=len(rows) if rows.crowded_out else 0)
         return TrainResult(
-            rows=round(len(rows) * policy.share_used),
+            rows=round(len(rows) * policy.learner.share_used),
             reward_range=extremes,
             taught_range=(min(learned_range), max(learned_range)),
-            notes=tuple(filter(None, (clip.note, repeats(rows.repeated), memory_note, *complaints))),
-            readings=(*readings, *by_position),
+            notes=tuple(filter(None, (clip.note, *map(str, unread), *policy.learner.training_warnings))),
+            readings=(*policy.learner.feature_notes, *by_position),
             explanation=self._explained(files, folder),
         )
 

@@ -15,7 +15,8 @@ from banditflow.config.trials import Checkpoints, Stop
 from banditflow.errors import DataError, PausedError
 from banditflow.jobs.train.validation import Validation
 from banditflow.learners.base import Examples, Learner
-from banditflow.learners.policy import ModelPolicy, learns_in_slices
+from banditflow.learners.loading import learns_in_slices
+from banditflow.learners.policy import ModelPolicy
 from banditflow.storage.location import Location
 from banditflow.store.checkpoints import Metrics, TrialFolder, TrialProgress
 from banditflow.store.store import StoreFiles

@@ -8,11 +8,12 @@ from pydantic import BaseModel, ConfigDict
 
 from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.evaluation.estimators import Floats, Logged
-from banditflow.evaluation.messages import of_learned_units, repeats
 from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.evaluation.rulings import left_out
 from banditflow.evaluation.scores import CAP
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import ModelPolicy, Policy
+from banditflow.messages.message import Message
 from banditflow.store.ledger.records import Learned
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
@@ -42,9 +43,9 @@ class Validation(BaseModel):
         """Count the rows that can be used."""
         return sum(len(logged) for _, logged in _prepared(self, files).blocks)
 
-    def note(self, files: StoreFiles) -> str:
-        """Say what was clipped or left out."""
-        return _prepared(self, files).note
+    def notes(self, files: StoreFiles) -> list[Message]:
+        """Return a message for what was clipped or left out."""
+        return _prepared(self, files).notes
 
     def reward(self, files: StoreFiles, policy: Policy) -> float | None:
         """Estimate a policy's mean reward; None if there are no rows."""
@@ -56,7 +57,7 @@ class Validation(BaseModel):
 @dataclass(frozen=True)
 class _Prepared:
     blocks: list[tuple[Contexts, Logged]]
-    note: str = ""
+    notes: list[Message]
 
 
 def scores(logged: Logged, policy: Floats) -> Floats:
@@ -69,10 +70,10 @@ def scores(logged: Logged, policy: Floats) -> Floats:
 @lru_cache(maxsize=1)
 def _prepared(validation: Validation, files: StoreFiles) -> _Prepared:
     if not validation.parts:
-        return _Prepared([])
+        return _Prepared([], [])
     rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
     if not (rows := rows.having("action_prob")):
-        return _Prepared([], of_learned_units(rows.of_learned_units))
+        return _Prepared([], left_out(of_learned_units=rows.of_learned_units))
     training_rows = read_rows(files, validation.taught, MAX_ROWS)
     clip = winsorize(
         rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
@@ -87,5 +88,5 @@ def _prepared(validation: Validation, files: StoreFiles) -> _Prepared:
         predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
         logged = Logged(examples.chosen, examples.probability, clip(examples.reward), predicted)
         blocks.append((examples.contexts, logged))
-    notes = clip.note, repeats(rows.repeated), of_learned_units(rows.of_learned_units)
-    return _Prepared(blocks, " ".join(filter(None, notes)))
+    unread = left_out(repeated=rows.repeated, of_learned_units=rows.of_learned_units)
+    return _Prepared(blocks, [*clip.messages, *unread])

@@ -55,12 +55,12 @@ class Linear(Learner):
         self.weights = Weights.model_validate_json((folder / "weights.json").read_bytes())
 
     def _descend(self, action: str, inputs: np.ndarray, target: np.ndarray) -> float:
-        """Gives the squared error that is left."""
-        own, step = self._of(action), self.options.get("step", 1) / (inputs**2).sum()
+        """Take the steps of one epoch, and return the squared error that is left."""
+        weights, step = self._of(action), self.options.get("step", 1) / (inputs**2).sum()
         for _ in range(STEPS_AN_EPOCH):
-            own += step * (target - inputs @ own) @ inputs
-        self.weights.by_action[action] = own.tolist()
-        return float(((target - inputs @ own) ** 2).sum())
+            weights += step * (target - inputs @ weights) @ inputs
+        self.weights.by_action[action] = weights.tolist()
+        return float(((target - inputs @ weights) ** 2).sum())
 
     def _inputs(self, contexts: Contexts) -> np.ndarray:
         encoder = self.weights.encoder

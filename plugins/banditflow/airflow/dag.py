@@ -11,11 +11,12 @@ from airflow.sdk import DAG, Context, CronDataIntervalTimetable, TaskGroup, Trig
 
 from banditflow.airflow.form import form_params
 from banditflow.airflow.operators.base import ExperimentTask, task_doc
-from banditflow.airflow.operators.monitor import MonitorOperator, Notifiers
 from banditflow.airflow.operators.steps import (
     DeployModelOperator,
     EvaluateModelOperator,
     JoinRewardsOperator,
+    MonitorOperator,
+    Notifiers,
     PruneOperator,
     TrainModelOperator,
     serving_asset,
@@ -99,9 +100,8 @@ def continual_learning_group(
     with TaskGroup(group_id or experiment.name.replace(".", "_"), **group_options) as group:
         _add_loop(config, experiment, group.child_id(""), on_alert, reads_form=form)
     if form:
-        group.dag.params.update(
-            {name: param for name, param in form_params().items() if name not in group.dag.params}
-        )
+        params = group.dag.params
+        params.update({name: param for name, param in form_params().items() if name not in params})
     return group
 
 

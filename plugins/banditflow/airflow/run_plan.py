@@ -44,11 +44,6 @@ class RunPlan(BaseModel):
         return stages[stages.index(first) : stages.index(last) + 1]
 
     @property
-    def kind_in_words(self) -> str:
-        """The run's type, as a log line spells it."""
-        return self.kind.replace("_", "-")
-
-    @property
     def trains_without_new_rows(self) -> bool:
         """Whether to train after an empty join. Whoever starts a run by hand wants a model anyway."""
         return (self.kind == "manual" and self.catch_up) or bool(self.form.train_on)
@@ -143,7 +138,7 @@ def describe_run(run: RunPlan, conf: Mapping[str, Any] | None, *, has_form: bool
         why += f" A reprocessed run keeps its earlier parameters unless you {_OVERRIDE}."
     elif backfill:
         why += f' To join only, set "Go as far as" to join in the Backfill dialog, and {_OVERRIDE}.'
-    return f"This {run.kind_in_words} run will {_describe_work(run)}. Why: {why}"
+    return f"This {run.kind.replace('_', '-')} run will {_describe_work(run)}. Why: {why}"
 
 
 def describe_task(run: RunPlan, work: str, arguments: Mapping[str, Any]) -> str:
@@ -153,7 +148,7 @@ def describe_task(run: RunPlan, work: str, arguments: Mapping[str, Any]) -> str:
     listing = ", ".join(f"{name}={value!r}" for name, value in values.items())
     how = f"by its own arguments: {listing}" if values else "by the defaults, since it has no arguments"
     role = f"this task is the step to {work} and no other"
-    return f"In this {run.kind_in_words} run{window}, {role}. It goes {how}."
+    return f"In this {run.kind.replace('_', '-')} run{window}, {role}. It goes {how}."
 
 
 def _describe_work(run: RunPlan) -> str:
@@ -165,7 +160,6 @@ def _describe_work(run: RunPlan) -> str:
     if not rest:
         return f"{start}, and do nothing else"
     *middle, last = rest
-    ending = (
-        ", but not deploy" if last != "deploy" else " by force" if form.force else " if the evidence allows"
-    )
+    condition = " by force" if form.force else " if the evidence allows"
+    ending = condition if last == "deploy" else ", but not deploy"
     return f"{start}, then {', '.join(middle)}{' and ' if middle else ''}{last}{ending}"

@@ -160,9 +160,8 @@ class ModelLiveSensor(_Sensor):
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Summary:
         if not event["live"]:
             raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
-                f"Revision {event['revision']} is in the ledger, but after "
-                f"{self.timeout:g} s {event['detail']}. "
-                "Check the server's address and its log."
+                f"Revision {event['revision']} is in the ledger, but after {self.timeout:g} s "
+                f"{event['detail']}. Check the server's address and its log."
             )
         self.log.info("%s.", event["detail"])
         return {"revision": event["revision"]}
@@ -184,11 +183,8 @@ class ModelLiveSensor(_Sensor):
             raise ConfigError(
                 f"{task.experiment.name} has no serving.url or aws.endpoint, so there is no server to ask."
             )
-        revision = (
-            self.revision
-            or self.pull(context, "deploy", "revision")
-            or task.store.ledger.state().serving.revision
-        )
+        revision = self.revision or self.pull(context, "deploy", "revision")
+        revision = revision or task.store.ledger.state().serving.revision
         if not str(revision).isdecimal():
             raise ConfigError(f"revision is {revision!r}: give a whole number.")
         return server, task.experiment.name, int(revision)

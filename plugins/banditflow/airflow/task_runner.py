@@ -16,7 +16,7 @@ from banditflow.backends.aws import metrics
 from banditflow.backends.aws.athena import unfit
 from banditflow.backends.aws.endpoint import EndpointWork
 from banditflow.backends.aws.time_scan import ScanPlan, ScanWork
-from banditflow.backends.runner import Item, Runner, StepRecord, end_running
+from banditflow.backends.runner import Item, Outcome, Runner, StepRecord, end_running
 from banditflow.backends.selection import remote_work
 from banditflow.backends.service import JobError, PreemptedError, Status, Work, job_name
 from banditflow.config.aws import Athena
@@ -197,13 +197,11 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
     def _collect(self, job: RemoteJob, work: Work) -> None:
         try:
             work.collect(job.name, job.handle)
-        except BanditflowError as error:
-            no_rows = isinstance(error, NoRowsError)
-            end_running(self.store, job.name, "stopped" if no_rows else "failed", str(error))
-            raise
-        except JobError as error:
-            end_running(self.store, job.name, "failed", str(error))
-            self._save_job(job, ended=True, failed=True)
+        except (BanditflowError, JobError) as error:
+            outcome: Outcome = "stopped" if isinstance(error, NoRowsError) else "failed"
+            end_running(self.store, job.name, outcome, str(error))
+            if isinstance(error, JobError):  # the retry must start another job
+                self._save_job(job, ended=True, failed=True)
             raise
         end_running(self.store, job.name, "succeeded", None)
         self._save_job(job, ended=True)

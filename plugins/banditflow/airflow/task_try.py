@@ -30,7 +30,6 @@ class TaskTry:
 
     @cached_property
     def store(self) -> "Store":
-        """The experiment's store, reached through Airflow's connections."""
         return open_store(self.experiment)
 
     @cached_property

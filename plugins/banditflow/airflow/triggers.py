@@ -51,12 +51,10 @@ class RemoteJob(BaseModel):
 
     @cached_property
     def store(self) -> Store:
-        """The experiment's store."""
         return open_store(Experiment.model_validate(self.reach))
 
     @cached_property
     def service(self) -> Service:
-        """The service that runs the job."""
         from banditflow.backends.selection import SERVICES
 
         return SERVICES[self.kind](self.store)

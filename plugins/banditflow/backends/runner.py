@@ -110,6 +110,5 @@ def end_running(store: Store, name: str, outcome: Outcome, error: str | None) ->
 
 
 def _ended(store: Store, job: Job, outcome: Outcome, error: str | None) -> Job:
-    return job.model_copy(
-        update={"ended": store.clock(), "outcome": outcome, "error": error and error[:1000]}
-    )
+    changes = {"ended": store.clock(), "outcome": outcome, "error": error and error[:1000]}
+    return job.model_copy(update=changes)

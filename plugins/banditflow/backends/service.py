@@ -39,8 +39,7 @@ class Service(Protocol):
 
     kind: ClassVar[str]
 
-    def status(self, handle: str) -> Status:
-        """Return the job's status."""
+    def status(self, handle: str) -> Status: ...
 
     def cancel(self, handle: str) -> None:
         """Stop the job, unless it has ended or is missing."""

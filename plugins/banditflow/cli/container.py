@@ -45,10 +45,8 @@ def serve() -> None:
     with TemporaryDirectory(prefix="banditflow-") as folder:
         config = Path(folder, "experiment.yaml")
         config.write_bytes(content)
-        host, port = (
-            os.environ.get("BANDITFLOW_HOST", "127.0.0.1"),
-            os.environ.get("SAGEMAKER_BIND_TO_PORT", 8080),
-        )
+        host = os.environ.get("BANDITFLOW_HOST", "127.0.0.1")
+        port = os.environ.get("SAGEMAKER_BIND_TO_PORT", 8080)
         # SageMaker checks each caller with IAM, and cannot send a token.
         process.serve([config], host, int(port), workers=len(os.sched_getaffinity(0)), guarded=True)
 

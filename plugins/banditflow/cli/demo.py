@@ -18,7 +18,7 @@ from banditflow.config.section import explain
 from banditflow.errors import ConfigError
 
 if TYPE_CHECKING:
-    from banditflow.demo.simulation import WindowOutcome
+    from banditflow.demo.world import WindowOutcome
 
 AT_EACH_END = 4  # the rows shown at each end of a long table
 HomeFolder = Annotated[
@@ -36,9 +36,9 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Watch the real server and the real DAG learn Statlog Shuttle. Replaces an earlier demo."""
-    from banditflow.demo.campaign.customers import CUSTOMERS
     from banditflow.demo.home import Home
     from banditflow.demo.replay import EVENTS, replay, replay_campaign
+    from banditflow.demo.traffic import CUSTOMERS
 
     if campaign and catalogue:
         raise ConfigError("Choose either --campaign or --catalogue.")
@@ -132,8 +132,8 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Run the whole loop on labelled data, without Airflow."""
-    from banditflow.demo import simulation
     from banditflow.demo.world import World
+    from banditflow.demo.world import simulate as simulate_world
 
     experiment = Experiment.load(config) if config else Experiment(name="simulation", store=".")
     if no_gate:
@@ -142,7 +142,7 @@ def simulate(
         )
     world = World(data, seed, _rates(click_rates), named=bool(experiment.features.given))
     outcomes = _with_progress(
-        simulation.simulate(world, experiment, windows=windows, events=events, seed=seed), windows
+        simulate_world(world, experiment, windows=windows, events=events, seed=seed), windows
     )
     counted = outcomes[1:] or outcomes
     regret = sum(outcome.regret for outcome in counted) / len(counted)

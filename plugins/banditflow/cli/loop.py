@@ -170,9 +170,9 @@ def trials(
     else:
         state = store.ledger.state()
         latest = step.latest(store, state, cycles)
-        nothing = (
-            "No trial has been planned yet." if store.experiment.trials else f"{config} has no `trials`."
-        )
+        nothing = f"{config} has no section `trials`."
+        if store.experiment.trials:
+            nothing = "No trial has been planned yet."
         sentences = {cycle: choice.sentence for cycle, choice in state.choices.items()}
         answer(as_json, {"trials": latest}, *(_cycles(latest, sentences) if latest else [nothing]))
 

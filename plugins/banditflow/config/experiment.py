@@ -11,7 +11,6 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from banditflow.config.aws import Aws
-from banditflow.config.clouds import Cloud
 from banditflow.config.features import FeatureConfig
 from banditflow.config.gate import DeployConfig, Gate
 from banditflow.config.health import Health
@@ -29,6 +28,13 @@ from banditflow.times import Duration, Span, Windows, check_cron, check_zone, sh
 MAX_FILE_BYTES = 1_000_000
 MAX_LIMITS = 20
 _Action = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+class Cloud(Section):
+    """The sections `gcp` and `azure`."""
+
+    connection: str | None = None
+    """The id of Airflow's connection. Without one, and outside Airflow, the environment's credentials."""
 
 
 class Experiment(Section):

@@ -16,11 +16,9 @@ import httpx
 import uvicorn
 
 from banditflow.config.experiment import Experiment, last_closed_window, windows_of
-from banditflow.demo.campaign.customers import Customers
 from banditflow.demo.home import SHOP_FILE, SHUTTLE_FILE, Home, airflow_environment, write
-from banditflow.demo.simulation import WindowOutcome
-from banditflow.demo.traffic import Shop, browse, visit
-from banditflow.demo.world import SHUTTLE, World
+from banditflow.demo.traffic import Customers, Shop, browse, visit
+from banditflow.demo.world import SHUTTLE, WindowOutcome, World
 from banditflow.errors import DataError
 from banditflow.serving.app import Server
 from banditflow.store.machine import accept_store, spool_folder

@@ -1,14 +1,17 @@
-"""A labelled data set as a world to act in: the label is the best action."""
+"""Labelled data as a world to act in, where the label is the best action; and `banditflow simulate`."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.schema import MAX_ACTIONS
+from banditflow.simulation import Simulation
 from banditflow.tables.cells import as_number
 from banditflow.tables.files import Row, TableFile
 from banditflow.tables.mapping import read_csv
@@ -69,3 +72,39 @@ def _values(file: TableFile, table: list[Row], name: str) -> list[Any]:
         wrong = table[(misspelt or words)[0]]
         raise file.error_at(wrong.line, f"{name} is {wrong.cells[name]!r}; {remedy}.")
     return texts if words else numbers
+
+
+@dataclass(frozen=True)
+class WindowOutcome:
+    """How one window of a demo or a simulation went."""
+
+    reward: float
+    regret: float  # the share of decisions that missed the best action
+    verdict: str | None
+    sentence: str
+    live_model_id: str | None  # after the window's run
+    headline: str  # in a few words, for people
+
+    def summary(self) -> dict[str, Any]:
+        """Return the fields that `--json` prints."""
+        return {name: value for name, value in vars(self).items() if name != "headline"}
+
+
+def simulate(
+    world: World, experiment: Experiment, *, windows: int, events: int, seed: int
+) -> Iterator[WindowOutcome]:
+    """Run an experiment's settings on the world's actions, except settings that labels cannot serve."""
+    unset: dict[str, Any] = {"catalogue": None, "baseline": None, "max_share": {}, "guardrails": {}}
+    on_alarm = "alert" if experiment.monitor.on_alarm == "baseline" else experiment.monitor.on_alarm
+    unset["monitor"] = experiment.monitor.model_copy(update={"on_alarm": on_alarm})
+    with Simulation(experiment.model_copy(update={"actions": tuple(world.actions), **unset})) as loop:
+        for number in range(windows):
+            paid = missed = 0
+            for event, (observation, best) in enumerate([world.arrive() for _ in range(events)]):
+                decision = loop.decide(observation, event_id=f"{seed}-{number}-{event}")
+                loop.reward(decision.event_id, reward := world.pay(str(decision.action), best))
+                paid, missed = paid + reward, missed + (decision.action != best)
+            run = loop.end_window()
+            yield WindowOutcome(
+                paid / events, missed / events, run.verdict, run.sentence, run.live_model_id, run.headline
+            )

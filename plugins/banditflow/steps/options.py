@@ -101,7 +101,6 @@ class _DataArguments(Arguments):
 
     @property
     def has_range(self) -> bool:
-        """Whether a start or an end is given."""
         return bool(self.start or self.end)
 
 

@@ -14,8 +14,7 @@ from banditflow.config.trials import TrialConfig
 from banditflow.errors import BanditflowError, ConfigError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import Plan, load_spec, save_spec
 from banditflow.jobs.train.spec import TrainSpec
-from banditflow.jobs.train.trial import TrialRules
-from banditflow.jobs.train.validation import MAX_ROWS, Validation
+from banditflow.jobs.train.trial import MAX_ROWS, TrialRules, Validation
 from banditflow.messages.message import Message
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.evaluate import barred

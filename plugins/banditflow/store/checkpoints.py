@@ -65,7 +65,6 @@ class TrialFolder:
         self.synced = self._folder / "checkpoints"  # all that a job needs to go on
 
     def progress(self) -> TrialProgress:
-        """Read the latest progress."""
         raw = (self.synced / PROGRESS).read()
         try:
             return parse_stored(TrialProgress, raw, self.synced / PROGRESS) if raw else TrialProgress()
@@ -75,7 +74,6 @@ class TrialFolder:
             ) from None
 
     def report(self, progress: TrialProgress) -> None:
-        """Write the latest progress."""
         self._write(PROGRESS, progress.model_dump_json().encode())
 
     def checkpoints(self) -> list[tuple[int, Location]]:

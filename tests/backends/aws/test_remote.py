@@ -315,7 +315,8 @@ def test_sagemaker_makes_the_model_and_the_verdict_that_the_task_would(cloud, aw
     assert cloud.store.outputs.publish("model-here", tmp_path / "here", result).files == manifest.files
 
     expected = evaluate.plan(cloud.store).run(cloud.store, tmp_path / "here")
-    assert Instance(EvaluateModelOperator, cloud).finish()["sentence"] == expected.sentence
+    evaluation = cloud.store.outputs.get(Instance(EvaluateModelOperator, cloud).finish()["evaluation_id"])
+    assert evaluation.result == expected.model_dump(mode="json")
     assert cloud.jobs() == ["succeeded"] * 2
 
 

@@ -61,9 +61,7 @@ class ExperimentTask(BaseOperator, SkipMixin):
 
     template_fields: Sequence[str] = ("config",)
     about: ClassVar[str]
-    loop: str | None = (
-        None  # the prefix of the loop's task ids; None if the task stands alone in a user's DAG
-    )
+    loop: str | None = None  # the prefix of the loop's task ids; None for a task that stands alone
     resumed_try = False  # true after deferring, when this try has already logged what it will do
 
     def __init__(
@@ -130,7 +128,6 @@ class StepOperator(ExperimentTask):
         self.deferrable = deferrable
 
     def execute(self, context: Context) -> Summary:
-        """Run the step, and return its summary."""
         from banditflow.airflow.task_runner import TaskRunner
 
         runner = TaskRunner(self.config, context)
@@ -148,7 +145,6 @@ class StepOperator(ExperimentTask):
         return self.execute(context)
 
     def on_kill(self) -> None:
-        """Cancel the remote job that this task is waiting for."""
         if self.waiting_for:
             self.waiting_for.cancel("Its task was stopped.")
 

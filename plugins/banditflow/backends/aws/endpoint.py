@@ -99,18 +99,12 @@ class EndpointWork:
     def is_current(self) -> bool:
         """Return whether the endpoint is in service with the wanted config."""
         endpoint = self.describe()
-        return bool(
-            endpoint
-            and endpoint["EndpointStatus"] in ("InService", "SystemUpdating")
-            and self.output in endpoint["EndpointConfigName"]
-        )
+        in_service = endpoint.get("EndpointStatus") in ("InService", "SystemUpdating")
+        return in_service and self.output in endpoint["EndpointConfigName"]
 
-    def describe(self) -> dict[str, Any] | None:
-        """Return SageMaker's description of the endpoint; None if it does not exist."""
-        return (
-            _describe_if_exists(self.service.client.describe_endpoint, EndpointName=self._settings.name)
-            or None
-        )
+    def describe(self) -> dict[str, Any]:
+        """Return SageMaker's description of the endpoint; empty if it does not exist."""
+        return _describe_if_exists(self.service.client.describe_endpoint, EndpointName=self._settings.name)
 
     def require_ours(self, endpoint: dict[str, Any]) -> None:
         """Raise if the endpoint serves another store, unless `take_over` is set."""
@@ -134,9 +128,9 @@ class EndpointWork:
     def collect(self, name: str, handle: str) -> None:
         """There is nothing to fetch. Old configs and models cost nothing, and stay for going back."""
 
-    def _change(self, name: str, existing: dict[str, Any] | None) -> None:
+    def _change(self, name: str, existing: dict[str, Any]) -> None:
         client, experiment, endpoint = self.service.client, self._store.experiment, self._settings.name
-        state = existing and existing["EndpointStatus"]
+        state = existing.get("EndpointStatus")
         if state in _BUSY:  # an earlier try or another run is changing it, and the wait will show the result
             return
         if state == "Failed":

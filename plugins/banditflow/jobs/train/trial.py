@@ -1,29 +1,74 @@
-"""Training as a trial: in iterations, with metrics, checkpoints and reasons to stop."""
+"""Train a model as a trial: in iterations, with an estimated reward, checkpoints and reasons to stop."""
 
 import logging
 import math
 import shutil
 import time
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from numbers import Real
 from pathlib import Path
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, ConfigDict
 from threadpoolctl import threadpool_limits
 
+from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.config.trials import Checkpoints, Stop
 from banditflow.errors import DataError, PausedError
-from banditflow.jobs.train.validation import Validation
-from banditflow.learners.base import Examples, Learner
+from banditflow.evaluation.estimators import Floats, Logged
+from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.evaluation.rulings import left_out
+from banditflow.evaluation.scores import CAP
+from banditflow.learners.base import Contexts, Examples, Learner
 from banditflow.learners.loading import learns_in_slices
-from banditflow.learners.policy import ModelPolicy
+from banditflow.learners.policy import ModelPolicy, Policy
+from banditflow.messages.message import Message
 from banditflow.storage.location import Location
 from banditflow.store.checkpoints import Metrics, TrialFolder, TrialProgress
+from banditflow.store.ledger.records import Learned
+from banditflow.store.reading import read_rows
+from banditflow.store.rows import RowRange
 from banditflow.store.store import StoreFiles
+from banditflow.store.units import LearnedUnits
 
 log = logging.getLogger(__name__)
 MAX_METRICS = 50
+MAX_ROWS = 20_000  # of a validation, and of those that its reward model learns
 BUILT_IN_METRICS = ("seconds", "reward")
+
+
+class Validation(BaseModel):
+    """The held-out rows on which checkpoints and candidates are compared. The gate never sees them."""
+
+    model_config = ConfigDict(frozen=True)
+    parts: tuple[RowRange, ...] = ()
+    taught: tuple[RowRange, ...] = ()  # training rows, for the reward model that judges every candidate alike
+    cap: float | None = None
+    usual: Range | None = None  # of the rewards, if some are outliers
+    twins: tuple[RowRange, ...] = ()  # learned rows of other data sets, which may be copies of `parts`
+    units: LearnedUnits | None = None
+
+    @property
+    def spans(self) -> tuple[Learned, ...]:
+        """The rows, in the form in which the ledger records them."""
+        return tuple(part.as_learned() for part in self.parts)
+
+    def rows(self, files: StoreFiles) -> int:
+        """Count the rows that can be used."""
+        blocks, _ = _prepared(self, files)
+        return sum(len(logged) for _, logged in blocks)
+
+    def notes(self, files: StoreFiles) -> list[Message]:
+        """Return a message for what was clipped or left out."""
+        return _prepared(self, files)[1]
+
+    def reward(self, files: StoreFiles, policy: Policy) -> float | None:
+        """Estimate a policy's mean reward; None if there are no rows."""
+        blocks, _ = _prepared(self, files)
+        row_scores = [scores(logged, policy.probabilities(contexts)) for contexts, logged in blocks]
+        return float(np.concatenate(row_scores).mean()) if row_scores else None
 
 
 class TrialRules(BaseModel):
@@ -45,9 +90,7 @@ class TrialRun:
 
     def __init__(self, files: StoreFiles, trial_id: str, rules: TrialRules, learner: type[Learner]) -> None:
         if rules.shaping and learns_in_slices(learner):
-            log.info(
-                "This learner's iterations are slices of its rows, so it runs them all and keeps the last."
-            )
+            log.info("This learner's iterations are slices of its rows, so all run and the last is kept.")
             checkpoints = rules.checkpoints.model_copy(update={"by": None})
             rules = TrialRules(stop=Stop(), checkpoints=checkpoints, validation=rules.validation)
         self._files, self._id, self._rules = files, trial_id, rules
@@ -72,11 +115,8 @@ class TrialRun:
                 )
             self._progress.kept = len(best[1].history)
             self._folder.report(self._progress)
-        log.info(
-            "Stopped: %s. The model is that of iteration %s.",
-            self._progress.stopped_because,
-            self._progress.kept,
-        )
+        progress = self._progress
+        log.info("Stopped: %s. The model is that of iteration %s.", progress.stopped_because, progress.kept)
 
     def _iterate(self, policy: ModelPolicy, examples: Examples) -> str:
         """Run iterations until there is a reason to stop, and return that reason."""
@@ -143,9 +183,7 @@ class TrialRun:
                         shutil.copytree(model, copy_to, dirs_exist_ok=True)
                     return policy, progress
             except DataError as error:
-                log.warning(
-                    "The checkpoint of iteration %s is damaged, and is passed over: %s", iteration, error
-                )
+                log.warning("The checkpoint of iteration %s is damaged, and is skipped: %s", iteration, error)
                 checkpoint.remove()
         return None
 
@@ -175,3 +213,38 @@ def _checked(reported: Mapping[str, float] | None) -> Metrics:
             f"{MAX_METRICS} numbers, by names other than {' and '.join(BUILT_IN_METRICS)}."
         )
     return {name: float(value) if math.isfinite(value) else None for name, value in reported.items()}
+
+
+def scores(logged: Logged, policy: Floats) -> Floats:
+    """Return each row's doubly robust score. Weights are capped, so that one lucky row cannot decide."""
+    weights = np.minimum(logged.at_chosen(policy) / logged.probability, CAP)
+    residual = logged.reward - logged.at_chosen(logged.predicted)
+    return np.asarray((policy * logged.predicted).sum(axis=1) + weights * residual)
+
+
+@lru_cache(maxsize=1)
+def _prepared(
+    validation: Validation, files: StoreFiles
+) -> tuple[list[tuple[Contexts, Logged]], list[Message]]:
+    """Read the rows once for all iterations, in blocks of one width, with a note on what was left out."""
+    if not validation.parts:
+        return [], []
+    rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
+    if not (rows := rows.having("action_prob")):
+        return [], left_out(of_learned_units=rows.of_learned_units)
+    training_rows = read_rows(files, validation.taught, MAX_ROWS)
+    clip = winsorize(
+        rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
+    )
+    reward_model, blocks = ModelPolicy(DefaultLearnerConfig(), seed=0), []
+    if training_rows:
+        examples = training_rows.examples()
+        reward_model.learn(replace(examples, reward=clip(examples.reward)))
+    for group in rows.by_width():
+        examples = group.examples()
+        predicted = reward_model.rewards(examples.contexts) if training_rows else None
+        predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
+        logged = Logged(examples.chosen, examples.probability, clip(examples.reward), predicted)
+        blocks.append((examples.contexts, logged))
+    unread = left_out(repeated=rows.repeated, of_learned_units=rows.of_learned_units)
+    return blocks, [*clip.messages, *unread]

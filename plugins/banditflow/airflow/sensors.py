@@ -161,9 +161,9 @@ class ModelLiveSensor(_Sensor):
         if not event["live"]:
             raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
                 f"Revision {event['revision']} is in the ledger, but after {self.timeout:g} s "
-                f"{event['detail']}. Check the server's address and its log."
+                f"{event['said']}. Check the server's address and its log."
             )
-        self.log.info("%s.", event["detail"])
+        self.log.info("%s.", event["said"])
         return {"revision": event["revision"]}
 
     def poke(self, context: Context) -> PokeReturnValue:

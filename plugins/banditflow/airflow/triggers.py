@@ -201,7 +201,7 @@ class ModelLiveTrigger(_Trigger):
         while True:
             live, detail = await ask_server(self.server, self.experiment, self.revision)
             if live or now().timestamp() >= self.deadline:
-                yield TriggerEvent({"live": live, "detail": detail, "revision": self.revision})
+                yield TriggerEvent({"live": live, "said": detail, "revision": self.revision})
                 return
             await asyncio.sleep(self.poll_seconds)
 

@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.batch import decide as batch
-from banditflow.batch.checked_rows import BadRowError
-from banditflow.batch.decide import decide_table, parse_batch_columns
+from banditflow.batch.decide import BadRowError, decide_table, parse_batch_columns
 from banditflow.errors import DataError
 from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import table_lines

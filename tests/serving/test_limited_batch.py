@@ -8,7 +8,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from banditflow.batch import checked_rows
 from banditflow.batch.share_limits import LimitedBatch
 from banditflow.errors import DataError, HealthError
 from banditflow.retention import erase
@@ -41,7 +40,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def models(rig, trained, monkeypatch):
-    monkeypatch.setattr(checked_rows, "ROWS_AT_ONCE", 130)
+    monkeypatch.setattr("banditflow.batch.decide.ROWS_AT_ONCE", 130)
     shutil.copytree(trained[0], rig.folder / "store", ignore=shutil.ignore_patterns("decisions", "rewards"))
     rig.configure(max_share=LIMITS)
     return trained[1]

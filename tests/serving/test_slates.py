@@ -20,7 +20,7 @@ from banditflow.serving.requests import RewardRequest
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.models import load_model
-from banditflow.store.slates import Places
+from banditflow.store.rows import Places
 from tests.backends.aws.test_athena import both_joins
 from tests.importers.bring import bring
 from tests.rig import decision, hours, learn, reward

@@ -15,8 +15,7 @@ import pytest
 
 from banditflow.monitoring.status import check_condition
 from banditflow.retention import erase
-from banditflow.retention.erasable_files import ErasableFiles
-from banditflow.retention.erase_files import FileEraser
+from banditflow.retention.erase_files import ErasableFiles, FileEraser
 from banditflow.store.erased import ErasureProgress
 from tests.rig import START, decision, reward
 

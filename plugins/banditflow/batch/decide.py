@@ -6,21 +6,20 @@ same decisions, whatever is served by then.
 
 import gc
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from types import SimpleNamespace
 from typing import IO, Any
 
-from pydantic_core import PydanticSerializationError, to_json
+import numpy as np
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from banditflow.batch.checked_rows import BadRowError, CheckedRows, as_checked_row
-from banditflow.batch.output import ANSWER, PLACES, about_guarded, insert, would_run, write
+from banditflow.batch.output import BatchResult, StoredBatch, would_run
 from banditflow.batch.share_limits import LimitedBatch
-from banditflow.batch.stored import BatchResult, StoredBatch
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import SqlTable, parse_columns
 from banditflow.errors import ConfigError, DataError
@@ -43,6 +42,17 @@ SUFFIXES = (".csv", ".jsonl", ".parquet")
 # Any other field counts only where it is set, so that stored batches keep their digests.
 _IN_EVERY_DIGEST = {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
 _Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line
+ROWS_AT_ONCE = 10_000
+_UNSET = dict.fromkeys(DecisionRequest.model_fields)
+_ByLine = dict[int, DecisionRequest]  # by their line in the user's table
+
+
+class BadRowError(DataError):
+    """A row of the contexts cannot be used, which stops the batch."""
+
+    def __init__(self, source: object, line: int, problem: str) -> None:
+        super().__init__(f"{source}, line {line}: {problem}. Nothing was decided.")
+        self.line, self.problem = line, problem
 
 
 @contextmanager
@@ -85,18 +95,18 @@ def decide_table(
         manifest, about = _find_or_decide(store, read, name, slots, as_csv=as_csv)
     else:
         manifest = store.outputs.get(_id(name, ""))
-    batch, shape = StoredBatch(store, manifest), PLACES if slots else ANSWER
+    batch = StoredBatch(store, manifest, has_slots=bool(slots))
     # A failure to write must not leave decisions in the logs that nobody can act on.
-    guarded = write(output, shape, batch.parts()) if output else Counter[str]()
+    if output:
+        about["notes"] += batch.write(output)
     if output_table:
-        insert(store, output_table, shape, batch)
+        batch.insert(output_table)
     batch.log()
     return about | {
         "batch_id": manifest.id,
         "rows": batch.rows(),
         "decided_at": batch.about.decided_at.isoformat(),
         "output": str(output or (output_table and output_table.table)),
-        "notes": [*about["notes"], *about_guarded(guarded)],
     }
 
 
@@ -191,14 +201,14 @@ def _checked(
 
 
 def _digest(requests: _Requests, copy: IO[bytes] | None = None) -> str:
-    """Return the digest that identifies these requests, and write them to `copy`."""
+    """Return the digest that identifies these requests, and write them to `copy` for _CheckedRows."""
     content = hashlib.sha256()
     later = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
     for line, request in requests:
         text = to_json(request, exclude={field for field in later if not getattr(request, field)})
         content.update(text)
         if copy:
-            copy.write(as_checked_row(line, text))
+            copy.write(b"[%d,%b]\n" % (line, text))
     return content.hexdigest()
 
 
@@ -210,9 +220,57 @@ def _literal_digest(read: Callable[..., MappedTable]) -> str | None:
         return None
 
 
+class _CheckedRows:
+    """Reads the copy of the requests, without erased units. It gives each row an `event_id`."""
+
+    def __init__(self, file: IO[bytes], source: str, batch_id: str, erased: Erased) -> None:
+        self._file, self._source, self._batch_id, self._erased = file, source, batch_id, erased
+        self.count = sum(1 for _ in self._numbered())
+
+    def chunks(self) -> Iterator[tuple[int, _ByLine]]:
+        """Yield all requests in order, in chunks, each with the number of rows before it."""
+        rows = self._numbered()
+        for start in range(0, self.count, ROWS_AT_ONCE):
+            if requests := self._requests(islice(rows, ROWS_AT_ONCE)):
+                yield start, requests
+
+    def sample(self) -> _ByLine:
+        """Return one chunk's worth of requests, from all over the batch and in random order."""
+        size = min(self.count, ROWS_AT_ONCE)
+        texts = dict.fromkeys((np.random.default_rng(0).choice(self.count, size, False) + 1).tolist(), b"")
+        texts |= {number: text for number, text in self._numbered() if number in texts}
+        return self._requests(texts.items())
+
+    @contextmanager
+    def naming_the_line(self, decider: Decider, requests: _ByLine) -> Iterator[None]:
+        """Turn the decider's refusal of these requests into an error that names the table's line."""
+        try:
+            yield
+        except RequestError:
+            for line in sorted(requests):
+                try:
+                    decider.resolve([requests[line]])
+                except RequestError as error:
+                    raise BadRowError(self._source, line, str(error)) from None
+            raise
+
+    def _numbered(self) -> Iterator[tuple[int, bytes]]:
+        self._file.seek(0)
+        return enumerate(self._file, 1)
+
+    def _requests(self, rows: Iterable[tuple[int, bytes]]) -> _ByLine:
+        requests: dict[int, Any] = {}
+        for number, text in rows:
+            line, fields = from_json(text)
+            if not self._erased.has_unit(fields["unit_id"]):
+                fields["event_id"] = fields["event_id"] or f"{self._batch_id}-{number}"
+                requests[line] = SimpleNamespace(**_UNSET | fields)  # valid already
+        return requests
+
+
 def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, content: str) -> Manifest:
     (decider := Decider(store)).refresh()
-    contexts, rows = CheckedRows(checked, source, batch_id, Erased(store.root)), 0
+    contexts, rows = _CheckedRows(checked, source, batch_id, Erased(store.root)), 0
     with TemporaryDirectory(prefix="banditflow-") as folder, TemporaryDirectory(prefix="banditflow-") as work:
         limited = _with_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
         decided_at = store.clock()
@@ -229,7 +287,7 @@ def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, conten
         return store.outputs.publish(batch_id, Path(folder), stored)
 
 
-def _with_limits(store: Store, decider: Decider, contexts: CheckedRows, scratch: Path) -> LimitedBatch:
+def _with_limits(store: Store, decider: Decider, contexts: _CheckedRows, scratch: Path) -> LimitedBatch:
     limited = LimitedBatch(decider, store.experiment, scratch)
     if decider.serving.models:
         with contexts.naming_the_line(decider, sample := contexts.sample()):

@@ -1,10 +1,13 @@
-"""Write a batch's decisions as a file or into a database table."""
+"""A batch's stored decisions, and how they get into the logs, an output file or a database table."""
 
 import csv
+import hashlib
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,12 +15,15 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import BaseModel
 from pydantic_core import from_json
 
-from banditflow.batch.stored import StoredBatch
 from banditflow.config.logs import SqlTable
+from banditflow.errors import DataError
 from banditflow.serving.spool import encode
 from banditflow.storage.location import Location
+from banditflow.store.erased import Erased
+from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.store import Store
 from banditflow.tables.cells import as_number
 
@@ -25,7 +31,7 @@ log = logging.getLogger(__name__)
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 # A base64url id. Without brackets, quotes or bars, a spreadsheet can call nothing and reach no other file.
 _HARMLESS = re.compile(r"-[\w.-]*=*", re.ASCII)
-ANSWER = pa.schema(
+_SCHEMA = pa.schema(
     {
         "event_id": pa.string(),
         "unit_id": pa.string(),
@@ -34,46 +40,118 @@ ANSWER = pa.schema(
         "model_id": pa.string(),
     }
 )
-PLACES = ANSWER.insert(2, pa.field("slot", pa.int32()))
 
 
-def _answers(part: bytes, shape: pa.Schema) -> list[dict[str, Any]]:
-    """Return the output's rows for some JSON lines: one for each decision, or for each place of a slate."""
-    names, rows = shape.names, map(from_json, part.splitlines())
-    if "slot" not in names:
-        return [dict(zip(names, map(row.get, names), strict=True)) for row in rows]
-    places = (
-        line | place | {"slot": slot}
-        for line in rows
-        for slot, place in enumerate(line.get("slate", [{}]), 1)
-    )
-    return [{name: place.get(name) for name in names} for place in places]
+class BatchResult(BaseModel):
+    """The result in a batch's manifest."""
+
+    rows: int
+    contexts: str  # the digest of the requests
+    decided_at: datetime
+    erased: int = 0  # further rows, which were left out
 
 
-def write(output: Location, shape: pa.Schema, stored: Iterator[bytes]) -> Counter[str]:
-    """Write the output file. Return how many values of each field got a guard against spreadsheets."""
-    guarded: Counter[str] = Counter()
-    parts = (_answers(part, shape) for part in stored)
-    with TemporaryDirectory(prefix="banditflow-") as folder:
-        draft = Path(folder) / "output"
-        if output.name.lower().endswith(".parquet"):
-            with pq.ParquetWriter(draft, shape) as writer:
-                for answers in parts:
-                    texts = [answer | {"action": str(answer["action"])} for answer in answers]
-                    writer.write_table(pa.Table.from_pylist(texts, shape))
-        elif output.name.lower().endswith(".jsonl"):
-            with draft.open("wb") as lines:
-                lines.writelines(map(encode, parts))
-        else:
-            with draft.open("w", encoding="utf-8", newline="") as file:
-                sheet = csv.writer(file)
-                sheet.writerow(shape.names)
-                for answer in chain.from_iterable(parts):
-                    risky = [field for field, value in answer.items() if would_run(value)]
-                    guarded.update(risky)
-                    sheet.writerow((answer | {field: f"'{answer[field]}" for field in risky}).values())
-        output.replace(draft.read_bytes())
-    return guarded
+class StoredBatch:
+    """A published batch. Its decisions lie in its folder until they are logged, then in the logs alone."""
+
+    def __init__(self, store: Store, manifest: Manifest, *, has_slots: bool) -> None:
+        self._store, self._manifest = store, manifest
+        self._schema = _SCHEMA.insert(2, pa.field("slot", pa.int32())) if has_slots else _SCHEMA
+        self.id, self.about = manifest.id, BatchResult.model_validate(manifest.result)
+        self._erased = Erased(store.root)
+
+    def rows(self) -> int:
+        """Return the number of decisions, without those of units that have been erased since."""
+        return sum(part.count(b"\n") for part in self._parts()) if self._erased else self.about.rows
+
+    def write(self, output: Location) -> list[str]:
+        """Write the output file. Return a note for each field that had to be guarded against spreadsheets."""
+        guarded: Counter[str] = Counter()
+        parts = map(self._answers, self._parts())
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            draft = Path(folder) / "output"
+            if output.name.lower().endswith(".parquet"):
+                with pq.ParquetWriter(draft, self._schema) as writer:
+                    for answers in parts:
+                        texts = [answer | {"action": str(answer["action"])} for answer in answers]
+                        writer.write_table(pa.Table.from_pylist(texts, self._schema))
+            elif output.name.lower().endswith(".jsonl"):
+                with draft.open("wb") as lines:
+                    lines.writelines(map(encode, parts))
+            else:
+                with draft.open("w", encoding="utf-8", newline="") as file:
+                    sheet = csv.writer(file)
+                    sheet.writerow(self._schema.names)
+                    for answer in chain.from_iterable(parts):
+                        risky = [field for field, value in answer.items() if would_run(value)]
+                        guarded.update(risky)
+                        sheet.writerow((answer | {field: f"'{answer[field]}" for field in risky}).values())
+            output.replace(draft.read_bytes())
+        return [
+            f"In {rows:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
+            "A .jsonl or .parquet output has it unchanged."
+            for field, rows in guarded.items()
+        ]
+
+    def insert(self, target: SqlTable) -> None:
+        """Add the batch's rows to a database table, apart from those that it has already."""
+        names = sorted(self._schema.names, key=lambda name: name not in ("event_id", "slot"))
+        kinds = {"slot": "INTEGER", "action_prob": "DOUBLE PRECISION", "decided_at": "TIMESTAMP"}
+        columns = {name: kinds.get(name, "VARCHAR(255)") for name in ("batch_id", *names, "decided_at")}
+        moment = self.about.decided_at.replace(tzinfo=None).isoformat(" ", "seconds")
+        rows = (
+            (self.id, *(_as_cell(answer[name], name in kinds) for name in names), moment)
+            for part in self._parts()
+            for answer in self._answers(part)
+        )
+        warehouse = self._store.session.warehouse(target.connection)
+        added = warehouse.add_missing(target.table, columns, rows, self.id, key=3 if "slot" in names else 2)
+        log.info("%s rows were added to %s.", f"{added:,}", target.table)
+
+    def log(self) -> None:
+        """Write the decisions to the logs once, and delete the batch's copy if the logs will keep them."""
+        store, logged = self._store, self._store.root / folder_of(self.id) / "logged"
+        if not logged.exists():
+            for file in sorted(self._manifest.files):
+                store.logs.append("decisions", self._log_name(file), self._part(file))
+            logged.create(b"")
+        # Firehose cuts and names files in its own way, and logs outside the store may expire.
+        if not store.experiment.aws.firehose and store.logs.owns(store.logs.decisions[0]):
+            for file in self._manifest.files:
+                if (store.logs.written("decisions") / self._log_name(file)).exists():
+                    with suppress(PermissionError):  # a role that may only write keeps both
+                        (store.root / self._manifest.path(file)).remove()
+
+    def _answers(self, part: bytes) -> list[dict[str, Any]]:
+        """Return the output's rows for JSON lines: one for each decision, or for each place of a slate."""
+        names, rows = self._schema.names, map(from_json, part.splitlines())
+        if "slot" not in names:
+            return [dict(zip(names, map(row.get, names), strict=True)) for row in rows]
+        places = (
+            line | place | {"slot": slot}
+            for line in rows
+            for slot, place in enumerate(line.get("slate", [{}]), 1)
+        )
+        return [{name: place.get(name) for name in names} for place in places]
+
+    def _parts(self) -> Iterator[bytes]:
+        return map(self._part, sorted(self._manifest.files))
+
+    def _log_name(self, file: str) -> str:
+        return f"{self.about.decided_at:%Y/%m/%d/%H}/{self.id}-{file}"
+
+    def _part(self, file: str) -> bytes:
+        location = self._store.root / self._manifest.path(file)
+        if (part := location.read()) is None:
+            logged = self._store.logs.written("decisions") / self._log_name(file)
+            if (part := logged.read()) is not None:
+                location = logged
+        if part is not None and self._erased.refresh():  # an erasure makes the checksums wrong
+            return self._erased.without(part)
+        if part is None or hashlib.sha256(part).hexdigest() != self._manifest.files[file]:
+            fault = "is missing, from the logs too" if part is None else "fails its checksum"
+            raise DataError(f"{location} {fault}, so the batch cannot be repeated. Restore it from a backup.")
+        return part
 
 
 def would_run(value: object) -> bool:
@@ -81,31 +159,6 @@ def would_run(value: object) -> bool:
     if not isinstance(value, str) or not _FORMULA.match(value):
         return False
     return as_number(value, ",") is None and not _HARMLESS.fullmatch(value)
-
-
-def about_guarded(guarded: Counter[str]) -> Iterator[str]:
-    """Yield a note for each field in which `write` has guarded values."""
-    for field, rows in guarded.items():
-        yield (
-            f"In {rows:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
-            "A .jsonl or .parquet output has it unchanged."
-        )
-
-
-def insert(store: Store, target: SqlTable, shape: pa.Schema, batch: StoredBatch) -> None:
-    """Add the batch's rows to a database table, apart from those that it has already."""
-    names = sorted(shape.names, key=lambda name: name not in ("event_id", "slot"))
-    kinds = {"slot": "INTEGER", "action_prob": "DOUBLE PRECISION", "decided_at": "TIMESTAMP"}
-    columns = {name: kinds.get(name, "VARCHAR(255)") for name in ("batch_id", *names, "decided_at")}
-    moment = batch.about.decided_at.replace(tzinfo=None).isoformat(" ", "seconds")
-    rows = (
-        (batch.id, *(_as_cell(answer[name], name in kinds) for name in names), moment)
-        for part in batch.parts()
-        for answer in _answers(part, shape)
-    )
-    warehouse = store.session.warehouse(target.connection)
-    added = warehouse.add_missing(target.table, columns, rows, batch.id, key=2 + ("slot" in names))
-    log.info("%s rows were added to %s.", f"{added:,}", target.table)
 
 
 def _as_cell(value: object, is_number: bool) -> object:

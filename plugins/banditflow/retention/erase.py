@@ -8,8 +8,7 @@ from functools import partial
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.retention.erasable_files import Erasable, Scope
-from banditflow.retention.erase_files import ErasureMatches, FileEraser
+from banditflow.retention.erase_files import Erasable, ErasureMatches, FileEraser, Scope
 from banditflow.storage.digests import digest
 from banditflow.storage.rewriting import DAY
 from banditflow.storage.versions import Protection, protection

@@ -242,7 +242,6 @@ def _record_if_unchanged(store: Store, pruning: Pruning, length: int) -> bool:
 
 
 def _running_job(store: Store, state: State) -> str | None:
-    """Return the output of a job that is running, if there is one."""
     jobs = (job for job in state.jobs.values() if job.outcome == "running")
     return next((job.output for job in jobs if job.started > store.clock() - MIN_AGE), None)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
@@ -19,19 +19,18 @@ from banditflow.serving.access import Access
 from banditflow.serving.decider import Line, answered_slate
 from banditflow.serving.engine import Engine
 from banditflow.serving.metrics import CONTENT_TYPE, Metrics
-from banditflow.serving.micro_batching import Batcher
 from banditflow.serving.requests import (
     MAX_BODY_BYTES,
     DecisionRequest,
     RequestError,
     RewardRequest,
+    UnknownKeys,
     parse_json,
     validated,
     validated_batch,
 )
 from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
 from banditflow.serving.spool import SpoolFullError
-from banditflow.serving.unknown_keys import UnknownKeys
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -39,6 +38,8 @@ COMPLAIN_SECONDS = 10
 _Handler = Callable[[Request], Awaitable[Response]]
 _SHAPES: tuple[type[DecisionRequest | RewardRequest], ...] = (DecisionRequest, RewardRequest)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
+MAX_TOGETHER = 256
+_Waiting = tuple[DecisionRequest, asyncio.Future[Line]]
 
 
 class Server(Engine):
@@ -179,6 +180,42 @@ class Server(Engine):
             self._complain_after = time.monotonic() + COMPLAIN_SECONDS
             log.error("%s It is in %s.", error, self.spool.folder)
         return refusal(error)
+
+
+class Batcher:
+    """Decides the requests of one turn of the event loop together, since a few cost no more than one."""
+
+    def __init__(self, decide: Callable[[Sequence[DecisionRequest]], list[Line]]) -> None:
+        self._decide = decide
+        self._waiting: list[_Waiting] = []
+
+    def submit(self, request: DecisionRequest) -> asyncio.Future[Line]:
+        """Queue a request, and return the future of its log line."""
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            loop.call_soon(self._flush)
+        answer: asyncio.Future[Line] = loop.create_future()
+        self._waiting.append((request, answer))
+        return answer
+
+    def _flush(self) -> None:
+        waiting = [(request, answer) for request, answer in self._waiting if not answer.cancelled()]
+        self._waiting = []
+        for first in range(0, len(waiting), MAX_TOGETHER):
+            self._answer(waiting[first : first + MAX_TOGETHER])
+
+    def _answer(self, batch: list[_Waiting]) -> None:
+        try:
+            lines = self._decide([request for request, _ in batch])
+        except Exception as error:  # noqa: BLE001 - it is raised in the request that caused it
+            if len(batch) == 1:
+                batch[0][1].set_exception(error)
+            else:  # one request's fault must not fail the others
+                self._answer(batch[: len(batch) // 2])
+                self._answer(batch[len(batch) // 2 :])
+        else:
+            for (_, answer), line in zip(batch, lines, strict=True):
+                answer.set_result(line)
 
 
 def refusal(error: RequestError) -> Response:

@@ -67,7 +67,6 @@ class Decider:
 
     @property
     def serving(self) -> Serving:
-        """The deployment that is loaded."""
         return self._loaded.serving
 
     def refresh(self) -> Serving | None:

@@ -1,11 +1,21 @@
-"""One experiment in service. The server and LocalClient both decide and log through this."""
+"""One experiment in service, for the server and LocalClient: it decides, logs and follows the ledger."""
 
-from collections.abc import Sequence
+import logging
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from banditflow.serving.background import BackgroundWork
+from prometheus_client import Counter
+from pydantic import RootModel, ValidationError
+
+from banditflow.errors import BanditflowError, ConfigError
+from banditflow.learners.items import Items
 from banditflow.serving.decider import Decider, Line
-from banditflow.serving.metrics import Metrics
+from banditflow.serving.metrics import Metrics, measure
 from banditflow.serving.requests import (
     DecisionRequest,
     RequestError,
@@ -14,11 +24,20 @@ from banditflow.serving.requests import (
     require_batch_size,
     validated,
 )
-from banditflow.serving.spool import Spool
+from banditflow.serving.spool import Spool, locked
 from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.store.catalogues import as_parquet, from_parquet
+from banditflow.store.ledger.records import Serving
+from banditflow.store.machine import LAST_GOOD, StoreGoneError
+from banditflow.store.outputs import Outputs, folder_of
 from banditflow.store.store import Store
 
 _REWARD_KEYS = keys_of(RewardRequest) | {"request_type"}
+log = logging.getLogger(__name__)
+FOLLOW_SECONDS = 1.0
+STOP_SECONDS = 5
+CHECK_SECONDS = 15
 
 
 class Engine:
@@ -65,3 +84,172 @@ class Engine:
         """Log lines that `reward_line` has returned."""
         self.spool.write("rewards", lines)
         self.metrics.rewards.inc(len(lines))
+
+
+class BackgroundWork:
+    """The periodic tasks of one experiment's server."""
+
+    def __init__(self, store: Store, decider: Decider, spool: Spool, metrics: Metrics) -> None:
+        self._store, self._decider, self._spool, self._metrics = store, decider, spool, metrics
+        self._last_good = LastGood(spool.folder / LAST_GOOD)
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._tasks: list[tuple[PeriodicTask, float]] = []
+        # Lines must reach the store within the grace, or their window is joined twice.
+        experiment = store.experiment
+        flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
+        self._shipping = self._every(flush, spool.ship, "Log lines stay in the spool", metrics.ship_failures)
+        self._every(0.5, self._measure, "The spool cannot be measured", metrics.ship_failures)
+        self._every(FOLLOW_SECONDS, self._follow, "The last good model stays in service")
+        if experiment.catalogue:
+            self._every(FOLLOW_SECONDS, self._follow_catalogue, "The last good catalogue stays in use")
+
+    def load(self) -> None:
+        """Load what the ledger says, or else what was last served from this machine."""
+        try:
+            self._follow()
+        except Exception as error:
+            if isinstance(error, ConfigError) or not (serving := self._last_good.load()):
+                raise
+            log.error("Starting with the last good model, revision %s: %s", serving.revision, error)
+            self._decider.load(serving, self._last_good.outputs)
+            self._metrics.load_failures.inc()
+        try:
+            self._follow_catalogue()
+        except Exception as error:
+            if not self._decider.items:
+                if not (items := self._last_good.load_items()):
+                    raise
+                self._decider.use_items(items)
+            log.error("Starting with the last good catalogue: %s", error)
+            self._metrics.load_failures.inc()
+        self._measure()
+
+    def start(self) -> None:
+        """Run each task in a thread of its own, so that a store which hangs holds up nothing else."""
+        for task, seconds in self._tasks:
+            self._threads.append(threading.Thread(target=self._repeat, args=(task, seconds), daemon=True))
+            self._threads[-1].start()
+
+    def watch(self) -> None:
+        """Also keep the metrics of the experiment's condition fresh. Call this before `start`."""
+        store = Store(self._store.experiment, self._store.clock, self._store.session)  # not shared by threads
+        self._every(CHECK_SECONDS, partial(measure, store, self._metrics), "It cannot be judged").attempt()
+
+    def stop(self) -> None:
+        """Ship what is left. If the store is away, it stays in the spool for the next process."""
+        self._stopping.set()
+        self._shipping.attempt()
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # the garbage collector may call this from any
+                thread.join(STOP_SECONDS)
+
+    def _every(
+        self, seconds: float, work: Callable[[], None], consequence: str, failures: Counter | None = None
+    ) -> "PeriodicTask":
+        """Add a task for `start` to run. By default, its failures count as failures to load."""
+        message = f"{self._store.experiment.name}: {consequence}"
+        task = PeriodicTask(work, message, failures or self._metrics.load_failures)
+        self._tasks.append((task, seconds))
+        return task
+
+    def _repeat(self, task: "PeriodicTask", seconds: float) -> None:
+        while not self._stopping.wait(seconds):
+            task.attempt()
+
+    def _follow(self) -> None:
+        try:
+            self._spool.known_store.require_same_id()
+            served, current = self._last_good.load(), self._decider.refresh()
+            # An emptied bucket or an old copy of the store must not take the last good model out of service.
+            if served and served.revision > (revision := current.revision if current else 0):
+                raise StoreGoneError(
+                    f"{self._store.root} is at revision {revision}, "
+                    f"but this machine has served {served.revision}"
+                )
+        except Exception:
+            self._metrics.stale.set(1)
+            raise
+        self._metrics.stale.set(0)
+        self._metrics.revision.set(self._decider.serving.revision)
+        self._last_good.save(self._decider.serving, self._store.outputs)
+
+    def _follow_catalogue(self) -> None:
+        if self._store.experiment.catalogue:  # whose versions are written to the store
+            self._spool.known_store.require_same_id()
+        self._decider.follow_catalogue()
+        if self._decider.items:
+            self._last_good.save_items(self._decider.items)
+
+    def _measure(self) -> None:
+        self._metrics.revision.set(self._decider.serving.revision)
+        self._metrics.spool_bytes.set(self._spool.measure())
+        self._metrics.spool_limit.set(self._spool.limit)
+
+
+class PeriodicTask:
+    """Work that is repeated. Serving must outlast any fault of the store, so a failure is only reported."""
+
+    def __init__(self, work: Callable[[], None], consequence: str, failures: Counter) -> None:
+        self._work, self._consequence, self._failures = work, consequence, failures
+        self._reported: str | None = None
+
+    def attempt(self) -> None:
+        """Do the work once. Count a failure, and log it unless it is the same as the last."""
+        try:
+            self._work()
+        except Exception as error:
+            self._failures.inc()
+            if str(error) != self._reported:
+                log.error("%s: %s", self._consequence, error, exc_info=not isinstance(error, BanditflowError))
+            self._reported = str(error)
+        else:
+            self._reported = None
+
+
+class LastGood:
+    """A local copy of the deployment, its models and the catalogue, so that a restart needs no store."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._record = folder, Location.of(str(folder / "serving.json"))
+        self.outputs = Outputs(Location.of(str(folder)))
+        self._items, self._saved_version = folder / "catalogue.parquet", ""
+
+    def load_items(self) -> Items | None:
+        """Return the saved catalogue, if there is one."""
+        return from_parquet(self._items) if self._items.exists() else None
+
+    def save_items(self, items: Items) -> None:
+        """Save the catalogue, unless this version is saved already."""
+        if items.version != self._saved_version:
+            Location.of(str(self._items)).replace(as_parquet(items))
+            self._saved_version = items.version
+
+    def load(self) -> Serving | None:
+        """Return the saved deployment, if there is one. Its models are in `outputs`."""
+        saved = self._record.read()
+        try:
+            return Serving.model_validate_json(saved) if saved else None
+        except ValidationError:
+            log.warning("%s is damaged. It is written anew once the store can be read.", self._record)
+            return None
+
+    def save(self, serving: Serving, source: Outputs) -> None:
+        """Save a deployment with its models, and delete the models of earlier ones."""
+        if self.load() == serving:
+            return
+        self.folder.mkdir(exist_ok=True)
+        wanted = serving.models
+        with locked(self.folder / "keeping.lock"):
+            if (saved := self.load()) and saved.revision > serving.revision:  # another worker is ahead
+                return
+            for model_id in wanted:
+                if not self.outputs.find(model_id):
+                    with TemporaryDirectory(prefix="banditflow-") as copy:
+                        source.fetch(model_id, Path(copy))
+                        self.outputs.publish(model_id, Path(copy), RootModel[dict[str, Any]]({}))
+            self._record.replace(serving.model_dump_json().encode())
+            for old in set(self.folder.glob("*/*")) - {
+                self.folder / folder_of(model_id) for model_id in wanted
+            }:
+                shutil.rmtree(old)

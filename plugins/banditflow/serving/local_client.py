@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 from banditflow.client import BadBodyError, Client, RefusedReport
 from banditflow.config.experiment import Config, Experiment
 from banditflow.errors import BanditflowError, ConfigError
-from banditflow.learners.policy import learner_class
+from banditflow.learners.loading import learner_class
 from banditflow.serving.engine import Engine
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
 from banditflow.serving.spool import SpoolFullError

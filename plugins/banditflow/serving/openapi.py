@@ -5,9 +5,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
-from banditflow.serving.requests import MAX_BATCH, DecisionRequest, RewardRequest
+from banditflow.serving.requests import MAX_BATCH, MAX_NAMED, DecisionRequest, RewardRequest
 from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
-from banditflow.serving.unknown_keys import MAX_NAMED
 
 _Json = dict[str, Any]
 _REFUSALS = {

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditflow.features.arrays import Floats, Indices
-from banditflow.learners.policy import Among, Left
+from banditflow.features.arrays import Floats, Indices, Mask
+from banditflow.learners.base import ProbabilitiesOver
 
 
 class Slates(NamedTuple):
@@ -19,7 +19,7 @@ class Slates(NamedTuple):
     first: Floats  # of every action, for the first place
 
 
-def fill(policies: Sequence[Among], shares: Floats, eligible: Left, draws: Floats) -> Slates:
+def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, eligible: Mask, draws: Floats) -> Slates:
     """Draw a slate for each row. `draws` are uniform: a column for the policy, and one for each slot."""
     rows, left = np.arange(len(eligible)), eligible.copy()
     drawn = pick(np.tile(shares, (len(rows), 1)), draws[:, 0])

@@ -51,12 +51,10 @@ class Location:
 
     @property
     def name(self) -> str:
-        """The last part of the path."""
         return self.path.rpartition("/")[2]
 
     @property
     def is_local(self) -> bool:
-        """Whether the location is on this machine's file system."""
         return isinstance(self.fs, LocalFileSystem)
 
     def exists(self) -> bool:

@@ -13,12 +13,10 @@ from banditflow.config.learner import MEMORY_MB
 from banditflow.errors import DataError
 from banditflow.features.arrays import Floats
 from banditflow.schema import CATALOGUE_VERSION
-from banditflow.store.duplicates import IDENTITY, find_duplicates
-from banditflow.store.lazy_rows import SpillFile
+from banditflow.store.duplicates import IDENTITY, LearnedUnits, find_duplicates
 from banditflow.store.ledger.records import LOGS
-from banditflow.store.rows import COLUMNS, RowRange, Rows, metric_in, opened, row_files
+from banditflow.store.rows import COLUMNS, RowRange, Rows, SpillFile, opened, row_files
 from banditflow.store.store import StoreFiles
-from banditflow.store.units import LearnedUnits
 from banditflow.times import to_ms
 
 BATCH_ROWS, BATCH_BYTES = 65_536, 8 * 2**20
@@ -168,19 +166,6 @@ def read_extremes(files: StoreFiles, parts: Sequence[RowRange], *, by_unit: bool
         keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
         rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
     return np.array([reward for _, reward in rewards], float)
-
-
-def read_units(files: StoreFiles, part: RowRange) -> pa.Table:
-    return scan_table(files, part, ["time_ms", "unit_id", "holdout", "reward"], HAS_UNIT, with_holdout=True)
-
-
-def read_holdout_metric(files: StoreFiles, part: RowRange, name: str) -> pa.Table:
-    rows = scan_table(files, part, ["unit_id", "holdout", "metrics"], pc.field("holdout"), with_holdout=True)
-    return pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
-
-
-def read_actions(files: StoreFiles, part: RowRange) -> Iterator[pa.Table]:
-    return scan(files, [part], ["action", "reward"])
 
 
 # END

@@ -1,30 +1,32 @@
 """Joined rows: their files and columns, and `Rows`, which holds them in memory. See also reading.py."""
 
 import hashlib
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
+from banditflow.caching import cached_property
 from banditflow.errors import DataError
-from banditflow.features.arrays import Features, Floats
+from banditflow.features.arrays import Features, Floats, Indices
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.items import overlaid
+from banditflow.learners.items import Picked, overlaid
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import logged_offers
-from banditflow.store.lazy_rows import SpillFile, decoded_on_demand
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
-from banditflow.store.slates import item_of
 from banditflow.store.store import StoreFiles
 from banditflow.times import Span, from_ms
 
@@ -58,6 +60,8 @@ COLUMNS = [
     *("action_probs", "reward", "rewards", "sample_prob", "model_id", "revision", "baseline_action"),
     *("unit_id", *LATER_COLUMNS),
 ]
+SHORT_BYTES = 48  # texts this short stay in memory, since a reference would save nothing
+LONG_BYTES = 1000  # texts this long always go to disk
 
 
 def holds_rows(path: str) -> bool:
@@ -102,6 +106,66 @@ class RowRange(Span):
         return Learned(dataset=self.dataset, start=self.start, end=self.end, split=self.up_to)
 
 
+class SpillFile:
+    """A temporary file for long texts, and for all texts after the first `allowance` bytes."""
+
+    def __init__(self, allowance: int = 100 * 2**20) -> None:
+        self._allowance, self._seen, self._written = allowance, 0, 0
+
+    def may_decode(self, texts: pa.ChunkedArray) -> bool:
+        """Return whether these texts are all in memory, and small enough to decode at once."""
+        return not self._written and texts.nbytes <= self._allowance and not _are_long(texts)
+
+    def put(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+        """Return the texts unchanged, or write them to disk and return "@start length" for each."""
+        self._seen += texts.nbytes
+        if (
+            (self._seen <= self._allowance and not _are_long(texts))
+            or texts.nbytes <= SHORT_BYTES * len(texts)
+            or texts.null_count
+        ):
+            return texts
+        lengths = pc.binary_length(texts).to_numpy().astype(np.int64)
+        starts = self._written + lengths.cumsum() - lengths
+        self._file.writelines(texts.cast(pa.binary()).to_pylist())
+        self._file.flush()
+        self._written += int(lengths.sum())
+        return pa.chunked_array([list(map("@{} {}".format, starts.tolist(), lengths.tolist()))], pa.string())
+
+    def text(self, reference: str) -> str | bytes:
+        """Return the text for a value that `put` returned."""
+        if not reference.startswith("@"):
+            return reference
+        start, length = map(int, reference[1:].split())
+        return os.pread(self._file.fileno(), length, start)
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = TemporaryFile(prefix="banditflow-")  # noqa: SIM115 - it lasts as long as any row does
+        weakref.finalize(self, file.close)
+        return file
+
+
+def _are_long(texts: pa.ChunkedArray) -> bool:
+    return bool(texts.nbytes > LONG_BYTES * len(texts) + 2**20)
+
+
+class _Decoder(Sequence[Features]):
+    def __init__(self, texts: pa.ChunkedArray, spill: SpillFile) -> None:
+        self._texts, self._spill = texts, spill
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, row: Any) -> Any:
+        return from_json(self._spill.text(self._texts[row].as_py()))
+
+
+def decoded_on_demand(texts: pa.ChunkedArray, spill: SpillFile) -> Sequence[Features]:
+    """Return a sequence that decodes an observation when it is read. Text takes a seventh of the memory."""
+    return Picked(_Decoder(texts, spill), np.arange(len(texts)))
+
+
 @dataclass(frozen=True)
 class Rows:
     """Joined rows in memory, with counts of the rows that reading left out."""
@@ -126,7 +190,6 @@ class Rows:
 
     @property
     def are_slates(self) -> NDArray[np.bool_]:
-        """A mask of the rows that are slates."""
         return np.asarray(self._optional("slate").is_valid().to_numpy(), bool)
 
     def by_width(self) -> Iterator["Rows"]:
@@ -213,6 +276,49 @@ class Rows:
                 f"be read: {error}. Mend its line and join again, or exclude that instant."
             ) from None
         return decoded
+
+
+@dataclass(frozen=True)
+class Places:
+    """Arrays with an entry for each place of each row, in the order of the rows."""
+
+    rows: Indices
+    places: Indices  # from 0
+    actions: list[str]
+    probability: Floats  # of the action, given the places above it
+    order: Floats  # the chance that it precedes the next action, and does not follow it; NaN if not logged
+    reward: Floats
+
+    @classmethod
+    def of(cls, table: pa.Table) -> Self:
+        """Return the places of these joined rows."""
+        names: dict[str, str] = {}
+        actions: list[str] = []
+        parts, first = [], 0
+        columns = ["slate", "slate_rewards", "action", "action_prob", "reward"]
+        for batch in table.select(columns).to_batches(10_000):
+            numbers = []
+            for row, (slate, rewards, action, chance, total) in enumerate(
+                zip(*batch.to_pydict().values(), strict=True), first
+            ):
+                entries = from_json(slate) if slate else [{"action": action, "action_prob": chance or 1}]
+                for place, (entry, reward) in enumerate(zip(entries, rewards or [total], strict=True)):
+                    actions.append(names.setdefault(name := item_of(entry), name))
+                    order_prob = _probability(entry.get("order_prob"))
+                    numbers.append((row, place, float(entry["action_prob"]), order_prob, reward))
+            parts.append(np.array(numbers).reshape(-1, 5))
+            first += len(batch)
+        rows, places, probability, order, reward = np.concatenate(parts).T
+        return cls(rows.astype(np.intp), places.astype(np.intp), actions, probability, order, reward)
+
+
+def item_of(place: dict[str, Any]) -> str:
+    """Return the action of a logged place, spelled as the join spells it in the menu."""
+    return action if isinstance(action := place["action"], str) else to_json(action).decode()
+
+
+def _probability(value: Any) -> float:
+    return value if isinstance(value, int | float) and 0 <= value <= 1 else np.nan
 
 
 def _as_one_array(texts: list[Any]) -> list[Any] | None:

@@ -41,7 +41,6 @@ class Store(StoreFiles):
 
     @cached_property
     def ledger(self) -> Ledger:
-        """The ledger, which is opened on first use."""
         name, folder, dynamodb = self.experiment.name, self.root / "ledger", self.experiment.aws.dynamodb
         journal = (
             DynamoJournal(self.session, dynamodb.table, name, folder) if dynamodb else FileJournal(folder)

@@ -52,7 +52,7 @@ def show(browser, request):
     assert not faults
 
 
-def said(page, selector):
+def text_in(page, selector):
     return " ".join(page.locator(selector).first.inner_text().split())
 
 
@@ -81,26 +81,26 @@ def test_a_promoted_canary_is_in_the_table_as_on_the_card(rig, show):
     rig.serve(2, events=1000), rig.join(hours(2))
     deploy.apply(rig.store, evaluate.run(rig.store), "test")
     page = show(rig, 3)
-    assert said(page, "#live .big") == f"Model {number}"
+    assert text_in(page, "#live .big") == f"Model {number}"
     newest, *older = rows(page, "#evaluations")
     assert newest[1] == f"{number} went live after its canary"
-    assert f"it earned {newest[2].split()[0]} against" in said(page, "#live")
+    assert f"it earned {newest[2].split()[0]} against" in text_in(page, "#live")
     assert f"{number} canary on 10%" in [row[1] for row in older]
     page.get_by_text("Why", exact=True).first.click()
-    assert not re.search("model-[0-9a-f]{16}", said(page, "body"))
+    assert not re.search("model-[0-9a-f]{16}", text_in(page, "body"))
 
 
 def test_a_proposal_that_was_not_applied_is_not_called_live(rig, show):
     rig.serve(0), rig.join(), train.run(rig.store, TrainOptions()), evaluate.run(rig.store)
     page = show(rig, 1)
-    assert said(page, "#live .big") == "Random actions"
+    assert text_in(page, "#live .big") == "Random actions"
     assert rows(page, "#evaluations")[0][1] == "#1 passed, not deployed"
-    assert said(page, "#earned .big") == "Too early to say"
+    assert text_in(page, "#earned .big") == "Too early to say"
 
 
 def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     rig.configure(baseline={"explore": 0.6, "holdout": 0.3})
-    assert said(show(rig, 0), "#live .big") == "The application's rule"
+    assert text_in(show(rig, 0), "#live .big") == "The application's rule"
 
     rig.clock.time = hours(0).start
     (decider := Decider(rig.store)).refresh()
@@ -111,7 +111,7 @@ def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
         ]
     )
     paid = {line["event_id"]: by_sign(line["observation"], line["action"]) for line in lines}
-    rig.log("decisions", lines), rig.log("rewards", [reward(*each, 1) for each in paid.items()])
+    rig.log("decisions", lines), rig.log("rewards", [reward(*payment, 1) for payment in paid.items()])
     rig.clock.time = hours(1).end
     learn(rig.store, hours(0))
     held, others = (
@@ -120,32 +120,34 @@ def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     )
     page, mean = show(rig, 1), sum(others) / len(others)
     assert rows(page, "#reigns")[-1][1:] == ["the application's rule", "", f"{mean:.3g}", f"{len(others):,}"]
-    assert "against the application's rule" in said(page, "#live")
-    assert said(page, "#earned .big") == f"{(mean - sum(held) / len(held)) * len(others):+.3g} reward"
-    assert "andom actions" not in said(page, "body")
+    assert "against the application's rule" in text_in(page, "#live")
+    assert text_in(page, "#earned .big") == f"{(mean - sum(held) / len(held)) * len(others):+.3g} reward"
+    assert "andom actions" not in text_in(page, "body")
 
 
 def test_the_headline_counts_every_healthy_window_in_plain_figures(rig, show):
     """The last window is as poor as the first, which is all that a comparison of the two would see."""
     rig.configure(gate=False)
     cycle(rig, 0, events=50, pay=lambda *_: 25_540)
-    assert "25,540 a decision over 1 window." in said(show(rig, 1), "#earned")
+    assert "25,540 a decision over 1 window." in text_in(show(rig, 1), "#earned")
     for hour, pay in enumerate([35_540] * 10 + [9_000_000, 25_540], 1):
         rig.clock.time = hours(hour + 1).end
         rig.serve(hour, events=50, pay=lambda *_, pay=pay: pay), rig.join(hours(hour))
     deploy.exclude(rig.store, hours(11), "a bug in prices")
     page = show(rig, 13)
-    assert said(page, "#earned .big") == "+5,000,000 reward"
-    assert "34,631 a decision over 11 windows, against 25,540 before the first model" in said(page, "#earned")
-    assert "Held back or excluded: 1 window." in said(page, "#earned")
-    assert said(page, "#made") == "Made at 2025-03-01 14:00 UTC"
+    assert text_in(page, "#earned .big") == "+5,000,000 reward"
+    assert "34,631 a decision over 11 windows, against 25,540 before the first model" in text_in(
+        page, "#earned"
+    )
+    assert "Held back or excluded: 1 window." in text_in(page, "#earned")
+    assert text_in(page, "#made") == "Made at 2025-03-01 14:00 UTC"
     assert not re.search(r"\de[+-]\d|\d[kM]\b|\b1 (window|decision)s", page.locator("body").inner_text())
 
 
 def test_a_canary_goes_on_being_counted_after_its_stages_are_taken_away(rig, show):
     with_a_canary(rig)
     page = show(rig.configure(gate={"canary": []}), 2)
-    assert "Canary: #2 has 10% of traffic, in window 1 of its trial." in said(page, "#live")
+    assert "Canary: #2 has 10% of traffic, in window 1 of its trial." in text_in(page, "#live")
 
 
 def test_each_trial_says_why_it_stopped_and_there_is_a_winner(rig, show):
@@ -170,7 +172,7 @@ def test_each_trial_says_why_it_stopped_and_there_is_a_winner(rig, show):
             run_cycle(rig.configure(trials={"candidates": candidates, "stop": {"iterations": 4}}).store)
             page = show(rig, 1)
         number = f"#{rig.state.numbers[winner.id]}"
-        assert f"Winner: {number}." in said(page, "#trials")
+        assert f"Winner: {number}." in text_in(page, "#trials")
         assert [row[1] for row in rows(page, "#trials") if row[0].endswith(" winner")] == [number]
 
 
@@ -183,8 +185,8 @@ def test_a_freeze_and_the_live_model_keep_their_time_person_and_reason(rig, show
     rig.clock.time = hours(3).start
     deploy.set_frozen(rig.store, True, "Black <b>Friday</b>", "sale", by=ADA)
     page = show(rig, 3)
-    assert f"Since 2025-03-01 02:00 UTC: forced by {PERSON}. The launch is today." in said(page, "#live")
-    assert f"Frozen at 2025-03-01 03:00 UTC by {PERSON}: Black <b>Friday</b>" in said(page, "#live")
+    assert f"Since 2025-03-01 02:00 UTC: forced by {PERSON}. The launch is today." in text_in(page, "#live")
+    assert f"Frozen at 2025-03-01 03:00 UTC by {PERSON}: Black <b>Friday</b>" in text_in(page, "#live")
     assert rows(page, "#changes")[0] == ["2025-03-01 03:00 UTC", "freeze", PERSON, "Black <b>Friday</b>"]
 
 
@@ -206,7 +208,7 @@ def test_every_action_can_be_read(crowded, show):
     assert len(rows(page, "#actions")) == 8
     page.get_by_text("Show 52 more actions").click()
     assert sorted(row[0] for row in rows(page, "#actions")) == sorted(crowded.store.experiment.actions)
-    assert AWKWARD[0] in said(page, "section:has(#shares) .keys")
+    assert AWKWARD[0] in text_in(page, "section:has(#shares) .keys")
     page.evaluate("Plotly.Fx.hover('shares', [0, 1, 2, 3].map((n) => ({curveNumber: n, pointNumber: 1})))")
     assert set(AWKWARD[:2]) <= set(page.locator("#shares .hovertext .name").all_text_contents())
 
@@ -214,10 +216,10 @@ def test_every_action_can_be_read(crowded, show):
 @pytest.mark.parametrize(("width", "scheme"), [(390, "light"), (390, "dark"), (800, "light"), (1300, "dark")])
 def test_it_fits_the_screen_and_stands_out_from_it(crowded, show, width, scheme):
     page = show(crowded, 2, width, scheme)
-    page.evaluate("document.querySelectorAll('details').forEach((each) => each.open = true)")
-    wider = "(all) => all.filter((each) => each.scrollWidth > each.clientWidth).map((each) => each.innerText)"
+    page.evaluate("document.querySelectorAll('details').forEach((node) => node.open = true)")
+    wider = "(all) => all.filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.innerText)"
     assert page.locator("html, section").evaluate_all(wider) == []
-    plots = [each.bounding_box() for each in page.locator(".chart .nsewdrag[data-subplot=xy]").all()]
+    plots = [plot.bounding_box() for plot in page.locator(".chart .nsewdrag[data-subplot=xy]").all()]
     assert len(plots) == 4
     assert all(plot["width"] > 270 and plot["height"] > 150 for plot in plots), plots
     assert page.evaluate(LEAST_CONTRAST) >= 4.5

@@ -41,8 +41,8 @@ def test_a_run_from_the_form_shows_on_the_tab(tmp_path):
         for route in ("dags/offers", "plotly.js"):
             assert httpx.get(f"{stack.url}/banditflow/{route}", trust_env=False).status_code == 401
 
-        asked = []
-        page.on("request", lambda request: asked.append(request.url))
+        requested = []
+        page.on("request", lambda request: requested.append(request.url))
         page.goto(stack.url)
         page.locator("[name=username]").fill("admin")
         page.locator("[name=password]").fill("for this test")
@@ -80,4 +80,4 @@ def test_a_run_from_the_form_shows_on_the_tab(tmp_path):
 
         page.goto(f"{stack.url}/dags/other/plugin/learning")
         expect(tab.locator("body")).to_contain_text("no banditflow tasks")
-        assert [url for url in asked if not url.startswith((stack.url, "data:", "blob:"))] == []
+        assert [url for url in requested if not url.startswith((stack.url, "data:", "blob:"))] == []

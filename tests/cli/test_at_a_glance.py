@@ -41,15 +41,15 @@ def test_every_command_takes_a_number_and_shows_one(rig, three, command, monkeyp
         ("rollback", "--to", "4"): "Error: #4 has never been live",
         ("deploy", "--model", two, "--force"): "serves #2.",
     }.items():
-        said = command(name, rig.config, *arguments)
-        assert expected in said and not AN_ID.search(said), said
+        output = command(name, rig.config, *arguments)
+        assert expected in output and not AN_ID.search(output), output
     assert rig.state.serving.live == three[1]
     as_json = command("status", rig.config, "--json")
     assert json.loads(as_json)["serving"] == three[1] and "#" not in as_json
 
 
 @pytest.mark.parametrize(
-    "asked",
+    "usage",
     [
         "evaluate --model",
         "deploy --model",
@@ -60,8 +60,8 @@ def test_every_command_takes_a_number_and_shows_one(rig, three, command, monkeyp
         "rollback --from",
     ],
 )
-def test_an_unknown_model_is_named_with_its_option(rig, command, asked):
-    name, option = asked.split()
+def test_an_unknown_model_is_named_with_its_option(rig, command, usage):
+    name, option = usage.split()
     assert f"Error: {option}: test has no model '7'. Train one first." in command(name, rig.config, option, 7)
 
 
@@ -88,7 +88,7 @@ def test_status_says_when_each_thing_happened(rig, command):
     deploy.set_frozen(rig.store, True, "a sale", "me")
     rig.cycle(1, events=20)
     deploy.exclude(rig.store, hours(5), "bots")
-    said = command("status", rig.config)
+    output = command("status", rig.config)
     for line in (
         f"#1 (id {rig.state.serving.live}) is live since {show_time(promoted)} (2 days ago).",
         f"Frozen since {show_time(frozen)} (3 hours ago): a sale",
@@ -97,7 +97,7 @@ def test_status_says_when_each_thing_happened(rig, command):
         f"{show_time(frozen)}  Not applied: Promote #2",
         f"{show_time(frozen)}  Exclude {hours(5)}",
     ):
-        assert line in said
+        assert line in output
 
 
 @pytest.mark.slow
@@ -132,12 +132,12 @@ def test_an_exclusion_and_its_undoing_say_what_they_did(rig, three, command):
 @pytest.mark.slow
 def test_a_long_run_ends_in_a_headline_a_curve_and_a_small_table(rig, command):
     (data := rig.folder / "data.csv").write_text("x,label\n" + "1,a\n-1,b\n" * 20)
-    said = command(
+    output = command(
         "simulate", data, "--windows", 10, "--events", 30, "--config", rig.configure(learner="vw").config
     )
-    ending = said.partition("Regret")[0].strip().splitlines()
+    ending = output.partition("Regret")[0].strip().splitlines()
     assert re.fullmatch(r"The mean reward went from 0\.\d+ to [01]\.\d+ in 10 windows\.", ending[0])
-    assert re.search(r"\n +1 +0\.\d+  Promote #1 *\n", said) and not AN_ID.search(said)
+    assert re.search(r"\n +1 +0\.\d+  Promote #1 *\n", output) and not AN_ID.search(output)
     assert len(ending) <= 19 and max(map(len, ending)) <= 80
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from banditflow.evaluation.estimators import Logged, estimate, estimate_within
-from banditflow.evaluation.gate import compare, compare_blocks
+from banditflow.evaluation.gate import compare_blocks
 from banditflow.evaluation.rulings import describe
 from banditflow.evaluation.scores import Block
 from benchmarks import candidates
@@ -12,6 +12,10 @@ from benchmarks.gate import HARM, creep, decided_after, first_looks, promoted
 from benchmarks.gate_trials import CLICKS, DENSE, HEAVY, Log
 
 REPEATS = 100
+
+
+def compare(logged, candidate, live, **rules):
+    return compare_blocks([Block(logged, candidate, live, np.ones(len(logged)))], **rules)
 
 
 @pytest.mark.parametrize("name", HARM)
@@ -87,7 +91,8 @@ def test_counted_rows_are_judged_as_if_repeated(whole):
         log.windows[rows],
     )
     one, other = (
-        each.compare(trial.candidate, trial.live, trial.predicted, whole=whole) for each in (log, repeated)
+        sample.compare(trial.candidate, trial.live, trial.predicted, whole=whole)
+        for sample in (log, repeated)
     )
     assert one.model_dump() == pytest.approx(other.model_dump())
 
@@ -127,16 +132,21 @@ def test_a_far_better_model_is_reported_as_better_and_a_far_worse_as_worse(logge
         gains.append(compare(logged, greedy(0), other, reward_range=(0, 1), allowance=0.02))
         if rival != "the logger":
             losses.append(compare(logged, other, greedy(0), reward_range=(0, 1), allowance=0.02))
-    assert all(each.difference > 1 and each.low < 3.7 < each.high for each in gains)
-    assert all(-1 <= each.low < -0.78 < each.high and each.difference < -0.5 for each in losses)
-    assert sum(each.guessed for each in gains + losses) <= 3
+    assert all(result.difference > 1 and result.low < 3.7 < result.high for result in gains)
+    assert all(-1 <= result.low < -0.78 < result.high and result.difference < -0.5 for result in losses)
+    assert sum(result.guessed for result in gains + losses) <= 3
 
 
 def test_an_estimate_that_too_few_rows_bear_out_is_not_given():
     logged = many_actions(0, LOGGERS["uniform"], PAYS / 20, rows=500)
-    found = compare(logged, greedy(0, 500), np.full((500, 100), 0.01), reward_range=(0, 1), allowance=0.02)
-    assert not found.trails
-    assert (describe(found, None).code, found.low) == ("comparison_without_estimate", -1) and found.high > 0
+    comparison = compare(
+        logged, greedy(0, 500), np.full((500, 100), 0.01), reward_range=(0, 1), allowance=0.02
+    )
+    assert not comparison.trails
+    assert (describe(comparison, None).code, comparison.low) == (
+        "comparison_without_estimate",
+        -1,
+    ) and comparison.high > 0
 
 
 def test_a_model_that_is_worse_than_a_logger_with_favourites_does_not_pass():
@@ -144,9 +154,9 @@ def test_a_model_that_is_worse_than_a_logger_with_favourites_does_not_pass():
     logger, pays = np.repeat([0.19, 0.01], 5), np.repeat([0.8, 0.1], 5)
     logged = replace(many_actions(0, logger, pays), predicted=np.tile(pays, (4000, 1)))
     worse = np.tile(np.repeat([0.16, 0.04], 5), (4000, 1))
-    found = compare(logged, worse, worse * np.nan, reward_range=(0, 1), allowance=0.02)
-    assert found.verdict != "promote"
-    assert found.difference == pytest.approx(worse[0] @ pays / (logger @ pays) - 1, abs=0.03)
+    comparison = compare(logged, worse, worse * np.nan, reward_range=(0, 1), allowance=0.02)
+    assert comparison.verdict != "promote"
+    assert comparison.difference == pytest.approx(worse[0] @ pays / (logger @ pays) - 1, abs=0.03)
 
 
 @pytest.mark.parametrize("rewards", [(0, 1), (0, 500), (1, 5), (-5, -1), (-1, 1)])
@@ -158,16 +168,17 @@ def test_intervals_lie_within_what_rewards_allow(rewards):
         reward = np.where(draws.random(rows) < draws.random(), *rewards).astype(float)
         predicted = draws.uniform(*rewards, (rows, 4))
         logged = Logged(chosen, served[range(rows), chosen], reward, predicted, served if rows % 2 else None)
-        found = compare(logged, candidate, live, reward_range=rewards, allowance=0.02)
-        assert found.low <= found.difference <= found.high
-        assert (found.low > -0.02) == (found.verdict == "promote")
-        assert (found.high < 0) == (found.verdict == "reject")
-        assert rewards[0] < 0 or found.low >= -1
-        assert rewards[1] > 0 or found.high <= 1
-        for each in estimate_within([(logged, candidate)], rewards).values():
-            assert rewards[0] <= each.low <= each.value <= each.high <= rewards[1]
+        comparison = compare(logged, candidate, live, reward_range=rewards, allowance=0.02)
+        assert comparison.low <= comparison.difference <= comparison.high
+        assert (comparison.low > -0.02) == (comparison.verdict == "promote")
+        assert (comparison.high < 0) == (comparison.verdict == "reject")
+        assert rewards[0] < 0 or comparison.low >= -1
+        assert rewards[1] > 0 or comparison.high <= 1
+        for interval in estimate_within([(logged, candidate)], rewards).values():
+            assert rewards[0] <= interval.low <= interval.value <= interval.high <= rewards[1]
         assert all(
-            rewards[0] <= each.low <= each.high <= rewards[1] for each in estimate(logged, live).values()
+            rewards[0] <= interval.low <= interval.high <= rewards[1]
+            for interval in estimate(logged, live).values()
         )
 
 
@@ -175,5 +186,5 @@ def test_intervals_lie_within_what_rewards_allow(rewards):
 def test_blocks_are_judged_as_their_rows_together(logger):
     whole = Block(many_actions(0, LOGGERS[logger], PAYS), greedy(0), greedy(2), np.ones(4000))
     split = [whole.where(np.arange(4000) < 7), whole.where(np.arange(4000) >= 7)]
-    one, other = (compare_blocks(each, reward_range=(0, 1), allowance=0.02) for each in ([whole], split))
+    one, other = (compare_blocks(blocks, reward_range=(0, 1), allowance=0.02) for blocks in ([whole], split))
     assert one.model_dump() == pytest.approx(other.model_dump())

@@ -55,9 +55,9 @@ def test_large_rewards_that_recur_are_real(large):
 def test_outliers_count_as_the_nearest_usual_reward(name, outliers):
     usual = REAL[name](np.random.default_rng(0), 5000)
     rewards = np.append(usual, outliers)
-    tamed = winsorize(rewards, usual_range(rewards))
-    assert (tamed.low, tamed.high) == (usual.min(), usual.max())
-    assert [(message.code, message.values["count"]) for message in tamed.messages] == [
+    clip = winsorize(rewards, usual_range(rewards))
+    assert (clip.low, clip.high) == (usual.min(), usual.max())
+    assert [(message.code, message.values["count"]) for message in clip.messages] == [
         ("outliers", len(outliers))
     ]
 
@@ -135,9 +135,9 @@ def test_an_imported_outlier_is_tamed_unless_outliers_are_kept(rig):
     imported(rig, spoiled(history(-5, 50), {0: -1e6}))
     logged(rig, 0, history(0))
     assert share_right(rig, fit(rig)) > 0.9
-    kept = fit(rig.configure(rewards={"outliers": "keep"}))
-    assert (kept.parent, notes(rig, kept)) == (None, "")
-    assert share_right(rig, kept) < 0.8
+    with_outliers = fit(rig.configure(rewards={"outliers": "keep"}))
+    assert (with_outliers.parent, notes(rig, with_outliers)) == (None, "")
+    assert share_right(rig, with_outliers) < 0.8
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])

@@ -36,15 +36,15 @@ def test_the_lead_of_a_model_on_windows_that_it_learned_is_no_variation():
 @pytest.mark.slow
 def test_rows_that_go_together_seldom_promote_a_worse_candidate(by_user, by_window, monkeypatch):
     monkeypatch.setattr(gate_variation, "REPEATS", 100)
-    ours, independent = gate_variation.promoted(-0.02, by_user, by_window, 2000)
-    assert ours <= 0.12 < 0.2 < independent
+    by_gate, independent = gate_variation.promoted(-0.02, by_user, by_window, 2000)
+    assert by_gate <= 0.12 < 0.2 < independent
 
 
 @pytest.mark.slow
 def test_a_thin_canary_that_is_ahead_goes_on(monkeypatch):
     monkeypatch.setattr(gate_variation, "REPEATS", 30)
-    ours, expiring = gate_variation.thin(CLICKS, 0.2)
-    assert expiring < 0.7 <= ours
+    by_gate, expiring = gate_variation.thin(CLICKS, 0.2)
+    assert expiring < 0.7 <= by_gate
 
 
 def test_the_evaluation_clusters_by_the_logged_unit(tmp_path):
@@ -55,7 +55,7 @@ def test_the_evaluation_clusters_by_the_logged_unit(tmp_path):
         rig.log("decisions", [line | {"sample_prob": sample_prob(str(line["event_id"]))} for line in lines])
         rig.log("rewards", [reward(n, int((n // 10 % 2 == 0) == (n % 10 < 7))) for n in people])
         rig.join(hours(0))
-        judged = evaluate.run(rig.store, train.run(rig.store, TrainOptions()).id)
-        comparison = rig.store.outputs.get(judged.id).result["candidate"]["comparison"]
+        evaluation = evaluate.run(rig.store, train.run(rig.store, TrainOptions()).id)
+        comparison = rig.store.outputs.get(evaluation.id).result["candidate"]["comparison"]
         widths.append(comparison["high"] - comparison["low"])
     assert widths[1] > 2 * widths[0]

@@ -1,11 +1,13 @@
 import json
 import re
+from html import unescape
 
 import pytest
 
-from banditflow.report.page import render
+from banditflow.report.page import ListEntry, overview, render
 from banditflow.steps import deploy
-from tests.rig import banditflow, hours
+from tests.histories import history, logged
+from tests.rig import Rig, banditflow, hours
 
 NASTY = "</script><script>window.hacked = true</script><b>"
 
@@ -51,6 +53,29 @@ def test_trouble_is_named(rig):
     html = render(rig.store, "plotly.js")
     assert "reward feed looks dead" in html
     assert "Is the DAG paused" in html
+
+
+def test_the_list_shows_what_is_live_and_the_worst_finding(rig, tmp_path):
+    rig.cycle(0, events=30)
+    deploy.set_frozen(rig.store, True, "", "test")
+    entries = [
+        ListEntry.of(Rig(tmp_path / "new", baseline=True).store, "new"),
+        ListEntry("unreadable", "unreadable", NASTY),
+        ListEntry.of(rig.store, "old"),
+    ]
+    entries.sort(key=lambda entry: entry.rank)
+    assert [entry.condition for entry in entries] == ["alarm", "unknown", "waiting"]
+    html = overview(entries, rig.clock.time)
+    assert re.findall(r'"Live">(.*)</td>', html) == ["#1, frozen", "", "the application&#39;s rule"]
+    assert entries[0].summary.condition.findings[0].sentence in unescape(html) and NASTY not in html
+
+
+def test_with_a_holdout_the_headline_is_the_lift(rig):
+    rows = [row | {"unit_id": f"u{n}", "holdout": n % 2 == 0} for n, row in enumerate(history(0, 200))]
+    logged(rig.configure(baseline={"holdout": 0.5}), 0, rows)
+    gained = sum(-row["reward"] if row["holdout"] else row["reward"] for row in rows)
+    html = render(rig.store, "plotly.js")
+    assert f">{gained:+} reward" in html and "on 100 decisions since 2025-03-01 00:00 UTC" in html
 
 
 def test_users_text_stays_text(rig):

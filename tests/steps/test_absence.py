@@ -56,7 +56,9 @@ def test_a_join_of_partly_expired_logs_stands_only_on_a_persons_word(rig, files,
     with pytest.raises(DataError, match=f"{lost} cannot be found.*missing_logs"):
         rig.join(span, ignore_checks=["match_rate"])
     assert rig.state.timeline == before
-    assert rig.join(span, ignore_checks=["missing_logs"]).join in [each.join for each in rig.state.timeline]
+    assert rig.join(span, ignore_checks=["missing_logs"]).join in [
+        segment.join for segment in rig.state.timeline
+    ]
 
 
 def test_fewer_rows_for_a_reason_are_no_loss(rig, files):
@@ -155,7 +157,7 @@ def test_an_old_retry_leaves_a_newer_join_alone(rig):
     newer = rig.configure(rewards={"default": -1}).join().join
     [retried] = retry_joins(rig.store, [old])
     assert "A later run has joined" in str(retried)
-    assert [each.join for each in rig.state.timeline] == [newer]
+    assert [segment.join for segment in rig.state.timeline] == [newer]
 
 
 def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):

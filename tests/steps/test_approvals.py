@@ -48,10 +48,10 @@ def shown(rig):
     [("mei", True, "approved"), ("mei", False, "rejected"), (None, False, "timed_out")],
 )
 def test_the_first_outcome_is_recorded_with_its_person_and_stands(rig, person, approved, outcome):
-    asked = ask(rig, "x")
+    approval = ask(rig, "x")
     assert shown(rig) == [("waiting", None, None)]
-    ended = answer(rig, asked, person, approved)
-    assert answer(rig, asked, "late", not approved) == ask(rig, "x") == ended
+    ended = answer(rig, approval, person, approved)
+    assert answer(rig, approval, "late", not approved) == ask(rig, "x") == ended
     assert recorded(rig) == [("x", "waiting", None), ("x", outcome, person)]
     assert (shown(rig), ended.ended) == ([(outcome, person, None)], rig.clock.time)
 
@@ -79,12 +79,12 @@ def test_of_two_proposals_that_race_only_one_waits(rig, monkeypatch):
 
 @pytest.mark.parametrize("person", ["mei", None])
 def test_a_change_to_what_is_served_withdraws_the_proposal_but_recovery_does_not(rig, person):
-    asked = ask(rig, "x")
+    approval = ask(rig, "x")
     deploy.set_exploration(rig.store, 0.5, None, "monitor")
     assert shown(rig) == [("waiting", None, None)]
     deploy.set_frozen(rig.store, True, "", "request", by=Actor(kind="command", person="omar"))
     assert shown(rig) == [("withdrawn", "omar", "freeze")]
-    answer(rig, asked, person)
+    answer(rig, approval, person)
     assert recorded(rig)[-1] == ("x", "withdrawn", "omar")
 
 
@@ -98,9 +98,9 @@ def test_a_proposal_whose_run_is_gone_waits_only_until_its_deadline(rig):
 
 
 def test_an_answer_that_airflow_took_just_past_the_deadline_counts(rig):
-    asked = ask(rig, "x")
+    approval = ask(rig, "x")
     rig.clock.time += 1.001 * HOUR
-    assert answer(rig, asked, "mei").state == "approved"
+    assert answer(rig, approval, "mei").state == "approved"
 
 
 def test_an_answer_is_recorded_although_its_question_never_was(rig, tmp_path):

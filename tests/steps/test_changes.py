@@ -70,12 +70,14 @@ def test_new_best_actions_are_served_in_the_third_window(live, other):
     assert (kinds(live), live.state.serving.explore) == (set(), 0)
 
 
+@pytest.mark.slow
 def test_a_change_that_is_undone_is_followed_too(live):
     for hour in range(2, 7):
         lines = cycle(live, hour, clicks(rule=c_is_best if hour < 4 else by_sign))
     assert share_best(lines) > 0.9
 
 
+@pytest.mark.slow
 def test_windows_in_which_no_row_explored_hide_no_change(live):
     for hour in range(2, 6):
         cycle(live, hour, clicks(), events=30)
@@ -98,6 +100,7 @@ def test_a_default_reward_is_no_sign_of_a_living_feed():
     assert while_paying(np.full(100, -0.1), np.zeros(100)) is None
 
 
+@pytest.mark.slow
 def test_another_learner_starts_afresh_too(rig):
     rig.configure(learner="vw")
     for hour in range(4):

@@ -24,9 +24,9 @@ def test_one_long_menu_pads_no_other_row(tmp_path, learner):
         taught = train_plan.plan(rig.store, TrainOptions()).parts
         fit(rig)
         tracemalloc.start()
-        _, found = judged(rig, against_logs=True)
+        _, candidate = judged(rig, against_logs=True)
         validation = Validation(parts=evaluate.plan(rig.store).evidence, taught=taught)
-        assert found["comparison"]["rows"] == validation.rows(rig.store) == 1800
+        assert candidate["comparison"]["rows"] == validation.rows(rig.store) == 1800
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 1800 * 1000 * 8 / 4  # a quarter of one padded matrix

@@ -23,15 +23,19 @@ def cycle(rig, hour, leaves, events=1000):
     rig.clock.time, draws = START + (hour + 1.5) * HOUR, random.Random(hour)
     lines = rig.serve(hour, events, pay=lambda _, action: int(action == "c"))
     gone = [line["event_id"] for line in lines if draws.random() < leaves[line["action"]]]
-    rig.log("rewards", [reward(each, 1, (hour + 0.5) * 3600, metric="unsubscribed") for each in gone], hour)
+    rig.log(
+        "rewards",
+        [reward(event_id, 1, (hour + 0.5) * 3600, metric="unsubscribed") for event_id in gone],
+        hour,
+    )
     return learn(rig.store, hours(hour))
 
 
 def test_metrics_are_joined_beside_the_reward_and_each_line_is_counted(rig):
     rig.log("decisions", [decision(1), decision(2)])
-    own = [reward(1, 2, 1, metric="unsubscribed", reward_id="r"), reward(1, 3, 2, metric="unsubscribed")]
+    metrics = [reward(1, 2, 1, metric="unsubscribed", reward_id="r"), reward(1, 3, 2, metric="unsubscribed")]
     others = [reward(2, 9, 1, metric="typo"), reward(2, 9, 700, metric="unsubscribed")]
-    rig.log("rewards", [reward(1, 7, 5, reward_id="r", metric=""), *own, *own, *others])
+    rig.log("rewards", [reward(1, 7, 5, reward_id="r", metric=""), *metrics, *metrics, *others])
     assert rig.join().join.reward_sum == 7
 
     joined = rig.configure(guardrails=LIMIT | {"it's": {"max_decrease": 0}}).join()
@@ -62,7 +66,7 @@ def test_a_harmless_model_passes_and_a_later_breach_is_an_alarm(rig):
     assert cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.2, "b": 0.2, "c": 0.02})[0] == "promote"
     assert check_condition(rig.store).name == "ok"
     cycle(rig, 1, dict.fromkeys("abc", 0.5), 300)
-    assert [(each.kind, each.level) for each in check_condition(rig.store).findings] == [
+    assert [(finding.kind, finding.level) for finding in check_condition(rig.store).findings] == [
         ("guardrail", "alarm")
     ]
     cycle(rig, 2, dict.fromkeys("abc", 0.02), 300)

@@ -75,11 +75,11 @@ def test_a_catalogue_that_turns_over_is_learned_from_its_features(rig):
         decider.refresh()
         rig.clock.time = hours(hour).start
         people = [{"likes": draws.choice("pqrstu")} for _ in range(600)]
-        asked = [
+        requests = [
             DecisionRequest(observation=who, action_features=catalogue, event_id=f"{hour}/{n}")
             for n, who in enumerate(people)
         ]
-        lines = decider.decide(asked)
+        lines = decider.decide(requests)
         liked = [line for line in lines if line["action"].endswith(line["observation"]["likes"])]
         rig.log("decisions", lines, hour)
         rig.log("rewards", [reward(line["event_id"], second=hour * 3600) for line in liked], hour)

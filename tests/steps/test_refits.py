@@ -10,12 +10,13 @@ from banditflow.steps.options import SCRATCH
 from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Approval, Deployment
-from benchmarks.gate_refits import FAULTS, MAX_COST, WORLDS, Loop, go_bad
+from benchmarks.gate_refits import FAULTS, WORLDS, Loop, go_bad
 from tests.histories import fit, history, imported, logged
 from tests.rig import HOUR, Rig, hours, learn
 from tests.serving.shop import by_colour, shop, stock
 
-QUICK = [("dense rewards", "worst"), ("dense rewards", "memorises")]
+MAX_COST = 1.5  # windows' worth of a bad learner's loss
+SMALL = [("dense rewards", "worst"), ("dense rewards", "memorises")]  # these run on fewer decisions
 OTHER_SETTINGS = {"floor": 0.02}
 
 
@@ -159,22 +160,17 @@ class TestHoldingOut:
 
 
 class TestBadRefits:
-    @pytest.mark.parametrize(
-        ("world", "fault"),
-        [
-            pytest.param(world, fault, marks=[] if (world, fault) in QUICK else pytest.mark.slow)
-            for world in WORLDS
-            for fault in FAULTS
-        ],
-    )
+    @pytest.mark.slow
+    @pytest.mark.parametrize("fault", FAULTS)
+    @pytest.mark.parametrize("world", WORLDS)
     def test_eight_in_a_row_cost_little_and_trust_returns(self, tmp_path, world, fault):
         best, events = WORLDS[world]
-        loop = Loop(tmp_path, best, 200 if (world, fault) in QUICK else events, seed=0)
+        loop = Loop(tmp_path, best, 200 if (world, fault) in SMALL else events, seed=0)
         with loop.simulation:
-            assert go_bad(loop, fault, mended_windows=2 if (world, fault) in QUICK else 4).cost <= MAX_COST
+            assert go_bad(loop, fault, mended_windows=2 if (world, fault) in SMALL else 4).cost <= MAX_COST
             assert list(loop.store.ledger.state().evaluations.values())[-1].basis == "refit"
 
-    @pytest.mark.parametrize("wait", ["10m", "2h"])
+    @pytest.mark.parametrize("wait", ["10m", pytest.param("2h", marks=pytest.mark.slow)])
     def test_one_that_did_worse_is_taken_out_with_its_descendants(self, tmp_path, wait):
         loop = Loop(tmp_path, 0.8, 200, seed=0, rewards={"wait": wait})
         with loop.simulation:
@@ -188,6 +184,7 @@ class TestBadRefits:
             assert state.serving.shares == {good: 1}
             assert state.rolled_back == set(list(state.models)[2:])
 
+    @pytest.mark.slow
     def test_a_person_may_refuse_to_take_it_out(self, tmp_path):
         loop = Loop(tmp_path, 0.8, 200, seed=0)
         with loop.simulation:

@@ -74,9 +74,9 @@ def test_a_model_of_another_file_is_deployed_only_by_name(rig, tried):
         deploy.force(rig.store, None, "", "me")
 
     rig.serve(1, events=50), rig.join(hours(1))
-    own, other = train.run(rig.store, TrainOptions()), train.run(what_if, TrainOptions())
-    assert evaluate.run(rig.store).proposal.live == own.id
-    assert deploy.force(rig.store, None, "", "me").serving.live == own.id
+    model, other = train.run(rig.store, TrainOptions()), train.run(what_if, TrainOptions())
+    assert evaluate.run(rig.store).proposal.live == model.id
+    assert deploy.force(rig.store, None, "", "me").serving.live == model.id
     assert deploy.force(rig.store, other.id, "", "you").serving.live == other.id
 
 

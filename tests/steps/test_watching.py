@@ -44,7 +44,7 @@ def joined(rig, hour, **traffic):
 
 
 def levels(rig):
-    return {each.kind: each.level for each in check_condition(rig.store).findings}
+    return {finding.kind: finding.level for finding in check_condition(rig.store).findings}
 
 
 def clicks(pay):
@@ -95,7 +95,7 @@ def test_a_fault_is_an_alarm_in_its_first_window_and_clears(live, traffic, kinds
     assert kinds <= set(levels(live))
     assert any(code in messages_in(finding) for finding in condition.findings)
     assert all(condition.lines())
-    assert {each.since for each in condition.findings} == {hours(2).start}
+    assert {finding.since for finding in condition.findings} == {hours(2).start}
     assert levels(joined(live, 3)) == {}
 
 

@@ -69,7 +69,7 @@ def test_a_read_starts_from_the_snapshot_and_the_cache_can_be_deleted(rig, monke
 
 def test_a_write_that_was_retried_underneath_is_not_doubled(rig, monkeypatch):
     write = FileJournal.write
-    monkeypatch.setattr(FileJournal, "write", lambda *given: write(*given) and write(*given))
+    monkeypatch.setattr(FileJournal, "write", lambda *arguments: write(*arguments) and write(*arguments))
     rig.store.ledger.add(note(0))
     assert rig.state.length == 1
 

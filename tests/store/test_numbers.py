@@ -31,7 +31,7 @@ def test_a_number_lasts_through_a_second_record_pruning_trimming_and_a_snapshot(
         ledger.add(model(n))
     fresh = Rig(rig.folder).store.ledger
     assert model(2).id not in fresh.state().models
-    assert [fresh.model(each) for each in ("#2", " 2 ", 2, model(2).id)] == [model(2)] * 4
+    assert [fresh.model(named) for named in ("#2", " 2 ", 2, model(2).id)] == [model(2)] * 4
     assert fresh.numbered(f"{model(1).id} and {model(250).id}.") == "#1 and #250."
     with pytest.raises(ConfigError, match=r"It has been pruned.* Nearest: #2, #3, #4\."):
         fresh.model("1")
@@ -45,8 +45,8 @@ def test_a_trial_has_the_number_of_its_model_from_the_start(ledger):
 
 def test_paths_names_and_unknown_ids_stay_and_a_command_is_safe_to_paste(ledger):
     known = model(3).id
-    kept = f"models/{known} {known}/x {known}.tar.gz {known}-a1b2c3 (id {known}) {model(77).id}"
-    assert ledger.numbered(kept) == kept
+    text = f"models/{known} {known}/x {known}.tar.gz {known}-a1b2c3 (id {known}) {model(77).id}"
+    assert ledger.numbered(text) == text
     advice = ledger.numbered(f"banditflow rollback --to {known} --reason x")
     assert shlex.split(advice, comments=True)[-4:] == ["--to", "3", "--reason", "x"]
 
@@ -61,7 +61,7 @@ def test_paths_names_and_unknown_ids_stay_and_a_command_is_safe_to_paste(ledger)
         ("the best", "Newest: #5, #4, #3."),
         ("9" * 5000, "Newest: #5, #4, #3."),
     ],
-    ids=lambda given: given[:20],
+    ids=lambda value: value[:20],
 )
 def test_an_unknown_model_gets_its_field_and_the_nearest(ledger, named, advice):
     with pytest.raises(ConfigError) as refusal:

@@ -69,14 +69,14 @@ def _data(summary: Summary) -> Iterator[str]:
     yield from _newest(
         "Excluded", [f"{exclusion.span}{_because(exclusion.reason)}" for exclusion in state.excluded]
     )
-    held_back = [f"{window.span}: {', '.join(window.join.held_back)}" for window in summary.held_back]
+    held_back = [f"{window.span}: {', '.join(window.join.failed_checks)}" for window in summary.held_back]
     yield from _newest("Held back", held_back)
 
 
 def _window_row(state: State, window: Segment) -> tuple[str, ...]:
     join, remark = window.join, "excluded" if any(map(window.overlaps, state.excluded)) else ""
     figures = f"{join.rows:,}", f"{join.matched:,}", figure(join.mean_reward or 0)
-    return _minute(window.end), *figures, "held back" if join.held_back else remark
+    return _minute(window.end), *figures, "held back" if join.failed_checks else remark
 
 
 def _events(summary: Summary) -> Iterator[tuple[datetime, str]]:

@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.evaluation.estimators import Floats, Logged
+from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.scores import (
     STANDARD_ERRORS,
     Block,
@@ -68,24 +68,6 @@ class Comparison(BaseModel):
     def trails(self) -> bool:
         """Whether the candidate is behind by an estimate that can be trusted."""
         return self.difference < 0 and not self.guessed
-
-
-def compare(
-    logged: Logged,
-    candidate: Floats,
-    live: Floats,
-    *,
-    reward_range: tuple[float, float],
-    allowance: float,
-    counts: Floats | None = None,
-) -> Comparison:
-    """Compare a candidate with the live policy on one block of rows, as `compare_blocks` does.
-
-    With `counts`, each row stands for that many equal ones.
-    """
-    counts = np.ones(len(logged)) if counts is None else counts
-    block = Block(logged, candidate, live, counts)
-    return compare_blocks([block], reward_range=reward_range, allowance=allowance)
 
 
 def compare_blocks(

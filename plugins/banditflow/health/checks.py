@@ -2,27 +2,33 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from banditflow.config.health import Check
 from banditflow.errors import DataError
 from banditflow.health import lost_rewards
-from banditflow.health.earlier_decisions import traced
-from banditflow.health.probabilities import check_probabilities
 from banditflow.jobs.join.amounts import read_amounts
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
+from banditflow.learners.base import Examples
+from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
+from banditflow.learners.share_limits import groups_of, scaled
 from banditflow.messages.message import Message
 from banditflow.monitoring.window_stats import Sample
+from banditflow.store.batch_limits import BatchLimits, batch_limits_at
 from banditflow.store.ledger.profile import Lateness
-from banditflow.store.ledger.records import Join, WindowStats
+from banditflow.store.ledger.records import BASELINE, Join, Serving, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.row_files import MALFORMED_FILE
-from banditflow.store.rows import RowRange
+from banditflow.store.rows import RowRange, Rows
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
 MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
 BASELINE_REWARDS = 100
 MIN_WITNESSES = 5
+SAMPLED_ROWS = 200
 
 
 class Checked(NamedTuple):
@@ -39,7 +45,7 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
     sample = Sample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
     watch = sample.watch() if result.rows else None
     as_joined = read_amounts(store.root, manifest)
-    amounts = traced(store, state, spec, as_joined)
+    amounts = lost_rewards.traced(store, state, spec, as_joined)
     problems: dict[Check, list[Message]] = {
         "malformed": _unread(spec)
         or _malformed(store, result, manifest)
@@ -52,7 +58,7 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
         or _only_zeros(store, state, window, result),
     }
     try:
-        problems["probabilities"] = check_probabilities(store, state, sample) if result.rows else []
+        problems["probabilities"] = _probabilities(store, state, sample) if result.rows else []
     except DataError as error:  # a person can ignore a check, but an error would block this window for good
         problems["probabilities"] = [Message.of("unchecked_probabilities", error=str(error))]
     failed = {check: messages for check, messages in problems.items() if messages}
@@ -143,3 +149,57 @@ def _world_changed(
     (share, error), rate = watch.uniform_matches, result.matched / result.rows
     as_explored = (1 - watch.explore) * usual + watch.explore * before
     return rate >= limit * as_explored or share - 2 * error > 2 * before * rate / usual
+
+
+def _agree(examples: Examples, serving: Serving, sample: Sample, batch: BatchLimits) -> NDArray[np.bool_]:
+    """Return whether each logged probability is what the models give under these share limits."""
+    contexts, max_share, policies = examples.contexts, batch.max_share, list[tuple[Policy, float]]()
+    for model_id, share in serving.shares.items():
+        model, prices = sample.load(model_id), batch.prices.get(model_id or "")
+        limited = (
+            model.limited_to(max_share, prices)
+            if isinstance(model, ModelPolicy)
+            else UniformPolicy(max_share)
+        )
+        policies.append((limited, share))
+    joint = joint_probabilities(policies, contexts, serving.explore, max_share)
+    again = scaled(joint, groups_of(contexts, max_share), max_share, batch.scales).sum(axis=1)
+    taken = again[np.arange(len(examples)), examples.chosen]
+    return np.asarray(np.isclose(taken, examples.probability, 0.01, 1e-6))
+
+
+def _reproduced(store: Store, rows: Rows, serving: Serving, sample: Sample) -> NDArray[np.bool_]:
+    """Return which rows agree under any limits that may have applied, since logs do not name them."""
+    examples, agree = rows.examples(), np.zeros(len(rows), bool)
+    trained = [
+        model.prices.limits for model in map(sample.load, serving.shares) if isinstance(model, ModelPolicy)
+    ]
+    for max_share in {str(limits): limits for limits in (store.experiment.max_share, *trained, {})}.values():
+        agree |= _agree(examples, serving, sample, BatchLimits(max_share=max_share))
+    times = rows.table["time_ms"].to_numpy()
+    for time_ms in set(times[~agree].tolist()):
+        for batch in batch_limits_at(store.root, time_ms):
+            agree |= (times == time_ms) & _agree(examples, serving, sample, batch)
+    return agree
+
+
+def _probabilities(store: Store, state: State, sample: Sample) -> list[Message]:
+    """Ask the logged models again for a sample of the rows, and compare their probabilities."""
+    if not state.models:
+        return []
+    rows = sample.about(SAMPLED_ROWS)
+    sources = list(zip(rows.table["model_id"].to_pylist(), rows.table["revision"].to_pylist(), strict=True))
+    checked = wrong = 0
+    for model_id, revision in set(sources):
+        serving = Serving(live=model_id) if revision is None else sample.served.get(revision, Serving())
+        shares = serving.shares
+        # The rule's share of exploration is not on record, so a mixture with it cannot be worked out again.
+        if model_id in serving.models and {*serving.models} <= state.models.keys() and BASELINE not in shares:
+            served = rows.where(np.array([source == (model_id, revision) for source in sources]))
+            agree = _reproduced(store, served, serving, sample)
+            checked, wrong = checked + len(agree), wrong + int(np.count_nonzero(~agree))
+    limit = store.experiment.health.max_wrong_probabilities
+    if wrong <= limit * checked:
+        return []
+    figures = {"wrong": wrong, "checked": checked, "share": wrong / checked}
+    return [Message.of("wrong_probabilities", limit=limit, **figures)]

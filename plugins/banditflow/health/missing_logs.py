@@ -43,7 +43,7 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
     if "missing_logs" in spec.ignore_checks or not old.rows or old.id == spec.id:
         return None
     damaged = next((file for file in spec.files if file.unread), None)
-    if damaged and not old.held_back and "malformed" not in (*spec.ignore_checks, *old.ignored):
+    if damaged and not old.failed_checks and "malformed" not in (*spec.ignore_checks, *old.ignored):
         return f"{damaged.name} {damaged.unread}"
     if old.rows_digest == result.rows_digest and old.matched <= result.matched:
         return None

@@ -84,7 +84,7 @@ def exploring_share(state: State, due: datetime) -> float:
     modelled = [join for join in before[-3:] if watch_of(join).model_id] or before[-3:]
     usual = drop.usual if drop else RewardTotals.pooled(list(map(RewardTotals.of, modelled)))
     # Nothing is learned while windows are held back, so that must not last for want of trying.
-    is_stuck = sum(bool(join.held_back and join.matched) for join in recent) > 2
+    is_stuck = sum(bool(join.failed_checks and join.matched) for join in recent) > 2
     if is_stuck or _is_doubted(recent) or _fits_a_change(level, RewardTotals.of(low[0]).error, usual, before):
         return MOST if 0 <= level < COLLAPSE * usual.mean else HALF
     return 0
@@ -95,7 +95,7 @@ def _low_windows(state: State, drop: Drop | None) -> list[Join]:
     fallen = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
     watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
     low = takewhile(
-        lambda join: join.id in fallen or set(join.held_back) == {"match_rate"}, reversed(watched)
+        lambda join: join.id in fallen or set(join.failed_checks) == {"match_rate"}, reversed(watched)
     )
     change = drop and change_in(state, drop)
     return [join for join in low if not change or _was_served_afresh(state, join, change)]

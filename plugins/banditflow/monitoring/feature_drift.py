@@ -1,13 +1,14 @@
 """Find features that the model uses, and that have changed by more than traffic varies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from banditflow.features.paths import Keys, leaves
 from banditflow.learners.base import Contexts
+from banditflow.learners.explain import permutation_importance
 from banditflow.learners.policy import Policy
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import InputChange
@@ -15,7 +16,6 @@ from banditflow.store.ledger.records import InputChange
 MIN_ROWS = 50
 USED = 0.05  # the share of choices that shuffling a feature must change
 NAMED = 5
-_Path = tuple[str | int, ...]
 
 
 def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[InputChange]:
@@ -28,17 +28,19 @@ def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[Inpu
         for path, values in old.items()
         if (change := _change(path, values, len(before), new.get(path, []), len(after)))
     }
-    if not changed or _importance(model, before, list(changed)) < USED:
+    if not changed:
+        return []
+    donors = [before.observations[row] for row in np.random.default_rng(0).permutation(len(before))]
+    importance = partial(permutation_importance, model, before, model.probabilities(before), donors=donors)
+    if importance(list(changed)) < USED:
         return []
     worst_first = sorted(changed, key=lambda path: not changed[path].severe)
     # The numbers of an embedding matter only together.
-    named = [
-        path for path in worst_first[: 4 * NAMED] if _importance(model, before, [path]) >= USED / 2
-    ] or worst_first
+    named = [path for path in worst_first[: 4 * NAMED] if importance([path]) >= USED / 2] or worst_first
     return [changed[path] for path in named[:NAMED]]
 
 
-def _change(path: _Path, old: list[Any], old_rows: int, new: list[Any], new_rows: int) -> InputChange | None:
+def _change(path: Keys, old: list[Any], old_rows: int, new: list[Any], new_rows: int) -> InputChange | None:
     """Compare one feature's values in two samples, which have `old_rows` and `new_rows` rows."""
     counts = Counter(old)
     if len(counts) == 1 and len(old) == old_rows:  # such as the hour or the weekday
@@ -76,34 +78,10 @@ def _change(path: _Path, old: list[Any], old_rows: int, new: list[Any], new_rows
     return change("feature_scale", severe=times >= 50, size=float(after[1]), before=float(before[1]))
 
 
-def _columns(contexts: Contexts) -> dict[_Path, list[Any]]:
-    columns: dict[_Path, list[Any]] = defaultdict(list)
+def _columns(contexts: Contexts) -> dict[Keys, list[Any]]:
+    columns: dict[Keys, list[Any]] = defaultdict(list)
     for observation in contexts.observations:
-        for path, value in _leaves(observation, ()):
-            columns[path].append(value)
+        for _, path, value in leaves(observation):
+            if isinstance(value, str) or (value is not None and abs(value) < 1e300):
+                columns[path].append(value)
     return columns
-
-
-def _leaves(nest: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
-    for key, value in nest.items() if isinstance(nest, dict) else enumerate(nest):
-        if isinstance(value, list | dict):
-            yield from _leaves(value, (*path, key))
-        elif isinstance(value, str) or (value is not None and abs(value) < 1e300):
-            yield (*path, key), value
-
-
-def _importance(model: Policy, contexts: Contexts, paths: Sequence[_Path]) -> float:
-    """Return the share of choices that change when these features are shuffled between rows."""
-    rows, wanted = contexts.observations, set(paths)
-    donors = [dict(_leaves(rows[other], ())) for other in np.random.default_rng(0).permutation(len(rows))]
-    shuffled = [_swapped(row, (), wanted, donor) for row, donor in zip(rows, donors, strict=True)]
-    moved = model.probabilities(replace(contexts, observations=shuffled)) - model.probabilities(contexts)
-    return float(np.abs(moved).sum(axis=1).mean() / 2)
-
-
-def _swapped(value: Any, path: _Path, wanted: set[_Path], donor: Mapping[_Path, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _swapped(inner, (*path, key), wanted, donor) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_swapped(inner, (*path, key), wanted, donor) for key, inner in enumerate(value)]
-    return donor.get(path) if path in wanted else value

@@ -89,7 +89,7 @@ def _swing_of(windows: Sequence[RewardTotals]) -> float:
 
 def _guarded_windows(state: State, name: str) -> list[Join]:
     """Return the healthy windows since the guardrail was last added."""
-    healthy = [join for join in _windows(state, ALL_TIME) if not join.held_back]
+    healthy = [join for join in _windows(state, ALL_TIME) if not join.failed_checks]
     return list(takewhile(lambda join: name in join.metrics, healthy[::-1]))[::-1]
 
 
@@ -105,7 +105,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
     is_trimmed = state.trimmed_before > EPOCH or len(state.deployments) >= KEPT_RECORDS
     if recorded and is_trimmed and not recorded.holdout_share and recorded.without(state.excluded):
         later = (
-            join for join in _windows(state, ALL_TIME) if join.end > recorded.start and not join.held_back
+            join for join in _windows(state, ALL_TIME) if join.end > recorded.start and not join.failed_checks
         )
         if all(name in join.metrics for join in later):
             return recorded

@@ -1,27 +1,27 @@
 """Check an experiment's condition. Every command, page and metric shows this one answer."""
 
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any, Literal
+
+import httpx
 
 from banditflow.errors import BanditflowError
 from banditflow.messages.message import Message
+from banditflow.monitoring.findings import is_stale, progress_findings, traffic_findings
 from banditflow.monitoring.guardrails import breaches
-from banditflow.monitoring.infrastructure import (
-    catalogue_fault,
-    first_logged,
-    server_fault,
-    unfinished_erasure,
-)
-from banditflow.monitoring.progress import is_stale, progress_findings
-from banditflow.monitoring.traffic import traffic_findings
+from banditflow.store.catalogues import Catalogue
+from banditflow.store.erase_progress import ErasureProgress, describe_left
 from banditflow.store.ledger.records import Finding, Level
 from banditflow.store.ledger.state import State
 from banditflow.store.machine import KnownStore, StoreGoneError
 from banditflow.store.store import Store
-from banditflow.times import show_time
+from banditflow.times import from_ms, show_time
 
 ConditionName = Literal["ok", "waiting", "warning", "alarm"]
 NUMBERS: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
+ASK_SECONDS = 5
+CATCH_UP = timedelta(minutes=1)  # for a server to load a new revision
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def check_condition(store: Store, *, look_around: bool = True) -> Condition:
     """Return the experiment's condition. Without `look_around`, only the ledger and the clock count."""
     try:
         state = KnownStore(store).checked_state() if look_around else store.ledger.state()
-        began = first_logged(store) if look_around and not state.timeline else None
+        began = _first_logged(store) if look_around and not state.timeline else None
     except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
         code = "store_unreadable" if isinstance(error, BanditflowError) else "store_unreachable"
         values = {"store": str(store.root), "error": str(error), "error_type": type(error).__name__}
@@ -59,11 +59,11 @@ def check_condition(store: Store, *, look_around: bool = True) -> Condition:
     findings = [*traffic_findings(store, state), *breaches(store, state)]
     findings += progress_findings(store, state, joined_until)
     busy = [segment for segment in state.timeline if segment.join.rows]
-    if look_around and (busy or state.serving.revision) and (fault := server_fault(store, state)):
+    if look_around and (busy or state.serving.revision) and (fault := _server_fault(store, state)):
         findings.append(_seen(store, state, "server", "alarm", fault))
-    if look_around and (trouble := catalogue_fault(store)):
+    if look_around and (trouble := _catalogue_fault(store)):
         findings.append(_seen(store, state, "catalogue", *trouble))
-    if unfinished := unfinished_erasure(store, state, look_around=look_around):
+    if unfinished := _unfinished_erasure(store, state, look_around=look_around):
         findings.append(_seen(store, state, "erasure", "warning", unfinished))
     if findings:
         return _troubled(findings, state)
@@ -88,3 +88,68 @@ def _troubled(findings: list[Finding], state: State | None) -> Condition:
     findings.sort(key=lambda finding: finding.level != "alarm")
     count = "One thing needs" if len(findings) == 1 else f"{len(findings)} things need"
     return Condition(findings[0].level, f"{count} attention.", tuple(findings), state)
+
+
+def _server_fault(store: Store, state: State) -> Message | None:
+    """Return a message if the server is down, serves another experiment, or is behind the ledger."""
+    experiment = store.experiment
+    if not (server := experiment.serving.url or (experiment.aws.endpoint and experiment.aws.endpoint.name)):
+        return None
+    try:
+        answer = _ask(store)
+        name, revision = answer["experiment"], int(answer["revision"])
+    except (httpx.HTTPError, ConnectionError, ValueError, KeyError, TypeError) as error:
+        return Message.of("server_down", server=server, error_type=type(error).__name__)
+    if name != experiment.name:
+        return Message.of("server_of_other_experiment", server=server, experiment=str(name)[:200])
+    due = [change.serving.revision for change in state.deployments if change.at < store.clock() - CATCH_UP]
+    if due and revision < due[-1]:
+        return Message.of("server_behind", server=server, served=revision, revision=state.serving.revision)
+    return None
+
+
+def _catalogue_fault(store: Store) -> tuple[Level, Message] | None:
+    """Return a level and a message if the catalogue cannot be read."""
+    if not store.experiment.catalogue:
+        return None
+    try:
+        if not (fault := (catalogue := Catalogue(store)).fault()):
+            return None
+        if version := catalogue.last_good():
+            return "warning", Message.of("catalogue_stale", version=version, error=str(fault))
+    except (OSError, BanditflowError) as error:
+        return "warning", Message.of("catalogue_unreachable", error=str(error))
+    return "alarm", Message.of("catalogue_unusable", error=str(fault))
+
+
+def _first_logged(store: Store) -> datetime | None:
+    """Return when one of the first files of decisions was written."""
+    for name in store.logs.decisions:
+        entries = store.locate(name).entries()
+        for _ in range(10):  # links may lead in a circle
+            if not (
+                entries := [entry for entry in entries if not entry.location.name.startswith((".", "_"))]
+            ):
+                break
+            if not (first := min(entries, key=lambda entry: entry.location.name)).is_folder:
+                return from_ms(round(first.modified * 1000))
+            entries = first.location.entries()
+    return None
+
+
+def _ask(store: Store) -> Any:
+    if url := store.experiment.serving.url:
+        return httpx.get(f"{url}/model", timeout=ASK_SECONDS).raise_for_status().json()
+    from banditflow.backends.aws.endpoint import ask_model
+
+    assert store.experiment.aws.endpoint
+    return ask_model(store.session, store.experiment.aws.endpoint.name)
+
+
+def _unfinished_erasure(store: Store, state: State, *, look_around: bool) -> Message | None:
+    """Return a message if an erasure is unfinished. Without `look_around`, only the ledger is read."""
+    if any(not erasure.done for erasure in state.erasures.values()):
+        return Message.of("erasure_running")
+    if look_around and state.erasures and (left := ErasureProgress.load(store.root).left):
+        return Message.of("erasure_blocked", obstacles=describe_left(left))
+    return None

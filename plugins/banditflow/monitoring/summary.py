@@ -44,11 +44,11 @@ class Summary:
     @cached_property
     def windows(self) -> list[Segment]:
         """The windows that have decisions or are held back."""
-        return [window for window in self.state.timeline if window.join.rows or window.join.held_back]
+        return [window for window in self.state.timeline if window.join.rows or window.join.failed_checks]
 
     @property
     def held_back(self) -> list[Segment]:
-        return [window for window in self.windows if window.join.held_back]
+        return [window for window in self.windows if window.join.failed_checks]
 
     @cached_property
     def joins(self) -> list[Join]:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.report.deployments import ServedChange
-from banditflow.report.earnings import Earnings, Stretch
+from banditflow.report.history import Earnings, ServedChange, Stretch
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State

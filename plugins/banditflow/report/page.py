@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from banditflow.formatting import format_number, pluralize
 from banditflow.monitoring.summary import Summary
-from banditflow.report import charts, deployments, earnings, facts
+from banditflow.report import charts, facts, history
 from banditflow.steps import trial_states
 from banditflow.store import approvals
 from banditflow.store.ledger.records import BASELINE
@@ -34,7 +34,7 @@ def _name_of(state: State, model_id: str | None) -> str:
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals |= {"CONDITIONS": CONDITIONS, "name_of": _name_of, "earnings_of": earnings.earnings}
+_TEMPLATES.globals |= {"CONDITIONS": CONDITIONS, "name_of": _name_of, "earnings_of": history.earnings}
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",
@@ -89,11 +89,11 @@ class Navigation:
 def render(store: Store, plotly_url: str | None = None, navigation: Navigation | None = None) -> str:
     """Render the Learning page. With no address to load it from, Plotly goes into the page."""
     summary = Summary(store)
-    state, windows, earned = summary.state, summary.joins, earnings.earnings(summary)
+    state, windows, earned = summary.state, summary.joins, history.earnings(summary)
     figures: dict[str, Any] = {}
     if windows:
         figures = {
-            "reward": charts.reward(state, windows, deployments.changes(state), earned),
+            "reward": charts.reward(state, windows, history.changes(state), earned),
             "shares": charts.action_shares(windows),
             "health": charts.join_health(windows),
             "delays": charts.delays(windows),
@@ -105,8 +105,8 @@ def render(store: Store, plotly_url: str | None = None, navigation: Navigation |
         experiment=store.experiment,
         summary=summary,
         earned=earned,
-        live_periods=deployments.live_periods(store, state),
-        evaluations=deployments.evaluations(store, state),
+        live_periods=history.live_periods(store, state),
+        evaluations=history.evaluations(store, state),
         lineage=facts.lineage(state),
         trials=trials,
         choice=choice,

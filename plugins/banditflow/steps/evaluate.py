@@ -11,7 +11,7 @@ from banditflow.evaluation.estimators import Interval
 from banditflow.evaluation.gate import Basis
 from banditflow.formatting import format_number
 from banditflow.jobs.evaluate.backtest import Suspect
-from banditflow.jobs.evaluate.evidence import TrainingHistory
+from banditflow.jobs.evaluate.inputs import TrainingHistory
 from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
 from banditflow.monitoring import guardrails

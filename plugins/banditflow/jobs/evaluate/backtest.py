@@ -1,6 +1,6 @@
 """Score two models on samples of whole windows, for the checks on a refit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, Wei
 from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.outliers import Range, winsorize
 from banditflow.features.arrays import Indices
-from banditflow.jobs.evaluate.evidence import Read
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
@@ -39,7 +38,7 @@ class Suspect(BaseModel):
 class Backtester:
     """Compares two models on a sample of each of some windows."""
 
-    read: Read
+    read: Callable[..., Rows]
     usual: Range | None  # of the rewards, if some are outliers
     cap: float | None
 

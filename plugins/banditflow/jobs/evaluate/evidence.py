@@ -1,80 +1,147 @@
-"""Read the rows on which one model is judged against another."""
+"""Read an evaluation's rows, load its models, and compare them."""
 
-from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
-from pydantic import BaseModel
-
-from banditflow.evaluation.guardrails import MetricLevel
-from banditflow.evaluation.outliers import Range
-from banditflow.jobs.evaluate.judgement import Evidence
-from banditflow.jobs.evaluate.slates import comparable
+from banditflow.config.learner import MEMORY_MB
+from banditflow.config.monitor import Guardrails
+from banditflow.errors import DataError
+from banditflow.evaluation.backtest import Backtest, Gain
+from banditflow.evaluation.gate import Comparison
+from banditflow.evaluation.outliers import winsorize
+from banditflow.evaluation.scores import STANDARD_ERRORS
+from banditflow.jobs.evaluate.backtest import Backtester, Suspect
+from banditflow.jobs.evaluate.inputs import GateInputs, TrainingHistory
+from banditflow.jobs.evaluate.judgement import Evidence, Judgement, JudgementRules, comparable, judge
+from banditflow.learners.policy import Policy
 from banditflow.messages.message import Message
-from banditflow.store.ledger.records import BASELINE, LOGS
+from banditflow.store.ledger.records import BASELINE, LOGS, Serving
+from banditflow.store.models import load_policy
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange, Rows
-from banditflow.store.units import LearnedUnits
-from banditflow.times import Instant
+from banditflow.store.store import StoreFiles
 
 MAX_EVIDENCE_ROWS, MAX_EARLIER_ROWS = 1_000_000, 200_000
 ACTION_BYTES = 64  # in the matrices of a comparison, for each action on a row's menu
-EARLIER_SHARE = 0.1  # of the memory
+EVIDENCE_SHARE, EARLIER_SHARE = 0.5, 0.1  # of the memory
 MIN_UNITS = 20  # that keep one action. Fewer say too little of how much units differ.
-Read = Callable[..., Rows]
+LOGGING_POLICY = "the logging policy"
+Parts = tuple[RowRange, ...]
 
 
-class TrainingHistory(BaseModel):
-    """What one comparison needs beyond its rows: mostly, what its models have learned."""
+class Comparer:
+    """Makes the comparisons that the rulings on the canary and the candidate rest on."""
 
-    taught_range: Range | None = None
-    twins: tuple[RowRange, ...] = ()  # rows of other data sets, which may be copies of the evidence
-    units: LearnedUnits | None = None
-    levels: dict[str, MetricLevel] = {}  # of each guardrail's metric, in the windows of the evidence
-    learned_until: tuple[Instant, ...] = ()  # up to when each model has learned windows whole
+    def __init__(self, inputs: GateInputs, files: StoreFiles) -> None:
+        self.inputs, self._memory_mb = inputs, inputs.memory_mb or MEMORY_MB
+        self._read = partial(read_rows, files, memory_mb=self._memory_mb, action_bytes=ACTION_BYTES)
+        self.load = cache(
+            partial(load_policy, files.outputs, rule=inputs.baseline, max_share=inputs.max_share)
+        )
+        self._backtester = Backtester(self._read, inputs.usual, inputs.cap)
 
+    def candidate(
+        self, serving: Serving, guardrails: Guardrails, *, with_variation: bool = True
+    ) -> Judgement | Message:
+        """Judge the candidate against the live model, or return why there is no evidence."""
+        inputs = self.inputs
+        rows = self.rows(inputs.evidence, inputs.history, serving.live)
+        if not isinstance(rows, Rows):
+            return rows or inputs.lacking or Message.of("too_few_rows")
+        pair, earlier = (inputs.model_id, serving.live), inputs.earlier if with_variation else ()
+        if not (evidence := self.evidence(rows, inputs.evidence, earlier, inputs.history, pair)):
+            return Message.of("slates_need_canary")
+        return self.judge(evidence, inputs.history, inputs.model_id, serving, guardrails)
 
-def read_evidence(
-    read: Read,
-    parts: tuple[RowRange, ...],
-    history: TrainingHistory,
-    rival: str | None,
-    limit: int = MAX_EVIDENCE_ROWS,
-) -> tuple[Rows | None, Message | None]:
-    """Return the rows on which a model can be judged; or None, with the cause if it is known."""
-    if not parts:
-        return None, None
-    rows = read(parts, limit, without=history.twins, without_units=history.units)
-    if not rows and rows.of_learned_units:
-        return None, Message.of("all_units_learned")
-    if not rows:
-        return None, Message.of("all_repeated") if rows.repeated else None
-    if not (rows := rows.having("action_prob")):
-        return None, Message.of("no_probabilities")
-    if rival == BASELINE and not (rows := rows.having("baseline_action")):
-        return None, Message.of("no_baseline_action")
-    if history.units and _draws(rows) < MIN_UNITS:
-        return None, Message.of("few_units", least=MIN_UNITS)
-    return rows, None
+    def against_logs(self, guardrails: Guardrails) -> tuple[Judgement | None, list[Message]]:
+        """Judge the candidate against whatever made the logs. Also return the messages on how it did."""
+        judgement = self.candidate(Serving(live=LOGGING_POLICY), guardrails)
+        if isinstance(judgement, Message):
+            return None, [judgement]
+        return judgement, [*judgement.messages(), *self._history_needed(judgement.comparison)]
+
+    def backtest(self, serving: Serving) -> Backtest | None:
+        """Backtest the candidate against the live model."""
+        pair = self.load(self.inputs.model_id), self._rival(serving.live)
+        return self._backtester.backtest(self.inputs.backtested, pair)
+
+    def gap(self, suspect: Suspect) -> Gain | None:
+        """Return the replaced model's gain over a suspect refit, in the refit's first window."""
+        pair = self.load(suspect.replaced), self._rival(suspect.model_id)
+        backtest = self._backtester.backtest([suspect.served], pair)
+        return backtest.windows[0] if backtest else None
+
+    def rows(
+        self, parts: Parts, history: TrainingHistory, rival: str | None, *, earlier: bool = False
+    ) -> Rows | Message | None:
+        """Return the rows on which a model can be judged; or why there are none, if that is known."""
+        if not parts:
+            return None
+        limit, share = (MAX_EARLIER_ROWS, EARLIER_SHARE) if earlier else (MAX_EVIDENCE_ROWS, EVIDENCE_SHARE)
+        rows = self._read(parts, limit, without=history.twins, without_units=history.units, share=share)
+        if not rows and rows.of_learned_units:
+            return Message.of("all_units_learned")
+        if not rows:
+            return Message.of("all_repeated") if rows.repeated else None
+        if not (rows := rows.having("action_prob")):
+            return Message.of("no_probabilities")
+        if rival == BASELINE and not (rows := rows.having("baseline_action")):
+            return Message.of("no_baseline_action")
+        if history.units and _draws(rows) < MIN_UNITS:
+            return Message.of("few_units", least=MIN_UNITS)
+        return rows
+
+    def evidence(
+        self, rows: Rows, parts: Parts, earlier: Parts, history: TrainingHistory, pair: tuple[str, str | None]
+    ) -> Evidence | None:
+        """Return the rows that say something of this pair of models, with those of the windows before."""
+        if not (useful := comparable(rows, *pair)):
+            return None
+        before = self.rows(earlier, TrainingHistory(), pair[1], earlier=True)
+        before = comparable(before, *pair) if isinstance(before, Rows) else None
+        windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
+        return Evidence(useful, before, sorted(windows, key=lambda span: span.start), history.learned_until)
+
+    def judge(
+        self,
+        evidence: Evidence,
+        history: TrainingHistory,
+        model_id: str,
+        serving: Serving,
+        guardrails: Guardrails,
+        errors: float = STANDARD_ERRORS,
+    ) -> Judgement:
+        """Judge a model against the live one, on this evidence."""
+        inputs = self.inputs
+        known, rival = history.taught_range or inputs.reward_range, serving.live
+        clip = winsorize(evidence.rows.numbers("reward"), inputs.usual, cap=inputs.cap, known=known)
+        rival_policy = None if rival == LOGGING_POLICY else self._rival(rival)
+        # Slates that explore are alike under both models, so they shrink any difference.
+        diluted = 1 - inputs.serving.explore * float(evidence.rows.are_slates.mean())
+        allowance = (inputs.gate.margin - serving.debt) * diluted
+        rules = JudgementRules(clip, allowance, errors, guardrails, self._memory_mb * 2**18, history.levels)
+        return judge(evidence, (model_id, self.load(model_id)), (rival, rival_policy), rules)
+
+    def _history_needed(self, comparison: Comparison) -> list[Message]:
+        """Say how large an import would decide. The gate counts held-out rows, but a person brings a file."""
+        rows, rewarded = self.inputs.imported_rows, self.inputs.imported_rewarded
+        if not comparison.more_events or comparison.needs_canary or rows < comparison.rows:
+            return []
+        times = 1 + comparison.more_events / comparison.rows
+        imported = {"rows": rows, "rewarded": rewarded}
+        needed = {f"{name}_needed": int(float(f"{count * times:.2g}")) for name, count in imported.items()}
+        return [Message.of("history_needed", **imported, **needed)]
+
+    def _rival(self, model_id: str | None) -> Policy:
+        try:
+            return self.load(model_id)
+        except DataError as error:
+            raise DataError(
+                f"The live model {error} If its learner's code has changed, judge the new model with "
+                "`evaluate --against-logs`, and serve it with `deploy --force`."
+            ) from None
 
 
 def _draws(rows: Rows) -> int:
     """Count the actions that were drawn, where a unit keeps one."""
     units = rows.table["unit_id"]
     return len(units.drop_null().unique()) + int(units.null_count)
-
-
-def with_earlier(
-    read: Read,
-    rows: Rows,
-    parts: tuple[RowRange, ...],
-    earlier: tuple[RowRange, ...],
-    history: TrainingHistory,
-    pair: tuple[str, str | None],
-) -> Evidence | None:
-    """Return the rows that say something of this pair of models, with those of the windows before."""
-    if not (useful := comparable(rows, *pair)):
-        return None
-    read = partial(read, share=EARLIER_SHARE)
-    before = read_evidence(read, earlier, TrainingHistory(), pair[1], MAX_EARLIER_ROWS)[0]
-    windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
-    oldest_first = sorted(windows, key=lambda span: span.start)
-    return Evidence(useful, before and comparable(before, *pair), oldest_first, history.learned_until)

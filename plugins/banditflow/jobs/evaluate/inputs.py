@@ -6,14 +6,24 @@ from banditflow.config.gate import Gate
 from banditflow.config.monitor import Guardrails
 from banditflow.config.serving import Baseline
 from banditflow.evaluation.gate import Basis
-from banditflow.evaluation.guardrails import Unmeasured, not_measured
+from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
 from banditflow.evaluation.outliers import Range
 from banditflow.jobs.evaluate.backtest import Suspect
-from banditflow.jobs.evaluate.evidence import TrainingHistory
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import Reference, Serving
 from banditflow.store.rows import RowRange
-from banditflow.times import Span
+from banditflow.store.units import LearnedUnits
+from banditflow.times import Instant, Span
+
+
+class TrainingHistory(BaseModel):
+    """What one comparison needs beyond its rows: mostly, what its models have learned."""
+
+    taught_range: Range | None = None
+    twins: tuple[RowRange, ...] = ()  # rows of other data sets, which may be copies of the evidence
+    units: LearnedUnits | None = None
+    levels: dict[str, MetricLevel] = {}  # of each guardrail's metric, in the windows of the evidence
+    learned_until: tuple[Instant, ...] = ()  # up to when each model has learned windows whole
 
 
 class GateInputs(BaseModel):

@@ -10,11 +10,10 @@ from banditflow.evaluation.gate import Basis, Verdict
 from banditflow.evaluation.guardrails import Unmeasured
 from banditflow.evaluation.rulings import Ruling
 from banditflow.jobs.evaluate.backtest import Suspect
-from banditflow.jobs.evaluate.canary import review
-from banditflow.jobs.evaluate.candidate import Case, decide, examine
-from banditflow.jobs.evaluate.comparer import Comparer
+from banditflow.jobs.evaluate.evidence import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
 from banditflow.jobs.evaluate.judgement import Judgement
+from banditflow.jobs.evaluate.rules import Case, decide, examine, review_canary
 from banditflow.jobs.spec import Spec
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import Serving
@@ -52,7 +51,7 @@ class EvaluateSpec(Spec, GateInputs):
         gap = comparer.gap(self.suspect) if self.suspect else None
         if self.suspect and gap and self.suspect.fall.is_explained_by(gap):
             return self._withdrawal(self.suspect, gap)
-        serving, canary, on_canary = review(comparer)
+        serving, canary, on_canary = review_canary(comparer)
         verdict: Verdict | Literal["already_live"]
         case, ruling, replaces = Case(), None, None
         if self.model_id == self.serving.live:

@@ -126,11 +126,14 @@ class Join(Span):
         return self.reward_sum / self.rows if self.rows else None
 
     @property
+    def failed_checks(self) -> list[Check]:
+        """The health checks that keep this join from being used."""
+        return [check for check in self.problems if check not in self.ignored]
+
+    @property
     def held_back(self) -> dict[Check, str]:
-        """The failed health checks that keep this join from being used, each with its sentence."""
-        return {
-            check: text_of(self.messages_of(check)) for check in self.problems if check not in self.ignored
-        }
+        """The sentence for each of those checks."""
+        return {check: text_of(self.messages_of(check)) for check in self.failed_checks}
 
     def messages_of(self, check: Check) -> tuple[Message, ...]:
         """Return why this check failed."""

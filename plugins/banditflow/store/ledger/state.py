@@ -104,7 +104,7 @@ class State(BaseModel):
         return [
             piece
             for segment in self.segments(span)
-            if not segment.join.held_back and segment.join.end > self.pruned_before
+            if not segment.join.failed_checks and segment.join.end > self.pruned_before
             for piece in segment.within(span.start, span.end).without(self.excluded)
         ]
 
@@ -127,8 +127,8 @@ class State(BaseModel):
 
     def exclusion_in(self, learned: Learned) -> Exclusion | None:
         """Return an exclusion that overlaps these rows. Exclusions apply only to logs and imports."""
-        ours = learned.dataset == LOGS or learned.dataset in self.imports
-        return next(filter(learned.overlaps, self.excluded), None) if ours else None
+        applies = learned.dataset == LOGS or learned.dataset in self.imports
+        return next(filter(learned.overlaps, self.excluded), None) if applies else None
 
     def learned_erased(self, model: Model) -> bool:
         """Return whether the model learned from units that have been erased since."""

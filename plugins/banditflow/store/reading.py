@@ -157,18 +157,6 @@ def glance_at_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
     return Rows(_oldest_first(table, limit), files)
 
 
-# TRANSITIONAL
-def read_extremes(files: StoreFiles, parts: Sequence[RowRange], *, by_unit: bool) -> Floats:
-    rewards: set[tuple[str, float]] = set()
-    for batch in scan(files, parts, ["event_id", "unit_id", "reward"], with_holdout=True):
-        order = np.argsort(batch["reward"].to_numpy(), kind="stable")
-        ends = batch.take(np.union1d(order[:200], order[-200:]))
-        keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
-        rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
-    return np.array([reward for _, reward in rewards], float)
-
-
-# END
 class _NewestRows:
     """Collects batches, and keeps the newest rows that fit a number of rows and of bytes."""
 

@@ -69,9 +69,6 @@ def describe_effects(effects: Floats) -> str:
     return f"Of what an item earns in the first place, it earns {lower}."
 
 
-said = describe_effects
-
-
 def _order_by_weights(places: Places, upper: Indices) -> Floats:
     """Return the chance of each pair's order, as if all places were drawn from one set of weights."""
     first = places.probability[upper]

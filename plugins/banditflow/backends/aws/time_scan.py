@@ -39,10 +39,6 @@ class ScanWork(Unload):
         self._plan, self._wanted = plan, wanted
         self.times: dict[str, Scanned] = {}
 
-    @property
-    def found(self) -> dict[str, Scanned]:
-        return self.times
-
     def submit(self, name: str) -> str:
         """Start the query under the job's name, and return its handle."""
         query = times_query(self._plan.zones, self._table(), name)

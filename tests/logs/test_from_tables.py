@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
 from banditflow.logs import lines
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.line_removal import scrubbed
 from banditflow.storage.location import Location
 from tests.rig import START, hours

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from banditflow.logs.file_names import named_range
+from banditflow.logs.locations import named_range
 from banditflow.serving import spool as spooling
 from banditflow.serving.spool import Spool
 from tests.rig import START, decision, reward

@@ -2,9 +2,9 @@
 
 import random
 
+from banditflow.config.logs import Dialect
 from banditflow.logs import lines
 from banditflow.logs.database import database
-from banditflow.logs.dialect import Dialect
 from banditflow.storage.location import Location
 
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError, HealthError
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.selection import LogSelection
 from banditflow.logs.time_scan import scan
 from banditflow.steps import join

@@ -1,16 +1,16 @@
-"""The `logs` and `join` sections."""
+"""The `logs` and `join` sections, and the dialect in which logs are read."""
 
 import re
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from banditflow.config.section import Place, Section, as_list, nearest
 from banditflow.errors import ConfigError
 from banditflow.schema import FIELDS
-from banditflow.times import Duration
+from banditflow.times import Duration, Zones
 
 
 def _known_fields(columns: dict[str, str]) -> dict[str, str]:
@@ -90,3 +90,16 @@ class JoinConfig(Section):
     [slow clocks](logs.md#rules)."""
     memory_mb: int = Field(1024, ge=256)
     """DuckDB's memory, beyond which it spills to the temporary folder."""
+
+
+class Dialect(NamedTuple):
+    """How to read log files: the columns of tables, the zones of their clocks, and what a reward names."""
+
+    tables: Tables = Tables()
+    zones: Zones = ()
+    by_unit: bool = False  # a reward may name a unit in place of a decision
+
+    @property
+    def key(self) -> list[Any]:
+        """The settings as plain values, to name a cache by."""
+        return [self.tables.model_dump(), self.zones, self.by_unit]

@@ -52,10 +52,6 @@ class DsjsonReader:
                 "They train unweighted, and are not evidence."
             )
 
-    def unused(self) -> list[str]:
-        """Return no columns, since the format's fields are fixed."""
-        return []
-
     def _fields(self, row: Row) -> dict[str, Any]:
         event = row.cells
         context = event["c"] if isinstance(event.get("c"), dict) else {}

@@ -18,9 +18,9 @@ from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
-from banditflow.importers import arms, dsjson, leakage
+from banditflow.importers import dsjson, leakage
 from banditflow.importers.normalize import UNPLACED, Normalizer
-from banditflow.importers.vw import examples, text
+from banditflow.importers.vw import examples
 from banditflow.logs.database import one_engine
 from banditflow.schema import FIELDS, MAX_ACTIONS, MIN_PROBABILITY
 from banditflow.storage.location import Location
@@ -122,8 +122,8 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             )
         notes = [*reading.survey.notes(), *source.notes()]
         if options.probability is not None:
-            arms.require_shares(table, options.probability, location)
-            if tested := arms.tested_among(actions, table, options.probability):
+            leakage.require_shares(table, options.probability, location)
+            if tested := leakage.tested_among(actions, table, options.probability):
                 table = _with_menu(table, pa.nulls(table.num_rows, pa.string()), tested)
                 reading.digest.update(to_json(tested))
                 notes.append(
@@ -147,7 +147,7 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             counts=reading.counts | {"used": entry.rows, "blank": source.file.blank},
             rejected=reading.rejections(),
             notes=notes,
-            unused_columns=source.unused(),
+            unused_columns=source.unused() if isinstance(source, MappedTable) else [],
             catalogues=sorted(normalizer.catalogues),
         )
         if not store.outputs.find(entry.id):
@@ -205,14 +205,16 @@ def _source(location: Location, options: Options, actions: Sequence[str], zone: 
             raise ConfigError(f"{file} is DSJSON, whose fields are fixed. Leave out --column and --features.")
         return dsjson.DsjsonReader(file, columns.get("reward", dsjson.LABEL), actions, zone)
     table_columns = [columns.get(name) or name for name in ("action_prob", "reward")]
-    is_text = file.format == "csv" and text.is_vw_text(file, table_columns)
+    is_text = file.format == "csv" and examples.is_vw_text(file, table_columns)
     is_table = any(plain(key) in map(plain, table_columns) for row in top for key in row)
     if is_text or (any(map(examples.is_vw_json, top)) and not is_table):
         if options.features or columns:
             raise ConfigError(
                 f"{file} is a Vowpal Wabbit log, whose fields are fixed. Leave out --column and --features."
             )
-        return examples.VwDecisionReader(file, text.VwTextReader(file) if is_text else file.rows(), actions)
+        return examples.VwDecisionReader(
+            file, examples.VwTextReader(file) if is_text else file.rows(), actions
+        )
     logged = not options.without_probabilities and options.probability is None
     return MappedTable(
         location,

@@ -10,8 +10,6 @@ import duckdb
 
 from banditflow.caching import cached_property
 from banditflow.errors import ConfigError
-from banditflow.logs.time_sql import with_times
-from banditflow.times import Zones
 
 Connection = duckdb.DuckDBPyConnection
 _MACROS = """
@@ -26,17 +24,6 @@ CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
     WHEN in_rewards OR (j.reward IS NULL AND j.shown IS NULL) THEN in_rewards
     ELSE j.action IS NULL OR NOT regexp_matches(try(decode(raw)), '"(observation|action_prob)"') END;
 """
-
-
-def timed(source: str, zones: Zones) -> str:
-    """Return DuckDB's query that adds `time_ms` and `day_end_ms` to a relation with the column `stamp`."""
-    return with_times(
-        source,
-        zones,
-        # A cast that fails is slow.
-        number="try_cast(CASE WHEN NOT contains(stamp, ':') THEN stamp END AS DOUBLE)",
-        iso_ms="epoch_ms(try_cast(iso AS TIMESTAMPTZ))",
-    )
 
 
 class _Engine(ExitStack):

@@ -7,7 +7,7 @@ from itertools import islice, repeat
 
 from pydantic_core import to_json
 
-from banditflow.logs.dialect import Dialect
+from banditflow.config.logs import Dialect
 from banditflow.schema import OF_ROLE, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location

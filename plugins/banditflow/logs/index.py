@@ -1,22 +1,24 @@
-"""The index of a log location: each file's size, version and ranges of time. All of it is a cache.
+"""List the files of a log location, and cache each file's size, version and ranges of time.
 
-There is one index file for each day of arrival. `days.json` is their table of contents: it has the times in
-each past day's files, so that a run need not list or read the days that cannot bear on its windows.
+A dated folder says when its files arrived. The cache has one index file for each day of arrival. `days.json`
+is their table of contents: it has the times in each past day's files, so that a run need not list or read the
+days that cannot bear on its windows.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import date
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
-from banditflow.logs.dialect import Dialect
-from banditflow.logs.file_names import named_range
-from banditflow.logs.folders import NOT_A_LOG, PARTITION, walk
 from banditflow.logs.lines import LogSource
-from banditflow.logs.locations import LogLocations
+from banditflow.logs.locations import LogLocations, named_range
 from banditflow.logs.time_scan import NewFile, Range, Scanned
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
@@ -27,6 +29,12 @@ HOUR_MS = 3_600_000
 _FILES, _DAYS = TypeAdapter(dict[str, Scanned]), TypeAdapter(dict[date, list[Range]])
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
+_PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
+_DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
+_DAY_OR_HOUR = re.compile(r"/(\d{4}/\d\d/\d\d(/\d\d)?|dt=\d{4}-\d\d-\d\d)(?=/)")
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")
+# Hidden files, and those that Spark writes beside its output.
+_NOT_A_LOG = re.compile(r"\.|lost\+found|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)")
 
 
 class ListedLog(NamedTuple):
@@ -55,7 +63,7 @@ class LogIndex:
         """Raise if a local folder outside the store is empty, though it has held files."""
         if not self.name.startswith("/"):
             return
-        is_empty = all(NOT_A_LOG.match(entry.location.name) for entry in self._root.entries())
+        is_empty = all(_NOT_A_LOG.match(entry.location.name) for entry in self._root.entries())
         if is_empty and self._cache.entries():
             raise DataError(
                 f"The log location {self._root} is empty or missing, though it has held files. Mount or "
@@ -73,12 +81,12 @@ class LogIndex:
             if period.overlaps(near) or any(first_day <= day <= last_day for day in known_days):
                 return True
             # A file may land any time after its lines, so each later day is listed once.
-            is_later = period.end > near.end and not PARTITION.search(folder)
+            is_later = period.end > near.end and not _PARTITION.search(folder)
             return is_later and (first_day < last_day or first_day not in self._days)
 
         return [
             ListedLog(self.name + entry.location.path.removeprefix(self._root.path), entry, arrival)
-            for entry, arrival in walk(self._root, self._root, should_open)
+            for entry, arrival in _walk(self._root, self._root, should_open)
         ]
 
     def look_up(self, files: Sequence[ListedLog]) -> tuple[dict[str, Scanned], list[NewFile]]:
@@ -162,3 +170,52 @@ def _merged(ranges: Iterable[Range]) -> list[Range]:
         else:
             runs.append((first, last))
     return runs
+
+
+def _walk(
+    root: Location, folder: Location, should_open: Callable[[str, Span], bool]
+) -> Iterator[tuple[ListedFile, Span | None]]:
+    """Yield each log file under `folder`, with the day or hour that its path names.
+
+    `should_open` chooses among the dated folders, by their path inside `root` and their period.
+    """
+    dated = _DAY_OR_HOUR.search(f"{folder.path.removeprefix(root.path)}/")
+    arrival = period_of(dated[0]) if dated else None
+    for entry in folder.entries():
+        path = entry.location.path.removeprefix(root.path)
+        if _NOT_A_LOG.match(entry.location.name):
+            continue
+        if not path.isascii() and _NOT_UTF8.search(path):
+            raise DataError(f"The name of {entry.location} is not UTF-8. Rename it.")
+        if not entry.is_folder:
+            if entry.size:
+                yield entry, arrival
+            continue
+        # A year's folder is always opened: something else may be named 2024.
+        period = None if re.fullmatch(r"\d{4}", entry.location.name) else period_of(path)
+        if (not period or should_open(path, period)) and not _is_link_to_ancestor(root, entry.location):
+            yield from _walk(root, entry.location, should_open)
+
+
+@lru_cache(maxsize=1000)
+def period_of(folder: str) -> Span | None:
+    """Return the period of a folder such as 2026/03, 2026/03/01/14 or dt=2026-03-01. A month has 31 days."""
+    if not (dated := _DATED.search(folder) or _PARTITION.search(folder)):
+        return None
+    year, month, day, hour = (*dated.groups(), None)[:4]
+    length = timedelta(hours=1) if hour else timedelta(days=1 if day else 31 if month else 366)
+    try:
+        start = datetime(int(year or 1), int(month or 1), int(day or 1), int(hour or 0), tzinfo=UTC)
+        return Span(start=start, end=start + length)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _is_link_to_ancestor(root: Location, folder: Location) -> bool:
+    """Such a link adds no log, and following it would never end."""
+    path = Path(folder.path)
+    if not (folder.is_local and path.is_symlink()):
+        return False
+    target = path.resolve()
+    ancestors = (parent.resolve() for parent in path.parents if parent.is_relative_to(root.path))
+    return any(ancestor.is_relative_to(target) for ancestor in ancestors)

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
 
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import is_table, log_table
 from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location, Snapshot

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
 from banditflow.logs.database import Connection
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import is_table, table_lines
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from banditflow.config.experiment import earliest_reward, reach_of_decisions
-from banditflow.logs.dialect import Dialect
+from banditflow.config.logs import Dialect
 from banditflow.logs.index import ListedLog, LogIndex, touches
 from banditflow.logs.locations import LogLocations
 from banditflow.logs.time_scan import Range, Scanned, Scanner, scan

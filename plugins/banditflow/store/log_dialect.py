@@ -1,6 +1,6 @@
 """Work out how the experiment's logs are read, from its settings and the zones of its earlier joins."""
 
-from banditflow.logs.dialect import Dialect
+from banditflow.config.logs import Dialect
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import Period, Zones, to_ms, wall_clock

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import table_lines
 from banditflow.schema import Role
 from banditflow.storage.digests import digest

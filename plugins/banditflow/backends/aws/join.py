@@ -1,30 +1,51 @@
-"""Run a join in Athena. Its rows are published where the query wrote them; only its notes are read."""
+"""Run a join in Athena, so that the worker reads no log.
 
+One query finds the times in new log files, and another joins a window. Its rows are published where it wrote
+them. Only the notes that it writes beside them are read, for the summary: see sql/rows.sql.
+"""
+
+import json
+import re
+from base64 import b64decode
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import ClassVar, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter
 
 from banditflow.backends.aws.athena import Unload
-from banditflow.backends.aws.join_query import join_query
-from banditflow.backends.aws.join_summary import read_notes, summary
+from banditflow.backends.aws.join_query import join_query, times_query
 from banditflow.backends.service import JobError
 from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
 from banditflow.errors import DataError
-from banditflow.jobs.join.spec import SPEC_FILE, JoinSpec
-from banditflow.logs.file_names import is_surely_plain
+from banditflow.jobs.join.amounts import Amount
+from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec, MalformedLine, account
+from banditflow.jobs.spec import Plan
+from banditflow.logs.database import database
+from banditflow.logs.locations import is_surely_plain
+from banditflow.logs.time_scan import NewFile, Scanned, times_by_file
+from banditflow.schema import CATALOGUE_VERSION, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
+from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served
 from banditflow.store.ledger.records import MANIFEST
 from banditflow.store.outputs import folder_of
-from banditflow.store.row_files import ROWS_FILE, UNLOADED_ROWS
+from banditflow.store.row_files import ROWS_FILE, SET_ASIDE_FILE, UNLOADED_ROWS
 from banditflow.store.rows import SCHEMA
 from banditflow.store.store import Store
+from banditflow.times import Zones
 
 _MARKS = "erased.txt"
+_SCANNED_TIMES = """
+SELECT file, 0 AS fingerprint, rewarding, unnest([first_ms, last_ms]) AS time, day_end, untimed, is_binary
+FROM times JOIN numbers USING (path)
+"""
 
 
 class JoinWork(Unload):
@@ -67,7 +88,7 @@ class JoinWork(Unload):
         files, names = self._written(name, handle, target)
         inside = {file.path.removeprefix(f"{target.path}/"): file for file in files}
         rows = [path for path in inside if path.startswith(UNLOADED_ROWS)]
-        notes = read_notes(file for path, file in inside.items() if path not in rows)
+        notes = _read_notes(file for path, file in inside.items() if path not in rows)
         # Athena answers with no rows, not with an error, for a place that it does not find.
         filled = {file.name for file in self._spec.files if file.content}
         if missed := sorted(
@@ -78,7 +99,7 @@ class JoinWork(Unload):
                 "Check that they exist, and are not in an archive storage class."
             )
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            result = summary(self._spec, notes, names, Path(folder), erased)
+            result = _summary(self._spec, notes, names, Path(folder), erased)
             Path(folder, SPEC_FILE).write_text(self._spec.model_dump_json(), encoding="utf-8")
             if not rows:
                 schema = SCHEMA.append(pa.field("reward_delay_ms", pa.int64()))
@@ -91,3 +112,126 @@ class JoinWork(Unload):
 
 def _listed(erased: Erased) -> bytes:
     return "".join(f"{mark}\n" for mark in sorted(erased.units)).encode()
+
+
+class NoteTotals(NamedTuple):
+    """The notes with one topic and key: their number, and the sums and bounds of their amounts."""
+
+    lines: int = 0
+    total: float = 0
+    squares: float = 0
+    lowest: float = 0
+    highest: float = 0
+    first_ms: int = 0
+    digest: str = "0"
+
+
+Notes = Mapping[str, Mapping[str, NoteTotals]]  # by topic and key
+_AMOUNT = TypeAdapter(Amount)
+
+
+def _read_notes(files: Iterable[Location]) -> Notes:
+    """Read the notes from their Parquet files, in which they borrow the columns of a row."""
+    by_topic: dict[str, dict[str, NoteTotals]] = defaultdict(dict)
+    for file in files:
+        table = pq.read_table(pa.BufferReader(file.read_existing()))
+        columns = ("action", "event_id", "action_probs", "time_ms", "observation")
+        for row in table.select(columns).to_pylist():
+            topic, key, (count, total, squares, lowest, highest), first_ms, digest = row.values()
+            by_topic[topic][key] = NoteTotals(int(count), total, squares, lowest, highest, first_ms, digest)
+    return by_topic
+
+
+def _summary(
+    spec: JoinSpec, notes: Notes, names: Mapping[str, str], folder: Path, erased: Erased
+) -> JoinResult:
+    """Return the join's summary, and write its side files. `names` has each log's name by its address."""
+    counted = {status: int(totals.total) for status, totals in notes["fate"].items()}
+    accounts = account(list(map(_amount, notes["amount"])), counted, folder)
+    rewards = defaultdict(NoteTotals, notes["rewards"])
+    counts, whole = accounts["counts"], rewards["all"]
+    if aside := [key.split(" ", 1) for key in notes["aside"]]:
+        statuses, ids = zip(*aside, strict=True)
+        pq.write_table(pa.table({"event_id": ids, "fate": statuses}), folder / SET_ASIDE_FILE)
+    metrics = defaultdict(NoteTotals, notes["metric"])
+    return JoinResult(
+        rows=whole.lines,
+        matched=rewards["matched"].lines,
+        reward_sum=whole.total,
+        reward_range=(whole.lowest, whole.highest),
+        rows_digest=whole.digest,
+        **accounts,
+        metrics={name: (metrics[name].total, metrics[name].squares) for name in spec.metrics},
+        catalogues=sorted(key for key in notes["catalogue"] if re.fullmatch(CATALOGUE_VERSION, key)),
+        orders=int(notes["orders"].get("all", NoteTotals()).total) if spec.credit else None,
+        profile=_profile(notes, counts, whole.squares),
+        **(spec.keep_malformed(_malformed(notes, names), folder, erased) if counts["malformed"] else {}),
+    )
+
+
+def _amount(note: str) -> Amount:
+    """Read an amount from its note, in which every field is text."""
+    fate, traits, *figures, sample = json.loads(note)
+    metric, *flags, _ = json.loads(traits)
+    named = json.loads(sample or "null") or [None] * 5
+    return _AMOUNT.validate_python([fate, metric, *flags, *figures, *named])
+
+
+def _profile(notes: Notes, counts: dict[str, int], squares: float) -> Profile:
+    return Profile.of(
+        counts,
+        squares,
+        actions={action: totals.lines for action, totals in notes["action"].items()},
+        delays={(0, *DELAY_EDGES)[int(passed)]: totals.lines for passed, totals in notes["delay"].items()},
+        revisions={
+            int(revision): Served(first_ms=totals.first_ms, rows=totals.lines, reward_sum=totals.total)
+            for revision, totals in notes["revision"].items()
+        },
+        places=[notes["place"][str(place + 1)][:2] for place in range(len(notes["place"]))],
+    )
+
+
+def _malformed(notes: Notes, names: Mapping[str, str]) -> Iterator[MalformedLine]:
+    """Athena does not number lines, so a malformed one is known by its file and text."""
+    for key, totals in sorted(notes["malformed"].items()):
+        path, fault, raw, inside = json.loads(key)
+        line = MalformedLine(names[path], None, fault, b64decode(raw), json.loads(inside or "null"))
+        yield from [line] * int(totals.total)
+
+
+class ScanPlan(Plan):
+    """The files that one task has Athena scan."""
+
+    prefix: ClassVar[str] = "scan"
+    files: tuple[tuple[str, Role, str], ...]  # with the version of each
+    zones: Zones
+
+
+class ScanWork(Unload):
+    """A scan as an Athena query. After `collect`, `times` has the wanted files in which it saw a line."""
+
+    def __init__(self, store: Store, plan: ScanPlan, wanted: Sequence[NewFile], settings: Athena) -> None:
+        super().__init__(store, plan.id, settings)
+        self._plan, self._wanted = plan, wanted
+        self.times: dict[str, Scanned] = {}
+
+    def submit(self, name: str) -> str:
+        """Start the query under the job's name, and return its handle."""
+        query = times_query(self._plan.zones, self._table(), name)
+        self._list_files(name, [(file, role) for file, role, _ in self._plan.files])
+        return self._start(name, query, scratch(self._store, name) / "times")
+
+    def collect(self, name: str, handle: str) -> None:
+        """Read the finished query's times, and delete its files."""
+        files, names = self._written(name, handle, scratch(self._store, name) / "times")
+        if files:
+            times = pa.concat_tables(pq.read_table(pa.BufferReader(file.read_existing())) for file in files)
+            read = {names[path]: path for path in times["path"].unique().to_pylist()}
+            seen = [file for file in self._wanted if file.name in read]
+            paths = pa.array([read[file.name] for file in seen], pa.string())
+            with database() as connection:
+                connection.register("times", times)
+                connection.register("numbers", pa.table({"path": paths, "file": pa.array(range(len(seen)))}))
+                scanned = times_by_file(connection, _SCANNED_TIMES, dict(enumerate(seen)), {})
+            self.times = {file: entry._replace(content=entry.version) for file, entry in scanned.items()}
+        self._tidy(name)

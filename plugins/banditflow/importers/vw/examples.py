@@ -1,15 +1,28 @@
-"""Read Vowpal Wabbit's labelled examples, in its text or JSON format, as the fields of log lines."""
+"""Read Vowpal Wabbit's labelled examples as the fields of log lines. Its text format goes by way of JSON."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from banditflow.errors import DataError
 from banditflow.importers.vw.features import VwContextReader
+from banditflow.schema import MAX_ACTIONS
 from banditflow.tables import cells
+from banditflow.tables.cells import as_number
 from banditflow.tables.files import Row, TableFile
+from banditflow.tables.header import plain
 from banditflow.tables.mapping import Fault, Mapped
+from banditflow.tables.repeated_keys import from_pairs
 
 NO_LABEL = "the example has no Vowpal Wabbit label of the form action:cost:probability"
+SAMPLED_LINES = 2000
+_SHARED = re.compile(r"\s*shared(\s|\||$)")
+_LABEL = re.compile(r"[^\s:|']+:[-+]?[\d.]+([eE][-+]?\d+)?(:[^\s|]*)?")
+_OTHER_TASK = re.compile(r"\s*(ccb|slates|ca)\s")
+_SUPERVISED = re.compile(r"\s*-?[\d.]+ [^|]*\|")
+_SPACED_BAR = re.compile(r" \||\|\S* +[^\s|]")
+_Block = list[tuple[int, str]]  # lines, with their numbers
 
 
 class _Label(NamedTuple):
@@ -55,10 +68,6 @@ class VwDecisionReader:
         yield from self._contexts.notes()
         if self._tagged:
             yield f"{self._tagged:,} examples have a tag. It need not be unique, so it is no event_id."
-
-    def unused(self) -> list[str]:
-        """Return no columns, since the format's fields are fixed."""
-        return []
 
     def _fields(self, row: Row) -> dict[str, Any]:
         example = row.cells
@@ -141,3 +150,134 @@ def _number(value: Any, part: str) -> float:
         return cells.number(cells.as_number(value, ",") if isinstance(value, str) else value)
     except ValueError as error:
         raise ValueError(f"the label's {part} {error}", value) from None
+
+
+def is_vw_text(file: TableFile, columns: Collection[str]) -> bool:
+    """Return whether a text file is in this format. A header with one of `columns` makes it a table."""
+    top = [line for line in islice(file.lines(), SAMPLED_LINES) if line.strip()]
+    if not top or re.search(r"\.vw(\.gz)?$", file.location.name.lower()):
+        return bool(top)
+    named = set(map(plain, columns))
+    if any(
+        named.intersection(map(plain, re.split(r"[|,;\t]", line))) for line in top if not _is_marked(line)
+    ):
+        return False
+    return any(map(_is_marked, top)) and any(map(_SPACED_BAR.search, top))
+
+
+class VwTextReader:
+    """Yields each decision as Vowpal Wabbit's JSON format would hold it."""
+
+    def __init__(self, file: TableFile) -> None:
+        self._file = file
+
+    def __iter__(self) -> Iterator[Row]:
+        top = _blocks(islice(self._file.lines(), SAMPLED_LINES))
+        if _is_multiline(list(top)):
+            for block in _blocks(self._file.lines()):
+                yield self._row(block, multiline=True)
+            return
+        self._file.blank = 0
+        for number, line in enumerate(self._file.lines(), 1):
+            if line.strip():
+                yield self._row([(number, line)], multiline=False)
+            else:
+                self._file.blank += 1
+
+    def _row(self, block: _Block, *, multiline: bool) -> Row:
+        first, lines = block[0][0], [line for _, line in block]
+        if other := _OTHER_TASK.match(lines[0]):
+            raise DataError(
+                f"{self._file}, line {first}: this is Vowpal Wabbit's {other[1]} format. "
+                "banditflow chooses one action at a time from a list, and cannot import it."
+            )
+        if not multiline:
+            return Row(first, _example(lines[0]))
+        if stray := next((number for number, line in block if "|" not in line and not _is_bare(line)), None):
+            return Row(stray, {}, "a line has no |, so it is no action in Vowpal Wabbit's format")
+        shared = _example(lines.pop(0)) if _SHARED.match(lines[0]) else {}
+        shared.pop("_label", None)
+        shared["_multi"] = list(map(_example, lines))
+        return Row(first, shared)
+
+
+def _is_marked(line: str) -> bool:
+    if "|" not in line:
+        return False
+    return bool(_SHARED.match(line) or _OTHER_TASK.match(line) or _SUPERVISED.match(line) or _has_label(line))
+
+
+def _is_bare(line: str) -> bool:
+    return bool(_SHARED.match(line)) or _has_label(line)
+
+
+def _has_label(line: str) -> bool:
+    words = line.partition("|")[0].split()
+    return any(map(_LABEL.fullmatch, words)) and not any("," in word for word in words)
+
+
+def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
+    """Yield each decision's lines. A block with too many actions keeps only enough of them to be refused."""
+    block: _Block = []
+    for number, line in enumerate(lines, 1):
+        only_shared = len(block) == 1 and _SHARED.match(block[0][1])  # its actions are still to come
+        if block and (_SHARED.match(line) or not (line.strip() or only_shared)):
+            yield block
+            block = []
+        if line.strip() and len(block) < MAX_ACTIONS + 2:
+            block.append((number, line))
+    if block:
+        yield block
+
+
+def _is_multiline(blocks: list[_Block]) -> bool:
+    if any(_SHARED.match(block[0][1]) for block in blocks):
+        return True
+    labels = [(len(block), sum(_has_label(line) for _, line in block)) for block in blocks]
+    labelled = [lines > 1 and label_count == 1 for lines, label_count in labels if label_count]
+    return 2 * sum(labelled) > len(labelled)
+
+
+def _example(line: str) -> dict[str, Any]:
+    head, *namespaces = line.strip().split("|")
+    words, pairs = head.split(), []
+    # A tag starts with a quote, or touches the bar.
+    if words and (
+        words[-1].startswith("'")
+        or (namespaces and head == head.rstrip() and not _LABEL.fullmatch(words[-1]))
+    ):
+        pairs.append(("_tag", words.pop().removeprefix("'")))
+    if words:
+        pairs.append(("_label", " ".join(words)))
+    by_namespace: dict[str, list[tuple[str, Any]]] = {}
+    for text in namespaces:
+        words = text.split()
+        name, _, weight = (words.pop(0) if text[:1].strip() else "").partition(":")
+        scale = as_number(weight, ",")
+        by_namespace.setdefault(name, []).extend(_features(words, 1 if scale is None else scale))
+    spaces = [
+        (name, from_pairs(_summed(features))) for name, features in by_namespace.items() if name and features
+    ]
+    return from_pairs([*pairs, *_summed(by_namespace.get("", [])), *spaces])
+
+
+def _features(words: list[str], scale: float) -> Iterator[tuple[str, Any]]:
+    places = map(str, count())
+    for word in words:
+        name, colon, value = word.partition(":")
+        if not colon:
+            name, equals, category = word.partition("=")
+            yield (name, category) if equals and name else (word, scale)
+        elif (number := as_number(value, ",")) is not None:
+            yield name or next(places), number * scale
+        else:
+            yield name or next(places), None if value.lower() == "nan" else value
+
+
+def _summed(features: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A feature that comes twice counts twice."""
+    numbers: dict[str, float] = {}
+    for name, value in features:
+        if isinstance(value, int | float):
+            numbers[name] = numbers.get(name, 0) + value
+    return [*numbers.items(), *(pair for pair in features if not isinstance(pair[1], int | float))]

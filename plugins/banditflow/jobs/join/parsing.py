@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from banditflow.config.logs import Dialect
 from banditflow.jobs.join.sql import fill, literal, script
-from banditflow.logs.database import Connection, database, timed
-from banditflow.logs.dialect import Dialect
+from banditflow.logs.database import Connection, database
 from banditflow.logs.lines import LogSource, log_lines, register_lines
-from banditflow.logs.time_scan import NewFile, Scanned, scan, times_by_file
+from banditflow.logs.time_scan import NewFile, Scanned, scan, timed, times_by_file
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.times import Span

@@ -5,20 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import duckdb
 import pyarrow as pa
 from pydantic import BaseModel
 
 from banditflow.config.health import Check
-from banditflow.config.logs import Tables
+from banditflow.config.logs import Dialect, Tables
 from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
 from banditflow.jobs.join.parsing import GZIP_RATIO, Checks
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.jobs.spec import Spec
 from banditflow.logs.database import database, one_thread
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import is_table
 from banditflow.logs.lines import LogSource
 from banditflow.logs.selection import LogFile
@@ -128,6 +127,16 @@ class JoinResult(BaseModel):
     profile: Profile | None = None  # if the engine has worked it out
 
 
+class MalformedLine(NamedTuple):
+    """A line that a join could not use, as either engine reports it."""
+
+    file: str
+    line: int | None
+    fault: str
+    raw: bytes
+    in_window: bool | None  # None if its time cannot be read
+
+
 def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "JoinSpec") -> dict[str, Any]:
     """Write the view `joined` to Parquet, and return the fields of JoinResult that describe it."""
     rows_file = str(folder / ROWS_FILE)
@@ -225,10 +234,11 @@ class JoinSpec(Spec):
             counted = dict(connection.table("decision_counts").fetchall())
             amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()
             _write_set_aside(connection, counted, folder)
+            malformed = self._malformed(connection)
             return JoinResult(
                 **_write_rows(connection, folder, self),
                 **account([Amount(*row) for row in amounts], counted, folder),
-                **(self._malformed(connection, folder, erased) if "malformed" in counted else {}),
+                **(self.keep_malformed(malformed, folder, erased) if "malformed" in counted else {}),
                 orders=connection.table("orders_in_reach").fetchall()[0][0] if self.credit else None,
             )
 
@@ -246,27 +256,28 @@ class JoinSpec(Spec):
         for name in ("join.sql", *(["units.sql"] if self.credit else []), "credit.sql"):
             connection.execute(fill(script(name), values))
 
-    def keep_malformed(
-        self, lines: Iterable[tuple[str, int | None, str, bytes]], folder: Path, erased: Erased | None
-    ) -> dict[str, Any]:
-        """Write each line's file, number, fault and text, and return the fields of JoinResult about them."""
+    def keep_malformed(self, lines: Iterable[MalformedLine], folder: Path, erased: Erased) -> dict[str, Any]:
+        """Write the malformed lines to their file, and return the fields of JoinResult about them."""
         faults: Counter[str] = Counter()
         first_places: dict[str, str] = {}
-        run_together = 0
+        run_together, by_window = 0, Counter[bool | None]()
         with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as output:
-            for file, line, reason, raw in lines:
+            for file, line, reason, raw, in_window in lines:
                 text = raw.decode(errors="backslashreplace") if self._may_quote(file) else None
                 text = None if text and erased and erased.is_named_in(text) else text
                 is_users_text = text is None and b"banditflow_fault" in raw and not is_table(file)
                 fault = "the line cannot be used" if is_users_text else reason
                 print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=output)
                 faults[fault] += 1
+                by_window[in_window] += 1
                 first_places.setdefault(fault, f"{file}, line {line}" if line else file)
                 run_together += max(raw.count(b'"event_id"') - 1, 0)
         commonest = min(faults, key=lambda fault: (-faults[fault], fault))
         return {
             "commonest_fault": f"{commonest} (first in {first_places[commonest]})",
             "run_together": run_together,
+            "malformed_inside": by_window[True],
+            "malformed_outside": by_window[False],
         }
 
     def _may_quote(self, name: str) -> bool:
@@ -284,27 +295,10 @@ class JoinSpec(Spec):
         for name, (kind, value) in variables.items():
             connection.execute(f'SET VARIABLE "{name}" = ?::{kind}', [value])
 
-    def _malformed(
-        self, connection: duckdb.DuckDBPyConnection, folder: Path, erased: Erased
-    ) -> dict[str, Any]:
-        [(inside, outside)] = connection.sql(
-            "SELECT count(*) FILTER (in_window(time)), count(*) FILTER (NOT in_window(time))"
-            " FROM lines WHERE kind = 'faulty'"
-        ).fetchall()
-        lines = _fetched(
-            connection,
-            "SELECT rank, id % (1::BIGINT << 40), fault, raw FROM lines JOIN ranks USING (file)"
-            " WHERE fault <> 'blank' ORDER BY ALL",
+    def _malformed(self, connection: duckdb.DuckDBPyConnection) -> Iterator[MalformedLine]:
+        connection.execute(
+            "SELECT rank, id % (1::BIGINT << 40), fault, raw, in_window(time)"
+            " FROM lines JOIN ranks USING (file) WHERE fault <> 'blank' ORDER BY ALL"
         )
-        named = ((self.files[file].name, line, fault, raw) for file, line, fault, raw in lines)
-        return self.keep_malformed(named, folder, erased) | {
-            "malformed_inside": inside,
-            "malformed_outside": outside,
-        }
-
-
-def _fetched(connection: duckdb.DuckDBPyConnection, query: str) -> Iterator[tuple[Any, ...]]:
-    """Yield a query's rows without holding them all in memory."""
-    connection.execute(query)
-    while batch := connection.fetchmany(1000):
-        yield from batch
+        while batch := connection.fetchmany(1000):
+            yield from (MalformedLine(self.files[rank].name, *fields) for rank, *fields in batch)

@@ -1,4 +1,4 @@
--- The joined rows, as jobs/join/credit.sql makes them, and the notes that join_summary.py reads.
+-- The joined rows, as jobs/join/credit.sql makes them, and the notes that backends/aws/join.py reads.
 , parted AS (
     -- A line may be part of a row or of a note on lines. Its amount is summed up apart from that, as in jobs/join/amounts.sql.
     SELECT *, role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NULL AS is_reward,

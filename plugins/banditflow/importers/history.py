@@ -18,7 +18,8 @@ from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
-from banditflow.importers import dsjson, leakage
+from banditflow.importers import dsjson
+from banditflow.importers.leakage import require_no_leak, require_shares, tested_among
 from banditflow.importers.normalize import UNPLACED, Normalizer
 from banditflow.importers.vw import examples
 from banditflow.logs.database import one_engine
@@ -122,14 +123,14 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             )
         notes = [*reading.survey.notes(), *source.notes()]
         if options.probability is not None:
-            leakage.require_shares(table, options.probability, location)
-            if tested := leakage.tested_among(actions, table, options.probability):
+            require_shares(table, options.probability, location)
+            if tested := tested_among(actions, table, options.probability):
                 table = _with_menu(table, pa.nulls(table.num_rows, pa.string()), tested)
                 reading.digest.update(to_json(tested))
                 notes.append(
                     f"Only {some_of(tested)} were in this test, so it says nothing of other actions."
                 )
-        leakage.require_no_leak(table, location)
+        require_no_leak(table, location)
         entry = _entry(table, location, reading.digest.hexdigest())
         if unrewarded := entry.rows - entry.matched:
             notes.append(f"{unrewarded:,} rows have no reward, and count as rewards.default ({default:g}).")

@@ -9,8 +9,8 @@ from banditflow.config.gate import Gate
 from banditflow.config.learner import CustomLearner, Legacy, VowpalWabbit
 from tests.reference.keys import default, meanings
 
-OWN = {"type": "string", "pattern": r"^\w+(\.\w+)*:\w+$"}
-LEARNERS = [{"enum": ["default", "vw", "legacy"]}, OWN]
+CLASS_PATH = {"type": "string", "pattern": r"^\w+(\.\w+)*:\w+$"}
+LEARNERS = [{"enum": ["default", "vw", "legacy"]}, CLASS_PATH]
 DURATION = {"type": ["string", "number"], "pattern": r"^(\d+(\.\d+)? *[dhmsDHMS] *)+$", "minimum": 0}
 
 
@@ -27,7 +27,7 @@ class _AsWritten(GenerateJsonSchema):
                 return {"anyOf": [strict | {"items": one}, one]}
             case "_switched":
                 return {"anyOf": [strict, {"type": "boolean"}]}
-            case "_name_the_type":
+            case "_with_type":
                 return {"anyOf": [strict, *LEARNERS]}
             case "_list_the_actions":
                 return {"anyOf": [strict, {"type": "integer", "minimum": 2}]}
@@ -49,7 +49,7 @@ class _AsWritten(GenerateJsonSchema):
                 key["default"] = value
         result.pop("description", None)
         if section is CustomLearner:
-            result["properties"]["type"] |= OWN
+            result["properties"]["type"] |= CLASS_PATH
         if section in (VowpalWabbit, Legacy):
             result["required"] = ["type"]
         if "required" not in result:  # a bare heading is null

@@ -47,9 +47,9 @@ def taught(contexts, best):
 
 
 def answers(policy):
-    asked = visits(20, seed=1)
-    rewards = policy.rewards(asked)
-    return [policy.probabilities(asked).tolist(), [] if rewards is None else rewards.tolist()]
+    later = visits(20, seed=1)
+    rewards = policy.rewards(later)
+    return [policy.probabilities(later).tolist(), [] if rewards is None else rewards.tolist()]
 
 
 def write_models(folder):
@@ -73,10 +73,10 @@ def test_a_released_model_answers_as_it_did(name):
 
 
 def test_the_child_of_a_released_vw_model_keeps_what_its_parent_knew(tmp_path):
-    child, asked = ModelPolicy.load(MODELS / "format-1/vw"), visits(200, seed=3)
+    child, later = ModelPolicy.load(MODELS / "format-1/vw"), visits(200, seed=3)
     child.learn(taught(contexts := visits(12, seed=2), by_weather(contexts)))
     child.save(tmp_path)
-    assert (ModelPolicy.load(tmp_path).probabilities(asked).argmax(axis=1) == by_weather(asked)).mean() > 0.95
+    assert (ModelPolicy.load(tmp_path).probabilities(later).argmax(axis=1) == by_weather(later)).mean() > 0.95
 
 
 def test_the_child_of_a_released_vw_model_learns_from_what_was_constant_for_its_parent():

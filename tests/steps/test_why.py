@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 import yaml
 
 from banditflow.learners.base import Contexts
-from banditflow.learners.explain import explain
+from banditflow.learners.explain import explain, permutation_importance
 from banditflow.learners.policy import UniformPolicy
 from banditflow.report import page
 from banditflow.steps import explain as step
@@ -45,6 +46,19 @@ def test_features_of_items_are_ranked_too(rig):
         ["likes", "action.colour"],
         ["action.colour", "likes"],
     )
+
+
+class ByBalance(UniformPolicy):
+    def probabilities(self, contexts):
+        return np.eye(2)[[row["accounts"][0].get("balance", 0) for row in contexts.observations]]
+
+
+def test_importance_is_the_share_of_choices_that_a_donor_changes():
+    rows = [{"accounts": [account], "age": 7} for account in ({"balance": 1}, {"balance": 1}, {}, {})]
+    contexts, donors = Contexts(rows, [("a", "b")] * 4, [None] * 4), [*rows[1:], rows[0]]
+    probabilities = ByBalance().probabilities(contexts)
+    for keys, share in ((("accounts", 0, "balance"), 0.5), (("age",), 0)):
+        assert permutation_importance(ByBalance(), contexts, probabilities, [keys], donors) == share
 
 
 def test_a_policy_that_heeds_nothing_has_no_ranking():

@@ -10,6 +10,7 @@ from banditflow.schema import MAX_DEPTH
 WHOLE = ""  # the path of an array that is all of a row's features
 Keys = tuple[str | int, ...]  # the keys and array positions that lead to a value
 Leaf = tuple[str, Keys, Any]  # a dotted path, the keys, and the value
+_NESTS = frozenset({dict, list})
 _Keeps = Callable[[str, Any], bool]
 _Merge = Callable[[list[Leaf]], list[Leaf]]
 
@@ -26,9 +27,9 @@ def leaves(features: Features, merge: _Merge | None = None, keeps: _Keeps | None
 
     :param merge: If given, an array of objects reads as one object, whose leaves pass through this function.
         Objects that share a key may be records whose order matters, so they are also named by their order.
-    :param keeps: Given a path and its array or object, says whether that is one leaf.
+    :param keeps: Given a path and its array, says whether the whole array is one leaf.
     """
-    if keeps and keeps(WHOLE, features):
+    if keeps and type(features) is not dict and keeps(WHOLE, features):
         return [(WHOLE, (), features)]
     return _walk(features, "", (), merge, keeps)
 
@@ -40,7 +41,8 @@ def _walk(nest: Any, prefix: str, parents: Keys, merge: _Merge | None, keeps: _K
     result = []
     for key, value in nest.items() if is_object else enumerate(nest):
         path, keys = f"{prefix}{key}", parents + (key,)  # noqa: RUF005 - quicker than unpacking
-        if isinstance(value, (float, str, int)) or value is None or (keeps and keeps(path, value)):
+        is_scalar = isinstance(value, (float, str, int)) or value is None
+        if is_scalar or (keeps and type(value) is not dict and keeps(path, value)):
             result.append((path, keys, value))
         elif len(keys) < MAX_DEPTH:
             result += _walk(value, f"{path}.", keys, merge, keeps)
@@ -75,9 +77,9 @@ def by_path(rows: Iterable[Features], keeps: _Keeps | None = None) -> dict[str, 
     An array of plain values is one value if `keeps` says so. Otherwise its items are named by position.
     """
 
-    def keeps_whole(path: str, nest: Any) -> bool:
-        is_flat = isinstance(nest, (list, tuple)) and {dict, list}.isdisjoint(map(type, nest))
-        return bool(keeps and is_flat and nest and keeps(path, nest))
+    def keeps_whole(path: str, array: Any) -> bool:
+        is_flat = isinstance(array, (list, tuple)) and _NESTS.isdisjoint(map(type, array))
+        return bool(keeps and is_flat and array and keeps(path, array))
 
     columns: dict[str, Values] = defaultdict(lambda: Values([], []))
     for row, features in enumerate(rows):

@@ -137,10 +137,8 @@ def _common_features(rows: Sequence[Features]) -> list[Keys]:
 
 
 def _features(row: Features) -> list[Keys]:
-    def is_one_feature(path: str, nest: Any) -> bool:
-        return not isinstance(nest, dict) and (path != WHOLE or len(nest) > MAX_POSITIONS)
-
-    return [keys for _, keys, _ in leaves(row, keeps=is_one_feature)]
+    features = leaves(row, keeps=lambda path, array: path != WHOLE or len(array) > MAX_POSITIONS)
+    return [keys for _, keys, _ in features]
 
 
 def _name(keys: Keys) -> str:

@@ -44,7 +44,7 @@ class DefaultLearner(Learner):
         return self.model.score_actions(contexts)
 
     def read_catalogue(self, contexts: Contexts) -> None:
-        self.model.probabilities(contexts)  # the first answer encodes the items, and the model keeps them
+        self.model.probabilities(contexts)  # the sparse model encodes all items for its first answer
 
     def save(self, folder: Path) -> None:
         self.model.save(folder)

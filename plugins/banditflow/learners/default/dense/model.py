@@ -9,14 +9,13 @@ from weakref import WeakKeyDictionary
 import lightgbm
 import numpy as np
 from pydantic import BaseModel
-from scipy.special import softmax
 
 from banditflow.caching import cached_property
 from banditflow.features.arrays import Features, Floats, Indices, Mask, Matrix, batch_slices
 from banditflow.features.dense import Encoder
 from banditflow.learners.base import Contexts
 from banditflow.learners.default.dense.kernel import Kernel
-from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE
+from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE, softmax
 from banditflow.learners.default.dense.trees import predict_trees, tree_inputs, trees_as_text
 from banditflow.learners.default.reward_model import Exploration, RewardModel
 from banditflow.learners.items import Items, Offered
@@ -197,7 +196,7 @@ class DenseModel(RewardModel):
         assert self.metadata.reward_range and self.softmax_weights is not None
         (low, high), weights = self.metadata.reward_range, self.softmax_weights
         chances = np.full((len(features), len(weights) + 1), 1 / len(weights))
-        chances[:, :-1] = softmax(features @ weights[:, :-1].T + weights[:, -1], axis=1)
+        chances[:, :-1] = softmax(features @ weights[:, :-1].T + weights[:, -1])
         return np.asarray((low - self.metadata.mean + (high - low) * chances) / self.metadata.deviation)
 
     @cached_property

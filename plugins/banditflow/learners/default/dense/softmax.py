@@ -6,7 +6,6 @@ Evidence for one action is then evidence against all the others, which a regress
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import softmax
 
 from banditflow.features.arrays import Floats, Indices, Matrix
 
@@ -18,6 +17,12 @@ LABEL_NOISE = 0.002  # the chance that a reward is wrong, which bounds the gradi
 STEPS = 25
 HELD_EVERY = 4
 STANDARD_ERRORS = 2
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Return the softmax of every row. SciPy's is slower on small batches."""
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
 
 def may_suit(paid: Floats, actions: int) -> bool:
@@ -42,7 +47,7 @@ def fit_softmax(
     held = np.arange(len(paid)) % HELD_EVERY == 0
     start = np.zeros((len(lengths), count))
     weights = _minimise(start, rotated[~held], heads[~held], paid[~held], sample_weight[~held], penalties)
-    chances = softmax(rotated[held] @ weights, axis=1)[np.arange(held.sum()), heads[held]]
+    chances = softmax(rotated[held] @ weights)[np.arange(held.sum()), heads[held]]
     root = np.sqrt(sample_weight[held])
     change, residual = root * (chances - predicted[held]), root * (paid[held] - predicted[held])
     noise = STANDARD_ERRORS * np.sqrt(change**2 @ residual**2)
@@ -59,7 +64,7 @@ def _minimise(
 
     def loss_and_gradient(flat: Floats) -> tuple[float, Floats]:
         weights = flat.reshape(start.shape)
-        chances = softmax(inputs @ weights.astype(np.float32), axis=1)
+        chances = softmax(inputs @ weights.astype(np.float32))
         is_right = (1 - 2 * LABEL_NOISE) * chances[taken].astype(float)
         pays = LABEL_NOISE + is_right
         pull = sample_weight * is_right * (paid - pays) / (pays * (1 - pays))

@@ -76,7 +76,7 @@ class Encoder(BaseModel):
         return Encoder(columns=columns, **readings)
 
     def encode(self, observations: Sequence[Features]) -> Matrix:
-        """Return a row for each observation, unscaled: NaN for a missing number, 0 or 1 for a category."""
+        """Return `observations` as unscaled rows: NaN for a missing number, 0 or 1 for a category."""
         matrix = self._blank_row.repeat(len(observations), axis=0)
         if len(observations) > BATCH_ROWS:
             for batch in batch_slices(len(observations), BATCH_ROWS):

@@ -18,8 +18,7 @@ from banditflow.features.arrays import Floats, Mask
 from banditflow.learners import share_limits
 from banditflow.learners.base import Contexts, Examples, ProbabilitiesOver
 from banditflow.learners.items import Items, contexts_without, with_shorter_menus
-from banditflow.learners.loading import learner_class as learner_class
-from banditflow.learners.loading import learns_in_slices as learns_in_slices
+from banditflow.learners.loading import learner_class
 from banditflow.learners.probes import PROBES, Probe, make_probes, probe_contexts
 from banditflow.learners.share_limits import Limits, Prices, uniform
 
@@ -27,8 +26,6 @@ log = logging.getLogger(__name__)
 CHUNK_ROWS, CHUNK_CELLS = 20_000, 200_000  # the most that a learner is asked about at once
 SHORT_MENU = 64  # for one row of so few actions, plain Python is quicker than NumPy
 TOLERANCE = 1e-5  # of a loaded model's probabilities
-Left = Mask
-Among = ProbabilitiesOver
 
 
 class Policy(Protocol):
@@ -125,14 +122,6 @@ class ModelPolicy(Policy):
         self._dropped = features.drop  # older logs may still hold these fields
         self._last_rows: Contexts | None = None  # of those learned; they are never stored
         self._limits: Limits = {}
-
-    @property
-    def said(self) -> tuple[Sequence[str], Sequence[str]]:
-        return self.learner.feature_notes, self.learner.training_warnings
-
-    @property
-    def share_used(self) -> float:
-        return self.learner.share_used
 
     def learn(self, examples: Examples) -> None:
         """Train the learner on `examples`."""

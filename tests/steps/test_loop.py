@@ -185,6 +185,7 @@ class TestGate:
 
     @pytest.mark.slow
     def test_a_change_in_the_world_is_followed_through_a_canary(self, rig):
+        rig.configure(monitor={"recover": False})  # or recovery would end this canary and start another
         rig.configure(split=1, train={"max_windows": 1}, gate={"refits": "prove"})
         rig.cycle(0, events=1000)
         old = rig.state.serving.live

@@ -1,1 +1,1 @@
-"""An experiment's condition: the checks behind it, its summary, and alerts. It starts in status.py."""
+"""An experiment's condition (status.py), the checks behind it, its summary (summary.py), and alerts."""

@@ -18,7 +18,7 @@ from banditflow.monitoring.reward_drop import (
     RewardTotals,
     chosen_by_hand,
     drops,
-    watch_of,
+    stats_of,
 )
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
@@ -48,13 +48,13 @@ def change_in(state: State, drop: Drop) -> Drop | None:
 
     A fall that passed under one model is no change. Nor is one under a model that was forced or taken out.
     """
-    has_passed = drop.over and watch_of(drop.windows[-1]).model_id == drop.model_id
+    has_passed = drop.over and stats_of(drop.windows[-1]).model_id == drop.model_id
     if has_passed or drop.model_id in state.rolled_back or chosen_by_hand(state, drop):
         return None
     usual = _usual_edge(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
     change = None
     for join in drop.windows:
-        edge = watch_of(join).edge
+        edge = stats_of(join).edge
         refutes = edge and edge[1] < MAX_ERROR and edge[0] + SURE * edge[1] < usual / 2
         if refutes and (not change or _was_served_afresh(state, join, change)):
             change = replace(drop, start=join.start)
@@ -70,18 +70,18 @@ def exploring_share(state: State, due: datetime) -> float:
     low = _low_windows(state, drop)
     recent = low[:EXPLORE_EVERY]
     # Logs that name no model would not show what exploring found.
-    if not (low and watch_of(low[0]).model_id and (before := _usable_before(state, low[-1])[-NEW_NORMAL:])):
+    if not (low and stats_of(low[0]).model_id and (before := _usable_before(state, low[-1])[-NEW_NORMAL:])):
         return 0
-    if any(watch_of(join).explore >= HALF / 2 for join in recent):
+    if any(stats_of(join).explore >= HALF / 2 for join in recent):
         return 0
     for past in reversed(state.deployments):
         if past.cause == "recovery" and past.serving.explore and past.at >= recent[-1].start:
             return state.serving.explore if past.at > due else 0
     # A dead feed gives no level. If anything does pay, the floor will find it.
-    if (level := watch_of(low[0]).while_paying) is None or _is_settled(recent):
+    if (level := stats_of(low[0]).while_paying) is None or _is_settled(recent):
         return 0
 
-    modelled = [join for join in before[-3:] if watch_of(join).model_id] or before[-3:]
+    modelled = [join for join in before[-3:] if stats_of(join).model_id] or before[-3:]
     usual = drop.usual if drop else RewardTotals.pooled(list(map(RewardTotals.of, modelled)))
     # Nothing is learned while windows are held back, so that must not last for want of trying.
     is_stuck = sum(bool(join.failed_checks and join.matched) for join in recent) > 2
@@ -103,22 +103,22 @@ def _low_windows(state: State, drop: Drop | None) -> list[Join]:
 
 def _was_served_afresh(state: State, join: Join, change: Drop) -> bool:
     """Return whether the join's model had learned data from after the change."""
-    model = state.models.get(watch_of(join).model_id or "")
+    model = state.models.get(stats_of(join).model_id or "")
     return bool(model and model.learned_until > change.start)
 
 
 def _is_doubted(joins: Sequence[Join]) -> bool:
     """Return whether the rows that explored anyway, over several windows, speak against the ranking."""
-    edges = [edge for join in joins if (edge := watch_of(join).edge)]
+    edges = [edge for join in joins if (edge := stats_of(join).edge)]
     return len(edges) > 1 and sum((0.5 - edge) / error for edge, error in edges) > SURE * len(edges) ** 0.5
 
 
 def _fits_a_change(level: float, error: float, usual: RewardTotals, before: Sequence[Join]) -> bool:
     """Return whether the model's choices earn what its avoided actions once did, or next to nothing."""
-    means, rows = np.array([watch_of(join).uniform for join in before]).T
+    means, rows = np.array([stats_of(join).uniform for join in before]).T
     if not rows.any():
         return level < COLLAPSE * usual.mean
-    uniform, others = np.average(means, weights=rows), max(watch_of(before[-1]).menu_size - 1, 1)
+    uniform, others = np.average(means, weights=rows), max(stats_of(before[-1]).menu_size - 1, 1)
     avoided = uniform - (usual.mean - uniform) / others
     variance = usual.variance * (uniform / usual.mean if 0 < uniform < usual.mean else 1) / rows.sum()
     chance = (error**2 + variance * (1 + 1 / others) ** 2) ** 0.5
@@ -130,7 +130,7 @@ def _fits_a_change(level: float, error: float, usual: RewardTotals, before: Sequ
 def _is_settled(joins: Sequence[Join]) -> bool:
     """Return whether the rows that explored anyway rule a change out, or are enough to learn it from."""
     gaps, precision = [], 0.0
-    for watch in map(watch_of, joins):
+    for watch in map(stats_of, joins):
         if watch.edge and watch.reversed_edge is not None:
             gaps.append((watch.edge[0] - watch.reversed_edge) / watch.edge[1])
             precision += (watch.reversed_edge / watch.edge[1]) ** 2
@@ -138,7 +138,7 @@ def _is_settled(joins: Sequence[Join]) -> bool:
 
 
 def _usual_edge(joins: Sequence[Join]) -> float:
-    edges = [(1.0, 0.5), *(edge for join in joins if (edge := watch_of(join).edge) and edge[1] > 0)]
+    edges = [(1.0, 0.5), *(edge for join in joins if (edge := stats_of(join).edge) and edge[1] > 0)]
     return min(sum(edge / error**2 for edge, error in edges) / sum(error**-2 for _, error in edges), 1)
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 from banditflow.config.experiment import last_closed_window, latest_end, windows_of
 from banditflow.messages.message import Message
 from banditflow.monitoring.change_detection import change_in
-from banditflow.monitoring.reward_drop import Drop, RewardTotals, chosen_by_hand, drops, watch_of
+from banditflow.monitoring.reward_drop import Drop, RewardTotals, chosen_by_hand, drops, stats_of
 from banditflow.store.ledger.records import Deployment, Finding, Join
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
@@ -192,15 +192,15 @@ def _cause_of(store: Store, state: State, drop: Drop) -> str:
         return "drop_by_hand"
     if change_in(state, drop):
         return "drop_best_actions" if store.experiment.monitor.recover else drop.cause
-    stats = list(map(watch_of, drop.windows))
+    stats = list(map(stats_of, drop.windows))
     still_ranks = any(window.edge and window.edge[0] > 2 * window.edge[1] for window in stats)
     return "drop_base_rate" if still_ranks and not stats[-1].changes else drop.cause
 
 
 def _changed_inputs(state: State, busy: list[Join]) -> Iterator[Finding]:
     watched = [join for join in busy if join.watch and join.span.without(state.excluded)]
-    if changed := list(takewhile(lambda join: watch_of(join).changes, reversed(watched))):
-        changes = watch_of(changed[0]).changes
+    if changed := list(takewhile(lambda join: stats_of(join).changes, reversed(watched))):
+        changes = stats_of(changed[0]).changes
         messages = [change.message or Message.of("stored_text", text=f"{change.text}.") for change in changes]
         yield Finding(
             kind="feature_change",

@@ -71,7 +71,7 @@ class Drop:
     @property
     def model_id(self) -> str | None:
         """The model that was live when the fall began."""
-        return watch_of(self.windows[0]).model_id
+        return stats_of(self.windows[0]).model_id
 
 
 def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
@@ -120,10 +120,10 @@ def chosen_by_hand(state: State, drop: Drop) -> bool:
     forced = {change.serving.live for change in state.deployments if change.cause in ("force", "rollback")}
     forced = {None if model_id == BASELINE else model_id for model_id in forced}
     before = state.usable_with_rows(Span(start=EPOCH, end=drop.start))[-1].join
-    return drop.model_id in forced and watch_of(before).model_id != drop.model_id
+    return drop.model_id in forced and stats_of(before).model_id != drop.model_id
 
 
-def watch_of(join: Join) -> WindowStats:
+def stats_of(join: Join) -> WindowStats:
     """Return a join's statistics, or empty ones if it has none."""
     return join.watch or WindowStats()
 
@@ -145,8 +145,8 @@ def _drop(
         if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < SURE:
             continue
         level: Level = "alarm"
-        edge = watch_of(joins[-1]).edge
-        if watch_of(joins[-1]).changes:
+        edge = stats_of(joins[-1]).edge
+        if stats_of(joins[-1]).changes:
             cause = "drop_feature"
         elif now.shortfall(usual, 0.8, floor) >= SURE and edge and edge[0] + SURE * edge[1] < 0.25:
             cause = "drop_ranking"
@@ -158,7 +158,7 @@ def _drop(
         else:
             continue
         back_at = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
-        if watch_of(joins[-1]).changes:  # a model that has learned to do without a feature mends nothing
+        if stats_of(joins[-1]).changes:  # a model that has learned to do without a feature mends nothing
             back_at = 0.9
         return Drop(joins[-count].start, level, usual, floor, back_at, cause, list(joins[-count:]))
     return None
@@ -167,8 +167,8 @@ def _drop(
 def _usual(joins: Sequence[Join], before: Sequence[RewardTotals], count: int) -> RewardTotals:
     """Return the reward of the last few windows, without a weaker model's; or of more, if those are thin."""
     last = zip(joins[-3 * count :], before[-3 * count :], strict=True)
-    model_id = watch_of(joins[-1]).model_id
-    of_model = RewardTotals.pooled([totals for join, totals in last if watch_of(join).model_id == model_id])
+    model_id = stats_of(joins[-1]).model_id
+    of_model = RewardTotals.pooled([totals for join, totals in last if stats_of(join).model_id == model_id])
     recent = RewardTotals.pooled(before[-3 * count :])
     recent = of_model if of_model.mean - SURE * of_model.error > recent.mean else recent
     return recent if recent.error < 0.1 * abs(recent.mean) else RewardTotals.pooled(before)

@@ -44,6 +44,7 @@ class EvaluateSpec(Spec, GateInputs):
     version: int = 5
 
     def run(self, files: StoreFiles, folder: Path) -> EvaluateResult:
+        """Make the comparisons, and return the verdict with its proposal."""
         comparer = Comparer(self, files)
         comparer.load(self.model_id)  # a model that does not load must not get a verdict
         if self.against_logs:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from banditflow.config.health import Check
 from banditflow.config.serving import Baseline
@@ -111,15 +111,6 @@ class Join(Span):
     zones: Zones = ()  # in which times without one were read
     orders: int | None = None  # rewards by unit that could belong to this window
     reward_rule: RewardRule | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _store_problems(cls, fields: Any) -> Any:
-        """Take `problems` as messages. The checks' names stay there, where every release looks for them."""
-        problems = fields.get("problems", {}) if isinstance(fields, dict) else {}
-        if any(not isinstance(problem, str) for problem in problems.values()):
-            return fields | {"problems": dict.fromkeys(problems, ""), "messages": problems}
-        return fields
 
     @property
     def mean_reward(self) -> float | None:

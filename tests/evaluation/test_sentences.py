@@ -11,7 +11,7 @@ import pytest
 import banditflow
 from banditflow.evaluation.gate import Basis, CanaryEnd, Comparison
 from banditflow.evaluation.guardrails import Unmeasured
-from banditflow.evaluation.rulings import Action, Ruling, describe, headline_of, sentence_of
+from banditflow.evaluation.rulings import Ruling, RulingAction, describe, headline_of, sentence_of
 from banditflow.messages.message import TEMPLATES, Message
 from banditflow.store.ledger.records import Choice, Deployment, Evaluation, Finding, Join
 from tests.rig import START, hours
@@ -39,7 +39,9 @@ def test_all_actions_come_before_any_evidence_and_an_idle_one_gives_way():
     assert headline_of([ended, tried]) == "End the canary #2, then try #3 on 10% of traffic"
     assert sentence_of([ended, waits]) == "End the canary #2. #2 is live already. #3 is live already."
     assert sentence_of([waits]) == "Do not promote #3 yet. It is live already."
-    assert all("#3" in headline_of([tried.model_copy(update={"action": name})]) for name in get_args(Action))
+    assert all(
+        "#3" in headline_of([tried.model_copy(update={"action": name})]) for name in get_args(RulingAction)
+    )
 
 
 def test_the_loops_verdicts_lead_with_a_few_words_and_the_ledger_holds_none(rig):

@@ -1,4 +1,4 @@
-"""Write a Summary as the text of `status`. It keeps to one screen; the JSON has more."""
+"""Write an ExperimentSummary as the text of `status`. It keeps to one screen; the JSON has more."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -10,7 +10,7 @@ from banditflow.cli.common import console, listing
 from banditflow.evaluation.rulings import headline_of
 from banditflow.formatting import pluralize
 from banditflow.messages.message import model_name
-from banditflow.monitoring.summary import Summary
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Deployment
@@ -21,7 +21,7 @@ WINDOWS, EVENTS, OF_A_KIND = 4, 5, 2  # how many are shown
 _UNITS = {"day": 86400, "hour": 3600, "minute": 60}
 
 
-def describe(summary: Summary) -> Iterator[RenderableType]:
+def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
     """Yield the lines and tables of `status`."""
     state = summary.state
     yield from summary.condition.lines()
@@ -38,7 +38,7 @@ def describe(summary: Summary) -> Iterator[RenderableType]:
         yield listing(["When", "What happened"], lines)
 
 
-def _served(summary: Summary) -> Iterator[str]:
+def _served(summary: ExperimentSummary) -> Iterator[str]:
     serving, now = summary.serving, summary.now
     yield f"{summary.store.experiment.name} serves {serving}."
     if summary.live_since:
@@ -56,7 +56,7 @@ def _served(summary: Summary) -> Iterator[str]:
         yield summary.lift.sentence
 
 
-def _data(summary: Summary) -> Iterator[str]:
+def _data(summary: ExperimentSummary) -> Iterator[str]:
     state = summary.state
     if not summary.joined_until:
         yield "Nothing is joined yet."
@@ -79,7 +79,7 @@ def _window_row(state: State, window: Segment) -> tuple[str, ...]:
     return _minute(window.end), *figures, "held back" if join.failed_checks else remark
 
 
-def _events(summary: Summary) -> Iterator[tuple[datetime, str]]:
+def _events(summary: ExperimentSummary) -> Iterator[tuple[datetime, str]]:
     """Yield what has happened, each with its time, in no order."""
     state = summary.state
     for approval in summary.approvals:

@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict
 from banditflow.evaluation.gate import CanaryEnd, Comparison
 from banditflow.messages.message import Message, text_of
 
-Action = Literal[
+RulingAction = Literal[
     "promote", "promote_refit", "promote_unproved", "try", "reject", "wait", "hold", "pass_over", "keep",
     "promote_canary", "move_canary", "keep_canary", "end_canary", "go_back",
     "would_pass", "would_fail", "unproved",
 ]  # fmt: skip
-_HEADLINES: dict[Action, str] = {
+_HEADLINES: dict[RulingAction, str] = {
     "promote": "promote {model}",
     "promote_refit": "promote {model} as a refit",
     "promote_unproved": "promote {model} unproved",
@@ -40,7 +40,7 @@ class Ruling(BaseModel):
     """What becomes of one model, and why. A verdict has one for the canary and one for the candidate."""
 
     model_config = ConfigDict(frozen=True)
-    action: Action
+    action: RulingAction
     model_id: str
     messages: tuple[Message, ...] = ()
     share: float | None = None  # of traffic, for a canary

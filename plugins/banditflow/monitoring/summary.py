@@ -16,7 +16,7 @@ from banditflow.times import ALL_TIME
 LISTED = 10  # of each kind of record, in JSON and on the page
 
 
-class Summary:
+class ExperimentSummary:
     """How an experiment is, and what has happened in it. Lists are oldest first.
 
     Only `lift` reads more than the ledger. If the store cannot be read, the state is empty.
@@ -115,9 +115,9 @@ class Summary:
         }
 
 
-def read_summary(store: Store, condition: Condition) -> Summary:
+def read_summary(store: Store, condition: Condition) -> ExperimentSummary:
     """Return the summary, also of a store that has lost entries. Fail if the ledger cannot be read."""
-    return Summary(store, replace(condition, state=condition.state or store.ledger.state()))
+    return ExperimentSummary(store, replace(condition, state=condition.state or store.ledger.state()))
 
 
 def status(store: Store) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Self
 from banditflow.evaluation.estimators import Z_95
 from banditflow.jobs.evaluate.judgement import Judgement
 from banditflow.jobs.evaluate.spec import EvaluateResult
-from banditflow.monitoring.summary import LISTED, Summary
+from banditflow.monitoring.summary import LISTED, ExperimentSummary
 from banditflow.store.ledger.profile import Served
 from banditflow.store.ledger.records import Deployment, Evaluation, Join, Serving
 from banditflow.store.ledger.state import State
@@ -209,7 +209,7 @@ class Earnings:
         return bool(since and (since.mean - start.mean) ** 2 > since.reach**2 + start.reach**2)
 
 
-def earnings(summary: Summary) -> Earnings | None:
+def earnings(summary: ExperimentSummary) -> Earnings | None:
     """Return the earnings of the healthy windows, or None if there is none."""
     state, joins = summary.state, summary.joins
     healthy = [

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from banditflow.formatting import format_number, pluralize
-from banditflow.monitoring.summary import Summary
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report import charts, facts, history
 from banditflow.steps import trial_states
 from banditflow.store import approvals
@@ -57,12 +57,12 @@ class ListEntry:
     name: str
     link: str
     sentence: str  # the worst finding, or why it cannot be opened
-    summary: Summary | None = None
+    summary: ExperimentSummary | None = None
 
     @classmethod
     def of(cls, store: Store, link: str) -> Self:
         """Check an experiment, and return its line."""
-        summary = Summary(store)
+        summary = ExperimentSummary(store)
         condition = summary.condition
         sentence = condition.findings[0].sentence if condition.findings else condition.sentence
         return cls(store.experiment.name, link, summary.state.numbered(sentence), summary)
@@ -88,7 +88,7 @@ class Navigation:
 
 def render(store: Store, plotly_url: str | None = None, navigation: Navigation | None = None) -> str:
     """Render the Learning page. With no address to load it from, Plotly goes into the page."""
-    summary = Summary(store)
+    summary = ExperimentSummary(store)
     state, windows, earned = summary.state, summary.joins, history.earnings(summary)
     figures: dict[str, Any] = {}
     if windows:

@@ -19,7 +19,7 @@ from prometheus_client import (
 )
 
 from banditflow.monitoring.status import NUMBERS, check_condition
-from banditflow.monitoring.summary import Summary
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.store.store import Store
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -113,7 +113,7 @@ def _is_running(process: int) -> bool:
 
 def measure(store: Store, metrics: Metrics) -> None:
     """Set the gauges that describe the experiment, from the ledger alone."""
-    summary = Summary(store, check_condition(store, look_around=False))
+    summary = ExperimentSummary(store, check_condition(store, look_around=False))
     metrics.condition.set(NUMBERS[summary.condition.name])
     if summary.condition.state:
         since = summary.live_since

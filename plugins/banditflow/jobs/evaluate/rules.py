@@ -16,7 +16,7 @@ from banditflow.evaluation.gate import (
     canary_ends,
     debt_after,
 )
-from banditflow.evaluation.rulings import Action, Ruling
+from banditflow.evaluation.rulings import Ruling, RulingAction
 from banditflow.evaluation.scores import STANDARD_ERRORS
 from banditflow.jobs.evaluate.evidence import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
@@ -45,7 +45,7 @@ class CandidateOutcome:
 
     verdict: Verdict
     serving: Serving
-    action: Action
+    action: RulingAction
     messages: Sequence[Message]
 
     def ruling(self, model_id: str) -> Ruling:
@@ -182,10 +182,10 @@ def _on_its_merits(inputs: GateInputs, case: Case, serving: Serving) -> Candidat
     def reject(*messages: Message) -> CandidateOutcome:
         return CandidateOutcome("reject", serving, "reject", messages)
 
-    def promote(action: Action, *messages: Message, debt: float = 0) -> CandidateOutcome:
+    def promote(action: RulingAction, *messages: Message, debt: float = 0) -> CandidateOutcome:
         return CandidateOutcome("promote", serving.promoted(inputs.model_id, debt), action, messages)
 
-    def undecided(action: Action, *messages: Message) -> CandidateOutcome:
+    def undecided(action: RulingAction, *messages: Message) -> CandidateOutcome:
         return CandidateOutcome("not_enough_evidence", serving, action, messages)
 
     if inputs.barred:

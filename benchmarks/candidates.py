@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from banditflow.config.trials import Trials
-from banditflow.jobs.train.validation import MAX_ROWS, scores
+from banditflow.jobs.train.trial import MAX_ROWS, scores
 from benchmarks import report
 from benchmarks.gate import PERCENT, REPEATS, SIZES
 from benchmarks.gate_trials import (

@@ -20,8 +20,7 @@ from banditflow.jobs.train.spec import TrainSpec
 from banditflow.serving.app import Server
 from banditflow.store.catalogues import Catalogue
 from banditflow.store.ledger.records import Serving
-from banditflow.store.row_files import ROWS_FILE
-from banditflow.store.rows import SCHEMA, RowRange
+from banditflow.store.rows import ROWS_FILE, SCHEMA, RowRange
 from banditflow.store.store import Store
 from banditflow.times import from_ms
 from benchmarks import report

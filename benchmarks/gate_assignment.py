@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from banditflow.config.experiment import Experiment
 from banditflow.importers import history
-from banditflow.importers.leakage import find_leaks
+from banditflow.importers.probability_checks import find_leaks
 from banditflow.steps import evaluate, train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.store import Store

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from banditflow.backends.local import end_job
+from banditflow.backends.runner import end_job
 from banditflow.config.experiment import Experiment
 from banditflow.schema import Role
 from banditflow.steps import join, scheduled_run

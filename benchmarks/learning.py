@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from banditflow.config.experiment import Experiment
-from banditflow.demo.simulation import simulate
-from banditflow.demo.world import SHUTTLE, World
+from banditflow.demo.world import SHUTTLE, World, simulate
 from banditflow.features.arrays import Floats
 from benchmarks import peers, report
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from banditflow.config.experiment import Experiment
-from banditflow.logs.file_names import Hint
+from banditflow.logs.locations import TimesInName
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
@@ -27,7 +27,7 @@ def write_hour(folder: Path, hour: int, files: int, events: int, *, by_server: b
         for file in range(files // 2):
             second = window(hour).start.timestamp() + 7000 * file / files
             lines = [{"event_id": f"{hour}-{file}-{n}", "timestamp": second, **fields} for n in range(events)]
-            text, hint = "".join(json.dumps(line) + "\n" for line in lines), Hint()
+            text, hint = "".join(json.dumps(line) + "\n" for line in lines), TimesInName()
             hint.add(lines, len(text))
             (draft := place / ".draft").write_text(text)  # a server's file appears whole
             draft.rename(place / f"{file}.{role}{hint if by_server else ''}.jsonl")

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from banditflow.config.experiment import Experiment
 from banditflow.monitoring.summary import status
 from banditflow.simulation import Simulation
-from banditflow.store.row_files import row_files
+from banditflow.store.rows import row_files
 from banditflow.store.store import Store
 from benchmarks.report import figure, heading
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from banditflow.config.experiment import Experiment
-from banditflow.monitoring.window_stats import Sample
+from banditflow.monitoring.window_stats import WindowSample
 from banditflow.simulation import Simulation, WindowResult
 from banditflow.steps import monitor
 from banditflow.store.rows import RowRange
@@ -161,7 +161,9 @@ def cost() -> None:
         whole += report.cpu_seconds(loop.simulation.end_window)
         state = store.ledger.state()
         newest = state.timeline[-1]
-        sample = Sample(store, state, RowRange(output=newest.join.id, start=newest.start, end=newest.end))
+        sample = WindowSample(
+            store, state, RowRange(output=newest.join.id, start=newest.start, end=newest.end)
+        )
         sample.rows, sample.load(newest.join.watch.model_id)  # the health checks need these anyway
         watching += report.cpu_seconds(sample.watch)
         watching += report.cpu_seconds(lambda: monitor.run(store, may_deploy=False))

@@ -17,14 +17,14 @@ import pytest
 import yaml
 
 from banditflow import cli
-from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.config.experiment import Experiment
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
 from banditflow.steps import join, scheduled_run, train
 from banditflow.steps.options import JoinOptions, TrainOptions
-from banditflow.store.row_files import row_files
+from banditflow.store.rows import row_files
 from banditflow.store.store import Store
 from banditflow.times import SetClock, Span
 
@@ -90,7 +90,7 @@ def _run_main(command):
 
 def retry_joins(store, specs):
     """As a task's retry does, which keeps to what it planned."""
-    runner = LocalRunner(store)
+    runner = Runner(store)
     runner.plan_once = lambda *_: specs
     return join.run(store, JoinOptions(hours(0)), runner)
 

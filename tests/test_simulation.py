@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow import BanditflowError, Client, Experiment, Simulation
-from banditflow.store.row_files import row_files
+from banditflow.store.rows import row_files
 from banditflow.store.store import Store
 
 HOUR = timedelta(hours=1)

@@ -16,11 +16,11 @@ if TYPE_CHECKING:  # for editors and type checkers
         continual_learning_group,
     )
     from banditflow.airflow.operators.batch_decide import BatchDecideOperator
-    from banditflow.airflow.operators.monitor import MonitorOperator
     from banditflow.airflow.operators.steps import (
         DeployModelOperator,
         EvaluateModelOperator,
         JoinRewardsOperator,
+        MonitorOperator,
         TrainModelOperator,
     )
     from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
@@ -43,7 +43,7 @@ _HOMES = {
     "TrainModelOperator": "airflow.operators.steps",
     "EvaluateModelOperator": "airflow.operators.steps",
     "DeployModelOperator": "airflow.operators.steps",
-    "MonitorOperator": "airflow.operators.monitor",
+    "MonitorOperator": "airflow.operators.steps",
     "BatchDecideOperator": "airflow.operators.batch_decide",
     "Experiment": "config.experiment",
     "Learner": "learners.base",

@@ -11,7 +11,7 @@ import pytest
 
 from banditflow import Learner
 from banditflow.health import missing_logs
-from banditflow.jobs.join.parsing import Checks
+from banditflow.jobs.join.parsing import LineParser
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.logs.time_scan import scan
 from banditflow.storage.location import Location
@@ -69,7 +69,7 @@ def remember_sql(patch, folder):
         return known[key]
 
     patch.setattr(JoinSpec, "run", joined)
-    patch.setattr(Checks, "scan", scanned)
+    patch.setattr(LineParser, "scan", scanned)
     patch.setattr(missing_logs, "_compared", compared)
 
 

@@ -29,7 +29,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
@@ -176,7 +176,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     def join(self, spec):
         try:
-            joined = join.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
+            joined = join.record(self.store, spec, Runner(self.store, "test").run(spec))
         except DataError as error:
             assert "since it was listed" in str(error)
             SEEN["joins of files that went after planning"] += 1
@@ -193,7 +193,7 @@ class AnyOrder(RuleBasedStateMachine):
             if isinstance(spec := train_plan.plan(self.store, request), TrainSpec):
                 self.check_lesson(spec, request)
                 self.planned.append(
-                    lambda: train_plan.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
+                    lambda: train_plan.record(self.store, spec, Runner(self.store, "test").run(spec))
                 )
 
     @rule(split=st.sampled_from([None, 0.5, 0.8]), at_once=st.booleans())
@@ -212,7 +212,7 @@ class AnyOrder(RuleBasedStateMachine):
 
     def run_trials(self, cycle):
         for entrant in cycle.entrants:
-            trials.attempt_once(self.store, entrant, LocalRunner(self.store, "test"))
+            trials.attempt_once(self.store, entrant, Runner(self.store, "test"))
         winner = trials.choose(self.store, cycle).winner
         self.past.chosen_on[winner] = {row["event_id"] for row in self.rows(cycle.validation.parts)}
         assert not self.past.chosen_on[winner] & self.ids_taught(cycle.models), "chosen on learned rows"
@@ -246,7 +246,7 @@ class AnyOrder(RuleBasedStateMachine):
             assert not seen & {row["event_id"] for row in self.rows(parts)}, "judged on rows that it has seen"
         self.planned.append(
             lambda: self.past.evaluations.append(
-                evaluate.record(self.store, spec, LocalRunner(self.store, "test").run(spec))
+                evaluate.record(self.store, spec, Runner(self.store, "test").run(spec))
             )
         )
 

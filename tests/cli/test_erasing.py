@@ -8,7 +8,7 @@ import pytest
 
 from banditflow.cli import retention
 from banditflow.errors import DataError
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from tests.rig import decision
 
 

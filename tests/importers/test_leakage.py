@@ -5,7 +5,7 @@ import random
 import pytest
 
 from banditflow.errors import DataError
-from banditflow.importers.leakage import find_leaks
+from banditflow.importers.probability_checks import find_leaks
 from benchmarks.gate_assignment import decisions
 from tests.histories import history, imported
 from tests.importers.bring import bring

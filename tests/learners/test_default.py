@@ -9,7 +9,7 @@ from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.default.dense import design, regression, training, trees
 from banditflow.learners.default.dense.model import DenseModel
-from banditflow.learners.items import Items
+from banditflow.learners.items import CatalogueItems
 from banditflow.learners.policy import ModelPolicy
 
 MENU = ("a", "b", "c")
@@ -160,7 +160,7 @@ def test_a_lone_row_is_answered_as_in_a_batch(observed, kind, monkeypatch):
 @pytest.mark.parametrize("sent", ["by the catalogue", "with the request", "not at all"])
 def test_a_lone_row_with_features_of_actions_is_answered_as_in_a_batch(observed, sent):
     sizes = np.random.default_rng(3).normal(size=8)
-    items = Items("v", list("abcdefgh"), [f'{{"size": {size}}}' for size in sizes])
+    items = CatalogueItems("v", list("abcdefgh"), [f'{{"size": {size}}}' for size in sizes])
     menu = tuple(items.ids[:6])
     examples = uniformly_logged(observed, 0.5 + 0.1 * np.outer(observed[:, 0], sizes[:6]), menu)
     policy = ModelPolicy(DefaultLearnerConfig(), 0)

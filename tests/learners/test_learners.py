@@ -9,7 +9,7 @@ from banditflow import Contexts, Examples, Learner, testing
 from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import CustomLearner, DefaultLearnerConfig, Legacy, VowpalWabbit
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.items import Items
+from banditflow.learners.items import CatalogueItems
 from banditflow.learners.policy import ModelPolicy
 
 ACTIONS = testing._ACTIONS
@@ -111,7 +111,7 @@ def test_any_learner_may_score_a_slate_in_one_go_and_read_a_catalogue_early():
     policy = ModelPolicy(CustomLearner(type=f"{__name__}:Scoring"), 0, FeatureConfig(drop="secret"))
     probabilities_over = policy.probabilities_over(Contexts([[1]], [("a", "b", "c")], [None]))
     assert probabilities_over(np.array([[True, True, False]]))[0] == pytest.approx([0.25, 0.75, 0], abs=0.005)
-    policy.prepare(Items("v", ["a"], ['{"size": 1, "secret": 2}']))
+    policy.prepare(CatalogueItems("v", ["a"], ['{"size": 1, "secret": 2}']))
     assert policy.learner.offered == [{"size": 1}]
 
 

@@ -12,7 +12,7 @@ from banditflow import Contexts, Examples
 from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbit
 from banditflow.learners.feature_types import InferredSchemas
-from banditflow.learners.items import Items, Offered
+from banditflow.learners.items import CatalogueItems, MenuFeatures
 from banditflow.learners.policy import ModelPolicy
 
 MENU = ("a", "b", "c")
@@ -295,7 +295,7 @@ def test_a_new_item_is_scored_from_its_features_and_explored_at_once():
     policy = ModelPolicy(DefaultLearnerConfig(), seed=0)
     policy.learn(shop(3000))
     names = [f"i{item}" for item in range(152)]
-    items = Items("v", names, [f'{{"tags": ["t{item % 3}"]}}' for item in range(152)])
+    items = CatalogueItems("v", names, [f'{{"tags": ["t{item % 3}"]}}' for item in range(152)])
     requests = Contexts([{"likes": "t0"}], [tuple(names)], [list(items)])
     [chances] = policy.probabilities(requests)
     assert chances[150] > np.median(chances[:150:3]) > chances[151]
@@ -303,7 +303,7 @@ def test_a_new_item_is_scored_from_its_features_and_explored_at_once():
         Contexts([{"likes": "t0"}], [tuple(names[148:])], [list(items)[148:]])
     )
     assert among_others[2] > 0.95
-    offered = replace(requests, action_features=[Offered(items, range(152))])
+    offered = replace(requests, action_features=[MenuFeatures(items, range(152))])
     np.testing.assert_array_equal(policy.probabilities(offered), [chances])
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from banditflow.batch import decide as batch
 from banditflow.batch.decide import BadRowError, decide_table, parse_batch_columns
+from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
-from banditflow.logs.dialect import Dialect
 from banditflow.logs.from_tables import table_lines
 from banditflow.steps import deploy
 from tests.importers.bring import bring, rows_of

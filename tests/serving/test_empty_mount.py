@@ -7,9 +7,9 @@ import pytest
 
 from banditflow import LocalClient
 from banditflow.cli.commands import app
-from banditflow.demo.runs import forget_earlier_demo
+from banditflow.demo.replay import forget_earlier_demo
 from banditflow.errors import ConfigError, DataError
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.serving.spool import Spool
 from banditflow.steps import deploy
 from banditflow.store.machine import spool_folder

@@ -13,7 +13,7 @@ from banditflow.batch.decide import decide_table
 from banditflow.errors import DataError
 from banditflow.jobs.slates import position_effects
 from banditflow.learners.base import Contexts
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.report import page
 from banditflow.serving import slates
 from banditflow.serving.requests import RewardRequest

@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.errors import DataError, HealthError
 from banditflow.serving.app import Server
 from banditflow.serving.decider import Decider
@@ -124,7 +124,7 @@ def test_a_file_that_shrinks_after_it_was_listed_makes_no_output(rig, harm):
     [spec] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     harm(file)
     with pytest.raises(DataError, match="since it was listed"):
-        LocalRunner(rig.store, "test").run(spec)
+        Runner(rig.store, "test").run(spec)
     assert not rig.store.outputs.find(spec.id)
 
 
@@ -165,7 +165,7 @@ def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):
     [mistaken] = join.plan_range(
         rig.configure(rewards={"default": -1}).store, JoinOptions(hours(0), by_window=False)
     )
-    LocalRunner(rig.store, "test").run(mistaken)
+    Runner(rig.store, "test").run(mistaken)
     rig.configure(rewards={"default": 0}).join()
     retry_joins(rig.store, [mistaken])
     assert rig.state.timeline[0].join.reward_sum == 0

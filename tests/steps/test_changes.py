@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.window_stats import while_paying
 from banditflow.steps import deploy, monitor
 from tests.rig import HOUR, START, Rig, by_sign, hours, learn

@@ -13,7 +13,7 @@ import pytest
 
 from banditflow.batch.decide import decide_table
 from banditflow.errors import ConfigError, DataError
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.summary import status
 from banditflow.report import page
 from banditflow.retention import erase, prune

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.retention import erase
 from banditflow.retention.erase_files import ErasableFiles, FileEraser
 from banditflow.store.erased import ErasureProgress

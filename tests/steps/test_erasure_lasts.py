@@ -9,7 +9,7 @@ import pytest
 from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import AMOUNTS_FILE, read_amounts
 from banditflow.jobs.join.spec import JoinSpec
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.retention import erase, prune
 from banditflow.retention.erase_files import FileEraser
 from banditflow.serving.decider import Decider

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from banditflow.jobs.train.validation import Validation
+from banditflow.jobs.train.trial import Validation
 from banditflow.steps import deploy, evaluate, train_plan
 from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, imported, judged, logged

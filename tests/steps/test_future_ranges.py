@@ -7,7 +7,7 @@ import pytest
 
 from banditflow import JoinRewardsOperator, RewardWindowSensor, TrainModelOperator
 from banditflow.errors import ConfigError
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.steps import deploy
 from banditflow.steps.options import parse_range
 from banditflow.store.ledger.records import Exclusion

@@ -6,9 +6,9 @@ import pytest
 from banditflow import Client
 from banditflow.config.monitor import Guardrail
 from banditflow.errors import ConfigError
+from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.guardrails import open_breach
 from banditflow.monitoring.reward_drop import RewardTotals
-from banditflow.monitoring.status import check_condition
 from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.options import TrainOptions
 from tests.rig import HOUR, START, decision, hours, learn, reward

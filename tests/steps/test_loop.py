@@ -13,7 +13,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.options import SCRATCH, TrainOptions
-from banditflow.store.reading import read_rows
+from banditflow.store.reading import newest_rows
 from tests.rig import START, by_sign, decision, hours, learn, reward
 from tests.steps.fields import failure, first_ruling, messages_in
 
@@ -164,7 +164,7 @@ class TestGate:
         rig.configure(split=0.9).cycle(0)
         joined_hours(rig, 1)
         spec = evaluate.plan(rig.store, fit(rig, split=0.5).id)
-        rows = read_rows(rig.store, spec.evidence, 10**6).table.to_pylist()
+        rows = newest_rows(rig.store, spec.evidence, 10**6).table.to_pylist()
         for hour, split in (("0-", 0.9), ("1-", 0.5)):
             assert (
                 split

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from banditflow.errors import HealthError
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from tests.jobs.test_units import order
 from tests.rig import decision, hours, reward
 

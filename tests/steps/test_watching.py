@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from banditflow.cli.commands import app
 from banditflow.errors import ConfigError, HealthError
 from banditflow.evaluation.rulings import Ruling
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.summary import monitor_changes, status
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from banditflow.airflow.connections import open_store, reach_of
+from banditflow.airflow.connections import open_store, portable_settings
 from banditflow.backends.aws.doctor import examine
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
@@ -75,7 +75,7 @@ def test_azure_is_reached_through_a_connection_also_by_a_trigger(bucket, emulato
         open_store(rig.store.experiment)
     monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
     connect(monkeypatch, conn_type="wasb", extra={"connection_string": emulators[0], "sas_token": None})
-    store = open_store(Experiment.model_validate(reach_of(rig.store.experiment)))
+    store = open_store(Experiment.model_validate(portable_settings(rig.store.experiment)))
     assert (store.root / "file").create(b"x")
     assert (
         "AZURE_STORAGE_CONNECTION_STRING"

@@ -10,7 +10,7 @@ from banditflow.learners.default.sparse import training
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from banditflow.store import reading
-from banditflow.store.reading import read_rows
+from banditflow.store.reading import newest_rows
 from banditflow.store.rows import RowRange, row_files, sample_prob
 from tests.rig import decision, hours, reward
 
@@ -25,7 +25,7 @@ def joined(rig, rows=300, width=400):
 
 def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
     seen, part = joined(rig)
-    rows = read_rows(rig.store, [part], 1000, memory_mb=1)
+    rows = newest_rows(rig.store, [part], 1000, memory_mb=1)
     assert rows.table["observation"].nbytes < 10_000 and not rows.crowded_out
     contexts = rows.examples().contexts
     assert list(contexts.observations) == seen and list(contexts[10:20:3].observations) == seen[10:20:3]
@@ -35,10 +35,10 @@ def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
 def test_the_newest_rows_that_fit_are_kept(rig, monkeypatch, at_once):
     seen, part = joined(rig, 2000, 1)
     monkeypatch.setattr(reading, "scan", partial(reading.scan, batch_rows=at_once))
-    rows = read_rows(rig.store, [part], 2000, memory_mb=1)
+    rows = newest_rows(rig.store, [part], 2000, memory_mb=1)
     assert rows.crowded_out and 500 < len(rows) < 750
     assert list(rows.examples().contexts.observations) == seen[-len(rows) :]
-    assert not read_rows(rig.store, [part], 100, memory_mb=1).crowded_out
+    assert not newest_rows(rig.store, [part], 100, memory_mb=1).crowded_out
 
 
 def test_a_model_says_when_memory_left_rows_out(rig, monkeypatch):

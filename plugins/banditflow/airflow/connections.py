@@ -118,7 +118,7 @@ def _ray_client(name: str) -> Any:
     )
 
 
-def reach_of(experiment: Experiment) -> dict[str, Any]:
+def portable_settings(experiment: Experiment) -> dict[str, Any]:
     """Return the settings that lead to an experiment's ledger and services. A triggerer may lack its file."""
     aws = experiment.aws.model_dump(include={"connection", "region", "dynamodb"}, exclude_none=True)
     ray = {"ray": {"connection": experiment.ray.connection}} if experiment.ray else {}

@@ -8,23 +8,23 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from banditflow.airflow.connections import reach_of
+from banditflow.airflow.connections import portable_settings
 from banditflow.airflow.links import JOB_URL
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import RemoteJob, RemoteJobTrigger
 from banditflow.backends.aws import metrics
-from banditflow.backends.aws.athena import unfit
+from banditflow.backends.aws.athena import why_unreadable
 from banditflow.backends.aws.endpoint import EndpointWork
-from banditflow.backends.aws.time_scan import ScanPlan, ScanWork
+from banditflow.backends.aws.join import ScanPlan, ScanWork
 from banditflow.backends.runner import Item, Outcome, Runner, StepRecord, end_running
 from banditflow.backends.selection import remote_work
 from banditflow.backends.service import JobError, PreemptedError, Status, Work, job_name
 from banditflow.config.aws import Athena
+from banditflow.config.logs import Dialect
 from banditflow.errors import BanditflowError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
-from banditflow.logs.dialect import Dialect
-from banditflow.logs.time_scan import NewFile, Scanned, Scanner, scan
-from banditflow.monitoring.status import NUMBERS, Condition
+from banditflow.logs.time_scan import FileTimes, NewFile, Scanner, scan
+from banditflow.monitoring.condition import NUMBERS, Condition
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Job
 from banditflow.store.outputs import Manifest
@@ -145,7 +145,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         if early_handle and not same and work.service.status(early_handle).state == "failed":
             attempt = 2  # otherwise each job that was cancelled with the others would cost a retry
         job = RemoteJob(
-            reach=reach_of(self.experiment),
+            reach=portable_settings(self.experiment),
             kind=work.service.kind,
             output=work.output,
             name=self._job_name(work, attempt),
@@ -229,14 +229,14 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
 
     def _scan_on_athena(
         self, settings: Athena, key: str, files: Sequence[NewFile], dialect: Dialect
-    ) -> dict[str, Scanned]:
+    ) -> dict[str, FileTimes]:
         """Find the times in new log files. The list of files is fixed once, since more may keep arriving."""
         readable = {
             (file.name, file.source.role, file.version): file
             for file in files
-            if not unfit(file.name, file.source.location)
+            if not why_unreadable(file.name, file.source.location)
         }
-        unreadable = [file for file in files if unfit(file.name, file.source.location)]
+        unreadable = [file for file in files if why_unreadable(file.name, file.source.location)]
         if not (path := self.load_state(key)):
             path = save_spec(self.store, ScanPlan(files=sorted(readable), zones=dialect.zones))
             self.save_state(key, path)

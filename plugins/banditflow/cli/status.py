@@ -13,7 +13,7 @@ CheckFlag = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alar
 def status(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:
     """Show whether all is well, what is served and why, and the latest windows."""
     from banditflow.cli.status_text import describe
-    from banditflow.monitoring.status import check_condition
+    from banditflow.monitoring.condition import check_condition
     from banditflow.monitoring.summary import read_summary
 
     condition = check_condition(store := open_store(config))

@@ -14,14 +14,13 @@ from banditflow.learners.base import Examples
 from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
 from banditflow.learners.share_limits import groups_of, scaled
 from banditflow.messages.message import Message
-from banditflow.monitoring.window_stats import Sample
+from banditflow.monitoring.window_stats import WindowSample
 from banditflow.store.batch_limits import BatchLimits, batch_limits_at
 from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import BASELINE, Join, Serving, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
-from banditflow.store.row_files import MALFORMED_FILE
-from banditflow.store.rows import RowRange, Rows
+from banditflow.store.rows import MALFORMED_FILE, RowRange, Rows
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
@@ -42,7 +41,7 @@ class Checked(NamedTuple):
 def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, manifest: Manifest) -> Checked:
     """Run every health check on a join's output."""
     experiment, window = store.experiment, spec.window
-    sample = Sample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
+    sample = WindowSample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
     watch = sample.watch() if result.rows else None
     as_joined = read_amounts(store.root, manifest)
     amounts = lost_rewards.traced(store, state, spec, as_joined)
@@ -151,7 +150,9 @@ def _world_changed(
     return rate >= limit * as_explored or share - 2 * error > 2 * before * rate / usual
 
 
-def _agree(examples: Examples, serving: Serving, sample: Sample, batch: BatchLimits) -> NDArray[np.bool_]:
+def _agree(
+    examples: Examples, serving: Serving, sample: WindowSample, batch: BatchLimits
+) -> NDArray[np.bool_]:
     """Return whether each logged probability is what the models give under these share limits."""
     contexts, max_share, policies = examples.contexts, batch.max_share, list[tuple[Policy, float]]()
     for model_id, share in serving.shares.items():
@@ -168,7 +169,7 @@ def _agree(examples: Examples, serving: Serving, sample: Sample, batch: BatchLim
     return np.asarray(np.isclose(taken, examples.probability, 0.01, 1e-6))
 
 
-def _reproduced(store: Store, rows: Rows, serving: Serving, sample: Sample) -> NDArray[np.bool_]:
+def _reproduced(store: Store, rows: Rows, serving: Serving, sample: WindowSample) -> NDArray[np.bool_]:
     """Return which rows agree under any limits that may have applied, since logs do not name them."""
     examples, agree = rows.examples(), np.zeros(len(rows), bool)
     trained = [
@@ -183,7 +184,7 @@ def _reproduced(store: Store, rows: Rows, serving: Serving, sample: Sample) -> N
     return agree
 
 
-def _probabilities(store: Store, state: State, sample: Sample) -> list[Message]:
+def _probabilities(store: Store, state: State, sample: WindowSample) -> list[Message]:
     """Ask the logged models again for a sample of the rows, and compare their probabilities."""
     if not state.models:
         return []

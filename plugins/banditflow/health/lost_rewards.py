@@ -20,9 +20,7 @@ from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.reading import scan
-from banditflow.store.row_files import MALFORMED_FILE
-from banditflow.store.rows import RowRange
-from banditflow.store.slates import item_of
+from banditflow.store.rows import MALFORMED_FILE, RowRange, item_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, to_ms
 

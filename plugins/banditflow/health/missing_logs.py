@@ -13,7 +13,7 @@ from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment
 from banditflow.store.outputs import Manifest
 from banditflow.store.query_logs import rows_replaced
-from banditflow.store.row_files import SET_ASIDE_FILE, opened, row_files
+from banditflow.store.rows import SET_ASIDE_FILE, opened, row_files
 from banditflow.store.store import Store
 from banditflow.times import MILLISECOND, Span, to_ms
 

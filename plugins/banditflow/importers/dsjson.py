@@ -7,7 +7,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.tables import cells
 from banditflow.tables.files import Row, TableFile
-from banditflow.tables.mapping import Fault, Mapped
+from banditflow.tables.mapping import Fault, MappedRow
 
 LABEL, ORIGINAL = "_label_cost", "_original_label_cost"
 # A slot's outcome, and its probabilities by action, with the chosen action first.
@@ -31,12 +31,12 @@ class DsjsonReader:
         self._times = cells.Times(tuple, file, zone)
         self._relabelled = self._sampled = 0
 
-    def __iter__(self) -> Iterator[Mapped]:
+    def __iter__(self) -> Iterator[MappedRow]:
         for row in self.file.rows():
             try:
-                yield Mapped(row, self._fields(row), None)
+                yield MappedRow(row, self._fields(row), None)
             except ValueError as error:
-                yield Mapped(row, {}, Fault(str(error)))
+                yield MappedRow(row, {}, Fault(str(error)))
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the file was read."""

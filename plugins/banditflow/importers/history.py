@@ -19,8 +19,8 @@ from pydantic_core import to_json
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
 from banditflow.importers import dsjson
-from banditflow.importers.leakage import require_no_leak, require_shares, tested_among
 from banditflow.importers.normalize import UNPLACED, Normalizer
+from banditflow.importers.probability_checks import require_no_leak, require_shares, tested_among
 from banditflow.importers.vw import examples
 from banditflow.logs.database import one_engine
 from banditflow.schema import FIELDS, MAX_ACTIONS, MIN_PROBABILITY
@@ -29,13 +29,12 @@ from banditflow.store.catalogues import items_in_use
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.records import Import
 from banditflow.store.ledger.state import State
-from banditflow.store.row_files import ROWS_FILE
-from banditflow.store.rows import SCHEMA
+from banditflow.store.rows import ROWS_FILE, SCHEMA
 from banditflow.store.store import Store
 from banditflow.tables.feature_summary import FeatureSummary, some_of
 from banditflow.tables.files import TableFile
 from banditflow.tables.header import plain
-from banditflow.tables.mapping import Fault, Mapped, MappedTable
+from banditflow.tables.mapping import Fault, MappedRow, MappedTable
 from banditflow.times import from_ms
 
 MAX_ROWS = 2_000_000
@@ -229,7 +228,7 @@ def _source(location: Location, options: Options, actions: Sequence[str], zone: 
     )
 
 
-def _with_probability(source: _Source, probability: float | None) -> Iterator[Mapped]:
+def _with_probability(source: _Source, probability: float | None) -> Iterator[MappedRow]:
     for mapped in source:
         if probability is not None:
             logged = mapped.fields.setdefault("action_prob", probability)
@@ -252,7 +251,7 @@ class _Reading:
         self.counts = dict.fromkeys(LINE_STATUSES, 0)
         self.digest, self.survey = hashlib.sha256(), FeatureSummary()
 
-    def read(self, source: Iterable[Mapped], location: Location) -> pa.Table:
+    def read(self, source: Iterable[MappedRow], location: Location) -> pa.Table:
         """Return the usable rows. Raise if there are none."""
         rows, batches = self._usable(source, location), []
         while batch := list(islice(rows, 10_000)):
@@ -272,7 +271,7 @@ class _Reading:
         """Return why rows were left out, the commonest reason first."""
         return sorted(self._reasons.values(), key=lambda rejection: -rejection.rows)
 
-    def _usable(self, source: Iterable[Mapped], location: Location) -> Iterator[dict[str, Any]]:
+    def _usable(self, source: Iterable[MappedRow], location: Location) -> Iterator[dict[str, Any]]:
         for mapped in self._normalizer.checked(source):
             if self._erased.has_unit(mapped.fields.get("unit_id")):
                 self._reject("erased", mapped.row.line, Fault("the unit has been erased"))

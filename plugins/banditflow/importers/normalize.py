@@ -10,11 +10,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from banditflow.features.paths import drop_paths
-from banditflow.jobs.join.parsing import Checks
+from banditflow.jobs.join.parsing import LineParser
 from banditflow.schema import CARRIED, CATALOGUE_VERSION, FIELDS, MAX_DEPTH
 from banditflow.store.rows import sample_prob
 from banditflow.tables import cells
-from banditflow.tables.mapping import Fault, Mapped
+from banditflow.tables.mapping import Fault, MappedRow
 from banditflow.values import too_deep
 
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"
@@ -48,7 +48,7 @@ class Normalizer:
         self._times_seen: Counter[str] = Counter()
         self.repeats_kept = 0
 
-    def checked(self, rows: Iterable[Mapped]) -> Iterator[Mapped]:
+    def checked(self, rows: Iterable[MappedRow]) -> Iterator[MappedRow]:
         """Yield each row with its fault, if it has one. The join's SQL holds the rules for a decision."""
         batch, size = [], 0
         for mapped in rows:
@@ -58,7 +58,7 @@ class Normalizer:
                 batch, size = [], 0
         yield from self._with_faults(batch)
 
-    def shape(self, mapped: Mapped) -> dict[str, Any] | Fault:
+    def shape(self, mapped: MappedRow) -> dict[str, Any] | Fault:
         """Return a row from `checked` as a joined row, or why it cannot be one."""
         if mapped.fault:
             return mapped.fault
@@ -101,7 +101,7 @@ class Normalizer:
             self.catalogues.add(row["catalogue_version"])
         return self._with_slate(row, fields["slate"]) if len(fields.get("slate", ())) > 1 else row
 
-    def _prepared(self, mapped: Mapped) -> Mapped:
+    def _prepared(self, mapped: MappedRow) -> MappedRow:
         """Spell actions as the menu does, and apply the few rules that hold for imports alone."""
         fields, fault = mapped.fields, None
         fields["action"] = _spelled_as_in(self._menu(fields), fields.get("action"))
@@ -117,11 +117,11 @@ class Normalizer:
                 fields["slate"] = list(map(_place, fields["slate"]))
             except (KeyError, TypeError, ValueError):
                 fault = Fault(_RESERVED.format("slate", "a list of places with action and action_prob"))
-        return Mapped(mapped.row, fields, fault)
+        return MappedRow(mapped.row, fields, fault)
 
-    def _with_faults(self, batch: list[Mapped]) -> Iterator[Mapped]:
+    def _with_faults(self, batch: list[MappedRow]) -> Iterator[MappedRow]:
         lines = [b"{}" if mapped.fault else _as_log_line(mapped.fields) for mapped in batch]
-        for mapped, reason in zip(batch, Checks(self._actions or None).faults(lines), strict=True):
+        for mapped, reason in zip(batch, LineParser(self._actions or None).faults(lines), strict=True):
             if reason and not mapped.fault:
                 yield mapped._replace(fault=Fault(reason, mapped.fields.get(_QUOTED_FIELDS.get(reason, ""))))
             else:
@@ -150,7 +150,7 @@ class Normalizer:
         places = {"slate": to_json(slate).decode(), "slate_rewards": rewards}
         return row | places | {"reward": sum(rewards), "rewards": rewarded}
 
-    def _id(self, mapped: Mapped, time_ms: int, legacy: bool) -> str:
+    def _id(self, mapped: MappedRow, time_ms: int, legacy: bool) -> str:
         """A row without an id is named by its content, so that it keeps its name in a later export."""
         name = mapped.fields.get("event_id")
         if name and name != _LEGACY_NO_ID:

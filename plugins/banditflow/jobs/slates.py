@@ -6,8 +6,8 @@ import numpy as np
 
 from banditflow.features.arrays import Features, Floats, Indices
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.items import part_of, picked
-from banditflow.store.slates import Places
+from banditflow.learners.items import select_actions, select_rows
+from banditflow.store.rows import Places
 
 PRIOR_REWARDS = 2  # with fewer than these among the swappable pairs, the plain ratio counts for most
 LEAST_EFFECT = 0.05
@@ -33,13 +33,13 @@ def by_place(
         if place:
             left = [column for column in range(len(menus[-1])) if column != chosen[-1]]
             menus.append(menus[-1][: chosen[-1]] + menus[-1][chosen[-1] + 1 :])
-            described.append(part_of(described[-1], left))
+            described.append(select_actions(described[-1], left))
         else:
             menus.append(contexts.actions[row])
             described.append(contexts.action_features[row])
         chosen.append(menus[-1].index(action))
     effect = effects[places.places]
-    by_row = Contexts(picked(contexts.observations, places.rows), menus, described)
+    by_row = Contexts(select_rows(contexts.observations, places.rows), menus, described)
     # Dividing by the effect makes a lower place's reward noisier, so it weighs less.
     worth = unpaid + (reward - unpaid) / effect
     return Examples(by_row, np.array(chosen, np.intp), places.probability, worth, effect), effects

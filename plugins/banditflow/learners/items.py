@@ -14,14 +14,14 @@ from banditflow.features.paths import drop_paths
 from banditflow.learners.base import Contexts, Examples
 
 
-class Items(Sequence[Features]):
+class CatalogueItems(Sequence[Features]):
     """The features of every item in one version of a catalogue. They stay JSON text until they are read."""
 
     def __init__(self, version: str, ids: list[str], texts: list[str]) -> None:
         self.version, self.ids, self.texts = version, ids, texts
         self.rows = {name: row for row, name in enumerate(ids)}
         self._dropped: tuple[str, ...] = ()
-        self._views: dict[tuple[str, ...], Items] = {}
+        self._views: dict[tuple[str, ...], CatalogueItems] = {}
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -31,11 +31,11 @@ class Items(Sequence[Features]):
             return [self[row] for row in range(len(self))[rows]]
         return drop_paths(from_json(self.texts[rows]), self._dropped)
 
-    def offer(self, menu: Sequence[str]) -> "Offered":
+    def offer(self, menu: Sequence[str]) -> "MenuFeatures":
         """Return the features of a menu. Raise KeyError for an id that this version lacks."""
-        return Offered(self, [self.rows[name] for name in menu])
+        return MenuFeatures(self, [self.rows[name] for name in menu])
 
-    def without(self, paths: tuple[str, ...]) -> "Items":
+    def without(self, paths: tuple[str, ...]) -> "CatalogueItems":
         """Return a view without these fields. It is always one object, since models cache by identity."""
         if paths not in self._views:
             view = copy(self)
@@ -44,12 +44,12 @@ class Items(Sequence[Features]):
         return self._views[paths]
 
 
-class Offered(Sequence[Features]):
+class MenuFeatures(Sequence[Features]):
     """The features of one menu, as rows of a catalogue. A model need not encode those rows again."""
 
     __slots__ = ("items", "rows")
 
-    def __init__(self, items: Items, rows: ArrayLike) -> None:
+    def __init__(self, items: CatalogueItems, rows: ArrayLike) -> None:
         self.items, self.rows = items, np.asarray(rows, np.int32)
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ class Offered(Sequence[Features]):
         return [self.items[row] for row in rows] if isinstance(columns, slice) else self.items[rows]
 
 
-class Picked(Sequence[Features]):
+class LazySelection(Sequence[Features]):
     """Some rows of `source`, without some fields. A row is fetched whenever it is read, and is not held."""
 
     def __init__(self, source: Sequence[Features], rows: Indices, dropped: tuple[str, ...] = ()) -> None:
@@ -71,28 +71,28 @@ class Picked(Sequence[Features]):
 
     def __getitem__(self, rows: Any) -> Any:
         if isinstance(rows, slice):
-            return Picked(self._source, self._rows[rows], self._dropped)
+            return LazySelection(self._source, self._rows[rows], self._dropped)
         return drop_paths(self._source[int(self._rows[rows])], self._dropped)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
 
-def picked(source: Sequence[Features], rows: Indices) -> Sequence[Features]:
+def select_rows(source: Sequence[Features], rows: Indices) -> Sequence[Features]:
     """Return these rows of `source`, without decoding any."""
     if isinstance(source, np.ndarray):
         return source[rows]
-    return [source[row] for row in rows.tolist()] if isinstance(source, list) else Picked(source, rows)
+    return [source[row] for row in rows.tolist()] if isinstance(source, list) else LazySelection(source, rows)
 
 
-def described_without(
+def action_features_without(
     features: Sequence[Features] | None, paths: tuple[str, ...]
 ) -> Sequence[Features] | None:
     """Return the features of a menu's actions without these fields."""
     if not (features and paths):
         return features
-    if isinstance(features, Offered):
-        return Offered(features.items.without(paths), features.rows)
+    if isinstance(features, MenuFeatures):
+        return MenuFeatures(features.items.without(paths), features.rows)
     return [drop_paths(action, paths) for action in features]
 
 
@@ -100,16 +100,16 @@ def contexts_without(contexts: Contexts, paths: tuple[str, ...]) -> Contexts:
     """Return the contexts without these fields, in observations and in actions."""
     if not paths:
         return contexts
-    observations = Picked(contexts.observations, np.arange(len(contexts)), paths)
+    observations = LazySelection(contexts.observations, np.arange(len(contexts)), paths)
     return Contexts(
         list(observations) if isinstance(contexts.observations, list | tuple) else observations,
         contexts.actions,
-        [described_without(features, paths) for features in contexts.action_features],
+        [action_features_without(features, paths) for features in contexts.action_features],
         contexts.baseline_actions,
     )
 
 
-def overlaid(items: Sequence[Any], overrides: Sequence[Any] | None) -> Sequence[Features]:
+def with_overrides(items: Sequence[Any], overrides: Sequence[Any] | None) -> Sequence[Features]:
     """Return a menu's items with the features that a request gave them, which win over the catalogue's."""
     if not overrides:
         return items
@@ -120,10 +120,10 @@ def overlaid(items: Sequence[Any], overrides: Sequence[Any] | None) -> Sequence[
     return [item | override for item, override in zip(items, objects, strict=True)]
 
 
-def part_of(features: Sequence[Features] | None, columns: list[int]) -> Sequence[Features] | None:
+def select_actions(features: Sequence[Features] | None, columns: list[int]) -> Sequence[Features] | None:
     """Return the features of some of a menu's actions."""
-    if isinstance(features, Offered):
-        return Offered(features.items, features.rows[columns])
+    if isinstance(features, MenuFeatures):
+        return MenuFeatures(features.items, features.rows[columns])
     return features and [features[column] for column in columns]
 
 
@@ -131,7 +131,9 @@ def with_shorter_menus(contexts: Contexts, available: Mask) -> Contexts:
     """Return the contexts with only the available actions in their menus."""
     columns = [np.flatnonzero(row).tolist() for row in available]
     menus = [tuple(menu[n] for n in row) for menu, row in zip(contexts.actions, columns, strict=True)]
-    return Contexts(contexts.observations, menus, list(map(part_of, contexts.action_features, columns)))
+    return Contexts(
+        contexts.observations, menus, list(map(select_actions, contexts.action_features, columns))
+    )
 
 
 class DistinctActions(NamedTuple):

@@ -17,7 +17,7 @@ from banditflow.errors import DataError
 from banditflow.features.arrays import Floats, Mask
 from banditflow.learners import share_limits
 from banditflow.learners.base import Contexts, Examples, ProbabilitiesOver
-from banditflow.learners.items import Items, contexts_without, with_shorter_menus
+from banditflow.learners.items import CatalogueItems, contexts_without, with_shorter_menus
 from banditflow.learners.loading import learner_class
 from banditflow.learners.probes import PROBES, Probe, make_probes, probe_contexts
 from banditflow.learners.share_limits import Limits, Prices, uniform
@@ -145,7 +145,7 @@ class ModelPolicy(Policy):
         """Return the expected reward of every action, if the learner estimates it."""
         return _in_chunks(self.learner.rewards, contexts_without(contexts, self._dropped))
 
-    def prepare(self, items: Items) -> None:
+    def prepare(self, items: CatalogueItems) -> None:
         """Let the learner read a catalogue, so that no request has to wait for that."""
         contexts = Contexts([{}], [(items.ids[0],)], [items.offer(items.ids[:1])])
         self.learner.read_catalogue(contexts_without(contexts, self._dropped))

@@ -12,7 +12,7 @@ from banditflow.schema import OF_ROLE, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.tables.cells import MISSING
-from banditflow.tables.mapping import Mapped, MappedTable
+from banditflow.tables.mapping import MappedRow, MappedTable
 
 ROWS_AT_ONCE = 10_000
 _MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?")
@@ -51,7 +51,7 @@ def log_table(
     )
 
 
-def _rewards(table: MappedTable, again: Callable[[], MappedTable]) -> Iterator[Mapped]:
+def _rewards(table: MappedTable, again: Callable[[], MappedTable]) -> Iterator[MappedRow]:
     """Read a table of rewards. `again` gives the same table, to look at the rest of a column."""
 
     @cache
@@ -70,7 +70,7 @@ def _rewards(table: MappedTable, again: Callable[[], MappedTable]) -> Iterator[M
         yield mapped
 
 
-def _without_null_markers(table: MappedTable) -> Iterator[Mapped]:
+def _without_null_markers(table: MappedTable) -> Iterator[MappedRow]:
     """A database's export writes NULL or \\N where a reward has no metric, item or id."""
     for mapped in table:
         for name in ("metric", "action", "reward_id", "unit_id") if table.file.format == "csv" else ():
@@ -79,13 +79,13 @@ def _without_null_markers(table: MappedTable) -> Iterator[Mapped]:
         yield mapped
 
 
-def _numbered(table: MappedTable, rows: Iterable[Mapped]) -> Iterator[tuple[int, bytes]]:
+def _numbered(table: MappedTable, rows: Iterable[MappedRow]) -> Iterator[tuple[int, bytes]]:
     for mapped in rows:
         yield mapped.row.line, _as_line(mapped)
     yield from repeat((0, b""), table.file.blank)  # so that the join counts titles and empty rows
 
 
-def _as_line(mapped: Mapped) -> bytes:
+def _as_line(mapped: MappedRow) -> bytes:
     """Return a row as a JSON line. A faulty row gets a form that the join counts as malformed."""
     fault = mapped.fault
     if fault and not fault.field:

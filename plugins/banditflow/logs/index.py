@@ -19,14 +19,14 @@ from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
 from banditflow.logs.lines import LogSource
 from banditflow.logs.locations import LogLocations, named_range
-from banditflow.logs.time_scan import NewFile, Range, Scanned
+from banditflow.logs.time_scan import FileTimes, NewFile, Range
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
 from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
-_FILES, _DAYS = TypeAdapter(dict[str, Scanned]), TypeAdapter(dict[date, list[Range]])
+_FILES, _DAYS = TypeAdapter(dict[str, FileTimes]), TypeAdapter(dict[date, list[Range]])
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
@@ -89,7 +89,7 @@ class LogIndex:
             for entry, arrival in _walk(self._root, self._root, should_open)
         ]
 
-    def look_up(self, files: Sequence[ListedLog]) -> tuple[dict[str, Scanned], list[NewFile]]:
+    def look_up(self, files: Sequence[ListedLog]) -> tuple[dict[str, FileTimes], list[NewFile]]:
         """Return the times that names or the index give, and the files that must be read for theirs."""
         known = {file.name: times for file in files if (times := _times_in_name(file))}
         new_files = []
@@ -107,7 +107,7 @@ class LogIndex:
         return known, new_files
 
     def save_files(
-        self, files: Sequence[ListedLog], known: Mapping[str, Scanned], scanned: Mapping[str, Scanned]
+        self, files: Sequence[ListedLog], known: Mapping[str, FileTimes], scanned: Mapping[str, FileTimes]
     ) -> None:
         """Write the index of each day on which a file was just `scanned`."""
         for day, day_files in _by_day(files).items():
@@ -137,14 +137,14 @@ def touches(ranges: Iterable[Range], other: Range) -> bool:
     return any(first <= other[1] and other[0] <= last for first, last in ranges)
 
 
-def _times_in_name(file: ListedLog) -> Scanned | None:
+def _times_in_name(file: ListedLog) -> FileTimes | None:
     """A range of over an hour may come from one stray time, so such a file is read instead."""
     entry = file.entry
     if not (seconds := named_range(file.name, entry.size)) or 1000 * (seconds[1] - seconds[0]) > HOUR_MS:
         return None
     times = [(1000 * seconds[0], 1000 * seconds[1])]
     decisions, rewards = ([], times) if ".rewards." in entry.location.name else (times, [])
-    return Scanned(entry.size, entry.version, entry.version, decisions, rewards, False, False, None)
+    return FileTimes(entry.size, entry.version, entry.version, decisions, rewards, False, False, None)
 
 
 def _by_day(files: Iterable[ListedLog]) -> dict[date | None, list[ListedLog]]:

@@ -20,7 +20,7 @@ from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location, Snapshot
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
 from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC
-from banditflow.tables.mapping import Mapped, MappedTable
+from banditflow.tables.mapping import MappedRow, MappedTable
 
 Fields = dict[str, Any] | None  # of a line; None if it cannot be parsed
 Judge = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
@@ -119,7 +119,7 @@ def _records(table: MappedTable, content: bytes) -> Iterator[tuple[int, bytes, F
         yield start, content[start:end], _fields_of_row(mapped)
 
 
-def _fields_of_row(mapped: Mapped) -> Fields:
+def _fields_of_row(mapped: MappedRow) -> Fields:
     return mapped.fields | {FAULT: True} if mapped.fault else mapped.fields
 
 

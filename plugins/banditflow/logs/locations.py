@@ -13,8 +13,7 @@ from banditflow.config.logs import Query
 from banditflow.logs.firehose import MAX_RECORD_BYTES, put_lines
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
-from banditflow.storage.location import Location
-from banditflow.storage.root import Root
+from banditflow.storage.location import Location, Root
 from banditflow.times import Clock
 
 QUERIES = "queries"
@@ -110,7 +109,7 @@ class LogLocations:
         )
 
 
-class Hint:
+class TimesInName:
     """Tracks the times and the size of the lines that are written to one file."""
 
     def __init__(self) -> None:

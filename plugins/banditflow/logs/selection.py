@@ -9,7 +9,7 @@ from banditflow.config.experiment import earliest_reward, reach_of_decisions
 from banditflow.config.logs import Dialect
 from banditflow.logs.index import ListedLog, LogIndex, touches
 from banditflow.logs.locations import LogLocations
-from banditflow.logs.time_scan import Range, Scanned, Scanner, scan
+from banditflow.logs.time_scan import FileTimes, Range, Scanner, scan
 from banditflow.schema import Role
 from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, to_ms
 
@@ -115,7 +115,7 @@ class LogSelection:
     def _with_times(self, listings: dict[LogIndex, list[ListedLog]], scanner: Scanner) -> list[_TimedFile]:
         """Find each file's times. All new files go to the scanner at once, since that may be a query."""
         listings = _without_repeats(listings)
-        known, new_files = dict[str, Scanned](), []
+        known, new_files = dict[str, FileTimes](), []
         for index, files in listings.items():
             known_here, new_here = index.look_up(files)
             known |= known_here
@@ -130,7 +130,7 @@ class LogSelection:
             if (times := scanned.get(file.name) or known.get(file.name))
         ]
 
-    def _timed(self, listed: ListedLog, role: Role, times: Scanned) -> _TimedFile:
+    def _timed(self, listed: ListedLog, role: Role, times: FileTimes) -> _TimedFile:
         """Widen a file's ranges, so that some window counts each of its lines."""
         decisions, rewards, strays = times.decisions, times.rewards, []
         arrived = _range(listed.arrival or ALL_TIME)

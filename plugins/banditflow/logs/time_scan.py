@@ -62,7 +62,7 @@ class NewFile(NamedTuple):
     arrival: Span | None  # by its folder
 
 
-class Scanned(NamedTuple):
+class FileTimes(NamedTuple):
     """What the index knows of one log file."""
 
     size: int
@@ -76,10 +76,10 @@ class Scanned(NamedTuple):
 
 
 # Finds the times of new files. A file that it leaves out is treated as not yet arrived.
-Scanner = Callable[[Sequence[NewFile], Dialect], Mapping[str, Scanned]]
+Scanner = Callable[[Sequence[NewFile], Dialect], Mapping[str, FileTimes]]
 
 
-def scan(files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
+def scan(files: Sequence[NewFile], dialect: Dialect) -> dict[str, FileTimes]:
     """Read the files in DuckDB, and return the times of each by its name."""
     if not files:
         return {}
@@ -91,7 +91,7 @@ def scan(files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
 
 def times_by_file(
     connection: Connection, query: str, files: Mapping[int, NewFile], unread: Mapping[int, str]
-) -> dict[str, Scanned]:
+) -> dict[str, FileTimes]:
     """Sum up a query by file. The query has a row for each line, with the columns of _TIMED."""
     by_file = {row[0]: row[1:] for row in connection.sql(_BY_FILE.format(query)).fetchall()}
     scanned = {}
@@ -100,7 +100,7 @@ def times_by_file(
         times = decisions or [], rewards or [], untimed, dated
         # An archive has few newlines, so it would pass for a few malformed lines, however many it holds.
         why = unread.get(number, FOREIGN if binary and not any(times) else None)
-        scanned[file.name] = Scanned(file.source.size, file.version, content, *times, why)
+        scanned[file.name] = FileTimes(file.source.size, file.version, content, *times, why)
     return scanned
 
 

@@ -5,8 +5,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from banditflow.monitoring.condition import Condition, check_condition
 from banditflow.monitoring.lift import Lift, measure_lift
-from banditflow.monitoring.status import Condition, check_condition
 from banditflow.store import approvals
 from banditflow.store.ledger.records import Approval, Deployment, Evaluation, Job, Join, Serving, opening
 from banditflow.store.ledger.state import Segment, State

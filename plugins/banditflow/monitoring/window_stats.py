@@ -17,8 +17,7 @@ from banditflow.store.ledger.records import InputChange, Model, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
 from banditflow.store.reading import first_rows, glance_at_rows
-from banditflow.store.rows import RowRange, Rows
-from banditflow.store.slates import Places
+from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
@@ -29,7 +28,7 @@ SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
 UNLIKELY = 0.1  # a probability below which a row explored
 
 
-class Sample:
+class WindowSample:
     """The newest rows of a join, and the models that served them."""
 
     def __init__(self, store: Store, state: State, part: RowRange) -> None:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
-from banditflow.logs.folders import period_of
+from banditflow.logs.index import period_of
 from banditflow.logs.line_removal import Fields, scrubbed
 from banditflow.logs.locations import QUERIES
 from banditflow.schema import Role

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from banditflow.errors import DataError
 from banditflow.features.arrays import Floats
 from banditflow.learners.base import Contexts
-from banditflow.learners.items import Items
+from banditflow.learners.items import CatalogueItems
 from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
 from banditflow.learners.share_limits import Prices
 from banditflow.serving import slates
@@ -61,7 +61,7 @@ class Decider:
         self._store, self._experiment = store, store.experiment
         self._catalogue = Catalogue(store) if store.experiment.catalogue else None
         self._decimals = CATALOGUE_DECIMALS if self._catalogue else DECIMALS
-        self.items: Items | None = None
+        self.items: CatalogueItems | None = None
         self._loaded = _Deployed(Serving(), {})
         self.load(opening(store.experiment.baseline), store.outputs)
 
@@ -97,7 +97,7 @@ class Decider:
                     self._use(version)
                 raise
 
-    def use_items(self, items: Items) -> None:
+    def use_items(self, items: CatalogueItems) -> None:
         """Offer these items from now on."""
         _prepare(self._loaded.policies, items)
         self.items = items
@@ -166,7 +166,7 @@ class Decider:
         if not self.items or self.items.version != version:
             self.use_items(load_items(self._store, version))
 
-    def _current_items(self) -> Items | None:
+    def _current_items(self) -> CatalogueItems | None:
         if self._catalogue and not self.items:
             try:
                 self.follow_catalogue()
@@ -176,7 +176,9 @@ class Decider:
                 log.warning("The last good catalogue stays in use: %s", error)
         return self.items
 
-    def _resolve(self, requests: Sequence[DecisionRequest], items: Items | None) -> list[ResolvedRequest]:
+    def _resolve(
+        self, requests: Sequence[DecisionRequest], items: CatalogueItems | None
+    ) -> list[ResolvedRequest]:
         batch: list[ResolvedRequest] = []
         try:
             for request in requests:
@@ -283,7 +285,7 @@ def answered_slate(request: DecisionRequest, line: Line) -> Line:
     return {"slate": [{key: place[key] for key in ("action", "action_prob")} for place in places]}
 
 
-def _prepare(policies: dict[str | None, Policy], items: Items | None) -> None:
+def _prepare(policies: dict[str | None, Policy], items: CatalogueItems | None) -> None:
     for policy in policies.values():
         if items and isinstance(policy, ModelPolicy):
             policy.prepare(items)

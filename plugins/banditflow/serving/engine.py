@@ -13,7 +13,7 @@ from prometheus_client import Counter
 from pydantic import RootModel, ValidationError
 
 from banditflow.errors import BanditflowError, ConfigError
-from banditflow.learners.items import Items
+from banditflow.learners.items import CatalogueItems
 from banditflow.serving.decider import Decider, Line
 from banditflow.serving.metrics import Metrics, measure
 from banditflow.serving.requests import (
@@ -215,11 +215,11 @@ class LastGood:
         self.outputs = Outputs(Location.of(str(folder)))
         self._items, self._saved_version = folder / "catalogue.parquet", ""
 
-    def load_items(self) -> Items | None:
+    def load_items(self) -> CatalogueItems | None:
         """Return the saved catalogue, if there is one."""
         return from_parquet(self._items) if self._items.exists() else None
 
-    def save_items(self, items: Items) -> None:
+    def save_items(self, items: CatalogueItems) -> None:
         """Save the catalogue, unless this version is saved already."""
         if items.version != self._saved_version:
             Location.of(str(self._items)).replace(as_parquet(items))

@@ -18,7 +18,7 @@ from prometheus_client import (
     multiprocess,
 )
 
-from banditflow.monitoring.status import NUMBERS, check_condition
+from banditflow.monitoring.condition import NUMBERS, check_condition
 from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.store.store import Store
 

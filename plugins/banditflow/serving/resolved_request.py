@@ -7,7 +7,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.features.arrays import Features
 from banditflow.features.paths import drop_paths
 from banditflow.learners.base import Contexts
-from banditflow.learners.items import Items, described_without, overlaid
+from banditflow.learners.items import CatalogueItems, action_features_without, with_overrides
 from banditflow.schema import MAX_ACTIONS
 from banditflow.serving.requests import DecisionRequest, RequestError
 
@@ -32,14 +32,16 @@ def contexts_of(requests: Sequence[ResolvedRequest]) -> Contexts:
     return Contexts(observations, names, described, baselines)
 
 
-def resolve_request(request: DecisionRequest, experiment: Experiment, items: Items | None) -> ResolvedRequest:
+def resolve_request(
+    request: DecisionRequest, experiment: Experiment, items: CatalogueItems | None
+) -> ResolvedRequest:
     """Work out a request's menu and features. Raise RequestError if it does not fit the experiment."""
     menu, drop, slots = _menu(request, experiment, items), experiment.features.drop, request.slots or 1
     names = tuple(map(str, menu))
     if request.actions and len(set(names)) < len(names):
         raise RequestError("actions: list each action once")
     baseline = _baseline(request, names, needed=slots if experiment.baseline else 0)
-    sent = described_without(_described(request, names), drop)
+    sent = action_features_without(_described(request, names), drop)
     if request.exclude:
         positions = _not_excluded(names, baseline, set(map(str, request.exclude)))
         menu, names = [menu[index] for index in positions], tuple(names[index] for index in positions)
@@ -50,13 +52,13 @@ def resolve_request(request: DecisionRequest, experiment: Experiment, items: Ite
         )
     if len(names) < slots:
         raise RequestError(f"slots is {slots}, but only {len(names)} actions are eligible: ask for fewer")
-    described = overlaid(_offered(items, names), sent) if items else sent
+    described = with_overrides(_offered(items, names), sent) if items else sent
     return ResolvedRequest(
         drop_paths(request.observation, drop), menu, names, sent, described, baseline, slots
     )
 
 
-def _menu(request: DecisionRequest, experiment: Experiment, items: Items | None) -> _Menu:
+def _menu(request: DecisionRequest, experiment: Experiment, items: CatalogueItems | None) -> _Menu:
     if request.actions:
         return request.actions
     if isinstance(request.action_features, dict) and request.action_features and not items:
@@ -75,7 +77,7 @@ def _menu(request: DecisionRequest, experiment: Experiment, items: Items | None)
     return items.ids
 
 
-def _offered(items: Items, names: tuple[str, ...]) -> Sequence[Features]:
+def _offered(items: CatalogueItems, names: tuple[str, ...]) -> Sequence[Features]:
     try:
         return items.offer(names)
     except KeyError:

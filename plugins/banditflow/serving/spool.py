@@ -19,7 +19,7 @@ from weakref import WeakSet
 from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.logs.file_names import Hint
+from banditflow.logs.locations import TimesInName
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
@@ -49,7 +49,7 @@ def encode(lines: Sequence[dict[str, Any]]) -> bytes:
 class _OpenFile(NamedTuple):
     file: FileIO
     name: str
-    hint: Hint
+    hint: TimesInName
 
 
 class Spool:
@@ -155,7 +155,7 @@ class Spool:
         fcntl.flock(file, fcntl.LOCK_EX)
         _LOCKED_FILES.add(file)
         draft.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
-        return _OpenFile(file, name, Hint())
+        return _OpenFile(file, name, TimesInName())
 
     def _send(self, path: Path, content: bytes) -> None:
         """Deliver a file's lines. If only some get through, the file is left with the others."""

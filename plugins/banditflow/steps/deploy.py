@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from banditflow.backends.local import LocalRunner
+from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.messages.message import Message, model_name
 from banditflow.steps import evaluate
@@ -93,7 +93,7 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
         (past.evaluation_id for past in state.deployments if past.owner == owner), None
     )
     if not evaluation_id:
-        return evaluate.run(store, model_id, LocalRunner(store, owner), asked_for=bool(model_id))
+        return evaluate.run(store, model_id, Runner(store, owner), asked_for=bool(model_id))
     known = state if evaluation_id in state.evaluations else store.ledger.whole_state()
     if evaluation_id in known.evaluations:
         return known.evaluations[evaluation_id]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.evaluation.estimators import Interval
@@ -19,14 +18,14 @@ from banditflow.monitoring.change_detection import last_change
 from banditflow.steps import refits
 from banditflow.steps.lineage import (
     learned_units,
-    parts_of,
+    merge_spans,
     possible_duplicates,
+    row_ranges_of,
     taught_range,
-    together,
     unlearned,
 )
-from banditflow.steps.outliers import survey
-from banditflow.steps.train_plan import is_own, outdated
+from banditflow.steps.outliers import survey_rewards
+from banditflow.steps.train_plan import has_current_settings, outdated
 from banditflow.store.ledger.records import (
     ELSEWHERE,
     LOGS,
@@ -57,7 +56,7 @@ def run(
     against_logs: bool = False,
 ) -> Evaluation:
     """Judge a model, by default the newest, and return the recorded evaluation."""
-    runner = runner or LocalRunner(store)
+    runner = runner or Runner(store)
     [spec] = runner.plan_once(
         EvaluateSpec,
         lambda: [plan(store, model_id, span=span, asked_for=asked_for, against_logs=against_logs)],
@@ -104,7 +103,7 @@ def plan(
     basis_after_canary = _basis(store, state, candidate, canary.id) if canary else None
     is_refit = not against_logs and "refit" in (basis, basis_after_canary)
     backtested = refits.backtested(state, span, candidate) if is_refit else []
-    surveyed = [*evidence, *canary_evidence, *backtested, *parts_of(store, state, imported)]
+    surveyed = [*evidence, *canary_evidence, *backtested, *row_ranges_of(store, state, imported)]
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
@@ -126,7 +125,7 @@ def plan(
         imported_rewarded=sum(piece.rewarded for piece in consulted),
         history=_training_history(store, state, [candidate, *rivals], evidence, references),
         canary_history=_training_history(store, state, canary_first, canary_evidence, references),
-        usual=survey(store, state, surveyed).usual,
+        usual=survey_rewards(store, state, surveyed).usual,
         lacking=None if evidence else _lacking(state, span, candidate),
         earlier=_before(evidence, windows, experiment.split) if experiment.gate.enabled else (),
         canary_earlier=_before(canary_evidence, windows, experiment.split),
@@ -190,7 +189,11 @@ def newest_model(store: Store, state: State) -> Model:
     """Return the newest model that is live or has the experiment's settings, preferring one not barred."""
     if not (newest := state.newest_first()):
         raise ConfigError("There is no model yet. Train one first.")
-    if not (models := [model for model in newest if model.id == state.serving.live or is_own(store, model)]):
+    if not (
+        models := [
+            model for model in newest if model.id == state.serving.live or has_current_settings(store, model)
+        ]
+    ):
         raise ConfigError(
             f"The newest model, {newest[0].id}, was trained with other settings than this experiment's file "
             "has, or with other code. Train one with these, or name it to use it all the same."
@@ -266,7 +269,7 @@ def _rolled_back_equal(state: State, model: Model) -> Model | None:
 def _data_of(model: Model) -> tuple[Learned, ...]:
     """Return the data that a model learned, ignoring which older windows it learned whole."""
     split = min((span.split for span in model.learned), default=1)
-    return together([span.model_copy(update={"split": split}) for span in model.learned])
+    return merge_spans([span.model_copy(update={"split": split}) for span in model.learned])
 
 
 def _learned_excluded(state: State, model: Model) -> Span | None:

@@ -9,7 +9,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, NoRowsError
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import STANDARD_ERRORS
-from banditflow.jobs.evaluate.evidence import ACTION_BYTES
+from banditflow.jobs.evaluate.comparer import ACTION_BYTES
 from banditflow.jobs.evaluate.judgement import Evidence, JudgementRules, judge
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.learners import explain as importance
@@ -19,11 +19,11 @@ from banditflow.messages.verdicts import SPLIT_BY_UNIT
 from banditflow.steps.evaluate import newest_model
 from banditflow.steps.lineage import learned_units, unlearned
 from banditflow.steps.options import TrainOptions
-from banditflow.steps.outliers import survey
+from banditflow.steps.outliers import survey_rewards
 from banditflow.steps.train_plan import choose_data
 from banditflow.store.ledger.records import LOGS, Model
 from banditflow.store.models import load_model
-from banditflow.store.reading import read_rows, sample_rows
+from banditflow.store.reading import newest_rows, sample_rows
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import Source
 from banditflow.store.store import Store
@@ -66,7 +66,7 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
         held = [part for source in sources for part in unlearned(source.part(), learned)]
         policies, incumbent = [_load(store, model) for model in models], models[1].id
     memory_mb, units = experiment.train.memory_mb, learned_units(store, state, held, learned)
-    read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
+    read = partial(newest_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
     if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
         remedy = SPLIT_BY_UNIT if units else "Join more, or lower split."
         raise NoRowsError(f"No row with a probability is held out of training. {remedy}")
@@ -74,7 +74,9 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
         raise ConfigError(
             "Slates can only be compared on live traffic. Change the settings, and let a canary tell."
         )
-    clip = winsorize(rows.numbers("reward"), survey(store, state, held).usual, cap=experiment.rewards.cap)
+    clip = winsorize(
+        rows.numbers("reward"), survey_rewards(store, state, held).usual, cap=experiment.rewards.cap
+    )
     evidence = Evidence(rows, None, [source.span for source in sources if source.dataset == LOGS])
     rules = JudgementRules(clip, 0, STANDARD_ERRORS, {}, memory_mb * 2**18)
     gain = judge(evidence, (name, policies[0]), (incumbent, policies[1]), rules).comparison
@@ -112,7 +114,7 @@ def _train(store: Store, settings: Experiment, parts: list[RowRange]) -> ModelPo
         learned=(),
         as_of=0,
         cap=settings.rewards.cap,
-        usual=survey(store, store.ledger.state(), parts, settings.rewards).usual,
+        usual=survey_rewards(store, store.ledger.state(), parts, settings.rewards).usual,
         features=settings.features.given,
         max_share=settings.max_share,
     )

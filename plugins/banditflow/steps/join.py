@@ -14,7 +14,7 @@ from banditflow.config.health import Check
 from banditflow.errors import ConfigError, DataError, HealthError
 from banditflow.health.checks import check_join
 from banditflow.health.missing_logs import loss
-from banditflow.jobs.join.parsing import Checks
+from banditflow.jobs.join.parsing import LineParser
 from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_STATUSES, JoinResult, JoinSpec
 from banditflow.logs.database import one_engine
 from banditflow.logs.selection import LogSelection
@@ -28,7 +28,7 @@ from banditflow.store.ledger.state import Segment, State
 from banditflow.store.log_dialect import dialect_of
 from banditflow.store.machine import KnownStore
 from banditflow.store.outputs import Manifest, folder_of
-from banditflow.store.row_files import ROWS_FILE, row_files
+from banditflow.store.rows import ROWS_FILE, row_files
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
 
@@ -307,7 +307,8 @@ class _Planner:
                 self._dialect,
                 rewards_from,
                 may_be_gone=self._may_be_gone,
-                scanner=self._runner.scanner(repr(rewards_from)) or partial(Checks(self._actions).scan, near),
+                scanner=self._runner.scanner(repr(rewards_from))
+                or partial(LineParser(self._actions).scan, near),
             )
         return self._logs[rewards_from]
 

@@ -7,14 +7,13 @@ from itertools import pairwise
 import pyarrow as pa
 
 from banditflow.jobs.train.spec import TrainResult
-from banditflow.store.duplicates import DAY_MS
+from banditflow.store.duplicates import DAY_MS, VISIT, LearnedUnits, assigned_by_unit
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import HAS_UNIT, scan_table
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of
 from banditflow.store.store import Store
-from banditflow.store.units import VISIT, LearnedUnits, assigned_by_unit
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 _ROUNDING = timedelta(milliseconds=DAY_MS)
@@ -27,7 +26,7 @@ def taught_range(store: Store, model: Model) -> tuple[float, float]:
     return result.taught_range or model.reward_range
 
 
-def parts_of(store: Store, state: State, spans: Iterable[Learned]) -> list[RowRange]:
+def row_ranges_of(store: Store, state: State, spans: Iterable[Learned]) -> list[RowRange]:
     """Return the ranges of stored rows that these learned spans stand for."""
     parts = []
     for span in spans:
@@ -53,14 +52,14 @@ def possible_duplicates(
 ) -> list[RowRange]:
     """Return the learned rows of other data sets that may be copies of decisions in `parts`."""
     near: list[Learned] = []
-    for span in together(learned):
+    for span in merge_spans(learned):
         for part in parts:
             if part.dataset != span.dataset:
                 timeless = EPOCH in (part.start, span.start)
                 reach = ALL_TIME if timeless else Span(start=part.start - _ROUNDING, end=part.end + _ROUNDING)
                 if span.overlaps(reach):
                     near.append(span.within(reach.start, reach.end))
-    return parts_of(store, state, together(near))
+    return row_ranges_of(store, state, merge_spans(near))
 
 
 def learned_units(
@@ -80,7 +79,7 @@ def learned_units(
     read(parts)
     if not any(map(len, visits.values())):
         return None
-    read(learned_parts := parts_of(store, state, together(learned)))
+    read(learned_parts := row_ranges_of(store, state, merge_spans(learned)))
     tables = {
         dataset: pa.concat_tables(
             [table for part, table in visits.items() if part.dataset == dataset], promote_options="permissive"
@@ -101,7 +100,7 @@ def unlearned(part: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
             yield part.model_copy(update={"start": start, "end": end, "above": above})
 
 
-def together(spans: Sequence[Learned]) -> tuple[Learned, ...]:
+def merge_spans(spans: Sequence[Learned]) -> tuple[Learned, ...]:
     """Merge spans into the fewest that cover the same rows, so that a long history stays short."""
     merged: list[Learned] = []
     for dataset in sorted({span.dataset for span in spans}):

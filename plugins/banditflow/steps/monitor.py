@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from banditflow.backends.local import LocalRunner
 from banditflow.backends.runner import Runner
 from banditflow.config.experiment import windows_of
 from banditflow.messages.message import Message
 from banditflow.monitoring.alerts import Receivers, announce, post_to_webhook
 from banditflow.monitoring.change_detection import exploring_share
-from banditflow.monitoring.status import Condition, check_condition
+from banditflow.monitoring.condition import Condition, check_condition
 from banditflow.steps import deploy
 from banditflow.steps.rollback import NotLiveError
 from banditflow.store.ledger.actors import Actor
@@ -30,7 +29,7 @@ def run(
     look_around: bool = True,
 ) -> Condition:
     """Check the condition, send alerts, and if `may_deploy`, answer alarms and explore after a fall."""
-    runner, settings = runner or LocalRunner(store), store.experiment.monitor
+    runner, settings = runner or Runner(store), store.experiment.monitor
     condition, receivers = check_condition(store, look_around=look_around), dict(receivers or {})
     for line in condition.lines():
         runner.log(line, warning=bool(condition.findings))

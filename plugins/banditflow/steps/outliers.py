@@ -45,7 +45,7 @@ class RewardSurvey:
         return None
 
 
-def survey(
+def survey_rewards(
     store: Store, state: State, parts: Sequence[RowRange], settings: Rewards | None = None
 ) -> RewardSurvey:
     """Find the outliers in the imports among `parts`, and in every usable window up to their end."""

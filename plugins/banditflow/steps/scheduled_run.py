@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from banditflow.errors import HealthError, NoRowsError
-from banditflow.monitoring.status import Condition
+from banditflow.monitoring.condition import Condition
 from banditflow.steps import deploy, evaluate, join, monitor, train
 from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.store import Store

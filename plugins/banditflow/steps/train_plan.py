@@ -17,15 +17,15 @@ from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
 from banditflow.retention import erase
 from banditflow.steps.held_out_rows import held_out
-from banditflow.steps.lineage import possible_duplicates, taught_range, together, unlearned
+from banditflow.steps.lineage import merge_spans, possible_duplicates, taught_range, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
-from banditflow.steps.outliers import RewardSurvey, survey
+from banditflow.steps.outliers import RewardSurvey, survey_rewards
 from banditflow.steps.refits import Recipe, basis_of
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
-from banditflow.store.reading import read_rows
+from banditflow.store.reading import newest_rows
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import Source, joined_sources, named_sources, source_of_import
 from banditflow.store.store import Store
@@ -49,7 +49,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
     # Rows that were held out do not count as new: they are learned along with the next window.
     all_rows = [(source, source.part(split)) for source in sources]
     new_rows, continues = _unlearned_by(parent, all_rows), learner_class(candidate.learner).continues
-    rewards = survey(store, state, _with_rows(all_rows))
+    rewards = survey_rewards(store, state, _with_rows(all_rows))
     builds_on_parent = parent and not options.parent and (continues or not _with_rows(new_rows))
     if parent and builds_on_parent and rewards.misjudged_by(store, parent):
         parent, rebuilt_because = _choose_parent(store, state, candidate, None, allowed, rewards)
@@ -81,7 +81,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         training=candidate.training,
         parent=parent.id if parent else None,
         parts=_with_rows(to_learn),
-        learned=together([*learned, *(inherited_spans if continues else ())]),
+        learned=merge_spans([*learned, *(inherited_spans if continues else ())]),
         as_of=state.length,
         cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
@@ -138,7 +138,7 @@ def settings_of(store: Store, candidate: TrialConfig) -> str:
     )
 
 
-def is_own(store: Store, model: Model) -> bool:
+def has_current_settings(store: Store, model: Model) -> bool:
     """Return whether the model has this file's settings. Another file may share the store to try others."""
     experiment = store.experiment
     if model.parent is None and all(span.dataset == ELSEWHERE for span in model.learned):
@@ -235,7 +235,7 @@ def _only_repeats(store: Store, parts: list[RowRange], duplicates: list[RowRange
     """Return whether all rows of `parts` are copies of decisions that were learned already."""
     repeated = 0
     for part in reversed(parts):
-        if rows := read_rows(store, [part], limit, duplicates, memory_mb=store.experiment.train.memory_mb):
+        if rows := newest_rows(store, [part], limit, duplicates, memory_mb=store.experiment.train.memory_mb):
             return False
         repeated += rows.repeated
     if repeated:

@@ -19,9 +19,9 @@ from banditflow.messages.message import Message
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.evaluate import barred
 from banditflow.steps.held_out_rows import VALIDATION_ROWS
-from banditflow.steps.lineage import learned_units, possible_duplicates, together, unlearned
+from banditflow.steps.lineage import learned_units, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
-from banditflow.steps.outliers import survey
+from banditflow.steps.outliers import survey_rewards
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Choice, Learned, Model, Trial
 from banditflow.store.ledger.state import State
@@ -112,7 +112,9 @@ def choose(store: Store, cycle: Study) -> Choice:
         messages.append(Message.of("without_model", labels=", ".join(trial.label for trial in others)))
     choice = Choice(cycle=cycle.id, winner=winner.id, rewards=rewards, messages=messages)
     # Recording the winner again also makes it the newest model, which is what a command takes by default.
-    chosen = winner.model_copy(update={"chosen_on": together([*winner.chosen_on, *cycle.validation.spans])})
+    chosen = winner.model_copy(
+        update={"chosen_on": merge_spans([*winner.chosen_on, *cycle.validation.spans])}
+    )
     store.ledger.commit(lambda state: None if list(state.models.values())[-1] == chosen else chosen)
     store.ledger.commit(lambda state: None if state.choices.get(cycle.id) == choice else choice)
     return choice
@@ -167,7 +169,7 @@ def _rewards(store: Store, validation: Validation, models: Collection[str]) -> d
 def _validation(store: Store, options: TrainOptions, share: float, learned: Sequence[Learned]) -> Validation:
     split = train_plan.split_of(store, options)
     state, sources, _ = train_plan.choose_data(store, options, store.experiment.train)
-    upper, learned_spans = split + (1 - split) * share, together(learned)
+    upper, learned_spans = split + (1 - split) * share, merge_spans(learned)
     newest = sorted(
         (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
     )
@@ -177,7 +179,7 @@ def _validation(store: Store, options: TrainOptions, share: float, learned: Sequ
         parts=parts,
         taught=[source.part(split) for source in _first(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
-        usual=survey(store, state, [source.part() for source in newest]).usual,
+        usual=survey_rewards(store, state, [source.part() for source in newest]).usual,
         twins=possible_duplicates(store, state, parts, learned_spans),
         units=learned_units(store, state, parts, learned_spans),
     )

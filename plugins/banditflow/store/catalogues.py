@@ -16,7 +16,7 @@ from pydantic import BaseModel, RootModel, ValidationError
 
 from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
-from banditflow.learners.items import Items, Offered
+from banditflow.learners.items import CatalogueItems, MenuFeatures
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
@@ -122,12 +122,12 @@ def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
     return {version for _, version in seen[max(earlier - 1, 0) :]} | {latest or ""}
 
 
-def items_in_use(store: Store) -> Items | None:
+def items_in_use(store: Store) -> CatalogueItems | None:
     """Return the items that are offered, or None if the experiment has no catalogue."""
     return load_items(store, Catalogue(store).in_use()) if store.experiment.catalogue else None
 
 
-def load_items(files: StoreFiles, version: str) -> Items:
+def load_items(files: StoreFiles, version: str) -> CatalogueItems:
     """Return the items of a stored version."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
         files.outputs.fetch(version, Path(folder))
@@ -136,7 +136,7 @@ def load_items(files: StoreFiles, version: str) -> Items:
 
 def logged_offers(
     files: StoreFiles, versions: Sequence[str | None], menus: Sequence[_Menu]
-) -> list[Offered | None]:
+) -> list[MenuFeatures | None]:
     """Return the catalogue's features of each logged menu, in the version that its decision saw.
 
     Versions differ in few items, so all menus share one list, which has each variant of an item once.
@@ -146,17 +146,17 @@ def logged_offers(
     if not stored:
         return [None] * len(menus)
     logged = list(zip(versions, menus, strict=True))
-    menus_by_version: dict[str, dict[_Menu, Offered | None]] = defaultdict(dict)
+    menus_by_version: dict[str, dict[_Menu, MenuFeatures | None]] = defaultdict(dict)
     for version, menu in logged:
         if version in stored:
             menus_by_version[version][menu] = None
-    merged, positions = Items("", [], []), dict[tuple[str, str], int]()
+    merged, positions = CatalogueItems("", [], []), dict[tuple[str, str], int]()
     for version, offers in menus_by_version.items():
         ids = sorted(set[str]().union(*offers))
         texts = _features_of(files, version, ids)
         rows = {name: positions.setdefault((name, texts.get(name, "{}")), len(positions)) for name in ids}
         for menu in offers:
-            offers[menu] = Offered(merged, [rows[name] for name in menu])
+            offers[menu] = MenuFeatures(merged, [rows[name] for name in menu])
     merged.ids, merged.texts = [name for name, _ in positions], [text for _, text in positions]
     return [menus_by_version[version][menu] if version in stored else None for version, menu in logged]
 
@@ -174,23 +174,23 @@ def _features_of(files: StoreFiles, version: str, ids: Collection[str]) -> dict[
     return features
 
 
-def as_parquet(items: Items) -> bytes:
+def as_parquet(items: CatalogueItems) -> bytes:
     """Return the content of an items file."""
     sink, table = pa.BufferOutputStream(), pa.table({"id": items.ids, "features": items.texts})
     pq.write_table(table, sink, compression="zstd", row_group_size=10_000)
     return bytes(sink.getvalue())
 
 
-def from_parquet(file: Path) -> Items:
+def from_parquet(file: Path) -> CatalogueItems:
     """Read an items file."""
     return _items_of(*pq.ParquetFile(file).read().to_pydict().values())
 
 
-def _items_of(ids: list[str], texts: list[str]) -> Items:
+def _items_of(ids: list[str], texts: list[str]) -> CatalogueItems:
     content = hashlib.sha256()
     for name, text in zip(ids, texts, strict=True):
         content.update(f"{len(name)} {name}{text}".encode())
-    return Items(f"catalogue-{content.hexdigest()[:16]}", ids, texts)
+    return CatalogueItems(f"catalogue-{content.hexdigest()[:16]}", ids, texts)
 
 
 def _load_outcome(memo: Location) -> _Outcome:

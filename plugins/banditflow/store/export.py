@@ -11,7 +11,7 @@ from pydantic import Field
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features
 from banditflow.learners.base import Contexts
-from banditflow.learners.items import overlaid
+from banditflow.learners.items import with_overrides
 from banditflow.learners.policy import ModelPolicy
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import ITEMS_FILE, Catalogue, from_parquet
@@ -108,6 +108,6 @@ class ExportedModel:
         if self._items:
             if unknown := [name for name in menu if name not in self._items.rows]:
                 raise ConfigError(f"{unknown[0]!r} is not in the catalogue that was exported. Export again.")
-            described = overlaid(self._items.offer(menu), described)
+            described = with_overrides(self._items.offer(menu), described)
         [row] = self._policy.probabilities(Contexts([as_observation(observation)], [menu], [described]))
         return dict(zip(eligible, row.tolist(), strict=True))

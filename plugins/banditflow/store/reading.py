@@ -81,7 +81,7 @@ def scan_table(
     return _concat(batches)
 
 
-def read_rows(
+def newest_rows(
     files: StoreFiles,
     parts: Sequence[RowRange],
     limit: int,
@@ -140,7 +140,7 @@ def sample_rows(files: StoreFiles, parts: Sequence[RowRange], limit: int, memory
         part.model_copy(update={"up_to": part.up_to - (1 - share) * (part.up_to - max(part.above, 0))})
         for part in newest
     ]
-    read = partial(read_rows, files, memory_mb=memory_mb, share=0.2)
+    read = partial(newest_rows, files, memory_mb=memory_mb, share=0.2)
     return read(thinned, 2 * limit) or read(newest, limit)  # imported rows may all have one sample_prob
 
 

@@ -21,7 +21,7 @@ from banditflow.caching import cached_property
 from banditflow.errors import DataError
 from banditflow.features.arrays import Features, Floats, Indices
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.items import Picked, overlaid
+from banditflow.learners.items import LazySelection, with_overrides
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import logged_offers
@@ -163,7 +163,7 @@ class _Decoder(Sequence[Features]):
 
 def decoded_on_demand(texts: pa.ChunkedArray, spill: SpillFile) -> Sequence[Features]:
     """Return a sequence that decodes an observation when it is read. Text takes a seventh of the memory."""
-    return Picked(_Decoder(texts, spill), np.arange(len(texts)))
+    return LazySelection(_Decoder(texts, spill), np.arange(len(texts)))
 
 
 @dataclass(frozen=True)
@@ -222,7 +222,7 @@ class Rows:
         is_small = self.spill.may_decode(texts)
         observations = self._decoded("observation") if is_small else decoded_on_demand(texts, self.spill)
         action_features = [
-            overlaid(items, logged) if items else logged
+            with_overrides(items, logged) if items else logged
             for items, logged in zip(offered, described, strict=True)
         ]
         return Examples(

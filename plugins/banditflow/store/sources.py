@@ -17,8 +17,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import rows_without_erased
 from banditflow.store.ledger.records import LOGS, Import
 from banditflow.store.ledger.state import Segment, State
-from banditflow.store.row_files import ROWS_FILE, SET_ASIDE_FILE, holds_rows
-from banditflow.store.rows import COLUMNS, LATER_COLUMNS, RowRange
+from banditflow.store.rows import COLUMNS, LATER_COLUMNS, ROWS_FILE, SET_ASIDE_FILE, RowRange, holds_rows
 from banditflow.store.store import Store
 from banditflow.times import Span, from_ms
 

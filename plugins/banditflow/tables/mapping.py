@@ -34,7 +34,7 @@ class Fault(NamedTuple):
         return self.reason if self.value is None else f"{self.reason}: {repr(self.value)[:80]}"
 
 
-class Mapped(NamedTuple):
+class MappedRow(NamedTuple):
     """A table's row, and the fields that were read from it."""
 
     row: Row
@@ -85,7 +85,7 @@ class MappedTable:
         self._times = cells.Times(self._time_column, self.file, zone)
         self._numbers = cells.Numbers(lambda: self.file.separator, self._first_cells, self.file)
 
-    def __iter__(self) -> Iterator[Mapped]:
+    def __iter__(self) -> Iterator[MappedRow]:
         readers = self._readers()
         header: dict[str, Any] = {}
         try:
@@ -94,13 +94,13 @@ class MappedTable:
                     header |= row.cells
                 elif not header and row.cells:
                     self._require_columns(header := row.cells)
-                yield Mapped(row, {}, Fault(row.fault)) if row.fault else self._map(row, readers)
+                yield MappedRow(row, {}, Fault(row.fault)) if row.fault else self._map(row, readers)
             if header:
                 self._require_columns(header)
         except MissingColumnError as error:
             raise DataError(f"{error} {self._advice}") from None
 
-    def valid_rows(self) -> Iterator[Mapped]:
+    def valid_rows(self) -> Iterator[MappedRow]:
         """Yield the rows, but raise at the first that has a fault, or leaves a needed field empty."""
         for mapped in self:
             empty = (name for name in self._needed if name in self._wanted and name not in mapped.fields)
@@ -149,7 +149,7 @@ class MappedTable:
         places = cells.from_json_text(value) if isinstance(value, str) else None
         return self._plain(places or value, lambda unchanged: unchanged)
 
-    def _map(self, row: Row, readers: dict[str, Callable[[Any], Any]]) -> Mapped:
+    def _map(self, row: Row, readers: dict[str, Callable[[Any], Any]]) -> MappedRow:
         plan, fields, fault = self._plan(tuple(row.cells)), {}, None
         repeated = () if self._literally else repeated_keys.repeated_keys(row.cells)
         for field, column in plan.columns.items():
@@ -173,7 +173,7 @@ class MappedTable:
                 fields["observation"] = self._observation(row, plan.features, bool(repeated))
             except ValueError as error:
                 fault = fault or Fault(f"a feature cannot be read: {error}")
-        return Mapped(row, fields, fault)
+        return MappedRow(row, fields, fault)
 
     def _observation(self, row: Row, features: dict[str, str], repeating: bool) -> Any:
         if not repeating:

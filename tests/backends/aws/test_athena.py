@@ -22,7 +22,7 @@ from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.location import Location
 from banditflow.store.ledger.profile import profile_rows
-from banditflow.store.row_files import holds_rows
+from banditflow.store.rows import holds_rows
 from banditflow.times import parse_span
 from tests.live.airflow import eventually
 from tests.rig import DATA, START, decision, hours, reward

@@ -9,7 +9,7 @@ import pytest
 from banditflow.backends.aws.doctor import examine
 from banditflow.cli import retention
 from banditflow.errors import DataError
-from banditflow.monitoring.status import check_condition
+from banditflow.monitoring.condition import check_condition
 from banditflow.retention import erase, prune
 from banditflow.retention.erase_files import FileEraser
 from banditflow.serving.spool import Spool

@@ -9,7 +9,7 @@ from airflow.providers.standard.operators.hitl import ApprovalOperator
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
-from banditflow.airflow.connections import reach_of
+from banditflow.airflow.connections import portable_settings
 from banditflow.airflow.form import Form
 from banditflow.airflow.operators.base import CONFIG_PARAM, WAIT_RETRY_DELAY, ExperimentTask, task_doc
 from banditflow.airflow.task_try import TaskTry
@@ -87,7 +87,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def _wait(self, task: TaskTry, approval: Approval) -> Any:
         trigger = ApprovalTrigger(
-            reach_of(task.experiment),
+            portable_settings(task.experiment),
             approval.id,
             approval.deadline.timestamp(),
             str(task.instance.id),

@@ -61,8 +61,7 @@ class BatchDecideOperator(ExperimentTask):
         self.columns, self.features = columns, [features] if isinstance(features, str) else features
 
     def execute(self, context: Context) -> Summary:
-        from banditflow.batch.checked_rows import BadRowError
-        from banditflow.batch.decide import decide_table, is_decided, parse_batch_columns
+        from banditflow.batch.decide import BadRowError, decide_table, is_decided, parse_batch_columns
 
         task, instance = TaskTry(self.config, context), context["ti"]
         name = self.batch or f"{instance.dag_id}/{instance.run_id}/{instance.task_id}/{instance.map_index}"

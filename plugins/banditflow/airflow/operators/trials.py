@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, TriggerRule
 
-from banditflow.airflow.connections import reach_of
+from banditflow.airflow.connections import portable_settings
 from banditflow.airflow.operators.base import StepOperator, Summary, task_doc
 from banditflow.airflow.operators.steps import TrainModelOperator
 from banditflow.airflow.run_plan import RunPlan
@@ -100,7 +100,8 @@ class TrialOperator(StepOperator):
             runner.log(f"{paused} `banditflow trials CONFIG --resume {trial_id}` lets it go on.")
             deadline = now().timestamp() + LONGEST_PAUSE_SECONDS
             self.defer(
-                trigger=ResumeTrigger(reach_of(runner.experiment), trial_id, deadline), method_name="resumed"
+                trigger=ResumeTrigger(portable_settings(runner.experiment), trial_id, deadline),
+                method_name="resumed",
             )
 
     def resumed(self, context: Context, event: dict[str, bool]) -> Summary:

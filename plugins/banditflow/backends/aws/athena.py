@@ -106,7 +106,7 @@ class Unload:
             return
         locations = [self._store.locate(file) for file, _ in files]
         for (file, _), location in zip(files, locations, strict=True):
-            if why := unfit(file, location):
+            if why := why_unreadable(file, location):
                 raise ConfigError(why)
         unsure = [self._store.locate(file).path for file, _ in files if file not in plain]
         heads = dict(zip(unsure, place.fs.cat_ranges(unsure, 0, 2), strict=True))
@@ -144,7 +144,7 @@ class Unload:
         return f'"{database}"."{name}"'
 
 
-def unfit(name: str, location: Location) -> str | None:
+def why_unreadable(name: str, location: Location) -> str | None:
     """Return why Athena cannot read a log file, or None if it can."""
     if not str(location).startswith("s3://"):
         return f"Athena cannot read {name}. Put the logs in S3, or remove aws.athena."

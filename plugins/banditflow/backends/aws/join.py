@@ -28,7 +28,7 @@ from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec, Malformed
 from banditflow.jobs.spec import Plan
 from banditflow.logs.database import database
 from banditflow.logs.locations import is_surely_plain
-from banditflow.logs.time_scan import NewFile, Scanned, times_by_file
+from banditflow.logs.time_scan import FileTimes, NewFile, times_by_file
 from banditflow.schema import CATALOGUE_VERSION, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
@@ -36,8 +36,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served
 from banditflow.store.ledger.records import MANIFEST
 from banditflow.store.outputs import folder_of
-from banditflow.store.row_files import ROWS_FILE, SET_ASIDE_FILE, UNLOADED_ROWS
-from banditflow.store.rows import SCHEMA
+from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_ROWS
 from banditflow.store.store import Store
 from banditflow.times import Zones
 
@@ -213,7 +212,7 @@ class ScanWork(Unload):
     def __init__(self, store: Store, plan: ScanPlan, wanted: Sequence[NewFile], settings: Athena) -> None:
         super().__init__(store, plan.id, settings)
         self._plan, self._wanted = plan, wanted
-        self.times: dict[str, Scanned] = {}
+        self.times: dict[str, FileTimes] = {}
 
     def submit(self, name: str) -> str:
         """Start the query under the job's name, and return its handle."""

@@ -12,7 +12,7 @@ from banditflow.tables import cells
 from banditflow.tables.cells import as_number
 from banditflow.tables.files import Row, TableFile
 from banditflow.tables.header import plain
-from banditflow.tables.mapping import Fault, Mapped
+from banditflow.tables.mapping import Fault, MappedRow
 from banditflow.tables.repeated_keys import from_pairs
 
 NO_LABEL = "the example has no Vowpal Wabbit label of the form action:cost:probability"
@@ -45,7 +45,7 @@ class VwDecisionReader:
         self._contexts = VwContextReader(actions, is_json=file.format == "jsonl")
         self._tagged = 0
 
-    def __iter__(self) -> Iterator[Mapped]:
+    def __iter__(self) -> Iterator[MappedRow]:
         for row in self._examples:
             if "_slots" in row.cells:
                 raise DataError(
@@ -56,9 +56,9 @@ class VwDecisionReader:
                 if row.fault:
                     raise ValueError(row.fault)
                 # In one cell, so that the features' names count too where a row is named by its content.
-                yield Mapped(Row(row.line, {"example": row.cells}), self._fields(row), None)
+                yield MappedRow(Row(row.line, {"example": row.cells}), self._fields(row), None)
             except ValueError as error:
-                yield Mapped(row, {}, Fault(*error.args))
+                yield MappedRow(row, {}, Fault(*error.args))
             except LookupError as error:
                 raise DataError(f"{self.file}, line {row.line}: {error}") from None
 

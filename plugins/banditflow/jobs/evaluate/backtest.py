@@ -16,8 +16,7 @@ from banditflow.features.arrays import Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
-from banditflow.store.rows import RowRange, Rows
-from banditflow.store.slates import Places
+from banditflow.store.rows import Places, RowRange, Rows
 
 READ_ROWS = 50_000  # of a window
 SCORED_ROWS, FEWEST_ROWS, SCORED_CELLS = 800, 300, 100_000  # of a window; a cell is an action on a menu

@@ -10,9 +10,9 @@ from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measur
 from banditflow.evaluation.outliers import Range
 from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.messages.message import Message
+from banditflow.store.duplicates import LearnedUnits
 from banditflow.store.ledger.records import Reference, Serving
 from banditflow.store.rows import RowRange
-from banditflow.store.units import LearnedUnits
 from banditflow.times import Instant, Span
 
 

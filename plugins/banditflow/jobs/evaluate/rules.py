@@ -18,7 +18,7 @@ from banditflow.evaluation.gate import (
 )
 from banditflow.evaluation.rulings import Ruling, RulingAction
 from banditflow.evaluation.scores import STANDARD_ERRORS
-from banditflow.jobs.evaluate.evidence import Comparer
+from banditflow.jobs.evaluate.comparer import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
 from banditflow.jobs.evaluate.judgement import Judgement
 from banditflow.messages.message import Message

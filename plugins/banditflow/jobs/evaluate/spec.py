@@ -10,7 +10,7 @@ from banditflow.evaluation.gate import Basis, Verdict
 from banditflow.evaluation.guardrails import Unmeasured
 from banditflow.evaluation.rulings import Ruling
 from banditflow.jobs.evaluate.backtest import Suspect
-from banditflow.jobs.evaluate.evidence import Comparer
+from banditflow.jobs.evaluate.comparer import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
 from banditflow.jobs.evaluate.judgement import Judgement
 from banditflow.jobs.evaluate.rules import Case, decide, examine, review_canary

@@ -14,7 +14,7 @@ from banditflow.config.logs import Dialect
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.database import Connection, database
 from banditflow.logs.lines import LogSource, log_lines, register_lines
-from banditflow.logs.time_scan import NewFile, Scanned, scan, timed, times_by_file
+from banditflow.logs.time_scan import FileTimes, NewFile, scan, timed, times_by_file
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.times import Span
@@ -31,12 +31,12 @@ _FIELDS = literal(json.dumps({name: _TYPES[field.kind] for name, field in FIELDS
 
 
 @dataclass(frozen=True)
-class Checks:
+class LineParser:
     """Parses log lines, and checks them against the rules and the experiment's actions."""
 
     actions: tuple[str, ...] | None
 
-    def scan(self, near: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, Scanned]:
+    def scan(self, near: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, FileTimes]:
         """Return each file's times. Within `one_engine`, keep the lines of those that arrived `near`."""
         room, to_keep, times = KEPT_BYTES, dict[int, NewFile](), {}
         with database() as connection:
@@ -78,7 +78,7 @@ class Checks:
 
     def _keep(
         self, connection: Connection, table: str, files: Mapping[int, NewFile], dialect: Dialect
-    ) -> dict[str, Scanned]:
+    ) -> dict[str, FileTimes]:
         sources = {number: file.source for number, file in files.items()}
         with log_lines(connection, sources, dialect) as unread:
             self._parse(connection, table, dialect)

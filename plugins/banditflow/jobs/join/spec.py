@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from banditflow.config.health import Check
 from banditflow.config.logs import Dialect, Tables
 from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
-from banditflow.jobs.join.parsing import GZIP_RATIO, Checks
+from banditflow.jobs.join.parsing import GZIP_RATIO, LineParser
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.jobs.spec import Spec
 from banditflow.logs.database import database, one_thread
@@ -24,7 +24,7 @@ from banditflow.logs.selection import LogFile
 from banditflow.schema import CARRIED, CATALOGUE_VERSION, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import Profile
-from banditflow.store.row_files import MALFORMED_FILE, ROWS_FILE, SET_ASIDE_FILE
+from banditflow.store.rows import MALFORMED_FILE, ROWS_FILE, SET_ASIDE_FILE
 from banditflow.store.store import StoreFiles
 from banditflow.times import ALL_TIME, FOREVER, Span, Zones, to_ms
 
@@ -229,7 +229,7 @@ class JoinSpec(Spec):
         ):
             self._set_variables(connection)
             dialect = Dialect(self.tables, self.zones, bool(self.credit))
-            Checks(self.actions).create_lines(connection, sources, dialect)
+            LineParser(self.actions).create_lines(connection, sources, dialect)
             self._match(connection, erased)
             counted = dict(connection.table("decision_counts").fetchall())
             amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()

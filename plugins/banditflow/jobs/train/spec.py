@@ -26,9 +26,8 @@ from banditflow.learners.policy import ModelPolicy
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.models import load_model
-from banditflow.store.reading import first_rows, read_rows, sample_rows
-from banditflow.store.rows import RowRange
-from banditflow.store.slates import Places
+from banditflow.store.reading import first_rows, newest_rows, sample_rows
+from banditflow.store.rows import Places, RowRange
 from banditflow.store.store import StoreFiles
 from banditflow.times import to_ms
 
@@ -88,7 +87,7 @@ class TrainSpec(Spec):
         inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
         duplicates = inherited.twins if inherited else ()
         lean = not policy.learner.needs_full_menus
-        rows = read_rows(files, self.parts, max_rows, duplicates, lean=lean, memory_mb=memory_mb)
+        rows = newest_rows(files, self.parts, max_rows, duplicates, lean=lean, memory_mb=memory_mb)
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
         inherited_range = inherited.taught_range if inherited else ()

@@ -27,11 +27,11 @@ from banditflow.learners.policy import ModelPolicy, Policy
 from banditflow.messages.message import Message
 from banditflow.storage.location import Location
 from banditflow.store.checkpoints import Metrics, TrialFolder, TrialProgress
+from banditflow.store.duplicates import LearnedUnits
 from banditflow.store.ledger.records import Learned
-from banditflow.store.reading import read_rows
+from banditflow.store.reading import newest_rows
 from banditflow.store.rows import RowRange
 from banditflow.store.store import StoreFiles
-from banditflow.store.units import LearnedUnits
 
 log = logging.getLogger(__name__)
 MAX_METRICS = 50
@@ -229,10 +229,10 @@ def _prepared(
     """Read the rows once for all iterations, in blocks of one width, with a note on what was left out."""
     if not validation.parts:
         return [], []
-    rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
+    rows = newest_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
     if not (rows := rows.having("action_prob")):
         return [], left_out(of_learned_units=rows.of_learned_units)
-    training_rows = read_rows(files, validation.taught, MAX_ROWS)
+    training_rows = newest_rows(files, validation.taught, MAX_ROWS)
     clip = winsorize(
         rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
     )

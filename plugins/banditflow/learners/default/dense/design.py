@@ -14,7 +14,7 @@ from banditflow.learners.default.dense.model import MAX_CROSSED, DenseMetadata
 from banditflow.learners.default.dense.regression import Posterior, Prior, SufficientStatistics
 from banditflow.learners.default.drift import Timeline
 from banditflow.learners.default.reward_model import row_weights
-from banditflow.learners.items import distinct_taken, picked
+from banditflow.learners.items import distinct_taken, select_rows
 
 SAMPLE_ROWS = 60_000  # for the parts that do not use every row
 ENCODER_ROWS = 12_000  # from which the encoders take their columns
@@ -41,9 +41,9 @@ class DesignMatrix:
         most_used = np.argsort(-recent_use, kind="stable")[: min(np.count_nonzero(recent_use), MAX_HEADS)]
         encoder_rows, distinct = sample_of(count, ENCODER_ROWS), distinct_taken(examples)
         self._item_features, self._items = distinct.rows, distinct.positions
-        items = picked(self._item_features, self._items[encoder_rows]) if any(distinct.features) else []
+        items = select_rows(self._item_features, self._items[encoder_rows]) if any(distinct.features) else []
         self.metadata = metadata = DenseMetadata(
-            encoder=encoder or Encoder().extended(picked(self._observations, encoder_rows)),
+            encoder=encoder or Encoder().extended(select_rows(self._observations, encoder_rows)),
             action_encoder=Encoder().extended(items),
             actions=sorted(names[number] for number in most_used),
             mean=examples.reward.mean(),
@@ -74,7 +74,7 @@ class DesignMatrix:
         """Return the encoded contexts, as (rows, columns)."""
         if self._raw is not None:
             return self._raw[rows]
-        return self.metadata.encoder.encode(picked(self._observations, rows))
+        return self.metadata.encoder.encode(select_rows(self._observations, rows))
 
     def standardised(self, rows: Indices) -> Matrix:
         """Return the standardised contexts, as (rows, columns)."""
@@ -85,7 +85,7 @@ class DesignMatrix:
         if not self.metadata.action_encoder.columns:
             return np.empty((len(rows), 0), np.float32)
         items, positions = np.unique(self._items[rows], return_inverse=True)
-        encoded = self.metadata.action_encoder.encode(picked(self._item_features, items))
+        encoded = self.metadata.action_encoder.encode(select_rows(self._item_features, items))
         bare = ~self._has_features[items]
         encoded[bare] = self.metadata.fixed_features[self._item_heads[items[bare]]]
         return encoded[positions]
@@ -154,7 +154,7 @@ class DesignMatrix:
             return ()
         is_number, fixed = np.array([column.category is None for column in encoder.columns]), []
         for head in range(len(self.metadata.actions)):
-            values = encoder.encode(picked(self._item_features, items[self._item_heads[items] == head]))
+            values = encoder.encode(select_rows(self._item_features, items[self._item_heads[items] == head]))
             is_fixed = (values == values[:1]).all(axis=0) & (is_number | (values[:1] != 0))
             fixed.append({column: float(values[0, column]) for column in np.flatnonzero(is_fixed).tolist()})
         return tuple(fixed)

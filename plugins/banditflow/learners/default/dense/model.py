@@ -18,7 +18,7 @@ from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE, softmax
 from banditflow.learners.default.dense.trees import predict_trees, tree_inputs, trees_as_text
 from banditflow.learners.default.reward_model import Exploration, RewardModel
-from banditflow.learners.items import Items, Offered
+from banditflow.learners.items import CatalogueItems, MenuFeatures
 
 MAX_CROSSED = 32  # so many of the commonest columns on each side are multiplied with each other
 BATCH_ROWS = 256  # their kernel features fit in the processor's cache
@@ -55,7 +55,7 @@ class DenseMetadata(BaseModel):
         if not self.action_encoder.columns:
             return np.empty((contexts.eligible.sum(), 0), np.float32)
         menus = contexts.action_features
-        if any(isinstance(features, Offered) or not features for features in menus):
+        if any(isinstance(features, MenuFeatures) or not features for features in menus):
             return np.vstack(list(map(self.encode_menu, contexts.actions, menus)))
         return self.action_encoder.encode([action for features in menus for action in features or ()])
 
@@ -65,7 +65,7 @@ class DenseMetadata(BaseModel):
             return np.empty((len(menu), 0), np.float32)
         if not features:
             return self.fixed_features[self.heads(menu)]
-        if not isinstance(features, Offered):
+        if not isinstance(features, MenuFeatures):
             return self.action_encoder.encode(features)
         items, rows = features.items, features.rows
         if items not in self._catalogues:
@@ -90,7 +90,7 @@ class DenseMetadata(BaseModel):
         return crossed_width(len(self.encoder.columns), len(self.action_encoder.columns))
 
     @cached_property
-    def _catalogues(self) -> "WeakKeyDictionary[Items, tuple[Matrix, Mask]]":
+    def _catalogues(self) -> "WeakKeyDictionary[CatalogueItems, tuple[Matrix, Mask]]":
         return WeakKeyDictionary()
 
     @cached_property

@@ -16,7 +16,7 @@ from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.default.reward_model import Exploration, RewardModel
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, positions_in
 from banditflow.learners.feature_types import HashingEncoders
-from banditflow.learners.items import Items, Offered, distinct_eligible
+from banditflow.learners.items import CatalogueItems, MenuFeatures, distinct_eligible
 
 METADATA_FILE = "crosses.json"
 BASE_ERROR = 0.15  # the standard error of any score, in standard deviations of the reward
@@ -53,7 +53,9 @@ class SparseModel(RewardModel):
     fixed_actions: SparseFeatures  # features that never changed, for requests that give only names
     dense_tokens: Hashes  # the tokens for which the dense model has a column
     dense_model: DenseModel | None
-    _catalogues: "WeakKeyDictionary[Items, SparseFeatures]" = field(default_factory=WeakKeyDictionary)
+    _catalogues: "WeakKeyDictionary[CatalogueItems, SparseFeatures]" = field(
+        default_factory=WeakKeyDictionary
+    )
 
     @property
     def exploration(self) -> Exploration:
@@ -138,7 +140,7 @@ class SparseModel(RewardModel):
 
     def _encode_actions(self, contexts: Contexts) -> tuple[SparseFeatures, Indices]:
         """Return the distinct actions, and the position among them of every eligible action."""
-        offers = [features for features in contexts.action_features if isinstance(features, Offered)]
+        offers = [features for features in contexts.action_features if isinstance(features, MenuFeatures)]
         if len(offers) == len(contexts) and all(offer.items is offers[0].items for offer in offers):
             if (catalogue := self._catalogues.get(items := offers[0].items)) is None:
                 catalogue = self._catalogues[items] = self.encoders.action.encode(items, items.ids)

@@ -19,7 +19,7 @@ from banditflow.errors import DataError
 from banditflow.evaluation.assignment import SURE, predictability
 from banditflow.features.arrays import Indices
 from banditflow.features.paths import Values, by_path
-from banditflow.store.units import draws_of
+from banditflow.store.duplicates import draws_of
 from banditflow.tables.feature_summary import some_of
 
 MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested

@@ -16,7 +16,7 @@ from banditflow.learners.policy import Policy
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import BASELINE, LOGS, Serving
 from banditflow.store.models import load_policy
-from banditflow.store.reading import read_rows
+from banditflow.store.reading import newest_rows
 from banditflow.store.rows import RowRange, Rows
 from banditflow.store.store import StoreFiles
 
@@ -33,7 +33,7 @@ class Comparer:
 
     def __init__(self, inputs: GateInputs, files: StoreFiles) -> None:
         self.inputs, self._memory_mb = inputs, inputs.memory_mb or MEMORY_MB
-        self._read = partial(read_rows, files, memory_mb=self._memory_mb, action_bytes=ACTION_BYTES)
+        self._read = partial(newest_rows, files, memory_mb=self._memory_mb, action_bytes=ACTION_BYTES)
         self.load = cache(
             partial(load_policy, files.outputs, rule=inputs.baseline, max_share=inputs.max_share)
         )

@@ -1,4 +1,7 @@
-"""Six more worlds, on which no constant of the learner is chosen. They only check a finished change."""
+"""Eight more worlds, to check a finished change of the learner.
+
+Latency and WatchTime, with other seeds, helped to choose the constants for heavy tails. The rest chose none.
+"""
 
 import numpy as np
 
@@ -151,4 +154,52 @@ class Signups(World):
         return Window(observations, [labels("page", range(4))] * count, chances, self.clicks(chances))
 
 
-UNSEEN = {world.__name__.lower(): world for world in (Latency, Ratings, WatchTime, Pricing, Triage, Signups)}
+class Baskets(World):
+    """Six layouts of a shop, rewarded by revenue. One visit in twelve buys, and orders are log-normal."""
+
+    windows, events = 12, 3000
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self.buys, self.spends = self.random.normal(0, 0.25, (4, 6)), self.random.normal(0, 0.2, 6)
+        self.by_loyalty = self.random.normal(0, 0.2, 6)
+
+    def window(self, number: int) -> Window:
+        random, count, spread = self.random, self.events, 1.1
+        channel, loyalty = random.integers(4, size=count), random.normal(size=(count, 1))
+        chances = sigmoid(-2.5 + self.buys[channel] + loyalty * (0.3 + self.by_loyalty))
+        orders = 60 * np.exp(self.spends + 0.25 * loyalty)
+        paid = self.clicks(chances) * orders * random.lognormal(-(spread**2) / 2, spread, chances.shape)
+        observations = records(
+            channel=labels("channel", channel),
+            loyalty=rounded(loyalty[:, 0], 2),
+            weekday=labels("day", random.integers(7, size=count)),
+        )
+        return Window(observations, [labels("layout", range(6))] * count, chances * orders, paid.round(2))
+
+
+class Fraud(World):
+    """Four checks of a payment. A stricter one loses sales, and stops more of the rare, large chargebacks."""
+
+    windows, events = 12, 3000
+    SALES_KEPT, FRAUD_MISSED = np.array([1, 0.95, 0.85, 0.6]), np.array([1, 0.6, 0.25, 0.05])
+
+    def window(self, number: int) -> Window:
+        random, count = self.random, self.events
+        amount, risk = random.lognormal(3.5, 0.7, (count, 1)), random.normal(size=(count, 1))
+        abroad = random.random((count, 1)) < 0.2
+        sales = np.tile(self.SALES_KEPT, (count, 1))
+        fraud = sigmoid(-4.5 + 1.1 * risk + abroad) * self.FRAUD_MISSED
+        margin, loss = 0.1 * amount, 15 + amount
+        paid = self.clicks(sales) * margin - self.clicks(fraud) * loss
+        observations = records(
+            amount=rounded(amount[:, 0], 2), risk=rounded(risk[:, 0], 2), abroad=abroad[:, 0].astype(int)
+        )
+        menus = [["none", "address", "code", "review"]] * count
+        return Window(observations, menus, sales * margin - fraud * loss, paid.round(2))
+
+
+UNSEEN = {
+    world.__name__.lower(): world
+    for world in (Latency, Ratings, WatchTime, Pricing, Triage, Signups, Baskets, Fraud)
+}

@@ -7,7 +7,7 @@ import pytest
 
 from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.default.dense import design, regression, training, trees
+from banditflow.learners.default.dense import design, regression, tails, training, trees
 from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.items import CatalogueItems
 from banditflow.learners.policy import ModelPolicy
@@ -39,6 +39,47 @@ def test_useless_features_do_not_hide_a_curved_rule(seed):
     examples = uniformly_logged(observed, np.eye(3)[best])
     chosen = best_actions(training.train(examples[:2500], 0), examples.contexts[2500:])
     assert np.mean(chosen == best[2500:]) > 0.8
+
+
+def with_rewards(observed, rewards):
+    """Return uniformly logged examples that pay `rewards`, which has a column for each action."""
+    examples = uniformly_logged(observed, np.zeros(rewards.shape))
+    return replace(examples, reward=rewards[np.arange(len(rewards)), examples.chosen])
+
+
+def test_rare_extremes_that_hit_any_action_do_not_hide_a_small_effect(observed, monkeypatch):
+    means = 0.3 * observed[:, :3]
+
+    def share_of_best(seed):
+        random = np.random.default_rng(seed)
+        timeouts = 200 * (random.random(means.shape) < 0.004)
+        examples = with_rewards(observed, random.normal(means, 2) - timeouts)
+        return np.mean(best_actions(training.train(examples, 0), examples.contexts) == means.argmax(axis=1))
+
+    denoised = np.mean([share_of_best(seed) for seed in range(8)])
+    monkeypatch.setattr(tails, "HEAVY_TAIL", 0)
+    assert denoised > np.mean([share_of_best(seed) for seed in range(8)]) + 0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_action_that_wins_by_rare_extremes_keeps_its_mean(observed, seed):
+    random = np.random.default_rng(seed)
+    rewards = random.exponential([10, 10, 8], (len(observed), 3))
+    rewards[:, 2] += 300 * (random.random(len(observed)) < 0.025)
+    examples = with_rewards(observed, rewards)
+    model = training.train(examples, 0)
+    expected = model.metadata.mean + model.metadata.deviation * model.score(examples.contexts)[0].mean(axis=0)
+    assert expected == pytest.approx(
+        [examples.reward[examples.chosen == n].mean() for n in range(3)], rel=0.1
+    )
+    assert expected.argmax() == 2
+
+
+@pytest.mark.parametrize("rate", [0.002, 0.03, 0.5, 0.99])
+def test_clicks_have_no_tail_to_clip(observed, rate):
+    examples = uniformly_logged(observed, np.full((len(observed), 3), rate))
+    matrix = design.DesignMatrix(examples, None)
+    assert tails.denoise(matrix, training._linear_fit(matrix)) is None
 
 
 def test_an_action_never_tried_is_the_least_sure(observed):

@@ -54,7 +54,7 @@ class DesignMatrix:
         self._has_features = np.array([features is not None for features in distinct.features])
         metadata.fixed = self._fixed_features(np.unique(self._items[sample_of(count, SAMPLE_ROWS)]))
         self.target = (examples.reward - metadata.mean) / metadata.deviation
-        self.weights = row_weights(examples)
+        self._target_variance, self.weights = 1.0, row_weights(examples)
         self.timeline = Timeline(examples.periods, taken)
         numbers = {name: number for number, name in enumerate(names)}
         self.next_ages = self.timeline.next_ages()[[*(numbers[name] for name in metadata.actions), -1]]
@@ -65,6 +65,10 @@ class DesignMatrix:
         sample_rows = min(SAMPLE_ROWS, examples.memory_bytes // (ROW_BYTES + CELL_BYTES * self.columns))
         self.sample = self.sorted_by_head(sample_of(count, sample_rows))
         self.centre = self.standardised(encoder_rows).mean(axis=0)
+
+    def replace_target(self, target: Floats) -> None:
+        """Learn a less noisy version of the target, in the same units."""
+        self.target, self._target_variance = target, float(target.var()) or 1
 
     def sorted_by_head(self, rows: Indices) -> Indices:
         """Return these rows in the order that the regression needs."""
@@ -105,12 +109,12 @@ class DesignMatrix:
                 shared = np.hstack([shared, self.metadata.crossed(standardised, self.action_raw(batch))])
             yield batch, self.context_inputs(standardised, kernel), shared
 
-    def sums(self, rows: Indices, kernel: Kernel) -> SufficientStatistics:
-        """Return the sums of all inputs, for rows that are sorted by head."""
+    def sums(self, rows: Indices, kernel: Kernel, target: Floats) -> SufficientStatistics:
+        """Return the sums of all inputs, for rows that are sorted by head. `target` covers every example."""
         shared_width = 2 + self.timeline.levels.max() + self.metadata.crossed_width
         sums = SufficientStatistics(len(self.metadata.actions) + 1, 1 + kernel.width, shared_width)
         for batch, inputs, shared in self.batches(rows, kernel):
-            sums.add(self.heads[batch], inputs, shared, self.target[batch], self.weights[batch])
+            sums.add(self.heads[batch], inputs, shared, target[batch], self.weights[batch])
         return sums
 
     def fit(self, rows: Indices, inputs: Matrix, target: Floats, prior: Prior, rounds: int = 1) -> Posterior:
@@ -140,6 +144,7 @@ class DesignMatrix:
         expected = np.full(len(numbers), EXPECTED_VARIANCE * (EXPECTED_ROWS / rows_per_action) ** 0.5)
         expected[numbers["deviation", "constant"]] *= INTERCEPT_FACTOR
         expected[numbers["common", "constant"]] = 1
+        expected *= self._target_variance
         # The common weights start wide, or the deviations would take over what is common, and keep it.
         variances = start.variances if start else expected.copy()
         common = [numbers["common", block] for block in dict.fromkeys(["kernel", "level", *context[1:]])]

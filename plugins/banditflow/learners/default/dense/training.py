@@ -8,7 +8,7 @@ import numpy as np
 from banditflow.features.arrays import Floats, Indices, Mask, Matrix
 from banditflow.features.dense import Encoder
 from banditflow.learners.base import Examples
-from banditflow.learners.default.dense import kernel_search, regression, softmax
+from banditflow.learners.default.dense import kernel_search, regression, softmax, tails
 from banditflow.learners.default.dense.design import MAX_HEADS, DesignMatrix
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.kernel_search import PilotFit
@@ -44,13 +44,15 @@ def train(
     metadata, sample, count = design.metadata, design.sample, len(examples)
 
     # A linear fit to the sample, the search for a kernel, and then the fit to all rows.
-    kernel = Kernel.linear(design.columns)
-    posterior = regression.fit(design.sums(sample, kernel), design.prior(0), FIRST_ROUNDS)
+    posterior = _linear_fit(design)
+    if denoised := tails.denoise(design, posterior):
+        design.replace_target(denoised.target)
+        posterior = _linear_fit(design)
     max_width = max_inputs(len(metadata.actions), metadata.crossed_width, examples.memory_bytes)
     max_landmarks = min(max_landmarks, max_width - design.columns, int(math.sqrt(MAX_SUMMING / count)))
     pilot = kernel_search.search(design, posterior, max_landmarks, np.random.default_rng(seed))
     if len((kernel := pilot.kernel).landmarks) or len(sample) < count:
-        sums = design.sums(design.sorted_by_head(np.arange(count)), kernel)
+        sums = design.sums(design.sorted_by_head(np.arange(count)), kernel, design.target)
         posterior = regression.fit(sums, design.prior(len(kernel.landmarks), pilot.prior), LAST_ROUNDS)
     ageing, levels, shared = np.split(posterior.shared, [1, len(posterior.shared) - metadata.crossed_width])
 
@@ -71,7 +73,8 @@ def train(
         scores[:, -1] += levels[design.timeline.levels].mean() - levels[0]
         # What has changed may have become better where it has not been tried since.
         bonus += DRIFT_OPTIMISM * _standard_errors(design, kernel, [correction])
-    errors = _standard_errors(design, kernel, [posterior, correction] if correction else [posterior])
+    posteriors = [posterior, correction] if correction else [posterior]
+    errors = _standard_errors(design, kernel, posteriors, denoised.variances[:, None] if denoised else 0)
     bonus[-1] += NEW_OPTIMISM * errors[-1]
     scores_and_errors = np.stack([scores + bonus, errors], axis=1)
 
@@ -82,7 +85,8 @@ def train(
     doubt = shrinkage(np.sqrt(weights) * centred, np.sqrt(weights) * (centred + residual))
 
     # The softmax is compared with the regression alone. Amid much noise, no action is plainly right.
-    try_softmax = not (trees or correction or metadata.crossed_width) and explained > softmax.LEAST_EXPLAINED
+    is_plain = not (trees or correction or denoised or metadata.crossed_width)
+    try_softmax = is_plain and explained > softmax.LEAST_EXPLAINED
     return DenseModel(
         metadata,
         kernel,
@@ -93,6 +97,11 @@ def train(
         unproven=(doubt * deviations + bonus, doubt * shared),
         softmax_weights=_softmax_weights(design, kernel, residual) if try_softmax else None,
     )
+
+
+def _linear_fit(design: DesignMatrix) -> Posterior:
+    sums = design.sums(design.sample, Kernel.linear(design.columns), design.target)
+    return regression.fit(sums, design.prior(0), FIRST_ROUNDS)
 
 
 def _leave_one_out(design: DesignMatrix, kernel: Kernel, posterior: Posterior) -> tuple[Floats, Floats]:
@@ -150,11 +159,13 @@ def _on_features(design: DesignMatrix, kernel: Kernel, weights: Floats) -> Float
     return np.column_stack([on_features, weights[:, 0] - on_context @ design.centre + intercepts])
 
 
-def _standard_errors(design: DesignMatrix, kernel: Kernel, posteriors: Sequence[Posterior]) -> Floats:
+def _standard_errors(
+    design: DesignMatrix, kernel: Kernel, posteriors: Sequence[Posterior], more_variance: Floats | float = 0
+) -> Floats:
     """Return weights that approximate each head's standard error, so it is as cheap to serve as a score."""
     rows = np.sort(design.sample)[-1 :: -(len(design.sample) // (kernel.width + ERROR_ROWS) or 1)]
     inputs = design.context_inputs(design.standardised(rows), kernel)
-    errors = np.sqrt(sum(posterior.variances(inputs) for posterior in posteriors))
+    errors = np.sqrt(sum(posterior.variances(inputs) for posterior in posteriors) + more_variance)
     mean_errors, columns = errors.mean(axis=1), inputs.astype(float)
     gram = columns.T @ columns + 0.1 * np.eye(columns.shape[1])
     weights = np.linalg.solve(gram, columns.T @ (errors.T - mean_errors)).T

@@ -1,1 +1,1 @@
-"""An experiment's condition (status.py), the checks behind it, its summary (summary.py), and alerts."""
+"""An experiment's condition (condition.py), the checks behind it, its summary (summary.py), and alerts."""

@@ -82,6 +82,22 @@ def test_clicks_have_no_tail_to_clip(observed, rate):
     assert tails.denoise(matrix, training._linear_fit(matrix)) is None
 
 
+def test_what_names_and_features_explain_equally_well_is_put_down_to_the_features():
+    topics, random = list("pqrstu"), np.random.default_rng(0)
+    likes, chosen = random.integers(6, size=(2, 600))
+    features = [{"topic": topic} for topic in topics]
+
+    def offering(prefix):
+        menu = tuple(prefix + topic for topic in topics)
+        return Contexts([{"likes": topics[n]} for n in likes], [menu] * 600, [features] * 600)
+
+    model = training.train(
+        Examples(offering("old-"), chosen, np.full(600, 1 / 6), 1.0 * (chosen == likes)), 0
+    )
+    scores = model.score(offering("new-"))[0]
+    assert (scores[np.arange(600), likes] - scores.mean(axis=1)).min() * model.metadata.deviation > 0.7
+
+
 def test_an_action_never_tried_is_the_least_sure(observed):
     model = training.train(uniformly_logged(observed, np.eye(3)[np.digitize(observed[:, 0], [-0.4, 0.4])]), 0)
     errors = model.score(Contexts([[0.0] * 4], [(*MENU, "new")], [None]))[1][0]

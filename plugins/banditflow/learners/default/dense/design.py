@@ -24,6 +24,7 @@ MAX_HEADS = 1000
 # What a block's prior variance is expected to be, before the data, with 500 rows for each action.
 EXPECTED_VARIANCE, EXPECTED_ROWS = 0.0014, 500
 INTERCEPT_FACTOR = 10
+CROSSED_FACTOR = 10  # where names and features explain equally well, the features also serve new actions
 COMMON_FACTOR = 0.1  # all rows inform the common weights, so their variance needs little help
 
 
@@ -128,12 +129,13 @@ class DesignMatrix:
         fields = [column.name for column in self.metadata.encoder.columns]
         action_fields = [column.name for column in self.metadata.action_encoder.columns]
         context = ["constant", *(("field", name) for name in fields), *["kernel"] * landmarks]
-        shared: list[Hashable] = ["age", *["level"] * (self.timeline.levels.max() + 1)]
+        time = ["age", *["level"] * (self.timeline.levels.max() + 1)]
+        crossed: list[Hashable] = []
         if action_fields:
-            shared += [("field", name) for name in fields[:MAX_CROSSED]]
-            shared += [("action", name) for name in action_fields]
-            shared += product(fields[:MAX_CROSSED], action_fields[:MAX_CROSSED])
-        shared = [("common", block) for block in shared]
+            crossed += [("field", name) for name in fields[:MAX_CROSSED]]
+            crossed += [("action", name) for name in action_fields]
+            crossed += product(fields[:MAX_CROSSED], action_fields[:MAX_CROSSED])
+        shared = [("common", block) for block in (*time, *crossed)]
         # Every prior has all blocks, in one order, so that it can start from another's variances.
         all_blocks = dict.fromkeys([*_both_levels(["constant", "kernel", *context]), *shared])
         numbers = {block: number for number, block in enumerate(all_blocks)}
@@ -146,11 +148,14 @@ class DesignMatrix:
         expected[numbers["common", "constant"]] = 1
         expected *= self._target_variance
         # The common weights start wide, or the deviations would take over what is common, and keep it.
-        variances = start.variances if start else expected.copy()
+        variances = expected.copy()
+        variances[[numbers["common", block] for block in crossed]] *= CROSSED_FACTOR
         common = [numbers["common", block] for block in dict.fromkeys(["kernel", "level", *context[1:]])]
         expected[common] *= COMMON_FACTOR
         blocks = np.array([numbers[block] for block in used])
-        return Prior(blocks, expected, variances, start.noise if start else 1)
+        if start:
+            return Prior(blocks, expected, start.variances, start.noise)
+        return Prior(blocks, expected, variances)
 
     def _fixed_features(self, items: Indices) -> tuple[dict[int, float], ...]:
         """Return, by head and column, the features that are the same in all of these items."""

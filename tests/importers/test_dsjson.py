@@ -105,6 +105,7 @@ def test_a_multi_slot_event_is_a_slate_whose_actions_count_from_0(rig):
         {"action": "ice", "action_prob": 0.25},
     ]
     assert (row["action"], row["reward"], row["slate_rewards"]) == ("pie", 3, [0, 3])
+    assert rig.state.imports[report.import_id].matched == 1  # rows, not places
     assert (json.loads(row["actions"]), row["action_probs"]) == (["tea", "ice", "pie"], [0.7, 0.2, 0.1])
     assert [rejection.reason[:12] for rejection in report.rejected] == ["slate is not", "_outcomes is"]
     assert train.run(rig.configure(split=1).store, TrainOptions()).rows == 1

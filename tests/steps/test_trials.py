@@ -152,7 +152,7 @@ def test_a_rollback_bars_the_runner_up_until_there_is_new_data(joined):
     joined.configure(trials={"candidates": {"grid": {"floor": [0.01, 0.02]}}}, gate=False)
     deploy.force(joined.store, learn(joined).id, "", "a test")
     deploy.rollback(joined.store, deploy.UNIFORM, "worse", "a test")
-    assert "rolled back" in evaluate.plan(joined.store, learn(joined).id).barred
+    assert evaluate.plan(joined.store, learn(joined).id).barred.code == "barred_rolled_back"
     joined.serve(1), joined.join(hours(1))
     assert not evaluate.plan(joined.store, learn(joined).id).barred
 

@@ -32,8 +32,9 @@ from banditflow.times import now
 
 log = logging.getLogger(__name__)
 APPEAR_SECONDS = 120
-JOB, AHEAD = "job", "ahead"  # keys of task state: the job that is awaited, and the handles of those after it
-MAX_AHEAD = 9  # well within Athena's quota of running queries
+# Keys of task state: the job that is awaited, and the handles of later jobs that have been started.
+JOB, PRESTARTED = "job", "ahead"
+MAX_PRESTARTED = 9  # well within Athena's quota of running queries
 
 
 class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `owner` are cached properties
@@ -61,8 +62,9 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
     def run(self, spec: Spec) -> Manifest:
         try:
             if (work := remote_work(self.store, spec)) and not self.store.outputs.find(spec.id):
-                self._complete(work)
+                self._run_remote(work)
             elif (self.load_state(JOB) or {}).get("output") in (spec.id, None):
+                # Release this spec's job, or one from before a clear. Keep another spec's.
                 self.release_job()
             return super().run(spec)
         except AirflowTaskTimeout as error:
@@ -78,7 +80,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         }
         for number in list(pending):
             try:
-                self._complete(pending.pop(number), alongside=list(pending.values()))
+                self._run_remote(pending.pop(number), later=list(pending.values()))
             except BanditflowError:  # no retry follows, so what came before must be recorded now
                 yield from map(self.run, specs[:number])
                 raise
@@ -109,14 +111,14 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         if not self.load_state(JOB) and work.is_current():
             self.release_job()
             return False
-        self._complete(work)
+        self._run_remote(work)
         return True
 
-    def _complete(self, work: Work, alongside: Sequence[Work] = ()) -> None:
+    def _run_remote(self, work: Work, later: Sequence[Work] = ()) -> None:
         """Return once the work is done. If the task defers, it comes here again when it resumes."""
         job = self._job_for(work)
         self._attach(job, work)
-        self._start_ahead(job, alongside[:MAX_AHEAD])
+        self._prestart(job, later[:MAX_PRESTARTED])
         status = self._wait(job)
         if status.state == "paused":
             raise PausedError(f"{job} is paused.")
@@ -132,7 +134,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
             if self.store.outputs.find(job.output):  # published just before a crash, or by another run
                 end_running(job.store, job.name, "succeeded", None)
             job.cancel("Its task went on without it.")
-            self._save_job(job, ended=True, failed=True)
+            self._save_job(job, ended=True, failed=True)  # so that no later try reattaches to it
 
     def _job_for(self, work: Work) -> RemoteJob:
         saved = self.load_state(JOB)
@@ -141,9 +143,9 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
             return RemoteJob.model_validate(saved)
         self.release_job()
         attempt = saved["attempt"] + 1 if same else 1
-        early_handle = (self.load_state(AHEAD) or {}).get(work.output)
-        if early_handle and not same and work.service.status(early_handle).state == "failed":
-            attempt = 2  # otherwise each job that was cancelled with the others would cost a retry
+        prestarted = (self.load_state(PRESTARTED) or {}).get(work.output)
+        if prestarted and not same and work.service.status(prestarted).state == "failed":
+            attempt = 2  # the prestarted job failed or was cancelled, so submit a new one
         job = RemoteJob(
             reach=portable_settings(self.experiment),
             kind=work.service.kind,
@@ -160,8 +162,8 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         """Name the job. The name changes after a clear, since the old trigger may yet cancel its job."""
         return job_name(self.experiment.name, work.output, [self.owner, self.instance.max_tries], attempt)
 
-    def _start_ahead(self, job: RemoteJob, pending: Sequence[Work]) -> None:
-        started = self.load_state(AHEAD) or {}
+    def _prestart(self, job: RemoteJob, pending: Sequence[Work]) -> None:
+        started = self.load_state(PRESTARTED) or {}
         for work in pending:
             if work.output not in started:
                 try:
@@ -169,14 +171,14 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
                 except Exception as error:  # noqa: BLE001 - it is raised again in its turn, if it lasts
                     log.info("%s waits for its turn: %s", work.output, error)
                     break
-                self.save_state(AHEAD, started)
+                self.save_state(PRESTARTED, started)
         if handles := [started[work.output] for work in pending if work.output in started]:
             self._save_job(job, alongside=handles)
 
     def _attach(self, job: RemoteJob, work: Work) -> None:
         if not job.handle:
-            early_handle = job.attempt == 1 and (self.load_state(AHEAD) or {}).get(job.output)
-            handle, moment = early_handle or work.submit(job.name), now().timestamp()
+            prestarted = job.attempt == 1 and (self.load_state(PRESTARTED) or {}).get(job.output)
+            handle, moment = prestarted or work.submit(job.name), now().timestamp()
             allowed = min(filter(None, (work.timeout, self.operator.execution_timeout))).total_seconds()
             self._save_job(job, handle=handle, appear_by=moment + APPEAR_SECONDS, deadline=moment + allowed)
         started = Job(name=job.name, output=job.output, owner=self.owner, started=self.store.clock())
@@ -245,7 +247,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         work = ScanWork(self.store, plan, wanted, settings)
         try:
             if wanted:
-                self._complete(work)
+                self._run_remote(work)
         except DataError as error:  # only reading them here can name the bad file
             log.warning("%s The new log files are read here instead.", error)
         missed = [file for file in wanted if file.name not in work.times]

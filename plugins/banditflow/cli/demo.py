@@ -1,5 +1,6 @@
 """The commands under "Try it"."""
 
+import math
 import shlex
 import shutil
 import sys
@@ -35,7 +36,7 @@ def demo(
     campaign: Annotated[bool, typer.Option("--campaign", help="A daily e-mail, from SQL to SQL.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Watch the real server and the real DAG learn Statlog Shuttle. Replaces an earlier demo."""
+    """Watch the real server and the real DAG learn from a public data set. Replaces an earlier demo."""
     from banditflow.demo.home import Home
     from banditflow.demo.replay import EVENTS, replay, replay_campaign
     from banditflow.demo.traffic import CUSTOMERS
@@ -49,7 +50,7 @@ def demo(
     else:
         progress(f"Replaying {windows} hours of {EVENTS:,} decisions each; after each, Airflow runs the DAG.")
         outcomes = _with_progress(replay(project, windows, catalogue=catalogue), windows)
-    command, config = _command_name(), _shortest(project.config)
+    command, config = _command_name(), _quoted_short_path(project.config)
     # Only labelled data has a regret.
     shown = [outcome.summary() | ({"regret": None} if catalogue or campaign else {}) for outcome in outcomes]
     answer(
@@ -156,7 +157,7 @@ def _rates(text: str) -> tuple[float, float]:
     try:
         low, high = map(float, text.split(","))
     except ValueError:
-        low, high = 1, 0
+        low = high = math.nan  # fails the check below
     if not 0 <= low < high <= 1:
         raise ConfigError(
             f"--click-rates is {text!r}: give two probabilities, the lower first, like 0.02,0.06."
@@ -189,7 +190,7 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     yield from ("", listing(["Window", "Reward", "What happened then"], rows, (0, 1)), "")
 
 
-def _shortest(path: Path) -> str:
+def _quoted_short_path(path: Path) -> str:
     return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
 
 

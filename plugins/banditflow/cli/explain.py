@@ -45,13 +45,13 @@ def compare(
     ],
     as_json: Json = False,
 ) -> None:
-    """Estimate what other settings would gain on the same rows. Nothing is stored."""
+    """Estimate what other settings, or another model, would gain on the same rows. Nothing is stored."""
     from banditflow.steps import explain as step
 
     store = open_store(config)
     if re.fullmatch(r"model-[0-9a-f]+|#?[0-9]+", other):
         model_id = store.ledger.model(other, "OTHER").id
-        result = step.compare(store, model_id, model_id)
+        result = step.compare(store, model_id, name=model_id)
     else:
         result = step.compare(store, Experiment.load(other), Path(other).name)
     answer(as_json, result, result["sentence"])
@@ -62,7 +62,9 @@ def _parse_request(store: "Store", text: str) -> "Contexts":
     from banditflow.serving.resolved_request import contexts_of, resolve_request
     from banditflow.store.catalogues import items_in_use
 
-    experiment = store.experiment.model_copy(update={"baseline": None})
+    experiment = store.experiment.model_copy(
+        update={"baseline": None}
+    )  # so that no baseline_action is needed
     items = items_in_use(store)
     try:
         parsed = parse_json(text.encode(errors="replace"), "It")
@@ -101,4 +103,4 @@ def _show_model(result: dict[str, Any]) -> Iterator[RenderableType]:
     for audience in result["audiences"]:
         actions = ", ".join(f"{name} {share:.0%}" for name, share in audience["actions"].items())
         audiences.append((audience["who"], f"{audience['share']:.0%}", actions))
-    yield table(["Who", "Of the decisions", "Get"], audiences)
+    yield table(["Segment", "Share", "Actions"], audiences)

@@ -11,7 +11,8 @@ from functools import partial
 
 
 def main(dag_file: str) -> None:
-    """Read lines of a DAG's id, a logical date and perhaps a time for the clock, and run each."""
+    """Run each line `DAG_ID LOGICAL_DATE [TIME]`. A TIME sets the clock, until a later line sets it again."""
+    # Keep the real stdout for answers, and send Airflow's logs to stderr.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
@@ -21,9 +22,9 @@ def main(dag_file: str) -> None:
     from banditflow.airflow import connections
 
     dags = DagBag(dag_file).dags
-    for dag_id, date, *past in map(str.split, sys.stdin):
-        if past:
-            connections.clock = partial(datetime.fromisoformat, past[0])
+    for dag_id, date, *clock_time in map(str.split, sys.stdin):
+        if clock_time:
+            connections.clock = partial(datetime.fromisoformat, clock_time[0])
         print(dags[dag_id].test(logical_date=datetime.fromisoformat(date)).state, file=answers)
 
 

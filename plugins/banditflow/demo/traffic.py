@@ -18,14 +18,14 @@ TOPICS = ("garden", "kitchen", "travel", "music", "sport", "reading", "pets", "o
 KINDS = ("kit", "guide", "bag", "lamp", "poster")
 STYLES = ("classic", "tiny", "deluxe")
 VISITORS, OFFERED = 200, 30
-ATTENTION = (1, 0.6, 0.4)  # how likely each slot is to be seen
+EXAMINATION_RATES = (1, 0.6, 0.4)  # how likely each slot is to be seen
 CUSTOMERS = 8000
-BUYS = {  # the chance of an order after each e-mail
+ORDER_RATES = {  # the chance of an order after each e-mail
     "new": {"nothing": 0.08, "reminder": 0.09, "coupon": 0.17},
     "regular": {"nothing": 0.12, "reminder": 0.22, "coupon": 0.22},
     "lapsed": {"nothing": 0.05, "reminder": 0.01, "coupon": 0.28},
 }
-LEAVES = {"nothing": 0, "reminder": 0.03, "coupon": 0.02}
+UNSUBSCRIBE_RATES = {"nothing": 0, "reminder": 0.03, "coupon": 0.02}
 _TABLES = """
 create table customers (id text primary key, segment text, days_since_order integer, country text);
 create table orders (customer text, at text, margin real);
@@ -54,7 +54,7 @@ class Shop:
         visitor = int(self._random.integers(VISITORS))
         observation = {"visitor": f"v{visitor}", "search": f"something for {self._tastes[visitor][0]}"}
         offered = self._random.choice(len(self._items), OFFERED, replace=False).tolist()
-        return visitor, {"observation": observation, "actions": offered, "slots": len(ATTENTION)}
+        return visitor, {"observation": observation, "actions": offered, "slots": len(EXAMINATION_RATES)}
 
     def clicks(self, visitor: int, slate: list[int]) -> list[int]:
         """Return the items of a slate that the visitor clicks on."""
@@ -62,12 +62,12 @@ class Shop:
         appeal = [
             self._quality[n] + 2.5 * (topic in self._items[n]) + (style in self._items[n]) for n in slate
         ]
-        chances = np.array(ATTENTION) / (1 + np.exp(3 - np.array(appeal)))
+        chances = np.array(EXAMINATION_RATES) / (1 + np.exp(3 - np.array(appeal)))
         return [item for item, chance in zip(slate, chances, strict=True) if self._random.random() < chance]
 
 
 def visit(client: httpx.Client, world: World, event_id: str | None = None, *, broken: bool = False) -> int:
-    """Ask for an action, take it, and report its reward."""
+    """Ask for an action, take it, and report its reward. A `broken` visit sends null features."""
     observation, best = world.arrive()
     observation = [None] * len(observation) if broken else observation
     decision = _post(client, "/decide", observation=observation, event_id=event_id)
@@ -100,7 +100,7 @@ class Customers:
 
     def __init__(self, path: Path) -> None:
         self._path, self._random = path, Random(0)
-        segments = self._random.choices(list(BUYS), [3, 5, 2], k=CUSTOMERS)
+        segments = self._random.choices(list(ORDER_RATES), [3, 5, 2], k=CUSTOMERS)
         rows = (
             (
                 f"customer-{n}",
@@ -110,19 +110,20 @@ class Customers:
             )
             for n, segment in enumerate(segments)
         )
-        with closing(sqlite3.connect(path)) as database, database:
+        with closing(sqlite3.connect(path)) as database, database:  # commits, and then closes
             database.executescript(_TABLES).executemany("insert into customers values (?, ?, ?, ?)", rows)
 
     def answer(self, sent_at: datetime) -> tuple[float, float]:
-        """Order and unsubscribe. Return the margin per customer, and the share who got a coupon."""
+        """Simulate orders and unsubscribes. Return the margin per customer, and the share of coupons."""
         random, total = self._random, 0.0
         with closing(sqlite3.connect(self._path)) as database, database:
             sent = database.execute(_SENT, [f"{sent_at:%Y-%m-%d %H:%M}"]).fetchall()
             for customer, segment, action in sent:
                 at = (sent_at + timedelta(hours=random.uniform(0.1, 14))).isoformat()
-                if random.random() < BUYS[segment][action]:
-                    total += (margin := round(random.uniform(20, 40) - 5 * (action == "coupon"), 2))
+                if random.random() < ORDER_RATES[segment][action]:
+                    margin = round(random.uniform(20, 40) - 5 * (action == "coupon"), 2)
+                    total += margin
                     database.execute("insert into orders values (?, ?, ?)", [customer, at, margin])
-                elif random.random() < LEAVES[action]:
+                elif random.random() < UNSUBSCRIBE_RATES[action]:
                     database.execute("insert into unsubscribes values (?, ?)", [customer, at])
         return total / len(sent), sum(action == "coupon" for *_, action in sent) / len(sent)

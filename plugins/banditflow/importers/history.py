@@ -111,8 +111,8 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected,
             one_engine(experiment.join.memory_mb),
         ):
-            reading = _Reading(normalizer, rejected, Erased(store.root))
-            table = reading.read(_with_probability(source, options.probability), location)
+            collector = _RowCollector(normalizer, rejected, Erased(store.root))
+            table = collector.read(_with_probability(source, options.probability), location)
         if unknown := [
             version for version in sorted(normalizer.catalogues) if not store.outputs.find(version)
         ]:
@@ -120,32 +120,35 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
                 f"{location} names {unknown[0]}, which this store does not have. Copy `catalogues/` "
                 "from the store that logged it, or take out catalogue_version to use today's features."
             )
-        notes = [*reading.survey.notes(), *source.notes()]
+        notes = [*collector.feature_summary.notes(), *source.notes()]
         if options.probability is not None:
             require_shares(table, options.probability, location)
             if tested := tested_among(actions, table, options.probability):
                 table = _with_menu(table, pa.nulls(table.num_rows, pa.string()), tested)
-                reading.digest.update(to_json(tested))
+                collector.digest.update(to_json(tested))
                 notes.append(
                     f"Only {some_of(tested)} were in this test, so it says nothing of other actions."
                 )
         require_no_leak(table, location)
-        entry = _entry(table, location, reading.digest.hexdigest())
-        if unrewarded := entry.rows - entry.matched:
-            notes.append(f"{unrewarded:,} rows have no reward, and count as rewards.default ({default:g}).")
+        entry = _entry(table, location, collector.digest.hexdigest())
+        if without_reward := entry.rows - entry.matched:
+            notes.append(
+                f"{without_reward:,} rows have no reward, and count as rewards.default ({default:g})."
+            )
         if catalogue and catalogue.version in normalizer.catalogues:
             notes += _catalogue_notes(table, catalogue.version, catalogue.rows.keys())
         if repeats := normalizer.repeats_kept:
             notes.append(f"{repeats:,} rows repeat an event id. They are kept, as the old trainer did.")
         if entry.with_probability < entry.rows and options.without_probabilities:
-            notes.append(f"{entry.rows - entry.with_probability:,} rows train, but are never evidence.")
+            lacking = entry.rows - entry.with_probability
+            notes.append(f"{lacking:,} rows are used for training, but not for evaluation.")
         report = Report(
             file=str(location),
             import_id=entry.id,
             rows=entry.rows,
             reward_sum=entry.reward_sum,
-            counts=reading.counts | {"used": entry.rows, "blank": source.file.blank},
-            rejected=reading.rejections(),
+            counts=collector.counts | {"used": entry.rows, "blank": source.file.blank},
+            rejected=collector.rejections(),
             notes=notes,
             unused_columns=source.unused() if isinstance(source, MappedTable) else [],
             catalogues=sorted(normalizer.catalogues),
@@ -167,7 +170,7 @@ def record(store: Store, prepared: Prepared) -> bool:
         nonlocal added
         if added := entry.id not in state.imports:
             return entry
-        # Another file brought these rows. An earlier import of this file must still be replaced.
+        # These rows are imported already. If this file has an earlier import with other rows, remove that.
         earlier = (old for old in state.imports.values() if old.checksum == entry.checksum)
         return next((old.model_copy(update={"removed": True}) for old in earlier if old.id != entry.id), None)
 
@@ -199,15 +202,15 @@ def _catalogue_notes(table: pa.Table, version: str, items: Iterable[str]) -> Ite
 def _source(location: Location, options: Options, actions: Sequence[str], zone: str) -> _Source:
     """Return the reader for the file's format: DSJSON, Vowpal Wabbit's, or a table."""
     file, columns = TableFile(location), options.columns
-    top = [row.cells for row in islice(file.rows(), 20)] if file.format == "jsonl" else []
-    if any(map(dsjson.is_dsjson, top)):
+    first_rows = [row.cells for row in islice(file.rows(), 20)] if file.format == "jsonl" else []
+    if any(map(dsjson.is_dsjson, first_rows)):
         if options.features or columns.keys() - {"reward"}:
             raise ConfigError(f"{file} is DSJSON, whose fields are fixed. Leave out --column and --features.")
         return dsjson.DsjsonReader(file, columns.get("reward", dsjson.LABEL), actions, zone)
     table_columns = [columns.get(name) or name for name in ("action_prob", "reward")]
     is_text = file.format == "csv" and examples.is_vw_text(file, table_columns)
-    is_table = any(plain(key) in map(plain, table_columns) for row in top for key in row)
-    if is_text or (any(map(examples.is_vw_json, top)) and not is_table):
+    is_table = any(plain(key) in map(plain, table_columns) for row in first_rows for key in row)
+    if is_text or (any(map(examples.is_vw_json, first_rows)) and not is_table):
         if options.features or columns:
             raise ConfigError(
                 f"{file} is a Vowpal Wabbit log, whose fields are fixed. Leave out --column and --features."
@@ -240,7 +243,7 @@ def _with_probability(source: _Source, probability: float | None) -> Iterator[Ma
         yield mapped
 
 
-class _Reading:
+class _RowCollector:
     """One pass over a file, which uses each row or counts it under one status."""
 
     def __init__(self, normalizer: Normalizer, rejected: TextIO, erased: Erased) -> None:
@@ -249,7 +252,7 @@ class _Reading:
         self._seen: dict[str, tuple[bytes, int]] = {}  # each id's content and first line
         self._conflicting: set[str] = set()
         self.counts = dict.fromkeys(LINE_STATUSES, 0)
-        self.digest, self.survey = hashlib.sha256(), FeatureSummary()
+        self.digest, self.feature_summary = hashlib.sha256(), FeatureSummary()
 
     def read(self, source: Iterable[MappedRow], location: Location) -> pa.Table:
         """Return the usable rows. Raise if there are none."""
@@ -278,20 +281,25 @@ class _Reading:
                 continue
             row, line = self._normalizer.shape(mapped), mapped.row.line
             if isinstance(row, Fault):
-                if row.reason == UNPLACED:  # the other rows alone would teach only failures
+                if (
+                    row.reason == UNPLACED
+                ):  # skipping such rows would keep only the slates that earned nothing
                     raise DataError(f"{location}, line {line}: {UNPLACED}.")
                 self._reject("malformed", line, row)
             elif mapped.fields.get("shown") is False:
                 self._reject("not_shown", line, Fault("the action was never shown"))
             elif self._is_new(row, line, named="event_id" in mapped.fields):
-                self.survey.add(drop_paths(mapped.fields["observation"], self._normalizer.drop), line)
+                self.feature_summary.add(
+                    drop_paths(mapped.fields["observation"], self._normalizer.drop), line
+                )
                 yield row
 
     def _is_new(self, row: dict[str, Any], line: int, *, named: bool) -> bool:
         event_id = row["event_id"]
-        # Made-up ids are left out, so that the same rows in another format are the same data set.
-        made_up = {"event_id": 0} if row["unit_id"] else {"event_id": 0, "sample_prob": 0}
-        content = hashlib.sha256(to_json(row if named else row | made_up)).digest()
+        # A generated id is blanked, so that the same rows in another format are the same data set.
+        # Without a unit_id, sample_prob derives from that id, so it is blanked too.
+        blanked = {"event_id": 0} if row["unit_id"] else {"event_id": 0, "sample_prob": 0}
+        content = hashlib.sha256(to_json(row if named else row | blanked)).digest()
         if event_id not in self._seen:
             self._seen[event_id] = (content, line)
             self.digest.update(content)
@@ -349,7 +357,7 @@ def _entry(table: pa.Table, location: Location, digest: str) -> Import:
         file=location.name,
         checksum=checksum,
         rows=table.num_rows,
-        matched=pc.sum(table["rewards"]).as_py(),
+        matched=np.count_nonzero(table["rewards"].to_numpy()),
         with_probability=table.num_rows - table["action_prob"].null_count,
         rewarded=np.count_nonzero(rewards),
         reward_sum=rewards.sum(),

@@ -11,27 +11,29 @@ MAX_CALL_BYTES = 4_000_000
 MAX_CALL_RECORDS = 500
 # Firehose bills each record in steps of 5 KB, so lines share records.
 PACKED_BYTES = 50 * 1024
-# In seconds. Quotas are by the second, so a stream that takes nothing after all of these is not merely busy.
+# Quotas are by the second, so a stream that refuses every record after all of these is not merely busy.
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
 
 
-def put_lines(session: Session, stream: str, lines: Iterable[bytes], keep: Callable[[bytes], None]) -> None:
-    """Send the lines, or raise. If Firehose took only some, `keep` is first called with the others.
+def put_lines(
+    session: Session, stream: str, lines: Iterable[bytes], on_unsent: Callable[[bytes], None]
+) -> None:
+    """Send the lines, or raise. If Firehose took only some, `on_unsent` is first called with the others.
 
     Each line must end in a newline, since Firehose adds none.
     """
-    waiting = [b"".join(group) for group in _groups(lines, PACKED_BYTES, PACKED_BYTES)]
-    records = len(waiting)
+    waiting = [b"".join(group) for group in _groups(lines, PACKED_BYTES)]
+    total = len(waiting)
     try:
         _drain(session, stream, waiting)
     finally:
-        if 0 < len(waiting) < records:
-            keep(b"".join(waiting))
+        if 0 < len(waiting) < total:
+            on_unsent(b"".join(waiting))
 
 
 def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
     """Send records, and remove from `waiting` those that Firehose took. botocore retries whole calls."""
-    refusals = fruitless = 0
+    calls_with_refusals = calls_without_progress = 0
     while waiting:
         batch = next(_groups(waiting, MAX_CALL_BYTES, MAX_CALL_RECORDS))
         with as_config_error(f"aws.firehose names the stream {stream!r}", "ResourceNotFoundException"):
@@ -40,18 +42,18 @@ def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
             )["RequestResponses"]
         refused = [record for record, result in zip(batch, results, strict=True) if "ErrorCode" in result]
         waiting[: len(batch)] = refused
-        refusals = refusals + 1 if refused else 0
-        fruitless = fruitless + 1 if len(refused) == len(batch) else 0
-        if fruitless > len(PAUSES):
+        calls_with_refusals = calls_with_refusals + 1 if refused else 0
+        calls_without_progress = calls_without_progress + 1 if len(refused) == len(batch) else 0
+        if calls_without_progress > len(PAUSES):
             raise OSError(
                 f"The Firehose stream {stream} takes nothing: {results[0]['ErrorCode']}. "
                 "If this lasts, have its quota raised."
             )
         if refused:  # with jitter, so that servers do not retry in step
-            sleep(PAUSES[min(refusals, len(PAUSES)) - 1] * random.uniform(0.5, 1))
+            sleep(PAUSES[min(calls_with_refusals, len(PAUSES)) - 1] * random.uniform(0.5, 1))
 
 
-def _groups(pieces: Iterable[bytes], max_bytes: int, max_pieces: int) -> Iterator[list[bytes]]:
+def _groups(pieces: Iterable[bytes], max_bytes: int, max_pieces: int | None = None) -> Iterator[list[bytes]]:
     group: list[bytes] = []
     size = 0
     for piece in pieces:

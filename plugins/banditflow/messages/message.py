@@ -31,13 +31,14 @@ class Message(BaseModel):
         return cls(code=code, values=values)
 
     def render(self, **context: Any) -> str:
-        """Write the sentence. `context` has values that the record around the message holds."""
+        """Write the sentence. `context` has more values, from the enclosing ledger record."""
         if self.code not in TEMPLATES:  # a later release stored it
             return f"{self.code}: {self.values}"
         values = {
             name: value.render(**context) if isinstance(value, Message) else value
             for name, value in self.values.items()
         }
+        # {subject} is the model that a verdict is about. A caller may name it in `context`.
         return _Formatter().vformat(TEMPLATES[self.code], (), {"subject": "It"} | context | values)
 
     def __str__(self) -> str:
@@ -51,7 +52,9 @@ def text_of(messages: Iterable[Message], **context: Any) -> str:
 
 def model_name(model_id: str | None) -> str:
     """Return a model's id, or the words for the baseline rule or the uniform policy."""
-    return "the baseline rule" if model_id == "baseline" else model_id or "the uniform policy"
+    if model_id == "baseline":
+        return "the baseline rule"
+    return model_id or "the uniform policy"
 
 
 class _Formatter(Formatter):

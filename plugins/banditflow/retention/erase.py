@@ -31,14 +31,14 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
     erased = Erased(store.root)
     if not dry_run:
         erased.save_salt()
-    marks = set(map(erased.mark, units))
-    name = f"erasure-{digest(sorted(marks))}"
+    hashed_ids = set(map(erased.mark, units))
+    name = f"erasure-{digest(sorted(hashed_ids))}"
     earlier = state.erasures.get(name)
     if dry_run:
-        erased.units |= marks
+        erased.units |= hashed_ids
     else:
-        # The marks and the record let any later run finish the erasure, so they precede the long search.
-        erased.save_units(marks)
+        # Save the hashed ids and the record before the long search, so that any later run can finish it.
+        erased.save_units(hashed_ids)
         store.ledger.commit(lambda now: None if name in now.erasures else _new_erasure(now, name, len(units)))
     sweep = _Sweep(store, erased, units, name, dry_run=dry_run)
     matches, progress = sweep.run(Scope())
@@ -50,8 +50,11 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         )
     models = [key for key, model in state.models.items() if any(one.touches(model) for one in erasures)]
     missing = sorted(unit for unit in units if erased.mark(unit) not in matches.units)
-    # A unit that was never found may be behind any decision that has no unit_id.
-    is_lost = bool(missing) and not (earlier and earlier.decisions)
+    # Files whose decisions lack a unit_id may still be about these units: those that mention an id in an
+    # observation, or all of them if a unit was never found.
+    doubtful = sorted(matches.mentions)
+    if not doubtful and missing and not (earlier and earlier.decisions):
+        doubtful = sorted(matches.without_unit)
     until = progress.soft_deleted_until
     return {
         "dry_run": dry_run,
@@ -66,7 +69,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         "unreadable": [matches.unreadable[name] for name, why in matches.left.items() if why == "unreadable"],
         "left": matches.left,
         "without_unit_id": len(matches.without_unit),
-        "cannot_tell": sorted(matches.mentions or (matches.without_unit if is_lost else ())),
+        "cannot_tell": doubtful,
         "bucket": sweep.protection._asdict(),
         "soft_deleted_until": from_ms(round(until) * 1000).isoformat() if until > time.time() else None,
     }
@@ -90,21 +93,23 @@ def sweep_again(
 ) -> ErasureMatches:
     """Take erased units out of the files that have come since the last sweep, and retry what it left.
 
-    `read` names the files that a run has read or written. With it, other old folders and outputs are
-    listed only once a day.
+    `read` names the files that a run has read or written. If it is given, only those files and recent
+    folders are listed, with a full listing once a day.
     """
     if not (erased := Erased(store.root)):
         return ErasureMatches()
     before = ErasureProgress.load(store.root)
     sweep = _Sweep(store, erased, dry_run=dry_run)
-    scope = Scope(
+    new_files = Scope(
         since=before.swept - CLOCKS_DIFFER,
         older_since=before.listed - CLOCKS_DIFFER,
         lists_all=read is None or before.listed < time.time() - DAY,
         named=read or (),
         retried={*before.left, *before.waiting},
     )
-    return sweep.run(Scope() if sweep.unfinished or before.version != erased.version else scope)[0]
+    needs_full_sweep = sweep.unfinished or before.version != erased.version
+    matches, _ = sweep.run(Scope() if needs_full_sweep else new_files)
+    return matches
 
 
 class _Sweep:
@@ -121,14 +126,14 @@ class _Sweep:
             name for name, erasure in store.ledger.state().erasures.items() if not erasure.done
         }
         erased.refresh()  # after the ledger, so that it has the units of every unfinished erasure
-        self._marks = set(map(erased.mark, ids))
+        self._hashed_ids = set(map(erased.mark, ids))
         self._eraser = FileEraser(store, erased, ids, dry_run=dry_run)
         self.protection = Protection()
 
     @property
     def decisions(self) -> int:
         """The number of decisions found for the units that a person named."""
-        return sum(unit in self._marks for unit in self._eraser.matches.decisions.values())
+        return sum(unit in self._hashed_ids for unit in self._eraser.matches.decisions.values())
 
     def run(self, scope: Scope) -> tuple[ErasureMatches, ErasureProgress]:
         store, eraser, matches = self._store, self._eraser, self._eraser.matches
@@ -145,7 +150,8 @@ class _Sweep:
             self._erased.save_events()
             self._erased.merge_event_files()
             progress.save(store.root)
-            for name in self.unfinished:  # a model that chose its data until now may have seen the units
+            # This also advances `as_of`, since a model planned during the sweep may have read the rows.
+            for name in self.unfinished:
                 store.ledger.commit(partial(_as_done, name))
         matches.left |= dict.fromkeys(sorted(eraser.files.links), "link")
         return matches, progress
@@ -158,8 +164,9 @@ class _Sweep:
                 # The units are back, as from a backup. A new record gives later models new ids.
                 self.unfinished = {f"erasure-{secrets.token_hex(8)}"}
             # Once the rows are gone, only the ledger says which models learned them.
-            for name in self.unfinished if rows or self.decisions else ():
-                self._store.ledger.commit(partial(self._with_matches, name, rows))
+            if rows or self.decisions:
+                for name in self.unfinished:
+                    self._store.ledger.commit(partial(self._with_matches, name, rows))
         eraser.apply(files)
 
     def _with_matches(self, name: str, rows: list[Learned], state: State) -> Erasure | None:
@@ -177,7 +184,8 @@ class _Sweep:
         """
         eraser, since = self._eraser, began - CLOCKS_DIFFER
         self._erased.refresh()
-        again, eraser.matches.left = {*eraser.matches.left, *eraser.matches.changed}, {}
+        again = {*eraser.matches.left, *eraser.matches.changed}
+        eraser.matches.left = {}
         seen = {file.listed for file in files}
         listed = eraser.files.within(replace(scope, since=since, older_since=since, retried=again))
         return [
@@ -213,7 +221,7 @@ def _new_erasure(state: State, name: str, units: int) -> Erasure:
 
 def _with_rows(state: State, erasure: Erasure, rows: Iterable[Learned]) -> Erasure:
     """Return the erasure as unfinished, with one range for each data set that also covers these rows."""
-    # Nothing says any more whose the pruned rows were.
+    # Pruned rows cannot be searched, so assume that they held these units.
     pruned = [Learned(start=EPOCH, end=state.pruned_before, split=0)] if state.pruned_before > EPOCH else []
     ranges: dict[str, Learned] = {}
     for new in (*erasure.rows, *rows, *(pruned if erasure.units else ())):

@@ -36,7 +36,7 @@ class Store(StoreFiles):
                 f"store is {self.root}, out of reach for {', '.join(parts)}. Give s3://bucket/prefix."
             )
         self.experiment, self.clock = experiment, clock
-        show_times_in(experiment.timezone)
+        show_times_in(experiment.timezone)  # in this thread, until another store is opened
         self.logs = LogLocations(self, experiment, clock, LineFilter(self.root))
 
     @cached_property
@@ -50,8 +50,9 @@ class Store(StoreFiles):
         return Ledger(name, journal, self.root, self.clock)
 
     def numbered(self, text: object) -> str:
-        """Put models' numbers in place of their ids. This reads nothing, so it also serves for errors."""
-        return self.ledger.numbered(str(text)) if "ledger" in vars(self) else str(text)
+        """Put models' numbers in place of their ids. It does no I/O, so it is safe in error handlers."""
+        is_ledger_open = "ledger" in vars(self)
+        return self.ledger.numbered(str(text)) if is_ledger_open else str(text)
 
     def is_paused(self, trial_id: str) -> bool:
         """Return whether someone has paused this trial."""

@@ -89,7 +89,8 @@ class Simulation(Client):
         cleanup.callback(self._engine.spool.close)
         self._window = windows_of(experiment).around(START)
         self._joined_until = self._window.start
-        self._clock.time, self._is_current = self._time_of_run(), True
+        self._clock.time = self._time_of_run()
+        self._engine_is_current = True
 
     @property
     def experiment(self) -> Experiment:
@@ -149,7 +150,8 @@ class Simulation(Client):
             self._window = windows_of(self.experiment).around(self._window.end)
             self._advance_to(self._time_of_run())
             self._forget_old_decisions()
-            self._is_current, closed = False, self._newest_to_close()
+            self._engine_is_current = False
+            closed = self._newest_to_close()
             if closed.end <= self._joined_until:
                 return self._nothing_closed()
             self._joined_until = closed.end
@@ -173,10 +175,10 @@ class Simulation(Client):
         """Decide. Unlike a server's, a fault of the model or the catalogue reaches the caller."""
         with self._lock:
             self._require_open()
-            if not self._is_current:
+            if not self._engine_is_current:
                 self._engine.decider.refresh()
                 self._engine.decider.follow_catalogue()
-                self._is_current = True
+                self._engine_is_current = True
             try:
                 [line] = self._engine.decide([validated(DecisionRequest, as_received(body))])
             except RequestError as error:

@@ -31,14 +31,14 @@ def curve(values: Sequence[float]) -> list[str]:
     count, blocks = min(len(values), WIDTH), _blocks()
     edges = [len(values) * column // count for column in range(count + 1)]
     columns = [fmean(values[first:last]) for first, last in pairwise(edges)]
-    low, high, wide = min(0, *columns), max(0, *columns), min(WIDTH // count, 6)
+    low, high, column_width = min(0, *columns), max(0, *columns), min(WIDTH // count, 6)
     eighths = [round(8 * HEIGHT * (mean - low) / ((high - low) or 1)) for mean in columns]
     labels = {HEIGHT - 1: figure(high), 0: figure(low)}
     margin = max(map(len, labels.values()))
     lines = [
         f"{labels.get(row, ''):>{margin}} |"
-        + "".join(blocks[min(max(height - 8 * row, 0), 8)] * wide for height in eighths)
+        + "".join(blocks[min(max(height - 8 * row, 0), 8)] * column_width for height in eighths)
         for row in reversed(range(HEIGHT))
     ]
-    last = f"{len(values):>{wide * count - len('window 1')}}" if len(values) > 1 else ""
+    last = f"{len(values):>{column_width * count - len('window 1')}}" if len(values) > 1 else ""
     return [*map(str.rstrip, lines), f"{'':{margin}}  window 1{last}"]

@@ -17,7 +17,7 @@ from banditflow.store.ledger.records import Deployment
 from banditflow.store.ledger.state import Segment, State
 from banditflow.times import show_time
 
-WINDOWS, EVENTS, OF_A_KIND = 4, 5, 2  # how many are shown
+WINDOWS, EVENTS, PER_KIND = 4, 5, 2  # how many are shown
 _UNITS = {"day": 86400, "hour": 3600, "minute": 60}
 
 
@@ -33,7 +33,7 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
         yield ""
         yield listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3))
     if events := sorted(_events(summary), key=lambda event: event[0])[-EVENTS:]:
-        lines = [(_minute(at), _cut(state.numbered(what), len(_minute(at)) + 2)) for at, what in events]
+        lines = [(_minute(at), _truncate(state.numbered(what), len(_minute(at)) + 2)) for at, what in events]
         yield ""
         yield listing(["When", "What happened"], lines)
 
@@ -44,7 +44,7 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
     if summary.live_since:
         yield f"{serving.live} (id {serving.live}) is live since {_when(summary.live_since, now)}."
     if freeze := summary.state.freeze:
-        yield _cut(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_because(freeze.reason)}")
+        yield _truncate(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_because(freeze.reason)}")
     for last in summary.evaluations[-1:]:
         yield f"Last verdict{f', {_ago(last.at, now)}' if last.at else ''}: {last.sentence}"
     for approval in summary.approvals[-1:]:
@@ -116,9 +116,9 @@ def _change(change: Deployment) -> str:
 
 
 def _newest(kind: str, lines: Sequence[str]) -> Iterator[str]:
-    yield from (_cut(f"{kind}: {line}") for line in lines[-OF_A_KIND:])
-    if lines[:-OF_A_KIND]:
-        yield f"  and {len(lines) - OF_A_KIND:,} before; --json lists them all."
+    yield from (_truncate(f"{kind}: {line}") for line in lines[-PER_KIND:])
+    if lines[:-PER_KIND]:
+        yield f"  and {len(lines) - PER_KIND:,} before; --json lists them all."
 
 
 def _by(actor: Actor | None) -> str:
@@ -129,7 +129,7 @@ def _because(reason: str) -> str:
     return f": {reason}" if reason else ""
 
 
-def _cut(text: str, taken: int = 0) -> str:
+def _truncate(text: str, taken: int = 0) -> str:
     """Shorten the text to one line, of which `taken` columns are in use."""
     line, room = " ".join(text.split()), max(console().width, 80) - taken
     return line if len(line) <= room else f"{line[: room - 3]}..."

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from banditflow.evaluation.estimators import Floats
 
-SURE = np.log(10_000)
+SURE = np.log(10_000)  # the log e-value above which a test rejects
 KEPT_SHARES = np.array([0.1, 0.5, 0.95])  # of repeat visits that might keep their action
 PRIOR_ROWS = 2
 
@@ -30,7 +30,8 @@ def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floa
     """
     counts, prior = np.bincount(actions, minlength=len(overall)), PRIOR_ROWS * overall
     taken = counts > 0
-    group_mix = sum(map(lgamma, counts[taken] + prior[taken])) - sum(map(lgamma, prior[taken]))
-    group_mix += lgamma(PRIOR_ROWS) - lgamma(PRIOR_ROWS + len(actions))
+    # The Dirichlet-multinomial likelihood of the group's actions.
+    log_likelihood = sum(map(lgamma, counts[taken] + prior[taken])) - sum(map(lgamma, prior[taken]))
+    log_likelihood += lgamma(PRIOR_ROWS) - lgamma(PRIOR_ROWS + len(actions))
     loss = -max(np.log(probability).sum(), counts[taken] @ np.log(overall[taken]))
-    return float(group_mix + loss), float(loss)
+    return float(log_likelihood + loss), float(loss)

@@ -14,10 +14,11 @@ from pydantic import BaseModel
 from banditflow.evaluation.estimators import Floats
 
 MAX_WEIGHT = 50
-BEHIND_ERRORS, LEAD_ERRORS, CLEAR_ERRORS = 1.5, 1, 2.5
-LOSS = 0.05  # of the reward, in a backtest. A refit that explores a little more loses less.
-FALL = 0.2  # of the reward, in service
-UNSUPPORTED, FAR = 1 / 3, 0.4  # of the probability
+BEHIND_ERRORS, LEAD_ERRORS, CLEAR_ERRORS = 1.5, 1, 2.5  # standard errors
+MAX_LOSS = 0.05  # share of the reward, in a backtest. A refit that explores a little more loses less.
+MIN_FALL = 0.2  # share of the reward, in service
+MAX_UNSUPPORTED = 1 / 3  # probability on actions that the log seldom took
+LARGE_MOVE = 0.4  # probability moved to other actions, beyond which two models differ widely
 Objection = Literal["behind", "unsupported"]
 
 
@@ -54,12 +55,12 @@ class Gain(BaseModel):
 
         weight, reward = sample.weight - by_place(sample.weight), sample.reward - by_place(sample.reward)
         terms = counts * weight * reward
-        seen = (np.bincount(sample.cluster, terms) ** 2).sum()
-        # Heavy rows may all lack a rare reward by chance, and then look more alike than they are.
-        expected = ((counts * weight) ** 2 * by_place(reward**2)).sum()
+        clustered_variance = (np.bincount(sample.cluster, terms) ** 2).sum()
+        # Use the pooled variance as a floor: heavily weighted rows may all lack a rare reward by chance.
+        pooled_variance = ((counts * weight) ** 2 * by_place(reward**2)).sum()
         return cls(
             value=terms.sum() / filled[0],
-            error=max(seen, expected) ** 0.5 / filled[0],
+            error=max(clustered_variance, pooled_variance) ** 0.5 / filled[0],
             logged=abs(counts @ sample.reward) / filled[0],
             moved=np.average(sample.moved, weights=counts),
             unsupported=np.average(sample.unsupported, weights=counts),
@@ -85,15 +86,15 @@ class Backtest(BaseModel):
     def objection(self) -> Objection | None:
         """Why the refit fails the backtest, or None if it passes."""
         newest = self.windows[-1]
-        # Older windows may show a world that has moved on.
-        if newest.leads(CLEAR_ERRORS if newest.moved > FAR else LEAD_ERRORS):
+        # A lead in the newest window is enough, since older windows may predate a drift.
+        if newest.leads(CLEAR_ERRORS if newest.moved > LARGE_MOVE else LEAD_ERRORS):
             return None
-        # Each window counts in its own standard errors, so that a noisy one cannot drown a clear one.
-        errors = [gain.value / gain.error for gain in self.windows if gain.error]
-        matters = self.loss > LOSS * np.mean([gain.logged for gain in self.windows])
-        if matters and sum(errors) < -BEHIND_ERRORS * len(errors) ** 0.5:
+        # Combine the windows' z-scores (Stouffer's method), so that a noisy one cannot drown a clear one.
+        z_scores = [gain.value / gain.error for gain in self.windows if gain.error]
+        matters = self.loss > MAX_LOSS * np.mean([gain.logged for gain in self.windows])
+        if matters and sum(z_scores) < -BEHIND_ERRORS * len(z_scores) ** 0.5:
             return "behind"
-        return "unsupported" if all(gain.unsupported > UNSUPPORTED for gain in self.windows) else None
+        return "unsupported" if all(gain.unsupported > MAX_UNSUPPORTED for gain in self.windows) else None
 
 
 class Earned(NamedTuple):
@@ -142,11 +143,11 @@ class Fall(BaseModel):
     @property
     def is_clear(self) -> bool:
         """Whether the fall is both large and beyond chance."""
-        return self.size > max(CLEAR_ERRORS * self.error, FALL * abs(self.before))
+        return self.size > max(CLEAR_ERRORS * self.error, MIN_FALL * abs(self.before))
 
     def is_explained_by(self, gap: Gain) -> bool:
         """Return whether the refit is to blame. `gap` is the replaced model's gain over the refit."""
-        if gap.moved > FAR:  # the log may well hold too little of the other model's actions to be sure
+        if gap.moved > LARGE_MOVE:  # the log may well hold too little of the other model's actions to be sure
             unseen = self.size * gap.unsupported / gap.moved
             if gap.value + unseen + BEHIND_ERRORS * gap.error > 0.75 * self.size:
                 return True

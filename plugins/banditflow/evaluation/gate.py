@@ -25,9 +25,9 @@ from banditflow.evaluation.scores import (
 )
 from banditflow.evaluation.variance import variance_of_mean, variance_of_windows
 
-THIN = 1000  # traffic is thin while fewer decisions than this are rewarded
+THIN_TRAFFIC_REWARDS = 1000  # traffic is thin while fewer decisions than this are rewarded
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
-_GROWTH = np.geomspace(1.2, 1e9, 400)
+_GROWTH = np.geomspace(1.2, 1e9, 400)  # the multiples of the sample size that `_more_events` tries
 Verdict = Literal["promote", "reject", "not_enough_evidence"]
 CanaryEnd = Literal["trails", "ran_out", "guardrail", "no_stages"]
 Override = Literal["chosen_range", "chosen_split", "chosen_parent", "chosen_data"]
@@ -87,36 +87,37 @@ def compare_blocks(
     counts = np.concatenate([block.counts for block in blocks])
     rows = int(counts.sum())
     bottom, top = min(0.0, reward_range[0], reward.min()), max(reward_range[1], reward.max())
-    height = top - bottom or 1.0
-    scaled = with_served([_scaled(block, bottom, height) for block in blocks])
+    scale = top - bottom or 1.0
+    scaled = with_served([_scaled(block, bottom, scale) for block in blocks])
     scores = score(scaled)
 
-    # The margin is a share of this, so neither a lucky row nor a rare large refund may inflate it.
+    # Estimate the live policy's value with capped weights. The margin is a share of it, so neither a lucky
+    # row nor a rare large refund may inflate it.
     earned = np.concatenate([np.minimum(block.live_weight, block.cap) for block in blocks]) * reward
-    least_value = max(abs(moments(earned, counts)[0]) / height, 1 / (rows + 1))
-    between = variance_of_windows(scaled, with_served([_scaled(block, bottom, height) for block in earlier]))
-    low = _bound(scores, scores.low, scores.worst, between, -errors)
-    high = _bound(scores, scores.high, scores.best, between, errors)
+    least_value = max(abs(moments(earned, counts)[0]) / scale, 1 / (rows + 1))
+    scaled_earlier = with_served([_scaled(block, bottom, scale) for block in earlier])
+    window_variance = variance_of_windows(scaled, scaled_earlier)
+    low = _bound(scores, scores.low, scores.worst, window_variance, -errors)
+    high = _bound(scores, scores.high, scores.best, window_variance, errors)
     passes = low / least_value > -allowance
     verdict: Verdict = "promote" if passes else "reject" if high < 0 else "not_enough_evidence"
 
-    # The verdict is settled. The figures keep to what rewards allow, and never understate a possible loss.
-    live, live_error = live_value(scaled)
-    value = max(least_value, abs(live + bottom / height))
-    floor = -1.0 if bottom == 0 else min(-(live + live_error) / value, -allowance)
-    ceiling = float(np.clip((1 - live + live_error) / value, 0, 1 if bottom < top <= 0 else np.inf))
+    # The rest is for reporting. Make the bounds relative to the live value, and clip them to the range that
+    # the rewards allow, without understating a possible loss.
+    live_mean, live_error = live_value(scaled)
+    value = max(least_value, abs(live_mean + bottom / scale))
+    floor = -1.0 if bottom == 0 else min(-(live_mean + live_error) / value, -allowance)
+    ceiling = float(np.clip((1 - live_mean + live_error) / value, 0, 1 if bottom < top <= 0 else np.inf))
     low, high = np.clip([min(low / least_value, low / value), high / value], floor, ceiling).tolist()
     difference, error = scores.estimate()
     undecided = verdict == "not_enough_evidence"
     guessed = undecided and error > max(abs(difference), 1e-9)
-    needs_canary = (
-        bound(scores.low, scores.counts, 1)
-        < -allowance * least_value
-        <= 0
-        < bound(scores.high, scores.counts, -1)
-    )
-    variance = moments(reward / height, counts)[1]
-    assumed = 0.0 if guessed else difference
+    # More rows cannot decide if the pessimistic scores surely fail and the optimistic ones surely gain.
+    low_at_best = bound(scores.low, scores.counts, sign=1)
+    high_at_worst = bound(scores.high, scores.counts, sign=-1)
+    needs_canary = low_at_best < -allowance * least_value <= 0 < high_at_worst
+    reward_variance = moments(reward / scale, counts)[1]
+    assumed_difference = 0.0 if guessed else difference
     return Comparison(
         verdict=verdict,
         rows=rows,
@@ -125,7 +126,9 @@ def compare_blocks(
         low=low,
         high=high,
         allowance=allowance,
-        more_events=_more_events(scores, assumed, variance, least_value, allowance) if undecided else None,
+        more_events=_more_events(scores, assumed_difference, reward_variance, least_value, allowance)
+        if undecided
+        else None,
         guessed=guessed,
         needs_canary=undecided and needs_canary and not guessed,
     )
@@ -139,17 +142,13 @@ def canary_ends(
     On thin traffic, and with slates, a canary goes on while it is ahead. A `doubted` canary may not trail
     even by chance.
     """
-    thin = (slates or comparison.rewarded < THIN) and comparison.verdict != "reject"
-    chance = (
-        (comparison.high - comparison.low) / (2 * STANDARD_ERRORS)
-        if thin and stages_left and not doubted
-        else 0
-    )
-    if comparison.trails and comparison.difference < -chance:
+    thin = (slates or comparison.rewarded < THIN_TRAFFIC_REWARDS) and comparison.verdict != "reject"
+    standard_error = (comparison.high - comparison.low) / (2 * STANDARD_ERRORS)
+    tolerance = standard_error if thin and stages_left and not doubted else 0
+    if comparison.trails and comparison.difference < -tolerance:
         return "trails"
-    return (
-        None if stages_left or (thin and comparison.difference > 0 and not comparison.guessed) else "ran_out"
-    )
+    is_ahead = comparison.difference > 0 and not comparison.guessed
+    return None if stages_left or (thin and is_ahead) else "ran_out"
 
 
 def debt_after(debt: float, promoted: Comparison) -> float:
@@ -157,16 +156,17 @@ def debt_after(debt: float, promoted: Comparison) -> float:
     return max(0.0, debt - promoted.low)
 
 
-def _bound(scores: Scores, terms: Floats, extreme: float, between: float, errors: float) -> float:
+def _bound(scores: Scores, terms: Floats, extreme: float, window_variance: float, errors: float) -> float:
+    """Return the mean of the terms and one imaginary `extreme` row, plus `errors` standard errors."""
     terms, counts = np.append(terms, extreme), np.append(scores.counts, 1)
-    variance = variance_of_mean(terms, counts, np.append(scores.units, np.nan)) + between
+    variance = variance_of_mean(terms, counts, np.append(scores.units, np.nan)) + window_variance
     return float(moments(terms, counts)[0] + errors * variance**0.5)
 
 
-def _scaled(block: Block, bottom: float, height: float) -> Block:
+def _scaled(block: Block, bottom: float, scale: float) -> Block:
     """Return the block with its rewards scaled to [0, 1]."""
-    reward = (block.logged.reward - bottom) / height
-    predicted = np.clip((block.logged.predicted - bottom) / height, 0, 1)
+    reward = (block.logged.reward - bottom) / scale
+    predicted = np.clip((block.logged.predicted - bottom) / scale, 0, 1)
     return replace(block, logged=replace(block.logged, reward=reward, predicted=predicted))
 
 
@@ -180,6 +180,6 @@ def _more_events(scores: Scores, mean: float, reward_variance: float, value: flo
     distance = max(mean + allowance * value, -mean, 0.01 * value)
     extreme = max(-scores.worst, scores.best)
     sizes = rows * _GROWTH
-    reach = extreme / sizes + STANDARD_ERRORS * np.sqrt((variance + extreme**2 / sizes) / sizes)
-    enough = sizes[min(int((reach >= distance).sum()), len(sizes) - 1)]
-    return int(float(f"{np.ceil(enough - rows):.2g}"))
+    half_widths = extreme / sizes + STANDARD_ERRORS * np.sqrt((variance + extreme**2 / sizes) / sizes)
+    rows_needed = sizes[min(int((half_widths >= distance).sum()), len(sizes) - 1)]
+    return int(float(f"{np.ceil(rows_needed - rows):.2g}"))

@@ -51,7 +51,8 @@ def check_guardrail(
     `values` has the metric for each block's rows, and NaN where it was not joined.
     """
     known = np.concatenate(values)
-    if not len(known := known[~np.isnan(known)]):
+    known = known[~np.isnan(known)]
+    if not len(known):
         return GuardrailResult(broken=False, suspect=True, messages=[not_measured(name, "not_joined")])
     measured = [
         replace(
@@ -65,9 +66,9 @@ def check_guardrail(
     ]
     change = compare_blocks(measured, reward_range=(0, 0), allowance=0)
     level = level and _under_rival(level, measured)
-    left = _left_of(limits, level, SUSPECT_ERRORS)
-    broken = _left_of(limits, level, BROKEN_ERRORS).exceeded(change.low, change.high)
-    suspect = left.exceeded(change.difference, change.difference)
+    remaining = _remaining_limits(limits, level, SUSPECT_ERRORS)
+    broken = _remaining_limits(limits, level, BROKEN_ERRORS).exceeded(change.low, change.high)
+    suspect = remaining.exceeded(change.difference, change.difference)
     conclusion = Message.of("within_limit")
     if broken or suspect:
         conclusion = Message.of("surely_beyond" if broken else "perhaps_beyond", limit=broken or suspect)
@@ -75,9 +76,9 @@ def check_guardrail(
     messages = [Message.of("metric_change", metric=name, conclusion=conclusion, **figures)]
     if not known.any():
         messages = [Message.of("metric_absent", metric=name)]
-    if level and left != limits:
+    if level and remaining != limits:
         messages.append(Message.of("limit_used", mean=level.mean, reference=level.reference))
-    return GuardrailResult(broken=bool(broken), suspect=bool(suspect), messages=messages, limits=left)
+    return GuardrailResult(broken=bool(broken), suspect=bool(suspect), messages=messages, limits=remaining)
 
 
 def _under_rival(level: MetricLevel, blocks: Sequence[Block]) -> MetricLevel:
@@ -88,15 +89,17 @@ def _under_rival(level: MetricLevel, blocks: Sequence[Block]) -> MetricLevel:
     return level.model_copy(update={"mean": level.mean + float(shift)})
 
 
-def _left_of(limits: Guardrail, level: MetricLevel | None, errors: float) -> Guardrail:
+def _remaining_limits(limits: Guardrail, level: MetricLevel | None, errors: float) -> Guardrail:
     """Return the limits less what the rival has used. They stay at least 0, so an equal model can pass."""
     if not level or not level.mean:
         return limits
 
-    def left(limit: float | None, sign: int) -> float | None:
+    def remaining(limit: float | None, sign: int) -> float | None:
         used = sign * (level.mean - level.reference) - errors * level.error
         if limit is None or used <= 0:
             return limit
         return float(np.clip((limit * abs(level.reference) - used) / abs(level.mean), 0, limit))
 
-    return Guardrail(max_increase=left(limits.max_increase, 1), max_decrease=left(limits.max_decrease, -1))
+    return Guardrail(
+        max_increase=remaining(limits.max_increase, 1), max_decrease=remaining(limits.max_decrease, -1)
+    )

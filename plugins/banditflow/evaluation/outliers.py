@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from banditflow.evaluation.estimators import Floats
 from banditflow.messages.message import Message, text_of
 
-GAP = 20  # rewards within this factor are of like size
-WITNESSES = 20  # fewer other rewards than this say too little of what is usual, and widen the gap
+SIZE_RATIO = 20  # rewards within this factor are of like size
+SMALL_SAMPLE = 20  # fewer other rewards than this at least double the gap that makes an outlier
 Range = tuple[float, float]
 
 
@@ -40,32 +40,33 @@ def winsorize(
     top = np.inf if cap is None else cap
     capped = np.minimum(np.append(rewards, known), top)
     clipped = capped.clip(*usual) if usual else capped
-    low, high, beyond = float(clipped.min()), float(clipped.max()), (clipped != capped)[: len(rewards)]
+    low, high = float(clipped.min()), float(clipped.max())
+    is_outlier = (clipped != capped)[: len(rewards)]
     messages = []
-    if over := int(((rewards > top) & ~beyond).sum()):
-        messages.append(Message.of("capped_rewards", count=over, cap=top))
-    if count := int(beyond.sum()):
-        furthest = float(max(rewards[beyond], key=abs))
+    if over_cap := int(((rewards > top) & ~is_outlier).sum()):
+        messages.append(Message.of("capped_rewards", count=over_cap, cap=top))
+    if count := int(is_outlier.sum()):
+        furthest = float(max(rewards[is_outlier], key=abs))
         messages.append(Message.of("outliers", count=count, furthest=furthest, low=low, high=high))
     return Winsorized(low, high, tuple(messages))
 
 
 def usual_range(rewards: Floats, counts: Floats | None = None) -> Range:
     """Return the lowest and highest rewards that are no outliers. `counts` says how often each came."""
-    values, places = np.unique(rewards, return_inverse=True)
+    values, value_index = np.unique(rewards, return_inverse=True)
     largest_first = np.argsort(-np.abs(values), kind="stable")
-    values, totals = values[largest_first], np.bincount(places, counts)[largest_first]
+    values, totals = values[largest_first], np.bincount(value_index, counts)[largest_first]
     outliers = 0
-    for rest in range(1, len(values) - 1):
-        if totals[rest - 1 :][of_like_size(values[rest - 1], values[rest - 1 :])].sum() > 1:
+    for cut in range(1, len(values) - 1):  # would values[:cut] be the outliers?
+        if totals[cut - 1 :][of_like_size(values[cut - 1], values[cut - 1 :])].sum() > 1:
             break
-        # The commonest reward is no witness, or a single click would be an outlier among the zeros.
-        witnesses = totals[rest:].sum() - totals[rest:].max()
-        if abs(values[rest - 1]) / (GAP * (1 + WITNESSES / witnesses)) > abs(values[rest]):
-            outliers = rest
+        # Leave out the commonest reward, or a single click would be an outlier among the zeros.
+        sample_size = totals[cut:].sum() - totals[cut:].max()
+        if abs(values[cut - 1]) / (SIZE_RATIO * (1 + SMALL_SAMPLE / sample_size)) > abs(values[cut]):
+            outliers = cut
     return float(values[outliers:].min()), float(values[outliers:].max())
 
 
 def of_like_size(reward: float, others: Floats) -> NDArray[np.bool_]:
-    """Return which of `others` have this reward's sign, and at least 1 / GAP of its size."""
-    return np.asarray(np.sign(reward) * others >= abs(reward) / GAP)
+    """Return which of `others` have this reward's sign, and at least 1 / SIZE_RATIO of its size."""
+    return np.asarray(np.sign(reward) * others >= abs(reward) / SIZE_RATIO)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from banditflow.evaluation.estimators import Floats, Logged
 
-CAP = 10
+CAP = 10  # on importance weights
 STANDARD_ERRORS = 2
-_NOTHING = np.zeros(7)  # what `_sums` makes of no probability
+_ZERO_SUMS = np.zeros(7)  # what `_sums` returns for no probability mass
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Scores:
-    """What each row says of the difference, and the most that any one row could have said."""
+    """Each row's estimate of candidate minus live, and the extremes that any one row could have had.
+
+    A change of probability is *credited* up to the cap on weights. The excess is *uncredited*.
+    """
 
     counts: Floats
-    middle: Floats  # of the credited change
-    low: Floats
-    high: Floats
+    middle: Floats  # the estimate for the credited change
+    low: Floats  # with the worst assumed for the uncredited change
+    high: Floats  # and with the best
     worst: float
     best: float
     units: Floats
@@ -58,24 +61,23 @@ class Scores:
 
     def estimate(self) -> tuple[float, float]:
         """Return the whole difference, and how far off its uncredited part may be."""
-        (added, doubt), (taken, more_doubt) = (
-            _corrected_value(sums, self.counts.sum()) for sums in self.uncredited
-        )
-        return moments(self.middle, self.counts)[0] + added - taken, doubt + more_doubt
+        added, added_error = _corrected_value(self.uncredited[0], self.counts.sum())
+        removed, removed_error = _corrected_value(self.uncredited[1], self.counts.sum())
+        return moments(self.middle, self.counts)[0] + added - removed, added_error + removed_error
 
 
 def score(blocks: Sequence[Block]) -> Scores:
     """Score every row: doubly robust if it logged all its probabilities, and otherwise by the one it has."""
-    parts, single = [], []
+    parts, chosen_only = [], []
     for block in blocks:
         assert block.logged.served is not None
-        whole = np.asarray(~np.isnan(block.logged.served).any(axis=1))
-        if whole.any():
-            parts.append(_doubly_robust(block.where(whole)))
-        if not whole.all():
-            single.append(block.where(~whole))
-    if single:
-        parts.append(_one_probability(single))
+        has_distribution = np.asarray(~np.isnan(block.logged.served).any(axis=1))
+        if has_distribution.any():
+            parts.append(_doubly_robust(block.where(has_distribution)))
+        if not has_distribution.all():
+            chosen_only.append(block.where(~has_distribution))
+    if chosen_only:
+        parts.append(_one_probability(chosen_only))
     return Scores(
         np.concatenate([scores.counts for scores in parts]),
         np.concatenate([scores.middle for scores in parts]),
@@ -102,8 +104,8 @@ def live_value(blocks: Sequence[Block]) -> tuple[float, float]:
 def with_served(blocks: Sequence[Block]) -> list[Block]:
     """Return the blocks with the distributions that were sampled from, or NaN where those are unknown.
 
-    Rows that logged one probability give theirs away if every one of them agrees with the live policy, or
-    with a uniform choice. A disagreement too rare to show is what the worst-case row stands for.
+    Where rows logged only one probability, infer the live or the uniform policy if all of them agree with it.
+    The worst-case row covers a disagreement that is too rare to show.
     """
 
     def live(block: Block) -> Floats:
@@ -152,23 +154,23 @@ def _doubly_robust(block: Block) -> Scores:
     logged, change, served = block.logged, block.candidate - block.live, block.logged.served
     assert served is not None
     credited = np.clip(change, -block.cap * served, block.cap * served)
-    added, taken = np.maximum(change - credited, 0), np.maximum(credited - change, 0)
+    added, removed = np.maximum(change - credited, 0), np.maximum(credited - change, 0)
     weights = np.divide(credited, served, out=np.zeros_like(served), where=served > 0)
     direct, expected = (credited * logged.predicted).sum(axis=1), logged.at_chosen(logged.predicted)
     middle = direct + logged.at_chosen(weights) * (logged.reward - expected)
-    may_lose, may_win = taken.sum(axis=1), added.sum(axis=1)
+    may_lose, may_win = removed.sum(axis=1), added.sum(axis=1)
     unrewarded, rewarded = -weights * logged.predicted, weights * (1 - logged.predicted)
     worst = direct - may_lose + np.minimum(unrewarded, rewarded).min(axis=1)
     best = direct + may_win + np.maximum(unrewarded, rewarded).max(axis=1)
 
     def sums(excess: Floats) -> Floats:
         if not excess.any():
-            return _NOTHING
-        claimed = (excess * logged.predicted).sum(axis=1)
+            return _ZERO_SUMS
+        predicted = (excess * logged.predicted).sum(axis=1)
         weight = logged.at_chosen(excess) / logged.probability
-        return _sums(excess.sum(axis=1), claimed, weight, logged.reward, expected, block.counts)
+        return _sums(excess.sum(axis=1), predicted, weight, logged.reward, expected, block.counts)
 
-    uncredited = np.array([sums(added), sums(taken)])
+    uncredited = np.array([sums(added), sums(removed)])
     return Scores(
         block.counts,
         middle,
@@ -188,26 +190,36 @@ def _one_probability(blocks: Sequence[Block]) -> Scores:
     read off each row: it shows as weight that the log holds less of than it should. That weight is
     charged at the mean reward, and at the highest as far as the shortfall is beyond chance.
     """
-    least = min(block.logged.probability.min() for block in blocks)
-    uncapped, moved, rise, fall, reward, counts = np.hstack([_changes(block, least) for block in blocks])
+    min_probability = min(block.logged.probability.min() for block in blocks)
+    changes = np.hstack([_changes(block, min_probability) for block in blocks])
+    uncapped, moved, max_up, max_down, reward, counts = changes
     weight = np.clip(uncapped, -CAP, CAP)
-    usual = moments(reward, counts)[0]
+    mean_reward = moments(reward, counts)[0]
 
-    def side(sign: int, steepest: Floats) -> tuple[Floats, float, Floats]:
+    def side(sign: int, max_weights: Floats) -> tuple[Floats, float, Floats]:
+        """Return the lower (`sign` -1) or upper scores, their extreme, and the uncredited sums."""
         missing = moved - np.maximum(sign * weight, 0)
         over_cap = np.maximum(sign * uncapped - CAP, 0)
         surely_missing = max(bound(missing, counts, -1), moments(over_cap, counts)[0])
-        heaviest = min(steepest.max(), CAP)
+        max_weight = min(max_weights.max(), CAP)
         mass = max(moments(missing, counts)[0], 0) if over_cap.any() else surely_missing
+        # The sums predict 0, since `middle` already counts this mass at the mean reward.
         return (
-            weight * reward + sign * (usual * missing + (1 - usual) * surely_missing),
-            sign * (usual * moved.max() + (1 - usual) * (heaviest + surely_missing)),
-            _sums(mass, 0, over_cap, reward, usual, counts),  # the middle has it at the mean reward already
+            weight * reward + sign * (mean_reward * missing + (1 - mean_reward) * surely_missing),
+            sign * (mean_reward * moved.max() + (1 - mean_reward) * (max_weight + surely_missing)),
+            _sums(mass, 0, over_cap, reward, mean_reward, counts),
         )
 
-    (low, worst, taken), (high, best, added) = side(-1, fall), side(1, rise)
+    (low, worst, removed), (high, best, added) = side(-1, max_down), side(1, max_up)
     return Scores(
-        counts, weight * (reward - usual), low, high, worst, best, _units(blocks), np.array([added, taken])
+        counts,
+        weight * (reward - mean_reward),
+        low,
+        high,
+        worst,
+        best,
+        _units(blocks),
+        np.array([added, removed]),
     )
 
 
@@ -215,40 +227,47 @@ def _units(blocks: Sequence[Block]) -> Floats:
     return np.concatenate([np.nan * part.counts if part.units is None else part.units for part in blocks])
 
 
-def _changes(block: Block, least: float) -> Floats:
+def _changes(block: Block, min_probability: float) -> Floats:
     """Return each row's weight, moved probability, largest weights up and down, reward and count."""
     logged, change = block.logged, block.candidate - block.live
     weight = logged.at_chosen(block.candidate) / logged.probability - block.live_weight
-    known = [np.maximum(change, 0).sum(axis=1), change.max(axis=1) / least, -change.min(axis=1) / least]
+    known = [
+        np.maximum(change, 0).sum(axis=1),
+        change.max(axis=1) / min_probability,
+        -change.min(axis=1) / min_probability,
+    ]
     # The logger's own weight is always 1, and what is moved from it is on average the weight below 0.
-    of_logger = [np.maximum(-weight, 0), block.candidate.max(axis=1) / least, np.ones(len(weight))]
+    of_logger = [np.maximum(-weight, 0), block.candidate.max(axis=1) / min_probability, np.ones(len(weight))]
     return np.vstack([weight, np.where(np.isnan(known), of_logger, known), logged.reward, block.counts])
 
 
 def _sums(
     mass: Floats | float,
-    claimed: Floats | float,
+    predicted: Floats | float,
     weight: Floats,
     reward: Floats,
     expected: Floats | float,
     counts: Floats,
 ) -> Floats:
     """Sum up some probability mass: how much it is, the reward predicted for it, and what it earned."""
-    surprise = reward - expected
-    terms = mass, claimed, weight**2, weight, *(weight * value for value in (expected, surprise, surprise**2))
+    residual = reward - expected
+    weighted = (weight * value for value in (expected, residual, residual**2))
+    terms = mass, predicted, weight**2, weight, *weighted
     return np.array([(counts * term).sum() for term in terms])
 
 
 def _corrected_value(sums: Floats, rows: float) -> tuple[float, float]:
     """Return the predicted reward, corrected by the rows that took those actions, and its error.
 
-    The prediction weighs as much as the rows that it takes to see one reward, so a few zeros cannot undo it.
+    The correction is shrunk, so that a few zeros cannot undo the prediction: its prior weight is the number
+    of rows that it takes to see one reward.
     """
-    mass, claimed, squared_weights, weight, *weighted = sums.tolist()
+    mass, predicted, squared_weights, weight, *weighted = sums.tolist()
     if not squared_weights:
-        return claimed / rows, mass / rows
-    expected, surprise, square = (total / weight for total in weighted)
-    seen = weight**2 / squared_weights
-    trust = seen / (seen + 1 / max(expected, expected + surprise, 1 / rows))
-    doubt = STANDARD_ERRORS * (max(square - surprise**2, 0) / seen) ** 0.5 + 1 / (seen + 1)
-    return (claimed + mass * trust * surprise) / rows, mass * min(doubt, 1) / rows
+        return predicted / rows, mass / rows
+    expected, residual, squared_residual = (total / weight for total in weighted)
+    effective_rows = weight**2 / squared_weights
+    shrinkage = effective_rows / (effective_rows + 1 / max(expected, expected + residual, 1 / rows))
+    variance = max(squared_residual - residual**2, 0)
+    error = STANDARD_ERRORS * (variance / effective_rows) ** 0.5 + 1 / (effective_rows + 1)
+    return (predicted + mass * shrinkage * residual) / rows, mass * min(error, 1) / rows

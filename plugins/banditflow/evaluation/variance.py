@@ -10,19 +10,20 @@ from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block, moments, score
 
 MIN_WINDOWS = 3
-STEP = 30  # how many times the rest of the variation one lasting change must explain, to be a drift
+MIN_STEP_F_RATIO = 30  # variation that one lasting step explains, over the rest, for it to be a drift
 
 
 def variance_of_mean(terms: Floats, counts: Floats, units: Floats) -> float:
     """Return the jackknife variance over units, or that of independent rows if that is larger."""
-    rows, (mean, variance) = counts.sum(), moments(terms, counts)
-    independent, named = variance / max(rows - 1, 1), ~np.isnan(units)
-    if not named.any():
+    rows, has_unit = counts.sum(), ~np.isnan(units)
+    mean, variance = moments(terms, counts)
+    independent = variance / max(rows - 1, 1)
+    if not has_unit.any():
         return float(independent)
-    unit = np.unique(units[named], return_inverse=True)[1]
-    residuals, sizes = (np.bincount(unit, values[named]) for values in (counts * (terms - mean), counts))
-    unnamed = counts[~named] @ (terms[~named] - mean) ** 2 / rows**2
-    return float(max(independent, ((residuals / np.maximum(rows - sizes, 1)) ** 2).sum() + unnamed))
+    unit = np.unique(units[has_unit], return_inverse=True)[1]
+    residuals, sizes = (np.bincount(unit, values[has_unit]) for values in (counts * (terms - mean), counts))
+    without_unit = counts[~has_unit] @ (terms[~has_unit] - mean) ** 2 / rows**2
+    return float(max(independent, ((residuals / np.maximum(rows - sizes, 1)) ** 2).sum() + without_unit))
 
 
 def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> float:
@@ -47,11 +48,12 @@ def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
 
 
 def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
+    """Return one window's gain and its variance."""
     scores = score(blocks)
-    gain, doubt = scores.estimate()
-    unseen = max(-scores.worst, scores.best, 1e-6) / scores.counts.sum()
-    chance = variance_of_mean(scores.middle, scores.counts, scores.units)
-    return gain, chance + unseen**2 + (doubt / STANDARD_ERRORS) ** 2
+    gain, uncredited_error = scores.estimate()
+    extreme_row = max(-scores.worst, scores.best, 1e-6) / scores.counts.sum()
+    sampling_variance = variance_of_mean(scores.middle, scores.counts, scores.units)
+    return gain, sampling_variance + extreme_row**2 + (uncredited_error / STANDARD_ERRORS) ** 2
 
 
 def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
@@ -61,7 +63,8 @@ def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
     the next model.
     """
 
-    def spread(groups: NDArray[Any]) -> tuple[float, float, int]:
+    def heterogeneity(groups: NDArray[Any]) -> tuple[float, float, int]:
+        """Return Cochran's Q within these groups of windows, its scale, and its degrees of freedom."""
         parts = [groups == group for group in np.unique(groups)]
         squares = sum(moments(gains[part], weights[part])[1] * weights[part].sum() for part in parts)
         scale = sum(
@@ -69,10 +72,11 @@ def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
         )
         return squares, scale, len(gains) - len(parts)
 
-    squares, scale, freedom = spread(0 * learners)
+    squares, scale, freedom = heterogeneity(np.zeros_like(learners))
     steps = (1.0 * (np.arange(len(gains)) < step) for step in range(1, len(gains)))
-    within = min(grouped for grouped in map(spread, (*steps, learners)) if grouped[2])
-    if squares - within[0] > STEP * max(within[0] / within[2], 1):
-        squares, scale, freedom = within
-    few = 1 + 4 / freedom  # about what Student's t adds for so few windows
-    return float(max(squares - freedom, 0) / scale * few) if scale > 0 else 0
+    fits = map(heterogeneity, (*steps, learners))
+    best_squares, best_scale, best_freedom = min(fit for fit in fits if fit[2])  # with any freedom left
+    if squares - best_squares > MIN_STEP_F_RATIO * max(best_squares / best_freedom, 1):
+        squares, scale, freedom = best_squares, best_scale, best_freedom
+    small_sample_factor = 1 + 4 / freedom  # about what Student's t adds for so few windows
+    return float(max(squares - freedom, 0) / scale * small_sample_factor) if scale > 0 else 0

@@ -25,9 +25,9 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
 MIN_EXPECTED = 20  # with fewer rewards than this, a shortfall may be chance
-BASELINE_REWARDS = 100
-MIN_WITNESSES = 5
-SAMPLED_ROWS = 200
+BASELINE_REWARDS = 100  # earlier windows are pooled for the usual match rate until they have this many
+MIN_MATCHED = 5  # rewarded decisions, to tell a drift from a failing feed
+SAMPLED_ROWS = 200  # whose probabilities are recomputed
 
 
 class Checked(NamedTuple):
@@ -42,9 +42,9 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
     """Run every health check on a join's output."""
     experiment, window = store.experiment, spec.window
     sample = WindowSample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
-    watch = sample.watch() if result.rows else None
+    stats = sample.watch() if result.rows else None
     as_joined = read_amounts(store.root, manifest)
-    amounts = lost_rewards.traced(store, state, spec, as_joined)
+    amounts = lost_rewards.trace_unmatched(store, state, spec, as_joined)
     problems: dict[Check, list[Message]] = {
         "malformed": _unread(spec)
         or _malformed(store, result, manifest)
@@ -53,7 +53,7 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
         "unplaced": lost_rewards.unplaced(experiment, amounts),
         "conflicts": _conflicts(store, result),
         "ambiguous": lost_rewards.ambiguous(experiment, amounts),
-        "match_rate": _match_rate(store, state, window, result, watch)
+        "match_rate": _match_rate(store, state, window, result, stats)
         or _only_zeros(store, state, window, result),
     }
     try:
@@ -61,7 +61,7 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
     except DataError as error:  # a person can ignore a check, but an error would block this window for good
         problems["probabilities"] = [Message.of("unchecked_probabilities", error=str(error))]
     failed = {check: messages for check, messages in problems.items() if messages}
-    return Checked(failed, watch, lost_rewards.lateness(spec, amounts))
+    return Checked(failed, stats, lost_rewards.lateness(spec, amounts))
 
 
 def _unread(spec: JoinSpec) -> list[Message]:
@@ -77,9 +77,9 @@ def _malformed(store: Store, result: JoinResult, manifest: Manifest) -> list[Mes
     counts, limit = result.counts, store.experiment.health.max_malformed
     read = sum(counts.values()) - counts["blank"] + result.run_together
     outside = counts["decisions_outside_window"] + counts["rewards_outside_window"] + result.malformed_outside
-    bad, lines = counts["malformed"] + result.run_together - result.malformed_outside, read
-    if result.malformed_inside > limit * (read - outside):
-        lines = read - outside
+    bad = counts["malformed"] + result.run_together - result.malformed_outside
+    inside = read - outside
+    lines = inside if result.malformed_inside > limit * inside else read
     if bad <= limit * lines:
         return []
     figures = {"malformed": bad, "lines": lines, "share": bad / lines, "limit": limit}
@@ -99,25 +99,27 @@ def _conflicts(store: Store, result: JoinResult) -> list[Message]:
 
 
 def _match_rate(
-    store: Store, state: State, window: Span, result: JoinResult, watch: WindowStats | None
+    store: Store, state: State, window: Span, result: JoinResult, stats: WindowStats | None
 ) -> list[Message]:
     """Check the share of rewarded decisions against recent windows. Silent windows add up."""
     rows, usual_rows, usual_matched = result.rows, 0, 0
-    for segment in reversed(earlier := state.usable(Span(start=EPOCH, end=window.start))):
+    earlier = state.usable(Span(start=EPOCH, end=window.start))
+    for segment in reversed(earlier):
         if not (result.matched or usual_matched or segment.join.matched):
             rows += segment.join.rows
         elif usual_matched < BASELINE_REWARDS:
-            usual_rows, usual_matched = usual_rows + segment.join.rows, usual_matched + segment.join.matched
+            usual_rows += segment.join.rows
+            usual_matched += segment.join.matched
     if not result.rows or usual_matched < MIN_EXPECTED:
         return []
-    usual, limit = usual_matched / usual_rows, store.experiment.health.min_match_ratio
-    if usual * rows < MIN_EXPECTED or result.matched >= limit * usual * rows:
+    usual_rate, limit = usual_matched / usual_rows, store.experiment.health.min_match_ratio
+    if usual_rate * rows < MIN_EXPECTED or result.matched >= limit * usual_rate * rows:
         return []
-    if _world_changed(result, watch, [segment.join for segment in earlier], usual, limit):
+    if _is_drift(result, stats, [segment.join for segment in earlier], usual_rate, limit):
         return []
     code = "match_rate_collapsed" if result.matched else "feed_dead"
     figures = {"matched": result.matched, "rows": rows, "share": result.matched / rows}
-    return [Message.of(code, usual=usual, limit=limit, least=limit * usual, **figures)]
+    return [Message.of(code, usual=usual_rate, limit=limit, least=limit * usual_rate, **figures)]
 
 
 def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) -> list[Message]:
@@ -129,32 +131,35 @@ def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) ->
     squares = sum(join.profile.reward_squares for join in earlier if join.profile)
     if total <= 0 or not squares:
         return []
-    paid = total**2 / squares  # at most as many as were not 0
-    if min(paid, expected := paid / sum(join.rows for join in earlier) * result.rows) < MIN_EXPECTED:
+    nonzero = total**2 / squares  # a lower bound on the number of rewards that were not 0
+    expected = nonzero / sum(join.rows for join in earlier) * result.rows
+    if min(nonzero, expected) < MIN_EXPECTED:
         return []
     return [Message.of("only_zeros", matched=result.matched, expected=expected)]
 
 
-def _world_changed(
-    result: JoinResult, watch: WindowStats | None, earlier: list[Join], usual: float, limit: float
+def _is_drift(
+    result: JoinResult, stats: WindowStats | None, earlier: list[Join], usual_rate: float, limit: float
 ) -> bool:
     """Return whether explored actions still earn, which tells a changed world from a failing feed."""
-    if not watch or result.matched < MIN_WITNESSES:
+    if not stats or result.matched < MIN_MATCHED:
         return False
     matches = [
         join.watch.uniform_matches for join in earlier[-24:] if join.watch and join.watch.uniform_matches[0]
     ]
-    before = min([usual, *(share + 2 * error for share, error in matches)])
-    (share, error), rate = watch.uniform_matches, result.matched / result.rows
-    as_explored = (1 - watch.explore) * usual + watch.explore * before
-    return rate >= limit * as_explored or share - 2 * error > 2 * before * rate / usual
+    uniform_rate = min([usual_rate, *(share + 2 * error for share, error in matches)])
+    share, error = stats.uniform_matches
+    rate = result.matched / result.rows
+    expected_rate = (1 - stats.explore) * usual_rate + stats.explore * uniform_rate
+    return rate >= limit * expected_rate or share - 2 * error > 2 * uniform_rate * rate / usual_rate
 
 
-def _agree(
+def _matches_models(
     examples: Examples, serving: Serving, sample: WindowSample, batch: BatchLimits
 ) -> NDArray[np.bool_]:
     """Return whether each logged probability is what the models give under these share limits."""
-    contexts, max_share, policies = examples.contexts, batch.max_share, list[tuple[Policy, float]]()
+    contexts, max_share = examples.contexts, batch.max_share
+    policies: list[tuple[Policy, float]] = []
     for model_id, share in serving.shares.items():
         model, prices = sample.load(model_id), batch.prices.get(model_id or "")
         limited = (
@@ -164,9 +169,9 @@ def _agree(
         )
         policies.append((limited, share))
     joint = joint_probabilities(policies, contexts, serving.explore, max_share)
-    again = scaled(joint, groups_of(contexts, max_share), max_share, batch.scales).sum(axis=1)
-    taken = again[np.arange(len(examples)), examples.chosen]
-    return np.asarray(np.isclose(taken, examples.probability, 0.01, 1e-6))
+    recomputed = scaled(joint, groups_of(contexts, max_share), max_share, batch.scales).sum(axis=1)
+    taken = recomputed[np.arange(len(examples)), examples.chosen]
+    return np.asarray(np.isclose(taken, examples.probability, rtol=0.01, atol=1e-6))
 
 
 def _reproduced(store: Store, rows: Rows, serving: Serving, sample: WindowSample) -> NDArray[np.bool_]:
@@ -175,12 +180,13 @@ def _reproduced(store: Store, rows: Rows, serving: Serving, sample: WindowSample
     trained = [
         model.prices.limits for model in map(sample.load, serving.shares) if isinstance(model, ModelPolicy)
     ]
-    for max_share in {str(limits): limits for limits in (store.experiment.max_share, *trained, {})}.values():
-        agree |= _agree(examples, serving, sample, BatchLimits(max_share=max_share))
+    distinct = {str(limits): limits for limits in (store.experiment.max_share, *trained, {})}
+    for max_share in distinct.values():
+        agree |= _matches_models(examples, serving, sample, BatchLimits(max_share=max_share))
     times = rows.table["time_ms"].to_numpy()
     for time_ms in set(times[~agree].tolist()):
         for batch in batch_limits_at(store.root, time_ms):
-            agree |= (times == time_ms) & _agree(examples, serving, sample, batch)
+            agree |= (times == time_ms) & _matches_models(examples, serving, sample, batch)
     return agree
 
 
@@ -188,17 +194,18 @@ def _probabilities(store: Store, state: State, sample: WindowSample) -> list[Mes
     """Ask the logged models again for a sample of the rows, and compare their probabilities."""
     if not state.models:
         return []
-    rows = sample.about(SAMPLED_ROWS)
+    rows = sample.subsample(SAMPLED_ROWS)
     sources = list(zip(rows.table["model_id"].to_pylist(), rows.table["revision"].to_pylist(), strict=True))
     checked = wrong = 0
     for model_id, revision in set(sources):
         serving = Serving(live=model_id) if revision is None else sample.served.get(revision, Serving())
         shares = serving.shares
-        # The rule's share of exploration is not on record, so a mixture with it cannot be worked out again.
+        # Skip unknown models, and mixtures with the baseline rule, whose exploration is not on record.
         if model_id in serving.models and {*serving.models} <= state.models.keys() and BASELINE not in shares:
             served = rows.where(np.array([source == (model_id, revision) for source in sources]))
             agree = _reproduced(store, served, serving, sample)
-            checked, wrong = checked + len(agree), wrong + int(np.count_nonzero(~agree))
+            checked += len(agree)
+            wrong += int(np.count_nonzero(~agree))
     limit = store.experiment.health.max_wrong_probabilities
     if wrong <= limit * checked:
         return []

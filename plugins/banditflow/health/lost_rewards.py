@@ -25,16 +25,17 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, to_ms
 
 MIN_LINES = 20  # with fewer rewards than this, a loss may be chance
-FEW, RECENT_WINDOWS = 6, 24
-CAUGHT = 0.95  # the share of the value that an advised wait would have caught
+FEW_REWARDS = 6  # a loss below this many times its largest reward may be chance
+RECENT_WINDOWS = 24
+WAIT_COVERAGE = 0.95  # the share of the value that an advised wait would have caught
 _USED = ("rewards_used", "metrics_used", "not_shown_notices")
 _UNPLACED = ("rewards_unplaced", "rewards_unmatched")
 _AMBIGUOUS = ("rewards_ambiguous", "rewards_conflicting")
-HOW_FAR = timedelta(days=7)  # beyond the wait
-MAX_ROWS = 5_000_000
-NEGLIGIBLE = 0.05  # of what was used. So little is not worth the search.
+SEARCH_HORIZON = timedelta(days=7)  # beyond the wait
+MAX_SEARCHED_ROWS = 5_000_000
+MIN_SEARCHED_SHARE = 0.05  # of the value used; less unexplained value is not worth a search
 _UNEXPLAINED = ("rewards_unmatched", "rewards_unprompted")
-_Shown = list[tuple[int, list[str]]]  # the time and the items of each decision
+_Decisions = list[tuple[int, list[str]]]  # the time and the items of each decision
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def lateness(spec: JoinSpec, amounts: Sequence[Amount]) -> dict[str, Lateness]:
     summaries = {}
     for metric in (None, *spec.metrics):
         series = _series(amounts, metric)
-        used, late = _with_status(series, *_USED), [amount for amount in series if amount.fate in LATE]
+        used = _with_status(series, *_USED)
+        late = [amount for amount in series if amount.fate in LATE]
         arrived = _Sum.of(amount for amount in late if amount.in_window)
         if used.lines or late:
             summaries[metric or ""] = Lateness(
@@ -88,9 +90,8 @@ def late(experiment: Experiment, state: State, spec: JoinSpec, amounts: Sequence
     for name in spec.metrics:
         subject = Message.of("metric_series", metric=name)
         messages += check(subject, _series(amounts, name), _history(state, spec, name))
-    return messages + check(
-        Message.of("notice_series"), [amount for amount in amounts if amount.is_notice], []
-    )
+    notices = [amount for amount in amounts if amount.is_notice]
+    return messages + check(Message.of("notice_series"), notices, history=[])
 
 
 def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]:
@@ -99,16 +100,16 @@ def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]
     if experiment.rewards.match == "unit_id" and any(
         _is_for_item(amount, "rewards_used") for amount in series
     ):
-        # `action` does hold the experiment's items, so the other names are other products.
+        # Some rewards name items of ours, so ignore those that name others: they are for other products.
         series = [amount for amount in series if not _is_for_item(amount, "rewards_unplaced")]
     return _left_out(series, _UNPLACED, "max_unplaced", experiment.health.max_unplaced)
 
 
 def ambiguous(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]:
     """Check for rewards that fit several decisions, or share an id with a different reward."""
-    # A file may hold the conflicts of other windows too.
-    near = [amount for amount in amounts if amount.fate != "rewards_conflicting" or amount.in_window]
-    return _left_out(_series(near, None), _AMBIGUOUS, "max_ambiguous", experiment.health.max_ambiguous)
+    # Leave out the conflicts of other windows, which the same file may hold.
+    relevant = [amount for amount in amounts if amount.fate != "rewards_conflicting" or amount.in_window]
+    return _left_out(_series(relevant, None), _AMBIGUOUS, "max_ambiguous", experiment.health.max_ambiguous)
 
 
 def malformed(experiment: Experiment, result: JoinResult, amounts: Sequence[Amount]) -> list[Message]:
@@ -163,23 +164,25 @@ def _late(
 ) -> list[Message]:
     """Check one series for lateness. Most late rewards show only in later windows, which then fail."""
     limit, used = experiment.health.max_late, _with_status(series, *_USED)
-    late, early = [amount for amount in series if amount.fate in LATE], _with_status(series, "rewards_early")
+    late = [amount for amount in series if amount.fate in LATE]
+    early = _with_status(series, "rewards_early")
     lost = _Sum.of(amount for amount in late if amount.for_window) + early
     wait_ms = _wait_needed(spec, used, late)
     if not lost.exceeds(limit, used):
         lost, used, wait_ms = _with_earlier_windows(spec, late, used, history, limit)
-        early, subject = _Sum(), Message.of("with_earlier_windows", series=subject)
+        early = _Sum()
+        subject = Message.of("with_earlier_windows", series=subject)
     if not lost.exceeds(limit, used) or _is_chance(lost, used, history, limit):
         return []
     message = partial(Message.of, series=subject, limit=limit, **lost.figures(used))
     if 2 * early.size > lost.size:
         return [message("stamped_early", early_ms=earliest_reward(experiment) // MILLISECOND)]
-    return [message("came_late", wait_ms=spec.wait_ms, needed_ms=wait_ms, caught=CAUGHT)]
+    return [message("came_late", wait_ms=spec.wait_ms, needed_ms=wait_ms, caught=WAIT_COVERAGE)]
 
 
 def _is_chance(lost: _Sum, used: _Sum, history: Sequence[tuple[Join, Lateness]], limit: float) -> bool:
     """Return whether a few large rewards decide it, while the recent windows as a whole lost less."""
-    if lost.size >= FEW * lost.largest:
+    if lost.size >= FEW_REWARDS * lost.largest:
         return False
     recent = [earlier for _, earlier in history[:RECENT_WINDOWS]]
     late = lost.size + sum(earlier.late for earlier in recent)
@@ -192,17 +195,18 @@ def _with_earlier_windows(
     """Return what was late and what was used, over the windows concerned, and the wait that they need."""
     lost, wait_ms = _Sum.of(late), _wait_needed(spec, used, late)
     oldest = spec.window.start - max((amount.delay_ms or 0 for amount in late), default=0) * MILLISECOND
-    # Between two batches, late rewards land in windows that have no decisions.
-    quiet = list(takewhile(lambda pair: not pair[0].rows, history))
-    for join, earlier in quiet if late or used.lines else ():
-        lost += _Sum(earlier.late, earlier.largest, earlier.lines)
-        wait_ms = max(wait_ms, earlier.wait_ms)
-        oldest = min(oldest, join.start - earlier.wait_ms * MILLISECOND)
+    # Add the windows without decisions just before this one: between two batches, late rewards land there.
+    empty_windows = list(takewhile(lambda pair: not pair[0].rows, history))
+    if late or used.lines:
+        for join, earlier in empty_windows:
+            lost += _Sum(earlier.late, earlier.largest, earlier.lines)
+            wait_ms = max(wait_ms, earlier.wait_ms)
+            oldest = min(oldest, join.start - earlier.wait_ms * MILLISECOND)
     if lost.size <= limit * (lost.size + used.size):
         return _Sum(), used, wait_ms
     # The tail of a busy window may outweigh a calm one, so the windows that it came from count too.
-    for place, (join, earlier) in enumerate(history[len(quiet) :]):
-        if place and join.end <= oldest:
+    for index, (join, earlier) in enumerate(history[len(empty_windows) :]):
+        if index and join.end <= oldest:
             break
         lost += _Sum(earlier.late, earlier.largest, 1 if earlier.late else 0)
         used += _Sum(earlier.used, 0, earlier.lines)
@@ -211,16 +215,17 @@ def _with_earlier_windows(
 
 def _wait_needed(spec: JoinSpec, used: _Sum, late: Sequence[Amount]) -> int:
     """Return the wait that would have caught 95%, in whole minutes, or in hours if it is long."""
-    caught, whole, wait_ms = used.size, used.size + _Sum.of(late).size, spec.wait_ms
+    caught, total, wait_ms = used.size, used.size + _Sum.of(late).size, spec.wait_ms
     for amount in sorted(late, key=lambda amount: amount.delay_ms or 0):
-        if caught >= CAUGHT * whole:
+        if caught >= WAIT_COVERAGE * total:
             break
-        caught, wait_ms = caught + amount.size, amount.delay_ms or 0
-    unit = timedelta(minutes=1 if wait_ms * MILLISECOND < timedelta(hours=3) else 60) // MILLISECOND
-    return ceil(wait_ms / unit) * unit
+        caught += amount.size
+        wait_ms = amount.delay_ms or 0
+    step_ms = timedelta(minutes=1 if wait_ms * MILLISECOND < timedelta(hours=3) else 60) // MILLISECOND
+    return ceil(wait_ms / step_ms) * step_ms
 
 
-def traced(store: Store, state: State, spec: JoinSpec, amounts: Sequence[Amount]) -> list[Amount]:
+def trace_unmatched(store: Store, state: State, spec: JoinSpec, amounts: Sequence[Amount]) -> list[Amount]:
     """Return the amounts, with what earlier windows tell about rewards that have no decision.
 
     One whose decision lies more than the wait back becomes late. One stays `rewards_unmatched` only if no
@@ -251,7 +256,9 @@ def _worth_a_search(samples: Sequence[Amount], settled: Sequence[Amount], spec: 
         return sum(amount.size for amount in amounts if amount.metric == metric)
 
     used = [amount for amount in settled if amount.fate in ("rewards_used", "metrics_used")]
-    wanted = [name for name in (None, *spec.metrics) if size(samples, name) > NEGLIGIBLE * size(used, name)]
+    wanted = [
+        name for name in (None, *spec.metrics) if size(samples, name) > MIN_SEARCHED_SHARE * size(used, name)
+    ]
     return [sample for sample in samples if sample.metric in wanted]
 
 
@@ -266,20 +273,22 @@ def _key(sample: Amount) -> tuple[str, str]:
 
 def _search(
     store: Store, state: State, spec: JoinSpec, samples: Sequence[Amount]
-) -> tuple[dict[tuple[str, str], _Shown], int]:
+) -> tuple[dict[tuple[str, str], _Decisions], int]:
     """Return the decisions that have these ids, and the time from which none can have been missed."""
     ids: dict[str, list[str]] = defaultdict(list)
     for column, name in set(map(_key, samples)):
         ids[column].append(name)
-    decisions: dict[tuple[str, str], _Shown] = defaultdict(list)
+    decisions: dict[tuple[str, str], _Decisions] = defaultdict(list)
     searched_from, rows = spec.window.start, 0
-    earlier = Span(start=searched_from - HOW_FAR - spec.wait_ms * MILLISECOND, end=searched_from)
+    earlier = Span(start=searched_from - SEARCH_HORIZON - spec.wait_ms * MILLISECOND, end=searched_from)
     for segment in reversed(state.segments(earlier)):
-        if (rows := rows + segment.join.rows) > MAX_ROWS or segment.join.end <= state.pruned_before:
+        rows += segment.join.rows
+        if rows > MAX_SEARCHED_ROWS or segment.join.end <= state.pruned_before:
             break
         try:
-            for key, time, items in _matches(store, segment, ids) if segment.join.rows else ():
-                decisions[key].append((time, items))
+            if segment.join.rows:
+                for key, time, items in _matches(store, segment, ids):
+                    decisions[key].append((time, items))
         except DataError:
             break  # training reports a damaged join, and this window is not at fault
         if segment.end >= searched_from:

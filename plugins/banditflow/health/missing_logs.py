@@ -17,7 +17,8 @@ from banditflow.store.rows import SET_ASIDE_FILE, opened, row_files
 from banditflow.store.store import Store
 from banditflow.times import MILLISECOND, Span, to_ms
 
-# A reward that today's rules would not count is not lost. Only the delay of a row's first is known.
+# Counts the lost decisions, rewards and not-shown notices. A reward that the new rules would not count is
+# not lost; that is judged by the delay of a row's first reward, since no other is stored.
 _COMPARE = """
 SELECT
     count(*) FILTER (new.event_id IS NULL AND old.time_ms IS NOT NULL
@@ -37,9 +38,9 @@ _NO_REWARD = ("metrics_used", "metrics_unnamed", "rewards_unplaced", "rewards_am
 _NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_table()
 
 
-def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> str | None:
+def loss(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) -> str | None:
     """Write what the new join would lose of a recorded segment, unless a person has accepted the loss."""
-    old, result = standing.join, JoinResult.model_validate(manifest.result)
+    old, result = recorded.join, JoinResult.model_validate(manifest.result)
     if "missing_logs" in spec.ignore_checks or not old.rows or old.id == spec.id:
         return None
     damaged = next((file for file in spec.files if file.unread), None)
@@ -49,17 +50,17 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) ->
         return None
     if _only_gained(store, spec, old):
         return None
-    decisions, rewards, notices = _compared(store, spec, manifest, standing)
+    decisions, rewards, notices = _compared(store, spec, manifest, recorded)
     rewards = max(rewards - _counted_otherwise(result, old), 0)
     if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
         rewards = notices = 0
     if None not in (old.orders, result.orders) and (old.span, old.wait_ms) == (spec.window, spec.wait_ms):
-        # A decision that came late may have won a unit's reward for another window.
+        # Count no more than the fall in orders: a late decision may have moved one to another window.
         rewards = min(rewards, max((old.orders or 0) - (result.orders or 0), 0)) if rewards else 0
-    if decisions or rewards or notices:  # a query corrects its earlier answers
-        near = Span(start=spec.reach.start, end=spec.window.end + spec.wait_ms * MILLISECOND)
-        decisions = max(decisions - rows_replaced(store, "decisions", near), 0)
-        replaced = rows_replaced(store, "rewards", near)
+    if decisions or rewards or notices:  # discount the rows that a logs query has since replaced
+        span = Span(start=spec.reach.start, end=spec.window.end + spec.wait_ms * MILLISECOND)
+        decisions = max(decisions - rows_replaced(store, "decisions", span), 0)
+        replaced = rows_replaced(store, "rewards", span)
         rewards, notices = max(rewards - replaced, 0), max(notices - replaced, 0)
     if decisions and decisions <= result.malformed_inside:
         if "malformed" not in spec.ignore_checks:
@@ -82,18 +83,18 @@ def _only_gained(store: Store, spec: JoinSpec, old: Join) -> bool:
     return spec.extends(JoinSpec.model_validate_json(stored)) if stored else False
 
 
-def _compared(store: Store, spec: JoinSpec, manifest: Manifest, standing: Segment) -> tuple[int, int, int]:
+def _compared(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) -> tuple[int, int, int]:
     """Return how many decisions, rewards and not-shown notices the new join lacks."""
-    old, shared = standing.join, standing.within(spec.window.start, spec.window.end)
+    old, overlap = recorded.join, recorded.within(spec.window.start, spec.window.end)
     result = JoinResult.model_validate(manifest.result)
-    bounds = {"start": to_ms(shared.start), "end": to_ms(shared.end)}
+    bounds = {"start": to_ms(overlap.start), "end": to_ms(overlap.end)}
     rules = {"wait": spec.wait_ms, "early": spec.early_ms, "shortened": _waits_less(spec, result, old)}
     with database(spec.memory_mb) as connection, _registered(connection, store, manifest, "new"):
         try:
             with _registered(connection, store, store.outputs.get(old.id), "old"):
                 [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
         except (DataError, FileNotFoundError, pa.ArrowInvalid, duckdb.InvalidInputException):
-            return _by_totals(spec, result, old)  # joining again is how to get those rows back
+            return _by_totals(spec, result, old)  # the old rows are unreadable, which a rejoin should mend
     return lost
 
 
@@ -105,6 +106,7 @@ def _waits_less(spec: JoinSpec, result: JoinResult, old: Join) -> bool:
 
 
 def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int, int]:
+    """Return the same three counts as `_compared`, from the joins' totals alone."""
     if result.rows and not spec.window.contains(old):
         return 0, 0, 0
     return max(old.rows - result.rows, 0), max(old.matched - result.matched, 0), 0
@@ -112,16 +114,16 @@ def _by_totals(spec: JoinSpec, result: JoinResult, old: Join) -> tuple[int, int,
 
 @contextmanager
 def _registered(
-    connection: duckdb.DuckDBPyConnection, store: Store, manifest: Manifest, age: str
+    connection: duckdb.DuckDBPyConnection, store: Store, manifest: Manifest, prefix: str
 ) -> Iterator[None]:
     """Give DuckDB a join's rows as a stream, and the decisions that the join set aside."""
     with ExitStack() as files:
         rows = [files.enter_context(opened(file)) for file in row_files(store.root, manifest)]
         schema = pa.schema(map(rows[0].schema_arrow.field, _ROWS))
         batches = (batch for file in rows for batch in file.iter_batches(columns=_ROWS))
-        connection.register(f"{age}_rows", pa.RecordBatchReader.from_batches(schema, batches))
+        connection.register(f"{prefix}_rows", pa.RecordBatchReader.from_batches(schema, batches))
         aside = _NONE_ASIDE
         if SET_ASIDE_FILE in manifest.files:
             aside = files.enter_context(opened(store.root / manifest.path(SET_ASIDE_FILE))).read()
-        connection.register(f"{age}_aside", aside)
+        connection.register(f"{prefix}_aside", aside)
         yield

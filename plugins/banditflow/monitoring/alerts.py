@@ -22,8 +22,8 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, show_time
 
 log = logging.getLogger(__name__)
-CLAIM = timedelta(minutes=2)  # after which a run that died while sending is taken over
-WEBHOOK_SECONDS = 10
+LEASE = timedelta(minutes=2)  # after which a run that died while sending is taken over
+WEBHOOK_TIMEOUT_SECONDS = 10
 Payload = dict[str, Any]
 Receivers = Mapping[str, Callable[[Payload], None]]
 _Alerts = TypeAdapter(list[Alert])
@@ -42,30 +42,33 @@ class _LocalAlerts:
         if event := decide(self._state):
             self._state.apply(event)
             self._state.trim()
-            with suppress(OSError):  # then each run tells it again
+            with suppress(OSError):  # if it cannot be saved, each run sends the alert again
                 self._file.replace(_Alerts.dump_json(list(self._state.alerts.values())))
         return self._state
 
 
 def announce(store: Store, findings: Sequence[Finding], receivers: Receivers, *, readable: bool) -> int:
     """Record what has changed, and send what these receivers are owed. Return how many alerts still wait."""
-    owed = tuple(dict.fromkeys(("asset", "notifier 1", *receivers)))  # a command leaves those two to the DAG
+    # Always include the DAG's asset and first notifier, so that a run sends them what a command recorded.
+    owed = tuple(dict.fromkeys(("asset", "notifier 1", *receivers)))
     ledgers = [(_LocalAlerts(store).commit, [] if readable else findings)]
     if readable:
         ledgers.append((store.ledger.commit, findings))
     waiting = 0
     for commit, open_findings in ledgers:
-        state, current = commit(lambda _: None), {finding.key: finding for finding in open_findings}
+        state = commit(lambda _: None)  # only reads
+        current = {finding.key: finding for finding in open_findings}
         for key in {**state.findings, **current}:
-            state = commit(partial(_change, store, key, current.get(key), owed))
+            state = commit(partial(_alert_for, store, key, current.get(key), owed))
         working = dict(receivers)
         for alert in list(state.alerts.values()):
             if set(alert.owed) & set(receivers):
-                waiting += bool(_deliver(store, commit, alert, working) & set(receivers))
+                still_owed = _deliver(store, commit, alert, working)
+                waiting += bool(still_owed & set(receivers))
     return waiting
 
 
-def _change(
+def _alert_for(
     store: Store, key: str, finding: Finding | None, owed: tuple[str, ...], state: State
 ) -> Alert | None:
     """Return the alert to record for one finding, if it has opened, worsened, cleared or a new receiver."""
@@ -94,12 +97,12 @@ def _deliver(
         nonlocal claimed
         recorded = state.alerts[alert.id]
         free = recorded.claimed_until <= store.clock() and set(recorded.owed) & set(working)
-        claimed = recorded.model_copy(update={"claimed_until": store.clock() + CLAIM}) if free else None
+        claimed = recorded.model_copy(update={"claimed_until": store.clock() + LEASE}) if free else None
         return claimed
 
     recorded = commit(claim).alerts[alert.id]
     if not claimed:
-        if recorded.claimed_until > store.clock():  # another run is sending, in order
+        if recorded.claimed_until > store.clock():  # another run is sending: leave it the later alerts too
             working.clear()
         return set(recorded.owed)
     sent = []
@@ -144,8 +147,8 @@ def post_to_webhook(url: str, message: Payload) -> None:
 
     The address is a secret, so this uses no library that logs it, and no error repeats it.
     """
-    words = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": message["text"]}]}
-    card = {"type": "AdaptiveCard", "version": "1.2", "body": [words]}
+    text_block = {"type": "RichTextBlock", "inlines": [{"type": "TextRun", "text": message["text"]}]}
+    card = {"type": "AdaptiveCard", "version": "1.2", "body": [text_block]}
     body = {
         "text": escape(message["text"], quote=False),
         "type": "message",
@@ -154,7 +157,7 @@ def post_to_webhook(url: str, message: Payload) -> None:
     }
     try:
         request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        build_opener(_NoRedirects).open(request, timeout=WEBHOOK_SECONDS).close()
+        build_opener(_NoRedirects).open(request, timeout=WEBHOOK_TIMEOUT_SECONDS).close()
     except HTTPError as error:
         raise ConnectionError(f"it answered {error.code}") from None
     except (OSError, ValueError, HTTPException) as error:

@@ -24,12 +24,13 @@ from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-SURE = 2  # standard errors
-MAX_ERROR = 0.4  # of an edge that can refute a ranking. With more, two lucky clicks could.
-NEAR, NEAR_ERRORS = 0.08, 1.7  # of the model's lead over the avoided actions; or standard errors
-MOST, HALF = 0.9, 0.5  # of the decisions explore: after a collapse, and after any other fall
-COLLAPSE, NEXT_TO_NOTHING = 1 / 3, 1 / 8  # of the usual reward
-EXPLORE_EVERY = 24  # windows, at the most
+Z_THRESHOLD = 2  # standard errors
+MAX_EDGE_ERROR = 0.4  # a noisier edge refutes no ranking, or two lucky clicks could
+# A reward equals that of the avoided actions within this share of the model's lead, or these standard errors.
+TOLERANCE_SHARE, TOLERANCE_ERRORS = 0.08, 1.7
+EXPLORE_AFTER_COLLAPSE, EXPLORE_AFTER_FALL = 0.9, 0.5  # shares of the decisions
+COLLAPSE, NEAR_ZERO = 1 / 3, 1 / 8  # shares of the usual reward
+COOLDOWN_WINDOWS = 24  # after exploring, wait this many windows before exploring again
 
 
 def since_the_change(state: State, span: Span) -> Span:
@@ -39,7 +40,9 @@ def since_the_change(state: State, span: Span) -> Span:
 
 def last_change(state: State, span: Span) -> Drop | None:
     """Return the newest fall that refuted the live model's ranking, starting at the window that did."""
-    changes = (change_in(state, drop) for drop in reversed(drops(state, span) if span.start == EPOCH else []))
+    if span.start != EPOCH:
+        return None
+    changes = (change_in(state, drop) for drop in reversed(drops(state, span)))
     return next(filter(None, changes), None)
 
 
@@ -54,9 +57,11 @@ def change_in(state: State, drop: Drop) -> Drop | None:
     usual = _usual_edge(_usable_before(state, drop.windows[0])[-USUAL_WINDOWS:])
     change = None
     for join in drop.windows:
-        edge = stats_of(join).edge
-        refutes = edge and edge[1] < MAX_ERROR and edge[0] + SURE * edge[1] < usual / 2
-        if refutes and (not change or _was_served_afresh(state, join, change)):
+        if not (estimate := stats_of(join).edge):
+            continue
+        edge, error = estimate
+        refutes = error < MAX_EDGE_ERROR and edge + Z_THRESHOLD * error < usual / 2
+        if refutes and (not change or _model_learned_since(state, join, change)):
             change = replace(drop, start=join.start)
     return change
 
@@ -68,25 +73,30 @@ def exploring_share(state: State, due: datetime) -> float:
     """
     drop = next((drop for drop in drops(state)[-1:] if not drop.over), None)
     low = _low_windows(state, drop)
-    recent = low[:EXPLORE_EVERY]
-    # Logs that name no model would not show what exploring found.
-    if not (low and stats_of(low[0]).model_id and (before := _usable_before(state, low[-1])[-NEW_NORMAL:])):
+    recent = low[:COOLDOWN_WINDOWS]
+    if not low or not stats_of(low[0]).model_id:  # logs that name no model would not show what it found
         return 0
-    if any(stats_of(join).explore >= HALF / 2 for join in recent):
+    if not (before := _usable_before(state, low[-1])[-NEW_NORMAL:]):
+        return 0
+    if any(stats_of(join).explore >= EXPLORE_AFTER_FALL / 2 for join in recent):
         return 0
     for past in reversed(state.deployments):
         if past.cause == "recovery" and past.serving.explore and past.at >= recent[-1].start:
             return state.serving.explore if past.at > due else 0
-    # A dead feed gives no level. If anything does pay, the floor will find it.
-    if (level := stats_of(low[0]).while_paying) is None or _is_settled(recent):
+    # Do not explore if nothing is paid at all, as with a dead feed. The floor finds any action that pays.
+    if (level := stats_of(low[0]).while_paying) is None or _has_enough_exploration(recent):
         return 0
 
     modelled = [join for join in before[-3:] if stats_of(join).model_id] or before[-3:]
     usual = drop.usual if drop else RewardTotals.pooled(list(map(RewardTotals.of, modelled)))
-    # Nothing is learned while windows are held back, so that must not last for want of trying.
+    # Explore if three windows with some rewards were held back, since nothing is learned until one passes.
     is_stuck = sum(bool(join.failed_checks and join.matched) for join in recent) > 2
-    if is_stuck or _is_doubted(recent) or _fits_a_change(level, RewardTotals.of(low[0]).error, usual, before):
-        return MOST if 0 <= level < COLLAPSE * usual.mean else HALF
+    if (
+        is_stuck
+        or _contradicts_ranking(recent)
+        or _fits_a_change(level, RewardTotals.of(low[0]).error, usual, before)
+    ):
+        return EXPLORE_AFTER_COLLAPSE if 0 <= level < COLLAPSE * usual.mean else EXPLORE_AFTER_FALL
     return 0
 
 
@@ -98,19 +108,22 @@ def _low_windows(state: State, drop: Drop | None) -> list[Join]:
         lambda join: join.id in fallen or set(join.failed_checks) == {"match_rate"}, reversed(watched)
     )
     change = drop and change_in(state, drop)
-    return [join for join in low if not change or _was_served_afresh(state, join, change)]
+    return [join for join in low if not change or _model_learned_since(state, join, change)]
 
 
-def _was_served_afresh(state: State, join: Join, change: Drop) -> bool:
+def _model_learned_since(state: State, join: Join, change: Drop) -> bool:
     """Return whether the join's model had learned data from after the change."""
     model = state.models.get(stats_of(join).model_id or "")
     return bool(model and model.learned_until > change.start)
 
 
-def _is_doubted(joins: Sequence[Join]) -> bool:
+def _contradicts_ranking(joins: Sequence[Join]) -> bool:
     """Return whether the rows that explored anyway, over several windows, speak against the ranking."""
     edges = [edge for join in joins if (edge := stats_of(join).edge)]
-    return len(edges) > 1 and sum((0.5 - edge) / error for edge, error in edges) > SURE * len(edges) ** 0.5
+    return (
+        len(edges) > 1
+        and sum((0.5 - edge) / error for edge, error in edges) > Z_THRESHOLD * len(edges) ** 0.5
+    )
 
 
 def _fits_a_change(level: float, error: float, usual: RewardTotals, before: Sequence[Join]) -> bool:
@@ -118,26 +131,28 @@ def _fits_a_change(level: float, error: float, usual: RewardTotals, before: Sequ
     means, rows = np.array([stats_of(join).uniform for join in before]).T
     if not rows.any():
         return level < COLLAPSE * usual.mean
-    uniform, others = np.average(means, weights=rows), max(stats_of(before[-1]).menu_size - 1, 1)
-    avoided = uniform - (usual.mean - uniform) / others
+    uniform, other_actions = np.average(means, weights=rows), max(stats_of(before[-1]).menu_size - 1, 1)
+    avoided = uniform - (usual.mean - uniform) / other_actions
     variance = usual.variance * (uniform / usual.mean if 0 < uniform < usual.mean else 1) / rows.sum()
-    chance = (error**2 + variance * (1 + 1 / others) ** 2) ** 0.5
-    tolerance = max(NEAR * abs(usual.mean - avoided), NEAR_ERRORS * chance)
-    is_nothing = level < NEXT_TO_NOTHING * usual.mean
-    return bool(level <= avoided + tolerance and (level >= avoided - tolerance or is_nothing))
+    standard_error = (error**2 + variance * (1 + 1 / other_actions) ** 2) ** 0.5
+    tolerance = max(TOLERANCE_SHARE * abs(usual.mean - avoided), TOLERANCE_ERRORS * standard_error)
+    is_near_zero = level < NEAR_ZERO * usual.mean
+    return bool(level <= avoided + tolerance and (level >= avoided - tolerance or is_near_zero))
 
 
-def _is_settled(joins: Sequence[Join]) -> bool:
+def _has_enough_exploration(joins: Sequence[Join]) -> bool:
     """Return whether the rows that explored anyway rule a change out, or are enough to learn it from."""
-    gaps, precision = [], 0.0
-    for watch in map(stats_of, joins):
-        if watch.edge and watch.reversed_edge is not None:
-            gaps.append((watch.edge[0] - watch.reversed_edge) / watch.edge[1])
-            precision += (watch.reversed_edge / watch.edge[1]) ** 2
-    return bool(gaps) and (sum(gaps) > SURE * len(gaps) ** 0.5 or precision > 100)
+    z_scores, precision = [], 0.0
+    for stats in map(stats_of, joins):
+        if stats.edge and stats.reversed_edge is not None:
+            edge, error = stats.edge
+            z_scores.append((edge - stats.reversed_edge) / error)
+            precision += (stats.reversed_edge / error) ** 2
+    return bool(z_scores) and (sum(z_scores) > Z_THRESHOLD * len(z_scores) ** 0.5 or precision > 100)
 
 
 def _usual_edge(joins: Sequence[Join]) -> float:
+    """Return the inverse-variance mean of these windows' edges and a prior of 1 ± 0.5, capped at 1."""
     edges = [(1.0, 0.5), *(edge for join in joins if (edge := stats_of(join).edge) and edge[1] > 0)]
     return min(sum(edge / error**2 for edge, error in edges) / sum(error**-2 for _, error in edges), 1)
 

@@ -20,8 +20,8 @@ from banditflow.times import from_ms, show_time
 
 ConditionName = Literal["ok", "waiting", "warning", "alarm"]
 NUMBERS: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
-ASK_SECONDS = 5
-CATCH_UP = timedelta(minutes=1)  # for a server to load a new revision
+SERVER_TIMEOUT_SECONDS = 5
+RELOAD_GRACE = timedelta(minutes=1)  # for a server to load a new revision
 
 
 @dataclass(frozen=True)
@@ -46,45 +46,47 @@ def check_condition(store: Store, *, look_around: bool = True) -> Condition:
     """Return the experiment's condition. Without `look_around`, only the ledger and the clock count."""
     try:
         state = KnownStore(store).checked_state() if look_around else store.ledger.state()
-        began = _first_logged(store) if look_around and not state.timeline else None
+        first_logged = _first_logged(store) if look_around and not state.timeline else None
     except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
         code = "store_unreadable" if isinstance(error, BanditflowError) else "store_unreachable"
         values = {"store": str(store.root), "error": str(error), "error_type": type(error).__name__}
         message = Message.of("store_gone" if isinstance(error, StoreGoneError) else code, **values)
-        return _troubled(
-            [Finding(kind="store", level="alarm", messages=[message], since=store.clock())], None
+        return _worst_condition(
+            [Finding(kind="store", level="alarm", messages=[message], since=store.clock())], state=None
         )
 
-    joined_until = state.timeline[-1].end if state.timeline else began
+    joined_until = state.timeline[-1].end if state.timeline else first_logged
     findings = [*traffic_findings(store, state), *breaches(store, state)]
     findings += progress_findings(store, state, joined_until)
-    busy = [segment for segment in state.timeline if segment.join.rows]
-    if look_around and (busy or state.serving.revision) and (fault := _server_fault(store, state)):
-        findings.append(_seen(store, state, "server", "alarm", fault))
+    nonempty = [segment for segment in state.timeline if segment.join.rows]
+    if look_around and (nonempty or state.serving.revision) and (fault := _server_fault(store, state)):
+        findings.append(_dated_finding(store, state, "server", "alarm", fault))
     if look_around and (trouble := _catalogue_fault(store)):
-        findings.append(_seen(store, state, "catalogue", *trouble))
+        findings.append(_dated_finding(store, state, "catalogue", *trouble))
     if unfinished := _unfinished_erasure(store, state, look_around=look_around):
-        findings.append(_seen(store, state, "erasure", "warning", unfinished))
+        findings.append(_dated_finding(store, state, "erasure", "warning", unfinished))
     if findings:
-        return _troubled(findings, state)
-    if not busy:
-        first = "Its DAG joins each window once it closes." if began else "Send traffic to its server."
-        return Condition("waiting", f"Waiting: no decision is joined yet. {first}", state=state)
-    last = show_time(busy[-1].end)
-    if is_stale(store, busy[-1].end):
+        return _worst_condition(findings, state)
+    if not nonempty:
+        advice = (
+            "Its DAG joins each window once it closes." if first_logged else "Send traffic to its server."
+        )
+        return Condition("waiting", f"Waiting: no decision is joined yet. {advice}", state=state)
+    last = show_time(nonempty[-1].end)
+    if is_stale(store, nonempty[-1].end):
         return Condition(
             "waiting", f"Waiting: there is no new decision to judge by since {last}.", state=state
         )
     return Condition("ok", f"All is well, by the decisions up to {last}.", state=state)
 
 
-def _seen(store: Store, state: State, kind: str, level: Level, fault: Message) -> Finding:
+def _dated_finding(store: Store, state: State, kind: str, level: Level, fault: Message) -> Finding:
     """Return a finding that dates from when the monitor first saw it."""
     since = known.since if (known := state.findings.get(f"{kind}/")) else store.clock()
     return Finding(kind=kind, level=level, messages=[fault, Message.of("seen_since")], since=since)
 
 
-def _troubled(findings: list[Finding], state: State | None) -> Condition:
+def _worst_condition(findings: list[Finding], state: State | None) -> Condition:
     findings.sort(key=lambda finding: finding.level != "alarm")
     count = "One thing needs" if len(findings) == 1 else f"{len(findings)} things need"
     return Condition(findings[0].level, f"{count} attention.", tuple(findings), state)
@@ -96,13 +98,15 @@ def _server_fault(store: Store, state: State) -> Message | None:
     if not (server := experiment.serving.url or (experiment.aws.endpoint and experiment.aws.endpoint.name)):
         return None
     try:
-        answer = _ask(store)
+        answer = _ask_server(store)
         name, revision = answer["experiment"], int(answer["revision"])
     except (httpx.HTTPError, ConnectionError, ValueError, KeyError, TypeError) as error:
         return Message.of("server_down", server=server, error_type=type(error).__name__)
     if name != experiment.name:
         return Message.of("server_of_other_experiment", server=server, experiment=str(name)[:200])
-    due = [change.serving.revision for change in state.deployments if change.at < store.clock() - CATCH_UP]
+    due = [
+        change.serving.revision for change in state.deployments if change.at < store.clock() - RELOAD_GRACE
+    ]
     if due and revision < due[-1]:
         return Message.of("server_behind", server=server, served=revision, revision=state.serving.revision)
     return None
@@ -113,7 +117,8 @@ def _catalogue_fault(store: Store) -> tuple[Level, Message] | None:
     if not store.experiment.catalogue:
         return None
     try:
-        if not (fault := (catalogue := Catalogue(store)).fault()):
+        catalogue = Catalogue(store)
+        if not (fault := catalogue.fault()):
             return None
         if version := catalogue.last_good():
             return "warning", Message.of("catalogue_stale", version=version, error=str(fault))
@@ -126,20 +131,20 @@ def _first_logged(store: Store) -> datetime | None:
     """Return when one of the first files of decisions was written."""
     for name in store.logs.decisions:
         entries = store.locate(name).entries()
-        for _ in range(10):  # links may lead in a circle
-            if not (
-                entries := [entry for entry in entries if not entry.location.name.startswith((".", "_"))]
-            ):
+        for _ in range(10):  # descend only so far, since links may lead in a circle
+            entries = [entry for entry in entries if not entry.location.name.startswith((".", "_"))]
+            if not entries:
                 break
-            if not (first := min(entries, key=lambda entry: entry.location.name)).is_folder:
+            first = min(entries, key=lambda entry: entry.location.name)
+            if not first.is_folder:
                 return from_ms(round(first.modified * 1000))
             entries = first.location.entries()
     return None
 
 
-def _ask(store: Store) -> Any:
+def _ask_server(store: Store) -> Any:
     if url := store.experiment.serving.url:
-        return httpx.get(f"{url}/model", timeout=ASK_SECONDS).raise_for_status().json()
+        return httpx.get(f"{url}/model", timeout=SERVER_TIMEOUT_SECONDS).raise_for_status().json()
     from banditflow.backends.aws.endpoint import ask_model
 
     assert store.experiment.aws.endpoint

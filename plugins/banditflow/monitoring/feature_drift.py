@@ -14,8 +14,8 @@ from banditflow.messages.message import Message
 from banditflow.store.ledger.records import InputChange
 
 MIN_ROWS = 50
-USED = 0.05  # the share of choices that shuffling a feature must change
-NAMED = 5
+MIN_IMPORTANCE = 0.05  # the share of choices that shuffling a feature must change
+MAX_REPORTED = 5
 
 
 def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[InputChange]:
@@ -32,18 +32,20 @@ def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[Inpu
         return []
     donors = [before.observations[row] for row in np.random.default_rng(0).permutation(len(before))]
     importance = partial(permutation_importance, model, before, model.probabilities(before), donors=donors)
-    if importance(list(changed)) < USED:
+    if importance(list(changed)) < MIN_IMPORTANCE:
         return []
     worst_first = sorted(changed, key=lambda path: not changed[path].severe)
-    # The numbers of an embedding matter only together.
-    named = [path for path in worst_first[: 4 * NAMED] if importance([path]) >= USED / 2] or worst_first
-    return [changed[path] for path in named[:NAMED]]
+    # Prefer features that matter alone. If none does, as with an embedding's numbers, take them all.
+    reported = [
+        path for path in worst_first[: 4 * MAX_REPORTED] if importance([path]) >= MIN_IMPORTANCE / 2
+    ] or worst_first
+    return [changed[path] for path in reported[:MAX_REPORTED]]
 
 
 def _change(path: Keys, old: list[Any], old_rows: int, new: list[Any], new_rows: int) -> InputChange | None:
     """Compare one feature's values in two samples, which have `old_rows` and `new_rows` rows."""
     counts = Counter(old)
-    if len(counts) == 1 and len(old) == old_rows:  # such as the hour or the weekday
+    if len(counts) == 1 and len(old) == old_rows:  # constant within a window, such as the hour or the weekday
         return None
 
     def change(code: str, *, severe: bool, **values: float) -> InputChange:
@@ -51,31 +53,36 @@ def _change(path: Keys, old: list[Any], old_rows: int, new: list[Any], new_rows:
         feature = Message.of("numbered_feature" if isinstance(path[0], int) else "named_feature", name=name)
         return InputChange(message=Message.of(code, feature=feature, **values), severe=severe)
 
-    lacked, lacks = 1 - len(old) / old_rows, 1 - len(new) / new_rows
-    if lacks - lacked > max(0.2, 2 * (1 / old_rows + 1 / new_rows) ** 0.5):
-        return change("feature_missing", severe=lacks - lacked >= 0.5, share=lacks, before=lacked)
+    missing_before, missing_now = 1 - len(old) / old_rows, 1 - len(new) / new_rows
+    if missing_now - missing_before > max(0.2, 2 * (1 / old_rows + 1 / new_rows) ** 0.5):
+        return change(
+            "feature_missing",
+            severe=missing_now - missing_before >= 0.5,
+            share=missing_now,
+            before=missing_before,
+        )
     if min(len(old), len(new)) < MIN_ROWS / 2:
         return None
     was_text, is_text = (np.mean([isinstance(value, str) for value in values]) for values in (old, new))
     if abs(was_text - is_text) > 0.8:
         return change("feature_became_text" if is_text > was_text else "feature_became_numbers", severe=True)
     if was_text > 0.5:
-        repeats = sum(count for count in counts.values() if count > 1) / len(old)
-        unseen = float(np.mean([value not in counts for value in new]))
-        is_new = repeats > 0.9 and unseen > 0.8 and len(counts) > 1
-        return change("feature_new_values", severe=False, share=unseen) if is_new else None
-    sizes = [
+        repeated_share = sum(count for count in counts.values() if count > 1) / len(old)
+        unseen_share = float(np.mean([value not in counts for value in new]))
+        is_new = repeated_share > 0.9 and unseen_share > 0.8 and len(counts) > 1
+        return change("feature_new_values", severe=False, share=unseen_share) if is_new else None
+    old_sizes, new_sizes = sizes = [
         [abs(value) for value in values if not isinstance(value, str) and value] for values in (old, new)
     ]
-    if not sizes[1] and len(sizes[0]) > len(old) / 2 and len(counts) > 2:
+    if not new_sizes and len(old_sizes) > len(old) / 2 and len(counts) > 2:
         return change("feature_zero", severe=False)
     if min(map(len, sizes)) < MIN_ROWS / 2:
         return None
     # Both quartiles must move, since a median alone jumps where values lie in two clusters.
     before, after = (np.percentile(np.array(values, float), [25, 50, 75]) for values in sizes)
-    if (times := max((after / before).min(), (before / after).min())) < 5:
+    if (ratio := max((after / before).min(), (before / after).min())) < 5:
         return None
-    return change("feature_scale", severe=times >= 50, size=float(after[1]), before=float(before[1]))
+    return change("feature_scale", severe=ratio >= 50, size=float(after[1]), before=float(before[1]))
 
 
 def _columns(contexts: Contexts) -> dict[Keys, list[Any]]:

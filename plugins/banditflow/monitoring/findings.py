@@ -14,8 +14,8 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 PATIENCE = 3  # windows or verdicts before a standstill is a finding; and one more canary
-ENOUGH = 20  # decisions or rewards, for their absence to be no chance
-REMEMBERED = timedelta(days=70)
+MIN_EVENTS = 20  # decisions or rewards, for their absence to be no chance
+PAUSE_LOOKBACK = timedelta(days=70)
 
 
 def is_stale(store: Store, joined_until: datetime) -> bool:
@@ -29,7 +29,7 @@ def is_stale(store: Store, joined_until: datetime) -> bool:
 def progress_findings(store: Store, state: State, joined_until: datetime | None) -> Iterator[Finding]:
     """Yield the findings about excluded data, standstills, failures and overdue joins."""
     yield from _excluded(store, state)
-    yield from _standing_still(store, state)
+    yield from _stalled(store, state)
     yield from _failures(state)
     if joined_until and store.experiment.schedule and is_stale(store, joined_until):
         yield Finding(kind="overdue", level="alarm", messages=[Message.of("overdue")], since=joined_until)
@@ -55,7 +55,7 @@ def _excluded(store: Store, state: State) -> Iterator[Finding]:
         yield Finding(kind="excluded_data", subject="future", level="alarm", messages=messages, since=since)
 
 
-def _standing_still(store: Store, state: State) -> Iterator[Finding]:
+def _stalled(store: Store, state: State) -> Iterator[Finding]:
     if (freeze := state.freeze) and _has_lasted(store, state, freeze):
         reason = Message.of("in_brackets", text=freeze.message or freeze.text) if freeze.reason else None
         yield _warning("frozen", "", freeze.at, Message.of("frozen", reason=reason))
@@ -67,7 +67,7 @@ def _standing_still(store: Store, state: State) -> Iterator[Finding]:
         message = Message.of("no_model_approved" if was_proposed else "no_model_passes")
         yield _warning("stalled", "rollback", first.at, message)
     ended = [change for change in changes if change.rulings and change.rulings[0].action == "end_canary"]
-    # A canary that trails is no loss: a model that has learned all there is sees many of them.
+    # Count only canaries that ran out of stages. Ones that trail are normal once the model has converged.
     undecided = list(takewhile(lambda change: change.rulings[0].canary_end == "ran_out", ended))
     if len(undecided) > PATIENCE:
         message = Message.of("canaries_undecided", count=len(undecided))
@@ -98,39 +98,41 @@ def _failures(state: State) -> Iterator[Finding]:
 
 def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
     """Yield the findings about missing decisions, missing rewards, a fall in reward and changed features."""
-    busy = [join for join in state.windows(ALL_TIME) if join.rows or join.failed_checks]
-    if busy:
-        yield from _stopped(store, state, busy)
-        yield from _unusable(state, busy)
-        yield from _fallen(store, state)
-        yield from _changed_inputs(state, busy)
+    active = [join for join in state.windows(ALL_TIME) if join.rows or join.failed_checks]
+    if active:
+        yield from _no_decisions(store, state, active)
+        yield from _unusable(state, active)
+        yield from _reward_drop(store, state)
+        yield from _changed_inputs(state, active)
 
 
-def _stopped(store: Store, state: State, busy: list[Join]) -> Iterator[Finding]:
+def _no_decisions(store: Store, state: State, active: list[Join]) -> Iterator[Finding]:
     """Find a pause in decisions that is longer than those that recur, such as the nights."""
-    quiet = Span(start=busy[-1].end, end=state.timeline[-1].end)
-    pauses = [b.start - a.end for a, b in pairwise(busy) if b.start > quiet.start - REMEMBERED]
-    pause = sorted([timedelta(), timedelta(), *pauses])[-2]
-    seconds = sum((join.end - join.start).total_seconds() for join in busy[-3:])
-    rate = sum(join.rows for join in busy[-3:]) / seconds
-    if quiet.end - quiet.start > 1.5 * pause and rate * (quiet.end - quiet.start).total_seconds() >= ENOUGH:
+    quiet = Span(start=active[-1].end, end=state.timeline[-1].end)
+    pauses = [b.start - a.end for a, b in pairwise(active) if b.start > quiet.start - PAUSE_LOOKBACK]
+    recurring_pause = sorted([timedelta(), timedelta(), *pauses])[-2]  # the second longest, or 0
+    seconds = sum((join.end - join.start).total_seconds() for join in active[-3:])
+    rate = sum(join.rows for join in active[-3:]) / seconds
+    silence = quiet.end - quiet.start
+    if silence > 1.5 * recurring_pause and rate * silence.total_seconds() >= MIN_EVENTS:
         messages = [Message.of("no_decisions", location=str(store.logs.of_decisions))]
         yield Finding(kind="no_decisions", level="alarm", messages=messages, since=quiet.start)
 
 
-def _unusable(state: State, busy: list[Join]) -> Iterator[Finding]:
+def _unusable(state: State, active: list[Join]) -> Iterator[Finding]:
     """Yield the first finding that says why the newest window teaches little or nothing."""
-    last = busy[-1]
+    last = active[-1]
     if not last.failed_checks and (finding := _unplaced(last)):
         yield finding
     elif last.failed_checks and last.span.without(state.excluded):
-        yield _held_back(busy)
-    elif finding := _never_rewarded(busy):
+        yield _held_back(active)
+    elif finding := _never_rewarded(active):
         yield finding
 
 
-def _held_back(busy: list[Join]) -> Finding:
-    last, since = busy[-1], list(takewhile(lambda join: join.failed_checks, reversed(busy)))[-1].start
+def _held_back(active: list[Join]) -> Finding:
+    failing = list(takewhile(lambda join: join.failed_checks, reversed(active)))
+    last, since = active[-1], failing[-1].start
     messages = [Message.of("held_back")]
     for check in last.failed_checks:
         messages += last.messages_of(check)
@@ -142,16 +144,16 @@ def _held_back(busy: list[Join]) -> Finding:
     )
 
 
-def _never_rewarded(busy: list[Join]) -> Finding | None:
-    rows, matched = sum(join.rows for join in busy), sum(join.matched for join in busy)
-    strays = sum(join.lines("rewards_unmatched") for join in busy)
-    # From ENOUGH matches on, the check match_rate has a past to go by.
-    if not (rows >= ENOUGH > matched and strays >= ENOUGH * matched):
+def _never_rewarded(active: list[Join]) -> Finding | None:
+    rows, matched = sum(join.rows for join in active), sum(join.matched for join in active)
+    unmatched = sum(join.lines("rewards_unmatched") for join in active)
+    # From MIN_EVENTS matches on, the check match_rate has a past to go by.
+    if rows < MIN_EVENTS or matched >= MIN_EVENTS or unmatched < MIN_EVENTS * matched:
         return None
-    seen = Message.of("few_rewards" if matched else "no_rewards", matched=matched, rows=rows)
-    level = "alarm" if strays >= ENOUGH or rows >= 10 * ENOUGH else "warning"
+    symptom = Message.of("few_rewards" if matched else "no_rewards", matched=matched, rows=rows)
+    level = "alarm" if unmatched >= MIN_EVENTS or rows >= 10 * MIN_EVENTS else "warning"
     return Finding(
-        kind="no_rewards", level=level, messages=[seen, _why_unrewarded(busy)], since=busy[0].start
+        kind="no_rewards", level=level, messages=[symptom, _why_unrewarded(active)], since=active[0].start
     )
 
 
@@ -164,15 +166,15 @@ def _why_unrewarded(joins: list[Join]) -> Message:
 
 def _unplaced(last: Join) -> Finding | None:
     lost, used = last.lines("rewards_unplaced"), last.lines("rewards_used")
-    # By unit, these may be orders of other products, which only the health check can tell.
-    if last.orders is not None or lost < max(ENOUGH, used / 10):
+    # Leave joins by unit to the health check, which can tell orders of other products from lost rewards.
+    if last.orders is not None or lost < max(MIN_EVENTS, used / 10):
         return None
     messages = [Message.of("unplaced_rewards", unplaced=lost, rewards=lost + used)]
     level = "alarm" if lost > used else "warning"
     return Finding(kind="unplaced_rewards", level=level, messages=messages, since=last.start)
 
 
-def _fallen(store: Store, state: State) -> Iterator[Finding]:
+def _reward_drop(store: Store, state: State) -> Iterator[Finding]:
     for drop in drops(state)[-1:]:
         if not drop.over:
             mean, cause = RewardTotals.of(drop.windows[-1]).mean, _cause_of(store, state, drop)
@@ -197,8 +199,8 @@ def _cause_of(store: Store, state: State, drop: Drop) -> str:
     return "drop_base_rate" if still_ranks and not stats[-1].changes else drop.cause
 
 
-def _changed_inputs(state: State, busy: list[Join]) -> Iterator[Finding]:
-    watched = [join for join in busy if join.watch and join.span.without(state.excluded)]
+def _changed_inputs(state: State, active: list[Join]) -> Iterator[Finding]:
+    watched = [join for join in active if join.watch and join.span.without(state.excluded)]
     if changed := list(takewhile(lambda join: stats_of(join).changes, reversed(watched))):
         changes = stats_of(changed[0]).changes
         messages = [change.message or Message.of("stored_text", text=f"{change.text}.") for change in changes]

@@ -15,9 +15,9 @@ from banditflow.messages.message import Message
 from banditflow.monitoring.lift import MIN_UNITS, UnitTotals
 from banditflow.monitoring.reward_drop import (
     NEW_NORMAL,
-    POOLED,
-    SURE,
+    POOL_SIZES,
     USUAL_WINDOWS,
+    Z_THRESHOLD,
     RewardTotals,
     usable_joins,
 )
@@ -29,13 +29,14 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-ENOUGH_EVENTS = 20  # to say that most are late, or that so many are missing
+MIN_EVENTS = 20  # to say that most are late, or that so many are missing
 
 
 def breaches(store: Store, state: State) -> Iterator[Finding]:
     """Yield a finding for each guardrail that is broken or not measured."""
     for name, limits in store.experiment.guardrails.items():
-        if finding := _step(state, name, limits) or _creep(state, name, limits) or _silence(state, name):
+        breach = _sudden_breach(state, name, limits) or _gradual_breach(state, name, limits)
+        if finding := breach or _missing_metric(state, name):
             yield finding
 
 
@@ -46,18 +47,21 @@ def unmeasured(state: State, name: str, span: Span = ALL_TIME) -> Unmeasured | N
         return "not_joined"
     late = used = 0
     for join in takewhile(lambda join: join.wait_ms == joins[-1].wait_ms, joins[::-1]):
-        if late + used < ENOUGH_EVENTS:
-            late, used = late + join.lines("metrics_late"), used + join.lines("metrics_used")
+        if late + used < MIN_EVENTS:
+            late += join.lines("metrics_late")
+            used += join.lines("metrics_used")
     if late > used and late > 1:
         return "late"
     silent = list(takewhile(lambda join: not _has_arrived(join, name), joins[::-1]))
     if working := joins[: len(joins) - len(silent)]:
         rate = min(_event_rate(working[-count:], name) for count in (1, USUAL_WINDOWS))
-        if rate * sum(join.rows for join in silent) < ENOUGH_EVENTS:
+        if rate * sum(join.rows for join in silent) < MIN_EVENTS:
             return None
     if any(join.lines("metrics_unnamed") for join in silent):
         return "misnamed"
-    return "stopped" if working else "late" if late else "never_seen"
+    if working:
+        return "stopped"
+    return "late" if late else "never_seen"
 
 
 def reference(store: Store, state: State, name: str) -> Reference | None:
@@ -79,12 +83,12 @@ def _metric_of(join: Join, name: str) -> RewardTotals:
     return RewardTotals(join.rows, *join.metrics[name])
 
 
-def _swing_of(windows: Sequence[RewardTotals]) -> float:
+def _between_window_variance(windows: Sequence[RewardTotals]) -> float:
     """Return the variance between windows beyond chance, as through a day, which does not average out."""
     pooled = RewardTotals.pooled(windows)
-    swing = max(np.var([window.mean for window in windows]) - pooled.error**2 * (len(windows) - 1), 0)
-    unseen = 0.2 * pooled.mean if len(windows) < USUAL_WINDOWS else 0  # too few have shown it
-    return float(swing + unseen**2)
+    excess = max(np.var([window.mean for window in windows]) - pooled.error**2 * (len(windows) - 1), 0)
+    prior = 0.2 * pooled.mean if len(windows) < USUAL_WINDOWS else 0  # while windows are few
+    return float(excess + prior**2)
 
 
 def _guarded_windows(state: State, name: str) -> list[Join]:
@@ -101,7 +105,7 @@ def _windows(state: State, span: Span) -> list[Join]:
 
 def _first_reference(state: State, name: str) -> Reference | None:
     """Return the level in the last windows of the first policy under which the metric was seen."""
-    joins, recorded = _guarded_windows(state, name), _recorded(state, name)
+    joins, recorded = _guarded_windows(state, name), _recorded_reference(state, name)
     is_trimmed = state.trimmed_before > EPOCH or len(state.deployments) >= KEPT_RECORDS
     if recorded and is_trimmed and not recorded.holdout_share and recorded.without(state.excluded):
         later = (
@@ -115,7 +119,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
             first_served.setdefault(change.serving.live, Span(start=change.at, end=ALL_TIME.end))
 
     def policy(join: Join) -> tuple[str | None, int]:
-        """Logs need not name their model, so the ledger's promotions count too."""
+        """Return the logged model, and how many had gone live by then, since logs need not name one."""
         return join.watch.model_id if join.watch else None, sum(map(join.overlaps, first_served.values()))
 
     for _, run in groupby(joins, policy):
@@ -129,7 +133,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
                 mean=pooled.mean,
                 variance=pooled.variance,
                 error=pooled.error,
-                swing=_swing_of(windows),
+                swing=_between_window_variance(windows),
             )
     return None
 
@@ -140,19 +144,19 @@ def _holdout_reference(store: Store, state: State, name: str) -> Reference | Non
     columns, in_holdout = ["unit_id", "holdout", "metrics"], pc.field("holdout")
     parts = [source_of(segment).part() for segment in segments]
     tables = [scan_table(store, part, columns, in_holdout, with_holdout=True) for part in parts]
-    held = [(segment, table) for segment, table in zip(segments, tables, strict=True) if len(table)]
-    if not held:
+    with_holdout = [(segment, table) for segment, table in zip(segments, tables, strict=True) if len(table)]
+    if not with_holdout:
         return None
-    rows = pa.concat_tables([table for _, table in held], promote_options="permissive")
+    rows = pa.concat_tables([table for _, table in with_holdout], promote_options="permissive")
     rows = pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
     group = UnitTotals.of(rows, "metric")
-    joins = list({segment.join.id: segment.join for segment, _ in held}.values())
+    joins = list({segment.join.id: segment.join for segment, _ in with_holdout}.values())
     share = len(rows) / sum(join.rows for join in joins)
     if len(group.rewards) < MIN_UNITS or not group.rewards.any() or share >= 1:
         return None
     return Reference(
-        start=held[0][0].start,
-        end=held[-1][0].end,
+        start=with_holdout[0][0].start,
+        end=with_holdout[-1][0].end,
         mean=group.mean,
         variance=float(np.var(rows["metric"].to_numpy())),
         error=group.variance**0.5,
@@ -160,7 +164,7 @@ def _holdout_reference(store: Store, state: State, name: str) -> Reference | Non
     )
 
 
-def _recorded(state: State, name: str) -> Reference | None:
+def _recorded_reference(state: State, name: str) -> Reference | None:
     evaluations = reversed(state.evaluations.values())
     return next((past.references[name] for past in evaluations if name in past.references), None)
 
@@ -176,7 +180,7 @@ def _event_rate(joins: Sequence[Join], name: str) -> float:
     return pooled.total**2 / (pooled.squares or 1) / pooled.rows
 
 
-def _step(state: State, name: str, limits: Guardrail) -> Finding | None:
+def _sudden_breach(state: State, name: str, limits: Guardrail) -> Finding | None:
     """Find a sudden change, against the windows just before it."""
     joins = [join for join in usable_joins(state) if name in join.metrics]
     if not (breach := open_breach([_metric_of(join, name) for join in joins], limits)):
@@ -185,9 +189,10 @@ def _step(state: State, name: str, limits: Guardrail) -> Finding | None:
     return _finding("alarm", name, joins[first].start, Message.of("guardrail_step", metric=name, **figures))
 
 
-def _creep(state: State, name: str, limits: Guardrail) -> Finding | None:
+def _gradual_breach(state: State, name: str, limits: Guardrail) -> Finding | None:
     """Find a slow change, against the fixed reference."""
-    fixed = _recorded(state, name)  # the ledger has the holdout's level as the last evaluation measured it
+    # The ledger has the holdout's level as the last evaluation measured it.
+    fixed = _recorded_reference(state, name)
     if not (fixed and fixed.holdout_share):
         fixed = _first_reference(state, name)
     if not fixed or not fixed.mean:
@@ -196,25 +201,25 @@ def _creep(state: State, name: str, limits: Guardrail) -> Finding | None:
     if not (joins := [join for join in _guarded_windows(state, name) if join.start >= first]):
         return None
     # The holdout is measured in the same windows, so all of them count.
-    recent = joins[-USUAL_WINDOWS:] if fixed.holdout_share else joins[-POOLED[-1] :]
+    recent = joins[-USUAL_WINDOWS:] if fixed.holdout_share else joins[-POOL_SIZES[-1] :]
     now, newest = level(recent, name, fixed), level(joins[-1:], name, fixed)
 
-    def exceeded(mean: float, reach: float) -> Message | None:
+    def exceeded(mean: float, half_width: float) -> Message | None:
         change, size = mean - fixed.mean, abs(fixed.mean)
-        return limits.exceeded((change - reach) / size, (change + reach) / size)
+        return limits.exceeded((change - half_width) / size, (change + half_width) / size)
 
     # Once open, it lasts while the estimate is beyond the limit, unless the newest window is surely back.
-    known = state.findings.get(f"guardrail/{name}")
-    known = known if known and known.level == "alarm" else None
-    limit = exceeded(now.mean, 0 if known else SURE * (now.error**2 + fixed.swing) ** 0.5)
-    if not limit or not exceeded(newest.mean, -SURE * newest.error):
+    open_alarm = state.findings.get(f"guardrail/{name}")
+    open_alarm = open_alarm if open_alarm and open_alarm.level == "alarm" else None
+    limit = exceeded(now.mean, 0 if open_alarm else Z_THRESHOLD * (now.error**2 + fixed.swing) ** 0.5)
+    if not limit or not exceeded(newest.mean, -Z_THRESHOLD * newest.error):
         return None
     code = "guardrail_beyond_holdout" if fixed.holdout_share else "guardrail_beyond_reference"
     message = Message.of(code, metric=name, mean=now.mean, reference=fixed.mean, span=fixed.span, limit=limit)
-    return _finding("alarm", name, known.since if known else recent[0].start, message)
+    return _finding("alarm", name, open_alarm.since if open_alarm else recent[0].start, message)
 
 
-def _silence(state: State, name: str) -> Finding | None:
+def _missing_metric(state: State, name: str) -> Finding | None:
     """Find a metric that does not arrive."""
     joins = [join for join in usable_joins(state) if name in join.metrics]
     if not joins or not (cause := unmeasured(state, name)):
@@ -229,33 +234,33 @@ def _finding(severity: Level, name: str, since: datetime, *messages: Message) ->
 
 def open_breach(windows: Sequence[RewardTotals], limits: Guardrail) -> tuple[int, dict[str, Any]] | None:
     """Return the window in which a breach that still lasts began, and the values for its message."""
-    sound: list[RewardTotals] = []
-    first, pooled, figures = 0, 0, None
-    for number, window in enumerate(windows):
+    normal: list[RewardTotals] = []
+    first, pool_size, figures = 0, 0, None
+    for index, window in enumerate(windows):
         if figures:
-            figures = _beyond(windows[number + 1 - pooled : number + 1], sound, limits, 0)
-            if number - first >= NEW_NORMAL:
-                sound, figures = [], None
+            figures = _breach_figures(windows[index + 1 - pool_size : index + 1], normal, limits, errors=0)
+            if index - first >= NEW_NORMAL:
+                normal, figures = [], None
             continue
-        sound.append(window)
-        for pooled in (count for count in POOLED if count < len(sound)):
-            if figures := _beyond(sound[-pooled:], sound[:-pooled], limits, SURE):
-                first = number + 1 - pooled
-                del sound[-pooled:]
+        normal.append(window)
+        for pool_size in (count for count in POOL_SIZES if count < len(normal)):
+            if figures := _breach_figures(normal[-pool_size:], normal[:-pool_size], limits, Z_THRESHOLD):
+                first = index + 1 - pool_size
+                del normal[-pool_size:]
                 break
     return (first, figures) if figures else None
 
 
-def _beyond(
-    recent: Sequence[RewardTotals], sound: Sequence[RewardTotals], limits: Guardrail, errors: float
+def _breach_figures(
+    recent: Sequence[RewardTotals], normal: Sequence[RewardTotals], limits: Guardrail, errors: float
 ) -> dict[str, Any] | None:
-    before = sound[-USUAL_WINDOWS:]
+    """Return the values for a message if `recent` is beyond a limit by `errors` standard errors."""
+    before = normal[-USUAL_WINDOWS:]
     now, usual = RewardTotals.pooled(recent), RewardTotals.pooled(before)
     change, size = now.mean - usual.mean, abs(usual.mean) or 1e-12
     if not limits.exceeded(change / size, change / size):
         return None
-    reach = (
-        errors * (max(now.variance, usual.variance) / now.rows + usual.error**2 + _swing_of(before)) ** 0.5
-    )
-    limit = limits.exceeded((change - reach) / size, (change + reach) / size)
+    sampling_variance = max(now.variance, usual.variance) / now.rows + usual.error**2
+    half_width = errors * (sampling_variance + _between_window_variance(before)) ** 0.5
+    limit = limits.exceeded((change - half_width) / size, (change + half_width) / size)
     return {"mean": now.mean, "reference": usual.mean, "limit": limit} if limit else None

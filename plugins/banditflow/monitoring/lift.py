@@ -96,7 +96,7 @@ def measure_lift(store: Store, state: State) -> Lift | None:
         if sum(table.num_rows for _, table in windows) < MAX_ROWS:
             rows = scan_table(store, source_of(segment).part(), _COLUMNS, HAS_UNIT, with_holdout=True)
             windows.append((segment.span, rows))
-    # Before the holdout began, there was nothing to compare with.
+    # Drop the oldest windows, from before the holdout began.
     while windows and not pc.any(windows[-1][1]["holdout"]).as_py():
         windows.pop()
     unknown = "The lift is not known yet:"
@@ -115,10 +115,10 @@ def measure_lift(store: Store, state: State) -> Lift | None:
     share = f", or {gain.value / holdout.mean:+z.1%}" if holdout.mean > 0 else ""
     total = Interval(**{name: value * others.decisions.sum() for name, value in gain})
     sentence = (
-        f"Lift over the holdout: {_amount(gain.value)} a decision{share} (95% interval "
-        f"{_amount(gain.low)} to {_amount(gain.high)}). {len(others.rewards):,} units earned "
+        f"Lift over the holdout: {_signed(gain.value)} a decision{share} (95% interval "
+        f"{_signed(gain.low)} to {_signed(gain.high)}). {len(others.rewards):,} units earned "
         f"{format_number(others.mean)}, and {len(holdout.rewards):,} held out {format_number(holdout.mean)}, "
-        f"from {span}. In all that is {_amount(total.value)} ({_amount(total.low)} to {_amount(total.high)})."
+        f"from {span}. In all that is {_signed(total.value)} ({_signed(total.low)} to {_signed(total.high)})."
     )
     return Lift(sentence, gain, total, span, holdout, others)
 
@@ -130,9 +130,9 @@ def lift_over(holdout: UnitTotals, others: UnitTotals) -> Interval | None:
     groups, difference = (holdout, others), others.mean - holdout.mean
     variance = sum(group.variance for group in groups)
     freedom = variance**2 / sum(group.variance**2 / (len(group.rewards) - 1) for group in groups)
-    reach = (Z_95 + (Z_95**3 + Z_95) / (4 * freedom)) * variance**0.5  # Student's t, to first order
-    return Interval(value=difference, low=difference - reach, high=difference + reach)
+    half_width = (Z_95 + (Z_95**3 + Z_95) / (4 * freedom)) * variance**0.5  # Student's t, to first order
+    return Interval(value=difference, low=difference - half_width, high=difference + half_width)
 
 
-def _amount(gain: float) -> str:
+def _signed(gain: float) -> str:
     return format_number(gain, signed=True)

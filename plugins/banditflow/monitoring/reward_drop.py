@@ -9,11 +9,11 @@ from banditflow.store.ledger.records import BASELINE, Join, Level, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-SURE = 3  # standard errors
-POOLED = (1, 2, 4, 8)  # windows, so that rare clicks add up
+Z_THRESHOLD = 3  # standard errors
+POOL_SIZES = (1, 2, 4, 8)  # how many windows are tested together, so that rare clicks add up
 USUAL_WINDOWS = 24
 NEW_NORMAL = 168  # windows, after which a lower reward is the usual one
-_PERIODS = (timedelta(days=1), timedelta(days=7))
+_SEASONS = (timedelta(days=1), timedelta(days=7))
 
 
 class RewardTotals(NamedTuple):
@@ -82,19 +82,19 @@ def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
     by_start: dict[datetime, RewardTotals] = {}
     rule = None
     for join in usable_joins(state, span):
-        if rule and join.reward_rule not in (None, rule):  # rewards by another rule are no measure
+        if rule and join.reward_rule not in (None, rule):  # start afresh: these rewards are not comparable
             joins, rewards, by_start = [], [], {}
             if falls:
                 falls[-1].over = True
         rule = join.reward_rule or rule
-        earlier = [by_start[join.start - back] for back in _PERIODS if join.start - back in by_start]
+        seasonal = [by_start[join.start - season] for season in _SEASONS if join.start - season in by_start]
         drop = falls[-1] if falls and not falls[-1].over else None
         if drop:
             drop.windows.append(join)
-            drop.over = _is_back(drop, earlier) or len(drop.windows) >= NEW_NORMAL
+            drop.over = _has_recovered(drop, seasonal) or len(drop.windows) >= NEW_NORMAL
             if not drop.over:
                 if drop.level == "warning" and (
-                    worse := _drop([*joins, join], [*rewards, RewardTotals.of(join)], earlier)
+                    worse := _detect_drop([*joins, join], [*rewards, RewardTotals.of(join)], seasonal)
                 ):
                     drop.level, drop.cause = worse.level, worse.cause
                 continue
@@ -102,7 +102,7 @@ def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
                 joins, rewards, by_start = [], [], {}
         joins.append(join)
         rewards.append(RewardTotals.of(join))
-        if not drop and (drop := _drop(joins, rewards, earlier)):
+        if not drop and (drop := _detect_drop(joins, rewards, seasonal)):
             falls.append(drop)
             del joins[-len(drop.windows) :], rewards[-len(drop.windows) :]
         else:
@@ -128,37 +128,41 @@ def stats_of(join: Join) -> WindowStats:
     return join.watch or WindowStats()
 
 
-def _drop(
-    joins: Sequence[Join], rewards: Sequence[RewardTotals], earlier: Sequence[RewardTotals]
+def _detect_drop(
+    joins: Sequence[Join], rewards: Sequence[RewardTotals], seasonal: Sequence[RewardTotals]
 ) -> Drop | None:
-    """Return a fall that ends with the last join. `earlier` is the same time a day and a week before."""
-    for count in (count for count in POOLED if count < len(rewards)):
+    """Return a fall that ends with the last join. `seasonal` is the same time a day and a week before."""
+    for count in (count for count in POOL_SIZES if count < len(rewards)):
         now = RewardTotals.pooled(rewards[-count:])
         before = slice(-count - USUAL_WINDOWS, -count)
         past = rewards[before]
         usual = _usual(joins[before], past, count)
         if now.mean >= usual.mean:
             return None
-        usual = _lowest([usual, *earlier])
+        usual = _lowest([usual, *seasonal])
         # A cost that doubles counts as a reward that halves.
         floor = 0 if usual.mean > 0 else usual.mean - max(-2 * usual.mean, usual.variance**0.5 / 2)
-        if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < SURE:
+        if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < Z_THRESHOLD:
             continue
         level: Level = "alarm"
         edge = stats_of(joins[-1]).edge
         if stats_of(joins[-1]).changes:
             cause = "drop_feature"
-        elif now.shortfall(usual, 0.8, floor) >= SURE and edge and edge[0] + SURE * edge[1] < 0.25:
+        elif (
+            now.shortfall(usual, 0.8, floor) >= Z_THRESHOLD
+            and edge
+            and edge[0] + Z_THRESHOLD * edge[1] < 0.25
+        ):
             cause = "drop_ranking"
-        elif now.shortfall(usual, 0.5, floor) >= SURE:
+        elif now.shortfall(usual, 0.5, floor) >= Z_THRESHOLD:
             cause = "drop_large"
-        elif len(past) >= 3 and all(now.shortfall(window, 0.75, floor) >= SURE for window in past):
+        elif len(past) >= 3 and all(now.shortfall(window, 0.75, floor) >= Z_THRESHOLD for window in past):
             cause = "drop_lasting"
-            level = "alarm" if joins[-count].start - joins[before][0].start >= _PERIODS[0] else "warning"
+            level = "alarm" if joins[-count].start - joins[before][0].start >= _SEASONS[0] else "warning"
         else:
             continue
         back_at = min(max((1 + (now.mean - floor) / (usual.mean - floor)) / 2, 0.75), 0.9)
-        if stats_of(joins[-1]).changes:  # a model that has learned to do without a feature mends nothing
+        if stats_of(joins[-1]).changes:  # demand more: a model may only have adapted to the broken feature
             back_at = 0.9
         return Drop(joins[-count].start, level, usual, floor, back_at, cause, list(joins[-count:]))
     return None
@@ -170,18 +174,19 @@ def _usual(joins: Sequence[Join], before: Sequence[RewardTotals], count: int) ->
     model_id = stats_of(joins[-1]).model_id
     of_model = RewardTotals.pooled([totals for join, totals in last if stats_of(join).model_id == model_id])
     recent = RewardTotals.pooled(before[-3 * count :])
-    recent = of_model if of_model.mean - SURE * of_model.error > recent.mean else recent
+    recent = of_model if of_model.mean - Z_THRESHOLD * of_model.error > recent.mean else recent
     return recent if recent.error < 0.1 * abs(recent.mean) else RewardTotals.pooled(before)
 
 
 def _lowest(candidates: Sequence[RewardTotals]) -> RewardTotals:
+    """Return the totals whose mean has the lowest upper bound."""
     return min(candidates, key=lambda totals: totals.mean + 2 * totals.error)
 
 
-def _is_back(drop: Drop, earlier: Sequence[RewardTotals]) -> bool:
-    usual = _lowest([drop.usual, *earlier])
+def _has_recovered(drop: Drop, seasonal: Sequence[RewardTotals]) -> bool:
+    usual = _lowest([drop.usual, *seasonal])
     pools = (
-        RewardTotals.pooled([RewardTotals.of(join) for join in drop.windows[-count:]]) for count in POOLED
+        RewardTotals.pooled([RewardTotals.of(join) for join in drop.windows[-count:]]) for count in POOL_SIZES
     )
     return any(
         now.shortfall(usual, drop.back_at, drop.floor) <= 0 and now.shortfall(usual, 0.5, drop.floor) < -2

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 NEWEST_ROWS, COMPARED_ROWS = 20_000, 200
 REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
 SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
-UNLIKELY = 0.1  # a probability below which a row explored
+EXPLORED_PROBABILITY = 0.1  # a probability below which a row explored
 
 
 class WindowSample:
@@ -40,7 +40,7 @@ class WindowSample:
     def rows(self) -> Rows:
         return glance_at_rows(self._store, self._part, NEWEST_ROWS)
 
-    def about(self, count: int) -> Rows:
+    def subsample(self, count: int) -> Rows:
         """Return at most about this many rows, evenly spaced."""
         return self.rows.where(np.arange(len(self.rows)) % (len(self.rows) // (count + 1) + 1) == 0)
 
@@ -49,9 +49,10 @@ class WindowSample:
         if not (rows := self.rows):
             return None
         menus = rows.table["actions"].unique()
-        sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
-        sizes, reward = sizes[pc.index_in(rows.table["actions"], menus).to_numpy()], rows.numbers("reward")
-        weights = _even_weights(rows, sizes)
+        menu_sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
+        menu_sizes = menu_sizes[pc.index_in(rows.table["actions"], menus).to_numpy()]
+        reward = rows.numbers("reward")
+        weights = _uniform_weights(rows, menu_sizes)
         if limits := self._store.experiment.max_share:
             examples = rows.examples()
             uniform = evenly(examples.contexts, limits)
@@ -59,13 +60,15 @@ class WindowSample:
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])
         matches = weights * (rows.numbers("rewards") > 0)
-        # The weights average 1, unless the rare rows that explore happen to be missing.
+        # Count no rows if the weights average well below 1: the rare rows that explore are then missing.
         effective_rows = weights.sum() ** 2 / (weights @ weights) if weights.mean() > 0.7 else 0
-        watch = WindowStats(
+        stats = WindowStats(
             explore=explore.mean(),
-            reward=_weighted(reward, (1 - explore * weights) / (1 - explore)) if explore.any() else None,
+            reward=_mean_and_error(reward, (1 - explore * weights) / (1 - explore))
+            if explore.any()
+            else None,
             uniform=(weights @ reward / weights.sum(), effective_rows),
-            menu_size=sizes.mean(),
+            menu_size=menu_sizes.mean(),
             while_paying=while_paying(reward, rows.numbers("rewards")),
             uniform_matches=(matches.mean(), np.sqrt(matches @ matches) / len(rows)),
         )
@@ -74,7 +77,7 @@ class WindowSample:
         if (serving := self.served.get(revision)) and model_id in serving.shares:
             model_id = serving.live  # not its canary
         if model_id not in self._state.models:
-            return watch
+            return stats
         try:
             policy = self.load(model_id)
             assert isinstance(policy, ModelPolicy)
@@ -82,7 +85,7 @@ class WindowSample:
         except Exception:  # a user's learner may raise anything, and watching must not stop a join
             log.warning("The inputs of %s could not be watched.", model_id, exc_info=True)
             measured = {}
-        return WindowStats.model_validate({**dict(watch), **measured, "model_id": model_id})
+        return WindowStats.model_validate({**dict(stats), **measured, "model_id": model_id})
 
     def _changes(self, model: Model) -> list[InputChange]:
         """Compare the features with those of the newest unchanged window that the model learned."""
@@ -99,10 +102,10 @@ class WindowSample:
             return []
         part = RowRange(output=unchanged[-1].join.id, start=unchanged[-1].start, end=unchanged[-1].end)
         before = first_rows(self._store, part, COMPARED_ROWS).examples().contexts
-        return input_changes(before, self.about(COMPARED_ROWS).examples().contexts, self.load(model.id))
+        return input_changes(before, self.subsample(COMPARED_ROWS).examples().contexts, self.load(model.id))
 
 
-def _even_weights(rows: Rows, sizes: Floats) -> Floats:
+def _uniform_weights(rows: Rows, sizes: Floats) -> Floats:
     """Return how much likelier each decision would be under the uniform policy."""
     if not rows.are_slates.any():
         return 1 / sizes / rows.numbers("action_prob")
@@ -112,7 +115,7 @@ def _even_weights(rows: Rows, sizes: Floats) -> Floats:
     )
 
 
-def _weighted(values: Floats, weights: Floats) -> tuple[float, float] | None:
+def _mean_and_error(values: Floats, weights: Floats) -> tuple[float, float] | None:
     if (total := weights.sum()) <= 0:
         return None
     mean = weights @ values / total
@@ -125,7 +128,7 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     Only differences between the actions of one context count. A base rate, which scales them with the
     reward, and a feature that moves all actions alike, then leave the edge as it is.
     """
-    weights = _sample_weights(rows.numbers("action_prob") < UNLIKELY)
+    weights = _sample_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
     rows, weights = rows.where(weights > 0), weights[weights > 0] / weights.sum()
     examples = rows.examples()
     contexts, floor = examples.contexts, min(examples.reward.min(), 0)
@@ -134,18 +137,19 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     if np.isnan(served).any():
         served = policy.probabilities(contexts)
     # A learner that predicts no rewards shows what it prefers by its probabilities.
-    worth = eligible * (policy.probabilities(contexts) if predicted is None else predicted - floor)
-    taken, sizes = worth[np.arange(len(rows)), examples.chosen], eligible.sum(axis=1)
-    advantage, mean = taken - (served * worth).sum(axis=1), weights @ reward
-    size, expected = weights @ advantage**2, weights @ taken
-    if size < 1e-12 * expected**2 or mean <= 0 or expected <= 0:
+    value = eligible * (policy.probabilities(contexts) if predicted is None else predicted - floor)
+    taken, sizes = value[np.arange(len(rows)), examples.chosen], eligible.sum(axis=1)
+    advantage, mean = taken - (served * value).sum(axis=1), weights @ reward
+    advantage_variance, expected = weights @ advantage**2, weights @ taken
+    if advantage_variance < 1e-12 * expected**2 or mean <= 0 or expected <= 0:
         return {}
-    scale, unit = mean / expected, mean / expected if predicted is None else 1
-    # Where nearly nothing pays, the rewards' own variance would make a few zeros seem to tell much.
-    spread = weights @ ((worth**2).sum(axis=1) / sizes - (worth.sum(axis=1) / sizes) ** 2)
-    deviation = np.sqrt(weights @ (reward - mean) ** 2 + unit**2 * spread)
-    slope = weights @ (advantage * (reward - mean)) / size
-    error = deviation * np.linalg.norm(weights * advantage) / size
+    scale = mean / expected
+    unit = scale if predicted is None else 1  # turns `value` into reward
+    # Add the predicted variance between actions, or the error would be too small where nearly nothing pays.
+    action_variance = weights @ ((value**2).sum(axis=1) / sizes - (value.sum(axis=1) / sizes) ** 2)
+    deviation = np.sqrt(weights @ (reward - mean) ** 2 + unit**2 * action_variance)
+    slope = weights @ (advantage * (reward - mean)) / advantage_variance
+    error = deviation * np.linalg.norm(weights * advantage) / advantage_variance
     return {
         "edge": (slope / scale, error / scale),
         "reversed_edge": None if predicted is None else -(weights @ (1 / (sizes - 1).clip(1))) / scale,

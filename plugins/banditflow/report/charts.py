@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.report.history import Earnings, ServedChange, Stretch
+from banditflow.report.history import Earnings, PooledReward, ServedChange
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
@@ -16,7 +16,7 @@ from banditflow.times import show_clock, show_duration
 
 Figure = dict[str, Any]
 BLUE, GREEN, AMBER, RED, GREY, VIOLET = "#3b82f6", "#16a34a", "#f59e0b", "#ef4444", "#94a3b8", "#8b5cf6"
-_MARKS = {
+_MARKERS = {
     "promotion": ("triangle-up", "▲", GREEN),
     "canary": ("diamond", "◆", AMBER),
     "forced": ("star", "★", VIOLET),
@@ -31,15 +31,19 @@ def reward(
 ) -> Figure:
     """Chart each window's mean reward, with a mark for each change of what is served."""
     times = [show_clock(join.start + (join.end - join.start) / 2) for join in windows]
-    stretches = [Stretch.of([join]) for join in windows]
-    means, reaches = np.array([(stretch.mean, stretch.reach) for stretch in stretches]).T
+    pooled = [PooledReward.of([join]) for join in windows]
+    means, half_widths = np.array([(window.mean, window.half_width) for window in pooled]).T
     lowest = min(join.reward_range[0] for join in windows)
     highest = max(join.reward_range[1] for join in windows)
     band = {"x": times, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
     traces = [
-        band | {"y": np.minimum(means + reaches, highest).tolist()},
+        band | {"y": np.minimum(means + half_widths, highest).tolist()},
         band
-        | {"y": np.maximum(means - reaches, lowest).tolist(), "fill": "tonexty", "fillcolor": f"{BLUE}33"},
+        | {
+            "y": np.maximum(means - half_widths, lowest).tolist(),
+            "fill": "tonexty",
+            "fillcolor": f"{BLUE}33",
+        },
         {"x": times, "y": means.tolist(), "name": "mean reward", "marker": {"color": BLUE}},
     ]
     keys = [("━", BLUE, "mean reward, with its 95% interval")]
@@ -48,7 +52,7 @@ def reward(
         traces.append(level | {"mode": "lines", "line": {"color": GREY, "dash": "dot"}, "hoverinfo": "skip"})
         keys.append(("┄", GREY, "at the start"))
     shown = [change for change in changes if change.first_served >= windows[0].start]
-    for height, (kind, (symbol, sign, colour)) in enumerate(_MARKS.items()):
+    for height, (kind, (symbol, sign, colour)) in enumerate(_MARKERS.items()):
         if marks := [mark for mark in shown if mark.kind == kind]:
             keys.append((sign, colour, kind))
             traces.append(
@@ -60,11 +64,11 @@ def reward(
                     "name": kind,
                     "mode": "markers",
                     "marker": {"symbol": symbol, "color": colour, "size": 11},
-                    "hovertext": [_text(state.numbered(str(mark.deployment.serving))) for mark in marks],
+                    "hovertext": [_escaped(state.numbered(str(mark.deployment.serving))) for mark in marks],
                     "hoverinfo": "text",
                 }
             )
-    lane = {"domain": [0, 0.16], "visible": False, "range": [-1, len(_MARKS)], "fixedrange": True}
+    lane = {"domain": [0, 0.16], "visible": False, "range": [-1, len(_MARKERS)], "fixedrange": True}
     return {
         "data": traces,
         "keys": keys,
@@ -128,7 +132,7 @@ def _stacked(
         | {
             "x": [show_clock(join.start) for join in windows],
             "y": (counts / whole).round(4).tolist(),
-            "name": _text(name if len(name) <= _LONGEST_HOVER else f"{name[:_LONGEST_HOVER]}…"),
+            "name": _escaped(name if len(name) <= _LONGEST_HOVER else f"{name[:_LONGEST_HOVER]}…"),
             "marker": {"color": colour},
         }
         for name, colour, counts in series
@@ -140,5 +144,5 @@ def _stacked(
     }
 
 
-def _text(text: str) -> str:
+def _escaped(text: str) -> str:
     return escape(text, quote=False)  # Plotly would show the entities for quotes as they are

@@ -55,14 +55,14 @@ def changes(state: State) -> list[ServedChange]:
         at = from_ms(min(part.first_ms for part in parts)) if parts else deployment.at
         return ServedChange(deployment, _kind(before, deployment), at)
 
-    first = recent[0] if _is_whole(state) and recent else state.went_live
+    first = recent[0] if _has_all_deployments(state) and recent else state.went_live
     oldest = [change(first, Serving())] if first and first not in recent[1:] else []
     return oldest + [change(this, before.serving) for before, this in pairwise(recent)]
 
 
 def _first_model_served(state: State) -> datetime | None:
     """Return when a model was first served: None if never, and the epoch if that is no longer known."""
-    if not _is_whole(state):
+    if not _has_all_deployments(state):
         return EPOCH
     first = next((change for change in changes(state) if change.deployment.serving.models), None)
     if not first:
@@ -105,13 +105,13 @@ def evaluations(
         canary = [before.canary.model_id] if before.canary else []
         for model_id in dict.fromkeys([*canary, *judgements, evaluation.model_id]):
             judgement = judgements.get(model_id)
-            words, tone = _led_to(evaluation, model_id, judgement, before, evaluation.id in applied)
+            words, tone = _describe_outcome(evaluation, model_id, judgement, before, evaluation.id in applied)
             outcomes.append(EvaluationOutcome(model_id, judgement, words, tone))
         rows.append((evaluation, times.get(evaluation.id), outcomes))
     return rows
 
 
-def _led_to(
+def _describe_outcome(
     evaluation: Evaluation, model_id: str, judgement: Judgement | None, before: Serving, applied: bool
 ) -> tuple[str, str]:
     """Return a few words on what became of a model, and their CSS class."""
@@ -122,10 +122,8 @@ def _led_to(
     if verdict == "already_live":
         return "was live already", ""
     if model_id == after.live:
-        canary, refit = (
-            " after its canary" if was_canary else "",
-            " as a refit" if evaluation.replaces else "",
-        )
+        canary = " after its canary" if was_canary else ""
+        refit = " as a refit" if evaluation.replaces else ""
         return (f"went live{canary}{refit}", "good") if applied else ("passed, not deployed", "")
     if after.canary and model_id == after.canary.model_id:
         share = f"{after.canary.share:.0%}"
@@ -146,7 +144,7 @@ def _judgements(store: Store, evaluation_id: str | None) -> dict[str, Judgement]
     return {judgement.model_id: judgement for judgement in (result.canary, result.candidate) if judgement}
 
 
-def _is_whole(state: State) -> bool:
+def _has_all_deployments(state: State) -> bool:
     """Return whether the deployments go back to the first."""
     return not state.deployments or state.deployments[0].serving.revision <= 1
 
@@ -154,8 +152,9 @@ def _is_whole(state: State) -> bool:
 def _by_revision(state: State) -> dict[int, list[Served]]:
     served: dict[int, list[Served]] = {}
     for join in state.windows(ALL_TIME):
-        for revision, part in join.profile.revisions.items() if join.profile else ():
-            served.setdefault(revision, []).append(part)
+        if join.profile:
+            for revision, part in join.profile.revisions.items():
+                served.setdefault(revision, []).append(part)
     return served
 
 
@@ -165,17 +164,19 @@ def _kind(before: Serving, deployment: Deployment) -> str:
         return "forced" if deployment.cause == "force" else deployment.cause
     if deployment.rolled_back:
         return "rollback"
-    return "promotion" if after.live != before.live else "canary" if after.canary else "canary ended"
+    if after.live != before.live:
+        return "promotion"
+    return "canary" if after.canary else "canary ended"
 
 
 @dataclass(frozen=True)
-class Stretch:
+class PooledReward:
     """The mean reward of some windows, taken together."""
 
     windows: int
     rows: int
     mean: float
-    reach: float  # half the width of the mean's 95% interval
+    half_width: float  # of the mean's 95% interval
 
     @classmethod
     def of(cls, joins: Sequence[Join]) -> Self:
@@ -191,9 +192,9 @@ class Stretch:
 class Earnings:
     """The mean reward at the start, since then, and in the newest tenth of the windows."""
 
-    start: Stretch
-    since: Stretch | None
-    lately: Stretch
+    start: PooledReward
+    since: PooledReward | None
+    lately: PooledReward
     before_models: bool  # else the start is just the oldest windows on record
     left_out: int  # windows that are held back or excluded
 
@@ -206,7 +207,7 @@ class Earnings:
     def is_clear(self) -> bool:
         """Whether that gain or loss is beyond noise."""
         start, since = self.start, self.since
-        return bool(since and (since.mean - start.mean) ** 2 > since.reach**2 + start.reach**2)
+        return bool(since and (since.mean - start.mean) ** 2 > since.half_width**2 + start.half_width**2)
 
 
 def earnings(summary: ExperimentSummary) -> Earnings | None:
@@ -218,12 +219,12 @@ def earnings(summary: ExperimentSummary) -> Earnings | None:
     if not healthy:
         return None
     tenth, first_model = max(len(healthy) // 10, 1), _first_model_served(state)
-    unaided = sum(first_model is None or join.end <= first_model for join in healthy)
-    start = unaided or tenth
+    before_first_model = sum(first_model is None or join.end <= first_model for join in healthy)
+    start = before_first_model or tenth
     return Earnings(
-        start=Stretch.of(healthy[:start]),
-        since=Stretch.of(healthy[start:]) if healthy[start:] else None,
-        lately=Stretch.of(healthy[-tenth:]),
-        before_models=bool(unaided),
+        start=PooledReward.of(healthy[:start]),
+        since=PooledReward.of(healthy[start:]) if healthy[start:] else None,
+        lately=PooledReward.of(healthy[-tenth:]),
+        before_models=bool(before_first_model),
         left_out=len(joins) - len(healthy),
     )

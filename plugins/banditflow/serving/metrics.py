@@ -34,11 +34,11 @@ class Registry:
         self._registry = CollectorRegistry()
         self._families: dict[str, Any] = {}
 
-    def family(self, kind: Any, name: str, meaning: str, labels: list[str], **options: Any) -> Any:
+    def family(self, kind: Any, name: str, description: str, labels: list[str], **options: Any) -> Any:
         """Return the metric family with this name, and create it on first use."""
         if name not in self._families:
             self._families[name] = kind(
-                f"banditflow_{name}", meaning, labels, registry=self._registry, **options
+                f"banditflow_{name}", description, labels, registry=self._registry, **options
             )
         return self._families[name]
 
@@ -49,7 +49,8 @@ class Registry:
             for worker in {int(path.stem.rpartition("_")[2]) for path in Path(folder).glob("gauge_live*.db")}:
                 if not _is_running(worker):
                     multiprocess.mark_process_dead(worker, folder)  # type: ignore[no-untyped-call]
-            multiprocess.MultiProcessCollector(registry := CollectorRegistry(), folder)  # type: ignore[no-untyped-call]
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry, folder)  # type: ignore[no-untyped-call]
         return generate_latest(_ExperimentCollector(registry, experiment) if experiment else registry)
 
 
@@ -60,8 +61,8 @@ class Metrics:
         shared, labels = registry or Registry(), ["experiment"] if experiment else []
         self.render = partial(shared.render, experiment)
 
-        def metric(kind: Any, name: str, meaning: str, **options: Any) -> Any:
-            family = shared.family(kind, name, meaning, labels, **options)
+        def metric(kind: Any, name: str, description: str, **options: Any) -> Any:
+            family = shared.family(kind, name, description, labels, **options)
             return family.labels(experiment) if experiment else family
 
         counter, gauge = partial(metric, Counter), partial(metric, Gauge, multiprocess_mode="livemax")
@@ -103,9 +104,9 @@ class _ExperimentCollector:
             yield family
 
 
-def _is_running(process: int) -> bool:
+def _is_running(pid: int) -> bool:
     try:
-        os.kill(process, 0)
+        os.kill(pid, 0)
     except (ProcessLookupError, PermissionError):
         return False
     return True

@@ -56,23 +56,23 @@ class _Change:
     rolled_back: tuple[str, ...] = ()
 
 
-def run(store: Store, order: DeployOptions, owner: str) -> DeployResult:
+def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
     """Carry out a request to deploy, roll back, freeze or exclude. `owner` names the request."""
-    action, reason, by = order.action, order.reason, order.by
+    action, reason, by = options.action, options.reason, options.by
     if action in ("exclude", "include"):
-        return exclude(store, order.span, reason, undo=action == "include", by=by)
+        return exclude(store, options.span, reason, undo=action == "include", by=by)
     if action == "rollback":
-        return rollback(store, order.model_id, reason, owner, seen=order.seen, by=by)
+        return rollback(store, options.model_id, reason, owner, seen=options.seen, by=by)
     if action != "learn":
         outcome = set_frozen(store, action == "freeze", reason, owner, by=by)
-        if action == "freeze" and isinstance(order.seen, datetime):
-            return replace(outcome, warning=_replaced_since(store.ledger.state(), order.seen))
+        if action == "freeze" and isinstance(options.seen, datetime):
+            return replace(outcome, warning=_replaced_since(store.ledger.state(), options.seen))
         return outcome
-    if order.lacking:
-        return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {order.lacking}")
-    if order.force:
-        return force(store, order.model_id, reason, owner, by=by)
-    return apply(store, evaluation_for(store, order.evaluation_id, order.model_id, owner), owner, by=by)
+    if options.lacking:
+        return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {options.lacking}")
+    if options.force:
+        return force(store, options.model_id, reason, owner, by=by)
+    return apply(store, evaluation_for(store, options.evaluation_id, options.model_id, owner), owner, by=by)
 
 
 def _replaced_since(state: State, moment: datetime) -> str:
@@ -94,9 +94,9 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
     )
     if not evaluation_id:
         return evaluate.run(store, model_id, Runner(store, owner), asked_for=bool(model_id))
-    known = state if evaluation_id in state.evaluations else store.ledger.whole_state()
-    if evaluation_id in known.evaluations:
-        return known.evaluations[evaluation_id]
+    searched = state if evaluation_id in state.evaluations else store.ledger.whole_state()
+    if evaluation_id in searched.evaluations:
+        return searched.evaluations[evaluation_id]
     raise ConfigError(f"{store.experiment.name} has no evaluation {evaluation_id!r}. Evaluate a model first.")
 
 
@@ -111,8 +111,8 @@ def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
     if state.serving.revision != evaluation.against_revision + recoveries:
         return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
     for model_id in evaluation.proposal.models:
-        if model_id != state.serving.live and (bar := barred(state, store.ledger.model(model_id))):
-            return bar.render(subject=model_id)
+        if model_id != state.serving.live and (reason := barred(state, store.ledger.model(model_id))):
+            return reason.render(subject=model_id)
     return None
 
 
@@ -174,7 +174,8 @@ def rollback(
             return planned
         return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.taken_out)
 
-    outcome, state = _commit(store, decide, "rollback", reason, owner, by), store.ledger.whole_state()
+    outcome = _commit(store, decide, "rollback", reason, owner, by)
+    state = store.ledger.whole_state()
     if (live := state.models.get(outcome.serving.live or "")) and state.learned_erased(live):
         warning = "It learned from units that have been erased, so the next run replaces it."
         return replace(outcome, warning=warning)
@@ -214,20 +215,20 @@ def exclude(
     """Keep a range of time out of training and evidence from now on, or let it back in."""
     if not undo:
         refuse_future_end(store.experiment, span.end, store.clock())
-    pieces: list[Span] = []  # that this changes
+    changed_spans: list[Span] = []
 
     def entry(state: State) -> Exclusion | None:
         allowed = span.without(state.excluded)
-        pieces[:] = span.without(allowed) if undo else allowed
+        changed_spans[:] = span.without(allowed) if undo else allowed
         exclusion = Exclusion(
             start=span.start, end=span.end, reason=reason, lifted=undo, at=store.clock(), by=by
         )
-        return exclusion if pieces else None
+        return exclusion if changed_spans else None
 
     state = store.ledger.commit(entry)
-    outcome = partial(DeployResult, False, state.serving, recorded=bool(pieces))
-    if undo and pieces:
-        return outcome(f"No longer excluded: {_ranges(pieces)}.")
+    outcome = partial(DeployResult, False, state.serving, recorded=bool(changed_spans))
+    if undo and changed_spans:
+        return outcome(f"No longer excluded: {_ranges(changed_spans)}.")
     if undo:
         others = f"Excluded: {_ranges(state.excluded)}." if state.excluded else "No range is."
         return outcome(f"Nothing changes. {span} is not excluded. {others}")
@@ -238,12 +239,12 @@ def exclude(
             span.overlaps(part) and state.exclusion_in(part) for part in store.ledger.model(model_id).learned
         )
     ]
-    served = f"{'are' if tainted[1:] else 'is'} still served: roll back, or train and deploy."
+    advice = f"{'are' if tainted[1:] else 'is'} still served: roll back, or train and deploy."
     return outcome(
         f"{span} is excluded: later models are built without it."
-        if pieces
+        if changed_spans
         else f"Nothing changes. {span} is excluded already.",
-        f"{' and '.join(tainted)} learned from that range, and {served}" if tainted else "",
+        f"{' and '.join(tainted)} learned from that range, and {advice}" if tainted else "",
     )
 
 
@@ -266,7 +267,8 @@ def _commit(
     """
     store.ledger.record_opening(store.experiment.baseline)
     evaluation = reason if isinstance(reason, Evaluation) else None
-    request, refusal = (owner, cause, evaluation and evaluation.id), None
+    request = owner, cause, evaluation and evaluation.id
+    refusal: str | None = None
 
     def entry(state: State) -> Deployment | None:
         nonlocal refusal
@@ -279,7 +281,7 @@ def _commit(
             return None
         for model_id, share in change.serving.shares.items():
             if share > state.serving.shares.get(model_id, 0) and model_id != state.serving.live:
-                load_policy(store.outputs, model_id)
+                load_policy(store.outputs, model_id)  # fail before a model that does not load gets traffic
         return Deployment(
             serving=change.serving.model_copy(update={"revision": state.serving.revision + 1}),
             cause=cause,

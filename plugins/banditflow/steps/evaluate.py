@@ -61,7 +61,8 @@ def run(
         EvaluateSpec,
         lambda: [plan(store, model_id, span=span, asked_for=asked_for, against_logs=against_logs)],
     )
-    evaluation = record(store, spec, manifest := runner.run(spec))
+    manifest = runner.run(spec)
+    evaluation = record(store, spec, manifest)
     runner.on_recorded([evaluation])
     for line in (evaluation.sentence, *figures(manifest)):
         runner.log(line)
@@ -91,19 +92,23 @@ def plan(
     since_canary = [window for window in windows if serving.canary and window.end > serving.canary.after]
     rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
     imports = [piece for piece in state.usable_imports(span) if piece.with_probability]
-    evidence, consulted = _newest_evidence(windows, imports, [candidate, *rivals], experiment.gate.min_rows)
+    evidence, used_imports = _newest_evidence(
+        windows, imports, [candidate, *rivals], experiment.gate.min_rows
+    )
     canary_evidence = [part for window in since_canary for part in _unseen(window, rivals)]
     canary_first = sorted(rivals, key=lambda rival: rival is live)
     imported = [span for span in _learned_by([candidate, *rivals]) if span.dataset in state.imports]
-    guarded = () if against_logs else experiment.guardrails
-    references = {name: known for name in guarded if (known := guardrails.reference(store, state, name))}
+    guardrail_names = () if against_logs else experiment.guardrails
+    references = {
+        name: known for name in guardrail_names if (known := guardrails.reference(store, state, name))
+    }
     until = Span(start=EPOCH, end=span.end)
     canary = store.ledger.model(serving.canary.model_id) if serving.canary else None
     basis = _basis(store, state, candidate, serving.live)
     basis_after_canary = _basis(store, state, candidate, canary.id) if canary else None
     is_refit = not against_logs and "refit" in (basis, basis_after_canary)
     backtested = refits.backtested(state, span, candidate) if is_refit else []
-    surveyed = [*evidence, *canary_evidence, *backtested, *row_ranges_of(store, state, imported)]
+    reward_rows = [*evidence, *canary_evidence, *backtested, *row_ranges_of(store, state, imported)]
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
@@ -121,16 +126,18 @@ def plan(
         baseline=experiment.baseline,
         cap=experiment.rewards.cap,
         against_logs=against_logs,
-        imported_rows=sum(piece.rows for piece in consulted),
-        imported_rewarded=sum(piece.rewarded for piece in consulted),
+        imported_rows=sum(piece.rows for piece in used_imports),
+        imported_rewarded=sum(piece.rewarded for piece in used_imports),
         history=_training_history(store, state, [candidate, *rivals], evidence, references),
         canary_history=_training_history(store, state, canary_first, canary_evidence, references),
-        usual=survey_rewards(store, state, surveyed).usual,
-        lacking=None if evidence else _lacking(state, span, candidate),
-        earlier=_before(evidence, windows, experiment.split) if experiment.gate.enabled else (),
-        canary_earlier=_before(canary_evidence, windows, experiment.split),
+        usual=survey_rewards(store, state, reward_rows).usual,
+        lacking=None if evidence else _why_no_evidence(state, span, candidate),
+        earlier=_earlier_rows(evidence, windows, experiment.split) if experiment.gate.enabled else (),
+        canary_earlier=_earlier_rows(canary_evidence, windows, experiment.split),
         guardrails=experiment.guardrails,
-        unmeasured={name: cause for name in guarded if (cause := guardrails.unmeasured(state, name, until))},
+        unmeasured={
+            name: cause for name in guardrail_names if (cause := guardrails.unmeasured(state, name, until))
+        },
         references=references,
         max_share=experiment.max_share,
         must_replace=bool(live and state.learned_erased(live)),
@@ -189,11 +196,9 @@ def newest_model(store: Store, state: State) -> Model:
     """Return the newest model that is live or has the experiment's settings, preferring one not barred."""
     if not (newest := state.newest_first()):
         raise ConfigError("There is no model yet. Train one first.")
-    if not (
-        models := [
-            model for model in newest if model.id == state.serving.live or has_current_settings(store, model)
-        ]
-    ):
+    live = state.serving.live
+    models = [model for model in newest if model.id == live or has_current_settings(store, model)]
+    if not models:
         raise ConfigError(
             f"The newest model, {newest[0].id}, was trained with other settings than this experiment's file "
             "has, or with other code. Train one with these, or name it to use it all the same."
@@ -253,11 +258,11 @@ def _canary_barred(state: State, model: Model, changed: datetime | None) -> Mess
 
 def _rolled_back_equal(state: State, model: Model) -> Model | None:
     """Return a rolled-back model with the same data, and the same settings or cycle of trials."""
-    gone = [] if model.id == state.serving.live else map(state.models.get, sorted(state.rolled_back))
+    rolled_back = [] if model.id == state.serving.live else map(state.models.get, sorted(state.rolled_back))
     cycles = [choice.rewards for choice in state.choices.values() if model.id in choice.rewards]
     equals = (
         old
-        for old in gone
+        for old in rolled_back
         if old
         and _data_of(old) == _data_of(model)
         and (old.learner != model.learner or old.code_digest in (None, model.code_digest))
@@ -294,15 +299,15 @@ def _training_history(
     """Return what these models have learned. The first is judged; outdated rivals' rewards are left out."""
     if not models or not evidence:
         return TrainingHistory()
-    standing = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
-    taught = [reward for model in standing for reward in taught_range(store, model)]
+    current = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
+    taught = [reward for model in current for reward in taught_range(store, model)]
     outputs = {part.output for part in evidence}
     joins = [join for join in state.windows(ALL_TIME) if join.id in outputs] if references else []
-    whole = [
+    ends_learned_whole = [
         [span.end for span in model.learned if (span.dataset, span.split) == (LOGS, 1)] for model in models
     ]
     return TrainingHistory(
-        learned_until=[max(ends) for ends in whole if ends],
+        learned_until=[max(ends) for ends in ends_learned_whole if ends],
         taught_range=(min(taught), max(taught)),
         twins=possible_duplicates(store, state, evidence, _learned_by(models)),
         units=learned_units(store, state, evidence, _learned_by(models)),
@@ -314,7 +319,7 @@ def _training_history(
     )
 
 
-def _lacking(state: State, span: Span, candidate: Model) -> Message:
+def _why_no_evidence(state: State, span: Span, candidate: Model) -> Message:
     """Return why no row at all could be evidence."""
     imports = state.usable_imports(span)
     if not state.usable_with_rows(span):
@@ -342,16 +347,17 @@ def _newest_evidence(
             parts.append(part)
             share_of_time = (part.end - part.start) / (window.join.end - window.join.start)
             rows += window.join.rows * share_of_time * (1 - max(part.above, 0)) + 1e-6
-    consulted: dict[str, Import] = {}
+    used_imports: dict[str, Import] = {}
     for imported in imports:
         if rows < min_rows or imported.end > windows[-1].end:
             unseen = list(unlearned(source_of_import(imported).part(), _learned_by(models)))
             parts += unseen
-            consulted |= {imported.id: imported} if unseen else {}
-    return parts, list(consulted.values())
+            if unseen:
+                used_imports[imported.id] = imported
+    return parts, list(used_imports.values())
 
 
-def _before(evidence: Sequence[RowRange], windows: Sequence[Segment], split: float) -> list[RowRange]:
+def _earlier_rows(evidence: Sequence[RowRange], windows: Sequence[Segment], split: float) -> list[RowRange]:
     """Return earlier rows above `split`. They may be learned, so they tell only how a gain varies."""
     first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
     earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]

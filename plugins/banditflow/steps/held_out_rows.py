@@ -19,7 +19,7 @@ def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof
     imports = [source for source in sources if source.dataset != LOGS]
     if not windows:
         return list(sources)
-    # An import that reaches into the newest window may hold copies of its rows.
+    # Hold out of the newest window, and of imports that reach into it, which may repeat its rows.
     held = [source for source in windows if source.output == windows[0].output]
     held += [source for source in imports if source.end > windows[0].start]
     if for_proof:
@@ -31,7 +31,7 @@ def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof
         held += _enough([*windows, *imports], share, VALIDATION_ROWS)
     if len(set(held)) == len(sources):
         return list(sources)
-    # A unit that keeps one action is evidence in later windows only while none of its rows is learned.
+    # If units keep one action, hold out of every source: a unit with any learned row is no longer evidence.
     learned = [source.part(split).as_learned() for source in sources]
     by_unit = learned_units(store, state, [source.part(above=split) for source in set(held)], learned)
     return list(sources) if by_unit else held

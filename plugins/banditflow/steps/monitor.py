@@ -17,7 +17,7 @@ from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, to_ms
 
-ANSWERED_KINDS = ("reward_drop", "feature_change", "guardrail")  # alarms that on_alarm answers
+ACTIONABLE_KINDS = ("reward_drop", "feature_change", "guardrail")  # the alarms that on_alarm acts on
 
 
 def run(
@@ -38,39 +38,42 @@ def run(
     if waiting := announce(store, condition.findings, receivers, readable=bool(condition.state)):
         runner.log(f"Alerts that wait for their receiver: {waiting}.", warning=True)
     if may_deploy and condition.state:
-        for outcome in (_answer(store, condition.state, condition.findings), _explore(store, runner.owner)):
+        on_alarm = _act_on_alarm(store, condition.state, condition.findings)
+        for outcome in (on_alarm, _explore(store, runner.owner)):
             if outcome and outcome.changed:
                 runner.log(outcome.sentence)
     return condition
 
 
-def _answer(store: Store, state: State, findings: Sequence[Finding]) -> deploy.DeployResult | None:
+def _act_on_alarm(store: Store, state: State, findings: Sequence[Finding]) -> deploy.DeployResult | None:
     """Freeze or roll back on an alarm. It does so once, so that a later change by a person stands."""
     action = store.experiment.monitor.on_alarm
-    alarms = [finding for finding in findings if finding.level == "alarm" and finding.kind in ANSWERED_KINDS]
+    alarms = [
+        finding for finding in findings if finding.level == "alarm" and finding.kind in ACTIONABLE_KINDS
+    ]
     rollback = next((change for change in reversed(state.deployments) if change.cause == "rollback"), None)
-    if rollback and rollback.serving.live == state.serving.live:  # going back may well earn less
+    if rollback and rollback.serving.live == state.serving.live:  # a fall after a rollback is expected
         alarms = [alarm for alarm in alarms if alarm.kind != "reward_drop"]
-    if action == "alert" or not alarms or _has_answered(state, max(alarm.since for alarm in alarms)):
+    if action == "alert" or not alarms or _has_acted(state, max(alarm.since for alarm in alarms)):
         return None
     joined_until = state.timeline[-1].end
-    reason, owner = Message.of("alarm_answered", kind=alarms[0].kind), _request(joined_until)
+    reason, owner = Message.of("alarm_answered", kind=alarms[0].kind), _alarm_owner(joined_until)
     by = Actor(kind="monitor", joined_until=joined_until)
     if action == "freeze":
-        return deploy.set_frozen(store, True, reason, owner, by=by)
+        return deploy.set_frozen(store, frozen=True, reason=reason, owner=owner, by=by)
     try:
         return deploy.rollback(store, BASELINE, reason, owner, seen=state.serving.live, by=by)
-    except NotLiveError:  # someone replaced the model first, and their word stands
+    except NotLiveError:  # someone replaced the model first, so leave their choice
         return None
 
 
-def _request(joined_until: datetime) -> str:
+def _alarm_owner(joined_until: datetime) -> str:
     return f"alarm/{to_ms(joined_until)}"
 
 
-def _has_answered(state: State, since: datetime) -> bool:
+def _has_acted(state: State, since: datetime) -> bool:
     """Return whether the monitor has acted on data after `since`. Old deployments have only their `owner`."""
-    requests = {_request(segment.end) for segment in state.timeline if segment.end > since}
+    requests = {_alarm_owner(segment.end) for segment in state.timeline if segment.end > since}
     return any(
         (change.by.joined_until or EPOCH) > since if change.by else change.owner in requests
         for change in state.deployments

@@ -76,18 +76,20 @@ def suspect(state: State) -> Suspect | None:
     Several are watched, since rare rewards take some windows to show a fall, and late ones to arrive.
     """
     windows = state.usable_with_rows(ALL_TIME)
-    suspects, later = [], set[str]()
-    for model_id, replaced, first, until in _trusted(state):
-        later.add(model_id)
+    suspects, since_refit = [], set[str]()
+    for model_id, replaced, first_revision, end_revision in _unproved_refits(state):
+        since_refit.add(model_id)
         start = len(windows)
-        while start and _main_revision(windows[start - 1]) >= first:
+        while start and _main_revision(windows[start - 1]) >= first_revision:
             start -= 1
-        if start == len(windows) or _main_revision(windows[start]) >= until:
+        if start == len(windows) or _main_revision(windows[start]) >= end_revision:
             continue  # it has not served most of any window
-        before = _earned(windows[max(start - WATCHED_WINDOWS, 0) : start], range(first))
-        after = _earned(windows[start : start + WATCHED_WINDOWS], range(first, state.serving.revision + 1))
+        before = _earned(windows[max(start - WATCHED_WINDOWS, 0) : start], range(first_revision))
+        after = _earned(
+            windows[start : start + WATCHED_WINDOWS], range(first_revision, state.serving.revision + 1)
+        )
         if before and after:
-            family = sorted(with_descendants(state, later, spared=replaced))
+            family = sorted(with_descendants(state, since_refit, spared=replaced))
             served, fall = source_of(windows[start]).part(), Fall.between(before, after)
             suspects.append(
                 Suspect(
@@ -100,7 +102,7 @@ def suspect(state: State) -> Suspect | None:
     return min(fallen, key=lambda refit: refit.fall.error / refit.fall.size, default=None)
 
 
-def _trusted(state: State) -> Iterator[tuple[str, str, int, int]]:
+def _unproved_refits(state: State) -> Iterator[tuple[str, str, int, int]]:
     """Yield the refits since proof or a person last changed the live model, newest first.
 
     Each comes with the model that it replaced, its first revision, and the first after it.
@@ -135,8 +137,10 @@ def _earned(windows: Sequence[Segment], revisions: range) -> list[Earned]:
 
 def _taken_out(state: State) -> Basis | None:
     """Return how a model was taken out when or since the live one went live, if one was."""
-    since = state.live_period
-    if any(change and change.cause == "rollback" for change in (*since, state.went_live)):
+    period = state.live_period
+    if any(change and change.cause == "rollback" for change in (*period, state.went_live)):
         return "rollback"
-    cleared = any(change.serving.canary and change.serving.canary.stage >= CLEARING_STAGE for change in since)
+    cleared = any(
+        change.serving.canary and change.serving.canary.stage >= CLEARING_STAGE for change in period
+    )
     return "withdrawal" if state.went_live and state.went_live.rolled_back and not cleared else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from datetime import datetime
+from itertools import takewhile
 from typing import NamedTuple
 
 from banditflow.errors import ConfigError
@@ -27,11 +28,12 @@ def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback 
 
     `seen` is the model at fault, or the time at which a person saw it live. By default it is the live one.
     """
-    serving, lives = state.serving, [deployment.serving.live for deployment in state.deployments]
+    serving, live_history = state.serving, [deployment.serving.live for deployment in state.deployments]
     if isinstance(seen, datetime):
         # A named target holds whatever has gone live meanwhile, unless someone has just taken it out.
-        holds = to and not any(to in change.rolled_back for change in state.deployments if change.at > seen)
-        seen = None if holds else live_at(state, seen)
+        later = (change for change in state.deployments if change.at > seen)
+        target_stands = to and not any(to in change.rolled_back for change in later)
+        seen = None if target_stands else live_at(state, seen)
     named = None if to == UNIFORM else to
     if to and serving.shares == {named: 1}:
         return f"{named or 'The uniform policy'} is live already."
@@ -46,10 +48,15 @@ def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback 
         if not is_canary and (serving.live not in at_fault or seen in state.rolled_back):
             raise _not_live(state, seen)
 
-    target = named if to else serving.live if is_canary else _previous(state, lives, at_fault)
-    if target and target not in (*lives, BASELINE):
+    if to:
+        target = named
+    elif is_canary:
+        target = serving.live
+    else:
+        target = _previous(state, live_history, at_fault)
+    if target and target not in (*live_history, BASELINE):
         raise ConfigError(f"{target} has never been live, so it is no rollback. Deploy it instead.")
-    since = lives[len(lives) - lives[::-1].index(target) :] if target in lives else lives
+    since = takewhile(lambda model_id: model_id != target, reversed(live_history))
     served = {model_id for model_id in (*since, *serving.shares) if model_id}
     return Rollback(target, tuple(sorted(with_descendants(state, served | at_fault, spared=target))))
 
@@ -69,14 +76,14 @@ def _not_live(state: State, seen: str) -> NotLiveError:
     )
 
 
-def _previous(state: State, lives: list[str | None], at_fault: Collection[str]) -> str:
+def _previous(state: State, live_history: list[str | None], at_fault: Collection[str]) -> str:
     """Return the last live model that may still be served."""
     live, advice = state.serving.live, ""
     unfit = {live, *at_fault, *state.rolled_back}
-    for model_id in reversed(lives):
+    for model_id in reversed(live_history):
         model = state.models.get(model_id or "")
-        is_there = model_id == BASELINE or (model and not state.learned_erased(model))
-        if model_id and is_there and model_id not in unfit:
+        is_servable = model_id == BASELINE or (model and not state.learned_erased(model))
+        if model_id and is_servable and model_id not in unfit:
             return model_id
     if state.serving.canary:
         advice += f" To end only the canary, give `--to {live or UNIFORM}`."
@@ -90,9 +97,9 @@ def with_descendants(state: State, models: set[str], spared: str | None = None) 
     children: dict[str | None, list[str]] = {}
     for model in state.models.values():
         children.setdefault(model.parent, []).append(model.id)
-    family, waiting = set(), list(models)
-    while waiting:
-        if (model_id := waiting.pop()) not in family and model_id != spared:
+    family, to_visit = set(), list(models)
+    while to_visit:
+        if (model_id := to_visit.pop()) not in family and model_id != spared:
             family.add(model_id)
-            waiting += children.get(model_id, [])
+            to_visit += children.get(model_id, [])
     return family

@@ -13,7 +13,8 @@ def ask(store: Store, approval: Approval) -> Approval:
 
     def entry(state: State) -> Approval | None:
         if recorded := state.approvals.get(approval.id):  # by an earlier try
-            return ended if (ended := standing(state, recorded, store.clock())) != recorded else None
+            current = standing(state, recorded, store.clock())
+            return current if current != recorded else None
         for earlier in state.approvals.values():
             if earlier.state == "waiting":
                 ended = standing(state, earlier, store.clock())

@@ -25,9 +25,9 @@ from banditflow.report import page
 from banditflow.store.store import Store
 from banditflow.times import now, show_times_in
 
-JUDGED_AT_ONCE = 8
-app = FastAPI(openapi_url=None)
+MAX_THREADS = 8
 MAX_DAGS = 1000
+app = FastAPI(openapi_url=None)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class VisibleExperiment:
         return f"{quote(self.dag_id, safe='')}?show={self.place}"
 
 
-async def ask(request: Request, route: str) -> Any:
+async def call_api(request: Request, route: str) -> Any:
     """Call Airflow's REST API with the caller's login. The request stays within this process."""
     login = [(name, value) for name, value in request.headers.raw if name in (b"authorization", b"cookie")]
     async with httpx.AsyncClient(
@@ -57,7 +57,7 @@ async def ask(request: Request, route: str) -> Any:
 
 async def in_dag(request: Request, dag_id: str) -> list[VisibleExperiment]:
     """Return a DAG's experiments. Their files come from the DAG, and never from the request."""
-    return await _in(request, await ask(request, _route(dag_id)))
+    return await _experiments_in(request, await call_api(request, _route(dag_id)))
 
 
 async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
@@ -66,13 +66,13 @@ async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
     for query in ("tags=banditflow&", ""):
         offset, total = 0, 1
         while offset < min(total, MAX_DAGS):
-            answer = await ask(request, f"dags?{query}order_by=dag_id&limit=100&offset={offset}")
+            answer = await call_api(request, f"dags?{query}order_by=dag_id&limit=100&offset={offset}")
             dags |= {dag["dag_id"]: dag for dag in answer["dags"]}
             offset, total = offset + (len(answer["dags"]) or MAX_DAGS), answer["total_entries"]
     by_file: dict[str, VisibleExperiment] = {}
     for dag in list(dags.values())[:MAX_DAGS]:
         try:
-            for experiment in await _in(request, dag):
+            for experiment in await _experiments_in(request, dag):
                 by_file.setdefault(experiment.config or experiment.dag_id, experiment)
         except HTTPException as error:
             if error.status_code not in (403, 404):  # not the caller's to read, or deleted meanwhile
@@ -80,9 +80,9 @@ async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
     return list(by_file.values()), max(total - MAX_DAGS, 0)
 
 
-async def _in(request: Request, dag: dict[str, Any]) -> list[VisibleExperiment]:
-    configs: dict[str | None, None] = {}
-    for task in (await ask(request, f"{_route(dag['dag_id'])}/tasks"))["tasks"]:
+async def _experiments_in(request: Request, dag: dict[str, Any]) -> list[VisibleExperiment]:
+    configs: dict[str | None, None] = {}  # an ordered set
+    for task in (await call_api(request, f"{_route(dag['dag_id'])}/tasks"))["tasks"]:
         named = str((task["params"] or {}).get(CONFIG_PARAM, {}).get("value", ""))
         if "{{" not in named and named.lower().endswith((".yaml", ".yml")):
             configs[os.path.realpath(Path(dag["fileloc"]).parent / named)] = None
@@ -131,7 +131,7 @@ def learning(dag_id: str, visible: _InDag, show: int | None = None) -> HTMLRespo
     back = "" if show is None else "../experiments"
     navigation = page.Navigation(quote(dag_id, safe="") + "/{}", others, back)
     try:
-        return HTMLResponse(page.render(_opened(shown), f"../plotly.js?{plotly_version}", navigation))
+        return HTMLResponse(page.render(_store_of(shown), f"../plotly.js?{plotly_version}", navigation))
     except (BanditflowError, OSError) as error:
         return HTMLResponse(page.notice(_unreadable(shown, error), others))
 
@@ -142,7 +142,7 @@ def result(dag_id: str, output: str, visible: _InDag) -> HTMLResponse:
     notice = f"No experiment of {dag_id} has a join, model or evaluation called {output}."
     for experiment in visible:
         try:
-            if html := page.result(_opened(experiment), output, f"../{experiment.link}"):
+            if html := page.result(_store_of(experiment), output, f"../{experiment.link}"):
                 return HTMLResponse(html)
         except (BanditflowError, OSError) as error:
             notice = _unreadable(experiment, error)
@@ -152,13 +152,13 @@ def result(dag_id: str, output: str, visible: _InDag) -> HTMLResponse:
 @app.get("/plotly.js")
 async def plotly(request: Request) -> Response:
     """Serve Plotly to a caller who is logged in."""
-    await ask(request, "dags?limit=1")
+    await call_api(request, "dags?limit=1")
     return Response(
         get_plotlyjs(), media_type="text/javascript", headers={"Cache-Control": "private, max-age=31536000"}
     )
 
 
-def _opened(experiment: VisibleExperiment) -> Store:
+def _store_of(experiment: VisibleExperiment) -> Store:
     if not experiment.config:
         raise ConfigError("This DAG names no fixed experiment file. Use `banditflow report CONFIG`.")
     return open_store(Experiment.load(experiment.config))
@@ -172,7 +172,7 @@ def _unreadable(experiment: VisibleExperiment, error: Exception) -> str:
 def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[page.ListEntry]:
     def entry(experiment: VisibleExperiment) -> page.ListEntry:
         try:
-            return page.ListEntry.of(_opened(experiment), folder + experiment.link)
+            return page.ListEntry.of(_store_of(experiment), folder + experiment.link)
         except (BanditflowError, OSError) as error:
             name = (
                 name_in(Path(experiment.config))
@@ -181,5 +181,5 @@ def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[pag
             )
             return page.ListEntry(name, folder + experiment.link, _unreadable(experiment, error))
 
-    with ThreadPoolExecutor(JUDGED_AT_ONCE) as pool:
+    with ThreadPoolExecutor(MAX_THREADS) as pool:
         return list(pool.map(entry, visible))

@@ -19,7 +19,8 @@ from banditflow.learners.policy import Policy
 from banditflow.store.rows import Places, RowRange, Rows
 
 READ_ROWS = 50_000  # of a window
-SCORED_ROWS, FEWEST_ROWS, SCORED_CELLS = 800, 300, 100_000  # of a window; a cell is an action on a menu
+MIN_SCORED_ROWS, MAX_SCORED_ROWS = 300, 800  # of a window
+SCORED_CELLS = 100_000  # rows times the actions on a menu
 Pair = tuple[Policy, Policy]  # a model and its rival
 
 
@@ -54,29 +55,33 @@ class Backtester:
         return winsorize(rewards, self.usual, cap=self.cap)(rewards)
 
     def _scored(self, rows: Rows, pair: Pair) -> Weighted:
-        chance = _chances(rows, self._clipped(rows.numbers("reward")))
+        inclusion = _inclusion_probabilities(rows, self._clipped(rows.numbers("reward")))
         # Systematic sampling: a row is taken wherever the running sum passes a whole number.
-        taken = np.diff(np.floor(chance.cumsum() + 0.5), prepend=0) > 0
-        sample, chance = rows.where(taken), chance[taken]
-        units, total = unit_numbers(sample), sample.numbers("reward")
+        taken = np.diff(np.floor(inclusion.cumsum() + 0.5), prepend=0) > 0
+        sample, inclusion = rows.where(taken), inclusion[taken]
+        units, raw_reward = unit_numbers(sample), sample.numbers("reward")
         cluster = np.where(np.isnan(units), len(sample) + np.arange(len(sample)), units).astype(np.intp)
-        scale = np.divide(self._clipped(total), total, out=np.ones(len(total)), where=total != 0)
+        scale = np.divide(
+            self._clipped(raw_reward), raw_reward, out=np.ones(len(raw_reward)), where=raw_reward != 0
+        )
         scored = [_weights(group, pair, row) for group, row in _groups(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
-        return Weighted(weight, reward * scale[row], 1 / chance[row], place, cluster[row], moved, unsupported)
+        return Weighted(
+            weight, reward * scale[row], 1 / inclusion[row], place, cluster[row], moved, unsupported
+        )
 
 
-def _chances(rows: Rows, reward: Floats) -> Floats:
-    """Return each row's chance to be scored. It grows with the most that the row can add to an estimate."""
-    width = len(from_json(rows.table["actions"][-1].as_py()))
-    wanted = int(np.clip(SCORED_CELLS // width, FEWEST_ROWS, SCORED_ROWS))
-    if len(rows) <= wanted:
+def _inclusion_probabilities(rows: Rows, reward: Floats) -> Floats:
+    """Return each row's probability of being sampled, in proportion to the most it can add to an estimate."""
+    menu_size = len(from_json(rows.table["actions"][-1].as_py()))
+    sample_size = int(np.clip(SCORED_CELLS // menu_size, MIN_SCORED_ROWS, MAX_SCORED_ROWS))
+    if len(rows) <= sample_size:
         return np.ones(len(rows))
-    surprise = np.abs(reward - reward.mean())
-    size = (surprise + (surprise.mean() or 1)) * np.minimum(1 / rows.numbers("action_prob"), MAX_WEIGHT)
+    deviation = np.abs(reward - reward.mean())
+    size = (deviation + (deviation.mean() or 1)) * np.minimum(1 / rows.numbers("action_prob"), MAX_WEIGHT)
     # Rows that are certain to be taken leave the rest of their share to the others.
     ordered = np.sort(size)[::-1]
-    scales = (wanted - np.arange(wanted)) / ordered[::-1].cumsum()[::-1][:wanted]
+    scales = (sample_size - np.arange(sample_size)) / ordered[::-1].cumsum()[::-1][:sample_size]
     return np.asarray(np.minimum(size * scales.max(), 1))
 
 
@@ -87,24 +92,25 @@ def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:
         yield group, group.table["row"].to_numpy()
 
 
-def _weights(rows: Rows, pair: Pair, numbers: Indices) -> tuple[NDArray[Any], ...]:
+def _weights(rows: Rows, pair: Pair, row_numbers: Indices) -> tuple[NDArray[Any], ...]:
     """Return for each place its row, position, weight, reward, and moved and unsupported probability."""
     examples = rows.examples()
     if rows.are_slates.any():
         places = Places.of(rows.table)
         row, place, logged, reward = places.rows, places.places, places.probability, places.reward
-        (first, chance), (rival_first, rival_chance) = (
+        (first, probability), (rival_first, rival_probability) = (
             _by_place(model, examples.contexts, places) for model in pair
         )
     else:
         row, logged, reward = np.arange(len(rows)), examples.probability, examples.reward
         first, rival_first = (model.probabilities(examples.contexts) for model in pair)
-        place, chance, rival_chance = 0 * row, first[row, examples.chosen], rival_first[row, examples.chosen]
+        place = np.zeros_like(row)
+        probability, rival_probability = first[row, examples.chosen], rival_first[row, examples.chosen]
     served = rows.served(first.shape[1])
     unsupported = np.maximum(first - MAX_WEIGHT * np.where(np.isnan(served), rival_first, served), 0)
-    weight = np.minimum(chance / logged, MAX_WEIGHT) - np.minimum(rival_chance / logged, MAX_WEIGHT)
+    weight = np.minimum(probability / logged, MAX_WEIGHT) - np.minimum(rival_probability / logged, MAX_WEIGHT)
     moved = np.maximum(first - rival_first, 0)
-    return numbers[row], place, weight, reward, moved.sum(axis=1)[row], unsupported.sum(axis=1)[row]
+    return row_numbers[row], place, weight, reward, moved.sum(axis=1)[row], unsupported.sum(axis=1)[row]
 
 
 def _by_place(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats, Floats]:
@@ -112,16 +118,14 @@ def _by_place(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats
     taken = zip(places.rows.tolist(), places.actions, strict=True)
     columns = np.array([contexts.actions[row].index(action) for row, action in taken])
     probabilities_over = model.probabilities_over(contexts)
-    left, chances = contexts.eligible.copy(), np.empty(len(columns))
-    first = probabilities_over(left)
+    remaining, probabilities = contexts.eligible.copy(), np.empty(len(columns))
+    first = probabilities_over(remaining)
     for place in range(places.places.max() + 1):
-        here = places.places == place
-        cells = places.rows[here], columns[here]
-        # A shorter slate may have used up its menu, and a model cannot answer for an empty one.
-        offered = (
-            probabilities_over(left | (contexts.eligible & ~left.any(axis=1, keepdims=True)))
-            if place
-            else first
-        )
-        chances[here], left[cells] = offered[cells], False
-    return first, chances
+        at_place = places.places == place
+        cells = places.rows[at_place], columns[at_place]
+        # Refill the menus that shorter slates have used up, since a model cannot score an empty one.
+        refill = contexts.eligible & ~remaining.any(axis=1, keepdims=True)
+        offered = probabilities_over(remaining | refill) if place else first
+        probabilities[at_place] = offered[cells]
+        remaining[cells] = False
+    return first, probabilities

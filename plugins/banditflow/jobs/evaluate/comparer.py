@@ -47,7 +47,8 @@ class Comparer:
         rows = self.rows(inputs.evidence, inputs.history, serving.live)
         if not isinstance(rows, Rows):
             return rows or inputs.lacking or Message.of("too_few_rows")
-        pair, earlier = (inputs.model_id, serving.live), inputs.earlier if with_variation else ()
+        pair = inputs.model_id, serving.live
+        earlier = inputs.earlier if with_variation else ()
         if not (evidence := self.evidence(rows, inputs.evidence, earlier, inputs.history, pair)):
             return Message.of("slates_need_canary")
         return self.judge(evidence, inputs.history, inputs.model_id, serving, guardrails)
@@ -86,7 +87,7 @@ class Comparer:
             return Message.of("no_probabilities")
         if rival == BASELINE and not (rows := rows.having("baseline_action")):
             return Message.of("no_baseline_action")
-        if history.units and _draws(rows) < MIN_UNITS:
+        if history.units and _independent_draws(rows) < MIN_UNITS:
             return Message.of("few_units", least=MIN_UNITS)
         return rows
 
@@ -115,10 +116,11 @@ class Comparer:
         known, rival = history.taught_range or inputs.reward_range, serving.live
         clip = winsorize(evidence.rows.numbers("reward"), inputs.usual, cap=inputs.cap, known=known)
         rival_policy = None if rival == LOGGING_POLICY else self._rival(rival)
-        # Slates that explore are alike under both models, so they shrink any difference.
+        # Shrink the allowance as exploring shrinks any difference: its slates are alike under both models.
         diluted = 1 - inputs.serving.explore * float(evidence.rows.are_slates.mean())
         allowance = (inputs.gate.margin - serving.debt) * diluted
-        rules = JudgementRules(clip, allowance, errors, guardrails, self._memory_mb * 2**18, history.levels)
+        model_bytes = self._memory_mb * 2**20 // 4
+        rules = JudgementRules(clip, allowance, errors, guardrails, model_bytes, history.levels)
         return judge(evidence, (model_id, self.load(model_id)), (rival, rival_policy), rules)
 
     def _history_needed(self, comparison: Comparison) -> list[Message]:
@@ -126,9 +128,9 @@ class Comparer:
         rows, rewarded = self.inputs.imported_rows, self.inputs.imported_rewarded
         if not comparison.more_events or comparison.needs_canary or rows < comparison.rows:
             return []
-        times = 1 + comparison.more_events / comparison.rows
+        growth = 1 + comparison.more_events / comparison.rows
         imported = {"rows": rows, "rewarded": rewarded}
-        needed = {f"{name}_needed": int(float(f"{count * times:.2g}")) for name, count in imported.items()}
+        needed = {f"{name}_needed": int(float(f"{count * growth:.2g}")) for name, count in imported.items()}
         return [Message.of("history_needed", **imported, **needed)]
 
     def _rival(self, model_id: str | None) -> Policy:
@@ -141,7 +143,7 @@ class Comparer:
             ) from None
 
 
-def _draws(rows: Rows) -> int:
-    """Count the actions that were drawn, where a unit keeps one."""
+def _independent_draws(rows: Rows) -> int:
+    """Count each unit once, since it keeps one action, and each row without a unit."""
     units = rows.table["unit_id"]
     return len(units.drop_null().unique()) + int(units.null_count)

@@ -25,8 +25,8 @@ from banditflow.messages.message import Message
 from banditflow.store.rows import Rows
 from banditflow.times import Instant, Span, to_ms
 
-FEW = 0.05  # of the rows
-NO_CAP = 1e9  # a small canary has large weights, but nothing in it is guessed
+MAX_DROPPED_SLATES = 0.05  # the share of rows that may be slates, if no slate can be compared
+NO_CAP = 1e9  # on slates' weights: a small canary's are large, but both models were really served
 
 
 class Judgement(BaseModel):
@@ -51,8 +51,11 @@ class Judgement(BaseModel):
     @property
     def verdict(self) -> Verdict:
         """The comparison's verdict, unless a guardrail overrules it."""
-        held = self.is_suspect and self.comparison.verdict == "promote"
-        return "reject" if self.is_broken else "not_enough_evidence" if held else self.comparison.verdict
+        if self.is_broken:
+            return "reject"
+        if self.is_suspect and self.comparison.verdict == "promote":
+            return "not_enough_evidence"
+        return self.comparison.verdict
 
     def messages(self, conclusion: Message | None = None) -> list[Message]:
         """Return the figures with their conclusion, the guardrails' results and the notes."""
@@ -153,74 +156,77 @@ def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
     """Return the number of each row's window; NaN for imported history outside them all."""
     times = rows.numbers("time_ms")
     number = np.searchsorted([to_ms(window.start) for window in windows], times, "right") - 1
-    ends = np.array([*(to_ms(window.end) for window in windows), -1])
+    ends = np.array([*(to_ms(window.end) for window in windows), -1])  # the -1 is for rows before them all
     return np.where(times < ends[number], number, np.nan)
 
 
 def _blocks(
-    rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, room: int
+    rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, memory_bytes: int
 ) -> Iterator[tuple[Rows, Block]]:
-    for some, predictor in _with_predictors(rows, model, clip, room):
-        for group in some.by_width():
+    for part, predictor in _with_predictors(rows, model, clip, memory_bytes):
+        for group in part.by_width():
             examples = group.examples()
-            chances = model.probabilities(examples.contexts)
-            served = group.served(chances.shape[1])
-            rival_chances = rival.probabilities(examples.contexts) if rival else _as_logged(examples, served)
+            probabilities = model.probabilities(examples.contexts)
+            served = group.served(probabilities.shape[1])
+            rival_probabilities = (
+                rival.probabilities(examples.contexts) if rival else _as_logged(examples, served)
+            )
             predicted = predictor.rewards(examples.contexts) if predictor else None
-            predicted = np.zeros_like(chances) if predicted is None else predicted
+            predicted = np.zeros_like(probabilities) if predicted is None else predicted
             logged = Logged(examples.chosen, examples.probability, examples.reward, predicted, served)
-            yield group, Block(logged, chances, rival_chances, np.ones(len(group)))
+            yield group, Block(logged, probabilities, rival_probabilities, np.ones(len(group)))
 
 
 def _with_predictors(
-    rows: Rows, model: Policy, clip: Winsorized, room: int
+    rows: Rows, model: Policy, clip: Winsorized, memory_bytes: int
 ) -> Iterator[tuple[Rows, ModelPolicy | None]]:
     """Yield rows with a reward model: the model itself, or for each half one fitted to the other half."""
-    places = np.arange(len(rows))
+    row_numbers = np.arange(len(rows))
     if (
         isinstance(model, ModelPolicy)
-        and model.rewards(rows.where(places == 0).examples().contexts) is not None
+        and model.rewards(rows.where(row_numbers == 0).examples().contexts) is not None
     ):
         yield rows, model
         return
-    # A unit's rows stay together, or their rewards would be predicted from each other.
+    # Cross-fit on two folds. A unit's rows share a fold, or their rewards would predict each other.
     units = unit_numbers(rows)
-    halves = np.where(np.isnan(units), places, units) % 2
+    halves = np.where(np.isnan(units), row_numbers, units) % 2
     if halves.min() == halves.max():
         yield rows, None
         return
     for half in (0, 1):
-        predictor, examples = (
-            ModelPolicy(DefaultLearnerConfig(), seed=0),
-            rows.where(halves != half).examples(),
-        )
-        predictor.learn(replace(examples, reward=clip(examples.reward), memory_bytes=room))
+        predictor = ModelPolicy(DefaultLearnerConfig(), seed=0)
+        examples = rows.where(halves != half).examples()
+        predictor.learn(replace(examples, reward=clip(examples.reward), memory_bytes=memory_bytes))
         yield rows.where(halves == half), predictor
 
 
 def _as_logged(examples: Examples, served: Floats) -> Floats:
     """Return the logging policy's distributions. Between two actions, one probability tells the other."""
     eligible = examples.contexts.eligible
-    both = eligible * (1 - examples.probability)[:, None]
-    both[np.arange(len(examples)), examples.chosen] = examples.probability
-    return np.where(np.isnan(served) & (eligible.sum(axis=1, keepdims=True) <= 2), both, served)
+    inferred = eligible * (1 - examples.probability)[:, None]
+    inferred[np.arange(len(examples)), examples.chosen] = examples.probability
+    return np.where(np.isnan(served) & (eligible.sum(axis=1, keepdims=True) <= 2), inferred, served)
 
 
 def comparable(rows: Rows, model_id: str, rival: str | None) -> Rows | None:
-    """Return the rows without slates that say nothing of these two; None if that is all of many slates."""
+    """Drop the slates of traffic that the two models did not share.
+
+    Return None if no slate is left, unless slates are only a small share of the rows.
+    """
     if not (slates := rows.are_slates).any():
         return rows
     useful = ~slates
     useful[slates] = ~np.isnan(_shares(rows.where(slates), model_id, rival)[1])
-    return rows.where(useful) if (useful & slates).any() or slates.mean() <= FEW else None
+    return rows.where(useful) if (useful & slates).any() or slates.mean() <= MAX_DROPPED_SLATES else None
 
 
-def as_block(slates: Rows, model_id: str, rival: str | None, usual: float) -> Block:
+def as_block(slates: Rows, model_id: str, rival: str | None, mean_reward: float) -> Block:
     """Return the slates as a choice between two actions: the rival's slate, and the model's."""
     by_model, share = _shares(slates, model_id, rival)
     chosen, served = by_model.astype(np.intp), np.column_stack([1 - share, share])
     probability = served[np.arange(len(slates)), chosen]
-    logged = Logged(chosen, probability, slates.numbers("reward"), np.full_like(served, usual), served)
+    logged = Logged(chosen, probability, slates.numbers("reward"), np.full_like(served, mean_reward), served)
     model, other = (np.tile(policy, (len(slates), 1)) for policy in ([0.0, 1.0], [1.0, 0.0]))
     return Block(logged, model, other, np.ones(len(slates)), cap=NO_CAP)
 

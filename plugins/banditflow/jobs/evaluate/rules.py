@@ -100,7 +100,9 @@ def _why_it_ends(inputs: GateInputs, judgement: Judgement, stage: int, *, slates
         return "guardrail"
     doubted = inputs.canary_basis in REFITS
     end = canary_ends(judgement.comparison, stages_left=stages_left, slates=slates, doubted=doubted)
-    return end or (None if inputs.gate.canary else "no_stages")
+    if end:
+        return end
+    return None if inputs.gate.canary else "no_stages"
 
 
 def _stage_is_over(rows: Rows, canary: Canary, newest_window: Span) -> bool:
@@ -130,7 +132,8 @@ def examine(comparer: Comparer, serving: Serving) -> Case:
     if isinstance(result, Message):
         messages = [] if basis == "refit" else [result]
         return Case(basis, None, messages + _kind_of_candidate(basis, backtest, rejected=False), backtest)
-    rejected, conclusion = result.verdict == "reject", None
+    rejected = result.verdict == "reject"
+    conclusion = None
     if basis == "refit" and not rejected:
         conclusion = Message.of("not_surely_less")
     elif result.verdict == "not_enough_evidence" and serving.canary:  # it will get no more events
@@ -141,7 +144,7 @@ def examine(comparer: Comparer, serving: Serving) -> Case:
 
 def decide(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome:
     """Apply the gate's rules to the evidence. A model with older data than the live one is not served."""
-    outcome = _on_its_merits(inputs, case, serving)
+    outcome = _outcome_by_evidence(inputs, case, serving)
     if inputs.behind and outcome.serving != serving:
         messages = [*case.messages, Message.of("live_is_newer")]
         return CandidateOutcome(outcome.verdict, serving, "pass_over", messages)
@@ -152,7 +155,8 @@ def decide(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome
 
 def _examine_first(comparer: Comparer, serving: Serving) -> Case:
     """Judge a first model against the uniform policy, and against the logging policy that it replaces."""
-    inputs, result = comparer.inputs, comparer.candidate(serving, {})
+    inputs = comparer.inputs
+    result = comparer.candidate(serving, guardrails={})
     if isinstance(result, Message):
         return Case("first_model", None, [result], remarks=[result] if inputs.history.units else [])
     against_logs, on_logs = comparer.against_logs(inputs.guardrails)
@@ -174,7 +178,7 @@ def _kind_of_candidate(basis: Basis | None, backtest: Backtest | None, *, reject
     return [Message.of(f"backtest_{backtest.objection}", loss=backtest.loss, rows=backtest.rows)]
 
 
-def _on_its_merits(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome:
+def _outcome_by_evidence(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome:
     judgement, evidence, against_logs = case.judgement, case.messages, case.against_logs
     is_suspect = bool(judgement and judgement.is_suspect)
     verdict = judgement.verdict if judgement else "not_enough_evidence"
@@ -201,9 +205,9 @@ def _on_its_merits(inputs: GateInputs, case: Case, serving: Serving) -> Candidat
     if verdict == "reject":
         return reject(*evidence)
     if case.basis == "refit":
-        # A new live model would have learned the rows on which the canary is judged.
-        on_trial = serving.canary and inputs.canary_basis not in (*REFITS, "older_data")
-        if on_trial and not inputs.must_replace and not (judgement and judgement.comparison.low > 0):
+        # Hold a refit back while a canary is on trial: it has learned the rows that judge the canary.
+        canary_on_trial = serving.canary and inputs.canary_basis not in (*REFITS, "older_data")
+        if canary_on_trial and not inputs.must_replace and not (judgement and judgement.comparison.low > 0):
             return undecided("wait", *evidence, Message.of("waits_for_canary"))
         return promote("promote_refit", *evidence, debt=serving.debt)
     if judgement and verdict == "promote":
@@ -211,8 +215,8 @@ def _on_its_merits(inputs: GateInputs, case: Case, serving: Serving) -> Candidat
     if inputs.must_replace and not is_suspect:
         return promote("promote_unproved", *evidence, Message.of("live_learned_erased"))
     # A learner that has done harm gets a canary in every other window at most.
-    rests = case.basis == "withdrawal" and inputs.serving.canary
-    if serving.canary or rests or inputs.had_canary or not inputs.gate.canary:
+    must_skip_canary = case.basis == "withdrawal" and inputs.serving.canary
+    if serving.canary or must_skip_canary or inputs.had_canary or not inputs.gate.canary:
         return undecided("wait", *evidence)
     revision = inputs.serving.revision + 1
     canary = Canary(

@@ -52,7 +52,7 @@ class EvaluateSpec(Spec, GateInputs):
         gap = comparer.gap(self.suspect) if self.suspect else None
         if self.suspect and gap and self.suspect.fall.is_explained_by(gap):
             return self._withdrawal(self.suspect, gap)
-        serving, canary, on_canary = review_canary(comparer)
+        serving, canary_judgement, canary_ruling = review_canary(comparer)
         verdict: Verdict | Literal["already_live"]
         case, ruling, replaces = Case(), None, None
         if self.model_id == self.serving.live:
@@ -60,20 +60,21 @@ class EvaluateSpec(Spec, GateInputs):
             ruling = Ruling(action="keep", model_id=self.model_id, messages=[Message.of("already_live")])
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
             undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
-            verdict = canary.verdict if canary else undecided
+            verdict = canary_judgement.verdict if canary_judgement else undecided
         else:
-            outcome = decide(self, case := examine(comparer, serving), serving)
-            if on_canary and serving.canary and not outcome.serving.canary:
-                on_canary = on_canary.model_copy(update={"action": "end_canary", "share": None})
+            case = examine(comparer, serving)
+            outcome = decide(self, case, serving)
+            if canary_ruling and serving.canary and not outcome.serving.canary:
+                canary_ruling = canary_ruling.model_copy(update={"action": "end_canary", "share": None})
             if case.basis == "refit" and outcome.serving.live == self.model_id:
                 replaces = serving.live
             verdict, serving, ruling = outcome.verdict, outcome.serving, outcome.ruling(self.model_id)
         return EvaluateResult(
             verdict=verdict,
-            rulings=list(filter(None, (on_canary, ruling))),
+            rulings=list(filter(None, (canary_ruling, ruling))),
             proposal=self._proposal(serving),
             candidate=case.judgement,
-            canary=canary,
+            canary=canary_judgement,
             against_logs=case.against_logs,
             unmeasured=self.unmeasured,
             basis=case.basis,
@@ -87,7 +88,7 @@ class EvaluateSpec(Spec, GateInputs):
         return serving.model_copy(update={"revision": self.serving.revision + 1}) if changed else None
 
     def _against_logs(self, comparer: Comparer) -> EvaluateResult:
-        judgement, messages = comparer.against_logs({})
+        judgement, messages = comparer.against_logs(guardrails={})
         verdict = judgement.verdict if judgement else "not_enough_evidence"
         action = {"promote": "would_pass", "reject": "would_fail"}.get(verdict, "unproved")
         ruling = Ruling(action=action, model_id=self.model_id, messages=messages)

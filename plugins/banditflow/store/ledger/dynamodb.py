@@ -82,7 +82,7 @@ def require_one_ledger(folder: Location, table: str | None, journal: Journal) ->
             f"{folder} says that the ledger is in the DynamoDB table {recorded.decode()!r}. "
             "Set aws.dynamodb.table to that, or start a new store."
         )
-    # The file is written before the first entry, so a second look tells a race from another store's ledger.
+    # Read the file again, since a racing first writer creates it just before its entry.
     if table and not recorded and next(journal.read(1), None) and not (folder / TABLE_FILE).read():
         raise ConfigError(
             f"aws.dynamodb.table is {table!r}, where another store keeps a ledger under this experiment's "

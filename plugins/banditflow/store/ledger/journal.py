@@ -58,13 +58,13 @@ class Tail:
 
     def __init__(self, journal: Journal, length_file: Location, outputs: Location) -> None:
         self._journal, self._length_file, self._outputs = journal, length_file, outputs
-        self._searched = False
+        self._checked_for_gap = False
         self._last: tuple[int, bytes] = (0, b"")
 
     def after(self, known: int) -> list[bytes]:
         """Return the entries that follow the first `known` ones."""
-        noted = self._length_file.read() or b""  # first, since a writer notes it last
-        entries = list(self._journal.read(known or 1))
+        noted_length = self._length_file.read() or b""  # read first, since a writer updates it last
+        entries = list(self._journal.read(known or 1))  # with the last known one, to check it
         if known and not entries:
             raise self.missing(known)
         if known and self._last[0] == known and self._last[1] != entries[0]:
@@ -72,13 +72,13 @@ class Tail:
                 f"{self._journal} is not the ledger that this process has read so far. "
                 "Bring that one back, or restart."
             )
-        new = entries[bool(known) :]
+        new = entries[1:] if known else entries
         length = known + len(new)
-        if noted.isdigit() and int(noted) > length:
+        if noted_length.isdigit() and int(noted_length) > length:
             raise self.missing(length + 1)
-        if not self._searched:
+        if not self._checked_for_gap:
             self._require_end(length)
-            self._searched = True
+            self._checked_for_gap = True
         if entries:
             self._last = (length, entries[-1])
         return new

@@ -22,7 +22,7 @@ from banditflow.store.ledger.state import State, number_in
 from banditflow.times import Clock
 
 log = logging.getLogger(__name__)
-PAGE = 100
+PAGE = 100  # entries in a cached page, and between snapshots
 SNAPSHOT = "snapshot-4.json.gz"  # renumber when State or its fold changes
 _Parsed = TypeVar("_Parsed")
 
@@ -134,6 +134,7 @@ class Ledger:
         while event := decide(state := self.state()):
             entry = Entry(experiment=self._experiment, at=self._clock(), token=uuid.uuid4().hex, event=event)
             number, raw = state.length + 1, entry.model_dump_json().encode()
+            # A retried write may report a conflict with itself, so compare what is there.
             if self._journal.write(number, raw) or next(self._journal.read(number), None) == raw:
                 after = self._fold(state, [raw])
                 after.trim()
@@ -191,21 +192,18 @@ class Ledger:
 
 def _suggest_models(state: State, named: str) -> str:
     """Write which models a person may have meant by a name that is unknown."""
-    gone = (
-        "It has been pruned, or is a trial that has made none. "
-        if state.model_id(named) in state.numbers
-        else ""
-    )
+    was_numbered = state.model_id(named) in state.numbers
+    note = "It has been pruned, or is a trial that has made none. " if was_numbered else ""
     if not state.models:
-        return f"{gone}Train one first."
+        return f"{note}Train one first."
     if (number := number_in(named)) is not None:
-        near = sorted(state.models, key=lambda model_id: abs(state.numbers[model_id] - number))[:3]
+        nearest = sorted(state.models, key=lambda model_id: abs(state.numbers[model_id] - number))[:3]
     else:
         alike = [model_id for model_id in state.models if named in model_id][::-1][:3]
         alike = alike or get_close_matches(named, state.models, cutoff=0.75)
-        near = [f"{model_id} (id {model_id})" for model_id in alike]
-    listed = ", ".join(near or [model.id for model in state.newest_first()[:3]])
-    return state.numbered(f"{gone}{'Nearest' if near else 'Newest'}: {listed}.")
+        nearest = [f"{model_id} (id {model_id})" for model_id in alike]
+    listed = ", ".join(nearest or [model.id for model in state.newest_first()[:3]])
+    return state.numbered(f"{note}{'Nearest' if nearest else 'Newest'}: {listed}.")
 
 
 def _page_name(first: int) -> str:

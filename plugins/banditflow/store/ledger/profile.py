@@ -58,7 +58,7 @@ class Profile(BaseModel):
     ) -> Self:
         """Return a profile that is cut to a size that the ledger can keep for every window."""
         return cls(
-            counts=+Counter(counts),
+            counts=+Counter(counts),  # the + drops zeros
             reward_squares=squares,
             actions=dict(sorted(actions.items(), key=lambda pair: (-pair[1], pair[0]))[:COMMONEST_ACTIONS]),
             delays=dict(sorted((+Counter(delays)).items())),

@@ -153,7 +153,7 @@ class State(BaseModel):
                 if not event.removed:
                     self.imports[event.id] = event
             case Model():
-                self.models.pop(event.id, None)
+                self.models.pop(event.id, None)  # so that it moves to the end
                 self.models[event.id] = event
                 self.numbers.setdefault(event.id, len(self.numbers) + 1)
                 if event.parent in self.rolled_back and event.id != self.serving.live:
@@ -179,17 +179,19 @@ class State(BaseModel):
                 self.deployments.append(event)
             case Exclusion():
                 self.excluded = [piece for span in self.excluded for piece in span.without([event])]
-                self.excluded += [] if event.lifted else [event]
+                if not event.lifted:
+                    self.excluded.append(event)
             case Erasure():
                 self.erasures[event.id] = event
             case Pruning():
                 self.pruned_before = max(self.pruned_before, event.before)
-                gone = set(event.models)
-                self.models = {key: model for key, model in self.models.items() if key not in gone}
+                pruned = set(event.models)
+                self.models = {key: model for key, model in self.models.items() if key not in pruned}
             case Alert():
                 if event.id not in self.alerts:
                     self.findings.pop(event.finding.key, None)
-                    self.findings |= {} if event.cleared else {event.finding.key: event.finding}
+                    if not event.cleared:
+                        self.findings[event.finding.key] = event.finding
                 self.alerts[event.id] = event
 
     def trim(self) -> None:
@@ -247,5 +249,5 @@ def number_in(named: str | int) -> int | None:
 def _recent(records: dict[str, _Record], needed: Collection[str | None] = ()) -> dict[str, _Record]:
     first = len(records) - KEPT_RECORDS
     return {
-        key: record for place, (key, record) in enumerate(records.items()) if place >= first or key in needed
+        key: record for index, (key, record) in enumerate(records.items()) if index >= first or key in needed
     }

@@ -21,9 +21,9 @@ from banditflow.values import BadValueError, as_described, as_name, as_names, as
 log = logging.getLogger(__name__)
 TOKEN = "BANDITFLOW_TOKEN"
 MAX_PENDING = 100_000
-SENT_AT_ONCE = 500
-PAUSE_SECONDS = 1.0  # after a failure, so that an outage does not cost every call its timeout
-_AWAY = "The banditflow server is away"
+RESEND_BATCH_SIZE = 500
+BACKOFF_SECONDS = 1.0  # after a failure, so that an outage does not cost every call its timeout
+_UNAVAILABLE = "The banditflow server is away"
 Name = str | int
 _Features = Sequence[Any] | Mapping[str, Any]
 
@@ -119,38 +119,43 @@ class Client:
         :param exclude: Actions that must not be chosen.
         :param slots: How many different actions to choose, up to 10.
         """
-        callers_id, rule = _checked_name(event_id, "event_id"), as_name(baseline_action)
-        ranked = as_names(rule) if isinstance(rule, list) else [] if rule is None else [rule]
-        may_be_retried, event_id = callers_id is not None, callers_id or self._new_event_id()
+        callers_id = _checked_name(event_id, "event_id")
+        baseline = as_name(baseline_action)
+        if isinstance(baseline, list):
+            fallbacks = as_names(baseline)
+        else:
+            fallbacks = [] if baseline is None else [baseline]
+        may_be_retried = callers_id is not None
+        event_id = callers_id or self._new_event_id()
         body = {
             "observation": as_observation(observation),
             "event_id": event_id,
-            "baseline_action": ranked if isinstance(rule, list) else rule,
+            "baseline_action": fallbacks if isinstance(baseline, list) else baseline,
             "unit_id": as_name(unit_id),
             "actions": as_names(actions),
             "action_features": as_described(action_features),
         }
         if exclude is not None:
-            body["exclude"] = _excluded(exclude, ranked)
+            body["exclude"] = _excluded(exclude, fallbacks)
         if slots is not None:
             body["slots"] = slots = as_name(slots)
-            ranked = list({str(action): action for action in ranked}.values())
-            if isinstance(slots, int) and 0 < len(ranked) < slots:  # or a fallback would come up short
+            fallbacks = list({str(action): action for action in fallbacks}.values())  # without duplicates
+            if isinstance(slots, int) and 0 < len(fallbacks) < slots:  # too few to fill a slate
                 raise BanditflowError(
-                    f"baseline_action names {len(ranked)} for {slots} slots: list one for each."
+                    f"baseline_action names {len(fallbacks)} for {slots} slots: list one for each."
                 )
         try:
-            if ranked and self._is_paused():
-                raise ConnectionError(_AWAY)
+            if fallbacks and self._is_backing_off():
+                raise ConnectionError(_UNAVAILABLE)
             answer = self._post("/decide", body)
         except ConnectionError:
-            # The server may have logged a decision whose answer was lost.
-            if ranked or not may_be_retried:
-                self._hold({"event_id": event_id, "shown": False, "timestamp": time.time()})
-            if not ranked:
+            # The server may have logged a decision whose answer was lost, so report it as not shown.
+            if fallbacks or not may_be_retried:
+                self._enqueue({"event_id": event_id, "shown": False, "timestamp": time.time()})
+            if not fallbacks:
                 raise
-            return Decision(ranked[0], event_id, fallback=True, slate=tuple(ranked[: slots or 0]))
-        self._catch_up()
+            return Decision(fallbacks[0], event_id, fallback=True, slate=tuple(fallbacks[: slots or 0]))
+        self._resend_pending()
         slate = tuple(place["action"] for place in answer.get("slate", [answer])) if slots else ()
         return Decision(answer["action"], event_id, answer["action_prob"], answer["model_id"], slate=slate)
 
@@ -175,13 +180,13 @@ class Client:
         """
         line = self._reward_body(event_id, reward, reward_id, metric, action, unit_id)
         try:
-            if self._is_paused():
-                self._hold(line)
+            if self._is_backing_off():
+                self._enqueue(line)
             else:
                 self._post("/reward", line)
-                self._catch_up()
+                self._resend_pending()
         except ConnectionError:
-            self._hold(line)
+            self._enqueue(line)
 
     def flush(self) -> None:
         """Send all that waits. Raises ConnectionError if the server is still away.
@@ -189,9 +194,9 @@ class Client:
         If it refuses some, the others are logged, and the BanditflowError lists those under `refused`.
         """
         refused: list[RefusedReport] = []
-        with self._sending:
+        with self._send_lock:
             while self._pending:
-                refused += self._send_some()
+                refused += self._send_oldest()
         if refused:
             raise RefusedReportsError(refused)
 
@@ -229,7 +234,7 @@ class Client:
             amount = float(reward)
         except (TypeError, ValueError):
             amount = math.nan
-        if not abs(amount) <= MAX_REWARD:
+        if not abs(amount) <= MAX_REWARD:  # also for NaN
             raise BadValueError(f"reward is {str(reward)[:80]}: give a number within 1e15 of zero.")
         if not (_checked_name(event_id, "event_id") or _checked_name(unit_id, "unit_id")):
             raise BanditflowError(f"event_id is {event_id}: give that of the decision.")
@@ -250,40 +255,40 @@ class Client:
 
     def _forget(self) -> None:
         self._pending: deque[dict[str, Any]] = deque()
-        self._sending = threading.Lock()
-        self._paused_until = 0.0
+        self._send_lock = threading.Lock()
+        self._backoff_until = 0.0
 
-    def _is_paused(self) -> bool:
-        return time.monotonic() < self._paused_until
+    def _is_backing_off(self) -> bool:
+        return time.monotonic() < self._backoff_until
 
-    def _hold(self, line: dict[str, Any]) -> None:
+    def _enqueue(self, line: dict[str, Any]) -> None:
         if len(self._pending) < MAX_PENDING:
             self._pending.append(line)
         else:
             log.error("%d reports wait for the server, so this one is lost: %s", MAX_PENDING, line)
 
-    def _catch_up(self) -> None:
+    def _resend_pending(self) -> None:
         """Send some of the waiting reports, so that no single call pays for a whole outage."""
-        if self._pending and self._sending.acquire(blocking=False):
+        if self._pending and self._send_lock.acquire(blocking=False):
             try:
-                self._send_some()
+                self._send_oldest()
             except ConnectionError:
                 log.warning("%d reports still wait for the server.", len(self._pending))
             except BanditflowError:
                 log.exception("The server does not let this client in, so its reports still wait.")
             finally:
-                self._sending.release()
+                self._send_lock.release()
 
-    def _send_some(self) -> list[RefusedReport]:
+    def _send_oldest(self) -> list[RefusedReport]:
         """Send the oldest reports. They leave the queue only once the server has answered for them."""
-        batch = [self._pending[index] for index in range(min(len(self._pending), SENT_AT_ONCE))]
+        batch = [self._pending[index] for index in range(min(len(self._pending), RESEND_BATCH_SIZE))]
         return self._send(batch) if batch else []
 
     def _send(self, batch: list[dict[str, Any]]) -> list[RefusedReport]:
         try:
             items = self._post("/reward", batch).get("refused", [])
             refused = [RefusedReport(batch[item["index"]], item["detail"]) for item in items]
-        except BadBodyError as error:  # as a whole, such as for its size, so nothing of it is logged
+        except BadBodyError as error:  # the whole batch is refused, perhaps for its size: try its halves
             if half := len(batch) // 2:
                 return self._send(batch[:half]) + self._send(batch[half:])
             refused = [RefusedReport(batch[0], str(error))]
@@ -297,17 +302,18 @@ class Client:
         try:
             response = self._http.post(route, content=json.dumps(body))
         except httpx.TransportError as error:
-            raise self._absence(f"{_AWAY}: {error!r}") from error
+            raise self._back_off(f"{_UNAVAILABLE}: {error!r}") from error
         if response.is_server_error or response.status_code in (408, 429):
-            raise self._absence(f"{_AWAY}: {response.status_code} {response.text[:300]}")
+            raise self._back_off(f"{_UNAVAILABLE}: {response.status_code} {response.text[:300]}")
         if not (response.is_success or _lists_refused(response)):
             kind = BadBodyError if response.status_code in (400, 413, 422) else BanditflowError
             raise kind(f"{route} was refused with {response.status_code}: {response.text[:1000]}")
-        self._paused_until = 0
+        self._backoff_until = 0
         return response.json()
 
-    def _absence(self, why: str) -> ConnectionError:
-        self._paused_until = time.monotonic() + PAUSE_SECONDS
+    def _back_off(self, why: str) -> ConnectionError:
+        """Start a pause in which calls skip the server, and return the error to raise."""
+        self._backoff_until = time.monotonic() + BACKOFF_SECONDS
         log.warning("%s", why)
         return ConnectionError(why)
 
@@ -322,7 +328,7 @@ def _lists_refused(response: httpx.Response) -> bool:
 
 def _checked_name(name: object, field: str) -> str | None:
     """Return an id as text, or None if it is missing. A bad id is refused even while the server is away."""
-    if isinstance(name, float) or hasattr(name, "dtype"):  # anything else is known by its text
+    if isinstance(name, float) or hasattr(name, "dtype"):  # for other types, str() will do
         name = as_name(name)
     if name is None or is_missing(name):
         return None
@@ -331,13 +337,13 @@ def _checked_name(name: object, field: str) -> str | None:
     return str(name)
 
 
-def _excluded(exclude: object, ranked: list[Name]) -> list[Name] | None:
+def _excluded(exclude: object, fallbacks: list[Name]) -> list[Name] | None:
     """Check `exclude` as the server would, since the fallback must not show an excluded action."""
     names = as_names(exclude)
     if not isinstance(names, list | None):
         raise BanditflowError(f"exclude is {repr(exclude)[:80]}: give a list of actions.")
-    if barred := [action for action in ranked if str(action) in map(str, names or ())]:
+    if conflicts := [action for action in fallbacks if str(action) in map(str, names or ())]:
         raise BanditflowError(
-            f"baseline_action is {barred[0]!r}, which exclude takes out: give an action that may be shown."
+            f"baseline_action is {conflicts[0]!r}, which exclude takes out: give an action that may be shown."
         )
     return names

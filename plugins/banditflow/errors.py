@@ -28,13 +28,13 @@ class PausedError(Exception):
     """Someone has paused this trial. It is no fault: the trial goes on once it is resumed."""
 
 
-_SERVE = (
+_SERVE_LIBRARIES = (
     "aiobotocore boto3 botocore croniter dateutil duckdb fastapi fastapi_offline fsspec lightgbm numpy "
     "pendulum prometheus_client pyarrow pydantic pydantic_core rich s3fs starlette threadpoolctl typer "
     "uvicorn vowpalwabbit yaml"
 )
-_ADVICE = {
-    _SERVE: "the extra `serve` of banditflow-slim: pip install './slim[serve]'",
+_INSTALL_ADVICE = {  # each key lists top-level modules, separated by spaces
+    _SERVE_LIBRARIES: "the extra `serve` of banditflow-slim: pip install './slim[serve]'",
     "jinja2 plotly": "the extra `report` of banditflow-slim: pip install './slim[report]'",
     "gcsfs": "the extra `gcs`: pip install '.[gcs]', or './slim[serve,gcs]'",
     "adlfs azure": "the extra `azure`: pip install '.[azure]', or './slim[serve,azure]'",
@@ -45,12 +45,12 @@ _ADVICE = {
 class MissingDependencyError(BanditflowError, ImportError):
     """A library of an optional extra is not installed."""
 
-    pass
-
 
 def missing_dependency(library: str) -> MissingDependencyError | None:
     """Return an error that says what to install, or None if no extra has this library."""
-    advice = next((advice for libraries, advice in _ADVICE.items() if library in libraries.split()), None)
+    advice = next(
+        (advice for libraries, advice in _INSTALL_ADVICE.items() if library in libraries.split()), None
+    )
     message = f"This needs {library}, which is not installed. From banditflow's checkout, install {advice}"
     return MissingDependencyError(message) if advice else None
 

@@ -78,7 +78,7 @@ def test_forked_processes_decide_follow_and_ship_each_line_once(rig):
         visit(client, "parent")
         children = [fork.Process(target=child, args=(f"child-{n}",), daemon=True) for n in range(3)]
         spool = client._engine.spool
-        with spool._lock, client._sending, locked(spool.folder / "shipping.lock"):  # as its threads may
+        with spool._lock, client._send_lock, locked(spool.folder / "shipping.lock"):  # as its threads may
             for child in children:
                 child.start()
         client.flush()

@@ -29,10 +29,10 @@ def connected(request, rig):
 
 def hold(client, *event_ids):
     """Report while the server counts as away. None stands for a reward that only names a unit."""
-    client._paused_until = float("inf")
+    client._backoff_until = float("inf")
     for event_id in event_ids:
         client.reward(event_id, 3, unit_id="shopper")
-    client._paused_until = 0
+    client._backoff_until = 0
 
 
 def ids(rig):

@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from banditflow.batch.output import BatchResult, StoredBatch, would_run
+from banditflow.batch.output import BatchResult, StoredBatch, is_formula
 from banditflow.batch.share_limits import LimitedBatch
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import SqlTable, parse_columns
@@ -39,9 +39,9 @@ from banditflow.times import to_ms
 
 GC_THRESHOLD = 200_000  # at the usual threshold, the garbage collector takes a quarter of the time
 SUFFIXES = (".csv", ".jsonl", ".parquet")
-# Any other field counts only where it is set, so that stored batches keep their digests.
+# A request's other fields enter its digest only when set, so that stored batches keep their digests.
 _IN_EVERY_DIGEST = {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
-_Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line
+_Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line number in the user's table
 ROWS_AT_ONCE = 10_000
 _UNSET = dict.fromkeys(DecisionRequest.model_fields)
 _ByLine = dict[int, DecisionRequest]  # by their line in the user's table
@@ -56,7 +56,7 @@ class BadRowError(DataError):
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def _infrequent_gc() -> Iterator[None]:
     usual = gc.get_threshold()
     gc.set_threshold(GC_THRESHOLD, *usual[1:])
     try:
@@ -65,7 +65,7 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-@_collecting_rarely()
+@_infrequent_gc()
 def decide_table(
     store: Store,
     contexts: Location | None,
@@ -86,26 +86,26 @@ def decide_table(
     if output and str(output) == str(contexts):
         raise ConfigError(f"The output is {output}, which holds the contexts. Choose another file.")
     _require_known_store(store)
-    about: dict[str, Any] = {"repeated": True, "notes": [], "unused_columns": []}
+    report: dict[str, Any] = {"repeated": True, "notes": [], "unused_columns": []}
     if contexts:
         advice = "Check the names given for columns and features."
-        named = {**(columns or {}), "slots": ""}
-        read = partial(MappedTable, contexts, needed=(), columns=named, features=features, advice=advice)
+        mapping = {**(columns or {}), "slots": ""}
+        read = partial(MappedTable, contexts, needed=(), columns=mapping, features=features, advice=advice)
         as_csv = bool(output and output.name.lower().endswith(".csv"))
-        manifest, about = _find_or_decide(store, read, name, slots, as_csv=as_csv)
+        manifest, report = _find_or_decide(store, read, name, slots, as_csv=as_csv)
     else:
         manifest = store.outputs.get(_id(name, ""))
     batch = StoredBatch(store, manifest, has_slots=bool(slots))
-    # A failure to write must not leave decisions in the logs that nobody can act on.
+    # Log last, so that a failed write leaves no logged decisions that nobody can act on.
     if output:
-        about["notes"] += batch.write(output)
+        report["notes"] += batch.write(output)
     if output_table:
         batch.insert(output_table)
     batch.log()
-    return about | {
+    return report | {
         "batch_id": manifest.id,
         "rows": batch.rows(),
-        "decided_at": batch.about.decided_at.isoformat(),
+        "decided_at": batch.result.decided_at.isoformat(),
         "output": str(output or (output_table and output_table.table)),
     }
 
@@ -126,25 +126,27 @@ def _require_known_store(store: Store) -> None:
 def _find_or_decide(
     store: Store, read: Callable[..., MappedTable], name: str | None, slots: int | None, *, as_csv: bool
 ) -> tuple[Manifest, dict[str, Any]]:
+    """Return the batch's manifest and its part of the report. Decide only if the batch is not stored."""
     table = read(wanted=DecisionRequest.model_fields.keys() - (() if slots else {"slots"}))
     summary = FeatureSummary()
-    with TemporaryFile() as checked:  # far quicker to read again than the table is
+    with TemporaryFile() as checked:  # a copy of the requests, which is far quicker to read than the table
         requests = _checked(_requests(table, slots), table, summary, store.experiment, as_csv=as_csv)
         content = _digest(requests, checked)
         earlier = store.outputs.find(_id(name, content))
-        if table.converted and (earlier.result["contexts"] != content if earlier else not name):
+        may_have_other_digest = earlier.result["contexts"] != content if earlier else not name
+        if table.converted and may_have_other_digest:
             literal = _literal_digest(read)
             if literal and (manifest := store.outputs.find(_id(name, literal))):
                 earlier, content = manifest, literal
         manifest = earlier or _decide(store, checked, str(table.file), _id(name, content), content)
-    stored = BatchResult.model_validate(manifest.result)
-    if stored.contexts != content:
+    result = BatchResult.model_validate(manifest.result)
+    if result.contexts != content:
         raise DataError(
             f"The batch {name!r} was decided before, for other contexts. Give this one a new name."
         )
     notes = [*table.notes(), *summary.notes()]
-    if stored.erased:
-        notes.append(f"{stored.erased:,} rows are left out, since their units were erased.")
+    if result.erased:
+        notes.append(f"{result.erased:,} rows are left out, since their units were erased.")
     return manifest, {"repeated": earlier is not None, "notes": notes, "unused_columns": table.unused()}
 
 
@@ -173,14 +175,14 @@ def _checked(
     requests: _Requests, table: MappedTable, summary: FeatureSummary, experiment: Experiment, *, as_csv: bool
 ) -> _Requests:
     """Check every row, so that a bad one stops the batch before anything is decided."""
-    lines: dict[object, int] = {}
+    first_lines: dict[object, int] = {}  # by event_id
     line = 0
     for line, request in requests:
         summary.add(drop_paths(request.observation, experiment.features.drop), line)
         problem = None
-        if request.event_id is not None and lines.setdefault(request.event_id, line) != line:
+        if request.event_id is not None and first_lines.setdefault(request.event_id, line) != line:
             problem = (
-                f"event_id {request.event_id!r} is in line {lines[request.event_id]} too. "
+                f"event_id {request.event_id!r} is in line {first_lines[request.event_id]} too. "
                 "Give each row its own, or leave the column out"
             )
         elif request.unit_id is None and experiment.rewards.match == "unit_id":
@@ -188,7 +190,7 @@ def _checked(
                 "unit_id is missing, so no reward could reach it. "
                 "Call the column so, or name yours, as in --column unit_id=customer"
             )
-        elif as_csv and would_run(request.event_id):
+        elif as_csv and is_formula(request.event_id):
             problem = (
                 f"a spreadsheet would run the event_id {str(request.event_id)[:80]!r} as a formula, and with "
                 "a guard before it, it would match no reward. Write the output as .jsonl or .parquet"
@@ -203,9 +205,9 @@ def _checked(
 def _digest(requests: _Requests, copy: IO[bytes] | None = None) -> str:
     """Return the digest that identifies these requests, and write them to `copy` for _CheckedRows."""
     content = hashlib.sha256()
-    later = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
+    optional_fields = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
     for line, request in requests:
-        text = to_json(request, exclude={field for field in later if not getattr(request, field)})
+        text = to_json(request, exclude={field for field in optional_fields if not getattr(request, field)})
         content.update(text)
         if copy:
             copy.write(b"[%d,%b]\n" % (line, text))
@@ -237,12 +239,13 @@ class _CheckedRows:
     def sample(self) -> _ByLine:
         """Return one chunk's worth of requests, from all over the batch and in random order."""
         size = min(self.count, ROWS_AT_ONCE)
-        texts = dict.fromkeys((np.random.default_rng(0).choice(self.count, size, False) + 1).tolist(), b"")
+        numbers = np.random.default_rng(0).choice(self.count, size, replace=False) + 1
+        texts = dict.fromkeys(numbers.tolist(), b"")  # which fixes their order
         texts |= {number: text for number, text in self._numbered() if number in texts}
         return self._requests(texts.items())
 
     @contextmanager
-    def naming_the_line(self, decider: Decider, requests: _ByLine) -> Iterator[None]:
+    def locating_errors(self, decider: Decider, requests: _ByLine) -> Iterator[None]:
         """Turn the decider's refusal of these requests into an error that names the table's line."""
         try:
             yield
@@ -264,36 +267,39 @@ class _CheckedRows:
             line, fields = from_json(text)
             if not self._erased.has_unit(fields["unit_id"]):
                 fields["event_id"] = fields["event_id"] or f"{self._batch_id}-{number}"
-                requests[line] = SimpleNamespace(**_UNSET | fields)  # valid already
+                requests[line] = SimpleNamespace(**_UNSET | fields)  # validated before it was copied
         return requests
 
 
 def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, content: str) -> Manifest:
-    (decider := Decider(store)).refresh()
-    contexts, rows = _CheckedRows(checked, source, batch_id, Erased(store.root)), 0
+    decider = Decider(store)
+    decider.refresh()
+    contexts = _CheckedRows(checked, source, batch_id, Erased(store.root))
+    rows = 0
     with TemporaryDirectory(prefix="banditflow-") as folder, TemporaryDirectory(prefix="banditflow-") as work:
         limited = _with_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
         decided_at = store.clock()
         plans = limited.plans(to_ms(decided_at) / 1000) if limited else repeat(None)
         for (start, requests), planned in zip(contexts.chunks(), plans, strict=False):
-            with contexts.naming_the_line(decider, requests):
+            with contexts.locating_errors(decider, requests):
                 lines = decider.decide(list(requests.values()), planned)
             (Path(folder) / f"{start:012d}.jsonl").write_bytes(encode(lines))
             rows += len(lines)
-        stored = BatchResult(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
+        result = BatchResult(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
         _require_known_store(store)  # again, since deciding may have taken long
         if limited:
             limited.record.save(store.root, decided_at)
-        return store.outputs.publish(batch_id, Path(folder), stored)
+        return store.outputs.publish(batch_id, Path(folder), result)
 
 
 def _with_limits(store: Store, decider: Decider, contexts: _CheckedRows, scratch: Path) -> LimitedBatch:
     limited = LimitedBatch(decider, store.experiment, scratch)
     if decider.serving.models:
-        with contexts.naming_the_line(decider, sample := contexts.sample()):
+        sample = contexts.sample()
+        with contexts.locating_errors(decider, sample):
             limited.set_prices(list(sample.values()))
     for _, requests in contexts.chunks():
-        with contexts.naming_the_line(decider, requests):
+        with contexts.locating_errors(decider, requests):
             limited.score(list(requests.values()))
     limited.draw()
     return limited

@@ -57,16 +57,16 @@ class StoredBatch:
     def __init__(self, store: Store, manifest: Manifest, *, has_slots: bool) -> None:
         self._store, self._manifest = store, manifest
         self._schema = _SCHEMA.insert(2, pa.field("slot", pa.int32())) if has_slots else _SCHEMA
-        self.id, self.about = manifest.id, BatchResult.model_validate(manifest.result)
+        self.id, self.result = manifest.id, BatchResult.model_validate(manifest.result)
         self._erased = Erased(store.root)
 
     def rows(self) -> int:
         """Return the number of decisions, without those of units that have been erased since."""
-        return sum(part.count(b"\n") for part in self._parts()) if self._erased else self.about.rows
+        return sum(part.count(b"\n") for part in self._parts()) if self._erased else self.result.rows
 
     def write(self, output: Location) -> list[str]:
-        """Write the output file. Return a note for each field that had to be guarded against spreadsheets."""
-        guarded: Counter[str] = Counter()
+        """Write the output file. Return a note for each field that had to be escaped for spreadsheets."""
+        escaped: Counter[str] = Counter()
         parts = map(self._answers, self._parts())
         with TemporaryDirectory(prefix="banditflow-") as folder:
             draft = Path(folder) / "output"
@@ -80,42 +80,46 @@ class StoredBatch:
                     lines.writelines(map(encode, parts))
             else:
                 with draft.open("w", encoding="utf-8", newline="") as file:
-                    sheet = csv.writer(file)
-                    sheet.writerow(self._schema.names)
+                    csv_writer = csv.writer(file)
+                    csv_writer.writerow(self._schema.names)
                     for answer in chain.from_iterable(parts):
-                        risky = [field for field, value in answer.items() if would_run(value)]
-                        guarded.update(risky)
-                        sheet.writerow((answer | {field: f"'{answer[field]}" for field in risky}).values())
+                        formulas = [field for field, value in answer.items() if is_formula(value)]
+                        escaped.update(formulas)
+                        csv_writer.writerow(
+                            (answer | {field: f"'{answer[field]}" for field in formulas}).values()
+                        )
             output.replace(draft.read_bytes())
         return [
             f"In {rows:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
             "A .jsonl or .parquet output has it unchanged."
-            for field, rows in guarded.items()
+            for field, rows in escaped.items()
         ]
 
     def insert(self, target: SqlTable) -> None:
         """Add the batch's rows to a database table, apart from those that it has already."""
-        names = sorted(self._schema.names, key=lambda name: name not in ("event_id", "slot"))
-        kinds = {"slot": "INTEGER", "action_prob": "DOUBLE PRECISION", "decided_at": "TIMESTAMP"}
-        columns = {name: kinds.get(name, "VARCHAR(255)") for name in ("batch_id", *names, "decided_at")}
-        moment = self.about.decided_at.replace(tzinfo=None).isoformat(" ", "seconds")
+        names = sorted(self._schema.names, key=lambda name: name not in ("event_id", "slot"))  # keys first
+        sql_types = {"slot": "INTEGER", "action_prob": "DOUBLE PRECISION", "decided_at": "TIMESTAMP"}
+        columns = {name: sql_types.get(name, "VARCHAR(255)") for name in ("batch_id", *names, "decided_at")}
+        decided_at = self.result.decided_at.replace(tzinfo=None).isoformat(" ", "seconds")
         rows = (
-            (self.id, *(_as_cell(answer[name], name in kinds) for name in names), moment)
+            (self.id, *(_as_cell(answer[name], is_number=name in sql_types) for name in names), decided_at)
             for part in self._parts()
             for answer in self._answers(part)
         )
         warehouse = self._store.session.warehouse(target.connection)
-        added = warehouse.add_missing(target.table, columns, rows, self.id, key=3 if "slot" in names else 2)
+        key_length = 3 if "slot" in names else 2  # batch_id, event_id and any slot
+        added = warehouse.add_missing(target.table, columns, rows, self.id, key=key_length)
         log.info("%s rows were added to %s.", f"{added:,}", target.table)
 
     def log(self) -> None:
         """Write the decisions to the logs once, and delete the batch's copy if the logs will keep them."""
-        store, logged = self._store, self._store.root / folder_of(self.id) / "logged"
-        if not logged.exists():
+        store = self._store
+        logged_marker = store.root / folder_of(self.id) / "logged"
+        if not logged_marker.exists():
             for file in sorted(self._manifest.files):
                 store.logs.append("decisions", self._log_name(file), self._part(file))
-            logged.create(b"")
-        # Firehose cuts and names files in its own way, and logs outside the store may expire.
+            logged_marker.create(b"")
+        # The copy stays if Firehose regroups the lines, or if the logs lie outside the store and may expire.
         if not store.experiment.aws.firehose and store.logs.owns(store.logs.decisions[0]):
             for file in self._manifest.files:
                 if (store.logs.written("decisions") / self._log_name(file)).exists():
@@ -138,15 +142,16 @@ class StoredBatch:
         return map(self._part, sorted(self._manifest.files))
 
     def _log_name(self, file: str) -> str:
-        return f"{self.about.decided_at:%Y/%m/%d/%H}/{self.id}-{file}"
+        return f"{self.result.decided_at:%Y/%m/%d/%H}/{self.id}-{file}"
 
     def _part(self, file: str) -> bytes:
+        """Return one file's lines, from the batch's folder or else from the logs, without erased units."""
         location = self._store.root / self._manifest.path(file)
         if (part := location.read()) is None:
             logged = self._store.logs.written("decisions") / self._log_name(file)
             if (part := logged.read()) is not None:
                 location = logged
-        if part is not None and self._erased.refresh():  # an erasure makes the checksums wrong
+        if part is not None and self._erased.refresh():  # skip the checksum, which an erasure invalidates
             return self._erased.without(part)
         if part is None or hashlib.sha256(part).hexdigest() != self._manifest.files[file]:
             fault = "is missing, from the logs too" if part is None else "fails its checksum"
@@ -154,12 +159,12 @@ class StoredBatch:
         return part
 
 
-def would_run(value: object) -> bool:
+def is_formula(value: object) -> bool:
     """Return whether a spreadsheet would take the value for a formula that can do something."""
     if not isinstance(value, str) or not _FORMULA.match(value):
         return False
     return as_number(value, ",") is None and not _HARMLESS.fullmatch(value)
 
 
-def _as_cell(value: object, is_number: bool) -> object:
+def _as_cell(value: object, *, is_number: bool) -> object:
     return value if is_number or value is None else str(value)

@@ -39,9 +39,13 @@ def erase(
     from banditflow.retention import erase as step
     from banditflow.tables.mapping import read_ids
 
-    if (further and not unit) or not (unit or units) or "" in (unit or ()):
+    is_misused = (further and not unit) or "" in (unit or ())
+    if is_misused or not (unit or units):
         raise ConfigError("Name whom to erase, with --unit ID or --units FILE.")
-    store, ids = open_store(config), {*(unit or ()), *(further or ()), *(read_ids(units) if units else ())}
+    store = open_store(config)
+    ids = {*(unit or ()), *(further or ())}
+    if units:
+        ids.update(read_ids(units))
     report = step.run(store, ids, dry_run=dry_run)
     answer(as_json, report, *_describe(report))
     if faults := list(_faults(report)):

@@ -31,7 +31,7 @@ from banditflow.store.rows import holds_rows
 from banditflow.store.store import Store
 from banditflow.times import from_ms
 
-_NOTES = "/part=notes/"  # Athena's tallies and malformed lines, until its join is published
+_ATHENA_NOTES = "/part=notes/"  # Athena's counts and malformed lines, until its join is published
 RECENT = timedelta(days=1)
 OUTPUTS = ("joins", "imports", "batches")
 _ROLES: tuple[Role, ...] = ("decisions", "rewards")
@@ -75,14 +75,14 @@ class ErasableFiles:
     def within(self, scope: Scope) -> list[Erasable]:
         """Return the files in a scope.
 
-        Outputs come first, since a join that still had lines which its logs had lost would count as a loss.
+        Outputs come first: a join with rows that its logs no longer have would look like lost logs.
         """
         named = {*scope.named, *scope.retried}
-        wanted = {str(folder) for name in named for folder in PurePosixPath(name).parents}
+        named_folders = {str(folder) for name in named for folder in PurePosixPath(name).parents}
         files = [
             Erasable(entry, output=output.name)
-            for output in self._outputs(scope, wanted)
-            for entry in manifest_first(self._walk(output, scope, scope.older_since, wanted))
+            for output in self._outputs(scope, named_folders)
+            for entry in manifest_first(self._walk(output, scope, scope.older_since, named_folders))
         ]
         files += [
             Erasable(entry, "rewards" if ".rewards." in entry.location.name else "decisions")
@@ -91,52 +91,57 @@ class ErasableFiles:
             if entry.location.name.endswith(".jsonl")
         ]
         for place, role in self.places.items():
-            files += [Erasable(entry, role) for entry in self._walk(place, scope, scope.since, wanted)]
+            files += [Erasable(entry, role) for entry in self._walk(place, scope, scope.since, named_folders)]
         return list({file.listed.location: file for file in files}.values())  # places may overlap
 
     def _log_places(self) -> dict[Location, Role]:
         """Return the folders of logs, decisions first, including those of queries that were removed."""
-        store, places = self._store, dict[Location, Role]()
+        store = self._store
+        places: dict[Location, Role] = {}
         queries = [entry.location for entry in (store.root / QUERIES).entries()]
         for role in _ROLES:
-            named = map(store.locate, filter(store.logs.owns, (role, *getattr(store.logs, role))))
-            for place in (*named, *(query for query in queries if query.name.startswith(role))):
+            names = (role, *getattr(store.logs, role))  # the default folder, and the configured ones
+            folders = [store.locate(name) for name in names if store.logs.owns(name)]
+            folders += [query for query in queries if query.name.startswith(role)]
+            for place in folders:
                 places.setdefault(place, role)
         return places
 
-    def _outputs(self, scope: Scope, wanted: set[str]) -> list[Location]:
+    def _outputs(self, scope: Scope, named_folders: set[str]) -> list[Location]:
         root = self._store.root
         if scope.lists_all:
             return [entry.location for kind in OUTPUTS for entry in (root / kind).entries()]
-        return [root / name for name in sorted(wanted) if name.rpartition("/")[0] in OUTPUTS]
+        return [root / name for name in sorted(named_folders) if name.rpartition("/")[0] in OUTPUTS]
 
-    def _walk(self, place: Location, scope: Scope, since: float, wanted: set[str]) -> Iterator[ListedFile]:
+    def _walk(
+        self, place: Location, scope: Scope, since: float, named_folders: set[str]
+    ) -> Iterator[ListedFile]:
         for entry in place.entries():
             name = self.name_of(entry.location)
             if place.is_local and Path(entry.location.path).is_symlink():
                 self.links.add(name)
             elif not entry.is_folder:
                 has_data = entry.size and not _is_checksum(entry)
-                if has_data and (name in scope.retried or _arrival(entry) >= since):
+                if has_data and (name in scope.retried or _arrival_time(entry) >= since):
                     yield entry
             elif not self._is_old(name):
-                yield from self._walk(entry.location, scope, since, wanted)
-            elif scope.lists_all or name in wanted:
-                yield from self._walk(entry.location, scope, scope.older_since, wanted)
+                yield from self._walk(entry.location, scope, since, named_folders)
+            elif scope.lists_all or name in named_folders:
+                yield from self._walk(entry.location, scope, scope.older_since, named_folders)
 
     def _is_old(self, folder: str) -> bool:
         period = period_of(folder)
         return period is not None and period.end < self._store.clock() - RECENT
 
 
-def _arrival(entry: ListedFile) -> float:
+def _arrival_time(entry: ListedFile) -> float:
     """Return when a file came or last changed. A file that is copied or moved may keep its old mtime."""
     if not entry.location.is_local:
         return entry.modified
     try:
         return max(entry.modified, Path(entry.location.path).stat().st_ctime)
     except FileNotFoundError:
-        return math.inf  # so that reading it shows that it has been renamed
+        return math.inf  # it was renamed: count it as new, and the reader will find it gone
 
 
 def _is_checksum(entry: ListedFile) -> bool:
@@ -148,8 +153,8 @@ def _is_checksum(entry: ListedFile) -> bool:
 class ErasureMatches:
     """What a sweep found and changed. Files are named relative to the store."""
 
-    units: set[str] = field(default_factory=set)  # the marks of the units that any file names
-    decisions: dict[str, str] = field(default_factory=dict)  # from a decision's mark to its unit's
+    units: set[str] = field(default_factory=set)  # the hashed ids of the erased units that were found
+    decisions: dict[str, str] = field(default_factory=dict)  # from hashed event_id to hashed unit_id
     rows: list[Learned] = field(default_factory=list)  # the ranges of rows that a model may have learned
     changed: set[str] = field(default_factory=set)
     versions: int = 0  # how many old versions were deleted
@@ -176,25 +181,26 @@ class FileEraser:
         self._clean = {}
         for listed, role, output in files:
             file = listed.location
-            with self._noting_obstacle(file):
+            with self._recording_obstacle(file):
                 if role == "decisions":
-                    events = len(self._erased.events)
+                    event_count = len(self._erased.events)
                     if not scrubbed(file, role, self._dialect, partial(self._match_line, file)):
-                        self._clean[file] = events
+                        self._clean[file] = event_count
                 elif output and holds_rows(file.path):
-                    self._look_at_rows(output, file)
+                    self._scan_rows(output, file)
 
     def changes(self, files: list[Erasable]) -> Iterator[tuple[Location, Callable[[], None]]]:
         """Yield each file that holds an erased unit, with a function that takes the unit out."""
         for listed, role, output in files:
             file = listed.location
             change: Callable[[], None] | None = None
-            with self._noting_obstacle(file):
+            with self._recording_obstacle(file):
+                # A log that was clean is read again only if more erased decisions are known by now.
                 if role and self._clean.get(file) != len(self._erased.events):
                     cleaned = scrubbed(file, role, self._dialect, partial(self._match_line, file, role=role))
                     change = partial(cleaned.write, listed) if cleaned else None
-                elif output and _NOTES in file.path:
-                    # A query that began after the erasure still needs them, and then deletes them.
+                elif output and _ATHENA_NOTES in file.path:
+                    # Keep notes that are newer than the erasure: their query needs them, and deletes them.
                     is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY)
                     change = file.remove if is_stale else None
                 elif output and (content := without_erased(output, file, self._erased)) is not None:
@@ -205,7 +211,7 @@ class FileEraser:
     def apply(self, files: list[Erasable]) -> None:
         """Make the changes, and note the files that cannot be changed."""
         for file, change in self.changes(files):
-            with self._noting_obstacle(file):
+            with self._recording_obstacle(file):
                 self._change(change)
                 self.matches.changed.add(self.files.name_of(file))
 
@@ -224,6 +230,7 @@ class FileEraser:
             self.matches.left[str(root)] = "unlisted_versions"
             return
         models = self._erased_models() if any(self._model_of(version) for version in versions) else set()
+        # Decisions go first, since a reward may name only its decision.
         for version in sorted(versions, key=lambda version: self._role_of(version.file) != "decisions"):
             try:
                 if self._model_of(version) in models or self._holds_erased(version, scope):
@@ -236,11 +243,11 @@ class FileEraser:
 
     def _change(self, change: Callable[[], object]) -> None:
         if not self._dry_run:
-            self._erased.save_events()  # or an interruption would leave rewards that nothing leads to
+            self._erased.save_events()  # first, so that the rewards can be found after an interruption
             change()
 
     @contextmanager
-    def _noting_obstacle(self, file: Location) -> Iterator[None]:
+    def _recording_obstacle(self, file: Location) -> Iterator[None]:
         name = self.files.name_of(file)
         try:
             yield
@@ -275,7 +282,7 @@ class FileEraser:
         if name not in self.matches.mentions and any(_mentions(value, self._ids) for value in observations):
             self.matches.mentions.add(name)
 
-    def _look_at_rows(self, output: str, file: Location) -> None:
+    def _scan_rows(self, output: str, file: Location) -> None:
         erased, matches = self._erased, self.matches
         rows = read_columns(file, "event_id", "unit_id", "time_ms", "sample_prob", "holdout")
         if self._ids and rows["unit_id"].null_count:
@@ -287,7 +294,8 @@ class FileEraser:
         matches.decisions.update(zip(events, units, strict=True))
         if output.startswith("join-"):  # an import's ids may be another system's, and equal ours by chance
             erased.add_events(events)
-        if len(rows := rows.filter(~pc.field("holdout"))):
+        rows = rows.filter(~pc.field("holdout"))  # no model learns from the holdout
+        if len(rows):
             first, last = pc.min_max(rows["time_ms"]).as_py().values()
             dataset = LOGS if output.startswith("join-") else output
             start, end, split = from_ms(first), from_ms(last + 1), pc.min(rows["sample_prob"]).as_py()
@@ -297,7 +305,7 @@ class FileEraser:
         """Search an old version. A working file cannot be searched, so each erasure deletes it."""
         file = version.file
         folder, _, rest = self.files.name_of(file).partition("/")
-        if folder == "scratch" or _NOTES in file.path:
+        if folder == "scratch" or _ATHENA_NOTES in file.path:
             return scope.is_everything or self._name_of(version) in scope.retried
         if not ((role := self._role_of(file)) or folder in OUTPUTS):
             return False
@@ -307,11 +315,12 @@ class FileEraser:
         return without_erased(rest.partition("/")[0], copy, self._erased) is not None
 
     def _role_of(self, file: Location) -> Role | None:
-        places = self.files.places.items()
-        role = next((role for place, role in places if f"{file.path}/".startswith(f"{place.path}/")), None)
+        for place, role in self.files.places.items():
+            if f"{file.path}/".startswith(f"{place.path}/"):
+                return role
         # A query's folder is not among the places once its last file has been deleted.
-        query = re.match(r"queries/(decisions|rewards)-", self.files.name_of(file))
-        return role or (query and ("decisions" if query[1] == "decisions" else "rewards"))
+        name = self.files.name_of(file)
+        return next((role for role in _ROLES if name.startswith(f"{QUERIES}/{role}-")), None)
 
     def _model_of(self, version: OldVersion) -> str | None:
         model = re.match(r"(?:models|trials)/([^/]+)/", self.files.name_of(version.file))
@@ -339,4 +348,5 @@ def _mentions(value: object, ids: set[str]) -> bool:
     """Return whether an id is among the values. A small number is more likely an age or a count."""
     if isinstance(value, dict | list):
         return any(_mentions(inner, ids) for inner in (value.values() if isinstance(value, dict) else value))
-    return (isinstance(value, str) or (isinstance(value, int) and value >= 10_000)) and str(value) in ids
+    may_be_id = isinstance(value, str) or (isinstance(value, int) and value >= 10_000)
+    return may_be_id and str(value) in ids

@@ -26,8 +26,9 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
 MIN_AGE = timedelta(days=1)  # anything younger may be part of a run that is under way
-SPECS_KEPT = timedelta(days=7)
-ROLLBACKS, NEWEST_MODELS = 5, 10
+SPEC_RETENTION = timedelta(days=7)
+ROLLBACKS = 5  # how many formerly live models are kept, to roll back to
+NEWEST_MODELS = 10  # how many of the newest models are kept
 _ID = re.compile("[a-z]+-[0-9a-f]{16}")  # any other folder is somebody else's
 _OUTPUTS = ("joins", "models", "evaluations", "imports", "batches", "catalogues")
 
@@ -39,16 +40,16 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
     state = store.ledger.whole_state()
     plan = _PrunePlan(store, state)
     by_kind = {"logs": list(plan.logs())}
-    if not (busy := _running_job(store, state)):
+    if not (running_job := _running_job(store, state)):
         by_kind |= {kind: list(plan.outputs(kind)) for kind in _OUTPUTS}
         by_kind["working files"] = list(plan.leftovers())
     files = [entry for entries in by_kind.values() for entry in entries]
-    models = () if busy else sorted(state.models.keys() - plan.models)
-    before = state.pruned_before if busy else plan.before
+    models = () if running_job else sorted(state.models.keys() - plan.models)
+    before = state.pruned_before if running_job else plan.before
     totals = {"files": len(files), "bytes": sum(entry.size for entry in files)}
     if (files or models) and not dry_run:
         pruning = Pruning(before=before, models=models, **totals)
-        # The plan rests on this very state. From this entry on, no run chooses what is about to go.
+        # Record first, so that no run chooses what is about to go. If the ledger has moved, plan again.
         if not _record_if_unchanged(store, pruning, state.length):
             return run(store)
         _delete(store, files)
@@ -59,7 +60,7 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
         "scrubbed": len(matches.changed),
         "left": matches.left,
         "bucket": protection(store.cache / "ledger")._asdict(),
-        "waiting_for": busy,
+        "waiting_for": running_job,
     }
 
 
@@ -83,14 +84,14 @@ def describe(report: dict[str, Any]) -> list[str]:
 
 
 def after_joins(store: Store, specs: Sequence[JoinSpec], runner: Runner) -> None:
-    """Do what each run owes to erased units, with or without `retention`. With none, read nothing."""
+    """Delete erased units' models, and sweep the files of these joins. Without erasures, do nothing."""
     if specs and not any(spec.erasures for spec in specs):
         return
     files = {file.name for spec in specs for file in spec.files}
     manifests = {f"{folder_of(spec.id)}/{MANIFEST}" for spec in specs}
     if models := _delete_erased_models(store):
         runner.log(f"{models:,} models that learned from erased units are deleted.")
-    # The bucket may have kept versions of those models, which only a whole listing finds.
+    # After deleting models, list everything, since the bucket may have kept old versions of them.
     if changed := erase.sweep_again(store, read=None if models else files | manifests).changed:
         runner.log(f"Erased units had come back in {len(changed):,} files, which are rewritten.")
 
@@ -102,9 +103,11 @@ def _delete_erased_models(store: Store) -> int:
         models = (model for model in state.models.values() if model.id not in state.serving.models)
         return sorted(model.id for model in models if state.learned_erased(model))
 
-    if not unserved(recent := store.ledger.state()) or _running_job(store, recent):
+    recent = store.ledger.state()
+    if not unserved(recent) or _running_job(store, recent):
         return 0
-    models = unserved(state := store.ledger.whole_state())
+    state = store.ledger.whole_state()
+    models = unserved(state)
     folders = (store.root / kind / model for model in models for kind in ("models", "trials"))
     files = manifest_first(entry for folder in folders for entry in folder.walk())
     size = sum(file.size for file in files)
@@ -119,15 +122,16 @@ class _PrunePlan:
     """Lists the files that can be deleted, by one state of the ledger."""
 
     def __init__(self, store: Store, state: State) -> None:
-        self._store, self._state, self._settled = store, state, store.clock() - MIN_AGE
+        self._store, self._state = store, state
+        self._min_age_cutoff = store.clock() - MIN_AGE
         self.before = max(_cutoff(store, state), state.pruned_before)
         entries = [
             entry for entry in store.ledger.history() if isinstance(entry.event, Join | Model | Import)
         ]
         self._recorded = {entry.event.id for entry in entries}  # type: ignore[union-attr]
-        fresh = [entry.event for entry in entries if entry.at > self._settled]
+        fresh = [entry.event for entry in entries if entry.at > self._min_age_cutoff]
         self.models = _needed_models(state, {event.id for event in fresh if isinstance(event, Model)})
-        # A run that was planned a moment ago may read a join that has been superseded since.
+        # Also keep the joins that fresh ones superseded, since a run under way may still read them.
         fresh_joins = [event for event in fresh if isinstance(event, Join)]
         all_joins = (entry.event for entry in entries if isinstance(entry.event, Join))
         joins = [segment.join for segment in state.timeline]
@@ -145,7 +149,7 @@ class _PrunePlan:
 
     def logs(self) -> Iterator[ListedFile]:
         store, rewards = self._store, self._store.experiment.rewards
-        # The windows that stay can still be joined again.
+        # Keep enough earlier logs to join the remaining windows again.
         limit = self.before - rewards.rivalry - earliest_reward(store.experiment)
         if limit <= EPOCH:
             return
@@ -163,7 +167,8 @@ class _PrunePlan:
     def outputs(self, kind: str) -> Iterator[ListedFile]:
         needed = self._needed | (self._catalogues() if kind == "catalogues" else set())
         for folder in (self._store.root / kind).entries():
-            if not (_ID.fullmatch(name := folder.location.name) and folder_of(name) == f"{kind}/{name}"):
+            name = folder.location.name
+            if not _ID.fullmatch(name) or folder_of(name) != f"{kind}/{name}":
                 continue
             files = manifest_first(folder.location.walk())
             manifest = self._store.outputs.find(name)
@@ -176,18 +181,21 @@ class _PrunePlan:
             elif manifest:
                 for attempt in folder.location.entries():
                     if attempt.is_folder and attempt.location.name != manifest.attempt:
-                        yield from self._if_old(attempt.location)
+                        yield from self._files_if_old(attempt.location)
 
     def leftovers(self) -> Iterator[ListedFile]:
         root, trials = self._store.root, self._state.trials
         for entry in (root / "scratch").entries():
-            yield from self._if_old(entry.location)
+            yield from self._files_if_old(entry.location)
         for entry in (root / "trials").entries():
-            trial = trials.get(name := entry.location.name)
+            name = entry.location.name
+            trial = trials.get(name)
             if _ID.fullmatch(name) and name not in self.models and (not trial or trial.is_finished):
-                yield from entry.location.walk() if name in self._recorded else self._if_old(entry.location)
+                yield from (
+                    entry.location.walk() if name in self._recorded else self._files_if_old(entry.location)
+                )
         if all(trial.is_finished for trial in self._store.ledger.state().trials.values()):
-            oldest = (self._store.clock() - SPECS_KEPT).timestamp()
+            oldest = (self._store.clock() - SPEC_RETENTION).timestamp()
             yield from (spec for spec in (root / "specs").entries() if spec.modified < oldest)
 
     def _catalogues(self) -> set[str]:
@@ -197,11 +205,12 @@ class _PrunePlan:
                 versions.update(manifest.result.get("catalogues", ()))
         return versions | versions_in_use(self._store, self.before - timedelta(days=1))
 
-    def _if_old(self, place: Location) -> list[ListedFile]:
-        return files if self._is_old(files := list(place.walk())) else []
+    def _files_if_old(self, place: Location) -> list[ListedFile]:
+        files = list(place.walk())
+        return files if self._is_old(files) else []
 
     def _is_old(self, files: list[ListedFile]) -> bool:
-        return all(file.modified < self._settled.timestamp() for file in files)
+        return all(file.modified < self._min_age_cutoff.timestamp() for file in files)
 
 
 def _cutoff(store: Store, state: State) -> datetime:
@@ -215,30 +224,30 @@ def _cutoff(store: Store, state: State) -> datetime:
 
 def _needed_models(state: State, fresh: set[str]) -> set[str]:
     """Return the served models, and those that are recent, adopted or could be rolled back to."""
-    clean = {model.id: model for model in state.newest_first() if not state.learned_erased(model)}
+    usable = {model.id: model for model in state.newest_first() if not state.learned_erased(model)}
     once_live = dict.fromkeys(deployment.serving.live for deployment in reversed(state.deployments))
     fallbacks = [
         name
         for name in once_live
-        if name and name in clean and name not in state.rolled_back and name != state.serving.live
+        if name and name in usable and name not in state.rolled_back and name != state.serving.live
     ]
     adopted = (
-        model.id for model in clean.values() if all(span.dataset == ELSEWHERE for span in model.learned)
+        model.id for model in usable.values() if all(span.dataset == ELSEWHERE for span in model.learned)
     )
-    newest = list(clean)[:NEWEST_MODELS]
-    return {*state.serving.models, *fallbacks[:ROLLBACKS], *newest, *adopted, *fresh & clean.keys()}
+    newest = list(usable)[:NEWEST_MODELS]
+    return {*state.serving.models, *fallbacks[:ROLLBACKS], *newest, *adopted, *fresh & usable.keys()}
 
 
 def _record_if_unchanged(store: Store, pruning: Pruning, length: int) -> bool:
     """Add the record if the ledger still has this length, and return whether it was added."""
-    seen: list[int] = []
+    lengths_seen: list[int] = []
 
     def unless_changed(state: State) -> Pruning | None:
-        seen.append(state.length)
+        lengths_seen.append(state.length)
         return pruning if state.length == length else None
 
     store.ledger.commit(unless_changed)
-    return seen[-1] == length
+    return lengths_seen[-1] == length
 
 
 def _running_job(store: Store, state: State) -> str | None:
@@ -256,8 +265,8 @@ def _delete(store: Store, entries: list[ListedFile]) -> None:
             folder
             for entry in entries
             for folder in Path(entry.location.path).parents
-            if top in folder.parent.parents
+            if top in folder.parent.parents  # the store's top-level folders stay
         }
         for folder in sorted(emptied, reverse=True):
-            with suppress(OSError):  # it holds more
+            with suppress(OSError):  # it is not empty
                 folder.rmdir()

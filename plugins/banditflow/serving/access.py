@@ -36,7 +36,7 @@ class Access:
         if scheme.lower() != "bearer" or not matches:
             raise RequestError("Send the server's token in the header Authorization: Bearer TOKEN.", 401)
 
-    def check_page(self, headers: Headers) -> None:
+    def check_origin(self, headers: Headers) -> None:
         """Raise RequestError for a POST by another site's page. Browsers name the page in Origin."""
         if (origin := headers.get("origin")) is None:
             return

@@ -34,11 +34,11 @@ from banditflow.serving.spool import SpoolFullError
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
-COMPLAIN_SECONDS = 10
+ERROR_LOG_INTERVAL_SECONDS = 10
 _Handler = Callable[[Request], Awaitable[Response]]
-_SHAPES: tuple[type[DecisionRequest | RewardRequest], ...] = (DecisionRequest, RewardRequest)
+_REQUEST_TYPES: tuple[type[DecisionRequest | RewardRequest], ...] = (DecisionRequest, RewardRequest)
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
-MAX_TOGETHER = 256
+MAX_MICRO_BATCH = 256
 _Waiting = tuple[DecisionRequest, asyncio.Future[Line]]
 
 
@@ -50,71 +50,76 @@ class Server(Engine):
         self.background.watch()
         self._experiment, self._access = store.experiment, access or Access()
         self._batcher = Batcher(self.decide)
-        self._complain_after = 0.0
+        self._next_error_log = 0.0
         counter = self.metrics.ignored_keys
-        self._ignored = {shape: UnknownKeys(shape, counter) for shape in _SHAPES}
-        self._ignored_invoking = {shape: UnknownKeys(shape, counter, ["request_type"]) for shape in _SHAPES}
-        self.app = FastAPIOffline(title="banditflow", lifespan=self._running, redoc_url=None)
+        self._unknown_keys = {shape: UnknownKeys(shape, counter) for shape in _REQUEST_TYPES}
+        self._unknown_invocation_keys = {
+            shape: UnknownKeys(shape, counter, also=["request_type"]) for shape in _REQUEST_TYPES
+        }
+        self.app = FastAPIOffline(title="banditflow", lifespan=self._lifespan, redoc_url=None)
         self.app.openapi = lambda: openapi.document(store.experiment.name)  # type: ignore[method-assign]
-        self.app.router.routes[:0] = [  # routes are tried in order
+        self.app.router.routes[:0] = [  # at the front, since routes are tried in order
             self._route("POST", "/decide", self._decide),
             self._route("POST", "/reward", self._reward),
             self._route("POST", "/invocations", self._invocations),
-            self._route("GET", "/metrics", self._report),
+            self._route("GET", "/metrics", self._metrics),
             self._route("GET", "/model", self._model, public=True),
             self._route("GET", "/ping", _ping, public=True),
             self._route("GET", "/execution-parameters", _execution_parameters, public=True),
         ]
 
     @asynccontextmanager
-    async def _running(self, _: object) -> AsyncIterator[None]:
+    async def _lifespan(self, _: object) -> AsyncIterator[None]:
         self.background.start()
         yield
         await asyncio.to_thread(self.background.stop)
 
     async def _decide(self, request: Request) -> Response:
-        body = parse_json(await _read(request))
+        body = parse_json(await _read_body(request))
         if isinstance(body, list):
             return await asyncio.to_thread(self._decide_batch, body)
-        line = await self._batcher.submit(parsed := validated(DecisionRequest, body))
-        return _json(_answer(parsed, line) | self._ignored[DecisionRequest].report([body]))
+        parsed = validated(DecisionRequest, body)
+        line = await self._batcher.submit(parsed)
+        return _json(_answer(parsed, line) | self._unknown_keys[DecisionRequest].report([body]))
 
     async def _reward(self, request: Request) -> Response:
-        return self._take_rewards(parse_json(await _read(request)), self._ignored[RewardRequest])
+        return self._log_reward_body(parse_json(await _read_body(request)), self._unknown_keys[RewardRequest])
 
     async def _invocations(self, request: Request) -> Response:
         """Answer SageMaker's one route, in the protocol of its RL orchestrator."""
-        content = await _read(request)
-        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower() or JSON
-        if content and kind in (JSON_LINES, CSV):
+        content = await _read_body(request)
+        content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower() or JSON
+        if content and content_type in (JSON_LINES, CSV):
             accept = ",".join(request.headers.getlist("accept"))
-            return await asyncio.to_thread(self._invoke_batch, content, kind, accept)
+            return await asyncio.to_thread(self._invoke_batch, content, content_type, accept)
         if not content.strip():
             return Response(status_code=204)
-        if kind != JSON:
+        if content_type != JSON:
             raise RequestError(
-                f"Content-Type is {kind!r}: send application/json, application/jsonlines or text/csv.", 415
+                f"Content-Type is {content_type!r}: "
+                "send application/json, application/jsonlines or text/csv.",
+                415,
             )
         if not isinstance(body := parse_json(content), dict):
             raise RequestError("Send a JSON object, or a batch as application/jsonlines or text/csv.")
         match str(body.get("request_type")).lower():
             case "reward":
-                return self._take_rewards(body, self._ignored_invoking[RewardRequest])
+                return self._log_reward_body(body, self._unknown_invocation_keys[RewardRequest])
             case "model_id":
-                return _json(self._served() | {"soft_model_update_status": "Models follow the ledger."})
+                return _json(self._serving_info() | {"soft_model_update_status": "Models follow the ledger."})
             case "metrics":
-                return await self._report(request)
+                return await self._metrics(request)
         parsed = sagemaker_protocol.request_of(body)
         answer = sagemaker_protocol.answer_of(parsed, await self._batcher.submit(parsed))
-        return _json(answer | self._ignored_invoking[DecisionRequest].report([body]))
+        return _json(answer | self._unknown_invocation_keys[DecisionRequest].report([body]))
 
     async def _model(self, _: Request) -> Response:
-        return _json(self._served())
+        return _json(self._serving_info())
 
-    async def _report(self, _: Request) -> Response:
+    async def _metrics(self, _: Request) -> Response:
         return Response(self.metrics.render(), media_type=CONTENT_TYPE)
 
-    def _served(self) -> dict[str, Any]:
+    def _serving_info(self) -> dict[str, Any]:
         serving, items = self.decider.serving, self.decider.items
         return {
             "experiment": self._experiment.name,
@@ -124,34 +129,40 @@ class Server(Engine):
         } | ({"catalogue_version": items.version} if items else {})
 
     def _decide_batch(self, bodies: list[Any]) -> Response:
-        requests, ignored = validated_batch(DecisionRequest, bodies), self._ignored[DecisionRequest]
+        requests = validated_batch(DecisionRequest, bodies)
+        unknown_keys = self._unknown_keys[DecisionRequest]
         answers = map(_answer, requests, self.decide(requests))
-        return _json([answer | ignored.report([body]) for body, answer in zip(bodies, answers, strict=True)])
+        return _json(
+            [answer | unknown_keys.report([body]) for body, answer in zip(bodies, answers, strict=True)]
+        )
 
-    def _invoke_batch(self, content: bytes, kind: str, accept: str) -> Response:
-        batch, ignored = sagemaker_protocol.read_batch(content, kind), self._ignored_invoking[DecisionRequest]
+    def _invoke_batch(self, content: bytes, content_type: str, accept: str) -> Response:
+        batch = sagemaker_protocol.read_batch(content, content_type)
+        unknown_keys = self._unknown_invocation_keys[DecisionRequest]
         lines = self.decide([request for _, request in batch.values()])
         answers = {
-            number: sagemaker_protocol.answer_of(request, line) | ignored.report([body])
+            number: sagemaker_protocol.answer_of(request, line) | unknown_keys.report([body])
             for (number, (body, request)), line in zip(batch.items(), lines, strict=True)
         }
-        media_type = sagemaker_protocol.answer_type(accept, kind)
+        media_type = sagemaker_protocol.answer_type(accept, content_type)
         reply = sagemaker_protocol.write_batch(answers, sagemaker_protocol.count_lines(content), media_type)
         return Response(reply, headers={"Content-Type": media_type})
 
-    def _take_rewards(self, body: Any, ignored: UnknownKeys) -> Response:
+    def _log_reward_body(self, body: Any, unknown_keys: UnknownKeys) -> Response:
         if not isinstance(body, list):
             self.reward(body)
-            return _json({"status": "success"} | ignored.report([body]))
+            return _json({"status": "success"} | unknown_keys.report([body]))
         if not (refused := self.rewards(body)):
-            return _json({"status": "success"} | ignored.report(body))
+            return _json({"status": "success"} | unknown_keys.report(body))
         first, logged = refused[0], len(body) - len(refused)
         detail = (
             f"Item {first['index'] + 1}: {first['detail'].rstrip('.')}. "
             f"{logged:,} of {len(body):,} rewards were logged: send again only those under refused."
         )
         objects = [item for item in body if isinstance(item, dict)]
-        return _json({"detail": detail, "logged": logged, "refused": refused} | ignored.report(objects), 422)
+        return _json(
+            {"detail": detail, "logged": logged, "refused": refused} | unknown_keys.report(objects), 422
+        )
 
     def _route(self, method: str, path: str, handler: _Handler, *, public: bool = False) -> Route:
         """Return a route that checks access, turns refusals into answers, and times each request."""
@@ -161,7 +172,7 @@ class Server(Engine):
             started = time.perf_counter()
             try:
                 if method == "POST":
-                    self._access.check_page(request.headers)
+                    self._access.check_origin(request.headers)
                 if not public:
                     self._access.check_token(request.headers)
                 response = await handler(request)
@@ -176,8 +187,8 @@ class Server(Engine):
         return Route(path, answer, methods=[method])
 
     def _refusal(self, error: RequestError) -> Response:
-        if isinstance(error, SpoolFullError) and time.monotonic() > self._complain_after:
-            self._complain_after = time.monotonic() + COMPLAIN_SECONDS
+        if isinstance(error, SpoolFullError) and time.monotonic() > self._next_error_log:
+            self._next_error_log = time.monotonic() + ERROR_LOG_INTERVAL_SECONDS
             log.error("%s It is in %s.", error, self.spool.folder)
         return refusal(error)
 
@@ -194,28 +205,28 @@ class Batcher:
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._flush)
-        answer: asyncio.Future[Line] = loop.create_future()
-        self._waiting.append((request, answer))
-        return answer
+        future: asyncio.Future[Line] = loop.create_future()
+        self._waiting.append((request, future))
+        return future
 
     def _flush(self) -> None:
-        waiting = [(request, answer) for request, answer in self._waiting if not answer.cancelled()]
+        waiting = [(request, future) for request, future in self._waiting if not future.cancelled()]
         self._waiting = []
-        for first in range(0, len(waiting), MAX_TOGETHER):
-            self._answer(waiting[first : first + MAX_TOGETHER])
+        for first in range(0, len(waiting), MAX_MICRO_BATCH):
+            self._decide_and_resolve(waiting[first : first + MAX_MICRO_BATCH])
 
-    def _answer(self, batch: list[_Waiting]) -> None:
+    def _decide_and_resolve(self, batch: list[_Waiting]) -> None:
         try:
             lines = self._decide([request for request, _ in batch])
         except Exception as error:  # noqa: BLE001 - it is raised in the request that caused it
             if len(batch) == 1:
                 batch[0][1].set_exception(error)
-            else:  # one request's fault must not fail the others
-                self._answer(batch[: len(batch) // 2])
-                self._answer(batch[len(batch) // 2 :])
+            else:  # retry in halves, so that one request's fault does not fail the others
+                self._decide_and_resolve(batch[: len(batch) // 2])
+                self._decide_and_resolve(batch[len(batch) // 2 :])
         else:
-            for (_, answer), line in zip(batch, lines, strict=True):
-                answer.set_result(line)
+            for (_, future), line in zip(batch, lines, strict=True):
+                future.set_result(line)
 
 
 def refusal(error: RequestError) -> Response:
@@ -231,12 +242,13 @@ async def _execution_parameters(_: Request) -> Response:
     return _json(sagemaker_protocol.execution_parameters())
 
 
-async def _read(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytes:
     chunks, size = [], 0
     try:
         async for chunk in request.stream():
             chunks.append(chunk)
-            if (size := size + len(chunk)) > MAX_BODY_BYTES:
+            size += len(chunk)
+            if size > MAX_BODY_BYTES:
                 raise RequestError("The body is over 6 MiB: send less at a time.", 413)
     except ClientDisconnect:
         raise RequestError("The connection closed before the body ended.", 400) from None

@@ -34,8 +34,9 @@ log = logging.getLogger(__name__)
 Line = dict[str, Any]
 MAX_CHOICES = 10_000_000  # decisions times actions, in one batch
 SCORED_AT_ONCE = 2000
-# A model's last bits depend on what else is in the batch, and a retry must log the same line.
-DECIMALS, CATALOGUE_DECIMALS = 11, 8  # a catalogue's menus are long
+# Probabilities are rounded so that a retry logs the same line: their last bits depend on the batch.
+DECIMALS = 11
+CATALOGUE_DECIMALS = 8  # fewer, since a catalogue's menus are long
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class PlannedRows(NamedTuple):
     """What a batch with share limits has already settled for some of its requests."""
 
     joint: Floats  # the probabilities, by row, model and action
-    left: NDArray[np.bool_]  # the actions that each row is still to be drawn from
+    allowed: NDArray[np.bool_]  # the actions that each row may be drawn from
     timestamp: float
 
 
@@ -79,9 +80,9 @@ class Decider:
 
     def load(self, serving: Serving, outputs: Outputs) -> None:
         """Load a deployment's models, and then swap them in with one assignment."""
-        known, rule = self._loaded.policies, self._experiment.baseline
+        cached, rule = self._loaded.policies, self._experiment.baseline
         policies = {
-            model_id: known.get(model_id) or load_policy(outputs, model_id, rule, self._experiment.max_share)
+            model_id: cached.get(model_id) or load_policy(outputs, model_id, rule, self._experiment.max_share)
             for model_id in serving.shares
         }
         _prepare(policies, self.items)
@@ -91,10 +92,10 @@ class Decider:
         """Use the catalogue's current version. If it is broken, use the last good one and raise DataError."""
         if self._catalogue:
             try:
-                self._use(self._catalogue.version())
+                self._use_version(self._catalogue.version())
             except DataError:
                 if not self.items and (version := self._catalogue.last_good()):
-                    self._use(version)
+                    self._use_version(version)
                 raise
 
     def use_items(self, items: CatalogueItems) -> None:
@@ -112,11 +113,12 @@ class Decider:
         baseline = self._experiment.baseline
         if baseline is None or request.unit_id is None:
             return False
-        return self._draw(f"\nholdout\n{request.unit_id}") < baseline.holdout
+        return self._uniform(f"\nholdout\n{request.unit_id}") < baseline.holdout
 
     def set_prices(self, contexts: Contexts) -> dict[str, Prices]:
         """Hold each model to `max_share` on these contexts from now on. Return the prices, by model."""
-        max_share, policies, prices = self._experiment.max_share, dict(self._loaded.policies), {}
+        max_share = self._experiment.max_share
+        policies, prices = dict(self._loaded.policies), {}
         for model_id, policy in self._loaded.policies.items():
             if model_id and isinstance(policy, ModelPolicy):
                 prices[model_id] = policy.prices_on(max_share, contexts)
@@ -162,7 +164,7 @@ class Decider:
             )
         return line
 
-    def _use(self, version: str) -> None:
+    def _use_version(self, version: str) -> None:
         if not self.items or self.items.version != version:
             self.use_items(load_items(self._store, version))
 
@@ -200,78 +202,85 @@ class Decider:
         self, loaded: _Deployed, batch: list[ResolvedRequest], ids: list[str], planned: PlannedRows | None
     ) -> Iterable[Line]:
         if planned:
-            return self._one_action(loaded, batch, ids, planned)
+            return self._choose_actions(loaded, batch, ids, planned)
         if len(ids) == 1 and batch[0].slots == 1:
-            return [self._lone_action(loaded, batch[0], ids[0])]
+            return [self._choose_for_one_row(loaded, batch[0], ids[0])]
         choices: dict[int, Line] = {}
         for rows in _groups(batch):
-            choose = self._one_action if batch[rows[0]].slots == 1 else self._slate
+            choose = self._choose_actions if batch[rows[0]].slots == 1 else self._choose_slates
             chosen = choose(loaded, [batch[row] for row in rows], [ids[row] for row in rows])
             choices.update(zip(rows, chosen, strict=True))
         return [choices[row] for row in range(len(ids))]
 
-    def _lone_action(self, loaded: _Deployed, resolved: ResolvedRequest, event_id: str) -> Line:
-        """Choose as `_one_action` does, without the fixed cost of its NumPy calls."""
+    def _choose_for_one_row(self, loaded: _Deployed, resolved: ResolvedRequest, event_id: str) -> Line:
+        """Choose as `_choose_actions` does, without the fixed cost of its NumPy calls."""
         joint = self._joint(loaded, contexts_of([resolved]))[0].round(self._decimals)
-        running = list(accumulate(joint.ravel().tolist()))
-        model, column = divmod(bisect_right(running, self._draw(event_id) * running[-1]), joint.shape[1])
+        cumulative = list(accumulate(joint.ravel().tolist()))
+        cell = bisect_right(cumulative, self._uniform(event_id) * cumulative[-1])
+        model, column = divmod(cell, joint.shape[1])
         mixture = joint[0] if len(joint) == 1 else joint.sum(axis=0)
         mixture = mixture.round(self._decimals) if self._catalogue else mixture
         return _choice(resolved, column, mixture.tolist(), list(loaded.serving.shares)[model])
 
-    def _one_action(
+    def _choose_actions(
         self,
         loaded: _Deployed,
         batch: list[ResolvedRequest],
         ids: list[str],
         planned: PlannedRows | None = None,
     ) -> Iterator[Line]:
-        # Drawing a model and an action at once makes the mixture the distribution sampled from.
+        # Draw a (model, action) pair at once, so that the logged mixture is the distribution sampled from.
         if planned:
-            joint, weights = planned.joint.round(self._decimals), planned.joint * planned.left[:, None]
+            joint = planned.joint.round(self._decimals)
+            weights = planned.joint * planned.allowed[:, None]
         else:
             joint = weights = self._joint(loaded, contexts_of(batch)).round(self._decimals)
-        drawn = slates.pick(weights.reshape(len(ids), -1), np.array(list(map(self._draw, ids))))
+        drawn = slates.pick(weights.reshape(len(ids), -1), np.array(list(map(self._uniform, ids))))
         mixtures, model_ids = joint.sum(axis=1), list(loaded.serving.shares)
         mixtures = mixtures.round(self._decimals) if self._catalogue else mixtures
         for resolved, mixture, cell in zip(batch, mixtures.tolist(), drawn.tolist(), strict=True):
             model, column = divmod(cell, joint.shape[2])
             yield _choice(resolved, column, mixture, model_ids[model])
 
-    def _slate(self, loaded: _Deployed, batch: list[ResolvedRequest], ids: list[str]) -> Iterator[Line]:
+    def _choose_slates(
+        self, loaded: _Deployed, batch: list[ResolvedRequest], ids: list[str]
+    ) -> Iterator[Line]:
         contexts, explore, slots = contexts_of(batch), loaded.serving.explore, batch[0].slots
-        mixed = [
+        # Each model is a mixture of its policy and the uniform one. One component fills a whole slate.
+        components = [
             (model_id, share * part, policy.probabilities_over(contexts))
             for model_id, share in loaded.serving.shares.items()
             for policy, part in ((loaded.policies[model_id], 1 - explore), (UniformPolicy(), explore))
             if part
         ]
-        model_ids, shares, scorers = zip(*mixed, strict=True)
-        draws = [[self._draw(f"{event_id}\n{n}") for n in range(slots + 1)] for event_id in ids]
+        model_ids, shares, scorers = zip(*components, strict=True)
+        draws = [[self._uniform(f"{event_id}\n{n}") for n in range(slots + 1)] for event_id in ids]
         filled = slates.fill(scorers, np.array(shares), contexts.eligible, np.array(draws))
         rounded = (array.round(self._decimals).tolist() for array in filled)
-        for resolved, drawn, columns, chances, orders, first in zip(batch, *rounded, strict=True):
-            chances[0] = first[columns[0]]
-            places = _places(resolved, columns, chances, orders)
-            yield _choice(resolved, columns[0], first, model_ids[drawn]) | {"slate": places}
+        for resolved, drawn, columns, place_probs, order_probs, first_probs in zip(
+            batch, *rounded, strict=True
+        ):
+            place_probs[0] = first_probs[columns[0]]  # so that it equals the line's action_prob exactly
+            places = _places(resolved, columns, place_probs, order_probs)
+            yield _choice(resolved, columns[0], first_probs, model_ids[drawn]) | {"slate": places}
 
     def _line(self, request: DecisionRequest, resolved: ResolvedRequest, choice: Line) -> Line:
         line = choice | {"observation": resolved.observation, "actions": resolved.menu}
-        if resolved.sent is not None:
-            line["action_features"] = resolved.sent
+        if resolved.request_features is not None:
+            line["action_features"] = resolved.request_features
         if resolved.baseline:
             rule = request.baseline_action
             line["baseline_action"] = rule[0] if isinstance(rule, list) else rule
         if request.unit_id is not None:
             line["unit_id"] = request.unit_id
             if self.holds_out(request):
-                line |= _by_the_rule(resolved)
+                line |= _holdout_choice(resolved)
         return line
 
     def _now(self) -> float:
         return round(self._store.clock().timestamp(), 3)
 
-    def _draw(self, key: str) -> float:
+    def _uniform(self, key: str) -> float:
         """Return a number that is uniform on [0, 1), and the same for a retried request."""
         seed = hashlib.sha256(f"{self._experiment.name}\n{key}".encode()).digest()
         return int.from_bytes(seed[:6]) / 2**48
@@ -309,19 +318,21 @@ def _choice(resolved: ResolvedRequest, column: int, probabilities: list[float], 
 
 
 def _places(
-    resolved: ResolvedRequest, columns: list[int], chances: list[float], orders: list[float]
+    resolved: ResolvedRequest, columns: list[int], place_probs: list[float], order_probs: list[float]
 ) -> list[Line]:
     places = [
-        {"action": resolved.menu[column], "action_prob": chances[n]} for n, column in enumerate(columns)
+        {"action": resolved.menu[column], "action_prob": place_probs[n]} for n, column in enumerate(columns)
     ]
-    for place, order in zip(places, orders, strict=False):
+    for place, order in zip(places, order_probs, strict=False):
         place["order_prob"] = order
     return places
 
 
-def _by_the_rule(resolved: ResolvedRequest) -> Line:
+def _holdout_choice(resolved: ResolvedRequest) -> Line:
     """Return the choice for a unit in the holdout, which always gets the application's rule."""
     columns = list(map(resolved.names.index, resolved.baseline[: resolved.slots]))
-    certain = [float(place == columns[0]) for place in range(len(resolved.menu))]
-    line = _choice(resolved, columns[0], certain, BASELINE) | {"holdout": True}
-    return line | {"slate": _places(resolved, columns, [1.0] * len(columns), [])} if columns[1:] else line
+    one_hot = [float(column == columns[0]) for column in range(len(resolved.menu))]
+    line = _choice(resolved, columns[0], one_hot, BASELINE) | {"holdout": True}
+    if len(columns) > 1:
+        line["slate"] = _places(resolved, columns, [1.0] * len(columns), order_probs=[])
+    return line

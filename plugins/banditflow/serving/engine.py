@@ -75,7 +75,7 @@ class Engine:
     def reward_line(self, body: Any) -> Line:
         """Return the line to log for a reward, or raise RequestError."""
         line = self.decider.reward(validated(RewardRequest, body))
-        # Other keys, such as an order's number, are not logged. They must still tell rewards from retries.
+        # Unknown keys, such as an order's number, are not logged. Hash them in, to tell rewards from retries.
         if "reward_id" not in line and not _REWARD_KEYS.issuperset(body):
             line["reward_id"] = digest(body)
         return line
@@ -95,19 +95,21 @@ class BackgroundWork:
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
         self._tasks: list[tuple[PeriodicTask, float]] = []
-        # Lines must reach the store within the grace, or their window is joined twice.
         experiment = store.experiment
-        flush = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
-        self._shipping = self._every(flush, spool.ship, "Log lines stay in the spool", metrics.ship_failures)
-        self._every(0.5, self._measure, "The spool cannot be measured", metrics.ship_failures)
-        self._every(FOLLOW_SECONDS, self._follow, "The last good model stays in service")
+        # Ship at least twice within the grace, since a late line has its window joined twice.
+        flush_seconds = max(min(experiment.serving.flush, experiment.rewards.grace / 2).total_seconds(), 0.25)
+        self._shipping = self._schedule(
+            flush_seconds, spool.ship, "Log lines stay in the spool", metrics.ship_failures
+        )
+        self._schedule(0.5, self._update_gauges, "The spool cannot be measured", metrics.ship_failures)
+        self._schedule(FOLLOW_SECONDS, self._follow_ledger, "The last good model stays in service")
         if experiment.catalogue:
-            self._every(FOLLOW_SECONDS, self._follow_catalogue, "The last good catalogue stays in use")
+            self._schedule(FOLLOW_SECONDS, self._follow_catalogue, "The last good catalogue stays in use")
 
     def load(self) -> None:
         """Load what the ledger says, or else what was last served from this machine."""
         try:
-            self._follow()
+            self._follow_ledger()
         except Exception as error:
             if isinstance(error, ConfigError) or not (serving := self._last_good.load()):
                 raise
@@ -123,7 +125,7 @@ class BackgroundWork:
                 self._decider.use_items(items)
             log.error("Starting with the last good catalogue: %s", error)
             self._metrics.load_failures.inc()
-        self._measure()
+        self._update_gauges()
 
     def start(self) -> None:
         """Run each task in a thread of its own, so that a store which hangs holds up nothing else."""
@@ -133,18 +135,19 @@ class BackgroundWork:
 
     def watch(self) -> None:
         """Also keep the metrics of the experiment's condition fresh. Call this before `start`."""
-        store = Store(self._store.experiment, self._store.clock, self._store.session)  # not shared by threads
-        self._every(CHECK_SECONDS, partial(measure, store, self._metrics), "It cannot be judged").attempt()
+        store = Store(self._store.experiment, self._store.clock, self._store.session)  # one for that thread
+        task = self._schedule(CHECK_SECONDS, partial(measure, store, self._metrics), "It cannot be judged")
+        task.attempt()
 
     def stop(self) -> None:
         """Ship what is left. If the store is away, it stays in the spool for the next process."""
         self._stopping.set()
         self._shipping.attempt()
         for thread in self._threads:
-            if thread is not threading.current_thread():  # the garbage collector may call this from any
+            if thread is not threading.current_thread():  # a finalizer may call this in any thread
                 thread.join(STOP_SECONDS)
 
-    def _every(
+    def _schedule(
         self, seconds: float, work: Callable[[], None], consequence: str, failures: Counter | None = None
     ) -> "PeriodicTask":
         """Add a task for `start` to run. By default, its failures count as failures to load."""
@@ -157,12 +160,14 @@ class BackgroundWork:
         while not self._stopping.wait(seconds):
             task.attempt()
 
-    def _follow(self) -> None:
+    def _follow_ledger(self) -> None:
         try:
             self._spool.known_store.require_same_id()
-            served, current = self._last_good.load(), self._decider.refresh()
+            served = self._last_good.load()
+            current = self._decider.refresh()
+            revision = current.revision if current else 0
             # An emptied bucket or an old copy of the store must not take the last good model out of service.
-            if served and served.revision > (revision := current.revision if current else 0):
+            if served and served.revision > revision:
                 raise StoreGoneError(
                     f"{self._store.root} is at revision {revision}, "
                     f"but this machine has served {served.revision}"
@@ -175,13 +180,13 @@ class BackgroundWork:
         self._last_good.save(self._decider.serving, self._store.outputs)
 
     def _follow_catalogue(self) -> None:
-        if self._store.experiment.catalogue:  # whose versions are written to the store
+        if self._store.experiment.catalogue:  # following it writes to the store, so check the store first
             self._spool.known_store.require_same_id()
         self._decider.follow_catalogue()
         if self._decider.items:
             self._last_good.save_items(self._decider.items)
 
-    def _measure(self) -> None:
+    def _update_gauges(self) -> None:
         self._metrics.revision.set(self._decider.serving.revision)
         self._metrics.spool_bytes.set(self._spool.measure())
         self._metrics.spool_limit.set(self._spool.limit)
@@ -192,7 +197,7 @@ class PeriodicTask:
 
     def __init__(self, work: Callable[[], None], consequence: str, failures: Counter) -> None:
         self._work, self._consequence, self._failures = work, consequence, failures
-        self._reported: str | None = None
+        self._last_error: str | None = None
 
     def attempt(self) -> None:
         """Do the work once. Count a failure, and log it unless it is the same as the last."""
@@ -200,38 +205,40 @@ class PeriodicTask:
             self._work()
         except Exception as error:
             self._failures.inc()
-            if str(error) != self._reported:
+            if str(error) != self._last_error:
                 log.error("%s: %s", self._consequence, error, exc_info=not isinstance(error, BanditflowError))
-            self._reported = str(error)
+            self._last_error = str(error)
         else:
-            self._reported = None
+            self._last_error = None
 
 
 class LastGood:
     """A local copy of the deployment, its models and the catalogue, so that a restart needs no store."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._record = folder, Location.of(str(folder / "serving.json"))
+        self.folder = folder
+        self._serving_file = Location.of(str(folder / "serving.json"))
         self.outputs = Outputs(Location.of(str(folder)))
-        self._items, self._saved_version = folder / "catalogue.parquet", ""
+        self._items_file = folder / "catalogue.parquet"
+        self._saved_version = ""
 
     def load_items(self) -> CatalogueItems | None:
         """Return the saved catalogue, if there is one."""
-        return from_parquet(self._items) if self._items.exists() else None
+        return from_parquet(self._items_file) if self._items_file.exists() else None
 
     def save_items(self, items: CatalogueItems) -> None:
         """Save the catalogue, unless this version is saved already."""
         if items.version != self._saved_version:
-            Location.of(str(self._items)).replace(as_parquet(items))
+            Location.of(str(self._items_file)).replace(as_parquet(items))
             self._saved_version = items.version
 
     def load(self) -> Serving | None:
         """Return the saved deployment, if there is one. Its models are in `outputs`."""
-        saved = self._record.read()
+        saved = self._serving_file.read()
         try:
             return Serving.model_validate_json(saved) if saved else None
         except ValidationError:
-            log.warning("%s is damaged. It is written anew once the store can be read.", self._record)
+            log.warning("%s is damaged. It is written anew once the store can be read.", self._serving_file)
             return None
 
     def save(self, serving: Serving, source: Outputs) -> None:
@@ -239,17 +246,15 @@ class LastGood:
         if self.load() == serving:
             return
         self.folder.mkdir(exist_ok=True)
-        wanted = serving.models
         with locked(self.folder / "keeping.lock"):
             if (saved := self.load()) and saved.revision > serving.revision:  # another worker is ahead
                 return
-            for model_id in wanted:
+            for model_id in serving.models:
                 if not self.outputs.find(model_id):
                     with TemporaryDirectory(prefix="banditflow-") as copy:
                         source.fetch(model_id, Path(copy))
                         self.outputs.publish(model_id, Path(copy), RootModel[dict[str, Any]]({}))
-            self._record.replace(serving.model_dump_json().encode())
-            for old in set(self.folder.glob("*/*")) - {
-                self.folder / folder_of(model_id) for model_id in wanted
-            }:
+            self._serving_file.replace(serving.model_dump_json().encode())
+            in_use = {self.folder / folder_of(model_id) for model_id in serving.models}
+            for old in set(self.folder.glob("*/*")) - in_use:
                 shutil.rmtree(old)

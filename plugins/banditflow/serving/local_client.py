@@ -37,11 +37,11 @@ class LocalClient(Client):
     def __init__(self, config: Config) -> None:
         self._experiment = config if isinstance(config, Experiment) else Experiment.load(config)
         self._closed = False
-        self._start_afresh()
+        self._reset_state()
         # Import the learner here, since a fork in the middle of a thread's import would hang the child.
         with suppress(ConfigError):
             learner_class(self._experiment.learner)
-        self._running()
+        self._ensure_engine()
         _CLIENTS.add(self)
 
     def flush(self) -> None:
@@ -59,7 +59,7 @@ class LocalClient(Client):
         finally:
             self._closed = True
             if self._engine:
-                self._stop()
+                self._finalizer()  # runs _finish, at most once
             elif self._pending:
                 log.error(_NEVER_LOGGED, len(self._pending))
 
@@ -70,39 +70,43 @@ class LocalClient(Client):
         except Exception as error:
             raise ConnectionError(f"Log lines stay in the spool: {error}") from error
 
-    def _start_afresh(self) -> None:
+    def _reset_state(self) -> None:
         """Drop the engine, the locks and the waiting reports, which after a fork are the parent's."""
         self._forget()
         self._engine: Engine | None = None
-        self._starting = threading.Lock()
+        self._start_lock = threading.Lock()
 
     def _after_fork(self) -> None:
-        self._stop.detach()
-        self._start_afresh()
+        self._finalizer.detach()
+        self._reset_state()
 
-    def _running(self) -> Engine:
-        with self._starting:
+    def _ensure_engine(self) -> Engine:
+        with self._start_lock:
             if not self._engine:
-                # In a new thread: OpenMP, with which trees load, hangs in one that used it before a fork.
+                # Load in a new thread. LightGBM uses OpenMP, which may hang in this one after a fork.
                 with ThreadPoolExecutor(1) as thread:
                     engine = thread.submit(lambda: Engine(Store(self._experiment))).result()
                 engine.background.start()
-                self._engine, self._stop = engine, weakref.finalize(self, _finish, engine, self._pending)
+                self._finalizer = weakref.finalize(self, _finish, engine, self._pending)
+                self._engine = engine
             return self._engine
 
     def _post(self, route: str, body: object) -> Any:
+        """Answer a request from the engine, in place of Client's HTTP call."""
         if self._closed:
             raise BanditflowError("This LocalClient is closed. Make a new one.")
         try:
-            sent = as_received(body)
-            engine = self._engine or self._running()
+            received = as_received(body)
+            engine = self._engine or self._ensure_engine()
             if route == "/decide":
-                return engine.decide([validated(DecisionRequest, sent)])[0]
-            return {"refused": engine.rewards(sent)} if isinstance(sent, list) else engine.reward(sent)
+                return engine.decide([validated(DecisionRequest, received)])[0]
+            if isinstance(received, list):
+                return {"refused": engine.rewards(received)}
+            return engine.reward(received)
         except Exception as error:
             if isinstance(error, RequestError) and not isinstance(error, SpoolFullError):
                 raise BadBodyError(str(error)) from None
-            raise self._absence(f"{self._experiment.name} cannot decide or log: {error}") from error
+            raise self._back_off(f"{self._experiment.name} cannot decide or log: {error}") from error
 
 
 def as_received(body: object) -> Any:

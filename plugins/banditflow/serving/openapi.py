@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
-from banditflow.serving.requests import MAX_BATCH, MAX_NAMED, DecisionRequest, RewardRequest
+from banditflow.serving.requests import MAX_BATCH, MAX_REPORTED_KEYS, DecisionRequest, RewardRequest
 from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
 
 _Json = dict[str, Any]
@@ -22,7 +22,7 @@ _REFUSALS = {
 class _Answer(BaseModel):
     ignored: list[str] = Field(
         default_factory=list,
-        max_length=MAX_NAMED,
+        max_length=MAX_REPORTED_KEYS,
         description="The request's keys that meant nothing, if it had any.",
     )
 
@@ -84,7 +84,7 @@ def document(experiment: str) -> _Json:
         [(shape, "validation") for shape in shapes], ref_template="#/components/schemas/{model}"
     )
     text = {"schema": {"type": "string"}}
-    invocation = {"anyOf": [_named(DecisionRequest), _named(RewardRequest), {"type": "object"}]}
+    invocation = {"anyOf": [_ref(DecisionRequest), _ref(RewardRequest), {"type": "object"}]}
     return {
         "openapi": "3.1.0",
         "info": {"title": f"banditflow: {experiment}", "version": "1"},
@@ -101,7 +101,7 @@ def document(experiment: str) -> _Json:
             "/reward": _post(
                 "Report a reward, or an array of them",
                 _content(_one_or_many(RewardRequest)),
-                {"200": _reply("Logged.", _named(Receipt))},
+                {"200": _reply("Logged.", _ref(Receipt))},
             ),
             "/invocations": _post(
                 "All of this, in the protocol of the SageMaker RL orchestrator",
@@ -109,24 +109,26 @@ def document(experiment: str) -> _Json:
                 {
                     "200": {"description": "The answer to request_type, or a line for each line sent."},
                     "204": {"description": "The body was empty."},
-                    "415": _reply("Another content type.", _named(Refusal)),
+                    "415": _reply("Another content type.", _ref(Refusal)),
                 },
             ),
-            "/model": _get("What is served", _reply("The live model and any canary.", _named(ServingInfo))),
-            "/metrics": _get("Prometheus metrics", {"description": "Totals over all workers."}, guarded=True),
+            "/model": _get("What is served", _reply("The live model and any canary.", _ref(ServingInfo))),
+            "/metrics": _get(
+                "Prometheus metrics", {"description": "Totals over all workers."}, needs_token=True
+            ),
             "/ping": _get("Whether the server answers", {"description": "It does."}),
             "/execution-parameters": _get("Limits, for SageMaker Batch Transform", {"description": "These."}),
         },
     }
 
 
-def _named(shape: type[BaseModel]) -> _Json:
+def _ref(shape: type[BaseModel]) -> _Json:
     return {"$ref": f"#/components/schemas/{shape.model_config.get('title', shape.__name__)}"}
 
 
 def _one_or_many(shape: type[BaseModel]) -> _Json:
-    many = {"type": "array", "items": _named(shape), "minItems": 1, "maxItems": MAX_BATCH}
-    return {"oneOf": [_named(shape), many]}
+    many = {"type": "array", "items": _ref(shape), "minItems": 1, "maxItems": MAX_BATCH}
+    return {"oneOf": [_ref(shape), many]}
 
 
 def _content(schema: _Json) -> _Json:
@@ -138,7 +140,7 @@ def _reply(meaning: str, schema: _Json) -> _Json:
 
 
 def _post(summary: str, content: _Json, replies: _Json) -> _Json:
-    refusals = {status: _reply(meaning, _named(Refusal)) for status, meaning in _REFUSALS.items()}
+    refusals = {status: _reply(meaning, _ref(Refusal)) for status, meaning in _REFUSALS.items()}
     return {
         "post": {
             "summary": summary,
@@ -149,6 +151,6 @@ def _post(summary: str, content: _Json, replies: _Json) -> _Json:
     }
 
 
-def _get(summary: str, reply: _Json, *, guarded: bool = False) -> _Json:
-    security: list[_Json] = [{}, {"token": []}] if guarded else []
+def _get(summary: str, reply: _Json, *, needs_token: bool = False) -> _Json:
+    security: list[_Json] = [{}, {"token": []}] if needs_token else []
     return {"get": {"summary": summary, "security": security, "responses": {"200": reply}}}

@@ -34,7 +34,8 @@ from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
 _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve, and whether it is guarded
-START_SECONDS = 20  # after which the others are served, while a slow one goes on loading
+_AT_ROOT = ""  # in place of a name, for a single experiment that is served at /
+START_SECONDS = 20  # the longest that a slow experiment delays the others; it then goes on loading
 RETRY_SECONDS = 5
 
 
@@ -43,11 +44,11 @@ def serve(
 ) -> None:
     """Serve until stopped: one file at the root, or several files or a folder under their names."""
     Access(own_token(), guarded).check_host(host)
-    alone = len(configs) == 1 and not configs[0].is_dir()
-    files = {"": configs[0]} if alone else _by_name(configs)
+    is_one_file = len(configs) == 1 and not configs[0].is_dir()
+    files = {_AT_ROOT: configs[0]} if is_one_file else _by_name(configs)
     paths = {name: str(path.resolve()) for name, path in files.items()}
     os.environ[_CONFIG] = json.dumps({"files": paths, "guarded": guarded})
-    app = create_app()  # with several workers too, so that a fault gives one message
+    app = create_app()  # even with several workers, so that a fault is reported once, here
     port = _agreed_port(files.values()) if port is None else port
     _require_free(host, port)
     if workers == 1:
@@ -71,15 +72,15 @@ def create_app() -> FastAPI:
     log_to_terminal("%(levelname)s:     %(message)s")
     logging.getLogger("banditflow").setLevel(logging.INFO)
     if supervisor := multiprocessing.parent_process():
-        threading.Thread(target=_end_with, args=(supervisor,), daemon=True).start()
+        threading.Thread(target=_exit_with_supervisor, args=(supervisor,), daemon=True).start()
     settings = json.loads(os.environ[_CONFIG])
     files = {name: Path(path) for name, path in settings["files"].items()}
     access = Access(own_token(), settings["guarded"])
-    if "" in files:
-        app: FastAPI = Server(Store(Experiment.load(files[""])), access).app
+    if _AT_ROOT in files:
+        app: FastAPI = Server(Store(Experiment.load(files[_AT_ROOT])), access).app
     else:
         app = _multi_experiment_app(files, access)
-    gc.freeze()  # or each full collection walks every imported module, while requests wait
+    gc.freeze()  # keeps imported modules out of full collections, during which requests wait
     return app
 
 
@@ -90,8 +91,11 @@ def _by_name(configs: Sequence[Path]) -> dict[str, Path]:
     if not paths:
         raise ConfigError(f"{configs[0]} holds no .yaml or .yml file.")
     files: dict[str, Path] = {}
+    # Broken files come last, so that a sound file wins a name that both have.
     for path in dict.fromkeys(path.resolve() for path in sorted(paths, key=_is_broken)):
-        if (first := files.setdefault(name := name_in(path), path)) != path:
+        name = name_in(path)
+        first = files.setdefault(name, path)
+        if first != path:
             log.error("%s is not served: name is %r, as in %s. Give it a name of its own.", path, name, first)
     return files
 
@@ -106,7 +110,8 @@ def _is_broken(path: Path) -> bool:
 
 def _agreed_port(files: Iterable[Path]) -> int:
     urls = filter(None, (setting_in(path, "serving", ServingConfig()).url for path in files))
-    if len(ports := {port for url in urls if (port := urlsplit(url).port)}) > 1:
+    ports = {port for url in urls if (port := urlsplit(url).port)}
+    if len(ports) > 1:
         raise ConfigError(f"The files' serving.url name the ports {sorted(ports)}. Give --port.")
     return ports.pop() if ports else 8080
 
@@ -118,7 +123,7 @@ def _require_free(host: str, port: int) -> None:
         raise ConfigError(f"Cannot listen: {error.strerror}. Give another --port or --host.") from None
 
 
-def _end_with(supervisor: multiprocessing.process.BaseProcess) -> None:
+def _exit_with_supervisor(supervisor: multiprocessing.process.BaseProcess) -> None:
     """End this worker with its supervisor, or it would keep the port from a restarted server."""
     supervisor.join()
     os.kill(os.getpid(), signal.SIGTERM)
@@ -127,11 +132,11 @@ def _end_with(supervisor: multiprocessing.process.BaseProcess) -> None:
 def _multi_experiment_app(files: dict[str, Path], access: Access) -> FastAPI:
     """Return an app that serves each experiment's file under its name."""
     registry = Registry()
-    mounts: list[_Mount] = []
+    mounts: list[_Mount] = []  # each mount gets this very list, to check that no two share a store
     mounts += [_Mount(name, path, access, Metrics(registry, name), mounts) for name, path in files.items()]
 
     @asynccontextmanager
-    async def running(_: object) -> AsyncIterator[None]:
+    async def lifespan(_: object) -> AsyncIterator[None]:
         await asyncio.to_thread(_start, mounts)
         yield
         await asyncio.to_thread(_stop, mounts)
@@ -149,7 +154,7 @@ def _multi_experiment_app(files: dict[str, Path], access: Access) -> FastAPI:
         answer = unopened or refusal(RequestError("No experiment of this name is served.", 404))
         await answer(scope, receive, send)
 
-    app = FastAPI(openapi_url=None, lifespan=running)
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.add_route("/ping", lambda _: Response())
     app.add_route("/metrics", metrics)
     for mount in mounts:
@@ -165,22 +170,25 @@ class _Mount:
         self, name: str, path: Path, access: Access, metrics: Metrics, others: Sequence["_Mount"]
     ) -> None:
         self.name, self._path, self._access, self._metrics = name, path, access, metrics
-        self._others, self.store = others, ""
+        self._others = others
+        self.store = ""  # its URL, once the server is open
         self.server: Server | None = None
-        self.tried, self.stopping = threading.Event(), threading.Event()
+        self.attempted, self.stopping = threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._run, daemon=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.server:
             await self.server.app(scope, receive, send)
         else:  # the caller may lack the token, so the reason stays in the log
-            away = RequestError("This experiment cannot be served just now. The server's log says why.", 503)
-            await refusal(away)(scope, receive, send)
+            unavailable = RequestError(
+                "This experiment cannot be served just now. The server's log says why.", 503
+            )
+            await refusal(unavailable)(scope, receive, send)
 
     def _run(self) -> None:
         opening = PeriodicTask(self._open, f"{self.name} is not served", self._metrics.load_failures)
         opening.attempt()
-        self.tried.set()
+        self.attempted.set()
         while not self.server and not self.stopping.wait(RETRY_SECONDS):
             opening.attempt()
         if self.server:
@@ -196,16 +204,18 @@ class _Mount:
             raise ConfigError(
                 f"{self._path}: store is {experiment.store}, as in {owner.name}. Give it one of its own."
             )
-        self.server, self.store = Server(Store(experiment), self._access, self._metrics), experiment.store
+        self.server = Server(Store(experiment), self._access, self._metrics)
+        self.store = experiment.store
 
 
 def _start(mounts: Sequence[_Mount]) -> None:
     deadline = time.monotonic() + START_SECONDS
     for mount in mounts:
         mount.thread.start()
-        mount.tried.wait(min(1, deadline - time.monotonic()))  # mostly in turn, so that imports do not race
+        # Give each a head start of up to a second, so that their imports do not race.
+        mount.attempted.wait(min(1, deadline - time.monotonic()))
     for mount in mounts:
-        mount.tried.wait(deadline - time.monotonic())
+        mount.attempted.wait(deadline - time.monotonic())
 
 
 def _stop(mounts: Sequence[_Mount]) -> None:

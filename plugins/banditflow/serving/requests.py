@@ -35,12 +35,12 @@ MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
 MAX_BATCH = 10_000
 MAX_FEATURES = 100_000
 MAX_EXCLUDED = 10_000
-OTHER_SPELLINGS = {"eventId": "event_id", "excludedActions": "exclude"}  # Azure Personalizer's
+FIELD_ALIASES = {"eventId": "event_id", "excludedActions": "exclude"}  # Azure Personalizer's
 _Body = TypeVar("_Body", bound=BaseModel)
 log = logging.getLogger(__name__)
-MAX_NAMED = 20  # in one answer
-MAX_LOGGED = 1000  # by one worker
-LONGEST_NAME = 100
+MAX_REPORTED_KEYS = 20  # unknown keys that one answer lists
+MAX_LOGGED_KEYS = 1000  # unknown keys that one worker warns of
+MAX_KEY_LENGTH = 100  # characters of an unknown key that are shown
 
 
 class RequestError(BanditflowError):
@@ -52,31 +52,34 @@ class RequestError(BanditflowError):
 
 
 def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str, Any]:
-    values, count = features.values() if isinstance(features, dict) else features, 0
+    """Check the features' count, depth and whole numbers, one level of nesting at a time."""
+    values = features.values() if isinstance(features, dict) else features
+    count = 0
     for _ in range(MAX_DEPTH):
-        if (count := count + len(values)) > MAX_FEATURES:
+        count += len(values)
+        if count > MAX_FEATURES:
             raise ValueError(f"send at most {MAX_FEATURES:,} features")
-        nests = []
+        containers = []
         for value in values:
             if type(value) is int:
                 if abs(value) > 1e308:  # the join would refuse it
                     raise ValueError("send numbers within 1e308 of zero, and longer ids as text")
             elif isinstance(value, (list, dict)):
-                nests.append(value.values() if isinstance(value, dict) else value)
-        if not nests:
+                containers.append(value.values() if isinstance(value, dict) else value)
+        if not containers:
             return features
-        values = list(chain.from_iterable(nests))
+        values = list(chain.from_iterable(containers))
     raise ValueError(f"nest features at most {MAX_DEPTH} deep")
 
 
-def _short_text(name: int | str) -> int | str:
+def _check_name_length(name: int | str) -> int | str:
     if not 1 <= len(str(name)) <= MAX_NAME:
         raise ValueError(f"use 1 to {MAX_NAME} characters")
     return name
 
 
-def _as_names(names: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Accept a list of sound texts at once, which spares a call into Python for each."""
+def _validate_menu(names: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Accept a list of valid strings in one pass, which is quicker than validating each name."""
     if type(names) is list and 0 < len(names) <= MAX_ACTIONS and set(map(type, names)) == {str}:
         lengths = sorted(map(len, names))
         if lengths[0] and lengths[-1] <= MAX_NAME:
@@ -85,7 +88,7 @@ def _as_names(names: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 
 def _read_timestamp(value: object) -> float | datetime:
-    """Return epoch seconds, or a time without a zone, which waits for the experiment's."""
+    """Return epoch seconds, or a time without a zone, which is later read in the experiment's zone."""
     try:
         moment = read_event_time(value)
     except ValueError:
@@ -95,10 +98,10 @@ def _read_timestamp(value: object) -> float | datetime:
     return to_ms(moment) / 1000 if moment.tzinfo else moment
 
 
-def _with_message(remedy: str) -> GetPydanticSchema:
+def _with_message(message: str) -> GetPydanticSchema:
     """Give a union one error message, where pydantic would give one for each of its members."""
     return GetPydanticSchema(
-        lambda kind, build: {**build(kind), "custom_error_type": "kind", "custom_error_message": remedy}
+        lambda kind, build: {**build(kind), "custom_error_type": "kind", "custom_error_message": message}
     )
 
 
@@ -106,15 +109,17 @@ Features = Annotated[
     list[Any] | dict[str, Any], _with_message("give an array or an object"), AfterValidator(_within_limits)
 ]
 Name = Annotated[
-    StrictStr | StrictInt, _with_message("give text or a whole number"), AfterValidator(_short_text)
+    StrictStr | StrictInt, _with_message("give text or a whole number"), AfterValidator(_check_name_length)
 ]
-Ranked = Annotated[
+BaselineAction = Annotated[
     Name | Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)],
     _with_message(f"give text of 1 to {MAX_NAME} characters or a whole number; with slots, a list of them"),
 ]
-Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS), WrapValidator(_as_names)]
-Moment = Annotated[float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)]
-Described = Annotated[
+Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS), WrapValidator(_validate_menu)]
+Timestamp = Annotated[
+    float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)
+]
+ActionFeatures = Annotated[
     list[Features] | dict[str, Features],
     _with_message(f"give each action an array or an object, nested at most {MAX_DEPTH} deep"),
 ]
@@ -128,11 +133,13 @@ class DecisionRequest(BaseModel):
         examples=[{"age": 41, "city": "Lyon"}],
     )
     actions: Menu | None = Field(None, description="The eligible actions; by default, all.")
-    action_features: Described | None = Field(None, description="In the order of the actions, or by name.")
+    action_features: ActionFeatures | None = Field(
+        None, description="In the order of the actions, or by name."
+    )
     event_id: Name | None = Field(
         None, description="Give one, and a retry gets the same answer. It may be spelled eventId."
     )
-    baseline_action: Ranked | None = Field(
+    baseline_action: BaselineAction | None = Field(
         None, description="What the application's own rule would do; with slots, a list."
     )
     unit_id: Name | None = Field(None, description="Whom the decision is for, such as a customer.")
@@ -151,7 +158,7 @@ class RewardRequest(BaseModel):
     reward: float | None = Field(
         None, ge=-MAX_REWARD, le=MAX_REWARD, description="Higher is better.", examples=[1]
     )
-    timestamp: Moment | None = Field(None, description="When it was earned; by default, now.")
+    timestamp: Timestamp | None = Field(None, description="When it was earned; by default, now.")
     reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
     shown: StrictBool | None = Field(None, description="False says that the action never reached anyone.")
     metric: Name | None = Field(
@@ -172,10 +179,10 @@ class RewardRequest(BaseModel):
 def parse_json(content: bytes, what: str = "The body") -> Any:
     """Parse a body, or raise RequestError. A feature whose key is repeated keeps all its values."""
     try:
-        parsed, repeating = repeated_keys.parse(content.removeprefix(b"\xef\xbb\xbf"))
+        parsed, has_repeated_keys = repeated_keys.parse(content.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         raise RequestError(f"{what} is not JSON: {error}.", 400) from None
-    if repeating:
+    if has_repeated_keys:
         for body in parsed if isinstance(parsed, list) else [parsed]:
             for field, spread in (
                 ("observation", repeated_keys.spread),
@@ -189,22 +196,22 @@ def parse_json(content: bytes, what: str = "The body") -> Any:
 @cache
 def keys_of(shape: type[BaseModel]) -> frozenset[str]:
     """Return the keys that a kind of request may have, in all spellings."""
-    others = (other for other, field in OTHER_SPELLINGS.items() if field in shape.model_fields)
-    return frozenset((*shape.model_fields, *others))
+    aliases = (alias for alias, field in FIELD_ALIASES.items() if field in shape.model_fields)
+    return frozenset((*shape.model_fields, *aliases))
 
 
 def validated(shape: type[_Body], body: object, place: str = "") -> _Body:
     """Return the body as a request, or raise RequestError. `place` says where in a batch it is."""
     if not isinstance(body, dict):
         raise RequestError(f"{place}Send a JSON object, not {repr(body)[:80]}.")
-    for other, field in OTHER_SPELLINGS.items():
-        if body.get(other) is not None and other in keys_of(shape):
-            if body.get(field) is not None and _as_texts(body[field]) != _as_texts(body[other]):
+    for alias, field in FIELD_ALIASES.items():
+        if body.get(alias) is not None and alias in keys_of(shape):
+            if body.get(field) is not None and _as_texts(body[field]) != _as_texts(body[alias]):
                 raise RequestError(
-                    f"{place}{field} is {repr(body[field])[:80]}, but {other}, which means the same, is "
-                    f"{repr(body[other])[:80]}: send one of them"
+                    f"{place}{field} is {repr(body[field])[:80]}, but {alias}, which means the same, is "
+                    f"{repr(body[alias])[:80]}: send one of them"
                 )
-            body = body | {field: body[other]}
+            body = body | {field: body[alias]}
     try:
         return shape.model_validate(body)
     except ValidationError as error:
@@ -242,20 +249,20 @@ class UnknownKeys:
         keys = [
             key
             for body in bodies
-            if type(body) is not dict or not self._known.issuperset(body)
-            for key in self._unread(body)
+            if type(body) is not dict or not self._known.issuperset(body)  # a subclass has repeated keys
+            for key in self._ignored_keys(body)
         ]
         return self._log_and_count(keys) if keys else {}
 
-    def _unread(self, body: dict[str, Any]) -> list[str]:
+    def _ignored_keys(self, body: dict[str, Any]) -> list[str]:
         repeated = set(repeated_keys.repeated_keys(body))
         return [key for key in body if key not in self._known or key in repeated]
 
     def _log_and_count(self, keys: list[str]) -> dict[str, list[str]]:
         self._counter.inc(len(keys))
-        named = list(islice(dict.fromkeys(key[:LONGEST_NAME] for key in keys), MAX_NAMED))
+        named = list(islice(dict.fromkeys(key[:MAX_KEY_LENGTH] for key in keys), MAX_REPORTED_KEYS))
         for key in named:
-            if key not in self._logged and len(self._logged) < MAX_LOGGED:
+            if key not in self._logged and len(self._logged) < MAX_LOGGED_KEYS:
                 self._logged.add(key)
                 log.warning("A %s request has the key %r, %s", self._kind, key, self._advice(key))
         return {"ignored": named}
@@ -263,7 +270,7 @@ class UnknownKeys:
     def _advice(self, key: str) -> str:
         if key in self._known:
             return "more than once. Only its last value counts."
-        fields = {plain(name): OTHER_SPELLINGS.get(name, name) for name in sorted(self._known)}
+        fields = {plain(name): FIELD_ALIASES.get(name, name) for name in sorted(self._known)}
         if nearest := difflib.get_close_matches(plain(key), fields, n=1):
             return f"which is ignored. Did you mean {fields[nearest[0]]!r}?"
         return f"which is ignored. The known keys are {', '.join(sorted(set(fields.values())))}."

@@ -19,42 +19,46 @@ class ResolvedRequest(NamedTuple):
 
     observation: Features
     menu: _Menu
-    names: tuple[str, ...]
-    sent: Sequence[Features] | None  # the request's own features of the actions, which are logged
-    described: Sequence[Features] | None  # with the catalogue's
+    names: tuple[str, ...]  # the menu as text
+    request_features: Sequence[Features] | None  # the request's own features of the actions, which are logged
+    action_features: Sequence[Features] | None  # those merged with the catalogue's, which are scored
     baseline: tuple[str, ...]  # the rule's choices, best first
     slots: int
 
 
 def contexts_of(requests: Sequence[ResolvedRequest]) -> Contexts:
     """Return the requests as a policy takes them."""
-    observations, _, names, _, described, baselines, _ = zip(*requests, strict=True)
-    return Contexts(observations, names, described, baselines)
+    observations, _, names, _, action_features, baselines, _ = zip(*requests, strict=True)
+    return Contexts(observations, names, action_features, baselines)
 
 
 def resolve_request(
     request: DecisionRequest, experiment: Experiment, items: CatalogueItems | None
 ) -> ResolvedRequest:
     """Work out a request's menu and features. Raise RequestError if it does not fit the experiment."""
-    menu, drop, slots = _menu(request, experiment, items), experiment.features.drop, request.slots or 1
+    menu = _menu(request, experiment, items)
+    drop, slots = experiment.features.drop, request.slots or 1
     names = tuple(map(str, menu))
     if request.actions and len(set(names)) < len(names):
         raise RequestError("actions: list each action once")
     baseline = _baseline(request, names, needed=slots if experiment.baseline else 0)
-    sent = action_features_without(_described(request, names), drop)
+    request_features = action_features_without(_features_in_menu_order(request, names), drop)
     if request.exclude:
         positions = _not_excluded(names, baseline, set(map(str, request.exclude)))
         menu, names = [menu[index] for index in positions], tuple(names[index] for index in positions)
-        sent = sent and [sent[index] for index in positions]
+        if request_features:
+            request_features = [request_features[index] for index in positions]
     if slots > 1 and experiment.max_share:
         raise RequestError(
             f"slots is {slots}, but the experiment has max_share, which holds for single actions"
         )
     if len(names) < slots:
         raise RequestError(f"slots is {slots}, but only {len(names)} actions are eligible: ask for fewer")
-    described = with_overrides(_offered(items, names), sent) if items else sent
+    action_features = request_features
+    if items:
+        action_features = with_overrides(_catalogue_features(items, names), request_features)
     return ResolvedRequest(
-        drop_paths(request.observation, drop), menu, names, sent, described, baseline, slots
+        drop_paths(request.observation, drop), menu, names, request_features, action_features, baseline, slots
     )
 
 
@@ -77,7 +81,7 @@ def _menu(request: DecisionRequest, experiment: Experiment, items: CatalogueItem
     return items.ids
 
 
-def _offered(items: CatalogueItems, names: tuple[str, ...]) -> Sequence[Features]:
+def _catalogue_features(items: CatalogueItems, names: tuple[str, ...]) -> Sequence[Features]:
     try:
         return items.offer(names)
     except KeyError:
@@ -90,6 +94,7 @@ def _offered(items: CatalogueItems, names: tuple[str, ...]) -> Sequence[Features
 
 
 def _baseline(request: DecisionRequest, names: tuple[str, ...], needed: int) -> tuple[str, ...]:
+    """Return the baseline actions without duplicates. The request must name at least `needed`."""
     if (rule := request.baseline_action) is None:
         ranked: tuple[str, ...] = ()
     else:
@@ -108,15 +113,15 @@ def _baseline(request: DecisionRequest, names: tuple[str, ...], needed: int) -> 
 def _not_excluded(names: tuple[str, ...], baseline: tuple[str, ...], excluded: set[str]) -> list[int]:
     if not (positions := [index for index, name in enumerate(names) if name not in excluded]):
         raise RequestError("exclude takes out every eligible action: leave at least one")
-    if barred := [name for name in baseline if name in excluded]:
+    if conflicts := [name for name in baseline if name in excluded]:
         raise RequestError(
-            f"baseline_action is {barred[0][:80]!r}, which exclude takes out: "
+            f"baseline_action is {conflicts[0][:80]!r}, which exclude takes out: "
             "give an action that may be shown"
         )
     return positions
 
 
-def _described(request: DecisionRequest, menu: tuple[str, ...]) -> Sequence[Features] | None:
+def _features_in_menu_order(request: DecisionRequest, menu: tuple[str, ...]) -> Sequence[Features] | None:
     features = request.action_features
     if isinstance(features, dict):
         return [features.get(action, {}) for action in menu]

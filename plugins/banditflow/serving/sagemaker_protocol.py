@@ -17,7 +17,8 @@ from banditflow.tables.repeated_keys import spread
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
 MAX_LINES = 100_000
 MAX_TRANSFORM_MB = 100  # SageMaker's limit on all payloads under way
-_WEIGHT, _LINE_BREAK = re.compile(r";\s*q=([01](\.[0-9]*)?)"), re.compile(r"[\r\n]")
+_WEIGHT = re.compile(r";\s*q=([01](\.[0-9]*)?)")  # of a media type in the header Accept
+_LINE_BREAK = re.compile(r"[\r\n]")
 
 
 def request_of(body: dict[str, Any], place: str = "") -> DecisionRequest:
@@ -60,10 +61,11 @@ def answer_type(accept: str, content_type: str) -> str:
         weights[choice.partition(";")[0].strip()] = float(weight[1]) if weight else 1
 
     def rank(kind: str) -> tuple[float, int]:
-        ranges = (kind, f"{kind.partition('/')[0]}/*", "*/*")
-        return next(
-            ((weights[pattern], -n) for n, pattern in enumerate(ranges) if pattern in weights), (0, 0)
-        )
+        """Return a type's weight, and how specific the pattern is that gives it."""
+        for wildcards, pattern in enumerate((kind, f"{kind.partition('/')[0]}/*", "*/*")):
+            if pattern in weights:
+                return weights[pattern], -wildcards
+        return 0, 0
 
     best = max((content_type, JSON_LINES, JSON, CSV, "application/jsonl", "application/x-ndjson"), key=rank)
     return best if rank(best)[0] else CSV
@@ -77,13 +79,13 @@ def read_batch(content: bytes, content_type: str) -> dict[int, tuple[dict[str, A
             "In Batch Transform, lower MaxPayloadInMB, or split the files.",
             413,
         )
-    read = _numbers if content_type == CSV else parse_json
+    read = _parse_csv_line if content_type == CSV else parse_json
     requests = {}
     for number, text in enumerate(content.split(b"\n"), 1):
         if text.strip():
-            body = read(text.removesuffix(b"\r"), f"Line {number}")
-            whole = body if isinstance(body, dict) else {"observation": spread(body)}
-            requests[number] = whole, request_of(whole, f"Line {number}: ")
+            value = read(text.removesuffix(b"\r"), f"Line {number}")
+            body = value if isinstance(value, dict) else {"observation": spread(value)}
+            requests[number] = body, request_of(body, f"Line {number}: ")
     return requests
 
 
@@ -92,19 +94,20 @@ def count_lines(content: bytes) -> int:
     return content.count(b"\n") + (not content.endswith(b"\n"))
 
 
-def write_batch(answers: Mapping[int, dict[str, Any]], lines: int, kind: str) -> bytes:
+def write_batch(answers: Mapping[int, dict[str, Any]], line_count: int, kind: str) -> bytes:
     """Return the answers as lines. Batch Transform pairs lines by position, so blank lines stay."""
-    write = _csv_line if kind == CSV else to_json
-    written = b"\n".join(write(answers[n]) if n in answers else b"" for n in range(1, lines + 1))
+    write = _format_csv_line if kind == CSV else to_json
+    written = b"\n".join(write(answers[n]) if n in answers else b"" for n in range(1, line_count + 1))
     # Batch Transform puts answers end to end, while the old endpoint's clients expect no last newline.
-    return written + b"\n" if _in_batch_transform() or lines not in answers else written
+    ends_with_blank_line = line_count not in answers
+    return written + b"\n" if _in_batch_transform() or ends_with_blank_line else written
 
 
 def _in_batch_transform() -> bool:
     return os.environ.get("SAGEMAKER_BATCH") == "true"
 
 
-def _csv_line(answer: dict[str, Any]) -> bytes:
+def _format_csv_line(answer: dict[str, Any]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="").writerow(
         to_json(value).decode() if key == "slate" or _LINE_BREAK.search(str(value)) else value
@@ -114,7 +117,7 @@ def _csv_line(answer: dict[str, Any]) -> bytes:
     return text.getvalue().encode()
 
 
-def _numbers(text: bytes, place: str) -> list[float | None]:
+def _parse_csv_line(text: bytes, place: str) -> list[float | None]:
     numbers: list[float | None] = []
     for cell in text.removeprefix(b"\xef\xbb\xbf").split(b","):
         try:

@@ -12,45 +12,48 @@ from banditflow.learners.base import ProbabilitiesOver
 class Slates(NamedTuple):
     """Filled slates, with a row for each decision."""
 
-    policies: Indices
+    policies: Indices  # the one that filled the slate
     columns: Indices  # of the action in each place
     probabilities: Floats  # of that action, given those above it
     orders: Floats  # the chance that it precedes the next action, given the rest of the slate
-    first: Floats  # of every action, for the first place
+    first: Floats  # the probability of every action for the first place
 
 
 def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, eligible: Mask, draws: Floats) -> Slates:
     """Draw a slate for each row. `draws` are uniform: a column for the policy, and one for each slot."""
-    rows, left = np.arange(len(eligible)), eligible.copy()
+    rows, remaining = np.arange(len(eligible)), eligible.copy()
     drawn = pick(np.tile(shares, (len(rows), 1)), draws[:, 0])
     columns: list[Indices] = []
-    offered, chances, swapped = [], [], []  # the last two by policy and row
+    distributions = []  # for each place, by policy, row and action
+    chosen_probs = []  # for each place, of its action, by policy and row
+    swapped_probs = []  # for each two adjacent places, of their actions in the other order, by policy and row
     for draw in draws.T[1:]:
-        offered.append(np.stack([policy(left) for policy in policies]))
-        columns.append(column := pick(offered[-1][drawn, rows], draw))
-        chances.append(offered[-1][:, rows, column])
-        left[rows, column] = False
+        distributions.append(np.stack([policy(remaining) for policy in policies]))
+        column = pick(distributions[-1][drawn, rows], draw)
+        columns.append(column)
+        chosen_probs.append(distributions[-1][:, rows, column])
+        remaining[rows, column] = False
         if len(columns) > 1:
-            other = left.copy()
-            other[rows, columns[-2]] = True
-            second = np.stack([policy(other)[rows, columns[-2]] for policy in policies])
-            swapped.append(offered[-2][:, rows, column] * second)
-    by_place = np.array(chances)
-    so_far = shares @ by_place.cumprod(axis=0)
-    reversed_ = [
+            remaining_if_swapped = remaining.copy()
+            remaining_if_swapped[rows, columns[-2]] = True
+            second = np.stack([policy(remaining_if_swapped)[rows, columns[-2]] for policy in policies])
+            swapped_probs.append(distributions[-2][:, rows, column] * second)
+    by_place = np.array(chosen_probs)
+    prefix_probs = shares @ by_place.cumprod(axis=0)  # of the slate down to each place, over all policies
+    swapped_slate_probs = [
         shares @ (pair * np.delete(by_place, [place, place + 1], axis=0).prod(axis=0))
-        for place, pair in enumerate(swapped)
+        for place, pair in enumerate(swapped_probs)
     ]
     return Slates(
-        drawn,
-        np.transpose(columns),
-        (so_far / np.vstack([np.ones(len(rows)), so_far[:-1]])).T,
-        (so_far[-1] / (so_far[-1] + np.array(reversed_))).T,
-        np.tensordot(shares, offered[0], 1),
+        policies=drawn,
+        columns=np.transpose(columns),
+        probabilities=(prefix_probs / np.vstack([np.ones(len(rows)), prefix_probs[:-1]])).T,
+        orders=(prefix_probs[-1] / (prefix_probs[-1] + np.array(swapped_slate_probs))).T,
+        first=np.tensordot(shares, distributions[0], axes=1),
     )
 
 
 def pick(weights: Floats, draws: Floats) -> Indices:
     """Return a column for each row, in proportion to its weights, given a uniform draw for each row."""
-    running = weights.cumsum(axis=1)
-    return np.asarray((running <= draws[:, None] * running[:, -1:]).sum(axis=1))
+    cumulative = weights.cumsum(axis=1)
+    return np.asarray((cumulative <= draws[:, None] * cumulative[:, -1:]).sum(axis=1))

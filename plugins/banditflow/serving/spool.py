@@ -49,14 +49,16 @@ def encode(lines: Sequence[dict[str, Any]]) -> bytes:
 class _OpenFile(NamedTuple):
     file: FileIO
     name: str
-    hint: TimesInName
+    times: TimesInName  # the range of its lines' times, which goes into its final name
 
 
 class Spool:
     """The local files in which a store's log lines wait to be shipped."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self.folder, self.known_store = store, spool_folder(store), KnownStore(store)
+        self._store = store
+        self.folder = spool_folder(store)
+        self.known_store = KnownStore(store)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -65,7 +67,7 @@ class Spool:
                 f"Set serving.spool or {SPOOLS} to a local folder outside the store."
             ) from None
         for role in get_args(Role):
-            with suppress(OSError, DataError):  # each shipment reports it
+            with suppress(OSError, DataError):  # shipping checks again, and reports the fault
                 self.known_store.require_log_folder(role)
         self.limit = store.experiment.serving.spool_mb * 2**20
         self._open: dict[Role, _OpenFile] = {}
@@ -126,8 +128,9 @@ class Spool:
 
     def _append(self, role: Role, lines: Sequence[dict[str, Any]], content: bytes) -> None:
         if role not in self._open:
-            self._open[role] = self._start(role)
-        (file, _, hint), written = self._open[role], 0
+            self._open[role] = self._open_file(role)
+        file, _, times = self._open[role]
+        written = 0
         try:
             while written < len(content):
                 written += file.write(content[written:])
@@ -137,18 +140,18 @@ class Spool:
             finally:
                 _release(self._open.pop(role).file)
             raise
-        hint.add(lines, written)
-        if hint.size > FILE_BYTES:
+        times.add(lines, written)
+        if times.size > FILE_BYTES:
             self._close(role)
 
     def _close(self, role: Role) -> None:
         """Give a file its final name and then unlock it, so that it always ships under the same name."""
-        file, name, hint = self._open.pop(role)
-        with suppress(OSError):  # it ships as well without
-            (self.folder / f"{name}.jsonl").rename(self.folder / f"{name}{hint}.jsonl")
+        file, name, times = self._open.pop(role)
+        with suppress(OSError):  # if the rename fails, it ships under its first name
+            (self.folder / f"{name}.jsonl").rename(self.folder / f"{name}{times}.jsonl")
         _release(file)
 
-    def _start(self, role: Role) -> _OpenFile:
+    def _open_file(self, role: Role) -> _OpenFile:
         name = f"{self._store.clock():%Y-%m-%d-%H}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.{role}"
         draft = self.folder / name
         file = FileIO(draft, "x")
@@ -161,12 +164,13 @@ class Spool:
         """Deliver a file's lines. If only some get through, the file is left with the others."""
         name = path.name
         role: Role = "rewards" if ".rewards." in name else "decisions"
-        # The hour of its first line, so that a file shipped twice lands on itself.
+        # File it under the hour in its name, so that a file shipped twice overwrites itself.
         hour = "/".join(name.split("-")[:4])
-        # A last line without its newline was never acknowledged.
-        if whole := content[: content.rfind(b"\n") + 1]:
+        # Drop a last line without its newline: its request was never answered.
+        if complete_lines := content[: content.rfind(b"\n") + 1]:
             folder = self.known_store.require_log_folder(role)
-            self._store.logs.append(role, f"{hour}/{name}", whole, folder, Location.of(str(path)).replace)
+            on_unsent = Location.of(str(path)).replace
+            self._store.logs.append(role, f"{hour}/{name}", complete_lines, folder, on_unsent)
             self.known_store.require_log_folder(role)  # in case the lines have just gone into an empty mount
 
 
@@ -188,13 +192,13 @@ def _release(file: FileIO) -> None:
     file.close()
 
 
-def _forget_locks() -> None:
+def _close_inherited_files() -> None:
     """Close inherited files after a fork, so that the locks end if the parent dies."""
     for file in list(_LOCKED_FILES):
         file.close()
 
 
-os.register_at_fork(after_in_child=_forget_locks)
+os.register_at_fork(after_in_child=_close_inherited_files)
 
 
 def _try_lock(file: FileIO) -> bool:

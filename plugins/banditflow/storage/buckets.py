@@ -10,8 +10,8 @@ from fsspec.asyn import sync
 
 from banditflow.storage.session import error_code
 
-PAGE = 1000
-_KEPT_HEADERS = (
+PAGE = 1000  # keys in one page of a listing
+_PRESERVED_HEADERS = (
     *("ContentType", "ContentEncoding", "Metadata", "StorageClass"),
     *("ServerSideEncryption", "SSEKMSKeyId"),
 )
@@ -21,8 +21,8 @@ class Buckets:
     """The operations on S3. Subclasses override those that differ in other clouds."""
 
     scheme: ClassVar[str] = "s3"
-    version: ClassVar[str] = "ETag"  # keys of a listing's entries
-    modified: ClassVar[str] = "LastModified"
+    version_key: ClassVar[str] = "ETag"  # in a listing's entries
+    modified_key: ClassVar[str] = "LastModified"
 
     def read(self, fs: Any, path: str) -> bytes:
         """Return an object's content."""
@@ -37,7 +37,7 @@ class Buckets:
         page = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, StartAfter=key)
         return [item["Key"] for item in page.get("Contents", ())]
 
-    def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
+    def is_bucket_missing(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
         """Return whether the error means that the bucket is missing, and not only the object."""
         return error_code(error.__cause__) == "NoSuchBucket"
 
@@ -45,7 +45,7 @@ class Buckets:
         """Replace an object's content but keep its headers. Return False if its version has changed."""
         bucket, _, key = path.partition("/")
         head = fs.call_s3("head_object", Bucket=bucket, Key=key)
-        headers = {name: head[name] for name in _KEPT_HEADERS if head.get(name)}
+        headers = {name: head[name] for name in _PRESERVED_HEADERS if head.get(name)}
         try:
             fs.call_s3("put_object", Bucket=bucket, Key=key, Body=content, IfMatch=version, **headers)
         except OSError as error:
@@ -81,7 +81,7 @@ class _OtherClouds(Buckets, ABC):
 class Gcs(_OtherClouds):
     """Google Cloud Storage."""
 
-    scheme, version, modified = "gs", "generation", "mtime"
+    scheme, version_key, modified_key = "gs", "generation", "mtime"
 
     def read(self, fs: Any, path: str) -> bytes:
         return bytes(fs.cat_file(path))
@@ -92,7 +92,7 @@ class Gcs(_OtherClouds):
         )
         return [item["name"] for item in page.get("items", ()) if item["name"] > key]
 
-    def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
+    def is_bucket_missing(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
         try:
             _list_once(fs, bucket)
         except FileNotFoundError:
@@ -109,7 +109,7 @@ class Gcs(_OtherClouds):
 class Azure(_OtherClouds):
     """Azure Blob Storage."""
 
-    scheme, version, modified = "az", "etag", "last_modified"
+    scheme, version_key, modified_key = "az", "etag", "last_modified"
 
     def keys_after(self, fs: Any, bucket: str, prefix: str, key: str) -> list[str]:
         """Azure cannot start a listing at a name, so this reads all names in the folder."""
@@ -124,14 +124,14 @@ class Azure(_OtherClouds):
         except ResourceNotFoundError as error:
             raise FileNotFoundError(bucket) from error
 
-    def lacks(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
+    def is_bucket_missing(self, fs: Any, bucket: str, error: FileNotFoundError) -> bool:
         return getattr(error.__cause__ or error.__context__, "error_code", None) == "ContainerNotFound"
 
     def _is_encoded(self, details: dict[str, Any]) -> bool:
         return bool(details["content_settings"]["content_encoding"])
 
     def _download(self, fs: Any, path: str, target: str) -> None:
-        """Download the blob still packed, since the library would unpack each part of it separately."""
+        """Download the blob compressed, since the library would decompress each part of it separately."""
 
         async def download(file: BinaryIO) -> None:
             blob = fs.service_client.get_blob_client(*path.split("/", 1))
@@ -143,13 +143,13 @@ class Azure(_OtherClouds):
 
 @lru_cache(maxsize=100)
 def _list_once(fs: Any, bucket: str) -> None:
-    """Google answers alike for a missing file and a missing bucket. Listing needs no right on the bucket."""
+    """Raise FileNotFoundError if the bucket is missing. A failed read does not tell that from no file."""
     fs.call("GET", "b/{}/o", bucket, maxResults=1, json_out=True)
 
 
 _BY_PROTOCOL = {"s3": Buckets(), "gs": Gcs(), "gcs": Gcs(), "abfs": Azure(), "az": Azure()}
 
 
-def kind_of(fs: Any) -> Buckets:
+def cloud_of(fs: Any) -> Buckets:
     """Return the operations for a cloud's file system."""
     return _BY_PROTOCOL[fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]]

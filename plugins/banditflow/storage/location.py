@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Self
 from fsspec.implementations.local import LocalFileSystem
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.storage.buckets import kind_of
+from banditflow.storage.buckets import cloud_of
 from banditflow.storage.session import Session, error_code
 
 
@@ -47,7 +47,7 @@ class Location:
         return Location(self.fs, f"{self.path}/{name}")
 
     def __str__(self) -> str:
-        return self.path if self.is_local else f"{kind_of(self.fs).scheme}://{self.path}"
+        return self.path if self.is_local else f"{cloud_of(self.fs).scheme}://{self.path}"
 
     @property
     def name(self) -> str:
@@ -63,13 +63,13 @@ class Location:
 
     def open(self) -> BinaryIO:
         """Open the file for reading."""
-        return Path(self.path).open("rb") if self.is_local else kind_of(self.fs).open(self.fs, self.path)
+        return Path(self.path).open("rb") if self.is_local else cloud_of(self.fs).open(self.fs, self.path)
 
     def read_existing(self) -> bytes:
         """Return the file's content, or raise FileNotFoundError."""
         if self.is_local:
             return Path(self.path).read_bytes()
-        return kind_of(self.fs).read(self.fs, self.path)
+        return cloud_of(self.fs).read(self.fs, self.path)
 
     def read(self) -> bytes | None:
         """Return the file's content, or None if there is no such file."""
@@ -88,16 +88,17 @@ class Location:
         except FileNotFoundError as error:
             self._require_bucket(error)
             return []
-        kind = kind_of(self.fs)
+        cloud = cloud_of(self.fs)
         return [
             ListedFile(
                 Location(self.fs, info["name"]),
                 is_folder=info["type"] == "directory" or info["name"].endswith("/"),
                 size=info["size"] or 0,
-                version=str(info.get(kind.version)),
-                modified=info[kind.modified].timestamp() if info.get(kind.modified) else 0,
+                version=str(info.get(cloud.version_key)),
+                modified=info[cloud.modified_key].timestamp() if info.get(cloud.modified_key) else 0,
             )
             for info in listing
+            # A bucket may list the folder itself, in either of two forms.
             if info["name"] != f"{self.path}/" and (info["name"], info["type"]) != (self.path, "directory")
         ]
 
@@ -121,7 +122,7 @@ class Location:
             return []
         bucket, _, prefix = f"{self.path}/".partition("/")
         try:
-            keys = kind_of(self.fs).keys_after(self.fs, bucket, prefix, prefix + name)
+            keys = cloud_of(self.fs).keys_after(self.fs, bucket, prefix, prefix + name)
         except FileNotFoundError as error:
             self._require_bucket(error)
             raise
@@ -131,7 +132,7 @@ class Location:
         """Write the whole file unless it exists. Of several racing writers, one gets True."""
         try:
             if self.is_local:
-                with self._drafted(content) as draft:
+                with self._draft_file(content) as draft:
                     os.link(draft, self.path)
             else:
                 self.fs.pipe_file(self.path, content, mode="create")
@@ -147,7 +148,7 @@ class Location:
         Missing folders are made, but never the folder `under`.
         """
         if self.is_local:
-            with self._drafted(content, under, draft_ending) as draft:
+            with self._draft_file(content, under, draft_ending) as draft:
                 draft.replace(self.path)
         else:
             self.fs.pipe_file(self.path, content)
@@ -182,20 +183,24 @@ class Location:
                         "Mount or restore that, or remove the link."
                     ) from None
                 continue  # a draft that has been renamed since
-            entry = Location(self.fs, path), S_ISDIR(stat.st_mode), stat.st_size
-            entries.append(ListedFile(*entry, version=str(stat.st_mtime), modified=stat.st_mtime))
+            location, is_folder, mtime = Location(self.fs, path), S_ISDIR(stat.st_mode), stat.st_mtime
+            entries.append(ListedFile(location, is_folder, stat.st_size, version=str(mtime), modified=mtime))
         return entries
 
     def _require_bucket(self, error: FileNotFoundError) -> None:
         """Raise ConfigError if the bucket is missing, so that a typo does not pass for an empty store."""
-        if not self.is_local and kind_of(self.fs).lacks(self.fs, self.path.partition("/")[0], error):
+        if not self.is_local and cloud_of(self.fs).is_bucket_missing(
+            self.fs, self.path.partition("/")[0], error
+        ):
             raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
 
     @contextmanager
-    def _drafted(self, content: bytes, under: "Location | None" = None, ending: str = "") -> Iterator[Path]:
+    def _draft_file(
+        self, content: bytes, under: "Location | None" = None, ending: str = ""
+    ) -> Iterator[Path]:
         """Write the content to a hidden file beside this one, for the caller to move into place."""
         draft = Path(self.path).with_name(f".{uuid.uuid4().hex}{ending}")
-        if under:
+        if under:  # make only the folders below it, so that this fails if it has gone
             for folder in reversed(draft.parents[: draft.parents.index(Path(under.path))]):
                 folder.mkdir(exist_ok=True)
         else:

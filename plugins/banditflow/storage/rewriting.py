@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from banditflow.errors import DataError
-from banditflow.storage.buckets import kind_of
+from banditflow.storage.buckets import cloud_of
 from banditflow.storage.location import ListedFile, Location
 
 HOUR, DAY = 3600, 86400
@@ -31,7 +31,7 @@ def as_spaces(text: bytes) -> bytes:
 
 def can_blank(file: Location) -> bool:
     """Return whether to change the file in place. Nobody appends to a read-only file, so that is replaced."""
-    return file.is_local and bool(Path(file.path).stat().st_mode & 0o222)
+    return file.is_local and bool(Path(file.path).stat().st_mode & 0o222)  # any write permission
 
 
 def blank(file: Location, texts: Mapping[int, bytes]) -> None:
@@ -50,7 +50,7 @@ def rewrite(listed: ListedFile, content: bytes) -> None:
     file = listed.location
     if not file.is_local:
         require_unchanged(listed)
-        if not kind_of(file.fs).overwrite(file.fs, file.path, content, listed.version):
+        if not cloud_of(file.fs).overwrite(file.fs, file.path, content, listed.version):
             raise BusyFileError(file)
         return
     path = Path(file.path)
@@ -75,10 +75,10 @@ def rewrite(listed: ListedFile, content: bytes) -> None:
 
 def require_unchanged(listed: ListedFile) -> None:
     """Raise FileNotFoundError if the file has gone, and BusyFileError if it has changed since the listing."""
-    now = [entry for entry in listed.location.entries() if entry.location.path == listed.location.path]
-    if not now:
+    current = [entry for entry in listed.location.entries() if entry.location.path == listed.location.path]
+    if not current:
         raise FileNotFoundError(str(listed.location))
-    if (now[0].size, now[0].version) != (listed.size, listed.version):
+    if (current[0].size, current[0].version) != (listed.size, listed.version):
         raise BusyFileError(listed.location)
 
 
@@ -89,7 +89,7 @@ def is_being_written(file: Location) -> bool:
     with Path(file.path).open("rb", buffering=0) as opened:
         idle = time.time() - os.fstat(opened.fileno()).st_mtime
         try:
-            # Linux grants a read lease only without writers. SIGIO, the default notice, would end us.
+            # Linux grants a read lease only without writers. Its default signal, SIGIO, would kill us.
             fcntl.fcntl(opened, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             fcntl.fcntl(opened, fcntl.F_SETLEASE, fcntl.F_UNLCK)

@@ -14,9 +14,10 @@ from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.storage.warehouse import Warehouse
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}
+_AZURE_ACCOUNTS = {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"}
 _AZURE_SECRETS = {f"AZURE_STORAGE_{name}" for name in ("CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN")}
 _CONFLICT_ATTEMPTS = 8
-_BUSY = {"ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded"}
+_THROTTLING_CODES = {"ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded"}
 
 
 class Session:
@@ -60,11 +61,9 @@ class Session:
     def _az(self) -> Any:
         from adlfs import AzureBlobFileSystem
 
-        logging.getLogger("azure").setLevel(logging.WARNING)  # it reports each request
+        logging.getLogger("azure").setLevel(logging.WARNING)  # at INFO, it logs each request
         options = self._credentials("azure")
-        if not (
-            options or {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"} & os.environ.keys()
-        ):
+        if not options and not _AZURE_ACCOUNTS & os.environ.keys():
             raise ConfigError(
                 "az:// needs a storage account. Set AZURE_STORAGE_CONNECTION_STRING or "
                 "AZURE_STORAGE_ACCOUNT_NAME; in Airflow, azure.connection will do."
@@ -94,7 +93,9 @@ class Session:
 
     def webhook(self, connection: str) -> str:
         """Return a webhook's address. Outside Airflow, it comes from the variable that Airflow would read."""
-        if not (value := os.environ.get(variable := f"AIRFLOW_CONN_{connection.upper()}", "").strip()):
+        variable = f"AIRFLOW_CONN_{connection.upper()}"
+        value = os.environ.get(variable, "").strip()
+        if not value:
             raise ConfigError(
                 f"monitor.webhook is {connection!r}. Outside Airflow, set {variable} to its address."
             )
@@ -136,7 +137,9 @@ def webhook_address(connection: dict[str, Any]) -> str:
         return str(password)
     if kind == "slackwebhook":
         host = f"{host or 'hooks.slack.com/services'}/{password}"
-    scheme = schema if schema in ("http", "https") else "http" if kind == "http" else "https"
+    # Airflow's `schema` holds the URL's scheme, or else the last part of its path.
+    default_scheme = "http" if kind == "http" else "https"
+    scheme = schema if schema in ("http", "https") else default_scheme
     url = urlsplit(host if "://" in host else f"{scheme}://{host}")
     port = f":{connection['port']}" if connection.get("port") and not url.port else ""
     path = url.path if schema in ("", "http", "https") else f"{url.path.rstrip('/')}/{schema}"
@@ -154,7 +157,10 @@ def is_transient(error: BaseException) -> bool:
     from botocore import exceptions
 
     if isinstance(error, exceptions.ClientError):
-        return error_code(error) in _BUSY or error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500
+        return (
+            error_code(error) in _THROTTLING_CODES
+            or error.response["ResponseMetadata"]["HTTPStatusCode"] >= 500
+        )
     if isinstance(error, exceptions.SSLError):
         return False
     return isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)

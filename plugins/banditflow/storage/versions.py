@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fsspec.asyn import sync
 
-from banditflow.storage.buckets import PAGE, kind_of
+from banditflow.storage.buckets import PAGE, cloud_of
 from banditflow.storage.location import Location
 from banditflow.storage.session import error_code
 
@@ -46,14 +46,14 @@ class OldVersion(NamedTuple):
     delete: Callable[[], object]
 
 
-def protection(recent: Location) -> Protection:
+def protection(place: Location) -> Protection:
     """Return the settings of a place's bucket. If they cannot be read, its newest file shows versioning."""
-    return Protection() if recent.is_local else _KINDS[kind_of(recent.fs).scheme](recent).protection()
+    return Protection() if place.is_local else _BY_SCHEME[cloud_of(place.fs).scheme](place).protection()
 
 
 def old_versions(place: Location) -> Iterator[OldVersion]:
     """Yield every version under a bucket's folder but the current ones. PermissionError may be raised."""
-    return _KINDS[kind_of(place.fs).scheme](place).old_versions()
+    return _BY_SCHEME[cloud_of(place.fs).scheme](place).old_versions()
 
 
 class _S3:
@@ -63,25 +63,29 @@ class _S3:
 
     def protection(self) -> Protection:
         try:
-            # A bucket whose versioning is suspended still has the versions from before.
-            return Protection("Status" in self._fs.call_s3("get_bucket_versioning", Bucket=self._bucket))
+            # Any status counts, since a bucket whose versioning is suspended still has its old versions.
+            versioning = self._fs.call_s3("get_bucket_versioning", Bucket=self._bucket)
+            return Protection(versioned="Status" in versioning)
         except PermissionError:
             key = self._newest_key()
             head = key and self._fs.call_s3("head_object", Bucket=self._bucket, Key=key)
-            return Protection("VersionId" in head if head else None)
+            return Protection(versioned="VersionId" in head if head else None)
         except OSError as error:
             if error_code(error.__cause__) != "NotImplemented":  # by a service that only resembles S3
                 raise
             return Protection()
 
     def old_versions(self) -> Iterator[OldVersion]:
-        after: dict[str, str] = {}
-        changed: dict[str, datetime] = {}
+        cursor: dict[str, str] = {}
+        changed: dict[str, datetime] = {}  # by key, the time of its latest version or delete marker
         while True:
-            page = self._fs.call_s3("list_object_versions", Bucket=self._bucket, Prefix=self._prefix, **after)
+            page = self._fs.call_s3(
+                "list_object_versions", Bucket=self._bucket, Prefix=self._prefix, **cursor
+            )
             versions = page.get("Versions", ())
-            last = after.get("KeyMarker", "")  # its versions may go on in this page
-            changed = {key: at for key, at in changed.items() if key == last} | {
+            last_key = cursor.get("KeyMarker", "")  # of the page before; its versions may go on in this one
+            changed = {key: at for key, at in changed.items() if key == last_key}
+            changed |= {
                 item["Key"]: item["LastModified"]
                 for item in (*versions, *page.get("DeleteMarkers", ()))
                 if item["IsLatest"]
@@ -98,7 +102,7 @@ class _S3:
                     )
             if not page.get("IsTruncated"):
                 return
-            after = {"KeyMarker": page["NextKeyMarker"], "VersionIdMarker": page["NextVersionIdMarker"]}
+            cursor = {"KeyMarker": page["NextKeyMarker"], "VersionIdMarker": page["NextVersionIdMarker"]}
 
     async def _read(self, address: dict[str, str]) -> bytes:
         async with (await self._fs._call_s3("get_object", **address))["Body"] as body:
@@ -117,10 +121,10 @@ class _Gcs(_S3):
         try:
             bucket = self._call("GET", "b/{}", json_out=True)
         except PermissionError:
-            return Protection(None, None)
+            return Protection(versioned=None, soft_delete_days=None)
         seconds = int(bucket.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0))
         versioning = bucket.get("versioning")  # once it has been on, old versions may remain
-        return Protection(versioning is not None, seconds / 86400)
+        return Protection(versioned=versioning is not None, soft_delete_days=seconds / 86400)
 
     def old_versions(self) -> Iterator[OldVersion]:
         page: dict[str, Any] = {"nextPageToken": None}
@@ -201,4 +205,4 @@ def _as_os_errors() -> Iterator[None]:
         raise
 
 
-_KINDS: dict[str, type[_S3]] = {"s3": _S3, "gs": _Gcs, "az": _Azure}
+_BY_SCHEME: dict[str, type[_S3]] = {"s3": _S3, "gs": _Gcs, "az": _Azure}

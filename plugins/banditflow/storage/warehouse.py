@@ -13,7 +13,8 @@ from banditflow.errors import DataError
 from banditflow.values import as_plain
 
 MAX_ROWS = 5_000_000  # of one query
-VALUES_AT_ONCE = 999  # the fewest that a database allows in one statement
+VALUES_AT_ONCE = 999  # bound values in one statement; the lowest limit of any database
+# Matches strings, comments and casts, to skip them. Only a `:name` parameter fills the group.
 _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::\w+|:(\w+)""", re.DOTALL)
 
 
@@ -26,7 +27,7 @@ class Warehouse:
     def dump(self, sql: str, parameters: Mapping[str, Any], target: Path) -> int:
         """Write a query's rows as JSON lines, and count them. `:name` in it is bound to that parameter."""
 
-        def write(cursor: Any) -> list[tuple[int]]:
+        def write_rows(cursor: Any) -> list[tuple[int]]:
             if not cursor.description:
                 raise DataError(f"The query on {self.connection} gives no table. Write a SELECT.")
             names, count = [column[0] for column in cursor.description], 0
@@ -36,18 +37,19 @@ class Warehouse:
                 )
             with target.open("wb") as file:
                 while rows := cursor.fetchmany(10_000):
-                    if (count := count + len(rows)) > MAX_ROWS:
+                    count += len(rows)
+                    if count > MAX_ROWS:
                         raise DataError(
                             f"The query on {self.connection} gives over {MAX_ROWS:,} rows. Ask for fewer."
                         )
                     file.writelines(_as_line(names, row) for row in rows)
-            counted.append(count)
+            row_counts.append(count)
             return []
 
-        counted: list[int] = []
-        statement, values = self._bound(sql, parameters)
-        self.hook.run(statement, parameters=values or None, handler=write, split_statements=False)
-        return counted[0]
+        row_counts: list[int] = []  # how the handler hands back its count
+        statement, values = self._bind_parameters(sql, parameters)
+        self.hook.run(statement, parameters=values or None, handler=write_rows, split_statements=False)
+        return row_counts[0]
 
     def add_missing(
         self, table: str, columns: Mapping[str, str], rows: Iterable[Sequence[Any]], batch: str, key: int
@@ -56,25 +58,29 @@ class Warehouse:
 
         The first column names the batch, and the first `key` columns tell its rows apart.
         """
-        hook, mark = self.hook, self.hook.placeholder
-        name, quoted = ".".join(map(self._quoted, table.split("."))), list(map(self._quoted, columns))
-        escaped = name.replace("%", "%%") if mark == "%s" else name
-        select = f"SELECT {', '.join(quoted[:key])} FROM {escaped} WHERE {quoted[0]} = {mark}"
+        hook, placeholder = self.hook, self.hook.placeholder
+        name = ".".join(map(self._quoted, table.split(".")))
+        quoted = list(map(self._quoted, columns))
+        escaped = name.replace("%", "%%") if placeholder == "%s" else name
+        select = f"SELECT {', '.join(quoted[:key])} FROM {escaped} WHERE {quoted[0]} = {placeholder}"
         try:
-            known = hook.get_records(select, (batch,))
-        except Exception:  # noqa: BLE001 - each driver has its own
-            # Looking first needs no right to create. Any fault but a missing table is raised again below.
-            typed = (f"{column} {kind}" for column, kind in zip(quoted, columns.values(), strict=True))
-            unique = f"PRIMARY KEY ({', '.join(quoted[:key])})"
-            hook.run(f"CREATE TABLE IF NOT EXISTS {name} ({', '.join(typed)}, {unique})")
-            known = hook.get_records(select, (batch,))
-        present, added = {tuple(map(str, row)) for row in known}, 0
+            stored_keys = hook.get_records(select, (batch,))
+        except Exception:  # noqa: BLE001 - each driver has its own exceptions
+            # Assume that the table is missing; any other fault recurs below. Selecting first lets a
+            # role without the right to create tables use an existing one.
+            definitions = (f"{column} {kind}" for column, kind in zip(quoted, columns.values(), strict=True))
+            primary_key = f"PRIMARY KEY ({', '.join(quoted[:key])})"
+            hook.run(f"CREATE TABLE IF NOT EXISTS {name} ({', '.join(definitions)}, {primary_key})")
+            stored_keys = hook.get_records(select, (batch,))
+        present = {tuple(map(str, row)) for row in stored_keys}
+        added = 0
         missing = (row for row in rows if tuple(map(str, row[:key])) not in present)
         with closing(hook.get_conn()) as connection, closing(connection.cursor()) as cursor:
             while chunk := list(islice(missing, VALUES_AT_ONCE // len(columns))):
-                marks = ", ".join([f"({', '.join([mark] * len(columns))})"] * len(chunk))
+                one_row = ", ".join([placeholder] * len(columns))
+                placeholders = ", ".join([f"({one_row})"] * len(chunk))
                 values = tuple(value for row in chunk for value in row)
-                cursor.execute(f"INSERT INTO {escaped} ({', '.join(quoted)}) VALUES {marks}", values)
+                cursor.execute(f"INSERT INTO {escaped} ({', '.join(quoted)}) VALUES {placeholders}", values)
                 added += len(chunk)
             connection.commit()
         return added
@@ -85,11 +91,11 @@ class Warehouse:
         form: str = "`{}`" if backticks else self.hook.escape_word_format
         return form.format(name.replace(form[-1], 2 * form[-1]))
 
-    def _bound(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, tuple[Any, ...]]:
+    def _bind_parameters(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, tuple[Any, ...]]:
         names = [name for name in _TOKENS.findall(sql) if name in parameters]
-        mark = self.hook.placeholder
-        sql = sql.replace("%", "%%") if names and mark == "%s" else sql
-        marked = _TOKENS.sub(lambda token: mark if token[1] in parameters else token[0], sql)
+        placeholder = self.hook.placeholder
+        sql = sql.replace("%", "%%") if names and placeholder == "%s" else sql
+        marked = _TOKENS.sub(lambda token: placeholder if token[1] in parameters else token[0], sql)
         return marked, tuple(parameters[name] for name in names)
 
 

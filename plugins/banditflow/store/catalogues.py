@@ -27,7 +27,7 @@ ITEMS_FILE = "items.parquet"
 _Menu = tuple[str, ...]
 
 
-class _Outcome(BaseModel):
+class _ReadResult(BaseModel):
     """The result of reading the user's file. It is stored, so that only one process reads each change."""
 
     version: str | None = None
@@ -41,20 +41,22 @@ class Catalogue:
         assert store.experiment.catalogue
         self._store, self._features = store, store.experiment.features
         self._file, self._folder = store.locate(store.experiment.catalogue), store.root / "catalogues"
-        self._known: tuple[str, _Outcome] | None = None
+        self._cached: tuple[str, _ReadResult] | None = None  # with the fingerprint that it is for
 
     def version(self) -> str:
         """Return the version of the file, and store it if it is new. Raise DataError if it is broken."""
-        stamp = self._stamp()
-        if not self._known or self._known[0] != stamp:
-            outcome = _load_outcome(memo := self._folder / "seen" / f"{stamp}.json")
-            if not (outcome.fault or (outcome.version and self._store.outputs.find(outcome.version))):
-                outcome = self._read(stamp, memo)
-            if outcome.version and outcome.version != self.last_good():
-                (self._folder / "latest.json").replace(outcome.model_dump_json().encode())
-            self._known = stamp, outcome
-        if not (version := self._known[1].version):
-            raise DataError(self._known[1].fault)
+        fingerprint = self._fingerprint()
+        if not self._cached or self._cached[0] != fingerprint:
+            result_file = self._folder / "seen" / f"{fingerprint}.json"
+            result = _load_result(result_file)
+            is_usable = result.fault or (result.version and self._store.outputs.find(result.version))
+            if not is_usable:
+                result = self._read(fingerprint, result_file)
+            if result.version and result.version != self.last_good():
+                (self._folder / "latest.json").replace(result.model_dump_json().encode())
+            self._cached = fingerprint, result
+        if not (version := self._cached[1].version):
+            raise DataError(self._cached[1].fault)
         return version
 
     def in_use(self) -> str:
@@ -68,18 +70,20 @@ class Catalogue:
 
     def last_good(self) -> str | None:
         """Return the version that was last read without a fault."""
-        return _load_outcome(self._folder / "latest.json").version
+        return _load_result(self._folder / "latest.json").version
 
     def fault(self) -> str | None:
         """Return why the file cannot be used, or None. This writes nothing."""
         try:
-            stamp = self._stamp()
+            fingerprint = self._fingerprint()
         except DataError as error:
             return str(error)
-        outcome = _load_outcome(self._folder / "seen" / f"{stamp}.json")
-        return None if outcome.version else outcome.fault or _fault_of(self._file, self._features, stamp)
+        result = _load_result(self._folder / "seen" / f"{fingerprint}.json")
+        if result.version:
+            return None
+        return result.fault or _fault_of(self._file, self._features, fingerprint)
 
-    def _stamp(self) -> str:
+    def _fingerprint(self) -> str:
         """Return a digest that changes when the file or the settings for reading it do."""
         entries = self._file.entries()
         if [entry.location.path for entry in entries] != [self._file.path]:
@@ -91,35 +95,38 @@ class Catalogue:
         settings = self._features.model_dump(exclude_defaults=True)
         return digest([str(self._file), settings, entries[0].size, entries[0].version, ctime])
 
-    def _read(self, stamp: str, memo: Location) -> _Outcome:
+    def _read(self, fingerprint: str, result_file: Location) -> _ReadResult:
         try:
             features, fault = read_items(self._file, self._features), None
         except DataError as error:
             features, fault = {}, str(error)
-        if self._stamp() != stamp:
+        if self._fingerprint() != fingerprint:
             raise DataError(f"{self._file} changed while it was read. Write a copy, and then rename that.")
-        outcome = _Outcome(fault=fault) if fault else _Outcome(version=self._publish(features))
-        memo.replace(outcome.model_dump_json().encode())
-        return outcome
+        result = _ReadResult(fault=fault) if fault else _ReadResult(version=self._publish(features))
+        result_file.replace(result.model_dump_json().encode())
+        return result
 
     def _publish(self, features: dict[str, str]) -> str:
         items = _items_of(list(features), list(features.values()))
         if not self._store.outputs.find(items.version):
             with TemporaryDirectory(prefix="banditflow-") as folder:
                 Path(folder, ITEMS_FILE).write_bytes(as_parquet(items))
-                result = RootModel[dict[str, int]]({"items": len(items)})
-                self._store.outputs.publish(items.version, Path(folder), result)
+                summary = RootModel[dict[str, int]]({"items": len(items)})
+                self._store.outputs.publish(items.version, Path(folder), summary)
         return items.version
 
 
 def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
     """Return the versions that a server may have used since this time."""
     folder = files.root / "catalogues"
-    memos = sorted((folder / "seen").entries(), key=lambda memo: memo.modified)
-    seen = [(memo.modified, version) for memo in memos if (version := _load_outcome(memo.location).version)]
+    entries = sorted((folder / "seen").entries(), key=lambda entry: entry.modified)
+    seen = [
+        (entry.modified, version) for entry in entries if (version := _load_result(entry.location).version)
+    ]
     earlier = sum(at < since.timestamp() for at, _ in seen)
-    latest = _load_outcome(folder / "latest.json").version
-    return {version for _, version in seen[max(earlier - 1, 0) :]} | {latest or ""}
+    latest = _load_result(folder / "latest.json").version
+    first = max(earlier - 1, 0)  # the last version from before `since` was still in use then
+    return {version for _, version in seen[first:]} | {latest or ""}
 
 
 def items_in_use(store: Store) -> CatalogueItems | None:
@@ -150,7 +157,8 @@ def logged_offers(
     for version, menu in logged:
         if version in stored:
             menus_by_version[version][menu] = None
-    merged, positions = CatalogueItems("", [], []), dict[tuple[str, str], int]()
+    merged = CatalogueItems("", [], [])  # filled in below, once every variant is known
+    positions: dict[tuple[str, str], int] = {}  # from an item's id and features to its row in `merged`
     for version, offers in menus_by_version.items():
         ids = sorted(set[str]().union(*offers))
         texts = _features_of(files, version, ids)
@@ -164,7 +172,8 @@ def logged_offers(
 def _features_of(files: StoreFiles, version: str, ids: Collection[str]) -> dict[str, str]:
     """Return the features of these items as JSON, without loading the whole version."""
     location = files.root / files.outputs.get(version).path(ITEMS_FILE)
-    wanted, features = pc.field("id").isin(pa.array(ids, pa.string())), dict[str, str]()
+    wanted = pc.field("id").isin(pa.array(ids, pa.string()))
+    features: dict[str, str] = {}
     try:
         with location.open() as file:
             for batch in pq.ParquetFile(file).iter_batches(10_000):
@@ -193,16 +202,17 @@ def _items_of(ids: list[str], texts: list[str]) -> CatalogueItems:
     return CatalogueItems(f"catalogue-{content.hexdigest()[:16]}", ids, texts)
 
 
-def _load_outcome(memo: Location) -> _Outcome:
-    """Return an empty outcome if the memo is missing or damaged, so that the file is read again."""
+def _load_result(result_file: Location) -> _ReadResult:
+    """Return an empty result if its file is missing or damaged, so that the catalogue is read again."""
     try:
-        return _Outcome.model_validate_json(memo.read() or b"{}")
+        return _ReadResult.model_validate_json(result_file.read() or b"{}")
     except ValidationError:
-        return _Outcome()
+        return _ReadResult()
 
 
 @lru_cache(maxsize=16)
-def _fault_of(file: Location, settings: FeatureConfig, stamp: str) -> str | None:
+def _fault_of(file: Location, settings: FeatureConfig, fingerprint: str) -> str | None:
+    """Return why the file cannot be read, or None. `fingerprint` is only part of the cache's key."""
     try:
         read_items(file, settings)
     except DataError as error:

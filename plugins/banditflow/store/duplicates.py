@@ -17,10 +17,10 @@ from banditflow.evaluation.assignment import keep_their_action
 from banditflow.features.arrays import Indices
 from banditflow.store.rows import RowRange
 
-IDENTITY = ["event_id", "time_ms", "action", "reward", "observation", "action_prob"]
+IDENTITY_COLUMNS = ["event_id", "time_ms", "action", "reward", "observation", "action_prob"]
 DAY_MS = 86_400_000
-UNITS_MS = (1000, 60_000, 3_600_000, DAY_MS)  # to which an export may have rounded its times
-AGREEMENT = 0.9  # of the rows that share an id, for two data sets to mean the same by their ids
+TIME_RESOLUTIONS_MS = (1000, 60_000, 3_600_000, DAY_MS)  # to which an export may have rounded its times
+MIN_AGREEMENT = 0.9  # of the rows that share an id, before two data sets count as using the same ids
 Tables = Sequence[tuple[str, pa.Table]]  # each with the name of its data set
 TextOf = Callable[[str], str | bytes]  # of an observation, which may lie on disk
 Flags = NDArray[np.bool_]
@@ -32,58 +32,67 @@ def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str) -> Flags:
 
     Of duplicates in `new`, the one with a probability stays, then the one with a time, then the first.
     """
-    tables, count = [*new, *known], sum(table.num_rows for _, table in new)
+    tables = [*new, *known]
+    new_count = sum(table.num_rows for _, table in new)
     names = [dataset for dataset, _ in tables]
     datasets = np.repeat(list(map(names.index, names)), [table.num_rows for _, table in tables])
-    rows = pa.concat_tables([table.select(IDENTITY) for _, table in tables], promote_options="permissive")
+    rows = pa.concat_tables(
+        [table.select(IDENTITY_COLUMNS) for _, table in tables], promote_options="permissive"
+    )
     ids = pc.index_in(rows["event_id"], rows["event_id"].unique()).to_numpy()
     positions = np.flatnonzero(np.bincount(ids)[ids] > 1)  # of the rows that share an id, which is rare
     shared = rows.take(positions).combine_chunks()
     times = shared["time_ms"].to_numpy()
-    lacks = 2 * shared["action_prob"].is_null().to_numpy() + (times == 0)
-    rank = np.where(positions < count, lacks * count + positions, -1)  # of two duplicates, the lower stays
+    # Of two duplicates, the lower rank stays. Known rows rank lowest; a time of 0 means that there is none.
+    penalty = 2 * shared["action_prob"].is_null().to_numpy() + (times == 0)
+    rank = np.where(positions < new_count, penalty * new_count + positions, -1)
 
-    groups = []
-    for dataset in np.unique(owners := datasets[positions]):
-        members = np.flatnonzero(owners == dataset)
+    groups = []  # for each data set, its rows with a shared id, and the start and end of their times
+    shared_datasets = datasets[positions]
+    for dataset in np.unique(shared_datasets):
+        members = np.flatnonzero(shared_datasets == dataset)
         first, last = times[members].min(), times[members].max()
-        reach = (first - DAY_MS, last) if first else (-np.inf, np.inf)
-        groups.append((pa.table({"id": ids[positions[members]], "row": members}), *reach))
+        time_range = (first - DAY_MS, last) if first else (-np.inf, np.inf)
+        groups.append((pa.table({"id": ids[positions[members]], "row": members}), *time_range))
     duplicate = np.zeros(rows.num_rows, bool)
     for (one, start, end), (other, other_start, other_end) in combinations(groups, 2):
         if start < other_end and other_start < end:
             pairs = one.join(other, "id", join_type="inner", right_suffix="_other", use_threads=False)
             left, right = pairs["row"].to_numpy(), pairs["row_other"].to_numpy()
-            same = _same(shared.take(left), shared.take(right), text_of)
+            same = _are_same_decision(shared.take(left), shared.take(right), text_of)
             duplicate[positions[np.where(rank[left] > rank[right], left, right)[same]]] = True
-    return duplicate[:count]
+    return duplicate[:new_count]
 
 
-def _same(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flags:
+def _are_same_decision(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flags:
     """Mark the pairs of rows that are one decision. Each pair shares an id, and is from two data sets."""
 
     def equal(column: str) -> Flags:
         return np.array(pc.equal(left[column], right[column]).fill_null(False), bool)
 
     times = np.array([left["time_ms"].to_numpy(), right["time_ms"].to_numpy()])
-    unit = np.max([np.where((times % step == 0).any(axis=0), step, 1) for step in UNITS_MS], axis=0)
+    # The coarsest step to which either time of a pair may have been rounded.
+    resolution = np.max(
+        [np.where((times % step == 0).any(axis=0), step, 1) for step in TIME_RESOLUTIONS_MS], axis=0
+    )
     timeless = (times == 0).any(axis=0)
-    possible = timeless | (np.abs(times[0] - times[1]) < unit)
-    alike = possible & equal("action")
+    times_match = timeless | (np.abs(times[0] - times[1]) < resolution)
+    alike = times_match & equal("action")
     # Ids such as 1, 2, 3 agree in some rows by chance, so the data sets as a whole must agree.
-    enough = AGREEMENT * possible.sum()
-    if alike.sum() >= enough:
-        if (alike & ~timeless & (unit < DAY_MS)).sum() >= enough:
-            return np.asarray(alike)  # a time of day vouches for them, whatever columns an import kept
-        if (agreeing := alike & equal("reward")).sum() >= enough:
-            respelled = agreeing & ~equal("observation")
+    required = MIN_AGREEMENT * times_match.sum()
+    if alike.sum() >= required:
+        if (alike & ~timeless & (resolution < DAY_MS)).sum() >= required:
+            return np.asarray(alike)  # matching times of day are proof enough
+        if (agreeing := alike & equal("reward")).sum() >= required:
+            texts_differ = agreeing & ~equal("observation")
             texts = (
-                map(text_of, side["observation"].filter(respelled).to_pylist()) for side in (left, right)
+                map(text_of, side["observation"].filter(texts_differ).to_pylist()) for side in (left, right)
             )
-            agreeing[respelled] = list(map(_same_json, *texts))
-            if agreeing.sum() >= enough:
+            agreeing[texts_differ] = list(map(_same_json, *texts))
+            if agreeing.sum() >= required:
                 return np.asarray(alike)
-    return np.asarray(alike & ~timeless & (unit == 1))
+    # The data sets do not agree as a whole, so only pairs with the very same millisecond count.
+    return np.asarray(alike & ~timeless & (resolution == 1))
 
 
 def _same_json(one: str | bytes, other: str | bytes) -> bool:
@@ -123,11 +132,12 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
         return np.asarray(pc.equal(before[column], after[column]).to_numpy(), bool)
 
     probability, same_action = np.asarray(after["action_prob"].to_numpy(), float), same("action")
-    returns = same("unit_id") & ~same("event_id") & ~np.isnan(probability)
+    is_return_visit = same("unit_id") & ~same("event_id") & ~np.isnan(probability)
+    # One number for the data sets of two successive visits, which divmod takes apart below.
     pairs = before["dataset"].to_numpy() * len(names) + after["dataset"].to_numpy()
     datasets: set[str] = set()
-    for pair in np.unique(pairs[returns]):
-        rows = returns & (pairs == pair)
+    for pair in np.unique(pairs[is_return_visit]):
+        rows = is_return_visit & (pairs == pair)
         if keep_their_action(same_action[rows], probability[rows]):
             datasets.update(names[number] for number in divmod(pair, len(names)))
     return datasets

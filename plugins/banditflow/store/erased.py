@@ -1,6 +1,6 @@
 """The record of erased units, and of how far the store has been searched for them.
 
-An id is stored as its "mark", a salted digest. Marks are kept for good, so that later data is left out too.
+Ids are stored only as salted hashes. These are kept for good, so that later data is left out too.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ from banditflow.storage.location import Location
 log = logging.getLogger(__name__)
 FOLDER = "erased"
 MAX_EVENT_FILES = 20
-_EVENTS = "events-"  # the prefix of a file with marks of events alone. Servers write such files too.
+_EVENTS = "events-"  # the prefix of a file with hashed event_ids alone. Servers write such files too.
 _UNIT = re.compile(r'"unit_id"\s*:\s*(?:"([^"\\]+)"|(\d+)\s*[,}])')
 _QUOTED, _BARE = re.compile(r'"([^"]+)"?'), re.compile(r"""[^\s"',;:|{}\[\]\\]+""")
 # Why a file may still hold an erased unit
@@ -45,7 +45,7 @@ _REMEDIES: dict[Obstacle, tuple[str, str]] = {
 }
 
 
-class Marks(BaseModel):
+class HashedIds(BaseModel):
     """The content of one file in the folder `erased`."""
 
     units: frozenset[str] = frozenset()
@@ -58,29 +58,29 @@ def is_decision(line: Mapping[str, Any]) -> bool:
 
 
 class Erased:
-    """The marks of erased units and of their decisions. It is false while nobody is erased."""
+    """The hashed ids of erased units and of their decisions. It is false while nobody is erased."""
 
     def __init__(self, root: Location) -> None:
         self._folder = root / FOLDER
         self.units: set[str] = set()
         self.events: set[str] = set()
-        self._files: set[str] = set()  # the files of marks that have been read
-        self._unsaved: set[str] = set()  # the marks of events that are in memory alone
+        self._files: set[str] = set()  # the files of hashed ids that have been read
+        self._unsaved: set[str] = set()  # the hashed ids of events that are in memory alone
         self.refresh()
 
     def __bool__(self) -> bool:
         return bool(self.units)
 
     def refresh(self) -> bool:
-        """Read the marks that were added since the last read. Return whether anyone is erased."""
+        """Read the hashed ids that were added since the last read. Return whether anyone is erased."""
         for name in self._names():
             if name.endswith(".json") and name not in self._files:
                 if (content := (self._folder / name).read()) is None:  # merged into another since
                     return self.refresh()
-                marks = Marks.model_validate_json(content)
-                vars(self).pop("salt", None)
-                self.units |= marks.units
-                self.events |= marks.events
+                hashed_ids = HashedIds.model_validate_json(content)
+                self._clear_cached_salt()  # it may be a temporary one
+                self.units |= hashed_ids.units
+                self.events |= hashed_ids.events
                 self._files.add(name)
         return bool(self)
 
@@ -100,7 +100,7 @@ class Erased:
         return ((self._folder / "salt").read() or secrets.token_hex(16).encode()).decode()
 
     def mark(self, name: object) -> str:
-        """Return the salted digest of an id."""
+        """Return the salted hash of an id."""
         return hashlib.sha256(f"{self.salt}{name}".encode(errors="replace")).hexdigest()
 
     def has_unit(self, unit: object) -> bool:
@@ -116,7 +116,8 @@ class Erased:
         if (unit := line.get("unit_id")) in (None, ""):
             is_reward = event is not None and not is_decision(line)
             return is_reward and bool(self.events) and self.mark(event) in self.events
-        if (is_erased := self.has_unit(unit)) and event not in (None, "") and is_decision(line):
+        is_erased = self.has_unit(unit)
+        if is_erased and event not in (None, "") and is_decision(line):
             self.add_events([self.mark(event)])
         return is_erased
 
@@ -129,10 +130,11 @@ class Erased:
 
     def is_named_in(self, text: str) -> bool:
         """Return whether a line that cannot be parsed names an erased unit or one of its decisions."""
-        if len(named := _UNIT.findall(text)) == text.count('"unit_id"') > 0:
+        named = _UNIT.findall(text)
+        if named and len(named) == text.count('"unit_id"'):  # every unit_id is readable, so go by those
             return any(self.has_unit(quoted or bare) for quoted, bare in named)
         words = {*_QUOTED.findall(text), *_BARE.findall(text)} if self.units else ()
-        return any(mark in self.units or mark in self.events for mark in map(self.mark, words))
+        return any(hashed in self.units or hashed in self.events for hashed in map(self.mark, words))
 
     def without(self, lines: bytes) -> bytes:
         """Return JSON lines without those of erased units, and without those that are blanked."""
@@ -144,22 +146,23 @@ class Erased:
     def save_salt(self) -> None:
         """Give the store a salt, unless it has one."""
         (self._folder / "salt").create(secrets.token_hex(16).encode())
-        vars(self).pop("salt", None)
+        self._clear_cached_salt()
 
-    def save_units(self, marks: Iterable[str]) -> None:
-        """Store the marks of units. From then on, every way into the store leaves those units out."""
-        self._save("", Marks(units=frozenset(marks)))
+    def save_units(self, hashed_ids: Iterable[str]) -> None:
+        """Store the hashed ids of units. From then on, every way into the store leaves those units out."""
+        self._save("", HashedIds(units=frozenset(hashed_ids)))
         self.refresh()
 
-    def add_events(self, marks: Iterable[str]) -> None:
-        """Add the marks of decisions, in memory until `save_events`."""
-        self._unsaved |= (new := set(marks) - self.events)
+    def add_events(self, hashed_ids: Iterable[str]) -> None:
+        """Add the hashed ids of decisions, in memory until `save_events`."""
+        new = set(hashed_ids) - self.events
+        self._unsaved |= new
         self.events |= new
 
     def save_events(self) -> None:
-        """Store the marks that `add_events` has added."""
+        """Store the hashed ids that `add_events` has added."""
         if self._unsaved:
-            self._files.add(self._save(_EVENTS, Marks(events=frozenset(self._unsaved))))
+            self._files.add(self._save(_EVENTS, HashedIds(events=frozenset(self._unsaved))))
             self._unsaved = set()
 
     def merge_event_files(self) -> None:
@@ -168,23 +171,29 @@ class Erased:
         if len(files) <= MAX_EVENT_FILES:
             return
         small = [entry.location for entry in sorted(files, key=lambda entry: entry.size)[:-1]]
-        marks = (Marks.model_validate_json(file.read() or b"{}") for file in small)
-        merged = self._save(_EVENTS, Marks(events=frozenset().union(*(part.events for part in marks))))
+        hashed_ids = (HashedIds.model_validate_json(file.read() or b"{}") for file in small)
+        merged = self._save(
+            _EVENTS, HashedIds(events=frozenset().union(*(part.events for part in hashed_ids)))
+        )
         with suppress(PermissionError):  # a role that may only write keeps them all
             for file in small:
                 if file.name != merged:
                     file.remove()
 
+    def _clear_cached_salt(self) -> None:
+        vars(self).pop("salt", None)
+
     def _names(self) -> list[str]:
         """List the folder. In a bucket this takes one request a page, and only the right to list."""
         names = page = self._folder.names_after("")
         while len(page) >= PAGE:
-            names = names + (page := self._folder.names_after(max(page)))
+            page = self._folder.names_after(max(page))
+            names = names + page
         return names
 
-    def _save(self, prefix: str, marks: Marks) -> str:
-        name = f"{prefix}{digest(sorted(marks.units | marks.events))}.json"
-        (self._folder / name).create(marks.model_dump_json().encode())
+    def _save(self, prefix: str, hashed_ids: HashedIds) -> str:
+        name = f"{prefix}{digest(sorted(hashed_ids.units | hashed_ids.events))}.json"
+        (self._folder / name).create(hashed_ids.model_dump_json().encode())
         return name
 
 
@@ -199,7 +208,7 @@ class LineFilter:
 
     def apply(self, lines: bytes) -> bytes:
         """Return the lines that may be logged."""
-        self._units_applied = self._count()
+        self._units_applied = self._refresh_and_count()
         if not (erased := self._erased):
             return lines
         if len(remaining := erased.without(lines)) < len(lines):
@@ -212,15 +221,15 @@ class LineFilter:
 
     def has_changed(self) -> bool:
         """Return whether further units have been erased since the last `apply`."""
-        return self._count() != self._units_applied
+        return self._refresh_and_count() != self._units_applied
 
-    def _count(self) -> int:
+    def _refresh_and_count(self) -> int:
         try:
             if self._erased is None:
                 self._erased = Erased(self._root)
             else:
                 self._erased.refresh()
-        except PermissionError as error:  # holding every line back would fill the spool, and stop serving
+        except PermissionError as error:  # go on unfiltered, since a full spool would stop serving
             self._report(error)
         return len(self._erased.units) if self._erased else 0
 
@@ -229,7 +238,9 @@ class LineFilter:
             log.error(
                 "%s cannot be used (%s), so lines of erased units are logged until a run removes them. "
                 "Let this role read it, and write %s* there.",
-                *(self._root / FOLDER, error, _EVENTS),
+                self._root / FOLDER,
+                error,
+                _EVENTS,
             )
         self._has_reported = True
 

@@ -16,7 +16,7 @@ from banditflow.storage.location import ListedFile, Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.records import MANIFEST
 
-_SAMPLE = ("event_id", "unit_id", "action", "time_ms", "last_ms")
+_SAMPLE_FIELDS = ("event_id", "unit_id", "action", "time_ms", "last_ms")
 _EXAMPLE = re.compile(r"such as .*", re.DOTALL)
 
 
@@ -28,9 +28,8 @@ def manifest_first(files: Iterable[ListedFile]) -> list[ListedFile]:
 def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | None:
     """Return a file's new content, or None if it needs no change. Raise DataError if it is damaged."""
     kind = output_id.partition("-")[0]
-    if file.name.startswith(".") or (
-        file.name.endswith(".json") and (kind, file.name) != ("import", MANIFEST)
-    ):
+    is_import_manifest = kind == "import" and file.name == MANIFEST  # which quotes rejected rows
+    if file.name.startswith(".") or (file.name.endswith(".json") and not is_import_manifest):
         return None
     if not file.name.endswith((".json", ".jsonl")):
         return rows_without_erased(file, erased)
@@ -53,21 +52,20 @@ def rows_without_erased(file: Location, erased: Erased) -> bytes | None:
     """Return a Parquet file's content without the rows of erased units, or None if it has none."""
     if not erased:
         return None
-    gone = erased_rows(read_columns(file, "event_id", "unit_id"), erased)
-    if not pc.any(gone).as_py():
+    is_erased = erased_rows(read_columns(file, "event_id", "unit_id"), erased)
+    if not pc.any(is_erased).as_py():
         return None
     sink = pa.BufferOutputStream()
-    pq.write_table(read_columns(file).filter(pc.invert(gone)), sink, compression="zstd")
+    pq.write_table(read_columns(file).filter(pc.invert(is_erased)), sink, compression="zstd")
     return bytes(sink.getvalue())
 
 
 def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
     """Mark the rows of erased units: by unit_id, or by event_id if the table has no such column."""
-    column, marks = (
-        ("unit_id", erased.units) if "unit_id" in rows.column_names else ("event_id", erased.events)
-    )
+    column = "unit_id" if "unit_id" in rows.column_names else "event_id"
+    hashes = erased.units if column == "unit_id" else erased.events
     names = rows[column].cast(pa.string())
-    erased_names = [name for name in names.unique().drop_null().to_pylist() if erased.mark(name) in marks]
+    erased_names = [name for name in names.unique().drop_null().to_pylist() if erased.mark(name) in hashes]
     return pc.is_in(names, pa.array(erased_names, pa.string()))
 
 
@@ -85,7 +83,7 @@ def _note_without(line: bytes, erased: Erased) -> bytes:
     """Return what stays of a join's malformed line, or of a sum of rewards that names a sample."""
     fields = fields_of(line)
     if fields and "total" in fields:  # the sum stays, since it has other units' rewards too
-        return to_json(fields | dict.fromkeys(_SAMPLE)) + b"\n" if erased.covers(fields) else line
+        return to_json(fields | dict.fromkeys(_SAMPLE_FIELDS)) + b"\n" if erased.covers(fields) else line
     text = f"{fields.get('text')} {fields.get('fault')}" if fields else line.decode(errors="replace")
     return b"" if erased.is_named_in(text) else line
 
@@ -103,6 +101,7 @@ def _report_without_examples(content: bytes) -> bytes:
 
 
 def _rejection_without_value(line: bytes) -> bytes:
+    """Cut a rejected row's reason at its colon, after which it quotes the row."""
     fields = from_json(line)
-    reason, quotes, _ = fields["reason"].partition(": ")
-    return to_json(fields | {"reason": reason}) + b"\n" if quotes else line
+    reason, separator, _ = fields["reason"].partition(": ")
+    return to_json(fields | {"reason": reason}) + b"\n" if separator else line

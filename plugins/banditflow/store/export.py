@@ -88,26 +88,22 @@ class ExportedModel:
         :param actions: The eligible ones. By default those with features, or the experiment's, or all items.
         :param action_features: Features of each action, in their order or by name.
         """
-        described = as_described(action_features)
+        features = as_described(action_features)
         named = as_names(list(action_features)) if isinstance(action_features, Mapping) else ()
-        named = named or (described if isinstance(described, dict) else ())
-        eligible = list(
-            as_names(actions)
-            or (not self._items and named)
-            or self._actions
-            or (self._items and self._items.ids)
-            or ()
-        )
+        if not named and isinstance(features, dict):
+            named = list(features)
+        by_default = (self._actions or self._items.ids) if self._items else (named or self._actions)
+        eligible = list(as_names(actions) or by_default or ())
         if not eligible:
             raise ConfigError(f"The experiment of {self.model_id} lists no actions. Give `actions`.")
         menu = tuple(map(str, eligible))
-        if isinstance(described, dict):
-            described = [described.get(action, []) for action in menu]
-        if len(set(menu)) < len(menu) or (described is not None and len(described) != len(menu)):
+        if isinstance(features, dict):
+            features = [features.get(action, []) for action in menu]
+        if len(set(menu)) < len(menu) or (features is not None and len(features) != len(menu)):
             raise ConfigError(f"actions is {eligible}: list each once, with one entry in action_features.")
         if self._items:
             if unknown := [name for name in menu if name not in self._items.rows]:
                 raise ConfigError(f"{unknown[0]!r} is not in the catalogue that was exported. Export again.")
-            described = with_overrides(self._items.offer(menu), described)
-        [row] = self._policy.probabilities(Contexts([as_observation(observation)], [menu], [described]))
+            features = with_overrides(self._items.offer(menu), features)
+        [row] = self._policy.probabilities(Contexts([as_observation(observation)], [menu], [features]))
         return dict(zip(eligible, row.tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""What this machine keeps of a store: its spool folder, and a memory by which to notice that it has gone.
+"""What this machine keeps of a store: its spool folder, and records by which to notice that it has gone.
 
 An empty mount looks like a new store, and an old copy like a sound one. Only a record outside the store
 can tell them apart.
@@ -62,22 +62,22 @@ class KnownStore:
 
     def __init__(self, store: Store) -> None:
         self._store, self._spool = store, Location.of(str(spool_folder(store)))
-        self._length = memory_of(store, "length")
+        self._length_file = memory_of(store, "length")
 
     def checked_state(self, *, remember: bool = True) -> State:
         """Return the ledger's state. Raise StoreGoneError if this machine has seen a longer ledger."""
-        known = 0
+        known_length = 0
         with suppress(OSError, ValueError):
-            known = int(self._length.read() or 0)
+            known_length = int(self._length_file.read() or 0)
         state = self._store.ledger.state()
-        if state.length < known:
+        if state.length < known_length:
             raise StoreGoneError(
                 f"The store {self._store.root} has {state.length:,} ledger entries, "
-                f"where this machine has seen {known:,}"
+                f"where this machine has seen {known_length:,}"
             )
-        if remember and state.length > known:
+        if remember and state.length > known_length:
             with suppress(OSError):  # the home may be read-only
-                self._length.replace(b"%d" % state.length)
+                self._length_file.replace(b"%d" % state.length)
         return state
 
     def require_same_id(self) -> None:
@@ -87,7 +87,7 @@ class KnownStore:
             return
         stored_id, known_id = root / "store-id", self._spool / "known-store-id"
         if not known_id.exists():
-            has_seen_a_ledger = self._length.exists() or (self._spool / LAST_GOOD / "models").exists()
+            has_seen_a_ledger = self._length_file.exists() or (self._spool / LAST_GOOD / "models").exists()
             if has_seen_a_ledger and not (root / "ledger").exists():
                 raise _gone(root)
             with suppress(OSError):  # a server may only read its store, and a batch may lack a home
@@ -107,13 +107,13 @@ class KnownStore:
         if (folder := Path(logs.path)).is_relative_to(root.path):
             self.require_same_id()
             return root
-        # The user's folder gets no id. An empty mount point shows itself by being no mount.
-        was_mounted = self._spool / f"known-place-{digest(logs.path)}"
-        if not was_mounted.exists():
+        # No id is written into the user's folder. Record whether it is a mount, to notice an unmount later.
+        mount_record = self._spool / f"known-place-{digest(logs.path)}"
+        if not mount_record.exists():
             folder.mkdir(parents=True, exist_ok=True)
             with suppress(OSError):  # a batch may lack a home
-                was_mounted.create(b"mounted" if os.path.ismount(folder) else b"")
-        elif not folder.is_dir() or (was_mounted.read() and not os.path.ismount(folder)):
+                mount_record.create(b"mounted" if os.path.ismount(folder) else b"")
+        elif not folder.is_dir() or (mount_record.read() and not os.path.ismount(folder)):
             raise _gone(logs)
         return logs
 

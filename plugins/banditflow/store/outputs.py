@@ -22,7 +22,8 @@ from banditflow.store.ledger.records import FORMAT, MANIFEST, parse_stored
 def folder_of(output_id: str) -> str:
     """Return an output's folder, relative to the store: join-1a2b is in joins/join-1a2b."""
     kind = output_id.partition("-")[0]
-    return f"{'batches' if kind == 'batch' else f'{kind}s'}/{output_id}"
+    plural = "batches" if kind == "batch" else f"{kind}s"
+    return f"{plural}/{output_id}"
 
 
 class Manifest(BaseModel):
@@ -86,7 +87,7 @@ class Outputs:
     def fetch(self, output_id: str, folder: Path) -> None:
         """Copy an output's files, and fail unless each is exactly as published."""
         manifest = self.get(output_id)
-        for name, published in manifest.files.items():
+        for name, expected_checksum in manifest.files.items():
             source, target = self._root / manifest.path(name), folder / name
             if not target.resolve().is_relative_to(folder.resolve()):
                 raise DataError(f"The manifest of {output_id} names a file outside its folder: {name!r}.")
@@ -96,7 +97,7 @@ class Outputs:
                     shutil.copyfileobj(stored, copy)
             except FileNotFoundError:
                 raise DataError(f"{source} is missing. Restore it from a backup.") from None
-            if published and checksum(target) != published:
+            if expected_checksum and checksum(target) != expected_checksum:
                 raise DataError(f"{source} fails its checksum. Restore it from a backup.")
 
     def rewrite(self, output_id: str, listed: ListedFile, content: bytes) -> None:
@@ -115,18 +116,20 @@ class Outputs:
         attempt = self._root / folder_of(output_id) / self.get(output_id).attempt
         for listed in (*self._manifest(output_id).entries(), *attempt.walk()):
             with suppress(BusyFileError, FileNotFoundError):  # an erasure has just dealt with it
-                if (content := without_erased(output_id, file := listed.location, erased)) is not None:
+                file = listed.location
+                if (content := without_erased(output_id, file, erased)) is not None:
                     self.rewrite(output_id, listed, content)
                 else:  # an erasure may have changed it before there was a manifest
                     self._update_checksum(output_id, file, file.read_existing())
 
     def _update_checksum(self, output_id: str, file: Location, content: bytes) -> None:
         """Put the checksum of a file's content in its manifest, if the manifest has one for that file."""
-        manifest, new = self.find(output_id), hashlib.sha256(content).hexdigest()
+        manifest = self.find(output_id)
+        new_checksum = hashlib.sha256(content).hexdigest()
         if not manifest or file != self._root / manifest.path(file.name):
             return
-        if manifest.files.get(file.name) not in (None, "", new):
-            manifest.files[file.name] = new
+        if manifest.files.get(file.name) not in (None, "", new_checksum):
+            manifest.files[file.name] = new_checksum
             [listed] = self._manifest(output_id).entries()
             rewrite(listed, manifest.model_dump_json(indent=1).encode())
 

@@ -110,26 +110,24 @@ class SpillFile:
     """A temporary file for long texts, and for all texts after the first `allowance` bytes."""
 
     def __init__(self, allowance: int = 100 * 2**20) -> None:
-        self._allowance, self._seen, self._written = allowance, 0, 0
+        self._allowance, self._bytes_seen, self._bytes_written = allowance, 0, 0
 
     def may_decode(self, texts: pa.ChunkedArray) -> bool:
         """Return whether these texts are all in memory, and small enough to decode at once."""
-        return not self._written and texts.nbytes <= self._allowance and not _are_long(texts)
+        return not self._bytes_written and texts.nbytes <= self._allowance and not _are_long(texts)
 
     def put(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
         """Return the texts unchanged, or write them to disk and return "@start length" for each."""
-        self._seen += texts.nbytes
-        if (
-            (self._seen <= self._allowance and not _are_long(texts))
-            or texts.nbytes <= SHORT_BYTES * len(texts)
-            or texts.null_count
-        ):
+        self._bytes_seen += texts.nbytes
+        fit_in_memory = self._bytes_seen <= self._allowance and not _are_long(texts)
+        are_short = texts.nbytes <= SHORT_BYTES * len(texts)
+        if fit_in_memory or are_short or texts.null_count:
             return texts
         lengths = pc.binary_length(texts).to_numpy().astype(np.int64)
-        starts = self._written + lengths.cumsum() - lengths
+        starts = self._bytes_written + lengths.cumsum() - lengths
         self._file.writelines(texts.cast(pa.binary()).to_pylist())
         self._file.flush()
-        self._written += int(lengths.sum())
+        self._bytes_written += int(lengths.sum())
         return pa.chunked_array([list(map("@{} {}".format, starts.tolist(), lengths.tolist()))], pa.string())
 
     def text(self, reference: str) -> str | bytes:
@@ -150,7 +148,7 @@ def _are_long(texts: pa.ChunkedArray) -> bool:
     return bool(texts.nbytes > LONG_BYTES * len(texts) + 2**20)
 
 
-class _Decoder(Sequence[Features]):
+class _DecodedTexts(Sequence[Features]):
     def __init__(self, texts: pa.ChunkedArray, spill: SpillFile) -> None:
         self._texts, self._spill = texts, spill
 
@@ -163,7 +161,7 @@ class _Decoder(Sequence[Features]):
 
 def decoded_on_demand(texts: pa.ChunkedArray, spill: SpillFile) -> Sequence[Features]:
     """Return a sequence that decodes an observation when it is read. Text takes a seventh of the memory."""
-    return LazySelection(_Decoder(texts, spill), np.arange(len(texts)))
+    return LazySelection(_DecodedTexts(texts, spill), np.arange(len(texts)))
 
 
 @dataclass(frozen=True)
@@ -195,6 +193,7 @@ class Rows:
     def by_width(self) -> Iterator["Rows"]:
         """Yield groups in which no menu is twice as long as another, so that padding costs little."""
         menus = self.table["actions"].unique()
+        # Lengths with the same number of bits lie between the same two powers of two.
         sizes = np.array([len(from_json(menu)).bit_length() for menu in menus.to_pylist()], int)
         row_sizes = sizes[pc.index_in(self.table["actions"], menus).to_numpy()]
         for size in np.unique(sizes):
@@ -214,8 +213,8 @@ class Rows:
         A slate gives its first place. A row that was imported without a probability gets no extra weight.
         """
         taken, menus = _interned(self.table["action"]), self._menus()
-        described = map(_in_order, self._decoded("action_features"), menus)
-        offered = logged_offers(self.files, _interned(self._optional("catalogue_version")), menus)
+        logged_features = map(_in_menu_order, self._decoded("action_features"), menus)
+        catalogue_features = logged_offers(self.files, _interned(self._optional("catalogue_version")), menus)
         texts, reward = self.table["observation"], self.numbers("reward")
         if (slates := self.are_slates).any():
             reward = np.where(slates, pc.list_element(self.table["slate_rewards"], 0).to_numpy(), reward)
@@ -223,7 +222,7 @@ class Rows:
         observations = self._decoded("observation") if is_small else decoded_on_demand(texts, self.spill)
         action_features = [
             with_overrides(items, logged) if items else logged
-            for items, logged in zip(offered, described, strict=True)
+            for items, logged in zip(catalogue_features, logged_features, strict=True)
         ]
         return Examples(
             Contexts(observations, menus, action_features, _interned(self.table["baseline_action"])),
@@ -267,6 +266,7 @@ class Rows:
         try:
             for start in range(0, len(self), DECODED_AT_ONCE):
                 texts = self.table[column].slice(start, DECODED_AT_ONCE).to_pylist()
+                # The fallback decodes one by one, so on a failure `decoded` ends just before the bad row.
                 decoded.extend(_as_one_array(texts) or (text and from_json(text) for text in texts))
         except ValueError as error:
             [row] = self.table.slice(len(decoded), 1).to_pylist()
@@ -292,22 +292,22 @@ class Places:
     @classmethod
     def of(cls, table: pa.Table) -> Self:
         """Return the places of these joined rows."""
-        names: dict[str, str] = {}
+        names: dict[str, str] = {}  # so that equal names are one object
         actions: list[str] = []
-        parts, first = [], 0
+        parts, first_row = [], 0
         columns = ["slate", "slate_rewards", "action", "action_prob", "reward"]
         for batch in table.select(columns).to_batches(10_000):
             numbers = []
-            for row, (slate, rewards, action, chance, total) in enumerate(
-                zip(*batch.to_pydict().values(), strict=True), first
-            ):
-                entries = from_json(slate) if slate else [{"action": action, "action_prob": chance or 1}]
+            records = zip(*batch.to_pydict().values(), strict=True)
+            for row, (slate, rewards, action, action_prob, total) in enumerate(records, first_row):
+                entries = from_json(slate) if slate else [{"action": action, "action_prob": action_prob or 1}]
                 for place, (entry, reward) in enumerate(zip(entries, rewards or [total], strict=True)):
-                    actions.append(names.setdefault(name := item_of(entry), name))
+                    name = item_of(entry)
+                    actions.append(names.setdefault(name, name))
                     order_prob = _probability(entry.get("order_prob"))
                     numbers.append((row, place, float(entry["action_prob"]), order_prob, reward))
             parts.append(np.array(numbers).reshape(-1, 5))
-            first += len(batch)
+            first_row += len(batch)
         rows, places, probability, order, reward = np.concatenate(parts).T
         return cls(rows.astype(np.intp), places.astype(np.intp), actions, probability, order, reward)
 
@@ -337,7 +337,7 @@ def _interned(column: pa.ChunkedArray) -> list[Any]:
     return list(map(values.to_pylist().__getitem__, pc.index_in(column, values).to_numpy().tolist()))
 
 
-def _in_order(features: Any, menu: tuple[str, ...]) -> Sequence[Features] | None:
+def _in_menu_order(features: Any, menu: tuple[str, ...]) -> Sequence[Features] | None:
     """Return action features in the menu's order. They are logged in that order, or by name."""
     if not features:
         return None

@@ -28,9 +28,11 @@ clock: Clock = now  # the demo replaces it, to replay past days
 class ConnectionSession(Session):
     """A Session that looks up a connection when it is first used. That blocks, so a trigger uses a thread."""
 
-    def __init__(self, connection: str | None, region: str | None, **others: str | None) -> None:
+    def __init__(
+        self, aws_connection: str | None, region: str | None, **cloud_connections: str | None
+    ) -> None:
         super().__init__(region)
-        self._connection, self._others = connection, others
+        self._aws_connection, self._cloud_connections = aws_connection, cloud_connections
 
     def ray(self, connection: str) -> Any:
         if "ray" not in self._clients:
@@ -38,26 +40,26 @@ class ConnectionSession(Session):
         return self._clients["ray"]
 
     def webhook(self, connection: str) -> str:
-        target = _look_up(connection, "monitor.webhook")
+        target = _get_connection(connection, "monitor.webhook")
         fields = {key: getattr(target, key) for key in ("conn_type", "host", "schema", "password", "port")}
         # A connection that was written as an address has its path as schema, and its query as extras.
-        return webhook_address(
-            fields | {"query": None if target.schema in (None, "", "http", "https") else target.extra_dejson}
-        )
+        schema_is_path = target.schema not in (None, "", "http", "https")
+        return webhook_address(fields | {"query": target.extra_dejson if schema_is_path else None})
 
     def warehouse(self, connection: str) -> Warehouse:
         return open_warehouse(connection)
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
-        if not (name := self._others.get(cloud)):
+        if not (name := self._cloud_connections.get(cloud)):
             return {}
-        return (google_options if cloud == "gcp" else azure_options)(_look_up(name, f"{cloud}.connection"))
+        connection = _get_connection(name, f"{cloud}.connection")
+        return google_options(connection) if cloud == "gcp" else azure_options(connection)
 
     def _new_client(self, service: str) -> Any:
-        return self._hook(service).get_conn()
+        return self._aws_hook(service).get_conn()
 
     def _s3_options(self) -> dict[str, Any]:
-        hook = self._hook("s3")
+        hook = self._aws_hook("s3")
         return {
             "session": hook.get_session(hook.region_name, deferrable=True),
             "endpoint_url": hook.conn_config.get_service_endpoint_url("s3"),
@@ -65,18 +67,18 @@ class ConnectionSession(Session):
             "config_kwargs": {name: value for name in _S3_SETTINGS if (value := getattr(hook.config, name))},
         }
 
-    def _hook(self, service: str) -> "AwsBaseHook":
+    def _aws_hook(self, service: str) -> "AwsBaseHook":
         from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
 
-        connection = self._connection or AwsBaseHook.default_conn_name
+        connection = self._aws_connection or AwsBaseHook.default_conn_name
         hook = AwsBaseHook(connection, region_name=self.region, client_type=service)
         # Otherwise the hook would fall back on the worker's credentials, which may be another account's.
-        if self._connection and not hook.conn_config:
+        if self._aws_connection and not hook.conn_config:
             raise ConfigError(f"aws.connection is {connection!r}, but Airflow has no such connection.")
         return hook
 
 
-def _look_up(name: str, setting: str) -> Connection:
+def _get_connection(name: str, setting: str) -> Connection:
     try:
         return BaseHook.get_connection(name)
     except AirflowNotFoundException:
@@ -87,7 +89,7 @@ def open_warehouse(name: str) -> Warehouse:
     """Open the SQL database of the connection with this name."""
     from airflow.providers.common.sql.hooks.sql import DbApiHook
 
-    connection = _look_up(name, "A query's or a table's connection")
+    connection = _get_connection(name, "A query's or a table's connection")
     try:
         hook = connection.get_hook()
     except AirflowException as error:
@@ -102,7 +104,7 @@ def open_warehouse(name: str) -> Warehouse:
 
 
 def _ray_client(name: str) -> Any:
-    connection = _look_up(name, "ray.connection")
+    connection = _get_connection(name, "ray.connection")
     host, verify = connection.host or "", connection.extra_dejson.get("verify", True)
     if not host or "@" in host:
         raise ConfigError(
@@ -130,13 +132,14 @@ def open_store(experiment: Experiment) -> "Store":
     """Open an experiment's store with the connections that it names."""
     from banditflow.store.store import Store
 
-    aws, others = experiment.aws, {"gcp": experiment.gcp.connection, "azure": experiment.azure.connection}
-    return Store(experiment, clock, session=ConnectionSession(aws.connection, aws.region, **others))
+    aws, gcp, azure = experiment.aws, experiment.gcp, experiment.azure
+    session = ConnectionSession(aws.connection, aws.region, gcp=gcp.connection, azure=azure.connection)
+    return Store(experiment, clock, session=session)
 
 
 def google_options(connection: Connection) -> dict[str, Any]:
     """Turn a Google Cloud connection into the options of gcsfs."""
-    extra = _extra(
+    extra = _supported_extras(
         connection, "impersonation_chain", "key_secret_name", "credential_config_file", "idp_issuer_url"
     )
     key = extra.get("keyfile_dict")
@@ -146,17 +149,18 @@ def google_options(connection: Connection) -> dict[str, Any]:
             f"The connection {connection.conn_id!r} has a key_path that is no file on this machine."
         )
     try:
-        token = (json.loads(key) if isinstance(key, str) else key) or extra.get("key_path")
+        key = json.loads(key) if isinstance(key, str) else key
     except ValueError:
         raise ConfigError(
             f"The connection {connection.conn_id!r} has a keyfile_dict that is not JSON."
         ) from None
+    token = key or extra.get("key_path")
     return {"token": token} if token else {}
 
 
 def azure_options(connection: Connection) -> dict[str, Any]:
     """Turn an Azure connection into the options of adlfs."""
-    extra = _extra(connection, "managed_identity_client_id", "workload_identity_tenant_id")
+    extra = _supported_extras(connection, "managed_identity_client_id", "workload_identity_tenant_id")
     if "connection_string" in extra:
         return {"connection_string": extra["connection_string"]}
     host = connection.host or ""
@@ -176,8 +180,9 @@ def azure_options(connection: Connection) -> dict[str, Any]:
     }
 
 
-def _extra(connection: Connection, *unsupported: str) -> dict[str, Any]:
+def _supported_extras(connection: Connection, *unsupported: str) -> dict[str, Any]:
     """Return a connection's extras. Refuse `unsupported` ones, since ignoring them would change identity."""
+    # Older connections prefix each key, as in extra__google_cloud_platform__key_path.
     extra = {key.rpartition("__")[2]: value for key, value in connection.extra_dejson.items() if value}
     if key := next(filter(extra.get, unsupported), None):
         raise ConfigError(

@@ -53,28 +53,29 @@ def continual_learning_dag(config: Config, *, on_alert: Notifiers = None, **dag_
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param dag_options: They go to `DAG`, and win over the defaults.
     """
-    return _dag(*_open(config), on_alert, dag_options)
+    config, experiment = _load_config(config)
+    return _build_dag(config, experiment, on_alert, dag_options)
 
 
-def _dag(
+def _build_dag(
     config: str | Experiment, experiment: Experiment, on_alert: Notifiers, dag_options: dict[str, Any]
 ) -> DAG:
+    schedule = experiment.schedule
     defaults: dict[str, Any] = {
         "dag_id": experiment.name,
         "description": "Join, train, evaluate and deploy a contextual bandit",
         "doc_md": _DOC.format(name=experiment.name),
-        "schedule": experiment.schedule
-        and CronDataIntervalTimetable(experiment.schedule, experiment.timezone),
+        "schedule": schedule and CronDataIntervalTimetable(schedule, experiment.timezone),
         **_DEFAULTS,
     }
-    limits_runs = not dag_options.keys() & {"schedule", "max_active_runs"}
+    limits_runs = "schedule" not in dag_options and "max_active_runs" not in dag_options
     if limits_runs:
         defaults["max_active_runs"] = MAX_ACTIVE_RUNS
     with DAG(**defaults | dag_options) as dag:
-        _add_loop(config, experiment, "", on_alert, reads_form=True, limits_runs=limits_runs)
+        _add_loop(config, experiment, prefix="", on_alert=on_alert, reads_form=True, limits_runs=limits_runs)
     # The form is added last, or Airflow would validate it for each DAG and copy it into each task.
     user_params = dict(dag.params.items())
-    for name in user_params:
+    for name in user_params:  # they are put back after the form's
         del dag.params[name]
     dag.params.update(form_params() | user_params)
     return dag
@@ -96,9 +97,9 @@ def continual_learning_group(
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param group_options: They go to `TaskGroup`.
     """
-    config, experiment = _open(config)
+    config, experiment = _load_config(config)
     with TaskGroup(group_id or experiment.name.replace(".", "_"), **group_options) as group:
-        _add_loop(config, experiment, group.child_id(""), on_alert, reads_form=form)
+        _add_loop(config, experiment, prefix=group.child_id(""), on_alert=on_alert, reads_form=form)
     if form:
         params = group.dag.params
         params.update({name: param for name, param in form_params().items() if name not in params})
@@ -116,27 +117,31 @@ def continual_learning_dags(
     """
     dags: dict[str, tuple[Path, DAG]] = {}
     faults: dict[Path, str] = {}
-    for path in experiment_files(_beside_the_dag_file(folder)):
+    for path in experiment_files(_resolve_from_dag_file(folder)):
         try:
-            if (name := (experiment := Experiment.load(path)).name) in dags:
+            experiment = Experiment.load(path)
+            name = experiment.name
+            if name in dags:
                 raise ConfigError(
                     f"{path}: name is {name!r}, as in {dags[name][0]}. Give it a name of its own."
                 )
-            dags[name] = path, _dag(str(path.resolve()), experiment, on_alert, dag_options)
+            dags[name] = path, _build_dag(str(path.resolve()), experiment, on_alert, dag_options)
         except ConfigError as error:
             if not _importing_folders():  # in a script, no DAG would show the error
                 raise
             faults[path] = str(error)
-    taken = set(dags)
+    taken_ids = set(dags)
     for path, fault in faults.items():
-        taken.add(_broken_dag(path, fault, taken, _DEFAULTS | dag_options).dag_id)
+        broken = _broken_dag(path, fault, taken_ids, _DEFAULTS | dag_options)
+        taken_ids.add(broken.dag_id)
     return [dag for _, dag in dags.values()]
 
 
-def _open(config: Config) -> tuple[str | Experiment, Experiment]:
+def _load_config(config: Config) -> tuple[str | Experiment, Experiment]:
+    """Return the `config` to give the tasks, in which a path is absolute, and the experiment itself."""
     if isinstance(config, Experiment):
         return config, config
-    path = _beside_the_dag_file(config).resolve()
+    path = _resolve_from_dag_file(config).resolve()
     return str(path), Experiment.load(path)
 
 
@@ -172,7 +177,7 @@ def _add_loop(
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
     if experiment.retention is not None:
         tasks.append(PruneOperator(task_id="prune", **options))
-    # Beside the chain, so that it neither holds up learning nor hides a red run.
+    # `monitor` branches off after `join`, so that it neither holds up learning nor hides a failed run.
     monitor = MonitorOperator(task_id="monitor", config=config, on_alert=on_alert)
     chain(join, monitor)
     for task in (*tasks, monitor):
@@ -201,12 +206,12 @@ class BrokenFileOperator(ExperimentTask):
         raise ConfigError(self.fault)
 
 
-def _broken_dag(path: Path, fault: str, taken: Collection[str], dag_options: dict[str, Any]) -> DAG:
+def _broken_dag(path: Path, fault: str, taken_ids: Collection[str], dag_options: dict[str, Any]) -> DAG:
     """Build a broken file's DAG. It keeps the name and schedule if it can, so that the next run is red."""
     log.error("%s", fault)
     name, schedule = name_in(path), setting_in(path, "schedule", "@hourly")
-    fixed: dict[str, Any] = {
-        "dag_id": f"{name}-{digest(path.name)[:6]}" if name in taken else name,
+    overrides: dict[str, Any] = {
+        "dag_id": f"{name}-{digest(path.name)[:6]}" if name in taken_ids else name,
         "description": f"Broken: {fault}"[:1000],
         "doc_md": "The experiment's file is broken:\n\n    " + fault.replace("\n", " "),
         "auto_register": True,
@@ -214,15 +219,15 @@ def _broken_dag(path: Path, fault: str, taken: Collection[str], dag_options: dic
     defaults: dict[str, Any] = {
         "schedule": schedule and CronDataIntervalTimetable(schedule, setting_in(path, "timezone", "UTC"))
     }
-    with DAG(**defaults | dag_options | fixed) as dag:
+    with DAG(**defaults | dag_options | overrides) as dag:
         BrokenFileOperator(task_id="read_experiment", config=path, fault=fault)
     return dag
 
 
-def _beside_the_dag_file(path: str | Path) -> Path:
+def _resolve_from_dag_file(path: str | Path) -> Path:
     """Resolve a path relative to the DAG file; in a script, relative to the working folder."""
-    places = [folder / path for folder in (*_importing_folders(), Path.cwd())]
-    return next(filter(Path.exists, places), places[0])
+    candidates = [folder / path for folder in (*_importing_folders(), Path.cwd())]
+    return next(filter(Path.exists, candidates), candidates[0])
 
 
 def _importing_folders() -> list[Path]:

@@ -74,23 +74,25 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
     def with_ids(self, id_of: Callable[[str, str, Collection[str]], str | None]) -> Self:
         """Return a copy that names each model by its id, so that an unknown one ends the run at once."""
         rules = RULES if self.action == "rollback" else ()
-        ids = {
-            name: id_of(model, f'{_SOURCE}: {name} ("{Form.model_fields[name].title}" in the form)', keywords)
-            for name, keywords in {"parent": (SCRATCH,), "model_id": rules, "rollback_from": rules}.items()
-            if (model := getattr(self, name))
-        }
+        keywords_by_field = {"parent": (SCRATCH,), "model_id": rules, "rollback_from": rules}
+        ids = {}
+        for name, keywords in keywords_by_field.items():
+            if model := getattr(self, name):
+                label = f'{_SOURCE}: {name} ("{Form.model_fields[name].title}" in the form)'
+                ids[name] = id_of(model, label, keywords)
         return self.model_copy(update=ids)
 
     @model_validator(mode="after")
-    def _fits_together(self) -> Self:
+    def _check_combination(self) -> Self:
         if sum(map(bool, (self.has_range, self.last_hours, self.all_data))) > 1:
             raise ValueError("choose one of start and end, last_hours and all_data")
         if self.action in ("exclude", "include") and not (self.start and self.end):
             raise ValueError(f"{self.action} needs both start and end")
-        changed = set(self.model_dump(exclude_defaults=True))
         purpose = "model_id" if self.action == "learn" and self.model_id else self.action
-        if unused := changed - {"action", "reason", *_ALLOWED_WITH.get(purpose, changed)}:
-            raise ValueError(f"{', '.join(sorted(unused))} cannot be combined with {purpose}")
+        if purpose in _ALLOWED_WITH:
+            changed = set(self.model_dump(exclude_defaults=True))
+            if unused := changed - {"action", "reason", *_ALLOWED_WITH[purpose]}:
+                raise ValueError(f"{', '.join(sorted(unused))} cannot be combined with {purpose}")
         if purpose == "model_id" and self.stop_after in ("join", "train"):
             raise ValueError(
                 f"a named model is only judged and deployed, so stop_after cannot be {self.stop_after}"
@@ -111,7 +113,7 @@ def _param(name: str, section: str | None) -> Param:
             schema |= variant
     if schema["default"] in (None, []):  # the form marks a field as required unless it may be null
         schema |= {"default": None, "type": ["null", schema["type"]]}
-    if "maximum" in schema:  # the form silently lowers a number to a plain maximum, but refuses it this way
+    if "maximum" in schema:  # the form silently clamps to a plain maximum, but enforces one in allOf
         schema["allOf"] = [{"maximum": schema.pop("maximum")}]
     if section:
         schema["section"] = section

@@ -13,7 +13,7 @@ from banditflow.errors import ConfigError
 from banditflow.steps.options import parse_range, refuse_future_end
 from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, Windows, parse_span, utc
 
-_OVERRIDE = 'tick "Override parameters on existing runs"'
+_OVERRIDE_HINT = 'tick "Override parameters on existing runs"'
 _ACTIONS = {
     "rollback": "roll back",
     "freeze": "freeze what is served",
@@ -38,8 +38,8 @@ class RunPlan(BaseModel):
         form, stages = self.form, get_args(Stage)
         if form.action != "learn":
             return ("deploy",)
-        usual = "evaluate" if self.kind == "backfill" else "deploy"
-        last = usual if form.stop_after == "auto" else form.stop_after
+        default_last = "evaluate" if self.kind == "backfill" else "deploy"
+        last = default_last if form.stop_after == "auto" else form.stop_after
         first = "evaluate" if form.model_id else "join"
         return stages[stages.index(first) : stages.index(last) + 1]
 
@@ -82,19 +82,20 @@ def plan_run(experiment: Experiment, context: Any, form: Form, now: datetime) ->
         closing = last_closed_window(experiment, windows.tick_after(tick) - MILLISECOND)
         window = min(windows.last_ended(tick), closing, key=lambda span: span.end)
     else:
-        dated = windows.last_ended(utc(context.get("logical_date") or now))
-        window = min(last_closed_window(experiment, now), dated, key=lambda span: span.end)
+        dated_window = windows.last_ended(utc(context.get("logical_date") or now))
+        window = min(last_closed_window(experiment, now), dated_window, key=lambda span: span.end)
     chosen = _chosen_range(experiment, form, window, now)
-    reads_interval = kind == "manual" and form.action == "learn"
-    if not chosen and reads_interval and (chosen := _typed_interval(context, experiment.timezone)):
-        refuse_future_end(experiment, chosen.end, now)
+    if not chosen and kind == "manual" and form.action == "learn":
+        chosen = _explicit_interval(context, experiment.timezone)
+        if chosen:
+            refuse_future_end(experiment, chosen.end, now)
     if chosen:
         training = ALL_TIME if form.all_data else chosen
         return RunPlan(kind=kind, form=form, window=chosen, catch_up=False, training=training)
     return RunPlan(kind=kind, form=form, window=window, catch_up=not form.rewards_location, training=ALL_TIME)
 
 
-def _typed_interval(context: Any, zone: str) -> Span | None:
+def _explicit_interval(context: Any, zone: str) -> Span | None:
     """Return the data interval if someone typed it into the form; None if Airflow inferred it."""
     timetable, date = getattr(context.get("dag"), "timetable", None), context.get("logical_date")
     if not date or not isinstance(timetable, CronDataIntervalTimetable):
@@ -122,10 +123,14 @@ def _chosen_range(experiment: Experiment, form: Form, window: Span, now: datetim
 def describe_run(run: RunPlan, conf: Mapping[str, Any] | None, *, has_form: bool) -> str:
     """Say what a run will do, and why. `conf` is what the run came with, without the DAG's defaults."""
     form, backfill = run.form, run.kind == "backfill"
-    deciding = "action" if form.action != "learn" else "stop_after" if form.stop_after != "auto" else None
-    if deciding:
-        source = "its form" if deciding in (conf or {}) else "the DAG's own default"
-        why = f"{source} says {deciding}: {getattr(form, deciding)}."
+    deciding_field = None
+    if form.action != "learn":
+        deciding_field = "action"
+    elif form.stop_after != "auto":
+        deciding_field = "stop_after"
+    if deciding_field:
+        source = "its form" if deciding_field in (conf or {}) else "the DAG's own default"
+        why = f"{source} says {deciding_field}: {getattr(form, deciding_field)}."
     elif not has_form:
         why = "that is the default, and this DAG has no form."
     elif conf:
@@ -134,10 +139,10 @@ def describe_run(run: RunPlan, conf: Mapping[str, Any] | None, *, has_form: bool
         why = "that is the default, and it came without parameters."
     if backfill and not has_form:
         why += " To join only, give continual_learning_group form=True."
-    elif backfill and deciding:
-        why += f" A reprocessed run keeps its earlier parameters unless you {_OVERRIDE}."
+    elif backfill and deciding_field:
+        why += f" A reprocessed run keeps its earlier parameters unless you {_OVERRIDE_HINT}."
     elif backfill:
-        why += f' To join only, set "Go as far as" to join in the Backfill dialog, and {_OVERRIDE}.'
+        why += f' To join only, set "Go as far as" to join in the Backfill dialog, and {_OVERRIDE_HINT}.'
     return f"This {run.kind.replace('_', '-')} run will {_describe_work(run)}. Why: {why}"
 
 
@@ -152,7 +157,8 @@ def describe_task(run: RunPlan, work: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _describe_work(run: RunPlan) -> str:
-    form, (first, *rest) = run.form, run.stages
+    form = run.form
+    first, *rest = run.stages
     if form.action != "learn":
         return _ACTIONS[form.action].format(run.window)
     missed = " and any window that was missed" if run.catch_up else ""

@@ -18,10 +18,10 @@ from banditflow.errors import ConfigError
 from banditflow.steps.options import Time, refuse_future_end
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time, utc
 
-# Airflow takes longer than this to wake a task. One that wakes too soon waits again.
-HEAD_START = timedelta(seconds=1)
+# The trigger fires this early, since Airflow takes longer to resume a task. One that is too soon waits again.
+EARLY_WAKE_UP = timedelta(seconds=1)
 MAX_SCHEDULED_RUNS = 4
-COUNTED_WINDOWS = 100  # this many dates still fit into one request to Airflow
+COUNTED_WINDOWS = 100  # how far back running runs are counted; their dates must fit into one request
 
 
 class _Sensor(ExperimentTask, BaseSensorOperator):
@@ -66,14 +66,14 @@ class RewardWindowSensor(_Sensor):
         if not (self.resumed_try or context.get("task_reschedule_count")):
             self.log.info("%s", self._describe(task))
             if self.limits_runs:
-                _skip_if_crowded(task)
-        run, closes = self._plan(task)
+                _skip_if_too_many_runs(task)
+        run, closes_at = self._plan(task)
         if self.loop is not None and run.form.action != "learn":
             return self._go_to_deploy(task, run)
         if not self.deferrable:
             return super().execute(context)
         if not (closed := self.poke(context)):
-            trigger = DateTimeTrigger(closes if self.resumed_try else closes - HEAD_START)
+            trigger = DateTimeTrigger(closes_at if self.resumed_try else closes_at - EARLY_WAKE_UP)
             self.defer(trigger=trigger, method_name="execute_complete", timeout=self.timeout)
         return closed.xcom_value
 
@@ -82,11 +82,11 @@ class RewardWindowSensor(_Sensor):
         return self.execute(context)
 
     def poke(self, context: Context) -> PokeReturnValue:
-        run, closes = self._plan(TaskTry(self.config, context))
+        run, closes_at = self._plan(TaskTry(self.config, context))
         if "join" not in run.stages:
             self.log.info("This run joins nothing, so it need not wait.")
-        elif now() < closes:
-            self.log.info("The window %s closes at %s.", run.window, show_time(closes))
+        elif now() < closes_at:
+            self.log.info("The window %s closes at %s.", run.window, show_time(closes_at))
             return PokeReturnValue(False)
         else:
             self.log.info("The window %s is closed.", run.window)
@@ -101,7 +101,7 @@ class RewardWindowSensor(_Sensor):
         return self.succeed_and_skip(task, run.window.model_dump(mode="json"), between)
 
     def _describe(self, task: TaskTry) -> str:
-        run = self._plan(task)[0]
+        run, _ = self._plan(task)
         if self.loop is None:
             return describe_task(run, "wait for rewards", {"end": self.end})
         line = describe_run(run, task.context["dag_run"].conf, has_form=self.reads_form)
@@ -113,6 +113,7 @@ class RewardWindowSensor(_Sensor):
             run = RunPlan.model_validate(saved)
         else:
             form = Form.filled(dict(task.context["params"]), self.dag.params) if self.reads_form else Form()
+            # The lambda puts off opening the store until a model is named.
             form = form.with_ids(lambda *arguments: task.store.ledger.id_of(*arguments))
             run = plan_run(task.experiment, task.context, form, now())
             if self.end:
@@ -159,7 +160,8 @@ class ModelLiveSensor(_Sensor):
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Summary:
         if not event["live"]:
-            raise (AirflowSkipException if self.soft_fail else AirflowSensorTimeout)(
+            error_class = AirflowSkipException if self.soft_fail else AirflowSensorTimeout
+            raise error_class(
                 f"Revision {event['revision']} is in the ledger, but after {self.timeout:g} s "
                 f"{event['said']}. Check the server's address and its log."
             )
@@ -190,15 +192,16 @@ class ModelLiveSensor(_Sensor):
         return server, task.experiment.name, int(revision)
 
 
-def _skip_if_crowded(task: TaskTry) -> None:
+def _skip_if_too_many_runs(task: TaskTry) -> None:
     """Skip a scheduled run while too many earlier ones are running, as when training is slow."""
     run, instance = task.context["dag_run"], task.instance
     if run.run_type != "scheduled":
         return
     previous = instance.get_previous_dagrun(state="running")
-    if not previous or previous.run_type == "backfill":  # which has a limit of its own
+    if not previous or previous.run_type == "backfill":  # a backfill has a limit of its own
         return
-    windows, starts = windows_of(task.experiment), [utc(run.logical_date)]
+    windows = windows_of(task.experiment)
+    starts = [utc(run.logical_date)]  # this run's date, and then those of the runs before it
     for _ in range(COUNTED_WINDOWS):
         starts.append(windows.last_ended(starts[-1]).start)
     count = instance.get_dr_count(run.dag_id, logical_dates=starts[1:], states=["running"])

@@ -20,7 +20,8 @@ class TaskTry:
 
     def __init__(self, config: Config, context: Any) -> None:
         self.context, self.operator, self.instance = context, context["task"], context["ti"]
-        self._state, self.folder = context["task_state_store"], Path(context["dag"].fileloc).parent
+        self._state = context["task_state_store"]
+        self.folder = Path(context["dag"].fileloc).parent
         if isinstance(config, Experiment):
             self.experiment = config
         else:
@@ -36,7 +37,8 @@ class TaskTry:
     def owner(self) -> str:
         """This task instance's name in the ledger. Retries and clears keep it; a reused run id does not."""
         if not (token := self._state.get("owner")):
-            self._state.set("owner", token := uuid.uuid4().hex[:8])
+            token = uuid.uuid4().hex[:8]
+            self._state.set("owner", token)
         return f"{self.instance.dag_id}/{self.instance.run_id}/{self.instance.task_id}/{token}"
 
     @property

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from banditflow.backends.service import Service, Status
     from banditflow.store.store import Store
 
-SLOWEST_POLL_SECONDS = 300
+MAX_POLL_SECONDS = 300
 PAUSE_POLL_SECONDS = 5
 APPROVAL_POLL_SECONDS = 5
 Server = str | dict[str, Any]  # an address, or a SageMaker endpoint with its connection and region
@@ -32,7 +32,7 @@ Server = str | dict[str, Any]  # an address, or a SageMaker endpoint with its co
 class RemoteJob(BaseModel):
     """A job that runs elsewhere, as it is stored in task state and in its trigger."""
 
-    reach: dict[str, Any]  # the experiment's settings that lead to its services and its ledger
+    reach: dict[str, Any]  # from `portable_settings`: how to connect to the services and the ledger
     kind: str
     output: str
     name: str
@@ -40,7 +40,7 @@ class RemoteJob(BaseModel):
     poll_seconds: float
     is_trial: bool = False
     handle: str = ""  # set when the job is submitted, as are the two times below
-    appear_by: float = 0
+    appear_by: float = 0  # until this time, a job that the service does not know may yet appear
     deadline: float = 0
     ended: bool = False
     failed: bool = False
@@ -98,14 +98,15 @@ class RemoteJobTrigger(_Trigger):
     job: dict[str, Any]
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        job, reported = RemoteJob.model_validate(self.job), None
-        pause = job.poll_seconds
+        job = RemoteJob.model_validate(self.job)
+        last_status, delay = None, job.poll_seconds
         while not job.is_over(status := await asyncio.to_thread(job.status)):
-            if status != reported:
+            if status != last_status:
                 self.log.info("%s is %s. %s", job, status.state, status.detail)
-            reported = status
-            pause = min(2 * pause, SLOWEST_POLL_SECONDS) if status.state == "unknown" else job.poll_seconds
-            await asyncio.sleep(min(pause, job.deadline - now().timestamp()))
+            last_status = status
+            # Back off while the service does not answer.
+            delay = min(2 * delay, MAX_POLL_SECONDS) if status.state == "unknown" else job.poll_seconds
+            await asyncio.sleep(min(delay, job.deadline - now().timestamp()))
         yield TriggerEvent({"state": status.state})
 
     async def on_kill(self) -> None:
@@ -117,15 +118,15 @@ class RemoteJobTrigger(_Trigger):
 class ResumeTrigger(_Trigger):
     """Fires once a trial is no longer paused, or at the deadline."""
 
-    reach: dict[str, Any]
+    reach: dict[str, Any]  # from `portable_settings`
     trial_id: str
     deadline: float
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         store = await asyncio.to_thread(open_store, Experiment.model_validate(self.reach))
-        while (
-            paused := await asyncio.to_thread(store.is_paused, self.trial_id)
-        ) and now().timestamp() < self.deadline:
+        while paused := await asyncio.to_thread(store.is_paused, self.trial_id):
+            if now().timestamp() >= self.deadline:
+                break
             await asyncio.sleep(PAUSE_POLL_SECONDS)
         yield TriggerEvent({"resumed": not paused})
 
@@ -134,7 +135,7 @@ class ResumeTrigger(_Trigger):
 class ApprovalTrigger(_Trigger):
     """Fires on an answer under Required Actions, at the deadline, or once the proposal is withdrawn."""
 
-    reach: dict[str, Any]
+    reach: dict[str, Any]  # from `portable_settings`
     approval_id: str
     deadline: float
     instance_id: str  # of the task instance that asks
@@ -142,7 +143,7 @@ class ApprovalTrigger(_Trigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         answer = asyncio.create_task(self._answer_by(datetime.fromtimestamp(self.deadline, UTC)))
-        withdrawal = asyncio.create_task(self._withdrawal())
+        withdrawal = asyncio.create_task(self._wait_for_withdrawal())
         try:
             await asyncio.wait([answer, withdrawal], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -160,14 +161,14 @@ class ApprovalTrigger(_Trigger):
             ti_id=UUID(self.instance_id),
             options=["Approve", "Reject"],
             defaults=["Reject"],
-            params=deepcopy(self.params),  # it takes them apart
+            params=deepcopy(self.params),  # HITLTrigger modifies them
             timeout_datetime=deadline,
             poke_interval=APPROVAL_POLL_SECONDS,
         )
         [event] = [event async for event in question.run()]
         return event
 
-    async def _withdrawal(self) -> None:
+    async def _wait_for_withdrawal(self) -> None:
         while True:
             try:
                 if await asyncio.to_thread(self._is_withdrawn):
@@ -210,9 +211,10 @@ async def ask_server(server: Server, experiment: str, revision: int) -> tuple[bo
     """Return whether the server has reached a revision, and its answer in words."""
     name = server if isinstance(server, str) else f"the endpoint {server['endpoint']}"
     try:
-        answer = (
-            await _get_model(server) if isinstance(server, str) else await asyncio.to_thread(_invoke, server)
-        )
+        if isinstance(server, str):
+            answer = await _ask_url(server)
+        else:
+            answer = await asyncio.to_thread(_ask_endpoint, server)
         if answer["experiment"] != experiment:
             return False, f"{name} serves the experiment {answer['experiment']!r}, not {experiment!r}"
         return answer["revision"] >= revision, f"{name} serves revision {answer['revision']}"
@@ -220,7 +222,7 @@ async def ask_server(server: Server, experiment: str, revision: int) -> tuple[bo
         return False, f"{name} gave no usable answer ({type(error).__name__}: {error})"
 
 
-async def _get_model(url: str) -> Any:
+async def _ask_url(url: str) -> Any:
     try:
         async with httpx.AsyncClient(timeout=10) as client:
             return (await client.get(f"{url}/model")).raise_for_status().json()
@@ -228,7 +230,7 @@ async def _get_model(url: str) -> Any:
         raise ConnectionError(f"GET /model: {error!r}") from None
 
 
-def _invoke(server: dict[str, Any]) -> Any:
+def _ask_endpoint(server: dict[str, Any]) -> Any:
     from banditflow.backends.aws.endpoint import ask_model
 
     return ask_model(ConnectionSession(server["connection"], server["region"]), server["endpoint"])

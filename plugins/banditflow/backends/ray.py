@@ -12,7 +12,7 @@ from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec, save_spec
 from banditflow.store.store import Store
 
-_NO_NODE = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT")
+_LOST_NODE_ERRORS = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT")
 
 
 class RayJobs:
@@ -42,7 +42,7 @@ class RayJobs:
             "failed",
             reason,
             permanent=transfer.PERMANENT in message,
-            preempted=job.get("error_type") in _NO_NODE,
+            preempted=job.get("error_type") in _LOST_NODE_ERRORS,
         )
 
     def cancel(self, handle: str) -> None:
@@ -50,9 +50,8 @@ class RayJobs:
 
     def last_lines(self, handle: str) -> list[str]:
         try:
-            return str((self.request("GET", f"{handle}/logs") or {}).get("logs", "")).splitlines()[
-                -LAST_LINES:
-            ]
+            answer = self.request("GET", f"{handle}/logs") or {}
+            return str(answer.get("logs", "")).splitlines()[-LAST_LINES:]
         except httpx.HTTPError as error:
             return [f"(The job's log cannot be read: {error!r})"]
 

@@ -40,7 +40,7 @@ class Runner:
         return plan()
 
     def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
-        """Yield the items. A task's retry leaves out those that an earlier try got through."""
+        """Yield the items. A task's retry skips those that an earlier try finished."""
         return iter(items)
 
     def run_all(self, specs: Sequence[Spec]) -> Iterator[Manifest]:
@@ -63,10 +63,10 @@ class Runner:
         store, output = self.store, spec.id
         manifest = store.outputs.find(output)
         state = store.ledger.state()
-        for job in state.jobs.values():
+        for job in state.jobs.values():  # close any record that a crashed try of this owner left open
             if (job.outcome, job.owner, job.output) == ("running", self.owner, output):
                 if manifest:
-                    end_job(store, job, "succeeded", None)
+                    end_job(store, job, "succeeded", error=None)
                 else:
                     end_job(store, job, "stopped", "Its process ended first.")
         if manifest:
@@ -81,14 +81,15 @@ class Runner:
             failed = isinstance(error, Exception) and not isinstance(error, NoRowsError)
             end_job(store, job, "failed" if failed else "stopped", str(error) or type(error).__name__)
             raise
-        return self._without_erased(spec, manifest, end_job(store, job, "succeeded", None))
+        state = end_job(store, job, "succeeded", error=None)
+        return self._without_erased(spec, manifest, state)
 
     def _without_erased(self, spec: Spec, manifest: Manifest, state: State) -> Manifest:
-        """Apply erasures that came during a join. One after `state` will find the files itself."""
+        """Remove from a join the units that were erased while it ran. A later erasure finds it by itself."""
         if not isinstance(spec, JoinSpec) or spec.erasures == len(state.erasures):
             return manifest
         if any(join.id == manifest.id for join in state.windows(spec.window)):
-            return manifest  # the erasure must see its rows, to know which models learned them
+            return manifest  # it is recorded: the erasure must see its rows, to know who learned them
         self.store.outputs.remove_erased(manifest.id)
         return self.store.outputs.get(manifest.id)
 

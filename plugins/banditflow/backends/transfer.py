@@ -20,12 +20,12 @@ from banditflow.store.store import Store, StoreFiles
 _KINDS: dict[str, type[Spec]] = {kind.prefix: kind for kind in (TrainSpec, EvaluateSpec)}
 _REPORT, _FILES = "report.json", "files"
 _ARCHIVE = "output/model.tar.gz"  # as SageMaker names it
-PERMANENT = "A retry would not help: "  # marks a fault of the data or settings; a job can only return text
+PERMANENT = "A retry would not help: "  # a job can only return text, so this prefix marks a BanditflowError
 
 
 class _Report(BaseModel):
     result: dict[str, Any] = {}
-    no_rows: str | None = None  # an answer, not a failure of the job
+    no_rows: str | None = None  # the message of a NoRowsError, which is not a failure of the job
 
 
 def scratch(files: StoreFiles, job: str) -> Location:
@@ -39,11 +39,11 @@ def files_of(files: StoreFiles, outputs: Iterable[str]) -> list[str]:
     catalogues = sorted(
         {version for manifest in manifests for version in manifest.result.get("catalogues", ())}
     )
-    return [
-        path
-        for manifest in (*manifests, *filter(None, map(files.outputs.find, catalogues)))
-        for path in (f"{folder_of(manifest.id)}/manifest.json", *map(manifest.path, manifest.files))
-    ]
+    manifests += filter(None, map(files.outputs.find, catalogues))
+    paths = []
+    for manifest in manifests:
+        paths += [f"{folder_of(manifest.id)}/manifest.json", *map(manifest.path, manifest.files)]
+    return paths
 
 
 def run(files: StoreFiles, spec_path: str, output: str, folder: Path) -> None:
@@ -66,8 +66,9 @@ def run(files: StoreFiles, spec_path: str, output: str, folder: Path) -> None:
 def run_and_deliver(files: StoreFiles, spec_path: str, output: str, job: str) -> None:
     """Run a spec on a machine that reaches the store, and upload the output as SageMaker would."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
-        run(files, spec_path, output, output_folder := Path(folder, "made"))
-        with tarfile.open(packed := Path(folder, "packed"), "w:gz") as archive:
+        output_folder, packed = Path(folder, "output"), Path(folder, "packed")
+        run(files, spec_path, output, output_folder)
+        with tarfile.open(packed, "w:gz") as archive:
             archive.add(output_folder, ".")
         (scratch(files, job) / _ARCHIVE).upload(packed)
 
@@ -81,13 +82,16 @@ class SpecWork:
 
     def collect(self, name: str, handle: str) -> None:
         """Publish the archive that the job delivered, and delete the job's working files."""
-        place = scratch(self._store, name)
+        job_folder = scratch(self._store, name)
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            with (place / _ARCHIVE).open() as packed, tarfile.open(fileobj=packed, mode="r|gz") as archive:
+            with (
+                (job_folder / _ARCHIVE).open() as packed,
+                tarfile.open(fileobj=packed, mode="r|gz") as archive,
+            ):
                 archive.extractall(folder, filter="data")
             report = _Report.model_validate_json(Path(folder, _REPORT).read_bytes())
             if report.no_rows:
                 raise NoRowsError(report.no_rows)
             result = RootModel[dict[str, Any]](report.result)
             self._store.outputs.publish(self.output, Path(folder, _FILES), result)
-        place.fs.rm(place.path, recursive=True)
+        job_folder.fs.rm(job_folder.path, recursive=True)

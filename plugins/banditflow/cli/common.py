@@ -29,13 +29,13 @@ if TYPE_CHECKING:
     from banditflow.store.store import Store
 
 
-def _storable(text: str) -> str:
+def _as_valid_utf8(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()  # a shell passes on bytes that are not UTF-8
 
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_storable)]
+Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_as_valid_utf8)]
 OPTIONS = "The command's options"  # how an error names them
 TIME_HELP = "ISO 8601 (in the experiment's timezone unless it says otherwise) or epoch seconds."
 
@@ -61,7 +61,7 @@ def command_actor() -> Actor:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
         user = "someone"
-    return Actor(kind="command", person=_storable(user))
+    return Actor(kind="command", person=_as_valid_utf8(user))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -78,9 +78,10 @@ def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) 
     """Print a command's result: `content` as JSON, or else the parts that are for people."""
     if as_json:
         print(escape_controls(to_json(content, inf_nan_mode="null").decode()), flush=True)
-    for part in () if as_json else for_people:
-        text = isinstance(part, str)
-        console().print(for_terminal(part) if text else part, soft_wrap=text)
+        return
+    for part in for_people:
+        is_text = isinstance(part, str)
+        console().print(for_terminal(part) if is_text else part, soft_wrap=is_text)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
@@ -159,7 +160,8 @@ def local_runner(config: Path) -> tuple["Store", "Runner"]:
     """Open the experiment's store, and return it with a runner for it."""
     from banditflow.backends.runner import Runner
 
-    return (store := open_store(config)), Runner(store)
+    store = open_store(config)
+    return store, Runner(store)
 
 
 class _CommandWarehouse(Warehouse):

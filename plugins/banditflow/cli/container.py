@@ -19,16 +19,18 @@ from banditflow.store.store import StoreFiles
 def train(base: Path) -> None:
     """Run a spec as a SageMaker training job, whose files lie under `base`."""
     try:
-        settings = json.loads((base / "input/config/hyperparameters.json").read_bytes())
-        print(f"Making {settings['output']}.", flush=True)
+        hyperparameters = json.loads((base / "input/config/hyperparameters.json").read_bytes())
+        print(f"Making {hyperparameters['output']}.", flush=True)
         with TemporaryDirectory(prefix="banditflow-") as store:
-            _lay_out(base / "input/data", settings["spec"], Path(store))
-            _link_checkpoints(base / "checkpoints", StoreFiles(store), settings["output"])
-            transfer.run(StoreFiles(store), settings["spec"], settings["output"], base / "model")
+            _link_channels(base / "input/data", hyperparameters["spec"], Path(store))
+            _link_checkpoints(base / "checkpoints", StoreFiles(store), hyperparameters["output"])
+            transfer.run(
+                StoreFiles(store), hyperparameters["spec"], hyperparameters["output"], base / "model"
+            )
     except Exception as error:
-        kind = transfer.PERMANENT if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
+        prefix = transfer.PERMANENT if isinstance(error, BanditflowError) else f"{type(error).__name__}: "
         (base / "output").mkdir(parents=True, exist_ok=True)
-        (base / "output/failure").write_text(f"{kind}{error}", encoding="utf-8")
+        (base / "output/failure").write_text(f"{prefix}{error}", encoding="utf-8")
         raise
 
 
@@ -51,7 +53,7 @@ def serve() -> None:
         process.serve([config], host, int(port), workers=len(os.sched_getaffinity(0)), guarded=True)
 
 
-def _lay_out(channels: Path, spec_path: str, store: Path) -> None:
+def _link_channels(channels: Path, spec_path: str, store: Path) -> None:
     """Link the channels' files into the shape of the store that they came from."""
     shutil.copytree(channels / "store", store, copy_function=os.symlink, dirs_exist_ok=True)
     if (channels / "parent").is_dir():
@@ -60,7 +62,7 @@ def _lay_out(channels: Path, spec_path: str, store: Path) -> None:
 
 
 def _link_checkpoints(synced: Path, files: StoreFiles, output: str) -> None:
-    """SageMaker copies this folder to S3 as it changes, and back before a job starts or resumes."""
+    """Link the trial's checkpoints to the folder that SageMaker syncs to S3, and restores for each job."""
     link = Path(TrialFolder(files.root, output).synced.path)
     link.parent.mkdir(parents=True)
     synced.mkdir(exist_ok=True)

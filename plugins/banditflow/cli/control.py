@@ -27,22 +27,24 @@ if TYPE_CHECKING:
 def rollback(
     config: ConfigPath,
     to: Annotated[str | None, model_option("'baseline', 'uniform' or a model that was live.")] = None,
-    seen: Annotated[str | None, model_option("The model at fault. Its descendants go too.", "--from")] = None,
+    from_model: Annotated[
+        str | None, model_option("The model at fault. Its descendants go too.", "--from")
+    ] = None,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
     """Go back to the previous model. No later run brings back this one or its descendants."""
-    change(config, as_json, action="rollback", reason=reason, model_id=to, rollback_from=seen)
+    run_deploy_step(config, as_json, action="rollback", reason=reason, model_id=to, rollback_from=from_model)
 
 
 def freeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:
     """Keep what is served as it is. Runs go on joining, training and judging."""
-    change(config, as_json, action="freeze", reason=reason)
+    run_deploy_step(config, as_json, action="freeze", reason=reason)
 
 
 def unfreeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:
     """Let runs deploy again."""
-    change(config, as_json, action="unfreeze", reason=reason)
+    run_deploy_step(config, as_json, action="unfreeze", reason=reason)
 
 
 def exclude(
@@ -62,7 +64,7 @@ def exclude(
     answer(as_json, {"sentence": outcome.summary()["sentence"]}, *_describe(outcome))
 
 
-def change(config: Path, as_json: bool, **values: object) -> None:
+def run_deploy_step(config: Path, as_json: bool, **values: object) -> None:
     """Run the deploy step with these arguments, and print what it did."""
     from banditflow.steps import deploy
 

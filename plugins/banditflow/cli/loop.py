@@ -23,7 +23,7 @@ from banditflow.cli.common import (
     open_store,
     table,
 )
-from banditflow.cli.control import change
+from banditflow.cli.control import run_deploy_step
 from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.config.health import Check
 from banditflow.errors import ConfigError
@@ -63,7 +63,7 @@ def join(
     closed = last_closed_window(store.experiment, store.clock())
     options = JoinArguments.from_text(values, OPTIONS).join_options(store, Path.cwd(), closed, spell=flag)
     summary = step.summarise(step.run(store, replace(options, by_window=not start), runner))
-    KnownStore(store).checked_state()  # so that this machine will know if the store goes
+    KnownStore(store).checked_state()  # remembers the store, so that this machine notices if it disappears
     if not summary["rows"]:
         still_open = windows_of(store.experiment).around(closed.end)
         runner.log(
@@ -97,8 +97,10 @@ def train(
         "split": split,
         "train_on": train_on,
         "ignore_checks": ignore_checks,
+        "parent": parent,
+        "from_scratch": from_scratch,
     }
-    arguments = TrainArguments.from_text(values | {"parent": parent, "from_scratch": from_scratch}, OPTIONS)
+    arguments = TrainArguments.from_text(values, OPTIONS)
     store, runner = local_runner(config)
     options = arguments.train_options(store, Path.cwd(), spell=flag)
     logging.getLogger("banditflow").setLevel(logging.INFO)
@@ -136,7 +138,7 @@ def deploy(
     as_json: Json = False,
 ) -> None:
     """Serve a model, or give it a canary, as far as the evidence allows."""
-    change(config, as_json, reason=reason, model_id=model, force=force)
+    run_deploy_step(config, as_json, reason=reason, model_id=model, force=force)
 
 
 def _trial_option(meaning: str) -> Any:
@@ -160,24 +162,27 @@ def trials(
     if sum(map(bool, (show, pause, resume))) > 1:
         raise ConfigError("Choose one of --show, --pause and --resume.")
     if name := pause or resume:
-        trial = step.set_paused(store, name, bool(pause))
-        following = " waits for it" if pause else ", or the next `banditflow train`, goes on with it"
-        line = f"{trial.label} ({trial.id}) is {trial.state}. Its DAG run{following}."
+        trial = step.set_paused(store, name, paused=bool(pause))
+        next_step = " waits for it" if pause else ", or the next `banditflow train`, goes on with it"
+        line = f"{trial.label} ({trial.id}) is {trial.state}. Its DAG run{next_step}."
         answer(as_json, step.details(store, trial), line)
     elif show:
         details = step.details(store, step.named_trial(store, show))
-        answer(as_json, details, *_one_trial(details))
+        answer(as_json, details, *_render_trial(details))
     else:
         state = store.ledger.state()
         latest = step.latest(store, state, cycles)
-        nothing = f"{config} has no section `trials`."
-        if store.experiment.trials:
-            nothing = "No trial has been planned yet."
-        sentences = {cycle: choice.sentence for cycle, choice in state.choices.items()}
-        answer(as_json, {"trials": latest}, *(_cycles(latest, sentences) if latest else [nothing]))
+        if latest:
+            sentences = {cycle: choice.sentence for cycle, choice in state.choices.items()}
+            parts = list(_render_cycles(latest, sentences))
+        elif store.experiment.trials:
+            parts = ["No trial has been planned yet."]
+        else:
+            parts = [f"{config} has no section `trials`."]
+        answer(as_json, {"trials": latest}, *parts)
 
 
-def _cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator[RenderableType]:
+def _render_cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator[RenderableType]:
     for cycle, members in groupby(latest, key=lambda trial: trial["cycle"]):
         cycle_trials = list(members)
         rows = [
@@ -186,7 +191,7 @@ def _cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator
                 f"{trial['state']}, winner" if trial["winner"] else trial["state"],
                 trial["iterations"],
                 *(
-                    _figure(trial["metrics"].get("reward", {}).get(kind), 3)
+                    _format_metric(trial["metrics"].get("reward", {}).get(kind), digits=3)
                     for kind in ("last", "best", "mean")
                 ),
                 trial["failures"],
@@ -200,7 +205,7 @@ def _cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> Iterator
         yield f"{sentences.get(cycle, 'No winner has been picked.')}\n"
 
 
-def _one_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
+def _render_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
     won = ", and won its cycle" if trial["winner"] else ""
     yield f"{trial['label']} ({trial['id']}) is {trial['state']}{won}."
     yield "Settings: " + ", ".join(
@@ -211,11 +216,12 @@ def _one_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
     yield f"Checkpoints of iterations: {', '.join(map(str, trial['checkpoints'])) or 'none'}"
     if names := list(trial["metrics"]):
         rows = [
-            (metrics["iteration"], *(_figure(metrics.get(name)) for name in names))
+            (metrics["iteration"], *(_format_metric(metrics.get(name)) for name in names))
             for metrics in trial["history"]
         ]
         rows += [
-            (kind, *(_figure(trial["metrics"][name][kind]) for name in names)) for kind in ("best", "mean")
+            (kind, *(_format_metric(trial["metrics"][name][kind]) for name in names))
+            for kind in ("best", "mean")
         ]
         yield table(("Iteration", *names), rows)
     for incident in trial["incidents"]:
@@ -223,5 +229,5 @@ def _one_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
         yield f"{kind} at {show_time(incident['at'])}:\n{incident['traceback']}"
 
 
-def _figure(value: float | None, digits: int = 5) -> str:
+def _format_metric(value: float | None, digits: int = 5) -> str:
     return "" if value is None else f"{value:.{digits}g}"

@@ -13,7 +13,7 @@ MAX_JOB_TIME = timedelta(days=28)
 OWN_TAG = "banditflow:experiment"
 
 
-def _like(pattern: str, advice: str) -> AfterValidator:
+def _matching(pattern: str, advice: str) -> AfterValidator:
     """Check a name against a pattern here, where the error can name its key. botocore sends anything."""
 
     def check(text: str) -> str:
@@ -24,36 +24,39 @@ def _like(pattern: str, advice: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _job_time(duration: timedelta) -> timedelta:
+def _check_timeout(duration: timedelta) -> timedelta:
     if not timedelta(seconds=1) <= duration <= MAX_JOB_TIME:
         raise ValueError("give between 1s and 28d")
     return duration
 
 
-def _name(longest: int, shortest: int = 1) -> AfterValidator:
-    return _like(
-        rf"[A-Za-z0-9_.-]{{{shortest},{longest}}}",
-        f"give a name of {shortest} to {longest} letters, digits, hyphens, underscores and dots",
+def _resource_name(max_length: int, min_length: int = 1) -> AfterValidator:
+    return _matching(
+        rf"[A-Za-z0-9_.-]{{{min_length},{max_length}}}",
+        f"give a name of {min_length} to {max_length} letters, digits, hyphens, underscores and dots",
     )
 
 
-Timeout = Annotated[Duration, AfterValidator(_job_time)]
-InstanceType = Annotated[str, _like(r"ml\.[a-z0-9-]+\.[a-z0-9]+", "give an instance type like ml.m5.large")]
-Image = Annotated[str, _like(r"\S{1,255}", "give the address of the runtime image in ECR")]
+Timeout = Annotated[Duration, AfterValidator(_check_timeout)]
+InstanceType = Annotated[
+    str, _matching(r"ml\.[a-z0-9-]+\.[a-z0-9]+", "give an instance type like ml.m5.large")
+]
+Image = Annotated[str, _matching(r"\S{1,255}", "give the address of the runtime image in ECR")]
 Role = Annotated[
-    str, _like(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", "give the ARN of an IAM role, not its name")
+    str,
+    _matching(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", "give the ARN of an IAM role, not its name"),
 ]
-NetworkId = Annotated[str, _like(r"[-0-9a-zA-Z]{1,32}", "give an id like subnet-0a1b2c or sg-0a1b2c")]
+NetworkId = Annotated[str, _matching(r"[-0-9a-zA-Z]{1,32}", "give an id like subnet-0a1b2c or sg-0a1b2c")]
 TagKey = Annotated[
-    str, _like(r"(?!aws:|banditflow:)[\w .:/=+@-]{1,128}", "use up to 128 letters, digits and _.:/=+-@")
+    str, _matching(r"(?!aws:|banditflow:)[\w .:/=+@-]{1,128}", "use up to 128 letters, digits and _.:/=+-@")
 ]
-TagValue = Annotated[str, _like(r"[\w .:/=+@-]{0,256}", "use up to 256 letters, digits and _.:/=+-@")]
+TagValue = Annotated[str, _matching(r"[\w .:/=+@-]{0,256}", "use up to 256 letters, digits and _.:/=+-@")]
 
 
 class DynamoDb(Section):
     """The section `aws.dynamodb`."""
 
-    table: Annotated[str, _name(255, shortest=3)]
+    table: Annotated[str, _resource_name(255, min_length=3)]
     """With partition key `experiment` (string) and sort key `number` (number). Experiments with different
     names may share it."""
 
@@ -61,9 +64,9 @@ class DynamoDb(Section):
 class Athena(Section):
     """The section `aws.athena`."""
 
-    database: Annotated[str, _like(r"[a-z0-9_]{1,255}", "use lower-case letters, digits and underscores")]
+    database: Annotated[str, _matching(r"[a-z0-9_]{1,255}", "use lower-case letters, digits and underscores")]
     """A Glue database, in which the join creates one table."""
-    workgroup: Annotated[str, _name(128)] = "primary"
+    workgroup: Annotated[str, _resource_name(128)] = "primary"
     """On engine version 3."""
     timeout: Timeout = timedelta(minutes=30)
     """How long a query may take."""
@@ -87,7 +90,7 @@ class Endpoint(Section):
 
     name: Annotated[
         str,
-        _like(
+        _matching(
             r"[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", "use up to 63 letters, digits and inner hyphens"
         ),
     ]
@@ -107,9 +110,9 @@ class Endpoint(Section):
 class Firehose(Section):
     """The section `aws.firehose`."""
 
-    decisions: Annotated[str, _name(64)]
+    decisions: Annotated[str, _resource_name(64)]
     """A stream that delivers to a location in `logs.decisions`."""
-    rewards: Annotated[str, _name(64)] | None = None
+    rewards: Annotated[str, _resource_name(64)] | None = None
     """A stream that delivers to a location in `logs.rewards`. By default, the same stream."""
 
 
@@ -117,7 +120,8 @@ class CloudWatch(Section):
     """The section `aws.cloudwatch`."""
 
     namespace: Annotated[
-        str, _like(r"(?!AWS/|:)[A-Za-z0-9._/#: -]{1,255}", "use letters, digits and ._-/#:, not under AWS/")
+        str,
+        _matching(r"(?!AWS/|:)[A-Za-z0-9._/#: -]{1,255}", "use letters, digits and ._-/#:, not under AWS/"),
     ] = "banditflow"
     """Where the metrics go."""
 
@@ -136,7 +140,7 @@ class Aws(Section):
 
     connection: str | None = None
     """The Airflow connection of tasks and triggers. By default `aws_default`, or boto3's own search."""
-    region: Annotated[str, _like(r"[a-z]+(-[a-z]+)+-\d+", "give a region like eu-west-1")] | None = None
+    region: Annotated[str, _matching(r"[a-z]+(-[a-z]+)+-\d+", "give a region like eu-west-1")] | None = None
     """By default, the connection's or boto3's."""
     poll: Timeout = timedelta(seconds=15)
     """How often a remote job is asked about."""
@@ -146,7 +150,9 @@ class Aws(Section):
     """The ARN of the role that SageMaker runs under."""
     vpc: Vpc | None = None
     """The network of jobs and the endpoint."""
-    kms_key: Annotated[str, _like(r"[\w:/-]{1,2048}", "give the id, alias or ARN of a KMS key")] | None = None
+    kms_key: (
+        Annotated[str, _matching(r"[\w:/-]{1,2048}", "give the id, alias or ARN of a KMS key")] | None
+    ) = None
     """Encrypts SageMaker's volumes and job outputs."""
     tags: dict[TagKey, TagValue] = Field(default_factory=dict, max_length=49)
     """Up to 49, on jobs, models, configs and the endpoint."""

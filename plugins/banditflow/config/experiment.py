@@ -26,7 +26,7 @@ from banditflow.schema import MAX_ACTIONS
 from banditflow.times import Duration, Span, Windows, check_cron, check_zone, show_duration, whole_days
 
 MAX_FILE_BYTES = 1_000_000
-MAX_LIMITS = 20
+MAX_SHARE_LIMITS = 20
 _Action = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
@@ -93,7 +93,7 @@ class Experiment(Section):
     rewards: Rewards = Rewards()
     baseline: Annotated[Baseline | None, SWITCH] = None
     max_share: dict[_Action, Annotated[float, Field(ge=0.001, lt=1)]] = Field(
-        default_factory=dict, max_length=MAX_LIMITS
+        default_factory=dict, max_length=MAX_SHARE_LIMITS
     )
     retention: Duration | None = None
     logs: LogsConfig = LogsConfig()
@@ -175,9 +175,9 @@ class Experiment(Section):
             raise ValueError(
                 "max_share limits every action: leave one, such as doing nothing, to take the rest"
             )
-        if self.retention is not None and self.retention < (least := needed_history(self)):
+        if self.retention is not None and self.retention < (needed := needed_history(self)):
             raise ValueError(
-                f"retention is {show_duration(self.retention)}, but joins need {show_duration(least)}: "
+                f"retention is {show_duration(self.retention)}, but joins need {show_duration(needed)}: "
                 "a window, rewards.wait and join.horizon. Raise it"
             )
         if len(trial_configs(self)) > 1 and self.split == 1:
@@ -213,7 +213,8 @@ def reach_of_decisions(experiment: Experiment, window: Span, *, dated: bool = Fa
     reward may belong to. A `dated` reward has no time of day, so it may belong to any decision of its day.
     """
     lookback, rivalry = experiment.join.lookback, experiment.rewards.rivalry
-    start, end = window.start - rivalry, window.end + max(min(lookback, experiment.rewards.wait), rivalry)
+    start = window.start - rivalry
+    end = window.end + max(min(lookback, experiment.rewards.wait), rivalry)
     if dated:
         days = whole_days(Span(start=window.start, end=end), experiment.timezone)
         start, end = min(start, days.start), days.end
@@ -278,9 +279,8 @@ def experiment_files(folder: Path) -> list[Path]:
 def setting_in(path: Path, key: str, default: Any) -> Any:
     """Read one setting from a file that may be broken elsewhere."""
     with suppress(ConfigError, KeyError, ValidationError):
-        return getattr(
-            Experiment.model_validate({"name": "any", "store": ".", key: read_yaml(path)[key]}), key
-        )
+        minimal = Experiment.model_validate({"name": "any", "store": ".", key: read_yaml(path)[key]})
+        return getattr(minimal, key)
     return default
 
 

@@ -59,13 +59,13 @@ def nearest(word: object, known: Collection[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
 
 
-def _beside_the_file(location: str, info: ValidationInfo) -> str:
+def _resolve_from_file(location: str, info: ValidationInfo) -> str:
     return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
 
 
 def _switched(value: object, info: ValidationInfo) -> object:
     """In a file, a bare heading switches its section on. In Python, None leaves it off."""
-    if value is True or (value is None and info.context):
+    if value is True or (value is None and info.context):  # only a file is validated with a context
         return {}
     return None if value is False else value
 
@@ -79,7 +79,7 @@ def as_list(value: object) -> Sequence[object]:
 
 
 Place = Annotated[
-    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_beside_the_file)
+    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_resolve_from_file)
 ]
 
 
@@ -117,7 +117,7 @@ def explain(error: ValidationError) -> str:
 
 
 def _explain_fault(fault: ErrorDetails) -> str:
-    parts = [str(part) for part in fault["loc"] if not str(part).startswith("[")]  # pydantic's own
+    parts = [str(part) for part in fault["loc"] if not str(part).startswith("[")]  # pydantic adds those
     key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{key} is missing"

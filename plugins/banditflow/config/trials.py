@@ -70,19 +70,19 @@ class Candidate(Resources):
         learner = self.learner or learner
         for values in product(*self.grid.values()):
             point = dict(zip(self.grid, values, strict=True))
-            settings = learner.model_dump()
-            limits = training.model_dump() | self.train.model_dump(exclude_unset=True)
+            learner_values = learner.model_dump()
+            train_values = training.model_dump() | self.train.model_dump(exclude_unset=True)
             for key, value in point.items():
-                if key in limits:
-                    limits[key] = value
+                if key in train_values:
+                    train_values[key] = value
                 elif isinstance(learner, CustomLearner) and key != "floor":
-                    settings["options"][key] = value
+                    learner_values["options"][key] = value
                 else:
-                    settings[key] = value
+                    learner_values[key] = value
             yield TrialConfig(
                 label=self._label(learner, point),
-                learner=settings,
-                training=limits,
+                learner=learner_values,
+                training=train_values,
                 resources=self.model_dump(include=set(Resources.model_fields)),
                 max_failures=max_failures if self.max_failures is None else self.max_failures,
             )
@@ -148,11 +148,13 @@ class Trials(Section):
         configs: list[TrialConfig] = []
         for candidate in self.candidates:
             configs += candidate.expand(learner, training, self.max_failures)
-        for old, new in combinations(configs, 2):
-            if (old.learner, old.training) == (new.learner, new.training):
-                raise ValueError(f"trials.candidates has the settings of {new.label!r} twice: list each once")
-            if old.label == new.label:
-                raise ValueError(f"trials.candidates has the label {new.label!r} twice: rename one")
+        for first, second in combinations(configs, 2):
+            if (first.learner, first.training) == (second.learner, second.training):
+                raise ValueError(
+                    f"trials.candidates has the settings of {second.label!r} twice: list each once"
+                )
+            if first.label == second.label:
+                raise ValueError(f"trials.candidates has the label {second.label!r} twice: rename one")
         return configs
 
 

@@ -72,7 +72,7 @@ def init(project: Path, name: str) -> list[Path]:
 
 
 class Home:
-    """The folder of `demo` or `up`. Nothing in it is replaced unless a mark says that they made it."""
+    """The folder of `demo` or `up`. Nothing in it is replaced unless a marker says that they made it."""
 
     def __init__(self, folder: Path, purpose: str, name: str = "shuttle") -> None:
         if not find_spec("airflow"):  # only the child processes import it
@@ -82,17 +82,17 @@ class Home:
         self.dag_file = self.folder / "dags" / "continual_learning.py"
         self.logs = self.folder / "logs"
         self.broken = self.folder / "broken"  # while it exists, the demo's application sends no features
-        self._ours = [self.folder / part for part in ("airflow", "dags", "include", "logs", "store")]
-        mark = self.folder / f".banditflow-{purpose}"
-        if not mark.exists() and (taken := next(filter(Path.exists, self._ours), None)):
+        self._managed_paths = [self.folder / part for part in ("airflow", "dags", "include", "logs", "store")]
+        marker = self.folder / f".banditflow-{purpose}"
+        if not marker.exists() and (taken := next(filter(Path.exists, self._managed_paths), None)):
             raise ConfigError(
                 f"{taken} exists, and `banditflow {purpose}` did not make it. Choose another --home."
             )
-        write(mark, "")
+        write(marker, "")
 
     def empty(self) -> None:
         """Delete what an earlier demo left."""
-        for path in filter(Path.exists, self._ours):
+        for path in filter(Path.exists, self._managed_paths):
             shutil.rmtree(path)
 
     def furnish(self, experiment: str) -> None:
@@ -120,14 +120,14 @@ def airflow_environment(project: Path) -> dict[str, str]:
     }
 
 
-def free_port(wanted: int = 0, remedy: str = "Choose another.") -> int:
-    """Return the wanted port if it is free on loopback; by default, any free port."""
+def free_port(port: int = 0, remedy: str = "Choose another.") -> int:
+    """Return the port if it is free on loopback; by default, any free port."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", wanted))
+            probe.bind(("127.0.0.1", port))
         except OSError as error:
-            raise ConfigError(f"Port {wanted} cannot be used ({error.strerror}). {remedy}") from None
+            raise ConfigError(f"Port {port} cannot be used ({error.strerror}). {remedy}") from None
         return int(probe.getsockname()[1])
 
 

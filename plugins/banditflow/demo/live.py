@@ -18,14 +18,15 @@ from banditflow.monitoring.alerts import message
 from banditflow.store.store import Store
 from banditflow.times import now, show_time
 
-VISITS_A_SECOND = 20
+VISITS_PER_SECOND = 20
+TICKS_PER_SECOND = 4
 
 
 def run(
     home: files.Home,
     port: int,
     database_url: str | None,
-    say: Callable[[str], None],
+    report: Callable[[str], None],
     ready: Callable[[str, str], None],
 ) -> None:
     """Start everything, call `ready` with Airflow's and the server's address, and send traffic."""
@@ -43,15 +44,15 @@ def run(
     with Stack(home.folder, port, database=database) as stack:
         for interruption in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(interruption, lambda *_: stack.stopping.set())
-        say(f"Starting Airflow, which takes about half a minute. Logs are in {home.logs}")
+        report(f"Starting Airflow, which takes about half a minute. Logs are in {home.logs}")
         stack.start("model-server", ["banditflow", "serve", str(home.config), "--port", str(server_port)])
         stack.start_airflow()
         stack.await_answer(f"{server_url}/ping")
         ready(stack.url, server_url)
         headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
         with httpx.Client(base_url=server_url, headers=headers, trust_env=False, timeout=30) as client:
-            _send_traffic(home, stack, client, Store(experiment), say)
-        say("Stopping.")
+            _send_traffic(home, stack, client, Store(experiment), report)
+        report("Stopping.")
 
 
 def _server_port(experiment: Experiment, home: files.Home) -> int:
@@ -69,35 +70,37 @@ def _server_port(experiment: Experiment, home: files.Home) -> int:
 
 
 def _send_traffic(
-    home: files.Home, stack: Stack, client: httpx.Client, store: Store, say: Callable[[str], None]
+    home: files.Home, stack: Stack, client: httpx.Client, store: Store, report: Callable[[str], None]
 ) -> None:
     world = World(SHUTTLE, seed=int(now().timestamp()))
     minute = now().replace(second=0, microsecond=0)
     rewards: list[int] = []
-    shown = {*store.ledger.state().evaluations, *store.ledger.state().alerts}
-    fault = ""
-    while not stack.stopping.wait(0.25):
+    reported_ids = {*store.ledger.state().evaluations, *store.ledger.state().alerts}
+    last_error = ""
+    while not stack.stopping.wait(1 / TICKS_PER_SECOND):
         stack.require_running()
         if (current := now().replace(second=0, microsecond=0)) > minute and rewards:
             serving = store.ledger.state().serving
-            say(
+            report(
                 f"{show_time(minute)}  reward {sum(rewards) / len(rewards):.3f} over "
                 f"{len(rewards)} decisions; serving {store.numbered(serving)}"
             )
             minute, rewards = current, []
         try:
             rewards += [
-                visit(client, world, broken=home.broken.exists()) for _ in range(VISITS_A_SECOND // 4)
+                visit(client, world, broken=home.broken.exists())
+                for _ in range(VISITS_PER_SECOND // TICKS_PER_SECOND)
             ]
-            fault = ""
+            last_error = ""
         except DataError as error:  # no reason to stop Airflow, which may run other experiments
-            if str(error) != fault:
-                say(fault := str(error))
+            if str(error) != last_error:
+                last_error = str(error)
+                report(last_error)
         for evaluation in store.ledger.state().evaluations.values():
-            if evaluation.id not in shown:
-                shown.add(evaluation.id)
-                say(f"  {store.numbered(evaluation.sentence)}")
+            if evaluation.id not in reported_ids:
+                reported_ids.add(evaluation.id)
+                report(f"  {store.numbered(evaluation.sentence)}")
         for alert in store.ledger.state().alerts.values():
-            if alert.id not in shown:
-                shown.add(alert.id)
-                say(f"  {message(store, alert)['text']}")
+            if alert.id not in reported_ids:
+                reported_ids.add(alert.id)
+                report(f"  {message(store, alert)['text']}")

@@ -38,28 +38,32 @@ def replay(home: Home, windows: int, *, catalogue: bool = False) -> Iterator[Win
     template = SHOP_FILE if catalogue else SHUTTLE_FILE
     home.furnish(template.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1]))
     if catalogue:
-        (shop := Shop(seed=0)).write_catalogue(home.config.with_name("items.csv"))
-        act = partial(browse, shop=shop)
+        shop = Shop(seed=0)
+        shop.write_catalogue(home.config.with_name("items.csv"))
+        send_event = partial(browse, shop=shop)
     else:
-        act = partial(visit, world=World(SHUTTLE, seed=0))
+        send_event = partial(visit, world=World(SHUTTLE, seed=0))
     experiment = Experiment.load(home.config)
-    forget_earlier_demo(store := Store(experiment))
-    first = last_closed_window(experiment, now()).end - windows * HOUR
-    server = Server(Store(experiment, clock := SetClock(first)))
+    store = Store(experiment)
+    forget_earlier_demo(store)
+    first_start = last_closed_window(experiment, now()).end - windows * HOUR
+    clock = SetClock(first_start)
+    server = Server(Store(experiment, clock))
     with (
-        _airflow_runs(home, {}) as run,
+        _airflow_runs(home, variables={}) as run_dag,
         _serving(server, listener),
         httpx.Client(base_url=experiment.serving.url or "", trust_env=False, timeout=60) as client,
     ):
         for number in range(windows):
-            start, paid = first + number * HOUR, 0
+            start = first_start + number * HOUR
+            total_reward = 0
             for event in range(EVENTS):
                 clock.time = start + HOUR * event / EVENTS
-                paid += act(client, event_id=f"{number}-{event}")
+                total_reward += send_event(client, event_id=f"{number}-{event}")
             server.spool.ship()
-            run(experiment.name, start + HOUR)
-            yield _latest_outcome(store, paid / EVENTS)
-    # Forget the server, which has stopped. Otherwise `status` would report an outage.
+            run_dag(experiment.name, start + HOUR)
+            yield _latest_outcome(store, total_reward / EVENTS)
+    # Remove `serving` from the file, or `status` would report the stopped server as an outage.
     home.config.write_text(re.sub(r"(?m)^serving:.*\n( .*\n)*", "", home.config.read_text()))
 
 
@@ -87,20 +91,20 @@ def replay_campaign(home: Home, days: int) -> Iterator[WindowOutcome]:
     while len(windows) < days:
         windows.insert(0, windows_of(experiment).around(windows[0].start - MILLISECOND))
     connection = {"AIRFLOW_CONN_WAREHOUSE": json.dumps({"conn_type": "sqlite", "host": str(database)})}
-    with _airflow_runs(home, connection) as run:
+    with _airflow_runs(home, connection) as run_dag:
 
         def send(morning: datetime) -> tuple[float, float]:
-            run("campaign_send", morning, clock=morning + timedelta(seconds=1))
+            run_dag("campaign_send", morning, clock=morning + timedelta(seconds=1))
             return customers.answer(morning)
 
-        answers = [send(windows[0].start)]
+        pending_results = [send(windows[0].start)]
         for window in windows:
             # The next morning's e-mail goes out before this window's wait is over.
             if window != windows[-1]:
-                answers.append(send(window.end))
-            margin, coupons = answers.pop(0)
-            run("campaign", window.end, clock=window.end + experiment.rewards.delay)
-            yield _latest_outcome(store, margin, f"{coupons:.1%} got a coupon. ")
+                pending_results.append(send(window.end))
+            margin, coupon_share = pending_results.pop(0)
+            run_dag("campaign", window.end, clock=window.end + experiment.rewards.delay)
+            yield _latest_outcome(store, margin, f"{coupon_share:.1%} got a coupon. ")
 
 
 @contextmanager
@@ -116,14 +120,14 @@ def _airflow_runs(home: Home, variables: Mapping[str, str]) -> Iterator[Callable
         ) as airflow,
     ):
 
-        def run(dag_id: str, date: datetime, clock: datetime | None = None) -> None:
+        def run_dag(dag_id: str, date: datetime, clock: datetime | None = None) -> None:
             assert airflow.stdin and airflow.stdout
             times = [moment.isoformat() for moment in (date, clock) if moment]
             print(dag_id, *times, file=airflow.stdin, flush=True)
             if not airflow.stdout.readline().strip().lower().endswith("success"):
                 raise DataError(f"The run of {dag_id} for {show_time(date)} failed. Its log is {log}.")
 
-        yield run
+        yield run_dag
 
 
 def forget_earlier_demo(store: Store) -> None:
@@ -138,5 +142,10 @@ def _latest_outcome(store: Store, reward: float, remark: str = "") -> WindowOutc
     evaluation = list(state.evaluations.values())[-1]
     headline = state.numbered(evaluation.headline)
     return WindowOutcome(
-        reward, 1 - reward, evaluation.verdict, remark + evaluation.sentence, state.serving.live, headline
+        reward=reward,
+        regret=1 - reward,
+        verdict=evaluation.verdict,
+        sentence=remark + evaluation.sentence,
+        live_model_id=state.serving.live,
+        headline=headline,
     )

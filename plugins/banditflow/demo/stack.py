@@ -23,7 +23,7 @@ from banditflow.errors import ConfigError, DataError
 log = logging.getLogger(__name__)
 SQLITE = {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONNECT_ARGS": "banditflow.demo.sqlite_locks.CONNECT_ARGS"}
 CONNECT_SECONDS = 10
-MARK = "banditflow_up"  # an empty table, which says that `up` made the others
+MARKER_TABLE = "banditflow_up"  # an empty table, which says that `up` made the others
 MAX_RESTARTS = 5
 START_SECONDS = 240
 STOP_SECONDS = 20
@@ -82,8 +82,8 @@ class Stack:
         if self._children["migrate"].wait():
             raise DataError(f"Airflow's database could not be set up. See {self._logs / 'migrate.log'}.")
         del self._children["migrate"]
-        # Workers get a server of their own. The UI's writes its audit log on its event loop, and on SQLite
-        # would wait there for a lock that a worker's request needs that same loop to give up.
+        # Workers get an API server of their own, since a shared one can deadlock on SQLite. The UI's audit
+        # log blocks the event loop while it waits for a lock, and the lock's holder needs that loop.
         port = str(free_port())
         execution = f"http://127.0.0.1:{port}/execution/"
         self._environment["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = execution
@@ -149,18 +149,18 @@ class Stack:
 
 def postgresql(address: str) -> dict[str, str]:
     """Claim an empty database for `up`, and return Airflow's settings, with the password kept apart."""
-    url = _parse(address)
-    public = url._replace(password=None).render_as_string()
-    _claim(url, public)
+    url = _parse_database_url(address)
+    safe_url = url._replace(password=None).render_as_string()
+    _claim_database(url, safe_url)
     settings = {
         # The one driver serves both of Airflow's engines.
-        f"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN{engine}": public.replace("://", "+psycopg://", 1)
+        f"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN{engine}": safe_url.replace("://", "+psycopg://", 1)
         for engine in ("", "_ASYNC")
     }
     return settings | ({"PGPASSWORD": url.password} if url.password else {})
 
 
-def _parse(address: str) -> URL:
+def _parse_database_url(address: str) -> URL:
     """Read a database's URL. An error repeats none of it, since any part may be a password."""
     try:
         url = make_url(address.strip())
@@ -180,7 +180,7 @@ def _parse(address: str) -> URL:
     return url.set(drivername="postgresql")
 
 
-def _claim(url: URL, public: str) -> None:
+def _claim_database(url: URL, safe_url: str) -> None:
     """Refuse a database with other people's tables, which Airflow would upgrade and take over."""
     try:
         engine = create_engine(
@@ -189,12 +189,12 @@ def _claim(url: URL, public: str) -> None:
             connect_args={"connect_timeout": CONNECT_SECONDS},
         )
         with engine.begin() as connection:
-            if (tables := inspect(connection).get_table_names()) and MARK not in tables:
+            if (tables := inspect(connection).get_table_names()) and MARKER_TABLE not in tables:
                 raise ConfigError(
-                    f"{public} has tables that `banditflow up` did not make, such as {min(tables)!r}. "
+                    f"{safe_url} has tables that `banditflow up` did not make, such as {min(tables)!r}. "
                     "Give --database an empty database."
                 )
-            connection.execute(text(f"CREATE TABLE IF NOT EXISTS {MARK} ()"))
+            connection.execute(text(f"CREATE TABLE IF NOT EXISTS {MARKER_TABLE} ()"))
     except ImportError:
         raise ConfigError(
             "--database needs PostgreSQL's driver. In the checkout, run: "
@@ -203,5 +203,5 @@ def _claim(url: URL, public: str) -> None:
     except (ArgumentError, DBAPIError) as error:
         reason = str(getattr(error, "orig", error)).splitlines()[0].rstrip(".")
         raise ConfigError(
-            f"{public} cannot be used: {reason}. Check --database, the password, and that the server runs."
+            f"{safe_url} cannot be used: {reason}. Check --database, the password, and that the server runs."
         ) from None

@@ -33,7 +33,7 @@ class World:
         self.actions = sorted(set(self._labels), key=lambda label: (len(label), label))
         if not 2 <= len(self.actions) <= MAX_ACTIONS:
             raise DataError(f"{path} has {len(self.actions)} different labels; it needs 2 to {MAX_ACTIONS}.")
-        columns = {name: _values(file, table, name) for name in table[0].cells if name != "label"}
+        columns = {name: _column_values(file, table, name) for name in table[0].cells if name != "label"}
         rows = list(zip(*columns.values(), strict=True)) or [()] * len(self._labels)
         named = named or any(isinstance(value, str) for values in columns.values() for value in values)
         self._observations = [dict(zip(columns, row, strict=True)) if named else list(row) for row in rows]
@@ -48,7 +48,8 @@ class World:
 
     def pay(self, action: str, best: str) -> int:
         """Draw the reward of an action."""
-        return int(self._random.random() < self._click_rates[action == best])
+        other_rate, best_rate = self._click_rates
+        return int(self._random.random() < (best_rate if action == best else other_rate))
 
     def _shuffled_for_ever(self) -> Iterator[int]:
         while True:
@@ -61,17 +62,18 @@ def _label(file: TableFile, row: Row) -> str:
     return text if (number := as_number(text, file.separator)) is None else f"{number:.15g}"
 
 
-def _values(file: TableFile, table: list[Row], name: str) -> list[Any]:
+def _column_values(file: TableFile, table: list[Row], name: str) -> list[Any]:
     """Numbers if the column holds nothing else; otherwise categories."""
     texts = [None if text.lower() in _MISSING else text for text in (row.cells[name] for row in table)]
     numbers = [None if text is None else as_number(text, file.separator) for text in texts]
-    words = [row for row, text in enumerate(texts) if text is not None and numbers[row] is None]
-    misspelt = [row for row in words if _NEARLY_A_NUMBER.fullmatch(table[row].cells[name])]
-    if misspelt or (words and 10 * len(words) < len(texts) - texts.count(None)):
+    non_numeric = [row for row, text in enumerate(texts) if text is not None and numbers[row] is None]
+    misspelt = [row for row in non_numeric if _NEARLY_A_NUMBER.fullmatch(table[row].cells[name])]
+    mostly_numeric = 10 * len(non_numeric) < len(texts) - texts.count(None)  # over 90% of the filled cells
+    if misspelt or (non_numeric and mostly_numeric):
         remedy = "this column looks numeric, so give a plain number without thousands separators, or nothing"
-        wrong = table[(misspelt or words)[0]]
+        wrong = table[(misspelt or non_numeric)[0]]
         raise file.error_at(wrong.line, f"{name} is {wrong.cells[name]!r}; {remedy}.")
-    return texts if words else numbers
+    return texts if non_numeric else numbers
 
 
 @dataclass(frozen=True)
@@ -94,17 +96,24 @@ def simulate(
     world: World, experiment: Experiment, *, windows: int, events: int, seed: int
 ) -> Iterator[WindowOutcome]:
     """Run an experiment's settings on the world's actions, except settings that labels cannot serve."""
-    unset: dict[str, Any] = {"catalogue": None, "baseline": None, "max_share": {}, "guardrails": {}}
+    overrides: dict[str, Any] = {"catalogue": None, "baseline": None, "max_share": {}, "guardrails": {}}
     on_alarm = "alert" if experiment.monitor.on_alarm == "baseline" else experiment.monitor.on_alarm
-    unset["monitor"] = experiment.monitor.model_copy(update={"on_alarm": on_alarm})
-    with Simulation(experiment.model_copy(update={"actions": tuple(world.actions), **unset})) as loop:
+    overrides["monitor"] = experiment.monitor.model_copy(update={"on_alarm": on_alarm})
+    with Simulation(experiment.model_copy(update={"actions": tuple(world.actions), **overrides})) as loop:
         for number in range(windows):
-            paid = missed = 0
+            total_reward = missed = 0
             for event, (observation, best) in enumerate([world.arrive() for _ in range(events)]):
                 decision = loop.decide(observation, event_id=f"{seed}-{number}-{event}")
-                loop.reward(decision.event_id, reward := world.pay(str(decision.action), best))
-                paid, missed = paid + reward, missed + (decision.action != best)
+                reward = world.pay(str(decision.action), best)
+                loop.reward(decision.event_id, reward)
+                total_reward += reward
+                missed += decision.action != best
             run = loop.end_window()
             yield WindowOutcome(
-                paid / events, missed / events, run.verdict, run.sentence, run.live_model_id, run.headline
+                reward=total_reward / events,
+                regret=missed / events,
+                verdict=run.verdict,
+                sentence=run.sentence,
+                live_model_id=run.live_model_id,
+                headline=run.headline,
             )

@@ -16,8 +16,11 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-_ROUNDING = timedelta(milliseconds=DAY_MS)
-VISITED_WINDOWS, WINDOW_VISITS, IMPORTED_VISITS = 8, 100_000, 500_000  # read to tell how units are assigned
+_MAX_TIME_ROUNDING = timedelta(milliseconds=DAY_MS)  # a copy of a decision may have only its date
+# How much is read to tell whether each unit keeps one action.
+SAMPLED_WINDOWS = 8
+SAMPLED_ROWS_PER_WINDOW = 100_000
+SAMPLED_ROWS_PER_IMPORT = 500_000
 
 
 def taught_range(store: Store, model: Model) -> tuple[float, float]:
@@ -54,11 +57,14 @@ def possible_duplicates(
     near: list[Learned] = []
     for span in merge_spans(learned):
         for part in parts:
-            if part.dataset != span.dataset:
-                timeless = EPOCH in (part.start, span.start)
-                reach = ALL_TIME if timeless else Span(start=part.start - _ROUNDING, end=part.end + _ROUNDING)
-                if span.overlaps(reach):
-                    near.append(span.within(reach.start, reach.end))
+            if part.dataset == span.dataset:
+                continue
+            if EPOCH in (part.start, span.start):  # one of them has no times
+                searched = ALL_TIME
+            else:
+                searched = Span(start=part.start - _MAX_TIME_ROUNDING, end=part.end + _MAX_TIME_ROUNDING)
+            if span.overlaps(searched):
+                near.append(span.within(searched.start, searched.end))
     return row_ranges_of(store, state, merge_spans(near))
 
 
@@ -68,18 +74,21 @@ def learned_units(
     """Return the learned rows whose units must be left out of `parts`, if units there keep one action."""
     visits: dict[RowRange, pa.Table] = {}
 
-    def read(ranges: Sequence[RowRange]) -> None:
-        whole = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in ranges)
-        windows = sorted((part for part in whole if part.dataset == LOGS), key=lambda part: part.end)
-        for part in (*windows[-VISITED_WINDOWS:], *(part for part in whole if part.dataset != LOGS)):
+    def read_visits(ranges: Sequence[RowRange]) -> None:
+        """Add to `visits` the newest windows and all imports among `ranges`, on both sides of the split."""
+        unsplit = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in ranges)
+        windows = sorted((part for part in unsplit if part.dataset == LOGS), key=lambda part: part.end)
+        imports = [part for part in unsplit if part.dataset != LOGS]
+        for part in (*windows[-SAMPLED_WINDOWS:], *imports):
             if part not in visits:
-                limit = WINDOW_VISITS if part.dataset == LOGS else IMPORTED_VISITS
+                limit = SAMPLED_ROWS_PER_WINDOW if part.dataset == LOGS else SAMPLED_ROWS_PER_IMPORT
                 visits[part] = scan_table(store, part, VISIT, HAS_UNIT, max_rows=limit)
 
-    read(parts)
+    read_visits(parts)
     if not any(map(len, visits.values())):
         return None
-    read(learned_parts := row_ranges_of(store, state, merge_spans(learned)))
+    learned_parts = row_ranges_of(store, state, merge_spans(learned))
+    read_visits(learned_parts)
     tables = {
         dataset: pa.concat_tables(
             [table for part, table in visits.items() if part.dataset == dataset], promote_options="permissive"
@@ -92,10 +101,10 @@ def learned_units(
 
 def unlearned(part: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
     """Yield the ranges of `part` that none of `learned` covers."""
-    touching = [span for span in learned if span.overlaps(part)]
-    edges = {part.start, part.end, *(edge for span in touching for edge in (span.start, span.end))}
+    overlapping = [span for span in learned if span.overlaps(part)]
+    edges = {part.start, part.end, *(edge for span in overlapping for edge in (span.start, span.end))}
     for start, end in pairwise(sorted(edge for edge in edges if part.start <= edge <= part.end)):
-        above = max([part.above, *(span.split for span in touching if span.start <= start < span.end)])
+        above = max([part.above, *(span.split for span in overlapping if span.start <= start < span.end)])
         if above < part.up_to:
             yield part.model_copy(update={"start": start, "end": end, "above": above})
 
@@ -104,13 +113,14 @@ def merge_spans(spans: Sequence[Learned]) -> tuple[Learned, ...]:
     """Merge spans into the fewest that cover the same rows, so that a long history stays short."""
     merged: list[Learned] = []
     for dataset in sorted({span.dataset for span in spans}):
-        waiting = sorted(
+        upcoming = sorted(
             (span for span in spans if span.dataset == dataset), key=lambda span: span.start, reverse=True
         )
+        # Sweep from edge to edge. Each stretch gets the highest split of the spans that cover it.
         open_spans: list[Learned] = []
-        for start, end in pairwise(sorted({edge for span in waiting for edge in (span.start, span.end)})):
-            while waiting and waiting[-1].start <= start:
-                open_spans.append(waiting.pop())
+        for start, end in pairwise(sorted({edge for span in upcoming for edge in (span.start, span.end)})):
+            while upcoming and upcoming[-1].start <= start:
+                open_spans.append(upcoming.pop())
             open_spans = [span for span in open_spans if span.end > start]
             if not open_spans:
                 continue

@@ -29,7 +29,7 @@ RULES = (UNIFORM, "baseline")  # policies that can be live, but are not models
 Action = Literal["learn", "rollback", "freeze", "unfreeze", "exclude", "include"]
 Time = str | datetime | None
 Spelling = Callable[[str], str]  # turns a field's name into the name that an error shows, such as a flag
-_Model = Annotated[str, Field(coerce_numbers_to_str=True)]
+_ModelNumberOrId = Annotated[str, Field(coerce_numbers_to_str=True)]
 _ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _NUMBER_OR_ID = "Give its number, such as 12, or its id."
 
@@ -67,7 +67,7 @@ class DeployOptions:
     force: bool = False
     lacking: str | None = None  # why the run has nothing to apply
     span: Span = ALL_TIME  # to exclude or include
-    seen: str | datetime | None = None  # the model to roll back from, or when it was live
+    seen: str | datetime | None = None  # the model to roll back from, or a time at which it was live
     by: Actor | None = None
 
 
@@ -140,7 +140,7 @@ class TrainArguments(_DataArguments):
         title="Split",
         description="The share of rows to train on, such as 0.8. The rest is evidence.",
     )
-    parent: _Model | None = Field(
+    parent: _ModelNumberOrId | None = Field(
         None, title="Parent model", description=f"By default, the newest model that fits. {_NUMBER_OR_ID}"
     )
     from_scratch: bool = Field(False, title="From scratch", description="Train without a parent.")
@@ -152,7 +152,7 @@ class TrainArguments(_DataArguments):
     )
 
     @model_validator(mode="after")
-    def _has_one_starting_point(self) -> Self:
+    def _parent_or_scratch(self) -> Self:
         if self.parent and self.from_scratch:
             raise ValueError("choose either a parent or training from scratch")
         return self
@@ -163,14 +163,17 @@ class TrainArguments(_DataArguments):
         """Resolve the arguments. Without a range, `span` is learned. Paths are relative to `folder`."""
         if self.has_range:
             span = parse_range(store.experiment, self.start, self.end, store.clock())
-        parent = store.ledger.id_of(SCRATCH if self.from_scratch else self.parent, spell("parent"), [SCRATCH])
+        named_parent = SCRATCH if self.from_scratch else self.parent
+        parent = store.ledger.id_of(named_parent, spell("parent"), [SCRATCH])
         data = [
             name
             if name.startswith("join-")
             else store.name_of(parse_location(name, folder, spell("train_on")))
             for name in self.train_on
         ]
-        return TrainOptions(span, self.split, parent, data, self.ignore_checks)
+        return TrainOptions(
+            span=span, split=self.split, parent=parent, data=data, ignore_checks=self.ignore_checks
+        )
 
 
 class DeployArguments(Arguments):
@@ -185,12 +188,12 @@ class DeployArguments(Arguments):
     reason: str | None = Field(
         None, title="Reason", description="Kept in the ledger with the change, beside your name."
     )
-    model_id: _Model | None = Field(
+    model_id: _ModelNumberOrId | None = Field(
         None,
         title="Model",
         description=f"Judge and deploy this model instead of a new one; or roll back to it. {_NUMBER_OR_ID}",
     )
-    rollback_from: _Model | None = Field(
+    rollback_from: _ModelNumberOrId | None = Field(
         None,
         title="Roll back from",
         description="The model at fault. Its descendants go too. By default, the one live now.",
@@ -198,7 +201,7 @@ class DeployArguments(Arguments):
     force: bool = Field(False, title="Force", description="Deploy whatever the evidence says.")
 
     @model_validator(mode="after")
-    def _rolls_back_if_it_names_a_fault(self) -> Self:
+    def _rollback_from_needs_rollback(self) -> Self:
         if self.rollback_from and self.action != "rollback":
             raise ValueError("rollback_from needs the action rollback")
         return self
@@ -207,8 +210,8 @@ class DeployArguments(Arguments):
         """Resolve the arguments of a change that `by` asks for."""
         rules = RULES if self.action == "rollback" else ()
         return DeployOptions(
-            self.action,
-            self.reason or "",
+            action=self.action,
+            reason=self.reason or "",
             model_id=store.ledger.id_of(self.model_id, spell("model_id"), rules),
             force=self.force,
             seen=store.ledger.id_of(self.rollback_from, spell("rollback_from"), rules),

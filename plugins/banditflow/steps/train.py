@@ -10,7 +10,7 @@ from banditflow.jobs.spec import load_spec
 from banditflow.jobs.train.spec import TrainResult, TrainSpec
 from banditflow.steps import train_plan, trial_states, trials
 from banditflow.steps.options import TrainOptions
-from banditflow.store.ledger.records import ELSEWHERE, LOGS, Model
+from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
 from banditflow.times import show_time
@@ -29,9 +29,9 @@ def run(store: Store, options: TrainOptions, runner: Runner | None = None) -> Mo
     return pick_winner(store, cycle, runner)
 
 
-def plan_trials(store: Store, options: TrainOptions, runner: Runner) -> trials.Study:
+def plan_trials(store: Store, options: TrainOptions, runner: Runner) -> trials.CyclePlan:
     """Plan a cycle of trials. A task's retry gets the same cycle."""
-    [cycle] = runner.plan_once(trials.Study, lambda: [trials.plan(store, options)])
+    [cycle] = runner.plan_once(trials.CyclePlan, lambda: [trials.plan(store, options)])
     return cycle
 
 
@@ -48,9 +48,9 @@ def run_trial(store: Store, planned: dict[str, Any], runner: Runner) -> str | No
     return model.id if model else None
 
 
-def pick_winner(store: Store, cycle: trials.Study | str, runner: Runner) -> Model:
+def pick_winner(store: Store, cycle: trials.CyclePlan | str, runner: Runner) -> Model:
     """Choose and return the best model of a cycle, which may be given by its path in the store."""
-    cycle = load_spec(store, trials.Study, cycle) if isinstance(cycle, str) else cycle
+    cycle = load_spec(store, trials.CyclePlan, cycle) if isinstance(cycle, str) else cycle
     choice = trials.choose(store, cycle)
     for trial in cycle.entrants:
         if (reward := choice.rewards.get(trial.model_id)) is not None:
@@ -66,12 +66,7 @@ def summarise(model: Model) -> dict[str, Any]:
 
 def describe(model: Model) -> str:
     """Say what a model learned, and from which parent."""
-    ranges = "; ".join(
-        f"{span.span if span.dataset == LOGS else span.dataset} at split {span.split:g}"
-        if span.dataset != ELSEWHERE
-        else f"what it was taught elsewhere before {show_time(span.end)}"
-        for span in model.learned[-3:]
-    )
+    ranges = "; ".join(map(_describe_learned, model.learned[-3:]))
     earlier = f", and {len(model.learned) - 3} earlier ranges" if len(model.learned) > 3 else ""
     origin = f"after {model.parent}" if model.parent else "from scratch"
     rebuilt = f" It was rebuilt because {model.rebuilt_because}." if model.rebuilt_because else ""
@@ -79,6 +74,12 @@ def describe(model: Model) -> str:
         f"{model.id} ({model.learner}) learned {model.rows:,} rows, {origin}. "
         f"It covers {ranges}{earlier}.{rebuilt}"
     )
+
+
+def _describe_learned(learned: Learned) -> str:
+    if learned.dataset == ELSEWHERE:
+        return f"what it was taught elsewhere before {show_time(learned.end)}"
+    return f"{learned.span if learned.dataset == LOGS else learned.dataset} at split {learned.split:g}"
 
 
 def notes(manifest: Manifest) -> tuple[str, ...]:
@@ -92,8 +93,13 @@ def readings(manifest: Manifest) -> tuple[str, ...]:
 
 
 def _train_without_trials(store: Store, options: TrainOptions, runner: Runner) -> Model:
-    plan = cache(partial(train_plan.plan, store, options))
-    if specs := runner.plan_once(TrainSpec, lambda: [spec] if isinstance(spec := plan(), TrainSpec) else []):
+    plan = cache(partial(train_plan.plan, store, options))  # a spec, or the model that has learned it all
+
+    def specs_to_run() -> list[TrainSpec]:
+        planned = plan()
+        return [planned] if isinstance(planned, TrainSpec) else []
+
+    if specs := runner.plan_once(TrainSpec, specs_to_run):
         return train_plan.record(store, specs[0], runner.run(specs[0]))
     log.info("There is nothing new to learn.")
     return cast(Model, plan())

@@ -32,15 +32,15 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH
 
 log = logging.getLogger(__name__)
-_Pieces = Sequence[tuple[Source, RowRange]]
+_SourceRanges = Sequence[tuple[Source, RowRange]]
 
 
 def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = None) -> TrainSpec | Model:
     """Return the spec of the next model, or the existing model that has already learned all of its data."""
     experiment, split = store.experiment, split_of(store, options)
-    candidate = candidate or _without_trials(store)
+    candidate = candidate or _default_candidate(store)
     state, sources, allowed = choose_data(store, options, candidate.training)
-    if erase.finish(store, state):
+    if erase.finish(store, state):  # it completed a pending erasure, so `state` is stale
         return plan(store, options, candidate)
     _require_rewards(state, sources, options)
 
@@ -48,18 +48,23 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
     parent, rebuilt_because = _choose_parent(store, state, candidate, options.parent, allowed)
     # Rows that were held out do not count as new: they are learned along with the next window.
     all_rows = [(source, source.part(split)) for source in sources]
-    new_rows, continues = _unlearned_by(parent, all_rows), learner_class(candidate.learner).continues
-    rewards = survey_rewards(store, state, _with_rows(all_rows))
-    builds_on_parent = parent and not options.parent and (continues or not _with_rows(new_rows))
+    new_rows = _unlearned_by(parent, all_rows)
+    continues = learner_class(candidate.learner).continues  # from its parent's weights; otherwise it refits
+    rewards = survey_rewards(store, state, _nonempty(all_rows))
+    builds_on_parent = parent and not options.parent and (continues or not _nonempty(new_rows))
     if parent and builds_on_parent and rewards.misjudged_by(store, parent):
-        parent, rebuilt_because = _choose_parent(store, state, candidate, None, allowed, rewards)
+        parent, rebuilt_because = _choose_parent(
+            store, state, candidate, parent_id=None, allowed=allowed, rewards=rewards
+        )
         new_rows = _unlearned_by(parent, all_rows)
-    if parent and not _with_rows(new_rows) and (continues or not _code_differs(parent, candidate)):
+    if parent and not _nonempty(new_rows) and (continues or not _code_mismatch(parent, candidate)):
         return parent
-    inherited_spans, inherited = parent.learned if parent else (), None
+    inherited_spans = parent.learned if parent else ()
     if parent and continues:
-        duplicates = possible_duplicates(store, state, _with_rows(new_rows), inherited_spans)
-        if duplicates and _only_repeats(store, _with_rows(new_rows), duplicates, candidate.training.max_rows):
+        duplicates = possible_duplicates(store, state, _nonempty(new_rows), inherited_spans)
+        if duplicates and _all_duplicates(
+            store, _nonempty(new_rows), duplicates, candidate.training.max_rows
+        ):
             return parent
 
     # Hold out only the rows that the gate will need.
@@ -71,8 +76,10 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         holding_out = set(held_out(store, state, sources, for_proof=basis != "refit"))
         all_rows = [(source, source.part(split if source in holding_out else 1)) for source in sources]
         new_rows = _unlearned_by(parent, all_rows)
+
+    inherited = None
     if parent and continues:
-        duplicates = possible_duplicates(store, state, _with_rows(new_rows), inherited_spans)
+        duplicates = possible_duplicates(store, state, _nonempty(new_rows), inherited_spans)
         inherited = Inheritance(taught_range=taught_range(store, parent), twins=duplicates)
     to_learn = new_rows if continues else all_rows
     learned = [part.as_learned() for _, part in to_learn]
@@ -80,7 +87,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         learner=candidate.learner,
         training=candidate.training,
         parent=parent.id if parent else None,
-        parts=_with_rows(to_learn),
+        parts=_nonempty(to_learn),
         learned=merge_spans([*learned, *(inherited_spans if continues else ())]),
         as_of=state.length,
         cap=experiment.rewards.cap,
@@ -90,6 +97,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         usual=rewards.usual,
         features=experiment.features.given,
         max_share=experiment.max_share,
+        # Each erasure counts once when it starts and again when it is done, so both change the model's id.
         erasures=len(state.erasures) + sum(erasure.done for erasure in state.erasures.values()),
         code=code,
         overrides=overrides,
@@ -113,10 +121,13 @@ def _overrides(
     store: Store, options: TrainOptions, training: TrainConfig, sources: Sequence[Source]
 ) -> list[Override]:
     """List what a person chose. A range counts only if it changes the data, as a backfill's may not."""
-    ranged, unlimited = options.span != ALL_TIME and not options.data, replace(options, span=ALL_TIME)
+    range_changes_data = False
+    if options.span != ALL_TIME and not options.data:
+        _, all_sources, _ = choose_data(store, replace(options, span=ALL_TIME), training)
+        range_changes_data = sources != all_sources
     chosen: dict[Override, object] = {
         "chosen_data": options.data,
-        "chosen_range": ranged and sources != choose_data(store, unlimited, training)[1],
+        "chosen_range": range_changes_data,
         "chosen_split": options.split,
         "chosen_parent": options.parent,
     }
@@ -148,20 +159,21 @@ def has_current_settings(store: Store, model: Model) -> bool:
         return False
     return any(
         settings_of(store, candidate) == model.settings_digest
-        and not (model.code_digest and _code_differs(model, candidate))  # unrecorded code counts as current
-        for candidate in trial_configs(experiment) or [_without_trials(store)]
+        and not (model.code_digest and _code_mismatch(model, candidate))  # unrecorded code counts as current
+        for candidate in trial_configs(experiment) or [_default_candidate(store)]
     )
 
 
-def _without_trials(store: Store) -> TrialConfig:
+def _default_candidate(store: Store) -> TrialConfig:
     return TrialConfig(learner=store.experiment.learner, training=store.experiment.train)
 
 
 def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     """Put a trained model in the ledger, unless it is there already, and return it."""
     result = TrainResult.model_validate(manifest.result)
-    continued = spec.parent if learner_class(spec.learner).continues else None
-    rewards = [*result.reward_range, *(store.ledger.model(continued).reward_range if continued else ())]
+    rewards = list(result.reward_range)
+    if learner_class(spec.learner).continues and spec.parent:
+        rewards += store.ledger.model(spec.parent).reward_range
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
@@ -211,27 +223,29 @@ def outdated(state: State, model: Model) -> str | None:
     return None
 
 
-def _code_differs(model: Model, candidate: TrialConfig) -> str | None:
+def _code_mismatch(model: Model, candidate: TrialConfig) -> str | None:
+    """Return why a model may not come from the current code of a user's learner; None if it does."""
     code = source_digests(candidate.learner)
     if not code or model.code_digest == digest(code):
         return None
     return "its learner's code has changed" if model.code_digest else "its learner's code is not on record"
 
 
-def _unlearned_by(parent: Model | None, whole: _Pieces) -> _Pieces:
-    known = parent.learned if parent else ()
+def _unlearned_by(parent: Model | None, ranges: _SourceRanges) -> _SourceRanges:
+    """Return the pieces of `ranges` that the parent has not learned."""
+    learned = parent.learned if parent else ()
     return [
         (source, piece)
-        for source, part in whole
-        for piece in unlearned(part, (span for span in known if span.dataset in (part.dataset, ELSEWHERE)))
+        for source, part in ranges
+        for piece in unlearned(part, (span for span in learned if span.dataset in (part.dataset, ELSEWHERE)))
     ]
 
 
-def _with_rows(pieces: _Pieces) -> list[RowRange]:
-    return [part for source, part in pieces if source.rows]
+def _nonempty(ranges: _SourceRanges) -> list[RowRange]:
+    return [part for source, part in ranges if source.rows]
 
 
-def _only_repeats(store: Store, parts: list[RowRange], duplicates: list[RowRange], limit: int) -> bool:
+def _all_duplicates(store: Store, parts: list[RowRange], duplicates: list[RowRange], limit: int) -> bool:
     """Return whether all rows of `parts` are copies of decisions that were learned already."""
     repeated = 0
     for part in reversed(parts):
@@ -254,9 +268,11 @@ def choose_data(
         return state, sources, [source.part(split).as_learned() for source in sources]
     if store.experiment.monitor.recover:
         options = replace(options, span=since_the_change(state, options.span))
-    older_split = 1 if options.split is None else split
+    older_split = 1 if options.split is None else split  # for each window but the newest
     sources, complete = joined_sources(state, options.span, training, split, older_split)
-    rewritten = any(model.as_of < state.trimmed_since for model in state.newest_first()[:1])
+    # The state omits old windows. Read the whole ledger if they may be needed, or may have been joined again.
+    newest_model = state.newest_first()[:1]
+    rewritten = any(model.as_of < state.trimmed_since for model in newest_model)
     if state.trimmed_before > EPOCH and (rewritten or options.parent or not complete):
         state = store.ledger.whole_state()
         sources, _ = joined_sources(state, options.span, training, split, older_split)
@@ -268,12 +284,12 @@ def choose_data(
             older_end = sources[-1].start if name == LOGS else end
             allowed.append(Learned(dataset=name, start=start, end=older_end, split=older_split))
     imports = sorted(state.usable_imports(options.span), key=lambda history: (history.start, history.id))
-    if _fills_the_limits(sources, training, split, older_split):  # imports age out as windows do
+    if _reaches_training_limits(sources, training, split, older_split):  # imports age out as windows do
         imports = [history for history in imports if history.end > sources[0].start]
     return state, [*map(source_of_import, imports), *sources], allowed
 
 
-def _fills_the_limits(
+def _reaches_training_limits(
     sources: Sequence[Source], training: TrainConfig, split: float, older_split: float
 ) -> bool:
     rows = [source.rows for source in sources if source.rows]
@@ -293,7 +309,7 @@ def _choose_parent(
     settings = settings_of(store, candidate)
     sibling_settings = {settings_of(store, other) for other in trial_configs(store.experiment)} - {settings}
 
-    def unfit(model: Model) -> str | None:
+    def why_unfit(model: Model) -> str | None:
         if model.settings_digest != settings:
             return "it has other learner, train or features settings"
         return outdated(state, model)
@@ -301,27 +317,33 @@ def _choose_parent(
     if parent_id == SCRATCH:
         return None, None
     if parent_id:
-        if why := unfit(parent := store.ledger.model(parent_id)):
+        parent = store.ledger.model(parent_id)
+        if why := why_unfit(parent):
             raise ConfigError(
                 f"{parent_id} cannot be the parent: {why}. Train from scratch, or leave the parent open."
             )
         return parent, None
     same_settings_reason = first_reason = None
     for model in state.newest_first():
-        if model.settings_digest not in sibling_settings and _learned_only(model, allowed):
-            why = "it was rolled back" if model.id in state.rolled_back else unfit(model)
-            why = why or _code_differs(model, candidate)
-            why = why or (rewards.misjudged_by(store, model) if rewards else None)
-            if not why:
-                return model, same_settings_reason
-            reason = f"{model.id} could not be its parent: {why}"
-            first_reason = first_reason or reason
-            if model.settings_digest == settings:
-                same_settings_reason = same_settings_reason or reason
+        if model.settings_digest in sibling_settings or not _learned_only(model, allowed):
+            continue
+        if model.id in state.rolled_back:
+            why = "it was rolled back"
+        else:
+            why = why_unfit(model) or _code_mismatch(model, candidate)
+        if not why and rewards:
+            why = rewards.misjudged_by(store, model)
+        if not why:
+            return model, same_settings_reason
+        reason = f"{model.id} could not be its parent: {why}"
+        first_reason = first_reason or reason
+        if model.settings_digest == settings:
+            same_settings_reason = same_settings_reason or reason
     return None, first_reason
 
 
 def _learned_only(model: Model, allowed: Sequence[Learned]) -> bool:
+    """Return whether `allowed` covers every row that the model learned."""
     for span in model.learned:
         part = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
         if any(unlearned(part, (limit for limit in allowed if limit.dataset == span.dataset))):

@@ -14,8 +14,8 @@ from banditflow.store.ledger.records import Model, Trial
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 
-# Interruptions at one checkpoint count as failures beyond this number. A learner that runs out of memory
-# looks like a lost node, but dies at the same place every time.
+# After this many interruptions at one checkpoint, each further one counts as a failure. A learner that runs
+# out of memory looks like a lost node, but dies at the same place every time.
 MAX_STUCK = 5
 WORKER_GONE = "Its worker is gone."
 
@@ -30,31 +30,32 @@ def attempt(store: Store, spec: TrainSpec, runner: Runner, max_failures: int) ->
         raise
     except NoRowsError as error:
         ended = {"state": "terminated", "error": str(error)}
-        _change(store, spec.id, lambda _: ended)
+        _update_trial(store, spec.id, lambda _: ended)
         return None
     except UnavailableError as error:
         pending = {"state": "pending", "error": str(error)}
-        _change(store, spec.id, lambda current: pending if current.state == "running" else {})
+        _update_trial(store, spec.id, lambda current: pending if current.state == "running" else {})
         raise
     except Exception as error:
         _record_incident(
             store,
             spec.id,
-            f"{type(error).__name__}: {error}",
-            "".join(traceback.format_exception(error)),
-            0 if isinstance(error, BanditflowError) else max_failures,
+            summary=f"{type(error).__name__}: {error}",
+            detail="".join(traceback.format_exception(error)),
+            max_failures=0 if isinstance(error, BanditflowError) else max_failures,
             preempted=isinstance(error, PreemptedError),
         )
         raise
-    _change(store, spec.id, lambda _: {"state": "terminated"})
+    _update_trial(store, spec.id, lambda _: {"state": "terminated"})
     return model
 
 
 def set_paused(store: Store, name: str, paused: bool) -> Trial:
     """Pause or resume the trial with this id, number or label, and return it."""
-    paused_trials = [trial for trial in store.ledger.state().trials.values() if trial.state == "paused"]
-    trial = next((trial for trial in paused_trials if trial.label == name and not paused), None)
-    trial = trial or named_trial(store, name)
+    trials = store.ledger.state().trials.values()
+    resumable = [trial for trial in trials if trial.state == "paused" and trial.label == name]
+    # To resume by label, prefer the paused trial to a newer one with the same label.
+    trial = resumable[0] if resumable and not paused else named_trial(store, name)
 
     def change(current: Trial) -> dict[str, Any]:
         if current.is_finished:
@@ -63,28 +64,28 @@ def set_paused(store: Store, name: str, paused: bool) -> Trial:
             return {"state": "paused"}
         return {"state": "pending"} if current.state == "paused" else {}
 
-    return _change(store, trial.id, change)
+    return _update_trial(store, trial.id, change)
 
 
 def named_trial(store: Store, name: str) -> Trial:
     """Find a trial by its id, else the newest with this label, else by its model's number."""
-    for wanted in dict.fromkeys((name, store.ledger.state().model_id(name))):
+    for id_or_label in dict.fromkeys((name, store.ledger.state().model_id(name))):
         for read in (store.ledger.state, store.ledger.whole_state):
             for trial in reversed(read().trials.values()):
-                if wanted in (trial.id, trial.label):
+                if id_or_label in (trial.id, trial.label):
                     return trial
     raise ConfigError(f"{store.experiment.name} has no trial {name!r}. `banditflow trials` lists them.")
 
 
-def _live_state(store: Store, state: State, trial: Trial) -> str:
+def _effective_state(store: Store, state: State, trial: Trial) -> str:
     """Return the recorded state, except that a trial is running only while it has a worker."""
     if trial.state not in ("pending", "running"):
         return trial.state
     if trial.remote:
-        working = any((job.output, job.outcome) == (trial.id, "running") for job in state.jobs.values())
+        has_worker = any((job.output, job.outcome) == (trial.id, "running") for job in state.jobs.values())
     else:
-        working = TrialFolder(store.root, trial.id).has_worker()
-    return "running" if working else "pending"
+        has_worker = TrialFolder(store.root, trial.id).has_worker()
+    return "running" if has_worker else "pending"
 
 
 def describe(store: Store, state: State, trial: Trial) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def describe(store: Store, state: State, trial: Trial) -> dict[str, Any]:
     folder, choice = TrialFolder(store.root, trial.id), state.choices.get(trial.cycle)
     progress = folder.progress()
     return trial.model_dump(exclude={"kind", "owner", "remote", "stuck_at", "times_stuck"}) | {
-        "state": _live_state(store, state, trial),
+        "state": _effective_state(store, state, trial),
         "winner": bool(choice and choice.winner == trial.id),
         "iterations": len(progress.history),
         "metrics": progress.summary(),
@@ -132,7 +133,7 @@ def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: b
         reset = {"failures": 0, "times_stuck": 0} if current.state == "error" else {}
         return {"state": "running", "owner": owner, "remote": remote, **reset}
 
-    _change(store, trial_id, claim)
+    _update_trial(store, trial_id, claim)
 
 
 def _record_incident(
@@ -140,29 +141,34 @@ def _record_incident(
 ) -> None:
     """Record a failure or an interruption. Raise if it is one failure too many."""
     folder, trial = TrialFolder(store.root, trial_id), named_trial(store, trial_id)
-    reached = max((iteration for iteration, _ in folder.checkpoints()), default=0)
-    times_stuck = (trial.times_stuck if trial.stuck_at == reached else 0) + preempted
+    latest_checkpoint = max((iteration for iteration, _ in folder.checkpoints()), default=0)
+    times_stuck = trial.times_stuck if trial.stuck_at == latest_checkpoint else 0
+    if preempted:
+        times_stuck += 1
     counted = not preempted or times_stuck > MAX_STUCK
     folder.add(Incident(at=store.clock(), counted=counted, traceback=detail))
 
     def change(current: Trial) -> dict[str, Any]:
         failures = current.failures + counted
-        following = "pending" if current.state == "running" else current.state
+        next_state = "pending" if current.state == "running" else current.state
+        gives_up = counted and max_failures >= 0 and failures > max_failures  # -1 means no limit
         return {
-            "state": "error" if counted and failures > max_failures >= 0 else following,
+            "state": "error" if gives_up else next_state,
             "failures": failures,
             "interruptions": current.interruptions + (not counted),
-            "stuck_at": reached,
+            "stuck_at": latest_checkpoint,
             "times_stuck": times_stuck,
             "error": summary[:1000],
         }
 
-    if (trial := _change(store, trial_id, change)).state == "error":
+    if (trial := _update_trial(store, trial_id, change)).state == "error":
         times = "once" if trial.failures == 1 else f"{trial.failures} times"
         raise DataError(f"The trial {trial.label} has failed {times}, and is given up. {summary}")
 
 
-def _change(store: Store, trial_id: str, change: Callable[[Trial], dict[str, Any]]) -> Trial:
+def _update_trial(store: Store, trial_id: str, change: Callable[[Trial], dict[str, Any]]) -> Trial:
+    """Set the fields that `change` returns for the current record, unless the trial is terminated."""
+
     def changed(state: State) -> Trial | None:
         current = state.trials.get(trial_id) or named_trial(store, trial_id)
         updated = current.model_copy(update=change(current))

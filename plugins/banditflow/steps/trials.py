@@ -42,7 +42,7 @@ class TrialPlan(BaseModel):
     fault: str | None = None  # why it could not even be planned
 
 
-class Study(Plan):
+class CyclePlan(Plan):
     """One cycle of trials, and the rows on which its winner is chosen."""
 
     prefix: ClassVar[str] = "cycle"
@@ -52,7 +52,7 @@ class Study(Plan):
     validation: Validation
 
 
-def plan(store: Store, options: TrainOptions) -> Study:
+def plan(store: Store, options: TrainOptions) -> CyclePlan:
     """Plan a trial for each candidate, and record those that must run as pending."""
     settings, candidates = store.experiment.trials, _candidates(store, options)
     assert settings
@@ -65,8 +65,11 @@ def plan(store: Store, options: TrainOptions) -> Study:
     learned = [span for model in planned if isinstance(model, TrainSpec | Model) for span in model.learned]
     validation = _validation(store, options, settings.validation, learned)
     rules = TrialRules(stop=settings.stop, checkpoints=settings.checkpoints, validation=validation)
-    trials = [_trial_plan(store, *pair, rules) for pair in zip(candidates, planned, strict=True)]
-    cycle = Study(entrants=trials, models=[trial.model_id for trial in trials], validation=validation)
+    trials = [
+        _trial_plan(store, candidate, result, rules)
+        for candidate, result in zip(candidates, planned, strict=True)
+    ]
+    cycle = CyclePlan(entrants=trials, models=[trial.model_id for trial in trials], validation=validation)
     for candidate, trial in zip(candidates, trials, strict=True):
         if trial.spec or trial.fault:
             store.ledger.commit(partial(_pending_record, cycle.id, candidate, trial))
@@ -83,33 +86,36 @@ def attempt_once(store: Store, trial: TrialPlan, runner: Runner) -> None:
             log.warning("%s", store.numbered(error))
 
 
-def choose(store: Store, cycle: Study) -> Choice:
+def choose(store: Store, cycle: CyclePlan) -> Choice:
     """Record and return the winner: the highest estimated reward, and of equals the first."""
-    finished = {trial.model_id: trial.label for trial in cycle.entrants if _has_model(store, trial)}
-    others = [
+    finished_labels = {trial.model_id: trial.label for trial in cycle.entrants if _has_model(store, trial)}
+    without_model = [
         trial_states.named_trial(store, trial.model_id)
         for trial in cycle.entrants
-        if trial.model_id not in finished
+        if trial.model_id not in finished_labels
     ]
-    if not finished and all(trial.state == "terminated" for trial in others):
-        raise NoRowsError(others[0].error)
-    if not finished:
-        raise DataError(f"No trial has made a model. {' '.join(map(_why_no_model, others[:5]))}")
-    rewards = _rewards(store, cycle.validation, finished)
+    if not finished_labels and all(trial.state == "terminated" for trial in without_model):
+        raise NoRowsError(without_model[0].error)
+    if not finished_labels:
+        raise DataError(f"No trial has made a model. {' '.join(map(_why_no_model, without_model[:5]))}")
+    rewards = _rewards(store, cycle.validation, finished_labels)
     state = store.ledger.state()
     winner = max(
         map(store.ledger.model, rewards),
         key=lambda model: (not barred(state, model), rewards[model.id] or 0),
     )
-    reward, compared, rows = rewards[winner.id], len(rewards) > 1, cycle.validation.rows(store)
-    code = "only_candidate" if not compared else "first_candidate" if reward is None else "best_candidate"
+    reward, rows = rewards[winner.id], cycle.validation.rows(store)
+    compared = len(rewards) > 1
+    code = "only_candidate"
+    if compared:
+        code = "first_candidate" if reward is None else "best_candidate"
     messages = [
-        Message.of(code, label=finished[winner.id], candidates=len(rewards), reward=reward, rows=rows)
+        Message.of(code, label=finished_labels[winner.id], candidates=len(rewards), reward=reward, rows=rows)
     ]
     if compared and (notes := cycle.validation.notes(store)):
         messages += [Message.of("in_those_rows"), *notes]
-    if others:
-        messages.append(Message.of("without_model", labels=", ".join(trial.label for trial in others)))
+    if without_model:
+        messages.append(Message.of("without_model", labels=", ".join(trial.label for trial in without_model)))
     choice = Choice(cycle=cycle.id, winner=winner.id, rewards=rewards, messages=messages)
     # Recording the winner again also makes it the newest model, which is what a command takes by default.
     chosen = winner.model_copy(
@@ -143,13 +149,13 @@ def _plan_or_fault(
 def _trial_plan(
     store: Store, candidate: TrialConfig, planned: TrainSpec | Model | BanditflowError, rules: TrialRules
 ) -> TrialPlan:
-    make = partial(TrialPlan, label=candidate.label, max_failures=candidate.max_failures)
+    new_plan = partial(TrialPlan, label=candidate.label, max_failures=candidate.max_failures)
     if isinstance(planned, BanditflowError):
-        return make(model_id=f"model-{digest([candidate.label, str(planned)])}", fault=str(planned))
+        return new_plan(model_id=f"model-{digest([candidate.label, str(planned)])}", fault=str(planned))
     if isinstance(planned, Model):
-        return make(model_id=planned.id)
+        return new_plan(model_id=planned.id)
     spec = planned.model_copy(update={"trial": rules, "resources": candidate.resources})
-    return make(model_id=spec.id, spec=save_spec(store, spec))
+    return new_plan(model_id=spec.id, spec=save_spec(store, spec))
 
 
 def _rewards(store: Store, validation: Validation, models: Collection[str]) -> dict[str, float | None]:
@@ -167,17 +173,21 @@ def _rewards(store: Store, validation: Validation, models: Collection[str]) -> d
 
 
 def _validation(store: Store, options: TrainOptions, share: float, learned: Sequence[Learned]) -> Validation:
+    """Choose the validation rows: `share` of the newest held-out rows, less any that a candidate learned."""
     split = train_plan.split_of(store, options)
     state, sources, _ = train_plan.choose_data(store, options, store.experiment.train)
-    upper, learned_spans = split + (1 - split) * share, merge_spans(learned)
+    learned_spans = merge_spans(learned)
+    upper = split + (1 - split) * share  # rows up to `split` train, and those above `upper` are the gate's
     newest = sorted(
         (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
     )
-    held_out = (source.part(upper, above=split) for source in _first(newest, VALIDATION_ROWS, upper - split))
+    held_out = (
+        source.part(upper, above=split) for source in _enough_sources(newest, VALIDATION_ROWS, upper - split)
+    )
     parts = [piece for part in held_out for piece in unlearned(part, learned_spans)]
     return Validation(
         parts=parts,
-        taught=[source.part(split) for source in _first(newest, MAX_ROWS, split)],
+        taught=[source.part(split) for source in _enough_sources(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
         usual=survey_rewards(store, state, [source.part() for source in newest]).usual,
         twins=possible_duplicates(store, state, parts, learned_spans),
@@ -185,17 +195,18 @@ def _validation(store: Store, options: TrainOptions, share: float, learned: Sequ
     )
 
 
-def _first(sources: Sequence[Source], wanted: int, share: float) -> list[Source]:
-    """Return the first sources whose `share` of rows adds up to `wanted`."""
+def _enough_sources(sources: Sequence[Source], min_rows: int, share: float) -> list[Source]:
+    """Return the first sources whose `share` of rows adds up to `min_rows`."""
     enough, rows = [], 0.0
     for source in sources:
-        if rows < wanted:
+        if rows < min_rows:
             enough.append(source)
             rows += share * source.rows
     return enough
 
 
 def _pending_record(cycle: str, candidate: TrialConfig, trial: TrialPlan, state: State) -> Trial | None:
+    """Return the ledger's record of a planned trial; None if it is there already."""
     resources = candidate.resources.model_dump(exclude_none=True)
     failed = {"state": "error", "error": trial.fault} if trial.fault else {}
     fields = {"cycle": cycle, "label": candidate.label, "resources": resources, **failed}

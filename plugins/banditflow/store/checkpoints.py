@@ -19,7 +19,7 @@ from banditflow.storage.location import Location
 from banditflow.store.ledger.records import FORMAT, parse_stored
 from banditflow.times import Instant, from_ms, now, to_ms
 
-BEAT = timedelta(seconds=5)
+HEARTBEAT_INTERVAL = timedelta(seconds=5)
 SILENCE = timedelta(seconds=30)  # without a heartbeat, after which a worker counts as gone
 MODEL, PROGRESS = "model", "progress.json"
 _CHECKPOINT = re.compile(r"(\d{6})-([0-9a-f]{16})\.tar")
@@ -62,7 +62,7 @@ class TrialFolder:
 
     def __init__(self, root: Location, trial_id: str) -> None:
         self._folder = root / "trials" / trial_id
-        self.synced = self._folder / "checkpoints"  # all that a job needs to go on
+        self.synced = self._folder / "checkpoints"  # SageMaker syncs this folder, from which a job resumes
 
     def progress(self) -> TrialProgress:
         raw = (self.synced / PROGRESS).read()
@@ -90,10 +90,13 @@ class TrialFolder:
             (folder / MODEL).mkdir()
             save_model(folder / MODEL)
             (folder / PROGRESS).write_text(progress.model_dump_json(), encoding="utf-8")
-            with tarfile.open(packed := folder / "packed", "w") as archive:
+            archive_path = folder / "packed"
+            with tarfile.open(archive_path, "w") as archive:
                 for part in (MODEL, PROGRESS):
                     archive.add(folder / part, part)
-            self._write(f"{len(progress.history):06d}-{checksum(packed)[:16]}.tar", packed.read_bytes())
+            self._write(
+                f"{len(progress.history):06d}-{checksum(archive_path)[:16]}.tar", archive_path.read_bytes()
+            )
 
     def _write(self, name: str, content: bytes) -> None:
         (self.synced / name).replace(content, draft_ending=_DRAFT)
@@ -103,10 +106,11 @@ class TrialFolder:
         """Verify a checkpoint, and yield its model's folder and its progress."""
         with TemporaryDirectory(prefix="banditflow-") as name:
             folder = Path(name)
-            (packed := folder / "packed").write_bytes(checkpoint.read() or b"")
-            if checksum(packed)[:16] not in checkpoint.name:
+            archive_path = folder / "packed"
+            archive_path.write_bytes(checkpoint.read() or b"")
+            if checksum(archive_path)[:16] not in checkpoint.name:
                 raise DataError("it fails its checksum.")
-            with tarfile.open(packed) as archive:
+            with tarfile.open(archive_path) as archive:
                 archive.extractall(folder, filter="data")
             yield folder / MODEL, parse_stored(TrialProgress, (folder / PROGRESS).read_bytes(), checkpoint)
 
@@ -117,16 +121,16 @@ class TrialFolder:
         that are uploading stay too, and so does the newest that is uploaded.
         """
         checkpoints = self.checkpoints()
-        newest_uploaded = next((file for _, file in checkpoints if _is_marked(file, _UPLOADED)), None)
+        newest_uploaded = next((file for _, file in checkpoints if _has_marker(file, _UPLOADED)), None)
         for iteration, file in checkpoints:
             unwanted = iteration < before and iteration not in keep and file != newest_uploaded
-            if unwanted and (_is_marked(file, _UPLOADED) or not _is_marked(file, _UPLOADING)):
+            if unwanted and not _is_uploading(file):
                 file.remove()
 
     def incidents(self) -> list[Incident]:
         """Read the incidents, the oldest first."""
         files = sorted((entry.location for entry in (self._folder / "incidents").entries()), key=str)
-        return [_incident(file) for file in files if file.name.endswith(".json")]
+        return [_read_incident(file) for file in files if file.name.endswith(".json")]
 
     def add(self, incident: Incident) -> None:
         """Store an incident."""
@@ -139,7 +143,7 @@ class TrialFolder:
         return bool(beat and beat.isdigit() and now() - from_ms(int(beat)) < SILENCE)
 
     @contextmanager
-    def beating(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[None]:
         """Write the heartbeat while the block runs. A thread does it, since one iteration may take hours."""
         file, ended = self._folder / "heartbeat", threading.Event()
 
@@ -147,9 +151,10 @@ class TrialFolder:
             while not ended.is_set():
                 with suppress(OSError):  # the next beat may get through
                     file.replace(b"%d" % to_ms(now()))
-                ended.wait(BEAT.total_seconds())
+                ended.wait(HEARTBEAT_INTERVAL.total_seconds())
 
-        (thread := threading.Thread(target=beat, daemon=True)).start()
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -158,11 +163,15 @@ class TrialFolder:
             file.remove()
 
 
-def _is_marked(file: Location, ending: str) -> bool:
+def _has_marker(file: Location, ending: str) -> bool:
     return file.is_local and Path(file.path + ending).exists()
 
 
-def _incident(file: Location) -> Incident:
+def _is_uploading(file: Location) -> bool:
+    return not _has_marker(file, _UPLOADED) and _has_marker(file, _UPLOADING)
+
+
+def _read_incident(file: Location) -> Incident:
     try:
         return parse_stored(Incident, file.read_existing(), file)
     except ValidationError:

@@ -45,34 +45,35 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         from banditflow.store import approvals
 
         task = TaskTry(self.config, context)
-        form, evaluation = self._proposed(task)
+        form, evaluation = self._form_and_evaluation(task)
         store, approval = task.store, self._approval(task, form, evaluation)
         state = store.ledger.state()
         obstacle = None if form.force else deploy.obstacle(store, state, evaluation)
         if obstacle and approval.id not in state.approvals:
             self.log.info("There is nothing to approve. %s", store.numbered(obstacle))
             return self.skip(task.instance, self.downstream_list)
-        if (approval := approvals.ask(store, approval)).state != "waiting":  # it ended before this retry
+        approval = approvals.ask(store, approval)
+        if approval.state != "waiting":  # it ended before this retry
             return self._conclude(task, approval)
 
         self._write_question(task, form, evaluation, approval)
         self.log.info("%s The question waits under Required Actions.", self.subject)
         if not self.deferrable:
             return super().execute(context)
-        # Only an answer or a timeout ends Airflow's own wait. A trigger can also see a withdrawal.
+        # Let Airflow post the question, but wait in our own trigger, which also sees a withdrawal.
         with suppress(TaskAwaitingInput):
             super().execute(context)
-        return self._wait(task, approval)
+        return self._defer_until_answered(task, approval)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         """Record the answer, and skip `deploy` unless it is a yes that still stands."""
         from banditflow.store import approvals
 
         task = TaskTry(self.config, context)
-        approval = self._approval(task, *self._proposed(task))
+        approval = self._approval(task, *self._form_and_evaluation(task))
         # On SQLite, Airflow reuses a trigger's id, and may hand this task the event of an earlier one.
         if event.get("approval_id", approval.id) != approval.id:
-            return self._wait(task, task.store.ledger.state().approvals[approval.id])
+            return self._defer_until_answered(task, task.store.ledger.state().approvals[approval.id])
         if "error" in event:
             self.process_trigger_event_error(event)
         approval = approvals.answer(
@@ -85,7 +86,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         self._conclude(task, approval)
         return super().execute_complete(context, event)
 
-    def _wait(self, task: TaskTry, approval: Approval) -> Any:
+    def _defer_until_answered(self, task: TaskTry, approval: Approval) -> Any:
         trigger = ApprovalTrigger(
             portable_settings(task.experiment),
             approval.id,
@@ -95,7 +96,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         )
         return self.defer(trigger=trigger, method_name="execute_complete")
 
-    def _proposed(self, task: TaskTry) -> tuple[Form, Evaluation]:
+    def _form_and_evaluation(self, task: TaskTry) -> tuple[Form, Evaluation]:
         from banditflow.steps import deploy
 
         form = self.planned_run(task.context, "deploy").form
@@ -109,12 +110,15 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         """Return the question to ask. A retry keeps its id, and a clear gets a new one."""
         from banditflow.store.ledger.records import Approval, Serving
 
-        now, forced = task.store.clock(), Serving(live=evaluation.model_id)
+        now = task.store.clock()
+        serving = Serving(live=evaluation.model_id)
+        if evaluation.proposal and not form.force:
+            serving = evaluation.proposal
         return Approval(
             id=f"{task.owner}/{task.instance.max_tries}",
             evaluation_id=evaluation.id,
             model_id=evaluation.model_id,
-            serving=forced if form.force else evaluation.proposal or forced,
+            serving=serving,
             force=form.force,
             against_revision=task.store.ledger.state().serving.revision,
             asked_by=task.actor,
@@ -129,7 +133,8 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         store = task.store
         parts = [evaluation.sentence, f"Served now: {store.ledger.state().serving}."]
         if form.reason:
-            parts.append(f"Reason given: `{' '.join(form.reason.replace('`', ' ').split())}`")
+            one_line = " ".join(form.reason.replace("`", " ").split())  # so that it stays inside a code span
+            parts.append(f"Reason given: `{one_line}`")
         parts += [f"- {line}" for line in evaluate.figures(store.outputs.get(evaluation.id))]
         self.subject = store.numbered(f"Serve {approval.serving}{', by force' if form.force else ''}?")
         self.body = store.numbered("\n\n".join(parts))

@@ -131,12 +131,12 @@ class StepOperator(ExperimentTask):
         from banditflow.airflow.task_runner import TaskRunner
 
         runner = TaskRunner(self.config, context)
-        run = self._plan_alone(runner) if self.loop is None else self.planned_run(context, self.stage)
+        run = self._plan_standalone(runner) if self.loop is None else self.planned_run(context, self.stage)
         store = runner.store
         try:
             return self._work(runner, run)
         except (BanditflowError, AirflowSkipException) as error:
-            error.args = (store.numbered(error),)
+            error.args = (store.numbered(error),)  # show models by number, not by id
             raise
 
     def execute_complete(self, context: Context, event: Any = None) -> Summary:
@@ -152,7 +152,12 @@ class StepOperator(ExperimentTask):
         raise TypeError("Use a subclass, such as TrainModelOperator.")
 
     def _parse_arguments(
-        self, model: type[_Arguments], run: RunPlan, form_fields: Sequence[str], form_only: Sequence[str] = ()
+        self,
+        model: type[_Arguments],
+        run: RunPlan,
+        *,
+        form_fields: Sequence[str],
+        form_only: Sequence[str] = (),
     ) -> _Arguments:
         """Check this task's arguments. In the loop, the form fills in those `form_fields` that are not set.
 
@@ -164,7 +169,7 @@ class StepOperator(ExperimentTask):
             values |= {name: getattr(run.form, name) for name in form_only}
         return model.from_text(values, f"The arguments of {self.task_id}")
 
-    def _plan_alone(self, task: TaskTry) -> RunPlan:
+    def _plan_standalone(self, task: TaskTry) -> RunPlan:
         """Plan a task outside the loop. No sensor may have waited, so only a closed window will do."""
         run = plan_run(task.experiment, task.context, Form(), now())
         closed = last_closed_window(task.experiment, now())
@@ -175,21 +180,19 @@ class StepOperator(ExperimentTask):
             self.log.info("%s", describe_task(run, self.stage, arguments))
         return run
 
-    def _finish_here(self, task: TaskTry, summary: Summary, why: str) -> Summary:
+    def _succeed_and_skip_rest(self, task: TaskTry, summary: Summary, why: str) -> Summary:
         """Succeed, and skip what follows. A clean-up task that runs whatever happened still does."""
         self.log.info("%s", task.store.numbered(why))
-        following = [
-            other
-            for other in self.get_flat_relatives(upstream=False)
-            if (
-                self.loop is not None
-                and getattr(other, "loop", None) == self.loop
-                and other.task_id != f"{self.loop}monitor"
-            )
-            or (other.task_id in self.downstream_task_ids and other.trigger_rule == TriggerRule.ALL_SUCCESS)
-        ]
+        following = [other for other in self.get_flat_relatives(upstream=False) if self._is_needed_by(other)]
         if self.loop is not None and task.experiment.aws.endpoint:
             # `deploy` also creates the endpoint, and without an endpoint no data would ever come.
             spared = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
             following = [other for other in following if other.task_id not in spared]
         return self.succeed_and_skip(task, summary, following)
+
+    def _is_needed_by(self, other: Any) -> bool:
+        """Return whether a downstream task has nothing to do without this task's result."""
+        in_same_loop = self.loop is not None and getattr(other, "loop", None) == self.loop
+        if in_same_loop and other.task_id != f"{self.loop}monitor":
+            return True
+        return other.task_id in self.downstream_task_ids and other.trigger_rule == TriggerRule.ALL_SUCCESS

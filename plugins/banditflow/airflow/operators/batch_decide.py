@@ -54,11 +54,11 @@ class BatchDecideOperator(ExperimentTask):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.contexts, self.output_file, self.batch = contexts, output_file, batch
         if not (output_file or output_table):
             raise ConfigError(f"{self.task_id} has nowhere to write: give output_file or output_table.")
-        self.slots, self.output_table = slots, output_table
-        self.columns, self.features = columns, [features] if isinstance(features, str) else features
+        self.contexts, self.output_file, self.output_table = contexts, output_file, output_table
+        self.batch, self.columns, self.slots = batch, columns, slots
+        self.features = [features] if isinstance(features, str) else features
 
     def execute(self, context: Context) -> Summary:
         from banditflow.batch.decide import BadRowError, decide_table, is_decided, parse_batch_columns
@@ -80,11 +80,13 @@ class BatchDecideOperator(ExperimentTask):
         if not isinstance(self.contexts, Mapping):
             return decide(store.locate(parse_location(self.contexts, task.folder, "contexts")))
         query = Query.parse(self.contexts, "contexts")
-        if is_decided(store, name):  # the query may return other rows by now
+        if is_decided(store, name):  # reuse its decisions, since the query may return other rows by now
             return decide(None)
-        bounds = {end: context.get(f"data_interval_{end}") for end in ("start", "end")}
-        bounds = {end: utc(at if isinstance(at, datetime) else store.clock()) for end, at in bounds.items()}
-        uses_both = all(re.search(rf"(?<!:):{end}\b", query.sql) for end in bounds)
+        bounds = {}
+        for bound in ("start", "end"):
+            moment = context.get(f"data_interval_{bound}")
+            bounds[bound] = utc(moment if isinstance(moment, datetime) else store.clock())
+        uses_both = all(re.search(rf"(?<!:):{bound}\b", query.sql) for bound in bounds)  # `::` is a cast
         if uses_both and bounds["start"] == bounds["end"]:
             raise ConfigError(
                 "contexts: :start and :end are one instant in this run, so no row lies between them. "

@@ -27,8 +27,8 @@ from banditflow.steps.options import (
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
 
-_ANY_EXPERIMENT = AssetAlias("banditflow")
-_ALERTS = AssetAlias("banditflow/alerts")  # unlike an Asset, it has an event only when it is given one
+_SERVING_ALIAS = AssetAlias("banditflow")
+_ALERTS_ALIAS = AssetAlias("banditflow/alerts")  # unlike an Asset, it has an event only when it is given one
 Notifiers = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
 
 
@@ -69,13 +69,15 @@ class JoinRewardsOperator(StepOperator):
     def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import join
 
-        arguments = self._parse_arguments(JoinArguments, run, ["rewards_location", "ignore_checks"])
+        arguments = self._parse_arguments(
+            JoinArguments, run, form_fields=["rewards_location", "ignore_checks"]
+        )
         options = arguments.join_options(runner.store, runner.folder, run.window, catch_up=run.catch_up)
         summary = join.summarise(join.run(runner.store, options, runner))
         if summary["rows"] or (self.loop is not None and run.trains_without_new_rows):
             return summary
         why = f"There are no decisions for {options.span} in {runner.store.logs.of_decisions}"
-        return self._finish_here(runner, summary, f"{why}, so nothing follows.")
+        return self._succeed_and_skip_rest(runner, summary, f"{why}, so nothing follows.")
 
 
 class TrainModelOperator(StepOperator):
@@ -121,11 +123,15 @@ class TrainModelOperator(StepOperator):
 
     def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
         form_only = ("split", "parent", "from_scratch", "train_on")
-        arguments = self._parse_arguments(TrainArguments, run, ["ignore_checks"], form_only)
+        arguments = self._parse_arguments(
+            TrainArguments, run, form_fields=["ignore_checks"], form_only=form_only
+        )
         try:
             return self._train(runner, arguments.train_options(runner.store, runner.folder, run.training))
         except NoRowsError as error:
-            return self._finish_here(runner, {"model_id": None, "parent": None, "rows": 0}, str(error))
+            return self._succeed_and_skip_rest(
+                runner, {"model_id": None, "parent": None, "rows": 0}, str(error)
+            )
 
     def _train(self, runner: TaskRunner, options: TrainOptions) -> Summary:
         from banditflow.steps import train
@@ -167,7 +173,9 @@ class EvaluateModelOperator(StepOperator):
         summary = evaluate.summarise(evaluation)
         if evaluation.proposal or run.form.force or self.loop is None:
             return summary
-        return self._finish_here(runner, summary, "Nothing served would change, so nothing follows.")
+        return self._succeed_and_skip_rest(
+            runner, summary, "Nothing served would change, so nothing follows."
+        )
 
 
 def serving_asset(experiment: str) -> Asset:
@@ -213,7 +221,7 @@ class DeployModelOperator(StepOperator):
         has_asset = any(
             isinstance(outlet, Asset) and outlet.name.startswith("banditflow/") for outlet in outlets
         )
-        super().__init__(outlets=[*outlets] if has_asset else [*outlets, _ANY_EXPERIMENT], **kwargs)
+        super().__init__(outlets=[*outlets] if has_asset else [*outlets, _SERVING_ALIAS], **kwargs)
         self.evaluation_id, self.model_id = evaluation_id, model_id
         self.force, self.reason, self.in_backfills = force, reason, in_backfills
 
@@ -222,21 +230,27 @@ class DeployModelOperator(StepOperator):
 
         if self.loop is None and run.kind == "backfill" and not self.in_backfills:
             raise AirflowSkipException("A backfill deploys only with in_backfills=True.")
-        outcome = deploy.run(runner.store, options := self._options(runner, run), runner.owner)
+        options = self._options(runner, run)
+        outcome = deploy.run(runner.store, options, runner.owner)
         runner.log(outcome.sentence)
         if outcome.warning:
             runner.log(outcome.warning, warning=True)
         if outcome.recorded:
             self.outlets = []  # or Airflow would update the Asset, which stands for what is served
-            return self._finish_here(runner, outcome.summary(), "What is served stays, so nothing follows.")
-        runner.link_to([None, *outcome.serving.models][-1])
+            return self._succeed_and_skip_rest(
+                runner, outcome.summary(), "What is served stays, so nothing follows."
+            )
+        if outcome.serving.models:
+            runner.link_to(outcome.serving.models[-1])
         # Servers follow the ledger even if the endpoint's update fails, so a rollback never waits for it.
-        aligned = options.action == "learn" and not outcome.serving.frozen and runner.align_endpoint()
-        if not (outcome.changed or aligned):
+        endpoint_updated = (
+            options.action == "learn" and not outcome.serving.frozen and runner.align_endpoint()
+        )
+        if not (outcome.changed or endpoint_updated):
             raise AirflowSkipException(outcome.sentence)
         asset, events = serving_asset(runner.experiment.name), runner.context["outlet_events"]
-        if _ANY_EXPERIMENT in self.outlets:
-            events[_ANY_EXPERIMENT].add(asset, extra=outcome.summary())
+        if _SERVING_ALIAS in self.outlets:
+            events[_SERVING_ALIAS].add(asset, extra=outcome.summary())
         else:
             events[asset].extra = outcome.summary()
         return outcome.summary()
@@ -245,7 +259,7 @@ class DeployModelOperator(StepOperator):
         form_only = ["action", "reason", "force", "rollback_from"]
         if run.form.action == "rollback":
             form_only.append("model_id")
-        arguments = self._parse_arguments(DeployArguments, run, ["model_id"], form_only)
+        arguments = self._parse_arguments(DeployArguments, run, form_fields=["model_id"], form_only=form_only)
         options = arguments.deploy_options(task.store, task.actor)
         evaluated = self.pull(task.context, "evaluate") or {}
         return replace(
@@ -258,7 +272,10 @@ class DeployModelOperator(StepOperator):
         )
 
     def _why_not_deploy(self, task: TaskTry, evaluated: bool) -> str | None:
-        """This task may run after skipped ones: when it is cleared alone, or to look after the endpoint."""
+        """Return why this run has nothing to apply, if it has not.
+
+        This task may run after skipped ones: when it is cleared alone, or to look after the endpoint.
+        """
         if not evaluated:
             return "No model was judged in this run."
         if task.experiment.deploy.approval:
@@ -316,7 +333,7 @@ class MonitorOperator(ExperimentTask):
         outlets: Sequence[Any] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(trigger_rule=trigger_rule, outlets=[*outlets, _ALERTS], **kwargs)
+        super().__init__(trigger_rule=trigger_rule, outlets=[*outlets, _ALERTS_ALIAS], **kwargs)
         self.on_alert = on_alert
 
     def execute(self, context: Context) -> Summary:
@@ -330,11 +347,11 @@ class MonitorOperator(ExperimentTask):
         runner = TaskRunner(self.config, context)
         asset = Asset(f"banditflow/{runner.experiment.name}/alerts")
         receivers: dict[str, Callable[[Any], None]] = {
-            "asset": lambda alert: context["outlet_events"][_ALERTS].add(asset, extra=alert),
+            "asset": lambda alert: context["outlet_events"][_ALERTS_ALIAS].add(asset, extra=alert),
             "notifier 1": lambda _: None,  # so that a notifier added later does not get every past alert
         }
-        notifiers = [self.on_alert] if callable(self.on_alert) else self.on_alert or ()
-        for number, notifier in enumerate(notifiers, 1):
+        notifiers = [self.on_alert] if callable(self.on_alert) else self.on_alert
+        for number, notifier in enumerate(notifiers or (), 1):
             receivers[f"notifier {number}"] = partial(_notify, notifier, context)
         may_deploy = not run or {"join", "deploy"} <= set(run.stages)
         condition = monitor.run(runner.store, runner, receivers, may_deploy=may_deploy)
@@ -343,5 +360,6 @@ class MonitorOperator(ExperimentTask):
 
 
 def _notify(notifier: Callable[[Any], Any], context: Context, alert: dict[str, Any]) -> None:
-    fresh = deepcopy(notifier) if isinstance(notifier, BaseNotifier) else notifier  # it renders in place
-    fresh({**context, "alert": alert})
+    if isinstance(notifier, BaseNotifier):
+        notifier = deepcopy(notifier)  # it overwrites its templates as it renders them
+    notifier({**context, "alert": alert})

@@ -20,9 +20,9 @@ from banditflow.times import now
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
 
-LONGEST_PAUSE_SECONDS = 7 * 86400
-INTERRUPTIONS = 100
-ENDLESS = 1_000_000
+MAX_PAUSE_SECONDS = 7 * 86400
+SPARE_RETRIES = 100
+UNLIMITED_RETRIES = 1_000_000
 
 
 def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any]:
@@ -32,12 +32,12 @@ def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any
     )
     # Airflow cannot tell a lost worker from a failure. So the task gets spare retries, and the trial
     # counts its failures itself.
-    limits = [candidate.max_failures for candidate in trial_configs(experiment)]
+    failure_limits = [candidate.max_failures for candidate in trial_configs(experiment)]
     mapped = TrialOperator.partial(
         task_id="trial",
         config=config,
         loop=prefix,
-        retries=ENDLESS if -1 in limits else max(limits) + INTERRUPTIONS,
+        retries=UNLIMITED_RETRIES if -1 in failure_limits else max(failure_limits) + SPARE_RETRIES,
         retry_exponential_backoff=1.5,
         max_retry_delay=timedelta(minutes=10),
         map_index_template="{{ task.entrant.label }}",
@@ -66,7 +66,7 @@ class PlanTrialsOperator(TrainModelOperator):
         from banditflow.steps import train
 
         cycle = train.plan_trials(runner.store, options, runner)
-        runner.instance.xcom_push("cycle", runner.load_state("specs")[0])
+        runner.instance.xcom_push("cycle", runner.load_state("specs")[0])  # the plan's path in the store
         for trial in cycle.entrants:
             runner.log(f"{trial.label} is {trial.model_id}.")
         return {"trials": [{"entrant": trial.model_dump()} for trial in cycle.entrants]}
@@ -91,14 +91,15 @@ class TrialOperator(StepOperator):
     def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import train
 
-        runner.link_to(trial_id := self.entrant["model_id"])
+        trial_id = self.entrant["model_id"]
+        runner.link_to(trial_id)
         runner.counts_timeouts = True
         try:
             return {"model_id": train.run_trial(runner.store, self.entrant, runner)}
         except PausedError as paused:
             runner.release_job()
             runner.log(f"{paused} `banditflow trials CONFIG --resume {trial_id}` lets it go on.")
-            deadline = now().timestamp() + LONGEST_PAUSE_SECONDS
+            deadline = now().timestamp() + MAX_PAUSE_SECONDS
             self.defer(
                 trigger=ResumeTrigger(portable_settings(runner.experiment), trial_id, deadline),
                 method_name="resumed",

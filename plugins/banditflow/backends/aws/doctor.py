@@ -17,9 +17,12 @@ from banditflow.storage.versions import protection
 from banditflow.store.ledger.dynamodb import KEYS
 from banditflow.store.store import Store
 
-RACERS = 16
+RACING_WRITERS = 16
 ENGINE = "Athena engine version 3"
-_ECR = re.compile(r"(\d{12})\.dkr\.ecr\.([\w-]+)\.[\w.]+/([^:@]+)(?::([^@]+))?(?:@(.+))?")
+_ECR_IMAGE = re.compile(
+    r"(?P<account>\d{12})\.dkr\.ecr\.(?P<region>[\w-]+)\.[\w.]+/"
+    r"(?P<repository>[^:@]+)(?::(?P<tag>[^@]+))?(?:@(?P<digest>.+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -42,57 +45,64 @@ def examine(store: Store) -> Iterator[ResourceCheck]:
 
 def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
     aws = store.experiment.aws
-    yield "store", partial(_store, store)
+    yield "store", partial(_check_store, store)
     if aws.dynamodb:
-        yield "aws.dynamodb.table", partial(_table, store, aws.dynamodb.table)
+        yield "aws.dynamodb.table", partial(_check_table, store, aws.dynamodb.table)
     yield "ledger", lambda: f"It has {store.ledger.state().length:,} entries."
     if aws.athena:
-        yield "aws.athena.database", partial(_database, store, aws.athena.database)
-        yield "aws.athena.workgroup", partial(_workgroup, store, aws.athena.workgroup)
+        yield "aws.athena.database", partial(_check_database, store, aws.athena.database)
+        yield "aws.athena.workgroup", partial(_check_workgroup, store, aws.athena.workgroup)
     if aws.firehose:
-        yield "aws.firehose.decisions", partial(_stream, store, aws.firehose.decisions, store.logs.decisions)
+        yield (
+            "aws.firehose.decisions",
+            partial(_check_stream, store, aws.firehose.decisions, store.logs.decisions),
+        )
         if aws.firehose.rewards:
-            yield "aws.firehose.rewards", partial(_stream, store, aws.firehose.rewards, store.logs.rewards)
+            yield (
+                "aws.firehose.rewards",
+                partial(_check_stream, store, aws.firehose.rewards, store.logs.rewards),
+            )
     if aws.image:
-        yield "aws.image", partial(_image, store, aws.image)
+        yield "aws.image", partial(_check_image, store, aws.image)
     if aws.role:
-        yield "aws.role", partial(_role, store, aws.role)
+        yield "aws.role", partial(_check_role, store, aws.role)
     if aws.endpoint and aws.endpoint.role:
-        yield "aws.endpoint.role", partial(_role, store, aws.endpoint.role)
+        yield "aws.endpoint.role", partial(_check_role, store, aws.endpoint.role)
     if aws.kms_key:
-        yield "aws.kms_key", partial(_key, store, aws.kms_key)
+        yield "aws.kms_key", partial(_check_key, store, aws.kms_key)
     if aws.vpc:
-        yield "aws.vpc", partial(_network, store, aws.vpc.subnets, aws.vpc.security_groups)
+        yield "aws.vpc", partial(_check_network, store, aws.vpc.subnets, aws.vpc.security_groups)
     if aws.endpoint:
-        yield "aws.endpoint", partial(_endpoint, store, aws.endpoint)
+        yield "aws.endpoint", partial(_check_endpoint, store, aws.endpoint)
     if aws.cloudwatch:
-        yield "aws.cloudwatch", partial(_metrics, store, aws.cloudwatch.namespace)
+        yield "aws.cloudwatch", partial(_check_metrics, store, aws.cloudwatch.namespace)
 
 
-def _store(store: Store) -> str:
+def _check_store(store: Store) -> str:
     """Check that only one of many writers can create a file, since the ledger depends on that."""
-    probe, together = scratch(store, f"doctor-{uuid.uuid4().hex}"), threading.Barrier(RACERS)
-    probe.read()
+    probe = scratch(store, f"doctor-{uuid.uuid4().hex}")
+    probe.read()  # raises if the store cannot be read
+    barrier = threading.Barrier(RACING_WRITERS)
 
     def race(writer: int) -> bool:
-        together.wait()
+        barrier.wait()
         return probe.create(b"%d" % writer)
 
-    with ThreadPoolExecutor(RACERS) as pool:
-        winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACERS))) if won]
-    content, copies = probe.read(), protection(probe).describe()
+    with ThreadPoolExecutor(RACING_WRITERS) as pool:
+        winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACING_WRITERS))) if won]
+    content, protection_notes = probe.read(), protection(probe).describe()
     probe.remove()
     if winners != [content]:
         raise ConfigError(
-            f"{store.root} let {len(winners)} of {RACERS} writers create one file. "
+            f"{store.root} let {len(winners)} of {RACING_WRITERS} writers create one file. "
             "Use a store with conditional writes."
         )
-    erasing = ["See what that means for `erase` in docs/erasure.md."] if copies else []
-    works = f"{store.root} can be read and written, and one of {RACERS} racing writers won."
-    return " ".join([works, *copies, *erasing])
+    erasure_hint = ["See what that means for `erase` in docs/erasure.md."] if protection_notes else []
+    verdict = f"{store.root} can be read and written, and one of {RACING_WRITERS} racing writers won."
+    return " ".join([verdict, *protection_notes, *erasure_hint])
 
 
-def _table(store: Store, name: str) -> str:
+def _check_table(store: Store, name: str) -> str:
     table = store.session.client("dynamodb").describe_table(TableName=name)["Table"]
     kinds = {field["AttributeName"]: field["AttributeType"] for field in table["AttributeDefinitions"]}
     keys = {key["AttributeName"]: (key["KeyType"], kinds[key["AttributeName"]]) for key in table["KeySchema"]}
@@ -103,17 +113,17 @@ def _table(store: Store, name: str) -> str:
     return f"{name} has the right keys."
 
 
-def _database(store: Store, name: str) -> str:
+def _check_database(store: Store, name: str) -> str:
     store.session.client("glue").get_database(Name=name)
     return f"{name} exists."
 
 
-def _workgroup(store: Store, name: str) -> str:
+def _check_workgroup(store: Store, name: str) -> str:
     workgroup = store.session.client("athena").get_work_group(WorkGroup=name)["WorkGroup"]
     if workgroup["State"] != "ENABLED":
         raise ConfigError(f"{name} is disabled. Enable it.")
     settings = workgroup.get("Configuration", {})
-    if obstacles := list(_obstacles(store, settings)):
+    if obstacles := list(_workgroup_obstacles(store, settings)):
         raise ConfigError(f"{name} {', and '.join(obstacles)}. Change that, or use another workgroup.")
     lines = [f"{name} is enabled, on {ENGINE}."]
     if place := _enforced_results(settings).get("OutputLocation"):
@@ -123,7 +133,7 @@ def _workgroup(store: Store, name: str) -> str:
     return " ".join(lines)
 
 
-def _obstacles(store: Store, settings: dict[str, Any]) -> Iterator[str]:
+def _workgroup_obstacles(store: Store, settings: dict[str, Any]) -> Iterator[str]:
     """Yield each of a workgroup's settings that would fail the join's query, or hide its output."""
     if (engine := settings.get("EngineVersion", {}).get("EffectiveEngineVersion")) != ENGINE:
         yield f"runs {engine or 'an unknown engine'}, while the join is written for {ENGINE}"
@@ -151,14 +161,14 @@ def _enforced_results(settings: dict[str, Any]) -> Any:
     return settings.get("ResultConfiguration", {}) if settings.get("EnforceWorkGroupConfiguration") else {}
 
 
-def _stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
+def _check_stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
     stream = store.session.client("firehose").describe_delivery_stream(DeliveryStreamName=name)
     target = stream["DeliveryStreamDescription"]["Destinations"][0].get("ExtendedS3DestinationDescription")
     place = target and f"s3://{target['BucketARN'].rpartition(':')[2]}/{target.get('Prefix', '')}"
-    read = [f"{store.locate(location)}/" for location in logs]
-    if not place or not place.startswith(tuple(read)):
+    log_prefixes = [f"{store.locate(location)}/" for location in logs]
+    if not place or not place.startswith(tuple(log_prefixes)):
         raise ConfigError(
-            f"{name} delivers to {place or 'no S3 bucket'}, but the join reads {', '.join(read)}."
+            f"{name} delivers to {place or 'no S3 bucket'}, but the join reads {', '.join(log_prefixes)}."
         )
     if target.get("CompressionFormat", "GZIP") not in ("GZIP", "UNCOMPRESSED"):
         raise ConfigError(f"{name} compresses with {target['CompressionFormat']}. Choose GZIP.")
@@ -170,30 +180,30 @@ def _stream(store: Store, name: str, logs: tuple[str, ...]) -> str:
     return f"{name} delivers to {place}."
 
 
-def _image(store: Store, image: str) -> str:
+def _check_image(store: Store, image: str) -> str:
     ecr = store.session.client("ecr")
-    parts = _ECR.fullmatch(image)
-    if not parts or parts[2] != ecr.meta.region_name:
+    parts = _ECR_IMAGE.fullmatch(image)
+    if not parts or parts["region"] != ecr.meta.region_name:
         raise ConfigError(f"{image} is not in the ECR of {ecr.meta.region_name}. Push it there.")
-    version = {"imageDigest": parts[5]} if parts[5] else {"imageTag": parts[4] or "latest"}
-    ecr.describe_images(registryId=parts[1], repositoryName=parts[3], imageIds=[version])
+    version = {"imageDigest": parts["digest"]} if parts["digest"] else {"imageTag": parts["tag"] or "latest"}
+    ecr.describe_images(registryId=parts["account"], repositoryName=parts["repository"], imageIds=[version])
     return "It is in ECR."
 
 
-def _role(store: Store, arn: str) -> str:
+def _check_role(store: Store, arn: str) -> str:
     role = store.session.client("iam").get_role(RoleName=arn.rpartition("/")[2])["Role"]
     if "sagemaker.amazonaws.com" not in str(role["AssumeRolePolicyDocument"]):
         raise ConfigError(f"{arn} does not trust sagemaker.amazonaws.com. Add it to the role's trust policy.")
     return "SageMaker may assume it."
 
 
-def _key(store: Store, key: str) -> str:
+def _check_key(store: Store, key: str) -> str:
     if not store.session.client("kms").describe_key(KeyId=key)["KeyMetadata"]["Enabled"]:
         raise ConfigError(f"{key} is disabled. Enable it.")
     return f"{key} is enabled."
 
 
-def _network(store: Store, subnets: tuple[str, ...], groups: tuple[str, ...]) -> str:
+def _check_network(store: Store, subnets: tuple[str, ...], groups: tuple[str, ...]) -> str:
     ec2 = store.session.client("ec2")
     resources = [
         *ec2.describe_subnets(SubnetIds=subnets)["Subnets"],
@@ -204,7 +214,7 @@ def _network(store: Store, subnets: tuple[str, ...], groups: tuple[str, ...]) ->
     return f"All are in {networks[0]}."
 
 
-def _endpoint(store: Store, settings: Endpoint) -> str:
+def _check_endpoint(store: Store, settings: Endpoint) -> str:
     work = EndpointWork(store, settings)
     if not (endpoint := work.describe()):
         return f"{settings.name} does not exist yet. The next run creates it."
@@ -215,6 +225,6 @@ def _endpoint(store: Store, settings: Endpoint) -> str:
     return f"{settings.name} is {state}{'.' if work.is_current() else ', and not yet as the file has it.'}"
 
 
-def _metrics(store: Store, namespace: str) -> str:
+def _check_metrics(store: Store, namespace: str) -> str:
     metrics = store.session.client("cloudwatch").list_metrics(Namespace=namespace)["Metrics"]
     return f"{namespace} {'has metrics' if metrics else 'has no metrics yet'}."

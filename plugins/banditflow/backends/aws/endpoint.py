@@ -17,7 +17,7 @@ from banditflow.store.store import Store
 
 EXPERIMENT_VARIABLE = "BANDITFLOW_EXPERIMENT"  # the address of the server's experiment file
 _VARIANT = "AllTraffic"
-_BUSY = ("Creating", "Updating", "SystemUpdating", "RollingBack")
+_BUSY_STATES = ("Creating", "Updating", "SystemUpdating", "RollingBack")
 _NOT_FOR_SERVERS = {
     "schedule",
     "split",
@@ -43,7 +43,7 @@ _BLUE_GREEN = {
 
 
 class Endpoints(AwsService):
-    """The Service for endpoints. A handle is the endpoint's name, and an id in its wanted config's name."""
+    """The Service for endpoints. A handle is `NAME/ID`, where the wanted config's name contains the ID."""
 
     kind = "SageMaker endpoint"
     api = "sagemaker"
@@ -59,17 +59,17 @@ class Endpoints(AwsService):
         return self._console(f"endpoints/{handle.partition('/')[0]}")
 
     def _status(self, handle: str) -> Status:
-        name, _, wanted = handle.partition("/")
+        name, _, config_id = handle.partition("/")
         endpoint = self.client.describe_endpoint(EndpointName=name)
         state, config = endpoint["EndpointStatus"], endpoint["EndpointConfigName"]
-        if state in _BUSY:
+        if state in _BUSY_STATES:
             return Status("running", state)
-        if state == "InService" and wanted in config:
+        if state == "InService" and config_id in config:
             return Status("succeeded")
-        what = f"it is {state}"
+        reason = f"it is {state}"
         if state == "InService":
-            what = f"the update was rolled back or lost to another, and {config} is in service"
-        return Status("failed", f"{what}. {endpoint.get('FailureReason', '')}".removesuffix(". "))
+            reason = f"the update was rolled back or lost to another, and {config} is in service"
+        return Status("failed", f"{reason}. {endpoint.get('FailureReason', '')}".removesuffix(". "))
 
 
 class EndpointWork:
@@ -77,11 +77,12 @@ class EndpointWork:
 
     def __init__(self, store: Store, settings: Endpoint) -> None:
         self._store, self._settings = store, settings
-        self.service, self.timeout, self.poll = Endpoints(store), settings.timeout, store.experiment.aws.poll
         experiment = store.experiment
-        self._served = _for_servers(experiment)
+        self.service = Endpoints(store)
+        self.timeout, self.poll = settings.timeout, experiment.aws.poll
+        self._server_yaml = _yaml_for_servers(experiment)
         self._folder = store.root / "endpoint"
-        self._file = self._folder / f"experiment-{digest(self._served)}.yaml"
+        self._file = self._folder / f"experiment-{digest(self._server_yaml)}.yaml"
         self._environment = {EXPERIMENT_VARIABLE: str(self._file)}
         self._container = {"Image": experiment.aws.image, "Environment": self._environment}
         self._model = {
@@ -122,25 +123,25 @@ class EndpointWork:
             if endpoint:
                 self.require_ours(endpoint)
             if not self.is_current():
-                self._change(name, endpoint)
+                self._create_or_update(name, endpoint)
         return f"{self._settings.name}/{self.output}"
 
     def collect(self, name: str, handle: str) -> None:
         """There is nothing to fetch. Old configs and models cost nothing, and stay for going back."""
 
-    def _change(self, name: str, existing: dict[str, Any]) -> None:
+    def _create_or_update(self, name: str, existing: dict[str, Any]) -> None:
         client, experiment, endpoint = self.service.client, self._store.experiment, self._settings.name
         state = existing.get("EndpointStatus")
-        if state in _BUSY:  # an earlier try or another run is changing it, and the wait will show the result
+        if state in _BUSY_STATES:  # an earlier try or another run is changing it; the wait shows the result
             return
         if state == "Failed":
             client.delete_endpoint(EndpointName=endpoint)  # a failed endpoint can only be deleted
         if state in ("Failed", "Deleting"):
             raise JobError(f"The endpoint {endpoint} was {state}. It is created afresh once it is gone.")
-        self._file.create(self._served.encode())
+        self._file.create(self._server_yaml.encode())
         tagged = {"Tags": tags(experiment)}
-        _unless_done(client.create_model, ModelName=name, **self._model_in_region(), **tagged)
-        _unless_done(
+        _call_idempotently(client.create_model, ModelName=name, **self._model_in_region(), **tagged)
+        _call_idempotently(
             client.create_endpoint_config,
             EndpointConfigName=name,
             ProductionVariants=[self._variant | {"ModelName": name}],
@@ -149,10 +150,14 @@ class EndpointWork:
         )
         names = {"EndpointName": endpoint, "EndpointConfigName": name}
         if existing:
-            keeping = {"RetainAllVariantProperties": self._keeps_its_size(existing)}
-            _unless_done(client.update_endpoint, **names, **keeping, DeploymentConfig=_BLUE_GREEN)
+            _call_idempotently(
+                client.update_endpoint,
+                **names,
+                RetainAllVariantProperties=self._keeps_its_size(existing),
+                DeploymentConfig=_BLUE_GREEN,
+            )
         else:
-            _unless_done(client.create_endpoint, **names, **tagged)
+            _call_idempotently(client.create_endpoint, **names, **tagged)
 
     def _model_in_region(self) -> dict[str, Any]:
         """Tell the servers their region, which only Airflow's connection may know."""
@@ -167,7 +172,8 @@ class EndpointWork:
             return False
         size = running[0].get("DesiredInstanceCount")
         initial = self._first_variant(endpoint["EndpointConfigName"]).get("InitialInstanceCount")
-        return size is not None and size != initial and (wanted == initial or wanted <= size)
+        was_scaled = size is not None and size != initial
+        return was_scaled and (wanted == initial or wanted <= size)
 
     def _first_variant(self, config: str) -> dict[str, Any]:
         description = _describe_if_exists(
@@ -203,7 +209,7 @@ def _describe_if_exists(describe: Any, **name: str) -> dict[str, Any]:
         raise
 
 
-def _unless_done(call: Any, **request: Any) -> None:
+def _call_idempotently(call: Any, **request: Any) -> None:
     """Make a call that an earlier try, or another run, may have made already."""
     with as_config_error("SageMaker refuses aws.endpoint", "ValidationException"):
         try:
@@ -215,7 +221,7 @@ def _unless_done(call: Any, **request: Any) -> None:
                 raise
 
 
-def _for_servers(experiment: Experiment) -> str:
+def _yaml_for_servers(experiment: Experiment) -> str:
     """Return the experiment as YAML without the learning's settings, so that tuning replaces no server."""
     content = experiment.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_SERVERS)
     content["serving"] = experiment.serving.model_dump(

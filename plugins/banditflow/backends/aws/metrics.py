@@ -16,20 +16,22 @@ from banditflow.store.store import Store
 from banditflow.times import to_ms
 
 log = logging.getLogger(__name__)
-OLDEST = timedelta(days=13, hours=23)  # CloudWatch refuses a whole call for one point over two weeks old
-MARKS = "cloudwatch"
+MAX_POINT_AGE = timedelta(days=13, hours=23)  # CloudWatch refuses a whole call for one point over 14 days old
+MARKER_FOLDER = "cloudwatch"
 
 
 def report(store: Store, records: Sequence[StepRecord]) -> None:
-    """Send the metrics of joins and evaluations. A mark in the store keeps each from being sent twice."""
+    """Send the metrics of joins and evaluations. A marker in the store keeps each from being sent twice."""
     with _never_failing():
         for record in records:
-            if isinstance(record, Join) and record.end > store.clock() - OLDEST:
+            if isinstance(record, Join) and record.end > store.clock() - MAX_POINT_AGE:
                 _report_window(store, record)
             elif isinstance(record, Evaluation):
                 result = EvaluateResult.model_validate(store.outputs.get(record.id).result)
                 _send_once(
-                    store, store.cache / MARKS / "evaluations" / record.id, _evaluation_points(store, result)
+                    store,
+                    store.cache / MARKER_FOLDER / "evaluations" / record.id,
+                    _evaluation_points(store, result),
                 )
 
 
@@ -41,23 +43,24 @@ def report_condition(store: Store, number: int) -> None:
 
 def _report_window(store: Store, join: Join) -> None:
     """Send a window's metrics. If it was joined before, send only what that earlier join did not."""
-    folder, start, end = store.cache / MARKS / "windows", to_ms(join.start), to_ms(join.end)
-    counts = []
+    folder, start, end = store.cache / MARKER_FOLDER / "windows", to_ms(join.start), to_ms(join.end)
+    earlier_rows = []  # the row count of each earlier join of this window
+    # A marker is named END-START-SEQUENCE-ROWS, so this lists the ranges that end after this one starts.
     for name in sorted(folder.names_after(f"{start + 1:015d}")):
-        its_end, its_start, _, rows = map(int, name.split("-"))
-        if (its_start, its_end) == (start, end):
-            counts.append(rows)
-        elif rows and its_start < end:  # counted already, as part of another range
+        other_end, other_start, _, rows = map(int, name.split("-"))
+        if (other_start, other_end) == (start, end):
+            earlier_rows.append(rows)
+        elif rows and other_start < end:  # counted already, as part of another range
             return
-    if counts and counts[-1] == join.rows:
+    if earlier_rows and earlier_rows[-1] == join.rows:
         return
-    figures: dict[str, float] = {"Decisions": join.rows - (counts[-1] if counts else 0)}
-    if not counts:
-        figures["HeldBack"] = bool(join.held_back)
-    if join.rows and not any(counts):
-        figures |= {"MeanReward": join.reward_sum / join.rows, "MatchRate": join.matched / join.rows}
-    mark = folder / f"{end:015d}-{start}-{len(counts):04d}-{join.rows}"
-    _send_once(store, mark, (_point(store, name, value, join.end) for name, value in figures.items()))
+    metrics: dict[str, float] = {"Decisions": join.rows - (earlier_rows[-1] if earlier_rows else 0)}
+    if not earlier_rows:
+        metrics["HeldBack"] = bool(join.held_back)
+    if join.rows and not any(earlier_rows):
+        metrics |= {"MeanReward": join.reward_sum / join.rows, "MatchRate": join.matched / join.rows}
+    marker = folder / f"{end:015d}-{start}-{len(earlier_rows):04d}-{join.rows}"
+    _send_once(store, marker, (_point(store, name, value, join.end) for name, value in metrics.items()))
 
 
 def _evaluation_points(store: Store, result: EvaluateResult) -> Iterator[dict[str, Any]]:
@@ -82,12 +85,12 @@ def _point(store: Store, name: str, value: float, moment: datetime, **dimensions
     }
 
 
-def _send_once(store: Store, mark: Location, points: Iterable[dict[str, Any]]) -> None:
-    if mark.create(b""):
+def _send_once(store: Store, marker: Location, points: Iterable[dict[str, Any]]) -> None:
+    if marker.create(b""):  # false if it exists
         try:
             _send(store, points)
         except Exception:
-            mark.remove()
+            marker.remove()
             raise
 
 

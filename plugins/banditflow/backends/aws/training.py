@@ -17,7 +17,7 @@ from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store
 
-START_UP = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
+START_UP_ALLOWANCE = timedelta(minutes=30)  # for SageMaker to find an instance and pull the image
 # Instance types with local disks refuse a volume key: a d after the generation, and accelerators.
 _LOCAL_DISKS = re.compile(r"ml\.([a-z]+\d+[a-z]*d|[gp][5-9]|trn|dl|i\d)")
 
@@ -61,10 +61,11 @@ class TrainingWork(transfer.SpecWork):
 
     def __init__(self, store: Store, spec: Spec, settings: TrainingJob) -> None:
         super().__init__(store, spec)
-        self._settings, self.service, self.poll = settings, TrainingJobs(store), store.experiment.aws.poll
+        self._settings, self.service = settings, TrainingJobs(store)
+        self.poll = store.experiment.aws.poll
         # A spot job may spend as long again waiting for an instance.
-        self._longest = min(settings.timeout * (2 if settings.spot else 1), MAX_JOB_TIME)
-        self.timeout = self._longest + START_UP
+        self._max_wait = min(settings.timeout * (2 if settings.spot else 1), MAX_JOB_TIME)
+        self.timeout = self._max_wait + START_UP_ALLOWANCE
 
     def submit(self, name: str) -> str:
         request = self._request(name)
@@ -74,7 +75,7 @@ class TrainingWork(transfer.SpecWork):
             except (BotoCoreError, ClientError) as error:
                 if is_transient(error) or error_code(error) == "ResourceLimitExceeded":
                     raise UnavailableError(f"SageMaker takes no job just now: {error}") from None
-                if error_code(error) != "ResourceInUse":
+                if error_code(error) != "ResourceInUse":  # which means that an earlier try submitted it
                     raise
         return name
 
@@ -84,7 +85,8 @@ class TrainingWork(transfer.SpecWork):
         instance_type = self._resources.instance_type or settings.instance_type
         stopping = {"MaxRuntimeInSeconds": int(settings.timeout.total_seconds())}
         if settings.spot:
-            stopping["MaxWaitTimeInSeconds"] = int(self._longest.total_seconds())
+            stopping["MaxWaitTimeInSeconds"] = int(self._max_wait.total_seconds())
+        has_local_disks = _LOCAL_DISKS.match(instance_type)
         return {
             "TrainingJobName": name,
             "AlgorithmSpecification": {"TrainingImage": experiment.aws.image, "TrainingInputMode": "File"},
@@ -100,7 +102,7 @@ class TrainingWork(transfer.SpecWork):
                 "InstanceType": instance_type,
                 "InstanceCount": 1,
                 "VolumeSizeInGB": settings.volume_gb,
-                **({} if _LOCAL_DISKS.match(instance_type) else encryption(experiment.aws, "VolumeKmsKeyId")),
+                **({} if has_local_disks else encryption(experiment.aws, "VolumeKmsKeyId")),
             },
             "StoppingCondition": stopping,
             "EnableManagedSpotTraining": settings.spot,
@@ -119,10 +121,10 @@ class TrainingWork(transfer.SpecWork):
     def _channels(self, name: str, spec_path: str) -> list[dict[str, Any]]:
         root, parent = self._store.root, getattr(self._spec, "parent", None)
         inputs = [output for output in self._spec.inputs if output != parent]
-        listing = transfer.scratch(self._store, name) / "inputs.manifest"
+        manifest = transfer.scratch(self._store, name) / "inputs.manifest"
         paths = [spec_path, *transfer.files_of(self._store, inputs)]
-        listing.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
-        channels = [_channel("store", "ManifestFile", str(listing))]
+        manifest.replace(json.dumps([{"prefix": f"{root}/"}, *paths]).encode())
+        channels = [_channel("store", "ManifestFile", str(manifest))]
         if parent:
             channels.append(_channel("parent", "S3Prefix", f"{root / folder_of(parent)}/"))
         return channels

@@ -32,6 +32,7 @@ from banditflow.store.store import StoreFiles
 from banditflow.times import to_ms
 
 log = logging.getLogger(__name__)
+# The sizes of the samples for prices and for the explanation. A cell is one action of one row.
 PRICED_ROWS, PRICED_CELLS = 50_000, 2_000_000
 EXPLAINED_ROWS, EXPLAINED_CELLS = 1000, 20_000
 WEEK_MS = 7 * 86_400_000
@@ -64,26 +65,26 @@ class TrainSpec(Spec):
     learner: AnyLearner
     training: TrainConfig
     parent: str | None
-    parts: tuple[RowRange, ...]
-    learned: tuple[Learned, ...]
-    as_of: int
-    cap: float | None = None
+    parts: tuple[RowRange, ...]  # the rows to read
+    learned: tuple[Learned, ...]  # all that the model will have learned, with what it inherits
+    as_of: int  # the ledger's length when the rows were chosen
+    cap: float | None = None  # on a reward
     rebuilt_because: str | None = None
     overrides: tuple[Override, ...] = ()
     trial: TrialRules | None = None
     resources: Resources = Resources()
     inherited: Inheritance | None = None
     keep_outliers: bool = False
-    usual: Range | None = None  # of the rewards, if some are outliers
+    usual: Range | None = None  # the range to which rewards are clipped, if some are outliers
     features: FeatureConfig | None = None
     max_share: dict[str, float] = Field(default_factory=dict)
-    erasures: int = 0  # how many so far; after another, the same parts hold fewer rows
+    erasures: int = 0  # rises with each erasure, after which the same parts hold fewer rows
     code: dict[str, str] = Field(default_factory=dict)  # a digest for each module of a user's learner
 
     def run(self, files: StoreFiles, folder: Path) -> TrainResult:
         """Read the rows, train on them, and write the model into `folder`."""
         require_source(self.learner, self.code)
-        policy = self._starting_point(files)
+        policy = self._initial_policy(files)
         inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
         duplicates = inherited.twins if inherited else ()
         lean = not policy.learner.needs_full_menus
@@ -93,15 +94,18 @@ class TrainSpec(Spec):
         inherited_range = inherited.taught_range if inherited else ()
         clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap, known=inherited_range)
         raw_rewards = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
-        examples, by_position = replace(rows.examples(), reward=clip(raw_rewards)), []
+        examples = replace(rows.examples(), reward=clip(raw_rewards))
+        position_notes = []
         periods = self._window_numbers(rows.numbers("time_ms"))
         if rows.are_slates.any():
             places = Places.of(rows.table)
-            unpaid = places.reward[(rows.numbers("rewards") == 0)[places.rows]]
-            examples, effects = slates.by_place(examples.contexts, places, clip, unpaid[-1:].sum())
-            by_position.append(slates.describe_effects(effects))
+            is_unrewarded = (rows.numbers("rewards") == 0)[places.rows]  # `rewards` is their count
+            default_reward = places.reward[is_unrewarded][-1:].sum()  # the last such place's, or else 0
+            examples, effects = slates.by_place(examples.contexts, places, clip, default_reward)
+            position_notes.append(slates.describe_effects(effects))
             periods = periods[places.rows]
-        examples = replace(examples, memory_bytes=memory_mb * 2**19, periods=periods)
+        learner_bytes = memory_mb * 2**20 // 2  # half of the budget
+        examples = replace(examples, memory_bytes=learner_bytes, periods=periods)
         if self.trial:
             run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
             run.train(policy, examples, folder, self.resources.cpus)
@@ -112,42 +116,45 @@ class TrainSpec(Spec):
             self._save_prices(files, folder)
         extremes = raw_rewards.min(), raw_rewards.max()
         learned_range = [*clip(np.array(extremes)), *inherited_range]
-        unread = left_out(repeated=rows.repeated, fit_in_memory=len(rows) if rows.crowded_out else 0)
+        left_out_notes = left_out(repeated=rows.repeated, fit_in_memory=len(rows) if rows.crowded_out else 0)
         return TrainResult(
             rows=round(len(rows) * policy.learner.share_used),
             reward_range=extremes,
             taught_range=(min(learned_range), max(learned_range)),
-            notes=tuple(filter(None, (clip.note, *map(str, unread), *policy.learner.training_warnings))),
-            readings=(*policy.learner.feature_notes, *by_position),
-            explanation=self._explained(files, folder),
+            notes=tuple(
+                filter(None, (clip.note, *map(str, left_out_notes), *policy.learner.training_warnings))
+            ),
+            readings=(*policy.learner.feature_notes, *position_notes),
+            explanation=self._explanation(files, folder),
         )
 
     def _save_prices(self, files: StoreFiles, folder: Path) -> None:
         """Add to the model the prices that keep each action within its `max_share`."""
-        widest = first_rows(files, self.parts[-1], 100).examples().contexts.eligible.shape[1]
-        contexts = self._sample(files, min(PRICED_ROWS, PRICED_CELLS // (widest or 1)))
+        menu_size = first_rows(files, self.parts[-1], 100).examples().contexts.eligible.shape[1]
+        contexts = self._sample_contexts(files, min(PRICED_ROWS, PRICED_CELLS // (menu_size or 1)))
         ModelPolicy.load(folder).save_prices(self.max_share, contexts, folder)
 
-    def _sample(self, files: StoreFiles, rows: int) -> Contexts:
+    def _sample_contexts(self, files: StoreFiles, rows: int) -> Contexts:
         return sample_rows(files, self.parts, rows, self.training.memory_mb).examples().contexts
 
     def _window_numbers(self, times_ms: Floats) -> Indices:
         """Number each row by its window. Imported history, which has none, goes by weeks."""
         starts = sorted(to_ms(part.start) for part in self.parts if part.dataset == LOGS)
         windows = np.searchsorted(starts, times_ms, "right")
+        # Rows before the first window count back from it, so their numbers are negative.
         weeks = (times_ms - min(starts, default=times_ms.max() + 1)) // WEEK_MS
         return np.where(windows > 0, windows, weeks).astype(np.intp)
 
-    def _explained(self, files: StoreFiles, folder: Path) -> Explanation | None:
+    def _explanation(self, files: StoreFiles, folder: Path) -> Explanation | None:
         try:
-            contexts = self._sample(files, EXPLAINED_ROWS)
+            contexts = self._sample_contexts(files, EXPLAINED_ROWS)
             policy = ModelPolicy.load(folder).limited_to(self.max_share)
             return explain(policy, contexts, EXPLAINED_CELLS) if len(contexts) else None
         except Exception as error:  # noqa: BLE001 - a user's learner may raise anything on shuffled rows
             log.warning("The model cannot be explained: %r", error)
             return None
 
-    def _starting_point(self, files: StoreFiles) -> ModelPolicy:
+    def _initial_policy(self, files: StoreFiles) -> ModelPolicy:
         try:
             parent = load_model(files.outputs, self.parent) if self.parent else None
         except DataError as error:
@@ -167,8 +174,8 @@ def settings_digest(
 ) -> str:
     """Return a digest of the settings. Defaults are left out, so a new setting rebuilds no model."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
-    # The built-in learners always run to their end.
-    rules = trial.shaping if trial and isinstance(learner, CustomLearner) else []
+    # Only a user's learner depends on a trial's rules: the built-in ones always run to their end.
+    rules = trial.affecting_model if trial and isinstance(learner, CustomLearner) else []
     rewards: list[object] = [] if cap is None else [cap]
     if keep_outliers:
         rewards.append("keep outliers")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 import shutil
 import time
 from collections.abc import Iterable, Mapping
@@ -35,7 +36,7 @@ from banditflow.store.store import StoreFiles
 
 log = logging.getLogger(__name__)
 MAX_METRICS = 50
-MAX_ROWS = 20_000  # of a validation, and of those that its reward model learns
+MAX_ROWS = 20_000  # the limit on validation rows, and on the rows that their reward model learns
 BUILT_IN_METRICS = ("seconds", "reward")
 
 
@@ -46,7 +47,7 @@ class Validation(BaseModel):
     parts: tuple[RowRange, ...] = ()
     taught: tuple[RowRange, ...] = ()  # training rows, for the reward model that judges every candidate alike
     cap: float | None = None
-    usual: Range | None = None  # of the rewards, if some are outliers
+    usual: Range | None = None  # the range to which rewards are clipped, if some are outliers
     twins: tuple[RowRange, ...] = ()  # learned rows of other data sets, which may be copies of `parts`
     units: LearnedUnits | None = None
 
@@ -57,16 +58,17 @@ class Validation(BaseModel):
 
     def rows(self, files: StoreFiles) -> int:
         """Count the rows that can be used."""
-        blocks, _ = _prepared(self, files)
+        blocks, _ = _read_validation(self, files)
         return sum(len(logged) for _, logged in blocks)
 
     def notes(self, files: StoreFiles) -> list[Message]:
         """Return a message for what was clipped or left out."""
-        return _prepared(self, files)[1]
+        _, notes = _read_validation(self, files)
+        return notes
 
     def reward(self, files: StoreFiles, policy: Policy) -> float | None:
         """Estimate a policy's mean reward; None if there are no rows."""
-        blocks, _ = _prepared(self, files)
+        blocks, _ = _read_validation(self, files)
         row_scores = [scores(logged, policy.probabilities(contexts)) for contexts, logged in blocks]
         return float(np.concatenate(row_scores).mean()) if row_scores else None
 
@@ -79,7 +81,7 @@ class TrialRules(BaseModel):
     validation: Validation = Validation()
 
     @property
-    def shaping(self) -> list[object]:
+    def affecting_model(self) -> list[object]:
         """Those of the rules that can change the resulting model."""
         selection = self.checkpoints.by and (self.checkpoints.by, self.checkpoints.every)
         return list(filter(None, (self.stop.model_dump(mode="json", exclude_defaults=True), selection)))
@@ -89,22 +91,22 @@ class TrialRun:
     """One attempt at a trial. It can be paused or killed, and the next attempt goes on from there."""
 
     def __init__(self, files: StoreFiles, trial_id: str, rules: TrialRules, learner: type[Learner]) -> None:
-        if rules.shaping and learns_in_slices(learner):
+        if rules.affecting_model and learns_in_slices(learner):
             log.info("This learner's iterations are slices of its rows, so all run and the last is kept.")
             checkpoints = rules.checkpoints.model_copy(update={"by": None})
             rules = TrialRules(stop=Stop(), checkpoints=checkpoints, validation=rules.validation)
         self._files, self._id, self._rules = files, trial_id, rules
         self._folder = TrialFolder(files.root, trial_id)
         self._progress = TrialProgress(lower_is_better=sorted({*learner.lower_is_better, "seconds"}))
-        self._saved = 0  # the latest iteration with a checkpoint
+        self._saved_iteration = 0  # the latest iteration with a checkpoint
 
     def train(self, policy: ModelPolicy, examples: Examples, output: Path, cpus: float | None) -> None:
         """Go on from the latest intact checkpoint, if there is one, and leave the model in `output`."""
-        with self._folder.beating(), threadpool_limits(cpus and math.ceil(cpus)):
+        with self._folder.heartbeat(), threadpool_limits(cpus and math.ceil(cpus)):
             if resumed := self._load_first_intact(self._folder.checkpoints()):
                 policy, self._progress = resumed
-                self._saved = len(self._progress.history)
-                log.info("Resuming from the checkpoint of iteration %s.", self._saved)
+                self._saved_iteration = len(self._progress.history)
+                log.info("Resuming from the checkpoint of iteration %s.", self._saved_iteration)
             self._progress.stopped_because = self._iterate(policy, examples)
             if not self._progress.history:
                 raise DataError("The learner's `iterate` yielded nothing. Yield once after each iteration.")
@@ -113,7 +115,8 @@ class TrialRun:
                 raise DataError(
                     "No checkpoint loads. The learner's `load` must restore all that `save` wrote."
                 )
-            self._progress.kept = len(best[1].history)
+            _, best_progress = best
+            self._progress.kept = len(best_progress.history)
             self._folder.report(self._progress)
         progress = self._progress
         log.info("Stopped: %s. The model is that of iteration %s.", progress.stopped_because, progress.kept)
@@ -126,14 +129,16 @@ class TrialRun:
             if self._files.is_paused(self._id):
                 self._checkpoint(policy)
                 raise PausedError(f"Paused after iteration {len(history)}.")
-            began = time.perf_counter()
+            started = time.perf_counter()
             try:
                 reported = next(iterations)
             except StopIteration:
                 return "the learner was done"
-            seconds = time.perf_counter() - began + ((history[-1]["seconds"] or 0) if history else 0)
+            seconds = time.perf_counter() - started
+            if history:  # the metric is a running total
+                seconds += history[-1]["seconds"] or 0
             reward = self._rules.validation.reward(self._files, policy)
-            history.append({"reward": reward, **_checked(reported), "seconds": seconds})
+            history.append({"reward": reward, **_validated_metrics(reported), "seconds": seconds})
             log.info("Iteration %s: %s", len(history), _describe(history[-1]))
             if len(history) % self._rules.checkpoints.every == 0:
                 self._checkpoint(policy)
@@ -145,9 +150,9 @@ class TrialRun:
     def _reason_to_stop(self) -> str | None:
         stop, history = self._rules.stop, self._progress.history
         last = {name: value for name, value in history[-1].items() if value is not None} if history else {}
-        for sign, limits in ((1, stop.at_least), (-1, stop.at_most)):
+        for has_reached, limits in ((operator.ge, stop.at_least), (operator.le, stop.at_most)):
             for name, limit in limits.items():
-                if name in last and sign * last[name] >= sign * limit:
+                if name in last and has_reached(last[name], limit):
                     return f"{name} reached {limit:g}"
         if history and stop.time is not None and last["seconds"] >= stop.time.total_seconds():
             return f"it had trained for {stop.time}"
@@ -155,11 +160,11 @@ class TrialRun:
 
     def _checkpoint(self, policy: ModelPolicy) -> None:
         """Save a checkpoint, and prune the others. The latest always stays, since a retry needs it."""
-        if len(self._progress.history) > self._saved:
+        if len(self._progress.history) > self._saved_iteration:
             self._folder.save(self._progress, policy.save)
-            self._saved = len(self._progress.history)
+            self._saved_iteration = len(self._progress.history)
             ranked = list(dict.fromkeys(iteration for iteration, _ in self._best_first()))
-            self._folder.prune(before=self._saved, keep=ranked[: self._rules.checkpoints.keep])
+            self._folder.prune(before=self._saved_iteration, keep=ranked[: self._rules.checkpoints.keep])
 
     def _best_first(self) -> list[tuple[int, Location]]:
         """Rank the checkpoints by the metric. Of equals, or without a metric, the later comes first."""
@@ -167,10 +172,15 @@ class TrialRun:
         sign = 1 if name in self._progress.lower_is_better else -1
 
         def rank(checkpoint: tuple[int, Location]) -> float:
-            value = history[checkpoint[0] - 1].get(name)
+            iteration, _ = checkpoint
+            value = history[iteration - 1].get(name)
             return math.inf if value is None else sign * value
 
-        return sorted((saved for saved in self._folder.checkpoints() if saved[0] <= len(history)), key=rank)
+        # A later checkpoint belongs to another run of this trial, and has no metrics here.
+        reached = [
+            (iteration, file) for iteration, file in self._folder.checkpoints() if iteration <= len(history)
+        ]
+        return sorted(reached, key=rank)
 
     def _load_first_intact(
         self, checkpoints: Iterable[tuple[int, Location]], copy_to: Path | None = None
@@ -189,7 +199,8 @@ class TrialRun:
 
     def _warn_of_unreported(self) -> None:
         rules, reported = self._rules, self._progress.history[-1]
-        for name in {*rules.stop.at_least, *rules.stop.at_most, rules.checkpoints.by} - {None, *reported}:
+        used_by_rules = {*rules.stop.at_least, *rules.stop.at_most, rules.checkpoints.by} - {None}
+        for name in used_by_rules - set(reported):
             message = "The rule on %r under trials has no effect on %s, whose learner reports only %s."
             log.warning(message, name, self._id, ", ".join(reported))
 
@@ -200,7 +211,7 @@ def _describe(metrics: Metrics) -> str:
     )
 
 
-def _checked(reported: Mapping[str, float] | None) -> Metrics:
+def _validated_metrics(reported: Mapping[str, float] | None) -> Metrics:
     reported = {} if reported is None else reported
     if (
         not isinstance(reported, Mapping)
@@ -223,10 +234,10 @@ def scores(logged: Logged, policy: Floats) -> Floats:
 
 
 @lru_cache(maxsize=1)
-def _prepared(
+def _read_validation(
     validation: Validation, files: StoreFiles
 ) -> tuple[list[tuple[Contexts, Logged]], list[Message]]:
-    """Read the rows once for all iterations, in blocks of one width, with a note on what was left out."""
+    """Read the rows once for all iterations, in blocks of one menu size, with notes on what was left out."""
     if not validation.parts:
         return [], []
     rows = newest_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
@@ -236,15 +247,17 @@ def _prepared(
     clip = winsorize(
         rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
     )
-    reward_model, blocks = ModelPolicy(DefaultLearnerConfig(), seed=0), []
+    reward_model = ModelPolicy(DefaultLearnerConfig(), seed=0)
     if training_rows:
         examples = training_rows.examples()
         reward_model.learn(replace(examples, reward=clip(examples.reward)))
+    blocks = []
     for group in rows.by_width():
         examples = group.examples()
         predicted = reward_model.rewards(examples.contexts) if training_rows else None
-        predicted = np.zeros(examples.contexts.eligible.shape) if predicted is None else predicted
+        if predicted is None:
+            predicted = np.zeros(examples.contexts.eligible.shape)
         logged = Logged(examples.chosen, examples.probability, clip(examples.reward), predicted)
         blocks.append((examples.contexts, logged))
-    unread = left_out(repeated=rows.repeated, of_learned_units=rows.of_learned_units)
-    return blocks, [*clip.messages, *unread]
+    left_out_notes = left_out(repeated=rows.repeated, of_learned_units=rows.of_learned_units)
+    return blocks, [*clip.messages, *left_out_notes]

@@ -27,7 +27,7 @@ class Field(NamedTuple):
     name: str
     kind: Kind
     required: bool = False
-    # It goes from request to log to joined row as it is. Such a field is a name, a number or a flag.
+    # A carried field is copied unchanged from request to log to joined row. It is a name, a number or a flag.
     carried: bool = False
     fault: str = ""  # the message for a line in which it is wrong
 
@@ -53,18 +53,18 @@ DECISION = (
         "slate",
         fault=f"slate is not up to {MAX_SLOTS} different items of actions with probabilities, led by action",
     ),
-    # A new field goes last, since digests go by this order.
+    # Add a new field last, since the digests of joined rows depend on this order.
 )
-_OF_DECISION = {field.name: field for field in DECISION}
+_DECISION_FIELDS = {field.name: field for field in DECISION}
 REWARD = (
-    _OF_DECISION["event_id"],
+    _DECISION_FIELDS["event_id"],
     Field("reward", "number", required=True, fault="reward is not a number within 1e15 of zero"),
-    _OF_DECISION["timestamp"]._replace(required=False),
+    _DECISION_FIELDS["timestamp"]._replace(required=False),
     Field("reward_id", "name"),
     Field("shown", "flag"),
     Field("metric", "name"),
-    _OF_DECISION["action"]._replace(required=False),
-    _OF_DECISION["unit_id"],
+    _DECISION_FIELDS["action"]._replace(required=False),
+    _DECISION_FIELDS["unit_id"],
 )
 OF_ROLE: dict[Role, tuple[Field, ...]] = {"decisions": DECISION, "rewards": REWARD}
 FIELDS = {field.name: field for field in (*DECISION, *REWARD)}

@@ -33,10 +33,10 @@ ISO_TIME = (
 EVENT_MS = range(10**11, 10**14)  # 1973 to 5138. A time beyond these stands for a missing one.
 _NUMBER = re.compile(r"\+?\d+\.?\d*(E[-+]?\d+)?", re.ASCII)
 _ISO_TIME = re.compile(ISO_TIME, re.ASCII)
-_LARGEST_CHANGE = timedelta(hours=2)
-_SHOWN_IN = ContextVar("zone", default="UTC")
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_AMOUNT = r"(\d+(?:\.\d+)?) *([dhms]) *"
+_MAX_CLOCK_SHIFT = timedelta(hours=2)
+_DISPLAY_ZONE = ContextVar("zone", default="UTC")
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION_PART = r"(\d+(?:\.\d+)?) *([dhms]) *"
 
 
 def now() -> datetime:
@@ -84,10 +84,13 @@ def read_time(value: object) -> datetime | date:
                 return from_ms(round(number * milliseconds))
     if not (match := _ISO_TIME.match(text)):
         raise ValueError("is not ISO 8601 or a Unix time")
-    year, month, day, hour, minute, second, fraction, hours, minutes = match.groups()
+    year, month, day, hour, minute, second, fraction, offset_hours, offset_minutes = match.groups()
     iso = f"{year}-{month}-{day}"
     if hour:
-        offset = f"{hours}:{minutes or '00'}" if hours else "Z" if text.endswith(("Z", "UTC")) else ""
+        if offset_hours:
+            offset = f"{offset_hours}:{offset_minutes or '00'}"
+        else:
+            offset = "Z" if text.endswith(("Z", "UTC")) else ""
         iso += f"T{hour}:{minute or '00'}:{second or '00'}.{(fraction or '0')[:6]}{offset}"
     try:
         return cast(date, pendulum.parse(iso, exact=True, tz=None))
@@ -96,7 +99,7 @@ def read_time(value: object) -> datetime | date:
 
 
 def start_of(moment: datetime | date, zone: str) -> datetime:
-    """Return the instant at which a time or a day begins. `zone` holds where it names none."""
+    """Return the instant at which a time or a day begins. A value without a zone is read in `zone`."""
     if not isinstance(moment, datetime):
         moment = datetime.combine(moment, time())
     return utc(instant(moment, zone))
@@ -129,8 +132,10 @@ def parse_duration(value: object) -> timedelta:
         seconds = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
         seconds = value
-    elif isinstance(value, str) and re.fullmatch(f"({_AMOUNT})+", value.lower()):
-        seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_AMOUNT, value.lower()))
+    elif isinstance(value, str) and re.fullmatch(f"({_DURATION_PART})+", value.lower()):
+        seconds = sum(
+            float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_DURATION_PART, value.lower())
+        )
     else:
         raise ValueError("write a duration like 30s, 10m, 1h30m or 2d")
     if not 0 <= seconds <= MAX_DURATION.total_seconds():
@@ -141,20 +146,21 @@ def parse_duration(value: object) -> timedelta:
 def show_duration(length: timedelta) -> str:
     """Return a duration as an experiment's file would spell it, such as 1h30m."""
     seconds, parts = length.total_seconds(), []
-    for unit, size in _UNITS.items():
+    for unit, size in _UNIT_SECONDS.items():
         count, seconds = divmod(seconds, size) if size > 1 else (seconds, 0)
-        parts += [f"{count:g}{unit}"] if count else []
+        if count:
+            parts.append(f"{count:g}{unit}")
     return "".join(parts) or "0s"
 
 
 def show_times_in(zone: str) -> None:
     """Set the zone in which this thread shows times."""
-    _SHOWN_IN.set(zone)
+    _DISPLAY_ZONE.set(zone)
 
 
 def show_clock(moment: datetime) -> str:
     """Return a time as text, without the name of its zone."""
-    return wall_clock(utc(moment), _SHOWN_IN.get()).strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
+    return wall_clock(utc(moment), _DISPLAY_ZONE.get()).strftime("%Y-%m-%d %H:%M:%S").removesuffix(":00")
 
 
 def show_time(moment: datetime) -> str:
@@ -163,7 +169,7 @@ def show_time(moment: datetime) -> str:
 
 
 def _zone_at(moment: datetime) -> str | None:
-    return utc(moment).astimezone(ZoneInfo(_SHOWN_IN.get())).tzname()
+    return utc(moment).astimezone(ZoneInfo(_DISPLAY_ZONE.get())).tzname()
 
 
 Duration = Annotated[
@@ -180,8 +186,8 @@ class Span(BaseModel):
     end: Instant
 
     def __str__(self) -> str:
-        start = show_clock if _zone_at(self.start) == _zone_at(self.end) else show_time
-        return f"{start(self.start)} to {show_time(self.end)}"
+        show_start = show_clock if _zone_at(self.start) == _zone_at(self.end) else show_time
+        return f"{show_start(self.start)} to {show_time(self.end)}"
 
     @property
     def span(self) -> "Span":
@@ -256,7 +262,7 @@ class Windows:
 
     @property
     def usual(self) -> timedelta:
-        """The median length, since a schedule may pause overnight or restart its count each hour."""
+        """The median length of a window. Lengths differ if a schedule pauses overnight, for example."""
         return _usual_length(self.cron)
 
     def split(self, span: Span) -> Iterator[Span]:
@@ -270,7 +276,8 @@ class Windows:
     def _nearest(self, moment: datetime, direction: int) -> datetime:
         """Return the nearest tick after (1) or before (-1) a moment.
 
-        Near a change of the clocks, ticks are not in order on the wall, so the search looks further.
+        When the clocks change, wall-clock order differs from real order, so the search is widened by the
+        size of the change.
         """
         schedule = croniter(self.cron, wall_clock(moment, self.zone) - direction * self._shift_near(moment))
         step = schedule.get_next if direction > 0 else schedule.get_prev
@@ -285,14 +292,14 @@ class Windows:
 
     def _shift_near(self, moment: datetime) -> timedelta:
         """Return by how much the clocks change around a moment, which is nearly always not at all."""
-        before, after = (wall_clock(utc(moment) + way * _LARGEST_CHANGE, self.zone) for way in (-1, 1))
-        return abs(after - before - 2 * _LARGEST_CHANGE)
+        before, after = (wall_clock(utc(moment) + sign * _MAX_CLOCK_SHIFT, self.zone) for sign in (-1, 1))
+        return abs(after - before - 2 * _MAX_CLOCK_SHIFT)
 
     def _instants(self, wall: datetime, schedule: croniter) -> Iterable[datetime]:
-        """As in Airflow, only a schedule for every hour ticks twice in a repeated one."""
-        if self.zone == "UTC" or schedule.expanded[1] != ["*"]:
+        """Return the instants of a tick. As in Airflow, only hourly schedules tick in both repeated hours."""
+        if self.zone == "UTC" or schedule.expanded[1] != ["*"]:  # the hour field
             return [instant(wall, self.zone)]
-        return [at for at in _both_readings(wall, self.zone) if wall_clock(at, self.zone) == wall]
+        return [at for at in _possible_instants(wall, self.zone) if wall_clock(at, self.zone) == wall]
 
 
 @cache
@@ -307,7 +314,7 @@ def check_cron(cron: str) -> None:
     fields = cron.upper().split()
     if "TZ=" in cron.upper():
         raise ValueError("give the zone as `timezone`, and the five fields alone here")
-    if len(fields) > 5 and _is_weekday(fields):
+    if len(fields) > 5 and _sixth_field_is_not_seconds(fields):
         raise ValueError(
             "a sixth field is seconds in Airflow, where others put the seconds first or a year last. "
             "Give five fields: minute, hour, day, month and weekday"
@@ -320,7 +327,7 @@ def check_cron(cron: str) -> None:
         raise ValueError("give a cron expression like '*/15 * * * *', '@hourly' or '@daily'") from None
 
 
-def _is_weekday(fields: list[str]) -> bool:
+def _sixth_field_is_not_seconds(fields: list[str]) -> bool:
     """Whether the sixth field was more likely meant as a weekday or a year than as seconds."""
     if len(fields) > 6 or "?" in fields or re.fullmatch(r"\d{4}|.*[A-Z].*", fields[5]):
         return True
@@ -336,26 +343,29 @@ class Period(NamedTuple):
     zone: str
 
 
-Zones = tuple[Period, ...]  # in which the logs' clocks have run, after UTC
+Zones = tuple[Period, ...]  # the logs' zones, oldest first; before the first period, the zone is UTC
 
 
 def check_zone(name: str) -> str:
     """Return a zone's name as the tz database spells it. Raise ValueError if there is no such zone."""
     if name == "UTC":
         return name
-    if not (spelled := _zone_names().get(name.strip().replace(" ", "_").lower())):
+    if not (canonical := _zone_names().get(name.strip().replace(" ", "_").lower())):
         raise ValueError("give the name of a zone, like Europe/Paris or America/Chicago")
-    return spelled
+    return canonical
 
 
 def instant(wall: datetime, zone: str) -> datetime:
-    """Return a wall-clock time as an instant: of two the later, as in Airflow. One with a zone keeps it."""
+    """Return a wall-clock time as an instant. A time that has a zone keeps it.
+
+    In a repeated hour, return the later of the two instants, as Airflow does.
+    """
     if wall.tzinfo or zone == "UTC":
         return wall.replace(tzinfo=wall.tzinfo or UTC)
-    return max(_both_readings(wall, zone))
+    return max(_possible_instants(wall, zone))
 
 
-def _both_readings(wall: datetime, zone: str) -> set[datetime]:
+def _possible_instants(wall: datetime, zone: str) -> set[datetime]:
     return {wall.replace(tzinfo=ZoneInfo(zone), fold=fold).astimezone(UTC) for fold in (0, 1)}
 
 

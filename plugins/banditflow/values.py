@@ -14,8 +14,8 @@ from uuid import UUID
 from banditflow.errors import BanditflowError
 
 SCALARS = frozenset({str, int, float, bool, type(None)})
-_TEXT, _NAMES = frozenset({str}), frozenset({str, int})
-DEEPEST = 100
+_KEY_TYPES, _NAME_TYPES = frozenset({str}), frozenset({str, int})
+MAX_NESTING = 100
 
 
 class BadValueError(BanditflowError, ValueError):
@@ -26,9 +26,12 @@ def as_plain(value: Any, depth: int = 0) -> Any:
     """Return a value as JSON holds it: times as ISO 8601, durations as seconds, bytes as hexadecimal."""
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if (depth := depth + 1) > DEEPEST:
-        raise BadValueError(f"A value is nested over {DEEPEST} deep, or holds itself. Send a flatter one.")
-    if type(value) is dict and _TEXT.issuperset(map(type, value)) and _are_scalars(value.values()):
+    depth += 1
+    if depth > MAX_NESTING:
+        raise BadValueError(
+            f"A value is nested over {MAX_NESTING} deep, or holds itself. Send a flatter one."
+        )
+    if type(value) is dict and _KEY_TYPES.issuperset(map(type, value)) and _are_scalars(value.values()):
         return value.copy()
     if type(value) is list and _are_scalars(value):
         return value.copy()
@@ -52,14 +55,14 @@ def as_name(value: Any) -> Any:
         if abs(value) >= 2**53:
             raise BadValueError(f"The id {value} has been rounded. Keep long ids as text or integers.")
         return int(value)
-    return None if value != value else value
+    return None if value != value else value  # only NaN differs from itself
 
 
 def as_names(values: Any) -> Any:
     """Return ids or actions as a list. A pandas column counts by its values, whatever its index."""
     if values is None:
         return None
-    if type(values) is list and _NAMES.issuperset(map(type, values)):
+    if type(values) is list and _NAME_TYPES.issuperset(map(type, values)):
         return values.copy()
     if isinstance(values, Set) and not hasattr(values, "mapping"):  # a dictionary's keys have an order
         values = sorted(values, key=str)
@@ -82,13 +85,13 @@ def as_described(value: Any) -> Any:
     if value is None:
         return None
     if isinstance(value, Mapping):
-        return _as_object(((as_name(action), features) for action, features in value.items()), 1)
+        return _as_object(((as_name(action), features) for action, features in value.items()), depth=1)
     if not (_is_from_pandas(value) and hasattr(value, "iloc")):
         return as_plain(value)
     rows = as_plain(value if _is_frame(value) else value.tolist())
     if value.index.name is None and not all(isinstance(label, str) for label in value.index):
         return rows
-    return _as_object(zip(map(as_name, value.index), rows, strict=True), 1)
+    return _as_object(zip(map(as_name, value.index), rows, strict=True), depth=1)
 
 
 def is_missing(value: Any) -> bool:
@@ -130,15 +133,15 @@ def _as_object(pairs: Iterable[tuple[Any, Any]], depth: int) -> dict[str, Any]:
 
 
 def _in_python_units(value: Any) -> Any:
-    """`tolist` would give nanoseconds as a bare count, and leave a long double as it is."""
-    kind = str(getattr(value, "dtype", ""))
-    if kind.endswith("64[ns]"):
-        return value.astype(kind.replace("[ns]", "[us]"))
-    return value.astype(float) if kind == "float128" else value
+    """Cast the NumPy types that `tolist` mishandles: nanosecond times, and long doubles."""
+    dtype = str(getattr(value, "dtype", ""))
+    if dtype.endswith("64[ns]"):
+        return value.astype(dtype.replace("[ns]", "[us]"))
+    return value.astype(float) if dtype == "float128" else value
 
 
 def _is_from_pandas(value: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == "pandas" for kind in type(value).__mro__)
+    return any(cls.__module__.partition(".")[0] == "pandas" for cls in type(value).__mro__)
 
 
 def _is_frame(value: Any) -> bool:
@@ -167,21 +170,21 @@ def _as_row(names: list[Any], values: Iterable[Any], depth: int) -> Any:
 
 
 def _from_itertuples(row: Any, depth: int) -> Any:
-    named = row._asdict()
+    by_column = row._asdict()
     if row._fields[:1] == ("Index",):  # the row's label, which is no feature
-        del named["Index"]
-    lost = [name for name in named if name.startswith("_")]
-    if lost and len(lost) < len(named):
+        del by_column["Index"]
+    renamed = [name for name in by_column if name.startswith("_")]
+    if renamed and len(renamed) < len(by_column):
         raise BadValueError(
-            f"itertuples has renamed a column to {lost[0]}, so its feature would not be recognised. "
+            f"itertuples has renamed a column to {renamed[0]}, so its feature would not be recognised. "
             'Take the rows from to_dict("records").'
         )
-    return as_plain(list(named.values()) if lost else named, depth)
+    return as_plain(list(by_column.values()) if renamed else by_column, depth)
 
 
-def too_deep(nest: Any, depth: int) -> bool:
+def too_deep(container: Any, depth: int) -> bool:
     """Return whether a list or a dictionary is nested more than `depth` levels deep."""
-    values = nest.values() if isinstance(nest, dict) else nest
+    values = container.values() if isinstance(container, dict) else container
     return any(
         depth == 1 or too_deep(value, depth - 1) for value in values if isinstance(value, (list, dict))
     )

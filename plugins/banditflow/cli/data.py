@@ -63,7 +63,7 @@ def import_(
         answer(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
         return
     options = history.Options(
-        columns_of(columns), names_of(features), without_probabilities, _share(probability)
+        columns_of(columns), names_of(features), without_probabilities, _parse_probability(probability)
     )
     locations = [
         file for name in files for file in manifests.files_of(place(store, name, "FILE"), store.locate)
@@ -108,16 +108,16 @@ def migrate(
     from banditflow.importers.sagemaker import migration
 
     target = output or Path(f"{experiment_id}.yaml")
-    store_at = parse_location(store, Path.cwd(), "--store") if store else f"./{experiment_id}-store"
-    done = migration.migrate(old_config, experiment_id, target, store_at, boto3.Session())
+    store_location = parse_location(store, Path.cwd(), "--store") if store else f"./{experiment_id}-store"
+    result = migration.migrate(old_config, experiment_id, target, store_location, boto3.Session())
     answer(
         as_json,
-        done,
-        f"{done['hosted_model_id']} is now {done['model_id']} of {target}, "
-        f"which serves {done['live_model_id']}.",
-        *done["notes"],
+        result,
+        f"{result['hosted_model_id']} is now {result['model_id']} of {target}, "
+        f"which serves {result['live_model_id']}.",
+        *result["notes"],
         "\nWhat will differ:",
-        *(f"- {difference}" for difference in done["differences"]),
+        *(f"- {difference}" for difference in result["differences"]),
     )
 
 
@@ -165,12 +165,12 @@ def estimate(
     answer(as_json, {**estimates, "rows": len(logged)}, table(["Estimator", "Reward", "95% interval"], rows))
 
 
-def _share(text: str | None) -> float | None:
+def _parse_probability(text: str | None) -> float | None:
     if text is None:
         return None
-    part, _, whole = text.partition("/")
+    numerator, _, denominator = text.partition("/")
     try:
-        return float(part) / float(whole or 1)
+        return float(numerator) / float(denominator or 1)
     except (ValueError, ZeroDivisionError):
         raise ConfigError(f"--probability is {text!r}: give one number, such as 0.5 or 1/3.") from None
 
@@ -197,10 +197,10 @@ def _describe_import(store: "Store", report: "Report", added: bool) -> Iterator[
     else:
         yield f"{report.file} adds nothing: its rows are there already, as {report.import_id}."
     yield from (f"  Left out: {describe(rejection)}." for rejection in report.rejected[:10])
-    # The stored list is that of the first file with these rows.
+    # Point to the stored list only if it is this file's: an earlier file may have had the same rows.
     stored = store.outputs.get(report.import_id)
     if report.rejected and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
         yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
-    yield from (
-        f"  {note}" for note in (*(report.notes if added else ()), *about_unused(report.unused_columns))
-    )
+    if added:
+        yield from (f"  {note}" for note in report.notes)
+    yield from (f"  {note}" for note in about_unused(report.unused_columns))

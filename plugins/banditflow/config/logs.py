@@ -14,7 +14,8 @@ from banditflow.times import Duration, Zones
 
 
 def _known_fields(columns: dict[str, str]) -> dict[str, str]:
-    for field in columns.keys() - set(FIELDS):
+    if unknown := columns.keys() - set(FIELDS):
+        field = unknown.pop()
         raise ValueError(f"{field!r} is no field; {nearest(field, FIELDS)}")
     return columns
 
@@ -55,14 +56,14 @@ class SqlTable(Section):
     table: str = Field(pattern=r"^[^.\x00]+(\.[^.\x00]+){0,2}$")
 
 
-def _ranged(query: Query) -> Query:
+def _require_time_bounds(query: Query) -> Query:
     if not (re.search(r":start\b", query.sql) and re.search(r":end\b", query.sql)):
         raise ValueError("bound the rows by time, as in: where at >= :start and at < :end")
     return query
 
 
 _Source = Annotated[
-    Annotated[Place, Tag("[place]")] | Annotated[Query, AfterValidator(_ranged), Tag("[query]")],
+    Annotated[Place, Tag("[place]")] | Annotated[Query, AfterValidator(_require_time_bounds), Tag("[query]")],
     Discriminator(lambda source: "[query]" if isinstance(source, dict | Query) else "[place]"),
 ]
 _Sources = Annotated[tuple[_Source, ...], BeforeValidator(as_list)]

@@ -30,13 +30,13 @@ def read_logged(path: Path) -> tuple[Logged, Floats]:
 
     actions = list(takewhile(lambda action: f"target_prob_{action}" in rows[0].cells, count(1)))
     predicted = np.column_stack([numbers(f"predicted_reward_{action}") for action in actions])
-    target = np.column_stack([numbers(f"target_prob_{action}", 0, 1) for action in actions])
+    target = np.column_stack([numbers(f"target_prob_{action}", low=0, high=1) for action in actions])
     for row, total in zip(rows, target.sum(axis=1), strict=True):
         if abs(total - 1) > 0.01:
             raise file.error_at(row.line, f"the target probabilities sum to {total:g}, not 1.")
-    chosen = numbers("action", 1, len(actions))
+    chosen = numbers("action", low=1, high=len(actions))
     require(chosen % 1 == 0, "action", "give a whole number")
     logged = Logged(
-        chosen.astype(np.intp) - 1, numbers("action_prob", 1e-12, 1), numbers("reward"), predicted
+        chosen.astype(np.intp) - 1, numbers("action_prob", low=1e-12, high=1), numbers("reward"), predicted
     )
     return logged, target

@@ -20,10 +20,10 @@ from banditflow.values import too_deep
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"
 UNPLACED = "the slate has a reward, but none of its items has. Give each place its `reward`"
 BATCH_BYTES = 4 * 2**20  # of rows that are checked at once
-_RESERVED = "{0} is not {1} (if the column is a feature, rename it or give --column {0}=)"
+_RESERVED_COLUMN = "{0} is not {1} (if the column is a feature, rename it or give --column {0}=)"
 # A log line needs these fields, but an imported row may lack them.
 _PLACEHOLDERS = {"type": "actions", "event_id": "unnamed", "timestamp": 1e9, "action_prob": 1}
-_QUOTED_FIELDS = {FIELDS[name].fault: name for name in ("action", "action_prob", "sample_prob")}
+_FIELD_OF_FAULT = {FIELDS[name].fault: name for name in ("action", "action_prob", "sample_prob")}
 _LEGACY_NO_ID = "not-apply-to-warm-start"
 _DAY_MS = 86_400_000
 
@@ -44,8 +44,8 @@ class Normalizer:
         self._needs_probability, self.drop = needs_probability, drop
         self._catalogue = catalogue  # for rows that neither name a version nor describe their actions
         self.catalogues: set[str] = set()
-        self._so_far = hashlib.sha256()
-        self._times_seen: Counter[str] = Counter()
+        self._running_hash = hashlib.sha256()
+        self._id_counts: Counter[str] = Counter()
         self.repeats_kept = 0
 
     def checked(self, rows: Iterable[MappedRow]) -> Iterator[MappedRow]:
@@ -53,7 +53,8 @@ class Normalizer:
         batch, size = [], 0
         for mapped in rows:
             batch.append(mapped if mapped.fault else self._prepared(mapped))
-            if (size := size + len(to_json(mapped.row.cells, bytes_mode="hex", fallback=str))) > BATCH_BYTES:
+            size += len(to_json(mapped.row.cells, bytes_mode="hex", fallback=str))
+            if size > BATCH_BYTES:
                 yield from self._with_faults(batch)
                 batch, size = [], 0
         yield from self._with_faults(batch)
@@ -65,24 +66,26 @@ class Normalizer:
         fields, menu = mapped.fields, self._menu(mapped.fields)
         observation = drop_paths(fields["observation"], self.drop)
         # The SageMaker RL orchestrator's joined data has arrays and a split, but no times.
-        legacy = isinstance(observation, list) and "sample_prob" in fields and "timestamp" not in fields
-        if legacy:
+        is_legacy = isinstance(observation, list) and "sample_prob" in fields and "timestamp" not in fields
+        if is_legacy:
             observation = list(map(_unquoted, observation))
-        elif isinstance(observation, dict):  # so that the order of columns makes no other data set
+        elif isinstance(observation, dict):  # sort, so that the order of columns does not change the id
             observation = dict(sorted(observation.items()))
         time_ms = round(fields.get("timestamp", 0) * 1000)
-        event_id = self._id(mapped, time_ms, legacy)
+        event_id = self._event_id(mapped, time_ms, is_legacy)
         has_probability = not fields.get("sampled") and "action_prob" in fields
-        described = self._described(fields.get("action_features"))
+        action_features = self._without_dropped(fields.get("action_features"))
         if "sample_prob" not in fields:
             fields = fields | {"sample_prob": sample_prob(fields.get("unit_id") or event_id)}
-        # The import is named by a hash of these rows, so any other field is there only where it is given.
+        # The import's id hashes these rows. Add further fields only where they are set, so old ids hold.
         row = {
             "event_id": event_id,
             "time_ms": time_ms,
             "observation": to_json(observation, inf_nan_mode="null").decode(),
             "actions": _as_json(menu) if menu else None,  # None stands for all that the file names
-            "action_features": to_json(described, inf_nan_mode="null").decode() if described else None,
+            "action_features": to_json(action_features, inf_nan_mode="null").decode()
+            if action_features
+            else None,
             "action": fields["action"],
             "action_prob": min(fields["action_prob"], 1) if has_probability else None,
             "action_probs": fields.get("action_probs") if has_probability else None,
@@ -95,7 +98,7 @@ class Normalizer:
             "holdout": fields.get("holdout", False),
         }
         row |= {name: fields[name] for name, *_ in CARRIED if name in fields and name not in row}
-        if self._catalogue and not described:
+        if self._catalogue and not action_features:
             row.setdefault("catalogue_version", self._catalogue)
         if "catalogue_version" in row:
             self.catalogues.add(row["catalogue_version"])
@@ -105,43 +108,46 @@ class Normalizer:
         """Spell actions as the menu does, and apply the few rules that hold for imports alone."""
         fields, fault = mapped.fields, None
         fields["action"] = _spelled_as_in(self._menu(fields), fields.get("action"))
-        observation, described = fields.get("observation", []), fields.get("action_features") or []
+        observation, action_features = fields.get("observation", []), fields.get("action_features") or []
         if "action_prob" not in fields and self._needs_probability:
             fault = Fault(NO_PROBABILITY)
-        elif too_deep(observation, MAX_DEPTH) or too_deep(described, MAX_DEPTH + 1):
+        elif too_deep(observation, MAX_DEPTH) or too_deep(action_features, MAX_DEPTH + 1):
             fault = Fault(f"features are nested over {MAX_DEPTH} deep")
         elif (version := fields.get("catalogue_version")) and not re.fullmatch(CATALOGUE_VERSION, version):
-            fault = Fault(_RESERVED.format("catalogue_version", "a version of the catalogue"), version)
+            fault = Fault(_RESERVED_COLUMN.format("catalogue_version", "a version of the catalogue"), version)
         elif "slate" in fields:
             try:
                 fields["slate"] = list(map(_place, fields["slate"]))
             except (KeyError, TypeError, ValueError):
-                fault = Fault(_RESERVED.format("slate", "a list of places with action and action_prob"))
+                fault = Fault(
+                    _RESERVED_COLUMN.format("slate", "a list of places with action and action_prob")
+                )
         return MappedRow(mapped.row, fields, fault)
 
     def _with_faults(self, batch: list[MappedRow]) -> Iterator[MappedRow]:
         lines = [b"{}" if mapped.fault else _as_log_line(mapped.fields) for mapped in batch]
         for mapped, reason in zip(batch, LineParser(self._actions or None).faults(lines), strict=True):
             if reason and not mapped.fault:
-                yield mapped._replace(fault=Fault(reason, mapped.fields.get(_QUOTED_FIELDS.get(reason, ""))))
+                yield mapped._replace(fault=Fault(reason, mapped.fields.get(_FIELD_OF_FAULT.get(reason, ""))))
             else:
                 yield mapped
 
     def _menu(self, fields: dict[str, Any]) -> tuple[str, ...]:
         """Return the eligible actions, as a join works them out, or () if nothing lists them."""
-        described = fields.get("action_features")
-        menu = fields.get("actions") or (isinstance(described, dict) and described) or self._actions
-        if not menu and (described or fields.get("action_probs")) and fields.get("action"):
+        action_features = fields.get("action_features")
+        named_actions = action_features if isinstance(action_features, dict) else None
+        menu = fields.get("actions") or named_actions or self._actions
+        if not menu and (action_features or fields.get("action_probs")) and fields.get("action"):
             return (fields["action"],)
         return tuple(menu)
 
-    def _described(self, described: Any) -> Any:
-        if isinstance(described, dict):
-            return {action: drop_paths(features, self.drop) for action, features in described.items()}
-        return described and [drop_paths(features, self.drop) for features in described]
+    def _without_dropped(self, action_features: Any) -> Any:
+        if isinstance(action_features, dict):
+            return {action: drop_paths(features, self.drop) for action, features in action_features.items()}
+        return action_features and [drop_paths(features, self.drop) for features in action_features]
 
     def _with_slate(self, row: dict[str, Any], slate: list[dict[str, Any]]) -> dict[str, Any] | Fault:
-        """An imported slate's places carry their rewards, and the row's reward is their sum."""
+        """Add a slate to the row. Its places carry their rewards, and the row's reward is their sum."""
         amounts = [place.pop("reward") for place in slate]
         rewards = [self._default if amount is None else amount for amount in amounts]
         rewarded = len(amounts) - amounts.count(None)
@@ -150,21 +156,21 @@ class Normalizer:
         places = {"slate": to_json(slate).decode(), "slate_rewards": rewards}
         return row | places | {"reward": sum(rewards), "rewards": rewarded}
 
-    def _id(self, mapped: MappedRow, time_ms: int, legacy: bool) -> str:
-        """A row without an id is named by its content, so that it keeps its name in a later export."""
+    def _event_id(self, mapped: MappedRow, time_ms: int, is_legacy: bool) -> str:
+        """Return a row's id. A row without one gets a hash of its content, which holds in a later export."""
         name = mapped.fields.get("event_id")
         if name and name != _LEGACY_NO_ID:
-            if not legacy:
+            if not is_legacy:
                 return str(name)
             # The orchestrator's trainer learned every row of its join, repeated ids included.
-            self.repeats_kept += name in self._times_seen
+            self.repeats_kept += name in self._id_counts
         else:
             content = to_json(list(mapped.row.cells.values()), bytes_mode="hex")
-            self._so_far.update(content)
-            # Without a time of day, equal rows in two files may well be different decisions.
-            name = (hashlib.sha256(content) if time_ms % _DAY_MS else self._so_far).hexdigest()[:24]
-        self._times_seen[name] += 1
-        return str(name) if self._times_seen[name] == 1 else f"{name}#{self._times_seen[name]}"
+            self._running_hash.update(content)
+            # Without a time of day, equal rows in two files may be different decisions: hash all rows so far.
+            name = (hashlib.sha256(content) if time_ms % _DAY_MS else self._running_hash).hexdigest()[:24]
+        self._id_counts[name] += 1
+        return str(name) if self._id_counts[name] == 1 else f"{name}#{self._id_counts[name]}"
 
 
 def _as_log_line(fields: dict[str, Any]) -> bytes:
@@ -190,15 +196,15 @@ def _as_json(menu: tuple[str, ...]) -> str:
 
 
 def _spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:
-    """A spreadsheet turns 3 into 3.0, and people type Banner for banner."""
+    """Return the action as the menu spells it, so that 3.0 matches 3, and Banner matches banner."""
     if action is None or action in menu:
         return action
-    typed = action.strip().casefold()
-    alike = [name for name in menu if name.casefold() in (typed, typed.removesuffix(".0"))]
-    return alike[0] if len(alike) == 1 else action
+    folded = action.strip().casefold()
+    matches = [name for name in menu if name.casefold() in (folded, folded.removesuffix(".0"))]
+    return matches[0] if len(matches) == 1 else action
 
 
 def _unquoted(value: Any) -> Any:
-    """Athena wrote the orchestrator's numbers as text."""
+    """Return numeric text as a number, since Athena wrote the orchestrator's numbers as text."""
     number = cells.as_number(value, ",") if isinstance(value, str) else None
     return value if number is None else number

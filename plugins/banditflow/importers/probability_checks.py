@@ -23,12 +23,12 @@ from banditflow.store.duplicates import draws_of
 from banditflow.tables.feature_summary import some_of
 
 MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested
-COMMONEST = 30  # values of a feature, each tested alone
+MAX_TESTED_VALUES = 30  # a feature's commonest values are each tested alone
 QUANTILES = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 MIN_ROWS = 5
 MIN_GAIN = 0.01  # of the log loss, so that probabilities which were rounded or estimated may pass
-DEVIATIONS = 5  # chance alone refuses one arm in two million
-ROUNDING = 0.03  # so that 0.33 may stand for a third
+MAX_STANDARD_DEVIATIONS = 5  # chance alone refuses one arm in two million
+ROUNDING_TOLERANCE = 0.03  # so that 0.33 may stand for a third
 
 
 class Leak(NamedTuple):
@@ -66,28 +66,38 @@ def find_leaks(table: pa.Table) -> list[Leak]:
         return []
     size = min(len(table), MAX_ROWS, len(table) * MAX_BYTES // table["observation"].nbytes + 1)
     sample = np.sort(np.random.default_rng(0).choice(len(table), size, replace=False))
-    drawn_at, draw_of_row = np.unique(draws_of(table)[sample], return_inverse=True)
-    draws = table.select(["action", "action_prob"]).take(drawn_at)
-    names = draws["action"].unique()
-    actions = pc.index_in(draws["action"], names).to_numpy().astype(np.intp)
+    draw_rows, draw_of_row = np.unique(draws_of(table)[sample], return_inverse=True)
+    draws = table.select(["action", "action_prob"]).take(draw_rows)
+    action_names = draws["action"].unique()
+    actions = pc.index_in(draws["action"], action_names).to_numpy().astype(np.intp)
     probability, overall = draws["action_prob"].to_numpy(), np.bincount(actions) / len(actions)
 
     tests, strongest = 0, dict[str, Leak]()
     columns = by_path(map(from_json, table["observation"].take(sample).to_pylist()))
     for feature, column in columns.items():
-        for where, rows in _conditions(column, size) if len(column.rows) >= MIN_ROWS else ():
-            meets = np.sort(draw_of_row[rows])
-            meets = meets[np.diff(meets, prepend=-1) > 0]
-            if (count := len(meets)) < MIN_ROWS:
+        if len(column.rows) < MIN_ROWS:
+            continue
+        for where, rows in _conditions(column, size):
+            matching = np.sort(draw_of_row[rows])
+            matching = matching[np.diff(matching, prepend=-1) > 0]  # each draw once
+            if (count := len(matching)) < MIN_ROWS:
                 continue
             tests += 1
-            evidence, loss = predictability(actions[meets], probability[meets], overall)
-            if evidence > max(MIN_GAIN * loss, strongest[feature].evidence if feature in strongest else SURE):
-                shares = np.bincount(actions[meets], minlength=len(names)) / count
-                odd = int(np.abs(shares - overall).argmax())
+            evidence, loss = predictability(actions[matching], probability[matching], overall)
+            to_beat = strongest[feature].evidence if feature in strongest else SURE
+            if evidence > max(MIN_GAIN * loss, to_beat):
+                shares = np.bincount(actions[matching], minlength=len(action_names)) / count
+                most_shifted = int(np.abs(shares - overall).argmax())
                 strongest[feature] = Leak(
-                    evidence, feature, where, count, names[odd].as_py(), shares[odd], overall[odd]
+                    evidence,
+                    feature,
+                    where,
+                    count,
+                    action_names[most_shifted].as_py(),
+                    shares[most_shifted],
+                    overall[most_shifted],
                 )
+    # Adding log(tests) is the Bonferroni correction.
     return sorted((leak for leak in strongest.values() if leak.evidence > SURE + np.log(tests)), reverse=True)
 
 
@@ -95,16 +105,16 @@ def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
     """Yield groups of rows by a feature: by whether it is filled, by its commonest values, and by size."""
     rows, counts = np.array(column.rows, np.intp), Counter(column.values)
     yield "is filled", rows
-    # With thousands of rare features, this would be nearly all rows each time.
+    # Skip this test for a rare feature: there may be thousands, each empty in nearly all rows.
     if len(rows) > MIN_GAIN * length:
         yield "is empty", np.flatnonzero(np.bincount(rows, minlength=length) == 0)
     if len(counts) < 2:
         return
-    commonest = [value for value, count in counts.most_common(COMMONEST) if count >= MIN_ROWS]
-    places = {value: place for place, value in enumerate(commonest)}
-    codes = np.array([places.get(value, -1) for value in column.values])
-    for place, value in enumerate(commonest):
-        yield f"is {value!r:.80}", rows[codes == place]
+    commonest = [value for value, count in counts.most_common(MAX_TESTED_VALUES) if count >= MIN_ROWS]
+    code_of = {value: code for code, value in enumerate(commonest)}
+    codes = np.array([code_of.get(value, -1) for value in column.values])
+    for code, value in enumerate(commonest):
+        yield f"is {value!r:.80}", rows[codes == code]
     if commonest:
         yield f"is not {commonest[0]!r:.80}", rows[codes != 0]
     numbers = np.array([_as_float(value) for value in column.values])
@@ -122,41 +132,45 @@ def _as_float(value: str | float) -> float:
 def require_shares(table: pa.Table, probability: float, source: object) -> None:
     """Raise unless each arm has about that share of the rows. A wrong probability biases every estimate."""
     draws = table.select(["actions", "action"]).take(np.unique(draws_of(table)))
-    counted = "rows" if len(draws) == len(table) else "units"
-    taken: Counter[str] = Counter()
+    noun = "rows" if len(draws) == len(table) else "units"
+    chosen: Counter[str] = Counter()
     offered: Counter[str] = Counter()
     groups: list[dict[str, Any]] = (
         draws.group_by(["actions", "action"]).aggregate([([], "count_all")]).to_pylist()
     )
     menus: Counter[str] = Counter()
     for group in groups:
-        taken[group["action"]] += group["count_all"]
+        chosen[group["action"]] += group["count_all"]
         menus[group["actions"]] += group["count_all"]
     for menu, rows in menus.items():
         offered.update(dict.fromkeys(from_json(menu), rows))
     remedy = "Give the share that each arm had. If their shares differed, add a column action_prob."
-    if len(menus) == 1 and len(taken) * probability > 1 + ROUNDING:
+    if len(menus) == 1 and len(chosen) * probability > 1 + ROUNDING_TOLERANCE:
         raise DataError(
-            f"{source} has {len(taken):,} actions, which cannot each have had the probability "
+            f"{source} has {len(chosen):,} actions, which cannot each have had the probability "
             f"{probability:g}. {remedy}"
         )
-    for action, rows in taken.most_common():
+    for action, rows in chosen.most_common():
         expected = probability * offered[action]
-        by_chance = DEVIATIONS * math.sqrt(expected * (1 - probability)) + 3
-        if abs(rows - expected) > ROUNDING * expected + by_chance:
+        by_chance = MAX_STANDARD_DEVIATIONS * math.sqrt(expected * (1 - probability)) + 3
+        if abs(rows - expected) > ROUNDING_TOLERANCE * expected + by_chance:
             raise DataError(
                 f"{source}: {action[:80]!r} was chosen in {rows / offered[action]:.1%} of "
-                f"{offered[action]:,} {counted}, which does not fit --probability {probability:g}. "
+                f"{offered[action]:,} {noun}, which does not fit --probability {probability:g}. "
                 f"One file must hold all arms. {remedy}"
             )
 
 
 def tested_among(actions: Sequence[str], table: pa.Table, probability: float) -> list[str] | None:
     """Return the test's arms if they were only some of the experiment's actions, and otherwise None."""
-    taken = set(table["action"].to_pylist())
-    listed = table["actions"].unique().to_pylist()
+    chosen = set(table["action"].to_pylist())
+    menus = table["actions"].unique().to_pylist()
     is_plain = all(table[name].null_count == table.num_rows for name in ("action_features", "action_probs"))
-    if not is_plain or len(listed) > 1 or not listed[0] or from_json(listed[0]) != list(actions):
+    if not is_plain or len(menus) > 1 or not menus[0] or from_json(menus[0]) != list(actions):
         return None
-    whole = abs(len(taken) * probability - 1) <= ROUNDING
-    return [action for action in actions if action in taken] if whole and len(taken) < len(actions) else None
+    shares_sum_to_one = abs(len(chosen) * probability - 1) <= ROUNDING_TOLERANCE
+    return (
+        [action for action in actions if action in chosen]
+        if shares_sum_to_one and len(chosen) < len(actions)
+        else None
+    )

@@ -10,7 +10,7 @@ from banditflow.learners.items import select_actions, select_rows
 from banditflow.store.rows import Places
 
 PRIOR_REWARDS = 2  # with fewer than these among the swappable pairs, the plain ratio counts for most
-LEAST_EFFECT = 0.05
+MIN_EFFECT = 0.05
 
 
 def by_place(
@@ -21,28 +21,26 @@ def by_place(
     Position scales how far a reward lies from `unpaid`, the reward of a place that gets none.
     """
     totals = np.bincount(places.rows, places.reward).astype(float)
-    reward = (
-        places.reward
-        * np.divide(limit(totals), totals, out=np.ones(len(totals)), where=totals != 0)[places.rows]
-    )
+    scale = np.divide(limit(totals), totals, out=np.ones(len(totals)), where=totals != 0)
+    reward = places.reward * scale[places.rows]
     effects = position_effects(places, np.abs(reward - unpaid))
     menus: list[tuple[str, ...]] = []
-    described: list[Sequence[Features] | None] = []
+    action_features: list[Sequence[Features] | None] = []
     chosen: list[int] = []
     for row, place, action in zip(places.rows.tolist(), places.places.tolist(), places.actions, strict=True):
-        if place:
-            left = [column for column in range(len(menus[-1])) if column != chosen[-1]]
+        if place:  # a later place chooses from the previous menu, without the item just chosen
+            remaining = [column for column in range(len(menus[-1])) if column != chosen[-1]]
             menus.append(menus[-1][: chosen[-1]] + menus[-1][chosen[-1] + 1 :])
-            described.append(select_actions(described[-1], left))
+            action_features.append(select_actions(action_features[-1], remaining))
         else:
             menus.append(contexts.actions[row])
-            described.append(contexts.action_features[row])
+            action_features.append(contexts.action_features[row])
         chosen.append(menus[-1].index(action))
     effect = effects[places.places]
-    by_row = Contexts(select_rows(contexts.observations, places.rows), menus, described)
+    place_contexts = Contexts(select_rows(contexts.observations, places.rows), menus, action_features)
     # Dividing by the effect makes a lower place's reward noisier, so it weighs less.
-    worth = unpaid + (reward - unpaid) / effect
-    return Examples(by_row, np.array(chosen, np.intp), places.probability, worth, effect), effects
+    debiased = unpaid + (reward - unpaid) / effect
+    return Examples(place_contexts, np.array(chosen, np.intp), places.probability, debiased, effect), effects
 
 
 def position_effects(places: Places, reward: Floats) -> Floats:
@@ -51,16 +49,17 @@ def position_effects(places: Places, reward: Floats) -> Floats:
     Better items stand higher, so plain means overstate the effect. Here each pair of neighbours is weighted
     by the chance that it had come in the other order, so that each item counts alike in both places.
     """
-    upper = np.flatnonzero(places.places[1:] > 0)
-    weights = 1 - np.where(
-        np.isnan(places.order[upper]), _order_by_weights(places, upper), places.order[upper]
-    )
-    typical = reward[reward > 0].mean() if reward.any() else 1
-    prior, place = PRIOR_REWARDS * typical, places.places[upper]
+    upper = np.flatnonzero(places.places[1:] > 0)  # the index of the higher place in each pair
+    logged_order = places.order[upper]
+    weights = 1 - np.where(np.isnan(logged_order), _order_by_weights(places, upper), logged_order)
+    mean_reward = reward[reward > 0].mean() if reward.any() else 1
+    prior, place = PRIOR_REWARDS * mean_reward, places.places[upper]
     above, below = (np.bincount(place, reward[rows]) + prior for rows in (upper, upper + 1))
-    fair_above, fair_below = (np.bincount(place, weights * reward[rows]) for rows in (upper, upper + 1))
-    ratios = (fair_below + prior * below / above) / (fair_above + prior)
-    return np.asarray(np.append(1, ratios.cumprod()).clip(LEAST_EFFECT, 1 / LEAST_EFFECT))
+    weighted_above, weighted_below = (
+        np.bincount(place, weights * reward[rows]) for rows in (upper, upper + 1)
+    )
+    ratios = (weighted_below + prior * below / above) / (weighted_above + prior)
+    return np.asarray(np.append(1, ratios.cumprod()).clip(MIN_EFFECT, 1 / MIN_EFFECT))
 
 
 def describe_effects(effects: Floats) -> str:

@@ -14,7 +14,7 @@ from banditflow.errors import ConfigError
 Connection = duckdb.DuckDBPyConnection
 _MACROS = """
 CREATE MACRO regexp_like(text, pattern) AS regexp_matches(text, pattern);
--- After one error, `try` takes 2,048 lines one by one, so bad lines are told apart before the slow part.
+-- Check validity first: after one error, `try` repeats the slow transform line by line for 2,048 lines.
 CREATE MACRO fields_of(raw, fields) AS
     CASE WHEN json_valid(try(decode(raw))) THEN try(json_transform(decode(raw), fields)) END;
 -- A line's `type` counts first, then its location. Rewards may also lie among the decisions.
@@ -56,7 +56,8 @@ def one_engine(memory_mb: int) -> Iterator[_Engine]:
         yield outer
         return
     with _Engine(memory_mb) as engine:
-        engine.callback(_current.reset, _current.set(engine))
+        token = _current.set(engine)
+        engine.callback(_current.reset, token)
         yield engine
 
 

@@ -14,7 +14,7 @@ from banditflow.storage.location import Location
 from banditflow.tables.cells import MISSING
 from banditflow.tables.mapping import MappedRow, MappedTable
 
-ROWS_AT_ONCE = 10_000
+BATCH_ROWS = 10_000
 _MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?")
 
 
@@ -30,7 +30,7 @@ def table_lines(
     open_table = partial(log_table, location, role, dialect, also_needed)
     table = open_table()
     lines = _numbered(table, _rewards(table, open_table) if role == "rewards" else table)
-    while batch := list(islice(lines, ROWS_AT_ONCE)):
+    while batch := list(islice(lines, BATCH_ROWS)):
         yield batch
 
 
@@ -38,44 +38,48 @@ def log_table(
     location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> MappedTable:
     """Open a log file as a table of decisions or of rewards."""
-    rewards, tables = role == "rewards", dialect.tables
-    needed = [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
+    is_rewards, tables = role == "rewards", dialect.tables
+    if is_rewards and dialect.by_unit:
+        needed = ["reward"]
+    else:
+        needed = [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
     return MappedTable(
         location,
         wanted=[field.name for field in OF_ROLE[role]],
-        needed=[*(["reward"] if rewards and dialect.by_unit else needed), *also_needed],
-        zone=None,  # the join knows which zone held when
-        columns=tables.rewards if rewards else tables.decisions,
-        features=() if rewards else tables.features,
-        advice=f"Name its columns in logs.tables.{role}{'' if rewards else ' and logs.tables.features'}.",
+        needed=[*needed, *also_needed],
+        zone=None,  # leave local times as text: the join applies the zone that held at each time
+        columns=tables.rewards if is_rewards else tables.decisions,
+        features=() if is_rewards else tables.features,
+        advice=f"Name its columns in logs.tables.{role}{'' if is_rewards else ' and logs.tables.features'}.",
     )
 
 
-def _rewards(table: MappedTable, again: Callable[[], MappedTable]) -> Iterator[MappedRow]:
-    """Read a table of rewards. `again` gives the same table, to look at the rest of a column."""
+def _rewards(table: MappedTable, reopen: Callable[[], MappedTable]) -> Iterator[MappedRow]:
+    """Yield the rows of a table of rewards. `reopen` opens the table again, to scan a whole column."""
 
     @cache
     def holds_dates(metric: str | None) -> bool:
-        """pandas and warehouses often write dates as midnights, even beside a metric's times of day."""
-        rows = (row.fields for row in _without_null_markers(again()) if row.fields.get("metric") == metric)
+        """Return whether all of a metric's times are midnights, as pandas and warehouses write dates."""
+        rows = (row.fields for row in _without_null_markers(reopen()) if row.fields.get("metric") == metric)
         return all(_MIDNIGHT.fullmatch(str(row["timestamp"])) for row in rows if "timestamp" in row)
 
     for mapped in _without_null_markers(table):
         fields, stamp = mapped.fields, mapped.fields.get("timestamp")
         if isinstance(stamp, str) and _MIDNIGHT.fullmatch(stamp) and holds_dates(fields.get("metric")):
             fields["timestamp"] = stamp[:10]
-        # Rows that differ in any column are no retries. A digest keeps those columns out of the store.
+        # Rows that differ in any column are not retries. Add a digest of the other columns, not their text.
         if others := table.other_cells(mapped.row):
             fields["other_columns"] = digest(others)
         yield mapped
 
 
 def _without_null_markers(table: MappedTable) -> Iterator[MappedRow]:
-    """A database's export writes NULL or \\N where a reward has no metric, item or id."""
+    """Drop the NULL or \\N that a database's CSV export writes for a missing metric, item or id."""
     for mapped in table:
-        for name in ("metric", "action", "reward_id", "unit_id") if table.file.format == "csv" else ():
-            if mapped.fields.get(name, "").lower() in MISSING:
-                mapped.fields.pop(name, None)
+        if table.file.format == "csv":
+            for name in ("metric", "action", "reward_id", "unit_id"):
+                if mapped.fields.get(name, "").lower() in MISSING:
+                    mapped.fields.pop(name, None)
         yield mapped
 
 
@@ -90,7 +94,7 @@ def _as_line(mapped: MappedRow) -> bytes:
     fault = mapped.fault
     if fault and not fault.field:
         return str(fault).encode()
-    # The cell is marked, or the join would make something else of it, such as seconds in 1970.
+    # Prefix the bad cell's value, so that the join cannot misread it, for example as seconds in 1970.
     unreadable = (
         {fault.field: f"unreadable: {fault.value}", "banditflow_fault": fault.reason} if fault else {}
     )

@@ -73,15 +73,15 @@ class LogIndex:
 
     def list_files(self, arrivals: Span, times: Range) -> list[ListedLog]:
         """List the files of the days around `arrivals`, and of the days that may hold a line in `times`."""
-        near = whole_days(arrivals, "UTC")
+        arrival_days = whole_days(arrivals, "UTC")
         known_days = [day for day, ranges in self._days.items() if touches(ranges, times)]
 
         def should_open(folder: str, period: Span) -> bool:
             first_day, last_day = period.start.date(), (period.end - MILLISECOND).date()
-            if period.overlaps(near) or any(first_day <= day <= last_day for day in known_days):
+            if period.overlaps(arrival_days) or any(first_day <= day <= last_day for day in known_days):
                 return True
-            # A file may land any time after its lines, so each later day is listed once.
-            is_later = period.end > near.end and not _PARTITION.search(folder)
+            # A file may land long after its lines were written, so open each later day that is not indexed.
+            is_later = period.end > arrival_days.end and not _PARTITION.search(folder)
             return is_later and (first_day < last_day or first_day not in self._days)
 
         return [
@@ -96,10 +96,8 @@ class LogIndex:
         for day, day_files in _by_day(file for file in files if file.name not in known).items():
             indexed = _load(_FILES, self._index_file(day))
             for name, entry, arrival in day_files:
-                if (times := indexed.get(name)) and (times.size, times.version) == (
-                    entry.size,
-                    entry.version,
-                ):
+                times = indexed.get(name)
+                if times and times.size == entry.size and times.version == entry.version:
                     known[name] = times
                 else:
                     source = LogSource(entry.location, entry.size, self.role, self._quotable)
@@ -120,11 +118,11 @@ class LogIndex:
         """Add the listed days that are over to the table of contents. `ranges` has the times by file."""
         today = self._clock().date()
         days = self._days | {
-            day: _merged(times for file in day_files for times in ranges.get(file.name, ()))
+            day: _merge_ranges(times for file in day_files for times in ranges.get(file.name, ()))
             for day, day_files in _by_day(files).items()
             if day and day < today
         }
-        # Even an empty table shows `require_mounted` that the location has held files.
+        # Write even an empty table: it tells `require_mounted` that the location has held files.
         if days != self._days or (files and not days):
             (self._cache / "days.json").replace(_DAYS.dump_json(days))
 
@@ -138,13 +136,18 @@ def touches(ranges: Iterable[Range], other: Range) -> bool:
 
 
 def _times_in_name(file: ListedLog) -> FileTimes | None:
-    """A range of over an hour may come from one stray time, so such a file is read instead."""
+    """Return the times that a server put into the file's name, or None if the file must be read.
+
+    A range of over an hour is not used, since it may come from one stray time.
+    """
     entry = file.entry
     if not (seconds := named_range(file.name, entry.size)) or 1000 * (seconds[1] - seconds[0]) > HOUR_MS:
         return None
     times = [(1000 * seconds[0], 1000 * seconds[1])]
     decisions, rewards = ([], times) if ".rewards." in entry.location.name else (times, [])
-    return FileTimes(entry.size, entry.version, entry.version, decisions, rewards, False, False, None)
+    return FileTimes(
+        entry.size, entry.version, entry.version, decisions, rewards, untimed=False, dated=False, unread=None
+    )
 
 
 def _by_day(files: Iterable[ListedLog]) -> dict[date | None, list[ListedLog]]:
@@ -161,15 +164,15 @@ def _load(adapter: TypeAdapter[dict[_Key, _Value]], file: Location) -> dict[_Key
         return {}
 
 
-def _merged(ranges: Iterable[Range]) -> list[Range]:
+def _merge_ranges(ranges: Iterable[Range]) -> list[Range]:
     """Merge the ranges that lie within an hour of each other."""
-    runs: list[Range] = []
+    merged: list[Range] = []
     for first, last in sorted(ranges):
-        if runs and first <= runs[-1][1] + HOUR_MS:
-            runs[-1] = runs[-1][0], max(last, runs[-1][1])
+        if merged and first <= merged[-1][1] + HOUR_MS:
+            merged[-1] = merged[-1][0], max(last, merged[-1][1])
         else:
-            runs.append((first, last))
-    return runs
+            merged.append((first, last))
+    return merged
 
 
 def _walk(
@@ -203,7 +206,10 @@ def period_of(folder: str) -> Span | None:
     if not (dated := _DATED.search(folder) or _PARTITION.search(folder)):
         return None
     year, month, day, hour = (*dated.groups(), None)[:4]
-    length = timedelta(hours=1) if hour else timedelta(days=1 if day else 31 if month else 366)
+    if day:
+        length = timedelta(hours=1) if hour else timedelta(days=1)
+    else:
+        length = timedelta(days=31 if month else 366)
     try:
         start = datetime(int(year or 1), int(month or 1), int(day or 1), int(hour or 0), tzinfo=UTC)
         return Span(start=start, end=start + length)
@@ -212,7 +218,7 @@ def period_of(folder: str) -> Span | None:
 
 
 def _is_link_to_ancestor(root: Location, folder: Location) -> bool:
-    """Such a link adds no log, and following it would never end."""
+    """Return whether a folder is a symbolic link to one above it, which would make the walk endless."""
     path = Path(folder.path)
     if not (folder.is_local and path.is_symlink()):
         return False

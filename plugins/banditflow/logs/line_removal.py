@@ -23,7 +23,7 @@ from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC
 from banditflow.tables.mapping import MappedRow, MappedTable
 
 Fields = dict[str, Any] | None  # of a line; None if it cannot be parsed
-Judge = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
+RemovalTest = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
 FAULT = "banditflow_fault"  # the field that marks a table's row with a cell that cannot be read
 
 
@@ -32,8 +32,8 @@ class Scrubbed:
     """A file's new content. In a plain file, spaces replace the lines, so that its writer can go on."""
 
     content: bytes
-    blanked: dict[int, bytes] = field(default_factory=dict)  # by offset; none if the file is packed
-    unended: int | None = None  # the offset of a last line to remove, which may be only half written
+    blanked: dict[int, bytes] = field(default_factory=dict)  # the removed lines by offset; empty for gzip
+    partial_line: int | None = None  # the offset of a last line to remove, which may be only half written
 
     def write(self, listed: ListedFile) -> None:
         """Write the change. Raise BusyFileError if part of it must wait for the file's writer."""
@@ -41,16 +41,16 @@ class Scrubbed:
         if not (self.blanked and can_blank(file)):
             rewrite(listed, self.content)
             return
-        waiting = self.unended if self.unended is not None and is_being_written(file) else None
-        blank(file, {offset: text for offset, text in self.blanked.items() if offset != waiting})
-        if waiting is not None:
+        deferred = self.partial_line if self.partial_line is not None and is_being_written(file) else None
+        blank(file, {offset: text for offset, text in self.blanked.items() if offset != deferred})
+        if deferred is not None:
             raise BusyFileError(file)
 
 
-def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: Judge) -> Scrubbed | None:
+def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: RemovalTest) -> Scrubbed | None:
     """Return the file without the chosen lines, or None if there are none. Raise DataError if unreadable."""
     content = file.read_existing()
-    if packed := content.startswith(GZIP_MAGIC):
+    if is_gzip := content.startswith(GZIP_MAGIC):
         try:
             content = gzip.decompress(content)
         except GZIP_ERRORS:
@@ -73,7 +73,7 @@ def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: Judge)
         raise DataError(f"{file} is not JSON lines")
     else:
         result = _text_without(content, _lines(content), should_remove)
-    return Scrubbed(gzip.compress(result.content, 6)) if result and packed else result
+    return Scrubbed(gzip.compress(result.content, compresslevel=6)) if result and is_gzip else result
 
 
 def fields_of(line: bytes) -> Fields:
@@ -86,21 +86,22 @@ def fields_of(line: bytes) -> Fields:
 
 
 def _text_without(
-    content: bytes, records: Iterator[tuple[int, bytes, Fields]], should_remove: Judge
+    content: bytes, records: Iterator[tuple[int, bytes, Fields]], should_remove: RemovalTest
 ) -> Scrubbed | None:
-    blanked, unended = {}, None
+    blanked, partial_line = {}, None
     for offset, text, fields in records:
         if should_remove(fields, text):
             blanked[offset] = text
-            # The rest of such a line may show that it is another unit's: c7 may become c70.
+            # Note a half-written line: its rest may show that it is another unit's, as c7 may become c70.
             is_whole = text.endswith((b"\n", b"\r")) or (fields is not None and text.endswith(b"}"))
-            unended = unended if is_whole else offset
+            if not is_whole:
+                partial_line = offset
     if not blanked:
         return None
     remaining = bytearray(content)
     for offset, text in blanked.items():
         remaining[offset : offset + len(text)] = as_spaces(text)
-    return Scrubbed(bytes(remaining), blanked, unended)
+    return Scrubbed(bytes(remaining), blanked, partial_line)
 
 
 def _lines(content: bytes) -> Iterator[tuple[int, bytes, Fields]]:
@@ -128,7 +129,7 @@ def _parquet_without(content: bytes, removed: list[int]) -> bytes:
     table = file.read()
     remaining = table.filter(~np.isin(np.arange(table.num_rows), removed))
     for number, column in enumerate(remaining.schema):
-        if pa.types.is_dictionary(column.type):  # it would keep the values that no row has any more
+        if pa.types.is_dictionary(column.type):  # re-encode, or the removed rows' values stay in it
             values = remaining[number].cast(column.type.value_type).dictionary_encode().cast(column.type)
             remaining = remaining.set_column(number, column, values)
     codec = file.metadata.row_group(0).column(0).compression.replace("UNCOMPRESSED", "NONE")

@@ -20,10 +20,11 @@ from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location
 from banditflow.tables.files import GZIP_ERRORS, DamagedFileError, LineError, decompressed
 
-BLOCK_BYTES, SMALL_BYTES = 2 * 2**20, 8 * 2**20
-_EMPTY_BATCH_BYTES = 1000
-_ALL = 2**62
-_CUT = "is cut off or damaged"
+BLOCK_BYTES = 2 * 2**20
+SMALL_BYTES = 8 * 2**20  # a file up to this size is read in one request
+_BATCH_OVERHEAD_BYTES = 1000
+_NO_LIMIT = 2**62
+_DAMAGED = "is cut off or damaged"
 _SCHEMA = pa.schema(
     [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
 )
@@ -39,30 +40,33 @@ class LogSource(NamedTuple):
 
 
 class _UnreadError(Exception):
-    """The rest of a file cannot be read, and nothing says how many lines it holds."""
+    """The rest of a file cannot be read, so the number of its lines is unknown."""
 
 
 @contextmanager
 def log_lines(
     connection: Connection, files: Mapping[int, LogSource], dialect: Dialect
 ) -> Iterator[dict[int, str]]:
-    """Register the table `log_lines`, for one scan. Yield why any file was not read to its end."""
+    """Register the table `log_lines`, for one scan.
+
+    Yield a dictionary that the scan fills: by file number, why a file was not read to its end.
+    """
     faults: list[OSError | DataError] = []
     unread: dict[int, str] = {}
 
     def batches() -> Iterator[pa.RecordBatch]:
         try:
             for number, file in files.items():
-                last = 0
+                last_line = 0
                 try:
                     for line_numbers, lines in _numbered_lines(file, dialect):
-                        last = line_numbers[-1]
+                        last_line = line_numbers[-1]
                         yield _batch(number, file.role, line_numbers, lines)
-                except _UnreadError as why:
-                    unread[number] = str(why)
-                    rest = json.dumps({"banditflow_fault": f"the file {why}"}).encode()
-                    yield _batch(number, file.role, np.array([last + 1]), pa.array([rest]))
-        except (OSError, DataError) as fault:  # DuckDB would pass on its text alone
+                except _UnreadError as reason:
+                    unread[number] = str(reason)
+                    fault_line = json.dumps({"banditflow_fault": f"the file {reason}"}).encode()
+                    yield _batch(number, file.role, np.array([last_line + 1]), pa.array([fault_line]))
+        except (OSError, DataError) as fault:  # raise it after the scan: DuckDB would keep only its text
             faults.append(fault)
 
     connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, _gathered(batches())))
@@ -86,15 +90,16 @@ def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             yield batch
             continue
         small.append(batch)
-        if (size := size + batch_size + _EMPTY_BATCH_BYTES) >= BLOCK_BYTES:
+        size += batch_size + _BATCH_OVERHEAD_BYTES
+        if size >= BLOCK_BYTES:
             yield pa.concat_batches(small)
             small, size = [], 0
     if small:
         yield pa.concat_batches(small)
 
 
-def _batch(number: int, role: Role, line_numbers: np.ndarray, lines: pa.Array) -> pa.RecordBatch:
-    files, in_rewards = np.full(len(lines), number, np.int32), np.full(len(lines), role == "rewards")
+def _batch(file_number: int, role: Role, line_numbers: np.ndarray, lines: pa.Array) -> pa.RecordBatch:
+    files, in_rewards = np.full(len(lines), file_number, np.int32), np.full(len(lines), role == "rewards")
     return pa.record_batch([files, line_numbers, in_rewards, lines], schema=_SCHEMA)
 
 
@@ -102,13 +107,13 @@ def _numbered_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndar
     if is_table(file.location.name):
         yield from _table_lines(file, dialect)
         return
-    first = 1
+    first_line = 1
     for block in _blocks(file):
-        bounds = np.array([0, len(block) - block.endswith(b"\n")], np.int32)
-        uncopied = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(bounds), pa.py_buffer(block)])
-        lines = pc.split_pattern(uncopied, b"\n").values
-        yield np.arange(first, first + len(lines)), lines
-        first += len(lines)
+        offsets = np.array([0, len(block) - block.endswith(b"\n")], np.int32)
+        zero_copy = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(offsets), pa.py_buffer(block)])
+        lines = pc.split_pattern(zero_copy, b"\n").values
+        yield np.arange(first_line, first_line + len(lines)), lines
+        first_line += len(lines)
 
 
 def _table_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
@@ -119,7 +124,7 @@ def _table_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray
             line_numbers, texts = zip(*batch, strict=True)
             yield np.array(line_numbers), pa.array(texts, pa.binary())
     except DamagedFileError:
-        raise _UnreadError(_CUT) from None
+        raise _UnreadError(_DAMAGED) from None
     except DataError as error:
         if file.quotable:
             raise
@@ -132,18 +137,18 @@ def _table_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray
 
 @contextmanager
 def _opened(source: LogSource) -> Iterator[IO[bytes]]:
-    """Raise if the file has gone or shrunk, since a join is named after the files as they were listed."""
-    location, again = source.location, "Join again, or clear the task, so that the logs are listed afresh."
+    """Open a log file. Raise if it has gone or shrunk, since a join's id hashes the files as listed."""
+    location, advice = source.location, "Join again, or clear the task, so that the logs are listed afresh."
     try:
-        small = source.size <= SMALL_BYTES
+        is_small = source.size <= SMALL_BYTES
         # A bucket's file object has no `readline` with a limit.
-        file = io.BytesIO(location.read_existing()) if small else io.BufferedReader(location.open())  # type: ignore[type-var]
+        file = io.BytesIO(location.read_existing()) if is_small else io.BufferedReader(location.open())  # type: ignore[type-var]
     except FileNotFoundError:
-        raise DataError(f"{location} has gone since it was listed. {again}") from None
+        raise DataError(f"{location} has gone since it was listed. {advice}") from None
     with file:
-        # A bucket may unpack an object as it is read, and a short text is longer when it is packed.
+        # Confirm with a new listing: a bucket may unpack gzip as it is read, which can shorten a small file.
         if file.seek(0, io.SEEK_END) < source.size and location.entries()[0].size != source.size:
-            raise DataError(f"{location} has shrunk since it was listed. {again}")
+            raise DataError(f"{location} has shrunk since it was listed. {advice}")
         file.seek(0)
         yield file
 
@@ -155,15 +160,15 @@ def _blocks(source: LogSource) -> Iterator[bytes]:
     """
     with _opened(source) as file:
         if not isinstance(content := decompressed(file), gzip.GzipFile):
-            yield from _split(file, source.size if source.location.is_local else _ALL)
+            yield from _line_blocks(file, source.size if source.location.is_local else _NO_LIMIT)
             return
-        unpacked = _Salvaged(content)
-        yield from _split(io.BufferedReader(unpacked), _ALL)
+        unpacked = _TolerantGzipReader(content)
+        yield from _line_blocks(io.BufferedReader(unpacked), _NO_LIMIT)
         if unpacked.damaged:
-            raise _UnreadError(_CUT)
+            raise _UnreadError(_DAMAGED)
 
 
-class _Salvaged(io.RawIOBase):
+class _TolerantGzipReader(io.RawIOBase):
     """Reads a gzip file up to any damage, in small steps, since a failed read loses what it had unpacked."""
 
     def __init__(self, packed: gzip.GzipFile) -> None:
@@ -180,7 +185,7 @@ class _Salvaged(io.RawIOBase):
             return 0
 
 
-def _split(file: IO[bytes], remaining: int) -> Iterator[bytes]:
+def _line_blocks(file: IO[bytes], remaining: int) -> Iterator[bytes]:
     while block := file.read(min(BLOCK_BYTES, remaining)):
         remaining -= len(block)
         tail = b"" if block.endswith(b"\n") else file.readline(min(MAX_LINE_BYTES + 1, remaining))

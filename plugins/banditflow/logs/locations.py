@@ -17,9 +17,9 @@ from banditflow.storage.location import Location, Root
 from banditflow.times import Clock
 
 QUERIES = "queries"
-_HINT = re.compile(r"\.(?:decisions|rewards)\.([0-9]{1,12})-([0-9]{1,12})-([0-9]{1,18})\.jsonl\Z")
-_LATEST = 1e11  # a join takes no later time, and none before 0
-_SURE_TO_SHRINK = 1000  # bytes; gzip may leave a smaller file at exactly the size it had
+_TIMES_IN_NAME = re.compile(r"\.(?:decisions|rewards)\.([0-9]{1,12})-([0-9]{1,12})-([0-9]{1,18})\.jsonl\Z")
+_MAX_TIMESTAMP = 1e11  # a join takes no later time, and none before 0
+_MIN_COMPRESSIBLE_BYTES = 1000  # gzip may leave a smaller file at exactly the size it had
 
 
 class Filter(Protocol):
@@ -43,15 +43,15 @@ class LogLocations:
     def queries(self, role: Role) -> dict[str, Query]:
         """Return the log queries of a role, by the folder in which each one's rows are stored."""
         logs = self.experiment.logs
-        reading = getattr(logs.tables, role), role == "decisions" and logs.tables.features
+        table_settings = getattr(logs.tables, role), role == "decisions" and logs.tables.features
         return {
-            f"{QUERIES}/{role}-{digest([source.model_dump(), reading])}": source
+            f"{QUERIES}/{role}-{digest([source.model_dump(), table_settings])}": source
             for source in getattr(logs, role)
             if isinstance(source, Query)
         }
 
     def _names(self, role: Role) -> tuple[str, ...]:
-        """A server writes to the first, so that is never a query."""
+        """Return the names of a role's locations. Queries come last, since a server writes to the first."""
         names = [
             self._store.name_of(source)
             for source in getattr(self.experiment.logs, role)
@@ -66,8 +66,8 @@ class LogLocations:
 
     def include(self, name: str) -> bool:
         """Return whether a place lies in one that the experiment's file names. A form may name any other."""
-        named = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
-        return any(f"{self.locate(name)}/".startswith(f"{location}/") for location in named)
+        configured = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
+        return any(f"{self.locate(name)}/".startswith(f"{location}/") for location in configured)
 
     def owns(self, name: str) -> bool:
         """Return whether a place lies in the store."""
@@ -83,29 +83,31 @@ class LogLocations:
         name: str,
         lines: bytes,
         under: Location | None = None,
-        keep: Callable[[bytes], None] = lambda _: None,
+        on_unsent: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm.
 
-        Lines of erased units are left out. If this fails part of the way, `keep` is given the lines to
+        Lines of erased units are left out. If this fails part of the way, `on_unsent` is given the lines to
         deliver next time, under the same name.
         """
         lines, file = self._filter.apply(lines), self.written(role) / name
         if not (streams := self.experiment.aws.firehose):
             if lines:
                 file.replace(lines, under)
-                # An erasure that began meanwhile may have listed this folder already.
-                if self._filter.has_changed() and (fewer := self._filter.apply(lines)) != lines:
-                    file.replace(fewer, under)
+                # Filter again if an erasure began meanwhile: it may have listed the folder before this write.
+                if self._filter.has_changed() and (refiltered := self._filter.apply(lines)) != lines:
+                    file.replace(refiltered, under)
             return
         single_lines = lines.splitlines(keepends=True)
         if too_long := b"".join(line for line in single_lines if len(line) > MAX_RECORD_BYTES):
             file.replace(too_long, under)
+        stream = streams.rewards if role == "rewards" and streams.rewards else streams.decisions
         put_lines(
             self._store.session,
-            (role == "rewards" and streams.rewards) or streams.decisions,
+            stream,
             (line for line in single_lines if len(line) <= MAX_RECORD_BYTES),
-            lambda rest: keep(too_long + rest),  # or a retry's file could replace those lines
+            # Include the long lines, since a retry may overwrite the file that holds them.
+            lambda unsent: on_unsent(too_long + unsent),
         )
 
 
@@ -113,7 +115,9 @@ class TimesInName:
     """Tracks the times and the size of the lines that are written to one file."""
 
     def __init__(self) -> None:
-        self._first, self._last, self.size, self._is_sure = math.inf, -math.inf, 0, True
+        self._first, self._last = math.inf, -math.inf
+        self.size = 0
+        self._all_times_known = True
 
     def add(self, lines: Iterable[Mapping[str, Any]], size: int) -> None:
         """Take in the times of some lines, which add `size` bytes to the file."""
@@ -121,24 +125,24 @@ class TimesInName:
         for line in lines:
             if (moment := line.get("timestamp")) is None and "observation" not in line:
                 moment = line.get("received_at")
-            if isinstance(moment, (float, int)) and 0 <= moment <= _LATEST:
+            if isinstance(moment, (float, int)) and 0 <= moment <= _MAX_TIMESTAMP:
                 self._first, self._last = min(self._first, moment), max(self._last, moment)
             else:
-                self._is_sure = False
+                self._all_times_known = False
 
     def __str__(self) -> str:
         """Return the part of the name before the extension, which is empty unless every time is known."""
-        if not (self._is_sure and self.size):
+        if not (self._all_times_known and self.size):
             return ""
         return f".{math.floor(self._first)}-{math.ceil(self._last)}-{self.size}"
 
 
 def named_range(name: str, size: int) -> tuple[int, int] | None:
     """Return the first and last Unix second in a file's name, unless the file's size has changed since."""
-    hint = _HINT.search(name)
-    return (int(hint[1]), int(hint[2])) if hint and int(hint[3]) == size else None
+    match = _TIMES_IN_NAME.search(name)
+    return (int(match[1]), int(match[2])) if match and int(match[3]) == size else None
 
 
-def is_surely_plain(name: str, size: int) -> bool:
+def is_known_uncompressed(name: str, size: int) -> bool:
     """Return whether a file is as a server wrote it, and so cannot be gzip."""
-    return size >= _SURE_TO_SHRINK and named_range(name, size) is not None
+    return size >= _MIN_COMPRESSIBLE_BYTES and named_range(name, size) is not None

@@ -32,7 +32,7 @@ class _TimedFile(NamedTuple):
     rewards: list[Range]
     strays: list[Range]  # when it landed, if it has lines that no window would otherwise count
     dated: bool  # it has rewards with a date and no time of day
-    first: int  # of all those ranges
+    first: int  # the earliest and the latest millisecond in all those ranges
     last: int
 
 
@@ -51,8 +51,9 @@ class LogSelection:
     ) -> None:
         """`rewards_from` replaces the experiment's locations of rewards. `scanner` reads new files."""
         self._experiment, self._dialect = locations.experiment, dialect
-        self._early = earliest_reward(self._experiment) + self._experiment.rewards.rivalry
-        self._early_ms = self._early // MILLISECOND
+        # How long before a window its rewards may lie.
+        self._lead_time = earliest_reward(self._experiment) + self._experiment.rewards.rivalry
+        self._lead_time_ms = self._lead_time // MILLISECOND
         indexes = [LogIndex(locations, name, "decisions", dialect) for name in locations.decisions]
         indexes += [
             LogIndex(locations, name, "rewards", dialect) for name in rewards_from or locations.rewards
@@ -62,20 +63,20 @@ class LogSelection:
                 index.require_mounted()
         horizon = self._experiment.rewards.delay + max(self._experiment.join.horizon, DAY)
         # Folders go by arrival, and Firehose names a folder after the oldest record of a file.
-        arrivals = Span(start=max(span.start - self._early - DAY, EPOCH), end=span.end + horizon)
-        listings = {index: index.list_files(arrivals, self._reach_of_rewards(span)) for index in indexes}
+        arrivals = Span(start=max(span.start - self._lead_time - DAY, EPOCH), end=span.end + horizon)
+        listings = {index: index.list_files(arrivals, self._reward_range(span)) for index in indexes}
         self._files = self._with_times(listings, scanner)
         ranges = {timed.file.name: timed.decisions + timed.rewards + timed.strays for timed in self._files}
         for index, files in listings.items():
             index.save_days(files, ranges)
 
-    def bearing_on(self, window: Span) -> list[LogFile]:
+    def files_for(self, window: Span) -> list[LogFile]:
         """Return every file with a line that can change the window's rows, or that is counted with it."""
-        decisions, rewards = _range(self.reach_of_decisions(window)), self._reach_of_rewards(window)
+        decisions, rewards = _range(self.reach_of_decisions(window)), self._reward_range(window)
         inside = _range(window.span)
         return sorted(
             timed.file
-            for timed in self._near(decisions, rewards)
+            for timed in self._files_near(decisions, rewards)
             if touches(timed.decisions, decisions)
             or touches(timed.rewards, rewards)
             or touches(timed.strays, inside)
@@ -83,9 +84,9 @@ class LogSelection:
 
     def reach_of_decisions(self, window: Span) -> Span:
         """Return the range in which decisions can change the window's rows."""
-        rewards = self._reach_of_rewards(window)
+        rewards = self._reward_range(window)
         dated = self._dialect.by_unit and any(
-            timed.dated and touches(timed.rewards, rewards) for timed in self._near(rewards)
+            timed.dated and touches(timed.rewards, rewards) for timed in self._files_near(rewards)
         )
         return reach_of_decisions(self._experiment, window, dated=dated)
 
@@ -101,14 +102,16 @@ class LogSelection:
     def decision_times(self, span: Span) -> list[Range]:
         """Return, in order, the ranges that touch `span` and may hold decisions."""
         wanted = _range(span)
-        ranges = {times for timed in self._near(wanted) for times in timed.decisions}
+        ranges = {times for timed in self._files_near(wanted) for times in timed.decisions}
         return sorted(times for times in ranges if touches([times], wanted))
 
-    def _reach_of_rewards(self, window: Span) -> Range:
-        return _range(Span(start=window.start - self._early, end=window.end + self._experiment.rewards.wait))
+    def _reward_range(self, window: Span) -> Range:
+        return _range(
+            Span(start=window.start - self._lead_time, end=window.end + self._experiment.rewards.wait)
+        )
 
-    def _near(self, *ranges: Range) -> list[_TimedFile]:
-        """A quick first cut, which keeps every file that touches one of the ranges."""
+    def _files_near(self, *ranges: Range) -> list[_TimedFile]:
+        """Return a superset of the files that touch one of the ranges, as a quick first filter."""
         first, last = min(first for first, _ in ranges), max(last for _, last in ranges)
         return [timed for timed in self._files if timed.first <= last and first <= timed.last]
 
@@ -121,28 +124,30 @@ class LogSelection:
             known |= known_here
             new_files += new_here
         scanned = scanner(new_files, self._dialect) if new_files else {}
-        for index, files in listings.items() if scanned else ():
-            index.save_files(files, known, scanned)
+        if scanned:
+            for index, files in listings.items():
+                index.save_files(files, known, scanned)
         return [
-            self._timed(file, index.role, times)
+            self._timed_file(file, index.role, times)
             for index, files in listings.items()
             for file in files
             if (times := scanned.get(file.name) or known.get(file.name))
         ]
 
-    def _timed(self, listed: ListedLog, role: Role, times: FileTimes) -> _TimedFile:
+    def _timed_file(self, listed: ListedLog, role: Role, times: FileTimes) -> _TimedFile:
         """Widen a file's ranges, so that some window counts each of its lines."""
         decisions, rewards, strays = times.decisions, times.rewards, []
-        arrived = _range(listed.arrival or ALL_TIME)
-        landed = arrived if listed.arrival else (round(listed.entry.modified * 1000),) * 2
+        folder_period = _range(listed.arrival or ALL_TIME)
+        modified_ms = round(listed.entry.modified * 1000)
+        landed = folder_period if listed.arrival else (modified_ms, modified_ms)
         if times.untimed:  # such a reward is in time for any decision that came before it arrived
-            rewards = [*rewards, (0, arrived[1] + DAY_MS)]
+            rewards = [*rewards, (0, folder_period[1] + DAY_MS)]
         if not (decisions or rewards) and listed.arrival:
-            decisions = [arrived]  # so that a first run joins the window in which it arrived
+            decisions = [folder_period]  # so that a first run joins the window in which it arrived
         elif not (decisions or rewards) or times.unread:
-            strays = [arrived]
+            strays = [folder_period]
         elif any(
-            last < landed[0] - self._early_ms or first > landed[1] + DAY_MS
+            last < landed[0] - self._lead_time_ms or first > landed[1] + DAY_MS
             for first, last in decisions + rewards
         ):
             strays = [landed]
@@ -152,7 +157,7 @@ class LogSelection:
 
 
 def _without_repeats(listings: dict[LogIndex, list[ListedLog]]) -> dict[LogIndex, list[ListedLog]]:
-    """Locations may overlap. A file is then read once, in the role of the first location that holds it."""
+    """Keep each file only under the first location that holds it, since locations may overlap."""
     seen: set[str] = set()
     distinct = {}
     for index, files in listings.items():

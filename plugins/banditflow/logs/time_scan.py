@@ -1,5 +1,6 @@
 """Read the times of log lines in SQL, for DuckDB and Athena alike, and find out which times a file holds."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -10,10 +11,10 @@ from zoneinfo import ZoneInfo
 from banditflow.config.logs import Dialect
 from banditflow.logs.database import Connection, database
 from banditflow.logs.lines import LogSource, log_lines
-from banditflow.times import EPOCH_UNITS, EVENT_MS, ISO_TIME, Period, Span, Zones
+from banditflow.times import EPOCH_UNITS, EVENT_MS, ISO_TIME, Span, Zones
 
 Range = tuple[int, int]  # the first and last millisecond
-FOREIGN = "is not JSON lines in UTF-8, plain or gzip"
+NOT_JSON_LINES = "is not JSON lines in UTF-8, plain or gzip"
 
 _TIMED = """
 WITH parsed AS (
@@ -32,7 +33,7 @@ SELECT file, hash(hash(line, raw)) AS fingerprint, rewarding, time_ms AS time,
     CASE WHEN j IS NULL THEN try(decode(raw)) IS NULL END AS is_binary
 FROM (@timed@)
 """
-# Times go by the hour, so that one stray time does not put a file into every window between.
+# Group times by the hour, so that one stray time does not put a file into every window between.
 _BY_FILE = """
 SELECT file, hex(sum(fingerprint)),
     list((first, last) ORDER BY first) FILTER (NOT rewarding AND first IS NOT NULL),
@@ -45,11 +46,13 @@ FROM (
     FROM ({}) GROUP BY file, rewarding, time // 3600000
 ) GROUP BY file
 """
-_NO_LINES = "", None, None, False, False, False
-_DAY, _DAY_MS = 86400, 86_400_000
-_CHANGES_KNOWN = range(946_684_800, 2_524_608_000, _DAY)  # 2000 to 2050
+_NO_LINES = "", None, None, False, False, False  # the row of _BY_FILE for an empty file
+_DAY_SECONDS, _DAY_MS = 86400, 86_400_000
+_DAYS_WITH_KNOWN_OFFSETS = range(946_684_800, 2_524_608_000, _DAY_SECONDS)  # 2000 to 2050
 # Nearly all ISO times are written so, and need not be taken apart.
-_USUAL = r"^\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-](0\d|1[0-4]):[0-5]\d)?)?$"
+_COMMON_ISO_TIME = (
+    r"^\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-](0\d|1[0-4]):[0-5]\d)?)?$"
+)
 _NO_ZONE = r"^.{10}[T\d:.]*$"
 
 
@@ -96,11 +99,11 @@ def times_by_file(
     by_file = {row[0]: row[1:] for row in connection.sql(_BY_FILE.format(query)).fetchall()}
     scanned = {}
     for number, file in files.items():
-        content, decisions, rewards, untimed, dated, binary = by_file.get(number, _NO_LINES)
+        content, decisions, rewards, untimed, dated, is_binary = by_file.get(number, _NO_LINES)
         times = decisions or [], rewards or [], untimed, dated
-        # An archive has few newlines, so it would pass for a few malformed lines, however many it holds.
-        why = unread.get(number, FOREIGN if binary and not any(times) else None)
-        scanned[file.name] = FileTimes(file.source.size, file.version, content, *times, why)
+        # Report a binary file without times as unread. An archive would otherwise count as a few bad lines.
+        unread_reason = unread.get(number, NOT_JSON_LINES if is_binary and not any(times) else None)
+        scanned[file.name] = FileTimes(file.source.size, file.version, content, *times, unread_reason)
     return scanned
 
 
@@ -146,7 +149,7 @@ def _as_iso(text: str) -> str:
     year, month, day, hour, minute, second, fraction, hours, minutes = (
         f"coalesce(regexp_extract({tidy}, '{ISO_TIME}', {group}), '')" for group in range(1, 10)
     )
-    return f"""CASE WHEN regexp_like({text}, '{_USUAL}') THEN replace({text}, ' ', 'T')
+    return f"""CASE WHEN regexp_like({text}, '{_COMMON_ISO_TIME}') THEN replace({text}, ' ', 'T')
         WHEN regexp_like({tidy}, '{ISO_TIME}') THEN {year} || '-' || {month} || '-' || {day} || CASE
             WHEN {hour} = '' THEN '' ELSE 'T' || {hour} || ':' || rpad({minute}, 2, '0') || ':'
                 || rpad({second}, 2, '0') || '.' || rpad({fraction}, 6, '0') || CASE
@@ -158,22 +161,26 @@ def _as_iso(text: str) -> str:
 def _offset_sql(zones: Zones, wall_ms: str) -> str:
     """Return SQL for a zone's offset in ms. It lists each change, as engines differ on a repeated hour."""
     cases, offset = [], 0
-    for (since, zone), (until, _) in zip(zones, (*zones[1:], Period(2**62, "")), strict=False):
-        changes = [(since, _offset(since // 1000, zone)), *_changes(zone)]
-        for start, following in (change for change in changes if since <= change[0] < until):
+    ends = [*(period.since for period in zones[1:]), math.inf]
+    for (since, zone), until in zip(zones, ends, strict=False):
+        changes = [(since, _offset_ms(since // 1000, zone)), *_clock_changes(zone)]
+        for start, next_offset in (change for change in changes if since <= change[0] < until):
             cases.append(f"WHEN {wall_ms} < {start} THEN {offset}")
-            offset = following
+            offset = next_offset
     return f"CASE {' '.join(cases)} ELSE {offset} END" if cases else "0"
 
 
-def _changes(zone: str) -> Iterator[tuple[int, int]]:
+def _clock_changes(zone: str) -> Iterator[tuple[int, int]]:
     """Yield each change of the clocks: the wall-clock time from which it holds, and the new offset."""
-    for day in _CHANGES_KNOWN:
-        if (new := _offset(day + _DAY, zone)) != _offset(day, zone):
-            second = day + bisect_left(range(day, day + _DAY), True, key=lambda at: _offset(at, zone) == new)
-            yield 1000 * second + new, new
+    for day in _DAYS_WITH_KNOWN_OFFSETS:
+        if (new_offset := _offset_ms(day + _DAY_SECONDS, zone)) != _offset_ms(day, zone):
+            # Search the day for the first second that has the new offset.
+            second = day + bisect_left(
+                range(day, day + _DAY_SECONDS), True, key=lambda at: _offset_ms(at, zone) == new_offset
+            )
+            yield 1000 * second + new_offset, new_offset
 
 
-def _offset(second: int, zone: str) -> int:
+def _offset_ms(second: int, zone: str) -> int:
     offset = datetime.fromtimestamp(second, ZoneInfo(zone)).utcoffset()
     return (offset or timedelta()) // timedelta(milliseconds=1)

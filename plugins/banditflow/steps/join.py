@@ -37,12 +37,12 @@ from banditflow.times import EPOCH, MILLISECOND, Span, from_ms, show_time
 class Joined:
     """What came of one window's join."""
 
-    join: Join  # the one that stands in the ledger
+    join: Join  # the join that the ledger now has for the window
     result: JoinResult  # of the join that was just made
     stops_the_run: bool = False
     kept_because: Literal["newer_join", "lost_logs"] | None = None  # if `join` is not the one just made
-    kept_span: Span | None = None
-    loss: str | None = None
+    kept_span: Span | None = None  # the range of the earlier join that was kept
+    loss: str | None = None  # what is missing from the logs
 
     @property
     def counts(self) -> dict[str, int]:
@@ -75,7 +75,8 @@ def run(store: Store, options: JoinOptions, runner: Runner | None = None) -> lis
     with one_engine(store.experiment.join.memory_mb):
         specs = runner.plan_once(JoinSpec, lambda: plan(store, options, runner))
         for manifest, spec in zip(runner.run_all(specs), specs, strict=True):
-            joins.append(joined := record(store, spec, manifest))
+            joined = record(store, spec, manifest)
+            joins.append(joined)
             runner.log(str(joined), warning=bool(joined.kept_because))
     runner.on_recorded([joined.join for joined in joins])
     prune.after_joins(store, specs, runner)
@@ -107,49 +108,51 @@ def plan_catch_up(store: Store, options: JoinOptions, runner: Runner | None = No
     window, state = options.span, store.ledger.state()
     _require_closed(store, window)
     horizon, timeline = store.experiment.join.horizon, state.timeline
-    # Until some window has decisions, logs of any age are looked for.
+    # Until some window has decisions, look for logs of any age.
     has_rows = any(segment.join.rows for segment in timeline)
     first = min(timeline[0].start, window.start - horizon) if has_rows else EPOCH
     past = Span(start=max(first, state.trimmed_before), end=window.start)
     missed = past.without(timeline)
-    # After a pause, files may have landed for the windows that were recent when it began.
-    resumed = min([window.start, *(segment.end for segment in state.segments(past)[-1:])])
-    recent = state.segments(Span(start=resumed - horizon, end=window.end))
+    # Count the horizon back from the last join, since files may have landed while the DAG was paused.
+    earlier = state.segments(past)
+    joined_until = min(window.start, earlier[-1].end) if earlier else window.start
+    recent = state.segments(Span(start=joined_until - horizon, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
     planner = _Planner(store, state, Span(start=earliest, end=latest), options.ignore_checks, runner)
 
-    wanted: list[tuple[Span, tuple[str, ...]]] = [
+    # Each range to join, with the locations of its rewards.
+    to_join: list[tuple[Span, tuple[str, ...]]] = [
         (piece, ())
         for gap in missed
         for piece in planner.by_window(gap, from_first_decision=not timeline or gap.start < timeline[0].start)
     ]
     for segment in recent:
         join = segment.join
-        if digest(planner.logs(join.rewards_from).bearing_on(join)) != join.files_digest:
-            wanted += [(piece, join.rewards_from) for piece in segment.span.without([window])]
-    wanted += _by_rewards_location(state, window)
+        if digest(planner.logs(join.rewards_from).files_for(join)) != join.files_digest:
+            to_join += [(piece, join.rewards_from) for piece in segment.span.without([window])]
+    to_join += _by_rewards_location(state, window)
     return [
         planner.spec(span, rewards_from, requested=window.contains(span))
-        for span, rewards_from in sorted(wanted, key=lambda pair: pair[0].start)
+        for span, rewards_from in sorted(to_join, key=lambda pair: pair[0].start)
     ]
 
 
 def record(store: Store, spec: JoinSpec, manifest: Manifest) -> Joined:
     """Put the join in the ledger, unless the one there is newer, or had lines that are gone since."""
-    judged: list[tuple[list[Segment], Joined]] = []
+    outcomes: list[tuple[list[Segment], Joined]] = []  # `entry` runs again after a lost race
 
     def entry(state: State) -> Join | None:
-        erase.finish(store, state)  # or the rows that it has yet to remove would count as lost
+        erase.finish(store, state)  # first, so that rows which await erasure do not count as lost
         covered = store.ledger.since(spec.window.start).segments(spec.window)
-        if not judged or judged[-1][0] != covered:  # a lost race seldom changes what stands
-            judged.append((covered, _outcome(store, spec, manifest, covered)))
-        joined = judged[-1][1]
-        stands = [(old.span, old.join) for old in covered] == [(spec.window, joined.join)]
-        return None if joined.kept_because or stands else joined.join
+        if not outcomes or outcomes[-1][0] != covered:  # judge again only if the timeline has changed
+            outcomes.append((covered, _outcome(store, spec, manifest, covered)))
+        joined = outcomes[-1][1]
+        is_recorded = [(old.span, old.join) for old in covered] == [(spec.window, joined.join)]
+        return None if joined.kept_because or is_recorded else joined.join
 
     store.ledger.commit(entry)
-    return judged[-1][1]
+    return outcomes[-1][1]
 
 
 def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Segment]) -> Joined:
@@ -157,24 +160,26 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
     result = JoinResult.model_validate(manifest.result)
     _require_rows(store, manifest)
     if newer := [old for old in covered if old.join.id != manifest.id and old.join.as_of >= spec.as_of]:
-        undone = spec.asked and bool(result.rows and spec.window.without(newer))
-        return Joined(newer[0].join, result, undone, "newer_join", newer[0].span)
+        leaves_gap = spec.asked and bool(result.rows and spec.window.without(newer))
+        return Joined(newer[0].join, result, leaves_gap, kept_because="newer_join", kept_span=newer[0].span)
     for old in covered:
         if lost := loss(store, spec, manifest, old):
-            return Joined(old.join, result, spec.asked, "lost_logs", old.span, lost)
+            return Joined(
+                old.join, result, spec.asked, kept_because="lost_logs", kept_span=old.span, loss=lost
+            )
     previous = next((old.join for old in covered if old.span == spec.window), None)
     ignored = {*spec.ignore_checks, *(previous.ignored if previous else ())}
-    join = _checked(store, spec, manifest, result, ignored)
-    # A healthy join stays so when repeated, whatever has been joined before it since.
+    join = _checked_join(store, spec, manifest, result, ignored)
+    # Keep the record of a repeated join, so that windows joined since cannot make a healthy one fail.
     if (
         previous
         and previous.id == join.id
         and (not previous.held_back or previous.held_back == join.held_back)
     ):
         join = previous.model_copy(update={"as_of": max(previous.as_of, spec.as_of)})  # so older plans lose
-    # A window that an earlier run has reported must not turn every later one red.
-    reported = any(old.join.held_back for old in covered)
-    return Joined(join, result, stops_the_run=bool(join.held_back) and (spec.asked or not reported))
+    # A catch-up fails on an unhealthy window only once, or every later run would fail too.
+    already_reported = any(old.join.held_back for old in covered)
+    return Joined(join, result, stops_the_run=bool(join.held_back) and (spec.asked or not already_reported))
 
 
 def _require_rows(store: Store, manifest: Manifest) -> None:
@@ -189,12 +194,12 @@ def _require_rows(store: Store, manifest: Manifest) -> None:
             ) from None
 
 
-def _checked(
+def _checked_join(
     store: Store, spec: JoinSpec, manifest: Manifest, result: JoinResult, ignored: set[Check]
 ) -> Join:
     """Run the health checks, and return the join's record for the ledger."""
     state = store.ledger.since(spec.window.start)
-    problems, watch, lateness = check_join(store, state, spec, result, manifest)
+    problems, window_stats, lateness = check_join(store, state, spec, result, manifest)
     profile = result.profile or profile_rows(store.root / manifest.path(ROWS_FILE), result.counts)
     return Join(
         id=spec.id,
@@ -205,7 +210,7 @@ def _checked(
         rewards_from=spec.rewards_from,
         problems=dict.fromkeys(problems, ""),
         messages=problems,
-        watch=watch,
+        watch=window_stats,
         profile=profile.model_copy(update={"lateness": lateness}),
         ignored=sorted(ignored & set(problems)),
         wait_ms=spec.wait_ms,
@@ -259,7 +264,7 @@ def _require_closed(store: Store, span: Span) -> None:
 
 
 def _by_rewards_location(state: State, span: Span) -> list[tuple[Span, tuple[str, ...]]]:
-    """Split a span by where its rewards are read. A location given for a range holds until another is."""
+    """Split a span by where its rewards are read: a range keeps the locations of its last join."""
     redirected = [
         segment.within(span.start, span.end) for segment in state.segments(span) if segment.join.rewards_from
     ]
@@ -278,7 +283,7 @@ class _Planner:
         erase.finish(store, state)  # before the logs are listed, since it changes them
         self._store, self._runner, self._span = store, runner or Runner(store), span
         self._as_of, self._erasures = state.length, len(state.erasures)
-        self._ignored, self._may_be_gone = ignore_checks, "missing_logs" in ignore_checks
+        self._ignore_checks, self._may_be_gone = ignore_checks, "missing_logs" in ignore_checks
         self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None
         self._logs: dict[tuple[str, ...], LogSelection] = {}
         self._dialect = dialect_of(store, state, afresh=self._may_be_gone and span.start == EPOCH)
@@ -287,28 +292,32 @@ class _Planner:
     def _fetch_queries(self) -> None:
         store, experiment, span = self._store, self._store.experiment, self._span
         fetch = partial(query_logs.fetch, store, dialect=self._dialect, may_be_gone=self._may_be_gone)
-        reach = reach_of_decisions(experiment, span)
-        fetch("decisions", reach)
+        decision_span = reach_of_decisions(experiment, span)
+        fetch("decisions", decision_span)
         # Rewards from before the first decision are of no use.
         if span.start == EPOCH and store.logs.queries("rewards"):
             times = LogSelection(store.logs, span, self._dialect).decision_times(span)
-            reach = reach.within(from_ms(times[0][0]) if times else span.end, reach.end)
-        near = Span(start=reach.start - earliest_reward(experiment), end=span.end + experiment.rewards.wait)
-        fetch("rewards", near)
+            decision_span = decision_span.within(
+                from_ms(times[0][0]) if times else span.end, decision_span.end
+            )
+        reward_span = Span(
+            start=decision_span.start - earliest_reward(experiment), end=span.end + experiment.rewards.wait
+        )
+        fetch("rewards", reward_span)
 
     def logs(self, rewards_from: tuple[str, ...]) -> LogSelection:
         """Return the log files, with rewards from the given locations, or else from the experiment's."""
         if rewards_from not in self._logs:
             experiment, span = self._store.experiment, self._span
-            near = Span(start=span.start, end=span.end + experiment.rewards.delay)
+            arrivals = Span(start=span.start, end=span.end + experiment.rewards.delay)
+            scan_locally = partial(LineParser(self._actions).scan, arrivals)
             self._logs[rewards_from] = LogSelection(
                 self._store.logs,
                 span,
                 self._dialect,
                 rewards_from,
                 may_be_gone=self._may_be_gone,
-                scanner=self._runner.scanner(repr(rewards_from))
-                or partial(LineParser(self._actions).scan, near),
+                scanner=self._runner.scanner(repr(rewards_from)) or scan_locally,
             )
         return self._logs[rewards_from]
 
@@ -316,26 +325,26 @@ class _Planner:
         self, span: Span, *, from_first_decision: bool, rewards_from: tuple[str, ...] = ()
     ) -> Iterator[Span]:
         """Yield each window that may hold decisions, and each quiet stretch between them as one piece."""
-        windows, done = windows_of(self._store.experiment), span.start
-        begun = not from_first_decision
+        windows, cursor = windows_of(self._store.experiment), span.start
+        include_quiet = not from_first_decision
         for first, last in self.logs(rewards_from).decision_times(span):
-            start, end = max(from_ms(first), done), min(from_ms(last) + MILLISECOND, span.end)
+            start, end = max(from_ms(first), cursor), min(from_ms(last) + MILLISECOND, span.end)
             if start < end:
                 busy = Span(start=windows.tick_at_or_before(start), end=windows.tick_after(end - MILLISECOND))
-                busy = busy.within(done, span.end)
-                if begun and done < busy.start:
-                    yield Span(start=done, end=busy.start)
+                busy = busy.within(cursor, span.end)
+                if include_quiet and cursor < busy.start:
+                    yield Span(start=cursor, end=busy.start)
                 yield from windows.split(busy)
-                done, begun = busy.end, True
-        if begun and done < span.end:
-            yield Span(start=done, end=span.end)
+                cursor, include_quiet = busy.end, True
+        if include_quiet and cursor < span.end:
+            yield Span(start=cursor, end=span.end)
 
     def spec(self, window: Span, rewards_from: tuple[str, ...], requested: bool = True) -> JoinSpec:
         """Return the spec of one window's join."""
         experiment = self._store.experiment
         return JoinSpec(
             window=window,
-            files=self.logs(rewards_from).bearing_on(window),
+            files=self.logs(rewards_from).files_for(window),
             actions=self._actions,
             wait_ms=experiment.rewards.wait // MILLISECOND,
             reach=self.logs(rewards_from).reach_of_decisions(window),
@@ -346,7 +355,7 @@ class _Planner:
             tables=experiment.logs.tables,
             rewards_from=rewards_from,
             unquotable=[name for name in rewards_from if not self._store.logs.include(name)],
-            ignore_checks=self._ignored,
+            ignore_checks=self._ignore_checks,
             asked=requested,
             as_of=self._as_of,
             metrics=sorted(experiment.guardrails),

@@ -10,15 +10,15 @@ def dialect_of(store: Store, state: State, *, afresh: bool = False) -> Dialect:
     """Return the dialect for the next join. `afresh` reads the whole past in today's zone."""
     experiment = store.experiment
     zones = _zones(state, experiment.timezone, afresh)
-    return Dialect(experiment.logs.tables, zones, experiment.rewards.match == "unit_id")
+    return Dialect(experiment.logs.tables, zones, by_unit=experiment.rewards.match == "unit_id")
 
 
 def _zones(state: State, zone: str, afresh: bool) -> Zones:
-    """A new zone holds from the last join's end: any earlier, it would move decisions between windows."""
+    """Return the logs' zones. A new one starts at the last join's end, so that no decision changes window."""
     if afresh or not any(segment.join.matched for segment in state.timeline):
         return () if zone == "UTC" else (Period(0, zone),)
     last = state.timeline[-1]
-    known = last.join.zones
-    if (before := known[-1].zone if known else "UTC") == zone:
-        return known
-    return *known, Period(to_ms(wall_clock(last.end, before)), zone)
+    periods = last.join.zones
+    if (previous_zone := periods[-1].zone if periods else "UTC") == zone:
+        return periods
+    return *periods, Period(to_ms(wall_clock(last.end, previous_zone)), zone)

@@ -21,13 +21,13 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span, read_event_time, start_of, whole_days
 
 log = logging.getLogger(__name__)
-# A warehouse may keep local times, or compare them as text. The join goes by the time in each row.
-SLACK = timedelta(days=1)
-MANY_ROWS = 20  # fewer than this may well be deleted on purpose, though they are most of a day
-REPLACED = ".replaced"  # in a day's folder: how many of its rows have been changed or deleted
+# Query a day more on each side, since a warehouse may keep local times, or compare them as text.
+QUERY_MARGIN = timedelta(days=1)
+MIN_MISSING_ROWS = 20  # to raise an error; fewer may be deleted on purpose, even if they are most of a day
+REPLACED_COUNT_FILE = ".replaced"  # in a day's folder: how many of its rows have been changed or deleted
 
 
-class _Day(NamedTuple):
+class _DayChange(NamedTuple):
     """What an answer changes in one day's folder."""
 
     folder: Location
@@ -43,10 +43,10 @@ def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone
     for name, query in store.logs.queries(role).items():
         zone = store.experiment.timezone
         days = whole_days(Span(start=max(span.start, EPOCH), end=span.end), zone)
-        bounds = {"start": max(days.start - SLACK, EPOCH), "end": days.end + SLACK}
+        bounds = {"start": max(days.start - QUERY_MARGIN, EPOCH), "end": days.end + QUERY_MARGIN}
         with TemporaryDirectory(prefix="banditflow-") as folder:
             file = Path(folder, "rows.jsonl")
-            rows = store.session.warehouse(query.connection).dump(query.sql, bounds, file)
+            row_count = store.session.warehouse(query.connection).dump(query.sql, bounds, file)
             erased = Erased(store.root)
             try:
                 answer = _by_day(_lines(file, role, dialect), erased, _folder_of(span.end))
@@ -59,26 +59,26 @@ def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone
             if _folder_of(bounds["start"]) <= entry.location.name <= _folder_of(bounds["end"])
         }
         changes = [
-            _compared(store.root / name / day, answer[day], days, zone, erased)
+            _compare_day(store.root / name / day, answer[day], days, zone, erased)
             for day in sorted({*answer, *stored_days})
         ]
         if not may_be_gone:
-            _require_most_rows(changes, rows, role)
+            _require_most_rows(changes, row_count, role)
         for change in changes:
             _apply(change)
         added, removed = sum(change.added for change in changes), sum(change.removed for change in changes)
         log.info(
             "The query of logs.%s gave %s rows, of which %s are new. It changed or deleted %s.",
             role,
-            *(f"{count:,}" for count in (rows, added, removed)),
+            *(f"{count:,}" for count in (row_count, added, removed)),
         )
 
 
 def rows_replaced(store: Store, role: Role, span: Span) -> int:
     """Return how many rows in or near this span the queries have taken back. A join may lack as many."""
-    first, last = _folder_of(span.start - SLACK), _folder_of(span.end + SLACK)
+    first, last = _folder_of(span.start - QUERY_MARGIN), _folder_of(span.end + QUERY_MARGIN)
     return sum(
-        int((entry.location / REPLACED).read() or 0)
+        int((entry.location / REPLACED_COUNT_FILE).read() or 0)
         for name in store.logs.queries(role)
         for entry in (store.root / name).entries()
         if entry.is_folder and first <= entry.location.name <= last
@@ -113,15 +113,16 @@ def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, s
         fields = _fields(line)
         if erased.covers(fields):
             continue
-        if "reward" in fields and "reward_id" not in fields:  # equal rows of a table are not retries
+        if "reward" in fields and "reward_id" not in fields:  # number equal rows, which are not retries
             copies[line] += 1
-            line = to_json(fields | {"copy": copies[line]}) if copies[line] > 1 else line
+            if copies[line] > 1:
+                line = to_json(fields | {"copy": copies[line]})
         moment = _time_of(fields)
         days[_folder_of(moment) if moment else undated].add(line)
     return days
 
 
-def _compared(folder: Location, answer: set[bytes], days: Span, zone: str, erased: Erased) -> _Day:
+def _compare_day(folder: Location, answer: set[bytes], days: Span, zone: str, erased: Erased) -> _DayChange:
     """Compare an answer with a day's stored rows. Outside `days` it may be cut off, so it removes nothing."""
 
     def is_covered(line: bytes) -> bool:
@@ -134,14 +135,14 @@ def _compared(folder: Location, answer: set[bytes], days: Span, zone: str, erase
     removed, added = set(filter(is_covered, stored - answer)), answer - stored
     outdated = [file for file, lines in files.items() if not lines.isdisjoint(removed)]
     lines = added.union(*(files[file] - removed for file in outdated))
-    return _Day(folder, outdated, lines, len(stored), len(added), len(removed))
+    return _DayChange(folder, outdated, lines, len(stored), len(added), len(removed))
 
 
-def _require_most_rows(changes: list[_Day], rows: int, role: Role) -> None:
+def _require_most_rows(changes: list[_DayChange], row_count: int, role: Role) -> None:
     """Raise if most of a day is gone: a table that is being reloaded, or has expired, is no correction."""
     emptied = [day for day in changes if 2 * (day.removed - day.added) > day.stored]
     missing = sum(day.removed - day.added for day in emptied)
-    if missing >= MANY_ROWS or (missing and not rows):
+    if missing >= MIN_MISSING_ROWS or (missing and not row_count):
         raise DataError(
             f"The query of logs.{role} no longer gives {missing:,} of the rows that it gave from "
             f"{emptied[0].folder.name.removeprefix('dt=')} on, so those are kept. Restore them, or choose a "
@@ -149,10 +150,11 @@ def _require_most_rows(changes: list[_Day], rows: int, role: Role) -> None:
         )
 
 
-def _apply(day: _Day) -> None:
+def _apply(day: _DayChange) -> None:
     """Write a day's changes. If this is cut short, the next answer removes what is left."""
     if day.removed:
-        (day.folder / REPLACED).replace(b"%d" % (int((day.folder / REPLACED).read() or 0) + day.removed))
+        count_file = day.folder / REPLACED_COUNT_FILE
+        count_file.replace(b"%d" % (int(count_file.read() or 0) + day.removed))
     content = b"".join(line + b"\n" for line in sorted(day.lines))
     written = day.folder / f"{digest(content.decode())}.jsonl"
     if content:

@@ -138,7 +138,7 @@ def _require_joined(copy: Path, origin: Location) -> None:
 
 def _summarise(copy: Path) -> _Copied:
     table = pq.read_table(copy, columns=["time_ms", "rewards"])
-    first, last = (time or 0 for time in pc.min_max(table["time_ms"]).as_py().values())
+    first, last = (time_ms or 0 for time_ms in pc.min_max(table["time_ms"]).as_py().values())
     matched = table.filter(pc.field("rewards") > 0).num_rows
     return _Copied(
         span=Span(start=from_ms(first), end=from_ms(last + 1)), rows=table.num_rows, matched=matched

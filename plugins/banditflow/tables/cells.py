@@ -20,15 +20,15 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 _FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
-_GROUPED = re.compile(
+_WITH_THOUSANDS = re.compile(
     r"[-+]?[1-9]\d{0,2}(?P<mark>[.,' \xa0\u202f])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?"
 )
-_NO_VALUE = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
-_CODE = re.compile(r"0\d+")  # such as a postcode
+_ERROR_VALUES = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
+_LEADING_ZERO = re.compile(r"0\d+")  # a code, such as a postcode, and not a number
 _DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
-_DAYS = range(36526, 54789)  # a spreadsheet's numbers for the days of 2000 to 2049
-_DAY_OF_1970 = 25569
-_UNSET = datetime(1, 1, 1, tzinfo=UTC)
+_SERIAL_DAYS = range(36526, 54789)  # a spreadsheet's numbers for the days of 2000 to 2049
+_SERIAL_DAY_OF_1970 = 25569
+_DEFAULT_DATE = datetime(1, 1, 1, tzinfo=UTC)
 
 
 def as_number(text: str, separator: str) -> float | None:
@@ -54,20 +54,20 @@ class Numbers:
 
     def feature(self, text: str) -> float | bool | str | None:
         """Return a CSV cell as an application would send it: a number, a boolean, a category or None."""
-        if (value := self._read(text)) is not None and not _CODE.fullmatch(text):
+        if (value := self._read(text)) is not None and not _LEADING_ZERO.fullmatch(text):
             return value
         lower = text.lower()
-        if lower in MISSING or lower in _NO_VALUE:
+        if lower in MISSING or lower in _ERROR_VALUES:
             return None
         return _FLAGS[lower] if lower in ("true", "false") else text
 
     def _read(self, text: str) -> float | None:
-        grouped = _GROUPED.fullmatch(text)
-        if grouped and (grouped["decimals"] or self._groups(grouped["mark"], text)):
+        grouped = _WITH_THOUSANDS.fullmatch(text)
+        if grouped and (grouped["decimals"] or self._separates_thousands(grouped["mark"], text)):
             return float(text.replace(grouped["mark"], "").replace(",", "."))
         return as_number(text, self._separator())
 
-    def _groups(self, mark: str, example: str) -> bool:
+    def _separates_thousands(self, mark: str, example: str) -> bool:
         """Return whether a mark separates thousands in this file."""
         if mark == ".":
             return self._separator() != "," and "," in self._decimal_marks
@@ -80,7 +80,7 @@ class Numbers:
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        texts = (text for text in map(str, self._values()) if not _GROUPED.fullmatch(text))
+        texts = (text for text in map(str, self._values()) if not _WITH_THOUSANDS.fullmatch(text))
         return {match[1] for text in texts if (match := re.fullmatch(r"[-+]?\d+([.,])\d+", text))}
 
 
@@ -104,9 +104,9 @@ def name(value: Any) -> str:
 
 def flag(value: Any) -> bool:
     """Return a value such as yes, 0 or TRUE as a boolean."""
-    if (truth := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
+    if (parsed := _FLAGS.get(str(value).lower().removesuffix(".0"))) is None:
         raise ValueError("is not true or false")
-    return truth
+    return parsed
 
 
 def from_json_text(text: str) -> list[Any] | dict[str, Any] | None:
@@ -136,7 +136,7 @@ class Times:
 
     def __init__(self, column: Callable[[], Iterable[Any]], source: object, zone: str | None = "UTC") -> None:
         self._column, self._source, self._zone = column, source, zone
-        self._holds_days: bool | None = None
+        self._holds_serial_days: bool | None = None
 
     def __call__(self, value: Any, separator: str) -> float | str:
         moment = self._read(value, separator)
@@ -149,48 +149,51 @@ class Times:
         if re.fullmatch(r"\d[.,]\d{1,6}E\+\d\d", text):
             raise ValueError("has been rounded by a spreadsheet")
         if (number := as_number(text, separator)) is None:
-            return read_event_time(self._respelled(value))
-        if _DAYS.start <= number < _DAYS.stop:
-            return datetime.fromtimestamp(self._from_days(number, separator), UTC).replace(tzinfo=None)
+            return read_event_time(self._parse_if_not_iso(value))
+        if _SERIAL_DAYS.start <= number < _SERIAL_DAYS.stop:
+            return datetime.fromtimestamp(self._from_serial_days(number, separator), UTC).replace(tzinfo=None)
         return read_event_time(number)
 
-    def _respelled(self, value: Any) -> Any:
+    def _parse_if_not_iso(self, value: Any) -> Any:
         """Return a time such as 1 Mar 2026 as a datetime or a date, and any other value as it is."""
         if isinstance(value, str) and not re.match(ISO_TIME, value.strip().upper()):
             with suppress(ValueError, OverflowError, TypeError):
-                moment = self.spelled(value.strip())
+                moment = self.parse_text(value.strip())
                 return moment if ":" in value or not _is_midnight(moment) else moment.date()
         return value
 
-    def _from_days(self, days: float, separator: str) -> float:
-        if self._holds_days is None:
-            self._holds_days = _are_days(as_number(str(value), separator) for value in self._column())
-        if not self._holds_days:
+    def _from_serial_days(self, days: float, separator: str) -> float:
+        if self._holds_serial_days is None:
+            self._holds_serial_days = _are_serial_days(
+                as_number(str(value), separator) for value in self._column()
+            )
+        if not self._holds_serial_days:
             raise ValueError(
                 "is not a date, but a counter or a spreadsheet's day number that has lost its seconds "
                 "(format the column as date and time)"
             )
-        return round((days - _DAY_OF_1970) * 86400, 3)
+        return round((days - _SERIAL_DAY_OF_1970) * 86400, 3)
 
-    def spelled(self, text: str) -> datetime:
+    def parse_text(self, text: str) -> datetime:
         """Parse a time in any usual spelling. The column's other dates settle whether the day comes first."""
         day_first = False
         if match := _DAY_AND_MONTH.search(text):
             day_first = match[2] == "." or (match[1] != match[3] and self._is_day_first(text))
         # dateutil reads GMT+1 as POSIX does, with the sign reversed.
         text = re.sub(r"(?i)(GMT|UTC)(?=[+-]\d)", "", text)
-        return parser.parse(text, default=_UNSET, dayfirst=day_first, tzinfos=_zone)
+        return parser.parse(text, default=_DEFAULT_DATE, dayfirst=day_first, tzinfos=_require_offset)
 
     def _is_day_first(self, example: str) -> bool:
-        if len(self._orders) != 1:
+        if len(self._day_first_evidence) != 1:
             raise DataError(
                 f"{self._source}: in {example!r}, the day may come first or second, and the other dates do "
                 "not settle it. Write dates like 2026-03-01."
             )
-        return True in self._orders
+        return True in self._day_first_evidence
 
     @cached_property
-    def _orders(self) -> set[bool]:
+    def _day_first_evidence(self) -> set[bool]:
+        """Whether the day comes first, according to each date in the column that has a number over 12."""
         dates = filter(None, (_DAY_AND_MONTH.search(str(value)) for value in self._column()))
         pairs = {(int(match[1]), int(match[3])) for match in dates}
         return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
@@ -200,21 +203,22 @@ def _is_midnight(moment: datetime | date) -> bool:
     return not isinstance(moment, datetime) or moment.time() == time()
 
 
-def _are_days(column: Iterable[float | None]) -> bool:
+def _are_serial_days(column: Iterable[float | None]) -> bool:
     """Return whether a column holds a spreadsheet's days, to the second, rather than a counter."""
     inside = outside = 0
-    exact = False
+    has_seconds = False
     for days in filter(None, column):
-        if _DAYS.start <= days < _DAYS.stop:
+        if _SERIAL_DAYS.start <= days < _SERIAL_DAYS.stop:
             inside += 1
             # A second takes five decimals. A 32-bit float shows more, but moves in steps of 1/256.
-            exact = exact or (round(days, 4) != days and not (days * 256).is_integer())
+            has_seconds = has_seconds or (round(days, 4) != days and not (days * 256).is_integer())
         else:
-            outside += days < 1e8
-    return exact and inside >= 9 * outside
+            outside += days < 1e8  # larger numbers are Unix times
+    return has_seconds and inside >= 9 * outside  # at least nine in ten are in range
 
 
-def _zone(abbreviation: str | None, offset: int | None) -> int | None:
+def _require_offset(abbreviation: str | None, offset: int | None) -> int | None:
+    """Return a zone's offset for dateutil. Raise for a bare abbreviation such as CST, which is ambiguous."""
     if abbreviation and offset is None:
         raise ValueError("several zones share such a name")
     return offset

@@ -27,6 +27,7 @@ from banditflow.tables.header import SAMPLED_LINES, Header, find_header
 Format = Literal["csv", "jsonl", "parquet"]
 GZIP_MAGIC = b"\x1f\x8b"
 GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
+_SENTINEL = "\0"
 
 
 class Row(NamedTuple):
@@ -85,7 +86,7 @@ class TableFile:
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_BYTES + 1), ""), 1):
                 if len(line) > MAX_LINE_BYTES:
                     raise self.error_at(number, "it is over 4 MiB. Remove or shorten it.")
-                yield line.removeprefix("\ufeff")  # each of several concatenated files may bring its mark
+                yield line.removeprefix("\ufeff")  # concatenated files may each have a byte order mark
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the file was read."""
@@ -128,8 +129,8 @@ class TableFile:
             raise DataError(f"{self} is a workbook or a zip archive. Save or unpack it as CSV.")
         if re.match(rb"\[\s*\{|\{\s*\n", text):
             raise DataError(f"{self} is one JSON document. Save it as JSON lines: one object on each line.")
-        named = re.search(r"\.(jsonl?|ndjson|dsjson)(\.gz)?$", self.location.name.lower())
-        return "jsonl" if named or text.startswith(b"{") else "csv"
+        has_json_suffix = re.search(r"\.(jsonl?|ndjson|dsjson)(\.gz)?$", self.location.name.lower())
+        return "jsonl" if has_json_suffix or text.startswith(b"{") else "csv"
 
     def _json_rows(self, lines: Iterator[str]) -> Iterator[Row]:
         for number, line in enumerate(lines, 1):
@@ -152,13 +153,14 @@ class TableFile:
                     raise DataError(f"{self}: two columns are named {repeated!r}. Rename one.")
                 columns = [self._values(batch[name], name) for name in names]
                 for cells in zip(*columns, strict=True):
-                    yield Row(number := number + 1, dict(zip(names, cells, strict=True)))
+                    number += 1
+                    yield Row(number, dict(zip(names, cells, strict=True)))
 
     def _values(self, column: pa.Array, name: str) -> list[Any]:
-        fraction = pa.types.is_decimal(column.type) and column.type.scale
-        kind = pa.float64() if fraction else _in_microseconds(column.type)
+        has_decimals = pa.types.is_decimal(column.type) and column.type.scale
+        target_type = pa.float64() if has_decimals else _in_microseconds(column.type)
         try:
-            return list(column.cast(kind, safe=False).to_pylist(maps_as_pydicts="lossy"))
+            return list(column.cast(target_type, safe=False).to_pylist(maps_as_pydicts="lossy"))
         except (OverflowError, ValueError, TypeError, pa.ArrowNotImplementedError) as error:
             raise DataError(
                 f"{self}: the column {name} has a value that cannot be read ({error}). Export it as text."
@@ -168,30 +170,34 @@ class TableFile:
         csv.field_size_limit(MAX_LINE_BYTES)
         top = _sample(lines)
         header = find_header(top, self._needed, self)
-        self.separator, (first, _, names) = header.separator, header.record
-        named = [(place, name) for place, name in enumerate(names) if name]
-        unnamed = [place for place, name in enumerate(names) if not name]
-        repeated, times = Counter(name.casefold() for _, name in named).most_common(1)[0]
-        if times > 1:
-            raise self.error_at(first, f"two columns are named {repeated!r}. Rename one.")
+        self.separator = header.separator
+        header_line, names = header.record.line, header.record.cells
+        named = [(index, name) for index, name in enumerate(names) if name]
+        unnamed = [index for index, name in enumerate(names) if not name]
+        repeated, count = Counter(name.casefold() for _, name in named).most_common(1)[0]
+        if count > 1:
+            raise self.error_at(header_line, f"two columns are named {repeated!r}. Rename one.")
         yield from self._rows_above(header)
-        # A quote that is never closed swallows this extra line too, which gives it away.
-        body = chain(top[first:], lines, ["\0"])
-        reader, line = csv.reader(body, delimiter=self.separator, skipinitialspace=True), first
+        # Add a sentinel line. If it ends up inside a cell, a quote was left open.
+        body = chain(top[header_line:], lines, [_SENTINEL])
+        reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True)
+        line = header_line
         try:
             for row in reader:
-                if row == ["\0"]:
+                if row == [_SENTINEL]:
                     return
-                start, line = line + 1, first + reader.line_num
+                start, line = line + 1, header_line + reader.line_num
                 cells = [cell.strip() for cell in row]
                 fits = header.fits(cells)
-                if start < line and (not fits or row[-1].endswith("\0")):
+                if start < line and (not fits or row[-1].endswith(_SENTINEL)):
                     raise self.error_at(start, "a quote is left open. Close or remove it.")
                 if not any(cells) or cells == names:
                     self.blank += 1
                 elif fits:
-                    self.unnamed.update(place + 1 for place in unnamed if any(cells[place : place + 1]))
-                    yield Row(line, {name: cells[place] for place, name in named}, None, line - start + 1)
+                    self.unnamed.update(index + 1 for index in unnamed if any(cells[index : index + 1]))
+                    yield Row(
+                        line, {name: cells[index] for index, name in named}, line_count=line - start + 1
+                    )
                 else:
                     yield Row(line, {}, f"{len(cells)} values for {len(named)} columns")
         except csv.Error as error:
@@ -215,7 +221,8 @@ def _sample(lines: Iterator[str]) -> list[str]:
     top, size = [], 0
     for line in islice(lines, SAMPLED_LINES):
         top.append(line)
-        if (size := size + len(line)) > MAX_LINE_BYTES:
+        size += len(line)
+        if size > MAX_LINE_BYTES:
             break
     return top
 

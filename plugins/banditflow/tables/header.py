@@ -1,6 +1,6 @@
 """Find a CSV file's separator and header row.
 
-DuckDB's `sniff_csv` does not do: it takes a spreadsheet's padded title for the header, and one ragged row
+DuckDB's `sniff_csv` is not enough: it takes a spreadsheet's padded title for the header, and one ragged row
 makes it choose the wrong separator.
 """
 
@@ -33,7 +33,7 @@ class CsvRecord(NamedTuple):
     @property
     def width(self) -> int:
         """The number of cells, without the empty ones at the end."""
-        return max(place for place, cell in enumerate(self.cells, 1) if cell)
+        return max(index for index, cell in enumerate(self.cells, 1) if cell)
 
     @property
     def has_number(self) -> bool:
@@ -67,26 +67,28 @@ def plain(column: str) -> str:
 
 def find_header(top: list[str], needed: Collection[str], source: object) -> Header:
     """Return the first row with every `needed` column, or without any, the first as wide as the rest."""
-    readings = {separator: records for separator in SEPARATORS if (records := _records(top, separator))}
-    if "," not in readings:
+    by_separator = {separator: records for separator in SEPARATORS if (records := _records(top, separator))}
+    if "," not in by_separator:
         raise DataError(f"{source} is empty.")
-    header = _by_shape(readings)
+    header = _by_shape(by_separator)
     if not needed:
-        _require_certainty(header, source)
+        _require_unambiguous(header, source)
         return header
     wanted = set(map(plain, needed))
 
-    def merit(candidate: Header) -> tuple[int, bool]:
+    def score(candidate: Header) -> tuple[int, bool]:
+        """Return the number of needed columns in a row, and whether it has several cells."""
         return len(wanted.intersection(map(plain, candidate.record.cells))), candidate.record.width > 1
 
     candidates = [
-        _at(place, separator, records)
-        for place in range(TITLE_LINES + 1)
-        for separator, records in readings.items()
-        if place < len(records)
+        _header_at(index, separator, records)
+        for index in range(TITLE_LINES + 1)
+        for separator, records in by_separator.items()
+        if index < len(records)
     ]
-    best = max(candidates, key=merit)
-    if merit(best)[0] and (merit(best) > merit(header) or best.record.line < header.record.line):
+    best = max(candidates, key=score)
+    needed_in_best, _ = score(best)
+    if needed_in_best and (score(best) > score(header) or best.record.line < header.record.line):
         header = best
     if missing := [name for name in needed if plain(name) not in map(plain, header.record.cells)]:
         seen = ", ".join(filter(None, header.record.cells))[:300]
@@ -98,7 +100,8 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
 
 
 def _records(top: list[str], separator: str) -> list[CsvRecord]:
-    reader, records, line = csv.reader(top, delimiter=separator, skipinitialspace=True), [], 0
+    reader = csv.reader(top, delimiter=separator, skipinitialspace=True)
+    records, line = [], 0
     with suppress(csv.Error):  # if this is the separator, reading the rows reports the error
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
@@ -107,37 +110,39 @@ def _records(top: list[str], separator: str) -> list[CsvRecord]:
     return records
 
 
-def _at(place: int, separator: str, records: Sequence[CsvRecord]) -> Header:
-    return Header(separator, list(records[:place]), records[place], list(records[place + 1 :]))
+def _header_at(index: int, separator: str, records: Sequence[CsvRecord]) -> Header:
+    return Header(separator, list(records[:index]), records[index], list(records[index + 1 :]))
 
 
-def _by_shape(readings: dict[str, list[CsvRecord]]) -> Header:
+def _by_shape(by_separator: dict[str, list[CsvRecord]]) -> Header:
     """Choose the separator whose first wide row fits most of the rows below it."""
-    headers = filter(None, (_first_wide(separator, records) for separator, records in readings.items()))
+    headers = filter(None, (_first_wide(separator, records) for separator, records in by_separator.items()))
     return max(
         (header for header in headers if header.support > 0 or not header.above),
         key=lambda header: (header.support, -header.record.line, header.record.width),
-        default=_at(0, ",", readings[","]),  # a table of one column
+        default=_header_at(0, ",", by_separator[","]),  # a table of one column
     )
 
 
 def _first_wide(separator: str, records: list[CsvRecord]) -> Header | None:
-    first = next((place for place, record in enumerate(records) if len(record.cells) > 1), None)
+    """Return the first row of at least the median width as a header, or None if there is none."""
+    first = next((index for index, record in enumerate(records) if len(record.cells) > 1), None)
     if first is None or first > TITLE_LINES:
         return None
-    usual = median_high(record.width for record in records[first:])
-    place, *later = (place for place in range(first, len(records)) if records[place].width >= usual)
+    median_width = median_high(record.width for record in records[first:])
+    index, *later = (index for index in range(first, len(records)) if records[index].width >= median_width)
     for following in later:
-        # A title may be as wide as rows that end in empty cells. The first column of a header may be unnamed.
-        cells, next_cells = records[place].cells, records[following].cells
+        # A title can be that wide too, so move on while the next row has more names and holds only words.
+        # The first column is not counted, since a header may leave it unnamed.
+        cells, next_cells = records[index].cells, records[following].cells
         has_more_names = sum(map(bool, next_cells[1:])) > sum(map(bool, cells[1:]))
         if not (has_more_names and all(map(_is_word, filter(None, next_cells)))):
             break
-        place = following
-    return _at(place, separator, records)
+        index = following
+    return _header_at(index, separator, records)
 
 
-def _require_certainty(header: Header, source: object) -> None:
+def _require_unambiguous(header: Header, source: object) -> None:
     """Raise if a header that was chosen by its shape may be data, with the real header above it."""
     if not any(map(_is_word, header.record.cells)):
         raise DataError(f"{source} has no header row. Add one that names the columns.")

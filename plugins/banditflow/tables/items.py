@@ -28,11 +28,12 @@ def read_items(location: Location, config: FeatureConfig) -> dict[str, str]:
     """Return each item's features as JSON, by id. The order of rows and columns makes no difference."""
     advice = "Call the column with the items' ids `id`."
     table = MappedTable(location, wanted=("id", "observation"), needed=["id"], reserved=["id"], advice=advice)
-    respell = _respeller(location, config) if table.file.format == "csv" else dict
+    normalize = _normalizer(location, config) if table.file.format == "csv" else dict
     items: dict[str, tuple[str, int]] = {}  # the features and the line of each
     size = 0
     for row, fields, _ in table.valid_rows():
-        if too_deep(features := drop_paths(respell(fields["observation"]), config.drop), MAX_DEPTH):
+        features = drop_paths(normalize(fields["observation"]), config.drop)
+        if too_deep(features, MAX_DEPTH):
             raise table.file.error_at(row.line, f"features are nested over {MAX_DEPTH} deep. Flatten them.")
         filled = {name: value for name, value in sorted(features.items()) if value is not None}
         text = to_json(filled, inf_nan_mode="null").decode()
@@ -42,32 +43,33 @@ def read_items(location: Location, config: FeatureConfig) -> dict[str, str]:
                 row.line,
                 f"the id {fields['id'][:80]!r} is in line {first_line} too, with other features. Keep one.",
             )
-        if len(items) > MAX_ITEMS or (size := size + len(text)) > MAX_BYTES:
+        size += len(text)
+        if len(items) > MAX_ITEMS or size > MAX_BYTES:
             raise DataError(
                 f"{location} has over {MAX_ITEMS:,} items, or over {MAX_BYTES // 2**20} MiB of features. "
                 "Leave out the items that are never offered, or shorten the embeddings."
             )
     if not items:
         raise DataError(f"{location} has no items. Give it a row for each.")
-    # A column of floats writes the id 7 as 7.0.
-    end = -2 if all(re.fullmatch(r"\d+\.0", name) for name in items) else None
-    return dict(sorted((name[:end], text) for name, (text, _) in items.items()))
+    # A column of floats writes the id 7 as 7.0, so strip that ending if every id has it.
+    suffix = ".0" if all(re.fullmatch(r"\d+\.0", name) for name in items) else ""
+    return dict(sorted((name.removesuffix(suffix), text) for name, (text, _) in items.items()))
 
 
-def _respeller(location: Location, config: FeatureConfig) -> Callable[[dict[str, Any]], dict[str, Any]]:
+def _normalizer(location: Location, config: FeatureConfig) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """Return a function that spells names and dates in one way, since a spreadsheet may respell them."""
-    spelled = {plain(path): path for path in (*config.kinds, *config.drop)}
+    configured_paths = {plain(path): path for path in (*config.kinds, *config.drop)}
 
     @cache
     def column(name: str) -> tuple[str, Times]:
         times = Times(lambda: (row.cells.get(name) for row in TableFile(location, ["id"]).rows()), location)
-        return spelled.get(plain(name), "_".join(name.lower().split())), times
+        return configured_paths.get(plain(name), "_".join(name.lower().split())), times
 
     def respell(name: str, value: Any) -> tuple[str, Any]:
         feature, times = column(name)
         if isinstance(value, str) and _DATE.fullmatch(value):
             with suppress(ValueError, OverflowError):
-                value = times.spelled(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
+                value = times.parse_text(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
         return feature, value
 
     return lambda features: dict(map(respell, features, features.values()))

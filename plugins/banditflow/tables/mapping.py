@@ -18,7 +18,7 @@ from banditflow.tables.header import MissingColumnError, plain
 from banditflow.values import SCALARS, as_plain
 
 MAX_KEYS = 100_000
-SURVEYED_ROWS = 10_000
+SAMPLED_ROWS = 10_000
 MAX_UNUSED = 100
 MAX_CELLS = 50_000_000  # of a table that is held whole
 
@@ -42,13 +42,13 @@ class MappedRow(NamedTuple):
     fault: Fault | None
 
 
-class _Plan(NamedTuple):
+class _ColumnPlan(NamedTuple):
     """What each column of one header is for."""
 
     columns: dict[str, str]  # by field
     features: dict[str, str] | None  # columns by the feature's name; None if one column holds them all
-    costs: bool  # the reward is minus its column
-    others: list[tuple[str, str]]  # the plain and the given name of each column that is no field
+    negate_reward: bool  # its column holds a cost
+    others: list[tuple[str, str]]  # the plain and the original name of each column that is not a field
 
 
 class MappedTable:
@@ -74,11 +74,13 @@ class MappedTable:
         as some stored batches were read, and `converted` then says whether that would make a difference.
         """
         columns = columns or {}
-        self._names = {field: field for field in reserved or (*FIELDS, *wanted)} | dict(columns)
-        self._literally, self.converted = literally, False
-        self._unused: dict[str, None] = {}
+        self._column_names = {field: field for field in reserved or (*FIELDS, *wanted)} | dict(columns)
+        self._literally = literally
+        self.converted = False
+        self._unused: dict[str, None] = {}  # an ordered set
         self._wanted, self._features, self._advice = wanted, features, advice
-        self._needed = list(dict.fromkeys(filter(None, (self._names[name] for name in (*needed, *columns)))))
+        needed_columns = (self._column_names[field] for field in (*needed, *columns))
+        self._needed = list(dict.fromkeys(filter(None, needed_columns)))
         self._in_header = [*self._needed, *(name for name in features if "*" not in name)]
         self.file = TableFile(location, self._in_header)
         self._plan = lru_cache(maxsize=1000)(self._make_plan)
@@ -93,7 +95,8 @@ class MappedTable:
                 if self.file.format == "jsonl" and len(header) < MAX_KEYS:  # any line may leave a key out
                     header |= row.cells
                 elif not header and row.cells:
-                    self._require_columns(header := row.cells)
+                    header = row.cells
+                    self._require_columns(header)
                 yield MappedRow(row, {}, Fault(row.fault)) if row.fault else self._map(row, readers)
             if header:
                 self._require_columns(header)
@@ -119,12 +122,8 @@ class MappedTable:
 
     def other_cells(self, row: Row) -> list[tuple[str, str]]:
         """Return a row's filled cells that are neither a field nor its time of arrival, as sorted text."""
-        filled = (
-            (name, value)
-            for name, column in self._plan(tuple(row.cells)).others
-            if (value := row.cells[column]) is not None and value != "" and value == value
-        )
-        return [(name, str(value)) for name, value in filled]
+        others = self._plan(tuple(row.cells)).others
+        return [(name, str(row.cells[column])) for name, column in others if not _is_empty(row.cells[column])]
 
     def _readers(self) -> dict[str, Callable[[Any], Any]]:
         number = self._numbers
@@ -141,22 +140,23 @@ class MappedTable:
         readers = {name: by_kind[field.kind] for name, field in FIELDS.items() if field.kind in by_kind}
         readers["exclude"] = _excluded
         if "slots" in self._wanted:
-            readers["baseline_action"] = _ranked
+            readers["baseline_action"] = _name_or_names
         return readers
 
     def _slate(self, value: Any) -> Any:
-        """Any value passes, since a join ignores a `slate` that is none, in a table as in JSON lines."""
+        """Return a slate, parsed if it is JSON text. Any value passes: a join ignores what is no slate."""
         places = cells.from_json_text(value) if isinstance(value, str) else None
         return self._plain(places or value, lambda unchanged: unchanged)
 
     def _map(self, row: Row, readers: dict[str, Callable[[Any], Any]]) -> MappedRow:
-        plan, fields, fault = self._plan(tuple(row.cells)), {}, None
+        plan = self._plan(tuple(row.cells))
+        fields, fault = {}, None
         repeated = () if self._literally else repeated_keys.repeated_keys(row.cells)
         for field, column in plan.columns.items():
             value = row.cells[column]
             if column in repeated:
                 fault = fault or Fault(f"{field} is given twice", value, field)
-            if value is None or value == "" or value != value:
+            if _is_empty(value):
                 continue
             if field in readers and isinstance(value, str) and value.lower() in cells.MISSING:
                 continue
@@ -166,17 +166,19 @@ class MappedTable:
             except ValueError as error:
                 if not fault or field == "timestamp":  # the time says which window counts the row
                     fault = Fault(f"{field} {error}", value, field)
-        if plan.costs and "reward" in fields:
-            fields["reward"] = 0 - fields["reward"]
+        if plan.negate_reward and "reward" in fields:
+            fields["reward"] = 0 - fields["reward"]  # unlike -x, this never gives -0.0
         if plan.features is not None:
             try:
-                fields["observation"] = self._observation(row, plan.features, bool(repeated))
+                fields["observation"] = self._observation(
+                    row, plan.features, has_repeated_keys=bool(repeated)
+                )
             except ValueError as error:
                 fault = fault or Fault(f"a feature cannot be read: {error}")
         return MappedRow(row, fields, fault)
 
-    def _observation(self, row: Row, features: dict[str, str], repeating: bool) -> Any:
-        if not repeating:
+    def _observation(self, row: Row, features: dict[str, str], has_repeated_keys: bool) -> Any:
+        if not has_repeated_keys:
             return {name: self._feature(row.cells[column]) for name, column in features.items()}
         names = {column: name for name, column in features.items()}
         pairs = [
@@ -185,24 +187,22 @@ class MappedTable:
         return self._plain(repeated_keys.from_pairs(pairs), repeated_keys.spread)
 
     def _feature(self, value: Any) -> Any:
-        kind = self.file.format
+        file_format = self.file.format
         if isinstance(value, str):
             # JSON lines can hold nested values themselves, so text in them stays text.
             if (
-                kind != "jsonl"
+                file_format != "jsonl"
                 and not self._literally
                 and (parsed := cells.from_json_text(value)) is not None
             ):
                 self.converted = True
                 return repeated_keys.spread(parsed)
-            return self._numbers.feature(value) if kind == "csv" else value
+            return self._numbers.feature(value) if file_format == "csv" else value
         if type(value) in SCALARS:
             return value
-        return (
-            as_plain(value)
-            if isinstance(value, Decimal | bytes)
-            else self._plain(value, repeated_keys.spread)
-        )
+        if isinstance(value, Decimal | bytes):
+            return as_plain(value)
+        return self._plain(value, repeated_keys.spread)
 
     def _plain(self, features: Any, spread: Callable[[Any], Any]) -> Any:
         """Return features as JSON would hold them, so that a model sees what is logged."""
@@ -212,28 +212,35 @@ class MappedTable:
         self.converted = self.converted or converted != features
         return converted
 
-    def _make_plan(self, header: tuple[str, ...]) -> _Plan:
-        spelled = {plain(column): column for column in header}
+    def _make_plan(self, header: tuple[str, ...]) -> _ColumnPlan:
+        by_plain_name = {plain(column): column for column in header}
 
         def find(name: str) -> str | None:
-            """A leading minus asks for the negative, unless the column is itself named so."""
+            """Return the column for a name. A leading minus is dropped, unless the column has it too."""
             if name in header:
                 return name
             if not name.startswith("-"):
-                return spelled.get(plain(name))
+                return by_plain_name.get(plain(name))
             exact = (column for column in header if column.casefold() == name.casefold())
             return next(exact, None) or find(name[1:])
 
-        matched = {field: column for field, name in self._names.items() if name and (column := find(name))}
-        alias = self._names.get("exclude") == "exclude" and find("excludedActions")
+        matched = {
+            field: column for field, name in self._column_names.items() if name and (column := find(name))
+        }
+        alias = find("excludedActions") if self._column_names.get("exclude") == "exclude" else None
         if alias and matched.setdefault("exclude", alias) != alias:
             raise DataError(
                 f"{self.file} has {matched['exclude']} and {alias}, which mean the same. Keep one."
             )
-        negated = [field for field in matched if _minuses(self._names[field]) > _minuses(matched[field])]
+        negated = [
+            field
+            for field in matched
+            if _leading_minuses(self._column_names[field]) > _leading_minuses(matched[field])
+        ]
         if wrong := next((field for field in negated if field != "reward"), None):
             raise DataError(
-                f"{self.file} has no column {self._names[wrong]}. Only a reward can be negated, not {wrong}."
+                f"{self.file} has no column {self._column_names[wrong]}. "
+                f"Only a reward can be negated, not {wrong}."
             )
         columns = {field: column for field, column in matched.items() if field in self._wanted}
         features: dict[str, str] | None = None
@@ -248,7 +255,7 @@ class MappedTable:
             self._unused |= {column: None for column in header if column not in used}
         skipped = {*columns.values(), find("received_at")}
         others = sorted((plain(column), column) for column in header if column not in skipped)
-        return _Plan(columns, features, costs=bool(negated), others=others)
+        return _ColumnPlan(columns, features, negate_reward=bool(negated), others=others)
 
     def _feature_columns(self, others: list[str], find: Callable[[str], str | None]) -> dict[str, str]:
         features: dict[str, str] = {}
@@ -269,7 +276,7 @@ class MappedTable:
                 )
 
     def _first_cells(self) -> Iterator[Any]:
-        for row in islice(TableFile(self.file.location, self._in_header).rows(), SURVEYED_ROWS):
+        for row in islice(TableFile(self.file.location, self._in_header).rows(), SAMPLED_ROWS):
             yield from row.cells.values()
 
     def _time_column(self) -> Iterator[Any]:
@@ -284,11 +291,11 @@ def read_csv(path: Path, needed: Sequence[str]) -> tuple[TableFile, list[Row]]:
     table = MappedTable(location, wanted=(), needed=needed, reserved=needed, advice="Add or rename it.")
     if table.file.format != "csv":
         raise DataError(f"{path} is not a CSV file. Save it as one.")
-    spelled = {plain(name): name for name in needed}
+    needed_by_plain_name = {plain(name): name for name in needed}
     names, rows = list[str](), list[Row]()
     for row, _, _ in table.valid_rows():
         names = names or [
-            spelled.get(plain(name), re.sub(r"[\s-]+", "_", name.lower())) for name in row.cells
+            needed_by_plain_name.get(plain(name), re.sub(r"[\s-]+", "_", name.lower())) for name in row.cells
         ]
         rows.append(Row(row.line, dict(zip(names, row.cells.values(), strict=True))))
         if len(rows) * len(names) > MAX_CELLS:
@@ -313,7 +320,11 @@ def read_ids(path: Path) -> set[str]:
     return {line.strip('"') for line in lines if line}
 
 
-def _minuses(name: str) -> int:
+def _is_empty(value: Any) -> bool:
+    return bool(value is None or value == "" or value != value)  # only NaN differs from itself
+
+
+def _leading_minuses(name: str) -> int:
     return len(name) - len(name.lstrip("-"))
 
 
@@ -324,6 +335,6 @@ def _excluded(value: Any) -> list[str]:
     return list(map(cells.name, listed))
 
 
-def _ranked(value: Any) -> str | list[str]:
+def _name_or_names(value: Any) -> str | list[str]:
     listed = cells.from_json_text(value) if isinstance(value, str) else value
     return list(map(cells.name, listed)) if isinstance(listed, list) else cells.name(value)

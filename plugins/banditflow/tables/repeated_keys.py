@@ -22,10 +22,11 @@ class Repeating(dict[str, Any]):
 def parse(content: bytes) -> tuple[Any, bool]:
     """Return the value, and whether it may hold a `Repeating`. Raise ValueError unless it is JSON."""
     value, colons = from_json(content), content.count(b":")
-    # A key that was lost took its colon with it. Counting is far quicker than looking at each object.
-    if colons <= (len(value) if isinstance(value, dict) else 0) or (
-        colons == to_json(value).count(b":") and not _ESCAPED_COLON.search(content)
-    ):
+    # Detect a dropped key by counting colons before and after parsing, which is far quicker than a hook.
+    top_level_keys = len(value) if isinstance(value, dict) else 0
+    if colons <= top_level_keys:
+        return value, False
+    if colons == to_json(value).count(b":") and not _ESCAPED_COLON.search(content):
         return value, False
     return json.loads(content, object_pairs_hook=from_pairs), True
 
@@ -67,16 +68,16 @@ def spread(features: Any) -> Any:
     return list(map(spread, features))
 
 
-def spread_each(described: Any) -> Any:
+def spread_each(action_features: Any) -> Any:
     """Spread the features of each action, which come in a list or by name."""
-    if isinstance(described, list):
-        return list(map(spread, described))
-    if not isinstance(described, dict):
-        return described
-    if not isinstance(described, Repeating):
-        return {action: spread(features) for action, features in described.items()}
-    parts: dict[str, list[Any]] = {action: [] for action in described}
-    for action, features in pairs_of(described):
+    if isinstance(action_features, list):
+        return list(map(spread, action_features))
+    if not isinstance(action_features, dict):
+        return action_features
+    if not isinstance(action_features, Repeating):
+        return {action: spread(features) for action, features in action_features.items()}
+    parts: dict[str, list[Any]] = {action: [] for action in action_features}
+    for action, features in pairs_of(action_features):
         parts[action].append(features)
     return {
         action: spread(features if len(features) > 1 else features[0]) for action, features in parts.items()

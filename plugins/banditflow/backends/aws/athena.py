@@ -23,9 +23,11 @@ from banditflow.store.store import Store
 from banditflow.tables.files import GZIP_MAGIC
 
 MAX_QUERY_BYTES = 262_144
-_NAMES = "names.json"
+_NAMES_FILE = "names.json"
 # Athena goes by a file's name: it unpacks by the ending, and passes over a name that starts with _.
-_MISLEADING = re.compile(r"(^|/)_|\.(bz2|deflate|lz4|lzo|lzo_deflate|snappy|zst|zstd)$|[^\w/.=-]", re.ASCII)
+_MISLEADING_NAME = re.compile(
+    r"(^|/)_|\.(bz2|deflate|lz4|lzo|lzo_deflate|snappy|zst|zstd)$|[^\w/.=-]", re.ASCII
+)
 
 
 class Queries(AwsService):
@@ -83,49 +85,54 @@ class Unload:
             )
         return str(started["QueryExecutionId"])
 
-    def _written(self, name: str, handle: str, target: Location) -> tuple[list[Location], dict[str, str]]:
+    def _query_output(
+        self, name: str, handle: str, target: Location
+    ) -> tuple[list[Location], dict[str, str]]:
         """Return the files that a query wrote, and each log file's name by the address that it read."""
         query = self.service.client.get_query_execution(QueryExecutionId=handle)["QueryExecution"]
         # The folder may also hold files of a worker that Athena replaced; only those listed count.
         listing = self._store.locate(query["Statistics"]["DataManifestLocation"]).read() or b""
         files = list(map(self._store.locate, listing.decode().splitlines()))
-        names = (scratch(self._store, name) / _NAMES).read()
+        names = (scratch(self._store, name) / _NAMES_FILE).read()
         if names is None or not set(files) <= set(target.files()):
             raise JobError(f"The files of the Athena query {handle} are not in {target}. It must run again.")
         return files, json.loads(names)
 
-    def _tidy(self, name: str) -> None:
-        place = scratch(self._store, name)
-        if place.exists():
-            place.fs.rm(place.path, recursive=True)
+    def _delete_scratch(self, name: str) -> None:
+        folder = scratch(self._store, name)
+        if folder.exists():
+            folder.fs.rm(folder.path, recursive=True)
 
-    def _list_files(self, name: str, files: Sequence[tuple[str, Role]], plain: Container[str] = ()) -> None:
-        """Write the lists of files that a query reads. Those in `plain` need no request to rule out gzip."""
-        place = scratch(self._store, name)
-        if (place / _NAMES).exists():  # a query may be reading them already
+    def _write_file_lists(
+        self, name: str, files: Sequence[tuple[str, Role]], not_gzip: Container[str] = ()
+    ) -> None:
+        """Write the lists of files that a query reads. Files in `not_gzip` are not checked for gzip."""
+        folder = scratch(self._store, name)
+        if (folder / _NAMES_FILE).exists():  # a query may be reading them already
             return
         locations = [self._store.locate(file) for file, _ in files]
         for (file, _), location in zip(files, locations, strict=True):
-            if why := why_unreadable(file, location):
-                raise ConfigError(why)
-        unsure = [self._store.locate(file).path for file, _ in files if file not in plain]
-        heads = dict(zip(unsure, place.fs.cat_ranges(unsure, 0, 2), strict=True))
-        listed: dict[str, dict[str, str]] = {}
+            if problem := why_unreadable(file, location):
+                raise ConfigError(problem)
+        maybe_gzip = [self._store.locate(file).path for file, _ in files if file not in not_gzip]
+        heads = dict(zip(maybe_gzip, folder.fs.cat_ranges(maybe_gzip, 0, len(GZIP_MAGIC)), strict=True))
+        by_role: dict[str, dict[str, str]] = {}
         for number, ((file, role), location) in enumerate(zip(files, locations, strict=True)):
             if isinstance(head := heads.get(location.path, b""), Exception):
                 raise head
-            packed = head.startswith(GZIP_MAGIC)
-            if packed != location.name.endswith(".gz") or _MISLEADING.search(location.path):
-                copy = place / "copies" / (f"{number}.gz" if packed else str(number))
-                place.fs.cp_file(location.path, copy.path)
+            is_gzip = head.startswith(GZIP_MAGIC)
+            if is_gzip != location.name.endswith(".gz") or _MISLEADING_NAME.search(location.path):
+                # Give Athena a copy whose name matches its content.
+                copy = folder / "copies" / (f"{number}.gz" if is_gzip else str(number))
+                folder.fs.cp_file(location.path, copy.path)
                 location = copy
-            listed.setdefault(role, {})[str(location)] = file
-        for kind, names in listed.items():
-            self._link(name, kind, list(names))
-        every = {address: file for names in listed.values() for address, file in names.items()}
-        (place / _NAMES).replace(json.dumps(every).encode())
+            by_role.setdefault(role, {})[str(location)] = file
+        for kind, names in by_role.items():
+            self._write_symlinks(name, kind, list(names))
+        names_by_address = {address: file for names in by_role.values() for address, file in names.items()}
+        (folder / _NAMES_FILE).replace(json.dumps(names_by_address).encode())
 
-    def _link(self, name: str, place: str, addresses: Sequence[str]) -> None:
+    def _write_symlinks(self, name: str, place: str, addresses: Sequence[str]) -> None:
         links = scratch(self._store, name) / "logs" / place / "symlink.txt"
         links.replace("".join(f"{address}\n" for address in addresses).encode())
 
@@ -152,7 +159,7 @@ def why_unreadable(name: str, location: Location) -> str | None:
 
 
 def _lines_table(folder: str) -> dict[str, Any]:
-    """Lines are read as text, since Athena's JSON readers lose or fail on those that are malformed."""
+    """Return the Glue table's definition. It reads text, since Athena's JSON readers lose malformed lines."""
     return {
         "TableType": "EXTERNAL_TABLE",
         "PartitionKeys": [{"Name": "job", "Type": "string"}, {"Name": "place", "Type": "string"}],

@@ -24,10 +24,10 @@ from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
 from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import Amount
-from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec, MalformedLine, account
+from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec, MalformedLine, write_line_totals
 from banditflow.jobs.spec import Plan
 from banditflow.logs.database import database
-from banditflow.logs.locations import is_surely_plain
+from banditflow.logs.locations import is_known_uncompressed
 from banditflow.logs.time_scan import FileTimes, NewFile, times_by_file
 from banditflow.schema import CATALOGUE_VERSION, Role
 from banditflow.storage.digests import digest
@@ -40,7 +40,7 @@ from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_RO
 from banditflow.store.store import Store
 from banditflow.times import Zones
 
-_MARKS = "erased.txt"
+_HASHED_IDS_FILE = "erased.txt"
 _SCANNED_TIMES = """
 SELECT file, 0 AS fingerprint, rewarding, unnest([first_ms, last_ms]) AS time, day_end, untimed, is_binary
 FROM times JOIN numbers USING (path)
@@ -56,14 +56,14 @@ class JoinWork(Unload):
 
     def submit(self, name: str) -> str:
         """Start the query under the job's name, and return its handle."""
-        erased, marks = Erased(self._store.root), scratch(self._store, name) / _MARKS
+        erased, hashed_ids_file = Erased(self._store.root), scratch(self._store, name) / _HASHED_IDS_FILE
         query = join_query(self._spec, self._table(), name, erased)
         files = self._spec.files
-        plain = {file.name for file in files if is_surely_plain(file.name, file.size)}
-        self._list_files(name, [(file.name, file.role) for file in files], plain)
+        not_gzip = {file.name for file in files if is_known_uncompressed(file.name, file.size)}
+        self._write_file_lists(name, [(file.name, file.role) for file in files], not_gzip)
         if erased:
-            marks.create(_listed(erased))
-            self._link(name, "erased", [str(marks)])
+            hashed_ids_file.create(_hashed_id_lines(erased))
+            self._write_symlinks(name, "erased", [str(hashed_ids_file)])
         return self._start(name, query, self._target(name), ", partitioned_by = ARRAY['part']")
 
     def collect(self, name: str, handle: str) -> None:
@@ -76,22 +76,22 @@ class JoinWork(Unload):
         for file in (store.root / folder_of(self.output)).files():
             if file not in published and file.name != MANIFEST:  # notes, and what failed queries left
                 file.remove()
-        self._tidy(name)
+        self._delete_scratch(name)
 
     def _publish(self, name: str, handle: str) -> None:
         target, erased = self._target(name), Erased(self._store.root)
-        if ((scratch(self._store, name) / _MARKS).read() or b"") != _listed(erased):
-            for file in target.files():  # the erasure may have passed before they were written
+        if ((scratch(self._store, name) / _HASHED_IDS_FILE).read() or b"") != _hashed_id_lines(erased):
+            for file in target.files():  # they may hold rows that the erasure did not see
                 file.remove()
             raise JobError(f"Units were erased while the Athena query {handle} ran. It must run again.")
-        files, names = self._written(name, handle, target)
-        inside = {file.path.removeprefix(f"{target.path}/"): file for file in files}
-        rows = [path for path in inside if path.startswith(UNLOADED_ROWS)]
-        notes = _read_notes(file for path, file in inside.items() if path not in rows)
-        # Athena answers with no rows, not with an error, for a place that it does not find.
-        filled = {file.name for file in self._spec.files if file.content}
+        files, names = self._query_output(name, handle, target)
+        by_path = {file.path.removeprefix(f"{target.path}/"): file for file in files}
+        row_paths = [path for path in by_path if path.startswith(UNLOADED_ROWS)]
+        notes = _read_notes(file for path, file in by_path.items() if path not in row_paths)
+        # Check that every file was read: for a missing one, Athena returns no rows instead of an error.
+        non_empty = {file.name for file in self._spec.files if file.content}
         if missed := sorted(
-            address for address in names.keys() - notes["path"].keys() if names[address] in filled
+            address for address in names.keys() - notes["path"].keys() if names[address] in non_empty
         ):
             raise DataError(
                 f"Athena read nothing from {len(missed)} of {len(names)} log files, such as {missed[0]}. "
@@ -100,17 +100,19 @@ class JoinWork(Unload):
         with TemporaryDirectory(prefix="banditflow-") as folder:
             result = _summary(self._spec, notes, names, Path(folder), erased)
             Path(folder, SPEC_FILE).write_text(self._spec.model_dump_json(), encoding="utf-8")
-            if not rows:
+            if not row_paths:
                 schema = SCHEMA.append(pa.field("reward_delay_ms", pa.int64()))
                 pq.write_table(schema.empty_table(), Path(folder, ROWS_FILE))
-            self._store.outputs.publish(self.output, Path(folder), result, attempt=target.name, in_place=rows)
+            self._store.outputs.publish(
+                self.output, Path(folder), result, attempt=target.name, in_place=row_paths
+            )
 
     def _target(self, name: str) -> Location:
         return self._store.root / folder_of(self.output) / digest(name)[:12]
 
 
-def _listed(erased: Erased) -> bytes:
-    return "".join(f"{mark}\n" for mark in sorted(erased.units)).encode()
+def _hashed_id_lines(erased: Erased) -> bytes:
+    return "".join(f"{hashed_id}\n" for hashed_id in sorted(erased.units)).encode()
 
 
 class NoteTotals(NamedTuple):
@@ -145,56 +147,57 @@ def _summary(
     spec: JoinSpec, notes: Notes, names: Mapping[str, str], folder: Path, erased: Erased
 ) -> JoinResult:
     """Return the join's summary, and write its side files. `names` has each log's name by its address."""
-    counted = {status: int(totals.total) for status, totals in notes["fate"].items()}
-    accounts = account(list(map(_amount, notes["amount"])), counted, folder)
+    line_counts = {status: int(totals.total) for status, totals in notes["fate"].items()}
+    line_totals = write_line_totals(list(map(_amount, notes["amount"])), line_counts, folder)
     rewards = defaultdict(NoteTotals, notes["rewards"])
-    counts, whole = accounts["counts"], rewards["all"]
-    if aside := [key.split(" ", 1) for key in notes["aside"]]:
-        statuses, ids = zip(*aside, strict=True)
+    counts, all_rows = line_totals["counts"], rewards["all"]
+    if set_aside := [key.split(" ", 1) for key in notes["aside"]]:
+        statuses, ids = zip(*set_aside, strict=True)
         pq.write_table(pa.table({"event_id": ids, "fate": statuses}), folder / SET_ASIDE_FILE)
     metrics = defaultdict(NoteTotals, notes["metric"])
     return JoinResult(
-        rows=whole.lines,
+        rows=all_rows.lines,
         matched=rewards["matched"].lines,
-        reward_sum=whole.total,
-        reward_range=(whole.lowest, whole.highest),
-        rows_digest=whole.digest,
-        **accounts,
+        reward_sum=all_rows.total,
+        reward_range=(all_rows.lowest, all_rows.highest),
+        rows_digest=all_rows.digest,
+        **line_totals,
         metrics={name: (metrics[name].total, metrics[name].squares) for name in spec.metrics},
         catalogues=sorted(key for key in notes["catalogue"] if re.fullmatch(CATALOGUE_VERSION, key)),
         orders=int(notes["orders"].get("all", NoteTotals()).total) if spec.credit else None,
-        profile=_profile(notes, counts, whole.squares),
-        **(spec.keep_malformed(_malformed(notes, names), folder, erased) if counts["malformed"] else {}),
+        profile=_profile(notes, counts, all_rows.squares),
+        **(spec.write_malformed(_malformed(notes, names), folder, erased) if counts["malformed"] else {}),
     )
 
 
 def _amount(note: str) -> Amount:
     """Read an amount from its note, in which every field is text."""
-    fate, traits, *figures, sample = json.loads(note)
-    metric, *flags, _ = json.loads(traits)
-    named = json.loads(sample or "null") or [None] * 5
-    return _AMOUNT.validate_python([fate, metric, *flags, *figures, *named])
+    status, group_key, *figures, sample = json.loads(note)
+    metric, *flags, _ = json.loads(group_key)
+    sampled_line = json.loads(sample or "null") or [None] * 5  # the last five fields of Amount
+    return _AMOUNT.validate_python([status, metric, *flags, *figures, *sampled_line])
 
 
 def _profile(notes: Notes, counts: dict[str, int], squares: float) -> Profile:
+    by_place = [notes["place"][str(place + 1)] for place in range(len(notes["place"]))]
     return Profile.of(
         counts,
         squares,
         actions={action: totals.lines for action, totals in notes["action"].items()},
-        delays={(0, *DELAY_EDGES)[int(passed)]: totals.lines for passed, totals in notes["delay"].items()},
+        delays={(0, *DELAY_EDGES)[int(bucket)]: totals.lines for bucket, totals in notes["delay"].items()},
         revisions={
             int(revision): Served(first_ms=totals.first_ms, rows=totals.lines, reward_sum=totals.total)
             for revision, totals in notes["revision"].items()
         },
-        places=[notes["place"][str(place + 1)][:2] for place in range(len(notes["place"]))],
+        places=[(totals.lines, totals.total) for totals in by_place],
     )
 
 
 def _malformed(notes: Notes, names: Mapping[str, str]) -> Iterator[MalformedLine]:
-    """Athena does not number lines, so a malformed one is known by its file and text."""
+    """Yield the malformed lines, without line numbers, which Athena does not have."""
     for key, totals in sorted(notes["malformed"].items()):
-        path, fault, raw, inside = json.loads(key)
-        line = MalformedLine(names[path], None, fault, b64decode(raw), json.loads(inside or "null"))
+        path, fault, raw, in_window = json.loads(key)
+        line = MalformedLine(names[path], None, fault, b64decode(raw), json.loads(in_window or "null"))
         yield from [line] * int(totals.total)
 
 
@@ -217,20 +220,20 @@ class ScanWork(Unload):
     def submit(self, name: str) -> str:
         """Start the query under the job's name, and return its handle."""
         query = times_query(self._plan.zones, self._table(), name)
-        self._list_files(name, [(file, role) for file, role, _ in self._plan.files])
+        self._write_file_lists(name, [(file, role) for file, role, _ in self._plan.files])
         return self._start(name, query, scratch(self._store, name) / "times")
 
     def collect(self, name: str, handle: str) -> None:
         """Read the finished query's times, and delete its files."""
-        files, names = self._written(name, handle, scratch(self._store, name) / "times")
+        files, names = self._query_output(name, handle, scratch(self._store, name) / "times")
         if files:
             times = pa.concat_tables(pq.read_table(pa.BufferReader(file.read_existing())) for file in files)
-            read = {names[path]: path for path in times["path"].unique().to_pylist()}
-            seen = [file for file in self._wanted if file.name in read]
-            paths = pa.array([read[file.name] for file in seen], pa.string())
+            path_of = {names[path]: path for path in times["path"].unique().to_pylist()}
+            seen = [file for file in self._wanted if file.name in path_of]
+            paths = pa.array([path_of[file.name] for file in seen], pa.string())
             with database() as connection:
                 connection.register("times", times)
                 connection.register("numbers", pa.table({"path": paths, "file": pa.array(range(len(seen)))}))
-                scanned = times_by_file(connection, _SCANNED_TIMES, dict(enumerate(seen)), {})
+                scanned = times_by_file(connection, _SCANNED_TIMES, dict(enumerate(seen)), unread={})
             self.times = {file: entry._replace(content=entry.version) for file, entry in scanned.items()}
-        self._tidy(name)
+        self._delete_scratch(name)

@@ -12,7 +12,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.times import Zones
 
-_MARK = "~banditflow~"
+_MARK = "~banditflow~"  # wraps NaN and Infinity while they are strings: see sql/lines.sql
 _SUM = "reduce(array_sort({0}), 0e0, (total, amount) -> total + amount, total -> total)"
 _COMBINE = {
     "first": "element_at({0}, 1)",
@@ -21,7 +21,7 @@ _COMBINE = {
     "mean": f"{_SUM} / cardinality({{0}})",
     "max": "array_max({0})",
 }
-# Athena cuts off what is finer than a millisecond.
+# Round to the nearest millisecond, as DuckDB does. Athena alone would truncate.
 _ISO_MS = (
     "try(to_unixtime(from_iso8601_timestamp(iso))) * 1000"
     r" + CASE WHEN regexp_like(iso, '\.\d{3}[5-9]') THEN 1 ELSE 0 END"
@@ -56,7 +56,7 @@ _READERS = {"name": _TEXT, "whole": f"try_cast(round({_NUMBER}) AS bigint)", **_
 def times_query(zones: Zones, table: str, job: str) -> str:
     """Return the query that finds the times in a job's log files."""
     values = {"actions": "'null'", "by_unit": "false", "max_line": MAX_LINE_BYTES}
-    return _query(["lines", "times"], zones, table, job, values, {})
+    return _query(["lines", "times"], zones, table, job, values, macros={})
 
 
 def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
@@ -64,9 +64,9 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
     metrics, bounds = literal(json.dumps(spec.metrics)), spec.bounds
     is_erased = "false"
     if erased:
-        marks = f"SELECT line FROM {table} WHERE job = {literal(job)} AND place = 'erased'"
-        mark = f"lower(to_hex(sha256(to_utf8({literal(erased.salt)} || unit_id))))"
-        is_erased = f"{mark} IN ({marks})"
+        erased_ids = f"SELECT line FROM {table} WHERE job = {literal(job)} AND place = 'erased'"
+        hashed_id = f"lower(to_hex(sha256(to_utf8({literal(erased.salt)} || unit_id))))"
+        is_erased = f"{hashed_id} IN ({erased_ids})"
     values = {
         "actions": literal(json.dumps(spec.actions)),
         "metric_names": f"CAST(json_parse({metrics}) AS array(varchar))",
@@ -107,6 +107,5 @@ def _query(
         ),
     }
     text = "".join(script(f"sql/{name}.sql", __package__) for name in scripts)
-    return fill(
-        text, {**shared, **values}, {**{name: macro.format for name, macro in _MACROS.items()}, **macros}
-    )
+    shared_macros = {name: template.format for name, template in _MACROS.items()}
+    return fill(text, {**shared, **values}, {**shared_macros, **macros})

@@ -11,31 +11,34 @@ from banditflow.errors import DataError
 from banditflow.storage.location import Location
 
 MAX_MANIFEST_BYTES = 16 * 2**20
-_DATA = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson|vw)(\.gz)?$", re.IGNORECASE)
+_DATA_SUFFIX = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson|vw)(\.gz)?$", re.IGNORECASE)
 _Entries = TypeAdapter(list[Any])
 
 
 def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[Location]:
     """Yield the file itself, the data files in a folder, or the files that a SageMaker manifest lists."""
     if location.fs.isdir(location.path):
-        yield from _inside(location)
+        yield from _data_files(location)
     elif not location.exists():
         raise DataError(f"{location} does not exist.")
     elif entries := _manifest(location):
-        for key in entries[1:]:
-            listed = _beside(location, key) or locate(f"{entries[0].rstrip('/')}/{key}")
-            yield from _inside(listed) if listed.fs.isdir(listed.path) else [listed]
+        prefix, *keys = entries
+        for key in keys:
+            listed = _local_copy(location, key) or locate(f"{prefix.rstrip('/')}/{key}")
+            yield from _data_files(listed) if listed.fs.isdir(listed.path) else [listed]
     else:
         yield location
 
 
-def _inside(folder: Location) -> list[Location]:
+def _data_files(folder: Location) -> list[Location]:
     files = [
-        file for file in folder.files() if _DATA.search(file.name) and not file.name.startswith((".", "_"))
+        file
+        for file in folder.files()
+        if _DATA_SUFFIX.search(file.name) and not file.name.startswith((".", "_"))
     ]
     if not files:
         raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl, .json or .vw file. Name the files.")
-    # The old system wrote a split without rows as a file without bytes.
+    # Skip empty files, which the orchestrator wrote for a split without rows.
     return [file for file in files if folder.fs.size(file.path)] or files
 
 
@@ -57,7 +60,7 @@ def _manifest(location: Location) -> list[str] | None:
     return [str(first["prefix"]), *keys]
 
 
-def _beside(manifest: Location, key: str) -> Location | None:
+def _local_copy(manifest: Location, key: str) -> Location | None:
     """Find a key in a downloaded copy of the bucket, if the manifest lies in one."""
     folder = manifest.path
     while manifest.is_local and (folder := folder.rpartition("/")[0]):

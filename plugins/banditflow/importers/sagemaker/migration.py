@@ -59,7 +59,7 @@ class _OldConfig(BaseModel):
 
 
 @dataclass(frozen=True)
-class _Hosted:
+class _HostedModel:
     model_id: str
     archive: str
     notes: list[str]
@@ -69,7 +69,7 @@ def migrate(
     old_config: Path,
     experiment_id: str,
     target: Path,
-    store_at: str,
+    store_location: str,
     session: boto3.Session,
     clock: Clock = now,
 ) -> dict[str, Any]:
@@ -89,17 +89,19 @@ def migrate(
     if target.exists():
         notes.append(f"{target} exists, and was left as it is.")
     else:
-        draft = _validated({"name": experiment_id, "store": store_at}, target)
+        draft = _validated({"name": experiment_id, "store": store_location}, target)
         with TemporaryDirectory(prefix="banditflow-") as folder:
             archive = unpack(Store(draft).locate(hosted.archive), Path(folder))
         if not old.describes(archive):
             notes.append(f"The hosted model has other settings than {old_config}. The model's are used.")
-        _write(target, _settings(experiment_id, store_at, hosted, archive))
+        _write(target, _settings(experiment_id, store_location, hosted, archive))
     store = Store(Experiment.load(target), clock)
     if store.experiment.name != experiment_id:
         raise ConfigError(f"{target} is the experiment {store.experiment.name!r}. Choose another --output.")
     model = adopt(store, store.locate(hosted.archive), learned_until(hosted.model_id, clock()))
-    if any(past.owner != _owner(past.serving.live) for past in store.ledger.state().deployments):
+    if any(
+        deployment.owner != _owner(deployment.serving.live) for deployment in store.ledger.state().deployments
+    ):
         notes.append(f"Something has been deployed here since, so {model.id} was recorded but not made live.")
     else:
         deploy.force(store, model.id, f"It was hosted as {hosted.model_id}.", _owner(model.id))
@@ -122,11 +124,13 @@ def _owner(model_id: str | None) -> str:
     return f"migrate/{model_id}"
 
 
-def _settings(experiment_id: str, store_at: str, hosted: _Hosted, archive: Archive) -> dict[str, Any]:
-    root, store = hosted.archive.partition("/training_jobs/")[0], store_at.rstrip("/")
+def _settings(
+    experiment_id: str, store_location: str, hosted: _HostedModel, archive: Archive
+) -> dict[str, Any]:
+    root, store = hosted.archive.partition("/training_jobs/")[0], store_location.rstrip("/")
     return {
         "name": experiment_id,
-        "store": store_at,
+        "store": store_location,
         "actions": archive.arms,
         "schedule": "@hourly",
         "rewards": {"wait": "10m", "default": 0},
@@ -153,7 +157,7 @@ def _write(target: Path, settings: dict[str, Any]) -> None:
         yaml.safe_dump(settings, file, sort_keys=False)
 
 
-def _find_hosted(session: boto3.Session, old: _OldConfig, experiment_id: str) -> _Hosted:
+def _find_hosted(session: boto3.Session, old: _OldConfig, experiment_id: str) -> _HostedModel:
     tables, notes = _stack_tables(session, old.stack)
     dynamodb, key = session.resource("dynamodb"), {"experiment_id": experiment_id}
     experiments = dynamodb.Table(tables.get("experiment_id", old.experiments))
@@ -165,27 +169,25 @@ def _find_hosted(session: boto3.Session, old: _OldConfig, experiment_id: str) ->
             f"{experiment_id} has never hosted a model. Write an experiment file, "
             "and bring a model.tar.gz or joined data with `banditflow import`."
         )
-    if coming := hosting.get("next_model_to_host_id"):
-        notes.append(f"The deployment of {coming} has not finished. If it does, migrate again.")
+    if next_model_id := hosting.get("next_model_to_host_id"):
+        notes.append(f"The deployment of {next_model_id} has not finished. If it does, migrate again.")
     models = dynamodb.Table(tables.get("model_id", old.models))
     model = models.get_item(Key=key | {"model_id": model_id}, ConsistentRead=True).get("Item") or {}
     if model.get("train_state") != "Completed" or not model.get("s3_model_output_path"):
         raise DataError(f"The table {models.name} has no completed model {model_id}, though it is hosted.")
-    return _Hosted(model_id, model["s3_model_output_path"], notes)
+    return _HostedModel(model_id, model["s3_model_output_path"], notes)
 
 
 def _stack_tables(session: boto3.Session, stack: str | None) -> tuple[dict[str, str], list[str]]:
-    """Return the stack's tables by the name of their last key, and notes. They win over the file's."""
+    """Return the stack's table names by their last key, and notes. These names override the file's."""
     try:
-        described = (
-            session.client("cloudformation").describe_stack_resources(StackName=stack) if stack else {}
-        )
+        response = session.client("cloudformation").describe_stack_resources(StackName=stack) if stack else {}
     except ClientError as error:
         return {}, [f"The table names come from the file, since the stack cannot be read: {error}"]
     dynamodb = session.client("dynamodb")
     names = [
         resource["PhysicalResourceId"]
-        for resource in described.get("StackResources", ())
+        for resource in response.get("StackResources", ())
         if resource["ResourceType"] == "AWS::DynamoDB::Table"
     ]
     keys = (dynamodb.describe_table(TableName=name)["Table"]["KeySchema"][-1] for name in names)

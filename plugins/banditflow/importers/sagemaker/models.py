@@ -22,7 +22,10 @@ from banditflow.times import EPOCH, from_ms
 
 MAX_MEMBERS = 1000
 MAX_UNPACKED_BYTES = 2**30
-_PROBES = [[(-1) ** (row * place) * (1 + (row + place) % 3) / 2 for place in range(16)] for row in range(8)]
+# Arbitrary observations, on which a model is tried before it is adopted.
+_PROBE_OBSERVATIONS = [
+    [(-1) ** (row * place) * (1 + (row + place) % 3) / 2 for place in range(16)] for row in range(8)
+]
 
 
 class Archive(NamedTuple):
@@ -49,7 +52,8 @@ def unpack(location: Location, folder: Path) -> Archive:
         with location.open() as file, tarfile.open(fileobj=file, mode="r|gz") as archive:
             size = 0
             for count, member in enumerate(archive, 1):
-                if (size := size + member.size) > MAX_UNPACKED_BYTES or count > MAX_MEMBERS:
+                size += member.size
+                if size > MAX_UNPACKED_BYTES or count > MAX_MEMBERS:
                     raise DataError(f"it holds over 1 GiB or {MAX_MEMBERS} files.")
                 name = PurePosixPath(member.name).name
                 if name in (MODEL_FILE, METADATA_FILE) and member.isfile():
@@ -79,15 +83,17 @@ def adopt(store: Store, location: Location, until: datetime) -> Model:
             raise ConfigError(f"{location} chooses among the actions 1 to {arms}. Set `actions: {arms}`.")
         learner = learner.model_copy(update={"floor": experiment.learner.floor})
         model_id = f"model-{digest([checksum(folder / MODEL_FILE), learner.model_dump()])}"
-        probes = Contexts(_PROBES, [actions] * len(_PROBES), [None] * len(_PROBES))
+        probes = Contexts(
+            _PROBE_OBSERVATIONS, [actions] * len(_PROBE_OBSERVATIONS), [None] * len(_PROBE_OBSERVATIONS)
+        )
         try:
             ModelPolicy.adopt(learner, folder, probes)
         except DataError as error:
             raise DataError(f"{location} is not a usable model archive: {error}") from None
         if not store.outputs.find(model_id):
             store.outputs.publish(model_id, folder, TrainResult(rows=0, reward_range=(0, 0)))
-    if known := store.ledger.whole_state().models.get(model_id):
-        return known
+    if recorded := store.ledger.whole_state().models.get(model_id):
+        return recorded
     model = Model(
         id=model_id,
         learner=learner.type,

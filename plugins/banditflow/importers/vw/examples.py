@@ -55,7 +55,7 @@ class VwDecisionReader:
             try:
                 if row.fault:
                     raise ValueError(row.fault)
-                # In one cell, so that the features' names count too where a row is named by its content.
+                # Put the example in one cell, so that an id hashed from the cells covers the features' names.
                 yield MappedRow(Row(row.line, {"example": row.cells}), self._fields(row), None)
             except ValueError as error:
                 yield MappedRow(row, {}, Fault(*error.args))
@@ -71,12 +71,14 @@ class VwDecisionReader:
 
     def _fields(self, row: Row) -> dict[str, Any]:
         example = row.cells
-        label, fields = self._with_actions(example) if "_multi" in example else self._alone(example)
+        label, fields = (
+            self._read_multiline(example) if "_multi" in example else self._read_single_line(example)
+        )
         self._tagged += example.get("_tag") not in (None, "shared")
         fields |= {"observation": self._contexts.features(example), "reward": 0 - label.cost}
         return fields if label.probability is None else fields | {"action_prob": label.probability}
 
-    def _alone(self, example: dict[str, Any]) -> tuple[_Label, dict[str, Any]]:
+    def _read_single_line(self, example: dict[str, Any]) -> tuple[_Label, dict[str, Any]]:
         if not (label := _label_of(example)):
             raise ValueError(NO_LABEL)
         fields: dict[str, Any] = {"action": self._contexts.numbered(label.action)}
@@ -84,61 +86,61 @@ class VwDecisionReader:
             fields["actions"] = list(map(self._contexts.numbered, label.eligible))
         return label, fields
 
-    def _with_actions(self, example: dict[str, Any]) -> tuple[_Label, dict[str, Any]]:
-        """The action that carries the label was chosen, whatever number the label gives it."""
+    def _read_multiline(self, example: dict[str, Any]) -> tuple[_Label, dict[str, Any]]:
+        """Read an example that lists its actions. The one that carries the label was chosen."""
         actions = example["_multi"]
         if not (isinstance(actions, list) and all(isinstance(action, dict) for action in actions)):
             raise ValueError("_multi is not a list of actions")
-        labels = {place: label for place, action in enumerate(actions) if (label := _label_of(action))}
+        labels = {index: label for index, action in enumerate(actions) if (label := _label_of(action))}
         if not labels and (label := _label_of(example)):
-            place = example.get("_labelIndex", int(label.action) - 1 if label.action.isdecimal() else None)
-            if type(place) is not int or not 0 <= place < len(actions):
-                raise ValueError("_labelIndex is not an action's place, counted from 0", place)
-            labels = {place: label}
+            index = example.get("_labelIndex", int(label.action) - 1 if label.action.isdecimal() else None)
+            if type(index) is not int or not 0 <= index < len(actions):
+                raise ValueError("_labelIndex is not an action's place, counted from 0", index)
+            labels = {index: label}
         if len(labels) != 1:
             raise ValueError(
                 "several actions have a label (is an empty line missing?)" if labels else NO_LABEL
             )
-        [(place, label)] = labels.items()
-        names, described = self._contexts.actions(actions)
-        features = described if any(described) else None
-        return label, {"actions": names, "action": names[place], "action_features": features}
+        [(index, label)] = labels.items()
+        names, action_features = self._contexts.actions(actions)
+        features = action_features if any(action_features) else None
+        return label, {"actions": names, "action": names[index], "action_features": features}
 
 
 def _label_of(example: dict[str, Any]) -> _Label | None:
     label = example.get("_label")
     if isinstance(label, str):
-        return _from_text(label)
+        return _parse_label(label)
     if not isinstance(label, dict):
         label = {key[len("_label_") :]: value for key, value in example.items() if key.startswith("_label_")}
     parts = {key.lower(): value for key, value in label.items()}
     if "cost" not in parts:
         return None
-    chance = parts.get("probability")
+    probability = parts.get("probability")
     return _Label(
-        _named(parts.get("action")),
+        _action_name(parts.get("action")),
         _number(parts["cost"], "cost"),
-        None if chance is None else _number(chance, "probability"),
+        None if probability is None else _number(probability, "probability"),
     )
 
 
-def _from_text(text: str) -> _Label | None:
-    """Numbers beside the label are the other eligible actions."""
+def _parse_label(text: str) -> _Label | None:
+    """Parse action:cost:probability. Numbers beside the label are the other eligible actions."""
     words = [word.split(":") for word in text.split()]
     if not (labels := [parts for parts in words if len(parts) > 1]):
         return None
     if len(labels) > 1 or len(labels[0]) > 3 or not all(parts[1:] or parts[0].isdecimal() for parts in words):
         raise ValueError("the label is not one action:cost:probability (a tag starts with ')", text)
-    action, cost, *chance = labels[0]
+    action, cost, *probability = labels[0]
     return _Label(
         action,
         _number(cost, "cost"),
-        _number(chance[0], "probability") if chance else None,
+        _number(probability[0], "probability") if probability else None,
         [parts[0] for parts in words],
     )
 
 
-def _named(action: Any) -> str:
+def _action_name(action: Any) -> str:
     try:
         return "" if action is None else cells.name(action)
     except ValueError as error:
@@ -157,12 +159,14 @@ def is_vw_text(file: TableFile, columns: Collection[str]) -> bool:
     top = [line for line in islice(file.lines(), SAMPLED_LINES) if line.strip()]
     if not top or re.search(r"\.vw(\.gz)?$", file.location.name.lower()):
         return bool(top)
-    named = set(map(plain, columns))
+    column_names = set(map(plain, columns))
     if any(
-        named.intersection(map(plain, re.split(r"[|,;\t]", line))) for line in top if not _is_marked(line)
+        column_names.intersection(map(plain, re.split(r"[|,;\t]", line)))
+        for line in top
+        if not _looks_like_vw(line)
     ):
         return False
-    return any(map(_is_marked, top)) and any(map(_SPACED_BAR.search, top))
+    return any(map(_looks_like_vw, top)) and any(map(_SPACED_BAR.search, top))
 
 
 class VwTextReader:
@@ -193,7 +197,9 @@ class VwTextReader:
             )
         if not multiline:
             return Row(first, _example(lines[0]))
-        if stray := next((number for number, line in block if "|" not in line and not _is_bare(line)), None):
+        if stray := next(
+            (number for number, line in block if "|" not in line and not _may_lack_features(line)), None
+        ):
             return Row(stray, {}, "a line has no |, so it is no action in Vowpal Wabbit's format")
         shared = _example(lines.pop(0)) if _SHARED.match(lines[0]) else {}
         shared.pop("_label", None)
@@ -201,13 +207,13 @@ class VwTextReader:
         return Row(first, shared)
 
 
-def _is_marked(line: str) -> bool:
+def _looks_like_vw(line: str) -> bool:
     if "|" not in line:
         return False
     return bool(_SHARED.match(line) or _OTHER_TASK.match(line) or _SUPERVISED.match(line) or _has_label(line))
 
 
-def _is_bare(line: str) -> bool:
+def _may_lack_features(line: str) -> bool:
     return bool(_SHARED.match(line)) or _has_label(line)
 
 
@@ -235,7 +241,7 @@ def _is_multiline(blocks: list[_Block]) -> bool:
         return True
     labels = [(len(block), sum(_has_label(line) for _, line in block)) for block in blocks]
     labelled = [lines > 1 and label_count == 1 for lines, label_count in labels if label_count]
-    return 2 * sum(labelled) > len(labelled)
+    return 2 * sum(labelled) > len(labelled)  # most labelled blocks have several lines and one label
 
 
 def _example(line: str) -> dict[str, Any]:
@@ -255,27 +261,29 @@ def _example(line: str) -> dict[str, Any]:
         name, _, weight = (words.pop(0) if text[:1].strip() else "").partition(":")
         scale = as_number(weight, ",")
         by_namespace.setdefault(name, []).extend(_features(words, 1 if scale is None else scale))
-    spaces = [
-        (name, from_pairs(_summed(features))) for name, features in by_namespace.items() if name and features
+    nested = [
+        (name, from_pairs(_sum_repeats(features)))
+        for name, features in by_namespace.items()
+        if name and features
     ]
-    return from_pairs([*pairs, *_summed(by_namespace.get("", [])), *spaces])
+    return from_pairs([*pairs, *_sum_repeats(by_namespace.get("", [])), *nested])
 
 
 def _features(words: list[str], scale: float) -> Iterator[tuple[str, Any]]:
-    places = map(str, count())
+    anonymous_names = map(str, count())
     for word in words:
         name, colon, value = word.partition(":")
         if not colon:
             name, equals, category = word.partition("=")
             yield (name, category) if equals and name else (word, scale)
         elif (number := as_number(value, ",")) is not None:
-            yield name or next(places), number * scale
+            yield name or next(anonymous_names), number * scale
         else:
-            yield name or next(places), None if value.lower() == "nan" else value
+            yield name or next(anonymous_names), None if value.lower() == "nan" else value
 
 
-def _summed(features: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A feature that comes twice counts twice."""
+def _sum_repeats(features: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Add up the values of a numeric feature that comes more than once."""
     numbers: dict[str, float] = {}
     for name, value in features:
         if isinstance(value, int | float):

@@ -13,12 +13,11 @@ from banditflow.store.outputs import Manifest
 
 AMOUNTS_FILE = "amounts.jsonl"
 LATE = ("rewards_late", "metrics_late")
-# For the SQL: the size of the sample of rewards without a decision, the groups of late rewards for each
-# e-fold of their delay, and the statuses for which it matters where a reward and its decision lie.
 SQL_VALUES = {
-    "samples": 1000,
-    "steps": 20,
-    "placed_in_time": ", ".join(f"'{fate}'" for fate in (*LATE, "rewards_conflicting")),
+    "samples": 1000,  # the size of the sample of rewards without a decision
+    "steps": 20,  # the number of groups of late rewards for each unit of log(delay)
+    # The statuses for which `for_window` and `in_window` are set.
+    "placed_in_time": ", ".join(f"'{status}'" for status in (*LATE, "rewards_conflicting")),
 }
 
 
@@ -37,9 +36,10 @@ class Amount(NamedTuple):
     in_window: bool  # their times lie in the window
     lines: int
     total: float
-    size: float  # the sum without signs
+    size: float  # the sum of absolute values
     largest: float
     delay_ms: int | None  # the longest
+    # The sampled line, in a group without a decision:
     event_id: str | None
     unit_id: str | None
     action: str | None

@@ -1,4 +1,5 @@
 -- Sums up `shares` by status. jobs/join/amounts.py says what each column holds.
+-- A reward without a decision gets a random `draw`. Its whole part picks the group, and its fraction the group's sample.
 WITH drawn AS (
     SELECT *, fate IN ('rewards_late', 'metrics_late') AS is_late,
         CASE WHEN coalesce(event_id, unit_id) IS NOT NULL

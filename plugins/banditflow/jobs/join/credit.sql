@@ -1,5 +1,6 @@
 -- Turns `kept`, the window's decisions, and the `shares` that count for each into the view `joined`.
 CREATE VIEW earned AS FROM shares WHERE fate IN ('rewards_used', 'metrics_used');
+-- Reverses the four bytes of a number.
 CREATE MACRO swapped(n) AS
     ((n & 255) << 24) + (((n >> 8) & 255) << 16) + (((n >> 16) & 255) << 8) + (n >> 24);
 -- A number from 0 to 1, from the first four bytes of an id's MD5. Reading them from its hexadecimal text is slower.

@@ -15,7 +15,7 @@ CREATE MACRO other_fields(raw, id) AS json_normalize(json_merge_patch(decode(raw
     || '": null, "reward_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'));
 CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
 
--- Few ids have several lines, so only those pay for the comparison. Ids that merely share a hash pay too.
+-- Find the ids with several lines, so that only those few are compared. A hash collision just adds a comparison.
 CREATE TABLE repeated AS
 SELECT hash(event_id, kind) AS key FROM lines WHERE kind IN ('decision', 'reward') GROUP BY key HAVING count(*) > 1;
 
@@ -34,12 +34,13 @@ CREATE VIEW decided AS
 SELECT lines.id, event_id, time, coalesce(copy, false) AS copy, conflicting, action, slate, unit_id
 FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.id WHERE kind = 'decision';
 
--- These are tables, since DuckDB could not guess how few rows a view would have.
+-- These two are tables, since DuckDB would overestimate the rows of a view and plan the joins badly.
 CREATE TABLE not_shown AS SELECT event_id, time, day_end FROM lines WHERE kind = 'not_shown';
 CREATE TABLE repeated_rewards AS
 SELECT id, rank, event_id, time, day_end, reward, metric, action, reward_id, stamped, raw
 FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'reward';
 
+-- A notice is a line that says that its decision was not shown.
 CREATE TABLE notices AS
 SELECT d.id AS decision, n.time, earned_at(n.time, day_end, d.time) - d.time AS delay, in_window(d.time) AS for_window,
     d.id IS NOT NULL AND NOT too_late(delay) AND NOT too_early(delay) AS in_time, CASE
@@ -101,6 +102,7 @@ FROM matched;
 CREATE VIEW set_aside AS
 SELECT DISTINCT event_id, fate FROM decisions WHERE fate IN ('decisions_duplicate', 'decisions_conflicting', 'decisions_not_shown');
 
+-- The decisions that become rows.
 CREATE VIEW kept AS
 SELECT l.id AS decision, time AS time_ms, * REPLACE (eligible(actions) AS actions) FROM lines AS l
 WHERE kind = 'decision' AND in_window(l.time)

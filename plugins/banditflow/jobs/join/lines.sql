@@ -1,7 +1,8 @@
 -- Parses and checks each of `log_lines`, for joins and imports alike. docs/logs.md states the rules.
 -- Users' text reaches these statements only as data and variables. jobs/join/sql.py fills in what lies between at-signs.
 
--- DuckDB accepts spellings of NaN, depths and lengths of numbers that training's JSON reader does not.
+-- Whether training's JSON reader would refuse what DuckDB accepts: odd spellings of NaN, deep nesting or very long
+-- numbers. The second and third cases are quick ways to pass most values.
 CREATE MACRO unreadable(json) AS CASE
     WHEN NOT (starts_with(json, '[') OR starts_with(json, '{')) THEN true
     WHEN strlen(json) < 1000 AND regexp_matches(json, '^.[^\[{nN]*$') THEN false

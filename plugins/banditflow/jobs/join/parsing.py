@@ -1,6 +1,6 @@
 """Parse and check log lines with lines.sql.
 
-Planning must read each new file for its times. It keeps the parsed lines, so that the join need not read the
+Planning must read each new file for its times. It caches the parsed lines, so that the join need not read the
 file again.
 """
 
@@ -19,11 +19,19 @@ from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.times import Span
 
-KEPT_BYTES = 8 * 2**30  # of logs whose lines wait for their join, on disk beyond join.memory_mb
+MAX_CACHED_BYTES = 8 * 2**30  # of logs whose lines wait for their join, on disk beyond join.memory_mb
 GZIP_RATIO = 8  # how many times its size a gzip file is assumed to hold
 _TYPES = {
-    **{"name": "VARCHAR", "names": ["VARCHAR"], "time": "VARCHAR", "flag": "BOOLEAN", "whole": "BIGINT"},
-    **{"number": "DOUBLE", "numbers": ["DOUBLE"], "features": "JSON", "described": "JSON", "slate": "JSON"},
+    "name": "VARCHAR",
+    "names": ["VARCHAR"],
+    "time": "VARCHAR",
+    "flag": "BOOLEAN",
+    "whole": "BIGINT",
+    "number": "DOUBLE",
+    "numbers": ["DOUBLE"],
+    "features": "JSON",
+    "described": "JSON",
+    "slate": "JSON",
 }
 _RANKS = pa.schema({"file": pa.int32(), "rank": pa.int32()})
 _AS_TEXT = dict.fromkeys(("reward", "type", "received_at", "banditflow_fault"), "VARCHAR")
@@ -36,30 +44,38 @@ class LineParser:
 
     actions: tuple[str, ...] | None
 
-    def scan(self, near: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, FileTimes]:
-        """Return each file's times. Within `one_engine`, keep the lines of those that arrived `near`."""
-        room, to_keep, times = KEPT_BYTES, dict[int, NewFile](), {}
+    def scan(self, span: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, FileTimes]:
+        """Return each file's times. Within `one_engine`, cache the lines of those that arrived in `span`."""
+        free_bytes = MAX_CACHED_BYTES
+        to_cache: dict[int, NewFile] = {}
+        times = {}
         with database() as connection:
-            table = self._kept_table(dialect)
-            for file in () if _kept_files(connection, table) else files:
-                size = file.source.size * (GZIP_RATIO if file.name.endswith(".gz") else 1)
-                if (not file.arrival or file.arrival.overlaps(near)) and size <= room:
-                    to_keep[len(to_keep)] = file
-                    room -= size
-            if to_keep:
-                times = self._keep(connection, table, to_keep, dialect)
+            table = self._cache_table(dialect)
+            if not _cached_files(connection, table):  # only the first scan fills the cache
+                for file in files:
+                    size = file.source.size * (GZIP_RATIO if file.name.endswith(".gz") else 1)
+                    if (not file.arrival or file.arrival.overlaps(span)) and size <= free_bytes:
+                        to_cache[len(to_cache)] = file
+                        free_bytes -= size
+            if to_cache:
+                times = self._parse_and_cache(connection, table, to_cache, dialect)
         return times | scan([file for file in files if file.name not in times], dialect)
 
     def create_lines(self, connection: Connection, sources: Sequence[LogSource], dialect: Dialect) -> None:
-        """Create `lines` and `ranks` for join.sql. Only the files that `scan` has not kept are parsed."""
-        kept_files = _kept_files(connection, table := self._kept_table(dialect))
-        ranks = {kept_files.get(_key(source), len(kept_files) + n): n for n, source in enumerate(sources)}
+        """Create `lines` and `ranks` for join.sql. Only the files that `scan` has not cached are parsed."""
+        table = self._cache_table(dialect)
+        cached_files = _cached_files(connection, table)
+        # Map each file's number to its position in `sources`. Uncached files are numbered after the cached.
+        ranks = {
+            cached_files.get(_key(source), len(cached_files) + rank): rank
+            for rank, source in enumerate(sources)
+        }
         connection.from_arrow(pa.table([list(ranks), list(ranks.values())], schema=_RANKS)).create("ranks")
-        unparsed = {number: sources[rank] for number, rank in ranks.items() if number >= len(kept_files)}
+        unparsed = {number: sources[rank] for number, rank in ranks.items() if number >= len(cached_files)}
         tables = []
         if reused := ranks.keys() - unparsed.keys():
             where = f"WHERE file BETWEEN {min(reused)} AND {max(reused)} AND file IN (SELECT file FROM ranks)"
-            tables.append(f"{table} {where}" if len(reused) < len(kept_files) else table)
+            tables.append(f"{table} {where}" if len(reused) < len(cached_files) else table)
         if unparsed or not tables:
             with log_lines(connection, unparsed, dialect):
                 self._parse(connection, "parsed_here", dialect)
@@ -73,10 +89,10 @@ class LineParser:
             self._parse(connection, "checked", Dialect())
             return [fault for (fault,) in connection.sql("SELECT fault FROM checked ORDER BY id").fetchall()]
 
-    def _kept_table(self, dialect: Dialect) -> str:
+    def _cache_table(self, dialect: Dialect) -> str:
         return f"memory.main.lines_{digest([self.actions, dialect.key])}"
 
-    def _keep(
+    def _parse_and_cache(
         self, connection: Connection, table: str, files: Mapping[int, NewFile], dialect: Dialect
     ) -> dict[str, FileTimes]:
         sources = {number: file.source for number, file in files.items()}
@@ -90,18 +106,23 @@ class LineParser:
     def _parse(self, connection: Connection, table: str, dialect: Dialect) -> None:
         """Create a table of the checked lines of `log_lines`."""
         connection.execute("SET VARIABLE actions = ?::VARCHAR[]", [self.actions and list(self.actions)])
-        values = {"table": table, "fields": _FIELDS, "by_unit": dialect.by_unit}
-        values["timed"] = timed("stamped", dialect.zones)
-        limits = {"max_line": MAX_LINE_BYTES, "max_actions": MAX_ACTIONS}
-        connection.execute(fill(script("lines.sql"), values | limits))
+        values = {
+            "table": table,
+            "fields": _FIELDS,
+            "by_unit": dialect.by_unit,
+            "timed": timed("stamped", dialect.zones),
+            "max_line": MAX_LINE_BYTES,
+            "max_actions": MAX_ACTIONS,
+        }
+        connection.execute(fill(script("lines.sql"), values))
 
 
 def _key(source: LogSource) -> str:
     return f"{source.location} {source.size} {source.role}"
 
 
-def _kept_files(connection: Connection, table: str) -> dict[str, int]:
-    """Return the number that each file has in the table of kept lines, by the file's key."""
+def _cached_files(connection: Connection, table: str) -> dict[str, int]:
+    """Return the number that each file has in the table of cached lines, by the file's key."""
     name = f"{table.rpartition('.')[2]}_files"
     if not connection.execute("FROM duckdb_tables() WHERE table_name = ?", [name]).fetchall():
         return {}

@@ -29,7 +29,7 @@ from banditflow.store.store import StoreFiles
 from banditflow.times import ALL_TIME, FOREVER, Span, Zones, to_ms
 
 SPEC_FILE = "spec.json"  # beside rows that Athena wrote, so that a later join need not read them
-SMALL_BYTES = 8 * 2**20  # of logs, on which more threads cost more than they save
+SINGLE_THREAD_BYTES = 8 * 2**20  # on fewer bytes of logs, more threads cost more than they save
 LINE_STATUSES = (
     "decisions_used",
     "decisions_duplicate",
@@ -59,7 +59,8 @@ VALUED_STATUSES = (
     *(name for name in LINE_STATUSES if name.startswith(("rewards_", "metrics_"))),
     "malformed",
 )
-# Equal times break by value, and sums go in order, so that the order of files cannot matter.
+# Ties in time are broken by value, and values are sorted before summing, so
+# that the order of files cannot matter.
 _COMBINE = {
     "first": "min((time, reward))[2]",
     "last": "max((time, reward))[2]",
@@ -67,6 +68,7 @@ _COMBINE = {
     "mean": "list_avg(list_sort(list(reward)))",
     "max": "max(reward)",
 }
+# The same rules for one place of a slate, whose `amounts` are oldest first.
 _COMBINE_PLACE = {
     "first": "amounts[1]",
     "last": "amounts[-1]",
@@ -79,13 +81,15 @@ COPY joined TO ? (
     FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1, DICTIONARY_SIZE_LIMIT 2000,
     WRITE_BLOOM_FILTER false, ROW_GROUP_SIZE_BYTES '16MB')
 """
-# These fields enter the digest only where they are set, so that adding a field rebuilds no model.
+# These columns enter the digest only where they are set, so that adding a field rebuilds no model.
+# The first five carried fields are always hashed, in _SUMMARY.
+_OPTIONAL_COLUMNS = (
+    *((name, f"{name} IS NOT {'FALSE' if kind == 'flag' else 'NULL'}") for name, kind, *_ in CARRIED[5:]),
+    ("slate, slate_rewards", "slate IS NOT NULL"),
+)
 _OPTIONAL_HASH = "".join(
-    f" + coalesce(sum(CASE WHEN {test} THEN hash(hash(event_id, {names})) END), 0)"
-    for names, test in (
-        *((name, f"{name} IS NOT {'FALSE' if kind == 'flag' else 'NULL'}") for name, kind, *_ in CARRIED[5:]),
-        ("slate, slate_rewards", "slate IS NOT NULL"),
-    )
+    f" + coalesce(sum(CASE WHEN {is_set} THEN hash(hash(event_id, {columns})) END), 0)"
+    for columns, is_set in _OPTIONAL_COLUMNS
 )
 _SUMMARY = f"""
 SELECT count(*), coalesce(sum((rewards > 0)::INTEGER), 0), coalesce(fsum(reward), 0),
@@ -103,7 +107,9 @@ WHERE regexp_full_match(catalogue_version, '{CATALOGUE_VERSION}') ORDER BY 1
 _METRICS = """, map(getvariable('metrics'), [
     coalesce(list_sum(list_sort(list_filter(metric_amounts, lambda amount, n: metric_names[n] = name))), 0)
     FOR name IN getvariable('metrics')]) AS metrics"""
-_TOTALS = "SELECT coalesce(fsum(metrics[$2]), 0), coalesce(fsum(metrics[$2] ** 2), 0) FROM read_parquet($1)"
+_METRIC_TOTALS = (
+    "SELECT coalesce(fsum(metrics[$2]), 0), coalesce(fsum(metrics[$2] ** 2), 0) FROM read_parquet($1)"
+)
 
 
 class JoinResult(BaseModel):
@@ -149,22 +155,24 @@ def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "Join
         "reward_range": (lowest, highest),
         "rows_digest": digest,  # without the metrics, which no model learns
         "metrics": {
-            name: connection.execute(_TOTALS, [rows_file, name]).fetchall()[0] for name in spec.metrics
+            name: connection.execute(_METRIC_TOTALS, [rows_file, name]).fetchall()[0] for name in spec.metrics
         },
         "catalogues": [version for (version,) in connection.execute(_CATALOGUES, [rows_file]).fetchall()],
     }
 
 
-def account(amounts: Sequence[Amount], other_lines: Mapping[str, int], folder: Path) -> dict[str, Any]:
+def write_line_totals(
+    amounts: Sequence[Amount], other_lines: Mapping[str, int], folder: Path
+) -> dict[str, Any]:
     """Write the amounts, and return the fields `counts` and `values` of JoinResult."""
     write_amounts(amounts, folder)
-    counted = count_lines(amounts) + Counter(other_lines)
-    return {"counts": {name: counted[name] for name in LINE_STATUSES}, "values": sum_values(amounts)}
+    counts = count_lines(amounts) + Counter(other_lines)
+    return {"counts": {name: counts[name] for name in LINE_STATUSES}, "values": sum_values(amounts)}
 
 
 def _write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
     """Write the view `set_aside`, by which the check for lost logs knows that a decision is not missing."""
-    if any(counts.get(f"decisions_{why}") for why in ("duplicate", "conflicting", "not_shown")):
+    if any(counts.get(f"decisions_{reason}") for reason in ("duplicate", "conflicting", "not_shown")):
         connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
 
 
@@ -225,20 +233,20 @@ class JoinSpec(Spec):
         size = sum(file.size * (1 if file.name.endswith(".jsonl") else GZIP_RATIO) for file in self.files)
         with (
             database(self.memory_mb) as connection,
-            one_thread(connection) if size < SMALL_BYTES else nullcontext(),
+            one_thread(connection) if size < SINGLE_THREAD_BYTES else nullcontext(),
         ):
             self._set_variables(connection)
-            dialect = Dialect(self.tables, self.zones, bool(self.credit))
+            dialect = Dialect(self.tables, self.zones, by_unit=bool(self.credit))
             LineParser(self.actions).create_lines(connection, sources, dialect)
             self._match(connection, erased)
-            counted = dict(connection.table("decision_counts").fetchall())
+            decision_counts = dict(connection.table("decision_counts").fetchall())
             amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()
-            _write_set_aside(connection, counted, folder)
+            _write_set_aside(connection, decision_counts, folder)
             malformed = self._malformed(connection)
             return JoinResult(
                 **_write_rows(connection, folder, self),
-                **account([Amount(*row) for row in amounts], counted, folder),
-                **(self.keep_malformed(malformed, folder, erased) if "malformed" in counted else {}),
+                **write_line_totals([Amount(*row) for row in amounts], decision_counts, folder),
+                **(self.write_malformed(malformed, folder, erased) if "malformed" in decision_counts else {}),
                 orders=connection.table("orders_in_reach").fetchall()[0][0] if self.credit else None,
             )
 
@@ -253,10 +261,12 @@ class JoinSpec(Spec):
         if erased:
             connection.register("erased", pa.table({"mark": list(erased.units)}))
             values["erased"] = f"sha256({literal(erased.salt)} || unit_id) IN (FROM erased)"
-        for name in ("join.sql", *(["units.sql"] if self.credit else []), "credit.sql"):
-            connection.execute(fill(script(name), values))
+        connection.execute(fill(script("join.sql"), values))
+        if self.credit:
+            connection.execute(fill(script("units.sql"), values))
+        connection.execute(fill(script("credit.sql"), values))
 
-    def keep_malformed(self, lines: Iterable[MalformedLine], folder: Path, erased: Erased) -> dict[str, Any]:
+    def write_malformed(self, lines: Iterable[MalformedLine], folder: Path, erased: Erased) -> dict[str, Any]:
         """Write the malformed lines to their file, and return the fields of JoinResult about them."""
         faults: Counter[str] = Counter()
         first_places: dict[str, str] = {}
@@ -264,9 +274,11 @@ class JoinSpec(Spec):
         with (folder / MALFORMED_FILE).open("w", encoding="utf-8") as output:
             for file, line, reason, raw, in_window in lines:
                 text = raw.decode(errors="backslashreplace") if self._may_quote(file) else None
-                text = None if text and erased and erased.is_named_in(text) else text
-                is_users_text = text is None and b"banditflow_fault" in raw and not is_table(file)
-                fault = "the line cannot be used" if is_users_text else reason
+                if text and erased and erased.is_named_in(text):
+                    text = None
+                # A JSON line can supply its own fault text, which is withheld along with the line.
+                fault_is_from_line = text is None and b"banditflow_fault" in raw and not is_table(file)
+                fault = "the line cannot be used" if fault_is_from_line else reason
                 print(json.dumps({"file": file, "line": line, "fault": fault, "text": text}), file=output)
                 faults[fault] += 1
                 by_window[in_window] += 1
@@ -296,6 +308,7 @@ class JoinSpec(Spec):
             connection.execute(f'SET VARIABLE "{name}" = ?::{kind}', [value])
 
     def _malformed(self, connection: duckdb.DuckDBPyConnection) -> Iterator[MalformedLine]:
+        # The low 40 bits of a line's id are its number in its file: see lines.sql.
         connection.execute(
             "SELECT rank, id % (1::BIGINT << 40), fault, raw, in_window(time)"
             " FROM lines JOIN ranks USING (file) WHERE fault <> 'blank' ORDER BY ALL"

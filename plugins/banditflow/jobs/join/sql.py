@@ -7,7 +7,7 @@ from importlib.resources import files
 from banditflow.schema import CARRIED, FIELDS, MAX_REWARD, MAX_SLOTS, MIN_PROBABILITY
 
 _LIMITS = {"max_reward": f"{MAX_REWARD:e}", "min_probability": f"{MIN_PROBABILITY:e}", "max_slots": MAX_SLOTS}
-_FORMS = {
+_CARRIED_TEMPLATES = {
     "name": "{0}",
     "parsed": "j.{0}",
     "text": "CAST({0} AS varchar)",
@@ -31,19 +31,22 @@ def fill(
 ) -> str:
     """Replace the placeholders, in one pass, so that nothing in a user's text is read as one."""
     values = {**_LIMITS, **values}
-    calls = {"fault": lambda name: literal(FIELDS[name].fault), "carried": _carried, **(macros or {})}
+    all_macros = {"fault": lambda name: literal(FIELDS[name].fault), "carried": _carried, **(macros or {})}
     return re.sub(
         r"@(\w+)(?: (\w+))?@",
-        lambda match: calls[match[1]](match[2]) if match[2] else str(values[match[1]]),
+        lambda match: all_macros[match[1]](match[2]) if match[2] else str(values[match[1]]),
         text,
     )
 
 
 def _carried(form: str) -> str:
     """Return the carried fields as a SQL list. In a joined row, a flag that was not sent is false."""
-    forms = {"flag": "coalesce({0}, false) AS {0}"} if form == "joined" else {}
-    # A retry is the same decision, though the catalogue has changed in between.
-    fields = [
-        field for field in CARRIED if form not in ("compared", "text") or field.name != "catalogue_version"
-    ]
-    return ", ".join(forms.get(field.kind, _FORMS[form]).format(field.name) for field in fields)
+    expressions = []
+    for field in CARRIED:
+        if form in ("compared", "text") and field.name == "catalogue_version":
+            continue  # a retry is the same decision, even if the catalogue has changed in between
+        if form == "joined" and field.kind == "flag":
+            expressions.append(f"coalesce({field.name}, false) AS {field.name}")
+        else:
+            expressions.append(_CARRIED_TEMPLATES[form].format(field.name))
+    return ", ".join(expressions)

@@ -1,5 +1,5 @@
 -- Gives each order, which is a reward that names a unit, to the decisions that may earn it.
--- Both reach beyond the window, so that every window sees the same winners. docs/campaign.md states the rules.
+-- Both are read beyond the window, so that every window sees the same winners. docs/campaign.md states the rules.
 
 -- Copies are recognised as in join.sql.
 CREATE TABLE orders AS
@@ -34,6 +34,7 @@ FROM (FROM orders WHERE day_end IS NOT NULL) AS o
 JOIN ranked AS d ON d.unit_id = o.unit_id AND d.item = o.item AND d.time BETWEEN o.time AND o.day_end
 GROUP BY line;
 
+-- `first` and `last` are the places in `ranked` of the decisions that earn an order. Such an order has no fate yet.
 CREATE TABLE claimed AS
 WITH instants AS (
     SELECT unit_id, item, time, min(place) AS first, max(place) AS last FROM ranked GROUP BY ALL
@@ -63,6 +64,7 @@ SELECT * REPLACE (
     ELSE 'rewards_unprompted' END AS fate
 FROM spans;
 
+-- A row for each of the window's decisions that earns an order, with its equal share.
 CREATE TABLE won AS
 SELECT line, decision, o.time, reward / (last - first + 1) AS reward, metric, action, o.time - d.time AS delay,
     true AS for_window, place = min(place) OVER (PARTITION BY line) AS is_line, CASE

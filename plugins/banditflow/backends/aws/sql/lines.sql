@@ -8,7 +8,7 @@ WITH source AS (
         CASE WHEN length(raw) <= @max_line@ AND to_utf8(from_utf8(raw)) = raw THEN from_utf8(raw) END AS text
     FROM source
 ), quoted AS (
-    -- Python writes NaN and Infinity, which Athena's parser refuses. They travel as marked strings.
+    -- Python writes NaN and Infinity, which Athena's parser refuses. Turn them into marked strings, which rows.sql turns back.
     SELECT path, in_rewards, raw, text, CASE WHEN regexp_like(text, 'NaN|Infinity|,\s*[\]}]') THEN replace(
         regexp_replace(text, '("(?:[^"\\]|\\.)*")|(NaN|-?Infinity)|,(\s*[\]}])', '$1$3"@mark@$2@mark@"'),
         '"@mark@@mark@"', '') ELSE text END AS doc

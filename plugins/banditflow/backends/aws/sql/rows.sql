@@ -1,6 +1,7 @@
 -- The joined rows, as jobs/join/credit.sql makes them, and the notes that backends/aws/join.py reads.
 , parted AS (
-    -- A line may be part of a row or of a note on lines. Its amount is summed up apart from that, as in jobs/join/amounts.sql.
+    -- Repeat each line once for each role: `line` goes into a row or a count of lines, `amount` into the sums of
+    -- jobs/join/amounts.sql, and `elsewhere` is the part of an order that other windows earn.
     SELECT *, role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NULL AS is_reward,
         role = 'line' AND outcome = 'used' AND kind <> 'decision' AND metric IS NOT NULL AS is_metric,
         CASE WHEN role = 'elsewhere' THEN 'rewards_outside_window' WHEN role = 'line' OR outcome <> 'used' THEN outcome
@@ -26,7 +27,7 @@
         ] AS json)) END AS traits
     FROM drawn
 ), grouped AS (
-    -- An aggregate with DISTINCT or ORDER BY would keep the engine from spilling this to disk.
+    -- Sort arrays after aggregating: an aggregate with DISTINCT or ORDER BY cannot spill to disk.
     SELECT counted_as AS outcome, traits,
         CASE WHEN NOT is_amount AND (outcome IN ('used', 'malformed') OR kind = 'decision' AND inside) THEN decision END AS event_id,
         CASE WHEN NOT is_amount THEN fault END AS fault, CASE WHEN NOT is_amount THEN raw END AS raw,

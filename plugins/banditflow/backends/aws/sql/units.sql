@@ -1,5 +1,6 @@
 -- The rules of jobs/join/units.sql. A unit's decisions are numbered by time, and an order gets a row for each that earns it.
 , contested AS (
+    -- `rival` is the id of a decision that competes for the orders of its unit.
     SELECT *, CASE WHEN kind = 'decision' AND fate IN ('used', 'rival') AND unit_id <> '' THEN id END AS rival,
         CASE WHEN fate IN ('used', 'rival', 'order') AND kind <> 'reward' AND unit_id <> ''
             THEN 'unit ' || unit_id ELSE 'line ' || id END AS unit

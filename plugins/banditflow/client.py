@@ -16,7 +16,7 @@ import httpx
 
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_NAME, MAX_REWARD
-from banditflow.values import BadValueError, as_described, as_name, as_names, as_observation, is_missing
+from banditflow.values import BadValueError, as_action_features, as_name, as_names, as_observation, is_missing
 
 log = logging.getLogger(__name__)
 TOKEN = "BANDITFLOW_TOKEN"
@@ -28,7 +28,7 @@ Name = str | int
 _Features = Sequence[Any] | Mapping[str, Any]
 
 
-def own_token() -> str | None:
+def token_from_environment() -> str | None:
     """Return the token in this process's environment, if there is one."""
     return os.environ.get(TOKEN, "").strip() or None
 
@@ -89,7 +89,7 @@ class Client:
     """
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 1.0) -> None:
-        token = token.strip() if token else own_token()
+        token = token.strip() if token else token_from_environment()
         headers = {"Content-Type": "application/json"}
         if token:
             headers["Authorization"] = f"Bearer {token}"
@@ -133,7 +133,7 @@ class Client:
             "baseline_action": fallbacks if isinstance(baseline, list) else baseline,
             "unit_id": as_name(unit_id),
             "actions": as_names(actions),
-            "action_features": as_described(action_features),
+            "action_features": as_action_features(action_features),
         }
         if exclude is not None:
             body["exclude"] = _excluded(exclude, fallbacks)

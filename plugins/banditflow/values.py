@@ -80,7 +80,7 @@ def as_observation(value: Any) -> Any:
     return as_plain(value)[0]
 
 
-def as_described(value: Any) -> Any:
+def as_action_features(value: Any) -> Any:
     """Return the features of actions. A pandas index that has a name, or holds text, names the actions."""
     if value is None:
         return None

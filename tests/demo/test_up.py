@@ -73,7 +73,7 @@ def test_a_database_server_that_is_away_or_a_missing_driver_is_named(monkeypatch
 @pytest.mark.parametrize("url", ["http://127.0.0.1:80800", "http://127.0.0.1:port", "https://127.0.0.1:8081"])
 def test_up_refuses_a_server_address_that_it_could_not_serve(tmp_path, url):
     project = home.Home(tmp_path, "up")
-    project.furnish(f"name: shuttle\nstore: s\nserving: {{url: '{url}'}}")
+    project.write_project_files(f"name: shuttle\nstore: s\nserving: {{url: '{url}'}}")
     with pytest.raises(ConfigError, match=r"shuttle\.yaml: serving\.url is"):
         live.run(project, home.free_port(), None, print, print)
 

@@ -217,7 +217,7 @@ def test_stepping_in_is_served_while_more_runs_wait_than_may_learn_at_once(live)
     asking.await_task("approve", "deferred")
     assert mistyped.finish("failed")["wait_for_window"] == "failed"
     assert "is in the future" in mistyped.log("wait_for_window")
-    airflow.stack.await_answer(model_url := f"{rig.store.experiment.serving.url}/model")
+    airflow.stack.wait_until_responding(model_url := f"{rig.store.experiment.serving.url}/model")
     airflow.backfill("busy", Span(start=START - 6 * DAY, end=START - DAY))
     eventually(lambda: any(run.get()["start_date"] for run in airflow.runs("busy", "backfill")), "a backfill")
 

@@ -119,7 +119,7 @@ def test_after_erase_one_cycle_and_prune_nothing_of_a_unit_is_left(rig, learner)
     done = erase.run(rig.store, [HER])
     assert done == dry | {"dry_run": False} and (done["decisions"], done["models"]) == (7, [old])
     assert traces(rig, "models") == [] and not done["unreadable"]
-    assert "erased" in check_condition(rig.store, look_around=False).findings[-1].sentence
+    assert "erased" in check_condition(rig.store, live_checks=False).findings[-1].sentence
 
     prune.run(rig.store)
     os.utime(rig.log("decisions", [hers("back", 3700)], 1).path, (0, 0))

@@ -50,7 +50,7 @@ def erasing_before(rig, monkeypatch, owner, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["look", "apply"])
+@pytest.mark.parametrize("stage", ["scan", "apply"])
 @pytest.mark.parametrize("step", ["join", "train", "prune"])
 def test_an_interrupted_erasure_is_shown_until_a_run_finishes_it(rig, monkeypatch, stage, step):
     some_traffic(rig), rig.join()
@@ -75,7 +75,7 @@ def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, mo
 
     def interrupted(*arguments):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(FileEraser, "look", lambda *_: 1 / 0)
+            patch.setattr(FileEraser, "scan", lambda *_: 1 / 0)
             erase.run(rig.store, [HER])
         return run(*arguments)
 
@@ -89,7 +89,7 @@ def test_a_retried_join_leaves_it_to_the_erasure_to_find_the_models(rig, monkeyp
     retry_joins(rig.store, specs)
     model = train.run(rig.store, TrainOptions())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(FileEraser, "look", lambda *_: 1 / 0)
+        patch.setattr(FileEraser, "scan", lambda *_: 1 / 0)
         erase.run(rig.store, [HER])
     (marks := rig.folder / "store/erased").rename(rig.folder / "away")
     with pytest.raises(DataError, match="store/erased"):
@@ -209,7 +209,7 @@ def watched(monkeypatch, method):
 def test_a_run_reads_only_new_logs_and_lists_old_folders_once_a_day(rig, monkeypatch):
     rig.clock.time = START + 100 * HOUR
     rig.log("decisions", [decision("old")]), rig.log("decisions", [decision("seen", 356_400)], 99)
-    monkeypatch.setattr(erase, "CLOCKS_DIFFER", 0)
+    monkeypatch.setattr(erase, "MAX_CLOCK_SKEW_SECONDS", 0)
     erase.run(rig.store, [HER])
     time.sleep(0.02)  # a disk's clock moves in steps
     new, restored = rig.log("decisions", [hers("new", 356_400)], 99), rig.log("decisions", [hers("back")])

@@ -170,7 +170,7 @@ def test_a_service_that_takes_no_job_costs_no_failure(joined):
         raise trial_states.UnavailableError("at its quota")
 
     one_trial(joined, "default", max_failures=0)
-    for _ in range(trial_states.MAX_STUCK + 2):
+    for _ in range(trial_states.MAX_INTERRUPTIONS_AT_CHECKPOINT + 2):
         with pytest.raises(trial_states.UnavailableError):
             attempt(joined, refused)
     assert [shown(joined)[key] for key in ("state", "failures", "error")] == ["pending", 0, "at its quota"]
@@ -227,7 +227,7 @@ def test_a_running_trial_whose_worker_is_gone_shows_as_pending(joined, tmp_path,
         eventually(lambda: 2 in visits_in(notes), "the second iteration")
         assert shown(joined)["state"] == "running"
         worker.kill()
-    monkeypatch.setattr(trial_files, "SILENCE", timedelta(0))
+    monkeypatch.setattr(trial_files, "HEARTBEAT_TIMEOUT", timedelta(0))
     assert shown(joined)["state"] == "pending"
 
 
@@ -299,7 +299,7 @@ def test_preemptions_do_not_count_unless_they_come_without_progress(joined):
         raise trial_states.PreemptedError("the node is gone")
 
     one_trial(joined, "default", max_failures=0)
-    for _ in range(trial_states.MAX_STUCK):
+    for _ in range(trial_states.MAX_INTERRUPTIONS_AT_CHECKPOINT):
         with pytest.raises(trial_states.PreemptedError):
             attempt(joined, preempted)
     assert (shown(joined)["state"], shown(joined)["failures"]) == ("pending", 0)

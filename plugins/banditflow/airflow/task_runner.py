@@ -24,7 +24,7 @@ from banditflow.config.logs import Dialect
 from banditflow.errors import BanditflowError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
 from banditflow.logs.time_scan import FileTimes, NewFile, Scanner, scan
-from banditflow.monitoring.condition import NUMBERS, Condition
+from banditflow.monitoring.condition import CONDITION_CODES, Condition
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Job
 from banditflow.store.outputs import Manifest
@@ -40,7 +40,7 @@ MAX_PRESTARTED = 9  # well within Athena's quota of running queries
 class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `owner` are cached properties
     """The Runner of an operator. It sends a job to the experiment's back end, and defers meanwhile."""
 
-    counts_timeouts = False  # whether the task's execution_timeout counts as a trial's failure
+    timeout_fails_trial = False  # whether the task's execution_timeout counts as a trial's failure
 
     @property
     def trains_remotely(self) -> bool:
@@ -53,7 +53,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         self.save_state("specs", [save_spec(self.store, spec) for spec in specs])
         return specs
 
-    def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
+    def resumable(self, items: Sequence[Item]) -> Iterator[Item]:
         for done in range(self.load_state("tried") or 0, len(items)):
             yield items[done]
             self.release_job()
@@ -68,7 +68,9 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
                 self.release_job()
             return super().run(spec)
         except AirflowTaskTimeout as error:
-            if self.counts_timeouts:  # Airflow's error is not an Exception, and would look like a lost worker
+            if (
+                self.timeout_fails_trial
+            ):  # Airflow's error is not an Exception, and would look like a lost worker
                 raise TimeoutError(f"The task ran past its execution_timeout. {error}") from error
             raise
 
@@ -101,9 +103,9 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
     def report_condition(self, condition: Condition) -> None:
         """Send the experiment's condition to CloudWatch, if that is switched on."""
         if self.experiment.aws.cloudwatch:
-            metrics.report_condition(self.store, NUMBERS[condition.name])
+            metrics.report_condition(self.store, CONDITION_CODES[condition.name])
 
-    def align_endpoint(self) -> bool:
+    def sync_endpoint(self) -> bool:
         """Create or update the experiment's endpoint, and return whether that was needed."""
         if not (settings := self.experiment.aws.endpoint):
             return False
@@ -129,7 +131,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
 
     def release_job(self) -> None:
         """Cancel the job in task state if it still runs, including one from before a clear."""
-        if (saved := self.load_state(JOB, past_clears=True)) and not saved["ended"]:
+        if (saved := self.load_state(JOB, across_clears=True)) and not saved["ended"]:
             job = RemoteJob.model_validate(saved)
             if self.store.outputs.find(job.output):  # published just before a crash, or by another run
                 end_running(job.store, job.name, "succeeded", None)

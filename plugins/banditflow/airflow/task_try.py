@@ -52,11 +52,11 @@ class TaskTry:
         if output:
             self.instance.xcom_push(RESULT_URL, result_url(self.instance.dag_id, output))
 
-    def load_state(self, key: str, *, past_clears: bool = False) -> Any:
-        """Return what an earlier try saved. After a clear it is None, unless `past_clears` is set."""
+    def load_state(self, key: str, *, across_clears: bool = False) -> Any:
+        """Return what an earlier try saved. After a clear it is None, unless `across_clears` is set."""
         entry = self._state.get(key)
         # Task state outlives a clear. Only a clear raises max_tries, which tells it from a retry.
-        if entry and (past_clears or entry["max_tries"] == self.instance.max_tries):
+        if entry and (across_clears or entry["max_tries"] == self.instance.max_tries):
             return entry["value"]
         return None
 

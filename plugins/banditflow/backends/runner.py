@@ -39,7 +39,7 @@ class Runner:
         """Return what `plan` returns. A task's retry gets the plans of its first try instead."""
         return plan()
 
-    def in_turn(self, items: Sequence[Item]) -> Iterator[Item]:
+    def resumable(self, items: Sequence[Item]) -> Iterator[Item]:
         """Yield the items. A task's retry skips those that an earlier try finished."""
         return iter(items)
 

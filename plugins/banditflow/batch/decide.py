@@ -4,7 +4,6 @@ A batch is stored as an immutable output before anything is logged or written, s
 same decisions, whatever is served by then.
 """
 
-import gc
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.config.logs import SqlTable, parse_columns
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
+from banditflow.runtime import infrequent_gc
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.spool import encode
@@ -37,7 +37,6 @@ from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
 from banditflow.times import to_ms
 
-GC_THRESHOLD = 200_000  # at the usual threshold, the garbage collector takes a quarter of the time
 SUFFIXES = (".csv", ".jsonl", ".parquet")
 # A request's other fields enter its digest only when set, so that stored batches keep their digests.
 _IN_EVERY_DIGEST = {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
@@ -55,17 +54,7 @@ class BadRowError(DataError):
         self.line, self.problem = line, problem
 
 
-@contextmanager
-def _infrequent_gc() -> Iterator[None]:
-    usual = gc.get_threshold()
-    gc.set_threshold(GC_THRESHOLD, *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
-
-
-@_infrequent_gc()
+@infrequent_gc()
 def decide_table(
     store: Store,
     contexts: Location | None,

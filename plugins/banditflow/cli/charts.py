@@ -19,7 +19,7 @@ def bar(share: float, width: int) -> str:
     return _blocks()[-1] * round(width * share)
 
 
-def figure(value: float) -> str:
+def format_reward(value: float) -> str:
     """Write a reward for a column of a table, with three decimals unless it is very large or small."""
     if abs(value) >= 1000:
         return f"{value:,.0f}"
@@ -33,7 +33,7 @@ def curve(values: Sequence[float]) -> list[str]:
     columns = [fmean(values[first:last]) for first, last in pairwise(edges)]
     low, high, column_width = min(0, *columns), max(0, *columns), min(WIDTH // count, 6)
     eighths = [round(8 * HEIGHT * (mean - low) / ((high - low) or 1)) for mean in columns]
-    labels = {HEIGHT - 1: figure(high), 0: figure(low)}
+    labels = {HEIGHT - 1: format_reward(high), 0: format_reward(low)}
     margin = max(map(len, labels.values()))
     lines = [
         f"{labels.get(row, ''):>{margin}} |"

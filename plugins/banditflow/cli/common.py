@@ -21,7 +21,7 @@ from banditflow.formatting import escape_controls, for_terminal, number_models_b
 from banditflow.storage.session import Session
 from banditflow.storage.warehouse import Warehouse
 from banditflow.store.ledger.actors import Actor
-from banditflow.tables.feature_summary import some_of
+from banditflow.tables.feature_summary import truncated_list
 
 if TYPE_CHECKING:
     from banditflow.backends.runner import Runner
@@ -151,9 +151,9 @@ def names_of(flags: list[str] | None) -> list[str]:
     return [name.strip() for names in flags or () for name in names.split(",") if name.strip()]
 
 
-def about_unused(columns: Sequence[str]) -> list[str]:
+def describe_unused_columns(columns: Sequence[str]) -> list[str]:
     """Return a line that names the unused columns, if there are any."""
-    return [f"Columns that were not used: {some_of(columns)}."] if columns else []
+    return [f"Columns that were not used: {truncated_list(columns)}."] if columns else []
 
 
 def local_runner(config: Path) -> tuple["Store", "Runner"]:

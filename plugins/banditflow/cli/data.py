@@ -11,9 +11,9 @@ from banditflow.cli.common import (
     ConfigPath,
     Features,
     Json,
-    about_unused,
     answer,
     columns_of,
+    describe_unused_columns,
     model_option,
     names_of,
     open_store,
@@ -203,4 +203,4 @@ def _describe_import(store: "Store", report: "Report", added: bool) -> Iterator[
         yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
     if added:
         yield from (f"  {note}" for note in report.notes)
-    yield from (f"  {note}" for note in about_unused(report.unused_columns))
+    yield from (f"  {note}" for note in describe_unused_columns(report.unused_columns))

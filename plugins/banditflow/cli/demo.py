@@ -12,7 +12,7 @@ import typer
 from pydantic import ValidationError
 from rich.console import RenderableType
 
-from banditflow.cli.charts import curve, figure
+from banditflow.cli.charts import curve, format_reward
 from banditflow.cli.common import Json, answer, listing, progress
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import explain
@@ -169,13 +169,13 @@ def _with_progress(outcomes: Iterable["WindowOutcome"], windows: int) -> list["W
     finished = []
     for outcome in outcomes:
         finished.append(outcome)
-        progress(f"Window {len(finished)} of {windows}: reward {figure(outcome.reward)}")
+        progress(f"Window {len(finished)} of {windows}: reward {format_reward(outcome.reward)}")
     return finished
 
 
 def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     rewards = [outcome.reward for outcome in outcomes]
-    first, last = figure(rewards[0]), figure(rewards[-1])
+    first, last = format_reward(rewards[0]), format_reward(rewards[-1])
     yield ""
     if len(rewards) > 1:
         yield f"The mean reward went from {first} to {last} in {len(rewards):,} windows."
@@ -183,7 +183,8 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     else:
         yield f"The mean reward was {first}, before any learning."
     rows = [
-        (str(number), figure(outcome.reward), outcome.headline) for number, outcome in enumerate(outcomes, 1)
+        (str(number), format_reward(outcome.reward), outcome.headline)
+        for number, outcome in enumerate(outcomes, 1)
     ]
     if len(rows) > 2 * AT_EACH_END + 1:
         rows[AT_EACH_END:-AT_EACH_END] = [("...", "", "")]

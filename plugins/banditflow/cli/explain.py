@@ -12,7 +12,7 @@ from banditflow.cli.charts import bar
 from banditflow.cli.common import ConfigPath, Json, answer, model_option, open_store, table
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.tables.feature_summary import some_of
+from banditflow.tables.feature_summary import truncated_list
 
 if TYPE_CHECKING:
     from banditflow.learners.base import Contexts
@@ -89,7 +89,7 @@ def _show_request(result: dict[str, Any]) -> Iterator[RenderableType]:
         rows.append((action["action"], f"{action['probability']:.1%}", reward, reasons))
     yield table(["Action", "Probability", "Expected reward", "Main reasons"], rows)
     if result["unknown"]:
-        yield f"No recent decision has {some_of(result['unknown'])}. Check the spelling."
+        yield f"No recent decision has {truncated_list(result['unknown'])}. Check the spelling."
 
 
 def _show_model(result: dict[str, Any]) -> Iterator[RenderableType]:

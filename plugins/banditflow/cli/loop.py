@@ -67,8 +67,8 @@ def join(
     if not summary["rows"]:
         still_open = windows_of(store.experiment).around(closed.end)
         runner.log(
-            f"No decisions of this time were found in {store.logs.of_decisions}. The window {still_open} is "
-            f"still open, until {show_time(still_open.end + store.experiment.rewards.delay)}."
+            f"No decisions of this time were found in {store.logs.decisions_label}. The window "
+            f"{still_open} is still open, until {show_time(still_open.end + store.experiment.rewards.delay)}."
         )
     answer(as_json, summary, *runner.messages)
 

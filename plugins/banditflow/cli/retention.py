@@ -9,7 +9,7 @@ import typer
 from banditflow.cli.common import ConfigPath, Json, answer, open_store
 from banditflow.errors import ConfigError, DataError
 from banditflow.formatting import pluralize
-from banditflow.tables.feature_summary import some_of
+from banditflow.tables.feature_summary import truncated_list
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 
@@ -61,7 +61,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     yield f"{verb} {units}: {decisions}, in {files}."
     if missing:
         later = "" if report["dry_run"] else " What comes later under these ids is kept out."
-        yield f"No unit_id is {some_of(missing)}. Ids must be spelled as they were sent.{later}"
+        yield f"No unit_id is {truncated_list(missing)}. Ids must be spelled as they were sent.{later}"
     if report["without_unit_id"] and not report["cannot_tell"]:
         files = pluralize(report["without_unit_id"], "file")
         yield f"Decisions without a unit_id stay, in {files}. None has one of these ids in its observation."

@@ -10,9 +10,9 @@ from banditflow.cli.common import (
     ConfigPath,
     Features,
     Json,
-    about_unused,
     answer,
     columns_of,
+    describe_unused_columns,
     names_of,
     open_store,
     place,
@@ -87,4 +87,4 @@ def decide(
     summary = f"{report['rows']:,} decisions are logged, and written to {report['output']}."
     if report["repeated"]:
         summary += f" They were made at {report['decided_at']}; for new ones, give a new --batch."
-    answer(as_json, report, summary, *report["notes"], *about_unused(report["unused_columns"]))
+    answer(as_json, report, summary, *report["notes"], *describe_unused_columns(report["unused_columns"]))

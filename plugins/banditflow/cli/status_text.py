@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rich.console import RenderableType
 
-from banditflow.cli.charts import figure
+from banditflow.cli.charts import format_reward
 from banditflow.cli.common import console, listing
 from banditflow.evaluation.rulings import headline_of
 from banditflow.formatting import pluralize
@@ -75,7 +75,7 @@ def _data(summary: ExperimentSummary) -> Iterator[str]:
 
 def _window_row(state: State, window: Segment) -> tuple[str, ...]:
     join, remark = window.join, "excluded" if any(map(window.overlaps, state.excluded)) else ""
-    figures = f"{join.rows:,}", f"{join.matched:,}", figure(join.mean_reward or 0)
+    figures = f"{join.rows:,}", f"{join.matched:,}", format_reward(join.mean_reward or 0)
     return _minute(window.end), *figures, "held back" if join.failed_checks else remark
 
 

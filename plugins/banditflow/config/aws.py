@@ -10,7 +10,7 @@ from banditflow.config.section import SWITCH, Section
 from banditflow.times import Duration
 
 MAX_JOB_TIME = timedelta(days=28)
-OWN_TAG = "banditflow:experiment"
+EXPERIMENT_TAG = "banditflow:experiment"
 
 
 def _matching(pattern: str, advice: str) -> AfterValidator:

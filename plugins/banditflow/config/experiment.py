@@ -206,15 +206,15 @@ def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
     return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
 
 
-def reach_of_decisions(experiment: Experiment, window: Span, *, dated: bool = False) -> Span:
+def decisions_time_range(experiment: Experiment, window: Span, *, dated: bool = False) -> Span:
     """Return the time whose decisions the join of a window must read.
 
     It is wider than the window, to recognise a retry across the edge, and any other decision that a unit's
     reward may belong to. A `dated` reward has no time of day, so it may belong to any decision of its day.
     """
-    lookback, rivalry = experiment.join.lookback, experiment.rewards.rivalry
-    start = window.start - rivalry
-    end = window.end + max(min(lookback, experiment.rewards.wait), rivalry)
+    lookback, credit_lookback = experiment.join.lookback, experiment.rewards.credit_lookback
+    start = window.start - credit_lookback
+    end = window.end + max(min(lookback, experiment.rewards.wait), credit_lookback)
     if dated:
         days = whole_days(Span(start=window.start, end=end), experiment.timezone)
         start, end = min(start, days.start), days.end
@@ -226,7 +226,7 @@ def needed_history(experiment: Experiment) -> timedelta:
     return windows_of(experiment).usual + experiment.rewards.delay + experiment.join.horizon
 
 
-def earliest_reward(experiment: Experiment) -> timedelta:
+def max_reward_lead_time(experiment: Experiment) -> timedelta:
     """Return how long before its decision a slow clock may stamp a reward."""
     return windows_of(experiment).usual + experiment.join.lookback
 

@@ -38,7 +38,7 @@ class Rewards(Section):
         return self
 
     @property
-    def rivalry(self) -> timedelta:
+    def credit_lookback(self) -> timedelta:
         """How long before a window a decision may lie that competes for its rewards."""
         return self.wait if self.match == "unit_id" else timedelta()
 

@@ -95,7 +95,7 @@ class Home:
         for path in filter(Path.exists, self._managed_paths):
             shutil.rmtree(path)
 
-    def furnish(self, experiment: str) -> None:
+    def write_project_files(self, experiment: str) -> None:
         """Write the DAG file, and the experiment's file unless it exists, since it may have been edited."""
         if not self.config.exists():
             write(self.config, experiment)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import httpx
 
-from banditflow.client import own_token
+from banditflow.client import token_from_environment
 from banditflow.config.experiment import Experiment
 from banditflow.demo import home as files
 from banditflow.demo.replay import forget_earlier_demo
@@ -32,7 +32,7 @@ def run(
     """Start everything, call `ready` with Airflow's and the server's address, and send traffic."""
     files.free_port(port, "Give another --port.")
     database = SQLITE if database_url is None else postgresql(database_url)
-    home.furnish(
+    home.write_project_files(
         files.SHUTTLE_FILE.format(schedule="* * * * *", wait="2s", grace="3s", port=files.free_port())
     )
     experiment = Experiment.load(home.config)
@@ -40,14 +40,14 @@ def run(
     if not (home.folder / "store").exists() and experiment.store == str(home.folder / "store"):
         forget_earlier_demo(Store(experiment))
     server_url = f"http://127.0.0.1:{server_port}"
-    token = own_token()
+    token = token_from_environment()
     with Stack(home.folder, port, database=database) as stack:
         for interruption in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(interruption, lambda *_: stack.stopping.set())
         report(f"Starting Airflow, which takes about half a minute. Logs are in {home.logs}")
         stack.start("model-server", ["banditflow", "serve", str(home.config), "--port", str(server_port)])
         stack.start_airflow()
-        stack.await_answer(f"{server_url}/ping")
+        stack.wait_until_responding(f"{server_url}/ping")
         ready(stack.url, server_url)
         headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
         with httpx.Client(base_url=server_url, headers=headers, trust_env=False, timeout=30) as client:

@@ -36,7 +36,9 @@ def replay(home: Home, windows: int, *, catalogue: bool = False) -> Iterator[Win
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     home.empty()
     template = SHOP_FILE if catalogue else SHUTTLE_FILE
-    home.furnish(template.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1]))
+    home.write_project_files(
+        template.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1])
+    )
     if catalogue:
         shop = Shop(seed=0)
         shop.write_catalogue(home.config.with_name("items.csv"))
@@ -82,7 +84,7 @@ def _serving(server: Server, listener: socket.socket) -> Iterator[None]:
 def replay_campaign(home: Home, days: int) -> Iterator[WindowOutcome]:
     """Replay days of the e-mail campaign, each with a run of both DAGs, and yield their outcomes."""
     home.empty()
-    home.furnish((_CAMPAIGN / "campaign.yaml").read_text(encoding="utf-8"))
+    home.write_project_files((_CAMPAIGN / "campaign.yaml").read_text(encoding="utf-8"))
     write(home.dag_file, (_CAMPAIGN / "campaign.py").read_text(encoding="utf-8"))
     experiment, database = Experiment.load(home.config), home.folder / "include" / "warehouse.db"
     store, customers = Store(experiment), Customers(database)

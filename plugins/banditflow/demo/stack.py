@@ -89,8 +89,8 @@ class Stack:
         self._environment["AIRFLOW__CORE__EXECUTION_API_SERVER_URL"] = execution
         self.start("api-server", ["airflow", "api-server", "--apps", "core"])
         self.start("execution-api-server", ["airflow", "api-server", "--apps", "execution", "--port", port])
-        self.await_answer(f"{self.url}/api/v2/monitor/health")
-        self.await_answer(f"{execution}health")
+        self.wait_until_responding(f"{self.url}/api/v2/monitor/health")
+        self.wait_until_responding(f"{execution}health")
         for part in AIRFLOW_PARTS:
             self.start_part(part)
 
@@ -135,7 +135,7 @@ class Stack:
             else:
                 raise DataError(f"The {name} has stopped. See {self._logs / name}.log.")
 
-    def await_answer(self, url: str) -> None:
+    def wait_until_responding(self, url: str) -> None:
         """Wait until an address answers."""
         for _ in range(START_SECONDS * 4):
             self.require_running()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from banditflow.evaluation.estimators import Floats
 
-SURE = np.log(10_000)  # the log e-value above which a test rejects
+LOG_E_THRESHOLD = np.log(10_000)  # the log e-value above which a test rejects
 KEPT_SHARES = np.array([0.1, 0.5, 0.95])  # of repeat visits that might keep their action
 PRIOR_ROWS = 2
 
@@ -19,7 +19,7 @@ PRIOR_ROWS = 2
 def keep_their_action(same: NDArray[np.bool_], probability: Floats) -> bool:
     """Return whether units got their previous action again more often than its probability explains."""
     ratios = 1 - KEPT_SHARES[:, None] + KEPT_SHARES[:, None] * same / probability
-    return bool(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > SURE)
+    return bool(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > LOG_E_THRESHOLD)
 
 
 def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floats) -> tuple[float, float]:

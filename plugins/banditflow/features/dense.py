@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, field_serializer
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Features, Floats, Matrix, batch_slices
 from banditflow.features.paths import Leaf, leaves
 from banditflow.features.scaling import CLIP, FEW_ROWS, LARGEST, finite, number_scaling, standardise
+from banditflow.runtime import cached_property
 
 MAX_COLUMNS = 512
 SAMPLE_ROWS, BATCH_ROWS = 50_000, 2048

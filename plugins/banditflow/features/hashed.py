@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, TypeAdapter
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
 from banditflow.features.dense import hash_text
 from banditflow.features.paths import WHOLE, Values, by_path
 from banditflow.features.scaling import embedding_scaling, finite, number_scaling, standardise
 from banditflow.features.types import UNUSED, InferredSchema, clock_parts, words
+from banditflow.runtime import cached_property
 
 Hashes = NDArray[np.uint32]
 Groups = NDArray[np.uint16]

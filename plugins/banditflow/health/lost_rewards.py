@@ -11,7 +11,7 @@ from math import ceil
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
-from banditflow.config.experiment import Experiment, earliest_reward
+from banditflow.config.experiment import Experiment, max_reward_lead_time
 from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import LATE, Amount
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
@@ -176,7 +176,7 @@ def _late(
         return []
     message = partial(Message.of, series=subject, limit=limit, **lost.figures(used))
     if 2 * early.size > lost.size:
-        return [message("stamped_early", early_ms=earliest_reward(experiment) // MILLISECOND)]
+        return [message("stamped_early", early_ms=max_reward_lead_time(experiment) // MILLISECOND)]
     return [message("came_late", wait_ms=spec.wait_ms, needed_ms=wait_ms, caught=WAIT_COVERAGE)]
 
 

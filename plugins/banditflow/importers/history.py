@@ -19,7 +19,7 @@ from pydantic_core import to_json
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
 from banditflow.importers import dsjson
-from banditflow.importers.normalize import UNPLACED, Normalizer
+from banditflow.importers.normalize import REWARD_WITHOUT_ITEM, Normalizer
 from banditflow.importers.probability_checks import require_no_leak, require_shares, tested_among
 from banditflow.importers.vw import examples
 from banditflow.logs.database import one_engine
@@ -31,7 +31,7 @@ from banditflow.store.ledger.records import Import
 from banditflow.store.ledger.state import State
 from banditflow.store.rows import ROWS_FILE, SCHEMA
 from banditflow.store.store import Store
-from banditflow.tables.feature_summary import FeatureSummary, some_of
+from banditflow.tables.feature_summary import FeatureSummary, truncated_list
 from banditflow.tables.files import TableFile
 from banditflow.tables.header import plain
 from banditflow.tables.mapping import Fault, MappedRow, MappedTable
@@ -127,7 +127,7 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
                 table = _with_menu(table, pa.nulls(table.num_rows, pa.string()), tested)
                 collector.digest.update(to_json(tested))
                 notes.append(
-                    f"Only {some_of(tested)} were in this test, so it says nothing of other actions."
+                    f"Only {truncated_list(tested)} were in this test, so it says nothing of other actions."
                 )
         require_no_leak(table, location)
         entry = _entry(table, location, collector.digest.hexdigest())
@@ -196,7 +196,7 @@ def describe(rejection: Rejection) -> str:
 def _catalogue_notes(table: pa.Table, version: str, items: Iterable[str]) -> Iterator[str]:
     yield f"Items have the features that the catalogue gives them now, in {version}."
     if lacking := sorted(set(table["action"].unique().to_pylist()).difference(items)):
-        yield f"It lacks {len(lacking):,} of the actions taken, which have none: {some_of(lacking)}."
+        yield f"It lacks {len(lacking):,} of the actions taken, which have none: {truncated_list(lacking)}."
 
 
 def _source(location: Location, options: Options, actions: Sequence[str], zone: str) -> _Source:
@@ -282,9 +282,9 @@ class _RowCollector:
             row, line = self._normalizer.shape(mapped), mapped.row.line
             if isinstance(row, Fault):
                 if (
-                    row.reason == UNPLACED
+                    row.reason == REWARD_WITHOUT_ITEM
                 ):  # skipping such rows would keep only the slates that earned nothing
-                    raise DataError(f"{location}, line {line}: {UNPLACED}.")
+                    raise DataError(f"{location}, line {line}: {REWARD_WITHOUT_ITEM}.")
                 self._reject("malformed", line, row)
             elif mapped.fields.get("shown") is False:
                 self._reject("not_shown", line, Fault("the action was never shown"))

@@ -18,7 +18,7 @@ from banditflow.tables.mapping import Fault, MappedRow
 from banditflow.values import too_deep
 
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"
-UNPLACED = "the slate has a reward, but none of its items has. Give each place its `reward`"
+REWARD_WITHOUT_ITEM = "the slate has a reward, but none of its items has. Give each place its `reward`"
 BATCH_BYTES = 4 * 2**20  # of rows that are checked at once
 _RESERVED_COLUMN = "{0} is not {1} (if the column is a feature, rename it or give --column {0}=)"
 # A log line needs these fields, but an imported row may lack them.
@@ -152,7 +152,7 @@ class Normalizer:
         rewards = [self._default if amount is None else amount for amount in amounts]
         rewarded = len(amounts) - amounts.count(None)
         if not rewarded and row["reward"] not in (self._default, sum(rewards)):
-            return Fault(UNPLACED, row["reward"])
+            return Fault(REWARD_WITHOUT_ITEM, row["reward"])
         places = {"slate": to_json(slate).decode(), "slate_rewards": rewards}
         return row | places | {"reward": sum(rewards), "rewards": rewarded}
 

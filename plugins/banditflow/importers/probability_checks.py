@@ -16,11 +16,11 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
-from banditflow.evaluation.assignment import SURE, predictability
+from banditflow.evaluation.assignment import LOG_E_THRESHOLD, predictability
 from banditflow.features.arrays import Indices
 from banditflow.features.paths import Values, by_path
-from banditflow.store.duplicates import draws_of
-from banditflow.tables.feature_summary import some_of
+from banditflow.store.duplicates import drawing_rows
+from banditflow.tables.feature_summary import truncated_list
 
 MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested
 MAX_TESTED_VALUES = 30  # a feature's commonest values are each tested alone
@@ -47,7 +47,7 @@ def require_no_leak(table: pa.Table, source: object) -> None:
     """Raise if a feature gives the action away, and name the feature."""
     if not (leaks := find_leaks(table)):
         return
-    first, names = leaks[0], some_of([leak.feature for leak in leaks])
+    first, names = leaks[0], truncated_list([leak.feature for leak in leaks])
     without_units = " If users kept one action, name their column with --column unit_id=NAME."
     raise DataError(
         f"{source}: the action can be told from {names}, beyond what its probability allows. Where "
@@ -66,7 +66,7 @@ def find_leaks(table: pa.Table) -> list[Leak]:
         return []
     size = min(len(table), MAX_ROWS, len(table) * MAX_BYTES // table["observation"].nbytes + 1)
     sample = np.sort(np.random.default_rng(0).choice(len(table), size, replace=False))
-    draw_rows, draw_of_row = np.unique(draws_of(table)[sample], return_inverse=True)
+    draw_rows, draw_of_row = np.unique(drawing_rows(table)[sample], return_inverse=True)
     draws = table.select(["action", "action_prob"]).take(draw_rows)
     action_names = draws["action"].unique()
     actions = pc.index_in(draws["action"], action_names).to_numpy().astype(np.intp)
@@ -84,7 +84,7 @@ def find_leaks(table: pa.Table) -> list[Leak]:
                 continue
             tests += 1
             evidence, loss = predictability(actions[matching], probability[matching], overall)
-            to_beat = strongest[feature].evidence if feature in strongest else SURE
+            to_beat = strongest[feature].evidence if feature in strongest else LOG_E_THRESHOLD
             if evidence > max(MIN_GAIN * loss, to_beat):
                 shares = np.bincount(actions[matching], minlength=len(action_names)) / count
                 most_shifted = int(np.abs(shares - overall).argmax())
@@ -98,7 +98,9 @@ def find_leaks(table: pa.Table) -> list[Leak]:
                     overall[most_shifted],
                 )
     # Adding log(tests) is the Bonferroni correction.
-    return sorted((leak for leak in strongest.values() if leak.evidence > SURE + np.log(tests)), reverse=True)
+    return sorted(
+        (leak for leak in strongest.values() if leak.evidence > LOG_E_THRESHOLD + np.log(tests)), reverse=True
+    )
 
 
 def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
@@ -131,7 +133,7 @@ def _as_float(value: str | float) -> float:
 
 def require_shares(table: pa.Table, probability: float, source: object) -> None:
     """Raise unless each arm has about that share of the rows. A wrong probability biases every estimate."""
-    draws = table.select(["actions", "action"]).take(np.unique(draws_of(table)))
+    draws = table.select(["actions", "action"]).take(np.unique(drawing_rows(table)))
     noun = "rows" if len(draws) == len(table) else "units"
     chosen: Counter[str] = Counter()
     offered: Counter[str] = Counter()

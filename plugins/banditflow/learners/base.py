@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Features, Floats, Indices, Mask
+from banditflow.runtime import cached_property
 
 MAX_SLICES, MIN_SLICE_ROWS = 10, 100
 # From a mask of the actions that are still available to their probabilities; both are (contexts, actions).

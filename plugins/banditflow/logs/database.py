@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 import duckdb
 
-from banditflow.caching import cached_property
 from banditflow.errors import ConfigError
+from banditflow.runtime import cached_property
 
 Connection = duckdb.DuckDBPyConnection
 _MACROS = """

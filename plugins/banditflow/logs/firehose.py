@@ -12,7 +12,7 @@ MAX_CALL_RECORDS = 500
 # Firehose bills each record in steps of 5 KB, so lines share records.
 PACKED_BYTES = 50 * 1024
 # Quotas are by the second, so a stream that refuses every record after all of these is not merely busy.
-PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
+BACKOFF_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 def put_lines(
@@ -44,13 +44,15 @@ def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
         waiting[: len(batch)] = refused
         calls_with_refusals = calls_with_refusals + 1 if refused else 0
         calls_without_progress = calls_without_progress + 1 if len(refused) == len(batch) else 0
-        if calls_without_progress > len(PAUSES):
+        if calls_without_progress > len(BACKOFF_SECONDS):
             raise OSError(
                 f"The Firehose stream {stream} takes nothing: {results[0]['ErrorCode']}. "
                 "If this lasts, have its quota raised."
             )
         if refused:  # with jitter, so that servers do not retry in step
-            sleep(PAUSES[min(calls_with_refusals, len(PAUSES)) - 1] * random.uniform(0.5, 1))
+            sleep(
+                BACKOFF_SECONDS[min(calls_with_refusals, len(BACKOFF_SECONDS)) - 1] * random.uniform(0.5, 1)
+            )
 
 
 def _groups(pieces: Iterable[bytes], max_bytes: int, max_pieces: int | None = None) -> Iterator[list[bytes]]:

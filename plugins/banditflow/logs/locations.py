@@ -60,7 +60,7 @@ class LogLocations:
         return *(names or [role]), *self.queries(role)
 
     @property
-    def of_decisions(self) -> str:
+    def decisions_label(self) -> str:
         """The locations of decisions, as text for a message."""
         return ", ".join(str(self.locate(name)) for name in self.decisions)
 

@@ -5,11 +5,12 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
-from banditflow.config.experiment import earliest_reward, reach_of_decisions
+from banditflow.config.experiment import decisions_time_range, max_reward_lead_time
 from banditflow.config.logs import Dialect
 from banditflow.logs.index import ListedLog, LogIndex, touches
 from banditflow.logs.locations import LogLocations
 from banditflow.logs.time_scan import FileTimes, Range, Scanner, scan
+from banditflow.runtime import infrequent_gc
 from banditflow.schema import Role
 from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, to_ms
 
@@ -39,6 +40,7 @@ class _TimedFile(NamedTuple):
 class LogSelection:
     """The log files that may bear on the windows inside `span`, from one listing."""
 
+    @infrequent_gc()
     def __init__(
         self,
         locations: LogLocations,
@@ -52,7 +54,7 @@ class LogSelection:
         """`rewards_from` replaces the experiment's locations of rewards. `scanner` reads new files."""
         self._experiment, self._dialect = locations.experiment, dialect
         # How long before a window its rewards may lie.
-        self._lead_time = earliest_reward(self._experiment) + self._experiment.rewards.rivalry
+        self._lead_time = max_reward_lead_time(self._experiment) + self._experiment.rewards.credit_lookback
         self._lead_time_ms = self._lead_time // MILLISECOND
         indexes = [LogIndex(locations, name, "decisions", dialect) for name in locations.decisions]
         indexes += [
@@ -72,7 +74,7 @@ class LogSelection:
 
     def files_for(self, window: Span) -> list[LogFile]:
         """Return every file with a line that can change the window's rows, or that is counted with it."""
-        decisions, rewards = _range(self.reach_of_decisions(window)), self._reward_range(window)
+        decisions, rewards = _range(self.decisions_time_range(window)), self._reward_range(window)
         inside = _range(window.span)
         return sorted(
             timed.file
@@ -82,13 +84,13 @@ class LogSelection:
             or touches(timed.strays, inside)
         )
 
-    def reach_of_decisions(self, window: Span) -> Span:
+    def decisions_time_range(self, window: Span) -> Span:
         """Return the range in which decisions can change the window's rows."""
         rewards = self._reward_range(window)
         dated = self._dialect.by_unit and any(
             timed.dated and touches(timed.rewards, rewards) for timed in self._files_near(rewards)
         )
-        return reach_of_decisions(self._experiment, window, dated=dated)
+        return decisions_time_range(self._experiment, window, dated=dated)
 
     def all_before(self, moment: datetime) -> list[str]:
         """Return the names of the files whose lines all lie before a moment."""

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from banditflow.store.ledger.records import Alert, Event, Finding
 from banditflow.store.ledger.state import State
-from banditflow.store.machine import memory_of
+from banditflow.store.machine import user_cache_file
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, show_time
 
@@ -33,7 +33,7 @@ class _LocalAlerts:
     """A file on this machine that stands in for the ledger, for alerts about an unreadable store."""
 
     def __init__(self, store: Store) -> None:
-        self._file, self._state = memory_of(store, "alerts"), State()
+        self._file, self._state = user_cache_file(store, "alerts"), State()
         with suppress(OSError, ValidationError):
             for alert in _Alerts.validate_json(self._file.read() or b"[]"):
                 self._state.apply(alert)

@@ -19,7 +19,7 @@ from banditflow.store.store import Store
 from banditflow.times import from_ms, show_time
 
 ConditionName = Literal["ok", "waiting", "warning", "alarm"]
-NUMBERS: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
+CONDITION_CODES: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
 SERVER_TIMEOUT_SECONDS = 5
 RELOAD_GRACE = timedelta(minutes=1)  # for a server to load a new revision
 
@@ -42,11 +42,11 @@ class Condition:
         return [self.sentence, *(f"{finding.level.title()}: {finding.sentence}" for finding in self.findings)]
 
 
-def check_condition(store: Store, *, look_around: bool = True) -> Condition:
-    """Return the experiment's condition. Without `look_around`, only the ledger and the clock count."""
+def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
+    """Return the experiment's condition. Without `live_checks`, only the ledger and the clock count."""
     try:
-        state = KnownStore(store).checked_state() if look_around else store.ledger.state()
-        first_logged = _first_logged(store) if look_around and not state.timeline else None
+        state = KnownStore(store).checked_state() if live_checks else store.ledger.state()
+        first_logged = _first_logged(store) if live_checks and not state.timeline else None
     except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
         code = "store_unreadable" if isinstance(error, BanditflowError) else "store_unreachable"
         values = {"store": str(store.root), "error": str(error), "error_type": type(error).__name__}
@@ -59,11 +59,11 @@ def check_condition(store: Store, *, look_around: bool = True) -> Condition:
     findings = [*traffic_findings(store, state), *breaches(store, state)]
     findings += progress_findings(store, state, joined_until)
     nonempty = [segment for segment in state.timeline if segment.join.rows]
-    if look_around and (nonempty or state.serving.revision) and (fault := _server_fault(store, state)):
+    if live_checks and (nonempty or state.serving.revision) and (fault := _server_fault(store, state)):
         findings.append(_dated_finding(store, state, "server", "alarm", fault))
-    if look_around and (trouble := _catalogue_fault(store)):
+    if live_checks and (trouble := _catalogue_fault(store)):
         findings.append(_dated_finding(store, state, "catalogue", *trouble))
-    if unfinished := _unfinished_erasure(store, state, look_around=look_around):
+    if unfinished := _unfinished_erasure(store, state, live_checks=live_checks):
         findings.append(_dated_finding(store, state, "erasure", "warning", unfinished))
     if findings:
         return _worst_condition(findings, state)
@@ -151,10 +151,10 @@ def _ask_server(store: Store) -> Any:
     return ask_model(store.session, store.experiment.aws.endpoint.name)
 
 
-def _unfinished_erasure(store: Store, state: State, *, look_around: bool) -> Message | None:
-    """Return a message if an erasure is unfinished. Without `look_around`, only the ledger is read."""
+def _unfinished_erasure(store: Store, state: State, *, live_checks: bool) -> Message | None:
+    """Return a message if an erasure is unfinished. Without `live_checks`, only the ledger is read."""
     if any(not erasure.done for erasure in state.erasures.values()):
         return Message.of("erasure_running")
-    if look_around and state.erasures and (left := ErasureProgress.load(store.root).left):
+    if live_checks and state.erasures and (left := ErasureProgress.load(store.root).left):
         return Message.of("erasure_blocked", obstacles=describe_left(left))
     return None

@@ -115,7 +115,7 @@ def _no_decisions(store: Store, state: State, active: list[Join]) -> Iterator[Fi
     rate = sum(join.rows for join in active[-3:]) / seconds
     silence = quiet.end - quiet.start
     if silence > 1.5 * recurring_pause and rate * silence.total_seconds() >= MIN_EVENTS:
-        messages = [Message.of("no_decisions", location=str(store.logs.of_decisions))]
+        messages = [Message.of("no_decisions", location=str(store.logs.decisions_label))]
         yield Finding(kind="no_decisions", level="alarm", messages=messages, since=quiet.start)
 
 

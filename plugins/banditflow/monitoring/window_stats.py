@@ -16,7 +16,7 @@ from banditflow.monitoring.feature_drift import input_changes
 from banditflow.store.ledger.records import InputChange, Model, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
-from banditflow.store.reading import first_rows, glance_at_rows
+from banditflow.store.reading import first_rows, preview_rows
 from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
@@ -38,7 +38,7 @@ class WindowSample:
 
     @cached_property
     def rows(self) -> Rows:
-        return glance_at_rows(self._store, self._part, NEWEST_ROWS)
+        return preview_rows(self._store, self._part, NEWEST_ROWS)
 
     def subsample(self, count: int) -> Rows:
         """Return at most about this many rows, evenly spaced."""

@@ -20,7 +20,7 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, from_ms
 
 MAX_UNITS = 1_000_000
-CLOCKS_DIFFER = 900  # seconds, between this machine and the store. S3 refuses requests beyond that.
+MAX_CLOCK_SKEW_SECONDS = 900  # seconds, between this machine and the store. S3 refuses requests beyond that.
 
 
 def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
     erased = Erased(store.root)
     if not dry_run:
         erased.save_salt()
-    hashed_ids = set(map(erased.mark, units))
+    hashed_ids = set(map(erased.hash_id, units))
     name = f"erasure-{digest(sorted(hashed_ids))}"
     earlier = state.erasures.get(name)
     if dry_run:
@@ -49,7 +49,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
             _with_rows(state, _new_erasure(state, name, 0 if earlier else len(units)), matches.rows)
         )
     models = [key for key, model in state.models.items() if any(one.touches(model) for one in erasures)]
-    missing = sorted(unit for unit in units if erased.mark(unit) not in matches.units)
+    missing = sorted(unit for unit in units if erased.hash_id(unit) not in matches.units)
     # Files whose decisions lack a unit_id may still be about these units: those that mention an id in an
     # observation, or all of them if a unit was never found.
     doubtful = sorted(matches.mentions)
@@ -101,8 +101,8 @@ def sweep_again(
     before = ErasureProgress.load(store.root)
     sweep = _Sweep(store, erased, dry_run=dry_run)
     new_files = Scope(
-        since=before.swept - CLOCKS_DIFFER,
-        older_since=before.listed - CLOCKS_DIFFER,
+        since=before.swept - MAX_CLOCK_SKEW_SECONDS,
+        older_since=before.listed - MAX_CLOCK_SKEW_SECONDS,
         lists_all=read is None or before.listed < time.time() - DAY,
         named=read or (),
         retried={*before.left, *before.waiting},
@@ -126,7 +126,7 @@ class _Sweep:
             name for name, erasure in store.ledger.state().erasures.items() if not erasure.done
         }
         erased.refresh()  # after the ledger, so that it has the units of every unfinished erasure
-        self._hashed_ids = set(map(erased.mark, ids))
+        self._hashed_ids = set(map(erased.hash_id, ids))
         self._eraser = FileEraser(store, erased, ids, dry_run=dry_run)
         self.protection = Protection()
 
@@ -158,7 +158,7 @@ class _Sweep:
 
     def _pass(self, files: list[Erasable]) -> None:
         eraser, known = self._eraser, len(self._eraser.matches.rows)
-        eraser.look(files)
+        eraser.scan(files)
         if not self._dry_run:
             if (rows := eraser.matches.rows[known:]) and not self.unfinished:
                 # The units are back, as from a backup. A new record gives later models new ids.
@@ -182,7 +182,7 @@ class _Sweep:
 
         The files that it rewrote are included, in case another erasure rewrote them at the same time.
         """
-        eraser, since = self._eraser, began - CLOCKS_DIFFER
+        eraser, since = self._eraser, began - MAX_CLOCK_SKEW_SECONDS
         self._erased.refresh()
         again = {*eraser.matches.left, *eraser.matches.changed}
         eraser.matches.left = {}
@@ -208,7 +208,7 @@ class _Sweep:
         return ErasureProgress(
             version=version,
             swept=began,
-            listed=began if scope.lists_all else scope.older_since + CLOCKS_DIFFER,
+            listed=began if scope.lists_all else scope.older_since + MAX_CLOCK_SKEW_SECONDS,
             left={name: why for name, why in matches.left.items() if name not in waiting},
             waiting=waiting,
             soft_deleted_until=until,

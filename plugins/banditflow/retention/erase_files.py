@@ -165,7 +165,7 @@ class ErasureMatches:
 
 
 class FileEraser:
-    """Takes erased units out of files: call `look`, and then `apply`. A dry run changes nothing.
+    """Takes erased units out of files: call `scan`, and then `apply`. A dry run changes nothing.
 
     `ids` are the units' ids in plain text. They are known only in the call that a person makes.
     """
@@ -176,7 +176,7 @@ class FileEraser:
         self.files, self.matches = ErasableFiles(store), ErasureMatches()
         self._clean: dict[Location, int] = {}  # files with no match, and how many events were known then
 
-    def look(self, files: list[Erasable]) -> None:
+    def scan(self, files: list[Erasable]) -> None:
         """Find the erased units' decisions first, since a reward may name only its decision."""
         self._clean = {}
         for listed, role, output in files:
@@ -272,9 +272,9 @@ class FileEraser:
             if self._ids and not is_erased and role == "decisions" and "action_prob" in fields:
                 self._note_without_unit(file, [fields.get("observation")])
         elif is_erased:
-            self.matches.units.add(unit := self._erased.mark(fields["unit_id"]))
+            self.matches.units.add(unit := self._erased.hash_id(fields["unit_id"]))
             if "event_id" in fields and is_decision(fields):
-                self.matches.decisions[self._erased.mark(fields["event_id"])] = unit
+                self.matches.decisions[self._erased.hash_id(fields["event_id"])] = unit
         return is_erased
 
     def _note_without_unit(self, file: Location, observations: Iterable[object]) -> None:
@@ -289,7 +289,9 @@ class FileEraser:
             unnamed = read_columns(file, "observation").filter(rows["unit_id"].is_null())["observation"]
             self._note_without_unit(file, map(from_json, unnamed.unique().drop_null().to_pylist()))
         rows = rows.filter(erased_rows(rows, erased))
-        events, units = (list(map(erased.mark, rows[name].to_pylist())) for name in ("event_id", "unit_id"))
+        events, units = (
+            list(map(erased.hash_id, rows[name].to_pylist())) for name in ("event_id", "unit_id")
+        )
         matches.units.update(units)
         matches.decisions.update(zip(events, units, strict=True))
         if output.startswith("join-"):  # an import's ids may be another system's, and equal ours by chance

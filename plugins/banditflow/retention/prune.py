@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from banditflow.backends.runner import Runner
-from banditflow.config.experiment import earliest_reward, needed_history
+from banditflow.config.experiment import max_reward_lead_time, needed_history
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.logs.locations import QUERIES
 from banditflow.logs.selection import LogSelection
@@ -150,7 +150,7 @@ class _PrunePlan:
     def logs(self) -> Iterator[ListedFile]:
         store, rewards = self._store, self._store.experiment.rewards
         # Keep enough earlier logs to join the remaining windows again.
-        limit = self.before - rewards.rivalry - earliest_reward(store.experiment)
+        limit = self.before - rewards.credit_lookback - max_reward_lead_time(store.experiment)
         if limit <= EPOCH:
             return
         listed = LogSelection(

@@ -18,7 +18,7 @@ from prometheus_client import (
     multiprocess,
 )
 
-from banditflow.monitoring.condition import NUMBERS, check_condition
+from banditflow.monitoring.condition import CONDITION_CODES, check_condition
 from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.store.store import Store
 
@@ -114,8 +114,8 @@ def _is_running(pid: int) -> bool:
 
 def measure(store: Store, metrics: Metrics) -> None:
     """Set the gauges that describe the experiment, from the ledger alone."""
-    summary = ExperimentSummary(store, check_condition(store, look_around=False))
-    metrics.condition.set(NUMBERS[summary.condition.name])
+    summary = ExperimentSummary(store, check_condition(store, live_checks=False))
+    metrics.condition.set(CONDITION_CODES[summary.condition.name])
     if summary.condition.state:
         since = summary.live_since
         metrics.model_age.set((summary.now - since).total_seconds() if since else math.nan)

@@ -20,7 +20,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from banditflow.client import own_token
+from banditflow.client import token_from_environment
 from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
 from banditflow.config.serving import ServingConfig
 from banditflow.errors import ConfigError
@@ -43,7 +43,7 @@ def serve(
     configs: Sequence[Path], host: str, port: int | None, workers: int, *, guarded: bool = False
 ) -> None:
     """Serve until stopped: one file at the root, or several files or a folder under their names."""
-    Access(own_token(), guarded).check_host(host)
+    Access(token_from_environment(), guarded).check_host(host)
     is_one_file = len(configs) == 1 and not configs[0].is_dir()
     files = {_AT_ROOT: configs[0]} if is_one_file else _by_name(configs)
     paths = {name: str(path.resolve()) for name, path in files.items()}
@@ -75,7 +75,7 @@ def create_app() -> FastAPI:
         threading.Thread(target=_exit_with_supervisor, args=(supervisor,), daemon=True).start()
     settings = json.loads(os.environ[_CONFIG])
     files = {name: Path(path) for name, path in settings["files"].items()}
-    access = Access(own_token(), settings["guarded"])
+    access = Access(token_from_environment(), settings["guarded"])
     if _AT_ROOT in files:
         app: FastAPI = Server(Store(Experiment.load(files[_AT_ROOT])), access).app
     else:

@@ -186,7 +186,7 @@ def parse_json(content: bytes, what: str = "The body") -> Any:
         for body in parsed if isinstance(parsed, list) else [parsed]:
             for field, spread in (
                 ("observation", repeated_keys.spread),
-                ("action_features", repeated_keys.spread_each),
+                ("action_features", repeated_keys.spread_by_action),
             ):
                 if isinstance(body, dict) and field in body:
                     body[field] = spread(body[field])

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from banditflow.backends.runner import Runner
-from banditflow.config.experiment import earliest_reward, reach_of_decisions, windows_of
+from banditflow.config.experiment import decisions_time_range, max_reward_lead_time, windows_of
 from banditflow.config.health import Check
 from banditflow.errors import ConfigError, DataError, HealthError
 from banditflow.health.checks import check_join
@@ -292,7 +292,7 @@ class _Planner:
     def _fetch_queries(self) -> None:
         store, experiment, span = self._store, self._store.experiment, self._span
         fetch = partial(query_logs.fetch, store, dialect=self._dialect, may_be_gone=self._may_be_gone)
-        decision_span = reach_of_decisions(experiment, span)
+        decision_span = decisions_time_range(experiment, span)
         fetch("decisions", decision_span)
         # Rewards from before the first decision are of no use.
         if span.start == EPOCH and store.logs.queries("rewards"):
@@ -301,7 +301,8 @@ class _Planner:
                 from_ms(times[0][0]) if times else span.end, decision_span.end
             )
         reward_span = Span(
-            start=decision_span.start - earliest_reward(experiment), end=span.end + experiment.rewards.wait
+            start=decision_span.start - max_reward_lead_time(experiment),
+            end=span.end + experiment.rewards.wait,
         )
         fetch("rewards", reward_span)
 
@@ -347,8 +348,8 @@ class _Planner:
             files=self.logs(rewards_from).files_for(window),
             actions=self._actions,
             wait_ms=experiment.rewards.wait // MILLISECOND,
-            reach=self.logs(rewards_from).reach_of_decisions(window),
-            early_ms=earliest_reward(experiment) // MILLISECOND,
+            reach=self.logs(rewards_from).decisions_time_range(window),
+            early_ms=max_reward_lead_time(experiment) // MILLISECOND,
             default=experiment.rewards.default,
             combine=experiment.rewards.combine,
             memory_mb=experiment.join.memory_mb,

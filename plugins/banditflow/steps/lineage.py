@@ -7,7 +7,7 @@ from itertools import pairwise
 import pyarrow as pa
 
 from banditflow.jobs.train.spec import TrainResult
-from banditflow.store.duplicates import DAY_MS, VISIT, LearnedUnits, assigned_by_unit
+from banditflow.store.duplicates import DAY_MS, VISIT_COLUMNS, LearnedUnits, assigned_by_unit
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import HAS_UNIT, scan_table
@@ -82,7 +82,7 @@ def learned_units(
         for part in (*windows[-SAMPLED_WINDOWS:], *imports):
             if part not in visits:
                 limit = SAMPLED_ROWS_PER_WINDOW if part.dataset == LOGS else SAMPLED_ROWS_PER_IMPORT
-                visits[part] = scan_table(store, part, VISIT, HAS_UNIT, max_rows=limit)
+                visits[part] = scan_table(store, part, VISIT_COLUMNS, HAS_UNIT, max_rows=limit)
 
     read_visits(parts)
     if not any(map(len, visits.values())):

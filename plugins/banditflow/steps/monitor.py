@@ -26,11 +26,11 @@ def run(
     receivers: Receivers | None = None,
     *,
     may_deploy: bool = True,
-    look_around: bool = True,
+    live_checks: bool = True,
 ) -> Condition:
     """Check the condition, send alerts, and if `may_deploy`, answer alarms and explore after a fall."""
     runner, settings = runner or Runner(store), store.experiment.monitor
-    condition, receivers = check_condition(store, look_around=look_around), dict(receivers or {})
+    condition, receivers = check_condition(store, live_checks=live_checks), dict(receivers or {})
     for line in condition.lines():
         runner.log(line, warning=bool(condition.findings))
     if connection := settings.webhook:

@@ -26,7 +26,7 @@ def run(store: Store, window: Span) -> Run:
         try:
             joins = join.run(store, JoinOptions(window, catch_up=True))
         finally:
-            condition = monitor.run(store, look_around=False)
+            condition = monitor.run(store, live_checks=False)
         if not any(joined.join.rows for joined in joins):
             return Run(
                 None, "No decisions", f"There are no decisions for {window}, so nothing follows.", condition

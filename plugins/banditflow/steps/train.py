@@ -24,7 +24,7 @@ def run(store: Store, options: TrainOptions, runner: Runner | None = None) -> Mo
     if not store.experiment.trials:
         return _report(store, _train_without_trials(store, options, runner), runner)
     cycle = plan_trials(store, options, runner)
-    for trial in runner.in_turn(cycle.entrants):
+    for trial in runner.resumable(cycle.entrants):
         trials.attempt_once(store, trial, runner)
     return pick_winner(store, cycle, runner)
 

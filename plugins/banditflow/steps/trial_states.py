@@ -16,7 +16,7 @@ from banditflow.store.store import Store
 
 # After this many interruptions at one checkpoint, each further one counts as a failure. A learner that runs
 # out of memory looks like a lost node, but dies at the same place every time.
-MAX_STUCK = 5
+MAX_INTERRUPTIONS_AT_CHECKPOINT = 5
 WORKER_GONE = "Its worker is gone."
 
 
@@ -145,7 +145,7 @@ def _record_incident(
     times_stuck = trial.times_stuck if trial.stuck_at == latest_checkpoint else 0
     if preempted:
         times_stuck += 1
-    counted = not preempted or times_stuck > MAX_STUCK
+    counted = not preempted or times_stuck > MAX_INTERRUPTIONS_AT_CHECKPOINT
     folder.add(Incident(at=store.clock(), counted=counted, traceback=detail))
 
     def change(current: Trial) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
-from banditflow.caching import cached_property
 from banditflow.errors import ConfigError, explain_missing_dependency
+from banditflow.runtime import cached_property
 from banditflow.storage.warehouse import Warehouse
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}

@@ -20,7 +20,7 @@ from banditflow.store.ledger.records import FORMAT, parse_stored
 from banditflow.times import Instant, from_ms, now, to_ms
 
 HEARTBEAT_INTERVAL = timedelta(seconds=5)
-SILENCE = timedelta(seconds=30)  # without a heartbeat, after which a worker counts as gone
+HEARTBEAT_TIMEOUT = timedelta(seconds=30)  # without a heartbeat, after which a worker counts as gone
 MODEL, PROGRESS = "model", "progress.json"
 _CHECKPOINT = re.compile(r"(\d{6})-([0-9a-f]{16})\.tar")
 # SageMaker's sync ignores files with the first ending, and marks an upload's progress with the other two.
@@ -140,7 +140,7 @@ class TrialFolder:
     def has_worker(self) -> bool:
         """Return whether the heartbeat is recent."""
         beat = (self._folder / "heartbeat").read()
-        return bool(beat and beat.isdigit() and now() - from_ms(int(beat)) < SILENCE)
+        return bool(beat and beat.isdigit() and now() - from_ms(int(beat)) < HEARTBEAT_TIMEOUT)
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ MIN_AGREEMENT = 0.9  # of the rows that share an id, before two data sets count 
 Tables = Sequence[tuple[str, pa.Table]]  # each with the name of its data set
 TextOf = Callable[[str], str | bytes]  # of an observation, which may lie on disk
 Flags = NDArray[np.bool_]
-VISIT = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
+VISIT_COLUMNS = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
 
 
 def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str) -> Flags:
@@ -121,7 +121,7 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
     """Return the data sets in which units keep their action, within the set or from another set."""
     names = list(tables)
     numbered = [
-        table.select(VISIT).append_column("dataset", pa.array(np.full(len(table), number)))
+        table.select(VISIT_COLUMNS).append_column("dataset", pa.array(np.full(len(table), number)))
         for number, table in enumerate(tables.values())
     ]
     visits = pa.concat_tables(numbered, promote_options="permissive").filter(pc.field("unit_id").is_valid())
@@ -143,7 +143,7 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
     return datasets
 
 
-def draws_of(table: pa.Table) -> Indices:
+def drawing_rows(table: pa.Table) -> Indices:
     """Return for each row the row that drew its action: itself, or its unit's first if units keep one."""
     rows = np.arange(len(table))
     if not assigned_by_unit({"": table}):

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from banditflow.caching import cached_property
 from banditflow.logs.line_removal import FAULT, Fields, fields_of
+from banditflow.runtime import cached_property
 from banditflow.storage.buckets import PAGE
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
@@ -99,13 +99,13 @@ class Erased:
         """The store's salt. Before `save_salt`, a store without one gets a temporary salt."""
         return ((self._folder / "salt").read() or secrets.token_hex(16).encode()).decode()
 
-    def mark(self, name: object) -> str:
+    def hash_id(self, name: object) -> str:
         """Return the salted hash of an id."""
         return hashlib.sha256(f"{self.salt}{name}".encode(errors="replace")).hexdigest()
 
     def has_unit(self, unit: object) -> bool:
         """Return whether this unit is erased."""
-        return unit is not None and bool(self.units) and self.mark(unit) in self.units
+        return unit is not None and bool(self.units) and self.hash_id(unit) in self.units
 
     def covers(self, line: Mapping[str, Any]) -> bool:
         """Return whether a line is an erased unit's, and remember the event_id of such a decision.
@@ -115,10 +115,10 @@ class Erased:
         event = line.get("event_id")
         if (unit := line.get("unit_id")) in (None, ""):
             is_reward = event is not None and not is_decision(line)
-            return is_reward and bool(self.events) and self.mark(event) in self.events
+            return is_reward and bool(self.events) and self.hash_id(event) in self.events
         is_erased = self.has_unit(unit)
         if is_erased and event not in (None, "") and is_decision(line):
-            self.add_events([self.mark(event)])
+            self.add_events([self.hash_id(event)])
         return is_erased
 
     def covers_line(self, fields: Fields, text: bytes) -> bool:
@@ -134,7 +134,7 @@ class Erased:
         if named and len(named) == text.count('"unit_id"'):  # every unit_id is readable, so go by those
             return any(self.has_unit(quoted or bare) for quoted, bare in named)
         words = {*_QUOTED.findall(text), *_BARE.findall(text)} if self.units else ()
-        return any(hashed in self.units or hashed in self.events for hashed in map(self.mark, words))
+        return any(hashed in self.units or hashed in self.events for hashed in map(self.hash_id, words))
 
     def without(self, lines: bytes) -> bytes:
         """Return JSON lines without those of erased units, and without those that are blanked."""
@@ -197,7 +197,7 @@ class Erased:
         return name
 
 
-class LineFilter:
+class ErasedLineFilter:
     """Keeps erased units out of the lines that a server or a batch logs."""
 
     def __init__(self, root: Location) -> None:

@@ -65,7 +65,7 @@ def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
     column = "unit_id" if "unit_id" in rows.column_names else "event_id"
     hashes = erased.units if column == "unit_id" else erased.events
     names = rows[column].cast(pa.string())
-    erased_names = [name for name in names.unique().drop_null().to_pylist() if erased.mark(name) in hashes]
+    erased_names = [name for name in names.unique().drop_null().to_pylist() if erased.hash_id(name) in hashes]
     return pc.is_in(names, pa.array(erased_names, pa.string()))
 
 

@@ -17,7 +17,7 @@ from banditflow.storage.location import Location
 from banditflow.store.catalogues import ITEMS_FILE, Catalogue, from_parquet
 from banditflow.store.ledger.records import FORMAT, Model, Record, parse_stored
 from banditflow.store.store import Store
-from banditflow.values import as_described, as_names, as_observation
+from banditflow.values import as_action_features, as_names, as_observation
 
 _ABOUT, _FILES, _CATALOGUE = "about.json", "model", "catalogue"
 
@@ -88,7 +88,7 @@ class ExportedModel:
         :param actions: The eligible ones. By default those with features, or the experiment's, or all items.
         :param action_features: Features of each action, in their order or by name.
         """
-        features = as_described(action_features)
+        features = as_action_features(action_features)
         named = as_names(list(action_features)) if isinstance(action_features, Mapping) else ()
         if not named and isinstance(features, dict):
             named = list(features)

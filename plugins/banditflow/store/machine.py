@@ -47,7 +47,7 @@ def spool_folders(store: Store) -> list[Path]:
     return [spool_folder(store), *([inside] if store.root.is_local and inside.is_dir() else [])]
 
 
-def memory_of(store: Store, what: str) -> Location:
+def user_cache_file(store: Store, what: str) -> Location:
     """Return a file for this experiment in the user's cache folder."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Location.of(f"{cache}/banditflow/{digest([store.experiment.store, store.experiment.name])}.{what}")
@@ -62,7 +62,7 @@ class KnownStore:
 
     def __init__(self, store: Store) -> None:
         self._store, self._spool = store, Location.of(str(spool_folder(store)))
-        self._length_file = memory_of(store, "length")
+        self._length_file = user_cache_file(store, "length")
 
     def checked_state(self, *, remember: bool = True) -> State:
         """Return the ledger's state. Raise StoreGoneError if this machine has seen a longer ledger."""
@@ -125,7 +125,7 @@ def accept_store(store: Store) -> None:
         record.unlink()
     with suppress(FileNotFoundError):
         shutil.rmtree(folder / LAST_GOOD)
-    memory_of(store, "length").remove()
+    user_cache_file(store, "length").remove()
 
 
 def _gone(folder: Location) -> StoreGoneError:

@@ -163,7 +163,7 @@ def first_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
     return Rows(next(filter(len, batches), empty), files)
 
 
-def glance_at_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
+def preview_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
     """Return the newest `limit` rows of a part's first batches, so a large part costs no more."""
     table = scan_table(files, part, COLUMNS, max_rows=PREVIEW_ROWS, max_bytes=PREVIEW_BYTES)
     return Rows(_oldest_first(table, newest=limit), files)

@@ -17,11 +17,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
-from banditflow.caching import cached_property
 from banditflow.errors import DataError
 from banditflow.features.arrays import Features, Floats, Indices
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.items import LazySelection, with_overrides
+from banditflow.runtime import cached_property
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import logged_offers
@@ -52,13 +52,13 @@ SCHEMA = pa.schema(
         "slate_rewards": pa.list_(pa.float64()),
     }
 )
-LATER_COLUMNS = ("metrics", "catalogue_version", "slate", "slate_rewards")  # stored rows may lack these
+OPTIONAL_COLUMNS = ("metrics", "catalogue_version", "slate", "slate_rewards")  # stored rows may lack these
 DECODED_AT_ONCE = 1000
 # The columns that training and evaluation read.
 COLUMNS = [
     *("event_id", "time_ms", "observation", "actions", "action_features", "action", "action_prob"),
     *("action_probs", "reward", "rewards", "sample_prob", "model_id", "revision", "baseline_action"),
-    *("unit_id", *LATER_COLUMNS),
+    *("unit_id", *OPTIONAL_COLUMNS),
 ]
 SHORT_BYTES = 48  # texts this short stay in memory, since a reference would save nothing
 LONG_BYTES = 1000  # texts this long always go to disk

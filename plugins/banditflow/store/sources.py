@@ -17,7 +17,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import rows_without_erased
 from banditflow.store.ledger.records import LOGS, Import
 from banditflow.store.ledger.state import Segment, State
-from banditflow.store.rows import COLUMNS, LATER_COLUMNS, ROWS_FILE, SET_ASIDE_FILE, RowRange, holds_rows
+from banditflow.store.rows import COLUMNS, OPTIONAL_COLUMNS, ROWS_FILE, SET_ASIDE_FILE, RowRange, holds_rows
 from banditflow.store.store import Store
 from banditflow.times import Span, from_ms
 
@@ -129,7 +129,7 @@ def _copy_in(store: Store, file: Location) -> Source:
 
 def _require_joined(copy: Path, origin: Location) -> None:
     try:
-        missing = {*COLUMNS, "holdout"} - {*LATER_COLUMNS} - set(pq.read_schema(copy).names)
+        missing = {*COLUMNS, "holdout"} - {*OPTIONAL_COLUMNS} - set(pq.read_schema(copy).names)
     except pa.ArrowInvalid as error:
         raise DataError(f"{origin} is not a Parquet file: {error}") from None
     if missing:

@@ -1,12 +1,12 @@
 """An experiment's store: its outputs, logs and ledger."""
 
-from banditflow.caching import cached_property
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.logs.locations import LogLocations
+from banditflow.runtime import cached_property
 from banditflow.storage.location import Root
 from banditflow.storage.session import Session
-from banditflow.store.erased import LineFilter
+from banditflow.store.erased import ErasedLineFilter
 from banditflow.store.ledger.dynamodb import DynamoJournal, require_one_ledger
 from banditflow.store.ledger.journal import FileJournal
 from banditflow.store.ledger.ledger import Ledger
@@ -37,7 +37,7 @@ class Store(StoreFiles):
             )
         self.experiment, self.clock = experiment, clock
         show_times_in(experiment.timezone)  # in this thread, until another store is opened
-        self.logs = LogLocations(self, experiment, clock, LineFilter(self.root))
+        self.logs = LogLocations(self, experiment, clock, ErasedLineFilter(self.root))
 
     @cached_property
     def ledger(self) -> Ledger:

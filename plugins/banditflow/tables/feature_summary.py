@@ -7,7 +7,7 @@ from typing import Any
 SHOWN = 12
 
 
-def some_of(names: Sequence[str]) -> str:
+def truncated_list(names: Sequence[str]) -> str:
     """Write the first names, and how many more there are."""
     more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
     return ", ".join(name[:80] for name in names[:SHOWN]) + more
@@ -41,7 +41,7 @@ class FeatureSummary:
         kinds = {"numbers": self._numbers, "categories": self._texts, "nested JSON": self._nested}
         for kind, names in kinds.items():
             if names:
-                yield f"Features read as {kind}: {some_of(list(names))}."
+                yield f"Features read as {kind}: {truncated_list(list(names))}."
         for name, (line, text) in list(self._like_json.items())[:SHOWN]:
             yield (
                 f"{name} has text that looks like JSON but counts as one category, such as {text[:80]!r} in "

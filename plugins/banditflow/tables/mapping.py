@@ -133,7 +133,7 @@ class MappedTable:
             "number": number,
             "numbers": lambda value: list(map(number, cells.nested(value))),
             "features": lambda value: self._plain(cells.nested(value), repeated_keys.spread),
-            "described": lambda value: self._plain(cells.nested(value), repeated_keys.spread_each),
+            "described": lambda value: self._plain(cells.nested(value), repeated_keys.spread_by_action),
             "flag": cells.flag,
             "slate": self._slate,
         }

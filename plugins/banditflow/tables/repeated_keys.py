@@ -68,7 +68,7 @@ def spread(features: Any) -> Any:
     return list(map(spread, features))
 
 
-def spread_each(action_features: Any) -> Any:
+def spread_by_action(action_features: Any) -> Any:
     """Spread the features of each action, which come in a list or by name."""
     if isinstance(action_features, list):
         return list(map(spread, action_features))

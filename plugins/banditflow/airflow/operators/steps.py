@@ -76,7 +76,7 @@ class JoinRewardsOperator(StepOperator):
         summary = join.summarise(join.run(runner.store, options, runner))
         if summary["rows"] or (self.loop is not None and run.trains_without_new_rows):
             return summary
-        why = f"There are no decisions for {options.span} in {runner.store.logs.of_decisions}"
+        why = f"There are no decisions for {options.span} in {runner.store.logs.decisions_label}"
         return self._succeed_and_skip_rest(runner, summary, f"{why}, so nothing follows.")
 
 
@@ -243,9 +243,7 @@ class DeployModelOperator(StepOperator):
         if outcome.serving.models:
             runner.link_to(outcome.serving.models[-1])
         # Servers follow the ledger even if the endpoint's update fails, so a rollback never waits for it.
-        endpoint_updated = (
-            options.action == "learn" and not outcome.serving.frozen and runner.align_endpoint()
-        )
+        endpoint_updated = options.action == "learn" and not outcome.serving.frozen and runner.sync_endpoint()
         if not (outcome.changed or endpoint_updated):
             raise AirflowSkipException(outcome.sentence)
         asset, events = serving_asset(runner.experiment.name), runner.context["outlet_events"]

@@ -93,7 +93,7 @@ class TrialOperator(StepOperator):
 
         trial_id = self.entrant["model_id"]
         runner.link_to(trial_id)
-        runner.counts_timeouts = True
+        runner.timeout_fails_trial = True
         try:
             return {"model_id": train.run_trial(runner.store, self.entrant, runner)}
         except PausedError as paused:

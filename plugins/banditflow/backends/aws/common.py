@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from botocore.exceptions import BotoCoreError, ClientError
 
 from banditflow.backends.service import LAST_LINES, Status
-from banditflow.config.aws import OWN_TAG, Aws
+from banditflow.config.aws import EXPERIMENT_TAG, Aws
 from banditflow.config.experiment import Experiment
 from banditflow.storage.session import error_code, is_transient
 from banditflow.store.store import StoreFiles
@@ -82,7 +82,7 @@ def is_absent(error: Exception) -> bool:
 
 def tags(experiment: Experiment) -> list[dict[str, str]]:
     """Return the tags of an experiment's resources."""
-    pairs = experiment.aws.tags | {OWN_TAG: experiment.name}
+    pairs = experiment.aws.tags | {EXPERIMENT_TAG: experiment.name}
     return [{"Key": key, "Value": value} for key, value in pairs.items()]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from banditflow.features.dense import WORDS_KEY
-from banditflow.tables.feature_summary import some_of
+from banditflow.tables.feature_summary import truncated_list
 from banditflow.tables.repeated_keys import from_pairs, pairs_of, spread
 
 MAX_METADATA = 100
@@ -58,9 +58,9 @@ class VwContextReader:
     def notes(self) -> Iterator[str]:
         """Yield sentences on how the file was read."""
         if self._metadata:
-            yield f"Left out as metadata, as Vowpal Wabbit does: {some_of(list(self._metadata))}."
+            yield f"Left out as metadata, as Vowpal Wabbit does: {truncated_list(list(self._metadata))}."
         if self._in_order:
-            yield f"The actions 1, 2, ... are the experiment's, in its order: {some_of(self._listed)}."
+            yield f"The actions 1, 2, ... are the experiment's, in its order: {truncated_list(self._listed)}."
         if self._by_place:
             yield f"In {self._by_place:,} events the actions have no names, and are 1, 2, ... by their place."
         if self._described:

@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Floats, Matrix
+from banditflow.runtime import cached_property
 
 LINEAR_WEIGHT = 0.2  # of the context itself, beside its similarities, in the softmax's inputs
 CENTRED_ROWS = 1000

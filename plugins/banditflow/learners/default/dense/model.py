@@ -10,7 +10,6 @@ import lightgbm
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Features, Floats, Indices, Mask, Matrix, batch_slices
 from banditflow.features.dense import Encoder
 from banditflow.learners.base import Contexts
@@ -19,6 +18,7 @@ from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE, softmax
 from banditflow.learners.default.dense.trees import predict_trees, tree_inputs, trees_as_text
 from banditflow.learners.default.reward_model import Exploration, RewardModel
 from banditflow.learners.items import CatalogueItems, MenuFeatures
+from banditflow.runtime import cached_property
 
 MAX_CROSSED = 32  # so many of the commonest columns on each side are multiplied with each other
 BATCH_ROWS = 256  # their kernel features fit in the processor's cache

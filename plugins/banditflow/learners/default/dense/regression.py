@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.linalg import lapack
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Floats, Indices, Matrix
+from banditflow.runtime import cached_property
 
 PRIOR_WEIGHTS = 0.5  # a block's expected variance counts as so many weights, so that no block dies early
 LEAST_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave the matrices invertible

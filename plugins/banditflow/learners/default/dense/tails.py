@@ -63,7 +63,7 @@ def _regress(design: DesignMatrix, values: Floats, prior: Prior) -> tuple[Floats
     mean, deviation = values.mean(), values.std() or 1
     sums = design.sums(design.sample, Kernel.linear(design.columns), (values - mean) / deviation)
     posterior = regression.fit(sums, prior, ROUNDS)
-    variances = deviation**2 * posterior.prior.noise * posterior.covariances[:, 0, 0]
+    variances = deviation**2 * posterior.prior.noise * posterior.covariances[:, 0, 0].astype(float)
     return mean + deviation * _predict(design, posterior), variances
 
 

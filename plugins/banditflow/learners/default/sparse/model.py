@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.caching import cached_property
 from banditflow.features.arrays import Floats, Indices, Matrix, batch_slices
 from banditflow.features.hashed import FIELD_NAMES, NAME, Hashes, HashingEncoder, SparseFeatures
 from banditflow.learners.base import Contexts
@@ -17,6 +16,7 @@ from banditflow.learners.default.reward_model import Exploration, RewardModel
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, positions_in
 from banditflow.learners.feature_types import HashingEncoders
 from banditflow.learners.items import CatalogueItems, MenuFeatures, distinct_eligible
+from banditflow.runtime import cached_property
 
 METADATA_FILE = "crosses.json"
 BASE_ERROR = 0.15  # the standard error of any score, in standard deviations of the reward

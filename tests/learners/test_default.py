@@ -7,7 +7,8 @@ import pytest
 
 from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.default.dense import design, regression, tails, training, trees
+from banditflow.learners.default import tails
+from banditflow.learners.default.dense import design, regression, training, trees
 from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.items import CatalogueItems
 from banditflow.learners.policy import ModelPolicy
@@ -78,8 +79,27 @@ def test_an_action_that_wins_by_rare_extremes_keeps_its_mean(observed, seed):
 @pytest.mark.parametrize("rate", [0.002, 0.03, 0.5, 0.99])
 def test_clicks_have_no_tail_to_clip(observed, rate):
     examples = uniformly_logged(observed, np.full((len(observed), 3), rate))
-    matrix = design.DesignMatrix(examples, None)
-    assert tails.denoise(matrix, training._linear_fit(matrix)) is None
+    assert tails.excess_of(examples.reward - examples.reward.mean(), lambda: observed[:, 0] ** 5) is None
+
+
+def test_with_text_too_rare_extremes_hide_no_effect_and_recurring_ones_count():
+    random, rows = np.random.default_rng(0), 6000
+    topics, chosen = random.integers(2, size=rows), random.integers(3, size=rows)
+    texts = [
+        {"text": f"a question on {('billing', 'delivery')[n]} number {n + row}"}
+        for row, n in enumerate(topics)
+    ]
+    contexts = Contexts(texts, [MENU] * rows, [None] * rows)
+    rewards = random.normal(0.3 * (chosen == topics), 1) - 100 * (random.random(rows) < 0.003)
+
+    def best(rewards):
+        policy = ModelPolicy(DefaultLearnerConfig(), seed=0)
+        policy.learn(Examples(contexts, chosen, np.full(rows, 1 / 3), rewards))
+        assert not isinstance(policy.learner.model, DenseModel)
+        return policy.probabilities(contexts).argmax(axis=1)
+
+    assert np.mean(best(rewards) == topics) > 0.9
+    assert np.mean(best(rewards + 100 * (chosen == 2) * (random.random(rows) < 0.015)) == 2) > 0.9
 
 
 def test_what_names_and_features_explain_equally_well_is_put_down_to_the_features():

@@ -8,7 +8,7 @@ import numpy as np
 from banditflow.features.arrays import Floats, Indices, Mask, Matrix
 from banditflow.features.dense import Encoder
 from banditflow.learners.base import Examples
-from banditflow.learners.default.dense import kernel_search, regression, softmax, tails
+from banditflow.learners.default.dense import denoising, kernel_search, regression, softmax
 from banditflow.learners.default.dense.design import MAX_HEADS, DesignMatrix
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.kernel_search import PilotFit
@@ -45,7 +45,7 @@ def train(
 
     # A linear fit to the sample, the search for a kernel, and then the fit to all rows.
     posterior = _linear_fit(design)
-    if denoised := tails.denoise(design, posterior):
+    if denoised := denoising.denoise(design, posterior):
         design.replace_target(denoised.target)
         posterior = _linear_fit(design)
     max_width = max_inputs(len(metadata.actions), metadata.crossed_width, examples.memory_bytes)

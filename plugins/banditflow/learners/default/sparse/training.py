@@ -19,6 +19,7 @@ from banditflow.learners.default.reward_model import NARROW, STEADY, WIDE, row_w
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, pair_keys, positions_in
 from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, dense_view
 from banditflow.learners.default.sparse.ridge import SparseRidge
+from banditflow.learners.default.tails import excess_of, expected_by_action
 from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
 from banditflow.learners.items import distinct_taken
 
@@ -62,6 +63,12 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     held = held_out(len(examples), seed)
     ridge.tune(target, sample_weight * ~held, seed)
     predicted = ridge.fit(target, sample_weight * ~held)
+    if (excess := excess_of(target, lambda: predicted)) is not None:
+        denoised = target - excess + expected_by_action(excess, taken)
+        scale = denoised.std() or 1
+        target, deviation = denoised / scale, deviation * scale
+        ridge.tune(target, sample_weight * ~held, seed)
+        predicted = ridge.fit(target, sample_weight * ~held)
     by_time, root = time @ ridge.weights[-len(time_blocks) :], np.sqrt(sample_weight[held])
     held_predicted, held_target = (predicted - by_time)[held], (target - by_time)[held]
 

@@ -1,9 +1,4 @@
-"""Take the luck out of heavy-tailed rewards, such as revenue, watch time or timeouts.
-
-A few extreme rewards can make up most of a regression's noise. So each reward is split into a body, whose
-residual is clipped as in a Huber regression, and an excess. The excess is not dropped but replaced by its
-expected value, so an action that often pays an extreme reward keeps that advantage.
-"""
+"""Denoise heavy-tailed rewards for the dense model, with linear fits. ../tails.py explains the method."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,12 +10,8 @@ from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.design import DesignMatrix
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.regression import Posterior, Prior
+from banditflow.learners.default.tails import excess_of
 
-BODY_SHARE = 0.6  # of the sum of absolute values. It is over a half, so a reward with two values has no tail.
-CLIPPED_PER_ROOT = (
-    4  # times the square root of the rows are clipped at most, so any bias fades with more data
-)
-HEAVY_TAIL = 0.85  # a tail is heavy if the clipped values explain less than this share of the variance
 EXCESS_PRIOR = 0.01  # of the usual prior variance, since the excess mostly follows the body
 ROUNDS = 8
 
@@ -35,7 +26,7 @@ class Denoised(NamedTuple):
 def denoise(design: DesignMatrix, linear: Posterior) -> Denoised | None:
     """Replace each excess by its expected value, if both the rewards and the residuals have heavy tails."""
     target = design.target
-    if _excess(target) is None or (excess := _excess(target - _predict(design, linear))) is None:
+    if (excess := excess_of(target, lambda: _predict(design, linear))) is None:
         return None
     body, prior = target - excess, design.prior(0)
     body_means = _regress(design, body, prior)[0] - body.mean()
@@ -46,16 +37,6 @@ def denoise(design: DesignMatrix, linear: Posterior) -> Denoised | None:
     expected[prior.blocks[0]] = prior.expected[prior.blocks[0]]
     rest, variances = _regress(design, excess - slope * body_means, replace(prior, expected=expected))
     return Denoised(body + slope * body_means + rest, variances)
-
-
-def _excess(values: Floats) -> Floats | None:
-    """Return what clipping takes from these centred values, or None if their tails are light."""
-    sizes = np.sort(np.abs(values))
-    most_clipped = min(int(CLIPPED_PER_ROOT * np.sqrt(len(sizes))), len(sizes))
-    limit = max(sizes[sizes.cumsum().searchsorted(BODY_SHARE * sizes.sum())], sizes[-most_clipped])
-    clipped = values.clip(-limit, limit)
-    is_heavy = (clipped @ values) ** 2 < HEAVY_TAIL * (clipped @ clipped) * (values @ values)
-    return values - clipped if is_heavy else None
 
 
 def _regress(design: DesignMatrix, values: Floats, prior: Prior) -> tuple[Floats, Floats]:

@@ -36,7 +36,7 @@ def _task_seconds(config: Path, rows: int) -> float:
     """Of all the task's stretches on a worker, once its modules are imported. Waiting is the triggerer's."""
     from banditflow import JoinRewardsOperator
 
-    for module in ("backends.choice", "steps.join", "airflow.task_runner"):
+    for module in ("backends.selection", "steps.join", "airflow.task_runner"):
         import_module(f"banditflow.{module}")
     span = {"start": join.START, "end": join.START + timedelta(hours=1)}
     task, seconds = _fake("rig").Instance(JoinRewardsOperator, SimpleNamespace(config=config), **span), 0.0

@@ -82,15 +82,12 @@ def test_clicks_have_no_tail_to_clip(observed, rate):
     assert tails.excess_of(examples.reward - examples.reward.mean(), lambda: observed[:, 0] ** 5) is None
 
 
-def test_with_text_too_rare_extremes_hide_no_effect_and_recurring_ones_count():
+def test_with_text_too_rare_extremes_hide_no_effect_and_recurring_ones_count(monkeypatch):
     random, rows = np.random.default_rng(0), 6000
-    topics, chosen = random.integers(2, size=rows), random.integers(3, size=rows)
-    texts = [
-        {"text": f"a question on {('billing', 'delivery')[n]} number {n + row}"}
-        for row, n in enumerate(topics)
-    ]
+    topics, chosen = random.integers(20, size=rows), random.integers(3, size=rows)
+    texts = [{"text": f"a question on topic{topic} number {row}"} for row, topic in enumerate(topics)]
     contexts = Contexts(texts, [MENU] * rows, [None] * rows)
-    rewards = random.normal(0.3 * (chosen == topics), 1) - 100 * (random.random(rows) < 0.003)
+    rewards = random.normal(0.5 * (chosen == topics % 3), 1) - 100 * (random.random(rows) < 0.005)
 
     def best(rewards):
         policy = ModelPolicy(DefaultLearnerConfig(), seed=0)
@@ -98,8 +95,10 @@ def test_with_text_too_rare_extremes_hide_no_effect_and_recurring_ones_count():
         assert not isinstance(policy.learner.model, DenseModel)
         return policy.probabilities(contexts).argmax(axis=1)
 
-    assert np.mean(best(rewards) == topics) > 0.9
+    assert np.mean(best(rewards) == topics % 3) > 0.75
     assert np.mean(best(rewards + 100 * (chosen == 2) * (random.random(rows) < 0.015)) == 2) > 0.9
+    monkeypatch.setattr(tails, "HEAVY_TAIL", 0)
+    assert np.mean(best(rewards) == topics % 3) < 0.6
 
 
 def test_what_names_and_features_explain_equally_well_is_put_down_to_the_features():

@@ -141,7 +141,7 @@ def test_only_what_a_server_reads_makes_an_endpoint_differ(cloud):
     cloud.switch_on("firehose").configure(rewards={"grace": "90s"}, baseline=True)
     assert work().output != before
 
-    cloud.config.write_text(work()._served)
+    cloud.config.write_text(work()._server_yaml)
     served, original = Experiment.load(cloud.config), cloud.store.experiment
     assert served.baseline == original.baseline
     assert (served.rewards, served.actions, served.aws.firehose) == (

@@ -20,7 +20,7 @@ def test_it_has_the_same_version_and_floors_and_lacks_only_airflow():
     assert slim == {
         requirement
         for requirement in WHOLE["dependencies"]
-        if not re.match("apache-airflow|sqlalchemy", requirement)
+        if not re.match("apache-airflow|sqlalchemy|sqlglot", requirement)
     }
     assert all(extras[cloud] == WHOLE["optional-dependencies"][cloud] for cloud in ("azure", "gcs"))
     assert all(SLIM[key] == WHOLE[key] for key in ("version", "requires-python", "scripts"))

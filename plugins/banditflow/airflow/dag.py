@@ -23,7 +23,8 @@ from banditflow.airflow.operators.steps import (
 )
 from banditflow.airflow.operators.trials import trial_tasks
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
-from banditflow.config.experiment import Config, Experiment, experiment_files, name_in, setting_in, windows_of
+from banditflow.config.experiment import Config, Experiment, name_in, setting_in, windows_of
+from banditflow.config.loading import experiment_files
 from banditflow.errors import ConfigError
 from banditflow.storage.digests import digest
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from banditflow.cli import control, data, demo, doctor, explain, loop, retention, serve, status
+from banditflow.cli import batch, control, data, demo, doctor, explain, loop, retention, serve, status
 
 app = typer.Typer(
     help="Keep a contextual bandit learning in production, with Apache Airflow.",
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Any]] = {
     "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
-    "Decide": [serve.serve, serve.decide, serve.accept_store],
+    "Decide": [serve.serve, batch.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look": [status.status, status.monitor, status.report],
     "Step in": [control.rollback, control.freeze, control.unfreeze, control.exclude],

@@ -1,31 +1,31 @@
 """An experiment: the validated content of one YAML file."""
 
 import re
-from collections.abc import Hashable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from banditflow.config.aws import Aws
+from banditflow.config.catalogue import CatalogueConfig
 from banditflow.config.features import FeatureConfig
 from banditflow.config.gate import DeployConfig, Gate
 from banditflow.config.health import Health
 from banditflow.config.learner import AnyLearner, DefaultLearnerConfig, TrainConfig
+from banditflow.config.loading import read_yaml
 from banditflow.config.logs import JoinConfig, LogsConfig
 from banditflow.config.monitor import MAX_GUARDRAILS, Guardrails, MonitorConfig
 from banditflow.config.rewards import Rewards
 from banditflow.config.section import SWITCH, Place, Section, explain, nearest
 from banditflow.config.serving import Baseline, ServingConfig
+from banditflow.config.sticky import Sticky
 from banditflow.config.trials import Ray, TrialConfig, Trials
 from banditflow.errors import ConfigError
 from banditflow.schema import MAX_ACTIONS
 from banditflow.times import Duration, Span, Windows, check_cron, check_zone, show_duration, whole_days
 
-MAX_FILE_BYTES = 1_000_000
 MAX_SHARE_LIMITS = 20
 _Action = Annotated[str, Field(coerce_numbers_to_str=True)]
 
@@ -49,7 +49,7 @@ class Experiment(Section):
     :param actions: 2 to 1,000 names, or a count n for 1 to n. Leave it out if each request brings its own.
         `1` and `"1"` are one action.
     :param catalogue: [A table of items](catalogue.md), with a column `id` and their features. Requests then
-        name items by id.
+        name items by id. A plain path is its `file`.
     :param features: [How to read a field](features.md), where the guess is wrong; and fields that must not be
         logged.
     :param schedule: A cron expression of five fields. A sixth is seconds, and is refused where it could be a
@@ -64,6 +64,7 @@ class Experiment(Section):
         request must then carry `baseline_action`.
     :param max_share: [The most that an action may have](campaign.md#limits-on-actions) of the decisions, such
         as `{coupon: 0.2}`.
+    :param sticky: A unit keeps its action. A plain duration, such as `28d`, says for how long.
     :param retention: For how long logs and joins are kept. With it, each run [prunes](erasure.md).
     :param logs: Where decisions and rewards lie, if not in the store.
     :param join: How far back a join looks, and its memory.
@@ -85,7 +86,7 @@ class Experiment(Section):
     name: str
     store: Place
     actions: tuple[int | str, ...] | None = None
-    catalogue: Place | None = None
+    catalogue: CatalogueConfig | None = None
     features: FeatureConfig = FeatureConfig()
     schedule: str | None = "@hourly"
     timezone: Annotated[str, AfterValidator(check_zone)] = "UTC"
@@ -95,6 +96,7 @@ class Experiment(Section):
     max_share: dict[_Action, Annotated[float, Field(ge=0.001, lt=1)]] = Field(
         default_factory=dict, max_length=MAX_SHARE_LIMITS
     )
+    sticky: Sticky | None = None
     retention: Duration | None = None
     logs: LogsConfig = LogsConfig()
     join: JoinConfig = JoinConfig()
@@ -160,7 +162,7 @@ class Experiment(Section):
             raise ValueError("ray and aws.training both say where to train: keep one")
         if self.ray and self.ray.evaluate and self.aws.evaluation:
             raise ValueError("ray.evaluate and aws.evaluation both say where to evaluate: keep one")
-        if self.aws.endpoint and self.catalogue and not self.catalogue.startswith("s3://"):
+        if self.aws.endpoint and self.catalogue and not self.catalogue.file.startswith("s3://"):
             raise ValueError("catalogue is out of reach for aws.endpoint: give s3://bucket/key")
         if self.monitor.on_alarm == "baseline" and not self.baseline:
             raise ValueError(
@@ -229,51 +231,6 @@ def needed_history(experiment: Experiment) -> timedelta:
 def max_reward_lead_time(experiment: Experiment) -> timedelta:
     """Return how long before its decision a slow clock may stamp a reward."""
     return windows_of(experiment).usual + experiment.join.lookback
-
-
-class _RepeatedKeyError(Exception):
-    pass
-
-
-class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise _RepeatedKeyError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice.")
-            seen.add(str(key.value))
-        return dict(super().construct_mapping(node, deep))
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Read an experiment's file without validating its keys."""
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
-        content = yaml.load(path.read_bytes(), _StrictLoader)
-    except _RepeatedKeyError as error:
-        raise ConfigError(f"{path}, {error}") from None
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = "Indent with spaces, and quote values that start with @ or *."
-        raise ConfigError(f"{path}, line {line}: {error.problem}. {advice}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} holds no experiment. It needs at least the keys 'name' and 'store'.")
-    return content
-
-
-def experiment_files(folder: Path) -> list[Path]:
-    """List the YAML files in a folder."""
-    if not folder.is_dir():
-        raise ConfigError(f"{folder} is not a folder. Give the one that holds your experiments' YAML files.")
-    files = (path for path in folder.iterdir() if not path.name.startswith("."))
-    return sorted(path for path in files if path.suffix.lower() in (".yaml", ".yml"))
 
 
 def setting_in(path: Path, key: str, default: Any) -> Any:

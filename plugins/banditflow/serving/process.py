@@ -21,7 +21,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from banditflow.client import token_from_environment
-from banditflow.config.experiment import Experiment, experiment_files, name_in, setting_in
+from banditflow.config.experiment import Experiment, name_in, setting_in
+from banditflow.config.loading import experiment_files
 from banditflow.config.serving import ServingConfig
 from banditflow.errors import ConfigError
 from banditflow.formatting import log_to_terminal

@@ -40,7 +40,7 @@ class Catalogue:
     def __init__(self, store: Store) -> None:
         assert store.experiment.catalogue
         self._store, self._features = store, store.experiment.features
-        self._file, self._folder = store.locate(store.experiment.catalogue), store.root / "catalogues"
+        self._file, self._folder = store.locate(store.experiment.catalogue.file), store.root / "catalogues"
         self._cached: tuple[str, _ReadResult] | None = None  # with the fingerprint that it is for
 
     def version(self) -> str:

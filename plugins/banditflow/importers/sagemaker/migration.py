@@ -13,8 +13,9 @@ import yaml
 from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
-from banditflow.config.experiment import Experiment, read_yaml
+from banditflow.config.experiment import Experiment
 from banditflow.config.learner import Legacy
+from banditflow.config.loading import read_yaml
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError, DataError
 from banditflow.importers.sagemaker.models import Archive, adopt, learned_until, unpack

@@ -1,0 +1,51 @@
+"""The command that decides for a whole table."""
+
+from typing import Annotated
+
+import typer
+
+from banditflow.cli.common import (
+    Columns,
+    ConfigPath,
+    Features,
+    Json,
+    answer,
+    columns_of,
+    describe_unused_columns,
+    names_of,
+    open_store,
+    place,
+)
+from banditflow.schema import MAX_SLOTS
+
+
+def decide(
+    config: ConfigPath,
+    contexts: Annotated[str, typer.Argument(metavar="CONTEXTS", help="CSV, Parquet or JSON lines.")],
+    output: Annotated[
+        str, typer.Argument(metavar="OUTPUT", help="A .csv, .parquet or .jsonl file to write.")
+    ],
+    batch: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Such as the date. Without it, equal contexts are one batch."),
+    ] = None,
+    columns: Columns = None,
+    features: Features = None,
+    slots: Annotated[
+        int | None, typer.Option(min=1, max=MAX_SLOTS, help="Choose this many for each row.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Choose an action for each row of a table, and log the decisions. A rerun logs nothing twice."""
+    from banditflow.batch.decide import decide_table, parse_batch_columns
+
+    store = open_store(config)
+    source, target = place(store, contexts, "CONTEXTS"), place(store, output, "OUTPUT")
+    mapping = columns_of(columns, parse_batch_columns)
+    report = decide_table(
+        store, source, target, name=batch, columns=mapping, features=names_of(features), slots=slots
+    )
+    summary = f"{report['rows']:,} decisions are logged, and written to {report['output']}."
+    if report["repeated"]:
+        summary += f" They were made at {report['decided_at']}; for new ones, give a new --batch."
+    answer(as_json, report, summary, *report["notes"], *describe_unused_columns(report["unused_columns"]))

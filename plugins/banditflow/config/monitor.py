@@ -7,8 +7,10 @@ from pydantic import Field, StringConstraints, model_validator
 from banditflow.config.section import Section, SectionError
 from banditflow.messages.message import Message
 from banditflow.schema import MAX_NAME
+from banditflow.times import Duration
 
 MAX_GUARDRAILS = 20
+MetricName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)]
 
 
 class MonitorConfig(Section):
@@ -36,6 +38,8 @@ class Guardrail(Section):
     [reference](monitoring.md#guardrails)."""
     max_decrease: float | None = Field(None, ge=0, le=1)
     """The fall that is allowed, as such a share."""
+    wait: Duration | None = Field(None, exclude_if=lambda wait: wait is None)
+    """How long after its decision a line of this metric counts; by default, `rewards.wait`."""
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -52,4 +56,4 @@ class Guardrail(Section):
         return None
 
 
-Guardrails = dict[Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)], Guardrail]
+Guardrails = dict[MetricName, Guardrail]

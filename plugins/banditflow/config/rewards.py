@@ -3,10 +3,24 @@
 from datetime import timedelta
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from banditflow.config.monitor import Guardrails, MetricName
 from banditflow.config.section import Section
-from banditflow.times import Duration
+from banditflow.times import Duration, show_duration
+
+MAX_PARTS = 20
+MAX_WEIGHT = 1e9
+
+
+class Part(Section):
+    """The reward lines with one `metric`."""
+
+    weight: float = Field(1, ge=-MAX_WEIGHT, le=MAX_WEIGHT)
+    """What one unit of the metric adds to the reward; negative for a cost. Changing it rebuilds the model,
+    and needs no new join."""
+    wait: Duration | None = None
+    """How long after its decision a line of this metric counts; by default, `rewards.wait`."""
 
 
 class Rewards(Section):
@@ -30,12 +44,33 @@ class Rewards(Section):
     outliers: Literal["tame", "keep"] = "tame"
     """`keep` lets a lone reward [far beyond all others](gate.md#outliers) count as it is. Changing it
     rebuilds the model."""
+    parts: dict[MetricName, Part] = Field(default_factory=dict, max_length=MAX_PARTS)
+    """[Metrics that add to the reward](rewards.md), by name, each with its weight and wait."""
 
     @model_validator(mode="after")
     def _credit_needs_units(self) -> Self:
         if self.credit != "last" and self.match != "unit_id":
             raise ValueError("credit says which of a unit's decisions earn its reward: add `match: unit_id`")
         return self
+
+    def metric_waits(self, guardrails: Guardrails) -> dict[str, timedelta]:
+        """Return the wait of each part and guardrail. Raise ValueError if a name is both, with two waits."""
+        waits = {}
+        for name in sorted({*self.parts, *guardrails}):
+            sections = (named[name] for named in (self.parts, guardrails) if name in named)
+            given = [section.wait for section in sections if section.wait is not None]
+            if len(set(given)) > 1:
+                raise ValueError(
+                    f"{name} waits {show_duration(given[0])} in rewards.parts and "
+                    f"{show_duration(given[1])} in guardrails: give its wait once"
+                )
+            waits[name] = given[0] if given else self.wait
+        return waits
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each part that counts, in the order of their names."""
+        return {name: part.weight for name, part in sorted(self.parts.items()) if part.weight}
 
     @property
     def credit_lookback(self) -> timedelta:

@@ -58,7 +58,8 @@ VERDICTS = {
     "Wait for the next window, or lower split.",
     "no_data": f"{_NOT_JUDGED} there is no row that is joined or imported, healthy and not excluded. "
     "Join or import some.",
-    "slates_need_canary": f"{_NOT_JUDGED} slates can only be proved on live traffic, by a canary.",
+    "slates_need_canary": f"{_NOT_JUDGED} shortlists and slates can only be proved on live traffic, "
+    "by a canary.",
     "no_probabilities": f"{_NOT_JUDGED} there is no row with a probability among those held out of "
     "training, and without one nothing can be estimated. Import the history again with its column of "
     "probabilities, or with --probability P if every action had the same known chance, as in an A/B test.",
@@ -72,7 +73,7 @@ VERDICTS = {
     "few_units": _NOT_JUDGED + " its units keep one action, and fewer than {least} of them are held out of "
     "training. Wait for more units, or lower split.",
     "canary_needs_window": "{subject} is judged once a window served under it closes.",
-    "canary_needs_slates": "{subject} is judged once it has filled some slates.",
+    "canary_needs_slates": "{subject} is judged once it has made some decisions.",
     # Why a model may not be served, whatever the evidence.
     "barred_rolled_back": f"{_BARRED} it, or a model it descends from, was rolled back. "
     "Only a forced deploy brings it back.",

@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 from banditflow.config.monitor import Guardrail
 from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
 from banditflow.messages.message import Message
-from banditflow.monitoring.lift import MIN_UNITS, UnitTotals
 from banditflow.monitoring.reward_drop import (
     NEW_NORMAL,
     POOL_SIZES,
@@ -24,12 +23,13 @@ from banditflow.monitoring.reward_drop import (
 from banditflow.store.ledger.records import Finding, Join, Level, Reference
 from banditflow.store.ledger.state import KEPT_RECORDS, State
 from banditflow.store.reading import scan_table
-from banditflow.store.rows import metric_in
+from banditflow.store.reward_parts import RewardParts
 from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 MIN_EVENTS = 20  # to say that most are late, or that so many are missing
+MIN_UNITS = 20  # in a holdout, for its level to be the reference
 
 
 def breaches(store: Store, state: State) -> Iterator[Finding]:
@@ -148,18 +148,20 @@ def _holdout_reference(store: Store, state: State, name: str) -> Reference | Non
     if not with_holdout:
         return None
     rows = pa.concat_tables([table for _, table in with_holdout], promote_options="permissive")
-    rows = pa.table({"unit_id": rows["unit_id"], "metric": metric_in(rows, name)})
-    group = UnitTotals.of(rows, "metric")
+    metric = RewardParts.values(rows, name)
+    by_unit = pa.table({"unit_id": rows["unit_id"], "metric": metric}).group_by("unit_id")
+    units = by_unit.aggregate([("metric", "sum"), ("metric", "count")])
+    sums, sizes = units["metric_sum"].to_numpy(), units["metric_count"].to_numpy()
     joins = list({segment.join.id: segment.join for segment, _ in with_holdout}.values())
     share = len(rows) / sum(join.rows for join in joins)
-    if len(group.rewards) < MIN_UNITS or not group.rewards.any() or share >= 1:
+    if len(units) < MIN_UNITS or not sums.any() or share >= 1:
         return None
     return Reference(
         start=with_holdout[0][0].start,
         end=with_holdout[-1][0].end,
-        mean=group.mean,
-        variance=float(np.var(rows["metric"].to_numpy())),
-        error=group.variance**0.5,
+        mean=metric.mean(),
+        variance=metric.var(),
+        error=(sums - metric.mean() * sizes).std(ddof=1) * len(units) ** 0.5 / len(rows),
         holdout_share=share,
     )
 

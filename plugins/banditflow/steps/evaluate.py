@@ -187,8 +187,8 @@ def figures(manifest: Manifest) -> list[str]:
     for judgement in filter(None, (result.canary, result.candidate)):
         models = {judgement.model_id: judgement.estimates, judgement.rival: judgement.rival_estimates}
         for model_id, estimates in models.items():
-            listed = ", ".join(f"{name.upper()} {_with_interval(value)}" for name, value in estimates.items())
-            lines.append(f"Reward of {model_name(model_id)} on {judgement.comparison.rows:,} rows: {listed}")
+            reward = _with_interval(estimates["dr"])
+            lines.append(f"Reward of {model_name(model_id)} on {judgement.comparison.rows:,} rows: {reward}")
     return lines
 
 

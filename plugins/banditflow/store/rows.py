@@ -3,7 +3,7 @@
 import hashlib
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
+from pydantic import Field
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
@@ -27,6 +28,7 @@ from banditflow.storage.location import Location
 from banditflow.store.catalogues import logged_offers
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
+from banditflow.store.reward_parts import RewardParts
 from banditflow.store.store import StoreFiles
 from banditflow.times import Span, from_ms
 
@@ -52,7 +54,15 @@ SCHEMA = pa.schema(
         "slate_rewards": pa.list_(pa.float64()),
     }
 )
-OPTIONAL_COLUMNS = ("metrics", "catalogue_version", "slate", "slate_rewards")  # stored rows may lack these
+# Stored rows may lack these.
+OPTIONAL_COLUMNS = (
+    "metrics",
+    "slate_metrics",
+    "catalogue_version",
+    "slate",
+    "slate_rewards",
+    "random_actions",
+)
 DECODED_AT_ONCE = 1000
 # The columns that training and evaluation read.
 COLUMNS = [
@@ -86,13 +96,6 @@ def sample_prob(key: str) -> float:
     return int.from_bytes(hashlib.md5(key.encode(), usedforsecurity=False).digest()[:4]) / 2**32
 
 
-def metric_in(table: pa.Table, name: str) -> Floats:
-    """Return a guardrail's metric for each row, with NaN in rows that were joined without it."""
-    if "metrics" not in table.column_names:
-        return np.full(len(table), np.nan)
-    return np.asarray(pc.map_lookup(table["metrics"], name, "first").to_numpy(), dtype=float)
-
-
 class RowRange(Span):
     """The rows of one output in a range of time, with sample_prob in (above, up_to]."""
 
@@ -100,6 +103,12 @@ class RowRange(Span):
     dataset: str = LOGS
     above: float = -1
     up_to: float = 1
+    # The parts that reading adds to the reward of these rows, with their weights. Any other is unknown here.
+    weights: tuple[tuple[str, float], ...] = Field((), exclude_if=lambda weights: not weights)
+
+    def with_weights(self, weights: Mapping[str, float]) -> Self:
+        """Return the same rows, to be read with these parts in their reward."""
+        return self.model_copy(update={"weights": tuple(weights.items())})
 
     def as_learned(self) -> Learned:
         """Return the record which says that a model has learned these rows."""
@@ -190,6 +199,15 @@ class Rows:
     def are_slates(self) -> NDArray[np.bool_]:
         return np.asarray(self._optional("slate").is_valid().to_numpy(), bool)
 
+    @property
+    def are_shortlisted(self) -> NDArray[np.bool_]:
+        return np.asarray(self._optional("random_actions").is_valid().to_numpy(), bool)
+
+    @property
+    def need_canary(self) -> NDArray[np.bool_]:
+        """Which rows compare two models only if both served: slates, and choices from a model's shortlist."""
+        return self.are_slates | self.are_shortlisted
+
     def by_width(self) -> Iterator["Rows"]:
         """Yield groups in which no menu is twice as long as another, so that padding costs little."""
         menus = self.table["actions"].unique()
@@ -205,7 +223,7 @@ class Rows:
 
     def metric(self, name: str) -> Floats:
         """Return a guardrail's metric, with NaN where it is missing."""
-        return metric_in(self.table, name)
+        return RewardParts.values(self.table, name)
 
     def examples(self, cap: float | None = None) -> Examples:
         """Return the rows as a learner takes them, with rewards above `cap` cut to it.

@@ -101,11 +101,11 @@ def judge(
     clip, reward_range = rules.clip, (rules.clip.low, rules.clip.high)
 
     def blocks_of(rows: Rows) -> Iterator[tuple[Rows, Block]]:
-        if (are_slates := rows.are_slates).any():
-            slates, rows = rows.where(are_slates), rows.where(~are_slates)
+        if (need_canary := rows.need_canary).any():
+            slates, rows = rows.where(need_canary), rows.where(~need_canary)
             yield slates, as_block(slates, model_id, rival_id, clip(slates.numbers("reward")).mean())
         if rows:
-            yield from _blocks(rows, policy, rival_policy, clip, rules.room)
+            yield from logged_blocks(rows, policy, rival_policy, clip, rules.room)
 
     def scored(rows: Rows, learned_until: Sequence[Instant] = ()) -> Iterator[tuple[Rows, Block]]:
         for group, block in blocks_of(rows):
@@ -160,9 +160,10 @@ def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
     return np.where(times < ends[number], number, np.nan)
 
 
-def _blocks(
+def logged_blocks(
     rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, memory_bytes: int
 ) -> Iterator[tuple[Rows, Block]]:
+    """Yield groups of rows, each with what the model and its rival would have done in them."""
     for part, predictor in _with_predictors(rows, model, clip, memory_bytes):
         for group in part.by_width():
             examples = group.examples()
@@ -214,7 +215,7 @@ def comparable(rows: Rows, model_id: str, rival: str | None) -> Rows | None:
 
     Return None if no slate is left, unless slates are only a small share of the rows.
     """
-    if not (slates := rows.are_slates).any():
+    if not (slates := rows.need_canary).any():
         return rows
     useful = ~slates
     useful[slates] = ~np.isnan(_shares(rows.where(slates), model_id, rival)[1])

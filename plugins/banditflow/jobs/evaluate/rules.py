@@ -82,7 +82,7 @@ def review_canary(comparer: Comparer) -> tuple[Serving, Judgement | None, Ruling
     if judgement.verdict == "promote":
         promoted = serving.promoted(canary.model_id, debt_after(serving.debt, judgement.comparison))
         return promoted, judgement, ruling(action="promote_canary", messages=judgement.messages())
-    if end := _why_it_ends(inputs, judgement, stage, slates=bool(rows.are_slates.any())):
+    if end := _why_it_ends(inputs, judgement, stage, slates=bool(rows.need_canary.any())):
         messages = judgement.messages(Message.of(f"canary_{end}"))
         return ended, judgement, ruling(action="end_canary", canary_end=end, messages=messages)
     share = stages[min(stage, len(stages) - 1)]

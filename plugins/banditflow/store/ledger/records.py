@@ -11,7 +11,7 @@ from banditflow.evaluation.gate import Basis, Override, Verdict
 from banditflow.evaluation.rulings import Ruling, headline_of, sentence_of
 from banditflow.messages.message import Message, model_name, text_of
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.profile import Profile
+from banditflow.store.ledger.profile import Profile, Served
 from banditflow.times import EPOCH, Instant, Span, Zones
 
 FORMAT = 1
@@ -77,6 +77,8 @@ class WindowStats(Record):
     while_paying: float | None = None  # the mean reward between the first and the last that is not 0
     uniform_matches: tuple[float, float] = (0, 0)  # the share of a uniform choice's decisions to get a reward
     changes: tuple[InputChange, ...] = ()
+    # With parts: the share of the previous window's plain rewards that the models served would have earned.
+    kept: float | None = None
 
 
 class RewardRule(Record):
@@ -86,6 +88,19 @@ class RewardRule(Record):
     default: float
     combine: str
     credit: str | None = None  # if rewards were matched by unit
+    weights: dict[str, float] = Field(default_factory=dict)  # of the parts, in `Join.in_total` alone
+
+
+class Total(Record):
+    """A window's reward with the parts that have closed, under the weights of the time of its join."""
+
+    weights: dict[str, float]  # of those parts
+    is_comparable: bool  # each part has closed and has lines, and the model that served had learned them all
+    reward_sum: float
+    reward_squares: float
+    reward_range: tuple[float, float]
+    revisions: dict[int, Served]
+    watch: WindowStats | None = None  # if it is comparable
 
 
 class Join(Span):
@@ -111,6 +126,29 @@ class Join(Span):
     zones: Zones = ()  # in which times without one were read
     orders: int | None = None  # rewards by unit that could belong to this window
     reward_rule: RewardRule | None = None
+    open_metrics: tuple[str, ...] = ()  # their waits had not passed, so the window is to be joined again
+    metric_waits_ms: dict[str, int] = Field(default_factory=dict)  # of `metrics`, where it is not wait_ms
+    total: Total | None = None  # if the reward has parts. The other fields are about the plain reward.
+
+    def wait_of(self, metric: str | None) -> int | None:
+        """Return the wait of a metric, or of the plain reward, in milliseconds."""
+        return self.metric_waits_ms.get(metric or "", self.wait_ms)
+
+    def in_total(self) -> "Join":
+        """Return a copy whose figures are those of the reward with its parts."""
+        if not (self.total and self.profile and self.reward_rule):
+            return self
+        total = self.total
+        profile = {"reward_squares": total.reward_squares, "revisions": total.revisions}
+        return self.model_copy(
+            update={
+                "reward_sum": total.reward_sum,
+                "reward_range": total.reward_range,
+                "watch": total.watch or self.watch,
+                "profile": self.profile.model_copy(update=profile),
+                "reward_rule": self.reward_rule.model_copy(update={"weights": total.weights}),
+            }
+        )
 
     @property
     def mean_reward(self) -> float | None:
@@ -174,6 +212,7 @@ class Model(Record):
     configured_split: float | None = None  # that of the experiment's file, whatever this training was told
     code_digest: str | None = None  # of the source of a user's learner
     overrides: tuple[Override, ...] = ()  # how its training was told to differ from a routine one
+    parts: dict[str, float] = Field(default_factory=dict)  # the weights of those that had closed in its rows
 
     @property
     def learned_until(self) -> Instant:

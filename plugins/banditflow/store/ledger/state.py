@@ -41,6 +41,7 @@ class Segment(Span):
 
     join: Join
     since: int  # the ledger entry from which its rows have been these
+    metrics_since: int = 0  # and the entry from which its metrics have been these
 
 
 class State(BaseModel):
@@ -196,7 +197,7 @@ class State(BaseModel):
 
     def trim(self) -> None:
         """Forget what a routine run does not need, so that reading the state does not slow with age."""
-        filled = [segment for segment in self.timeline if segment.join.rows]
+        filled = [segment for segment in self.timeline if segment.join.rows and not segment.join.open_metrics]
         if len(filled) > KEPT_WINDOWS:
             self.trimmed_before = max(self.trimmed_before, filled[-KEPT_WINDOWS].start)
         old = bisect_right(self.timeline, self.trimmed_before, key=lambda segment: segment.end)
@@ -233,8 +234,13 @@ class State(BaseModel):
         same_rows = [(old.span, old.join.span, old.join.rows_digest) for old in covered] == [
             (join.span, join.span, join.rows_digest)
         ]
+        same_metrics = same_rows and covered[0].join.metrics == join.metrics
         added = Segment(
-            start=join.start, end=join.end, join=join, since=covered[0].since if same_rows else self.length
+            start=join.start,
+            end=join.end,
+            join=join,
+            since=covered[0].since if same_rows else self.length,
+            metrics_since=covered[0].metrics_since if same_metrics else self.length,
         )
         remains = [piece for old in covered for piece in old.without([join])]
         self.timeline[first:last] = sorted([*remains, added], key=lambda segment: segment.start)

@@ -31,6 +31,7 @@ OF_THE_SERVER = {
     "holdout",
     "catalogue_version",
     "slate",
+    "random_actions",
 }
 WHOLE = decision(
     "whole",

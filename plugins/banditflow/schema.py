@@ -53,6 +53,7 @@ DECISION = (
         "slate",
         fault=f"slate is not up to {MAX_SLOTS} different items of actions with probabilities, led by action",
     ),
+    Field("random_actions", "whole", carried=True),
     # Add a new field last, since the digests of joined rows depend on this order.
 )
 _DECISION_FIELDS = {field.name: field for field in DECISION}

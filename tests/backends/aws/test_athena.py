@@ -31,8 +31,9 @@ T0 = START.timestamp()
 NAN = float("nan")
 
 
-def on_athena(rig, span):
+def on_athena(rig, span, **fields):
     [spec] = join.plan_range(rig.store, JoinOptions(span, by_window=False))
+    spec = spec.model_copy(update=fields)
     work, name = remote_work(rig.store, spec), f"job-{uuid.uuid4().hex}"
     handle = work.submit(name)
     eventually(lambda: work.service.status(handle).state != "running", "the query")
@@ -41,9 +42,9 @@ def on_athena(rig, span):
     return spec
 
 
-def both_joins(rig, span=None):
+def both_joins(rig, span=None, **fields):
     """Require the same rows, counts and malformed lines of both, and give the result."""
-    spec = on_athena(rig, span or hours(0))
+    spec = on_athena(rig, span or hours(0), **fields)
     theirs, ours = rig.folder / "athena", rig.folder / "duckdb"
     ours.mkdir()
     expected = spec.run(rig.store, ours)
@@ -146,7 +147,9 @@ def test_repeats_conflicts_and_edges(engine, combine):
         engine.log("decisions", lines[part::3], hour)
     result = both_joins(engine.configure(rewards={"combine": combine, "default": -5}))
     assert {fate for fate, count in result.counts.items() if count} == {
-        fate for fate in LINE_STATUSES if not re.search("metrics|erased|unplaced|unprompted|ambiguous", fate)
+        fate
+        for fate in LINE_STATUSES
+        if not re.search("metrics|repeats|erased|unplaced|unprompted|ambiguous", fate)
     }
 
 

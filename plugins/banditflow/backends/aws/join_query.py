@@ -61,7 +61,8 @@ def times_query(zones: Zones, table: str, job: str) -> str:
 
 def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
     """Return the query that joins a window."""
-    metrics, bounds = literal(json.dumps(spec.metrics)), spec.bounds
+    bounds = spec.bounds
+    metric_columns = {"metrics": spec.metrics, "slate_metrics": spec.parts}
     is_erased = "false"
     if erased:
         erased_ids = f"SELECT line FROM {table} WHERE job = {literal(job)} AND place = 'erased'"
@@ -69,24 +70,29 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
         is_erased = f"{hashed_id} IN ({erased_ids})"
     values = {
         "actions": literal(json.dumps(spec.actions)),
-        "metric_names": f"CAST(json_parse({metrics}) AS array(varchar))",
-        "metrics_column": "metrics," if spec.metrics else "",
+        "metric_names": _array(spec.metrics),
+        "part_names": _array(spec.parts),
+        "metric_columns": "".join(f"{column}, " for column, names in metric_columns.items() if names),
         "by_unit": "true" if spec.credit else "false",
         "credit": literal(spec.credit or ""),
         "erased": is_erased,
         "delay_edges": ", ".join(map(str, DELAY_EDGES)),
-        "past_wait": bounds["wait"] + 1,
         "last_order": bounds["end"] + bounds["wait"],
         **{
             f"carried_{macro}": ", ".join(_MACROS[macro].format(field.name) for field in CARRIED)
             for macro in ("of_decision", "of_row")
         },
         **bounds,
+        **spec.metric_rules,
         **SQL_VALUES,
     }
     combine = f"CASE WHEN cardinality({{0}}) > 0 THEN {_COMBINE[spec.combine]} ELSE {spec.default:.17e} END"
     scripts = ["lines", "classify", "units" if spec.credit else "events", "rows"]
     return _query(scripts, spec.zones, table, job, values, {"combine": combine.format})
+
+
+def _array(names: Sequence[str]) -> str:
+    return f"CAST(json_parse({literal(json.dumps(names))}) AS array(varchar))"
 
 
 def _query(

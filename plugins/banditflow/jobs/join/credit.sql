@@ -10,7 +10,7 @@ WITH combined AS (
     SELECT decision, @combine@ AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
     FROM earned WHERE metric IS NULL GROUP BY decision
 ), metered AS (
-    SELECT decision, list(metric) AS metric_names, list(reward) AS metric_amounts
+    SELECT decision, list(metric) AS metric_names, list(reward) AS metric_amounts, list(action) AS metric_items
     FROM earned WHERE metric IS NOT NULL GROUP BY decision
 ), named AS (
     SELECT decision, list_sort(list((time, reward, action))) AS named
@@ -20,7 +20,7 @@ SELECT event_id, time_ms, observation, actions, action_features, action, action_
     coalesce(c.reward, getvariable('default')) AS reward, coalesce(c.rewards, 0) AS rewards, c.delay AS reward_delay_ms,
     coalesce(sample_prob, draw_of(coalesce(nullif(unit_id, ''), event_id))) AS sample_prob,
     slate, [one[3] FOR one IN named] AS credited, [one[2] FOR one IN named] AS credits,
-    @carried joined@ @metrics@
+    @carried joined@ @metrics@ @slate_metrics@
 FROM (
     SELECT decision, event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
         sample_prob, slate, @carried name@ FROM kept

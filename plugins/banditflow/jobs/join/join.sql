@@ -5,7 +5,8 @@ CREATE MACRO in_window(time) AS time >= getvariable('start') AND time < getvaria
 -- Lines beyond these bounds may or may not be among the files, so they must not change a row.
 CREATE MACRO in_reach(time) AS time >= getvariable('reach_start') AND time < getvariable('reach_end');
 CREATE MACRO too_early(delay) AS coalesce(delay < -getvariable('early'), false);
-CREATE MACRO too_late(delay) AS coalesce(delay > getvariable('wait'), false);
+CREATE MACRO wait_of(metric) AS @wait_of_metric@;
+CREATE MACRO too_late(delay, metric := NULL) AS coalesce(delay > wait_of(metric), false);
 -- A date without a time stands for the moment of that day that is nearest to the decision.
 CREATE MACRO earned_at(time, day_end, decided) AS
     CASE WHEN day_end IS NULL THEN time ELSE least(greatest(decided, time), day_end) END;
@@ -34,16 +35,35 @@ CREATE VIEW decided AS
 SELECT lines.id, event_id, time, coalesce(copy, false) AS copy, conflicting, action, slate, unit_id
 FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.id WHERE kind = 'decision';
 
+-- A repeat is a later request that got the action which its unit holds. Its id stands for that first decision's.
+CREATE TABLE repeats AS
+WITH logged AS (
+    SELECT event_id, time, decode(raw) ->> 'repeat_of' AS first_id,
+        try_cast(round(1000 * try_cast(decode(raw) ->> 'decided_at' AS DOUBLE)) AS BIGINT) AS first_ms
+    FROM lines WHERE kind = 'repeat'
+)
+SELECT event_id, min(time) AS repeated_ms, max((coalesce(first_ms, 0), first_id))[2] AS first_id, max(first_ms) AS first_ms
+FROM logged GROUP BY event_id;
+DELETE FROM repeats WHERE event_id IN (SELECT event_id FROM lines SEMI JOIN repeats USING (event_id) WHERE kind = 'decision');
+
 -- These two are tables, since DuckDB would overestimate the rows of a view and plan the joins badly.
 CREATE TABLE not_shown AS SELECT event_id, time, day_end FROM lines WHERE kind = 'not_shown';
 CREATE TABLE repeated_rewards AS
-SELECT id, rank, event_id, time, day_end, reward, metric, action, reward_id, stamped, raw
-FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) WHERE kind = 'reward';
+SELECT id, rank, event_id, time, day_end, reward, metric, action, reward_id, stamped, raw,
+    coalesce(first_id, event_id) AS decision_id, first_ms
+FROM lines SEMI JOIN repeated ON key = hash(event_id, kind) JOIN ranks USING (file) LEFT JOIN repeats USING (event_id)
+WHERE kind = 'reward';
+
+-- The decisions whose action a repeat showed within the wait.
+CREATE VIEW shown_later AS
+SELECT first_id FROM repeats AS p
+ANTI JOIN not_shown AS n ON n.event_id = p.event_id AND NOT too_late(n.time - first_ms)
+WHERE NOT too_late(repeated_ms - first_ms);
 
 -- A notice is a line that says that its decision was not shown.
 CREATE TABLE notices AS
 SELECT d.id AS decision, n.time, earned_at(n.time, day_end, d.time) - d.time AS delay, in_window(d.time) AS for_window,
-    d.id IS NOT NULL AND NOT too_late(delay) AND NOT too_early(delay) AS in_time, CASE
+    d.id IS NOT NULL AND NOT too_late(delay) AND NOT too_early(delay) AND event_id NOT IN (FROM shown_later) AS holds, CASE
     WHEN for_window AND too_late(delay) THEN 'rewards_late'
     WHEN for_window AND too_early(delay) THEN 'rewards_early'
     ELSE 'not_shown_notices' END AS fate
@@ -55,7 +75,7 @@ SELECT id, event_id, time, copy, action, slate, CASE
     WHEN @erased@ THEN 'decisions_erased'
     WHEN conflicting THEN 'decisions_conflicting'
     WHEN copy THEN 'decisions_duplicate'
-    WHEN id IN (SELECT decision FROM notices WHERE fate = 'not_shown_notices') THEN 'decisions_not_shown'
+    WHEN id IN (SELECT decision FROM notices WHERE holds) THEN 'decisions_not_shown'
     ELSE 'decisions_used' END AS fate
 FROM decided;
 
@@ -64,8 +84,8 @@ FROM decided;
 CREATE TABLE reward_copies AS
 WITH compared AS (
     SELECT r.*, (reward, other_fields(raw, 'event_id')) AS content,
-        too_early(earned_at(r.time, day_end, d.time) - d.time) AS early
-    FROM repeated_rewards AS r LEFT JOIN (FROM decided WHERE NOT copy) AS d USING (event_id)
+        coalesce(d.time, first_ms) AS decided, too_early(earned_at(r.time, day_end, decided) - decided) AS early
+    FROM repeated_rewards AS r LEFT JOIN (FROM decided WHERE NOT copy) AS d ON d.event_id = decision_id
 )
 SELECT id, CASE WHEN row_number() OVER copies = 1 THEN NULL
     WHEN content = first_value(content) OVER copies THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END AS fate
@@ -76,19 +96,22 @@ FROM compared WINDOW copies AS (
 
 CREATE TABLE rewards AS
 WITH matched AS (
-    SELECT d.id AS decision, d.time AS decided, d.fate AS decision_fate, s.fate AS copy_fate,
-        r.event_id, r.reward, r.metric, r.action, r.day_end, earned_at(r.time, r.day_end, d.time) AS earned,
-        earned - d.time AS delay, CASE WHEN d.slate IS NULL THEN coalesce(r.action = d.action, true)
+    SELECT d.id AS decision, coalesce(d.time, p.first_ms) AS decided, d.fate AS decision_fate, s.fate AS copy_fate,
+        coalesce(p.first_id, r.event_id) AS event_id, r.reward, r.metric, r.action, r.day_end,
+        earned_at(r.time, r.day_end, decided) AS earned, earned - decided AS delay,
+        CASE WHEN d.slate IS NULL THEN coalesce(r.action = d.action, true)
             ELSE coalesce(list_contains(items_of(d.slate), r.action), false) END AS is_placed
     FROM lines AS r
     LEFT JOIN reward_copies AS s ON s.id = r.id
-    LEFT JOIN (FROM decisions WHERE NOT copy) AS d USING (event_id)
+    LEFT JOIN repeats AS p ON p.event_id = r.event_id
+    LEFT JOIN (FROM decisions WHERE NOT copy) AS d ON d.event_id = coalesce(p.first_id, r.event_id)
     WHERE r.kind = 'reward'
 )
 SELECT decision, reward, metric, action, coalesce(earned, decided) AS time, delay, in_window(decided) AS for_window, CASE
     WHEN copy_fate IS NOT NULL THEN copy_fate
-    WHEN decision IS NULL AND coalesce(in_window(earned), true) THEN 'rewards_unmatched'
-    WHEN too_late(delay) AND (for_window OR in_window(earned))
+    WHEN @metric_is_open@ THEN 'metrics_open'
+    WHEN decision IS NULL AND NOT too_late(delay, metric) AND coalesce(in_window(earned), true) THEN 'rewards_unmatched'
+    WHEN too_late(delay, metric) AND (for_window OR in_window(earned))
     THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
     WHEN decision IS NULL OR NOT for_window THEN 'rewards_outside_window'
     WHEN too_early(delay) THEN 'rewards_early'
@@ -111,6 +134,7 @@ WHERE kind = 'decision' AND in_window(l.time)
 CREATE VIEW decision_counts AS
 SELECT fate, count(*) FROM (
     SELECT fate FROM decisions UNION ALL
+    SELECT 'repeats' FROM lines WHERE kind = 'repeat' UNION ALL
     SELECT CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END FROM lines WHERE kind = 'faulty'
 ) GROUP BY fate;
 

@@ -25,7 +25,9 @@ WITH parsed AS (
         CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp
     FROM parsed
 ), typed AS (
-    SELECT *, time_ms AS time, @by_unit@ AND rewarding AND j.shown IS NOT FALSE
+    SELECT *, time_ms AS time,
+        rewarding AND j.repeat_of IS NOT NULL AND j.reward IS NULL AND j.shown IS NULL AS is_repeat,
+        @by_unit@ AND rewarding AND j.shown IS NOT FALSE AND NOT is_repeat
             AND (coalesce(j.unit_id, '') <> '' OR coalesce(j.event_id, '') = '') AS by_unit,
         -- Anything else under this name belongs to the application, and is ignored.
         CASE WHEN json_exists(j.slate, '$[1].action_prob') THEN j.slate END AS slate,
@@ -47,7 +49,7 @@ WITH parsed AS (
         WHEN coalesce(j.event_id, '') = '' AND NOT by_unit THEN @fault event_id@
         WHEN time IS NULL AND (stamp IS NOT NULL OR NOT rewarding OR by_unit) THEN @fault timestamp@
         WHEN rewarding THEN CASE
-            WHEN j.shown IS NOT FALSE AND NOT coalesce(abs(amount) <= @max_reward@, false)
+            WHEN j.shown IS NOT FALSE AND NOT is_repeat AND NOT coalesce(abs(amount) <= @max_reward@, false)
             THEN @fault reward@ END
         WHEN j.observation IS NULL OR unreadable(j.observation::VARCHAR) THEN @fault observation@
         WHEN j.action IS NULL THEN 'action is missing'
@@ -76,8 +78,8 @@ WITH parsed AS (
 )
 SELECT file, (file::BIGINT << 40) + line AS id, fault, time, j.event_id,
     CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
-        WHEN j.shown IS FALSE THEN 'not_shown' WHEN by_unit THEN 'order' ELSE 'reward'
-        END::ENUM ('faulty', 'decision', 'not_shown', 'order', 'reward') AS kind,
+        WHEN j.shown IS FALSE THEN 'not_shown' WHEN is_repeat THEN 'repeat' WHEN by_unit THEN 'order' ELSE 'reward'
+        END::ENUM ('faulty', 'decision', 'not_shown', 'repeat', 'order', 'reward') AS kind,
     CASE WHEN fault IS NOT NULL OR rewarding THEN raw END AS raw,
     j.observation::VARCHAR AS observation, CASE WHEN menu IS NOT NULL THEN to_json(menu)::VARCHAR END AS actions,
     j.action_features::VARCHAR AS action_features, CASE WHEN rewarding THEN nullif(j.action, '') ELSE j.action END AS action,

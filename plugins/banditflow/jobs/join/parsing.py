@@ -34,7 +34,7 @@ _TYPES = {
     "slate": "JSON",
 }
 _RANKS = pa.schema({"file": pa.int32(), "rank": pa.int32()})
-_AS_TEXT = dict.fromkeys(("reward", "type", "received_at", "banditflow_fault"), "VARCHAR")
+_AS_TEXT = dict.fromkeys(("reward", "type", "received_at", "repeat_of", "banditflow_fault"), "VARCHAR")
 _FIELDS = literal(json.dumps({name: _TYPES[field.kind] for name, field in FIELDS.items()} | _AS_TEXT))
 
 

@@ -4,12 +4,13 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from operator import not_
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import duckdb
 import pyarrow as pa
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from banditflow.config.health import Check
 from banditflow.config.logs import Dialect, Tables
@@ -51,7 +52,9 @@ LINE_STATUSES = (
     "metrics_used",
     "metrics_late",
     "metrics_unnamed",
+    "metrics_open",
     "not_shown_notices",
+    "repeats",
     "malformed",
     "blank",
 )
@@ -107,6 +110,10 @@ WHERE regexp_full_match(catalogue_version, '{CATALOGUE_VERSION}') ORDER BY 1
 _METRICS = """, map(getvariable('metrics'), [
     coalesce(list_sum(list_sort(list_filter(metric_amounts, lambda amount, n: metric_names[n] = name))), 0)
     FOR name IN getvariable('metrics')]) AS metrics"""
+_SLATE_METRICS = """, CASE WHEN slate IS NOT NULL THEN map(getvariable('parts'), [[
+    coalesce(list_sum(list_sort(list_filter(
+        metric_amounts, lambda amount, n: metric_names[n] = name AND metric_items[n] = item))), 0)
+    FOR item IN items_of(slate)] FOR name IN getvariable('parts')]) END AS slate_metrics"""
 _METRIC_TOTALS = (
     "SELECT coalesce(fsum(metrics[$2]), 0), coalesce(fsum(metrics[$2] ** 2), 0) FROM read_parquet($1)"
 )
@@ -153,7 +160,7 @@ def _write_rows(connection: duckdb.DuckDBPyConnection, folder: Path, spec: "Join
         "matched": matched,
         "reward_sum": total,
         "reward_range": (lowest, highest),
-        "rows_digest": digest,  # without the metrics, which no model learns
+        "rows_digest": digest,  # without the metrics, so that it stays the same when one closes
         "metrics": {
             name: connection.execute(_METRIC_TOTALS, [rows_file, name]).fetchall()[0] for name in spec.metrics
         },
@@ -197,7 +204,11 @@ class JoinSpec(Spec):
     ignore_checks: tuple[Check, ...] = ()
     asked: bool = True  # the run is for this window, not just catching up on it
     as_of: int = 0  # the ledger's length when it was planned
-    metrics: tuple[str, ...] = ()  # those of the guardrails
+    metrics: tuple[str, ...] = ()  # the named metrics that have closed
+    # These three are stored only when set, so that the ids of joins without them stay the same.
+    metric_waits_ms: dict[str, int] = Field(default_factory=dict, exclude_if=not_)  # those other than wait_ms
+    open_metrics: tuple[str, ...] = Field((), exclude_if=not_)  # named, but unknown until they close
+    parts: tuple[str, ...] = Field((), exclude_if=not_)  # those of `metrics` that add to the reward
     zones: Zones = ()
     credit: str | None = None  # which of a unit's decisions get its reward, if rewards go by unit
     erasures: int = 0  # how many the ledger had when it was planned
@@ -208,6 +219,20 @@ class JoinSpec(Spec):
             set(other.files) <= set(self.files)
             and self.model_copy(update={"files": other.files}).id == other.id
         )
+
+    def wait_of(self, metric: str | None) -> int:
+        """Return for how many milliseconds after its decision a line with this metric counts."""
+        return self.metric_waits_ms.get(metric or "", self.wait_ms)
+
+    @property
+    def metric_rules(self) -> dict[str, str]:
+        """The expressions of the column `metric` that both engines' SQL takes."""
+        waits = "".join(f"WHEN {literal(name)} THEN {wait} " for name, wait in self.metric_waits_ms.items())
+        open_names = ", ".join(map(literal, self.open_metrics))
+        return {
+            "wait_of_metric": f"CASE metric {waits}ELSE {self.wait_ms} END" if waits else str(self.wait_ms),
+            "metric_is_open": f"metric IN ({open_names})" if open_names else "false",
+        }
 
     @property
     def bounds(self) -> dict[str, int]:
@@ -257,6 +282,8 @@ class JoinSpec(Spec):
             "combine": _COMBINE[self.combine],
             "combine_place": _COMBINE_PLACE[self.combine],
             "metrics": _METRICS if self.metrics else "",
+            "slate_metrics": _SLATE_METRICS if self.parts else "",
+            **self.metric_rules,
         }
         if erased:
             connection.register("erased", pa.table({"mark": list(erased.units)}))
@@ -303,6 +330,7 @@ class JoinSpec(Spec):
             "actions": ("VARCHAR[]", self.actions and list(self.actions)),
             "credit": ("VARCHAR", self.credit),
             "metrics": ("VARCHAR[]", list(self.metrics) or None),
+            "parts": ("VARCHAR[]", list(self.parts) or None),
         }
         for name, (kind, value) in variables.items():
             connection.execute(f'SET VARIABLE "{name}" = ?::{kind}', [value])

@@ -10,6 +10,7 @@ SELECT id AS line, nullif(unit_id, '') AS unit_id, coalesce(action, '') AS item,
     CASE WHEN row_number() OVER copies > 1 THEN CASE
         WHEN content = first_value(content) OVER copies THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END
     WHEN @erased@ THEN CASE WHEN in_window(time) THEN 'rewards_set_aside' ELSE 'rewards_outside_window' END
+    WHEN @metric_is_open@ THEN 'metrics_open'
     END AS left_out
 FROM compared WINDOW copies AS (
     PARTITION BY unit_id, metric, action, reward_id,
@@ -22,7 +23,7 @@ WITH eligible_decisions AS (
     SELECT id AS decision, event_id, time, unit_id, slate IS NOT NULL AS is_slate, in_window(time) AS inside,
         unnest(list_distinct([''] || coalesce(items_of(slate), [action]))) AS item
     FROM decided
-    WHERE in_reach(time) AND NOT copy AND conflicting IS NOT TRUE AND id NOT IN (SELECT decision FROM notices WHERE in_time)
+    WHERE in_reach(time) AND NOT copy AND conflicting IS NOT TRUE AND id NOT IN (SELECT decision FROM notices WHERE holds)
 )
 SELECT *, row_number() OVER (PARTITION BY unit_id, item ORDER BY time, event_id) AS place
 FROM eligible_decisions SEMI JOIN orders USING (unit_id, item);
@@ -44,7 +45,7 @@ WITH instants AS (
     FROM orders LEFT JOIN same_day USING (line)
 ), spans AS (
     SELECT o.*, earliest.first, latest.last, latest.time AS decided, coalesce(earliest.first <= latest.last, false) AS prompted
-    FROM (SELECT *, time - getvariable('wait') AS since FROM timed) AS o
+    FROM (SELECT *, time - wait_of(metric) AS since FROM timed) AS o
     ASOF LEFT JOIN instants AS latest ON latest.unit_id = o.unit_id AND latest.item = o.item AND o.time >= latest.time
     ASOF LEFT JOIN instants AS earliest
         ON earliest.unit_id = o.unit_id AND earliest.item = o.item AND o.since <= earliest.time

@@ -9,7 +9,7 @@
         WHEN coalesce(event_id, '') = '' AND NOT by_unit THEN @fault event_id@
         WHEN time_ms IS NULL AND (stamp IS NOT NULL OR NOT rewarding OR by_unit)
         THEN @fault timestamp@
-        WHEN rewarding THEN CASE WHEN coalesce(shown, true) AND NOT coalesce(abs(amount) <= @max_reward@, false)
+        WHEN rewarding THEN CASE WHEN coalesce(shown, true) AND NOT is_repeat AND NOT coalesce(abs(amount) <= @max_reward@, false)
             THEN @fault reward@ END
         WHEN observation IS NULL OR @unreadable observation@ THEN @fault observation@
         WHEN action IS NULL THEN 'action is missing'
@@ -43,10 +43,12 @@
         CASE WHEN rewarding AND coalesce(shown, true) AND abs(amount) <= @max_reward@ THEN amount END AS amount,
         CASE WHEN rewarding THEN day_end_ms END AS day_end,
         CASE WHEN fault IS NULL AND NOT rewarding THEN coalesce(items, ARRAY[action]) END AS items,
-        CASE WHEN fault IS NOT NULL THEN path WHEN by_unit THEN '@mark@' || coalesce(unit_id, '') ELSE event_id END AS id,
+        CASE WHEN fault IS NOT NULL THEN path WHEN by_unit THEN '@mark@' || coalesce(unit_id, '') ELSE event_id END AS named_id,
+        CASE WHEN fault IS NULL AND is_repeat THEN repeated_from END AS repeated_from,
+        CASE WHEN fault IS NULL AND is_repeat THEN lpad(CAST(coalesce(repeated_from, 0) AS varchar), 20, '0') || repeat_of END AS repeat_key,
         CASE WHEN fault <> 'blank' THEN raw END AS raw,
         CASE WHEN fault IS NOT NULL THEN 'faulty' WHEN NOT rewarding THEN 'decision'
-            WHEN NOT shown THEN 'not_shown' WHEN by_unit THEN 'order' ELSE 'reward' END AS kind,
+            WHEN NOT shown THEN 'not_shown' WHEN is_repeat THEN 'repeat' WHEN by_unit THEN 'order' ELSE 'reward' END AS kind,
         -- What two decisions must share to be one. json_parse sorts keys.
         CASE WHEN fault IS NULL AND NOT rewarding THEN to_hex(md5(to_utf8(json_format(CAST(ARRAY[
             json_format(json_parse(observation)), json_format(CAST(menu AS json)), json_format(json_parse(action_features)),
@@ -61,30 +63,43 @@
             AS json)))) END AS reward_content,
         CASE WHEN rewarding THEN reward_id END AS reward_id, CASE WHEN sent IS NOT NULL THEN time_ms END AS sent_ms
     FROM checked
+), repeated AS (
+    -- A repeat and its rewards take the id of the first decision. `repeat_key` sorts by that decision's time.
+    SELECT *, kind IN ('reward', 'repeat') AND count(CASE WHEN kind = 'decision' THEN 1 END) OVER named = 0 AS may_repeat,
+        substr(max(repeat_key) OVER named, 21) AS first_id, max(repeated_from) OVER named AS first_ms,
+        min(CASE WHEN kind = 'not_shown' THEN coalesce(time_ms, 0) END) OVER named AS notice_ms
+    FROM lines WINDOW named AS (PARTITION BY named_id)
+), identified AS (
+    SELECT *, coalesce(CASE WHEN may_repeat THEN first_id END, named_id) AS id,
+        kind = 'repeat' AND may_repeat AND NOT coalesce(time_ms - first_ms > @wait@, false)
+            AND (notice_ms IS NULL OR coalesce(notice_ms - first_ms > @wait@, false)) AS shown_later
+    FROM repeated
 ), dated AS (
-    SELECT *, kind = 'decision' AND time_ms >= @reach_start@ AND time_ms < @reach_end@ AS in_reach, coalesce(
+    SELECT *, count(CASE WHEN kind = 'decision' THEN 1 END) OVER (PARTITION BY id) > 0 AS has_decision,
+        kind = 'decision' AND time_ms >= @reach_start@ AND time_ms < @reach_end@ AS in_reach, coalesce(
         min(CASE WHEN kind = 'decision' AND time_ms >= @reach_start@ AND time_ms < @reach_end@ THEN time_ms END)
             OVER (PARTITION BY id),
-        min(CASE WHEN kind = 'decision' THEN time_ms END) OVER (PARTITION BY id)) AS decided
-    FROM lines
+        min(CASE WHEN kind = 'decision' THEN time_ms END) OVER (PARTITION BY id),
+        CASE WHEN may_repeat THEN first_ms END) AS decided
+    FROM identified
 ), earned AS (
     -- A date without a time stands for the moment of that day that is nearest to the decision.
     SELECT *, CASE WHEN day_end IS NULL OR decided IS NULL THEN time_ms ELSE least(greatest(decided, time_ms), day_end) END AS at_ms
     FROM dated
 ), delayed AS (
     SELECT *, kind <> 'decision' AND coalesce(decided - at_ms > @early@, false) AS too_early,
-        coalesce(at_ms - decided > @wait@, false) AS too_late
-    FROM earned
+        coalesce(at_ms - decided > wait_ms, false) AS too_late
+    FROM (SELECT *, CASE WHEN kind = 'not_shown' THEN @wait@ ELSE @wait_of_metric@ END AS wait_ms FROM earned)
 ), compared AS (
     SELECT *, row_number() OVER copies > 1 AS is_copy, reward_content = first_value(reward_content) OVER copies AS is_retry,
         min(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id)
             <> max(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id) AS conflicting,
         max(CASE WHEN kind = 'not_shown' AND NOT too_early AND NOT too_late THEN 1 ELSE 0 END)
-            OVER (PARTITION BY id) = 1 AS not_shown,
+            OVER (PARTITION BY id) = 1 AND count(CASE WHEN shown_later THEN 1 END) OVER (PARTITION BY id) = 0 AS not_shown,
         max(CASE WHEN in_reach AND is_erased THEN 1 ELSE 0 END) OVER (PARTITION BY id) = 1 AS for_erased,
         max(CASE WHEN in_reach THEN items END) OVER (PARTITION BY id) AS shown_items
     FROM delayed WINDOW copies AS (
-        PARTITION BY id, kind, in_reach, too_early, reward_id, CASE WHEN kind IN ('reward', 'order') THEN metric END,
+        PARTITION BY id, named_id, kind, in_reach, too_early, reward_id, CASE WHEN kind IN ('reward', 'order') THEN metric END,
             CASE WHEN kind <> 'decision' THEN action END, CASE WHEN reward_id IS NULL OR amount < 0 THEN reward_content END,
             CASE WHEN reward_id IS NULL AND kind <> 'decision' THEN sent_ms END
         ORDER BY time_ms NULLS FIRST, amount, reward_content, catalogue_version)
@@ -94,6 +109,7 @@
 ), fated AS (
     SELECT *, CASE
         WHEN kind = 'faulty' THEN CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END
+        WHEN kind = 'repeat' THEN 'repeats'
         WHEN kind = 'not_shown' THEN CASE WHEN decided_inside AND too_late THEN 'rewards_late'
             WHEN decided_inside AND too_early THEN 'rewards_early' ELSE 'not_shown_notices' END
         WHEN kind = 'decision' THEN CASE
@@ -106,11 +122,12 @@
             ELSE 'used' END
         WHEN is_copy THEN CASE WHEN is_retry THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END
         WHEN kind = 'order' AND is_erased THEN CASE WHEN inside THEN 'rewards_set_aside' ELSE 'rewards_outside_window' END
+        WHEN @metric_is_open@ THEN 'metrics_open'
         WHEN kind = 'order' THEN 'order'
-        WHEN decided IS NULL AND coalesce(inside, true) THEN 'rewards_unmatched'
+        WHEN NOT has_decision AND NOT too_late AND coalesce(inside, true) THEN 'rewards_unmatched'
         WHEN too_late AND (decided_inside OR inside)
         THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
-        WHEN decided IS NULL OR NOT decided_inside THEN 'rewards_outside_window'
+        WHEN NOT has_decision OR NOT decided_inside THEN 'rewards_outside_window'
         WHEN too_early THEN 'rewards_early'
         WHEN conflicting OR not_shown OR for_erased THEN 'rewards_set_aside'
         WHEN metric IS NOT NULL THEN CASE WHEN contains(@metric_names@, metric) THEN 'used' ELSE 'metrics_unnamed' END

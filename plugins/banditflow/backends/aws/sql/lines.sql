@@ -25,7 +25,8 @@ WITH source AS (
         @json action_features@ AS action_features, @carried_fields@, @number sample_prob@ AS sample_prob,
         @text reward@ IS NOT NULL AS has_reward, @number reward@ AS amount, @text reward_id@ AS reward_id,
         CASE WHEN json_extract(doc, '$.slate[1].action_prob') IS NOT NULL THEN @json slate@ END AS slate,
-        @flag shown@ AS shown, nullif(@text metric@, '') AS metric
+        @flag shown@ AS shown, nullif(@text metric@, '') AS metric,
+        @text repeat_of@ AS repeat_of, try_cast(round(1000 * @number decided_at@) AS bigint) AS repeated_from
     FROM parsed
 ), sorted AS (
     SELECT *, CASE WHEN line_type IN ('rewards', 'reward') THEN true WHEN line_type = 'actions' THEN false
@@ -35,7 +36,7 @@ WITH source AS (
     FROM fields
 ), stamped AS (
     SELECT *, CASE WHEN rewarding THEN coalesce(sent, received) ELSE sent END AS stamp,
-        @by_unit@ AND rewarding AND coalesce(shown, true)
+        @by_unit@ AND rewarding AND coalesce(shown, true) AND NOT is_repeat
             AND (coalesce(unit_id, '') <> '' OR coalesce(event_id, '') = '') AS by_unit,
         CASE WHEN NOT rewarding THEN coalesce(
             actions,
@@ -43,7 +44,7 @@ WITH source AS (
                 THEN try(map_keys(CAST(json_extract(action_features, '$') AS map(varchar, json)))) END,
             CAST(json_parse(@actions@) AS array(varchar)),
             ARRAY[action]) END AS menu
-    FROM sorted
+    FROM (SELECT *, rewarding AND repeat_of IS NOT NULL AND NOT has_reward AND shown IS NULL AS is_repeat FROM sorted)
 ), timed AS (
     @timed@
 )

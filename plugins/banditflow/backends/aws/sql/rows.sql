@@ -10,8 +10,8 @@
         CASE WHEN outcome = 'rewards_unprompted' THEN nullif(unit_id, '')
             WHEN outcome = 'rewards_unmatched' AND earned_ms IS NOT NULL THEN id END AS stray
     FROM credited CROSS JOIN UNNEST(filter(ARRAY[
-        CASE WHEN kind IN ('decision', 'faulty') OR outcome = 'used' THEN 'line' END,
-        CASE WHEN kind NOT IN ('decision', 'faulty') OR amount IS NOT NULL THEN 'amount' END,
+        CASE WHEN kind IN ('decision', 'repeat', 'faulty') OR outcome = 'used' THEN 'line' END,
+        CASE WHEN kind NOT IN ('decision', 'repeat', 'faulty') OR amount IS NOT NULL THEN 'amount' END,
         CASE WHEN elsewhere <> 0 THEN 'elsewhere' END], one -> one IS NOT NULL)) AS roles (role)
 ), drawn AS (
     SELECT *, role <> 'line' AS is_amount, counted_as IN ('rewards_late', 'metrics_late') AS is_late,
@@ -43,7 +43,7 @@
         transform(array_sort(array_agg(ROW(counted_ms, share)) FILTER (WHERE is_reward)), one -> one[2]) AS shares,
         transform(array_sort(array_agg(ROW(counted_ms, share, action))
             FILTER (WHERE is_reward AND action IS NOT NULL)), one -> ARRAY[one[3], CAST(one[2] AS varchar)]) AS named,
-        array_agg(ARRAY[metric, CAST(share AS varchar)]) FILTER (WHERE is_metric) AS metered,
+        array_agg(ARRAY[metric, CAST(share AS varchar), action]) FILTER (WHERE is_metric) AS metered,
         @of_decision content@, @of_decision observation@, @of_decision menu@, @of_decision action_features@,
         @of_decision action@, @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@,
         @of_decision slate@, @carried_of_decision@
@@ -51,11 +51,17 @@
 ), gathered AS (
     SELECT *, outcome = 'used' AS is_row,
         transform(@of_places action@, item -> @amounts_of named@) AS earned,
-        transform(@metric_names@, item -> @amounts_of metered@) AS measured
+        transform(@metric_names@, item -> @amounts_of metered@) AS measured,
+        transform(@part_names@, item -> transform(@of_places action@, shown -> transform(
+            filter(coalesce(metered, CAST(ARRAY[] AS array(array(varchar)))),
+                one -> element_at(one, 1) = item AND element_at(one, 3) = shown),
+            one -> CAST(element_at(one, 2) AS double)))) AS measured_by_place
     FROM grouped
 ), combined AS (
     SELECT *, transform(earned, amounts -> @combine amounts@) AS slate_rewards,
-        map(@metric_names@, transform(measured, amounts -> coalesce(@sum amounts@, 0e0))) AS metrics
+        map(@metric_names@, transform(measured, amounts -> coalesce(@sum amounts@, 0e0))) AS metrics,
+        CASE WHEN slate IS NOT NULL THEN map(@part_names@, transform(measured_by_place,
+            places -> transform(places, amounts -> coalesce(@sum amounts@, 0e0)))) END AS slate_metrics
     FROM gathered
 ), joined AS (
     SELECT *, coalesce(reduce(slate_rewards, 0e0, (total, amount) -> total + amount, total -> total),
@@ -101,7 +107,7 @@
             json_format(CAST(slate_rewards AS json))] AS json)) END)) AS digest,
         @of_row observation@, @of_row menu@, @of_row action_features@, @of_row action@, @of_row action_prob@,
         @of_row action_probs@, @of_row reward@, @of_row rewards@, @of_row reward_delay_ms@, @of_row sample_prob@,
-        @of_row slate@, @of_row metrics@, @of_row slate_rewards@, @carried_of_row@
+        @of_row slate@, @of_row metrics@, @of_row slate_metrics@, @of_row slate_rewards@, @carried_of_row@
     FROM notes WHERE note_key IS NOT NULL GROUP BY topic, note_key
 )
 -- Both parts of an UNLOAD have the same columns, so a note borrows those of a row.
@@ -111,6 +117,6 @@ SELECT note_key AS event_id, time_ms, coalesce(@unmarked observation@, digest) A
     CASE WHEN topic = 'row' THEN action_probs ELSE figures END AS action_probs,
     reward, CAST(rewards AS integer) AS rewards, reward_delay_ms,
     coalesce(sample_prob, @draw_of split_key@) AS sample_prob,
-    @unmarked slate@ AS slate, @carried joined@, @metrics_column@ slate_rewards,
+    @unmarked slate@ AS slate, @carried joined@, @metric_columns@ slate_rewards,
     CASE WHEN topic = 'row' THEN 'rows' ELSE 'notes' END AS part
 FROM (SELECT *, coalesce(nullif(unit_id, ''), note_key) AS split_key FROM tallied)

@@ -21,7 +21,7 @@
         count(rival) OVER (PARTITION BY unit, item ORDER BY earned_ms) AS latest,
         max(CASE WHEN rival IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item ORDER BY earned_ms) AS latest_ms,
         count(rival) OVER (PARTITION BY unit, item ORDER BY earned_ms
-            RANGE BETWEEN UNBOUNDED PRECEDING AND @past_wait@ PRECEDING) + 1 AS earliest,
+            RANGE BETWEEN UNBOUNDED PRECEDING AND wait_ms + 1 PRECEDING) + 1 AS earliest,
         count(CASE WHEN earned_ms < @start@ THEN rival END) OVER (PARTITION BY unit, item) + 1 AS first_inside,
         count(CASE WHEN earned_ms < @end@ THEN rival END) OVER (PARTITION BY unit, item) AS last_inside
     FROM (SELECT *, CASE WHEN day_length > 0 THEN coalesce(day_ms, at_ms) ELSE at_ms END AS earned_ms FROM same_day)

@@ -34,6 +34,21 @@ Resources:
         - {AttributeName: experiment, KeyType: HASH}
         - {AttributeName: number, KeyType: RANGE}
 
+  StickyTable:
+    Type: AWS::DynamoDB::Table
+    Properties:
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions:
+        - {AttributeName: unit, AttributeType: S}
+        - {AttributeName: log_after, AttributeType: "N"}
+      KeySchema:
+        - {AttributeName: unit, KeyType: HASH}
+      GlobalSecondaryIndexes:
+        - IndexName: unlogged
+          KeySchema:
+            - {AttributeName: log_after, KeyType: HASH}
+          Projection: {ProjectionType: KEYS_ONLY}
+
   DecisionStream:
     Type: AWS::KinesisFirehose::DeliveryStream
     Properties:
@@ -180,6 +195,7 @@ Resources:
                   - !Sub ${Bucket.Arn}/store/erased/*
                   - !Sub ${Bucket.Arn}/store/ledger/*
                   - !Sub ${Bucket.Arn}/store/models/*
+                  - !Sub ${Bucket.Arn}/store/sticky/*
                   - !Sub ${Bucket.Arn}/store/joins  # no such object: a listing that finds nothing asks for it
               - Effect: Allow
                 Action: [s3:PutObject]
@@ -188,9 +204,15 @@ Resources:
                   - !Sub ${Bucket.Arn}/store/decisions/*
                   - !Sub ${Bucket.Arn}/store/erased/events-*
                   - !Sub ${Bucket.Arn}/store/rewards/*
+                  - !Sub ${Bucket.Arn}/store/sticky/*
               - Effect: Allow
                 Action: [dynamodb:Query]
                 Resource: !GetAtt Table.Arn
+              - Effect: Allow
+                Action: [dynamodb:BatchGetItem, dynamodb:PutItem, dynamodb:Scan, dynamodb:UpdateItem]
+                Resource:
+                  - !GetAtt StickyTable.Arn
+                  - !Sub ${StickyTable.Arn}/index/unlogged
               - Effect: Allow
                 Action: [firehose:PutRecordBatch]
                 Resource:
@@ -233,6 +255,11 @@ Resources:
           - Effect: Allow
             Action: [dynamodb:PutItem, dynamodb:Query]
             Resource: !GetAtt Table.Arn
+          - Effect: Allow
+            Action: [dynamodb:BatchGetItem, dynamodb:DeleteItem, dynamodb:PutItem, dynamodb:Scan, dynamodb:UpdateItem]
+            Resource:
+              - !GetAtt StickyTable.Arn
+              - !Sub ${StickyTable.Arn}/index/unlogged
           - Effect: Allow  # batches log as servers do
             Action: [firehose:PutRecordBatch]
             Resource: !GetAtt DecisionStream.Arn
@@ -292,5 +319,6 @@ Outputs:
   Repository: {Value: !GetAtt Repository.RepositoryUri}
   RewardStream: {Value: !Ref RewardStream}
   ServerRole: {Value: !GetAtt ServerRole.Arn}
+  StickyTable: {Value: !Ref StickyTable}
   Table: {Value: !Ref Table}
   Workgroup: {Value: !Ref Workgroup}

@@ -12,7 +12,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.storage.session import Session, webhook_address
+from banditflow.storage.session import Session, postgres_arguments, webhook_address
 from banditflow.storage.warehouse import Warehouse
 from banditflow.times import Clock, now
 
@@ -45,6 +45,11 @@ class ConnectionSession(Session):
         # A connection that was written as an address has its path as schema, and its query as extras.
         schema_is_path = target.schema not in (None, "", "http", "https")
         return webhook_address(fields | {"query": target.extra_dejson if schema_is_path else None})
+
+    def postgres(self, connection: str) -> dict[str, Any]:
+        target = _get_connection(connection, "sticky.postgres")
+        fields = ("host", "port", "login", "password", "schema", "extra")
+        return postgres_arguments({field: getattr(target, field) for field in fields})
 
     def warehouse(self, connection: str) -> Warehouse:
         return open_warehouse(connection)

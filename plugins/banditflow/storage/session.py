@@ -93,12 +93,7 @@ class Session:
 
     def webhook(self, connection: str) -> str:
         """Return a webhook's address. Outside Airflow, it comes from the variable that Airflow would read."""
-        variable = f"AIRFLOW_CONN_{connection.upper()}"
-        value = os.environ.get(variable, "").strip()
-        if not value:
-            raise ConfigError(
-                f"monitor.webhook is {connection!r}. Outside Airflow, set {variable} to its address."
-            )
+        value = _connection_variable(connection, "monitor.webhook")
         if value.startswith("{"):
             return webhook_address(json.loads(value))
         uri = urlsplit(value)
@@ -108,6 +103,11 @@ class Session:
         return webhook_address(
             {"conn_type": uri.scheme, "host": host, "password": unquote(uri.password or "")}
         )
+
+    def postgres(self, connection: str) -> dict[str, Any]:
+        """Return psycopg's arguments for a connection. Outside Airflow, it comes from Airflow's variable."""
+        value = _connection_variable(connection, "sticky.postgres")
+        return postgres_arguments(json.loads(value)) if value.startswith("{") else {"conninfo": value}
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
         """Return options for the file system of `gcp` or `azure`, to override the environment's."""
@@ -126,6 +126,22 @@ class Session:
         from aiobotocore.session import AioSession  # type: ignore[import-untyped]
 
         return {"session": AioSession(), "client_kwargs": {"region_name": self.region}}
+
+
+def _connection_variable(connection: str, setting: str) -> str:
+    variable = f"AIRFLOW_CONN_{connection.upper()}"
+    if value := os.environ.get(variable, "").strip():
+        return value
+    raise ConfigError(f"{setting} is {connection!r}. Outside Airflow, set {variable} to its address.")
+
+
+def postgres_arguments(connection: dict[str, Any]) -> dict[str, Any]:
+    """Return psycopg's arguments, from the fields of Airflow's connection."""
+    names = {"host": "host", "port": "port", "login": "user", "password": "password", "schema": "dbname"}
+    extra = connection.get("extra") or {}
+    extra = json.loads(extra) if isinstance(extra, str) else extra
+    arguments = {name: connection[field] for field, name in names.items() if connection.get(field)}
+    return arguments | {key: value for key, value in extra.items() if key.startswith(("ssl", "options"))}
 
 
 def webhook_address(connection: dict[str, Any]) -> str:

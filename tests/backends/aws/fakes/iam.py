@@ -65,6 +65,7 @@ class Policies:
             "Experiment": name,
             "Bucket.Arn": f"arn:aws:s3:::{name}",
             "Table.Arn": arn("dynamodb", f"table/{name}"),
+            "StickyTable.Arn": arn("dynamodb", f"table/{name}-sticky"),
             "DecisionStream.Arn": arn("firehose", f"deliverystream/{name}-decisions"),
             "RewardStream.Arn": arn("firehose", f"deliverystream/{name}-rewards"),
             "Repository.Arn": arn("ecr", f"repository/{name}"),
@@ -131,6 +132,10 @@ class Policies:
         resources = [f"{kind}/{fields[key]}" for key, kind in _NAMED_BY.items() if key in fields]
         if "QueryExecutionId" in fields:  # a query could have started in no other workgroup
             resources = [f"workgroup/{self.workgroup}"]
+        elif "RequestItems" in fields:
+            resources = [f"table/{table}" for table in fields["RequestItems"]]
+        elif "IndexName" in fields:
+            resources = [f"table/{fields['TableName']}/index/{fields['IndexName']}"]
         elif service == "glue":
             database, table = fields["DatabaseName"], fields.get("TableInput", fields)["Name"]
             resources = ["catalog", f"database/{database}", f"table/{database}/{table}"]

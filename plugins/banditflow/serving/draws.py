@@ -1,0 +1,143 @@
+"""Draw actions and slates from probabilities. A server and a batch both draw here, a column at a time."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from banditflow.config.experiment import Experiment
+from banditflow.features.arrays import Floats, Mask
+from banditflow.serving import slates
+from banditflow.serving.resolved_request import ResolvedRequest
+from banditflow.store.ledger.records import BASELINE
+
+# Probabilities are rounded so that a retry logs the same line: their last bits depend on the batch.
+DECIMALS = 11
+CATALOGUE_DECIMALS = 8  # fewer, since a catalogue's menus are long
+Place = dict[str, Any]  # of a slate, as it is logged
+ModelIds = Sequence[str | None]
+
+
+class PlannedRows(NamedTuple):
+    """What a batch with share limits has already settled for some of its requests."""
+
+    joint: Floats  # the probabilities, by row, model and action
+    allowed: Mask  # the actions that each row may be drawn from
+    timestamp: float
+
+
+class Choices(NamedTuple):
+    """What was drawn for some requests. Every list has an entry for each request."""
+
+    columns: list[int]  # the action's position in the menu
+    probabilities: list[list[float]]  # of the menu's actions, perhaps with padding
+    model_ids: list[str | None]
+    slates: list[list[Place] | None]
+
+    @classmethod
+    def blank(cls, count: int) -> Self:
+        """Return room for so many choices, to be filled by `put`."""
+        return cls([0] * count, [[]] * count, [None] * count, [None] * count)
+
+    def put(self, rows: Sequence[int], choices: "Choices") -> None:
+        """Replace these rows by `choices`."""
+        targets: Iterable[Any] = self
+        for target, values in zip(targets, choices, strict=True):
+            for row, value in zip(rows, values, strict=True):
+                target[row] = value
+
+
+class Sampler:
+    """Draws for one experiment. A draw is seeded by its `event_id`, so a retry gets the same answer."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._name = experiment.name
+        self._holdout = experiment.baseline.holdout if experiment.baseline else 0
+        self._has_catalogue = bool(experiment.catalogue)
+        self._decimals = CATALOGUE_DECIMALS if experiment.catalogue else DECIMALS
+
+    def uniforms(self, keys: Iterable[str]) -> list[float]:
+        """Return a number for each key that is uniform on [0, 1), and always the same for that key."""
+        name, sha256, from_bytes = self._name, hashlib.sha256, int.from_bytes
+        return [from_bytes(sha256(f"{name}\n{key}".encode()).digest()[:6]) / 2**48 for key in keys]
+
+    def held_out(self, unit_ids: Sequence[int | str | None]) -> list[int]:
+        """Return the rows whose units are in the holdout."""
+        if not self._holdout:
+            return []
+        rows = [row for row, unit_id in enumerate(unit_ids) if unit_id is not None]
+        numbers = self.uniforms(f"\nholdout\n{unit_ids[row]}" for row in rows)
+        return [row for row, number in zip(rows, numbers, strict=True) if number < self._holdout]
+
+    def actions(
+        self, joint: Floats, model_ids: ModelIds, event_ids: Sequence[str], allowed: Mask | None = None
+    ) -> Choices:
+        """Draw an action for each row of `joint`, which is (rows, models, actions).
+
+        A model and an action are drawn at once, so that the logged mixture is the distribution sampled from.
+        With `allowed`, an earlier draw has already narrowed each row to these actions.
+        """
+        rounded = joint.round(self._decimals)
+        weights = rounded if allowed is None else joint * allowed[:, None]
+        mixtures = rounded[:, 0] if len(model_ids) == 1 else rounded.sum(axis=1)
+        mixtures = mixtures.round(self._decimals) if self._has_catalogue else mixtures
+        draws = self.uniforms(event_ids)
+        if len(draws) == 1:  # as `pick` does, without the fixed cost of its NumPy calls
+            cumulative = list(accumulate(weights.ravel().tolist()))
+            model, column = divmod(bisect_right(cumulative, draws[0] * cumulative[-1]), joint.shape[2])
+            return Choices([column], mixtures.tolist(), [model_ids[model]], [None])
+        cells = slates.pick(weights.reshape(len(draws), -1), np.array(draws))
+        models, columns = np.divmod(cells, joint.shape[2])
+        drawn_ids = [model_ids[model] for model in models.tolist()]
+        return Choices(columns.tolist(), mixtures.tolist(), drawn_ids, [None] * len(draws))
+
+    def slate_draws(self, event_ids: Sequence[str], slots: int) -> Floats:
+        """Return the uniform numbers that `slates.fill` takes."""
+        keys = (f"{event_id}\n{number}" for event_id in event_ids for number in range(slots + 1))
+        return np.array(self.uniforms(keys)).reshape(len(event_ids), -1)
+
+    def slate_choices(
+        self, filled: slates.Slates, model_ids: ModelIds, requests: Sequence[ResolvedRequest]
+    ) -> Choices:
+        """Return filled slates as choices. `model_ids` has the model of every policy that could fill one."""
+        policies, columns, place_probs, order_probs, first_probs = (
+            array.round(self._decimals).tolist() for array in filled
+        )
+        first_columns = [row[0] for row in columns]
+        for places, probabilities, column in zip(place_probs, first_probs, first_columns, strict=True):
+            places[0] = probabilities[column]  # so that it equals the line's action_prob exactly
+        drawn_ids = [model_ids[policy] for policy in policies]
+        return Choices(
+            first_columns,
+            first_probs,
+            drawn_ids,
+            list(map(_slate, requests, columns, place_probs, order_probs)),
+        )
+
+
+def rule_choices(requests: Sequence[ResolvedRequest]) -> Choices:
+    """Return the choices for units in the holdout, which always get the application's rule."""
+    choices = Choices([], [], [BASELINE] * len(requests), [])
+    for request in requests:
+        columns = list(map(request.names.index, request.baseline[: request.slots]))
+        choices.columns.append(columns[0])
+        choices.probabilities.append([float(column == columns[0]) for column in range(len(request.menu))])
+        choices.slates.append(
+            _slate(request, columns, [1.0] * len(columns), []) if len(columns) > 1 else None
+        )
+    return choices
+
+
+def _slate(
+    request: ResolvedRequest, columns: list[int], place_probs: list[float], order_probs: list[float]
+) -> list[Place]:
+    places: list[Place] = [
+        {"action": request.menu[column], "action_prob": probability}
+        for column, probability in zip(columns, place_probs, strict=True)
+    ]
+    for place, order in zip(places, order_probs, strict=False):
+        place["order_prob"] = order
+    return places

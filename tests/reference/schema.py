@@ -12,6 +12,22 @@ from tests.reference.keys import default, meanings
 CLASS_PATH = {"type": "string", "pattern": r"^\w+(\.\w+)*:\w+$"}
 LEARNERS = [{"enum": ["default", "vw", "legacy"]}, CLASS_PATH]
 DURATION = {"type": ["string", "number"], "pattern": r"^(\d+(\.\d+)? *[dhmsDHMS] *)+$", "minimum": 0}
+VARIABLE = {"type": "string", "pattern": r"\$\{[A-Za-z_]\w*(:-[^{}]*)?\}"}
+
+
+def or_variable(schema):
+    """The schema, which also takes `${NAME}` wherever it takes a single value."""
+    schema = dict(schema)
+    for part in ("items", "additionalProperties"):
+        if isinstance(schema.get(part), dict):
+            schema[part] = or_variable(schema[part])
+    if "anyOf" in schema:
+        return schema | {"anyOf": list(map(or_variable, schema["anyOf"]))}
+    is_any_text = schema.get("type") == "string" and not schema.keys() & {"pattern", "enum", "const"}
+    if is_any_text or schema.get("type", "object") in ("object", "array", "null"):
+        return schema
+    notes = {key: schema.pop(key) for key in ("description", "default") if key in schema}
+    return {"anyOf": [schema, VARIABLE], **notes}
 
 
 class _AsWritten(GenerateJsonSchema):
@@ -52,8 +68,11 @@ class _AsWritten(GenerateJsonSchema):
             result["properties"]["type"] |= CLASS_PATH
         if section in (VowpalWabbit, Legacy):
             result["required"] = ["type"]
+        result["properties"] = {name: or_variable(key) for name, key in result["properties"].items()}
         if "required" not in result:  # a bare heading is null
-            result["type"] = ["object", "null", *["boolean"] * (section is Gate)]
+            result["type"] = ["object", "null", *["boolean", "string"] * (section is Gate)]
+        if section is Gate:
+            result["pattern"] = VARIABLE["pattern"]
         return result
 
     def field_title_should_be_set(self, schema):

@@ -3,14 +3,21 @@
 from dataclasses import asdict
 
 from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
+from banditflow.cli.validate import content_checks
 from banditflow.errors import ConfigError
 
 
 def doctor(config: ConfigPath, as_json: Json = False) -> None:
     """Check each resource that the experiment names, with your own credentials."""
-    from banditflow.backends.aws.doctor import examine
+    from banditflow.backends.aws.doctor import ResourceCheck, examine
 
-    findings = list(examine(open_store(config)))
+    store = open_store(config)
+    findings = list(examine(store))
+    for setting, check in content_checks(store.experiment, store.session):
+        try:
+            findings.append(ResourceCheck(setting, True, check()))
+        except Exception as error:  # noqa: BLE001 - any error of any cloud's library is a finding
+            findings.append(ResourceCheck(setting, False, str(error)))
     faulty = [finding.setting for finding in findings if not finding.ok]
     rows = [(finding.setting, "ok" if finding.ok else "FAULT", finding.detail) for finding in findings]
     content = {"ok": not faulty, "checks": list(map(asdict, findings))}

@@ -1,39 +1,63 @@
 """Find experiments' files, and read their YAML."""
 
+import codecs
+import re
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from banditflow.config.section import FileSettings
+from banditflow.config.variables import Placeholders, VariableError
 from banditflow.errors import ConfigError
 
 MAX_FILE_BYTES = 1_000_000
+_COMMENT = re.compile(r"(^|\s)#.*")
+_JINJA = re.compile(r"\{\{ *[^{}\d ][^{}]*\}\}|\{%[-+]? *[a-z]+ [^%]*%\}")  # but not SQL's '{{1,2},{3,4}}'
 
 
-class _RepeatedKeyError(Exception):
-    pass
+class _LineError(Exception):
+    def __init__(self, line_index: int, problem: object) -> None:
+        super().__init__(f"line {line_index + 1}: {problem}")
 
 
 class _StrictLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    """Fills in variables, and refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def __init__(self, placeholders: Placeholders) -> None:
+        super().__init__(placeholders.text_with_tokens)
+        self._placeholders = placeholders
+
+    def construct_text(self, node: yaml.ScalarNode) -> object:
+        try:
+            return self._placeholders.fill(node.value, quoted=bool(node.style))
+        except VariableError as error:
+            raise _LineError(node.start_mark.line, error) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
-                raise _RepeatedKeyError(f"line {key.start_mark.line + 1}: {key.value!r} is given twice.")
-            seen.add(str(key.value))
+            name = str(self.construct_text(key) if isinstance(key, yaml.ScalarNode) else key.value)
+            if name in seen:
+                raise _LineError(key.start_mark.line, f"{name!r} is given twice.")
+            seen.add(name)
         return dict(super().construct_mapping(node, deep))
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Read an experiment's file without validating its keys."""
+_StrictLoader.add_constructor("tag:yaml.org,2002:str", _StrictLoader.construct_text)
+
+
+def read_yaml(path: Path) -> FileSettings:
+    """Read an experiment's file and fill in its variables, without validating its keys."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
-        content = yaml.load(path.read_bytes(), _StrictLoader)
-    except _RepeatedKeyError as error:
+        text = _decoded(path.read_bytes())
+        _refuse_jinja(text)
+        placeholders = Placeholders(text)
+        content = _StrictLoader(placeholders).get_single_data()
+    except _LineError as error:
         raise ConfigError(f"{path}, {error}") from None
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
@@ -45,7 +69,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: {error}. Save it as YAML in UTF-8.") from None
     if not isinstance(content, dict):
         raise ConfigError(f"{path} holds no experiment. It needs at least the keys 'name' and 'store'.")
-    return content
+    return FileSettings(content, placeholders.as_written)
+
+
+def _decoded(content: bytes) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+
+
+def _refuse_jinja(text: str) -> None:
+    for index, line in enumerate(text.split("\n")):
+        if template := _JINJA.search(_COMMENT.sub("", line)):
+            raise _LineError(
+                index,
+                f"{template[0][:80]} is Jinja, which is not rendered here, since servers and commands "
+                "read this file too. Write ${NAME} for an environment variable, and :start and :end "
+                "for a query's times.",
+            )
 
 
 def experiment_files(folder: Path) -> list[Path]:

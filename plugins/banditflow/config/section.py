@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -27,10 +27,20 @@ class SectionError(ValueError):
     """A fault that is shown without the section's values, which may be long or secret."""
 
 
+class FileSettings(dict[str, Any]):
+    """The content of a file. An error shows a text `as_written`, since a variable may hold a secret."""
+
+    def __init__(self, content: Mapping[str, Any], as_written: Mapping[str, str]) -> None:
+        super().__init__(content)
+        self.as_written = as_written
+
+
 def resolve_location(location: str, base: Path) -> str:
     """Return a bucket's address, or a path made absolute from `base`. Raise ValueError if it is neither."""
     if not location.strip():
         raise ValueError("give a folder, or an address like s3://bucket/prefix")
+    if re.search(r"^\$|\$\{|\{\{", location):
+        raise ValueError("this is a placeholder, not a place; an experiment's file fills in only ${NAME}")
     if "://" in location and not location.startswith("file://"):
         if not re.match(r"(s3|gs|az)://[^/@?]+(/|$)", location) or "?sig=" in location or "&sig=" in location:
             raise ValueError("give a folder, or s3://, gs:// or az://bucket/prefix, without credentials")
@@ -107,22 +117,27 @@ class Section(BaseModel):
         try:
             return cls.model_validate(values, context=context)
         except ValidationError as error:
-            raise ConfigError(f"{source}: {explain(error)}") from None
+            as_written = values.as_written if isinstance(values, FileSettings) else {}
+            raise ConfigError(f"{source}: {explain(error, as_written)}") from None
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, as_written: Mapping[str, str] | None = None) -> str:
     """Describe each fault by its key, its value and the remedy."""
     faults = error.errors(include_url=False)
-    return "; ".join(map(_explain_fault, faults[:10]))
+    return "; ".join(_explain_fault(fault, as_written or {}) for fault in faults[:10])
 
 
-def _explain_fault(fault: ErrorDetails) -> str:
+def _explain_fault(fault: ErrorDetails, as_written: Mapping[str, str]) -> str:
     parts = [str(part) for part in fault["loc"] if not str(part).startswith("[")]  # pydantic adds those
-    key, remedy = ".".join(parts), fault["msg"].removeprefix("Value error, ")
+    key, remedy, value = ".".join(parts), fault["msg"].removeprefix("Value error, "), repr(fault["input"])
+    for filled, written in as_written.items():
+        remedy, value = (text.replace(repr(filled), repr(written)) for text in (remedy, value))
     if fault["type"] == "missing":
         return f"{key} is missing"
     if not key or isinstance(fault.get("ctx", {}).get("error"), SectionError):
         return f"{key}: {remedy}" if key else remedy
     if fault["type"] == "model_type":
         remedy = "this is a section, with keys of its own"
-    return f"{key} is {repr(fault['input'])[:80]}: {remedy[0].lower()}{remedy[1:]}"
+    if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
+        remedy = "this is a text, so put it in quotes"
+    return f"{key} is {value[:80]}: {remedy[0].lower()}{remedy[1:]}"

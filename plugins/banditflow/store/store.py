@@ -31,10 +31,7 @@ class Store(StoreFiles):
 
     def __init__(self, experiment: Experiment, clock: Clock = now, session: Session | None = None) -> None:
         super().__init__(experiment.store, session or Session(experiment.aws.region))
-        if not experiment.store.startswith("s3://") and (parts := experiment.aws.parts_needing_s3):
-            raise ConfigError(
-                f"store is {self.root}, out of reach for {', '.join(parts)}. Give s3://bucket/prefix."
-            )
+        require_reachable(experiment)
         self.experiment, self.clock = experiment, clock
         show_times_in(experiment.timezone)  # in this thread, until another store is opened
         self.logs = LogLocations(self, experiment, clock, ErasedLineFilter(self.root))
@@ -58,3 +55,11 @@ class Store(StoreFiles):
         """Return whether someone has paused this trial."""
         trial = self.ledger.state().trials.get(trial_id)
         return bool(trial and trial.state == "paused")
+
+
+def require_reachable(experiment: Experiment) -> None:
+    """Raise ConfigError if the experiment uses an AWS service that cannot reach its store."""
+    if not experiment.store.startswith("s3://") and (parts := experiment.aws.parts_needing_s3):
+        raise ConfigError(
+            f"store is {experiment.store}, out of reach for {', '.join(parts)}. Give s3://bucket/prefix."
+        )

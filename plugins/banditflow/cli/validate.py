@@ -1,0 +1,100 @@
+"""The command that checks experiments' files without their stores, as a CI job would."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from banditflow.cli.common import Json, answer
+from banditflow.config.experiment import Experiment, trial_configs
+from banditflow.config.loading import experiment_files
+from banditflow.errors import BanditflowError, ConfigError
+from banditflow.formatting import pluralize
+from banditflow.storage.session import Session
+
+
+def validate(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Experiments' YAML files, or folders of them.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Check files, their learners and their local catalogues. It reads no store, and needs no credentials."""
+    sound: dict[Path, Experiment] = {}
+    faults: dict[Path, str] = {}
+    for path in _files(paths):
+        try:
+            if path.is_dir():
+                raise ConfigError(f"{path} holds no .yaml or .yml file.")
+            experiment = Experiment.load(path)
+            _require_distinct(path, experiment, sound)
+            _require_usable(path, experiment)
+            sound[path] = experiment
+        except BanditflowError as error:
+            faults[path] = str(error)
+    content = {
+        "experiments": [experiment.name for experiment in sound.values()],
+        "errors": [{"file": str(path), "error": fault} for path, fault in faults.items()],
+    }
+    lines = [f"ok     {path}: {experiment.name}" for path, experiment in sound.items()]
+    answer(as_json, content, *lines, *(f"FAULT  {fault}" for fault in faults.values()))
+    if faults:
+        raise ConfigError(f"{pluralize(len(faults), 'file')} of {len(sound) + len(faults):,} cannot be used.")
+
+
+def content_checks(
+    experiment: Experiment, session: Session | None
+) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Yield the checks of the learners and the catalogue. One in a bucket is checked only with a session."""
+    yield "learner", partial(_check_learners, experiment)
+    if experiment.catalogue and (session or "://" not in experiment.catalogue.file):
+        yield "catalogue", partial(_check_catalogue, experiment, session)
+
+
+def _files(paths: list[Path]) -> list[Path]:
+    """List each file once. A folder without any stands for itself."""
+    files = [file for path in paths for file in (path.is_dir() and experiment_files(path)) or [path]]
+    return list({file.absolute(): file for file in files}.values())
+
+
+def _require_distinct(path: Path, experiment: Experiment, others: dict[Path, Experiment]) -> None:
+    """Refuse a repeated name or store. Another folder may be another Airflow's, and may repeat a name."""
+    for other_path, other in others.items():
+        if other.name == experiment.name and other_path.parent.samefile(path.parent):
+            raise ConfigError(
+                f"{path}: name is {other.name!r}, as in {other_path}. Give it a name of its own."
+            )
+        if other.name != experiment.name and other.store == experiment.store:
+            raise ConfigError(f"{path}: store is {other.store}, as in {other_path}. Give it one of its own.")
+
+
+def _require_usable(path: Path, experiment: Experiment) -> None:
+    from banditflow.store.store import require_reachable
+
+    try:
+        require_reachable(experiment)
+        for _, check in content_checks(experiment, session=None):
+            check()
+    except (BanditflowError, OSError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _check_learners(experiment: Experiment) -> str:
+    from banditflow.learners.loading import learner_class
+
+    learners = [experiment.learner, *(candidate.learner for candidate in trial_configs(experiment))]
+    names = dict.fromkeys(learner_class(learner).__name__ for learner in learners)
+    return f"{', '.join(names)} can be imported."
+
+
+def _check_catalogue(experiment: Experiment, session: Session | None) -> str:
+    from banditflow.storage.location import Location
+    from banditflow.tables.items import read_items
+
+    assert experiment.catalogue
+    file = Location.of(experiment.catalogue.file, session)
+    if [entry.location.path for entry in file.entries()] != [file.path]:
+        raise ConfigError(f"The catalogue {file} is no file. Put one table of items there.")
+    return f"It has {pluralize(len(read_items(file, experiment.features)), 'item')}."

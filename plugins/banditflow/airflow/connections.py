@@ -3,6 +3,7 @@
 import json
 import os
 import ssl
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -96,8 +97,8 @@ def open_warehouse(name: str) -> Warehouse:
 
     connection = _get_connection(name, "A query's or a table's connection")
     try:
-        hook = connection.get_hook()
-    except AirflowException as error:
+        hook = _sql_hook(connection)
+    except (AirflowException, ImportError) as error:
         raise ConfigError(
             f"The connection {name!r} has no hook: {error}. Install its Airflow provider."
         ) from None
@@ -106,6 +107,17 @@ def open_warehouse(name: str) -> Warehouse:
             f"The connection {name!r} is of type {connection.conn_type}. Name one to a SQL database."
         )
     return Warehouse(name, hook)
+
+
+def _sql_hook(connection: Connection) -> Any:
+    """Return the connection's hook. For Databricks and Google Cloud, Airflow's choice runs no SQL."""
+    if connection.conn_type == "databricks":
+        hooks = import_module("airflow.providers.databricks.hooks.databricks_sql")
+        return hooks.DatabricksSqlHook(connection.conn_id)
+    if connection.conn_type in ("google_cloud_platform", "gcpbigquery"):
+        hooks = import_module("airflow.providers.google.cloud.hooks.bigquery")
+        return hooks.BigQueryHook(gcp_conn_id=connection.conn_id, use_legacy_sql=False)
+    return connection.get_hook()
 
 
 def _ray_client(name: str) -> Any:

@@ -1,103 +1,151 @@
-"""Queries and tables of any database that has a hook of Airflow's common SQL provider."""
+"""Queries and tables of any database that has a hook of Airflow's common SQL provider.
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
-from itertools import islice
+The command's help imports this module, so the methods import Arrow, DuckDB and sqlglot.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Any
-
-from pydantic_core import to_json
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 from banditflow.errors import DataError
-from banditflow.values import as_plain
+from banditflow.runtime import cached_property
+from banditflow.times import utc
 
-MAX_ROWS = 5_000_000  # of one query
-VALUES_AT_ONCE = 999  # bound values in one statement; the lowest limit of any database
-# Matches strings, comments and casts, to skip them. Only a `:name` parameter fills the group.
-_TOKENS = re.compile(r"""'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|::\w+|:(\w+)""", re.DOTALL)
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from banditflow.storage.sql.database import Database
+    from banditflow.storage.sql.results import Rows
+
+log = logging.getLogger(__name__)
 
 
 class Warehouse:
     """A database, reached through the hook of an Airflow connection."""
 
+    max_rows: int | None = None  # of one query
+
     def __init__(self, connection: str, hook: Any) -> None:
         self.connection, self.hook = connection, hook
 
-    def dump(self, sql: str, parameters: Mapping[str, Any], target: Path) -> int:
-        """Write a query's rows as JSON lines, and count them. `:name` in it is bound to that parameter."""
+    @cached_property
+    def _database(self) -> "Database":
+        from banditflow.storage.sql.vendors import database_of
 
-        def write_rows(cursor: Any) -> list[tuple[int]]:
-            if not cursor.description:
+        return database_of(self.hook)
+
+    def parameters(self, sql: str) -> set[str]:
+        """Return the names of a query's `:name` parameters."""
+        from banditflow.storage.sql.text import QueryText
+
+        return QueryText(sql, self._database.dialect).parameters()
+
+    def dump(self, sql: str, parameters: Mapping[str, datetime], target: Path) -> int:
+        """Write a query's rows as Parquet, and count them. `:name` in the query stands for that time."""
+        from banditflow.storage.sql.results import write_parquet
+        from banditflow.storage.sql.text import QueryText
+
+        literals = {name: self._database.instant(utc(moment)) for name, moment in parameters.items()}
+        statement = QueryText(sql, self._database.dialect).with_literals(literals)
+        log.info("Querying %s: %s", self.connection, statement)
+        with self._database.select(statement) as (names, chunks):
+            if not names:
                 raise DataError(f"The query on {self.connection} gives no table. Write a SELECT.")
-            names, count = [column[0] for column in cursor.description], 0
             if len(set(names)) < len(names):
                 raise DataError(
                     f"The query on {self.connection} has two columns of one name: {names}. Rename one."
                 )
-            with target.open("wb") as file:
-                while rows := cursor.fetchmany(10_000):
-                    count += len(rows)
-                    if count > MAX_ROWS:
-                        raise DataError(
-                            f"The query on {self.connection} gives over {MAX_ROWS:,} rows. Ask for fewer."
-                        )
-                    file.writelines(_as_line(names, row) for row in rows)
-            row_counts.append(count)
-            return []
+            if target.suffix == ".jsonl":
+                return _write_lines(names, self._limited(chunks), target)
+            return write_parquet(names, self._limited(chunks), target)
 
-        row_counts: list[int] = []  # how the handler hands back its count
-        statement, values = self._bind_parameters(sql, parameters)
-        self.hook.run(statement, parameters=values or None, handler=write_rows, split_statements=False)
-        return row_counts[0]
+    def load(self, table: str, rows: "pa.RecordBatchReader", key: Sequence[str]) -> int:
+        """Add the rows of a batch that the table lacks, and return their number. It is created if need be.
 
-    def add_missing(
-        self, table: str, columns: Mapping[str, str], rows: Iterable[Sequence[Any]], batch: str, key: int
-    ) -> int:
-        """Insert the rows of a batch that the table lacks, and return their number.
-
-        The first column names the batch, and the first `key` columns tell its rows apart.
+        The columns of `key` tell rows apart. The first one names the batch, and has one value.
         """
-        hook, placeholder = self.hook, self.hook.placeholder
-        name = ".".join(map(self._quoted, table.split(".")))
-        quoted = list(map(self._quoted, columns))
-        escaped = name.replace("%", "%%") if placeholder == "%s" else name
-        select = f"SELECT {', '.join(quoted[:key])} FROM {escaped} WHERE {quoted[0]} = {placeholder}"
-        try:
-            stored_keys = hook.get_records(select, (batch,))
-        except Exception:  # noqa: BLE001 - each driver has its own exceptions
-            # Assume that the table is missing; any other fault recurs below. Selecting first lets a
-            # role without the right to create tables use an existing one.
-            definitions = (f"{column} {kind}" for column, kind in zip(quoted, columns.values(), strict=True))
-            primary_key = f"PRIMARY KEY ({', '.join(quoted[:key])})"
-            hook.run(f"CREATE TABLE IF NOT EXISTS {name} ({', '.join(definitions)}, {primary_key})")
-            stored_keys = hook.get_records(select, (batch,))
-        present = {tuple(map(str, row)) for row in stored_keys}
-        added = 0
-        missing = (row for row in rows if tuple(map(str, row[:key])) not in present)
-        with closing(hook.get_conn()) as connection, closing(connection.cursor()) as cursor:
-            while chunk := list(islice(missing, VALUES_AT_ONCE // len(columns))):
-                one_row = ", ".join([placeholder] * len(columns))
-                placeholders = ", ".join([f"({one_row})"] * len(chunk))
-                values = tuple(value for row in chunk for value in row)
-                cursor.execute(f"INSERT INTO {escaped} ({', '.join(quoted)}) VALUES {placeholders}", values)
-                added += len(chunk)
-            connection.commit()
-        return added
+        import pyarrow.parquet as pq
 
-    def _quoted(self, name: str) -> str:
-        # MySQL's hook knows its quotes, but the hooks of these others do not.
-        backticks = self.hook.conn_type in ("gcpbigquery", "databricks")
-        form: str = "`{}`" if backticks else self.hook.escape_word_format
-        return form.format(name.replace(form[-1], 2 * form[-1]))
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            file, stored = Path(folder, "rows.parquet"), Path(folder, "stored.parquet")
+            batch_id = None
+            with pq.ParquetWriter(file, rows.schema) as writer:
+                for batch in filter(len, rows):
+                    writer.write_batch(batch)
+                    batch_id = batch[key[0]][0].as_py()
+            if batch_id is None:
+                return 0
+            select_keys = self._database.select_keys(table, key, batch_id)
+            try:
+                stored_count = self._dump_keys(select_keys, key, stored)
+            except Exception:  # noqa: BLE001 - each driver has its own exceptions
+                # Assume that the table is missing; any other fault recurs below. Selecting first lets a
+                # role without the right to create tables use an existing one.
+                self._database.create(table, rows.schema, key)
+                stored_count = self._dump_keys(select_keys, key, stored)
+            if stored_count:
+                file = _without(file, stored, key)
+            if added := pq.read_metadata(file).num_rows:
+                self._database.insert(table, file)
+            return int(added)
 
-    def _bind_parameters(self, sql: str, parameters: Mapping[str, Any]) -> tuple[str, tuple[Any, ...]]:
-        names = [name for name in _TOKENS.findall(sql) if name in parameters]
-        placeholder = self.hook.placeholder
-        sql = sql.replace("%", "%%") if names and placeholder == "%s" else sql
-        marked = _TOKENS.sub(lambda token: placeholder if token[1] in parameters else token[0], sql)
-        return marked, tuple(parameters[name] for name in names)
+    def _dump_keys(self, sql: str, key: Sequence[str], target: Path) -> int:
+        from banditflow.storage.sql.results import write_parquet
+
+        with self._database.select(sql) as (_, chunks):
+            # As text, since a table that was made by hand may keep ids as numbers or UUIDs.
+            texts = ([[str(value) for value in row] for row in rows] for rows in chunks)
+            return write_parquet(key, texts, target)
+
+    def _limited(self, chunks: Iterator["Rows"]) -> Iterator["Rows"]:
+        count = 0
+        for rows in chunks:
+            count += len(rows)
+            if self.max_rows and count > self.max_rows:
+                raise DataError(
+                    f"The query on {self.connection} gives over {self.max_rows:,} rows. Ask for fewer."
+                )
+            yield rows
+
+    def add_missing(self, table: str, columns: Mapping[str, str], rows: Any, batch: str, key: int) -> int:
+        """Load rows of Python values."""
+        import pyarrow as pa
+
+        kinds = {"slot": pa.int32(), "action_prob": pa.float64(), "decided_at": pa.timestamp("s")}
+        schema = pa.schema({name: kinds.get(name, pa.string()) for name in columns})
+        whole = pa.Table.from_pylist([dict(zip(columns, row, strict=True)) for row in rows])
+        return self.load(table, whole.cast(schema).to_reader(), list(columns)[:key]) if len(whole) else 0
 
 
-def _as_line(names: list[str], row: Sequence[Any]) -> bytes:
-    return to_json(as_plain(dict(zip(names, row, strict=True))), inf_nan_mode="null") + b"\n"
+def _without(file: Path, stored: Path, key: Sequence[str]) -> Path:
+    """Write the rows of `file` whose keys are not in `stored`, and return the new file."""
+    import duckdb
+
+    missing = file.with_name("missing.parquet")
+    same_key = " AND ".join(f'wanted."{name}"::VARCHAR = stored."{name}"' for name in key)
+    select = f"FROM read_parquet($1) AS wanted ANTI JOIN read_parquet($2) AS stored ON {same_key}"
+    with duckdb.connect(
+        config={"memory_limit": "500MB", "temp_directory": str(file.parent / "spill")}
+    ) as engine:
+        engine.execute(
+            "SET preserve_insertion_order = false; SET threads = 2; SET enable_progress_bar = false"
+        )
+        engine.execute(f"COPY ({select}) TO $3 (FORMAT parquet)", [str(file), str(stored), str(missing)])
+    return missing
+
+
+def _write_lines(names: list[str], chunks: Iterator["Rows"], target: Path) -> int:
+    from pydantic_core import to_json
+
+    from banditflow.values import as_plain
+
+    count = 0
+    with target.open("wb") as file:
+        for rows in chunks:
+            count += len(rows)
+            lines = (as_plain(dict(zip(names, row, strict=True))) for row in rows)
+            file.writelines(to_json(line, inf_nan_mode="null") + b"\n" for line in lines)
+    return count

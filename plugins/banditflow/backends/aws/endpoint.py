@@ -228,4 +228,4 @@ def _yaml_for_servers(experiment: Experiment) -> str:
         mode="json", exclude_defaults=True, exclude={"url", "spool"}
     )
     content["aws"] = experiment.aws.model_dump(include={"region", "dynamodb", "firehose"}, exclude_none=True)
-    return yaml.safe_dump(content)
+    return yaml.safe_dump(content).replace("${", "$${")  # its variables have been filled in already

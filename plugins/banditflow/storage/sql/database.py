@@ -1,0 +1,186 @@
+"""Read and write a database through Python's DB-API and standard SQL. `vendors.py` has the exceptions."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from datetime import datetime
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from sqlglot import exp
+
+from banditflow.errors import ConfigError
+from banditflow.storage.sql.results import Rows
+
+CHUNK_ROWS = 10_000
+
+
+class Result(NamedTuple):
+    """A query's column names, and its rows in chunks, none of which is empty."""
+
+    names: list[str]
+    chunks: Iterator[Rows]
+
+
+class Database:
+    """Any database with a hook. Values are bound, since its rules for escaping text are not known."""
+
+    dialect: ClassVar[str] = ""  # sqlglot's name
+    text_type: ClassVar[str] = "varchar(1000)"
+    time_type: ClassVar[str] = "timestamp"
+    has_primary_keys: ClassVar[bool] = True
+    has_upper_case_names: ClassVar[bool] = False  # where they were written without quotes
+    values_at_once: ClassVar[int] = 999  # in one statement; the lowest limit of any database
+
+    def __init__(self, hook: Any) -> None:
+        self.hook = hook
+
+    def instant(self, moment: datetime) -> str:
+        """Return the SQL for a time in UTC, to stand in for `:start` or `:end`."""
+        return f"TIMESTAMP '{moment:%Y-%m-%d %H:%M:%S}'"
+
+    @contextmanager
+    def select(self, sql: str) -> Iterator[Result]:
+        """Run a query. No parameters are passed, so that no driver takes a `%` or a `?` for one."""
+        with closing(self._connect()) as connection, closing(self._streaming_cursor(connection)) as cursor:
+            chunks = self._fetch(cursor, sql)
+            first = next(chunks, None)  # some drivers describe the columns only after a fetch
+            names = [self._column_name(column[0]) for column in cursor.description or ()]
+            yield Result(names, map(_as_sequences, chain([first] if first else [], chunks)))
+
+    def select_keys(self, table: str, key: Sequence[str], batch: str) -> str:
+        """Return the query for the keys of a batch's rows. The key's first column names the batch."""
+        columns = [exp.column(self._identifier(name)) for name in key]
+        return self._sql(exp.select(*columns).from_(self._table(table)).where(columns[0].eq(batch)))
+
+    def create(self, table: str, schema: pa.Schema, key: Sequence[str]) -> None:
+        """Create the table unless it exists."""
+        with self._transaction() as cursor:
+            cursor.execute(self._create_table(table, schema, key))
+
+    def insert(self, table: str, file: Path) -> None:
+        """Add the rows of a Parquet file."""
+        placeholder, names = self.hook.placeholder, pq.read_schema(file).names
+        if placeholder == "%s" and "%" in table:  # drivers differ in whether they read %% as %
+            raise ConfigError(
+                f"The table's name {table!r} has a %, which its driver cannot write. Rename it."
+            )
+        head, one_row = self._insert_into(table, names), f"({', '.join([placeholder] * len(names))})"
+        with self._transaction() as cursor:
+            for batch in pq.ParquetFile(file).iter_batches(self.values_at_once // len(names)):
+                values = chain.from_iterable(zip(*map(self._bound_values, batch.columns), strict=True))
+                cursor.execute(head + ", ".join([one_row] * len(batch)), tuple(values))
+
+    def _connect(self) -> Any:
+        return self.hook.get_conn()
+
+    def _streaming_cursor(self, connection: Any) -> Any:
+        return connection.cursor()
+
+    def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
+        cursor.execute(sql)
+        while rows := cursor.fetchmany(CHUNK_ROWS):
+            yield rows
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Any]:
+        with closing(self._connect()) as connection, closing(connection.cursor()) as cursor:
+            yield cursor
+            connection.commit()
+
+    def _bound_values(self, column: pa.Array) -> list[Any]:
+        return list(column.to_pylist())
+
+    def _column_name(self, name: str) -> str:
+        return name.lower() if self.has_upper_case_names and name.isupper() else name
+
+    def _sql(self, expression: exp.Expression) -> str:
+        return expression.sql(self.dialect)
+
+    def _identifier(self, name: str) -> exp.Identifier:
+        """Return a quoted name, which may be a reserved word, that finds a table made without quotes."""
+        is_plain = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_$]*", name)
+        return exp.Identifier(
+            this=name.upper() if self.has_upper_case_names and is_plain else name, quoted=True
+        )
+
+    def _table(self, table: str) -> exp.Table:
+        parts = map(self._identifier, reversed(table.split(".")))
+        return exp.Table(**dict(zip(("this", "db", "catalog"), parts, strict=False)))
+
+    def _with_columns(self, table: str, names: Sequence[str]) -> str:
+        columns = ", ".join(self._sql(self._identifier(name)) for name in names)
+        return f"{self._sql(self._table(table))} ({columns})"
+
+    def _insert_into(self, table: str, names: Sequence[str]) -> str:
+        return f"INSERT INTO {self._with_columns(table, names)} VALUES "
+
+    def _create_table(self, table: str, schema: pa.Schema, key: Sequence[str]) -> str:
+        parts: list[exp.Expression] = [self._column(field, is_key=field.name in key) for field in schema]
+        if self.has_primary_keys:
+            parts.append(exp.PrimaryKey(expressions=self._key_parts(key)))
+        definition = exp.Schema(this=self._table(table), expressions=parts)
+        return self._sql(exp.Create(this=definition, kind="TABLE", exists=True))
+
+    def _key_parts(self, key: Sequence[str]) -> list[exp.Expression]:
+        return [self._identifier(name) for name in key]
+
+    def _column(self, field: pa.Field, *, is_key: bool) -> exp.ColumnDef:
+        kinds = {pa.string(): self.text_type, pa.int32(): "int", pa.float64(): "double"}
+        kind = self.time_type if pa.types.is_timestamp(field.type) else kinds[field.type]
+        return exp.ColumnDef(this=self._identifier(field.name), kind=exp.DataType.build(kind))
+
+
+class KnownDatabase(Database):
+    """A database whose dialect sqlglot writes, so that values can be literals in statements of any size."""
+
+    text_type = "text"
+    has_primary_keys = False  # warehouses refuse them, or do not enforce them
+    statement_bytes: ClassVar[int] = 4_000_000
+
+    def instant(self, moment: datetime) -> str:
+        return self._sql(exp.cast(exp.Literal.string(moment.isoformat(" ", "seconds")), "timestamptz"))
+
+    def insert(self, table: str, file: Path) -> None:
+        head = self._insert_into(table, pq.read_schema(file).names)
+        with self._transaction() as cursor:
+            for rows in _groups(self._literal_rows(file), self.statement_bytes - len(head.encode())):
+                cursor.execute(head + ",".join(rows))
+
+    def _literal_rows(self, file: Path) -> Iterator[str]:
+        for batch in pq.ParquetFile(file).iter_batches(CHUNK_ROWS):
+            columns = []
+            for column in batch.columns:
+                values = column.to_pylist()
+                literals = {value: self._literal(value) for value in set(values)}
+                columns.append([literals[value] for value in values])
+            yield from (f"({','.join(row)})" for row in zip(*columns, strict=True))
+
+    def _literal(self, value: object) -> str:
+        if isinstance(value, datetime):
+            return self._sql(exp.cast(exp.Literal.string(value.isoformat(" ")), self.time_type))
+        if isinstance(value, float):
+            return f"{value:.17E}"  # without an exponent it would be a decimal, and be rounded
+        return self._sql(exp.convert(value))
+
+
+def _groups(rows: Iterator[str], max_bytes: int) -> Iterator[list[str]]:
+    group: list[str] = []
+    size = 0
+    for row in rows:
+        row_size = len(row.encode()) + 1
+        if group and size + row_size > max_bytes:
+            yield group
+            group, size = [], 0
+        group.append(row)
+        size += row_size
+    if group:
+        yield group
+
+
+def _as_sequences(rows: Sequence[Any]) -> Rows:
+    """Take the values of rows that are dictionaries, as with a connection's extra `cursor: dictcursor`."""
+    return [tuple(row.values()) for row in rows] if isinstance(rows[0], Mapping) else rows

@@ -1,0 +1,77 @@
+"""Write the rows that a driver gives as one Parquet file, a chunk at a time."""
+
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic_core import to_json
+
+from banditflow.values import SCALARS, as_plain
+
+Rows = Sequence[Sequence[Any]]
+
+
+def write_parquet(names: Sequence[str], chunks: Iterable[Rows], target: Path) -> int:
+    """Write the rows, and return their number. A column whose values are nested, or differ in type, is JSON.
+
+    Drivers do not agree on how to describe a column, so its type is known only after its last value.
+    """
+    types: list[set[pa.DataType]] = [set() for _ in names]
+    sizes = []
+    with TemporaryFile(prefix="banditflow-") as spill:
+        for rows in chunks:
+            batch = pa.record_batch([_as_array(values) for values in zip(*rows, strict=True)], list(names))
+            with pa.ipc.new_stream(spill, batch.schema) as stream:
+                stream.write_batch(batch)
+            for seen, kind in zip(types, batch.schema.types, strict=True):
+                seen.add(kind)
+            sizes.append(len(rows))
+        spill.seek(0)
+        schema = pa.schema(zip(names, map(_common_type, types), strict=True))
+        with pq.ParquetWriter(target, schema) as writer:
+            for _ in sizes:
+                [batch] = pa.ipc.open_stream(spill)
+                writer.write_batch(pa.record_batch(list(map(_as_type, batch.columns, schema.types)), schema))
+    return sum(sizes)
+
+
+def _as_array(values: Sequence[Any]) -> pa.Array:
+    if not SCALARS.issuperset(map(type, values)):
+        values = list(map(_as_value, values))
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) > 1 or not kinds <= SCALARS:
+        return _as_json(values)
+    try:
+        array = pa.array(values)
+    except OverflowError:  # a whole number of over 64 bits
+        return _as_json(values)
+    return pc.if_else(pc.is_finite(array), array, None) if kinds == {float} else array
+
+
+def _as_value(value: Any) -> Any:
+    if not isinstance(value, Decimal):
+        return as_plain(value)
+    is_whole = value.is_finite() and value == value.to_integral_value()
+    # Keep a price such as 5.00 a float like its neighbours, but never round an id.
+    return int(value) if is_whole and (value.same_quantum(1) or abs(value) >= 2**53) else float(value)
+
+
+def _as_json(values: Iterable[Any]) -> pa.Array:
+    texts = [None if value is None else to_json(value, inf_nan_mode="null") for value in values]
+    return pa.array(texts, pa.string()).cast(pa.json_())
+
+
+def _common_type(types: set[pa.DataType]) -> pa.DataType:
+    types = types - {pa.null()}
+    return pa.json_() if len(types) > 1 else next(iter(types), pa.null())
+
+
+def _as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if array.type == kind:
+        return array
+    return pa.nulls(len(array), kind) if array.type == pa.null() else _as_json(array.to_pylist())

@@ -63,21 +63,21 @@ def test_an_unreadable_optional_cell_makes_its_row_malformed(rig):
     assert (list(rig.rows(joined)), joined.counts["malformed"]) == (["0"], 1)
 
 
-def test_a_slate_column_of_the_applications_is_ignored(rig):
+def test_a_slate_column_of_the_applications_is_a_feature(rig):
     rig.configure(logs={"decisions": "shown"})
     content = "event_id,timestamp,action,action_prob,slate,x\n1,2025-03-01 00:01,a,0.5,spring,2\n"
     place(rig, "shown/all.csv").write_text(content)
     [row] = rig.rows(rig.join(hours(0))).values()
-    assert (row["slate"], json.loads(row["observation"])) == (None, {"x": 2})
+    assert (row["slate"], json.loads(row["observation"])) == (None, {"slate": "spring", "x": 2})
 
 
 def test_a_join_reads_no_file_of_other_days(rig, monkeypatch):
     rig.configure(logs=LOGS)
     for day in range(-10, 10):
         show(rig, day, [day])
-    read, table_lines = [], lines.table_lines
+    read, line_arrays = [], lines.line_arrays
     monkeypatch.setattr(
-        lines, "table_lines", lambda file, *more: read.append(file.path) or table_lines(file, *more)
+        lines, "line_arrays", lambda file, *more: read.append(file.path) or line_arrays(file, *more)
     )
     assert list(rig.rows(rig.join(hours(0)))) == ["0"]
     assert len(set(read)) == 4  # the days from which a file could arrive, once, for their times

@@ -147,7 +147,11 @@ def prepare(store: Store, location: Location, options: Options) -> Prepared:
             import_id=entry.id,
             rows=entry.rows,
             reward_sum=entry.reward_sum,
-            counts=collector.counts | {"used": entry.rows, "blank": source.file.blank},
+            counts=collector.counts
+            | {
+                "used": entry.rows,
+                "blank": source.blank if isinstance(source, MappedTable) else source.file.blank,
+            },
             rejected=collector.rejections(),
             notes=notes,
             unused_columns=source.unused() if isinstance(source, MappedTable) else [],

@@ -1,21 +1,37 @@
-"""Turn log files that are CSV or Parquet tables into JSON lines, as they are read."""
+"""Turn log files that are tables into JSON lines, as they are read."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
-from itertools import islice, repeat
+from functools import cached_property, partial
+from itertools import chain, islice, takewhile
 
-from pydantic_core import to_json
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json, to_json
 
 from banditflow.config.logs import Dialect
-from banditflow.schema import OF_ROLE, Role
+from banditflow.errors import DataError
+from banditflow.schema import FIELDS, OF_ROLE, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
-from banditflow.tables.cells import MISSING
-from banditflow.tables.mapping import MappedRow, MappedTable
+from banditflow.tables.cells import from_json_text
+from banditflow.tables.chunks import Chunk, Fault
+from banditflow.tables.columns import replace_rows, rows_where, to_json_objects, to_json_texts
+from banditflow.tables.files import PARQUET_MAGIC
+from banditflow.tables.folders import Part, Parts, partition_of
+from banditflow.tables.header import SAMPLED_LINES, find_header
+from banditflow.tables.mapping import MappedTable
+from banditflow.tables.plan import find
 
-BATCH_ROWS = 10_000
-_MIDNIGHT = re.compile(r"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?")
+_MIDNIGHT = r'^"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?"$'  # as JSON
+_LOG_KEYS = (*FIELDS, "type", "received_at", "copy", "other_columns", "banditflow_fault")
+# A quick sign of the usual file, whose first line need not be parsed.
+_LOG_LINE = {
+    "decisions": re.compile(rb'(?=.*"event_id").*"observation"').match,
+    "rewards": re.compile(rb'(?=.*"(event|unit)_id").*"reward"').match,
+}
 
 
 def is_table(name: str) -> bool:
@@ -23,79 +39,180 @@ def is_table(name: str) -> bool:
     return bool(re.search(r"\.(csv|tsv|parquet|pq)(\.gz)?$", name, re.IGNORECASE))
 
 
+def starts_like_table(start: bytes, location: Location, role: Role, dialect: Dialect) -> bool:
+    """Return whether a file's first lines show Parquet, CSV, or JSON that has other keys than a log line."""
+    if start.startswith(PARQUET_MAGIC):
+        return True
+    columns, lines = getattr(dialect.tables, role), io.BytesIO(start)
+    if not columns and _LOG_LINE[role](lines.readline()):
+        return False
+    lines.seek(0)
+    top = list(islice(lines, SAMPLED_LINES))
+    needed = [columns.get(field) or field for field in _needed(role, dialect)]
+    partition = _partition(location, role, dialect)
+    if keys := {key for line in top for key in _keys(line)}:
+        return _are_other_keys({*keys, *partition}, needed, role, dialect)
+    try:
+        text = b"".join(top).decode("utf-8-sig")
+        in_header = [name for name in needed if not find(name, partition)]
+        find_header(text.splitlines(keepends=True)[:SAMPLED_LINES], in_header, location)
+    except (DataError, UnicodeDecodeError):
+        return False
+    return True
+
+
+def _are_other_keys(keys: set[str], needed: list[str], role: Role, dialect: Dialect) -> bool:
+    """Return whether JSON lines have the names of `logs.tables`, or are a table's rows in some other way."""
+    named = filter(None, getattr(dialect.tables, role).values())
+    are_present = [bool(find(name, keys)) for name in named if not find(name, _LOG_KEYS)]
+    if are_present and all(are_present):
+        return True
+    required = {field.name for field in OF_ROLE[role] if field.required}
+    if role == "rewards" and dialect.by_unit and "event_id" not in keys:
+        required = {"reward", "unit_id"}
+    if required <= keys:
+        return False
+    has_columns = all(find(name, keys) for name in needed)
+    if role == "rewards":
+        has_columns = has_columns and all(find(name, keys) for name in required)
+    return any(are_present) or (has_columns and not keys.issubset(_LOG_KEYS))
+
+
+def _keys(line: bytes) -> Iterable[str]:
+    parsed = from_json_text(line.decode("utf-8-sig", "replace"))
+    return parsed if isinstance(parsed, dict) else ()
+
+
 def table_lines(
     location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> Iterator[list[tuple[int, bytes]]]:
     """Yield batches of JSON lines, each line with its number in the table."""
+    for numbers, lines in line_arrays(location, role, dialect, also_needed):
+        yield list(zip(numbers.tolist(), lines.to_pylist(), strict=True))
+
+
+def line_arrays(
+    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
+) -> Iterator[tuple[np.ndarray, pa.Array]]:
+    """Yield a table's rows as JSON lines, with their numbers in the table."""
     open_table = partial(log_table, location, role, dialect, also_needed)
-    table = open_table()
-    lines = _numbered(table, _rewards(table, open_table) if role == "rewards" else table)
-    while batch := list(islice(lines, BATCH_ROWS)):
-        yield batch
+    table, rewards = open_table(), _RewardColumns(open_table)
+    chunks = table.chunks()
+    first = list(islice(chunks, 1))
+    if first and "slate" in first[0].fields and _has_foreign_slate(open_table(), dialect):
+        table = open_table(with_slate=False)
+        first, chunks = [], table.chunks()
+    for chunk in chain(first, chunks):
+        columns = rewards.of(chunk) if role == "rewards" else chunk.columns()
+        lines = to_json_objects(columns, len(chunk), with_nulls=False)
+        faulty = np.array(list(chunk.faults), np.intp)
+        texts = map(_faulty_line, lines.take(faulty).to_pylist(), chunk.faults.values())
+        if role == "rewards":
+            lines = pc.if_else(rewards.are_absent(chunk), "", lines)
+        yield chunk.lines, replace_rows(lines, faulty, pa.array(texts, pa.string())).cast(pa.binary())
+    if table.blank:  # so that the join counts titles and empty rows
+        yield np.zeros(table.blank, np.int64), pa.repeat(b"", table.blank)
 
 
 def log_table(
-    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
+    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = (), with_slate: bool = True
 ) -> MappedTable:
     """Open a log file as a table of decisions or of rewards."""
     is_rewards, tables = role == "rewards", dialect.tables
-    if is_rewards and dialect.by_unit:
-        needed = ["reward"]
-    else:
-        needed = [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
     return MappedTable(
-        location,
+        Parts(location, [Part(location, _partition(location, role, dialect))]),
         wanted=[field.name for field in OF_ROLE[role]],
-        needed=[*needed, *also_needed],
+        needed=[*_needed(role, dialect), *also_needed],
         zone=None,  # leave local times as text: the join applies the zone that held at each time
-        columns=tables.rewards if is_rewards else tables.decisions,
+        columns=getattr(tables, role) | ({} if with_slate else {"slate": ""}),
         features=() if is_rewards else tables.features,
+        sparse=not also_needed,  # an hour's events may all lack a key
         advice=f"Name its columns in logs.tables.{role}{'' if is_rewards else ' and logs.tables.features'}.",
     )
 
 
-def _rewards(table: MappedTable, reopen: Callable[[], MappedTable]) -> Iterator[MappedRow]:
-    """Yield the rows of a table of rewards. `reopen` opens the table again, to scan a whole column."""
+def _needed(role: Role, dialect: Dialect) -> list[str]:
+    if role == "rewards" and dialect.by_unit:
+        return ["reward"]
+    return [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
 
-    @cache
-    def holds_dates(metric: str | None) -> bool:
-        """Return whether all of a metric's times are midnights, as pandas and warehouses write dates."""
-        rows = (row.fields for row in _without_null_markers(reopen()) if row.fields.get("metric") == metric)
-        return all(_MIDNIGHT.fullmatch(str(row["timestamp"])) for row in rows if "timestamp" in row)
 
-    for mapped in _without_null_markers(table):
-        fields, stamp = mapped.fields, mapped.fields.get("timestamp")
-        if isinstance(stamp, str) and _MIDNIGHT.fullmatch(stamp) and holds_dates(fields.get("metric")):
-            fields["timestamp"] = stamp[:10]
+def _partition(location: Location, role: Role, dialect: Dialect) -> dict[str, str]:
+    """Return the columns of the folders right above a file. `dt`, the day of arrival, only if named."""
+    folders = takewhile(lambda name: "=" in name or name.isdecimal(), reversed(location.path.split("/")[:-1]))
+    is_named = "dt" in (*getattr(dialect.tables, role).values(), *dialect.tables.features)
+    partition = partition_of(list(folders)[::-1])
+    return {name: value for name, value in partition.items() if name != "dt" or is_named}
+
+
+def _has_foreign_slate(table: MappedTable, dialect: Dialect) -> bool:
+    """Return whether a column `slate` has values but no slates, so that it is a column like any other."""
+    if "slate" in dialect.tables.decisions:
+        return False
+    has_values = False
+    for chunk in table.chunks():
+        texts = to_json_texts(_column(chunk, "slate"))
+        if pc.match_substring(texts, '"action_prob"').true_count:
+            return False
+        has_values = has_values or pc.match_substring_regex(texts, r"^(null|\[\])$").false_count > 0
+    return has_values
+
+
+class _RewardColumns:
+    """Applies the rules for a table of rewards. `reopen` opens the table again, to scan a whole column."""
+
+    def __init__(self, reopen: Callable[[], MappedTable]) -> None:
+        self._reopen = reopen
+
+    def of(self, chunk: Chunk) -> dict[str, pa.Array]:
+        """Return the fields of a chunk's reward lines."""
+        columns = chunk.columns()
+        if len(midnights := rows_where(_is_midnight(chunk))):
+            is_date = pc.invert(pc.is_in(_metrics(chunk).take(midnights), self._metrics_with_times))
+            dates = midnights[rows_where(is_date)]
+            days = pc.utf8_slice_codeunits(columns["timestamp"].storage.take(dates), 1, 11)
+            columns["timestamp"] = replace_rows(columns["timestamp"], dates, days)
         # Rows that differ in any column are not retries. Add a digest of the other columns, not their text.
-        if others := table.other_cells(mapped.row):
-            fields["other_columns"] = digest(others)
-        yield mapped
+        if others := chunk.other_cells():
+            columns["other_columns"] = pa.array([digest(cells) if cells else None for cells in others], "str")
+        return columns
+
+    def are_absent(self, chunk: Chunk) -> pa.Array:
+        """Return whether each row lacks a reward that other rows have, as an order's further items do."""
+        is_absent = pc.and_(_column(chunk, "reward").is_null(), _column(chunk, "shown").is_null())
+        has_rewards = is_absent.true_count < len(chunk) or self._has_rewards
+        return pc.and_(is_absent, has_rewards)
+
+    @cached_property
+    def _has_rewards(self) -> bool:
+        return any(_column(chunk, "reward").null_count < len(chunk) for chunk in self._reopen().chunks())
+
+    @cached_property
+    def _metrics_with_times(self) -> pa.Array:
+        """The metrics whose times are not all midnights, as pandas and warehouses write dates."""
+        metrics = set()
+        for chunk in self._reopen().chunks():
+            has_time = pc.and_not(_column(chunk, "timestamp").is_valid(), _is_midnight(chunk))
+            metrics.update(_metrics(chunk).filter(has_time).unique().to_pylist())
+        return pa.array(list(metrics), pa.string())
 
 
-def _without_null_markers(table: MappedTable) -> Iterator[MappedRow]:
-    """Drop the NULL or \\N that a database's CSV export writes for a missing metric, item or id."""
-    for mapped in table:
-        if table.file.format == "csv":
-            for name in ("metric", "action", "reward_id", "unit_id"):
-                if mapped.fields.get(name, "").lower() in MISSING:
-                    mapped.fields.pop(name, None)
-        yield mapped
+def _column(chunk: Chunk, field: str) -> pa.Array:
+    return chunk.fields.get(field, pa.nulls(len(chunk), pa.string()))
 
 
-def _numbered(table: MappedTable, rows: Iterable[MappedRow]) -> Iterator[tuple[int, bytes]]:
-    for mapped in rows:
-        yield mapped.row.line, _as_line(mapped)
-    yield from repeat((0, b""), table.file.blank)  # so that the join counts titles and empty rows
+def _metrics(chunk: Chunk) -> pa.Array:
+    return _column(chunk, "metric").fill_null("")
 
 
-def _as_line(mapped: MappedRow) -> bytes:
-    """Return a row as a JSON line. A faulty row gets a form that the join counts as malformed."""
-    fault = mapped.fault
-    if fault and not fault.field:
-        return str(fault).encode()
+def _is_midnight(chunk: Chunk) -> pa.Array:
+    return pc.match_substring_regex(to_json_texts(_column(chunk, "timestamp")), _MIDNIGHT)
+
+
+def _faulty_line(line: str, fault: Fault) -> str:
+    """Return a faulty row's line in a form that the join counts as malformed."""
+    if not fault.field:
+        return str(fault)
     # Prefix the bad cell's value, so that the join cannot misread it, for example as seconds in 1970.
-    unreadable = (
-        {fault.field: f"unreadable: {fault.value}", "banditflow_fault": fault.reason} if fault else {}
-    )
-    return to_json(mapped.fields | unreadable, inf_nan_mode="null")
+    unreadable = {fault.field: f"unreadable: {fault.value}", "banditflow_fault": fault.reason}
+    return to_json(from_json(line) | unreadable).decode()

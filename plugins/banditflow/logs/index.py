@@ -23,6 +23,7 @@ from banditflow.logs.time_scan import FileTimes, NewFile, Range
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
+from banditflow.tables.folders import MARKER, require_outside_table_format, require_plain_files
 from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
@@ -33,8 +34,6 @@ _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
 _DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
 _DAY_OR_HOUR = re.compile(r"/(\d{4}/\d\d/\d\d(/\d\d)?|dt=\d{4}-\d\d-\d\d)(?=/)")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
-# Hidden files, and those that Spark writes beside its output.
-_NOT_A_LOG = re.compile(r"\.|lost\+found|_(SUCCESS|temporary|(common_)?metadata|started_|committed_)")
 
 
 class ListedLog(NamedTuple):
@@ -56,14 +55,14 @@ class LogIndex:
     def __init__(self, locations: LogLocations, name: str, role: Role, dialect: Dialect) -> None:
         self.name, self.role, self._quotable = name, role, locations.include(name)
         self._root, self._clock = locations.locate(name), locations.clock
-        self._cache = locations.cache / "logs-3" / digest([name, role, *dialect.key])
+        self._cache = locations.cache / "logs-4" / digest([name, role, *dialect.key])
         self._days = _load(_DAYS, self._cache / "days.json")
 
     def require_mounted(self) -> None:
         """Raise if a local folder outside the store is empty, though it has held files."""
         if not self.name.startswith("/"):
             return
-        is_empty = all(_NOT_A_LOG.match(entry.location.name) for entry in self._root.entries())
+        is_empty = all(MARKER.match(entry.location.name) for entry in self._root.entries())
         if is_empty and self._cache.entries():
             raise DataError(
                 f"The log location {self._root} is empty or missing, though it has held files. Mount or "
@@ -73,6 +72,7 @@ class LogIndex:
 
     def list_files(self, arrivals: Span, times: Range) -> list[ListedLog]:
         """List the files of the days around `arrivals`, and of the days that may hold a line in `times`."""
+        require_outside_table_format(self._root)
         arrival_days = whole_days(arrivals, "UTC")
         known_days = [day for day, ranges in self._days.items() if touches(ranges, times)]
 
@@ -184,9 +184,11 @@ def _walk(
     """
     dated = _DAY_OR_HOUR.search(f"{folder.path.removeprefix(root.path)}/")
     arrival = period_of(dated[0]) if dated else None
-    for entry in folder.entries():
+    entries = folder.entries()
+    require_plain_files(folder, entries)
+    for entry in entries:
         path = entry.location.path.removeprefix(root.path)
-        if _NOT_A_LOG.match(entry.location.name):
+        if MARKER.match(entry.location.name):
             continue
         if not path.isascii() and _NOT_UTF8.search(path):
             raise DataError(f"The name of {entry.location} is not UTF-8. Rename it.")

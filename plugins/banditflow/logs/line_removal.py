@@ -15,11 +15,11 @@ from pydantic_core import from_json, to_json
 
 from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
-from banditflow.logs.from_tables import is_table, log_table
+from banditflow.logs.from_tables import is_table, log_table, starts_like_table
 from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location, Snapshot
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
-from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC
+from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC, PARQUET_MAGIC
 from banditflow.tables.mapping import MappedRow, MappedTable
 
 Fields = dict[str, Any] | None  # of a line; None if it cannot be parsed
@@ -58,7 +58,7 @@ def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: Remova
     if not content.strip():
         return None
     snapshot = Snapshot(file.fs, file.path, content)
-    if is_table(file.name) and content.startswith(b"PAR1"):
+    if content.startswith(PARQUET_MAGIC):
         removed = [
             mapped.row.line - 1
             for mapped in log_table(snapshot, role, dialect)
@@ -67,7 +67,7 @@ def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: Remova
             )
         ]
         result = Scrubbed(_parquet_without(content, removed)) if removed else None
-    elif is_table(file.name):
+    elif is_table(file.name) or starts_like_table(content, file, role, dialect):
         result = _text_without(content, _records(log_table(snapshot, role, dialect), content), should_remove)
     elif b"\0" in content[:4096]:
         raise DataError(f"{file} is not JSON lines")

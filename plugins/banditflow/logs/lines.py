@@ -4,8 +4,9 @@ import codecs
 import gzip
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
 from banditflow.logs.database import Connection
-from banditflow.logs.from_tables import is_table, table_lines
+from banditflow.logs.from_tables import is_table, line_arrays, starts_like_table
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location
 from banditflow.tables.files import GZIP_ERRORS, DamagedFileError, LineError, decompressed
@@ -104,11 +105,16 @@ def _batch(file_number: int, role: Role, line_numbers: np.ndarray, lines: pa.Arr
 
 
 def _numbered_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
-    if is_table(file.location.name):
+    blocks = _blocks(file)
+    start = [] if is_table(file.location.name) else list(islice(blocks, 1))
+    if is_table(file.location.name) or (
+        start and starts_like_table(start[0], file.location, file.role, dialect)
+    ):
+        blocks.close()
         yield from _table_lines(file, dialect)
         return
     first_line = 1
-    for block in _blocks(file):
+    for block in chain(start, blocks):
         offsets = np.array([0, len(block) - block.endswith(b"\n")], np.int32)
         zero_copy = pa.Array.from_buffers(pa.binary(), 1, [None, pa.py_buffer(offsets), pa.py_buffer(block)])
         lines = pc.split_pattern(zero_copy, b"\n").values
@@ -120,9 +126,7 @@ def _table_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray
     with _opened(file):  # for its check of the size
         pass
     try:
-        for batch in table_lines(file.location, file.role, dialect):
-            line_numbers, texts = zip(*batch, strict=True)
-            yield np.array(line_numbers), pa.array(texts, pa.binary())
+        yield from line_arrays(file.location, file.role, dialect)
     except DamagedFileError:
         raise _UnreadError(_DAMAGED) from None
     except DataError as error:
@@ -153,7 +157,7 @@ def _opened(source: LogSource) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _blocks(source: LogSource) -> Iterator[bytes]:
+def _blocks(source: LogSource) -> Generator[bytes, None, None]:
     """Yield blocks of whole lines. What a plain local file gained since it was listed is left out.
 
     A bucket's object is read to its end: one with `Content-Encoding: gzip` holds more than its listed size.

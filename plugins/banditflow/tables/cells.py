@@ -17,13 +17,13 @@ from banditflow.tables import repeated_keys
 from banditflow.times import ISO_TIME, read_event_time, start_of, to_ms
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
-_FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_FLAGS = dict.fromkeys(("true", "t", "yes", "1"), True) | dict.fromkeys(("false", "f", "no", "0"), False)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
 _WITH_THOUSANDS = re.compile(
     r"[-+]?[1-9]\d{0,2}(?P<mark>[.,' \xa0\u202f])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?"
 )
-_ERROR_VALUES = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
+ERROR_VALUES = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
 _LEADING_ZERO = re.compile(r"0\d+")  # a code, such as a postcode, and not a number
 _DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _SERIAL_DAYS = range(36526, 54789)  # a spreadsheet's numbers for the days of 2000 to 2049
@@ -40,11 +40,9 @@ def as_number(text: str, separator: str) -> float | None:
 
 
 class Numbers:
-    """Reads one file's numbers. Its other cells settle whether 1.200 or 1,200 is over a thousand."""
+    """Reads one table's numbers. Its other cells settle whether 1.200 or 1,200 is over a thousand."""
 
-    def __init__(
-        self, separator: Callable[[], str], values: Callable[[], Iterable[Any]], source: object
-    ) -> None:
+    def __init__(self, separator: str, values: Callable[[], Iterable[Any]], source: object) -> None:
         self._separator, self._values, self._source = separator, values, source
 
     def __call__(self, value: Any) -> float:
@@ -57,7 +55,7 @@ class Numbers:
         if (value := self._read(text)) is not None and not _LEADING_ZERO.fullmatch(text):
             return value
         lower = text.lower()
-        if lower in MISSING or lower in _ERROR_VALUES:
+        if lower in MISSING or lower in ERROR_VALUES:
             return None
         return _FLAGS[lower] if lower in ("true", "false") else text
 
@@ -65,13 +63,13 @@ class Numbers:
         grouped = _WITH_THOUSANDS.fullmatch(text)
         if grouped and (grouped["decimals"] or self._separates_thousands(grouped["mark"], text)):
             return float(text.replace(grouped["mark"], "").replace(",", "."))
-        return as_number(text, self._separator())
+        return as_number(text, self._separator)
 
     def _separates_thousands(self, mark: str, example: str) -> bool:
         """Return whether a mark separates thousands in this file."""
         if mark == ".":
-            return self._separator() != "," and "," in self._decimal_marks
-        if mark == "," and self._separator() != "," and not self._decimal_marks:
+            return self._separator != "," and "," in self._decimal_marks
+        if mark == "," and self._separator != "," and not self._decimal_marks:
             raise DataError(
                 f"{self._source}: the comma in {example!r} may mark decimals or thousands, and the other "
                 "numbers do not settle it. Write numbers like 1234.5."

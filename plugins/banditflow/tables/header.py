@@ -5,18 +5,24 @@ makes it choose the wrong separator.
 """
 
 import csv
+import io
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 from statistics import median_high
 from typing import NamedTuple
 
 from banditflow.errors import DataError
+from banditflow.schema import FIELDS
+from banditflow.tables.quoting import with_doubled_quotes
 
 SEPARATORS = ",;\t|"
 TITLE_LINES = 30
 SAMPLED_LINES = 100
+_FIELD_NAMES = frozenset(name.replace("_", "") for name in (*FIELDS, "id"))
 
 
 class MissingColumnError(DataError):
@@ -65,6 +71,12 @@ def plain(column: str) -> str:
     return re.sub(r"[\s_-]+", "", column).casefold()
 
 
+def columns_on_path(name: str) -> list[str]:
+    """Return the columns that may hold a dotted path, the longest first: a.b.c, a.b and a."""
+    keys = name.split(".")
+    return [".".join(keys[:length]) for length in range(len(keys), 0, -1)]
+
+
 def find_header(top: list[str], needed: Collection[str], source: object) -> Header:
     """Return the first row with every `needed` column, or without any, the first as wide as the rest."""
     by_separator = {separator: records for separator in SEPARATORS if (records := _records(top, separator))}
@@ -74,11 +86,14 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
     if not needed:
         _require_unambiguous(header, source)
         return header
-    wanted = set(map(plain, needed))
+
+    def lacking(candidate: Header) -> list[str]:
+        names = set(map(plain, candidate.record.cells))
+        return [name for name in needed if names.isdisjoint(map(plain, columns_on_path(name)))]
 
     def score(candidate: Header) -> tuple[int, bool]:
         """Return the number of needed columns in a row, and whether it has several cells."""
-        return len(wanted.intersection(map(plain, candidate.record.cells))), candidate.record.width > 1
+        return len(needed) - len(lacking(candidate)), candidate.record.width > 1
 
     candidates = [
         _header_at(index, separator, records)
@@ -90,7 +105,7 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
     needed_in_best, _ = score(best)
     if needed_in_best and (score(best) > score(header) or best.record.line < header.record.line):
         header = best
-    if missing := [name for name in needed if plain(name) not in map(plain, header.record.cells)]:
+    if missing := lacking(header):
         seen = ", ".join(filter(None, header.record.cells))[:300]
         raise MissingColumnError(
             f"{source} has no header row with the column {', '.join(missing)}; "
@@ -100,7 +115,8 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
 
 
 def _records(top: list[str], separator: str) -> list[CsvRecord]:
-    reader = csv.reader(top, delimiter=separator, skipinitialspace=True)
+    lines = io.StringIO(with_doubled_quotes("".join(top), separator), newline="")
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     records, line = [], 0
     with suppress(csv.Error):  # if this is the separator, reading the rows reports the error
         for row in reader:
@@ -146,6 +162,11 @@ def _require_unambiguous(header: Header, source: object) -> None:
     """Raise if a header that was chosen by its shape may be data, with the real header above it."""
     if not any(map(_is_word, header.record.cells)):
         raise DataError(f"{source} has no header row. Add one that names the columns.")
+    if _is_like_rows_below(header):
+        raise DataError(
+            f"{source}, line {header.record.line}: this looks like a row of data, so the file has no header "
+            "row. Add one that names the columns. If this is the header, name some with --features."
+        )
     if not header.above:
         return
     last = header.above[-1]
@@ -158,6 +179,39 @@ def _require_unambiguous(header: Header, source: object) -> None:
             f"{source}: the header may be line {header.record.line}, or a line above it with fewer cells. "
             "Give every column a name, or put an empty line under the title."
         )
+
+
+def _is_like_rows_below(header: Header) -> bool:
+    """Return whether more of a row's cells are like the values below them than unlike, so that it is data."""
+    names = header.record.cells
+    if not _FIELD_NAMES.isdisjoint(map(plain, names)):
+        return False
+    rows = [record.cells for record in header.below if record.cells != names]
+    columns = zip_longest(names, *rows, fillvalue="")
+    return sum(_likeness(name, list(filter(None, values))) for name, *values in columns if name) > 0
+
+
+def _likeness(cell: str, values: list[str]) -> int:
+    """Return 1 if a cell is like a column's values, -1 if it is unlike them, and 0 if they do not tell."""
+    if cell in values:
+        return 1
+    shapes = Counter(map(_shape, values))
+    if 2 * shapes[_shape(cell)] > len(values) and _shape(cell):
+        return 1
+    have_shapes = 2 * shapes[""] < len(values)
+    are_categories = 0 < 5 * len(set(values)) <= len(values)
+    return -1 if have_shapes or are_categories else 0
+
+
+def _shape(cell: str) -> str:
+    """Return what an id, a number, a date or an address shares with others of its kind. A word has none."""
+    if re.fullmatch(r"\S+@\S+", cell):
+        return "@"
+    if not re.search(r"\d", cell):
+        return ""
+    if re.fullmatch(r"[-+]?[\d.,]+", cell):
+        return "0"
+    return "hash" if re.fullmatch(r"[\da-fA-F-]{16,}", cell) else re.sub(r"\d+", "0", cell)
 
 
 def _is_word(cell: str) -> bool:

@@ -50,9 +50,14 @@ def pairs_of(value: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     return [*value.earlier, *value.items()] if isinstance(value, Repeating) else value.items()
 
 
+def earlier_pairs(value: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Return the keys and values that a later value of the same key hides."""
+    return value.earlier if isinstance(value, Repeating) else []
+
+
 def repeated_keys(value: dict[str, Any]) -> list[str]:
     """Return the keys that have several values."""
-    return list(dict.fromkeys(key for key, _ in value.earlier)) if isinstance(value, Repeating) else []
+    return list(dict.fromkeys(key for key, _ in earlier_pairs(value)))
 
 
 def spread(features: Any) -> Any:

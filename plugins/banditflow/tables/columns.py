@@ -1,0 +1,156 @@
+"""Convert between Arrow columns, Python values and JSON text.
+
+A column that was read holds float64, int64, bool or string, or else each cell's JSON text.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json, to_json
+
+JSON = pa.json_()
+Values: TypeAlias = pa.Array | list[Any]  # a column's cells; a list where they may be of any type
+_ARROW_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
+
+
+class UnreadableColumnError(Exception):
+    """A column holds a value that Python cannot represent."""
+
+
+class ReadColumn(NamedTuple):
+    """A column's values, and by row, why a cell could not be read and what it held."""
+
+    array: pa.Array
+    errors: dict[int, tuple[str, Any]]
+
+
+def read_column(
+    cells: Values,
+    read: Callable[[Any], Any],
+    read_plain: Callable[[pa.Array], pa.Array | None] = lambda _: None,
+) -> ReadColumn:
+    """Apply `read`, which may raise ValueError, to each filled cell.
+
+    `read_plain` is a quicker way to the same result for the usual cells, and gives null for the rest.
+    """
+    if isinstance(cells, list):
+        return _read_values(cells, read)
+    try:
+        encoded = cells.dictionary_encode()
+        distinct, codes = encoded.dictionary, encoded.indices
+    except pa.ArrowNotImplementedError:  # nested values have no hash
+        distinct, codes = cells, pa.array(np.arange(len(cells)))
+    plain = read_plain(distinct)
+    plain = pa.nulls(len(distinct), pa.float64()) if plain is None else plain
+    rest = rows_where(plain.is_null())
+    others, errors = _read_values(to_values(distinct.take(rest)), read)
+    array = replace_rows(plain, rest, others).take(codes)
+    if not errors:
+        return ReadColumn(array, {})
+    by_code = {int(rest[position]): error for position, error in errors.items()}
+    return ReadColumn(
+        array, {row: by_code[code] for row, code in enumerate(codes.to_pylist()) if code in by_code}
+    )
+
+
+def _read_values(values: list[Any], read: Callable[[Any], Any]) -> ReadColumn:
+    results, errors = [], {}
+    for row, value in enumerate(values):
+        try:
+            results.append(None if value is None else read(value))
+        except ValueError as error:
+            results.append(None)
+            errors[row] = str(error), value
+    return ReadColumn(to_array(results), errors)
+
+
+def rows_where(mask: pa.Array) -> np.ndarray:
+    """Return the numbers of the rows in which a mask is true."""
+    return np.flatnonzero(mask.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def only_where(mask: pa.Array, array: pa.Array) -> pa.Array:
+    """Return the array with null wherever the mask is not true."""
+    return pc.if_else(mask, array, pa.scalar(None, array.type))
+
+
+def replace_rows(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
+    """Return the array with `values` in these rows. If the types differ, the result holds JSON."""
+    if not len(rows):
+        return array
+    if array.null_count == len(array):
+        array = pa.nulls(len(array), values.type)
+    elif values.null_count == len(values):
+        values = pa.nulls(len(values), array.type)
+    elif array.type != values.type:
+        array, values = as_json(array), as_json(values)
+    positions = np.arange(len(array))
+    positions[rows] = len(array) + np.arange(len(rows))
+    return pa.concat_arrays([array, values]).take(positions)
+
+
+def to_array(values: Sequence[Any]) -> pa.Array:
+    """Return JSON's values as a column. NaN and infinity become null."""
+    kinds = set(map(type, values)) - {type(None)} or {float}
+    if len(kinds) == 1 and (arrow_type := _ARROW_TYPES.get(kinds.pop())):
+        with suppress(OverflowError):  # an integer of over 64 bits
+            array = pa.array(values, arrow_type)
+            return only_where(pc.is_finite(array), array) if arrow_type == pa.float64() else array
+    texts = pa.array([to_json(value, inf_nan_mode="null") for value in values], pa.string())
+    return JSON.wrap_array(only_where(pc.not_equal(texts, "null"), texts))
+
+
+def to_values(array: Values) -> list[Any]:
+    """Return a column as Python's values, with None for null."""
+    if isinstance(array, list):
+        return array
+    try:
+        if array.type == JSON:
+            return [None if text is None else from_json(text) for text in array.storage.to_pylist()]
+        return list(array.to_pylist(maps_as_pydicts="lossy" if "map<" in str(array.type) else None))
+    except (OverflowError, ValueError, TypeError) as error:
+        raise UnreadableColumnError(error) from None
+
+
+def as_json(array: pa.Array) -> pa.Array:
+    """Return a column as one of JSON, whose nulls stay null."""
+    return JSON.wrap_array(only_where(array.is_valid(), to_json_texts(array)))
+
+
+def to_json_texts(array: pa.Array) -> pa.Array:
+    """Return each value's JSON text, exactly as pydantic writes it."""
+    if array.type == JSON:
+        texts = array.storage
+    elif array.type == pa.string():
+        texts = pc.binary_join_element_wise('"', array, '"', "")
+        escaped = rows_where(pc.match_substring_regex(array, r'["\\\x00-\x1f]'))
+        quoted = [to_json(text) for text in array.take(escaped).to_pylist()]
+        texts = replace_rows(texts, escaped, pa.array(quoted, pa.string()))
+    elif array.type == pa.float64():  # Arrow spells floats otherwise
+        encoded = array.dictionary_encode()
+        listed = to_json(encoded.dictionary.to_numpy().tolist(), inf_nan_mode="null")[1:-1]
+        texts = pc.split_pattern(pa.array([listed], pa.string()), ",").values.take(encoded.indices)
+    else:
+        texts = array.cast(pa.string())
+    return texts.fill_null("null")
+
+
+def to_json_objects(columns: Mapping[str, pa.Array], rows: int, *, with_nulls: bool = True) -> pa.Array:
+    """Return each row as the text of a JSON object."""
+    pieces: list[Any] = []
+    for name, array in columns.items():
+        key, texts = f",{to_json(name).decode()}:", to_json_texts(array)
+        if with_nulls or not array.null_count:
+            pieces += [key, texts]
+        else:
+            pieces.append(pc.if_else(array.is_valid(), pc.binary_join_element_wise(key, texts, ""), ""))
+    if not pieces:
+        return pa.repeat("{}", rows)
+    if isinstance(pieces[0], str):
+        return pc.binary_join_element_wise("{" + pieces[0][1:], *pieces[1:], "}", "")
+    members = pc.utf8_ltrim(pc.binary_join_element_wise(*pieces, ""), ",")
+    return pc.binary_join_element_wise("{", members, "}", "")

@@ -1,0 +1,98 @@
+"""Read a column's usual cells with Arrow's kernels.
+
+Each function gives what `cells.py` would, and null for any cell that needs a closer look.
+"""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditflow.schema import MAX_NAME, MAX_REWARD
+from banditflow.tables.cells import ERROR_VALUES, MISSING
+from banditflow.tables.columns import JSON, only_where, to_array
+
+_MARKERS = "|".join(map(re.escape, sorted(MISSING)))
+_KEYWORDS = "|".join(map(re.escape, sorted({*MISSING, *ERROR_VALUES, "true", "false"})))
+_ISO_TIME = r"^\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?"
+_OFFSET = r"(Z|[+-](0\d|1[0-4])(:?[0-5]\d)?)"
+_USUAL_SECONDS = (1e9, 4e9)  # 2001 to 2096
+_QUARTER_HOUR_MICROSECONDS = 900 * 10**6
+
+
+def names(cells: pa.Array) -> pa.Array | None:
+    """Read ids and actions."""
+    if pa.types.is_integer(cells.type):
+        return cells.cast(pa.string())
+    if cells.type != pa.string():
+        return None
+    is_odd = pc.match_substring_regex(cells, rf"(?i)^(?:(?:{_MARKERS})$|-?\d+[.,]\d)")
+    return only_where(pc.and_not(pc.less_equal(pc.binary_length(cells), MAX_NAME), is_odd), cells)
+
+
+def numbers(cells: pa.Array, separator: str) -> pa.Array | None:
+    """Read numbers within the limit for rewards."""
+    if cells.type == pa.string():
+        is_plain = pc.match_substring_regex(cells, r"^-?(0|[1-9]\d{0,13})(\.\d+)?$")
+        if separator != ",":  # 1.200 may be over a thousand
+            is_plain = pc.and_not(is_plain, pc.match_substring_regex(cells, r"^-?[1-9]\d{0,2}\.\d{3}$"))
+        return only_where(is_plain, cells).cast(pa.float64())
+    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+        return None
+    floats = cells.cast(pa.float64(), safe=False)
+    return only_where(pc.less_equal(pc.abs(floats), MAX_REWARD), floats)
+
+
+def text_features(cells: pa.Array, separator: str) -> pa.Array | None:
+    """Read a CSV column's numbers, or its categories if most cells are no numbers."""
+    floats = numbers(cells, separator)
+    if floats is not None and 2 * floats.null_count <= len(cells):
+        return floats
+    is_no_number = pc.match_substring_regex(cells, r"^([A-Za-z]|\d.*[A-DF-Za-df-z:]|\d+-)")
+    return only_where(
+        pc.and_not(is_no_number, pc.match_substring_regex(cells, f"(?i)^({_KEYWORDS})$")), cells
+    )
+
+
+def typed_features(cells: pa.Array) -> pa.Array | None:
+    """Read a Parquet column's text that is no JSON, or its lists of numbers."""
+    if cells.type == pa.string():
+        return only_where(pc.match_substring_regex(cells, r"^(\w|[^\[{]*$)"), cells)
+    is_list = isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    if is_list and cells.type.value_type in (pa.float32(), pa.float64(), pa.int32(), pa.int64()):
+        lists = to_array(cells.to_pylist())
+        return lists if lists.type == JSON else None
+    return None
+
+
+def times(cells: pa.Array, zone: str | None) -> pa.Array | None:
+    """Read times as epoch seconds. Without a `zone`, a time that names none stays ISO text."""
+    moments = cells if pa.types.is_timestamp(cells.type) else _as_timestamps(cells)
+    if moments is None or not (moments.type.tz or zone in (None, "UTC")):
+        return None
+    moments = moments.cast(pa.timestamp("us", moments.type.tz), safe=False)
+    microseconds = moments.cast(pa.int64()).fill_null(0).to_numpy()
+    seconds = microseconds / 1e6
+    # A full quarter of an hour may be midnight in some zone, and so stand for a date.
+    is_usual = (microseconds % _QUARTER_HOUR_MICROSECONDS != 0) & (seconds == seconds.clip(*_USUAL_SECONDS))
+    if moments.type.tz or zone:
+        return pa.array(np.round(seconds * 1000) / 1000, mask=~is_usual)
+    texts = only_where(pa.array(is_usual), moments).cast(pa.string())
+    return pc.replace_substring(pc.replace_substring(texts, " ", "T"), ".000000", "")
+
+
+def _as_timestamps(cells: pa.Array) -> pa.Array | None:
+    """Parse ISO 8601, Unix seconds or Unix milliseconds."""
+    for ending, zone in ((f"{_OFFSET}$", "UTC"), ("$", None)) if cells.type == pa.string() else ():
+        is_iso = pc.match_substring_regex(cells, _ISO_TIME + ending)
+        if 2 * is_iso.true_count > len(cells):
+            try:
+                return only_where(is_iso, cells).cast(pa.timestamp("us", zone))
+            except pa.ArrowInvalid:  # a day that the calendar lacks
+                return None
+    if (floats := numbers(cells, ",")) is None:
+        return None
+    counts = floats.fill_null(0).to_numpy()
+    milliseconds = np.round(np.where(counts < _USUAL_SECONDS[1], counts * 1000, counts)).clip(0, 1e13)
+    return pa.array(milliseconds.astype(np.int64) * 1000, pa.timestamp("us", "UTC"))

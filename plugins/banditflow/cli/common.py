@@ -167,9 +167,9 @@ def local_runner(config: Path) -> tuple["Store", "Runner"]:
 class _CommandWarehouse(Warehouse):
     """Turns a driver's error into a message. A task lets it through instead, so that Airflow retries."""
 
-    def dump(self, sql: str, parameters: Mapping[str, Any], target: Path) -> int:
+    def dump(self, *arguments: Any, **options: Any) -> int:
         try:
-            return super().dump(sql, parameters, target)
+            return super().dump(*arguments, **options)
         except BanditflowError:
             raise
         except Exception as error:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PrivateAttr, Tag
 
 from banditflow.config.section import Place, Section, as_list, nearest
 from banditflow.errors import ConfigError
@@ -46,7 +47,17 @@ class Query(Section):
     connection: str = Field(min_length=1)
     """For a query: the id of Airflow's connection to the database."""
     sql: str = Field(min_length=1)
-    """For a query: a `select` whose rows are bounded by `:start` and `:end`."""
+    """For a query: a `select` whose rows are bounded by `:start` and `:end`, or the path of a `.sql` file."""
+    # Apart from `sql`, which names the folder of the stored rows and must not change with the checkout.
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    def model_post_init(self, context: Any, /) -> None:
+        self._folder = (context or {}).get("base", self._folder)
+
+    @property
+    def file(self) -> Path | None:
+        """The file that holds the query, if `sql` names one."""
+        return self._folder / self.sql if re.fullmatch(r"[^\n]*\.sql", self.sql) else None
 
 
 class SqlTable(Section):
@@ -57,7 +68,7 @@ class SqlTable(Section):
 
 
 def _require_time_bounds(query: Query) -> Query:
-    if not (re.search(r":start\b", query.sql) and re.search(r":end\b", query.sql)):
+    if not query.file and not (re.search(r":start\b", query.sql) and re.search(r":end\b", query.sql)):
         raise ValueError("bound the rows by time, as in: where at >= :start and at < :end")
     return query
 

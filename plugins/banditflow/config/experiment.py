@@ -125,6 +125,16 @@ class Experiment(Section):
         path = Path(path)
         return cls.parse(read_yaml(path), path, context={"base": path.resolve().parent})
 
+    @property
+    def metric_waits(self) -> dict[str, timedelta]:
+        """The wait of each part and guardrail."""
+        return self.rewards.metric_waits(self.guardrails)
+
+    @property
+    def longest_wait(self) -> timedelta:
+        """The longest of the waits for rewards, parts and guardrails."""
+        return max([self.rewards.wait, *self.metric_waits.values()])
+
     @field_validator("name")
     @classmethod
     def _usable_as_dag_id(cls, name: str) -> str:
@@ -158,6 +168,7 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        self.rewards.metric_waits(self.guardrails)  # which refuses a name with two waits
         if self.ray and self.aws.training:
             raise ValueError("ray and aws.training both say where to train: keep one")
         if self.ray and self.ray.evaluate and self.aws.evaluation:
@@ -180,7 +191,7 @@ class Experiment(Section):
         if self.retention is not None and self.retention < (needed := needed_history(self)):
             raise ValueError(
                 f"retention is {show_duration(self.retention)}, but joins need {show_duration(needed)}: "
-                "a window, rewards.wait and join.horizon. Raise it"
+                "a window, the longest wait and join.horizon. Raise it"
             )
         if len(trial_configs(self)) > 1 and self.split == 1:
             raise ValueError("split is 1, which leaves no rows to choose among trials.candidates: lower it")
@@ -208,15 +219,27 @@ def last_closed_window(experiment: Experiment, moment: datetime) -> Span:
     return windows_of(experiment).last_ended(moment - experiment.rewards.delay)
 
 
-def decisions_time_range(experiment: Experiment, window: Span, *, dated: bool = False) -> Span:
+def credit_lookback(experiment: Experiment, wait: timedelta | None = None) -> timedelta:
+    """Return how far from a window a decision may lie that competes for its rewards.
+
+    `wait` is the longest wait that has closed. By default, all have.
+    """
+    if experiment.rewards.match != "unit_id":
+        return timedelta()
+    return experiment.longest_wait if wait is None else wait
+
+
+def decisions_time_range(
+    experiment: Experiment, window: Span, wait: timedelta | None = None, *, dated: bool = False
+) -> Span:
     """Return the time whose decisions the join of a window must read.
 
     It is wider than the window, to recognise a retry across the edge, and any other decision that a unit's
     reward may belong to. A `dated` reward has no time of day, so it may belong to any decision of its day.
     """
-    lookback, credit_lookback = experiment.join.lookback, experiment.rewards.credit_lookback
-    start = window.start - credit_lookback
-    end = window.end + max(min(lookback, experiment.rewards.wait), credit_lookback)
+    lookback, competing = experiment.join.lookback, credit_lookback(experiment, wait)
+    start = window.start - competing
+    end = window.end + max(min(lookback, experiment.rewards.wait), competing)
     if dated:
         days = whole_days(Span(start=window.start, end=end), experiment.timezone)
         start, end = min(start, days.start), days.end
@@ -225,7 +248,8 @@ def decisions_time_range(experiment: Experiment, window: Span, *, dated: bool = 
 
 def needed_history(experiment: Experiment) -> timedelta:
     """Return for how long logs must be kept, so that a window can be joined again."""
-    return windows_of(experiment).usual + experiment.rewards.delay + experiment.join.horizon
+    until_closed = experiment.longest_wait + experiment.rewards.grace
+    return windows_of(experiment).usual + until_closed + experiment.join.horizon
 
 
 def max_reward_lead_time(experiment: Experiment) -> timedelta:

@@ -8,7 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import HealthError
+from banditflow.jobs.join import parsing
 from banditflow.jobs.join.spec import VALUED_STATUSES
+from banditflow.logs.database import one_engine
 from banditflow.retention import erase
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
@@ -67,6 +69,20 @@ def assert_accounted(result, amounts, lines):
 def test_value_in_is_value_used_plus_value_under_each_fate(rig, seed, rules):
     logged = random_logs(rig, seed, rules)
     assert_accounted(rig.join(hours(1)).result, *logged)
+
+
+@pytest.mark.parametrize("rules", RULES[:2])
+def test_lines_that_wait_on_disk_give_the_same_join(rig, rules, monkeypatch, tmp_path):
+    random_logs(rig, 0, rules)
+    with monkeypatch.context() as patch, one_engine(256):
+        patch.setattr(parsing, "MAX_BYTES_IN_MEMORY", 0)
+        [spec] = join.plan_range(rig.store, JoinOptions(hours(1), by_window=False))
+        from_cache = spec.run(rig.store, tmp_path)
+    in_memory = spec.run(rig.store, tmp_path)
+    assert in_memory.counts["rewards_used"]
+    monkeypatch.setattr(parsing, "MAX_BYTES_IN_MEMORY", 0)
+    for on_disk in (from_cache, spec.run(rig.store, tmp_path)):
+        assert (on_disk.rows_digest, on_disk.counts) == (in_memory.rows_digest, in_memory.counts)
 
 
 @pytest.mark.parametrize("rules", RULES)

@@ -14,9 +14,8 @@ from banditflow.runtime import cached_property
 Connection = duckdb.DuckDBPyConnection
 _MACROS = """
 CREATE MACRO regexp_like(text, pattern) AS regexp_matches(text, pattern);
--- Check validity first: after one error, `try` repeats the slow transform line by line for 2,048 lines.
-CREATE MACRO fields_of(raw, fields) AS
-    CASE WHEN json_valid(try(decode(raw))) THEN try(json_transform(decode(raw), fields)) END;
+-- Check validity first: with `try`, one bad line would have 2,048 lines transformed one by one.
+CREATE MACRO fields_of(text, fields) AS json_transform(CASE WHEN json_valid(text) THEN text END, fields);
 -- A line's `type` counts first, then its location. Rewards may also lie among the decisions.
 CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
     WHEN j.type IN ('rewards', 'reward') THEN true

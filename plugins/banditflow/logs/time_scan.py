@@ -18,10 +18,10 @@ NOT_JSON_LINES = "is not JSON lines in UTF-8, plain or gzip"
 
 _TIMED = """
 WITH parsed AS (
-    SELECT file, line, raw, in_rewards, fields_of(raw, '{
+    SELECT file, line, raw, in_rewards, fields_of(text, '{
         "type": "VARCHAR", "action": "VARCHAR", "reward": "VARCHAR", "shown": "VARCHAR",
         "timestamp": "VARCHAR", "received_at": "VARCHAR", "banditflow_fault": "VARCHAR"}') AS j
-    FROM log_lines
+    FROM (SELECT *, try(decode(raw)) AS text FROM log_lines)
 ), stamped AS (
     SELECT *, j IS NOT NULL AND is_reward(j, in_rewards, raw) AS rewarding,
         CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp

@@ -5,11 +5,12 @@ CREATE MACRO swapped(n) AS
     ((n & 255) << 24) + (((n >> 8) & 255) << 16) + (((n >> 16) & 255) << 8) + (n >> 24);
 -- A number from 0 to 1, from the first four bytes of an id's MD5. Reading them from its hexadecimal text is slower.
 CREATE MACRO draw_of(id) AS swapped((md5_number(id) & 4294967295::UHUGEINT)::BIGINT) / 4294967296;
+-- A table, so that the memory of the grouping is free for the join below.
+CREATE TABLE totals AS
+SELECT decision, @combine@ AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
+FROM earned WHERE metric IS NULL GROUP BY decision;
 CREATE VIEW matched AS
-WITH combined AS (
-    SELECT decision, @combine@ AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
-    FROM earned WHERE metric IS NULL GROUP BY decision
-), metered AS (
+WITH metered AS (
     SELECT decision, list(metric) AS metric_names, list(reward) AS metric_amounts, list(action) AS metric_items
     FROM earned WHERE metric IS NOT NULL GROUP BY decision
 ), named AS (
@@ -24,7 +25,7 @@ SELECT event_id, time_ms, observation, actions, action_features, action, action_
 FROM (
     SELECT decision, event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
         sample_prob, slate, @carried name@ FROM kept
-) LEFT JOIN combined AS c USING (decision) LEFT JOIN named USING (decision) LEFT JOIN metered USING (decision);
+) LEFT JOIN totals AS c USING (decision) LEFT JOIN named USING (decision) LEFT JOIN metered USING (decision);
 
 -- Each reward of a slate goes to its item. `credited` and `credits` list the items and amounts, oldest first.
 CREATE VIEW joined AS

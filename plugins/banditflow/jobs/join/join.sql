@@ -16,6 +16,8 @@ CREATE MACRO other_fields(raw, id) AS json_normalize(json_merge_patch(decode(raw
     || '": null, "reward_id": null, "reward": null, "timestamp": null, "received_at": null, "type": null}'));
 CREATE MACRO eligible(actions) AS coalesce(actions, to_json(getvariable('actions'))::VARCHAR);
 
+RESET disabled_optimizers;  -- which an earlier join in this engine has set, below
+
 -- Find the ids with several lines, so that only those few are compared. A hash collision just adds a comparison.
 CREATE TABLE repeated AS
 SELECT hash(event_id, kind) AS key FROM lines WHERE kind IN ('decision', 'reward') GROUP BY key HAVING count(*) > 1;
@@ -94,18 +96,20 @@ FROM compared WINDOW copies AS (
         CASE WHEN reward_id IS NULL OR reward < 0 THEN content END, CASE WHEN reward_id IS NULL AND stamped THEN time END
     ORDER BY time NULLS FIRST, content, rank, id);
 
+-- From here on, the right side of a join is the one held in memory. DuckDB underestimates the decisions, and would hold them.
+SET disabled_optimizers = 'build_side_probe_side';
 CREATE TABLE rewards AS
-WITH matched AS (
-    SELECT d.id AS decision, coalesce(d.time, p.first_ms) AS decided, d.fate AS decision_fate, s.fate AS copy_fate,
-        coalesce(p.first_id, r.event_id) AS event_id, r.reward, r.metric, r.action, r.day_end,
-        earned_at(r.time, r.day_end, decided) AS earned, earned - decided AS delay,
-        CASE WHEN d.slate IS NULL THEN coalesce(r.action = d.action, true)
-            ELSE coalesce(list_contains(items_of(d.slate), r.action), false) END AS is_placed
-    FROM lines AS r
-    LEFT JOIN reward_copies AS s ON s.id = r.id
-    LEFT JOIN repeats AS p ON p.event_id = r.event_id
-    LEFT JOIN (FROM decisions WHERE NOT copy) AS d ON d.event_id = coalesce(p.first_id, r.event_id)
+WITH sent AS (
+    SELECT coalesce(p.first_id, r.event_id) AS event_id, p.first_ms, s.fate AS copy_fate,
+        r.time, r.reward, r.metric, r.action, r.day_end
+    FROM lines AS r LEFT JOIN reward_copies AS s ON s.id = r.id LEFT JOIN repeats AS p ON p.event_id = r.event_id
     WHERE r.kind = 'reward'
+), matched AS (
+    SELECT d.id AS decision, coalesce(d.time, r.first_ms) AS decided, d.fate AS decision_fate, r.copy_fate,
+        r.event_id, r.reward, r.metric, r.action, r.day_end, earned_at(r.time, r.day_end, decided) AS earned,
+        earned - decided AS delay, CASE WHEN d.slate IS NULL THEN coalesce(r.action = d.action, true)
+            ELSE coalesce(list_contains(items_of(d.slate), r.action), false) END AS is_placed
+    FROM (FROM decisions WHERE NOT copy) AS d RIGHT JOIN sent AS r ON d.event_id = r.event_id
 )
 SELECT decision, reward, metric, action, coalesce(earned, decided) AS time, delay, in_window(decided) AS for_window, CASE
     WHEN copy_fate IS NOT NULL THEN copy_fate

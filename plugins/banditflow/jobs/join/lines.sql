@@ -5,7 +5,8 @@
 -- numbers. The second and third cases are quick ways to pass most values.
 CREATE MACRO unreadable(json) AS CASE
     WHEN NOT (starts_with(json, '[') OR starts_with(json, '{')) THEN true
-    WHEN strlen(json) < 1000 AND regexp_matches(json, '^.[^\[{nN]*$') THEN false
+    WHEN strlen(json) < 400 AND NOT (contains(lower(json), 'nan') OR contains(lower(json), 'inf'))
+        AND json NOT LIKE '%]%]%]%]%]%]%]%]%' AND json NOT LIKE '%}%}%}%}%}%}%}%}%' THEN false
     WHEN NOT regexp_matches(json, '(?i)[\[,:-](nan|inf)|\d{400}|([\[{][^\[{]*){32}') THEN false
     ELSE regexp_matches(
         regexp_replace(json, '"(?:[^"\\]|\\.)*"|([\[,:])(?:NaN|-?Infinity)\b', '\1', 'g'),
@@ -15,11 +16,10 @@ CREATE MACRO is_slate(places, items, chances, first, menu) AS
     places <= @max_slots@ AND list_unique(items) = places AND items[1] = first AND list_has_all(menu, items)
     AND len(list_filter(chances, lambda p: try_cast(p AS DOUBLE) BETWEEN @min_probability@ AND 1 + 1e-6)) = places;
 
-CREATE TABLE @table@ AS
+CREATE VIEW checked_lines AS
 WITH parsed AS (
-    SELECT file, line, raw, in_rewards,
-        CASE WHEN octet_length(raw) <= @max_line@ THEN fields_of(raw, @fields@) END AS j
-    FROM log_lines
+    SELECT file, line, raw, in_rewards, fields_of(text, @fields@) AS j
+    FROM (SELECT *, CASE WHEN octet_length(raw) <= @max_line@ THEN try(decode(raw)) END AS text FROM log_lines)
 ), stamped AS (
     SELECT *, is_reward(j, in_rewards, raw) AS rewarding,
         CASE WHEN rewarding THEN coalesce(j.timestamp, j.received_at) ELSE j.timestamp END AS stamp

@@ -5,7 +5,7 @@ file again.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -19,8 +19,16 @@ from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.times import Span
 
-MAX_CACHED_BYTES = 8 * 2**30  # of logs whose lines wait for their join, on disk beyond join.memory_mb
+MAX_CACHED_BYTES = 8 * 2**30  # of logs whose lines wait for their join, mostly on disk
 GZIP_RATIO = 8  # how many times its size a gzip file is assumed to hold
+# Beyond this size, parsed lines go to a Parquet file. A table would take the memory that the join needs, and
+# reading it back from DuckDB's spill files is several times slower.
+MAX_BYTES_IN_MEMORY = 64 * 2**20
+_TO_PARQUET = """
+COPY checked_lines TO ? (
+    FORMAT parquet, COMPRESSION uncompressed, DICTIONARY_SIZE_LIMIT 200, WRITE_BLOOM_FILTER false,
+    ROW_GROUP_SIZE_BYTES '16MB')
+"""
 _TYPES = {
     "name": "VARCHAR",
     "names": ["VARCHAR"],
@@ -53,7 +61,7 @@ class LineParser:
             table = self._cache_table(dialect)
             if not _cached_files(connection, table):  # only the first scan fills the cache
                 for file in files:
-                    size = file.source.size * (GZIP_RATIO if file.name.endswith(".gz") else 1)
+                    size = unpacked_size(file.source)
                     if (not file.arrival or file.arrival.overlaps(span)) and size <= free_bytes:
                         to_cache[len(to_cache)] = file
                         free_bytes -= size
@@ -78,7 +86,7 @@ class LineParser:
             tables.append(f"{table} {where}" if len(reused) < len(cached_files) else table)
         if unparsed or not tables:
             with log_lines(connection, unparsed, dialect):
-                self._parse(connection, "parsed_here", dialect)
+                self._parse(connection, "parsed_here", dialect, unparsed.values())
             tables.append("parsed_here")
         connection.execute(f"CREATE VIEW lines AS FROM {' UNION ALL FROM '.join(tables)}")
 
@@ -86,7 +94,7 @@ class LineParser:
         """Return, for each decision line, the first rule that it breaks, or None."""
         with database() as connection:
             register_lines(connection, lines)
-            self._parse(connection, "checked", Dialect())
+            self._parse(connection, "checked", Dialect(), sources=())
             return [fault for (fault,) in connection.sql("SELECT fault FROM checked ORDER BY id").fetchall()]
 
     def _cache_table(self, dialect: Dialect) -> str:
@@ -97,17 +105,18 @@ class LineParser:
     ) -> dict[str, FileTimes]:
         sources = {number: file.source for number, file in files.items()}
         with log_lines(connection, sources, dialect) as unread:
-            self._parse(connection, table, dialect)
+            self._parse(connection, table, dialect, sources.values())
         keys = json.dumps(list(map(_key, sources.values())))
         connection.execute(f"CREATE TABLE {table}_files AS SELECT ? AS keys", [keys])
         query = f"SELECT *, fault = 'the line is not UTF-8' AS is_binary FROM {table}"
         return times_by_file(connection, query, files, unread)
 
-    def _parse(self, connection: Connection, table: str, dialect: Dialect) -> None:
-        """Create a table of the checked lines of `log_lines`."""
+    def _parse(
+        self, connection: Connection, table: str, dialect: Dialect, sources: Iterable[LogSource]
+    ) -> None:
+        """Store the checked lines of `log_lines`, which come from `sources`, under this name."""
         connection.execute("SET VARIABLE actions = ?::VARCHAR[]", [self.actions and list(self.actions)])
         values = {
-            "table": table,
             "fields": _FIELDS,
             "by_unit": dialect.by_unit,
             "timed": timed("stamped", dialect.zones),
@@ -115,6 +124,19 @@ class LineParser:
             "max_actions": MAX_ACTIONS,
         }
         connection.execute(fill(script("lines.sql"), values))
+        if sum(map(unpacked_size, sources)) <= MAX_BYTES_IN_MEMORY:
+            connection.execute(f"CREATE TABLE {table} AS FROM checked_lines")
+            return
+        [(folder,)] = connection.execute("SELECT current_setting('temp_directory')").fetchall()
+        file = f"{folder}/{table}.parquet"
+        connection.execute(_TO_PARQUET, [file])
+        connection.execute(f"CREATE VIEW {table} AS FROM read_parquet({literal(file)})")
+
+
+def unpacked_size(source: LogSource) -> int:
+    """Estimate how many bytes of lines a file holds."""
+    is_plain = source.location.name.endswith((".jsonl", ".json"))
+    return source.size * (1 if is_plain else GZIP_RATIO)
 
 
 def _key(source: LogSource) -> str:

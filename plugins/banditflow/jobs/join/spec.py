@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from banditflow.config.health import Check
 from banditflow.config.logs import Dialect, Tables
 from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
-from banditflow.jobs.join.parsing import GZIP_RATIO, LineParser
+from banditflow.jobs.join.parsing import LineParser, unpacked_size
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.jobs.spec import Spec
 from banditflow.logs.database import database, one_thread
@@ -255,7 +255,7 @@ class JoinSpec(Spec):
             for file in self.files
         ]
         erased = Erased(files.root)
-        size = sum(file.size * (1 if file.name.endswith(".jsonl") else GZIP_RATIO) for file in self.files)
+        size = sum(map(unpacked_size, sources))
         with (
             database(self.memory_mb) as connection,
             one_thread(connection) if size < SINGLE_THREAD_BYTES else nullcontext(),

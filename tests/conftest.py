@@ -161,6 +161,27 @@ def cloud(aws, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def postgres_server():
+    from tests.postgres import postgres, programs
+
+    if "BANDITFLOW_POSTGRES" in os.environ:
+        yield os.environ["BANDITFLOW_POSTGRES"]
+        return
+    if not programs():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Debian's package postgresql")
+    with postgres() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """The URL of an empty database."""
+    from tests.live.airflow import new_database
+
+    return new_database(postgres_server)
+
+
+@pytest.fixture(scope="session")
 def trino_engine(tmp_path_factory):
     from tests.backends.aws.fakes.trino import trino
 

@@ -1,7 +1,6 @@
-"""On SQLite; and on PostgreSQL, which .ci/suites/live.sh starts."""
+"""Logs and batches on SQLite and PostgreSQL. tests/warehouses has the other databases."""
 
 import json
-import os
 import uuid
 from datetime import timedelta
 from types import SimpleNamespace
@@ -16,7 +15,7 @@ from banditflow.retention import erase
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from tests.jobs.test_units import earned
-from tests.rig import START, banditflow, decision, hours, provided
+from tests.rig import START, banditflow, decision, hours
 from tests.serving.servers import logged
 
 ORDERS = """
@@ -25,12 +24,11 @@ where at >= :start and at < :end and who not like '%:end'
 """
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def shop(request, rig, monkeypatch):
     address = json.dumps({"conn_type": "sqlite", "host": str(rig.folder / "shop.db")})
     if request.param == "postgres":
-        provided("BANDITFLOW_POSTGRES", "live")
-        address = os.environ["BANDITFLOW_POSTGRES"].replace("postgresql:", "postgres:")
+        address = request.getfixturevalue("postgres").replace("postgresql:", "postgres:")
     monkeypatch.setenv("AIRFLOW_CONN_SHOP", address)
     hook, orders = open_warehouse("shop").hook, f"orders_{uuid.uuid4().hex}"
     hook.run(f"create table {orders} (who varchar(99), at timestamp, total numeric(9, 2))")

@@ -33,9 +33,9 @@ def sql(url, statement):
         return cursor.description and cursor.fetchall()
 
 
-def new_database():
-    """The URL of an empty database on the suite's PostgreSQL."""
-    server, name = os.environ["BANDITFLOW_POSTGRES"], f"test_{uuid.uuid4().hex}"
+def new_database(server=None):
+    """The URL of an empty database, by default on the suite's PostgreSQL."""
+    server, name = server or os.environ["BANDITFLOW_POSTGRES"], f"test_{uuid.uuid4().hex}"
     sql(server, f"CREATE DATABASE {name}")
     return f"{server.rpartition('/')[0]}/{name}"
 

@@ -132,10 +132,13 @@ def main() -> None:
 def large() -> None:
     """Time a join of ten times the decisions, which spills to disk."""
     with TemporaryDirectory() as name:
+        write_logs(Path(name), DECISIONS)
+        small = np.median([measure(ours, Path(name), DECISIONS)[0] for _ in range(ROUNDS)])
+    with TemporaryDirectory() as name:
         write_logs(Path(name), 10 * DECISIONS)
         seconds, peak = measure(ours, Path(name), 10 * DECISIONS)
     heading(f"A join of {10 * DECISIONS:,} decisions")
-    figure("Time", seconds, form="{:.0f} s")
+    figure(f"In {seconds:.0f} s: times a join of a tenth as many", seconds / small, peer=f"{small:.1f} s")
     figure("Peak memory", peak, form="{:.2f} GB")
 
 

@@ -163,7 +163,8 @@ def test_each_command_example_has_known_options():
 def test_the_example_dags_parse(parse, tmp_path, monkeypatch):
     config = tmp_path / "offers.yaml"
     config.write_text(examples("yaml", "README.md")[0])
-    [nightly], [hosted] = examples("python", "airflow.md"), examples("python", "installing.md")
+    [folder, nightly], [hosted] = examples("python", "airflow.md"), examples("python", "installing.md")
+    assert set(parse(folder.replace('"../include/experiments"', repr(str(tmp_path)))).dags) == {"offers"}
     batch = textwrap.indent(examples("python", "serving.md")[2], "    ")
     source = nightly + batch + hosted.replace('"experiments"', repr(str(tmp_path)))
     assert {name: len(dag.tasks) for name, dag in parse(source).dags.items()} == {"nightly": 4, "offers": 6}

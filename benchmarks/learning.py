@@ -1,6 +1,6 @@
 """Regret of the default learner through the real simulation, beside Vowpal Wabbit.
 
-With --picture, also draws docs/learning-curve.png.
+With --picture, also draws docs/images/learning-curve.png.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from banditflow.features.arrays import Floats
 from benchmarks import peers, report
 
 DATA = Path(__file__).with_name("data")
-PICTURE = Path(__file__).parents[1] / "docs" / "learning-curve.png"
+PICTURE = Path(__file__).parents[1] / "docs" / "images" / "learning-curve.png"
 WINDOWS = 20
 SEEDS, RICH_SEEDS = (1, 2, 3), (11, 12, 13)
 GAMMA_SCALES = (10, 100, 1000)

@@ -22,7 +22,7 @@ def test_it_has_the_same_version_and_floors_and_lacks_only_airflow():
         for requirement in WHOLE["dependencies"]
         if not re.match("apache-airflow|sqlalchemy|sqlglot", requirement)
     }
-    assert all(extras[cloud] == WHOLE["optional-dependencies"][cloud] for cloud in ("azure", "gcs"))
+    assert all(extras[name] == WHOLE["optional-dependencies"][name] for name in ("azure", "gcs", "postgres"))
     assert all(SLIM[key] == WHOLE[key] for key in ("version", "requires-python", "scripts"))
 
 

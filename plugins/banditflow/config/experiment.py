@@ -193,6 +193,8 @@ class Experiment(Section):
                 f"retention is {show_duration(self.retention)}, but joins need {show_duration(needed)}: "
                 "a window, the longest wait and join.horizon. Raise it"
             )
+        if self.sticky:
+            self.sticky.check(self.store, self.retention, has_endpoint=bool(self.aws.endpoint))
         if len(trial_configs(self)) > 1 and self.split == 1:
             raise ValueError("split is 1, which leaves no rows to choose among trials.candidates: lower it")
         return self

@@ -1,20 +1,50 @@
 """The `sticky` section."""
 
-from typing import Any
+from datetime import timedelta
+from typing import Annotated, Any, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from banditflow.config.section import Section
-from banditflow.times import Duration
+from banditflow.config.section import Section, SectionError
+from banditflow.times import Duration, show_duration
 
 
 class Sticky(Section):
-    """For how long a unit keeps its action."""
+    """For how long a unit keeps its action, and where. By default, in a SQLite file in the store's folder."""
 
-    duration: Duration
-    """For how long after its decision a unit keeps its action."""
+    duration: Annotated[Duration, Field(ge=timedelta(seconds=1))]
+    """For how long after its decision a unit keeps its action. A change also applies to earlier decisions."""
+    postgres: str | None = None
+    """The id of Airflow's connection to PostgreSQL. Outside Airflow, `AIRFLOW_CONN_ID` gives the address."""
+    dynamodb: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{3,255}$")
+    """The name of [a DynamoDB table](price-test.md#several-machines)."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_plain_duration(cls, value: Any) -> Any:
-        return value if isinstance(value, dict) else {"duration": value}
+        return value if isinstance(value, dict | cls) else {"duration": value}
+
+    @model_validator(mode="after")
+    def _one_database_without_secrets(self) -> Self:
+        if self.postgres is not None and not self.postgres.replace("-", "_").replace(".", "_").isidentifier():
+            raise SectionError("postgres must be the id of a connection. Keep its address out of this file")
+        if self.postgres and self.dynamodb:
+            raise SectionError("postgres and dynamodb both say where to keep the actions: keep one")
+        return self
+
+    def check(self, store: str, retention: timedelta | None, *, has_endpoint: bool) -> None:
+        """Raise ValueError if the section does not fit these settings of its experiment."""
+        duration = show_duration(self.duration)
+        if has_endpoint and not self.dynamodb:
+            raise ValueError(
+                f"with aws.endpoint, sticky needs DynamoDB: write {{duration: {duration}, dynamodb: TABLE}}"
+            )
+        if "://" in store and not (self.postgres or self.dynamodb):
+            raise ValueError(
+                "store is a bucket, so sticky needs a database that all machines share: "
+                f"write {{duration: {duration}, postgres: CONNECTION}}, or dynamodb: TABLE"
+            )
+        if retention is not None and retention < self.duration:
+            raise ValueError(
+                f"retention is {show_duration(retention)}, but sticky keeps actions for {duration}. Raise it"
+            )

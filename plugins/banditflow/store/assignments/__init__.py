@@ -1,0 +1,1 @@
+"""The actions that units hold under `sticky`, in SQLite, PostgreSQL or DynamoDB."""

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import uuid
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -21,6 +21,7 @@ from banditflow.values import BadValueError, as_action_features, as_name, as_nam
 log = logging.getLogger(__name__)
 TOKEN = "BANDITFLOW_TOKEN"
 MAX_PENDING = 100_000
+MAX_HELD = 100_000  # units whose sticky action a client remembers
 RESEND_BATCH_SIZE = 500
 BACKOFF_SECONDS = 1.0  # after a failure, so that an outage does not cost every call its timeout
 _UNAVAILABLE = "The banditflow server is away"
@@ -64,20 +65,52 @@ class BadBodyError(BanditflowError):
 class Decision:
     """The action that `Client.decide` has chosen.
 
-    :param action: The action to take.
+    :param action: The action to take. None only beside an empty slate.
     :param event_id: What to report its reward under.
     :param action_prob: The probability with which it was chosen.
     :param model_id: The model that chose it; None for the uniform policy.
-    :param fallback: Whether the server was away, so that this is the baseline action.
-    :param slate: With `slots`, the action for each place, the best first.
+    :param fallback: Whether the server was away, so that this is the baseline action; or under `sticky`,
+        the action that this client last got for the unit.
+    :param slate: With `slots`, the action for each place, the best first. It is shorter if too few items are
+        eligible.
+    :param passed_over: The ids that were offered, but are not in the catalogue, fail its rules, or were
+        excluded.
+    :param repeat_of: Under `sticky`, the id of the earlier event that chose the action, if there is one.
     """
 
-    action: Name
+    action: Name | None
     event_id: str
     action_prob: float | None = None
     model_id: str | None = None
     fallback: bool = False
     slate: tuple[Name, ...] = ()
+    passed_over: tuple[Name, ...] = ()
+    repeat_of: str | None = None
+
+
+class _HeldActions:
+    """The sticky actions that a client has been given, so that its fallback does not change them."""
+
+    def __init__(self) -> None:
+        self._by_unit: OrderedDict[str, tuple[list[Name], float]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def remember(self, unit_id: object, actions: list[Name], until: float) -> None:
+        with self._lock:
+            self._by_unit[str(unit_id)] = actions, until
+            self._by_unit.move_to_end(str(unit_id))
+            if len(self._by_unit) > MAX_HELD:
+                self._by_unit.popitem(last=False)
+
+    def for_request(self, body: dict[str, Any]) -> list[Name]:
+        """Return what the request's unit holds; or nothing, if its time is up or the request rules it out."""
+        actions, until = self._by_unit.get(str(body["unit_id"]), ([], 0))
+        if body["unit_id"] is None or time.time() >= until:
+            return []
+        actions, described = actions[: body.get("slots") or 1], body["action_features"]
+        menu = body["actions"] or (described if isinstance(described, dict) else None) or actions
+        eligible = set(map(str, menu)) - set(map(str, body.get("exclude") or ()))
+        return actions if eligible.issuperset(map(str, actions)) else []
 
 
 class Client:
@@ -154,10 +187,21 @@ class Client:
                 self._enqueue({"event_id": event_id, "shown": False, "timestamp": time.time()})
             if not fallbacks:
                 raise
+            fallbacks = self._held.for_request(body) or fallbacks
             return Decision(fallbacks[0], event_id, fallback=True, slate=tuple(fallbacks[: slots or 0]))
         self._resend_pending()
         slate = tuple(place["action"] for place in answer.get("slate", [answer])) if slots else ()
-        return Decision(answer["action"], event_id, answer["action_prob"], answer["model_id"], slate=slate)
+        if "held_until" in answer:
+            self._held.remember(body["unit_id"], list(slate or [answer["action"]]), answer["held_until"])
+        return Decision(
+            answer["action"],
+            event_id,
+            answer["action_prob"],
+            answer["model_id"],
+            slate=slate,
+            passed_over=tuple(answer.get("passed_over", ())),
+            repeat_of=answer.get("repeat_of"),
+        )
 
     def reward(
         self,
@@ -257,6 +301,7 @@ class Client:
         self._pending: deque[dict[str, Any]] = deque()
         self._send_lock = threading.Lock()
         self._backoff_until = 0.0
+        self._held = _HeldActions()
 
     def _is_backing_off(self) -> bool:
         return time.monotonic() < self._backoff_until

@@ -18,6 +18,7 @@ from banditflow.config.aws import Aws
 from banditflow.config.experiment import Config, Experiment, last_closed_window, windows_of
 from banditflow.config.logs import LogsConfig
 from banditflow.config.serving import ServingConfig
+from banditflow.config.sticky import Sticky
 from banditflow.errors import BanditflowError
 from banditflow.serving.engine import Engine
 from banditflow.serving.local_client import as_received
@@ -87,6 +88,8 @@ class Simulation(Client):
         self._store = Store(_isolated(experiment, folder), self._clock)
         self._engine = Engine(self._store)
         cleanup.callback(self._engine.spool.close)
+        if self._engine.sticky:
+            cleanup.enter_context(self._engine.sticky)
         self._window = windows_of(experiment).around(START)
         self._joined_until = self._window.start
         self._clock.time = self._time_of_run()
@@ -272,5 +275,6 @@ def _isolated(experiment: Experiment, folder: Path) -> Experiment:
             "monitor": experiment.monitor.model_copy(update={"webhook": None}),
             "aws": Aws(region=experiment.aws.region),  # for a catalogue in S3
             "ray": None,
+            "sticky": experiment.sticky and Sticky(duration=experiment.sticky.duration),
         }
     )

@@ -314,3 +314,12 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(http, tmp_
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert metric(http, "decisions_total") > before
+
+
+@pytest.mark.parametrize("settings", [{}, {"actions": None, "baseline": True, "sticky": "1d"}])
+def test_each_example_on_the_docs_page_is_accepted(rig, settings):
+    with in_thread(rig.configure(**settings).store) as http:
+        paths = http.get("/openapi.json").json()["paths"]
+        for path in ("/decide", "/reward", "/invocations"):
+            example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
+            assert http.post(path, json=example).status_code == 200

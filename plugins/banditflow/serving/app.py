@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
@@ -16,8 +18,8 @@ from starlette.routing import Route
 
 from banditflow.serving import openapi, sagemaker_protocol
 from banditflow.serving.access import Access
-from banditflow.serving.decider import Line, answered_slate
 from banditflow.serving.engine import Engine
+from banditflow.serving.log_lines import Line
 from banditflow.serving.metrics import CONTENT_TYPE, Metrics
 from banditflow.serving.requests import (
     MAX_BODY_BYTES,
@@ -30,7 +32,6 @@ from banditflow.serving.requests import (
     validated_batch,
 )
 from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
-from banditflow.serving.spool import SpoolFullError
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,8 @@ class Server(Engine):
     def __init__(self, store: Store, access: Access | None = None, metrics: Metrics | None = None) -> None:
         super().__init__(store, metrics)
         self.background.watch()
-        self._experiment, self._access = store.experiment, access or Access()
-        self._batcher = Batcher(self.decide)
+        self._access = access or Access()
+        self._batcher = Batcher(self.decide, may_block=bool(self.sticky))
         self._next_error_log = 0.0
         counter = self.metrics.ignored_keys
         self._unknown_keys = {shape: UnknownKeys(shape, counter) for shape in _REQUEST_TYPES}
@@ -57,7 +58,7 @@ class Server(Engine):
             shape: UnknownKeys(shape, counter, also=["request_type"]) for shape in _REQUEST_TYPES
         }
         self.app = FastAPIOffline(title="banditflow", lifespan=self._lifespan, redoc_url=None)
-        self.app.openapi = lambda: openapi.document(store.experiment.name)  # type: ignore[method-assign]
+        self.app.openapi = lambda: openapi.document(self.experiment)  # type: ignore[method-assign]
         self.app.router.routes[:0] = [  # at the front, since routes are tried in order
             self._route("POST", "/decide", self._decide),
             self._route("POST", "/reward", self._reward),
@@ -72,7 +73,7 @@ class Server(Engine):
     async def _lifespan(self, _: object) -> AsyncIterator[None]:
         self.background.start()
         yield
-        await asyncio.to_thread(self.background.stop)
+        await asyncio.to_thread(self.close)
 
     async def _decide(self, request: Request) -> Response:
         body = parse_json(await _read_body(request))
@@ -80,7 +81,7 @@ class Server(Engine):
             return await asyncio.to_thread(self._decide_batch, body)
         parsed = validated(DecisionRequest, body)
         line = await self._batcher.submit(parsed)
-        return _json(_answer(parsed, line) | self._unknown_keys[DecisionRequest].report([body]))
+        return _json(self.answer(parsed, line) | self._unknown_keys[DecisionRequest].report([body]))
 
     async def _reward(self, request: Request) -> Response:
         return self._log_reward_body(parse_json(await _read_body(request)), self._unknown_keys[RewardRequest])
@@ -122,7 +123,7 @@ class Server(Engine):
     def _serving_info(self) -> dict[str, Any]:
         serving, items = self.decider.serving, self.decider.items
         return {
-            "experiment": self._experiment.name,
+            "experiment": self.experiment.name,
             "model_id": serving.live,
             "revision": serving.revision,
             "canary": serving.canary_summary,
@@ -131,7 +132,7 @@ class Server(Engine):
     def _decide_batch(self, bodies: list[Any]) -> Response:
         requests = validated_batch(DecisionRequest, bodies)
         unknown_keys = self._unknown_keys[DecisionRequest]
-        answers = map(_answer, requests, self.decide(requests))
+        answers = map(self.answer, requests, self.decide(requests))
         return _json(
             [answer | unknown_keys.report([body]) for body, answer in zip(bodies, answers, strict=True)]
         )
@@ -187,46 +188,63 @@ class Server(Engine):
         return Route(path, answer, methods=[method])
 
     def _refusal(self, error: RequestError) -> Response:
-        if isinstance(error, SpoolFullError) and time.monotonic() > self._next_error_log:
+        if error.status == 503 and time.monotonic() > self._next_error_log:
             self._next_error_log = time.monotonic() + ERROR_LOG_INTERVAL_SECONDS
-            log.error("%s It is in %s.", error, self.spool.folder)
+            log.error("%s: %s The spool is %s.", self.experiment.name, error, self.spool.folder)
         return refusal(error)
 
 
 class Batcher:
-    """Decides the requests of one turn of the event loop together, since a few cost no more than one."""
+    """Decides the requests that wait together, since a few cost no more than one.
 
-    def __init__(self, decide: Callable[[Sequence[DecisionRequest]], list[Line]]) -> None:
+    If deciding `may_block`, it runs in a thread, and the requests that come meanwhile are the next batch.
+    """
+
+    def __init__(self, decide: Callable[[Sequence[DecisionRequest]], list[Line]], *, may_block: bool) -> None:
         self._decide = decide
-        self._waiting: list[_Waiting] = []
+        self._thread = ThreadPoolExecutor(1) if may_block else None
+        self._waiting: deque[_Waiting] = deque()
+        self._is_busy = False
 
     def submit(self, request: DecisionRequest) -> asyncio.Future[Line]:
         """Queue a request, and return the future of its log line."""
         loop = asyncio.get_running_loop()
-        if not self._waiting:
-            loop.call_soon(self._flush)
+        if not self._is_busy:
+            self._is_busy = True
+            loop.call_soon(self._take_batch)
         future: asyncio.Future[Line] = loop.create_future()
         self._waiting.append((request, future))
         return future
 
-    def _flush(self) -> None:
-        waiting = [(request, future) for request, future in self._waiting if not future.cancelled()]
-        self._waiting = []
-        for first in range(0, len(waiting), MAX_MICRO_BATCH):
-            self._decide_and_resolve(waiting[first : first + MAX_MICRO_BATCH])
-
-    def _decide_and_resolve(self, batch: list[_Waiting]) -> None:
-        try:
-            lines = self._decide([request for request, _ in batch])
-        except Exception as error:  # noqa: BLE001 - it is raised in the request that caused it
-            if len(batch) == 1:
-                batch[0][1].set_exception(error)
-            else:  # retry in halves, so that one request's fault does not fail the others
-                self._decide_and_resolve(batch[: len(batch) // 2])
-                self._decide_and_resolve(batch[len(batch) // 2 :])
+    def _take_batch(self) -> None:
+        batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), MAX_MICRO_BATCH))]
+        requests = [request for request, _ in batch]
+        if self._thread:
+            outcomes = asyncio.get_running_loop().run_in_executor(self._thread, self._outcomes, requests)
+            outcomes.add_done_callback(lambda done: self._resolve(batch, done.result()))
         else:
-            for (_, future), line in zip(batch, lines, strict=True):
-                future.set_result(line)
+            self._resolve(batch, self._outcomes(requests))
+
+    def _outcomes(self, requests: list[DecisionRequest]) -> Sequence[Line | Exception]:
+        try:
+            return self._decide(requests)
+        except Exception as error:  # noqa: BLE001 - it is raised in the request that caused it
+            if not (half := len(requests) // 2):
+                return [error]
+            # Retry in halves, so that one request's fault does not fail the others.
+            return [*self._outcomes(requests[:half]), *self._outcomes(requests[half:])]
+
+    def _resolve(self, batch: list[_Waiting], outcomes: Sequence[Line | Exception]) -> None:
+        for (_, future), outcome in zip(batch, outcomes, strict=True):
+            if future.cancelled():
+                continue
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+        self._is_busy = bool(self._waiting)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._take_batch)
 
 
 def refusal(error: RequestError) -> Response:
@@ -253,11 +271,6 @@ async def _read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise RequestError("The connection closed before the body ended.", 400) from None
     return b"".join(chunks)
-
-
-def _answer(request: DecisionRequest, line: Line) -> dict[str, Any]:
-    answer = {field: line[field] for field in ("action", "action_prob", "event_id", "model_id")}
-    return answer | answered_slate(request, line)
 
 
 def _json(content: object, status: int = 200) -> Response:

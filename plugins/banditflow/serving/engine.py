@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,9 +13,10 @@ from typing import Any
 from prometheus_client import Counter
 from pydantic import RootModel, ValidationError
 
-from banditflow.errors import BanditflowError, ConfigError
+from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.learners.items import CatalogueItems
-from banditflow.serving.decider import Decider, Line
+from banditflow.serving.decider import Decider, answered_slate
+from banditflow.serving.log_lines import Line, RequestColumns
 from banditflow.serving.metrics import Metrics, measure
 from banditflow.serving.requests import (
     DecisionRequest,
@@ -25,8 +27,10 @@ from banditflow.serving.requests import (
     validated,
 )
 from banditflow.serving.spool import Spool, locked
+from banditflow.serving.sticky import StickyDecider
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.store.assignments.assignments import DatabaseAwayError
 from banditflow.store.catalogues import as_parquet, from_parquet
 from banditflow.store.ledger.records import Serving
 from banditflow.store.machine import LAST_GOOD, StoreGoneError
@@ -38,22 +42,48 @@ log = logging.getLogger(__name__)
 FOLLOW_SECONDS = 1.0
 STOP_SECONDS = 5
 CHECK_SECONDS = 15
+ABANDONED_SECONDS = 5
 
 
 class Engine:
     """Decides and logs. Threads may share one. It follows the ledger once `background` is started."""
 
     def __init__(self, store: Store, metrics: Metrics | None = None) -> None:
+        self.experiment = store.experiment
         self.decider, self.spool, self.metrics = Decider(store), Spool(store), metrics or Metrics()
         self.background = BackgroundWork(store, self.decider, self.spool, self.metrics)
         self.background.load()
+        self.sticky = StickyDecider(store, self._log_decisions) if self.experiment.sticky else None
+        if self.sticky:
+            self.background.watch_assignments(self.sticky)
 
     def decide(self, requests: Sequence[DecisionRequest]) -> list[Line]:
-        """Make a decision for each request, and log them all."""
-        lines = self.decider.decide(requests)
-        self.spool.write("decisions", lines)
-        self.metrics.decisions.inc(len(lines))
+        """Return the line of a decision or a repeat for each request, and log them all."""
+        if self.sticky:
+            lines = self.sticky.decide(
+                RequestColumns.of(requests, self.decider.resolve(requests)),
+                lambda rows: self.decider.decide([requests[row] for row in rows]),
+            )
+        else:
+            lines = self.decider.decide(requests)
+        # An empty slate is an answer, but no decision.
+        decisions = [line for line in lines if line["action"] is not None and "repeat_of" not in line]
+        self._log_decisions(decisions)
+        if self.sticky:
+            self.sticky.mark_logged(decisions)
+            if repeats := [line for line in lines if "repeat_of" in line]:
+                self.spool.write("rewards", repeats)
+                self.metrics.repeats.inc(len(repeats))
         return lines
+
+    def answer(self, request: DecisionRequest, line: Line) -> dict[str, Any]:
+        """Return what /decide answers for a line that `decide` has returned."""
+        answer = {field: line[field] for field in ("action", "action_prob", "event_id", "model_id")}
+        if (sticky := self.experiment.sticky) and line["action"] is not None:
+            decided_at = line["decided_at" if "repeat_of" in line else "timestamp"]
+            answer["held_until"] = decided_at + sticky.duration.total_seconds()
+            answer["repeat_of"] = line.get("repeat_of")
+        return answer | answered_slate(request, line)
 
     def reward(self, body: Any) -> None:
         """Log one reward, or raise RequestError."""
@@ -84,6 +114,17 @@ class Engine:
         """Log lines that `reward_line` has returned."""
         self.spool.write("rewards", lines)
         self.metrics.rewards.inc(len(lines))
+
+    def close(self) -> None:
+        """Ship what is left, and end the threads. A request that is under way is still answered."""
+        self.background.stop()
+        if self.sticky:
+            self.sticky.assignments.close()
+
+    def _log_decisions(self, lines: list[Line]) -> None:
+        if lines:
+            self.spool.write("decisions", lines)
+            self.metrics.decisions.inc(len(lines))
 
 
 class BackgroundWork:
@@ -139,9 +180,21 @@ class BackgroundWork:
         task = self._schedule(CHECK_SECONDS, partial(measure, store, self._metrics), "It cannot be judged")
         task.attempt()
 
+    def watch_assignments(self, sticky: StickyDecider) -> None:
+        """Also log what dead processes left in the database. Raise ConfigError if it is the wrong one."""
+        with suppress(DatabaseAwayError, DataError):  # requests get a 503 until it is back
+            sticky.assignments.require_marker()
+        self._schedule(ABANDONED_SECONDS, sticky.log_abandoned, "Units' actions cannot be read")
+
+    def ship_what_waits(self) -> None:
+        """Ship the spool if it has lines, even after `stop`."""
+        if self._spool.measure():
+            self._shipping.attempt()
+
     def stop(self) -> None:
         """Ship what is left. If the store is away, it stays in the spool for the next process."""
         self._stopping.set()
+        self._spool.keeps_files_open = False
         self._shipping.attempt()
         for thread in self._threads:
             if thread is not threading.current_thread():  # a finalizer may call this in any thread
@@ -195,21 +248,23 @@ class BackgroundWork:
 class PeriodicTask:
     """Work that is repeated. Serving must outlast any fault of the store, so a failure is only reported."""
 
-    def __init__(self, work: Callable[[], None], consequence: str, failures: Counter) -> None:
+    def __init__(self, work: Callable[[], None], consequence: str, failures: Counter | None) -> None:
         self._work, self._consequence, self._failures = work, consequence, failures
         self._last_error: str | None = None
 
-    def attempt(self) -> None:
-        """Do the work once. Count a failure, and log it unless it is the same as the last."""
+    def attempt(self) -> bool:
+        """Do the work once, and return whether it succeeded. Count a failure, and log it if it is new."""
         try:
             self._work()
         except Exception as error:
-            self._failures.inc()
+            if self._failures:
+                self._failures.inc()
             if str(error) != self._last_error:
                 log.error("%s: %s", self._consequence, error, exc_info=not isinstance(error, BanditflowError))
             self._last_error = str(error)
         else:
             self._last_error = None
+        return self._last_error is None
 
 
 class LastGood:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,8 +42,8 @@ class Registry:
             )
         return self._families[name]
 
-    def render(self, experiment: str | None = None) -> bytes:
-        """Return the text that Prometheus reads, for one experiment or for all."""
+    def render(self, experiments: Collection[str] | None = None) -> bytes:
+        """Return the text that Prometheus reads, for these experiments or for all."""
         registry = self._registry
         if folder := os.environ.get(SHARED_FOLDER):
             for worker in {int(path.stem.rpartition("_")[2]) for path in Path(folder).glob("gauge_live*.db")}:
@@ -51,7 +51,9 @@ class Registry:
                     multiprocess.mark_process_dead(worker, folder)  # type: ignore[no-untyped-call]
             registry = CollectorRegistry()
             multiprocess.MultiProcessCollector(registry, folder)  # type: ignore[no-untyped-call]
-        return generate_latest(_ExperimentCollector(registry, experiment) if experiment else registry)
+        return generate_latest(
+            registry if experiments is None else _ExperimentCollector(registry, experiments)
+        )
 
 
 class Metrics:
@@ -59,7 +61,7 @@ class Metrics:
 
     def __init__(self, registry: Registry | None = None, experiment: str | None = None) -> None:
         shared, labels = registry or Registry(), ["experiment"] if experiment else []
-        self.render = partial(shared.render, experiment)
+        self.render = partial(shared.render, [experiment] if experiment else None)
 
         def metric(kind: Any, name: str, description: str, **options: Any) -> Any:
             family = shared.family(kind, name, description, labels, **options)
@@ -75,11 +77,13 @@ class Metrics:
         )
         self.timer = partial(requests.labels, experiment) if experiment else requests.labels
         self.decisions = counter("decisions", "Decisions made and logged.")
+        self.repeats = counter("repeats", "Requests that got the action which their unit holds.")
         self.rewards = counter("rewards", "Rewards and not-shown notices logged.")
         self.ignored_keys = counter("ignored_keys", "Keys of requests that meant nothing.")
         self.load_failures = counter("model_load_failures", "Failures to read the ledger or load a model.")
         self.ship_failures = counter("ship_failures", "Failures to send the spool to the store.")
         self.stale = gauge("model_stale", "1 while a worker cannot follow the ledger.")
+        self.file_stale = gauge("file_stale", "1 while a worker cannot take up the experiment's file.")
         self.condition = gauge("condition", "0 ok, 1 waiting, 2 warning, 3 alarm.")
         self.model_age = gauge("model_age_seconds", "For how long the live model has been live.")
         self.window_reward = gauge(
@@ -95,12 +99,12 @@ class Metrics:
 @dataclass
 class _ExperimentCollector:
     registry: CollectorRegistry
-    experiment: str
+    experiments: Collection[str]
 
     def collect(self) -> Iterator[Metric]:
         for family in self.registry.collect():
             labelled = ((sample, sample.labels.get("experiment")) for sample in family.samples)
-            family.samples = [sample for sample, experiment in labelled if experiment == self.experiment]
+            family.samples = [sample for sample, experiment in labelled if experiment in self.experiments]
             yield family
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.json_schema import models_json_schema
 
+from banditflow.config.experiment import Experiment
 from banditflow.serving.requests import MAX_BATCH, MAX_REPORTED_KEYS, DecisionRequest, RewardRequest
 from banditflow.serving.sagemaker_protocol import CSV, JSON, JSON_LINES
 
@@ -15,7 +16,7 @@ _REFUSALS = {
     "403": "A browser sent it for another site's page.",
     "413": "The request is too large.",
     "422": "A field is wrong; the message names it.",
-    "503": "The spool is full, so nothing was decided or logged.",
+    "503": "The spool is full, or the database of sticky actions is away. Fall back.",
 }
 
 
@@ -34,13 +35,23 @@ class Place(BaseModel):
     action_prob: float
 
 
-class DecisionResponse(_Answer, Place):
+class DecisionResponse(_Answer):
     """The answer to a request for an action."""
 
     model_config = ConfigDict(title="Decision")
+    action: str | int | None = Field(description="Null only beside an empty slate.")
+    action_prob: float | None = Field(description="Null only beside an empty slate.")
     event_id: str
     model_id: str | None
     slate: list[Place] = Field(default_factory=list, description="With slots: each place, the best first.")
+    passed_over: list[str | int] = Field(
+        default_factory=list,
+        description="Offered ids that are not in the catalogue, fail its rules, or were excluded.",
+    )
+    held_until: float | None = Field(
+        None, description="With sticky: when the unit's action ends, in Unix time."
+    )
+    repeat_of: str | None = Field(None, description="With sticky: the earlier event that chose the action.")
 
 
 class Receipt(_Answer):
@@ -77,7 +88,7 @@ class Refusal(BaseModel):
     logged: int = Field(0, description="How many of its other rewards were logged.")
 
 
-def document(experiment: str) -> _Json:
+def document(experiment: Experiment) -> _Json:
     """Return the document. Its schemas are named by their titles, which generated clients depend on."""
     shapes = (DecisionRequest, RewardRequest, DecisionResponse, Receipt, ServingInfo, Refusal)
     _, schemas = models_json_schema(
@@ -87,7 +98,7 @@ def document(experiment: str) -> _Json:
     invocation = {"anyOf": [_ref(DecisionRequest), _ref(RewardRequest), {"type": "object"}]}
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"banditflow: {experiment}", "version": "1"},
+        "info": {"title": f"banditflow: {experiment.name}", "version": "1"},
         "components": {
             "schemas": {schema["title"]: schema for schema in schemas["$defs"].values()},
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
@@ -95,17 +106,17 @@ def document(experiment: str) -> _Json:
         "paths": {
             "/decide": _post(
                 "Choose an action, or one for each item of an array",
-                _content(_one_or_many(DecisionRequest)),
+                _content(_one_or_many(DecisionRequest), _decision_example(experiment)),
                 {"200": _reply("Decided and logged.", _one_or_many(DecisionResponse))},
             ),
             "/reward": _post(
                 "Report a reward, or an array of them",
-                _content(_one_or_many(RewardRequest)),
+                _content(_one_or_many(RewardRequest), {"event_id": "visit-1", "reward": 1}),
                 {"200": _reply("Logged.", _ref(Receipt))},
             ),
             "/invocations": _post(
                 "All of this, in the protocol of the SageMaker RL orchestrator",
-                _content(invocation) | {JSON_LINES: text, CSV: text},
+                _content(invocation, _decision_example(experiment)) | {JSON_LINES: text, CSV: text},
                 {
                     "200": {"description": "The answer to request_type, or a line for each line sent."},
                     "204": {"description": "The body was empty."},
@@ -131,8 +142,18 @@ def _one_or_many(shape: type[BaseModel]) -> _Json:
     return {"oneOf": [_ref(shape), many]}
 
 
-def _content(schema: _Json) -> _Json:
-    return {JSON: {"schema": schema}}
+def _decision_example(experiment: Experiment) -> _Json:
+    """Return a request with the fields that this experiment needs. The page would fill in every field."""
+    example: _Json = {"observation": {"age": 41, "city": "Lyon"}, "event_id": "visit-1"}
+    if not (experiment.actions or experiment.catalogue):
+        example["actions"] = ["a", "b"]
+    if experiment.baseline:
+        example["baseline_action"] = (experiment.actions or ["a"])[0]
+    return example | {"unit_id": "customer-7"} if experiment.sticky else example
+
+
+def _content(schema: _Json, example: _Json | None = None) -> _Json:
+    return {JSON: {"schema": schema, "example": example} if example else {"schema": schema}}
 
 
 def _reply(meaning: str, schema: _Json) -> _Json:

@@ -25,6 +25,10 @@ class ResolvedRequest(NamedTuple):
     baseline: tuple[str, ...]  # the rule's choices, best first
     slots: int
 
+    def allows(self, name: str) -> bool:
+        """Return whether the request may be given this action."""
+        return name in self.names
+
 
 def contexts_of(requests: Sequence[ResolvedRequest]) -> Contexts:
     """Return the requests as a policy takes them."""

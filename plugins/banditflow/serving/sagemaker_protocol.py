@@ -10,8 +10,10 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from banditflow.serving.decider import Line, answered_slate
+from banditflow.serving.decider import answered_slate
+from banditflow.serving.log_lines import Line
 from banditflow.serving.requests import MAX_BODY_BYTES, DecisionRequest, RequestError, parse_json, validated
+from banditflow.store.rows import sample_prob
 from banditflow.tables.repeated_keys import spread
 
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
@@ -36,7 +38,7 @@ def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
         "action_prob": line["action_prob"],
         "event_id": request.event_id,
         "timestamp": int(line["timestamp"]),
-        "sample_prob": line["sample_prob"],
+        "sample_prob": sample_prob(line.get("repeat_of") or line["event_id"]),
         "model_id": line["model_id"],
     } | answered_slate(request, line)
 

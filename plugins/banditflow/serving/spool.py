@@ -72,6 +72,7 @@ class Spool:
         self.limit = store.experiment.serving.spool_mb * 2**20
         self._open: dict[Role, _OpenFile] = {}
         self._lock = threading.Lock()
+        self.keeps_files_open = True  # unless its engine has stopped, so that another must ship each line
         self.measure()
 
     def write(self, role: Role, lines: Sequence[dict[str, Any]]) -> None:
@@ -141,7 +142,7 @@ class Spool:
                 _release(self._open.pop(role).file)
             raise
         times.add(lines, written)
-        if times.size > FILE_BYTES:
+        if times.size > FILE_BYTES or not self.keeps_files_open:
             self._close(role)
 
     def _close(self, role: Role) -> None:

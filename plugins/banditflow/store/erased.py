@@ -54,7 +54,7 @@ class HashedIds(BaseModel):
 
 def is_decision(line: Mapping[str, Any]) -> bool:
     """Return whether a line is a decision, even a faulty one."""
-    return "action_prob" in line or "observation" in line
+    return "repeat_of" not in line and ("action_prob" in line or "observation" in line)
 
 
 class Erased:
@@ -108,7 +108,7 @@ class Erased:
         return unit is not None and bool(self.units) and self.hash_id(unit) in self.units
 
     def covers(self, line: Mapping[str, Any]) -> bool:
-        """Return whether a line is an erased unit's, and remember the event_id of such a decision.
+        """Return whether a line is an erased unit's, and remember the event_id of its decision or repeat.
 
         A line with a unit_id is judged by that alone, since an order's event_id may be no decision's.
         """
@@ -117,7 +117,7 @@ class Erased:
             is_reward = event is not None and not is_decision(line)
             return is_reward and bool(self.events) and self.hash_id(event) in self.events
         is_erased = self.has_unit(unit)
-        if is_erased and event not in (None, "") and is_decision(line):
+        if is_erased and event not in (None, "") and (is_decision(line) or "repeat_of" in line):
             self.add_events([self.hash_id(event)])
         return is_erased
 

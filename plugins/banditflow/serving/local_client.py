@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -17,6 +18,8 @@ from banditflow.config.experiment import Config, Experiment
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.learners.loading import learner_class
 from banditflow.serving.engine import Engine
+from banditflow.serving.following import FollowedFile
+from banditflow.serving.metrics import Metrics
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
 from banditflow.serving.spool import SpoolFullError
 from banditflow.store.store import Store
@@ -31,11 +34,12 @@ class LocalClient(Client):
 
     Threads may share one, and it goes on working in a forked process.
 
-    :param config: An Experiment, or the path of its file.
+    :param config: An Experiment, or the path of its file. It takes up a change of that file within seconds.
     """
 
     def __init__(self, config: Config) -> None:
         self._experiment = config if isinstance(config, Experiment) else Experiment.load(config)
+        self._path = None if isinstance(config, Experiment) else Path(config).absolute()
         self._closed = False
         self._reset_state()
         # Import the learner here, since a fork in the middle of a thread's import would hang the child.
@@ -63,6 +67,10 @@ class LocalClient(Client):
             elif self._pending:
                 log.error(_NEVER_LOGGED, len(self._pending))
 
+    @property
+    def _engine(self) -> Engine | None:
+        return self._file.engine if self._file else None
+
     def _ship(self) -> None:
         try:
             if self._engine:
@@ -73,22 +81,29 @@ class LocalClient(Client):
     def _reset_state(self) -> None:
         """Drop the engine, the locks and the waiting reports, which after a fork are the parent's."""
         self._forget()
-        self._engine: Engine | None = None
+        self._file: FollowedFile[Engine] | None = None
         self._start_lock = threading.Lock()
 
     def _after_fork(self) -> None:
         self._finalizer.detach()
+        if self._engine:
+            self._experiment = self._engine.experiment  # the last good one
         self._reset_state()
 
     def _ensure_engine(self) -> Engine:
         with self._start_lock:
-            if not self._engine:
+            if not self._file:
+                metrics = Metrics()
+                file = FollowedFile(
+                    self._path, lambda experiment: Engine(Store(experiment), metrics), metrics
+                )
                 # Load in a new thread. LightGBM uses OpenMP, which may hang in this one after a fork.
                 with ThreadPoolExecutor(1) as thread:
-                    engine = thread.submit(lambda: Engine(Store(self._experiment))).result()
-                engine.background.start()
-                self._finalizer = weakref.finalize(self, _finish, engine, self._pending)
-                self._engine = engine
+                    thread.submit(file.open, self._experiment).result()
+                file.start()
+                self._finalizer = weakref.finalize(self, _finish, file, self._pending)
+                self._file = file
+            assert self._engine
             return self._engine
 
     def _post(self, route: str, body: object) -> Any:
@@ -99,12 +114,13 @@ class LocalClient(Client):
             received = as_received(body)
             engine = self._engine or self._ensure_engine()
             if route == "/decide":
-                return engine.decide([validated(DecisionRequest, received)])[0]
+                request = validated(DecisionRequest, received)
+                return engine.answer(request, engine.decide([request])[0])
             if isinstance(received, list):
                 return {"refused": engine.rewards(received)}
             return engine.reward(received)
         except Exception as error:
-            if isinstance(error, RequestError) and not isinstance(error, SpoolFullError):
+            if isinstance(error, RequestError) and error.status != 503:
                 raise BadBodyError(str(error)) from None
             raise self._back_off(f"{self._experiment.name} cannot decide or log: {error}") from error
 
@@ -117,10 +133,10 @@ def as_received(body: object) -> Any:
         return parse_json(json.dumps(body).encode())
 
 
-def _finish(engine: Engine, pending: deque[dict[str, Any]]) -> None:
+def _finish(file: FollowedFile[Engine], pending: deque[dict[str, Any]]) -> None:
     """Stop the engine and log what waits. This also runs at exit, and when a client is collected."""
-    engine.background.stop()  # which may make room in the spool
-    if pending:
+    file.stop()  # which may make room in the spool
+    if pending and (engine := file.engine):
         with suppress(OSError, BanditflowError):
             while pending:
                 _log_unless_refused(engine, pending[0])

@@ -1,0 +1,177 @@
+"""The apps that serve experiments' files as they change: one at the root, or several under /NAME/."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Lifespan, Receive, Scope, Send
+
+from banditflow.config.experiment import Experiment, name_in
+from banditflow.config.loading import experiment_files
+from banditflow.errors import ConfigError
+from banditflow.serving.access import Access
+from banditflow.serving.app import Server, refusal
+from banditflow.serving.engine import PeriodicTask
+from banditflow.serving.following import POLL_SECONDS, FollowedFile
+from banditflow.serving.metrics import CONTENT_TYPE, Metrics, Registry
+from banditflow.serving.requests import RequestError
+from banditflow.store.store import Store
+
+log = logging.getLogger(__name__)
+START_SECONDS = 20  # the longest that a slow experiment delays the others; it then goes on loading
+GONE_SECONDS = 2  # a file that is missing for less may be in the middle of being saved
+_Served = FollowedFile[Server]
+
+
+class OneFile:
+    """An ASGI app that serves one experiment at the root. Making it raises if that cannot be served."""
+
+    def __init__(self, path: Path, access: Access) -> None:
+        metrics = Metrics()
+        self._file = FollowedFile(
+            path, lambda experiment: Server(Store(experiment), access, metrics), metrics
+        )
+        self._file.open(Experiment.load(path))
+        self._router = Router(lifespan=_lifespan(self._file.start, self._file.stop))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        assert self._file.engine
+        app = self._router if scope["type"] == "lifespan" else self._file.engine.app
+        await app(scope, receive, send)
+
+
+class SeveralFiles:
+    """An ASGI app that serves each experiment under its name. `configs` are files and folders."""
+
+    def __init__(self, configs: Sequence[Path], access: Access) -> None:
+        self._configs, self._access, self._registry = configs, access, Registry()
+        self._files: dict[Path, _Served] = {}
+        self._last_seen: dict[Path, float] = {}
+        self._deleted: list[_Served] = []  # their spools may still have lines
+        self._claims: dict[_Served, Experiment] = {}  # what each file serves, or is about to
+        self._lock, self._stopping = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        routes = [Route("/ping", lambda _: Response()), Route("/metrics", self._metrics)]
+        lifespan = _lifespan(self._start, self._stop)
+        self._router = Router(routes, redirect_slashes=False, default=self._dispatch, lifespan=lifespan)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._router(scope, receive, send)
+
+    async def _dispatch(self, scope: Scope, receive: Receive, send: Send) -> None:
+        root, servers = scope.get("root_path", ""), [file.engine for file in self._files.values()]
+        name = scope["path"].removeprefix(f"{root}/").partition("/")[0]
+        if server := next((server for server in servers if server and server.experiment.name == name), None):
+            await server.app({**scope, "root_path": f"{root}/{name}"}, receive, send)
+        elif all(servers):
+            await refusal(RequestError("No experiment of this name is served.", 404))(scope, receive, send)
+        else:  # the name may be that of a broken file. The caller may lack the token, so it gets no reason.
+            error = RequestError("This experiment cannot be served just now. The server's log says why.", 503)
+            await refusal(error)(scope, receive, send)
+
+    def _metrics(self, request: Request) -> Response:
+        try:
+            self._access.check_token(request.headers)
+        except RequestError as error:
+            return refusal(error)
+        names = {_name_of(path, file) for path, file in self._files.items()}
+        return Response(self._registry.render(names), media_type=CONTENT_TYPE)
+
+    def _start(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        self._scan(head_starts_until=deadline)
+        for file in self._files.values():
+            file.attempted.wait(deadline - time.monotonic())
+        self._thread.start()
+
+    def _stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+        for file in (*self._files.values(), *self._deleted):
+            file.stop()
+
+    def _follow(self) -> None:
+        scanning = PeriodicTask(self._scan, "The same files stay in service", None)
+        while not self._stopping.wait(POLL_SECONDS):
+            scanning.attempt()
+            in_use = {file.engine.spool.folder for file in self._files.values() if file.engine}
+            self._deleted = [file for file in self._deleted if file.ship_what_waits(but_not=in_use)]
+
+    def _scan(self, head_starts_until: float = math.inf) -> None:
+        """Serve the files that are new, and stop serving those that are gone."""
+        paths, now = files_in(self._configs), time.monotonic()
+        self._last_seen |= dict.fromkeys(paths, now)
+        for path in [path for path in paths if path not in self._files]:
+            self._add(path, missing=self._files.keys() - paths)
+            # Give it a head start, so that imports do not race, and the first of two files wins a name.
+            self._files[path].attempted.wait(min(1, head_starts_until - time.monotonic()))
+        for path, file in self._files.items():
+            if self._last_seen[path] < now - GONE_SECONDS:
+                self._files = {other: kept for other, kept in self._files.items() if other != path}
+                self._deleted.append(file)
+                file.stop()
+                with self._lock:
+                    self._claims.pop(file, None)
+                log.info("%s is gone, so it is no longer served.", path)
+
+    def _add(self, path: Path, missing: set[Path]) -> None:
+        name = name_in(path)
+        if renamed := next((old for old in missing if _name_of(old, self._files[old]) == name), None):
+            self._files[renamed].path = path
+            self._files = {path if old == renamed else old: file for old, file in self._files.items()}
+            return
+        metrics = Metrics(self._registry, name)
+        if name not in {_name_of(*other) for other in self._files.items()}:
+            metrics.stale.set(1)
+        file: _Served = FollowedFile(path, lambda experiment: self._open(file, experiment), metrics)
+        self._files = self._files | {path: file}  # a new dict, since requests read the old one meanwhile
+        file.start()
+
+    def _open(self, file: _Served, experiment: Experiment) -> Server:
+        with self._lock:
+            for owner, other in self._claims.items():
+                for key in ("name", "store"):
+                    if owner is not file and (value := getattr(experiment, key)) == getattr(other, key):
+                        raise ConfigError(f"{key} is {value}, as in {owner.path}. Give it one of its own.")
+            self._claims[file] = experiment
+        try:
+            return Server(Store(experiment), self._access, Metrics(self._registry, experiment.name))
+        except Exception:
+            with self._lock:
+                self._claims.pop(file, None)
+                if file.engine:
+                    self._claims[file] = file.engine.experiment
+            raise
+
+
+def files_in(configs: Sequence[Path]) -> list[Path]:
+    """Return those of these files that exist, and the folders' files. A folder that is gone raises."""
+    files: list[Path] = []
+    for path in configs:
+        if path.is_dir() or (not path.exists() and path.suffix.lower() not in (".yaml", ".yml")):
+            files += experiment_files(path)
+        elif path.exists() or not path.parent.is_dir():  # a whole folder that is gone may be a lost mount
+            files.append(path)
+    return list(dict.fromkeys(files))
+
+
+def _name_of(path: Path, file: _Served) -> str:
+    return file.engine.experiment.name if file.engine else name_in(path)
+
+
+def _lifespan(start: Callable[[], None], stop: Callable[[], None]) -> Lifespan[object]:
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[None]:
+        await asyncio.to_thread(start)
+        yield
+        await asyncio.to_thread(stop)
+
+    return lifespan

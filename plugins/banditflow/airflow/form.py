@@ -16,7 +16,7 @@ _SECTIONS = {
     None: ("action", "stop_after", "reason"),
     "Data": ("start", "end", "last_hours", "all_data", "rewards_location", "ignore_checks"),
     "Training": ("split", "parent", "from_scratch", "train_on"),
-    "Deploy or roll back": ("model_id", "rollback_from", "force"),
+    "Deploy or roll back": ("model_id", "rollback_from", "release", "force"),
 }
 _ACTION_LABELS = {
     "learn": "Learn: catch up, train, judge, deploy",
@@ -35,7 +35,7 @@ _WIDGETS: dict[str, dict[str, Any]] = {
 # The only fields that may go with a named model or an action, besides `reason`.
 _ALLOWED_WITH = {
     "model_id": {"model_id", "force", "stop_after"},
-    "rollback": {"model_id", "rollback_from"},
+    "rollback": {"model_id", "rollback_from", "release"},
     "freeze": set(),
     "unfreeze": set(),
     "exclude": {"start", "end"},

@@ -7,7 +7,20 @@ from typing import Any
 
 import typer
 
-from banditflow.cli import batch, control, data, demo, doctor, explain, loop, retention, serve, status
+from banditflow.cli import (
+    batch,
+    control,
+    data,
+    demo,
+    doctor,
+    explain,
+    loop,
+    retention,
+    serve,
+    status,
+    sticky,
+    validate,
+)
 
 app = typer.Typer(
     help="Keep a contextual bandit learning in production, with Apache Airflow.",
@@ -20,11 +33,11 @@ _PANELS: dict[str, list[Any]] = {
     "Decide": [serve.serve, batch.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look": [status.status, status.monitor, status.report],
-    "Step in": [control.rollback, control.freeze, control.unfreeze, control.exclude],
-    "Ask why": [explain.explain, explain.compare],
+    "Step in": [control.rollback, control.freeze, control.unfreeze, control.exclude, sticky.release],
+    "Ask why": [explain.explain, explain.compare, sticky.assignments],
     "Data and models": [data.import_, data.migrate, data.export, data.estimate],
     "Delete data": [retention.prune, retention.erase],
-    "Clouds": [doctor.doctor],
+    "Check": [validate.validate, doctor.doctor],
 }
 for panel, commands in _PANELS.items():
     for command in commands:

@@ -30,11 +30,15 @@ def rollback(
     from_model: Annotated[
         str | None, model_option("The model at fault. Its descendants go too.", "--from")
     ] = None,
+    release: Annotated[
+        bool, typer.Option("--release", help="With sticky, choose again for the units that hold its actions.")
+    ] = False,
     reason: Reason = "",
     as_json: Json = False,
 ) -> None:
     """Go back to the previous model. No later run brings back this one or its descendants."""
-    run_deploy_step(config, as_json, action="rollback", reason=reason, model_id=to, rollback_from=from_model)
+    values = {"model_id": to, "rollback_from": from_model, "release": release}
+    run_deploy_step(config, as_json, action="rollback", reason=reason, **values)
 
 
 def freeze(config: ConfigPath, reason: Reason = "", as_json: Json = False) -> None:

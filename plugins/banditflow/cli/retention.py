@@ -12,6 +12,13 @@ from banditflow.formatting import pluralize
 from banditflow.tables.feature_summary import truncated_list
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
+FurtherUnits = Annotated[
+    list[str] | None, typer.Argument(metavar="[ID]...", help="Further ids after --unit.")
+]
+Units = Annotated[list[str] | None, typer.Option(metavar="ID", help="A unit_id.")]
+UnitsFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="One id on each line, or a table with a column unit_id.")
+]
 
 
 def prune(config: ConfigPath, dry_run: DryRun = False, as_json: Json = False) -> None:
@@ -24,32 +31,30 @@ def prune(config: ConfigPath, dry_run: DryRun = False, as_json: Json = False) ->
 
 def erase(
     config: ConfigPath,
-    further: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="Further ids after --unit.")
-    ] = None,
-    unit: Annotated[list[str] | None, typer.Option(metavar="ID", help="A unit_id to erase.")] = None,
-    units: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="One id on each line, or a table with a column unit_id."),
-    ] = None,
+    further: FurtherUnits = None,
+    unit: Units = None,
+    units: UnitsFile = None,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Remove units from the store for good, and have the models that learned from them rebuilt."""
     from banditflow.retention import erase as step
-    from banditflow.tables.mapping import read_ids
 
-    is_misused = (further and not unit) or "" in (unit or ())
-    if is_misused or not (unit or units):
-        raise ConfigError("Name whom to erase, with --unit ID or --units FILE.")
-    store = open_store(config)
-    ids = {*(unit or ()), *(further or ())}
-    if units:
-        ids.update(read_ids(units))
-    report = step.run(store, ids, dry_run=dry_run)
+    ids = named_units(further, unit, units)
+    report = step.run(open_store(config), ids, dry_run=dry_run)
     answer(as_json, report, *_describe(report))
     if faults := list(_faults(report)):
         raise DataError(" ".join(faults))
+
+
+def named_units(further: list[str] | None, unit: list[str] | None, file: Path | None) -> set[str]:
+    """Return the ids that `--unit` and `--units` name."""
+    from banditflow.tables.mapping import read_ids
+
+    is_misused = (further and not unit) or "" in (unit or ())
+    if is_misused or not (unit or file):
+        raise ConfigError("Name the units, with --unit ID or --units FILE.")
+    return {*(unit or ()), *(further or ()), *(read_ids(file) if file else ())}
 
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:
@@ -59,6 +64,8 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     units = f"{report['units'] - len(missing):,} of {pluralize(report['units'], 'unit')}"
     decisions, files = pluralize(report["decisions"], "decision"), pluralize(report["files"], "file")
     yield f"{verb} {units}: {decisions}, in {files}."
+    if report["assignments"]:
+        yield f"{verb} the sticky actions of {pluralize(report['assignments'], 'unit')}."
     if missing:
         later = "" if report["dry_run"] else " What comes later under these ids is kept out."
         yield f"No unit_id is {truncated_list(missing)}. Ids must be spelled as they were sent.{later}"

@@ -12,6 +12,8 @@ from banditflow.retention.erase_files import Erasable, ErasureMatches, FileErase
 from banditflow.storage.digests import digest
 from banditflow.storage.rewriting import DAY
 from banditflow.storage.versions import Protection, protection
+from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
+from banditflow.store.assignments.assignments import Assignments
 from banditflow.store.erased import FOLDER, Erased, ErasureProgress
 from banditflow.store.ledger.records import Erasure, Learned
 from banditflow.store.ledger.state import State
@@ -28,6 +30,10 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
     if not 1 <= len(units) <= MAX_UNITS:
         raise ConfigError(f"There are {len(units):,} units to erase: name 1 to {MAX_UNITS:,}.")
     state = KnownStore(store).checked_state()
+    assignments = 0
+    if store.experiment.sticky:  # first, since a later run has only hashes by which it could not find them
+        with Assignments(store) as stored:
+            assignments = stored.erase(units, dry_run=dry_run)
     erased = Erased(store.root)
     if not dry_run:
         erased.save_salt()
@@ -60,6 +66,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         "dry_run": dry_run,
         "units": len(units),
         "decisions": max(sweep.decisions, earlier.decisions if earlier and not earlier.done else 0),
+        "assignments": assignments,
         "files": len(matches.changed),
         "old_versions": matches.versions,
         "models": models,
@@ -247,7 +254,9 @@ def _not_owned(store: Store) -> list[str]:
     places = (*logs.decisions, *logs.rewards, *overridden)
     queries = (*logs.queries("decisions").values(), *logs.queries("rewards").values())
     known = {*logs.decisions, *logs.rewards}
+    was_sticky = not store.experiment.sticky and (store.root / STICKY_FOLDER).entries()
     return [
+        *(["the database of sticky actions, which the file no longer names"] if was_sticky else []),
         *dict.fromkeys(str(store.locate(name)) for name in places if not (logs.owns(name) and name in known)),
         *dict.fromkeys(f"the database of the connection {query.connection}" for query in queries),
         *(f"the imported file {imported.file}" for imported in state.imports.values()),

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from banditflow.backends.runner import Runner
-from banditflow.config.experiment import max_reward_lead_time, needed_history
+from banditflow.config.experiment import credit_lookback, max_reward_lead_time, needed_history
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.logs.locations import QUERIES
 from banditflow.logs.selection import LogSelection
 from banditflow.retention import erase
 from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.versions import Protection, protection
+from banditflow.store.assignments.assignments import Assignments
 from banditflow.store.catalogues import versions_in_use
 from banditflow.store.erased import describe_left
 from banditflow.store.erased_outputs import manifest_first
@@ -54,7 +55,12 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
             return run(store)
         _delete(store, files)
     matches = erase.sweep_again(store, dry_run=dry_run)
+    assignments = 0
+    if store.experiment.sticky:
+        with Assignments(store) as stored:
+            assignments = stored.prune(dry_run=dry_run)
     return totals | {
+        "assignments": assignments,
         "dry_run": dry_run,
         "by_kind": {kind: len(entries) for kind, entries in by_kind.items() if entries},
         "scrubbed": len(matches.changed),
@@ -72,8 +78,10 @@ def describe(report: dict[str, Any]) -> list[str]:
     lines = [
         f"{report['files']:,} files {verb} deleted, {size}: {kinds}."
         if kinds
-        else "There is nothing to delete."
+        else f"There is {'no file' if report['assignments'] else 'nothing'} to delete."
     ]
+    if report["assignments"]:
+        lines.append(f"{report['assignments']:,} sticky actions whose time is up {verb} deleted.")
     if report["scrubbed"]:
         lines.append(f"Erased units had come back in {report['scrubbed']:,} files, which {verb} rewritten.")
     if report["left"]:
@@ -148,9 +156,9 @@ class _PrunePlan:
         }
 
     def logs(self) -> Iterator[ListedFile]:
-        store, rewards = self._store, self._store.experiment.rewards
+        store = self._store
         # Keep enough earlier logs to join the remaining windows again.
-        limit = self.before - rewards.credit_lookback - max_reward_lead_time(store.experiment)
+        limit = self.before - credit_lookback(store.experiment) - max_reward_lead_time(store.experiment)
         if limit <= EPOCH:
             return
         listed = LogSelection(

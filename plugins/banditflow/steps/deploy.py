@@ -13,6 +13,7 @@ from banditflow.steps import evaluate
 from banditflow.steps import rollback as rollbacks
 from banditflow.steps.evaluate import barred
 from banditflow.steps.options import RULES, UNIFORM, DeployOptions, refuse_future_end
+from banditflow.steps.release import Holders, after_rollback
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import (
     BASELINE,
@@ -37,6 +38,7 @@ class DeployResult:
     sentence: str
     warning: str = ""
     recorded: bool = False  # an exclusion or its undoing, which changes nothing served
+    holders: Holders | None = None  # after the rollback of a sticky experiment
 
     def summary(self) -> dict[str, Any]:
         """Return the result as `--json` and XCom show it."""
@@ -47,7 +49,7 @@ class DeployResult:
             "frozen": self.serving.frozen,
             "revision": self.serving.revision,
             "sentence": f"{self.sentence} {self.warning}".strip(),
-        }
+        } | (self.holders.summary() if self.holders else {})
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
     if action in ("exclude", "include"):
         return exclude(store, options.span, reason, undo=action == "include", by=by)
     if action == "rollback":
-        return rollback(store, options.model_id, reason, owner, seen=options.seen, by=by)
+        return rollback(
+            store, options.model_id, reason, owner, seen=options.seen, release=options.release, by=by
+        )
     if action != "learn":
         outcome = set_frozen(store, action == "freeze", reason, owner, by=by)
         if action == "freeze" and isinstance(options.seen, datetime):
@@ -154,6 +158,7 @@ def rollback(
     owner: str,
     *,
     seen: str | datetime | None = None,
+    release: bool = False,
     by: Actor | None = None,
 ) -> DeployResult:
     """Go back to an earlier model. What was served since, and all that descends from it, stays out.
@@ -175,6 +180,8 @@ def rollback(
         return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.taken_out)
 
     outcome = _commit(store, decide, "rollback", reason, owner, by)
+    if holders := after_rollback(store, release=release):
+        outcome = replace(outcome, sentence=f"{outcome.sentence} {holders.sentence}", holders=holders)
     state = store.ledger.whole_state()
     if (live := state.models.get(outcome.serving.live or "")) and state.learned_erased(live):
         warning = "It learned from units that have been erased, so the next run replaces it."

@@ -68,6 +68,7 @@ class DeployOptions:
     lacking: str | None = None  # why the run has nothing to apply
     span: Span = ALL_TIME  # to exclude or include
     seen: str | datetime | None = None  # the model to roll back from, or a time at which it was live
+    release: bool = False  # after a rollback, choose again for the units that hold a bad model's action
     by: Actor | None = None
 
 
@@ -198,12 +199,18 @@ class DeployArguments(Arguments):
         title="Roll back from",
         description="The model at fault. Its descendants go too. By default, the one live now.",
     )
+    release: bool = Field(
+        False,
+        title="Release units",
+        description="With sticky actions, choose again for the units that hold a rolled-back model's choice.",
+    )
     force: bool = Field(False, title="Force", description="Deploy whatever the evidence says.")
 
     @model_validator(mode="after")
-    def _rollback_from_needs_rollback(self) -> Self:
-        if self.rollback_from and self.action != "rollback":
-            raise ValueError("rollback_from needs the action rollback")
+    def _fields_need_rollback(self) -> Self:
+        for field in ("rollback_from", "release"):
+            if getattr(self, field) and self.action != "rollback":
+                raise ValueError(f"{field} needs the action rollback")
         return self
 
     def deploy_options(self, store: "Store", by: Actor, *, spell: Spelling = str) -> DeployOptions:
@@ -215,6 +222,7 @@ class DeployArguments(Arguments):
             model_id=store.ledger.id_of(self.model_id, spell("model_id"), rules),
             force=self.force,
             seen=store.ledger.id_of(self.rollback_from, spell("rollback_from"), rules),
+            release=self.release,
             by=by,
         )
 

@@ -1,0 +1,56 @@
+"""Commands for the actions that units hold under `sticky`."""
+
+from typing import Annotated
+
+import typer
+
+from banditflow.cli.common import ConfigPath, Json, answer, listing, open_store
+from banditflow.cli.retention import DryRun, FurtherUnits, Units, UnitsFile, named_units
+from banditflow.formatting import pluralize
+from banditflow.times import show_time
+
+
+def assignments(
+    config: ConfigPath,
+    further: FurtherUnits = None,
+    unit: Units = None,
+    units: UnitsFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show the action that each of these units holds, and until when."""
+    from banditflow.store.assignments.assignments import Assignments
+
+    ids = sorted(named_units(further, unit, units))
+    with Assignments(open_store(config)) as stored:
+        held = stored.export(ids)
+    rows = [
+        (one["unit_id"], ", ".join(map(str, one["actions"])), one["event_id"], show_time(one["held_until"]))
+        for one in held
+    ]
+    headings = ("Unit", "Action", "Decision", "Held until")
+    summary = f"Actions are held by {len(held):,} of {pluralize(len(ids), 'unit')}."
+    answer(as_json, {"assignments": held}, *([listing(headings, rows)] if held else []), summary)
+
+
+def release(
+    config: ConfigPath,
+    every_unit: Annotated[
+        bool,
+        typer.Option("--all", help="Release every unit, and start afresh in the database that is named."),
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Choose again for the units that still hold what a rolled-back model chose."""
+    from banditflow.steps import release as step
+    from banditflow.store.assignments.assignments import Assignments
+
+    store = open_store(config)
+    if not every_unit:
+        holders = step.run(store, release=not dry_run)
+        answer(as_json, holders.summary(), holders.sentence)
+        return
+    with Assignments(store) as stored:
+        count = stored.delete_all(dry_run=dry_run)
+    summary = step.Holders(count, released=not dry_run).summary()
+    answer(as_json, summary, f"{'Would release' if dry_run else 'Released'} {pluralize(count, 'unit')}.")

@@ -1,0 +1,60 @@
+"""Count and release the units that still hold what a model chose before it was rolled back."""
+
+import time
+from typing import NamedTuple
+
+from banditflow.errors import BanditflowError
+from banditflow.formatting import pluralize
+from banditflow.store.assignments.assignments import Assignments, DatabaseAwayError
+from banditflow.store.store import Store
+
+FOLLOWED_SECONDS = 3  # for so long after a rollback, a server may still assign with the bad model
+
+
+class Holders(NamedTuple):
+    """The units that hold a rolled-back model's choice. `units` is None if they could not be counted."""
+
+    units: int | None
+    released: bool
+    fault: str = ""
+
+    @property
+    def sentence(self) -> str:
+        if self.units is None:
+            return (
+                f"Units may still hold what a rolled-back model chose. {self.fault.rstrip('.')}. "
+                "Once that is mended, `banditflow release` releases them."
+            )
+        if not self.units:
+            return "No unit holds what a rolled-back model chose."
+        if self.released:
+            return f"Released {pluralize(self.units, 'unit')} from what a rolled-back model chose."
+        return (
+            f"What a rolled-back model chose is still held by {pluralize(self.units, 'unit')}. "
+            "To choose for them again, run `banditflow release`."
+        )
+
+    def summary(self) -> dict[str, int | None]:
+        """Return the figures as `--json` and XCom show them."""
+        if self.released:
+            return {"units_holding": 0, "units_released": self.units}
+        return {"units_holding": self.units, "units_released": 0}
+
+
+def run(store: Store, *, release: bool) -> Holders:
+    """Count the units that hold a rolled-back model's choice. With `release`, end their assignments."""
+    state = store.ledger.whole_state()
+    models = state.rolled_back - state.serving.shares.keys()
+    if release and models:
+        since_change = (store.clock() - state.deployments[-1].at).total_seconds()
+        time.sleep(min(max(FOLLOWED_SECONDS - since_change, 0), FOLLOWED_SECONDS))
+    with Assignments(store) as assignments:
+        return Holders(assignments.holding(models, release=release), release)
+
+
+def after_rollback(store: Store, *, release: bool) -> Holders | None:
+    """Do as `run`, if the experiment is sticky. The rollback stands even if the database is away."""
+    try:
+        return run(store, release=release) if store.experiment.sticky else None
+    except (DatabaseAwayError, BanditflowError) as error:
+        return Holders(None, released=False, fault=str(error))

@@ -10,11 +10,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         status = self.server.status if self.path == "/hooks/s3cret?sig=1" else 404
-        if status == 200:
+        headers, text = {"Location": "/elsewhere"}, b"ok"
+        if self.server.refusals:
+            status, headers, text = self.server.refusals.pop(0)
+        elif status == 200:
             self.server.bodies.append(body)
         self.send_response(status)
-        self.send_header("Location", "/elsewhere")
+        for header in headers.items():
+            self.send_header(*header)
         self.end_headers()
+        self.wfile.write(text)
 
     def log_message(self, *_):
         pass
@@ -24,6 +29,7 @@ class Receiver(HTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.status, self.bodies = 200, []
+        self.refusals = []  # the status, headers and body of the next answers
         self.url = f"http://127.0.0.1:{self.server_port}/hooks/s3cret?sig=1"
 
     @property

@@ -2,10 +2,13 @@
 
 import json
 import logging
+import re
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from email.utils import parsedate_to_datetime
 from functools import partial
 from html import escape
 from http.client import HTTPException
@@ -15,35 +18,41 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from pydantic import TypeAdapter, ValidationError
 
+from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Alert, Event, Finding
 from banditflow.store.ledger.state import State
-from banditflow.store.machine import user_cache_file
+from banditflow.store.machine import memory_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, show_time
 
 log = logging.getLogger(__name__)
 LEASE = timedelta(minutes=2)  # after which a run that died while sending is taken over
 WEBHOOK_TIMEOUT_SECONDS = 10
+WEBHOOK_TRIES = 4
+MAX_WAIT_SECONDS = 60  # between the tries of one alert, in all; with their timeouts, that is within the lease
+# Teams' older connectors answer 200 whatever happens, and put a failure into the body.
+_FAILURE_IN_BODY = re.compile(
+    rb"\s*(?:[^{]*endpoint returned HTTP error (?P<status>\d{3})|Webhook message delivery failed)"
+)
 Payload = dict[str, Any]
 Receivers = Mapping[str, Callable[[Payload], None]]
 _Alerts = TypeAdapter(list[Alert])
 
 
-class _LocalAlerts:
-    """A file on this machine that stands in for the ledger, for alerts about an unreadable store."""
+class _StoreAlerts:
+    """Stands in for the ledger, for alerts about an unreadable store."""
 
     def __init__(self, store: Store) -> None:
-        self._file, self._state = user_cache_file(store, "alerts"), State()
-        with suppress(OSError, ValidationError):
-            for alert in _Alerts.validate_json(self._file.read() or b"[]"):
+        self._memory, self._state = memory_of(store), State()
+        with suppress(ValidationError):
+            for alert in _Alerts.validate_json(self._memory.read("alerts") or "[]"):
                 self._state.apply(alert)
 
     def commit(self, decide: Callable[[State], Event | None]) -> State:
         if event := decide(self._state):
             self._state.apply(event)
             self._state.trim()
-            with suppress(OSError):  # if it cannot be saved, each run sends the alert again
-                self._file.replace(_Alerts.dump_json(list(self._state.alerts.values())))
+            self._memory.write("alerts", _Alerts.dump_json(list(self._state.alerts.values())).decode())
         return self._state
 
 
@@ -51,7 +60,7 @@ def announce(store: Store, findings: Sequence[Finding], receivers: Receivers, *,
     """Record what has changed, and send what these receivers are owed. Return how many alerts still wait."""
     # Always include the DAG's asset and first notifier, so that a run sends them what a command recorded.
     owed = tuple(dict.fromkeys(("asset", "notifier 1", *receivers)))
-    ledgers = [(_LocalAlerts(store).commit, [] if readable else findings)]
+    ledgers = [(_StoreAlerts(store).commit, [] if readable else findings)]
     if readable:
         ledgers.append((store.ledger.commit, findings))
     waiting = 0
@@ -128,6 +137,7 @@ def message(store: Store, alert: Alert) -> Payload:
     )
     about = {
         "id": alert.id,
+        "key": f"banditflow-{digest([name, store.experiment.store, finding.key])}",  # the same when it clears
         "experiment": name,
         "state": "cleared" if alert.cleared else "open",
         "text": store.numbered(text),
@@ -155,11 +165,39 @@ def post_to_webhook(url: str, message: Payload) -> None:
         "attachments": [{"contentType": "application/vnd.microsoft.card.adaptive", "content": card}],
         "alert": message,
     }
+    seconds_left: float = MAX_WAIT_SECONDS
+    for attempt in range(1, WEBHOOK_TRIES + 1):
+        status, retry_after = _post(url, json.dumps(body).encode())
+        if 200 <= status < 300:
+            return
+        wait = _seconds_asked(retry_after, default=2 ** (attempt - 1))
+        asks_to_wait = status == 429 or (status == 503 and retry_after)
+        if not asks_to_wait or attempt == WEBHOOK_TRIES or wait > seconds_left:
+            raise ConnectionError(f"it answered {status}")
+        seconds_left -= wait
+        time.sleep(wait)
+
+
+def _post(url: str, body: bytes) -> tuple[int, str]:
+    """Return the status of the delivery, and the header Retry-After."""
     try:
-        request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        build_opener(_NoRedirects).open(request, timeout=WEBHOOK_TIMEOUT_SECONDS).close()
+        request = Request(url, body, {"Content-Type": "application/json"})
+        with build_opener(_NoRedirects).open(request, timeout=WEBHOOK_TIMEOUT_SECONDS) as answer:
+            start = answer.read(1000)
     except HTTPError as error:
-        raise ConnectionError(f"it answered {error.code}") from None
+        return error.code, error.headers.get("Retry-After", "")
     except (OSError, ValueError, HTTPException) as error:
         cause = type(getattr(error, "reason", error)).__name__
         raise ConnectionError(f"it cannot be reached ({cause})") from None
+    failure = _FAILURE_IN_BODY.match(start)
+    return int(failure["status"] or 502) if failure else answer.status, ""
+
+
+def _seconds_asked(retry_after: str, default: float) -> float:
+    """Read Retry-After, which is a number of seconds or a date."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
+        return float(retry_after)
+    try:
+        return max(parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    except ValueError:
+        return default

@@ -1,12 +1,14 @@
-"""What this machine keeps of a store: its spool folder, and records by which to notice that it has gone.
+"""What is kept outside a store: a machine's spool folder, and records by which to notice that it has gone.
 
 An empty mount looks like a new store, and an old copy like a sound one. Only a record outside the store
 can tell them apart.
 """
 
 import hashlib
+import logging
 import os
 import shutil
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -16,14 +18,16 @@ from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.ledger.state import State
-from banditflow.store.store import Store
+from banditflow.store.store import Memory, Store
 
+log = logging.getLogger(__name__)
 SPOOLS = "BANDITFLOW_SPOOLS"
 LAST_GOOD = "last-good"  # the folder in the spool that has a copy of what was last served
+ACCEPTED = "accepted"  # the file in the store that says when a person last accepted it
 
 
 class StoreGoneError(DataError):
-    """The store, or a folder of logs, is not the one that this machine has used before."""
+    """The store, or a folder of logs, is not the one that has been used before."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(
@@ -47,54 +51,84 @@ def spool_folders(store: Store) -> list[Path]:
     return [spool_folder(store), *([inside] if store.root.is_local and inside.is_dir() else [])]
 
 
-def user_cache_file(store: Store, what: str) -> Location:
-    """Return a file for this experiment in the user's cache folder."""
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Location.of(f"{cache}/banditflow/{digest([store.experiment.store, store.experiment.name])}.{what}")
+class MachineMemory:
+    """What this machine remembers of a store, in files.
+
+    The `known-` keys matter to those who log, so they lie in the spool, which outlasts a container.
+    The others also matter on machines without a spool, so they lie in the user's cache.
+    """
+
+    holder = "this machine"
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def read(self, key: str) -> str | None:
+        """Return what was written under this key."""
+        with suppress(OSError):
+            return self.file(key).read_existing().decode(errors="replace")
+        return None
+
+    def write(self, key: str, value: str) -> None:
+        """Keep a text under this key, if this user may write there."""
+        with suppress(OSError):
+            self.file(key).replace(value.encode())
+
+    def file(self, key: str) -> Location:
+        """Return the file of a key."""
+        if key.startswith("known-"):
+            return Location.of(str(spool_folder(self._store) / key))
+        experiment, cache = self._store.experiment, os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        return Location.of(f"{cache}/banditflow/{digest([experiment.store, experiment.name])}.{key}")
+
+
+def memory_of(store: Store) -> Memory:
+    """Return where this process keeps what it knows of the store."""
+    return store.memory or MachineMemory(store)
 
 
 class KnownStore:
-    """The store as this machine knows it: its id, its ledger's length, and the log folders outside it.
-
-    The id and the folders matter to those who log, so they lie in the spool, which outlasts a container.
-    The length also matters on machines without a spool, so it lies in the user's cache.
-    """
+    """The store as it is remembered: its id, its ledger's length, and the log folders outside it."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._spool = store, Location.of(str(spool_folder(store)))
-        self._length_file = user_cache_file(store, "length")
+        self._store, self._memory = store, memory_of(store)
 
     def checked_state(self, *, remember: bool = True) -> State:
-        """Return the ledger's state. Raise StoreGoneError if this machine has seen a longer ledger."""
-        known_length = 0
-        with suppress(OSError, ValueError):
-            known_length = int(self._length_file.read() or 0)
+        """Return the ledger's state. Raise StoreGoneError if a longer one was seen, or another folder."""
+        root, known_length = self._store.root, 0
+        if self.has_id():
+            self.require_same_id()
+        with suppress(ValueError):
+            known_length = int(self._memory.read("length") or 0)
         state = self._store.ledger.state()
         if state.length < known_length:
             raise StoreGoneError(
-                f"The store {self._store.root} has {state.length:,} ledger entries, "
-                f"where this machine has seen {known_length:,}"
+                f"The store {root} has {state.length:,} ledger entries, "
+                f"where {self._memory.holder} has seen {known_length:,}"
             )
         if remember and state.length > known_length:
-            with suppress(OSError):  # the home may be read-only
-                self._length_file.replace(b"%d" % state.length)
+            self._memory.write("length", str(state.length))
         return state
+
+    def has_id(self) -> bool:
+        """Return whether the store is a folder whose id is remembered."""
+        return self._store.root.is_local and self._memory.read("known-store-id") is not None
 
     def require_same_id(self) -> None:
         """Raise StoreGoneError unless a local store has the id known here. A new store is given an id."""
         root = self._store.root
         if not root.is_local:
             return
-        stored_id, known_id = root / "store-id", self._spool / "known-store-id"
-        if not known_id.exists():
-            has_seen_a_ledger = self._length_file.exists() or (self._spool / LAST_GOOD / "models").exists()
-            if has_seen_a_ledger and not (root / "ledger").exists():
-                raise _gone(root)
-            with suppress(OSError):  # a server may only read its store, and a batch may lack a home
+        stored_id, known_id = root / "store-id", self._memory.read("known-store-id")
+        if known_id is None:
+            has_served = (spool_folder(self._store) / LAST_GOOD / "models").exists()
+            if (has_served or self._memory.read("length")) and not (root / "ledger").exists():
+                raise self._gone(root)
+            with suppress(OSError):  # a server may only read its store
                 stored_id.create(uuid.uuid4().hex.encode())
-                known_id.create(stored_id.read_existing())
-        if known_id.exists() and stored_id.read() != known_id.read():
-            raise _gone(root)
+                self._memory.write("known-store-id", stored_id.read_existing().decode())
+        elif stored_id.read() != known_id.encode():
+            raise self._gone(root)
 
     def require_log_folder(self, role: Role) -> Location | None:
         """Return the local folder that must exist for these logs, or None for a bucket.
@@ -108,25 +142,35 @@ class KnownStore:
             self.require_same_id()
             return root
         # No id is written into the user's folder. Record whether it is a mount, to notice an unmount later.
-        mount_record = self._spool / f"known-place-{digest(logs.path)}"
-        if not mount_record.exists():
+        key = f"known-place-{digest(logs.path)}"
+        if (was_mounted := self._memory.read(key)) is None:
             folder.mkdir(parents=True, exist_ok=True)
-            with suppress(OSError):  # a batch may lack a home
-                mount_record.create(b"mounted" if os.path.ismount(folder) else b"")
-        elif not folder.is_dir() or (mount_record.read() and not os.path.ismount(folder)):
-            raise _gone(logs)
+            self._memory.write(key, "mounted" if os.path.ismount(folder) else "")
+        elif not folder.is_dir() or (was_mounted and not os.path.ismount(folder)):
+            raise self._gone(logs)
         return logs
+
+    def _gone(self, folder: Location) -> StoreGoneError:
+        return StoreGoneError(
+            f"{folder} is gone, or is not the folder that {self._memory.holder} has used before"
+        )
 
 
 def accept_store(store: Store) -> None:
-    """Forget what this machine knows of the store, so that it is taken as it is. Unshipped lines stay."""
+    """Have this machine and Airflow take the store as it is. Unshipped lines stay."""
     folder = spool_folder(store)
     for record in folder.glob("known-*"):
         record.unlink()
     with suppress(FileNotFoundError):
         shutil.rmtree(folder / LAST_GOOD)
-    user_cache_file(store, "length").remove()
+    MachineMemory(store).file("length").remove()
+    try:  # Airflow's Variables are out of a command's reach, so its tasks look for this file
+        (store.root / ACCEPTED).replace(b"%d" % time.time_ns())
+    except OSError as error:  # a server may only read its store
+        log.warning("Airflow is not told, since the store cannot be written from here: %s", error)
 
 
-def _gone(folder: Location) -> StoreGoneError:
-    return StoreGoneError(f"{folder} is gone, or is not the folder that this machine has used before")
+def accepted_at(store: Store) -> int:
+    """Return when a person last accepted the store, in nanoseconds; 0 if nobody has."""
+    content = (store.root / ACCEPTED).read() or b""
+    return int(content) if content.isdigit() else 0

@@ -1,5 +1,7 @@
 """An experiment's store: its outputs, logs and ledger."""
 
+from typing import Protocol
+
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.logs.locations import LogLocations
@@ -12,6 +14,18 @@ from banditflow.store.ledger.journal import FileJournal
 from banditflow.store.ledger.ledger import Ledger
 from banditflow.store.outputs import Outputs
 from banditflow.times import Clock, now, show_times_in
+
+
+class Memory(Protocol):
+    """Keeps a few texts about a store outside it, by which to notice that it is lost."""
+
+    holder: str  # who remembers, for messages
+
+    def read(self, key: str) -> str | None:
+        """Return what was written under this key."""
+
+    def write(self, key: str, value: str) -> None:
+        """Keep a text under this key."""
 
 
 class StoreFiles(Root):
@@ -28,6 +42,9 @@ class StoreFiles(Root):
 
 class Store(StoreFiles):
     """The store of one experiment, with its settings, clock, logs and ledger."""
+
+    memory: Memory | None = None  # in place of this machine's files
+    sees_catalogue = True  # false on a machine that is not meant to have the catalogue's file
 
     def __init__(self, experiment: Experiment, clock: Clock = now, session: Session | None = None) -> None:
         super().__init__(experiment.store, session or Session(experiment.aws.region))

@@ -14,6 +14,7 @@ from botocore.loaders import JSONFileLoader, Loader
 from hypothesis import HealthCheck, settings
 
 from banditflow.demo.home import airflow_environment
+from banditflow.store.machine import MachineMemory
 from tests.receiver import receiving
 from tests.rig import Rig, provided
 
@@ -58,6 +59,13 @@ gc.set_threshold(50_000, 20, 100)  # a full collection walks all of Airflow and 
 
 def pytest_unconfigure():
     shutil.rmtree(PROJECT)
+
+
+@pytest.fixture(autouse=True)
+def _variables_in_files(request, monkeypatch):
+    """A task that a test calls by hand has no Airflow to keep its Variables."""
+    if (task_try := sys.modules.get("banditflow.airflow.task_try")) and "parse" not in request.fixturenames:
+        monkeypatch.setattr(task_try, "VariableMemory", MachineMemory)
 
 
 @pytest.fixture(scope="session")

@@ -235,7 +235,7 @@ def test_a_path_is_relative_to_the_dag_file_also_through_a_helper(rig, parse, tm
     (beside := PROJECT / "dags" / "x.yml").parent.mkdir(exist_ok=True)
     beside.write_text("name: beside\nstore: s")
     (tmp_path / "x.yml").write_text("name: elsewhere\nstore: s")
-    assert parse("from helper import built").dags["beside"].get_task("join").config == str(beside)
+    assert parse("from helper import built").dags["beside"].get_task("join").config.path == beside
 
 
 @pytest.mark.skipif(

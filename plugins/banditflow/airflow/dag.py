@@ -1,7 +1,6 @@
 """Build the loop as a whole DAG, or as a task group inside another DAG."""
 
 import logging
-import traceback
 from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,6 +8,14 @@ from typing import Any
 
 from airflow.sdk import DAG, Context, CronDataIntervalTimetable, TaskGroup, TriggerRule, WeightRule, chain
 
+from banditflow.airflow.experiment_file import (
+    CONFIG_PARAM,
+    DagExperiment,
+    ExperimentFile,
+    TaskConfig,
+    is_importing,
+    resolve_from_dag_file,
+)
 from banditflow.airflow.form import form_params
 from banditflow.airflow.operators.base import ExperimentTask, task_doc
 from banditflow.airflow.operators.steps import (
@@ -19,7 +26,6 @@ from banditflow.airflow.operators.steps import (
     Notifiers,
     PruneOperator,
     TrainModelOperator,
-    serving_asset,
 )
 from banditflow.airflow.operators.trials import trial_tasks
 from banditflow.airflow.sensors import ModelLiveSensor, RewardWindowSensor
@@ -54,12 +60,11 @@ def continual_learning_dag(config: Config, *, on_alert: Notifiers = None, **dag_
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param dag_options: They go to `DAG`, and win over the defaults.
     """
-    config, experiment = _load_config(config)
-    return _build_dag(config, experiment, on_alert, dag_options)
+    return _build_dag(*_load_config(config), on_alert, dag_options)
 
 
 def _build_dag(
-    config: str | Experiment, experiment: Experiment, on_alert: Notifiers, dag_options: dict[str, Any]
+    config: TaskConfig, experiment: Experiment, on_alert: Notifiers, dag_options: dict[str, Any]
 ) -> DAG:
     schedule = experiment.schedule
     defaults: dict[str, Any] = {
@@ -98,9 +103,9 @@ def continual_learning_group(
     :param on_alert: An Airflow notifier, or a list, to call for each alert.
     :param group_options: They go to `TaskGroup`.
     """
-    config, experiment = _load_config(config)
+    task_config, experiment = _load_config(config)
     with TaskGroup(group_id or experiment.name.replace(".", "_"), **group_options) as group:
-        _add_loop(config, experiment, prefix=group.child_id(""), on_alert=on_alert, reads_form=form)
+        _add_loop(task_config, experiment, prefix=group.child_id(""), on_alert=on_alert, reads_form=form)
     if form:
         params = group.dag.params
         params.update({name: param for name, param in form_params().items() if name not in params})
@@ -118,17 +123,17 @@ def continual_learning_dags(
     """
     dags: dict[str, tuple[Path, DAG]] = {}
     faults: dict[Path, str] = {}
-    for path in experiment_files(_resolve_from_dag_file(folder)):
+    for path in experiment_files(resolve_from_dag_file(folder)):
         try:
-            experiment = Experiment.load(path)
-            name = experiment.name
+            file = ExperimentFile(path)
+            name = file.experiment.name
             if name in dags:
                 raise ConfigError(
                     f"{path}: name is {name!r}, as in {dags[name][0]}. Give it a name of its own."
                 )
-            dags[name] = path, _build_dag(str(path.resolve()), experiment, on_alert, dag_options)
+            dags[name] = path, _build_dag(file, file.experiment, on_alert, dag_options)
         except ConfigError as error:
-            if not _importing_folders():  # in a script, no DAG would show the error
+            if not is_importing():  # in a script, no DAG would show the error
                 raise
             faults[path] = str(error)
     taken_ids = set(dags)
@@ -138,16 +143,16 @@ def continual_learning_dags(
     return [dag for _, dag in dags.values()]
 
 
-def _load_config(config: Config) -> tuple[str | Experiment, Experiment]:
-    """Return the `config` to give the tasks, in which a path is absolute, and the experiment itself."""
+def _load_config(config: Config) -> tuple[TaskConfig, Experiment]:
+    """Return the `config` to give the tasks, and the experiment itself."""
     if isinstance(config, Experiment):
         return config, config
-    path = _resolve_from_dag_file(config).resolve()
-    return str(path), Experiment.load(path)
+    file = ExperimentFile(resolve_from_dag_file(config))
+    return file, file.experiment
 
 
 def _add_loop(
-    config: str | Experiment,
+    config: TaskConfig,
     experiment: Experiment,
     prefix: str,
     on_alert: Notifiers,
@@ -172,7 +177,7 @@ def _add_loop(
 
         timeout = experiment.deploy.approval_timeout or windows_of(experiment).usual
         tasks.append(ApproveDeployOperator(task_id="approve", response_timeout=timeout, **options))
-    deploy = DeployModelOperator(task_id="deploy", outlets=[serving_asset(experiment.name)], **options)
+    deploy = DeployModelOperator(task_id="deploy", **options)
     tasks.append(deploy)
     if experiment.serving.url or experiment.aws.endpoint:
         tasks.append(ModelLiveSensor(task_id="wait_until_live", config=config))
@@ -184,6 +189,8 @@ def _add_loop(
     for task in (*tasks, monitor):
         if isinstance(task, ExperimentTask):  # a mapped task gets the prefix as an argument
             task.loop = prefix
+            if task is not sensor:  # the Learning tab needs the settings only once
+                task.params.pop(CONFIG_PARAM, None)
         task.weight_rule = WeightRule.ABSOLUTE  # by default a task would add the weights of those after it
     chain(*tasks)
     sensor.priority_weight += URGENT_WEIGHT
@@ -199,9 +206,10 @@ class BrokenFileOperator(ExperimentTask):
         red="its log says what to mend. Nothing is joined or learned meanwhile.",
     )
 
-    def __init__(self, *, fault: str, **kwargs: Any) -> None:
+    def __init__(self, *, name: str, fault: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.fault = fault
+        self.params[CONFIG_PARAM] = DagExperiment(name=name, fault=fault).model_dump_json()
 
     def execute(self, context: Context) -> None:
         raise ConfigError(self.fault)
@@ -221,23 +229,5 @@ def _broken_dag(path: Path, fault: str, taken_ids: Collection[str], dag_options:
         "schedule": schedule and CronDataIntervalTimetable(schedule, setting_in(path, "timezone", "UTC"))
     }
     with DAG(**defaults | dag_options | overrides) as dag:
-        BrokenFileOperator(task_id="read_experiment", config=path, fault=fault)
+        BrokenFileOperator(task_id="read_experiment", config=path, name=name, fault=fault)
     return dag
-
-
-def _resolve_from_dag_file(path: str | Path) -> Path:
-    """Resolve a path relative to the DAG file; in a script, relative to the working folder."""
-    candidates = [folder / path for folder in (*_importing_folders(), Path.cwd())]
-    return next(filter(Path.exists, candidates), candidates[0])
-
-
-def _importing_folders() -> list[Path]:
-    """Return the folders of the modules being imported, outermost first. A DAG file is such a module."""
-    modules = (
-        frame.f_globals for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
-    )
-    return [
-        Path(module["__file__"]).resolve().parent
-        for module in reversed(list(modules))
-        if module.get("__name__") != "__main__" and "__file__" in module
-    ]

@@ -31,6 +31,7 @@ class RunPlan(BaseModel):
     window: Span  # must be closed before the run goes on
     catch_up: bool  # also join what was missed; if not, exactly the window
     training: Span  # the time whose rows may be learned
+    store: str = ""  # as the sensor's worker read it
 
     @property
     def stages(self) -> tuple[Stage, ...]:

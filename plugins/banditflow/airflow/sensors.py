@@ -54,6 +54,7 @@ class RewardWindowSensor(_Sensor):
         deferred="rewards may still arrive. The log says until when.",
         red="the form or the experiment's file is wrong.",
     )
+    runs_without_store = True
     reads_form = False
     limits_runs = False  # in place of the DAG's max_active_runs
 
@@ -116,6 +117,7 @@ class RewardWindowSensor(_Sensor):
             # The lambda puts off opening the store until a model is named.
             form = form.with_ids(lambda *arguments: task.store.ledger.id_of(*arguments))
             run = plan_run(task.experiment, task.context, form, now())
+            run.store = task.experiment.store
             if self.end:
                 end = parse_time(self.end, "end", task.experiment.timezone)
                 refuse_future_end(task.experiment, end, now())

@@ -6,8 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from banditflow.airflow.connections import open_store
+from banditflow.airflow.experiment_file import TaskConfig, load_for_task
 from banditflow.airflow.links import RESULT_URL, result_url
-from banditflow.config.experiment import Config, Experiment
+from banditflow.airflow.workers import (
+    VariableMemory,
+    local_places,
+    remote_executor,
+    require_outside_checkout,
+    require_shared_folders,
+)
 from banditflow.store.ledger.actors import Actor
 from banditflow.times import show_times_in
 
@@ -18,20 +25,27 @@ if TYPE_CHECKING:
 class TaskTry:
     """One try of a task. The paths that a user gives are relative to its `folder`."""
 
-    def __init__(self, config: Config, context: Any) -> None:
+    def __init__(self, config: TaskConfig, context: Any) -> None:
         self.context, self.operator, self.instance = context, context["task"], context["ti"]
         self._state = context["task_state_store"]
-        self.folder = Path(context["dag"].fileloc).parent
-        if isinstance(config, Experiment):
-            self.experiment = config
-        else:
-            self.experiment = Experiment.load(self.folder / config)
-            self.folder = (self.folder / config).parent
+        self.experiment, self.folder = load_for_task(config, context["dag"].fileloc)
         show_times_in(self.experiment.timezone)
+        places = local_places(self.experiment)
+        for setting, place in places:
+            self.require_outside_checkout(setting, place)
+        if places and (executor := remote_executor(self.operator)):
+            require_shared_folders(self.store, executor, once=self.operator.runs_without_store)
 
     @cached_property
     def store(self) -> "Store":
-        return open_store(self.experiment)
+        store = open_store(self.experiment)
+        store.memory = VariableMemory(store)
+        return store
+
+    def require_outside_checkout(self, setting: str, place: str | Path) -> None:
+        """Raise ConfigError if what lies in this place would go with the next commit."""
+        bundle = getattr(self.instance, "bundle_instance", None)  # `dag.test` has none
+        require_outside_checkout(setting, Path(place), self.context["dag"].fileloc, bundle)
 
     @cached_property
     def owner(self) -> str:
@@ -59,6 +73,12 @@ class TaskTry:
         if entry and (across_clears or entry["max_tries"] == self.instance.max_tries):
             return entry["value"]
         return None
+
+    def first_seen(self, key: str, value: int) -> int:
+        """Return the value that this task's first try gave, before it deferred or failed."""
+        if (first := self.load_state(key)) is None:
+            self.save_state(key, first := value)
+        return int(first)
 
     def save_state(self, key: str, value: Any) -> None:
         """Save a JSON value for later tries of this task."""

@@ -61,7 +61,9 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
     nonempty = [segment for segment in state.timeline if segment.join.rows]
     if live_checks and (nonempty or state.serving.revision) and (fault := _server_fault(store, state)):
         findings.append(_dated_finding(store, state, "server", "alarm", fault))
-    if live_checks and (trouble := _catalogue_fault(store)):
+    if not store.sees_catalogue:  # so repeat what the monitor last saw
+        findings += [finding for finding in state.findings.values() if finding.kind == "catalogue"]
+    elif live_checks and (trouble := _catalogue_fault(store)):
         findings.append(_dated_finding(store, state, "catalogue", *trouble))
     if unfinished := _unfinished_erasure(store, state, live_checks=live_checks):
         findings.append(_dated_finding(store, state, "erasure", "warning", unfinished))

@@ -10,8 +10,9 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException, TaskAwaitingInput
 
 from banditflow.airflow.connections import portable_settings
+from banditflow.airflow.experiment_file import CONFIG_PARAM
 from banditflow.airflow.form import Form
-from banditflow.airflow.operators.base import CONFIG_PARAM, WAIT_RETRY_DELAY, ExperimentTask, task_doc
+from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, task_doc
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import ApprovalTrigger
 from banditflow.times import FOREVER, utc

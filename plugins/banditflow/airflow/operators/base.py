@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from airflow.sdk import (
+    Asset,
     BaseOperator,
     Context,
     ExceptionRetryPolicy,
@@ -17,20 +17,21 @@ from airflow.sdk import (
 )
 from airflow.sdk.exceptions import AirflowSkipException
 
+from banditflow.airflow.experiment_file import CONFIG_PARAM, TaskConfig, load_for_task, read_while_parsing
 from banditflow.airflow.form import Form, Stage
+from banditflow.airflow.lineage import Data, asset_of, openlineage_of
 from banditflow.airflow.links import RemoteJobLink, ResultLink
 from banditflow.airflow.run_plan import RunPlan, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import RemoteJob
-from banditflow.config.experiment import Config, last_closed_window
-from banditflow.errors import BanditflowError
+from banditflow.config.experiment import last_closed_window
+from banditflow.errors import BanditflowError, ConfigError
 from banditflow.steps.options import Arguments
 from banditflow.times import now
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
 
-CONFIG_PARAM = "banditflow_config"  # the Learning tab finds a DAG's experiment by this parameter
 # Airflow 3.3 can fail a task that resumes within seconds of deferring, and a wait is cheap to repeat.
 WAIT_RETRY_DELAY = timedelta(seconds=3)
 _NO_RETRY = "Bad configuration or data: a retry would not help."
@@ -48,6 +49,12 @@ def task_doc(does: str, *, green: str, red: str, skipped: str = "", deferred: st
     )
 
 
+def _with_assets(declared: list[Any], assets: list[Asset]) -> list[Any]:
+    """Add Assets to inlets or outlets, in place of any that have their names."""
+    names = {asset.name for asset in assets}
+    return [other for other in declared if not (isinstance(other, Asset) and other.name in names)] + assets
+
+
 class ExperimentTask(BaseOperator, SkipMixin):
     """A task of one experiment. Arguments that are not listed here go to Airflow's BaseOperator.
 
@@ -61,13 +68,17 @@ class ExperimentTask(BaseOperator, SkipMixin):
 
     template_fields: Sequence[str] = ("config",)
     about: ClassVar[str]
+    reads: ClassVar[tuple[Data, ...]] = ()  # its inlets
+    writes: ClassVar[Data | None] = None  # its outlet, which has an event only after `report_change`
+    has_written = False
+    runs_without_store = False  # true for the tasks that it takes to send an alert about a lost store
     loop: str | None = None  # the prefix of the loop's task ids; None for a task that stands alone
     resumed_try = False  # true after deferring, when this try has already logged what it will do
 
     def __init__(
         self,
         *,
-        config: Config,
+        config: TaskConfig,
         retries: int = 3,
         retry_delay: timedelta | float = timedelta(seconds=30),  # here, where `partial` looks for it
         retry_policy: RetryPolicy | None = RETRY_POLICY,
@@ -83,9 +94,35 @@ class ExperimentTask(BaseOperator, SkipMixin):
             doc_md=doc_md or self.about,
             **kwargs,
         )
-        self.config = str(config) if isinstance(config, Path) else config
-        if isinstance(self.config, str):
-            self.params[CONFIG_PARAM] = self.config
+        self.config, experiment = read_while_parsing(config)
+        self.params[CONFIG_PARAM] = experiment.model_dump_json(exclude_defaults=True)
+        self._outlet: Asset | None = None
+        if experiment.settings:
+            self.inlets = _with_assets(self.inlets, [asset_of(experiment.name, data) for data in self.reads])
+            if self.writes:
+                self._outlet = asset_of(experiment.name, self.writes)
+                self.outlets = _with_assets(self.outlets, [self._outlet])
+
+    def pre_execute(self, context: Any) -> None:
+        """Take the task's outlet away for now, or Airflow would update it whenever the task is green."""
+        super().pre_execute(context)
+        self.outlets = [outlet for outlet in self.outlets if outlet != self._outlet]
+
+    def report_change(self, context: Context, summary: Summary) -> None:
+        """Have the task's outlet updated if the task succeeds, with `summary` as the event's extra."""
+        self.has_written = True
+        if self._outlet:
+            self.outlets = _with_assets(self.outlets, [self._outlet])
+            context["outlet_events"][self._outlet].extra = summary
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        """Tell the OpenLineage provider where this task has read and written."""
+        if not (self.reads or self.writes):
+            return None
+        experiment, _ = load_for_task(self.config, self.dag.fileloc)
+        return openlineage_of(
+            self, experiment, self.reads, [self.writes] if self.writes and self.has_written else []
+        )
 
     def pull(self, context: Any, task_id: str, key: str = "return_value") -> Any:
         """Return an XCom of another task in the same loop; None outside a loop."""
@@ -132,6 +169,11 @@ class StepOperator(ExperimentTask):
 
         runner = TaskRunner(self.config, context)
         run = self._plan_standalone(runner) if self.loop is None else self.planned_run(context, self.stage)
+        if run.store not in ("", runner.experiment.store):
+            raise ConfigError(
+                f"store is {runner.experiment.store} here, but was {run.store} when this run began. Give all "
+                "workers the same environment variables. If the store has moved, clear the whole run."
+            )
         store = runner.store
         try:
             return self._work(runner, run)

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Asset, AssetAlias, BaseNotifier, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
+from banditflow.airflow.lineage import Data, asset_of
 from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, StepOperator, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.airflow.task_try import TaskTry
+from banditflow.config.section import parse_location
 from banditflow.errors import NoRowsError
 from banditflow.steps.options import (
     DeployArguments,
@@ -26,6 +28,7 @@ from banditflow.steps.options import (
 
 if TYPE_CHECKING:
     from banditflow.airflow.task_runner import TaskRunner
+    from banditflow.store.ledger.records import Join
 
 _SERVING_ALIAS = AssetAlias("banditflow")
 _ALERTS_ALIAS = AssetAlias("banditflow/alerts")  # unlike an Asset, it has an event only when it is given one
@@ -44,6 +47,7 @@ class JoinRewardsOperator(StepOperator):
     """
 
     stage = "join"
+    reads, writes = ("decisions", "rewards"), "joins"
     template_fields = ("config", *JoinArguments.model_fields)
     about = task_doc(
         "Matches each decision to its rewards, and checks the result's health.",
@@ -73,11 +77,24 @@ class JoinRewardsOperator(StepOperator):
             JoinArguments, run, form_fields=["rewards_location", "ignore_checks"]
         )
         options = arguments.join_options(runner.store, runner.folder, run.window, catch_up=run.catch_up)
-        summary = join.summarise(join.run(runner.store, options, runner))
+        if arguments.rewards_location:  # later runs keep reading it
+            place = parse_location(arguments.rewards_location, runner.folder, "rewards_location")
+            runner.require_outside_checkout("rewards_location", place)
+        length_before = runner.first_seen("ledger_length", runner.store.ledger.state().length)
+        summary = join.summarise(joins := join.run(runner.store, options, runner))
+        if _has_new_rows(runner, [joined.join for joined in joins], length_before):
+            self.report_change(runner.context, summary)
         if summary["rows"] or (self.loop is not None and run.trains_without_new_rows):
             return summary
         why = f"There are no decisions for {options.span} in {runner.store.logs.decisions_label}"
         return self._succeed_and_skip_rest(runner, summary, f"{why}, so nothing follows.")
+
+
+def _has_new_rows(task: TaskTry, joins: Sequence[Join], length_before: int) -> bool:
+    """Return whether one of these joins has changed some rows since the ledger had that length."""
+    ids = {join.id for join in joins if join.rows}
+    timeline = task.store.ledger.since(min(join.span.start for join in joins)).timeline if ids else []
+    return any(segment.join.id in ids and segment.since > length_before for segment in timeline)
 
 
 class TrainModelOperator(StepOperator):
@@ -95,6 +112,8 @@ class TrainModelOperator(StepOperator):
     """
 
     stage = "train"
+    reads: ClassVar[tuple[Data, ...]] = ("joins",)
+    writes: ClassVar[Data | None] = "models"
     template_fields = ("config", *TrainArguments.model_fields)
     about = task_doc(
         "Trains a candidate model. It changes nothing that is served.",
@@ -136,7 +155,19 @@ class TrainModelOperator(StepOperator):
     def _train(self, runner: TaskRunner, options: TrainOptions) -> Summary:
         from banditflow.steps import train
 
-        return train.summarise(train.run(runner.store, options, runner))
+        models_before = self._count_models(runner)
+        return self._report_if_new(
+            runner, train.summarise(train.run(runner.store, options, runner)), models_before
+        )
+
+    def _count_models(self, task: TaskTry) -> int:
+        """Return how many models had a number when this task began."""
+        return task.first_seen("models", len(task.store.ledger.state().numbers))
+
+    def _report_if_new(self, task: TaskTry, summary: Summary, models_before: int) -> Summary:
+        if task.store.ledger.state().numbers[summary["model_id"]] > models_before:
+            self.report_change(task.context, summary)
+        return summary
 
 
 class EvaluateModelOperator(StepOperator):
@@ -148,6 +179,7 @@ class EvaluateModelOperator(StepOperator):
     """
 
     stage = "evaluate"
+    reads = ("joins", "models")
     template_fields = ("config", "model_id")
     about = task_doc(
         "Judges the candidate, and any canary, against the live model, on rows that neither learned from.",
@@ -178,11 +210,6 @@ class EvaluateModelOperator(StepOperator):
         )
 
 
-def serving_asset(experiment: str) -> Asset:
-    """Return the Asset of what is served. It has no URI, or parsing the DAG would import boto3."""
-    return Asset(f"banditflow/{experiment}", group="model")
-
-
 class DeployModelOperator(StepOperator):
     """Applies an evaluation's proposal, or serves a model by force. Skips if nothing served changes.
 
@@ -197,6 +224,7 @@ class DeployModelOperator(StepOperator):
     """
 
     stage = "deploy"
+    reads, writes = ("models",), "serving"
     template_fields = ("config", "evaluation_id", "model_id", "force", "reason")
     about = task_doc(
         "Changes what is served: a promotion, a canary, a rollback or a freeze. It also records exclusions.",
@@ -217,11 +245,9 @@ class DeployModelOperator(StepOperator):
         outlets: Sequence[Any] = (),
         **kwargs: Any,
     ) -> None:
-        # The experiment's name may be templated, so outside the builder its Asset is named at run time.
-        has_asset = any(
-            isinstance(outlet, Asset) and outlet.name.startswith("banditflow/") for outlet in outlets
-        )
-        super().__init__(outlets=[*outlets] if has_asset else [*outlets, _SERVING_ALIAS], **kwargs)
+        super().__init__(outlets=[*outlets], **kwargs)
+        if not self._outlet:  # the experiment is templated, so its Asset is named at run time
+            self.outlets.append(_SERVING_ALIAS)
         self.evaluation_id, self.model_id = evaluation_id, model_id
         self.force, self.reason, self.in_backfills = force, reason, in_backfills
 
@@ -236,7 +262,7 @@ class DeployModelOperator(StepOperator):
         if outcome.warning:
             runner.log(outcome.warning, warning=True)
         if outcome.recorded:
-            self.outlets = []  # or Airflow would update the Asset, which stands for what is served
+            self.outlets = []  # the user's Assets too stand for what is served
             return self._succeed_and_skip_rest(
                 runner, outcome.summary(), "What is served stays, so nothing follows."
             )
@@ -246,11 +272,10 @@ class DeployModelOperator(StepOperator):
         endpoint_updated = options.action == "learn" and not outcome.serving.frozen and runner.sync_endpoint()
         if not (outcome.changed or endpoint_updated):
             raise AirflowSkipException(outcome.sentence)
-        asset, events = serving_asset(runner.experiment.name), runner.context["outlet_events"]
-        if _SERVING_ALIAS in self.outlets:
-            events[_SERVING_ALIAS].add(asset, extra=outcome.summary())
-        else:
-            events[asset].extra = outcome.summary()
+        self.report_change(runner.context, outcome.summary())
+        if not self._outlet:
+            asset = asset_of(runner.experiment.name, "serving")
+            runner.context["outlet_events"][_SERVING_ALIAS].add(asset, extra=outcome.summary())
         return outcome.summary()
 
     def _options(self, task: TaskTry, run: RunPlan) -> DeployOptions:
@@ -316,6 +341,8 @@ class MonitorOperator(ExperimentTask):
     """
 
     ui_color = STEP_COLOR
+    reads = ("joins",)
+    runs_without_store = True
     about = task_doc(
         "Judges whether all is well, and sends an alert when a finding opens or clears.",
         green="it has judged, also if it found an alarm. Its log and the Learning tab say what.",

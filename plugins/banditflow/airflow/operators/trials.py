@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import Context, TriggerRule
 
 from banditflow.airflow.connections import portable_settings
+from banditflow.airflow.experiment_file import TaskConfig
 from banditflow.airflow.operators.base import StepOperator, Summary, task_doc
 from banditflow.airflow.operators.steps import TrainModelOperator
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.airflow.triggers import ResumeTrigger
-from banditflow.config.experiment import Config, Experiment, trial_configs
+from banditflow.config.experiment import Experiment, trial_configs
 from banditflow.errors import DataError, PausedError
 from banditflow.steps.options import TrainOptions
 from banditflow.times import now
@@ -25,7 +26,7 @@ SPARE_RETRIES = 100
 UNLIMITED_RETRIES = 1_000_000
 
 
-def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any]:
+def trial_tasks(config: TaskConfig, experiment: Experiment, prefix: str) -> list[Any]:
     """Return the three tasks that take the place of `train`."""
     plan = PlanTrialsOperator(
         task_id="plan_trials", config=config, trigger_rule=TriggerRule.NONE_FAILED, multiple_outputs=False
@@ -52,6 +53,7 @@ def trial_tasks(config: Config, experiment: Experiment, prefix: str) -> list[Any
 class PlanTrialsOperator(TrainModelOperator):
     """Plans a cycle. Its result is the arguments of each mapped trial."""
 
+    writes = None
     about = task_doc(
         "Chooses the data, and plans a trial for each candidate.",
         green="the trials are planned. If there was no data, nothing follows.",
@@ -65,6 +67,7 @@ class PlanTrialsOperator(TrainModelOperator):
     def _train(self, runner: TaskRunner, options: TrainOptions) -> Summary:
         from banditflow.steps import train
 
+        runner.instance.xcom_push("models_before", self._count_models(runner))
         cycle = train.plan_trials(runner.store, options, runner)
         runner.instance.xcom_push("cycle", runner.load_state("specs")[0])  # the plan's path in the store
         for trial in cycle.entrants:
@@ -126,4 +129,7 @@ class PickWinnerOperator(TrainModelOperator):
         from banditflow.steps import train
 
         cycle = self.pull(runner.context, "plan_trials", "cycle")
-        return train.summarise(train.pick_winner(runner.store, cycle, runner))
+        summary = train.summarise(train.pick_winner(runner.store, cycle, runner))
+        return self._report_if_new(
+            runner, summary, self.pull(runner.context, "plan_trials", "models_before") or 0
+        )

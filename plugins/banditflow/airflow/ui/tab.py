@@ -3,7 +3,6 @@
 Airflow leaves a plugin's routes open, so its REST API is asked which DAGs the caller may read.
 """
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,10 +15,13 @@ from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 from plotly import __version__ as plotly_version
 from plotly.offline import get_plotlyjs
+from pydantic import ValidationError
 
 from banditflow.airflow.connections import open_store
-from banditflow.airflow.operators.base import CONFIG_PARAM
-from banditflow.config.experiment import Experiment, name_in
+from banditflow.airflow.experiment_file import CONFIG_PARAM, DagExperiment
+from banditflow.airflow.workers import VariableMemory, local_places, require_outside_checkout
+from banditflow.config.experiment import Experiment
+from banditflow.config.section import resolve_location
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.report import page
 from banditflow.store.store import Store
@@ -36,7 +38,22 @@ class VisibleExperiment:
 
     dag_id: str
     place: int  # among the DAG's experiments
-    config: str | None  # none if the DAG names no fixed file
+    dag_file: str  # on the DAG processor's disk
+    config: DagExperiment
+
+    @property
+    def file(self) -> Path:
+        """The experiment's file, or else the DAG's. This machine may not have it."""
+        return (
+            Path(self.dag_file).parent / self.config.file if self.config.file else Path(self.dag_file)
+        ).resolve()
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """What is equal where several tasks or DAGs use one experiment."""
+        if self.config.fault:
+            return self.config.name or self.dag_id, self.config.fault
+        return self.config.name, resolve_location(self.config.settings["store"], self.file.parent)
 
     @property
     def link(self) -> str:
@@ -56,7 +73,7 @@ async def call_api(request: Request, route: str) -> Any:
 
 
 async def in_dag(request: Request, dag_id: str) -> list[VisibleExperiment]:
-    """Return a DAG's experiments. Their files come from the DAG, and never from the request."""
+    """Return a DAG's experiments. Their settings come from the DAG, and never from the request."""
     return await _experiments_in(request, await call_api(request, _route(dag_id)))
 
 
@@ -69,32 +86,28 @@ async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
             answer = await call_api(request, f"dags?{query}order_by=dag_id&limit=100&offset={offset}")
             dags |= {dag["dag_id"]: dag for dag in answer["dags"]}
             offset, total = offset + (len(answer["dags"]) or MAX_DAGS), answer["total_entries"]
-    by_file: dict[str, VisibleExperiment] = {}
+    by_identity: dict[tuple[str, str], VisibleExperiment] = {}
     for dag in list(dags.values())[:MAX_DAGS]:
         try:
             for experiment in await _experiments_in(request, dag):
-                by_file.setdefault(experiment.config or experiment.dag_id, experiment)
+                by_identity.setdefault(experiment.identity, experiment)
         except HTTPException as error:
             if error.status_code not in (403, 404):  # not the caller's to read, or deleted meanwhile
                 raise
-    return list(by_file.values()), max(total - MAX_DAGS, 0)
+    return list(by_identity.values()), max(total - MAX_DAGS, 0)
 
 
 async def _experiments_in(request: Request, dag: dict[str, Any]) -> list[VisibleExperiment]:
-    configs: dict[str | None, None] = {}  # an ordered set
+    experiments: dict[tuple[str, str], VisibleExperiment] = {}
     for task in (await call_api(request, f"{_route(dag['dag_id'])}/tasks"))["tasks"]:
-        named = str((task["params"] or {}).get(CONFIG_PARAM, {}).get("value", ""))
-        if "{{" not in named and named.lower().endswith((".yaml", ".yml")):
-            configs[os.path.realpath(Path(dag["fileloc"]).parent / named)] = None
-        elif named or (not task["is_mapped"] and _needs_config(task)):
-            configs[None] = None
-    return [VisibleExperiment(dag["dag_id"], place, config) for place, config in enumerate(configs)]
-
-
-def _needs_config(task: dict[str, Any]) -> bool:
-    """Return whether this is a banditflow task that should name a file, which `approve` does not."""
-    module = str((task["class_ref"] or {}).get("module_path"))
-    return module.startswith("banditflow.") and module != "banditflow.airflow.operators.approve"
+        if param := (task["params"] or {}).get(CONFIG_PARAM):
+            try:
+                config = DagExperiment.model_validate_json(param["value"])
+            except ValidationError:
+                config = DagExperiment(fault="The DAG processor has another release of banditflow.")
+            experiment = VisibleExperiment(dag["dag_id"], len(experiments), dag["fileloc"], config)
+            experiments.setdefault(experiment.identity, experiment)
+    return list(experiments.values())
 
 
 def _route(dag_id: str) -> str:
@@ -158,15 +171,25 @@ async def plotly(request: Request) -> Response:
     )
 
 
-def _store_of(experiment: VisibleExperiment) -> Store:
-    if not experiment.config:
-        raise ConfigError("This DAG names no fixed experiment file. Use `banditflow report CONFIG`.")
-    return open_store(Experiment.load(experiment.config))
+def _store_of(visible: VisibleExperiment) -> Store:
+    """Open the store by the settings in the DAG. Neither the YAML file nor a worker's disk is needed."""
+    if visible.config.fault:
+        raise ConfigError(visible.config.fault)
+    experiment = Experiment.parse(visible.config.settings, visible.file, {"base": visible.file.parent})
+    for setting, place in local_places(experiment):
+        require_outside_checkout(setting, place, visible.dag_file)
+    store = open_store(experiment)
+    store.memory = VariableMemory(store, read_only=True)
+    if not visible.file.exists():  # so a missing file says nothing about the workers
+        if store.root.is_local and not store.root.exists():
+            raise ConfigError(f"The store {store.root} is a folder that this machine does not have.")
+        store.sees_catalogue = not experiment.catalogue or "://" in experiment.catalogue.file
+    return store
 
 
 def _unreadable(experiment: VisibleExperiment, error: Exception) -> str:
-    need = " The API server must be able to read the experiment's file and its store."
-    return f"{str(error).rstrip('.')}.{need if experiment.config else ''}"
+    need = "" if experiment.config.fault else " The API server must be able to read the experiment's store."
+    return f"{str(error).rstrip('.')}.{need}"
 
 
 def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[page.ListEntry]:
@@ -174,11 +197,7 @@ def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[pag
         try:
             return page.ListEntry.of(_store_of(experiment), folder + experiment.link)
         except (BanditflowError, OSError) as error:
-            name = (
-                name_in(Path(experiment.config))
-                if experiment.config and Path(experiment.config).is_file()
-                else experiment.dag_id
-            )
+            name = experiment.config.name or experiment.dag_id
             return page.ListEntry(name, folder + experiment.link, _unreadable(experiment, error))
 
     with ThreadPoolExecutor(MAX_THREADS) as pool:

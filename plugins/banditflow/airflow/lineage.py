@@ -1,0 +1,57 @@
+"""What tasks read and write: as Assets for Airflow, and as datasets with addresses for OpenLineage.
+
+An Asset has a name and no URI. With one, parsing a DAG would import boto3, and a user's own Asset for the
+same place would be in conflict with it, which fails the tasks of both.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from airflow.sdk import Asset
+
+from banditflow.config.experiment import Experiment
+from banditflow.logs.locations import QUERIES
+
+Data = Literal["decisions", "rewards", "joins", "models", "serving"]
+
+
+def asset_of(experiment: str, data: Data) -> Asset:
+    """Return the Asset of an experiment's logs, joins or models, or of what is served."""
+    name = f"banditflow/{experiment}" if data == "serving" else f"banditflow/{experiment}/{data}"
+    return Asset(name, group="model" if data in ("models", "serving") else "dataset")
+
+
+def openlineage_of(task: Any, experiment: Experiment, read: Iterable[Data], written: Iterable[Data]) -> Any:
+    """Return a task's datasets, together with those of the inlets and outlets that its user gave."""
+    from airflow.providers.common.compat.openlineage.facet import Dataset
+    from airflow.providers.openlineage.extractors import (  # type: ignore[import-not-found,import-untyped,unused-ignore]
+        ExtractorManager,
+        OperatorLineage,
+    )
+
+    inputs = [place for data in read for place in _places(experiment, data)]
+    outputs = [_places(experiment, data)[0] for data in written]  # logs are written to their first place
+    lineage = OperatorLineage(
+        inputs=[Dataset(*_namespace_and_name(place)) for place in dict.fromkeys(inputs)],
+        outputs=[Dataset(*_namespace_and_name(place)) for place in outputs],
+    )
+    ExtractorManager().extract_inlets_and_outlets(lineage, task)
+    return lineage
+
+
+def _places(experiment: Experiment, data: Data) -> list[str]:
+    if data not in ("decisions", "rewards"):
+        return [f"{experiment.store}/{'ledger' if data == 'serving' else data}"]
+    sources = getattr(experiment.logs, data)
+    places = [source for source in sources if isinstance(source, str)]
+    query_rows = [f"{experiment.store}/{QUERIES}"] if len(places) < len(sources) else []
+    return (places or [f"{experiment.store}/{data}"]) + query_rows
+
+
+def _namespace_and_name(place: str) -> tuple[str, str]:
+    """Name a place as OpenLineage's conventions do, so that it is the dataset that other jobs name."""
+    if "://" not in place:
+        return "file", place
+    scheme, _, path = place.partition("://")
+    bucket, _, key = path.partition("/")
+    return f"{scheme}://{bucket}", key or "/"

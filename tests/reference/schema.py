@@ -5,7 +5,6 @@ import re
 from pydantic.json_schema import GenerateJsonSchema
 
 from banditflow import Experiment
-from banditflow.config.gate import Gate
 from banditflow.config.learner import CustomLearner, Legacy, VowpalWabbit
 from tests.reference.keys import default, meanings
 
@@ -70,9 +69,9 @@ class _AsWritten(GenerateJsonSchema):
             result["required"] = ["type"]
         result["properties"] = {name: or_variable(key) for name, key in result["properties"].items()}
         if "required" not in result:  # a bare heading is null
-            result["type"] = ["object", "null", *["boolean", "string"] * (section is Gate)]
-        if section is Gate:
-            result["pattern"] = VARIABLE["pattern"]
+            result["type"] = ["object", "null"]
+        if section._main_key:
+            return {"anyOf": [result, result["properties"][section._main_key]]}
         return result
 
     def field_title_should_be_set(self, schema):

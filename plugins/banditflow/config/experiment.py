@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from banditflow.config.aws import Aws
 from banditflow.config.catalogue import CatalogueConfig
@@ -103,9 +103,7 @@ class Experiment(Section):
     train: TrainConfig = TrainConfig()
     learner: AnyLearner = DefaultLearnerConfig()
     trials: Annotated[Trials | None, SWITCH] = None
-    gate: Annotated[
-        Gate, BeforeValidator(lambda value: {"enabled": value} if isinstance(value, bool) else value)
-    ] = Gate()
+    gate: Gate = Gate()
     health: Health = Health()
     guardrails: Guardrails = Field(default_factory=dict, max_length=MAX_GUARDRAILS)
     monitor: MonitorConfig = MonitorConfig()

@@ -9,6 +9,8 @@ from banditflow.times import Duration
 
 
 class Gate(Section):
+    _main_key = "enabled"
+
     enabled: bool = True
     """`gate: false` is short for switching it off, which promotes every new model."""
     refits: Literal["trust", "prove"] = "trust"

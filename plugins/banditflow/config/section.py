@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -97,6 +97,7 @@ class Section(BaseModel):
     """A section of the file. `make docs` copies the text under each field into the docs and the schema."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    _main_key: ClassVar[str] = ""  # the key that a single value in place of the section stands for
 
     @model_validator(mode="before")
     @classmethod
@@ -104,7 +105,7 @@ class Section(BaseModel):
         if values is None:  # a heading with everything under it commented out
             return {}
         if not isinstance(values, dict):
-            return values
+            return {cls._main_key: values} if cls._main_key and not isinstance(values, cls) else values
         for key, value in values.items():
             if key not in cls.model_fields:
                 advice = nearest(key, cls.model_fields)

@@ -1,7 +1,7 @@
 """The `sticky` section."""
 
 from datetime import timedelta
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -12,17 +12,14 @@ from banditflow.times import Duration, show_duration
 class Sticky(Section):
     """For how long a unit keeps its action, and where. By default, in a SQLite file in the store's folder."""
 
+    _main_key = "duration"
+
     duration: Annotated[Duration, Field(ge=timedelta(seconds=1))]
     """For how long after its decision a unit keeps its action. A change also applies to earlier decisions."""
     postgres: str | None = None
     """The id of Airflow's connection to PostgreSQL. Outside Airflow, `AIRFLOW_CONN_ID` gives the address."""
     dynamodb: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{3,255}$")
     """The name of [a DynamoDB table](price-test.md#several-machines)."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_plain_duration(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | cls) else {"duration": value}
 
     @model_validator(mode="after")
     def _one_database_without_secrets(self) -> Self:

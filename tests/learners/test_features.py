@@ -21,8 +21,11 @@ def named(encoder, observation):
 @pytest.mark.parametrize(
     ("observation", "number", "category"),
     [
-        ({"x": 5}, 5, 0),
-        ({"x": "5"}, NAN, 1),
+        ({"x": 5}, 5, 1),
+        ({"x": "5"}, 5, 1),
+        ({"X": "5.0"}, 5, 1),
+        ({"x": "6"}, 6, 0),
+        ({"x": "05"}, NAN, 0),
         ({"x": True}, 1, 0),
         ({"x": None}, NAN, 0),
         ({"x": NAN}, NAN, 0),
@@ -30,7 +33,7 @@ def named(encoder, observation):
         ({"x": 1e39}, LARGEST, 0),
         ({"x": -(10**400)}, -LARGEST, 0),
         ({}, NAN, 0),
-        ({"x": 5, "new": 1}, 5, 0),
+        ({"x": 5, "new": 1}, 5, 1),
         ({"x": "unseen"}, NAN, 0),
     ],
 )
@@ -59,6 +62,10 @@ def test_a_row_is_encoded_alike_alone_in_a_batch_and_as_an_object(observations):
         )
 
 
+def is_quoted(_path, value):
+    return isinstance(value, str)
+
+
 FIELDS = st.dictionaries(
     st.sampled_from(["n", "a", "a.n", "_text"]),
     VALUES | st.just(10**400) | st.fixed_dictionaries({"n": st.floats()}),
@@ -69,7 +76,7 @@ FIELDS = st.dictionaries(
 def test_many_objects_are_read_by_field_as_each_is_alone(distinct):
     observations = distinct * MIN_ROWS_BY_FIELD
     encoder = Encoder().extended(observations)
-    keys = {key for observation in distinct for key, _ in flatten(observation)}
+    keys = {key for observation in distinct for key, _ in flatten(observation, is_code=is_quoted)}
     assert {(column.name, column.category) for column in encoder.columns} == keys
     alone = np.vstack([encoder.encode([observation]) for observation in distinct])
     np.testing.assert_array_equal(encoder.encode(observations)[: len(distinct)], alone)

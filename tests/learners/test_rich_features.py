@@ -150,7 +150,7 @@ def test_a_word_never_seen_counts_if_the_action_has_it_too(learner):
         ("text", lambda random, best: f"k{best}-{random.getrandbits(40)}"),
         ("ids", lambda random, best: 3 * random.randrange(60) + best),
         ("tags", lambda random, best: random.sample([3 * random.randrange(20) + best, 100, 101], 3)),
-        ("numbers", lambda random, best: str(best + random.random())),
+        ("numbers", lambda random, best: f"0{best + random.random()}"),
         ("times", lambda random, best: moment(random, 0, 8 * best + 8 * random.random()).timestamp()),
     ],
 )

@@ -1,6 +1,6 @@
 """The hashed output: text, tags, ids and categories as hashed tokens, beside numbers and embeddings."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -16,6 +16,7 @@ from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_
 from banditflow.features.dense import hash_text
 from banditflow.features.paths import WHOLE, Values, by_path
 from banditflow.features.scaling import embedding_scaling, finite, number_scaling, standardise
+from banditflow.features.spelling import number_in, unquoted
 from banditflow.features.types import UNUSED, InferredSchema, clock_parts, words
 from banditflow.runtime import cached_property
 
@@ -95,6 +96,7 @@ class EncodedField(BaseModel):
     width: int = 0
     members: tuple[str, ...] = ()  # the digests of an embedding's numbered keys
     edges: tuple[float, ...] = ()  # between a number's bins, standardised
+    has_codes: bool = False  # its numbers came in quotes, so every value is also a token
 
     @property
     def columns(self) -> slice:
@@ -119,6 +121,8 @@ class HashingEncoder:
     centre: Floats  # (columns,)
     scale: Floats  # (columns,)
     basis: Matrix  # (columns, COMPONENTS) the principal components of every long embedding
+    # Whether it reads all spellings of a feature alike. Older models did not, and must not change.
+    normalises: bool = False
 
     @classmethod
     def fit(cls, schema: InferredSchema) -> Self:
@@ -128,12 +132,21 @@ class HashingEncoder:
         fields, end = [], 0
         for number, (path, inferred) in enumerate(embeddings_last, 1):
             width = {"numbers": 1, "times": 3, "embeddings": inferred.columns}.get(inferred.kind, 0)
-            names = {"name": hash_text(path), "members": tuple(map(hash_text, inferred.members))}
-            group = GROUPS_PER_FIELD * number
-            fields.append(EncodedField(**names, kind=inferred.kind, group=group, start=end, width=width))
+            name, *members = (hash_text(schema.stored_name(key)) for key in (path, *inferred.members))
+            fields.append(
+                EncodedField(
+                    name=name,
+                    kind=inferred.kind,
+                    group=GROUPS_PER_FIELD * number,
+                    start=end,
+                    width=width,
+                    members=tuple(members),
+                    has_codes=bool(inferred.codes),
+                )
+            )
             end += width
         centre, scale, basis = np.zeros(end), np.ones(end), np.zeros((end, COMPONENTS), np.float32)
-        encoder = cls(tuple(fields), centre, scale, basis)  # the arrays are filled in below
+        encoder = cls(tuple(fields), centre, scale, basis, normalises=True)  # the arrays are filled in below
         raw, _ = encoder._parse(schema.sample)
         for column in range(encoder.number_count):
             centre[column], scale[column], _ = number_scaling(raw[:, column].astype(np.float32))
@@ -163,7 +176,8 @@ class HashingEncoder:
             columns = field.columns
             parts.append((encoder.centre[columns], encoder.scale[columns], encoder.basis[columns]))
             end += field.width
-        return HashingEncoder(tuple(fields), *map(np.concatenate, zip(*parts, strict=True)))
+        centre, scale, basis = map(np.concatenate, zip(*parts, strict=True))
+        return HashingEncoder(tuple(fields), centre, scale, basis, fresh.normalises)
 
     @cached_property
     def embeddings(self) -> list[EncodedField]:
@@ -207,13 +221,17 @@ class HashingEncoder:
     def save(self, stem: Path) -> None:
         """Write a .json and a .npz file with this stem."""
         stem.with_suffix(".json").write_bytes(_FIELDS.dump_json(self.fields))
-        np.savez_compressed(stem.with_suffix(".npz"), centre=self.centre, scale=self.scale, basis=self.basis)
+        arrays: dict[str, Any] = {"centre": self.centre, "scale": self.scale, "basis": self.basis}
+        np.savez_compressed(stem.with_suffix(".npz"), normalises=self.normalises, **arrays)
 
     @classmethod
     def load(cls, stem: Path) -> Self:
         """Read what `save` wrote."""
+        fields = _FIELDS.validate_json(stem.with_suffix(".json").read_bytes())
         with np.load(stem.with_suffix(".npz"), allow_pickle=False) as arrays:
-            return cls(_FIELDS.validate_json(stem.with_suffix(".json").read_bytes()), **arrays)
+            return cls(
+                fields, arrays["centre"], arrays["scale"], arrays["basis"], bool(arrays.get("normalises"))
+            )
 
     def _encode_batch(self, rows: Sequence[Features], names: Sequence[str]) -> SparseFeatures:
         raw, tokens = self._parse(rows)
@@ -241,26 +259,58 @@ class HashingEncoder:
         """Return the dense columns, unscaled, and the tokens of all fields."""
         raw, rare = np.full((len(rows), len(self.centre)), np.nan), Values([], [])
         tokens: list[_Tokens] = []
-        for path, column in by_path(rows, self._is_one_field).items():
-            if not (field := self._by_name.get(_digest(path))):
+        for path, field, column in self._columns(rows):
+            if not field:
                 rare.rows.extend(column.rows)
-                rare.values.extend([f"{path}={label}" for label in _labels(value)] for value in column.values)
+                rare.values.extend([f"{path}={label}" for label in labels] for labels in self._labels(column))
             elif field.kind == "numbers":
-                raw[:, field.start] = _row_means(column, len(rows))
+                raw[:, field.start] = _row_means(self._converted(column, _number_or_text), len(rows))
+                if field.has_codes:
+                    tokens.append(_tokens(column.rows, field.group + 1, self._labels(column)))
             elif field.kind == "embeddings":
                 _fill_embedding(raw[:, field.columns], column)
             elif field.kind == "times":
-                tokens += _fill_times(raw[:, field.columns], field, column)
+                tokens += _fill_times(raw[:, field.columns], field, self._converted(column, unquoted))
             elif field.kind == "text":
                 tokens += _text_tokens(field, column)
             elif field.kind != UNUSED:
-                tokens.append(_tokens(column.rows, field.group, list(map(_labels, column.values))))
+                tokens.append(_tokens(column.rows, field.group, self._labels(column)))
         if rare.rows:
             tokens.append(_tokens(rare.rows, OTHER, rare.values))
         return raw, tokens
 
+    def _columns(self, rows: Sequence[Features]) -> Iterable[tuple[str, EncodedField | None, Values]]:
+        """Return the values of every path with its field. All spellings of a field make one column."""
+        columns: dict[str, tuple[str, EncodedField | None, Values]] = {}
+        for path, column in by_path(rows, self._is_one_field, unpacks=self.normalises).items():
+            field = self._field(path)
+            key = field.name if field else path
+            if key in columns:
+                columns[key][2].rows.extend(column.rows)
+                columns[key][2].values.extend(column.values)
+            else:
+                columns[key] = path.casefold() if self.normalises else path, field, column
+        return columns.values()
+
+    def _field(self, path: str) -> EncodedField | None:
+        field = self._by_name.get(_digest(path))
+        return self._by_name.get(_digest(path.casefold())) if self.normalises and not field else field
+
     def _is_one_field(self, path: str, array: Sequence[Any]) -> bool:
-        return _digest(path) in self._by_name or (path != WHOLE and isinstance(array[0], str))
+        if self._field(path):
+            return True
+        is_read_by_position = self.normalises and self._field(f"{path}.0")
+        return path != WHOLE and isinstance(array[0], str) and not is_read_by_position
+
+    def _converted(self, column: Values, convert: Callable[[str], Any]) -> Values:
+        if not self.normalises:
+            return column
+        return Values(
+            column.rows, [convert(value) if type(value) is str else value for value in column.values]
+        )
+
+    def _labels(self, column: Values) -> list[Sequence[str]]:
+        return [_labels(value, self.normalises) for value in column.values]
 
     @cached_property
     def _by_name(self) -> dict[str, EncodedField]:
@@ -286,16 +336,24 @@ def _hashes(texts: Any) -> list[int]:
     return [crc32(text.encode(errors="surrogatepass")) for text in texts]
 
 
-def _labels(value: Any) -> Sequence[str]:
-    """Return a value, or the items of an array, as strings. 7, 7.0 and "7" give the same one."""
-    if isinstance(value, str):
+def _labels(value: Any, unquotes: bool = False) -> Sequence[str]:
+    """Return a value, or the items of an array, as strings. 7, 7.0 and "7" give the same one.
+
+    With `unquotes`, so does "7.0".
+    """
+    if isinstance(value := unquoted(value) if unquotes else value, str):
         return (value,)
     items = value[:MAX_TOKENS] if isinstance(value, (list, tuple)) else [value]
-    return [str(int(item) if type(item) is float and item.is_integer() else item) for item in items]
+    return [
+        str(int(item) if type(item) is float and item.is_integer() else item)
+        for item in (map(unquoted, items) if unquotes else items)
+    ]
 
 
 def _tokens(rows: list[int], group: int, label_lists: Sequence[Sequence[str]]) -> _Tokens:
     """Hash the labels of some rows. A row's tokens of one group form a vector of length 1."""
+    if set(map(len, label_lists)) == {1} and len(set(rows)) == len(rows):  # one token in each row
+        return rows, group, _hashes(chain.from_iterable(label_lists)), [1.0] * len(rows)
     sets = [labels if len(labels) < 2 else sorted(set(labels[:MAX_TOKENS])) for labels in label_lists]
     token_rows = np.array(rows, np.intp).repeat(list(map(len, sets)))
     return token_rows, group, _hashes(chain.from_iterable(sets)), np.bincount(token_rows)[token_rows] ** -0.5
@@ -329,8 +387,15 @@ def _fill_embedding(raw: Floats, column: Values) -> None:
         raw[list(arrays)] = _as_floats(list(arrays.values()))
 
 
+def _number_or_text(text: str) -> Any:
+    """Return the number in a text, or else the text, from which NumPy may still read one such as 007."""
+    return text if (number := number_in(text)) is None else number
+
+
 def _row_means(column: Values, row_count: int) -> Floats:
     values = _as_floats([None if isinstance(value, (list, tuple)) else value for value in column.values])
+    if column.rows == list(range(row_count)):
+        return values
     rows = np.array(column.rows, np.intp)
     counts = np.bincount(rows, minlength=row_count)
     return np.asarray(np.bincount(rows, values, row_count) / np.where(counts, counts, np.nan))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from banditflow.features.arrays import Features
+from banditflow.features.columns import FeatureColumns
+from banditflow.features.spelling import as_object, is_entry
 from banditflow.schema import MAX_DEPTH
 
 WHOLE = ""  # the path of an array that is all of a row's features
@@ -22,22 +24,31 @@ class Values(NamedTuple):
     values: list[Any]
 
 
-def leaves(features: Features, merge: _Merge | None = None, keeps: _Keeps | None = None) -> list[Leaf]:
+def leaves(
+    features: Features, merge: _Merge | None = None, keeps: _Keeps | None = None, *, unpacks: bool = False
+) -> list[Leaf]:
     """Return every string, number and null in `features`, down to MAX_DEPTH.
 
     :param merge: If given, an array of objects reads as one object, whose leaves pass through this function.
         Objects that share a key may be records whose order matters, so they are also named by their order.
     :param keeps: Given a path and its array, says whether the whole array is one leaf.
+    :param unpacks: Whether, with `merge`, an array of `key` and `value` objects reads as those keys' values.
     """
     if keeps and type(features) is not dict and keeps(WHOLE, features):
         return [(WHOLE, (), features)]
-    return _walk(features, "", (), merge, keeps)
+    return _walk(features, "", (), merge, keeps, unpacks)
 
 
-def _walk(nest: Any, prefix: str, parents: Keys, merge: _Merge | None, keeps: _Keeps | None) -> list[Leaf]:
+def _walk(
+    nest: Any, prefix: str, parents: Keys, merge: _Merge | None, keeps: _Keeps | None, unpacks: bool
+) -> list[Leaf]:
     is_object = type(nest) is dict or (type(nest) is not list and isinstance(nest, Mapping))
     if merge and not is_object and len(nest) and type(nest[0]) is dict and set(map(type, nest)) == {dict}:
-        return _walk_objects(nest, prefix, parents, merge, keeps) if len(parents) + 1 < MAX_DEPTH else []
+        if unpacks and (unpacked := as_object(nest)):
+            return _walk(unpacked, prefix, parents, merge, keeps, unpacks)
+        if len(parents) + 1 >= MAX_DEPTH:
+            return []
+        return _walk_objects(nest, prefix, parents, merge, keeps, unpacks)
     result = []
     for key, value in nest.items() if is_object else enumerate(nest):
         path, keys = f"{prefix}{key}", parents + (key,)  # noqa: RUF005 - quicker than unpacking
@@ -45,12 +56,12 @@ def _walk(nest: Any, prefix: str, parents: Keys, merge: _Merge | None, keeps: _K
         if is_scalar or (keeps and type(value) is not dict and keeps(path, value)):
             result.append((path, keys, value))
         elif len(keys) < MAX_DEPTH:
-            result += _walk(value, f"{path}.", keys, merge, keeps)
+            result += _walk(value, f"{path}.", keys, merge, keeps, unpacks)
     return result
 
 
 def _walk_objects(
-    objects: Any, prefix: str, parents: Keys, merge: _Merge, keeps: _Keeps | None
+    objects: Any, prefix: str, parents: Keys, merge: _Merge, keeps: _Keeps | None, unpacks: bool
 ) -> list[Leaf]:
     all_keys: set[str] = set()
     shared_keys: set[str] = set()
@@ -59,11 +70,11 @@ def _walk_objects(
         all_keys.update(item)
     merged, by_order, order = [], [], 0
     for position, item in enumerate(objects):
-        merged += (item_leaves := _walk(item, prefix, (*parents, position), merge, keeps))
+        merged += (item_leaves := _walk(item, prefix, (*parents, position), merge, keeps, unpacks))
         if shared_keys.isdisjoint(item):
             continue
         if keeps:  # its answer may depend on the path
-            by_order += _walk(item, f"{prefix}{order}.", (*parents, position), merge, keeps)
+            by_order += _walk(item, f"{prefix}{order}.", (*parents, position), merge, keeps, unpacks)
         else:
             for path, keys, value in item_leaves:
                 by_order.append((f"{prefix}{order}.{path.removeprefix(prefix)}", keys, value))
@@ -71,11 +82,15 @@ def _walk_objects(
     return merge(merged) + by_order
 
 
-def by_path(rows: Iterable[Features], keeps: _Keeps | None = None) -> dict[str, Values]:
+def by_path(
+    rows: Iterable[Features], keeps: _Keeps | None = None, *, unpacks: bool = False
+) -> dict[str, Values]:
     """Return the values of every path in `rows`. A path that is always null is listed, with no values.
 
     An array of plain values is one value if `keeps` says so. Otherwise its items are named by position.
     """
+    if isinstance(rows, FeatureColumns):
+        return {name: _filled(values) for name, values in rows.columns.items()}
 
     def keeps_whole(path: str, array: Any) -> bool:
         is_flat = isinstance(array, (list, tuple)) and _NESTS.isdisjoint(map(type, array))
@@ -83,12 +98,30 @@ def by_path(rows: Iterable[Features], keeps: _Keeps | None = None) -> dict[str, 
 
     columns: dict[str, Values] = defaultdict(lambda: Values([], []))
     for row, features in enumerate(rows):
-        for path, _, value in leaves(features, list, keeps_whole):
+        for path, _, value in leaves(features, list, keeps_whole, unpacks=unpacks):
             row_numbers, values = columns[path]
             if value is not None:
                 row_numbers.append(row)
                 values.append(value)
     return columns
+
+
+def _filled(values: list[Any]) -> Values:
+    rows = [row for row, value in enumerate(values) if value is not None]
+    return Values(rows, [values[row] for row in rows])
+
+
+def told_apart_by_case(columns: Mapping[str, Values]) -> set[str]:
+    """Return the paths whose letter case counts, since some row has values under two spellings of them."""
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for path in columns:
+        spellings[path.casefold()].append(path)
+    distinct: set[str] = set()
+    for paths in spellings.values():
+        row_sets = [set(columns[path].rows) for path in paths] if len(paths) > 1 else []
+        if sum(map(len, row_sets)) > len(set().union(*row_sets)):
+            distinct.update(paths)
+    return distinct
 
 
 def drop_paths(features: Any, paths: Collection[str]) -> Any:
@@ -106,6 +139,8 @@ def _without(features: Any, paths: set[str], prefix: str) -> Any:
             for key, path in named
             if not _is_under(path, paths)
         }
+    if all(map(is_entry, features)):
+        features = [item for item in features if not _is_under(f"{prefix}{item['key']}".casefold(), paths)]
     # An object in an array also goes by the array's path.
     merged = (_without(item, paths, prefix) if isinstance(item, dict) else item for item in features)
     return [

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from math import nan
@@ -12,11 +12,11 @@ from typing import Any
 
 from banditflow.features.arrays import Features
 from banditflow.features.dense import MAX_COLUMNS, WORDS_KEY, flatten
-from banditflow.features.paths import WHOLE, Values, by_path
+from banditflow.features.paths import WHOLE, Values, by_path, told_apart_by_case
 from banditflow.features.scaling import FEW_ROWS
+from banditflow.features.spelling import MAX_CATEGORIES, may_be_codes, number_in, unquoted
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2000, 1_000_000
-MAX_CATEGORIES = 100  # a field with more values holds ids
 MIN_EMBEDDING, MAX_EMBEDDING = 16, 4096
 MIN_NUMBERED_KEYS = 64  # so many keys such as e0, e1, ... are one embedding
 UNUSED = "unused"
@@ -28,6 +28,7 @@ _UNSPACED = re.compile(
     r"([\u0e00-\u109f\u1780-\u17ff\u2600-\u27bf\u3005-\u9fff\uac00-\ud7af\U0001f300-\U0003134f])"
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_ID_NAME = re.compile(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$")
 _CLOCK = re.compile(r"\d\d:\d\d")
 
 
@@ -40,6 +41,7 @@ class FieldType:
     columns: int = 1  # that it would take in an Encoder; for an embedding, its length
     why_unused: str = ""
     members: tuple[str, ...] = ()  # the paths of an embedding that is spread over numbered keys
+    codes: int = 0  # how many different numbers in quotes it has, if these are also read as categories
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class InferredSchema:
     types: dict[str, FieldType]  # by path, the commonest first
     is_dense: bool  # an Encoder can read all of it
     dense_width: int  # the columns that it would take
+    case_sensitive: set[str]  # the paths that differ from another field's only in their letter case
+
+    def stored_name(self, path: str) -> str:
+        """Return the name by which a model knows a field."""
+        return path if path in self.case_sensitive else path.casefold()
 
 
 def infer_schema(
@@ -68,20 +75,52 @@ def infer_schema(
     widths = [sum(1 for _ in flatten(row)) for row in _even_sample(rows, FEW_ROWS)]
     sample = _even_sample(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS))
     least_length = MIN_EMBEDDING if array_is_embedding else MAX_COLUMNS + 1
-    arrays = by_path(sample, lambda path, array: path != WHOLE or len(array) >= least_length)
-    whole = {path for path in arrays if path in declared or _are_one_field(path, arrays[path].values)}
-    columns = by_path(sample, lambda path, _: path in whole)
+    declared = {path.casefold(): kind for path, kind in declared.items()}
+    arrays, _ = _columns(sample, lambda path, array: path != WHOLE or len(array) >= least_length)
+    whole = {
+        path.casefold() for path in arrays if _are_one_field(path, arrays[path].values)
+    } | declared.keys()
+    columns, case_sensitive = _columns(sample, lambda path, _: path.casefold() in whole)
     saw_all = len(sample) == len(rows) and not rows_recur
     types = {
-        path: _field_type(path, columns[path], declared.get(path), len(sample), saw_all)
+        path: _field_type(path, columns[path], declared.get(path.casefold()), len(sample), saw_all)
         for path in sorted(columns, key=lambda path: (-len(set(columns[path].rows)), len(path), path))
     }
     used = {path: field for path, field in types.items() if field.kind != UNUSED}
     width, kinds = sum(field.columns for field in used.values()), {field.kind for field in used.values()}
     is_dense = (
-        width <= MAX_COLUMNS and kinds <= {"numbers", "categories"} and used.keys().isdisjoint(declared)
+        width <= MAX_COLUMNS
+        and kinds <= {"numbers", "categories"}
+        and not any(
+            field.codes > MAX_CATEGORIES or path.casefold() in declared for path, field in used.items()
+        )
     )
-    return InferredSchema(sample, types if is_dense else _with_numbered_keys_merged(types), is_dense, width)
+    types = types if is_dense else _with_numbered_keys_merged(types)
+    return InferredSchema(sample, types, is_dense, width, case_sensitive)
+
+
+def _columns(
+    sample: Sequence[Features], keeps: Callable[[str, Any], bool]
+) -> tuple[dict[str, Values], set[str]]:
+    """Return the values of every field, under its first spelling; and the paths whose letter case counts."""
+    spelled = by_path(sample, keeps, unpacks=True)
+    case_sensitive, first_spellings = told_apart_by_case(spelled), dict[str, str]()
+    columns: dict[str, Values] = {}
+    for path, (rows, values) in spelled.items():
+        name = path if path in case_sensitive else first_spellings.setdefault(path.casefold(), path)
+        column = columns.setdefault(name, Values([], []))
+        column.rows.extend(rows)
+        column.values.extend(map(_with_decimals_unquoted, values))
+    return columns, case_sensitive
+
+
+def _with_decimals_unquoted(value: Any) -> Any:
+    """Return an array such as ["0.5", "1"] as numbers. Whole numbers alone may be tags, so they stay text."""
+    if not isinstance(value, list) or not isinstance(value[0], str):
+        return value
+    numbers = list(map(unquoted, value))
+    types = set(map(type, numbers))
+    return numbers if float in types and str not in types else value
 
 
 def _even_sample(rows: Sequence[Features], limit: int) -> list[Features]:
@@ -135,16 +174,27 @@ def _field_type(path: str, column: Values, declared: str | None, rows: int, saw_
         return FieldType("tags", share)
     if len(counts) == 1 and share == 1 and rows >= FEW_ROWS and saw_all and not arrays:
         return unused("always the same")
+    repeated = sum(count > 1 for count in counts.values())
+    if kind != "numbers" and not _ID_NAME.search(path) and (quoted := _quoted_numbers(counts)):
+        if may_be_codes(quoted) and (repeated or not saw_all):
+            return FieldType("numbers", share, 1 + repeated, codes=len(quoted))
+        return FieldType("numbers", share)
     if kind == "ids" and len(counts) == len(values) and saw_all:
         return unused("different in every row")
-    columns = sum(count > 1 for count in counts.values()) if kind == "categories" else len(values) > 1
-    return FieldType(kind, share, columns)
+    return FieldType(kind, share, repeated if kind == "categories" else len(values) > 1)
+
+
+def _quoted_numbers(counts: Counter[Any]) -> list[str]:
+    """Return the different numbers in quotes, if most of a field's values are numbers of some spelling."""
+    numbers = [value for value in counts if number_in(value) is not None]
+    are_most = 2 * sum(counts[value] for value in numbers) > counts.total()
+    return [value for value in numbers if are_most and isinstance(value, str)]
 
 
 def _scalar_kind(path: str, counts: Counter[Any]) -> str:
     texts = [value for value in counts if isinstance(value, str)]
     if 2 * sum(counts[text] for text in texts) < counts.total():
-        named_as_id = re.search(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$", path) and len(counts) > 2
+        named_as_id = _ID_NAME.search(path) and len(counts) > 2
         return "ids" if named_as_id and all(value % 1 == 0 for value in counts.keys() - texts) else "numbers"
     sample = texts[:200]
     if sum(clock_parts(text) is not None for text in sample) >= 0.9 * len(sample) and len(texts) > 7:

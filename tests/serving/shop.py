@@ -2,6 +2,9 @@
 
 import random
 
+import numpy as np
+
+from banditflow import Learner
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RewardRequest
 from banditflow.serving.spool import Spool
@@ -45,3 +48,22 @@ def shop(rig, hour, events=300, chance=by_colour, **request):
     spool.ship()
     rig.clock.time = before
     return lines
+
+
+class ByColour(Learner):
+    """A user's learner with only the required methods. It prefers the colour that a visitor likes."""
+
+    def learn(self, examples):
+        pass
+
+    def probabilities(self, contexts):
+        weights = np.zeros(contexts.eligible.shape)
+        for row, seen, items in zip(weights, contexts.observations, contexts.action_features, strict=True):
+            row[: len(items)] = [1 + 99 * (item.get("colour") == seen.get("likes")) for item in items]
+        return weights
+
+    def save(self, folder):
+        pass
+
+    def load(self, folder):
+        pass

@@ -165,10 +165,8 @@ def test_a_bad_file_is_refused_by_its_fault(rig, monkeypatch, content, message):
         Catalogue(rig.store).version()
 
 
-def test_a_large_catalogue_needs_a_menu(rig):
+def test_a_large_catalogue_still_takes_a_menu(rig):
     stock(rig, {f"i{number}": "red" for number in range(1001)})
-    with pytest.raises(BanditflowError, match="the catalogue has 1,001 items: offer up to 1,000"):
-        chances(rig)
     assert chances(rig, actions=["i5", "i6", "i7"], exclude=["i6"]) == {"i5": 0.5, "i7": 0.5}
 
 

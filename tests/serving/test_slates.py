@@ -13,6 +13,7 @@ from banditflow.batch.decide import decide_table
 from banditflow.errors import DataError
 from banditflow.jobs.slates import position_effects
 from banditflow.learners.base import Contexts
+from banditflow.learners.items import SlateRules
 from banditflow.monitoring.condition import check_condition
 from banditflow.report import page
 from banditflow.serving import slates
@@ -38,7 +39,9 @@ def softmax_of(weights):
 def test_the_logged_probabilities_are_those_with_which_slates_come(seed):
     random, rows = np.random.default_rng(seed), 60_000
     policies = [softmax_of(random.random(4) ** 2 + 0.1) for _ in range(2)]
-    filled = slates.fill(policies, np.array([0.3, 0.7]), np.ones((rows, 4), bool), random.random((rows, 4)))
+    filled = slates.fill(
+        policies, np.array([0.3, 0.7]), SlateRules(np.ones((rows, 4), bool)), random.random((rows, 4))
+    )
     drawn = list(map(tuple, filled.columns.tolist()))
     claimed, seen = dict(zip(drawn, filled.probabilities.prod(axis=1), strict=True)), Counter(drawn)
     assert set(claimed) == set(permutations(range(4), 3))
@@ -57,16 +60,16 @@ def test_the_answer_has_each_place_and_a_retry_gets_the_same(rig):
     body = {"observation": [1], "event_id": "e", "slots": 3}
     with in_thread(rig.store) as server:
         answer, again, one = server.post("/decide", json=[body, body, body | {"slots": 1}]).json()
+        short = server.post("/decide", json=body | {"slots": 5}).json()
         invoked = server.post("/invocations", json=body).json()
         for slots, message in (
-            (4, "only 3 actions are eligible"),
             (11, "slots"),
             (0, "slots"),
             ("2", "slots"),
         ):
             refused = server.post("/decide", json=body | {"slots": slots})
             assert refused.status_code == 422 and message in refused.text
-    assert answer == again and invoked["slate"] == answer["slate"]
+    assert answer == again == short and invoked["slate"] == answer["slate"]
     assert sorted(place["action"] for place in answer["slate"]) == ["a", "b", "c"]
     assert [place["action_prob"] for place in answer["slate"]] == pytest.approx([1 / 3, 1 / 2, 1])
     assert answer["slate"][0] == {"action": answer["action"], "action_prob": answer["action_prob"]}
@@ -155,7 +158,7 @@ def test_rewards_that_name_no_item_raise_an_alarm(rig):
 def test_the_effect_of_position_is_told_from_the_worth_of_items(attention, order_is_logged):
     random, rows, worth = np.random.default_rng(0), 40_000, 0.8 * 0.5 ** np.arange(6)
     filled = slates.fill(
-        [softmax_of(worth**3)], np.ones(1), np.ones((rows, 6), bool), random.random((rows, 4))
+        [softmax_of(worth**3)], np.ones(1), SlateRules(np.ones((rows, 6), bool)), random.random((rows, 4))
     )
     clicks = (random.random((rows, 3)) < worth[filled.columns] * attention).astype(float)
     orders = np.column_stack([filled.orders, np.zeros(rows)]) * (1 if order_is_logged else np.nan)

@@ -14,6 +14,7 @@ from banditflow.jobs.evaluate.spec import EvaluateSpec
 from banditflow.jobs.spec import Spec, load_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.storage.location import Location
+from banditflow.store.catalogues import with_bases
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store, StoreFiles
 
@@ -36,9 +37,8 @@ def scratch(files: StoreFiles, job: str) -> Location:
 def files_of(files: StoreFiles, outputs: Iterable[str]) -> list[str]:
     """List every path in the store that is needed to read these outputs."""
     manifests = list(filter(None, map(files.outputs.find, outputs)))
-    catalogues = sorted(
-        {version for manifest in manifests for version in manifest.result.get("catalogues", ())}
-    )
+    versions = (version for manifest in manifests for version in manifest.result.get("catalogues", ()))
+    catalogues = sorted(with_bases(files, versions))
     manifests += filter(None, map(files.outputs.find, catalogues))
     paths = []
     for manifest in manifests:

@@ -97,4 +97,6 @@ def _check_catalogue(experiment: Experiment, session: Session | None) -> str:
     file = Location.of(experiment.catalogue.file, session)
     if [entry.location.path for entry in file.entries()] != [file.path]:
         raise ConfigError(f"The catalogue {file} is no file. Put one table of items there.")
-    return f"It has {pluralize(len(read_items(file, experiment.features)), 'item')}."
+    items = read_items(file, experiment.features, experiment.catalogue)
+    eligible = f", and {items.eligible_count:,} of them meet `where`" if experiment.catalogue.where else ""
+    return f"It has {pluralize(len(items), 'item')}{eligible}."

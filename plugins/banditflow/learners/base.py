@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from banditflow.features.arrays import Features, Floats, Indices, Mask
 from banditflow.runtime import cached_property
@@ -15,6 +16,7 @@ from banditflow.runtime import cached_property
 MAX_SLICES, MIN_SLICE_ROWS = 10, 100
 # From a mask of the actions that are still available to their probabilities; both are (contexts, actions).
 ProbabilitiesOver = Callable[[Mask], Floats]
+ItemScores = tuple[NDArray[np.floating[Any]], NDArray[np.floating[Any]]]  # both are (items,)
 
 
 @dataclass(frozen=True)
@@ -191,6 +193,14 @@ class Learner(ABC):
 
     def read_catalogue(self, contexts: Contexts) -> None:  # noqa: B027 - optional
         """Prepare to serve a new catalogue. `contexts` is a made-up request that offers one of its items."""
+
+    def score_catalogue(self, observation: Features, items: Sequence[Features]) -> ItemScores | None:
+        """Return a score for every item of a large catalogue, and how uncertain that score is.
+
+        `items` is one object for as long as the catalogue is unchanged, and `items.ids` lists its ids.
+        Without this method, a shortlist comes from a sample of the catalogue and the items that earned most.
+        """
+        return None
 
     @abstractmethod
     def save(self, folder: Path) -> None:

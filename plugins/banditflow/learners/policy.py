@@ -14,18 +14,21 @@ from pydantic import BaseModel
 from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import AnyLearner
 from banditflow.errors import DataError
-from banditflow.features.arrays import Floats, Mask
+from banditflow.features.arrays import Features, Floats, Indices, Mask
+from banditflow.features.paths import drop_paths
 from banditflow.learners import share_limits
-from banditflow.learners.base import Contexts, Examples, ProbabilitiesOver
-from banditflow.learners.items import CatalogueItems, contexts_without, with_shorter_menus
+from banditflow.learners.base import Contexts, Examples, ItemScores, ProbabilitiesOver
+from banditflow.learners.items import CatalogueItems, MenuFeatures, contexts_without, with_shorter_menus
 from banditflow.learners.loading import learner_class
 from banditflow.learners.probes import PROBES, Probe, make_probes, probe_contexts
 from banditflow.learners.share_limits import Limits, Prices, uniform
+from banditflow.schema import MAX_ACTIONS
 
 log = logging.getLogger(__name__)
 CHUNK_ROWS, CHUNK_CELLS = 20_000, 200_000  # the most that a learner is asked about at once
 SHORT_MENU = 64  # for one row of so few actions, plain Python is quicker than NumPy
 TOLERANCE = 1e-5  # of a loaded model's probabilities
+FAVOURITES = 100
 
 
 class Policy(Protocol):
@@ -108,6 +111,7 @@ class _PolicyFile(BaseModel):
     expected: list[list[float]] = []  # the probabilities for the probes
     real_probes: bool = True  # the first release stored real rows as probes
     off_when_saved: float = 0  # how differently a loaded copy answered real rows
+    favourites: list[str] = []  # the catalogue's items that earned most
 
 
 class ModelPolicy(Policy):
@@ -149,6 +153,30 @@ class ModelPolicy(Policy):
         """Let the learner read a catalogue, so that no request has to wait for that."""
         contexts = Contexts([{}], [(items.ids[0],)], [items.offer(items.ids[:1])])
         self.learner.read_catalogue(contexts_without(contexts, self._dropped))
+        if len(items) > MAX_ACTIONS:
+            self.score_catalogue({}, items)
+
+    def score_catalogue(self, observation: Features, items: CatalogueItems) -> ItemScores | None:
+        """Return every item's score and its uncertainty, if the learner can score a whole catalogue."""
+        dropped = self._dropped
+        scored = self.learner.score_catalogue(drop_paths(observation, dropped), items.without(dropped))
+        if scored is not None and (shapes := [np.shape(part) for part in scored]) != [(len(items),)] * 2:
+            raise DataError(
+                f"The learner {self._file.learner.type} scored the catalogue with arrays of shapes {shapes}: "
+                f"return scores and uncertainties, both with a number for all {len(items):,} items."
+            )
+        return scored
+
+    def score_items(self, observation: Features, items: CatalogueItems, rows: Indices) -> Floats:
+        """Return a score for these items of a catalogue. This works for any learner."""
+        menu = tuple(items.ids[row] for row in rows.tolist())
+        contexts = Contexts([observation], [menu], [MenuFeatures(items, rows)])
+        return np.asarray(self._scored(contexts_without(contexts, self._dropped)).scores[0])
+
+    @property
+    def favourites(self) -> list[str]:
+        """The ids of the catalogue's items that earned most in the rows that this model learned last."""
+        return self._file.favourites
 
     def limited_to(self, max_share: Limits | None, prices: Prices | None = None) -> Self:
         """Return a copy that keeps to these limits, by `prices` or else by the prices from its training."""
@@ -215,6 +243,8 @@ class ModelPolicy(Policy):
     def _for_training(self, examples: Examples) -> Examples:
         examples = replace(examples, contexts=contexts_without(examples.contexts, self._dropped))
         self._set_probes(examples.contexts)
+        if any(isinstance(features, MenuFeatures) for features in examples.contexts.action_features):
+            self._file.favourites = _earned_most(examples)
         return examples
 
     def _unlimited(self, contexts: Contexts) -> Floats:
@@ -288,6 +318,13 @@ class ModelPolicy(Policy):
             )
             file.probes, file.expected = [], []
         (folder / "policy.json").write_text(file.model_dump_json(), encoding="utf-8")
+
+
+def _earned_most(examples: Examples) -> list[str]:
+    """Return the actions whose rewards lie most clearly above the mean."""
+    names, taken = examples.taken
+    leads = np.bincount(taken, examples.reward - examples.reward.mean()) / np.sqrt(np.bincount(taken))
+    return [names[number] for number in np.argsort(-leads, kind="stable")[:FAVOURITES] if leads[number] > 0]
 
 
 def _require_close(error: float, remedy: str) -> None:

@@ -16,7 +16,7 @@ from banditflow.retention import erase
 from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.assignments.assignments import Assignments
-from banditflow.store.catalogues import versions_in_use
+from banditflow.store.catalogues import versions_in_use, with_bases
 from banditflow.store.erased import describe_left
 from banditflow.store.erased_outputs import manifest_first
 from banditflow.store.ledger.records import ELSEWHERE, MANIFEST, Import, Join, Model, Pruning
@@ -211,7 +211,9 @@ class _PrunePlan:
         for name in self._needed:
             if name.startswith(("join-", "import-")) and (manifest := self._store.outputs.find(name)):
                 versions.update(manifest.result.get("catalogues", ()))
-        return versions | versions_in_use(self._store, self.before - timedelta(days=1))
+        return with_bases(
+            self._store, versions | versions_in_use(self._store, self.before - timedelta(days=1))
+        )
 
     def _files_if_old(self, place: Location) -> list[ListedFile]:
         files = list(place.walk())

@@ -1,7 +1,9 @@
 """Choose actions with the models that the ledger says are served."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,7 +12,7 @@ import numpy as np
 from banditflow.errors import DataError
 from banditflow.features.arrays import Floats
 from banditflow.learners.base import Contexts
-from banditflow.learners.items import CatalogueItems
+from banditflow.learners.items import CatalogueItems, SlateRules
 from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
 from banditflow.learners.share_limits import Prices
 from banditflow.serving import slates
@@ -18,7 +20,7 @@ from banditflow.serving.draws import Choices, PlannedRows, Sampler
 from banditflow.serving.log_lines import Line, LineColumns, RequestColumns, as_lines, line_columns
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
 from banditflow.serving.resolved_request import ResolvedRequest, resolve_request
-from banditflow.store.catalogues import Catalogue, load_items
+from banditflow.store.catalogues import Catalogue
 from banditflow.store.ledger.records import Serving, opening
 from banditflow.store.models import load_policy
 from banditflow.store.outputs import Outputs
@@ -28,6 +30,8 @@ from banditflow.times import instant, to_ms
 log = logging.getLogger(__name__)
 MAX_CHOICES = 10_000_000  # decisions times actions, in one batch
 SCORED_AT_ONCE = 2000
+_Shares = Mapping[str | None, float]  # of the traffic, by model
+_ModelByRow = dict[int, str | None]
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Decider:
         self.sampler = Sampler(store.experiment)
         self.items: CatalogueItems | None = None
         self._loaded = _Deployed(Serving(), {})
+        self._swapping = threading.Lock()  # so that the policies in use have always read the items in use
         self.load(opening(store.experiment.baseline), store.outputs)
 
     @property
@@ -68,8 +73,9 @@ class Decider:
             model_id: cached.get(model_id) or load_policy(outputs, model_id, rule, self._experiment.max_share)
             for model_id in serving.shares
         }
-        _prepare(policies, self.items)
-        self._loaded = _Deployed(serving, policies)
+        with self._swapping:
+            _prepare(policies, self.items)
+            self._loaded = _Deployed(serving, policies)
 
     def follow_catalogue(self) -> None:
         """Use the catalogue's current version. If it is broken, use the last good one and raise DataError."""
@@ -83,9 +89,11 @@ class Decider:
 
     def use_items(self, items: CatalogueItems) -> None:
         """Offer these items from now on."""
-        _prepare(self._loaded.policies, items)
-        self.items = items
-        log.info("%s: %s offers %s items.", self._experiment.name, items.version, f"{len(items):,}")
+        counts = f"{items.eligible_count:,} of {len(items.rows):,}"  # no request then waits for either
+        with self._swapping:
+            _prepare(self._loaded.policies, items)
+            self.items = items
+        log.info("%s: %s offers %s items.", self._experiment.name, items.version, counts)
 
     def resolve(self, requests: Sequence[DecisionRequest]) -> list[ResolvedRequest]:
         """Return the requests with their menus. Raise RequestError unless all fit the experiment."""
@@ -97,25 +105,37 @@ class Decider:
 
     def set_prices(self, contexts: Contexts) -> dict[str, Prices]:
         """Hold each model to `max_share` on these contexts from now on. Return the prices, by model."""
-        max_share = self._experiment.max_share
-        policies, prices = dict(self._loaded.policies), {}
-        for model_id, policy in self._loaded.policies.items():
-            if model_id and isinstance(policy, ModelPolicy):
-                prices[model_id] = policy.prices_on(max_share, contexts)
-                policies[model_id] = policy.limited_to(max_share, prices[model_id])
-        self._loaded = _Deployed(self.serving, policies)
+        prices = {
+            model_id: policy.prices_on(self._experiment.max_share, contexts)
+            for model_id, policy in self._loaded.policies.items()
+            if model_id and isinstance(policy, ModelPolicy)
+        }
+        self.use_prices(prices)
         return prices
 
+    def use_prices(self, prices: Mapping[str, Prices]) -> None:
+        """Hold each model to `max_share` by the prices that `set_prices` has returned."""
+        policies = dict(self._loaded.policies)
+        for model_id, policy in self._loaded.policies.items():
+            if model_id and model_id in prices and isinstance(policy, ModelPolicy):
+                policies[model_id] = policy.limited_to(self._experiment.max_share, prices[model_id])
+        self._loaded = _Deployed(self.serving, policies)
+
     def contexts(self, requests: RequestColumns) -> Contexts:
-        """Return the contexts on which `decide_columns` would score these requests."""
+        """Return the contexts on which `decide_columns` would score these requests, under `max_share`."""
+        for event_id, resolved in zip(requests.event_ids, requests.resolved, strict=True):
+            if resolved.is_empty:
+                raise RequestError(
+                    f"No item is eligible for {event_id!r}. Under max_share, leave that row out"
+                )
         return requests.contexts()
 
     def joint(self, contexts: Contexts) -> Floats:
         """Return the probabilities under the loaded deployment, by row, model and action."""
-        return self._joint(self._loaded, contexts)
+        return self._joint(self._loaded, self.serving.shares, contexts)
 
     def decide(self, requests: Sequence[DecisionRequest], planned: PlannedRows | None = None) -> list[Line]:
-        """Return the log line of a decision for each request."""
+        """Return the log line of a decision for each request. Its action is None if nothing is eligible."""
         items = self._current_items()
         columns = RequestColumns.of(requests, self._resolve(requests, items))
         return as_lines(self._decide(columns, items, planned))
@@ -138,8 +158,8 @@ class Decider:
         return line
 
     def _use_version(self, version: str) -> None:
-        if not self.items or self.items.version != version:
-            self.use_items(load_items(self._store, version))
+        if self._catalogue and (not self.items or self.items.version != version):
+            self.use_items(self._catalogue.items(version))
 
     def _current_items(self) -> CatalogueItems | None:
         if self._catalogue and not self.items:
@@ -167,44 +187,62 @@ class Decider:
             )
         return batch
 
-    def _joint(self, loaded: _Deployed, contexts: Contexts) -> Floats:
-        policies = [(loaded.policies[model_id], share) for model_id, share in loaded.serving.shares.items()]
+    def _joint(self, loaded: _Deployed, shares: _Shares, contexts: Contexts) -> Floats:
+        policies = [(loaded.policies[model_id], share) for model_id, share in shares.items()]
         return joint_probabilities(policies, contexts, loaded.serving.explore, self._experiment.max_share)
 
     def _decide(
         self, requests: RequestColumns, items: CatalogueItems | None, planned: PlannedRows | None
     ) -> LineColumns:
         loaded, timestamp = self._loaded, planned.timestamp if planned else self._now()
+        shares, count = loaded.serving.shares, len(requests.event_ids)
+        requests, shortlisted_by = self._shortlisted(loaded, requests) if items else (requests, {})
         if planned:
-            model_ids = list(loaded.serving.shares)
-            choices = self.sampler.actions(planned.joint, model_ids, requests.event_ids, planned.allowed)
-        elif len(requests.event_ids) == 1:
-            choices = self._choose(loaded, requests)
+            choices = self.sampler.actions(planned.joint, list(shares), requests.event_ids, planned.allowed)
+        elif count == 1 and not items:
+            choices = self._choose(loaded, shares, requests)
         else:
-            choices = Choices.blank(len(requests.event_ids))
-            for rows in _groups(requests.resolved):
-                choices.put(rows, self._choose(loaded, requests.take(rows)))
+            choices = Choices.blank(count)
+            for rows in _groups(requests.resolved, shortlisted_by):
+                deciding = {shortlisted_by[rows[0]]: 1.0} if rows[0] in shortlisted_by else shares
+                choices.put(rows, self._choose(loaded, deciding, requests.take(rows)))
         common: Line = {"revision": loaded.serving.revision}
         if items:
             common["catalogue_version"] = items.version
         return line_columns(requests, choices, self.sampler.held_out(requests.unit_ids), timestamp, common)
 
-    def _choose(self, loaded: _Deployed, requests: RequestColumns) -> Choices:
+    def _shortlisted(self, loaded: _Deployed, requests: RequestColumns) -> tuple[RequestColumns, _ModelByRow]:
+        """Give a shortlist to each request for the whole catalogue.
+
+        The model is drawn first. It makes the shortlist and chooses from it, so a canary compares both steps.
+        """
+        resolved, models = list(requests.resolved), {}
+        for row, request in enumerate(resolved):
+            if request.whole:
+                models[row], seed = self.sampler.shortlisting(requests.event_ids[row], loaded.serving.shares)
+                resolved[row] = request.shortlisted(
+                    loaded.policies[models[row]], requests.observations[row], seed
+                )
+        return requests._replace(resolved=resolved), models
+
+    def _choose(self, loaded: _Deployed, shares: _Shares, requests: RequestColumns) -> Choices:
         """Draw for requests that all have one number of slots."""
         contexts, explore, slots = requests.contexts(), loaded.serving.explore, requests.resolved[0].slots
         if slots == 1:
-            joint = self._joint(loaded, contexts)
-            return self.sampler.actions(joint, list(loaded.serving.shares), requests.event_ids)
+            return self.sampler.actions(
+                self._joint(loaded, shares, contexts), list(shares), requests.event_ids
+            )
         # Each model is a mixture of its policy and the uniform one. One component fills a whole slate.
         components = [
             (model_id, share * part, policy.probabilities_over(contexts))
-            for model_id, share in loaded.serving.shares.items()
+            for model_id, share in shares.items()
             for policy, part in ((loaded.policies[model_id], 1 - explore), (UniformPolicy(), explore))
             if part
         ]
-        model_ids, shares, scorers = zip(*components, strict=True)
+        model_ids, component_shares, scorers = zip(*components, strict=True)
+        rules = SlateRules.of(contexts.eligible, (request.offer for request in requests.resolved))
         draws = self.sampler.slate_draws(requests.event_ids, slots)
-        filled = slates.fill(scorers, np.array(shares), contexts.eligible, draws)
+        filled = slates.fill(scorers, np.array(component_shares), rules, draws)
         return self.sampler.slate_choices(filled, model_ids, requests.resolved)
 
     def _now(self) -> float:
@@ -212,11 +250,14 @@ class Decider:
 
 
 def answered_slate(request: DecisionRequest, line: Line) -> Line:
-    """Return the `slate` field of an answer, if the request names `slots`."""
-    if not request.slots:
-        return {}
-    places = line.get("slate", [line])  # one slot is logged as a single action
-    return {"slate": [{key: place[key] for key in ("action", "action_prob")} for place in places]}
+    """Return an answer's `slate`, if the request names `slots`; and the ids that were passed over, if any."""
+    fields: Line = {}
+    if request.slots:
+        places = [] if line["action"] is None else line.get("slate", [line])  # one place is logged without it
+        fields["slate"] = [{key: place[key] for key in ("action", "action_prob")} for place in places]
+    if "passed_over" in line:
+        fields["passed_over"] = line["passed_over"]
+    return fields
 
 
 def _prepare(policies: dict[str | None, Policy], items: CatalogueItems | None) -> None:
@@ -225,9 +266,12 @@ def _prepare(policies: dict[str | None, Policy], items: CatalogueItems | None) -
             policy.prepare(items)
 
 
-def _groups(batch: Sequence[ResolvedRequest]) -> Iterator[list[int]]:
-    """Yield the numbers of rows that can be scored together."""
-    for slots in {resolved.slots for resolved in batch}:
-        rows = [row for row, resolved in enumerate(batch) if resolved.slots == slots]
+def _groups(batch: Sequence[ResolvedRequest], shortlisted_by: _ModelByRow) -> Iterator[list[int]]:
+    """Yield the numbers of rows that can be scored together. Rows with nothing to choose are left out."""
+    groups: dict[tuple[int, str | None], list[int]] = defaultdict(list)
+    for row, resolved in enumerate(batch):
+        if resolved.menu:
+            groups[resolved.slots, shortlisted_by.get(row, "")].append(row)
+    for (slots, _), rows in groups.items():
         step = SCORED_AT_ONCE // slots
         yield from (rows[first : first + step] for first in range(0, len(rows), step))

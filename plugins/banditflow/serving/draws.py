@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from banditflow.config.experiment import Experiment
 from banditflow.features.arrays import Floats, Mask
+from banditflow.learners.items import SlateRules
 from banditflow.serving import slates
 from banditflow.serving.resolved_request import ResolvedRequest
 from banditflow.store.ledger.records import BASELINE
@@ -39,13 +40,14 @@ class Choices(NamedTuple):
 
     @classmethod
     def blank(cls, count: int) -> Self:
-        """Return room for so many choices, to be filled by `put`."""
-        return cls([0] * count, [[]] * count, [None] * count, [None] * count)
+        """Return so many choices of no action, to be filled by `put`."""
+        nothing: list[Any] = [None]
+        return cls([0] * count, [nothing] * count, [None] * count, [None] * count)
 
     def put(self, rows: Sequence[int], choices: "Choices") -> None:
         """Replace these rows by `choices`."""
-        targets: Iterable[Any] = self
-        for target, values in zip(targets, choices, strict=True):
+        pairs: Iterable[Any] = zip(self, choices, strict=True)
+        for target, values in pairs:
             for row, value in zip(rows, values, strict=True):
                 target[row] = value
 
@@ -94,6 +96,12 @@ class Sampler:
         drawn_ids = [model_ids[model] for model in models.tolist()]
         return Choices(columns.tolist(), mixtures.tolist(), drawn_ids, [None] * len(draws))
 
+    def shortlisting(self, event_id: str, shares: Mapping[str | None, float]) -> tuple[str | None, int]:
+        """Draw the model that makes a decision's shortlist, and the seed for its random items."""
+        draw, seed = self.uniforms([f"{event_id}\nmodel", f"{event_id}\nshortlist"])
+        cumulative = list(accumulate(shares.values()))
+        return list(shares)[bisect_right(cumulative, draw * cumulative[-1])], int(seed * 2**48)
+
     def slate_draws(self, event_ids: Sequence[str], slots: int) -> Floats:
         """Return the uniform numbers that `slates.fill` takes."""
         keys = (f"{event_id}\n{number}" for event_id in event_ids for number in range(slots + 1))
@@ -103,7 +111,7 @@ class Sampler:
         self, filled: slates.Slates, model_ids: ModelIds, requests: Sequence[ResolvedRequest]
     ) -> Choices:
         """Return filled slates as choices. `model_ids` has the model of every policy that could fill one."""
-        policies, columns, place_probs, order_probs, first_probs = (
+        policies, columns, place_probs, order_probs, first_probs, lengths = (
             array.round(self._decimals).tolist() for array in filled
         )
         first_columns = [row[0] for row in columns]
@@ -114,7 +122,7 @@ class Sampler:
             first_columns,
             first_probs,
             drawn_ids,
-            list(map(_slate, requests, columns, place_probs, order_probs)),
+            list(map(_slate, requests, lengths, columns, place_probs, order_probs)),
         )
 
 
@@ -122,22 +130,33 @@ def rule_choices(requests: Sequence[ResolvedRequest]) -> Choices:
     """Return the choices for units in the holdout, which always get the application's rule."""
     choices = Choices([], [], [BASELINE] * len(requests), [])
     for request in requests:
-        columns = list(map(request.names.index, request.baseline[: request.slots]))
+        rules, columns = SlateRules.of(np.ones((1, len(request.menu)), bool), [request.offer]), list[int]()
+        for column in map(request.names.index, request.baseline):
+            if (
+                len(columns) < request.slots
+                and rules.after(list(np.array(columns, np.intp)[:, None]))[0, column]
+            ):
+                columns.append(column)
         choices.columns.append(columns[0])
         choices.probabilities.append([float(column == columns[0]) for column in range(len(request.menu))])
-        choices.slates.append(
-            _slate(request, columns, [1.0] * len(columns), []) if len(columns) > 1 else None
-        )
+        choices.slates.append(_slate(request, len(columns), columns, [1.0] * len(columns), []))
     return choices
 
 
 def _slate(
-    request: ResolvedRequest, columns: list[int], place_probs: list[float], order_probs: list[float]
-) -> list[Place]:
+    request: ResolvedRequest,
+    length: int,
+    columns: list[int],
+    place_probs: list[float],
+    order_probs: list[float],
+) -> list[Place] | None:
+    """Return the first `length` places as they are logged. One place is logged as a single action."""
+    if length == 1:
+        return None
     places: list[Place] = [
         {"action": request.menu[column], "action_prob": probability}
-        for column, probability in zip(columns, place_probs, strict=True)
+        for column, probability in zip(columns[:length], place_probs, strict=False)
     ]
-    for place, order in zip(places, order_probs, strict=False):
+    for place, order in zip(places[:-1], order_probs, strict=False):
         place["order_prob"] = order
     return places

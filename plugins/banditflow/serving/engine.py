@@ -14,7 +14,6 @@ from prometheus_client import Counter
 from pydantic import RootModel, ValidationError
 
 from banditflow.errors import BanditflowError, ConfigError, DataError
-from banditflow.learners.items import CatalogueItems
 from banditflow.serving.decider import Decider, answered_slate
 from banditflow.serving.log_lines import Line, RequestColumns
 from banditflow.serving.metrics import Metrics, measure
@@ -31,7 +30,7 @@ from banditflow.serving.sticky import StickyDecider
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.assignments.assignments import DatabaseAwayError
-from banditflow.store.catalogues import as_parquet, from_parquet
+from banditflow.store.catalogue_files import LocalCopy
 from banditflow.store.ledger.records import Serving
 from banditflow.store.machine import LAST_GOOD, StoreGoneError
 from banditflow.store.outputs import Outputs, folder_of
@@ -161,7 +160,8 @@ class BackgroundWork:
             self._follow_catalogue()
         except Exception as error:
             if not self._decider.items:
-                if not (items := self._last_good.load_items()):
+                config = self._store.experiment.catalogue
+                if not (items := config and self._last_good.catalogue.load(config.rules)):
                     raise
                 self._decider.use_items(items)
             log.error("Starting with the last good catalogue: %s", error)
@@ -237,7 +237,7 @@ class BackgroundWork:
             self._spool.known_store.require_same_id()
         self._decider.follow_catalogue()
         if self._decider.items:
-            self._last_good.save_items(self._decider.items)
+            self._last_good.catalogue.save(self._decider.items)
 
     def _update_gauges(self) -> None:
         self._metrics.revision.set(self._decider.serving.revision)
@@ -274,18 +274,7 @@ class LastGood:
         self.folder = folder
         self._serving_file = Location.of(str(folder / "serving.json"))
         self.outputs = Outputs(Location.of(str(folder)))
-        self._items_file = folder / "catalogue.parquet"
-        self._saved_version = ""
-
-    def load_items(self) -> CatalogueItems | None:
-        """Return the saved catalogue, if there is one."""
-        return from_parquet(self._items_file) if self._items_file.exists() else None
-
-    def save_items(self, items: CatalogueItems) -> None:
-        """Save the catalogue, unless this version is saved already."""
-        if items.version != self._saved_version:
-            Location.of(str(self._items_file)).replace(as_parquet(items))
-            self._saved_version = items.version
+        self.catalogue = LocalCopy(folder)
 
     def load(self) -> Serving | None:
         """Return the saved deployment, if there is one. Its models are in `outputs`."""

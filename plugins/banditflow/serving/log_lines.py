@@ -17,7 +17,8 @@ from banditflow.store.rows import sample_prob
 
 Line = dict[str, Any]
 LineColumns = dict[str, Sequence[Any]]  # by field, a value for each line
-NULLABLE = "model_id"  # a line leaves out any other field whose value is None
+NULLABLE = frozenset({"model_id", "action", "action_prob"})  # a line leaves out any other field that is None
+_NO_MENU = (None,)  # so the action is None if nothing is eligible. Such a line is not logged.
 
 
 class RequestColumns(NamedTuple):
@@ -77,11 +78,11 @@ def line_columns(
     """Return the log lines of some choices. The rows `held_out` get the application's rule instead."""
     count = len(requests.event_ids)
     holdout: list[bool | None] = [None] * count
-    if held_out:
+    if held_out := [row for row in held_out if requests.resolved[row].menu]:
         choices.put(held_out, rule_choices([requests.resolved[row] for row in held_out]))
         for row in held_out:
             holdout[row] = True
-    menus = [request.menu for request in requests.resolved]
+    menus = [request.menu or _NO_MENU for request in requests.resolved]
     lines: LineColumns = {
         "event_id": requests.event_ids,
         "timestamp": [timestamp] * count,
@@ -98,9 +99,18 @@ def line_columns(
         "holdout": holdout,
         "sample_prob": list(map(sample_prob, requests.event_ids)),
     }
+    if "catalogue_version" in common:
+        lines["random_actions"] = [request.random_actions for request in requests.resolved]
+        lines["passed_over"] = [request.passed_over or None for request in requests.resolved]
+        lines["baseline_action"] = list(map(_rule_as_served, requests.baseline_actions, requests.resolved))
     for field, value in common.items():
         lines[field] = [value] * count
     return lines
+
+
+def _rule_as_served(action: int | str | None, request: ResolvedRequest) -> int | str | None:
+    """Return the rule's first choice that was not passed over."""
+    return action if not request.baseline or request.baseline[0] == str(action) else request.baseline[0]
 
 
 def as_lines(columns: LineColumns) -> list[Line]:
@@ -109,7 +119,7 @@ def as_lines(columns: LineColumns) -> list[Line]:
         {
             field: value
             for field, value in zip(columns, row, strict=True)
-            if value is not None or field == NULLABLE
+            if value is not None or field in NULLABLE
         }
         for row in zip(*columns.values(), strict=True)
     ]

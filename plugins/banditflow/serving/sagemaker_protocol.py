@@ -112,7 +112,9 @@ def _in_batch_transform() -> bool:
 def _format_csv_line(answer: dict[str, Any]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="").writerow(
-        to_json(value).decode() if key == "slate" or _LINE_BREAK.search(str(value)) else value
+        to_json(value).decode()
+        if key in ("slate", "passed_over") or _LINE_BREAK.search(str(value))
+        else value
         for key, value in answer.items()
         if key != "ignored"
     )

@@ -7,36 +7,44 @@ import numpy as np
 
 from banditflow.features.arrays import Floats, Indices, Mask
 from banditflow.learners.base import ProbabilitiesOver
+from banditflow.learners.items import SlateRules
 
 
 class Slates(NamedTuple):
-    """Filled slates, with a row for each decision."""
+    """Filled slates, with a row for each decision. The places after a slate's length mean nothing."""
 
     policies: Indices  # the one that filled the slate
     columns: Indices  # of the action in each place
     probabilities: Floats  # of that action, given those above it
     orders: Floats  # the chance that it precedes the next action, given the rest of the slate
     first: Floats  # the probability of every action for the first place
+    lengths: Indices  # a slate ends early if no action is left for it
 
 
-def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, eligible: Mask, draws: Floats) -> Slates:
+def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, rules: SlateRules, draws: Floats) -> Slates:
     """Draw a slate for each row. `draws` are uniform: a column for the policy, and one for each slot."""
-    rows, remaining = np.arange(len(eligible)), eligible.copy()
+    rows, lengths = np.arange(len(draws)), np.zeros(len(draws), np.intp)
     drawn = pick(np.tile(shares, (len(rows), 1)), draws[:, 0])
+
+    def distributions_over(available: Mask, goes_on: Mask) -> Floats:
+        # A slate that has ended takes its first action for certain, since a policy needs something to choose.
+        available[~goes_on] = np.arange(available.shape[1]) == 0
+        return np.stack([policy(available) for policy in policies])
+
     columns: list[Indices] = []
     distributions = []  # for each place, by policy, row and action
     chosen_probs = []  # for each place, of its action, by policy and row
     swapped_probs = []  # for each two adjacent places, of their actions in the other order, by policy and row
     for draw in draws.T[1:]:
-        distributions.append(np.stack([policy(remaining) for policy in policies]))
+        remaining = rules.after(columns)
+        goes_on = np.asarray(remaining.any(axis=1))
+        lengths += goes_on
+        distributions.append(distributions_over(remaining, goes_on))
         column = pick(distributions[-1][drawn, rows], draw)
         columns.append(column)
         chosen_probs.append(distributions[-1][:, rows, column])
-        remaining[rows, column] = False
         if len(columns) > 1:
-            remaining_if_swapped = remaining.copy()
-            remaining_if_swapped[rows, columns[-2]] = True
-            second = np.stack([policy(remaining_if_swapped)[rows, columns[-2]] for policy in policies])
+            second = distributions_over(rules.after([*columns[:-2], column]), goes_on)[:, rows, columns[-2]]
             swapped_probs.append(distributions[-2][:, rows, column] * second)
     by_place = np.array(chosen_probs)
     prefix_probs = shares @ by_place.cumprod(axis=0)  # of the slate down to each place, over all policies
@@ -50,6 +58,7 @@ def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, eligible: Mask, 
         probabilities=(prefix_probs / np.vstack([np.ones(len(rows)), prefix_probs[:-1]])).T,
         orders=(prefix_probs[-1] / (prefix_probs[-1] + np.array(swapped_slate_probs))).T,
         first=np.tensordot(shares, distributions[0], axes=1),
+        lengths=lengths,
     )
 
 

@@ -192,4 +192,6 @@ def _repeat(held: Assignment, requests: RequestColumns, row: int, now: float) ->
         "model_id": held.model_id,
         **places[0],
     }
+    if resolved.passed_over:
+        line["passed_over"] = resolved.passed_over
     return line | {"slate": places} if len(places) > 1 else line

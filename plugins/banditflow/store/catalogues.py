@@ -1,30 +1,43 @@
 """The catalogue's versions. Each is stored once, under a hash of its content, before a decision names it."""
 
-import hashlib
 import re
+import shutil
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from pydantic import BaseModel, RootModel, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
-from banditflow.learners.items import CatalogueItems, MenuFeatures
+from banditflow.learners.items import CatalogueItems, ItemRules, MenuFeatures
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.store.catalogue_files import (
+    CHANGES_FILE,
+    ITEMS_FILE,
+    ChangedItems,
+    as_parquet,
+    changes_from,
+    read_file,
+    version_of,
+    with_changes,
+)
+from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store, StoreFiles
 from banditflow.tables.items import read_items
 
-ITEMS_FILE = "items.parquet"
+# Changes count from the last whole version, so they grow. These are multiples of that version's bytes.
+MAX_CHANGES, MAX_ALL_CHANGES = 0.5, 4
+MAX_REMEMBERED_FAULTS = 16
 _Menu = tuple[str, ...]
+_faults: dict[str, str | None] = {}  # by fingerprint, for files that no server has read yet
 
 
 class _ReadResult(BaseModel):
@@ -32,6 +45,16 @@ class _ReadResult(BaseModel):
 
     version: str | None = None
     fault: str | None = None
+    rules: dict[str, Any] = {}
+
+
+class _Summary(BaseModel):
+    """The result in a version's manifest."""
+
+    items: int
+    base: str | None = None  # the whole version, if this one has only the changes to it
+    base_bytes: int = 0
+    changes_bytes: int = 0  # of all versions so far that have this base
 
 
 class Catalogue:
@@ -40,8 +63,10 @@ class Catalogue:
     def __init__(self, store: Store) -> None:
         assert store.experiment.catalogue
         self._store, self._features = store, store.experiment.features
-        self._file, self._folder = store.locate(store.experiment.catalogue.file), store.root / "catalogues"
+        self._config = store.experiment.catalogue
+        self._file, self._folder = store.locate(self._config.file), store.root / "catalogues"
         self._cached: tuple[str, _ReadResult] | None = None  # with the fingerprint that it is for
+        self._base: CatalogueItems | None = None  # the whole version that was needed last
 
     def version(self) -> str:
         """Return the version of the file, and store it if it is new. Raise DataError if it is broken."""
@@ -69,8 +94,19 @@ class Catalogue:
             raise
 
     def last_good(self) -> str | None:
-        """Return the version that was last read without a fault."""
-        return _load_result(self._folder / "latest.json").version
+        """Return the version that was last read without a fault, unless other rules held for it."""
+        latest = _load_result(self._folder / "latest.json")
+        return latest.version if latest.rules == self._config.rules else None
+
+    def items(self, version: str) -> CatalogueItems:
+        """Return the items of a stored version."""
+        if not (base_version := _base_of(self._store.outputs.get(version))):
+            base = self._whole(version)
+            # Another object, since a model keeps what it has encoded for as long as the object lives.
+            return CatalogueItems(version, base.ids, base.texts, base.rules)
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            self._store.outputs.fetch(version, Path(folder))
+            return ChangedItems(self._whole(base_version), Path(folder, CHANGES_FILE).read_bytes())
 
     def fault(self) -> str | None:
         """Return why the file cannot be used, or None. This writes nothing."""
@@ -79,9 +115,13 @@ class Catalogue:
         except DataError as error:
             return str(error)
         result = _load_result(self._folder / "seen" / f"{fingerprint}.json")
-        if result.version:
-            return None
-        return result.fault or _fault_of(self._file, self._features, fingerprint)
+        if result.version or result.fault:
+            return result.fault
+        if fingerprint in _faults:
+            return _faults[fingerprint]
+        if len(_faults) >= MAX_REMEMBERED_FAULTS:
+            _faults.clear()
+        return _faults.setdefault(fingerprint, self._items_or_fault(self._file)[1])
 
     def _fingerprint(self) -> str:
         """Return a digest that changes when the file or the settings for reading it do."""
@@ -92,28 +132,65 @@ class Catalogue:
             )
         # A build may set a fixed mtime, so the ctime counts too.
         ctime = self._file.is_local and Path(self._file.path).stat().st_ctime_ns
-        settings = self._features.model_dump(exclude_defaults=True)
+        settings = self._features.model_dump(exclude_defaults=True) | self._config.rules
         return digest([str(self._file), settings, entries[0].size, entries[0].version, ctime])
 
-    def _read(self, fingerprint: str, result_file: Location) -> _ReadResult:
+    def _items_or_fault(self, file: Location) -> tuple[CatalogueItems | None, str | None]:
         try:
-            features, fault = read_items(self._file, self._features), None
+            return read_items(file, self._features, self._config), None
         except DataError as error:
-            features, fault = {}, str(error)
-        if self._fingerprint() != fingerprint:
-            raise DataError(f"{self._file} changed while it was read. Write a copy, and then rename that.")
-        result = _ReadResult(fault=fault) if fault else _ReadResult(version=self._publish(features))
+            return None, str(error).replace(str(file), str(self._file))
+
+    def _read(self, fingerprint: str, result_file: Location) -> _ReadResult:
+        # Read a copy, since a large file may be replaced more often than it can be read.
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            copy = Path(folder, self._file.name)
+            with suppress(FileNotFoundError), self._file.open() as source, copy.open("wb") as target:
+                shutil.copyfileobj(source, target, 2**23)
+            if self._fingerprint() != fingerprint:
+                raise DataError(
+                    f"{self._file} changed while it was read. Write a copy, and then rename that."
+                )
+            items, fault = self._items_or_fault(Location.of(str(copy)))
+        result = _ReadResult(version=self._publish(items) if items else None, fault=fault)
+        result.rules = self._config.rules
         result_file.replace(result.model_dump_json().encode())
         return result
 
-    def _publish(self, features: dict[str, str]) -> str:
-        items = _items_of(list(features), list(features.values()))
+    def _publish(self, items: CatalogueItems) -> str:
+        items.version = version_of(items)
         if not self._store.outputs.find(items.version):
+            name, content, summary = self._as_changes(items) or self._as_whole(items)
             with TemporaryDirectory(prefix="banditflow-") as folder:
-                Path(folder, ITEMS_FILE).write_bytes(as_parquet(items))
-                summary = RootModel[dict[str, int]]({"items": len(items)})
+                Path(folder, name).write_bytes(content)
                 self._store.outputs.publish(items.version, Path(folder), summary)
         return items.version
+
+    def _as_whole(self, items: CatalogueItems) -> tuple[str, bytes, _Summary]:
+        self._base, content = items, as_parquet(items)
+        return ITEMS_FILE, content, _Summary(items=len(items), base_bytes=len(content))
+
+    def _as_changes(self, items: CatalogueItems) -> tuple[str, bytes, _Summary] | None:
+        """Return the changes to the last whole version, unless it is time to store all items again."""
+        if not (previous := self.last_good()) or not (manifest := self._store.outputs.find(previous)):
+            return None
+        summary = _Summary.model_validate(manifest.result)
+        summary.items, summary.base = len(items), summary.base or previous
+        if not self._store.outputs.find(summary.base):
+            return None
+        content = changes_from(self._whole(summary.base), items)
+        summary.changes_bytes += len(content)
+        is_small = len(content) <= MAX_CHANGES * summary.base_bytes
+        if is_small and summary.changes_bytes <= MAX_ALL_CHANGES * summary.base_bytes:
+            return CHANGES_FILE, content, summary
+        return None
+
+    def _whole(self, version: str) -> CatalogueItems:
+        if not self._base or self._base.version != version:
+            with TemporaryDirectory(prefix="banditflow-") as folder:
+                self._store.outputs.fetch(version, Path(folder))
+                self._base = read_file(Path(folder, ITEMS_FILE))
+        return self._base
 
 
 def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
@@ -129,16 +206,20 @@ def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
     return {version for _, version in seen[first:]} | {latest or ""}
 
 
+def with_bases(files: StoreFiles, versions: Iterable[str]) -> set[str]:
+    """Return these versions, and the whole versions that they hold changes to."""
+    names = set(filter(None, versions))
+    return names.union(filter(None, map(_base_of, filter(None, map(files.outputs.find, names)))))
+
+
 def items_in_use(store: Store) -> CatalogueItems | None:
     """Return the items that are offered, or None if the experiment has no catalogue."""
     return load_items(store, Catalogue(store).in_use()) if store.experiment.catalogue else None
 
 
-def load_items(files: StoreFiles, version: str) -> CatalogueItems:
+def load_items(store: Store, version: str) -> CatalogueItems:
     """Return the items of a stored version."""
-    with TemporaryDirectory(prefix="banditflow-") as folder:
-        files.outputs.fetch(version, Path(folder))
-        return from_parquet(Path(folder, ITEMS_FILE))
+    return Catalogue(store).items(version)
 
 
 def logged_offers(
@@ -153,53 +234,61 @@ def logged_offers(
     if not stored:
         return [None] * len(menus)
     logged = list(zip(versions, menus, strict=True))
-    menus_by_version: dict[str, dict[_Menu, MenuFeatures | None]] = defaultdict(dict)
+    offers: dict[str, dict[_Menu, MenuFeatures | None]] = defaultdict(dict)
     for version, menu in logged:
         if version in stored:
-            menus_by_version[version][menu] = None
+            offers[version][menu] = None
+    ids = {version: set[str]().union(*offered) for version, offered in offers.items()}
     merged = CatalogueItems("", [], [])  # filled in below, once every variant is known
-    positions: dict[tuple[str, str], int] = {}  # from an item's id and features to its row in `merged`
-    for version, offers in menus_by_version.items():
-        ids = sorted(set[str]().union(*offers))
-        texts = _features_of(files, version, ids)
-        rows = {name: positions.setdefault((name, texts.get(name, "{}")), len(positions)) for name in ids}
-        for menu in offers:
-            offers[menu] = MenuFeatures(merged, [rows[name] for name in menu])
-    merged.ids, merged.texts = [name for name, _ in positions], [text for _, text in positions]
-    return [menus_by_version[version][menu] if version in stored else None for version, menu in logged]
+    # From an item's id, features and codes to its row in `merged`.
+    variants: dict[tuple[str, str, tuple[int, ...]], int] = {}
+    settings: Mapping[str, Any] = {}  # the first `max_per` that is met, which is seldom changed
+    for items in _stored_items(files, ids):
+        settings = settings or ({"max_per": items.rules.max_per} if items.rules.max_per else {})
+        has_codes = items.rules.max_per == settings.get("max_per")
+        codes = list(map(tuple, items.rules.codes.T.tolist())) if has_codes else [()] * len(items)
+        known = dict(zip(items.ids, zip(items.texts, codes, strict=True), strict=True))
+        rows = {
+            name: variants.setdefault((name, *known.get(name, ("{}", ()))), len(variants))
+            for name in sorted(ids[items.version])
+        }
+        for menu in offers[items.version]:
+            offers[items.version][menu] = MenuFeatures(merged, [rows[name] for name in menu])
+    merged.ids, merged.texts, code_rows = map(list, zip(*variants, strict=True))
+    no_codes = (0,) * len(settings.get("max_per", ()))
+    all_codes = np.array([row or no_codes for row in code_rows], np.uint32).T
+    merged.rules = ItemRules(settings, np.ones(len(merged), bool), all_codes)
+    return [offers[version][menu] if version in stored else None for version, menu in logged]
 
 
-def _features_of(files: StoreFiles, version: str, ids: Collection[str]) -> dict[str, str]:
-    """Return the features of these items as JSON, without loading the whole version."""
-    location = files.root / files.outputs.get(version).path(ITEMS_FILE)
-    wanted = pc.field("id").isin(pa.array(ids, pa.string()))
-    features: dict[str, str] = {}
+def _stored_items(files: StoreFiles, ids: Mapping[str, set[str]]) -> Iterator[CatalogueItems]:
+    """Yield some items of each version. A whole version is read once for all that hold changes to it."""
+    by_base: dict[str, list[Manifest]] = defaultdict(list)
+    for manifest in map(files.outputs.get, ids):
+        by_base[_base_of(manifest) or manifest.id].append(manifest)
+    for base_version, manifests in by_base.items():
+        all_ids = set[str]().union(*(ids[manifest.id] for manifest in manifests))
+        base = _read_some(files, files.outputs.get(base_version), ITEMS_FILE, all_ids)
+        for manifest in manifests:
+            items = base.take([base.rows[name] for name in ids[manifest.id] if name in base.rows])
+            if manifest.id != base_version:
+                items = with_changes(items, _read_some(files, manifest, CHANGES_FILE, ids[manifest.id]))
+            yield items
+
+
+def _read_some(files: StoreFiles, manifest: Manifest, name: str, ids: Collection[str]) -> CatalogueItems:
+    location = files.root / manifest.path(name)
     try:
         with location.open() as file:
-            for batch in pq.ParquetFile(file).iter_batches(10_000):
-                features |= dict(zip(*batch.filter(wanted).to_pydict().values(), strict=True))
+            items = read_file(file, ids)
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise DataError(f"{location} cannot be read ({error}). Restore it from a backup.") from None
-    return features
+    items.version = manifest.id
+    return items
 
 
-def as_parquet(items: CatalogueItems) -> bytes:
-    """Return the content of an items file."""
-    sink, table = pa.BufferOutputStream(), pa.table({"id": items.ids, "features": items.texts})
-    pq.write_table(table, sink, compression="zstd", row_group_size=10_000)
-    return bytes(sink.getvalue())
-
-
-def from_parquet(file: Path) -> CatalogueItems:
-    """Read an items file."""
-    return _items_of(*pq.ParquetFile(file).read().to_pydict().values())
-
-
-def _items_of(ids: list[str], texts: list[str]) -> CatalogueItems:
-    content = hashlib.sha256()
-    for name, text in zip(ids, texts, strict=True):
-        content.update(f"{len(name)} {name}{text}".encode())
-    return CatalogueItems(f"catalogue-{content.hexdigest()[:16]}", ids, texts)
+def _base_of(manifest: Manifest) -> str | None:
+    return manifest.result.get("base")
 
 
 def _load_result(result_file: Location) -> _ReadResult:
@@ -208,13 +297,3 @@ def _load_result(result_file: Location) -> _ReadResult:
         return _ReadResult.model_validate_json(result_file.read() or b"{}")
     except ValidationError:
         return _ReadResult()
-
-
-@lru_cache(maxsize=16)
-def _fault_of(file: Location, settings: FeatureConfig, fingerprint: str) -> str | None:
-    """Return why the file cannot be read, or None. `fingerprint` is only part of the cache's key."""
-    try:
-        read_items(file, settings)
-    except DataError as error:
-        return str(error)
-    return None

@@ -6,15 +6,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from pydantic import Field
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features
 from banditflow.learners.base import Contexts
-from banditflow.learners.items import with_overrides
+from banditflow.learners.items import with_overrides, with_shorter_menus
 from banditflow.learners.policy import ModelPolicy
+from banditflow.learners.shortlist import shortlist
+from banditflow.schema import MAX_ACTIONS
 from banditflow.storage.location import Location
-from banditflow.store.catalogues import ITEMS_FILE, Catalogue, from_parquet
+from banditflow.store.catalogue_files import ITEMS_FILE, as_parquet, read_file
+from banditflow.store.catalogues import items_in_use
 from banditflow.store.ledger.records import FORMAT, Model, Record, parse_stored
 from banditflow.store.store import Store
 from banditflow.values import as_action_features, as_names, as_observation
@@ -44,8 +48,9 @@ def export(store: Store, model: Model, target: Location) -> list[str]:
         ModelPolicy.withhold_rows(folder / _FILES)
         (folder / _ABOUT).write_text(about.model_dump_json(indent=1), encoding="utf-8")
         parts = [_ABOUT, _FILES]
-        if store.experiment.catalogue:
-            store.outputs.fetch(Catalogue(store).in_use(), folder / _CATALOGUE)
+        if items := items_in_use(store):
+            (folder / _CATALOGUE).mkdir()
+            (folder / _CATALOGUE / ITEMS_FILE).write_bytes(as_parquet(items))
             parts.append(_CATALOGUE)
         with tarfile.open(packed := folder / "packed", "w:gz") as archive:
             for part in parts:
@@ -73,7 +78,7 @@ class ExportedModel:
                 ) from None
             self._policy = ModelPolicy.load(Path(folder, _FILES)).limited_to(about.max_share)
             items = Path(folder, _CATALOGUE, ITEMS_FILE)
-            self._items = from_parquet(items) if items.exists() else None
+            self._items = read_file(items) if items.exists() else None
         self.model_id, self._actions = about.model.id, about.actions
 
     def probabilities(
@@ -86,14 +91,18 @@ class ExportedModel:
 
         :param observation: Features, as /decide takes them.
         :param actions: The eligible ones. By default those with features, or the experiment's, or all items.
+            Of over 1,000 items, only a shortlist is returned. An item that fails `catalogue.where` gets 0.
         :param action_features: Features of each action, in their order or by name.
         """
         features = as_action_features(action_features)
         named = as_names(list(action_features)) if isinstance(action_features, Mapping) else ()
         if not named and isinstance(features, dict):
             named = list(features)
-        by_default = (self._actions or self._items.ids) if self._items else (named or self._actions)
-        eligible = list(as_names(actions) or by_default or ())
+        observation, by_default = (
+            as_observation(observation),
+            self._actions if self._items else named or self._actions,
+        )
+        eligible = list(as_names(actions) or by_default or self._catalogue_menu(observation))
         if not eligible:
             raise ConfigError(f"The experiment of {self.model_id} lists no actions. Give `actions`.")
         menu = tuple(map(str, eligible))
@@ -105,5 +114,13 @@ class ExportedModel:
             if unknown := [name for name in menu if name not in self._items.rows]:
                 raise ConfigError(f"{unknown[0]!r} is not in the catalogue that was exported. Export again.")
             features = with_overrides(self._items.offer(menu), features)
-        [row] = self._policy.probabilities(Contexts([as_observation(observation)], [menu], [features]))
+        allowed = np.array([[not self._items or self._items.allows(name) for name in menu]])
+        row, contexts = np.zeros(len(menu)), Contexts([observation], [menu], [features])
+        if allowed.any():
+            [row[allowed[0]]] = self._policy.probabilities(with_shorter_menus(contexts, allowed))
         return dict(zip(eligible, row.tolist(), strict=True))
+
+    def _catalogue_menu(self, observation: Features) -> Sequence[str]:
+        if (items := self._items) and len(items) > MAX_ACTIONS and items.eligible_count:
+            return shortlist(self._policy, observation, items, seed=0).ids
+        return items.ids if items else ()

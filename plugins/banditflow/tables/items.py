@@ -3,73 +3,141 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
+from itertools import islice, pairwise
+from operator import eq
 from typing import Any
 
-from pydantic_core import to_json
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from banditflow.config.catalogue import CatalogueConfig
 from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
+from banditflow.learners.items import CatalogueItems
 from banditflow.schema import MAX_DEPTH
 from banditflow.storage.location import Location
-from banditflow.tables.cells import Times
-from banditflow.tables.files import TableFile
+from banditflow.tables.chunks import Chunk
+from banditflow.tables.columns import JSON, read_column, rows_where, to_array, to_json_objects, to_values
 from banditflow.tables.header import plain
+from banditflow.tables.item_rules import RuleChecker
 from banditflow.tables.mapping import MappedTable
 from banditflow.values import too_deep
 
-MAX_ITEMS = 100_000
-MAX_BYTES = 512 * 2**20  # of all features, as JSON
-_DATE = re.compile(r"(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?")
+MAX_ITEMS = 1_000_000
+MAX_BYTES = 2 * 2**30  # of all features, as JSON
+_DATE = r"^(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?$"
+_Columns = dict[str, pa.Array]
 
 
-def read_items(location: Location, config: FeatureConfig) -> dict[str, str]:
-    """Return each item's features as JSON, by id. The order of rows and columns makes no difference."""
+def read_items(location: Location, features: FeatureConfig, config: CatalogueConfig) -> CatalogueItems:
+    """Return the items, sorted by id and with no version yet. The order of columns does not count."""
     advice = "Call the column with the items' ids `id`."
     table = MappedTable(location, wanted=("id", "observation"), needed=["id"], reserved=["id"], advice=advice)
-    normalize = _normalizer(location, config) if table.file.format == "csv" else dict
-    items: dict[str, tuple[str, int]] = {}  # the features and the line of each
-    size = 0
-    for row, fields, _ in table.valid_rows():
-        features = drop_paths(normalize(fields["observation"]), config.drop)
-        if too_deep(features, MAX_DEPTH):
-            raise table.file.error_at(row.line, f"features are nested over {MAX_DEPTH} deep. Flatten them.")
-        filled = {name: value for name, value in sorted(features.items()) if value is not None}
-        text = to_json(filled, inf_nan_mode="null").decode()
-        first_text, first_line = items.setdefault(fields["id"], (text, row.line))
-        if first_text != text:
-            raise table.file.error_at(
-                row.line,
-                f"the id {fields['id'][:80]!r} is in line {first_line} too, with other features. Keep one.",
-            )
-        size += len(text)
-        if len(items) > MAX_ITEMS or size > MAX_BYTES:
+    checker, size = RuleChecker(config), 0
+    ids, texts, lines, header = list[str](), list[str](), list[int](), {"id": None}
+    for_rules: dict[str, list[Any]] = {}  # the columns that the rules name, which may be dropped as features
+    for chunk in table.valid_chunks():
+        columns = _feature_columns(chunk, table, features)
+        header |= dict.fromkeys(columns)
+        for name, column in columns.items():
+            if plain(name) in checker.columns and len(values := for_rules.setdefault(plain(name), [])) <= len(
+                ids
+            ):
+                values += [None] * (len(ids) - len(values)) + to_values(column)
+        objects = to_json_objects(_kept(columns, features.drop), len(chunk), with_nulls=False)
+        _require_shallow(chunk, objects)
+        ids += chunk.fields["id"].to_pylist()
+        texts += objects.to_pylist()
+        lines += chunk.lines.tolist()
+        size += objects.nbytes
+        if len(ids) > MAX_ITEMS or size > MAX_BYTES:
             raise DataError(
-                f"{location} has over {MAX_ITEMS:,} items, or over {MAX_BYTES // 2**20} MiB of features. "
+                f"{location} has over {MAX_ITEMS:,} items, or over {MAX_BYTES // 2**30} GiB of features. "
                 "Leave out the items that are never offered, or shorten the embeddings."
             )
-    if not items:
+    if not ids:
         raise DataError(f"{location} has no items. Give it a row for each.")
-    # A column of floats writes the id 7 as 7.0, so strip that ending if every id has it.
-    suffix = ".0" if all(re.fullmatch(r"\d+\.0", name) for name in items) else ""
-    return dict(sorted((name.removesuffix(suffix), text) for name, (text, _) in items.items()))
+    padded = {name: values + [None] * (len(ids) - len(values)) for name, values in for_rules.items()}
+    items = CatalogueItems("", ids, texts, checker.apply(padded | {"id": ids}, list(header)))
+    return _sorted_without_repeats(items, lines, location)
 
 
-def _normalizer(location: Location, config: FeatureConfig) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """Return a function that spells names and dates in one way, since a spreadsheet may respell them."""
+def _sorted_without_repeats(items: CatalogueItems, lines: list[int], location: Location) -> CatalogueItems:
+    order = sorted(range(len(items)), key=items.ids.__getitem__)
+    items = items.take(order)
+    if not any(map(eq, items.ids, islice(items.ids, 1, None))):
+        return items
+    kept, rules = [0], np.vstack([items.rules.eligible, items.rules.codes]).T
+    for earlier, row in pairwise(range(len(items))):
+        if items.ids[row] != items.ids[earlier]:
+            kept.append(row)
+        elif items.texts[row] != items.texts[earlier] or (rules[row] != rules[earlier]).any():
+            raise DataError(
+                f"{location}, line {lines[order[row]]}: the id {items.ids[row][:80]!r} is in line "
+                f"{lines[order[earlier]]} too, with other features. Keep one."
+            )
+    return items.take(kept)
+
+
+def _feature_columns(chunk: Chunk, table: MappedTable, config: FeatureConfig) -> _Columns:
+    """Return a chunk's features. For CSV, spell names and dates in one way, as spreadsheets do not."""
+    if (columns := chunk.features) is None:
+        columns = _observation_columns(chunk)
+    if chunk.file.format != "csv":
+        return columns
     configured_paths = {plain(path): path for path in (*config.kinds, *config.drop)}
+    respelled = {}
+    for name, column in columns.items():
+        is_text = column.type == pa.string()
+        if column.type == JSON or (is_text and pc.match_substring_regex(column, _DATE).true_count):
+            column = _with_iso_dates(column, table.times(name).parse_text)
+        respelled[configured_paths.get(plain(name), "_".join(name.lower().split()))] = column
+    return respelled
 
-    @cache
-    def column(name: str) -> tuple[str, Times]:
-        times = Times(lambda: (row.cells.get(name) for row in TableFile(location, ["id"]).rows()), location)
-        return configured_paths.get(plain(name), "_".join(name.lower().split())), times
 
-    def respell(name: str, value: Any) -> tuple[str, Any]:
-        feature, times = column(name)
-        if isinstance(value, str) and _DATE.fullmatch(value):
+def _observation_columns(chunk: Chunk) -> _Columns:
+    """Return the columns of a chunk whose features are in one column, as objects."""
+    objects = [features or {} for features in to_values(JSON.wrap_array(chunk.observations()))]
+    for row, features in enumerate(objects):
+        if not isinstance(features, dict):
+            raise chunk.error_at(row, "observation is an array. Give that column another name.")
+    names = dict.fromkeys(name for features in objects for name in features)
+    return {name: to_array([features.get(name) for features in objects]) for name in names}
+
+
+def _with_iso_dates(column: pa.Array, parse: Callable[[str], Any]) -> pa.Array:
+    def respell(value: Any) -> Any:
+        if isinstance(value, str) and re.match(_DATE, value):
             with suppress(ValueError, OverflowError):
-                value = times.parse_text(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
-        return feature, value
+                return parse(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
+        return value
 
-    return lambda features: dict(map(respell, features, features.values()))
+    if column.type != JSON:
+        return read_column(column, respell).array
+    has_text = pc.starts_with(column.storage, '"').true_count
+    return to_array(list(map(respell, to_values(column)))) if has_text else column
+
+
+def _kept(columns: _Columns, drop: tuple[str, ...]) -> _Columns:
+    """Return the columns in the order of their names, without the dropped paths."""
+    kept = {}
+    for name in sorted(drop_paths(dict.fromkeys(columns), drop)):
+        kept[name] = column = columns[name]
+        if column.type == JSON and any(path.casefold().startswith(f"{name.casefold()}.") for path in drop):
+            kept[name] = to_array(list(map(partial(_without, name, drop), to_values(column))))
+    return kept
+
+
+def _without(name: str, drop: tuple[str, ...], value: Any) -> Any:
+    return drop_paths({name: value}, drop)[name]
+
+
+def _require_shallow(chunk: Chunk, objects: pa.Array) -> None:
+    brackets = pc.add(pc.count_substring(objects, "["), pc.count_substring(objects, "{"))
+    rows = rows_where(pc.greater(brackets, MAX_DEPTH))
+    for row, features in zip(rows, to_values(JSON.wrap_array(objects.take(rows))), strict=True):
+        if too_deep(features, MAX_DEPTH):
+            raise chunk.error_at(row, f"features are nested over {MAX_DEPTH} deep. Flatten them.")

@@ -1,15 +1,17 @@
 """The default learner: predict each action's reward, and explore as far as the ranking is uncertain."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from banditflow.features.arrays import Floats
-from banditflow.learners.base import Contexts, Examples, Learner, ProbabilitiesOver
+from banditflow.features.arrays import Features, Floats
+from banditflow.learners.base import Contexts, Examples, ItemScores, Learner, ProbabilitiesOver
 from banditflow.learners.default.dense import training as dense_training
 from banditflow.learners.default.dense.model import DenseModel, crossed_width
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse import training as sparse_training
 from banditflow.learners.default.sparse.model import METADATA_FILE, SparseModel
 from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
+from banditflow.learners.items import CatalogueItems
 
 
 class DefaultLearner(Learner):
@@ -45,6 +47,11 @@ class DefaultLearner(Learner):
 
     def read_catalogue(self, contexts: Contexts) -> None:
         self.model.probabilities(contexts)  # the sparse model encodes all items for its first answer
+
+    def score_catalogue(self, observation: Features, items: Sequence[Features]) -> ItemScores | None:
+        if isinstance(self.model, SparseModel) and isinstance(items, CatalogueItems):
+            return self.model.score_catalogue(observation, items)
+        return None
 
     def save(self, folder: Path) -> None:
         self.model.save(folder)

@@ -8,6 +8,8 @@ commonest tokens, and each other, through dense matrices of weights.
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from math import prod
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -106,6 +108,26 @@ class Vocabulary:
             _commonest(right, np.bincount(positions, uses), max_right),
         )
 
+    def shapes(self, encoders: HashingEncoders) -> list[tuple[int, ...]]:
+        """Return the shapes of the five parts of the weights, which CrossMatrix lists."""
+        left_width, right_width = (
+            len(encoders.context.centre),
+            len(encoders.action.column_groups(reduced=True)),
+        )
+        return [
+            (len(self.pairs),),
+            (len(encoders.embedding_pairs),),
+            (len(self.actions), left_width),
+            (right_width, left_width),
+            (len(self.contexts), right_width),
+        ]
+
+
+def split_weights(weights: Vector, shapes: list[tuple[int, ...]]) -> list[Vector]:
+    """Return the parts of the weights, as views of these shapes."""
+    edges = pairwise(accumulate(map(prod, shapes), initial=0))
+    return [weights[start:end].reshape(shape) for (start, end), shape in zip(edges, shapes, strict=True)]
+
 
 class CrossMatrix:
     """The (cells, weights) matrix of all products. The weights are one vector, in five parts:
@@ -130,14 +152,7 @@ class CrossMatrix:
         for column, (left, right) in enumerate(embedding_pairs):
             sides = self._left_dense[:, left.columns], cells.actions.dense[:, right.columns]
             self._dots[:, column] = self._dot_by_cell(*sides, dtype=float) * left.width**0.5
-        left_width, right_width = self._left_dense.shape[1], self._right_dense.shape[1]
-        self._shapes = [
-            (len(vocabulary.actions), left_width),
-            (right_width, left_width),
-            (len(vocabulary.contexts), right_width),
-        ]
-        sizes = [len(vocabulary.pairs), len(embedding_pairs), *(rows * width for rows, width in self._shapes)]
-        self._ends = np.cumsum(sizes)
+        self._shapes = vocabulary.shapes(encoders)
         self._pairs: Any = None  # (cells, pairs), in training
 
     def score(self, weights: Vector) -> Vector:
@@ -188,7 +203,7 @@ class CrossMatrix:
 
     def matvec(self, weights: Vector) -> Vector:
         """Return the prepared matrix times `weights`."""
-        return np.asarray(self._pairs @ weights[: self._ends[0]] + self._dense_matvec(weights))
+        return np.asarray(self._pairs @ weights[: len(self._vocabulary.pairs)] + self._dense_matvec(weights))
 
     def rmatvec(self, vector: Vector, *, squared: bool = False) -> Vector:
         """Return the prepared matrix's transpose, or that of its `squared` entries, times a vector."""
@@ -208,8 +223,7 @@ class CrossMatrix:
 
     def _dense_matvec(self, weights: Vector) -> Vector:
         """Return what parts 2 to 5 of the weights add to each cell."""
-        _, of_dots, *flat, _ = np.split(weights, self._ends)
-        of_right_tokens, of_right_dense, of_left_tokens = map(np.reshape, flat, self._shapes)
+        _, of_dots, of_right_tokens, of_right_dense, of_left_tokens = split_weights(weights, self._shapes)
         scores = self._dots @ of_dots
         if self._left_dense.shape[1]:
             by_action = self._right_tokens @ of_right_tokens + self._right_dense @ of_right_dense

@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.features.arrays import Floats, Indices, Matrix, batch_slices
+from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
 from banditflow.features.hashed import FIELD_NAMES, NAME, Hashes, HashingEncoder, SparseFeatures
-from banditflow.learners.base import Contexts
+from banditflow.learners.base import Contexts, ItemScores
 from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.default.reward_model import Exploration, RewardModel
+from banditflow.learners.default.sparse.catalogue import CatalogueScorer, encode_catalogue
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, positions_in
 from banditflow.learners.feature_types import HashingEncoders
 from banditflow.learners.items import CatalogueItems, MenuFeatures, distinct_eligible
@@ -56,6 +57,9 @@ class SparseModel(RewardModel):
     _catalogues: "WeakKeyDictionary[CatalogueItems, SparseFeatures]" = field(
         default_factory=WeakKeyDictionary
     )
+    _scorers: "WeakKeyDictionary[CatalogueItems, tuple[CatalogueScorer, Matrix, Matrix]]" = field(
+        default_factory=WeakKeyDictionary
+    )
 
     @property
     def exploration(self) -> Exploration:
@@ -63,20 +67,25 @@ class SparseModel(RewardModel):
 
     def score(self, contexts: Contexts) -> tuple[Floats, Floats]:
         metadata, (predicted, uses, dense_contexts) = self.metadata, self._predict(contexts)
-        intercept_errors = np.sqrt(metadata.noise / (uses + metadata.name_penalty))
-        scores, base_error = predicted + OPTIMISM * intercept_errors, BASE_ERROR_WITH_FEATURES
-        if not self.encoders.action.fields:
-            # Where the context decides nearly all, an action that had bad luck early has not been tried in
-            # its contexts, and the others' success keeps it from them. So a rare action gets a bonus.
-            scores += max(1 - metadata.noise, 0) ** 2 * (1 - uses / self._mean_uses).clip(0)
-            base_error = BASE_ERROR
-        ridge_share, dense_share = metadata.shares
-        scores, errors = ridge_share * scores, ridge_share * np.hypot(intercept_errors, base_error)
+        (bonus, errors), (ridge_share, dense_share) = self._bonus_and_errors(uses), metadata.shares
+        scores, errors = ridge_share * (predicted + bonus), ridge_share * errors
         if self.dense_model:
             factor = dense_share * self.dense_model.metadata.deviation / metadata.deviation
             dense_scores, dense_errors = self.dense_model.score(dense_contexts)
             return scores + factor * dense_scores, errors + factor * dense_errors
         return scores, errors
+
+    def score_catalogue(self, observation: Features, items: CatalogueItems) -> ItemScores | None:
+        """Return `score` for all items, in 32 bits. Return None if a dense model has a part in the scores."""
+        if self.dense_model:
+            return None
+        if items not in self._scorers:
+            actions = self._encoded(items)
+            bonus, errors = np.array(self._bonus_and_errors(self._uses_of(actions)), np.float32)
+            scorer = CatalogueScorer(actions, self.vocabulary, self.weights, self.encoders)
+            self._scorers[items] = scorer, bonus, errors
+        scorer, bonus, errors = self._scorers[items]
+        return scorer.predict(observation) + bonus, errors
 
     def rewards(self, contexts: Contexts) -> Floats:
         metadata, (predicted, _, dense_contexts) = self.metadata, self._predict(contexts)
@@ -117,6 +126,27 @@ class SparseModel(RewardModel):
     def _mean_uses(self) -> float:
         return float(self.uses.mean())
 
+    def _bonus_and_errors(self, uses: Floats) -> tuple[Floats, Floats]:
+        """Return what counts in favour of actions that were taken so often, and their standard errors."""
+        intercept_errors = np.sqrt(self.metadata.noise / (uses + self.metadata.name_penalty))
+        bonus = OPTIMISM * intercept_errors
+        if self.encoders.action.fields:
+            return bonus, np.hypot(intercept_errors, BASE_ERROR_WITH_FEATURES)
+        # Where the context decides nearly all, an action that had bad luck early has not been tried in
+        # its contexts, and the others' success keeps it from them. So a rare action gets a bonus.
+        bonus += max(1 - self.metadata.noise, 0) ** 2 * (1 - uses / self._mean_uses).clip(0)
+        return bonus, np.hypot(intercept_errors, BASE_ERROR)
+
+    def _uses_of(self, actions: SparseFeatures) -> Floats:
+        known = positions_in(self.names, actions.hashes[actions.groups == NAME])
+        return np.where(known >= 0, self.uses[known], 0)
+
+    def _encoded(self, items: CatalogueItems) -> SparseFeatures:
+        if items not in self._catalogues:
+            earlier = list(self._catalogues.items())[-1:]
+            self._catalogues[items] = encode_catalogue(self.encoders.action, items, *earlier)
+        return self._catalogues[items]
+
     def _predict(self, contexts: Contexts) -> tuple[Floats, Floats, Contexts]:
         """Return the ridge's predictions, how often each action was taken, and the dense model's contexts."""
         eligible, views = contexts.eligible, []
@@ -129,8 +159,7 @@ class SparseModel(RewardModel):
             cells = Cells(observed, actions, rows, items)
             matrix = CrossMatrix(cells, self.vocabulary, self.encoders, training=False)
             predicted[batch.start + rows, columns] = matrix.score(self.weights)
-            known = positions_in(self.names, actions.hashes[actions.groups == NAME])
-            uses[batch.start + rows, columns] = np.where(known >= 0, self.uses[known], 0)[items]
+            uses[batch.start + rows, columns] = self._uses_of(actions)[items]
             if self.dense_model:
                 views.append(dense_view(self.encoders.context, observed, self.dense_tokens))
         if views:
@@ -142,10 +171,8 @@ class SparseModel(RewardModel):
         """Return the distinct actions, and the position among them of every eligible action."""
         offers = [features for features in contexts.action_features if isinstance(features, MenuFeatures)]
         if len(offers) == len(contexts) and all(offer.items is offers[0].items for offer in offers):
-            if (catalogue := self._catalogues.get(items := offers[0].items)) is None:
-                catalogue = self._catalogues[items] = self.encoders.action.encode(items, items.ids)
             used, positions = np.unique(np.concatenate([offer.rows for offer in offers]), return_inverse=True)
-            return catalogue.take(used.astype(np.intp)), positions
+            return self._encoded(offers[0].items).take(used.astype(np.intp)), positions
         distinct = distinct_eligible(contexts)
         encoded = self.encoders.action.encode(distinct.rows, distinct.names)
         if self.metadata.remembered and None in distinct.features:

@@ -1,0 +1,133 @@
+"""Shortlist a few items of a large catalogue for one request. See docs/catalogue.md.
+
+A shortlist has items that are drawn at random, the policy's best items, and promising items of which the
+policy is unsure. It is then the decision's menu.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from banditflow.features.arrays import Features, Indices, Mask
+from banditflow.learners.items import CatalogueItems, ItemRules
+from banditflow.learners.policy import ModelPolicy, Policy
+
+RANDOM_ITEMS, BEST_ITEMS, UNCERTAIN_ITEMS = 6, 5, 5
+SAMPLED_ITEMS = 1000
+RANKED_ITEMS = 200  # of the sample. The uncertain items are the best of these.
+CHOICES_PER_PLACE = 2  # under `max_per`, one value may have so many items for every place that it may fill
+
+
+class Shortlist(NamedTuple):
+    """The shortlisted items, with those that were drawn at random first."""
+
+    ids: list[str]
+    random_count: int
+
+
+def shortlist(
+    policy: Policy,
+    observation: Features,
+    items: CatalogueItems,
+    seed: int,
+    *,
+    slots: int = 1,
+    excluded: Collection[str] = (),
+) -> Shortlist:
+    """Return a policy's shortlist of the eligible items, of which there must be at least one."""
+    eligible, random = items.rules.eligible, np.random.default_rng(seed)
+    if rows := [items.rows[name] for name in excluded if name in items.rows]:
+        eligible = eligible.copy()
+        eligible[rows] = False
+    sample = _sample(eligible, random)
+    drawn = sample[:RANDOM_ITEMS].tolist()
+    rules = items.rules if slots > 1 else ItemRules({}, eligible, items.rules.codes[:0])
+    # Under `max_per`, a chosen item may rule out others. So many leave one for the last place.
+    count = max(BEST_ITEMS, slots + 2, CHOICES_PER_PLACE * len(rules.limits) * (slots - 1) + 1)
+    picks = _Picker(observation, items, rules._replace(eligible=eligible), sample, count).picks(
+        policy, random
+    )
+    return Shortlist([items.ids[row] for row in dict.fromkeys(drawn + picks)], len(drawn))
+
+
+def disagreement(
+    model: Policy, rival: Policy, observations: Sequence[Features], items: CatalogueItems
+) -> float:
+    """Return the share of the items that the rival ranks above the model's best item, on average.
+
+    It is near 0 if both would shortlist alike, and a half if the model's best is to the rival like any item.
+    """
+    if not (isinstance(model, ModelPolicy) and isinstance(rival, ModelPolicy)):
+        return 0
+    random, rules, shares = np.random.default_rng(0), ItemRules.none(len(items)), []
+    for observation in observations:
+        best = _Picker(observation, items, rules, _sample(rules.eligible, random), 1).picks(model, random)[0]
+        rows = np.append(best, _sample(rules.eligible, random)[:RANKED_ITEMS])
+        scored = rival.score_catalogue(observation, items)
+        scores = np.asarray(scored[0])[rows] if scored else rival.score_items(observation, items, rows)
+        shares.append(np.mean(scores[1:] > scores[0]))
+    return float(np.mean(shares))
+
+
+def _sample(eligible: Mask, random: np.random.Generator) -> Indices:
+    """Return a uniform sample of the eligible rows, in random order."""
+    # Draw from all rows, so that the sample stays the same when an item outside it sells out.
+    rows = random.choice(len(eligible), min(SAMPLED_ITEMS, len(eligible)), replace=False)
+    if len(rows := rows[eligible[rows]]) >= SAMPLED_ITEMS // 2:
+        return rows
+    rows = np.flatnonzero(eligible)
+    return random.choice(rows, min(SAMPLED_ITEMS, len(rows)), replace=False)
+
+
+class _Picker(NamedTuple):
+    """Picks a policy's items for one request."""
+
+    observation: Features
+    items: CatalogueItems
+    rules: ItemRules  # as they hold for this request
+    sample: Indices
+    best_count: int
+
+    def picks(self, policy: Policy, random: np.random.Generator) -> list[int]:
+        """Return the rows of a policy's best items, and then of its uncertain ones."""
+        scored = isinstance(policy, ModelPolicy) and policy.score_catalogue(self.observation, self.items)
+        if not scored:
+            return self._picks_from_sample(policy, random)
+        scores, errors = np.fmax(scored[0], np.float32(-1e30)), np.asarray(scored[1])  # without NaN
+        np.putmask(scores, ~self.rules.eligible, -np.inf)
+        uncertain = self.sample[np.argsort(-errors[self.sample], kind="stable")[:RANKED_ITEMS]]
+        promising = self._best_of(uncertain, scores[uncertain], UNCERTAIN_ITEMS)
+        return _best(scores, self.rules, self.best_count) + promising
+
+    def _picks_from_sample(self, policy: Policy, random: np.random.Generator) -> list[int]:
+        """Rank a sample and the model's favourites, for a policy that cannot score all items."""
+        rows = sample = self.sample[:RANKED_ITEMS]
+        scores, eligible = np.zeros(len(rows)), self.rules.eligible
+        if isinstance(policy, ModelPolicy):
+            known = [self.items.rows[name] for name in policy.favourites if name in self.items.rows]
+            favourites = np.setdiff1d(np.array(known, np.intp), sample)
+            rows = np.append(sample, favourites[eligible[favourites]])
+            scores = policy.score_items(self.observation, self.items, rows)
+        best = self._best_of(rows, scores, self.best_count)
+        if len(best) < self.best_count:  # `max_per` needs values that are too rare for the sample
+            draws = np.where(eligible, random.random(len(eligible), np.float32), -np.inf)
+            return best + _best(draws, self.rules, self.best_count)
+        others = ~np.isin(sample, best)
+        return best + self._best_of(sample[others], scores[: len(sample)][others], UNCERTAIN_ITEMS)
+
+    def _best_of(self, rows: Indices, scores: np.ndarray, count: int) -> list[int]:
+        return list(rows[_best(scores.copy(), self.rules.take(rows), count)].tolist())
+
+
+def _best(scores: np.ndarray, rules: ItemRules, count: int) -> list[int]:
+    """Return the positions of the highest scores, varied enough for `max_per`. This overwrites `scores`."""
+    best: list[int] = []
+    limits = rules.limits
+    while len(best) < min(count, len(scores)) and scores[position := int(scores.argmax())] > -np.inf:
+        best.append(position)
+        scores[position] = -np.inf
+        for codes, limit in zip(rules.codes, limits, strict=True):
+            if (code := codes[position]) and (codes[best] == code).sum() >= CHOICES_PER_PLACE * limit:
+                np.putmask(scores, codes == code, -np.inf)
+    return best

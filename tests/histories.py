@@ -6,7 +6,7 @@ import random
 from banditflow.steps import evaluate, train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.models import load_model
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
 from tests.importers.bring import bring
 from tests.rig import decision, hours
@@ -53,7 +53,7 @@ def share_right(rig, model):
     """How often a model takes the action that `segment` names, in the newest window."""
     join = rig.state.timeline[-1].join
     contexts = (
-        newest_rows(rig.store, [RowRange(output=join.id, **join.span.model_dump())], 100).examples().contexts
+        read_rows(rig.store, [RowRange(output=join.id, **join.span.model_dump())], 100).examples().contexts
     )
     chances = load_model(rig.store.outputs, model.id).probabilities(contexts)
     return chances[range(100), ["abc".index(seen["segment"]) for seen in contexts.observations]].mean()

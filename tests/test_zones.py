@@ -13,7 +13,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import RewardRequest
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
 from banditflow.times import ALL_TIME, EPOCH, Span, Windows, instant, parse_span, to_ms
 from tests.backends.aws.test_athena import both_joins
@@ -111,7 +111,7 @@ def test_a_new_zone_loses_and_doubles_no_decision(rig, zone, with_offset):
         RowRange(output=segment.join.id, start=segment.start, end=segment.end)
         for segment in rig.state.usable(ALL_TIME)
     ]
-    assert sorted(map(int, newest_rows(rig.store, parts, 99).table["event_id"].to_pylist())) == list(
+    assert sorted(map(int, read_rows(rig.store, parts, 99).table["event_id"].to_pylist())) == list(
         range(0, 120, 3)
     )
 

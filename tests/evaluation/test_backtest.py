@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ from banditflow.evaluation.backtest import Backtest, Earned, Fall, Gain
 from banditflow.jobs.evaluate.backtest import Backtester
 from banditflow.learners.policy import UniformPolicy
 from banditflow.store.models import load_model
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.sources import source_of
 from tests.histories import fit
 from tests.rig import hours
@@ -57,7 +59,7 @@ def test_a_sample_of_a_window_gives_the_true_gain(rig, slots):
     )
     rig.join(hours(0))
     model, part = load_model(rig.store.outputs, fit(rig).id), source_of(rig.state.timeline[0]).part()
-    backtester = Backtester(lambda *arguments: newest_rows(rig.store, *arguments), usual=None, cap=None)
+    backtester = Backtester(partial(read_rows, rig.store), usual=None, cap=None)
     backtest = backtester.backtest([part], (UniformPolicy(), model))
     [window] = backtest.windows
     assert np.isclose(window.value, -0.2 * slots, rtol=0.3) and window.error < 0.05 * slots

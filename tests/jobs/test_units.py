@@ -7,7 +7,7 @@ from banditflow import LocalClient
 from banditflow.errors import BanditflowError
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
 from banditflow.times import ALL_TIME
 from tests.backends.aws.test_athena import both_joins
@@ -30,7 +30,7 @@ def earned(rig):
         RowRange(output=segment.join.id, start=segment.start, end=segment.end)
         for segment in rig.state.usable(ALL_TIME)
     ]
-    return {row["event_id"]: row["reward"] for row in newest_rows(rig.store, parts, 999).table.to_pylist()}
+    return {row["event_id"]: row["reward"] for row in read_rows(rig.store, parts, 999).table.to_pylist()}
 
 
 def campaign(rig, seed):

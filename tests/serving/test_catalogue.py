@@ -18,7 +18,7 @@ from banditflow.steps.options import TrainOptions
 from banditflow.store.catalogues import Catalogue, load_items
 from banditflow.store.export import export
 from banditflow.store.machine import spool_folder
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
 from banditflow.tables import items as item_tables
 from tests.importers.bring import bring
@@ -88,7 +88,7 @@ def test_training_sees_the_features_that_each_decision_saw(rig, lean):
     shop(stock(rig), 0, 20), shop(stock(rig, recoloured), 1, 20)
     shop(rig, 2, 20, action_features={name: {"colour": "gold", "rank": 1} for name in ITEMS})
     join = rig.join(hours(0, 3), ignore_checks=["match_rate"]).join
-    examples = newest_rows(
+    examples = read_rows(
         rig.store, [RowRange(output=join.id, start=join.start, end=join.end)], 100, lean=lean
     ).examples()
     taken = list(examples.taken_with_features)
@@ -173,7 +173,7 @@ def test_a_large_catalogue_still_takes_a_menu(rig):
 def test_an_imported_column_named_slots_is_a_feature(rig):
     report, _ = bring(rig, "action,action_prob,reward,slots\na,0.5,1,spring\n")
     part = RowRange(output=report.import_id, start=0, end=hours(0).end)
-    assert newest_rows(rig.store, [part], 9).examples().contexts.observations == [{"slots": "spring"}]
+    assert read_rows(rig.store, [part], 9).examples().contexts.observations == [{"slots": "spring"}]
 
 
 def test_a_change_that_keeps_size_and_time_is_seen_and_a_lost_version_is_stored_again(rig):

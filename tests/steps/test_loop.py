@@ -13,7 +13,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.options import SCRATCH, TrainOptions
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from tests.rig import START, by_sign, decision, hours, learn, reward
 from tests.steps.fields import failure, first_ruling, messages_in
 
@@ -143,11 +143,11 @@ class TestTraining:
             fit(rig)
         assert [job["outcome"] for job in status(rig.store)["jobs"]] == ["failed"]
 
-    def test_rows_are_bounded_and_the_newest_are_kept(self, rig):
+    def test_rows_are_bounded_and_come_from_all_windows(self, rig):
         rig.configure(train={"max_rows": 300})
         joined_hours(rig, 0, 1, 2)
         model = fit(rig)
-        assert (model.rows, model.learned[0].span) == (300, hours(1, 3))
+        assert (model.rows, model.learned[0].span) == (300, hours(0, 3))
 
     def test_named_joins_and_files_from_elsewhere_are_learned_once(self, rig):
         joined_hours(rig, 0, 1, 2)
@@ -164,7 +164,7 @@ class TestGate:
         rig.configure(split=0.9).cycle(0)
         joined_hours(rig, 1)
         spec = evaluate.plan(rig.store, fit(rig, split=0.5).id)
-        rows = newest_rows(rig.store, spec.evidence, 10**6).table.to_pylist()
+        rows = read_rows(rig.store, spec.evidence, 10**6).table.to_pylist()
         for hour, split in (("0-", 0.9), ("1-", 0.5)):
             assert (
                 split

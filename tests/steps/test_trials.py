@@ -23,7 +23,7 @@ from banditflow.steps.options import TrainOptions
 from banditflow.store import checkpoints as trial_files
 from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.models import load_model
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from tests.learners.own import scripted, visits_in
 from tests.live.airflow import eventually
 from tests.rig import Rig, banditflow, decision, hours, reward, run_cycle
@@ -126,7 +126,7 @@ def test_the_best_wins_on_rows_that_no_model_learned_and_the_gate_does_not_use(r
     assert rig.state.models[cycle.entrants[3].model_id].parent in rig.state.models
 
     def rows(parts):
-        return set(newest_rows(rig.store, parts, 10**6).table["event_id"].to_pylist())
+        return set(read_rows(rig.store, parts, 10**6).table["event_id"].to_pylist())
 
     spec = evaluate.plan(rig.store)
     chosen_on, evidence = rows(cycle.validation.parts), rows(spec.evidence)

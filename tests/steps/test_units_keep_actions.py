@@ -10,7 +10,7 @@ from banditflow.jobs.evaluate.judgement import _with_predictors
 from banditflow.learners.policy import UniformPolicy
 from banditflow.steps import evaluate, trials
 from banditflow.steps.options import TrainOptions
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import sample_prob
 from tests.histories import fit, history, imported, judged, logged
 from tests.importers.bring import rows_of
@@ -99,7 +99,7 @@ def test_the_gates_own_reward_model_never_predicts_a_unit_from_its_other_rows(ri
     """It would know each user's reward under that user's arm, and so hide how much users differ."""
     imported(rig, [row | {"sample_prob": None} for row in visits(0, sticky=True)])
     fit(rig)
-    evidence = newest_rows(rig.store, evaluate.plan(rig.store).evidence, 1000)
+    evidence = read_rows(rig.store, evaluate.plan(rig.store).evidence, 1000)
     halves = _with_predictors(evidence, UniformPolicy(), winsorize(evidence.numbers("reward")), 2**28)
     one, other = (set(half.table["unit_id"].to_pylist()) for half, _ in halves)
     assert one and other and one.isdisjoint(other)

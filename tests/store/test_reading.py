@@ -1,16 +1,14 @@
 """Rows are read within a number of bytes."""
 
 import random
-from functools import partial
 
 import pyarrow.parquet as pq
-import pytest
 
 from banditflow.learners.default.sparse import training
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from banditflow.store import reading
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange, row_files, sample_prob
 from tests.rig import decision, hours, reward
 
@@ -25,20 +23,20 @@ def joined(rig, rows=300, width=400):
 
 def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
     seen, part = joined(rig)
-    rows = newest_rows(rig.store, [part], 1000, memory_mb=1)
+    rows = read_rows(rig.store, [part], 1000, memory_mb=1)
     assert rows.table["observation"].nbytes < 10_000 and not rows.crowded_out
     contexts = rows.examples().contexts
     assert list(contexts.observations) == seen and list(contexts[10:20:3].observations) == seen[10:20:3]
 
 
-@pytest.mark.parametrize("at_once", [7, 1000])
-def test_the_newest_rows_that_fit_are_kept(rig, monkeypatch, at_once):
+def test_a_sample_that_fits_is_kept(rig):
     seen, part = joined(rig, 2000, 1)
-    monkeypatch.setattr(reading, "scan", partial(reading.scan, batch_rows=at_once))
-    rows = newest_rows(rig.store, [part], 2000, memory_mb=1)
-    assert rows.crowded_out and 500 < len(rows) < 750
-    assert list(rows.examples().contexts.observations) == seen[-len(rows) :]
-    assert not newest_rows(rig.store, [part], 100, memory_mb=1).crowded_out
+    rows = read_rows(rig.store, [part], 2000, memory_mb=1)
+    assert rows.crowded_out and 450 < len(rows) < 750
+    numbers = list(map(int, rows.table["event_id"].to_pylist()))
+    assert list(rows.examples().contexts.observations) == [seen[number] for number in sorted(numbers)]
+    assert {number // 200 for number in numbers} == set(range(10))
+    assert not read_rows(rig.store, [part], 100, memory_mb=1).crowded_out
 
 
 def test_a_model_says_when_memory_left_rows_out(rig, monkeypatch):
@@ -47,7 +45,7 @@ def test_a_model_says_when_memory_left_rows_out(rig, monkeypatch):
     model = train.run(rig.store, TrainOptions())
     assert model.rows == 127
     notes = rig.store.outputs.get(model.id).result["notes"]
-    assert "Only the newest 127 rows fit in train.memory_mb. Raise it to use more." in notes
+    assert "Only a sample of 127 rows fits in train.memory_mb. Raise it to use more." in notes
 
 
 def test_the_join_and_the_server_draw_the_same_sample_prob(rig):

@@ -13,11 +13,11 @@ MEMORY_MB = 4096
 
 class TrainConfig(Section):
     max_rows: int = Field(1_000_000, ge=1)
-    """A training uses the newest rows, up to this many."""
+    """A training uses up to this many rows. Past that, it [samples](sampling.md) all its windows."""
     max_windows: int = Field(720, ge=1)
     """A training uses up to this many windows that hold decisions."""
     memory_mb: int = Field(MEMORY_MB, ge=256)
-    """Training and evaluation use the newest rows that fit in this much memory, beside Python's own."""
+    """Training and evaluation use as many rows as fit in this much memory, beside Python's own."""
     seed: int = Field(0, ge=0, lt=2**31)
     """The same data and seed give the same model."""
 

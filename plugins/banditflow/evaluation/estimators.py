@@ -39,18 +39,22 @@ class Interval(BaseModel):
 
 def estimate(logged: Logged, policy: Floats) -> dict[str, Interval]:
     """Estimate a policy's reward by IPS, SNIPS, DM, DR and SNDR. A value may exceed the rewards' range."""
-    return _estimates(_terms(logged, policy), logged.reward.min(), logged.reward.max())
+    return _estimates(_terms(logged, policy), np.ones(len(logged)), logged.reward.min(), logged.reward.max())
 
 
 def estimate_within(
-    blocks: Sequence[tuple[Logged, Floats]], reward_range: tuple[float, float]
+    blocks: Sequence[tuple[Logged, Floats]], reward_range: tuple[float, float], counts: Floats | None = None
 ) -> dict[str, Interval]:
-    """Estimate as `estimate` does over several blocks of rows, with values clipped to the rewards' range."""
+    """Estimate as `estimate` does over several blocks of rows, with values clipped to the rewards' range.
+
+    If the rows are a sample, `counts` says how many each stands for.
+    """
     terms = np.hstack([_terms(logged, policy) for logged, policy in blocks])
+    counts = np.ones(terms.shape[1]) if counts is None else counts
     lowest, highest = min(reward_range[0], terms[0].min()), max(reward_range[1], terms[0].max())
     return {
         name: Interval(value=min(max(interval.value, lowest), highest), low=interval.low, high=interval.high)
-        for name, interval in _estimates(terms, lowest, highest).items()
+        for name, interval in _estimates(terms, counts, lowest, highest).items()
     }
 
 
@@ -61,17 +65,18 @@ def _terms(logged: Logged, policy: Floats) -> Floats:
     return np.array([logged.reward, weight, np.where(np.isnan(direct), expected, direct), expected])
 
 
-def _estimates(terms: Floats, lowest: float, highest: float) -> dict[str, Interval]:
+def _estimates(terms: Floats, counts: Floats, lowest: float, highest: float) -> dict[str, Interval]:
     """Return each estimate with its interval, by the delta method for the self-normalised ones."""
     reward, weight, direct, expected = terms
-    normalised = weight / weight.mean() if weight.any() else weight
+    normalised = weight / np.average(weight, weights=counts) if weight.any() else weight
 
     def self_normalised(values: Floats) -> Floats:
-        mean = (normalised * values).mean()
+        mean = np.average(normalised * values, weights=counts)
         return np.asarray(mean + normalised * (values - mean))
 
     def interval(values: Floats) -> Interval:
-        mean, half_width = float(values.mean()), Z_95 * _standard_error(values)
+        mean = float(np.average(values, weights=counts))
+        half_width = Z_95 * _standard_error(counts / counts.mean() * (values - mean))
         middle = min(max(mean, lowest), highest)
         return Interval(
             value=mean, low=max(middle - half_width, lowest), high=min(middle + half_width, highest)

@@ -83,9 +83,10 @@ def check_guardrail(
 
 def _under_rival(level: MetricLevel, blocks: Sequence[Block]) -> MetricLevel:
     """Shift the level to the rival's, which differs if a canary or an older model also served."""
-    weights = np.concatenate([np.minimum(block.live_weight, block.cap) for block in blocks])
+    counts = np.concatenate([block.counts for block in blocks])
+    weights = counts * np.concatenate([np.minimum(block.live_weight, block.cap) for block in blocks])
     values = np.concatenate([block.logged.reward for block in blocks])
-    shift = weights @ values / weights.sum() - values.mean() if weights.any() else 0
+    shift = weights @ values / weights.sum() - np.average(values, weights=counts) if weights.any() else 0
     return level.model_copy(update={"mean": level.mean + float(shift)})
 
 

@@ -29,6 +29,8 @@ VERDICTS = {
     "canary_no_stages": "not proved, and gate.canary is empty",
     # The kind of candidate. Each `needs_proof_` code ends in a Basis.
     "refit_passes": "{subject} is a refit of the live model, and passes the backtest, so it needs no proof.",
+    "refit_leads_now": "{subject} is a refit of the live model. It is behind in the closed windows, "
+    "but surely ahead in the newest, even after what it gives up of the open parts.",
     "refit_rejected": "{subject} is a refit of the live model, but this evidence is against it.",
     "needs_proof_other_settings": f"{_NEEDS_PROOF} its settings differ from the live model's.",
     "needs_proof_other_code": f"{_NEEDS_PROOF} its learner's code differs from the live model's.",
@@ -72,6 +74,7 @@ VERDICTS = {
     f"one of them. {SPLIT_BY_UNIT}",
     "few_units": _NOT_JUDGED + " its units keep one action, and fewer than {least} of them are held out of "
     "training. Wait for more units, or lower split.",
+    "metrics_open": _NOT_JUDGED + " no window has closed for {metrics}, with lines that count.",
     "canary_needs_window": "{subject} is judged once a window served under it closes.",
     "canary_needs_slates": "{subject} is judged once it has made some decisions.",
     # Why a model may not be served, whatever the evidence.
@@ -102,7 +105,7 @@ VERDICTS = {
     "repeated_rows": "{rows:row was|rows were} left out as repeated: other data holds the same decisions.",
     "learned_unit_rows": "{rows:row was|rows were} left out, of learned units that keep one action. "
     + SPLIT_BY_UNIT,
-    "memory_full": "Only the newest {rows:,} rows fit in train.memory_mb. Raise it to use more.",
+    "memory_full": "Only a sample of {rows:,} rows fits in train.memory_mb. Raise it to use more.",
     "capped_rewards": "{count:reward|rewards} above rewards.cap counted as {cap:,.10g}.",
     "outliers": "{count:reward|rewards} far beyond all others (as far as {furthest:,.10g}) counted as the "
     "nearer of {low:,.10g} and {high:,.10g}, until another of like size comes. "
@@ -119,15 +122,15 @@ VERDICTS = {
     "limit_used": "Its rival has used part or all of the limit, with {mean:number} a decision against the "
     "reference's {reference:number}.",
     "unmeasured_not_joined": "No row has been joined with the guardrail {metric} yet. "
-    "Wait for the next window.",
+    "Wait until a window has closed for it.",
     "unmeasured_late": "The guardrail {metric} is not measured, as most metrics come too late. "
-    "Raise rewards.wait.",
+    "Raise its wait, or rewards.wait.",
     "unmeasured_misnamed": "The guardrail {metric} gets no lines, while some come with a metric that no "
     "guardrail names. Give the guardrail the name that the application sends.",
     "unmeasured_stopped": "The guardrail {metric} has stopped getting lines. "
     "Mend their feed, or remove the guardrail.",
     "unmeasured_never_seen": "The guardrail {metric} has never had a line. Send reward lines with that "
-    "metric within rewards.wait, or remove the guardrail.",
+    "metric within its wait, or remove the guardrail.",
     # The choice among trials.
     "only_candidate": "{label} is the only candidate with a model.",
     "first_candidate": "{label} wins as the first of {candidates}, since there are no held-out rows to "

@@ -17,6 +17,7 @@ from banditflow.monitoring.reward_drop import (
     Drop,
     RewardTotals,
     chosen_by_hand,
+    comparable_joins,
     drops,
     stats_of,
 )
@@ -103,7 +104,11 @@ def exploring_share(state: State, due: datetime) -> float:
 def _low_windows(state: State, drop: Drop | None) -> list[Join]:
     """Return the windows of a fall that no known change explains, the newest first."""
     fallen = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
-    watched = [join for join in state.windows(ALL_TIME) if join.watch and join.span.without(state.excluded)]
+    watched = [
+        join.in_total()
+        for join in state.windows(ALL_TIME)
+        if join.watch and join.span.without(state.excluded)
+    ]
     low = takewhile(
         lambda join: join.id in fallen or set(join.failed_checks) == {"match_rate"}, reversed(watched)
     )
@@ -158,4 +163,4 @@ def _usual_edge(joins: Sequence[Join]) -> float:
 
 
 def _usable_before(state: State, join: Join) -> list[Join]:
-    return [segment.join for segment in state.usable_with_rows(Span(start=EPOCH, end=join.start))]
+    return comparable_joins(state, Span(start=EPOCH, end=join.start))

@@ -42,19 +42,19 @@ def breaches(store: Store, state: State) -> Iterator[Finding]:
 
 def unmeasured(state: State, name: str, span: Span = ALL_TIME) -> Unmeasured | None:
     """Return why the metric cannot be trusted to arrive, or None. Windows that are held back count too."""
-    joins = [join for join in _windows(state, span) if name in join.metrics]
+    joins = [join for join in windows_with_rows(state, span) if name in join.metrics]
     if not joins:
         return "not_joined"
     late = used = 0
-    for join in takewhile(lambda join: join.wait_ms == joins[-1].wait_ms, joins[::-1]):
+    for join in takewhile(lambda join: join.wait_of(name) == joins[-1].wait_of(name), joins[::-1]):
         if late + used < MIN_EVENTS:
             late += join.lines("metrics_late")
             used += join.lines("metrics_used")
     if late > used and late > 1:
         return "late"
-    silent = list(takewhile(lambda join: not _has_arrived(join, name), joins[::-1]))
+    silent = list(takewhile(lambda join: not has_arrived(join, name), joins[::-1]))
     if working := joins[: len(joins) - len(silent)]:
-        rate = min(_event_rate(working[-count:], name) for count in (1, USUAL_WINDOWS))
+        rate = min(event_rate(working[-count:], name) for count in (1, USUAL_WINDOWS))
         if rate * sum(join.rows for join in silent) < MIN_EVENTS:
             return None
     if any(join.lines("metrics_unnamed") for join in silent):
@@ -93,11 +93,15 @@ def _between_window_variance(windows: Sequence[RewardTotals]) -> float:
 
 def _guarded_windows(state: State, name: str) -> list[Join]:
     """Return the healthy windows since the guardrail was last added."""
-    healthy = [join for join in _windows(state, ALL_TIME) if not join.failed_checks]
+    healthy = [
+        join
+        for join in windows_with_rows(state, ALL_TIME)
+        if not join.failed_checks and name not in join.open_metrics
+    ]
     return list(takewhile(lambda join: name in join.metrics, healthy[::-1]))[::-1]
 
 
-def _windows(state: State, span: Span) -> list[Join]:
+def windows_with_rows(state: State, span: Span) -> list[Join]:
     """Return the joins with decisions that are not excluded, also pruned ones, whose sums remain."""
     segments = (segment for segment in state.segments(span) if segment.without(state.excluded))
     return list({segment.join.id: segment.join for segment in segments if segment.join.rows}.values())
@@ -109,9 +113,11 @@ def _first_reference(state: State, name: str) -> Reference | None:
     is_trimmed = state.trimmed_before > EPOCH or len(state.deployments) >= KEPT_RECORDS
     if recorded and is_trimmed and not recorded.holdout_share and recorded.without(state.excluded):
         later = (
-            join for join in _windows(state, ALL_TIME) if join.end > recorded.start and not join.failed_checks
+            join
+            for join in windows_with_rows(state, ALL_TIME)
+            if join.end > recorded.start and not join.failed_checks
         )
-        if all(name in join.metrics for join in later):
+        if all(name in (*join.metrics, *join.open_metrics) for join in later):
             return recorded
     first_served: dict[str | None, Span] = {}
     for change in state.deployments:
@@ -124,7 +130,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
 
     for _, run in groupby(joins, policy):
         last = list(run)[-USUAL_WINDOWS:]
-        if any(_has_arrived(join, name) for join in last):
+        if any(has_arrived(join, name) for join in last):
             windows = [_metric_of(join, name) for join in last]
             pooled = RewardTotals.pooled(windows)
             return Reference(
@@ -139,8 +145,10 @@ def _first_reference(state: State, name: str) -> Reference | None:
 
 
 def _holdout_reference(store: Store, state: State, name: str) -> Reference | None:
-    segments = state.usable_with_rows(ALL_TIME)[-USUAL_WINDOWS:]
-    segments = [segment for segment in segments if name in segment.join.metrics]
+    closed = [
+        segment for segment in state.usable_with_rows(ALL_TIME) if name not in segment.join.open_metrics
+    ]
+    segments = [segment for segment in closed[-USUAL_WINDOWS:] if name in segment.join.metrics]
     columns, in_holdout = ["unit_id", "holdout", "metrics"], pc.field("holdout")
     parts = [source_of(segment).part() for segment in segments]
     tables = [scan_table(store, part, columns, in_holdout, with_holdout=True) for part in parts]
@@ -171,12 +179,12 @@ def _recorded_reference(state: State, name: str) -> Reference | None:
     return next((past.references[name] for past in evaluations if name in past.references), None)
 
 
-def _has_arrived(join: Join, name: str) -> bool:
-    """Return whether the join has the metric. Lines with the value 0 show only for a lone guardrail."""
+def has_arrived(join: Join, name: str) -> bool:
+    """Return whether the join has the metric. Lines with the value 0 show only for a lone metric."""
     return join.metrics[name][1] > 0 or (len(join.metrics) == 1 and join.lines("metrics_used") > 0)
 
 
-def _event_rate(joins: Sequence[Join], name: str) -> float:
+def event_rate(joins: Sequence[Join], name: str) -> float:
     """Return the events per decision. Events of unequal size count as fewer."""
     pooled = RewardTotals.pooled([_metric_of(join, name) for join in joins])
     return pooled.total**2 / (pooled.squares or 1) / pooled.rows

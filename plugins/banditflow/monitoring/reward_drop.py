@@ -13,6 +13,7 @@ Z_THRESHOLD = 3  # standard errors
 POOL_SIZES = (1, 2, 4, 8)  # how many windows are tested together, so that rare clicks add up
 USUAL_WINDOWS = 24
 NEW_NORMAL = 168  # windows, after which a lower reward is the usual one
+MIN_KEPT = 0.8  # a model that keeps less of the plain reward has traded some of it for a part
 _SEASONS = (timedelta(days=1), timedelta(days=7))
 
 
@@ -74,15 +75,21 @@ class Drop:
         return stats_of(self.windows[0]).model_id
 
 
-def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
-    """Return the falls in this span, oldest first. Only the last can still be open."""
+def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[Drop]:
+    """Return the falls in this span, oldest first. Only the last can still be open.
+
+    A reward with parts is judged where they have all closed. The `plain` reward is judged in every window.
+    """
     falls: list[Drop] = []
     joins: list[Join] = []  # outside any drop
     rewards: list[RewardTotals] = []
     by_start: dict[datetime, RewardTotals] = {}
     rule = None
-    for join in usable_joins(state, span):
-        if rule and join.reward_rule not in (None, rule):  # start afresh: these rewards are not comparable
+    for join in usable_joins(state, span) if plain else comparable_joins(state, span):
+        is_traded = plain and (kept := stats_of(join).kept) is not None and kept < MIN_KEPT
+        if is_traded or (
+            rule and join.reward_rule not in (None, rule)
+        ):  # start afresh: these are not comparable
             joins, rewards, by_start = [], [], {}
             if falls:
                 falls[-1].over = True
@@ -113,6 +120,11 @@ def drops(state: State, span: Span = ALL_TIME) -> list[Drop]:
 def usable_joins(state: State, span: Span = ALL_TIME) -> list[Join]:
     """Return each usable join with decisions once, oldest first."""
     return list({segment.join.id: segment.join for segment in state.usable_with_rows(span)}.values())
+
+
+def comparable_joins(state: State, span: Span = ALL_TIME) -> list[Join]:
+    """Return the usable joins whose whole reward is known, with its parts in their figures."""
+    return [join.in_total() for join in usable_joins(state, span) if join.is_comparable]
 
 
 def chosen_by_hand(state: State, drop: Drop) -> bool:

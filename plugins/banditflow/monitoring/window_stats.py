@@ -13,23 +13,26 @@ from banditflow.evaluation.estimators import Floats
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
 from banditflow.monitoring.feature_drift import input_changes
-from banditflow.store.ledger.records import InputChange, Model, WindowStats
+from banditflow.store.ledger.records import BASELINE, InputChange, Model, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
-from banditflow.store.reading import first_rows, preview_rows
+from banditflow.store.reading import SCANNED_OF_WINDOW, first_rows, read_rows
 from banditflow.store.rows import Places, RowRange, Rows
+from banditflow.store.sampling import self_weighted
+from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
 log = logging.getLogger(__name__)
-NEWEST_ROWS, COMPARED_ROWS = 20_000, 200
+SAMPLED_ROWS, SAMPLE_MEMORY_MB, COMPARED_ROWS = 20_000, 256, 200
+MAX_KEPT_WEIGHT = 5  # on the importance weight of a row that tells how much of the plain reward is kept
 REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
 SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
 EXPLORED_PROBABILITY = 0.1  # a probability below which a row explored
 
 
 class WindowSample:
-    """The newest rows of a join, and the models that served them."""
+    """A sample of a join's rows, and the models that served them."""
 
     def __init__(self, store: Store, state: State, part: RowRange) -> None:
         self._store, self._state, self._part = store, state, part
@@ -38,11 +41,27 @@ class WindowSample:
 
     @cached_property
     def rows(self) -> Rows:
-        return preview_rows(self._store, self._part, NEWEST_ROWS)
+        return self._read(self._part, SAMPLED_ROWS)
+
+    def _read(self, part: RowRange, limit: int) -> Rows:
+        return read_rows(
+            self._store,
+            [part],
+            limit,
+            keep_rare=True,
+            memory_mb=SAMPLE_MEMORY_MB,
+            min_scanned=SCANNED_OF_WINDOW,
+        )
 
     def subsample(self, count: int) -> Rows:
         """Return at most about this many rows, evenly spaced."""
-        return self.rows.where(np.arange(len(self.rows)) % (len(self.rows) // (count + 1) + 1) == 0)
+        rows = self._typical
+        return rows.where(np.arange(len(rows)) % (len(rows) // (count + 1) + 1) == 0)
+
+    @cached_property
+    def _typical(self) -> Rows:
+        """The sample without its preference for rare rows."""
+        return self.rows.where(self_weighted(self.rows.counts)) if self.rows.is_sample else self.rows
 
     def watch(self) -> WindowStats | None:
         """Measure the window's statistics; None if it has no rows."""
@@ -51,7 +70,7 @@ class WindowSample:
         menus = rows.table["actions"].unique()
         menu_sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
         menu_sizes = menu_sizes[pc.index_in(rows.table["actions"], menus).to_numpy()]
-        reward = rows.numbers("reward")
+        reward, counts = rows.numbers("reward"), rows.counts
         weights = _uniform_weights(rows, menu_sizes)
         if limits := self._store.experiment.max_share:
             examples = rows.examples()
@@ -59,22 +78,23 @@ class WindowSample:
             weights = uniform[np.arange(len(rows)), examples.chosen] / examples.probability
         shares = {revision: serving.explore for revision, serving in self.served.items()}
         explore = np.array([shares.get(revision, 0) for revision in rows.table["revision"].to_pylist()])
-        matches = weights * (rows.numbers("rewards") > 0)
+        uniform_counts = counts * weights
+        matches = uniform_counts * (rows.numbers("rewards") > 0)
         # Count no rows if the weights average well below 1: the rare rows that explore are then missing.
-        effective_rows = weights.sum() ** 2 / (weights @ weights) if weights.mean() > 0.7 else 0
+        is_covered = np.average(weights, weights=counts) > 0.7
+        effective_rows = uniform_counts.sum() ** 2 / (uniform_counts @ uniform_counts) if is_covered else 0
         stats = WindowStats(
-            explore=explore.mean(),
-            reward=_mean_and_error(reward, (1 - explore * weights) / (1 - explore))
+            explore=np.average(explore, weights=counts),
+            reward=_mean_and_error(reward, counts * (1 - explore * weights) / (1 - explore))
             if explore.any()
             else None,
-            uniform=(weights @ reward / weights.sum(), effective_rows),
-            menu_size=menu_sizes.mean(),
-            while_paying=while_paying(reward, rows.numbers("rewards")),
-            uniform_matches=(matches.mean(), np.sqrt(matches @ matches) / len(rows)),
+            uniform=(np.average(reward, weights=uniform_counts), effective_rows),
+            menu_size=np.average(menu_sizes, weights=counts),
+            while_paying=while_paying(reward, rows.numbers("rewards"), counts),
+            uniform_matches=(matches.sum() / counts.sum(), np.sqrt(matches @ matches) / counts.sum()),
         )
-        [(model_id, _)] = Counter(rows.table["model_id"].to_pylist()).most_common(1)
-        [(revision, _)] = Counter(rows.table["revision"].to_pylist()).most_common(1)
-        if (serving := self.served.get(revision)) and model_id in serving.shares:
+        model_id = self._commonest("model_id")
+        if (serving := self.served.get(self._commonest("revision"))) and model_id in serving.shares:
             model_id = serving.live  # not its canary
         if model_id not in self._state.models:
             return stats
@@ -86,6 +106,40 @@ class WindowSample:
             log.warning("The inputs of %s could not be watched.", model_id, exc_info=True)
             measured = {}
         return WindowStats.model_validate({**dict(stats), **measured, "model_id": model_id})
+
+    def watch_plain(self) -> WindowStats | None:
+        """Measure the plain reward of an experiment with parts, whose models predict the total instead."""
+        stats = self.watch()
+        return stats and stats.model_copy(update={"edge": None, "reversed_edge": None, "kept": self._kept()})
+
+    def _commonest(self, column: str) -> Any:
+        return Counter(self._typical.table[column].to_pylist()).most_common(1)[0][0]
+
+    def _kept(self) -> float | None:
+        """Return a low estimate of the share of the last window's plain reward that today's models earn."""
+        earlier = self._state.usable_with_rows(Span(start=EPOCH, end=self._part.start))
+        window = next((segment for segment in reversed(earlier) if segment.join.matched), None)
+        serving = self.served.get(self._commonest("revision"))
+        if not window or not serving or not serving.models:
+            return None
+        rows = self._read(source_of(window).part(), SCORED_ROWS)
+        rows = rows.where(rows.numbers("rewards") * rows.numbers("reward") != 0)
+        try:
+            examples = rows.examples()
+            weights = np.zeros(len(rows))
+            for model_id, share in serving.shares.items():
+                if model_id == BASELINE:  # its rule is not on record, and is taken to be the same
+                    weights += share
+                elif rows:
+                    policy = load_policy(
+                        self._store.outputs, model_id, max_share=self._store.experiment.max_share
+                    )
+                    taken = policy.probabilities(examples.contexts)[np.arange(len(rows)), examples.chosen]
+                    weights += share * np.minimum(taken / examples.probability, MAX_KEPT_WEIGHT)
+        except Exception:  # a user's learner may raise anything, and watching must not stop a join
+            log.warning("The choices of %s could not be watched.", serving.live, exc_info=True)
+            return None
+        return min(float(np.average(weights, weights=rows.counts)), 1) if rows else None
 
     def _changes(self, model: Model) -> list[InputChange]:
         """Compare the features with those of the newest unchanged window that the model learned."""
@@ -128,7 +182,7 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     Only differences between the actions of one context count. A base rate, which scales them with the
     reward, and a feature that moves all actions alike, then leave the edge as it is.
     """
-    weights = _sample_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
+    weights = rows.counts * _sample_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
     rows, weights = rows.where(weights > 0), weights[weights > 0] / weights.sum()
     examples = rows.examples()
     contexts, floor = examples.contexts, min(examples.reward.min(), 0)
@@ -156,15 +210,16 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     }
 
 
-def while_paying(reward: Floats, lines: Floats) -> float | None:
+def while_paying(reward: Floats, lines: Floats, counts: Floats | None = None) -> float | None:
     """Return the mean reward from the first row that was paid to the last, which leaves out a feed's outage.
 
     `lines` counts each row's rewards, so that `rewards.default` is no payment.
     """
     paid = np.flatnonzero(reward * lines)
-    if len(paid) < 2:
-        return float(reward.mean()) if len(paid) else None
-    return float(reward[paid[0] : paid[-1]].mean())
+    if not len(paid):
+        return None
+    paying = slice(paid[0], paid[-1]) if len(paid) > 1 else slice(None)
+    return float(np.average(reward[paying], weights=None if counts is None else counts[paying]))
 
 
 def _sample_weights(explored: np.ndarray) -> Floats:

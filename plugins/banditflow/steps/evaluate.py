@@ -15,6 +15,7 @@ from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
 from banditflow.monitoring import guardrails
 from banditflow.monitoring.change_detection import last_change
+from banditflow.monitoring.parts import KnownParts
 from banditflow.steps import refits
 from banditflow.steps.lineage import (
     learned_units,
@@ -27,6 +28,7 @@ from banditflow.steps.lineage import (
 from banditflow.steps.outliers import survey_rewards
 from banditflow.steps.train_plan import has_current_settings, outdated
 from banditflow.store.ledger.records import (
+    BASELINE,
     ELSEWHERE,
     LOGS,
     Evaluation,
@@ -37,6 +39,7 @@ from banditflow.store.ledger.records import (
 )
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
+from banditflow.store.reward_parts import PLAIN
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of, source_of_import
 from banditflow.store.store import Store
@@ -88,10 +91,15 @@ def plan(
     suspect = _suspect(store, state) if span == ALL_TIME and not against_logs else None
     change = last_change(state, span) if experiment.monitor.recover else None
     span = Span(start=change.start, end=span.end) if change else span
-    windows = state.usable_with_rows(span)
+    # Models are compared only in windows in which every metric that matters is known.
+    known, joined = KnownParts(experiment, state), state.usable_with_rows(span)
+    needed = _needed_parts(store, state, [candidate, *rivals]) | known.in_any(
+        window.join.id for window in joined
+    )
+    windows = [window for window in joined if known.is_evidence(window.join, needed)]
     since_canary = [window for window in windows if serving.canary and window.end > serving.canary.after]
     rewards = [bound for model in (candidate, *rivals) for bound in model.reward_range]
-    imports = [piece for piece in state.usable_imports(span) if piece.with_probability]
+    imports = [piece for piece in state.usable_imports(span) if piece.with_probability and not needed]
     evidence, used_imports = _newest_evidence(
         windows, imports, [candidate, *rivals], experiment.gate.min_rows
     )
@@ -100,23 +108,29 @@ def plan(
     imported = [span for span in _learned_by([candidate, *rivals]) if span.dataset in state.imports]
     guardrail_names = () if against_logs else experiment.guardrails
     references = {
-        name: known for name in guardrail_names if (known := guardrails.reference(store, state, name))
+        name: level for name in guardrail_names if (level := guardrails.reference(store, state, name))
     }
     until = Span(start=EPOCH, end=span.end)
     canary = store.ledger.model(serving.canary.model_id) if serving.canary else None
     basis = _basis(store, state, candidate, serving.live)
     basis_after_canary = _basis(store, state, candidate, canary.id) if canary else None
     is_refit = not against_logs and "refit" in (basis, basis_after_canary)
-    backtested = refits.backtested(state, span, candidate) if is_refit else []
+    backtested = known.ranges(refits.backtested(windows, imports, candidate)) if is_refit else []
+    newest_open, open_parts = _open_backtest(known, joined, backtested)
+    awaited = (
+        sorted({*needed, *(joined[-1].join.open_metrics if joined else ())}) if joined and not windows else []
+    )
     reward_rows = [*evidence, *canary_evidence, *backtested, *row_ranges_of(store, state, imported)]
     return EvaluateSpec(
         model_id=candidate.id,
         serving=serving,
         gate=experiment.gate,
         memory_mb=experiment.train.model_dump().get("memory_mb"),
-        evidence=evidence,
-        canary_evidence=canary_evidence,
-        newest_window=windows[-1].span if windows else Span(start=span.start, end=candidate.learned_until),
+        evidence=known.ranges(evidence),
+        canary_evidence=known.ranges(canary_evidence),
+        newest_window=(windows or joined)[-1].span
+        if joined
+        else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
         canary_barred=canary and _canary_barred(state, canary, change.start if change else None),
@@ -131,9 +145,11 @@ def plan(
         history=_training_history(store, state, [candidate, *rivals], evidence, references),
         canary_history=_training_history(store, state, canary_first, canary_evidence, references),
         usual=survey_rewards(store, state, reward_rows).usual,
-        lacking=None if evidence else _why_no_evidence(state, span, candidate),
-        earlier=_earlier_rows(evidence, windows, experiment.split) if experiment.gate.enabled else (),
-        canary_earlier=_earlier_rows(canary_evidence, windows, experiment.split),
+        lacking=None if evidence else _why_no_evidence(state, span, candidate, awaited),
+        earlier=known.ranges(_earlier_rows(evidence, windows, experiment.split))
+        if experiment.gate.enabled
+        else (),
+        canary_earlier=known.ranges(_earlier_rows(canary_evidence, windows, experiment.split)),
         guardrails=experiment.guardrails,
         unmeasured={
             name: cause for name in guardrail_names if (cause := guardrails.unmeasured(state, name, until))
@@ -146,6 +162,8 @@ def plan(
         canary_basis=_basis(store, state, canary, serving.live) if canary else None,
         backtested=backtested,
         suspect=suspect,
+        newest_open=newest_open,
+        open_parts=open_parts,
     )
 
 
@@ -224,6 +242,29 @@ def _with_interval(estimate: Interval) -> str:
         format_number(part, digits=4) for part in (estimate.value, estimate.low, estimate.high)
     )
     return f"{value} ({low} to {high})"
+
+
+def _needed_parts(store: Store, state: State, models: Sequence[Model]) -> set[str]:
+    """Return the parts without which these models cannot be compared. A person's rule may serve any part."""
+    names = set(store.experiment.rewards.weights)
+    return (
+        names
+        if state.serving.live == BASELINE
+        else names & {name for model in models for name in model.parts}
+    )
+
+
+def _open_backtest(
+    known: KnownParts, joined: Sequence[Segment], backtested: Sequence[RowRange]
+) -> tuple[list[RowRange], list[RowRange]]:
+    """Return the newest window if it lacks parts, and the backtested windows with those parts alone."""
+    if not backtested or not joined:
+        return [], []
+    newest = known.ranges([source_of(joined[-1]).part()])
+    lacking = {name: weight for name, weight in backtested[-1].weights if name not in dict(newest[0].weights)}
+    return (
+        (newest, [rows.with_weights({PLAIN: 0, **lacking}) for rows in backtested]) if lacking else ([], [])
+    )
 
 
 def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Basis:
@@ -319,8 +360,10 @@ def _training_history(
     )
 
 
-def _why_no_evidence(state: State, span: Span, candidate: Model) -> Message:
-    """Return why no row at all could be evidence."""
+def _why_no_evidence(state: State, span: Span, candidate: Model, awaited: Sequence[str]) -> Message:
+    """Return why no row at all could be evidence. No window has all of the `awaited` metrics."""
+    if awaited:
+        return Message.of("metrics_open", metrics=" and ".join(awaited))
     imports = state.usable_imports(span)
     if not state.usable_with_rows(span):
         if not imports:

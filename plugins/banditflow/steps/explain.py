@@ -16,6 +16,7 @@ from banditflow.learners import explain as importance
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import ModelPolicy
 from banditflow.messages.verdicts import SPLIT_BY_UNIT
+from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps.evaluate import newest_model
 from banditflow.steps.lineage import learned_units, unlearned
 from banditflow.steps.options import TrainOptions
@@ -23,7 +24,7 @@ from banditflow.steps.outliers import survey_rewards
 from banditflow.steps.train_plan import choose_data
 from banditflow.store.ledger.records import LOGS, Model
 from banditflow.store.models import load_model
-from banditflow.store.reading import newest_rows, sample_rows
+from banditflow.store.reading import read_rows, sample_rows
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import Source
 from banditflow.store.store import Store
@@ -57,16 +58,16 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
     sources, experiment, state = _sources(store), store.experiment, store.ledger.state()
     if isinstance(other, Experiment):
         training = [source.part(experiment.split) for source in sources]
-        held = [source.part(above=experiment.split) for source in sources]
+        held = [source.part(above=experiment.split) for source in with_all_parts(sources)]
         learned, incumbent = [part.as_learned() for part in training], "the present settings"
         policies = [_train(store, settings, training) for settings in (other, experiment)]
     else:
         models = store.ledger.model(other), _live_or_newest(store)
         learned = [span for model in models for span in (*model.learned, *model.chosen_on)]
-        held = [part for source in sources for part in unlearned(source.part(), learned)]
+        held = [part for source in with_all_parts(sources) for part in unlearned(source.part(), learned)]
         policies, incumbent = [_load(store, model) for model in models], models[1].id
     memory_mb, units = experiment.train.memory_mb, learned_units(store, state, held, learned)
-    read = partial(newest_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
+    read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
     if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
         remedy = SPLIT_BY_UNIT if units else "Join more, or lower split."
         raise NoRowsError(f"No row with a probability is held out of training. {remedy}")

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from banditflow.config.experiment import trial_configs
+from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps.lineage import learned_units, unlearned
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.ledger.state import State
 from banditflow.store.sources import Source
 from banditflow.store.store import Store
+from banditflow.times import ALL_TIME
 
 VALIDATION_ROWS = 1000  # to choose among trials on; older rows would hide a drift
 
@@ -22,13 +24,18 @@ def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof
     # Hold out of the newest window, and of imports that reach into it, which may repeat its rows.
     held = [source for source in windows if source.output == windows[0].output]
     held += [source for source in imports if source.end > windows[0].start]
+    # Models are judged on closed windows, so rows stay held out until their window has closed.
+    still_open = {join.id for join in state.windows(ALL_TIME) if join.open_metrics}
+    held += [source for source in windows if source.output in still_open]
+    closed = [source for source in with_all_parts(windows) if source.output not in still_open]
+    held += [source for source in closed if source.output == closed[0].output]
     if for_proof:
         served = [span for model_id in state.serving.models for span in state.models[model_id].learned]
-        unseen = [source for source in (*windows, *imports) if any(unlearned(source.part(), served))]
+        unseen = [source for source in (*closed, *imports) if any(unlearned(source.part(), served))]
         held += _enough(unseen, 1 - split, experiment.gate.min_rows)
     if experiment.trials and len(trial_configs(experiment)) > 1:
         share = (1 - split) * experiment.trials.validation
-        held += _enough([*windows, *imports], share, VALIDATION_ROWS)
+        held += _enough([*with_all_parts(windows), *imports], share, VALIDATION_ROWS)
     if len(set(held)) == len(sources):
         return list(sources)
     # If units keep one action, hold out of every source: a unit with any learned row is no longer evidence.

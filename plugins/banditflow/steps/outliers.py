@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from banditflow.config.rewards import Rewards
 from banditflow.evaluation.outliers import Range, of_like_size, usual_range
+from banditflow.monitoring.parts import KnownParts
 from banditflow.steps.lineage import taught_range
-from banditflow.store.ledger.records import LOGS, Model
+from banditflow.store.ledger.records import LOGS, Join, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import scan
 from banditflow.store.rows import RowRange
@@ -55,7 +56,12 @@ def survey_rewards(
     cap = np.inf if settings.cap is None else settings.cap
     until = Span(start=EPOCH, end=max(part.end for part in parts))
     segments = [segment for segment in state.usable(until) if segment.join.rows]
-    extremes = {segment.join.id: np.minimum(segment.join.reward_range, cap) for segment in segments[::-1]}
+    known = KnownParts(store.experiment.model_copy(update={"rewards": settings}), state)
+    ranges = {
+        segment.join.id: _reward_range(segment.join, known.of(segment.join.id)) for segment in segments[::-1]
+    }
+    extremes = {join_id: np.minimum(ends, cap) for join_id, (ends, _) in ranges.items()}
+    guessed = {join_id for join_id, (_, is_exact) in ranges.items() if not is_exact}
     largest_first = sorted(extremes, key=lambda join_id: -np.abs(extremes[join_id]).max())
     imports = [part.model_copy(update={"above": -1, "up_to": 1}) for part in parts if part.dataset != LOGS]
     by_unit = settings.credit == "equal"
@@ -63,20 +69,35 @@ def survey_rewards(
     partial = {segment.join.id for segment in segments if segment.span != segment.join.span}
 
     def in_ledger(without: set[str]) -> list[float]:
-        return [end for join_id, ends in extremes.items() if join_id not in without for end in set(ends)]
+        return [
+            end
+            for join_id, ends in extremes.items()
+            if join_id not in without and join_id not in guessed
+            for end in set(ends)
+        ]
 
     rewards = np.array(in_ledger(without=partial))
     largest = max(extremes[largest_first[0]], key=abs) if extremes else 0
     # If the ledger shows the largest reward twice, that is no outlier, and no rows need to be read.
     if imports or by_unit or of_like_size(largest, rewards).sum() < 2:
         opened = {*largest_first[: SHARED_WINDOWS if by_unit else READ_WINDOWS], *partial}
-        windows = [source_of(segment).part() for segment in segments if segment.join.id in opened]
+        windows = known.ranges(source_of(segment).part() for segment in segments if segment.join.id in opened)
         in_rows = _extreme_rewards(store, [*windows, *dict.fromkeys(imports)], by_unit)
         rewards = np.minimum([*in_rows, *in_ledger(without=opened)], cap)
     if not len(rewards):
         return RewardSurvey()
     low, high = usual_range(rewards)
     return RewardSurvey(low, high, tuple(rewards[(rewards < low) | (rewards > high)].tolist()))
+
+
+def _reward_range(join: Join, weights: dict[str, float]) -> tuple[Range, bool]:
+    """Return the range of a join's rewards with these parts, and whether it is exact or only a bound."""
+    if not weights:
+        return join.reward_range, True
+    if join.total and join.total.weights == weights:
+        return join.total.reward_range, True
+    reach = sum(abs(weight) * join.metrics[name][1] ** 0.5 for name, weight in weights.items())
+    return (join.reward_range[0] - reach, join.reward_range[1] + reach), False
 
 
 def _extreme_rewards(store: Store, parts: Sequence[RowRange], by_unit: bool) -> list[float]:

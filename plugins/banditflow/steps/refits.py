@@ -9,11 +9,11 @@ from banditflow.evaluation.backtest import Earned, Fall
 from banditflow.evaluation.gate import Basis, Override
 from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.steps.rollback import with_descendants
-from banditflow.store.ledger.records import BASELINE, LOGS, Model
+from banditflow.store.ledger.records import BASELINE, LOGS, Import, Model
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of, source_of_import
-from banditflow.times import ALL_TIME, Span
+from banditflow.times import ALL_TIME, EPOCH
 
 NEWEST_WINDOWS = 3  # that a backtest reads, besides the first
 WATCHED_WINDOWS = 4  # on either side of a refit's start; and as many refits are watched
@@ -53,16 +53,12 @@ def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Bas
     return "required" if gate.refits == "prove" else taken_out or "refit"
 
 
-def backtested(state: State, span: Span, candidate: Model) -> list[RowRange]:
+def backtested(windows: Sequence[Segment], imports: Sequence[Import], candidate: Model) -> list[RowRange]:
     """Return the rows to backtest: the newest import and first window learned, and the newest windows."""
     datasets = {learned.dataset for learned in candidate.learned}
-    imports = [
-        piece for piece in state.usable_imports(span) if piece.with_probability and piece.id in datasets
-    ]
-    start = min(
-        (learned.start for learned in candidate.learned if learned.dataset == LOGS), default=span.start
-    )
-    windows = [window for window in state.usable_with_rows(span) if window.end > start]
+    imports = [piece for piece in imports if piece.id in datasets]
+    start = min((learned.start for learned in candidate.learned if learned.dataset == LOGS), default=EPOCH)
+    windows = [window for window in windows if window.end > start]
     sources = [
         *map(source_of_import, sorted(imports, key=lambda piece: piece.end)[-1:]),
         *map(source_of, [*windows[:-NEWEST_WINDOWS][:1], *windows[-NEWEST_WINDOWS:]]),
@@ -75,7 +71,18 @@ def suspect(state: State) -> Suspect | None:
 
     Several are watched, since rare rewards take some windows to show a fall, and late ones to arrive.
     """
-    windows = state.usable_with_rows(ALL_TIME)
+    windows = [
+        window.model_copy(update={"join": window.join.in_total()})
+        for window in state.usable_with_rows(ALL_TIME)
+        if window.join.is_comparable
+    ]
+    rules = [window.join.reward_rule for window in windows]
+    weights = rules[-1].weights if rules and rules[-1] else {}
+    windows = [
+        window
+        for window, rule in zip(windows, rules, strict=True)
+        if (rule.weights if rule else {}) == weights
+    ]
     suspects, since_refit = [], set[str]()
     for model_id, replaced, first_revision, end_revision in _unproved_refits(state):
         since_refit.add(model_id)
@@ -90,7 +97,7 @@ def suspect(state: State) -> Suspect | None:
         )
         if before and after:
             family = sorted(with_descendants(state, since_refit, spared=replaced))
-            served, fall = source_of(windows[start]).part(), Fall.between(before, after)
+            served, fall = source_of(windows[start]).part().with_weights(weights), Fall.between(before, after)
             suspects.append(
                 Suspect(
                     model_id=model_id, replaced=replaced, served=served, fall=fall, with_descendants=family

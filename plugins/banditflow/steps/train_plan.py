@@ -10,11 +10,12 @@ from banditflow.config.trials import TrialConfig
 from banditflow.errors import ConfigError, HealthError, NoRowsError
 from banditflow.evaluation.gate import Override
 from banditflow.evaluation.rulings import left_out
-from banditflow.jobs.train.spec import Inheritance, TrainResult, TrainSpec, settings_digest
+from banditflow.jobs.train.spec import Inheritance, TrainResult, TrainSpec, continues, settings_digest
 from banditflow.jobs.train.trial import TrialRules
-from banditflow.learners.loading import learner_class, source_digests
+from banditflow.learners.loading import source_digests
 from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
+from banditflow.monitoring.parts import KnownParts
 from banditflow.retention import erase
 from banditflow.steps.held_out_rows import held_out
 from banditflow.steps.lineage import merge_spans, possible_duplicates, taught_range, unlearned
@@ -25,7 +26,7 @@ from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import Source, joined_sources, named_sources, source_of_import
 from banditflow.store.store import Store
@@ -42,25 +43,27 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
     state, sources, allowed = choose_data(store, options, candidate.training)
     if erase.finish(store, state):  # it completed a pending erasure, so `state` is stale
         return plan(store, options, candidate)
-    _require_rewards(state, sources, options)
+    _require_rewards(store, state, sources, options)
 
     # Choose the parent, and stop here if it has nothing new to learn.
     parent, rebuilt_because = _choose_parent(store, state, candidate, options.parent, allowed)
     # Rows that were held out do not count as new: they are learned along with the next window.
     all_rows = [(source, source.part(split)) for source in sources]
     new_rows = _unlearned_by(parent, all_rows)
-    continues = learner_class(candidate.learner).continues  # from its parent's weights; otherwise it refits
+    goes_on = continues(candidate.learner, experiment.rewards.weights)  # otherwise it refits
     rewards = survey_rewards(store, state, _nonempty(all_rows))
-    builds_on_parent = parent and not options.parent and (continues or not _nonempty(new_rows))
+    builds_on_parent = parent and not options.parent and (goes_on or not _nonempty(new_rows))
     if parent and builds_on_parent and rewards.misjudged_by(store, parent):
         parent, rebuilt_because = _choose_parent(
             store, state, candidate, parent_id=None, allowed=allowed, rewards=rewards
         )
         new_rows = _unlearned_by(parent, all_rows)
-    if parent and not _nonempty(new_rows) and (continues or not _code_mismatch(parent, candidate)):
+    has_new_parts = parent and experiment.rewards.weights and _has_new_parts(state, parent)
+    has_news = _nonempty(new_rows) or has_new_parts
+    if parent and not has_news and (goes_on or not _code_mismatch(parent, candidate)):
         return parent
     inherited_spans = parent.learned if parent else ()
-    if parent and continues:
+    if parent and goes_on:
         duplicates = possible_duplicates(store, state, _nonempty(new_rows), inherited_spans)
         if duplicates and _all_duplicates(
             store, _nonempty(new_rows), duplicates, candidate.training.max_rows
@@ -78,17 +81,17 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         new_rows = _unlearned_by(parent, all_rows)
 
     inherited = None
-    if parent and continues:
+    if parent and goes_on:
         duplicates = possible_duplicates(store, state, _nonempty(new_rows), inherited_spans)
         inherited = Inheritance(taught_range=taught_range(store, parent), twins=duplicates)
-    to_learn = new_rows if continues else all_rows
+    to_learn = new_rows if goes_on else all_rows
     learned = [part.as_learned() for _, part in to_learn]
     return TrainSpec(
         learner=candidate.learner,
         training=candidate.training,
         parent=parent.id if parent else None,
         parts=_nonempty(to_learn),
-        learned=merge_spans([*learned, *(inherited_spans if continues else ())]),
+        learned=merge_spans([*learned, *(inherited_spans if goes_on else ())]),
         as_of=state.length,
         cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
@@ -101,15 +104,26 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         erasures=len(state.erasures) + sum(erasure.done for erasure in state.erasures.values()),
         code=code,
         overrides=overrides,
+        weights=experiment.rewards.weights,
     )
 
 
-def _require_rewards(state: State, sources: Sequence[Source], options: TrainOptions) -> None:
+def _has_new_parts(state: State, model: Model) -> bool:
+    """Return whether a metric has closed or changed in the model's windows since it was trained."""
+    logged = (span for span in model.learned if span.dataset == LOGS)
+    return any(segment.metrics_since > model.as_of for span in logged for segment in state.segments(span))
+
+
+def _require_rewards(store: Store, state: State, sources: Sequence[Source], options: TrainOptions) -> None:
     if not sources:
         within = "" if options.span == ALL_TIME else f" for {options.span}"
         raise NoRowsError(f"There is no healthy joined data{within} to train on. Join or import some first.")
     logged = [source for source in sources if source.dataset not in state.imports] or sources
-    if not any(source.matched for source in logged) and "match_rate" not in options.ignore_checks:
+    is_rewarded = any(source.matched or source.weights for source in logged)
+    if not is_rewarded and "match_rate" not in options.ignore_checks:
+        closed = {name for join in state.windows(options.span) if join.rows for name in join.metrics}
+        if store.experiment.rewards.weights.keys() - closed:
+            raise NoRowsError("No decision has a reward yet, and a part of the reward has not closed.")
         raise HealthError(
             f"The reward feed looks dead: 0 of {sum(source.rows for source in logged):,} decisions got a "
             "reward, and training needs at least 1. Check logs.rewards and the event ids, or ignore the "
@@ -145,7 +159,13 @@ def settings_of(store: Store, candidate: TrialConfig) -> str:
     rules = TrialRules(stop=trials.stop, checkpoints=trials.checkpoints) if trials else None
     rewards, features = store.experiment.rewards, store.experiment.features.given
     return settings_digest(
-        candidate.learner, candidate.training, rewards.cap, rules, rewards.keeps_outliers, features
+        candidate.learner,
+        candidate.training,
+        rewards.cap,
+        rules,
+        rewards.keeps_outliers,
+        features,
+        rewards.weights,
     )
 
 
@@ -172,13 +192,13 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     """Put a trained model in the ledger, unless it is there already, and return it."""
     result = TrainResult.model_validate(manifest.result)
     rewards = list(result.reward_range)
-    if learner_class(spec.learner).continues and spec.parent:
+    if continues(spec.learner, spec.weights) and spec.parent:
         rewards += store.ledger.model(spec.parent).reward_range
     model = Model(
         id=spec.id,
         learner=spec.learner.type,
         settings_digest=settings_digest(
-            spec.learner, spec.training, spec.cap, spec.trial, spec.keep_outliers, spec.features
+            spec.learner, spec.training, spec.cap, spec.trial, spec.keep_outliers, spec.features, spec.weights
         ),
         parent=spec.parent,
         learned=spec.learned,
@@ -190,6 +210,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         configured_split=store.experiment.split,
         code_digest=digest(spec.code) if spec.code else None,
         overrides=spec.overrides,
+        parts={name: weight for part in spec.parts for name, weight in part.weights},
     )
 
     def entry(state: State) -> Model | None:
@@ -249,7 +270,7 @@ def _all_duplicates(store: Store, parts: list[RowRange], duplicates: list[RowRan
     """Return whether all rows of `parts` are copies of decisions that were learned already."""
     repeated = 0
     for part in reversed(parts):
-        if rows := newest_rows(store, [part], limit, duplicates, memory_mb=store.experiment.train.memory_mb):
+        if rows := read_rows(store, [part], limit, duplicates, memory_mb=store.experiment.train.memory_mb):
             return False
         repeated += rows.repeated
     if repeated:
@@ -265,17 +286,18 @@ def choose_data(
     if options.data:
         state = store.ledger.whole_state()
         sources = named_sources(store, state, options.data, options.span)
+        sources = KnownParts(store.experiment, state).sources(sources)
         return state, sources, [source.part(split).as_learned() for source in sources]
     if store.experiment.monitor.recover:
         options = replace(options, span=since_the_change(state, options.span))
     older_split = 1 if options.split is None else split  # for each window but the newest
-    sources, complete = joined_sources(state, options.span, training, split, older_split)
+    sources, complete = joined_sources(state, options.span, training.max_windows)
     # The state omits old windows. Read the whole ledger if they may be needed, or may have been joined again.
     newest_model = state.newest_first()[:1]
     rewritten = any(model.as_of < state.trimmed_since for model in newest_model)
     if state.trimmed_before > EPOCH and (rewritten or options.parent or not complete):
         state = store.ledger.whole_state()
-        sources, _ = joined_sources(state, options.span, training, split, older_split)
+        sources, _ = joined_sources(state, options.span, training.max_windows)
     start, end = options.span.start, options.span.end
     allowed = [Learned(dataset=ELSEWHERE, start=start, end=end, split=1)]
     for name in (LOGS, *state.imports):
@@ -284,17 +306,10 @@ def choose_data(
             older_end = sources[-1].start if name == LOGS else end
             allowed.append(Learned(dataset=name, start=start, end=older_end, split=older_split))
     imports = sorted(state.usable_imports(options.span), key=lambda history: (history.start, history.id))
-    if _reaches_training_limits(sources, training, split, older_split):  # imports age out as windows do
+    if sum(bool(source.rows) for source in sources) >= training.max_windows:  # imports age out as windows do
         imports = [history for history in imports if history.end > sources[0].start]
+    sources = KnownParts(store.experiment, state).sources(sources)
     return state, [*map(source_of_import, imports), *sources], allowed
-
-
-def _reaches_training_limits(
-    sources: Sequence[Source], training: TrainConfig, split: float, older_split: float
-) -> bool:
-    rows = [source.rows for source in sources if source.rows]
-    learned = sum(rows[:-1]) * older_split + sum(rows[-1:]) * split
-    return len(rows) >= training.max_windows or learned >= training.max_rows
 
 
 def _choose_parent(

@@ -16,6 +16,7 @@ from banditflow.jobs.spec import Plan, load_spec, save_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.jobs.train.trial import MAX_ROWS, TrialRules, Validation
 from banditflow.messages.message import Message
+from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.evaluate import barred
 from banditflow.steps.held_out_rows import VALIDATION_ROWS
@@ -178,9 +179,8 @@ def _validation(store: Store, options: TrainOptions, share: float, learned: Sequ
     state, sources, _ = train_plan.choose_data(store, options, store.experiment.train)
     learned_spans = merge_spans(learned)
     upper = split + (1 - split) * share  # rows up to `split` train, and those above `upper` are the gate's
-    newest = sorted(
-        (source for source in sources if source.rows), key=lambda source: source.end, reverse=True
-    )
+    comparable = with_all_parts([source for source in sources if source.rows])
+    newest = sorted(comparable, key=lambda source: source.end, reverse=True)
     held_out = (
         source.part(upper, above=split) for source in _enough_sources(newest, VALIDATION_ROWS, upper - split)
     )

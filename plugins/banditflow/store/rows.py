@@ -28,7 +28,8 @@ from banditflow.storage.location import Location
 from banditflow.store.catalogues import logged_offers
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
-from banditflow.store.reward_parts import RewardParts
+from banditflow.store.reward_parts import PART_PREFIX, RewardParts, flattened, place_counts
+from banditflow.store.sampling import COUNT, REWARD_WEIGHT
 from banditflow.store.store import StoreFiles
 from banditflow.times import Span, from_ms
 
@@ -181,11 +182,25 @@ class Rows:
     files: StoreFiles
     repeated: int = 0  # rows that were left out, as duplicates of a decision in another data set
     spill: SpillFile = field(default_factory=SpillFile)
-    crowded_out: bool = False  # older rows were left out for lack of memory
+    crowded_out: bool = False  # the rows are a sample for lack of memory
     of_learned_units: int = 0  # rows that were left out, since their unit keeps one action and was learned
 
     def __len__(self) -> int:
         return int(self.table.num_rows)
+
+    @property
+    def is_sample(self) -> bool:
+        return COUNT in self.table.column_names
+
+    @property
+    def counts(self) -> Floats:
+        """How many rows each stands for, relative to the rows that were surest to be kept."""
+        return self.numbers(COUNT) if self.is_sample else np.ones(len(self))
+
+    def parts_by_place(self) -> list[Floats]:
+        """Return each weighted part for each place of each row, with NaN where it is unknown."""
+        names = (name for name in self.table.column_names if name.startswith(PART_PREFIX))
+        return [flattened(self.table[name], place_counts(self.table)) for name in sorted(names)]
 
     def where(self, keep: np.ndarray) -> "Rows":
         """Return the rows that a mask selects."""
@@ -229,6 +244,7 @@ class Rows:
         """Return the rows as a learner takes them, with rewards above `cap` cut to it.
 
         A slate gives its first place. A row that was imported without a probability gets no extra weight.
+        In a sample, weights undo the preference for rare rewards. Preferring contexts biases no regression.
         """
         taken, menus = _interned(self.table["action"]), self._menus()
         logged_features = map(_in_menu_order, self._decoded("action_features"), menus)
@@ -247,6 +263,7 @@ class Rows:
             chosen=np.array([menu.index(action) for menu, action in zip(menus, taken, strict=True)], np.intp),
             probability=np.nan_to_num(self.numbers("action_prob"), nan=1),
             reward=np.minimum(reward, np.inf if cap is None else cap),
+            sample_weight=self.numbers(REWARD_WEIGHT) if self.is_sample else None,
         )
 
     def served(self, width: int) -> Floats:

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from banditflow.config.learner import TrainConfig
 from banditflow.errors import ConfigError, DataError
 from banditflow.storage.digests import checksum
 from banditflow.storage.location import Location
@@ -29,6 +28,7 @@ class Source(Span):
     dataset: str = LOGS
     rows: int
     matched: int
+    weights: tuple[tuple[str, float], ...] = ()  # of the parts of the reward that are known in it
 
     def part(self, split: float = 1, above: float = -1) -> RowRange:
         """Return the rows whose `sample_prob` lies above `above`, and up to `split`."""
@@ -59,22 +59,18 @@ def source_of(segment: Segment) -> Source:
     return Source(start=segment.start, end=segment.end, output=join.id, rows=join.rows, matched=join.matched)
 
 
-def joined_sources(
-    state: State, span: Span, limits: TrainConfig, split: float, older_split: float
-) -> tuple[list[Source], bool]:
-    """Return the newest usable windows within the limits, and whether older history could add nothing.
+def joined_sources(state: State, span: Span, max_windows: int) -> tuple[list[Source], bool]:
+    """Return the newest usable windows, and whether older history could add nothing.
 
-    The newest window's rows count at `split`, and the others' at `older_split`.
+    Windows with an open metric do not count towards the limit, or a long wait would leave no closed one.
     """
     sources: list[Source] = []
-    windows, rows = 0, 0.0
+    windows = 0
     for segment in reversed(state.usable(span)):
         if sources or segment.join.rows:
             sources.append(source_of(segment))
-        share_of_time = (segment.end - segment.start) / (segment.join.end - segment.join.start)
-        rows += segment.join.rows * (older_split if windows else split) * share_of_time
-        windows += bool(segment.join.rows)
-        if windows >= limits.max_windows or rows >= limits.max_rows:
+        windows += bool(segment.join.rows and not segment.join.open_metrics)
+        if windows >= max_windows:
             return sources[::-1], True
     return sources[::-1], span.start >= state.trimmed_before
 

@@ -16,7 +16,9 @@ from banditflow.features.arrays import Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
+from banditflow.store.reading import SCANNED_OF_WINDOW
 from banditflow.store.rows import Places, RowRange, Rows
+from banditflow.store.sampling import shares_within, systematic
 
 READ_ROWS = 50_000  # of a window
 MIN_SCORED_ROWS, MAX_SCORED_ROWS = 300, 800  # of a window
@@ -46,7 +48,7 @@ class Backtester:
         """Return the first model's gain over the second in each part; None if no row has a probability."""
         windows, total = [], 0
         for part in parts:
-            if rows := self.read([part], READ_ROWS).having("action_prob"):
+            if rows := self.read([part], READ_ROWS, min_scanned=SCANNED_OF_WINDOW).having("action_prob"):
                 windows.append(Gain.of(self._scored(rows, pair)))
                 total += len(rows)
         return Backtest(rows=total, windows=windows) if windows else None
@@ -56,9 +58,8 @@ class Backtester:
 
     def _scored(self, rows: Rows, pair: Pair) -> Weighted:
         inclusion = _inclusion_probabilities(rows, self._clipped(rows.numbers("reward")))
-        # Systematic sampling: a row is taken wherever the running sum passes a whole number.
-        taken = np.diff(np.floor(inclusion.cumsum() + 0.5), prepend=0) > 0
-        sample, inclusion = rows.where(taken), inclusion[taken]
+        taken = systematic(inclusion, start=0.5)
+        sample, counts = rows.where(taken), rows.counts[taken] / inclusion[taken]
         units, raw_reward = unit_numbers(sample), sample.numbers("reward")
         cluster = np.where(np.isnan(units), len(sample) + np.arange(len(sample)), units).astype(np.intp)
         scale = np.divide(
@@ -66,9 +67,7 @@ class Backtester:
         )
         scored = [_weights(group, pair, row) for group, row in _groups(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
-        return Weighted(
-            weight, reward * scale[row], 1 / inclusion[row], place, cluster[row], moved, unsupported
-        )
+        return Weighted(weight, reward * scale[row], counts[row], place, cluster[row], moved, unsupported)
 
 
 def _inclusion_probabilities(rows: Rows, reward: Floats) -> Floats:
@@ -77,12 +76,10 @@ def _inclusion_probabilities(rows: Rows, reward: Floats) -> Floats:
     sample_size = int(np.clip(SCORED_CELLS // menu_size, MIN_SCORED_ROWS, MAX_SCORED_ROWS))
     if len(rows) <= sample_size:
         return np.ones(len(rows))
-    deviation = np.abs(reward - reward.mean())
-    size = (deviation + (deviation.mean() or 1)) * np.minimum(1 / rows.numbers("action_prob"), MAX_WEIGHT)
-    # Rows that are certain to be taken leave the rest of their share to the others.
-    ordered = np.sort(size)[::-1]
-    scales = (sample_size - np.arange(sample_size)) / ordered[::-1].cumsum()[::-1][:sample_size]
-    return np.asarray(np.minimum(size * scales.max(), 1))
+    deviation = np.abs(reward - np.average(reward, weights=rows.counts))
+    size = rows.counts * (deviation + (np.average(deviation, weights=rows.counts) or 1))
+    weight = np.minimum(1 / rows.numbers("action_prob"), MAX_WEIGHT)
+    return shares_within(sample_size, np.ones(len(rows)), size * weight)
 
 
 def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:

@@ -16,7 +16,7 @@ from banditflow.learners.policy import Policy
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import BASELINE, LOGS, Serving
 from banditflow.store.models import load_policy
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange, Rows
 from banditflow.store.store import StoreFiles
 
@@ -33,7 +33,9 @@ class Comparer:
 
     def __init__(self, inputs: GateInputs, files: StoreFiles) -> None:
         self.inputs, self._memory_mb = inputs, inputs.memory_mb or MEMORY_MB
-        self._read = partial(newest_rows, files, memory_mb=self._memory_mb, action_bytes=ACTION_BYTES)
+        self._read = partial(
+            read_rows, files, keep_rare=True, memory_mb=self._memory_mb, action_bytes=ACTION_BYTES
+        )
         self.load = cache(
             partial(load_policy, files.outputs, rule=inputs.baseline, max_share=inputs.max_share)
         )
@@ -60,10 +62,10 @@ class Comparer:
             return None, [judgement]
         return judgement, [*judgement.messages(), *self._history_needed(judgement.comparison)]
 
-    def backtest(self, serving: Serving) -> Backtest | None:
-        """Backtest the candidate against the live model."""
+    def backtest(self, serving: Serving, parts: Parts) -> Backtest | None:
+        """Backtest the candidate against the live model, on these windows."""
         pair = self.load(self.inputs.model_id), self._rival(serving.live)
-        return self._backtester.backtest(self.inputs.backtested, pair)
+        return self._backtester.backtest(parts, pair)
 
     def gap(self, suspect: Suspect) -> Gain | None:
         """Return the replaced model's gain over a suspect refit, in the refit's first window."""

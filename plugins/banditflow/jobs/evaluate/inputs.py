@@ -1,5 +1,7 @@
 """Everything that an evaluation depends on."""
 
+from operator import not_
+
 from pydantic import BaseModel, Field
 
 from banditflow.config.gate import Gate
@@ -63,6 +65,9 @@ class GateInputs(BaseModel):
     canary_basis: Basis | None = None  # of the canary, against the live model
     backtested: tuple[RowRange, ...] = ()  # oldest first
     suspect: Suspect | None = None
+    # For a refit: the newest window, if parts are open there, and the backtested rows with those parts alone.
+    newest_open: tuple[RowRange, ...] = Field((), exclude_if=not_)
+    open_parts: tuple[RowRange, ...] = Field((), exclude_if=not_)
 
     @property
     def unmeasured_messages(self) -> list[Message]:

@@ -103,13 +103,18 @@ def judge(
     def blocks_of(rows: Rows) -> Iterator[tuple[Rows, Block]]:
         if (need_canary := rows.need_canary).any():
             slates, rows = rows.where(need_canary), rows.where(~need_canary)
-            yield slates, as_block(slates, model_id, rival_id, clip(slates.numbers("reward")).mean())
+            mean_reward = float(np.average(clip(slates.numbers("reward")), weights=slates.counts))
+            yield slates, as_block(slates, model_id, rival_id, mean_reward)
         if rows:
             yield from logged_blocks(rows, policy, rival_policy, clip, rules.room)
 
     def scored(rows: Rows, learned_until: Sequence[Instant] = ()) -> Iterator[tuple[Rows, Block]]:
+        numbered = 0
         for group, block in blocks_of(rows):
             units, windows = unit_numbers(group, rows), _windows(group, evidence.windows)
+            if rows.is_sample:  # the rows that one stands for are not independent, so they count as one unit
+                units = np.where(np.isnan(units), -1 - numbered - np.arange(len(group)), units)
+                numbered += len(group)
             learners = (group.numbers("time_ms")[:, None] < list(map(to_ms, learned_until))).sum(axis=1)
             yield group, replace(block, units=units, windows=windows, learners=learners)
 
@@ -119,6 +124,7 @@ def judge(
     rows = evidence.rows
     groups, raw = zip(*scored(rows), strict=True)
     earlier = scored(evidence.earlier, evidence.learned_until) if evidence.earlier else ()
+    counts = np.concatenate([block.counts for block in raw])
     unused = left_out(
         repeated=rows.repeated,
         of_learned_units=rows.of_learned_units,
@@ -134,8 +140,8 @@ def judge(
             earlier=[clipped(block) for _, block in earlier],
             errors=rules.errors,
         ),
-        estimates=estimate_within([(block.logged, block.candidate) for block in raw], reward_range),
-        rival_estimates=estimate_within([(block.logged, block.live) for block in raw], reward_range),
+        estimates=estimate_within([(block.logged, block.candidate) for block in raw], reward_range, counts),
+        rival_estimates=estimate_within([(block.logged, block.live) for block in raw], reward_range, counts),
         notes=[*clip.messages, *unused],
         guardrails={
             name: check_guardrail(
@@ -175,7 +181,7 @@ def logged_blocks(
             predicted = predictor.rewards(examples.contexts) if predictor else None
             predicted = np.zeros_like(probabilities) if predicted is None else predicted
             logged = Logged(examples.chosen, examples.probability, examples.reward, predicted, served)
-            yield group, Block(logged, probabilities, rival_probabilities, np.ones(len(group)))
+            yield group, Block(logged, probabilities, rival_probabilities, group.counts)
 
 
 def _with_predictors(
@@ -229,7 +235,7 @@ def as_block(slates: Rows, model_id: str, rival: str | None, mean_reward: float)
     probability = served[np.arange(len(slates)), chosen]
     logged = Logged(chosen, probability, slates.numbers("reward"), np.full_like(served, mean_reward), served)
     model, other = (np.tile(policy, (len(slates), 1)) for policy in ([0.0, 1.0], [1.0, 0.0]))
-    return Block(logged, model, other, np.ones(len(slates)), cap=NO_CAP)
+    return Block(logged, model, other, slates.counts, cap=NO_CAP)
 
 
 def _shares(slates: Rows, model_id: str, rival: str | None) -> tuple[Floats, Floats]:
@@ -240,6 +246,7 @@ def _shares(slates: Rows, model_id: str, rival: str | None) -> tuple[Floats, Flo
     )
     revisions = slates.numbers("revision")
     groups = np.unique(revisions, return_inverse=True)[1]
-    share = (np.bincount(groups, by_model) / np.maximum(np.bincount(groups, either), 1))[groups]
+    served, shared = (np.bincount(groups, slates.counts * rows) for rows in (by_model, either))
+    share = (served / np.maximum(shared, 1))[groups]
     is_shared = either & ~np.isnan(revisions) & (share > 0) & (share < 1)
     return by_model.astype(float), np.where(is_shared, share, np.nan)

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from banditflow.evaluation.backtest import Backtest
+from banditflow.evaluation.backtest import CLEAR_ERRORS, Backtest
 from banditflow.evaluation.gate import (
     OVERTIME_ERRORS,
     REFITS,
@@ -107,8 +107,8 @@ def _why_it_ends(inputs: GateInputs, judgement: Judgement, stage: int, *, slates
 
 def _stage_is_over(rows: Rows, canary: Canary, newest_window: Span) -> bool:
     """Return whether most of the newest window was served under this stage, by the logs."""
-    newest = rows.numbers("revision")[rows.numbers("time_ms") >= to_ms(newest_window.start)]
-    return bool(2 * np.count_nonzero(newest >= canary.stage_revision) > len(newest))
+    newest = rows.counts * (rows.numbers("time_ms") >= to_ms(newest_window.start))
+    return bool(2 * newest @ (rows.numbers("revision") >= canary.stage_revision) > newest.sum())
 
 
 def examine(comparer: Comparer, serving: Serving) -> Case:
@@ -119,13 +119,18 @@ def examine(comparer: Comparer, serving: Serving) -> Case:
     basis = inputs.basis if serving.live == inputs.serving.live else inputs.basis_after_canary
     backtest = None
     if basis == "refit" and not inputs.barred:
-        backtest = comparer.backtest(serving)
+        backtest = comparer.backtest(serving, inputs.backtested)
         basis = "refit" if backtest and not backtest.objection else "backtest"
     # Variation between windows only widens the interval, so a refit that passes without it needs none.
     is_plain = basis == "refit" and not inputs.guardrails and not serving.canary
     result = comparer.candidate(serving, inputs.guardrails, with_variation=not is_plain)
     if is_plain and isinstance(result, Judgement) and result.verdict == "reject":
         result = comparer.candidate(serving, inputs.guardrails)
+    judgement = result if isinstance(result, Judgement) else None
+    is_behind = backtest and (backtest.objection or (judgement and judgement.verdict == "reject"))
+    is_safe = not inputs.guardrails or (judgement and not judgement.is_suspect and not judgement.is_broken)
+    if is_behind and is_safe and _leads_now(comparer, serving):
+        return Case("refit", None, [Message.of("refit_leads_now")], backtest)
     if basis == "refit" and inputs.guardrails and (isinstance(result, Message) or result.is_suspect):
         basis = "guardrail"
 
@@ -140,6 +145,20 @@ def examine(comparer: Comparer, serving: Serving) -> Case:
         conclusion = Message.of("not_proved")
     messages = result.messages(conclusion) + _kind_of_candidate(basis, backtest, rejected=rejected)
     return Case(basis, result, messages, backtest)
+
+
+def _leads_now(comparer: Comparer, serving: Serving) -> bool:
+    """Return whether a refit surely earns more in the newest window, with its open parts at their worst.
+
+    Closed windows are old, so without this a refit that follows a drift would wait for the longest part.
+    """
+    inputs = comparer.inputs
+    if not inputs.newest_open or not (newest := comparer.backtest(serving, inputs.newest_open)):
+        return False
+    if not (of_parts := comparer.backtest(serving, inputs.open_parts)):
+        return False
+    [gain], worst = newest.windows, min(of_parts.windows, key=lambda gain: gain.value)
+    return bool(gain.value + worst.value > CLEAR_ERRORS * np.hypot(gain.error, worst.error))
 
 
 def decide(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome:

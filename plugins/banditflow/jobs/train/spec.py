@@ -1,7 +1,9 @@
 """The job that trains one model."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
+from operator import not_
 from pathlib import Path
 from typing import ClassVar
 
@@ -9,25 +11,26 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from banditflow.config.features import FeatureConfig
-from banditflow.config.learner import AnyLearner, CustomLearner, TrainConfig
+from banditflow.config.learner import AnyLearner, CustomLearner, DefaultLearnerConfig, TrainConfig
 from banditflow.config.trials import Resources
 from banditflow.errors import DataError, NoRowsError
 from banditflow.evaluation.gate import Override
-from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.evaluation.outliers import Range, Winsorized, winsorize
 from banditflow.evaluation.rulings import left_out
 from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs import slates
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.train.trial import TrialRules, TrialRun
-from banditflow.learners.base import Contexts
+from banditflow.jobs.train.unknown_parts import with_expected_parts
+from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.explain import Explanation, explain
 from banditflow.learners.loading import learner_class, require_source
 from banditflow.learners.policy import ModelPolicy
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.models import load_model
-from banditflow.store.reading import first_rows, newest_rows, sample_rows
-from banditflow.store.rows import Places, RowRange
+from banditflow.store.reading import first_rows, read_rows, sample_rows
+from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.store import StoreFiles
 from banditflow.times import to_ms
 
@@ -80,6 +83,7 @@ class TrainSpec(Spec):
     max_share: dict[str, float] = Field(default_factory=dict)
     erasures: int = 0  # rises with each erasure, after which the same parts hold fewer rows
     code: dict[str, str] = Field(default_factory=dict)  # a digest for each module of a user's learner
+    weights: dict[str, float] = Field(default_factory=dict, exclude_if=not_)  # of all parts, known or not
 
     def run(self, files: StoreFiles, folder: Path) -> TrainResult:
         """Read the rows, train on them, and write the model into `folder`."""
@@ -88,24 +92,17 @@ class TrainSpec(Spec):
         inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
         duplicates = inherited.twins if inherited else ()
         lean = not policy.learner.needs_full_menus
-        rows = newest_rows(files, self.parts, max_rows, duplicates, lean=lean, memory_mb=memory_mb)
+        # Only the default learner is known to heed weights, without which rare rewards would seem common.
+        keep_rare = isinstance(self.learner, DefaultLearnerConfig)
+        rows = read_rows(
+            files, self.parts, max_rows, duplicates, lean=lean, keep_rare=keep_rare, memory_mb=memory_mb
+        )
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
         inherited_range = inherited.taught_range if inherited else ()
         clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap, known=inherited_range)
         raw_rewards = np.minimum(rows.numbers("reward"), np.inf if self.cap is None else self.cap)
-        examples = replace(rows.examples(), reward=clip(raw_rewards))
-        position_notes = []
-        periods = self._window_numbers(rows.numbers("time_ms"))
-        if rows.are_slates.any():
-            places = Places.of(rows.table)
-            is_unrewarded = (rows.numbers("rewards") == 0)[places.rows]  # `rewards` is their count
-            default_reward = places.reward[is_unrewarded][-1:].sum()  # the last such place's, or else 0
-            examples, effects = slates.by_place(examples.contexts, places, clip, default_reward)
-            position_notes.append(slates.describe_effects(effects))
-            periods = periods[places.rows]
-        learner_bytes = memory_mb * 2**20 // 2  # half of the budget
-        examples = replace(examples, memory_bytes=learner_bytes, periods=periods)
+        examples, position_notes = self._examples(rows, clip)
         if self.trial:
             run = TrialRun(files, self.id, self.trial, learner_class(self.learner))
             run.train(policy, examples, folder, self.resources.cpus)
@@ -127,6 +124,34 @@ class TrainSpec(Spec):
             readings=(*policy.learner.feature_notes, *position_notes),
             explanation=self._explanation(files, folder),
         )
+
+    def _examples(self, rows: Rows, clip: Winsorized) -> tuple[Examples, list[str]]:
+        """Return an example for each place of each row, and a note on the effect of position, if any."""
+        totals = rows.numbers("reward")
+        examples = replace(rows.examples(), reward=clip(totals))
+        weights = examples.sample_weight
+        if rows.is_sample and not isinstance(self.learner, DefaultLearnerConfig):
+            weights = rows.counts / rows.counts.mean()
+        row_of, effect, notes = np.arange(len(rows)), np.ones(len(rows)), []
+        if rows.are_slates.any():
+            places = Places.of(rows.table)
+            is_unrewarded = (rows.numbers("rewards") == 0)[places.rows]  # `rewards` is their count
+            default_reward = places.reward[is_unrewarded][-1:].sum()  # the last such place's, or else 0
+            examples, effects = slates.by_place(examples.contexts, places, clip, default_reward)
+            row_of, effect, notes = places.rows, effects[places.places], [slates.describe_effects(effects)]
+        examples = replace(
+            examples,
+            sample_weight=examples.sample_weight if weights is None else weights[row_of] * effect,
+            memory_bytes=self.training.memory_mb * 2**20 // 2,  # half of the budget
+            periods=self._window_numbers(rows.numbers("time_ms"))[row_of],
+        )
+        if parts := rows.parts_by_place():  # they are clipped and freed of position as the rewards are
+            scale = (
+                np.divide(clip(totals), totals, out=np.ones(len(rows)), where=totals != 0)[row_of] / effect
+            )
+            parts = [values * scale for values in parts]
+            examples = with_expected_parts(examples, parts, self.training.seed, self.features)
+        return examples, notes
 
     def _save_prices(self, files: StoreFiles, folder: Path) -> None:
         """Add to the model the prices that keep each action within its `max_share`."""
@@ -159,9 +184,14 @@ class TrainSpec(Spec):
             parent = load_model(files.outputs, self.parent) if self.parent else None
         except DataError as error:
             raise DataError(f"The parent {error} Or train from scratch.") from None
-        if parent and learner_class(self.learner).continues:
+        if parent and continues(self.learner, self.weights):
             return parent
         return ModelPolicy(self.learner, self.training.seed, self.features)
+
+
+def continues(learner: AnyLearner, weights: Mapping[str, float]) -> bool:
+    """Return whether a learner goes on from its parent. With parts none does, since rewards change."""
+    return learner_class(learner).continues and not weights
 
 
 def settings_digest(
@@ -171,6 +201,7 @@ def settings_digest(
     trial: TrialRules | None = None,
     keep_outliers: bool = False,
     features: FeatureConfig | None = None,
+    weights: Mapping[str, float] | None = None,
 ) -> str:
     """Return a digest of the settings. Defaults are left out, so a new setting rebuilds no model."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
@@ -179,5 +210,7 @@ def settings_digest(
     rewards: list[object] = [] if cap is None else [cap]
     if keep_outliers:
         rewards.append("keep outliers")
+    if weights:
+        rewards.append(weights)
     feature_settings = [features.model_dump(exclude_defaults=True)] if features else []
     return digest([learner.type, *sections, *rewards, *rules, *feature_settings])

@@ -30,7 +30,7 @@ from banditflow.storage.location import Location
 from banditflow.store.checkpoints import Metrics, TrialFolder, TrialProgress
 from banditflow.store.duplicates import LearnedUnits
 from banditflow.store.ledger.records import Learned
-from banditflow.store.reading import newest_rows
+from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange
 from banditflow.store.store import StoreFiles
 
@@ -240,10 +240,10 @@ def _read_validation(
     """Read the rows once for all iterations, in blocks of one menu size, with notes on what was left out."""
     if not validation.parts:
         return [], []
-    rows = newest_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
+    rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
     if not (rows := rows.having("action_prob")):
         return [], left_out(of_learned_units=rows.of_learned_units)
-    training_rows = newest_rows(files, validation.taught, MAX_ROWS)
+    training_rows = read_rows(files, validation.taught, MAX_ROWS)
     clip = winsorize(
         rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
     )

@@ -85,20 +85,21 @@ def profile_rows(rows_file: Location, counts: dict[str, int]) -> Profile:
             seconds = batch["reward_delay_ms"].drop_null().to_numpy() / 1000
             tally = np.bincount(np.searchsorted(DELAY_EDGES, seconds)).tolist()
             delays.update(dict(zip((0, *DELAY_EDGES), tally, strict=False)))
-            groups = (
-                pa.table(batch)
-                .filter(~pc.field("holdout"))
-                .group_by("revision")
-                .aggregate([("time_ms", "min"), ("reward", "count"), ("reward", "sum")])
-            )
-            for group in groups.drop_null().to_pylist():
-                served = revisions.setdefault(
-                    group["revision"], Served(first_ms=group["time_ms_min"], rows=0, reward_sum=0)
-                )
-                served.first_ms = min(served.first_ms, group["time_ms_min"])
-                served.rows += group["reward_count"]
-                served.reward_sum += group["reward_sum"]
+            add_by_revision(revisions, pa.table(batch))
     return Profile.of(counts, squares, actions, delays, revisions, places.T.tolist())
+
+
+def add_by_revision(revisions: dict[int, Served], rows: pa.Table) -> None:
+    """Add these rows, without the holdout's, to the totals of their revisions."""
+    by_revision = rows.filter(~pc.field("holdout")).group_by("revision")
+    groups = by_revision.aggregate([("time_ms", "min"), ("reward", "count"), ("reward", "sum")])
+    for group in groups.drop_null().to_pylist():
+        served = revisions.setdefault(
+            group["revision"], Served(first_ms=group["time_ms_min"], rows=0, reward_sum=0)
+        )
+        served.first_ms = min(served.first_ms, group["time_ms_min"])
+        served.rows += group["reward_count"]
+        served.reward_sum += group["reward_sum"]
 
 
 def _by_place(rewards: pa.Array) -> np.ndarray:

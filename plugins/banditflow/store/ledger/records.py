@@ -134,6 +134,11 @@ class Join(Span):
         """Return the wait of a metric, or of the plain reward, in milliseconds."""
         return self.metric_waits_ms.get(metric or "", self.wait_ms)
 
+    @property
+    def is_comparable(self) -> bool:
+        """Whether its whole reward is known, so that a fall in it would say something of the model."""
+        return not self.total or self.total.is_comparable
+
     def in_total(self) -> "Join":
         """Return a copy whose figures are those of the reward with its parts."""
         if not (self.total and self.profile and self.reward_rule):

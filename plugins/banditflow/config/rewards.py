@@ -73,11 +73,6 @@ class Rewards(Section):
         return {name: part.weight for name, part in sorted(self.parts.items()) if part.weight}
 
     @property
-    def credit_lookback(self) -> timedelta:
-        """How long before a window a decision may lie that competes for its rewards."""
-        return self.wait if self.match == "unit_id" else timedelta()
-
-    @property
     def delay(self) -> timedelta:
         """How long after its end a window closes."""
         return self.wait + self.grace

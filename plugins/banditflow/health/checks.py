@@ -1,5 +1,6 @@
 """Run the health checks on a new join. A check that fails keeps the window from being learned."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
     """Run every health check on a join's output."""
     experiment, window = store.experiment, spec.window
     sample = WindowSample(store, state, RowRange(output=manifest.id, start=window.start, end=window.end))
-    stats = sample.watch() if result.rows else None
+    stats = _stats(store, state, window, result, sample) if result.rows else None
     as_joined = read_amounts(store.root, manifest)
     amounts = lost_rewards.trace_unmatched(store, state, spec, as_joined)
     problems: dict[Check, list[Message]] = {
@@ -50,11 +51,11 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
         or _malformed(store, result, manifest)
         or lost_rewards.malformed(experiment, result, as_joined),
         "late": lost_rewards.late(experiment, state, spec, amounts),
-        "unplaced": lost_rewards.unplaced(experiment, amounts),
+        "unplaced": lost_rewards.unplaced(experiment, spec, amounts),
         "conflicts": _conflicts(store, result),
-        "ambiguous": lost_rewards.ambiguous(experiment, amounts),
+        "ambiguous": lost_rewards.ambiguous(experiment, spec, amounts),
         "match_rate": _match_rate(store, state, window, result, stats)
-        or _only_zeros(store, state, window, result),
+        or _only_zeros(store, state, window, result, stats),
     }
     try:
         problems["probabilities"] = _probabilities(store, state, sample) if result.rows else []
@@ -62,6 +63,21 @@ def check_join(store: Store, state: State, spec: JoinSpec, result: JoinResult, m
         problems["probabilities"] = [Message.of("unchecked_probabilities", error=str(error))]
     failed = {check: messages for check, messages in problems.items() if messages}
     return Checked(failed, stats, lost_rewards.lateness(spec, amounts))
+
+
+def _stats(
+    store: Store, state: State, window: Span, result: JoinResult, sample: WindowSample
+) -> WindowStats | None:
+    """Measure the plain reward once: the model that served may be gone by the time a metric closes."""
+    for join in state.windows(window):
+        if join.open_metrics and (join.span, join.rows_digest) == (window, result.rows_digest):
+            return join.watch
+    return sample.watch_plain() if store.experiment.rewards.weights else sample.watch()
+
+
+def _kept(stats: WindowStats | None) -> float:
+    """Return the share of the plain rewards that is left, since a model may give some up for a part."""
+    return 1 if not stats or stats.kept is None else stats.kept
 
 
 def _unread(spec: JoinSpec) -> list[Message]:
@@ -102,17 +118,20 @@ def _match_rate(
     store: Store, state: State, window: Span, result: JoinResult, stats: WindowStats | None
 ) -> list[Message]:
     """Check the share of rewarded decisions against recent windows. Silent windows add up."""
-    rows, usual_rows, usual_matched = result.rows, 0, 0
+    rows, usual_rows, usual_matched, expected = result.rows, 0, 0, 0.0
     earlier = state.usable(Span(start=EPOCH, end=window.start))
+    kept = _kept(stats)
     for segment in reversed(earlier):
         if not (result.matched or usual_matched or segment.join.matched):
             rows += segment.join.rows
         elif usual_matched < BASELINE_REWARDS:
             usual_rows += segment.join.rows
             usual_matched += segment.join.matched
+            expected += kept * segment.join.matched
+            kept *= _kept(segment.join.watch)
     if not result.rows or usual_matched < MIN_EXPECTED:
         return []
-    usual_rate, limit = usual_matched / usual_rows, store.experiment.health.min_match_ratio
+    usual_rate, limit = expected / usual_rows, store.experiment.health.min_match_ratio
     if usual_rate * rows < MIN_EXPECTED or result.matched >= limit * usual_rate * rows:
         return []
     if _is_drift(result, stats, [segment.join for segment in earlier], usual_rate, limit):
@@ -122,7 +141,9 @@ def _match_rate(
     return [Message.of(code, usual=usual_rate, limit=limit, least=limit * usual_rate, **figures)]
 
 
-def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) -> list[Message]:
+def _only_zeros(
+    store: Store, state: State, window: Span, result: JoinResult, stats: WindowStats | None
+) -> list[Message]:
     """Check for a feed that reports every decision, but has stopped reporting anything but 0."""
     if not result.matched or any(result.reward_range) or not store.experiment.health.min_match_ratio:
         return []
@@ -133,6 +154,7 @@ def _only_zeros(store: Store, state: State, window: Span, result: JoinResult) ->
         return []
     nonzero = total**2 / squares  # a lower bound on the number of rewards that were not 0
     expected = nonzero / sum(join.rows for join in earlier) * result.rows
+    expected *= _kept(stats) * math.prod(_kept(join.watch) for join in earlier)
     if min(nonzero, expected) < MIN_EXPECTED:
         return []
     return [Message.of("only_zeros", matched=result.matched, expected=expected)]

@@ -1,7 +1,7 @@
 """The health checks that go by value: how much of a window's reward was left out of its rows, and why."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -78,23 +78,23 @@ def lateness(spec: JoinSpec, amounts: Sequence[Amount]) -> dict[str, Lateness]:
                 late=arrived.size,
                 largest=arrived.largest,
                 lines=used.lines + arrived.lines,
-                wait_ms=_wait_needed(spec, used, late),
+                wait_ms=_wait_needed(spec.wait_of(metric), used, late),
             )
     return summaries
 
 
 def late(experiment: Experiment, state: State, spec: JoinSpec, amounts: Sequence[Amount]) -> list[Message]:
-    """Check the reward, each guardrail's metric and the notices of unshown decisions for missing the wait."""
+    """Check the reward, each metric and the notices of unshown decisions for missing the wait."""
     check = partial(_late, experiment, spec)
-    messages = check(Message.of("reward_series"), _series(amounts, None), _history(state, spec, ""))
+    messages = check(None, Message.of("reward_series"), _series(amounts, None), _history(state, spec, ""))
     for name in spec.metrics:
         subject = Message.of("metric_series", metric=name)
-        messages += check(subject, _series(amounts, name), _history(state, spec, name))
+        messages += check(name, subject, _series(amounts, name), _history(state, spec, name))
     notices = [amount for amount in amounts if amount.is_notice]
-    return messages + check(Message.of("notice_series"), notices, history=[])
+    return messages + check(None, Message.of("notice_series"), notices, history=[])
 
 
-def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]:
+def unplaced(experiment: Experiment, spec: JoinSpec, amounts: Sequence[Amount]) -> list[Message]:
     """Check for rewards that name no decision, or no item of their decision."""
     series = _series(amounts, None)
     if experiment.rewards.match == "unit_id" and any(
@@ -102,14 +102,26 @@ def unplaced(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]
     ):
         # Some rewards name items of ours, so ignore those that name others: they are for other products.
         series = [amount for amount in series if not _is_for_item(amount, "rewards_unplaced")]
-    return _left_out(series, _UNPLACED, "max_unplaced", experiment.health.max_unplaced)
+    check = partial(_left_out, causes=_UNPLACED, setting="max_unplaced", limit=experiment.health.max_unplaced)
+    return check(series) + _of_parts(check, spec, amounts)
 
 
-def ambiguous(experiment: Experiment, amounts: Sequence[Amount]) -> list[Message]:
+def ambiguous(experiment: Experiment, spec: JoinSpec, amounts: Sequence[Amount]) -> list[Message]:
     """Check for rewards that fit several decisions, or share an id with a different reward."""
     # Leave out the conflicts of other windows, which the same file may hold.
     relevant = [amount for amount in amounts if amount.fate != "rewards_conflicting" or amount.in_window]
-    return _left_out(_series(relevant, None), _AMBIGUOUS, "max_ambiguous", experiment.health.max_ambiguous)
+    check = partial(
+        _left_out, causes=_AMBIGUOUS, setting="max_ambiguous", limit=experiment.health.max_ambiguous
+    )
+    return check(_series(relevant, None)) + _of_parts(check, spec, relevant)
+
+
+def _of_parts(
+    check: Callable[[Sequence[Amount]], list[Message]], spec: JoinSpec, amounts: Sequence[Amount]
+) -> list[Message]:
+    """Apply a check of the plain reward to each part that has closed."""
+    failed = ((name, message) for name in spec.parts for message in check(_series(amounts, name)))
+    return [Message.of("in_part", metric=name, message=message) for name, message in failed]
 
 
 def malformed(experiment: Experiment, result: JoinResult, amounts: Sequence[Amount]) -> list[Message]:
@@ -149,7 +161,7 @@ def _history(state: State, spec: JoinSpec, metric: str) -> list[tuple[Join, Late
     nothing = Lateness(used=0, late=0, largest=0, lines=0, wait_ms=0)
     history = []
     for join in reversed(state.windows(Span(start=EPOCH, end=spec.window.start))):
-        if join.wait_ms != spec.wait_ms or not join.profile:
+        if join.wait_of(metric) != spec.wait_of(metric) or not join.profile:
             break
         history.append((join, join.profile.lateness.get(metric, nothing)))
     return history
@@ -158,6 +170,7 @@ def _history(state: State, spec: JoinSpec, metric: str) -> list[tuple[Join, Late
 def _late(
     experiment: Experiment,
     spec: JoinSpec,
+    metric: str | None,
     subject: Message,
     series: Sequence[Amount],
     history: Sequence[tuple[Join, Lateness]],
@@ -167,9 +180,9 @@ def _late(
     late = [amount for amount in series if amount.fate in LATE]
     early = _with_status(series, "rewards_early")
     lost = _Sum.of(amount for amount in late if amount.for_window) + early
-    wait_ms = _wait_needed(spec, used, late)
+    wait_ms = _wait_needed(spec.wait_of(metric), used, late)
     if not lost.exceeds(limit, used):
-        lost, used, wait_ms = _with_earlier_windows(spec, late, used, history, limit)
+        lost, used, wait_ms = _with_earlier_windows(spec, metric, late, used, history, limit)
         early = _Sum()
         subject = Message.of("with_earlier_windows", series=subject)
     if not lost.exceeds(limit, used) or _is_chance(lost, used, history, limit):
@@ -177,7 +190,8 @@ def _late(
     message = partial(Message.of, series=subject, limit=limit, **lost.figures(used))
     if 2 * early.size > lost.size:
         return [message("stamped_early", early_ms=max_reward_lead_time(experiment) // MILLISECOND)]
-    return [message("came_late", wait_ms=spec.wait_ms, needed_ms=wait_ms, caught=WAIT_COVERAGE)]
+    code = "metric_came_late" if metric in spec.metric_waits_ms else "came_late"
+    return [message(code, wait_ms=spec.wait_of(metric), needed_ms=wait_ms, caught=WAIT_COVERAGE)]
 
 
 def _is_chance(lost: _Sum, used: _Sum, history: Sequence[tuple[Join, Lateness]], limit: float) -> bool:
@@ -190,10 +204,15 @@ def _is_chance(lost: _Sum, used: _Sum, history: Sequence[tuple[Join, Lateness]],
 
 
 def _with_earlier_windows(
-    spec: JoinSpec, late: Sequence[Amount], used: _Sum, history: Sequence[tuple[Join, Lateness]], limit: float
+    spec: JoinSpec,
+    metric: str | None,
+    late: Sequence[Amount],
+    used: _Sum,
+    history: Sequence[tuple[Join, Lateness]],
+    limit: float,
 ) -> tuple[_Sum, _Sum, int]:
     """Return what was late and what was used, over the windows concerned, and the wait that they need."""
-    lost, wait_ms = _Sum.of(late), _wait_needed(spec, used, late)
+    lost, wait_ms = _Sum.of(late), _wait_needed(spec.wait_of(metric), used, late)
     oldest = spec.window.start - max((amount.delay_ms or 0 for amount in late), default=0) * MILLISECOND
     # Add the windows without decisions just before this one: between two batches, late rewards land there.
     empty_windows = list(takewhile(lambda pair: not pair[0].rows, history))
@@ -213,9 +232,9 @@ def _with_earlier_windows(
     return lost, used, wait_ms
 
 
-def _wait_needed(spec: JoinSpec, used: _Sum, late: Sequence[Amount]) -> int:
+def _wait_needed(wait_ms: int, used: _Sum, late: Sequence[Amount]) -> int:
     """Return the wait that would have caught 95%, in whole minutes, or in hours if it is long."""
-    caught, total, wait_ms = used.size, used.size + _Sum.of(late).size, spec.wait_ms
+    caught, total = used.size, used.size + _Sum.of(late).size
     for amount in sorted(late, key=lambda amount: amount.delay_ms or 0):
         if caught >= WAIT_COVERAGE * total:
             break
@@ -243,10 +262,11 @@ def trace_unmatched(store: Store, state: State, spec: JoinSpec, amounts: Sequenc
             for decided, items in decisions.get(_key(sample), ())
             if not (by_unit and sample.action) or sample.action in items
         ]
-        if delays and min(delays) > spec.wait_ms:
+        wait_ms = spec.wait_of(sample.metric)
+        if delays and min(delays) > wait_ms:
             fate = "rewards_late" if sample.metric is None else "metrics_late"
             settled.append(sample._replace(fate=fate, delay_ms=min(delays), in_window=True))
-        elif not (delays or by_unit) and time - spec.wait_ms >= searched_from and _is_past(sample, spec):
+        elif not (delays or by_unit) and time - wait_ms >= searched_from and _is_past(sample, spec):
             settled.append(sample)
     return settled
 
@@ -280,7 +300,8 @@ def _search(
         ids[column].append(name)
     decisions: dict[tuple[str, str], _Decisions] = defaultdict(list)
     searched_from, rows = spec.window.start, 0
-    earlier = Span(start=searched_from - SEARCH_HORIZON - spec.wait_ms * MILLISECOND, end=searched_from)
+    wait_ms = max(spec.wait_of(sample.metric) for sample in samples)
+    earlier = Span(start=searched_from - SEARCH_HORIZON - wait_ms * MILLISECOND, end=searched_from)
     for segment in reversed(state.segments(earlier)):
         rows += segment.join.rows
         if rows > MAX_SEARCHED_ROWS or segment.join.end <= state.pruned_before:

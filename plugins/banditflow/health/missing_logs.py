@@ -34,7 +34,7 @@ FROM (
 ) AS old LEFT JOIN new_rows AS new USING (event_id)
 """
 _ROWS = ["event_id", "time_ms", "reward", "rewards", "reward_delay_ms"]
-_NO_REWARD = ("metrics_used", "metrics_unnamed", "rewards_unplaced", "rewards_ambiguous")
+_NO_REWARD = ("metrics_used", "metrics_unnamed", "metrics_open", "rewards_unplaced", "rewards_ambiguous")
 _NONE_ASIDE = pa.schema({"event_id": pa.string(), "fate": pa.string()}).empty_table()
 
 
@@ -47,7 +47,8 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) ->
     if damaged and not old.failed_checks and "malformed" not in (*spec.ignore_checks, *old.ignored):
         return f"{damaged.name} {damaged.unread}"
     if old.rows_digest == result.rows_digest and old.matched <= result.matched:
-        return None
+        lost_lines = _lost_part_lines(store, spec, result, old)
+        return f"{lost_lines:,} of its lines with a metric cannot be found" if lost_lines else None
     if _only_gained(store, spec, old):
         return None
     decisions, rewards, notices = _compared(store, spec, manifest, recorded)
@@ -71,9 +72,23 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) ->
     return f"{counted} cannot be found" if counted else None
 
 
+def _lost_part_lines(store: Store, spec: JoinSpec, result: JoinResult, old: Join) -> int:
+    """Return how many lines of metrics are gone, if parts are among them and no setting explains it."""
+    waits_as_long = all(
+        name in spec.metrics and spec.wait_of(name) >= (old.wait_of(name) or 0) for name in old.metrics
+    )
+    if not (old.metrics.keys() & set(spec.parts) and waits_as_long) or spec.rewards_from != old.rewards_from:
+        return 0
+    if old.orders is not None and (result.orders or 0) >= old.orders:  # a late decision may have taken some
+        return 0
+    longest = max(map(spec.wait_of, (None, *spec.metrics))) * MILLISECOND
+    replaced = rows_replaced(store, "rewards", Span(start=spec.reach.start, end=spec.window.end + longest))
+    return max(old.lines("metrics_used") - result.counts["metrics_used"] - replaced, 0)
+
+
 def _counted_otherwise(result: JoinResult, old: Join) -> int:
     """Return how many more lines than before are there, but are no reward of their decision."""
-    return max(sum(result.counts[status] - old.lines(status) for status in _NO_REWARD), 0)
+    return max(sum(result.counts.get(status, 0) - old.lines(status) for status in _NO_REWARD), 0)
 
 
 def _only_gained(store: Store, spec: JoinSpec, old: Join) -> bool:

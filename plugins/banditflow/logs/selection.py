@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
-from banditflow.config.experiment import decisions_time_range, max_reward_lead_time
+from banditflow.config.experiment import credit_lookback, decisions_time_range, max_reward_lead_time
 from banditflow.config.logs import Dialect
 from banditflow.logs.index import ListedLog, LogIndex, touches
 from banditflow.logs.locations import LogLocations
@@ -53,9 +53,8 @@ class LogSelection:
     ) -> None:
         """`rewards_from` replaces the experiment's locations of rewards. `scanner` reads new files."""
         self._experiment, self._dialect = locations.experiment, dialect
-        # How long before a window its rewards may lie.
-        self._lead_time = max_reward_lead_time(self._experiment) + self._experiment.rewards.credit_lookback
-        self._lead_time_ms = self._lead_time // MILLISECOND
+        longest_wait = self._experiment.longest_wait
+        self._lead_time_ms = self._lead_time(longest_wait) // MILLISECOND
         indexes = [LogIndex(locations, name, "decisions", dialect) for name in locations.decisions]
         indexes += [
             LogIndex(locations, name, "rewards", dialect) for name in rewards_from or locations.rewards
@@ -63,18 +62,25 @@ class LogSelection:
         for index in indexes:
             if not may_be_gone and index.name not in rewards_from:
                 index.require_mounted()
-        horizon = self._experiment.rewards.delay + max(self._experiment.join.horizon, DAY)
+        horizon = longest_wait + self._experiment.rewards.grace + max(self._experiment.join.horizon, DAY)
         # Folders go by arrival, and Firehose names a folder after the oldest record of a file.
-        arrivals = Span(start=max(span.start - self._lead_time - DAY, EPOCH), end=span.end + horizon)
-        listings = {index: index.list_files(arrivals, self._reward_range(span)) for index in indexes}
+        arrivals = Span(
+            start=max(span.start - self._lead_time(longest_wait) - DAY, EPOCH), end=span.end + horizon
+        )
+        listings = {
+            index: index.list_files(arrivals, self._reward_range(span, longest_wait)) for index in indexes
+        }
         self._files = self._with_times(listings, scanner)
         ranges = {timed.file.name: timed.decisions + timed.rewards + timed.strays for timed in self._files}
         for index, files in listings.items():
             index.save_days(files, ranges)
 
-    def files_for(self, window: Span) -> list[LogFile]:
-        """Return every file with a line that can change the window's rows, or that is counted with it."""
-        decisions, rewards = _range(self.decisions_time_range(window)), self._reward_range(window)
+    def files_for(self, window: Span, wait: timedelta) -> list[LogFile]:
+        """Return every file with a line that can change the window's rows, or that is counted with it.
+
+        `wait` is the longest of the waits that have passed.
+        """
+        decisions, rewards = _range(self.decisions_time_range(window, wait)), self._reward_range(window, wait)
         inside = _range(window.span)
         return sorted(
             timed.file
@@ -84,13 +90,13 @@ class LogSelection:
             or touches(timed.strays, inside)
         )
 
-    def decisions_time_range(self, window: Span) -> Span:
+    def decisions_time_range(self, window: Span, wait: timedelta) -> Span:
         """Return the range in which decisions can change the window's rows."""
-        rewards = self._reward_range(window)
+        rewards = self._reward_range(window, wait)
         dated = self._dialect.by_unit and any(
             timed.dated and touches(timed.rewards, rewards) for timed in self._files_near(rewards)
         )
-        return decisions_time_range(self._experiment, window, dated=dated)
+        return decisions_time_range(self._experiment, window, wait, dated=dated)
 
     def all_before(self, moment: datetime) -> list[str]:
         """Return the names of the files whose lines all lie before a moment."""
@@ -107,10 +113,12 @@ class LogSelection:
         ranges = {times for timed in self._files_near(wanted) for times in timed.decisions}
         return sorted(times for times in ranges if touches([times], wanted))
 
-    def _reward_range(self, window: Span) -> Range:
-        return _range(
-            Span(start=window.start - self._lead_time, end=window.end + self._experiment.rewards.wait)
-        )
+    def _lead_time(self, wait: timedelta) -> timedelta:
+        """Return how long before a window its rewards may lie."""
+        return max_reward_lead_time(self._experiment) + credit_lookback(self._experiment, wait)
+
+    def _reward_range(self, window: Span, wait: timedelta) -> Range:
+        return _range(Span(start=window.start - self._lead_time(wait), end=window.end + wait))
 
     def _files_near(self, *ranges: Range) -> list[_TimedFile]:
         """Return a superset of the files that touch one of the ranges, as a quick first filter."""

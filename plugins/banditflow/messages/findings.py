@@ -50,6 +50,14 @@ FINDINGS = {
     "feature_scale": "{feature} is about {size:number} in size, against {before:number} before.",
     "feature_change": "That began at {since:time}, and the live model goes by it. The application has "
     "likely changed what it sends: undo that, or let a new model learn it.",
+    # Parts of the reward.
+    "plain_reward_only": "That is the reward without its parts, which have not closed yet.",
+    "part_never_seen": "The part {metric} has had no line in {rows:,} decisions since {since:time}, so no "
+    "model learns it. Send reward lines with that metric within its wait, or remove the part.",
+    "part_misnamed": "The part {metric} gets no lines, while some come with a metric that is not named. "
+    "Give the part the name that the application sends.",
+    "part_stopped": "The part {metric} has had no line in {rows:,} decisions since {since:time}, so it "
+    "counts as unknown there. Mend its feed, or remove the part if it no longer earns anything.",
     # Guardrails.
     "guardrail_step": _BROKEN + " {reference:number} before and {limit}. The live model or the world has "
     "changed. If a deploy came just before, roll it back.",

@@ -44,6 +44,11 @@ HEALTH = {
     "health.max_late ({limit:.1%}). A wait of {needed_ms:duration} would have caught {caught:.0%} of what "
     "has come so far: set rewards.wait to that. If the decisions did not cause what came later, raise the "
     "limit.",
+    "metric_came_late": "Of {series}, " + _LOST + " came after its wait ({wait_ms:duration}), above "
+    "health.max_late ({limit:.1%}). A wait of {needed_ms:duration} would have caught {caught:.0%} of what "
+    "has come so far: give the metric that wait. If the decisions did not cause what came later, raise the "
+    "limit.",
+    "in_part": "This is about the part {metric}. {message}",
     "reward_series": "the reward",
     "metric_series": "the metric {metric}",
     "notice_series": 'the lines with "shown": false',

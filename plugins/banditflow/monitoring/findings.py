@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 from banditflow.config.experiment import last_closed_window, latest_end, windows_of
 from banditflow.messages.message import Message
 from banditflow.monitoring.change_detection import change_in
+from banditflow.monitoring.parts import missing_parts
 from banditflow.monitoring.reward_drop import Drop, RewardTotals, chosen_by_hand, drops, stats_of
 from banditflow.store.ledger.records import Deployment, Finding, Join
 from banditflow.store.ledger.state import State
@@ -102,8 +103,9 @@ def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
     if active:
         yield from _no_decisions(store, state, active)
         yield from _unusable(state, active)
-        yield from _reward_drop(store, state)
+        yield from _reward_drop(store, state, active[-1])
         yield from _changed_inputs(state, active)
+        yield from missing_parts(store.experiment, state)
 
 
 def _no_decisions(store: Store, state: State, active: list[Join]) -> Iterator[Finding]:
@@ -121,12 +123,14 @@ def _no_decisions(store: Store, state: State, active: list[Join]) -> Iterator[Fi
 
 def _unusable(state: State, active: list[Join]) -> Iterator[Finding]:
     """Yield the first finding that says why the newest window teaches little or nothing."""
-    last = active[-1]
+    last, closed = active[-1], [join for join in active if not join.open_metrics]
     if not last.failed_checks and (finding := _unplaced(last)):
         yield finding
     elif last.failed_checks and last.span.without(state.excluded):
         yield _held_back(active)
-    elif finding := _never_rewarded(active):
+    elif closed and closed[-1].failed_checks and closed[-1].span.without(state.excluded):
+        yield _held_back(closed)
+    elif finding := _never_rewarded(closed if last.total else active):
         yield finding
 
 
@@ -146,6 +150,7 @@ def _held_back(active: list[Join]) -> Finding:
 
 def _never_rewarded(active: list[Join]) -> Finding | None:
     rows, matched = sum(join.rows for join in active), sum(join.matched for join in active)
+    matched += sum(join.lines("metrics_used") for join in active if join.total)
     unmatched = sum(join.lines("rewards_unmatched") for join in active)
     # From MIN_EVENTS matches on, the check match_rate has a past to go by.
     if rows < MIN_EVENTS or matched >= MIN_EVENTS or unmatched < MIN_EVENTS * matched:
@@ -174,18 +179,23 @@ def _unplaced(last: Join) -> Finding | None:
     return Finding(kind="unplaced_rewards", level=level, messages=messages, since=last.start)
 
 
-def _reward_drop(store: Store, state: State) -> Iterator[Finding]:
-    for drop in drops(state)[-1:]:
+def _reward_drop(store: Store, state: State, newest: Join) -> Iterator[Finding]:
+    """Find a fall in the reward; and while parts are open, one in the plain reward, which shows sooner."""
+    falls = {"": drops(state), "plain": [] if newest.is_comparable else drops(state, plain=True)}
+    for subject, drop in ((subject, series[-1]) for subject, series in falls.items() if series):
         if not drop.over:
             mean, cause = RewardTotals.of(drop.windows[-1]).mean, _cause_of(store, state, drop)
             under = Message.of("first_under", model_id=drop.model_id) if drop.model_id else None
             messages = [
                 Message.of("reward_drop", mean=mean, usual=drop.usual.mean, under=under),
+                *([Message.of("plain_reward_only")] if subject else []),
                 Message.of(cause),
             ]
             if cause != "drop_by_hand":
                 messages.append(Message.of("check_application"))
-            yield Finding(kind="reward_drop", level=drop.level, messages=messages, since=drop.start)
+            yield Finding(
+                kind="reward_drop", level=drop.level, messages=messages, since=drop.start, subject=subject
+            )
 
 
 def _cause_of(store: Store, state: State, drop: Drop) -> str:

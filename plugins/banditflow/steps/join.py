@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
+from itertools import takewhile
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -18,6 +20,7 @@ from banditflow.jobs.join.parsing import LineParser
 from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_STATUSES, JoinResult, JoinSpec
 from banditflow.logs.database import one_engine
 from banditflow.logs.selection import LogSelection
+from banditflow.monitoring.totals import measure_total
 from banditflow.retention import erase, prune
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
@@ -60,9 +63,10 @@ class Joined:
             f"{count:,} {status}{sums.get(status, '')}" for status, count in self.counts.items() if count
         )
         mean = f", mean reward {join.reward_sum / join.rows:.4g}" if join.rows else ""
+        still_open = f" Still open: {', '.join(join.open_metrics)}." if join.open_metrics else ""
         return (
             f"{join.id}, {join.span}: {join.rows:,} rows, {join.matched:,} with a "
-            f"reward{mean}. Lines read: {lines or 'none'}."
+            f"reward{mean}. Lines read: {lines or 'none'}.{still_open}"
         )
 
 
@@ -104,7 +108,10 @@ def plan_range(store: Store, options: JoinOptions, runner: Runner | None = None)
 
 
 def plan_catch_up(store: Store, options: JoinOptions, runner: Runner | None = None) -> list[JoinSpec]:
-    """Plan to join the window, each earlier one that was missed, and each recent one whose files changed."""
+    """Plan to join the window, each earlier one that was missed, and each recent one that has changed.
+
+    A window has changed if its files have, or if a metric has closed since it was joined.
+    """
     window, state = options.span, store.ledger.state()
     _require_closed(store, window)
     horizon, timeline = store.experiment.join.horizon, state.timeline
@@ -116,7 +123,11 @@ def plan_catch_up(store: Store, options: JoinOptions, runner: Runner | None = No
     # Count the horizon back from the last join, since files may have landed while the DAG was paused.
     earlier = state.segments(past)
     joined_until = min(window.start, earlier[-1].end) if earlier else window.start
-    recent = state.segments(Span(start=joined_until - horizon, end=window.end))
+    since = joined_until - horizon - (store.experiment.longest_wait - store.experiment.rewards.wait)
+    # Older windows are still open if a wait has been shortened, or a metric removed.
+    older = (segment for segment in reversed(earlier) if segment.start < since)
+    since = min([since, *(old.start for old in takewhile(lambda old: old.join.open_metrics, older))])
+    recent = state.segments(Span(start=since, end=window.end))
     earliest = min(span.start for span in (window, *missed[:1], *(segment.join for segment in recent)))
     latest = max(span.end for span in (window, *(segment.join for segment in recent)))
     planner = _Planner(store, state, Span(start=earliest, end=latest), options.ignore_checks, runner)
@@ -129,7 +140,7 @@ def plan_catch_up(store: Store, options: JoinOptions, runner: Runner | None = No
     ]
     for segment in recent:
         join = segment.join
-        if digest(planner.logs(join.rewards_from).files_for(join)) != join.files_digest:
+        if planner.has_changed(join):
             to_join += [(piece, join.rewards_from) for piece in segment.span.without([window])]
     to_join += _by_rewards_location(state, window)
     return [
@@ -217,6 +228,9 @@ def _checked_join(
         reward_rule=RewardRule(**spec.model_dump(include=set(RewardRule.model_fields))),
         zones=spec.zones,
         as_of=spec.as_of,
+        open_metrics=spec.open_metrics,
+        metric_waits_ms=spec.metric_waits_ms,
+        total=measure_total(store, state, spec, result, window_stats),
     )
 
 
@@ -282,6 +296,7 @@ class _Planner:
     ) -> None:
         erase.finish(store, state)  # before the logs are listed, since it changes them
         self._store, self._runner, self._span = store, runner or Runner(store), span
+        self._now = store.clock()
         self._as_of, self._erasures = state.length, len(state.erasures)
         self._ignore_checks, self._may_be_gone = ignore_checks, "missing_logs" in ignore_checks
         self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None
@@ -300,17 +315,17 @@ class _Planner:
             decision_span = decision_span.within(
                 from_ms(times[0][0]) if times else span.end, decision_span.end
             )
-        reward_span = Span(
-            start=decision_span.start - max_reward_lead_time(experiment),
-            end=span.end + experiment.rewards.wait,
-        )
+        last_closed = min(span.end + experiment.longest_wait, self._now - experiment.rewards.grace)
+        reward_span = Span(start=decision_span.start - max_reward_lead_time(experiment), end=last_closed)
         fetch("rewards", reward_span)
 
     def logs(self, rewards_from: tuple[str, ...]) -> LogSelection:
         """Return the log files, with rewards from the given locations, or else from the experiment's."""
         if rewards_from not in self._logs:
             experiment, span = self._store.experiment, self._span
-            arrivals = Span(start=span.start, end=span.end + experiment.rewards.delay)
+            arrivals = Span(
+                start=span.start, end=span.end + experiment.longest_wait + experiment.rewards.grace
+            )
             scan_locally = partial(LineParser(self._actions).scan, arrivals)
             self._logs[rewards_from] = LogSelection(
                 self._store.logs,
@@ -340,15 +355,35 @@ class _Planner:
         if include_quiet and cursor < span.end:
             yield Span(start=cursor, end=span.end)
 
+    def has_changed(self, join: Join) -> bool:
+        """Return whether a join lacks a metric that it need no longer wait for, or its files have changed."""
+        experiment, closed = self._store.experiment, self._closed_metrics(join)
+        lacking = {*join.open_metrics, *experiment.rewards.parts} - join.metrics.keys()
+        files = self.logs(join.rewards_from).files_for(join, self._longest(closed))
+        return not lacking <= experiment.metric_waits.keys() - closed or digest(files) != join.files_digest
+
+    def _closed_metrics(self, window: Span) -> dict[str, timedelta]:
+        """Return the wait of each metric that has closed for a window."""
+        experiment = self._store.experiment
+        waited = self._now - experiment.rewards.grace - window.end
+        return {
+            name: wait
+            for name, wait in experiment.metric_waits.items()
+            if wait <= max(waited, experiment.rewards.wait)
+        }
+
+    def _longest(self, waits: dict[str, timedelta]) -> timedelta:
+        return max([self._store.experiment.rewards.wait, *waits.values()])
+
     def spec(self, window: Span, rewards_from: tuple[str, ...], requested: bool = True) -> JoinSpec:
         """Return the spec of one window's join."""
-        experiment = self._store.experiment
+        experiment, closed = self._store.experiment, self._closed_metrics(window)
         return JoinSpec(
             window=window,
-            files=self.logs(rewards_from).files_for(window),
+            files=self.logs(rewards_from).files_for(window, self._longest(closed)),
             actions=self._actions,
             wait_ms=experiment.rewards.wait // MILLISECOND,
-            reach=self.logs(rewards_from).decisions_time_range(window),
+            reach=self.logs(rewards_from).decisions_time_range(window, self._longest(closed)),
             early_ms=max_reward_lead_time(experiment) // MILLISECOND,
             default=experiment.rewards.default,
             combine=experiment.rewards.combine,
@@ -359,7 +394,12 @@ class _Planner:
             ignore_checks=self._ignore_checks,
             asked=requested,
             as_of=self._as_of,
-            metrics=sorted(experiment.guardrails),
+            metrics=sorted(closed),
+            metric_waits_ms={
+                name: wait // MILLISECOND for name, wait in closed.items() if wait != experiment.rewards.wait
+            },
+            open_metrics=sorted(experiment.metric_waits.keys() - closed),
+            parts=sorted(experiment.rewards.parts.keys() & closed),
             zones=self._dialect.zones,
             erasures=self._erasures,
             credit=experiment.rewards.credit if self._dialect.by_unit else None,

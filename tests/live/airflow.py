@@ -151,7 +151,8 @@ class Run:
 
     def log(self, task):
         folder = self.airflow.project / "airflow" / "logs" / f"dag_id={self.dag}" / f"run_id={self.id}"
-        return "".join(path.read_text() for path in sorted(folder.glob(f"task_id={task}/**/*.log")))
+        text = "".join(path.read_text() for path in sorted(folder.glob(f"task_id={task}/**/*.log")))
+        return text.replace("\\n", " ")  # advice is broken into lines
 
     def clear(self, task):
         body = {"dry_run": False, "only_failed": False, "include_downstream": True}

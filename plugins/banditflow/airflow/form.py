@@ -47,7 +47,10 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
     """What a person filled in when they triggered a run."""
 
     stop_after: Literal["auto", Stage] = Field(
-        "auto", title="Go as far as", description="A backfill deploys only if you choose deploy here."
+        "auto",
+        title="Go as far as",
+        description="A backfill deploys only if you choose deploy here. "
+        'Its dialog sends this form only if you tick "Override parameters on existing runs".',
     )
     last_hours: float | None = Field(
         None,
@@ -78,8 +81,7 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
         ids = {}
         for name, keywords in keywords_by_field.items():
             if model := getattr(self, name):
-                label = f'{_SOURCE}: {name} ("{Form.model_fields[name].title}" in the form)'
-                ids[name] = id_of(model, label, keywords)
+                ids[name] = id_of(model, label_of(name), keywords)
         return self.model_copy(update=ids)
 
     @model_validator(mode="after")
@@ -98,6 +100,13 @@ class Form(JoinArguments, TrainArguments, DeployArguments):
                 f"a named model is only judged and deployed, so stop_after cannot be {self.stop_after}"
             )
         return self
+
+
+def label_of(name: str) -> str:
+    """Write a field as the REST API spells it, and as the form shows it."""
+    [section] = (section for section, names in _SECTIONS.items() if name in names)
+    place = f"the form's section {section}" if section else "the form"
+    return f'{name} ("{Form.model_fields[name].title}" in {place})'
 
 
 def form_params() -> dict[str, Param]:

@@ -15,6 +15,7 @@ from banditflow.airflow.workers import (
     require_outside_checkout,
     require_shared_folders,
 )
+from banditflow.formatting import number_models_by
 from banditflow.store.ledger.actors import Actor
 from banditflow.times import show_times_in
 
@@ -40,6 +41,7 @@ class TaskTry:
     def store(self) -> "Store":
         store = open_store(self.experiment)
         store.memory = VariableMemory(store)
+        number_models_by(store.numbered)
         return store
 
     def require_outside_checkout(self, setting: str, place: str | Path) -> None:

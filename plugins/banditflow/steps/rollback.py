@@ -89,6 +89,8 @@ def _previous(state: State, live_history: list[str | None], at_fault: Collection
         advice += f" To end only the canary, give `--to {live or UNIFORM}`."
     if live:
         advice += f" To serve actions at random, give `--to {UNIFORM}`."
+    if advice:
+        advice += ' In the trigger form, that is "Model".'
     raise ConfigError(f"No earlier model to roll back to: {model_name(live)} is live.{advice}")
 
 

@@ -17,6 +17,7 @@ from airflow.sdk import (
 )
 from airflow.sdk.exceptions import AirflowSkipException
 
+from banditflow.airflow.advice import ending_with_advice
 from banditflow.airflow.experiment_file import CONFIG_PARAM, TaskConfig, load_for_task, read_while_parsing
 from banditflow.airflow.form import Form, Stage
 from banditflow.airflow.lineage import Data, asset_of, openlineage_of
@@ -71,9 +72,15 @@ class ExperimentTask(BaseOperator, SkipMixin):
     reads: ClassVar[tuple[Data, ...]] = ()  # its inlets
     writes: ClassVar[Data | None] = None  # its outlet, which has an event only after `report_change`
     has_written = False
+    running_in: Context | None = None  # set once Airflow runs the task
     runs_without_store = False  # true for the tasks that it takes to send an alert about a lost store
     loop: str | None = None  # the prefix of the loop's task ids; None for a task that stands alone
     resumed_try = False  # true after deferring, when this try has already logged what it will do
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "execute" in vars(cls):
+            cls.execute = ending_with_advice(cls.execute)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -106,7 +113,12 @@ class ExperimentTask(BaseOperator, SkipMixin):
     def pre_execute(self, context: Any) -> None:
         """Take the task's outlet away for now, or Airflow would update it whenever the task is green."""
         super().pre_execute(context)
+        self.running_in = context
         self.outlets = [outlet for outlet in self.outlets if outlet != self._outlet]
+
+    @ending_with_advice
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        return super().resume_execution(next_method, next_kwargs, context)
 
     def report_change(self, context: Context, summary: Summary) -> None:
         """Have the task's outlet updated if the task succeeds, with `summary` as the event's extra."""
@@ -117,12 +129,8 @@ class ExperimentTask(BaseOperator, SkipMixin):
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         """Tell the OpenLineage provider where this task has read and written."""
-        if not (self.reads or self.writes):
-            return None
-        experiment, _ = load_for_task(self.config, self.dag.fileloc)
-        return openlineage_of(
-            self, experiment, self.reads, [self.writes] if self.writes and self.has_written else []
-        )
+        written = [self.writes] if self.writes and self.has_written else []
+        return openlineage_of(self, load_for_task(self.config, self.dag.fileloc)[0], self.reads, written)
 
     def pull(self, context: Any, task_id: str, key: str = "return_value") -> Any:
         """Return an XCom of another task in the same loop; None outside a loop."""

@@ -279,7 +279,7 @@ class DeployModelOperator(StepOperator):
         return outcome.summary()
 
     def _options(self, task: TaskTry, run: RunPlan) -> DeployOptions:
-        form_only = ["action", "reason", "force", "rollback_from"]
+        form_only = ["action", "reason", "force", "rollback_from", "release"]
         if run.form.action == "rollback":
             form_only.append("model_id")
         arguments = self._parse_arguments(DeployArguments, run, form_fields=["model_id"], form_only=form_only)

@@ -38,14 +38,14 @@ def serve(
 
 
 def accept_store(config: ConfigPath, as_json: Json = False) -> None:
-    """Have this machine take the store as it is, after you have emptied or replaced it on purpose."""
+    """Have this machine and Airflow take the store as it is, after you have emptied or replaced it."""
     from banditflow.store import machine
 
     store = open_store(config)
     machine.accept_store(store)
     spool = machine.spool_folder(store)
     waiting = len(list(spool.glob("*.jsonl")))
-    lines = [f"This machine now takes {store.root} as it is. Start its servers again."]
+    lines = [f"This machine and Airflow now take {store.root} as it is. Start the servers again."]
     if waiting:
         lines.append(f"The log lines that wait in {spool} will be shipped to this store.")
     answer(as_json, {"store": str(store.root), "spool": str(spool), "waiting_files": waiting}, *lines)

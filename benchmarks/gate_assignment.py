@@ -40,7 +40,7 @@ def surely_more(seed: int, *, by_row: bool) -> bool:
         Path(folder, "test.yaml").write_text("{name: test, store: store, actions: [a, b]}")
         store = Store(Experiment.load(Path(folder, "test.yaml")))
         options = history.Options(probability=0.5)
-        history.record(store, history.prepare(store, store.locate(f"{folder}/test.jsonl"), options))
+        history.record(store, *history.prepare(store, store.locate(f"{folder}/test.jsonl"), options))
         train.run(store, TrainOptions())
         judged = store.outputs.get(evaluate.run(store, against_logs=True).id).result["candidate"]
     return bool(judged and judged["comparison"]["low"] > 0)

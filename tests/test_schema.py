@@ -89,7 +89,7 @@ def test_both_joins_a_table_and_an_import_make_the_same_of_the_same_lines(cloud,
 
     (rig.folder / "none").mkdir()
     rig.store.outputs.publish(WHOLE["catalogue_version"], rig.folder / "none", RootModel[dict]({}))
-    imported = history.prepare(rig.store, rig.store.locate(str(table)), history.Options())
+    [imported] = history.prepare(rig.store, rig.store.locate(str(table)), history.Options())
     rig.store.outputs.fetch(imported.entry.id, rig.folder / "imported")
     # Another system's revisions are not ours.
     assert read(rig.folder / "imported", "rejected.jsonl", "reason") == (

@@ -13,7 +13,7 @@ def bring(rig, content, name="history.csv", **options):
     path = rig.folder / name if isinstance(content, str | bytes) else content
     if path is not content:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    prepared = history.prepare(rig.store, rig.store.locate(str(path)), history.Options(**options))
+    [prepared] = history.prepare(rig.store, rig.store.locate(str(path)), history.Options(**options))
     return prepared.report, history.record(rig.store, prepared)
 
 

@@ -134,8 +134,8 @@ def test_a_model_must_fit_the_actions(rig):
     ],
 )
 def test_joined_data_imports_to_its_documented_counts(rig, place, rows, reward_sum):
-    files = manifests.files_of(rig.store.locate(str(place)), rig.store.locate)
-    reports = [bring(rig, type(place)(file.path))[0] for file in files]
+    tables = manifests.tables_of(rig.store.locate(str(place)), rig.store.locate)
+    reports = [bring(rig, type(place)(part.location.path))[0] for table in tables for part in table.files]
     assert (sum(report.rows for report in reports), sum(report.reward_sum for report in reports)) == (
         rows,
         reward_sum,

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from banditflow.errors import BanditflowError, DataError
-from banditflow.importers import normalize
+from banditflow.importers import history, normalize
+from banditflow.importers.shares import parse_probability
 from tests.importers.bring import bring, rows_of
 from tests.rig import banditflow
 
@@ -39,8 +40,8 @@ def test_columns_that_are_not_used_are_named(rig):
     assert report.unused_columns == ["channel", "revision", "column 1 (no name)"]
 
 
-@pytest.mark.parametrize("column", ["catalogue_version", "slate"])
-def test_a_column_with_a_reserved_name_is_a_feature_only_on_request(rig, column):
+def test_a_column_with_a_reserved_name_is_a_feature_only_on_request(rig):
+    column = "catalogue_version"
     content = f"action,action_prob,reward,{column}\na,0.5,1,spring\n"
     with pytest.raises(DataError, match=f"--column {column}="):
         bring(rig, content)
@@ -99,3 +100,36 @@ def test_a_file_read_anew_gives_way_even_if_another_had_those_rows(rig):
     assert [(entry.id, entry.file) for entry in rig.state.imports.values()] == [
         (other.import_id, "other.csv")
     ]
+
+
+def test_each_arm_may_have_its_share(rig):
+    (file := rig.folder / "test.csv").write_text(ab_test(("C" * 47 + "a" * 3) * 8))
+    [report] = banditflow("import", rig.config, file, "--probability", "c=94%, A=0.06")["files"]
+    rows = rows_of(rig, history.Report(**report))
+    assert {(row["action"], row["action_prob"], row["actions"], *row["action_probs"]) for row in rows} == {
+        ("a", 0.06, '["a","c"]', 0.06, 0.94),
+        ("c", 0.94, '["a","c"]', 0.06, 0.94),
+    }
+
+
+def test_the_name_of_an_arm_may_hold_a_comma():
+    assert parse_probability("10%, today=1/4,none=0.75") == {"10%, today": 0.25, "none": 0.75}
+
+
+@pytest.mark.parametrize(
+    ("arms", "shares", "message"),
+    [
+        ("a" * 94 + "b" * 6, "a=0.06,b=0.94", "'a' was chosen in 94.0%"),
+        ("a" * 2000, "a=0.97,b=0.03", "'b' was chosen in 0.0%"),
+        ("abc", "a=0.5,b=0.5", "line 4: .* no share for 'c'"),
+        ("ab", "a=0.5,z=0.5", "names 'z'"),
+        ("ab", "a=0.5,b=0.3", "add up to 0.8"),
+        ("ab", "a=94,b=6", "from 1e-6 to 1"),
+        ("ab", "a=0.5,a=0.5", "once"),
+        ("ab", "0.94,0.06", "one for each arm"),
+    ],
+    ids=range(8),
+)
+def test_shares_that_cannot_be_true_are_refused(rig, arms, shares, message):
+    with pytest.raises(BanditflowError, match=message):
+        bring(rig, ab_test(arms), probability=parse_probability(shares))

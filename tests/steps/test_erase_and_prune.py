@@ -21,7 +21,7 @@ from banditflow.retention.erase_files import FileEraser
 from banditflow.steps import deploy, train
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.store.ledger.records import Canary, Deployment, Job, Pruning, Serving
-from banditflow.tables.mapping import read_ids
+from banditflow.tables.small import read_ids
 from banditflow.times import EPOCH
 from tests.importers.bring import bring
 from tests.rig import HOUR, START, banditflow, decision, hours, learn, reward

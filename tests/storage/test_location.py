@@ -10,8 +10,8 @@ from banditflow.airflow.connections import open_store, portable_settings
 from banditflow.backends.aws.doctor import examine
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.importers.sagemaker.manifests import files_of
 from banditflow.logs import lines
+from banditflow.tables.folders import parts_of
 from tests.rig import Rig, banditflow, decision
 
 other_clouds = pytest.mark.parametrize("scheme", ["gs", "az"])
@@ -31,7 +31,7 @@ def test_files_are_written_listed_read_and_removed(anywhere, tmp_path):
     assert abs(file.modified - time.time()) < 600
     assert anywhere.store.locate(str(file.location)).read() == b"one"
     assert logs.names_after("day0") == [name]
-    assert [file.name for file in files_of(logs, anywhere.store.locate)] == ["deep.csv", name]
+    assert [part.location.name for part in parts_of(logs).files] == ["deep.csv", name]
     with (logs / "day/deep.csv").open() as opened:
         assert (opened.seek(4), opened.read(2)) == (4, b"45")
 

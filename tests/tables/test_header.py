@@ -43,7 +43,7 @@ def test_a_header_in_doubt_is_refused(tmp_path, content):
 def test_what_lies_above_the_header_is_counted(tmp_path):
     file, rows = read(tmp_path, "March\n\na,1\naction,reward\nb,0\n", ["action", "reward"])
     assert [(row.line, bool(row.fault)) for row in rows] == [(3, True), (5, False)]
-    assert (file.blank, list(file.notes())) == (2, ["Read as a title above the header: 'March'."])
+    assert (file.blank, file.csv.title) == (2, ["March"])
 
 
 def test_any_table_gives_all_its_rows(tmp_path):

@@ -48,39 +48,46 @@ def import_(
     probability: Annotated[
         str | None,
         typer.Option(
-            metavar="P", help="For an A/B test that logged none: each arm's share, like 0.5 or 1/3."
+            metavar="P",
+            help="For an A/B test that logged none: each arm's share, like 0.5, 1/3 or a=0.94,b=0.06.",
         ),
     ] = None,
 ) -> None:
     """Bring in joined history (CSV, Parquet, JSON lines, DSJSON, VW), or a SageMaker RL model.tar.gz."""
     from banditflow.importers import history
+    from banditflow.importers.reading import LINE_STATUSES
     from banditflow.importers.sagemaker import manifests
     from banditflow.importers.sagemaker import models as legacy_models
+    from banditflow.importers.shares import parse_probability
 
     store = open_store(config)
     if remove:
         removed = [history.remove(store, import_id).id for import_id in files]
         answer(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
         return
-    options = history.Options(
-        columns_of(columns), names_of(features), without_probabilities, _parse_probability(probability)
-    )
-    locations = [
-        file for name in files for file in manifests.files_of(place(store, name, "FILE"), store.locate)
+    shares = None if probability is None else parse_probability(probability)
+    options = history.Options(columns_of(columns), names_of(features), without_probabilities, shares)
+    tables = [
+        parts for name in files for parts in manifests.tables_of(place(store, name, "FILE"), store.locate)
     ]
+    archives = [parts.location for parts in tables if legacy_models.is_archive(parts.files[0].location)]
     # Every file is read before any is recorded, so that a fault in one leaves nothing half done.
     prepared = [
-        history.prepare(store, file, options) for file in locations if not legacy_models.is_archive(file)
+        file
+        for parts in tables
+        if parts.location not in archives
+        for file in history.prepare(store, parts, options)
     ]
     models = [
         legacy_models.adopt(store, file, legacy_models.learned_until(file.path, store.clock()))
-        for file in filter(legacy_models.is_archive, locations)
+        for file in archives
     ]
     reports = [(prepared_file.report, history.record(store, prepared_file)) for prepared_file in prepared]
+    told: set[str] = set()  # the parts of a folder have much the same notes
     answer(
         as_json,
-        _totals(reports, history.LINE_STATUSES) | {"model_ids": [model.id for model in models]},
-        *(line for report, added in reports for line in _describe_import(store, report, added)),
+        _totals(reports, LINE_STATUSES) | {"model_ids": [model.id for model in models]},
+        *(line for report, added in reports for line in _describe_import(store, report, added, told)),
         *(
             f"{model.id} is recorded, and may have learned any decision before "
             f"{show_time(model.learned_until)}. `banditflow deploy --model {model.id}` serves it."
@@ -165,16 +172,6 @@ def estimate(
     answer(as_json, {**estimates, "rows": len(logged)}, table(["Estimator", "Reward", "95% interval"], rows))
 
 
-def _parse_probability(text: str | None) -> float | None:
-    if text is None:
-        return None
-    numerator, _, denominator = text.partition("/")
-    try:
-        return float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
-        raise ConfigError(f"--probability is {text!r}: give one number, such as 0.5 or 1/3.") from None
-
-
 def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> dict[str, Any]:
     """Return the command's JSON. `rows` and `reward_sum` count only what this command added."""
     new = [report for report, added in reports if added]
@@ -188,19 +185,21 @@ def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> 
     }
 
 
-def _describe_import(store: "Store", report: "Report", added: bool) -> Iterator[str]:
+def _describe_import(store: "Store", report: "Report", added: bool, told: set[str]) -> Iterator[str]:
     from banditflow.importers.history import REJECTED_FILE, describe
 
     if added:
         total = f"{report.reward_sum:,.10g}"
         yield f"{report.file}: {report.rows:,} rows, reward sum {total}, as {report.import_id}."
+    elif not report.rows:
+        yield f"{report.file} has no row that can be used."
     else:
         yield f"{report.file} adds nothing: its rows are there already, as {report.import_id}."
     yield from (f"  Left out: {describe(rejection)}." for rejection in report.rejected[:10])
     # Point to the stored list only if it is this file's: an earlier file may have had the same rows.
-    stored = store.outputs.get(report.import_id)
-    if report.rejected and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
+    stored = store.outputs.get(report.import_id) if report.rejected and report.rows else None
+    if stored and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
         yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
-    if added:
-        yield from (f"  {note}" for note in report.notes)
-    yield from (f"  {note}" for note in describe_unused_columns(report.unused_columns))
+    notes = [*report.notes, *describe_unused_columns(report.unused_columns)]
+    yield from (f"  {note}" for note in notes if note not in told or note[0].isdigit())
+    told.update(notes)

@@ -49,7 +49,7 @@ def erase(
 
 def named_units(further: list[str] | None, unit: list[str] | None, file: Path | None) -> set[str]:
     """Return the ids that `--unit` and `--units` name."""
-    from banditflow.tables.mapping import read_ids
+    from banditflow.tables.small import read_ids
 
     is_misused = (further and not unit) or "" in (unit or ())
     if is_misused or not (unit or file):

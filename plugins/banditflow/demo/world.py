@@ -12,9 +12,10 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.schema import MAX_ACTIONS
 from banditflow.simulation import Simulation
+from banditflow.tables.blocks import Row
 from banditflow.tables.cells import as_number
-from banditflow.tables.files import Row, TableFile
-from banditflow.tables.mapping import read_csv
+from banditflow.tables.files import TableFile
+from banditflow.tables.small import read_csv
 
 SHUTTLE = Path(__file__).with_name("shuttle.csv.gz")
 _MISSING = {"", "na", "n/a", "nan", "null", "?"}

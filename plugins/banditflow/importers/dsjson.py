@@ -6,7 +6,8 @@ from typing import Any
 from banditflow.errors import ConfigError, DataError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.tables import cells
-from banditflow.tables.files import Row, TableFile
+from banditflow.tables.blocks import Row
+from banditflow.tables.files import TableFile
 from banditflow.tables.mapping import Fault, MappedRow
 
 LABEL, ORIGINAL_LABEL = "_label_cost", "_original_label_cost"

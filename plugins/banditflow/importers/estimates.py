@@ -8,7 +8,7 @@ import numpy as np
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.tables.cells import as_number
-from banditflow.tables.mapping import read_csv
+from banditflow.tables.small import read_csv
 
 
 def read_logged(path: Path) -> tuple[Logged, Floats]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -94,7 +95,7 @@ class Normalizer:
             "rewards": int("reward" in fields),
             "sample_prob": fields["sample_prob"],
             "model_id": fields.get("model_id"),
-            "baseline_action": _spelled_as_in(menu, fields.get("baseline_action")),
+            "baseline_action": spelled_as_in(menu, fields.get("baseline_action")),
             "unit_id": fields.get("unit_id"),
             "holdout": fields.get("holdout", False),
         }
@@ -109,7 +110,7 @@ class Normalizer:
     def _prepared(self, mapped: MappedRow) -> MappedRow:
         """Spell actions as the menu does, and apply the few rules that hold for imports alone."""
         fields, fault = mapped.fields, None
-        fields["action"] = _spelled_as_in(self._menu(fields), fields.get("action"))
+        fields["action"] = spelled_as_in(self._menu(fields), fields.get("action"))
         observation, action_features = fields.get("observation", []), fields.get("action_features") or []
         if "action_prob" not in fields and self._needs_probability:
             fault = Fault(NO_PROBABILITY)
@@ -201,13 +202,17 @@ def _as_json(menu: tuple[str, ...]) -> str:
     return to_json(menu).decode()
 
 
-def _spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:
+def spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:
     """Return the action as the menu spells it, so that 3.0 matches 3, and Banner matches banner."""
     if action is None or action in menu:
         return action
-    folded = action.strip().casefold()
-    matches = [name for name in menu if name.casefold() in (folded, folded.removesuffix(".0"))]
+    folded = _folded(action.strip())
+    matches = [name for name in menu if _folded(name) in (folded, folded.removesuffix(".0"))]
     return matches[0] if len(matches) == 1 else action
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _unquoted(value: Any) -> Any:

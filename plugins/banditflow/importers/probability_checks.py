@@ -2,13 +2,12 @@
 
 Nothing that was known at a decision predicts the action better than the logged probability does. A feature
 that does was most likely filled in afterwards: a model that learned it would seem to gain, but could never be
-given it. And in an A/B test, each arm must have about the share that `--probability` claims.
+given it.
 """
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +26,6 @@ MAX_TESTED_VALUES = 30  # a feature's commonest values are each tested alone
 QUANTILES = (0.01, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
 MIN_ROWS = 5
 MIN_GAIN = 0.01  # of the log loss, so that probabilities which were rounded or estimated may pass
-MAX_STANDARD_DEVIATIONS = 5  # chance alone refuses one arm in two million
-ROUNDING_TOLERANCE = 0.03  # so that 0.33 may stand for a third
 
 
 class Leak(NamedTuple):
@@ -129,50 +126,3 @@ def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
 def _as_float(value: str | float) -> float:
     """NaN for text, and for a whole number too large for a float."""
     return np.nan if isinstance(value, str) or abs(value) > 1e300 else float(value)
-
-
-def require_shares(table: pa.Table, probability: float, source: object) -> None:
-    """Raise unless each arm has about that share of the rows. A wrong probability biases every estimate."""
-    draws = table.select(["actions", "action"]).take(np.unique(drawing_rows(table)))
-    noun = "rows" if len(draws) == len(table) else "units"
-    chosen: Counter[str] = Counter()
-    offered: Counter[str] = Counter()
-    groups: list[dict[str, Any]] = (
-        draws.group_by(["actions", "action"]).aggregate([([], "count_all")]).to_pylist()
-    )
-    menus: Counter[str] = Counter()
-    for group in groups:
-        chosen[group["action"]] += group["count_all"]
-        menus[group["actions"]] += group["count_all"]
-    for menu, rows in menus.items():
-        offered.update(dict.fromkeys(from_json(menu), rows))
-    remedy = "Give the share that each arm had. If their shares differed, add a column action_prob."
-    if len(menus) == 1 and len(chosen) * probability > 1 + ROUNDING_TOLERANCE:
-        raise DataError(
-            f"{source} has {len(chosen):,} actions, which cannot each have had the probability "
-            f"{probability:g}. {remedy}"
-        )
-    for action, rows in chosen.most_common():
-        expected = probability * offered[action]
-        by_chance = MAX_STANDARD_DEVIATIONS * math.sqrt(expected * (1 - probability)) + 3
-        if abs(rows - expected) > ROUNDING_TOLERANCE * expected + by_chance:
-            raise DataError(
-                f"{source}: {action[:80]!r} was chosen in {rows / offered[action]:.1%} of "
-                f"{offered[action]:,} {noun}, which does not fit --probability {probability:g}. "
-                f"One file must hold all arms. {remedy}"
-            )
-
-
-def tested_among(actions: Sequence[str], table: pa.Table, probability: float) -> list[str] | None:
-    """Return the test's arms if they were only some of the experiment's actions, and otherwise None."""
-    chosen = set(table["action"].to_pylist())
-    menus = table["actions"].unique().to_pylist()
-    is_plain = all(table[name].null_count == table.num_rows for name in ("action_features", "action_probs"))
-    if not is_plain or len(menus) > 1 or not menus[0] or from_json(menus[0]) != list(actions):
-        return None
-    shares_sum_to_one = abs(len(chosen) * probability - 1) <= ROUNDING_TOLERANCE
-    return (
-        [action for action in actions if action in chosen]
-        if shares_sum_to_one and len(chosen) < len(actions)
-        else None
-    )

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, islice, takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,7 @@ from banditflow.tables.cells import from_json_text
 from banditflow.tables.chunks import Chunk, Fault
 from banditflow.tables.columns import replace_rows, rows_where, to_json_objects, to_json_texts
 from banditflow.tables.files import PARQUET_MAGIC
-from banditflow.tables.folders import Part, Parts, partition_of
+from banditflow.tables.folders import Part, Parts, partition_of, without_arrival
 from banditflow.tables.header import SAMPLED_LINES, find_header
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.plan import find
@@ -49,7 +49,7 @@ def starts_like_table(start: bytes, location: Location, role: Role, dialect: Dia
     lines.seek(0)
     top = list(islice(lines, SAMPLED_LINES))
     needed = [columns.get(field) or field for field in _needed(role, dialect)]
-    partition = _partition(location, role, dialect)
+    partition = without_arrival(_partition(location), needed)
     if keys := {key for line in top for key in _keys(line)}:
         return _are_other_keys({*keys, *partition}, needed, role, dialect)
     try:
@@ -97,12 +97,7 @@ def line_arrays(
     """Yield a table's rows as JSON lines, with their numbers in the table."""
     open_table = partial(log_table, location, role, dialect, also_needed)
     table, rewards = open_table(), _RewardColumns(open_table)
-    chunks = table.chunks()
-    first = list(islice(chunks, 1))
-    if first and "slate" in first[0].fields and _has_foreign_slate(open_table(), dialect):
-        table = open_table(with_slate=False)
-        first, chunks = [], table.chunks()
-    for chunk in chain(first, chunks):
+    for chunk in table.chunks():
         columns = rewards.of(chunk) if role == "rewards" else chunk.columns()
         lines = to_json_objects(columns, len(chunk), with_nulls=False)
         faulty = np.array(list(chunk.faults), np.intp)
@@ -115,16 +110,16 @@ def line_arrays(
 
 
 def log_table(
-    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = (), with_slate: bool = True
+    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
 ) -> MappedTable:
     """Open a log file as a table of decisions or of rewards."""
     is_rewards, tables = role == "rewards", dialect.tables
     return MappedTable(
-        Parts(location, [Part(location, _partition(location, role, dialect))]),
+        Parts(location, [Part(location, _partition(location))]),
         wanted=[field.name for field in OF_ROLE[role]],
         needed=[*_needed(role, dialect), *also_needed],
         zone=None,  # leave local times as text: the join applies the zone that held at each time
-        columns=getattr(tables, role) | ({} if with_slate else {"slate": ""}),
+        columns=getattr(tables, role),
         features=() if is_rewards else tables.features,
         sparse=not also_needed,  # an hour's events may all lack a key
         advice=f"Name its columns in logs.tables.{role}{'' if is_rewards else ' and logs.tables.features'}.",
@@ -137,25 +132,10 @@ def _needed(role: Role, dialect: Dialect) -> list[str]:
     return [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
 
 
-def _partition(location: Location, role: Role, dialect: Dialect) -> dict[str, str]:
-    """Return the columns of the folders right above a file. `dt`, the day of arrival, only if named."""
+def _partition(location: Location) -> dict[str, str]:
+    """Return the columns of the folders right above a file."""
     folders = takewhile(lambda name: "=" in name or name.isdecimal(), reversed(location.path.split("/")[:-1]))
-    is_named = "dt" in (*getattr(dialect.tables, role).values(), *dialect.tables.features)
-    partition = partition_of(list(folders)[::-1])
-    return {name: value for name, value in partition.items() if name != "dt" or is_named}
-
-
-def _has_foreign_slate(table: MappedTable, dialect: Dialect) -> bool:
-    """Return whether a column `slate` has values but no slates, so that it is a column like any other."""
-    if "slate" in dialect.tables.decisions:
-        return False
-    has_values = False
-    for chunk in table.chunks():
-        texts = to_json_texts(_column(chunk, "slate"))
-        if pc.match_substring(texts, '"action_prob"').true_count:
-            return False
-        has_values = has_values or pc.match_substring_regex(texts, r"^(null|\[\])$").false_count > 0
-    return has_values
+    return partition_of(list(folders)[::-1])
 
 
 class _RewardColumns:

@@ -7,10 +7,9 @@ days that cannot bear on its windows.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -23,7 +22,7 @@ from banditflow.logs.time_scan import FileTimes, NewFile, Range
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
-from banditflow.tables.folders import MARKER, require_outside_table_format, require_plain_files
+from banditflow.tables.folders import MARKER, require_outside_table_format, walk
 from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
@@ -76,7 +75,11 @@ class LogIndex:
         arrival_days = whole_days(arrivals, "UTC")
         known_days = [day for day, ranges in self._days.items() if touches(ranges, times)]
 
-        def should_open(folder: str, period: Span) -> bool:
+        def should_open(location: Location) -> bool:
+            folder = location.path.removeprefix(self._root.path)
+            # A year's folder is always opened: something else may be named 2024.
+            if re.fullmatch(r"\d{4}", location.name) or not (period := period_of(folder)):
+                return True
             first_day, last_day = period.start.date(), (period.end - MILLISECOND).date()
             if period.overlaps(arrival_days) or any(first_day <= day <= last_day for day in known_days):
                 return True
@@ -84,10 +87,13 @@ class LogIndex:
             is_later = period.end > arrival_days.end and not _PARTITION.search(folder)
             return is_later and (first_day < last_day or first_day not in self._days)
 
-        return [
-            ListedLog(self.name + entry.location.path.removeprefix(self._root.path), entry, arrival)
-            for entry, arrival in _walk(self._root, self._root, should_open)
-        ]
+        files = []
+        for entry in walk(self._root, should_open):
+            path = entry.location.path.removeprefix(self._root.path)
+            if not path.isascii() and _NOT_UTF8.search(path):
+                raise DataError(f"The name of {entry.location} is not UTF-8. Rename it.")
+            files.append(ListedLog(self.name + path, entry, _arrival(path.rpartition("/")[0])))
+        return files
 
     def look_up(self, files: Sequence[ListedLog]) -> tuple[dict[str, FileTimes], list[NewFile]]:
         """Return the times that names or the index give, and the files that must be read for theirs."""
@@ -175,31 +181,11 @@ def _merge_ranges(ranges: Iterable[Range]) -> list[Range]:
     return merged
 
 
-def _walk(
-    root: Location, folder: Location, should_open: Callable[[str, Span], bool]
-) -> Iterator[tuple[ListedFile, Span | None]]:
-    """Yield each log file under `folder`, with the day or hour that its path names.
-
-    `should_open` chooses among the dated folders, by their path inside `root` and their period.
-    """
-    dated = _DAY_OR_HOUR.search(f"{folder.path.removeprefix(root.path)}/")
-    arrival = period_of(dated[0]) if dated else None
-    entries = folder.entries()
-    require_plain_files(folder, entries)
-    for entry in entries:
-        path = entry.location.path.removeprefix(root.path)
-        if MARKER.match(entry.location.name):
-            continue
-        if not path.isascii() and _NOT_UTF8.search(path):
-            raise DataError(f"The name of {entry.location} is not UTF-8. Rename it.")
-        if not entry.is_folder:
-            if entry.size:
-                yield entry, arrival
-            continue
-        # A year's folder is always opened: something else may be named 2024.
-        period = None if re.fullmatch(r"\d{4}", entry.location.name) else period_of(path)
-        if (not period or should_open(path, period)) and not _is_link_to_ancestor(root, entry.location):
-            yield from _walk(root, entry.location, should_open)
+@lru_cache(maxsize=1000)
+def _arrival(folder: str) -> Span | None:
+    """Return the day or hour that the path of a file's folder names."""
+    dated = _DAY_OR_HOUR.search(f"{folder}/")
+    return period_of(dated[0]) if dated else None
 
 
 @lru_cache(maxsize=1000)
@@ -217,13 +203,3 @@ def period_of(folder: str) -> Span | None:
         return Span(start=start, end=start + length)
     except (ValueError, OverflowError):
         return None
-
-
-def _is_link_to_ancestor(root: Location, folder: Location) -> bool:
-    """Return whether a folder is a symbolic link to one above it, which would make the walk endless."""
-    path = Path(folder.path)
-    if not (folder.is_local and path.is_symlink()):
-        return False
-    target = path.resolve()
-    ancestors = (parent.resolve() for parent in path.parents if parent.is_relative_to(root.path))
-    return any(ancestor.is_relative_to(target) for ancestor in ancestors)

@@ -21,6 +21,7 @@ from banditflow.storage.location import ListedFile, Location, Snapshot
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
 from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC, PARQUET_MAGIC
 from banditflow.tables.mapping import MappedRow, MappedTable
+from banditflow.tables.parquet import spark_times
 
 Fields = dict[str, Any] | None  # of a line; None if it cannot be parsed
 RemovalTest = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
@@ -133,5 +134,7 @@ def _parquet_without(content: bytes, removed: list[int]) -> bytes:
             values = remaining[number].cast(column.type.value_type).dictionary_encode().cast(column.type)
             remaining = remaining.set_column(number, column, values)
     codec = file.metadata.row_group(0).column(0).compression.replace("UNCOMPRESSED", "NONE")
-    pq.write_table(remaining, sink, compression=codec)
+    pq.write_table(
+        remaining, sink, compression=codec, use_deprecated_int96_timestamps=bool(spark_times(file))
+    )
     return bytes(sink.getvalue())

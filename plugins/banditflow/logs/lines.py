@@ -19,7 +19,8 @@ from banditflow.logs.database import Connection
 from banditflow.logs.from_tables import is_table, line_arrays, starts_like_table
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.location import Location
-from banditflow.tables.files import GZIP_ERRORS, DamagedFileError, LineError, decompressed
+from banditflow.tables.blocks import LineError
+from banditflow.tables.files import GZIP_ERRORS, DamagedFileError, decompressed
 
 BLOCK_BYTES = 2 * 2**20
 SMALL_BYTES = 8 * 2**20  # a file up to this size is read in one request

@@ -17,6 +17,8 @@ from banditflow.tables import repeated_keys
 from banditflow.times import ISO_TIME, read_event_time, start_of, to_ms
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
+# In a column of ids, only as programs write them: a customer may be called Nan.
+MISSING_NAMES = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "\\N"})
 _FLAGS = dict.fromkeys(("true", "t", "yes", "1"), True) | dict.fromkeys(("false", "f", "no", "0"), False)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)

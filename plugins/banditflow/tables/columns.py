@@ -17,10 +17,6 @@ Values: TypeAlias = pa.Array | list[Any]  # a column's cells; a list where they 
 _ARROW_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
 
 
-class UnreadableColumnError(Exception):
-    """A column holds a value that Python cannot represent."""
-
-
 class ReadColumn(NamedTuple):
     """A column's values, and by row, why a cell could not be read and what it held."""
 
@@ -108,12 +104,9 @@ def to_values(array: Values) -> list[Any]:
     """Return a column as Python's values, with None for null."""
     if isinstance(array, list):
         return array
-    try:
-        if array.type == JSON:
-            return [None if text is None else from_json(text) for text in array.storage.to_pylist()]
-        return list(array.to_pylist(maps_as_pydicts="lossy" if "map<" in str(array.type) else None))
-    except (OverflowError, ValueError, TypeError) as error:
-        raise UnreadableColumnError(error) from None
+    if array.type == JSON:
+        return [None if text is None else from_json(text) for text in array.storage.to_pylist()]
+    return list(array.to_pylist(maps_as_pydicts="lossy" if "map<" in str(array.type) else None))
 
 
 def as_json(array: pa.Array) -> pa.Array:

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from banditflow.errors import DataError
 from banditflow.storage.location import ListedFile, Location
+from banditflow.tables.feature_summary import truncated_list
 
 # Hidden files, and what Spark, Hadoop, Athena and Redshift write beside their output.
 MARKER = re.compile(
@@ -38,6 +39,11 @@ class Parts(NamedTuple):
     files: Sequence[Part]
     passed_over: Sequence[str] = ()  # files in the folder that are neither parts nor markers
 
+    def notes(self) -> Iterator[str]:
+        """Yield what the user should know about which files were read."""
+        if self.passed_over:
+            yield f"Not read, since they are not named like parts: {truncated_list(self.passed_over)}."
+
 
 def parts_of(location: Location) -> Parts:
     """Return a file, or the files in a folder in the order of their paths."""
@@ -45,7 +51,9 @@ def parts_of(location: Location) -> Parts:
         return Parts(location, [Part(location)])
     require_outside_table_format(location)
     root = location.path.rstrip("/")
-    files = sorted(_walk(Location(location.fs, root), frozenset()), key=lambda file: file.path)
+    listed = walk(Location(location.fs, root), lambda folder: not re.match("_[^=]*$", folder.name))
+    files = [file.location for file in listed if not file.location.name.startswith("_")]
+    files.sort(key=lambda file: file.path)
     parts = [file for file in files if _is_part(file.name)]
     parts = parts or [file for file in files if _NO_SUFFIX.fullmatch(file.name)]
     if not parts:
@@ -58,13 +66,37 @@ def parts_of(location: Location) -> Parts:
     )
 
 
+def walk(
+    folder: Location, should_open: Callable[[Location], bool], above: tuple[str, ...] = ()
+) -> Iterator[ListedFile]:
+    """Yield the files under a folder that are neither markers nor empty. `above` stops a loop of links."""
+    target = f"{os.path.realpath(folder.path) if folder.is_local else folder.path}/"
+    if any(ancestor.startswith(target) for ancestor in above):
+        return
+    entries = folder.entries()
+    _require_plain_files(folder, entries)
+    for entry in entries:
+        if entry.is_folder:
+            inner = Location(folder.fs, entry.location.path.rstrip("/"))
+            if not MARKER.match(inner.name) and should_open(inner):
+                yield from walk(inner, should_open, (*above, target))
+        elif entry.size and not MARKER.match(entry.location.name):
+            yield entry
+
+
 def partition_of(folders: Sequence[str]) -> dict[str, str]:
     """Return the columns that folders such as segment=new stand for. An empty value is null."""
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
     return {unquote(name): "" if value == _NULL_PARTITION else unquote(value) for name, value in pairs}
 
 
-def require_plain_files(folder: Location, entries: Sequence[ListedFile]) -> None:
+def without_arrival(partition: Mapping[str, str], named: Collection[str]) -> dict[str, str]:
+    """Return the columns of folders, without those that date a file, unless the user has `named` them."""
+    arrival = {"dt", *(("year", "month", "day", "hour") if "year" in partition else ())}.difference(named)
+    return {name: value for name, value in partition.items() if name not in arrival}
+
+
+def _require_plain_files(folder: Location, entries: Sequence[ListedFile]) -> None:
     """Raise if a folder's listing shows a table format, whose files include replaced and deleted rows."""
     for entry in entries:
         name = entry.location.path.rstrip("/").rpartition("/")[2]
@@ -83,7 +115,7 @@ def require_outside_table_format(folder: Location) -> None:
             return
         with suppress(PermissionError):  # access may be granted to this folder alone
             parent = Location(folder.fs, path)
-            require_plain_files(parent, parent.entries())
+            _require_plain_files(parent, parent.entries())
 
 
 def _table_format(name: str, folder: Location) -> str | None:
@@ -95,20 +127,3 @@ def _table_format(name: str, folder: Location) -> str | None:
 def _is_part(name: str) -> bool:
     """Return whether a file has a table's suffix, or has a number and no suffix, as in 0000_part_00."""
     return bool(_DATA_SUFFIX.search(name) or (_NO_SUFFIX.fullmatch(name) and re.search(r"\d", name)))
-
-
-def _walk(folder: Location, above: frozenset[str]) -> Iterator[Location]:
-    """Yield the files that are neither markers nor empty. `above` stops a loop of links."""
-    target = os.path.realpath(folder.path) if folder.is_local else folder.path
-    if target in above:
-        return
-    entries = folder.entries()
-    require_plain_files(folder, entries)
-    for entry in entries:
-        location = Location(folder.fs, entry.location.path.rstrip("/"))
-        if MARKER.match(location.name) or (location.name.startswith("_") and "=" not in location.name):
-            continue
-        if entry.is_folder:
-            yield from _walk(location, above | {target})
-        elif entry.size:
-            yield location

@@ -7,6 +7,7 @@ makes it choose the wrong separator.
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -68,7 +69,7 @@ class Header(NamedTuple):
 @lru_cache(maxsize=10_000)
 def plain(column: str) -> str:
     """Return a column's name without case and spacing, so that `Event ID` and `eventId` match `event_id`."""
-    return re.sub(r"[\s_-]+", "", column).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", column)).casefold()
 
 
 def columns_on_path(name: str) -> list[str]:

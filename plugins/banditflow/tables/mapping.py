@@ -1,30 +1,26 @@
 """Read a user's table, with its own column names, as the fields of log lines."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from banditflow.errors import DataError
 from banditflow.schema import FIELDS
 from banditflow.storage.location import Location
 from banditflow.tables import cells
-from banditflow.tables.blocks import Block, Row
-from banditflow.tables.chunks import Chunk, Fault, MappedRow, PlannedBlock
+from banditflow.tables.blocks import Block
+from banditflow.tables.chunks import Chunk, Fault, MappedRow
 from banditflow.tables.columns import Values, rows_where, to_values
-from banditflow.tables.feature_summary import truncated_list
 from banditflow.tables.files import TableFile
-from banditflow.tables.folders import Parts, parts_of
-from banditflow.tables.header import MissingColumnError, plain
-from banditflow.tables.plan import MAX_UNUSED, ColumnNames, find, matching, value_at
-from banditflow.tables.readers import Readers, Reading
+from banditflow.tables.folders import Parts, parts_of, without_arrival
+from banditflow.tables.header import MissingColumnError
+from banditflow.tables.plan import MAX_UNUSED, ColumnNames, PlannedBlock, find, matching, value_at
+from banditflow.tables.readers import Readers, Reading, is_empty
 
-__all__ = ["Fault", "MappedRow", "MappedTable", "read_csv", "read_ids"]
+__all__ = ["Fault", "MappedRow", "MappedTable"]
 MAX_KEYS = 100_000
 SAMPLED_ROWS = 10_000
-MAX_CELLS = 50_000_000  # of a table that is held whole
 _LITERAL_FIELDS = ("observation", "actions", "action_features", "event_id", "baseline_action", "unit_id")
 
 
@@ -61,7 +57,9 @@ class MappedTable:
             MappedTable, self._parts, needed=needed, advice=advice, columns=columns, features=features
         )
         column_names = {field: field for field in reserved or (*FIELDS, *wanted)} | dict(columns)
-        self._names = ColumnNames(self, column_names, wanted, features)
+        may_be_foreign = "slate" not in columns and reading == Reading.CURRENT
+        has_foreign_slate = cache(lambda: may_be_foreign and self._has_foreign_slate())
+        self._names = ColumnNames(self, column_names, wanted, features, has_foreign_slate)
         self._needed = [field for field in needed if field in wanted]
         needed_columns = filter(None, (column_names[field] for field in (*needed, *columns)))
         self._named = list(dict.fromkeys((*needed_columns, *features)))  # which the table must have
@@ -101,13 +99,10 @@ class MappedTable:
                 for block in file.blocks():
                     if block.objects is None:
                         self._require_columns(file, block.columns)
-                    planned = PlannedBlock(file, block, self._names)
-                    if unseen:
-                        with file.naming_unreadable():
-                            unseen = [name for name in unseen if not _holds(block, name)]
-                        if unseen and len(keys) < MAX_KEYS:
-                            keys |= dict.fromkeys(_keys(block))
-                    chunk = Chunk(planned, self._readers, check_repeats=self._reading > Reading.LITERAL)
+                    unseen = [name for name in unseen if not _holds(block, name)]
+                    if unseen and len(keys) < MAX_KEYS:
+                        keys |= dict.fromkeys(block.names())
+                    chunk = Chunk(file, PlannedBlock(block, self._names), self._readers)
                     if "exclude" in chunk.fields:
                         self._readers.differs_from.add(Reading.LITERAL)
                     yield chunk
@@ -135,21 +130,26 @@ class MappedTable:
     def earlier_readings(self) -> Iterator["MappedTable"]:
         """After a pass, yield the table as stored batches may have read it, where that differs."""
         differs_from = self._readers.differs_from
-        if Reading.IDS_AS_WRITTEN in differs_from or any(file.had_backslashes for file in self._files_read):
+        had_backslashes = any(file.csv and file.csv.had_backslashes for file in self._files_read)
+        if Reading.IDS_AS_WRITTEN in differs_from or had_backslashes:
             yield self._read_again(wanted=self._wanted, reading=Reading.IDS_AS_WRITTEN)
         if Reading.LITERAL in differs_from:
             yield self._read_again(wanted=_LITERAL_FIELDS, reading=Reading.LITERAL)
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the table was read."""
-        yield from islice((note for file in self._files_read for note in file.notes()), 1)
-        if passed_over := self._parts.passed_over:
-            yield f"Not read, since they are not named like parts: {truncated_list(passed_over)}."
+        if title := next((file.csv.title for file in self._files_read if file.csv and file.csv.title), None):
+            more = f" and {len(title) - 1} more lines" if len(title) > 1 else ""
+            yield f"Read as a title above the header: {title[0][:80]!r}{more}."
+        yield from self._parts.notes()
 
     def unused(self) -> list[str]:
         """Return the columns that were neither a field nor a feature."""
-        numbers = sorted({number for file in self._files_read for number in file.unnamed})
-        return [*self._names.unused, *(f"column {number} (no name)" for number in numbers)][:MAX_UNUSED]
+        numbers = sorted({number for file in self._files_read if file.csv for number in file.csv.unnamed})
+        unnamed = (f"column {number} (no name)" for number in numbers)
+        partition = self._parts.files[0].partition
+        arrival = [name for name in partition if name not in without_arrival(partition, self._named)]
+        return [*self._names.unused, *arrival, *unnamed][:MAX_UNUSED]
 
     def times(self, feature: str) -> cells.Times:
         """Return a reader of a feature's dates, which knows whether the day comes first."""
@@ -159,7 +159,7 @@ class MappedTable:
         """Yield all the cells of a field or a feature as the files have them, in a further pass."""
         for file in self._files():
             for block in file.blocks():
-                planned = PlannedBlock(file, block, self._names)
+                planned = PlannedBlock(block, self._names)
                 yield (planned.field(name) if is_field else planned.feature(name))[0]
 
     def first_cells(self) -> Iterator[Any]:
@@ -170,9 +170,24 @@ class MappedTable:
     def _files(self) -> Iterator[TableFile]:
         in_header = [name for name in self._named if "*" not in name]
         for location, partition in self._parts.files:
-            file = TableFile(location, in_header, partition, backslashes=self._reading == Reading.CURRENT)
+            columns = without_arrival(partition, self._named)
+            file = TableFile(location, in_header, columns, backslashes=self._reading == Reading.CURRENT)
             if not file.is_empty or location == self._parts.location:
                 yield file
+
+    def _has_foreign_slate(self) -> bool:
+        """Return whether the column `slate` has values but no slates, and so is the user's."""
+        has_values = False
+        for block in (block for file in self._files() for block in file.blocks()):
+            for column in matching("slate", block.names()):
+                values = [row.get(column) for row in block.objects or ()] or block.columns[column]
+                texts = {str(value) for value in to_values(values) if not is_empty(value)}
+                if any("action_prob" in text for text in texts):
+                    return False
+                has_values = has_values or bool(texts - {"[]", *cells.MISSING_NAMES})
+        if has_values:
+            self._readers.differs_from.add(Reading.IDS_AS_WRITTEN)
+        return has_values
 
     def _require_columns(self, file: TableFile, header: Collection[str]) -> None:
         for name in self._named:
@@ -180,13 +195,9 @@ class MappedTable:
                 raise _missing_column(file, name, header)
 
 
-def _keys(block: Block) -> Iterator[str]:
-    return (key for cells in block.objects or [block.columns] for key in cells)
-
-
 def _holds(block: Block, name: str) -> bool:
     """Return whether a block has a column of this name, or a value at this dotted path."""
-    header = dict.fromkeys(_keys(block))
+    header = block.names()
     path = find(name.removesuffix(".*"), header)
     if not path or len(path) == 1:
         return bool(path or matching(name, header))
@@ -197,38 +208,3 @@ def _holds(block: Block, name: str) -> bool:
 
 def _missing_column(source: object, name: str, header: Collection[str]) -> MissingColumnError:
     return MissingColumnError(f"{source} has no column {name}; it has {', '.join(header)[:300]}.")
-
-
-def read_csv(path: Path, needed: Sequence[str]) -> tuple[TableFile, list[Row]]:
-    """Return a small CSV file and all its rows. Columns are named in lower case, with underscores."""
-    location = Location.of(str(path))
-    table = MappedTable(location, wanted=(), needed=needed, reserved=needed, advice="Add or rename it.")
-    if table.file.format != "csv":
-        raise DataError(f"{path} is not a CSV file. Save it as one.")
-    needed_by_plain_name = {plain(name): name for name in needed}
-    names, rows = list[str](), list[Row]()
-    for row, _, _ in table.valid_rows():
-        names = names or [
-            needed_by_plain_name.get(plain(name), re.sub(r"[\s-]+", "_", name.lower())) for name in row.cells
-        ]
-        rows.append(Row(row.line, dict(zip(names, row.cells.values(), strict=True))))
-        if len(rows) * len(names) > MAX_CELLS:
-            raise DataError(f"{path} holds over {MAX_CELLS:,} values. Use a sample of it.")
-    if not rows:
-        raise DataError(f"{path} has a header, but no rows.")
-    return table.file, rows
-
-
-def read_ids(path: Path) -> set[str]:
-    """Return the units in a table with a column unit_id, or else in a file with one id on each line."""
-    file = TableFile(location := Location.of(str(path)))
-    lines = [line.strip() for line in file.lines()] if file.format == "csv" else []
-    has_header = any(plain("unit_id") in map(plain, re.split(r'[,;|\t"]', line)) for line in lines[:20])
-    if has_header or file.format != "csv":
-        advice = "Call the column with the ids unit_id."
-        table = MappedTable(location, wanted=["unit_id"], needed=["unit_id"], advice=advice)
-        return {mapped.fields["unit_id"] for mapped in table.valid_rows()}
-    for number, line in enumerate(lines, 1):
-        if re.search(r"[,;\t]", line):
-            raise file.error_at(number, "it has several columns. Call the one with the ids unit_id.")
-    return {line.strip('"') for line in lines if line}

@@ -61,7 +61,9 @@ def typed_features(cells: pa.Array) -> pa.Array | None:
         return only_where(pc.match_substring_regex(cells, r"^(\w|[^\[{]*$)"), cells)
     is_list = isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
     if is_list and cells.type.value_type in (pa.float32(), pa.float64(), pa.int32(), pa.int64()):
-        lists = to_array(cells.to_pylist())
+        is_full = not cells.null_count and not cells.flatten().null_count  # NumPy is far quicker for these
+        arrays = cells.to_numpy(zero_copy_only=False) if is_full else ()
+        lists = to_array([array.tolist() for array in arrays] or cells.to_pylist())
         return lists if lists.type == JSON else None
     return None
 

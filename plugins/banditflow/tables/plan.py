@@ -1,16 +1,23 @@
-"""Work out what each column of a header is for: a field, a feature, or nothing."""
+"""Work out what each column is for, and pick the cells of each field and feature from a block."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from banditflow.errors import DataError
+from banditflow.tables import repeated_keys
+from banditflow.tables.blocks import Block, Spelling
 from banditflow.tables.cells import from_json_text
+from banditflow.tables.columns import JSON, Values, to_values
 from banditflow.tables.header import columns_on_path, plain
 
 MAX_UNUSED = 100
 Path = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
+Cells = tuple[Values, Spelling]
+_JSON_VALUES, _TEXT = Spelling("jsonl"), Spelling("csv")
 
 
 class Plan(NamedTuple):
@@ -27,10 +34,16 @@ class ColumnNames:
     """The names that a user gave for fields and features, and how they match a header."""
 
     def __init__(
-        self, source: object, fields: Mapping[str, str], wanted: Collection[str], features: Sequence[str]
+        self,
+        source: object,
+        fields: Mapping[str, str],
+        wanted: Collection[str],
+        features: Sequence[str],
+        has_foreign_slate: Callable[[], bool],
     ) -> None:
         """`fields` has a column's name for every field, wanted or not, or "" for none."""
         self._source, self._fields, self._wanted, self._features = source, fields, wanted, features
+        self._has_foreign_slate = has_foreign_slate
         self.unused: dict[str, None] = {}  # an ordered set
         self.plan = lru_cache(maxsize=1000)(self._plan)
 
@@ -38,6 +51,8 @@ class ColumnNames:
         matched = {
             field: path for field, name in self._fields.items() if name and (path := find(name, header))
         }
+        if "slate" in matched and self._has_foreign_slate():
+            del matched["slate"]
         alias = find("excludedActions", header) if self._fields.get("exclude") == "exclude" else None
         if alias and matched.setdefault("exclude", alias) != alias:
             raise DataError(
@@ -74,6 +89,68 @@ class ColumnNames:
         return features
 
 
+class PlannedBlock:
+    """A block, and what its columns are for. Each JSON line has a plan, since its keys may differ."""
+
+    def __init__(self, block: Block, names: ColumnNames) -> None:
+        self.block = block
+        self.plans = [names.plan(tuple(header)) for header in block.objects or [block.columns]]
+        self.distinct_plans = list({id(plan): plan for plan in self.plans}.values())
+
+    def field(self, name: str) -> Cells:
+        """Return a field's cells."""
+        values, spelling = self._cells(lambda plan: plan.fields.get(name))
+        path = self.plans[0].fields.get(name, ())
+        if name == "timestamp" and plain(".".join(path)) in map(plain, self.block.in_utc):
+            values = pa.array(values).cast(pa.timestamp("us", "UTC"))
+        return values, spelling
+
+    def feature(self, name: str) -> Cells:
+        """Return a feature's cells, without the fields that lie inside them."""
+        values, spelling = self._cells(lambda plan: (plan.features or {}).get(name))
+        plan = self.plans[0]
+        if (path := (plan.features or {}).get(name)) and _inside(path, plan):
+            return [_without_fields(value, path, plan) for value in to_values(values)], spelling
+        return values, spelling
+
+    def json_observations(self, read: Callable[[str, Spelling, str], Any]) -> Cells:
+        """Return each JSON line's features as one object. `read` gives a folder's value its type."""
+        observations, from_folders = self.field("observation")[0], self.block.from_folders
+        for row, (cells, plan) in enumerate(zip(self.block.objects or (), self.plans, strict=True)):
+            if plan.features is None:
+                continue
+            features = {}
+            for name, path in plan.features.items():
+                value = cells[path[0]] if len(path) == 1 else value_at(cells, path)
+                if path[0] in from_folders and isinstance(value, str):
+                    value = read(name, _TEXT, value)
+                features[name] = _without_fields(value, path, plan) if plan.inner_fields else value
+            if earlier := repeated_keys.earlier_pairs(cells):
+                names = {path[0]: name for name, path in plan.features.items() if len(path) == 1}
+                hidden = [(names[key], value) for key, value in earlier if key in names]
+                features = repeated_keys.from_pairs([*hidden, *features.items()])
+            observations[row] = features
+        return observations, _JSON_VALUES
+
+    def _cells(self, pick: Callable[[Plan], Path | None]) -> Cells:
+        block = self.block
+        if block.objects is not None:
+            return [
+                path and (value_at(cells, path) if len(path) > 1 else cells[path[0]])
+                for cells, path in zip(block.objects, map(pick, self.plans), strict=True)
+            ], _JSON_VALUES
+        if not (path := pick(self.plans[0])):
+            return [None] * len(block), _JSON_VALUES
+        column, *keys = path
+        values, spelling = block.columns[column], _TEXT if column in block.from_folders else block.spelling
+        if values.type == JSON:
+            values, spelling = list(map(_from_json, values.storage.to_pylist())), _JSON_VALUES
+        if keys:
+            values = [value_at(value, keys) for value in to_values(values)]
+            spelling = spelling if spelling.format == "parquet" else _JSON_VALUES
+        return values, spelling
+
+
 def find(name: str, header: Collection[str]) -> Path | None:
     """Return the path that a name stands for. A leading minus is dropped, unless the column has it too."""
     if name in header:
@@ -103,13 +180,24 @@ def value_at(value: Any, keys: Sequence[str]) -> Any:
     return value
 
 
-def without(value: Any, keys: Sequence[str]) -> Any:
+def _inside(path: Path, plan: Plan) -> list[Path]:
+    """Return the keys of the fields that lie inside a feature."""
+    start = tuple(map(plain, path))
+    inside = (field for field in plan.inner_fields if tuple(map(plain, field[: len(path)])) == start)
+    return [field[len(path) :] for field in inside if len(field) > len(path)]
+
+
+def _without_fields(value: Any, path: Path, plan: Plan) -> Any:
+    return reduce(_without, _inside(path, plan), value)
+
+
+def _without(value: Any, keys: Sequence[str]) -> Any:
     """Return a copy of a nested value without what lies under these keys."""
     nest: Any = from_json_text(value) if isinstance(value, str) else value
     if (key := _key_in(nest, keys[0])) is None:
         return value
     nest = nest.copy()
-    nest[key] = without(nest[key], keys[1:]) if keys[1:] else None
+    nest[key] = _without(nest[key], keys[1:]) if keys[1:] else None
     if isinstance(nest, dict) and not keys[1:]:
         del nest[key]
     return nest
@@ -120,6 +208,14 @@ def _key_in(nest: Any, name: str) -> str | int | None:
     if isinstance(nest, dict):
         return name if name in nest else next((key for key in nest if plain(str(key)) == plain(name)), None)
     return int(name) if isinstance(nest, list) and name.isdecimal() and int(name) < len(nest) else None
+
+
+def _from_json(text: str | None) -> Any:
+    """Return the value in a Parquet column of JSON, or its text if it is not valid."""
+    try:
+        return text and repeated_keys.parse(text.encode())[0]
+    except ValueError:
+        return text
 
 
 @lru_cache(maxsize=1)

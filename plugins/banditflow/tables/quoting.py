@@ -9,7 +9,7 @@ _ESCAPED = r'"(?:[^"\\]++|\\.)*+"'
 
 def with_doubled_quotes(text: str, separator: str) -> str:
     r"""Return CSV with "" for Spark's \", in the rows that are valid only in Spark's way."""
-    if '\\"' not in text:
+    if "\\" not in text or '\\"' not in text:  # the first test is far quicker
         return text
     rows, quoted_cell = _patterns(separator)
 
@@ -17,6 +17,13 @@ def with_doubled_quotes(text: str, separator: str) -> str:
         return re.sub(r'\\(["\\])', lambda escape: '""' if escape[1] == '"' else "\\", cell[0])
 
     return rows.sub(lambda row: quoted_cell.sub(unescaped, row[0]) if row["escaped"] else row[0], text)
+
+
+def without_spaces_before_quotes(text: str, separator: str) -> str:
+    """Return CSV in which a quoted cell starts at its separator, since Arrow takes a later quote for text."""
+    if '"' not in text or ' "' not in text:  # the first test is far quicker
+        return text
+    return re.sub(rf"(?<![^{re.escape(separator)}\r\n]) *+({_DOUBLED}?)", r"\1", text)  # it may be left open
 
 
 @cache

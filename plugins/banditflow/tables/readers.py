@@ -5,15 +5,15 @@ from collections.abc import Callable, Collection, Iterator
 from decimal import Decimal
 from enum import IntEnum
 from functools import cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.schema import FIELDS, MAX_DEPTH
 from banditflow.tables import cells, plain_cells, repeated_keys
+from banditflow.tables.blocks import Spelling
 from banditflow.tables.columns import ReadColumn, Values, as_json, only_where, read_column, to_values
-from banditflow.tables.files import Format
 from banditflow.tables.header import plain
 from banditflow.values import MAX_NESTING, SCALARS, as_plain, too_deep
 
@@ -21,8 +21,7 @@ _EXACT_FLOATS = 2**53
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+", re.ASCII)
 _ROUNDED_ID = re.compile(r"\d[.,]\d+[eE]\+\d\d|\d{17,}[.,]0", re.ASCII)
 _CODE = re.compile(r"\d+[eE]\d+", re.ASCII)  # such as the SKU 12E3. Programs write 1.2E4 or 1e+16.
-_MARKERS = pa.array(sorted(cells.MISSING))
-_SURE_MARKERS = frozenset({"\\N", "NULL"})
+_SURE_MARKERS = frozenset({"\\N", "NULL"})  # an action or an item may be named NA
 _TYPES = {"name": pa.string(), "whole": pa.string(), "number": pa.float64(), "flag": pa.bool_()}
 
 
@@ -32,13 +31,6 @@ class Reading(IntEnum):
     LITERAL = 0  # JSON in cells is text, and nested values are as the file has them
     IDS_AS_WRITTEN = 1  # 1001.0 and NULL are ids, and every feature that can be a float is one
     CURRENT = 2
-
-
-class Spelling(NamedTuple):
-    """How a column's values are written."""
-
-    format: Format
-    separator: str = ","
 
 
 class Evidence(Protocol):
@@ -64,7 +56,7 @@ class Readers:
         with_slots: bool,
         reading: Reading,
     ) -> None:
-        self._table, self._zone, self._needed, self._reading = table, zone, needed, reading
+        self._table, self._zone, self._needed, self.reading = table, zone, needed, reading
         self._ids, self._with_slots = set(map(plain, ids)), with_slots
         self.differs_from: set[Reading] = set()  # the readings that would have given another value
         self.times = cache(self._times)
@@ -111,7 +103,7 @@ class Readers:
         if isinstance(value, str):
             if spelling.format == "jsonl":  # it can hold nested values itself, so its text stays text
                 return value
-            if self._reading > Reading.LITERAL and (parsed := cells.from_json_text(value)) is not None:
+            if self.reading > Reading.LITERAL and (parsed := cells.from_json_text(value)) is not None:
                 self.differs_from.add(Reading.LITERAL)
                 return self.spread(parsed, spelling)
             return self._text_feature(name, value, spelling) if spelling.format == "csv" else value
@@ -125,7 +117,7 @@ class Readers:
         self, value: Any, spelling: Spelling, spread: Callable[[Any], Any] = repeated_keys.spread
     ) -> Any:
         """Return nested features as JSON would hold them, so that a model sees what is logged."""
-        if self._reading == Reading.LITERAL:
+        if self.reading == Reading.LITERAL or _is_flat(value, spelling):
             return value
         converted = as_plain(spread(value)) if spelling.format == "parquet" else spread(value)
         if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
@@ -162,10 +154,10 @@ class Readers:
 
     def _name(self, field: str, spelling: Spelling, value: Any) -> Any:
         text = cells.name(value)
-        if not isinstance(value, str) or self._reading < Reading.CURRENT:
+        if not isinstance(value, str) or self.reading < Reading.CURRENT:
             return text
-        if spelling.format == "csv" and text.lower() in cells.MISSING:
-            may_be_an_arm = field == "action" and field in self._needed and text not in _SURE_MARKERS
+        if spelling.format == "csv" and text in cells.MISSING_NAMES:
+            may_be_an_arm = field in ("action", "id") and field in self._needed and text not in _SURE_MARKERS
             return text if may_be_an_arm else self._changed(text, None)
         if _ROUNDED_ID.fullmatch(text):
             raise ValueError("has been rounded to a float (export the column as text)")
@@ -177,22 +169,23 @@ class Readers:
         return self._changed(text, whole[1]) if whole and self._holds_floats(name, is_field) else text
 
     def _scan_for_floats(self, name: str, is_field: bool) -> bool:
-        """Return whether a column's ids were integers. Actions may be named 1.0, so they also need a gap."""
-        has_gap = not name.endswith("action")
+        """Return whether a column's ids were integers. An action may be named 1.0, so it needs more proof."""
+        has_gap = has_text = False
         for values in self._table.cells_of(name, is_field=is_field):
-            texts = values
             if isinstance(values, list) or values.type != pa.string():
-                texts = pa.array(
-                    [None if value is None else str(value) for value in to_values(values)], "str"
-                )
-            if pc.match_substring_regex(texts, r"^-?\d+[.,]0*[1-9]\d*$").true_count:
+                values = pa.array(["" if value is None else str(value) for value in to_values(values)])
+            if pc.match_substring_regex(values, r"^-?\d+[.,]0*[1-9]\d*$").true_count:
                 return False
-            has_gap = has_gap or pc.is_in(pc.utf8_lower(texts).fill_null(""), _MARKERS).true_count > 0
-        return has_gap
+            gaps = pc.is_in(values.fill_null(""), pa.array(cells.MISSING_NAMES)).true_count
+            floats = pc.match_substring_regex(values, f"^{_WHOLE_FLOAT.pattern}$").true_count
+            has_gap, has_text = has_gap or gaps > 0, has_text or gaps + floats < len(values)
+        if name.endswith("action"):
+            return has_gap and not has_text
+        return not (name == "id" and has_text)
 
     def _text_feature(self, name: str, text: str, spelling: Spelling) -> Any:
         is_id = self._is_id(name)
-        if is_id and text.lower() not in cells.MISSING and text.lower() not in ("true", "false"):
+        if is_id and text not in cells.MISSING_NAMES and text.lower() not in ("true", "false"):
             self.differs_from.add(Reading.IDS_AS_WRITTEN)
             return self._without_decimals(text, name, is_field=False)
         value = self._numbers(spelling.separator).feature(text)
@@ -203,12 +196,12 @@ class Readers:
         return value
 
     def _is_id(self, feature: str) -> bool:
-        return self._reading == Reading.CURRENT and plain(feature) in self._ids
+        return self.reading == Reading.CURRENT and plain(feature) in self._ids
 
     def _changed(self, earlier: Any, current: Any) -> Any:
         """Return the value of this reading, where earlier ones gave another."""
         self.differs_from.add(Reading.IDS_AS_WRITTEN)
-        return current if self._reading == Reading.CURRENT else earlier
+        return current if self.reading == Reading.CURRENT else earlier
 
     def _times(self, name: str, is_field: bool) -> cells.Times:
         def column() -> Iterator[Any]:
@@ -221,6 +214,13 @@ class Readers:
 def is_empty(value: Any) -> bool:
     """Return whether a cell holds nothing."""
     return bool(value is None or value == "" or value != value)  # only NaN differs from itself
+
+
+def _is_flat(value: Any, spelling: Spelling) -> bool:
+    """Return whether this is an array or an object of plain values, which needs no change."""
+    if type(value) is dict and spelling.format != "parquet":  # a map's keys may be of any type
+        return SCALARS.issuperset(map(type, value.values()))
+    return type(value) is list and SCALARS.issuperset(map(type, value))
 
 
 def _parsed(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Expand a name given to `banditflow import` into the files that it stands for."""
+"""Expand a name given to `banditflow import` into the tables that it stands for."""
 
 import codecs
 import re
@@ -9,37 +9,23 @@ from pydantic import TypeAdapter, ValidationError
 
 from banditflow.errors import DataError
 from banditflow.storage.location import Location
+from banditflow.tables.folders import Parts, parts_of
 
 MAX_MANIFEST_BYTES = 16 * 2**20
-_DATA_SUFFIX = re.compile(r"\.(csv|tsv|parquet|pq|jsonl?|ndjson|dsjson|vw)(\.gz)?$", re.IGNORECASE)
 _Entries = TypeAdapter(list[Any])
 
 
-def files_of(location: Location, locate: Callable[[str], Location]) -> Iterator[Location]:
-    """Yield the file itself, the data files in a folder, or the files that a SageMaker manifest lists."""
-    if location.fs.isdir(location.path):
-        yield from _data_files(location)
-    elif not location.exists():
-        raise DataError(f"{location} does not exist.")
-    elif entries := _manifest(location):
-        prefix, *keys = entries
-        for key in keys:
-            listed = _local_copy(location, key) or locate(f"{prefix.rstrip('/')}/{key}")
-            yield from _data_files(listed) if listed.fs.isdir(listed.path) else [listed]
-    else:
-        yield location
-
-
-def _data_files(folder: Location) -> list[Location]:
-    files = [
-        file
-        for file in folder.files()
-        if _DATA_SUFFIX.search(file.name) and not file.name.startswith((".", "_"))
-    ]
-    if not files:
-        raise DataError(f"{folder} holds no .csv, .tsv, .parquet, .jsonl, .json or .vw file. Name the files.")
-    # Skip empty files, which the orchestrator wrote for a split without rows.
-    return [file for file in files if folder.fs.size(file.path)] or files
+def tables_of(location: Location, locate: Callable[[str], Location]) -> Iterator[Parts]:
+    """Yield the file or the folder as a table, or else each that a SageMaker manifest lists."""
+    if not location.fs.isdir(location.path):
+        if not location.exists():
+            raise DataError(f"{location} does not exist.")
+        if entries := _manifest(location):
+            prefix, *keys = entries
+            for key in keys:
+                yield parts_of(_local_copy(location, key) or locate(f"{prefix.rstrip('/')}/{key}"))
+            return
+    yield parts_of(location)
 
 
 def _manifest(location: Location) -> list[str] | None:

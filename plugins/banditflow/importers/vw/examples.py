@@ -9,8 +9,9 @@ from banditflow.errors import DataError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.schema import MAX_ACTIONS
 from banditflow.tables import cells
+from banditflow.tables.blocks import Row
 from banditflow.tables.cells import as_number
-from banditflow.tables.files import Row, TableFile
+from banditflow.tables.files import TableFile
 from banditflow.tables.header import plain
 from banditflow.tables.mapping import Fault, MappedRow
 from banditflow.tables.repeated_keys import from_pairs

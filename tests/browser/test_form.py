@@ -77,6 +77,25 @@ def test_a_split_of_80_is_refused_in_the_dialog(site):
     screenshot(site.page, "refusal")
 
 
+def test_a_mistake_in_the_form_ends_the_log_in_advice_that_fits_the_screen(site):
+    run = site.airflow.trigger("offers", end="2999-01-01T00:00:00Z")
+    assert run.finish("failed")["wait_for_window"] == "failed"
+    shows(site, run, "wait_for_window", "in the future")
+    advice = site.page.locator("[data-index]", has_text="in the future")
+    assert '"End"' in advice.inner_text()
+    right_edge = """(line) => {
+      const text = document.createTreeWalker(line, NodeFilter.SHOW_TEXT), range = new Range();
+      let edge = 0;
+      while (text.nextNode()) {
+        range.selectNode(text.currentNode);
+        edge = Math.max(edge, range.getBoundingClientRect().right);
+      }
+      return edge;
+    }"""
+    assert advice.evaluate(right_edge) < site.page.viewport_size["width"]
+    assert site.page.get_by_text("task_runner.py").count() == 0  # a traceback's first line
+
+
 def test_a_rollback_by_numbers(site):
     run = started(site, "Roll back", "Deploy or roll back", model_id="#2", rollback_from="3", reason="worse")
     assert run.finish()["deploy"] == "success"

@@ -123,6 +123,10 @@ def learn(platform, hour, **form):
     return platform.airflow.trigger("offers", START + (hour + 1.5) * HOUR, **form)
 
 
+def page(airflow, route):
+    return airflow.client.get(f"{airflow.url}/banditflow/{route}").raise_for_status().text
+
+
 def asset_events(airflow, name):
     [asset] = [asset for asset in airflow.call("GET", "/assets")["assets"] if asset["name"] == name]
     return airflow.call("GET", f"/assets/events?asset_id={asset['id']}&order_by=timestamp")["asset_events"]
@@ -168,6 +172,7 @@ def test_an_emptied_store_stops_the_join_and_is_one_alarm_which_clears(platform)
         assert run.finish("failed")["monitor"] == "success"
         assert "Airflow has seen" in run.log("join")
     assert aws.under(f"{STORE}/ledger/") == []
+    assert "Airflow has seen" in page(platform.airflow, "dags/offers")
     for url, content in backup.items():
         aws.write(url, content)
     learn(platform, 1.1, stop_after="train").finish()
@@ -221,15 +226,13 @@ def test_the_tab_needs_neither_the_file_nor_a_workers_disk(platform):
     for name in ("bundles", "repository", "pods"):
         shutil.rmtree(platform.folder / name)
 
-    def page(route):
-        return airflow.client.get(f"{airflow.url}/banditflow/{route}").raise_for_status().text
-
-    text = " ".join(re.sub("<.*?>", "", page("dags/offers")).split())
+    text = " ".join(re.sub("<.*?>", "", page(airflow, "dags/offers")).split())
 
     assert f"Model #{state.numbers[state.serving.live]}" in text
     assert "items.csv" not in text  # its absence here is no finding
-    assert state.serving.live in page(f"dags/offers/{state.serving.live}")
+    assert state.serving.live in page(airflow, f"dags/offers/{state.serving.live}")
     assert all(
-        f'href="dags/{dag}?show=0"' in page("experiments") for dag in ("offers", "in_bundle", "in_pod")
+        f'href="dags/{dag}?show=0"' in page(airflow, "experiments")
+        for dag in ("offers", "in_bundle", "in_pod")
     )
-    assert "in_pod/store" in page("dags/in_pod")
+    assert "in_pod/store" in page(airflow, "dags/in_pod")

@@ -125,6 +125,10 @@ def test_a_dag_with_trials_skips_an_empty_window_rolls_back_and_stays_red_after_
     assert green(run(last_hours=1)) == {"wait_for_window", "join"}
     rig.serve(0)
     assert {"trial", "pick_winner", "deploy"} <= green(run(1, start=START.isoformat()))
+    with create_session() as session:
+        events = session.scalars(select(AssetEvent).where(AssetEvent.source_dag_id == rig.folder.name))
+        producers = [event.source_task_id for event in events if event.source_task_id != "monitor"]
+    assert sorted(producers) == ["deploy", "join", "pick_winner"]  # and none for the empty window
     assert green(run(action="rollback", model_id="uniform")) == {"wait_for_window", "deploy"}
     rig.log("decisions", [b"{"] * 99, hour=1), rig.log("decisions", [decision("x", 4000)], hour=1)
     assert run(2)["deploy"] == "upstream_failed"

@@ -17,6 +17,7 @@ from banditflow.airflow.workers import VariableMemory, remote_executor
 from banditflow.errors import ConfigError
 from banditflow.monitoring.condition import check_condition
 from banditflow.store.machine import KnownStore, StoreGoneError
+from tests.backends.aws.rig import Instance
 from tests.rig import Rig, banditflow
 
 
@@ -56,6 +57,12 @@ def test_a_store_or_logs_in_a_checkout_are_refused(tmp_path, checkout):
     start(rig.configure(store=str(tmp_path / "volume"), catalogue="items.csv", actions=None))
     with pytest.raises(ConfigError, match=r"^logs\.rewards is .*checkout"):
         start(rig.configure(logs={"rewards": ["s3://bucket/rewards", "rewards"]}))
+
+
+def test_a_runs_rewards_location_in_a_checkout_is_refused(tmp_path):
+    rig = Rig(tmp_path / "bundles/git/dags", store=str(tmp_path / "volume"))
+    with pytest.raises(ConfigError, match=r"^rewards_location is .*checkout"):
+        Instance(JoinRewardsOperator, rig, rewards_location="corrected").execute()
 
 
 def test_a_dag_is_stored_alike_from_each_commit_and_shows_no_free_text(tmp_path, monkeypatch):

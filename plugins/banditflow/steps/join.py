@@ -254,7 +254,7 @@ def _require_healthy(joins: Sequence[Joined]) -> None:
         if joined.stops_the_run and joined.kept_because == "newer_join":
             raise DataError(f"{joined} Join the rest of this run's range again.")
         if joined.stops_the_run and joined.kept_because == "lost_logs":
-            raise DataError(
+            raise HealthError(
                 f"{joined} Restore them, or choose a later start. "
                 "If they were taken out on purpose, join again and ignore the check missing_logs."
             )

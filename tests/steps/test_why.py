@@ -22,7 +22,9 @@ def named(observed):
 @pytest.mark.parametrize("learner", ["default", "vw"])
 def test_the_feature_that_decides_ranks_first_for_any_learner(rig, learner):
     rig.configure(learner=learner).cycle(0, events=600, sent=named)
-    result = step.explain(rig.store, None, Contexts([named([-0.9, 0.2])], [("a", "b", "c")], [None]))
+    result = step.explain(
+        rig.store, None, lambda _: Contexts([named([-0.9, 0.2])], [("a", "b", "c")], [None])
+    )
     assert sum(result["importances"].values()) == pytest.approx(1)
     assert result["importances"]["account.balance"] > 0.7
     best = result["actions"][0]

@@ -1,7 +1,7 @@
 """The commands `explain` and `compare`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +16,7 @@ from banditflow.tables.feature_summary import truncated_list
 
 if TYPE_CHECKING:
     from banditflow.learners.base import Contexts
+    from banditflow.learners.policy import Policy
     from banditflow.store.store import Store
 
 SHOWN = 10
@@ -57,7 +58,7 @@ def compare(
     answer(as_json, result, result["sentence"])
 
 
-def _parse_request(store: "Store", text: str) -> "Contexts":
+def _parse_request(store: "Store", text: str) -> Callable[["Policy"], "Contexts"]:
     from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
     from banditflow.serving.resolved_request import contexts_of, resolve_request
     from banditflow.store.catalogues import items_in_use
@@ -69,12 +70,17 @@ def _parse_request(store: "Store", text: str) -> "Contexts":
     try:
         parsed = parse_json(text.encode(errors="replace"), "It")
         body = parsed if isinstance(parsed, dict) and "observation" in parsed else {"observation": parsed}
-        return contexts_of([resolve_request(validated(DecisionRequest, body), experiment, items)])
+        request = resolve_request(validated(DecisionRequest, body), experiment, items)
     except RequestError as error:
         raise ConfigError(
             f"--observation: {str(error).rstrip('.')}. "
             'Write it like {"age": 41}, or {"observation": {"age": 41}, "actions": ["a", "b"]}.'
         ) from None
+    if request.is_empty:
+        raise ConfigError("--observation: catalogue.where and exclude leave none of its items. Offer others.")
+    return lambda policy: contexts_of(
+        [request.shortlisted(policy, request.observation, 0) if request.whole else request]
+    )
 
 
 def _show_request(result: dict[str, Any]) -> Iterator[RenderableType]:

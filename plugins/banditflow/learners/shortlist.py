@@ -94,11 +94,14 @@ class _Picker(NamedTuple):
         scored = isinstance(policy, ModelPolicy) and policy.score_catalogue(self.observation, self.items)
         if not scored:
             return self._picks_from_sample(policy, random)
-        scores, errors = np.fmax(scored[0], np.float32(-1e30)), np.asarray(scored[1])  # without NaN
-        np.putmask(scores, ~self.rules.eligible, -np.inf)
+        scores, errors = map(np.asarray, scored)
         uncertain = self.sample[np.argsort(-errors[self.sample], kind="stable")[:RANKED_ITEMS]]
-        promising = self._best_of(uncertain, scores[uncertain], UNCERTAIN_ITEMS)
-        return _best(scores, self.rules, self.best_count) + promising
+        # Few items beat the sample's third best, so rank all items only if those are too few.
+        leading = np.flatnonzero((scores >= np.sort(scores[self.sample])[-3:][0]) & self.rules.eligible)
+        if len(best := self._best_of(leading, scores[leading], self.best_count)) < self.best_count:
+            rows = np.flatnonzero(self.rules.eligible)
+            best = self._best_of(rows, scores[rows], self.best_count)
+        return best + self._best_of(uncertain, scores[uncertain], UNCERTAIN_ITEMS)
 
     def _picks_from_sample(self, policy: Policy, random: np.random.Generator) -> list[int]:
         """Rank a sample and the model's favourites, for a policy that cannot score all items."""
@@ -111,23 +114,21 @@ class _Picker(NamedTuple):
             scores = policy.score_items(self.observation, self.items, rows)
         best = self._best_of(rows, scores, self.best_count)
         if len(best) < self.best_count:  # `max_per` needs values that are too rare for the sample
-            draws = np.where(eligible, random.random(len(eligible), np.float32), -np.inf)
-            return best + _best(draws, self.rules, self.best_count)
+            rows = np.flatnonzero(eligible)
+            return best + self._best_of(rows, random.random(len(rows)), self.best_count)
         others = ~np.isin(sample, best)
         return best + self._best_of(sample[others], scores[: len(sample)][others], UNCERTAIN_ITEMS)
 
-    def _best_of(self, rows: Indices, scores: np.ndarray, count: int) -> list[int]:
-        return list(rows[_best(scores.copy(), self.rules.take(rows), count)].tolist())
-
-
-def _best(scores: np.ndarray, rules: ItemRules, count: int) -> list[int]:
-    """Return the positions of the highest scores, varied enough for `max_per`. This overwrites `scores`."""
-    best: list[int] = []
-    limits = rules.limits
-    while len(best) < min(count, len(scores)) and scores[position := int(scores.argmax())] > -np.inf:
-        best.append(position)
-        scores[position] = -np.inf
-        for codes, limit in zip(rules.codes, limits, strict=True):
-            if (code := codes[position]) and (codes[best] == code).sum() >= CHOICES_PER_PLACE * limit:
-                np.putmask(scores, codes == code, -np.inf)
-    return best
+    def _best_of(self, rows: Indices, row_scores: np.ndarray, count: int) -> list[int]:
+        """Return the rows with the highest scores, varied enough for `max_per`."""
+        scores, best = np.fmax(row_scores, -1e30), list[int]()  # a copy, without NaN
+        columns = list(zip(self.rules.codes[:, rows], self.rules.limits, strict=True))
+        while len(best) < min(count, len(rows)) and scores[position := int(scores.argmax())] > -np.inf:
+            best.append(position)
+            scores[position] = -np.inf
+            for codes, limit in columns:
+                if (code := codes[position]) and codes[best].tolist().count(
+                    code
+                ) >= CHOICES_PER_PLACE * limit:
+                    scores[codes == code] = -np.inf
+        return list(rows[best].tolist())

@@ -1,5 +1,6 @@
 """Explain a model's choices, and estimate whether other settings would do better. Nothing is stored."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +15,7 @@ from banditflow.jobs.evaluate.judgement import Evidence, JudgementRules, judge
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.learners import explain as importance
 from banditflow.learners.base import Contexts
-from banditflow.learners.policy import ModelPolicy
+from banditflow.learners.policy import ModelPolicy, Policy
 from banditflow.messages.verdicts import SPLIT_BY_UNIT
 from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps.evaluate import newest_model
@@ -32,15 +33,21 @@ from banditflow.store.store import Store
 EXPLAINED_ROWS, EXPLAINED_CELLS, COMPARED_ROWS = 2000, 500_000, 200_000
 
 
-def explain(store: Store, model_id: str | None, request: Contexts | None = None) -> dict[str, Any]:
-    """Return the features' importances and who gets which action; with a `request`, also its answer."""
+def explain(
+    store: Store, model_id: str | None, request_for: Callable[[Policy], Contexts] | None = None
+) -> dict[str, Any]:
+    """Return the features' importances and who gets which action; with a request, also its answer.
+
+    The request depends on the model, which makes the shortlist of a large catalogue.
+    """
     model = _live_or_newest(store) if model_id is None else store.ledger.model(model_id)
     policy, parts = _load(store, model), [source.part() for source in _sources(store)]
     if not len(contexts := sample_rows(store, parts, EXPLAINED_ROWS).examples().contexts):
         raise NoRowsError("There are no rows to explain it by. Join or import some first.")
     result = {"model_id": model.id, "rows": len(contexts)}
     result |= importance.explain(policy, contexts, EXPLAINED_CELLS).model_dump()
-    if request:
+    if request_for:
+        request = request_for(policy)
         [probabilities], rewards = policy.probabilities(request).tolist(), policy.rewards(request)
         expected = [None] * len(probabilities) if rewards is None else rewards[0].tolist()
         [menu], reasons = request.actions, importance.reasons(policy, request, contexts.observations)
@@ -71,9 +78,10 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
     if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
         remedy = SPLIT_BY_UNIT if units else "Join more, or lower split."
         raise NoRowsError(f"No row with a probability is held out of training. {remedy}")
-    if rows.are_slates.any():
+    if rows.need_canary.any():
         raise ConfigError(
-            "Slates can only be compared on live traffic. Change the settings, and let a canary tell."
+            "Slates and shortlists can only be compared on live traffic. "
+            "Change the settings, and let a canary tell."
         )
     clip = winsorize(
         rows.numbers("reward"), survey_rewards(store, state, held).usual, cap=experiment.rewards.cap

@@ -15,13 +15,17 @@ from banditflow.evaluation.outliers import Range, winsorize
 from banditflow.features.arrays import Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts
+from banditflow.learners.items import SlateRules
 from banditflow.learners.policy import Policy
+from banditflow.learners.shortlist import disagreement
+from banditflow.store.catalogues import logged_offers
 from banditflow.store.reading import SCANNED_OF_WINDOW
-from banditflow.store.rows import Places, RowRange, Rows
+from banditflow.store.rows import Places, RowRange, Rows, decoded_on_demand
 from banditflow.store.sampling import shares_within, systematic
 
 READ_ROWS = 50_000  # of a window
 MIN_SCORED_ROWS, MAX_SCORED_ROWS = 300, 800  # of a window
+SHORTLISTED_ROWS = 30  # of a window, for which a model shortlists again
 SCORED_CELLS = 100_000  # rows times the actions on a menu
 Pair = tuple[Policy, Policy]  # a model and its rival
 
@@ -67,6 +71,9 @@ class Backtester:
         )
         scored = [_weights(group, pair, row) for group, row in _groups(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
+        if sample.are_shortlisted.any():  # the logged menus lack what another model would have shortlisted
+            apart = _shortlists_apart(sample.where(sample.are_shortlisted), pair)
+            moved, unsupported = np.maximum(moved, apart), np.maximum(unsupported, apart)
         return Weighted(weight, reward * scale[row], counts[row], place, cluster[row], moved, unsupported)
 
 
@@ -80,6 +87,17 @@ def _inclusion_probabilities(rows: Rows, reward: Floats) -> Floats:
     size = rows.counts * (deviation + (np.average(deviation, weights=rows.counts) or 1))
     weight = np.minimum(1 / rows.numbers("action_prob"), MAX_WEIGHT)
     return shares_within(sample_size, np.ones(len(rows)), size * weight)
+
+
+def _shortlists_apart(rows: Rows, pair: Pair) -> float:
+    """Return how far the models disagree on what to shortlist, among the random items of these rows."""
+    logged = rows.table.select(["actions", "random_actions", "catalogue_version"]).to_pydict()
+    menus, counts, versions = logged.values()
+    drawn = [tuple(from_json(menu)[: max(count, 1)]) for menu, count in zip(menus, counts, strict=True)]
+    if not (offer := next(filter(None, logged_offers(rows.files, versions, drawn)), None)):
+        return 0
+    observations = decoded_on_demand(rows.table["observation"], rows.spill)
+    return disagreement(*pair, observations[:: len(rows) // SHORTLISTED_ROWS + 1], offer.items)
 
 
 def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:
@@ -115,14 +133,15 @@ def _by_place(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats
     taken = zip(places.rows.tolist(), places.actions, strict=True)
     columns = np.array([contexts.actions[row].index(action) for row, action in taken])
     probabilities_over = model.probabilities_over(contexts)
-    remaining, probabilities = contexts.eligible.copy(), np.empty(len(columns))
-    first = probabilities_over(remaining)
+    rules, probabilities = SlateRules.of(contexts.eligible, contexts.action_features), np.empty(len(columns))
+    first, chosen = probabilities_over(rules.eligible), list[Indices]()
     for place in range(places.places.max() + 1):
-        at_place = places.places == place
-        cells = places.rows[at_place], columns[at_place]
+        at_place, remaining = places.places == place, rules.after(chosen)
+        rows, taken_columns = places.rows[at_place], columns[at_place]
         # Refill the menus that shorter slates have used up, since a model cannot score an empty one.
-        refill = contexts.eligible & ~remaining.any(axis=1, keepdims=True)
+        refill = rules.eligible & ~remaining.any(axis=1, keepdims=True)
         offered = probabilities_over(remaining | refill) if place else first
-        probabilities[at_place] = offered[cells]
-        remaining[cells] = False
+        probabilities[at_place] = offered[rows, taken_columns]
+        chosen.append(np.zeros(len(contexts), np.intp))
+        chosen[-1][rows] = taken_columns
     return first, probabilities

@@ -20,6 +20,7 @@ from banditflow.learners.default.sparse.crosses import (
 from banditflow.learners.feature_types import HashingEncoders
 from banditflow.learners.items import CatalogueItems, select_rows
 
+BLOCK_NUMBERS = 8192  # BLAS leaves a product of this size to one thread
 _LAST_TOKEN = np.array([2**32 - 1], np.uint32)
 
 
@@ -64,7 +65,7 @@ class CatalogueScorer:
         context = self._encoders.context.encode([observation])
         predicted: Matrix = self._item_tokens @ self._token_weights(context)
         if self._item_numbers.shape[1]:
-            predicted += self._item_numbers @ self._number_weights(context)
+            predicted += _product_in_one_thread(self._item_numbers, self._number_weights(context))
         return predicted
 
     def _token_weights(self, context: SparseFeatures) -> Matrix:
@@ -97,3 +98,10 @@ class CatalogueScorer:
         for weight, (left, right) in zip(self._of_dots, self._encoders.embedding_pairs, strict=True):
             weights[right.columns] += weight * left.width**0.5 * numbers[left.columns]
         return weights
+
+
+def _product_in_one_thread(matrix: Matrix, vector: Matrix) -> Matrix:
+    """Return `matrix @ vector`. For one large product, BLAS would keep every core busy between requests."""
+    block_rows = max(BLOCK_NUMBERS // len(vector), 1)
+    end = len(matrix) - len(matrix) % block_rows
+    return np.append(matrix[:end].reshape(-1, block_rows, len(vector)) @ vector, matrix[end:] @ vector)

@@ -5,11 +5,12 @@ import sys
 
 GROUPS = {
     "speed": ["parsing", "serving", "learner_speed", "join", "latency"],
-    "scale": ["growth", "many_files", "history", "catalogue_speed", "campaign", "athena"],
+    "scale": ["growth", "many_files", "history", "catalogue_speed", "shortlist_speed", "campaign", "athena"],
     "quality": [
         "arena",
         "learning",
         "catalogue",
+        "shortlists",
         "safe_start",
         "watching",
         "candidates",

@@ -43,6 +43,8 @@ SMALL = {
     "parsing": {},
     "safe_start": {},
     "serving": {"SECONDS": 0.3, "ROUNDS": 1, "STEADY_ROUNDS": 1},
+    "shortlist_speed": {"ITEMS": 2000, "EVENTS": 200, "REQUESTS": 5, "ROUNDS": 1},
+    "shortlists": {"ITEMS": 1500, "EVENTS": 50, "WINDOWS": 2, "SEEDS": (1,)},
     "watching": {"SEEDS": 1, "HEALTHY_WINDOWS": 5, "WARM_UP": 2, "DEAD_WINDOWS": 1, "RECOVERY_WINDOWS": 1},
 }
 

@@ -287,3 +287,11 @@ def test_a_canary_shortlists_for_its_share_and_the_probabilities_hold_given_the_
         )
     drawn = Counter(int(name[1:]) % 3 for line in lines for name in line["actions"][: line["random_actions"]])
     assert list(drawn.values()) == pytest.approx([3000] * 3, rel=0.06)
+
+
+@pytest.mark.slow
+def test_a_window_with_a_canary_on_shortlists_passes_the_check_of_its_probabilities(rig):
+    trained(rig, table(1500), gate={"refits": "prove", "canary": [0.5]})
+    shop(rig, 1, 100, suits, slots=3), learn(rig.store, hours(1))
+    assert len({line["model_id"] for line in shop(rig, 2, 100, suits, slots=3)}) == 2
+    assert not rig.join(hours(2)).join.held_back

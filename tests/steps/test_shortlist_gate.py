@@ -16,7 +16,7 @@ EVENTS = 400
 
 
 class Retriever(Learner):
-    """Chooses evenly from any menu. It shortlists by colour while it has learned fewer rows than `knows_until`."""
+    """Chooses evenly from any menu. It shortlists by colour until it has learned `knows_until` rows."""
 
     def learn(self, examples):
         self.knows = len(examples) < self.options["knows_until"]

@@ -217,15 +217,18 @@ def _probabilities(store: Store, state: State, sample: WindowSample) -> list[Mes
     if not state.models:
         return []
     rows = sample.subsample(SAMPLED_ROWS)
-    sources = list(zip(rows.table["model_id"].to_pylist(), rows.table["revision"].to_pylist(), strict=True))
+    model_ids, revisions = rows.table["model_id"].to_pylist(), rows.table["revision"].to_pylist()
+    sources = list(zip(model_ids, revisions, rows.are_shortlisted.tolist(), strict=True))
     checked = wrong = 0
-    for model_id, revision in set(sources):
+    for model_id, revision, is_shortlisted in set(sources):
         serving = Serving(live=model_id) if revision is None else sample.served.get(revision, Serving())
+        if is_shortlisted and model_id in serving.models:  # the model that made a shortlist chose alone
+            serving = Serving(live=model_id, explore=serving.explore)
         shares = serving.shares
         # Skip unknown models, and mixtures with the baseline rule, whose exploration is not on record.
         if model_id in serving.models and {*serving.models} <= state.models.keys() and BASELINE not in shares:
-            served = rows.where(np.array([source == (model_id, revision) for source in sources]))
-            agree = _reproduced(store, served, serving, sample)
+            is_served = [source == (model_id, revision, is_shortlisted) for source in sources]
+            agree = _reproduced(store, rows.where(np.array(is_served)), serving, sample)
             checked += len(agree)
             wrong += int(np.count_nonzero(~agree))
     limit = store.experiment.health.max_wrong_probabilities

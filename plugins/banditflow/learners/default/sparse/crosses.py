@@ -20,6 +20,7 @@ from banditflow.features.arrays import Indices, batch_slices
 from banditflow.features.hashed import (
     CONSTANT,
     GROUPS_PER_FIELD,
+    NAME,
     OTHER,
     Groups,
     Hashes,
@@ -32,6 +33,8 @@ from banditflow.learners.feature_types import HashingEncoders
 MAX_PAIRS = 4_000_000  # that have weights; and as many weights again in each dense matrix
 BATCH_PAIRS, BATCH_CELLS = 1_000_000, 500_000
 FEW_TOKENS = 300
+# Among so many actions, a name needs so many uses for a weight of its own, and for weights by context.
+MANY_ACTIONS, INTERCEPT_USES, CROSSED_USES = 1000, 2, 5
 MATCH = np.uint32(2**32 - 1)  # the token that stands for any word that both sides have
 PairKeys = NDArray[np.uint64]
 Vector = NDArray[np.floating[Any]]
@@ -100,12 +103,24 @@ class Vocabulary:
         left_counts[positions_in(lone_ids, left) >= 0] = 0
         right, positions = np.unique(actions.keys, return_inverse=True)
         uses = np.bincount(cells.items, minlength=len(actions)).repeat(actions.counts)
+        right_counts = np.bincount(positions, uses)
+        if (
+            encoders.action.fields
+            and len(names := np.unique(actions.keys[actions.groups == NAME])) > MANY_ACTIONS
+        ):
+            # Weights for items that were hardly shown would fit the noise, and hide what their features say.
+            name_uses = right_counts[right.searchsorted(names)]
+            constant = contexts.keys[contexts.groups == CONSTANT][0]
+            least_uses = np.where(pairs >> 32 == constant, min(INTERCEPT_USES, name_uses.max()), CROSSED_USES)
+            named = positions_in(names, pairs.astype(np.uint32))
+            pair_counts[(named >= 0) & (name_uses[named] < least_uses)] = 0
+            right_counts[right.searchsorted(names[name_uses < CROSSED_USES])] = 0
         widths = len(encoders.action.column_groups(reduced=True)), len(encoders.context.centre)
         max_left, max_right = (MAX_PAIRS // width if width else 0 for width in widths)
         return cls(
             _commonest(pairs, pair_counts, MAX_PAIRS),
             _commonest(left, left_counts, max_left),
-            _commonest(right, np.bincount(positions, uses), max_right),
+            _commonest(right, right_counts, max_right),
         )
 
     def shapes(self, encoders: HashingEncoders) -> list[tuple[int, ...]]:

@@ -32,7 +32,8 @@ def postgres():
         if os.geteuid() == 0:  # PostgreSQL refuses root
             shutil.chown(folder, "nobody")
             options |= {"user": "nobody", "group": "nogroup", "extra_groups": []}
-        settings = "--username airflow --pwfile password --auth scram-sha-256 -E UTF8 --no-locale --no-sync"
+        # With md5, a role still logs in by SCRAM unless its password is stored as MD5.
+        settings = "--username airflow --pwfile password --auth md5 -E UTF8 --no-locale --no-sync"
         subprocess.run(
             [tools / "initdb", "data", *settings.split()], check=True, stdout=subprocess.DEVNULL, **options
         )

@@ -10,6 +10,7 @@ import typer
 from banditflow.cli.common import Json, answer
 from banditflow.config.experiment import Experiment, trial_configs
 from banditflow.config.loading import experiment_files
+from banditflow.config.logs import Query, log_sql
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.formatting import pluralize
 from banditflow.storage.session import Session
@@ -47,10 +48,13 @@ def validate(
 def content_checks(
     experiment: Experiment, session: Session | None
 ) -> Iterator[tuple[str, Callable[[], str]]]:
-    """Yield the checks of the learners and the catalogue. One in a bucket is checked only with a session."""
+    """Yield the checks of the learners, the catalogue and SQL files. A bucket is read only with a session."""
     yield "learner", partial(_check_learners, experiment)
     if experiment.catalogue and (session or "://" not in experiment.catalogue.file):
         yield "catalogue", partial(_check_catalogue, experiment, session)
+    for source in (*experiment.logs.decisions, *experiment.logs.rewards):
+        if isinstance(source, Query) and source.file:
+            yield "query", partial(_check_query, source)
 
 
 def _files(paths: list[Path]) -> list[Path]:
@@ -79,6 +83,11 @@ def _require_usable(path: Path, experiment: Experiment) -> None:
             check()
     except (BanditflowError, OSError) as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def _check_query(query: Query) -> str:
+    log_sql(query)
+    return f"{query.file} is bounded by time."
 
 
 def _check_learners(experiment: Experiment) -> str:

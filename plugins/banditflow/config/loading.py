@@ -54,7 +54,9 @@ def read_yaml(path: Path) -> FileSettings:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ConfigError(f"{path} is over 1 MB, too large for an experiment file.")
         text = _decoded(path.read_bytes())
-        _refuse_jinja(text)
+        _refuse_jinja(
+            text, "Write ${NAME} for an environment variable, and :start and :end for a query's times."
+        )
         placeholders = Placeholders(text)
         content = _StrictLoader(placeholders).get_single_data()
     except _LineError as error:
@@ -72,19 +74,32 @@ def read_yaml(path: Path) -> FileSettings:
     return FileSettings(content, placeholders.as_written)
 
 
+def read_sql(path: Path) -> str:
+    """Read the file of a query."""
+    try:
+        text = _decoded(path.read_bytes())
+        _refuse_jinja(text, "Write :start and :end for the query's times.")
+    except _LineError as error:
+        raise ConfigError(f"{path}, {error}") from None
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}. `sql` is relative to the experiment's file.") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}. Save it in UTF-8.") from None
+    return text
+
+
 def _decoded(content: bytes) -> str:
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return content.decode("utf-16" if is_utf16 else "utf-8-sig")
 
 
-def _refuse_jinja(text: str) -> None:
+def _refuse_jinja(text: str, advice: str) -> None:
     for index, line in enumerate(text.split("\n")):
         if template := _JINJA.search(_COMMENT.sub("", line)):
             raise _LineError(
                 index,
                 f"{template[0][:80]} is Jinja, which is not rendered here, since servers and commands "
-                "read this file too. Write ${NAME} for an environment variable, and :start and :end "
-                "for a query's times.",
+                f"read this file too. {advice}",
             )
 
 

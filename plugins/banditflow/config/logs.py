@@ -8,10 +8,13 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PrivateAttr, Tag
 
+from banditflow.config.loading import read_sql
 from banditflow.config.section import Place, Section, as_list, nearest
 from banditflow.errors import ConfigError
 from banditflow.schema import FIELDS
 from banditflow.times import Duration, Zones
+
+_UNBOUNDED = "bound the rows by time, as in: where at >= :start and at < :end"
 
 
 def _known_fields(columns: dict[str, str]) -> dict[str, str]:
@@ -59,6 +62,10 @@ class Query(Section):
         """The file that holds the query, if `sql` names one."""
         return self._folder / self.sql if re.fullmatch(r"[^\n]*\.sql", self.sql) else None
 
+    def text(self) -> str:
+        """Return the query, from its file if it has one."""
+        return read_sql(self.file) if self.file else self.sql
+
 
 class SqlTable(Section):
     """A table in a SQL database, and Airflow's connection to it."""
@@ -67,10 +74,21 @@ class SqlTable(Section):
     table: str = Field(pattern=r"^[^.\x00]+(\.[^.\x00]+){0,2}$")
 
 
+def _has_time_bounds(sql: str) -> bool:
+    return bool(re.search(r":start\b", sql) and re.search(r":end\b", sql))
+
+
 def _require_time_bounds(query: Query) -> Query:
-    if not query.file and not (re.search(r":start\b", query.sql) and re.search(r":end\b", query.sql)):
-        raise ValueError("bound the rows by time, as in: where at >= :start and at < :end")
+    if not query.file and not _has_time_bounds(query.sql):  # parsing a DAG reads no file but the YAML
+        raise ValueError(_UNBOUNDED)
     return query
+
+
+def log_sql(query: Query) -> str:
+    """Return the text of a query of logs. Raise if its file cannot be used."""
+    if not _has_time_bounds(sql := query.text()):
+        raise ConfigError(f"{query.file}: {_UNBOUNDED}")
+    return sql
 
 
 _Source = Annotated[
@@ -84,7 +102,7 @@ class LogsConfig(Section):
     """Where the decisions and rewards lie."""
 
     decisions: _Sources = ()
-    """A location or a [query](campaign.md#sql), or a list. The server writes to the first location. By
+    """A location or a [query](warehouses.md), or a list. The server writes to the first location. By
     default, `decisions` in the store."""
     rewards: _Sources = ()
     """As `logs.decisions`. By default, `rewards` in the store."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from banditflow.errors import DataError
+from banditflow.errors import ConfigError, DataError
 from banditflow.runtime import cached_property
 from banditflow.times import utc
 
@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 
 class Warehouse:
     """A database, reached through the hook of an Airflow connection."""
-
-    max_rows: int | None = None  # of one query
 
     def __init__(self, connection: str, hook: Any) -> None:
         self.connection, self.hook = connection, hook
@@ -43,13 +41,18 @@ class Warehouse:
 
         return QueryText(sql, self._database.dialect).parameters()
 
-    def dump(self, sql: str, parameters: Mapping[str, datetime], target: Path) -> int:
+    def dump(
+        self, sql: str, parameters: Mapping[str, datetime], target: Path, max_rows: int | None = None
+    ) -> int:
         """Write a query's rows as Parquet, and count them. `:name` in the query stands for that time."""
         from banditflow.storage.sql.results import write_parquet
         from banditflow.storage.sql.text import QueryText
 
         literals = {name: self._database.instant(utc(moment)) for name, moment in parameters.items()}
-        statement = QueryText(sql, self._database.dialect).with_literals(literals)
+        text = QueryText(sql, self._database.dialect)
+        if text.is_script and not self._database.runs_scripts:
+            raise ConfigError(f"The query on {self.connection} has several statements. Write one SELECT.")
+        statement = text.with_literals(literals)
         log.info("Querying %s: %s", self.connection, statement)
         with self._database.select(statement) as (names, chunks):
             if not names:
@@ -59,8 +62,8 @@ class Warehouse:
                     f"The query on {self.connection} has two columns of one name: {names}. Rename one."
                 )
             if target.suffix == ".jsonl":
-                return _write_lines(names, self._limited(chunks), target)
-            return write_parquet(names, self._limited(chunks), target)
+                return _write_lines(names, self._limited(chunks, max_rows), target)
+            return write_parquet(names, self._limited(chunks, max_rows), target)
 
     def load(self, table: str, rows: "pa.RecordBatchReader", key: Sequence[str]) -> int:
         """Add the rows of a batch that the table lacks, and return their number. It is created if need be.
@@ -90,6 +93,11 @@ class Warehouse:
                 file = _without(file, stored, key)
             if added := pq.read_metadata(file).num_rows:
                 self._database.insert(table, file)
+                if (count := self._database.count_rows(table, key, batch_id) - stored_count) < added:
+                    raise DataError(
+                        f"{table} on {self.connection} has only {count:,} of the {added:,} rows that were "
+                        "just written to it. Check its triggers and row filters, and then clear the task."
+                    )
             return int(added)
 
     def _dump_keys(self, sql: str, key: Sequence[str], target: Path) -> int:
@@ -100,13 +108,13 @@ class Warehouse:
             texts = ([[str(value) for value in row] for row in rows] for rows in chunks)
             return write_parquet(key, texts, target)
 
-    def _limited(self, chunks: Iterator["Rows"]) -> Iterator["Rows"]:
+    def _limited(self, chunks: Iterator["Rows"], max_rows: int | None) -> Iterator["Rows"]:
         count = 0
         for rows in chunks:
             count += len(rows)
-            if self.max_rows and count > self.max_rows:
+            if max_rows and count > max_rows:
                 raise DataError(
-                    f"The query on {self.connection} gives over {self.max_rows:,} rows. Ask for fewer."
+                    f"The query on {self.connection} gives over {max_rows:,} rows. Ask for fewer."
                 )
             yield rows
 

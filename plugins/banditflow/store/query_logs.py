@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import Dialect, log_sql
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import table_lines
 from banditflow.schema import Role
@@ -23,6 +23,7 @@ from banditflow.times import EPOCH, Span, read_event_time, start_of, whole_days
 log = logging.getLogger(__name__)
 # Query a day more on each side, since a warehouse may keep local times, or compare them as text.
 QUERY_MARGIN = timedelta(days=1)
+MAX_ROWS = 5_000_000  # of one answer, which is compared with the stored rows in memory
 MIN_MISSING_ROWS = 20  # to raise an error; fewer may be deleted on purpose, even if they are most of a day
 REPLACED_COUNT_FILE = ".replaced"  # in a day's folder: how many of its rows have been changed or deleted
 
@@ -45,8 +46,8 @@ def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone
         days = whole_days(Span(start=max(span.start, EPOCH), end=span.end), zone)
         bounds = {"start": max(days.start - QUERY_MARGIN, EPOCH), "end": days.end + QUERY_MARGIN}
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            file = Path(folder, "rows.jsonl")
-            row_count = store.session.warehouse(query.connection).dump(query.sql, bounds, file)
+            file = Path(folder, "rows.parquet")
+            row_count = store.session.warehouse(query.connection).dump(log_sql(query), bounds, file, MAX_ROWS)
             erased = Erased(store.root)
             try:
                 answer = _by_day(_lines(file, role, dialect), erased, _folder_of(span.end))

@@ -1,8 +1,8 @@
 """Read and write a database through Python's DB-API and standard SQL. `vendors.py` has the exceptions."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime
 from itertools import chain
 from pathlib import Path
@@ -33,6 +33,7 @@ class Database:
     time_type: ClassVar[str] = "timestamp"
     has_primary_keys: ClassVar[bool] = True
     has_upper_case_names: ClassVar[bool] = False  # where they were written without quotes
+    runs_scripts: ClassVar[bool] = False  # several statements, of which the last gives the rows
     values_at_once: ClassVar[int] = 999  # in one statement; the lowest limit of any database
 
     def __init__(self, hook: Any) -> None:
@@ -45,7 +46,7 @@ class Database:
     @contextmanager
     def select(self, sql: str) -> Iterator[Result]:
         """Run a query. No parameters are passed, so that no driver takes a `%` or a `?` for one."""
-        with closing(self._connect()) as connection, closing(self._streaming_cursor(connection)) as cursor:
+        with closing(self._connect()) as connection, self._streaming_cursor(connection) as cursor:
             chunks = self._fetch(cursor, sql)
             first = next(chunks, None)  # some drivers describe the columns only after a fetch
             names = [self._column_name(column[0]) for column in cursor.description or ()]
@@ -56,10 +57,18 @@ class Database:
         columns = [exp.column(self._identifier(name)) for name in key]
         return self._sql(exp.select(*columns).from_(self._table(table)).where(columns[0].eq(batch)))
 
+    def count_rows(self, table: str, key: Sequence[str], batch: str) -> int:
+        """Return the number of a batch's rows."""
+        is_in_batch = exp.column(self._identifier(key[0])).eq(batch)
+        sql = self._sql(exp.select("COUNT(*)").from_(self._table(table)).where(is_in_batch))
+        with self.select(sql) as (_, chunks):
+            [[[count]]] = chunks
+        return int(count)
+
     def create(self, table: str, schema: pa.Schema, key: Sequence[str]) -> None:
         """Create the table unless it exists."""
         with self._transaction() as cursor:
-            cursor.execute(self._create_table(table, schema, key))
+            self._execute(cursor, self._create_table(table, schema, key))
 
     def insert(self, table: str, file: Path) -> None:
         """Add the rows of a Parquet file."""
@@ -72,18 +81,23 @@ class Database:
         with self._transaction() as cursor:
             for batch in pq.ParquetFile(file).iter_batches(self.values_at_once // len(names)):
                 values = chain.from_iterable(zip(*map(self._bound_values, batch.columns), strict=True))
-                cursor.execute(head + ", ".join([one_row] * len(batch)), tuple(values))
+                self._execute(cursor, head + ", ".join([one_row] * len(batch)), tuple(values))
 
     def _connect(self) -> Any:
         return self.hook.get_conn()
 
-    def _streaming_cursor(self, connection: Any) -> Any:
-        return connection.cursor()
+    def _streaming_cursor(self, connection: Any) -> AbstractContextManager[Any]:
+        return closing(connection.cursor())
 
     def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
         cursor.execute(sql)
         while rows := cursor.fetchmany(CHUNK_ROWS):
             yield rows
+
+    def _execute(self, cursor: Any, *statement: Any) -> None:
+        cursor.execute(*statement)
+        if cursor.description:  # Trino cancels a statement whose result is not read to the end
+            cursor.fetchall()
 
     @contextmanager
     def _transaction(self) -> Iterator[Any]:
@@ -97,8 +111,13 @@ class Database:
     def _column_name(self, name: str) -> str:
         return name.lower() if self.has_upper_case_names and name.isupper() else name
 
-    def _sql(self, expression: exp.Expression) -> str:
+    def _sql(self, expression: exp.Expr) -> str:
         return expression.sql(self.dialect)
+
+    def _time(self, moment: datetime, kind: str) -> str:
+        """Return the literal of a time in UTC. A type with zones needs the offset."""
+        text = f"{moment:%Y-%m-%d %H:%M:%S}{'+00:00' if kind == 'timestamptz' else ''}"
+        return self._sql(exp.cast(exp.Literal.string(text), kind))
 
     def _identifier(self, name: str) -> exp.Identifier:
         """Return a quoted name, which may be a reserved word, that finds a table made without quotes."""
@@ -142,12 +161,12 @@ class KnownDatabase(Database):
     statement_bytes: ClassVar[int] = 4_000_000
 
     def instant(self, moment: datetime) -> str:
-        return self._sql(exp.cast(exp.Literal.string(moment.isoformat(" ", "seconds")), "timestamptz"))
+        return self._time(moment, "timestamptz")
 
     def insert(self, table: str, file: Path) -> None:
         head = self._insert_into(table, pq.read_schema(file).names)
         with self._transaction() as cursor:
-            for rows in _groups(self._literal_rows(file), self.statement_bytes - len(head.encode())):
+            for rows in groups(self._literal_rows(file), self.statement_bytes - len(head.encode())):
                 cursor.execute(head + ",".join(rows))
 
     def _literal_rows(self, file: Path) -> Iterator[str]:
@@ -161,13 +180,14 @@ class KnownDatabase(Database):
 
     def _literal(self, value: object) -> str:
         if isinstance(value, datetime):
-            return self._sql(exp.cast(exp.Literal.string(value.isoformat(" ")), self.time_type))
+            return self._time(value, self.time_type)
         if isinstance(value, float):
             return f"{value:.17E}"  # without an exponent it would be a decimal, and be rounded
         return self._sql(exp.convert(value))
 
 
-def _groups(rows: Iterator[str], max_bytes: int) -> Iterator[list[str]]:
+def groups(rows: Iterable[str], max_bytes: int) -> Iterator[list[str]]:
+    """Split texts into lists that have at most `max_bytes` when joined by commas."""
     group: list[str] = []
     size = 0
     for row in rows:

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic_core import to_json
 
-from banditflow.values import SCALARS, as_plain
+from banditflow.errors import DataError
+from banditflow.values import SCALARS, BadValueError, as_plain
 
 Rows = Sequence[Sequence[Any]]
 
@@ -25,7 +26,7 @@ def write_parquet(names: Sequence[str], chunks: Iterable[Rows], target: Path) ->
     sizes = []
     with TemporaryFile(prefix="banditflow-") as spill:
         for rows in chunks:
-            batch = pa.record_batch([_as_array(values) for values in zip(*rows, strict=True)], list(names))
+            batch = pa.record_batch(list(map(_as_array, names, zip(*rows, strict=True))), list(names))
             with pa.ipc.new_stream(spill, batch.schema) as stream:
                 stream.write_batch(batch)
             for seen, kind in zip(types, batch.schema.types, strict=True):
@@ -40,9 +41,12 @@ def write_parquet(names: Sequence[str], chunks: Iterable[Rows], target: Path) ->
     return sum(sizes)
 
 
-def _as_array(values: Sequence[Any]) -> pa.Array:
+def _as_array(name: str, values: Sequence[Any]) -> pa.Array:
     if not SCALARS.issuperset(map(type, values)):
-        values = list(map(_as_value, values))
+        try:
+            values = list(map(_as_value, values))
+        except BadValueError as error:
+            raise DataError(f"The query's column {name}: {error} Cast it to text in the query.") from None
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) > 1 or not kinds <= SCALARS:
         return _as_json(values)
@@ -54,6 +58,8 @@ def _as_array(values: Sequence[Any]) -> pa.Array:
 
 
 def _as_value(value: Any) -> Any:
+    if isinstance(value, bytearray | memoryview):
+        value = bytes(value)
     if not isinstance(value, Decimal):
         return as_plain(value)
     is_whole = value.is_finite() and value == value.to_integral_value()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import sqlglot
 from sqlglot.errors import TokenError
-from sqlglot.tokens import TokenType
+from sqlglot.tokenizer_core import TokenType
 
 from banditflow.errors import ConfigError
 
@@ -38,6 +38,11 @@ class QueryText:
         while self._tokens and self._tokens[-1].kind == TokenType.SEMICOLON:  # Trino refuses a final one
             sql = sql[: self._tokens.pop().start]
         self._sql = sql
+
+    @property
+    def is_script(self) -> bool:
+        """Whether it has several statements."""
+        return any(token.kind == TokenType.SEMICOLON for token in self._tokens)
 
     def parameters(self) -> set[str]:
         """Return the names of the parameters."""

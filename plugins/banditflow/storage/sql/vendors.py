@@ -1,10 +1,12 @@
 """Where each database and its driver differ from the standard."""
 
+import json
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from copy import copy
 from datetime import datetime
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from sqlglot import exp
 
-from banditflow.storage.sql.database import CHUNK_ROWS, Database, KnownDatabase, Result
+from banditflow.storage.sql.database import CHUNK_ROWS, Database, KnownDatabase, Result, groups
 from banditflow.storage.sql.results import Rows
 
 
@@ -39,15 +41,20 @@ class Postgres(KnownDatabase):
 
     def insert(self, table: str, file: Path) -> None:
         rows, text = pq.ParquetFile(file), file.with_suffix(".csv")
-        with pyarrow.csv.CSVWriter(text, rows.schema_arrow) as writer:
+        # With an offset, since a table that was made by hand may have a column with zones.
+        schema = pa.schema(
+            field.with_type(pa.timestamp("s", "UTC")) if pa.types.is_timestamp(field.type) else field
+            for field in rows.schema_arrow
+        )
+        with pyarrow.csv.CSVWriter(text, schema) as writer:
             for batch in rows.iter_batches():
-                writer.write_batch(batch)
-        target = self._with_columns(table, rows.schema_arrow.names)
+                writer.write_batch(batch.cast(schema))
+        target = self._with_columns(table, schema.names)
         self.hook.copy_expert(f"COPY {target} FROM STDIN (FORMAT csv, HEADER, ENCODING 'UTF8')", str(text))
 
-    def _streaming_cursor(self, connection: Any) -> Any:
+    def _streaming_cursor(self, connection: Any) -> AbstractContextManager[Any]:
         connection.autocommit = False
-        return connection.cursor("banditflow")  # a cursor with a name stays on the server
+        return closing(connection.cursor("banditflow"))  # a cursor with a name stays on the server
 
 
 class Redshift(KnownDatabase):
@@ -56,9 +63,10 @@ class Redshift(KnownDatabase):
     dialect, text_type = "redshift", "varchar(4000)"  # in bytes
 
     def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
+        cursor.connection.autocommit = False  # a cursor ends with its transaction
         cursor.execute(f"DECLARE banditflow CURSOR FOR {sql}")  # the driver would load the whole result
         while True:
-            cursor.execute(f"FETCH FORWARD {CHUNK_ROWS} FROM banditflow")
+            cursor.execute("FETCH FORWARD 1000 FROM banditflow")  # the most that a single node gives
             if not (rows := cursor.fetchall()):
                 return
             yield rows
@@ -71,12 +79,13 @@ class MySql(Database):
     values_at_once = 7000
     _KEY_LENGTHS = (64, 700)  # of the batch and the event; a key holds 3,072 bytes, at 4 to a character
 
-    def _streaming_cursor(self, connection: Any) -> Any:
+    def _streaming_cursor(self, connection: Any) -> AbstractContextManager[Any]:
+        """Return a cursor that ends with its connection. Closing it first would read all the other rows."""
         if self.hook.connection.extra_dejson.get("client") == "mysql-connector-python":
-            return connection.cursor()
+            return nullcontext(connection.cursor())
         from MySQLdb.cursors import SSCursor  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
-        return connection.cursor(SSCursor)
+        return nullcontext(connection.cursor(SSCursor))
 
     def _column(self, field: pa.Field, *, is_key: bool) -> exp.ColumnDef:
         column = super()._column(field, is_key=is_key)
@@ -96,16 +105,60 @@ class SqlServer(Database):
     """Microsoft SQL Server, whose keys hold 900 bytes, and whose statements hold 1,000 rows."""
 
     dialect, text_type, has_primary_keys = "tsql", "nvarchar(2000)", False
-    values_at_once = 2000
+    runs_scripts, values_at_once = True, 2000
 
     def instant(self, moment: datetime) -> str:
-        return self._sql(exp.cast(exp.Literal.string(moment.isoformat(" ", "seconds")), "timestamptz"))
+        return self._time(moment, "timestamptz")
+
+
+class Odbc(Database):
+    """Any database behind ODBC or JDBC, whose drivers translate one form of a time into their dialect."""
+
+    def instant(self, moment: datetime) -> str:
+        return f"{{ts '{moment:%Y-%m-%d %H:%M:%S}'}}"
 
 
 class Trino(KnownDatabase):
     """Trino, which by default takes statements of a million characters."""
 
     dialect, statement_bytes = "trino", 900_000
+
+    def insert(self, table: str, file: Path) -> None:
+        """Send each group of rows as one JSON text. Trino takes many times as long to plan VALUES."""
+        source = pq.ParquetFile(file)
+        schema = source.schema_arrow
+        kinds = {pa.int32(): "INTEGER", pa.float64(): "DOUBLE"}
+        fields = ", ".join(f"{field.name} {kinds.get(field.type, 'VARCHAR')}" for field in schema)
+        values = ", ".join(
+            f"CAST({field.name} AS TIMESTAMP)" if pa.types.is_timestamp(field.type) else field.name
+            for field in schema
+        )
+        head = f"INSERT INTO {self._with_columns(table, schema.names)} SELECT {values} FROM UNNEST("
+        tail = f" AS ARRAY(ROW({fields})))) AS decided ({', '.join(schema.names)})"
+        rows = (
+            json.dumps(list(row.values()), default=str, separators=(",", ":")).replace("'", "''")
+            for batch in source.iter_batches(CHUNK_ROWS)
+            for row in batch.to_pylist()
+        )
+        with self._transaction() as cursor:
+            for group in groups(rows, self.statement_bytes):
+                self._execute(cursor, f"{head}CAST(json_parse('[{','.join(group)}]'){tail}")
+
+    def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
+        for rows in super()._fetch(cursor, sql):
+            has_fields = any("row(" in column[1] for column in cursor.description)
+            yield [_with_field_names(row) for row in rows] if has_fields else rows
+
+
+def _with_field_names(value: Any) -> Any:
+    """Turn Trino's ROW values, which are tuples, into dictionaries."""
+    if isinstance(value, dict):
+        return {key: _with_field_names(item) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    items = list(map(_with_field_names, value))
+    names = getattr(value, "__annotations__", {}).get("names")
+    return dict(zip(names, items, strict=True)) if names and all(names) else items
 
 
 class Athena(Trino):
@@ -123,7 +176,7 @@ class Athena(Trino):
 class Databricks(KnownDatabase):
     """Databricks SQL. Its COPY INTO reads only from a volume or a bucket, so rows go in large statements."""
 
-    dialect = "databricks"
+    dialect, time_type = "databricks", "timestamptz"
 
     def _connect(self) -> Any:
         return copy(self.hook).get_conn()  # a hook would hand out its first connection again, though closed
@@ -142,20 +195,22 @@ class Snowflake(KnownDatabase):
         return f"'{moment.isoformat(' ', 'seconds')}'"
 
     def insert(self, table: str, file: Path) -> None:
-        stage = f"@~/banditflow/{uuid.uuid4().hex}/"
+        stage, names = f"@~/banditflow/{uuid.uuid4().hex}/", pq.read_schema(file).names
+        # Not MATCH_BY_COLUMN_NAME, which would drop a column that the table lacks.
+        values = ", ".join(f'$1:"{name}"' for name in names)
         with self._transaction() as cursor:
             cursor.execute(f"PUT {self._literal(f'file://{file}')} {stage} AUTO_COMPRESS = FALSE")
             cursor.execute(
-                f"COPY INTO {self._sql(self._table(table))} FROM {stage} "
+                f"COPY INTO {self._with_columns(table, names)} FROM (SELECT {values} FROM {stage}) "
                 "FILE_FORMAT = (TYPE = PARQUET USE_LOGICAL_TYPE = TRUE) "
-                "MATCH_BY_COLUMN_NAME = CASE_INSENSITIVE ON_ERROR = ABORT_STATEMENT PURGE = TRUE"
+                "ON_ERROR = ABORT_STATEMENT PURGE = TRUE"
             )
 
 
 class BigQuery(KnownDatabase):
     """Google BigQuery, through the hook's client. The hook's cursor gives NUMERIC and arrays as text."""
 
-    dialect, time_type = "bigquery", "timestamptz"
+    dialect, time_type, runs_scripts = "bigquery", "timestamptz", True
 
     def instant(self, moment: datetime) -> str:
         """Return text, which compares with both TIMESTAMP and DATETIME. Neither does with the other."""
@@ -173,8 +228,7 @@ class BigQuery(KnownDatabase):
             self._query(client, self._create_table(table, schema, key)).result()
 
     def insert(self, table: str, file: Path) -> None:
-        from google.cloud import bigquery  # type: ignore[attr-defined, unused-ignore]
-
+        bigquery = import_module("google.cloud.bigquery")
         # JSON takes on the table's types and modes, whereas those of a Parquet file must match.
         lines = file.with_suffix(".jsonl.gz")
         with duckdb.connect() as engine:
@@ -192,8 +246,7 @@ class BigQuery(KnownDatabase):
         return self.hook.get_client(self.hook.project_id, self.hook.location)
 
     def _query(self, client: Any, sql: str) -> Any:
-        from google.cloud import bigquery  # type: ignore[attr-defined, unused-ignore]
-
+        bigquery = import_module("google.cloud.bigquery")
         configured = self.hook.api_resource_configs
         query = {"priority": self.hook.priority} | configured.get("query", {}) | {"useLegacySql": False}
         settings = {"labels": self.hook.labels} | configured | {"query": query}
@@ -204,8 +257,10 @@ _BY_CONNECTION_TYPE: dict[str, type[Database]] = {
     "athena": Athena,
     "databricks": Databricks,
     "gcpbigquery": BigQuery,
+    "jdbc": Odbc,
     "mssql": SqlServer,
     "mysql": MySql,
+    "odbc": Odbc,
     "postgres": Postgres,
     "redshift": Redshift,
     "snowflake": Snowflake,
@@ -218,7 +273,7 @@ def database_of(hook: Any) -> Database:
     """Return the database that a hook reaches."""
     kind = _BY_CONNECTION_TYPE.get(hook.conn_type, Database)
     if kind is Postgres:  # Redshift speaks its protocol, but has no COPY FROM STDIN
-        connection = hook.connection
-        if connection.extra_dejson.get("redshift") or ".redshift" in (connection.host or ""):
+        extra, host = hook.connection.extra_dejson, hook.connection.host or ""
+        if extra.get("redshift") or extra.get("redshift-serverless") or ".redshift" in host:
             kind = Redshift
     return kind(hook)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import uuid
 from contextlib import contextmanager
+from functools import partial
 
 import httpx
 
@@ -13,7 +14,7 @@ from tests.live.airflow import eventually
 
 @contextmanager
 def trino(prefix, folder, large=False):
-    """`prefix` is a conda environment with trino-server. Gives an engine for the fake Athena."""
+    """`prefix` is a conda environment with trino-server. Gives an Athena engine with a `port`."""
     server, port = prefix / "opt" / "trino-server", free_port()
     url = f"http://127.0.0.1:{port}"
     (folder / "plugin").mkdir()
@@ -67,7 +68,9 @@ def trino(prefix, folder, large=False):
             eventually(lambda: process.poll() is not None or _started(client), "Trino")
             assert process.poll() is None, (folder / "trino.log").read_text()[-3000:]
             _execute(client, "CREATE SCHEMA logs")
-            yield lambda select, job, files: _run(client, folder, select, job, files)
+            engine = partial(_run, client, folder)
+            engine.port = port
+            yield engine
     finally:
         process.kill()
         process.wait()

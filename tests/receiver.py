@@ -9,12 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status = self.server.status if self.path == "/hooks/s3cret?sig=1" else 404
+        status = self.server.status if self.path.endswith("/hooks/s3cret?sig=1") else 404
         headers, text = {"Location": "/elsewhere"}, b"ok"
         if self.server.refusals:
             status, headers, text = self.server.refusals.pop(0)
         elif status == 200:
             self.server.bodies.append(body)
+            self.server.headers.append(self.headers)
         self.send_response(status)
         for header in headers.items():
             self.send_header(*header)
@@ -28,7 +29,7 @@ class _Handler(BaseHTTPRequestHandler):
 class Receiver(HTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.status, self.bodies = 200, []
+        self.status, self.bodies, self.headers = 200, [], []
         self.refusals = []  # the status, headers and body of the next answers
         self.url = f"http://127.0.0.1:{self.server_port}/hooks/s3cret?sig=1"
 
@@ -38,8 +39,10 @@ class Receiver(HTTPServer):
 
 
 @contextmanager
-def receiving():
+def receiving(tls=None):
     with Receiver() as receiver:
+        if tls:
+            receiver.socket = tls.wrap_socket(receiver.socket, server_side=True)
         threading.Thread(target=receiver.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield receiver

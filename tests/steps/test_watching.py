@@ -18,7 +18,7 @@ from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.summary import monitor_changes, status
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
-from banditflow.storage.session import webhook_address
+from banditflow.storage.webhooks import webhook_of
 from banditflow.store.ledger.records import Evaluation
 from banditflow.times import to_ms
 from tests.rig import HOUR, START, Rig, by_sign, decision, hours, reward
@@ -215,10 +215,10 @@ def test_a_webhook_is_a_connection_in_any_of_its_spellings(rig, monkeypatch):
         {"conn_type": "http", "host": "https://chat.example/a/b"},
         {"conn_type": "http", "host": "chat.example/a/b", "schema": "https"},
     ):
-        assert webhook_address(fields) == "https://chat.example/a/b"
+        assert webhook_of(fields).url == "https://chat.example/a/b"
     for uri in ("slackwebhook://:a%2Fb@chat.example", "http://https%3A%2F%2Fchat.example%2Fa%2Fb"):
         monkeypatch.setenv("AIRFLOW_CONN_CHAT", uri)
-        assert rig.store.session.webhook("chat") == "https://chat.example/a/b"
+        assert rig.store.session.webhook("chat").url == "https://chat.example/a/b"
 
 
 def test_an_alarm_freezes_once_so_that_a_persons_word_stands(live):

@@ -1,13 +1,21 @@
 """What receivers of alerts really answer, and what they need."""
 
+import json
+import ssl
+import subprocess
 import time
 from email.utils import formatdate
 
 import pytest
 
+from banditflow.airflow.connections import ConnectionSession
+from banditflow.errors import ConfigError
 from banditflow.messages.message import Message
 from banditflow.monitoring import alerts
+from banditflow.storage.session import Session
+from banditflow.storage.webhooks import Webhook
 from banditflow.store.ledger.records import Finding
+from tests.receiver import receiving
 from tests.rig import START
 
 TEAMS = (
@@ -29,7 +37,7 @@ def announce(rig, receiver):
     def announce(*kinds):
         messages = [Message.of("erasure_running")]
         findings = [Finding(kind=kind, level="alarm", messages=messages, since=START) for kind in kinds]
-        receivers = {"webhook": lambda alert: alerts.post_to_webhook(receiver.url, alert)}
+        receivers = {"webhook": lambda alert: alerts.post_to_webhook(Webhook(receiver.url), alert)}
         return alerts.announce(rig.store, findings, receivers, readable=True)
 
     return announce
@@ -76,3 +84,54 @@ def test_an_alert_clears_under_the_key_that_it_opened_with(announce, receiver):
     assert (opened["kind"], cleared["kind"], cleared["state"]) == ("server", "server", "cleared")
     assert opened["key"] == cleared["key"] != other["key"]
     assert opened["id"] != cleared["id"]
+
+
+@pytest.fixture(params=["command", "task"])
+def post(request, monkeypatch):
+    """Post through a connection, which is a URI or the fields of one."""
+    session = Session() if request.param == "command" else ConnectionSession(None, None)
+
+    def post(connection):
+        text = connection if isinstance(connection, str) else json.dumps(connection)
+        monkeypatch.setenv("AIRFLOW_CONN_CHAT", text)
+        alerts.post_to_webhook(session.webhook("chat"), {"text": "hello"})
+
+    return post
+
+
+def test_a_connections_login_and_headers_are_sent(post, receiver):
+    extra = {"X-Api-Key": "key", "timeout": 5}
+    post({"conn_type": "http", "host": receiver.url, "login": "ann", "password": "p:w", "extra": extra})
+    post(receiver.url.replace("//", "//ann:p%3Aw@"))
+    [by_fields, by_uri] = receiver.headers
+    assert by_fields["Authorization"] == by_uri["Authorization"] == "Basic YW5uOnA6dw=="
+    assert (by_fields["X-Api-Key"], by_fields["timeout"], by_uri["sig"]) == ("key", None, None)
+
+
+def test_a_connections_proxy_is_used(post, receiver, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    proxy, closed = f"http://127.0.0.1:{receiver.server_port}", "http://127.0.0.1:9/hooks/s3cret?sig=1"
+    post({"conn_type": "slackwebhook", "password": closed, "extra": {"proxy": proxy}})
+    post({"conn_type": "http", "host": closed, "extra": json.dumps({"proxies": {"http": proxy}})})
+    assert [headers["Host"] for headers in receiver.headers] == 2 * ["127.0.0.1:9"]
+
+
+def test_a_connection_with_a_client_certificate_is_refused(post, receiver):
+    with pytest.raises(ConfigError, match="cert"):
+        post({"conn_type": "http", "host": receiver.url, "extra": {"cert": "client.pem"}})
+    assert not receiver.bodies
+
+
+def test_a_connection_says_which_certificates_to_trust(post, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with receiving(tls) as receiver:
+        connection = {"conn_type": "http", "host": receiver.url.replace("http:", "https:")}
+        with pytest.raises(ConnectionError, match="SSLCertVerificationError"):
+            post(connection)
+        for verify in (str(certificate), False):
+            post(connection | {"extra": {"verify": verify}})
+    assert len(receiver.bodies) == 2

@@ -13,8 +13,9 @@ from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.storage.session import Session, postgres_arguments, webhook_address
+from banditflow.storage.session import Session, postgres_arguments
 from banditflow.storage.warehouse import Warehouse
+from banditflow.storage.webhooks import Webhook, webhook_of
 from banditflow.times import Clock, now
 
 if TYPE_CHECKING:
@@ -40,12 +41,12 @@ class ConnectionSession(Session):
             self._clients["ray"] = _ray_client(connection)
         return self._clients["ray"]
 
-    def webhook(self, connection: str) -> str:
+    def webhook(self, connection: str) -> Webhook:
         target = _get_connection(connection, "monitor.webhook")
-        fields = {key: getattr(target, key) for key in ("conn_type", "host", "schema", "password", "port")}
-        # A connection that was written as an address has its path as schema, and its query as extras.
-        schema_is_path = target.schema not in (None, "", "http", "https")
-        return webhook_address(fields | {"query": target.extra_dejson if schema_is_path else None})
+        fields = ("conn_type", "host", "schema", "login", "password", "port")
+        return webhook_of(
+            {field: getattr(target, field) for field in fields} | {"extra": target.extra_dejson}
+        )
 
     def postgres(self, connection: str) -> dict[str, Any]:
         target = _get_connection(connection, "sticky.postgres")

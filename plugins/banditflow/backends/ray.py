@@ -10,6 +10,7 @@ from banditflow.backends.service import LAST_LINES, Status, UnavailableError
 from banditflow.config.trials import Ray
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import Spec, save_spec
+from banditflow.jobs.train.spec import TrainSpec
 from banditflow.store.store import Store
 
 _LOST_NODE_ERRORS = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_START_TIMEOUT")
@@ -92,12 +93,21 @@ class RayWork(transfer.SpecWork):
 
     def _submission(self, name: str) -> dict[str, Any]:
         settings, resources = self._settings, self._resources
+        training = self._spec.training if isinstance(self._spec, TrainSpec) else self._store.experiment.train
         arguments = [str(self._store.root), save_spec(self._store, self._spec), self.output, name]
         return {
             "submission_id": name,
             "entrypoint": shlex.join([settings.python, "-m", "banditflow.cli.container", "job", *arguments]),
             "entrypoint_num_cpus": resources.cpus or settings.cpus,
             "entrypoint_num_gpus": settings.gpus if resources.gpus is None else resources.gpus,
-            "runtime_env": settings.runtime_env,
+            "entrypoint_memory": training.memory_mb * 2**20,
+            "runtime_env": self._runtime_env(),
             "metadata": {"experiment": self._store.experiment.name},
         }
+
+    def _runtime_env(self) -> dict[str, Any]:
+        """Tell the job the store's region, since it may start on any node."""
+        runtime_env: dict[str, Any] = self._settings.runtime_env
+        if not (region := self._store.experiment.aws.region):
+            return runtime_env
+        return runtime_env | {"env_vars": {"AWS_DEFAULT_REGION": region} | runtime_env.get("env_vars", {})}

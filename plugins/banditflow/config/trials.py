@@ -6,11 +6,11 @@ from datetime import timedelta
 from itertools import combinations, product
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
 from banditflow.config.aws import InstanceType, Timeout
 from banditflow.config.learner import AnyLearner, CustomLearner, TrainConfig
-from banditflow.config.section import Section, as_list
+from banditflow.config.section import Section, SectionError, as_list
 from banditflow.times import Duration
 
 MAX_CANDIDATES = 64
@@ -158,6 +158,19 @@ class Trials(Section):
         return configs
 
 
+def _require_addresses(runtime_env: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for key in ("working_dir", "py_modules"):
+        for place in as_list(runtime_env.get(key) or ()):
+            if "://" not in str(place):
+                raise SectionError(
+                    f"{key} has the path {place!r}, but Ray's HTTP API uploads nothing. "
+                    "Give the address of a zip file, such as s3://bucket/code.zip"
+                )
+    if not isinstance(runtime_env.get("env_vars", {}), dict):
+        raise SectionError("env_vars must map names to values")
+    return runtime_env
+
+
 class Ray(Section):
     """The section `ray`."""
 
@@ -171,8 +184,10 @@ class Ray(Section):
     """Run evaluations there too."""
     python: str = Field("python", min_length=1)
     """The cluster's interpreter."""
-    runtime_env: dict[str, JsonValue] = Field(default_factory=dict)
-    """Passed to Ray as it is. Secrets do not belong here."""
+    runtime_env: Annotated[dict[str, JsonValue], AfterValidator(_require_addresses)] = Field(
+        default_factory=dict
+    )
+    """Passed to Ray. `working_dir` and `py_modules` take addresses, not paths. Keep secrets out."""
     poll: Timeout = timedelta(seconds=5)
     """How often a job is asked about."""
     timeout: Timeout = timedelta(hours=1)

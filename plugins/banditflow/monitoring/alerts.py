@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import ssl
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +15,19 @@ from html import escape
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from urllib.request import (
+    HTTPRedirectHandler,
+    HTTPSHandler,
+    OpenerDirector,
+    ProxyHandler,
+    Request,
+    build_opener,
+)
 
 from pydantic import TypeAdapter, ValidationError
 
 from banditflow.storage.digests import digest
+from banditflow.storage.webhooks import Webhook
 from banditflow.store.ledger.records import Alert, Event, Finding
 from banditflow.store.ledger.state import State
 from banditflow.store.machine import memory_of
@@ -152,7 +161,7 @@ class _NoRedirects(HTTPRedirectHandler):
         return None
 
 
-def post_to_webhook(url: str, message: Payload) -> None:
+def post_to_webhook(webhook: Webhook, message: Payload) -> None:
     """Post an alert as JSON that Slack and Microsoft Teams both show as plain text.
 
     The address is a secret, so this uses no library that logs it, and no error repeats it.
@@ -167,7 +176,7 @@ def post_to_webhook(url: str, message: Payload) -> None:
     }
     seconds_left: float = MAX_WAIT_SECONDS
     for attempt in range(1, WEBHOOK_TRIES + 1):
-        status, retry_after = _post(url, json.dumps(body).encode())
+        status, retry_after = _post(webhook, json.dumps(body).encode())
         if 200 <= status < 300:
             return
         wait = _seconds_asked(retry_after, default=2 ** (attempt - 1))
@@ -178,11 +187,11 @@ def post_to_webhook(url: str, message: Payload) -> None:
         time.sleep(wait)
 
 
-def _post(url: str, body: bytes) -> tuple[int, str]:
+def _post(webhook: Webhook, body: bytes) -> tuple[int, str]:
     """Return the status of the delivery, and the header Retry-After."""
     try:
-        request = Request(url, body, {"Content-Type": "application/json"})
-        with build_opener(_NoRedirects).open(request, timeout=WEBHOOK_TIMEOUT_SECONDS) as answer:
+        request = Request(webhook.url, body, webhook.headers | {"Content-Type": "application/json"})
+        with _opener(webhook).open(request, timeout=WEBHOOK_TIMEOUT_SECONDS) as answer:
             start = answer.read(1000)
     except HTTPError as error:
         return error.code, error.headers.get("Retry-After", "")
@@ -191,6 +200,15 @@ def _post(url: str, body: bytes) -> tuple[int, str]:
         raise ConnectionError(f"it cannot be reached ({cause})") from None
     failure = _FAILURE_IN_BODY.match(start)
     return int(failure["status"] or 502) if failure else answer.status, ""
+
+
+def _opener(webhook: Webhook) -> OpenerDirector:
+    tls = None  # the default
+    if webhook.verify is not True:
+        tls = ssl.create_default_context(cafile=webhook.verify or None)
+        if not webhook.verify:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    return build_opener(_NoRedirects, ProxyHandler(webhook.proxies), HTTPSHandler(context=tls))
 
 
 def _seconds_asked(retry_after: str, default: float) -> float:

@@ -23,6 +23,7 @@ class Buckets:
     scheme: ClassVar[str] = "s3"
     version_key: ClassVar[str] = "ETag"  # in a listing's entries
     modified_key: ClassVar[str] = "LastModified"
+    seconds_between_writes: ClassVar[float] = 0  # to one name
 
     def read(self, fs: Any, path: str) -> bytes:
         """Return an object's content."""
@@ -82,6 +83,7 @@ class Gcs(_OtherClouds):
     """Google Cloud Storage."""
 
     scheme, version_key, modified_key = "gs", "generation", "mtime"
+    seconds_between_writes = 1
 
     def read(self, fs: Any, path: str) -> bytes:
         return bytes(fs.cat_file(path))

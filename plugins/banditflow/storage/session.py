@@ -7,11 +7,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
 
 from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.runtime import cached_property
 from banditflow.storage.warehouse import Warehouse
+from banditflow.storage.webhooks import Webhook, webhook_of_variable
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}
 _AZURE_ACCOUNTS = {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"}
@@ -91,18 +91,9 @@ class Session:
         """Return an httpx client for the cluster's dashboard."""
         raise ConfigError(f"ray.connection is {connection!r}, which only Airflow can look up.")
 
-    def webhook(self, connection: str) -> str:
-        """Return a webhook's address. Outside Airflow, it comes from the variable that Airflow would read."""
-        value = _connection_variable(connection, "monitor.webhook")
-        if value.startswith("{"):
-            return webhook_address(json.loads(value))
-        uri = urlsplit(value)
-        host = unquote(uri.netloc.rpartition("@")[2])
-        if uri.scheme in ("http", "https") and "/" not in host:
-            return value
-        return webhook_address(
-            {"conn_type": uri.scheme, "host": host, "password": unquote(uri.password or "")}
-        )
+    def webhook(self, connection: str) -> Webhook:
+        """Return a webhook. Outside Airflow, it comes from the variable that Airflow would read."""
+        return webhook_of_variable(_connection_variable(connection, "monitor.webhook"))
 
     def postgres(self, connection: str) -> dict[str, Any]:
         """Return psycopg's arguments for a connection. Outside Airflow, it comes from Airflow's variable."""
@@ -142,25 +133,6 @@ def postgres_arguments(connection: dict[str, Any]) -> dict[str, Any]:
     extra = json.loads(extra) if isinstance(extra, str) else extra
     arguments = {name: connection[field] for field, name in names.items() if connection.get(field)}
     return arguments | {key: value for key, value in extra.items() if key.startswith(("ssl", "options"))}
-
-
-def webhook_address(connection: dict[str, Any]) -> str:
-    """Return the address of an HTTP or Slack webhook connection, from its fields."""
-    kind, host, schema, password = (
-        connection.get(key) or "" for key in ("conn_type", "host", "schema", "password")
-    )
-    if "://" in password:
-        return str(password)
-    if kind == "slackwebhook":
-        host = f"{host or 'hooks.slack.com/services'}/{password}"
-    # Airflow's `schema` holds the URL's scheme, or else the last part of its path.
-    default_scheme = "http" if kind == "http" else "https"
-    scheme = schema if schema in ("http", "https") else default_scheme
-    url = urlsplit(host if "://" in host else f"{scheme}://{host}")
-    port = f":{connection['port']}" if connection.get("port") and not url.port else ""
-    path = url.path if schema in ("", "http", "https") else f"{url.path.rstrip('/')}/{schema}"
-    query = url.query or urlencode(connection.get("query") or {})
-    return str(url._replace(netloc=url.netloc + port, path=path, query=query).geturl())
 
 
 def error_code(error: BaseException | None) -> str:

@@ -1,12 +1,17 @@
 """The journal that holds the ledger's entries, and the checks that tell a missing entry from its end."""
 
+import logging
+import time
 from collections.abc import Iterator
 from itertools import count
 from typing import Protocol
 
 from banditflow.errors import DataError
+from banditflow.storage.buckets import cloud_of
 from banditflow.storage.location import Location
 from banditflow.store.ledger.records import MANIFEST
+
+log = logging.getLogger(__name__)
 
 
 class Journal(Protocol):
@@ -60,6 +65,8 @@ class Tail:
         self._journal, self._length_file, self._outputs = journal, length_file, outputs
         self._checked_for_gap = False
         self._last: tuple[int, bytes] = (0, b"")
+        self._pause = 0 if length_file.is_local else cloud_of(length_file.fs).seconds_between_writes
+        self._is_note_due, self._next_note = False, 0.0
 
     def after(self, known: int) -> list[bytes]:
         """Return the entries that follow the first `known` ones."""
@@ -81,12 +88,13 @@ class Tail:
             self._checked_for_gap = True
         if entries:
             self._last = (length, entries[-1])
+        self._note_length(length)
         return new
 
     def wrote(self, number: int, entry: bytes) -> None:
         """Note an entry that this process has just written."""
-        self._last = (number, entry)
-        self._length_file.replace(b"%d" % number)
+        self._last, self._is_note_due = (number, entry), True
+        self._note_length(number)
 
     def missing(self, number: int) -> DataError:
         """Return the error for an entry that is missing."""
@@ -94,6 +102,17 @@ class Tail:
             f"Ledger entry {number} is missing from {self._journal}. Mount the store, finish copying it, "
             "or restore that entry from a backup."
         )
+
+    def _note_length(self, length: int) -> None:
+        """Write the length if this process has added to it. If that is too soon, a later call does."""
+        if not self._is_note_due or time.monotonic() < self._next_note:
+            return
+        self._is_note_due = False
+        try:
+            self._length_file.replace(b"%d" % length)
+        except OSError as error:  # the entry counts all the same
+            log.warning("The ledger's length is not noted until its next entry: %s", error)
+        self._next_note = time.monotonic() + self._pause
 
     def _require_end(self, length: int) -> None:
         more = self._journal.goes_past(length) or (not length and self._has_published())

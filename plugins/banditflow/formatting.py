@@ -2,9 +2,10 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
+from html import escape
 
 # Controls but tab and newline, marks that reorder text, and the surrogates of file names that are not UTF-8.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -64,3 +65,23 @@ def format_number(value: float, *, signed: bool = False, digits: int = 3) -> str
 def pluralize(count: int, noun: str) -> str:
     """Write a count with its noun, such as "1 row" or "2,000 rows"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Write a table as plain text. All columns but the first are aligned right."""
+    lines = [list(map(escape_controls, line)) for line in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        for first, *rest in lines
+    )
+
+
+def html_table(sentence: str, headings: Sequence[str] = (), rows: Sequence[Sequence[str]] = ()) -> str:
+    """Write a sentence, and a table if there are rows, as a notebook shows them."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    table = f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>" if rows else ""
+    return f"<p>{escape(sentence)}</p>{table}"

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from banditflow.monitoring.lift.measure import measure_lift
 from banditflow.report.page import render
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
@@ -114,32 +115,23 @@ def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     rig.log("decisions", lines), rig.log("rewards", [reward(*payment, 1) for payment in paid.items()])
     rig.clock.time = hours(1).end
     learn(rig.store, hours(0))
-    held, others = (
-        [paid[line["event_id"]] for line in lines if bool(line.get("holdout")) == side]
-        for side in (True, False)
-    )
+    others = [paid[line["event_id"]] for line in lines if not line.get("holdout")]
     page, mean = show(rig, 1), sum(others) / len(others)
     assert rows(page, "#reigns")[-1][1:] == ["the application's rule", "", f"{mean:.3g}", f"{len(others):,}"]
     assert "against the application's rule" in text_in(page, "#live")
-    assert text_in(page, "#earned .big") == f"{(mean - sum(held) / len(held)) * len(others):+.3g} reward"
+    assert text_in(page, "#earned .big") == f"{measure_lift(rig.store).total.value:+.3g} reward"
     assert "andom actions" not in text_in(page, "body")
 
 
-def test_the_headline_counts_every_healthy_window_in_plain_figures(rig, show):
-    """The last window is as poor as the first, which is all that a comparison of the two would see."""
+def test_a_rise_in_reward_is_no_headline_and_figures_are_plain(rig, show):
     rig.configure(gate=False)
-    cycle(rig, 0, events=50, pay=lambda *_: 25_540)
-    assert "25,540 a decision over 1 window." in text_in(show(rig, 1), "#earned")
-    for hour, pay in enumerate([35_540] * 10 + [9_000_000, 25_540], 1):
+    for hour, pay in enumerate([25_540, *[35_540] * 10, 9_000_000, 25_540]):
         rig.clock.time = hours(hour + 1).end
         rig.serve(hour, events=50, pay=lambda *_, pay=pay: pay), rig.join(hours(hour))
     deploy.exclude(rig.store, hours(11), "a bug in prices")
     page = show(rig, 13)
-    assert text_in(page, "#earned .big") == "+5,000,000 reward"
-    assert "34,631 a decision over 11 windows, against 25,540 before the first model" in text_in(
-        page, "#earned"
-    )
-    assert "Held back or excluded: 1 window." in text_in(page, "#earned")
+    assert text_in(page, "#earned .big") == "Too early to say"
+    assert "1 window excluded" in text_in(page, "#earned")
     assert text_in(page, "#made") == "Made at 2025-03-01 14:00 UTC"
     assert not re.search(r"\de[+-]\d|\d[kM]\b|\b1 (window|decision)s", page.locator("body").inner_text())
 

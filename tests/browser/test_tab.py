@@ -61,7 +61,7 @@ def test_a_run_from_the_form_shows_on_the_tab(tmp_path):
         page.goto(f"{stack.url}/dags/offers")
         page.get_by_role("link", name="Learning").click()
         tab = page.frame_locator("iframe")
-        expect(tab.locator("#earned")).to_contain_text("a decision over 4 windows")
+        expect(tab.locator("#earned")).to_contain_text("against choosing uniformly")
         expect(tab.locator("#live")).to_contain_text(f"Model #{rig.state.numbers[rig.state.serving.live]}")
         expect(tab.locator(".chart.js-plotly-plot")).to_have_count(4)
         expect(tab.locator("#reward .scatterlayer .trace").nth(2).locator(".point")).to_have_count(5)

@@ -4,6 +4,8 @@ from html import unescape
 
 import pytest
 
+from banditflow.formatting import format_number
+from banditflow.monitoring.lift.measure import measure_lift
 from banditflow.report.page import ListEntry, overview, render
 from banditflow.steps import deploy
 from tests.histories import history, logged
@@ -75,7 +77,9 @@ def test_with_a_holdout_the_headline_is_the_lift(rig):
     logged(rig.configure(baseline={"holdout": 0.5}), 0, rows)
     gained = sum(-row["reward"] if row["holdout"] else row["reward"] for row in rows)
     html = render(rig.store, "plotly.js")
-    assert f">{gained:+} reward" in html and "on 100 decisions since 2025-03-01 00:00 UTC" in html
+    total = measure_lift(rig.store).total
+    assert total.low < gained < total.high and f">{format_number(total.value, signed=True)} reward" in html
+    assert "on 100 decisions since 2025-03-01 00:00 UTC" in html
 
 
 def test_users_text_stays_text(rig):

@@ -32,7 +32,7 @@ _PANELS: dict[str, list[Any]] = {
     "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
     "Decide": [serve.serve, batch.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
-    "Look": [status.status, status.monitor, status.report],
+    "Look": [status.status, status.lift, status.monitor, status.report],
     "Step in": [control.rollback, control.freeze, control.unfreeze, control.exclude, sticky.release],
     "Ask why": [explain.explain, explain.compare, sticky.assignments],
     "Data and models": [data.import_, data.migrate, data.export, data.estimate],

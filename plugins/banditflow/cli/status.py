@@ -5,13 +5,25 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, answer, local_runner, open_store
+from banditflow.cli.common import TIME_HELP, ConfigPath, Json, answer, listing, local_runner, open_store
+from banditflow.times import parse_span
 
 CheckFlag = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
 
 
-def status(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:
+def status(
+    config: Annotated[
+        Path, typer.Argument(metavar="CONFIG", help="The experiment's YAML file, or a folder of them.")
+    ],
+    as_json: Json = False,
+    check: CheckFlag = False,
+) -> None:
     """Show whether all is well, what is served and why, and the latest windows."""
+    if config.is_dir():
+        from banditflow.cli.status_folder import show_folder
+
+        show_folder(config, as_json=as_json, check=check)
+        return
     from banditflow.cli.status_text import describe
     from banditflow.monitoring.condition import check_condition
     from banditflow.monitoring.summary import read_summary
@@ -26,6 +38,25 @@ def status(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) 
     answer(as_json, content, *describe(summary))
     if check and condition.name == "alarm":
         raise typer.Exit(1)
+
+
+def lift(
+    config: ConfigPath,
+    by: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="Also give it for each value of this feature.")
+    ] = None,
+    start: Annotated[str | None, typer.Option(help=TIME_HELP)] = None,
+    end: Annotated[str | None, typer.Option(help=TIME_HELP)] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what the experiment has earned beyond its holdout, or else beyond uniform choices."""
+    from banditflow.monitoring.lift import result
+    from banditflow.monitoring.lift.measure import measure_lift
+
+    store = open_store(config)
+    measured = measure_lift(store, by, parse_span(start, end, store.experiment.timezone))
+    segments = ["", listing(*result.segment_table(measured), (1, 2, 3))] if measured.segments else []
+    answer(as_json, result.as_json(measured), measured.sentence, *segments)
 
 
 def monitor(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:

@@ -8,14 +8,15 @@ from rich.console import RenderableType
 from banditflow.cli.charts import format_reward
 from banditflow.cli.common import console, listing
 from banditflow.evaluation.rulings import headline_of
-from banditflow.formatting import pluralize
+from banditflow.formatting import format_number, pluralize
 from banditflow.messages.message import model_name
+from banditflow.monitoring.parts import PartSummary
 from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Deployment
-from banditflow.store.ledger.state import Segment, State
-from banditflow.times import show_time
+from banditflow.store.ledger.state import Segment
+from banditflow.times import show_duration, show_time
 
 WINDOWS, EVENTS, PER_KIND = 4, 5, 2  # how many are shown
 _UNITS = {"day": 86400, "hour": 3600, "minute": 60}
@@ -29,7 +30,7 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
         yield f"Alerts that the webhook has not taken: {summary.undelivered}. The log of `monitor` says why."
     yield from _served(summary)
     yield from _data(summary)
-    if rows := [_window_row(state, window) for window in summary.windows[-WINDOWS:]]:
+    if rows := [_window_row(summary, window) for window in summary.windows[-WINDOWS:]]:
         yield ""
         yield listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3))
     if events := sorted(_events(summary), key=lambda event: event[0])[-EVENTS:]:
@@ -52,8 +53,9 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
             yield f"Last proposal, {_ago(approval.ended, now)}: {approvals.describe(approval)}"
         else:
             yield f"{approvals.describe(approval)} Answer under Required Actions in Airflow."
-    if summary.lift:
-        yield summary.lift.sentence
+    if summary.joins:
+        yield summary.lift.headline
+    yield from map(_part, summary.parts)
 
 
 def _data(summary: ExperimentSummary) -> Iterator[str]:
@@ -73,9 +75,19 @@ def _data(summary: ExperimentSummary) -> Iterator[str]:
     yield from _newest("Held back", held_back)
 
 
-def _window_row(state: State, window: Segment) -> tuple[str, ...]:
-    join, remark = window.join, "excluded" if any(map(window.overlaps, state.excluded)) else ""
-    figures = f"{join.rows:,}", f"{join.matched:,}", format_reward(join.mean_reward or 0)
+def _part(part: PartSummary) -> str:
+    rule = f"Reward part {part.name} x {part.weight:g}, which waits {show_duration(part.wait)}"
+    waiting = f"; open in {pluralize(part.open_windows, 'window')}" if part.open_windows else ""
+    if part.contribution is None or not part.closed_until:
+        return f"{rule}: not known yet{waiting}."
+    earned = format_number(part.contribution, signed=True)
+    return f"{rule}: {earned} a decision in the window until {_minute(part.closed_until)}{waiting}."
+
+
+def _window_row(summary: ExperimentSummary, window: Segment) -> tuple[str, ...]:
+    join, remark = window.join, "excluded" if any(map(window.overlaps, summary.state.excluded)) else ""
+    mean = summary.known_parts.mean_reward(join)
+    figures = f"{join.rows:,}", f"{join.matched:,}", "unknown" if mean is None else format_reward(mean)
     return _minute(window.end), *figures, "held back" if join.failed_checks else remark
 
 

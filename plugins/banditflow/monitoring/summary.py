@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from banditflow.monitoring.condition import Condition, check_condition
-from banditflow.monitoring.lift import Lift, measure_lift
+from banditflow.monitoring.lift import result
+from banditflow.monitoring.lift.measure import lift_so_far
+from banditflow.monitoring.parts import KnownParts, PartSummary, part_summaries
 from banditflow.store import approvals
 from banditflow.store.ledger.records import Approval, Deployment, Evaluation, Job, Join, Serving, opening
 from banditflow.store.ledger.state import Segment, State
@@ -14,6 +16,7 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
 LISTED = 10  # of each kind of record, in JSON and on the page
+CONDITIONS = ("alarm", "unknown", "warning", "waiting", "ok")  # worst first, as lists show them
 
 
 class ExperimentSummary:
@@ -25,6 +28,12 @@ class ExperimentSummary:
     def __init__(self, store: Store, condition: Condition | None = None) -> None:
         self.store, self.condition = store, condition or check_condition(store)
         self.state, self.now = self.condition.state or State(), store.clock()
+
+    @property
+    def headline(self) -> str:
+        """The worst finding, or else the condition in words."""
+        findings = self.condition.findings
+        return self.state.numbered(findings[0].sentence if findings else self.condition.sentence)
 
     @property
     def serving(self) -> Serving:
@@ -76,8 +85,25 @@ class ExperimentSummary:
         return sum("webhook" in alert.owed for alert in self.state.alerts.values()) if has_webhook else 0
 
     @cached_property
-    def lift(self) -> Lift | None:
-        return measure_lift(self.store, self.state)
+    def lift(self) -> result.Lift:
+        return lift_so_far(self.store, self.state)
+
+    @cached_property
+    def parts(self) -> list[PartSummary]:
+        return part_summaries(self.store.experiment, self.state)
+
+    @cached_property
+    def known_parts(self) -> KnownParts:
+        return KnownParts(self.store.experiment, self.state)
+
+    @cached_property
+    def reward_lately(self) -> float | None:
+        """The mean reward in the newest tenth of the healthy windows whose rewards are all known."""
+        usable = {window.join.id: window.join for window in self.state.usable_with_rows(ALL_TIME)}
+        means = [(self.known_parts.mean_reward(join), join.rows) for join in usable.values()]
+        known = [(mean, rows) for mean, rows in means if mean is not None]
+        newest = known[-max(len(known) // 10, 1) :]
+        return sum(mean * rows for mean, rows in newest) / sum(rows for _, rows in newest) if newest else None
 
     def as_json(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
@@ -89,11 +115,12 @@ class ExperimentSummary:
             "live_model_id": serving.live,
             "canary": serving.canary_summary,
             "serving": str(serving),
-            "lift": self.lift.summary() if self.lift else None,
+            "lift": result.as_json(self.lift),
+            "parts": [part.model_dump() | {"wait": part.wait.total_seconds()} for part in self.parts],
             **serving.model_dump(include={"debt", "explore", "frozen", "revision"}),
             "newest_model_id": newest[0].id if newest else None,
             "joined_until": self.joined_until,
-            "windows": list(map(_window, self.windows[-LISTED:])),
+            "windows": [_window(window, self.known_parts) for window in self.windows[-LISTED:]],
             "imports": [
                 imported.model_dump(include={"id", "file", "rows", "reward_sum"})
                 for imported in state.imports.values()
@@ -134,9 +161,10 @@ def monitor_changes(store: Store, condition: Condition) -> list[dict[str, Any]]:
     return [_deployment(change) for change in later if change.by and change.by.kind == "monitor"]
 
 
-def _window(window: Segment) -> dict[str, Any]:
+def _window(window: Segment, known: KnownParts) -> dict[str, Any]:
     join = window.join
-    return dict(window.span, join_id=join.id, rows=join.rows, matched=join.matched, reward=join.mean_reward)
+    reward = known.mean_reward(join)
+    return dict(window.span, join_id=join.id, rows=join.rows, matched=join.matched, reward=reward)
 
 
 def _deployment(change: Deployment) -> dict[str, Any]:

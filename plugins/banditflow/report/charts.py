@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.report.history import Earnings, PooledReward, ServedChange
+from banditflow.report.history import PooledReward, ServedChange
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
@@ -26,9 +26,7 @@ _ACTION_COLOURS = (BLUE, AMBER, GREEN, RED, VIOLET, "#06b6d4", "#ec4899", "#a162
 _LONGEST_HOVER = 40
 
 
-def reward(
-    state: State, windows: Sequence[Join], changes: Sequence[ServedChange], earned: Earnings | None
-) -> Figure:
+def reward(state: State, windows: Sequence[Join], changes: Sequence[ServedChange]) -> Figure:
     """Chart each window's mean reward, with a mark for each change of what is served."""
     times = [show_clock(join.start + (join.end - join.start) / 2) for join in windows]
     pooled = [PooledReward.of([join]) for join in windows]
@@ -47,10 +45,6 @@ def reward(
         {"x": times, "y": means.tolist(), "name": "mean reward", "marker": {"color": BLUE}},
     ]
     keys = [("━", BLUE, "mean reward, with its 95% interval")]
-    if earned and earned.since:
-        level = {"x": [times[0], times[-1]], "y": [earned.start.mean] * 2, "name": "at the start"}
-        traces.append(level | {"mode": "lines", "line": {"color": GREY, "dash": "dot"}, "hoverinfo": "skip"})
-        keys.append(("┄", GREY, "at the start"))
     shown = [change for change in changes if change.first_served >= windows[0].start]
     for height, (kind, (symbol, sign, colour)) in enumerate(_MARKERS.items()):
         if marks := [mark for mark in shown if mark.kind == kind]:

@@ -1,4 +1,4 @@
-"""Work out for the Learning page what was served when, on what evidence, and what it earned."""
+"""Work out for the Learning page what was served when, and on what evidence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from typing import Self
 from banditflow.evaluation.estimators import Z_95
 from banditflow.jobs.evaluate.judgement import Judgement
 from banditflow.jobs.evaluate.spec import EvaluateResult
-from banditflow.monitoring.summary import LISTED, ExperimentSummary
+from banditflow.monitoring.summary import LISTED
 from banditflow.store.ledger.profile import Served
 from banditflow.store.ledger.records import Deployment, Evaluation, Join, Serving
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
-from banditflow.times import ALL_TIME, EPOCH, from_ms
+from banditflow.times import ALL_TIME, from_ms
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,6 @@ def changes(state: State) -> list[ServedChange]:
     first = recent[0] if _has_all_deployments(state) and recent else state.went_live
     oldest = [change(first, Serving())] if first and first not in recent[1:] else []
     return oldest + [change(this, before.serving) for before, this in pairwise(recent)]
-
-
-def _first_model_served(state: State) -> datetime | None:
-    """Return when a model was first served: None if never, and the epoch if that is no longer known."""
-    if not _has_all_deployments(state):
-        return EPOCH
-    first = next((change for change in changes(state) if change.deployment.serving.models), None)
-    if not first:
-        return None
-    revision = first.deployment.serving.revision
-    later = [part for key, parts in _by_revision(state).items() if key >= revision for part in parts]
-    return from_ms(min(part.first_ms for part in later)) if later else first.first_served
 
 
 def live_periods(store: Store, state: State) -> list[LivePeriod]:
@@ -186,45 +174,3 @@ class PooledReward:
         squares = sum(join.profile.reward_squares for join in joins if join.profile)
         variance = max(squares / rows - mean**2, 0) / max(rows - 1, 1)
         return cls(len(joins), rows, mean, Z_95 * variance**0.5)
-
-
-@dataclass(frozen=True)
-class Earnings:
-    """The mean reward at the start, since then, and in the newest tenth of the windows."""
-
-    start: PooledReward
-    since: PooledReward | None
-    lately: PooledReward
-    before_models: bool  # else the start is just the oldest windows on record
-    left_out: int  # windows that are held back or excluded
-
-    @property
-    def total(self) -> float:
-        """The reward earned beyond the level at the start."""
-        return (self.since.mean - self.start.mean) * self.since.rows if self.since else 0
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether that gain or loss is beyond noise."""
-        start, since = self.start, self.since
-        return bool(since and (since.mean - start.mean) ** 2 > since.half_width**2 + start.half_width**2)
-
-
-def earnings(summary: ExperimentSummary) -> Earnings | None:
-    """Return the earnings of the healthy windows, or None if there is none."""
-    state, joins = summary.state, summary.joins
-    healthy = [
-        join for join in joins if not join.failed_checks and not any(map(join.overlaps, state.excluded))
-    ]
-    if not healthy:
-        return None
-    tenth, first_model = max(len(healthy) // 10, 1), _first_model_served(state)
-    before_first_model = sum(first_model is None or join.end <= first_model for join in healthy)
-    start = before_first_model or tenth
-    return Earnings(
-        start=PooledReward.of(healthy[:start]),
-        since=PooledReward.of(healthy[start:]) if healthy[start:] else None,
-        lately=PooledReward.of(healthy[-tenth:]),
-        before_models=bool(before_first_model),
-        left_out=len(joins) - len(healthy),
-    )

@@ -11,7 +11,8 @@ from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
 
 from banditflow.formatting import format_number, pluralize
-from banditflow.monitoring.summary import ExperimentSummary
+from banditflow.monitoring.lift.result import is_all_uniform
+from banditflow.monitoring.summary import CONDITIONS, ExperimentSummary
 from banditflow.report import charts, facts, history
 from banditflow.steps import trial_states
 from banditflow.store import approvals
@@ -19,9 +20,6 @@ from banditflow.store.ledger.records import BASELINE
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
-
-# Worst first, which is the order of a list of experiments.
-CONDITIONS = {"alarm": "Alarm", "unknown": "Unknown", "warning": "Warning", "waiting": "Waiting", "ok": "OK"}
 
 
 def _name_of(state: State, model_id: str | None) -> str:
@@ -34,7 +32,7 @@ def _name_of(state: State, model_id: str | None) -> str:
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals |= {"CONDITIONS": CONDITIONS, "name_of": _name_of, "earnings_of": history.earnings}
+_TEMPLATES.globals |= {"name_of": _name_of, "is_all_uniform": is_all_uniform}
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",
@@ -42,6 +40,7 @@ _TEMPLATES.filters |= {
     "gain": partial(format_number, signed=True),
     "signed": "{:+z,.1%}".format,
     "percent": lambda share: "<1%" if 0 < share < 0.005 else f"{share:.0%}",
+    "condition": lambda name: "OK" if name == "ok" else name.title(),
     "count": "{:,}".format,
     "of": pluralize,
     "who": lambda change: str(change.by or change.owner),
@@ -63,9 +62,7 @@ class ListEntry:
     def of(cls, store: Store, link: str) -> Self:
         """Check an experiment, and return its line."""
         summary = ExperimentSummary(store)
-        condition = summary.condition
-        sentence = condition.findings[0].sentence if condition.findings else condition.sentence
-        return cls(store.experiment.name, link, summary.state.numbered(sentence), summary)
+        return cls(store.experiment.name, link, summary.headline, summary)
 
     @property
     def condition(self) -> str:
@@ -74,7 +71,7 @@ class ListEntry:
     @property
     def rank(self) -> tuple[int, str]:
         """The key that sorts the worst first."""
-        return list(CONDITIONS).index(self.condition), self.name
+        return CONDITIONS.index(self.condition), self.name
 
 
 @dataclass(frozen=True)
@@ -89,11 +86,11 @@ class Navigation:
 def render(store: Store, plotly_url: str | None = None, navigation: Navigation | None = None) -> str:
     """Render the Learning page. With no address to load it from, Plotly goes into the page."""
     summary = ExperimentSummary(store)
-    state, windows, earned = summary.state, summary.joins, history.earnings(summary)
+    state, windows = summary.state, summary.joins
     figures: dict[str, Any] = {}
     if windows:
         figures = {
-            "reward": charts.reward(state, windows, history.changes(state), earned),
+            "reward": charts.reward(state, windows, history.changes(state)),
             "shares": charts.action_shares(windows),
             "health": charts.join_health(windows),
             "delays": charts.delays(windows),
@@ -104,7 +101,6 @@ def render(store: Store, plotly_url: str | None = None, navigation: Navigation |
         navigation=navigation or Navigation(),
         experiment=store.experiment,
         summary=summary,
-        earned=earned,
         live_periods=history.live_periods(store, state),
         evaluations=history.evaluations(store, state),
         lineage=facts.lineage(state),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.monitoring.lift.measure import update_lift
 from banditflow.retention.erase_files import Erasable, ErasureMatches, FileEraser, Scope
 from banditflow.storage.digests import digest
 from banditflow.storage.rewriting import DAY
@@ -48,6 +49,8 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         store.ledger.commit(lambda now: None if name in now.erasures else _new_erasure(now, name, len(units)))
     sweep = _Sweep(store, erased, units, name, dry_run=dry_run)
     matches, progress = sweep.run(Scope())
+    if not dry_run:
+        update_lift(store)
     state = store.ledger.whole_state()
     erasures = [erasure for key, erasure in state.erasures.items() if key in (name, *sweep.unfinished)]
     if dry_run:

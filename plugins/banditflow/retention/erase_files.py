@@ -33,7 +33,7 @@ from banditflow.times import from_ms
 
 _ATHENA_NOTES = "/part=notes/"  # Athena's counts and malformed lines, until its join is published
 RECENT = timedelta(days=1)
-OUTPUTS = ("joins", "imports", "batches")
+OUTPUTS = ("joins", "imports", "batches", "lift")
 _ROLES: tuple[Role, ...] = ("decisions", "rewards")
 
 

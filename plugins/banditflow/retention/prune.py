@@ -12,6 +12,7 @@ from banditflow.config.experiment import credit_lookback, max_reward_lead_time, 
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.logs.locations import QUERIES
 from banditflow.logs.selection import LogSelection
+from banditflow.monitoring.lift.measure import update_lift
 from banditflow.retention import erase
 from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.versions import Protection, protection
@@ -38,6 +39,7 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
     """Prune the store, and return a report of what was deleted."""
     if not dry_run:
         erase.finish(store, store.ledger.state())  # an erasure must see the rows before they are deleted
+        update_lift(store)  # and so must the lift
     state = store.ledger.whole_state()
     plan = _PrunePlan(store, state)
     by_kind = {"logs": list(plan.logs())}
@@ -54,6 +56,7 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
         if not _record_if_unchanged(store, pruning, state.length):
             return run(store)
         _delete(store, files)
+        update_lift(store)  # which now forgets the units of the pruned windows
     matches = erase.sweep_again(store, dry_run=dry_run)
     assignments = 0
     if store.experiment.sticky:

@@ -228,10 +228,18 @@ def _checked_join(
         reward_rule=RewardRule(**spec.model_dump(include=set(RewardRule.model_fields))),
         zones=spec.zones,
         as_of=spec.as_of,
+        holdout_share=_holdout_share(store, state.windows(spec.window)),
         open_metrics=spec.open_metrics,
         metric_waits_ms=spec.metric_waits_ms,
         total=measure_total(store, state, spec, result, window_stats),
     )
+
+
+def _holdout_share(store: Store, covered: Sequence[Join]) -> float:
+    """Return the holdout's share in the file, as it was when the window was first joined."""
+    baseline = store.experiment.baseline
+    recorded = (join.holdout_share for join in covered if join.rows and join.holdout_share is not None)
+    return next(recorded, baseline.holdout if baseline else 0)
 
 
 def summarise(joins: Sequence[Joined]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from banditflow.messages.message import Message
 from banditflow.monitoring.alerts import Receivers, announce, post_to_webhook
 from banditflow.monitoring.change_detection import exploring_share
 from banditflow.monitoring.condition import Condition, check_condition
+from banditflow.monitoring.lift.measure import update_lift
 from banditflow.steps import deploy
 from banditflow.steps.rollback import NotLiveError
 from banditflow.store.ledger.actors import Actor
@@ -42,6 +43,8 @@ def run(
         for outcome in (on_alarm, _explore(store, runner.owner)):
             if outcome and outcome.changed:
                 runner.log(outcome.sentence)
+    if live_checks and condition.state:  # a simulation has no page to keep quick
+        update_lift(store)
     return condition
 
 

@@ -129,6 +129,7 @@ class Join(Span):
     open_metrics: tuple[str, ...] = ()  # their waits had not passed, so the window is to be joined again
     metric_waits_ms: dict[str, int] = Field(default_factory=dict)  # of `metrics`, where it is not wait_ms
     total: Total | None = None  # if the reward has parts. The other fields are about the plain reward.
+    holdout_share: float | None = None  # that of the experiment's file when this time was first joined
 
     def wait_of(self, metric: str | None) -> int | None:
         """Return the wait of a metric, or of the plain reward, in milliseconds."""

@@ -1,0 +1,169 @@
+"""Compare units with those in the holdout, weighing each window by the share that was held out in it."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from banditflow.features.arrays import Floats, Indices, Mask
+from banditflow.monitoring.lift.sums import Terms
+from banditflow.monitoring.lift.window_rows import WindowRows
+
+MAX_KNOWN_UNITS = 1_000_000  # beyond that, a sample of the units is remembered
+CHECKED_UNITS = 50_000  # of a window, to find its share
+MISMATCH = math.log(100_000)  # a count that is so much less likely than at its own share is no chance
+KNOWN_UNITS = pa.schema(
+    {"unit_id": pa.string(), "draw": pa.float64(), "first_ms": pa.int64(), "last_ms": pa.int64()}
+)
+
+
+class ShareCheck(BaseModel):
+    """How many units were held out when they first came, and how many should have been.
+
+    Later visits do not count, since an action may bring units back.
+    """
+
+    units: int = 0
+    held: int = 0
+    expected: float = 0
+
+    def plus(self, held: Mask, share: float) -> "ShareCheck":
+        """Return the check with these new units."""
+        count = len(held)
+        return ShareCheck(
+            units=self.units + count, held=self.held + int(held.sum()), expected=self.expected + share * count
+        )
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.units) and _surprise(self.held, self.units, self.expected / self.units) > MISMATCH
+
+
+@dataclass(frozen=True)
+class WindowUnits:
+    """The units of one window. Every array has a value for each."""
+
+    names: pa.Array
+    first_rows: Indices  # of its earliest decision
+    held: Mask
+    is_mixed: bool  # whether any unit is both in and out of the holdout
+    rewards: Floats
+    times: Indices
+    draws: Floats
+
+    @classmethod
+    def of(cls, rows: WindowRows) -> Self:
+        """Group rows that all have a unit."""
+        encoded = rows.table["unit_id"].combine_chunks().dictionary_encode()
+        unit, times = encoded.indices.to_numpy(), rows.table["time_ms"].to_numpy()
+        order = np.lexsort((times, unit))
+        first, held = order[np.diff(unit[order], prepend=-1) > 0], rows.numbers("holdout") > 0
+        is_mixed = bool((held != held[first][unit]).any())
+        rewards = np.bincount(unit, rows.numbers("reward"))
+        draws = rows.numbers("draw")[first]
+        return cls(encoded.dictionary, first, held[first], is_mixed, rewards, times[first], draws)
+
+
+@dataclass
+class KnownUnits:
+    """The units that have come since the holdout began. Only a first visit is sure to precede any effect."""
+
+    table: pa.Table
+    share: float = 1  # only units whose `draw` is below this are known
+
+    def new_among(self, units: WindowUnits) -> Mask:
+        """Mark the units that come for the first time."""
+        known = self.table["unit_id"]
+        is_known = pc.is_in(units.names, known.filter(pc.is_in(known, units.names)).combine_chunks())
+        return np.asarray((units.draws < self.share) & ~is_known.to_numpy(zero_copy_only=False))
+
+    def add(self, units: WindowUnits, is_new: Mask, end_ms: int) -> None:
+        """Remember the units of a window."""
+        last = pc.if_else(pc.is_in(self.table["unit_id"], units.names), end_ms, self.table["last_ms"])
+        new = [units.names.filter(is_new), units.draws[is_new], units.times[is_new]]
+        added = pa.table([*new, np.full(is_new.sum(), end_ms)], schema=KNOWN_UNITS)
+        self.table = pa.concat_tables([self.table.set_column(3, "last_ms", last), added]).combine_chunks()
+        while len(self.table) > MAX_KNOWN_UNITS:
+            self.share /= 2
+            self.table = self.table.filter(pc.field("draw") < self.share)
+
+
+class Share(BaseModel):
+    """The holdout's share in a window."""
+
+    value: float
+    is_ours: bool = False  # the server's own draw chose the units
+    fits: bool = True  # if not, the window has no one share, or not the one that it should have
+
+
+def share_in(
+    experiment: str, units: WindowUnits, is_new: Mask, configured: float, before: Share | None
+) -> Share:
+    """Return a window's share. The file's setting may have changed between serving and joining it.
+
+    The server holds out the units whose number is below the share, so its logs show the share. For other
+    logs it is the `configured` one, unless the count of units contradicts that.
+    """
+    candidates = [before.value, configured] if before else [configured]
+    step = len(units.held) // CHECKED_UNITS + 1
+    numbers = np.array([holdout_number(experiment, name) for name in units.names[::step].to_pylist()])
+    held = units.held[::step]
+    low, high = numbers[held].max(initial=-1), numbers[~held].min(initial=1)
+    count, total = int(units.held.sum()), len(units.held)
+    beyond_chance = math.comb(min(len(held), 100), min(int(held.sum()), int((~held).sum()), 10)) > 1e6
+    was_ours = bool(before and before.is_ours)
+    if low < high and not units.is_mixed:
+        fitting = [share for share in candidates if low < share <= high]
+        if fitting and (was_ours or beyond_chance):
+            return Share(value=configured if configured in fitting else fitting[0], is_ours=True)
+        if beyond_chance:
+            return Share(value=_roundest(low, high), is_ours=True)
+    if was_ours or units.is_mixed:  # the share changed within the window
+        return Share(value=configured, is_ours=was_ours, fits=False)
+    if not count and not (before and before.value) and _surprise(0, total, configured) > MISMATCH:
+        return Share(value=0)  # the holdout had not begun
+    share = configured
+    if before and _surprise(count, total, configured) - _surprise(count, total, before.value) > MISMATCH:
+        share = before.value
+    new_are_off = _surprise(int(units.held[is_new].sum()), int(is_new.sum()), share) > MISMATCH
+    still_off = bool(before and not before.fits) and _surprise(count, total, share) > MISMATCH
+    return Share(value=share, fits=not (new_are_off or still_off))
+
+
+def holdout_number(experiment: str, unit_id: str) -> float:
+    """Return the number in [0, 1) by which the server decides whether a unit is in the holdout."""
+    return int.from_bytes(hashlib.sha256(f"{experiment}\n\nholdout\n{unit_id}".encode()).digest()[:6]) / 2**48
+
+
+def terms_of(rows: WindowRows, units: WindowUnits, is_new: Mask, share: float) -> Terms:
+    """Return the terms of a window in which this share of all units was held out."""
+    held, zeros = rows.numbers("holdout"), np.zeros(len(rows.table))
+    return Terms(
+        bucket=rows.buckets,
+        reward=rows.numbers("reward"),
+        held=held,
+        contrast=1 - held / share,
+        covariates=rows.covariates(units.first_rows[is_new], units.rewards[is_new]),
+        mirror=(1 - held) / share**0.5,
+        square=zeros + 1 / share,
+        unsupported=zeros,
+        variance=zeros,
+        count=1 / rows.share,
+    )
+
+
+def _surprise(held: int, units: int, share: float) -> float:
+    """Return the log of how much likelier this count is at its own share than at `share`."""
+    sides = ((held, share), (units - held, 1 - share))
+    return sum(count * math.log(count / units / max(chance, 1e-300)) for count, chance in sides if count)
+
+
+def _roundest(low: float, high: float) -> float:
+    """Return the number with the fewest decimals that lies above `low`, and up to `high`."""
+    middle = (low + high) / 2
+    return next((share for digits in range(1, 12) if low < (share := round(middle, digits)) <= high), middle)

@@ -1,0 +1,102 @@
+"""Keep the lift's sums in the store, so that each window is read once and still counts once it is pruned.
+
+Only the steps write here. Whatever is missing is worked out again from the joins.
+"""
+
+import logging
+from contextlib import suppress
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import BaseModel, ValidationError
+
+from banditflow.monitoring.lift.holdout import KNOWN_UNITS
+from banditflow.monitoring.lift.tally import Tallier, Tally, Window, against_of
+from banditflow.storage.digests import digest
+from banditflow.storage.location import Location
+from banditflow.store.ledger.state import State
+from banditflow.store.store import Store
+from banditflow.times import to_ms
+
+log = logging.getLogger(__name__)
+FOLDER = "lift"
+_Stored = TypeVar("_Stored", bound=BaseModel)
+
+
+class StoredTallies:
+    """The tally up to each window, and the units that a holdout has seen."""
+
+    def __init__(self, store: Store, state: State, windows: list[Window]) -> None:
+        self._store, self._windows, self._pruned_ms = store, windows, to_ms(state.pruned_before)
+        self._folder = store.root / FOLDER / "sums"
+        self._units_file = store.root / FOLDER / "units" / "units.parquet"  # erasure rewrites it, as a join's
+        self._erasures = digest([erasure.as_of for erasure in state.erasures.values()])
+        self._names = {entry.location.name for entry in self._folder.entries()}
+        self._saved_ms = 0  # the end of the newest tally that was resumed or saved
+        self._by_key = {name.partition("-")[0]: name for name in sorted(self._names)}
+
+    def resume(self) -> tuple[Tally, pa.Table, list[Window]]:
+        """Return the newest tally that still holds, the units known by then, and the windows after it."""
+        units, until_ms = self._units()
+        for count in range(len(self._windows), 0, -1):
+            window = self._windows[count - 1]
+            end_ms = to_ms(window.part.end)
+            name = self._name_of(window) if window.is_pruned or end_ms <= until_ms else None
+            if name and (tally := read(Tally, self._folder / name)):
+                tally.known_share *= end_ms <= until_ms  # without the units, none is known to be new
+                self._saved_ms = end_ms
+                return tally, units.filter(pc.field("first_ms") < end_ms), self._windows[count:]
+        is_whole = not any(window.is_pruned and window.holdout for window in self._windows)
+        return Tally(known_share=float(is_whole)), KNOWN_UNITS.empty_table(), self._windows
+
+    def _units(self) -> tuple[pa.Table, float]:
+        """Return the known units, and the time until which they are known."""
+        if against_of(self._store.experiment) == "uniform":
+            return KNOWN_UNITS.empty_table(), float("inf")
+        with suppress(pa.ArrowInvalid, KeyError):  # a damaged file is written again
+            if content := self._units_file.read():
+                table = pq.read_table(pa.BufferReader(content))
+                return table.cast(KNOWN_UNITS), int((table.schema.metadata or {})[b"until_ms"])
+        return KNOWN_UNITS.empty_table(), 0
+
+    def save(self, window: Window, tally: Tally) -> None:
+        """Store the tally up to a window."""
+        self._saved_ms = to_ms(window.part.end)
+        self._by_key[window.key] = name = f"{window.key}-{self._erasures}.json"
+        (self._folder / name).replace(tally.model_dump_json().encode(), under=self._store.root)
+        self._names.add(name)
+
+    def save_units(self, tallier: Tallier) -> None:
+        """Store the known units, without those that have not come since the oldest window that is kept."""
+        if against_of(self._store.experiment) == "uniform" or not self._windows:
+            return self._units_file.remove() if self._units_file.exists() else None
+        table = tallier.known.table.filter(pc.field("last_ms") > self._pruned_ms)
+        until = {"until_ms": str(self._saved_ms)}
+        sink = pa.BufferOutputStream()
+        pq.write_table(table.replace_schema_metadata(until), sink, compression="zstd")
+        return self._units_file.replace(bytes(sink.getvalue()), under=self._store.root)
+
+    def delete_unneeded(self) -> None:
+        """Delete the tallies that no longer hold, and of the pruned windows all but the last."""
+        kept = [window for window in self._windows if not window.is_pruned]
+        last_pruned = [window for window in self._windows if window.is_pruned][-1:]
+        for name in self._names - set(map(self._name_of, last_pruned + kept)):
+            if not name.startswith("."):  # another run's draft
+                (self._folder / name).remove()
+
+    def _name_of(self, window: Window) -> str | None:
+        """Return a window's file. After an erasure it is made again, unless the window's rows are gone."""
+        if (name := f"{window.key}-{self._erasures}.json") in self._names:
+            return name
+        return self._by_key.get(window.key) if window.is_pruned else None
+
+
+def read(kind: type[_Stored], file: Location) -> _Stored | None:
+    """Return a stored file's content, or None if it is missing or damaged."""
+    try:
+        return None if (content := file.read()) is None else kind.model_validate_json(content)
+    except ValidationError:
+        log.warning("%s is damaged, so the lift is worked out again from the joins.", file)
+        return None

@@ -1,0 +1,177 @@
+"""Add up an experiment's windows for the lift, oldest first."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel, Field
+
+from banditflow.config.experiment import Experiment
+from banditflow.errors import ConfigError
+from banditflow.monitoring.lift import holdout, uniform
+from banditflow.monitoring.lift.holdout import KNOWN_UNITS, KnownUnits, Share, ShareCheck, WindowUnits
+from banditflow.monitoring.lift.sums import Sums, Terms
+from banditflow.monitoring.lift.window_rows import WindowRows, read_window
+from banditflow.monitoring.parts import KnownParts
+from banditflow.storage.digests import digest
+from banditflow.store.ledger.state import Segment, State
+from banditflow.store.reading import HAS_UNIT
+from banditflow.store.rows import RowRange
+from banditflow.store.sources import source_of
+from banditflow.store.store import Store
+from banditflow.times import ALL_TIME, Span, to_ms
+
+VERSION = 1  # renumber when the sums change their meaning
+MAX_SEGMENTS = 200
+Against = Literal["holdout", "uniform"]
+Reason = Literal["held_back", "excluded", "open_parts", "pruned", "wrong_share", "no_holdout"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of time whose rewards are all known."""
+
+    part: RowRange
+    rows: int
+    holdout: float  # the share in the experiment's file when it was joined
+    is_pruned: bool
+    key: str  # a hash of all that the sums up to here depend on
+
+
+class Tally(BaseModel):
+    """The sums of some windows."""
+
+    sums: Sums = Sums()
+    segments: dict[str, Sums] = Field(default_factory=dict)
+    span: Span | None = None
+    windows: int = 0
+    left_out: Counter[Reason] = Field(default_factory=Counter)  # windows
+    without_unit: int = 0  # decisions, which a holdout cannot hold
+    check: ShareCheck = ShareCheck()
+    share: Share | None = None  # of the newest window
+    known_share: float = 1  # see KnownUnits.share
+
+
+def against_of(experiment: Experiment) -> Against:
+    """Return what the experiment is compared with."""
+    return "holdout" if configured_share(experiment) else "uniform"
+
+
+def configured_share(experiment: Experiment) -> float:
+    """Return the holdout's share in the experiment's file."""
+    return experiment.baseline.holdout if experiment.baseline else 0
+
+
+def settings_key(experiment: Experiment) -> str:
+    """Return a hash of the settings that change every window's sums."""
+    limits = experiment.max_share if against_of(experiment) == "uniform" else None
+    return digest([VERSION, against_of(experiment), experiment.rewards.weights, limits])
+
+
+def windows_in(experiment: Experiment, state: State, span: Span) -> tuple[list[Window], Counter[Reason]]:
+    """Return the windows up to the span's end, and count those in the span that cannot be used."""
+    known, key = KnownParts(experiment, state), settings_key(experiment)
+    windows, left_out = [], Counter[Reason]()
+    for segment in state.segments(Span(start=ALL_TIME.start, end=span.end)):
+        join, pieces = segment.join, segment.within(segment.start, span.end).without(state.excluded)
+        if not join.rows:
+            continue
+        if reason := _unusable(segment, pieces, known):
+            left_out[reason] += segment.overlaps(span)
+            continue
+        share = configured_share(experiment) if join.holdout_share is None else join.holdout_share
+        for piece in pieces:
+            [part] = known.ranges([source_of(piece).part()])
+            of_parts = [join.metrics[name] for name in experiment.rewards.weights]
+            key = digest([key, to_ms(piece.start), to_ms(piece.end), join.rows_digest, of_parts, share])
+            windows.append(Window(part, join.rows, share, join.end <= state.pruned_before, key))
+    return windows, +left_out
+
+
+def _unusable(segment: Segment, pieces: list[Segment], known: KnownParts) -> Reason | None:
+    if segment.join.failed_checks:
+        return "held_back"
+    if not pieces:
+        return "excluded"
+    return None if known.is_complete(segment.join.id) else "open_parts"
+
+
+class Tallier:
+    """Adds windows to a tally. Only decisions in `span` count, but earlier ones tell which units are new."""
+
+    def __init__(
+        self,
+        store: Store,
+        tally: Tally | None = None,
+        units: pa.Table | None = None,
+        *,
+        span: Span = ALL_TIME,
+        by: str | None = None,
+    ) -> None:
+        self._store, self._span, self._by, self.tally = store, span, by, tally or Tally()
+        self.known = KnownUnits(KNOWN_UNITS.empty_table() if units is None else units, self.tally.known_share)
+
+    def add(self, window: Window) -> None:
+        """Add the window that follows those in the tally."""
+        if window.is_pruned:
+            self._leave_out(window, "pruned")
+        elif against_of(self._store.experiment) == "holdout":
+            self._add_against_holdout(window)
+        elif window.part.overlaps(self._span):
+            reduce = partial(uniform.with_weights, self._store.experiment)
+            rows = self._read(window, more_columns=uniform.COLUMNS, reduce=reduce)
+            self._count(window, rows, uniform.terms_of(rows))
+        self.tally.known_share = self.known.share
+
+    def _add_against_holdout(self, window: Window) -> None:
+        tally, everyone = self.tally, self._read(window)
+        rows = replace(everyone, table=everyone.table.filter(HAS_UNIT))
+        if window.part.overlaps(self._span):
+            tally.without_unit += round((len(everyone.table) - len(rows.table)) / rows.share)
+        if not len(rows.table):
+            return self._leave_out(window, "no_holdout")
+        self.known.share = min(self.known.share, rows.share)
+        is_new = self.known.new_among(units := WindowUnits.of(rows))
+        name = self._store.experiment.name
+        tally.share = share = holdout.share_in(name, units, is_new, window.holdout, tally.share)
+        if share.fits and not share.value:
+            return self._leave_out(window, "no_holdout")
+        self.known.add(units, is_new, to_ms(window.part.end))
+        if not share.fits:
+            return self._leave_out(window, "wrong_share")
+        if window.part.overlaps(self._span):
+            tally.check = tally.check.plus(units.held[is_new], share.value)
+            self._count(window, rows, holdout.terms_of(rows, units, is_new, share.value))
+        return None
+
+    def _read(self, window: Window, **options: object) -> WindowRows:
+        counts = window.part.overlaps(self._span)
+        by = self._by if counts else None
+        return read_window(self._store, window.part, window.rows, by=by, with_features=counts, **options)  # type: ignore[arg-type]
+
+    def _leave_out(self, window: Window, reason: Reason) -> None:
+        if window.part.overlaps(self._span):
+            self.tally.left_out[reason] += 1
+
+    def _count(self, window: Window, rows: WindowRows, terms: Terms) -> None:
+        tally, counted = self.tally, window.part.within(self._span.start, self._span.end)
+        wanted = np.flatnonzero(rows.numbers("time_ms") >= to_ms(self._span.start))
+        tally.sums += Sums.of(terms if len(wanted) == len(rows.table) else terms.take(wanted))
+        tally.span = Span(start=(tally.span or counted).start, end=counted.end)
+        tally.windows += 1
+        if self._by:
+            segments = rows.table["segment"].take(wanted)
+            values = segments.unique()
+            if len({*tally.segments, *values.to_pylist()}) > MAX_SEGMENTS:
+                raise ConfigError(
+                    f"The feature {self._by!r} has over {MAX_SEGMENTS} values, which is too many to give "
+                    "each a lift. Choose a feature with fewer, such as a region or a tier."
+                )
+            numbers = pc.index_in(segments, values).to_numpy()
+            for number, value in enumerate(values.to_pylist()):
+                sums = Sums.of(terms.take(wanted[numbers == number]))
+                tally.segments[value] = tally.segments.get(value, Sums()) + sums

@@ -94,6 +94,11 @@ def test_what_cannot_be_filled_in_is_refused(load, store, cause):
         load("", store, EMPTY="", A="a")
 
 
+def test_braces_that_are_meant_as_text_can_be_escaped(load):
+    experiment = load(r'learner: {type: a:B, options: {prompt: "\x7b{ name }}"}}')
+    assert experiment.learner.options == {"prompt": "{{ name }}"}
+
+
 @pytest.mark.parametrize(
     ("line", "name", "value"),
     [

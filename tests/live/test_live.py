@@ -27,7 +27,7 @@ STEPS = ["wait_for_window", "join", "train", "evaluate", "deploy"]
 def candidates(project):
     return [
         {"name": "broken", "learner": scripted(project / "broken", script={"2": "raise"})},
-        {"name": "{{ hardy }}", "learner": scripted(project / "hardy", script={"3": "die", "4": "wait"})},
+        {"name": "{# hardy #}", "learner": scripted(project / "hardy", script={"3": "die", "4": "wait"})},
     ]
 
 
@@ -330,10 +330,10 @@ def test_a_trial_outlives_its_worker_a_pause_and_a_failing_sibling(live):
     rig.serve(0)
     run = live.airflow.trigger("tried", logical_date=START + HOUR)
     eventually(lambda: 4 in visits_in(notes), "the fourth iteration")
-    trial_states.set_paused(rig.store, "{{ hardy }}", True)
+    trial_states.set_paused(rig.store, "{# hardy #}", True)
     (notes / "go").touch()
-    eventually(lambda: run.mapped("trial") == {"broken": "failed", "{{ hardy }}": "deferred"}, "the pause")
-    trial = trial_states.set_paused(rig.store, "{{ hardy }}", False)
+    eventually(lambda: run.mapped("trial") == {"broken": "failed", "{# hardy #}": "deferred"}, "the pause")
+    trial = trial_states.set_paused(rig.store, "{# hardy #}", False)
     assert run.finish()["deploy"] == "success"
     assert visits_in(notes) == [1, 2, 3, 3, 4, 5, 6]
     assert (rig.state.serving.live, trial.failures, trial.interruptions) == (trial.id, 0, 1)

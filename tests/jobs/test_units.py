@@ -84,12 +84,16 @@ def test_both_engines_agree_and_count_every_line(engine, credit):
     extras = [
         *(order("own", 1, 4000, metric=name) for name in ("left", "other")),
         *[order("own", 7, 4100)] * 2,
+        order("Jose\u0301", 3, 4100),
         *(order("own", amount, 4200, reward_id="o1") for amount in (30, -10, -20)),
         order(None, 99, 4300),
         reward("mine", 2, 3700),
         {"unit_id": "own", "reward": 1},
     ]
-    engine.log("decisions", [decision("mine", 3600, unit_id="own")], 1), engine.log("rewards", extras, 1)
+    engine.log(
+        "decisions", [decision("mine", 3600, unit_id="own"), decision("his", 3600, unit_id="Jos\u00e9")], 1
+    )
+    engine.log("rewards", extras, 1)
     result = both_joins(engine, hours(1))
     counts = result.counts
     assert (counts["metrics_used"], counts["metrics_unnamed"], counts["malformed"]) == (1, 1, 1)
@@ -98,6 +102,7 @@ def test_both_engines_agree_and_count_every_line(engine, credit):
     )
     rows = pq.read_table(engine.folder / "duckdb/rows.parquet").to_pylist()
     assert [(row["reward"], row["rewards"]) for row in rows if row["event_id"] == "mine"] == [(9, 5)]
+    assert [row["reward"] for row in rows if row["event_id"] == "his"] == [3]
 
 
 def test_a_decision_that_lands_late_takes_its_order_from_the_window_before(rig):

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import reduce
-from itertools import chain
 from typing import IO
 
 import numpy as np
@@ -17,7 +16,7 @@ import pyarrow.csv
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.tables.blocks import BLOCK_BYTES, BLOCK_ROWS, TOO_LONG, Block, LineError, Spelling
 from banditflow.tables.columns import rows_where
-from banditflow.tables.header import find_header
+from banditflow.tables.header import find_header, is_total
 from banditflow.tables.quoting import may_be_rows, with_doubled_quotes, without_spaces_before_quotes
 
 _OPEN_QUOTE = "a quote is left open. Close or remove it."
@@ -52,13 +51,18 @@ class CsvReader:
             ends, spans = np.array([(row.line, row.line_count) for row in self._above]).T
             columns = [pa.repeat("", len(ends))] * len(self._names)
             yield self._block(columns, ends, spans, np.full(len(ends), fault, object))
+        units_line = self._header.units_line()
         unfinished = ""  # the lines of a row whose quote is still open
-        for text in self._texts(rest):
+        for text, is_last in self._texts(rest):
             written, first_line = unfinished + text, self._line
             standard = with_doubled_quotes(written, self.separator) if self._backslashes else written
             self.had_backslashes |= standard != written
             line_count = _count_lines(standard)
             if block := self._rows(without_spaces_before_quotes(standard, self.separator), line_count):
+                if block.lines[0] == units_line:
+                    block.faults[0] = "the row holds units, not data"
+                if is_last and is_total([cells[-1].as_py() for cells in block.columns.values()]):
+                    block.faults[len(block) - 1] = "the row looks like a total of the others"
                 yield block
             lines_read, unfinished = self._line - first_line, ""
             if lines_read < line_count:
@@ -68,17 +72,19 @@ class CsvReader:
         if unfinished:
             raise LineError(self._source, self._line + 1, _OPEN_QUOTE)
 
-    def _texts(self, rest: IO[str]) -> Iterator[str]:
-        """Yield what lies below the header, in stretches of whole lines."""
+    def _texts(self, rest: IO[str]) -> Iterator[tuple[str, bool]]:
+        """Yield what lies below the header in stretches of whole lines, and whether each is the last."""
         top = self._top[self._line :]
         size = min(BLOCK_BYTES, BLOCK_ROWS * sum(map(len, top)) // len(top) if top else BLOCK_BYTES)
-        for text in filter(None, chain(["".join(top) + rest.read(size)], iter(lambda: rest.read(size), ""))):
+        text = "".join(top) + rest.read(size)
+        while text:
             whole = text + rest.readline(MAX_LINE_BYTES + 1)
             if len(whole) - max(text.rfind("\n"), text.rfind("\r")) - 1 > MAX_LINE_BYTES:
                 raise LineError(self._source, self._line + _count_lines(text) + 1, TOO_LONG)
             if "\ufeff" in whole:  # concatenated files may each have a byte order mark
                 whole = re.sub("(?<![^\r\n])\ufeff", "", whole)
-            yield whole if whole.endswith(("\n", "\r")) else f"{whole}\n"
+            text = rest.read(size)
+            yield whole if whole.endswith(("\n", "\r")) else f"{whole}\n", not text
 
     def _rows(self, text: str, line_count: int) -> Block:
         """Return the rows that are not blank, up to one whose quote is still open at the end of the text."""

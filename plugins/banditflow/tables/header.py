@@ -1,4 +1,4 @@
-"""Find a CSV file's separator and header row.
+"""Find a CSV file's separator and header row, and recognise rows of units and totals.
 
 DuckDB's `sniff_csv` is not enough: it takes a spreadsheet's padded title for the header, and one ragged row
 makes it choose the wrong separator.
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from banditflow.errors import DataError
 from banditflow.schema import FIELDS
+from banditflow.tables.cells import MISSING
 from banditflow.tables.quoting import with_doubled_quotes
 
 SEPARATORS = ",;\t|"
@@ -45,7 +46,7 @@ class CsvRecord(NamedTuple):
     @property
     def has_number(self) -> bool:
         """Whether any cell is a number."""
-        return any(re.fullmatch(r"[-+]?[\d.,]*\d", cell) for cell in self.cells)
+        return any(map(_is_number, self.cells))
 
 
 class Header(NamedTuple):
@@ -64,6 +65,27 @@ class Header(NamedTuple):
     def support(self) -> int:
         """The number of rows that fit this header, less the number that do not."""
         return 1 + sum(1 if self.fits(record.cells) else -1 for record in self.below)
+
+    def units_line(self) -> int | None:
+        """Return the line of a first row that is empty but for text such as kg above columns of numbers."""
+        if len(self.below) < 3 or all(self.below[0].cells[: self.record.width]):
+            return None
+        columns = zip_longest(*(record.cells for record in self.below), fillvalue="")
+        are_units = (
+            not re.search(r"\d", cell)
+            and cell.lower() not in MISSING
+            and any(values)
+            and all(map(_is_number, filter(None, values)))
+            for cell, *values in columns
+            if cell
+        )
+        return self.below[0].line if all(are_units) else None
+
+
+def is_total(cells: list[str]) -> bool:
+    """Return whether a row is the word Total, and then nothing but numbers."""
+    label, *sums = list(filter(None, cells)) or [""]
+    return bool(re.fullmatch(r"(?i)(grand )?totals?:?|sum", label) and sums and all(map(_is_number, sums)))
 
 
 @lru_cache(maxsize=10_000)
@@ -213,6 +235,10 @@ def _shape(cell: str) -> str:
     if re.fullmatch(r"[-+]?[\d.,]+", cell):
         return "0"
     return "hash" if re.fullmatch(r"[\da-fA-F-]{16,}", cell) else re.sub(r"\d+", "0", cell)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.,]*\d", cell))
 
 
 def _is_word(cell: str) -> bool:

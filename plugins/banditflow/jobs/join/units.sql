@@ -1,12 +1,13 @@
 -- Gives each order, which is a reward that names a unit, to the decisions that may earn it.
 -- Both are read beyond the window, so that every window sees the same winners. docs/campaign.md states the rules.
+-- Units are compared in Unicode's form NFC, since some systems export an accent as a character of its own.
 
 -- Copies are recognised as in join.sql.
 CREATE TABLE orders AS
 WITH compared AS (
     SELECT *, (reward, other_fields(raw, 'unit_id')) AS content FROM lines WHERE kind = 'order'
 )
-SELECT id AS line, nullif(unit_id, '') AS unit_id, coalesce(action, '') AS item, time, day_end, reward, metric, action,
+SELECT id AS line, nfc_normalize(nullif(unit_id, '')) AS unit_id, coalesce(action, '') AS item, time, day_end, reward, metric, action,
     CASE WHEN row_number() OVER copies > 1 THEN CASE
         WHEN content = first_value(content) OVER copies THEN 'rewards_duplicate' ELSE 'rewards_conflicting' END
     WHEN @erased@ THEN CASE WHEN in_window(time) THEN 'rewards_set_aside' ELSE 'rewards_outside_window' END
@@ -20,7 +21,7 @@ FROM compared WINDOW copies AS (
 -- A decision competes for the orders that name no item, and for those that name one which it showed.
 CREATE TABLE ranked AS
 WITH eligible_decisions AS (
-    SELECT id AS decision, event_id, time, unit_id, slate IS NOT NULL AS is_slate, in_window(time) AS inside,
+    SELECT id AS decision, event_id, time, nfc_normalize(unit_id) AS unit_id, slate IS NOT NULL AS is_slate, in_window(time) AS inside,
         unnest(list_distinct([''] || coalesce(items_of(slate), [action]))) AS item
     FROM decided
     WHERE in_reach(time) AND NOT copy AND conflicting IS NOT TRUE AND id NOT IN (SELECT decision FROM notices WHERE holds)

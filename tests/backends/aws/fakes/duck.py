@@ -14,6 +14,7 @@ from sqlglot import exp
 
 _MACROS = r"""
 CREATE MACRO to_utf8(text VARCHAR) AS encode(text), (bytes BLOB) AS bytes;
+CREATE MACRO normalize(text) AS nfc_normalize(text);
 CREATE MACRO size_of(text VARCHAR) AS length(text), (bytes BLOB) AS octet_length(bytes);
 CREATE MACRO scalar_at(doc, path) AS
     CASE WHEN json_type(doc, path) NOT IN ('ARRAY', 'OBJECT') THEN json_extract_string(doc, path) END;

@@ -3,7 +3,7 @@
     -- `rival` is the id of a decision that competes for the orders of its unit.
     SELECT *, CASE WHEN kind = 'decision' AND fate IN ('used', 'rival') AND unit_id <> '' THEN id END AS rival,
         CASE WHEN fate IN ('used', 'rival', 'order') AND kind <> 'reward' AND unit_id <> ''
-            THEN 'unit ' || unit_id ELSE 'line ' || id END AS unit
+            THEN 'unit ' || normalize(unit_id) ELSE 'line ' || id END AS unit
     FROM fated
 ), itemised AS (
     -- Where a unit's orders name items, each of its decisions has a further row for each item that it showed.

@@ -9,7 +9,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import numpy as np
@@ -25,19 +25,34 @@ from benchmarks import report
 
 CUSTOMERS, EVENTS, WINDOWS, SEEDS, LIMIT = 1_000_000, 10_000, 4, 5, 0.2
 ACTIONS = ("nothing", "reminder", "coupon")
-_CUSTOMERS = """
+CUSTOMERS_QUERY = """
 SELECT 'customer-' || n AS unit_id, ['new', 'regular', 'lapsed'][n % 3 + 1] AS segment, random() AS thrift,
     n % 90 AS days, ['FR', 'BE'][n % 2 + 1] AS country FROM range($count) AS _(n)
 """
-_RUN = """
-import sys
-from banditflow.cli import main
-try:
-    main()
-finally:
+COMMAND = "from banditflow.cli import main; main()"
+_PEAK = """
+import atexit, sys
+def print_peak():
     [peak] = (line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
     print(peak, file=sys.stderr)
+atexit.register(print_peak)
 """
+
+
+class Measured(NamedTuple):
+    output: str
+    seconds: float
+    processor: float
+    gigabytes: float
+
+
+def measured(program: str, arguments: list[str], folder: str) -> Measured:
+    """Run a Python program in a new process."""
+    began, before = time.monotonic(), sum(os.times()[2:4])
+    command = [sys.executable, "-c", _PEAK + program, *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    seconds, processor = time.monotonic() - began, sum(os.times()[2:4]) - before
+    return Measured(done.stdout, seconds, processor, int(done.stderr.split()[-1]) / 1e6)
 
 
 def configured(folder: str, **settings: Any) -> Experiment:
@@ -97,27 +112,13 @@ def batch_and_joins() -> None:
         with Simulation(experiment := configured(folder)) as loop:
             windows(loop, 0, 1)
             shutil.copytree(loop.experiment.store, experiment.store)
-        duckdb.sql(_CUSTOMERS, params={"count": CUSTOMERS}).to_parquet(f"{folder}/customers.parquet")
-        command = [
-            sys.executable,
-            "-c",
-            _RUN,
-            "decide",
-            "campaign.yaml",
-            "customers.parquet",
-            "out.parquet",
-            "--json",
-        ]
-        began, before = time.monotonic(), sum(os.times()[2:4])
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-        seconds, processor = time.monotonic() - began, sum(os.times()[2:4]) - before
-        batch = json.loads(done.stdout)
+        duckdb.sql(CUSTOMERS_QUERY, params={"count": CUSTOMERS}).to_parquet(f"{folder}/customers.parquet")
+        arguments = ["decide", "campaign.yaml", "customers.parquet", "out.parquet", "--json"]
+        batch = json.loads(measured(COMMAND, arguments, folder).output)
         copies = sum(
             file.read_bytes().count(b'"customer-7"') for file in Path(folder, "store").rglob("*.jsonl")
         )
         report.heading(f"A batch of {CUSTOMERS:,} customers, by a model with a limit")
-        report.figure("time", seconds, peer=f"of the processor {processor:.0f} s", form="{:.0f} s")
-        report.figure("memory", int(done.stderr.split()[-1]) / 1e6, form="{:.2f} GB")
         report.figure("copies of a decision in the store", copies)
         times = {match: _join_seconds(folder, match, batch) for match in ("event_id", "unit_id")}
         peer = f"by event {times['event_id']:.1f} s"

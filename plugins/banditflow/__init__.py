@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # for editors and type checkers
         continual_learning_group,
     )
     from banditflow.airflow.operators.batch_decide import BatchDecideOperator
+    from banditflow.airflow.operators.batch_shards import batch_decide_group
     from banditflow.airflow.operators.steps import (
         DeployModelOperator,
         EvaluateModelOperator,
@@ -45,6 +46,7 @@ _HOMES = {
     "DeployModelOperator": "airflow.operators.steps",
     "MonitorOperator": "airflow.operators.steps",
     "BatchDecideOperator": "airflow.operators.batch_decide",
+    "batch_decide_group": "airflow.operators.batch_shards",
     "Experiment": "config.experiment",
     "Learner": "learners.base",
     "Contexts": "learners.base",
@@ -79,6 +81,7 @@ __all__ = [
     "Simulation",
     "TrainModelOperator",
     "WindowResult",
+    "batch_decide_group",
     "continual_learning_dag",
     "continual_learning_dags",
     "continual_learning_group",

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections import defaultdict
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -109,6 +110,7 @@ def run(rig, run_id, **arguments):
             "ti": instance,
             "dag": dag,
             "task_state_store": {},
+            "outlet_events": defaultdict(SimpleNamespace),
             "data_interval_start": START - timedelta(days=1),
         }
     )

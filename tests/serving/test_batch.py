@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.batch import decide as batch
-from banditflow.batch.decide import BadRowError, decide_table, parse_batch_columns
+from banditflow.batch.decide import decide_table, parse_batch_columns
+from banditflow.batch.rows import BadRowError, CheckedRows
 from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import table_lines
@@ -91,7 +91,6 @@ def test_a_bad_row_stops_the_batch_before_anything_is_decided(rig, content, mess
 
 
 def test_typed_cells_are_the_same_features_in_batches_imports_and_logs(rig):
-    rig.cycle(0)
     moment = datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC)
     typed = {
         "day": pa.array([date(2026, 1, 2)]),
@@ -112,7 +111,6 @@ def test_typed_cells_are_the_same_features_in_batches_imports_and_logs(rig):
     [decided] = (line for line in logged(rig, "decisions") if line["event_id"] == "e")
     [imported] = rows_of(rig, bring(rig, path)[0])
     [[(_, line)]] = table_lines(rig.store.locate(str(path)), "decisions", Dialect())
-    assert decided["model_id"]
     assert decided["observation"] == meant
     assert json.loads(imported["observation"]) == json.loads(line)["observation"] == meant
     assert done["unused_columns"] == ["timestamp", "action", "action_prob", "reward"]
@@ -169,10 +167,7 @@ STORED_BY_THE_FIRST_RELEASE = {
 def test_a_batch_of_the_first_release_is_recognised(rig, monkeypatch, content, digest, name):
     (rig.folder / "contexts.csv").write_text(content)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "banditflow.batch.decide._digest",
-            lambda *arguments, real=batch._digest: real(*arguments) and digest,
-        )
+        patch.setattr(CheckedRows, "digest", digest)
         decide(rig, name=name)
     assert decide(rig, name=name)["repeated"]
     assert len(logged(rig, "decisions")) == 1

@@ -8,13 +8,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from banditflow.batch.share_limits import LimitedBatch
 from banditflow.errors import DataError, HealthError
 from banditflow.retention import erase
-from banditflow.serving.decider import Decider
-from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
+from banditflow.store.batch_limits import batch_limits_at
 from banditflow.store.ledger.records import BASELINE, Canary, Deployment, Serving
 from tests.rig import HOUR, START, Rig, hours
 from tests.serving.servers import logged
@@ -40,7 +38,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def models(rig, trained, monkeypatch):
-    monkeypatch.setattr("banditflow.batch.decide.ROWS_AT_ONCE", 130)
+    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 130)
     shutil.copytree(trained[0], rig.folder / "store", ignore=shutil.ignore_patterns("decisions", "rewards"))
     rig.configure(max_share=LIMITS)
     return trained[1]
@@ -153,30 +151,22 @@ def test_a_bad_row_is_named_by_its_line(rig, models):
 
 
 @pytest.mark.slow
-def test_each_row_is_drawn_with_the_probabilities_that_it_logs(rig):
-    """Rows of unlike menus and rules, in chunks of three, so that most are drawn with another chunk."""
+def test_each_row_is_drawn_with_the_probabilities_that_it_logs(rig, monkeypatch):
+    """Rows of unlike menus and rules, many times over."""
+    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 500)
     rig.configure(actions=list("abcd"), max_share={"b": 0.2, "c": 0.3}, baseline={"explore": 0.5})
-    decider, runs, counts = Decider(rig.store), 1000, Counter()
-    rows = [("b", []), ("c", []), ("c", ["a"]), ("a", ["c"]), ("b", ["a", "d"]), ("d", []), ("c", ["b"])]
-    for run in range(runs):
-        requests = [
-            DecisionRequest(observation=[], event_id=f"{run}-{row}", baseline_action=rule, exclude=barred)
-            for row, (rule, barred) in enumerate(rows)
-        ]
-        chunks, batch = (
-            (requests[:3], requests[3:6], requests[6:]),
-            LimitedBatch(decider, rig.store.experiment, rig.folder),
-        )
-        for chunk in chunks:
-            batch.score(chunk)
-        batch.draw()
-        lines = [line for pair in zip(chunks, batch.plans(0), strict=True) for line in decider.decide(*pair)]
-        counts.update((row, line["action"]) for row, line in enumerate(lines))
-    assert batch.record.scales.keys() == {"b", "c"}
-    for row, line in enumerate(lines):
+    kinds = [("b", []), ("c", []), ("c", ["a"]), ("a", ["c"]), ("b", ["a", "d"]), ("d", []), ("c", ["b"])]
+    runs = 1000
+    rows = [{"baseline_action": rule, "exclude": barred} for rule, barred in kinds] * runs
+    lines = decided(rig, rows)
+    [limits] = batch_limits_at(rig.store.root, round(lines[0]["timestamp"] * 1000))
+    assert limits.scales.keys() == {"b", "c"}
+    counts = Counter((row % len(kinds), line["action"]) for row, line in enumerate(lines))
+    for row, line in enumerate(lines[: len(kinds)]):
         for action, logged_chance in zip(line["actions"], line["action_probs"], strict=True):
             error = math.sqrt(logged_chance * (1 - logged_chance) / runs)
             assert abs(counts[row, action] / runs - logged_chance) < 3.5 * error
+    assert abs(sum(line["action"] == "b" for line in lines) - 0.2 * len(rows)) < 2
 
 
 @pytest.mark.slow

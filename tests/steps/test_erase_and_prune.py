@@ -104,7 +104,7 @@ def spread_everywhere(rig):
 
 
 def batch(rig, name):
-    (rig.folder / "in.csv").write_text(f"unit_id,street\n{HER},{SECRET}\nbob,High Street\n")
+    (rig.folder / "in.csv").write_text(f"unit_id,0,1,street\n{HER},1,0,{SECRET}\nbob,1,0,High Street\n")
     return decide_table(
         rig.store, *(rig.store.locate(str(rig.folder / file)) for file in ("in.csv", "out.csv")), name=name
     )

@@ -1,1 +1,1 @@
-"""Decisions for a whole table of contexts, without HTTP."""
+"""Decisions for a whole table of contexts, without HTTP. `decide.py` lists the steps."""

@@ -1,142 +1,182 @@
 """Decisions for a table of contexts, without HTTP.
 
-A batch is stored as an immutable output before anything is logged or written, so a rerun finds the
-same decisions, whatever is served by then.
+1. `split` checks the table, stores its rows in parts, and plans what they are decided by.
+2. `PlannedBatch` decides the parts, and publishes them as an immutable output.
+3. `StoredBatch` writes the user's output, and then the logs.
+
+So a rerun finds the same decisions, whatever is served by then. `decide_table` takes all steps in one
+process, and `airflow/operators/batch_shards.py` spreads the same steps over workers.
 """
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice, repeat
-from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
-from types import SimpleNamespace
-from typing import IO, Any
+from tempfile import TemporaryDirectory
+from typing import Any
 
-import numpy as np
-from pydantic_core import PydanticSerializationError, from_json, to_json
+import pyarrow as pa
 
-from banditflow.batch.output import BatchResult, StoredBatch, is_formula
-from banditflow.batch.share_limits import LimitedBatch
-from banditflow.config.experiment import Experiment
+from banditflow.batch import share_limits
+from banditflow.batch.answers import SUFFIXES
+from banditflow.batch.draft import Draft, Plan, Shard
+from banditflow.batch.output import StoredBatch, require_known_store, sticky_decider
+from banditflow.batch.parts import PlannedBatch, settings_digest, without_erased
+from banditflow.batch.requests import requests_of
+from banditflow.batch.required_features import require_features
+from banditflow.batch.rows import CheckedRows, RowSample, earlier_digests
 from banditflow.config.logs import SqlTable, parse_columns
 from banditflow.errors import ConfigError, DataError
-from banditflow.features.paths import drop_paths
+from banditflow.learners.base import Contexts
+from banditflow.learners.share_limits import Prices
 from banditflow.runtime import infrequent_gc
 from banditflow.serving.decider import Decider
-from banditflow.serving.requests import DecisionRequest, RequestError, validated
-from banditflow.serving.spool import encode
+from banditflow.serving.requests import DecisionRequest
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
-from banditflow.store.machine import KnownStore
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
-from banditflow.times import to_ms
 
-SUFFIXES = (".csv", ".jsonl", ".parquet")
-# A request's other fields enter its digest only when set, so that stored batches keep their digests.
-_IN_EVERY_DIGEST = {"observation", "actions", "action_features", "event_id", "baseline_action", "unit_id"}
-_Requests = Iterator[tuple[int, DecisionRequest]]  # each with its line number in the user's table
-ROWS_AT_ONCE = 10_000
-_UNSET = dict.fromkeys(DecisionRequest.model_fields)
-_ByLine = dict[int, DecisionRequest]  # by their line in the user's table
+Report = dict[str, Any]
+COMPARED_ROWS = 100  # on which a model is asked whether the letter case of a name counts
 
 
-class BadRowError(DataError):
-    """A row of the contexts cannot be used, which stops the batch."""
+@dataclass(frozen=True)
+class BatchOptions:
+    """How a batch's contexts are read, and where its answers go."""
 
-    def __init__(self, source: object, line: int, problem: str) -> None:
-        super().__init__(f"{source}, line {line}: {problem}. Nothing was decided.")
-        self.line, self.problem = line, problem
+    output: Location | None = None
+    output_table: SqlTable | None = None
+    name: str | None = None  # without one, a batch is known by its contexts
+    columns: Mapping[str, str] | None = None
+    features: Sequence[str] = ()
+    slots: int | None = None
+
+
+@dataclass
+class Split:
+    """The result of `split`. A batch that is stored already has no plan."""
+
+    batch_id: str
+    plan: Plan | None = None
+    decider: Decider | None = None  # which has loaded what the plan names
+    notes: list[str] = field(default_factory=list)
+    unused_columns: list[str] = field(default_factory=list)
+
+    def report(self) -> Report:
+        """Return this step's part of the batch's report."""
+        return {"repeated": not self.plan, "notes": self.notes, "unused_columns": self.unused_columns}
 
 
 @infrequent_gc()
-def decide_table(
-    store: Store,
-    contexts: Location | None,
-    output: Location | None,
-    *,
-    name: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    features: Sequence[str] = (),
-    slots: int | None = None,
-    output_table: SqlTable | None = None,
-) -> dict[str, Any]:
+def decide_table(store: Store, contexts: Location | None, output: Location | None, **given: Any) -> Report:
     """Decide for each row of `contexts`, write the output, log the decisions, and return a report.
 
-    A batch is known by its name, or else by its contexts. Without contexts, it must be decided already.
+    The further arguments are those of BatchOptions. Without contexts, the batch must be decided already.
     """
-    if output and not output.name.lower().endswith(SUFFIXES):
-        raise ConfigError(f"The output is {output}: end its name in {', '.join(SUFFIXES)}.")
-    if output and str(output) == str(contexts):
-        raise ConfigError(f"The output is {output}, which holds the contexts. Choose another file.")
-    _require_known_store(store)
-    report: dict[str, Any] = {"repeated": True, "notes": [], "unused_columns": []}
-    if contexts:
-        advice = "Check the names given for columns and features."
-        mapping = {**(columns or {}), "slots": ""}
-        read = partial(MappedTable, contexts, needed=(), columns=mapping, features=features, advice=advice)
-        as_csv = bool(output and output.name.lower().endswith(".csv"))
-        manifest, report = _find_or_decide(store, read, name, slots, as_csv=as_csv)
-    else:
-        manifest = store.outputs.get(_id(name, ""))
-    batch = StoredBatch(store, manifest, has_slots=bool(slots))
+    options = BatchOptions(output, **given)
+    with TemporaryDirectory(prefix="banditflow-") as folder:
+        draft = Draft(Location.of(folder), new_attempt(), is_temporary=True)
+        done = split(store, contexts, draft, options)
+        if done.plan:
+            planned = PlannedBatch(store, draft, done.decider)
+            planned.score(Shard())
+            planned.draw()
+            planned.decide(Shard())
+            require_same_contexts(planned.publish(), done.plan.contexts, options.name)
+        batch = StoredBatch(store, store.outputs.get(done.batch_id), draft)
+        report = write_output(batch, options, done.report())
     # Log last, so that a failed write leaves no logged decisions that nobody can act on.
+    batch.log(Shard())
+    batch.mark_logged()
+    return report
+
+
+def split(store: Store, contexts: Location | None, draft: Draft, options: BatchOptions) -> Split:
+    """Check all rows. Unless the batch is stored, write them to `draft` in parts, with a plan."""
+    _require_usable_output(options.output, contexts)
+    require_known_store(store)
+    name, experiment = options.name, store.experiment
+    if not contexts:
+        return Split(batch_id_of(name))
+    table = MappedTable(
+        contexts,
+        wanted=DecisionRequest.model_fields.keys() - (() if options.slots else {"slots"}),
+        needed=(),
+        columns={**(options.columns or {}), "slots": ""},
+        features=options.features,
+        ids=experiment.features.ids,
+        advice="Check the names given for columns and features.",
+    )
+    as_csv = bool(options.output and options.output.name.lower().endswith(".csv"))
+    checked = CheckedRows(table, experiment, options.slots, as_csv=as_csv)
+    is_stored = name and store.outputs.find(batch_id_of(name))
+    erased, sample = Erased(store.root), RowSample(checked)
+    parts: list[int] = []
+    for all_rows in checked.parts():
+        if not is_stored and len(rows := without_erased(all_rows, erased)):
+            parts.append(all_rows["number"][0].as_py() - 1)
+            draft.write(draft.file("rows.parquet", parts[-1]), rows)
+            if experiment.max_share or len(parts) == 1:
+                sample.add(rows)
+    done = Split(batch_id_of(name, checked.digest), notes=[*table.notes(), *checked.summary.notes()])
+    done.unused_columns = table.unused()
+    if stored := _stored(store, table, checked.digest, options):
+        done.batch_id = stored.id
+        return done
+    done.decider = decider = Decider(store)
+    decider.refresh()
+    prices = _check_and_price(store, decider, done, draft, parts, sample.rows) if parts else {}
+    done.plan = Plan(
+        batch_id=done.batch_id,
+        contexts=checked.digest,
+        rows=checked.count,
+        parts=parts,
+        decided_at=store.clock(),
+        serving=decider.serving,
+        catalogue=decider.items.version if decider.items else None,
+        prices=prices,
+        settings=settings_digest(experiment),
+        erased=erased.version,
+    )
+    draft.write(draft.file("plan.json"), done.plan)
+    return done
+
+
+def write_output(batch: StoredBatch, options: BatchOptions, report: Report) -> Report:
+    """Write the batch's file and table. Return the whole report, given that of `split`."""
+    notes, output, table = [*report["notes"], *batch.result.notes()], options.output, options.output_table
     if output:
-        report["notes"] += batch.write(output)
-    if output_table:
-        batch.insert(output_table)
-    batch.log()
+        notes += batch.write(output, has_slots=bool(options.slots))
+    if table:
+        batch.insert(table, has_slots=bool(options.slots))
     return report | {
-        "batch_id": manifest.id,
+        "notes": notes,
+        "batch_id": batch.id,
         "rows": batch.rows(),
         "decided_at": batch.result.decided_at.isoformat(),
-        "output": str(output or (output_table and output_table.table)),
+        "output": str(output or (table and table.table)),
     }
 
 
-def is_decided(store: Store, name: str) -> bool:
-    """Return whether a batch of this name is stored."""
-    return bool(store.outputs.find(_id(name, "")))
+def batch_id_of(name: str | None, contexts: str = "") -> str:
+    """Return the id of a batch with this name, or else with this digest of its contexts."""
+    return f"batch-{digest(['name', name] if name else ['contexts', contexts])}"
 
 
-def _require_known_store(store: Store) -> None:
-    """Refuse an empty mount or an older copy of the store, since a batch has no spool to wait in."""
-    known = KnownStore(store)
-    known.require_same_id()
-    known.require_log_folder("decisions")
-    known.checked_state()
+def new_attempt() -> str:
+    """Return a name for an attempt's folder."""
+    return uuid.uuid4().hex[:12]
 
 
-def _find_or_decide(
-    store: Store, read: Callable[..., MappedTable], name: str | None, slots: int | None, *, as_csv: bool
-) -> tuple[Manifest, dict[str, Any]]:
-    """Return the batch's manifest and its part of the report. Decide only if the batch is not stored."""
-    table = read(wanted=DecisionRequest.model_fields.keys() - (() if slots else {"slots"}))
-    summary = FeatureSummary()
-    with TemporaryFile() as checked:  # a copy of the requests, which is far quicker to read than the table
-        requests = _checked(_requests(table, slots), table, summary, store.experiment, as_csv=as_csv)
-        content = _digest(requests, checked)
-        earlier = store.outputs.find(_id(name, content))
-        may_have_other_digest = earlier.result["contexts"] != content if earlier else not name
-        if table.converted and may_have_other_digest:
-            literal = _literal_digest(read)
-            if literal and (manifest := store.outputs.find(_id(name, literal))):
-                earlier, content = manifest, literal
-        manifest = earlier or _decide(store, checked, str(table.file), _id(name, content), content)
-    result = BatchResult.model_validate(manifest.result)
-    if result.contexts != content:
+def require_same_contexts(stored: Manifest, contexts: str, name: str | None) -> None:
+    """Raise DataError unless a stored batch has this digest of contexts."""
+    if stored.result["contexts"] != contexts:
         raise DataError(
             f"The batch {name!r} was decided before, for other contexts. Give this one a new name."
         )
-    notes = [*table.notes(), *summary.notes()]
-    if result.erased:
-        notes.append(f"{result.erased:,} rows are left out, since their units were erased.")
-    return manifest, {"repeated": earlier is not None, "notes": notes, "unused_columns": table.unused()}
 
 
 def parse_batch_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
@@ -145,150 +185,45 @@ def parse_batch_columns(columns: Mapping[str, str], name: str) -> dict[str, str]
     return dict(columns)
 
 
-def _id(name: str | None, content: str) -> str:
-    return f"batch-{digest(['name', name] if name else ['contexts', content])}"
+def _require_usable_output(output: Location | None, contexts: Location | None) -> None:
+    if output and not output.name.lower().endswith(SUFFIXES):
+        raise ConfigError(f"The output is {output}: end its name in {', '.join(SUFFIXES)}.")
+    if output and contexts and f"{output}/".startswith(f"{str(contexts).rstrip('/')}/"):
+        raise ConfigError(f"The output is {output}, where the contexts are read from. Choose another file.")
 
 
-def _requests(table: MappedTable, slots: int | None = None) -> _Requests:
-    for row, fields, fault in table:
-        try:
-            if fault:
-                raise RequestError(str(fault))
-            request = validated(DecisionRequest, fields | {"slots": slots})
-        except RequestError as error:
-            raise BadRowError(table.file, row.line, str(error)) from None
-        yield row.line, request
+def _stored(store: Store, table: MappedTable, contexts: str, options: BatchOptions) -> Manifest | None:
+    """Return the stored batch of these contexts, if there is one. Raise if its name is taken by others."""
+    named = store.outputs.find(batch_id_of(options.name, contexts))
+    if named.result["contexts"] == contexts if named else options.name:
+        return named
+    for earlier in earlier_digests(table, options.slots):
+        stored = store.outputs.find(batch_id_of(options.name, earlier))
+        if stored and stored.result["contexts"] == earlier:
+            return stored
+    if named:
+        require_same_contexts(named, contexts, options.name)
+    return None
 
 
-def _checked(
-    requests: _Requests, table: MappedTable, summary: FeatureSummary, experiment: Experiment, *, as_csv: bool
-) -> _Requests:
-    """Check every row, so that a bad one stops the batch before anything is decided."""
-    first_lines: dict[object, int] = {}  # by event_id
-    line = 0
-    for line, request in requests:
-        summary.add(drop_paths(request.observation, experiment.features.drop), line)
-        problem = None
-        if request.event_id is not None and first_lines.setdefault(request.event_id, line) != line:
-            problem = (
-                f"event_id {request.event_id!r} is in line {first_lines[request.event_id]} too. "
-                "Give each row its own, or leave the column out"
-            )
-        elif request.unit_id is None and experiment.rewards.match == "unit_id":
-            problem = (
-                "unit_id is missing, so no reward could reach it. "
-                "Call the column so, or name yours, as in --column unit_id=customer"
-            )
-        elif as_csv and is_formula(request.event_id):
-            problem = (
-                f"a spreadsheet would run the event_id {str(request.event_id)[:80]!r} as a formula, and with "
-                "a guard before it, it would match no reward. Write the output as .jsonl or .parquet"
-            )
-        if problem:
-            raise BadRowError(table.file, line, problem)
-        yield line, request
-    if not line:
-        raise DataError(f"{table.file} has no rows.")
+def _check_and_price(
+    store: Store, decider: Decider, done: Split, draft: Draft, parts: list[int], sample: pa.Table
+) -> dict[str, Prices]:
+    """Check that the rows suit what is served, and return the prices that hold them to `max_share`."""
+    is_limited = bool(store.experiment.max_share)
+    resolve = partial(requests_of, batch_id=done.batch_id, decider=decider, is_limited=is_limited)
 
+    def all_rows() -> Iterator[pa.Table]:
+        return (draft.table(draft.file("rows.parquet", part)) for part in parts)
 
-def _digest(requests: _Requests, copy: IO[bytes] | None = None) -> str:
-    """Return the digest that identifies these requests, and write them to `copy` for _CheckedRows."""
-    content = hashlib.sha256()
-    optional_fields = DecisionRequest.model_fields.keys() - _IN_EVERY_DIGEST
-    for line, request in requests:
-        text = to_json(request, exclude={field for field in optional_fields if not getattr(request, field)})
-        content.update(text)
-        if copy:
-            copy.write(b"[%d,%b]\n" % (line, text))
-    return content.hexdigest()
-
-
-def _literal_digest(read: Callable[..., MappedTable]) -> str | None:
-    """Return the table's digest with JSON in cells read as text, as some stored batches have it."""
-    try:
-        return _digest(_requests(read(wanted=_IN_EVERY_DIGEST, literally=True)))
-    except (DataError, PydanticSerializationError):
-        return None
-
-
-class _CheckedRows:
-    """Reads the copy of the requests, without erased units. It gives each row an `event_id`."""
-
-    def __init__(self, file: IO[bytes], source: str, batch_id: str, erased: Erased) -> None:
-        self._file, self._source, self._batch_id, self._erased = file, source, batch_id, erased
-        self.count = sum(1 for _ in self._numbered())
-
-    def chunks(self) -> Iterator[tuple[int, _ByLine]]:
-        """Yield all requests in order, in chunks, each with the number of rows before it."""
-        rows = self._numbered()
-        for start in range(0, self.count, ROWS_AT_ONCE):
-            if requests := self._requests(islice(rows, ROWS_AT_ONCE)):
-                yield start, requests
-
-    def sample(self) -> _ByLine:
-        """Return one chunk's worth of requests, from all over the batch and in random order."""
-        size = min(self.count, ROWS_AT_ONCE)
-        numbers = np.random.default_rng(0).choice(self.count, size, replace=False) + 1
-        texts = dict.fromkeys(numbers.tolist(), b"")  # which fixes their order
-        texts |= {number: text for number, text in self._numbered() if number in texts}
-        return self._requests(texts.items())
-
-    @contextmanager
-    def locating_errors(self, decider: Decider, requests: _ByLine) -> Iterator[None]:
-        """Turn the decider's refusal of these requests into an error that names the table's line."""
-        try:
-            yield
-        except RequestError:
-            for line in sorted(requests):
-                try:
-                    decider.resolve([requests[line]])
-                except RequestError as error:
-                    raise BadRowError(self._source, line, str(error)) from None
-            raise
-
-    def _numbered(self) -> Iterator[tuple[int, bytes]]:
-        self._file.seek(0)
-        return enumerate(self._file, 1)
-
-    def _requests(self, rows: Iterable[tuple[int, bytes]]) -> _ByLine:
-        requests: dict[int, Any] = {}
-        for number, text in rows:
-            line, fields = from_json(text)
-            if not self._erased.has_unit(fields["unit_id"]):
-                fields["event_id"] = fields["event_id"] or f"{self._batch_id}-{number}"
-                requests[line] = SimpleNamespace(**_UNSET | fields)  # validated before it was copied
-        return requests
-
-
-def _decide(store: Store, checked: IO[bytes], source: str, batch_id: str, content: str) -> Manifest:
-    decider = Decider(store)
-    decider.refresh()
-    contexts = _CheckedRows(checked, source, batch_id, Erased(store.root))
-    rows = 0
-    with TemporaryDirectory(prefix="banditflow-") as folder, TemporaryDirectory(prefix="banditflow-") as work:
-        limited = _with_limits(store, decider, contexts, Path(work)) if store.experiment.max_share else None
-        decided_at = store.clock()
-        plans = limited.plans(to_ms(decided_at) / 1000) if limited else repeat(None)
-        for (start, requests), planned in zip(contexts.chunks(), plans, strict=False):
-            with contexts.locating_errors(decider, requests):
-                lines = decider.decide(list(requests.values()), planned)
-            (Path(folder) / f"{start:012d}.jsonl").write_bytes(encode(lines))
-            rows += len(lines)
-        result = BatchResult(rows=rows, contexts=content, decided_at=decided_at, erased=contexts.count - rows)
-        _require_known_store(store)  # again, since deciding may have taken long
-        if limited:
-            limited.record.save(store.root, decided_at)
-        return store.outputs.publish(batch_id, Path(folder), result)
-
-
-def _with_limits(store: Store, decider: Decider, contexts: _CheckedRows, scratch: Path) -> LimitedBatch:
-    limited = LimitedBatch(decider, store.experiment, scratch)
-    if decider.serving.models:
-        sample = contexts.sample()
-        with contexts.locating_errors(decider, sample):
-            limited.set_prices(list(sample.values()))
-    for _, requests in contexts.chunks():
-        with contexts.locating_errors(decider, requests):
-            limited.score(list(requests.values()))
-    limited.draw()
-    return limited
+    requests = resolve(sample)
+    with_menus = [row for row, request in enumerate(requests.resolved) if request.menu][:COMPARED_ROWS]
+    compared = requests.take(with_menus).contexts() if with_menus else Contexts([], [], [])
+    for model_id in decider.serving.models:
+        done.notes += require_features(store, model_id, all_rows(), compared)
+    if store.experiment.sticky:  # an assignment lasts, so no bad row may turn up after the first is made
+        for rows in all_rows():
+            resolve(rows)
+        with sticky_decider(store) as sticky:
+            sticky.log_abandoned()
+    return share_limits.prices_on(decider, requests) if is_limited and decider.serving.models else {}

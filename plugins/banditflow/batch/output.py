@@ -1,45 +1,34 @@
 """A batch's stored decisions, and how they get into the logs, an output file or a database table."""
 
-import csv
 import hashlib
 import logging
-import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic import BaseModel
-from pydantic_core import from_json
 
+from banditflow.batch.answers import LINE_FIELDS, answers_of, output_schema, write_answers
+from banditflow.batch.draft import Draft, Shard
+from banditflow.batch.lines import columns_of, parse_lines
 from banditflow.config.logs import SqlTable
 from banditflow.errors import DataError
+from banditflow.serving.log_lines import Line
+from banditflow.serving.requests import RequestError
 from banditflow.serving.spool import encode
+from banditflow.serving.sticky import FOR_BATCHES, StickyDecider
+from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
+from banditflow.store.machine import KnownStore
 from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.store import Store
-from banditflow.tables.cells import as_number
 
 log = logging.getLogger(__name__)
-_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
-# A base64url id. Without brackets, quotes or bars, a spreadsheet can call nothing and reach no other file.
-_HARMLESS = re.compile(r"-[\w.-]*=*", re.ASCII)
-_SCHEMA = pa.schema(
-    {
-        "event_id": pa.string(),
-        "unit_id": pa.string(),
-        "action": pa.string(),
-        "action_prob": pa.float64(),
-        "model_id": pa.string(),
-    }
-)
+_UNAVAILABLE = 503
 
 
 class BatchResult(BaseModel):
@@ -49,122 +38,153 @@ class BatchResult(BaseModel):
     contexts: str  # the digest of the requests
     decided_at: datetime
     erased: int = 0  # further rows, which were left out
+    erased_version: str = ""  # of the erased units that were left out
+    repeats: int = 0  # rows whose sticky units held an action
+    empty: int = 0  # rows for which no item was eligible
+    passed_over: int = 0  # rows that named an item which was not eligible
+
+    def notes(self) -> list[str]:
+        """Return a sentence for each kind of row that is no plain decision."""
+        counts = {
+            "rows keep the action that their unit holds, and are logged as repeats.": self.repeats,
+            "rows name items that are unknown or not eligible, which are passed over.": self.passed_over,
+            "rows have no eligible item. Their action is empty, and they are not logged.": self.empty,
+            "rows are left out, since their units were erased.": self.erased,
+        }
+        return [f"{count:,} {text}" for text, count in counts.items() if count]
+
+
+def require_known_store(store: Store) -> None:
+    """Refuse an empty mount or an older copy of the store, since a batch has no spool to wait in."""
+    known = KnownStore(store)
+    known.require_same_id()
+    known.require_log_folder("decisions")
+    known.checked_state()
+
+
+@contextmanager
+def sticky_decider(store: Store) -> Iterator[StickyDecider]:
+    """Open the sticky assignments. If their database is away, raise an error that Airflow retries."""
+
+    def log_for_others(lines: list[Line]) -> None:
+        store.logs.append("decisions", f"{store.clock():%Y/%m/%d/%H}/{digest(lines)}.jsonl", encode(lines))
+
+    try:
+        with StickyDecider(store, log_for_others, FOR_BATCHES) as sticky:
+            yield sticky
+    except RequestError as error:
+        if error.status == _UNAVAILABLE:
+            raise ConnectionError(str(error)) from error
+        raise
 
 
 class StoredBatch:
     """A published batch. Its decisions lie in its folder until they are logged, then in the logs alone."""
 
-    def __init__(self, store: Store, manifest: Manifest, *, has_slots: bool) -> None:
+    def __init__(self, store: Store, manifest: Manifest, draft: Draft | None = None) -> None:
+        """A `draft` may still have the answers, which are far quicker to read than the lines."""
         self._store, self._manifest = store, manifest
-        self._schema = _SCHEMA.insert(2, pa.field("slot", pa.int32())) if has_slots else _SCHEMA
+        self._draft = draft if draft and draft.attempt == manifest.attempt else None
         self.id, self.result = manifest.id, BatchResult.model_validate(manifest.result)
-        self._erased = Erased(store.root)
+        self.parts = sorted(int(file.removesuffix(".jsonl")) for file in manifest.files)
+        self._erased, self._folder = Erased(store.root), store.root / folder_of(self.id)
+
+    @property
+    def is_logged(self) -> bool:
+        return (self._folder / "logged").exists()
 
     def rows(self) -> int:
-        """Return the number of decisions, without those of units that have been erased since."""
-        return sum(part.count(b"\n") for part in self._parts()) if self._erased else self.result.rows
+        """Return the number of rows, without those of units that have been erased since."""
+        if not self._has_new_erasures():
+            return self.result.rows
+        return sum(self._lines(part).count(b"\n") for part in self.parts)
 
-    def write(self, output: Location) -> list[str]:
+    def write(self, output: Location, *, has_slots: bool) -> list[str]:
         """Write the output file. Return a note for each field that had to be escaped for spreadsheets."""
-        escaped: Counter[str] = Counter()
-        parts = map(self._answers, self._parts())
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            draft = Path(folder) / "output"
-            if output.name.lower().endswith(".parquet"):
-                with pq.ParquetWriter(draft, self._schema) as writer:
-                    for answers in parts:
-                        texts = [answer | {"action": str(answer["action"])} for answer in answers]
-                        writer.write_table(pa.Table.from_pylist(texts, self._schema))
-            elif output.name.lower().endswith(".jsonl"):
-                with draft.open("wb") as lines:
-                    lines.writelines(map(encode, parts))
-            else:
-                with draft.open("w", encoding="utf-8", newline="") as file:
-                    csv_writer = csv.writer(file)
-                    csv_writer.writerow(self._schema.names)
-                    for answer in chain.from_iterable(parts):
-                        formulas = [field for field, value in answer.items() if is_formula(value)]
-                        escaped.update(formulas)
-                        csv_writer.writerow(
-                            (answer | {field: f"'{answer[field]}" for field in formulas}).values()
-                        )
-            output.replace(draft.read_bytes())
-        return [
-            f"In {rows:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
-            "A .jsonl or .parquet output has it unchanged."
-            for field, rows in escaped.items()
-        ]
+            file = Path(folder, f"output.{output.name.lower().rpartition('.')[2]}")
+            notes = write_answers(map(self._answers, self.parts), output_schema(has_slots=has_slots), file)
+            output.replace(file)
+        return notes
 
-    def insert(self, target: SqlTable) -> None:
+    def insert(self, target: SqlTable, *, has_slots: bool) -> None:
         """Add the batch's rows to a database table, apart from those that it has already."""
-        names = sorted(self._schema.names, key=lambda name: name not in ("event_id", "slot"))  # keys first
-        sql_types = {"slot": "INTEGER", "action_prob": "DOUBLE PRECISION", "decided_at": "TIMESTAMP"}
-        columns = {name: sql_types.get(name, "VARCHAR(255)") for name in ("batch_id", *names, "decided_at")}
-        decided_at = self.result.decided_at.replace(tzinfo=None).isoformat(" ", "seconds")
-        rows = (
-            (self.id, *(_as_cell(answer[name], is_number=name in sql_types) for name in names), decided_at)
-            for part in self._parts()
-            for answer in self._answers(part)
-        )
-        warehouse = self._store.session.warehouse(target.connection)
-        key_length = 3 if "slot" in names else 2  # batch_id, event_id and any slot
-        added = warehouse.add_missing(target.table, columns, rows, self.id, key=key_length)
+        key = ["batch_id", "event_id", *(["slot"] if has_slots else [])]
+        fields = sorted(output_schema(has_slots=has_slots), key=lambda field: field.name not in key)
+        schema = pa.schema([("batch_id", pa.string()), *fields, ("decided_at", pa.timestamp("s"))])
+        decided_at = self.result.decided_at.replace(tzinfo=None, microsecond=0)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for answers in map(self._answers, self.parts):
+                batch_ids, times = (pa.repeat(value, len(answers)) for value in (self.id, decided_at))
+                columns = [batch_ids, *(answers[field.name] for field in fields), times.cast("timestamp[s]")]
+                yield from pa.table(columns, schema=schema).to_batches()
+
+        rows = pa.RecordBatchReader.from_batches(schema, batches())
+        added = self._store.session.warehouse(target.connection).load(target.table, rows, key)
         log.info("%s rows were added to %s.", f"{added:,}", target.table)
 
-    def log(self) -> None:
-        """Write the decisions to the logs once, and delete the batch's copy if the logs will keep them."""
-        store = self._store
-        logged_marker = store.root / folder_of(self.id) / "logged"
-        if not logged_marker.exists():
-            for file in sorted(self._manifest.files):
-                store.logs.append("decisions", self._log_name(file), self._part(file))
-            logged_marker.create(b"")
-        # The copy stays if Firehose regroups the lines, or if the logs lie outside the store and may expire.
-        if not store.experiment.aws.firehose and store.logs.owns(store.logs.decisions[0]):
-            for file in self._manifest.files:
-                if (store.logs.written("decisions") / self._log_name(file)).exists():
-                    with suppress(PermissionError):  # a role that may only write keeps both
-                        (store.root / self._manifest.path(file)).remove()
+    def log(self, shard: Shard) -> None:
+        """Write a shard's lines to the logs, and delete the batch's copy if the logs will keep them."""
+        store, result, is_logged = self._store, self.result, self.is_logged
+        # The copy stays if Firehose regroups the lines, if the logs lie outside the store and may expire, or
+        # if some rows are not in the log of decisions.
+        is_regrouped, is_mixed = store.experiment.aws.firehose, result.repeats or result.empty
+        keeps_copy = is_regrouped or is_mixed or not store.logs.owns(store.logs.decisions[0])
+        for part in shard.share(self.parts):
+            sent = self._folder / f"sent/{part}"  # a file is simply written again, but a stream would repeat
+            if not (is_logged or (is_regrouped and sent.exists())):
+                self._log_part(part)
+                if is_regrouped:
+                    sent.create(b"")
+            if not keeps_copy and self._in_logs(part).exists():
+                with suppress(PermissionError):  # a role that may only write keeps both
+                    self._copy(part).remove()
 
-    def _answers(self, part: bytes) -> list[dict[str, Any]]:
-        """Return the output's rows for JSON lines: one for each decision, or for each place of a slate."""
-        names, rows = self._schema.names, map(from_json, part.splitlines())
-        if "slot" not in names:
-            return [dict(zip(names, map(row.get, names), strict=True)) for row in rows]
-        places = (
-            line | place | {"slot": slot}
-            for line in rows
-            for slot, place in enumerate(line.get("slate", [{}]), 1)
-        )
-        return [{name: place.get(name) for name in names} for place in places]
+    def mark_logged(self) -> None:
+        """Record that all shards are logged."""
+        (self._folder / "logged").create(b"")
 
-    def _parts(self) -> Iterator[bytes]:
-        return map(self._part, sorted(self._manifest.files))
+    def _log_part(self, part: int) -> None:
+        store, content, name = self._store, self._lines(part), self._log_name(part)
+        if not (store.experiment.sticky or self.result.repeats or self.result.empty):
+            store.logs.append("decisions", name, content)
+            return
+        lines = parse_lines(content)
+        decisions = [line for line in lines if line["action"] is not None and "repeat_of" not in line]
+        store.logs.append("decisions", name, encode(decisions))
+        store.logs.append("rewards", name, encode([line for line in lines if "repeat_of" in line]))
+        if store.experiment.sticky:
+            with sticky_decider(store) as sticky:
+                sticky.mark_logged([line for line in decisions if "unit_id" in line])
 
-    def _log_name(self, file: str) -> str:
-        return f"{self.result.decided_at:%Y/%m/%d/%H}/{self.id}-{file}"
+    def _answers(self, part: int) -> pa.Table:
+        draft = None if self._has_new_erasures() else self._draft
+        if draft and (file := draft.file("answers.parquet", part)).exists():
+            return draft.table(file)
+        return answers_of(columns_of(parse_lines(self._lines(part)), LINE_FIELDS))
 
-    def _part(self, file: str) -> bytes:
-        """Return one file's lines, from the batch's folder or else from the logs, without erased units."""
-        location = self._store.root / self._manifest.path(file)
-        if (part := location.read()) is None:
-            logged = self._store.logs.written("decisions") / self._log_name(file)
-            if (part := logged.read()) is not None:
-                location = logged
-        if part is not None and self._erased.refresh():  # skip the checksum, which an erasure invalidates
-            return self._erased.without(part)
-        if part is None or hashlib.sha256(part).hexdigest() != self._manifest.files[file]:
-            fault = "is missing, from the logs too" if part is None else "fails its checksum"
+    def _has_new_erasures(self) -> bool:
+        return self._erased.refresh() and self._erased.version != self.result.erased_version
+
+    def _log_name(self, part: int) -> str:
+        return f"{self.result.decided_at:%Y/%m/%d/%H}/{self.id}-{part:012d}.jsonl"
+
+    def _copy(self, part: int) -> Location:
+        return self._store.root / self._manifest.path(f"{part:012d}.jsonl")
+
+    def _in_logs(self, part: int) -> Location:
+        return self._store.logs.written("decisions") / self._log_name(part)
+
+    def _lines(self, part: int) -> bytes:
+        """Return one part's lines, from the batch's folder or else from the logs, without erased units."""
+        location = self._copy(part)
+        checksum = self._manifest.files[location.name]
+        if (lines := location.read()) is None and (lines := self._in_logs(part).read()) is not None:
+            location = self._in_logs(part)
+        if lines is not None and self._has_new_erasures():  # skip the checksum, which an erasure invalidates
+            return self._erased.without(lines)
+        if lines is None or hashlib.sha256(lines).hexdigest() != checksum:
+            fault = "is missing, from the logs too" if lines is None else "fails its checksum"
             raise DataError(f"{location} {fault}, so the batch cannot be repeated. Restore it from a backup.")
-        return part
-
-
-def is_formula(value: object) -> bool:
-    """Return whether a spreadsheet would take the value for a formula that can do something."""
-    if not isinstance(value, str) or not _FORMULA.match(value):
-        return False
-    return as_number(value, ",") is None and not _HARMLESS.fullmatch(value)
-
-
-def _as_cell(value: object, *, is_number: bool) -> object:
-    return value if is_number or value is None else str(value)
+        return lines

@@ -21,7 +21,9 @@ from banditflow.schema import MAX_SLOTS
 
 def decide(
     config: ConfigPath,
-    contexts: Annotated[str, typer.Argument(metavar="CONTEXTS", help="CSV, Parquet or JSON lines.")],
+    contexts: Annotated[
+        str, typer.Argument(metavar="CONTEXTS", help="CSV, Parquet or JSON lines: a file, or a folder.")
+    ],
     output: Annotated[
         str, typer.Argument(metavar="OUTPUT", help="A .csv, .parquet or .jsonl file to write.")
     ],
@@ -45,7 +47,7 @@ def decide(
     report = decide_table(
         store, source, target, name=batch, columns=mapping, features=names_of(features), slots=slots
     )
-    summary = f"{report['rows']:,} decisions are logged, and written to {report['output']}."
+    summary = f"{report['rows']:,} rows are decided and logged, and written to {report['output']}."
     if report["repeated"]:
         summary += f" They were made at {report['decided_at']}; for new ones, give a new --batch."
     answer(as_json, report, summary, *report["notes"], *describe_unused_columns(report["unused_columns"]))

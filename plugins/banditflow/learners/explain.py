@@ -20,6 +20,7 @@ MAX_POSITIONS = 64  # a row that is a longer array is one feature
 COMMON, LEAST_ROWS = 0.05, 20  # a rarer key or value may identify a person, so it is never named
 REASONS, DRAWS, SHOWN_ACTIONS = 3, 100, 4
 LEAST_EFFECT = 0.005
+WHOLE_NAME = "the whole array"
 
 
 class Audience(BaseModel):
@@ -142,7 +143,7 @@ def _features(row: Features) -> list[Keys]:
 
 
 def _name(keys: Keys) -> str:
-    return ".".join(map(str, keys)) or "the whole array"
+    return ".".join(map(str, keys)) or WHOLE_NAME
 
 
 def _value(nest: Any, keys: Keys) -> Any:

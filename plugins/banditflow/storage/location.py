@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -142,14 +143,16 @@ class Location:
             raise
         return True
 
-    def replace(self, content: bytes, under: "Location | None" = None, draft_ending: str = "") -> None:
-        """Write the file so that a reader sees all of the old content or all of the new.
+    def replace(self, content: bytes | Path, under: "Location | None" = None, draft_ending: str = "") -> None:
+        """Write bytes or copy a local file, so that a reader sees all of the old content or of the new.
 
         Missing folders are made, but never the folder `under`.
         """
         if self.is_local:
             with self._draft_file(content, under, draft_ending) as draft:
                 draft.replace(self.path)
+        elif isinstance(content, Path):
+            self.upload(content)  # a bucket shows an object only once it is whole
         else:
             self.fs.pipe_file(self.path, content)
 
@@ -196,7 +199,7 @@ class Location:
 
     @contextmanager
     def _draft_file(
-        self, content: bytes, under: "Location | None" = None, ending: str = ""
+        self, content: bytes | Path, under: "Location | None" = None, ending: str = ""
     ) -> Iterator[Path]:
         """Write the content to a hidden file beside this one, for the caller to move into place."""
         draft = Path(self.path).with_name(f".{uuid.uuid4().hex}{ending}")
@@ -206,8 +209,9 @@ class Location:
         else:
             draft.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
-                file.write(content)
+            source = content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+            with source, draft.open("wb") as file:
+                shutil.copyfileobj(source, file, 2**20)
                 file.flush()
                 os.fsync(file.fileno())
             yield draft

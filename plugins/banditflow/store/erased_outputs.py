@@ -29,7 +29,7 @@ def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | No
     """Return a file's new content, or None if it needs no change. Raise DataError if it is damaged."""
     kind = output_id.partition("-")[0]
     is_import_manifest = kind == "import" and file.name == MANIFEST  # which quotes rejected rows
-    if file.name.startswith(".") or (file.name.endswith(".json") and not is_import_manifest):
+    if file.name.startswith(".") or (file.name.endswith((".json", ".npz")) and not is_import_manifest):
         return None
     if not file.name.endswith((".json", ".jsonl")):
         return rows_without_erased(file, erased)

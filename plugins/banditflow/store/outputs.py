@@ -79,10 +79,14 @@ class Outputs:
         )
         for name, path in files.items():
             (self._root / manifest.path(name)).upload(path)
-        self._manifest(output_id).create(manifest.model_dump_json(indent=1).encode())
-        if output_id.startswith(("import-", "batch-")):  # for a join, its runner does this
+        self.create(manifest)
+        if output_id.startswith("import-"):  # for a join, its runner does this
             self.remove_erased(output_id)
         return self.get(output_id)
+
+    def create(self, manifest: Manifest) -> None:
+        """Publish files that lie in their attempt's folder, unless another attempt has been published."""
+        self._manifest(manifest.id).create(manifest.model_dump_json(indent=1).encode())
 
     def fetch(self, output_id: str, folder: Path) -> None:
         """Copy an output's files, and fail unless each is exactly as published."""

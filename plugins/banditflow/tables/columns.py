@@ -3,7 +3,7 @@
 A column that was read holds float64, int64, bool or string, or else each cell's JSON text.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -132,12 +132,17 @@ def to_json_texts(array: pa.Array) -> pa.Array:
     return texts.fill_null("null")
 
 
-def to_json_objects(columns: Mapping[str, pa.Array], rows: int, *, with_nulls: bool = True) -> pa.Array:
-    """Return each row as the text of a JSON object."""
+def to_json_objects(
+    columns: Mapping[str, pa.Array], rows: int, *, with_nulls: bool | Collection[str] = True
+) -> pa.Array:
+    """Return each row as the text of a JSON object. `with_nulls` may name the keys that keep their nulls."""
     pieces: list[Any] = []
     for name, array in columns.items():
+        keeps_nulls = with_nulls if isinstance(with_nulls, bool) else name in with_nulls
+        if array.null_count == rows and not keeps_nulls:
+            continue
         key, texts = f",{to_json(name).decode()}:", to_json_texts(array)
-        if with_nulls or not array.null_count:
+        if keeps_nulls or not array.null_count:
             pieces += [key, texts]
         else:
             pieces.append(pc.if_else(array.is_valid(), pc.binary_join_element_wise(key, texts, ""), ""))

@@ -4,6 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 SHOWN = 12
 
 
@@ -35,6 +39,19 @@ class FeatureSummary:
                 self._numbers[name] += 1
             elif value is not None:
                 self._nested[name] += 1
+
+    def add_column(self, name: str, values: pa.Array, lines: np.ndarray) -> None:
+        """Count a feature whose values are all numbers or all texts, given the line of each."""
+        if not (filled := len(values) - values.null_count):
+            return
+        if values.type != pa.string():
+            self._numbers[name] += filled
+            return
+        self._texts[name] += filled
+        like_json = pc.match_substring_regex(values, r"""^(\{|\[["'])""")
+        for firsts, is_wanted in ((self._first_text, values.is_valid()), (self._like_json, like_json)):
+            if (row := pc.index(is_wanted, True).as_py()) >= 0:
+                firsts.setdefault(name, (int(lines[row]), values[row].as_py()))
 
     def notes(self) -> Iterator[str]:
         """Yield sentences on the types, and on fields that may have been misread."""

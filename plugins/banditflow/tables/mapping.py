@@ -41,7 +41,6 @@ class MappedTable:
         zone: str | None = "UTC",
         sparse: bool = False,
         reading: Reading = Reading.CURRENT,
-        literally: bool = False,
     ) -> None:
         """Read the `wanted` fields. If a `needed` one has no column, the error ends in `advice`.
 
@@ -50,7 +49,6 @@ class MappedTable:
         `sparse` table, it is no error if no row has some key of JSON.
         """
         columns = columns or {}
-        reading = Reading.LITERAL if literally else reading
         self._parts = source if isinstance(source, Parts) else parts_of(source)
         self._wanted, self._advice, self._sparse, self._reading = wanted, advice, sparse, reading
         self._read_again = partial(
@@ -78,10 +76,6 @@ class MappedTable:
     @property
     def file(self) -> TableFile:
         return self._files_read[-1] if self._files_read else next(self._files())
-
-    @property
-    def converted(self) -> bool:
-        return Reading.LITERAL in self._readers.differs_from
 
     @property
     def blank(self) -> int:

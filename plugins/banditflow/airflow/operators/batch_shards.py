@@ -1,0 +1,280 @@
+"""A batch whose rows are spread over workers by dynamic task mapping. See docs/campaign.md.
+
+The tasks hand their results on in the store. XCom carries the ids of the batch and of the attempt.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context, TaskGroup, chain
+
+from banditflow.airflow.experiment_file import TaskConfig, read_while_parsing
+from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, Summary, task_doc
+from banditflow.airflow.operators.batch_decide import BatchTask
+from banditflow.airflow.task_try import TaskTry
+from banditflow.errors import ConfigError
+
+if TYPE_CHECKING:
+    from banditflow.batch.output import StoredBatch
+    from banditflow.batch.parts import PlannedBatch
+
+MAX_SHARDS = 1024  # the default of Airflow's core.max_map_length
+Shards = list[dict[str, Any]]
+
+
+def batch_decide_group(
+    group_id: str = "decide",
+    *,
+    config: TaskConfig,
+    shards: int,
+    contexts: str | Mapping[str, str],
+    output_file: str | None = None,
+    output_table: Mapping[str, str] | None = None,
+    batch: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    features: Sequence[str] = (),
+    slots: int | None = None,
+    **group_options: Any,
+) -> TaskGroup:
+    """Add tasks to the current DAG that do the work of BatchDecideOperator on many workers.
+
+    It takes that operator's arguments, and these.
+
+    :param shards: Over how many mapped tasks the rows are spread, at most.
+    :param group_options: They go to `TaskGroup`. Give a pool or a queue in `default_args`.
+    """
+    if type(shards) is not int or not 1 <= shards <= MAX_SHARDS:
+        raise ConfigError(
+            f"shards is {shards!r} in {group_id}: give a whole number from 1 to {MAX_SHARDS:,}."
+        )
+    config, _ = read_while_parsing(config)
+    arguments: dict[str, Any] = {"config": config, "contexts": contexts, "output_file": output_file}
+    arguments |= {"output_table": output_table, "batch": batch, "columns": columns}
+    arguments |= {"features": features, "slots": slots}
+    with TaskGroup(group_id, **group_options) as group:
+        split = SplitBatchOperator(task_id="split", shards=shards, **arguments)
+        later: dict[str, Any] = {"config": config, "split": split.task_id}
+        score = ScoreShardOperator.partial(task_id="score", **later).expand(shard=split.output)
+        draw = DrawBatchOperator(task_id="draw", **later)
+        decide = DecideShardOperator.partial(task_id="decide", **later).expand(shard=draw.output)
+        write = WriteBatchOperator(task_id="write", split=split.task_id, **arguments)
+        log = LogShardOperator.partial(task_id="log", **later).expand(shard=write.output)
+        finish = FinishBatchOperator(task_id="finish", write=write.task_id, **later)
+        chain(split, score, draw, decide, write, log, finish)
+    return group
+
+
+class _SplitBatch:
+    """The batch that the task `split` has begun, as a later task of the run finds it."""
+
+    def __init__(self, config: TaskConfig, context: Context, split: str) -> None:
+        from banditflow.batch.draft import Draft
+        from banditflow.batch.output import require_known_store
+
+        self.task = TaskTry(config, context)
+        self.store, self.split = self.task.store, self.task.instance.xcom_pull(task_ids=split, key="batch")
+        if self.split["store"] != str(self.store.root):
+            raise ConfigError(
+                f"store is {self.store.root} here, but was {self.split['store']} when this batch began. "
+                "Give all workers the same environment variables."
+            )
+        require_known_store(self.store)
+        self.draft = Draft.in_store(self.store.root, self.split["batch_id"], self.split["attempt"])
+
+    @cached_property
+    def planned(self) -> "PlannedBatch | None":
+        """The batch, unless it is published and so has nothing left to decide."""
+        from banditflow.batch.parts import PlannedBatch
+
+        is_published = self.store.outputs.find(self.split["batch_id"])
+        return None if is_published else PlannedBatch(self.store, self.draft)
+
+    def stored(self) -> "StoredBatch":
+        """Return the published batch."""
+        from banditflow.batch.output import StoredBatch
+
+        return StoredBatch(self.store, self.store.outputs.get(self.split["batch_id"]), self.draft)
+
+    def shards(self, parts: int) -> Shards:
+        """Return what a task is mapped over, if it has so many parts to do."""
+        return _shards(min(self.split["shards"], parts))
+
+
+def _shards(count: int) -> Shards:
+    """Return at least one shard, since Airflow would skip a task that has none, and all that follow it."""
+    return [{"number": number, "of": count or 1} for number in range(count or 1)]
+
+
+class SplitBatchOperator(BatchTask):
+    """Reads and checks the contexts once, and stores them in parts."""
+
+    reads = ("serving",)
+    about = task_doc(
+        "Checks the contexts, stores them in parts, and fixes the models that all shards use.",
+        green="the parts are stored, or the batch was decided before.",
+        skipped="its query has no rows.",
+        red="a row or a file cannot be used. The log names it.",
+    )
+
+    def __init__(self, *, shards: int, **kwargs: Any) -> None:
+        super().__init__(multiple_outputs=False, **kwargs)
+        self.shards = shards
+
+    def execute(self, context: Context) -> Shards:
+        from banditflow.batch.decide import batch_id_of, new_attempt, split
+        from banditflow.batch.draft import Draft
+
+        task = TaskTry(self.config, context)
+        store, options = task.store, self.options(task)
+        batch_id = batch_id_of(options.name)
+        draft = Draft.in_store(store.root, batch_id, new_attempt())
+        try:
+            with self.opened_contexts(task, is_decided=bool(store.outputs.find(batch_id))) as contexts:
+                done = split(store, contexts, draft, options)
+        except BaseException:
+            draft.remove_work()
+            raise
+        summary: Summary = {"store": str(store.root), "batch_id": batch_id, "attempt": draft.attempt}
+        summary |= {"name": options.name, "contexts": done.plan and done.plan.contexts}
+        task.instance.xcom_push("batch", summary | {"shards": self.shards, "report": done.report()})
+        return _shards(
+            min(self.shards, len(done.plan.parts)) if done.plan and store.experiment.max_share else 1
+        )
+
+
+class _LaterTask(ExperimentTask):
+    """A task that follows `split`, whose task id it is given."""
+
+    ui_color = STEP_COLOR
+
+    def __init__(self, *, split: str, multiple_outputs: bool = False, **kwargs: Any) -> None:
+        super().__init__(multiple_outputs=multiple_outputs, **kwargs)
+        self.split = split
+
+
+class _ShardTask(_LaterTask):
+    """A mapped task, which does one shard's parts."""
+
+    def __init__(self, *, shard: Mapping[str, int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shard = shard
+
+
+class ScoreShardOperator(_ShardTask):
+    """Scores one shard's rows, under `max_share`."""
+
+    about = task_doc(
+        "Under max_share, works out the probabilities of one shard's rows.",
+        green="they are stored, or the experiment has no max_share.",
+        red="a row cannot be used. The log names it.",
+    )
+
+    def execute(self, context: Context) -> None:
+        from banditflow.batch.draft import Shard
+
+        if planned := _SplitBatch(self.config, context, self.split).planned:
+            planned.score(Shard(**self.shard))
+
+
+class DrawBatchOperator(_LaterTask):
+    """Draws the limited actions over all shards together."""
+
+    about = task_doc(
+        "Under max_share, draws which rows of the whole batch get a limited action.",
+        green="the draw is stored, or the experiment has no max_share.",
+        red="these rows cannot keep to the limit.",
+    )
+
+    def execute(self, context: Context) -> Shards:
+        batch = _SplitBatch(self.config, context, self.split)
+        if not batch.planned:
+            return batch.shards(0)
+        batch.planned.draw()
+        return batch.shards(len(batch.planned.plan.parts))
+
+
+class DecideShardOperator(_ShardTask):
+    """Decides one shard's rows."""
+
+    about = task_doc(
+        "Chooses an action for each row of one shard. A retry goes on where the last try stopped.",
+        green="the decisions are stored. None is written or logged yet.",
+        red="a row cannot be used. The log names it.",
+    )
+
+    def execute(self, context: Context) -> None:
+        from banditflow.batch.draft import Shard
+
+        if planned := _SplitBatch(self.config, context, self.split).planned:
+            planned.decide(Shard(**self.shard))
+
+
+class WriteBatchOperator(BatchTask):
+    """Publishes the decisions of all shards as one batch, and writes its output."""
+
+    about = task_doc(
+        "Makes the shards' decisions one batch, and writes the output file or table.",
+        green="the output is whole.",
+        red="the output cannot be written. Nothing is logged yet.",
+    )
+
+    def __init__(self, *, split: str, **kwargs: Any) -> None:
+        super().__init__(multiple_outputs=False, **kwargs)
+        self.split = split
+
+    def execute(self, context: Context) -> Shards:
+        from banditflow.batch.decide import require_same_contexts, write_output
+
+        batch = _SplitBatch(self.config, context, self.split)
+        split = batch.split
+        manifest = batch.planned.publish() if batch.planned else batch.store.outputs.get(split["batch_id"])
+        if split["contexts"]:  # another run may have published a batch of this name meanwhile
+            require_same_contexts(manifest, split["contexts"], split["name"])
+        stored = batch.stored()
+        batch.task.instance.xcom_push(
+            "report", write_output(stored, self.options(batch.task), split["report"])
+        )
+        return batch.shards(0 if stored.is_logged else len(stored.parts))
+
+
+class LogShardOperator(_ShardTask):
+    """Logs one shard's decisions."""
+
+    about = task_doc(
+        "Writes one shard's decisions to the logs, and deletes its working files.",
+        green="they are logged.",
+        red="the logs cannot be written. The output is, so clear this task until it is green.",
+    )
+
+    def execute(self, context: Context) -> None:
+        from banditflow.batch.draft import Shard
+
+        batch, shard = _SplitBatch(self.config, context, self.split), Shard(**self.shard)
+        stored = batch.stored()
+        stored.log(shard)
+        batch.draft.remove_work(shard.share(stored.parts))
+
+
+class FinishBatchOperator(_LaterTask):
+    """Marks the batch as logged, and returns the result that BatchDecideOperator would."""
+
+    writes = "decisions"
+    about = task_doc(
+        "Marks the batch as logged. Its result is the batch's report.",
+        green="all decisions are written and logged.",
+        red="the store cannot be written.",
+    )
+
+    def __init__(self, *, write: str, **kwargs: Any) -> None:
+        super().__init__(multiple_outputs=True, **kwargs)
+        self.write = write
+
+    def execute(self, context: Context) -> Summary:
+        batch = _SplitBatch(self.config, context, self.split)
+        report: Summary = batch.task.instance.xcom_pull(task_ids=self.write, key="report")
+        batch.draft.remove_work()
+        if not (stored := batch.stored()).is_logged:
+            stored.mark_logged()
+            self.report_change(context, report)
+        return report

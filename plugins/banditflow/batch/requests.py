@@ -1,0 +1,53 @@
+"""Turn a batch's checked rows into the columns that the decider takes."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json
+
+from banditflow.batch.rows import FEATURE, bad_row
+from banditflow.features.columns import FeatureColumns
+from banditflow.serving.decider import Decider
+from banditflow.serving.log_lines import RequestColumns, first_baseline_action
+from banditflow.serving.requests import DecisionRequest, RequestError, validated
+
+
+def requests_of(rows: pa.Table, batch_id: str, decider: Decider, *, is_limited: bool) -> RequestColumns:
+    """Return the rows as resolved requests, or raise BadRowError. Rows with equal options resolve once."""
+    options = rows["options"].combine_chunks().dictionary_encode()
+    codes, resolved, baseline_actions = options.indices.to_numpy(), [], []
+    for code, text in enumerate(options.dictionary.to_pylist()):
+        try:
+            request = validated(DecisionRequest, from_json(text) | {"observation": {}})
+            resolved += decider.resolve([request])
+            if is_limited and resolved[-1].is_empty:
+                raise RequestError("no item is eligible. Under max_share, leave the row out")
+        except RequestError as error:
+            raise bad_row(rows, int(np.argmax(codes == code)), error) from None
+        baseline_actions.append(first_baseline_action(request))
+    numbered = pc.binary_join_element_wise(batch_id, rows["number"].cast(pa.string()), "-")
+    positions = codes.tolist()
+    return RequestColumns(
+        _as_list(pc.coalesce(rows["event_id"], numbered)),
+        _as_list(rows["unit_id"]),
+        list(map(baseline_actions.__getitem__, positions)),
+        observations_of(rows),
+        list(map(resolved.__getitem__, positions)),
+    )
+
+
+def observations_of(rows: pa.Table) -> FeatureColumns | list[Any]:
+    """Return the rows' observations: as columns, unless some are nested or differ in their keys."""
+    texts = rows["observation"].combine_chunks()
+    names = [name for name in rows.column_names if name.startswith(FEATURE)]
+    if not names:
+        return list(map(from_json, _as_list(texts)))
+    return FeatureColumns({name.removeprefix(FEATURE): _as_list(rows[name]) for name in names}, texts)
+
+
+def _as_list(column: pa.ChunkedArray) -> list[Any]:
+    if column.null_count and column.type != pa.string():  # NumPy would turn a null into NaN
+        return list(column.to_pylist())
+    return list(column.to_numpy(zero_copy_only=False).tolist())

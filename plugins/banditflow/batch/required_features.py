@@ -1,0 +1,102 @@
+"""Refuse a batch that lacks a feature on which a served model depends, which would decide it by chance."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from banditflow.batch.requests import observations_of
+from banditflow.errors import DataError
+from banditflow.features.columns import FeatureColumns
+from banditflow.learners.base import Contexts
+from banditflow.learners.explain import WHOLE_NAME
+from banditflow.store.models import load_model
+from banditflow.store.store import Store
+from banditflow.tables.feature_summary import truncated_list
+
+MAX_MISSING = 0.05  # of a model's importances, which sum to 1. Noise alone gives a feature a little.
+MAX_PATHS = 100_000
+
+
+def require_features(store: Store, model_id: str, parts: Iterable[pa.Table], sample: Contexts) -> list[str]:
+    """Raise DataError if the model's features are not in these rows. Return a note if minor ones are not."""
+    importances, paths = _importances(store, model_id), dict[str, None]()
+    missing = list(importances)
+    for rows in parts if missing else ():
+        new = dict.fromkeys(_paths_in(observations_of(rows)))
+        paths |= new if len(paths) < MAX_PATHS else {}
+        folded = {path.casefold() for path in new}
+        if not (missing := [name for name in missing if not _is_among(name.casefold(), folded)]):
+            break
+    model, share = store.numbered(model_id), sum(importances[name] for name in missing)
+    lacking = truncated_list([f"item {name} of an array" if name.isdigit() else name for name in missing])
+    if share >= MAX_MISSING:
+        raise DataError(
+            f"The contexts lack {lacking}, on which the model {model} depends (importance {share:.0%}). "
+            f"They have {truncated_list(list(paths)) or 'no features'}. Nothing was decided. "
+            "Add or rename the columns. If a feature is unknown for all these rows, give it an empty column."
+        )
+    respelled = [name for name in importances if name not in missing and not _is_among(name, paths)]
+    if respelled and len(sample) and _goes_by_case(store, model_id, respelled, sample):
+        raise DataError(
+            f"The contexts spell {truncated_list(respelled)} in another letter case, which {model} cannot "
+            "read. Nothing was decided. Rename the columns."
+        )
+    return [f"The contexts lack {lacking}, which {model} hardly uses."] if missing else []
+
+
+def _importances(store: Store, model_id: str) -> dict[str, float]:
+    """Return what training measured of the observations' features. The items of an array count as one."""
+    explanation = store.outputs.get(model_id).result.get("explanation") or {"importances": {}}
+    dropped = [path.casefold() for path in store.experiment.features.drop]
+    importances: dict[str, float] = {}
+    for name, share in explanation["importances"].items():
+        is_dropped = any(f"{name.casefold()}.".startswith(f"{path}.") for path in dropped)
+        if share and not is_dropped and not name.startswith("action."):
+            path = re.sub(r"\.\d+(\..*)?$", "", name)
+            importances[path] = importances.get(path, 0) + share
+    return importances
+
+
+def _paths_in(observations: FeatureColumns | list[Any]) -> Iterator[str]:
+    if isinstance(observations, FeatureColumns):
+        yield from observations.columns
+        return
+    for observation in observations:
+        if isinstance(observation, dict):
+            yield from _paths(observation, "")
+    if longest := max((len(row) for row in observations if isinstance(row, list)), default=0):
+        yield from (WHOLE_NAME, *map(str, range(longest)))
+
+
+def _paths(nest: dict[str, Any], prefix: str) -> Iterator[str]:
+    for key, value in nest.items():
+        if value and isinstance(value, dict):
+            yield from _paths(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+def _is_among(name: str, paths: Iterable[str]) -> bool:
+    """Whether a path is this one, lies under it, or lies above it, as an array or a null does."""
+    return any(f"{name}.".startswith(f"{path}.") or path.startswith(f"{name}.") for path in paths)
+
+
+def _goes_by_case(store: Store, model_id: str, names: list[str], sample: Contexts) -> bool:
+    """Whether the model's answers change under the names that it learned, as a user's learner's may."""
+    spellings = {key.casefold(): key for name in names for key in (name, *name.split("."))}
+
+    def renamed(nest: Any) -> Any:
+        if not isinstance(nest, dict):
+            return nest
+        return {spellings.get(key.casefold(), key): renamed(value) for key, value in nest.items()}
+
+    policy, as_learned = load_model(store.outputs, model_id), list(map(renamed, sample.observations))
+    answers = policy.probabilities(replace(sample, observations=as_learned))
+    try:
+        return not np.allclose(policy.probabilities(sample), answers)
+    except KeyError:
+        return True

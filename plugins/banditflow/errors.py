@@ -24,6 +24,10 @@ class NoRowsError(DataError):
     """There is nothing to learn from."""
 
 
+class RetiredError(DataError):
+    """The experiment has been retired. A task skips."""
+
+
 class PausedError(Exception):
     """Someone has paused this trial. It is no fault: the trial goes on once it is resumed."""
 

@@ -7,9 +7,10 @@ from functools import wraps
 from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
+from airflow.sdk.exceptions import AirflowSkipException
 
 from banditflow.airflow.form import Form, label_of
-from banditflow.errors import BanditflowError, HealthError
+from banditflow.errors import BanditflowError, HealthError, RetiredError
 from banditflow.formatting import for_terminal
 
 LINE_WIDTH = 90
@@ -34,6 +35,8 @@ def ending_with_advice(method: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(task: Any, *arguments: Any, **keywords: Any) -> Any:
         try:
             return method(task, *arguments, **keywords)
+        except RetiredError as error:
+            raise AirflowSkipException(str(error)) from None
         except BanditflowError as error:
             if isinstance(error, TaskExit) or task.running_in is None:
                 raise

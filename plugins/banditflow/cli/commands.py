@@ -36,7 +36,7 @@ _PANELS: dict[str, list[Any]] = {
     "Step in": [control.rollback, control.freeze, control.unfreeze, control.exclude, sticky.release],
     "Ask why": [explain.explain, explain.compare, sticky.assignments],
     "Data and models": [data.import_, data.migrate, data.export, data.estimate],
-    "Delete data": [retention.prune, retention.erase],
+    "Delete data": [retention.prune, retention.erase, retention.retire],
     "Check": [validate.validate, doctor.doctor],
 }
 for panel, commands in _PANELS.items():

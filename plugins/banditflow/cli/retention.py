@@ -1,12 +1,13 @@
 """Commands that delete."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, answer, open_store
+from banditflow.cli.common import ConfigPath, Json, Reason, answer, command_actor, open_store
 from banditflow.errors import ConfigError, DataError
 from banditflow.formatting import pluralize
 from banditflow.tables.feature_summary import truncated_list
@@ -45,6 +46,39 @@ def erase(
     answer(as_json, report, *_describe(report))
     if faults := list(_faults(report)):
         raise DataError(" ".join(faults))
+
+
+def retire(
+    config: ConfigPath,
+    delete_store: Annotated[
+        bool, typer.Option("--delete-store", help="Also delete its logs, joins, models and ledger, for good.")
+    ] = False,
+    dry_run: DryRun = False,
+    reason: Reason = "",
+    as_json: Json = False,
+) -> None:
+    """End an experiment: stop its deploys, and remove its endpoint and what else banditflow has made."""
+    from banditflow.steps import retire as step
+
+    store = open_store(config)
+    if delete_store and store.root.is_local and config.resolve().is_relative_to(store.root.path):
+        raise ConfigError(
+            f"The store {store.root} holds {config}, so it may hold other files of yours too. "
+            "Leave out --delete-store, and delete its data yourself."
+        )
+    result = step.run(store, delete_store=delete_store, dry_run=dry_run, reason=reason, by=command_actor())
+    removed, kept = ("Would remove", "Would keep") if dry_run else ("Removed", "Kept")
+    answer(
+        as_json,
+        {"experiment": store.experiment.name, **asdict(result)},
+        f"{store.experiment.name} {'would be' if dry_run else 'is'} retired.",
+        *(f"{removed} {name}." for name in result.removed),
+        *(f"{kept} {name}." for name in result.kept),
+    )
+    if result.unfinished:
+        raise DataError(
+            f"Not everything can be removed yet. {' '.join(result.unfinished)} Then retire again."
+        )
 
 
 def named_units(further: list[str] | None, unit: list[str] | None, file: Path | None) -> set[str]:

@@ -26,6 +26,8 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
     """Yield the lines and tables of `status`."""
     state = summary.state
     yield from summary.condition.lines()
+    if summary.condition.name == "retired" and not state.length:  # its store has been deleted
+        return
     if summary.undelivered:
         yield f"Alerts that the webhook has not taken: {summary.undelivered}. The log of `monitor` says why."
     yield from _served(summary)

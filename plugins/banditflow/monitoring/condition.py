@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import httpx
 
-from banditflow.errors import BanditflowError
+from banditflow.errors import BanditflowError, RetiredError
 from banditflow.messages.message import Message
 from banditflow.monitoring.findings import is_stale, progress_findings, traffic_findings
 from banditflow.monitoring.guardrails import breaches
@@ -18,8 +18,9 @@ from banditflow.store.machine import KnownStore, StoreGoneError
 from banditflow.store.store import Store
 from banditflow.times import from_ms, show_time
 
-ConditionName = Literal["ok", "waiting", "warning", "alarm"]
-CONDITION_CODES: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "warning": 2, "alarm": 3}  # for metrics
+ConditionName = Literal["ok", "waiting", "retired", "warning", "alarm"]
+# For metrics.
+CONDITION_CODES: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "retired": 1, "warning": 2, "alarm": 3}
 SERVER_TIMEOUT_SECONDS = 5
 RELOAD_GRACE = timedelta(minutes=1)  # for a server to load a new revision
 
@@ -47,6 +48,8 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
     try:
         state = KnownStore(store).checked_state() if live_checks else store.ledger.state()
         first_logged = _first_logged(store) if live_checks and not state.timeline else None
+    except RetiredError as error:
+        return Condition("retired", str(error), state=State())
     except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and each is a finding
         code = "store_unreadable" if isinstance(error, BanditflowError) else "store_unreachable"
         values = {"store": str(store.root), "error": str(error), "error_type": type(error).__name__}
@@ -55,6 +58,14 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
             [Finding(kind="store", level="alarm", messages=[message], since=store.clock())], state=None
         )
 
+    unfinished = _unfinished_erasure(store, state, live_checks=live_checks)
+    erasure = [_dated_finding(store, state, "erasure", "warning", unfinished)] if unfinished else []
+    if retirement := state.retirement:  # missing traffic and a server that is down are no faults now
+        since = show_time(retirement.at.replace(microsecond=0))
+        sentence = (
+            f"Retired since {since}: nothing is learned or deployed. `banditflow unfreeze` undoes that."
+        )
+        return Condition("retired", sentence, tuple(erasure), state)
     joined_until = state.timeline[-1].end if state.timeline else first_logged
     findings = [*traffic_findings(store, state), *breaches(store, state)]
     findings += progress_findings(store, state, joined_until)
@@ -65,8 +76,7 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
         findings += [finding for finding in state.findings.values() if finding.kind == "catalogue"]
     elif live_checks and (trouble := _catalogue_fault(store)):
         findings.append(_dated_finding(store, state, "catalogue", *trouble))
-    if unfinished := _unfinished_erasure(store, state, live_checks=live_checks):
-        findings.append(_dated_finding(store, state, "erasure", "warning", unfinished))
+    findings += erasure
     if findings:
         return _worst_condition(findings, state)
     if not nonempty:

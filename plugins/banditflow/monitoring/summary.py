@@ -16,7 +16,7 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
 LISTED = 10  # of each kind of record, in JSON and on the page
-CONDITIONS = ("alarm", "unknown", "warning", "waiting", "ok")  # worst first, as lists show them
+CONDITIONS = ("alarm", "unknown", "warning", "waiting", "ok", "retired")  # worst first, as lists show them
 
 
 class ExperimentSummary:

@@ -56,6 +56,7 @@ class DeployResult:
 class _Change:
     serving: Serving
     rolled_back: tuple[str, ...] = ()
+    retired: bool = False
 
 
 def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
@@ -106,6 +107,8 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
 
 def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
     """Write why an evaluation's proposal cannot be applied now, or return None if it can."""
+    if state.retirement:
+        return "The experiment is retired."
     if not evaluation.proposal:
         return evaluation.sentence
     if state.serving.frozen:
@@ -200,6 +203,17 @@ def set_frozen(
         return _Change(state.serving.model_copy(update={"frozen": frozen, "explore": 0}))
 
     return _commit(store, decide, "freeze" if frozen else "unfreeze", reason, owner, by)
+
+
+def retire(store: Store, reason: str, owner: str, *, by: Actor | None = None) -> DeployResult:
+    """Freeze what is served, and mark the experiment as retired. Unfreezing undoes both."""
+
+    def decide(state: State) -> _Change | str:
+        if state.retirement:
+            return "The experiment is retired already."
+        return _Change(state.serving.model_copy(update={"frozen": True, "explore": 0}), retired=True)
+
+    return _commit(store, decide, "freeze", reason, owner, by)
 
 
 def set_exploration(store: Store, share: float, live: str | None, owner: str) -> DeployResult:
@@ -299,6 +313,7 @@ def _commit(
             at=store.clock(),
             evaluation_id=evaluation.id if evaluation else None,
             rolled_back=change.rolled_back,
+            retired=change.retired,
             by=by,
         )
 

@@ -95,12 +95,12 @@ class KnownStore:
 
     def checked_state(self, *, remember: bool = True) -> State:
         """Return the ledger's state. Raise StoreGoneError if a longer one was seen, or another folder."""
-        root, known_length = self._store.root, 0
+        root, ledger, known_length = self._store.root, self._store.ledger, 0  # raises if it was deleted
         if self.has_id():
             self.require_same_id()
         with suppress(ValueError):
             known_length = int(self._memory.read("length") or 0)
-        state = self._store.ledger.state()
+        state = ledger.state()
         if state.length < known_length:
             raise StoreGoneError(
                 f"The store {root} has {state.length:,} ledger entries, "

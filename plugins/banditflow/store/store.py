@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from banditflow.config.experiment import Experiment
-from banditflow.errors import ConfigError
+from banditflow.errors import ConfigError, RetiredError
 from banditflow.logs.locations import LogLocations
 from banditflow.runtime import cached_property
 from banditflow.storage.location import Root
@@ -14,6 +14,8 @@ from banditflow.store.ledger.journal import FileJournal
 from banditflow.store.ledger.ledger import Ledger
 from banditflow.store.outputs import Outputs
 from banditflow.times import Clock, now, show_times_in
+
+DELETED = "ledger/deleted"  # all that is left of a deleted store. It holds the experiment's name.
 
 
 class Memory(Protocol):
@@ -56,6 +58,12 @@ class Store(StoreFiles):
     @cached_property
     def ledger(self) -> Ledger:
         name, folder, dynamodb = self.experiment.name, self.root / "ledger", self.experiment.aws.dynamodb
+        if (owner := (self.root / DELETED).read()) is not None:
+            if owner.decode() != name:
+                raise ConfigError(f"{self.root} was the store of {owner.decode()!r}. Choose another store.")
+            raise RetiredError(
+                f"{name} is retired, and its store has been deleted. To start afresh, choose another store."
+            )
         journal = (
             DynamoJournal(self.session, dynamodb.table, name, folder) if dynamodb else FileJournal(folder)
         )

@@ -183,6 +183,9 @@ class StepOperator(ExperimentTask):
                 "workers the same environment variables. If the store has moved, clear the whole run."
             )
         store = runner.store
+        if self.stage != "deploy" and store.ledger.state().retirement:  # a deploy may be there to unfreeze
+            runner.release_job()
+            raise AirflowSkipException(f"{runner.experiment.name} is retired.")
         try:
             return self._work(runner, run)
         except (BanditflowError, AirflowSkipException) as error:

@@ -23,6 +23,7 @@ from banditflow.store.store import Store
 from banditflow.tables.files import GZIP_MAGIC
 
 MAX_QUERY_BYTES = 262_144
+TABLE_PREFIX = "banditflow_lines_"
 _NAMES_FILE = "names.json"
 # Athena goes by a file's name: it unpacks by the ending, and passes over a name that starts with _.
 _MISLEADING_NAME = re.compile(
@@ -139,7 +140,7 @@ class Unload:
     def _table(self) -> str:
         """Create the store's one table if need be, and return its name, which is a hash of its definition."""
         definition, database = _lines_table(str(self._store.root / "scratch")), self._settings.database
-        name = f"banditflow_lines_{digest(definition)}"
+        name = f"{TABLE_PREFIX}{digest(definition)}"
         with as_config_error(f"aws.athena.database is {database!r}", "EntityNotFoundException"):
             try:
                 self._store.session.client("glue").create_table(

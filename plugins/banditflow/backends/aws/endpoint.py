@@ -17,7 +17,7 @@ from banditflow.store.store import Store
 
 EXPERIMENT_VARIABLE = "BANDITFLOW_EXPERIMENT"  # the address of the server's experiment file
 _VARIANT = "AllTraffic"
-_BUSY_STATES = ("Creating", "Updating", "SystemUpdating", "RollingBack")
+BUSY_STATES = ("Creating", "Updating", "SystemUpdating", "RollingBack")
 _NOT_FOR_SERVERS = {
     "schedule",
     "split",
@@ -62,7 +62,7 @@ class Endpoints(AwsService):
         name, _, config_id = handle.partition("/")
         endpoint = self.client.describe_endpoint(EndpointName=name)
         state, config = endpoint["EndpointStatus"], endpoint["EndpointConfigName"]
-        if state in _BUSY_STATES:
+        if state in BUSY_STATES:
             return Status("running", state)
         if state == "InService" and config_id in config:
             return Status("succeeded")
@@ -105,7 +105,7 @@ class EndpointWork:
 
     def describe(self) -> dict[str, Any]:
         """Return SageMaker's description of the endpoint; empty if it does not exist."""
-        return _describe_if_exists(self.service.client.describe_endpoint, EndpointName=self._settings.name)
+        return describe_if_exists(self.service.client.describe_endpoint, EndpointName=self._settings.name)
 
     def require_ours(self, endpoint: dict[str, Any]) -> None:
         """Raise if the endpoint serves another store, unless `take_over` is set."""
@@ -132,7 +132,7 @@ class EndpointWork:
     def _create_or_update(self, name: str, existing: dict[str, Any]) -> None:
         client, experiment, endpoint = self.service.client, self._store.experiment, self._settings.name
         state = existing.get("EndpointStatus")
-        if state in _BUSY_STATES:  # an earlier try or another run is changing it; the wait shows the result
+        if state in BUSY_STATES:  # an earlier try or another run is changing it; the wait shows the result
             return
         if state == "Failed":
             client.delete_endpoint(EndpointName=endpoint)  # a failed endpoint can only be deleted
@@ -176,16 +176,21 @@ class EndpointWork:
         return was_scaled and (wanted == initial or wanted <= size)
 
     def _first_variant(self, config: str) -> dict[str, Any]:
-        description = _describe_if_exists(
+        description = describe_if_exists(
             self.service.client.describe_endpoint_config, EndpointConfigName=config
         )
         return dict(description["ProductionVariants"][0]) if description else {}
 
     def _serves_this_store(self, config: str) -> bool:
         name = self._first_variant(config).get("ModelName")
-        model = _describe_if_exists(self.service.client.describe_model, ModelName=name) if name else {}
-        file = model.get("PrimaryContainer", {}).get("Environment", {}).get(EXPERIMENT_VARIABLE, "")
-        return bool(file.startswith(f"{self._folder}/"))
+        return bool(name and model_serves(self._store, name))
+
+
+def model_serves(store: Store, name: str) -> bool:
+    """Return whether the SageMaker model of this name is a server of this store."""
+    model = describe_if_exists(store.session.client("sagemaker").describe_model, ModelName=name)
+    file = model.get("PrimaryContainer", {}).get("Environment", {}).get(EXPERIMENT_VARIABLE, "")
+    return bool(file.startswith(f"{store.root}/endpoint/"))
 
 
 def ask_model(session: Session, endpoint: str) -> Any:
@@ -200,7 +205,8 @@ def ask_model(session: Session, endpoint: str) -> Any:
     return json.load(answer["Body"])
 
 
-def _describe_if_exists(describe: Any, **name: str) -> dict[str, Any]:
+def describe_if_exists(describe: Any, **name: str) -> dict[str, Any]:
+    """Return what SageMaker says of a resource; nothing if there is no such resource."""
     try:
         return dict(describe(**name))
     except ClientError as error:

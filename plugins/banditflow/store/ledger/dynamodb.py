@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
 from banditflow.errors import ConfigError, DataError
@@ -68,6 +69,34 @@ class DynamoJournal:
 
     def goes_past(self, number: int) -> bool:
         return next(self.read(number + 1), None) is not None
+
+    def is_of_this_store(self) -> bool:
+        """Return whether the store names this table. If not, its entries may be another store's."""
+        return (self._folder / TABLE_FILE).read() == self._table.encode()
+
+    def numbers(self) -> list[str]:
+        """Return the numbers of all entries, whatever the gaps between them."""
+        pages = self._session.client("dynamodb").get_paginator("query")
+        with self._as_config_error():
+            return list(
+                pages.paginate(
+                    TableName=self._table,
+                    KeyConditionExpression="experiment = :experiment",
+                    ExpressionAttributeValues={":experiment": {"S": self._experiment}},
+                    ConsistentRead=True,
+                ).search("Items[].number.N")
+            )
+
+    def delete(self, numbers: list[str]) -> None:
+        """Delete these entries, as when the store is deleted."""
+        client = self._session.client("dynamodb")
+
+        def delete(number: str) -> None:
+            key = {"experiment": {"S": self._experiment}, "number": {"N": number}}
+            client.delete_item(TableName=self._table, Key=key)
+
+        with self._as_config_error(), ThreadPoolExecutor(8) as threads:
+            list(threads.map(delete, numbers))
 
     def _as_config_error(self) -> AbstractContextManager[None]:
         setting = f"aws.dynamodb.table is {self._table!r}"

@@ -368,6 +368,7 @@ class Deployment(Record):
     evaluation_id: str | None = None
     rolled_back: tuple[str, ...] = ()
     by: Actor | None = None
+    retired: bool = False  # of a freeze that `retire` made
 
     @property
     def reason(self) -> str:

@@ -86,6 +86,11 @@ class State(BaseModel):
         freezes = (change for change in reversed(self.deployments) if change.cause == "freeze")
         return next(freezes, None) if self.serving.frozen else None
 
+    @property
+    def retirement(self) -> Deployment | None:
+        """The deployment that retired the experiment, unless it has been unfrozen since."""
+        return freeze if (freeze := self.freeze) and freeze.retired else None
+
     def numbered(self, text: str) -> str:
         """Return the text with each model's number, such as #12, in place of its id."""
         return with_model_numbers(text, self.numbers)

@@ -51,7 +51,7 @@ class SageMaker:
         self._aws, self._folder, self._lock = aws, folder, threading.Lock()
         self._job_role = aws.acting_as("JobRole")
         self.jobs, self.models, self.configs, self.endpoints = {}, {}, {}, {}
-        self.launch = run_here
+        self.launch, self.deletes_slowly = run_here, False
         self.proceed = threading.Event()  # clear it, and work stays in progress
         self.proceed.set()
         self._interrupted, self._autoscaled = set(), set()
@@ -212,9 +212,35 @@ class SageMaker:
         self._start(self._deploy, EndpointName, EndpointConfigName, RetainAllVariantProperties)
 
     def delete_endpoint(self, EndpointName):
-        self.describe_endpoint(EndpointName)
+        if self.describe_endpoint(EndpointName)["EndpointStatus"] not in ("InService", "Failed"):
+            raise AwsError("ValidationException", f'Cannot update in-progress endpoint "{EndpointName}".')
         self._stop_server(EndpointName)
-        del self.endpoints[EndpointName]
+        if self.deletes_slowly:
+            self.endpoints[EndpointName]["EndpointStatus"] = "Deleting"
+        else:
+            del self.endpoints[EndpointName]
+
+    def delete_endpoint_config(self, EndpointConfigName):
+        self.describe_endpoint_config(EndpointConfigName)
+        # SageMaker would allow it, and the endpoint could then be neither scaled nor updated.
+        living = [
+            endpoint for endpoint in self.endpoints.values() if endpoint["EndpointStatus"] != "Deleting"
+        ]
+        assert EndpointConfigName not in [endpoint["EndpointConfigName"] for endpoint in living]
+        del self.configs[EndpointConfigName]
+
+    def delete_model(self, ModelName):
+        self.describe_model(ModelName)
+        del self.models[ModelName]
+
+    def list_endpoints(self, **request):
+        return _page("Endpoint", self.endpoints, **request)
+
+    def list_endpoint_configs(self, **request):
+        return _page("EndpointConfig", self.configs, **request)
+
+    def list_models(self, **request):
+        return _page("Model", self.models, **request)
 
     def invoke(self, name, body):
         if name not in self._servers:
@@ -302,6 +328,13 @@ class SageMaker:
         if name not in things:
             raise AwsError("ValidationException", f'Could not find {kind} "{name}".')
         return things[name]
+
+
+def _page(kind, things, NameContains="", NextToken=""):
+    """One name to a page, so that a caller must follow the tokens."""
+    names = sorted(name for name in things if NameContains in name and name > NextToken)
+    page = {f"{kind}s": [{f"{kind}Name": name} for name in names[:1]]}
+    return page | ({"NextToken": names[0]} if names[1:] else {})
 
 
 def _pings(url):

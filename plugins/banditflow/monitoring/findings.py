@@ -101,24 +101,29 @@ def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
     """Yield the findings about missing decisions, missing rewards, a fall in reward and changed features."""
     active = [join for join in state.windows(ALL_TIME) if join.rows or join.failed_checks]
     if active:
-        yield from _no_decisions(store, state, active)
+        yield from _no_decisions(store, state)
         yield from _unusable(state, active)
         yield from _reward_drop(store, state, active[-1])
         yield from _changed_inputs(state, active)
         yield from missing_parts(store.experiment, state)
 
 
-def _no_decisions(store: Store, state: State, active: list[Join]) -> Iterator[Finding]:
-    """Find a pause in decisions that is longer than those that recur, such as the nights."""
+def _no_decisions(store: Store, state: State) -> Iterator[Finding]:
+    """Find a pause in requests that is longer than those that recur, such as the nights."""
+    active = [join for join in state.windows(ALL_TIME) if _requests(join) or join.failed_checks]
     quiet = Span(start=active[-1].end, end=state.timeline[-1].end)
     pauses = [b.start - a.end for a, b in pairwise(active) if b.start > quiet.start - PAUSE_LOOKBACK]
     recurring_pause = sorted([timedelta(), timedelta(), *pauses])[-2]  # the second longest, or 0
     seconds = sum((join.end - join.start).total_seconds() for join in active[-3:])
-    rate = sum(join.rows for join in active[-3:]) / seconds
+    rate = sum(map(_requests, active[-3:])) / seconds
     silence = quiet.end - quiet.start
     if silence > 1.5 * recurring_pause and rate * silence.total_seconds() >= MIN_EVENTS:
         messages = [Message.of("no_decisions", location=str(store.logs.decisions_label))]
         yield Finding(kind="no_decisions", level="alarm", messages=messages, since=quiet.start)
+
+
+def _requests(join: Join) -> int:
+    return join.rows + join.lines("repeats")
 
 
 def _unusable(state: State, active: list[Join]) -> Iterator[Finding]:

@@ -43,6 +43,7 @@ def test_a_change_is_taken_up_and_a_broken_or_missing_file_is_not(rig):
     assert len(logged(rig, "decisions")) == 4
 
 
+@pytest.mark.slow
 def test_a_folders_files_come_change_break_move_and_go(tmp_path):
     def write(file, name, action):
         (folder / file).write_text(

@@ -1,4 +1,4 @@
-"""Each database keeps one assignment for each unit. tests/live/test_sticky.py does this on PostgreSQL."""
+"""Each database keeps one assignment for each unit."""
 
 import shutil
 from datetime import timedelta
@@ -34,10 +34,20 @@ def on_dynamodb(cloud):
     return cloud.configure(sticky={"duration": "28d", "dynamodb": table})
 
 
-@pytest.fixture(params=["sqlite", pytest.param("dynamodb", marks=pytest.mark.slow)])
-def sticky(request, rig):
+def on_postgres(rig, url, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_PRICES", url)
+    return rig.configure(sticky={"duration": "28d", "postgres": "prices"})
+
+
+SHARED = [pytest.param(name, marks=pytest.mark.slow) for name in ("postgres", "dynamodb")]
+
+
+@pytest.fixture(params=["sqlite", *SHARED])
+def sticky(request, rig, monkeypatch):
     if request.param == "sqlite":
         return rig.configure(sticky="28d")
+    if request.param == "postgres":
+        return on_postgres(rig, request.getfixturevalue("postgres"), monkeypatch)
     return on_dynamodb(request.getfixturevalue("cloud"))
 
 
@@ -90,7 +100,9 @@ def test_release_erasure_and_pruning_touch_only_their_units(sticky):
         assert insert(sticky, stored, "w", "b").choice == "b"
 
 
-def require_sharing_goes_by_name(rig, tmp_path):
+@pytest.mark.parametrize("sticky", SHARED, indirect=True)
+def test_experiments_share_a_table_only_under_different_names(sticky, tmp_path):
+    rig = sticky
     settings = {"sticky": rig.store.experiment.sticky.model_dump(mode="json")}
     name = rig.store.experiment.name
     neighbour = Rig(tmp_path / "neighbour", name=f"{name}.2", **settings)
@@ -103,11 +115,6 @@ def require_sharing_goes_by_name(rig, tmp_path):
         for call in (namesake.require_marker, namesake.delete_all):
             with pytest.raises(ConfigError, match="another name"):
                 call()
-
-
-@pytest.mark.slow
-def test_experiments_share_a_table_only_under_different_names(cloud, tmp_path):
-    require_sharing_goes_by_name(on_dynamodb(cloud), tmp_path)
 
 
 @pytest.mark.slow

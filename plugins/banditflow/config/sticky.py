@@ -29,6 +29,11 @@ class Sticky(Section):
             raise SectionError("postgres and dynamodb both say where to keep the actions: keep one")
         return self
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether the database is one that several machines share."""
+        return bool(self.postgres or self.dynamodb)
+
     def check(self, store: str, retention: timedelta | None, *, has_endpoint: bool) -> None:
         """Raise ValueError if the section does not fit these settings of its experiment."""
         duration = show_duration(self.duration)
@@ -36,7 +41,7 @@ class Sticky(Section):
             raise ValueError(
                 f"with aws.endpoint, sticky needs DynamoDB: write {{duration: {duration}, dynamodb: TABLE}}"
             )
-        if "://" in store and not (self.postgres or self.dynamodb):
+        if "://" in store and not self.is_remote:
             raise ValueError(
                 "store is a bucket, so sticky needs a database that all machines share: "
                 f"write {{duration: {duration}, postgres: CONNECTION}}, or dynamodb: TABLE"

@@ -50,7 +50,8 @@ class Server(Engine):
         super().__init__(store, metrics)
         self.background.watch()
         self._access = access or Access()
-        self._batcher = Batcher(self.decide, may_block=bool(self.sticky))
+        sticky = self.experiment.sticky
+        self._batcher = Batcher(self.decide, may_block=bool(sticky and sticky.is_remote))
         self._next_error_log = 0.0
         counter = self.metrics.ignored_keys
         self._unknown_keys = {shape: UnknownKeys(shape, counter) for shape in _REQUEST_TYPES}

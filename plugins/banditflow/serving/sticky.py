@@ -169,7 +169,9 @@ class StickyDecider:
             raise RequestError(self._failure, 503)
         try:
             yield
-        except (DatabaseAwayError, BanditflowError) as error:
+        except BanditflowError as error:
+            raise RequestError(str(error), 503) from error
+        except DatabaseAwayError as error:
             self._failure, self._paused_until = str(error), time.monotonic() + PAUSE_SECONDS
             raise RequestError(self._failure, 503) from error
 

@@ -50,7 +50,7 @@ class Assignments:
         else:
             self._table = SqliteTable(name, Path(store.root.path, FOLDER), KnownStore(store).require_same_id)
         # A driver may wait for ever on a server that hangs, so its calls run in a thread that can be left.
-        self._thread = ThreadPoolExecutor(1) if sticky.postgres or sticky.dynamodb else None
+        self._thread = ThreadPoolExecutor(1) if sticky.is_remote else None
 
     def __enter__(self) -> Self:
         return self
@@ -159,10 +159,17 @@ class Assignments:
             self._table.close()
 
     def _check_marker(self, key: str) -> None:
-        if self._table.look_up([key]) == self._known_marker:
+        if (markers := self._table.look_up([key])) == self._known_marker:
             return
-        KnownStore(self._store).require_same_id()
-        if not self._marker_file.exists():
+        try:
+            KnownStore(self._store).require_same_id()
+            is_new = not self._marker_file.exists()
+        except Exception:  # serving must outlast the store, so go by the place that the marker names
+            if not (markers and self._names_our_store(markers[0])):
+                raise
+            self._known_marker = markers
+            return
+        if is_new:
             owner = to_json({"store": str(self._store.root)}).decode()
             self._table.insert([Insertion(Assignment(key, uuid.uuid4().hex, 0, None, owner))])
             [marker] = self._table.look_up([key])
@@ -179,8 +186,10 @@ class Assignments:
         self._known_marker = markers
 
     def _is_ours(self, marker: Assignment) -> bool:
-        is_same_place = from_json(marker.choice)["store"] == str(self._store.root)
-        return is_same_place or self._marker_file.read() == marker.version.encode()
+        return self._names_our_store(marker) or self._marker_file.read() == marker.version.encode()
+
+    def _names_our_store(self, marker: Assignment) -> bool:
+        return bool(from_json(marker.choice)["store"] == str(self._store.root))
 
     def _name_is_taken(self, marker: Assignment) -> ConfigError:
         return ConfigError(

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 GROUPS = {
-    "speed": ["parsing", "serving", "learner_speed", "join", "latency"],
+    "speed": ["parsing", "serving", "sticky", "learner_speed", "join", "latency"],
     "scale": ["growth", "many_files", "history", "catalogue_speed", "shortlist_speed", "campaign", "athena"],
     "quality": [
         "arena",
@@ -18,6 +18,7 @@ GROUPS = {
         "gate_assignment",
         "gate_refits",
         "gate_slates",
+        "gate_sticky",
         "gate_variation",
     ],
 }

@@ -26,6 +26,7 @@ SMALL = {
     "gate_assignment": {"SEEDS": 1, "FILES": 1},
     "gate_refits": {"SEEDS": 1, "BAD_WINDOWS": 2, "MENDED_WINDOWS": 0, "WORLDS": {"dense": (0.8, 100)}},
     "gate_slates": {"REPEATS": 1},
+    "gate_sticky": {"SEEDS": 1},
     "gate_variation": {"REPEATS": 2},
     "growth": {"ROWS": 300, "WIDTH": 10, "DIFFERENT": 100},
     "history": {"DAYS": (1, 2), "REAL_WINDOWS": 3, "CYCLES": 1},
@@ -45,6 +46,7 @@ SMALL = {
     "serving": {"SECONDS": 0.3, "ROUNDS": 1, "STEADY_ROUNDS": 1},
     "shortlist_speed": {"ITEMS": 2000, "EVENTS": 200, "REQUESTS": 5, "ROUNDS": 1},
     "shortlists": {"ITEMS": 1500, "EVENTS": 50, "WINDOWS": 2, "SEEDS": (1,)},
+    "sticky": {"EVENTS": 200, "REQUESTS": 10, "ROUNDS": 1},
     "watching": {"SEEDS": 1, "HEALTHY_WINDOWS": 5, "WARM_UP": 2, "DEAD_WINDOWS": 1, "RECOVERY_WINDOWS": 1},
 }
 

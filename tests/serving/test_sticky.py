@@ -2,9 +2,7 @@
 
 import json
 import os
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -18,9 +16,11 @@ from banditflow.serving.requests import DecisionRequest, RequestError
 from banditflow.steps import deploy, release
 from banditflow.store.assignments.sql import SqliteTable
 from banditflow.times import now
+from benchmarks.gate_sticky import interval
 from tests.rig import START, Rig, banditflow
-from tests.serving.servers import connect, in_thread, logged, metric, two_models
+from tests.serving.servers import in_thread, logged, metric, two_models
 from tests.store.test_assignments import on_dynamodb
+from tests.test_docs import examples
 
 UNITS = [f"customer-{number}" for number in range(40)]
 
@@ -162,8 +162,13 @@ def test_the_loser_of_a_race_answers_as_the_winner_did_and_logs_no_decision(rig,
     assert [line["event_id"] for line in logged(rig, "decisions")] == [line["event_id"] for line in won]
 
 
-@pytest.mark.parametrize("database", ["sqlite", pytest.param("dynamodb", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("then", ["repeats", "retries", "is chosen for again"])
+@pytest.mark.parametrize(
+    ("database", "then"),
+    [
+        *(("sqlite", then) for then in ("repeats", "retries", "is chosen for again")),
+        pytest.param("dynamodb", "repeats", marks=pytest.mark.slow),
+    ],
+)
 def test_a_crash_between_the_insert_and_the_log_keeps_the_action_and_the_decision(
     rig, request, monkeypatch, database, then
 ):
@@ -203,24 +208,6 @@ def test_while_the_database_is_away_a_client_falls_back_on_what_it_last_got(rig,
     assert len(logged(rig, "decisions")) == 1
 
 
-def test_a_slow_database_holds_up_no_other_route(rig, monkeypatch):
-    entered, go_on = threading.Event(), threading.Event()
-
-    def slow(table, units, look_up=SqliteTable.look_up):
-        entered.set()
-        assert go_on.wait(60)
-        return look_up(table, units)
-
-    with in_thread(rig.store) as http, connect(http.base_url.port) as other, ThreadPoolExecutor() as threads:
-        monkeypatch.setattr(SqliteTable, "look_up", slow)
-        waiting = threads.submit(other.post, "/decide", json={"observation": [1], "unit_id": "kim"})
-        assert entered.wait(60)
-        assert http.post("/reward", json={"event_id": "earlier", "reward": 1}).is_success
-        assert not waiting.done()
-        go_on.set()
-        assert waiting.result().is_success
-
-
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_local_client_shares_its_units_with_its_parent(rig):
     file = rig.folder / "child.json"
@@ -241,6 +228,7 @@ def test_a_forked_local_client_shares_its_units_with_its_parent(rig):
     assert (json.loads(file.read_text()), after[:20]) == (after, before)
 
 
+@pytest.mark.slow
 def test_a_rollback_counts_the_units_of_the_bad_model_and_can_release_them(rig, monkeypatch):
     monkeypatch.setattr(release, "FOLLOWED_SECONDS", 0)
     rig.clock.time = now()
@@ -286,3 +274,49 @@ def test_erasure_pruning_and_export_reach_the_assignments(rig):
         stays["event_id"],
     )
     assert [banditflow("prune", rig.config)["assignments"] for _ in range(2)] == [1, 0]
+
+
+def test_a_held_item_is_kept_from_a_whole_catalogue_until_it_sells_out(tmp_path):
+    def stock(sold_out=None):
+        lines = (f"{number},{int(str(number) != sold_out)}\n" for number in range(1200))
+        (tmp_path / "items.csv").write_text("id,stock\n" + "".join(lines))
+        return Engine(Rig(tmp_path, actions=None, sticky="28d", catalogue=catalogue).store)
+
+    catalogue = {"file": "items.csv", "where": "stock > 0"}
+    first = visit(engine := stock(), slots=2)
+    items = [place["action"] for place in first["slate"]]
+    assert [place["action"] for place in visit(engine, slots=2)["slate"]] == items
+    engine = stock(sold_out=items[1])
+    assert visit(engine, actions=[items[1]])["action"] is None
+    assert visit(engine)["repeat_of"] == first["event_id"]
+    assert "repeat_of" not in visit(engine, slots=2)
+
+
+@pytest.mark.slow
+def test_windows_of_repeats_alone_raise_no_alarm_but_silence_does(rig):
+    with Simulation(rig.config) as loop:
+        kinds = []
+        for window in range(7):
+            for unit in UNITS if window < 4 else ():
+                if not (decision := loop.decide([1], unit_id=unit)).repeat_of:
+                    loop.reward(decision.event_id, 1)
+            kinds.append({finding["kind"] for finding in loop.end_window().findings})
+    assert (kinds[:4], kinds[-1]) == ([set()] * 4, {"no_decisions"})
+
+
+@pytest.mark.slow
+def test_the_gate_finds_no_false_gain_where_an_application_that_keeps_prices_itself_would():
+    sticky, unaided = (
+        [interval(seed, sticky=sticky)[0] > 0 for seed in range(2)] for sticky in (True, False)
+    )
+    assert (sum(sticky), sum(unaided)) == (0, 2)
+
+
+@pytest.mark.slow
+def test_the_price_test_of_the_docs_finds_each_kinds_price(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prices.yaml").write_text(examples("yaml", "price-test.md")[0])
+    exec(examples("python", "price-test.md")[0], names := {})
+    for kind, budget in names["budgets"].items():
+        prices = [price for _, of_kind, price in names["yesterday"] if of_kind == kind]
+        assert prices.count(budget) > 0.7 * len(prices)

@@ -1,6 +1,7 @@
 """Servers that share a real PostgreSQL give each unit one action, whatever happens to them or to it."""
 
 import itertools
+import json
 import os
 import signal
 import threading
@@ -23,7 +24,7 @@ from banditflow.store.assignments.sql import TABLE
 from banditflow.times import now
 from tests.airflow.test_dag import run as run
 from tests.live.airflow import sql
-from tests.rig import Rig
+from tests.rig import Rig, banditflow
 from tests.serving.servers import as_process, connect, eventually, free_port, in_thread, logged, two_models
 from tests.store.test_assignments import on_postgres
 
@@ -170,8 +171,11 @@ def test_a_database_that_hangs_gives_a_503_and_holds_up_no_other_route(rig, post
 def test_an_emptied_database_is_no_new_start(rig, postgres):
     with in_thread(rig.store) as http:
         assert ask(http.base_url.port, "kim").is_success
+        assert banditflow("doctor", rig.config)["ok"]
         sql(postgres, f"TRUNCATE {TABLE}")
         assert ask(http.base_url.port, "kim").status_code == 503
+    checks = json.loads(banditflow("doctor", rig.config, check=False).stdout)["checks"]
+    assert [check["setting"] for check in checks if not check["ok"]] == ["sticky"]
 
 
 def test_a_server_that_starts_without_its_store_goes_on_with_the_database(rig):

@@ -1,10 +1,14 @@
 """The command under "Clouds"."""
 
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
 from banditflow.cli.validate import content_checks
 from banditflow.errors import ConfigError
+
+if TYPE_CHECKING:
+    from banditflow.store.store import Store
 
 
 def doctor(config: ConfigPath, as_json: Json = False) -> None:
@@ -13,7 +17,10 @@ def doctor(config: ConfigPath, as_json: Json = False) -> None:
 
     store = open_store(config)
     findings = list(examine(store))
-    for setting, check in content_checks(store.experiment, store.session):
+    checks = [*content_checks(store.experiment, store.session)]
+    if (sticky := store.experiment.sticky) and sticky.is_remote:
+        checks.append(("sticky", lambda: _check_assignments(store)))
+    for setting, check in checks:
         try:
             findings.append(ResourceCheck(setting, True, check()))
         except Exception as error:  # noqa: BLE001 - any error of any cloud's library is a finding
@@ -24,3 +31,12 @@ def doctor(config: ConfigPath, as_json: Json = False) -> None:
     answer(as_json, content, table(("Setting", "", "Finding"), rows))
     if faulty:
         raise ConfigError(f"{config}: mend {', '.join(faulty)}.")
+
+
+def _check_assignments(store: "Store") -> str:
+    from banditflow.store.assignments.assignments import Assignments
+
+    with Assignments(store) as assignments:
+        assignments.require_marker()
+        assignments.unlogged()  # on DynamoDB, this reads the index
+        return f"The units' actions are kept in {assignments}."

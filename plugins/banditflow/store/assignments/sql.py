@@ -27,7 +27,7 @@ CREATE INDEX IF NOT EXISTS {TABLE}_unlogged ON {TABLE} (experiment, log_after) W
 """
 _SQLITE_SETTINGS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;"
 # Without these, a connection to a host that has failed over would be waited on for hours.
-_POSTGRES_LIMITS = {
+_POSTGRES_LIMITS: dict[str, Any] = {
     "connect_timeout": WAIT_SECONDS,
     "tcp_user_timeout": WAIT_SECONDS * 1000,
     "keepalives_idle": WAIT_SECONDS,
@@ -176,7 +176,7 @@ class PostgresTable(SqlTable):
         self._arguments: dict[str, Any] = {}
         with suppress(psycopg.ProgrammingError):  # its message may repeat the password
             self._arguments = psycopg.conninfo.conninfo_to_dict(**arguments)
-        if not self._arguments or "@" in self._arguments.get("host", ""):
+        if not self._arguments or "@" in str(self._arguments.get("host")):
             raise ConfigError(
                 f"sticky.postgres is {connection!r}, whose address cannot be read. Write it as "
                 "postgresql://USER:PASSWORD@HOST:5432/DATABASE, with %40 for an @ in the password."

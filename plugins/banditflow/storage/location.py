@@ -4,18 +4,48 @@ import io
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar, cast
 
 from fsspec.implementations.local import LocalFileSystem
 
-from banditflow.errors import ConfigError, DataError
+from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.storage.buckets import cloud_of
 from banditflow.storage.session import Session, error_code
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class BucketError(OSError):
+    """A cloud's library has failed with an exception of its own, which is this one's cause."""
+
+
+@contextmanager
+def _as_os_error(place: object) -> Iterator[None]:
+    """Give a bucket's faults the class of a disk's, so that callers need not know each cloud's library."""
+    try:
+        yield
+    except (OSError, BanditflowError):
+        raise
+    except Exception as error:
+        advice = "`banditflow doctor` checks the whole set-up."
+        raise BucketError(f"{place}: {type(error).__name__}: {str(error).rstrip('.')}. {advice}") from error
+
+
+def _raising_os_errors(method: _Method) -> _Method:
+    @wraps(method)
+    def wrapped(location: "Location", *arguments: Any, **options: Any) -> Any:
+        if location.is_local:
+            return method(location, *arguments, **options)
+        with _as_os_error(location):
+            return method(location, *arguments, **options)
+
+    return cast(_Method, wrapped)
 
 
 @dataclass(frozen=True)
@@ -31,7 +61,7 @@ class ListedFile:
 
 @dataclass(frozen=True)
 class Location:
-    """A path on a file system, with the same operations on disk and in a bucket."""
+    """A path on a file system, with the same operations and the same OSErrors on disk and in a bucket."""
 
     fs: Any
     path: str
@@ -42,7 +72,8 @@ class Location:
         if "://" not in url:
             return cls(LocalFileSystem(), url)
         scheme, _, path = url.partition("://")
-        return cls((session or Session()).file_system(scheme), path)
+        with _as_os_error(url):  # Google's looks for credentials at once
+            return cls((session or Session()).file_system(scheme), path)
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.fs, f"{self.path}/{name}")
@@ -58,14 +89,21 @@ class Location:
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
+    @_raising_os_errors
     def exists(self) -> bool:
         """Return whether there is a file or folder here."""
         return bool(self.fs.exists(self.path))
 
+    @_raising_os_errors
     def open(self) -> BinaryIO:
         """Open the file for reading."""
-        return Path(self.path).open("rb") if self.is_local else cloud_of(self.fs).open(self.fs, self.path)
+        if self.is_local:
+            return Path(self.path).open("rb")
+        file = cloud_of(self.fs).open(self.fs, self.path)
+        file.read = _as_os_error(self)(file.read)  # type: ignore[method-assign]  # it fetches as it reads
+        return file
 
+    @_raising_os_errors
     def read_existing(self) -> bytes:
         """Return the file's content, or raise FileNotFoundError."""
         if self.is_local:
@@ -80,6 +118,7 @@ class Location:
             self._require_bucket(error)
             return None
 
+    @_raising_os_errors
     def entries(self) -> list[ListedFile]:
         """List a folder, following links. A file lists itself, and a missing folder is empty."""
         if self.is_local:
@@ -103,6 +142,7 @@ class Location:
             if info["name"] != f"{self.path}/" and (info["name"], info["type"]) != (self.path, "directory")
         ]
 
+    @_raising_os_errors
     def files(self) -> list["Location"]:
         """Return every file at or under this place, sorted."""
         return [Location(self.fs, path) for path in sorted(self.fs.find(self.path))]
@@ -115,6 +155,7 @@ class Location:
             elif not (self.is_local and Path(entry.location.path).is_symlink()):
                 yield from entry.location.walk()
 
+    @_raising_os_errors
     def names_after(self, name: str) -> list[str]:
         """Return the names in this folder that sort after `name`; from a bucket, the first thousand."""
         if self.is_local:
@@ -129,6 +170,7 @@ class Location:
             raise
         return [key.removeprefix(prefix) for key in keys]
 
+    @_raising_os_errors
     def create(self, content: bytes) -> bool:
         """Write the whole file unless it exists. Of several racing writers, one gets True."""
         try:
@@ -143,6 +185,7 @@ class Location:
             raise
         return True
 
+    @_raising_os_errors
     def replace(self, content: bytes | Path, under: "Location | None" = None, draft_ending: str = "") -> None:
         """Write bytes or copy a local file, so that a reader sees all of the old content or of the new.
 
@@ -156,6 +199,7 @@ class Location:
         else:
             self.fs.pipe_file(self.path, content)
 
+    @_raising_os_errors
     def upload(self, source: Path) -> None:
         """Copy a file to a place that nobody reads yet."""
         if self.is_local:
@@ -165,6 +209,12 @@ class Location:
             with self.open() as written:
                 os.fsync(written.fileno())
 
+    @_raising_os_errors
+    def download(self, target: Path) -> None:
+        """Copy the file to this machine."""
+        self.fs.get_file(self.path, str(target))
+
+    @_raising_os_errors
     def remove(self) -> None:
         """Delete the file, unless another process just has."""
         with suppress(FileNotFoundError):
@@ -190,6 +240,7 @@ class Location:
             entries.append(ListedFile(location, is_folder, stat.st_size, version=str(mtime), modified=mtime))
         return entries
 
+    @_raising_os_errors
     def _require_bucket(self, error: FileNotFoundError) -> None:
         """Raise ConfigError if the bucket is missing, so that a typo does not pass for an empty store."""
         if not self.is_local and cloud_of(self.fs).is_bucket_missing(

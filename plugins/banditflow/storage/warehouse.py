@@ -61,8 +61,6 @@ class Warehouse:
                 raise DataError(
                     f"The query on {self.connection} has two columns of one name: {names}. Rename one."
                 )
-            if target.suffix == ".jsonl":
-                return _write_lines(names, self._limited(chunks, max_rows), target)
             return write_parquet(names, self._limited(chunks, max_rows), target)
 
     def load(self, table: str, rows: "pa.RecordBatchReader", key: Sequence[str]) -> int:
@@ -118,15 +116,6 @@ class Warehouse:
                 )
             yield rows
 
-    def add_missing(self, table: str, columns: Mapping[str, str], rows: Any, batch: str, key: int) -> int:
-        """Load rows of Python values."""
-        import pyarrow as pa
-
-        kinds = {"slot": pa.int32(), "action_prob": pa.float64(), "decided_at": pa.timestamp("s")}
-        schema = pa.schema({name: kinds.get(name, pa.string()) for name in columns})
-        whole = pa.Table.from_pylist([dict(zip(columns, row, strict=True)) for row in rows])
-        return self.load(table, whole.cast(schema).to_reader(), list(columns)[:key]) if len(whole) else 0
-
 
 def _without(file: Path, stored: Path, key: Sequence[str]) -> Path:
     """Write the rows of `file` whose keys are not in `stored`, and return the new file."""
@@ -143,17 +132,3 @@ def _without(file: Path, stored: Path, key: Sequence[str]) -> Path:
         )
         engine.execute(f"COPY ({select}) TO $3 (FORMAT parquet)", [str(file), str(stored), str(missing)])
     return missing
-
-
-def _write_lines(names: list[str], chunks: Iterator["Rows"], target: Path) -> int:
-    from pydantic_core import to_json
-
-    from banditflow.values import as_plain
-
-    count = 0
-    with target.open("wb") as file:
-        for rows in chunks:
-            count += len(rows)
-            lines = (as_plain(dict(zip(names, row, strict=True))) for row in rows)
-            file.writelines(to_json(line, inf_nan_mode="null") + b"\n" for line in lines)
-    return count

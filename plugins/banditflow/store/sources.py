@@ -111,7 +111,7 @@ def _copy_in(store: Store, file: Location) -> Source:
     """Make a file a data set of its own, named by its content. Erased units are left out."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
         copy = Path(folder) / ROWS_FILE
-        file.fs.get_file(file.path, str(copy))
+        file.download(copy)
         _require_joined(copy, file)
         if (cleaned := rows_without_erased(Location.of(str(copy)), Erased(store.root))) is not None:
             copy.write_bytes(cleaned)

@@ -28,9 +28,9 @@ def serving(answer):
             for header in (("Content-Length", len(content)), *headers):
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(content)
+            self.wfile.write(b"" if self.command == "HEAD" else content)
 
-        do_GET = do_POST = do_PUT = respond
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = respond
 
         def log_message(self, *arguments):
             pass

@@ -29,7 +29,10 @@ if TYPE_CHECKING:  # for editors and type checkers
     from banditflow.config.experiment import Experiment
     from banditflow.errors import BanditflowError
     from banditflow.features.dense import Encoder
+    from banditflow.history.history import History
+    from banditflow.history.what_if import WhatIf
     from banditflow.learners.base import Contexts, Examples, Learner
+    from banditflow.monitoring.lift.result import Lift
     from banditflow.serving.local_client import LocalClient
     from banditflow.simulation import Simulation, WindowResult
     from banditflow.store.export import ExportedModel
@@ -58,6 +61,9 @@ _HOMES = {
     "LocalClient": "serving.local_client",
     "Simulation": "simulation",
     "WindowResult": "simulation",
+    "History": "history.history",
+    "Lift": "monitoring.lift.result",
+    "WhatIf": "history.what_if",
     "BanditflowError": "errors",
 }
 __all__ = [
@@ -72,14 +78,17 @@ __all__ = [
     "Examples",
     "Experiment",
     "ExportedModel",
+    "History",
     "JoinRewardsOperator",
     "Learner",
+    "Lift",
     "LocalClient",
     "ModelLiveSensor",
     "MonitorOperator",
     "RewardWindowSensor",
     "Simulation",
     "TrainModelOperator",
+    "WhatIf",
     "WindowResult",
     "batch_decide_group",
     "continual_learning_dag",

@@ -20,6 +20,7 @@ from banditflow.config.logs import LogsConfig
 from banditflow.config.serving import ServingConfig
 from banditflow.config.sticky import Sticky
 from banditflow.errors import BanditflowError
+from banditflow.history.history import History, Time
 from banditflow.serving.engine import Engine
 from banditflow.serving.local_client import as_received
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
@@ -45,7 +46,7 @@ class WindowResult:
     :param start: The start of the window that the run joined; None if no window had closed.
     :param end: The end of that window.
     :param rows: The decisions of that window.
-    :param mean_reward: Their mean reward, as joined; None without decisions.
+    :param mean_reward: Their mean reward, as joined and without any parts; None without decisions.
     :param held_back: The health checks that the window failed, each with its message.
     :param condition: `ok`, `waiting`, `warning` or `alarm`; None if no window had closed.
     :param findings: What the monitor reports, each with a `kind`, a `level` and a `sentence`.
@@ -104,6 +105,11 @@ class Simulation(Client):
     def now(self) -> datetime:
         """The simulated time, which the next decision will have."""
         return self._clock.time
+
+    @property
+    def history(self) -> History:
+        """The windows that have been joined so far. It can be read until the simulation is closed."""
+        return _SimulatedHistory(self)
 
     def reward(
         self,
@@ -229,9 +235,8 @@ class Simulation(Client):
 
     def _forget_old_decisions(self) -> None:
         """Keep memory bounded: a reward for a window that is never joined again needs no exact time."""
-        oldest = (
-            windows_of(self.experiment).last_ended(self._joined_until - self.experiment.join.horizon).start
-        )
+        reach = self.experiment.join.horizon + self.experiment.longest_wait
+        oldest = windows_of(self.experiment).last_ended(self._joined_until - reach).start
         if min(self._decided_at.values(), default=oldest) < oldest:
             self._decided_at = {key: moment for key, moment in self._decided_at.items() if moment >= oldest}
 
@@ -258,6 +263,19 @@ class Simulation(Client):
             condition=run.condition.name,
             findings=tuple(run.condition.summary()["findings"]),
         )
+
+
+class _SimulatedHistory(History):
+    """Keeps its simulation from being collected, and does not take a deleted store for an empty one."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        simulation._require_open()
+        super().__init__(simulation.experiment)
+        self._simulation = simulation
+
+    def _span(self, start: Time, end: Time) -> Span:
+        self._simulation._require_open()
+        return super()._span(start, end)
 
 
 def _clean_up(cleanup: ExitStack, creator: int) -> None:

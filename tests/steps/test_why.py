@@ -75,7 +75,7 @@ def test_compare_tells_worse_settings_and_leaves_nothing_behind(rig):
     before = rig.store.root.files()
     gain = banditflow("compare", rig.config, other)["gain"]
     assert gain["low"] < -0.5 < gain["high"] < 0 and gain["value"] == pytest.approx(-0.5, abs=0.15)
-    assert step.compare(rig.store, rig.state.serving.live, "it")["gain"]["value"] == 0
+    assert step.compare(rig.store, {"it": rig.state.serving.live})[0]["gain"]["value"] == 0
     assert rig.store.root.files() == before
     refused = banditflow("explain", rig.config, "--observation", "{balance: 1}", check=False)
     assert refused.returncode and "--observation: It is not JSON" in refused.stderr

@@ -18,7 +18,6 @@ from banditflow.cli.common import (
     names_of,
     open_store,
     place,
-    table,
 )
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
@@ -165,11 +164,12 @@ def estimate(
 
     logged, target = read_logged(file)
     estimates = estimators.estimate(logged, target)
-    rows = [
-        (name.upper(), f"{result.value:.4f}", f"{result.low:.4f} to {result.high:.4f}")
-        for name, result in estimates.items()
-    ]
-    answer(as_json, {**estimates, "rows": len(logged)}, table(["Estimator", "Reward", "95% interval"], rows))
+    shown = estimates["dr"]  # the gate's estimator; the JSON has all five
+    sentence = (
+        f"The policy would earn {shown.value:.4g} a decision (95% interval {shown.low:.4g} to "
+        f"{shown.high:.4g}), by the doubly robust estimate from {len(logged):,} rows."
+    )
+    answer(as_json, {**estimates, "rows": len(logged)}, sentence)
 
 
 def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> dict[str, Any]:

@@ -41,21 +41,34 @@ def explain(
 
 def compare(
     config: ConfigPath,
-    other: Annotated[
-        str, typer.Argument(metavar="OTHER", help="Another YAML file, or a model's number or id.")
+    others: Annotated[
+        list[str], typer.Argument(metavar="OTHER...", help="Other YAML files; or models, by number or id.")
     ],
     as_json: Json = False,
 ) -> None:
-    """Estimate what other settings, or another model, would gain on the same rows. Nothing is stored."""
+    """Rank other settings, or other models, by what they would gain on the same rows. Nothing is stored."""
     from banditflow.steps import explain as step
 
     store = open_store(config)
-    if re.fullmatch(r"model-[0-9a-f]+|#?[0-9]+", other):
-        model_id = store.ledger.model(other, "OTHER").id
-        result = step.compare(store, model_id, name=model_id)
+    models = [other for other in others if re.fullmatch(r"model-[0-9a-f]+|#?[0-9]+", other)]
+    if files := [other for other in others if other not in models]:
+        if models:
+            raise ConfigError(
+                f"{files[0]} is a file, and {models[0]} a model. Give only files, or only models."
+            )
+        names = [Path(file).name for file in files]
+        names = names if len(set(names)) == len(set(files)) else files
+        ranking = step.compare(store, dict(zip(names, map(Experiment.load, files), strict=True)))
     else:
-        result = step.compare(store, Experiment.load(other), Path(other).name)
-    answer(as_json, result, result["sentence"])
+        ids = [store.ledger.model(model, "OTHER").id for model in models]
+        ranking = step.compare(store, dict(zip(ids, ids, strict=True)))
+    lines = [f"{place}. {entry['sentence']}" for place, entry in enumerate(ranking, 1)]
+    caution = "The first of several tends to look better than it is. The gate will judge it on new rows."
+    answer(
+        as_json,
+        ranking[0] | {"ranking": ranking},
+        *([*lines, caution] if lines[1:] else [ranking[0]["sentence"]]),
+    )
 
 
 def _parse_request(store: "Store", text: str) -> Callable[["Policy"], "Contexts"]:

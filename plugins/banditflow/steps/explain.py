@@ -1,6 +1,6 @@
 """Explain a model's choices, and estimate whether other settings would do better. Nothing is stored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,6 +8,7 @@ from typing import Any
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, NoRowsError
+from banditflow.evaluation.gate import Comparison
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import STANDARD_ERRORS
 from banditflow.jobs.evaluate.comparer import ACTION_BYTES
@@ -41,7 +42,7 @@ def explain(
     The request depends on the model, which makes the shortlist of a large catalogue.
     """
     model = _live_or_newest(store) if model_id is None else store.ledger.model(model_id)
-    policy, parts = _load(store, model), [source.part() for source in _sources(store)]
+    policy, parts = _load(store, model.id), [source.part() for source in _sources(store)]
     if not len(contexts := sample_rows(store, parts, EXPLAINED_ROWS).examples().contexts):
         raise NoRowsError("There are no rows to explain it by. Join or import some first.")
     result = {"model_id": model.id, "rows": len(contexts)}
@@ -60,19 +61,24 @@ def explain(
     return result
 
 
-def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
-    """Compare other settings with the experiment's, both trained afresh; or a model with the live one."""
+def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) -> list[dict[str, Any]]:
+    """Rank settings against the experiment's, all trained afresh; or models against the live one.
+
+    `others` has the settings or the models' ids by name. All are judged on the same rows.
+    """
     sources, experiment, state = _sources(store), store.experiment, store.ledger.state()
-    if isinstance(other, Experiment):
+    load: Callable[[Any], ModelPolicy]
+    if all(isinstance(other, Experiment) for other in others.values()):
         training = [source.part(experiment.split) for source in sources]
         held = [source.part(above=experiment.split) for source in with_all_parts(sources)]
-        learned, incumbent = [part.as_learned() for part in training], "the present settings"
-        policies = [_train(store, settings, training) for settings in (other, experiment)]
+        learned, load = [part.as_learned() for part in training], partial(_train, store, parts=training)
+        incumbent: tuple[str, Any] = "the present settings", experiment
     else:
-        models = store.ledger.model(other), _live_or_newest(store)
+        live = _live_or_newest(store)
+        models = [live, *(store.ledger.model(str(other)) for other in others.values())]
         learned = [span for model in models for span in (*model.learned, *model.chosen_on)]
         held = [part for source in with_all_parts(sources) for part in unlearned(source.part(), learned)]
-        policies, incumbent = [_load(store, model) for model in models], models[1].id
+        incumbent, load = (live.id, live.id), partial(_load, store)
     memory_mb, units = experiment.train.memory_mb, learned_units(store, state, held, learned)
     read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
     if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
@@ -88,9 +94,18 @@ def compare(store: Store, other: Experiment | str, name: str) -> dict[str, Any]:
     )
     evidence = Evidence(rows, None, [source.span for source in sources if source.dataset == LOGS])
     rules = JudgementRules(clip, 0, STANDARD_ERRORS, {}, memory_mb * 2**18)
-    gain = judge(evidence, (name, policies[0]), (incumbent, policies[1]), rules).comparison
+    rival = incumbent[0], load(incumbent[1])
+    ranking = [
+        _ranked(name, rival[0], judge(evidence, (name, load(other)), rival, rules).comparison)
+        for name, other in others.items()
+    ]
+    return sorted(ranking, key=lambda entry: -entry["gain"]["value"])
+
+
+def _ranked(name: str, incumbent: str, gain: Comparison) -> dict[str, Any]:
     verdict = "is better" if gain.low > 0 else "is worse" if gain.high < 0 else "cannot be told apart"
     return {
+        "name": name,
         "gain": {"value": gain.difference, "low": gain.low, "high": gain.high},
         "rows": gain.rows,
         "sentence": f"{name} {verdict}: it earns {gain.difference:+z.1%} against {incumbent} (between "
@@ -110,8 +125,8 @@ def _live_or_newest(store: Store) -> Model:
     return state.models.get(state.serving.live or "") or newest_model(store, state)
 
 
-def _load(store: Store, model: Model) -> ModelPolicy:
-    return load_model(store.outputs, model.id).limited_to(store.experiment.max_share)
+def _load(store: Store, model_id: str) -> ModelPolicy:
+    return load_model(store.outputs, model_id).limited_to(store.experiment.max_share)
 
 
 def _train(store: Store, settings: Experiment, parts: list[RowRange]) -> ModelPolicy:

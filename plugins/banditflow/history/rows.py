@@ -1,0 +1,142 @@
+"""Read an experiment's decisions: as one table for people, or as the evidence for an estimate."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic_core import from_json, to_json
+
+from banditflow.errors import NoRowsError
+from banditflow.jobs.evaluate.comparer import ACTION_BYTES
+from banditflow.monitoring.parts import KnownParts
+from banditflow.store.duplicates import find_duplicates
+from banditflow.store.ledger.records import LOGS
+from banditflow.store.ledger.state import State
+from banditflow.store.reading import read_rows, scan_table
+from banditflow.store.reward_parts import RewardParts
+from banditflow.store.rows import SCHEMA, RowRange, Rows
+from banditflow.store.sources import source_of, source_of_import
+from banditflow.store.store import Store
+from banditflow.times import Span
+
+_COPIED = ("event_id", "unit_id", "action", "action_prob", "reward", "holdout", "model_id", "baseline_action")
+_COPIED_IF_USED = ("action_probs", "action_features", "slate", "slate_rewards")
+_READ = (*_COPIED, *_COPIED_IF_USED, "time_ms", "observation", "actions")
+_EMPTY = SCHEMA.empty_table().select(_READ)
+FEATURE_PREFIX = "observation."
+
+
+def joined_rows(store: Store, span: Span) -> pa.Table:
+    """Return each decision in a span once. Of an imported decision that is also joined, the joined row."""
+    state = store.ledger.whole_state()
+    known = KnownParts(store.experiment, state)
+    tables = [(LOGS, _EMPTY.append_column("source", [[]]).append_column("left_out", [[]]))]
+    for part, left_out in _ranges(state, span):
+        [part] = known.ranges([part])
+        table = scan_table(store, part, [*_READ, "metrics"], with_holdout=True)
+        if part.dataset == LOGS and not known.is_complete(part.output):
+            table = table.drop_columns("reward").append_column("reward", pa.nulls(len(table), pa.float64()))
+        labels = {"source": part.output, "left_out": left_out}
+        for name, label in labels.items():
+            table = table.append_column(name, pa.repeat(pa.scalar(label, pa.string()), len(table)))
+        tables.append((part.dataset, table))
+    table = pa.concat_tables([table for _, table in tables], promote_options="permissive")
+    if any(dataset != LOGS for dataset, _ in tables):
+        table = table.filter(~find_duplicates(tables, []))
+    return _for_people(store, table.sort_by([("time_ms", "ascending"), ("event_id", "ascending")]))
+
+
+def evidence(store: Store, span: Span, limit: int) -> Rows:
+    """Return the healthy rows outside the holdout that have a probability and all parts of their reward.
+
+    Beyond `limit`, they are a weighted sample.
+    """
+    state, experiment = store.ledger.whole_state(), store.experiment
+    known = KnownParts(experiment, state)
+    sources = [
+        *map(source_of, state.usable_with_rows(span)),
+        *map(source_of_import, state.usable_imports(span)),
+    ]
+    parts = known.ranges(source.part() for source in sources if known.is_complete(source.output))
+    if sources and not parts:
+        raise NoRowsError("No window has every part of rewards.parts yet, and imported rows have none.")
+    if not parts:
+        raise NoRowsError("There is no healthy joined or imported data for that time. Join or import some.")
+    rows = read_rows(store, parts, limit, memory_mb=experiment.train.memory_mb, action_bytes=ACTION_BYTES)
+    if not (rows := rows.having("action_prob")):
+        raise NoRowsError(
+            "No decision outside the holdout has a probability, so the logs cannot tell what other choices "
+            "would earn. For an A/B test, import it with --probability."
+        )
+    return rows
+
+
+def _ranges(state: State, span: Span) -> Iterator[tuple[RowRange, str | None]]:
+    """Yield the ranges of all stored rows, each with the reason why nothing learns from it."""
+    joined = (part for part in state.segments(span) if part.join.rows and part.join.end > state.pruned_before)
+    sources = [(source_of(part), "held_back" if part.join.failed_checks else None) for part in joined]
+    sources += [
+        (source_of_import(record), None) for record in state.imports.values() if record.overlaps(span)
+    ]
+    for source, reason in sources:
+        whole = source.part().within(span.start, span.end)
+        kept = whole.without(state.excluded)
+        yield from ((part, reason) for part in kept)
+        yield from ((part, "excluded") for part in whole.without(kept))
+
+
+def _for_people(store: Store, table: pa.Table) -> pa.Table:
+    experiment, times = store.experiment, table["time_ms"]
+    menus = table["actions"].cast(pa.string()).combine_chunks().dictionary_encode()
+    lists = pa.array(map(from_json, menus.dictionary.to_pylist()), pa.list_(pa.string()))
+    columns = {
+        # An imported row without a time lies at the epoch.
+        "time": pc.if_else(pc.equal(times, 0), None, times).cast(pa.timestamp("ms", experiment.timezone)),
+        **{name: table[name] for name in _COPIED},
+        "actions": lists.take(menus.indices),
+        **{name: table[name] for name in _COPIED_IF_USED if table[name].null_count < len(table)},
+        "source": table["source"].cast(pa.string()),
+        "left_out": table["left_out"].cast(pa.string()),
+    }
+    for name in experiment.metric_waits:
+        values = RewardParts.values(table, name)
+        columns[f"metric.{name}"] = pa.array(values, mask=np.isnan(values))
+    reserved = {*columns, *_COPIED_IF_USED}
+    for name, values in _features(table["observation"].to_pylist()).items():
+        while name in reserved:
+            name = FEATURE_PREFIX + name
+        columns[name] = values
+        reserved.add(name)
+    return pa.table(columns)
+
+
+def _features(observations: list[str]) -> dict[str, pa.Array]:
+    """Return a column for each feature. Nested keys are joined by dots, and an array stays one value."""
+    columns: dict[str, list[Any]] = defaultdict(lambda: [None] * len(observations))
+
+    def fill(row: int, features: dict[Any, Any], prefix: str) -> None:
+        for key, value in features.items():
+            if isinstance(value, dict):
+                fill(row, value, f"{prefix}{key}.")
+            else:
+                columns[f"{prefix}{key}"][row] = value
+
+    for row, features in enumerate(map(from_json, observations)):
+        if isinstance(features, dict):
+            fill(row, features, "")
+        else:
+            fill(row, dict(enumerate(features)), FEATURE_PREFIX)
+    return {name: _as_array(values) for name, values in columns.items()}
+
+
+def _as_array(values: list[Any]) -> pa.Array:
+    """Return the values in their own type, or as text if they have several."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        return pa.array(
+            [value if isinstance(value, str | None) else to_json(value).decode() for value in values]
+        )

@@ -91,8 +91,8 @@ def metric(client, name, **labels):
 
 
 def logged(rig, role):
-    files = sorted((rig.folder / "store" / role).rglob("*.jsonl"))
-    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    files = [file for file in (rig.store.root / role).files() if file.name.endswith(".jsonl")]
+    return [json.loads(line) for file in files for line in file.read().splitlines()]
 
 
 def two_models(rig):

@@ -1,0 +1,124 @@
+"""Shards that share only the store give the batch that one process gives. tests/live has them on Airflow."""
+
+import json
+import shutil
+
+import pytest
+from airflow.sdk import DAG
+
+from banditflow import batch_decide_group
+from banditflow.batch.decide import BatchOptions, batch_id_of, new_attempt, split, write_output
+from banditflow.batch.draft import Draft, Shard
+from banditflow.batch.output import StoredBatch
+from banditflow.batch.parts import PlannedBatch
+from banditflow.errors import ConfigError, DataError
+from banditflow.retention import erase
+from banditflow.steps import deploy
+from tests.rig import HOUR, START, Rig
+from tests.serving.servers import logged
+from tests.serving.test_batch import decide
+from tests.serving.test_limited_batch import LIMITS, RULE, join, keen, put_live
+from tests.serving.test_limited_batch import models as models
+from tests.serving.test_limited_batch import trained as trained
+
+SHARDS = [Shard(number, 3) for number in (2, 0, 1)]
+
+
+class Sharded:
+    """Each step starts afresh from the store, as a task does."""
+
+    def __init__(self, rig, rows):
+        (rig.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        rig.clock.time = START + 5.5 * HOUR
+        self.rig, self.id = rig, batch_id_of("monday")
+        self.options = BatchOptions(rig.store.locate(str(rig.folder / "out.jsonl")), name="monday")
+        self.draft = Draft.in_store(rig.store.root, self.id, new_attempt())
+        self.split = split(
+            rig.store, rig.store.locate(str(rig.folder / "rows.jsonl")), self.draft, self.options
+        )
+
+    def planned(self):
+        return PlannedBatch(self.rig.store, self.draft)
+
+    def draw(self):
+        for shard in SHARDS:
+            self.planned().score(shard)
+        self.planned().draw()
+
+    def finish(self):
+        for shard in SHARDS:
+            self.planned().decide(shard)
+        stored = StoredBatch(self.rig.store, self.planned().publish(), self.draft)
+        report = write_output(stored, self.options, self.split.report())
+        for shard in SHARDS:
+            stored.log(shard)
+        self.draft.remove_work(), stored.mark_logged()
+        return report
+
+
+@pytest.mark.parametrize("limits", [{}, {"b": 0.25, "c": 0.1}])
+def test_shards_give_the_batch_of_one_process_whatever_is_deployed_meanwhile(rig, models, limits):
+    put_live(rig.configure(max_share=limits, baseline={"holdout": 0.2}), *models)
+    shutil.copytree(rig.folder / "store", rig.folder / "alone/store")
+    sharded = Sharded(rig, keen(**RULE))
+    deploy.force(rig.store, models[1], "", "test")
+    (rig.folder / "rows.jsonl").rename(rig.folder / "alone/rows.jsonl")  # which no shard reads
+    sharded.draw(), sharded.finish()
+    alone = Rig(rig.folder / "alone", max_share=limits, baseline={"holdout": 0.2})
+    alone.clock.time = rig.clock.time
+    decide(alone, contexts="rows.jsonl", name="monday")
+    assert logged(rig, "decisions") == logged(alone, "decisions")
+    assert (rig.folder / "out.jsonl").read_bytes() == (alone.folder / "out.jsonl").read_bytes()
+    left = [file.name for file in (rig.folder / "store/batches").rglob("*") if file.is_file()]
+    assert sorted(left) == ["logged", "manifest.json"]
+
+
+@pytest.mark.parametrize("lost", ["done.json", "answers.parquet"])
+def test_a_retried_shard_keeps_its_lines_and_nothing_shows_until_all_are_done(rig, models, lost):
+    put_live(rig.configure(max_share={}), models[0])
+    sharded = Sharded(rig, keen())
+    sharded.planned().decide(SHARDS[1])
+    before = sharded.draft.lines(0).read()
+    sharded.draft.file("done.json", 0).remove(), sharded.draft.file(lost, 0).remove()
+    with pytest.raises(DataError, match=r"done\.json is missing"):
+        sharded.planned().publish()
+    assert not (rig.store.outputs.find(sharded.id) or logged(rig, "decisions"))
+    rig.clock.time += HOUR / 60
+    assert sharded.finish()["rows"] == 600
+    lines = logged(rig, "decisions")
+    assert lines[:130] == list(map(json.loads, before.splitlines()))
+    answers = map(json.loads, (rig.folder / "out.jsonl").read_text().splitlines())
+    assert [answer["action"] for answer in answers] == [line["action"] for line in lines]
+
+
+@pytest.mark.parametrize("after", ["split", "draw", "decide"])
+def test_units_that_are_erased_meanwhile_leave_no_trace(rig, models, after):
+    put_live(rig, models[0])
+    sharded, gone = Sharded(rig, keen()), [f"u{row}" for row in (*range(130, 260), 300, 599)]
+    if after != "split":
+        sharded.draw()
+    if after == "decide":
+        sharded.planned().decide(Shard())
+    erase.run(rig.store, gone)
+    assert not any(b'"u300"' in file.read() for file in rig.store.root.files())
+    sharded.draw()
+    assert sharded.finish()["rows"] == 468
+    lines = logged(rig, "decisions")
+    assert not {line["unit_id"] for line in lines} & set(gone)
+    assert len((rig.folder / "out.jsonl").read_text().splitlines()) == 468
+    assert sum(line["action"] == "c" for line in lines) <= LIMITS["c"] * 600
+    rig.clock.time += 3 * HOUR
+    assert join(rig).counts["decisions_used"] == 468
+
+
+def test_a_shard_refuses_settings_that_have_changed_since_the_split(rig):
+    sharded = Sharded(rig, keen(5))
+    rig.configure(max_share=LIMITS)
+    with pytest.raises(ConfigError, match="has changed"):
+        sharded.planned()
+
+
+@pytest.mark.parametrize("shards", [0, 1025, "4"])
+def test_the_number_of_shards_is_checked_while_parsing(rig, shards):
+    with DAG("send"), pytest.raises(ConfigError, match="shards"):
+        batch_decide_group(config=rig.config, contexts="c.csv", output_file="o.csv", shards=shards)

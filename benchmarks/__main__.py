@@ -4,8 +4,17 @@ import subprocess
 import sys
 
 GROUPS = {
-    "speed": ["parsing", "serving", "sticky", "learner_speed", "join", "latency"],
-    "scale": ["growth", "many_files", "history", "catalogue_speed", "shortlist_speed", "campaign", "athena"],
+    "speed": ["parsing", "serving", "sticky", "learner_speed", "join", "batch", "latency"],
+    "scale": [
+        "batch_growth",
+        "growth",
+        "many_files",
+        "history",
+        "catalogue_speed",
+        "shortlist_speed",
+        "campaign",
+        "athena",
+    ],
     "quality": [
         "arena",
         "learning",

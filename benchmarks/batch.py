@@ -1,17 +1,19 @@
-"""`banditflow decide` against DuckDB alone, and its memory as the table grows."""
+"""`banditflow decide` and its operator, against DuckDB alone."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import duckdb
 
+from banditflow.demo import home
 from banditflow.simulation import Simulation
 from benchmarks import report
 from benchmarks.campaign import ACTIONS, COMMAND, CUSTOMERS_QUERY, LIMIT, configured, measured, windows
 
-CUSTOMERS, MANY_CUSTOMERS = 500_000, (2_000_000, 20_000_000)
+CUSTOMERS, FORMATS = 500_000, ("parquet", "csv", "json")
 # What any program must do. It asks no model, and draws with random().
 _PEER = """
 import sys, duckdb
@@ -27,6 +29,22 @@ duckdb.sql(f'''
     COPY (SELECT event_id, unit_id, action, action_prob, model_id FROM lines) TO 'peer.parquet';
 ''')
 """
+# The operator's own time, without what Airflow takes to start any task.
+_DAG_FILE = """
+import pathlib, time
+from airflow.sdk import DAG
+from banditflow import BatchDecideOperator
+
+class Timed(BatchDecideOperator):
+    def execute(self, context):
+        began = time.process_time()
+        result = super().execute(context)
+        pathlib.Path({seconds!r}).write_text(str(time.process_time() - began))
+        return result
+
+with DAG("send"):
+    Timed(task_id="decide", config={config!r}, contexts={contexts!r}, output_file="out.parquet")
+"""
 
 
 def with_model(folder: Path, *, is_limited: bool) -> Path:
@@ -40,40 +58,46 @@ def with_model(folder: Path, *, is_limited: bool) -> Path:
     return folder / "campaign.yaml"
 
 
-def customers(file: Path, count: int) -> str:
-    table = duckdb.sql(CUSTOMERS_QUERY, params={"count": count})
-    table.to_parquet(str(file)) if file.suffix == ".parquet" else table.to_csv(str(file))
+def customers(file: Path, count: int, columns: str = "*") -> str:
+    duckdb.execute(f"COPY (SELECT {columns} FROM ({CUSTOMERS_QUERY})) TO '{file}'", {"count": count})
     return str(file)
 
 
-def main(*, with_many: bool = True) -> None:
+def operator_seconds(project: Path, config: Path, contexts: str) -> float:
+    """Run the operator in a real DAG run, and return its processor time."""
+    file, seconds = project / "dags/send.py", project / "seconds"
+    home.write(file, _DAG_FILE.format(config=str(config), contexts=contexts, seconds=str(seconds)))
+    subprocess.run(
+        [sys.executable, "-m", "banditflow.demo.dag_runner", str(file)],
+        input=b"send 2026-01-01T00:00:00+00:00\n",
+        env=home.airflow_environment(project),
+        capture_output=True,
+        check=True,
+    )
+    return float(seconds.read_text())
+
+
+def main() -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
-        configs = {"": with_model(folder / "free", is_limited=False)}
-        configs[", with max_share"] = with_model(folder / "limited", is_limited=True)
+        plain, limited = (with_model(folder / str(limit), is_limited=limit) for limit in (False, True))
         report.heading(f"A batch of {CUSTOMERS:,} customers: processor time, as a multiple of DuckDB's")
-        for suffix in ("parquet", "csv"):
+        for suffix in FORMATS:
             source = customers(folder / f"customers.{suffix}", CUSTOMERS)
             peer = measured(_PEER, [source, ",".join(ACTIONS)], name)
-            for case, config in configs.items():
-                ours = measured(
-                    COMMAND, ["decide", str(config), source, "out.parquet", "--batch", suffix], name
+            for case, config in (("", plain), (", with max_share", limited)):
+                arguments = ["decide", str(config), source, "out.parquet", "--batch", suffix]
+                ours = measured(COMMAND, arguments, name)
+                times = (
+                    f"{ours.processor:.1f} s against {peer.processor:.1f} s; "
+                    f"by the clock {ours.seconds:.1f} s against {peer.seconds:.1f} s"
                 )
-                report.figure(
-                    f"from {suffix}{case}",
-                    ours.processor / peer.processor,
-                    peer=f"{ours.processor:.1f} s against {peer.processor:.1f} s; "
-                    f"by the clock {ours.seconds:.1f} s against {peer.seconds:.1f} s",
-                    form="{:.2f}",
-                )
-        report.heading("The memory of a batch with max_share")
-        config = configs[", with max_share"]
-        for count in (CUSTOMERS, *(MANY_CUSTOMERS if with_many else ())):
-            source = customers(folder / "many.parquet", count)
-            ours = measured(COMMAND, ["decide", str(config), source, "out.parquet"], name)
-            per_row = f"{1e6 * ours.processor / count:.1f} µs of the processor for each"
-            report.figure(f"{count:,} customers", ours.gigabytes, peer=per_row, form="{:.2f} GB")
+                ratio = ours.processor / peer.processor
+                report.figure(f"the command, from {suffix}{case}", ratio, peer=times, form="{:.2f}")
+            if suffix == FORMATS[0]:
+                ratio = operator_seconds(folder / "project", plain, source) / peer.processor
+                report.figure(f"the operator, from {suffix}", ratio, form="{:.2f}")
 
 
 if __name__ == "__main__":
-    main(with_many="--quick" not in sys.argv)
+    main()

@@ -18,6 +18,8 @@ from benchmarks.arena import play
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 SMALL = {
     "athena": {"ROWS": 100},
+    "batch": {"CUSTOMERS": 500, "FORMATS": ("csv",)},
+    "batch_growth": {"CUSTOMERS": (500, 1000), "SHARDED": 500},
     "campaign": {"CUSTOMERS": 500, "EVENTS": 300, "WINDOWS": 3, "SEEDS": 1},
     "candidates": {},
     "catalogue": {"SEEDS": (1,), "WINDOWS": 2, "EVENTS": 100, "GAMMA_SCALES": (100,)},

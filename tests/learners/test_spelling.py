@@ -168,3 +168,14 @@ def test_the_tokens_of_a_key_that_several_objects_have_weigh_as_much_as_one():
     [group] = (field.group for field in encoder.fields if field.name == hash_text("cart.colour"))
     encoded = encoder.encode(rows[:1])
     np.testing.assert_allclose(encoded.values[encoded.groups == group], [0.5**0.5] * 2)
+
+
+@pytest.mark.parametrize("extra", [{}, {"_text": "hello"}], ids=["dense", "hashed"])
+def test_an_accent_may_be_a_character_of_its_own(extra):
+    rows = [{"city": city} | extra for city in ("Z\u00fcrich", "Bern", "Zu\u0308rich") * 9]
+    if extra:
+        encoded = HashingEncoder.fit(infer_schema(rows, {}, array_is_embedding=False)).encode(rows[:3]).hashes
+    else:
+        encoded = Encoder().extended(rows).encode(rows[:3])
+    composed, other, decomposed = encoded.reshape(3, -1).tolist()
+    assert composed == decomposed != other

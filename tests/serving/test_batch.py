@@ -47,7 +47,7 @@ def test_a_rerun_gives_the_same_decisions_and_logs_nothing_twice(rig, monkeypatc
     rig.clock.time = START + 5 * HOUR
     deploy.force(rig.store, first, "", "first")
     with monkeypatch.context() as patch:
-        patch.setattr(rig.store.logs, "append", lambda *_: rig.folder.read_bytes())
+        patch.setattr(rig.store.logs, "append", lambda *_, **__: rig.folder.read_bytes())
         with pytest.raises(IsADirectoryError):
             decide(rig, contexts="c.parquet", name="monday")
     before = [json.loads(line) for line in (rig.folder / "out.jsonl").read_text().splitlines()]

@@ -94,6 +94,7 @@ def decide_table(store: Store, contexts: Location | None, output: Location | Non
     return report
 
 
+@infrequent_gc()
 def split(store: Store, contexts: Location | None, draft: Draft, options: BatchOptions) -> Split:
     """Check all rows. Unless the batch is stored, write them to `draft` in parts, with a plan."""
     _require_usable_output(options.output, contexts)

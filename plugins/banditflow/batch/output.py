@@ -148,7 +148,7 @@ class StoredBatch:
     def _log_part(self, part: int) -> None:
         store, content, name = self._store, self._lines(part), self._log_name(part)
         if not (store.experiment.sticky or self.result.repeats or self.result.empty):
-            store.logs.append("decisions", name, content)
+            store.logs.append("decisions", name, content, filtered_by=self.result.erased_version)
             return
         lines = parse_lines(content)
         decisions = [line for line in lines if line["action"] is not None and "repeat_of" not in line]

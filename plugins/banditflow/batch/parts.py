@@ -23,6 +23,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.features.arrays import Indices
 from banditflow.learners.share_limits import scaled
+from banditflow.runtime import infrequent_gc
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.serving.decider import Decider
 from banditflow.serving.draws import PlannedRows
@@ -69,6 +70,7 @@ class PlannedBatch:
         if decider:
             self._decider = decider
 
+    @infrequent_gc()
     def score(self, shard: Shard) -> None:
         """Under `max_share`, store the probabilities of a shard's rows."""
         draft, experiment = self._draft, self._store.experiment
@@ -101,6 +103,7 @@ class PlannedBatch:
         limits.save(self._store.root, plan.decided_at)
         draft.write(draft.file("draw.json"), draw)
 
+    @infrequent_gc()
     def decide(self, shard: Shard) -> None:
         """Store the log lines and the answers of a shard's rows. Nothing is logged yet."""
         draft, parts = self._draft, shard.share(self.plan.parts)
@@ -141,6 +144,7 @@ class PlannedBatch:
         require_known_store(self._store)  # again, since deciding may have taken long
         for file in done if draft.is_temporary else ():
             (self._store.root / manifest.path(file.name)).upload(Path(file.path))
+            file.remove()
         outputs.create(manifest)
         if self._has_new_erasures():
             outputs.remove_erased(plan.batch_id)

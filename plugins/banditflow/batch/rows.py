@@ -17,7 +17,7 @@ from banditflow.batch.lines import as_bytes
 from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
-from banditflow.logs.database import database
+from banditflow.logs.database import database, one_thread
 from banditflow.schema import MAX_ACTIONS
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.tables.chunks import Chunk
@@ -218,13 +218,15 @@ class _UniqueIds:
 
 def _first_repeat(files: str) -> list[Any]:
     """Return the id, file and line of the first two rows that share an id, if any do."""
+    # Hashes take less room than ids, and one thread less memory than many.
     query = """
         SELECT id, file, line FROM read_parquet($1) WHERE id = (
-            SELECT id FROM read_parquet($1) WHERE id IS NOT NULL
-            GROUP BY id HAVING count(*) > 1 ORDER BY min(number) LIMIT 1
+            SELECT id FROM read_parquet($1) WHERE hash(id) IN (
+                SELECT hash(id) FROM read_parquet($1) WHERE id IS NOT NULL GROUP BY ALL HAVING count(*) > 1
+            ) GROUP BY id HAVING count(*) > 1 ORDER BY min(number) LIMIT 1
         ) ORDER BY number LIMIT 2
     """
-    with database(REPEATS_MEMORY_MB) as connection:
+    with database(REPEATS_MEMORY_MB) as connection, one_thread(connection):
         return connection.execute(query, [files]).fetchall()
 
 

@@ -21,7 +21,7 @@ from banditflow.features.arrays import Features, Floats, Matrix, batch_slices
 from banditflow.features.columns import FeatureColumns
 from banditflow.features.paths import Leaf, by_path, leaves, told_apart_by_case
 from banditflow.features.scaling import CLIP, FEW_ROWS, LARGEST, finite, number_scaling, standardise
-from banditflow.features.spelling import label_of, may_be_codes, number_in
+from banditflow.features.spelling import composed, label_of, may_be_codes, number_in
 from banditflow.runtime import cached_property
 
 MAX_COLUMNS = 512
@@ -286,7 +286,7 @@ def _unquoted(spelled: list[Leaf], is_code: _IsCode) -> list[Leaf]:
         path, keys, value = leaf
         number = number_in(value) if isinstance(value, str) else value
         if number is None or (keys and keys[-1] == WORDS_KEY):
-            result.append(leaf)
+            result.append((path, keys, composed(value)) if isinstance(value, str) else leaf)
             continue
         if is_code(path, value):
             result.append((path, keys, label_of(value)))

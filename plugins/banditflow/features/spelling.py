@@ -1,6 +1,7 @@
 """Spellings that mean the same feature: a number in quotes, and a list of keys and values."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -13,10 +14,17 @@ _ENTRY_KEYS = {"key", "value"}
 
 
 def unquoted(value: Any) -> Any:
-    """Return text such as "41" or "0.5" as that number, and any other value as it is."""
-    if isinstance(value, str) and (match := _NUMBER.fullmatch(value)):
+    """Return text such as "41" or "0.5" as that number, other text `composed`, and the rest as it is."""
+    if not isinstance(value, str):
+        return value
+    if match := _NUMBER.fullmatch(value):
         return float(value) if match["fraction"] else int(value)
-    return value
+    return composed(value)
+
+
+def composed(text: str) -> str:
+    """Return text in Unicode's usual form. macOS writes an accent as a character of its own."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
 def number_in(value: Any) -> Any:

@@ -25,8 +25,8 @@ _MIN_COMPRESSIBLE_BYTES = 1000  # gzip may leave a smaller file at exactly the s
 class Filter(Protocol):
     """Keeps lines out of the logs."""
 
-    def apply(self, lines: bytes) -> bytes:
-        """Return the lines that may be logged."""
+    def apply(self, lines: bytes, filtered_by: str = "") -> bytes:
+        """Return the lines that may be logged. `filtered_by` is a version that they have passed already."""
 
     def has_changed(self) -> bool:
         """Return whether `apply` might keep out more than it last did."""
@@ -84,13 +84,14 @@ class LogLocations:
         lines: bytes,
         under: Location | None = None,
         on_unsent: Callable[[bytes], None] = lambda _: None,
+        filtered_by: str = "",
     ) -> None:
         """Deliver a server's lines as the file YYYY/MM/DD/HH/.... Delivering them twice does no harm.
 
         Lines of erased units are left out. If this fails part of the way, `on_unsent` is given the lines to
         deliver next time, under the same name.
         """
-        lines, file = self._filter.apply(lines), self.written(role) / name
+        lines, file = self._filter.apply(lines, filtered_by), self.written(role) / name
         if not (streams := self.experiment.aws.firehose):
             if lines:
                 file.replace(lines, under)

@@ -206,10 +206,10 @@ class ErasedLineFilter:
         self._units_applied = 0  # how many units were erased at the last `apply`
         self._has_reported = False
 
-    def apply(self, lines: bytes) -> bytes:
-        """Return the lines that may be logged."""
+    def apply(self, lines: bytes, filtered_by: str = "") -> bytes:
+        """Return the lines that may be logged. `filtered_by` is a version that they have passed already."""
         self._units_applied = self._refresh_and_count()
-        if not (erased := self._erased):
+        if not (erased := self._erased) or erased.version == filtered_by:
             return lines
         if len(remaining := erased.without(lines)) < len(lines):
             log.info("%d lines of erased units are not logged.", lines.count(b"\n") - remaining.count(b"\n"))

@@ -14,16 +14,18 @@ MIN_EFFECT = 0.05
 
 
 def by_place(
-    contexts: Contexts, places: Places, limit: Callable[[Floats], Floats], unpaid: float
+    contexts: Contexts, places: Places, limit: Callable[[Floats], Floats], unpaid: float, weights: Floats
 ) -> tuple[Examples, Floats]:
     """Return an example for each place, and each position's effect. `limit` bounds a slate's total reward.
 
     Position scales how far a reward lies from `unpaid`, the reward of a place that gets none.
+    `weights` has the weight of each slate in a sample.
     """
     totals = np.bincount(places.rows, places.reward).astype(float)
     scale = np.divide(limit(totals), totals, out=np.ones(len(totals)), where=totals != 0)
     reward = places.reward * scale[places.rows]
-    effects = position_effects(places, np.abs(reward - unpaid))
+    weight = weights[places.rows]
+    effects = position_effects(places, weight * np.abs(reward - unpaid))
     menus: list[tuple[str, ...]] = []
     action_features: list[Sequence[Features] | None] = []
     chosen: list[int] = []
@@ -40,7 +42,9 @@ def by_place(
     place_contexts = Contexts(select_rows(contexts.observations, places.rows), menus, action_features)
     # Dividing by the effect makes a lower place's reward noisier, so it weighs less.
     debiased = unpaid + (reward - unpaid) / effect
-    return Examples(place_contexts, np.array(chosen, np.intp), places.probability, debiased, effect), effects
+    return Examples(
+        place_contexts, np.array(chosen, np.intp), places.probability, debiased, weight * effect
+    ), effects
 
 
 def position_effects(places: Places, reward: Floats) -> Floats:

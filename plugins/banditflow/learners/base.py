@@ -76,7 +76,7 @@ class Examples:
     :param chosen: The column of the action that was taken.
     :param probability: The probability with which it was taken.
     :param reward: What it earned.
-    :param sample_weight: Each row's weight, if some rows are noisier than others.
+    :param sample_weight: Each row's weight, if some rows are noisier than others or stand for several.
     :param memory_bytes: How much memory the learner may take.
     :param periods: A number for each row's window, which rises with time.
     """

@@ -179,6 +179,24 @@ def select_rows(source: Sequence[Features], rows: Indices) -> Sequence[Features]
     return [source[row] for row in rows.tolist()] if isinstance(source, list) else LazySelection(source, rows)
 
 
+def select_examples(examples: Examples, rows: Indices) -> Examples:
+    """Return these examples, without decoding any."""
+    contexts, numbers = examples.contexts, rows.tolist()
+    return Examples(
+        Contexts(
+            select_rows(contexts.observations, rows),
+            [contexts.actions[row] for row in numbers],
+            [contexts.action_features[row] for row in numbers],
+        ),
+        examples.chosen[rows],
+        examples.probability[rows],
+        examples.reward[rows],
+        None if examples.sample_weight is None else examples.sample_weight[rows],
+        examples.memory_bytes,
+        None if examples.periods is None else examples.periods[rows],
+    )
+
+
 def action_features_without(
     features: Sequence[Features] | None, paths: tuple[str, ...]
 ) -> Sequence[Features] | None:

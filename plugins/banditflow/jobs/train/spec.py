@@ -21,7 +21,6 @@ from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs import slates
 from banditflow.jobs.spec import Spec
 from banditflow.jobs.train.trial import TrialRules, TrialRun
-from banditflow.jobs.train.unknown_parts import with_expected_parts
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.explain import Explanation, explain
 from banditflow.learners.loading import learner_class, require_source
@@ -129,27 +128,26 @@ class TrainSpec(Spec):
         """Return an example for each place of each row, and a note on the effect of position, if any."""
         totals = rows.numbers("reward")
         examples = replace(rows.examples(), reward=clip(totals))
-        weights = examples.sample_weight
         if rows.is_sample and not isinstance(self.learner, DefaultLearnerConfig):
-            weights = rows.counts / rows.counts.mean()
+            examples = replace(examples, sample_weight=rows.counts / rows.counts.mean())
         row_of, effect, notes = np.arange(len(rows)), np.ones(len(rows)), []
         if rows.are_slates.any():
             places = Places.of(rows.table)
             is_unrewarded = (rows.numbers("rewards") == 0)[places.rows]  # `rewards` is their count
             default_reward = places.reward[is_unrewarded][-1:].sum()  # the last such place's, or else 0
-            examples, effects = slates.by_place(examples.contexts, places, clip, default_reward)
+            weights = np.ones(len(rows)) if examples.sample_weight is None else examples.sample_weight
+            examples, effects = slates.by_place(examples.contexts, places, clip, default_reward, weights)
             row_of, effect, notes = places.rows, effects[places.places], [slates.describe_effects(effects)]
         examples = replace(
             examples,
-            sample_weight=examples.sample_weight if weights is None else weights[row_of] * effect,
             memory_bytes=self.training.memory_mb * 2**20 // 2,  # half of the budget
             periods=self._window_numbers(rows.numbers("time_ms"))[row_of],
         )
         if parts := rows.parts_by_place():  # they are clipped and freed of position as the rewards are
-            scale = (
-                np.divide(clip(totals), totals, out=np.ones(len(rows)), where=totals != 0)[row_of] / effect
-            )
-            parts = [values * scale for values in parts]
+            from banditflow.jobs.train.unknown_parts import with_expected_parts  # it loads LightGBM
+
+            clipping = np.divide(clip(totals), totals, out=np.ones(len(rows)), where=totals != 0)
+            parts = [values * clipping[row_of] / effect for values in parts]
             examples = with_expected_parts(examples, parts, self.training.seed, self.features)
         return examples, notes
 

@@ -7,10 +7,12 @@ import numpy as np
 
 from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import DefaultLearnerConfig
-from banditflow.features.arrays import Floats, Indices
+from banditflow.features.arrays import Floats, Indices, batch_slices
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.items import select_actions, select_rows
-from banditflow.learners.policy import ModelPolicy
+from banditflow.learners.default.learner import DefaultLearner
+from banditflow.learners.items import contexts_without, select_actions, select_examples
+
+BATCH_ROWS = 2048
 
 
 def with_expected_parts(
@@ -32,12 +34,25 @@ def with_expected_parts(
             closed = _taken(examples, known)
             # Where the closed rows say little, as of a new action, the plain reward foretells the part.
             slope = _slope(plain[known], values[known], closed.sample_weight)
-            regression = ModelPolicy(DefaultLearnerConfig(), seed, features)
-            regression.learn(replace(closed, reward=values[known] - slope * plain[known]))
-            expected = regression.rewards(_taken(examples, unknown).contexts)
-            assert expected is not None
-            reward[unknown] += expected[:, 0] + slope * plain[unknown]
+            residuals = replace(closed, reward=values[known] - slope * plain[known])
+            expected = _regress(
+                residuals, _taken(examples, unknown).contexts, seed, features or FeatureConfig()
+            )
+            reward[unknown] += expected + slope * plain[unknown]
     return replace(examples, reward=reward)
+
+
+def _regress(examples: Examples, contexts: Contexts, seed: int, features: FeatureConfig) -> Floats:
+    """Return the default learner's prediction for contexts of one action.
+
+    It takes posterior means: `rewards` drops what is not proved, which for a rare part would make it 0.
+    """
+    learner = DefaultLearner(DefaultLearnerConfig().learner_options(features), seed)
+    learner.learn(replace(examples, contexts=contexts_without(examples.contexts, features.drop)))
+    batches = (
+        contexts_without(contexts[rows], features.drop) for rows in batch_slices(len(contexts), BATCH_ROWS)
+    )
+    return np.concatenate([learner.model.posterior_means(batch)[:, 0] for batch in batches])
 
 
 def _slope(plain: Floats, values: Floats, weights: Floats | None) -> float:
@@ -50,15 +65,8 @@ def _slope(plain: Floats, values: Floats, weights: Floats | None) -> float:
 
 def _taken(examples: Examples, rows: Indices) -> Examples:
     """Return these examples, each with a menu of the action that was taken."""
-    contexts, cells = examples.contexts, list(zip(rows.tolist(), examples.chosen[rows].tolist(), strict=True))
-    menus = [contexts.actions[row][column : column + 1] for row, column in cells]
-    features = [select_actions(contexts.action_features[row], [column]) for row, column in cells]
-    return replace(
-        examples,
-        contexts=Contexts(select_rows(contexts.observations, rows), menus, features),
-        chosen=np.zeros(len(rows), np.intp),
-        probability=examples.probability[rows],
-        reward=examples.reward[rows],
-        sample_weight=None if examples.sample_weight is None else examples.sample_weight[rows],
-        periods=None if examples.periods is None else examples.periods[rows],
-    )
+    examples = select_examples(examples, rows)
+    contexts, columns = examples.contexts, examples.chosen.tolist()
+    menus = [menu[column : column + 1] for menu, column in zip(contexts.actions, columns, strict=True)]
+    features = list(map(select_actions, contexts.action_features, ([column] for column in columns)))
+    return replace(examples, contexts=Contexts(contexts.observations, menus, features), chosen=0 * rows)

@@ -51,6 +51,7 @@ def drifted_rows(
     periods_ago: Indices,
     predicted: Floats,
     target: Floats,
+    weights: Floats,
     tested: Mask,
     fit_correction: Callable[[Mask, Floats], Floats],
 ) -> Mask | None:
@@ -61,26 +62,31 @@ def drifted_rows(
     """
     if not tested.any():
         return None
-    residual = _beyond_base_rates(periods_ago, predicted, target)
+    residual = _beyond_base_rates(periods_ago, predicted, target, weights)
     best, best_gain, least_size = None, 0.0, LEAST_DRIFT * predicted[tested].std()
     for periods in 2 ** np.arange(int(periods_ago.max()).bit_length()):
         recent = periods_ago < periods
         if not MIN_ROWS <= recent.sum() <= MAX_SHARE * len(recent) or not tested[recent].any():
             continue
         change = fit_correction(recent, (target - predicted)[recent])[tested[recent]]
-        agreement = change * residual[recent & tested]
+        weight = weights[recent & tested]
+        agreement = weight * change * residual[recent & tested]
         if agreement.sum() <= STANDARD_ERRORS * np.linalg.norm(agreement):
             continue
-        gain = agreement.sum() ** 2 / (change @ change)  # the fall in the squared error
-        if min(change.var(), gain / len(change)) > least_size**2 and gain > best_gain:
+        gain = agreement.sum() ** 2 / (weight * change @ change)  # the fall in the squared error
+        if min(change.var(), gain / weight.sum()) > least_size**2 and gain > best_gain:
             best, best_gain = recent, gain
     return best
 
 
-def _beyond_base_rates(periods: Indices, predicted: Floats, target: Floats) -> Floats:
+def _beyond_base_rates(periods: Indices, predicted: Floats, target: Floats, weights: Floats) -> Floats:
     """Return the residuals that no base rate explains, whether it adds to the rewards or scales them."""
-    rows, above_least = np.bincount(periods).clip(1), target - target.min()
-    factors = np.bincount(periods, above_least) / rows / (above_least.mean() or 1)
-    predicted, target = (part - (np.bincount(periods, part) / rows)[periods] for part in (predicted, target))
-    slopes = np.bincount(periods, predicted * target) / (np.bincount(periods, predicted**2) + 1e-12)
+
+    def sums(values: Floats) -> Floats:
+        return np.asarray(np.bincount(periods, weights * values), float)
+
+    rows, above_least = np.bincount(periods, weights).clip(1e-12), target - target.min()
+    factors = sums(above_least) / rows / (np.average(above_least, weights=weights) or 1)
+    predicted, target = (part - (sums(part) / rows)[periods] for part in (predicted, target))
+    slopes = sums(predicted * target) / (sums(predicted**2) + 1e-12)
     return np.asarray(target - slopes.clip(0, factors.clip(1))[periods] * predicted)

@@ -6,12 +6,13 @@ from pathlib import Path
 from banditflow.features.arrays import Features, Floats
 from banditflow.learners.base import Contexts, Examples, ItemScores, Learner, ProbabilitiesOver
 from banditflow.learners.default.dense import training as dense_training
+from banditflow.learners.default.dense.design import sample_of
 from banditflow.learners.default.dense.model import DenseModel, crossed_width
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse import training as sparse_training
 from banditflow.learners.default.sparse.model import METADATA_FILE, SparseModel
 from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
-from banditflow.learners.items import CatalogueItems
+from banditflow.learners.items import CatalogueItems, select_examples
 
 
 class DefaultLearner(Learner):
@@ -30,10 +31,10 @@ class DefaultLearner(Learner):
         encoders = HashingEncoders.fit(schemas)
         if len(examples) > (rows := sparse_training.rows_that_fit(examples.memory_bytes, schemas, encoders)):
             self.training_warnings.append(
-                f"Only the newest {rows:,} of {len(examples):,} rows fit in train.memory_mb. "
-                "Raise it to use more."
+                f"Only {rows:,} of {len(examples):,} rows fit in train.memory_mb. Raise it to use more."
             )
-            self.share_used, examples = rows / len(examples), examples[-rows:]
+            sample = sample_of(len(examples), max(rows, 2))
+            self.share_used, examples = len(sample) / len(examples), select_examples(examples, sample)
         self.model = sparse_training.train(examples, encoders, self.seed)
 
     def probabilities(self, contexts: Contexts) -> Floats:

@@ -72,6 +72,10 @@ class RewardModel(ABC):
         """Return the expected reward, without the bonus, and shrunk as far as validation asked."""
 
     @abstractmethod
+    def posterior_means(self, contexts: Contexts) -> Floats:
+        """Return the expected reward as it was fitted, with the differences that are not yet proved."""
+
+    @abstractmethod
     def save(self, folder: Path) -> None:
         """Write the model's files into `folder`."""
 
@@ -86,10 +90,17 @@ class RewardModel(ABC):
 
 
 def row_weights(examples: Examples) -> Floats:
-    """Return each row's weight. They average 1, so that priors mean the same with and without them."""
-    if examples.sample_weight is None:
+    """Return each row's weight. The weights add up to the number of plain rows that would tell as much."""
+    if (weights := examples.sample_weight) is None:
         return np.ones(len(examples))
-    return np.asarray(examples.sample_weight / examples.sample_weight.mean())
+    squares = weights * (examples.reward - np.average(examples.reward, weights=weights)) ** 2
+    return np.asarray(weights / np.average(weights, weights=squares if squares.any() else None))
+
+
+def mean_and_deviation(values: Floats, weights: Floats) -> tuple[float, float]:
+    """Return the weighted mean and standard deviation. The deviation is 1 if all values are equal."""
+    mean = float(np.average(values, weights=weights))
+    return mean, math.sqrt(np.average((values - mean) ** 2, weights=weights)) or 1
 
 
 def shrinkage(predicted: Floats, observed: Floats) -> float:

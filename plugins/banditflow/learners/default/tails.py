@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from banditflow.features.arrays import Floats, Indices
+from banditflow.learners.default.reward_model import mean_and_deviation
 
 BODY_SHARE = 0.6  # of the sum of absolute values. It is over a half, so a reward with two values has no tail.
 CLIPPED_PER_ROOT = 4  # at most 4√n of n rows are clipped, so any bias fades with more data
@@ -22,13 +23,13 @@ def excess_of(target: Floats, predict: Callable[[], Floats]) -> Floats | None:
     return None if _beyond_clip(target) is None else _beyond_clip(target - predict())
 
 
-def expected_by_action(excess: Floats, actions: Indices) -> Floats:
+def expected_by_action(excess: Floats, actions: Indices, weights: Floats) -> Floats:
     """Return for each row its action's mean excess, shrunk towards the overall mean (empirical Bayes)."""
-    rows, noise = np.bincount(actions), excess.var()
-    deviations = np.bincount(actions, excess - excess.mean()) / rows
+    rows, (mean, deviation) = np.bincount(actions, weights), mean_and_deviation(excess, weights)
+    deviations, noise = np.bincount(actions, weights * (excess - mean)) / rows, deviation**2
     between = max((rows @ deviations**2 - noise * (len(rows) - 1)) / len(excess), 0)
     prior_rows = noise / (between + MIN_ACTION_VARIANCE * noise)
-    return np.asarray(excess.mean() + deviations * rows / (rows + prior_rows))[actions]
+    return np.asarray(mean + deviations * rows / (rows + prior_rows))[actions]
 
 
 def _beyond_clip(values: Floats) -> Floats | None:

@@ -10,6 +10,7 @@ from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.design import DesignMatrix
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.regression import Posterior, Prior
+from banditflow.learners.default.reward_model import mean_and_deviation
 from banditflow.learners.default.tails import excess_of
 
 EXCESS_PRIOR = 0.01  # of the usual prior variance, since the excess mostly follows the body
@@ -29,8 +30,9 @@ def denoise(design: DesignMatrix, linear: Posterior) -> Denoised | None:
     if (excess := excess_of(target, lambda: _predict(design, linear))) is None:
         return None
     body, prior = target - excess, design.prior(0)
-    body_means = _regress(design, body, prior)[0] - body.mean()
-    slope = max(body_means @ excess / (body_means @ body_means or 1), 0)
+    body_means = _regress(design, body, prior)[0] - np.average(body, weights=design.weights)
+    weighted = design.weights * body_means
+    slope = max(weighted @ excess / (weighted @ body_means or 1), 0)
 
     # Only an action's intercept keeps the usual prior, since one action may well attract the extremes.
     expected = EXCESS_PRIOR * prior.expected
@@ -41,7 +43,7 @@ def denoise(design: DesignMatrix, linear: Posterior) -> Denoised | None:
 
 def _regress(design: DesignMatrix, values: Floats, prior: Prior) -> tuple[Floats, Floats]:
     """Fit a linear model. Return its prediction for every row, and the variance of each head's intercept."""
-    mean, deviation = values.mean(), values.std() or 1
+    mean, deviation = mean_and_deviation(values, design.weights)
     sums = design.sums(design.sample, Kernel.linear(design.columns), (values - mean) / deviation)
     posterior = regression.fit(sums, prior, ROUNDS)
     variances = deviation**2 * posterior.prior.noise * posterior.covariances[:, 0, 0].astype(float)

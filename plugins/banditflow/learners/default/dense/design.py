@@ -13,7 +13,7 @@ from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.model import MAX_CROSSED, DenseMetadata
 from banditflow.learners.default.dense.regression import Posterior, Prior, SufficientStatistics
 from banditflow.learners.default.drift import Timeline
-from banditflow.learners.default.reward_model import row_weights
+from banditflow.learners.default.reward_model import mean_and_deviation, row_weights
 from banditflow.learners.items import distinct_taken, select_rows
 
 SAMPLE_ROWS = 60_000  # for the parts that do not use every row
@@ -43,19 +43,20 @@ class DesignMatrix:
         encoder_rows, distinct = sample_of(count, ENCODER_ROWS), distinct_taken(examples)
         self._item_features, self._items = distinct.rows, distinct.positions
         items = select_rows(self._item_features, self._items[encoder_rows]) if any(distinct.features) else []
+        self._target_variance, self.weights = 1.0, row_weights(examples)
+        mean, deviation = mean_and_deviation(examples.reward, self.weights)
         self.metadata = metadata = DenseMetadata(
             encoder=encoder or Encoder().extended(select_rows(self._observations, encoder_rows)),
             action_encoder=Encoder().extended(items),
             actions=sorted(names[number] for number in most_used),
-            mean=examples.reward.mean(),
-            deviation=examples.reward.std() or 1,
+            mean=mean,
+            deviation=deviation,
             reward_range=(examples.reward.min(), examples.reward.max()),
         )
         self.heads, self._item_heads = metadata.heads(names)[taken], metadata.heads(distinct.names)
         self._has_features = np.array([features is not None for features in distinct.features])
         metadata.fixed = self._fixed_features(np.unique(self._items[sample_of(count, SAMPLE_ROWS)]))
         self.target = (examples.reward - metadata.mean) / metadata.deviation
-        self._target_variance, self.weights = 1.0, row_weights(examples)
         self.timeline = Timeline(examples.periods, taken)
         numbers = {name: number for number, name in enumerate(names)}
         self.next_ages = self.timeline.next_ages()[[*(numbers[name] for name in metadata.actions), -1]]
@@ -69,7 +70,7 @@ class DesignMatrix:
 
     def replace_target(self, target: Floats) -> None:
         """Learn a less noisy version of the target, in the same units."""
-        self.target, self._target_variance = target, float(target.var()) or 1
+        self.target, self._target_variance = target, mean_and_deviation(target, self.weights)[1] ** 2
 
     def sorted_by_head(self, rows: Indices) -> Indices:
         """Return these rows in the order that the regression needs."""

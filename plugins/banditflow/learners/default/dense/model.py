@@ -130,7 +130,10 @@ class DenseModel(RewardModel):
         return super().probabilities(contexts)
 
     def rewards(self, contexts: Contexts) -> Floats:
-        scores, _ = (self._proven or self).score(contexts)
+        return (self._proven or self).posterior_means(contexts)
+
+    def posterior_means(self, contexts: Contexts) -> Floats:
+        scores, _ = self.score(contexts)
         rewards = self.metadata.mean + self.metadata.deviation * scores
         return rewards.clip(*self.metadata.reward_range) if self.metadata.reward_range else rewards
 

@@ -131,7 +131,8 @@ def _correction(pilot: PilotFit, sample_residual: Floats, levels: Floats) -> Pos
         return residual - (residual - posterior.predict(heads, inputs)) / (1 - leverage)
 
     timeline, tested = design.timeline, np.ones(len(rows), bool)
-    recent = drifted_rows(timeline.periods_ago[rows], target - residual, target, tested, predict_left_out)
+    ago, weights = timeline.periods_ago[rows], design.weights[rows]
+    recent = drifted_rows(ago, target - residual, target, weights, tested, predict_left_out)
     if recent is None:
         return None
     rows, landmarks = rows[recent], len(pilot.kernel.landmarks)

@@ -1,5 +1,6 @@
 """The trained sparse model: what is stored, and how it scores. See docs/learners.md."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -88,10 +89,18 @@ class SparseModel(RewardModel):
         return scorer.predict(observation) + bonus, errors
 
     def rewards(self, contexts: Contexts) -> Floats:
+        return self._rewards(contexts, self.metadata.trust, DenseModel.rewards)
+
+    def posterior_means(self, contexts: Contexts) -> Floats:
+        return self._rewards(contexts, 1, DenseModel.posterior_means)
+
+    def _rewards(
+        self, contexts: Contexts, trust: float, of_dense: Callable[[DenseModel, Contexts], Floats]
+    ) -> Floats:
         metadata, (predicted, _, dense_contexts) = self.metadata, self._predict(contexts)
-        rewards = metadata.mean + metadata.shares[0] * metadata.trust * metadata.deviation * predicted
+        rewards = metadata.mean + metadata.shares[0] * trust * metadata.deviation * predicted
         if self.dense_model:
-            rewards += metadata.shares[1] * (self.dense_model.rewards(dense_contexts) - metadata.mean)
+            rewards += metadata.shares[1] * (of_dense(self.dense_model, dense_contexts) - metadata.mean)
         return np.asarray(rewards.clip(*metadata.reward_range))
 
     def save(self, folder: Path) -> None:

@@ -56,7 +56,7 @@ class SparseRidge:
             recovered = fitted / prior_sizes
             freedom = np.bincount(self.blocks, signs * recovered).clip(0)
             squared_error = sample_weight @ (target - newest._matvec(self.weights)) ** 2
-            self.noise = float((squared_error + 1) / max(np.count_nonzero(sample_weight) - freedom.sum(), 1))
+            self.noise = float((squared_error + 1) / max(sample_weight.sum() - freedom.sum(), 1))
             squared_weights = np.bincount(self.blocks, self.weights**2) / self.noise
             penalties = (freedom + PRIOR_WEIGHTS) / (squared_weights + PRIOR_WEIGHTS / EXPECTED_PENALTY)
             penalties = self.penalties * (penalties / self.penalties) ** OVERRELAXATION

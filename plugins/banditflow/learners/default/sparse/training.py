@@ -15,7 +15,14 @@ from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.default.dense import training as dense_training
 from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.default.drift import Timeline, drifted_rows
-from banditflow.learners.default.reward_model import NARROW, STEADY, WIDE, row_weights, shrinkage
+from banditflow.learners.default.reward_model import (
+    NARROW,
+    STEADY,
+    WIDE,
+    mean_and_deviation,
+    row_weights,
+    shrinkage,
+)
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, pair_keys, positions_in
 from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, dense_view
 from banditflow.learners.default.sparse.ridge import SparseRidge
@@ -55,8 +62,7 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     time_blocks = np.minimum(np.arange(time.shape[1]), 1)  # one for the age, and one for the base rates
     ridge = SparseRidge(CrossMatrix(cells, vocabulary, encoders, training=True), time, time_blocks)
     sample_weight = row_weights(examples)
-    mean = np.average(examples.reward, weights=sample_weight)
-    deviation = np.average((examples.reward - mean) ** 2, weights=sample_weight) ** 0.5 or 1
+    mean, deviation = mean_and_deviation(examples.reward, sample_weight)
     target = (examples.reward - mean) / deviation
 
     # Fit without the held-out rows, which then measure the ridge and show any drift.
@@ -64,8 +70,8 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     ridge.tune(target, sample_weight * ~held, seed)
     predicted = ridge.fit(target, sample_weight * ~held)
     if (excess := excess_of(target, lambda: predicted)) is not None:
-        denoised = target - excess + expected_by_action(excess, taken)
-        scale = denoised.std() or 1
+        denoised = target - excess + expected_by_action(excess, taken, sample_weight)
+        scale = mean_and_deviation(denoised, sample_weight)[1]
         target, deviation = denoised / scale, deviation * scale
         ridge.tune(target, sample_weight * ~held, seed)
         predicted = ridge.fit(target, sample_weight * ~held)
@@ -76,7 +82,7 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
         return ridge.correction(len(residual)).fit(residual, (sample_weight * ~held)[recent])
 
     # Fit all rows, and correct for the drift.
-    recent = drifted_rows(timeline.periods_ago, predicted, target, held, fit_correction)
+    recent = drifted_rows(timeline.periods_ago, predicted, target, sample_weight, held, fit_correction)
     residual = target - ridge.fit(target, sample_weight)
     if recent is not None:
         correction = ridge.correction(recent.sum())

@@ -13,6 +13,7 @@ from airflow.utils.session import create_session
 from sqlalchemy import select
 
 from banditflow import EvaluateModelOperator, continual_learning_dags
+from banditflow.airflow import connections, sensors
 from banditflow.airflow.form import Form, form_params
 from banditflow.airflow.run_plan import describe_run, plan_run
 from banditflow.errors import ConfigError
@@ -20,6 +21,7 @@ from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from tests.conftest import PROJECT
 from tests.rig import HOUR, START, decision, hours, reward
+from tests.steps.test_reward_parts import favourite, open_metrics, uniform_hour, with_sales
 
 pytestmark = pytest.mark.xdist_group("dag")
 ROOT = Path(__file__).parents[2]
@@ -59,6 +61,22 @@ def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run):
     rig.serve(0)
     assert "deploy" in green(run(1, start=START.isoformat()))
     assert green(run(1.5)) == {"wait_for_window", "join", "train", "evaluate"}
+
+
+@pytest.mark.slow
+def test_runs_close_a_part_and_so_does_a_backfill(rig, run, monkeypatch):
+    monkeypatch.setattr(connections, "clock", with_sales(rig, wait="100m").clock)
+    for hour, best in enumerate("aab"):
+        uniform_hour(rig, hour)
+        assert "deploy" in green(run(hour + 1.25)) and favourite(rig, rig.state.serving.live) == best
+    assert open_metrics(rig) == [(), ("sale",), ("sale",)]
+
+    def as_backfill(experiment, *_):
+        return planned(rig, "backfill", hours(1))
+
+    monkeypatch.setattr(sensors, "plan_run", as_backfill)
+    rig.clock.time += 9 * HOUR
+    assert "evaluate" in green(run(2)) and open_metrics(rig) == [(), (), ("sale",)]
 
 
 @pytest.mark.slow

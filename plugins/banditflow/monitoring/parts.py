@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from banditflow.config.experiment import Experiment
 from banditflow.messages.message import Message
 from banditflow.monitoring.guardrails import MIN_EVENTS, event_rate, has_arrived, windows_with_rows
-from banditflow.monitoring.reward_drop import USUAL_WINDOWS, stats_of
+from banditflow.monitoring.reward_drop import USUAL_WINDOWS
 from banditflow.store.ledger.records import Finding, Join
 from banditflow.store.ledger.state import State
 from banditflow.store.rows import RowRange
@@ -106,23 +106,13 @@ def missing_parts(experiment: Experiment, state: State) -> Iterator[Finding]:
     """Yield a finding for each part whose lines have stopped, or have never come."""
     for name in experiment.rewards.weights:
         closed = _closed_windows(state, name)
-        silent = next(
-            (stretch for stretch in _silent_stretches(closed, name) if stretch[-1] is closed[-1]), None
-        )
-        if not silent:
+        stretches = list(_silent_stretches(closed, name))
+        if not stretches or (silent := stretches[-1])[-1] is not closed[-1]:
             continue
+        code = "part_stopped"
         if len(silent) == len(closed):
-            code = (
-                "part_misnamed"
-                if any(join.lines("metrics_unnamed") for join in silent)
-                else "part_never_seen"
-            )
-        else:
-            # A model that has not learned the part may well choose actions that earn none of it.
-            model = state.models.get(stats_of(silent[-1]).model_id or "")
-            if model and name not in model.parts:
-                continue
-            code = "part_stopped"
+            is_misnamed = any(join.lines("metrics_unnamed") for join in silent)
+            code = "part_misnamed" if is_misnamed else "part_never_seen"
         messages = [Message.of(code, metric=name, rows=sum(join.rows for join in silent))]
         yield Finding(
             kind="missing_part", level="warning", messages=messages, since=silent[0].start, subject=name
@@ -136,13 +126,18 @@ def _closed_windows(state: State, name: str) -> list[Join]:
 
 
 def _silent_stretches(closed: Sequence[Join], name: str) -> Iterator[list[Join]]:
-    """Yield the runs of windows without a line, where the windows beside them promise many."""
+    """Yield the runs of windows without a line, in which many were due."""
     runs = [(arrived, list(run)) for arrived, run in groupby(closed, lambda join: has_arrived(join, name))]
     first = 0
     for arrived, run in runs:
         after = first + len(run)
         beside = closed[max(first - USUAL_WINDOWS, 0) : first] or closed[after : after + USUAL_WINDOWS]
-        rows = sum(join.rows for join in run)
-        if not arrived and (not beside or event_rate(beside, name) * rows >= MIN_EVENTS):
+        if not arrived and (not beside or sum(_lines_due(join, name, beside) for join in run) >= MIN_EVENTS):
             yield run
         first = after
+
+
+def _lines_due(join: Join, name: str, beside: Sequence[Join]) -> float:
+    if join.total and name in join.total.lines_due:
+        return join.total.lines_due[name]
+    return event_rate(beside, name) * join.rows

@@ -25,7 +25,7 @@ from banditflow.times import EPOCH, Span
 
 log = logging.getLogger(__name__)
 SAMPLED_ROWS, SAMPLE_MEMORY_MB, COMPARED_ROWS = 20_000, 256, 200
-MAX_KEPT_WEIGHT = 5  # on the importance weight of a row that tells how much of the plain reward is kept
+MAX_KEPT_WEIGHT = 5  # on the importance weight of a row that tells how much of a reward is kept
 REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
 SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
 EXPLORED_PROBABILITY = 0.1  # a probability below which a row explored
@@ -109,20 +109,22 @@ class WindowSample:
 
     def watch_plain(self) -> WindowStats | None:
         """Measure the plain reward of an experiment with parts, whose models predict the total instead."""
-        stats = self.watch()
-        return stats and stats.model_copy(update={"edge": None, "reversed_edge": None, "kept": self._kept()})
+        if not (stats := self.watch()):
+            return None
+        earlier = self._state.usable_with_rows(Span(start=EPOCH, end=self._part.start))
+        window = next((segment for segment in reversed(earlier) if segment.join.matched), None)
+        kept = self.share_kept(source_of(window).part()) if window else None
+        return stats.model_copy(update={"edge": None, "reversed_edge": None, "kept": kept})
 
     def _commonest(self, column: str) -> Any:
         return Counter(self._typical.table[column].to_pylist()).most_common(1)[0][0]
 
-    def _kept(self) -> float | None:
-        """Return a low estimate of the share of the last window's plain reward that today's models earn."""
-        earlier = self._state.usable_with_rows(Span(start=EPOCH, end=self._part.start))
-        window = next((segment for segment in reversed(earlier) if segment.join.matched), None)
-        serving = self.served.get(self._commonest("revision"))
-        if not window or not serving or not serving.models:
+    def share_kept(self, earlier: RowRange) -> float | None:
+        """Return a low estimate of the share of earlier rewards that this window's models would earn."""
+        serving = self.served.get(self._commonest("revision")) if self.rows else None
+        if not serving or not serving.models:
             return None
-        rows = self._read(source_of(window).part(), SCORED_ROWS)
+        rows = self._read(earlier, SCORED_ROWS)
         rows = rows.where(rows.numbers("rewards") * rows.numbers("reward") != 0)
         try:
             examples = rows.examples()

@@ -95,12 +95,13 @@ class Total(Record):
     """A window's reward with the parts that have closed, under the weights of the time of its join."""
 
     weights: dict[str, float]  # of those parts
-    is_comparable: bool  # each part has closed and has lines, and the model that served had learned them all
+    is_comparable: bool  # each part has closed, none is missing, and the model that served had learned them
     reward_sum: float
     reward_squares: float
     reward_range: tuple[float, float]
     revisions: dict[int, Served]
     watch: WindowStats | None = None  # if it is comparable
+    lines_due: dict[str, float] = Field(default_factory=dict)  # of parts whose lines have stopped
 
 
 class Join(Span):

@@ -208,6 +208,20 @@ def test_the_client_and_export_examples_run(rig, monkeypatch):
     exec(export, {})
 
 
+@pytest.mark.slow
+def test_the_routing_recipe_sends_only_hard_prompts_to_the_large_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (settings, _), code = (
+        examples("yaml", "model-routing.md"),
+        "".join(examples("python", "model-routing.md")),
+    )
+    for weight, for_hard in ((-20, "large"), (-100, "small")):
+        Path("routing.yaml").write_text(settings.replace("-20", str(weight)))
+        exec(code, local := {})
+        right = [(task, "small") for task in local["EASY"]] + [(task, for_hard) for task in local["HARD"]]
+        assert sum(local["routes"][route] for route in right) > 0.9 * local["routes"].total()
+
+
 def test_the_simulation_example_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("offers.yaml").write_text(examples("yaml", "simulation.md")[0])

@@ -10,9 +10,11 @@ import pytest
 from banditflow.config.logs import Dialect
 from banditflow.errors import DataError
 from banditflow.logs import lines
+from banditflow.logs.from_tables import table_lines
 from banditflow.logs.line_removal import scrubbed
+from banditflow.retention import erase
 from banditflow.storage.location import Location
-from tests.rig import START, hours
+from tests.rig import START, decision, hours
 
 LOGS = {
     "decisions": "shown",
@@ -112,3 +114,59 @@ def test_removing_a_row_blanks_all_its_lines_and_no_others(tmp_path):
     file = Location.of(str(tmp_path / "rewards.csv"))
     result = scrubbed(file, "rewards", Dialect(), lambda fields, text: b"ann" in text)
     assert result.blanked == {content.index(row): row.encode() for row in (above, below)}
+
+
+def by_unit(rig, units=("1001", "1002"), **settings):
+    rig.configure(rewards={"match": "unit_id"}, **settings)
+    rig.log("decisions", [decision(unit, unit_id=unit) for unit in units])
+
+
+def earned(rig):
+    joined = rig.join()
+    return {row["unit_id"]: row["reward"] for row in rig.rows(joined).values()}, joined.counts["malformed"]
+
+
+ORDERS = {
+    "floats and null markers": "who,at,total,metric\n1001.0,{at},25,\\N\n,{at},5,\\N\n",
+    "the total on an order's first line": "who,at,total,item\n1001,{at},25,Mug\n1001,{at},,Cup\n",
+    "JSON lines with other names": '{{"event": "purchase", "who": 1001, "at": "{at}", "total": 25}}\n',
+}
+
+
+@pytest.mark.parametrize("content", ORDERS.values(), ids=ORDERS)
+def test_an_export_of_orders_is_joined_under_any_name(rig, content):
+    by_unit(rig, logs={"tables": {"rewards": {"unit_id": "who", "timestamp": "at", "reward": "total"}}})
+    place(rig, "store/rewards/0000_part_00").write_text(content.format(at="2025-03-01 00:02:00"))
+    assert earned(rig) == ({"1001": 25, "1002": 0}, 0)
+
+
+def test_sparks_times_are_in_utc_even_after_an_erasure(rig):
+    by_unit(rig, timezone="America/New_York")
+    at = pa.array([START + timedelta(minutes=2)] * 2, pa.timestamp("us", "UTC"))
+    table, path = (
+        pa.table({"unit_id": ["1001", "1002"], "timestamp": at, "reward": [3, 4]}),
+        place(rig, "store/rewards/0"),
+    )
+    with pq.ParquetWriter(
+        path, table.schema, use_deprecated_int96_timestamps=True, store_schema=False
+    ) as file:
+        file.write_table(table)
+        file.add_key_value_metadata({"org.apache.spark.version": "3.5.1"})
+    assert earned(rig) == ({"1001": 3, "1002": 4}, 0)
+    before = list(table_lines(Location.of(str(path)), "rewards", Dialect(by_unit=True)))
+    erase.run(rig.store, ["1002"])
+    after = list(table_lines(Location.of(str(path)), "rewards", Dialect(by_unit=True)))
+    assert after == [before[0][:1]]
+
+
+def test_a_unit_is_the_same_in_both_of_unicodes_forms(rig):
+    composed, decomposed = "Jos\u00e9", "Jose\u0301"
+    by_unit(rig, [composed, "Zoe\u0308"])
+    rows = [f"{unit},2025-03-01 00:02:00,3" for unit in (decomposed, "Zo\u00eb")]
+    place(rig, "store/rewards/all.csv").write_text(
+        "\n".join(["unit_id,timestamp,reward", *rows]), encoding="utf-8"
+    )
+    assert earned(rig) == ({composed: 3, "Zoe\u0308": 3}, 0)
+    report = erase.run(rig.store, [decomposed])
+    assert (report["units"], report["decisions"], report["not_found"]) == (1, 1, [])
+    assert "Jos" not in place(rig, "store/rewards/all.csv").read_text(encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+import unicodedata
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
@@ -31,14 +32,15 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
     if not 1 <= len(units) <= MAX_UNITS:
         raise ConfigError(f"There are {len(units):,} units to erase: name 1 to {MAX_UNITS:,}.")
     state = KnownStore(store).checked_state()
+    spellings = {spelling for unit in units for spelling in _spellings(unit)}
     assignments = 0
     if store.experiment.sticky:  # first, since a later run has only hashes by which it could not find them
         with Assignments(store) as stored:
-            assignments = stored.erase(units, dry_run=dry_run)
+            assignments = stored.erase(spellings, dry_run=dry_run)
     erased = Erased(store.root)
     if not dry_run:
         erased.save_salt()
-    hashed_ids = set(map(erased.hash_id, units))
+    hashed_ids = set(map(erased.hash_id, spellings))
     name = f"erasure-{digest(sorted(hashed_ids))}"
     earlier = state.erasures.get(name)
     if dry_run:
@@ -47,7 +49,7 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         # Save the hashed ids and the record before the long search, so that any later run can finish it.
         erased.save_units(hashed_ids)
         store.ledger.commit(lambda now: None if name in now.erasures else _new_erasure(now, name, len(units)))
-    sweep = _Sweep(store, erased, units, name, dry_run=dry_run)
+    sweep = _Sweep(store, erased, spellings, name, dry_run=dry_run)
     matches, progress = sweep.run(Scope())
     if not dry_run:
         update_lift(store)
@@ -58,7 +60,9 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
             _with_rows(state, _new_erasure(state, name, 0 if earlier else len(units)), matches.rows)
         )
     models = [key for key, model in state.models.items() if any(one.touches(model) for one in erasures)]
-    missing = sorted(unit for unit in units if erased.hash_id(unit) not in matches.units)
+    missing = sorted(
+        unit for unit in units if matches.units.isdisjoint(map(erased.hash_id, _spellings(unit)))
+    )
     # Files whose decisions lack a unit_id may still be about these units: those that mention an id in an
     # observation, or all of them if a unit was never found.
     doubtful = sorted(matches.mentions)
@@ -83,6 +87,11 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         "bucket": sweep.protection._asdict(),
         "soft_deleted_until": from_ms(round(until) * 1000).isoformat() if until > time.time() else None,
     }
+
+
+def _spellings(unit: str) -> set[str]:
+    """Return an id in both of Unicode's forms, since an export may write an accent in either."""
+    return {unit, unicodedata.normalize("NFC", unit), unicodedata.normalize("NFD", unit)}
 
 
 def finish(store: Store, state: State) -> bool:

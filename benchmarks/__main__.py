@@ -10,6 +10,7 @@ GROUPS = {
         "growth",
         "many_files",
         "history",
+        "sampling",
         "catalogue_speed",
         "shortlist_speed",
         "campaign",

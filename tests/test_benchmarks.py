@@ -45,6 +45,7 @@ SMALL = {
     "many_files": {"FEW": 4, "MANY": 40, "PAST_HOURS": 2, "WINDOWS": 1},
     "parsing": {},
     "safe_start": {},
+    "sampling": {"ROWS": 20_000, "MAX_ROWS": 2000, "SCORED_ROWS": 50},
     "serving": {"SECONDS": 0.3, "ROUNDS": 1, "STEADY_ROUNDS": 1},
     "shortlist_speed": {"ITEMS": 2000, "EVENTS": 200, "REQUESTS": 5, "ROUNDS": 1},
     "shortlists": {"ITEMS": 1500, "EVENTS": 50, "WINDOWS": 2, "SEEDS": (1,)},

@@ -27,7 +27,7 @@ def expected_by_action(excess: Floats, actions: Indices, weights: Floats) -> Flo
     """Return for each row its action's mean excess, shrunk towards the overall mean (empirical Bayes)."""
     rows, (mean, deviation) = np.bincount(actions, weights), mean_and_deviation(excess, weights)
     deviations, noise = np.bincount(actions, weights * (excess - mean)) / rows, deviation**2
-    between = max((rows @ deviations**2 - noise * (len(rows) - 1)) / len(excess), 0)
+    between = max((float(rows @ deviations**2) - noise * (len(rows) - 1)) / len(excess), 0)
     prior_rows = noise / (between + MIN_ACTION_VARIANCE * noise)
     return np.asarray(mean + deviations * rows / (rows + prior_rows))[actions]
 

@@ -32,7 +32,7 @@ def denoise(design: DesignMatrix, linear: Posterior) -> Denoised | None:
     body, prior = target - excess, design.prior(0)
     body_means = _regress(design, body, prior)[0] - np.average(body, weights=design.weights)
     weighted = design.weights * body_means
-    slope = max(weighted @ excess / (weighted @ body_means or 1), 0)
+    slope = max(float(weighted @ excess / (weighted @ body_means or 1)), 0)
 
     # Only an action's intercept keeps the usual prior, since one action may well attract the extremes.
     expected = EXCESS_PRIOR * prior.expected

@@ -22,6 +22,8 @@ GROUPS = {
         "catalogue",
         "shortlists",
         "safe_start",
+        "coverage",
+        "forecast",
         "watching",
         "candidates",
         "gate",

@@ -24,6 +24,8 @@ SMALL = {
     "candidates": {},
     "catalogue": {"SEEDS": (1,), "WINDOWS": 2, "EVENTS": 100, "GAMMA_SCALES": (100,)},
     "catalogue_speed": {"ROWS": 2000, "PEER_ROWS": 50, "REQUESTS": 20},
+    "coverage": {"HISTORIES": 2},
+    "forecast": {"NAMES": ("mushroom",), "LOGGED_WINDOWS": 1, "WINDOWS": 3},
     "gate": {"LOOP_SEEDS": 1},
     "gate_assignment": {"SEEDS": 1, "FILES": 1},
     "gate_refits": {"SEEDS": 1, "BAD_WINDOWS": 2, "MENDED_WINDOWS": 0, "WORLDS": {"dense": (0.8, 100)}},

@@ -181,6 +181,12 @@ class Simulation(Client):
         return f"simulated-{next(self._reward_numbers)}"
 
     def _post(self, route: str, body: object) -> Any:
+        try:
+            return self._decide([validated(DecisionRequest, as_received(body))])[0]
+        except RequestError as error:
+            raise BadBodyError(str(error)) from None
+
+    def _decide(self, requests: list[DecisionRequest]) -> list[dict[str, Any]]:
         """Decide. Unlike a server's, a fault of the model or the catalogue reaches the caller."""
         with self._lock:
             self._require_open()
@@ -188,19 +194,16 @@ class Simulation(Client):
                 self._engine.decider.refresh()
                 self._engine.decider.follow_catalogue()
                 self._engine_is_current = True
-            try:
-                [line] = self._engine.decide([validated(DecisionRequest, as_received(body))])
-            except RequestError as error:
-                raise BadBodyError(str(error)) from None
-            now = self._clock.time
-            self._decided_at.setdefault(("event_id", line["event_id"]), now)
-            if "unit_id" in line:
-                self._decided_at["unit_id", str(line["unit_id"])] = now
+            lines, now = self._engine.decide(requests), self._clock.time
+            for line in lines:
+                self._decided_at.setdefault(("event_id", line["event_id"]), now)
+                if "unit_id" in line:
+                    self._decided_at["unit_id", str(line["unit_id"])] = now
             # Distinct times keep the decisions in order, on which crediting by unit depends.
             if (later := now + MILLISECOND) < self._window.end:
                 self._clock.time = later
             self._ship_if_large()
-            return line
+            return lines
 
     def _require_open(self) -> None:
         if not self._remove.alive:

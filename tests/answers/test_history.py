@@ -25,7 +25,7 @@ def test_rows_hold_each_decision_once_with_its_features_as_columns(rig):
     export = rig.folder / "export.csv"
     export.write_text(
         "event_id,timestamp,action,action_prob,reward,age\n"
-        f"e0,{lines[0]['timestamp']},a,0.5,3,41\nearlier,{lines[0]['timestamp'] - 9},b,0.5,7,20\n"
+        f"e0,{lines[0]['timestamp']},a,0.5,3,41\nearlier,{lines[0]['timestamp'] - 9},b,0.5,7,20.5\n"
     )
     banditflow("import", rig.config, export)
     deploy.exclude(rig.store, hours(0.4, 1), "a bug")
@@ -36,7 +36,7 @@ def test_rows_hold_each_decision_once_with_its_features_as_columns(rig):
     ).to_pydict() == {
         "event_id": ["earlier", "e0", "e1"],
         "reward": [7, 3, 0],
-        "age": ["20", "41", "old"],
+        "age": ["20.5", "41", "old"],
         "user.city": [None, "Oslo", None],
         "observation.reward": [None, "gold", None],
         "tags": [None, [1, 2], None],
@@ -75,7 +75,10 @@ def test_what_if_takes_an_action_or_probabilities_and_refuses_anything_else(rig)
     best = history.what_if(lambda seen, _: "a" if seen[0] > 0 else "b")
     assert best.is_reliable and best.reward.low > 0.9 and best.gain.low < 2 / 3 < best.gain.high
     uniform = history.what_if(lambda _, actions: dict.fromkeys(actions, 1 / 3))
-    assert uniform.reward.value == pytest.approx(uniform.logged, abs=0.01) and uniform.gain.high < 0.03
+    assert (
+        uniform.reward.value == pytest.approx(uniform.logged, abs=0.01)
+        and uniform.gain.low < 0 < uniform.gain.high
+    )
     for answer in (
         "z",
         None,

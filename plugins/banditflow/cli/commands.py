@@ -14,6 +14,7 @@ from banditflow.cli import (
     demo,
     doctor,
     explain,
+    forecast,
     loop,
     retention,
     serve,
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Any]] = {
-    "Try it": [demo.demo, demo.up, demo.init, demo.simulate],
+    "Try it": [demo.demo, demo.up, demo.init, demo.simulate, forecast.forecast],
     "Decide": [serve.serve, batch.decide, serve.accept_store],
     "Learn, one step at a time": [loop.join, loop.train, loop.evaluate, loop.deploy, loop.trials],
     "Look": [status.status, status.lift, status.monitor, status.report],

@@ -55,7 +55,7 @@ def lift(
 
     store = open_store(config)
     measured = measure_lift(store, by, parse_span(start, end, store.experiment.timezone))
-    segments = ["", listing(*result.segment_table(measured), (1, 2, 3))] if measured.segments else []
+    segments = [listing(*result.segment_table(measured), (1, 2, 3))] if measured.segments else []
     answer(as_json, result.as_json(measured), measured.sentence, *segments)
 
 

@@ -178,7 +178,7 @@ class _RulePolicy(Policy):
         if is_valid and all(
             math.isclose(sum(part), 1, abs_tol=ROUNDING) for part in (eligible, chances.values())
         ):
-            return np.array(eligible) / sum(eligible)
+            return np.divide(eligible, sum(eligible), dtype=float)
         raise ConfigError(
             f"The rule returned {repr(answer)[:200]} for {repr(observation)[:200]}. Return one of "
             f"{repr(list(menu))[:200]}, or a dict from some of them to probabilities that add up to 1."

@@ -64,7 +64,7 @@ class WindowUnits:
         order = np.lexsort((times, unit))
         first, held = order[np.diff(unit[order], prepend=-1) > 0], rows.numbers("holdout") > 0
         is_mixed = bool((held != held[first][unit]).any())
-        rewards = np.bincount(unit, rows.numbers("reward"))
+        rewards = np.bincount(unit, rows.numbers("reward")).astype(float)
         draws = rows.numbers("draw")[first]
         return cls(encoded.dictionary, first, held[first], is_mixed, rewards, times[first], draws)
 

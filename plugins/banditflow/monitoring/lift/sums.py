@@ -93,7 +93,7 @@ class Sums(BaseModel):
             by_bucket=terms.count * np.array(by_bucket),
             held_buckets=_bits(terms.bucket[held > 0]),
             other_buckets=_bits(terms.bucket[held == 0]),
-            **{name: terms.count * float(values.sum()) for name, values in totals.items()},  # type: ignore[arg-type]
+            **{name: terms.count * float(values.sum()) for name, values in totals.items()},
         )
 
     def __add__(self, other: "Sums") -> "Sums":

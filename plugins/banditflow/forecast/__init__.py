@@ -1,0 +1,1 @@
+"""Forecast what the loop would earn: fit a world to the logs, and run a Simulation in it."""

@@ -1,6 +1,7 @@
 """Choosing from a whole catalogue, under `where` and `max_per`."""
 
 import random
+import re
 import shutil
 from collections import Counter
 
@@ -20,7 +21,7 @@ from banditflow.retention import prune
 from banditflow.serving import slates
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
-from banditflow.store.catalogues import Catalogue, items_in_use, load_items, logged_offers
+from banditflow.store.catalogues import Catalogue, items_in_use, load_items, logged_offers, old_readings
 from banditflow.store.export import export
 from banditflow.store.ledger.records import Canary, Serving
 from banditflow.store.models import load_model
@@ -28,6 +29,7 @@ from tests.rig import banditflow, hours, learn
 from tests.serving.servers import eventually, in_thread, logged
 from tests.serving.shop import COLOURS, shop
 from tests.serving.test_slates import softmax_of
+from tests.test_docs import examples
 
 RED = {"observation": {"likes": "red"}}
 RULES = {"where": "stock > 0", "max_per": {"brand": 1}}
@@ -180,8 +182,9 @@ def test_jobs_and_pruning_keep_the_version_that_changes_rest_on(rig):
     shop(put(rig, items | {"i1": items["i0"]}), 0, 5, suits)
     join = rig.join(hours(0), ignore_checks=["match_rate"]).join
     assert any(base in path for path in files_of(rig.store, [join.id]))
-    shutil.rmtree(rig.folder / "store/catalogues/seen")
     rig.clock.time = rig.clock.time.replace(year=2100)
+    assert len(old_readings(rig.store, rig.clock.time)) == 1  # of two
+    shutil.rmtree(rig.folder / "store/catalogues/seen")
     prune.run(rig.store)
     assert not items_in_use(rig.store).allows("i1")
 
@@ -295,3 +298,27 @@ def test_a_window_with_a_canary_on_shortlists_passes_the_check_of_its_probabilit
     shop(rig, 1, 100, suits, slots=3), learn(rig.store, hours(1))
     assert len({line["model_id"] for line in shop(rig, 2, 100, suits, slots=3)}) == 2
     assert not rig.join(hours(2)).join.held_back
+
+
+@pytest.mark.slow
+def test_an_erased_visitor_leaves_the_shortlisted_rows_and_the_model_is_rebuilt(rig):
+    shop(put(rig, table(1500)), 0, 20, suits, slots=3, unit_id="forget-me")
+    shop(rig, 1, 200, suits, slots=3)
+    learn(rig.store, hours(0)), learn(rig.store, hours(1))
+    before = rig.state.serving.live
+    banditflow("erase", rig.config, "--unit", "forget-me")
+    shop(rig, 2, 200, suits, slots=3), learn(rig.store, hours(2))
+    assert rig.state.serving.live != before
+    assert not any(
+        b"forget-me" in file.read_bytes() for file in rig.folder.glob("store/decisions/**/*.jsonl")
+    )
+    assert all(suits("red", line["action"], 0) for line in decide(rig, 3))
+
+
+@pytest.mark.slow
+def test_the_recipe_for_a_shop_runs_and_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "shop.yaml").write_text(examples("yaml", "shop.md")[0])
+    exec("\n".join(examples("python", "shop.md")), {})
+    first, _, third = map(int, re.findall(r"(\d+)% of the slots", capsys.readouterr().out))
+    assert first < 20 and third > 80

@@ -31,7 +31,7 @@ def demo(
     home: HomeFolder = Path("banditflow-demo"),
     windows: Annotated[int, typer.Option(min=1, max=1000, help="Hours, or days, of traffic to replay.")] = 6,
     catalogue: Annotated[
-        bool, typer.Option("--catalogue", help="A shop that fills three slots from a catalogue.")
+        bool, typer.Option("--catalogue", help="A shop with 6,000 items, stock and purchases.")
     ] = False,
     campaign: Annotated[bool, typer.Option("--campaign", help="A daily e-mail, from SQL to SQL.")] = False,
     as_json: Json = False,

@@ -49,7 +49,15 @@ serving:
 SHOP_FILE = """\
 name: shop
 store: ../../store
-catalogue: items.csv
+catalogue:
+  file: items.csv
+  where: stock > 0
+  max_per: {{brand: 1}}
+features:
+  drop: [stock]
+rewards:
+  parts:
+    purchase: {{wait: 1h, weight: {purchase_weight}}}
 serving:
   url: http://127.0.0.1:{port}
 """

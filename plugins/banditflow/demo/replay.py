@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,7 +16,7 @@ import uvicorn
 
 from banditflow.config.experiment import Experiment, last_closed_window, windows_of
 from banditflow.demo.home import SHOP_FILE, SHUTTLE_FILE, Home, airflow_environment, write
-from banditflow.demo.traffic import Customers, Shop, browse, visit
+from banditflow.demo.traffic import PURCHASE_WEIGHT, Customers, Shop, visit
 from banditflow.demo.world import SHUTTLE, WindowOutcome, World
 from banditflow.errors import DataError
 from banditflow.serving.app import Server
@@ -35,16 +34,12 @@ def replay(home: Home, windows: int, *, catalogue: bool = False) -> Iterator[Win
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     home.empty()
-    template = SHOP_FILE if catalogue else SHUTTLE_FILE
-    home.write_project_files(
-        template.format(schedule="@hourly", wait="10m", grace="2m", port=listener.getsockname()[1])
-    )
+    port = listener.getsockname()[1]
     if catalogue:
-        shop = Shop(seed=0)
-        shop.write_catalogue(home.config.with_name("items.csv"))
-        send_event = partial(browse, shop=shop)
+        home.write_project_files(SHOP_FILE.format(purchase_weight=PURCHASE_WEIGHT, port=port))
     else:
-        send_event = partial(visit, world=World(SHUTTLE, seed=0))
+        home.write_project_files(SHUTTLE_FILE.format(schedule="@hourly", wait="10m", grace="2m", port=port))
+    world = Shop(home.config.with_name("items.csv"), seed=0) if catalogue else World(SHUTTLE, seed=0)
     experiment = Experiment.load(home.config)
     store = Store(experiment)
     forget_earlier_demo(store)
@@ -58,12 +53,22 @@ def replay(home: Home, windows: int, *, catalogue: bool = False) -> Iterator[Win
     ):
         for number in range(windows):
             start = first_start + number * HOUR
-            total_reward = 0
+            total_reward = 0.0
             for event in range(EVENTS):
-                clock.time = start + HOUR * event / EVENTS
-                total_reward += send_event(client, event_id=f"{number}-{event}")
+                clock.time, event_id = start + HOUR * event / EVENTS, f"{number}-{event}"
+                if isinstance(world, Shop):
+                    total_reward += world.browse(client, event_id, clock.time)
+                else:
+                    total_reward += visit(client, world, event_id)
             server.spool.ship()
-            run_dag(experiment.name, start + HOUR)
+            if isinstance(world, Shop):
+                world.update_catalogue()
+            # The DAG gets the replay's time, or it would take purchases that are yet to come for missing.
+            run_dag(
+                experiment.name,
+                start + HOUR,
+                clock=start + HOUR + experiment.rewards.delay if catalogue else None,
+            )
             yield _latest_outcome(store, total_reward / EVENTS)
     # Remove `serving` from the file, or `status` would report the stopped server as an outage.
     home.config.write_text(re.sub(r"(?m)^serving:.*\n( .*\n)*", "", home.config.read_text()))

@@ -1,9 +1,11 @@
 """The demos' invented users: visitors who call the real server, and customers who answer e-mail."""
 
 import csv
+import heapq
 import sqlite3
 from contextlib import closing
 from datetime import datetime, timedelta
+from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -15,9 +17,11 @@ from banditflow.demo.world import World
 from banditflow.errors import DataError
 
 TOPICS = ("garden", "kitchen", "travel", "music", "sport", "reading", "pets", "office")
-KINDS = ("kit", "guide", "bag", "lamp", "poster")
+PURCHASE_RATES = {"kit": 0.3, "guide": 0.1, "bag": 0.2, "lamp": 0.15, "poster": 0.02}  # of clicks, by kind
+PURCHASE_WEIGHT = 0.05  # of the price, beside 1 for a click
+KINDS = tuple(PURCHASE_RATES)
 STYLES = ("classic", "tiny", "deluxe")
-VISITORS, OFFERED = 200, 30
+VISITORS, BRANDS, SLOTS, REFILLED = 200, 50, 3, 50
 EXAMINATION_RATES = (1, 0.6, 0.4)  # how likely each slot is to be seen
 CUSTOMERS = 8000
 ORDER_RATES = {  # the chance of an order after each e-mail
@@ -35,34 +39,54 @@ _SENT = "select unit_id, segment, action from sends join customers on id = unit_
 
 
 class Shop:
-    """An invented shop, whose visitors click on what suits their taste, and less often further down."""
+    """An invented shop. Visitors click on what suits their taste, and buy some of that later."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, file: Path, seed: int) -> None:
         random = self._random = np.random.default_rng(seed)
-        self._items = [(style, topic, kind) for topic in TOPICS for kind in KINDS for style in STYLES]
+        self._file, self._items = file, list(product(STYLES, TOPICS, KINDS, range(BRANDS)))
         self._quality = random.normal(0, 0.5, len(self._items))
+        self._prices = random.integers(10, 60, len(self._items))
+        self._stock = random.choice([0, 40], len(self._items), p=[0.3, 0.7])
         self._tastes = [(str(random.choice(TOPICS)), str(random.choice(STYLES))) for _ in range(VISITORS)]
+        self._purchases: list[tuple[datetime, str, int]] = []  # a heap of their times, event ids and items
+        self.update_catalogue()
 
-    def write_catalogue(self, path: Path) -> None:
-        """Write the items as CSV."""
-        with path.open("w", encoding="utf-8", newline="") as file:
-            rows = ((number, " ".join(item), item[1]) for number, item in enumerate(self._items))
-            csv.writer(file).writerows([("id", "title", "topic"), *rows])
+    def update_catalogue(self) -> None:
+        """Refill a few items, and replace the catalogue's file by one with today's stock."""
+        self._stock[self._random.choice(len(self._items), REFILLED)] = 40
+        with (draft := self._file.with_suffix(".draft")).open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["id", "title", "topic", "brand", "price", "stock"])
+            for number, (style, topic, kind, brand) in enumerate(self._items):
+                about = f"{style} {topic} {kind}", topic, f"brand-{brand}"
+                writer.writerow([number, *about, self._prices[number], self._stock[number]])
+        draft.replace(self._file)
 
-    def arrive(self) -> tuple[int, dict[str, Any]]:
-        """Return a visitor and the request for their page. Their favourite style shows only by their id."""
+    def browse(self, client: httpx.Client, event_id: str, now: datetime) -> float:
+        """Report the purchases that are due, and then show a page to a visitor. Return the reward of both."""
+        revenue = 0
+        while self._purchases and self._purchases[0][0] <= now:
+            _, bought_after, item = heapq.heappop(self._purchases)
+            revenue += (price := int(self._prices[item]))
+            _post(client, "/reward", event_id=bought_after, reward=price, metric="purchase", action=item)
         visitor = int(self._random.integers(VISITORS))
+        # The favourite style shows only by the visitor's id.
         observation = {"visitor": f"v{visitor}", "search": f"something for {self._tastes[visitor][0]}"}
-        offered = self._random.choice(len(self._items), OFFERED, replace=False).tolist()
-        return visitor, {"observation": observation, "actions": offered, "slots": len(EXAMINATION_RATES)}
+        answer = _post(client, "/decide", event_id=event_id, observation=observation, slots=SLOTS)
+        for item in (clicked := self._clicks(visitor, [int(place["action"]) for place in answer["slate"]])):
+            _post(client, "/reward", event_id=event_id, reward=1, action=item)
+            if self._stock[item] and self._random.random() < PURCHASE_RATES[self._items[item][2]]:
+                self._stock[item] -= 1
+                bought_at = now + timedelta(minutes=self._random.uniform(5, 55))
+                heapq.heappush(self._purchases, (bought_at, event_id, item))
+        return len(clicked) + PURCHASE_WEIGHT * revenue
 
-    def clicks(self, visitor: int, slate: list[int]) -> list[int]:
-        """Return the items of a slate that the visitor clicks on."""
+    def _clicks(self, visitor: int, slate: list[int]) -> list[int]:
         topic, style = self._tastes[visitor]
         appeal = [
             self._quality[n] + 2.5 * (topic in self._items[n]) + (style in self._items[n]) for n in slate
         ]
-        chances = np.array(EXAMINATION_RATES) / (1 + np.exp(3 - np.array(appeal)))
+        chances = np.array(EXAMINATION_RATES[: len(slate)]) / (1 + np.exp(3 - np.array(appeal)))
         return [item for item, chance in zip(slate, chances, strict=True) if self._random.random() < chance]
 
 
@@ -74,15 +98,6 @@ def visit(client: httpx.Client, world: World, event_id: str | None = None, *, br
     reward = world.pay(str(decision["action"]), best)
     _post(client, "/reward", event_id=decision["event_id"], reward=reward)
     return reward
-
-
-def browse(client: httpx.Client, shop: Shop, event_id: str) -> int:
-    """Ask for a slate, show it, and report each click."""
-    visitor, request = shop.arrive()
-    slate = _post(client, "/decide", event_id=event_id, **request)["slate"]
-    for item in (clicked := shop.clicks(visitor, [place["action"] for place in slate])):
-        _post(client, "/reward", event_id=event_id, reward=1, action=item)
-    return len(clicked)
 
 
 def _post(client: httpx.Client, route: str, **body: Any) -> Any:

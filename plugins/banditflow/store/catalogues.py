@@ -18,7 +18,7 @@ from banditflow.errors import DataError
 from banditflow.learners.items import CatalogueItems, ItemRules, MenuFeatures
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.digests import digest
-from banditflow.storage.location import Location
+from banditflow.storage.location import ListedFile, Location
 from banditflow.store.catalogue_files import (
     CHANGES_FILE,
     ITEMS_FILE,
@@ -195,15 +195,22 @@ class Catalogue:
 
 def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
     """Return the versions that a server may have used since this time."""
-    folder = files.root / "catalogues"
-    entries = sorted((folder / "seen").entries(), key=lambda entry: entry.modified)
-    seen = [
-        (entry.modified, version) for entry in entries if (version := _load_result(entry.location).version)
-    ]
-    earlier = sum(at < since.timestamp() for at, _ in seen)
-    latest = _load_result(folder / "latest.json").version
-    first = max(earlier - 1, 0)  # the last version from before `since` was still in use then
-    return {version for _, version in seen[first:]} | {latest or ""}
+    recent = [entry.location for entry in _readings(files, since)[1]]
+    results = map(_load_result, (*recent, files.root / "catalogues" / "latest.json"))
+    return {result.version for result in results if result.version}
+
+
+def old_readings(files: StoreFiles, since: datetime) -> list[ListedFile]:
+    """Return the stored results of reading the file that `versions_in_use` no longer needs."""
+    return _readings(files, since)[0]
+
+
+def _readings(files: StoreFiles, since: datetime) -> tuple[list[ListedFile], list[ListedFile]]:
+    """Split the results of reading the file at the last good one before `since`, which was in use then."""
+    entries = sorted((files.root / "catalogues" / "seen").entries(), key=lambda entry: entry.modified)
+    earlier = reversed(range(sum(entry.modified < since.timestamp() for entry in entries)))
+    first = next((number for number in earlier if _load_result(entries[number].location).version), 0)
+    return entries[:first], entries[first:]
 
 
 def with_bases(files: StoreFiles, versions: Iterable[str]) -> set[str]:

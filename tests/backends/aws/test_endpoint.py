@@ -140,10 +140,13 @@ def test_only_what_a_server_reads_makes_an_endpoint_differ(cloud):
     assert work().output == before
     cloud.switch_on("firehose").configure(rewards={"grace": "90s"}, baseline=True)
     assert work().output != before
+    cloud.configure(
+        catalogue={"file": "s3://shop/items.csv", "where": "id <> '$${x}'", "max_per": {"brand": 1}}
+    )
 
     cloud.config.write_text(work()._server_yaml)
     served, original = Experiment.load(cloud.config), cloud.store.experiment
-    assert served.baseline == original.baseline
+    assert (served.baseline, served.catalogue) == (original.baseline, original.catalogue)
     assert (served.rewards, served.actions, served.aws.firehose) == (
         original.rewards,
         original.actions,

@@ -104,14 +104,12 @@ class Vocabulary:
         right, positions = np.unique(actions.keys, return_inverse=True)
         uses = np.bincount(cells.items, minlength=len(actions)).repeat(actions.counts)
         right_counts = np.bincount(positions, uses)
-        if (
-            encoders.action.fields
-            and len(names := np.unique(actions.keys[actions.groups == NAME])) > MANY_ACTIONS
-        ):
+        names = np.unique(actions.keys[actions.groups == NAME])
+        if encoders.action.fields and len(names) > MANY_ACTIONS:
             # Weights for items that were hardly shown would fit the noise, and hide what their features say.
             name_uses = right_counts[right.searchsorted(names)]
-            constant = contexts.keys[contexts.groups == CONSTANT][0]
-            least_uses = np.where(pairs >> 32 == constant, min(INTERCEPT_USES, name_uses.max()), CROSSED_USES)
+            is_intercept = pairs >> 32 == contexts.keys[contexts.groups == CONSTANT][0]
+            least_uses = np.where(is_intercept, min(INTERCEPT_USES, name_uses.max()), CROSSED_USES)
             named = positions_in(names, pairs.astype(np.uint32))
             pair_counts[(named >= 0) & (name_uses[named] < least_uses)] = 0
             right_counts[right.searchsorted(names[name_uses < CROSSED_USES])] = 0

@@ -140,6 +140,7 @@ def test_an_export_of_orders_is_joined_under_any_name(rig, content):
     assert earned(rig) == ({"1001": 25, "1002": 0}, 0)
 
 
+@pytest.mark.slow
 def test_sparks_times_are_in_utc_even_after_an_erasure(rig):
     by_unit(rig, timezone="America/New_York")
     at = pa.array([START + timedelta(minutes=2)] * 2, pa.timestamp("us", "UTC"))
@@ -159,6 +160,7 @@ def test_sparks_times_are_in_utc_even_after_an_erasure(rig):
     assert after == [before[0][:1]]
 
 
+@pytest.mark.slow
 def test_a_unit_is_the_same_in_both_of_unicodes_forms(rig):
     composed, decomposed = "Jos\u00e9", "Jose\u0301"
     by_unit(rig, [composed, "Zoe\u0308"])

@@ -53,6 +53,7 @@ def test_a_table_format_is_never_read_as_its_files(rig, marker, kind, inner):
         rig.configure(logs={"rewards": f"lake/{inner}"}).join()
 
 
+@pytest.mark.slow
 def test_an_import_checks_all_parts_together_and_adds_only_new_ones(rig):
     rig.configure(actions=None)
     for arm in "ab":  # two files with the same bytes

@@ -33,11 +33,11 @@ def parse_columns(columns: Mapping[str, str], name: str) -> dict[str, str]:
 
 
 class Tables(Section):
-    """How to read log files that are CSV or Parquet."""
+    """How to read log files that are tables with your own column names."""
 
     decisions: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
-    """Your column for each field of a decision, in [CSV or Parquet
-    logs](importing.md#tables-as-log-locations)."""
+    """Your column for each field of a decision, in [logs that are
+    tables](importing.md#tables-as-log-locations)."""
     rewards: Annotated[dict[str, str], AfterValidator(_known_fields)] = Field(default_factory=dict)
     """Your column for each field of a reward. `reward: -cost` reads a cost."""
     features: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -107,7 +107,7 @@ class LogsConfig(Section):
     rewards: _Sources = ()
     """As `logs.decisions`. By default, `rewards` in the store."""
     tables: Tables = Tables()
-    """How to read log files that are CSV or Parquet."""
+    """How to read log files that are tables with your own column names."""
 
 
 class JoinConfig(Section):

@@ -64,7 +64,9 @@ class MappedTable:
         self._readers = Readers(
             self, zone=zone, ids=ids, needed=needed, with_slots="slots" in wanted, reading=reading
         )
-        self._files_read: list[TableFile] = []  # in the latest pass
+        self.blank = 0  # empty rows, titles and repeated headers, in the latest pass
+        self._title: list[str] = []
+        self._unnamed: set[int] = set()  # the numbers of columns that have values, but no name
 
     def __str__(self) -> str:
         return str(self._parts.location)
@@ -73,23 +75,13 @@ class MappedTable:
         for chunk in self.chunks():
             yield from chunk.rows()
 
-    @property
-    def file(self) -> TableFile:
-        return self._files_read[-1] if self._files_read else next(self._files())
-
-    @property
-    def blank(self) -> int:
-        """The number of empty rows, titles and repeated headers in the latest pass."""
-        return sum(file.blank for file in self._files_read)
-
     def chunks(self) -> Iterator[Chunk]:
         """Yield all rows in order, a few megabytes at a time."""
-        self._files_read = []
+        self.blank = 0
         keys: dict[str, None] = {}
         unseen = [] if self._sparse else self._named  # any row may leave a key out
         try:
             for file in self._files():
-                self._files_read.append(file)
                 for block in file.blocks():
                     if block.objects is None:
                         self._require_columns(file, block.columns)
@@ -100,6 +92,7 @@ class MappedTable:
                     if "exclude" in chunk.fields:
                         self._readers.differs_from.add(Reading.LITERAL)
                     yield chunk
+                self._note_read(file)
             if unseen and keys:
                 raise _missing_column(self, unseen[0], keys)
         except MissingColumnError as error:
@@ -116,31 +109,24 @@ class MappedTable:
                 raise chunk.error_at(min(problems), f"{problems[min(problems)]}. Mend or remove the row.")
             yield chunk
 
-    def valid_rows(self) -> Iterator[MappedRow]:
-        """Yield the rows of `valid_chunks` one by one."""
-        for chunk in self.valid_chunks():
-            yield from chunk.rows()
-
     def earlier_readings(self) -> Iterator["MappedTable"]:
         """After a pass, yield the table as stored batches may have read it, where that differs."""
         differs_from = self._readers.differs_from
-        had_backslashes = any(file.csv and file.csv.had_backslashes for file in self._files_read)
-        if Reading.IDS_AS_WRITTEN in differs_from or had_backslashes:
+        if Reading.IDS_AS_WRITTEN in differs_from:
             yield self._read_again(wanted=self._wanted, reading=Reading.IDS_AS_WRITTEN)
         if Reading.LITERAL in differs_from:
             yield self._read_again(wanted=_LITERAL_FIELDS, reading=Reading.LITERAL)
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the table was read."""
-        if title := next((file.csv.title for file in self._files_read if file.csv and file.csv.title), None):
+        if title := self._title:
             more = f" and {len(title) - 1} more lines" if len(title) > 1 else ""
             yield f"Read as a title above the header: {title[0][:80]!r}{more}."
         yield from self._parts.notes()
 
     def unused(self) -> list[str]:
         """Return the columns that were neither a field nor a feature."""
-        numbers = sorted({number for file in self._files_read if file.csv for number in file.csv.unnamed})
-        unnamed = (f"column {number} (no name)" for number in numbers)
+        unnamed = (f"column {number} (no name)" for number in sorted(self._unnamed))
         partition = self._parts.files[0].partition
         arrival = [name for name in partition if name not in without_arrival(partition, self._named)]
         return [*self._names.unused, *arrival, *unnamed][:MAX_UNUSED]
@@ -168,6 +154,14 @@ class MappedTable:
             file = TableFile(location, in_header, columns, backslashes=self._reading == Reading.CURRENT)
             if not file.is_empty or location == self._parts.location:
                 yield file
+
+    def _note_read(self, file: TableFile) -> None:
+        self.blank += file.blank
+        if file.csv:
+            self._title = self._title or file.csv.title
+            self._unnamed |= file.csv.unnamed
+            if file.csv.had_backslashes:
+                self._readers.differs_from.add(Reading.IDS_AS_WRITTEN)
 
     def _has_foreign_slate(self) -> bool:
         """Return whether the column `slate` has values but no slates, and so is the user's."""

@@ -74,6 +74,7 @@ def test_shards_give_the_batch_of_one_process_whatever_is_deployed_meanwhile(rig
 
 
 @pytest.mark.parametrize("lost", ["done.json", "answers.parquet"])
+@pytest.mark.slow
 def test_a_retried_shard_keeps_its_lines_and_nothing_shows_until_all_are_done(rig, models, lost):
     put_live(rig.configure(max_share={}), models[0])
     sharded = Sharded(rig, keen())
@@ -92,6 +93,7 @@ def test_a_retried_shard_keeps_its_lines_and_nothing_shows_until_all_are_done(ri
 
 
 @pytest.mark.parametrize("after", ["split", "draw", "decide"])
+@pytest.mark.slow
 def test_units_that_are_erased_meanwhile_leave_no_trace(rig, models, after):
     put_live(rig, models[0])
     sharded, gone = Sharded(rig, keen()), [f"u{row}" for row in (*range(130, 260), 300, 599)]

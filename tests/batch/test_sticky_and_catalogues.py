@@ -64,6 +64,7 @@ def test_a_bad_row_leaves_no_unit_with_an_action(rig, monkeypatch, last, setting
         assert not assignments.export(["u0"])
 
 
+@pytest.mark.slow
 def test_the_limit_holds_for_the_new_decisions_even_after_a_crash(rig, monkeypatch):
     monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 50)
     rig.configure(sticky="28d", max_share={"c": 0.2}, baseline=True)

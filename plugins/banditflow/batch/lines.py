@@ -6,7 +6,6 @@ from itertools import repeat
 from operator import is_
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json, to_json
@@ -25,15 +24,6 @@ def line_texts(columns: LineColumns) -> pa.Array:
     return to_json_objects(arrays, len(columns["event_id"]), with_nulls=NULLABLE)
 
 
-def as_bytes(texts: pa.Array, ending: str = "") -> memoryview:
-    """Return texts end to end, each followed by `ending`."""
-    if ending:
-        texts = pc.binary_join_element_wise(texts, "", ending)
-    _, offsets, content = texts.buffers()
-    start, end = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
-    return memoryview(content or b"")[start:end]
-
-
 def parse_lines(content: bytes) -> list[Line]:
     """Return the lines of a batch's file."""
     return [from_json(line) for line in content.splitlines() if line.strip()]
@@ -48,7 +38,7 @@ def _as_array(values: Sequence[Any]) -> pa.Array:
     if isinstance(values, FeatureColumns):
         return JSON.wrap_array(values.texts)
     if all(map(is_, values, repeat(values[0]))):  # such as the menu, or a field that no line has
-        return to_array(values[:1]).take(np.zeros(len(values), np.int32))
+        return to_array(values[:1])
     if set(map(type, values)).issubset(SCALARS):
         return to_array(values)
     texts = pa.array(map(_to_json, values), pa.string(), size=len(values))

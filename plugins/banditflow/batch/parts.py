@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from banditflow.batch import share_limits
 from banditflow.batch.answers import LINE_FIELDS, answers_of
 from banditflow.batch.draft import DecidedPart, Draft, Draw, Plan, Shard
-from banditflow.batch.lines import as_bytes, columns_of, line_texts, parse_lines
+from banditflow.batch.lines import columns_of, line_texts, parse_lines
 from banditflow.batch.output import BatchResult, require_known_store, sticky_decider
 from banditflow.batch.requests import requests_of
 from banditflow.batch.rows import bad_row
@@ -37,7 +37,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import erased_rows
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.tables.columns import rows_where
+from banditflow.tables.columns import as_bytes, rows_where
 from banditflow.times import to_ms
 
 log = logging.getLogger(__name__)

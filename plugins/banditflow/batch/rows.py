@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,15 +14,14 @@ import pyarrow.parquet as pq
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from banditflow.batch.answers import formula_rows
-from banditflow.batch.lines import as_bytes
 from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
 from banditflow.logs.database import database, one_thread
 from banditflow.schema import MAX_ACTIONS
-from banditflow.serving.requests import DecisionRequest, RequestError, validated
+from banditflow.serving.requests import MAX_FEATURES, DecisionRequest, RequestError, validated
 from banditflow.tables.chunks import Chunk
-from banditflow.tables.columns import JSON, rows_where, to_json_objects
+from banditflow.tables.columns import JSON, as_bytes, rows_where, to_array, to_json_objects
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
 
@@ -139,7 +139,7 @@ class CheckedRows:
     def _observations(self, chunk: Chunk, texts: pa.Array) -> tuple[pa.Array, dict[str, pa.Array]]:
         """Return the observations without the dropped features, as JSON and if possible as columns."""
         drop = self._experiment.features.drop
-        features = None if chunk.file.format == "jsonl" else chunk.features
+        features = _columns_of(texts) if "observation" in chunk.fields else chunk.features
         if features is not None and all(values.type != JSON for values in features.values()):
             kept = {name: features[name] for name in drop_paths(dict.fromkeys(features), drop)}
             for name, values in kept.items():
@@ -228,6 +228,18 @@ def _first_repeat(files: str) -> list[Any]:
     """
     with database(REPEATS_MEMORY_MB) as connection, one_thread(connection):
         return connection.execute(query, [files]).fetchall()
+
+
+def _columns_of(observations: pa.Array) -> dict[str, pa.Array] | None:
+    """Return JSON objects as columns, if they all have the same keys in the same order."""
+    objects = [] if observations.null_count else from_json(b"[%b]" % as_bytes(observations, ",")[:-1])
+    if (
+        set(map(type, objects)) != {dict}
+        or len(set(map(tuple, objects))) > 1
+        or len(objects[0]) > MAX_FEATURES
+    ):
+        return None
+    return {name: to_array(list(map(itemgetter(name), objects))) for name in objects[0]}
 
 
 def _request_fields(chunk: Chunk, slots: int | None) -> dict[str, pa.Array]:

@@ -114,15 +114,28 @@ def as_json(array: pa.Array) -> pa.Array:
     return JSON.wrap_array(only_where(array.is_valid(), to_json_texts(array)))
 
 
+def as_bytes(texts: pa.Array, ending: str = "") -> memoryview:
+    """Return texts end to end, each followed by `ending`."""
+    if ending:
+        texts = pc.binary_join_element_wise(texts, "", ending)
+    if not len(texts):
+        return memoryview(b"")
+    _, offsets, content = texts.buffers()
+    start, end = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
+    return memoryview(content or b"")[start:end]
+
+
 def to_json_texts(array: pa.Array) -> pa.Array:
     """Return each value's JSON text, exactly as pydantic writes it."""
     if array.type == JSON:
         texts = array.storage
     elif array.type == pa.string():
         texts = pc.binary_join_element_wise('"', array, '"', "")
-        escaped = rows_where(pc.match_substring_regex(array, r'["\\\x00-\x1f]'))
-        quoted = [to_json(text) for text in array.take(escaped).to_pylist()]
-        texts = replace_rows(texts, escaped, pa.array(quoted, pa.string()))
+        codes = np.frombuffer(as_bytes(array), np.uint8)  # a look at all bytes is far quicker than the regex
+        if ((codes < ord(" ")) | (codes == ord('"')) | (codes == ord("\\"))).any():
+            escaped = rows_where(pc.match_substring_regex(array, r'["\\\x00-\x1f]'))
+            quoted = [to_json(text) for text in array.take(escaped).to_pylist()]
+            texts = replace_rows(texts, escaped, pa.array(quoted, pa.string()))
     elif array.type == pa.float64():  # Arrow spells floats otherwise
         encoded = array.dictionary_encode()
         listed = to_json(encoded.dictionary.to_numpy().tolist(), inf_nan_mode="null")[1:-1]
@@ -135,20 +148,26 @@ def to_json_texts(array: pa.Array) -> pa.Array:
 def to_json_objects(
     columns: Mapping[str, pa.Array], rows: int, *, with_nulls: bool | Collection[str] = True
 ) -> pa.Array:
-    """Return each row as the text of a JSON object. `with_nulls` may name the keys that keep their nulls."""
-    pieces: list[Any] = []
+    """Return each row as the text of a JSON object. `with_nulls` may name the keys that keep their nulls.
+
+    A column of one value stands for that value in every row.
+    """
+    pieces: list[Any] = [""]  # texts for all rows, and between them columns
     for name, array in columns.items():
         keeps_nulls = with_nulls if isinstance(with_nulls, bool) else name in with_nulls
-        if array.null_count == rows and not keeps_nulls:
-            continue
-        key, texts = f",{to_json(name).decode()}:", to_json_texts(array)
-        if keeps_nulls or not array.null_count:
-            pieces += [key, texts]
+        key, is_empty = f",{to_json(name).decode()}:", array.null_count == len(array)
+        if is_empty or len(array) == 1:
+            if keeps_nulls or not is_empty:
+                pieces[-1] += key + ("null" if is_empty else to_json_texts(array)[0].as_py())
+        elif keeps_nulls or not array.null_count:
+            pieces[-1] += key
+            pieces += [to_json_texts(array), ""]
         else:
-            pieces.append(pc.if_else(array.is_valid(), pc.binary_join_element_wise(key, texts, ""), ""))
-    if not pieces:
-        return pa.repeat("{}", rows)
-    if isinstance(pieces[0], str):
-        return pc.binary_join_element_wise("{" + pieces[0][1:], *pieces[1:], "}", "")
+            member = pc.binary_join_element_wise(key, to_json_texts(array), "")
+            pieces += [pc.if_else(array.is_valid(), member, ""), ""]
+    if len(pieces) == 1:
+        return pa.repeat("{" + pieces[0][1:] + "}", rows)
+    if pieces[0]:
+        return pc.binary_join_element_wise("{" + pieces[0][1:], *pieces[1:-1], pieces[-1] + "}", "")
     members = pc.utf8_ltrim(pc.binary_join_element_wise(*pieces, ""), ",")
     return pc.binary_join_element_wise("{", members, "}", "")

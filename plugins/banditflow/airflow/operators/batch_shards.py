@@ -39,9 +39,16 @@ def batch_decide_group(
 ) -> TaskGroup:
     """Add tasks to the current DAG that do the work of BatchDecideOperator on many workers.
 
-    It takes that operator's arguments, and these.
-
+    :param group_id: The prefix of the tasks' ids.
+    :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param shards: Over how many mapped tasks the rows are spread, at most.
+    :param contexts: A table's file or folder, relative to the experiment's file; or `{connection, sql}`.
+    :param output_file: The .csv, .parquet or .jsonl file to write.
+    :param output_table: `{connection, table}`, to which the decisions are added. It is created if need be.
+    :param batch: Its name. By default the group's and run's, so a retry or a clear gives the same decisions.
+    :param columns: Your column for a field, such as `{"unit_id": "customer"}`.
+    :param features: The columns to decide on; `*` is a wildcard. By default, the rest.
+    :param slots: How many actions to choose for each row. The file then has a row for each place.
     :param group_options: They go to `TaskGroup`. Give a pool or a queue in `default_args`.
     """
     if type(shards) is not int or not 1 <= shards <= MAX_SHARDS:

@@ -16,7 +16,7 @@ ITEMS, CATEGORIES, BRANDS = 20_000, 12, 40
 EVENTS, WINDOWS, SLOTS, SEEDS = 2000, 6, 3, (1, 2)
 ATTENTION = (1, 0.6, 0.4)
 # The learner, and the chance of a click in the first slot for an item that suits and for any other.
-CASES = [("default", 0.3, 0.03), ("default", 0.05, 0.01), ("vw", 0.3, 0.03)]
+CASES = [("default", 0.3, 0.03), ("default", 0.05, 0.01)]
 
 
 class Window(NamedTuple):

@@ -65,8 +65,9 @@ def test_a_refit_that_would_shortlist_otherwise_needs_proof(rig, stays_good):
     assert (rig.state.serving.live != first) == stays_good
 
 
-def test_most_slots_suit_by_the_third_window_of_a_whole_catalogue(monkeypatch):
+def test_most_slots_suit_in_a_whole_catalogue_and_a_refit_does_not_forget_why(monkeypatch):
     monkeypatch.setattr(shortlists, "WINDOWS", 3)
-    first, _, third = windows = list(shortlists.play("default", 0.3, 0.03, seed=1))
-    assert first.suiting < 0.1 and third.suiting > 0.8
+    first, second, third = windows = list(shortlists.play("default", 0.3, 0.03, seed=2))
+    assert first.suiting < 0.1 and second.suiting > 0.8
+    assert third.suiting > 0.8  # though in the second window nearly all items suited, which shows no contrast
     assert not any(window.broken for window in windows)

@@ -197,8 +197,10 @@ class Learner(ABC):
     def score_catalogue(self, observation: Features, items: Sequence[Features]) -> ItemScores | None:
         """Return a score for every item of a large catalogue, and how uncertain that score is.
 
-        `items` is one object for as long as the catalogue is unchanged, and `items.ids` lists its ids.
         Without this method, a shortlist comes from a sample of the catalogue and the items that earned most.
+
+        :param observation: The features of one request.
+        :param items: The features of all items. It is one object until they change; `items.ids` has the ids.
         """
         return None
 

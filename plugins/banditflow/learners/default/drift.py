@@ -14,6 +14,7 @@ from banditflow.features.arrays import Floats, Indices, Mask, Matrix
 SINGLE_PERIODS, MERGED_PERIODS = 20, 12  # base rates: for the newest periods, and for groups of older ones
 MIN_ROWS, MAX_SHARE = 100, 0.7  # the rows that a correction learns: at least so many, at most this share
 STANDARD_ERRORS = 3
+LEAST_NOISE = 0.2  # so that a period with hardly a reward cannot outweigh all others
 LEAST_DRIFT = 0.2  # of the spread of the predictions. Less may be a rough fit, seen under a better policy.
 
 
@@ -41,6 +42,13 @@ class Timeline:
         columns[:, 0] = self._ages[rows]
         columns[np.arange(len(rows)), 1 + self.levels[rows]] = 1
         return columns
+
+    def noise(self, rewards: Floats, weights: Floats) -> Floats:
+        """Return, for each row, the relative variance of the rewards that share its base rate."""
+        levels, totals = self.levels, np.bincount(self.levels, weights)
+        squares = weights * (rewards - (np.bincount(levels, weights * rewards) / totals)[levels]) ** 2
+        relative = np.bincount(levels, squares) / (squares.sum() / totals.sum() or 1)
+        return np.asarray(((relative + MIN_ROWS) / (totals + MIN_ROWS)).clip(LEAST_NOISE)[levels])
 
     def next_ages(self) -> Floats:
         """Return each action's age in the coming period, and last that of a new action."""

@@ -1,7 +1,7 @@
 """Fit the sparse model: the ridge, and a dense model beside it if that helps on held-out rows."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,14 @@ from banditflow.learners.default.reward_model import (
     row_weights,
     shrinkage,
 )
-from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, pair_keys, positions_in
+from banditflow.learners.default.sparse.crosses import (
+    MANY_ACTIONS,
+    Cells,
+    CrossMatrix,
+    Vocabulary,
+    pair_keys,
+    positions_in,
+)
 from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, dense_view
 from banditflow.learners.default.sparse.ridge import SparseRidge
 from banditflow.learners.default.tails import excess_of, expected_by_action
@@ -62,6 +69,11 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     time_blocks = np.minimum(np.arange(time.shape[1]), 1)  # one for the age, and one for the base rates
     ridge = SparseRidge(CrossMatrix(cells, vocabulary, encoders, training=True), time, time_blocks)
     sample_weight = row_weights(examples)
+    if len(names) > MANY_ACTIONS:
+        # In a large catalogue, a first model multiplies the rewards and their noise. Unless the quiet rows
+        # before it count for more, the base rates take the credit, and the next model forgets what suits.
+        sample_weight = sample_weight / timeline.noise(examples.reward, sample_weight)
+        sample_weight = row_weights(replace(examples, sample_weight=sample_weight))
     mean, deviation = mean_and_deviation(examples.reward, sample_weight)
     target = (examples.reward - mean) / deviation
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,11 +66,14 @@ def test_a_frozen_experiment_can_be_retired_and_its_open_alerts_clear(live):
 def test_deleting_the_store_leaves_what_is_not_ours(live):
     store, outside = live.folder / "store", live.folder / "outside"
     theirs = ["notes.txt", "models/orders.sql", "in/customers.csv", "other/ledger/0000000001.json"]
+    theirs += ["queries/revenue.sql", "cache/prices.bin", "ledger/2026.xlsx", "specs", "lift/floors.csv"]
+    theirs += ["trials/ledger/0000000001.json", "in/nested/store-id", "in/nested/decisions/today"]
+    shutil.rmtree(store / "specs", ignore_errors=True)
     for path in (*(store / name for name in (*theirs, "in/clicks/today")), outside / "orders"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")
     (store / "decisions/link").symlink_to(outside), (store / "scratch").symlink_to(outside)
-    live.configure(logs={"rewards": ["store/rewards", "store/in/clicks", "outside"]})
+    live.configure(logs={"rewards": ["store/rewards", "store/in/clicks", "store/in/nested", "outside"]})
     before = files(store)
     planned = banditflow("retire", live.config, "--delete-store", "--dry-run")
     assert files(store) == before
@@ -81,6 +85,21 @@ def test_deleting_the_store_leaves_what_is_not_ours(live):
     assert banditflow("retire", live.config, "--delete-store") == done | {"removed": []}
     assert banditflow("status", live.config)["condition"] == "retired"
     assert "retired" in banditflow("unfreeze", live.config, check=False).stderr
+
+
+@pytest.mark.slow
+def test_nothing_that_banditflow_wrote_is_taken_for_a_users_file(rig):
+    (rig.folder / "units.csv").write_text("unit_id,age\nann,1\nbo,2\n")
+    rig.configure(sticky="28d", max_share={"a": 0.5})
+    banditflow("decide", rig.config, rig.folder / "units.csv", rig.folder / "out.csv", "--batch", "first")
+    rig.configure(sticky=None, max_share={})
+    rig.configure(gate=False, trials={"candidates": [{"name": "one"}]}).cycle(0, events=60)
+    banditflow("erase", rig.config, "--unit", "ann")
+    banditflow("doctor", rig.config, check=False), banditflow("accept-store", rig.config)
+    written = {name.partition("/")[0] for name in files(rig.folder / "store")}
+    assert written >= {"assignments", "sticky", "batches", "erased", "cache", "limits", "lift"}
+    banditflow("retire", rig.config, "--delete-store")
+    assert set(files(rig.folder / "store")) == {"ledger/deleted"}
 
 
 def test_a_deletion_that_was_cut_short_is_finished_by_the_next(live, monkeypatch):
@@ -110,11 +129,7 @@ def test_a_store_that_is_another_experiments_or_holds_the_file_is_not_deleted(li
 def test_each_documented_part_of_a_store_is_deleted():
     table = (Path(__file__).parents[2] / "docs/formats.md").read_text().partition("## ")[0]
     paths = re.findall(r"`([\w-]+)[^`]*`", "".join(re.findall(r"^\|(.*?)\|", table, re.M)))
-    assert len(paths) > 15 and set(paths) <= {
-        "ledger",
-        *delete_store.OUTPUT_FOLDERS,
-        *delete_store.OTHER_NAMES,
-    }
+    assert len(paths) > 15 and set(paths) <= {*delete_store.FOLDERS, *delete_store.LOGS_AND_FILES}
 
 
 @pytest.mark.slow

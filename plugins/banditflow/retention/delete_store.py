@@ -11,14 +11,28 @@ from banditflow.backends.aws.retirement import Resource
 from banditflow.storage.location import Location
 from banditflow.storage.versions import protection
 from banditflow.store.assignments.assignments import Assignments
-from banditflow.store.ledger.dynamodb import DynamoJournal
+from banditflow.store.ledger.dynamodb import TABLE_FILE, DynamoJournal
 from banditflow.store.store import DELETED, Store
 
-# As in docs/formats.md. The ledger is apart, since it goes last.
-OUTPUT_FOLDERS = {"joins", "models", "evaluations", "imports", "batches", "catalogues"}
-OTHER_NAMES = {"decisions", "rewards", "queries", "erased", "trials", "specs", "scratch", "endpoint", "cache"}
-OTHER_NAMES |= {"store-id", "accepted", "spool", "limits", "lift", "sticky"}
-_OUTPUT = re.compile(r"[a-z]+-[0-9a-f]{16}|seen|latest\.json|\.[0-9a-f]{32}")  # the last is a draft
+# The folders of docs/formats.md, which may hold a user's files too. What banditflow puts into them has a
+# digest in its name, or one of these names.
+FOLDERS = dict.fromkeys(("joins", "models", "evaluations", "imports", "batches", "queries", "trials"), "")
+FOLDERS |= {
+    "assignments": r"assignments\.sqlite(-\w+)?|(opening|in-use)\.lock|machine-.*",
+    "cache": r"ledger|logs(-\d+)?|cloudwatch",
+    "catalogues": r"seen|latest\.json",
+    "endpoint": "",
+    "erased": r"salt|progress|[0-9a-f]{16}\.json",
+    "ledger": rf"\d{{10}}\.json|{TABLE_FILE}",
+    "lift": "sums|units|latest",
+    "limits": r"\d{12,13}",
+    "scratch": "",
+    "specs": "",
+    "spool": r".*\.jsonl|shipping\.lock|last-good|known-.*",
+    "sticky": "marker",
+}
+LOGS_AND_FILES = {"decisions", "rewards", "store-id", "accepted"}  # these go whole
+_WITH_DIGEST = r".*-[0-9a-f]{16}([-.].*)?|(\.|doctor-)[0-9a-f]{32}.*"  # or a draft, or doctor's probe
 THREADS = 16
 
 
@@ -32,14 +46,16 @@ def store_resources(store: Store) -> Iterator[Resource]:
             elif (root / "sticky").exists():
                 yield Resource(f"the marker of sticky actions in {assignments}", assignments.delete_all)
     logs = {name for name in (*store.logs.decisions, *store.logs.rewards) if store.logs.owns(name)}
-    ours = OTHER_NAMES | {name for name in logs if store.locate(name) != root}
+    ours = LOGS_AND_FILES | {name for name in logs if store.locate(name) != root}
     yield from _folder(root, "", ours)
     if dynamodb := experiment.aws.dynamodb:
         journal = DynamoJournal(store.session, dynamodb.table, experiment.name, root / "ledger")
         if journal.is_of_this_store() and (numbers := journal.numbers()):
             yield Resource(f"the ledger in {journal}", partial(journal.delete, numbers))
-    if files := [file for file in (root / "ledger").files() if file != root / DELETED]:
+    in_ledger = [place for place in _places_in(root / "ledger") if place != root / DELETED]
+    if files := [place for place in in_ledger if _is_written(place, "ledger")]:
         yield Resource(f"{root}/ledger", partial(_remove_files, files))
+    yield from (_foreign(place) for place in in_ledger if not _is_written(place, "ledger"))
     yield Resource(f"{root / DELETED}, so that the DAG does not start the experiment afresh")
     for sentence in protection(root).describe():
         yield Resource(f"any copies in the bucket. {sentence.removesuffix('.')}")
@@ -47,23 +63,40 @@ def store_resources(store: Store) -> Iterator[Resource]:
 
 def _folder(folder: Location, prefix: str, ours: set[str]) -> Iterator[Resource]:
     """Yield what lies in a folder of the store. `prefix` is its relative path, with a final slash."""
-    for entry in sorted(folder.entries(), key=lambda entry: entry.location.path):
-        place = Location(folder.fs, entry.location.path.rstrip("/"))
+    for place in _places_in(folder):
         name = prefix + place.name
-        if name == "ledger":
+        if name == "ledger":  # it goes last
             continue
-        has_foreign = name in OUTPUT_FOLDERS and not all(
-            _OUTPUT.fullmatch(inner.location.path.rstrip("/").rpartition("/")[2]) for inner in place.entries()
-        )
-        is_output = prefix[:-1] in OUTPUT_FOLDERS and _OUTPUT.fullmatch(place.name)
+        may_hold_ours = name in FOLDERS or any(other.startswith(f"{name}/") for other in ours)
         if place.is_local and Path(place.path).is_symlink():
             yield Resource(f"{place}, a link")
-        elif name in ours or is_output or (name in OUTPUT_FOLDERS and not has_foreign):
+        elif name in ours and any(place / sign in _places_in(place) for sign in ("ledger", "store-id")):
+            yield Resource(f"{place}, which is another store")
+        elif name in ours or _is_written(place, prefix[:-1]) or _holds_only_written(place, name):
             yield Resource(str(place), partial(_remove_tree, place))
-        elif entry.is_folder and (has_foreign or any(other.startswith(f"{name}/") for other in ours)):
+        elif may_hold_ours and _places_in(place) != [place]:
             yield from _folder(place, f"{name}/", ours)
         else:
-            yield Resource(f"{place}, which banditflow did not write")
+            yield _foreign(place)
+
+
+def _places_in(folder: Location) -> list[Location]:
+    """List a folder. A file lists itself."""
+    paths = {entry.location.path.rstrip("/") for entry in folder.entries()}
+    return [Location(folder.fs, path) for path in sorted(paths)]
+
+
+def _is_written(place: Location, folder: str) -> bool:
+    """Return whether banditflow gives this name to what it writes into that folder of the store."""
+    return folder in FOLDERS and bool(re.fullmatch(f"{_WITH_DIGEST}|{FOLDERS[folder]}", place.name))
+
+
+def _holds_only_written(place: Location, name: str) -> bool:
+    return name in FOLDERS and all(_is_written(inner, name) for inner in _places_in(place))
+
+
+def _foreign(place: Location) -> Resource:
+    return Resource(f"{place}, which banditflow did not write")
 
 
 def _remove_tree(place: Location) -> None:

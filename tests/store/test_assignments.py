@@ -136,12 +136,27 @@ def test_keys_that_dynamodb_leaves_unread_are_asked_for_again(cloud, monkeypatch
 def test_a_deleted_database_or_store_is_no_new_start(rig):
     with Assignments(rig.configure(sticky="28d").store) as stored:
         insert(rig, stored, "kim", "a")
-        for file in (rig.folder / "store/sticky").glob("assignments.sqlite*"):
-            file.unlink()
+        shutil.rmtree(rig.folder / "store/sticky")
+        assert insert(rig, stored, "kim", "b").choice == "a"
+    with Assignments(rig.store) as stored:
+        assert insert(rig, stored, "kim", "b").choice == "a"
+        shutil.rmtree(rig.folder / "store/assignments")
         with pytest.raises(ConfigError, match="release CONFIG --all"):
             insert(rig, stored, "kim", "b")
         stored.delete_all()
         assert insert(rig, stored, "kim", "b").choice == "b"
+
+
+def test_a_unit_is_the_same_in_either_form_of_an_accent_and_with_spaces_around_it(rig):
+    with Assignments(rig.configure(sticky="28d").store) as stored:
+        first = insert(rig, stored, "Jos\u00e9", "a")
+        assert [insert(rig, stored, unit, "b") for unit in ("Jose\u0301", "Jos\u00e9  ")] == [first, first]
+        assert insert(rig, stored, "Jose", "b") != first
+
+
+def test_the_duration_is_written_so_that_it_can_be_read_again(rig):
+    sticky = rig.configure(sticky="36h").store.experiment.sticky
+    assert type(sticky).model_validate(sticky.model_dump(mode="json")) == sticky
 
 
 def test_an_empty_mount_gets_no_database(rig):
@@ -172,6 +187,8 @@ def test_sqlite_serves_one_machine_at_a_time(rig, monkeypatch):
         ({"sticky": "28d", "retention": "20d"}, "retention is 20d"),
         ({"sticky": "0s"}, "sticky.duration"),
         ({"sticky": True}, "sticky.duration"),
+        ({"sticky": 28}, "28d"),
+        ({"sticky": {"duration": "28"}}, "28d"),
         ({"sticky": {"duration": "1d", "postgres": "db", "dynamodb": "table"}}, "keep one"),
         ({"sticky": {"duration": "1d", "postgres": "postgresql://app:sesame@127.0.0.1/db"}}, "id of a conn"),
     ],

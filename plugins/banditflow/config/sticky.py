@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
 from banditflow.config.section import Section, SectionError
 from banditflow.times import Duration, show_duration
@@ -20,6 +20,17 @@ class Sticky(Section):
     """The id of Airflow's connection to PostgreSQL. Outside Airflow, `AIRFLOW_CONN_ID` gives the address."""
     dynamodb: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{3,255}$")
     """The name of [a DynamoDB table](price-test.md#several-machines)."""
+
+    @field_validator("duration", mode="before")
+    @classmethod
+    def _has_a_unit(cls, duration: object) -> object:
+        if str(duration).strip().replace(".", "", 1).isdigit():  # elsewhere, that means seconds
+            raise ValueError(f"say in which unit, as in {duration}d for days")
+        return duration
+
+    @field_serializer("duration", when_used="json")
+    def _with_its_unit(self, duration: timedelta) -> str:
+        return show_duration(duration)
 
     @model_validator(mode="after")
     def _one_database_without_secrets(self) -> Self:

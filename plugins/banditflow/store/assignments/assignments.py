@@ -1,6 +1,7 @@
 """One experiment's assignments, in the database that its `sticky` section names."""
 
 import hashlib
+import unicodedata
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from banditflow.store.store import Store
 from banditflow.times import from_ms
 
 FOLDER = "sticky"
+SQLITE_FOLDER = "assignments"  # apart from the marker, so that the two are not lost together
 TIMEOUT_SECONDS = 60.0
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -48,7 +50,8 @@ class Assignments:
         elif sticky.dynamodb:
             self._table = DynamoTable(name, sticky.dynamodb, store.session)
         else:
-            self._table = SqliteTable(name, Path(store.root.path, FOLDER), KnownStore(store).require_same_id)
+            folder = Path(store.root.path, SQLITE_FOLDER)
+            self._table = SqliteTable(name, folder, KnownStore(store).require_same_id)
         # A driver may wait for ever on a server that hangs, so its calls run in a thread that can be left.
         self._thread = ThreadPoolExecutor(1) if sticky.is_remote else None
 
@@ -63,7 +66,9 @@ class Assignments:
 
     def key(self, unit_id: object) -> str:
         """Return a unit's key. It is a hash, so that the database has no ids of people."""
-        return self._marker_key + hashlib.sha256(f"{self._marker_key}{unit_id}".encode()).hexdigest()[:32]
+        # An accent has two forms, and a table's cells are read without the spaces around them.
+        unit = unicodedata.normalize("NFC", str(unit_id)).strip()
+        return self._marker_key + hashlib.sha256(f"{self._marker_key}{unit}".encode()).hexdigest()[:32]
 
     def held_since(self) -> float:
         """Return the time after which a decision must lie for its unit to hold it still."""

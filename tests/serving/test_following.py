@@ -111,6 +111,20 @@ def test_a_relative_store_does_not_move_with_a_link_to_the_file(tmp_path):
     assert not (second.folder / "store").exists()
 
 
+def test_a_catalogue_moves_with_a_link_to_a_file_that_has_not_changed(tmp_path):
+    for checkout, items in (("first", "id\na\nb\n"), ("second", "id\nd\ne\n")):
+        (tmp_path / checkout).mkdir()
+        (tmp_path / checkout / "items.csv").write_text(items)
+        (tmp_path / checkout / "shop.yaml").write_text(
+            f"name: shop\nstore: {tmp_path}/store\ncatalogue: ./items.csv\n"
+        )
+    (link := tmp_path / "current").symlink_to("first")
+    with app_in_thread(app := OneFile(link / "shop.yaml", Access())) as http:
+        eventually(app._file.attempted.is_set)
+        (tmp_path / "next").symlink_to("second"), (tmp_path / "next").replace(link)
+        eventually(lambda: ask(http) in "de")
+
+
 def test_a_local_client_follows_its_file_but_not_an_experiment(rig):
     with LocalClient(rig.config) as by_file, LocalClient(rig.store.experiment) as fixed:
         rig.configure(actions=["d", "e"])

@@ -88,10 +88,11 @@ class FollowedFile(Generic[_Engine]):
                 self.ship_what_waits(but_not=[self.engine.spool.folder])
             self._stopping.wait(POLL_SECONDS)
 
-    def _content(self) -> bytes | None:
+    def _content(self) -> tuple[Path, bytes] | None:
+        """Return the file's real place and its bytes. Its relative paths move with a link to a checkout."""
         try:
-            return self.path.read_bytes() if self.path else None
-        except OSError:  # loading says why
+            return (self.path.resolve(), self.path.read_bytes()) if self.path else None
+        except (OSError, RuntimeError):  # loading says why
             return None
 
     def _load(self) -> None:

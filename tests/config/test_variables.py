@@ -105,6 +105,19 @@ def test_braces_that_are_meant_as_text_can_be_escaped(load):
         ("learner: {type: a:B, options: {key: ${%s}}}", "OPENAI_API_KEY", "s3cret"),
         ("ray: {runtime_env: {env_vars: {A: ${%s}}}}", "HF_TOKEN", "s3cret"),
         ("learner: {type: a:B, options: {url: ${%s}}}", "DATABASE", "postgresql://me:s3cret@db/x"),
+        *(
+            ("learner: {type: a:B, options: {key: ${%s}}}", name, value)
+            for name, value in {
+                "DB_PASS": "s3cret",
+                "OPENAI_KEY": "s3cret",
+                "CLIENTSECRET": "s3cret",
+                "ACCOUNT": '{"private_key": "s3cret"}',
+                "DSN": "host=db password=s3cret",
+                "DB": "postgresql://me:s3cret/1@db/x",
+                "CODE": "https://s3cret@git.example/code.zip",
+                "SIGNED": "https://bucket.example/code.zip?X-Amz-Signature=s3cret",
+            }.items()
+        ),
         ("monitor: {webhook: ${%s}}", "HOOK", "https://chat.example/s3cret"),
         ("webhook: ${%s}", "HOOK", "https://chat.example/s3cret"),
         ("serving: {url: 'https://${%s}@server'}", "LOGIN", "me:s3cret" + "x" * 99),

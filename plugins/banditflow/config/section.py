@@ -141,4 +141,6 @@ def _explain_fault(fault: ErrorDetails, as_written: Mapping[str, str]) -> str:
         remedy = "this is a section, with keys of its own"
     if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
         remedy = "this is a text, so put it in quotes"
-    return f"{key} is {value[:80]}: {remedy[0].lower()}{remedy[1:]}"
+    if not remedy[:2].isupper():  # as "YAML" is
+        remedy = remedy[0].lower() + remedy[1:]
+    return f"{key} is {value[:80]}: {remedy}"

@@ -12,11 +12,16 @@ _PLACEHOLDER = re.compile(r"\$\$\{|\$\{[^{}\n]*\}?")
 _VARIABLE = re.compile(r"\$\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?::-(?P<default>[^{}]*))?\}")
 _TOKEN = re.compile("\ue000([0-9]+)\ue001")  # private-use characters, which YAML reads as letters
 _SECRET_NAME = re.compile(
-    r"PASSW(OR)?D|PASSPHRASE|^AIRFLOW_CONN_|(^|_)(SECRET|TOKEN|CONNECTION_STRING|SQL_ALCHEMY_CONN)(_|$)"
-    r"|(API|ACCESS|ACCOUNT|PRIVATE|FERNET)_?KEY",
+    r"PASSW(OR)?D|PASSPHRASE|^AIRFLOW_CONN_|(SECRET|TOKEN|CONNECTION_STRING|SQL_ALCHEMY_CONN)(_|$)"
+    r"|(API|ACCESS|ACCOUNT|PRIVATE|FERNET)_?KEY|(_KEY|_PWD|(^|_|PG)PASS|CREDENTIALS?)$",
     re.IGNORECASE,
 )
-_ADDRESS_WITH_PASSWORD = re.compile(r"://[^/\s:@]*:[^/\s@]+@")
+_SECRET_VALUE = re.compile(
+    r"://[^/\s:@]*:[^\s@]+@|https?://[^/\s@]+@"  # a login in an address
+    r"|(password|secret|token|signature|\bsig|(api|access|account|private)_?key)\"?\s*(=|:\s*\")"
+    r"|-----BEGIN |//hooks\.slack\.com/",
+    re.IGNORECASE,
+)
 _NUMBER_OR_SWITCH = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?|true|false|null")
 _NO_SECRETS = (
     "Settings are stored with models and shown in Airflow, so they must hold no secret. "
@@ -61,10 +66,12 @@ def _value_of(placeholder: str) -> str:
         )
     name, default = variable.group("name", "default")
     if _SECRET_NAME.search(name):
-        raise VariableError(f"by its name, the variable {name} is a secret. {_NO_SECRETS}")
+        raise VariableError(
+            f"by its name, the variable {name} is a secret. {_NO_SECRETS} If it is no secret, rename it."
+        )
     value = os.environ.get(name, "").strip()  # a value that came from a file may end in a line break
-    if _ADDRESS_WITH_PASSWORD.search(value):
-        raise VariableError(f"the variable {name} holds an address with a password. {_NO_SECRETS}")
+    if _SECRET_VALUE.search(value):
+        raise VariableError(f"the variable {name} holds a password, a key or a token. {_NO_SECRETS}")
     if not value and default is None:
         raise VariableError(
             f"the environment variable {name} is {'empty' if name in os.environ else 'not set'}. "

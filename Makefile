@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo up test lint docs bench bench-scale bench-quality
+.PHONY: demo up test lint docs site bench bench-scale bench-quality
 
 demo: .venv/product
 	$(BIN)/banditflow demo
@@ -22,6 +22,9 @@ lint: .venv/tools
 docs: .venv/tools
 	$(BIN)/python -m tests.reference
 
+site: .venv/docs
+	$(BIN)/mkdocs build
+
 bench: .venv/bench
 	$(BIN)/python -m benchmarks speed
 
@@ -38,6 +41,10 @@ bench-quality: .venv/bench
 
 .venv/tools: .venv/product
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv/docs: .venv/product
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[docs]'
 	touch $@
 
 .venv/bench: .venv/product

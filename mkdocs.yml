@@ -12,7 +12,7 @@ theme:
   highlightjs: false  # it would be fetched from another host
 markdown_extensions:
   - pymdownx.superfences
-  - pymdownx.highlight: {noclasses: true, pygments_style: github-dark}
+  - pymdownx.highlight: {use_pygments: false}
 nav:
   - Start here: index.md
   - concepts.md

@@ -13,6 +13,7 @@ from banditflow import BatchDecideOperator, continual_learning_dag
 from banditflow.airflow.connections import open_store, open_warehouse
 from banditflow.errors import ConfigError, DataError
 from banditflow.retention import erase
+from banditflow.schema import MAX_NAME
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
 from tests.jobs.test_units import earned
@@ -101,8 +102,9 @@ def test_an_erased_unit_is_not_fetched_again_and_commands_reach_the_warehouse(ri
 
 
 def run(rig, run_id, **arguments):
-    with DAG("send") as dag:
+    with DAG("send", template_searchpath=str(rig.folder / "sql")) as dag:
         task = BatchDecideOperator(task_id="decide", config=rig.config, **arguments)
+    task.contexts = task.render_template(task.contexts, {"ds": "2025-03-01"})
     instance = SimpleNamespace(dag_id="send", run_id=run_id, task_id="decide", map_index=-1)
     return task.execute(
         {
@@ -142,6 +144,23 @@ def test_a_batch_goes_from_a_query_to_a_table_and_a_retry_writes_no_row_twice(ri
     assert not list((rig.folder / "store/batches").rglob("*.jsonl"))  # stored once
     run(rig, "tuesday", **arguments)
     assert shop.hook.get_first(f"select count(*) from {quoted}")[0] == 403 * places
+
+
+def test_a_batchs_sql_file_is_found_and_rendered_by_airflow(rig, shop):
+    shop.order("ann", 5, 1), shop.order("bob", -5, 1)
+    (rig.folder / "sql").mkdir()
+    (rig.folder / "sql/today.sql").write_text(
+        f"select who as unit_id from {shop.orders} where at >= '{{{{ ds }}}}';"
+    )
+    run(rig, "monday", contexts={"connection": "shop", "sql": "today.sql"}, output_file="out.csv")
+    assert [line["unit_id"] for line in logged(rig, "decisions")] == ["ann"]
+
+
+def test_an_id_that_is_too_long_for_any_table_is_refused_before_deciding(rig, shop):
+    contexts = {"connection": "shop", "sql": f"select '{'x' * (MAX_NAME + 1)}' as unit_id"}
+    with pytest.raises(DataError, match="unit_id"):
+        run(rig, "monday", contexts=contexts, output_table={"connection": "shop", "table": "sends"})
+    assert not list(rig.folder.glob("store/batches/*/manifest.json"))
 
 
 def test_faults_of_a_query_are_named(rig, shop):

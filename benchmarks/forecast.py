@@ -20,7 +20,7 @@ from benchmarks.arena.worlds import WORLDS
 from benchmarks.report import figure, heading, remark
 
 NAMES = ("banners", "segments", "email", "discounts", "drifting", "mushroom", "wheel", "routing")
-SEED, LOGGED_WINDOWS, WINDOWS, LAST_WINDOWS = 1, 4, 12, 3
+SEED, LOGGED_WINDOWS, WINDOWS, LAST_WINDOWS = 1, 4, 8, 3
 
 
 def forecast(world: World, folder: Path) -> dict[str, Any]:

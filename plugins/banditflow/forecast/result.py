@@ -12,7 +12,7 @@ from banditflow.formatting import format_number, pluralize
 from banditflow.times import show_duration
 
 MOST = 0.8  # of the final gain
-FINAL_WINDOWS = 3  # whose mean is the final gain
+FINAL_WINDOWS = 3  # at most; their mean is the final gain
 HOLDOUTS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 POWER_ERRORS = 2.8  # a gain of so many standard errors is proved four times in five
 
@@ -54,7 +54,8 @@ class Forecast:
 
     @property
     def final_gain(self) -> Interval:
-        return _summed(last := self.gains[-FINAL_WINDOWS:], 1 / len(last))
+        count = min(math.ceil(len(self.gains) / 3), FINAL_WINDOWS)
+        return _summed(self.gains[-count:], 1 / count)
 
     @property
     def total_gain(self) -> Interval:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from banditflow.airflow.advice import LINE_WIDTH, wrap
+from banditflow.demo.home import free_port
 from banditflow.steps import train
 from tests.airflow.test_dag import run as run
 from tests.rig import decision, reward
@@ -52,3 +53,19 @@ def test_a_refused_rollback_names_the_model_by_number_and_a_bug_keeps_its_traceb
     source = f"continual_learning_dag({str(rig.config)!r}, default_args={{'retries': 0}})"
     assert run(source=source)["train"] == "failed"
     assert re.search("Traceback.*ZeroDivisionError", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deferrable", [True, False])
+def test_a_server_that_never_gets_the_model_gives_advice_and_no_traceback(rig, run, capsys, deferrable):
+    rig.configure(serving={"url": f"http://127.0.0.1:{free_port()}"})
+    source = (
+        "from airflow.sdk import DAG\n"
+        f"with DAG('timeout_{deferrable}') as dag:\n"
+        f"    ModelLiveSensor(task_id='wait', config={str(rig.config)!r}, revision=7, timeout=0.2,\n"
+        f"        poke_interval=0.1, deferrable={deferrable})"
+    )
+    assert (run(source=source), run.tries) == ({"wait": "failed"}, {"wait": 1})
+    output = capsys.readouterr().out
+    assert "Revision 7 is in the ledger" in output
+    assert "Traceback" not in output

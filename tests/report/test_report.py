@@ -15,7 +15,7 @@ NASTY = "</script><script>window.hacked = true</script><b>"
 
 
 def figures(html):
-    return json.loads(re.search(r"const figures = (.*);\n", html)[1])
+    return json.loads(re.search(r'id="figures">(.*)</script>', html)[1])
 
 
 def test_the_charts_hold_what_was_logged(rig):
@@ -60,6 +60,7 @@ def test_trouble_is_named(rig):
 def test_the_list_shows_what_is_live_and_the_worst_finding(rig, tmp_path):
     rig.cycle(0, events=30)
     deploy.set_frozen(rig.store, True, "", "test")
+    (tmp_path / "new/store").mkdir(parents=True)
     entries = [
         ListEntry.of(Rig(tmp_path / "new", baseline=True).store, "new"),
         ListEntry("unreadable", "unreadable", NASTY),
@@ -94,7 +95,7 @@ def test_users_text_stays_text(rig):
 def test_the_command_writes_one_file_that_needs_no_other(rig):
     output = rig.folder / "report.html"
     banditflow("report", rig.config, "--output", output)
-    assert "Waiting: no decision is joined yet" in output.read_text()
+    assert f"{rig.store.root} is missing" in output.read_text()
     rig.cycle(0)
     banditflow("report", rig.config, "--output", output)
     assert "<script src" not in output.read_text()

@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from airflow.providers.common.compat.sdk import redact
-from airflow.sdk.exceptions import AirflowSkipException
+from airflow.sdk.exceptions import AirflowSensorTimeout, AirflowSkipException
 
 from banditflow.airflow.form import Form, label_of
 from banditflow.errors import BanditflowError, HealthError, RetiredError
@@ -29,7 +29,7 @@ class TaskExit(BanditflowError, SystemExit):
 
 
 def ending_with_advice(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a task's method, so that a BanditflowError is logged as advice if Airflow runs the task."""
+    """Wrap a task's method, so that a BanditflowError or a timeout is logged as advice if Airflow runs it."""
 
     @wraps(method)
     def wrapped(task: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -37,11 +37,12 @@ def ending_with_advice(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(task, *arguments, **keywords)
         except RetiredError as error:
             raise AirflowSkipException(str(error)) from None
-        except BanditflowError as error:
+        except (BanditflowError, AirflowSensorTimeout) as error:
             if isinstance(error, TaskExit) or task.running_in is None:
                 raise
             cause = error.__cause__ if error.__suppress_context__ else error.__context__
-            if cause and not isinstance(cause, BanditflowError):  # it may lie in the user's own code
+            is_foreign = isinstance(error, BanditflowError) and not isinstance(cause, BanditflowError)
+            if cause and is_foreign:  # it may lie in the user's own code
                 task.log.error("The cause:", exc_info=cause)
             advice = advice_for(error, _form_values(task))
             task.log.error("%s", wrap(advice))
@@ -50,7 +51,7 @@ def ending_with_advice(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def advice_for(error: BanditflowError, form: dict[str, Any] | None) -> str:
+def advice_for(error: Exception, form: dict[str, Any] | None) -> str:
     """Write the error, with the fields that were set in the run's form. `form` is None if it has none."""
     lines = [f"This run sets {label_of(name)} to {str(value)[:200]}." for name, value in (form or {}).items()]
     lines.append(str(error))

@@ -150,10 +150,14 @@ class ModelLiveSensor(_Sensor):
     ) -> None:
         super().__init__(timeout=timeout, **kwargs)
         self.revision = revision
+        self._last_answer: dict[str, Any] = {}
 
     def execute(self, context: Context) -> Any:
         if not self.deferrable:
-            return super().execute(context)
+            try:
+                return super().execute(context)
+            except AirflowSensorTimeout:  # whose own text names neither the server nor the revision
+                return self.execute_complete(context, self._last_answer)
         if not (live := self.poke(context)):
             deadline = now().timestamp() + self.timeout
             trigger = ModelLiveTrigger(*self._target(context), deadline, self.poke_interval)
@@ -173,6 +177,7 @@ class ModelLiveSensor(_Sensor):
     def poke(self, context: Context) -> PokeReturnValue:
         server, experiment, revision = self._target(context)
         live, detail = asyncio.run(ask_server(server, experiment, revision))
+        self._last_answer = {"live": live, "revision": revision, "said": detail}
         self.log.info("%s%s.", detail, "" if live else f"; waiting for revision {revision}")
         return PokeReturnValue(live, {"revision": revision})
 

@@ -11,7 +11,7 @@ from banditflow.cli.common import answer, listing, open_store
 from banditflow.config.experiment import name_in
 from banditflow.config.loading import experiment_files
 from banditflow.errors import BanditflowError, ConfigError
-from banditflow.formatting import format_number, pluralize
+from banditflow.formatting import pluralize
 from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.summary import CONDITIONS, read_summary
 
@@ -57,10 +57,8 @@ def _read(file: Path) -> _Status:
         content = summary.as_json() | {"file": str(file)}
     except (BanditflowError, OSError) as error:
         return _unreadable(file, str(error))
-    total, live = summary.lift.total, summary.state.numbered(summary.serving.live or "uniform")
-    value, low, high = (format_number(figure, signed=True) for _, figure in total) if total else ("", "", "")
-    lift = f"{value} ({low} to {high})" if total else ""
-    return _Status(store.experiment.name, content, (live, lift, summary.headline))
+    live = summary.state.numbered(summary.serving.live or "uniform")
+    return _Status(store.experiment.name, content, (live, summary.lift_in_short, summary.headline))
 
 
 def _unreadable(file: Path, error: str) -> _Status:

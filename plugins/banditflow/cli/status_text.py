@@ -50,13 +50,13 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
         yield _truncate(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_because(freeze.reason)}")
     for last in summary.evaluations[-1:]:
         yield f"Last verdict{f', {_ago(last.at, now)}' if last.at else ''}: {last.sentence}"
-    for approval in summary.approvals[-1:]:
+    if approval := summary.proposal:
         if approval.ended:
             yield f"Last proposal, {_ago(approval.ended, now)}: {approvals.describe(approval)}"
         else:
             yield f"{approvals.describe(approval)} Answer under Required Actions in Airflow."
     if summary.joins:
-        yield summary.lift.headline
+        yield f"{summary.lift.headline} {summary.lift.fault}".rstrip()
     yield from map(_part, summary.parts)
 
 

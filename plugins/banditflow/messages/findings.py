@@ -16,6 +16,8 @@ FINDINGS = {
     "mend_logs": "Mend the logs, or join again and ignore the check {checks}.",
     "no_rewards": "None of {rows:,} decisions since {since:time} got a reward.",
     "few_rewards": "{matched} of {rows:,} decisions since {since:time} got a reward.",
+    "always_zero": "All {matched:,} rewards since {since:time} are 0, so there is nothing to learn, and no "
+    "model is promoted. Check the value that the application sends as `reward`.",
     "cause_rewards_unmatched": "{lines:,} rewards name no decision: send each with its decision's event_id.",
     "cause_metrics_unnamed": "{lines:,} lines have a `metric`, so they are no rewards: send a reward "
     "without one.",
@@ -25,8 +27,8 @@ FINDINGS = {
     "unplaced_rewards": "{unplaced:,} of {rewards:,} rewards since {since:time} name no item that their "
     "decision showed, so they do not count. Send each with `action`, the item that earned it.",
     # A fall in reward, and its likely causes.
-    "reward_drop": "Reward has been down since {since:time}: {mean:number} in the last window, against "
-    "{usual:number} before{under}.",
+    "reward_drop": "Reward has been down since {since:time}: {mean:number} in the last healthy window, "
+    "against {usual:number} before{under}.",
     "first_under": ", first under {model_id}",
     "drop_feature": "Likely cause: a feature has changed.",
     "drop_ranking": "Likely cause: the model no longer tells good actions from bad, so the world has likely "
@@ -48,6 +50,7 @@ FINDINGS = {
     "feature_new_values": "{feature} has new values in {share:.0%} of decisions.",
     "feature_zero": "{feature} is always 0.",
     "feature_scale": "{feature} is about {size:number} in size, against {before:number} before.",
+    "features_alike": "The same kind of change shows in {names}.",
     "feature_change": "That began at {since:time}, and the live model goes by it. The application has "
     "likely changed what it sends: undo that, or let a new model learn it.",
     # Parts of the reward.
@@ -87,6 +90,10 @@ FINDINGS = {
     "trial_paused": "The trial {label} is paused. Resume it.",
     # The store, the server and the catalogue.
     "store_gone": "{error}",
+    "store_missing": "The store {store} is missing on this machine. If the experiment is new, send traffic "
+    "to its server, which creates the folder. If not, mount the folder or correct `store`.",
+    "model_damaged": "{model_id} is served, but its files cannot be loaded, so a new server cannot start "
+    "with it. {error} Or roll back.",
     "store_unreadable": "The store {store} cannot be read. {error}",
     "store_unreachable": "The store {store} cannot be read. {error_type}: {error}. Check the way to it.",
     "server_down": "The server {server} does not answer ({error_type}), so applications get no decisions. "

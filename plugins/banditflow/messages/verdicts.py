@@ -84,6 +84,8 @@ VERDICTS = {
     "barred_erased": f"{_BARRED} it learned from units that have been erased. Train again.",
     "barred_same_data": _BARRED + " it has the data of {model_id}, which was rolled back. "
     "It takes new data, or force.",
+    "barred_only_zeros": f"{_BARRED} every reward that it learned from the logs is 0. "
+    "Check that the application sends its rewards.",
     "barred_before_change": f"{_BARRED} it has learned nothing since the reward fell.",
     # Other reasons for a ruling.
     "already_live": "{subject} is live already.",

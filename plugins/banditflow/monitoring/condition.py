@@ -33,10 +33,13 @@ class Condition:
     sentence: str
     findings: tuple[Finding, ...] = ()  # alarms first
     state: State | None = None  # none if the store cannot be read
+    is_store_missing: bool = False  # its folder is not on this machine, and is not known to have been
 
     def summary(self) -> dict[str, Any]:
         """Return the condition as `--json` and XCom show it."""
-        return {"condition": self.name, "findings": [finding.summary() for finding in self.findings]}
+        findings = [finding.summary() for finding in self.findings]
+        missing = {"store_missing": True} if self.is_store_missing else {}
+        return {"condition": self.name, "findings": findings, **missing}
 
     def lines(self) -> list[str]:
         """Write the condition, and a line for each finding."""
@@ -72,11 +75,17 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
     nonempty = [segment for segment in state.timeline if segment.join.rows]
     if live_checks and (nonempty or state.serving.revision) and (fault := _server_fault(store, state)):
         findings.append(_dated_finding(store, state, "server", "alarm", fault))
+    if live_checks and (fault := _model_fault(store, state)):
+        findings.append(_dated_finding(store, state, "model", "alarm", fault))
     if not store.sees_catalogue:  # so repeat what the monitor last saw
         findings += [finding for finding in state.findings.values() if finding.kind == "catalogue"]
     elif live_checks and (trouble := _catalogue_fault(store)):
         findings.append(_dated_finding(store, state, "catalogue", *trouble))
     findings += erasure
+    if live_checks and not state.length and store.root.is_local and not store.root.exists():
+        missing = str(Message.of("store_missing", store=str(store.root)))
+        name = _worst_condition(findings, state).name if findings else "waiting"
+        return Condition(name, missing, tuple(findings), state, is_store_missing=True)
     if findings:
         return _worst_condition(findings, state)
     if not nonempty:
@@ -121,6 +130,16 @@ def _server_fault(store: Store, state: State) -> Message | None:
     ]
     if due and revision < due[-1]:
         return Message.of("server_behind", server=server, served=revision, revision=state.serving.revision)
+    return None
+
+
+def _model_fault(store: Store, state: State) -> Message | None:
+    """Return a message if the files of a served model are not as they were published."""
+    for model_id in state.serving.models:
+        try:
+            store.outputs.verify(model_id)
+        except (OSError, BanditflowError) as error:
+            return Message.of("model_damaged", model_id=model_id, error=f"{str(error).rstrip('.')}.")
     return None
 
 

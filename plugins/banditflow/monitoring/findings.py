@@ -1,6 +1,6 @@
 """Findings from the ledger: about what the windows hold, and about whether the loop gets anywhere."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from itertools import pairwise, takewhile
 
@@ -9,7 +9,7 @@ from banditflow.messages.message import Message
 from banditflow.monitoring.change_detection import change_in
 from banditflow.monitoring.parts import missing_parts
 from banditflow.monitoring.reward_drop import Drop, RewardTotals, chosen_by_hand, drops, stats_of
-from banditflow.store.ledger.records import Deployment, Finding, Join
+from banditflow.store.ledger.records import Deployment, Finding, InputChange, Join, Level
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
@@ -153,15 +153,28 @@ def _held_back(active: list[Join]) -> Finding:
     )
 
 
+def has_only_zeros(joins: Iterable[Join]) -> bool:
+    """Return whether rewards have arrived in these joins, and every one was 0, with all its parts."""
+    matched = 0
+    for join in joins:
+        if any(join.reward_range) or (join.total and any(join.total.reward_range)):
+            return False
+        matched += 0 if join.total and join.open_metrics else join.matched
+    return matched >= MIN_EVENTS
+
+
 def _never_rewarded(active: list[Join]) -> Finding | None:
     rows, matched = sum(join.rows for join in active), sum(join.matched for join in active)
     matched += sum(join.lines("metrics_used") for join in active if join.total)
     unmatched = sum(join.lines("rewards_unmatched") for join in active)
+    level: Level = "alarm" if unmatched >= MIN_EVENTS or rows >= 10 * MIN_EVENTS else "warning"
+    if has_only_zeros(active):
+        messages = [Message.of("always_zero", matched=matched)]
+        return Finding(kind="no_rewards", level=level, messages=messages, since=active[0].start)
     # From MIN_EVENTS matches on, the check match_rate has a past to go by.
     if rows < MIN_EVENTS or matched >= MIN_EVENTS or unmatched < MIN_EVENTS * matched:
         return None
     symptom = Message.of("few_rewards" if matched else "no_rewards", matched=matched, rows=rows)
-    level = "alarm" if unmatched >= MIN_EVENTS or rows >= 10 * MIN_EVENTS else "warning"
     return Finding(
         kind="no_rewards", level=level, messages=[symptom, _why_unrewarded(active)], since=active[0].start
     )
@@ -218,10 +231,24 @@ def _changed_inputs(state: State, active: list[Join]) -> Iterator[Finding]:
     watched = [join for join in active if join.watch and join.span.without(state.excluded)]
     if changed := list(takewhile(lambda join: stats_of(join).changes, reversed(watched))):
         changes = stats_of(changed[0]).changes
-        messages = [change.message or Message.of("stored_text", text=f"{change.text}.") for change in changes]
         yield Finding(
             kind="feature_change",
             level="alarm" if any(change.severe for change in changes) else "warning",
-            messages=[*messages, Message.of("feature_change")],
+            messages=[*_grouped(changes), Message.of("feature_change")],
             since=changed[-1].start,
         )
+
+
+def _grouped(changes: Iterable[InputChange]) -> Iterator[Message]:
+    """Yield the first change of each kind in full, and then the names of the features that changed alike."""
+    by_code: dict[str, list[Message]] = {}
+    for change in changes:
+        if change.message:
+            by_code.setdefault(change.message.code, []).append(change.message)
+        else:
+            yield Message.of("stored_text", text=f"{change.text}.")
+    for first, *alike in by_code.values():
+        yield first
+        features = [message.values["feature"] for message in alike]
+        if names := [str(feature.values["name"]) for feature in features if isinstance(feature, Message)]:
+            yield Message.of("features_alike", names=", ".join(names))

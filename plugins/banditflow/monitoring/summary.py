@@ -5,6 +5,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from banditflow.formatting import format_number
 from banditflow.monitoring.condition import Condition, check_condition
 from banditflow.monitoring.lift import result
 from banditflow.monitoring.lift.measure import lift_so_far
@@ -31,9 +32,22 @@ class ExperimentSummary:
 
     @property
     def headline(self) -> str:
-        """The worst finding, or else the condition in words."""
-        findings = self.condition.findings
-        return self.state.numbered(findings[0].sentence if findings else self.condition.sentence)
+        """The worst finding, or else the condition in words; and then a proposal that waits."""
+        condition, proposal = self.condition, self.proposal
+        worst = condition.findings[0] if condition.findings and not condition.is_store_missing else condition
+        waiting = f" {approvals.describe(proposal)}" if proposal and not proposal.ended else ""
+        return self.state.numbered(worst.sentence + waiting)
+
+    @property
+    def lift_in_short(self) -> str:
+        """The lift as lists show it, with what it is measured against."""
+        if not self.condition.state:
+            return ""
+        if not self.lift.total or result.is_all_uniform(self.lift):
+            return "a join cannot be read" if self.lift.unknown == "unreadable" else ""
+        value, low, high = (format_number(figure, signed=True) for _, figure in self.lift.total)
+        rival = "the holdout" if self.lift.against == "holdout" else "uniform"
+        return f"{value} ({low} to {high}) over {rival}"
 
     @property
     def serving(self) -> Serving:
@@ -74,6 +88,11 @@ class ExperimentSummary:
         return [approvals.standing(self.state, past, self.now) for past in self.state.approvals.values()]
 
     @property
+    def proposal(self) -> Approval | None:
+        """The last proposal that was put to a person."""
+        return self.approvals[-1] if self.approvals else None
+
+    @property
     def unfinished_jobs(self) -> list[Job]:
         """The jobs that are running, failed or were stopped."""
         return [job for job in self.state.jobs.values() if job.outcome != "succeeded"]
@@ -95,15 +114,6 @@ class ExperimentSummary:
     @cached_property
     def known_parts(self) -> KnownParts:
         return KnownParts(self.store.experiment, self.state)
-
-    @cached_property
-    def reward_lately(self) -> float | None:
-        """The mean reward in the newest tenth of the healthy windows whose rewards are all known."""
-        usable = {window.join.id: window.join for window in self.state.usable_with_rows(ALL_TIME)}
-        means = [(self.known_parts.mean_reward(join), join.rows) for join in usable.values()]
-        known = [(mean, rows) for mean, rows in means if mean is not None]
-        newest = known[-max(len(known) // 10, 1) :]
-        return sum(mean * rows for mean, rows in newest) / sum(rows for _, rows in newest) if newest else None
 
     def as_json(self) -> dict[str, Any]:
         """Return what `status --json` prints."""

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from banditflow.report.history import PooledReward, ServedChange
+from banditflow.report.names import ActionNames
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
@@ -23,7 +24,6 @@ _MARKERS = {
     "rollback": ("triangle-down", "▼", RED),
 }
 _ACTION_COLOURS = (BLUE, AMBER, GREEN, RED, VIOLET, "#06b6d4", "#ec4899", "#a16207")
-_LONGEST_HOVER = 40
 
 
 def reward(state: State, windows: Sequence[Join], changes: Sequence[ServedChange]) -> Figure:
@@ -70,13 +70,18 @@ def reward(state: State, windows: Sequence[Join], changes: Sequence[ServedChange
     }
 
 
-def action_shares(windows: Sequence[Join]) -> Figure:
+def commonest_actions(windows: Sequence[Join]) -> list[str]:
+    """Return the actions that get a colour in the chart of shares."""
+    totals = sum((Counter(join.profile.actions) for join in windows if join.profile), Counter[str]())
+    return [name for name, _ in totals.most_common(len(_ACTION_COLOURS))]
+
+
+def action_shares(windows: Sequence[Join], shown: ActionNames) -> Figure:
     """Chart the commonest actions' shares of each window."""
     counts = [join.profile.actions if join.profile else {} for join in windows]
-    totals = sum(map(Counter, counts), Counter[str]())
-    names = [name for name, _ in totals.most_common(len(_ACTION_COLOURS))]
+    names = commonest_actions(windows)
     series = [
-        (name, colour, [taken.get(name, 0) for taken in counts])
+        (shown.short(name), colour, [taken.get(name, 0) for taken in counts])
         for name, colour in zip(names, _ACTION_COLOURS, strict=False)
     ]
     rest = [
@@ -126,7 +131,7 @@ def _stacked(
         | {
             "x": [show_clock(join.start) for join in windows],
             "y": (counts / whole).round(4).tolist(),
-            "name": _escaped(name if len(name) <= _LONGEST_HOVER else f"{name[:_LONGEST_HOVER]}…"),
+            "name": _escaped(name),
             "marker": {"color": colour},
         }
         for name, colour, counts in series

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import zip_longest
 from typing import Any
 
-from banditflow.errors import DataError
 from banditflow.evaluation.rulings import sentence_of
 from banditflow.formatting import pluralize
 from banditflow.jobs.evaluate.spec import EvaluateResult
@@ -34,7 +34,7 @@ class Actions:
     windows: int = 0
     taken: Counter[str] = field(default_factory=Counter)
     earned: dict[str, float] = field(default_factory=dict)
-    fault: str = ""
+    until: datetime | None = None
 
     @property
     def listed(self) -> list[tuple[str, int]]:
@@ -46,14 +46,12 @@ def actions(store: Store, state: State) -> Actions:
     """Count the newest decisions by action. It reads rows, since the ledger keeps only the commonest."""
     totals = Actions(taken=Counter(dict.fromkeys(map(str, store.experiment.actions or ()), 0)))
     for segment in reversed(state.usable_with_rows(ALL_TIME)[-ACTION_WINDOWS:]):
-        try:
-            for batch in scan(store, [source_of(segment).part()], ["action", "reward"]):
-                sums = batch.group_by("action").aggregate([("reward", "count"), ("reward", "sum")])
-                for row in sums.to_pylist():
-                    totals.taken[name := row["action"]] += row["reward_count"]
-                    totals.earned[name] = totals.earned.get(name, 0) + row["reward_sum"]
-        except DataError as error:
-            return Actions(fault=str(error))
+        for batch in scan(store, [source_of(segment).part()], ["action", "reward"]):
+            sums = batch.group_by("action").aggregate([("reward", "count"), ("reward", "sum")])
+            for row in sums.to_pylist():
+                totals.taken[name := row["action"]] += row["reward_count"]
+                totals.earned[name] = totals.earned.get(name, 0) + row["reward_sum"]
+        totals.until = totals.until or segment.end
         totals.windows += 1
         if totals.taken.total() >= ACTION_ROWS:
             break

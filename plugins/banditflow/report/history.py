@@ -1,6 +1,6 @@
 """Work out for the Learning page what was served when, and on what evidence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
@@ -15,6 +15,8 @@ from banditflow.store.ledger.records import Deployment, Evaluation, Join, Servin
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, from_ms
+
+JudgementsOf = Callable[[str | None], dict[str, Judgement]]  # from an evaluation's id, by model
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def changes(state: State) -> list[ServedChange]:
     return oldest + [change(this, before.serving) for before, this in pairwise(recent)]
 
 
-def live_periods(store: Store, state: State) -> list[LivePeriod]:
+def live_periods(state: State, judgements_of: JudgementsOf) -> list[LivePeriod]:
     """Return the latest live models, newest first, with their predicted and their seen reward."""
     served, periods = _by_revision(state), []
     starts = [
@@ -73,14 +75,14 @@ def live_periods(store: Store, state: State) -> list[LivePeriod]:
             part for revision, joins in served.items() if first <= revision < following for part in joins
         ]
         rows, deployment = sum(part.rows for part in parts), change.deployment
-        predicted = _judgements(store, deployment.evaluation_id).get(deployment.serving.live or "")
+        predicted = judgements_of(deployment.evaluation_id).get(deployment.serving.live or "")
         seen = sum(part.reward_sum for part in parts) / rows if rows else None
         periods.append(LivePeriod(change, predicted, seen, rows))
     return periods[::-1]
 
 
 def evaluations(
-    store: Store, state: State
+    state: State, judgements_of: JudgementsOf
 ) -> list[tuple[Evaluation, datetime | None, list[EvaluationOutcome]]]:
     """Return the latest evaluations, newest first, each with its time and its outcome for each model."""
     times = {job.output: job.started for job in state.jobs.values()}
@@ -88,7 +90,7 @@ def evaluations(
     applied = {change.evaluation_id for change in state.deployments}
     rows = []
     for evaluation in list(state.evaluations.values())[-LISTED:][::-1]:
-        judgements, outcomes = _judgements(store, evaluation.id), []
+        judgements, outcomes = judgements_of(evaluation.id), []
         before = by_revision.get(evaluation.against_revision, Serving())
         canary = [before.canary.model_id] if before.canary else []
         for model_id in dict.fromkeys([*canary, *judgements, evaluation.model_id]):
@@ -125,7 +127,8 @@ def _describe_outcome(
     return ("rejected", "bad") if verdict == "reject" else ("not proved", "")
 
 
-def _judgements(store: Store, evaluation_id: str | None) -> dict[str, Judgement]:
+def read_judgements(store: Store, evaluation_id: str | None) -> dict[str, Judgement]:
+    """Return an evaluation's figures by model, or none if its files have been pruned."""
     if not (manifest := evaluation_id and store.outputs.find(evaluation_id)):
         return {}
     result = EvaluateResult.model_validate(manifest.result)

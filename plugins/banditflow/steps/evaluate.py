@@ -15,6 +15,7 @@ from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
 from banditflow.monitoring import guardrails
 from banditflow.monitoring.change_detection import last_change
+from banditflow.monitoring.findings import has_only_zeros
 from banditflow.monitoring.parts import KnownParts
 from banditflow.steps import refits
 from banditflow.steps.lineage import (
@@ -234,6 +235,10 @@ def barred(state: State, model: Model) -> Message | None:
         return Message.of("barred_erased")
     if equal := _rolled_back_equal(state, model):
         return Message.of("barred_same_data", model_id=equal.id)
+    if any(learned.dataset == LOGS for learned in model.learned) and (
+        not any(model.reward_range) or has_only_zeros(segment.join for segment in state.timeline)
+    ):
+        return Message.of("barred_only_zeros")
     return None
 
 

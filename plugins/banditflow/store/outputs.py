@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -17,6 +18,9 @@ from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewri
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import without_erased
 from banditflow.store.ledger.records import FORMAT, MANIFEST, parse_stored
+
+MAX_VERIFIED = 1000
+_verified: set[tuple[object, ...]] = set()  # the listings of outputs whose checksums held
 
 
 def folder_of(output_id: str) -> str:
@@ -103,6 +107,17 @@ class Outputs:
                 raise DataError(f"{source} is missing. Restore it from a backup.") from None
             if expected_checksum and checksum(target) != expected_checksum:
                 raise DataError(f"{source} fails its checksum. Restore it from a backup.")
+
+    def verify(self, output_id: str) -> None:
+        """Fail as `fetch` does. The files are read again only if their listing has changed."""
+        files = (self._root / folder_of(output_id)).walk()
+        listing = tuple((str(file.location), file.size, file.version) for file in files)
+        if listing not in _verified:
+            with TemporaryDirectory(prefix="banditflow-") as folder:
+                self.fetch(output_id, Path(folder))
+            if len(_verified) >= MAX_VERIFIED:
+                _verified.clear()
+            _verified.add(listing)
 
     def rewrite(self, output_id: str, listed: ListedFile, content: bytes) -> None:
         """Change one of an output's files, for an erasure.

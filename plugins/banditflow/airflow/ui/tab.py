@@ -11,7 +11,10 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 import httpx
+from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
+from airflow.api_fastapi.core_api.security import GetUserDep, requires_access_dag
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from plotly import __version__ as plotly_version
 from plotly.offline import get_plotlyjs
@@ -24,11 +27,17 @@ from banditflow.config.experiment import Experiment
 from banditflow.config.section import resolve_location
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.report import page
+from banditflow.report.buttons import Trigger
 from banditflow.store.store import Store
 from banditflow.times import now, show_times_in
 
 MAX_THREADS = 8
 MAX_DAGS = 1000
+_REFUSALS = {
+    401: "You are signed out.",
+    403: "You may not read this DAG and its task instances, or your session has ended.",
+    404: "Airflow has no such DAG.",
+}
 app = FastAPI(openapi_url=None)
 
 
@@ -117,6 +126,31 @@ def _route(dag_id: str) -> str:
 _InDag = Annotated[list[VisibleExperiment], Depends(in_dag)]
 
 
+async def trigger_for(request: Request, dag_id: str, visible: _InDag, user: GetUserDep) -> Trigger | None:
+    """Return the DAG, if the caller may trigger it and its form concerns one experiment only.
+
+    This only decides whether buttons are shown. They call Airflow's API, which checks the right itself.
+    """
+    try:
+        await run_in_threadpool(requires_access_dag("POST", DagAccessEntity.RUN, dag_id), request, user)
+    except HTTPException:
+        return None
+    dag = await call_api(request, f"{_route(dag_id)}/details")
+    if len(visible) != 1 or "rollback_from" not in (dag["params"] or {}):
+        return None
+    tasks = (await call_api(request, f"{_route(dag_id)}/tasks"))["tasks"]
+    modules = [(task["class_ref"] or {}).get("module_path") or "" for task in tasks]
+    return Trigger(dag_id, dag["is_paused"], not all(name.startswith("banditflow.") for name in modules))
+
+
+@app.exception_handler(HTTPException)
+def refused(request: Request, error: HTTPException) -> HTMLResponse:
+    """Say in a page, and not in JSON, why Airflow refuses the caller."""
+    text = _REFUSALS.get(error.status_code, f"Airflow answers {error.status_code}: {error.detail}.")
+    home = request.scope["root_path"].removesuffix("/banditflow") + "/"
+    return HTMLResponse(page.notice(text, home if error.status_code == 401 else ""), error.status_code)
+
+
 @app.get("/experiments")
 def experiments(
     readable: Annotated[tuple[list[VisibleExperiment], int], Depends(everywhere)],
@@ -125,13 +159,17 @@ def experiments(
     visible, unsearched = readable
     note = f"Only {MAX_DAGS:,} DAGs were searched, those tagged banditflow first." if unsearched else ""
     show_times_in("UTC")
-    return HTMLResponse(
-        page.overview(sorted(_entries(visible, "dags/"), key=lambda entry: entry.rank), now(), note)
-    )
+    entries = sorted(_entries(visible, "dags/"), key=lambda entry: entry.rank)
+    return HTMLResponse(page.overview(entries, now(), note, page.Navigation("../")))
 
 
 @app.get("/dags/{dag_id}")
-def learning(dag_id: str, visible: _InDag, show: int | None = None) -> HTMLResponse:
+def learning(
+    dag_id: str,
+    visible: _InDag,
+    trigger: Annotated[Trigger | None, Depends(trigger_for)],
+    show: int | None = None,
+) -> HTMLResponse:
     """Show a DAG's experiment. Of several, list them and show the worst, or the one asked for."""
     if not visible:
         return HTMLResponse(
@@ -142,11 +180,11 @@ def learning(dag_id: str, visible: _InDag, show: int | None = None) -> HTMLRespo
     worst = visible[entries.index(others[0])] if entries else visible[0]
     shown = next((experiment for experiment in visible if experiment.place == show), worst)
     back = "" if show is None else "../experiments"
-    navigation = page.Navigation(quote(dag_id, safe="") + "/{}", others, back)
+    navigation = page.Navigation("../../", quote(dag_id, safe="") + "/{}", others, back, trigger)
     try:
         return HTMLResponse(page.render(_store_of(shown), f"../plotly.js?{plotly_version}", navigation))
     except (BanditflowError, OSError) as error:
-        return HTMLResponse(page.notice(_unreadable(shown, error), others))
+        return HTMLResponse(page.unopened(_unopened(shown, error), navigation))
 
 
 @app.get("/dags/{dag_id}/{output}")
@@ -158,7 +196,7 @@ def result(dag_id: str, output: str, visible: _InDag) -> HTMLResponse:
             if html := page.result(_store_of(experiment), output, f"../{experiment.link}"):
                 return HTMLResponse(html)
         except (BanditflowError, OSError) as error:
-            notice = _unreadable(experiment, error)
+            notice = _unopened(experiment, error).sentence
     return HTMLResponse(page.notice(notice))
 
 
@@ -187,9 +225,15 @@ def _store_of(visible: VisibleExperiment) -> Store:
     return store
 
 
-def _unreadable(experiment: VisibleExperiment, error: Exception) -> str:
-    need = "" if experiment.config.fault else " The API server must be able to read the experiment's store."
-    return f"{str(error).rstrip('.')}.{need}"
+def _unopened(experiment: VisibleExperiment, error: Exception, folder: str = "") -> page.ListEntry:
+    config = experiment.config
+    need = "" if config.fault else " The API server must be able to read the experiment's store."
+    return page.ListEntry(
+        config.name or experiment.dag_id,
+        folder + experiment.link,
+        f"{str(error).rstrip('.')}.{need}",
+        is_broken=bool(config.fault and config.name),  # a fault that is not a file's has no name
+    )
 
 
 def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[page.ListEntry]:
@@ -197,8 +241,7 @@ def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[pag
         try:
             return page.ListEntry.of(_store_of(experiment), folder + experiment.link)
         except (BanditflowError, OSError) as error:
-            name = experiment.config.name or experiment.dag_id
-            return page.ListEntry(name, folder + experiment.link, _unreadable(experiment, error))
+            return _unopened(experiment, error, folder)
 
     with ThreadPoolExecutor(MAX_THREADS) as pool:
         return list(pool.map(entry, visible))

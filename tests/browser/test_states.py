@@ -33,7 +33,7 @@ FREEZE = {"logical_date": None, "conf": {"action": "freeze"}}
 
 
 def approval(rig):
-    rig.configure(deploy={"approval": True}).serve(states.FIRST + 1)
+    rig.configure(deploy={"approval": True}).serve(states.FIRST + 1), rig.serve(states.FIRST + 2)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def site(tmp_path_factory):
     dags = [f"{name} = continual_learning_dag({str(rig.config)!r})" for name, rig in rigs.items()]
     dags.append("continual_learning_dags('../files')")
     home.write(project / "dags/all.py", "\n".join(["# Airflow DAGs", "from banditflow import *", *dags]))
-    home.write(project / "files/open_bracket.yaml", "schedule: null\nactions: [a, b\nstore: s\n")
+    home.write(project / "files/open_bracket.yaml", "name: open_bracket\nactions: [a, b\nschedule: null\n")
     with fab.running(project, RIGHTS, len(dags)) as url, chromium() as page:
         admin = fab.signed_in(url, "admin")
         assert admin("api/v2/dags/approval/dagRuns", {"logical_date": None}).is_success
@@ -95,7 +95,7 @@ def test_the_page_says_what_is_so(site, expect, state):
     expect(page.locator(section)).to_contain_text(text)
     if state is states.titled_items:
         keys = page.locator("section:has(#shares) .keys > span").all_inner_texts()
-        assert len({key.rpartition("(")[0] + key[-3:] for key in keys}) == 3
+        assert len({key.rpartition("(")[0] for key in keys}) == 3
         expect(page.locator("#trials")).to_contain_text("so the two figures differ")
     if state is states.changed_features:
         assert page.locator("#trouble").inner_text().count("is missing in") == 1

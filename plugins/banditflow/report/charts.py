@@ -63,10 +63,14 @@ def reward(state: State, windows: Sequence[Join], changes: Sequence[ServedChange
                 }
             )
     lane = {"domain": [0, 0.16], "visible": False, "range": [-1, len(_MARKERS)], "fixedrange": True}
+    x_axis: dict[str, Any] = {"anchor": "y2"}
+    if len(windows) == 1:  # around one point, Plotly would count milliseconds
+        margin = (windows[0].end - windows[0].start) / 10
+        x_axis["range"] = [show_clock(windows[0].start - margin), show_clock(windows[0].end + margin)]
     return {
         "data": traces,
         "keys": keys,
-        "layout": {"yaxis": {"domain": [0.18, 1]}, "yaxis2": lane, "xaxis": {"anchor": "y2"}},
+        "layout": {"yaxis": {"domain": [0.18, 1]}, "yaxis2": lane, "xaxis": x_axis},
     }
 
 

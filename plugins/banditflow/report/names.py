@@ -37,7 +37,7 @@ class ActionNames:
 
     def __init__(self, ids: Collection[str], titles_by_id: Mapping[str, str]) -> None:
         self._titles = titles_by_id
-        self._uses = Counter(_shortened(self.full(action)) for action in set(ids))
+        self._uses = Counter(map(_shortened, {titles_by_id.get(action, action) for action in ids}))
 
     def full(self, action: str) -> str:
         """Return the action's id, after its title if it has one."""
@@ -46,8 +46,10 @@ class ActionNames:
 
     def short(self, action: str) -> str:
         """Return the name without its middle, unless only the middle tells it from another."""
-        short = _shortened(full := self.full(action))
-        return full if self._uses[short] > 1 else short
+        short = _shortened(title := self._titles.get(action, action))
+        if self._uses[short] > 1:
+            return self.full(action)
+        return short if title == action else f"{short} ({action})"
 
 
 def _shortened(name: str) -> str:

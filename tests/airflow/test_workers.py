@@ -141,3 +141,10 @@ def test_a_dag_file_that_runs_as_a_script_finds_its_experiment(tmp_path):
         "import banditflow\nbanditflow.continual_learning_dag('experiment.yaml')"
     )
     subprocess.run([sys.executable, "dags/dag.py"], cwd=tmp_path, check=True)
+
+
+def test_airflow_stores_no_option_or_query_of_an_experiment_built_in_python(rig):
+    query = {"connection": "shop", "sql": "SELECT 'sesame' WHERE at >= :start AND at < :end"}
+    rig.configure(learner={"type": "a:B", "options": {"word": "sesame"}}, logs={"rewards": [query]})
+    stored = LazyDeserializedDAG.from_dag(continual_learning_dag(rig.store.experiment)).model_dump_json()
+    assert "banditflow_config" in stored and "sesame" not in stored

@@ -114,6 +114,10 @@ class Experiment(Section):
     gcp: Cloud = Cloud()
     azure: Cloud = Cloud()
 
+    def __str__(self) -> str:
+        """Return the name alone. Airflow stores and shows this text as a task's `config`."""
+        return self.name
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a YAML file. Relative locations in it are relative to the file.

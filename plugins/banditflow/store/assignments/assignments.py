@@ -185,8 +185,8 @@ class Assignments:
         if [marker.version.encode() for marker in markers] != [self._marker_file.read()]:
             raise ConfigError(
                 f"The actions that the units of {self._store.experiment.name} hold are not in {self}: it is "
-                "empty, or not the database that was used before. Restore or name that one. To choose "
-                "every unit's action again instead, run `banditflow release CONFIG --all`."
+                "empty, or the database or the experiment's name has changed. Restore what was used before. "
+                "To choose every unit's action again instead, run `banditflow release CONFIG --all`."
             )
         self._known_marker = markers
 

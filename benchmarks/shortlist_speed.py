@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
+from threadpoolctl import threadpool_limits
 
 from banditflow import Experiment, Simulation
 from banditflow.serving.app import Server
@@ -60,7 +61,8 @@ def measure(world: World, store: Store) -> None:
         visitors = [world.arrive() for _ in range(REQUESTS)]
         bodies = [to_json({"observation": visitor, "slots": SLOTS}) for visitor in visitors]
         ours.append(report.cpu_seconds(lambda bodies=bodies: asyncio.run(ask(server, bodies))))  # type: ignore[misc]
-        theirs.append(report.cpu_seconds(lambda seen=visitors: list(map(world.top_k, seen))))  # type: ignore[misc]
+        with threadpool_limits(1):  # its threads would take more processor time
+            theirs.append(report.cpu_seconds(lambda seen=visitors: list(map(world.top_k, seen))))  # type: ignore[misc]
     server.spool.ship()
     texts = (line for file in root.glob("decisions/**/*.jsonl") for line in file.read_bytes().splitlines())
     lines = [line for line in map(from_json, texts) if line["model_id"]]

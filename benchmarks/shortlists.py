@@ -1,6 +1,7 @@
 """Learning to fill three slots from a whole catalogue, in which one item in twelve suits a visitor."""
 
 import csv
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from random import Random
@@ -15,8 +16,7 @@ from benchmarks import report
 ITEMS, CATEGORIES, BRANDS = 20_000, 12, 40
 EVENTS, WINDOWS, SLOTS, SEEDS = 2000, 6, 3, (1, 2)
 ATTENTION = (1, 0.6, 0.4)
-# The learner, and the chance of a click in the first slot for an item that suits and for any other.
-CASES = [("default", 0.3, 0.03), ("default", 0.05, 0.01)]
+CHANCES = [(0.3, 0.03), (0.05, 0.01)]  # of a click in the first slot: for an item that suits, and any other
 
 
 class Window(NamedTuple):
@@ -64,9 +64,9 @@ def play(learner: str, suiting_chance: float, other_chance: float, seed: int) ->
                 yield Window(suiting / (SLOTS * EVENTS), broken)
 
 
-def main() -> None:
+def main(learner: str = "default") -> None:
     report.heading(f"Slots that suit, of {ITEMS:,} items, in window {WINDOWS} of {EVENTS:,} decisions each")
-    for learner, *chances in CASES:
+    for chances in CHANCES:
         runs = np.array([list(play(learner, *chances, seed)) for seed in SEEDS])  # by seed, window and field
         by_window = ", ".join(f"{share:.0%}" for share in runs[:, :, 0].mean(axis=0))
         report.figure(
@@ -79,4 +79,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

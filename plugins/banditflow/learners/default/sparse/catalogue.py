@@ -20,7 +20,8 @@ from banditflow.learners.default.sparse.crosses import (
 from banditflow.learners.feature_types import HashingEncoders
 from banditflow.learners.items import CatalogueItems, select_rows
 
-BLOCK_NUMBERS = 8192  # BLAS leaves a product of this size to one thread
+# BLAS leaves a product of this size to one thread. For a larger one, its threads would keep every core busy.
+BLOCK_NUMBERS = 100_000
 _LAST_TOKEN = np.array([2**32 - 1], np.uint32)
 
 
@@ -51,7 +52,7 @@ class CatalogueScorer:
         self._tokens, columns = np.unique(items.keys, return_inverse=True)
         entries = items.values, columns.astype(np.int32), items.starts.astype(np.int32)
         self._item_tokens = sparse.csr_array(entries, shape=(len(items), len(self._tokens)))
-        self._item_numbers = items.dense
+        self._item_numbers = _in_blocks(items.dense)
         self._item_groups = np.flatnonzero(np.bincount(items.groups)).astype(np.uint16)
         # The columns of the tokens that have weights; -1 for a token that no item has.
         self._pair_columns = positions_in(self._tokens, vocabulary.pairs.astype(np.uint32))
@@ -65,7 +66,7 @@ class CatalogueScorer:
         context = self._encoders.context.encode([observation])
         predicted: Matrix = self._item_tokens @ self._token_weights(context)
         if self._item_numbers.shape[1]:
-            predicted += _product_in_one_thread(self._item_numbers, self._number_weights(context))
+            predicted += (self._number_weights(context) @ self._item_numbers).ravel()[: len(predicted)]
         return predicted
 
     def _token_weights(self, context: SparseFeatures) -> Matrix:
@@ -100,8 +101,10 @@ class CatalogueScorer:
         return weights
 
 
-def _product_in_one_thread(matrix: Matrix, vector: Matrix) -> Matrix:
-    """Return `matrix @ vector`. For one large product, BLAS would keep every core busy between requests."""
-    block_rows = max(BLOCK_NUMBERS // len(vector), 1)
-    end = len(matrix) - len(matrix) % block_rows
-    return np.append(matrix[:end].reshape(-1, block_rows, len(vector)) @ vector, matrix[end:] @ vector)
+def _in_blocks(numbers: Matrix) -> Matrix:
+    """Return (blocks, columns, items of a block), padded with zeros. BLAS multiplies this layout quickest."""
+    size = 2 ** int(np.log2(max(BLOCK_NUMBERS / max(numbers.shape[1], 1), 1)))
+    blocks = np.zeros((-(-len(numbers) // size), numbers.shape[1], size), np.float32)
+    for block, start in zip(blocks, range(0, len(numbers), size), strict=True):
+        block[:, : len(numbers) - start] = numbers[start : start + size].T
+    return blocks

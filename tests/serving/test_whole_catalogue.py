@@ -130,6 +130,7 @@ def test_the_holdout_gets_the_rule_as_far_as_the_catalogue_allows(rig, count):
     assert line["holdout"] and line["action"] == line["baseline_action"] == line["actions"][0]
 
 
+@pytest.mark.slow
 def test_a_change_of_stock_reaches_a_server_and_only_the_change_is_stored(rig):
     draws = random.Random(0)
     items = {
@@ -149,6 +150,7 @@ def test_a_change_of_stock_reaches_a_server_and_only_the_change_is_stored(rig):
         assert restarted.decide(**body).action == "i4"
 
 
+@pytest.mark.slow
 def test_every_version_reads_back_as_its_file_was(rig):
     draws, items, versions = random.Random(0), table(300), {}
     for item in items.values():

@@ -106,7 +106,9 @@ TYPED = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 40))]
+)
 def test_the_quick_paths_change_no_cell(tmp_path, monkeypatch, seed):
     draws = random.Random(seed)
     usual, typed = draws.sample(TEXTS, 3), TYPED[seed % len(TYPED)]

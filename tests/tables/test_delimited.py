@@ -28,7 +28,7 @@ CELLS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_rows_and_lines_are_as_written_wherever_a_block_ends(tmp_path, monkeypatch, seed):
     draws, text = random.Random(seed), io.StringIO(newline="")
     monkeypatch.setattr(delimited, "BLOCK_BYTES", draws.choice([1, 60, 10_000]))

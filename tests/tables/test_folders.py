@@ -69,6 +69,7 @@ def test_an_import_checks_all_parts_together_and_adds_only_new_ones(rig):
 
 
 @pytest.mark.parametrize("limit", [10_000, 200])
+@pytest.mark.slow
 def test_a_feature_that_gives_the_action_away_is_seen_across_parts(rig, monkeypatch, limit):
     monkeypatch.setattr(history, "MAX_ROWS", limit)
     for arm, paid in (("a", 0), ("b", 5)):

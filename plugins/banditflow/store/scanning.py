@@ -63,7 +63,8 @@ def scan_file(
                     if draws:
                         table = table.append_column(GROUP_CHANCE, [np.full(len(table), chance)])
                         table = table.append_column(DRAW, [draws.random(len(table))])
-                    yield selected(table.filter(_in_part(batch, part, with_holdout=with_holdout)))
+                    wanted = _in_part(batch, part, with_holdout=with_holdout)
+                    yield selected(table if wanted.true_count == len(table) else table.filter(wanted))
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         message = f"{file.location} cannot be read ({error}). Restore it, or exclude {part.span}."
         raise DataError(message) from None

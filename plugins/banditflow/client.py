@@ -218,7 +218,7 @@ class Client:
         :param event_id: That of the decision.
         :param reward: Higher is better.
         :param reward_id: Calls with the same one are one reward. Without it, every call is a new reward.
-        :param metric: One of the experiment's `guardrails`, which the number counts for instead.
+        :param metric: One of the experiment's `rewards.parts` or `guardrails`, which the number counts for.
         :param action: Of a slate, the item that earned it.
         :param unit_id: Who earned it. Under `rewards.match: unit_id`, `event_id` may then be None.
         """

@@ -128,7 +128,7 @@ class Simulation(Client):
         :param reward: Higher is better.
         :param after: How long after its decision it is earned: such as `"3h"`, seconds, or a timedelta.
         :param reward_id: Calls with the same one are one reward. Without it, every call is a new reward.
-        :param metric: One of the experiment's `guardrails`, which the number counts for instead.
+        :param metric: One of the experiment's `rewards.parts` or `guardrails`, which the number counts for.
         :param action: Of a slate, the item that earned it.
         :param unit_id: Who earned it. Without an `event_id`, `after` counts from its latest decision.
         """

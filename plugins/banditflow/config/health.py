@@ -13,7 +13,7 @@ class Health(Section):
     max_malformed: Share = 0.05
     """The share of malformed lines that a window may have."""
     max_late: Share = 0.5
-    """The share of the reward, or of a guardrail's metric, that may come after the wait."""
+    """The share of the reward, or of a part or a guardrail, that may come after the wait."""
     max_unplaced: Share = 0.5
     """The share of the reward that may name no decision, name no item of its decision, or be malformed."""
     max_conflicting: Share = 0.5

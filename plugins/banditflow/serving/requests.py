@@ -162,7 +162,7 @@ class RewardRequest(BaseModel):
     reward_id: Name | None = Field(None, description="Tells several rewards for one event from retries.")
     shown: StrictBool | None = Field(None, description="False says that the action never reached anyone.")
     metric: Name | None = Field(
-        None, description="One of `guardrails`, which this number counts for instead."
+        None, description="One of `rewards.parts` or `guardrails`, which this number counts for."
     )
     action: Name | None = Field(None, description="The item that earned it.")
     unit_id: Name | None = Field(None, description="Who earned it, under `rewards.match: unit_id`.")

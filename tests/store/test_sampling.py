@@ -85,6 +85,7 @@ def test_rare_rewards_and_actions_are_kept_and_the_weights_undo_that(rig):
     assert np.average(rows.numbers("reward"), weights=rows.counts) == pytest.approx(clicks.mean(), rel=0.08)
     assert np.average(is_rare, weights=rows.counts) == pytest.approx((taken == 2).mean(), rel=0.08)
     assert read_rows(rig.store, [part], 2500, keep_rare=True).table == rows.table
+    assert len(read_rows(rig.store, [part], 1, min_scanned=0)) == 1
 
 
 def test_a_long_history_costs_no_more_to_read_and_recent_windows_are_favoured(rig, monkeypatch):

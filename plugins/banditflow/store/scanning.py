@@ -66,7 +66,8 @@ def scan_file(
                     wanted = _in_part(batch, part, with_holdout=with_holdout)
                     yield selected(table if wanted.true_count == len(table) else table.filter(wanted))
     except (FileNotFoundError, pa.ArrowInvalid) as error:
-        message = f"{file.location} cannot be read ({error}). Restore it, or exclude {part.span}."
+        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
+        message = f"{file.location} cannot be read ({cause}). Restore it, or exclude {part.span}."
         raise DataError(message) from None
 
 
@@ -112,7 +113,8 @@ class Sampler:
         """Choose the files to open. One that is due less than a row group is opened only by chance."""
         in_split = np.array([file.part.up_to - max(file.part.above, 0) for file in self._files])
         enough = 1.5 * limit / np.average(in_split, weights=self._rows)  # so that the limit is reached
-        budget = max(SCANNED_PER_KEPT * limit, self._min_scanned, enough)
+        # With less than two row groups to spend, it could happen that no file is opened.
+        budget = max(SCANNED_PER_KEPT * limit, self._min_scanned, enough, 2 * sampling.GROUP_ROWS)
         due = sampling.shares_within(budget, self._rows, np.array([file.favour for file in self._files]))
         shares = np.clip(sampling.GROUP_ROWS / self._rows, due, 1)
         is_opened = sampling.systematic(due / shares, _generator(self._files[-1].part.output).random())

@@ -69,30 +69,30 @@ def winner(trials: list[Trial], log: Log) -> Trial:
     return max(trials, key=lambda trial: scores(logged, trial.candidate[log.context]) @ log.counts)
 
 
-def passes(trial: Trial, evidence: Log, held_out: int, random: Generator) -> bool:
+def passes(trial: Trial, evidence: Log, test_rows: int, random: Generator) -> bool:
     comparison = evidence.compare(trial.candidate, trial.live, trial.predicted)
     if comparison.verdict == "not_enough_evidence":
-        comparison = trial.canary(WINDOW * held_out, random)
+        comparison = trial.canary(WINDOW * test_rows, random)
     return comparison.verdict == "promote"
 
 
-def promoted(scenario: Scenario, gain: float, held_out: int, repeats: int = REPEATS) -> Shares:
-    trials, random = equally_harmful(scenario, gain), np.random.default_rng(held_out)
-    for_choice = round(held_out * Trials().validation)
+def promoted(scenario: Scenario, gain: float, test_rows: int, repeats: int = REPEATS) -> Shares:
+    trials, random = equally_harmful(scenario, gain), np.random.default_rng(test_rows)
+    for_choice = round(test_rows * Trials().validation)
     outcomes = []
     for _ in range(repeats):
         apart, evidence = (
             trials[0].truth.draw(trials[0].live, rows, random)
-            for rows in (min(for_choice, MAX_ROWS), held_out - for_choice)
+            for rows in (min(for_choice, MAX_ROWS), test_rows - for_choice)
         )
         outcomes.append(
-            [passes(winner(trials, log), evidence, held_out, random) for log in (apart, evidence)]
+            [passes(winner(trials, log), evidence, test_rows, random) for log in (apart, evidence)]
         )
     return Shares(*np.mean(outcomes, axis=0))
 
 
 def main() -> None:
-    report.heading("The best of 20 worse candidates promoted, at the worst of 200 to 200,000 held-out rows")
+    report.heading("The best of 20 worse candidates promoted, at the worst of 200 to 200,000 test rows")
     for name, scenario in SCENARIOS.items():
         for margins in (1, 3):
             gain = -margins * GATE.margin

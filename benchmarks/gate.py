@@ -94,7 +94,7 @@ def decided_after(scenario: Scenario, gain: float, rows: int, times: float, repe
 
 
 def harm() -> None:
-    report.heading("Worse candidates promoted, at the worst of 200 to 200,000 held-out rows")
+    report.heading("Worse candidates promoted, at the worst of 200 to 200,000 test rows")
     for name, scenario in HARM.items():
         for margins in (1, 3):
             gain = -margins * GATE.margin

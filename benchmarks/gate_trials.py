@@ -19,7 +19,7 @@ from banditflow.steps.evaluate import EARLIER_WINDOWS
 
 GATE = Gate()
 FLOOR = 0.001
-WINDOW = 5  # a window has this many times the held-out rows
+WINDOW = 5  # a window has this many times the test rows
 MAX_WINDOWS = 100  # for which a canary is followed
 
 

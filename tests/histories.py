@@ -13,7 +13,7 @@ from tests.rig import decision, hours
 
 
 def history(hour, count=600, seed=None):
-    """The action that `segment` names pays 1. Of every five rows, the last is held out."""
+    """The action that `segment` names pays 1. Of every five rows, the last is a test row."""
     draws, rows = random.Random(hour if seed is None else seed), []
     for n in range(count):
         segment, action = draws.choice("abc"), draws.choice("abc")

@@ -68,7 +68,7 @@ def taught_range(rig, model):
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
 @pytest.mark.parametrize("size", [-5e4, 5e4])
-def test_a_large_reward_counts_in_full_once_it_has_recurred_if_only_in_held_out_rows(rig, learner, size):
+def test_a_large_reward_counts_in_full_once_it_has_recurred_if_only_in_test_rows(rig, learner, size):
     logged(rig.configure(learner=learner), 0, spoiled(history(0, 200), {0: size}))
     assert taught_range(rig, fit(rig)) == [0, 1]
     logged(rig, 1, spoiled(history(1, 200), {4: size / 3}))

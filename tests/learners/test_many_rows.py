@@ -7,8 +7,8 @@ from banditflow.learners.default.sparse import ridge, training
 from banditflow.learners.policy import ModelPolicy
 
 
-def test_as_many_old_rows_are_held_out_as_new_ones():
-    assert training.held_out(200_000, 0).reshape(4, -1).mean(axis=1) == pytest.approx(0.05, abs=0.005)
+def test_as_many_old_rows_are_left_out_as_new_ones():
+    assert training.validation_rows(200_000, 0).reshape(4, -1).mean(axis=1) == pytest.approx(0.05, abs=0.005)
 
 
 def test_rows_beyond_those_that_tune_are_learned(monkeypatch):

@@ -35,7 +35,7 @@ def test_a_request_must_say_what_the_rule_would_do(rig, rule, message):
         ask(rig.configure(baseline=True), 1, baseline_action=rule)
 
 
-def test_a_held_out_unit_always_gets_the_rule_and_stays_when_the_holdout_grows(rig):
+def test_a_unit_of_the_holdout_always_gets_the_rule_and_stays_when_the_holdout_grows(rig):
     rig.cycle(0)
     lines = ask(rig.configure(baseline={"holdout": 0.1}), 3000, baseline_action="c")
     held = {line["unit_id"] for line in lines if line.get("holdout")}

@@ -41,7 +41,7 @@ def test_actions_are_taken_as_often_as_their_logged_probabilities_say(rig, share
     assert logged[taken].tolist() == [line["action_prob"] for line in lines]
     assert logged.min() >= 0.01 / 3 - 1e-9
     assert np.allclose(logged.sum(axis=1), 1, atol=1e-9, rtol=0)
-    # For each action where it is rare and where it is likely, in training rows and in held-out ones.
+    # For each action where it is rare and where it is likely, in training rows and in test rows.
     trains = np.array([line["sample_prob"] <= 0.8 for line in lines])
     for action in range(3):
         chance = logged[:, action]

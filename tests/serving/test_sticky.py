@@ -134,7 +134,7 @@ def test_a_purchase_hours_after_a_repeat_holds_no_window_back(rig):
     assert [result.held_back for result in results if result.held_back] == []
 
 
-def test_a_held_out_unit_has_one_decision_too_and_keeps_what_the_rule_first_gave(rig):
+def test_a_unit_of_the_holdout_has_one_decision_too_and_keeps_what_the_rule_first_gave(rig):
     engine = Engine(rig.configure(baseline={"holdout": 0.5}).store)
     first = actions(engine, baseline_action="a")
     assert actions(engine, baseline_action="b") == first

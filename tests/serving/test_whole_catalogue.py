@@ -123,7 +123,7 @@ def test_a_catalogue_that_is_sold_out_gives_an_empty_slate(rig, count):
 @pytest.mark.parametrize("count", [12, 1200])
 def test_the_holdout_gets_the_rule_as_far_as_the_catalogue_allows(rig, count):
     put(rig, table(count), baseline={"holdout": 0.5})
-    unit = next(n for n in range(99) if Decider(rig.store).sampler.held_out([n]))
+    unit = next(n for n in range(99) if Decider(rig.store).sampler.holdout_rows([n]))
     [line] = decide(rig, slots=3, unit_id=unit, baseline_action=["i0", "i1", "i6", "gone", "i2"])
     assert (shown(line), line["baseline_action"], line["passed_over"]) == (["i1", "i2"], "i1", ("i0", "gone"))
     [line] = decide(rig, unit_id=unit, baseline_action="gone")

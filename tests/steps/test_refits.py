@@ -1,4 +1,4 @@
-"""Which candidates are trusted, what stops a bad one, and which rows are held out."""
+"""Which candidates are trusted, what stops a bad one, and which rows are test rows."""
 
 import random
 import shutil
@@ -126,7 +126,7 @@ class TestKinds:
 
 
 class TestHoldingOut:
-    def test_only_the_newest_window_is_held_out_and_released_rows_are_no_news(self, live):
+    def test_only_the_newest_window_is_split_and_released_rows_are_no_news(self, live):
         model = live.state.models[live.state.serving.live]
         assert (splits(model), model.rows) == ([(hours(0), 1), (hours(1), 0.8)], 180)
         assert fit(live) == model
@@ -144,7 +144,7 @@ class TestHoldingOut:
         assert [model.rows for model in models] == [160, 120, 100]
         assert [model.parent for model in models[1:]] == [model.id for model in models[:-1]]
 
-    def test_units_that_keep_their_action_stay_held_out(self, rig):
+    def test_units_that_keep_their_action_stay_unlearned(self, rig):
         for hour in range(2):
             users = [
                 {"unit_id": f"user {n // 5}", "action": "abc"[n // 5 % 3], "sample_prob": None}
@@ -154,7 +154,7 @@ class TestHoldingOut:
             run(rig)
         assert splits(rig.state.newest_first()[0]) == [(hours(0, 2), 0.8)]
 
-    def test_a_rolled_back_model_does_not_return_with_other_rows_held_out(self, live):
+    def test_a_rolled_back_model_does_not_return_with_other_test_rows(self, live):
         deploy.rollback(live.store, None, "", "a person")
         assert run(live).verdict == "reject"
 

@@ -18,7 +18,7 @@ from tests.steps.fields import messages_in
 
 
 def visits(hour, *, sticky, users=100, count=500, first_user=0):
-    """Each user comes five times running, and the last of those rows is held out."""
+    """Each user comes five times running, and the last of those rows is a test row."""
     rows = []
     for n, row in enumerate(history(hour, count)):
         user = first_user + n // 5 % users
@@ -27,13 +27,13 @@ def visits(hour, *, sticky, users=100, count=500, first_user=0):
     return rows
 
 
-def test_an_import_is_split_by_unit_and_all_its_held_out_rows_are_evidence(rig):
+def test_an_import_is_split_by_unit_and_all_its_test_rows_are_evidence(rig):
     rows = [row | {"sample_prob": None} for row in visits(0, sticky=True, users=200, count=600)]
     stored = rows_of(rig, imported(rig, [*rows, history(1, 1)[0] | {"sample_prob": None}]))
     assert all(row["sample_prob"] == sample_prob(row["unit_id"] or row["event_id"]) for row in stored)
     fit(rig)
-    held_out = sum(row["sample_prob"] > 0.8 for row in stored)
-    assert judged(rig, against_logs=True)[1]["comparison"]["rows"] == held_out > 0
+    test_rows = sum(row["sample_prob"] > 0.8 for row in stored)
+    assert judged(rig, against_logs=True)[1]["comparison"]["rows"] == test_rows > 0
 
 
 def test_the_same_rows_without_ids_are_another_import_once_they_are_split_by_unit(rig):

@@ -54,8 +54,8 @@ class Drawn(NamedTuple):
 
 def prices_on(decider: Decider, sample: RequestColumns) -> dict[str, Prices]:
     """Return the models' prices. The sample must be shuffled: with long menus, only its start counts."""
-    held_out = set(decider.sampler.held_out(sample.unit_ids))
-    if not (rows := [row for row in range(len(sample.unit_ids)) if row not in held_out]):
+    in_holdout = set(decider.sampler.holdout_rows(sample.unit_ids))
+    if not (rows := [row for row in range(len(sample.unit_ids)) if row not in in_holdout]):
         return {}
     most = SAMPLED_CELLS // max(len(resolved.menu) for resolved in sample.resolved)
     return decider.set_prices(decider.contexts(sample.take(rows[:most])))
@@ -82,7 +82,7 @@ def score(
         else:  # an earlier try of this batch has decided it, so it uses up the limit
             is_limited = [str(line["action"]) == name for name in limits]
             by_group[row], movable[row] = [*is_limited, not any(is_limited)], False
-    counted[decider.sampler.held_out(requests.unit_ids)] = False
+    counted[decider.sampler.holdout_rows(requests.unit_ids)] = False
     ids = "\n".join([experiment.name, *requests.event_ids])
     seed = np.frombuffer(hashlib.sha256(ids.encode()).digest(), np.uint32)
     return Scores(numbers, joint, groups), GroupScores(numbers, by_group, movable, counted, seed)

@@ -22,7 +22,7 @@ class Gate(Section):
     """The canary's share of traffic in each window of its trial. `[]` means no canary. On thin traffic the
     last share goes on while the canary is ahead."""
     min_rows: int = Field(200, ge=1)
-    """Proof rests on the newest window's held-out rows, with earlier ones until there are about this many."""
+    """Proof rests on the newest window's test rows, with earlier ones until there are about this many."""
 
 
 class DeployConfig(Section):

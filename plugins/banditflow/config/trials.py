@@ -130,7 +130,7 @@ class Trials(Section):
     """A list of learners, or of candidates with their own keys. At most 64, grids included. By default, the
     experiment's learner."""
     validation: float = Field(0.5, gt=0, lt=1)
-    """The share of held-out rows on which the winner is chosen. The rest is the gate's."""
+    """The share of test rows on which the winner is chosen. The rest is the gate's."""
     checkpoints: Checkpoints = Checkpoints()
     """What a trial saves as it goes."""
     stop: Stop = Stop()

@@ -1,7 +1,7 @@
 """The wording of verdicts, and of the choice among trials. `subject` is the model that a ruling is on."""
 
 SPLIT_BY_UNIT = (
-    "Only new units are evidence. To hold whole units out of training, import or join the rows again "
+    "Only new units are evidence. To keep whole units out of training, import or join the rows again "
     "with their unit_id and without a sample_prob, and train again."
 )
 _NOT_JUDGED = "{subject} cannot be judged yet:"
@@ -43,7 +43,7 @@ VERDICTS = {
     "needs_proof_baseline": f"{_NEEDS_PROOF} it would replace your own rule.",
     "needs_proof_rollback": f"{_NEEDS_PROOF} it would be the first model after a rollback.",
     "needs_proof_required": f"{_NEEDS_PROOF} gate.refits is prove.",
-    "needs_proof_guardrail": f"{_NEEDS_PROOF} the held-out rows do not show that this refit keeps to the "
+    "needs_proof_guardrail": f"{_NEEDS_PROOF} the test rows do not show that this refit keeps to the "
     "guardrails.",
     "needs_proof_withdrawal": f"{_NEEDS_PROOF} the last refit did worse than the model that it replaced.",
     "backtest_impossible": f"{_NEEDS_PROOF} no row has a probability with which to backtest this refit.",
@@ -56,23 +56,23 @@ VERDICTS = {
     "Wait for the next window.",
     "none_held_out": f"{_NOT_JUDGED} there is no row that neither it nor its rival learned from, since "
     "split is 1. Lower split, and train again.",
-    "too_few_rows": f"{_NOT_JUDGED} there is no row yet among those held out of training. "
+    "too_few_rows": f"{_NOT_JUDGED} there is no test row yet, which is a row that training leaves out. "
     "Wait for the next window, or lower split.",
     "no_data": f"{_NOT_JUDGED} there is no row that is joined or imported, healthy and not excluded. "
     "Join or import some.",
     "slates_need_canary": f"{_NOT_JUDGED} shortlists and slates can only be proved on live traffic, "
     "by a canary.",
-    "no_probabilities": f"{_NOT_JUDGED} there is no row with a probability among those held out of "
+    "no_probabilities": f"{_NOT_JUDGED} there is no row with a probability among those left out of "
     "training, and without one nothing can be estimated. Import the history again with its column of "
     "probabilities, or with --probability P if every action had the same known chance, as in an A/B test.",
-    "no_baseline_action": f"{_NOT_JUDGED} there is no row with a baseline_action among those held out of "
+    "no_baseline_action": f"{_NOT_JUDGED} there is no row with a baseline_action among those left out of "
     "training, so what the baseline rule would have done is not known. Send baseline_action with each "
     "request, or import it as a column.",
     "all_repeated": f"{_NOT_JUDGED} there is no row but copies of decisions that it or its rival learned "
     "from other data. Wait for the next window.",
     "all_units_learned": f"{_NOT_JUDGED} its units keep one action, and it or its rival learned from every "
     f"one of them. {SPLIT_BY_UNIT}",
-    "few_units": _NOT_JUDGED + " its units keep one action, and fewer than {least} of them are held out of "
+    "few_units": _NOT_JUDGED + " its units keep one action, and fewer than {least} of them are left out of "
     "training. Wait for more units, or lower split.",
     "metrics_open": _NOT_JUDGED + " no window has closed for {metrics}, with lines that count.",
     "canary_needs_window": "{subject} is judged once a window served under it closes.",
@@ -98,7 +98,7 @@ VERDICTS = {
     "worse_than_logs": "To serve the rule that made the logs meanwhile, add `baseline` to the experiment's "
     "file. If that rule used something that the logs lack, add it as a feature.",
     "history_needed": "The imported history, with {rewarded:,} rewards in {rows:,} decisions, is not enough "
-    "evidence: since only the rows held out of training count, and if the estimate holds, it would take "
+    "evidence: since only the rows left out of training count, and if the estimate holds, it would take "
     "about {rewarded_needed:,} rewards in {rows_needed:,} decisions.",
     "refit_did_worse": "The refit {model_id} did clearly worse than that model, which it replaced: the mean "
     "reward fell from {before:number} to {after:number}. Refits need proof until a canary has done well. "
@@ -135,7 +135,7 @@ VERDICTS = {
     "metric within its wait, or remove the guardrail.",
     # The choice among trials.
     "only_candidate": "{label} is the only candidate with a model.",
-    "first_candidate": "{label} wins as the first of {candidates}, since there are no held-out rows to "
+    "first_candidate": "{label} wins as the first of {candidates}, since there are no test rows to "
     "compare them on.",
     "best_candidate": "{label} is the best of {candidates}, with an estimated reward of {reward:number} on "
     "{rows:,} rows.",

@@ -101,7 +101,7 @@ class Decider:
 
     def holds_out(self, request: DecisionRequest) -> bool:
         """Return whether the request's unit is in the holdout."""
-        return bool(self.sampler.held_out([request.unit_id]))
+        return bool(self.sampler.holdout_rows([request.unit_id]))
 
     def set_prices(self, contexts: Contexts) -> dict[str, Prices]:
         """Hold each model to `max_share` on these contexts from now on. Return the prices, by model."""
@@ -209,7 +209,9 @@ class Decider:
         common: Line = {"revision": loaded.serving.revision}
         if items:
             common["catalogue_version"] = items.version
-        return line_columns(requests, choices, self.sampler.held_out(requests.unit_ids), timestamp, common)
+        return line_columns(
+            requests, choices, self.sampler.holdout_rows(requests.unit_ids), timestamp, common
+        )
 
     def _shortlisted(self, loaded: _Deployed, requests: RequestColumns) -> tuple[RequestColumns, _ModelByRow]:
         """Give a shortlist to each request for the whole catalogue.

@@ -66,7 +66,7 @@ class Sampler:
         name, sha256, from_bytes = self._name, hashlib.sha256, int.from_bytes
         return [from_bytes(sha256(f"{name}\n{key}".encode()).digest()[:6]) / 2**48 for key in keys]
 
-    def held_out(self, unit_ids: Sequence[int | str | None]) -> list[int]:
+    def holdout_rows(self, unit_ids: Sequence[int | str | None]) -> list[int]:
         """Return the rows whose units are in the holdout."""
         if not self._holdout:
             return []

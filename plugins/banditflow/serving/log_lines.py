@@ -73,14 +73,14 @@ def first_baseline_action(request: DecisionRequest) -> int | str | None:
 
 
 def line_columns(
-    requests: RequestColumns, choices: Choices, held_out: list[int], timestamp: float, common: Line
+    requests: RequestColumns, choices: Choices, in_holdout: list[int], timestamp: float, common: Line
 ) -> LineColumns:
-    """Return the log lines of some choices. The rows `held_out` get the application's rule instead."""
+    """Return the log lines of some choices. The rows `in_holdout` get the application's rule instead."""
     count = len(requests.event_ids)
     holdout: list[bool | None] = [None] * count
-    if held_out := [row for row in held_out if requests.resolved[row].menu]:
-        choices.put(held_out, rule_choices([requests.resolved[row] for row in held_out]))
-        for row in held_out:
+    if in_holdout := [row for row in in_holdout if requests.resolved[row].menu]:
+        choices.put(in_holdout, rule_choices([requests.resolved[row] for row in in_holdout]))
+        for row in in_holdout:
             holdout[row] = True
     menus = [request.menu or _NO_MENU for request in requests.resolved]
     lines: LineColumns = {

@@ -83,7 +83,7 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
     read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
     if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
         remedy = SPLIT_BY_UNIT if units else "Join more, or lower split."
-        raise NoRowsError(f"No row with a probability is held out of training. {remedy}")
+        raise NoRowsError(f"No test row has a probability. {remedy}")
     if rows.need_canary.any():
         raise ConfigError(
             "Slates and shortlists can only be compared on live traffic. "

@@ -17,11 +17,11 @@ from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
 from banditflow.monitoring.parts import KnownParts
 from banditflow.retention import erase
-from banditflow.steps.held_out_rows import held_out
 from banditflow.steps.lineage import merge_spans, possible_duplicates, taught_range, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.steps.outliers import RewardSurvey, survey_rewards
 from banditflow.steps.refits import Recipe, basis_of
+from banditflow.steps.split import sources_to_split
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
@@ -47,7 +47,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
 
     # Choose the parent, and stop here if it has nothing new to learn.
     parent, rebuilt_because = _choose_parent(store, state, candidate, options.parent, allowed)
-    # Rows that were held out do not count as new: they are learned along with the next window.
+    # Earlier test rows do not count as new: they are learned along with the next window.
     all_rows = [(source, source.part(split)) for source in sources]
     new_rows = _unlearned_by(parent, all_rows)
     goes_on = continues(candidate.learner, experiment.rewards.weights)  # otherwise it refits
@@ -70,14 +70,14 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         ):
             return parent
 
-    # Hold out only the rows that the gate will need.
+    # Leave unlearned only the rows that the gate will need.
     code = source_digests(candidate.learner)
     overrides = _overrides(store, options, candidate.training, sources)
     if options.split is None and not options.data:
         recipe = Recipe(settings_of(store, candidate), digest(code) if code else None, overrides)
         basis = basis_of(experiment.gate, state, recipe, state.serving.live)
-        holding_out = set(held_out(store, state, sources, for_proof=basis != "refit"))
-        all_rows = [(source, source.part(split if source in holding_out else 1)) for source in sources]
+        to_split = set(sources_to_split(store, state, sources, for_proof=basis != "refit"))
+        all_rows = [(source, source.part(split if source in to_split else 1)) for source in sources]
         new_rows = _unlearned_by(parent, all_rows)
 
     inherited = None

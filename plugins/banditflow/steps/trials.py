@@ -19,10 +19,10 @@ from banditflow.messages.message import Message
 from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps import train_plan, trial_states
 from banditflow.steps.evaluate import barred
-from banditflow.steps.held_out_rows import VALIDATION_ROWS
 from banditflow.steps.lineage import learned_units, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.steps.outliers import survey_rewards
+from banditflow.steps.split import VALIDATION_ROWS
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Choice, Learned, Model, Trial
 from banditflow.store.ledger.state import State
@@ -174,17 +174,17 @@ def _rewards(store: Store, validation: Validation, models: Collection[str]) -> d
 
 
 def _validation(store: Store, options: TrainOptions, share: float, learned: Sequence[Learned]) -> Validation:
-    """Choose the validation rows: `share` of the newest held-out rows, less any that a candidate learned."""
+    """Choose the validation rows: `share` of the newest test rows, less any that a candidate learned."""
     split = train_plan.split_of(store, options)
     state, sources, _ = train_plan.choose_data(store, options, store.experiment.train)
     learned_spans = merge_spans(learned)
     upper = split + (1 - split) * share  # rows up to `split` train, and those above `upper` are the gate's
     comparable = with_all_parts([source for source in sources if source.rows])
     newest = sorted(comparable, key=lambda source: source.end, reverse=True)
-    held_out = (
+    test_rows = (
         source.part(upper, above=split) for source in _enough_sources(newest, VALIDATION_ROWS, upper - split)
     )
-    parts = [piece for part in held_out for piece in unlearned(part, learned_spans)]
+    parts = [piece for part in test_rows for piece in unlearned(part, learned_spans)]
     return Validation(
         parts=parts,
         taught=[source.part(split) for source in _enough_sources(newest, MAX_ROWS, split)],

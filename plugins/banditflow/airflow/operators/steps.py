@@ -103,7 +103,7 @@ class TrainModelOperator(StepOperator):
     :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param start: The first instant to learn from, as a datetime, ISO 8601 or epoch seconds.
     :param end: The first instant left out.
-    :param split: The share of rows to train on, in every window. By default, only the gate's are held out.
+    :param split: The share of rows to train on, in every window. By default, all but the gate's test rows.
     :param parent: The number or id of the model to continue. By default, the newest that fits.
     :param from_scratch: Whether to train without a parent.
     :param train_on: Join ids, or places with joined Parquet files, in place of all joined windows.

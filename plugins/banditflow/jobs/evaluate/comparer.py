@@ -126,7 +126,7 @@ class Comparer:
         return judge(evidence, (model_id, self.load(model_id)), (rival, rival_policy), rules)
 
     def _history_needed(self, comparison: Comparison) -> list[Message]:
-        """Say how large an import would decide. The gate counts held-out rows, but a person brings a file."""
+        """Say how large an import would decide. The gate counts test rows, but a person brings a file."""
         rows, rewarded = self.inputs.imported_rows, self.inputs.imported_rewarded
         if not comparison.more_events or comparison.needs_canary or rows < comparison.rows:
             return []

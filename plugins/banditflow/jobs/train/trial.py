@@ -41,7 +41,7 @@ BUILT_IN_METRICS = ("seconds", "reward")
 
 
 class Validation(BaseModel):
-    """The held-out rows on which checkpoints and candidates are compared. The gate never sees them."""
+    """The test rows on which checkpoints and candidates are compared. The gate never sees them."""
 
     model_config = ConfigDict(frozen=True)
     parts: tuple[RowRange, ...] = ()

@@ -55,7 +55,7 @@ class Lift(BaseModel):
     :param windows: How many those are.
     :param left_out: How many other windows do not count, by reason.
     :param without_unit: The decisions that do not count, since a holdout is drawn by `unit_id`.
-    :param share_check: How many `units` came, how many were `held` out, and how many were `expected` to be.
+    :param share_check: How many `units` came, how many the holdout `held`, and how many it was `expected` to.
     :param unknown: Why there is no `total`, as a code.
     :param fault: The error, if that is why.
     :param holdout_margin: About how far the interval would reach to each side with a holdout of 10%.
@@ -145,7 +145,7 @@ class Lift(BaseModel):
         notes, total, check = [], self.total, self.share_check
         if self.unknown == "wrong_share" and check and check.fails:
             notes.append(
-                f"Of {check.units:,} units, {check.held:,} were held out, not about {check.expected:,.0f}."
+                f"Of {check.units:,} units, the holdout has {check.held:,}, not about {check.expected:,.0f}."
             )
         if margin := self.holdout_margin:
             is_vague = total and total.low < 0 < total.high and total.high - total.value > 2 * margin

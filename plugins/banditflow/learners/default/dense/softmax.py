@@ -35,7 +35,7 @@ def may_suit(paid: Floats, actions: int) -> bool:
 def fit_softmax(
     inputs: Matrix, heads: Indices, paid: Floats, sample_weight: Floats, predicted: Floats
 ) -> Floats | None:
-    """Return (heads, inputs + 1) weights, the intercept last; None unless they clearly help on held-out rows.
+    """Return (heads, inputs + 1) weights, the intercept last; None unless they clearly help in validation.
 
     `predicted` is the regression's leave-one-out prediction of `paid`.
     """

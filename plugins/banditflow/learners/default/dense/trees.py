@@ -21,7 +21,7 @@ def tree_inputs(heads: Indices, raw: Matrix, action_raw: Matrix) -> Matrix:
 def fit_trees(
     inputs: Matrix, target: Floats, sample_weight: Floats, explained: float, seed: int
 ) -> lightgbm.Booster | None:
-    """Return as many trees as help on a held-out quarter of the rows, or None if they do not clearly help."""
+    """Return as many trees as help on a validation quarter of the rows; None unless they clearly help."""
     if len(target) < MIN_ROWS or target.var() <= max(WORTHWHILE * explained, 0):
         return None
     options = {

@@ -35,7 +35,7 @@ class SparseMetadata(BaseModel):
     deviation: float
     reward_range: tuple[float, float]
     shares: tuple[float, float]  # of the ridge and of the dense model in a score
-    trust: float  # how much of the ridge's prediction held on held-out rows
+    trust: float  # how much of the ridge's prediction held on validation rows
     noise: float  # the variance of the residuals
     name_penalty: float  # of the actions' intercepts
     remembered: tuple[str, ...] = ()  # the names of SparseModel.fixed_actions

@@ -1,4 +1,4 @@
-"""Fit the sparse model: the ridge, and a dense model beside it if that helps on held-out rows."""
+"""Fit the sparse model: the ridge, and a dense model beside it if that helps on validation rows."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -77,8 +77,8 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     mean, deviation = mean_and_deviation(examples.reward, sample_weight)
     target = (examples.reward - mean) / deviation
 
-    # Fit without the held-out rows, which then measure the ridge and show any drift.
-    held = held_out(len(examples), seed)
+    # Fit without the validation rows, which then measure the ridge and show any drift.
+    held = validation_rows(len(examples), seed)
     ridge.tune(target, sample_weight * ~held, seed)
     predicted = ridge.fit(target, sample_weight * ~held)
     if (excess := excess_of(target, lambda: predicted)) is not None:
@@ -101,7 +101,7 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
         correction.fit(residual[recent], sample_weight[recent])
         ridge.weights += correction.weights
 
-    # Blend in a dense model, if a trial of it helps on the held-out rows.
+    # Blend in a dense model, if a trial of it helps on the validation rows.
     dense = _DensePart(examples, encoders.context, contexts, _dense_tokens(encoders.context, contexts), seed)
     shares, newest = (1.0, 0.0), rows[-MAX_DENSE_ROWS:]
     if dense.is_feasible and held.sum() > 1:
@@ -143,7 +143,7 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     )
 
 
-def held_out(count: int, seed: int) -> Mask:
+def validation_rows(count: int, seed: int) -> Mask:
     """Choose rows from all over, since a stretch with more rows left out would look like a drift."""
     shuffled, held = count - 1 - np.random.default_rng(seed).permutation(count), np.zeros(count, bool)
     held[shuffled[HELD_EVERY - 1 :: HELD_EVERY][:MAX_HELD]] = True

@@ -1,4 +1,4 @@
-"""Choose the data of which a training holds rows out. It learns the rest whole."""
+"""Choose the data that a training splits into training rows and test rows. It learns the rest whole."""
 
 from collections.abc import Sequence
 
@@ -14,17 +14,19 @@ from banditflow.times import ALL_TIME
 VALIDATION_ROWS = 1000  # to choose among trials on; older rows would hide a drift
 
 
-def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof: bool) -> list[Source]:
+def sources_to_split(
+    store: Store, state: State, sources: Sequence[Source], *, for_proof: bool
+) -> list[Source]:
     """Return the sources whose rows above `split` the gate, or the choice among trials, is about to use."""
     experiment, split = store.experiment, store.experiment.split
     windows = [source for source in reversed(sources) if source.dataset == LOGS and source.rows]
     imports = [source for source in sources if source.dataset != LOGS]
     if not windows:
         return list(sources)
-    # Hold out of the newest window, and of imports that reach into it, which may repeat its rows.
+    # Split the newest window, and imports that reach into it, which may repeat its rows.
     held = [source for source in windows if source.output == windows[0].output]
     held += [source for source in imports if source.end > windows[0].start]
-    # Models are judged on closed windows, so rows stay held out until their window has closed.
+    # Models are judged on closed windows, so rows stay test rows until their window has closed.
     still_open = {join.id for join in state.windows(ALL_TIME) if join.open_metrics}
     held += [source for source in windows if source.output in still_open]
     closed = [source for source in with_all_parts(windows) if source.output not in still_open]
@@ -38,7 +40,7 @@ def held_out(store: Store, state: State, sources: Sequence[Source], *, for_proof
         held += _enough([*with_all_parts(windows), *imports], share, VALIDATION_ROWS)
     if len(set(held)) == len(sources):
         return list(sources)
-    # If units keep one action, hold out of every source: a unit with any learned row is no longer evidence.
+    # If units keep one action, split every source: a unit with any learned row is no longer evidence.
     learned = [source.part(split).as_learned() for source in sources]
     by_unit = learned_units(store, state, [source.part(above=split) for source in set(held)], learned)
     return list(sources) if by_unit else held

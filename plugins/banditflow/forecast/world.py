@@ -142,7 +142,7 @@ def _predictions(experiment: Experiment, rows: Rows, contexts: Contexts, rewards
     known, memory_bytes = contexts_without(examples.contexts, dropped), experiment.train.memory_mb * 2**18
     learner.learn(replace(examples, contexts=known, reward=rewards, memory_bytes=memory_bytes))
     predicted = np.zeros(contexts.eligible.shape)
-    for batch in batch_slices(len(contexts), PREDICTED_CELLS // predicted.shape[1]):
+    for batch in batch_slices(len(contexts), PREDICTED_CELLS // len(predicted[0])):
         means = learner.model.posterior_means(contexts_without(contexts[batch], dropped))
         predicted[batch, : means.shape[1]] = means
     return predicted

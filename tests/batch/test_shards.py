@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from airflow.sdk import DAG
@@ -124,3 +126,40 @@ def test_a_shard_refuses_settings_that_have_changed_since_the_split(rig):
 def test_the_number_of_shards_is_checked_while_parsing(rig, shards):
     with DAG("send"), pytest.raises(ConfigError, match="shards"):
         batch_decide_group(config=rig.config, contexts="c.csv", output_file="o.csv", shards=shards)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("dag")
+def test_the_tasks_go_from_a_query_to_a_table_and_stop_without_rows_or_at_a_bad_one(rig, parse, monkeypatch):
+    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 2)
+    monkeypatch.setenv(
+        "AIRFLOW_CONN_SHOP", json.dumps({"conn_type": "sqlite", "host": str(rig.folder / "db")})
+    )
+    [dag] = parse(f"""
+from airflow.sdk import DAG
+with DAG("sharded"):
+    batch_decide_group(
+        config={str(rig.config)!r}, contexts={{"connection": "shop", "sql": "select * from customers"}},
+        output_table={{"connection": "shop", "table": "sends"}}, shards=2, slots=2,
+    )
+""").dags.values()
+
+    def run(day):
+        instances = dag.test(logical_date=START + day * 24 * HOUR).get_task_instances()
+        return {(one.task_id[7:], one.map_index): (one.state, one.try_number) for one in instances}
+
+    with closing(sqlite3.connect(rig.folder / "db", isolation_level=None)) as shop:
+        shop.execute("create table customers (unit_id text, age int, exclude text)")
+        assert {state for state, _ in run(0).values()} == {"skipped"}
+        shop.execute(
+            """insert into customers values ('a', 1, null), ('b', 2, null), ('c', 3, '["a", "b", "c"]')"""
+        )
+        states = run(1)
+        assert (states["decide", 0], states["decide", 1]) == (("success", 1), ("failed", 1))
+        assert not logged(rig, "decisions")
+        shop.execute("update customers set exclude = null")
+        assert {state for state, _ in run(2).values()} == {"success"}
+        lines = logged(rig, "decisions")
+        places = [(line["unit_id"], place["action"]) for line in lines for place in line["slate"]]
+        assert shop.execute("select unit_id, action from sends order by unit_id, slot").fetchall() == places
+        assert len(places) == 6

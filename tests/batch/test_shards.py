@@ -58,6 +58,7 @@ class Sharded:
         return report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{}, {"b": 0.25, "c": 0.1}])
 def test_shards_give_the_batch_of_one_process_whatever_is_deployed_meanwhile(rig, models, limits):
     put_live(rig.configure(max_share=limits, baseline={"holdout": 0.2}), *models)

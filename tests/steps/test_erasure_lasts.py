@@ -109,7 +109,7 @@ def test_a_join_that_publishes_after_the_erasure_has_none_of_their_rows(rig, mon
 
 @pytest.mark.parametrize("way", ["import", "batch"])
 def test_an_import_or_a_batch_that_publishes_after_the_erasure_has_none_of_them(rig, monkeypatch, way):
-    erasing_before(rig, monkeypatch, Outputs, "publish")
+    erasing_before(rig, monkeypatch, Outputs, "create" if way == "batch" else "publish")
     if way == "batch":
         assert batch(rig, "late")["rows"] == 1 and HER not in (rig.folder / "out.csv").read_text()
     else:

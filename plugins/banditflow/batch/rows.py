@@ -232,7 +232,7 @@ def _first_repeat(files: str) -> list[Any]:
 
 def _columns_of(observations: pa.Array) -> dict[str, pa.Array] | None:
     """Return JSON objects as columns, if they all have the same keys in the same order."""
-    objects = [] if observations.null_count else from_json(b"[%b]" % as_bytes(observations, ",")[:-1])
+    objects = [] if observations.null_count else from_json(b"[%b]" % bytes(as_bytes(observations, ",")[:-1]))
     if (
         set(map(type, objects)) != {dict}
         or len(set(map(tuple, objects))) > 1

@@ -15,6 +15,7 @@ from banditflow.retention import erase, prune
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, monitor
+from banditflow.store.rows import row_files
 from tests.rig import banditflow, decision, hours, reward
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,30 @@ def test_visits_that_an_action_brings_in_a_later_window_are_gains(rig):
     join(rig, 0, first, [20] * 400), join(rig, 1, back, [4] * len(back))
     lift = measure_lift(rig.store)
     assert holds(lift.total, 4 * sum(not line["holdout"] for line in first) / 2) and lift.total.low > 0
+
+
+@pytest.mark.parametrize("left_out", [hours(0), hours(0, 0.5)])
+def test_a_unit_that_came_in_a_window_that_does_not_count_is_not_new_later(rig, left_out):
+    first = served(rig, 0, range(1000), 0.25)
+    back = [line for n, line in enumerate(first) if not line["holdout"] or n % 2]
+    join(rig, 0, first, [20] * 1000), join(rig, 1, back, [4] * len(back))
+    later = measure_lift(rig.store, span=hours(1)).total
+    deploy.exclude(rig.store, left_out, "a bug")
+    update_lift(rig.store)
+    lift = measure_lift(rig.store)
+    assert lift.total == later and later.low > 0 and lift.left_out == {"excluded": 1}
+    if left_out == hours(0):  # the usual answer to a damaged join
+        row_files(rig.store.root, rig.store.outputs.get(rig.state.timeline[0].join.id))[0].replace(b"")
+        assert measure_lift(rig.store, span=hours(0, 2)).total == later
+
+
+def test_small_windows_from_before_the_holdout_are_no_gain(rig):
+    early, late = [visit(unit, False) for unit in range(100)], served(rig, 4, range(100, 1100), 0.05)
+    draws = random.Random(0)
+    for hour, lines in enumerate([early] * 4 + [late]):
+        join(rig, hour, lines, [draws.gauss(10, 1) for _ in lines])
+    lift = measure_lift(rig.store)
+    assert holds(lift.total, 0) and lift.left_out == {"no_holdout": 4}
 
 
 def test_features_narrow_the_interval_and_name_segments(rig):

@@ -1,4 +1,4 @@
-"""Compare units with those in the holdout, weighing each window by the share that was held out in it."""
+"""Compare units with those in the holdout, weighing each window by the holdout's share in it."""
 
 import hashlib
 import math
@@ -23,7 +23,7 @@ KNOWN_UNITS = pa.schema(
 
 
 class ShareCheck(BaseModel):
-    """How many units were held out when they first came, and how many should have been.
+    """How many units were in the holdout when they first came, and how many should have been.
 
     Later visits do not count, since an action may bring units back.
     """
@@ -106,7 +106,7 @@ def share_in(
 ) -> Share:
     """Return a window's share. The file's setting may have changed between serving and joining it.
 
-    The server holds out the units whose number is below the share, so its logs show the share. For other
+    The holdout is the units whose number is below the share, so the server's logs show the share. For other
     logs it is the `configured` one, unless the count of units contradicts that.
     """
     candidates = [before.value, configured] if before else [configured]
@@ -125,7 +125,7 @@ def share_in(
             return Share(value=_roundest(low, high), is_ours=True)
     if was_ours or units.is_mixed:  # the share changed within the window
         return Share(value=configured, is_ours=was_ours, fits=False)
-    if not count and not (before and before.value) and _surprise(0, total, configured) > MISMATCH:
+    if not count and not (before and before.value):
         return Share(value=0)  # the holdout had not begun
     share = configured
     if before and _surprise(count, total, configured) - _surprise(count, total, before.value) > MISMATCH:
@@ -141,7 +141,7 @@ def holdout_number(experiment: str, unit_id: str) -> float:
 
 
 def terms_of(rows: WindowRows, units: WindowUnits, is_new: Mask, share: float) -> Terms:
-    """Return the terms of a window in which this share of all units was held out."""
+    """Return the terms of a window in which this share of all units was in the holdout."""
     held, zeros = rows.numbers("holdout"), np.zeros(len(rows.table))
     return Terms(
         bucket=rows.buckets,

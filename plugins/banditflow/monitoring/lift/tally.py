@@ -1,7 +1,9 @@
 """Add up an experiment's windows for the lift, oldest first."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from typing import Literal
 
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel, Field
 
 from banditflow.config.experiment import Experiment
-from banditflow.errors import ConfigError
+from banditflow.errors import ConfigError, DataError
 from banditflow.monitoring.lift import holdout, uniform
 from banditflow.monitoring.lift.holdout import KNOWN_UNITS, KnownUnits, Share, ShareCheck, WindowUnits
 from banditflow.monitoring.lift.sums import Sums, Terms
@@ -33,11 +35,12 @@ Reason = Literal["held_back", "excluded", "open_parts", "pruned", "wrong_share",
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of time whose rewards are all known."""
+    """A stretch of joined time."""
 
     part: RowRange
     rows: int
     holdout: float  # the share in the experiment's file when it was joined
+    counts: bool  # if not, it only tells which units have come
     is_pruned: bool
     key: str  # a hash of all that the sums up to here depend on
 
@@ -73,31 +76,42 @@ def settings_key(experiment: Experiment) -> str:
 
 
 def windows_in(experiment: Experiment, state: State, span: Span) -> tuple[list[Window], Counter[Reason]]:
-    """Return the windows up to the span's end, and count those in the span that cannot be used."""
+    """Return the windows up to the span's end, and count those in the span that cannot be used.
+
+    With a holdout, those are returned too: a unit that came in one is no longer new.
+    """
     known, key = KnownParts(experiment, state), settings_key(experiment)
-    windows, left_out = [], Counter[Reason]()
-    for segment in state.segments(Span(start=ALL_TIME.start, end=span.end)):
-        join, pieces = segment.join, segment.within(segment.start, span.end).without(state.excluded)
-        if not join.rows:
-            continue
-        if reason := _unusable(segment, pieces, known):
-            left_out[reason] += segment.overlaps(span)
-            continue
+    windows, left_out = list[Window](), Counter[Reason]()
+    for piece, reason in _pieces(state, span.end, known):
+        join, counts = piece.join, reason is None
+        if reason:
+            left_out[reason] += piece.overlaps(span)
+            if against_of(experiment) == "uniform":
+                continue
         share = configured_share(experiment) if join.holdout_share is None else join.holdout_share
-        for piece in pieces:
-            [part] = known.ranges([source_of(piece).part()])
-            of_parts = [join.metrics[name] for name in experiment.rewards.weights]
-            key = digest([key, to_ms(piece.start), to_ms(piece.end), join.rows_digest, of_parts, share])
-            windows.append(Window(part, join.rows, share, join.end <= state.pruned_before, key))
+        weights = experiment.rewards.weights if counts else {}
+        of_parts = [join.metrics[name] for name in weights] if counts else None
+        key = digest([key, to_ms(piece.start), to_ms(piece.end), join.rows_digest, of_parts, share])
+        part = source_of(piece).part().with_weights(weights)
+        windows.append(Window(part, join.rows, share, counts, join.end <= state.pruned_before, key))
+    while windows and not (windows[-1].counts or windows[-1].is_pruned):  # such as those with open parts
+        windows.pop()
     return windows, +left_out
 
 
-def _unusable(segment: Segment, pieces: list[Segment], known: KnownParts) -> Reason | None:
-    if segment.join.failed_checks:
-        return "held_back"
-    if not pieces:
-        return "excluded"
-    return None if known.is_complete(segment.join.id) else "open_parts"
+def _pieces(state: State, end: datetime, known: KnownParts) -> Iterator[tuple[Segment, Reason | None]]:
+    """Yield the joined stretches of time up to `end`, each with the reason why it does not count."""
+    for segment in state.segments(Span(start=ALL_TIME.start, end=end)):
+        join, whole = segment.join, segment.within(segment.start, end)
+        if join.rows and join.failed_checks:
+            yield whole, "held_back"
+        elif join.rows:
+            kept = whole.without(state.excluded)
+            for piece in sorted([*kept, *whole.without(kept)], key=lambda piece: piece.start):
+                if piece not in kept:
+                    yield piece, "excluded"
+                else:
+                    yield piece, None if known.is_complete(join.id) else "open_parts"
 
 
 class Tallier:
@@ -117,7 +131,9 @@ class Tallier:
 
     def add(self, window: Window) -> None:
         """Add the window that follows those in the tally."""
-        if window.is_pruned:
+        if not window.counts:
+            self._remember_units(window)
+        elif window.is_pruned:
             self._leave_out(window, "pruned")
         elif against_of(self._store.experiment) == "holdout":
             self._add_against_holdout(window)
@@ -127,13 +143,28 @@ class Tallier:
             self._count(window, rows, uniform.terms_of(rows))
         self.tally.known_share = self.known.share
 
+    def _remember_units(self, window: Window) -> None:
+        """Remember who came in a window that does not count, since its actions may bring them back."""
+        if window.is_pruned:
+            return
+        try:
+            everyone = self._read(window)
+        except DataError:  # a damaged join that was excluded: any unit may have come in it
+            self.known.share = 0
+            return
+        rows = replace(everyone, table=everyone.table.filter(HAS_UNIT))
+        has_begun = rows.numbers("holdout").any() or (self.tally.share and self.tally.share.value)
+        if len(rows.table) and has_begun:
+            self.known.share = min(self.known.share, rows.share)
+            self.known.add(units := WindowUnits.of(rows), self.known.new_among(units), to_ms(window.part.end))
+
     def _add_against_holdout(self, window: Window) -> None:
         tally, everyone = self.tally, self._read(window)
         rows = replace(everyone, table=everyone.table.filter(HAS_UNIT))
         if window.part.overlaps(self._span):
             tally.without_unit += round((len(everyone.table) - len(rows.table)) / rows.share)
         if not len(rows.table):
-            return self._leave_out(window, "no_holdout")
+            return self._leave_out(window, "no_holdout") if len(everyone.table) else None
         self.known.share = min(self.known.share, rows.share)
         is_new = self.known.new_among(units := WindowUnits.of(rows))
         name = self._store.experiment.name
@@ -149,7 +180,7 @@ class Tallier:
         return None
 
     def _read(self, window: Window, **options: object) -> WindowRows:
-        counts = window.part.overlaps(self._span)
+        counts = window.counts and window.part.overlaps(self._span)
         by = self._by if counts else None
         return read_window(self._store, window.part, window.rows, by=by, with_features=counts, **options)  # type: ignore[arg-type]
 

@@ -10,7 +10,11 @@ import yaml
 
 from banditflow import BanditflowError, History, Simulation
 from banditflow.errors import ConfigError, DataError, NoRowsError
+from banditflow.history.rows import evidence
+from banditflow.monitoring.parts import KnownParts
 from banditflow.steps import deploy, monitor
+from banditflow.store.reading import read_rows
+from banditflow.store.sources import source_of, source_of_import
 from tests.answers.test_lift import explored, join
 from tests.rig import banditflow, by_sign, decision, hours, reward
 
@@ -67,6 +71,44 @@ def test_a_reward_with_an_open_part_is_null(rig):
     assert History(rig.config).rows().select(["reward", "metric.order"]).to_pylist() == [
         {"reward": 21, "metric.order": 2}
     ]
+
+
+def test_an_import_without_times_repeats_no_decision_whose_reward_has_parts(rig):
+    rig.configure(rewards={"parts": {"order": {"wait": "2d", "weight": 10}}}).clock.time = hours(3).start
+    rig.log("rewards", [reward(f"0-{n}", 2, 500, metric="order") for n in range(4)])
+    join(rig, 0, [{"observation": {"age": n}} for n in range(4)], [1] * 4)
+    export = rig.folder / "export.csv"
+    export.write_text(
+        "event_id,action,action_prob,reward,age\n" + "".join(f"0-{n},a,0.5,1,{n}\n" for n in range(5))
+    )
+    banditflow("import", rig.config, export)
+    rewards = History(rig.config).rows().select(["reward", "plain_reward"]).to_pydict()
+    assert rewards == {"reward": [None] * 5, "plain_reward": [1] * 5}
+    rig.clock.time = hours(100).start
+    rig.join(hours(0))
+    assert History(rig.config).rows()["reward"].to_pylist() == [None, 21, 21, 21, 21]
+    sources = [*map(source_of, rig.state.timeline), *map(source_of_import, rig.state.imports.values())]
+    parts = KnownParts(rig.store.experiment, rig.state).ranges(source.part() for source in sources)
+    assert len(read_rows(rig.store, parts, 100)) == 5
+
+
+def test_no_value_of_a_feature_is_changed_or_lost(rig):
+    observations = [{"flag": 1.5, "a": {"b": 1}, "a.b": 2}, {"flag": True}]
+    join(rig, 0, [{"observation": seen} for seen in observations], [1, 1])
+    features = History(rig.config).rows().select(["flag", "a.b", "observation.a.b"]).to_pydict()
+    assert features == {"flag": ["1.5", "true"], "a.b": [1, None], "observation.a.b": [2, None]}
+
+
+def test_what_if_samples_from_every_window_of_a_long_history(rig, monkeypatch):
+    levels = [0, 0, 12, 0, 0, 0]
+    for hour, level in enumerate(levels):
+        lines, paid = explored(200, 1 / 3, hour)
+        join(rig, hour, lines, [value + level for value in paid])
+    monkeypatch.setattr("banditflow.history.what_if.MAX_ROWS", 200)
+    monkeypatch.setattr("banditflow.store.scanning.SCANNED_PER_KEPT", 1)
+    monkeypatch.setattr(evidence, "__defaults__", (200,))
+    estimate = History(rig.config).what_if(lambda *_: "a").reward
+    assert estimate.low < 6 + np.mean(levels) < estimate.high
 
 
 def test_what_if_takes_an_action_or_probabilities_and_refuses_anything_else(rig):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from banditflow.monitoring.parts import KnownParts
 from banditflow.store.duplicates import find_duplicates
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.ledger.state import State
-from banditflow.store.reading import read_rows, scan_table
+from banditflow.store.reading import SCANNED_OF_HISTORY, read_rows, scan_table
 from banditflow.store.reward_parts import RewardParts
 from banditflow.store.rows import SCHEMA, RowRange, Rows
 from banditflow.store.sources import source_of, source_of_import
@@ -25,19 +26,22 @@ from banditflow.times import Span
 _COPIED = ("event_id", "unit_id", "action", "action_prob", "reward", "holdout", "model_id", "baseline_action")
 _COPIED_IF_USED = ("action_probs", "action_features", "slate", "slate_rewards")
 _READ = (*_COPIED, *_COPIED_IF_USED, "time_ms", "observation", "actions")
-_EMPTY = SCHEMA.empty_table().select(_READ)
+_ADDED = {"source": pa.string(), "left_out": pa.string(), "plain_reward": pa.float64()}
+_EMPTY = pa.schema([*map(SCHEMA.field, _READ), *_ADDED.items()]).empty_table()
 FEATURE_PREFIX = "observation."
 
 
 def joined_rows(store: Store, span: Span) -> pa.Table:
     """Return each decision in a span once. Of an imported decision that is also joined, the joined row."""
     state = store.ledger.whole_state()
-    known = KnownParts(store.experiment, state)
-    tables = [(LOGS, _EMPTY.append_column("source", [[]]).append_column("left_out", [[]]))]
+    known, has_parts = KnownParts(store.experiment, state), bool(store.experiment.rewards.weights)
+    tables = [(LOGS, _EMPTY)]
     for part, left_out in _ranges(state, span):
-        [part] = known.ranges([part])
-        table = scan_table(store, part, [*_READ, "metrics"], with_holdout=True)
-        if part.dataset == LOGS and not known.is_complete(part.output):
+        table = scan_table(store, known.ranges([part])[0], [*_READ, "metrics"], with_holdout=True)
+        if has_parts:
+            plain = scan_table(store, part, ["reward"], with_holdout=True)
+            table = table.append_column("plain_reward", plain["reward"])
+        if not known.is_complete(part.output):
             table = table.drop_columns("reward").append_column("reward", pa.nulls(len(table), pa.float64()))
         labels = {"source": part.output, "left_out": left_out}
         for name, label in labels.items():
@@ -45,14 +49,14 @@ def joined_rows(store: Store, span: Span) -> pa.Table:
         tables.append((part.dataset, table))
     table = pa.concat_tables([table for _, table in tables], promote_options="permissive")
     if any(dataset != LOGS for dataset, _ in tables):
-        table = table.filter(~find_duplicates(tables, []))
+        table = table.filter(~find_duplicates(tables, [], has_parts=has_parts))
     return _for_people(store, table.sort_by([("time_ms", "ascending"), ("event_id", "ascending")]))
 
 
-def evidence(store: Store, span: Span, limit: int) -> Rows:
+def evidence(store: Store, span: Span, limit: int, min_scanned: int = SCANNED_OF_HISTORY) -> Rows:
     """Return the healthy rows outside the holdout that have a probability and all parts of their reward.
 
-    Beyond `limit`, they are a weighted sample.
+    Beyond `limit`, they are a weighted sample, drawn from at least `min_scanned` rows.
     """
     state, experiment = store.ledger.whole_state(), store.experiment
     known = KnownParts(experiment, state)
@@ -62,10 +66,20 @@ def evidence(store: Store, span: Span, limit: int) -> Rows:
     ]
     parts = known.ranges(source.part() for source in sources if known.is_complete(source.output))
     if sources and not parts:
-        raise NoRowsError("No window has every part of rewards.parts yet, and imported rows have none.")
+        raise NoRowsError(
+            "No window has every part of rewards.parts yet, and imported rows have none. Wait for the parts "
+            "to close, or use a copy of the file without rewards.parts to go by the plain reward."
+        )
     if not parts:
         raise NoRowsError("There is no healthy joined or imported data for that time. Join or import some.")
-    rows = read_rows(store, parts, limit, memory_mb=experiment.train.memory_mb, action_bytes=ACTION_BYTES)
+    rows = read_rows(
+        store,
+        parts,
+        limit,
+        memory_mb=experiment.train.memory_mb,
+        action_bytes=ACTION_BYTES,
+        min_scanned=min_scanned,
+    )
     if not (rows := rows.having("action_prob")):
         raise NoRowsError(
             "No decision outside the holdout has a probability, so the logs cannot tell what other choices "
@@ -98,9 +112,11 @@ def _for_people(store: Store, table: pa.Table) -> pa.Table:
         **{name: table[name] for name in _COPIED},
         "actions": lists.take(menus.indices),
         **{name: table[name] for name in _COPIED_IF_USED if table[name].null_count < len(table)},
-        "source": table["source"].cast(pa.string()),
-        "left_out": table["left_out"].cast(pa.string()),
+        "source": table["source"],
+        "left_out": table["left_out"],
     }
+    if experiment.rewards.weights:
+        columns["plain_reward"] = table["plain_reward"]
     for name in experiment.metric_waits:
         values = RewardParts.values(table, name)
         columns[f"metric.{name}"] = pa.array(values, mask=np.isnan(values))
@@ -122,7 +138,10 @@ def _features(observations: list[str]) -> dict[str, pa.Array]:
             if isinstance(value, dict):
                 fill(row, value, f"{prefix}{key}.")
             else:
-                columns[f"{prefix}{key}"][row] = value
+                name = f"{prefix}{key}"
+                while columns[name][row] is not None:  # as in {"a.b": 1, "a": {"b": 2}}
+                    name = FEATURE_PREFIX + name
+                columns[name][row] = value
 
     for row, features in enumerate(map(from_json, observations)):
         if isinstance(features, dict):
@@ -134,9 +153,7 @@ def _features(observations: list[str]) -> dict[str, pa.Array]:
 
 def _as_array(values: list[Any]) -> pa.Array:
     """Return the values in their own type, or as text if they have several."""
-    try:
-        return pa.array(values)
-    except (pa.ArrowException, OverflowError):
-        return pa.array(
-            [value if isinstance(value, str | None) else to_json(value).decode() for value in values]
-        )
+    if not {bool, float} <= set(map(type, values)):  # pyarrow would take true for 1.0
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values)
+    return pa.array([value if isinstance(value, str | None) else to_json(value).decode() for value in values])

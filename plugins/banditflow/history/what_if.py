@@ -1,6 +1,7 @@
 """Estimate what any rule would have earned, with the gate's doubly robust estimator."""
 
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -87,7 +88,8 @@ class WhatIf(BaseModel):
 
 def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
     """Estimate a rule's reward on the decisions of a span."""
-    rows, experiment = evidence(store, span, MAX_ROWS), store.experiment
+    # Every row group is read: a sample of them would add an error that the interval does not know of.
+    rows, experiment = evidence(store, span, MAX_ROWS, min_scanned=sys.maxsize), store.experiment
     if rows.are_slates.any():
         raise DataError(
             "The logs cannot tell what a rule would earn, since they hold slates, whose items affect each "

@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from banditflow.evaluation.assignment import keep_their_action
 from banditflow.features.arrays import Indices
+from banditflow.store.ledger.records import LOGS
 from banditflow.store.rows import RowRange
 
 IDENTITY_COLUMNS = ["event_id", "time_ms", "action", "reward", "observation", "action_prob"]
@@ -27,10 +28,11 @@ Flags = NDArray[np.bool_]
 VISIT_COLUMNS = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
 
 
-def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str) -> Flags:
+def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str, *, has_parts: bool = False) -> Flags:
     """Mark the rows of `new` whose decision another data set also has, in `known` or in `new`.
 
     Of duplicates in `new`, the one with a probability stays, then the one with a time, then the first.
+    With `has_parts`, the logs' rewards include parts that an import lacks, so they are not compared.
     """
     tables = [*new, *known]
     new_count = sum(table.num_rows for _, table in new)
@@ -47,24 +49,27 @@ def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str) -> Flags:
     penalty = 2 * shared["action_prob"].is_null().to_numpy() + (times == 0)
     rank = np.where(positions < new_count, penalty * new_count + positions, -1)
 
-    groups = []  # for each data set, its rows with a shared id, and the start and end of their times
+    groups = []  # for each data set, its name, its rows with a shared id, and the range of their times
     shared_datasets = datasets[positions]
     for dataset in np.unique(shared_datasets):
         members = np.flatnonzero(shared_datasets == dataset)
         first, last = times[members].min(), times[members].max()
         time_range = (first - DAY_MS, last) if first else (-np.inf, np.inf)
-        groups.append((pa.table({"id": ids[positions[members]], "row": members}), *time_range))
+        groups.append(
+            (names[dataset], pa.table({"id": ids[positions[members]], "row": members}), *time_range)
+        )
     duplicate = np.zeros(rows.num_rows, bool)
-    for (one, start, end), (other, other_start, other_end) in combinations(groups, 2):
+    for (name, one, start, end), (other_name, other, other_start, other_end) in combinations(groups, 2):
         if start < other_end and other_start < end:
             pairs = one.join(other, "id", join_type="inner", right_suffix="_other", use_threads=False)
             left, right = pairs["row"].to_numpy(), pairs["row_other"].to_numpy()
-            same = _are_same_decision(shared.take(left), shared.take(right), text_of)
+            any_reward = has_parts and LOGS in (name, other_name)
+            same = _are_same_decision(shared.take(left), shared.take(right), text_of, any_reward=any_reward)
             duplicate[positions[np.where(rank[left] > rank[right], left, right)[same]]] = True
     return duplicate[:new_count]
 
 
-def _are_same_decision(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flags:
+def _are_same_decision(left: pa.Table, right: pa.Table, text_of: TextOf, *, any_reward: bool) -> Flags:
     """Mark the pairs of rows that are one decision. Each pair shares an id, and is from two data sets."""
 
     def equal(column: str) -> Flags:
@@ -83,7 +88,7 @@ def _are_same_decision(left: pa.Table, right: pa.Table, text_of: TextOf) -> Flag
     if alike.sum() >= required:
         if (alike & ~timeless & (resolution < DAY_MS)).sum() >= required:
             return np.asarray(alike)  # matching times of day are proof enough
-        if (agreeing := alike & equal("reward")).sum() >= required:
+        if (agreeing := alike & (equal("reward") | any_reward)).sum() >= required:
             texts_differ = agreeing & ~equal("observation")
             texts = (
                 map(text_of, side["observation"].filter(texts_differ).to_pylist()) for side in (left, right)

@@ -112,7 +112,8 @@ def read_rows(
     if without or len({dataset for dataset, _ in tables}) > 1:
         same_id = pc.field("event_id").isin(table["event_id"].unique())
         known = [(part.dataset, scan_table(files, part, IDENTITY_COLUMNS, same_id)) for part in without]
-        table = table.filter(~find_duplicates(tables, known, spill.text))
+        has_parts = any(part.weights for part in (*parts, *without))
+        table = table.filter(~find_duplicates(tables, known, spill.text, has_parts=has_parts))
     table = _oldest_first(table)
     if COUNT in table.column_names and len(table):
         counts = table[COUNT].to_numpy()

@@ -169,7 +169,7 @@ class Client:
             "action_features": as_action_features(action_features),
         }
         if exclude is not None:
-            body["exclude"] = _excluded(exclude, fallbacks)
+            body["exclude"] = _excluded(exclude)
         if slots is not None:
             body["slots"] = slots = as_name(slots)
             fallbacks = list({str(action): action for action in fallbacks}.values())  # without duplicates
@@ -177,6 +177,8 @@ class Client:
                 raise BanditflowError(
                     f"baseline_action names {len(fallbacks)} for {slots} slots: list one for each."
                 )
+        excluded = set(map(str, body.get("exclude") or ()))
+        fallbacks = [action for action in fallbacks if str(action) not in excluded]
         try:
             if fallbacks and self._is_backing_off():
                 raise ConnectionError(_UNAVAILABLE)
@@ -382,13 +384,9 @@ def _checked_name(name: object, field: str) -> str | None:
     return str(name)
 
 
-def _excluded(exclude: object, fallbacks: list[Name]) -> list[Name] | None:
-    """Check `exclude` as the server would, since the fallback must not show an excluded action."""
+def _excluded(exclude: object) -> list[Name] | None:
+    """Return `exclude` as a list. Anything else is refused even while the server is away."""
     names = as_names(exclude)
     if not isinstance(names, list | None):
         raise BanditflowError(f"exclude is {repr(exclude)[:80]}: give a list of actions.")
-    if conflicts := [action for action in fallbacks if str(action) in map(str, names or ())]:
-        raise BanditflowError(
-            f"baseline_action is {conflicts[0]!r}, which exclude takes out: give an action that may be shown."
-        )
     return names

@@ -126,11 +126,17 @@ def test_a_bad_value_is_refused_before_anything_is_sent():
         for observation in ({"x": object()}, FRAME, renamed, pd.Series([1, 2], ["a", "a"])):
             with pytest.raises(BadValueError):
                 client.decide(observation, baseline_action="a")
-        with pytest.raises(BanditflowError, match="exclude takes out"):
-            client.decide([1], baseline_action="a", exclude=["a"])
         for event_id, reward in [("e", pd.NA), ("e", "much"), (pd.NA, 1), (np.nan, 1)]:
             with pytest.raises(BanditflowError):
                 client.reward(event_id, reward)
+
+
+def test_a_fallback_never_shows_an_excluded_action():
+    with Client(f"http://127.0.0.1:{free_port()}") as client:
+        decision = client.decide([1], baseline_action=[7, "b", "c"], exclude=["7"], slots=3)
+        assert (decision.action, decision.slate, decision.fallback) == ("b", ("b", "c"), True)
+        with pytest.raises(ConnectionError):
+            client.decide([1], baseline_action="a", exclude=["a"])
 
 
 def test_it_loads_nothing_heavy():

@@ -114,6 +114,16 @@ def test_items_are_passed_over_and_named_and_only_a_request_without_a_known_id_i
 
 
 @pytest.mark.parametrize("count", [12, 1200])
+@pytest.mark.parametrize("settings", [{}, {"baseline": {"explore": 0.1}}])
+def test_an_item_of_the_rule_that_is_in_the_cart_is_passed_over(rig, count, settings):
+    with LocalClient(put(rig, table(count), **settings).config) as client:
+        decision = client.decide(**RED, slots=3, baseline_action=["i1", "i2", "i3"], exclude=["i1"])
+    [line] = logged(rig, "decisions")
+    assert (len(decision.slate), line["baseline_action"]) == (3, "i2")
+    assert "i1" not in line["actions"] and decision.passed_over == (("i1",) if settings else ())
+
+
+@pytest.mark.parametrize("count", [12, 1200])
 def test_a_catalogue_that_is_sold_out_gives_an_empty_slate(rig, count):
     put(rig, table(count), {"where": "id IN ('i1', 'i2')"})
     assert sorted(shown(decide(rig, slots=3)[0])) == ["i1", "i2"]
@@ -217,7 +227,7 @@ def test_where_sees_every_column_as_the_file_has_it(rig, rules, allowed):
         ({"where": "true) AS BOOLEAN), false) FROM items; SELECT (((1"}, "catalogue.where"),
         ({"where": "id IN (SELECT id FROM 'other.csv')"}, "subquery"),
         ({"where": "random() < 0.5"}, "random changes by itself"),
-        ({"where": "brand > 0"}, "TRY_CAST"),
+        ({"where": "brand > 0"}, "brand is 'b0' for the item 'i0'.*TRY_CAST"),
         ({"max_per": {"brnd": 1}}, "max_per names 'brnd'.*brand"),
     ],
 )

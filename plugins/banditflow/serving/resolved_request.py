@@ -25,6 +25,10 @@ class WholeCatalogue(NamedTuple):
     items: CatalogueItems
     excluded: frozenset[str]
 
+    def allows(self, name: str) -> bool:
+        """Return whether the item is eligible, and the request does not exclude it."""
+        return self.items.allows(name) and name not in self.excluded
+
 
 class ResolvedRequest(NamedTuple):
     """A request with its eligible actions and their features. With `whole`, it still needs a shortlist."""
@@ -48,9 +52,7 @@ class ResolvedRequest(NamedTuple):
 
     def allows(self, name: str) -> bool:
         """Return whether the request may be given this action."""
-        if self.whole:
-            return self.whole.items.allows(name) and name not in self.whole.excluded
-        return name in self.names
+        return self.whole.allows(name) if self.whole else name in self.names
 
     def shortlisted(self, policy: Policy, observation: Features, seed: int) -> "ResolvedRequest":
         """Return the request with a policy's shortlist as its menu."""
@@ -106,11 +108,11 @@ def _from_catalogue(resolved: ResolvedRequest, listed: _Menu, whole: WholeCatalo
             f"actions: {str(listed[0])[:80]!r} is not in the catalogue ({items.version}){more}. "
             "Add the items to the catalogue's file, or offer others"
         )
-    is_kept = [items.allows(name) and name not in excluded for name in map(str, listed)]
+    is_kept = list(map(whole.allows, map(str, listed)))
     passed_over = {str(name): name for name, kept in zip(listed, is_kept, strict=True) if not kept}
     if experiment.baseline:
-        passed_over = {name: name for name in resolved.baseline if not items.allows(name)} | passed_over
-    baseline = tuple(filter(items.allows, resolved.baseline))
+        passed_over = {name: name for name in resolved.baseline if not whole.allows(name)} | passed_over
+    baseline = tuple(filter(whole.allows, resolved.baseline))
     resolved = resolved._replace(baseline=baseline, passed_over=tuple(passed_over.values()))
     if not listed and len(items) > MAX_ACTIONS:
         _require_shortlist_fits(whole)
@@ -186,7 +188,9 @@ def _baseline(
             "baseline_action is missing: this experiment starts from the application's own rule"
         )
     for name in ranked:
-        if needed and names and name not in names and (not items or items.allows(name)):
+        if items and (name in excluded or not items.allows(name)):
+            continue  # it is passed over
+        if needed and names and name not in names:
             raise RequestError(f"baseline_action is {name[:80]!r}: give one of the eligible actions")
         if name in excluded:
             raise RequestError(

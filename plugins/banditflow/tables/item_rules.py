@@ -102,12 +102,24 @@ class RuleChecker:
                 [eligible] = database.execute(self._query).fetchnumpy().values()
             except duckdb.Error as error:
                 advice = f"The columns of {self._config.file} are {', '.join(header)[:300]}."
-                if len(names) > len(self._in_condition - {"id"}):  # no column is missing
-                    advice = "A column that has any text is text: read it as in TRY_CAST(stock AS DOUBLE)."
+                is_about_text = isinstance(error, duckdb.ConversionException) or "VARCHAR" in _reason(error)
+                if is_about_text and (examples := ", ".join(self._first_texts(values))):
+                    advice = (
+                        f"A column that has any text is text, as are ids and dates: {examples}. "
+                        "Correct the file, or convert the column, as in TRY_CAST(stock AS DOUBLE)."
+                    )
                 raise self._error(_reason(error), advice) from None
         if len(eligible) != len(values["id"]):
             raise self._error("it does not give one answer for every item", "Write one like stock > 0.")
         return np.asarray(eligible, bool)
+
+    def _first_texts(self, values: Mapping[str, list[Any]]) -> Iterator[str]:
+        """Describe the first text in each of the condition's columns, so that a stray one can be found."""
+        for name in sorted(self._in_condition):
+            for item, value in zip(values["id"], values.get(plain(name), ()), strict=False):
+                if isinstance(value, str):
+                    yield f"{name} is {value[:80]!r} for the item {item[:80]!r}"
+                    break
 
     def _codes(self, name: str, values: list[Any]) -> ValueCodes:
         try:

@@ -62,8 +62,9 @@ def buttons(summary: ExperimentSummary) -> Iterator[Button]:
 
 def _rollback_target(summary: ExperimentSummary) -> str | None:
     """Return the model before the live one; or else the baseline rule, or None for uniform choices."""
-    for read_state in (lambda: summary.state, summary.store.ledger.whole_state):
+    for is_whole in (False, True):  # the whole state takes longer to read
         with suppress(BanditflowError):  # this state has no earlier model, or cannot be read
-            if not isinstance(planned := rollback.plan(read_state(), None, None), str):
+            state = summary.store.ledger.whole_state() if is_whole else summary.state
+            if not isinstance(planned := rollback.plan(state, None, None), str):
                 return planned.target
     return BASELINE if summary.store.experiment.baseline else None

@@ -38,6 +38,7 @@ _TEMPLATES.filters |= {
     "count": "{:,}".format,
     "of": pluralize,
     "who": lambda change: str(change.by or change.owner),
+    "person": lambda change: change.by and change.by.kind == "run" and change.by.person,
     "describe": approvals.describe,
     "sentence": lambda text: text[:1].upper() + text[1:],
 }
@@ -97,29 +98,30 @@ class Navigation:
 class _Faults(dict[str, str]):
     """Why sections of the page are incomplete. A damaged file marks its section, and spares the others."""
 
-    def read(self, section: str, fallback: _Result, read: Callable[..., _Result], *arguments: Any) -> _Result:
+    def read(self, section: str, read: Callable[..., _Result], *arguments: Any) -> _Result | None:
+        """Return the function's result, or None after noting its fault."""
         try:
             return read(*arguments)
         except (BanditflowError, OSError) as error:
             self.setdefault(section, str(error))
         except ValidationError as error:
             self.setdefault(section, f"A stored {error.title} is damaged. Restore the store from a backup.")
-        return fallback
+        return None
 
 
 def render(store: Store, plotly_url: str | None = None, navigation: Navigation | None = None) -> str:
     """Render the Learning page. With no address to load it from, Plotly goes into the page."""
     summary, faults, navigation = ExperimentSummary(store), _Faults(), navigation or Navigation()
     state, windows = summary.state, summary.joins
-    actions = faults.read("actions", facts.Actions(), facts.actions, store, state)
-    explanation = faults.read("why", None, facts.explanation, store, state)
-    trials, choice = faults.read("trials", ([], None), facts.trials, store, state)
+    actions = faults.read("actions", facts.actions, store, state) or facts.Actions()
+    explanation = faults.read("why", facts.explanation, store, state)
+    trials, choice = faults.read("trials", facts.trials, store, state) or ([], None)
     ids = {*charts.commonest_actions(windows), *dict(actions.listed)}
     ids.update(*(audience.actions for audience in (explanation.audiences if explanation else ())))
-    names = ActionNames(ids, faults.read("actions", {}, titles, store, ids))
+    names = ActionNames(ids, faults.read("actions", titles, store, ids) or {})
 
     def judgements_for(section: str) -> history.JudgementsOf:
-        return partial(faults.read, section, {}, history.read_judgements, store)
+        return lambda output: faults.read(section, history.read_judgements, store, output) or {}
 
     figures: dict[str, Any] = {}
     if windows:

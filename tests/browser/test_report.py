@@ -101,6 +101,7 @@ def test_a_proposal_that_was_not_applied_is_not_called_live(rig, show):
 
 def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     rig.configure(baseline={"explore": 0.6, "holdout": 0.3})
+    (rig.folder / "store").mkdir()
     assert text_in(show(rig, 0), "#live .big") == "The application's rule"
 
     rig.clock.time = hours(0).start

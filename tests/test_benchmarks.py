@@ -83,6 +83,7 @@ def test_it_prints_its_figures(name, monkeypatch, capsys):
     assert re.search(r"Peer\n.{56} +-?\d", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_arena_prints_regrets_and_their_ratio_and_says_what_it_skips(monkeypatch, capsys, caplog):
     caplog.set_level("WARNING", "banditflow")  # which puts the level back afterwards
     monkeypatch.delenv("BANDITFLOW_REFERENCE", raising=False)

@@ -35,6 +35,7 @@ def joins(loop):
     return [segment.join for segment in Store(loop.experiment).ledger.state().timeline]
 
 
+@pytest.mark.slow
 def test_a_windows_model_makes_the_next_decision_and_a_seed_repeats_the_run():
     runs = []
     for _ in range(2):
@@ -120,7 +121,7 @@ def test_it_has_the_clients_arguments_and_refuses_bad_ones_at_once():
     loop = simulation()
     for call, named in (
         (lambda: loop.decide("text"), "observation"),
-        (lambda: loop.decide({}, slots=3, baseline_action=["a", "b", "c"]), "slots"),
+        (lambda: loop.decide({}, slots=11), "slots"),
         (lambda: loop.reward("e", float("nan")), "reward"),
         (lambda: loop.reward("e", 1, after="soon"), "after"),
         (lambda: loop.reward("e", 1, after=-1), "after"),

@@ -1,5 +1,6 @@
 """Real DAG runs in this process. What `dag.test` hides is in tests/live."""
 
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -243,7 +244,7 @@ def test_a_broken_file_or_a_repeated_name_is_a_red_dag_and_hides_no_other(parse,
     assert broken.timetable.expression == "0 0 * * *"
     [task] = broken.test().get_task_instances()
     assert (task.state, task.try_number) == ("failed", 1)
-    assert "b.yaml: split is 2" in capsys.readouterr().out
+    assert re.search(r"b\.yaml:.*split is 2", " ".join(capsys.readouterr().out.split()))
     with pytest.raises(ConfigError, match="split is 2"):
         continual_learning_dags(tmp_path)
 

@@ -49,6 +49,7 @@ def test_a_home_that_cannot_be_a_folder_is_named(tmp_path):
             home.Home(tmp_path / name, "demo")
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named_with_the_remedy(rig):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

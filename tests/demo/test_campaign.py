@@ -1,4 +1,3 @@
-import re
 import shlex
 import sqlite3
 from contextlib import closing
@@ -7,9 +6,9 @@ from importlib.resources import files
 import pytest
 
 from tests.rig import banditflow
-from tests.test_docs import PAGES
+from tests.test_docs import examples
 
-BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", PAGES["campaign.md"].read_text(), re.DOTALL))
+BLOCKS = {language: examples(language, "campaign.md")[0] for language in ("sh", "yaml", "python")}
 
 
 def test_the_manual_shows_the_files_that_the_demo_runs():

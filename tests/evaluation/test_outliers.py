@@ -68,6 +68,7 @@ def taught_range(rig, model):
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
 @pytest.mark.parametrize("size", [-5e4, 5e4])
+@pytest.mark.slow
 def test_a_large_reward_counts_in_full_once_it_has_recurred_if_only_in_test_rows(rig, learner, size):
     logged(rig.configure(learner=learner), 0, spoiled(history(0, 200), {0: size}))
     assert taught_range(rig, fit(rig)) == [0, 1]
@@ -79,6 +80,7 @@ def test_a_large_reward_counts_in_full_once_it_has_recurred_if_only_in_test_rows
     assert fit(rig).parent == model.id
 
 
+@pytest.mark.slow
 def test_a_loss_that_recurs_beyond_the_rows_of_one_training_counts_in_training_and_in_the_gate(rig):
     rig.configure(train={"max_windows": 1})
     logged(rig, 0, spoiled(history(0, 100), {0: -3000}))
@@ -142,6 +144,7 @@ def test_an_imported_outlier_is_tamed_unless_outliers_are_kept(rig):
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
 @pytest.mark.parametrize("first_release", [True, False])
+@pytest.mark.slow
 def test_a_model_that_was_swayed_is_rebuilt_and_replaced(rig, learner, first_release):
     rig.configure(learner=learner)
     rows = [row | {"reward": 0} for row in history(0, 100)]  # nothing tells yet what is usual
@@ -178,6 +181,7 @@ def test_the_rewards_of_an_excluded_window_do_not_stall_the_gate(rig):
     assert judged(rig)[0].verdict == "promote"
 
 
+@pytest.mark.slow
 def test_an_outlier_does_not_end_a_good_canary(rig):
     rig.configure(split=1, learner={"floor": 1}, gate={"refits": "prove"}).cycle(0)
     rig.configure(learner={}).cycle(1)

@@ -184,6 +184,7 @@ def test_the_command_maps_columns_and_a_second_import_adds_nothing(rig):
     assert "did you mean 'reward'" in banditflow(*command, "--column", "rewrd=click", check=False).stderr
 
 
+@pytest.mark.slow
 def test_imported_history_trains_the_first_model_and_is_evidence_for_the_gate(rig):
     bring(rig, uniform_history(3000))
     weak = train.run(rig.configure(learner={"floor": 1}).store, TrainOptions())

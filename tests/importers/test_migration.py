@@ -93,6 +93,7 @@ def test_migrating_again_changes_nothing_and_undoes_no_later_deployment(session,
     assert again()["live_model_id"] is None
 
 
+@pytest.mark.slow
 def test_the_stack_names_the_tables_if_it_exists(session, tmp_path):
     resources = {
         kind: {"Type": "AWS::DynamoDB::Table", "Properties": table(f"Real-{kind}", kind)} for kind in KEYS

@@ -68,6 +68,7 @@ def by_the_rule(decisions, orders, credit):
 
 
 @pytest.mark.parametrize(("credit", "seed"), [("last", 0), ("first", 1), ("equal", 2)])
+@pytest.mark.slow
 def test_each_order_counts_once_however_the_windows_are_cut_and_ordered(rig, credit, seed):
     expected = pytest.approx(by_the_rule(*campaign(by_unit(rig, credit), seed), credit))
     for hour in random.Random(seed).sample(range(4), 4):

@@ -72,6 +72,7 @@ def test_value_in_is_value_used_plus_value_under_each_fate(rig, seed, rules):
 
 
 @pytest.mark.parametrize("rules", RULES[:2])
+@pytest.mark.slow
 def test_lines_that_wait_on_disk_give_the_same_join(rig, rules, monkeypatch, tmp_path):
     random_logs(rig, 0, rules)
     with monkeypatch.context() as patch, one_engine(256):
@@ -229,6 +230,7 @@ def test_a_date_with_several_decisions_holds_back_each_window_that_it_may_belong
     ]
 
 
+@pytest.mark.slow
 def test_a_second_decision_later_that_day_reopens_the_first_ones_window(rig):
     rig.configure(rewards=BY_UNIT)
     mail(rig, 8, range(30))

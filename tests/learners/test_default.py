@@ -48,6 +48,7 @@ def with_rewards(observed, rewards):
     return replace(examples, reward=rewards[np.arange(len(rewards)), examples.chosen])
 
 
+@pytest.mark.slow
 def test_rare_extremes_that_hit_any_action_do_not_hide_a_small_effect(observed, monkeypatch):
     means = 0.3 * observed[:, :3]
 
@@ -82,6 +83,7 @@ def test_clicks_have_no_tail_to_clip(observed, rate):
     assert tails.excess_of(examples.reward - examples.reward.mean(), lambda: observed[:, 0] ** 5) is None
 
 
+@pytest.mark.slow
 def test_with_text_too_rare_extremes_hide_no_effect_and_recurring_ones_count(monkeypatch):
     random, rows = np.random.default_rng(0), 6000
     topics, chosen = random.integers(20, size=rows), random.integers(3, size=rows)

@@ -117,6 +117,7 @@ def test_it_learns_without_settings_from(learner, make):
 
 @both
 @pytest.mark.parametrize("length", [512, 4096])
+@pytest.mark.slow
 def test_a_useless_embedding_does_not_crowd_out_a_category(learner, length):
     def make(random, best):
         return {"e": noise(random, length).tolist(), "segment": f"s{best}"}

@@ -41,6 +41,7 @@ def test_the_charts_hold_what_was_logged(rig):
     assert "All is well" in html
 
 
+@pytest.mark.slow
 def test_a_model_that_follows_a_rollback_to_uniform_names_that_rival(rig):
     rig.cycle(0, events=1000)
     deploy.rollback(rig.store, "uniform", "", "test")

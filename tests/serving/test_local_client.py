@@ -44,6 +44,7 @@ def test_it_answers_and_logs_as_the_server_does(rig):
         assert inspect.signature(getattr(LocalClient, name)) == inspect.signature(getattr(Client, name))
 
 
+@pytest.mark.slow
 def test_threads_lose_nothing_while_it_follows_the_ledger_and_ships(rig):
     first, second = two_models(rig)
     deploy.force(rig.store, first, "", "first")
@@ -62,6 +63,7 @@ def test_threads_lose_nothing_while_it_follows_the_ledger_and_ships(rig):
     assert set(threading.enumerate()) <= threads
 
 
+@pytest.mark.slow
 def test_forked_processes_decide_follow_and_ship_each_line_once(rig):
     first, second = two_models(rig)
     deploy.force(rig.store, first, "", "first")

@@ -114,6 +114,7 @@ def test_a_lower_base_rate_is_an_alarm_and_changes_nothing(live):
     assert (kinds(live), live.state.serving.explore, learned_from(live)) == ({"reward_drop"}, 0, START)
 
 
+@pytest.mark.slow
 def test_a_fall_that_looks_like_a_change_is_explored_once(live):
     shares = []
     for hour, pay in ((2, clicks(rule=c_is_best)), (3, clicks(0.3, 0.04)), (4, clicks(0.3, 0.04))):
@@ -157,6 +158,7 @@ def test_a_feed_that_dies_in_a_windows_last_moments_costs_nothing(live):
 
 
 @pytest.mark.parametrize("rewards", [{"default": -3}, {"default": -3, "combine": "max"}])
+@pytest.mark.slow
 def test_an_edited_reward_rule_is_no_fall(live, rewards):
     live.configure(rewards=rewards)
     for hour in (2, 3):

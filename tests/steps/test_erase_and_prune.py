@@ -111,6 +111,7 @@ def batch(rig, name):
 
 
 @pytest.mark.parametrize("learner", ["default", "vw"])
+@pytest.mark.slow
 def test_after_erase_one_cycle_and_prune_nothing_of_a_unit_is_left(rig, learner):
     spread_everywhere(rig.configure(learner=learner, trials=learner == "vw"))
     old, before = rig.state.serving.live, dict(contents(rig.folder / "store"))

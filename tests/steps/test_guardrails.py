@@ -62,6 +62,7 @@ def test_a_model_that_wins_clicks_by_driving_people_away_is_rejected(rig):
     assert messages_in(last_evaluation(rig))["surely_beyond"]["limit"].values == {"share": 0.1}
 
 
+@pytest.mark.slow
 def test_a_harmless_model_passes_and_a_later_breach_is_an_alarm(rig):
     assert cycle(rig.configure(guardrails=LIMIT), 0, {"a": 0.2, "b": 0.2, "c": 0.02})[0] == "promote"
     assert check_condition(rig.store).name == "ok"

@@ -297,6 +297,7 @@ class TestDeploying:
         rig.cycle(2)
         assert rig.state.serving.live != live
 
+    @pytest.mark.slow
     def test_later_models_are_built_without_an_excluded_range(self, rig):
         rig.configure(learner="vw", gate=False)
         for hour in range(3):

@@ -82,6 +82,7 @@ def test_the_tail_of_a_busy_window_does_not_hold_back_a_calm_one(rig):
     assert [held_back(rig, hour) for hour in range(3)] == [set()] * 3
 
 
+@pytest.mark.slow
 def test_what_came_late_in_quiet_hours_holds_back_the_next_batch_until_the_wait_is_raised(rig):
     rig.configure(rewards={"match": "unit_id"})
     report(rig, sales(visits(rig, 0), 2 * 3600, by_unit=True)), visits(rig, 4)

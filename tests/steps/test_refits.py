@@ -116,6 +116,7 @@ class TestKinds:
         assert (run(live, 2).basis, live.state.serving.canary.share) == ("guardrail", 0.1)
 
     @pytest.mark.parametrize("learner", ["default", "vw"])
+    @pytest.mark.slow
     def test_a_refit_of_slates_needs_no_canary(self, rig, learner):
         stock(rig, learner=learner)
         for hour in range(2):
@@ -138,6 +139,7 @@ class TestHoldingOut:
         deploy.force(live.store, model.id, "", "a person")
         assert fit(live) == model
 
+    @pytest.mark.slow
     def test_a_learner_that_continues_learns_each_row_once(self, rig):
         imported(rig.configure(learner="vw"), noisy(-1))
         models = [rig.store.ledger.model(run(rig, hour).model_id) for hour in range(3)]
@@ -171,6 +173,7 @@ class TestBadRefits:
             assert list(loop.store.ledger.state().evaluations.values())[-1].basis == "refit"
 
     @pytest.mark.parametrize("wait", ["10m", pytest.param("2h", marks=pytest.mark.slow)])
+    @pytest.mark.slow
     def test_one_that_did_worse_is_taken_out_with_its_descendants(self, tmp_path, wait):
         loop = Loop(tmp_path, 0.8, 200, seed=0, rewards={"wait": wait})
         with loop.simulation:

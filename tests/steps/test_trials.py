@@ -109,6 +109,7 @@ def test_bad_candidates_are_refused_by_name(rig, settings, message):
         rig.configure(**settings)
 
 
+@pytest.mark.slow
 def test_the_best_wins_on_rows_that_no_model_learned_and_the_gate_does_not_use(rig, tmp_path):
     broken = {"name": "broken", "learner": scripted(tmp_path / "notes", script={"2": "raise"}, times=99)}
     rig.configure(trials={"candidates": [{"grid": {"floor": [1, 0.01, 0.5]}}, "vw", broken]}).cycle(0)
@@ -220,6 +221,7 @@ def test_a_killed_trial_resumes_in_a_copied_store_and_predicts_the_same(joined, 
     )
 
 
+@pytest.mark.slow
 def test_a_running_trial_whose_worker_is_gone_shows_as_pending(joined, tmp_path, monkeypatch):
     notes = tmp_path / "notes"
     one_trial(joined, scripted(notes, script={"2": "wait"}))

@@ -96,6 +96,7 @@ def test_of_16_writers_who_race_for_one_entry_exactly_one_wins(anywhere):
             assert (sum(won), next(journal.read(number))) == (1, b"%d" % won.index(True))
 
 
+@pytest.mark.slow
 def test_the_loop_learns(anywhere):
     anywhere.cycle(0)
     assert sum(by_sign(line["observation"], line["action"]) for line in anywhere.serve(1)) > 240

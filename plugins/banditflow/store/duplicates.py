@@ -49,15 +49,14 @@ def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str, *, has_pa
     penalty = 2 * shared["action_prob"].is_null().to_numpy() + (times == 0)
     rank = np.where(positions < new_count, penalty * new_count + positions, -1)
 
-    groups = []  # for each data set, its name, its rows with a shared id, and the range of their times
+    # For each data set: its name, its rows with a shared id, and the range of their times.
+    groups: list[tuple[str, pa.Table, float, float]] = []
     shared_datasets = datasets[positions]
     for dataset in np.unique(shared_datasets):
         members = np.flatnonzero(shared_datasets == dataset)
         first, last = times[members].min(), times[members].max()
-        time_range = (first - DAY_MS, last) if first else (-np.inf, np.inf)
-        groups.append(
-            (names[dataset], pa.table({"id": ids[positions[members]], "row": members}), *time_range)
-        )
+        start, end = (first - DAY_MS, last) if first else (-np.inf, np.inf)
+        groups.append((names[dataset], pa.table({"id": ids[positions[members]], "row": members}), start, end))
     duplicate = np.zeros(rows.num_rows, bool)
     for (name, one, start, end), (other_name, other, other_start, other_end) in combinations(groups, 2):
         if start < other_end and other_start < end:

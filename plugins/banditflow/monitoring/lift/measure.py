@@ -5,7 +5,7 @@ import logging
 from pydantic import BaseModel
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.monitoring.lift.result import Lift
+from banditflow.monitoring.lift.result import Lift, lift_of
 from banditflow.monitoring.lift.stored import FOLDER, StoredTallies, read
 from banditflow.monitoring.lift.tally import (
     Tallier,
@@ -66,7 +66,7 @@ def measure_lift(store: Store, by: str | None = None, span: Span = ALL_TIME) -> 
         tallier.add(window)
     if by and list(tally.segments) == ["null"]:
         raise ConfigError(f"No decision has the feature {by!r}. Check its spelling; a nested one is a.b.")
-    return Lift.of(against_of(store.experiment), tally, left_out, by)
+    return lift_of(against_of(store.experiment), tally, left_out, by)
 
 
 def _whole_life(store: Store, state: State, *, save: bool) -> Lift:
@@ -84,7 +84,7 @@ def _whole_life(store: Store, state: State, *, save: bool) -> Lift:
         if save:
             stored.save_units(tallier)
             stored.delete_unneeded()
-    return Lift.of(against_of(store.experiment), tally, left_out)
+    return lift_of(against_of(store.experiment), tally, left_out)
 
 
 def _whole(store: Store, state: State) -> State:

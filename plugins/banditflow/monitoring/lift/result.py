@@ -1,7 +1,7 @@
 """The lift as fields, and the sentences that show it."""
 
 from collections import Counter
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -76,30 +76,6 @@ class Lift(BaseModel):
     fault: str = ""
     holdout_margin: float | None = None
 
-    @classmethod
-    def of(cls, against: Against, tally: Tally, left_out: Counter[Reason], by: str | None = None) -> Self:
-        """Work out the lift of a tally. `left_out` counts the windows that the tally never saw."""
-
-        def interval(sums: Sums) -> Interval | None:
-            return None if _why_unknown(against, tally, sums) else sums.interval()
-
-        sums, held = tally.sums, tally.sums.held_decisions
-        return cls(
-            against=against,
-            total=interval(sums),
-            segments={value: interval(tally.segments[value]) for value in sorted(tally.segments, key=_order)},
-            by=by,
-            others=_side(sums.decisions, sums.reward),
-            holdout=_side(held, sums.held_reward),
-            span=tally.span,
-            windows=tally.windows,
-            left_out=left_out + tally.left_out,
-            without_unit=tally.without_unit,
-            share_check=tally.check if against == "holdout" else None,
-            unknown=_why_unknown(against, tally, sums),
-            holdout_margin=_holdout_margin(sums) if against == "uniform" and sums.decisions else None,
-        )
-
     @property
     def per_decision(self) -> Interval | None:
         """The reward gained, for each decision outside the holdout."""
@@ -159,6 +135,30 @@ class Lift(BaseModel):
         if self.without_unit:
             left_out.append(f"{pluralize(self.without_unit, 'decision')} without a unit_id")
         return [*notes, *([f"Not counted: {'; '.join(left_out)}."] if left_out else [])]
+
+
+def lift_of(against: Against, tally: Tally, left_out: Counter[Reason], by: str | None = None) -> Lift:
+    """Work out the lift of a tally. `left_out` counts the windows that the tally never saw."""
+
+    def interval(sums: Sums) -> Interval | None:
+        return None if _why_unknown(against, tally, sums) else sums.interval()
+
+    sums, held = tally.sums, tally.sums.held_decisions
+    return Lift(
+        against=against,
+        total=interval(sums),
+        segments={value: interval(tally.segments[value]) for value in sorted(tally.segments, key=_order)},
+        by=by,
+        others=_side(sums.decisions, sums.reward),
+        holdout=_side(held, sums.held_reward),
+        span=tally.span,
+        windows=tally.windows,
+        left_out=left_out + tally.left_out,
+        without_unit=tally.without_unit,
+        share_check=tally.check if against == "holdout" else None,
+        unknown=_why_unknown(against, tally, sums),
+        holdout_margin=_holdout_margin(sums) if against == "uniform" and sums.decisions else None,
+    )
 
 
 def as_json(lift: Lift) -> dict[str, Any]:

@@ -238,6 +238,13 @@ def test_a_wrong_rule_stops_with_its_cause_and_the_version_without_it_is_not_ser
         LocalClient(put(rig, table(4), rules).config)
 
 
+@pytest.mark.parametrize(("where", "read_as"), [("country = 'NA'", "missing"), ("model <> '1.10'", "1.1")])
+def test_a_code_that_the_file_does_not_keep_as_text_is_refused_in_where(rig, where, read_as):
+    (rig.folder / "items.csv").write_text("id,country,model\na,NA,1.10\nb,FR,2b\n")
+    with pytest.raises(DataError, match=f"read as .*{read_as}"):
+        LocalClient(rig.configure(catalogue={"file": "items.csv", "where": where}).config)
+
+
 def test_what_a_shortlist_cannot_do_is_refused(rig):
     with pytest.raises(BanditflowError, match="action_features must be an object"):
         decide(put(rig, table(1200)), action_features=[{"distance": 1}])

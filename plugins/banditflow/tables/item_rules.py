@@ -17,6 +17,7 @@ from banditflow.config.section import nearest
 from banditflow.errors import DataError
 from banditflow.features.arrays import Mask
 from banditflow.learners.items import ItemRules, ValueCodes
+from banditflow.tables.cells import MISSING, as_number
 from banditflow.tables.header import plain
 
 if TYPE_CHECKING:
@@ -44,7 +45,9 @@ class RuleChecker:
 
     def __init__(self, config: CatalogueConfig) -> None:
         self._config = config
-        self._in_condition = self._columns_in_condition() if config.where else set()
+        nodes = self._condition_nodes() if config.where else []
+        self._in_condition = _columns(nodes)
+        self._texts_in_condition = {node["text"] for node in nodes if node.get("kind") == "STRING"} - {""}
         self.columns = {plain(name) for name in (*self._in_condition, *config.max_per)}
 
     def apply(self, values: Mapping[str, list[Any]], header: list[str]) -> ItemRules:
@@ -61,8 +64,8 @@ class RuleChecker:
             codes[row] = self._codes(name, values[plain(name)])
         return ItemRules(self._config.rules, eligible, codes)
 
-    def _columns_in_condition(self) -> set[str]:
-        """Return the names in the condition. Refuse what is more than a condition on an item's columns."""
+    def _condition_nodes(self) -> list[dict[str, Any]]:
+        """Return the parsed condition. Refuse what is more than a condition on an item's columns."""
         import duckdb
 
         with duckdb.connect(config=_SANDBOX) as database:
@@ -73,14 +76,13 @@ class RuleChecker:
                 raise self._error(_reason(error), "Write one SQL condition, such as stock > 0.") from None
         if any(node.get("class") in ("SUBQUERY", "STAR") for node in nodes):
             raise self._error("it has a subquery or a *", "Name the catalogue's columns alone.")
-        columns = {node["column_names"][0].lower() for node in nodes if node.get("class") == "COLUMN_REF"}
         functions = {node["function_name"].lower() for node in nodes if "function_name" in node}
-        if unsteady := (functions and functions & _changing_functions()) | (columns & _CLOCKS):
+        if unsteady := (functions and functions & _changing_functions()) | (_columns(nodes) & _CLOCKS):
             raise self._error(
                 f"{min(unsteady)} changes by itself, but the condition is checked only when the file changes",
                 "Write the result into a column of the file.",
             )
-        return columns
+        return nodes
 
     def _parsed(self, database: "DuckDBPyConnection") -> Any:
         [(tree,)] = database.execute("SELECT json_serialize_sql(?)", [self._query]).fetchall()
@@ -95,6 +97,7 @@ class RuleChecker:
     def _eligible(self, values: Mapping[str, list[Any]], header: list[str]) -> Mask:
         import duckdb
 
+        self._require_comparable(values)
         names = [name for name in {"id", *self._in_condition} if plain(name) in values]
         with duckdb.connect(config=_SANDBOX) as database:
             database.register("items", pa.table({name: _as_array(values[plain(name)]) for name in names}))
@@ -112,6 +115,21 @@ class RuleChecker:
         if len(eligible) != len(values["id"]):
             raise self._error("it does not give one answer for every item", "Write one like stock > 0.")
         return np.asarray(eligible, bool)
+
+    def _require_comparable(self, values: Mapping[str, list[Any]]) -> None:
+        """Refuse a quoted text that would match no cell, since such cells were read as something else."""
+        columns = [values.get(plain(name), []) for name in self._in_condition]
+        for text in sorted(self._texts_in_condition):
+            number = as_number(text, ",")
+            is_respelled = number is not None and _as_text(number) != text
+            if not (is_respelled or text.lower() in MISSING) or any(text in cells for cells in columns):
+                continue
+            advice = "Spell the code otherwise in the file, or use Parquet, which keeps text as it is."
+            if number is None and any(None in cells for cells in columns):
+                raise self._error(f"a cell with {text!r} is read as missing", f"Test IS NULL. {advice}")
+            is_mixed = (number in cells and str in map(type, cells) for cells in columns)
+            if is_respelled and any(is_mixed):
+                raise self._error(f"a cell with {text!r} is read as the number {_as_text(number)}", advice)
 
     def _first_texts(self, values: Mapping[str, list[Any]]) -> Iterator[str]:
         """Describe the first text in each of the condition's columns, so that a stray one can be found."""
@@ -151,6 +169,10 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
     if isinstance(tree, dict | list):
         for child in tree.values() if isinstance(tree, dict) else tree:
             yield from _nodes(child)
+
+
+def _columns(nodes: list[dict[str, Any]]) -> set[str]:
+    return {node["column_names"][0].lower() for node in nodes if node.get("class") == "COLUMN_REF"}
 
 
 def _reason(error: Exception) -> str:

@@ -245,6 +245,18 @@ def test_erasure_and_retention_reach_the_stored_units_and_pruned_windows_still_c
     assert measure_lift(rig.store, span=hours(0, 999)).left_out == {"pruned": 1}
 
 
+def test_pruned_windows_count_again_once_an_edit_of_the_settings_is_undone(rig):
+    truth = gains_two(rig, 0) + gains_two(rig, 990, range(200, 500))
+    prune.run(rig.configure(retention="10d").store)
+    whole = measure_lift(rig.store)
+    update_lift(rig.configure(rewards={"parts": {"cost": {"weight": -1}}}).store)
+    assert measure_lift(rig.store).windows < whole.windows
+    update_lift(rig.configure(rewards={}).store)
+    again = measure_lift(rig.store)
+    assert again.others == whole.others and holds(again.total, truth)
+    assert again.share_check.units == 300  # who came later is forgotten, so none is taken for new
+
+
 def test_a_sample_of_units_stands_for_a_window_that_would_not_fit(rig, monkeypatch):
     truth = gains_two(rig, 0, range(2000))
     monkeypatch.setattr(window_rows, "ROW_BYTES", 4096 * 2**20 // 600)

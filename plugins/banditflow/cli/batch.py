@@ -47,7 +47,7 @@ def decide(
     report = decide_table(
         store, source, target, name=batch, columns=mapping, features=names_of(features), slots=slots
     )
-    summary = f"{report['rows']:,} rows are decided and logged, and written to {report['output']}."
+    summary = f"{report['rows']:,} rows are decided, and written to {report['output']}."
     if report["repeated"]:
         summary += f" They were made at {report['decided_at']}; for new ones, give a new --batch."
     answer(as_json, report, summary, *report["notes"], *describe_unused_columns(report["unused_columns"]))

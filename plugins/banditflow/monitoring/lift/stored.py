@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, ValidationError
 
 from banditflow.monitoring.lift.holdout import KNOWN_UNITS
-from banditflow.monitoring.lift.tally import Tallier, Tally, Window, against_of
+from banditflow.monitoring.lift.tally import Tallier, Tally, Window, against_of, settings_key
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.ledger.state import State
@@ -33,9 +33,12 @@ class StoredTallies:
         self._folder = store.root / FOLDER / "sums"
         self._units_file = store.root / FOLDER / "units" / "units.parquet"  # erasure rewrites it, as a join's
         self._erasures = digest([erasure.as_of for erasure in state.erasures.values()])
+        self._prefix = f"{settings_key(store.experiment)}."
         self._names = {entry.location.name for entry in self._folder.entries()}
         self._saved_ms = 0  # the end of the newest tally that was resumed or saved
-        self._by_key = {name.partition("-")[0]: name for name in sorted(self._names)}
+        self._by_key = {
+            name.removeprefix(self._prefix).partition("-")[0]: name for name in sorted(self._names)
+        }
 
     def resume(self) -> tuple[Tally, pa.Table, list[Window]]:
         """Return the newest tally that still holds, the units known by then, and the windows after it."""
@@ -58,13 +61,15 @@ class StoredTallies:
         with suppress(pa.ArrowInvalid, KeyError):  # a damaged file is written again
             if content := self._units_file.read():
                 table = pq.read_table(pa.BufferReader(content))
-                return table.cast(KNOWN_UNITS), int((table.schema.metadata or {})[b"until_ms"])
+                metadata = table.schema.metadata or {}
+                if metadata[b"settings"] == self._prefix.encode():  # other settings skip other windows
+                    return table.cast(KNOWN_UNITS), int(metadata[b"until_ms"])
         return KNOWN_UNITS.empty_table(), 0
 
     def save(self, window: Window, tally: Tally) -> None:
         """Store the tally up to a window."""
         self._saved_ms = to_ms(window.part.end)
-        self._by_key[window.key] = name = f"{window.key}-{self._erasures}.json"
+        self._by_key[window.key] = name = self._current_name(window)
         (self._folder / name).replace(tally.model_dump_json().encode(), under=self._store.root)
         self._names.add(name)
 
@@ -73,9 +78,9 @@ class StoredTallies:
         if against_of(self._store.experiment) == "uniform" or not self._windows:
             return self._units_file.remove() if self._units_file.exists() else None
         table = tallier.known.table.filter(pc.field("last_ms") > self._pruned_ms)
-        until = {"until_ms": str(self._saved_ms)}
+        metadata = {"until_ms": str(self._saved_ms), "settings": self._prefix}
         sink = pa.BufferOutputStream()
-        pq.write_table(table.replace_schema_metadata(until), sink, compression="zstd")
+        pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
         return self._units_file.replace(bytes(sink.getvalue()), under=self._store.root)
 
     def delete_unneeded(self) -> None:
@@ -83,12 +88,17 @@ class StoredTallies:
         kept = [window for window in self._windows if not window.is_pruned]
         last_pruned = [window for window in self._windows if window.is_pruned][-1:]
         for name in self._names - set(map(self._name_of, last_pruned + kept)):
-            if not name.startswith("."):  # another run's draft
+            # Pruned windows cannot be summed again, so the sums of other settings wait for those to return.
+            is_irreplaceable = last_pruned and not name.startswith(self._prefix)
+            if not is_irreplaceable and not name.startswith("."):  # another run's draft
                 (self._folder / name).remove()
+
+    def _current_name(self, window: Window) -> str:
+        return f"{self._prefix}{window.key}-{self._erasures}.json"
 
     def _name_of(self, window: Window) -> str | None:
         """Return a window's file. After an erasure it is made again, unless the window's rows are gone."""
-        if (name := f"{window.key}-{self._erasures}.json") in self._names:
+        if (name := self._current_name(window)) in self._names:
             return name
         return self._by_key.get(window.key) if window.is_pruned else None
 

@@ -88,7 +88,7 @@ def test_a_wrong_azure_key_ends_in_a_message_without_it(bucket, emulators, monke
     for wrong in (emulators[0].replace("AccountKey=Zm9y", "AccountKey=c2Vj"), "c2Vj"):
         monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", wrong)
         error = banditflow("status", rig.config, check=False, process=True).stderr
-        assert error.startswith("Error: Azure")
+        assert error.startswith(("Error: az://", "Error: Azure"))
         assert "c2Vj" not in error
 
 

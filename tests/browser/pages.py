@@ -65,7 +65,7 @@ def backfill(page, dag_url, first, last, *, go_as_far_as=None, override=True):
     dialog.get_by_text("All Runs").click()
     dialog.locator("[name=max_active_runs]").fill("4")
     if override:
-        dialog.get_by_text("Override parameters on existing runs").click()
+        dialog.get_by_text("Override parameters on existing runs", exact=True).click()
     if go_as_far_as:
         dialog.get_by_role("combobox", name="Go as far as").click()
         page.get_by_role("option", name=go_as_far_as, exact=True).click()

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import sys
@@ -66,6 +67,14 @@ def _variables_in_files(request, monkeypatch):
     """A task that a test calls by hand has no Airflow to keep its Variables."""
     if (task_try := sys.modules.get("banditflow.airflow.task_try")) and "parse" not in request.fixturenames:
         monkeypatch.setattr(task_try, "VariableMemory", MachineMemory)
+
+
+@pytest.fixture(autouse=True)
+def _log_level_restored():
+    """Some commands set the level for the rest of their process, which here is the tests'."""
+    level = (logger := logging.getLogger("banditflow")).level
+    yield
+    logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

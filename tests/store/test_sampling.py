@@ -133,7 +133,14 @@ def test_the_gate_finds_the_same_gain_in_a_sample_and_is_no_surer_of_it(rig, mon
     whole, sampled = (judgement.comparison for judgement in judgements)
     assert sampled.low < whole.difference < sampled.high
     assert 0.97 < (sampled.high - sampled.low) / (whole.high - whole.low) < 1.3
-    assert judgements[1].estimates["dr"].value == pytest.approx(0.02, rel=0.15)
+    values = []
+    for seed in range(8):
+        generator = np.random.default_rng(seed)
+        monkeypatch.setattr(scanning, "_generator", lambda _, generator=generator: generator)
+        values.append(
+            EvaluateResult.model_validate(spec.run(rig.store, tmp_path)).candidate.estimates["dr"].value
+        )
+    assert np.mean(values) == pytest.approx(judgements[0].estimates["dr"].value, rel=0.04)
 
 
 @pytest.mark.slow

@@ -72,7 +72,8 @@ def joined(store: Store, world: World, first: int) -> RowRange:
                 writer.write_table(
                     pa.Table.from_pylist([world.row(n, version) for n in some.tolist()], SCHEMA)
                 )
-        store.outputs.publish(output := f"join-{first}", Path(folder), RootModel[dict[str, int]]({}))
+        result = RootModel[dict[str, int]]({"rows": len(numbers)})
+        store.outputs.publish(output := f"join-{first}", Path(folder), result)
     return RowRange(output=output, start=from_ms(first), end=from_ms(first + len(numbers)))
 
 

@@ -21,6 +21,7 @@ Clock = Callable[[], datetime]
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FOREVER = datetime(9000, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
+DAY_MS = 86_400_000
 MAX_DURATION = timedelta(days=3660)
 # The spellings of a time. logs/time_scan.py reads the same ones in SQL.
 # A number's size tells its unit: the range of each unit, and its milliseconds. The gaps between the ranges

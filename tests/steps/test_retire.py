@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from banditflow import LocalClient
+from banditflow.errors import RetiredError
 from banditflow.report.page import render
 from banditflow.retention import delete_store
 from banditflow.steps import monitor
@@ -109,9 +111,9 @@ def test_a_deletion_that_was_cut_short_is_finished_by_the_next(live, monkeypatch
             raise OSError("The disk has gone.")
         original(files)
 
-    original = delete_store._remove_files
+    original = delete_store.remove_files
     with monkeypatch.context() as patch:
-        patch.setattr(delete_store, "_remove_files", remove_one)
+        patch.setattr(delete_store, "remove_files", remove_one)
         first = banditflow("retire", live.config, "--delete-store", check=False)
     assert first.returncode == 1 and json.loads(first.stdout)["unfinished"] == ["The disk has gone."]
     assert banditflow("retire", live.config, "--delete-store")["removed"] == [f"{live.store.root}/ledger"]
@@ -126,10 +128,35 @@ def test_a_store_that_is_another_experiments_or_holds_the_file_is_not_deleted(li
     assert files(live.folder) == before
 
 
+@pytest.mark.parametrize("options", [(), ("--dry-run",), ("--delete-store",)])
+def test_a_store_that_was_never_used_is_not_retired(rig, options):
+    done = banditflow("retire", rig.config, *options, check=False)
+    assert done.returncode == 1 and str(rig.store.root) in done.stderr
+    assert not (rig.folder / "store").exists()
+
+
+def test_a_store_that_only_has_logs_is_retired(rig):
+    rig.serve(0, events=5)
+    banditflow("retire", rig.config)
+    assert rig.state.retirement
+
+
+@pytest.mark.parametrize("machine", ["has served", "is new"])
+def test_no_server_starts_on_a_deleted_store(live, machine, tmp_path, monkeypatch):
+    LocalClient(live.config).close()
+    banditflow("retire", live.config, "--delete-store")
+    if machine == "is new":
+        monkeypatch.setenv("BANDITFLOW_SPOOLS", str(tmp_path / "other-spools"))
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other-cache"))
+    with pytest.raises(RetiredError):
+        LocalClient(live.config)
+    assert set(files(live.folder / "store")) == {"ledger/deleted"}
+
+
 def test_each_documented_part_of_a_store_is_deleted():
     table = (Path(__file__).parents[2] / "docs/formats.md").read_text().partition("## ")[0]
     paths = re.findall(r"`([\w-]+)[^`]*`", "".join(re.findall(r"^\|(.*?)\|", table, re.M)))
-    assert len(paths) > 15 and set(paths) <= {*delete_store.FOLDERS, *delete_store.LOGS_AND_FILES}
+    assert len(paths) > 15 and set(paths) <= {*delete_store.FOLDERS, *delete_store.DELETED_WHOLE}
 
 
 @pytest.mark.slow
@@ -144,7 +171,15 @@ def test_sticky_actions_go_only_with_the_store_and_only_this_experiments(tmp_pat
     held = f"SELECT experiment FROM {TABLE} ORDER BY 1"
     banditflow("retire", ours.config)
     assert sql(postgres, held) == 2 * [("ours",)] + 2 * [("theirs",)]  # a marker and a unit each
-    banditflow("retire", ours.config, "--delete-store")
+
+    ours.configure(sticky=None)
+    assert any("sticky" in kept for kept in banditflow("retire", ours.config)["kept"])
+    before = files(ours.folder / "store")
+    refused = banditflow("retire", ours.config, "--delete-store", check=False)
+    assert refused.returncode == 1 and json.loads(refused.stdout)["unfinished"]
+    assert files(ours.folder / "store") == before
+
+    banditflow("retire", ours.configure(sticky=sticky).config, "--delete-store")
     assert sql(postgres, held) == 2 * [("theirs",)]
     assert banditflow("retire", ours.config, "--delete-store")["removed"] == []
 

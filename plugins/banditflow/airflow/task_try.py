@@ -15,6 +15,7 @@ from banditflow.airflow.workers import (
     require_outside_checkout,
     require_shared_folders,
 )
+from banditflow.errors import ConfigError
 from banditflow.formatting import number_models_by
 from banditflow.store.ledger.actors import Actor
 from banditflow.times import show_times_in
@@ -48,6 +49,14 @@ class TaskTry:
         """Raise ConfigError if what lies in this place would go with the next commit."""
         bundle = getattr(self.instance, "bundle_instance", None)  # `dag.test` has none
         require_outside_checkout(setting, Path(place), self.context["dag"].fileloc, bundle)
+
+    def require_same_store(self, first: str) -> None:
+        """Raise ConfigError unless this worker's store is `first`, which an earlier task of the run had."""
+        if first != self.experiment.store:
+            raise ConfigError(
+                f"store is {self.experiment.store} here, but was {first} when this run began. Give all "
+                "workers the same environment variables. If the store has moved, clear the whole run."
+            )
 
     @cached_property
     def owner(self) -> str:

@@ -94,4 +94,4 @@ class SpecWork:
                 raise NoRowsError(report.no_rows)
             result = RootModel[dict[str, Any]](report.result)
             self._store.outputs.publish(self.output, Path(folder, _FILES), result)
-        job_folder.fs.rm(job_folder.path, recursive=True)
+        job_folder.remove_tree()

@@ -1,1 +1,1 @@
-"""Deleting old data (prune.py) and the data of single units (erase.py)."""
+"""Deleting old data (prune.py), the data of single units (erase.py), or all of it (delete_*.py)."""

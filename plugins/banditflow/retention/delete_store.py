@@ -1,16 +1,15 @@
 """Find a store's data, to delete it. Files that banditflow did not write there stay."""
 
 import re
-import shutil
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from banditflow.backends.aws.retirement import Resource
-from banditflow.storage.location import Location
+from banditflow.storage.location import Location, remove_files
 from banditflow.storage.versions import protection
-from banditflow.store.assignments.assignments import Assignments
+from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
+from banditflow.store.assignments.assignments import SQLITE_FOLDER, Assignments
 from banditflow.store.ledger.dynamodb import TABLE_FILE, DynamoJournal
 from banditflow.store.store import DELETED, Store
 
@@ -31,53 +30,67 @@ FOLDERS |= {
     "spool": r".*\.jsonl|shipping\.lock|last-good|known-.*",
     "sticky": "marker",
 }
-LOGS_AND_FILES = {"decisions", "rewards", "store-id", "accepted"}  # these go whole
+DELETED_WHOLE = {"decisions", "rewards", "store-id", "accepted"}  # whatever their files are named
 _WITH_DIGEST = r".*-[0-9a-f]{16}([-.].*)?|(\.|doctor-)[0-9a-f]{32}.*"  # or a draft, or doctor's probe
-THREADS = 16
+
+
+class Resource(NamedTuple):
+    """Something that retiring an experiment removes, or else keeps."""
+
+    name: str
+    remove: Callable[[], object] | None = None
 
 
 def store_resources(store: Store) -> Iterator[Resource]:
     """Yield the store's data in the order in which it is deleted, and what stays beside it."""
     experiment, root = store.experiment, store.root
-    if (sticky := experiment.sticky) and (sticky.postgres or sticky.dynamodb):
+    if experiment.sticky and experiment.sticky.is_remote:
         with Assignments(store) as assignments:
             if count := assignments.delete_all(dry_run=True):
                 yield Resource(f"{count:,} sticky actions in {assignments}", assignments.delete_all)
-            elif (root / "sticky").exists():
+            elif (root / STICKY_FOLDER).exists():
                 yield Resource(f"the marker of sticky actions in {assignments}", assignments.delete_all)
     logs = {name for name in (*store.logs.decisions, *store.logs.rewards) if store.logs.owns(name)}
-    ours = LOGS_AND_FILES | {name for name in logs if store.locate(name) != root}
-    yield from _folder(root, "", ours)
+    ours = DELETED_WHOLE | {name for name in logs if store.locate(name) != root}
+    yield from _folder_resources(root, "", ours)
     if dynamodb := experiment.aws.dynamodb:
         journal = DynamoJournal(store.session, dynamodb.table, experiment.name, root / "ledger")
         if journal.is_of_this_store() and (numbers := journal.numbers()):
             yield Resource(f"the ledger in {journal}", partial(journal.delete, numbers))
     in_ledger = [place for place in _places_in(root / "ledger") if place != root / DELETED]
-    if files := [place for place in in_ledger if _is_written(place, "ledger")]:
-        yield Resource(f"{root}/ledger", partial(_remove_files, files))
-    yield from (_foreign(place) for place in in_ledger if not _is_written(place, "ledger"))
+    if files := [place for place in in_ledger if _has_our_name(place, "ledger")]:
+        yield Resource(f"{root}/ledger", partial(remove_files, files))
+    yield from (_kept_user_file(place) for place in in_ledger if not _has_our_name(place, "ledger"))
     yield Resource(f"{root / DELETED}, so that the DAG does not start the experiment afresh")
     for sentence in protection(root).describe():
         yield Resource(f"any copies in the bucket. {sentence.removesuffix('.')}")
 
 
-def _folder(folder: Location, prefix: str, ours: set[str]) -> Iterator[Resource]:
+def has_unnamed_database(store: Store) -> bool:
+    """Return whether sticky actions were kept in PostgreSQL or DynamoDB, which the file no longer names."""
+    if store.experiment.sticky and store.experiment.sticky.is_remote:
+        return False
+    return bool((store.root / STICKY_FOLDER).entries()) and not (store.root / SQLITE_FOLDER).exists()
+
+
+def _folder_resources(folder: Location, prefix: str, ours: set[str]) -> Iterator[Resource]:
     """Yield what lies in a folder of the store. `prefix` is its relative path, with a final slash."""
-    for place in _places_in(folder):
+    # SQLite's file outlasts the sticky marker, or a repeat would look for a database elsewhere.
+    for place in sorted(_places_in(folder), key=lambda place: place.name == SQLITE_FOLDER):
         name = prefix + place.name
         if name == "ledger":  # it goes last
             continue
         may_hold_ours = name in FOLDERS or any(other.startswith(f"{name}/") for other in ours)
         if place.is_local and Path(place.path).is_symlink():
             yield Resource(f"{place}, a link")
-        elif name in ours and any(place / sign in _places_in(place) for sign in ("ledger", "store-id")):
+        elif name in ours and any(place / marker in _places_in(place) for marker in ("ledger", "store-id")):
             yield Resource(f"{place}, which is another store")
-        elif name in ours or _is_written(place, prefix[:-1]) or _holds_only_written(place, name):
-            yield Resource(str(place), partial(_remove_tree, place))
+        elif name in ours or _has_our_name(place, prefix[:-1]) or _holds_only_our_files(place, name):
+            yield Resource(str(place), place.remove_tree)
         elif may_hold_ours and _places_in(place) != [place]:
-            yield from _folder(place, f"{name}/", ours)
+            yield from _folder_resources(place, f"{name}/", ours)
         else:
-            yield _foreign(place)
+            yield _kept_user_file(place)
 
 
 def _places_in(folder: Location) -> list[Location]:
@@ -86,26 +99,14 @@ def _places_in(folder: Location) -> list[Location]:
     return [Location(folder.fs, path) for path in sorted(paths)]
 
 
-def _is_written(place: Location, folder: str) -> bool:
+def _has_our_name(place: Location, folder: str) -> bool:
     """Return whether banditflow gives this name to what it writes into that folder of the store."""
     return folder in FOLDERS and bool(re.fullmatch(f"{_WITH_DIGEST}|{FOLDERS[folder]}", place.name))
 
 
-def _holds_only_written(place: Location, name: str) -> bool:
-    return name in FOLDERS and all(_is_written(inner, name) for inner in _places_in(place))
+def _holds_only_our_files(place: Location, name: str) -> bool:
+    return name in FOLDERS and all(_has_our_name(inner, name) for inner in _places_in(place))
 
 
-def _foreign(place: Location) -> Resource:
+def _kept_user_file(place: Location) -> Resource:
     return Resource(f"{place}, which banditflow did not write")
-
-
-def _remove_tree(place: Location) -> None:
-    if place.is_local and Path(place.path).is_dir():
-        shutil.rmtree(place.path)  # which follows no link
-    else:
-        _remove_files(place.files())
-
-
-def _remove_files(files: list[Location]) -> None:
-    with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(Location.remove, files))

@@ -13,7 +13,7 @@ from typing import Any
 from prometheus_client import Counter
 from pydantic import RootModel, ValidationError
 
-from banditflow.errors import BanditflowError, ConfigError, DataError
+from banditflow.errors import BanditflowError, ConfigError, DataError, RetiredError
 from banditflow.serving.decider import Decider, answered_slate
 from banditflow.serving.log_lines import Line, RequestColumns
 from banditflow.serving.metrics import Metrics, measure
@@ -151,7 +151,7 @@ class BackgroundWork:
         try:
             self._follow_ledger()
         except Exception as error:
-            if isinstance(error, ConfigError) or not (serving := self._last_good.load()):
+            if isinstance(error, ConfigError | RetiredError) or not (serving := self._last_good.load()):
                 raise
             log.error("Starting with the last good model, revision %s: %s", serving.revision, error)
             self._decider.load(serving, self._last_good.outputs)
@@ -225,8 +225,10 @@ class BackgroundWork:
                     f"{self._store.root} is at revision {revision}, "
                     f"but this machine has served {served.revision}"
                 )
-        except Exception:
+        except Exception as error:
             self._metrics.stale.set(1)
+            if isinstance(error, DataError):  # entries may be missing because someone meant to delete them
+                self._store.require_not_deleted()
             raise
         self._metrics.stale.set(0)
         self._metrics.revision.set(self._decider.serving.revision)

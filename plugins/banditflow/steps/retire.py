@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.backends.aws import retirement
-from banditflow.backends.aws.retirement import Resource
-from banditflow.errors import BanditflowError, RetiredError
-from banditflow.retention.delete_store import store_resources
+from banditflow.errors import BanditflowError, ConfigError, RetiredError
+from banditflow.retention import delete_aws
+from banditflow.retention.delete_store import Resource, has_unnamed_database, store_resources
 from banditflow.steps import deploy
+from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.state import State
 from banditflow.store.machine import KnownStore, spool_folder
@@ -26,7 +26,7 @@ class Retirement:
     kept: list[str] = field(default_factory=list)
     unfinished: list[str] = field(default_factory=list)
 
-    def settle(self, resources: Iterable[Resource]) -> None:
+    def remove_or_keep(self, resources: Iterable[Resource]) -> None:
         """Remove or keep each resource. Stop at a fault, since a later try finds the rest by what is left."""
         try:
             for resource in resources:
@@ -51,24 +51,44 @@ def run(
         state, is_deleted = KnownStore(store).checked_state(remember=False), False
     except RetiredError:
         state, is_deleted = State(), True
+    if not state.length:
+        _require_used(store)
     if not (dry_run or is_deleted):
         deploy.retire(store, reason, f"command/{uuid.uuid4().hex}", by=by)  # first, or a run would rebuild
         state = store.ledger.state()
     result = Retirement(dry_run)
-    result.settle(retirement.running_jobs(store, state))
-    result.settle(retirement.endpoint_resources(store))
-    result.settle(retirement.glue_tables(store))
+    result.remove_or_keep(delete_aws.running_jobs(store, state))
+    result.remove_or_keep(delete_aws.endpoint_resources(store))
+    result.remove_or_keep(delete_aws.glue_tables(store))
+    if delete_store and has_unnamed_database(store):
+        result.unfinished.append(
+            "The sticky actions are in a database that the file no longer names. Put `sticky` back as it "
+            f"was; or delete the actions yourself, and then the folder {store.root / STICKY_FOLDER}."
+        )
     if delete_store and not result.unfinished:  # an endpoint that is left still needs its store
         if not dry_run:
             (store.root / DELETED).create(store.experiment.name.encode())
-        result.settle(store_resources(store))
+        result.remove_or_keep(store_resources(store))
     else:
         result.kept.append(f"the store {store.root}" if not is_deleted else str(store.root / DELETED))
         if (sticky := store.experiment.sticky) and sticky.postgres and not is_deleted:
             result.kept.append(f"the sticky actions in the database of the connection {sticky.postgres}")
-    result.settle(retirement.users_resources(store))
+        elif has_unnamed_database(store):
+            result.kept.append("the sticky actions in a database that the file no longer names")
+    result.remove_or_keep(delete_aws.user_made_resources(store))
     result.kept += _outside_the_store(store, state)
     return result
+
+
+def _require_used(store: Store) -> None:
+    """Refuse a store that has no file and no endpoint, since the file may name the wrong one."""
+    endpoints = Retirement(dry_run=True)
+    endpoints.remove_or_keep(delete_aws.endpoint_resources(store))
+    if not (any(store.root.walk()) or endpoints.removed or endpoints.unfinished):
+        raise ConfigError(
+            f"There is nothing to retire: the store {store.root} is empty or missing. Check `store`, and any "
+            "variable in it. If the experiment has never run, just remove its file."
+        )
 
 
 def _outside_the_store(store: Store, state: State) -> Iterator[str]:

@@ -4,7 +4,8 @@ import io
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import wraps
@@ -18,6 +19,7 @@ from banditflow.errors import BanditflowError, ConfigError, DataError
 from banditflow.storage.buckets import cloud_of
 from banditflow.storage.session import Session, error_code
 
+REMOVAL_THREADS = 16
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -220,6 +222,13 @@ class Location:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
+    def remove_tree(self) -> None:
+        """Delete the file or the whole folder, if there is one. Links inside a folder are not followed."""
+        if self.is_local and Path(self.path).is_dir():
+            shutil.rmtree(self.path)
+        else:
+            remove_files(self.files())
+
     def _local_entries(self) -> list[ListedFile]:
         try:
             paths = [child.path for child in os.scandir(self.path)]
@@ -268,6 +277,12 @@ class Location:
             yield draft
         finally:
             draft.unlink(missing_ok=True)
+
+
+def remove_files(files: Iterable[Location]) -> None:
+    """Delete files, several at a time."""
+    with ThreadPoolExecutor(REMOVAL_THREADS) as threads:
+        list(threads.map(Location.remove, files))
 
 
 @dataclass(frozen=True)

@@ -120,15 +120,17 @@ class KnownStore:
         if not root.is_local:
             return
         stored_id, known_id = root / "store-id", self._memory.read("known-store-id")
-        if known_id is None:
-            has_served = (spool_folder(self._store) / LAST_GOOD / "models").exists()
-            if (has_served or self._memory.read("length")) and not (root / "ledger").exists():
-                raise self._gone(root)
-            with suppress(OSError):  # a server may only read its store
-                stored_id.create(uuid.uuid4().hex.encode())
-                self._memory.write("known-store-id", stored_id.read_existing().decode())
-        elif stored_id.read() != known_id.encode():
+        if known_id is not None and stored_id.read() == known_id.encode():
+            return
+        self._store.require_not_deleted()
+        if known_id is not None:
             raise self._gone(root)
+        has_served = (spool_folder(self._store) / LAST_GOOD / "models").exists()
+        if (has_served or self._memory.read("length")) and not (root / "ledger").exists():
+            raise self._gone(root)
+        with suppress(OSError):  # a server may only read its store
+            stored_id.create(uuid.uuid4().hex.encode())
+            self._memory.write("known-store-id", stored_id.read_existing().decode())
 
     def require_log_folder(self, role: Role) -> Location | None:
         """Return the local folder that must exist for these logs, or None for a bucket.

@@ -58,18 +58,23 @@ class Store(StoreFiles):
     @cached_property
     def ledger(self) -> Ledger:
         name, folder, dynamodb = self.experiment.name, self.root / "ledger", self.experiment.aws.dynamodb
-        if (owner := (self.root / DELETED).read()) is not None:
-            if owner.decode() != name:
-                raise ConfigError(f"{self.root} was the store of {owner.decode()!r}. Choose another store.")
-            raise RetiredError(
-                f"{name} is retired, and its store has been deleted. To start afresh, choose another store."
-            )
+        self.require_not_deleted()
         journal = (
             DynamoJournal(self.session, dynamodb.table, name, folder) if dynamodb else FileJournal(folder)
         )
         if dynamodb or not self.root.is_local:
             require_one_ledger(folder, dynamodb.table if dynamodb else None, journal)
         return Ledger(name, journal, self.root, self.clock)
+
+    def require_not_deleted(self) -> None:
+        """Raise RetiredError if `retire --delete-store` has deleted this store."""
+        if (owner := (self.root / DELETED).read()) is None:
+            return
+        if (name := owner.decode()) != self.experiment.name:
+            raise ConfigError(f"{self.root} was the store of {name!r}. Choose another store.")
+        raise RetiredError(
+            f"{name} is retired, and its store has been deleted. To start afresh, choose another store."
+        )
 
     def numbered(self, text: object) -> str:
         """Put models' numbers in place of their ids. It does no I/O, so it is safe in error handlers."""

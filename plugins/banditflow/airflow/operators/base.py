@@ -26,7 +26,7 @@ from banditflow.airflow.run_plan import RunPlan, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import RemoteJob
 from banditflow.config.experiment import last_closed_window
-from banditflow.errors import BanditflowError, ConfigError
+from banditflow.errors import BanditflowError
 from banditflow.steps.options import Arguments
 from banditflow.times import now
 
@@ -177,11 +177,8 @@ class StepOperator(ExperimentTask):
 
         runner = TaskRunner(self.config, context)
         run = self._plan_standalone(runner) if self.loop is None else self.planned_run(context, self.stage)
-        if run.store not in ("", runner.experiment.store):
-            raise ConfigError(
-                f"store is {runner.experiment.store} here, but was {run.store} when this run began. Give all "
-                "workers the same environment variables. If the store has moved, clear the whole run."
-            )
+        if run.store:
+            runner.require_same_store(run.store)
         store = runner.store
         if self.stage != "deploy" and store.ledger.state().retirement:  # a deploy may be there to unfreeze
             runner.release_job()

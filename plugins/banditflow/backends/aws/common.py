@@ -1,6 +1,8 @@
 """What the AWS back ends share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -74,10 +76,20 @@ def _last_events(logs: Any, **request: str) -> list[str]:
 def is_absent(error: Exception) -> bool:
     """Return whether an error means "not found". SageMaker and Athena may say so only in the message."""
     code, message = error_code(error), str(error).lower()
-    return code == "ResourceNotFound" or (
+    return code in ("ResourceNotFound", "EntityNotFoundException") or (
         code in ("ValidationException", "InvalidRequestException")
         and ("not found" in message or "could not find" in message)
     )
+
+
+@contextmanager
+def suppress_absent(*codes: str) -> Iterator[None]:
+    """Ignore an error that means "not found", or that has one of these codes."""
+    try:
+        yield
+    except ClientError as error:
+        if not is_absent(error) and error_code(error) not in codes:
+            raise
 
 
 def tags(experiment: Experiment) -> list[dict[str, str]]:

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 from botocore.exceptions import BotoCoreError, ClientError
 
-from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
+from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, suppress_absent, tags
 from banditflow.backends.service import JobError, Status
 from banditflow.config.aws import Endpoint
 from banditflow.config.experiment import Experiment
@@ -207,12 +207,9 @@ def ask_model(session: Session, endpoint: str) -> Any:
 
 def describe_if_exists(describe: Any, **name: str) -> dict[str, Any]:
     """Return what SageMaker says of a resource; nothing if there is no such resource."""
-    try:
+    with suppress_absent():
         return dict(describe(**name))
-    except ClientError as error:
-        if is_absent(error):
-            return {}
-        raise
+    return {}
 
 
 def _call_idempotently(call: Any, **request: Any) -> None:

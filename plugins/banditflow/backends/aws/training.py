@@ -8,7 +8,7 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from banditflow.backends import transfer
-from banditflow.backends.aws.common import AwsService, encryption, is_absent, network, tags
+from banditflow.backends.aws.common import AwsService, encryption, network, suppress_absent, tags
 from banditflow.backends.service import Status, UnavailableError
 from banditflow.config.aws import MAX_JOB_TIME, TrainingJob
 from banditflow.jobs.spec import Spec, save_spec
@@ -29,11 +29,8 @@ class TrainingJobs(AwsService):
     api = "sagemaker"
 
     def cancel(self, handle: str) -> None:
-        try:
+        with suppress_absent("ValidationException"):  # which means that it has ended
             self.client.stop_training_job(TrainingJobName=handle)
-        except ClientError as error:
-            if not is_absent(error) and error_code(error) != "ValidationException":  # it has ended
-                raise
 
     def last_lines(self, handle: str) -> list[str]:
         return self._log_tail(

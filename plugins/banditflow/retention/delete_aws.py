@@ -5,29 +5,19 @@ Names do not show whose a resource is, since staging and production may share th
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
-
-from botocore.exceptions import ClientError
 
 from banditflow.backends.aws.athena import TABLE_PREFIX
-from banditflow.backends.aws.common import is_absent
+from banditflow.backends.aws.common import suppress_absent
 from banditflow.backends.aws.endpoint import BUSY_STATES, describe_if_exists, model_serves
 from banditflow.backends.aws.training import TrainingJobs
 from banditflow.errors import DataError
-from banditflow.storage.session import error_code
+from banditflow.retention.delete_store import Resource
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 
 
-class Resource(NamedTuple):
-    """Something that retiring an experiment removes, or else keeps."""
-
-    name: str
-    remove: Callable[[], object] | None = None
-
-
 def endpoint_resources(store: Store) -> Iterator[Resource]:
-    """Yield the endpoint, its configs and its models. Each is found by the next, so that is their order."""
+    """Yield the endpoint, its configs and its models. Each is recognised by the next, so is deleted first."""
     settings = store.experiment.aws.endpoint
     if not (settings or (store.root / "endpoint").exists()):
         return
@@ -36,9 +26,11 @@ def endpoint_resources(store: Store) -> Iterator[Resource]:
     def listed(kind: str, key: str, **filters: str) -> list[str]:
         return list(client.get_paginator(f"list_{kind}").paginate(**filters).search(key))
 
-    ours = {"NameContains": "-endpoint-"}
-    models = [name for name in listed("models", "Models[].ModelName", **ours) if model_serves(store, name)]
-    all_configs = listed("endpoint_configs", "EndpointConfigs[].EndpointConfigName", **ours)
+    our_names = {"NameContains": "-endpoint-"}
+    models = [
+        name for name in listed("models", "Models[].ModelName", **our_names) if model_serves(store, name)
+    ]
+    all_configs = listed("endpoint_configs", "EndpointConfigs[].EndpointConfigName", **our_names)
     configs = [name for name in all_configs if name in models]  # a config is named like its model
     for name in listed("endpoints", "Endpoints[].EndpointName"):
         endpoint = describe_if_exists(client.describe_endpoint, EndpointName=name)
@@ -56,15 +48,17 @@ def endpoint_resources(store: Store) -> Iterator[Resource]:
                 "Delete it, or set aws.endpoint.name to it"
             )
         if is_ours:
-            yield Resource(f"the SageMaker endpoint {name}", _call(client.delete_endpoint, EndpointName=name))
+            yield Resource(
+                f"the SageMaker endpoint {name}", partial(_delete, client.delete_endpoint, EndpointName=name)
+            )
             yield Resource(f"the log group /aws/sagemaker/Endpoints/{name}")
         else:
             yield Resource(f"the SageMaker endpoint {name}, which does not serve this store")
     for name in configs:
-        remove = _call(client.delete_endpoint_config, EndpointConfigName=name)
+        remove = partial(_delete, client.delete_endpoint_config, EndpointConfigName=name)
         yield Resource(f"the SageMaker endpoint config {name}", remove)
     for name in models:
-        yield Resource(f"the SageMaker model {name}", _call(client.delete_model, ModelName=name))
+        yield Resource(f"the SageMaker model {name}", partial(_delete, client.delete_model, ModelName=name))
 
 
 def running_jobs(store: Store, state: State) -> Iterator[Resource]:
@@ -84,19 +78,16 @@ def glue_tables(store: Store) -> Iterator[Resource]:
         return
     client, database = store.session.client("glue"), athena.database
     pages = client.get_paginator("get_tables").paginate(DatabaseName=database, Expression=f"{TABLE_PREFIX}.*")
-    try:
+    tables = []
+    with suppress_absent():  # the database has gone, with its tables
         tables = list(pages.search("TableList"))
-    except ClientError as error:
-        if error_code(error) != "EntityNotFoundException":  # the database has gone, with its tables
-            raise
-        return
     for table in tables:
         if table.get("StorageDescriptor", {}).get("Location") == f"{store.root}/scratch/":
-            remove = _call(client.delete_table, DatabaseName=database, Name=table["Name"])
+            remove = partial(_delete, client.delete_table, DatabaseName=database, Name=table["Name"])
             yield Resource(f"the Glue table {database}.{table['Name']}", remove)
 
 
-def users_resources(store: Store) -> Iterator[Resource]:
+def user_made_resources(store: Store) -> Iterator[Resource]:
     """Yield what the experiment's file names, and banditflow did not make."""
     aws, sticky = store.experiment.aws, store.experiment.sticky
     streams = (aws.firehose.decisions, aws.firehose.rewards) if aws.firehose else ()
@@ -112,14 +103,6 @@ def users_resources(store: Store) -> Iterator[Resource]:
         yield Resource(f"the CloudWatch metrics in {aws.cloudwatch.namespace}, which AWS expires")
 
 
-def _call(delete: Callable[..., Any], **request: str) -> Callable[[], None]:
-    """Return a call that deletes something, unless someone else just has."""
-
-    def call() -> None:
-        try:
-            delete(**request)
-        except ClientError as error:
-            if not is_absent(error) and error_code(error) != "EntityNotFoundException":
-                raise
-
-    return call
+def _delete(call: Callable[..., object], **request: str) -> None:
+    with suppress_absent():  # someone else has just deleted it
+        call(**request)

@@ -63,6 +63,19 @@ def test_a_rerun_gives_the_same_decisions_and_logs_nothing_twice(rig, monkeypatc
     assert {rig.rows(joined)[answer["event_id"]]["model_id"] for answer in before} == {first}
 
 
+def test_a_unit_with_two_rows_stops_a_new_batch_unless_they_have_event_ids(rig, monkeypatch):
+    (rig.folder / "contexts.csv").write_text("unit_id,age\nkim,1\n,2\n,3\nkim,4\n")
+    with pytest.raises(BadRowError, match="line 5: unit_id 'kim' is in line 2"):
+        decide(rig)
+    assert not logged(rig, "decisions")
+    with monkeypatch.context() as patch:  # a store may have such a batch
+        patch.setattr(CheckedRows, "_needing_own_unit", lambda _, rows: rows[:0])
+        decide(rig)
+    assert decide(rig)["repeated"]
+    (rig.folder / "contexts.csv").write_text("event_id,unit_id,age\ntop,kim,1\nside,kim,1\n")
+    assert decide(rig)["rows"] == 2
+
+
 def test_a_name_cannot_be_reused_for_other_contexts(rig):
     (rig.folder / "contexts.csv").write_text("age\n1\n")
     decide(rig, name="monday")

@@ -3,16 +3,18 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from banditflow import LocalClient
+from banditflow.errors import ConfigError
 from banditflow.serving import following, served_files
 from banditflow.serving.access import Access
 from banditflow.serving.engine import Engine
 from banditflow.serving.requests import DecisionRequest
 from banditflow.serving.served_files import OneFile, SeveralFiles
-from tests.rig import Rig
+from tests.rig import Rig, banditflow
 from tests.serving.servers import app_in_thread, as_process, connect, eventually, free_port, logged, metric
 
 
@@ -109,6 +111,42 @@ def test_a_relative_store_does_not_move_with_a_link_to_the_file(tmp_path):
         second.configure(store=str(first.store.root))
         eventually(lambda: ask(http) in "de")
     assert not (second.folder / "store").exists()
+
+
+@pytest.mark.parametrize("by", ["link", "working folder", "release", "commit", "port"])
+def test_a_restart_in_a_new_checkout_does_not_start_on_an_empty_store(tmp_path, monkeypatch, by):
+    def start(rig):
+        link.unlink(missing_ok=True), link.symlink_to(rig.folder)
+        monkeypatch.chdir(link), monkeypatch.setenv("PWD", str(link))
+        path = {"link": link / rig.config.name, "working folder": Path(rig.config.name)}.get(by, rig.config)
+        OneFile(path, Access(), 8080 if by == "port" else None)._file.stop()
+        return path
+
+    names = {"release": ["releases/1", "releases/2"], "commit": ["a" * 40, "b" * 40]}.get(by, ["old", "new"])
+    old, new = (Rig(tmp_path / name, sticky="28d") for name in names)
+    link = tmp_path / "current"
+    start(old)
+    with pytest.raises(ConfigError, match=f"from {old.store.root} to {new.store.root}"):
+        start(new)
+    assert not (new.folder / "store").exists()
+    banditflow("accept-store", new.config)
+    start(new), start(old)
+
+
+def test_a_client_and_a_batch_notice_a_new_checkout_but_not_a_moved_store_or_another_project(tmp_path):
+    old, new, other = (Rig(tmp_path / name, sticky="28d") for name in ("releases/1", "releases/2", "other"))
+    (contexts := tmp_path / "contexts.csv").write_text("unit_id,age\nkim,41\n")
+    with LocalClient(old.config) as client:
+        first = client.decide([1], unit_id="kim")
+    LocalClient(other.config).close()
+    with pytest.raises(ConfigError, match="accept-store"):
+        LocalClient(new.config)
+    assert (
+        "accept-store" in banditflow("decide", new.config, contexts, tmp_path / "o.csv", check=False).stderr
+    )
+    (old.folder / "store").rename(new.folder / "store")
+    with LocalClient(new.config) as client:
+        assert client.decide([1], unit_id="kim").repeat_of == first.event_id
 
 
 def test_a_catalogue_moves_with_a_link_to_a_file_that_has_not_changed(tmp_path):

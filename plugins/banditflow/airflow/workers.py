@@ -12,6 +12,7 @@ from airflow.sdk import Variable, conf
 from pydantic import BaseModel, ValidationError
 
 from banditflow.config.experiment import Experiment
+from banditflow.config.loading import COMMIT_FOLDER
 from banditflow.errors import ConfigError
 from banditflow.storage.digests import digest
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 # Such a container may be told that the executor is the local one, as the official Helm chart does.
 _EXECUTOR_CONTAINERS = ("AIRFLOW_IS_K8S_EXECUTOR_POD", "AIRFLOW_IS_EXECUTOR_CONTAINER")
-_COMMIT_FOLDER = re.compile(r"(rev-)?[0-9a-f]{40}([0-9a-f]{24})?")  # as git-sync names a checkout
 _LASTING_PLACES = "Give a bucket, such as s3://bucket/prefix, or a folder on a volume that all workers mount."
 
 
@@ -80,7 +80,9 @@ def checkouts_around(file: Path) -> list[Path]:
         conf.get("dag_processor", "dag_bundle_storage_path", fallback="") or default_root
     ).resolve()
     folders = file.resolve().parents
-    return [folder for folder in folders if folder.parent == bundles or _COMMIT_FOLDER.fullmatch(folder.name)]
+    return [
+        folder for folder in folders if folder.parent == bundles or re.fullmatch(COMMIT_FOLDER, folder.name)
+    ]
 
 
 def require_outside_checkout(setting: str, place: Path, dag_file: str, bundle: Any = None) -> None:

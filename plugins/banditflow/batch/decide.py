@@ -127,6 +127,8 @@ def split(store: Store, contexts: Location | None, draft: Draft, options: BatchO
     if stored := _stored(store, table, checked.digest, options):
         done.batch_id = stored.id
         return done
+    if checked.duplicate_unit:
+        raise checked.duplicate_unit
     done.decider = decider = Decider(store)
     decider.refresh()
     prices = _check_and_price(store, decider, done, draft, parts, sample.rows) if parts else {}

@@ -28,7 +28,7 @@ from banditflow.tables.mapping import MappedTable
 PART_ROWS, PART_BYTES = 20_000, 32 * 2**20
 ACTION_BYTES = 40  # what each action of a menu adds to a log line
 SAMPLED_ROWS = 10_000
-REPEATS_MEMORY_MB = 200
+DUPLICATES_MEMORY_MB = 200
 # `number` counts the table's rows from 1. `options` is a JSON object of a request's other fields.
 COLUMNS = ("number", "file", "line", "event_id", "unit_id", "options", "observation")
 FEATURE = "feature:"  # if all features are plain values, each also has a column with this prefix
@@ -50,13 +50,14 @@ def bad_row(rows: pa.Table, row: int, problem: object) -> BadRowError:
 
 
 class CheckedRows:
-    """One pass over a table. Once `parts` has ended, `count`, `digest` and `summary` describe all rows."""
+    """One pass over a table. Once `parts` has ended, its attributes describe all rows."""
 
     def __init__(
         self, table: MappedTable, experiment: Experiment, slots: int | None, *, as_csv: bool
     ) -> None:
         self._table, self._experiment, self._slots, self._as_csv = table, experiment, slots, as_csv
         self.count, self.summary, self._content = 0, FeatureSummary(), hashlib.sha256()
+        self.duplicate_unit: BadRowError | None = None  # not raised, since a stored batch may be repeated
 
     @property
     def digest(self) -> str:
@@ -67,19 +68,26 @@ class CheckedRows:
         """Yield the rows in parts, whose bounds do not depend on how the table lies in files."""
         waiting: list[pa.Table] = []
         with TemporaryDirectory(prefix="banditflow-") as folder:
-            # A second row of a sticky unit is no decision, so a limit could not hold for the count.
-            by_unit = self._experiment.sticky and self._experiment.max_share
-            unique = _UniqueIds(Path(folder), ["event_id", "unit_id"] if by_unit else ["event_id"])
+            unique = _UniqueIds(Path(folder))
             for chunk in self._table.chunks():
                 waiting.append(rows := self._checked(chunk))
-                unique.add(rows)
+                unique.add(rows, "event_id")
+                unique.add(self._needing_own_unit(rows), "unit_id")
                 if sum(map(len, waiting)) > PART_ROWS or sum(part.nbytes for part in waiting) > PART_BYTES:
                     *full, last = self._cut(waiting)
                     yield from full
                     waiting = [last]
             if not self.count:
                 raise DataError(f"{self._table} has no rows.")
-            unique.check()
+            if error := unique.duplicate("event_id", "Give each row its own, or leave the column out"):
+                raise error
+            remedy = "With both sticky and max_share, give each unit one row"
+            if not self._experiment.sticky:
+                remedy = (
+                    "Each row is decided alone, so this unit could get two different actions. "
+                    "Keep one row for each unit. If you mean several decisions, give each row an event_id"
+                )
+            self.duplicate_unit = unique.duplicate("unit_id", remedy)
         yield from self._cut(waiting)
 
     def rows_that_fit(self, rows: pa.Table) -> int:
@@ -92,6 +100,13 @@ class CheckedRows:
             has_menu = pc.match_substring(rows["options"], '"actions":').to_numpy()
             sizes += ACTION_BYTES * menu_length * ~has_menu
         return max(int(np.searchsorted(np.cumsum(sizes), PART_BYTES)), 1)
+
+    def _needing_own_unit(self, rows: pa.Table) -> pa.Table:
+        """Return the rows that must not share a `unit_id`."""
+        if not self._experiment.sticky:  # an event_id says that the row is meant as a decision of its own
+            return rows.select(["number", "file", "line", "unit_id"]).filter(rows["event_id"].is_null())
+        # A unit's second row repeats its action and is no decision, so a limit could not hold for the count.
+        return rows if self._experiment.max_share else rows[:0]
 
     def _cut(self, tables: list[pa.Table]) -> Iterator[pa.Table]:
         if any(table.schema != tables[0].schema for table in tables):  # a feature has changed its type
@@ -195,28 +210,25 @@ class RowSample:
 class _UniqueIds:
     """Finds an id that two rows have. The ids wait on disk, so that memory does not grow with the table."""
 
-    def __init__(self, folder: Path, fields: list[str]) -> None:
-        self._folder, self._fields = folder, fields
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
-    def add(self, rows: pa.Table) -> None:
-        for field in self._fields:
-            if rows[field].null_count < len(rows):
-                (self._folder / field).mkdir(exist_ok=True)
-                ids = rows.select(["number", "file", "line"]).append_column("id", rows[field])
-                pq.write_table(ids, self._folder / field / str(rows["number"][0]), use_dictionary=["file"])
+    def add(self, rows: pa.Table, field: str) -> None:
+        if rows[field].null_count < len(rows):
+            (self._folder / field).mkdir(exist_ok=True)
+            ids = rows.select(["number", "file", "line"]).append_column("id", rows[field])
+            pq.write_table(ids, self._folder / field / str(rows["number"][0]), use_dictionary=["file"])
 
-    def check(self) -> None:
-        for folder in sorted(self._folder.iterdir()):
-            if repeat := _first_repeat(f"{folder}/*"):
-                (name, first_file, first_line), (_, file, line) = repeat
-                place = f"line {first_line}" if file == first_file else f"{first_file}, line {first_line},"
-                remedy = "Give each row its own, or leave the column out"
-                if folder.name == "unit_id":
-                    remedy = "With both sticky and max_share, give each unit one row"
-                raise BadRowError(file, line, f"{folder.name} {name!r} is in {place} too. {remedy}")
+    def duplicate(self, field: str, remedy: str) -> BadRowError | None:
+        """Return the error for the first id that two rows have in this field, if there is one."""
+        if not (self._folder / field).exists() or not (rows := _first_duplicate(f"{self._folder}/{field}/*")):
+            return None
+        (name, first_file, first_line), (_, file, line) = rows
+        place = f"line {first_line}" if file == first_file else f"{first_file}, line {first_line},"
+        return BadRowError(file, line, f"{field} {name!r} is in {place} too. {remedy}")
 
 
-def _first_repeat(files: str) -> list[Any]:
+def _first_duplicate(files: str) -> list[Any]:
     """Return the id, file and line of the first two rows that share an id, if any do."""
     # Hashes take less room than ids, and one thread less memory than many.
     query = """
@@ -226,7 +238,7 @@ def _first_repeat(files: str) -> list[Any]:
             ) GROUP BY id HAVING count(*) > 1 ORDER BY min(number) LIMIT 1
         ) ORDER BY number LIMIT 2
     """
-    with database(REPEATS_MEMORY_MB) as connection, one_thread(connection):
+    with database(DUPLICATES_MEMORY_MB) as connection, one_thread(connection):
         return connection.execute(query, [files]).fetchall()
 
 

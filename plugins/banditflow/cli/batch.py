@@ -40,7 +40,9 @@ def decide(
 ) -> None:
     """Choose an action for each row of a table, and log the decisions. A rerun logs nothing twice."""
     from banditflow.batch.decide import decide_table, parse_batch_columns
+    from banditflow.store.machine import load_for_deciding
 
+    load_for_deciding(config)
     store = open_store(config)
     source, target = place(store, contexts, "CONTEXTS"), place(store, output, "OUTPUT")
     mapping = columns_of(columns, parse_batch_columns)

@@ -17,6 +17,7 @@ _OPENED = {
     "while parsing a flow mapping": "the { on this line is not closed, or its keys lack a comma",
 }
 MAX_FILE_BYTES = 1_000_000
+COMMIT_FOLDER = r"(rev-)?[0-9a-f]{40}([0-9a-f]{24})?"  # as git-sync names a checkout
 _COMMENT = re.compile(r"(^|\s)#.*")
 _JINJA = re.compile(r"\{\{ *[^{}\d ][^{}]*\}\}|\{%[-+]? *[a-z]+ [^%]*%\}")  # but not SQL's '{{1,2},{3,4}}'
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from banditflow.config.experiment import Experiment
-from banditflow.config.loading import read_yaml
 from banditflow.errors import ConfigError
 from banditflow.serving.engine import Engine, PeriodicTask
 from banditflow.serving.metrics import Metrics
+from banditflow.store.machine import load_for_deciding
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
@@ -27,14 +27,17 @@ class FollowedFile(Generic[_Engine]):
     """
 
     def __init__(
-        self, path: Path | None, open_engine: Callable[[Experiment], _Engine], metrics: Metrics
+        self,
+        path: Path | None,
+        open_engine: Callable[[Experiment], _Engine],
+        metrics: Metrics,
+        port: int | None = None,
     ) -> None:
-        self.path, self._open_engine, self._metrics = path, open_engine, metrics
+        self.path, self._open_engine, self._metrics, self._port = path, open_engine, metrics, port
         self.engine: _Engine | None = None
         self.attempted = threading.Event()  # set once there is an engine, or a failure to open one
         self._stopping = threading.Event()
         self._swap_lock = threading.RLock()  # a finalizer may call `stop` in any thread
-        self._store_as_written: object = None
         self._stopped_engines: list[tuple[_Engine, float]] = []  # with the time until which each may log
 
     def open(self, experiment: Experiment) -> None:
@@ -97,25 +100,15 @@ class FollowedFile(Generic[_Engine]):
 
     def _load(self) -> None:
         assert self.path
-        experiment, store_as_written = Experiment.load(self.path), read_yaml(self.path)["store"]
-        old = self.engine
-        if old and experiment.store != old.experiment.store:
-            self._require_new_store_is_meant(old.experiment, experiment, store_as_written)
-        if not old or experiment != old.experiment:
-            self._replace(self._open_engine(experiment))
-        self._store_as_written = store_as_written
-
-    def _require_new_store_is_meant(self, old: Experiment, new: Experiment, as_written: object) -> None:
-        if as_written == self._store_as_written:
-            raise ConfigError(
-                f"store is {as_written!r}, which has moved with the file from {old.store} to {new.store}. "
-                "Give an absolute path."
-            )
-        if new.serving.spool and (new.serving.spool, new.name) == (old.serving.spool, old.name):
+        new, old = load_for_deciding(self.path, self._port), self.engine and self.engine.experiment
+        has_old_spool = old and (new.serving.spool, new.name) == (old.serving.spool, old.name)
+        if old and new.store != old.store and new.serving.spool and has_old_spool:
             raise ConfigError(
                 f"store is now {new.store}, but serving.spool has the lines and the model of {old.store}. "
                 "Give the new store a spool of its own."
             )
+        if new != old:
+            self._replace(self._open_engine(new))
 
     def _replace(self, new: _Engine) -> None:
         with self._swap_lock:

@@ -22,6 +22,7 @@ from banditflow.serving.following import FollowedFile
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
 from banditflow.serving.spool import SpoolFullError
+from banditflow.store.machine import absolute_with_links, load_for_deciding
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,8 @@ class LocalClient(Client):
     """
 
     def __init__(self, config: Config) -> None:
-        self._experiment = config if isinstance(config, Experiment) else Experiment.load(config)
-        self._path = None if isinstance(config, Experiment) else Path(config).absolute()
+        self._experiment = config if isinstance(config, Experiment) else load_for_deciding(Path(config))
+        self._path = None if isinstance(config, Experiment) else absolute_with_links(Path(config))
         self._closed = False
         self._reset_state()
         # Import the learner here, since a fork in the middle of a thread's import would hang the child.

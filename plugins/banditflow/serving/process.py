@@ -23,6 +23,7 @@ from banditflow.formatting import log_to_terminal
 from banditflow.serving.access import Access
 from banditflow.serving.metrics import SHARED_FOLDER
 from banditflow.serving.served_files import OneFile, SeveralFiles, files_in
+from banditflow.store.machine import absolute_with_links
 
 _CONFIG = "BANDITFLOW_CONFIG"  # how the workers learn what to serve, and whether it is guarded
 
@@ -34,10 +35,12 @@ def serve(
     Access(token_from_environment(), guarded).check_host(host)
     is_one_file = len(configs) == 1 and not configs[0].is_dir()
     files = configs if is_one_file else _require_files(configs)
-    paths = [str(path.absolute()) for path in configs]  # not resolved, since a deploy may move a link
-    os.environ[_CONFIG] = json.dumps({"paths": paths, "is_one_file": is_one_file, "guarded": guarded})
-    app = create_app()  # even with several workers, so that a fault is reported once, here
+    paths = [str(absolute_with_links(path)) for path in configs]  # since a deploy may move a link
     port = _agreed_port(files) if port is None else port
+    os.environ[_CONFIG] = json.dumps(
+        {"paths": paths, "is_one_file": is_one_file, "guarded": guarded, "port": port}
+    )
+    app = create_app()  # even with several workers, so that a fault is reported once, here
     _require_free(host, port)
     if workers == 1:
         uvicorn.run(app, host=host, port=port, access_log=False)
@@ -62,9 +65,9 @@ def create_app() -> OneFile | SeveralFiles:
     if supervisor := multiprocessing.parent_process():
         threading.Thread(target=_exit_with_supervisor, args=(supervisor,), daemon=True).start()
     settings = json.loads(os.environ[_CONFIG])
-    paths = list(map(Path, settings["paths"]))
+    paths, port = list(map(Path, settings["paths"])), settings["port"]
     access = Access(token_from_environment(), settings["guarded"])
-    app = OneFile(paths[0], access) if settings["is_one_file"] else SeveralFiles(paths, access)
+    app = OneFile(paths[0], access, port) if settings["is_one_file"] else SeveralFiles(paths, access, port)
     gc.freeze()  # keeps imported modules out of full collections, during which requests wait
     return app
 

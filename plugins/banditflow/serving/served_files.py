@@ -23,6 +23,7 @@ from banditflow.serving.engine import PeriodicTask
 from banditflow.serving.following import POLL_SECONDS, FollowedFile
 from banditflow.serving.metrics import CONTENT_TYPE, Metrics, Registry
 from banditflow.serving.requests import RequestError
+from banditflow.store.machine import load_for_deciding
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,12 @@ _Served = FollowedFile[Server]
 class OneFile:
     """An ASGI app that serves one experiment at the root. Making it raises if that cannot be served."""
 
-    def __init__(self, path: Path, access: Access) -> None:
+    def __init__(self, path: Path, access: Access, port: int | None = None) -> None:
         metrics = Metrics()
         self._file = FollowedFile(
-            path, lambda experiment: Server(Store(experiment), access, metrics), metrics
+            path, lambda experiment: Server(Store(experiment), access, metrics), metrics, port
         )
-        self._file.open(Experiment.load(path))
+        self._file.open(load_for_deciding(path, port))
         self._router = Router(lifespan=_lifespan(self._file.start, self._file.stop))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,8 +52,8 @@ class OneFile:
 class SeveralFiles:
     """An ASGI app that serves each experiment under its name. `configs` are files and folders."""
 
-    def __init__(self, configs: Sequence[Path], access: Access) -> None:
-        self._configs, self._access, self._registry = configs, access, Registry()
+    def __init__(self, configs: Sequence[Path], access: Access, port: int | None = None) -> None:
+        self._configs, self._access, self._port, self._registry = configs, access, port, Registry()
         self._files: dict[Path, _Served] = {}
         self._last_seen: dict[Path, float] = {}
         self._deleted: list[_Served] = []  # their spools may still have lines
@@ -131,7 +132,9 @@ class SeveralFiles:
         metrics = Metrics(self._registry, name)
         if name not in {_name_of(*other) for other in self._files.items()}:
             metrics.stale.set(1)
-        file: _Served = FollowedFile(path, lambda experiment: self._open(file, experiment), metrics)
+        file: _Served = FollowedFile(
+            path, lambda experiment: self._open(file, experiment), metrics, self._port
+        )
         self._files = self._files | {path: file}  # a new dict, since requests read the old one meanwhile
         file.start()
 

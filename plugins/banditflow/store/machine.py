@@ -7,13 +7,16 @@ can tell them apart.
 import hashlib
 import logging
 import os
+import re
 import shutil
 import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from banditflow.errors import DataError
+from banditflow.config.experiment import Experiment
+from banditflow.config.loading import COMMIT_FOLDER, read_yaml
+from banditflow.errors import ConfigError, DataError
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
@@ -24,6 +27,7 @@ log = logging.getLogger(__name__)
 SPOOLS = "BANDITFLOW_SPOOLS"
 LAST_GOOD = "last-good"  # the folder in the spool that has a copy of what was last served
 ACCEPTED = "accepted"  # the file in the store that says when a person last accepted it
+_RELEASE_FOLDER = re.compile(rf"(?<=/releases/)[^/]+(?=/)|{COMMIT_FOLDER}")  # one for each deploy
 
 
 class StoreGoneError(DataError):
@@ -41,8 +45,11 @@ def spool_folder(store: Store) -> Path:
     experiment = store.experiment
     if experiment.serving.spool:
         return Path(experiment.serving.spool) / experiment.name
-    spools = Path(os.environ.get(SPOOLS) or Path.home() / ".banditflow" / "spool")
-    return spools / hashlib.sha256(experiment.store.encode()).hexdigest()[:16]
+    return _all_spools() / hashlib.sha256(experiment.store.encode()).hexdigest()[:16]
+
+
+def _all_spools() -> Path:
+    return Path(os.environ.get(SPOOLS) or Path.home() / ".banditflow" / "spool")
 
 
 def spool_folders(store: Store) -> list[Path]:
@@ -156,6 +163,52 @@ class KnownStore:
         return StoreGoneError(
             f"{folder} is gone, or is not the folder that {self._memory.holder} has used before"
         )
+
+
+def load_for_deciding(file: Path, port: int | None = None) -> Experiment:
+    """Load an experiment. Raise ConfigError if a new checkout of its file has moved a relative `store`.
+
+    A name is not enough to recognise the experiment, since unrelated projects may share one. It must also
+    have the same path, apart from links and a release's folder; or with `sticky`, be served on the same port.
+    """
+    experiment = Experiment.load(file)
+    if "://" in experiment.store:
+        return experiment
+    as_written, path = read_yaml(file)["store"], _RELEASE_FOLDER.sub("*", str(absolute_with_links(file)))
+    records = []
+    for identity in (path, port) if port and experiment.sticky else (path,):
+        record = Location.of(f"{_all_spools()}/stores-{digest([experiment.name, as_written, identity])}")
+        with suppress(OSError):  # this user may have no home folder
+            used = (record.read() or b"").decode().splitlines()
+            if experiment.store not in used:
+                records.append((record, used))
+    for _, used in records:
+        if used and not _may_replace(used[-1], Store(experiment)):
+            raise ConfigError(
+                f"store is {as_written!r}, which has moved with the file from {used[-1]} to "
+                f"{experiment.store}. The models and any sticky actions would be left behind, so give the "
+                "old store's absolute path. If this is another project, or should start afresh, run "
+                f"`banditflow accept-store {file}` once."
+            )
+    for record, used in records:
+        with suppress(OSError):
+            record.replace("\n".join([*used, experiment.store]).encode())
+    return experiment
+
+
+def absolute_with_links(file: Path) -> Path:
+    """Return an absolute path that keeps the links by which the shell has reached the working folder."""
+    shell_folder = Path(os.environ.get("PWD", ""))
+    is_current = not file.is_absolute() and shell_folder.resolve() == Path.cwd()
+    return (shell_folder / file if is_current else file).absolute()
+
+
+def _may_replace(old_folder: str, store: Store) -> bool:
+    """Return whether a person has accepted the store, or has moved the old one here."""
+    old_store = Store(store.experiment.model_copy(update={"store": old_folder}))
+    old_id = MachineMemory(old_store).read("known-store-id")
+    has_old_id = old_id is not None and (store.root / "store-id").read() == old_id.encode()
+    return bool(accepted_at(store)) or (has_old_id and not Path(old_folder).exists())
 
 
 def accept_store(store: Store) -> None:

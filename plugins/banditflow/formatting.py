@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from decimal import Decimal
 from html import escape
 
+MAX_LISTED = 12  # names in one sentence
 # Controls but tab and newline, marks that reorder text, and the surrogates of file names that are not UTF-8.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # An id that stands alone, with the flag before it. Ids in paths, in job names and after "id" do not match.
@@ -65,6 +66,12 @@ def format_number(value: float, *, signed: bool = False, digits: int = 3) -> str
 def pluralize(count: int, noun: str) -> str:
     """Write a count with its noun, such as "1 row" or "2,000 rows"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def truncated_list(names: Sequence[str]) -> str:
+    """Write the first names, and how many more there are."""
+    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(name[:80] for name in names[:MAX_LISTED]) + more
 
 
 def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -10,10 +10,10 @@ import pytest
 from banditflow.errors import HealthError
 from banditflow.jobs.join import parsing
 from banditflow.jobs.join.spec import VALUED_STATUSES
-from banditflow.logs.database import one_engine
 from banditflow.retention import erase
 from banditflow.steps import join
 from banditflow.steps.options import JoinOptions
+from banditflow.storage.duckdb_engine import one_engine
 from tests.backends.aws.test_athena import both_joins
 from tests.jobs.test_units import earned, order
 from tests.rig import HOUR, LENIENT, START, decision, hours, reward

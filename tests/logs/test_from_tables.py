@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.logs import lines
 from banditflow.logs.from_tables import table_lines
@@ -112,7 +112,7 @@ def test_removing_a_row_blanks_all_its_lines_and_no_others(tmp_path):
     content = f'{above}\nevent_id,reward\n"c8\nbob",1\n\n{below}c9,3\n'
     (tmp_path / "rewards.csv").write_bytes(content.encode())
     file = Location.of(str(tmp_path / "rewards.csv"))
-    result = scrubbed(file, "rewards", Dialect(), lambda fields, text: b"ann" in text)
+    result = scrubbed(file, "rewards", LogFormat(), lambda fields, text: b"ann" in text)
     assert result.blanked == {content.index(row): row.encode() for row in (above, below)}
 
 
@@ -154,9 +154,9 @@ def test_sparks_times_are_in_utc_even_after_an_erasure(rig):
         file.write_table(table)
         file.add_key_value_metadata({"org.apache.spark.version": "3.5.1"})
     assert earned(rig) == ({"1001": 3, "1002": 4}, 0)
-    before = list(table_lines(Location.of(str(path)), "rewards", Dialect(by_unit=True)))
+    before = list(table_lines(Location.of(str(path)), "rewards", LogFormat(by_unit=True)))
     erase.run(rig.store, ["1002"])
-    after = list(table_lines(Location.of(str(path)), "rewards", Dialect(by_unit=True)))
+    after = list(table_lines(Location.of(str(path)), "rewards", LogFormat(by_unit=True)))
     assert after == [before[0][:1]]
 
 

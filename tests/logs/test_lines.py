@@ -2,9 +2,9 @@
 
 import random
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.logs import lines
-from banditflow.logs.database import database
+from banditflow.storage.duckdb_engine import database
 from banditflow.storage.location import Location
 
 
@@ -20,6 +20,6 @@ def test_small_files_share_batches_and_each_line_keeps_its_place(tmp_path, monke
     monkeypatch.setattr(
         lines, "_gathered", lambda batches: (sizes.append(len(b)) or b for b in gather(batches))
     )
-    with database() as connection, lines.log_lines(connection, sources, Dialect()):
+    with database() as connection, lines.log_lines(connection, sources, LogFormat()):
         assert connection.sql("SELECT file, line, raw FROM log_lines ORDER BY ALL").fetchall() == written
     assert len(sizes) < len(sources) / 4

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError, HealthError
 from banditflow.logs.selection import LogSelection
 from banditflow.logs.time_scan import scan
@@ -116,11 +116,11 @@ def test_the_index_spares_a_second_reading_until_a_file_changes(rig):
     def files_read():
         names = []
 
-        def scanner(files, dialect):
+        def scanner(files, log_format):
             names.extend(file.source.location.name for file in files)
-            return scan(files, dialect)
+            return scan(files, log_format)
 
-        LogSelection(rig.store.logs, hours(0), Dialect(), scanner=scanner)
+        LogSelection(rig.store.logs, hours(0), LogFormat(), scanner=scanner)
         return sorted(names)
 
     dated, undated = rig.log("decisions", [decision(1)]), rig.log("rewards", [reward(1)], hour=None)

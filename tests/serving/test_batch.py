@@ -9,7 +9,7 @@ import pytest
 
 from banditflow.batch.decide import decide_table, parse_batch_columns
 from banditflow.batch.rows import BadRowError, CheckedRows
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import table_lines
 from banditflow.steps import deploy
@@ -123,7 +123,7 @@ def test_typed_cells_are_the_same_features_in_batches_imports_and_logs(rig):
     done = decide(rig, contexts="c.parquet")
     [decided] = (line for line in logged(rig, "decisions") if line["event_id"] == "e")
     [imported] = rows_of(rig, bring(rig, path)[0])
-    [[(_, line)]] = table_lines(rig.store.locate(str(path)), "decisions", Dialect())
+    [[(_, line)]] = table_lines(rig.store.locate(str(path)), "decisions", LogFormat())
     assert decided["observation"] == meant
     assert json.loads(imported["observation"]) == json.loads(line)["observation"] == meant
     assert done["unused_columns"] == ["timestamp", "action", "action_prob", "reward"]

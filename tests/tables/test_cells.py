@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from banditflow.errors import DataError
 from banditflow.tables import plain_cells
-from banditflow.tables.columns import to_array, to_json_objects
+from banditflow.tables.arrays import to_array, to_json_objects
 from banditflow.tables.small import read_ids
 from tests.tables.tables import faults, fields, save, table
 

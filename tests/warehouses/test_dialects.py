@@ -17,7 +17,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.storage.sql import vendors
 from banditflow.storage.sql.results import write_parquet
 from banditflow.storage.sql.text import QueryText
-from banditflow.storage.warehouse import Warehouse
+from banditflow.storage.sql.warehouse import Warehouse
 from tests.rig import START, banditflow
 
 BOUNDED = "select * from orders where at >= :start and at < :end"

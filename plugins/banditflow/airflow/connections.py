@@ -14,7 +14,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.storage.session import Session, postgres_arguments
-from banditflow.storage.warehouse import Warehouse
+from banditflow.storage.sql.warehouse import Warehouse
 from banditflow.storage.webhooks import Webhook, webhook_of
 from banditflow.times import Clock, now
 

@@ -20,7 +20,7 @@ from banditflow.backends.runner import Item, Outcome, Runner, StepRecord, end_ru
 from banditflow.backends.selection import remote_work
 from banditflow.backends.service import JobError, PreemptedError, Status, Work, job_name
 from banditflow.config.aws import Athena
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import BanditflowError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import AnyPlan, Spec, load_spec, save_spec
 from banditflow.logs.time_scan import FileTimes, NewFile, Scanner, scan
@@ -232,7 +232,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         self.save_state(JOB, job.model_dump())
 
     def _scan_on_athena(
-        self, settings: Athena, key: str, files: Sequence[NewFile], dialect: Dialect
+        self, settings: Athena, key: str, files: Sequence[NewFile], log_format: LogFormat
     ) -> dict[str, FileTimes]:
         """Find the times in new log files. The list of files is fixed once, since more may keep arriving."""
         readable = {
@@ -242,7 +242,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         }
         unreadable = [file for file in files if why_unreadable(file.name, file.source.location)]
         if not (path := self.load_state(key)):
-            path = save_spec(self.store, ScanPlan(files=sorted(readable), zones=dialect.zones))
+            path = save_spec(self.store, ScanPlan(files=sorted(readable), zones=log_format.zones))
             self.save_state(key, path)
         plan = load_spec(self.store, ScanPlan, path)
         wanted = [readable[entry] for entry in plan.files if entry in readable]
@@ -253,4 +253,4 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         except DataError as error:  # only reading them here can name the bad file
             log.warning("%s The new log files are read here instead.", error)
         missed = [file for file in wanted if file.name not in work.times]
-        return work.times | scan([*unreadable, *missed], dialect)
+        return work.times | scan([*unreadable, *missed], log_format)

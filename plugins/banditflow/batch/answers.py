@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from banditflow.serving.log_lines import LineColumns
+from banditflow.tables.arrays import JSON, as_bytes, only_where, rows_where, to_json_objects, to_json_texts
 from banditflow.tables.cells import as_number
-from banditflow.tables.columns import JSON, as_bytes, only_where, rows_where, to_json_objects, to_json_texts
 
 SUFFIXES = (".csv", ".jsonl", ".parquet")
 LINE_FIELDS = ("event_id", "unit_id", "action", "action_prob", "model_id", "slate")  # that answers need

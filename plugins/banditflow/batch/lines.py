@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 
 from banditflow.features.columns import FeatureColumns
 from banditflow.serving.log_lines import NULLABLE, Line, LineColumns
-from banditflow.tables.columns import JSON, to_array, to_json_objects
+from banditflow.tables.arrays import JSON, to_array, to_json_objects
 from banditflow.values import SCALARS
 
 _to_json = partial(to_json, inf_nan_mode="null")

@@ -37,7 +37,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import erased_rows
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.tables.columns import as_bytes, rows_where
+from banditflow.tables.arrays import as_bytes, rows_where
 from banditflow.times import to_ms
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ import pyarrow as pa
 from banditflow.batch.requests import observations_of
 from banditflow.errors import DataError
 from banditflow.features.columns import FeatureColumns
+from banditflow.formatting import truncated_list
 from banditflow.learners.base import Contexts
 from banditflow.learners.explain import WHOLE_NAME
 from banditflow.store.models import load_model
 from banditflow.store.store import Store
-from banditflow.tables.feature_summary import truncated_list
 
 MAX_MISSING = 0.05  # of a model's importances, which sum to 1. Noise alone gives a feature a little.
 MAX_PATHS = 100_000

@@ -17,11 +17,11 @@ from banditflow.batch.answers import formula_rows
 from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
-from banditflow.logs.database import database, one_thread
 from banditflow.schema import MAX_ACTIONS
 from banditflow.serving.requests import MAX_FEATURES, DecisionRequest, RequestError, validated
+from banditflow.storage.duckdb_engine import database, one_thread
+from banditflow.tables.arrays import JSON, as_bytes, rows_where, to_array, to_json_objects
 from banditflow.tables.chunks import Chunk
-from banditflow.tables.columns import JSON, as_bytes, rows_where, to_array, to_json_objects
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
 

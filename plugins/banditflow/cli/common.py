@@ -17,11 +17,10 @@ from banditflow.config.experiment import Experiment
 from banditflow.config.logs import parse_columns
 from banditflow.config.section import parse_location
 from banditflow.errors import BanditflowError, ConfigError, DataError, explain_missing_dependency
-from banditflow.formatting import escape_controls, for_terminal, number_models_by
+from banditflow.formatting import escape_controls, for_terminal, number_models_by, truncated_list
 from banditflow.storage.session import Session
-from banditflow.storage.warehouse import Warehouse
+from banditflow.storage.sql.warehouse import Warehouse
 from banditflow.store.ledger.actors import Actor
-from banditflow.tables.feature_summary import truncated_list
 
 if TYPE_CHECKING:
     from banditflow.backends.runner import Runner

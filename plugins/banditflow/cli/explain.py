@@ -12,7 +12,7 @@ from banditflow.cli.charts import bar
 from banditflow.cli.common import ConfigPath, Json, answer, model_option, open_store, table
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.tables.feature_summary import truncated_list
+from banditflow.formatting import truncated_list
 
 if TYPE_CHECKING:
     from banditflow.learners.base import Contexts

@@ -9,8 +9,7 @@ import typer
 
 from banditflow.cli.common import ConfigPath, Json, Reason, answer, command_actor, open_store
 from banditflow.errors import ConfigError, DataError
-from banditflow.formatting import pluralize
-from banditflow.tables.feature_summary import truncated_list
+from banditflow.formatting import pluralize, truncated_list
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 FurtherUnits = Annotated[

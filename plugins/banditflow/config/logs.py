@@ -1,4 +1,4 @@
-"""The `logs` and `join` sections, and the dialect in which logs are read."""
+"""The `logs` and `join` sections, and the format in which logs are read."""
 
 import re
 from collections.abc import Mapping
@@ -122,7 +122,7 @@ class JoinConfig(Section):
     """DuckDB's memory, beyond which it spills to the temporary folder."""
 
 
-class Dialect(NamedTuple):
+class LogFormat(NamedTuple):
     """How to read log files: the columns of tables, the zones of their clocks, and what a reward names."""
 
     tables: Tables = Tables()

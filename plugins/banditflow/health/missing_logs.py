@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from banditflow.errors import DataError
 from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec
-from banditflow.logs.database import database
+from banditflow.storage.duckdb_engine import database
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment
 from banditflow.store.outputs import Manifest

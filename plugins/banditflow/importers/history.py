@@ -23,12 +23,13 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
+from banditflow.formatting import truncated_list
 from banditflow.importers.normalize import Normalizer
 from banditflow.importers.probability_checks import require_no_leak
 from banditflow.importers.reading import MAX_ROWS, Options, Rejection, RowCollector, source_of, with_shares
 from banditflow.importers.shares import Shares
-from banditflow.logs.database import one_engine
 from banditflow.schema import MAX_ACTIONS
+from banditflow.storage.duckdb_engine import one_engine
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import items_in_use
 from banditflow.store.erased import Erased
@@ -36,7 +37,6 @@ from banditflow.store.ledger.records import Import
 from banditflow.store.ledger.state import State
 from banditflow.store.rows import ROWS_FILE, SCHEMA
 from banditflow.store.store import Store
-from banditflow.tables.feature_summary import truncated_list
 from banditflow.tables.files import TableFile
 from banditflow.tables.folders import Part, Parts, parts_of
 from banditflow.tables.mapping import MappedTable

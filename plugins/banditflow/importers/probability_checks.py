@@ -18,8 +18,8 @@ from banditflow.errors import DataError
 from banditflow.evaluation.assignment import LOG_E_THRESHOLD, predictability
 from banditflow.features.arrays import Indices
 from banditflow.features.paths import Values, by_path
+from banditflow.formatting import truncated_list
 from banditflow.store.duplicates import drawing_rows
-from banditflow.tables.feature_summary import truncated_list
 
 MAX_ROWS, MAX_BYTES = 100_000, 16 * 2**20  # of the sample that is tested
 MAX_TESTED_VALUES = 30  # a feature's commonest values are each tested alone

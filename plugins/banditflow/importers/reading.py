@@ -26,8 +26,8 @@ from banditflow.tables.blocks import LineError
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.files import TableFile
 from banditflow.tables.folders import Part, Parts
-from banditflow.tables.header import plain
 from banditflow.tables.mapping import Fault, MappedRow, MappedTable
+from banditflow.tables.names import name_key
 from banditflow.tables.readers import Reading
 
 MAX_ROWS = 2_000_000
@@ -70,7 +70,7 @@ def source_of(part: Part, options: Options, experiment: Experiment, reading: Rea
         return dsjson.DsjsonReader(file, columns.get("reward", dsjson.LABEL), actions, zone)
     table_columns = [columns.get(name) or name for name in ("action_prob", "reward")]
     is_text = file.format == "csv" and examples.is_vw_text(file, table_columns)
-    is_table = any(plain(key) in map(plain, table_columns) for row in first_rows for key in row)
+    is_table = any(name_key(key) in map(name_key, table_columns) for row in first_rows for key in row)
     if is_text or (any(map(examples.is_vw_json, first_rows)) and not is_table):
         if options.features or columns:
             raise ConfigError(

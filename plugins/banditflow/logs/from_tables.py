@@ -11,19 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json, to_json
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.schema import FIELDS, OF_ROLE, Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.tables.arrays import replace_rows, rows_where, to_json_objects, to_json_texts
 from banditflow.tables.cells import from_json_text
 from banditflow.tables.chunks import Chunk, Fault
-from banditflow.tables.columns import replace_rows, rows_where, to_json_objects, to_json_texts
 from banditflow.tables.files import PARQUET_MAGIC
 from banditflow.tables.folders import Part, Parts, partition_of, without_arrival
 from banditflow.tables.header import SAMPLED_LINES, find_header
 from banditflow.tables.mapping import MappedTable
-from banditflow.tables.plan import find
+from banditflow.tables.names import find
 
 _MIDNIGHT = r'^"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?"$'  # as JSON
 _LOG_KEYS = (*FIELDS, "type", "received_at", "copy", "other_columns", "banditflow_fault")
@@ -39,19 +39,19 @@ def is_table(name: str) -> bool:
     return bool(re.search(r"\.(csv|tsv|parquet|pq)(\.gz)?$", name, re.IGNORECASE))
 
 
-def starts_like_table(start: bytes, location: Location, role: Role, dialect: Dialect) -> bool:
+def starts_like_table(start: bytes, location: Location, role: Role, log_format: LogFormat) -> bool:
     """Return whether a file's first lines show Parquet, CSV, or JSON that has other keys than a log line."""
     if start.startswith(PARQUET_MAGIC):
         return True
-    columns, lines = getattr(dialect.tables, role), io.BytesIO(start)
+    columns, lines = getattr(log_format.tables, role), io.BytesIO(start)
     if not columns and _LOG_LINE[role](lines.readline()):
         return False
     lines.seek(0)
     top = list(islice(lines, SAMPLED_LINES))
-    needed = [columns.get(field) or field for field in _needed(role, dialect)]
+    needed = [columns.get(field) or field for field in _needed(role, log_format)]
     partition = without_arrival(_partition(location), needed)
     if keys := {key for line in top for key in _keys(line)}:
-        return _are_other_keys({*keys, *partition}, needed, role, dialect)
+        return _are_other_keys({*keys, *partition}, needed, role, log_format)
     try:
         text = b"".join(top).decode("utf-8-sig")
         in_header = [name for name in needed if not find(name, partition)]
@@ -61,14 +61,14 @@ def starts_like_table(start: bytes, location: Location, role: Role, dialect: Dia
     return True
 
 
-def _are_other_keys(keys: set[str], needed: list[str], role: Role, dialect: Dialect) -> bool:
+def _are_other_keys(keys: set[str], needed: list[str], role: Role, log_format: LogFormat) -> bool:
     """Return whether JSON lines have the names of `logs.tables`, or are a table's rows in some other way."""
-    named = filter(None, getattr(dialect.tables, role).values())
+    named = filter(None, getattr(log_format.tables, role).values())
     are_present = [bool(find(name, keys)) for name in named if not find(name, _LOG_KEYS)]
     if are_present and all(are_present):
         return True
     required = {field.name for field in OF_ROLE[role] if field.required}
-    if role == "rewards" and dialect.by_unit and "event_id" not in keys:
+    if role == "rewards" and log_format.by_unit and "event_id" not in keys:
         required = {"reward", "unit_id"}
     if required <= keys:
         return False
@@ -84,18 +84,18 @@ def _keys(line: bytes) -> Iterable[str]:
 
 
 def table_lines(
-    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
+    location: Location, role: Role, log_format: LogFormat, also_needed: Sequence[str] = ()
 ) -> Iterator[list[tuple[int, bytes]]]:
     """Yield batches of JSON lines, each line with its number in the table."""
-    for numbers, lines in line_arrays(location, role, dialect, also_needed):
+    for numbers, lines in line_arrays(location, role, log_format, also_needed):
         yield list(zip(numbers.tolist(), lines.to_pylist(), strict=True))
 
 
 def line_arrays(
-    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
+    location: Location, role: Role, log_format: LogFormat, also_needed: Sequence[str] = ()
 ) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """Yield a table's rows as JSON lines, with their numbers in the table."""
-    open_table = partial(log_table, location, role, dialect, also_needed)
+    open_table = partial(log_table, location, role, log_format, also_needed)
     table, rewards = open_table(), _RewardColumns(open_table)
     for chunk in table.chunks():
         columns = rewards.of(chunk) if role == "rewards" else chunk.columns()
@@ -110,14 +110,14 @@ def line_arrays(
 
 
 def log_table(
-    location: Location, role: Role, dialect: Dialect, also_needed: Sequence[str] = ()
+    location: Location, role: Role, log_format: LogFormat, also_needed: Sequence[str] = ()
 ) -> MappedTable:
     """Open a log file as a table of decisions or of rewards."""
-    is_rewards, tables = role == "rewards", dialect.tables
+    is_rewards, tables = role == "rewards", log_format.tables
     return MappedTable(
         Parts(location, [Part(location, _partition(location))]),
         wanted=[field.name for field in OF_ROLE[role]],
-        needed=[*_needed(role, dialect), *also_needed],
+        needed=[*_needed(role, log_format), *also_needed],
         zone=None,  # leave local times as text: the join applies the zone that held at each time
         columns=getattr(tables, role),
         features=() if is_rewards else tables.features,
@@ -126,8 +126,8 @@ def log_table(
     )
 
 
-def _needed(role: Role, dialect: Dialect) -> list[str]:
-    if role == "rewards" and dialect.by_unit:
+def _needed(role: Role, log_format: LogFormat) -> list[str]:
+    if role == "rewards" and log_format.by_unit:
         return ["reward"]
     return [field.name for field in OF_ROLE[role] if field.required and field.kind != "features"]
 

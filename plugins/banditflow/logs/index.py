@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.logs.lines import LogSource
 from banditflow.logs.locations import LogLocations, named_range
@@ -51,10 +51,10 @@ class ListedLog(NamedTuple):
 class LogIndex:
     """Lists one log location, and remembers the times in its files."""
 
-    def __init__(self, locations: LogLocations, name: str, role: Role, dialect: Dialect) -> None:
+    def __init__(self, locations: LogLocations, name: str, role: Role, log_format: LogFormat) -> None:
         self.name, self.role, self._quotable = name, role, locations.include(name)
         self._root, self._clock = locations.locate(name), locations.clock
-        self._cache = locations.cache / "logs-4" / digest([name, role, *dialect.key])
+        self._cache = locations.cache / "logs-4" / digest([name, role, *log_format.key])
         self._days = _load(_DAYS, self._cache / "days.json")
 
     def require_mounted(self) -> None:

@@ -1,31 +1,29 @@
 """Remove lines from a log file, and keep its format. Erasure uses this."""
 
-import codecs
 import gzip
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import is_table, log_table, starts_like_table
+from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.schema import Role
+from banditflow.storage.compression import GZIP_ERRORS, GZIP_MAGIC
 from banditflow.storage.location import ListedFile, Location, Snapshot
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
-from banditflow.tables.files import GZIP_ERRORS, GZIP_MAGIC, PARQUET_MAGIC
+from banditflow.tables.files import PARQUET_MAGIC
 from banditflow.tables.mapping import MappedRow, MappedTable
 from banditflow.tables.parquet import spark_times
 
-Fields = dict[str, Any] | None  # of a line; None if it cannot be parsed
 RemovalTest = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text
-FAULT = "banditflow_fault"  # the field that marks a table's row with a cell that cannot be read
 
 
 @dataclass
@@ -48,7 +46,9 @@ class Scrubbed:
             raise BusyFileError(file)
 
 
-def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: RemovalTest) -> Scrubbed | None:
+def scrubbed(
+    file: Location, role: Role, log_format: LogFormat, should_remove: RemovalTest
+) -> Scrubbed | None:
     """Return the file without the chosen lines, or None if there are none. Raise DataError if unreadable."""
     content = file.read_existing()
     if is_gzip := content.startswith(GZIP_MAGIC):
@@ -62,28 +62,21 @@ def scrubbed(file: Location, role: Role, dialect: Dialect, should_remove: Remova
     if content.startswith(PARQUET_MAGIC):
         removed = [
             mapped.row.line - 1
-            for mapped in log_table(snapshot, role, dialect)
+            for mapped in log_table(snapshot, role, log_format)
             if should_remove(
                 _fields_of_row(mapped), to_json(mapped.row.cells, bytes_mode="hex", fallback=str)
             )
         ]
         result = Scrubbed(_parquet_without(content, removed)) if removed else None
-    elif is_table(file.name) or starts_like_table(content, file, role, dialect):
-        result = _text_without(content, _records(log_table(snapshot, role, dialect), content), should_remove)
+    elif is_table(file.name) or starts_like_table(content, file, role, log_format):
+        result = _text_without(
+            content, _records(log_table(snapshot, role, log_format), content), should_remove
+        )
     elif b"\0" in content[:4096]:
         raise DataError(f"{file} is not JSON lines")
     else:
         result = _text_without(content, _lines(content), should_remove)
     return Scrubbed(gzip.compress(result.content, compresslevel=6)) if result and is_gzip else result
-
-
-def fields_of(line: bytes) -> Fields:
-    """Return a JSON line's fields, or None if it is not one object."""
-    try:
-        parsed = from_json(line.removeprefix(codecs.BOM_UTF8))
-    except ValueError:
-        return None
-    return parsed if isinstance(parsed, dict) else None
 
 
 def _text_without(

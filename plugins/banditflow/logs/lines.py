@@ -13,14 +13,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
-from banditflow.logs.database import Connection
 from banditflow.logs.from_tables import is_table, line_arrays, starts_like_table
 from banditflow.schema import MAX_LINE_BYTES, Role
+from banditflow.storage.compression import GZIP_ERRORS, decompressed
+from banditflow.storage.duckdb_engine import Connection
 from banditflow.storage.location import Location
 from banditflow.tables.blocks import LineError
-from banditflow.tables.files import GZIP_ERRORS, DamagedFileError, decompressed
+from banditflow.tables.files import DamagedFileError
 
 BLOCK_BYTES = 2 * 2**20
 SMALL_BYTES = 8 * 2**20  # a file up to this size is read in one request
@@ -30,6 +31,18 @@ _DAMAGED = "is cut off or damaged"
 _SCHEMA = pa.schema(
     [("file", pa.int32()), ("line", pa.int64()), ("in_rewards", pa.bool_()), ("raw", pa.binary())]
 )
+_MACROS = """
+CREATE MACRO IF NOT EXISTS regexp_like(text, pattern) AS regexp_matches(text, pattern);
+-- Check validity first: with `try`, one bad line would have 2,048 lines transformed one by one.
+CREATE MACRO IF NOT EXISTS fields_of(text, fields) AS
+    json_transform(CASE WHEN json_valid(text) THEN text END, fields);
+-- A line's `type` counts first, then its location. Rewards may also lie among the decisions.
+CREATE MACRO IF NOT EXISTS is_reward(j, in_rewards, raw) AS CASE
+    WHEN j.type IN ('rewards', 'reward') THEN true
+    WHEN j.type = 'actions' THEN false
+    WHEN in_rewards OR (j.reward IS NULL AND j.shown IS NULL) THEN in_rewards
+    ELSE j.action IS NULL OR NOT regexp_matches(try(decode(raw)), '"(observation|action_prob)"') END;
+"""
 
 
 class LogSource(NamedTuple):
@@ -47,7 +60,7 @@ class _UnreadError(Exception):
 
 @contextmanager
 def log_lines(
-    connection: Connection, files: Mapping[int, LogSource], dialect: Dialect
+    connection: Connection, files: Mapping[int, LogSource], log_format: LogFormat
 ) -> Iterator[dict[int, str]]:
     """Register the table `log_lines`, for one scan.
 
@@ -61,7 +74,7 @@ def log_lines(
             for number, file in files.items():
                 last_line = 0
                 try:
-                    for line_numbers, lines in _numbered_lines(file, dialect):
+                    for line_numbers, lines in _numbered_lines(file, log_format):
                         last_line = line_numbers[-1]
                         yield _batch(number, file.role, line_numbers, lines)
                 except _UnreadError as reason:
@@ -71,7 +84,7 @@ def log_lines(
         except (OSError, DataError) as fault:  # raise it after the scan: DuckDB would keep only its text
             faults.append(fault)
 
-    connection.register("log_lines", pa.RecordBatchReader.from_batches(_SCHEMA, _gathered(batches())))
+    _register(connection, pa.RecordBatchReader.from_batches(_SCHEMA, _gathered(batches())))
     yield unread
     if faults:
         raise faults[0]
@@ -80,7 +93,13 @@ def log_lines(
 def register_lines(connection: Connection, lines: Sequence[bytes]) -> None:
     """Register decision lines from memory as the table `log_lines`."""
     batch = _batch(0, "decisions", np.arange(len(lines)), pa.array(lines, pa.binary()))
-    connection.register("log_lines", pa.Table.from_batches([batch]))
+    _register(connection, pa.Table.from_batches([batch]))
+
+
+def _register(connection: Connection, lines: pa.Table | pa.RecordBatchReader) -> None:
+    """Register the table `log_lines`, with the macros that queries on it use."""
+    connection.execute(_MACROS)
+    connection.register("log_lines", lines)
 
 
 def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -105,14 +124,14 @@ def _batch(file_number: int, role: Role, line_numbers: np.ndarray, lines: pa.Arr
     return pa.record_batch([files, line_numbers, in_rewards, lines], schema=_SCHEMA)
 
 
-def _numbered_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def _numbered_lines(file: LogSource, log_format: LogFormat) -> Iterator[tuple[np.ndarray, pa.Array]]:
     blocks = _blocks(file)
     start = [] if is_table(file.location.name) else list(islice(blocks, 1))
     if is_table(file.location.name) or (
-        start and starts_like_table(start[0], file.location, file.role, dialect)
+        start and starts_like_table(start[0], file.location, file.role, log_format)
     ):
         blocks.close()
-        yield from _table_lines(file, dialect)
+        yield from _table_lines(file, log_format)
         return
     first_line = 1
     for block in chain(start, blocks):
@@ -123,11 +142,11 @@ def _numbered_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndar
         first_line += len(lines)
 
 
-def _table_lines(file: LogSource, dialect: Dialect) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def _table_lines(file: LogSource, log_format: LogFormat) -> Iterator[tuple[np.ndarray, pa.Array]]:
     with _opened(file):  # for its check of the size
         pass
     try:
-        yield from line_arrays(file.location, file.role, dialect)
+        yield from line_arrays(file.location, file.role, log_format)
     except DamagedFileError:
         raise _UnreadError(_DAMAGED) from None
     except DataError as error:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from banditflow.config.experiment import credit_lookback, decisions_time_range, max_reward_lead_time
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.logs.index import ListedLog, LogIndex, touches
 from banditflow.logs.locations import LogLocations
 from banditflow.logs.time_scan import FileTimes, Range, Scanner, scan
@@ -45,19 +45,19 @@ class LogSelection:
         self,
         locations: LogLocations,
         span: Span,
-        dialect: Dialect,
+        log_format: LogFormat,
         rewards_from: Sequence[str] = (),
         *,
         may_be_gone: bool = False,
         scanner: Scanner = scan,
     ) -> None:
         """`rewards_from` replaces the experiment's locations of rewards. `scanner` reads new files."""
-        self._experiment, self._dialect = locations.experiment, dialect
+        self._experiment, self._log_format = locations.experiment, log_format
         longest_wait = self._experiment.longest_wait
         self._lead_time_ms = self._lead_time(longest_wait) // MILLISECOND
-        indexes = [LogIndex(locations, name, "decisions", dialect) for name in locations.decisions]
+        indexes = [LogIndex(locations, name, "decisions", log_format) for name in locations.decisions]
         indexes += [
-            LogIndex(locations, name, "rewards", dialect) for name in rewards_from or locations.rewards
+            LogIndex(locations, name, "rewards", log_format) for name in rewards_from or locations.rewards
         ]
         for index in indexes:
             if not may_be_gone and index.name not in rewards_from:
@@ -93,7 +93,7 @@ class LogSelection:
     def decisions_time_range(self, window: Span, wait: timedelta) -> Span:
         """Return the range in which decisions can change the window's rows."""
         rewards = self._reward_range(window, wait)
-        dated = self._dialect.by_unit and any(
+        dated = self._log_format.by_unit and any(
             timed.dated and touches(timed.rewards, rewards) for timed in self._files_near(rewards)
         )
         return decisions_time_range(self._experiment, window, wait, dated=dated)
@@ -133,7 +133,7 @@ class LogSelection:
             known_here, new_here = index.look_up(files)
             known |= known_here
             new_files += new_here
-        scanned = scanner(new_files, self._dialect) if new_files else {}
+        scanned = scanner(new_files, self._log_format) if new_files else {}
         if scanned:
             for index, files in listings.items():
                 index.save_files(files, known, scanned)

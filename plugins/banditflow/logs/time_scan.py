@@ -8,9 +8,9 @@ from functools import cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from banditflow.config.logs import Dialect
-from banditflow.logs.database import Connection, database
+from banditflow.config.logs import LogFormat
 from banditflow.logs.lines import LogSource, log_lines
+from banditflow.storage.duckdb_engine import Connection, database
 from banditflow.times import EPOCH_UNITS, EVENT_MS, ISO_TIME, Span, Zones
 
 Range = tuple[int, int]  # the first and last millisecond
@@ -79,16 +79,16 @@ class FileTimes(NamedTuple):
 
 
 # Finds the times of new files. A file that it leaves out is treated as not yet arrived.
-Scanner = Callable[[Sequence[NewFile], Dialect], Mapping[str, FileTimes]]
+Scanner = Callable[[Sequence[NewFile], LogFormat], Mapping[str, FileTimes]]
 
 
-def scan(files: Sequence[NewFile], dialect: Dialect) -> dict[str, FileTimes]:
+def scan(files: Sequence[NewFile], log_format: LogFormat) -> dict[str, FileTimes]:
     """Read the files in DuckDB, and return the times of each by its name."""
     if not files:
         return {}
     sources = {number: file.source for number, file in enumerate(files)}
-    with database() as connection, log_lines(connection, sources, dialect) as unread:
-        query = _TIMED.replace("@timed@", timed("stamped", dialect.zones))
+    with database() as connection, log_lines(connection, sources, log_format) as unread:
+        query = _TIMED.replace("@timed@", timed("stamped", log_format.zones))
         return times_by_file(connection, query, dict(enumerate(files)), unread)
 
 

@@ -16,7 +16,8 @@ from pydantic_core import from_json
 
 from banditflow.errors import DataError
 from banditflow.logs.index import period_of
-from banditflow.logs.line_removal import Fields, scrubbed
+from banditflow.logs.line_fields import Fields
+from banditflow.logs.line_removal import scrubbed
 from banditflow.logs.locations import QUERIES
 from banditflow.schema import Role
 from banditflow.storage.location import ListedFile, Location, Snapshot
@@ -25,7 +26,7 @@ from banditflow.storage.versions import OldVersion, old_versions
 from banditflow.store.erased import Erased, Obstacle, is_decision
 from banditflow.store.erased_outputs import erased_rows, manifest_first, read_columns, without_erased
 from banditflow.store.ledger.records import LOGS, Learned, Model
-from banditflow.store.log_dialect import dialect_of
+from banditflow.store.log_format import log_format_of
 from banditflow.store.machine import spool_folders
 from banditflow.store.rows import holds_rows
 from banditflow.store.store import Store
@@ -172,7 +173,7 @@ class FileEraser:
 
     def __init__(self, store: Store, erased: Erased, ids: Collection[str] = (), *, dry_run: bool) -> None:
         self._store, self._erased, self._ids, self._dry_run = store, erased, set(ids), dry_run
-        self._dialect = dialect_of(store, store.ledger.state())
+        self._log_format = log_format_of(store, store.ledger.state())
         self.files, self.matches = ErasableFiles(store), ErasureMatches()
         self._clean: dict[Location, int] = {}  # files with no match, and how many events were known then
 
@@ -184,7 +185,7 @@ class FileEraser:
             with self._recording_obstacle(file):
                 if role == "decisions":
                     event_count = len(self._erased.events)
-                    if not scrubbed(file, role, self._dialect, partial(self._match_line, file)):
+                    if not scrubbed(file, role, self._log_format, partial(self._match_line, file)):
                         self._clean[file] = event_count
                 elif output and holds_rows(file.path):
                     self._scan_rows(output, file)
@@ -197,7 +198,9 @@ class FileEraser:
             with self._recording_obstacle(file):
                 # A log that was clean is read again only if more erased decisions are known by now.
                 if role and self._clean.get(file) != len(self._erased.events):
-                    cleaned = scrubbed(file, role, self._dialect, partial(self._match_line, file, role=role))
+                    cleaned = scrubbed(
+                        file, role, self._log_format, partial(self._match_line, file, role=role)
+                    )
                     change = partial(cleaned.write, listed) if cleaned else None
                 elif output and _ATHENA_NOTES in file.path:
                     # Keep notes that are newer than the erasure: their query needs them, and deletes them.
@@ -313,7 +316,7 @@ class FileEraser:
             return False
         copy = Snapshot(file.fs, file.path, version.read())
         if role:
-            return bool(scrubbed(copy, role, self._dialect, self._erased.covers_line))
+            return bool(scrubbed(copy, role, self._log_format, self._erased.covers_line))
         return without_erased(rest.partition("/")[0], copy, self._erased) is not None
 
     def _role_of(self, file: Location) -> Role | None:

@@ -22,7 +22,7 @@ from banditflow.store.erased import describe_left
 from banditflow.store.erased_outputs import manifest_first
 from banditflow.store.ledger.records import ELSEWHERE, MANIFEST, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
-from banditflow.store.log_dialect import dialect_of
+from banditflow.store.log_format import log_format_of
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
@@ -165,7 +165,7 @@ class _PrunePlan:
         if limit <= EPOCH:
             return
         listed = LogSelection(
-            store.logs, Span(start=EPOCH, end=limit), dialect_of(store, self._state), may_be_gone=True
+            store.logs, Span(start=EPOCH, end=limit), log_format_of(store, self._state), may_be_gone=True
         )
         for name in listed.all_before(limit):
             if store.logs.owns(name) and not name.startswith(f"{QUERIES}/"):

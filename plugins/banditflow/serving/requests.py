@@ -28,7 +28,7 @@ from banditflow.config.section import explain
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_ACTIONS, MAX_DEPTH, MAX_NAME, MAX_REWARD, MAX_SLOTS
 from banditflow.tables import repeated_keys
-from banditflow.tables.header import plain
+from banditflow.tables.names import name_key
 from banditflow.times import read_event_time, to_ms
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
@@ -270,7 +270,7 @@ class UnknownKeys:
     def _advice(self, key: str) -> str:
         if key in self._known:
             return "more than once. Only its last value counts."
-        fields = {plain(name): FIELD_ALIASES.get(name, name) for name in sorted(self._known)}
-        if nearest := difflib.get_close_matches(plain(key), fields, n=1):
+        fields = {name_key(name): FIELD_ALIASES.get(name, name) for name in sorted(self._known)}
+        if nearest := difflib.get_close_matches(name_key(key), fields, n=1):
             return f"which is ignored. Did you mean {fields[nearest[0]]!r}?"
         return f"which is ignored. The known keys are {', '.join(sorted(set(fields.values())))}."

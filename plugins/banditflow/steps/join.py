@@ -18,17 +18,17 @@ from banditflow.health.checks import check_join
 from banditflow.health.missing_logs import loss
 from banditflow.jobs.join.parsing import LineParser
 from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_STATUSES, JoinResult, JoinSpec
-from banditflow.logs.database import one_engine
 from banditflow.logs.selection import LogSelection
 from banditflow.monitoring.totals import measure_total
 from banditflow.retention import erase, prune
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
+from banditflow.storage.duckdb_engine import one_engine
 from banditflow.store import query_logs
 from banditflow.store.ledger.profile import profile_rows
 from banditflow.store.ledger.records import Join, RewardRule
 from banditflow.store.ledger.state import Segment, State
-from banditflow.store.log_dialect import dialect_of
+from banditflow.store.log_format import log_format_of
 from banditflow.store.machine import KnownStore
 from banditflow.store.outputs import Manifest, folder_of
 from banditflow.store.rows import ROWS_FILE, row_files
@@ -309,17 +309,17 @@ class _Planner:
         self._ignore_checks, self._may_be_gone = ignore_checks, "missing_logs" in ignore_checks
         self._actions = tuple(map(str, store.experiment.actions)) if store.experiment.actions else None
         self._logs: dict[tuple[str, ...], LogSelection] = {}
-        self._dialect = dialect_of(store, state, afresh=self._may_be_gone and span.start == EPOCH)
+        self._log_format = log_format_of(store, state, afresh=self._may_be_gone and span.start == EPOCH)
         self._fetch_queries()
 
     def _fetch_queries(self) -> None:
         store, experiment, span = self._store, self._store.experiment, self._span
-        fetch = partial(query_logs.fetch, store, dialect=self._dialect, may_be_gone=self._may_be_gone)
+        fetch = partial(query_logs.fetch, store, log_format=self._log_format, may_be_gone=self._may_be_gone)
         decision_span = decisions_time_range(experiment, span)
         fetch("decisions", decision_span)
         # Rewards from before the first decision are of no use.
         if span.start == EPOCH and store.logs.queries("rewards"):
-            times = LogSelection(store.logs, span, self._dialect).decision_times(span)
+            times = LogSelection(store.logs, span, self._log_format).decision_times(span)
             decision_span = decision_span.within(
                 from_ms(times[0][0]) if times else span.end, decision_span.end
             )
@@ -338,7 +338,7 @@ class _Planner:
             self._logs[rewards_from] = LogSelection(
                 self._store.logs,
                 span,
-                self._dialect,
+                self._log_format,
                 rewards_from,
                 may_be_gone=self._may_be_gone,
                 scanner=self._runner.scanner(repr(rewards_from)) or scan_locally,
@@ -408,7 +408,7 @@ class _Planner:
             },
             open_metrics=sorted(experiment.metric_waits.keys() - closed),
             parts=sorted(experiment.rewards.parts.keys() & closed),
-            zones=self._dialect.zones,
+            zones=self._log_format.zones,
             erasures=self._erasures,
-            credit=experiment.rewards.credit if self._dialect.by_unit else None,
+            credit=experiment.rewards.credit if self._log_format.by_unit else None,
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from banditflow.errors import DataError
 from banditflow.storage.buckets import cloud_of
+from banditflow.storage.compression import GZIP_MAGIC
 from banditflow.storage.location import ListedFile, Location
 
 HOUR, DAY = 3600, 86400
@@ -65,7 +66,7 @@ def rewrite(listed: ListedFile, content: bytes) -> None:
             shutil.copystat(path, draft)  # with its access control list
             os.utime(draft)
             os.fsync(descriptor)
-        if content.startswith(b"\x1f\x8b") and is_being_written(file):  # gzip can be appended to
+        if content.startswith(GZIP_MAGIC) and is_being_written(file):  # gzip can be appended to
             raise BusyFileError(file)
         require_unchanged(listed)
         Path(draft).replace(path)

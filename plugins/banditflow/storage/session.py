@@ -10,7 +10,7 @@ from typing import Any
 
 from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.runtime import cached_property
-from banditflow.storage.warehouse import Warehouse
+from banditflow.storage.sql.warehouse import Warehouse
 from banditflow.storage.webhooks import Webhook, webhook_of_variable
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from banditflow.logs.line_removal import FAULT, Fields, fields_of
+from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.runtime import cached_property
 from banditflow.storage.buckets import PAGE
 from banditflow.storage.digests import digest

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
-from banditflow.logs.line_removal import fields_of
+from banditflow.logs.line_fields import fields_of
 from banditflow.storage.location import ListedFile, Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.records import MANIFEST

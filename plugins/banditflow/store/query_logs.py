@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from banditflow.config.logs import Dialect, log_sql
+from banditflow.config.logs import LogFormat, log_sql
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import table_lines
 from banditflow.schema import Role
@@ -39,7 +39,7 @@ class _DayChange(NamedTuple):
     removed: int
 
 
-def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone: bool = False) -> None:
+def fetch(store: Store, role: Role, span: Span, *, log_format: LogFormat, may_be_gone: bool = False) -> None:
     """Run each query for the days of `span`. Raise if most of a day is missing, unless it `may_be_gone`."""
     for name, query in store.logs.queries(role).items():
         zone = store.experiment.timezone
@@ -50,7 +50,7 @@ def fetch(store: Store, role: Role, span: Span, *, dialect: Dialect, may_be_gone
             row_count = store.session.warehouse(query.connection).dump(log_sql(query), bounds, file, MAX_ROWS)
             erased = Erased(store.root)
             try:
-                answer = _by_day(_lines(file, role, dialect), erased, _folder_of(span.end))
+                answer = _by_day(_lines(file, role, log_format), erased, _folder_of(span.end))
             except DataError as error:
                 raise DataError(str(error).replace(str(file), f"The query of logs.{role}")) from None
         erased.save_events()
@@ -90,8 +90,8 @@ def _folder_of(moment: datetime | date) -> str:
     return f"dt={moment:%Y-%m-%d}"
 
 
-def _lines(file: Path, role: Role, dialect: Dialect) -> Iterator[bytes]:
-    for batch in table_lines(Location.of(str(file)), role, dialect, also_needed=["timestamp"]):
+def _lines(file: Path, role: Role, log_format: LogFormat) -> Iterator[bytes]:
+    for batch in table_lines(Location.of(str(file)), role, log_format, also_needed=["timestamp"]):
         yield from (line for _, line in batch if line)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditflow.errors import DataError
-from banditflow.tables.columns import to_values
+from banditflow.tables.arrays import to_values
 
 BLOCK_BYTES = 2 * 2**20
 BLOCK_ROWS = 50_000

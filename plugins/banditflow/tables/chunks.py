@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from banditflow.errors import DataError
 from banditflow.tables import repeated_keys
+from banditflow.tables.arrays import JSON, to_array, to_json_objects, to_values
 from banditflow.tables.blocks import Row
-from banditflow.tables.columns import JSON, to_array, to_json_objects, to_values
 from banditflow.tables.files import TableFile
 from banditflow.tables.plan import Cells, PlannedBlock
 from banditflow.tables.readers import Readers, Reading, is_empty

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from banditflow.schema import MAX_LINE_BYTES
+from banditflow.tables.arrays import rows_where
 from banditflow.tables.blocks import BLOCK_BYTES, BLOCK_ROWS, TOO_LONG, Block, LineError, Spelling
-from banditflow.tables.columns import rows_where
 from banditflow.tables.header import find_header, is_total
 from banditflow.tables.quoting import may_be_rows, with_doubled_quotes, without_spaces_before_quotes
 

@@ -1,20 +1,14 @@
 """Say how a file's features were read, since a number that is read as a category teaches little."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-SHOWN = 12
-
-
-def truncated_list(names: Sequence[str]) -> str:
-    """Write the first names, and how many more there are."""
-    more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
-    return ", ".join(name[:80] for name in names[:SHOWN]) + more
+from banditflow.formatting import MAX_LISTED, truncated_list
 
 
 class FeatureSummary:
@@ -59,12 +53,12 @@ class FeatureSummary:
         for kind, names in kinds.items():
             if names:
                 yield f"Features read as {kind}: {truncated_list(list(names))}."
-        for name, (line, text) in list(self._like_json.items())[:SHOWN]:
+        for name, (line, text) in list(self._like_json.items())[:MAX_LISTED]:
             yield (
                 f"{name} has text that looks like JSON but counts as one category, such as {text[:80]!r} in "
                 f"line {line}. To learn from its parts, write it as valid JSON, unquoted in JSON lines."
             )
-        for name in [name for name in self._texts if name in self._numbers][:SHOWN]:
+        for name in [name for name in self._texts if name in self._numbers][:MAX_LISTED]:
             line, text = self._first_text[name]
             yield (
                 f"{name} has {self._numbers[name]:,} numbers and {self._texts[name]:,} texts, such as "

@@ -1,20 +1,19 @@
 """Open a CSV, Parquet or JSON-lines file, gzipped or not, and read it in blocks of rows."""
 
 import codecs
-import gzip
 import io
 import re
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from banditflow.errors import DataError
 from banditflow.schema import MAX_LINE_BYTES
+from banditflow.storage.compression import GZIP_ERRORS, decompressed
 from banditflow.storage.location import Location
 from banditflow.tables import repeated_keys
 from banditflow.tables.blocks import (
@@ -28,11 +27,11 @@ from banditflow.tables.blocks import (
     Spelling,
 )
 from banditflow.tables.delimited import CsvReader
-from banditflow.tables.header import SAMPLED_LINES, plain
+from banditflow.tables.header import SAMPLED_LINES
+from banditflow.tables.names import name_key
 from banditflow.tables.parquet import parquet_blocks
 
-GZIP_MAGIC, PARQUET_MAGIC = b"\x1f\x8b", b"PAR1"
-GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
+PARQUET_MAGIC = b"PAR1"
 _OTHER_FORMATS = {
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "is a workbook or a zip archive. Save or unpack it as CSV.",
     rb"\x28\xb5\x2f\xfd|BZh\d1AY|\xfd7zXZ": "is compressed, but not with gzip. Unpack it.",
@@ -42,13 +41,6 @@ _OTHER_FORMATS = {
 
 class DamagedFileError(DataError):
     """A file is cut off, or its compression or its pages are broken."""
-
-
-def decompressed(file: IO[bytes]) -> IO[bytes]:
-    """Return a reader of the file's content, which unpacks gzip whatever the file's name."""
-    is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-    file.seek(0)
-    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if is_gzip else file
 
 
 class TableFile:
@@ -64,7 +56,7 @@ class TableFile:
     ) -> None:
         """A CSV header is the first row that has every `needed` column. `partition` adds columns."""
         self.location, self._partition, self._backslashes = location, partition or {}, backslashes
-        self._needed = [name for name in needed if plain(name) not in map(plain, self._partition)]
+        self._needed = [name for name in needed if name_key(name) not in map(name_key, self._partition)]
         self.csv: CsvReader | None = None  # of the latest pass
         self.blank = 0  # empty rows, titles and repeated headers, in the latest pass
         with self._opened() as file:
@@ -146,8 +138,8 @@ class TableFile:
 
     def _with_partition(self, block: Block) -> Block:
         """Add the columns that the file's folders give, unless the file has them itself."""
-        present = set(map(plain, block.columns))
-        added = {name: value for name, value in self._partition.items() if plain(name) not in present}
+        present = set(map(name_key, block.columns))
+        added = {name: value for name, value in self._partition.items() if name_key(name) not in present}
         block.from_folders = added.keys()
         if block.objects is None:
             block.columns |= {name: pa.repeat(value, len(block)) for name, value in added.items()}

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from banditflow.errors import DataError
+from banditflow.formatting import truncated_list
 from banditflow.storage.location import ListedFile, Location
-from banditflow.tables.feature_summary import truncated_list
 
 # Hidden files, and what Spark, Hadoop, Athena and Redshift write beside their output.
 MARKER = re.compile(

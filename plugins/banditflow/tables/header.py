@@ -7,11 +7,9 @@ makes it choose the wrong separator.
 import csv
 import io
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from itertools import zip_longest
 from statistics import median_high
 from typing import NamedTuple
@@ -19,6 +17,7 @@ from typing import NamedTuple
 from banditflow.errors import DataError
 from banditflow.schema import FIELDS
 from banditflow.tables.cells import MISSING
+from banditflow.tables.names import columns_on_path, name_key
 from banditflow.tables.quoting import with_doubled_quotes
 
 SEPARATORS = ",;\t|"
@@ -88,18 +87,6 @@ def is_total(cells: list[str]) -> bool:
     return bool(re.fullmatch(r"(?i)(grand )?totals?:?|sum", label) and sums and all(map(_is_number, sums)))
 
 
-@lru_cache(maxsize=10_000)
-def plain(column: str) -> str:
-    """Return a column's name without case and spacing, so that `Event ID` and `eventId` match `event_id`."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", column)).casefold()
-
-
-def columns_on_path(name: str) -> list[str]:
-    """Return the columns that may hold a dotted path, the longest first: a.b.c, a.b and a."""
-    keys = name.split(".")
-    return [".".join(keys[:length]) for length in range(len(keys), 0, -1)]
-
-
 def find_header(top: list[str], needed: Collection[str], source: object) -> Header:
     """Return the first row with every `needed` column, or without any, the first as wide as the rest."""
     by_separator = {separator: records for separator in SEPARATORS if (records := _records(top, separator))}
@@ -111,8 +98,8 @@ def find_header(top: list[str], needed: Collection[str], source: object) -> Head
         return header
 
     def lacking(candidate: Header) -> list[str]:
-        names = set(map(plain, candidate.record.cells))
-        return [name for name in needed if names.isdisjoint(map(plain, columns_on_path(name)))]
+        names = set(map(name_key, candidate.record.cells))
+        return [name for name in needed if names.isdisjoint(map(name_key, columns_on_path(name)))]
 
     def score(candidate: Header) -> tuple[int, bool]:
         """Return the number of needed columns in a row, and whether it has several cells."""
@@ -207,7 +194,7 @@ def _require_unambiguous(header: Header, source: object) -> None:
 def _is_like_rows_below(header: Header) -> bool:
     """Return whether more of a row's cells are like the values below them than unlike, so that it is data."""
     names = header.record.cells
-    if not _FIELD_NAMES.isdisjoint(map(plain, names)):
+    if not _FIELD_NAMES.isdisjoint(map(name_key, names)):
         return False
     rows = [record.cells for record in header.below if record.cells != names]
     columns = zip_longest(names, *rows, fillvalue="")

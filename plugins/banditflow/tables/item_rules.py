@@ -18,7 +18,7 @@ from banditflow.errors import DataError
 from banditflow.features.arrays import Mask
 from banditflow.learners.items import ItemRules, ValueCodes
 from banditflow.tables.cells import MISSING, as_number
-from banditflow.tables.header import plain
+from banditflow.tables.names import name_key
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -48,7 +48,7 @@ class RuleChecker:
         nodes = self._condition_nodes() if config.where else []
         self._in_condition = _columns(nodes)
         self._texts_in_condition = {node["text"] for node in nodes if node.get("kind") == "STRING"} - {""}
-        self.columns = {plain(name) for name in (*self._in_condition, *config.max_per)}
+        self.columns = {name_key(name) for name in (*self._in_condition, *config.max_per)}
 
     def apply(self, values: Mapping[str, list[Any]], header: list[str]) -> ItemRules:
         """Return what the rules say of every item. `values` has the columns by plain name, with `id`."""
@@ -56,12 +56,12 @@ class RuleChecker:
         eligible = self._eligible(values, header) if self._config.where else np.ones(count, bool)
         codes = np.zeros((len(self._config.max_per), count), np.uint32)
         for row, name in enumerate(sorted(self._config.max_per)):
-            if plain(name) not in values:
+            if name_key(name) not in values:
                 raise DataError(
                     f"catalogue.max_per names {name!r}, which is no column of {self._config.file}; "
                     f"{nearest(name, header[:50])}"
                 )
-            codes[row] = self._codes(name, values[plain(name)])
+            codes[row] = self._codes(name, values[name_key(name)])
         return ItemRules(self._config.rules, eligible, codes)
 
     def _condition_nodes(self) -> list[dict[str, Any]]:
@@ -98,9 +98,9 @@ class RuleChecker:
         import duckdb
 
         self._require_comparable(values)
-        names = [name for name in {"id", *self._in_condition} if plain(name) in values]
+        names = [name for name in {"id", *self._in_condition} if name_key(name) in values]
         with duckdb.connect(config=_SANDBOX) as database:
-            database.register("items", pa.table({name: _as_array(values[plain(name)]) for name in names}))
+            database.register("items", pa.table({name: _as_array(values[name_key(name)]) for name in names}))
             try:
                 [eligible] = database.execute(self._query).fetchnumpy().values()
             except duckdb.Error as error:
@@ -118,7 +118,7 @@ class RuleChecker:
 
     def _require_comparable(self, values: Mapping[str, list[Any]]) -> None:
         """Refuse a quoted text that would match no cell, since such cells were read as something else."""
-        columns = [values.get(plain(name), []) for name in self._in_condition]
+        columns = [values.get(name_key(name), []) for name in self._in_condition]
         for text in sorted(self._texts_in_condition):
             number = as_number(text, ",")
             is_respelled = number is not None and _as_text(number) != text
@@ -134,7 +134,7 @@ class RuleChecker:
     def _first_texts(self, values: Mapping[str, list[Any]]) -> Iterator[str]:
         """Describe the first text in each of the condition's columns, so that a stray one can be found."""
         for name in sorted(self._in_condition):
-            for item, value in zip(values["id"], values.get(plain(name), ()), strict=False):
+            for item, value in zip(values["id"], values.get(name_key(name), ()), strict=False):
                 if isinstance(value, str):
                     yield f"{name} is {value[:80]!r} for the item {item[:80]!r}"
                     break

@@ -19,11 +19,11 @@ from banditflow.features.paths import drop_paths
 from banditflow.learners.items import CatalogueItems
 from banditflow.schema import MAX_DEPTH
 from banditflow.storage.location import Location
+from banditflow.tables.arrays import JSON, read_column, rows_where, to_array, to_json_objects, to_values
 from banditflow.tables.chunks import Chunk
-from banditflow.tables.columns import JSON, read_column, rows_where, to_array, to_json_objects, to_values
-from banditflow.tables.header import plain
 from banditflow.tables.item_rules import RuleChecker
 from banditflow.tables.mapping import MappedTable
+from banditflow.tables.names import name_key
 from banditflow.values import too_deep
 
 MAX_ITEMS = 1_000_000
@@ -43,9 +43,9 @@ def read_items(location: Location, features: FeatureConfig, config: CatalogueCon
         columns = _feature_columns(chunk, table, features)
         header |= dict.fromkeys(columns)
         for name, column in columns.items():
-            if plain(name) in checker.columns and len(values := for_rules.setdefault(plain(name), [])) <= len(
-                ids
-            ):
+            if name_key(name) in checker.columns and len(
+                values := for_rules.setdefault(name_key(name), [])
+            ) <= len(ids):
                 values += [None] * (len(ids) - len(values)) + to_values(column)
         objects = to_json_objects(_kept(columns, features.drop), len(chunk), with_nulls=False)
         _require_shallow(chunk, objects)
@@ -88,13 +88,13 @@ def _feature_columns(chunk: Chunk, table: MappedTable, config: FeatureConfig) ->
         columns = _observation_columns(chunk)
     if chunk.file.format != "csv":
         return columns
-    configured_paths = {plain(path): path for path in (*config.kinds, *config.drop)}
+    configured_paths = {name_key(path): path for path in (*config.kinds, *config.drop)}
     respelled = {}
     for name, column in columns.items():
         is_text = column.type == pa.string()
         if column.type == JSON or (is_text and pc.match_substring_regex(column, _DATE).true_count):
             column = _with_iso_dates(column, table.times(name).parse_text)
-        respelled[configured_paths.get(plain(name), "_".join(name.lower().split()))] = column
+        respelled[configured_paths.get(name_key(name), "_".join(name.lower().split()))] = column
     return respelled
 
 

@@ -9,13 +9,14 @@ from banditflow.errors import DataError
 from banditflow.schema import FIELDS
 from banditflow.storage.location import Location
 from banditflow.tables import cells
+from banditflow.tables.arrays import Values, rows_where, to_values
 from banditflow.tables.blocks import Block
 from banditflow.tables.chunks import Chunk, Fault, MappedRow
-from banditflow.tables.columns import Values, rows_where, to_values
 from banditflow.tables.files import TableFile
 from banditflow.tables.folders import Parts, parts_of, without_arrival
 from banditflow.tables.header import MissingColumnError
-from banditflow.tables.plan import MAX_UNUSED, ColumnNames, PlannedBlock, find, matching, value_at
+from banditflow.tables.names import find, matching, value_at
+from banditflow.tables.plan import MAX_UNUSED, ColumnNames, PlannedBlock
 from banditflow.tables.readers import Readers, Reading, is_empty
 
 __all__ = ["Fault", "MappedRow", "MappedTable"]

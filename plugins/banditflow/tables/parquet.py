@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from banditflow.errors import DataError
+from banditflow.tables.arrays import JSON, to_values
 from banditflow.tables.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Spelling
-from banditflow.tables.columns import JSON, to_values
 
 
 def parquet_blocks(file: IO[bytes], source: object) -> Iterator[Block]:

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.schema import MAX_NAME, MAX_REWARD
+from banditflow.tables.arrays import JSON, only_where, to_array
 from banditflow.tables.cells import ERROR_VALUES, MISSING
-from banditflow.tables.columns import JSON, only_where, to_array
 
 _MARKERS = "|".join(map(re.escape, sorted(MISSING)))
 _KEYWORDS = "|".join(map(re.escape, sorted({*MISSING, *ERROR_VALUES, "true", "false"})))

@@ -1,7 +1,6 @@
 """Work out what each column is for, and pick the cells of each field and feature from a block."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -9,13 +8,11 @@ import pyarrow as pa
 
 from banditflow.errors import DataError
 from banditflow.tables import repeated_keys
+from banditflow.tables.arrays import JSON, Values, to_values
 from banditflow.tables.blocks import Block, Spelling
-from banditflow.tables.cells import from_json_text
-from banditflow.tables.columns import JSON, Values, to_values
-from banditflow.tables.header import columns_on_path, plain
+from banditflow.tables.names import Path, find, matching, name_key, value_at, without_path
 
 MAX_UNUSED = 100
-Path = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
 Cells = tuple[Values, Spelling]
 _JSON_VALUES, _TEXT = Spelling("jsonl"), Spelling("csv")
 
@@ -75,7 +72,7 @@ class ColumnNames:
             used = {path[0] for path in (*fields.values(), *(features or {}).values())}
             self.unused |= {column: None for column in header if column not in used}
         skipped = {*fields.values(), find("received_at", header)}
-        others = sorted((plain(column), column) for column in header if (column,) not in skipped)
+        others = sorted((name_key(column), column) for column in header if (column,) not in skipped)
         inner_fields = [path for path in matched.values() if len(path) > 1]
         return Plan(fields, features, inner_fields, negate_reward=bool(negated), others=others)
 
@@ -101,7 +98,7 @@ class PlannedBlock:
         """Return a field's cells."""
         values, spelling = self._cells(lambda plan: plan.fields.get(name))
         path = self.plans[0].fields.get(name, ())
-        if name == "timestamp" and plain(".".join(path)) in map(plain, self.block.in_utc):
+        if name == "timestamp" and name_key(".".join(path)) in map(name_key, self.block.in_utc):
             values = pa.array(values).cast(pa.timestamp("us", "UTC"))
         return values, spelling
 
@@ -151,63 +148,15 @@ class PlannedBlock:
         return values, spelling
 
 
-def find(name: str, header: Collection[str]) -> Path | None:
-    """Return the path that a name stands for. A leading minus is dropped, unless the column has it too."""
-    if name in header:
-        return (name,)
-    if name.startswith("-"):
-        same = ((column,) for column in header if column.casefold() == name.casefold())
-        return next(same, None) or find(name[1:], header)
-    by_plain_name = _by_plain_name(tuple(header))
-    for start in columns_on_path(name):
-        if (column := by_plain_name.get(plain(start))) and "*" not in name.removeprefix(start):
-            return column, *name.removeprefix(start).split(".")[1:]
-    return None
-
-
-def matching(pattern: str, header: Collection[str]) -> list[str]:
-    """Return the columns that match a name with the wildcard `*`."""
-    return [column for column in header if fnmatchcase(plain(column), plain(pattern).replace("[", "[[]"))]
-
-
-def value_at(value: Any, keys: Sequence[str]) -> Any:
-    """Return what lies under these keys in a nested value or in its JSON text, or None."""
-    for key in keys:
-        nest = from_json_text(value) if isinstance(value, str) else value
-        if (inner := _key_in(nest, key)) is None:
-            return None
-        value = nest[inner]  # type: ignore[index]
-    return value
-
-
 def _inside(path: Path, plan: Plan) -> list[Path]:
     """Return the keys of the fields that lie inside a feature."""
-    start = tuple(map(plain, path))
-    inside = (field for field in plan.inner_fields if tuple(map(plain, field[: len(path)])) == start)
+    start = tuple(map(name_key, path))
+    inside = (field for field in plan.inner_fields if tuple(map(name_key, field[: len(path)])) == start)
     return [field[len(path) :] for field in inside if len(field) > len(path)]
 
 
 def _without_fields(value: Any, path: Path, plan: Plan) -> Any:
-    return reduce(_without, _inside(path, plan), value)
-
-
-def _without(value: Any, keys: Sequence[str]) -> Any:
-    """Return a copy of a nested value without what lies under these keys."""
-    nest: Any = from_json_text(value) if isinstance(value, str) else value
-    if (key := _key_in(nest, keys[0])) is None:
-        return value
-    nest = nest.copy()
-    nest[key] = _without(nest[key], keys[1:]) if keys[1:] else None
-    if isinstance(nest, dict) and not keys[1:]:
-        del nest[key]
-    return nest
-
-
-def _key_in(nest: Any, name: str) -> str | int | None:
-    """Return the key or position that a name stands for, whatever its letter case and spacing."""
-    if isinstance(nest, dict):
-        return name if name in nest else next((key for key in nest if plain(str(key)) == plain(name)), None)
-    return int(name) if isinstance(nest, list) and name.isdecimal() and int(name) < len(nest) else None
+    return reduce(without_path, _inside(path, plan), value)
 
 
 def _from_json(text: str | None) -> Any:
@@ -216,11 +165,6 @@ def _from_json(text: str | None) -> Any:
         return text and repeated_keys.parse(text.encode())[0]
     except ValueError:
         return text
-
-
-@lru_cache(maxsize=1)
-def _by_plain_name(header: tuple[str, ...]) -> dict[str, str]:
-    return {plain(column): column for column in header}
 
 
 def _minuses(name: str) -> int:

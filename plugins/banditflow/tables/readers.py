@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from banditflow.schema import FIELDS, MAX_DEPTH
 from banditflow.tables import cells, plain_cells, repeated_keys
+from banditflow.tables.arrays import ReadColumn, Values, as_json, only_where, read_column, to_values
 from banditflow.tables.blocks import Spelling
-from banditflow.tables.columns import ReadColumn, Values, as_json, only_where, read_column, to_values
-from banditflow.tables.header import plain
+from banditflow.tables.names import name_key
 from banditflow.values import MAX_NESTING, SCALARS, as_plain, too_deep
 
 _EXACT_FLOATS = 2**53
@@ -57,7 +57,7 @@ class Readers:
         reading: Reading,
     ) -> None:
         self._table, self._zone, self._needed, self.reading = table, zone, needed, reading
-        self._ids, self._with_slots = set(map(plain, ids)), with_slots
+        self._ids, self._with_slots = set(map(name_key, ids)), with_slots
         self.differs_from: set[Reading] = set()  # the readings that would have given another value
         self.times = cache(self._times)
         self._numbers = cache(lambda separator: cells.Numbers(separator, table.first_cells, table))
@@ -196,7 +196,7 @@ class Readers:
         return value
 
     def _is_id(self, feature: str) -> bool:
-        return self.reading == Reading.CURRENT and plain(feature) in self._ids
+        return self.reading == Reading.CURRENT and name_key(feature) in self._ids
 
     def _changed(self, earlier: Any, current: Any) -> Any:
         """Return the value of this reading, where earlier ones gave another."""

@@ -8,8 +8,9 @@ from banditflow.errors import DataError
 from banditflow.storage.location import Location, Snapshot
 from banditflow.tables.blocks import LineError, Row
 from banditflow.tables.files import TableFile
-from banditflow.tables.header import SEPARATORS, TITLE_LINES, plain
+from banditflow.tables.header import SEPARATORS, TITLE_LINES
 from banditflow.tables.mapping import MappedTable
+from banditflow.tables.names import name_key
 
 MAX_CELLS = 50_000_000
 
@@ -20,13 +21,13 @@ def read_csv(path: Path, needed: Sequence[str]) -> tuple[TableFile, list[Row]]:
     table = MappedTable(location, wanted=(), needed=needed, reserved=needed, advice="Add or rename it.")
     if (file := TableFile(location)).format != "csv":
         raise DataError(f"{path} is not a CSV file. Save it as one.")
-    needed_by_plain_name = {plain(name): name for name in needed}
+    needed_by_plain_name = {name_key(name): name for name in needed}
     names, rows = list[str](), list[Row]()
     for chunk in table.valid_chunks():
         file = chunk.file
         for row, _, _ in chunk.rows():
             names = names or [
-                needed_by_plain_name.get(plain(name), re.sub(r"[\s-]+", "_", name.lower()))
+                needed_by_plain_name.get(name_key(name), re.sub(r"[\s-]+", "_", name.lower()))
                 for name in row.cells
             ]
             rows.append(Row(row.line, dict(zip(names, row.cells.values(), strict=True))))
@@ -43,7 +44,7 @@ def read_ids(path: Path) -> set[str]:
     if not path.is_dir() and (file := TableFile(location)).format == "csv":
         lines = list(file.lines())
         cells = (cell for line in lines[:TITLE_LINES] for cell in re.split(f'[{SEPARATORS}"]', line))
-        if plain("unit_id") not in map(plain, cells):
+        if name_key("unit_id") not in map(name_key, cells):
             for number, line in enumerate(lines, 1):
                 if re.search(r"[,;\t]", line):
                     raise file.error_at(number, "it has several columns. Call the one with the ids unit_id.")

@@ -16,11 +16,11 @@ from banditflow.errors import ConfigError
 from banditflow.jobs.join.sql import literal
 from banditflow.logs.from_tables import is_table
 from banditflow.schema import Role
+from banditflow.storage.compression import GZIP_MAGIC
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.storage.session import as_config_error, error_code
 from banditflow.store.store import Store
-from banditflow.tables.files import GZIP_MAGIC
 
 MAX_QUERY_BYTES = 262_144
 TABLE_PREFIX = "banditflow_lines_"

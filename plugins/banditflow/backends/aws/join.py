@@ -26,11 +26,11 @@ from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import Amount
 from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec, MalformedLine, write_line_totals
 from banditflow.jobs.spec import Plan
-from banditflow.logs.database import database
 from banditflow.logs.locations import is_known_uncompressed
 from banditflow.logs.time_scan import FileTimes, NewFile, times_by_file
 from banditflow.schema import CATALOGUE_VERSION, Role
 from banditflow.storage.digests import digest
+from banditflow.storage.duckdb_engine import database
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served

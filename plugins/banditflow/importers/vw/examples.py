@@ -12,8 +12,8 @@ from banditflow.tables import cells
 from banditflow.tables.blocks import Row
 from banditflow.tables.cells import as_number
 from banditflow.tables.files import TableFile
-from banditflow.tables.header import plain
 from banditflow.tables.mapping import Fault, MappedRow
+from banditflow.tables.names import name_key
 from banditflow.tables.repeated_keys import from_pairs
 
 NO_LABEL = "the example has no Vowpal Wabbit label of the form action:cost:probability"
@@ -160,9 +160,9 @@ def is_vw_text(file: TableFile, columns: Collection[str]) -> bool:
     top = [line for line in islice(file.lines(), SAMPLED_LINES) if line.strip()]
     if not top or re.search(r"\.vw(\.gz)?$", file.location.name.lower()):
         return bool(top)
-    column_names = set(map(plain, columns))
+    column_names = set(map(name_key, columns))
     if any(
-        column_names.intersection(map(plain, re.split(r"[|,;\t]", line)))
+        column_names.intersection(map(name_key, re.split(r"[|,;\t]", line)))
         for line in top
         if not _looks_like_vw(line)
     ):

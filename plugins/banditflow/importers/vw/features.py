@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from banditflow.features.dense import WORDS_KEY
-from banditflow.tables.feature_summary import truncated_list
+from banditflow.formatting import truncated_list
 from banditflow.tables.repeated_keys import from_pairs, pairs_of, spread
 
 MAX_METADATA = 100

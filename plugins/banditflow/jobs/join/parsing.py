@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.jobs.join.sql import fill, literal, script
-from banditflow.logs.database import Connection, database
 from banditflow.logs.lines import LogSource, log_lines, register_lines
 from banditflow.logs.time_scan import FileTimes, NewFile, scan, timed, times_by_file
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
+from banditflow.storage.duckdb_engine import Connection, database
 from banditflow.times import Span
 
 MAX_CACHED_BYTES = 8 * 2**30  # of logs whose lines wait for their join, mostly on disk
@@ -52,13 +52,13 @@ class LineParser:
 
     actions: tuple[str, ...] | None
 
-    def scan(self, span: Span, files: Sequence[NewFile], dialect: Dialect) -> dict[str, FileTimes]:
+    def scan(self, span: Span, files: Sequence[NewFile], log_format: LogFormat) -> dict[str, FileTimes]:
         """Return each file's times. Within `one_engine`, cache the lines of those that arrived in `span`."""
         free_bytes = MAX_CACHED_BYTES
         to_cache: dict[int, NewFile] = {}
         times = {}
         with database() as connection:
-            table = self._cache_table(dialect)
+            table = self._cache_table(log_format)
             if not _cached_files(connection, table):  # only the first scan fills the cache
                 for file in files:
                     size = unpacked_size(file.source)
@@ -66,12 +66,14 @@ class LineParser:
                         to_cache[len(to_cache)] = file
                         free_bytes -= size
             if to_cache:
-                times = self._parse_and_cache(connection, table, to_cache, dialect)
-        return times | scan([file for file in files if file.name not in times], dialect)
+                times = self._parse_and_cache(connection, table, to_cache, log_format)
+        return times | scan([file for file in files if file.name not in times], log_format)
 
-    def create_lines(self, connection: Connection, sources: Sequence[LogSource], dialect: Dialect) -> None:
+    def create_lines(
+        self, connection: Connection, sources: Sequence[LogSource], log_format: LogFormat
+    ) -> None:
         """Create `lines` and `ranks` for join.sql. Only the files that `scan` has not cached are parsed."""
-        table = self._cache_table(dialect)
+        table = self._cache_table(log_format)
         cached_files = _cached_files(connection, table)
         # Map each file's number to its position in `sources`. Uncached files are numbered after the cached.
         ranks = {
@@ -85,8 +87,8 @@ class LineParser:
             where = f"WHERE file BETWEEN {min(reused)} AND {max(reused)} AND file IN (SELECT file FROM ranks)"
             tables.append(f"{table} {where}" if len(reused) < len(cached_files) else table)
         if unparsed or not tables:
-            with log_lines(connection, unparsed, dialect):
-                self._parse(connection, "parsed_here", dialect, unparsed.values())
+            with log_lines(connection, unparsed, log_format):
+                self._parse(connection, "parsed_here", log_format, unparsed.values())
             tables.append("parsed_here")
         connection.execute(f"CREATE VIEW lines AS FROM {' UNION ALL FROM '.join(tables)}")
 
@@ -94,32 +96,32 @@ class LineParser:
         """Return, for each decision line, the first rule that it breaks, or None."""
         with database() as connection:
             register_lines(connection, lines)
-            self._parse(connection, "checked", Dialect(), sources=())
+            self._parse(connection, "checked", LogFormat(), sources=())
             return [fault for (fault,) in connection.sql("SELECT fault FROM checked ORDER BY id").fetchall()]
 
-    def _cache_table(self, dialect: Dialect) -> str:
-        return f"memory.main.lines_{digest([self.actions, dialect.key])}"
+    def _cache_table(self, log_format: LogFormat) -> str:
+        return f"memory.main.lines_{digest([self.actions, log_format.key])}"
 
     def _parse_and_cache(
-        self, connection: Connection, table: str, files: Mapping[int, NewFile], dialect: Dialect
+        self, connection: Connection, table: str, files: Mapping[int, NewFile], log_format: LogFormat
     ) -> dict[str, FileTimes]:
         sources = {number: file.source for number, file in files.items()}
-        with log_lines(connection, sources, dialect) as unread:
-            self._parse(connection, table, dialect, sources.values())
+        with log_lines(connection, sources, log_format) as unread:
+            self._parse(connection, table, log_format, sources.values())
         keys = json.dumps(list(map(_key, sources.values())))
         connection.execute(f"CREATE TABLE {table}_files AS SELECT ? AS keys", [keys])
         query = f"SELECT *, fault = 'the line is not UTF-8' AS is_binary FROM {table}"
         return times_by_file(connection, query, files, unread)
 
     def _parse(
-        self, connection: Connection, table: str, dialect: Dialect, sources: Iterable[LogSource]
+        self, connection: Connection, table: str, log_format: LogFormat, sources: Iterable[LogSource]
     ) -> None:
         """Store the checked lines of `log_lines`, which come from `sources`, under this name."""
         connection.execute("SET VARIABLE actions = ?::VARCHAR[]", [self.actions and list(self.actions)])
         values = {
             "fields": _FIELDS,
-            "by_unit": dialect.by_unit,
-            "timed": timed("stamped", dialect.zones),
+            "by_unit": log_format.by_unit,
+            "timed": timed("stamped", log_format.zones),
             "max_line": MAX_LINE_BYTES,
             "max_actions": MAX_ACTIONS,
         }

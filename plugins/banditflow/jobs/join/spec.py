@@ -13,16 +13,16 @@ import pyarrow as pa
 from pydantic import BaseModel, Field
 
 from banditflow.config.health import Check
-from banditflow.config.logs import Dialect, Tables
+from banditflow.config.logs import LogFormat, Tables
 from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
 from banditflow.jobs.join.parsing import LineParser, unpacked_size
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.jobs.spec import Spec
-from banditflow.logs.database import database, one_thread
 from banditflow.logs.from_tables import is_table
 from banditflow.logs.lines import LogSource
 from banditflow.logs.selection import LogFile
 from banditflow.schema import CARRIED, CATALOGUE_VERSION, MAX_ACTIONS, MAX_LINE_BYTES
+from banditflow.storage.duckdb_engine import database, one_thread
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import Profile
 from banditflow.store.rows import MALFORMED_FILE, ROWS_FILE, SET_ASIDE_FILE
@@ -261,8 +261,8 @@ class JoinSpec(Spec):
             one_thread(connection) if size < SINGLE_THREAD_BYTES else nullcontext(),
         ):
             self._set_variables(connection)
-            dialect = Dialect(self.tables, self.zones, by_unit=bool(self.credit))
-            LineParser(self.actions).create_lines(connection, sources, dialect)
+            log_format = LogFormat(self.tables, self.zones, by_unit=bool(self.credit))
+            LineParser(self.actions).create_lines(connection, sources, log_format)
             self._match(connection, erased)
             decision_counts = dict(connection.table("decision_counts").fetchall())
             amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()

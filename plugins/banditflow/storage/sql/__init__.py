@@ -1,1 +1,1 @@
-"""How each SQL database is read and written. `storage/warehouse.py` is the way in."""
+"""How each SQL database is read and written. `warehouse.py` is the way in."""

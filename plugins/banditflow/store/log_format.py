@@ -1,16 +1,16 @@
 """Work out how the experiment's logs are read, from its settings and the zones of its earlier joins."""
 
-from banditflow.config.logs import Dialect
+from banditflow.config.logs import LogFormat
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import Period, Zones, to_ms, wall_clock
 
 
-def dialect_of(store: Store, state: State, *, afresh: bool = False) -> Dialect:
-    """Return the dialect for the next join. `afresh` reads the whole past in today's zone."""
+def log_format_of(store: Store, state: State, *, afresh: bool = False) -> LogFormat:
+    """Return the format for the next join. `afresh` reads the whole past in today's zone."""
     experiment = store.experiment
     zones = _zones(state, experiment.timezone, afresh)
-    return Dialect(experiment.logs.tables, zones, by_unit=experiment.rewards.match == "unit_id")
+    return LogFormat(experiment.logs.tables, zones, by_unit=experiment.rewards.match == "unit_id")
 
 
 def _zones(state: State, zone: str, afresh: bool) -> Zones:

@@ -1,4 +1,4 @@
-"""Open the DuckDB engine in which logs are read."""
+"""Open DuckDB within a limit of memory, for joins and any other query on local files."""
 
 import uuid
 from collections.abc import Iterator
@@ -12,17 +12,6 @@ from banditflow.errors import ConfigError
 from banditflow.runtime import cached_property
 
 Connection = duckdb.DuckDBPyConnection
-_MACROS = """
-CREATE MACRO regexp_like(text, pattern) AS regexp_matches(text, pattern);
--- Check validity first: with `try`, one bad line would have 2,048 lines transformed one by one.
-CREATE MACRO fields_of(text, fields) AS json_transform(CASE WHEN json_valid(text) THEN text END, fields);
--- A line's `type` counts first, then its location. Rewards may also lie among the decisions.
-CREATE MACRO is_reward(j, in_rewards, raw) AS CASE
-    WHEN j.type IN ('rewards', 'reward') THEN true
-    WHEN j.type = 'actions' THEN false
-    WHEN in_rewards OR (j.reward IS NULL AND j.shown IS NULL) THEN in_rewards
-    ELSE j.action IS NULL OR NOT regexp_matches(try(decode(raw)), '"(observation|action_prob)"') END;
-"""
 
 
 class _Engine(ExitStack):
@@ -41,7 +30,7 @@ class _Engine(ExitStack):
             "autoinstall_known_extensions": False,
         }
         connection = self.enter_context(duckdb.connect(config=options))
-        connection.execute(f"SET GLOBAL TimeZone = 'UTC'; {_MACROS}")
+        connection.execute("SET GLOBAL TimeZone = 'UTC'")
         return connection
 
 

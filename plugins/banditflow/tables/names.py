@@ -1,0 +1,83 @@
+"""Match the names that a user gives to a table's columns, and to dotted paths inside their cells."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import Any
+
+from banditflow.tables.cells import from_json_text
+
+Path = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
+
+
+@lru_cache(maxsize=10_000)
+def name_key(column: str) -> str:
+    """Return a column's name without case and spacing, so that `Event ID` and `eventId` match `event_id`."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", column)).casefold()
+
+
+def columns_on_path(name: str) -> list[str]:
+    """Return the columns that may hold a dotted path, the longest first: a.b.c, a.b and a."""
+    keys = name.split(".")
+    return [".".join(keys[:length]) for length in range(len(keys), 0, -1)]
+
+
+def find(name: str, header: Collection[str]) -> Path | None:
+    """Return the path that a name stands for. A leading minus is dropped, unless the column has it too."""
+    if name in header:
+        return (name,)
+    if name.startswith("-"):
+        same = ((column,) for column in header if column.casefold() == name.casefold())
+        return next(same, None) or find(name[1:], header)
+    by_name_key = _by_name_key(tuple(header))
+    for start in columns_on_path(name):
+        if (column := by_name_key.get(name_key(start))) and "*" not in name.removeprefix(start):
+            return column, *name.removeprefix(start).split(".")[1:]
+    return None
+
+
+def matching(pattern: str, header: Collection[str]) -> list[str]:
+    """Return the columns that match a name with the wildcard `*`."""
+    return [
+        column for column in header if fnmatchcase(name_key(column), name_key(pattern).replace("[", "[[]"))
+    ]
+
+
+def value_at(value: Any, keys: Sequence[str]) -> Any:
+    """Return what lies under these keys in a nested value or in its JSON text, or None."""
+    for key in keys:
+        nest = from_json_text(value) if isinstance(value, str) else value
+        if (inner := _key_in(nest, key)) is None:
+            return None
+        value = nest[inner]  # type: ignore[index]
+    return value
+
+
+def without_path(value: Any, keys: Sequence[str]) -> Any:
+    """Return a copy of a nested value without what lies under these keys."""
+    nest: Any = from_json_text(value) if isinstance(value, str) else value
+    if (key := _key_in(nest, keys[0])) is None:
+        return value
+    nest = nest.copy()
+    nest[key] = without_path(nest[key], keys[1:]) if keys[1:] else None
+    if isinstance(nest, dict) and not keys[1:]:
+        del nest[key]
+    return nest
+
+
+def _key_in(nest: Any, name: str) -> str | int | None:
+    """Return the key or position that a name stands for, whatever its letter case and spacing."""
+    if isinstance(nest, dict):
+        return (
+            name
+            if name in nest
+            else next((key for key in nest if name_key(str(key)) == name_key(name)), None)
+        )
+    return int(name) if isinstance(nest, list) and name.isdecimal() and int(name) < len(nest) else None
+
+
+@lru_cache(maxsize=1)
+def _by_name_key(header: tuple[str, ...]) -> dict[str, str]:
+    return {name_key(column): column for column in header}

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.random import Generator
 
 from banditflow.config.trials import Trials
-from banditflow.jobs.train.trial import MAX_ROWS, scores
+from banditflow.evaluation.estimators import doubly_robust
+from banditflow.evaluation.scores import CAP
+from banditflow.jobs.train.trial import MAX_ROWS
 from benchmarks import report
 from benchmarks.gate import PERCENT, REPEATS, SIZES
 from benchmarks.gate_trials import (
@@ -66,7 +68,9 @@ def equally_harmful(scenario: Scenario, gain: float) -> list[Trial]:
 
 def winner(trials: list[Trial], log: Log) -> Trial:
     logged = log.logged(trials[0].predicted)
-    return max(trials, key=lambda trial: scores(logged, trial.candidate[log.context]) @ log.counts)
+    return max(
+        trials, key=lambda trial: doubly_robust(logged, trial.candidate[log.context], CAP) @ log.counts
+    )
 
 
 def passes(trial: Trial, evidence: Log, test_rows: int, random: Generator) -> bool:

@@ -243,10 +243,15 @@ def test_a_lone_row_with_features_of_actions_is_answered_as_in_a_batch(observed,
     examples = uniformly_logged(observed, 0.5 + 0.1 * np.outer(observed[:, 0], sizes[:6]), menu)
     policy = ModelPolicy(DefaultLearnerConfig(), 0)
     policy.learn(
-        replace(examples, contexts=replace(examples.contexts, action_features=[items.offer(menu)] * 3000))
+        replace(
+            examples, contexts=replace(examples.contexts, action_features=[items.features_of(menu)] * 3000)
+        )
     )
     menus = [tuple(items.ids[first : first + 4]) for first in range(5)]
-    describe = {"by the catalogue": items.offer, "with the request": lambda menu: list(items.offer(menu))}
+    describe = {
+        "by the catalogue": items.features_of,
+        "with the request": lambda menu: list(items.features_of(menu)),
+    }
     requests = Contexts(
         observed[:5].tolist(), menus, [describe.get(sent, lambda _: None)(menu) for menu in menus]
     )

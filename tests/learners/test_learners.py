@@ -7,7 +7,12 @@ import pytest
 
 from banditflow import Contexts, Examples, Learner, testing
 from banditflow.config.features import FeatureConfig
-from banditflow.config.learner import CustomLearner, DefaultLearnerConfig, Legacy, VowpalWabbit
+from banditflow.config.learner import (
+    CustomLearnerConfig,
+    DefaultLearnerConfig,
+    LegacyConfig,
+    VowpalWabbitConfig,
+)
 from banditflow.errors import ConfigError, DataError
 from banditflow.learners.items import CatalogueItems
 from banditflow.learners.policy import ModelPolicy
@@ -82,7 +87,7 @@ class Careless(Learner):
 
 
 def careless(answer):
-    policy = ModelPolicy(CustomLearner(type=f"{__name__}:Careless", options={"answer": answer}), seed=0)
+    policy = ModelPolicy(CustomLearnerConfig(type=f"{__name__}:Careless", options={"answer": answer}), seed=0)
     return policy.probabilities(Contexts([[1]], [("a", "b", "c")], [None]))[0]
 
 
@@ -108,7 +113,7 @@ class Scoring(Learner):
 
 
 def test_any_learner_may_score_a_slate_in_one_go_and_read_a_catalogue_early():
-    policy = ModelPolicy(CustomLearner(type=f"{__name__}:Scoring"), 0, FeatureConfig(drop="secret"))
+    policy = ModelPolicy(CustomLearnerConfig(type=f"{__name__}:Scoring"), 0, FeatureConfig(drop="secret"))
     probabilities_over = policy.probabilities_over(Contexts([[1]], [("a", "b", "c")], [None]))
     assert probabilities_over(np.array([[True, True, False]]))[0] == pytest.approx([0.25, 0.75, 0], abs=0.005)
     policy.prepare(CatalogueItems("v", ["a"], ['{"size": 1, "secret": 2}']))
@@ -130,7 +135,7 @@ def test_an_answer_of_the_wrong_shape_is_refused():
 )
 def test_a_learner_that_cannot_be_used_says_why(name, message):
     with pytest.raises(ConfigError, match=message):
-        ModelPolicy(CustomLearner(type=name), seed=0)
+        ModelPolicy(CustomLearnerConfig(type=name), seed=0)
 
 
 def test_the_contract_fails_a_learner_that_forgets_what_it_did_before_a_checkpoint(tmp_path):
@@ -145,7 +150,7 @@ def test_vw_tells_rare_clicks_apart():
     """At its full learning rate, it would follow the last few clicks."""
     examples = testing._examples(people := [{"who": who} for who in "pqr"], ACTIONS, rows=9000)
     examples.reward[:] = np.random.default_rng(0).random(9000) < 0.01 + 0.02 * examples.reward
-    policy, right = ModelPolicy(VowpalWabbit(), seed=0), []
+    policy, right = ModelPolicy(VowpalWabbitConfig(), seed=0), []
     for start in range(0, 9000, 500):
         policy.learn(examples[start : start + 500])
         right.append(policy.probabilities(testing._contexts(people)).diagonal())
@@ -170,7 +175,9 @@ def peak_bytes(work):
 
 
 @pytest.mark.parametrize(
-    "learner", [DefaultLearnerConfig(), VowpalWabbit(), Legacy()], ids=lambda settings: settings.type
+    "learner",
+    [DefaultLearnerConfig(), VowpalWabbitConfig(), LegacyConfig()],
+    ids=lambda settings: settings.type,
 )
 def test_one_long_menu_pads_no_other_row_in_training(learner):
     examples, policy = one_long_menu(3000), ModelPolicy(learner, seed=0)

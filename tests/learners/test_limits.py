@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbit
+from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbitConfig
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.learners import share_limits
 from banditflow.learners.base import Contexts, Examples
@@ -34,7 +34,7 @@ def trained(settings, max_share, folder):
     return ModelPolicy.load(folder)
 
 
-@pytest.mark.parametrize("settings", [DefaultLearnerConfig(), VowpalWabbit(type="vw")])
+@pytest.mark.parametrize("settings", [DefaultLearnerConfig(), VowpalWabbitConfig(type="vw")])
 def test_each_limited_action_goes_where_it_gains_most(settings, tmp_path):
     max_share, (contexts, worth) = {"b": 0.1, "c": 0.3}, world(2, 3000)
     policy = trained(settings, max_share, tmp_path)

@@ -10,7 +10,7 @@ import pytest
 
 from banditflow import Contexts, Examples
 from banditflow.config.features import FeatureConfig
-from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbit
+from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbitConfig
 from banditflow.learners.feature_types import InferredSchemas
 from banditflow.learners.items import CatalogueItems, MenuFeatures
 from banditflow.learners.policy import ModelPolicy
@@ -18,7 +18,7 @@ from banditflow.learners.policy import ModelPolicy
 MENU = ("a", "b", "c")
 ASKED = 60
 both = pytest.mark.parametrize(
-    "learner", [DefaultLearnerConfig(), VowpalWabbit()], ids=lambda settings: settings.type
+    "learner", [DefaultLearnerConfig(), VowpalWabbitConfig()], ids=lambda settings: settings.type
 )
 
 
@@ -255,7 +255,7 @@ def test_odd_values_are_learned_and_answered(learner, share, declared):
 def test_vw_learns_text_at_low_click_rates():
     examples, _ = played(ENGLISH, 12_000)
     clicks = 1.0 * (np.random.default_rng(0).random(12_000) < 0.01 + 0.02 * examples.reward)
-    policy = ModelPolicy(VowpalWabbit(), seed=0)
+    policy = ModelPolicy(VowpalWabbitConfig(), seed=0)
     policy.learn(replace(examples, reward=clicks))
     assert share_right(policy, ENGLISH) > 0.7
 
@@ -265,7 +265,7 @@ def test_vw_keeps_what_it_knew_when_new_fields_come(first, tmp_path):
     def later(random, best):
         return ENGLISH(random, best) | {"age": random.random()}
 
-    trained(VowpalWabbit(), first).save(tmp_path)
+    trained(VowpalWabbitConfig(), first).save(tmp_path)
     child = ModelPolicy.load(tmp_path)
     child.learn(played(later, 600)[0])
     assert ("from scratch" in str(child.learner.training_warnings)) == (first is not clusters)
@@ -274,7 +274,9 @@ def test_vw_keeps_what_it_knew_when_new_fields_come(first, tmp_path):
 
 
 def test_vw_revises_what_its_first_rows_could_not_show():
-    policy = trained(VowpalWabbit(), lambda random, best: tags(random, 0) | {"q": f"hello {best}"}, rows=30)
+    policy = trained(
+        VowpalWabbitConfig(), lambda random, best: tags(random, 0) | {"q": f"hello {best}"}, rows=30
+    )
     policy.learn(played(ENGLISH, 600)[0])
     assert share_right(policy, ENGLISH) > 0.85
 

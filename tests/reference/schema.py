@@ -5,7 +5,7 @@ import re
 from pydantic.json_schema import GenerateJsonSchema
 
 from banditflow import Experiment
-from banditflow.config.learner import CustomLearner, Legacy, VowpalWabbit
+from banditflow.config.learner import CustomLearnerConfig, LegacyConfig, VowpalWabbitConfig
 from tests.reference.keys import default, meanings
 
 CLASS_PATH = {"type": "string", "pattern": r"^\w+(\.\w+)*:\w+$"}
@@ -63,9 +63,9 @@ class _AsWritten(GenerateJsonSchema):
             if (value := default(section.model_fields[name])) is not None:
                 key["default"] = value
         result.pop("description", None)
-        if section is CustomLearner:
+        if section is CustomLearnerConfig:
             result["properties"]["type"] |= CLASS_PATH
-        if section in (VowpalWabbit, Legacy):
+        if section in (VowpalWabbitConfig, LegacyConfig):
             result["required"] = ["type"]
         result["properties"] = {name: or_variable(key) for name, key in result["properties"].items()}
         if "required" not in result:  # a bare heading is null

@@ -21,7 +21,13 @@ from banditflow.retention import prune
 from banditflow.serving import slates
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
-from banditflow.store.catalogues import Catalogue, items_in_use, load_items, logged_offers, old_readings
+from banditflow.store.catalogues import (
+    Catalogue,
+    items_in_use,
+    load_items,
+    logged_menu_features,
+    old_readings,
+)
 from banditflow.store.export import export
 from banditflow.store.ledger.records import Canary, Serving
 from banditflow.store.models import load_model
@@ -177,7 +183,7 @@ def test_every_version_reads_back_as_its_file_was(rig):
         }
     bases = [rig.store.outputs.get(version).result["base"] for version in versions]
     assert bases[0] is None and bases[1] == next(iter(versions))
-    offers = logged_offers(rig.store, list(versions), list(map(tuple, versions.values())))
+    offers = logged_menu_features(rig.store, list(versions), list(map(tuple, versions.values())))
     for (version, expected), offer in zip(versions.items(), offers, strict=True):
         stored = load_items(rig.store, version)
         assert stored.ids == list(expected) and list(stored) == list(offer) == list(expected.values())
@@ -303,7 +309,7 @@ def test_a_canary_shortlists_for_its_share_and_the_probabilities_hold_given_the_
     policy, items = load_model(rig.store.outputs, model_id), decider.items
     for line in lines[:30]:
         menu = tuple(line["actions"])
-        [expected] = policy.probabilities(Contexts([RED["observation"]], [menu], [items.offer(menu)]))
+        [expected] = policy.probabilities(Contexts([RED["observation"]], [menu], [items.features_of(menu)]))
         assert line["action_probs"] == pytest.approx(
             expected if line["model_id"] else [1 / len(menu)] * len(menu), abs=1e-7
         )

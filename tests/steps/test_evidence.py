@@ -7,6 +7,7 @@ import pytest
 from banditflow.jobs.train.trial import Validation
 from banditflow.steps import deploy, evaluate, train_plan
 from banditflow.steps.options import TrainOptions
+from banditflow.store.models import load_model
 from tests.histories import fit, history, imported, judged, logged
 from tests.rig import Rig, hours
 from tests.steps.fields import messages_in
@@ -53,3 +54,15 @@ def test_the_baseline_rule_is_judged_only_where_its_action_is_known(rig):
     logged(rig, 1, history(1, 100))
     fit(rig)
     assert "no_baseline_action" in messages_in(judged(rig)[0])
+
+
+def test_a_reward_model_does_not_read_a_dropped_field(tmp_path):
+    """Older logs hold the outcome as a feature. A reward model that read it would flatter every policy."""
+    rig = Rig(tmp_path, learner="vw", features={"drop": ["clicked"]})
+    rows = [row | {"observation": row["observation"] | {"clicked": row["reward"]}} for row in history(0)]
+    logged(rig, 0, rows)
+    taught = train_plan.plan(rig.store, TrainOptions()).parts
+    model = load_model(rig.store.outputs, fit(rig).id)
+    evidence = evaluate.plan(rig.store).evidence
+    assert Validation(parts=evidence, taught=taught).reward(rig.store, model) > 0.9
+    assert judged(rig)[1]["estimates"]["dm"]["value"] > 0.9

@@ -36,7 +36,7 @@ class DefaultLearnerConfig(LearnerSettings):
     """The built-in learner."""
 
 
-class VowpalWabbit(LearnerSettings):
+class VowpalWabbitConfig(LearnerSettings):
     type: Literal["vw"] = "vw"
     """[Vowpal Wabbit](learners.md#vowpal-wabbit). `learner: vw` is short for it."""
     exploration: Literal["squarecb", "epsilon_greedy", "bag", "cover"] = "squarecb"
@@ -51,7 +51,7 @@ class VowpalWabbit(LearnerSettings):
     """It is lowered when clicks are rare."""
 
 
-class Legacy(LearnerSettings):
+class LegacyConfig(LearnerSettings):
     type: Literal["legacy"] = "legacy"
     """Goes on training [a model of the SageMaker RL orchestrator](migrating.md#models)."""
     exploration: Literal["epsilon_greedy", "bag", "cover"] = "epsilon_greedy"
@@ -62,7 +62,7 @@ class Legacy(LearnerSettings):
     """For `bag` and `cover`: how many policies."""
 
 
-class CustomLearner(LearnerSettings):
+class CustomLearnerConfig(LearnerSettings):
     type: str
     """[Your own learner](learners.md#your-own-learner), as `package.module:Class`."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -90,9 +90,9 @@ def _with_type(value: object) -> object:
 
 AnyLearner = Annotated[
     Annotated[DefaultLearnerConfig, Tag("[default]")]
-    | Annotated[VowpalWabbit, Tag("[vw]")]
-    | Annotated[Legacy, Tag("[legacy]")]
-    | Annotated[CustomLearner, Tag("[own]")],
+    | Annotated[VowpalWabbitConfig, Tag("[vw]")]
+    | Annotated[LegacyConfig, Tag("[legacy]")]
+    | Annotated[CustomLearnerConfig, Tag("[own]")],
     Discriminator(
         _learner_tag,
         custom_error_type="learner",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue
 
 from banditflow.config.aws import InstanceType, Timeout
-from banditflow.config.learner import AnyLearner, CustomLearner, TrainConfig
+from banditflow.config.learner import AnyLearner, CustomLearnerConfig, TrainConfig
 from banditflow.config.section import Section, SectionError, as_list
 from banditflow.times import Duration
 
@@ -75,7 +75,7 @@ class Candidate(Resources):
             for key, value in point.items():
                 if key in train_values:
                     train_values[key] = value
-                elif isinstance(learner, CustomLearner) and key != "floor":
+                elif isinstance(learner, CustomLearnerConfig) and key != "floor":
                     learner_values["options"][key] = value
                 else:
                     learner_values[key] = value

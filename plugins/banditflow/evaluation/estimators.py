@@ -58,6 +58,12 @@ def estimate_within(
     }
 
 
+def doubly_robust(logged: Logged, policy: Floats, cap: float) -> Floats:
+    """Return each row's doubly robust score. Weights are capped, so that one lucky row cannot decide."""
+    reward, weight, direct, expected = _terms(logged, policy)
+    return np.asarray(direct + np.minimum(weight, cap) * (reward - expected))
+
+
 def _terms(logged: Logged, policy: Floats) -> Floats:
     """Return the terms of the estimators. A row of NaN in `policy` stands for the logging policy."""
     weight = np.nan_to_num(logged.at_chosen(policy) / logged.probability, nan=1)

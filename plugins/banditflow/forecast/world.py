@@ -11,20 +11,18 @@ from typing import Self
 import numpy as np
 
 from banditflow.config.experiment import Experiment
-from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import Z_95
 from banditflow.evaluation.outliers import usual_range, winsorize
 from banditflow.evaluation.variance import variance_of_mean
-from banditflow.features.arrays import Floats, Indices, batch_slices
+from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.default.learner import DefaultLearner
-from banditflow.learners.items import contexts_without
+from banditflow.learners.default.learner import posterior_means
 from banditflow.learners.share_limits import uniform
 from banditflow.store.rows import Rows
 
-FOLDS, POOLS, PREDICTED_CELLS = 4, 20, 200_000
+FOLDS, POOLS = 4, 20
 MIN_ROWS, MIN_UNITS = 200, 50
 CLEAR_ERRORS = 3  # more than usual: folds test each other, so with no effect the slope varies more
 MAX_UNTRIED = 0.05  # the share of the eligible actions that the logs could not have taken
@@ -137,15 +135,8 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
 
 def _predictions(experiment: Experiment, rows: Rows, contexts: Contexts, rewards: Floats) -> Floats:
     """Return the default learner's best guesses. Its `rewards` would be shrunk twice, with the slope."""
-    learner = DefaultLearner(DefaultLearnerConfig().learner_options(experiment.features), seed=0)
-    examples, dropped = rows.examples(), experiment.features.drop
-    known, memory_bytes = contexts_without(examples.contexts, dropped), experiment.train.memory_mb * 2**18
-    learner.learn(replace(examples, contexts=known, reward=rewards, memory_bytes=memory_bytes))
-    predicted = np.zeros(contexts.eligible.shape)
-    for batch in batch_slices(len(contexts), PREDICTED_CELLS // len(predicted[0])):
-        means = learner.model.posterior_means(contexts_without(contexts[batch], dropped))
-        predicted[batch, : means.shape[1]] = means
-    return predicted
+    examples = replace(rows.examples(), reward=rewards, memory_bytes=experiment.train.memory_mb * 2**18)
+    return posterior_means(examples, contexts, experiment.features, seed=0)
 
 
 def _slope(

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from banditflow.features.arrays import Features, Floats, Indices
+from banditflow.features.selection import select_rows
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.items import select_actions, select_rows
+from banditflow.learners.items import select_actions
 from banditflow.store.rows import Places
 
 PRIOR_REWARDS = 2  # with fewer than these among the swappable pairs, the plain ratio counts for most

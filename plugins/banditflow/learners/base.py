@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from banditflow.features.arrays import Features, Floats, Indices, Mask
+from banditflow.features.selection import select_rows
 from banditflow.runtime import cached_property
 
 MAX_SLICES, MIN_SLICE_ROWS = 10, 100
@@ -40,12 +41,12 @@ class Contexts:
     def __len__(self) -> int:
         return len(self.observations)
 
-    def __getitem__(self, rows: slice) -> "Contexts":
+    def __getitem__(self, rows: slice | Indices) -> "Contexts":
         return Contexts(
-            self.observations[rows],
-            self.actions[rows],
-            self.action_features[rows],
-            self.baseline_actions[rows],
+            select_rows(self.observations, rows),
+            select_rows(self.actions, rows),
+            select_rows(self.action_features, rows),
+            self.baseline_actions and select_rows(self.baseline_actions, rows),
         )
 
     @cached_property
@@ -92,7 +93,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.reward)
 
-    def __getitem__(self, rows: slice) -> "Examples":
+    def __getitem__(self, rows: slice | Indices) -> "Examples":
         return Examples(
             self.contexts[rows],
             self.chosen[rows],

@@ -11,6 +11,7 @@ from pydantic_core import from_json
 
 from banditflow.features.arrays import Features, Indices, Mask
 from banditflow.features.paths import drop_paths
+from banditflow.features.selection import LazySelection
 from banditflow.learners.base import Contexts, Examples
 from banditflow.runtime import cached_property
 
@@ -123,7 +124,7 @@ class CatalogueItems(Sequence[Features]):
         same = [row >= 0 and text == other.texts[row] for row, text in zip(rows, self.texts, strict=True)]
         return np.array(rows, np.intp), np.array(same, bool)
 
-    def offer(self, menu: Sequence[str]) -> "MenuFeatures":
+    def features_of(self, menu: Sequence[str]) -> "MenuFeatures":
         """Return the features of a menu. Raise KeyError for an id that this version lacks."""
         return MenuFeatures(self, [self.rows[name] for name in menu])
 
@@ -152,49 +153,6 @@ class MenuFeatures(Sequence[Features]):
     def __getitem__(self, columns: Any) -> Any:
         rows = self.rows[columns].tolist()
         return [self.items[row] for row in rows] if isinstance(columns, slice) else self.items[rows]
-
-
-class LazySelection(Sequence[Features]):
-    """Some rows of `source`, without some fields. A row is fetched whenever it is read, and is not held."""
-
-    def __init__(self, source: Sequence[Features], rows: Indices, dropped: tuple[str, ...] = ()) -> None:
-        self._source, self._rows, self._dropped = source, rows, dropped
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, rows: Any) -> Any:
-        if isinstance(rows, slice):
-            return LazySelection(self._source, self._rows[rows], self._dropped)
-        return drop_paths(self._source[int(self._rows[rows])], self._dropped)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-def select_rows(source: Sequence[Features], rows: Indices) -> Sequence[Features]:
-    """Return these rows of `source`, without decoding any."""
-    if isinstance(source, np.ndarray):
-        return source[rows]
-    return [source[row] for row in rows.tolist()] if isinstance(source, list) else LazySelection(source, rows)
-
-
-def select_examples(examples: Examples, rows: Indices) -> Examples:
-    """Return these examples, without decoding any."""
-    contexts, numbers = examples.contexts, rows.tolist()
-    return Examples(
-        Contexts(
-            select_rows(contexts.observations, rows),
-            [contexts.actions[row] for row in numbers],
-            [contexts.action_features[row] for row in numbers],
-        ),
-        examples.chosen[rows],
-        examples.probability[rows],
-        examples.reward[rows],
-        None if examples.sample_weight is None else examples.sample_weight[rows],
-        examples.memory_bytes,
-        None if examples.periods is None else examples.periods[rows],
-    )
 
 
 def action_features_without(

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source, find_spec, resolve_name
 from pathlib import Path
 
-from banditflow.config.learner import AnyLearner, CustomLearner
+from banditflow.config.learner import AnyLearner, CustomLearnerConfig
 from banditflow.errors import ConfigError
 from banditflow.learners.base import Learner
 
@@ -59,7 +59,7 @@ def learns_in_slices(learner: type[Learner]) -> bool:
 
 def source_digests(settings: AnyLearner) -> dict[str, str]:
     """Return a digest for each module of a user's learner, by name. A built-in learner has none."""
-    if not isinstance(settings, CustomLearner):
+    if not isinstance(settings, CustomLearnerConfig):
         return {}
     return dict(_digests(settings.type.partition(":")[0], learner_class(settings)))
 

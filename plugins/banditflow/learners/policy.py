@@ -138,7 +138,7 @@ class ModelPolicy(Policy):
     def probabilities(self, contexts: Contexts) -> Floats:
         contexts = contexts_without(contexts, self._dropped)
         answer = self._limited if self._limits else self._unlimited
-        return answer(contexts) if len(contexts.actions) == 1 else np.asarray(_in_chunks(answer, contexts))
+        return answer(contexts) if len(contexts.actions) == 1 else np.asarray(in_chunks(answer, contexts))
 
     def probabilities_over(self, contexts: Contexts) -> ProbabilitiesOver:
         contexts = contexts_without(contexts, self._dropped)
@@ -147,11 +147,11 @@ class ModelPolicy(Policy):
 
     def rewards(self, contexts: Contexts) -> Floats | None:
         """Return the expected reward of every action, if the learner estimates it."""
-        return _in_chunks(self.learner.rewards, contexts_without(contexts, self._dropped))
+        return in_chunks(self.learner.rewards, contexts_without(contexts, self._dropped))
 
     def prepare(self, items: CatalogueItems) -> None:
         """Let the learner read a catalogue, so that no request has to wait for that."""
-        contexts = Contexts([{}], [(items.ids[0],)], [items.offer(items.ids[:1])])
+        contexts = Contexts([{}], [(items.ids[0],)], [items.features_of(items.ids[:1])])
         self.learner.read_catalogue(contexts_without(contexts, self._dropped))
         if len(items) > MAX_ACTIONS:
             self.score_catalogue({}, items)
@@ -172,6 +172,11 @@ class ModelPolicy(Policy):
         menu = tuple(items.ids[row] for row in rows.tolist())
         contexts = Contexts([observation], [menu], [MenuFeatures(items, rows)])
         return np.asarray(self._scored(contexts_without(contexts, self._dropped)).scores[0])
+
+    @property
+    def features(self) -> FeatureConfig | None:
+        """The `features` section that this model was trained with."""
+        return self._file.features
 
     @property
     def favourites(self) -> list[str]:
@@ -267,8 +272,8 @@ class ModelPolicy(Policy):
         """Score the actions by the learner's scores; failing that by its rewards, or by its probabilities."""
         if scored := self.learner.score_actions(contexts):
             return share_limits.ScoredContexts(contexts, *scored, self._floor)
-        if (scores := _in_chunks(self.learner.rewards, contexts)) is None:
-            scores = np.log(np.asarray(_in_chunks(self._unlimited, contexts)) + 1e-12)
+        if (scores := in_chunks(self.learner.rewards, contexts)) is None:
+            scores = np.log(np.asarray(in_chunks(self._unlimited, contexts)) + 1e-12)
         scores = np.nan_to_num(scores).round(8)
         return share_limits.ScoredContexts(contexts, scores, self._asking_again(contexts), self._floor)
 
@@ -280,7 +285,7 @@ class ModelPolicy(Policy):
 
         def probabilities(available: Mask) -> Floats:
             matrix, shorter = np.zeros(available.shape), with_shorter_menus(contexts, available)
-            matrix[available] = np.asarray(_in_chunks(answer, shorter))[shorter.eligible]
+            matrix[available] = np.asarray(in_chunks(answer, shorter))[shorter.eligible]
             return matrix
 
         return probabilities
@@ -332,7 +337,7 @@ def _require_close(error: float, remedy: str) -> None:
         raise DataError(f"it does not reproduce its probe predictions (off by {error:.2g}). {remedy}")
 
 
-def _in_chunks(answer: Callable[[Contexts], Floats | None], contexts: Contexts) -> Floats | None:
+def in_chunks(answer: Callable[[Contexts], Floats | None], contexts: Contexts) -> Floats | None:
     """Ask about a bounded number of cells at a time, so that one long menu pads only the result."""
     if len(chunks := _chunks(contexts.actions, 0, len(contexts))) == 1:
         return answer(contexts)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import vowpalwabbit
 
-from banditflow.config.learner import Legacy
+from banditflow.config.learner import LegacyConfig
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features, Floats
 from banditflow.features.scaling import LARGEST
@@ -25,7 +25,7 @@ MODEL_FILE, METADATA_FILE = "vw.model", "vw.metadata"
 _METADATA = re.compile(r"--cb_explore (\d{1,4}) --(?:epsilon ([\d.eE+-]+)|(bag|cover) (\d{1,4}))")
 
 
-def read_metadata(text: str) -> tuple[int, Legacy]:
+def read_metadata(text: str) -> tuple[int, LegacyConfig]:
     """Return the count of actions and the settings in vw.metadata. Its text never reaches VW as arguments."""
     if text.lstrip().startswith("{"):
         raise DataError(
@@ -35,7 +35,9 @@ def read_metadata(text: str) -> tuple[int, Legacy]:
         if not (match := _METADATA.fullmatch(" ".join(text.split()))):
             raise ValueError(text)
         arms, epsilon, kind, policies = match.groups()
-        return int(arms), Legacy(exploration=kind, policies=policies) if kind else Legacy(epsilon=epsilon)
+        return int(arms), LegacyConfig(exploration=kind, policies=policies) if kind else LegacyConfig(
+            epsilon=epsilon
+        )
     except ValueError:
         raise DataError(
             f"its {METADATA_FILE} is {text[:80]!r}, not --cb_explore K with --epsilon, --bag or --cover."

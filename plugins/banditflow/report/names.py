@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from banditflow.store.catalogues import Catalogue, logged_offers
+from banditflow.store.catalogues import Catalogue, logged_menu_features
 from banditflow.store.ledger.records import BASELINE
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
@@ -23,7 +23,7 @@ def titles(store: Store, ids: Collection[str]) -> dict[str, str]:
     """Return the titles of these items, as far as the catalogue's stored version has any."""
     if not (store.experiment.catalogue and ids and (version := Catalogue(store).last_good())):
         return {}
-    [items] = logged_offers(store, [version], [tuple(ids)])
+    [items] = logged_menu_features(store, [version], [tuple(ids)])
     by_id = {}
     for item_id, features in zip(ids, items or (), strict=False):
         columns = {name.lower(): value for name, value in dict(features).items()}

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from banditflow.features.arrays import Features
+from banditflow.features.selection import select_rows
 from banditflow.learners.base import Contexts
-from banditflow.learners.items import select_rows
 from banditflow.serving.draws import Choices, rule_choices
 from banditflow.serving.requests import DecisionRequest
 from banditflow.serving.resolved_request import ResolvedRequest

@@ -144,7 +144,7 @@ def _with_menu(
 ) -> ResolvedRequest:
     names = tuple(map(str, menu))
     request_features = action_features_without(request_features, experiment.features.drop)
-    offer = items.offer(names) if items else None
+    offer = items.features_of(names) if items else None
     features = with_overrides(offer, request_features) if offer else request_features
     # If all the rule's items were passed over, the menu's first stands for the rule.
     baseline = names[:1] if experiment.baseline and not resolved.baseline else resolved.baseline

@@ -229,7 +229,7 @@ def load_items(store: Store, version: str) -> CatalogueItems:
     return Catalogue(store).items(version)
 
 
-def logged_offers(
+def logged_menu_features(
     files: StoreFiles, versions: Sequence[str | None], menus: Sequence[_Menu]
 ) -> list[MenuFeatures | None]:
     """Return the catalogue's features of each logged menu, in the version that its decision saw.

@@ -113,7 +113,7 @@ class ExportedModel:
         if self._items:
             if unknown := [name for name in menu if name not in self._items.rows]:
                 raise ConfigError(f"{unknown[0]!r} is not in the catalogue that was exported. Export again.")
-            features = with_overrides(self._items.offer(menu), features)
+            features = with_overrides(self._items.features_of(menu), features)
         allowed = np.array([[not self._items or self._items.allows(name) for name in menu]])
         row, contexts = np.zeros(len(menu)), Contexts([observation], [menu], [features])
         if allowed.any():

@@ -20,12 +20,13 @@ from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
 from banditflow.features.arrays import Features, Floats, Indices
+from banditflow.features.selection import LazySelection
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.items import LazySelection, with_overrides
+from banditflow.learners.items import with_overrides
 from banditflow.runtime import cached_property
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
-from banditflow.store.catalogues import logged_offers
+from banditflow.store.catalogues import logged_menu_features
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
 from banditflow.store.reward_parts import PART_PREFIX, RewardParts, flattened, place_counts
@@ -248,7 +249,9 @@ class Rows:
         """
         taken, menus = _interned(self.table["action"]), self._menus()
         logged_features = map(_in_menu_order, self._decoded("action_features"), menus)
-        catalogue_features = logged_offers(self.files, _interned(self._optional("catalogue_version")), menus)
+        catalogue_features = logged_menu_features(
+            self.files, _interned(self._optional("catalogue_version")), menus
+        )
         texts, reward = self.table["observation"], self.numbers("reward")
         if (slates := self.are_slates).any():
             reward = np.where(slates, pc.list_element(self.table["slate_rewards"], 0).to_numpy(), reward)

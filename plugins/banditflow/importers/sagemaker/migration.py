@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from banditflow.config.experiment import Experiment
-from banditflow.config.learner import Legacy
+from banditflow.config.learner import LegacyConfig
 from banditflow.config.loading import read_yaml
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError, DataError
@@ -51,7 +51,7 @@ class _OldConfig(BaseModel):
         """Return whether the archive's model has these settings."""
         learner = archive.learner
         if self.exploration.lower() == "egreedy":
-            return archive == (self.arms, Legacy(epsilon=self.epsilon))
+            return archive == (self.arms, LegacyConfig(epsilon=self.epsilon))
         return (archive.arms, learner.exploration, learner.policies) == (
             self.arms,
             self.exploration.lower(),

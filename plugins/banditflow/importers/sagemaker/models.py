@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from banditflow.config.learner import Legacy
+from banditflow.config.learner import LegacyConfig
 from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.train.spec import TrainResult, settings_digest
 from banditflow.learners.base import Contexts
@@ -32,7 +32,7 @@ class Archive(NamedTuple):
     """What an archive's metadata says of its model."""
 
     arms: int
-    learner: Legacy
+    learner: LegacyConfig
 
 
 def is_archive(location: Location) -> bool:

@@ -18,7 +18,7 @@ from banditflow.learners.base import Contexts
 from banditflow.learners.items import SlateRules
 from banditflow.learners.policy import Policy
 from banditflow.learners.shortlist import disagreement
-from banditflow.store.catalogues import logged_offers
+from banditflow.store.catalogues import logged_menu_features
 from banditflow.store.reading import SCANNED_OF_WINDOW
 from banditflow.store.rows import Places, RowRange, Rows, decoded_on_demand
 from banditflow.store.sampling import shares_within, systematic
@@ -94,7 +94,7 @@ def _shortlists_apart(rows: Rows, pair: Pair) -> float:
     logged = rows.table.select(["actions", "random_actions", "catalogue_version"]).to_pydict()
     menus, counts, versions = logged.values()
     drawn = [tuple(from_json(menu)[: max(count, 1)]) for menu, count in zip(menus, counts, strict=True)]
-    if not (offer := next(filter(None, logged_offers(rows.files, versions, drawn)), None)):
+    if not (offer := next(filter(None, logged_menu_features(rows.files, versions, drawn)), None)):
         return 0
     observations = decoded_on_demand(rows.table["observation"], rows.spill)
     return disagreement(*pair, observations[:: len(rows) // SHORTLISTED_ROWS + 1], offer.items)

@@ -201,8 +201,9 @@ def _with_predictors(
     if halves.min() == halves.max():
         yield rows, None
         return
+    features = model.features if isinstance(model, ModelPolicy) else None
     for half in (0, 1):
-        predictor = ModelPolicy(DefaultLearnerConfig(), seed=0)
+        predictor = ModelPolicy(DefaultLearnerConfig(), seed=0, features=features)
         examples = rows.where(halves != half).examples()
         predictor.learn(replace(examples, reward=clip(examples.reward), memory_bytes=memory_bytes))
         yield rows.where(halves == half), predictor

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from banditflow.config.features import FeatureConfig
-from banditflow.config.learner import AnyLearner, CustomLearner, DefaultLearnerConfig, TrainConfig
+from banditflow.config.learner import AnyLearner, CustomLearnerConfig, DefaultLearnerConfig, TrainConfig
 from banditflow.config.trials import Resources
 from banditflow.errors import DataError, NoRowsError
 from banditflow.evaluation.gate import Override
@@ -204,7 +204,7 @@ def settings_digest(
     """Return a digest of the settings. Defaults are left out, so a new setting rebuilds no model."""
     sections = [section.model_dump(exclude_defaults=True) for section in (learner, training)]
     # Only a user's learner depends on a trial's rules: the built-in ones always run to their end.
-    rules = trial.affecting_model if trial and isinstance(learner, CustomLearner) else []
+    rules = trial.affecting_model if trial and isinstance(learner, CustomLearnerConfig) else []
     rewards: list[object] = [] if cap is None else [cap]
     if keep_outliers:
         rewards.append("keep outliers")

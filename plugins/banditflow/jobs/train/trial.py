@@ -10,28 +10,30 @@ from dataclasses import replace
 from functools import lru_cache
 from numbers import Real
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 from threadpoolctl import threadpool_limits
 
+from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.config.trials import Checkpoints, Stop
 from banditflow.errors import DataError, PausedError
-from banditflow.evaluation.estimators import Floats, Logged
+from banditflow.evaluation.estimators import Logged, doubly_robust
 from banditflow.evaluation.outliers import Range, winsorize
 from banditflow.evaluation.rulings import left_out
 from banditflow.evaluation.scores import CAP
 from banditflow.learners.base import Contexts, Examples, Learner
 from banditflow.learners.loading import learns_in_slices
-from banditflow.learners.policy import ModelPolicy, Policy
+from banditflow.learners.policy import ModelPolicy
 from banditflow.messages.message import Message
 from banditflow.storage.location import Location
 from banditflow.store.checkpoints import Metrics, TrialFolder, TrialProgress
 from banditflow.store.duplicates import LearnedUnits
 from banditflow.store.ledger.records import Learned
 from banditflow.store.reading import read_rows
-from banditflow.store.rows import RowRange
+from banditflow.store.rows import RowRange, Rows
 from banditflow.store.store import StoreFiles
 
 log = logging.getLogger(__name__)
@@ -58,19 +60,17 @@ class Validation(BaseModel):
 
     def rows(self, files: StoreFiles) -> int:
         """Count the rows that can be used."""
-        blocks, _ = _read_validation(self, files)
-        return sum(len(logged) for _, logged in blocks)
+        return sum(map(len, _read_validation(self, files).blocks))
 
     def notes(self, files: StoreFiles) -> list[Message]:
         """Return a message for what was clipped or left out."""
-        _, notes = _read_validation(self, files)
-        return notes
+        return _read_validation(self, files).notes
 
-    def reward(self, files: StoreFiles, policy: Policy) -> float | None:
+    def reward(self, files: StoreFiles, policy: ModelPolicy) -> float | None:
         """Estimate a policy's mean reward; None if there are no rows."""
-        blocks, _ = _read_validation(self, files)
-        row_scores = [scores(logged, policy.probabilities(contexts)) for contexts, logged in blocks]
-        return float(np.concatenate(row_scores).mean()) if row_scores else None
+        blocks = _with_predictions(self, files, policy.features)
+        scores = [doubly_robust(logged, policy.probabilities(contexts), CAP) for contexts, logged in blocks]
+        return float(np.concatenate(scores).mean()) if scores else None
 
 
 class TrialRules(BaseModel):
@@ -226,38 +226,45 @@ def _validated_metrics(reported: Mapping[str, float] | None) -> Metrics:
     return {name: float(value) if math.isfinite(value) else None for name, value in reported.items()}
 
 
-def scores(logged: Logged, policy: Floats) -> Floats:
-    """Return each row's doubly robust score. Weights are capped, so that one lucky row cannot decide."""
-    weights = np.minimum(logged.at_chosen(policy) / logged.probability, CAP)
-    residual = logged.reward - logged.at_chosen(logged.predicted)
-    return np.asarray((policy * logged.predicted).sum(axis=1) + weights * residual)
+class _ValidationRows(NamedTuple):
+    blocks: list[Examples]  # each with menus of like length
+    training: Examples | None  # for the reward model
+    notes: list[Message]  # on what was clipped or left out
 
 
 @lru_cache(maxsize=1)
-def _read_validation(
-    validation: Validation, files: StoreFiles
-) -> tuple[list[tuple[Contexts, Logged]], list[Message]]:
-    """Read the rows once for all iterations, in blocks of one menu size, with notes on what was left out."""
+def _read_validation(validation: Validation, files: StoreFiles) -> _ValidationRows:
+    """Read the rows, once for all iterations and candidates."""
     if not validation.parts:
-        return [], []
+        return _ValidationRows([], None, [])
     rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
     if not (rows := rows.having("action_prob")):
-        return [], left_out(of_learned_units=rows.of_learned_units)
+        return _ValidationRows([], None, left_out(of_learned_units=rows.of_learned_units))
     training_rows = read_rows(files, validation.taught, MAX_ROWS)
     clip = winsorize(
         rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
     )
-    reward_model = ModelPolicy(DefaultLearnerConfig(), seed=0)
-    if training_rows:
-        examples = training_rows.examples()
-        reward_model.learn(replace(examples, reward=clip(examples.reward)))
-    blocks = []
-    for group in rows.by_width():
-        examples = group.examples()
-        predicted = reward_model.rewards(examples.contexts) if training_rows else None
+
+    def clipped(part: Rows) -> Examples:
+        return replace(examples := part.examples(), reward=clip(examples.reward))
+
+    notes = [*clip.messages, *left_out(repeated=rows.repeated, of_learned_units=rows.of_learned_units)]
+    training = clipped(training_rows) if training_rows else None
+    return _ValidationRows(list(map(clipped, rows.by_width())), training, notes)
+
+
+@lru_cache(maxsize=1)
+def _with_predictions(
+    validation: Validation, files: StoreFiles, features: FeatureConfig | None
+) -> list[tuple[Contexts, Logged]]:
+    """Return the blocks of validation rows, with the predictions of one reward model for all candidates."""
+    blocks, training, _ = _read_validation(validation, files)
+    reward_model, result = ModelPolicy(DefaultLearnerConfig(), seed=0, features=features), []
+    if training:
+        reward_model.learn(training)
+    for block in blocks:
+        predicted = reward_model.rewards(block.contexts) if training else None
         if predicted is None:
-            predicted = np.zeros(examples.contexts.eligible.shape)
-        logged = Logged(examples.chosen, examples.probability, clip(examples.reward), predicted)
-        blocks.append((examples.contexts, logged))
-    left_out_notes = left_out(repeated=rows.repeated, of_learned_units=rows.of_learned_units)
-    return blocks, [*clip.messages, *left_out_notes]
+            predicted = np.zeros(block.contexts.eligible.shape)
+        result.append((block.contexts, Logged(block.chosen, block.probability, block.reward, predicted)))
+    return result

@@ -6,13 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from banditflow.config.features import FeatureConfig
-from banditflow.config.learner import DefaultLearnerConfig
-from banditflow.features.arrays import Floats, Indices, batch_slices
+from banditflow.features.arrays import Floats
 from banditflow.learners.base import Contexts, Examples
-from banditflow.learners.default.learner import DefaultLearner
-from banditflow.learners.items import contexts_without, select_actions, select_examples
-
-BATCH_ROWS = 2048
+from banditflow.learners.default.learner import posterior_means
+from banditflow.learners.items import select_actions
 
 
 def with_expected_parts(
@@ -22,6 +19,7 @@ def with_expected_parts(
 
     `parts` has each weighted part of each example, with NaN where it is unknown. The rewards hold the others.
     """
+    features = features or FeatureConfig()
     plain, by_rows = examples.reward, dict[bytes, Floats]()
     for values in parts:  # parts that are known in the same rows need only one regression
         plain = plain - np.nan_to_num(values)
@@ -31,28 +29,13 @@ def with_expected_parts(
     for values in by_rows.values():
         known, unknown = np.flatnonzero(~np.isnan(values)), np.flatnonzero(np.isnan(values))
         if len(known) and len(unknown):
-            closed = _taken(examples, known)
-            # Where the closed rows say little, as of a new action, the plain reward foretells the part.
+            closed = _taken_only(examples[known])
+            # Where the closed rows say little, as of a new action, the plain reward predicts the part.
             slope = _slope(plain[known], values[known], closed.sample_weight)
             residuals = replace(closed, reward=values[known] - slope * plain[known])
-            expected = _regress(
-                residuals, _taken(examples, unknown).contexts, seed, features or FeatureConfig()
-            )
-            reward[unknown] += expected + slope * plain[unknown]
+            expected = posterior_means(residuals, _taken_only(examples[unknown]).contexts, features, seed)
+            reward[unknown] += expected[:, 0] + slope * plain[unknown]
     return replace(examples, reward=reward)
-
-
-def _regress(examples: Examples, contexts: Contexts, seed: int, features: FeatureConfig) -> Floats:
-    """Return the default learner's prediction for contexts of one action.
-
-    It takes posterior means: `rewards` drops what is not proved, which for a rare part would make it 0.
-    """
-    learner = DefaultLearner(DefaultLearnerConfig().learner_options(features), seed)
-    learner.learn(replace(examples, contexts=contexts_without(examples.contexts, features.drop)))
-    batches = (
-        contexts_without(contexts[rows], features.drop) for rows in batch_slices(len(contexts), BATCH_ROWS)
-    )
-    return np.concatenate([learner.model.posterior_means(batch)[:, 0] for batch in batches])
 
 
 def _slope(plain: Floats, values: Floats, weights: Floats | None) -> float:
@@ -63,10 +46,10 @@ def _slope(plain: Floats, values: Floats, weights: Floats | None) -> float:
     return 0 if is_constant else float(np.average(centred * values, weights=weights) / variance)
 
 
-def _taken(examples: Examples, rows: Indices) -> Examples:
-    """Return these examples, each with a menu of the action that was taken."""
-    examples = select_examples(examples, rows)
+def _taken_only(examples: Examples) -> Examples:
+    """Return the examples, each with a menu of the action that was taken."""
     contexts, columns = examples.contexts, examples.chosen.tolist()
     menus = [menu[column : column + 1] for menu, column in zip(contexts.actions, columns, strict=True)]
     features = list(map(select_actions, contexts.action_features, ([column] for column in columns)))
-    return replace(examples, contexts=Contexts(contexts.observations, menus, features), chosen=0 * rows)
+    taken = Contexts(contexts.observations, menus, features)
+    return replace(examples, contexts=taken, chosen=np.zeros_like(examples.chosen))

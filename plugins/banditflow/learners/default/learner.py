@@ -1,8 +1,13 @@
 """The default learner: predict each action's reward, and explore as far as the ranking is uncertain."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from banditflow.config.features import FeatureConfig
+from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.features.arrays import Features, Floats
 from banditflow.learners.base import Contexts, Examples, ItemScores, Learner, ProbabilitiesOver
 from banditflow.learners.default.dense import training as dense_training
@@ -12,7 +17,8 @@ from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse import training as sparse_training
 from banditflow.learners.default.sparse.model import METADATA_FILE, SparseModel
 from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
-from banditflow.learners.items import CatalogueItems, select_examples
+from banditflow.learners.items import CatalogueItems, contexts_without
+from banditflow.learners.policy import in_chunks
 
 
 class DefaultLearner(Learner):
@@ -34,7 +40,7 @@ class DefaultLearner(Learner):
                 f"Only {rows:,} of {len(examples):,} rows fit in train.memory_mb. Raise it to use more."
             )
             sample = sample_of(len(examples), max(rows, 2))
-            self.share_used, examples = len(sample) / len(examples), select_examples(examples, sample)
+            self.share_used, examples = len(sample) / len(examples), examples[sample]
         self.model = sparse_training.train(examples, encoders, self.seed)
 
     def probabilities(self, contexts: Contexts) -> Floats:
@@ -59,6 +65,17 @@ class DefaultLearner(Learner):
 
     def load(self, folder: Path) -> None:
         self.model = (SparseModel if (folder / METADATA_FILE).exists() else DenseModel).load(folder)
+
+
+def posterior_means(examples: Examples, contexts: Contexts, features: FeatureConfig, seed: int) -> Floats:
+    """Fit the default learner to `examples`, and return its best guess at each action's reward in `contexts`.
+
+    Unlike `rewards`, this keeps the differences between actions that validation does not confirm yet.
+    """
+    learner = DefaultLearner(DefaultLearnerConfig().learner_options(features), seed)
+    learner.learn(replace(examples, contexts=contexts_without(examples.contexts, features.drop)))
+    predict = learner.model.posterior_means
+    return np.asarray(in_chunks(lambda chunk: predict(contexts_without(chunk, features.drop)), contexts))
 
 
 def _suits_dense_model(examples: Examples, schemas: InferredSchemas) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from banditflow.features.arrays import Floats, Indices, Matrix, batch_slices
 from banditflow.features.dense import Encoder
+from banditflow.features.selection import select_rows
 from banditflow.learners.base import Examples
 from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.kernel import Kernel
@@ -14,7 +15,7 @@ from banditflow.learners.default.dense.model import MAX_CROSSED, DenseMetadata
 from banditflow.learners.default.dense.regression import Posterior, Prior, SufficientStatistics
 from banditflow.learners.default.drift import Timeline
 from banditflow.learners.default.reward_model import mean_and_deviation, row_weights
-from banditflow.learners.items import distinct_taken, select_rows
+from banditflow.learners.items import distinct_taken
 
 SAMPLE_ROWS = 60_000  # for the parts that do not use every row
 ENCODER_ROWS = 12_000  # from which the encoders take their columns

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from banditflow.features.arrays import Features, Matrix
 from banditflow.features.hashed import CONSTANT, HashingEncoder, SparseFeatures, joined_ranges, salted
+from banditflow.features.selection import select_rows
 from banditflow.learners.default.sparse.crosses import (
     MATCH,
     Vector,
@@ -18,7 +19,7 @@ from banditflow.learners.default.sparse.crosses import (
     split_weights,
 )
 from banditflow.learners.feature_types import HashingEncoders
-from banditflow.learners.items import CatalogueItems, select_rows
+from banditflow.learners.items import CatalogueItems
 
 # BLAS leaves a product of this size to one thread. For a larger one, its threads would keep every core busy.
 BLOCK_NUMBERS = 100_000

@@ -246,6 +246,7 @@ Resources:
               - !Sub ${Bucket.Arn}/store/evaluations/*
               - !Sub ${Bucket.Arn}/store/imports/*
               - !Sub ${Bucket.Arn}/store/joins/*
+              - !Sub ${Bucket.Arn}/store/lift/*
               - !Sub ${Bucket.Arn}/store/models/*
               - !Sub ${Bucket.Arn}/store/queries/*
               - !Sub ${Bucket.Arn}/store/rewards/*

@@ -135,8 +135,10 @@ def test_only_what_a_server_reads_makes_an_endpoint_differ(cloud):
     cloud.switch_on("endpoint")
     before = work().output
     cloud.switch_on("training", "cloudwatch").configure(
-        learner="vw", gate={"margin": 0.1}, serving={"spool": "."}
+        learner="vw", gate={"margin": 0.1}, serving={"spool": "."}, join={"horizon": "1h"}, retention="12h"
     )
+    (file := cloud.folder / "server.yaml").write_text(work()._server_yaml)
+    assert Experiment.load(file).name == cloud.name
     assert work().output == before
     cloud.switch_on("firehose").configure(rewards={"grace": "90s"}, baseline=True)
     assert work().output != before

@@ -120,7 +120,7 @@ def test_figures_that_did_not_reach_cloudwatch_are_sent_the_next_time(stack, aws
 
 def test_erasing_and_pruning(stack, aws):
     stack.log("decisions", [decision(n, RECENT * 3600 + n, unit_id=f"u{n % 5}") for n in range(40)], RECENT)
-    stack.join(hours(RECENT)), decide(stack)
+    stack.join(hours(RECENT)), decide(stack), monitor.run(stack.store)
     assert erase.run(stack.store, ["ann", "u1"])["decisions"] == 9
     stack.clock.time += 130 * HOUR
     stack.log("decisions", [decision("later", (RECENT + 120) * 3600)], RECENT + 120)

@@ -21,6 +21,7 @@ BUSY_STATES = ("Creating", "Updating", "SystemUpdating", "RollingBack")
 _NOT_FOR_SERVERS = {
     "schedule",
     "split",
+    "retention",
     "join",
     "train",
     "learner",

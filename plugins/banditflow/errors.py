@@ -50,21 +50,17 @@ class MissingDependencyError(BanditflowError, ImportError):
     """A library of an optional extra is not installed."""
 
 
-def missing_dependency(library: str) -> MissingDependencyError | None:
-    """Return an error that says what to install, or None if no extra has this library."""
-    advice = next(
-        (advice for libraries, advice in _INSTALL_ADVICE.items() if library in libraries.split()), None
-    )
-    message = f"This needs {library}, which is not installed. From banditflow's checkout, install {advice}"
-    return MissingDependencyError(message) if advice else None
-
-
 @contextmanager
 def explain_missing_dependency() -> Iterator[None]:
     """Turn a failed import of an optional library into a MissingDependencyError."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if missing := missing_dependency((error.name or "").partition(".")[0]):
-            raise missing from None
+        library = (error.name or "").partition(".")[0]
+        for libraries, advice in _INSTALL_ADVICE.items():
+            if library in libraries.split():
+                raise MissingDependencyError(
+                    f"This needs {library}, which is not installed. "
+                    f"From banditflow's checkout, install {advice}"
+                ) from None
         raise

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from banditflow.airflow.connections import open_store, portable_settings
-from banditflow.backends.aws.doctor import examine
+from banditflow.cli.doctor import run_checks
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.logs import lines
@@ -60,7 +60,7 @@ def test_the_doctor_races_writers_in_the_bucket(bucket, scheme):
 
 def test_the_doctor_finds_a_bucket_that_ignores_preconditions(bucket, emulators, monkeypatch):
     monkeypatch.setattr(emulators[1], "honours_preconditions", False)
-    finding = next(examine(bucket("gs").store))
+    finding = next(run_checks(bucket("gs").store))
     assert (finding.ok, "let 16 of 16 writers" in finding.detail) == (False, True)
 
 

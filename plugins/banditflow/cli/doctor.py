@@ -1,7 +1,11 @@
-"""The command under "Clouds"."""
+"""The command `doctor`: the checks of `validate`, and those that need the store and credentials."""
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+import threading
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
 from banditflow.cli.validate import content_checks
@@ -10,27 +14,72 @@ from banditflow.errors import ConfigError
 if TYPE_CHECKING:
     from banditflow.store.store import Store
 
+RACING_WRITERS = 16
+
+
+class CheckResult(NamedTuple):
+    """The result of checking the resource that one setting names."""
+
+    setting: str
+    ok: bool
+    detail: str
+
 
 def doctor(config: ConfigPath, as_json: Json = False) -> None:
     """Check each resource that the experiment names, with your own credentials."""
-    from banditflow.backends.aws.doctor import ResourceCheck, examine
-
-    store = open_store(config)
-    findings = list(examine(store))
-    checks = [*content_checks(store.experiment, store.session)]
-    if (sticky := store.experiment.sticky) and sticky.is_remote:
-        checks.append(("sticky", lambda: _check_assignments(store)))
-    for setting, check in checks:
-        try:
-            findings.append(ResourceCheck(setting, True, check()))
-        except Exception as error:  # noqa: BLE001 - any error of any cloud's library is a finding
-            findings.append(ResourceCheck(setting, False, str(error)))
-    faulty = [finding.setting for finding in findings if not finding.ok]
-    rows = [(finding.setting, "ok" if finding.ok else "FAULT", finding.detail) for finding in findings]
-    content = {"ok": not faulty, "checks": list(map(asdict, findings))}
+    results = list(run_checks(open_store(config)))
+    faulty = [result.setting for result in results if not result.ok]
+    rows = [(result.setting, "ok" if result.ok else "FAULT", result.detail) for result in results]
+    content = {"ok": not faulty, "checks": [result._asdict() for result in results]}
     answer(as_json, content, table(("Setting", "", "Finding"), rows))
     if faulty:
         raise ConfigError(f"{config}: mend {', '.join(faulty)}.")
+
+
+def run_checks(store: "Store") -> Iterator[CheckResult]:
+    """Check each resource in turn, and go on after a fault."""
+    from banditflow.backends.aws.doctor import aws_checks
+
+    checks = [
+        ("store", partial(_check_store, store)),
+        ("ledger", lambda: f"It has {store.ledger.state().length:,} entries."),
+        *aws_checks(store),
+        *content_checks(store.experiment, store.session),
+    ]
+    if (sticky := store.experiment.sticky) and sticky.is_remote:
+        checks.append(("sticky", partial(_check_assignments, store)))
+    for setting, check in checks:
+        try:
+            yield CheckResult(setting, True, check())
+        except Exception as error:  # noqa: BLE001 - any error of any cloud's library is a finding
+            yield CheckResult(setting, False, str(error))
+
+
+def _check_store(store: "Store") -> str:
+    """Check that only one of many writers can create a file, since the ledger depends on that."""
+    from banditflow.backends.transfer import scratch
+    from banditflow.storage.versions import protection
+
+    probe = scratch(store, f"doctor-{uuid.uuid4().hex}")
+    probe.read()  # raises if the store cannot be read
+    barrier = threading.Barrier(RACING_WRITERS)
+
+    def race(writer: int) -> bool:
+        barrier.wait()
+        return probe.create(b"%d" % writer)
+
+    with ThreadPoolExecutor(RACING_WRITERS) as pool:
+        winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACING_WRITERS))) if won]
+    content, protection_notes = probe.read(), protection(probe).describe()
+    probe.remove()
+    if winners != [content]:
+        raise ConfigError(
+            f"{store.root} let {len(winners)} of {RACING_WRITERS} writers create one file. "
+            "Use a store with conditional writes."
+        )
+    erasure_hint = ["See what that means for `erase` in docs/erasure.md."] if protection_notes else []
+    verdict = f"{store.root} can be read and written, and one of {RACING_WRITERS} racing writers won."
+    return " ".join([verdict, *protection_notes, *erasure_hint])
 
 
 def _check_assignments(store: "Store") -> str:

@@ -23,26 +23,26 @@ def validate(
     as_json: Json = False,
 ) -> None:
     """Check files, their learners and their local catalogues. It reads no store, and needs no credentials."""
-    sound: dict[Path, Experiment] = {}
+    valid: dict[Path, Experiment] = {}
     faults: dict[Path, str] = {}
     for path in _files(paths):
         try:
             if path.is_dir():
                 raise ConfigError(f"{path} holds no .yaml or .yml file.")
             experiment = Experiment.load(path)
-            _require_distinct(path, experiment, sound)
+            _require_distinct(path, experiment, valid)
             _require_usable(path, experiment)
-            sound[path] = experiment
+            valid[path] = experiment
         except BanditflowError as error:
             faults[path] = str(error)
     content = {
-        "experiments": [experiment.name for experiment in sound.values()],
+        "experiments": [experiment.name for experiment in valid.values()],
         "errors": [{"file": str(path), "error": fault} for path, fault in faults.items()],
     }
-    lines = [f"ok     {path}: {experiment.name}" for path, experiment in sound.items()]
+    lines = [f"ok     {path}: {experiment.name}" for path, experiment in valid.items()]
     answer(as_json, content, *lines, *(f"FAULT  {fault}" for fault in faults.values()))
     if faults:
-        raise ConfigError(f"{pluralize(len(faults), 'file')} of {len(sound) + len(faults):,} cannot be used.")
+        raise ConfigError(f"{pluralize(len(faults), 'file')} of {len(valid) + len(faults):,} cannot be used.")
 
 
 def content_checks(
@@ -58,7 +58,7 @@ def content_checks(
 
 
 def _files(paths: list[Path]) -> list[Path]:
-    """List each file once. A folder without any stands for itself."""
+    """List each file once. A folder without any is listed itself, so that it is reported."""
     files = [file for path in paths for file in (path.is_dir() and experiment_files(path)) or [path]]
     return list({file.absolute(): file for file in files}.values())
 

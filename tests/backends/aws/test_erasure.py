@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from banditflow.backends.aws.doctor import examine
 from banditflow.cli import retention
+from banditflow.cli.doctor import run_checks
 from banditflow.errors import DataError
 from banditflow.monitoring.condition import check_condition
 from banditflow.retention import erase, prune
@@ -96,7 +96,7 @@ def test_nothing_of_a_unit_stays_in_a_bucket_and_the_versions_of_others_do(cloud
     assert traces_in_bucket(cloud) == [] and not any(old in key for key in keys)
     assert any(key.endswith(other.name) for key in keys) == versioning
     assert "his" in cloud.rows(cloud.join()) and batch(cloud, "first")["rows"] == 1
-    assert ("old versions" in next(examine(cloud.store)).detail) == versioning
+    assert ("old versions" in next(run_checks(cloud.store)).detail) == versioning
 
 
 @pytest.mark.parametrize(

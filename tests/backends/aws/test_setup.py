@@ -10,9 +10,9 @@ from cfnlint.api import lint
 from cfnlint.decode import cfn_yaml
 
 from banditflow import JoinRewardsOperator
-from banditflow.backends.aws.doctor import examine
 from banditflow.backends.aws.training import TrainingWork
 from banditflow.backends.runner import Runner
+from banditflow.cli.doctor import run_checks
 from banditflow.config.aws import TrainingJob
 from banditflow.config.experiment import Experiment
 from banditflow.steps import train
@@ -47,7 +47,7 @@ def test_the_example_takes_the_templates_outputs_and_switches_everything_on(tmp_
 
 
 def faults(cloud):
-    return {finding.setting: finding.detail for finding in examine(cloud.store) if not finding.ok}
+    return {finding.setting: finding.detail for finding in run_checks(cloud.store) if not finding.ok}
 
 
 @pytest.mark.slow

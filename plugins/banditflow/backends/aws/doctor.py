@@ -1,23 +1,18 @@
-"""Check that each resource that an experiment names exists, and is set up as it must be."""
+"""Check that each AWS resource that an experiment names exists, and is set up as it must be."""
 
 import re
-import threading
 import uuid
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from banditflow.backends.aws.endpoint import EndpointWork
-from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Endpoint
 from banditflow.errors import ConfigError
-from banditflow.storage.versions import protection
+from banditflow.schema import Role
 from banditflow.store.ledger.dynamodb import KEYS
 from banditflow.store.store import Store
 
-RACING_WRITERS = 16
 ENGINE = "Athena engine version 3"
 _ECR_IMAGE = re.compile(
     r"(?P<account>\d{12})\.dkr\.ecr\.(?P<region>[\w-]+)\.[\w.]+/"
@@ -25,43 +20,17 @@ _ECR_IMAGE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class ResourceCheck:
-    """The result of checking the resource that one setting names."""
-
-    setting: str
-    ok: bool
-    detail: str
-
-
-def examine(store: Store) -> Iterator[ResourceCheck]:
-    """Check each resource in turn."""
-    for setting, check in _checks(store):
-        try:
-            yield ResourceCheck(setting, True, check())
-        except Exception as error:  # noqa: BLE001 - any error of any cloud's library is a finding
-            yield ResourceCheck(setting, False, str(error))
-
-
-def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
+def aws_checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
+    """Yield each setting with its check, which describes the resource or raises."""
     aws = store.experiment.aws
-    yield "store", partial(_check_store, store)
     if aws.dynamodb:
         yield "aws.dynamodb.table", partial(_check_table, store, aws.dynamodb.table)
-    yield "ledger", lambda: f"It has {store.ledger.state().length:,} entries."
     if aws.athena:
         yield "aws.athena.database", partial(_check_database, store, aws.athena.database)
         yield "aws.athena.workgroup", partial(_check_workgroup, store, aws.athena.workgroup)
-    if aws.firehose:
-        yield (
-            "aws.firehose.decisions",
-            partial(_check_stream, store, aws.firehose.decisions, store.logs.decisions),
-        )
-        if aws.firehose.rewards:
-            yield (
-                "aws.firehose.rewards",
-                partial(_check_stream, store, aws.firehose.rewards, store.logs.rewards),
-            )
+    for role in get_args(Role):
+        if aws.firehose and (stream := getattr(aws.firehose, role)):
+            yield f"aws.firehose.{role}", partial(_check_stream, store, stream, getattr(store.logs, role))
     if aws.image:
         yield "aws.image", partial(_check_image, store, aws.image)
     if aws.role:
@@ -76,30 +45,6 @@ def _checks(store: Store) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "aws.endpoint", partial(_check_endpoint, store, aws.endpoint)
     if aws.cloudwatch:
         yield "aws.cloudwatch", partial(_check_metrics, store, aws.cloudwatch.namespace)
-
-
-def _check_store(store: Store) -> str:
-    """Check that only one of many writers can create a file, since the ledger depends on that."""
-    probe = scratch(store, f"doctor-{uuid.uuid4().hex}")
-    probe.read()  # raises if the store cannot be read
-    barrier = threading.Barrier(RACING_WRITERS)
-
-    def race(writer: int) -> bool:
-        barrier.wait()
-        return probe.create(b"%d" % writer)
-
-    with ThreadPoolExecutor(RACING_WRITERS) as pool:
-        winners = [b"%d" % writer for writer, won in enumerate(pool.map(race, range(RACING_WRITERS))) if won]
-    content, protection_notes = probe.read(), protection(probe).describe()
-    probe.remove()
-    if winners != [content]:
-        raise ConfigError(
-            f"{store.root} let {len(winners)} of {RACING_WRITERS} writers create one file. "
-            "Use a store with conditional writes."
-        )
-    erasure_hint = ["See what that means for `erase` in docs/erasure.md."] if protection_notes else []
-    verdict = f"{store.root} can be read and written, and one of {RACING_WRITERS} racing writers won."
-    return " ".join([verdict, *protection_notes, *erasure_hint])
 
 
 def _check_table(store: Store, name: str) -> str:
@@ -123,8 +68,8 @@ def _check_workgroup(store: Store, name: str) -> str:
     if workgroup["State"] != "ENABLED":
         raise ConfigError(f"{name} is disabled. Enable it.")
     settings = workgroup.get("Configuration", {})
-    if obstacles := list(_workgroup_obstacles(store, settings)):
-        raise ConfigError(f"{name} {', and '.join(obstacles)}. Change that, or use another workgroup.")
+    if problems := list(_workgroup_problems(store, settings)):
+        raise ConfigError(f"{name} {', and '.join(problems)}. Change that, or use another workgroup.")
     lines = [f"{name} is enabled, on {ENGINE}."]
     if place := _enforced_results(settings).get("OutputLocation"):
         lines.append(f"It enforces results in {place}, which Airflow's role must read and write.")
@@ -133,7 +78,7 @@ def _check_workgroup(store: Store, name: str) -> str:
     return " ".join(lines)
 
 
-def _workgroup_obstacles(store: Store, settings: dict[str, Any]) -> Iterator[str]:
+def _workgroup_problems(store: Store, settings: dict[str, Any]) -> Iterator[str]:
     """Yield each of a workgroup's settings that would fail the join's query, or hide its output."""
     if (engine := settings.get("EngineVersion", {}).get("EffectiveEngineVersion")) != ENGINE:
         yield f"runs {engine or 'an unknown engine'}, while the join is written for {ENGINE}"
@@ -218,7 +163,7 @@ def _check_endpoint(store: Store, settings: Endpoint) -> str:
     work = EndpointWork(store, settings)
     if not (endpoint := work.describe()):
         return f"{settings.name} does not exist yet. The next run creates it."
-    work.require_ours(endpoint)
+    work.require_same_store(endpoint)
     state = endpoint["EndpointStatus"]
     if state in ("Failed", "OutOfService", "UpdateRollbackFailed"):
         raise ConfigError(f"{settings.name} is {state}. {endpoint.get('FailureReason', '')}".strip())

@@ -108,7 +108,7 @@ class EndpointWork:
         """Return SageMaker's description of the endpoint; empty if it does not exist."""
         return describe_if_exists(self.service.client.describe_endpoint, EndpointName=self._settings.name)
 
-    def require_ours(self, endpoint: dict[str, Any]) -> None:
+    def require_same_store(self, endpoint: dict[str, Any]) -> None:
         """Raise if the endpoint serves another store, unless `take_over` is set."""
         config = endpoint["EndpointConfigName"]
         if not self._settings.take_over and not self._serves_this_store(config):
@@ -122,7 +122,7 @@ class EndpointWork:
         with as_config_error("aws.endpoint"):
             endpoint = self.describe()
             if endpoint:
-                self.require_ours(endpoint)
+                self.require_same_store(endpoint)
             if not self.is_current():
                 self._create_or_update(name, endpoint)
         return f"{self._settings.name}/{self.output}"

@@ -13,9 +13,8 @@ from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.storage.session import Session, postgres_arguments
+from banditflow.storage.session import Session
 from banditflow.storage.sql.warehouse import Warehouse
-from banditflow.storage.webhooks import Webhook, webhook_of
 from banditflow.times import Clock, now
 
 if TYPE_CHECKING:
@@ -41,20 +40,11 @@ class ConnectionSession(Session):
             self._clients["ray"] = _ray_client(connection)
         return self._clients["ray"]
 
-    def webhook(self, connection: str) -> Webhook:
-        target = _get_connection(connection, "monitor.webhook")
-        fields = ("conn_type", "host", "schema", "login", "password", "port")
-        return webhook_of(
-            {field: getattr(target, field) for field in fields} | {"extra": target.extra_dejson}
-        )
-
-    def postgres(self, connection: str) -> dict[str, Any]:
-        target = _get_connection(connection, "sticky.postgres")
-        fields = ("host", "port", "login", "password", "schema", "extra")
-        return postgres_arguments({field: getattr(target, field) for field in fields})
-
     def warehouse(self, connection: str) -> Warehouse:
         return open_warehouse(connection)
+
+    def _connection_text(self, connection: str, setting: str) -> str:
+        return _get_connection(connection, setting).as_json()
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
         if not (name := self._cloud_connections.get(cloud)):

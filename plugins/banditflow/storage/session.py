@@ -92,13 +92,20 @@ class Session:
         raise ConfigError(f"ray.connection is {connection!r}, which only Airflow can look up.")
 
     def webhook(self, connection: str) -> Webhook:
-        """Return a webhook. Outside Airflow, it comes from the variable that Airflow would read."""
-        return webhook_of_variable(_connection_variable(connection, "monitor.webhook"))
+        """Return the webhook of an Airflow connection."""
+        return webhook_of_variable(self._connection_text(connection, "monitor.webhook"))
 
     def postgres(self, connection: str) -> dict[str, Any]:
-        """Return psycopg's arguments for a connection. Outside Airflow, it comes from Airflow's variable."""
-        value = _connection_variable(connection, "sticky.postgres")
+        """Return psycopg's arguments for an Airflow connection."""
+        value = self._connection_text(connection, "sticky.postgres")
         return postgres_arguments(json.loads(value)) if value.startswith("{") else {"conninfo": value}
+
+    def _connection_text(self, connection: str, setting: str) -> str:
+        """Return a connection as JSON or as a URI, from the environment variable that Airflow would read."""
+        variable = f"AIRFLOW_CONN_{connection.upper()}"
+        if value := os.environ.get(variable, "").strip():
+            return value
+        raise ConfigError(f"{setting} is {connection!r}. Outside Airflow, set {variable} to its address.")
 
     def _credentials(self, cloud: str) -> dict[str, Any]:
         """Return options for the file system of `gcp` or `azure`, to override the environment's."""
@@ -117,13 +124,6 @@ class Session:
         from aiobotocore.session import AioSession  # type: ignore[import-untyped]
 
         return {"session": AioSession(), "client_kwargs": {"region_name": self.region}}
-
-
-def _connection_variable(connection: str, setting: str) -> str:
-    variable = f"AIRFLOW_CONN_{connection.upper()}"
-    if value := os.environ.get(variable, "").strip():
-        return value
-    raise ConfigError(f"{setting} is {connection!r}. Outside Airflow, set {variable} to its address.")
 
 
 def postgres_arguments(connection: dict[str, Any]) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def test_an_import_without_times_repeats_no_decision_whose_reward_has_parts(rig)
     rig.join(hours(0))
     assert History(rig.config).rows()["reward"].to_pylist() == [None, 21, 21, 21, 21]
     sources = [*map(source_of, rig.state.timeline), *map(source_of_import, rig.state.imports.values())]
-    parts = KnownParts(rig.store.experiment, rig.state).ranges(source.part() for source in sources)
+    parts = KnownParts(rig.store.experiment, rig.state).ranges(source.row_range() for source in sources)
     assert len(read_rows(rig.store, parts, 100)) == 5
 
 

@@ -35,12 +35,12 @@ from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.learners.loading import learner_class
-from banditflow.steps import deploy, evaluate, join, train_plan, trials
+from banditflow.steps import approve, deploy, evaluate, join, train_plan, trials
 from banditflow.steps.options import SCRATCH, JoinOptions, TrainOptions
-from banditflow.store import approvals
 from banditflow.store.ledger import ledger
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.records import Approval, Serving
+from banditflow.store.ledger.approval import Approval
+from banditflow.store.ledger.records import Serving
 from banditflow.store.models import load_policy
 from banditflow.store.rows import RowRange
 from banditflow.store.store import Store
@@ -301,10 +301,10 @@ class AnyOrder(RuleBasedStateMachine):
         if earlier and which is not None:
             asked = earlier[which % len(earlier)]
             stands = asked.state == "waiting" and asked.against_revision == self.state.serving.revision
-            answered = approvals.answer(self.store, asked, approved=True, person="someone", at=now)
+            answered = approve.answer(self.store, asked, approved=True, person="someone", at=now)
             assert (answered.state == "approved") == (stands or asked.state == "approved")
         with dying_at(crash):
-            approvals.ask(self.store, proposal)
+            approve.ask(self.store, proposal)
 
     @rule(frozen=st.sampled_from([True, False, False]))
     def freeze(self, frozen):

@@ -58,7 +58,7 @@ def test_a_sample_of_a_window_gives_the_true_gain(rig, slots):
         stock(rig), 0, 2000, lambda *shown: 0.3 * by_colour(*shown), **({"slots": slots} if slots > 1 else {})
     )
     rig.join(hours(0))
-    model, part = load_model(rig.store.outputs, fit(rig).id), source_of(rig.state.timeline[0]).part()
+    model, part = load_model(rig.store.outputs, fit(rig).id), source_of(rig.state.timeline[0]).row_range()
     backtester = Backtester(partial(read_rows, rig.store), usual=None, cap=None)
     backtest = backtester.backtest([part], (UniformPolicy(), model))
     [window] = backtest.windows

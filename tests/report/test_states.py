@@ -15,7 +15,7 @@ from banditflow.report.buttons import buttons
 from banditflow.report.names import ActionNames
 from banditflow.report.page import ListEntry, render
 from banditflow.steps import deploy
-from banditflow.store.ledger.records import InputChange
+from banditflow.store.ledger.join_stats import InputChange
 from tests.report import states
 
 

@@ -6,10 +6,10 @@ import pytest
 
 from banditflow.monitoring.summary import status
 from banditflow.report.page import render
-from banditflow.steps import deploy
-from banditflow.store import approvals
+from banditflow.steps import approve, deploy
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.records import Approval, Serving
+from banditflow.store.ledger.approval import Approval
+from banditflow.store.ledger.records import Serving
 from banditflow.times import now
 from tests.cli.conftest import command as command
 from tests.rig import HOUR, Rig
@@ -27,11 +27,11 @@ def ask(rig, name):
         asked=rig.clock.time,
         deadline=rig.clock.time + HOUR,
     )
-    return approvals.ask(rig.store, approval)
+    return approve.ask(rig.store, approval)
 
 
 def answer(rig, approval, person, approved=True):
-    return approvals.answer(rig.store, approval, approved=approved, person=person, at=rig.clock.time)
+    return approve.answer(rig.store, approval, approved=approved, person=person, at=rig.clock.time)
 
 
 def recorded(rig):
@@ -113,10 +113,10 @@ def test_status_and_the_page_show_what_waits_and_who_answered(rig, command):
     answer(rig, ask(rig, "x"), "[bold]mei", approved=False)
     waiting = ask(rig, "y")
     text = command("status", rig.config)
-    assert "Rejected by [bold]mei" in text and approvals.describe(waiting) in text
+    assert "Rejected by [bold]mei" in text and waiting.sentence in text
     lines = json.loads(command("status", rig.config, "--json"))["approvals"]
     assert [(line["state"], line["asked_by"]["run_id"]) for line in lines] == [
         ("rejected", "run of x"),
         ("waiting", "run of y"),
     ]
-    assert approvals.describe(waiting) in render(rig.store, "plotly.js")
+    assert waiting.sentence in render(rig.store, "plotly.js")

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from banditflow.steps import deploy, evaluate
+from banditflow.steps import approve, deploy, evaluate
 from banditflow.steps.options import SCRATCH
-from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.records import Approval, Deployment
+from banditflow.store.ledger.approval import Approval
+from banditflow.store.ledger.records import Deployment
 from benchmarks.gate_refits import FAULTS, WORLDS, Loop, go_bad
 from tests.histories import fit, history, imported, logged
 from tests.rig import HOUR, Rig, hours, learn
@@ -207,7 +207,7 @@ class TestBadRefits:
                 asked=store.clock(),
                 deadline=store.clock() + HOUR,
             )
-            approvals.answer(
-                store, approvals.ask(store, question), approved=False, person="mei", at=store.clock()
+            approve.answer(
+                store, approve.ask(store, question), approved=False, person="mei", at=store.clock()
             )
             assert not evaluate.run(store).withdrawn

@@ -117,7 +117,7 @@ def test_a_slates_part_goes_to_the_item_that_it_names_and_else_to_all_alike(rig)
     sales = [reward("page", 20, 2000, action="a"), reward("page", 3, 9), reward("one", 7, 3000)]
     rig.log("rewards", [reward("page", 1, 5, action="b"), *(line | {"metric": "sale"} for line in sales)])
     rig.join()
-    parts = KnownParts(rig.store.experiment, rig.state).ranges([source_of(rig.state.timeline[0]).part()])
+    parts = KnownParts(rig.store.experiment, rig.state).ranges([source_of(rig.state.timeline[0]).row_range()])
     rows = read_rows(rig.store, parts, 9).table.select(["reward", "slate_rewards"])
     assert rows.to_pydict() == {"reward": [14, 47], "slate_rewards": [None, [4, 43]]}
 

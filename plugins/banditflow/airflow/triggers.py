@@ -182,10 +182,9 @@ class ApprovalTrigger(_Trigger):
         return open_store(Experiment.model_validate(self.reach))
 
     def _is_withdrawn(self) -> bool:
-        from banditflow.store.approvals import standing
 
         state = self._store.ledger.state()
-        return standing(state, state.approvals[self.approval_id], now()).state == "withdrawn"
+        return state.approvals[self.approval_id].current(state.deployments, now()).state == "withdrawn"
 
 
 @dataclass(eq=False)

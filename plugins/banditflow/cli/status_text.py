@@ -12,7 +12,6 @@ from banditflow.formatting import format_number, pluralize
 from banditflow.messages.message import model_name
 from banditflow.monitoring.parts import PartSummary
 from banditflow.monitoring.summary import ExperimentSummary
-from banditflow.store import approvals
 from banditflow.store.ledger.actors import Actor
 from banditflow.store.ledger.records import Deployment
 from banditflow.store.ledger.state import Segment
@@ -52,9 +51,9 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
         yield f"Last verdict{f', {_ago(last.at, now)}' if last.at else ''}: {last.sentence}"
     if approval := summary.proposal:
         if approval.ended:
-            yield f"Last proposal, {_ago(approval.ended, now)}: {approvals.describe(approval)}"
+            yield f"Last proposal, {_ago(approval.ended, now)}: {approval.sentence}"
         else:
-            yield f"{approvals.describe(approval)} Answer under Required Actions in Airflow."
+            yield f"{approval.sentence} Answer under Required Actions in Airflow."
     if summary.joins:
         yield f"{summary.lift.headline} {summary.lift.fault}".rstrip()
     yield from map(_part, summary.parts)
@@ -97,7 +96,7 @@ def _events(summary: ExperimentSummary) -> Iterator[tuple[datetime, str]]:
     """Yield what has happened, each with its time, in no order."""
     state = summary.state
     for approval in summary.approvals:
-        yield approval.ended or approval.asked, approvals.describe(approval)
+        yield approval.ended or approval.asked, approval.sentence
     for change in state.deployments:
         yield change.at, _change(change)
     shown = {change.evaluation_id for change in state.deployments}

@@ -17,8 +17,9 @@ from banditflow.learners.share_limits import groups_of, scaled
 from banditflow.messages.message import Message
 from banditflow.monitoring.window_stats import WindowSample
 from banditflow.store.batch_limits import BatchLimits, batch_limits_at
+from banditflow.store.ledger.join_stats import WindowStats
 from banditflow.store.ledger.profile import Lateness
-from banditflow.store.ledger.records import BASELINE, Join, Serving, WindowStats
+from banditflow.store.ledger.records import BASELINE, Join, Serving
 from banditflow.store.ledger.state import State
 from banditflow.store.outputs import Manifest
 from banditflow.store.rows import MALFORMED_FILE, RowRange, Rows

@@ -64,7 +64,7 @@ def evidence(store: Store, span: Span, limit: int, min_scanned: int = SCANNED_OF
         *map(source_of, state.usable_with_rows(span)),
         *map(source_of_import, state.usable_imports(span)),
     ]
-    parts = known.ranges(source.part() for source in sources if known.is_complete(source.output))
+    parts = known.ranges(source.row_range() for source in sources if known.is_complete(source.output))
     if sources and not parts:
         raise NoRowsError(
             "No window has every part of rewards.parts yet, and imported rows have none. Wait for the parts "
@@ -96,7 +96,7 @@ def _ranges(state: State, span: Span) -> Iterator[tuple[RowRange, str | None]]:
         (source_of_import(record), None) for record in state.imports.values() if record.overlaps(span)
     ]
     for source, reason in sources:
-        whole = source.part().within(span.start, span.end)
+        whole = source.row_range().within(span.start, span.end)
         kept = whole.without(state.excluded)
         yield from ((part, reason) for part in kept)
         yield from ((part, "excluded") for part in whole.without(kept))

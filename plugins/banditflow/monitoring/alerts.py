@@ -28,8 +28,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from banditflow.storage.digests import digest
 from banditflow.storage.webhooks import Webhook
-from banditflow.store.ledger.records import Alert, Event, Finding
-from banditflow.store.ledger.state import State
+from banditflow.store.ledger.records import Alert, Finding
+from banditflow.store.ledger.state import Event, State
 from banditflow.store.machine import memory_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, show_time

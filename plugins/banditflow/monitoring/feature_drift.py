@@ -11,7 +11,7 @@ from banditflow.learners.base import Contexts
 from banditflow.learners.explain import permutation_importance
 from banditflow.learners.policy import Policy
 from banditflow.messages.message import Message
-from banditflow.store.ledger.records import InputChange
+from banditflow.store.ledger.join_stats import InputChange
 
 MIN_ROWS = 50
 MIN_IMPORTANCE = 0.05  # the share of choices that shuffling a feature must change

@@ -9,7 +9,8 @@ from banditflow.messages.message import Message
 from banditflow.monitoring.change_detection import change_in
 from banditflow.monitoring.parts import missing_parts
 from banditflow.monitoring.reward_drop import Drop, RewardTotals, chosen_by_hand, drops, stats_of
-from banditflow.store.ledger.records import Deployment, Finding, InputChange, Join, Level
+from banditflow.store.ledger.join_stats import InputChange
+from banditflow.store.ledger.records import Deployment, Finding, Join, Level
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span

@@ -150,7 +150,7 @@ def _holdout_reference(store: Store, state: State, name: str) -> Reference | Non
     ]
     segments = [segment for segment in closed[-USUAL_WINDOWS:] if name in segment.join.metrics]
     columns, in_holdout = ["unit_id", "holdout", "metrics"], pc.field("holdout")
-    parts = [source_of(segment).part() for segment in segments]
+    parts = [source_of(segment).row_range() for segment in segments]
     tables = [scan_table(store, part, columns, in_holdout, with_holdout=True) for part in parts]
     with_holdout = [(segment, table) for segment, table in zip(segments, tables, strict=True) if len(table)]
     if not with_holdout:

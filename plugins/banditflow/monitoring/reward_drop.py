@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from banditflow.store.ledger.records import BASELINE, Join, Level, WindowStats
+from banditflow.store.ledger.join_stats import WindowStats
+from banditflow.store.ledger.records import BASELINE, Join, Level
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 

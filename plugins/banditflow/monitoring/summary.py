@@ -10,8 +10,8 @@ from banditflow.monitoring.condition import Condition, check_condition
 from banditflow.monitoring.lift import result
 from banditflow.monitoring.lift.measure import lift_so_far
 from banditflow.monitoring.parts import KnownParts, PartSummary, part_summaries
-from banditflow.store import approvals
-from banditflow.store.ledger.records import Approval, Deployment, Evaluation, Job, Join, Serving, opening
+from banditflow.store.ledger.approval import Approval
+from banditflow.store.ledger.records import Deployment, Evaluation, Job, Join, Serving, opening
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
@@ -35,7 +35,7 @@ class ExperimentSummary:
         """The worst finding, or else the condition in words; and then a proposal that waits."""
         condition, proposal = self.condition, self.proposal
         worst = condition.findings[0] if condition.findings and not condition.is_store_missing else condition
-        waiting = f" {approvals.describe(proposal)}" if proposal and not proposal.ended else ""
+        waiting = f" {proposal.sentence}" if proposal and not proposal.ended else ""
         return self.state.numbered(worst.sentence + waiting)
 
     @property
@@ -85,7 +85,7 @@ class ExperimentSummary:
     @cached_property
     def approvals(self) -> list[Approval]:
         """The approvals as they stand now. Only the last can be waiting."""
-        return [approvals.standing(self.state, past, self.now) for past in self.state.approvals.values()]
+        return [past.current(self.state.deployments, self.now) for past in self.state.approvals.values()]
 
     @property
     def proposal(self) -> Approval | None:

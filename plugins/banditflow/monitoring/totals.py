@@ -8,8 +8,8 @@ from banditflow.jobs.join.spec import JoinResult, JoinSpec
 from banditflow.monitoring.guardrails import event_rate
 from banditflow.monitoring.reward_drop import USUAL_WINDOWS
 from banditflow.monitoring.window_stats import WindowSample
+from banditflow.store.ledger.join_stats import Total, WindowStats
 from banditflow.store.ledger.profile import Served, add_by_revision
-from banditflow.store.ledger.records import Total, WindowStats
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import scan
 from banditflow.store.reward_parts import PLAIN
@@ -77,5 +77,5 @@ def _rate_due(state: State, sample: WindowSample, window: Span, name: str) -> fl
         return None
     joins = [old.join for old in earlier[-USUAL_WINDOWS:]]
     rate = min(event_rate(joins[first:], name) for first in range(len(joins)))
-    kept = sample.share_kept(source_of(earlier[-1]).part().with_weights({PLAIN: 0, name: 1}))
+    kept = sample.share_kept(source_of(earlier[-1]).row_range().with_weights({PLAIN: 0, name: 1}))
     return rate if kept is None else rate * kept

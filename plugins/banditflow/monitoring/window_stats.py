@@ -13,7 +13,8 @@ from banditflow.evaluation.estimators import Floats
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
 from banditflow.monitoring.feature_drift import input_changes
-from banditflow.store.ledger.records import BASELINE, InputChange, Model, WindowStats
+from banditflow.store.ledger.join_stats import InputChange, WindowStats
+from banditflow.store.ledger.records import BASELINE, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
 from banditflow.store.reading import SCANNED_OF_WINDOW, first_rows, read_rows
@@ -113,7 +114,7 @@ class WindowSample:
             return None
         earlier = self._state.usable_with_rows(Span(start=EPOCH, end=self._part.start))
         window = next((segment for segment in reversed(earlier) if segment.join.matched), None)
-        kept = self.share_kept(source_of(window).part()) if window else None
+        kept = self.share_kept(source_of(window).row_range()) if window else None
         return stats.model_copy(update={"edge": None, "reversed_edge": None, "kept": kept})
 
     def _commonest(self, column: str) -> Any:

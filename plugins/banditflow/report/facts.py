@@ -46,7 +46,7 @@ def actions(store: Store, state: State) -> Actions:
     """Count the newest decisions by action. It reads rows, since the ledger keeps only the commonest."""
     totals = Actions(taken=Counter(dict.fromkeys(map(str, store.experiment.actions or ()), 0)))
     for segment in reversed(state.usable_with_rows(ALL_TIME)[-ACTION_WINDOWS:]):
-        for batch in scan(store, [source_of(segment).part()], ["action", "reward"]):
+        for batch in scan(store, [source_of(segment).row_range()], ["action", "reward"]):
             sums = batch.group_by("action").aggregate([("reward", "count"), ("reward", "sum")])
             for row in sums.to_pylist():
                 totals.taken[name := row["action"]] += row["reward_count"]

@@ -19,7 +19,6 @@ from banditflow.report import charts, facts, history
 from banditflow.report.buttons import Trigger, buttons
 from banditflow.report.names import ActionNames, name_of, titles
 from banditflow.steps import trial_states
-from banditflow.store import approvals
 from banditflow.store.store import Store
 from banditflow.times import show_duration, show_time
 
@@ -39,7 +38,6 @@ _TEMPLATES.filters |= {
     "of": pluralize,
     "who": lambda change: str(change.by or change.owner),
     "person": lambda change: change.by and change.by.kind == "run" and change.by.person,
-    "describe": approvals.describe,
     "sentence": lambda text: text[:1].upper() + text[1:],
 }
 

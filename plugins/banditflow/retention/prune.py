@@ -20,7 +20,8 @@ from banditflow.store.assignments.assignments import Assignments
 from banditflow.store.catalogues import old_readings, versions_in_use, with_bases
 from banditflow.store.erased import describe_left
 from banditflow.store.erased_outputs import manifest_first
-from banditflow.store.ledger.records import ELSEWHERE, MANIFEST, Import, Join, Model, Pruning
+from banditflow.store.ledger.format import MANIFEST
+from banditflow.store.ledger.records import ELSEWHERE, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
 from banditflow.store.log_format import log_format_of
 from banditflow.store.outputs import folder_of

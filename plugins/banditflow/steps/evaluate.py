@@ -265,7 +265,7 @@ def _open_backtest(
     """Return the newest window if it lacks parts, and the backtested windows with those parts alone."""
     if not backtested or not joined:
         return [], []
-    newest = known.ranges([source_of(joined[-1]).part()])
+    newest = known.ranges([source_of(joined[-1]).row_range()])
     lacking = {name: weight for name, weight in backtested[-1].weights if name not in dict(newest[0].weights)}
     return (
         (newest, [rows.with_weights({PLAIN: 0, **lacking}) for rows in backtested]) if lacking else ([], [])
@@ -398,7 +398,7 @@ def _newest_evidence(
     used_imports: dict[str, Import] = {}
     for imported in imports:
         if rows < min_rows or imported.end > windows[-1].end:
-            unseen = list(unlearned(source_of_import(imported).part(), _learned_by(models)))
+            unseen = list(unlearned(source_of_import(imported).row_range(), _learned_by(models)))
             parts += unseen
             if unseen:
                 used_imports[imported.id] = imported
@@ -409,11 +409,11 @@ def _earlier_rows(evidence: Sequence[RowRange], windows: Sequence[Segment], spli
     """Return earlier rows above `split`. They may be learned, so they tell only how a gain varies."""
     first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
     earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]
-    return [source_of(window).part(above=split) for window in earlier if split < 1]
+    return [source_of(window).row_range(above=split) for window in earlier if split < 1]
 
 
 def _unseen(window: Segment, models: Sequence[Model]) -> list[RowRange]:
-    return list(unlearned(source_of(window).part(), _learned_by(models)))
+    return list(unlearned(source_of(window).row_range(), _learned_by(models)))
 
 
 def _learned_by(models: Sequence[Model]) -> list[Learned]:

@@ -42,7 +42,7 @@ def explain(
     The request depends on the model, which makes the shortlist of a large catalogue.
     """
     model = _live_or_newest(store) if model_id is None else store.ledger.model(model_id)
-    policy, parts = _load(store, model.id), [source.part() for source in _sources(store)]
+    policy, parts = _load(store, model.id), [source.row_range() for source in _sources(store)]
     if not len(contexts := sample_rows(store, parts, EXPLAINED_ROWS).examples().contexts):
         raise NoRowsError("There are no rows to explain it by. Join or import some first.")
     result = {"model_id": model.id, "rows": len(contexts)}
@@ -69,15 +69,15 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
     sources, experiment, state = _sources(store), store.experiment, store.ledger.state()
     load: Callable[[Any], ModelPolicy]
     if all(isinstance(other, Experiment) for other in others.values()):
-        training = [source.part(experiment.split) for source in sources]
-        held = [source.part(above=experiment.split) for source in with_all_parts(sources)]
+        training = [source.row_range(experiment.split) for source in sources]
+        held = [source.row_range(above=experiment.split) for source in with_all_parts(sources)]
         learned, load = [part.as_learned() for part in training], partial(_train, store, parts=training)
         incumbent: tuple[str, Any] = "the present settings", experiment
     else:
         live = _live_or_newest(store)
         models = [live, *(store.ledger.model(str(other)) for other in others.values())]
         learned = [span for model in models for span in (*model.learned, *model.chosen_on)]
-        held = [part for source in with_all_parts(sources) for part in unlearned(source.part(), learned)]
+        held = [part for source in with_all_parts(sources) for part in unlearned(source.row_range(), learned)]
         incumbent, load = (live.id, live.id), partial(_load, store)
     memory_mb, units = experiment.train.memory_mb, learned_units(store, state, held, learned)
     read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)

@@ -25,8 +25,9 @@ from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import one_engine
 from banditflow.store import query_logs
+from banditflow.store.ledger.join_stats import RewardRule
 from banditflow.store.ledger.profile import profile_rows
-from banditflow.store.ledger.records import Join, RewardRule
+from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.log_format import log_format_of
 from banditflow.store.machine import KnownStore

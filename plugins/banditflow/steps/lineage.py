@@ -41,7 +41,7 @@ def row_ranges_of(store: Store, state: State, spans: Iterable[Learned]) -> list[
                 for segment in state.segments(span)
                 if segment.join.rows and segment.join.end > state.pruned_before
             )
-            parts += [source_of(segment).part(span.split) for segment in segments]
+            parts += [source_of(segment).row_range(span.split) for segment in segments]
         elif span.dataset != ELSEWHERE:
             name = span.dataset
             parts.append(

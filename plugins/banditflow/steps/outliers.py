@@ -81,7 +81,9 @@ def survey_rewards(
     # If the ledger shows the largest reward twice, that is no outlier, and no rows need to be read.
     if imports or by_unit or of_like_size(largest, rewards).sum() < 2:
         opened = {*largest_first[: SHARED_WINDOWS if by_unit else READ_WINDOWS], *partial}
-        windows = known.ranges(source_of(segment).part() for segment in segments if segment.join.id in opened)
+        windows = known.ranges(
+            source_of(segment).row_range() for segment in segments if segment.join.id in opened
+        )
         in_rows = _extreme_rewards(store, [*windows, *dict.fromkeys(imports)], by_unit)
         rewards = np.minimum([*in_rows, *in_ledger(without=opened)], cap)
     if not len(rewards):

@@ -63,7 +63,7 @@ def backtested(windows: Sequence[Segment], imports: Sequence[Import], candidate:
         *map(source_of_import, sorted(imports, key=lambda piece: piece.end)[-1:]),
         *map(source_of, [*windows[:-NEWEST_WINDOWS][:1], *windows[-NEWEST_WINDOWS:]]),
     ]
-    return [source.part() for source in sorted(sources, key=lambda source: source.end)]
+    return [source.row_range() for source in sorted(sources, key=lambda source: source.end)]
 
 
 def suspect(state: State) -> Suspect | None:
@@ -97,7 +97,10 @@ def suspect(state: State) -> Suspect | None:
         )
         if before and after:
             family = sorted(with_descendants(state, since_refit, spared=replaced))
-            served, fall = source_of(windows[start]).part().with_weights(weights), Fall.between(before, after)
+            served, fall = (
+                source_of(windows[start]).row_range().with_weights(weights),
+                Fall.between(before, after),
+            )
             suspects.append(
                 Suspect(
                     model_id=model_id, replaced=replaced, served=served, fall=fall, with_descendants=family

@@ -33,7 +33,7 @@ def sources_to_split(
     held += [source for source in closed if source.output == closed[0].output]
     if for_proof:
         served = [span for model_id in state.serving.models for span in state.models[model_id].learned]
-        unseen = [source for source in (*closed, *imports) if any(unlearned(source.part(), served))]
+        unseen = [source for source in (*closed, *imports) if any(unlearned(source.row_range(), served))]
         held += _enough(unseen, 1 - split, experiment.gate.min_rows)
     if experiment.trials and len(trial_configs(experiment)) > 1:
         share = (1 - split) * experiment.trials.validation
@@ -41,8 +41,8 @@ def sources_to_split(
     if len(set(held)) == len(sources):
         return list(sources)
     # If units keep one action, split every source: a unit with any learned row is no longer evidence.
-    learned = [source.part(split).as_learned() for source in sources]
-    by_unit = learned_units(store, state, [source.part(above=split) for source in set(held)], learned)
+    learned = [source.row_range(split).as_learned() for source in sources]
+    by_unit = learned_units(store, state, [source.row_range(above=split) for source in set(held)], learned)
     return list(sources) if by_unit else held
 
 

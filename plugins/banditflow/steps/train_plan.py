@@ -48,7 +48,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
     # Choose the parent, and stop here if it has nothing new to learn.
     parent, rebuilt_because = _choose_parent(store, state, candidate, options.parent, allowed)
     # Earlier test rows do not count as new: they are learned along with the next window.
-    all_rows = [(source, source.part(split)) for source in sources]
+    all_rows = [(source, source.row_range(split)) for source in sources]
     new_rows = _unlearned_by(parent, all_rows)
     goes_on = continues(candidate.learner, experiment.rewards.weights)  # otherwise it refits
     rewards = survey_rewards(store, state, _nonempty(all_rows))
@@ -77,7 +77,7 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         recipe = Recipe(settings_of(store, candidate), digest(code) if code else None, overrides)
         basis = basis_of(experiment.gate, state, recipe, state.serving.live)
         to_split = set(sources_to_split(store, state, sources, for_proof=basis != "refit"))
-        all_rows = [(source, source.part(split if source in to_split else 1)) for source in sources]
+        all_rows = [(source, source.row_range(split if source in to_split else 1)) for source in sources]
         new_rows = _unlearned_by(parent, all_rows)
 
     inherited = None
@@ -287,7 +287,7 @@ def choose_data(
         state = store.ledger.whole_state()
         sources = named_sources(store, state, options.data, options.span)
         sources = KnownParts(store.experiment, state).sources(sources)
-        return state, sources, [source.part(split).as_learned() for source in sources]
+        return state, sources, [source.row_range(split).as_learned() for source in sources]
     if store.experiment.monitor.recover:
         options = replace(options, span=since_the_change(state, options.span))
     older_split = 1 if options.split is None else split  # for each window but the newest

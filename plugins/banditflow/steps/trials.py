@@ -182,14 +182,15 @@ def _validation(store: Store, options: TrainOptions, share: float, learned: Sequ
     comparable = with_all_parts([source for source in sources if source.rows])
     newest = sorted(comparable, key=lambda source: source.end, reverse=True)
     test_rows = (
-        source.part(upper, above=split) for source in _enough_sources(newest, VALIDATION_ROWS, upper - split)
+        source.row_range(upper, above=split)
+        for source in _enough_sources(newest, VALIDATION_ROWS, upper - split)
     )
     parts = [piece for part in test_rows for piece in unlearned(part, learned_spans)]
     return Validation(
         parts=parts,
-        taught=[source.part(split) for source in _enough_sources(newest, MAX_ROWS, split)],
+        taught=[source.row_range(split) for source in _enough_sources(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
-        usual=survey_rewards(store, state, [source.part() for source in newest]).usual,
+        usual=survey_rewards(store, state, [source.row_range() for source in newest]).usual,
         twins=possible_duplicates(store, state, parts, learned_spans),
         units=learned_units(store, state, parts, learned_spans),
     )

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from banditflow.errors import DataError
 from banditflow.storage.digests import checksum
 from banditflow.storage.location import Location
-from banditflow.store.ledger.records import FORMAT, parse_stored
+from banditflow.store.ledger.format import FORMAT, parse_stored
 from banditflow.times import Instant, from_ms, now, to_ms
 
 HEARTBEAT_INTERVAL = timedelta(seconds=5)

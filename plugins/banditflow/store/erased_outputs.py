@@ -14,7 +14,7 @@ from banditflow.errors import DataError
 from banditflow.logs.line_fields import fields_of
 from banditflow.storage.location import ListedFile, Location
 from banditflow.store.erased import Erased
-from banditflow.store.ledger.records import MANIFEST
+from banditflow.store.ledger.format import MANIFEST
 
 _SAMPLE_FIELDS = ("event_id", "unit_id", "action", "time_ms", "last_ms")
 _EXAMPLE = re.compile(r"such as .*", re.DOTALL)

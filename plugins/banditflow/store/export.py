@@ -19,7 +19,8 @@ from banditflow.schema import MAX_ACTIONS
 from banditflow.storage.location import Location
 from banditflow.store.catalogue_files import ITEMS_FILE, as_parquet, read_file
 from banditflow.store.catalogues import items_in_use
-from banditflow.store.ledger.records import FORMAT, Model, Record, parse_stored
+from banditflow.store.ledger.format import FORMAT, Record, parse_stored
+from banditflow.store.ledger.records import Model
 from banditflow.store.store import Store
 from banditflow.values import as_action_features, as_names, as_observation
 

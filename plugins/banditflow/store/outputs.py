@@ -17,7 +17,7 @@ from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewrite
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import without_erased
-from banditflow.store.ledger.records import FORMAT, MANIFEST, parse_stored
+from banditflow.store.ledger.format import FORMAT, MANIFEST, parse_stored
 
 MAX_VERIFIED = 1000
 _verified: set[tuple[object, ...]] = set()  # the listings of outputs whose checksums held

@@ -30,7 +30,7 @@ class Source(Span):
     matched: int
     weights: tuple[tuple[str, float], ...] = ()  # of the parts of the reward that are known in it
 
-    def part(self, split: float = 1, above: float = -1) -> RowRange:
+    def row_range(self, split: float = 1, above: float = -1) -> RowRange:
         """Return the rows whose `sample_prob` lies above `above`, and up to `split`."""
         return RowRange(**self.model_dump(include=set(RowRange.model_fields)), above=above, up_to=split)
 

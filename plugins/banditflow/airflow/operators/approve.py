@@ -18,7 +18,8 @@ from banditflow.airflow.triggers import ApprovalTrigger
 from banditflow.times import FOREVER, utc
 
 if TYPE_CHECKING:
-    from banditflow.store.ledger.records import Approval, Evaluation
+    from banditflow.store.ledger.approval import Approval
+    from banditflow.store.ledger.records import Evaluation
 
 
 class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
@@ -42,8 +43,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def execute(self, context: Context) -> Any:
         """Ask, unless nothing can be deployed or an earlier try already has the answer."""
-        from banditflow.steps import deploy
-        from banditflow.store import approvals
+        from banditflow.steps import approve, deploy
 
         task = TaskTry(self.config, context)
         form, evaluation = self._form_and_evaluation(task)
@@ -53,7 +53,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         if obstacle and approval.id not in state.approvals:
             self.log.info("There is nothing to approve. %s", store.numbered(obstacle))
             return self.skip(task.instance, self.downstream_list)
-        approval = approvals.ask(store, approval)
+        approval = approve.ask(store, approval)
         if approval.state != "waiting":  # it ended before this retry
             return self._conclude(task, approval)
 
@@ -68,7 +68,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         """Record the answer, and skip `deploy` unless it is a yes that still stands."""
-        from banditflow.store import approvals
+        from banditflow.steps import approve
 
         task = TaskTry(self.config, context)
         approval = self._approval(task, *self._form_and_evaluation(task))
@@ -77,7 +77,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
             return self._defer_until_answered(task, task.store.ledger.state().approvals[approval.id])
         if "error" in event:
             self.process_trigger_event_error(event)
-        approval = approvals.answer(
+        approval = approve.answer(
             task.store,
             approval,
             approved=event["chosen_options"] == [self.APPROVE],
@@ -109,7 +109,8 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def _approval(self, task: TaskTry, form: Form, evaluation: Evaluation) -> Approval:
         """Return the question to ask. A retry keeps its id, and a clear gets a new one."""
-        from banditflow.store.ledger.records import Approval, Serving
+        from banditflow.store.ledger.approval import Approval
+        from banditflow.store.ledger.records import Serving
 
         now = task.store.clock()
         serving = Serving(live=evaluation.model_id)
@@ -142,9 +143,8 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
 
     def _conclude(self, task: TaskTry, approval: Approval) -> Any:
         """Log the outcome. Anything but a yes ends this task here, with no result for `deploy`."""
-        from banditflow.store import approvals
 
-        self.log.info("%s", task.store.numbered(approvals.describe(approval)))
+        self.log.info("%s", task.store.numbered(approval.sentence))
         if approval.state != "approved":
             return self.skip(task.instance, self.downstream_list)
         return {"chosen_options": [self.APPROVE]}

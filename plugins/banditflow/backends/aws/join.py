@@ -33,8 +33,8 @@ from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import database
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
+from banditflow.store.ledger.format import MANIFEST
 from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served
-from banditflow.store.ledger.records import MANIFEST
 from banditflow.store.outputs import folder_of
 from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_ROWS
 from banditflow.store.store import Store

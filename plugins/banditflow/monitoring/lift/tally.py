@@ -92,7 +92,7 @@ def windows_in(experiment: Experiment, state: State, span: Span) -> tuple[list[W
         weights = experiment.rewards.weights if counts else {}
         of_parts = [join.metrics[name] for name in weights] if counts else None
         key = digest([key, to_ms(piece.start), to_ms(piece.end), join.rows_digest, of_parts, share])
-        part = source_of(piece).part().with_weights(weights)
+        part = source_of(piece).row_range().with_weights(weights)
         windows.append(Window(part, join.rows, share, counts, join.end <= state.pruned_before, key))
     while windows and not (windows[-1].counts or windows[-1].is_pruned):  # such as those with open parts
         windows.pop()

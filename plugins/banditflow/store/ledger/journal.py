@@ -9,7 +9,7 @@ from typing import Protocol
 from banditflow.errors import DataError
 from banditflow.storage.buckets import cloud_of
 from banditflow.storage.location import Location
-from banditflow.store.ledger.records import MANIFEST
+from banditflow.store.ledger.format import MANIFEST
 
 log = logging.getLogger(__name__)
 

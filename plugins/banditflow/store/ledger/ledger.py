@@ -16,9 +16,10 @@ from banditflow.config.section import explain
 from banditflow.config.serving import Baseline
 from banditflow.errors import ConfigError, DataError
 from banditflow.storage.location import Location
+from banditflow.store.ledger.format import parse_stored
 from banditflow.store.ledger.journal import Journal, Tail
-from banditflow.store.ledger.records import Deployment, Entry, Event, Model, Serving, opening, parse_stored
-from banditflow.store.ledger.state import State, number_in
+from banditflow.store.ledger.records import Deployment, Model, Serving, opening
+from banditflow.store.ledger.state import Entry, Event, State, number_in
 from banditflow.times import Clock
 
 log = logging.getLogger(__name__)

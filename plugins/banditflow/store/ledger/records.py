@@ -1,46 +1,25 @@
 """What the ledger records. These classes are the stored format: fields may be added, with defaults."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from banditflow.config.health import Check
 from banditflow.config.serving import Baseline
-from banditflow.errors import DataError
 from banditflow.evaluation.gate import Basis, Override, Verdict
 from banditflow.evaluation.rulings import Ruling, headline_of, sentence_of
 from banditflow.messages.message import Message, model_name, text_of
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.profile import Profile, Served
+from banditflow.store.ledger.format import Record
+from banditflow.store.ledger.join_stats import RewardRule, Total, WindowStats
+from banditflow.store.ledger.profile import Profile
 from banditflow.times import EPOCH, Instant, Span, Zones
 
-FORMAT = 1
-MANIFEST = "manifest.json"  # the file that publishes an output
 Cause = Literal["start", "gate", "force", "rollback", "freeze", "unfreeze", "recovery"]
 Level = Literal["warning", "alarm"]
 LOGS = "logs"  # the data set that all joins belong to
 ELSEWHERE = "elsewhere"  # what an adopted model learned, which may be any data set's rows
 BASELINE = "baseline"  # stands for the application's own rule wherever a model's id does
-
-
-_Stored = TypeVar("_Stored", bound=BaseModel)
-
-
-class _Versioned(BaseModel):
-    format: int
-
-
-def parse_stored(kind: type[_Stored], raw: bytes, what: object) -> _Stored:
-    """Parse a stored record. The format is checked first, since a newer one may look like damage."""
-    if (version := _Versioned.model_validate_json(raw).format) > FORMAT:
-        raise DataError(f"{what} has format {version}, but this banditflow reads up to {FORMAT}. Upgrade it.")
-    return kind.model_validate_json(raw)
-
-
-class Record(BaseModel):
-    """Something that the store holds. A field named `text` has what a person or an old release wrote."""
-
-    model_config = ConfigDict(frozen=True, serialize_by_alias=True)
 
 
 class Job(Record):
@@ -54,54 +33,6 @@ class Job(Record):
     ended: Instant | None = None
     outcome: Literal["running", "succeeded", "failed", "stopped"] = "running"
     error: str | None = None
-
-
-class InputChange(Record):
-    """A change in one feature that the live model uses."""
-
-    message: Message | None = None
-    text: str = Field("", alias="what")
-    severe: bool
-
-
-class WindowStats(Record):
-    """How the served model fared in a window. Each pair is an estimate and its standard error."""
-
-    model_id: str | None = None  # that was live for most decisions, if it is one of ours
-    explore: float = 0  # the share that recovery spread evenly
-    reward: tuple[float, float] | None = None  # without that share, if there was one
-    edge: tuple[float, float] | None = None  # how far predicted reward ranked the seen: 1 fully, 0 not at all
-    reversed_edge: float | None = None  # what that would be if the avoided actions had become the best
-    uniform: tuple[float, float] = (0, 0)  # a uniform choice's reward, and how many rows that is worth
-    menu_size: float = 0  # on average
-    while_paying: float | None = None  # the mean reward between the first and the last that is not 0
-    uniform_matches: tuple[float, float] = (0, 0)  # the share of a uniform choice's decisions to get a reward
-    changes: tuple[InputChange, ...] = ()
-    # With parts: the share of the previous window's plain rewards that the models served would have earned.
-    kept: float | None = None
-
-
-class RewardRule(Record):
-    """The settings under `rewards` that made a join's rewards."""
-
-    wait_ms: int
-    default: float
-    combine: str
-    credit: str | None = None  # if rewards were matched by unit
-    weights: dict[str, float] = Field(default_factory=dict)  # of the parts, in `Join.in_total` alone
-
-
-class Total(Record):
-    """A window's reward with the parts that have closed, under the weights of the time of its join."""
-
-    weights: dict[str, float]  # of those parts
-    is_comparable: bool  # each part has closed, none is missing, and the model that served had learned them
-    reward_sum: float
-    reward_squares: float
-    reward_range: tuple[float, float]
-    revisions: dict[int, Served]
-    watch: WindowStats | None = None  # if it is comparable
-    lines_due: dict[str, float] = Field(default_factory=dict)  # of parts whose lines have stopped
 
 
 class Join(Span):
@@ -377,26 +308,6 @@ class Deployment(Record):
         return sentence_of(self.rulings) if self.rulings else str(self.message or self.text)
 
 
-class Approval(Record):
-    """A proposal that was put to a person. It is recorded when it is asked, and again when it ends."""
-
-    kind: Literal["approval"] = "approval"
-    id: str
-    evaluation_id: str
-    model_id: str  # the candidate that was judged
-    serving: Serving  # what a yes would serve
-    force: bool = False
-    against_revision: int
-    asked_by: Actor
-    task_id: str  # where in that run the question is answered
-    asked: Instant
-    deadline: Instant
-    state: Literal["waiting", "approved", "rejected", "timed_out", "withdrawn"] = "waiting"
-    ended: Instant | None = None
-    person: str | None = None  # who answered, or made the change that withdrew it
-    withdrawn_by: Literal["proposal", Cause] | None = None
-
-
 class Exclusion(Span):
     """A range of time that is kept out of training and evidence; or let back in, if `lifted`."""
 
@@ -471,31 +382,3 @@ class Alert(Record):
     owed: tuple[str, ...]  # the receivers that have not had it yet
     meant_for: tuple[str, ...] = ()  # all its receivers
     claimed_until: Instant = EPOCH  # a run is sending it
-
-
-Event = Annotated[
-    Job
-    | Join
-    | Import
-    | Model
-    | Trial
-    | Choice
-    | Evaluation
-    | Approval
-    | Deployment
-    | Exclusion
-    | Alert
-    | Erasure
-    | Pruning,
-    Field(discriminator="kind"),
-]
-
-
-class Entry(Record):
-    """One entry of the ledger, as it is stored."""
-
-    format: int = FORMAT
-    experiment: str
-    at: Instant
-    token: str  # lets a writer recognise its own entry after a retried write
-    event: Event

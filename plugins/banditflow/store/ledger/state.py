@@ -1,23 +1,23 @@
-"""The state of an experiment: a fold over its ledger."""
+"""The ledger's entries, and the state of an experiment that results from applying them in order."""
 
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from itertools import takewhile
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from banditflow.formatting import with_model_numbers
+from banditflow.store.ledger.approval import Approval
+from banditflow.store.ledger.format import FORMAT, Record
 from banditflow.store.ledger.records import (
     LOGS,
     Alert,
-    Approval,
     Choice,
     Deployment,
     Erasure,
     Evaluation,
-    Event,
     Exclusion,
     Finding,
     Import,
@@ -34,6 +34,34 @@ from banditflow.times import EPOCH, Instant, Span
 KEPT_WINDOWS = 1000
 KEPT_RECORDS = 200
 _Record = TypeVar("_Record")
+
+
+Event = Annotated[
+    Job
+    | Join
+    | Import
+    | Model
+    | Trial
+    | Choice
+    | Evaluation
+    | Approval
+    | Deployment
+    | Exclusion
+    | Alert
+    | Erasure
+    | Pruning,
+    Field(discriminator="kind"),
+]
+
+
+class Entry(Record):
+    """One entry of the ledger, as it is stored."""
+
+    format: int = FORMAT
+    experiment: str
+    at: Instant
+    token: str  # lets a writer recognise its own entry after a retried write
+    event: Event
 
 
 class Segment(Span):

@@ -105,7 +105,7 @@ def test_what_if_samples_from_every_window_of_a_long_history(rig, monkeypatch):
         lines, paid = explored(200, 1 / 3, hour)
         join(rig, hour, lines, [value + level for value in paid])
     monkeypatch.setattr("banditflow.history.what_if.MAX_ROWS", 200)
-    monkeypatch.setattr("banditflow.store.scanning.SCANNED_PER_KEPT", 1)
+    monkeypatch.setattr("banditflow.store.sampling.SCANNED_PER_KEPT", 1)
     monkeypatch.setattr(evidence, "__defaults__", (200,))
     estimate = History(rig.config).what_if(lambda *_: "a").reward
     assert estimate.low < 6 + np.mean(levels) < estimate.high

@@ -24,7 +24,7 @@ def joined(rig, rows=300, width=400):
 def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
     seen, part = joined(rig)
     rows = read_rows(rig.store, [part], 1000, memory_mb=1)
-    assert rows.table["observation"].nbytes < 10_000 and not rows.crowded_out
+    assert rows.table["observation"].nbytes < 10_000 and not rows.exceeded_memory
     contexts = rows.examples().contexts
     assert list(contexts.observations) == seen and list(contexts[10:20:3].observations) == seen[10:20:3]
 
@@ -32,11 +32,11 @@ def test_wide_rows_wait_on_disk_and_come_back_whole(rig):
 def test_a_sample_that_fits_is_kept(rig):
     seen, part = joined(rig, 2000, 1)
     rows = read_rows(rig.store, [part], 2000, memory_mb=1)
-    assert rows.crowded_out and 450 < len(rows) < 750
+    assert rows.exceeded_memory and 450 < len(rows) < 750
     numbers = list(map(int, rows.table["event_id"].to_pylist()))
     assert list(rows.examples().contexts.observations) == [seen[number] for number in sorted(numbers)]
     assert {number // 200 for number in numbers} == set(range(10))
-    assert not read_rows(rig.store, [part], 100, memory_mb=1).crowded_out
+    assert not read_rows(rig.store, [part], 100, memory_mb=1).exceeded_memory
 
 
 def test_a_model_says_when_memory_left_rows_out(rig, monkeypatch):

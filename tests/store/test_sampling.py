@@ -91,8 +91,8 @@ def test_rare_rewards_and_actions_are_kept_and_the_weights_undo_that(rig):
 def test_a_long_history_costs_no_more_to_read_and_recent_windows_are_favoured(rig, monkeypatch):
     monkeypatch.setattr(sampling, "GROUP_ROWS", GROUP_ROWS)
     monkeypatch.setattr(sampling, "HALF_AGE", 8)
-    groups, read = [], scanning._batches
-    monkeypatch.setattr(scanning, "_batches", lambda *given: groups.append(1) or read(*given))
+    groups, read = [], scanning.RowFile.batches
+    monkeypatch.setattr(scanning.RowFile, "batches", lambda *given: groups.append(1) or read(*given))
     parts = [window(rig, hour, np.full(1000, hour)) for hour in range(40)]
     costs = []
     for count in (10, 40):
@@ -136,7 +136,7 @@ def test_the_gate_finds_the_same_gain_in_a_sample_and_is_no_surer_of_it(rig, mon
     values = []
     for seed in range(8):
         generator = np.random.default_rng(seed)
-        monkeypatch.setattr(scanning, "_generator", lambda _, generator=generator: generator)
+        monkeypatch.setattr(sampling, "_generator", lambda _, generator=generator: generator)
         values.append(
             EvaluateResult.model_validate(spec.run(rig.store, tmp_path)).candidate.estimates["dr"].value
         )

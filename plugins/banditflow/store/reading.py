@@ -12,9 +12,10 @@ from banditflow.features.arrays import Floats
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.store.duplicates import IDENTITY_COLUMNS, LearnedUnits, find_duplicates
 from banditflow.store.ledger.records import LOGS
-from banditflow.store.rows import COLUMNS, RowRange, Rows, SpillFile, row_files
-from banditflow.store.sampling import COUNT
-from banditflow.store.scanning import BATCH_ROWS, RowFile, Sampler, scan_file
+from banditflow.store.rows import COLUMNS, COUNT, RowRange, Rows, row_files
+from banditflow.store.sampling import RowSampler
+from banditflow.store.scanning import BATCH_ROWS, scan_file
+from banditflow.store.spill import SpillFile
 from banditflow.store.store import StoreFiles
 
 # The rows that a sample looks at, at least: enough row groups to cover a history, and to cover one window.
@@ -26,26 +27,26 @@ HAS_UNIT = pc.field("unit_id").is_valid()
 
 def scan(
     files: StoreFiles,
-    parts: Sequence[RowRange],
+    ranges: Sequence[RowRange],
     columns: Sequence[str],
     *,
     with_holdout: bool = False,
     batch_rows: int = BATCH_ROWS,
 ) -> Iterator[pa.Table]:
-    """Yield these columns of the parts' rows in batches, without the columns that a file lacks.
+    """Yield these columns of the ranges' rows in batches, without the columns that a file lacks.
 
     Each file starts with an empty batch, which carries the schema. Its newest row groups come next.
     """
-    for part in parts:
-        for location in row_files(files.root, files.outputs.get(part.output)):
+    for row_range in ranges:
+        for location in row_files(files.root, files.outputs.get(row_range.output)):
             yield from scan_file(
-                RowFile(part, location), columns, with_holdout=with_holdout, batch_rows=batch_rows
+                location, row_range, columns, with_holdout=with_holdout, batch_rows=batch_rows
             )
 
 
 def scan_table(
     files: StoreFiles,
-    part: RowRange,
+    row_range: RowRange,
     columns: Sequence[str],
     where: pc.Expression | None = None,
     *,
@@ -55,7 +56,7 @@ def scan_table(
 ) -> pa.Table:
     """Return the rows of a scan that match `where`. The scan stops at the batch that reaches a limit."""
     batches, rows, size = [], 0, 0
-    for batch in scan(files, [part], columns, with_holdout=with_holdout):
+    for batch in scan(files, [row_range], columns, with_holdout=with_holdout):
         batches.append(batch if where is None else batch.filter(where))
         rows += len(batch)
         size += batch.nbytes
@@ -66,7 +67,7 @@ def scan_table(
 
 def read_rows(
     files: StoreFiles,
-    parts: Sequence[RowRange],
+    ranges: Sequence[RowRange],
     limit: int,
     without: Sequence[RowRange] = (),
     *,
@@ -78,7 +79,7 @@ def read_rows(
     action_bytes: int = 0,
     min_scanned: int = SCANNED_OF_HISTORY,
 ) -> Rows:
-    """Return the parts' rows, oldest first; or a sample, if they exceed `limit` or `share` of `memory_mb`.
+    """Return the ranges' rows, oldest first; or a sample, if they exceed `limit` or `share` of `memory_mb`.
 
     A sample favours recent windows, and with `keep_rare` also rare rewards and actions: see `Rows.counts`.
     Left out are holdout traffic, duplicates of a decision, decisions that another data set has in `without`,
@@ -86,24 +87,27 @@ def read_rows(
     `lean` leaves out a catalogue's long menus, for a learner that needs only the actions taken.
     `action_bytes` is the memory that the caller will spend on each action of each menu.
     """
-    free_bytes, crowded_out = int(share * memory_mb * 2**20), False
+    free_bytes, exceeded_memory = int(share * memory_mb * 2**20), False
     columns = [name for name in COLUMNS if not (lean and name == "action_probs")]
-    newest_first = sorted(parts, key=lambda part: (part.end, part.dataset), reverse=True)
-    sampler = Sampler(files, newest_first, keep_rare=keep_rare, min_scanned=min_scanned)
+    newest_first = sorted(ranges, key=lambda row_range: (row_range.end, row_range.dataset), reverse=True)
+    sampler = RowSampler(files, newest_first, keep_rare=keep_rare, min_scanned=min_scanned)
     while True:  # until the rows fit
         spill, count, size = SpillFile(allowance=free_bytes // 20), 0, 0
         batches: dict[RowRange, list[pa.Table]] = {}
-        for part, batch in sampler.batches(columns, limit):
+        for row_range, batch in sampler.batches(columns, limit):
             table = _spilled(_without_menus(batch) if lean else batch, spill)
-            batches.setdefault(part, []).append(table)
+            batches.setdefault(row_range, []).append(table)
             count, size = count + len(table), size + _size_of(table, action_bytes)
             if size > free_bytes and count > 1:
                 break
         else:
             break
         # The first rows may be narrower than the rest, so each further try leaves some room.
-        limit, crowded_out = max(int(count * free_bytes / size * (0.9 if crowded_out else 1)), 1), True
-    tables = [(part.dataset, _concat(batches.pop(part))) for part in list(batches)]
+        limit, exceeded_memory = (
+            max(int(count * free_bytes / size * (0.9 if exceeded_memory else 1)), 1),
+            True,
+        )
+    tables = [(row_range.dataset, _concat(batches.pop(row_range))) for row_range in list(batches)]
     if without_units:
         tables = _without_learned_units(files, tables, without_units)
     count_of_new_units = sum(len(table) for _, table in tables)
@@ -111,8 +115,11 @@ def read_rows(
     table = _concat([table for _, table in tables])
     if without or len({dataset for dataset, _ in tables}) > 1:
         same_id = pc.field("event_id").isin(table["event_id"].unique())
-        known = [(part.dataset, scan_table(files, part, IDENTITY_COLUMNS, same_id)) for part in without]
-        has_parts = any(part.weights for part in (*parts, *without))
+        known = [
+            (row_range.dataset, scan_table(files, row_range, IDENTITY_COLUMNS, same_id))
+            for row_range in without
+        ]
+        has_parts = any(row_range.weights for row_range in (*ranges, *without))
         table = table.filter(~find_duplicates(tables, known, spill.text, has_parts=has_parts))
     table = _oldest_first(table)
     if COUNT in table.column_names and len(table):
@@ -125,24 +132,26 @@ def read_rows(
         files,
         repeated=count_of_new_units - len(table),
         spill=spill,
-        crowded_out=crowded_out,
+        exceeded_memory=exceeded_memory,
         of_learned_units=count - count_of_new_units,
     )
 
 
-def sample_rows(files: StoreFiles, parts: Sequence[RowRange], limit: int, memory_mb: int = MEMORY_MB) -> Rows:
-    """Return up to `limit` rows from all over the newest parts that hold as many."""
+def sample_rows(
+    files: StoreFiles, ranges: Sequence[RowRange], limit: int, memory_mb: int = MEMORY_MB
+) -> Rows:
+    """Return up to `limit` rows from all over the newest ranges that hold as many."""
     newest, total = list[RowRange](), 0.0
-    for part in sorted(parts, key=lambda part: part.end, reverse=True):
+    for row_range in sorted(ranges, key=lambda row_range: row_range.end, reverse=True):
         if total < limit:
-            newest.append(part)
-            total += len(scan_table(files, part, ["time_ms"], max_rows=limit))
+            newest.append(row_range)
+            total += len(scan_table(files, row_range, ["time_ms"], max_rows=limit))
     return read_rows(files, newest, limit, memory_mb=memory_mb, share=0.2, min_scanned=SCANNED_OF_WINDOW)
 
 
-def first_rows(files: StoreFiles, part: RowRange, limit: int) -> Rows:
-    """Return up to `limit` rows of a part, from the first batch that has any."""
-    batches = scan(files, [part], COLUMNS, batch_rows=limit)
+def first_rows(files: StoreFiles, row_range: RowRange, limit: int) -> Rows:
+    """Return up to `limit` adjacent rows of a range. This reads one batch, far less than a sample."""
+    batches = scan(files, [row_range], COLUMNS, batch_rows=limit)
     empty = next(batches)
     return Rows(next(filter(len, batches), empty), files)
 
@@ -193,10 +202,10 @@ def _without_learned_units(
     columns = [table["unit_id"].cast(pa.string()) for dataset, table in tables if dataset in learned.datasets]
     chunks = [chunk for column in columns for chunk in column.chunks]
     new_units = pa.chunked_array(chunks, pa.string()).unique().drop_null()
-    for part in learned.parts:
+    for row_range in learned.parts:
         if not len(new_units):
             break
-        for batch in scan(files, [part], ["unit_id"]):
+        for batch in scan(files, [row_range], ["unit_id"]):
             learned_units = batch["unit_id"].cast(pa.string()).combine_chunks()
             new_units = new_units.filter(pc.invert(pc.is_in(new_units, learned_units)))
     is_new = ~HAS_UNIT | pc.field("unit_id").isin(new_units)

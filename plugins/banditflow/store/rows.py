@@ -1,14 +1,11 @@
 """Joined rows: their files and columns, and `Rows`, which holds them in memory. See also reading.py."""
 
 import hashlib
-import os
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from tempfile import TemporaryFile
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,17 +17,15 @@ from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
 from banditflow.features.arrays import Features, Floats, Indices
-from banditflow.features.selection import LazySelection
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.items import with_overrides
-from banditflow.runtime import cached_property
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
 from banditflow.store.catalogues import logged_menu_features
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
 from banditflow.store.reward_parts import PART_PREFIX, RewardParts, flattened, place_counts
-from banditflow.store.sampling import COUNT, REWARD_WEIGHT
+from banditflow.store.spill import SpillFile, decoded_on_demand
 from banditflow.store.store import StoreFiles
 from banditflow.times import Span, from_ms
 
@@ -72,12 +67,13 @@ COLUMNS = [
     *("action_probs", "reward", "rewards", "sample_prob", "model_id", "revision", "baseline_action"),
     *("unit_id", *OPTIONAL_COLUMNS),
 ]
-SHORT_BYTES = 48  # texts this short stay in memory, since a reference would save nothing
-LONG_BYTES = 1000  # texts this long always go to disk
+# Columns that a sample adds: how many rows each stands for, and the factor in that for its reward alone;
+COUNT, REWARD_WEIGHT = "count", "reward_weight"
+GROUP, GROUP_CHANCE = "group", "group_chance"  # its row group's number, and the chance that this was read
 
 
 def holds_rows(path: str) -> bool:
-    """Return whether this file of an output is a file of rows."""
+    """Return whether this file of an output holds its rows."""
     return path.rpartition("/")[2] == ROWS_FILE or f"/{UNLOADED_ROWS}" in f"/{path}"
 
 
@@ -117,64 +113,6 @@ class RowRange(Span):
         return Learned(dataset=self.dataset, start=self.start, end=self.end, split=self.up_to)
 
 
-class SpillFile:
-    """A temporary file for long texts, and for all texts after the first `allowance` bytes."""
-
-    def __init__(self, allowance: int = 100 * 2**20) -> None:
-        self._allowance, self._bytes_seen, self._bytes_written = allowance, 0, 0
-
-    def may_decode(self, texts: pa.ChunkedArray) -> bool:
-        """Return whether these texts are all in memory, and small enough to decode at once."""
-        return not self._bytes_written and texts.nbytes <= self._allowance and not _are_long(texts)
-
-    def put(self, texts: pa.ChunkedArray) -> pa.ChunkedArray:
-        """Return the texts unchanged, or write them to disk and return "@start length" for each."""
-        self._bytes_seen += texts.nbytes
-        fit_in_memory = self._bytes_seen <= self._allowance and not _are_long(texts)
-        are_short = texts.nbytes <= SHORT_BYTES * len(texts)
-        if fit_in_memory or are_short or texts.null_count:
-            return texts
-        lengths = pc.binary_length(texts).to_numpy().astype(np.int64)
-        starts = self._bytes_written + lengths.cumsum() - lengths
-        self._file.writelines(texts.cast(pa.binary()).to_pylist())
-        self._file.flush()
-        self._bytes_written += int(lengths.sum())
-        return pa.chunked_array([list(map("@{} {}".format, starts.tolist(), lengths.tolist()))], pa.string())
-
-    def text(self, reference: str) -> str | bytes:
-        """Return the text for a value that `put` returned."""
-        if not reference.startswith("@"):
-            return reference
-        start, length = map(int, reference[1:].split())
-        return os.pread(self._file.fileno(), length, start)
-
-    @cached_property
-    def _file(self) -> IO[bytes]:
-        file = TemporaryFile(prefix="banditflow-")  # noqa: SIM115 - it lasts as long as any row does
-        weakref.finalize(self, file.close)
-        return file
-
-
-def _are_long(texts: pa.ChunkedArray) -> bool:
-    return bool(texts.nbytes > LONG_BYTES * len(texts) + 2**20)
-
-
-class _DecodedTexts(Sequence[Features]):
-    def __init__(self, texts: pa.ChunkedArray, spill: SpillFile) -> None:
-        self._texts, self._spill = texts, spill
-
-    def __len__(self) -> int:
-        return len(self._texts)
-
-    def __getitem__(self, row: Any) -> Any:
-        return from_json(self._spill.text(self._texts[row].as_py()))
-
-
-def decoded_on_demand(texts: pa.ChunkedArray, spill: SpillFile) -> Sequence[Features]:
-    """Return a sequence that decodes an observation when it is read. Text takes a seventh of the memory."""
-    return LazySelection(_DecodedTexts(texts, spill), np.arange(len(texts)))
-
-
 @dataclass(frozen=True)
 class Rows:
     """Joined rows in memory, with counts of the rows that reading left out."""
@@ -183,7 +121,7 @@ class Rows:
     files: StoreFiles
     repeated: int = 0  # rows that were left out, as duplicates of a decision in another data set
     spill: SpillFile = field(default_factory=SpillFile)
-    crowded_out: bool = False  # the rows are a sample for lack of memory
+    exceeded_memory: bool = False  # the rows are a sample for lack of memory
     of_learned_units: int = 0  # rows that were left out, since their unit keeps one action and was learned
 
     def __len__(self) -> int:
@@ -197,6 +135,13 @@ class Rows:
     def counts(self) -> Floats:
         """How many rows each stands for, relative to the rows that were surest to be kept."""
         return self.numbers(COUNT) if self.is_sample else np.ones(len(self))
+
+    @property
+    def groups(self) -> Floats:
+        """For each row, the number of its row group and the chance that a sample read that group."""
+        if not self.is_sample:
+            return np.ones((len(self), 2))
+        return np.column_stack([self.numbers(GROUP), self.numbers(GROUP_CHANCE)])
 
     def parts_by_place(self) -> list[Floats]:
         """Return each weighted part for each place of each row, with NaN where it is unknown."""
@@ -324,7 +269,7 @@ class Places:
     places: Indices  # from 0
     actions: list[str]
     probability: Floats  # of the action, given the places above it
-    order: Floats  # the chance that it precedes the next action, and does not follow it; NaN if not logged
+    order: Floats  # the chance that it and the next action come in this order; NaN if not logged
     reward: Floats
 
     @classmethod
@@ -332,7 +277,7 @@ class Places:
         """Return the places of these joined rows."""
         names: dict[str, str] = {}  # so that equal names are one object
         actions: list[str] = []
-        parts, first_row = [], 0
+        batches, first_row = [], 0
         columns = ["slate", "slate_rewards", "action", "action_prob", "reward"]
         for batch in table.select(columns).to_batches(10_000):
             numbers = []
@@ -344,9 +289,9 @@ class Places:
                     actions.append(names.setdefault(name, name))
                     order_prob = _probability(entry.get("order_prob"))
                     numbers.append((row, place, float(entry["action_prob"]), order_prob, reward))
-            parts.append(np.array(numbers).reshape(-1, 5))
+            batches.append(np.array(numbers).reshape(-1, 5))
             first_row += len(batch)
-        rows, places, probability, order, reward = np.concatenate(parts).T
+        rows, places, probability, order, reward = np.concatenate(batches).T
         return cls(rows.astype(np.intp), places.astype(np.intp), actions, probability, order, reward)
 
 

@@ -1,43 +1,42 @@
 """How rows are sampled when there are more than a limit. See docs/sampling.md.
 
 First some row groups are chosen, so that the time to read does not grow with the history. Then their rows are
-thinned by priority sampling (Duffield, Lund and Thorup, 2007). Every row that is kept knows its chance.
+thinned by priority sampling (Duffield, Lund and Thorup, 2007). Each kept row is weighted by its chance.
 """
 
-from collections.abc import Iterable
+import zlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from banditflow.features.arrays import Floats, Mask
+from banditflow.storage.location import Location
+from banditflow.store.ledger.records import LOGS
+from banditflow.store.rows import COUNT, GROUP, GROUP_CHANCE, REWARD_WEIGHT, RowRange, row_files
+from banditflow.store.scanning import open_rows, scan_file
+from banditflow.store.store import StoreFiles
+from banditflow.times import to_ms
 
 GROUP_ROWS = 120_000  # about as many as a join writes into one row group
 HALF_AGE = 24  # a row that is so many windows old is half as likely to be kept as one of the newest
-# Columns that a scan adds: the chance that the row's group was read, and a random number for the row.
-GROUP_CHANCE, DRAW = "group_chance", "draw"
-# Columns of a sample: the rows that each stands for, and the part of that which its reward accounts for.
-COUNT, REWARD_WEIGHT = "count", "reward_weight"
+SCANNED_PER_KEPT = 8  # rows that a sample may look at, for each that it keeps
 PRIORITY_COLUMNS = ("reward", "action", "action_prob")
 
 
-def recency(ages: NDArray[np.intp]) -> Floats:
-    """Return how much rows are favoured, by the number of newer windows."""
-    return np.asarray(HALF_AGE / (HALF_AGE + ages))
-
-
-def shares_within(budget: float, rows: Floats, favour: Floats) -> Floats:
-    """Return a share of each set of rows, in proportion to `favour` but at most 1, to take `budget` rows."""
+def shares_within(budget: float, rows: Floats, priority: Floats) -> Floats:
+    """Return a share of each set of rows, in proportion to `priority` but at most 1, for `budget` rows."""
     if rows.sum() <= budget:
         return np.ones(len(rows))
-    order = np.argsort(-favour, kind="stable")
+    order = np.argsort(-priority, kind="stable")
     # The scale if the first 0, 1, 2, ... sets are taken whole. The largest is the one that holds.
     left = budget - (rows[order].cumsum() - rows[order])
-    scales = left / (rows * favour)[order][::-1].cumsum()[::-1]
-    return np.asarray(np.minimum(scales.max() * favour, 1))
+    scales = left / (rows * priority)[order][::-1].cumsum()[::-1]
+    return np.asarray(np.minimum(scales.max() * priority, 1))
 
 
 def systematic(chances: Floats, start: float) -> Mask:
@@ -46,12 +45,12 @@ def systematic(chances: Floats, start: float) -> Mask:
 
 
 def self_weighted(counts: Floats) -> Mask:
-    """Choose rows of a sample so that all stand for equally many, with the one that stands for most."""
+    """Thin a weighted sample, so that all rows that remain have the same weight."""
     return systematic(counts / counts.max(), start=0.5)
 
 
 @dataclass(frozen=True)
-class Rarity:
+class _Rarity:
     """What is usual among some rows, so that rare rewards and rare actions can be favoured."""
 
     usual_reward: float
@@ -62,12 +61,12 @@ class Rarity:
 
     @classmethod
     def of(cls, table: pa.Table) -> Self:
-        """Measure it in a batch of rows."""
-        rewards, tally = table["reward"].to_numpy(), pc.value_counts(table["action"])
+        """Measure what is usual in a batch of rows."""
+        rewards, actions = table["reward"].to_numpy(), pc.value_counts(table["action"])
         usual = float(np.median(rewards))
         deviation = float(np.abs(rewards - usual).mean()) or 1 / len(table)
-        frequencies = np.append(tally.field("counts").to_numpy(), 1) / len(table)
-        fields = usual, deviation, tally.field("values"), frequencies
+        frequencies = np.append(actions.field("counts").to_numpy(), 1) / len(table)
+        fields = usual, deviation, actions.field("values"), frequencies
         return cls(*fields, float(cls(*fields).of_actions(table).mean()))
 
     def of_rewards(self, table: pa.Table) -> Floats:
@@ -83,38 +82,7 @@ class Rarity:
         return np.asarray(np.maximum(1 / chance / self.mean_inverse, 1))
 
 
-@dataclass(frozen=True)
-class Priorities:
-    """How much each row of a batch is favoured. The rows with the lowest keys are kept."""
-
-    table: pa.Table
-    by_context: Floats  # for its age and its action
-    by_reward: Floats | float
-
-    @classmethod
-    def of(cls, table: pa.Table, favour: float, rarity: Rarity | None) -> Self:
-        """Return the priorities of a batch. Rows of groups that are seldom read make up for that."""
-        by_age = favour / table[GROUP_CHANCE].to_numpy()
-        if not rarity:
-            return cls(table, by_age, 1)
-        return cls(table, by_age * rarity.of_actions(table), rarity.of_rewards(table))
-
-    @property
-    def keys(self) -> Floats:
-        return np.asarray(self.table[DRAW].to_numpy() / (self.by_context * self.by_reward))
-
-    def kept(self, threshold: float) -> pa.Table:
-        """Return the rows whose keys are below the threshold, with their weights."""
-        chance = np.minimum(self.by_context * self.by_reward * threshold, 1)
-        return (
-            self.table.append_column(COUNT, [1 / (chance * self.table[GROUP_CHANCE].to_numpy())])
-            .append_column(REWARD_WEIGHT, [np.minimum(self.by_context * threshold, 1) / chance])
-            .drop_columns([GROUP_CHANCE, DRAW])
-            .filter(self.keys < threshold)
-        )
-
-
-def threshold_for(limit: int, keys: Iterable[Floats]) -> float:
+def _threshold(limit: int, keys: Iterable[Floats]) -> float:
     """Return the key below which there are `limit` others, or infinity if there are no more than that."""
     lowest, waiting, threshold = list[Floats](), 0, np.inf
     for batch in keys:
@@ -123,3 +91,127 @@ def threshold_for(limit: int, keys: Iterable[Floats]) -> float:
             lowest, waiting = [np.partition(np.concatenate(lowest), limit)[: limit + 1]], limit + 1
             threshold = lowest[0][limit]
     return float(np.partition(np.concatenate(lowest), limit)[limit]) if waiting > limit else np.inf
+
+
+class _File(NamedTuple):
+    """One file of a range's rows, and how much of it a sample reads."""
+
+    row_range: RowRange
+    location: Location
+    rows: float
+    recency: float  # the priority that its rows have for their age
+    chance: float = 1  # that it is opened
+    share: float = 1  # of its row groups that are then read
+
+
+class _Batch(NamedTuple):
+    """Rows that a sample looks at, with their priorities. The rows with the lowest keys are kept."""
+
+    table: pa.Table
+    group_chance: float  # that their row group was read
+    by_context: Floats | float  # the priority for a row's age and its action
+    by_reward: Floats | float
+    keys: Floats
+
+    def kept(self, threshold: float, group: int) -> pa.Table:
+        """Return the rows whose keys are below the threshold, with the columns of a sample."""
+        chance = np.minimum(self.by_context * self.by_reward * threshold, 1)
+        columns = {
+            COUNT: 1 / (chance * self.group_chance),
+            REWARD_WEIGHT: np.minimum(self.by_context * threshold, 1) / chance,
+            GROUP: group,
+            GROUP_CHANCE: self.group_chance,
+        }
+        is_kept = self.keys < threshold
+        table = self.table.filter(is_kept)
+        for name, values in columns.items():
+            table = table.append_column(name, [np.full(len(is_kept), values, float)[is_kept]])
+        return table
+
+
+class RowSampler:
+    """Reads all rows of some ranges, or a sample with weights if they are more than a limit."""
+
+    def __init__(
+        self, files: StoreFiles, ranges: Sequence[RowRange], *, keep_rare: bool, min_scanned: int
+    ) -> None:
+        """`keep_rare` favours rare rewards and actions. At least `min_scanned` rows are looked at."""
+        self._keep_rare, self._min_scanned = keep_rare, min_scanned
+        self._files: list[_File] = []
+        self._rarities: dict[RowRange, _Rarity] = {}
+        ends = sorted({to_ms(row_range.end) for row_range in ranges if row_range.dataset == LOGS})
+        for row_range in ranges:
+            age = len(ends) - bisect_right(ends, to_ms(row_range.end))  # the number of newer windows
+            manifest = files.outputs.get(row_range.output)
+            locations, rows = row_files(files.root, manifest), max(manifest.result["rows"], 1)
+            self._files += [
+                _File(row_range, location, rows / len(locations), HALF_AGE / (HALF_AGE + age))
+                for location in locations
+            ]
+
+    def batches(self, columns: Sequence[str], limit: int) -> Iterator[tuple[RowRange, pa.Table]]:
+        """Yield up to `limit` rows in batches. The same ranges and limit always give the same rows."""
+        files = self._chosen_files(limit) if sum(file.rows for file in self._files) > limit else []
+        threshold = _threshold(limit, (batch.keys for *_, batch in self._read(files, PRIORITY_COLUMNS)))
+        if threshold == np.inf and all(file.share == file.chance == 1 for file in files):
+            for file in self._files:
+                yield from (
+                    (file.row_range, batch) for batch in scan_file(file.location, file.row_range, columns)
+                )
+            return
+        for row_range, group, batch in self._read(files, columns):
+            yield row_range, batch.kept(threshold, group)
+
+    def _chosen_files(self, limit: int) -> list[_File]:
+        """Choose the files to open. One that is due less than a row group is opened only by chance."""
+        rows = np.array([file.rows for file in self._files])
+        in_split = [file.row_range.up_to - max(file.row_range.above, 0) for file in self._files]
+        enough = 1.5 * limit / np.average(in_split, weights=rows)  # so that the limit is reached
+        # With less than two row groups to spend, it could happen that no file is opened.
+        budget = max(SCANNED_PER_KEPT * limit, self._min_scanned, enough, 2 * GROUP_ROWS)
+        due = shares_within(budget, rows, np.array([file.recency for file in self._files]))
+        shares = np.clip(GROUP_ROWS / rows, due, 1)
+        is_opened = systematic(due / shares, _generator(self._files[-1].row_range.output).random())
+        return [
+            file._replace(chance=chance, share=share)
+            for file, chance, share, opens in zip(self._files, due / shares, shares, is_opened, strict=True)
+            if opens
+        ]
+
+    def _read(self, files: Sequence[_File], columns: Sequence[str]) -> Iterator[tuple[RowRange, int, _Batch]]:
+        """Yield the batches of the chosen row groups, which are numbered in that order."""
+        number = 0
+        for file in files:
+            name = f"{file.row_range.output}/{file.location.name}"
+            with open_rows(file.location, file.row_range, columns) as rows:
+                yield file.row_range, number, _Batch(rows.empty_batch(), 1, 1, 1, np.zeros(0))
+                groups = np.array(rows.groups(), int)
+                share = max(file.share, 1 / max(len(groups), 1))
+                for group in groups[
+                    systematic(np.full(len(groups), share), _generator(name).random())
+                ].tolist():
+                    number, draws = number + 1, _generator(f"{name}/{group}")
+                    for table in filter(len, rows.batches(group)):
+                        yield (
+                            file.row_range,
+                            number,
+                            self._prioritised(file, table, file.chance * share, draws),
+                        )
+
+    def _prioritised(
+        self, file: _File, table: pa.Table, group_chance: float, draws: np.random.Generator
+    ) -> _Batch:
+        """Give rows their priorities. Those of a group that is seldom read make up for that."""
+        by_context: Floats | float = file.recency / group_chance
+        by_reward: Floats | float = 1
+        if self._keep_rare:
+            if file.row_range not in self._rarities:
+                self._rarities[file.row_range] = _Rarity.of(table)
+            rarity = self._rarities[file.row_range]
+            by_context, by_reward = by_context * rarity.of_actions(table), rarity.of_rewards(table)
+        keys = draws.random(len(table)) / (by_context * by_reward)
+        return _Batch(table, group_chance, by_context, by_reward, keys)
+
+
+def _generator(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode()))

@@ -20,8 +20,9 @@ from banditflow.learners.policy import Policy
 from banditflow.learners.shortlist import disagreement
 from banditflow.store.catalogues import logged_menu_features
 from banditflow.store.reading import SCANNED_OF_WINDOW
-from banditflow.store.rows import Places, RowRange, Rows, decoded_on_demand
+from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.sampling import shares_within, systematic
+from banditflow.store.spill import decoded_on_demand
 
 READ_ROWS = 50_000  # of a window
 MIN_SCORED_ROWS, MAX_SCORED_ROWS = 300, 800  # of a window

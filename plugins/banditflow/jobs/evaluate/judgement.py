@@ -128,7 +128,7 @@ def judge(
     unused = left_out(
         repeated=rows.repeated,
         of_learned_units=rows.of_learned_units,
-        fit_in_memory=len(rows) if rows.crowded_out else 0,
+        fit_in_memory=len(rows) if rows.exceeded_memory else 0,
     )
     return Judgement(
         model_id=model_id,

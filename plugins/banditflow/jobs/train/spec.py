@@ -112,7 +112,9 @@ class TrainSpec(Spec):
             self._save_prices(files, folder)
         extremes = raw_rewards.min(), raw_rewards.max()
         learned_range = [*clip(np.array(extremes)), *inherited_range]
-        left_out_notes = left_out(repeated=rows.repeated, fit_in_memory=len(rows) if rows.crowded_out else 0)
+        left_out_notes = left_out(
+            repeated=rows.repeated, fit_in_memory=len(rows) if rows.exceeded_memory else 0
+        )
         return TrainResult(
             rows=round(len(rows) * policy.learner.share_used),
             reward_range=extremes,

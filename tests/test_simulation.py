@@ -143,3 +143,10 @@ def test_the_store_goes_on_closing_or_with_the_object():
     for call in (lambda: closed.decide({}), lambda: closed.reward("e", 1), closed.end_window):
         with pytest.raises(BanditflowError, match="closed"):
             call()
+
+
+def test_an_empty_slate_is_answered_as_a_server_answers_it(rig):
+    (rig.folder / "items.csv").write_text("id\na\nb\n")
+    with Simulation(rig.configure(actions=None, catalogue="items.csv").config) as loop:
+        decision = loop.decide([1], slots=2, exclude=["a", "b"])
+    assert (decision.action, decision.slate) == (None, ())

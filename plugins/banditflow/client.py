@@ -1,4 +1,4 @@
-"""A client for applications. It needs httpx alone, and outlasts the server's absence."""
+"""A client for applications. It needs httpx alone, and goes on working while the server is down."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ MAX_PENDING = 100_000
 MAX_HELD = 100_000  # units whose sticky action a client remembers
 RESEND_BATCH_SIZE = 500
 BACKOFF_SECONDS = 1.0  # after a failure, so that an outage does not cost every call its timeout
-_UNAVAILABLE = "The banditflow server is away"
+_UNAVAILABLE = "The banditflow server is unavailable"
 Name = str | int
 _Features = Sequence[Any] | Mapping[str, Any]
 
@@ -69,7 +69,7 @@ class Decision:
     :param event_id: What to report its reward under.
     :param action_prob: The probability with which it was chosen.
     :param model_id: The model that chose it; None for the uniform policy.
-    :param fallback: Whether the server was away, so that this is the baseline action; or under `sticky`,
+    :param fallback: Whether the server was down, so that this is the baseline action; or under `sticky`,
         the action that this client last got for the unit.
     :param slate: With `slots`, the action for each place, the best first. It is shorter if too few items are
         eligible.
@@ -118,7 +118,7 @@ class Client:
 
     :param url: The server's address.
     :param token: The server's token. By default, BANDITFLOW_TOKEN.
-    :param timeout: The seconds after which the server counts as away.
+    :param timeout: The seconds after which the server counts as down.
     """
 
     def __init__(self, url: str, *, token: str | None = None, timeout: float = 1.0) -> None:
@@ -127,7 +127,7 @@ class Client:
         if token:
             headers["Authorization"] = f"Bearer {token}"
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout)
-        self._forget()
+        self._reset_state()
 
     def decide(
         self,
@@ -141,7 +141,7 @@ class Client:
         exclude: Iterable[Name] | None = None,
         slots: int | None = None,
     ) -> Decision:
-        """Choose an action. If the server is away, return the baseline action or raise ConnectionError.
+        """Choose an action. If the server is down, return the baseline action or raise ConnectionError.
 
         :param observation: Features, as a list, a dict, a NumPy array or a pandas row.
         :param baseline_action: What the application's own rule would do. With `slots`, a list.
@@ -152,14 +152,14 @@ class Client:
         :param exclude: Actions that must not be chosen.
         :param slots: How many different actions to choose, up to 10.
         """
-        callers_id = _checked_name(event_id, "event_id")
+        given_id = _checked_name(event_id, "event_id")
         baseline = as_name(baseline_action)
         if isinstance(baseline, list):
             fallbacks = as_names(baseline)
         else:
             fallbacks = [] if baseline is None else [baseline]
-        may_be_retried = callers_id is not None
-        event_id = callers_id or self._new_event_id()
+        may_be_retried = given_id is not None
+        event_id = given_id or self._new_event_id()
         body = {
             "observation": as_observation(observation),
             "event_id": event_id,
@@ -215,7 +215,7 @@ class Client:
         action: Name | None = None,
         unit_id: Name | None = None,
     ) -> None:
-        """Report a reward. While the server is away it waits in memory, and keeps the time of this call.
+        """Report a reward. While the server is down it waits in memory, and keeps the time of this call.
 
         :param event_id: That of the decision.
         :param reward: Higher is better.
@@ -235,7 +235,7 @@ class Client:
             self._enqueue(line)
 
     def flush(self) -> None:
-        """Send all that waits. Raises ConnectionError if the server is still away.
+        """Send all that waits. Raises ConnectionError if the server is still down.
 
         If it refuses some, the others are logged, and the BanditflowError lists those under `refused`.
         """
@@ -247,7 +247,7 @@ class Client:
             raise RefusedReportsError(refused)
 
     def close(self) -> None:
-        """Send all that waits, if the server is there, and let go of the connections."""
+        """Send all that waits, if the server is there, and close the connections."""
         try:
             self.flush()
         except ConnectionError:
@@ -299,7 +299,7 @@ class Client:
             line["reward_id"] = self._new_reward_id()
         return line
 
-    def _forget(self) -> None:
+    def _reset_state(self) -> None:
         self._pending: deque[dict[str, Any]] = deque()
         self._send_lock = threading.Lock()
         self._backoff_until = 0.0
@@ -322,7 +322,7 @@ class Client:
             except ConnectionError:
                 log.warning("%d reports still wait for the server.", len(self._pending))
             except BanditflowError:
-                log.exception("The server does not let this client in, so its reports still wait.")
+                log.exception("The server refuses this client's token or address, so its reports still wait.")
             finally:
                 self._send_lock.release()
 
@@ -374,7 +374,7 @@ def _lists_refused(response: httpx.Response) -> bool:
 
 
 def _checked_name(name: object, field: str) -> str | None:
-    """Return an id as text, or None if it is missing. A bad id is refused even while the server is away."""
+    """Return an id as text, or None if it is missing. A bad id is refused even while the server is down."""
     if isinstance(name, float) or hasattr(name, "dtype"):  # for other types, str() will do
         name = as_name(name)
     if name is None or is_missing(name):
@@ -385,7 +385,7 @@ def _checked_name(name: object, field: str) -> str | None:
 
 
 def _excluded(exclude: object) -> list[Name] | None:
-    """Return `exclude` as a list. Anything else is refused even while the server is away."""
+    """Return `exclude` as a list. Anything else is refused even while the server is down."""
     names = as_names(exclude)
     if not isinstance(names, list | None):
         raise BanditflowError(f"exclude is {repr(exclude)[:80]}: give a list of actions.")

@@ -79,8 +79,8 @@ class Simulation(Client):
         experiment = config if isinstance(config, Experiment) else Experiment.load(config)
         folder, cleanup = Path(tempfile.mkdtemp(prefix="banditflow-")).resolve(), ExitStack()
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._remove = weakref.finalize(self, _clean_up, cleanup, os.getpid())
-        self._forget()
+        self._finalizer = weakref.finalize(self, _clean_up, cleanup, os.getpid())
+        self._reset_state()
         self._lock, self._seed = threading.RLock(), seed
         self._event_numbers, self._reward_numbers = itertools.count(1), itertools.count(1)
         self._decided_at: dict[_Key, datetime] = {}
@@ -90,7 +90,7 @@ class Simulation(Client):
         self._engine = Engine(self._store)
         cleanup.callback(self._engine.spool.close)
         if self._engine.sticky:
-            cleanup.enter_context(self._engine.sticky)
+            cleanup.enter_context(self._engine.sticky.assignments)
         self._window = windows_of(experiment).around(START)
         self._joined_until = self._window.start
         self._clock.time = self._time_of_run()
@@ -160,7 +160,7 @@ class Simulation(Client):
             self._advance_to(self._time_of_run())
             self._forget_old_decisions()
             self._engine_is_current = False
-            closed = self._newest_to_close()
+            closed = self._window_to_join()
             if closed.end <= self._joined_until:
                 return self._nothing_closed()
             self._joined_until = closed.end
@@ -172,7 +172,7 @@ class Simulation(Client):
     def close(self) -> None:
         """Delete the temporary store. That also happens when the simulation is collected, or Python exits."""
         with self._lock:
-            self._remove()
+            self._finalizer()
 
     def _new_event_id(self) -> str:
         return f"simulated-{self._seed}-{next(self._event_numbers)}"
@@ -182,7 +182,8 @@ class Simulation(Client):
 
     def _post(self, route: str, body: object) -> Any:
         try:
-            return self._decide([validated(DecisionRequest, as_received(body))])[0]
+            request = validated(DecisionRequest, as_received(body))
+            return self._engine.answer(request, self._decide([request])[0])
         except RequestError as error:
             raise BadBodyError(str(error)) from None
 
@@ -206,7 +207,7 @@ class Simulation(Client):
             return lines
 
     def _require_open(self) -> None:
-        if not self._remove.alive:
+        if not self._finalizer.alive:
             raise BanditflowError("This Simulation is closed, and its store is deleted. Make a new one.")
 
     def _log_reward(self, line: dict[str, Any]) -> None:
@@ -217,12 +218,12 @@ class Simulation(Client):
         if self._engine.spool.size > SHIP_BYTES:
             self._engine.spool.ship()
 
-    def _newest_to_close(self) -> Span:
+    def _window_to_join(self) -> Span:
         """Return the window that the DAG would join during the current one."""
         return last_closed_window(self.experiment, self._window.end - MILLISECOND)
 
     def _time_of_run(self) -> datetime:
-        return max(self._window.start, self._newest_to_close().end + self.experiment.rewards.delay)
+        return max(self._window.start, self._window_to_join().end + self.experiment.rewards.delay)
 
     def _advance_to(self, moment: datetime) -> None:
         """Log the rewards that arrive until then, each in the folder of its hour, as a server does."""
@@ -238,8 +239,8 @@ class Simulation(Client):
 
     def _forget_old_decisions(self) -> None:
         """Keep memory bounded: a reward for a window that is never joined again needs no exact time."""
-        reach = self.experiment.join.horizon + self.experiment.longest_wait
-        oldest = windows_of(self.experiment).last_ended(self._joined_until - reach).start
+        lookback = self.experiment.join.horizon + self.experiment.longest_wait
+        oldest = windows_of(self.experiment).last_ended(self._joined_until - lookback).start
         if min(self._decided_at.values(), default=oldest) < oldest:
             self._decided_at = {key: moment for key, moment in self._decided_at.items() if moment >= oldest}
 

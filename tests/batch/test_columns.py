@@ -18,8 +18,8 @@ from banditflow.batch.share_limits import GroupScores, draw
 from banditflow.errors import ConfigError, DataError
 from banditflow.retention import erase
 from banditflow.serving.decider import Decider
+from banditflow.serving.log_lines import encode
 from banditflow.serving.requests import DecisionRequest
-from banditflow.serving.spool import encode
 from tests.rig import Rig
 from tests.serving.servers import logged, two_models
 from tests.serving.shop import ITEMS, stock

@@ -42,7 +42,7 @@ def test_a_folder_is_served_by_name_and_a_broken_file_stops_no_other(tmp_path, m
         server.terminate(), server.wait(60)
     assert [len(logged(rig, "decisions")) for rig in rigs.values()] == [1, 2, 1]
     log = (tmp_path / "server.log").read_text()
-    assert ("split is 2" in log, "zz.yml is not taken up" in log, "Traceback" in log) == (True, True, False)
+    assert ("split is 2" in log, "zz.yml cannot be loaded" in log, "Traceback" in log) == (True, True, False)
 
 
 def test_files_that_are_missing_or_name_two_ports_are_refused(tmp_path):

@@ -177,7 +177,7 @@ def test_unknown_keys_are_named_counted_and_logged_once(rig, caplog):
         ]
         assert http.post("/reward", json=[{"event_id": 1, "reward": 1, "n": 1}]).json()["ignored"] == ["n"]
         assert metric(http, "ignored_keys_total") == 5
-        assert caplog.text.count("'unitId', which is ignored. Did you mean 'unit_id'?") == 1
+        assert caplog.text.count("'unitId', which is ignored; did you mean 'unit_id'?") == 1
         assert "\x1b" not in "".join(caplog.messages)
         assert (
             invoke(http, json.dumps(body | {"request_type": "observation"})).json()["ignored"] == [*body][1:]

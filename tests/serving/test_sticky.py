@@ -152,11 +152,11 @@ def test_a_request_without_a_unit_is_refused_and_assigns_nobody(rig):
 def test_the_loser_of_a_race_answers_as_the_winner_did_and_logs_no_decision(rig, monkeypatch):
     winner, loser, won = Engine(rig.store), Engine(rig.store), []
 
-    def overtaken(requests, decide=loser.decider.decide):
-        won.append(visit(winner, requests[0].unit_id))
-        return decide(requests)
+    def overtaken(requests, planned, decide=loser.decider.decide_columns):
+        won.append(visit(winner, requests.unit_ids[0]))
+        return decide(requests, planned)
 
-    monkeypatch.setattr(loser.decider, "decide", overtaken)
+    monkeypatch.setattr(loser.decider, "decide_columns", overtaken)
     assert actions(loser) == [line["action"] for line in won]
     winner.close(), loser.close()
     assert [line["event_id"] for line in logged(rig, "decisions")] == [line["event_id"] for line in won]

@@ -267,7 +267,7 @@ def test_all_items_get_the_scores_that_they_would_get_on_a_menu(rig):
     ]
     catalogue, policy = items_in_use(put(rig, items).store), ModelPolicy(DefaultLearnerConfig(), seed=0)
     menus = [(f"i{n}",) for n in random.integers(1200, size=300)]
-    contexts = Contexts(observations, menus, list(map(catalogue.offer, menus)))
+    contexts = Contexts(observations, menus, list(map(catalogue.features_of, menus)))
     rewards = np.array(
         [
             suits(seen["likes"], name, 0) + np.dot(seen["taste"], items[name]["vector"]) / 8

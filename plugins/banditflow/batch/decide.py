@@ -132,6 +132,7 @@ def split(store: Store, contexts: Location | None, draft: Draft, options: BatchO
     done.decider = decider = Decider(store)
     decider.refresh()
     prices = _check_and_price(store, decider, done, draft, parts, sample.rows) if parts else {}
+    decider.use_prices(prices)
     done.plan = Plan(
         batch_id=done.batch_id,
         contexts=checked.digest,

@@ -16,9 +16,8 @@ from banditflow.batch.draft import Draft, Shard
 from banditflow.batch.lines import columns_of, parse_lines
 from banditflow.config.logs import SqlTable
 from banditflow.errors import DataError
-from banditflow.serving.log_lines import Line
+from banditflow.serving.log_lines import Line, decisions_and_repeats, encode
 from banditflow.serving.requests import RequestError
-from banditflow.serving.spool import encode
 from banditflow.serving.sticky import FOR_BATCHES, StickyDecider
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
@@ -64,13 +63,14 @@ def require_known_store(store: Store) -> None:
 
 @contextmanager
 def sticky_decider(store: Store) -> Iterator[StickyDecider]:
-    """Open the sticky assignments. If their database is away, raise an error that Airflow retries."""
+    """Open the sticky assignments. If their database is unavailable, raise an error that Airflow retries."""
 
-    def log_for_others(lines: list[Line]) -> None:
+    def log_abandoned(lines: list[Line]) -> None:
         store.logs.append("decisions", f"{store.clock():%Y/%m/%d/%H}/{digest(lines)}.jsonl", encode(lines))
 
+    sticky = StickyDecider(store, log_abandoned, FOR_BATCHES)
     try:
-        with StickyDecider(store, log_for_others, FOR_BATCHES) as sticky:
+        with sticky.assignments:
             yield sticky
     except RequestError as error:
         if error.status == _UNAVAILABLE:
@@ -150,10 +150,9 @@ class StoredBatch:
         if not (store.experiment.sticky or self.result.repeats or self.result.empty):
             store.logs.append("decisions", name, content, filtered_by=self.result.erased_version)
             return
-        lines = parse_lines(content)
-        decisions = [line for line in lines if line["action"] is not None and "repeat_of" not in line]
+        decisions, repeats = decisions_and_repeats(parse_lines(content))
         store.logs.append("decisions", name, encode(decisions))
-        store.logs.append("rewards", name, encode([line for line in lines if "repeat_of" in line]))
+        store.logs.append("rewards", name, encode(repeats))
         if store.experiment.sticky:
             with sticky_decider(store) as sticky:
                 sticky.mark_logged([line for line in decisions if "unit_id" in line])

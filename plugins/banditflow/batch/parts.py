@@ -27,8 +27,8 @@ from banditflow.runtime import infrequent_gc
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.serving.decider import Decider
 from banditflow.serving.draws import PlannedRows
-from banditflow.serving.log_lines import Line, LineColumns, RequestColumns, as_lines
-from banditflow.serving.spool import encode
+from banditflow.serving.log_lines import LineColumns, encode
+from banditflow.serving.resolved_request import RequestColumns
 from banditflow.serving.sticky import StickyDecider
 from banditflow.storage.digests import digest
 from banditflow.store.batch_limits import BatchLimits
@@ -196,12 +196,7 @@ class PlannedBatch:
             for row in rows_where(pc.greater_equal(pc.binary_length(texts), MAX_LINE_BYTES)):
                 raise bad_row(rows, row, "observation and action_features are over 4 MiB as logged")
             return bytes(as_bytes(texts, "\n")), columns
-
-        def draw(chosen: list[int]) -> list[Line]:
-            share = planned and planned._replace(joint=planned.joint[chosen], allowed=planned.allowed[chosen])
-            return as_lines(self._decider.decide_columns(requests.take(chosen), share))
-
-        lines = sticky.decide(requests, draw)
+        lines = sticky.decide(requests, self._decider, planned)
         return encode(lines), columns_of(lines, _SUMMARISED)
 
     def _planned(self, part: int, numbers: Indices) -> PlannedRows:

@@ -10,8 +10,10 @@ from pydantic_core import from_json
 from banditflow.batch.rows import FEATURE, bad_row
 from banditflow.features.columns import FeatureColumns
 from banditflow.serving.decider import Decider
-from banditflow.serving.log_lines import RequestColumns, first_baseline_action
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
+from banditflow.serving.resolved_request import RequestColumns
+
+_PLACEHOLDERS = {"observation": {}, "event_id": "any"}  # each row has its own
 
 
 def requests_of(rows: pa.Table, batch_id: str, decider: Decider, *, is_limited: bool) -> RequestColumns:
@@ -20,13 +22,13 @@ def requests_of(rows: pa.Table, batch_id: str, decider: Decider, *, is_limited: 
     codes, resolved, baseline_actions = options.indices.to_numpy(), [], []
     for code, text in enumerate(options.dictionary.to_pylist()):
         try:
-            request = validated(DecisionRequest, from_json(text) | {"observation": {}})
-            resolved += decider.resolve([request])
-            if is_limited and resolved[-1].is_empty:
+            columns = decider.resolve([validated(DecisionRequest, from_json(text) | _PLACEHOLDERS)])
+            if is_limited and columns.resolved[0].is_empty:
                 raise RequestError("no item is eligible. Under max_share, leave the row out")
         except RequestError as error:
             raise bad_row(rows, int(np.argmax(codes == code)), error) from None
-        baseline_actions.append(first_baseline_action(request))
+        resolved.append(columns.resolved[0])
+        baseline_actions.append(columns.baseline_actions[0])
     numbered = pc.binary_join_element_wise(batch_id, rows["number"].cast(pa.string()), "-")
     positions = codes.tolist()
     return RequestColumns(
@@ -35,6 +37,7 @@ def requests_of(rows: pa.Table, batch_id: str, decider: Decider, *, is_limited: 
         list(map(baseline_actions.__getitem__, positions)),
         observations_of(rows),
         list(map(resolved.__getitem__, positions)),
+        decider.items.version if decider.items else None,
     )
 
 

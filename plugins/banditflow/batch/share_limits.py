@@ -22,7 +22,8 @@ from banditflow.learners import share_limits
 from banditflow.learners.share_limits import Limits, Prices
 from banditflow.serving import slates
 from banditflow.serving.decider import Decider
-from banditflow.serving.log_lines import Line, RequestColumns
+from banditflow.serving.log_lines import Line
+from banditflow.serving.resolved_request import RequestColumns
 
 SAMPLED_CELLS = 200_000  # rows times actions
 
@@ -58,7 +59,7 @@ def prices_on(decider: Decider, sample: RequestColumns) -> dict[str, Prices]:
     if not (rows := [row for row in range(len(sample.unit_ids)) if row not in in_holdout]):
         return {}
     most = SAMPLED_CELLS // max(len(resolved.menu) for resolved in sample.resolved)
-    return decider.set_prices(decider.contexts(sample.take(rows[:most])))
+    return decider.fit_prices(sample.take(rows[:most]).contexts())
 
 
 def score(
@@ -69,7 +70,7 @@ def score(
     held: Mapping[int, Line],
 ) -> tuple[Scores, GroupScores]:
     """Score a part. `held` has the lines of the rows whose sticky units hold an action."""
-    contexts, limits = decider.contexts(requests), experiment.max_share
+    contexts, limits = requests.contexts(), experiment.max_share
     joint, groups = decider.joint(contexts), share_limits.groups_of(contexts, limits)
     mixture = joint.sum(axis=1)
     by_group = np.column_stack(

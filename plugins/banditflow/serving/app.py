@@ -15,6 +15,7 @@ from fastapi_offline import FastAPIOffline
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
+from starlette.types import Lifespan
 
 from banditflow.serving import openapi, sagemaker_protocol
 from banditflow.serving.access import Access
@@ -48,7 +49,7 @@ class Server(Engine):
 
     def __init__(self, store: Store, access: Access | None = None, metrics: Metrics | None = None) -> None:
         super().__init__(store, metrics)
-        self.background.watch()
+        self.background.add_condition_metrics()
         self._access = access or Access()
         sticky = self.experiment.sticky
         self._batcher = Batcher(self.decide, may_block=bool(sticky and sticky.is_remote))
@@ -58,7 +59,9 @@ class Server(Engine):
         self._unknown_invocation_keys = {
             shape: UnknownKeys(shape, counter, also=["request_type"]) for shape in _REQUEST_TYPES
         }
-        self.app = FastAPIOffline(title="banditflow", lifespan=self._lifespan, redoc_url=None)
+        self.app = FastAPIOffline(
+            title="banditflow", lifespan=lifespan(self.background.start, self.close), redoc_url=None
+        )
         self.app.openapi = lambda: openapi.document(self.experiment)  # type: ignore[method-assign]
         self.app.router.routes[:0] = [  # at the front, since routes are tried in order
             self._route("POST", "/decide", self._decide),
@@ -69,12 +72,6 @@ class Server(Engine):
             self._route("GET", "/ping", _ping, public=True),
             self._route("GET", "/execution-parameters", _execution_parameters, public=True),
         ]
-
-    @asynccontextmanager
-    async def _lifespan(self, _: object) -> AsyncIterator[None]:
-        self.background.start()
-        yield
-        await asyncio.to_thread(self.close)
 
     async def _decide(self, request: Request) -> Response:
         body = parse_json(await _read_body(request))
@@ -196,7 +193,7 @@ class Server(Engine):
 
 
 class Batcher:
-    """Decides the requests that wait together, since a few cost no more than one.
+    """Decides waiting requests in one micro-batch, since a few cost no more than one.
 
     If deciding `may_block`, it runs in a thread, and the requests that come meanwhile are the next batch.
     """
@@ -246,6 +243,18 @@ class Batcher:
         self._is_busy = bool(self._waiting)
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._take_batch)
+
+
+def lifespan(start: Callable[[], None], stop: Callable[[], None]) -> Lifespan[object]:
+    """Return a lifespan that calls these two functions in a thread."""
+
+    @asynccontextmanager
+    async def run(_: object) -> AsyncIterator[None]:
+        await asyncio.to_thread(start)
+        yield
+        await asyncio.to_thread(stop)
+
+    return run
 
 
 def refusal(error: RequestError) -> Response:

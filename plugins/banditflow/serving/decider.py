@@ -16,10 +16,10 @@ from banditflow.learners.items import CatalogueItems, SlateRules
 from banditflow.learners.policy import ModelPolicy, Policy, UniformPolicy, joint_probabilities
 from banditflow.learners.share_limits import Prices
 from banditflow.serving import slates
-from banditflow.serving.draws import Choices, PlannedRows, Sampler
-from banditflow.serving.log_lines import Line, LineColumns, RequestColumns, as_lines, line_columns
+from banditflow.serving.draws import ActionSampler, Choices, PlannedRows
+from banditflow.serving.log_lines import Line, LineColumns, as_lines, line_columns
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
-from banditflow.serving.resolved_request import ResolvedRequest, resolve_request
+from banditflow.serving.resolved_request import RequestColumns, ResolvedRequest, resolve_request
 from banditflow.store.catalogues import Catalogue
 from banditflow.store.ledger.records import Serving, opening
 from banditflow.store.models import load_policy
@@ -48,10 +48,10 @@ class Decider:
     def __init__(self, store: Store) -> None:
         self._store, self._experiment = store, store.experiment
         self._catalogue = Catalogue(store) if store.experiment.catalogue else None
-        self.sampler = Sampler(store.experiment)
+        self.sampler = ActionSampler(store.experiment)
         self.items: CatalogueItems | None = None
         self._loaded = _Deployed(Serving(), {})
-        self._swapping = threading.Lock()  # so that the policies in use have always read the items in use
+        self._swapping = threading.Lock()  # so that the policies in use are prepared for the items in use
         self.load(opening(store.experiment.baseline), store.outputs)
 
     @property
@@ -89,60 +89,67 @@ class Decider:
 
     def use_items(self, items: CatalogueItems) -> None:
         """Offer these items from now on."""
-        counts = f"{items.eligible_count:,} of {len(items.rows):,}"  # no request then waits for either
+        counts = f"{items.eligible_count:,} of {len(items.rows):,}"  # computed here, so that no request waits
         with self._swapping:
             _prepare(self._loaded.policies, items)
             self.items = items
         log.info("%s: %s offers %s items.", self._experiment.name, items.version, counts)
 
-    def resolve(self, requests: Sequence[DecisionRequest]) -> list[ResolvedRequest]:
+    def resolve(self, requests: Sequence[DecisionRequest]) -> RequestColumns:
         """Return the requests with their menus. Raise RequestError unless all fit the experiment."""
-        return self._resolve(requests, self._current_items())
+        items, batch = self._current_items(), []
+        try:
+            for request in requests:
+                batch.append(resolve_request(request, self._experiment, items))
+        except RequestError as error:
+            place = f"Item {len(batch) + 1}: " if len(requests) > 1 else ""
+            raise RequestError(f"{place}{error}") from None
+        if len(batch) > 1 and sum(len(resolved.menu) for resolved in batch) > MAX_CHOICES:
+            raise RequestError(
+                f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
+            )
+        return RequestColumns.of(requests, batch, items.version if items else None)
 
-    def holds_out(self, request: DecisionRequest) -> bool:
-        """Return whether the request's unit is in the holdout."""
-        return bool(self.sampler.holdout_rows([request.unit_id]))
-
-    def set_prices(self, contexts: Contexts) -> dict[str, Prices]:
-        """Hold each model to `max_share` on these contexts from now on. Return the prices, by model."""
-        prices = {
+    def fit_prices(self, contexts: Contexts) -> dict[str, Prices]:
+        """Return, by model, the shadow prices that hold it to `max_share` on these contexts."""
+        return {
             model_id: policy.prices_on(self._experiment.max_share, contexts)
             for model_id, policy in self._loaded.policies.items()
             if model_id and isinstance(policy, ModelPolicy)
         }
-        self.use_prices(prices)
-        return prices
 
     def use_prices(self, prices: Mapping[str, Prices]) -> None:
-        """Hold each model to `max_share` by the prices that `set_prices` has returned."""
+        """Hold each model to `max_share` by the prices that `fit_prices` has returned."""
         policies = dict(self._loaded.policies)
         for model_id, policy in self._loaded.policies.items():
             if model_id and model_id in prices and isinstance(policy, ModelPolicy):
                 policies[model_id] = policy.limited_to(self._experiment.max_share, prices[model_id])
         self._loaded = _Deployed(self.serving, policies)
 
-    def contexts(self, requests: RequestColumns) -> Contexts:
-        """Return the contexts on which `decide_columns` would score these requests, under `max_share`."""
-        for event_id, resolved in zip(requests.event_ids, requests.resolved, strict=True):
-            if resolved.is_empty:
-                raise RequestError(
-                    f"No item is eligible for {event_id!r}. Under max_share, leave that row out"
-                )
-        return requests.contexts()
-
     def joint(self, contexts: Contexts) -> Floats:
         """Return the probabilities under the loaded deployment, by row, model and action."""
         return self._joint(self._loaded, self.serving.shares, contexts)
 
-    def decide(self, requests: Sequence[DecisionRequest], planned: PlannedRows | None = None) -> list[Line]:
+    def decide(self, requests: Sequence[DecisionRequest]) -> list[Line]:
         """Return the log line of a decision for each request. Its action is None if nothing is eligible."""
-        items = self._current_items()
-        columns = RequestColumns.of(requests, self._resolve(requests, items))
-        return as_lines(self._decide(columns, items, planned))
+        return as_lines(self.decide_columns(self.resolve(requests)))
 
     def decide_columns(self, requests: RequestColumns, planned: PlannedRows | None = None) -> LineColumns:
-        """Do as `decide` for the rows of a batch, which `resolve` has checked."""
-        return self._decide(requests, self.items, planned)
+        """Return the log lines of resolved requests, as columns."""
+        loaded, timestamp = self._loaded, planned.timestamp if planned else self._now()
+        shares, has_catalogue = loaded.serving.shares, bool(requests.catalogue_version)
+        requests, shortlisted_by = self._shortlisted(loaded, requests) if has_catalogue else (requests, {})
+        if planned:
+            choices = self.sampler.actions(planned.joint, list(shares), requests.event_ids, planned.allowed)
+        elif len(requests.event_ids) == 1 and not has_catalogue:
+            choices = self._choose(loaded, shares, requests)
+        else:
+            choices = Choices.blank(len(requests.event_ids))
+            for rows in _groups(requests.resolved, shortlisted_by):
+                deciding = {shortlisted_by[rows[0]]: 1.0} if rows[0] in shortlisted_by else shares
+                choices.put(rows, self._choose(loaded, deciding, requests.take(rows)))
+        in_holdout = self.sampler.holdout_rows(requests.unit_ids)
+        return line_columns(requests, choices, in_holdout, timestamp, loaded.serving.revision)
 
     def reward(self, request: RewardRequest) -> Line:
         """Return the log line of a reward, or raise RequestError."""
@@ -171,57 +178,19 @@ class Decider:
                 log.warning("The last good catalogue stays in use: %s", error)
         return self.items
 
-    def _resolve(
-        self, requests: Sequence[DecisionRequest], items: CatalogueItems | None
-    ) -> list[ResolvedRequest]:
-        batch: list[ResolvedRequest] = []
-        try:
-            for request in requests:
-                batch.append(resolve_request(request, self._experiment, items))
-        except RequestError as error:
-            place = f"Item {len(batch) + 1}: " if len(requests) > 1 else ""
-            raise RequestError(f"{place}{error}") from None
-        if len(batch) > 1 and sum(len(resolved.menu) for resolved in batch) > MAX_CHOICES:
-            raise RequestError(
-                f"The batch has over {MAX_CHOICES:,} actions in all: send less at a time.", 413
-            )
-        return batch
-
     def _joint(self, loaded: _Deployed, shares: _Shares, contexts: Contexts) -> Floats:
         policies = [(loaded.policies[model_id], share) for model_id, share in shares.items()]
         return joint_probabilities(policies, contexts, loaded.serving.explore, self._experiment.max_share)
-
-    def _decide(
-        self, requests: RequestColumns, items: CatalogueItems | None, planned: PlannedRows | None
-    ) -> LineColumns:
-        loaded, timestamp = self._loaded, planned.timestamp if planned else self._now()
-        shares, count = loaded.serving.shares, len(requests.event_ids)
-        requests, shortlisted_by = self._shortlisted(loaded, requests) if items else (requests, {})
-        if planned:
-            choices = self.sampler.actions(planned.joint, list(shares), requests.event_ids, planned.allowed)
-        elif count == 1 and not items:
-            choices = self._choose(loaded, shares, requests)
-        else:
-            choices = Choices.blank(count)
-            for rows in _groups(requests.resolved, shortlisted_by):
-                deciding = {shortlisted_by[rows[0]]: 1.0} if rows[0] in shortlisted_by else shares
-                choices.put(rows, self._choose(loaded, deciding, requests.take(rows)))
-        common: Line = {"revision": loaded.serving.revision}
-        if items:
-            common["catalogue_version"] = items.version
-        return line_columns(
-            requests, choices, self.sampler.holdout_rows(requests.unit_ids), timestamp, common
-        )
 
     def _shortlisted(self, loaded: _Deployed, requests: RequestColumns) -> tuple[RequestColumns, _ModelByRow]:
         """Give a shortlist to each request for the whole catalogue.
 
         The model is drawn first. It makes the shortlist and chooses from it, so a canary compares both steps.
         """
-        resolved, models = list(requests.resolved), {}
+        resolved, shares, models = list(requests.resolved), loaded.serving.shares, {}
         for row, request in enumerate(resolved):
-            if request.whole:
-                models[row], seed = self.sampler.shortlisting(requests.event_ids[row], loaded.serving.shares)
+            if request.to_shortlist:
+                models[row], seed = self.sampler.shortlist_model_and_seed(requests.event_ids[row], shares)
                 resolved[row] = request.shortlisted(
                     loaded.policies[models[row]], requests.observations[row], seed
                 )
@@ -236,30 +205,21 @@ class Decider:
             )
         # Each model is a mixture of its policy and the uniform one. One component fills a whole slate.
         components = [
-            (model_id, share * part, policy.probabilities_over(contexts))
+            (model_id, share * weight, policy.probabilities_over(contexts))
             for model_id, share in shares.items()
-            for policy, part in ((loaded.policies[model_id], 1 - explore), (UniformPolicy(), explore))
-            if part
+            for policy, weight in ((loaded.policies[model_id], 1 - explore), (UniformPolicy(), explore))
+            if weight
         ]
         model_ids, component_shares, scorers = zip(*components, strict=True)
-        rules = SlateRules.of(contexts.eligible, (request.offer for request in requests.resolved))
+        rules = SlateRules.of(
+            contexts.eligible, (request.catalogue_features for request in requests.resolved)
+        )
         draws = self.sampler.slate_draws(requests.event_ids, slots)
         filled = slates.fill(scorers, np.array(component_shares), rules, draws)
         return self.sampler.slate_choices(filled, model_ids, requests.resolved)
 
     def _now(self) -> float:
         return round(self._store.clock().timestamp(), 3)
-
-
-def answered_slate(request: DecisionRequest, line: Line) -> Line:
-    """Return an answer's `slate`, if the request names `slots`; and the ids that were passed over, if any."""
-    fields: Line = {}
-    if request.slots:
-        places = [] if line["action"] is None else line.get("slate", [line])  # one place is logged without it
-        fields["slate"] = [{key: place[key] for key in ("action", "action_prob")} for place in places]
-    if "passed_over" in line:
-        fields["passed_over"] = line["passed_over"]
-    return fields
 
 
 def _prepare(policies: dict[str | None, Policy], items: CatalogueItems | None) -> None:

@@ -18,16 +18,20 @@ from banditflow.store.ledger.records import BASELINE
 # Probabilities are rounded so that a retry logs the same line: their last bits depend on the batch.
 DECIMALS = 11
 CATALOGUE_DECIMALS = 8  # fewer, since a catalogue's menus are long
-Place = dict[str, Any]  # of a slate, as it is logged
+_Place = dict[str, Any]  # one position of a slate, as it is logged
 ModelIds = Sequence[str | None]
 
 
 class PlannedRows(NamedTuple):
-    """What a batch with share limits has already settled for some of its requests."""
+    """What a batch with share limits has already fixed for some of its requests."""
 
     joint: Floats  # the probabilities, by row, model and action
     allowed: Mask  # the actions that each row may be drawn from
     timestamp: float
+
+    def take(self, rows: list[int]) -> "PlannedRows":
+        """Return these rows."""
+        return PlannedRows(self.joint[rows], self.allowed[rows], self.timestamp)
 
 
 class Choices(NamedTuple):
@@ -36,7 +40,7 @@ class Choices(NamedTuple):
     columns: list[int]  # the action's position in the menu
     probabilities: list[list[float]]  # of the menu's actions, perhaps with padding
     model_ids: list[str | None]
-    slates: list[list[Place] | None]
+    slates: list[list[_Place] | None]
 
     @classmethod
     def blank(cls, count: int) -> Self:
@@ -52,7 +56,7 @@ class Choices(NamedTuple):
                 target[row] = value
 
 
-class Sampler:
+class ActionSampler:
     """Draws for one experiment. A draw is seeded by its `event_id`, so a retry gets the same answer."""
 
     def __init__(self, experiment: Experiment) -> None:
@@ -87,20 +91,20 @@ class Sampler:
         mixtures = rounded[:, 0] if len(model_ids) == 1 else rounded.sum(axis=1)
         mixtures = mixtures.round(self._decimals) if self._has_catalogue else mixtures
         draws = self.uniforms(event_ids)
-        if len(draws) == 1:  # as `pick` does, without the fixed cost of its NumPy calls
-            cumulative = list(accumulate(weights.ravel().tolist()))
-            model, column = divmod(bisect_right(cumulative, draws[0] * cumulative[-1]), joint.shape[2])
+        if len(draws) == 1:
+            model, column = divmod(_pick_one(weights.ravel().tolist(), draws[0]), joint.shape[2])
             return Choices([column], mixtures.tolist(), [model_ids[model]], [None])
         cells = slates.pick(weights.reshape(len(draws), -1), np.array(draws))
         models, columns = np.divmod(cells, joint.shape[2])
         drawn_ids = [model_ids[model] for model in models.tolist()]
         return Choices(columns.tolist(), mixtures.tolist(), drawn_ids, [None] * len(draws))
 
-    def shortlisting(self, event_id: str, shares: Mapping[str | None, float]) -> tuple[str | None, int]:
+    def shortlist_model_and_seed(
+        self, event_id: str, shares: Mapping[str | None, float]
+    ) -> tuple[str | None, int]:
         """Draw the model that makes a decision's shortlist, and the seed for its random items."""
         draw, seed = self.uniforms([f"{event_id}\nmodel", f"{event_id}\nshortlist"])
-        cumulative = list(accumulate(shares.values()))
-        return list(shares)[bisect_right(cumulative, draw * cumulative[-1])], int(seed * 2**48)
+        return list(shares)[_pick_one(shares.values(), draw)], int(seed * 2**48)
 
     def slate_draws(self, event_ids: Sequence[str], slots: int) -> Floats:
         """Return the uniform numbers that `slates.fill` takes."""
@@ -126,11 +130,20 @@ class Sampler:
         )
 
 
+def _pick_one(weights: Iterable[float], draw: float) -> int:
+    """Do as `slates.pick` for one row, without the fixed cost of its NumPy calls."""
+    cumulative = list(accumulate(weights))
+    return bisect_right(cumulative, draw * cumulative[-1])
+
+
 def rule_choices(requests: Sequence[ResolvedRequest]) -> Choices:
     """Return the choices for units in the holdout, which always get the application's rule."""
     choices = Choices([], [], [BASELINE] * len(requests), [])
     for request in requests:
-        rules, columns = SlateRules.of(np.ones((1, len(request.menu)), bool), [request.offer]), list[int]()
+        rules, columns = (
+            SlateRules.of(np.ones((1, len(request.menu)), bool), [request.catalogue_features]),
+            list[int](),
+        )
         for column in map(request.names.index, request.baseline):
             if (
                 len(columns) < request.slots
@@ -149,11 +162,11 @@ def _slate(
     columns: list[int],
     place_probs: list[float],
     order_probs: list[float],
-) -> list[Place] | None:
+) -> list[_Place] | None:
     """Return the first `length` places as they are logged. One place is logged as a single action."""
     if length == 1:
         return None
-    places: list[Place] = [
+    places: list[_Place] = [
         {"action": request.menu[column], "action_prob": probability}
         for column, probability in zip(columns[:length], place_probs, strict=False)
     ]

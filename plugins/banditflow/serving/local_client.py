@@ -18,8 +18,8 @@ from banditflow.config.experiment import Config, Experiment
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.learners.loading import learner_class
 from banditflow.serving.engine import Engine
-from banditflow.serving.following import FollowedFile
 from banditflow.serving.metrics import Metrics
+from banditflow.serving.reloading import EngineReloader
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
 from banditflow.serving.spool import SpoolFullError
 from banditflow.store.machine import absolute_with_links, load_for_deciding
@@ -35,7 +35,7 @@ class LocalClient(Client):
 
     Threads may share one, and it goes on working in a forked process.
 
-    :param config: An Experiment, or the path of its file. It takes up a change of that file within seconds.
+    :param config: An Experiment, or the path of its file. A change of that file applies within seconds.
     """
 
     def __init__(self, config: Config) -> None:
@@ -50,7 +50,7 @@ class LocalClient(Client):
         _CLIENTS.add(self)
 
     def flush(self) -> None:
-        """Ship all that is logged to the store. Raises ConnectionError if that is away; nothing is lost."""
+        """Ship all that is logged to the store. Raises ConnectionError if that fails; nothing is lost."""
         try:
             super().flush()
         finally:
@@ -70,7 +70,7 @@ class LocalClient(Client):
 
     @property
     def _engine(self) -> Engine | None:
-        return self._file.engine if self._file else None
+        return self._reloader.engine if self._reloader else None
 
     def _ship(self) -> None:
         try:
@@ -81,8 +81,8 @@ class LocalClient(Client):
 
     def _reset_state(self) -> None:
         """Drop the engine, the locks and the waiting reports, which after a fork are the parent's."""
-        self._forget()
-        self._file: FollowedFile[Engine] | None = None
+        super()._reset_state()
+        self._reloader: EngineReloader[Engine] | None = None
         self._start_lock = threading.Lock()
 
     def _after_fork(self) -> None:
@@ -93,17 +93,17 @@ class LocalClient(Client):
 
     def _ensure_engine(self) -> Engine:
         with self._start_lock:
-            if not self._file:
+            if not self._reloader:
                 metrics = Metrics()
-                file = FollowedFile(
+                reloader = EngineReloader(
                     self._path, lambda experiment: Engine(Store(experiment), metrics), metrics
                 )
                 # Load in a new thread. LightGBM uses OpenMP, which may hang in this one after a fork.
                 with ThreadPoolExecutor(1) as thread:
-                    thread.submit(file.open, self._experiment).result()
-                file.start()
-                self._finalizer = weakref.finalize(self, _finish, file, self._pending)
-                self._file = file
+                    thread.submit(reloader.open, self._experiment).result()
+                reloader.start()
+                self._finalizer = weakref.finalize(self, _finish, reloader, self._pending)
+                self._reloader = reloader
             assert self._engine
             return self._engine
 
@@ -134,10 +134,10 @@ def as_received(body: object) -> Any:
         return parse_json(json.dumps(body).encode())
 
 
-def _finish(file: FollowedFile[Engine], pending: deque[dict[str, Any]]) -> None:
+def _finish(reloader: EngineReloader[Engine], pending: deque[dict[str, Any]]) -> None:
     """Stop the engine and log what waits. This also runs at exit, and when a client is collected."""
-    file.stop()  # which may make room in the spool
-    if pending and (engine := file.engine):
+    reloader.stop()  # which may make room in the spool
+    if pending and (engine := reloader.engine):
         with suppress(OSError, BanditflowError):
             while pending:
                 _log_unless_refused(engine, pending[0])

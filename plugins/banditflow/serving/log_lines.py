@@ -1,18 +1,15 @@
-"""Requests and their log lines as columns, which is how a server and a batch both decide."""
+"""The log lines of decisions: as columns, as dictionaries and as bytes."""
 
-import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import getitem
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-import numpy as np
+from pydantic_core import to_json
 
-from banditflow.features.arrays import Features
-from banditflow.features.selection import select_rows
-from banditflow.learners.base import Contexts
+from banditflow.schema import MAX_LINE_BYTES
 from banditflow.serving.draws import Choices, rule_choices
-from banditflow.serving.requests import DecisionRequest
-from banditflow.serving.resolved_request import ResolvedRequest
+from banditflow.serving.requests import DecisionRequest, RequestError
+from banditflow.serving.resolved_request import RequestColumns, ResolvedRequest
 from banditflow.store.rows import sample_prob
 
 Line = dict[str, Any]
@@ -21,59 +18,8 @@ NULLABLE = frozenset({"model_id", "action", "action_prob"})  # a line leaves out
 _NO_MENU = (None,)  # so the action is None if nothing is eligible. Such a line is not logged.
 
 
-class RequestColumns(NamedTuple):
-    """Resolved requests. Every column has an entry for each request."""
-
-    event_ids: Sequence[str]
-    unit_ids: Sequence[int | str | None]
-    baseline_actions: Sequence[int | str | None]  # the rule's first choice, as the request spells it
-    observations: Sequence[Features]
-    # Rows of a batch share an entry if they ask for the same actions, so its `observation` is never read.
-    resolved: Sequence[ResolvedRequest]
-
-    @classmethod
-    def of(cls, requests: Sequence[DecisionRequest], resolved: Sequence[ResolvedRequest]) -> Self:
-        """Return the columns of some requests. A request without an `event_id` gets a random one."""
-        return cls(
-            [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests],
-            [request.unit_id for request in requests],
-            list(map(first_baseline_action, requests)),
-            [request.observation for request in resolved],
-            resolved,
-        )
-
-    def take(self, rows: Sequence[int]) -> "RequestColumns":
-        """Return these rows, which must be in order."""
-        if rows[-1] - rows[0] + 1 == len(rows):  # a slice of a table's observations stays columns
-            columns: Iterable[Any] = self
-            return RequestColumns(*(column[rows[0] : rows[-1] + 1] for column in columns))
-        event_ids, unit_ids, baseline_actions, observations, resolved = self
-        return RequestColumns(
-            [event_ids[row] for row in rows],
-            [unit_ids[row] for row in rows],
-            [baseline_actions[row] for row in rows],
-            select_rows(observations, np.array(rows, np.intp)),
-            [resolved[row] for row in rows],
-        )
-
-    def contexts(self) -> Contexts:
-        """Return the requests as a policy takes them."""
-        return Contexts(
-            self.observations,
-            [request.names for request in self.resolved],
-            [request.action_features for request in self.resolved],
-            [request.baseline for request in self.resolved],
-        )
-
-
-def first_baseline_action(request: DecisionRequest) -> int | str | None:
-    """Return the `baseline_action` that a request's line has."""
-    rule = request.baseline_action
-    return rule[0] if isinstance(rule, list) else rule
-
-
 def line_columns(
-    requests: RequestColumns, choices: Choices, in_holdout: list[int], timestamp: float, common: Line
+    requests: RequestColumns, choices: Choices, in_holdout: list[int], timestamp: float, revision: int
 ) -> LineColumns:
     """Return the log lines of some choices. The rows `in_holdout` get the application's rule instead."""
     count = len(requests.event_ids)
@@ -99,12 +45,13 @@ def line_columns(
         "holdout": holdout,
         "sample_prob": list(map(sample_prob, requests.event_ids)),
     }
-    if "catalogue_version" in common:
+    if requests.catalogue_version:
         lines["random_actions"] = [request.random_actions for request in requests.resolved]
         lines["passed_over"] = [request.passed_over or None for request in requests.resolved]
         lines["baseline_action"] = list(map(_rule_as_served, requests.baseline_actions, requests.resolved))
-    for field, value in common.items():
-        lines[field] = [value] * count
+    lines["revision"] = [revision] * count
+    if requests.catalogue_version:
+        lines["catalogue_version"] = [requests.catalogue_version] * count
     return lines
 
 
@@ -123,3 +70,30 @@ def as_lines(columns: LineColumns) -> list[Line]:
         }
         for row in zip(*columns.values(), strict=True)
     ]
+
+
+def encode(lines: Sequence[Line]) -> bytes:
+    """Return JSON lines, or raise RequestError if one is too long to be joined."""
+    encoded = [to_json(line, inf_nan_mode="null") + b"\n" for line in lines]
+    content = b"".join(encoded)
+    if len(content) > MAX_LINE_BYTES and max(map(len, encoded)) > MAX_LINE_BYTES:
+        raise RequestError("observation and action_features are over 4 MiB as logged: send less.", 413)
+    return content
+
+
+def decisions_and_repeats(lines: Sequence[Line]) -> tuple[list[Line], list[Line]]:
+    """Return the lines for the log of decisions, and for that of rewards. An empty slate is in neither."""
+    decisions = [line for line in lines if line["action"] is not None and "repeat_of" not in line]
+    return decisions, [line for line in lines if "repeat_of" in line]
+
+
+def places_of(line: Line) -> list[Line]:
+    """Return the `action` and `action_prob` of each place in a line. A single action has no `slate`."""
+    places = [] if line["action"] is None else line.get("slate", [line])
+    return [{"action": place["action"], "action_prob": place["action_prob"]} for place in places]
+
+
+def slate_fields(request: DecisionRequest, line: Line) -> Line:
+    """Return an answer's `slate`, if the request names `slots`; and the ids that were passed over, if any."""
+    fields: Line = {"slate": places_of(line)} if request.slots else {}
+    return fields | {"passed_over": line["passed_over"]} if "passed_over" in line else fields

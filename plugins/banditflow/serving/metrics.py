@@ -79,11 +79,11 @@ class Metrics:
         self.decisions = counter("decisions", "Decisions made and logged.")
         self.repeats = counter("repeats", "Requests that got the action which their unit holds.")
         self.rewards = counter("rewards", "Rewards and not-shown notices logged.")
-        self.ignored_keys = counter("ignored_keys", "Keys of requests that meant nothing.")
+        self.ignored_keys = counter("ignored_keys", "Unknown keys in requests, which were ignored.")
         self.load_failures = counter("model_load_failures", "Failures to read the ledger or load a model.")
         self.ship_failures = counter("ship_failures", "Failures to send the spool to the store.")
         self.stale = gauge("model_stale", "1 while a worker cannot follow the ledger.")
-        self.file_stale = gauge("file_stale", "1 while a worker cannot take up the experiment's file.")
+        self.file_stale = gauge("file_stale", "1 while a worker cannot load the experiment's file.")
         self.condition = gauge("condition", "0 ok, 1 waiting, 2 warning, 3 alarm.")
         self.model_age = gauge("model_age_seconds", "For how long the live model has been live.")
         self.window_reward = gauge(
@@ -116,7 +116,7 @@ def _is_running(pid: int) -> bool:
     return True
 
 
-def measure(store: Store, metrics: Metrics) -> None:
+def update_condition(store: Store, metrics: Metrics) -> None:
     """Set the gauges that describe the experiment, from the ledger alone."""
     summary = ExperimentSummary(store, check_condition(store, live_checks=False))
     metrics.condition.set(CONDITION_CODES[summary.condition.name])

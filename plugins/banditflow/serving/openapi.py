@@ -16,7 +16,7 @@ _REFUSALS = {
     "403": "A browser sent it for another site's page.",
     "413": "The request is too large.",
     "422": "A field is wrong; the message names it.",
-    "503": "The spool is full, or the database of sticky actions is away. Fall back.",
+    "503": "The spool is full, or the database of sticky actions is unavailable. Fall back.",
 }
 
 
@@ -24,7 +24,7 @@ class _Answer(BaseModel):
     ignored: list[str] = Field(
         default_factory=list,
         max_length=MAX_REPORTED_KEYS,
-        description="The request's keys that meant nothing, if it had any.",
+        description="The request's unknown keys, if it had any.",
     )
 
 

@@ -1,6 +1,5 @@
-"""The bodies that the server accepts, with their limits, and the report of keys that mean nothing."""
+"""The bodies that the server accepts, with their limits, and the report of unknown keys."""
 
-import difflib
 import logging
 from collections.abc import Collection, Iterable
 from datetime import datetime
@@ -24,11 +23,10 @@ from pydantic import (
     model_validator,
 )
 
-from banditflow.config.section import explain
+from banditflow.config.section import explain, nearest
 from banditflow.errors import BanditflowError
 from banditflow.schema import MAX_ACTIONS, MAX_DEPTH, MAX_NAME, MAX_REWARD, MAX_SLOTS
 from banditflow.tables import repeated_keys
-from banditflow.tables.names import name_key
 from banditflow.times import read_event_time, to_ms
 
 MAX_BODY_BYTES = 6 * 2**20  # as on SageMaker
@@ -270,7 +268,4 @@ class UnknownKeys:
     def _advice(self, key: str) -> str:
         if key in self._known:
             return "more than once. Only its last value counts."
-        fields = {name_key(name): FIELD_ALIASES.get(name, name) for name in sorted(self._known)}
-        if nearest := difflib.get_close_matches(name_key(key), fields, n=1):
-            return f"which is ignored. Did you mean {fields[nearest[0]]!r}?"
-        return f"which is ignored. The known keys are {', '.join(sorted(set(fields.values())))}."
+        return f"which is ignored; {nearest(key, sorted(self._known))}"

@@ -1,12 +1,16 @@
-"""A request, checked against the experiment and its catalogue."""
+"""Requests that are checked against the experiment and its catalogue, singly and as columns."""
 
+import uuid
 from collections.abc import Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from banditflow.config.experiment import Experiment
 from banditflow.features.arrays import Features
 from banditflow.features.paths import drop_paths
+from banditflow.features.selection import select_rows
 from banditflow.learners.base import Contexts
 from banditflow.learners.items import CatalogueItems, MenuFeatures, action_features_without, with_overrides
 from banditflow.learners.policy import Policy
@@ -17,8 +21,8 @@ from banditflow.serving.requests import DecisionRequest, RequestError
 _Menu = Sequence[int | str]
 
 
-class WholeCatalogue(NamedTuple):
-    """A request for any item of a catalogue that is too large to be its menu."""
+class CatalogueRequest(NamedTuple):
+    """A request with the catalogue that it chooses from."""
 
     request: DecisionRequest
     experiment: Experiment
@@ -31,7 +35,7 @@ class WholeCatalogue(NamedTuple):
 
 
 class ResolvedRequest(NamedTuple):
-    """A request with its eligible actions and their features. With `whole`, it still needs a shortlist."""
+    """A request with its eligible actions and their features."""
 
     observation: Features
     menu: _Menu
@@ -40,37 +44,82 @@ class ResolvedRequest(NamedTuple):
     action_features: Sequence[Features] | None  # those merged with the catalogue's, which are scored
     baseline: tuple[str, ...]  # the rule's choices, best first
     slots: int  # as many as were asked for
-    offer: MenuFeatures | None = None  # the menu's rows of the catalogue
+    catalogue_features: MenuFeatures | None = None  # of the menu's items
     passed_over: tuple[int | str, ...] = ()  # the request's ids that are unknown, ineligible or excluded
-    whole: WholeCatalogue | None = None
+    to_shortlist: CatalogueRequest | None = None  # set in place of the menu, if the catalogue is too large
     random_actions: int | None = None  # how many of a shortlist's first items were drawn at random
 
     @property
     def is_empty(self) -> bool:
         """Whether the catalogue's rules and the request's `exclude` leave nothing to choose."""
-        return not (self.menu or self.whole)
+        return not (self.menu or self.to_shortlist)
 
     def allows(self, name: str) -> bool:
         """Return whether the request may be given this action."""
-        return self.whole.allows(name) if self.whole else name in self.names
+        return self.to_shortlist.allows(name) if self.to_shortlist else name in self.names
 
     def shortlisted(self, policy: Policy, observation: Features, seed: int) -> "ResolvedRequest":
         """Return the request with a policy's shortlist as its menu."""
-        assert self.whole
-        request, experiment, items, excluded = self.whole
+        assert self.to_shortlist
+        request, experiment, items, excluded = self.to_shortlist
         ids, random_count = shortlist(policy, observation, items, seed, slots=self.slots, excluded=excluded)
         baseline = self.baseline[:MAX_SLOTS]
         menu = list(dict.fromkeys((*ids, *baseline))) if experiment.baseline else ids
         on_menu = self._replace(
-            observation=observation, baseline=baseline, whole=None, random_actions=random_count
+            observation=observation, baseline=baseline, to_shortlist=None, random_actions=random_count
         )
         return _with_menu(on_menu, menu, _features_in_menu_order(request, tuple(menu)), experiment, items)
 
 
-def contexts_of(requests: Sequence[ResolvedRequest]) -> Contexts:
-    """Return the requests as a policy takes them."""
-    observations, _, names, _, action_features, baselines, *_ = zip(*requests, strict=True)
-    return Contexts(observations, names, action_features, baselines)
+class RequestColumns(NamedTuple):
+    """Resolved requests as columns, which is how both a server and a batch decide them."""
+
+    event_ids: Sequence[str]
+    unit_ids: Sequence[int | str | None]
+    baseline_actions: Sequence[int | str | None]  # the rule's first choice, as the request spells it
+    observations: Sequence[Features]
+    # Rows of a batch share an entry if they ask for the same actions, so its `observation` is never read.
+    resolved: Sequence[ResolvedRequest]
+    catalogue_version: str | None = None  # the one that all of them were resolved against
+
+    @classmethod
+    def of(
+        cls, requests: Sequence[DecisionRequest], resolved: Sequence[ResolvedRequest], version: str | None
+    ) -> Self:
+        """Return the columns of some requests. A request without an `event_id` gets a random one."""
+        rules = (request.baseline_action for request in requests)
+        return cls(
+            [str(uuid.uuid4() if request.event_id is None else request.event_id) for request in requests],
+            [request.unit_id for request in requests],
+            [rule[0] if isinstance(rule, list) else rule for rule in rules],
+            [request.observation for request in resolved],
+            resolved,
+            version,
+        )
+
+    def take(self, rows: Sequence[int]) -> "RequestColumns":
+        """Return these rows, which must be in order."""
+        if rows[-1] - rows[0] + 1 == len(rows):  # a slice of a table's observations stays columns
+            observations = self.observations[rows[0] : rows[-1] + 1]
+        else:
+            observations = select_rows(self.observations, np.array(rows, np.intp))
+        return RequestColumns(
+            [self.event_ids[row] for row in rows],
+            [self.unit_ids[row] for row in rows],
+            [self.baseline_actions[row] for row in rows],
+            observations,
+            [self.resolved[row] for row in rows],
+            self.catalogue_version,
+        )
+
+    def contexts(self) -> Contexts:
+        """Return the requests as a policy takes them."""
+        return Contexts(
+            self.observations,
+            [request.names for request in self.resolved],
+            [request.action_features for request in self.resolved],
+            [request.baseline for request in self.resolved],
+        )
 
 
 def resolve_request(
@@ -90,7 +139,7 @@ def resolve_request(
     baseline = _baseline(request, names, excluded, items, needed=slots if experiment.baseline else 0)
     resolved = ResolvedRequest(observation, (), (), None, None, baseline, slots)
     if items:
-        return _from_catalogue(resolved, menu, WholeCatalogue(request, experiment, items, excluded))
+        return _from_catalogue(resolved, menu, CatalogueRequest(request, experiment, items, excluded))
     features = _features_in_menu_order(request, names)
     if excluded:
         if not any(is_kept := [name not in excluded for name in names]):
@@ -99,25 +148,25 @@ def resolve_request(
     return _with_menu(resolved, menu, features, experiment, None)
 
 
-def _from_catalogue(resolved: ResolvedRequest, listed: _Menu, whole: WholeCatalogue) -> ResolvedRequest:
+def _from_catalogue(resolved: ResolvedRequest, listed: _Menu, asked: CatalogueRequest) -> ResolvedRequest:
     """Give a request the items that it may have: of those `listed`, or else of the whole catalogue."""
-    request, experiment, items, excluded = whole
+    request, experiment, items, excluded = asked
     if listed and not any(str(name) in items.rows for name in listed):
         more = f", nor are {len(listed) - 1:,} more" if len(listed) > 1 else ""
         raise RequestError(
             f"actions: {str(listed[0])[:80]!r} is not in the catalogue ({items.version}){more}. "
             "Add the items to the catalogue's file, or offer others"
         )
-    is_kept = list(map(whole.allows, map(str, listed)))
+    is_kept = list(map(asked.allows, map(str, listed)))
     passed_over = {str(name): name for name, kept in zip(listed, is_kept, strict=True) if not kept}
     if experiment.baseline:
-        passed_over = {name: name for name in resolved.baseline if not whole.allows(name)} | passed_over
-    baseline = tuple(filter(whole.allows, resolved.baseline))
+        passed_over = {name: name for name in resolved.baseline if not asked.allows(name)} | passed_over
+    baseline = tuple(filter(asked.allows, resolved.baseline))
     resolved = resolved._replace(baseline=baseline, passed_over=tuple(passed_over.values()))
     if not listed and len(items) > MAX_ACTIONS:
-        _require_shortlist_fits(whole)
+        _require_shortlist_fits(asked)
         has_any = items.eligible_count > sum(map(items.allows, excluded))
-        return resolved._replace(whole=whole) if has_any else resolved
+        return resolved._replace(to_shortlist=asked) if has_any else resolved
     if not listed:
         listed, is_kept = items.ids, items.rules.eligible.tolist()
         is_kept = [kept and name not in excluded for name, kept in zip(listed, is_kept, strict=True)]
@@ -127,11 +176,11 @@ def _from_catalogue(resolved: ResolvedRequest, listed: _Menu, whole: WholeCatalo
     return _with_menu(resolved, menu, features, experiment, items) if menu else resolved
 
 
-def _require_shortlist_fits(whole: WholeCatalogue) -> None:
-    size = f"actions is missing, and the catalogue has {len(whole.items):,} items"
-    if whole.experiment.max_share:
+def _require_shortlist_fits(asked: CatalogueRequest) -> None:
+    size = f"actions is missing, and the catalogue has {len(asked.items):,} items"
+    if asked.experiment.max_share:
         raise RequestError(f"{size}, but max_share needs a menu: offer up to {MAX_ACTIONS:,} of them")
-    if whole.request.action_features and not isinstance(whole.request.action_features, dict):
+    if asked.request.action_features and not isinstance(asked.request.action_features, dict):
         raise RequestError(f"{size}, so action_features must be an object, by id")
 
 
@@ -144,8 +193,8 @@ def _with_menu(
 ) -> ResolvedRequest:
     names = tuple(map(str, menu))
     request_features = action_features_without(request_features, experiment.features.drop)
-    offer = items.features_of(names) if items else None
-    features = with_overrides(offer, request_features) if offer else request_features
+    in_catalogue = items.features_of(names) if items else None
+    features = with_overrides(in_catalogue, request_features) if in_catalogue else request_features
     # If all the rule's items were passed over, the menu's first stands for the rule.
     baseline = names[:1] if experiment.baseline and not resolved.baseline else resolved.baseline
     return resolved._replace(
@@ -154,12 +203,12 @@ def _with_menu(
         request_features=request_features,
         action_features=features,
         baseline=baseline,
-        offer=offer,
+        catalogue_features=in_catalogue,
     )
 
 
 def _listed_menu(request: DecisionRequest, experiment: Experiment, items: CatalogueItems | None) -> _Menu:
-    """Return the actions that the request or the experiment lists. None are listed for a whole catalogue."""
+    """Return the actions that the request or the experiment lists; none if any catalogue item will do."""
     if request.actions:
         return request.actions
     if isinstance(request.action_features, dict) and request.action_features and not items:

@@ -10,8 +10,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from banditflow.serving.decider import answered_slate
-from banditflow.serving.log_lines import Line
+from banditflow.serving.log_lines import Line, slate_fields
 from banditflow.serving.requests import MAX_BODY_BYTES, DecisionRequest, RequestError, parse_json, validated
 from banditflow.store.rows import sample_prob
 from banditflow.tables.repeated_keys import spread
@@ -40,7 +39,7 @@ def answer_of(request: DecisionRequest, line: Line) -> dict[str, Any]:
         "timestamp": int(line["timestamp"]),
         "sample_prob": sample_prob(line.get("repeat_of") or line["event_id"]),
         "model_id": line["model_id"],
-    } | answered_slate(request, line)
+    } | slate_fields(request, line)
 
 
 def execution_parameters() -> dict[str, Any]:

@@ -1,35 +1,33 @@
 """The apps that serve experiments' files as they change: one at the root, or several under /NAME/."""
 
-import asyncio
 import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import Lifespan, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from banditflow.config.experiment import Experiment, name_in
 from banditflow.config.loading import experiment_files
 from banditflow.errors import ConfigError
 from banditflow.serving.access import Access
-from banditflow.serving.app import Server, refusal
-from banditflow.serving.engine import PeriodicTask
-from banditflow.serving.following import POLL_SECONDS, FollowedFile
+from banditflow.serving.app import Server, lifespan, refusal
+from banditflow.serving.background import PeriodicTask
 from banditflow.serving.metrics import CONTENT_TYPE, Metrics, Registry
+from banditflow.serving.reloading import POLL_SECONDS, EngineReloader
 from banditflow.serving.requests import RequestError
 from banditflow.store.machine import load_for_deciding
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
 START_SECONDS = 20  # the longest that a slow experiment delays the others; it then goes on loading
-GONE_SECONDS = 2  # a file that is missing for less may be in the middle of being saved
-_Served = FollowedFile[Server]
+DELETED_SECONDS = 2  # a file that is missing for less may be in the middle of being saved
+_Reloader = EngineReloader[Server]
 
 
 class OneFile:
@@ -37,15 +35,15 @@ class OneFile:
 
     def __init__(self, path: Path, access: Access, port: int | None = None) -> None:
         metrics = Metrics()
-        self._file = FollowedFile(
+        self._reloader = EngineReloader(
             path, lambda experiment: Server(Store(experiment), access, metrics), metrics, port
         )
-        self._file.open(load_for_deciding(path, port))
-        self._router = Router(lifespan=_lifespan(self._file.start, self._file.stop))
+        self._reloader.open(load_for_deciding(path, port))
+        self._router = Router(lifespan=lifespan(self._reloader.start, self._reloader.stop))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        assert self._file.engine
-        app = self._router if scope["type"] == "lifespan" else self._file.engine.app
+        assert self._reloader.engine
+        app = self._router if scope["type"] == "lifespan" else self._reloader.engine.app
         await app(scope, receive, send)
 
 
@@ -54,15 +52,15 @@ class SeveralFiles:
 
     def __init__(self, configs: Sequence[Path], access: Access, port: int | None = None) -> None:
         self._configs, self._access, self._port, self._registry = configs, access, port, Registry()
-        self._files: dict[Path, _Served] = {}
+        self._files: dict[Path, _Reloader] = {}
         self._last_seen: dict[Path, float] = {}
-        self._deleted: list[_Served] = []  # their spools may still have lines
-        self._claims: dict[_Served, Experiment] = {}  # what each file serves, or is about to
+        self._deleted: list[_Reloader] = []  # their spools may still have lines
+        self._claims: dict[_Reloader, Experiment] = {}  # what each file serves, or is about to
         self._lock, self._stopping = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread = threading.Thread(target=self._poll, daemon=True)
         routes = [Route("/ping", lambda _: Response()), Route("/metrics", self._metrics)]
-        lifespan = _lifespan(self._start, self._stop)
-        self._router = Router(routes, redirect_slashes=False, default=self._dispatch, lifespan=lifespan)
+        start_and_stop = lifespan(self._start, self._stop)
+        self._router = Router(routes, redirect_slashes=False, default=self._dispatch, lifespan=start_and_stop)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._router(scope, receive, send)
@@ -88,7 +86,7 @@ class SeveralFiles:
 
     def _start(self) -> None:
         deadline = time.monotonic() + START_SECONDS
-        self._scan(head_starts_until=deadline)
+        self._scan(deadline=deadline)
         for file in self._files.values():
             file.attempted.wait(deadline - time.monotonic())
         self._thread.start()
@@ -99,23 +97,23 @@ class SeveralFiles:
         for file in (*self._files.values(), *self._deleted):
             file.stop()
 
-    def _follow(self) -> None:
+    def _poll(self) -> None:
         scanning = PeriodicTask(self._scan, "The same files stay in service", None)
         while not self._stopping.wait(POLL_SECONDS):
             scanning.attempt()
             in_use = {file.engine.spool.folder for file in self._files.values() if file.engine}
-            self._deleted = [file for file in self._deleted if file.ship_what_waits(but_not=in_use)]
+            self._deleted = [file for file in self._deleted if file.ship_pending(skip=in_use)]
 
-    def _scan(self, head_starts_until: float = math.inf) -> None:
+    def _scan(self, deadline: float = math.inf) -> None:
         """Serve the files that are new, and stop serving those that are gone."""
         paths, now = files_in(self._configs), time.monotonic()
         self._last_seen |= dict.fromkeys(paths, now)
         for path in [path for path in paths if path not in self._files]:
             self._add(path, missing=self._files.keys() - paths)
-            # Give it a head start, so that imports do not race, and the first of two files wins a name.
-            self._files[path].attempted.wait(min(1, head_starts_until - time.monotonic()))
+            # Let it load before the next, so that imports do not race, and the first file gets a name.
+            self._files[path].attempted.wait(min(1, deadline - time.monotonic()))
         for path, file in self._files.items():
-            if self._last_seen[path] < now - GONE_SECONDS:
+            if self._last_seen[path] < now - DELETED_SECONDS:
                 self._files = {other: kept for other, kept in self._files.items() if other != path}
                 self._deleted.append(file)
                 file.stop()
@@ -132,18 +130,20 @@ class SeveralFiles:
         metrics = Metrics(self._registry, name)
         if name not in {_name_of(*other) for other in self._files.items()}:
             metrics.stale.set(1)
-        file: _Served = FollowedFile(
+        file: _Reloader = EngineReloader(
             path, lambda experiment: self._open(file, experiment), metrics, self._port
         )
         self._files = self._files | {path: file}  # a new dict, since requests read the old one meanwhile
         file.start()
 
-    def _open(self, file: _Served, experiment: Experiment) -> Server:
+    def _open(self, file: _Reloader, experiment: Experiment) -> Server:
         with self._lock:
             for owner, other in self._claims.items():
                 for key in ("name", "store"):
                     if owner is not file and (value := getattr(experiment, key)) == getattr(other, key):
-                        raise ConfigError(f"{key} is {value}, as in {owner.path}. Give it one of its own.")
+                        raise ConfigError(
+                            f"{key} is {value}, as in {owner.path}. Each experiment needs its own."
+                        )
             self._claims[file] = experiment
         try:
             return Server(Store(experiment), self._access, Metrics(self._registry, experiment.name))
@@ -166,15 +166,5 @@ def files_in(configs: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _name_of(path: Path, file: _Served) -> str:
+def _name_of(path: Path, file: _Reloader) -> str:
     return file.engine.experiment.name if file.engine else name_in(path)
-
-
-def _lifespan(start: Callable[[], None], stop: Callable[[], None]) -> Lifespan[object]:
-    @asynccontextmanager
-    async def lifespan(_: object) -> AsyncIterator[None]:
-        await asyncio.to_thread(start)
-        yield
-        await asyncio.to_thread(stop)
-
-    return lifespan

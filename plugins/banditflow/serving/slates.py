@@ -26,9 +26,9 @@ def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, rules: SlateRule
     rows, lengths = np.arange(len(draws)), np.zeros(len(draws), np.intp)
     drawn = pick(np.tile(shares, (len(rows), 1)), draws[:, 0])
 
-    def distributions_over(available: Mask, goes_on: Mask) -> Floats:
+    def distributions_over(available: Mask, is_unfinished: Mask) -> Floats:
         # A slate that has ended takes its first action for certain, since a policy needs something to choose.
-        available[~goes_on] = np.arange(available.shape[1]) == 0
+        available[~is_unfinished] = np.arange(available.shape[1]) == 0
         return np.stack([policy(available) for policy in policies])
 
     columns: list[Indices] = []
@@ -37,14 +37,16 @@ def fill(policies: Sequence[ProbabilitiesOver], shares: Floats, rules: SlateRule
     swapped_probs = []  # for each two adjacent places, of their actions in the other order, by policy and row
     for draw in draws.T[1:]:
         remaining = rules.after(columns)
-        goes_on = np.asarray(remaining.any(axis=1))
-        lengths += goes_on
-        distributions.append(distributions_over(remaining, goes_on))
+        is_unfinished = np.asarray(remaining.any(axis=1))
+        lengths += is_unfinished
+        distributions.append(distributions_over(remaining, is_unfinished))
         column = pick(distributions[-1][drawn, rows], draw)
         columns.append(column)
         chosen_probs.append(distributions[-1][:, rows, column])
         if len(columns) > 1:
-            second = distributions_over(rules.after([*columns[:-2], column]), goes_on)[:, rows, columns[-2]]
+            second = distributions_over(rules.after([*columns[:-2], column]), is_unfinished)[
+                :, rows, columns[-2]
+            ]
             swapped_probs.append(distributions[-2][:, rows, column] * second)
     by_place = np.array(chosen_probs)
     prefix_probs = shares @ by_place.cumprod(axis=0)  # of the slate down to each place, over all policies

@@ -13,14 +13,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 from weakref import WeakSet
-
-from pydantic_core import to_json
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.logs.locations import TimesInName
-from banditflow.schema import MAX_LINE_BYTES, Role
+from banditflow.schema import Role
+from banditflow.serving.log_lines import Line, encode
 from banditflow.serving.requests import RequestError
 from banditflow.storage.location import Location
 from banditflow.store.machine import SPOOLS, KnownStore, spool_folder, spool_folders
@@ -35,15 +34,6 @@ class SpoolFullError(RequestError):
 
     def __init__(self, why: str) -> None:
         super().__init__(f"Nothing can be logged, so requests are refused: {why}", 503)
-
-
-def encode(lines: Sequence[dict[str, Any]]) -> bytes:
-    """Return JSON lines, or raise RequestError if one is too long to be joined."""
-    encoded = [to_json(line, inf_nan_mode="null") + b"\n" for line in lines]
-    content = b"".join(encoded)
-    if len(content) > MAX_LINE_BYTES and max(map(len, encoded)) > MAX_LINE_BYTES:
-        raise RequestError("observation and action_features are over 4 MiB as logged: send less.", 413)
-    return content
 
 
 class _OpenFile(NamedTuple):
@@ -72,10 +62,10 @@ class Spool:
         self.limit = store.experiment.serving.spool_mb * 2**20
         self._open: dict[Role, _OpenFile] = {}
         self._lock = threading.Lock()
-        self.keeps_files_open = True  # unless its engine has stopped, so that another must ship each line
+        self.keeps_files_open = True  # False once its engine has stopped, so that another can ship each line
         self.measure()
 
-    def write(self, role: Role, lines: Sequence[dict[str, Any]]) -> None:
+    def write(self, role: Role, lines: Sequence[Line]) -> None:
         """Write all of the lines, or none and raise RequestError."""
         content = encode(lines)
         with self._lock:
@@ -127,7 +117,7 @@ class Spool:
                 self._send(path, file.readall())
                 path.unlink()
 
-    def _append(self, role: Role, lines: Sequence[dict[str, Any]], content: bytes) -> None:
+    def _append(self, role: Role, lines: Sequence[Line], content: bytes) -> None:
         if role not in self._open:
             self._open[role] = self._open_file(role)
         file, _, times = self._open[role]
@@ -154,11 +144,11 @@ class Spool:
 
     def _open_file(self, role: Role) -> _OpenFile:
         name = f"{self._store.clock():%Y-%m-%d-%H}-{time.time_ns()}-{uuid.uuid4().hex[:8]}.{role}"
-        draft = self.folder / name
-        file = FileIO(draft, "x")
+        unlisted = self.folder / name
+        file = FileIO(unlisted, "x")
         fcntl.flock(file, fcntl.LOCK_EX)
         _LOCKED_FILES.add(file)
-        draft.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
+        unlisted.rename(self.folder / f"{name}.jsonl")  # shippers see it only once it is locked
         return _OpenFile(file, name, TimesInName())
 
     def _send(self, path: Path, content: bytes) -> None:

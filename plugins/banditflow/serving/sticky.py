@@ -10,33 +10,34 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import BanditflowError
-from banditflow.serving.log_lines import Line, RequestColumns
+from banditflow.serving.decider import Decider
+from banditflow.serving.draws import PlannedRows
+from banditflow.serving.log_lines import Line, as_lines, encode, places_of
 from banditflow.serving.requests import RequestError
-from banditflow.serving.spool import encode
-from banditflow.store.assignments.assignments import Assignments, DatabaseAwayError, version_of
+from banditflow.serving.resolved_request import RequestColumns
+from banditflow.store.assignments.assignments import Assignments, DatabaseUnavailableError, version_of
 from banditflow.store.assignments.dynamodb import MAX_LINE_BYTES
 from banditflow.store.assignments.table import Assignment, Insertion
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
 MAX_LOST_RACES = 10  # in a row, for one call
-Draw = Callable[[list[int]], Sequence[Line]]  # the decisions for the requests at these positions
 
 
-class Limits(NamedTuple):
+class Timeouts(NamedTuple):
     """How long the database may take for one call, and a process to log what it has inserted."""
 
-    timeout_seconds: float
+    database_seconds: float
     log_within_seconds: float
 
 
-FOR_REQUESTS = Limits(timeout_seconds=5, log_within_seconds=30)
-FOR_BATCHES = Limits(timeout_seconds=60, log_within_seconds=3600)
+FOR_REQUESTS = Timeouts(database_seconds=5, log_within_seconds=30)
+FOR_BATCHES = Timeouts(database_seconds=60, log_within_seconds=3600)
 PAUSE_SECONDS = 1.0  # after a failure, so that waiting requests do not wait for a timeout one after another
 
 
@@ -47,30 +48,26 @@ class StickyDecider:
     """
 
     def __init__(
-        self, store: Store, log_decisions: Callable[[list[Line]], None], limits: Limits = FOR_REQUESTS
+        self, store: Store, log_decisions: Callable[[list[Line]], None], timeouts: Timeouts = FOR_REQUESTS
     ) -> None:
-        self._store, self._log_decisions, self._limits = store, log_decisions, limits
-        self.assignments = Assignments(store, limits.timeout_seconds)
+        self._store, self._log_decisions, self._timeouts = store, log_decisions, timeouts
+        self.assignments = Assignments(store, timeouts.database_seconds)
         self._failure, self._paused_until = "", 0.0
         sticky = store.experiment.sticky
         self._max_line_bytes = MAX_LINE_BYTES if sticky and sticky.dynamodb else math.inf
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.assignments.close()
-
     def repeats(self, requests: RequestColumns) -> dict[int, Line]:
         """Return the lines of the requests that need no decision, by position. This changes nothing."""
         waiting = self._by_unit(requests)
-        with self._refusing_if_away():
+        with self._refusing_on_failure():
             return self._take_repeats(waiting, self.assignments.look_up(waiting), requests)
 
-    def decide(self, requests: RequestColumns, draw: Draw) -> list[Line]:
+    def decide(
+        self, requests: RequestColumns, decider: Decider, planned: PlannedRows | None = None
+    ) -> list[Line]:
         """Return a line for each request: a decision, or a repeat, which has `repeat_of`."""
         waiting = self._by_unit(requests)
-        with self._refusing_if_away():
+        with self._refusing_on_failure():
             held = self.assignments.look_up(waiting)
         lines: dict[int, Line] = {}
         won: set[str] = set()  # the versions that this call has inserted
@@ -80,7 +77,8 @@ class StickyDecider:
             if not (unit_at := {rows[0]: unit for unit, rows in waiting.items() if rows}):
                 return [lines[row] for row in range(len(lines))]
             waiting, rows = {unit: waiting[unit] for unit in unit_at.values()}, sorted(unit_at)
-            drawn = dict(zip(rows, draw(rows), strict=True))
+            columns = decider.decide_columns(requests.take(rows), planned and planned.take(rows))
+            drawn = dict(zip(rows, as_lines(columns), strict=True))
             proposed = {
                 unit_at[row]: self._assignment(unit_at[row], line, requests.resolved[row].slots)
                 for row, line in drawn.items()
@@ -96,13 +94,13 @@ class StickyDecider:
 
     def mark_logged(self, decisions: Sequence[Line]) -> None:
         """Record that these are logged. If that fails they are logged again, and a join counts them once."""
-        with suppress(RequestError), self._refusing_if_away():
+        with suppress(RequestError), self._refusing_on_failure():
             self.assignments.mark_logged(decisions)
 
     def log_abandoned(self) -> None:
         """Log the decisions that a process has inserted, but not logged in time."""
         while abandoned := self.assignments.unlogged():
-            lines = [from_json(one.log_line) for one in abandoned if one.log_line]
+            lines = [from_json(assignment.log_line) for assignment in abandoned if assignment.log_line]
             self._log_decisions(lines)
             self.assignments.mark_logged(lines)
             log.warning(
@@ -139,9 +137,9 @@ class StickyDecider:
             raise RequestError(
                 "The decision is over 350 kB as logged, too much for DynamoDB: send less.", 413
             )
-        places = [[place["action"], place["action_prob"]] for place in line.get("slate", [line])]
+        places = [[place["action"], place["action_prob"]] for place in places_of(line)]
         choice = to_json({"event_id": line["event_id"], "slots": slots, "places": places})
-        log_after = self._store.clock().timestamp() + self._limits.log_within_seconds
+        log_after = self._store.clock().timestamp() + self._timeouts.log_within_seconds
         return Assignment(
             unit, version_of(line), line["timestamp"], line["model_id"], choice.decode(), encoded, log_after
         )
@@ -151,19 +149,19 @@ class StickyDecider:
     ) -> dict[str, Assignment]:
         """Insert in place of what is held, add the winners to `won`, and return what the units then have."""
         replaced = {unit: held.pop(unit) for unit in proposed if unit in held}
-        if unlogged := [one.log_line for one in replaced.values() if one.log_line and one.version not in won]:
+        if unlogged := [old.log_line for old in replaced.values() if old.log_line and old.version not in won]:
             self._log_decisions(list(map(from_json, unlogged)))
         insertions = [
             Insertion(assignment, replaced[unit].version if unit in replaced else "")
             for unit, assignment in proposed.items()
         ]
-        with self._refusing_if_away():
+        with self._refusing_on_failure():
             stored = self.assignments.insert(insertions)
-        won.update(one.version for one in stored.values() if one.version == proposed[one.unit].version)
+        won.update(row.version for row in stored.values() if row.version == proposed[row.unit].version)
         return stored
 
     @contextmanager
-    def _refusing_if_away(self) -> Iterator[None]:
+    def _refusing_on_failure(self) -> Iterator[None]:
         """Turn a fault of the database into a 503. To decide without it could change a unit's action."""
         if time.monotonic() < self._paused_until:
             raise RequestError(self._failure, 503)
@@ -171,7 +169,7 @@ class StickyDecider:
             yield
         except BanditflowError as error:
             raise RequestError(str(error), 503) from error
-        except DatabaseAwayError as error:
+        except DatabaseUnavailableError as error:
             self._failure, self._paused_until = str(error), time.monotonic() + PAUSE_SECONDS
             raise RequestError(self._failure, 503) from error
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from banditflow.errors import BanditflowError
 from banditflow.formatting import pluralize
-from banditflow.store.assignments.assignments import Assignments, DatabaseAwayError
+from banditflow.store.assignments.assignments import Assignments, DatabaseUnavailableError
 from banditflow.store.store import Store
 
 FOLLOWED_SECONDS = 3  # for so long after a rollback, a server may still assign with the bad model
@@ -56,5 +56,5 @@ def after_rollback(store: Store, *, release: bool) -> Holders | None:
     """Do as `run`, if the experiment is sticky. The rollback stands even if the database is away."""
     try:
         return run(store, release=release) if store.experiment.sticky else None
-    except (DatabaseAwayError, BanditflowError) as error:
+    except (DatabaseUnavailableError, BanditflowError) as error:
         return Holders(None, released=False, fault=str(error))

@@ -14,7 +14,7 @@ from pydantic_core import from_json, to_json
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.store.assignments.dynamodb import DynamoTable
 from banditflow.store.assignments.sql import PostgresTable, SqliteTable
-from banditflow.store.assignments.table import PAGE_ROWS, Assignment, Insertion, Table
+from banditflow.store.assignments.table import PAGE_ROWS, Assignment, AssignmentTable, Insertion
 from banditflow.store.machine import KnownStore
 from banditflow.store.store import Store
 from banditflow.times import from_ms
@@ -26,7 +26,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class DatabaseAwayError(ConnectionError):
+class DatabaseUnavailableError(ConnectionError):
     """The database of the assignments has failed, or has not answered in time."""
 
 
@@ -44,7 +44,7 @@ class Assignments:
         self._store, self._timeout, self._duration = store, timeout, sticky.duration
         self._marker_key, self._marker_file = f"{name}/", store.root / FOLDER / "marker"
         self._known_marker: list[Assignment] | None = None
-        self._table: Table
+        self._table: AssignmentTable
         if sticky.postgres:
             self._table = PostgresTable(name, sticky.postgres, store.session.postgres(sticky.postgres))
         elif sticky.dynamodb:
@@ -52,7 +52,7 @@ class Assignments:
         else:
             folder = Path(store.root.path, SQLITE_FOLDER)
             self._table = SqliteTable(name, folder, KnownStore(store).require_same_id)
-        # A driver may wait for ever on a server that hangs, so its calls run in a thread that can be left.
+        # A driver may wait for ever on a server that hangs, so its calls run in a thread, with a timeout.
         self._thread = ThreadPoolExecutor(1) if sticky.is_remote else None
 
     def __enter__(self) -> Self:
@@ -77,7 +77,7 @@ class Assignments:
     def look_up(self, units: Iterable[str]) -> dict[str, Assignment]:
         """Return the assignments under these keys, including those whose time is up."""
         pages = _pages(list(dict.fromkeys(units)))
-        return {one.unit: one for page in pages for one in self._call(self._table.look_up, page)}
+        return {row.unit: row for page in pages for row in self._call(self._table.look_up, page)}
 
     def insert(self, insertions: Sequence[Insertion]) -> dict[str, Assignment]:
         """Insert those that win their race, one for each unit. Return what these units then have."""
@@ -99,10 +99,10 @@ class Assignments:
         self.require_marker()
         count, since = 0, self.held_since()
         for page in self._scan():
-            held = [one for one in page if one.model_id in models and one.decided_at > since]
+            held = [row for row in page if row.model_id in models and row.decided_at > since]
             count += len(held)
             if release:  # not deleted, since a line may still wait to be logged
-                released = [Insertion(one._replace(decided_at=0), one.version) for one in held]
+                released = [Insertion(row._replace(decided_at=0), row.version) for row in held]
                 self._change(self._table.insert, released)
         return count
 
@@ -112,14 +112,14 @@ class Assignments:
         stored, since = self.look_up(map(self.key, unit_ids)), self.held_since()
         records = []
         for unit_id in unit_ids:
-            if (one := stored.get(self.key(unit_id))) and one.decided_at > since:
-                choice, decided_at = from_json(one.choice), from_ms(round(one.decided_at * 1000))
+            if (row := stored.get(self.key(unit_id))) and row.decided_at > since:
+                choice, decided_at = from_json(row.choice), from_ms(round(row.decided_at * 1000))
                 records.append(
                     {
                         "unit_id": unit_id,
                         "actions": [action for action, _ in choice["places"]],
                         "event_id": choice["event_id"],
-                        "model_id": one.model_id,
+                        "model_id": row.model_id,
                         "decided_at": decided_at,
                         "held_until": decided_at + self._duration,
                     }
@@ -136,14 +136,14 @@ class Assignments:
         self.require_marker()
         since = self.held_since()
         ended = (
-            [one for one in page if one.decided_at <= since and not one.log_line] for page in self._scan()
+            [row for row in page if row.decided_at <= since and not row.log_line] for page in self._scan()
         )
         return sum(self._delete(page, dry_run=dry_run) for page in ended)
 
     def delete_all(self, *, dry_run: bool = False) -> int:
         """Delete every assignment and the marker, so that this database starts afresh. Return how many."""
         markers = self._call(self._table.look_up, [self._marker_key])
-        if markers and not self._is_ours(markers[0]):
+        if markers and not self._belongs_to_store(markers[0]):
             raise self._name_is_taken(markers[0])
         count = sum(self._delete(page, dry_run=dry_run) for page in self._scan())
         if not dry_run:
@@ -152,11 +152,11 @@ class Assignments:
         return count
 
     def require_marker(self) -> None:
-        """Raise ConfigError unless this is the database that the store has used. Mark a new one."""
+        """Raise ConfigError unless this is the database that the store has used. Mark a new row."""
         self._call(self._check_marker, self._marker_key)
 
     def close(self) -> None:
-        """Let go of the database, without waiting for it. A later call connects again."""
+        """Close the connection, without waiting for it. A later call connects again."""
         if self._thread:
             with suppress(RuntimeError):  # Python is exiting
                 self._thread.submit(self._table.close)
@@ -169,8 +169,8 @@ class Assignments:
         try:
             KnownStore(self._store).require_same_id()
             is_new = not self._marker_file.exists()
-        except Exception:  # serving must outlast the store, so go by the place that the marker names
-            if not (markers and self._names_our_store(markers[0])):
+        except Exception:  # serving must outlast the store, so trust the path in the marker
+            if not (markers and self._names_store(markers[0])):
                 raise
             self._known_marker = markers
             return
@@ -178,7 +178,7 @@ class Assignments:
             owner = to_json({"store": str(self._store.root)}).decode()
             self._table.insert([Insertion(Assignment(key, uuid.uuid4().hex, 0, None, owner))])
             [marker] = self._table.look_up([key])
-            if not self._is_ours(marker):
+            if not self._belongs_to_store(marker):
                 raise self._name_is_taken(marker)
             self._marker_file.create(marker.version.encode())
         markers = self._table.look_up([key])
@@ -190,10 +190,10 @@ class Assignments:
             )
         self._known_marker = markers
 
-    def _is_ours(self, marker: Assignment) -> bool:
-        return self._names_our_store(marker) or self._marker_file.read() == marker.version.encode()
+    def _belongs_to_store(self, marker: Assignment) -> bool:
+        return self._names_store(marker) or self._marker_file.read() == marker.version.encode()
 
-    def _names_our_store(self, marker: Assignment) -> bool:
+    def _names_store(self, marker: Assignment) -> bool:
         return bool(from_json(marker.choice)["store"] == str(self._store.root))
 
     def _name_is_taken(self, marker: Assignment) -> ConfigError:
@@ -206,11 +206,11 @@ class Assignments:
         end = None
         while end != "":
             page, end = self._call(self._table.page, end or "")
-            yield [one for one in page if one.unit != self._marker_key]
+            yield [row for row in page if row.unit != self._marker_key]
 
     def _delete(self, assignments: Collection[Assignment], *, dry_run: bool = False) -> int:
         if not dry_run:
-            self._change(self._table.delete, [(one.unit, one.version) for one in assignments])
+            self._change(self._table.delete, [(row.unit, row.version) for row in assignments])
         return len(assignments)
 
     def _change(self, method: Callable[[Sequence[_Item]], None], items: Sequence[_Item]) -> None:
@@ -230,7 +230,9 @@ class Assignments:
             raise
         except Exception as error:  # each driver has errors of its own
             cause = str(error).strip() or f"no answer in {self._timeout:g} seconds"
-            raise DatabaseAwayError(f"The sticky actions in {self} are out of reach: {cause}") from error
+            raise DatabaseUnavailableError(
+                f"The sticky actions in {self} are unavailable: {cause}"
+            ) from error
 
 
 def version_of(line: Mapping[str, Any]) -> str:

@@ -17,7 +17,7 @@ _Request = dict[str, Any]
 
 
 class DynamoTable:
-    """A Table with the partition key `unit`."""
+    """An AssignmentTable with the partition key `unit`."""
 
     def __init__(self, experiment: str, table: str, session: Session) -> None:
         self._experiment, self._table, self._session = experiment, table, session
@@ -63,8 +63,8 @@ class DynamoTable:
             answer = self._call("scan", **request)
             # The index lags behind the table, and has other experiments' units too.
             units = [item["unit"]["S"] for item in answer["Items"]]
-            ours = self.look_up([unit for unit in units if unit.startswith(f"{self._experiment}/")])
-            due = [one for one in ours if one.log_after is not None and one.log_after <= now]
+            current = self.look_up([unit for unit in units if unit.startswith(f"{self._experiment}/")])
+            due = [row for row in current if row.log_after is not None and row.log_after <= now]
             if due or "LastEvaluatedKey" not in answer:
                 return due
             request["ExclusiveStartKey"] = answer["LastEvaluatedKey"]
@@ -86,7 +86,7 @@ class DynamoTable:
         """Do nothing, since the client is the session's."""
 
     def _write_all(self, operation: str, requests: Iterable[_Request]) -> None:
-        """Send the writes side by side. BatchWriteItem takes no conditions."""
+        """Send the writes in parallel. BatchWriteItem takes no conditions."""
         refused = self._session.client("dynamodb").exceptions.ConditionalCheckFailedException
 
         def write(request: _Request) -> None:

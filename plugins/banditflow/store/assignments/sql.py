@@ -45,8 +45,8 @@ _SQLITE_TABLES: "WeakSet[SqliteTable]" = WeakSet()
 _forking = threading.local()
 
 
-class SqlTable(ABC):
-    """A Table in a SQL database, which several experiments may share."""
+class SqlAssignmentTable(ABC):
+    """An AssignmentTable in a SQL database, which several experiments may share."""
 
     def __init__(self, experiment: str) -> None:
         self._experiment = experiment
@@ -85,7 +85,7 @@ class SqlTable(ABC):
     def _write(self, statement: str, rows: Sequence[Sequence[object]]) -> None: ...
 
 
-class SqliteTable(SqlTable):
+class SqliteTable(SqlAssignmentTable):
     """A file in the store's folder. `require_store` raises if that folder is not the one that it was."""
 
     def __init__(self, experiment: str, folder: Path, require_store: Callable[[], None]) -> None:
@@ -122,7 +122,7 @@ class SqliteTable(SqlTable):
         with suppress(FileNotFoundError):
             # SQLite would go on with a file that was deleted or replaced, which no other process sees.
             if self._connection and self._file.stat().st_ino == self._inode:
-                if not self._machine_file.exists():  # taken over, where locks do not reach other machines
+                if not self._machine_file.exists():  # another machine has it, on a mount without locks
                     raise self._used_elsewhere()
                 return self._connection
         self.close()
@@ -130,7 +130,7 @@ class SqliteTable(SqlTable):
         self._folder.mkdir(parents=True, exist_ok=True)
         with FileIO(self._folder / "opening.lock", "a") as opening:
             fcntl.flock(opening, fcntl.LOCK_EX)
-            self._keep_to_one_machine()
+            self._lock_to_this_machine()
             connection = sqlite3.connect(
                 self._file, timeout=WAIT_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
             )
@@ -139,7 +139,7 @@ class SqliteTable(SqlTable):
         self._connection, self._inode = connection, self._file.stat().st_ino
         return connection
 
-    def _keep_to_one_machine(self) -> None:
+    def _lock_to_this_machine(self) -> None:
         """Take a lock that one machine's processes share, since SQLite coordinates them through memory."""
         in_use = self._cleanup.enter_context(FileIO(self._folder / "in-use.lock", "a+"))
         if not self._machine_file.exists():
@@ -159,7 +159,7 @@ class SqliteTable(SqlTable):
         )
 
 
-class PostgresTable(SqlTable):
+class PostgresTable(SqlAssignmentTable):
     """A table that is created on first use. `arguments` are those of `psycopg.connect`."""
 
     def __init__(self, experiment: str, connection: str, arguments: dict[str, Any]) -> None:

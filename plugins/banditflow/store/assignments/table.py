@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-PAGE_ROWS = 500  # the most that one call of a Table takes
+PAGE_ROWS = 500  # the most that one call of an AssignmentTable takes
 
 
 class Assignment(NamedTuple):
@@ -25,7 +25,7 @@ class Insertion(NamedTuple):
     replaces: str = ""
 
 
-class Table(Protocol):
+class AssignmentTable(Protocol):
     """One experiment's assignments. A read sees every write that has ended. One thread uses it at a time."""
 
     def look_up(self, units: Sequence[str]) -> list[Assignment]:
@@ -44,7 +44,7 @@ class Table(Protocol):
         """Return some of the assignments whose `log_after` has passed."""
 
     def page(self, after: str) -> tuple[list[Assignment], str]:
-        """Return the next page of all assignments and its end. Both the start and the last end are ''."""
+        """Return a page of assignments and the next cursor. The cursor is '' at the start and at the end."""
 
     def close(self) -> None:
-        """Let go of the connection. The next call opens another."""
+        """Close the connection. The next call opens another."""

@@ -1,4 +1,4 @@
-"""The server and LocalClient follow their files."""
+"""The server and LocalClient reload their files."""
 
 import shutil
 import threading
@@ -9,7 +9,7 @@ import pytest
 
 from banditflow import LocalClient
 from banditflow.errors import ConfigError
-from banditflow.serving import following, served_files
+from banditflow.serving import reloading, served_files
 from banditflow.serving.access import Access
 from banditflow.serving.engine import Engine
 from banditflow.serving.requests import DecisionRequest
@@ -20,10 +20,10 @@ from tests.serving.servers import app_in_thread, as_process, connect, eventually
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    for module in (following, served_files):
+    for module in (reloading, served_files):
         monkeypatch.setattr(module, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(following, "RETRY_SECONDS", 0.1)
-    monkeypatch.setattr(served_files, "GONE_SECONDS", 0.3)
+    monkeypatch.setattr(reloading, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(served_files, "DELETED_SECONDS", 0.3)
 
 
 def ask(http, name=""):
@@ -32,7 +32,7 @@ def ask(http, name=""):
     return answer.json()["action"] if answer.is_success else answer.status_code
 
 
-def test_a_change_is_taken_up_and_a_broken_or_missing_file_is_not(rig):
+def test_a_change_is_loaded_and_a_broken_or_missing_file_is_not(rig):
     with app_in_thread(OneFile(rig.config, Access())) as http:
         for step, damage in enumerate([lambda: rig.config.write_text("name: [test"), rig.config.unlink]):
             damage()
@@ -103,7 +103,7 @@ def test_a_relative_store_does_not_move_with_a_link_to_the_file(tmp_path):
     first, link = Rig(tmp_path / "first"), tmp_path / "current"
     link.symlink_to(first.folder)
     with app_in_thread(app := OneFile(link / first.config.name, Access())) as http:
-        eventually(app._file.attempted.is_set)
+        eventually(app._reloader.attempted.is_set)
         second = Rig(tmp_path / "second", actions=["d", "e"])
         link.unlink(), link.symlink_to(second.folder)
         eventually(lambda: metric(http, "file_stale") == 1)
@@ -119,7 +119,7 @@ def test_a_restart_in_a_new_checkout_does_not_start_on_an_empty_store(tmp_path, 
         link.unlink(missing_ok=True), link.symlink_to(rig.folder)
         monkeypatch.chdir(link), monkeypatch.setenv("PWD", str(link))
         path = {"link": link / rig.config.name, "working folder": Path(rig.config.name)}.get(by, rig.config)
-        OneFile(path, Access(), 8080 if by == "port" else None)._file.stop()
+        OneFile(path, Access(), 8080 if by == "port" else None)._reloader.stop()
         return path
 
     names = {"release": ["releases/1", "releases/2"], "commit": ["a" * 40, "b" * 40]}.get(by, ["old", "new"])
@@ -158,7 +158,7 @@ def test_a_catalogue_moves_with_a_link_to_a_file_that_has_not_changed(tmp_path):
         )
     (link := tmp_path / "current").symlink_to("first")
     with app_in_thread(app := OneFile(link / "shop.yaml", Access())) as http:
-        eventually(app._file.attempted.is_set)
+        eventually(app._reloader.attempted.is_set)
         (tmp_path / "next").symlink_to("second"), (tmp_path / "next").replace(link)
         eventually(lambda: ask(http) in "de")
 
@@ -171,7 +171,7 @@ def test_a_local_client_follows_its_file_but_not_an_experiment(rig):
 
 
 @pytest.mark.slow
-def test_two_workers_take_up_changes_under_load_and_lose_no_line(tmp_path):
+def test_two_workers_load_changes_under_load_and_lose_no_line(tmp_path):
     (folder := tmp_path / "experiments").mkdir()
     rig, done = Rig(tmp_path / "test", store=str(tmp_path / "test/store")), threading.Event()
     answers = []

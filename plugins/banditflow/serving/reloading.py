@@ -1,4 +1,4 @@
-"""Keep an engine in step with its experiment's file."""
+"""Reload an engine when its experiment's file changes."""
 
 import logging
 import threading
@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.serving.engine import Engine, PeriodicTask
+from banditflow.serving.background import PeriodicTask
+from banditflow.serving.engine import Engine
 from banditflow.serving.metrics import Metrics
 from banditflow.store.machine import load_for_deciding
 
@@ -20,8 +21,8 @@ LAST_REQUEST_SECONDS = 120  # for how long a request may be under way in an engi
 _Engine = TypeVar("_Engine", bound=Engine)
 
 
-class FollowedFile(Generic[_Engine]):
-    """An engine that is replaced when its file changes. If the change is broken, the last good one stays.
+class EngineReloader(Generic[_Engine]):
+    """Replaces an engine when its file changes. If the change is broken, the last good one stays.
 
     Without a `path`, the engine is never replaced.
     """
@@ -45,14 +46,14 @@ class FollowedFile(Generic[_Engine]):
         self.engine = self._open_engine(experiment)
 
     def start(self) -> None:
-        """Start the engine's background work, and follow the file. Without an engine, open one."""
+        """Start the engine's background work, and poll the file. Without an engine, open one."""
         if self.engine:
             self.engine.background.start()
         if self.path:
-            threading.Thread(target=self._follow, daemon=True).start()
+            threading.Thread(target=self._poll, daemon=True).start()
 
     def stop(self) -> None:
-        """Stop following, and ship what is left. This does not wait for a store that hangs as it opens."""
+        """Stop polling, and ship what is left. This does not wait for a store that hangs as it opens."""
         with self._swap_lock:
             if self.engine and not self._stopping.is_set():
                 self._stopped_engines.append((self.engine, time.monotonic() + LAST_REQUEST_SECONDS))
@@ -60,25 +61,25 @@ class FollowedFile(Generic[_Engine]):
         for engine, _ in self._stopped_engines:
             engine.close()
 
-    def ship_what_waits(self, but_not: Collection[Path]) -> bool:
+    def ship_pending(self, skip: Collection[Path]) -> bool:
         """Ship the spools of stopped engines, except those in these folders. Return whether more may come."""
         with self._swap_lock:
             self._stopped_engines = [
                 (engine, until)
                 for engine, until in self._stopped_engines
-                if engine.spool.folder not in but_not and (time.monotonic() < until or engine.spool.measure())
+                if engine.spool.folder not in skip and (time.monotonic() < until or engine.spool.measure())
             ]
         for engine, _ in self._stopped_engines:
-            engine.background.ship_what_waits()
+            engine.background.ship_pending()
         return bool(self._stopped_engines)
 
-    def _follow(self) -> None:
-        loading = PeriodicTask(self._load, f"{self.path} is not taken up", self._metrics.load_failures)
+    def _poll(self) -> None:
+        loading = PeriodicTask(self._load, f"{self.path} cannot be loaded", self._metrics.load_failures)
         loaded = seen = self._content()
         retry_at: float | None = 0
         while not self._stopping.is_set():
             content = self._content()
-            # Wait until a change has stood for one round, since half a file may be a valid experiment.
+            # Wait until a change has lasted for one poll, since half a file may be a valid experiment.
             if content == seen and (
                 content != loaded or (retry_at is not None and time.monotonic() > retry_at)
             ):
@@ -88,7 +89,7 @@ class FollowedFile(Generic[_Engine]):
                 self.attempted.set()
             seen = content
             if self.engine and not self._stopping.is_set():
-                self.ship_what_waits(but_not=[self.engine.spool.folder])
+                self.ship_pending(skip=[self.engine.spool.folder])
             self._stopping.wait(POLL_SECONDS)
 
     def _content(self) -> tuple[Path, bytes] | None:

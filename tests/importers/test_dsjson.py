@@ -4,7 +4,7 @@ import random
 import pytest
 
 from banditflow.errors import DataError
-from banditflow.features.dense import flatten
+from banditflow.features.flatten import flatten
 from banditflow.learners.base import Contexts
 from banditflow.serving.requests import DecisionRequest, parse_json, validated
 from banditflow.steps import train

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from banditflow.features.dense import MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder, flatten
+from banditflow.features.dense import MAX_COLUMNS, MIN_ROWS_BY_FIELD, Encoder
+from banditflow.features.flatten import flatten, is_quoted
 from banditflow.features.paths import by_path
 from banditflow.features.scaling import LARGEST
 
@@ -60,10 +61,6 @@ def test_a_row_is_encoded_alike_alone_in_a_batch_and_as_an_object(observations):
         np.testing.assert_array_equal(
             encoder.encode([{str(n): v for n, v in enumerate(observation)}])[0], row
         )
-
-
-def is_quoted(_path, value):
-    return isinstance(value, str)
 
 
 FIELDS = st.dictionaries(

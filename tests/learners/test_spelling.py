@@ -9,7 +9,8 @@ import pytest
 
 from banditflow import Contexts, Examples, Experiment
 from banditflow.features.columns import FeatureColumns
-from banditflow.features.dense import Encoder, hash_text
+from banditflow.features.dense import Encoder
+from banditflow.features.digests import hash_text
 from banditflow.features.hashed import HashingEncoder
 from banditflow.features.paths import drop_paths
 from banditflow.features.spelling import number_in
@@ -144,6 +145,14 @@ def test_a_list_of_keys_and_values_reads_as_an_object_and_can_be_dropped_from():
     assert encoder == Encoder().extended(objects)
     np.testing.assert_array_equal(encoder.encode(rows), encoder.encode(objects))
     assert drop_paths(rows[0], ["params.source"]) == {"params": entries("a", 0)[:1]}
+
+
+@pytest.mark.parametrize("wrapped", [lambda user: user, lambda user: {"json_value": user}])
+def test_a_field_inside_the_value_of_an_entry_can_be_dropped(wrapped):
+    def row(**user):
+        return {"params": [{"key": "User", "value": wrapped(user)}]}
+
+    assert drop_paths(row(email="ann@example.com", age=41), ["params.user.email"]) == row(age=41)
 
 
 @pytest.mark.parametrize("extra", [{}, {"_text": "red tent"}], ids=["dense", "hashed"])

@@ -1,29 +1,25 @@
 """The hashed output: text, tags, ids and categories as hashed tokens, beside numbers and embeddings."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Self
 from zlib import crc32
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, TypeAdapter
 
 from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
-from banditflow.features.dense import hash_text
-from banditflow.features.paths import WHOLE, Values, by_path
+from banditflow.features.digests import find_field, hash_text
+from banditflow.features.paths import WHOLE, PathValues, by_path, merge_spellings
 from banditflow.features.scaling import embedding_scaling, finite, number_scaling, standardise
+from banditflow.features.sparse import CONSTANT, NAME, OTHER, SparseFeatures
 from banditflow.features.spelling import number_in, unquoted
-from banditflow.features.types import UNUSED, InferredSchema, clock_parts, words
+from banditflow.features.text import time_parts, words
+from banditflow.features.types import UNUSED, InferredSchema
 from banditflow.runtime import cached_property
 
-Hashes = NDArray[np.uint32]
-Groups = NDArray[np.uint16]
-# The token groups that belong to no field: a token in every row, an action's name, and all rare keys.
-CONSTANT, NAME, OTHER = range(3)
 GROUPS_PER_FIELD = 4  # text uses two (words and word pairs), and a time four
 MAX_FIELDS = 256
 RARE = 0.01  # a key in a smaller share of the rows gets no field
@@ -32,58 +28,7 @@ BINS, MAX_BINNED = 8, 32  # the first numbers also become a token for their quan
 LEAST_HASH = 2**15  # smaller tokens stand for bins and for parts of a time
 COMPONENTS = 64  # the principal components that stand in for a longer embedding
 BATCH_ROWS, BATCH_CELLS = 10_000, 1_000_000
-_digest = lru_cache(maxsize=20_000)(hash_text)
 _Tokens = tuple[Any, int, Any, Any]  # the row of each token, their one group, their hashes and values
-
-
-@dataclass(frozen=True)
-class SparseFeatures:
-    """The tokens of all rows end to end, as in a CSR matrix, and their numbers. Stored by field name."""
-
-    counts: Indices  # (rows,) how many tokens each row has
-    groups: Groups  # (tokens,) the field and sort of each token, such as the word pairs of a title
-    hashes: Hashes  # (tokens,)
-    values: Matrix  # (tokens,)
-    numbers: Matrix  # (rows, numbers) unscaled, with NaN for the missing
-    dense: Matrix  # (rows, columns) the numbers and then the embeddings, standardised
-
-    def __len__(self) -> int:
-        return len(self.counts)
-
-    @cached_property
-    def starts(self) -> Indices:
-        """Where each row's tokens start, and where the last row's end."""
-        return np.concatenate([[0], self.counts.cumsum()])
-
-    @cached_property
-    def keys(self) -> Hashes:
-        """The hashes mixed with their groups, so that one word in two fields is two features."""
-        return salted(self.hashes, self.groups)
-
-    def take(self, rows: Indices) -> "SparseFeatures":
-        """Return these rows."""
-        tokens = joined_ranges(self.starts[rows], self.counts[rows])
-        by_token = self.groups[tokens], self.hashes[tokens], self.values[tokens]
-        return SparseFeatures(self.counts[rows], *by_token, self.numbers[rows], self.dense[rows])
-
-    @staticmethod
-    def concatenate(parts: Sequence["SparseFeatures"]) -> "SparseFeatures":
-        """Return the rows of all `parts`."""
-        arrays = ([getattr(part, name) for part in parts] for name in FIELD_NAMES)
-        return SparseFeatures(*map(np.concatenate, arrays))
-
-
-FIELD_NAMES = tuple(SparseFeatures.__dataclass_fields__)
-
-
-def salted(hashes: Hashes | np.uint32, groups: Groups) -> Hashes:
-    """Return hashes that differ by group."""
-    return np.asarray(hashes ^ (groups * np.uint32(0x9E3779B1)))
-
-
-def joined_ranges(starts: Indices, lengths: Indices) -> Indices:
-    """Return `range(start, start + length)` for every start and length, end to end."""
-    return np.asarray(np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths))
 
 
 class EncodedField(BaseModel):
@@ -121,7 +66,7 @@ class HashingEncoder:
     centre: Floats  # (columns,)
     scale: Floats  # (columns,)
     basis: Matrix  # (columns, COMPONENTS) the principal components of every long embedding
-    # Whether it reads all spellings of a feature alike. Older models did not, and must not change.
+    # Whether it reads all spellings of a feature alike. Older models did not, and must keep their answers.
     normalises: bool = False
 
     @classmethod
@@ -257,12 +202,16 @@ class HashingEncoder:
 
     def _parse(self, rows: Sequence[Features]) -> tuple[Floats, list[_Tokens]]:
         """Return the dense columns, unscaled, and the tokens of all fields."""
-        raw, rare = np.full((len(rows), len(self.centre)), np.nan), Values([], [])
+        raw, rare = np.full((len(rows), len(self.centre)), np.nan), PathValues([], [])
         tokens: list[_Tokens] = []
-        for path, field, column in self._columns(rows):
-            if not field:
+        spelled = by_path(rows, self._is_one_field, unpacks=self.normalises)
+        fields = {path: self._field(path) for path in spelled}
+        columns = merge_spellings(spelled, lambda path: field.name if (field := fields[path]) else path)
+        for path, column in columns.items():
+            if not (field := fields[path]):
+                key = path.casefold() if self.normalises else path
                 rare.rows.extend(column.rows)
-                rare.values.extend([f"{path}={label}" for label in labels] for labels in self._labels(column))
+                rare.values.extend([f"{key}={label}" for label in labels] for labels in self._labels(column))
             elif field.kind == "numbers":
                 raw[:, field.start] = _row_means(self._converted(column, _number_or_text), len(rows))
                 if field.has_codes:
@@ -279,22 +228,8 @@ class HashingEncoder:
             tokens.append(_tokens(rare.rows, OTHER, rare.values))
         return raw, tokens
 
-    def _columns(self, rows: Sequence[Features]) -> Iterable[tuple[str, EncodedField | None, Values]]:
-        """Return the values of every path with its field. All spellings of a field make one column."""
-        columns: dict[str, tuple[str, EncodedField | None, Values]] = {}
-        for path, column in by_path(rows, self._is_one_field, unpacks=self.normalises).items():
-            field = self._field(path)
-            key = field.name if field else path
-            if key in columns:
-                columns[key][2].rows.extend(column.rows)
-                columns[key][2].values.extend(column.values)
-            else:
-                columns[key] = path.casefold() if self.normalises else path, field, column
-        return columns.values()
-
     def _field(self, path: str) -> EncodedField | None:
-        field = self._by_name.get(_digest(path))
-        return self._by_name.get(_digest(path.casefold())) if self.normalises and not field else field
+        return find_field(self._by_name, path, self.normalises)
 
     def _is_one_field(self, path: str, array: Sequence[Any]) -> bool:
         if self._field(path):
@@ -302,14 +237,14 @@ class HashingEncoder:
         is_read_by_position = self.normalises and self._field(f"{path}.0")
         return path != WHOLE and isinstance(array[0], str) and not is_read_by_position
 
-    def _converted(self, column: Values, convert: Callable[[str], Any]) -> Values:
+    def _converted(self, column: PathValues, convert: Callable[[str], Any]) -> PathValues:
         if not self.normalises:
             return column
-        return Values(
+        return PathValues(
             column.rows, [convert(value) if type(value) is str else value for value in column.values]
         )
 
-    def _labels(self, column: Values) -> list[Sequence[str]]:
+    def _labels(self, column: PathValues) -> list[Sequence[str]]:
         return [_labels(value, self.normalises) for value in column.values]
 
     @cached_property
@@ -339,7 +274,7 @@ def _hashes(texts: Any) -> list[int]:
 def _labels(value: Any, unquotes: bool = False) -> Sequence[str]:
     """Return a value, or the items of an array, as strings. 7, 7.0 and "7" give the same one.
 
-    With `unquotes`, so does "7.0".
+    With `unquotes`, so does "7.0". Unlike `label_of`, this keeps true apart from 1: stored hashes rest on it.
     """
     if isinstance(value := unquoted(value) if unquotes else value, str):
         return (value,)
@@ -359,16 +294,16 @@ def _tokens(rows: list[int], group: int, label_lists: Sequence[Sequence[str]]) -
     return token_rows, group, _hashes(chain.from_iterable(sets)), np.bincount(token_rows)[token_rows] ** -0.5
 
 
-def _text_tokens(field: EncodedField, column: Values) -> Iterator[_Tokens]:
+def _text_tokens(field: EncodedField, column: PathValues) -> Iterator[_Tokens]:
     """Yield the tokens of the words, and those of the pairs of neighbouring words."""
     texts = [words(" ".join(_labels(value))) for value in column.values]
     yield _tokens(column.rows, field.group, texts)
     yield _tokens(column.rows, field.group + 1, [list(map(" ".join, pairwise(text))) for text in texts])
 
 
-def _fill_times(raw: Floats, field: EncodedField, column: Values) -> Iterator[_Tokens]:
+def _fill_times(raw: Floats, field: EncodedField, column: PathValues) -> Iterator[_Tokens]:
     """Write the day, hour and weekday into `raw`, and yield tokens for the hour, weekday and month."""
-    parts = np.array([clock_parts(value) or [np.nan] * 4 for value in column.values]).reshape(-1, 4)
+    parts = np.array([time_parts(value) or [np.nan] * 4 for value in column.values]).reshape(-1, 4)
     rows = np.array(column.rows, np.intp)
     raw[rows] = parts[:, :3]
     for part in (1, 2, 3):
@@ -376,7 +311,7 @@ def _fill_times(raw: Floats, field: EncodedField, column: Values) -> Iterator[_T
         yield rows[known], field.group + part, 32 * part + parts[known, part], np.ones(known.sum())
 
 
-def _fill_embedding(raw: Floats, column: Values) -> None:
+def _fill_embedding(raw: Floats, column: PathValues) -> None:
     """Write the arrays into `raw`. One of another length stays missing."""
     arrays = {
         row: value
@@ -392,7 +327,7 @@ def _number_or_text(text: str) -> Any:
     return text if (number := number_in(text)) is None else number
 
 
-def _row_means(column: Values, row_count: int) -> Floats:
+def _row_means(column: PathValues, row_count: int) -> Floats:
     values = _as_floats([None if isinstance(value, (list, tuple)) else value for value in column.values])
     if column.rows == list(range(row_count)):
         return values

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from banditflow.features.arrays import Features
 from banditflow.features.columns import FeatureColumns
-from banditflow.features.spelling import as_object, is_entry
+from banditflow.features.spelling import as_object, is_entry, typed_keys
 from banditflow.schema import MAX_DEPTH
 
 WHOLE = ""  # the path of an array that is all of a row's features
@@ -14,10 +14,10 @@ Keys = tuple[str | int, ...]  # the keys and array positions that lead to a valu
 Leaf = tuple[str, Keys, Any]  # a dotted path, the keys, and the value
 _NESTS = frozenset({dict, list})
 _Keeps = Callable[[str, Any], bool]
-_Merge = Callable[[list[Leaf]], list[Leaf]]
+Merge = Callable[[list[Leaf]], list[Leaf]]
 
 
-class Values(NamedTuple):
+class PathValues(NamedTuple):
     """The values of one path in many rows."""
 
     rows: list[int]  # the row of each value; a row repeats if several of its objects have the key
@@ -25,7 +25,7 @@ class Values(NamedTuple):
 
 
 def leaves(
-    features: Features, merge: _Merge | None = None, keeps: _Keeps | None = None, *, unpacks: bool = False
+    features: Features, merge: Merge | None = None, keeps: _Keeps | None = None, *, unpacks: bool = False
 ) -> list[Leaf]:
     """Return every string, number and null in `features`, down to MAX_DEPTH.
 
@@ -40,7 +40,7 @@ def leaves(
 
 
 def _walk(
-    nest: Any, prefix: str, parents: Keys, merge: _Merge | None, keeps: _Keeps | None, unpacks: bool
+    nest: Any, prefix: str, parents: Keys, merge: Merge | None, keeps: _Keeps | None, unpacks: bool
 ) -> list[Leaf]:
     is_object = type(nest) is dict or (type(nest) is not list and isinstance(nest, Mapping))
     if merge and not is_object and len(nest) and type(nest[0]) is dict and set(map(type, nest)) == {dict}:
@@ -61,7 +61,7 @@ def _walk(
 
 
 def _walk_objects(
-    objects: Any, prefix: str, parents: Keys, merge: _Merge, keeps: _Keeps | None, unpacks: bool
+    objects: Any, prefix: str, parents: Keys, merge: Merge, keeps: _Keeps | None, unpacks: bool
 ) -> list[Leaf]:
     all_keys: set[str] = set()
     shared_keys: set[str] = set()
@@ -84,7 +84,7 @@ def _walk_objects(
 
 def by_path(
     rows: Iterable[Features], keeps: _Keeps | None = None, *, unpacks: bool = False
-) -> dict[str, Values]:
+) -> dict[str, PathValues]:
     """Return the values of every path in `rows`. A path that is always null is listed, with no values.
 
     An array of plain values is one value if `keeps` says so. Otherwise its items are named by position.
@@ -96,7 +96,7 @@ def by_path(
         is_flat = isinstance(array, (list, tuple)) and _NESTS.isdisjoint(map(type, array))
         return bool(keeps and is_flat and array and keeps(path, array))
 
-    columns: dict[str, Values] = defaultdict(lambda: Values([], []))
+    columns: dict[str, PathValues] = defaultdict(lambda: PathValues([], []))
     for row, features in enumerate(rows):
         for path, _, value in leaves(features, list, keeps_whole, unpacks=unpacks):
             row_numbers, values = columns[path]
@@ -106,12 +106,24 @@ def by_path(
     return columns
 
 
-def _filled(values: list[Any]) -> Values:
+def _filled(values: list[Any]) -> PathValues:
     rows = [row for row, value in enumerate(values) if value is not None]
-    return Values(rows, [values[row] for row in rows])
+    return PathValues(rows, [values[row] for row in rows])
 
 
-def told_apart_by_case(columns: Mapping[str, Values]) -> set[str]:
+def merge_spellings(
+    columns: Mapping[str, PathValues], field_of: Callable[[str], str]
+) -> dict[str, PathValues]:
+    """Join the columns whose paths belong to one field, under the first of those paths."""
+    first_paths, merged = dict[str, str](), dict[str, PathValues]()
+    for path, column in columns.items():
+        if (first := merged.setdefault(first_paths.setdefault(field_of(path), path), column)) is not column:
+            first.rows.extend(column.rows)
+            first.values.extend(column.values)
+    return merged
+
+
+def case_sensitive_paths(columns: Mapping[str, PathValues]) -> set[str]:
     """Return the paths whose letter case counts, since some row has values under two spellings of them."""
     spellings: dict[str, list[str]] = defaultdict(list)
     for path in columns:
@@ -137,10 +149,15 @@ def _without(features: Any, paths: set[str], prefix: str) -> Any:
         return {
             key: _without(features[key], paths, f"{path}.")
             for key, path in named
-            if not _is_under(path, paths)
+            if not is_under(path, paths)
         }
     if all(map(is_entry, features)):
-        features = [item for item in features if not _is_under(f"{prefix}{item['key']}".casefold(), paths)]
+        named = ((item, f"{prefix}{item['key']}".casefold()) for item in features)
+        features = [
+            item | {"value": _entry_value_without(item["value"], paths, f"{path}.")}
+            for item, path in named
+            if not is_under(path, paths)
+        ]
     # An object in an array also goes by the array's path.
     merged = (_without(item, paths, prefix) if isinstance(item, dict) else item for item in features)
     return [
@@ -149,6 +166,11 @@ def _without(features: Any, paths: set[str], prefix: str) -> Any:
     ]
 
 
-def _is_under(path: str, paths: set[str]) -> bool:
-    # A flattened table spells a nested field as one dotted key.
+def _entry_value_without(value: Any, paths: set[str], prefix: str) -> Any:
+    typed = {key: _without(value[key], paths, prefix) for key in typed_keys(value)}
+    return _without(value | typed if typed else value, paths, prefix)
+
+
+def is_under(path: str, paths: Collection[str]) -> bool:
+    """Return whether a dotted path is one of `paths`, or lies under one. Give all in lower case."""
     return path in paths or ("." in path and any(path.startswith(f"{parent}.") for parent in paths))

@@ -14,16 +14,16 @@ _ENTRY_KEYS = {"key", "value"}
 
 
 def unquoted(value: Any) -> Any:
-    """Return text such as "41" or "0.5" as that number, other text `composed`, and the rest as it is."""
+    """Return text such as "41" or "0.5" as that number, other text in NFC, and the rest as it is."""
     if not isinstance(value, str):
         return value
     if match := _NUMBER.fullmatch(value):
         return float(value) if match["fraction"] else int(value)
-    return composed(value)
+    return to_nfc(value)
 
 
-def composed(text: str) -> str:
-    """Return text in Unicode's usual form. macOS writes an accent as a character of its own."""
+def to_nfc(text: str) -> str:
+    """Return text in Unicode's composed form, since macOS writes an accent as a character of its own."""
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
@@ -61,8 +61,13 @@ def as_object(items: list[Any]) -> dict[str, Any] | None:
     return by_key if len(by_key) == len(items) else None
 
 
+def typed_keys(value: Any) -> list[str]:
+    """Return the keys of an entry's value, if it is an object like {"string_value": null, "int_value": 7}."""
+    return [key for key in value if key.endswith("_value")] if type(value) is dict else []
+
+
 def _typed_value(value: Any) -> Any:
-    """Return the filled value of an object such as {"string_value": null, "int_value": 7}."""
-    if type(value) is not dict or not (typed := [value[key] for key in value if key.endswith("_value")]):
+    """Return an entry's value, or what it has under the one typed key that is not null."""
+    if not (keys := typed_keys(value)):
         return value
-    return next((item for item in typed if item is not None), None)
+    return next((value[key] for key in keys if value[key] is not None), None)

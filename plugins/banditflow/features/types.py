@@ -1,35 +1,24 @@
-"""Infer what kind of value each field holds, and split texts and times into parts. See docs/features.md."""
+"""Infer what kind of value each field holds. See docs/features.md."""
 
-import math
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from math import nan
 from typing import Any
 
-from banditflow.features.arrays import Features
-from banditflow.features.dense import MAX_COLUMNS, WORDS_KEY, flatten
-from banditflow.features.paths import WHOLE, Values, by_path, told_apart_by_case
+from banditflow.features.arrays import Features, even_sample
+from banditflow.features.dense import MAX_COLUMNS
+from banditflow.features.flatten import WORDS_KEY, flatten
+from banditflow.features.paths import WHOLE, PathValues, by_path, case_sensitive_paths, merge_spellings
 from banditflow.features.scaling import FEW_ROWS
 from banditflow.features.spelling import MAX_CATEGORIES, may_be_codes, number_in, unquoted
+from banditflow.features.text import has_several_words, time_parts
 
 SAMPLE_ROWS, SAMPLE_VALUES = 2000, 1_000_000
 MIN_EMBEDDING, MAX_EMBEDDING = 16, 4096
 MIN_NUMBERED_KEYS = 64  # so many keys such as e0, e1, ... are one embedding
 UNUSED = "unused"
-MAX_CHARACTERS = 2000
-# All but white space and punctuation, since \w would cut Hindi or Thai at each vowel sign.
-_WORD = re.compile(r"[^\s\x00-/:-@\[-`{-\xbf\u060c\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u303f]+")
-# Scripts without spaces between words, and emoji.
-_UNSPACED = re.compile(
-    r"([\u0e00-\u109f\u1780-\u17ff\u2600-\u27bf\u3005-\u9fff\uac00-\ud7af\U0001f300-\U0003134f])"
-)
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _ID_NAME = re.compile(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$")
-_CLOCK = re.compile(r"\d\d:\d\d")
 
 
 @dataclass(frozen=True)
@@ -72,8 +61,8 @@ def infer_schema(
     :param array_is_embedding: Whether a row that is one array is an embedding from 16 numbers on.
     :param rows_recur: Whether a row stands for many, so that a value which no other row has can be learned.
     """
-    widths = [sum(1 for _ in flatten(row)) for row in _even_sample(rows, FEW_ROWS)]
-    sample = _even_sample(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS))
+    widths = [sum(1 for _ in flatten(row)) for row in even_sample(rows, FEW_ROWS)]
+    sample = list(even_sample(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS)))
     least_length = MIN_EMBEDDING if array_is_embedding else MAX_COLUMNS + 1
     declared = {path.casefold(): kind for path, kind in declared.items()}
     arrays, _ = _columns(sample, lambda path, array: path != WHOLE or len(array) >= least_length)
@@ -101,16 +90,13 @@ def infer_schema(
 
 def _columns(
     sample: Sequence[Features], keeps: Callable[[str, Any], bool]
-) -> tuple[dict[str, Values], set[str]]:
+) -> tuple[dict[str, PathValues], set[str]]:
     """Return the values of every field, under its first spelling; and the paths whose letter case counts."""
     spelled = by_path(sample, keeps, unpacks=True)
-    case_sensitive, first_spellings = told_apart_by_case(spelled), dict[str, str]()
-    columns: dict[str, Values] = {}
-    for path, (rows, values) in spelled.items():
-        name = path if path in case_sensitive else first_spellings.setdefault(path.casefold(), path)
-        column = columns.setdefault(name, Values([], []))
-        column.rows.extend(rows)
-        column.values.extend(map(_with_decimals_unquoted, values))
+    case_sensitive = case_sensitive_paths(spelled)
+    columns = merge_spellings(spelled, lambda path: path if path in case_sensitive else path.casefold())
+    for _, values in columns.values():
+        values[:] = map(_with_decimals_unquoted, values)
     return columns, case_sensitive
 
 
@@ -121,10 +107,6 @@ def _with_decimals_unquoted(value: Any) -> Any:
     numbers = list(map(unquoted, value))
     types = set(map(type, numbers))
     return numbers if float in types and str not in types else value
-
-
-def _even_sample(rows: Sequence[Features], limit: int) -> list[Features]:
-    return list(rows[:: math.ceil(len(rows) / limit) or 1])
 
 
 def _are_one_field(path: str, values: list[Any]) -> bool:
@@ -145,7 +127,7 @@ def _mostly_hold(arrays: list[Any], types: set[type]) -> bool:
     return sum(set(map(type, array)) <= {*types, type(None)} for array in sample) > 0.8 * len(sample)
 
 
-def _field_type(path: str, column: Values, declared: str | None, rows: int, saw_all: bool) -> FieldType:
+def _field_type(path: str, column: PathValues, declared: str | None, rows: int, saw_all: bool) -> FieldType:
     values, share = column.values, len(set(column.rows)) / rows
 
     def unused(why: str) -> FieldType:
@@ -197,10 +179,10 @@ def _scalar_kind(path: str, counts: Counter[Any]) -> str:
         named_as_id = _ID_NAME.search(path) and len(counts) > 2
         return "ids" if named_as_id and all(value % 1 == 0 for value in counts.keys() - texts) else "numbers"
     sample = texts[:200]
-    if sum(clock_parts(text) is not None for text in sample) >= 0.9 * len(sample) and len(texts) > 7:
+    if sum(time_parts(text) is not None for text in sample) >= 0.9 * len(sample) and len(texts) > 7:
         return "times"
     is_varied = len(texts) > MAX_CATEGORIES / 2 or len(texts) > max(counts.total() / 2, FEW_ROWS)
-    if is_varied and sum(map(is_wordy, sample)) >= 0.3 * len(sample):
+    if is_varied and sum(map(has_several_words, sample)) >= 0.3 * len(sample):
         return "text"
     return "ids" if len(texts) > MAX_CATEGORIES else "categories"
 
@@ -218,37 +200,3 @@ def _with_numbered_keys_merged(types: dict[str, FieldType]) -> dict[str, FieldTy
     }
     members = {path for embedding in embeddings.values() for path in embedding.members}
     return embeddings | {path: field for path, field in types.items() if path not in members}
-
-
-def words(text: str) -> list[str]:
-    """Return the words of `text` in lower case. In a script without spaces, every character is a word."""
-    text = text[:MAX_CHARACTERS]
-    if not text.isascii():
-        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
-    return _WORD.findall(text.casefold())
-
-
-def is_wordy(text: str) -> bool:
-    """Whether `text` has several words, and is not just a code with hyphens or dots."""
-    return bool(re.search(r"\S[\s|;,]+\S", text) or len(_UNSPACED.findall(text, 0, 50)) > 1)
-
-
-def clock_parts(value: Any) -> tuple[float, float, float, float] | None:
-    """Return the days since 1970, the hour, the weekday and the month, in the time zone of `value`.
-
-    A part that `value` lacks is NaN. Return None if `value` is no time.
-    """
-    try:
-        if not isinstance(value, str):
-            moment = datetime.fromtimestamp(value if abs(value) < 1e11 else value / 1000, UTC)
-        elif _DATE.match(value):
-            moment = datetime.fromisoformat(value)
-        elif _CLOCK.match(value):
-            moment = datetime.fromisoformat(f"1970-01-01T{value}")
-            return nan, moment.hour + moment.minute / 60, nan, nan
-        else:
-            return None
-    except (ValueError, TypeError, OverflowError, OSError):
-        return None
-    hour = moment.hour + moment.minute / 60
-    return moment.toordinal() - 719163 + hour / 24, hour, moment.weekday(), moment.month

@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from banditflow.errors import DataError
 from banditflow.evaluation.assignment import LOG_E_THRESHOLD, predictability
 from banditflow.features.arrays import Indices
-from banditflow.features.paths import Values, by_path
+from banditflow.features.paths import PathValues, by_path
 from banditflow.formatting import truncated_list
 from banditflow.store.duplicates import drawing_rows
 
@@ -100,7 +100,7 @@ def find_leaks(table: pa.Table) -> list[Leak]:
     )
 
 
-def _conditions(column: Values, length: int) -> Iterator[tuple[str, Indices]]:
+def _conditions(column: PathValues, length: int) -> Iterator[tuple[str, Indices]]:
     """Yield groups of rows by a feature: by whether it is filled, by its commonest values, and by size."""
     rows, counts = np.array(column.rows, np.intp), Counter(column.values)
     yield "is filled", rows

@@ -11,7 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from banditflow.features.arrays import Features
-from banditflow.features.dense import flatten, hash_text
+from banditflow.features.digests import hash_text
+from banditflow.features.flatten import flatten
 from banditflow.features.scaling import LARGEST
 from banditflow.learners.base import Contexts
 

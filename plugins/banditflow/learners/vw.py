@@ -22,7 +22,8 @@ from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Matrix, batch_slices
 from banditflow.features.dense import Encoder
-from banditflow.features.hashed import COMPONENTS, CONSTANT, LEAST_HASH, HashingEncoder, SparseFeatures
+from banditflow.features.hashed import COMPONENTS, LEAST_HASH, HashingEncoder
+from banditflow.features.sparse import CONSTANT, SparseFeatures
 from banditflow.learners.base import Contexts, Examples, Learner
 from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
 from banditflow.learners.items import distinct_eligible

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from banditflow.features.dense import WORDS_KEY
+from banditflow.features.flatten import WORDS_KEY
 from banditflow.formatting import truncated_list
 from banditflow.tables.repeated_keys import from_pairs, pairs_of, spread
 

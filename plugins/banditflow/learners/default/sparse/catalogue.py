@@ -8,8 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from banditflow.features.arrays import Features, Matrix
-from banditflow.features.hashed import CONSTANT, HashingEncoder, SparseFeatures, joined_ranges, salted
+from banditflow.features.hashed import HashingEncoder
 from banditflow.features.selection import select_rows
+from banditflow.features.sparse import CONSTANT, SparseFeatures, joined_ranges, salted
 from banditflow.learners.default.sparse.crosses import (
     MATCH,
     Vector,

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from banditflow.features.arrays import Indices, batch_slices
-from banditflow.features.hashed import (
+from banditflow.features.hashed import GROUPS_PER_FIELD
+from banditflow.features.sparse import (
     CONSTANT,
-    GROUPS_PER_FIELD,
     NAME,
     OTHER,
     Groups,

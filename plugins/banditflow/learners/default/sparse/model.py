@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
-from banditflow.features.hashed import FIELD_NAMES, NAME, Hashes, HashingEncoder, SparseFeatures
+from banditflow.features.hashed import HashingEncoder
+from banditflow.features.sparse import ARRAY_NAMES, NAME, Hashes, SparseFeatures
 from banditflow.learners.base import Contexts, ItemScores
 from banditflow.learners.default.dense.model import DenseModel
 from banditflow.learners.default.reward_model import Exploration, RewardModel
@@ -107,7 +108,7 @@ class SparseModel(RewardModel):
         (folder / METADATA_FILE).write_text(self.metadata.model_dump_json(), encoding="utf-8")
         self.encoders.save(folder)
         vocabulary = self.vocabulary
-        arrays = {f"remembered_{name}": getattr(self.fixed_actions, name) for name in FIELD_NAMES}
+        arrays = {f"remembered_{name}": getattr(self.fixed_actions, name) for name in ARRAY_NAMES}
         arrays |= {"pairs": vocabulary.pairs, "seen": vocabulary.contexts, "actions": vocabulary.actions}
         arrays |= {"names": self.names, "uses": self.uses, "flags": self.dense_tokens}
         np.savez(folder / "crosses.npz", weights=self.weights.astype(np.float32), **arrays)
@@ -126,7 +127,7 @@ class SparseModel(RewardModel):
                 arrays["weights"].astype(float),  # so that an answer does not depend on the batch
                 arrays["names"],
                 arrays["uses"],
-                SparseFeatures(*(arrays[f"remembered_{name}"] for name in FIELD_NAMES)),
+                SparseFeatures(*(arrays[f"remembered_{name}"] for name in ARRAY_NAMES)),
                 arrays["flags"],
                 DenseModel.load(folder) if metadata.shares[1] else None,
             )

@@ -10,7 +10,8 @@ from scipy.optimize import nnls
 
 from banditflow.features.arrays import Floats, Indices, Mask
 from banditflow.features.dense import Encoder
-from banditflow.features.hashed import CONSTANT, NAME, Hashes, HashingEncoder, SparseFeatures
+from banditflow.features.hashed import HashingEncoder
+from banditflow.features.sparse import CONSTANT, NAME, Hashes, SparseFeatures
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.default.dense import training as dense_training
 from banditflow.learners.default.dense.model import DenseModel

@@ -10,10 +10,11 @@ import pytest
 from airflow.serialization.serialized_objects import LazyDeserializedDAG
 
 from banditflow import JoinRewardsOperator, MonitorOperator, continual_learning_dag
-from banditflow.airflow import experiment_file, task_try, workers
+from banditflow.airflow import experiment_file, task_try, variable_memory
 from banditflow.airflow.experiment_file import CONFIG_PARAM, DagExperiment
+from banditflow.airflow.local_folders import remote_executor
 from banditflow.airflow.task_try import TaskTry
-from banditflow.airflow.workers import VariableMemory, remote_executor
+from banditflow.airflow.variable_memory import VariableMemory
 from banditflow.errors import ConfigError
 from banditflow.monitoring.condition import check_condition
 from banditflow.store.machine import KnownStore, StoreGoneError
@@ -26,7 +27,7 @@ def variables(monkeypatch, tmp_path, _variables_in_files):
     """Airflow's Variables, as a dict."""
     values = {}
     variable = SimpleNamespace(get=values.get, set=lambda key, value, _: values.update({key: value}))
-    monkeypatch.setattr(workers, "Variable", variable)
+    monkeypatch.setattr(variable_memory, "Variable", variable)
     monkeypatch.setattr(task_try, "VariableMemory", VariableMemory)
     monkeypatch.setenv("AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_STORAGE_PATH", str(tmp_path / "bundles"))
     return values

@@ -17,7 +17,7 @@ def arguments_of(operator, model, form, in_loop, **fields):
     task = operator(task_id="step", config="any.yaml", **fields)
     task.loop = "" if in_loop else None
     run = RunPlan(kind="manual", form=Form.filled(form), window=hours(0), catch_up=True, training=hours(0))
-    return task._parse_arguments(model, run, form_fields=["ignore_checks"])
+    return task._parse_arguments(model, run, form_defaults=["ignore_checks"])
 
 
 @pytest.mark.parametrize(

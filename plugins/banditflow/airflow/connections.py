@@ -129,7 +129,7 @@ def _ray_client(name: str) -> Any:
 
 
 def portable_settings(experiment: Experiment) -> dict[str, Any]:
-    """Return the settings that lead to an experiment's ledger and services. A triggerer may lack its file."""
+    """Return the settings of an experiment's ledger and services, for a triggerer that lacks its file."""
     aws = experiment.aws.model_dump(include={"connection", "region", "dynamodb"}, exclude_none=True)
     ray = {"ray": {"connection": experiment.ray.connection}} if experiment.ray else {}
     clouds = experiment.model_dump(include={"gcp", "azure"}, exclude_defaults=True)
@@ -143,6 +143,11 @@ def open_store(experiment: Experiment) -> "Store":
     aws, gcp, azure = experiment.aws, experiment.gcp, experiment.azure
     session = ConnectionSession(aws.connection, aws.region, gcp=gcp.connection, azure=azure.connection)
     return Store(experiment, clock, session=session)
+
+
+def open_portable_store(settings: dict[str, Any]) -> "Store":
+    """Open a store from what `portable_settings` returned."""
+    return open_store(Experiment.model_validate(settings))
 
 
 def google_options(connection: Connection) -> dict[str, Any]:

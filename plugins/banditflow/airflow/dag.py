@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ from banditflow.storage.digests import digest
 
 log = logging.getLogger(__name__)
 # Airflow counts a run that only waits against max_active_runs, so a rollback could queue behind it. The limit
-# is therefore set out of reach, and the sensor limits the scheduled runs instead.
+# is therefore set very high, and the sensor limits the scheduled runs instead.
 MAX_ACTIVE_RUNS = 1000
 URGENT_WEIGHT = 1000  # for the two tasks that a rollback or a freeze needs
 _DEFAULTS = {
@@ -162,8 +162,8 @@ def _add_loop(
 ) -> None:
     # A task that this run has no use for skips itself, and those after it must still get their turn.
     options: dict[str, Any] = {"config": config, "trigger_rule": TriggerRule.NONE_FAILED}
-    longest_wait = experiment.rewards.delay.total_seconds() + 7 * 86400
-    sensor = RewardWindowSensor(task_id="wait_for_window", config=config, timeout=longest_wait)
+    sensor_timeout = experiment.rewards.delay + timedelta(days=7)
+    sensor = RewardWindowSensor(task_id="wait_for_window", config=config, timeout=sensor_timeout)
     sensor.reads_form, sensor.limits_runs = reads_form, limits_runs
     join = JoinRewardsOperator(task_id="join", **options)
     tasks: list[Any] = [sensor, join]

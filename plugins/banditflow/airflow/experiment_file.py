@@ -12,14 +12,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from banditflow.airflow.workers import checkouts_around
+from banditflow.airflow.local_folders import checkouts_around
 from banditflow.config.experiment import Config, Experiment, name_in
 from banditflow.config.loading import read_yaml
 from banditflow.config.section import as_list
 from banditflow.errors import ConfigError
 
 CONFIG_PARAM = "banditflow_config"  # the task parameter that holds a DagExperiment
-_UNLISTED_SECTIONS = ("learner", "trials", "ray")  # the tab needs none, and they may hold any text
+_FREE_TEXT_SECTIONS = ("learner", "trials", "ray")  # the tab needs none, and they may hold any text
 
 
 class DagExperiment(BaseModel):
@@ -36,12 +36,14 @@ class ExperimentFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
-        settings = read_yaml(path)  # in which places are still relative
+        settings = read_yaml(path)  # its paths are still relative
         self.experiment = Experiment.parse(settings, path, {"base": self.path.parent})
         shown = str(self.path)
         if checkouts_around(self.path):
             shown = os.path.relpath(self.path, (_importing_folders() or [Path.cwd()])[0])
-        self.for_tab = DagExperiment(name=self.experiment.name, file=shown, settings=_listed(settings))
+        self.for_tab = DagExperiment(
+            name=self.experiment.name, file=shown, settings=_without_free_text(settings)
+        )
 
     def __str__(self) -> str:
         return self.for_tab.file
@@ -56,7 +58,7 @@ def read_while_parsing(config: TaskConfig) -> tuple[TaskConfig, DagExperiment]:
         return config, config.for_tab
     if isinstance(config, Experiment):
         settings = config.model_dump(mode="json", exclude_defaults=True)
-        return config, DagExperiment(name=config.name, settings=_listed(settings))
+        return config, DagExperiment(name=config.name, settings=_without_free_text(settings))
     if isinstance(config, str | Path) and "{{" not in str(config) and "{%" not in str(config):
         folders = _importing_folders()
         if folders or Path(config).is_absolute():
@@ -102,13 +104,13 @@ def _importing_folders(*, of_script: bool = False) -> list[Path]:
     ]
 
 
-def _listed(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _without_free_text(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings without free text, such as a learner's options or a query. Airflow shows them."""
-    listed = {key: value for key, value in settings.items() if key not in _UNLISTED_SECTIONS}
-    logs = listed.pop("logs", None) or {}
+    kept = {key: value for key, value in settings.items() if key not in _FREE_TEXT_SECTIONS}
+    logs = kept.pop("logs", None) or {}
     places = {
         role: [source for source in as_list(logs[role]) if isinstance(source, str)]
         for role in ("decisions", "rewards")
         if role in logs
     }
-    return listed | ({"logs": logs | places} if logs else {})
+    return kept | ({"logs": logs | places} if logs else {})

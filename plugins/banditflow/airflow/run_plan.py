@@ -33,6 +33,10 @@ class RunPlan(BaseModel):
     training: Span  # the time whose rows may be learned
     store: str = ""  # as the sensor's worker read it
 
+    def as_json(self) -> dict[str, Any]:
+        """Return the plan as XCom and task state hold it."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
     @property
     def stages(self) -> tuple[Stage, ...]:
         """The steps that this run covers, in order."""

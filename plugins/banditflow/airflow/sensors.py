@@ -1,6 +1,5 @@
 """The sensors that wait for a window to close, and for a server to have a model."""
 
-import asyncio
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -13,12 +12,13 @@ from banditflow.airflow.operators.base import WAIT_RETRY_DELAY, ExperimentTask, 
 from banditflow.airflow.run_plan import RunPlan, describe_run, describe_task, plan_run
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import ModelLiveTrigger, Server, ask_server
+from banditflow.backends.server import server_of
 from banditflow.config.experiment import windows_of
 from banditflow.errors import ConfigError
 from banditflow.steps.options import Time, refuse_future_end
 from banditflow.times import EPOCH, MILLISECOND, now, parse_time, show_time, utc
 
-# The trigger fires this early, since Airflow takes longer to resume a task. One that is too soon waits again.
+# The trigger fires this early, since resuming a task takes longer. A task that resumes too soon defers again.
 EARLY_WAKE_UP = timedelta(seconds=1)
 MAX_SCHEDULED_RUNS = 4
 COUNTED_WINDOWS = 100  # how far back running runs are counted; their dates must fit into one request
@@ -55,8 +55,8 @@ class RewardWindowSensor(_Sensor):
         red="the form or the experiment's file is wrong.",
     )
     runs_without_store = True
-    reads_form = False
-    limits_runs = False  # in place of the DAG's max_active_runs
+    reads_form = False  # whether the run follows the trigger form
+    limits_runs = False  # whether it limits the scheduled runs, in place of the DAG's max_active_runs
 
     def __init__(self, *, end: Time = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -91,12 +91,12 @@ class RewardWindowSensor(_Sensor):
             return PokeReturnValue(False)
         else:
             self.log.info("The window %s is closed.", run.window)
-        context["ti"].xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
+        context["ti"].xcom_push("run", run.as_json())
         return PokeReturnValue(True, run.window.model_dump(mode="json"))
 
     def _go_to_deploy(self, task: TaskTry, run: RunPlan) -> Summary:
         """Skip the tasks before `deploy`, so that a rollback need not wait for each to get a worker."""
-        task.instance.xcom_push("run", run.model_dump(mode="json", exclude_defaults=True))
+        task.instance.xcom_push("run", run.as_json())
         before_deploy = self.dag.get_task(f"{self.loop}deploy").get_flat_relative_ids(upstream=True)
         between = [other for other in self.get_flat_relatives() if other.task_id in before_deploy]
         return self.succeed_and_skip(task, run.window.model_dump(mode="json"), between)
@@ -122,7 +122,7 @@ class RewardWindowSensor(_Sensor):
                 end = parse_time(self.end, "end", task.experiment.timezone)
                 refuse_future_end(task.experiment, end, now())
                 run.window = windows_of(task.experiment).around(end - MILLISECOND).within(EPOCH, end)
-            task.save_state("run", run.model_dump(mode="json", exclude_defaults=True))
+            task.save_state("run", run.as_json())
         return run, run.window.end + task.experiment.rewards.delay
 
 
@@ -169,15 +169,15 @@ class ModelLiveSensor(_Sensor):
             error_class = AirflowSkipException if self.soft_fail else AirflowSensorTimeout
             raise error_class(
                 f"Revision {event['revision']} is in the ledger, but after {self.timeout:g} s "
-                f"{event['said']}. Check the server's address and its log."
+                f"{event['detail']}. Check the server's address and its log."
             )
-        self.log.info("%s.", event["said"])
+        self.log.info("%s.", event["detail"])
         return {"revision": event["revision"]}
 
     def poke(self, context: Context) -> PokeReturnValue:
         server, experiment, revision = self._target(context)
-        live, detail = asyncio.run(ask_server(server, experiment, revision))
-        self._last_answer = {"live": live, "revision": revision, "said": detail}
+        live, detail = ask_server(server, experiment, revision)
+        self._last_answer = {"live": live, "revision": revision, "detail": detail}
         self.log.info("%s%s.", detail, "" if live else f"; waiting for revision {revision}")
         return PokeReturnValue(live, {"revision": revision})
 
@@ -185,10 +185,7 @@ class ModelLiveSensor(_Sensor):
         """Return the server to ask, and the experiment and revision that it should serve."""
         task = TaskTry(self.config, context)
         aws = task.experiment.aws
-        server: Server | None = task.experiment.serving.url
-        if not server and aws.endpoint:
-            server = {"endpoint": aws.endpoint.name, "connection": aws.connection, "region": aws.region}
-        if not server:
+        if not (name := server_of(task.experiment)):
             raise ConfigError(
                 f"{task.experiment.name} has no serving.url or aws.endpoint, so there is no server to ask."
             )
@@ -196,6 +193,7 @@ class ModelLiveSensor(_Sensor):
         revision = revision or task.store.ledger.state().serving.revision
         if not str(revision).isdecimal():
             raise ConfigError(f"revision is {revision!r}: give a whole number.")
+        server = {"name": name, "connection": aws.connection, "region": aws.region}
         return server, task.experiment.name, int(revision)
 
 

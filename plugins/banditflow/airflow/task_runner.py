@@ -15,8 +15,8 @@ from banditflow.airflow.triggers import RemoteJob, RemoteJobTrigger
 from banditflow.backends.aws import metrics
 from banditflow.backends.aws.athena import why_unreadable
 from banditflow.backends.aws.endpoint import EndpointWork
-from banditflow.backends.aws.join import ScanPlan, ScanWork
-from banditflow.backends.runner import Item, Outcome, Runner, StepRecord, end_running
+from banditflow.backends.aws.time_scan import ScanPlan, ScanWork
+from banditflow.backends.runner import Item, Outcome, Runner, StepRecord, end_job_if_running
 from banditflow.backends.selection import remote_work
 from banditflow.backends.service import JobError, PreemptedError, Status, Work, job_name
 from banditflow.config.aws import Athena
@@ -33,7 +33,7 @@ from banditflow.times import now
 log = logging.getLogger(__name__)
 APPEAR_SECONDS = 120
 # Keys of task state: the job that is awaited, and the handles of later jobs that have been started.
-JOB, PRESTARTED = "job", "ahead"
+JOB, PRESTARTED = "job", "prestarted"
 MAX_PRESTARTED = 9  # well within Athena's quota of running queries
 
 
@@ -54,32 +54,26 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         return specs
 
     def resumable(self, items: Sequence[Item]) -> Iterator[Item]:
-        for done in range(self.load_state("tried") or 0, len(items)):
+        for done in range(self.load_state("items_done") or 0, len(items)):
             yield items[done]
             self.release_job()
-            self.save_state("tried", done + 1)
+            self.save_state("items_done", done + 1)
 
     def run(self, spec: Spec) -> Manifest:
         try:
-            if (work := remote_work(self.store, spec)) and not self.store.outputs.find(spec.id):
+            if work := self._pending_work(spec):
                 self._run_remote(work)
             elif (self.load_state(JOB) or {}).get("output") in (spec.id, None):
                 # Release this spec's job, or one from before a clear. Keep another spec's.
                 self.release_job()
             return super().run(spec)
         except AirflowTaskTimeout as error:
-            if (
-                self.timeout_fails_trial
-            ):  # Airflow's error is not an Exception, and would look like a lost worker
+            if self.timeout_fails_trial:  # Airflow's error is no Exception, and would look like a lost worker
                 raise TimeoutError(f"The task ran past its execution_timeout. {error}") from error
             raise
 
     def run_all(self, specs: Sequence[Spec]) -> Iterator[Manifest]:
-        pending = {
-            number: work
-            for number, spec in enumerate(specs)
-            if (work := remote_work(self.store, spec)) and not self.store.outputs.find(spec.id)
-        }
+        pending = {number: work for number, spec in enumerate(specs) if (work := self._pending_work(spec))}
         for number in list(pending):
             try:
                 self._run_remote(pending.pop(number), later=list(pending.values()))
@@ -116,10 +110,24 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         self._run_remote(work)
         return True
 
+    def release_job(self) -> None:
+        """Cancel the job in task state if it still runs, including one from before a clear."""
+        if (saved := self.load_state(JOB, across_clears=True)) and not saved["ended"]:
+            job = RemoteJob.model_validate(saved)
+            if self.store.outputs.find(job.output):  # published just before a crash, or by another run
+                end_job_if_running(job.store, job.name, "succeeded", None)
+            job.cancel("Its task went on without it.")
+            self._save_job(job, ended=True, failed=True)  # so that no later try reattaches to it
+
+    def _pending_work(self, spec: Spec) -> Work | None:
+        """Return the Work of a spec that runs elsewhere, unless its output exists."""
+        work = remote_work(self.store, spec)
+        return work if work and not self.store.outputs.find(spec.id) else None
+
     def _run_remote(self, work: Work, later: Sequence[Work] = ()) -> None:
         """Return once the work is done. If the task defers, it comes here again when it resumes."""
         job = self._job_for(work)
-        self._attach(job, work)
+        self._submit(job, work)
         self._prestart(job, later[:MAX_PRESTARTED])
         status = self._wait(job)
         if status.state == "paused":
@@ -129,27 +137,19 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         else:
             self._fail(job, work, status)
 
-    def release_job(self) -> None:
-        """Cancel the job in task state if it still runs, including one from before a clear."""
-        if (saved := self.load_state(JOB, across_clears=True)) and not saved["ended"]:
-            job = RemoteJob.model_validate(saved)
-            if self.store.outputs.find(job.output):  # published just before a crash, or by another run
-                end_running(job.store, job.name, "succeeded", None)
-            job.cancel("Its task went on without it.")
-            self._save_job(job, ended=True, failed=True)  # so that no later try reattaches to it
-
     def _job_for(self, work: Work) -> RemoteJob:
+        """Return the job that an earlier try saved for this work, or else save its next attempt."""
         saved = self.load_state(JOB)
-        same = saved and saved["output"] == work.output
-        if same and not saved["failed"]:
+        is_same_work = saved and saved["output"] == work.output
+        if is_same_work and not saved["failed"]:
             return RemoteJob.model_validate(saved)
         self.release_job()
-        attempt = saved["attempt"] + 1 if same else 1
+        attempt = saved["attempt"] + 1 if is_same_work else 1
         prestarted = (self.load_state(PRESTARTED) or {}).get(work.output)
-        if prestarted and not same and work.service.status(prestarted).state == "failed":
+        if prestarted and not is_same_work and work.service.status(prestarted).state == "failed":
             attempt = 2  # the prestarted job failed or was cancelled, so submit a new one
         job = RemoteJob(
-            reach=portable_settings(self.experiment),
+            settings=portable_settings(self.experiment),
             kind=work.service.kind,
             output=work.output,
             name=self._job_name(work, attempt),
@@ -165,6 +165,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         return job_name(self.experiment.name, work.output, [self.owner, self.instance.max_tries], attempt)
 
     def _prestart(self, job: RemoteJob, pending: Sequence[Work]) -> None:
+        """Submit the task's later jobs now, so that they run while this one is awaited."""
         started = self.load_state(PRESTARTED) or {}
         for work in pending:
             if work.output not in started:
@@ -175,9 +176,10 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
                     break
                 self.save_state(PRESTARTED, started)
         if handles := [started[work.output] for work in pending if work.output in started]:
-            self._save_job(job, alongside=handles)
+            self._save_job(job, prestarted=handles)
 
-    def _attach(self, job: RemoteJob, work: Work) -> None:
+    def _submit(self, job: RemoteJob, work: Work) -> None:
+        """Submit the job unless that is done, and record it in the ledger and in the task's link."""
         if not job.handle:
             prestarted = job.attempt == 1 and (self.load_state(PRESTARTED) or {}).get(job.output)
             handle, moment = prestarted or work.submit(job.name), now().timestamp()
@@ -203,11 +205,11 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
             work.collect(job.name, job.handle)
         except (BanditflowError, JobError) as error:
             outcome: Outcome = "stopped" if isinstance(error, NoRowsError) else "failed"
-            end_running(self.store, job.name, outcome, str(error))
+            end_job_if_running(self.store, job.name, outcome, str(error))
             if isinstance(error, JobError):  # the retry must start another job
                 self._save_job(job, ended=True, failed=True)
             raise
-        end_running(self.store, job.name, "succeeded", None)
+        end_job_if_running(self.store, job.name, "succeeded", None)
         self._save_job(job, ended=True)
 
     def _fail(self, job: RemoteJob, work: Work, status: Status) -> None:
@@ -219,7 +221,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
             message = f"{job} {why}, and is given up. {status.detail}".strip()
         for line in (lines := work.service.last_lines(job.handle)):
             log.error("[%s] %s", job.name, line)
-        end_running(self.store, job.name, "failed", message)
+        end_job_if_running(self.store, job.name, "failed", message)
         self._save_job(job, ended=True, failed=True)
         error = (DataError if status.permanent else PreemptedError if status.preempted else JobError)(message)
         if job.is_trial:  # its record keeps the job's own traceback
@@ -235,12 +237,12 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         self, settings: Athena, key: str, files: Sequence[NewFile], log_format: LogFormat
     ) -> dict[str, FileTimes]:
         """Find the times in new log files. The list of files is fixed once, since more may keep arriving."""
-        readable = {
-            (file.name, file.source.role, file.version): file
-            for file in files
-            if not why_unreadable(file.name, file.source.location)
-        }
-        unreadable = [file for file in files if why_unreadable(file.name, file.source.location)]
+        readable, unreadable = {}, []
+        for file in files:
+            if why_unreadable(file.name, file.source.location):
+                unreadable.append(file)
+            else:
+                readable[file.name, file.source.role, file.version] = file
         if not (path := self.load_state(key)):
             path = save_spec(self.store, ScanPlan(files=sorted(readable), zones=log_format.zones))
             self.save_state(key, path)

@@ -1,22 +1,22 @@
 """One try of a task: its experiment, its store, and its entries in Airflow's task state."""
 
 import uuid
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from banditflow.airflow.connections import open_store
 from banditflow.airflow.experiment_file import TaskConfig, load_for_task
 from banditflow.airflow.links import RESULT_URL, result_url
-from banditflow.airflow.workers import (
-    VariableMemory,
+from banditflow.airflow.local_folders import (
     local_places,
     remote_executor,
     require_outside_checkout,
     require_shared_folders,
 )
+from banditflow.airflow.variable_memory import VariableMemory
 from banditflow.errors import ConfigError
 from banditflow.formatting import number_models_by
+from banditflow.runtime import cached_property
 from banditflow.store.ledger.actors import Actor
 from banditflow.times import show_times_in
 
@@ -46,7 +46,7 @@ class TaskTry:
         return store
 
     def require_outside_checkout(self, setting: str, place: str | Path) -> None:
-        """Raise ConfigError if what lies in this place would go with the next commit."""
+        """Raise ConfigError if this place is in the DAGs' checkout, which the next commit replaces."""
         bundle = getattr(self.instance, "bundle_instance", None)  # `dag.test` has none
         require_outside_checkout(setting, Path(place), self.context["dag"].fileloc, bundle)
 
@@ -85,8 +85,8 @@ class TaskTry:
             return entry["value"]
         return None
 
-    def first_seen(self, key: str, value: int) -> int:
-        """Return the value that this task's first try gave, before it deferred or failed."""
+    def value_at_first_try(self, key: str, value: int) -> int:
+        """Return `value` as it was when this task first came here, before it deferred or failed."""
         if (first := self.load_state(key)) is None:
             self.save_state(key, first := value)
         return int(first)

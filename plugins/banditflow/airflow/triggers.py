@@ -7,16 +7,15 @@ from collections.abc import AsyncIterator
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
-import httpx
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from pydantic import BaseModel
 
-from banditflow.airflow.connections import ConnectionSession, open_store
-from banditflow.config.experiment import Experiment
+from banditflow.airflow.connections import ConnectionSession, open_portable_store
+from banditflow.backends.server import NO_USABLE_ANSWER, served_revision
+from banditflow.runtime import cached_property
 from banditflow.times import EPOCH, now
 
 if TYPE_CHECKING:
@@ -26,14 +25,15 @@ if TYPE_CHECKING:
 MAX_POLL_SECONDS = 300
 PAUSE_POLL_SECONDS = 5
 APPROVAL_POLL_SECONDS = 5
-Server = str | dict[str, Any]  # an address, or a SageMaker endpoint with its connection and region
+SERVER_TIMEOUT_SECONDS = 10
+Server = dict[str, Any]  # `name`, an address or a SageMaker endpoint; and AWS's `connection` and `region`
 
 
 class RemoteJob(BaseModel):
     """A job that runs elsewhere, as it is stored in task state and in its trigger."""
 
-    reach: dict[str, Any]  # from `portable_settings`: how to connect to the services and the ledger
-    kind: str
+    settings: dict[str, Any]  # from `portable_settings`: how to connect to the services and the ledger
+    kind: str  # of its Service
     output: str
     name: str
     attempt: int
@@ -44,14 +44,14 @@ class RemoteJob(BaseModel):
     deadline: float = 0
     ended: bool = False
     failed: bool = False
-    alongside: list[str] = []  # the handles of the task's next jobs, which were started early
+    prestarted: list[str] = []  # the handles of the task's later jobs, which run beside this one
 
     def __str__(self) -> str:
         return f"The {self.kind} {self.handle or self.name}"
 
     @cached_property
     def store(self) -> Store:
-        return open_store(Experiment.model_validate(self.reach))
+        return open_portable_store(self.settings)
 
     @cached_property
     def service(self) -> Service:
@@ -71,12 +71,12 @@ class RemoteJob(BaseModel):
         return status.state in ("succeeded", "failed", "paused") or now().timestamp() >= limit
 
     def cancel(self, why: str) -> None:
-        """Cancel the job and those started alongside it, and record why."""
-        from banditflow.backends.runner import end_running
+        """Cancel the job and the prestarted ones, and record why."""
+        from banditflow.backends.runner import end_job_if_running
 
-        for handle in (self.handle or self.name, *self.alongside):
+        for handle in (self.handle or self.name, *self.prestarted):
             self.service.cancel(handle)
-        end_running(self.store, self.name, "stopped", why)
+        end_job_if_running(self.store, self.name, "stopped", why)
 
 
 @dataclass(eq=False)
@@ -118,12 +118,12 @@ class RemoteJobTrigger(_Trigger):
 class ResumeTrigger(_Trigger):
     """Fires once a trial is no longer paused, or at the deadline."""
 
-    reach: dict[str, Any]  # from `portable_settings`
+    settings: dict[str, Any]  # from `portable_settings`
     trial_id: str
     deadline: float
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        store = await asyncio.to_thread(open_store, Experiment.model_validate(self.reach))
+        store = await asyncio.to_thread(open_portable_store, self.settings)
         while paused := await asyncio.to_thread(store.is_paused, self.trial_id):
             if now().timestamp() >= self.deadline:
                 break
@@ -135,7 +135,7 @@ class ResumeTrigger(_Trigger):
 class ApprovalTrigger(_Trigger):
     """Fires on an answer under Required Actions, at the deadline, or once the proposal is withdrawn."""
 
-    reach: dict[str, Any]  # from `portable_settings`
+    settings: dict[str, Any]  # from `portable_settings`
     approval_id: str
     deadline: float
     instance_id: str  # of the task instance that asks
@@ -179,7 +179,7 @@ class ApprovalTrigger(_Trigger):
 
     @cached_property
     def _store(self) -> Store:
-        return open_store(Experiment.model_validate(self.reach))
+        return open_portable_store(self.settings)
 
     def _is_withdrawn(self) -> bool:
 
@@ -199,37 +199,21 @@ class ModelLiveTrigger(_Trigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         while True:
-            live, detail = await ask_server(self.server, self.experiment, self.revision)
+            live, detail = await asyncio.to_thread(ask_server, self.server, self.experiment, self.revision)
             if live or now().timestamp() >= self.deadline:
-                yield TriggerEvent({"live": live, "said": detail, "revision": self.revision})
+                yield TriggerEvent({"live": live, "detail": detail, "revision": self.revision})
                 return
             await asyncio.sleep(self.poll_seconds)
 
 
-async def ask_server(server: Server, experiment: str, revision: int) -> tuple[bool, str]:
+def ask_server(server: Server, experiment: str, revision: int) -> tuple[bool, str]:
     """Return whether the server has reached a revision, and its answer in words."""
-    name = server if isinstance(server, str) else f"the endpoint {server['endpoint']}"
+    name = server["name"] if "://" in server["name"] else f"the endpoint {server['name']}"
+    session = ConnectionSession(server["connection"], server["region"])
     try:
-        if isinstance(server, str):
-            answer = await _ask_url(server)
-        else:
-            answer = await asyncio.to_thread(_ask_endpoint, server)
-        if answer["experiment"] != experiment:
-            return False, f"{name} serves the experiment {answer['experiment']!r}, not {experiment!r}"
-        return answer["revision"] >= revision, f"{name} serves revision {answer['revision']}"
-    except (ConnectionError, ValueError, KeyError, TypeError) as error:  # it may be restarting
+        served_experiment, served = served_revision(session, server["name"], SERVER_TIMEOUT_SECONDS)
+    except NO_USABLE_ANSWER as error:  # it may be restarting
         return False, f"{name} gave no usable answer ({type(error).__name__}: {error})"
-
-
-async def _ask_url(url: str) -> Any:
-    try:
-        async with httpx.AsyncClient(timeout=10) as client:
-            return (await client.get(f"{url}/model")).raise_for_status().json()
-    except httpx.HTTPError as error:
-        raise ConnectionError(f"GET /model: {error!r}") from None
-
-
-def _ask_endpoint(server: dict[str, Any]) -> Any:
-    from banditflow.backends.aws.endpoint import ask_model
-
-    return ask_model(ConnectionSession(server["connection"], server["region"]), server["endpoint"])
+    if served_experiment != experiment:
+        return False, f"{name} serves the experiment {served_experiment!r}, not {experiment!r}"
+    return served >= revision, f"{name} serves revision {served}"

@@ -100,7 +100,7 @@ def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> Stat
     return store.ledger.commit(lambda _: ended)
 
 
-def end_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:
+def end_job_if_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:
     """Record how a job ended, unless that is known. A task and its trigger may both report it."""
 
     def ended(state: State) -> Job | None:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
-import httpx
-
+from banditflow.backends.server import NO_USABLE_ANSWER, served_revision, server_of
 from banditflow.errors import BanditflowError, RetiredError
 from banditflow.messages.message import Message
 from banditflow.monitoring.findings import is_stale, progress_findings, traffic_findings
@@ -116,12 +115,11 @@ def _worst_condition(findings: list[Finding], state: State | None) -> Condition:
 def _server_fault(store: Store, state: State) -> Message | None:
     """Return a message if the server is down, serves another experiment, or is behind the ledger."""
     experiment = store.experiment
-    if not (server := experiment.serving.url or (experiment.aws.endpoint and experiment.aws.endpoint.name)):
+    if not (server := server_of(experiment)):
         return None
     try:
-        answer = _ask_server(store)
-        name, revision = answer["experiment"], int(answer["revision"])
-    except (httpx.HTTPError, ConnectionError, ValueError, KeyError, TypeError) as error:
+        name, revision = served_revision(store.session, server, SERVER_TIMEOUT_SECONDS)
+    except NO_USABLE_ANSWER as error:
         return Message.of("server_down", server=server, error_type=type(error).__name__)
     if name != experiment.name:
         return Message.of("server_of_other_experiment", server=server, experiment=str(name)[:200])
@@ -171,15 +169,6 @@ def _first_logged(store: Store) -> datetime | None:
                 return from_ms(round(first.modified * 1000))
             entries = first.location.entries()
     return None
-
-
-def _ask_server(store: Store) -> Any:
-    if url := store.experiment.serving.url:
-        return httpx.get(f"{url}/model", timeout=SERVER_TIMEOUT_SECONDS).raise_for_status().json()
-    from banditflow.backends.aws.endpoint import ask_model
-
-    assert store.experiment.aws.endpoint
-    return ask_model(store.session, store.experiment.aws.endpoint.name)
 
 
 def _unfinished_erasure(store: Store, state: State, *, live_checks: bool) -> Message | None:

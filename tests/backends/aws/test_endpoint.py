@@ -99,7 +99,7 @@ def test_the_sensor_waits_for_a_revision_that_the_endpoint_lacks(hosted):
     sensor = Instance(ModelLiveSensor, hosted, timeout=0.5, poke_interval=0.2)
     assert sensor.execute() is None
     event = sensor.await_trigger()
-    assert not event["live"] and f"Endpoint {hosted.name} of account" in event["said"]
+    assert not event["live"] and f"Endpoint {hosted.name} of account" in event["detail"]
 
 
 def test_a_strangers_endpoint_is_taken_over_only_when_the_yaml_says_so(hosted, aws):

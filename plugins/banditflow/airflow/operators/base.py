@@ -17,12 +17,12 @@ from airflow.sdk import (
 )
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.advice import ending_with_advice
+from banditflow.airflow.assets import AssetKind, asset_of, openlineage_of
 from banditflow.airflow.experiment_file import CONFIG_PARAM, TaskConfig, load_for_task, read_while_parsing
 from banditflow.airflow.form import Form, Stage
-from banditflow.airflow.lineage import Data, asset_of, openlineage_of
 from banditflow.airflow.links import RemoteJobLink, ResultLink
 from banditflow.airflow.run_plan import RunPlan, describe_task, plan_run
+from banditflow.airflow.task_errors import logging_user_errors
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import RemoteJob
 from banditflow.config.experiment import last_closed_window
@@ -68,19 +68,21 @@ class ExperimentTask(BaseOperator, SkipMixin):
     """
 
     template_fields: Sequence[str] = ("config",)
-    about: ClassVar[str]
-    reads: ClassVar[tuple[Data, ...]] = ()  # its inlets
-    writes: ClassVar[Data | None] = None  # its outlet, which has an event only after `report_change`
+    about: ClassVar[str]  # its default `doc_md`
+    reads: ClassVar[tuple[AssetKind, ...]] = ()  # its inlets
+    writes: ClassVar[AssetKind | None] = None  # its outlet, which has an event only after `report_change`
     has_written = False
-    running_in: Context | None = None  # set once Airflow runs the task
-    runs_without_store = False  # true for the tasks that it takes to send an alert about a lost store
+    running_context: Context | None = None  # set once Airflow runs the task
+    runs_without_store = (
+        False  # true for the sensor and the monitor, so that a lost store still gives an alert
+    )
     loop: str | None = None  # the prefix of the loop's task ids; None for a task that stands alone
     resumed_try = False  # true after deferring, when this try has already logged what it will do
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "execute" in vars(cls):
-            cls.execute = ending_with_advice(cls.execute)  # type: ignore[method-assign]
+            cls.execute = logging_user_errors(cls.execute)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -105,18 +107,18 @@ class ExperimentTask(BaseOperator, SkipMixin):
         self.params[CONFIG_PARAM] = experiment.model_dump_json(exclude_defaults=True)
         self._outlet: Asset | None = None
         if experiment.settings:
-            self.inlets = _with_assets(self.inlets, [asset_of(experiment.name, data) for data in self.reads])
+            self.inlets = _with_assets(self.inlets, [asset_of(experiment.name, kind) for kind in self.reads])
             if self.writes:
                 self._outlet = asset_of(experiment.name, self.writes)
                 self.outlets = _with_assets(self.outlets, [self._outlet])
 
     def pre_execute(self, context: Any) -> None:
-        """Take the task's outlet away for now, or Airflow would update it whenever the task is green."""
+        """Remove the outlet until `report_change`, or Airflow would update it whenever the task succeeds."""
         super().pre_execute(context)
-        self.running_in = context
+        self.running_context = context
         self.outlets = [outlet for outlet in self.outlets if outlet != self._outlet]
 
-    @ending_with_advice
+    @logging_user_errors
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         return super().resume_execution(next_method, next_kwargs, context)
 
@@ -184,7 +186,7 @@ class StepOperator(ExperimentTask):
             runner.release_job()
             raise AirflowSkipException(f"{runner.experiment.name} is retired.")
         try:
-            return self._work(runner, run)
+            return self._run_step(runner, run)
         except (BanditflowError, AirflowSkipException) as error:
             error.args = (store.numbered(error),)  # show models by number, not by id
             raise
@@ -198,7 +200,8 @@ class StepOperator(ExperimentTask):
         if self.waiting_for:
             self.waiting_for.cancel("Its task was stopped.")
 
-    def _work(self, runner: "TaskRunner", run: RunPlan) -> Summary:
+    def _run_step(self, runner: "TaskRunner", run: RunPlan) -> Summary:
+        """Run the step, and return the task's result."""
         raise TypeError("Use a subclass, such as TrainModelOperator.")
 
     def _parse_arguments(
@@ -206,16 +209,16 @@ class StepOperator(ExperimentTask):
         model: type[_Arguments],
         run: RunPlan,
         *,
-        form_fields: Sequence[str],
+        form_defaults: Sequence[str],
         form_only: Sequence[str] = (),
     ) -> _Arguments:
-        """Check this task's arguments. In the loop, the form fills in those `form_fields` that are not set.
+        """Check this task's arguments. In the loop, the form fills in those `form_defaults` that are not set.
 
         It also decides all that is `form_only`, whatever the DAG's `default_args` say.
         """
         values = {name: getattr(self, name) for name in model.model_fields if name in self.template_fields}
         if self.loop is not None:
-            values |= {name: values[name] or getattr(run.form, name) for name in form_fields}
+            values |= {name: values[name] or getattr(run.form, name) for name in form_defaults}
             values |= {name: getattr(run.form, name) for name in form_only}
         return model.from_text(values, f"The arguments of {self.task_id}")
 
@@ -231,13 +234,13 @@ class StepOperator(ExperimentTask):
         return run
 
     def _succeed_and_skip_rest(self, task: TaskTry, summary: Summary, why: str) -> Summary:
-        """Succeed, and skip what follows. A clean-up task that runs whatever happened still does."""
+        """Succeed, and skip the tasks that need this one's result. A user's clean-up task still runs."""
         self.log.info("%s", task.store.numbered(why))
         following = [other for other in self.get_flat_relatives(upstream=False) if self._is_needed_by(other)]
         if self.loop is not None and task.experiment.aws.endpoint:
             # `deploy` also creates the endpoint, and without an endpoint no data would ever come.
-            spared = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
-            following = [other for other in following if other.task_id not in spared]
+            still_needed = (f"{self.loop}deploy", f"{self.loop}wait_until_live")
+            following = [other for other in following if other.task_id not in still_needed]
         return self.succeed_and_skip(task, summary, following)
 
     def _is_needed_by(self, other: Any) -> bool:

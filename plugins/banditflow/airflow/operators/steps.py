@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import Asset, AssetAlias, BaseNotifier, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowSkipException
 
-from banditflow.airflow.lineage import Data, asset_of
+from banditflow.airflow.assets import AssetKind, asset_of
 from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, StepOperator, Summary, task_doc
 from banditflow.airflow.run_plan import RunPlan
 from banditflow.airflow.task_try import TaskTry
@@ -70,17 +70,17 @@ class JoinRewardsOperator(StepOperator):
         self.start, self.end = start, end
         self.rewards_location, self.ignore_checks = rewards_location, ignore_checks
 
-    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+    def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import join
 
         arguments = self._parse_arguments(
-            JoinArguments, run, form_fields=["rewards_location", "ignore_checks"]
+            JoinArguments, run, form_defaults=["rewards_location", "ignore_checks"]
         )
         options = arguments.join_options(runner.store, runner.folder, run.window, catch_up=run.catch_up)
         if arguments.rewards_location:  # later runs keep reading it
             place = parse_location(arguments.rewards_location, runner.folder, "rewards_location")
             runner.require_outside_checkout("rewards_location", place)
-        length_before = runner.first_seen("ledger_length", runner.store.ledger.state().length)
+        length_before = runner.value_at_first_try("ledger_length", runner.store.ledger.state().length)
         summary = join.summarise(joins := join.run(runner.store, options, runner))
         if _has_new_rows(runner, [joined.join for joined in joins], length_before):
             self.report_change(runner.context, summary)
@@ -112,8 +112,8 @@ class TrainModelOperator(StepOperator):
     """
 
     stage = "train"
-    reads: ClassVar[tuple[Data, ...]] = ("joins",)
-    writes: ClassVar[Data | None] = "models"
+    reads: ClassVar[tuple[AssetKind, ...]] = ("joins",)
+    writes: ClassVar[AssetKind | None] = "models"
     template_fields = ("config", *TrainArguments.model_fields)
     about = task_doc(
         "Trains a candidate model. It changes nothing that is served.",
@@ -140,10 +140,10 @@ class TrainModelOperator(StepOperator):
         self.parent, self.from_scratch = parent, from_scratch
         self.train_on, self.ignore_checks = train_on, ignore_checks
 
-    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+    def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         form_only = ("split", "parent", "from_scratch", "train_on")
         arguments = self._parse_arguments(
-            TrainArguments, run, form_fields=["ignore_checks"], form_only=form_only
+            TrainArguments, run, form_defaults=["ignore_checks"], form_only=form_only
         )
         try:
             return self._train(runner, arguments.train_options(runner.store, runner.folder, run.training))
@@ -162,7 +162,7 @@ class TrainModelOperator(StepOperator):
 
     def _count_models(self, task: TaskTry) -> int:
         """Return how many models had a number when this task began."""
-        return task.first_seen("models", len(task.store.ledger.state().numbers))
+        return task.value_at_first_try("models", len(task.store.ledger.state().numbers))
 
     def _report_if_new(self, task: TaskTry, summary: Summary, models_before: int) -> Summary:
         if task.store.ledger.state().numbers[summary["model_id"]] > models_before:
@@ -193,7 +193,7 @@ class EvaluateModelOperator(StepOperator):
         super().__init__(**kwargs)
         self.model_id = model_id
 
-    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+    def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import evaluate
 
         trainer = "pick_winner" if runner.experiment.trials else "train"
@@ -251,7 +251,7 @@ class DeployModelOperator(StepOperator):
         self.evaluation_id, self.model_id = evaluation_id, model_id
         self.force, self.reason, self.in_backfills = force, reason, in_backfills
 
-    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+    def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import deploy
 
         if self.loop is None and run.kind == "backfill" and not self.in_backfills:
@@ -262,7 +262,7 @@ class DeployModelOperator(StepOperator):
         if outcome.warning:
             runner.log(outcome.warning, warning=True)
         if outcome.recorded:
-            self.outlets = []  # the user's Assets too stand for what is served
+            self.outlets = []  # nothing served has changed, so the user's Assets get no event either
             return self._succeed_and_skip_rest(
                 runner, outcome.summary(), "What is served stays, so nothing follows."
             )
@@ -282,7 +282,9 @@ class DeployModelOperator(StepOperator):
         form_only = ["action", "reason", "force", "rollback_from", "release"]
         if run.form.action == "rollback":
             form_only.append("model_id")
-        arguments = self._parse_arguments(DeployArguments, run, form_fields=["model_id"], form_only=form_only)
+        arguments = self._parse_arguments(
+            DeployArguments, run, form_defaults=["model_id"], form_only=form_only
+        )
         options = arguments.deploy_options(task.store, task.actor)
         evaluated = self.pull(task.context, "evaluate") or {}
         return replace(
@@ -295,7 +297,7 @@ class DeployModelOperator(StepOperator):
         )
 
     def _why_not_deploy(self, task: TaskTry, evaluated: bool) -> str | None:
-        """Return why this run has nothing to apply, if it has not.
+        """Return why this run has nothing to apply, or None if it may have something.
 
         This task may run after skipped ones: when it is cleared alone, or to look after the endpoint.
         """
@@ -324,7 +326,9 @@ class PruneOperator(ExperimentTask):
 
         run, task = self.planned_run(context, "join"), TaskTry(self.config, context)
         if run.kind == "backfill" or "deploy" not in run.stages or task.experiment.retention is None:
-            raise AirflowSkipException("Only a whole run in the present prunes, and only with `retention`.")
+            raise AirflowSkipException(
+                "Pruning needs `retention`, and a run that goes from join to deploy and is no backfill."
+            )
         pruned = prune.run(task.store)
         for line in prune.describe(pruned):
             self.log.info("%s", task.store.numbered(line))
@@ -367,7 +371,7 @@ class MonitorOperator(ExperimentTask):
 
         planned = self.pull(context, "wait_for_window", "run")
         if context["dag_run"].run_type == "backfill" or (self.loop is not None and not planned):
-            raise AirflowSkipException("Only a run that is under way in the present is watched.")
+            raise AirflowSkipException("A backfill is not monitored, nor is a run whose sensor was skipped.")
         run = RunPlan.model_validate(planned) if planned else None
         runner = TaskRunner(self.config, context)
         asset = Asset(f"banditflow/{runner.experiment.name}/alerts")

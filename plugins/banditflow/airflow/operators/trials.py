@@ -91,7 +91,7 @@ class TrialOperator(StepOperator):
         super().__init__(**kwargs)
         self.entrant, self.loop = entrant, loop
 
-    def _work(self, runner: TaskRunner, run: RunPlan) -> Summary:
+    def _run_step(self, runner: TaskRunner, run: RunPlan) -> Summary:
         from banditflow.steps import train
 
         trial_id = self.entrant["model_id"]

@@ -22,7 +22,8 @@ from pydantic import ValidationError
 
 from banditflow.airflow.connections import open_store
 from banditflow.airflow.experiment_file import CONFIG_PARAM, DagExperiment
-from banditflow.airflow.workers import VariableMemory, local_places, require_outside_checkout
+from banditflow.airflow.local_folders import local_places, require_outside_checkout
+from banditflow.airflow.variable_memory import VariableMemory
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import resolve_location
 from banditflow.errors import BanditflowError, ConfigError

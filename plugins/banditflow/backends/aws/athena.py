@@ -8,7 +8,7 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from banditflow.backends.aws.common import AwsService, is_absent
+from banditflow.backends.aws.common import AwsService, suppress_absent
 from banditflow.backends.service import JobError, Status
 from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
@@ -39,11 +39,8 @@ class Queries(AwsService):
 
     def cancel(self, handle: str) -> None:
         """Stop a query, unless Athena no longer knows it."""
-        try:
+        with suppress_absent():
             self.client.stop_query_execution(QueryExecutionId=handle)
-        except ClientError as error:
-            if not is_absent(error):
-                raise
 
     def last_lines(self, handle: str) -> list[str]:
         """Return nothing, since a query has no log."""
@@ -98,11 +95,6 @@ class Unload:
         if names is None or not set(files) <= set(target.files()):
             raise JobError(f"The files of the Athena query {handle} are not in {target}. It must run again.")
         return files, json.loads(names)
-
-    def _delete_scratch(self, name: str) -> None:
-        folder = scratch(self._store, name)
-        if folder.exists():
-            folder.fs.rm(folder.path, recursive=True)
 
     def _write_file_lists(
         self, name: str, files: Sequence[tuple[str, Role]], not_gzip: Container[str] = ()

@@ -1,36 +1,33 @@
 """Run a join in Athena, so that the worker reads no log.
 
-One query finds the times in new log files, and another joins a window. Its rows are published where it wrote
-them. Only the notes that it writes beside them are read, for the summary: see sql/rows.sql.
+The query's rows are published where it wrote them. Beside them it writes *notes*: counts and sums by topic
+and key, from which the join's summary is made. See sql/rows.sql.
 """
 
 import json
 import re
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
 from banditflow.backends.aws.athena import Unload
-from banditflow.backends.aws.join_query import join_query, times_query
+from banditflow.backends.aws.join_query import join_query
 from banditflow.backends.service import JobError
 from banditflow.backends.transfer import scratch
 from banditflow.config.aws import Athena
 from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import Amount
 from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec, MalformedLine, write_line_totals
-from banditflow.jobs.spec import Plan
 from banditflow.logs.locations import is_known_uncompressed
-from banditflow.logs.time_scan import FileTimes, NewFile, times_by_file
-from banditflow.schema import CATALOGUE_VERSION, Role
+from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.digests import digest
-from banditflow.storage.duckdb_engine import database
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
@@ -38,13 +35,8 @@ from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served
 from banditflow.store.outputs import folder_of
 from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_ROWS
 from banditflow.store.store import Store
-from banditflow.times import Zones
 
 _HASHED_IDS_FILE = "erased.txt"
-_SCANNED_TIMES = """
-SELECT file, 0 AS fingerprint, rewarding, unnest([first_ms, last_ms]) AS time, day_end, untimed, is_binary
-FROM times JOIN numbers USING (path)
-"""
 
 
 class JoinWork(Unload):
@@ -76,7 +68,7 @@ class JoinWork(Unload):
         for file in (store.root / folder_of(self.output)).files():
             if file not in published and file.name != MANIFEST:  # notes, and what failed queries left
                 file.remove()
-        self._delete_scratch(name)
+        scratch(self._store, name).remove_tree()
 
     def _publish(self, name: str, handle: str) -> None:
         target, erased = self._target(name), Erased(self._store.root)
@@ -199,41 +191,3 @@ def _malformed(notes: Notes, names: Mapping[str, str]) -> Iterator[MalformedLine
         path, fault, raw, in_window = json.loads(key)
         line = MalformedLine(names[path], None, fault, b64decode(raw), json.loads(in_window or "null"))
         yield from [line] * int(totals.total)
-
-
-class ScanPlan(Plan):
-    """The files that one task has Athena scan."""
-
-    prefix: ClassVar[str] = "scan"
-    files: tuple[tuple[str, Role, str], ...]  # with the version of each
-    zones: Zones
-
-
-class ScanWork(Unload):
-    """A scan as an Athena query. After `collect`, `times` has the wanted files in which it saw a line."""
-
-    def __init__(self, store: Store, plan: ScanPlan, wanted: Sequence[NewFile], settings: Athena) -> None:
-        super().__init__(store, plan.id, settings)
-        self._plan, self._wanted = plan, wanted
-        self.times: dict[str, FileTimes] = {}
-
-    def submit(self, name: str) -> str:
-        """Start the query under the job's name, and return its handle."""
-        query = times_query(self._plan.zones, self._table(), name)
-        self._write_file_lists(name, [(file, role) for file, role, _ in self._plan.files])
-        return self._start(name, query, scratch(self._store, name) / "times")
-
-    def collect(self, name: str, handle: str) -> None:
-        """Read the finished query's times, and delete its files."""
-        files, names = self._query_output(name, handle, scratch(self._store, name) / "times")
-        if files:
-            times = pa.concat_tables(pq.read_table(pa.BufferReader(file.read_existing())) for file in files)
-            path_of = {names[path]: path for path in times["path"].unique().to_pylist()}
-            seen = [file for file in self._wanted if file.name in path_of]
-            paths = pa.array([path_of[file.name] for file in seen], pa.string())
-            with database() as connection:
-                connection.register("times", times)
-                connection.register("numbers", pa.table({"path": paths, "file": pa.array(range(len(seen)))}))
-                scanned = times_by_file(connection, _SCANNED_TIMES, dict(enumerate(seen)), unread={})
-            self.times = {file: entry._replace(content=entry.version) for file, entry in scanned.items()}
-        self._delete_scratch(name)

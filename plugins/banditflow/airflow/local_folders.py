@@ -1,63 +1,23 @@
-"""Keep nothing on a worker: refuse places that go with a task, and remember a store in Variables."""
+"""Refuse folders that would not last: those in the DAGs' checkout, and those on one worker's own disk."""
 
 import os
 import re
 import tempfile
-from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import Variable, conf
-from pydantic import BaseModel, ValidationError
+from airflow.sdk import conf
 
 from banditflow.config.experiment import Experiment
 from banditflow.config.loading import COMMIT_FOLDER
 from banditflow.errors import ConfigError
-from banditflow.storage.digests import digest
 
 if TYPE_CHECKING:
     from banditflow.store.store import Store
 
 # Such a container may be told that the executor is the local one, as the official Helm chart does.
 _EXECUTOR_CONTAINERS = ("AIRFLOW_IS_K8S_EXECUTOR_POD", "AIRFLOW_IS_EXECUTOR_CONTAINER")
-_LASTING_PLACES = "Give a bucket, such as s3://bucket/prefix, or a folder on a volume that all workers mount."
-
-
-class _Entry(BaseModel):
-    value: str
-    accepted_at: int  # the store's, when this was written
-
-
-class VariableMemory:
-    """What tasks remember of a store. A worker's home may last for one task only."""
-
-    holder = "Airflow"
-
-    def __init__(self, store: "Store", *, read_only: bool = False) -> None:
-        self._store, self._read_only = store, read_only
-        self._prefix = f"banditflow.{store.experiment.name}.{digest(store.experiment.store)[:8]}."
-
-    def read(self, key: str) -> str | None:
-        """Return a value, unless someone has accepted the store since. Alerts must not need the store."""
-        if text := Variable.get(self._prefix + key, None):
-            with suppress(ValidationError):  # someone has overwritten it
-                entry = _Entry.model_validate_json(text)
-                return entry.value if key == "alerts" or entry.accepted_at >= self._accepted_at else None
-        return None
-
-    def write(self, key: str, value: str) -> None:
-        """Keep a value for later tasks."""
-        if not self._read_only:
-            entry = _Entry(value=value, accepted_at=0 if key == "alerts" else self._accepted_at)
-            about = f"What banditflow knows of {self._store.root}, to notice if that store is lost."
-            Variable.set(self._prefix + key, entry.model_dump_json(), about)
-
-    @cached_property
-    def _accepted_at(self) -> int:
-        from banditflow.store.machine import accepted_at
-
-        return accepted_at(self._store)
+_USE_SHARED = "Give a bucket, such as s3://bucket/prefix, or a folder on a volume that all workers mount."
 
 
 def local_places(experiment: Experiment) -> list[tuple[str, Path]]:
@@ -93,7 +53,7 @@ def require_outside_checkout(setting: str, place: Path, dag_file: str, bundle: A
     if any(map(place.is_relative_to, checkouts)):
         raise ConfigError(
             f"{setting} is {place}, inside the DAG bundle's checkout. Each commit gets a new checkout, "
-            f"and old ones are deleted, so what is written there would be lost. {_LASTING_PLACES}"
+            f"and old ones are deleted, so what is written there would be lost. {_USE_SHARED}"
         )
 
 
@@ -122,14 +82,14 @@ def require_shared_folders(store: "Store", executor: str, *, once: bool) -> None
         if any(os.path.ismount(folder) for folder in (place, *place.parents[:-1])):
             continue
         if setting == "store" and not accepted_at(store):
-            remedy = "run `banditflow accept-store` on the experiment there"
+            advice = "run `banditflow accept-store` on the experiment there"
         elif not (place.exists() or place.is_relative_to(store.experiment.store)):
-            remedy = "create the folder there"
+            advice = "create the folder there"
         else:
             continue
         raise ConfigError(
             f"{setting} is {place}, on this worker's own disk. Under {executor}, the next task may run "
-            f"elsewhere and find it empty. {_LASTING_PLACES} If all tasks run on one machine that keeps its "
-            f"disk, {remedy}."
+            f"elsewhere and find it empty. {_USE_SHARED} If all tasks run on one machine that keeps its "
+            f"disk, {advice}."
         )
     known.require_same_id()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from banditflow.airflow.advice import LINE_WIDTH, wrap
+from banditflow.airflow.task_errors import LINE_WIDTH, wrap
 from banditflow.demo.home import free_port
 from banditflow.steps import train
 from tests.airflow.test_dag import run as run

@@ -1,4 +1,4 @@
-"""End a red task's log with what to do, in short lines and without a traceback."""
+"""End a failed task's log with the cause and what to do, in short lines and without a traceback."""
 
 import re
 import textwrap
@@ -18,7 +18,7 @@ _COMMAND = re.compile(r"`[^`\n]*`")
 
 
 class TaskExit(BanditflowError, SystemExit):
-    """A fault that has been logged. Airflow prints a traceback for any exception but SystemExit.
+    """An error that has been logged. Airflow prints a traceback for any exception but SystemExit.
 
     It still applies the task's retry policy, and gives the exception to callbacks and e-mails.
     """
@@ -28,8 +28,8 @@ class TaskExit(BanditflowError, SystemExit):
         self.code = 1
 
 
-def ending_with_advice(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a task's method, so that a BanditflowError or a timeout is logged as advice if Airflow runs it."""
+def logging_user_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a task's method, so that a BanditflowError or a timeout is logged briefly if Airflow runs it."""
 
     @wraps(method)
     def wrapped(task: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -38,20 +38,20 @@ def ending_with_advice(method: Callable[..., Any]) -> Callable[..., Any]:
         except RetiredError as error:
             raise AirflowSkipException(str(error)) from None
         except (BanditflowError, AirflowSensorTimeout) as error:
-            if isinstance(error, TaskExit) or task.running_in is None:
+            if isinstance(error, TaskExit) or task.running_context is None:
                 raise
             cause = error.__cause__ if error.__suppress_context__ else error.__context__
-            is_foreign = isinstance(error, BanditflowError) and not isinstance(cause, BanditflowError)
-            if cause and is_foreign:  # it may lie in the user's own code
+            has_other_cause = isinstance(error, BanditflowError) and not isinstance(cause, BanditflowError)
+            if cause and has_other_cause:  # it may lie in the user's own code
                 task.log.error("The cause:", exc_info=cause)
-            advice = advice_for(error, _form_values(task))
-            task.log.error("%s", wrap(advice))
-            raise TaskExit(advice) from None
+            message = _describe(error, _form_values(task))
+            task.log.error("%s", wrap(message))
+            raise TaskExit(message) from None
 
     return wrapped
 
 
-def advice_for(error: Exception, form: dict[str, Any] | None) -> str:
+def _describe(error: Exception, form: dict[str, Any] | None) -> str:
     """Write the error, with the fields that were set in the run's form. `form` is None if it has none."""
     lines = [f"This run sets {label_of(name)} to {str(value)[:200]}." for name, value in (form or {}).items()]
     lines.append(str(error))
@@ -75,7 +75,7 @@ def _form_values(task: Any) -> dict[str, Any] | None:
     """Return the fields that differ from their defaults, or None if the task follows no form."""
     if task.loop is None or not task.dag.get_task(f"{task.loop}wait_for_window").reads_form:
         return None
-    params = task.running_in["params"]
+    params = task.running_context["params"]
     return {
         name: params[name]
         for name, field in Form.model_fields.items()

@@ -12,16 +12,18 @@ from airflow.sdk import Asset
 from banditflow.config.experiment import Experiment
 from banditflow.logs.locations import QUERIES
 
-Data = Literal["decisions", "rewards", "joins", "models", "serving"]
+AssetKind = Literal["decisions", "rewards", "joins", "models", "serving"]
 
 
-def asset_of(experiment: str, data: Data) -> Asset:
+def asset_of(experiment: str, kind: AssetKind) -> Asset:
     """Return the Asset of an experiment's logs, joins or models, or of what is served."""
-    name = f"banditflow/{experiment}" if data == "serving" else f"banditflow/{experiment}/{data}"
-    return Asset(name, group="model" if data in ("models", "serving") else "dataset")
+    name = f"banditflow/{experiment}" if kind == "serving" else f"banditflow/{experiment}/{kind}"
+    return Asset(name, group="model" if kind in ("models", "serving") else "dataset")
 
 
-def openlineage_of(task: Any, experiment: Experiment, read: Iterable[Data], written: Iterable[Data]) -> Any:
+def openlineage_of(
+    task: Any, experiment: Experiment, read: Iterable[AssetKind], written: Iterable[AssetKind]
+) -> Any:
     """Return a task's datasets, together with those of the inlets and outlets that its user gave."""
     from airflow.providers.common.compat.openlineage.facet import Dataset
     from airflow.providers.openlineage.extractors import (  # type: ignore[import-not-found,import-untyped,unused-ignore]
@@ -29,8 +31,8 @@ def openlineage_of(task: Any, experiment: Experiment, read: Iterable[Data], writ
         OperatorLineage,
     )
 
-    inputs = [place for data in read for place in _places(experiment, data)]
-    outputs = [_places(experiment, data)[0] for data in written]  # logs are written to their first place
+    inputs = [place for kind in read for place in _places(experiment, kind)]
+    outputs = [_places(experiment, kind)[0] for kind in written]  # logs are written to their first place
     lineage = OperatorLineage(
         inputs=[Dataset(*_namespace_and_name(place)) for place in dict.fromkeys(inputs)],
         outputs=[Dataset(*_namespace_and_name(place)) for place in outputs],
@@ -39,13 +41,13 @@ def openlineage_of(task: Any, experiment: Experiment, read: Iterable[Data], writ
     return lineage
 
 
-def _places(experiment: Experiment, data: Data) -> list[str]:
-    if data not in ("decisions", "rewards"):
-        return [f"{experiment.store}/{'ledger' if data == 'serving' else data}"]
-    sources = getattr(experiment.logs, data)
+def _places(experiment: Experiment, kind: AssetKind) -> list[str]:
+    if kind not in ("decisions", "rewards"):
+        return [f"{experiment.store}/{'ledger' if kind == 'serving' else kind}"]
+    sources = getattr(experiment.logs, kind)
     places = [source for source in sources if isinstance(source, str)]
     query_rows = [f"{experiment.store}/{QUERIES}"] if len(places) < len(sources) else []
-    return (places or [f"{experiment.store}/{data}"]) + query_rows
+    return (places or [f"{experiment.store}/{kind}"]) + query_rows
 
 
 def _namespace_and_name(place: str) -> tuple[str, str]:

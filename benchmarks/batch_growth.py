@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from banditflow.batch.decide import BatchOptions, batch_id_of, new_attempt, split, write_output
-from banditflow.batch.draft import Draft, Shard
-from banditflow.batch.output import StoredBatch
-from banditflow.batch.parts import PlannedBatch
+from banditflow.batch.attempt import Attempt, Shard
+from banditflow.batch.decide import BatchOptions, batch_id_of, split, write_output
+from banditflow.batch.planned_batch import PlannedBatch
+from banditflow.batch.stored_batch import StoredBatch
 from banditflow.config.experiment import Experiment
 from banditflow.store.store import Store
 from benchmarks import report
@@ -29,16 +29,16 @@ def memory(folder: Path, config: Path) -> None:
 def steps(folder: Path, config: Path) -> None:
     store, source = Store(Experiment.load(config)), customers(folder / "customers.parquet", SHARDED)
     options = BatchOptions(store.locate(str(folder / "out.parquet")), name="sharded")
-    draft = Draft.in_store(store.root, batch_id := batch_id_of(options.name), new_attempt())
-    planned = partial(PlannedBatch, store, draft)
+    attempt = Attempt.in_store(store.root, batch_id := batch_id_of(options.name))
+    planned = partial(PlannedBatch, store, attempt)
     report.heading(f"The tasks of a batch in shards: processor time a row, for {SHARDED:,} with max_share")
     for task, work in {
-        "split, in one task": lambda: split(store, store.locate(source), draft, options),
+        "split, in one task": lambda: split(store, store.locate(source), attempt, options),
         "score, in shards": lambda: planned().score(Shard()),
         "draw, in one task": lambda: planned().draw(),
         "decide, in shards": lambda: planned().decide(Shard()),
         "write, in one task": lambda: write_output(
-            StoredBatch(store, planned().publish(), draft), options, {"notes": []}
+            StoredBatch(store, planned().publish(), attempt), options, {"notes": []}
         ),
         "log, in shards": lambda: StoredBatch(store, store.outputs.get(batch_id)).log(Shard()),
     }.items():

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic_core import to_json
 
-from banditflow.batch.share_limits import GroupScores, draw
+from banditflow.batch.joint_draw import GroupProbs, draw
 from banditflow.errors import ConfigError, DataError
 from banditflow.retention import erase
 from banditflow.serving.decider import Decider
@@ -63,7 +63,7 @@ def random_requests(draws, actions, slots):
 )
 def test_the_lines_and_the_digest_are_those_of_the_same_requests_to_a_server(rig, trained, monkeypatch, seed):
     draws = random.Random(seed)
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", draws.choice([17, 1000]))
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", draws.choice([17, 1000]))
     monkeypatch.setattr("banditflow.tables.parquet.BLOCK_ROWS", 11)
     shutil.copytree(trained[0], rig.folder / "store", ignore=shutil.ignore_patterns("decisions", "rewards"))
     has_catalogue, slots = seed % 4 == 3, draws.choice([None, None, 1, 2])
@@ -140,7 +140,7 @@ def test_the_output_may_not_lie_in_the_folder_of_contexts(rig):
 
 @pytest.mark.parametrize("wide", ["observation", "menu"])
 def test_a_part_is_bounded_in_bytes(rig, monkeypatch, wide):
-    monkeypatch.setattr("banditflow.batch.rows.PART_BYTES", 50_000)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_BYTES", 50_000)
     rig.configure(actions=300 if wide == "menu" else 2)
     notes = (uuid.uuid4().hex * (300 if wide == "observation" else 1) for _ in range(20))
     pq.write_table(pa.table({"note": notes}), rig.folder / "c.parquet")
@@ -173,7 +173,7 @@ def test_rows_that_are_drawn_with_a_later_part_keep_their_probabilities():
     counts = np.zeros_like(expected)
     for run in range(runs):
         parts = [
-            GroupScores(np.array(rows), probabilities[rows], movable[rows], counted[rows], [run, *rows])
+            GroupProbs(np.array(rows), probabilities[rows], movable[rows], counted[rows], [run, *rows])
             for rows in ([0, 1], [2], [3, 4])
         ]
         groups = np.zeros(5, int)

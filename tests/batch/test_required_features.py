@@ -55,7 +55,7 @@ def test_a_flat_column_in_any_letter_case_will_do_and_noise_is_not_needed(rig, m
 
 @pytest.mark.parametrize("last", [{"user": {"mood": "up"}}, {"user": {"mood": None}}, {"user": None}])
 def test_one_row_that_has_it_or_says_that_it_is_unknown_will_do(rig, model, monkeypatch, last):
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 2)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", 2)
     put_live(rig, model)
     assert decide_on(rig, {"noise": 1}, {"noise": 2}, last)["rows"] == 3
 

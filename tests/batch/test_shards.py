@@ -9,10 +9,10 @@ import pytest
 from airflow.sdk import DAG
 
 from banditflow import batch_decide_group
-from banditflow.batch.decide import BatchOptions, batch_id_of, new_attempt, split, write_output
-from banditflow.batch.draft import Draft, Shard
-from banditflow.batch.output import StoredBatch
-from banditflow.batch.parts import PlannedBatch
+from banditflow.batch.attempt import Attempt, Shard
+from banditflow.batch.decide import BatchOptions, batch_id_of, split, write_output
+from banditflow.batch.planned_batch import PlannedBatch
+from banditflow.batch.stored_batch import StoredBatch
 from banditflow.errors import ConfigError, DataError
 from banditflow.retention import erase
 from banditflow.steps import deploy
@@ -34,13 +34,13 @@ class Sharded:
         rig.clock.time = START + 5.5 * HOUR
         self.rig, self.id = rig, batch_id_of("monday")
         self.options = BatchOptions(rig.store.locate(str(rig.folder / "out.jsonl")), name="monday")
-        self.draft = Draft.in_store(rig.store.root, self.id, new_attempt())
+        self.attempt = Attempt.in_store(rig.store.root, self.id)
         self.split = split(
-            rig.store, rig.store.locate(str(rig.folder / "rows.jsonl")), self.draft, self.options
+            rig.store, rig.store.locate(str(rig.folder / "rows.jsonl")), self.attempt, self.options
         )
 
     def planned(self):
-        return PlannedBatch(self.rig.store, self.draft)
+        return PlannedBatch(self.rig.store, self.attempt)
 
     def draw(self):
         for shard in SHARDS:
@@ -50,11 +50,11 @@ class Sharded:
     def finish(self):
         for shard in SHARDS:
             self.planned().decide(shard)
-        stored = StoredBatch(self.rig.store, self.planned().publish(), self.draft)
+        stored = StoredBatch(self.rig.store, self.planned().publish(), self.attempt)
         report = write_output(stored, self.options, self.split.report())
         for shard in SHARDS:
             stored.log(shard)
-        self.draft.remove_work(), stored.mark_logged()
+        self.attempt.remove_work(), stored.mark_logged()
         return report
 
 
@@ -82,8 +82,8 @@ def test_a_retried_shard_keeps_its_lines_and_nothing_shows_until_all_are_done(ri
     put_live(rig.configure(max_share={}), models[0])
     sharded = Sharded(rig, keen())
     sharded.planned().decide(SHARDS[1])
-    before = sharded.draft.lines(0).read()
-    sharded.draft.file("done.json", 0).remove(), sharded.draft.file(lost, 0).remove()
+    before = sharded.attempt.lines(0).read()
+    sharded.attempt.file("done.json", 0).remove(), sharded.attempt.file(lost, 0).remove()
     with pytest.raises(DataError, match=r"done\.json is missing"):
         sharded.planned().publish()
     assert not (rig.store.outputs.find(sharded.id) or logged(rig, "decisions"))
@@ -132,7 +132,7 @@ def test_the_number_of_shards_is_checked_while_parsing(rig, shards):
 @pytest.mark.slow
 @pytest.mark.xdist_group("dag")
 def test_the_tasks_go_from_a_query_to_a_table_and_stop_without_rows_or_at_a_bad_one(rig, parse, monkeypatch):
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 2)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", 2)
     monkeypatch.setenv(
         "AIRFLOW_CONN_SHOP", json.dumps({"conn_type": "sqlite", "host": str(rig.folder / "db")})
     )

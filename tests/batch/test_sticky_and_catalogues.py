@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from banditflow.batch.draft import Draft
+from banditflow.batch.attempt import Attempt
 from banditflow.errors import DataError
 from banditflow.serving.engine import Engine
 from banditflow.serving.requests import DecisionRequest
@@ -57,7 +57,7 @@ def test_a_unit_keeps_its_action_through_batches_and_requests(rig):
     ],
 )
 def test_a_bad_row_leaves_no_unit_with_an_action(rig, monkeypatch, last, settings, message):
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 2)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", 2)
     with pytest.raises(DataError, match=f"line 5: {message}"):
         answers(rig.configure(sticky="28d", **settings), [*units(range(4)), last], "monday")
     with Assignments(rig.store) as assignments:
@@ -66,15 +66,15 @@ def test_a_bad_row_leaves_no_unit_with_an_action(rig, monkeypatch, last, setting
 
 @pytest.mark.slow
 def test_the_limit_holds_for_the_new_decisions_even_after_a_crash(rig, monkeypatch):
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 50)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", 50)
     rig.configure(sticky="28d", max_share={"c": 0.2}, baseline=True)
     rule = [row | {"baseline_action": "c"} for row in units(range(150))]
     answers(rig, rule[100:], "monday")
     for row in rule[50:100]:
         row["baseline_action"] = "a"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        write = Draft.write
-        patch.setattr(Draft, "write", lambda *given: write(*given) / (given[1].name[-9:] != "done.json"))
+        write = Attempt.write
+        patch.setattr(Attempt, "write", lambda *given: write(*given) / (given[1].name[-9:] != "done.json"))
         answers(rig, rule, "tuesday")
     rig.clock.time += HOUR
     tuesday = answers(rig, rule, "tuesday")

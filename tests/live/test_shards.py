@@ -21,10 +21,10 @@ DAG_FILE = """
 import os, signal
 from airflow.sdk import DAG, get_current_context, task
 from banditflow import batch_decide_group
-from banditflow.batch import draft, rows
+from banditflow.batch import attempt, rows
 
-rows.PART_ROWS = 500
-write = draft.Draft.write
+rows.PARTITION_ROWS = 500
+write = attempt.Attempt.write
 
 def write_and_die_once(self, file, content):
     written = write(self, file, content)
@@ -33,7 +33,7 @@ def write_and_die_once(self, file, content):
         os.kill(os.getpid(), signal.SIGKILL)
     return written
 
-draft.Draft.write = write_and_die_once
+attempt.Attempt.write = write_and_die_once
 
 @task
 def send(rows):
@@ -75,7 +75,7 @@ def test_the_limit_holds_over_all_shards_and_a_killed_shard_repeats_nothing(tmp_
         }
         assert {task for task, shard in tries if shard == 1} == {"score", "decide", "log"}
         assert {key: count for key, count in tries.items() if count > 1} == {("decide", 1): 2}
-        assert re.search(r"\b1 of this shard's 3 parts", run.log("offers.decide"))
+        assert re.search(r"\b1 of this shard's 3 partitions", run.log("offers.decide"))
         assert run.result("send") == str(CUSTOMERS) and not run.result("offers.finish")["repeated"]
         output = aws.read("s3://crm/send.parquet")
         files = aws.under("s3://crm/store/")

@@ -38,7 +38,7 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def models(rig, trained, monkeypatch):
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 130)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", 130)
     shutil.copytree(trained[0], rig.folder / "store", ignore=shutil.ignore_patterns("decisions", "rewards"))
     rig.configure(max_share=LIMITS)
     return trained[1]
@@ -153,7 +153,7 @@ def test_a_bad_row_is_named_by_its_line(rig, models):
 @pytest.mark.slow
 def test_each_row_is_drawn_with_the_probabilities_that_it_logs(rig, monkeypatch):
     """Rows of unlike menus and rules, many times over."""
-    monkeypatch.setattr("banditflow.batch.rows.PART_ROWS", 500)
+    monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", 500)
     rig.configure(actions=list("abcd"), max_share={"b": 0.2, "c": 0.3}, baseline={"explore": 0.5})
     kinds = [("b", []), ("c", []), ("c", ["a"]), ("a", ["c"]), ("b", ["a", "d"]), ("d", []), ("c", ["b"])]
     runs = 1000

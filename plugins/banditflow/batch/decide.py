@@ -1,34 +1,29 @@
 """Decisions for a table of contexts, without HTTP.
 
-1. `split` checks the table, stores its rows in parts, and plans what they are decided by.
-2. `PlannedBatch` decides the parts, and publishes them as an immutable output.
+1. `split` checks the table, stores its rows in partitions, and fixes the models that decide them.
+2. `PlannedBatch` decides the partitions, and publishes them as an immutable output.
 3. `StoredBatch` writes the user's output, and then the logs.
 
 So a rerun finds the same decisions, whatever is served by then. `decide_table` takes all steps in one
 process, and `airflow/operators/batch_shards.py` spreads the same steps over workers.
 """
 
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import pyarrow as pa
-
-from banditflow.batch import share_limits
-from banditflow.batch.answers import SUFFIXES
-from banditflow.batch.draft import Draft, Plan, Shard
-from banditflow.batch.output import StoredBatch, require_known_store, sticky_decider
-from banditflow.batch.parts import PlannedBatch, settings_digest, without_erased
-from banditflow.batch.requests import requests_of
+from banditflow.batch import joint_draw
+from banditflow.batch.attempt import Attempt, BatchPlan, Shard
+from banditflow.batch.columns import requests_of
+from banditflow.batch.output import SUFFIXES
+from banditflow.batch.planned_batch import PlannedBatch, settings_digest, without_erased
 from banditflow.batch.required_features import require_features
 from banditflow.batch.rows import CheckedRows, RowSample, earlier_digests
+from banditflow.batch.stored_batch import StoredBatch, require_known_store, sticky_decider
 from banditflow.config.logs import SqlTable, parse_columns
 from banditflow.errors import ConfigError, DataError
-from banditflow.learners.base import Contexts
-from banditflow.learners.share_limits import Prices
 from banditflow.runtime import infrequent_gc
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
@@ -40,12 +35,11 @@ from banditflow.store.store import Store
 from banditflow.tables.mapping import MappedTable
 
 Report = dict[str, Any]
-COMPARED_ROWS = 100  # on which a model is asked whether the letter case of a name counts
 
 
 @dataclass(frozen=True)
 class BatchOptions:
-    """How a batch's contexts are read, and where its answers go."""
+    """How a batch's contexts are read, and where its output goes."""
 
     output: Location | None = None
     output_table: SqlTable | None = None
@@ -56,11 +50,11 @@ class BatchOptions:
 
 
 @dataclass
-class Split:
+class SplitResult:
     """The result of `split`. A batch that is stored already has no plan."""
 
     batch_id: str
-    plan: Plan | None = None
+    plan: BatchPlan | None = None
     decider: Decider | None = None  # which has loaded what the plan names
     notes: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
@@ -78,16 +72,16 @@ def decide_table(store: Store, contexts: Location | None, output: Location | Non
     """
     options = BatchOptions(output, **given)
     with TemporaryDirectory(prefix="banditflow-") as folder:
-        draft = Draft(Location.of(folder), new_attempt(), is_temporary=True)
-        done = split(store, contexts, draft, options)
-        if done.plan:
-            planned = PlannedBatch(store, draft, done.decider)
+        attempt = Attempt(Location.of(folder), is_temporary=True)
+        result = split(store, contexts, attempt, options)
+        if result.plan:
+            planned = PlannedBatch(store, attempt, result.decider)
             planned.score(Shard())
             planned.draw()
             planned.decide(Shard())
-            require_same_contexts(planned.publish(), done.plan.contexts, options.name)
-        batch = StoredBatch(store, store.outputs.get(done.batch_id), draft)
-        report = write_output(batch, options, done.report())
+            require_same_contexts(planned.publish(), result.plan.contexts, options.name)
+        batch = StoredBatch(store, store.outputs.get(result.batch_id), attempt)
+        report = write_output(batch, options, result.report())
     # Log last, so that a failed write leaves no logged decisions that nobody can act on.
     batch.log(Shard())
     batch.mark_logged()
@@ -95,13 +89,13 @@ def decide_table(store: Store, contexts: Location | None, output: Location | Non
 
 
 @infrequent_gc()
-def split(store: Store, contexts: Location | None, draft: Draft, options: BatchOptions) -> Split:
-    """Check all rows. Unless the batch is stored, write them to `draft` in parts, with a plan."""
+def split(store: Store, contexts: Location | None, attempt: Attempt, options: BatchOptions) -> SplitResult:
+    """Check all rows. Unless the batch is stored, write them to `attempt` in partitions, with a plan."""
     _require_usable_output(options.output, contexts)
     require_known_store(store)
     name, experiment = options.name, store.experiment
     if not contexts:
-        return Split(batch_id_of(name))
+        return SplitResult(batch_id_of(name))
     table = MappedTable(
         contexts,
         wanted=DecisionRequest.model_fields.keys() - (() if options.slots else {"slots"}),
@@ -115,29 +109,40 @@ def split(store: Store, contexts: Location | None, draft: Draft, options: BatchO
     checked = CheckedRows(table, experiment, options.slots, as_csv=as_csv)
     is_stored = name and store.outputs.find(batch_id_of(name))
     erased, sample = Erased(store.root), RowSample(checked)
-    parts: list[int] = []
-    for all_rows in checked.parts():
+    partitions: list[int] = []
+    for all_rows in checked.partitions():
         if not is_stored and len(rows := without_erased(all_rows, erased)):
-            parts.append(all_rows["number"][0].as_py() - 1)
-            draft.write(draft.file("rows.parquet", parts[-1]), rows)
-            if experiment.max_share or len(parts) == 1:
+            partitions.append(all_rows["number"][0].as_py() - 1)
+            attempt.write(attempt.file("rows.parquet", partitions[-1]), rows)
+            if experiment.max_share or len(partitions) == 1:
                 sample.add(rows)
-    done = Split(batch_id_of(name, checked.digest), notes=[*table.notes(), *checked.summary.notes()])
-    done.unused_columns = table.unused()
+    result = SplitResult(batch_id_of(name, checked.digest), notes=[*table.notes(), *checked.summary.notes()])
+    result.unused_columns = table.unused()
     if stored := _stored(store, table, checked.digest, options):
-        done.batch_id = stored.id
-        return done
+        result.batch_id = stored.id
+        return result
     if checked.duplicate_unit:
         raise checked.duplicate_unit
-    done.decider = decider = Decider(store)
+    result.decider = decider = Decider(store)
     decider.refresh()
-    prices = _check_and_price(store, decider, done, draft, parts, sample.rows) if parts else {}
-    decider.use_prices(prices)
-    done.plan = Plan(
-        batch_id=done.batch_id,
+    prices = {}
+    if partitions:
+        resolve = partial(requests_of, batch_id=result.batch_id, decider=decider, limits=experiment.max_share)
+        requests = resolve(sample.rows)
+        for model_id in decider.serving.models:
+            result.notes += require_features(store, model_id, attempt.rows(partitions), requests)
+        if experiment.sticky:  # an assignment lasts, so no bad row may turn up after the first is made
+            for rows in attempt.rows(partitions):
+                resolve(rows)
+            with sticky_decider(store) as sticky:
+                sticky.log_abandoned()
+        if experiment.max_share and decider.serving.models:
+            decider.use_prices(prices := joint_draw.fit_prices(decider, requests))
+    result.plan = BatchPlan(
+        batch_id=result.batch_id,
         contexts=checked.digest,
         rows=checked.count,
-        parts=parts,
+        parts=partitions,
         decided_at=store.clock(),
         serving=decider.serving,
         catalogue=decider.items.version if decider.items else None,
@@ -145,8 +150,8 @@ def split(store: Store, contexts: Location | None, draft: Draft, options: BatchO
         settings=settings_digest(experiment),
         erased=erased.version,
     )
-    draft.write(draft.file("plan.json"), done.plan)
-    return done
+    attempt.write(attempt.file("plan.json"), result.plan)
+    return result
 
 
 def write_output(batch: StoredBatch, options: BatchOptions, report: Report) -> Report:
@@ -168,11 +173,6 @@ def write_output(batch: StoredBatch, options: BatchOptions, report: Report) -> R
 def batch_id_of(name: str | None, contexts: str = "") -> str:
     """Return the id of a batch with this name, or else with this digest of its contexts."""
     return f"batch-{digest(['name', name] if name else ['contexts', contexts])}"
-
-
-def new_attempt() -> str:
-    """Return a name for an attempt's folder."""
-    return uuid.uuid4().hex[:12]
 
 
 def require_same_contexts(stored: Manifest, contexts: str, name: str | None) -> None:
@@ -199,8 +199,10 @@ def _require_usable_output(output: Location | None, contexts: Location | None) -
 def _stored(store: Store, table: MappedTable, contexts: str, options: BatchOptions) -> Manifest | None:
     """Return the stored batch of these contexts, if there is one. Raise if its name is taken by others."""
     named = store.outputs.find(batch_id_of(options.name, contexts))
-    if named.result["contexts"] == contexts if named else options.name:
+    if named and named.result["contexts"] == contexts:
         return named
+    if options.name and not named:
+        return None
     for earlier in earlier_digests(table, options.slots):
         stored = store.outputs.find(batch_id_of(options.name, earlier))
         if stored and stored.result["contexts"] == earlier:
@@ -208,26 +210,3 @@ def _stored(store: Store, table: MappedTable, contexts: str, options: BatchOptio
     if named:
         require_same_contexts(named, contexts, options.name)
     return None
-
-
-def _check_and_price(
-    store: Store, decider: Decider, done: Split, draft: Draft, parts: list[int], sample: pa.Table
-) -> dict[str, Prices]:
-    """Check that the rows suit what is served, and return the prices that hold them to `max_share`."""
-    is_limited = bool(store.experiment.max_share)
-    resolve = partial(requests_of, batch_id=done.batch_id, decider=decider, is_limited=is_limited)
-
-    def all_rows() -> Iterator[pa.Table]:
-        return (draft.table(draft.file("rows.parquet", part)) for part in parts)
-
-    requests = resolve(sample)
-    with_menus = [row for row, request in enumerate(requests.resolved) if request.menu][:COMPARED_ROWS]
-    compared = requests.take(with_menus).contexts() if with_menus else Contexts([], [], [])
-    for model_id in decider.serving.models:
-        done.notes += require_features(store, model_id, all_rows(), compared)
-    if store.experiment.sticky:  # an assignment lasts, so no bad row may turn up after the first is made
-        for rows in all_rows():
-            resolve(rows)
-        with sticky_decider(store) as sticky:
-            sticky.log_abandoned()
-    return share_limits.prices_on(decider, requests) if is_limited and decider.serving.models else {}

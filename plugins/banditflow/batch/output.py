@@ -1,189 +1,119 @@
-"""A batch's stored decisions, and how they get into the logs, an output file or a database table."""
+"""The rows of a batch's output, and the file formats that they are written in."""
 
-import hashlib
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import datetime
+import re
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+import numpy as np
 import pyarrow as pa
-from pydantic import BaseModel
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from banditflow.batch.answers import LINE_FIELDS, answers_of, output_schema, write_answers
-from banditflow.batch.draft import Draft, Shard
-from banditflow.batch.lines import columns_of, parse_lines
-from banditflow.config.logs import SqlTable
-from banditflow.errors import DataError
-from banditflow.serving.log_lines import Line, decisions_and_repeats, encode
-from banditflow.serving.requests import RequestError
-from banditflow.serving.sticky import FOR_BATCHES, StickyDecider
-from banditflow.storage.digests import digest
-from banditflow.storage.location import Location
-from banditflow.store.erased import Erased
-from banditflow.store.machine import KnownStore
-from banditflow.store.outputs import Manifest, folder_of
-from banditflow.store.store import Store
+from banditflow.serving.log_lines import LineColumns
+from banditflow.tables.arrays import JSON, as_bytes, only_where, rows_where, to_json_objects, to_json_texts
+from banditflow.tables.cells import as_number
 
-log = logging.getLogger(__name__)
-_UNAVAILABLE = 503
-
-
-class BatchResult(BaseModel):
-    """The result in a batch's manifest."""
-
-    rows: int
-    contexts: str  # the digest of the requests
-    decided_at: datetime
-    erased: int = 0  # further rows, which were left out
-    erased_version: str = ""  # of the erased units that were left out
-    repeats: int = 0  # rows whose sticky units held an action
-    empty: int = 0  # rows for which no item was eligible
-    passed_over: int = 0  # rows that named an item which was not eligible
-
-    def notes(self) -> list[str]:
-        """Return a sentence for each kind of row that is no plain decision."""
-        counts = {
-            "rows keep the action that their unit holds, and are logged as repeats.": self.repeats,
-            "rows name items that are unknown or not eligible, which are passed over.": self.passed_over,
-            "rows have no eligible item. Their action is empty, and they are not logged.": self.empty,
-            "rows are left out, since their units were erased.": self.erased,
-        }
-        return [f"{count:,} {text}" for text, count in counts.items() if count]
+SUFFIXES = (".csv", ".jsonl", ".parquet")
+LINE_FIELDS = ("event_id", "unit_id", "action", "action_prob", "model_id", "slate")  # that the output needs
+_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
+# A base64url id. Without brackets, quotes or bars, a spreadsheet can call nothing and reach no other file.
+_HARMLESS = re.compile(r"-[\w.-]*=*", re.ASCII)
+_SCHEMA = pa.schema(
+    {
+        "event_id": pa.string(),
+        "unit_id": pa.string(),
+        "slot": pa.int32(),
+        "action": pa.string(),
+        "action_prob": pa.float64(),
+        "model_id": pa.string(),
+        "is_number": pa.bool_(),  # whether the action is one, which only JSON can say
+    }
+)
 
 
-def require_known_store(store: Store) -> None:
-    """Refuse an empty mount or an older copy of the store, since a batch has no spool to wait in."""
-    known = KnownStore(store)
-    known.require_same_id()
-    known.require_log_folder("decisions")
-    known.checked_state()
+def output_schema(*, has_slots: bool) -> pa.Schema:
+    """Return the columns of a batch's output."""
+    left_out = ("is_number",) if has_slots else ("is_number", "slot")
+    return pa.schema(field for field in _SCHEMA if field.name not in left_out)
 
 
-@contextmanager
-def sticky_decider(store: Store) -> Iterator[StickyDecider]:
-    """Open the sticky assignments. If their database is unavailable, raise an error that Airflow retries."""
+def output_rows(lines: LineColumns) -> pa.Table:
+    """Return a row for each line, or for each place of its slate."""
+    rows, actions, probabilities = np.arange(len(lines["event_id"])), lines["action"], lines["action_prob"]
+    if any(lines["slate"]):
+        slates = [
+            slate or [{"action": action, "action_prob": probability}]
+            for slate, action, probability in zip(lines["slate"], actions, probabilities, strict=True)
+        ]
+        rows = rows.repeat(list(map(len, slates)))
+        actions, probabilities = (
+            [place[field] for slate in slates for place in slate] for field in ("action", "action_prob")
+        )
+    positions = {action: position for position, action in enumerate(set(actions))}
+    codes = np.fromiter(map(positions.get, actions), np.intp, len(actions))
+    columns = {field: _as_texts(lines[field]).take(rows) for field in ("event_id", "unit_id", "model_id")}
+    columns |= {
+        "slot": 1 + np.arange(len(rows)) - rows.searchsorted(rows),
+        "action": _as_texts(list(positions)).take(codes),
+        "action_prob": probabilities,
+        "is_number": np.array([type(action) is int for action in positions], bool)[codes],
+    }
+    return pa.table(columns, _SCHEMA)
 
-    def log_abandoned(lines: list[Line]) -> None:
-        store.logs.append("decisions", f"{store.clock():%Y/%m/%d/%H}/{digest(lines)}.jsonl", encode(lines))
 
-    sticky = StickyDecider(store, log_abandoned, FOR_BATCHES)
+def write_rows(partitions: Iterable[pa.Table], schema: pa.Schema, file: Path) -> list[str]:
+    """Write a file in the format of its suffix. Return a note for each field that had to be escaped."""
+    escaped = Counter[str]()
+    if file.suffix == ".parquet":
+        with pq.ParquetWriter(file, schema, use_dictionary=["slot", "action", "model_id"]) as writer:
+            for rows in partitions:
+                writer.write_table(rows.select(schema.names))
+        return []
+    with file.open("wb") as output:
+        if file.suffix == ".csv":
+            output.write(",".join(schema.names).encode() + b"\r\n")
+        for rows in filter(len, partitions):
+            columns = {name: rows[name].combine_chunks() for name in schema.names}
+            if file.suffix == ".csv":
+                cells = [_csv_cells(name, values, escaped) for name, values in columns.items()]
+                output.write(as_bytes(pc.binary_join_element_wise(*cells, ","), "\r\n"))
+            else:
+                is_number, actions = rows["is_number"].combine_chunks(), columns["action"]
+                columns["action"] = JSON.wrap_array(pc.if_else(is_number, actions, to_json_texts(actions)))
+                output.write(as_bytes(to_json_objects(columns, len(rows)), "\n"))
+    return [
+        f"In {count:,} rows, {field} has a leading ', or a spreadsheet would run it as a formula. "
+        "A .jsonl or .parquet output has it unchanged."
+        for field, count in escaped.items()
+    ]
+
+
+def formula_rows(texts: pa.Array) -> list[int]:
+    """Return the rows that a spreadsheet would take for a formula that can do something."""
+    rows = rows_where(pc.match_substring_regex(texts, "^[^A-Za-z0-9]"))
+    return [
+        row
+        for row, text in zip(rows.tolist(), texts.take(rows).to_pylist(), strict=True)
+        if _FORMULA.match(text) and as_number(text, ",") is None and not _HARMLESS.fullmatch(text)
+    ]
+
+
+def _as_texts(names: Iterable[int | str | None]) -> pa.Array:
     try:
-        with sticky.assignments:
-            yield sticky
-    except RequestError as error:
-        if error.status == _UNAVAILABLE:
-            raise ConnectionError(str(error)) from error
-        raise
+        return pa.array(names, pa.string())
+    except pa.ArrowTypeError:
+        return pa.array([name if name is None else str(name) for name in names], pa.string())
 
 
-class StoredBatch:
-    """A published batch. Its decisions lie in its folder until they are logged, then in the logs alone."""
-
-    def __init__(self, store: Store, manifest: Manifest, draft: Draft | None = None) -> None:
-        """A `draft` may still have the answers, which are far quicker to read than the lines."""
-        self._store, self._manifest = store, manifest
-        self._draft = draft if draft and draft.attempt == manifest.attempt else None
-        self.id, self.result = manifest.id, BatchResult.model_validate(manifest.result)
-        self.parts = sorted(int(file.removesuffix(".jsonl")) for file in manifest.files)
-        self._erased, self._folder = Erased(store.root), store.root / folder_of(self.id)
-
-    @property
-    def is_logged(self) -> bool:
-        return (self._folder / "logged").exists()
-
-    def rows(self) -> int:
-        """Return the number of rows, without those of units that have been erased since."""
-        if not self._has_new_erasures():
-            return self.result.rows
-        return sum(self._lines(part).count(b"\n") for part in self.parts)
-
-    def write(self, output: Location, *, has_slots: bool) -> list[str]:
-        """Write the output file. Return a note for each field that had to be escaped for spreadsheets."""
-        with TemporaryDirectory(prefix="banditflow-") as folder:
-            file = Path(folder, f"output.{output.name.lower().rpartition('.')[2]}")
-            notes = write_answers(map(self._answers, self.parts), output_schema(has_slots=has_slots), file)
-            output.replace(file)
-        return notes
-
-    def insert(self, target: SqlTable, *, has_slots: bool) -> None:
-        """Add the batch's rows to a database table, apart from those that it has already."""
-        key = ["batch_id", "event_id", *(["slot"] if has_slots else [])]
-        fields = sorted(output_schema(has_slots=has_slots), key=lambda field: field.name not in key)
-        schema = pa.schema([("batch_id", pa.string()), *fields, ("decided_at", pa.timestamp("s"))])
-        decided_at = self.result.decided_at.replace(tzinfo=None, microsecond=0)
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            for answers in map(self._answers, self.parts):
-                batch_ids, times = (pa.repeat(value, len(answers)) for value in (self.id, decided_at))
-                columns = [batch_ids, *(answers[field.name] for field in fields), times.cast("timestamp[s]")]
-                yield from pa.table(columns, schema=schema).to_batches()
-
-        rows = pa.RecordBatchReader.from_batches(schema, batches())
-        added = self._store.session.warehouse(target.connection).load(target.table, rows, key)
-        log.info("%s rows were added to %s.", f"{added:,}", target.table)
-
-    def log(self, shard: Shard) -> None:
-        """Write a shard's lines to the logs, and delete the batch's copy if the logs will keep them."""
-        store, result, is_logged = self._store, self.result, self.is_logged
-        # The copy stays if Firehose regroups the lines, if the logs lie outside the store and may expire, or
-        # if some rows are not in the log of decisions.
-        is_regrouped, is_mixed = store.experiment.aws.firehose, result.repeats or result.empty
-        keeps_copy = is_regrouped or is_mixed or not store.logs.owns(store.logs.decisions[0])
-        for part in shard.share(self.parts):
-            sent = self._folder / f"sent/{part}"  # a file is simply written again, but a stream would repeat
-            if not (is_logged or (is_regrouped and sent.exists())):
-                self._log_part(part)
-                if is_regrouped:
-                    sent.create(b"")
-            if not keeps_copy and self._in_logs(part).exists():
-                with suppress(PermissionError):  # a role that may only write keeps both
-                    self._copy(part).remove()
-
-    def mark_logged(self) -> None:
-        """Record that all shards are logged."""
-        (self._folder / "logged").create(b"")
-
-    def _log_part(self, part: int) -> None:
-        store, content, name = self._store, self._lines(part), self._log_name(part)
-        if not (store.experiment.sticky or self.result.repeats or self.result.empty):
-            store.logs.append("decisions", name, content, filtered_by=self.result.erased_version)
-            return
-        decisions, repeats = decisions_and_repeats(parse_lines(content))
-        store.logs.append("decisions", name, encode(decisions))
-        store.logs.append("rewards", name, encode(repeats))
-        if store.experiment.sticky:
-            with sticky_decider(store) as sticky:
-                sticky.mark_logged([line for line in decisions if "unit_id" in line])
-
-    def _answers(self, part: int) -> pa.Table:
-        draft = None if self._has_new_erasures() else self._draft
-        if draft and (file := draft.file("answers.parquet", part)).exists():
-            return draft.table(file)
-        return answers_of(columns_of(parse_lines(self._lines(part)), LINE_FIELDS))
-
-    def _has_new_erasures(self) -> bool:
-        return self._erased.refresh() and self._erased.version != self.result.erased_version
-
-    def _log_name(self, part: int) -> str:
-        return f"{self.result.decided_at:%Y/%m/%d/%H}/{self.id}-{part:012d}.jsonl"
-
-    def _copy(self, part: int) -> Location:
-        return self._store.root / self._manifest.path(f"{part:012d}.jsonl")
-
-    def _in_logs(self, part: int) -> Location:
-        return self._store.logs.written("decisions") / self._log_name(part)
-
-    def _lines(self, part: int) -> bytes:
-        """Return one part's lines, from the batch's folder or else from the logs, without erased units."""
-        location = self._copy(part)
-        checksum = self._manifest.files[location.name]
-        if (lines := location.read()) is None and (lines := self._in_logs(part).read()) is not None:
-            location = self._in_logs(part)
-        if lines is not None and self._has_new_erasures():  # skip the checksum, which an erasure invalidates
-            return self._erased.without(lines)
-        if lines is None or hashlib.sha256(lines).hexdigest() != checksum:
-            fault = "is missing, from the logs too" if lines is None else "fails its checksum"
-            raise DataError(f"{location} {fault}, so the batch cannot be repeated. Restore it from a backup.")
-        return lines
+def _csv_cells(name: str, values: pa.Array, escaped: Counter[str]) -> pa.Array:
+    if values.type != pa.string():
+        return only_where(values.is_valid(), to_json_texts(values)).fill_null("")
+    if formulas := formula_rows(values):
+        escaped[name] += len(formulas)
+        is_formula = np.isin(np.arange(len(values)), formulas)
+        values = pc.if_else(is_formula, pc.binary_join_element_wise("'", values, ""), values)
+    if (needs_quotes := pc.match_substring_regex(values, '[,"\r\n]')).true_count:
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(values, '"', '""'), '"', "")
+        values = pc.if_else(needs_quotes, quoted, values)
+    return values.fill_null("")

@@ -1,4 +1,4 @@
-"""Check a table's rows as requests, a column at a time, and cut them into parts of bounded size."""
+"""Check a table's rows as requests, a column at a time, and cut them into partitions of bounded size."""
 
 import hashlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from banditflow.batch.answers import formula_rows
+from banditflow.batch.output import formula_rows
 from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
@@ -25,7 +25,7 @@ from banditflow.tables.chunks import Chunk
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
 
-PART_ROWS, PART_BYTES = 20_000, 32 * 2**20
+PARTITION_ROWS, PARTITION_BYTES = 20_000, 32 * 2**20
 ACTION_BYTES = 40  # what each action of a menu adds to a log line
 SAMPLED_ROWS = 10_000
 DUPLICATES_MEMORY_MB = 200
@@ -50,7 +50,7 @@ def bad_row(rows: pa.Table, row: int, problem: object) -> BadRowError:
 
 
 class CheckedRows:
-    """One pass over a table. Once `parts` has ended, its attributes describe all rows."""
+    """One pass over a table. Once `partitions` has ended, its attributes describe all rows."""
 
     def __init__(
         self, table: MappedTable, experiment: Experiment, slots: int | None, *, as_csv: bool
@@ -64,8 +64,8 @@ class CheckedRows:
         """The digest that identifies the requests."""
         return self._content.hexdigest()
 
-    def parts(self) -> Iterator[pa.Table]:
-        """Yield the rows in parts, whose bounds do not depend on how the table lies in files."""
+    def partitions(self) -> Iterator[pa.Table]:
+        """Yield the rows in partitions, whose bounds do not depend on how the table lies in files."""
         waiting: list[pa.Table] = []
         with TemporaryDirectory(prefix="banditflow-") as folder:
             unique = _UniqueIds(Path(folder))
@@ -73,7 +73,10 @@ class CheckedRows:
                 waiting.append(rows := self._checked(chunk))
                 unique.add(rows, "event_id")
                 unique.add(self._needing_own_unit(rows), "unit_id")
-                if sum(map(len, waiting)) > PART_ROWS or sum(part.nbytes for part in waiting) > PART_BYTES:
+                if (
+                    sum(map(len, waiting)) > PARTITION_ROWS
+                    or sum(partition.nbytes for partition in waiting) > PARTITION_BYTES
+                ):
                     *full, last = self._cut(waiting)
                     yield from full
                     waiting = [last]
@@ -91,15 +94,15 @@ class CheckedRows:
         yield from self._cut(waiting)
 
     def rows_that_fit(self, rows: pa.Table) -> int:
-        """Return how many of the first rows make one part."""
-        rows, experiment = rows[:PART_ROWS], self._experiment
+        """Return how many of the first rows make one partition."""
+        rows, experiment = rows[:PARTITION_ROWS], self._experiment
         sizes = sum(
             pc.binary_length(rows[name]).to_numpy().astype(int) for name in ("observation", "options")
         )
         if menu_length := len(experiment.actions or ()) or (MAX_ACTIONS if experiment.catalogue else 0):
             has_menu = pc.match_substring(rows["options"], '"actions":').to_numpy()
             sizes += ACTION_BYTES * menu_length * ~has_menu
-        return max(int(np.searchsorted(np.cumsum(sizes), PART_BYTES)), 1)
+        return max(int(np.searchsorted(np.cumsum(sizes), PARTITION_BYTES)), 1)
 
     def _needing_own_unit(self, rows: pa.Table) -> pa.Table:
         """Return the rows that must not share a `unit_id`."""
@@ -195,10 +198,10 @@ class RowSample:
     def rows(self) -> pa.Table:
         return pa.concat_tables(self._tables)
 
-    def add(self, part: pa.Table) -> None:
+    def add(self, partition: pa.Table) -> None:
         """Give each row a random rank, and keep the rows that rank first."""
-        ranks = self._random.random(len(part))
-        self._tables.append(part.select(COLUMNS).filter(is_early := ranks < self._last_rank))
+        ranks = self._random.random(len(partition))
+        self._tables.append(partition.select(COLUMNS).filter(is_early := ranks < self._last_rank))
         ranks = np.concatenate([self._ranks, ranks[is_early]])
         rows = self.rows.take(order := ranks.argsort()[:SAMPLED_ROWS])
         size = self._checked.rows_that_fit(rows)

@@ -84,6 +84,10 @@ class Erased:
                 self._files.add(name)
         return bool(self)
 
+    def differs_from(self, version: str) -> bool:
+        """Refresh, and return whether anyone has been erased since the list had this version."""
+        return self.refresh() and self.version != version
+
     @property
     def version(self) -> str:
         """A digest that changes when further units are erased."""

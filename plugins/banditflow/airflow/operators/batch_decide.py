@@ -79,11 +79,7 @@ class BatchTask(ExperimentTask):
         if is_decided:
             yield None
             return
-        bounds, sql, warehouse = (
-            {},
-            query.text(),
-            store.session.warehouse(query.connection),
-        )
+        bounds, sql, warehouse = {}, query.text(), store.session.warehouse(query.connection)
         for bound in ("start", "end"):
             moment = task.context.get(f"data_interval_{bound}")
             bounds[bound] = utc(moment if isinstance(moment, datetime) else store.clock())
@@ -127,7 +123,7 @@ class BatchDecideOperator(BatchTask):
 
     def execute(self, context: Context) -> Summary:
         from banditflow.batch.decide import batch_id_of, decide_table
-        from banditflow.batch.output import StoredBatch
+        from banditflow.batch.stored_batch import StoredBatch
 
         task = TaskTry(self.config, context)
         options = self.options(task)

@@ -1,10 +1,9 @@
 """A batch whose rows are spread over workers by dynamic task mapping. See docs/campaign.md.
 
-The tasks hand their results on in the store. XCom carries the ids of the batch and of the attempt.
+The tasks pass their results through the store. XCom carries the ids of the batch and of the attempt.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context, TaskGroup, chain
@@ -14,10 +13,12 @@ from banditflow.airflow.operators.base import STEP_COLOR, ExperimentTask, Summar
 from banditflow.airflow.operators.batch_decide import BatchTask
 from banditflow.airflow.task_try import TaskTry
 from banditflow.errors import ConfigError
+from banditflow.runtime import cached_property
 
 if TYPE_CHECKING:
-    from banditflow.batch.output import StoredBatch
-    from banditflow.batch.parts import PlannedBatch
+    from banditflow.batch.attempt import Shard
+    from banditflow.batch.planned_batch import PlannedBatch
+    from banditflow.batch.stored_batch import StoredBatch
 
 MAX_SHARDS = 1024  # the default of Airflow's core.max_map_length
 Shards = list[dict[str, Any]]
@@ -39,16 +40,11 @@ def batch_decide_group(
 ) -> TaskGroup:
     """Add tasks to the current DAG that do the work of BatchDecideOperator on many workers.
 
+    `config`, `contexts`, `output_file`, `output_table`, `batch`, `columns`, `features` and `slots` mean the
+    same as for that operator.
+
     :param group_id: The prefix of the tasks' ids.
-    :param config: An Experiment, or the path of its file, relative to the DAG file.
     :param shards: Over how many mapped tasks the rows are spread, at most.
-    :param contexts: A table's file or folder, relative to the experiment's file; or `{connection, sql}`.
-    :param output_file: The .csv, .parquet or .jsonl file to write.
-    :param output_table: `{connection, table}`, to which the decisions are added. It is created if need be.
-    :param batch: Its name. By default the group's and run's, so a retry or a clear gives the same decisions.
-    :param columns: Your column for a field, such as `{"unit_id": "customer"}`.
-    :param features: The columns to decide on; `*` is a wildcard. By default, the rest.
-    :param slots: How many actions to choose for each row. The file then has a row for each place.
     :param group_options: They go to `TaskGroup`. Give a pool or a queue in `default_args`.
     """
     if type(shards) is not int or not 1 <= shards <= MAX_SHARDS:
@@ -72,40 +68,36 @@ def batch_decide_group(
     return group
 
 
-class _SplitBatch:
+class _RunningBatch:
     """The batch that the task `split` has begun, as a later task of the run finds it."""
 
     def __init__(self, config: TaskConfig, context: Context, split: str) -> None:
-        from banditflow.batch.draft import Draft
-        from banditflow.batch.output import require_known_store
+        from banditflow.batch.attempt import Attempt
+        from banditflow.batch.stored_batch import require_known_store
 
         self.task = TaskTry(config, context)
         self.store, self.split = self.task.store, self.task.instance.xcom_pull(task_ids=split, key="batch")
-        if self.split["store"] != str(self.store.root):
-            raise ConfigError(
-                f"store is {self.store.root} here, but was {self.split['store']} when this batch began. "
-                "Give all workers the same environment variables."
-            )
+        self.task.require_same_store(self.split["store"])
         require_known_store(self.store)
-        self.draft = Draft.in_store(self.store.root, self.split["batch_id"], self.split["attempt"])
+        self.attempt = Attempt.in_store(self.store.root, self.split["batch_id"], self.split["attempt"])
 
     @cached_property
     def planned(self) -> "PlannedBatch | None":
         """The batch, unless it is published and so has nothing left to decide."""
-        from banditflow.batch.parts import PlannedBatch
+        from banditflow.batch.planned_batch import PlannedBatch
 
         is_published = self.store.outputs.find(self.split["batch_id"])
-        return None if is_published else PlannedBatch(self.store, self.draft)
+        return None if is_published else PlannedBatch(self.store, self.attempt)
 
     def stored(self) -> "StoredBatch":
         """Return the published batch."""
-        from banditflow.batch.output import StoredBatch
+        from banditflow.batch.stored_batch import StoredBatch
 
-        return StoredBatch(self.store, self.store.outputs.get(self.split["batch_id"]), self.draft)
+        return StoredBatch(self.store, self.store.outputs.get(self.split["batch_id"]), self.attempt)
 
-    def shards(self, parts: int) -> Shards:
-        """Return what a task is mapped over, if it has so many parts to do."""
-        return _shards(min(self.split["shards"], parts))
+    def shards(self, partitions: int) -> Shards:
+        """Return what a task is mapped over, if it has so many partitions to do."""
+        return _shards(min(self.split["shards"], partitions))
 
 
 def _shards(count: int) -> Shards:
@@ -114,12 +106,12 @@ def _shards(count: int) -> Shards:
 
 
 class SplitBatchOperator(BatchTask):
-    """Reads and checks the contexts once, and stores them in parts."""
+    """Reads and checks the contexts once, and stores them in partitions."""
 
     reads = ("serving",)
     about = task_doc(
-        "Checks the contexts, stores them in parts, and fixes the models that all shards use.",
-        green="the parts are stored, or the batch was decided before.",
+        "Checks the contexts, stores them in partitions, and fixes the models that all shards use.",
+        green="the partitions are stored, or the batch was decided before.",
         skipped="its query has no rows.",
         red="a row or a file cannot be used. The log names it.",
     )
@@ -129,28 +121,28 @@ class SplitBatchOperator(BatchTask):
         self.shards = shards
 
     def execute(self, context: Context) -> Shards:
-        from banditflow.batch.decide import batch_id_of, new_attempt, split
-        from banditflow.batch.draft import Draft
+        from banditflow.batch.attempt import Attempt
+        from banditflow.batch.decide import batch_id_of, split
 
         task = TaskTry(self.config, context)
         store, options = task.store, self.options(task)
         batch_id = batch_id_of(options.name)
-        draft = Draft.in_store(store.root, batch_id, new_attempt())
+        attempt = Attempt.in_store(store.root, batch_id)
         try:
             with self.opened_contexts(task, is_decided=bool(store.outputs.find(batch_id))) as contexts:
-                done = split(store, contexts, draft, options)
+                result = split(store, contexts, attempt, options)
         except BaseException:
-            draft.remove_work()
+            attempt.remove_work()
             raise
-        summary: Summary = {"store": str(store.root), "batch_id": batch_id, "attempt": draft.attempt}
-        summary |= {"name": options.name, "contexts": done.plan and done.plan.contexts}
-        task.instance.xcom_push("batch", summary | {"shards": self.shards, "report": done.report()})
+        summary: Summary = {"store": str(store.root), "batch_id": batch_id, "attempt": attempt.id}
+        summary |= {"name": options.name, "contexts": result.plan and result.plan.contexts}
+        task.instance.xcom_push("batch", summary | {"shards": self.shards, "report": result.report()})
         return _shards(
-            min(self.shards, len(done.plan.parts)) if done.plan and store.experiment.max_share else 1
+            min(self.shards, len(result.plan.parts)) if result.plan and store.experiment.max_share else 1
         )
 
 
-class _LaterTask(ExperimentTask):
+class _AfterSplitTask(ExperimentTask):
     """A task that follows `split`, whose task id it is given."""
 
     ui_color = STEP_COLOR
@@ -160,12 +152,18 @@ class _LaterTask(ExperimentTask):
         self.split = split
 
 
-class _ShardTask(_LaterTask):
-    """A mapped task, which does one shard's parts."""
+class _ShardTask(_AfterSplitTask):
+    """A mapped task, which does one shard's partitions."""
 
     def __init__(self, *, shard: Mapping[str, int], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shard = shard
+
+    def open(self, context: Context) -> tuple[_RunningBatch, "Shard"]:
+        """Return the run's batch, and this task's shard of it."""
+        from banditflow.batch.attempt import Shard
+
+        return _RunningBatch(self.config, context, self.split), Shard(**self.shard)
 
 
 class ScoreShardOperator(_ShardTask):
@@ -178,13 +176,12 @@ class ScoreShardOperator(_ShardTask):
     )
 
     def execute(self, context: Context) -> None:
-        from banditflow.batch.draft import Shard
+        batch, shard = self.open(context)
+        if batch.planned:
+            batch.planned.score(shard)
 
-        if planned := _SplitBatch(self.config, context, self.split).planned:
-            planned.score(Shard(**self.shard))
 
-
-class DrawBatchOperator(_LaterTask):
+class DrawBatchOperator(_AfterSplitTask):
     """Draws the limited actions over all shards together."""
 
     about = task_doc(
@@ -194,7 +191,7 @@ class DrawBatchOperator(_LaterTask):
     )
 
     def execute(self, context: Context) -> Shards:
-        batch = _SplitBatch(self.config, context, self.split)
+        batch = _RunningBatch(self.config, context, self.split)
         if not batch.planned:
             return batch.shards(0)
         batch.planned.draw()
@@ -211,10 +208,9 @@ class DecideShardOperator(_ShardTask):
     )
 
     def execute(self, context: Context) -> None:
-        from banditflow.batch.draft import Shard
-
-        if planned := _SplitBatch(self.config, context, self.split).planned:
-            planned.decide(Shard(**self.shard))
+        batch, shard = self.open(context)
+        if batch.planned:
+            batch.planned.decide(shard)
 
 
 class WriteBatchOperator(BatchTask):
@@ -233,7 +229,7 @@ class WriteBatchOperator(BatchTask):
     def execute(self, context: Context) -> Shards:
         from banditflow.batch.decide import require_same_contexts, write_output
 
-        batch = _SplitBatch(self.config, context, self.split)
+        batch = _RunningBatch(self.config, context, self.split)
         split = batch.split
         manifest = batch.planned.publish() if batch.planned else batch.store.outputs.get(split["batch_id"])
         if split["contexts"]:  # another run may have published a batch of this name meanwhile
@@ -242,7 +238,7 @@ class WriteBatchOperator(BatchTask):
         batch.task.instance.xcom_push(
             "report", write_output(stored, self.options(batch.task), split["report"])
         )
-        return batch.shards(0 if stored.is_logged else len(stored.parts))
+        return batch.shards(0 if stored.is_logged else len(stored.partitions))
 
 
 class LogShardOperator(_ShardTask):
@@ -255,15 +251,13 @@ class LogShardOperator(_ShardTask):
     )
 
     def execute(self, context: Context) -> None:
-        from banditflow.batch.draft import Shard
-
-        batch, shard = _SplitBatch(self.config, context, self.split), Shard(**self.shard)
+        batch, shard = self.open(context)
         stored = batch.stored()
         stored.log(shard)
-        batch.draft.remove_work(shard.share(stored.parts))
+        batch.attempt.remove_work(shard.select(stored.partitions))
 
 
-class FinishBatchOperator(_LaterTask):
+class FinishBatchOperator(_AfterSplitTask):
     """Marks the batch as logged, and returns the result that BatchDecideOperator would."""
 
     writes = "decisions"
@@ -278,9 +272,9 @@ class FinishBatchOperator(_LaterTask):
         self.write = write
 
     def execute(self, context: Context) -> Summary:
-        batch = _SplitBatch(self.config, context, self.split)
+        batch = _RunningBatch(self.config, context, self.split)
         report: Summary = batch.task.instance.xcom_pull(task_ids=self.write, key="report")
-        batch.draft.remove_work()
+        batch.attempt.remove_work()
         if not (stored := batch.stored()).is_logged:
             stored.mark_logged()
             self.report_change(context, report)

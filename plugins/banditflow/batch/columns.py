@@ -1,29 +1,38 @@
-"""Turn a batch's checked rows into the columns that the decider takes."""
+"""Convert a batch's Arrow rows to the decider's columns, and its log lines to JSON and back."""
 
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import repeat
+from operator import is_
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from banditflow.batch.rows import FEATURE, bad_row
 from banditflow.features.columns import FeatureColumns
+from banditflow.learners.share_limits import Limits
 from banditflow.serving.decider import Decider
+from banditflow.serving.log_lines import NULLABLE, Line, LineColumns
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.resolved_request import RequestColumns
+from banditflow.tables.arrays import JSON, to_array, to_json_objects
+from banditflow.values import SCALARS
 
+_to_json = partial(to_json, inf_nan_mode="null")
 _PLACEHOLDERS = {"observation": {}, "event_id": "any"}  # each row has its own
 
 
-def requests_of(rows: pa.Table, batch_id: str, decider: Decider, *, is_limited: bool) -> RequestColumns:
+def requests_of(rows: pa.Table, batch_id: str, decider: Decider, limits: Limits) -> RequestColumns:
     """Return the rows as resolved requests, or raise BadRowError. Rows with equal options resolve once."""
     options = rows["options"].combine_chunks().dictionary_encode()
     codes, resolved, baseline_actions = options.indices.to_numpy(), [], []
     for code, text in enumerate(options.dictionary.to_pylist()):
         try:
             columns = decider.resolve([validated(DecisionRequest, from_json(text) | _PLACEHOLDERS)])
-            if is_limited and columns.resolved[0].is_empty:
+            if limits and columns.resolved[0].is_empty:
                 raise RequestError("no item is eligible. Under max_share, leave the row out")
         except RequestError as error:
             raise bad_row(rows, int(np.argmax(codes == code)), error) from None
@@ -48,6 +57,33 @@ def observations_of(rows: pa.Table) -> FeatureColumns | list[Any]:
     if not names:
         return list(map(from_json, _as_list(texts)))
     return FeatureColumns({name.removeprefix(FEATURE): _as_list(rows[name]) for name in names}, texts)
+
+
+def line_texts(columns: LineColumns) -> pa.Array:
+    """Return each line exactly as `log_lines.encode` writes it, but a column at a time."""
+    arrays = {field: _as_array(values) for field, values in columns.items()}
+    return to_json_objects(arrays, len(columns["event_id"]), with_nulls=NULLABLE)
+
+
+def parse_lines(content: bytes) -> list[Line]:
+    """Return the lines of a batch's file."""
+    return [from_json(line) for line in content.splitlines() if line.strip()]
+
+
+def columns_of(lines: Sequence[Line], fields: Iterable[str]) -> LineColumns:
+    """Return some fields of these lines as columns."""
+    return {field: [line.get(field) for line in lines] for field in fields}
+
+
+def _as_array(values: Sequence[Any]) -> pa.Array:
+    if isinstance(values, FeatureColumns):
+        return JSON.wrap_array(values.texts)
+    if all(map(is_, values, repeat(values[0]))):  # such as the menu, or a field that no line has
+        return to_array(values[:1])
+    if set(map(type, values)).issubset(SCALARS):
+        return to_array(values)
+    texts = pa.array(map(_to_json, values), pa.string(), size=len(values))
+    return JSON.wrap_array(pc.if_else(pc.equal(texts, "null"), None, texts))
 
 
 def _as_list(column: pa.ChunkedArray) -> list[Any]:

@@ -1,6 +1,6 @@
-"""Hold a batch to `max_share`, with one part of its rows in memory at a time.
+"""Hold a batch to `max_share`, with one partition of its rows in memory at a time.
 
-1. Each model's prices are set on a sample of the batch, so that a limited action goes where it gains most.
+1. Each model's shadow prices are fitted on a sample, so that a limited action goes where it gains most.
 2. Every row is scored. An action that is still over its limit has all its probabilities scaled down.
 3. The rows are drawn together, so that the limit holds for the count and not only on average.
 
@@ -28,16 +28,16 @@ from banditflow.serving.resolved_request import RequestColumns
 SAMPLED_CELLS = 200_000  # rows times actions
 
 
-class Scores(NamedTuple):
-    """The probabilities of a part's actions, before any is scaled down."""
+class ActionProbs(NamedTuple):
+    """The probabilities of a partition's actions, before any is scaled down."""
 
     numbers: Indices  # of the rows in the batch
     joint: Floats  # by row, model and action
     groups: Indices  # by row and action
 
 
-class GroupScores(NamedTuple):
-    """The probabilities of a part's groups, which is all that the draw over the whole batch reads."""
+class GroupProbs(NamedTuple):
+    """The probabilities of a partition's groups, which is all that the draw over the whole batch reads."""
 
     numbers: Indices
     probabilities: Floats  # by row and group; the actions without a limit come last
@@ -46,20 +46,20 @@ class GroupScores(NamedTuple):
     seed: NDArray[np.uint32]
 
 
-class Drawn(NamedTuple):
+class DrawnGroups(NamedTuple):
     """The groups that were drawn for some rows."""
 
     numbers: Indices
     groups: Indices
 
 
-def prices_on(decider: Decider, sample: RequestColumns) -> dict[str, Prices]:
+def fit_prices(decider: Decider, sample: RequestColumns) -> dict[str, Prices]:
     """Return the models' prices. The sample must be shuffled: with long menus, only its start counts."""
     in_holdout = set(decider.sampler.holdout_rows(sample.unit_ids))
     if not (rows := [row for row in range(len(sample.unit_ids)) if row not in in_holdout]):
         return {}
-    most = SAMPLED_CELLS // max(len(resolved.menu) for resolved in sample.resolved)
-    return decider.fit_prices(sample.take(rows[:most]).contexts())
+    max_rows = SAMPLED_CELLS // max(len(resolved.menu) for resolved in sample.resolved)
+    return decider.fit_prices(sample.take(rows[:max_rows]).contexts())
 
 
 def score(
@@ -68,8 +68,8 @@ def score(
     requests: RequestColumns,
     numbers: Indices,
     held: Mapping[int, Line],
-) -> tuple[Scores, GroupScores]:
-    """Score a part. `held` has the lines of the rows whose sticky units hold an action."""
+) -> tuple[ActionProbs, GroupProbs]:
+    """Score a partition. `held` has the lines of the rows whose sticky units hold an action."""
     contexts, limits = requests.contexts(), experiment.max_share
     joint, groups = decider.joint(contexts), share_limits.groups_of(contexts, limits)
     mixture = joint.sum(axis=1)
@@ -86,17 +86,17 @@ def score(
     counted[decider.sampler.holdout_rows(requests.unit_ids)] = False
     ids = "\n".join([experiment.name, *requests.event_ids])
     seed = np.frombuffer(hashlib.sha256(ids.encode()).digest(), np.uint32)
-    return Scores(numbers, joint, groups), GroupScores(numbers, by_group, movable, counted, seed)
+    return ActionProbs(numbers, joint, groups), GroupProbs(numbers, by_group, movable, counted, seed)
 
 
-def scales_for(parts: Iterable[GroupScores], limits: Limits) -> dict[str, float]:
+def scales_for(partitions: Iterable[GroupProbs], limits: Limits) -> dict[str, float]:
     """Return the factor that brings each action that is over its limit down to it, or raise DataError."""
     # Each limited action's expected count: in rows that also offer an action without a limit, and in others.
     (all_movable, all_fixed), rows = np.zeros((2, len(limits))), 0
-    for part in parts:
-        all_movable += part.probabilities[part.counted & part.movable, :-1].sum(axis=0)
-        all_fixed += part.probabilities[part.counted & ~part.movable, :-1].sum(axis=0)
-        rows += int(part.counted.sum())
+    for partition in partitions:
+        all_movable += partition.probabilities[partition.counted & partition.movable, :-1].sum(axis=0)
+        all_fixed += partition.probabilities[partition.counted & ~partition.movable, :-1].sum(axis=0)
+        rows += int(partition.counted.sum())
     scales = {}
     for (action, share), movable, fixed in zip(limits.items(), all_movable, all_fixed, strict=True):
         headroom = share * rows - fixed
@@ -112,21 +112,26 @@ def scales_for(parts: Iterable[GroupScores], limits: Limits) -> dict[str, float]
     return scales
 
 
-def draw(parts: Iterable[GroupScores], limits: Limits, scales: Mapping[str, float]) -> Iterator[Drawn]:
-    """Yield a draw for each part. It also draws again the few earlier rows that were left open."""
-    open_numbers, open_probs = np.zeros(0, np.intp), np.zeros((0, len(limits) + 1))
-    for part in parts:
-        groups = np.tile(np.arange(len(limits) + 1), (len(part.numbers), 1))
-        groups[~part.movable, -1] = -1
-        scaled = share_limits.scaled(part.probabilities[:, None], groups, limits, scales)[:, 0]
-        numbers, probs = np.concatenate([open_numbers, part.numbers]), np.concatenate([open_probs, scaled])
-        counted = np.concatenate([np.ones(len(open_numbers), bool), part.counted])
-        random, together = np.random.default_rng(part.seed), probs[counted]
+def draw(
+    partitions: Iterable[GroupProbs], limits: Limits, scales: Mapping[str, float]
+) -> Iterator[DrawnGroups]:
+    """Yield a draw for each partition. It also redraws the few earlier rows that were still fractional."""
+    carried_numbers, carried_probs = np.zeros(0, np.intp), np.zeros((0, len(limits) + 1))
+    for partition in partitions:
+        groups = np.tile(np.arange(len(limits) + 1), (len(partition.numbers), 1))
+        groups[~partition.movable, -1] = -1
+        scaled = share_limits.scaled(partition.probabilities[:, None], groups, limits, scales)[:, 0]
+        numbers, probs = (
+            np.concatenate([carried_numbers, partition.numbers]),
+            np.concatenate([carried_probs, scaled]),
+        )
+        counted = np.concatenate([np.ones(len(carried_numbers), bool), partition.counted])
+        random, together = np.random.default_rng(partition.seed), probs[counted]
         dependent_round(together, random)
         probs[counted] = together
-        yield Drawn(numbers, slates.pick(probs, random.random(len(probs))))
-        is_open = counted & (np.count_nonzero(probs, axis=1) > 1)
-        open_numbers, open_probs = numbers[is_open], probs[is_open]
+        yield DrawnGroups(numbers, slates.pick(probs, random.random(len(probs))))
+        is_fractional = counted & (np.count_nonzero(probs, axis=1) > 1)
+        carried_numbers, carried_probs = numbers[is_fractional], probs[is_fractional]
 
 
 def dependent_round(probabilities: Floats, random: np.random.Generator) -> None:

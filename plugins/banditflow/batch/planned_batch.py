@@ -1,29 +1,27 @@
-"""Decide the parts of a planned batch. Every step may be repeated, and skips the parts that it has done."""
+"""Decide the partitions of a planned batch. Every step may be repeated, and skips what it has done."""
 
 import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditflow.batch import share_limits
-from banditflow.batch.answers import LINE_FIELDS, answers_of
-from banditflow.batch.draft import DecidedPart, Draft, Draw, Plan, Shard
-from banditflow.batch.lines import columns_of, line_texts, parse_lines
-from banditflow.batch.output import BatchResult, require_known_store, sticky_decider
-from banditflow.batch.requests import requests_of
+from banditflow.batch import joint_draw
+from banditflow.batch.attempt import Attempt, BatchPlan, JointDraw, PartitionSummary, Shard
+from banditflow.batch.columns import columns_of, line_texts, parse_lines, requests_of
+from banditflow.batch.joint_draw import ActionProbs, DrawnGroups, GroupProbs
+from banditflow.batch.output import LINE_FIELDS, output_rows
 from banditflow.batch.rows import bad_row
-from banditflow.batch.share_limits import Drawn, GroupScores, Scores
+from banditflow.batch.stored_batch import BatchResult, require_known_store, sticky_decider
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.features.arrays import Indices
 from banditflow.learners.share_limits import scaled
-from banditflow.runtime import infrequent_gc
+from banditflow.runtime import cached_property, infrequent_gc
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.serving.decider import Decider
 from banditflow.serving.draws import PlannedRows
@@ -46,7 +44,7 @@ _SUMMARISED = (*LINE_FIELDS, "repeat_of", "passed_over")
 
 
 def settings_digest(experiment: Experiment) -> str:
-    """Return a digest of the settings that must be the same for all parts."""
+    """Return a digest of the settings that must be the same for all partitions."""
     return digest([experiment.model_dump(include=_SETTINGS), list(experiment.max_share)])
 
 
@@ -56,12 +54,12 @@ def without_erased(rows: pa.Table, erased: Erased) -> pa.Table:
 
 
 class PlannedBatch:
-    """A batch whose rows lie in parts. Call `score`, `draw`, `decide` and `publish`, in this order."""
+    """A batch whose rows lie in partitions. Call `score`, `draw`, `decide` and `publish`, in this order."""
 
-    def __init__(self, store: Store, draft: Draft, decider: Decider | None = None) -> None:
+    def __init__(self, store: Store, attempt: Attempt, decider: Decider | None = None) -> None:
         """A `decider` must be the one that the plan was made with."""
-        self._store, self._draft, self._limits = store, draft, store.experiment.max_share
-        self.plan, self._erased = draft.record(draft.file("plan.json"), Plan), Erased(store.root)
+        self._store, self._attempt, self._limits = store, attempt, store.experiment.max_share
+        self.plan, self._erased = attempt.record(BatchPlan, "plan.json"), Erased(store.root)
         if self.plan.settings != settings_digest(store.experiment):
             raise ConfigError(
                 f"The file of {store.experiment.name} has changed since this batch began, and all its rows "
@@ -73,60 +71,66 @@ class PlannedBatch:
     @infrequent_gc()
     def score(self, shard: Shard) -> None:
         """Under `max_share`, store the probabilities of a shard's rows."""
-        draft, experiment = self._draft, self._store.experiment
+        attempt, experiment = self._attempt, self._store.experiment
         with self._sticky() as sticky:
-            for part in shard.share(self.plan.parts) if self._limits else ():
-                if not draft.file("groups.npz", part).exists() and len(rows := self._rows(part)):
+            for partition in shard.select(self.plan.parts) if self._limits else ():
+                if not attempt.file("groups.npz", partition).exists() and len(rows := self._rows(partition)):
                     requests, numbers = self._requests(rows), rows["number"].to_numpy()
                     held = sticky.repeats(requests) if sticky else {}
-                    scores, groups = share_limits.score(self._decider, experiment, requests, numbers, held)
-                    draft.write(draft.file("scores.npz", part), scores)
-                    draft.write(draft.file("groups.npz", part), groups)
+                    scores, groups = joint_draw.score(self._decider, experiment, requests, numbers, held)
+                    attempt.write(attempt.file("scores.npz", partition), scores)
+                    attempt.write(attempt.file("groups.npz", partition), groups)
 
     def draw(self) -> None:
         """Under `max_share`, draw all rows of the batch together. This may raise DataError."""
-        draft, plan = self._draft, self.plan
-        if not self._limits or draft.file("draw.json").exists():
+        attempt, plan = self._attempt, self.plan
+        if not self._limits or attempt.file("draw.json").exists():
             return
-        parts = [part for part in plan.parts if draft.file("groups.npz", part).exists() or self._rows(part)]
+        partitions = [
+            partition
+            for partition in plan.parts
+            if attempt.file("groups.npz", partition).exists() or self._rows(partition)
+        ]
 
-        def scores() -> Iterator[GroupScores]:
-            return (draft.arrays(draft.file("groups.npz", part), GroupScores) for part in parts)
+        def scores() -> Iterator[GroupProbs]:
+            return (attempt.arrays(GroupProbs, "groups.npz", partition) for partition in partitions)
 
-        draw = Draw(scales=share_limits.scales_for(scores(), self._limits), redrawn={})
-        for part, drawn in zip(parts, share_limits.draw(scores(), self._limits, draw.scales), strict=True):
-            earlier = drawn.numbers <= part
+        draw = JointDraw(scales=joint_draw.scales_for(scores(), self._limits), redrawn={})
+        draws = joint_draw.draw(scores(), self._limits, draw.scales)
+        for partition, drawn in zip(partitions, draws, strict=True):
+            earlier = drawn.numbers <= partition
             draw.redrawn.update(zip(*(array[earlier].tolist() for array in drawn), strict=True))
-            draft.write(draft.file("drawn.npz", part), Drawn(*(array[~earlier] for array in drawn)))
+            current = DrawnGroups(*(array[~earlier] for array in drawn))
+            attempt.write(attempt.file("drawn.npz", partition), current)
         require_known_store(self._store)
         limits = BatchLimits(max_share=self._limits, prices=plan.prices, scales=draw.scales)
         limits.save(self._store.root, plan.decided_at)
-        draft.write(draft.file("draw.json"), draw)
+        attempt.write(attempt.file("draw.json"), draw)
 
     @infrequent_gc()
     def decide(self, shard: Shard) -> None:
-        """Store the log lines and the answers of a shard's rows. Nothing is logged yet."""
-        draft, parts = self._draft, shard.share(self.plan.parts)
-        waiting = [part for part in parts if not draft.file("done.json", part).exists()]
-        if len(waiting) < len(parts):
-            log.info(
-                "%d of this shard's %d parts were decided before.", len(parts) - len(waiting), len(parts)
-            )
+        """Store the log lines and the output of a shard's rows. Nothing is logged yet."""
+        attempt, partitions = self._attempt, shard.select(self.plan.parts)
+        waiting = [partition for partition in partitions if not attempt.file("done.json", partition).exists()]
+        if len(waiting) < len(partitions):
+            skipped = len(partitions) - len(waiting)
+            log.info("%d of this shard's %d partitions were decided before.", skipped, len(partitions))
         with self._sticky() as sticky:
-            for part in waiting:
-                content, lines = self._stored_lines(part, sticky)
-                draft.write(draft.file("answers.parquet", part), answers_of(lines))
-                draft.write(draft.file("done.json", part), _summary(content, lines))
+            for partition in waiting:
+                content, lines = self._stored_lines(partition, sticky)
+                attempt.write(attempt.file("answers.parquet", partition), output_rows(lines))
+                attempt.write(attempt.file("done.json", partition), _summary(content, lines))
 
     def publish(self) -> Manifest:
-        """Make the parts the batch's result. Return the manifest that won, which may be another attempt's."""
-        draft, plan, outputs = self._draft, self.plan, self._store.outputs
-        done = {
-            draft.lines(part): draft.record(draft.file("done.json", part), DecidedPart) for part in plan.parts
+        """Publish the partitions. Return the manifest that won, which may be another attempt's."""
+        attempt, plan, outputs = self._attempt, self.plan, self._store.outputs
+        summaries = {
+            attempt.lines(partition): attempt.record(PartitionSummary, "done.json", partition)
+            for partition in plan.parts
         }
         counts = {
-            name: sum(getattr(part, name) for part in done.values())
-            for name in DecidedPart.model_fields.keys() - {"checksum"}
+            name: sum(getattr(summary, name) for summary in summaries.values())
+            for name in PartitionSummary.model_fields.keys() - {"checksum"}
         }
         result = BatchResult(
             contexts=plan.contexts,
@@ -137,16 +141,16 @@ class PlannedBatch:
         )
         manifest = Manifest(
             id=plan.batch_id,
-            attempt=draft.attempt,
-            files={file.name: part.checksum for file, part in done.items()},
+            attempt=attempt.id,
+            files={file.name: summary.checksum for file, summary in summaries.items()},
             result=result.model_dump(mode="json"),
         )
         require_known_store(self._store)  # again, since deciding may have taken long
-        for file in done if draft.is_temporary else ():
+        for file in summaries if attempt.is_temporary else ():
             (self._store.root / manifest.path(file.name)).upload(Path(file.path))
             file.remove()
         outputs.create(manifest)
-        if self._has_new_erasures():
+        if self._erased.differs_from(plan.erased):
             outputs.remove_erased(plan.batch_id)
         return outputs.get(plan.batch_id)
 
@@ -160,37 +164,34 @@ class PlannedBatch:
         return decider
 
     @cached_property
-    def _draw(self) -> Draw:
-        return self._draft.record(self._draft.file("draw.json"), Draw)
+    def _draw(self) -> JointDraw:
+        return self._attempt.record(JointDraw, "draw.json")
 
     def _sticky(self) -> AbstractContextManager[StickyDecider | None]:
         return sticky_decider(self._store) if self._store.experiment.sticky else nullcontext()
 
-    def _has_new_erasures(self) -> bool:
-        return self._erased.refresh() and self._erased.version != self.plan.erased
-
-    def _rows(self, part: int) -> pa.Table:
-        rows = self._draft.table(self._draft.file("rows.parquet", part))
-        return without_erased(rows, self._erased) if self._has_new_erasures() else rows
+    def _rows(self, partition: int) -> pa.Table:
+        rows = self._attempt.table("rows.parquet", partition)
+        return without_erased(rows, self._erased) if self._erased.differs_from(self.plan.erased) else rows
 
     def _requests(self, rows: pa.Table) -> RequestColumns:
-        return requests_of(rows, self.plan.batch_id, self._decider, is_limited=bool(self._limits))
+        return requests_of(rows, self.plan.batch_id, self._decider, self._limits)
 
-    def _stored_lines(self, part: int, sticky: StickyDecider | None) -> tuple[bytes, LineColumns]:
-        """Decide and store a part's lines, unless another try has. Return the lines that count."""
-        file = self._draft.lines(part)
+    def _stored_lines(self, partition: int, sticky: StickyDecider | None) -> tuple[bytes, LineColumns]:
+        """Decide and store a partition's lines, unless another try has. Return the lines that count."""
+        file = self._attempt.lines(partition)
         if not file.exists():
-            content, lines = self._decide(part, sticky)
-            if self._draft.write(file, content):
+            content, lines = self._decide(partition, sticky)
+            if self._attempt.write(file, content):
                 return content, lines
         content = file.read_existing()
         return content, columns_of(parse_lines(content), _SUMMARISED)
 
-    def _decide(self, part: int, sticky: StickyDecider | None) -> tuple[bytes, LineColumns]:
-        if not len(rows := self._rows(part)):
+    def _decide(self, partition: int, sticky: StickyDecider | None) -> tuple[bytes, LineColumns]:
+        if not len(rows := self._rows(partition)):
             return b"", columns_of([], _SUMMARISED)
         requests = self._requests(rows)
-        planned = self._planned(part, rows["number"].to_numpy()) if self._limits else None
+        planned = self._planned(partition, rows["number"].to_numpy()) if self._limits else None
         if not sticky:
             texts = line_texts(columns := self._decider.decide_columns(requests, planned))
             for row in rows_where(pc.greater_equal(pc.binary_length(texts), MAX_LINE_BYTES)):
@@ -199,11 +200,11 @@ class PlannedBatch:
         lines = sticky.decide(requests, self._decider, planned)
         return encode(lines), columns_of(lines, _SUMMARISED)
 
-    def _planned(self, part: int, numbers: Indices) -> PlannedRows:
-        """Return what the draw has settled for these rows. An erasure may have removed others since."""
-        draft, draw = self._draft, self._draw
-        scores = draft.arrays(draft.file("scores.npz", part), Scores)
-        drawn = draft.arrays(draft.file("drawn.npz", part), Drawn)
+    def _planned(self, partition: int, numbers: Indices) -> PlannedRows:
+        """Return what the joint draw has fixed for these rows. An erasure may have removed others since."""
+        attempt, draw = self._attempt, self._draw
+        scores = attempt.arrays(ActionProbs, "scores.npz", partition)
+        drawn = attempt.arrays(DrawnGroups, "drawn.npz", partition)
         for position in np.flatnonzero(np.isin(drawn.numbers, list(draw.redrawn))):
             drawn.groups[position] = draw.redrawn[drawn.numbers[position]]
         rows = scores.numbers.searchsorted(numbers)
@@ -215,8 +216,8 @@ class PlannedBatch:
         )
 
 
-def _summary(content: bytes, lines: LineColumns) -> DecidedPart:
-    return DecidedPart(
+def _summary(content: bytes, lines: LineColumns) -> PartitionSummary:
+    return PartitionSummary(
         checksum=hashlib.sha256(content).hexdigest(),
         rows=len(lines["event_id"]),
         repeats=sum(map(bool, lines.get("repeat_of", ()))),

@@ -64,7 +64,7 @@ def random_requests(draws, actions, slots):
 def test_the_lines_and_the_digest_are_those_of_the_same_requests_to_a_server(rig, trained, monkeypatch, seed):
     draws = random.Random(seed)
     monkeypatch.setattr("banditflow.batch.rows.PARTITION_ROWS", draws.choice([17, 1000]))
-    monkeypatch.setattr("banditflow.tables.parquet.BLOCK_ROWS", 11)
+    monkeypatch.setattr("banditflow.tables.parquet.CHUNK_ROWS", 11)
     shutil.copytree(trained[0], rig.folder / "store", ignore=shutil.ignore_patterns("decisions", "rewards"))
     has_catalogue, slots = seed % 4 == 3, draws.choice([None, None, 1, 2])
     if has_catalogue:

@@ -116,11 +116,13 @@ def test_simulate_learns_any_labelled_file_and_repeats_by_seed(rig):
     assert not (rig.folder / "store").exists()
 
 
-@pytest.mark.parametrize(("rows", "value"), [(20, "about 3"), (1, "1,300.25"), (1, "#DIV/0!")])
-def test_a_numeric_column_does_not_quietly_become_categories(tmp_path, rows, value):
-    (tmp_path / "data.csv").write_text("x,label\n" + "1,a\n" * rows + f'"{value}",b\n')
-    with pytest.raises(DataError, match=f"line {rows + 2}: x is '{value}'"):
-        World(tmp_path / "data.csv", seed=0)
+def test_a_numeric_column_does_not_quietly_become_categories(tmp_path):
+    (data := tmp_path / "data.csv").write_text('x,label\n"1,300.25",a\n#DIV/0!,b\n?,b\n')
+    world = World(data, seed=0)
+    assert {world.arrive()[0][0] for _ in range(3)} == {1300.25, None}
+    data.write_text("x,label\n" + "1,a\n" * 20 + "about 3,b\n")
+    with pytest.raises(DataError, match="line 22: x is 'about 3'"):
+        World(data, seed=0)
 
 
 def test_estimate_matches_open_bandit_pipeline(reference):
@@ -148,7 +150,7 @@ def test_estimates_worked_by_hand_from_files_as_they_are_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("2,0.25,0", "2,0,0", "line 3: action_prob is '0'"),
+        ("2,0.25,0", "2,0,0", "line 3: action_prob is 0"),
         ("2,0.25,0", "3,0.25,0", "line 3: action is '3'"),
         ("1,1,0,", "1,1,1,", "line 2: the target probabilities sum to 2"),
         (",reward,", ",click,", "no header row with the column reward"),

@@ -65,6 +65,14 @@ def test_an_unreadable_optional_cell_makes_its_row_malformed(rig):
     assert (list(rig.rows(joined)), joined.counts["malformed"]) == (["0"], 1)
 
 
+def test_features_that_are_ids_or_times_are_read_so(rig):
+    header, row = "event_id,timestamp,action,action_prob,version,since", "1,2025-03-01 00:01,a,0.5,1.10,46000"
+    place(rig, "shown/t.csv").write_text(f"{header}\n{row}\n")
+    rig.configure(logs={"decisions": "shown"}, features={"ids": "version", "times": "since"})
+    observation = rig.rows(rig.join(hours(0)))["1"]["observation"]
+    assert json.loads(observation) == {"version": "1.10", "since": "2025-12-09"}
+
+
 def test_a_slate_column_of_the_applications_is_a_feature(rig):
     rig.configure(logs={"decisions": "shown"})
     content = "event_id,timestamp,action,action_prob,slate,x\n1,2025-03-01 00:01,a,0.5,spring,2\n"

@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic_core import to_json
 
+from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
-from banditflow.tables import plain_cells
+from banditflow.tables import vectorized
 from banditflow.tables.arrays import to_array, to_json_objects
 from banditflow.tables.small import read_ids
 from tests.tables.tables import faults, fields, save, table
@@ -47,12 +48,37 @@ def test_an_id_that_was_rounded_is_a_fault(tmp_path, rounded):
 
 def test_features_that_are_codes_stay_apart(tmp_path):
     rows = ["account,sku,version", "1234567890123456781,12E3,1.10", "1234567890123456782,12000,1.1"]
-    assert [
-        row["observation"] for row in fields(save(tmp_path / "t.csv", "\n".join(rows)), ids=["Version"])
-    ] == [
+    rows.append("1,9E-3579,1E-05")
+    read = fields(save(tmp_path / "t.csv", "\n".join(rows)), feature_config=FeatureConfig(ids=["Version"]))
+    assert [row["observation"] for row in read] == [
         {"account": 1234567890123456781, "sku": "12E3", "version": "1.10"},
         {"account": 1234567890123456782, "sku": 12000, "version": "1.1"},
+        {"account": 1, "sku": "9E-3579", "version": "1E-05"},
     ]
+
+
+@pytest.mark.parametrize(
+    ("times", "written", "meant"),
+    [
+        (["Since"], ["46000", "31048,5", ""], ["2025-12-09", "1985-01-01T12:00:00", None]),
+        (["since"], ["13/03/2026", "1 Mar 2026 14:00"], ["2026-03-13", "2026-03-01T14:00:00"]),
+        (["since"], ["1772373600", "46000"], [1772373600, "2025-12-09"]),
+        (["since"], ["7", "46000", "86000"], [7, 46000, 86000]),
+        ([], ["2025-12-08", "46000"], ["2025-12-08", "2025-12-09"]),
+        ([], ["46000", "46001", "2025-12-08"], [46000, 46001, "2025-12-08"]),
+    ],
+)
+def test_a_day_number_is_a_date_in_a_column_of_times(tmp_path, times, written, meant):
+    path = save(tmp_path / "t.csv", "\n".join(["since;unit_id", *(f"{cell};u" for cell in written)]))
+    read = fields(path, feature_config=FeatureConfig(times=times))
+    assert [row["observation"]["since"] for row in read] == meant
+
+
+def test_a_day_number_is_a_date_in_every_format(tmp_path):
+    pq.write_table(pa.table({"since": [46000], "pay": [46000]}), tmp_path / "t.parquet")
+    for path in (tmp_path / "t.parquet", save(tmp_path / "t.jsonl", '{"since": 46000, "pay": 46000}')):
+        [row] = fields(path, feature_config=FeatureConfig(times=["since"]))
+        assert row["observation"] == {"since": "2025-12-09", "pay": 46000}
 
 
 def test_a_value_that_python_cannot_hold_names_its_column(tmp_path):
@@ -127,7 +153,7 @@ def test_the_quick_paths_change_no_cell(tmp_path, monkeypatch, seed):
 
     quick = read()
     for function in ("names", "numbers", "text_features", "typed_features", "times"):
-        monkeypatch.setattr(plain_cells, function, lambda *_, **__: None)
+        monkeypatch.setattr(vectorized, function, lambda *_, **__: None)
     assert quick == read()
 
 

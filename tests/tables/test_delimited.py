@@ -31,7 +31,7 @@ CELLS = [
 @pytest.mark.parametrize("seed", range(15))
 def test_rows_and_lines_are_as_written_wherever_a_block_ends(tmp_path, monkeypatch, seed):
     draws, text = random.Random(seed), io.StringIO(newline="")
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", draws.choice([1, 60, 10_000]))
+    monkeypatch.setattr(delimited, "CHUNK_BYTES", draws.choice([1, 60, 10_000]))
     monkeypatch.setattr(files, "SAMPLED_LINES", 1)
     ending, separator = draws.choice(["\n", "\r\n", "\r"]), draws.choice(",;\t|")
     writer = csv.writer(text, delimiter=separator, lineterminator=ending, quoting=csv.QUOTE_ALL)

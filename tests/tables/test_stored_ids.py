@@ -1,11 +1,10 @@
-"""A table that is read otherwise today still finds the import and the batch that it gave before."""
+"""A table that is read otherwise today still finds its batch, and replaces its import."""
 
 import pytest
 
 from banditflow.batch.decide import decide_table
-from banditflow.importers import history
 from banditflow.tables.mapping import MappedTable
-from banditflow.tables.readers import Reading
+from banditflow.tables.readers import ReaderVersion
 from tests.importers.bring import bring
 from tests.tables.tables import save
 
@@ -30,11 +29,12 @@ def test_stored_ids_hold(rig, monkeypatch, row, ids):
         return report.import_id, batch["batch_id"], added, not batch["repeated"]
 
     def as_before(table, *arguments, init=MappedTable.__init__, **options):
-        init(table, *arguments, **options | {"reading": Reading.IDS_AS_WRITTEN})
+        init(table, *arguments, **options | {"version": ReaderVersion.IDS_AS_WRITTEN})
 
     with monkeypatch.context() as patch:
         patch.setattr(MappedTable, "__init__", as_before)
         assert store_both() == (*ids, True, True)
-    assert store_both() == (*ids, False, False)
-    history.remove(rig.store, ids[0])
-    assert (bring(rig, path)[0].import_id == ids[0]) == row.startswith(("u1,41", 'u1,"'))
+    is_same = row.startswith(("u1,41", 'u1,"'))
+    import_id, *others = store_both()
+    assert (import_id == ids[0], *others) == (is_same, ids[1], not is_same, False)
+    assert list(rig.store.ledger.state().imports) == [import_id]

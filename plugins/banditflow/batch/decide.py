@@ -102,7 +102,7 @@ def split(store: Store, contexts: Location | None, attempt: Attempt, options: Ba
         needed=(),
         columns={**(options.columns or {}), "slots": ""},
         features=options.features,
-        ids=experiment.features.ids,
+        feature_config=experiment.features,
         advice="Check the names given for columns and features.",
     )
     as_csv = bool(options.output and options.output.name.lower().endswith(".csv"))

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, PrivateAttr, Tag
 
+from banditflow.config.features import FeatureConfig
 from banditflow.config.loading import read_sql
 from banditflow.config.section import Place, Section, as_list, nearest
 from banditflow.errors import ConfigError
@@ -128,8 +129,10 @@ class LogFormat(NamedTuple):
     tables: Tables = Tables()
     zones: Zones = ()
     by_unit: bool = False  # a reward may name a unit in place of a decision
+    features: FeatureConfig | None = None  # its `ids` and `times`, if it has any
 
     @property
     def key(self) -> list[Any]:
         """The settings as plain values, to name a cache by."""
-        return [self.tables.model_dump(), self.zones, self.by_unit]
+        features = [self.features.ids, self.features.times] if self.features else []
+        return [self.tables.model_dump(), self.zones, self.by_unit, *features]

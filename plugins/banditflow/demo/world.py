@@ -1,6 +1,5 @@
 """Labelled data as a world to act in, where the label is the best action; and `banditflow simulate`."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,11 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.schema import MAX_ACTIONS
 from banditflow.simulation import Simulation
-from banditflow.tables.blocks import Row
 from banditflow.tables.cells import as_number
-from banditflow.tables.files import TableFile
-from banditflow.tables.small import read_csv
+from banditflow.tables.small import SmallTable
 
 SHUTTLE = Path(__file__).with_name("shuttle.csv.gz")
-_MISSING = {"", "na", "n/a", "nan", "null", "?"}
-_NEARLY_A_NUMBER = re.compile(r"[-+]?\d{1,3}([,.\s]\d{3})+([.,]\d+)?|#[A-Z/0]+[!?]")
+_UCI_MISSING = "?"  # as the UCI repository's data sets write it
 
 
 class World:
@@ -29,14 +25,16 @@ class World:
         self, path: Path, seed: int, click_rates: tuple[float, float] = (0, 1), named: bool = False
     ) -> None:
         """An observation of numbers alone is an array, unless its fields must be `named`."""
-        file, table = read_csv(path, ["label"])
-        self._labels = [_label(file, row) for row in table]
+        table = SmallTable(path, {"action": "label"})
+        self._labels = list(map(_label, table.fields["action"]))
         self.actions = sorted(set(self._labels), key=lambda label: (len(label), label))
         if not 2 <= len(self.actions) <= MAX_ACTIONS:
             raise DataError(f"{path} has {len(self.actions)} different labels; it needs 2 to {MAX_ACTIONS}.")
-        columns = {name: _column_values(file, table, name) for name in table[0].cells if name != "label"}
+        columns = {name: _column_values(table, name) for name in table.features}
         rows = list(zip(*columns.values(), strict=True)) or [()] * len(self._labels)
-        named = named or any(isinstance(value, str) for values in columns.values() for value in values)
+        named = named or any(
+            isinstance(value, str | list | dict) for values in columns.values() for value in values
+        )
         self._observations = [dict(zip(columns, row, strict=True)) if named else list(row) for row in rows]
         self._click_rates = click_rates
         self._random = np.random.default_rng(seed)
@@ -57,24 +55,18 @@ class World:
             yield from self._random.permutation(len(self._labels)).tolist()
 
 
-def _label(file: TableFile, row: Row) -> str:
-    if not (text := row.cells["label"]):
-        raise file.error_at(row.line, "label is empty; give every row its best action.")
-    return text if (number := as_number(text, file.separator)) is None else f"{number:.15g}"
+def _label(text: str) -> str:
+    return text if (number := as_number(text, ",")) is None else f"{number:.15g}"
 
 
-def _column_values(file: TableFile, table: list[Row], name: str) -> list[Any]:
-    """Numbers if the column holds nothing else; otherwise categories."""
-    texts = [None if text.lower() in _MISSING else text for text in (row.cells[name] for row in table)]
-    numbers = [None if text is None else as_number(text, file.separator) for text in texts]
-    non_numeric = [row for row, text in enumerate(texts) if text is not None and numbers[row] is None]
-    misspelt = [row for row in non_numeric if _NEARLY_A_NUMBER.fullmatch(table[row].cells[name])]
-    mostly_numeric = 10 * len(non_numeric) < len(texts) - texts.count(None)  # over 90% of the filled cells
-    if misspelt or (non_numeric and mostly_numeric):
-        remedy = "this column looks numeric, so give a plain number without thousands separators, or nothing"
-        wrong = table[(misspelt or non_numeric)[0]]
-        raise file.error_at(wrong.line, f"{name} is {wrong.cells[name]!r}; {remedy}.")
-    return texts if non_numeric else numbers
+def _column_values(table: SmallTable, name: str) -> list[Any]:
+    """Return a feature's values. Raise if a few texts would turn a column of numbers into categories."""
+    values = [None if value == _UCI_MISSING else value for value in table.features[name]]
+    texts = [row for row, value in enumerate(values) if isinstance(value, str)]
+    if texts and 10 * len(texts) < len(values) - values.count(None):
+        advice = "this column looks numeric, so give a number or nothing"
+        raise table.error_at(texts[0], f"{name} is {values[texts[0]]!r}; {advice}.")
+    return values
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Any
 from banditflow.errors import ConfigError, DataError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.tables import cells
-from banditflow.tables.blocks import Row
+from banditflow.tables.chunks import Fault, MappedRow
+from banditflow.tables.dates import Times
 from banditflow.tables.files import TableFile
-from banditflow.tables.mapping import Fault, MappedRow
+from banditflow.tables.raw_chunks import Row
 
 LABEL, ORIGINAL_LABEL = "_label_cost", "_original_label_cost"
 # A slot's outcome, and its probabilities by action, with the chosen action first.
@@ -31,7 +32,7 @@ class DsjsonReader:
                 f"{file} is DSJSON, so its reward is {LABEL} or {ORIGINAL_LABEL}, not {cost!r}."
             )
         self.file, self._cost, self._contexts = file, cost, VwContextReader(actions)
-        self._times = cells.Times(column=lambda: (), source=file, zone=zone)
+        self._times = Times(column=lambda: (), source=file, zone=zone)
         self._relabelled = self._sampled = 0
 
     def __iter__(self) -> Iterator[MappedRow]:
@@ -94,7 +95,7 @@ class DsjsonReader:
             fields["event_id"] = str(event["EventId"])
         if event.get("Timestamp"):
             try:
-                fields["timestamp"] = self._times(event["Timestamp"], separator=",")
+                fields["timestamp"] = self._times.timestamp(event["Timestamp"])
             except ValueError as error:
                 raise ValueError(f"Timestamp {error}") from None
         return fields

@@ -1,4 +1,4 @@
-"""Read a logged bandit, a target policy and a reward model from a CSV file, for `banditflow estimate`."""
+"""Read a logged bandit, a target policy and a reward model from a table, for `banditflow estimate`."""
 
 from itertools import count, takewhile
 from pathlib import Path
@@ -8,32 +8,35 @@ import numpy as np
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import Floats, Logged
 from banditflow.tables.cells import as_number
-from banditflow.tables.small import read_csv
+from banditflow.tables.names import name_key
+from banditflow.tables.small import SmallTable
 
 
 def read_logged(path: Path) -> tuple[Logged, Floats]:
     """Return the logged decisions, and the target policy's probability of each action in each."""
-    file, rows = read_csv(path, ["action", "action_prob", "reward", "target_prob_1", "predicted_reward_1"])
+    table = SmallTable(path, {field: field for field in ("action", "action_prob", "reward")})
+    columns = {name_key(name): values for name, values in (table.features | table.fields).items()}
 
-    def require(is_valid: np.ndarray, column: str, remedy: str) -> None:
+    def require(is_valid: np.ndarray, column: str, advice: str) -> None:
         if not is_valid.all():
-            row = rows[is_valid.argmin()]
-            raise file.error_at(row.line, f"{column} is {row.cells[column]!r}; {remedy}.")
+            value = columns[name_key(column)][row := int(is_valid.argmin())]
+            raise table.error_at(row, f"{column} is {'empty' if value is None else repr(value)}; {advice}.")
 
     def numbers(column: str, low: float = -np.inf, high: float = np.inf) -> Floats:
-        if column not in rows[0].cells:
-            raise DataError(f"{path} has no column {column}. Give a predicted reward for each action.")
-        values = np.array([as_number(row.cells[column], file.separator) for row in rows], dtype=float)
+        if name_key(column) not in columns:
+            raise DataError(f"{path} has no column {column}. Give one for each action, numbered from 1.")
+        cells = columns[name_key(column)]
+        values = np.array([as_number(str(cell), ",") for cell in cells], dtype=float)
         limits = f" from {low:g} to {high:g}" if np.isfinite(low) else ""
         require(np.isfinite(values) & (values >= low) & (values <= high), column, f"give a number{limits}")
         return values
 
-    actions = list(takewhile(lambda action: f"target_prob_{action}" in rows[0].cells, count(1)))
-    predicted = np.column_stack([numbers(f"predicted_reward_{action}") for action in actions])
+    actions = [1, *takewhile(lambda action: name_key(f"target_prob_{action}") in columns, count(2))]
     target = np.column_stack([numbers(f"target_prob_{action}", low=0, high=1) for action in actions])
-    for row, total in zip(rows, target.sum(axis=1), strict=True):
+    predicted = np.column_stack([numbers(f"predicted_reward_{action}") for action in actions])
+    for row, total in enumerate(target.sum(axis=1)):
         if abs(total - 1) > 0.01:
-            raise file.error_at(row.line, f"the target probabilities sum to {total:g}, not 1.")
+            raise table.error_at(row, f"the target probabilities sum to {total:g}, not 1.")
     chosen = numbers("action", low=1, high=len(actions))
     require(chosen % 1 == 0, "action", "give a whole number")
     logged = Logged(

@@ -6,9 +6,7 @@ checks see all parts together, since a folder may be partitioned by action.
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -38,9 +36,8 @@ from banditflow.store.ledger.state import State
 from banditflow.store.rows import ROWS_FILE, SCHEMA
 from banditflow.store.store import Store
 from banditflow.tables.files import TableFile
-from banditflow.tables.folders import Part, Parts, parts_of
+from banditflow.tables.folders import TablePart, TableParts, parts_of
 from banditflow.tables.mapping import MappedTable
-from banditflow.tables.readers import Reading
 from banditflow.times import from_ms
 
 __all__ = ["Options"]
@@ -70,9 +67,9 @@ class Prepared:
     entry: Import | None  # None for a part of a folder that has no usable row
 
 
-def prepare(store: Store, source: Location | Parts, options: Options) -> list[Prepared]:
+def prepare(store: Store, source: Location | TableParts, options: Options) -> list[Prepared]:
     """Read and check a file or a folder, and store its rows. Nothing learns from them before `record`."""
-    parts = source if isinstance(source, Parts) else parts_of(source)
+    parts = source if isinstance(source, TableParts) else parts_of(source)
     actions = tuple(map(str, store.experiment.actions or ()))
     shares = None if options.probability is None else Shares(options.probability, actions)
     filled = [part for part in parts.files if len(parts.files) == 1 or not TableFile(part.location).is_empty]
@@ -104,21 +101,12 @@ class _File:
     """One file that has been read. Its rows wait in a temporary folder until all parts are checked."""
 
     def __init__(
-        self,
-        store: Store,
-        part: Part,
-        options: Options,
-        shares: Shares | None,
-        folder: Path,
-        reading: Reading = Reading.CURRENT,
+        self, store: Store, part: TablePart, options: Options, shares: Shares | None, folder: Path
     ) -> None:
         self._store, self._part, self._folder = store, part, folder
-        self._read_as_before = partial(
-            _File, store, Part(part.location), options, shares, reading=Reading.IDS_AS_WRITTEN
-        )
         self._unchecked = folder.with_name(f"{folder.name}.arrow")
         experiment, catalogue, location = store.experiment, items_in_use(store), part.location
-        source, default = source_of(part, options, experiment, reading), experiment.rewards.default
+        source, default = source_of(part, options, experiment), experiment.rewards.default
         normalizer = Normalizer(
             tuple(map(str, experiment.actions or ())),
             default,
@@ -175,8 +163,9 @@ class _File:
                 f"Only {truncated_list(tested)} were in this test, so it says nothing of other actions."
             )
         times = table["time_ms"].to_numpy()
+        self._digest.update(to_json(tested) if tested else b"")
         entry = Import(
-            id=self._id(tested),
+            id=f"import-{self._digest.hexdigest()[:16]}",
             start=from_ms(int(times.min())),
             end=from_ms(int(times.max()) + 1),
             file=self._part.location.name,
@@ -187,31 +176,11 @@ class _File:
             rewarded=np.count_nonzero(table["reward"].to_numpy()),
             reward_sum=self.report.reward_sum,
         )
-        if stored := self._stored_before(entry, tested):
-            entry = stored
-            self.report.notes = [
-                "An earlier version read some of its ids, null markers or partition columns otherwise. To "
-                f"have them read as today, take out {stored.id} with --remove, and import the file again."
-            ]
         self.report.import_id = entry.id
         if not self._store.outputs.find(entry.id):
             pq.write_table(table, self._folder / ROWS_FILE, compression="zstd", store_schema=False)
             self._store.outputs.publish(entry.id, self._folder, self.report)
         return Prepared(self.report, entry)
-
-    def _id(self, tested: list[str] | None) -> str:
-        digest = self._digest.copy()
-        digest.update(to_json(tested) if tested else b"")
-        return f"import-{digest.hexdigest()[:16]}"
-
-    def _stored_before(self, entry: Import, tested: list[str] | None) -> Import | None:
-        """Return the import of this file with these options, if an earlier reading gave it another id."""
-        for stored in self._store.ledger.state().imports.values():
-            if stored.checksum == entry.checksum and stored.id != entry.id:
-                with suppress(DataError):
-                    if self._read_as_before(self._folder.with_suffix(".before"))._id(tested) == stored.id:
-                        return stored
-        return None
 
     def _checksum(self, taken: set[str]) -> str:
         """Return what a later import knows this file by. Equal files in other partitions are other files."""
@@ -236,7 +205,7 @@ def _sample(files: Sequence[_File]) -> pa.Table:
 def record(store: Store, prepared: Prepared) -> bool:
     """Put the import in the ledger, and return whether its rows are new.
 
-    The same file, read with other options, replaces its earlier import.
+    The same file, read with other options or by a later release, replaces its earlier import.
     """
     if (entry := prepared.entry) is None:
         return False

@@ -15,7 +15,7 @@ from banditflow.jobs.join.parsing import LineParser
 from banditflow.schema import CARRIED, CATALOGUE_VERSION, FIELDS, MAX_DEPTH
 from banditflow.store.rows import sample_prob
 from banditflow.tables import cells
-from banditflow.tables.mapping import Fault, MappedRow
+from banditflow.tables.chunks import Fault, MappedRow
 from banditflow.values import too_deep
 
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"

@@ -22,13 +22,13 @@ from banditflow.schema import FIELDS
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
 from banditflow.store.rows import SCHEMA
-from banditflow.tables.blocks import LineError
+from banditflow.tables.chunks import Fault, MappedRow
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.files import TableFile
-from banditflow.tables.folders import Part, Parts
-from banditflow.tables.mapping import Fault, MappedRow, MappedTable
+from banditflow.tables.folders import TablePart, TableParts
+from banditflow.tables.mapping import MappedTable
 from banditflow.tables.names import name_key
-from banditflow.tables.readers import Reading
+from banditflow.tables.raw_chunks import LineError
 
 MAX_ROWS = 2_000_000
 LINE_STATUSES = ("used", "duplicate", "conflicting", "not_shown", "erased", "malformed", "blank")
@@ -59,7 +59,7 @@ class Rejection(BaseModel):
     first_value: str | None
 
 
-def source_of(part: Part, options: Options, experiment: Experiment, reading: Reading) -> Source:
+def source_of(part: TablePart, options: Options, experiment: Experiment) -> Source:
     """Return the reader for the file's format: DSJSON, Vowpal Wabbit's, or a table."""
     file, columns = TableFile(part.location), options.columns
     actions, zone = tuple(map(str, experiment.actions or ())), experiment.timezone
@@ -81,14 +81,13 @@ def source_of(part: Part, options: Options, experiment: Experiment, reading: Rea
         )
     logged = not options.without_probabilities and options.probability is None
     return MappedTable(
-        Parts(part.location, [part]),
+        TableParts(part.location, [part]),
         wanted=IMPORTED_FIELDS,
         needed=["action", "reward", *(["action_prob"] if logged else [])],
         columns=columns,
         features=options.features,
         zone=zone,
-        reading=reading,
-        ids=experiment.features.ids,
+        feature_config=experiment.features,
         advice="Name yours with --column FIELD=NAME and --features. If no probability was logged, give an "
         "A/B test's with --probability, or train on the rows all the same with --without-probabilities.",
     )

@@ -20,7 +20,7 @@ from banditflow.tables.arrays import replace_rows, rows_where, to_json_objects, 
 from banditflow.tables.cells import from_json_text
 from banditflow.tables.chunks import Chunk, Fault
 from banditflow.tables.files import PARQUET_MAGIC
-from banditflow.tables.folders import Part, Parts, partition_of, without_arrival
+from banditflow.tables.folders import TablePart, TableParts, partition_of, without_date_folders
 from banditflow.tables.header import SAMPLED_LINES, find_header
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.names import find
@@ -49,7 +49,7 @@ def starts_like_table(start: bytes, location: Location, role: Role, log_format: 
     lines.seek(0)
     top = list(islice(lines, SAMPLED_LINES))
     needed = [columns.get(field) or field for field in _needed(role, log_format)]
-    partition = without_arrival(_partition(location), needed)
+    partition = without_date_folders(_partition(location), needed)
     if keys := {key for line in top for key in _keys(line)}:
         return _are_other_keys({*keys, *partition}, needed, role, log_format)
     try:
@@ -115,12 +115,13 @@ def log_table(
     """Open a log file as a table of decisions or of rewards."""
     is_rewards, tables = role == "rewards", log_format.tables
     return MappedTable(
-        Parts(location, [Part(location, _partition(location))]),
+        TableParts(location, [TablePart(location, _partition(location))]),
         wanted=[field.name for field in OF_ROLE[role]],
         needed=[*_needed(role, log_format), *also_needed],
         zone=None,  # leave local times as text: the join applies the zone that held at each time
         columns=getattr(tables, role),
         features=() if is_rewards else tables.features,
+        feature_config=log_format.features,
         sparse=not also_needed,  # an hour's events may all lack a key
         advice=f"Name its columns in logs.tables.{role}{'' if is_rewards else ' and logs.tables.features'}.",
     )

@@ -19,8 +19,9 @@ from banditflow.schema import Role
 from banditflow.storage.compression import GZIP_ERRORS, GZIP_MAGIC
 from banditflow.storage.location import ListedFile, Location, Snapshot
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
+from banditflow.tables.chunks import MappedRow
 from banditflow.tables.files import PARQUET_MAGIC
-from banditflow.tables.mapping import MappedRow, MappedTable
+from banditflow.tables.mapping import MappedTable
 from banditflow.tables.parquet import spark_times
 
 RemovalTest = Callable[[Fields, bytes], bool]  # whether to remove a line, by its fields and its text

@@ -20,8 +20,8 @@ from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.compression import GZIP_ERRORS, decompressed
 from banditflow.storage.duckdb_engine import Connection
 from banditflow.storage.location import Location
-from banditflow.tables.blocks import LineError
 from banditflow.tables.files import DamagedFileError
+from banditflow.tables.raw_chunks import LineError
 
 BLOCK_BYTES = 2 * 2**20
 SMALL_BYTES = 8 * 2**20  # a file up to this size is read in one request

@@ -409,6 +409,7 @@ class _Planner:
             },
             open_metrics=sorted(experiment.metric_waits.keys() - closed),
             parts=sorted(experiment.rewards.parts.keys() & closed),
+            features=self._log_format.features,
             zones=self._log_format.zones,
             erasures=self._erasures,
             credit=experiment.rewards.credit if self._log_format.by_unit else None,

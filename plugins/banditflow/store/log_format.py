@@ -1,5 +1,6 @@
 """Work out how the experiment's logs are read, from its settings and the zones of its earlier joins."""
 
+from banditflow.config.features import FeatureConfig
 from banditflow.config.logs import LogFormat
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
@@ -10,7 +11,9 @@ def log_format_of(store: Store, state: State, *, afresh: bool = False) -> LogFor
     """Return the format for the next join. `afresh` reads the whole past in today's zone."""
     experiment = store.experiment
     zones = _zones(state, experiment.timezone, afresh)
-    return LogFormat(experiment.logs.tables, zones, by_unit=experiment.rewards.match == "unit_id")
+    ids, times = experiment.features.ids, experiment.features.times
+    features = FeatureConfig(ids=ids, times=times) if ids or times else None
+    return LogFormat(experiment.logs.tables, zones, experiment.rewards.match == "unit_id", features)
 
 
 def _zones(state: State, zone: str, afresh: bool) -> Zones:

@@ -27,11 +27,11 @@ class ReadColumn(NamedTuple):
 def read_column(
     cells: Values,
     read: Callable[[Any], Any],
-    read_plain: Callable[[pa.Array], pa.Array | None] = lambda _: None,
+    read_vectorized: Callable[[pa.Array], pa.Array | None] = lambda _: None,
 ) -> ReadColumn:
     """Apply `read`, which may raise ValueError, to each filled cell.
 
-    `read_plain` is a quicker way to the same result for the usual cells, and gives null for the rest.
+    `read_vectorized` is a quicker way to the same result for the usual cells, and gives null for the rest.
     """
     if isinstance(cells, list):
         return _read_values(cells, read)
@@ -40,11 +40,11 @@ def read_column(
         distinct, codes = encoded.dictionary, encoded.indices
     except pa.ArrowNotImplementedError:  # nested values have no hash
         distinct, codes = cells, pa.array(np.arange(len(cells)))
-    plain = read_plain(distinct)
-    plain = pa.nulls(len(distinct), pa.float64()) if plain is None else plain
-    rest = rows_where(plain.is_null())
+    usual = read_vectorized(distinct)
+    usual = pa.nulls(len(distinct), pa.float64()) if usual is None else usual
+    rest = rows_where(usual.is_null())
     others, errors = _read_values(to_values(distinct.take(rest)), read)
-    array = replace_rows(plain, rest, others).take(codes)
+    array = replace_rows(usual, rest, others).take(codes)
     if not errors:
         return ReadColumn(array, {})
     by_code = {int(rest[position]): error for position, error in errors.items()}
@@ -98,6 +98,23 @@ def to_array(values: Sequence[Any]) -> pa.Array:
             return only_where(pc.is_finite(array), array) if arrow_type == pa.float64() else array
     texts = pa.array([to_json(value, inf_nan_mode="null") for value in values], pa.string())
     return JSON.wrap_array(only_where(pc.not_equal(texts, "null"), texts))
+
+
+def objects_to_columns(objects: Sequence[dict[str, Any] | None]) -> dict[str, pa.Array]:
+    """Return a column for each key that any of the objects has."""
+    filled = [members or {} for members in objects]
+    names = dict.fromkeys(name for members in filled for name in members)
+    return {name: to_array([members.get(name) for members in filled]) for name in names}
+
+
+def append_values(
+    columns: dict[str, list[Any]], length: int, more: Mapping[str, pa.Array], rows: int
+) -> None:
+    """Add `rows` rows to lists of this `length`. Where either side lacks a column, it is filled with None."""
+    for name, array in more.items():
+        columns.setdefault(name, [None] * length).extend(to_values(array))
+    for name in columns.keys() - more.keys():
+        columns[name] += [None] * rows
 
 
 def to_values(array: Values) -> list[Any]:

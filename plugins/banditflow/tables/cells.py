@@ -3,18 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from datetime import UTC, date, datetime, time
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 
-from dateutil import parser
-
 from banditflow.errors import DataError
+from banditflow.runtime import cached_property
 from banditflow.schema import MAX_NAME, MAX_REWARD
 from banditflow.tables import repeated_keys
-from banditflow.times import ISO_TIME, read_event_time, start_of, to_ms
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "\\n"})
 # In a column of ids, only as programs write them: a customer may be called Nan.
@@ -27,10 +22,6 @@ _WITH_THOUSANDS = re.compile(
 )
 ERROR_VALUES = frozenset({"inf", "-inf", "#div/0!", "#value!", "#num!", "#ref!"})
 _LEADING_ZERO = re.compile(r"0\d+")  # a code, such as a postcode, and not a number
-_DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
-_SERIAL_DAYS = range(36526, 54789)  # a spreadsheet's numbers for the days of 2000 to 2049
-_SERIAL_DAY_OF_1970 = 25569
-_DEFAULT_DATE = datetime(1, 1, 1, tzinfo=UTC)
 
 
 def as_number(text: str, separator: str) -> float | None:
@@ -126,99 +117,3 @@ def nested(value: Any) -> list[Any] | dict[str, Any]:
     if not isinstance(value, list | dict):
         raise ValueError("is not a JSON array or object")
     return value
-
-
-class Times:
-    """Reads one column's times as epoch seconds. It also knows the spellings that spreadsheets write.
-
-    Without a `zone`, a date, a midnight, or a time that names no zone stays ISO text.
-    """
-
-    def __init__(self, column: Callable[[], Iterable[Any]], source: object, zone: str | None = "UTC") -> None:
-        self._column, self._source, self._zone = column, source, zone
-        self._holds_serial_days: bool | None = None
-
-    def __call__(self, value: Any, separator: str) -> float | str:
-        moment = self._read(value, separator)
-        if self._zone or (isinstance(moment, datetime) and moment.tzinfo and not _is_midnight(moment)):
-            return to_ms(start_of(moment, self._zone or "UTC")) / 1000
-        return moment.isoformat()
-
-    def _read(self, value: Any, separator: str) -> datetime | date:
-        text = str(value).strip()
-        if re.fullmatch(r"\d[.,]\d{1,6}E\+\d\d", text):
-            raise ValueError("has been rounded by a spreadsheet")
-        if (number := as_number(text, separator)) is None:
-            return read_event_time(self._parse_if_not_iso(value))
-        if _SERIAL_DAYS.start <= number < _SERIAL_DAYS.stop:
-            return datetime.fromtimestamp(self._from_serial_days(number, separator), UTC).replace(tzinfo=None)
-        return read_event_time(number)
-
-    def _parse_if_not_iso(self, value: Any) -> Any:
-        """Return a time such as 1 Mar 2026 as a datetime or a date, and any other value as it is."""
-        if isinstance(value, str) and not re.match(ISO_TIME, value.strip().upper()):
-            with suppress(ValueError, OverflowError, TypeError):
-                moment = self.parse_text(value.strip())
-                return moment if ":" in value or not _is_midnight(moment) else moment.date()
-        return value
-
-    def _from_serial_days(self, days: float, separator: str) -> float:
-        if self._holds_serial_days is None:
-            self._holds_serial_days = _are_serial_days(
-                as_number(str(value), separator) for value in self._column()
-            )
-        if not self._holds_serial_days:
-            raise ValueError(
-                "is not a date, but a counter or a spreadsheet's day number that has lost its seconds "
-                "(format the column as date and time)"
-            )
-        return round((days - _SERIAL_DAY_OF_1970) * 86400, 3)
-
-    def parse_text(self, text: str) -> datetime:
-        """Parse a time in any usual spelling. The column's other dates settle whether the day comes first."""
-        day_first = False
-        if match := _DAY_AND_MONTH.search(text):
-            day_first = match[2] == "." or (match[1] != match[3] and self._is_day_first(text))
-        # dateutil reads GMT+1 as POSIX does, with the sign reversed.
-        text = re.sub(r"(?i)(GMT|UTC)(?=[+-]\d)", "", text)
-        return parser.parse(text, default=_DEFAULT_DATE, dayfirst=day_first, tzinfos=_require_offset)
-
-    def _is_day_first(self, example: str) -> bool:
-        if len(self._day_first_evidence) != 1:
-            raise DataError(
-                f"{self._source}: in {example!r}, the day may come first or second, and the other dates do "
-                "not settle it. Write dates like 2026-03-01."
-            )
-        return True in self._day_first_evidence
-
-    @cached_property
-    def _day_first_evidence(self) -> set[bool]:
-        """Whether the day comes first, according to each date in the column that has a number over 12."""
-        dates = filter(None, (_DAY_AND_MONTH.search(str(value)) for value in self._column()))
-        pairs = {(int(match[1]), int(match[3])) for match in dates}
-        return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
-
-
-def _is_midnight(moment: datetime | date) -> bool:
-    return not isinstance(moment, datetime) or moment.time() == time()
-
-
-def _are_serial_days(column: Iterable[float | None]) -> bool:
-    """Return whether a column holds a spreadsheet's days, to the second, rather than a counter."""
-    inside = outside = 0
-    has_seconds = False
-    for days in filter(None, column):
-        if _SERIAL_DAYS.start <= days < _SERIAL_DAYS.stop:
-            inside += 1
-            # A second takes five decimals. A 32-bit float shows more, but moves in steps of 1/256.
-            has_seconds = has_seconds or (round(days, 4) != days and not (days * 256).is_integer())
-        else:
-            outside += days < 1e8  # larger numbers are Unix times
-    return has_seconds and inside >= 9 * outside  # at least nine in ten are in range
-
-
-def _require_offset(abbreviation: str | None, offset: int | None) -> int | None:
-    """Return a zone's offset for dateutil. Raise for a bare abbreviation such as CST, which is ambiguous."""
-    if abbreviation and offset is None:
-        raise ValueError("several zones share such a name")
-    return offset

@@ -1,8 +1,7 @@
-"""Read a block of a file's rows as columns of fields and features."""
+"""Read a chunk of a file's rows as columns of fields and features."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.errors import DataError
+from banditflow.runtime import cached_property
 from banditflow.tables import repeated_keys
-from banditflow.tables.arrays import JSON, to_array, to_json_objects, to_values
-from banditflow.tables.blocks import Row
+from banditflow.tables.arrays import JSON, objects_to_columns, to_json_objects, to_values
+from banditflow.tables.column_roles import Cells, MatchedChunk
 from banditflow.tables.files import TableFile
-from banditflow.tables.plan import Cells, PlannedBlock
-from banditflow.tables.readers import Readers, Reading, is_empty
+from banditflow.tables.raw_chunks import Row
+from banditflow.tables.readers import Readers, ReaderVersion, is_empty
 
 
 class Fault(NamedTuple):
@@ -44,21 +44,21 @@ class Chunk:
     The keys of JSON lines may differ from line to line, so their features are the field `observation`.
     """
 
-    def __init__(self, file: TableFile, planned: PlannedBlock, readers: Readers) -> None:
-        self.file, self._planned, self._readers = file, planned, readers
-        block, plans = planned.block, planned.distinct_plans
-        self.lines = block.lines
-        self.faults = {row: Fault(reason) for row, reason in block.faults.items()}
-        if readers.reading > Reading.LITERAL:
+    def __init__(self, file: TableFile, matched: MatchedChunk, readers: Readers) -> None:
+        self.file, self._matched, self._readers = file, matched, readers
+        raw, row_roles = matched.raw, matched.distinct_roles
+        self.lines = raw.lines
+        self.faults = {row: Fault(reason) for row, reason in raw.faults.items()}
+        if readers.version > ReaderVersion.JSON_AS_TEXT:
             self._note_repeated_fields()
-        names = dict.fromkeys(name for plan in plans for name in plan.fields)
-        cells = {name: planned.field(name) for name in names}
-        if block.objects and any(plan.features is not None for plan in plans):
-            cells["observation"] = planned.json_observations(readers.feature)
+        names = dict.fromkeys(name for roles in row_roles for name in roles.fields)
+        cells = {name: matched.field(name) for name in names}
+        if raw.objects and any(roles.features is not None for roles in row_roles):
+            cells["observation"] = matched.json_observations(readers)
         self.fields = {name: self._field(name, cells[name]) for name in cells}
         self._columns = None  # of the features
-        if not block.objects and plans[0].features is not None:
-            self._columns = {name: self._feature(name) for name in plans[0].features}
+        if not raw.objects and row_roles[0].features is not None:
+            self._columns = {name: self._feature(name) for name in row_roles[0].features}
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -69,13 +69,21 @@ class Chunk:
 
         A column has the type of its filled cells in this chunk, or holds JSON if they are nested or mixed.
         """
-        if self._columns is not None or any(plan.features is None for plan in self._planned.distinct_plans):
+        if self._columns is not None or any(roles.features is None for roles in self._matched.distinct_roles):
             return self._columns
         objects = to_values(self.fields["observation"])
-        if any(isinstance(features, list) for features in objects):  # a key is repeated
-            return None
-        names = dict.fromkeys(name for features in objects for name in features or ())
-        return {name: to_array([(features or {}).get(name) for features in objects]) for name in names}
+        has_repeated_key = any(isinstance(features, list) for features in objects)
+        return None if has_repeated_key else objects_to_columns(objects)
+
+    def feature_columns(self) -> dict[str, pa.Array]:
+        """Return the features by name, also if a column `observation` holds them as objects."""
+        if self.features is not None:
+            return self.features
+        objects = to_values(JSON.wrap_array(self.observations()))
+        for row, features in enumerate(objects):
+            if features and not isinstance(features, dict):
+                raise self.error_at(row, "observation is an array. Give that column another name.")
+        return objects_to_columns(objects)
 
     def observations(self) -> pa.Array:
         """Return each row's observation as JSON text, or null if it has none."""
@@ -92,21 +100,21 @@ class Chunk:
     def rows(self) -> Iterator[MappedRow]:
         """Yield the rows one by one, which is far slower than to work on the columns."""
         columns = {name: to_values(array) for name, array in self.columns().items()}
-        for number, row in enumerate(self._planned.block.rows()):
+        for number, row in enumerate(self._matched.raw.rows()):
             fields = {name: values[number] for name, values in columns.items() if values[number] is not None}
             yield MappedRow(row, {} if row.fault else fields, self.faults.get(number))
 
     def other_cells(self) -> list[list[tuple[str, str]]] | None:
         """Return each row's filled cells that are neither a field nor its time of arrival, as sorted text."""
-        block, plans = self._planned.block, self._planned.plans
-        if not any(plan.others for plan in self._planned.distinct_plans):
+        raw, row_roles = self._matched.raw, self._matched.row_roles
+        if not any(roles.others for roles in self._matched.distinct_roles):
             return None
-        if block.objects is None:
-            block = replace(block, columns={column: block.columns[column] for _, column in plans[0].others})
-            plans = plans * len(block)
+        if raw.objects is None:
+            raw = replace(raw, columns={column: raw.columns[column] for _, column in row_roles[0].others})
+            row_roles = row_roles * len(raw)
         return [
-            [(name, str(row.cells[key])) for name, key in plan.others if not is_empty(row.cells.get(key))]
-            for row, plan in zip(block.rows(), plans, strict=True)
+            [(name, str(row.cells[key])) for name, key in roles.others if not is_empty(row.cells.get(key))]
+            for row, roles in zip(raw.rows(), row_roles, strict=True)
         ]
 
     def error_at(self, row: int, problem: str) -> DataError:
@@ -118,20 +126,20 @@ class Chunk:
         for row, (reason, value) in errors.items():
             if row not in self.faults or name == "timestamp":  # the time says which window counts the row
                 self.faults[row] = Fault(f"{name} {reason}", value, name)
-        if name == "reward" and any(plan.negate_reward for plan in self._planned.distinct_plans):
-            negated = np.resize([plan.negate_reward for plan in self._planned.plans], len(self))
+        if name == "reward" and any(roles.negate_reward for roles in self._matched.distinct_roles):
+            negated = np.resize([roles.negate_reward for roles in self._matched.row_roles], len(self))
             return pc.if_else(negated, pc.subtract(0.0, array), array)  # never -0.0
         return array
 
     def _feature(self, name: str) -> pa.Array:
-        array, errors = self._readers.features(name, *self._planned.feature(name))
+        array, errors = self._readers.features(name, *self._matched.feature(name))
         for row, (reason, _) in errors.items():
             self.faults.setdefault(row, Fault(f"a feature cannot be read: {reason}"))
         return array
 
     def _note_repeated_fields(self) -> None:
-        for row, cells in enumerate(self._planned.block.objects or ()):
+        for row, cells in enumerate(self._matched.raw.objects or ()):
             for column in repeated_keys.repeated_keys(cells) if type(cells) is not dict else ():
-                for name, path in self._planned.plans[row].fields.items():
+                for name, path in self._matched.row_roles[row].fields.items():
                     if path[0] == column:
                         self.faults.setdefault(row, Fault(f"{name} is given twice", cells[column], name))

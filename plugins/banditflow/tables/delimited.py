@@ -1,4 +1,4 @@
-"""Read a CSV file in blocks of rows, with Arrow's parser, and keep the line of each row."""
+"""Read a CSV file in chunks of rows, with Arrow's parser, and keep the line of each row."""
 
 import csv
 import io
@@ -15,9 +15,9 @@ import pyarrow.csv
 
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.tables.arrays import rows_where
-from banditflow.tables.blocks import BLOCK_BYTES, BLOCK_ROWS, TOO_LONG, Block, LineError, Spelling
 from banditflow.tables.header import find_header, is_total
 from banditflow.tables.quoting import may_be_rows, with_doubled_quotes, without_spaces_before_quotes
+from banditflow.tables.raw_chunks import CHUNK_BYTES, CHUNK_ROWS, TOO_LONG, CellFormat, LineError, RawChunk
 
 _OPEN_QUOTE = "a quote is left open. Close or remove it."
 _LINE_END = r"\r\n?|\n"
@@ -44,13 +44,13 @@ class CsvReader:
         self.unnamed: set[int] = set()  # the numbers of columns that have values, but no name
         self.had_backslashes = False
 
-    def blocks(self, rest: IO[str]) -> Iterator[Block]:
+    def raw_chunks(self, rest: IO[str]) -> Iterator[RawChunk]:
         """Yield the rows. `rest` is the file after the top lines."""
         if self._above:
             fault = f"the row lies above the header, which is line {self._line}"
             ends, spans = np.array([(row.line, row.line_count) for row in self._above]).T
             columns = [pa.repeat("", len(ends))] * len(self._names)
-            yield self._block(columns, ends, spans, np.full(len(ends), fault, object))
+            yield self._raw_chunk(columns, ends, spans, np.full(len(ends), fault, object))
         units_line = self._header.units_line()
         unfinished = ""  # the lines of a row whose quote is still open
         for text, is_last in self._texts(rest):
@@ -58,12 +58,12 @@ class CsvReader:
             standard = with_doubled_quotes(written, self.separator) if self._backslashes else written
             self.had_backslashes |= standard != written
             line_count = _count_lines(standard)
-            if block := self._rows(without_spaces_before_quotes(standard, self.separator), line_count):
-                if block.lines[0] == units_line:
-                    block.faults[0] = "the row holds units, not data"
-                if is_last and is_total([cells[-1].as_py() for cells in block.columns.values()]):
-                    block.faults[len(block) - 1] = "the row looks like a total of the others"
-                yield block
+            if raw := self._rows(without_spaces_before_quotes(standard, self.separator), line_count):
+                if raw.lines[0] == units_line:
+                    raw.faults[0] = "the row holds units, not data"
+                if is_last and is_total([cells[-1].as_py() for cells in raw.columns.values()]):
+                    raw.faults[len(raw) - 1] = "the row looks like a total of the others"
+                yield raw
             lines_read, unfinished = self._line - first_line, ""
             if lines_read < line_count:
                 unfinished = "".join(io.StringIO(written, newline="").readlines()[lines_read:])
@@ -75,7 +75,7 @@ class CsvReader:
     def _texts(self, rest: IO[str]) -> Iterator[tuple[str, bool]]:
         """Yield what lies below the header in stretches of whole lines, and whether each is the last."""
         top = self._top[self._line :]
-        size = min(BLOCK_BYTES, BLOCK_ROWS * sum(map(len, top)) // len(top) if top else BLOCK_BYTES)
+        size = min(CHUNK_BYTES, CHUNK_ROWS * sum(map(len, top)) // len(top) if top else CHUNK_BYTES)
         text = "".join(top) + rest.read(size)
         while text:
             whole = text + rest.readline(MAX_LINE_BYTES + 1)
@@ -86,7 +86,7 @@ class CsvReader:
             text = rest.read(size)
             yield whole if whole.endswith(("\n", "\r")) else f"{whole}\n", not text
 
-    def _rows(self, text: str, line_count: int) -> Block:
+    def _rows(self, text: str, line_count: int) -> RawChunk:
         """Return the rows that are not blank, up to one whose quote is still open at the end of the text."""
         # Add a row to drop. It is the last one, or else the end of the one that is unfinished.
         columns, ragged = _parse(
@@ -112,8 +112,10 @@ class CsvReader:
         if is_blank.true_count:
             kept = rows_where(pc.or_(pc.invert(is_blank), faults.astype(bool)))
             self.blank += len(spans) - len(kept)
-            return self._block([cells.take(kept) for cells in columns], ends[kept], spans[kept], faults[kept])
-        return self._block(columns, ends, spans, faults)
+            return self._raw_chunk(
+                [cells.take(kept) for cells in columns], ends[kept], spans[kept], faults[kept]
+            )
+        return self._raw_chunk(columns, ends, spans, faults)
 
     def _require_closed_quotes(self, cells: list[str], start: int, end: int, fault: str | None) -> None:
         """Raise if a row of several lines may be several rows, between two quotes that mean nothing."""
@@ -128,20 +130,20 @@ class CsvReader:
                     "rows. Remove the quote, or save the table as Parquet.",
                 )
 
-    def _block(
+    def _raw_chunk(
         self, columns: list[pa.Array], ends: np.ndarray, spans: np.ndarray, faults: np.ndarray
-    ) -> Block:
-        block = Block(Spelling("csv", self.separator), ends)
-        block.faults = {row: faults[row] for row in np.flatnonzero(faults).tolist()}
-        block.line_counts = {row: int(spans[row]) for row in np.flatnonzero(spans > 1).tolist()}
+    ) -> RawChunk:
+        raw = RawChunk(CellFormat("csv", self.separator), ends)
+        raw.faults = {row: faults[row] for row in np.flatnonzero(faults).tolist()}
+        raw.line_counts = {row: int(spans[row]) for row in np.flatnonzero(spans > 1).tolist()}
         for number, (name, cells) in enumerate(zip(self._names, columns, strict=True), 1):
-            if block.faults:
+            if raw.faults:
                 cells = pc.if_else(faults.astype(bool), "", cells)
             if name:
-                block.columns[name] = cells
+                raw.columns[name] = cells
             elif pc.not_equal(cells, "").true_count:
                 self.unnamed.add(number)
-        return block
+        return raw
 
 
 def _parse(text: str, separator: str, width: int) -> tuple[list[pa.Array], dict[int, list[str]]]:

@@ -1,4 +1,4 @@
-"""Open a CSV, Parquet or JSON-lines file, gzipped or not, and read it in blocks of rows."""
+"""Open a CSV, Parquet or JSON-lines file, gzipped or not, and read it in chunks of rows."""
 
 import codecs
 import io
@@ -16,20 +16,20 @@ from banditflow.schema import MAX_LINE_BYTES
 from banditflow.storage.compression import GZIP_ERRORS, decompressed
 from banditflow.storage.location import Location
 from banditflow.tables import repeated_keys
-from banditflow.tables.blocks import (
-    BLOCK_BYTES,
-    BLOCK_ROWS,
-    TOO_LONG,
-    Block,
-    Format,
-    LineError,
-    Row,
-    Spelling,
-)
 from banditflow.tables.delimited import CsvReader
 from banditflow.tables.header import SAMPLED_LINES
 from banditflow.tables.names import name_key
-from banditflow.tables.parquet import parquet_blocks
+from banditflow.tables.parquet import parquet_chunks
+from banditflow.tables.raw_chunks import (
+    CHUNK_BYTES,
+    CHUNK_ROWS,
+    TOO_LONG,
+    CellFormat,
+    Format,
+    LineError,
+    RawChunk,
+    Row,
+)
 
 PARQUET_MAGIC = b"PAR1"
 _OTHER_FORMATS = {
@@ -72,21 +72,21 @@ class TableFile:
         """The separator that the latest pass found."""
         return self.csv.separator if self.csv else ","
 
-    def blocks(self) -> Iterator[Block]:
-        """Yield the rows in blocks, and count the blank ones in `blank`."""
+    def raw_chunks(self) -> Iterator[RawChunk]:
+        """Yield the rows in chunks, and count the blank ones in `blank`."""
         self.blank = 0
         with self._opened() as file:
             if self.format == "parquet":
-                blocks = parquet_blocks(file, self)
+                raw_chunks = parquet_chunks(file, self)
             else:
                 text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
-                blocks = self._csv_blocks(text) if self.format == "csv" else self._json_blocks(text)
-            yield from map(self._with_partition, blocks)
+                raw_chunks = self._csv_chunks(text) if self.format == "csv" else self._json_chunks(text)
+            yield from map(self._with_partition, raw_chunks)
 
     def rows(self) -> Iterator[Row]:
         """Yield the rows one by one."""
-        for block in self.blocks():
-            yield from block.rows()
+        for raw in self.raw_chunks():
+            yield from raw.rows()
 
     def lines(self) -> Iterator[str]:
         """Yield the lines of a text file, with their line ends."""
@@ -136,24 +136,24 @@ class TableFile:
                 raise self.error_at(number, TOO_LONG)
             yield line.removeprefix("\ufeff")  # concatenated files may each have a byte order mark
 
-    def _with_partition(self, block: Block) -> Block:
+    def _with_partition(self, raw: RawChunk) -> RawChunk:
         """Add the columns that the file's folders give, unless the file has them itself."""
-        present = set(map(name_key, block.columns))
+        present = set(map(name_key, raw.columns))
         added = {name: value for name, value in self._partition.items() if name_key(name) not in present}
-        block.from_folders = added.keys()
-        if block.objects is None:
-            block.columns |= {name: pa.repeat(value, len(block)) for name, value in added.items()}
+        raw.partition_columns = added.keys()
+        if raw.objects is None:
+            raw.columns |= {name: pa.repeat(value, len(raw)) for name, value in added.items()}
         elif added:
-            for cells in block.objects:
+            for cells in raw.objects:
                 cells.update({name: value for name, value in added.items() if name not in cells})
-        return block
+        return raw
 
-    def _csv_blocks(self, text: IO[str]) -> Iterator[Block]:
+    def _csv_chunks(self, text: IO[str]) -> Iterator[RawChunk]:
         self.csv = CsvReader(_sample(self._lines(text)), self._needed, self, self._backslashes)
-        yield from self.csv.blocks(text)
+        yield from self.csv.raw_chunks(text)
         self.blank = self.csv.blank
 
-    def _json_blocks(self, text: IO[str]) -> Iterator[Block]:
+    def _json_chunks(self, text: IO[str]) -> Iterator[RawChunk]:
         """Parse each line by itself. Arrow's reader refuses a key that changes its type or repeats."""
         numbers, objects, faults, size = list[int](), list[dict[str, Any]](), dict[int, str](), 0
         for number, line in enumerate(self._lines(text), 1):
@@ -169,11 +169,11 @@ class TableFile:
             numbers.append(number)
             objects.append(cells)
             size += len(line)
-            if size >= BLOCK_BYTES or len(objects) == BLOCK_ROWS:
-                yield Block(Spelling("jsonl"), np.array(numbers), objects=objects, faults=faults)
+            if size >= CHUNK_BYTES or len(objects) == CHUNK_ROWS:
+                yield RawChunk(CellFormat("jsonl"), np.array(numbers), objects=objects, faults=faults)
                 numbers, objects, faults, size = [], [], {}, 0
         if objects:
-            yield Block(Spelling("jsonl"), np.array(numbers), objects=objects, faults=faults)
+            yield RawChunk(CellFormat("jsonl"), np.array(numbers), objects=objects, faults=faults)
 
 
 def _sample(lines: Iterator[str]) -> list[str]:

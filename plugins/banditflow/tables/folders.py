@@ -25,30 +25,30 @@ _LOG_FOLDERS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     """One file of a table."""
 
     location: Location
     partition: Mapping[str, str] = {}  # the columns that its folders give, as in segment=new/
 
 
-class Parts(NamedTuple):
+class TableParts(NamedTuple):
     """The files of one table."""
 
     location: Location  # the folder, or the only file
-    files: Sequence[Part]
-    passed_over: Sequence[str] = ()  # files in the folder that are neither parts nor markers
+    files: Sequence[TablePart]
+    ignored: Sequence[str] = ()  # files in the folder that are neither parts nor markers
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about which files were read."""
-        if self.passed_over:
-            yield f"Not read, since they are not named like parts: {truncated_list(self.passed_over)}."
+        if self.ignored:
+            yield f"Not read, since they are not named like parts: {truncated_list(self.ignored)}."
 
 
-def parts_of(location: Location) -> Parts:
+def parts_of(location: Location) -> TableParts:
     """Return a file, or the files in a folder in the order of their paths."""
     if not location.fs.isdir(location.path):
-        return Parts(location, [Part(location)])
+        return TableParts(location, [TablePart(location)])
     require_outside_table_format(location)
     root = location.path.rstrip("/")
     listed = walk(Location(location.fs, root), lambda folder: not re.match("_[^=]*$", folder.name))
@@ -59,9 +59,9 @@ def parts_of(location: Location) -> Parts:
     if not parts:
         raise DataError(f"{location} holds no CSV, Parquet or JSON-lines file that is not empty.")
     paths = {file.path for file in parts}
-    return Parts(
+    return TableParts(
         location,
-        [Part(file, partition_of(file.path.removeprefix(root).split("/")[:-1])) for file in parts],
+        [TablePart(file, partition_of(file.path.removeprefix(root).split("/")[:-1])) for file in parts],
         [file.path.removeprefix(f"{root}/") for file in files if file.path not in paths],
     )
 
@@ -90,7 +90,7 @@ def partition_of(folders: Sequence[str]) -> dict[str, str]:
     return {unquote(name): "" if value == _NULL_PARTITION else unquote(value) for name, value in pairs}
 
 
-def without_arrival(partition: Mapping[str, str], named: Collection[str]) -> dict[str, str]:
+def without_date_folders(partition: Mapping[str, str], named: Collection[str]) -> dict[str, str]:
     """Return the columns of folders, without those that date a file, unless the user has `named` them."""
     arrival = {"dt", *(("year", "month", "day", "hour") if "year" in partition else ())}.difference(named)
     return {name: value for name, value in partition.items() if name not in arrival}

@@ -198,10 +198,10 @@ def _is_like_rows_below(header: Header) -> bool:
         return False
     rows = [record.cells for record in header.below if record.cells != names]
     columns = zip_longest(names, *rows, fillvalue="")
-    return sum(_likeness(name, list(filter(None, values))) for name, *values in columns if name) > 0
+    return sum(_similarity(name, list(filter(None, values))) for name, *values in columns if name) > 0
 
 
-def _likeness(cell: str, values: list[str]) -> int:
+def _similarity(cell: str, values: list[str]) -> int:
     """Return 1 if a cell is like a column's values, -1 if it is unlike them, and 0 if they do not tell."""
     if cell in values:
         return 1

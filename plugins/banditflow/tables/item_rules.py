@@ -33,7 +33,7 @@ _SANDBOX: dict[str, Any] = {
     "lock_configuration": True,
 }
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
-_CHANGING_FUNCTIONS = """
+_VOLATILE_FUNCTIONS = """
 SELECT function_name FROM duckdb_functions()
 WHERE stability <> 'CONSISTENT'
     OR function_name IN ('current_localtime', 'current_localtimestamp', 'ago', 'age')
@@ -41,7 +41,7 @@ WHERE stability <> 'CONSISTENT'
 
 
 class RuleChecker:
-    """Checks the rules of one catalogue. `columns` has the plain names of the columns that they need."""
+    """Checks the rules of one catalogue. `columns` has the name_key of each column that they need."""
 
     def __init__(self, config: CatalogueConfig) -> None:
         self._config = config
@@ -51,7 +51,7 @@ class RuleChecker:
         self.columns = {name_key(name) for name in (*self._in_condition, *config.max_per)}
 
     def apply(self, values: Mapping[str, list[Any]], header: list[str]) -> ItemRules:
-        """Return what the rules say of every item. `values` has the columns by plain name, with `id`."""
+        """Return what the rules say of every item. `values` has the columns by name_key, with `id`."""
         count = len(values["id"])
         eligible = self._eligible(values, header) if self._config.where else np.ones(count, bool)
         codes = np.zeros((len(self._config.max_per), count), np.uint32)
@@ -77,9 +77,9 @@ class RuleChecker:
         if any(node.get("class") in ("SUBQUERY", "STAR") for node in nodes):
             raise self._error("it has a subquery or a *", "Name the catalogue's columns alone.")
         functions = {node["function_name"].lower() for node in nodes if "function_name" in node}
-        if unsteady := (functions and functions & _changing_functions()) | (_columns(nodes) & _CLOCKS):
+        if volatile := (functions and functions & _volatile_functions()) | (_columns(nodes) & _CLOCKS):
             raise self._error(
-                f"{min(unsteady)} changes by itself, but the condition is checked only when the file changes",
+                f"{min(volatile)} changes by itself, but the condition is checked only when the file changes",
                 "Write the result into a column of the file.",
             )
         return nodes
@@ -155,11 +155,11 @@ class RuleChecker:
 
 
 @cache
-def _changing_functions() -> set[str]:
+def _volatile_functions() -> set[str]:
     import duckdb
 
     with duckdb.connect(config=_SANDBOX) as database:
-        return _CLOCKS | {name for (name,) in database.execute(_CHANGING_FUNCTIONS).fetchall()}
+        return _CLOCKS | {name for (name,) in database.execute(_VOLATILE_FUNCTIONS).fetchall()}
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:

@@ -1,8 +1,5 @@
 """Read a catalogue's table of items: a column `id`, and each item's features."""
 
-import re
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from itertools import islice, pairwise
 from operator import eq
@@ -19,7 +16,7 @@ from banditflow.features.paths import drop_paths
 from banditflow.learners.items import CatalogueItems
 from banditflow.schema import MAX_DEPTH
 from banditflow.storage.location import Location
-from banditflow.tables.arrays import JSON, read_column, rows_where, to_array, to_json_objects, to_values
+from banditflow.tables.arrays import JSON, append_values, rows_where, to_array, to_json_objects, to_values
 from banditflow.tables.chunks import Chunk
 from banditflow.tables.item_rules import RuleChecker
 from banditflow.tables.mapping import MappedTable
@@ -28,25 +25,31 @@ from banditflow.values import too_deep
 
 MAX_ITEMS = 1_000_000
 MAX_BYTES = 2 * 2**30  # of all features, as JSON
-_DATE = r"^(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?$"
 _Columns = dict[str, pa.Array]
 
 
 def read_items(location: Location, features: FeatureConfig, config: CatalogueConfig) -> CatalogueItems:
     """Return the items, sorted by id and with no version yet. The order of columns does not count."""
-    advice = "Call the column with the items' ids `id`."
-    table = MappedTable(location, wanted=("id", "observation"), needed=["id"], reserved=["id"], advice=advice)
+    table = MappedTable(
+        location,
+        wanted=("id", "observation"),
+        needed=["id"],
+        reserved=["id"],
+        feature_config=features,
+        respell_dates=True,
+        advice="Call the column with the items' ids `id`.",
+    )
     checker, size = RuleChecker(config), 0
     ids, texts, lines, header = list[str](), list[str](), list[int](), {"id": None}
     for_rules: dict[str, list[Any]] = {}  # the columns that the rules name, which may be dropped as features
     for chunk in table.valid_chunks():
-        columns = _feature_columns(chunk, table, features)
+        columns = _feature_columns(chunk, features)
         header |= dict.fromkeys(columns)
-        for name, column in columns.items():
-            if name_key(name) in checker.columns and len(
-                values := for_rules.setdefault(name_key(name), [])
-            ) <= len(ids):
-                values += [None] * (len(ids) - len(values)) + to_values(column)
+        # Reversed, so that of two spellings of one name the first counts.
+        named = {
+            key: columns[name] for name in reversed(columns) if (key := name_key(name)) in checker.columns
+        }
+        append_values(for_rules, len(ids), named, len(chunk))
         objects = to_json_objects(_kept(columns, features.drop), len(chunk), with_nulls=False)
         _require_shallow(chunk, objects)
         ids += chunk.fields["id"].to_pylist()
@@ -60,8 +63,7 @@ def read_items(location: Location, features: FeatureConfig, config: CatalogueCon
             )
     if not ids:
         raise DataError(f"{location} has no items. Give it a row for each.")
-    padded = {name: values + [None] * (len(ids) - len(values)) for name, values in for_rules.items()}
-    items = CatalogueItems("", ids, texts, checker.apply(padded | {"id": ids}, list(header)))
+    items = CatalogueItems("", ids, texts, checker.apply(for_rules | {"id": ids}, list(header)))
     return _sorted_without_repeats(items, lines, location)
 
 
@@ -82,43 +84,13 @@ def _sorted_without_repeats(items: CatalogueItems, lines: list[int], location: L
     return items.take(kept)
 
 
-def _feature_columns(chunk: Chunk, table: MappedTable, config: FeatureConfig) -> _Columns:
-    """Return a chunk's features. For CSV, spell names and dates in one way, as spreadsheets do not."""
-    if (columns := chunk.features) is None:
-        columns = _observation_columns(chunk)
+def _feature_columns(chunk: Chunk, config: FeatureConfig) -> _Columns:
+    """Return a chunk's features. A CSV header is read in lower case, or as `config` spells it."""
+    columns = chunk.feature_columns()
     if chunk.file.format != "csv":
         return columns
-    configured_paths = {name_key(path): path for path in (*config.kinds, *config.drop)}
-    respelled = {}
-    for name, column in columns.items():
-        is_text = column.type == pa.string()
-        if column.type == JSON or (is_text and pc.match_substring_regex(column, _DATE).true_count):
-            column = _with_iso_dates(column, table.times(name).parse_text)
-        respelled[configured_paths.get(name_key(name), "_".join(name.lower().split()))] = column
-    return respelled
-
-
-def _observation_columns(chunk: Chunk) -> _Columns:
-    """Return the columns of a chunk whose features are in one column, as objects."""
-    objects = [features or {} for features in to_values(JSON.wrap_array(chunk.observations()))]
-    for row, features in enumerate(objects):
-        if not isinstance(features, dict):
-            raise chunk.error_at(row, "observation is an array. Give that column another name.")
-    names = dict.fromkeys(name for features in objects for name in features)
-    return {name: to_array([features.get(name) for features in objects]) for name in names}
-
-
-def _with_iso_dates(column: pa.Array, parse: Callable[[str], Any]) -> pa.Array:
-    def respell(value: Any) -> Any:
-        if isinstance(value, str) and re.match(_DATE, value):
-            with suppress(ValueError, OverflowError):
-                return parse(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
-        return value
-
-    if column.type != JSON:
-        return read_column(column, respell).array
-    has_text = pc.starts_with(column.storage, '"').true_count
-    return to_array(list(map(respell, to_values(column)))) if has_text else column
+    configured = {name_key(path): path for path in (*config.kinds, *config.drop)}
+    return {configured.get(name_key(name), "_".join(name.lower().split())): columns[name] for name in columns}
 
 
 def _kept(columns: _Columns, drop: tuple[str, ...]) -> _Columns:

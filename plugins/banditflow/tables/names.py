@@ -48,34 +48,36 @@ def matching(pattern: str, header: Collection[str]) -> list[str]:
 def value_at(value: Any, keys: Sequence[str]) -> Any:
     """Return what lies under these keys in a nested value or in its JSON text, or None."""
     for key in keys:
-        nest = from_json_text(value) if isinstance(value, str) else value
-        if (inner := _key_in(nest, key)) is None:
+        container = from_json_text(value) if isinstance(value, str) else value
+        if (inner := _key_in(container, key)) is None:
             return None
-        value = nest[inner]  # type: ignore[index]
+        value = container[inner]  # type: ignore[index]
     return value
 
 
 def without_path(value: Any, keys: Sequence[str]) -> Any:
     """Return a copy of a nested value without what lies under these keys."""
-    nest: Any = from_json_text(value) if isinstance(value, str) else value
-    if (key := _key_in(nest, keys[0])) is None:
+    container: Any = from_json_text(value) if isinstance(value, str) else value
+    if (key := _key_in(container, keys[0])) is None:
         return value
-    nest = nest.copy()
-    nest[key] = without_path(nest[key], keys[1:]) if keys[1:] else None
-    if isinstance(nest, dict) and not keys[1:]:
-        del nest[key]
-    return nest
+    container = container.copy()
+    container[key] = without_path(container[key], keys[1:]) if keys[1:] else None
+    if isinstance(container, dict) and not keys[1:]:
+        del container[key]
+    return container
 
 
-def _key_in(nest: Any, name: str) -> str | int | None:
+def _key_in(container: Any, name: str) -> str | int | None:
     """Return the key or position that a name stands for, whatever its letter case and spacing."""
-    if isinstance(nest, dict):
+    if isinstance(container, dict):
         return (
             name
-            if name in nest
-            else next((key for key in nest if name_key(str(key)) == name_key(name)), None)
+            if name in container
+            else next((key for key in container if name_key(str(key)) == name_key(name)), None)
         )
-    return int(name) if isinstance(nest, list) and name.isdecimal() and int(name) < len(nest) else None
+    return (
+        int(name) if isinstance(container, list) and name.isdecimal() and int(name) < len(container) else None
+    )
 
 
 @lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""Read a Parquet file in blocks of rows."""
+"""Read a Parquet file in chunks of rows."""
 
 import re
 from collections import Counter
@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 
 from banditflow.errors import DataError
 from banditflow.tables.arrays import JSON, to_values
-from banditflow.tables.blocks import BLOCK_BYTES, BLOCK_ROWS, Block, Spelling
+from banditflow.tables.raw_chunks import CHUNK_BYTES, CHUNK_ROWS, CellFormat, RawChunk
 
 
-def parquet_blocks(file: IO[bytes], source: object) -> Iterator[Block]:
+def parquet_chunks(file: IO[bytes], source: object) -> Iterator[RawChunk]:
     """Yield the rows, whose numbers stand for their lines."""
     parquet = pq.ParquetFile(file, buffer_size=2**18, pre_buffer=False)
     names = [name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")]
@@ -28,7 +28,7 @@ def parquet_blocks(file: IO[bytes], source: object) -> Iterator[Block]:
         columns = {name: _in_usual_type(batch[name]) for name in names}
         for name, column in columns.items():
             _require_python_values(column, f"{source}: the column {name}")
-        yield Block(Spelling("parquet"), first + np.arange(len(batch)), columns, in_utc=in_utc)
+        yield RawChunk(CellFormat("parquet"), first + np.arange(len(batch)), columns, in_utc=in_utc)
         first += len(batch)
 
 
@@ -39,13 +39,13 @@ def spark_times(parquet: pq.ParquetFile) -> list[str]:
 
 
 def _rows_at_once(metadata: pq.FileMetaData) -> int:
-    """Return how many rows make a block, by their size and their number of values."""
+    """Return how many rows make a chunk, by their size and their number of values."""
     if not metadata.num_rows:
-        return BLOCK_ROWS
+        return CHUNK_ROWS
     group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda group: group.num_rows)
     values = sum(group.column(number).num_values for number in range(group.num_columns))
     size = max(group.total_byte_size, 8 * values, 1)
-    return int(np.clip(BLOCK_BYTES * group.num_rows // size, 1, BLOCK_ROWS))
+    return int(np.clip(CHUNK_BYTES * group.num_rows // size, 1, CHUNK_ROWS))
 
 
 def _require_python_values(column: pa.Array, where: str) -> None:

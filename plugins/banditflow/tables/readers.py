@@ -10,30 +10,37 @@ from typing import Any, Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditflow.config.features import FeatureConfig
 from banditflow.schema import FIELDS, MAX_DEPTH
-from banditflow.tables import cells, plain_cells, repeated_keys
-from banditflow.tables.arrays import ReadColumn, Values, as_json, only_where, read_column, to_values
-from banditflow.tables.blocks import Spelling
+from banditflow.tables import cells, repeated_keys, vectorized
+from banditflow.tables.arrays import JSON, ReadColumn, Values, as_json, only_where, read_column, to_values
+from banditflow.tables.dates import LOCAL_DATE, Times
 from banditflow.tables.names import name_key
+from banditflow.tables.raw_chunks import CellFormat
 from banditflow.values import MAX_NESTING, SCALARS, as_plain, too_deep
 
 _EXACT_FLOATS = 2**53
 _WHOLE_FLOAT = re.compile(r"(-?\d+)[.,]0+", re.ASCII)
 _ROUNDED_ID = re.compile(r"\d[.,]\d+[eE]\+\d\d|\d{17,}[.,]0", re.ASCII)
-_CODE = re.compile(r"\d+[eE]\d+", re.ASCII)  # such as the SKU 12E3. Programs write 1.2E4 or 1e+16.
-_SURE_MARKERS = frozenset({"\\N", "NULL"})  # an action or an item may be named NA
+# Such as the SKU 12E3 or the flight 9E-3579. Programs write numbers like 1.2E4, 1E-05 or 1e+16.
+_CODE = re.compile(r"\d+([eE]\d+|E[-+]\d{3,})", re.ASCII)
+_ALWAYS_NULL = frozenset({"\\N", "NULL"})  # an action or an item may be named NA
 _TYPES = {"name": pa.string(), "whole": pa.string(), "number": pa.float64(), "flag": pa.bool_()}
 
 
-class Reading(IntEnum):
-    """The ways in which tables have been read. A stored batch is known by what was read from its table."""
+class ReaderVersion(IntEnum):
+    """The rules by which releases have read tables.
 
-    LITERAL = 0  # JSON in cells is text, and nested values are as the file has them
-    IDS_AS_WRITTEN = 1  # 1001.0 and NULL are ids, and every feature that can be a float is one
+    A batch is named by a digest of what was read. The older rules stay so that multi a stored batch finds
+    it, and does not decide, and send, everything a second time.
+    """
+
+    JSON_AS_TEXT = 0  # also, nested values are as the file has them
+    IDS_AS_WRITTEN = 1  # 1001.0 and NULL are ids, every feature that can be a float is one, and dates stay
     CURRENT = 2
 
 
-class Evidence(Protocol):
+class RereadableTable(Protocol):
     """Further passes over a table, for cells whose meaning depends on the others."""
 
     def cells_of(self, name: str, *, is_field: bool) -> Iterator[Values]:
@@ -48,42 +55,75 @@ class Readers:
 
     def __init__(
         self,
-        table: Evidence,
+        table: RereadableTable,
         *,
         zone: str | None,
-        ids: Collection[str],
+        feature_config: FeatureConfig,
+        respell_dates: bool,
         needed: Collection[str],
         with_slots: bool,
-        reading: Reading,
+        version: ReaderVersion,
     ) -> None:
-        self._table, self._zone, self._needed, self.reading = table, zone, needed, reading
-        self._ids, self._with_slots = set(map(name_key, ids)), with_slots
-        self.differs_from: set[Reading] = set()  # the readings that would have given another value
-        self.times = cache(self._times)
+        self._table, self._zone, self._needed, self.version = table, zone, needed, version
+        self._with_slots, self._respell_dates = with_slots, respell_dates
+        self._id_features = set(map(name_key, feature_config.ids))
+        self._time_features = set(map(name_key, feature_config.times))
+        self.differs_from: set[ReaderVersion] = set()  # the versions that would have given another value
+        self._times = cache(self._new_times)
         self._numbers = cache(lambda separator: cells.Numbers(separator, table.first_cells, table))
         self._holds_floats = cache(self._scan_for_floats)
 
-    def field(self, name: str, values: Values, spelling: Spelling) -> ReadColumn:
+    def field(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
         """Return a field's column: a name, a number or a flag in its type, and anything else as JSON."""
         kind = self._kind(name)
-        read = self._field_reader(name, kind, spelling)
+        read = self._field_reader(name, kind, cell_format)
         is_name = _TYPES.get(kind) == pa.string()
 
         def read_filled(value: Any) -> Any:
             is_marker = not is_name and isinstance(value, str) and value.lower() in cells.MISSING
             return None if is_marker or is_empty(value) else read(value)
 
-        read_plain: dict[str, Callable[[pa.Array], pa.Array | None]] = {
-            "name": plain_cells.names,
-            "number": partial(plain_cells.numbers, separator=spelling.separator),
-            "time": partial(plain_cells.times, zone=self._zone),
+        read_vectorized: dict[str, Callable[[pa.Array], pa.Array | None]] = {
+            "name": vectorized.names,
+            "number": partial(vectorized.numbers, separator=cell_format.separator),
+            "time": partial(vectorized.times, zone=self._zone),
         }
-        array, errors = read_column(values, read_filled, read_plain.get(kind, lambda _: None))
+        array, errors = read_column(values, read_filled, read_vectorized.get(kind, lambda _: None))
         return ReadColumn(array.cast(_TYPES[kind]) if kind in _TYPES else as_json(array), errors)
 
-    def features(self, name: str, values: Values, spelling: Spelling) -> ReadColumn:
+    def features(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
         """Return a feature's column."""
-        read = partial(self.feature, name, spelling)
+        array, errors = self._features(name, values, cell_format)
+        if self.version < ReaderVersion.CURRENT:
+            return ReadColumn(array, errors)
+        if name_key(name) in self._time_features:
+            return ReadColumn(_mapped(array, partial(self._iso_time, name)), errors)
+        if cell_format.format == "csv" and isinstance(values, pa.Array):
+            if self._respell_dates and pc.match_substring_regex(values, LOCAL_DATE).true_count:
+                array = _mapped(array, self._times(name, False).respelled)
+            if array.type == JSON and _are_mostly_dates(values):  # among which a number is a day
+                array = _mapped(array, partial(self._iso_time, name, respell=False))
+        return ReadColumn(array, errors)
+
+    def json_feature(self, name: str, value: Any, is_partition: bool) -> Any:
+        """Return a feature of a JSON line. It has its type, unless it comes from the name of a folder."""
+        if is_partition and isinstance(value, str):
+            value = self._feature(name, CellFormat("csv"), value)
+        is_time = self.version == ReaderVersion.CURRENT and name_key(name) in self._time_features
+        return self._iso_time(name, value) if is_time else value
+
+    @property
+    def has_time_features(self) -> bool:
+        """Whether `features.times` lists any."""
+        return bool(self._time_features)
+
+    def _iso_time(self, name: str, value: Any, respell: bool = True) -> Any:
+        times = self._times(name, False)
+        iso = times.from_day_number(times.respelled(value) if respell else value)
+        return value if iso is value else self._changed(value, iso)
+
+    def _features(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
+        read = partial(self._feature, name, cell_format)
         if isinstance(values, list):
             return read_column(values, read)
         if values.type == pa.float64():
@@ -92,38 +132,41 @@ class Readers:
             return ReadColumn(values, {})
         if pa.types.is_integer(values.type) and values.type != pa.uint64():
             return ReadColumn(values.cast(pa.int64()), {})
-        if spelling.format != "csv":
-            return read_column(values, read, plain_cells.typed_features)
+        if cell_format.format != "csv":
+            return read_column(values, read, vectorized.typed_features)
         if self._is_id(name):
             return read_column(values, read)
-        return read_column(values, read, partial(plain_cells.text_features, separator=spelling.separator))
+        return read_column(values, read, partial(vectorized.text_features, separator=cell_format.separator))
 
-    def feature(self, name: str, spelling: Spelling, value: Any) -> Any:
+    def _feature(self, name: str, cell_format: CellFormat, value: Any) -> Any:
         """Return one cell as the feature that an application would send."""
         if isinstance(value, str):
-            if spelling.format == "jsonl":  # it can hold nested values itself, so its text stays text
+            if cell_format.format == "jsonl":  # it can hold nested values itself, so its text stays text
                 return value
-            if self.reading > Reading.LITERAL and (parsed := cells.from_json_text(value)) is not None:
-                self.differs_from.add(Reading.LITERAL)
-                return self.spread(parsed, spelling)
-            return self._text_feature(name, value, spelling) if spelling.format == "csv" else value
+            if (
+                self.version > ReaderVersion.JSON_AS_TEXT
+                and (parsed := cells.from_json_text(value)) is not None
+            ):
+                self.differs_from.add(ReaderVersion.JSON_AS_TEXT)
+                return self._nested(parsed, cell_format)
+            return self._text_feature(name, value, cell_format) if cell_format.format == "csv" else value
         if type(value) in SCALARS:
             return value
         if isinstance(value, Decimal) and abs(value) >= _EXACT_FLOATS:
             return self._changed(float(value), int(value))
-        return as_plain(value) if isinstance(value, Decimal | bytes) else self.spread(value, spelling)
+        return as_plain(value) if isinstance(value, Decimal | bytes) else self._nested(value, cell_format)
 
-    def spread(
-        self, value: Any, spelling: Spelling, spread: Callable[[Any], Any] = repeated_keys.spread
+    def _nested(
+        self, value: Any, cell_format: CellFormat, spread: Callable[[Any], Any] = repeated_keys.spread
     ) -> Any:
         """Return nested features as JSON would hold them, so that a model sees what is logged."""
-        if self.reading == Reading.LITERAL or _is_flat(value, spelling):
+        if self.version == ReaderVersion.JSON_AS_TEXT or _is_flat(value, cell_format):
             return value
-        converted = as_plain(spread(value)) if spelling.format == "parquet" else spread(value)
+        converted = as_plain(spread(value)) if cell_format.format == "parquet" else spread(value)
         if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
             raise ValueError(f"is nested over {MAX_DEPTH} deep")
         if converted != value:
-            self.differs_from.add(Reading.LITERAL)
+            self.differs_from.add(ReaderVersion.JSON_AS_TEXT)
         return converted
 
     def _kind(self, field: str) -> str:
@@ -133,31 +176,31 @@ class Readers:
             return "name_or_names"
         return FIELDS[field].kind if field in FIELDS else "name"
 
-    def _field_reader(self, field: str, kind: str, spelling: Spelling) -> Callable[[Any], Any]:
-        number = self._numbers(spelling.separator)
+    def _field_reader(self, field: str, kind: str, cell_format: CellFormat) -> Callable[[Any], Any]:
+        number = self._numbers(cell_format.separator)
         by_kind: dict[str, Callable[[Any], Any]] = {
-            "time": lambda value: self.times(field, True)(value, spelling.separator),
+            "time": lambda value: self._times(field, True).timestamp(value, cell_format.separator),
             "names": lambda value: list(map(cells.name, cells.nested(value))),
             "number": number,
             "numbers": lambda value: list(map(number, cells.nested(value))),
-            "features": lambda value: self.spread(cells.nested(value), spelling),
-            "described": lambda value: self.spread(
-                cells.nested(value), spelling, repeated_keys.spread_by_action
+            "features": lambda value: self._nested(cells.nested(value), cell_format),
+            "described": lambda value: self._nested(
+                cells.nested(value), cell_format, repeated_keys.spread_by_action
             ),
             "flag": cells.flag,
             # Any value passes as a slate here. A join ignores what is none, and an import refuses it.
-            "slate": lambda value: self.spread(_parsed(value) or value, spelling, lambda same: same),
+            "slate": lambda value: self._nested(_parsed(value) or value, cell_format, lambda same: same),
             "excluded": _excluded,
             "name_or_names": _name_or_names,
         }
-        return by_kind.get(kind, partial(self._name, field, spelling))
+        return by_kind.get(kind, partial(self._name, field, cell_format))
 
-    def _name(self, field: str, spelling: Spelling, value: Any) -> Any:
+    def _name(self, field: str, cell_format: CellFormat, value: Any) -> Any:
         text = cells.name(value)
-        if not isinstance(value, str) or self.reading < Reading.CURRENT:
+        if not isinstance(value, str) or self.version < ReaderVersion.CURRENT:
             return text
-        if spelling.format == "csv" and text in cells.MISSING_NAMES:
-            may_be_an_arm = field in ("action", "id") and field in self._needed and text not in _SURE_MARKERS
+        if cell_format.format == "csv" and text in cells.MISSING_NAMES:
+            may_be_an_arm = field in ("action", "id") and field in self._needed and text not in _ALWAYS_NULL
             return text if may_be_an_arm else self._changed(text, None)
         if _ROUNDED_ID.fullmatch(text):
             raise ValueError("has been rounded to a float (export the column as text)")
@@ -183,12 +226,12 @@ class Readers:
             return has_gap and not has_text
         return not (name == "id" and has_text)
 
-    def _text_feature(self, name: str, text: str, spelling: Spelling) -> Any:
+    def _text_feature(self, name: str, text: str, cell_format: CellFormat) -> Any:
         is_id = self._is_id(name)
         if is_id and text not in cells.MISSING_NAMES and text.lower() not in ("true", "false"):
-            self.differs_from.add(Reading.IDS_AS_WRITTEN)
+            self.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
             return self._without_decimals(text, name, is_field=False)
-        value = self._numbers(spelling.separator).feature(text)
+        value = self._numbers(cell_format.separator).feature(text)
         if type(value) is float and _CODE.fullmatch(text):
             return self._changed(value, text)
         if type(value) is float and abs(value) >= _EXACT_FLOATS and re.fullmatch(r"-?[0-9]{16,99}", text):
@@ -196,19 +239,19 @@ class Readers:
         return value
 
     def _is_id(self, feature: str) -> bool:
-        return self.reading == Reading.CURRENT and name_key(feature) in self._ids
+        return self.version == ReaderVersion.CURRENT and name_key(feature) in self._id_features
 
     def _changed(self, earlier: Any, current: Any) -> Any:
-        """Return the value of this reading, where earlier ones gave another."""
-        self.differs_from.add(Reading.IDS_AS_WRITTEN)
-        return current if self.reading == Reading.CURRENT else earlier
+        """Return the value of this version, where earlier ones gave another."""
+        self.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
+        return current if self.version == ReaderVersion.CURRENT else earlier
 
-    def _times(self, name: str, is_field: bool) -> cells.Times:
+    def _new_times(self, name: str, is_field: bool) -> Times:
         def column() -> Iterator[Any]:
             for values in self._table.cells_of(name, is_field=is_field):
                 yield from to_values(values)
 
-        return cells.Times(column, self._table, self._zone)
+        return Times(column, self._table, self._zone)
 
 
 def is_empty(value: Any) -> bool:
@@ -216,9 +259,18 @@ def is_empty(value: Any) -> bool:
     return bool(value is None or value == "" or value != value)  # only NaN differs from itself
 
 
-def _is_flat(value: Any, spelling: Spelling) -> bool:
+def _are_mostly_dates(texts: pa.Array) -> bool:
+    dates = pc.match_substring_regex(texts, rf"^\d{{4}}-\d\d-\d\d|{LOCAL_DATE}").true_count
+    return bool(2 * dates >= pc.not_equal(texts, "").true_count)
+
+
+def _mapped(array: pa.Array, convert: Callable[[Any], Any]) -> pa.Array:
+    return read_column(to_values(array) if array.type == JSON else array, convert).array
+
+
+def _is_flat(value: Any, cell_format: CellFormat) -> bool:
     """Return whether this is an array or an object of plain values, which needs no change."""
-    if type(value) is dict and spelling.format != "parquet":  # a map's keys may be of any type
+    if type(value) is dict and cell_format.format != "parquet":  # a map's keys may be of any type
         return SCALARS.issuperset(map(type, value.values()))
     return type(value) is list and SCALARS.issuperset(map(type, value))
 

@@ -13,14 +13,14 @@ from pydantic_core import from_json, to_json
 _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 
-class Repeating(dict[str, Any]):
+class MultiDict(dict[str, Any]):
     """An object with each key's last value, and the other values beside it."""
 
     earlier: list[tuple[str, Any]]
 
 
 def parse(content: bytes) -> tuple[Any, bool]:
-    """Return the value, and whether it may hold a `Repeating`. Raise ValueError unless it is JSON."""
+    """Return the value, and whether it may hold a `MultiDict`. Raise ValueError unless it is JSON."""
     value, colons = from_json(content), content.count(b":")
     # Detect a dropped key by counting colons before and after parsing, which is far quicker than a hook.
     top_level_keys = len(value) if isinstance(value, dict) else 0
@@ -32,27 +32,27 @@ def parse(content: bytes) -> tuple[Any, bool]:
 
 
 def from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Return the pairs as a dictionary, which is a `Repeating` if a key has several values."""
+    """Return the pairs as a dictionary, which is a `MultiDict` if a key has several values."""
     last = dict(pairs)
     if len(last) == len(pairs):
         return last
-    repeating = Repeating(last)
-    repeating.earlier = [
+    multi = MultiDict(last)
+    multi.earlier = [
         (key, value)
         for key, value in pairs
         if value is not last[key] and (value != last[key] or isinstance(value, list | dict))
     ]
-    return repeating if repeating.earlier else last
+    return multi if multi.earlier else last
 
 
 def pairs_of(value: dict[str, Any]) -> Iterable[tuple[str, Any]]:
     """Return all of an object's keys and values, the repeated ones too."""
-    return [*value.earlier, *value.items()] if isinstance(value, Repeating) else value.items()
+    return [*value.earlier, *value.items()] if isinstance(value, MultiDict) else value.items()
 
 
 def earlier_pairs(value: dict[str, Any]) -> list[tuple[str, Any]]:
     """Return the keys and values that a later value of the same key hides."""
-    return value.earlier if isinstance(value, Repeating) else []
+    return value.earlier if isinstance(value, MultiDict) else []
 
 
 def repeated_keys(value: dict[str, Any]) -> list[str]:
@@ -62,7 +62,7 @@ def repeated_keys(value: dict[str, Any]) -> list[str]:
 
 def spread(features: Any) -> Any:
     """Return the same features in a form that any JSON parser keeps whole."""
-    if isinstance(features, Repeating):
+    if isinstance(features, MultiDict):
         return [*({key: spread(value)} for key, value in features.earlier), spread(dict(features))]
     if isinstance(features, dict):
         return {key: spread(value) for key, value in features.items()}
@@ -79,7 +79,7 @@ def spread_by_action(action_features: Any) -> Any:
         return list(map(spread, action_features))
     if not isinstance(action_features, dict):
         return action_features
-    if not isinstance(action_features, Repeating):
+    if not isinstance(action_features, MultiDict):
         return {action: spread(features) for action, features in action_features.items()}
     parts: dict[str, list[Any]] = {action: [] for action in action_features}
     for action, features in pairs_of(action_features):

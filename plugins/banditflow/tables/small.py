@@ -1,41 +1,57 @@
 """Read the small tables that are held whole: labelled examples, and lists of ids."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 from banditflow.errors import DataError
 from banditflow.storage.location import Location, Snapshot
-from banditflow.tables.blocks import LineError, Row
+from banditflow.tables.arrays import append_values
 from banditflow.tables.files import TableFile
 from banditflow.tables.header import SEPARATORS, TITLE_LINES
 from banditflow.tables.mapping import MappedTable
 from banditflow.tables.names import name_key
+from banditflow.tables.raw_chunks import LineError
 
 MAX_CELLS = 50_000_000
 
 
-def read_csv(path: Path, needed: Sequence[str]) -> tuple[TableFile, list[Row]]:
-    """Return a small CSV file and all its rows. Columns are named in lower case, with underscores."""
-    location = Location.of(str(path))
-    table = MappedTable(location, wanted=(), needed=needed, reserved=needed, advice="Add or rename it.")
-    if (file := TableFile(location)).format != "csv":
-        raise DataError(f"{path} is not a CSV file. Save it as one.")
-    needed_by_plain_name = {name_key(name): name for name in needed}
-    names, rows = list[str](), list[Row]()
-    for chunk in table.valid_chunks():
-        file = chunk.file
-        for row, _, _ in chunk.rows():
-            names = names or [
-                needed_by_plain_name.get(name_key(name), re.sub(r"[\s-]+", "_", name.lower()))
-                for name in row.cells
-            ]
-            rows.append(Row(row.line, dict(zip(names, row.cells.values(), strict=True))))
-        if len(rows) * len(names) > MAX_CELLS:
-            raise DataError(f"{path} holds over {MAX_CELLS:,} values. Use a sample of it.")
-    if not rows:
-        raise DataError(f"{path} has a header, but no rows.")
-    return file, rows
+class SmallTable:
+    """A whole table in memory. Features are named in lower case, with underscores."""
+
+    def __init__(self, path: Path, columns: Mapping[str, str]) -> None:
+        """Read the fields that `columns` names, which must be filled, and all other columns as features."""
+        table = MappedTable(
+            Location.of(str(path)),
+            wanted=[*columns, "observation"],
+            needed=columns,
+            reserved=columns,
+            columns=columns,
+            advice="Add or rename it.",
+        )
+        self.fields: dict[str, list[Any]] = {}
+        self.features: dict[str, list[Any]] = {}
+        self._origins: list[tuple[TableFile, int]] = []  # each row's file and line
+        for chunk in table.valid_chunks():
+            features = chunk.feature_columns()
+            renamed = {re.sub(r"[\s-]+", "_", name.lower()): features[name] for name in features}
+            append_values(self.fields, len(self), {name: chunk.fields[name] for name in columns}, len(chunk))
+            append_values(self.features, len(self), renamed, len(chunk))
+            self._origins += zip(repeat(chunk.file), chunk.lines.tolist())
+            if len(self) * (len(self.fields) + len(self.features)) > MAX_CELLS:
+                raise DataError(f"{path} holds over {MAX_CELLS:,} values. Use a sample of it.")
+        if not self._origins:
+            raise DataError(f"{path} has a header, but no rows.")
+
+    def __len__(self) -> int:
+        return len(self._origins)
+
+    def error_at(self, row: int, problem: str) -> DataError:
+        """Return an error that names the file and the line of a row."""
+        file, line = self._origins[row]
+        return file.error_at(line, problem)
 
 
 def read_ids(path: Path) -> set[str]:

@@ -9,13 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from banditflow.errors import DataError
 from banditflow.storage.location import Location
-from banditflow.tables.folders import Parts, parts_of
+from banditflow.tables.folders import TableParts, parts_of
 
 MAX_MANIFEST_BYTES = 16 * 2**20
 _Entries = TypeAdapter(list[Any])
 
 
-def tables_of(location: Location, locate: Callable[[str], Location]) -> Iterator[Parts]:
+def tables_of(location: Location, locate: Callable[[str], Location]) -> Iterator[TableParts]:
     """Yield the file or the folder as a table, or else each that a SageMaker manifest lists."""
     if not location.fs.isdir(location.path):
         if not location.exists():

@@ -9,11 +9,11 @@ from banditflow.errors import DataError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.schema import MAX_ACTIONS
 from banditflow.tables import cells
-from banditflow.tables.blocks import Row
 from banditflow.tables.cells import as_number
+from banditflow.tables.chunks import Fault, MappedRow
 from banditflow.tables.files import TableFile
-from banditflow.tables.mapping import Fault, MappedRow
 from banditflow.tables.names import name_key
+from banditflow.tables.raw_chunks import Row
 from banditflow.tables.repeated_keys import from_pairs
 
 NO_LABEL = "the example has no Vowpal Wabbit label of the form action:cost:probability"

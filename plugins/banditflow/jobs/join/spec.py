@@ -12,6 +12,7 @@ import duckdb
 import pyarrow as pa
 from pydantic import BaseModel, Field
 
+from banditflow.config.features import FeatureConfig
 from banditflow.config.health import Check
 from banditflow.config.logs import LogFormat, Tables
 from banditflow.jobs.join.amounts import SQL_VALUES, Amount, count_lines, sum_values, write_amounts
@@ -199,6 +200,7 @@ class JoinSpec(Spec):
     reach: Span = ALL_TIME  # the range in which two lines with one id are compared
     early_ms: int = to_ms(FOREVER)
     tables: Tables = Tables()
+    features: FeatureConfig | None = Field(None, exclude_if=not_)  # how to read those of tables
     rewards_from: tuple[str, ...] = ()
     unquotable: tuple[str, ...] = ()  # places that the experiment does not name, whose text is never kept
     ignore_checks: tuple[Check, ...] = ()
@@ -261,7 +263,7 @@ class JoinSpec(Spec):
             one_thread(connection) if size < SINGLE_THREAD_BYTES else nullcontext(),
         ):
             self._set_variables(connection)
-            log_format = LogFormat(self.tables, self.zones, by_unit=bool(self.credit))
+            log_format = LogFormat(self.tables, self.zones, by_unit=bool(self.credit), features=self.features)
             LineParser(self.actions).create_lines(connection, sources, log_format)
             self._match(connection, erased)
             decision_counts = dict(connection.table("decision_counts").fetchall())

@@ -11,8 +11,8 @@ import pyarrow as pa
 from banditflow.errors import DataError
 from banditflow.tables.arrays import to_values
 
-BLOCK_BYTES = 2 * 2**20
-BLOCK_ROWS = 50_000
+CHUNK_BYTES = 2 * 2**20
+CHUNK_ROWS = 50_000
 TOO_LONG = "it is over 4 MiB. Remove or shorten it."
 Format = Literal["csv", "jsonl", "parquet"]
 
@@ -28,7 +28,7 @@ class LineError(DataError):
         return f"{self.source}, line {self.line}: {self.problem}"
 
 
-class Spelling(NamedTuple):
+class CellFormat(NamedTuple):
     """How a column's values are written."""
 
     format: Format
@@ -45,16 +45,16 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Block:
+class RawChunk:
     """Rows that follow each other in one file. CSV and Parquet give `columns`, and JSON lines `objects`."""
 
-    spelling: Spelling
+    cell_format: CellFormat
     lines: np.ndarray  # where each row ends
     columns: dict[str, pa.Array] = field(default_factory=dict)
     objects: list[dict[str, Any]] | None = None
     faults: dict[int, str] = field(default_factory=dict)  # by row, why it has no cells
     line_counts: dict[int, int] = field(default_factory=dict)  # of the rows that span several lines
-    from_folders: Collection[str] = ()  # the columns that the names of folders give, as text
+    partition_columns: Collection[str] = ()  # the columns that the names of folders give, as text
     in_utc: Collection[str] = ()  # the paths of times that are in UTC, though their type has no zone
 
     def __len__(self) -> int:

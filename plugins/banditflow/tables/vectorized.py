@@ -1,6 +1,7 @@
 """Read a column's usual cells with Arrow's kernels.
 
-Each function gives what `cells.py` would, and null for any cell that needs a closer look.
+Each function gives what `cells.py` and `dates.py` would, and null for any other cell, which those then read.
+It is many times quicker, and tests/tables/test_cells.py holds the two to the same results.
 """
 
 import re
@@ -27,17 +28,17 @@ def names(cells: pa.Array) -> pa.Array | None:
         return cells.cast(pa.string())
     if cells.type != pa.string():
         return None
-    is_odd = pc.match_substring_regex(cells, rf"(?i)^(?:(?:{_MARKERS})$|-?\d+[.,]\d)")
-    return only_where(pc.and_not(pc.less_equal(pc.binary_length(cells), MAX_NAME), is_odd), cells)
+    needs_check = pc.match_substring_regex(cells, rf"(?i)^(?:(?:{_MARKERS})$|-?\d+[.,]\d)")
+    return only_where(pc.and_not(pc.less_equal(pc.binary_length(cells), MAX_NAME), needs_check), cells)
 
 
 def numbers(cells: pa.Array, separator: str) -> pa.Array | None:
     """Read numbers within the limit for rewards."""
     if cells.type == pa.string():
-        is_plain = pc.match_substring_regex(cells, r"^-?(0|[1-9]\d{0,13})(\.\d+)?$")
+        is_simple = pc.match_substring_regex(cells, r"^-?(0|[1-9]\d{0,13})(\.\d+)?$")
         if separator != ",":  # 1.200 may be over a thousand
-            is_plain = pc.and_not(is_plain, pc.match_substring_regex(cells, r"^-?[1-9]\d{0,2}\.\d{3}$"))
-        return only_where(is_plain, cells).cast(pa.float64())
+            is_simple = pc.and_not(is_simple, pc.match_substring_regex(cells, r"^-?[1-9]\d{0,2}\.\d{3}$"))
+        return only_where(is_simple, cells).cast(pa.float64())
     if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
         return None
     floats = cells.cast(pa.float64(), safe=False)

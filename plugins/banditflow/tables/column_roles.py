@@ -1,4 +1,4 @@
-"""Work out what each column is for, and pick the cells of each field and feature from a block."""
+"""Work out what each column is for, and pick the cells of each field and feature from a chunk."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, reduce
@@ -9,25 +9,26 @@ import pyarrow as pa
 from banditflow.errors import DataError
 from banditflow.tables import repeated_keys
 from banditflow.tables.arrays import JSON, Values, to_values
-from banditflow.tables.blocks import Block, Spelling
 from banditflow.tables.names import Path, find, matching, name_key, value_at, without_path
+from banditflow.tables.raw_chunks import CellFormat, RawChunk
+from banditflow.tables.readers import Readers
 
 MAX_UNUSED = 100
-Cells = tuple[Values, Spelling]
-_JSON_VALUES, _TEXT = Spelling("jsonl"), Spelling("csv")
+Cells = tuple[Values, CellFormat]
+_JSON_VALUES, _TEXT = CellFormat("jsonl"), CellFormat("csv")
 
 
-class Plan(NamedTuple):
+class ColumnRoles(NamedTuple):
     """What each column of one header is for."""
 
     fields: dict[str, Path]
     features: dict[str, Path] | None  # by the feature's name; None if one column holds them all
     inner_fields: list[Path]  # the fields that lie inside a column, and so are no part of its features
     negate_reward: bool  # its column holds a cost
-    others: list[tuple[str, str]]  # the plain and the original name of each column that is not a field
+    others: list[tuple[str, str]]  # the name_key and the name of each column that is not a field
 
 
-class ColumnNames:
+class ColumnMatcher:
     """The names that a user gave for fields and features, and how they match a header."""
 
     def __init__(
@@ -36,19 +37,19 @@ class ColumnNames:
         fields: Mapping[str, str],
         wanted: Collection[str],
         features: Sequence[str],
-        has_foreign_slate: Callable[[], bool],
+        slate_is_feature: Callable[[], bool],
     ) -> None:
         """`fields` has a column's name for every field, wanted or not, or "" for none."""
         self._source, self._fields, self._wanted, self._features = source, fields, wanted, features
-        self._has_foreign_slate = has_foreign_slate
+        self._slate_is_feature = slate_is_feature
         self.unused: dict[str, None] = {}  # an ordered set
-        self.plan = lru_cache(maxsize=1000)(self._plan)
+        self.roles = lru_cache(maxsize=1000)(self._roles)
 
-    def _plan(self, header: tuple[str, ...]) -> Plan:
+    def _roles(self, header: tuple[str, ...]) -> ColumnRoles:
         matched = {
             field: path for field, name in self._fields.items() if name and (path := find(name, header))
         }
-        if "slate" in matched and self._has_foreign_slate():
+        if "slate" in matched and self._slate_is_feature():
             del matched["slate"]
         alias = find("excludedActions", header) if self._fields.get("exclude") == "exclude" else None
         if alias and matched.setdefault("exclude", alias) != alias:
@@ -74,7 +75,7 @@ class ColumnNames:
         skipped = {*fields.values(), find("received_at", header)}
         others = sorted((name_key(column), column) for column in header if (column,) not in skipped)
         inner_fields = [path for path in matched.values() if len(path) > 1]
-        return Plan(fields, features, inner_fields, negate_reward=bool(negated), others=others)
+        return ColumnRoles(fields, features, inner_fields, negate_reward=bool(negated), others=others)
 
     def _feature_paths(self, header: tuple[str, ...], taken: Collection[Path]) -> dict[str, Path]:
         features: dict[str, Path] = {}
@@ -86,77 +87,81 @@ class ColumnNames:
         return features
 
 
-class PlannedBlock:
-    """A block, and what its columns are for. Each JSON line has a plan, since its keys may differ."""
+class MatchedChunk:
+    """A chunk, and what its columns are for. Each JSON line has its own roles, since its keys may differ."""
 
-    def __init__(self, block: Block, names: ColumnNames) -> None:
-        self.block = block
-        self.plans = [names.plan(tuple(header)) for header in block.objects or [block.columns]]
-        self.distinct_plans = list({id(plan): plan for plan in self.plans}.values())
+    def __init__(self, raw: RawChunk, names: ColumnMatcher) -> None:
+        self.raw = raw
+        self.row_roles = [names.roles(tuple(header)) for header in raw.objects or [raw.columns]]
+        self.distinct_roles = list({id(roles): roles for roles in self.row_roles}.values())
 
     def field(self, name: str) -> Cells:
         """Return a field's cells."""
-        values, spelling = self._cells(lambda plan: plan.fields.get(name))
-        path = self.plans[0].fields.get(name, ())
-        if name == "timestamp" and name_key(".".join(path)) in map(name_key, self.block.in_utc):
+        values, cell_format = self._cells(lambda roles: roles.fields.get(name))
+        path = self.row_roles[0].fields.get(name, ())
+        if name == "timestamp" and name_key(".".join(path)) in map(name_key, self.raw.in_utc):
             values = pa.array(values).cast(pa.timestamp("us", "UTC"))
-        return values, spelling
+        return values, cell_format
 
     def feature(self, name: str) -> Cells:
         """Return a feature's cells, without the fields that lie inside them."""
-        values, spelling = self._cells(lambda plan: (plan.features or {}).get(name))
-        plan = self.plans[0]
-        if (path := (plan.features or {}).get(name)) and _inside(path, plan):
-            return [_without_fields(value, path, plan) for value in to_values(values)], spelling
-        return values, spelling
+        values, cell_format = self._cells(lambda roles: (roles.features or {}).get(name))
+        roles = self.row_roles[0]
+        if (path := (roles.features or {}).get(name)) and _inside(path, roles):
+            return [_without_fields(value, path, roles) for value in to_values(values)], cell_format
+        return values, cell_format
 
-    def json_observations(self, read: Callable[[str, Spelling, str], Any]) -> Cells:
-        """Return each JSON line's features as one object. `read` gives a folder's value its type."""
-        observations, from_folders = self.field("observation")[0], self.block.from_folders
-        for row, (cells, plan) in enumerate(zip(self.block.objects or (), self.plans, strict=True)):
-            if plan.features is None:
+    def json_observations(self, readers: Readers) -> Cells:
+        """Return each JSON line's features as one object."""
+        observations, partition_columns = self.field("observation")[0], self.raw.partition_columns
+        has_times = readers.has_time_features
+        for row, (cells, roles) in enumerate(zip(self.raw.objects or (), self.row_roles, strict=True)):
+            if roles.features is None:
                 continue
             features = {}
-            for name, path in plan.features.items():
+            for name, path in roles.features.items():
                 value = cells[path[0]] if len(path) == 1 else value_at(cells, path)
-                if path[0] in from_folders and isinstance(value, str):
-                    value = read(name, _TEXT, value)
-                features[name] = _without_fields(value, path, plan) if plan.inner_fields else value
+                if has_times or path[0] in partition_columns:
+                    value = readers.json_feature(name, value, is_partition=path[0] in partition_columns)
+                features[name] = _without_fields(value, path, roles) if roles.inner_fields else value
             if earlier := repeated_keys.earlier_pairs(cells):
-                names = {path[0]: name for name, path in plan.features.items() if len(path) == 1}
+                names = {path[0]: name for name, path in roles.features.items() if len(path) == 1}
                 hidden = [(names[key], value) for key, value in earlier if key in names]
                 features = repeated_keys.from_pairs([*hidden, *features.items()])
             observations[row] = features
         return observations, _JSON_VALUES
 
-    def _cells(self, pick: Callable[[Plan], Path | None]) -> Cells:
-        block = self.block
-        if block.objects is not None:
+    def _cells(self, pick: Callable[[ColumnRoles], Path | None]) -> Cells:
+        raw = self.raw
+        if raw.objects is not None:
             return [
                 path and (value_at(cells, path) if len(path) > 1 else cells[path[0]])
-                for cells, path in zip(block.objects, map(pick, self.plans), strict=True)
+                for cells, path in zip(raw.objects, map(pick, self.row_roles), strict=True)
             ], _JSON_VALUES
-        if not (path := pick(self.plans[0])):
-            return [None] * len(block), _JSON_VALUES
+        if not (path := pick(self.row_roles[0])):
+            return [None] * len(raw), _JSON_VALUES
         column, *keys = path
-        values, spelling = block.columns[column], _TEXT if column in block.from_folders else block.spelling
+        values, cell_format = (
+            raw.columns[column],
+            _TEXT if column in raw.partition_columns else raw.cell_format,
+        )
         if values.type == JSON:
-            values, spelling = list(map(_from_json, values.storage.to_pylist())), _JSON_VALUES
+            values, cell_format = list(map(_from_json, values.storage.to_pylist())), _JSON_VALUES
         if keys:
             values = [value_at(value, keys) for value in to_values(values)]
-            spelling = spelling if spelling.format == "parquet" else _JSON_VALUES
-        return values, spelling
+            cell_format = cell_format if cell_format.format == "parquet" else _JSON_VALUES
+        return values, cell_format
 
 
-def _inside(path: Path, plan: Plan) -> list[Path]:
+def _inside(path: Path, roles: ColumnRoles) -> list[Path]:
     """Return the keys of the fields that lie inside a feature."""
     start = tuple(map(name_key, path))
-    inside = (field for field in plan.inner_fields if tuple(map(name_key, field[: len(path)])) == start)
+    inside = (field for field in roles.inner_fields if tuple(map(name_key, field[: len(path)])) == start)
     return [field[len(path) :] for field in inside if len(field) > len(path)]
 
 
-def _without_fields(value: Any, path: Path, plan: Plan) -> Any:
-    return reduce(without_path, _inside(path, plan), value)
+def _without_fields(value: Any, path: Path, roles: ColumnRoles) -> Any:
+    return reduce(without_path, _inside(path, roles), value)
 
 
 def _from_json(text: str | None) -> Any:

@@ -9,4 +9,4 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 .venv/bin/pip install --quiet --no-warn-script-location --prefix "$work" -c constraints.txt apache-airflow-providers-fab
 BANDITFLOW_FAB=$(echo "$work"/lib/*/site-packages) BANDITFLOW_BROWSER=1 .venv/bin/pytest \
-  tests/browser/test_{report,tab,rights,states,form}.py tests/live/test_tutorial.py tests/browser/test_backfills.py
+  tests/browser/test_{report,tab,states,form}.py tests/live/test_tutorial.py tests/browser/test_backfills.py

@@ -48,12 +48,12 @@ def running(project, rights, dags):
 
 
 def signed_in(url, name):
-    """Give a function that gets a route as this person, or posts a body to it."""
+    """Give a function that gets a route as this person, or sends a body to it."""
     options = {"trust_env": False, "timeout": 120}
     login = httpx.post(f"{url}/auth/token", json={"username": name, "password": PASSWORD}, **options)
     headers = {"Authorization": f"Bearer {login.json()['access_token']}"}
-    return lambda route, body=None: httpx.request(
-        "POST" if body else "GET", f"{url}/{route}", json=body, headers=headers, **options
+    return lambda route, body=None, method="POST": httpx.request(
+        method if body else "GET", f"{url}/{route}", json=body, headers=headers, **options
     )
 
 

@@ -73,6 +73,7 @@ def shows(site, run, task, words):
 
 def test_a_split_of_80_is_refused_in_the_dialog(site):
     assert submit(site, None, "Training", split="80").status == 400
+    assert site.page.get_by_text('only if you tick "Override parameters on existing runs"').count() == 1
     site.page.get_by_text("split: 80 is greater than the maximum of 1").wait_for()
     screenshot(site.page, "refusal")
 
@@ -94,6 +95,13 @@ def test_a_mistake_in_the_form_ends_the_log_in_advice_that_fits_the_screen(site)
     }"""
     assert advice.evaluate(right_edge) < site.page.viewport_size["width"]
     assert site.page.get_by_text("task_runner.py").count() == 0  # a traceback's first line
+
+
+def test_a_red_task_names_the_model_by_its_number(site):
+    run = site.airflow.trigger("offers", action="rollback", rollback_from="uniform")
+    assert run.finish("failed")["deploy"] == "failed"
+    shows(site, run, "deploy", "roll back from #3.")
+    assert site.page.get_by_text("task_runner.py").count() == 0
 
 
 def test_a_rollback_by_numbers(site):
@@ -127,13 +135,15 @@ def test_a_proposal_is_approved_on_its_page(site):
     run = site.airflow.trigger("offers", model_id="1", force=True)
     run.await_task("approve", "deferred")
     site.page.goto(f"{site.airflow.url}/banditflow/dags/offers")
-    assert "Waiting for approval" in site.page.locator("#trouble").inner_text()
+    assert "Waiting for approval" in site.page.locator("#condition").inner_text()
     screenshot(site.page, "waiting")
     site.page.goto(f"{site.airflow.url}/dags/offers/runs/{run.id}/tasks/approve/required_actions")
     site.page.get_by_role("button", name="Approve", exact=True).click()
     screenshot(site.page, "approval")
     assert run.finish()["deploy"] == "success"
     assert list(site.rig.state.approvals.values())[-1].person == "Anonymous"
+    site.page.goto(f"{site.airflow.url}/banditflow/dags/offers")
+    assert "Approved by Anonymous" in site.page.locator("#proposal").inner_text()
 
 
 def test_a_freeze(site):

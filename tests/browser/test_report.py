@@ -16,6 +16,7 @@ from banditflow.store.ledger.state import KEPT_RECORDS
 from tests.browser.pages import LEAST_CONTRAST, chromium, screenshot
 from tests.learners.own import scripted
 from tests.rig import Rig, by_sign, hours, learn, reward, run_cycle
+from tests.serving.servers import in_thread
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("BANDITFLOW_BROWSER"), reason="run by .ci/suites/browser.sh"
@@ -94,15 +95,15 @@ def test_a_promoted_canary_is_in_the_table_as_on_the_card(rig, show):
 def test_a_proposal_that_was_not_applied_is_not_called_live(rig, show):
     rig.serve(0), rig.join(), train.run(rig.store, TrainOptions()), evaluate.run(rig.store)
     page = show(rig, 1)
-    assert text_in(page, "#live .big") == "Random actions"
+    assert text_in(page, "#live .big") == "The uniform policy"
     assert rows(page, "#evaluations")[0][1] == "#1 passed, not deployed"
-    assert text_in(page, "#earned .big") == "Too early to say"
+    assert text_in(page, "#lift .big") == "Too early to say"
 
 
 def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     rig.configure(baseline={"explore": 0.6, "holdout": 0.3})
     (rig.folder / "store").mkdir()
-    assert text_in(show(rig, 0), "#live .big") == "The application's rule"
+    assert text_in(show(rig, 0), "#live .big") == "The baseline rule"
 
     rig.clock.time = hours(0).start
     (decider := Decider(rig.store)).refresh()
@@ -118,10 +119,10 @@ def test_the_rule_has_its_name_and_seen_leaves_out_the_holdout(rig, show):
     learn(rig.store, hours(0))
     others = [paid[line["event_id"]] for line in lines if not line.get("holdout")]
     page, mean = show(rig, 1), sum(others) / len(others)
-    assert rows(page, "#reigns")[-1][1:] == ["the application's rule", "", f"{mean:.3g}", f"{len(others):,}"]
-    assert "against the application's rule" in text_in(page, "#live")
-    assert text_in(page, "#earned .big") == f"{measure_lift(rig.store).total.value:+.3g} reward"
-    assert "andom actions" not in text_in(page, "body")
+    assert rows(page, "#live_models")[-1][1:] == ["the baseline rule", "", f"{mean:.3g}", f"{len(others):,}"]
+    assert "against the baseline rule" in text_in(page, "#live")
+    assert text_in(page, "#lift .big") == f"{measure_lift(rig.store).total.value:+.3g} reward"
+    assert "uniform policy" not in text_in(page, "body")
 
 
 def test_a_rise_in_reward_is_no_headline_and_figures_are_plain(rig, show):
@@ -131,8 +132,8 @@ def test_a_rise_in_reward_is_no_headline_and_figures_are_plain(rig, show):
         rig.serve(hour, events=50, pay=lambda *_, pay=pay: pay), rig.join(hours(hour))
     deploy.exclude(rig.store, hours(11), "a bug in prices")
     page = show(rig, 13)
-    assert text_in(page, "#earned .big") == "Too early to say"
-    assert "1 window excluded" in text_in(page, "#earned")
+    assert text_in(page, "#lift .big") == "Too early to say"
+    assert "1 window excluded" in text_in(page, "#lift")
     assert text_in(page, "#made") == "Made at 2025-03-01 14:00 UTC"
     assert not re.search(r"\de[+-]\d|\d[kM]\b|\b1 (window|decision)s", page.locator("body").inner_text())
 
@@ -140,7 +141,7 @@ def test_a_rise_in_reward_is_no_headline_and_figures_are_plain(rig, show):
 def test_a_canary_goes_on_being_counted_after_its_stages_are_taken_away(rig, show):
     with_a_canary(rig)
     page = show(rig.configure(gate={"canary": []}), 2)
-    assert "Canary: #2 has 10% of traffic, in window 1 of its trial." in text_in(page, "#live")
+    assert "Canary: #2 has 10% of traffic, in stage 1." in text_in(page, "#live")
 
 
 def test_each_trial_says_why_it_stopped_and_there_is_a_winner(rig, show):
@@ -201,7 +202,7 @@ def test_every_action_can_be_read(crowded, show):
     assert len(rows(page, "#actions")) == 8
     page.get_by_text("Show 52 more actions").click()
     assert sorted(row[0] for row in rows(page, "#actions")) == sorted(crowded.store.experiment.actions)
-    assert AWKWARD[0] in text_in(page, "section:has(#shares) .keys")
+    assert AWKWARD[0] in text_in(page, "section:has(#shares) .legend")
     page.evaluate("Plotly.Fx.hover('shares', [0, 1, 2, 3].map((n) => ({curveNumber: n, pointNumber: 1})))")
     assert set(AWKWARD[:2]) <= set(page.locator("#shares .hovertext .name").all_text_contents())
 
@@ -216,3 +217,13 @@ def test_it_fits_the_screen_and_stands_out_from_it(crowded, show, width, scheme)
     assert len(plots) == 4
     assert all(plot["width"] > 270 and plot["height"] > 150 for plot in plots), plots
     assert page.evaluate(LEAST_CONTRAST) >= 4.5
+
+
+def test_the_example_of_a_reward_on_the_servers_docs_page_is_accepted(rig, browser):
+    with in_thread(rig.store) as http:
+        browser.goto(str(http.base_url.join("/docs")))
+        browser.locator("[data-path='/reward']").click()
+        browser.get_by_role("button", name="Try it out").click()
+        with browser.expect_response("**/reward") as answer:
+            browser.get_by_role("button", name="Execute").click()
+        assert answer.value.status == 200

@@ -54,6 +54,28 @@ def damaged_manifest(rig):
     file.write_text("{")
 
 
+def reward_with_parts(rig):
+    """An order is worth 10 more. The newest window still waits for its orders."""
+    rig.configure(rewards={"parts": {"order": {"wait": "1h", "weight": 10}}})
+    present = rig.clock.time
+    for hour in range(FIRST - 1, FIRST + 2):
+        lines = rig.serve(hour)
+        ordered = [line for line in lines if by_sign(line["observation"], line["action"])][::2]
+        rig.log(
+            "rewards", [reward(x["event_id"], 1, hour * 3600 + 1801, metric="order") for x in ordered], hour
+        )
+        rig.clock.time = hours(min(hour + 2, FIRST + 2)).start + HOUR / 2
+        learn(rig.store, hours(hour))
+    rig.clock.time = present
+
+
+def canary(rig):
+    """The first model knows next to nothing, and the second is judged on too few rows."""
+    rig.configure(gate={"refits": "prove"})
+    rig.cycle(0, events=60, pay=lambda *_: 0.5), rig.cycle(1, events=30)
+    assert rig.state.serving.canary
+
+
 def dead_feed(rig):
     rig.cycle(FIRST), rig.cycle(FIRST + 1, pay=lambda *_: None)
 

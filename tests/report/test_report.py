@@ -6,7 +6,9 @@ import pytest
 
 from banditflow.formatting import format_number
 from banditflow.monitoring.lift.measure import measure_lift
-from banditflow.report.page import ListEntry, overview, render
+from banditflow.monitoring.summary import ExperimentSummary
+from banditflow.report.entries import ListEntry
+from banditflow.report.page import overview, render
 from banditflow.steps import deploy
 from tests.histories import history, logged
 from tests.rig import Rig, banditflow, hours
@@ -31,8 +33,8 @@ def test_the_charts_hold_what_was_logged(rig):
 
     share = paid / 200
     assert drawn["reward"]["mean reward"]["y"] == pytest.approx([2 * share, 2])
-    reach = 1.96 * 2 * (share * (1 - share) / 199) ** 0.5
-    assert drawn["reward"][None]["y"] == pytest.approx([2 * share - reach, 2], abs=1e-4)
+    reach = 1.96 * 2 * (share * (1 - share) / 200) ** 0.5
+    assert drawn["reward"]["interval"]["base"] == pytest.approx([2 * share - reach, 2], abs=1e-4)
     assert drawn["reward"]["promotion"]["x"][0] == "2025-03-01 01:30"
     assert drawn["reward"]["rollback"]["x"] == ["2025-03-01 02:00"]
     assert drawn["shares"]["a"]["y"][0] == pytest.approx(share)
@@ -47,7 +49,7 @@ def test_a_model_that_follows_a_rollback_to_uniform_names_that_rival(rig):
     deploy.rollback(rig.store, "uniform", "", "test")
     assert rig.cycle(1, events=3000)[0] == "promote"
     html = render(rig.store, "plotly.js")
-    assert re.search(r"it earned \+[\d.]+% against random actions", html)
+    assert re.search(r"it earned \+[\d.]+% against the uniform policy", html)
     assert "passes if it can lose" not in html  # it surely earned more
 
 
@@ -63,15 +65,15 @@ def test_the_list_shows_what_is_live_and_the_worst_finding(rig, tmp_path):
     deploy.set_frozen(rig.store, True, "", "test")
     (tmp_path / "new/store").mkdir(parents=True)
     entries = [
-        ListEntry.of(Rig(tmp_path / "new", baseline=True).store, "new"),
-        ListEntry("unreadable", "unreadable", NASTY),
-        ListEntry.of(rig.store, "old"),
+        ListEntry.of(ExperimentSummary(Rig(tmp_path / "new", baseline=True).store)),
+        ListEntry("unreadable", NASTY),
+        ListEntry.of(summary := ExperimentSummary(rig.store)),
     ]
     entries.sort(key=lambda entry: entry.rank)
     assert [entry.condition for entry in entries] == ["alarm", "unknown", "waiting"]
     html = overview(entries, rig.clock.time)
-    assert re.findall(r'"Live">(.*)</td>', html) == ["#1, frozen", "", "the application&#39;s rule"]
-    assert entries[0].summary.condition.findings[0].sentence in unescape(html) and NASTY not in html
+    assert re.findall(r'"Live">(.*)</td>', html) == ["#1, frozen", "", "the baseline rule"]
+    assert summary.condition.findings[0].sentence in unescape(html) and NASTY not in html
 
 
 def test_with_a_holdout_the_headline_is_the_lift(rig):

@@ -1,7 +1,7 @@
 """`status` for a folder of experiments: one line for each, worst first."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,54 +13,51 @@ from banditflow.config.loading import experiment_files
 from banditflow.errors import BanditflowError, ConfigError
 from banditflow.formatting import pluralize
 from banditflow.monitoring.condition import check_condition
-from banditflow.monitoring.summary import CONDITIONS, read_summary
-
-MAX_THREADS = 8
-
-
-@dataclass(frozen=True)
-class _Status:
-    name: str
-    content: dict[str, Any]
-    cells: tuple[str, str, str]  # what is live, the lift, and what to know
+from banditflow.monitoring.summary import ExperimentSummary, read_summary
+from banditflow.report.entries import READER_THREADS, ListEntry
 
 
 def show_folder(folder: Path, *, as_json: bool, check: bool) -> None:
     """Print the status of each experiment. One that cannot be read does not hide the others."""
     if not (files := experiment_files(folder)):
         raise ConfigError(f"{folder} holds no .yaml or .yml file.")
-    with ThreadPoolExecutor(MAX_THREADS) as pool:
-        read = list(pool.map(_read, files))
-    by_name: dict[str, _Status] = {}
-    for file, status in zip(files, read, strict=True):
-        if first := by_name.get(status.name):
-            error = f"{file}: name is {status.name!r}, as in {first.content['file']}. Rename one of them."
-            by_name[str(file)] = _unreadable(file, error)
-        else:
-            by_name[status.name] = status
-    ranked = sorted(
-        by_name.items(), key=lambda pair: (CONDITIONS.index(pair[1].content["condition"]), pair[0])
-    )
-    rows = [(name, status.content["condition"], *status.cells) for name, status in ranked]
-    content = {"experiments": {name: status.content for name, status in ranked}}
+    entries: list[ListEntry] = []
+    statuses: dict[str, dict[str, Any]] = {}
+    with ThreadPoolExecutor(READER_THREADS) as pool:
+        for file, (entry, status) in zip(files, pool.map(_read, files), strict=True):
+            if first := statuses.get(entry.name):
+                error = f"{file}: name is {entry.name!r}, as in {first['file']}. Rename one of them."
+                entry, status = _broken(file, error)
+                entry = replace(entry, name=str(file))
+            entries.append(entry)
+            statuses[entry.name] = status | {"file": str(file)}
+    entries.sort(key=lambda entry: entry.rank)
+    rows = [
+        (entry.name, entry.label, entry.live, entry.lift, f"{entry.sentence} {entry.error}".strip())
+        for entry in entries
+    ]
+    content = {"experiments": {entry.name: statuses[entry.name] for entry in entries}}
     answer(as_json, content, listing(["Experiment", "Condition", "Live", "Lift", "What to know"], rows))
-    if faults := sum("error" in status.content for status in by_name.values()):
+    if faults := sum("error" in status for status in statuses.values()):
         raise ConfigError(f"{pluralize(faults, 'experiment')} of {len(files):,} cannot be read.")
-    if check and any(status.content["condition"] == "alarm" for status in by_name.values()):
+    if check and any(entry.condition == "alarm" for entry in entries):
         raise typer.Exit(1)
 
 
-def _read(file: Path) -> _Status:
+def _read(file: Path) -> tuple[ListEntry, dict[str, Any]]:
+    """Return an experiment's line and its JSON."""
     try:
-        store = open_store(file)
-        summary = read_summary(store, check_condition(store))
-        content = summary.as_json() | {"file": str(file)}
+        condition = check_condition(store := open_store(file))
     except (BanditflowError, OSError) as error:
-        return _unreadable(file, str(error))
-    live = summary.state.numbered(summary.serving.live or "uniform")
-    return _Status(store.experiment.name, content, (live, summary.lift_in_short, summary.headline))
+        return _broken(file, str(error))
+    try:
+        summary = read_summary(store, condition)
+    except Exception as error:  # noqa: BLE001 - each cloud's library has its own, and the condition is an alarm
+        status = {"experiment": store.experiment.name, **condition.summary(), "error": str(error)}
+        return ListEntry.of(ExperimentSummary(store, condition)), status
+    return ListEntry.of(summary), summary.as_json()
 
 
-def _unreadable(file: Path, error: str) -> _Status:
-    content = {"experiment": name_in(file), "condition": "unknown", "error": error, "file": str(file)}
-    return _Status(content["experiment"], content, ("", "", error))
+def _broken(file: Path, error: str) -> tuple[ListEntry, dict[str, Any]]:
+    entry = ListEntry.of_broken_file(name_in(file), error)
+    return entry, {"experiment": entry.name, "condition": entry.condition, "error": error}

@@ -27,6 +27,8 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
     yield from summary.condition.lines()
     if summary.condition.name == "retired" and not state.length:  # its store has been deleted
         return
+    if summary.unreadable:
+        yield summary.unreadable_sentence
     if summary.undelivered:
         yield f"Alerts that the webhook has not taken: {summary.undelivered}. The log of `monitor` says why."
     yield from _served(summary)
@@ -55,7 +57,7 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
         else:
             yield f"{approval.sentence} Answer under Required Actions in Airflow."
     if summary.joins:
-        yield f"{summary.lift.headline} {summary.lift.fault}".rstrip()
+        yield summary.lift.headline
     yield from map(_part, summary.parts)
 
 

@@ -1,53 +1,47 @@
 """The one summary of an experiment, behind `status`, the Learning page, the list and the metrics."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from banditflow.formatting import format_number
+from pydantic import ValidationError
+
+from banditflow.errors import BanditflowError
+from banditflow.jobs.evaluate.judgement import Judgement
+from banditflow.learners.explain import Explanation
+from banditflow.monitoring import details
 from banditflow.monitoring.condition import Condition, check_condition
+from banditflow.monitoring.deployments import LivePeriod, live_periods
 from banditflow.monitoring.lift import result
 from banditflow.monitoring.lift.measure import lift_so_far
+from banditflow.monitoring.lift.tally import against_of
 from banditflow.monitoring.parts import KnownParts, PartSummary, part_summaries
+from banditflow.runtime import cached_property
+from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.ledger.approval import Approval
-from banditflow.store.ledger.records import Deployment, Evaluation, Job, Join, Serving, opening
+from banditflow.store.ledger.records import Choice, Deployment, Evaluation, Job, Join, Serving, Trial, opening
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
 
 LISTED = 10  # of each kind of record, in JSON and on the page
-CONDITIONS = ("alarm", "unknown", "warning", "waiting", "ok", "retired")  # worst first, as lists show them
+CHARTED_ACTIONS = 8
+_Result = TypeVar("_Result")
 
 
 class ExperimentSummary:
     """How an experiment is, and what has happened in it. Lists are oldest first.
 
-    Only `lift` reads more than the ledger. If the store cannot be read, the state is empty.
+    If the ledger cannot be read, the state is empty. If an output cannot be read, only the section that
+    needs it is incomplete, and `unreadable` says why.
     """
 
     def __init__(self, store: Store, condition: Condition | None = None) -> None:
         self.store, self.condition = store, condition or check_condition(store)
         self.state, self.now = self.condition.state or State(), store.clock()
-
-    @property
-    def headline(self) -> str:
-        """The worst finding, or else the condition in words; and then a proposal that waits."""
-        condition, proposal = self.condition, self.proposal
-        worst = condition.findings[0] if condition.findings and not condition.is_store_missing else condition
-        waiting = f" {proposal.sentence}" if proposal and not proposal.ended else ""
-        return self.state.numbered(worst.sentence + waiting)
-
-    @property
-    def lift_in_short(self) -> str:
-        """The lift as lists show it, with what it is measured against."""
-        if not self.condition.state:
-            return ""
-        if not self.lift.total or result.is_all_uniform(self.lift):
-            return "a join cannot be read" if self.lift.unknown == "unreadable" else ""
-        value, low, high = (format_number(figure, signed=True) for _, figure in self.lift.total)
-        rival = "the holdout" if self.lift.against == "holdout" else "uniform"
-        return f"{value} ({low} to {high}) over {rival}"
+        self._errors: dict[str, str] = {}
 
     @property
     def serving(self) -> Serving:
@@ -79,6 +73,47 @@ class ExperimentSummary:
         return [join for join in self.state.windows(ALL_TIME) if join.rows]
 
     @property
+    def latest_reward(self) -> float | None:
+        """The mean reward of the newest window that waits for no part of the reward."""
+        parts = self.store.experiment.rewards.weights.keys()
+        closed = [join for join in self.joins if parts.isdisjoint(join.open_metrics)]
+        return self.known_parts.mean_reward(closed[-1]) if closed else None
+
+    def with_parts(self, join: Join) -> Join | None:
+        """Return a join whose figures include the parts at today's weights, or None if they are not known."""
+        if not (weights := self.store.experiment.rewards.weights):
+            return join
+        is_known = join.total and join.total.weights == weights and self.known_parts.is_complete(join.id)
+        return join.in_total() if is_known else None
+
+    @cached_property
+    def live_periods(self) -> list[LivePeriod]:
+        return live_periods(self.state, self.with_parts, LISTED)
+
+    @cached_property
+    def commonest_actions(self) -> list[str]:
+        """The actions that the windows took most often."""
+        counts = Counter[str]()
+        for join in self.joins:
+            counts.update(join.profile.actions if join.profile else {})
+        return [action for action, _ in counts.most_common(CHARTED_ACTIONS)]
+
+    @cached_property
+    def latest_cycle(self) -> tuple[list[Trial], Choice | None]:
+        """The trials of the latest cycle, with earlier ones that took part in it, and its choice."""
+        trials, choices = list(self.state.trials.values()), self.state.choices
+        if not trials:
+            return [], None
+        cycle = trials[-1].cycle
+        choice, newest = choices.get(cycle), next(reversed(choices.values()), None)
+        if choice and newest and newest.cycle not in {trial.cycle for trial in trials}:
+            choice = newest  # of a cycle in which nothing had to be trained
+        ranked = choice.rewards if choice else {}
+        return [
+            trial for trial in trials if trial.cycle == cycle or trial.id in ranked or trial.state == "paused"
+        ], choice
+
+    @property
     def evaluations(self) -> list[Evaluation]:
         return list(self.state.evaluations.values())
 
@@ -104,10 +139,6 @@ class ExperimentSummary:
         return sum("webhook" in alert.owed for alert in self.state.alerts.values()) if has_webhook else 0
 
     @cached_property
-    def lift(self) -> result.Lift:
-        return lift_so_far(self.store, self.state)
-
-    @cached_property
     def parts(self) -> list[PartSummary]:
         return part_summaries(self.store.experiment, self.state)
 
@@ -115,12 +146,78 @@ class ExperimentSummary:
     def known_parts(self) -> KnownParts:
         return KnownParts(self.store.experiment, self.state)
 
+    @cached_property
+    def lift(self) -> result.Lift:
+        lift = self.condition.state and self._read("lift", lift_so_far, self.store, self.state)
+        fault = self._errors.get("lift", "")
+        return lift or result.Lift(
+            against=against_of(self.store.experiment), unknown="unreadable", fault=fault
+        )
+
+    @cached_property
+    def actions(self) -> details.ActionTotals:
+        totals = self._read("actions", details.read_action_totals, self.store, self.state, self.known_parts)
+        return totals or details.ActionTotals()
+
+    @cached_property
+    def explanation(self) -> Explanation | None:
+        return self._read("explanation", details.read_explanation, self.store, self.state)
+
+    @cached_property
+    def titles(self) -> dict[str, str]:
+        """What each action in the summary is called: its title in the catalogue, or else its id."""
+        ids = {*self.commonest_actions, *dict(self.actions.commonest)}
+        ids.update(*(audience.actions for audience in self.explanation.audiences) if self.explanation else ())
+        titles = self._read("actions", details.read_titles, self.store, ids) or {}
+        return {action: titles.get(action, action) for action in ids}
+
+    @cached_property
+    def judgements(self) -> dict[str, dict[str, Judgement]]:
+        """The gate's figures by evaluation and model, for the latest evaluations and live models."""
+        needed = {
+            "evaluations": [evaluation.id for evaluation in self.evaluations[-LISTED:]],
+            "live_models": [period.change.deployment.evaluation_id for period in self.live_periods],
+        }
+        judgements: dict[str, dict[str, Judgement]] = {}
+        for section, ids in needed.items():
+            for output in filter(None, ids):
+                if not judgements.get(output):
+                    judgements[output] = (
+                        self._read(section, details.read_judgements, self.store, output) or {}
+                    )
+        return judgements
+
+    @cached_property
+    def unreadable(self) -> dict[str, str]:
+        """For each section that needs an output which cannot be read, the error. This reads them all."""
+        _ = self.lift, self.titles, self.judgements
+        for trial in self.latest_cycle[0]:
+            self._read("trials", TrialFolder(self.store.root, trial.id).progress)
+        return self._errors
+
+    @property
+    def unreadable_sentence(self) -> str:
+        """What all screens say if outputs cannot be read. It is empty if they can."""
+        errors = " ".join(dict.fromkeys(self.unreadable.values()))
+        return errors and f"Some figures cannot be shown. {errors}"
+
+    def _read(self, section: str, read: Callable[..., _Result], *arguments: Any) -> _Result | None:
+        """Return the function's result, or record its error under the section and return None."""
+        try:
+            return read(*arguments)
+        except (BanditflowError, OSError) as error:
+            self._errors.setdefault(section, f"{str(error).strip().rstrip('.')}.")
+        except ValidationError as error:
+            self._errors.setdefault(section, f"A stored {error.title} is damaged. Restore it from a backup.")
+        return None
+
     def as_json(self) -> dict[str, Any]:
         """Return what `status --json` prints."""
         state, serving, newest = self.state, self.serving, self.state.newest_first()
         return {
             "experiment": self.store.experiment.name,
             **self.condition.summary(),
+            "unreadable": self.unreadable,
             "undelivered": self.undelivered,
             "live_model_id": serving.live,
             "canary": serving.canary_summary,

@@ -5,20 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from banditflow.errors import BanditflowError
+from banditflow.messages.message import model_name
 from banditflow.monitoring.summary import ExperimentSummary
-from banditflow.report.names import name_of
 from banditflow.steps import rollback
 from banditflow.steps.options import UNIFORM
 from banditflow.store.ledger.records import BASELINE
 
 
 @dataclass(frozen=True)
-class Trigger:
+class TriggerableDag:
     """A DAG that follows the trigger form, and that the reader may trigger."""
 
     dag_id: str
     is_paused: bool
-    has_other_tasks: bool  # of its owner's, which a run starts too
+    has_other_tasks: bool  # not banditflow's; a run starts them too
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,20 @@ def buttons(summary: ExperimentSummary) -> Iterator[Button]:
     state, serving = summary.state, summary.serving
     if not state.length or summary.condition.name == "retired":
         return
-    live = name_of(state, serving.live)
+    live = state.numbered(model_name(serving.live))
     if serving.live in serving.models:
         target = _rollback_target(summary)
         yield Button(
             "Roll back",
-            f"Roll back from {live} to {name_of(state, target)}?",
-            f"Model {live}, any canary and the models built on them stay out until you deploy one by force.",
+            f"Roll back from {live} to {state.numbered(model_name(target))}?",
+            f"{live}, any canary and the models built on them are not served again, unless you force one.",
             {"action": "rollback", "rollback_from": str(serving.live), "model_id": target or UNIFORM},
         )
     if serving.canary:
         yield Button(
             "End the canary",
-            f"Roll back the canary {name_of(state, serving.canary.model_id)}?",
-            f"All traffic goes to {live}. The canary and the models built on it stay out.",
+            f"Roll back the canary {state.numbered(serving.canary.model_id)}?",
+            f"All traffic goes to {live}. The canary and the models built on it are not served again.",
             {"action": "rollback", "rollback_from": serving.canary.model_id},
         )
     if serving.frozen:

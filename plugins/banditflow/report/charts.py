@@ -1,4 +1,4 @@
-"""The page's charts, as Plotly figures with `keys` for a legend. Plotly reads tags, so text is escaped."""
+"""The page's charts, as Plotly figures with a `legend` each. Plotly reads tags, so text is escaped."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.report.history import PooledReward, ServedChange
+from banditflow.evaluation.estimators import Z_95
+from banditflow.monitoring.deployments import served_changes
+from banditflow.monitoring.reward_drop import RewardTotals
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report.names import ActionNames
 from banditflow.store.ledger.profile import DELAY_EDGES
 from banditflow.store.ledger.records import Join
-from banditflow.store.ledger.state import State
-from banditflow.times import show_clock, show_duration
+from banditflow.times import MILLISECOND, show_clock, show_duration
 
 Figure = dict[str, Any]
 BLUE, GREEN, AMBER, RED, GREY, VIOLET = "#3b82f6", "#16a34a", "#f59e0b", "#ef4444", "#94a3b8", "#8b5cf6"
@@ -22,74 +24,98 @@ _MARKERS = {
     "canary": ("diamond", "◆", AMBER),
     "forced": ("star", "★", VIOLET),
     "rollback": ("triangle-down", "▼", RED),
+    "held back": ("x", "✖", RED),
 }
 _ACTION_COLOURS = (BLUE, AMBER, GREEN, RED, VIOLET, "#06b6d4", "#ec4899", "#a16207")
 
 
-def reward(state: State, windows: Sequence[Join], changes: Sequence[ServedChange]) -> Figure:
+def figures(summary: ExperimentSummary, names: ActionNames) -> dict[str, Figure]:
+    """Return the charts of an experiment that has windows, by their ids on the page."""
+    return {
+        "reward": _reward(summary),
+        "shares": _action_shares(summary.joins, summary.commonest_actions, names),
+        "health": _join_health(summary.joins),
+        "delays": _delays(summary.joins),
+    }
+
+
+def _reward(summary: ExperimentSummary) -> Figure:
     """Chart each window's mean reward, with a mark for each change of what is served."""
-    times = [show_clock(join.start + (join.end - join.start) / 2) for join in windows]
-    pooled = [PooledReward.of([join]) for join in windows]
-    means, half_widths = np.array([(window.mean, window.half_width) for window in pooled]).T
-    lowest = min(join.reward_range[0] for join in windows)
-    highest = max(join.reward_range[1] for join in windows)
-    band = {"x": times, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
+    windows, state = summary.joins, summary.state
+    times = list(map(_middle, windows))
+    means = list(map(summary.known_parts.mean_reward, windows))
     traces = [
-        band | {"y": np.minimum(means + half_widths, highest).tolist()},
-        band
-        | {
-            "y": np.maximum(means - half_widths, lowest).tolist(),
-            "fill": "tonexty",
-            "fillcolor": f"{BLUE}33",
-        },
-        {"x": times, "y": means.tolist(), "name": "mean reward", "marker": {"color": BLUE}},
+        _intervals(list(filter(None, map(summary.with_parts, windows)))),
+        {"x": times, "y": means, "name": "mean reward", "marker": {"color": BLUE}},
     ]
-    keys = [("━", BLUE, "mean reward, with its 95% interval")]
-    shown = [change for change in changes if change.first_served >= windows[0].start]
+    legend = [("━", BLUE, "mean reward, with its 95% interval")]
+    if summary.parts:  # the newest windows may still wait for a part
+        name, line = "without its parts", {"color": GREY, "dash": "dot"}
+        traces.append({"x": times, "y": [join.mean_reward for join in windows], "name": name, "line": line})
+        legend.append(("┅", GREY, name))
+    marks: dict[str, list[tuple[str, str]]] = {kind: [] for kind in _MARKERS}
+    marks["held back"] = [
+        (_middle(join), ", ".join(join.failed_checks)) for join in windows if join.failed_checks
+    ]
+    for change in served_changes(state):
+        if change.kind in marks and change.first_served >= windows[0].start:
+            # A change that no window shows yet stays at the edge, rather than stretch the axis.
+            at = show_clock(min(change.first_served, windows[-1].end))
+            marks[change.kind].append((at, state.numbered(str(change.deployment.serving))))
     for height, (kind, (symbol, sign, colour)) in enumerate(_MARKERS.items()):
-        if marks := [mark for mark in shown if mark.kind == kind]:
-            keys.append((sign, colour, kind))
+        if marks[kind]:
+            legend.append((sign, colour, kind))
             traces.append(
                 {
-                    # A change that no window shows yet stays at the edge, rather than stretch the axis.
-                    "x": [show_clock(min(mark.first_served, windows[-1].end)) for mark in marks],
-                    "y": [height] * len(marks),
+                    "x": [at for at, _ in marks[kind]],
+                    "y": [height] * len(marks[kind]),
                     "yaxis": "y2",
                     "name": kind,
                     "mode": "markers",
                     "marker": {"symbol": symbol, "color": colour, "size": 11},
-                    "hovertext": [_escaped(state.numbered(str(mark.deployment.serving))) for mark in marks],
+                    "hovertext": [_escaped(text) for _, text in marks[kind]],
                     "hoverinfo": "text",
                 }
             )
-    lane = {"domain": [0, 0.16], "visible": False, "range": [-1, len(_MARKERS)], "fixedrange": True}
-    x_axis: dict[str, Any] = {"anchor": "y2"}
-    if len(windows) == 1:  # around one point, Plotly would count milliseconds
-        margin = (windows[0].end - windows[0].start) / 10
-        x_axis["range"] = [show_clock(windows[0].start - margin), show_clock(windows[0].end + margin)]
+    marks_axis = {"domain": [0, 0.2], "visible": False, "range": [-1, len(_MARKERS)], "fixedrange": True}
+    margin = (windows[-1].end - windows[0].start) / 50
+    x_range = [show_clock(windows[0].start - margin), show_clock(windows[-1].end + margin)]
+    x_axis = {"anchor": "y2" if any(marks.values()) else "y", "range": x_range}
+    layout = {"yaxis": {"domain": [0.22, 1]}, "yaxis2": marks_axis, "xaxis": x_axis}
+    return {"data": traces, "legend": legend, "layout": layout}
+
+
+def _intervals(windows: Sequence[Join]) -> Figure:
+    """Return a trace with a bar for each window, which spans the 95% interval of its mean reward."""
+    lowest = min((join.reward_range[0] for join in windows), default=0)
+    highest = max((join.reward_range[1] for join in windows), default=0)
+    totals = [
+        RewardTotals(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
+        for join in windows
+    ]
+    lows = [max(total.mean - Z_95 * total.error, lowest) for total in totals]
+    highs = [min(total.mean + Z_95 * total.error, highest) for total in totals]
     return {
-        "data": traces,
-        "keys": keys,
-        "layout": {"yaxis": {"domain": [0.18, 1]}, "yaxis2": lane, "xaxis": x_axis},
+        "type": "bar",
+        "name": "interval",
+        "x": list(map(_middle, windows)),
+        "width": [(join.end - join.start) / MILLISECOND for join in windows],
+        "base": lows,
+        "y": np.subtract(highs, lows).tolist(),
+        "marker": {"color": f"{BLUE}33", "line": {"width": 0}},
+        "hoverinfo": "skip",
     }
 
 
-def commonest_actions(windows: Sequence[Join]) -> list[str]:
-    """Return the actions that get a colour in the chart of shares."""
-    totals = sum((Counter(join.profile.actions) for join in windows if join.profile), Counter[str]())
-    return [name for name, _ in totals.most_common(len(_ACTION_COLOURS))]
-
-
-def action_shares(windows: Sequence[Join], shown: ActionNames) -> Figure:
-    """Chart the commonest actions' shares of each window."""
+def _action_shares(windows: Sequence[Join], actions: Sequence[str], names: ActionNames) -> Figure:
+    """Chart these actions' shares of each window."""
     counts = [join.profile.actions if join.profile else {} for join in windows]
-    names = commonest_actions(windows)
     series = [
-        (shown.short(name), colour, [taken.get(name, 0) for taken in counts])
-        for name, colour in zip(names, _ACTION_COLOURS, strict=False)
+        (names.short(action), colour, [taken.get(action, 0) for taken in counts])
+        for action, colour in zip(actions, _ACTION_COLOURS, strict=False)
     ]
     rest = [
-        join.rows - sum(taken.get(name, 0) for name in names)
+        join.rows - sum(taken.get(action, 0) for action in actions)
         for join, taken in zip(windows, counts, strict=True)
     ]
     if any(rest):
@@ -97,7 +123,7 @@ def action_shares(windows: Sequence[Join], shown: ActionNames) -> Figure:
     return _stacked(windows, series)
 
 
-def join_health(windows: Sequence[Join]) -> Figure:
+def _join_health(windows: Sequence[Join]) -> Figure:
     """Chart each window's decisions, and the lines that were set aside."""
 
     def lines(*statuses: str) -> list[int]:
@@ -113,14 +139,14 @@ def join_health(windows: Sequence[Join]) -> Figure:
     return _stacked(windows, series, shares=False)
 
 
-def delays(windows: Sequence[Join]) -> Figure:
+def _delays(windows: Sequence[Join]) -> Figure:
     """Chart how long rewards took to arrive."""
     totals = sum((Counter(join.profile.delays) for join in windows if join.profile), Counter[int]())
     starts = [edge for edge in (0, *DELAY_EDGES) if edge <= max([180, *totals])]
     labels = [*(f"≤ {show_duration(timedelta(seconds=edge))}" for edge in DELAY_EDGES), "longer"]
     counts = [totals[edge] for edge in starts]
     bars = {"type": "bar", "x": labels[: len(starts)], "y": counts, "marker": {"color": BLUE}}
-    return {"data": [bars], "keys": [], "layout": {"yaxis": {"tickformat": ",d"}}}
+    return {"data": [bars], "legend": [], "layout": {"yaxis": {"tickformat": ",d"}}}
 
 
 def _stacked(
@@ -133,7 +159,7 @@ def _stacked(
     traces = [
         shape
         | {
-            "x": [show_clock(join.start) for join in windows],
+            "x": list(map(_middle, windows)),
             "y": (counts / whole).round(4).tolist(),
             "name": _escaped(name),
             "marker": {"color": colour},
@@ -142,9 +168,13 @@ def _stacked(
     ]
     return {
         "data": traces,
-        "keys": [("■", colour, name) for name, colour, _ in series],
+        "legend": [("■", colour, name) for name, colour, _ in series],
         "layout": {"barmode": "stack", "yaxis": {"tickformat": ".0%" if shares else ",d"}},
     }
+
+
+def _middle(window: Join) -> str:
+    return show_clock(window.start + (window.end - window.start) / 2)
 
 
 def _escaped(text: str) -> str:

@@ -1,32 +1,37 @@
 """Render the Learning page, the page of one result and the list of experiments, as HTML."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TypeVar
+from itertools import zip_longest
 
 from jinja2 import Environment, PackageLoader
 from plotly.offline import get_plotlyjs
-from pydantic import ValidationError
 
-from banditflow.errors import BanditflowError
+from banditflow.evaluation.rulings import sentence_of
 from banditflow.formatting import format_number, pluralize
+from banditflow.jobs.evaluate.spec import EvaluateResult
+from banditflow.messages.message import model_name, text_of
 from banditflow.monitoring.lift.result import is_all_uniform
-from banditflow.monitoring.summary import CONDITIONS, ExperimentSummary
-from banditflow.report import charts, facts, history
-from banditflow.report.buttons import Trigger, buttons
-from banditflow.report.names import ActionNames, name_of, titles
-from banditflow.steps import trial_states
+from banditflow.monitoring.summary import LISTED, ExperimentSummary
+from banditflow.report import charts
+from banditflow.report.buttons import TriggerableDag, buttons
+from banditflow.report.entries import ListEntry
+from banditflow.report.evaluations import latest_evaluations
+from banditflow.report.names import ActionNames
+from banditflow.steps import evaluate, train, trial_states
+from banditflow.store.ledger.records import Join, Model
+from banditflow.store.ledger.state import State
+from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.times import show_duration, show_time
+from banditflow.times import ALL_TIME, show_duration, show_time
 
-_Result = TypeVar("_Result")
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_TEMPLATES.globals |= {"name_of": name_of, "is_all_uniform": is_all_uniform}
+_TEMPLATES.globals |= {"model_name": model_name, "is_all_uniform": is_all_uniform}
 _TEMPLATES.filters |= {
     "duration": show_duration,
     "time": lambda moment: show_time(moment.replace(microsecond=0)) if moment else "",
@@ -35,51 +40,11 @@ _TEMPLATES.filters |= {
     "signed": "{:+z,.1%}".format,
     "percent": lambda share: "<1%" if 0 < share < 0.005 else f"{share:.0%}",
     "count": "{:,}".format,
-    "of": pluralize,
+    "pluralize": pluralize,
     "who": lambda change: str(change.by or change.owner),
     "person": lambda change: change.by and change.by.kind == "run" and change.by.person,
-    "sentence": lambda text: text[:1].upper() + text[1:],
+    "upper_first": lambda text: text[:1].upper() + text[1:],
 }
-
-
-@dataclass(frozen=True)
-class ListEntry:
-    """One line of a list of experiments. An experiment that cannot be opened has no summary."""
-
-    name: str
-    link: str
-    sentence: str  # the worst finding, or why it cannot be opened
-    summary: ExperimentSummary | None = None
-    is_broken: bool = False  # its file is, so that its runs fail
-
-    @classmethod
-    def of(cls, store: Store, link: str) -> Self:
-        """Check an experiment, and return its line."""
-        summary = ExperimentSummary(store)
-        return cls(store.experiment.name, link, summary.headline, summary)
-
-    @property
-    def condition(self) -> str:
-        return self.summary.condition.name if self.summary else "unknown"
-
-    @property
-    def label(self) -> str:
-        """The condition in a word or two."""
-        if self.summary and self.summary.condition.is_store_missing:
-            return "Store missing"
-        return "Broken file" if self.is_broken else "OK" if self.condition == "ok" else self.condition.title()
-
-    @property
-    def tone(self) -> str:
-        """The condition whose colour the line has."""
-        if self.condition == "waiting" and self.summary and self.summary.condition.is_store_missing:
-            return "unknown"
-        return "alarm" if self.is_broken else self.condition
-
-    @property
-    def rank(self) -> tuple[int, str]:
-        """The key that sorts the worst first."""
-        return CONDITIONS.index(self.condition), self.name
 
 
 @dataclass(frozen=True)
@@ -90,65 +55,31 @@ class Navigation:
     results: str = ""  # the address of a join's, model's or evaluation's page, with {} for its id
     others: Sequence[ListEntry] = ()  # the DAG's experiments, if it has several
     back: str = ""
-    trigger: Trigger | None = None
-
-
-class _Faults(dict[str, str]):
-    """Why sections of the page are incomplete. A damaged file marks its section, and spares the others."""
-
-    def read(self, section: str, read: Callable[..., _Result], *arguments: Any) -> _Result | None:
-        """Return the function's result, or None after noting its fault."""
-        try:
-            return read(*arguments)
-        except (BanditflowError, OSError) as error:
-            self.setdefault(section, str(error))
-        except ValidationError as error:
-            self.setdefault(section, f"A stored {error.title} is damaged. Restore the store from a backup.")
-        return None
+    dag: TriggerableDag | None = None  # for the buttons
 
 
 def render(store: Store, plotly_url: str | None = None, navigation: Navigation | None = None) -> str:
     """Render the Learning page. With no address to load it from, Plotly goes into the page."""
-    summary, faults, navigation = ExperimentSummary(store), _Faults(), navigation or Navigation()
-    state, windows = summary.state, summary.joins
-    actions = faults.read("actions", facts.actions, store, state) or facts.Actions()
-    explanation = faults.read("why", facts.explanation, store, state)
-    trials, choice = faults.read("trials", facts.trials, store, state) or ([], None)
-    ids = {*charts.commonest_actions(windows), *dict(actions.listed)}
-    ids.update(*(audience.actions for audience in (explanation.audiences if explanation else ())))
-    names = ActionNames(ids, faults.read("actions", titles, store, ids) or {})
-
-    def judgements_for(section: str) -> history.JudgementsOf:
-        return lambda output: faults.read(section, history.read_judgements, store, output) or {}
-
-    figures: dict[str, Any] = {}
-    if windows:
-        figures = {
-            "reward": charts.reward(state, windows, history.changes(state)),
-            "shares": charts.action_shares(windows, names),
-            "health": charts.join_health(windows),
-            "delays": charts.delays(windows),
-        }
+    summary, navigation = ExperimentSummary(store), navigation or Navigation()
+    state, windows, names = summary.state, summary.joins, ActionNames(summary.titles)
+    trials, choice = ([], None) if "trials" in summary.unreadable else summary.latest_cycle
+    figures = charts.figures(summary, names) if windows else {}
     return _TEMPLATES.get_template("page.html").render(
         state=state,
         navigation=navigation,
         experiment=store.experiment,
         summary=summary,
-        entry=ListEntry(store.experiment.name, "", summary.headline, summary),
-        buttons=list(map(asdict, buttons(summary))) if navigation.trigger else [],
-        faults=faults,
-        live_periods=history.live_periods(state, judgements_for("reigns")),
-        evaluations=history.evaluations(state, judgements_for("evaluations")),
-        lineage=facts.lineage(state),
-        trials=trials,
+        entry=ListEntry.of(summary),
+        buttons=list(map(asdict, buttons(summary))) if navigation.dag else [],
+        evaluations=list(latest_evaluations(summary)),
+        lineage=_lineage(state),
+        trials=[trial_states.describe(store, state, trial) for trial in trials],
         choice=choice,
-        actions=actions,
         names=names,
-        explanation=explanation,
-        places=facts.places(windows),
+        places=_places(windows),
         late=sum(join.lines("rewards_late") for join in windows),
         used=sum(join.lines("rewards_used") for join in windows),
-        keys={name: figure.pop("keys") for name, figure in figures.items()},
+        legends={name: figure.pop("legend") for name, figure in figures.items()},
         figures=figures,
         plotly_url=plotly_url,
         plotly=get_plotlyjs() if figures and not plotly_url else None,
@@ -166,7 +97,7 @@ def result(store: Store, output: str, back: str) -> str | None:
         experiment=store.experiment,
         output=output,
         back=back,
-        about=facts.about(store, manifest) if manifest else [],
+        about=_describe_output(store, manifest) if manifest else [],
         counts=manifest and manifest.result.get("counts"),
         trial=trial and trial_states.details(store, trial),
         files=[store.root / manifest.path(name) for name in manifest.files] if manifest else [],
@@ -190,3 +121,40 @@ def notice(text: str, sign_in: str = "") -> str:
     """Render a page that only says why there is nothing to show. `sign_in` is an address to link to."""
     template = _TEMPLATES.get_template("notice.html")
     return template.render(notice=text, sign_in=sign_in, navigation=Navigation())
+
+
+def _lineage(state: State) -> list[Model]:
+    """Return the live model and its nearest ancestors."""
+    models: list[Model] = []
+    model_id = state.serving.live
+    while model_id in state.models and len(models) < LISTED:
+        models.append(state.models[model_id])
+        model_id = models[-1].parent
+    return models
+
+
+def _places(windows: Sequence[Join]) -> list[tuple[int, float]]:
+    """Return how often each place of the slates was filled, and its mean reward."""
+    by_place = zip_longest(*(join.profile.places for join in windows if join.profile), fillvalue=(0, 0))
+    totals = (map(sum, zip(*place, strict=True)) for place in by_place)
+    return [(filled, earned / filled) for filled, earned in totals]
+
+
+def _describe_output(store: Store, manifest: Manifest) -> list[str]:
+    """Write the paragraphs on a join, model or evaluation."""
+    if manifest.id.startswith("model"):
+        return [
+            train.describe(store.ledger.model(manifest.id)),
+            *train.readings(manifest),
+            *train.notes(manifest),
+        ]
+    if manifest.id.startswith("evaluation"):
+        rulings = EvaluateResult.model_validate(manifest.result).rulings
+        return [sentence_of(rulings) if rulings else manifest.result["sentence"], *evaluate.figures(manifest)]
+    totals = "{}, {matched:,} with a reward; reward sum {reward_sum:,.10g}.".format(
+        pluralize(manifest.result["rows"], "row"), **manifest.result
+    )
+    for join in store.ledger.state().windows(ALL_TIME):
+        if join.id == manifest.id:
+            return [f"{join.span}: {totals}", *(text_of(join.messages_of(check)) for check in join.problems)]
+    return [totals]

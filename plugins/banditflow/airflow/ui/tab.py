@@ -27,12 +27,13 @@ from banditflow.airflow.variable_memory import VariableMemory
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import resolve_location
 from banditflow.errors import BanditflowError, ConfigError
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report import page
-from banditflow.report.buttons import Trigger
+from banditflow.report.buttons import TriggerableDag
+from banditflow.report.entries import READER_THREADS, ListEntry
 from banditflow.store.store import Store
 from banditflow.times import now, show_times_in
 
-MAX_THREADS = 8
 MAX_DAGS = 1000
 _REFUSALS = {
     401: "You are signed out.",
@@ -47,7 +48,7 @@ class VisibleExperiment:
     """An experiment in a DAG that the caller may read."""
 
     dag_id: str
-    place: int  # among the DAG's experiments
+    index: int  # among the DAG's experiments
     dag_file: str  # on the DAG processor's disk
     config: DagExperiment
 
@@ -67,7 +68,7 @@ class VisibleExperiment:
 
     @property
     def link(self) -> str:
-        return f"{quote(self.dag_id, safe='')}?show={self.place}"
+        return f"{quote(self.dag_id, safe='')}?show={self.index}"
 
 
 async def call_api(request: Request, route: str) -> Any:
@@ -87,7 +88,7 @@ async def in_dag(request: Request, dag_id: str) -> list[VisibleExperiment]:
     return await _experiments_in(request, await call_api(request, _route(dag_id)))
 
 
-async def everywhere(request: Request) -> tuple[list[VisibleExperiment], int]:
+async def in_all_dags(request: Request) -> tuple[list[VisibleExperiment], int]:
     """Return each experiment once, and how many DAGs were not searched. Untagged DAGs may have one too."""
     dags: dict[str, Any] = {}
     for query in ("tags=banditflow&", ""):
@@ -127,7 +128,9 @@ def _route(dag_id: str) -> str:
 _InDag = Annotated[list[VisibleExperiment], Depends(in_dag)]
 
 
-async def trigger_for(request: Request, dag_id: str, visible: _InDag, user: GetUserDep) -> Trigger | None:
+async def triggerable(
+    request: Request, dag_id: str, visible: _InDag, user: GetUserDep
+) -> TriggerableDag | None:
     """Return the DAG, if the caller may trigger it and its form concerns one experiment only.
 
     This only decides whether buttons are shown. They call Airflow's API, which checks the right itself.
@@ -141,7 +144,9 @@ async def trigger_for(request: Request, dag_id: str, visible: _InDag, user: GetU
         return None
     tasks = (await call_api(request, f"{_route(dag_id)}/tasks"))["tasks"]
     modules = [(task["class_ref"] or {}).get("module_path") or "" for task in tasks]
-    return Trigger(dag_id, dag["is_paused"], not all(name.startswith("banditflow.") for name in modules))
+    return TriggerableDag(
+        dag_id, dag["is_paused"], not all(name.startswith("banditflow.") for name in modules)
+    )
 
 
 @app.exception_handler(HTTPException)
@@ -154,7 +159,7 @@ def refused(request: Request, error: HTTPException) -> HTMLResponse:
 
 @app.get("/experiments")
 def experiments(
-    readable: Annotated[tuple[list[VisibleExperiment], int], Depends(everywhere)],
+    readable: Annotated[tuple[list[VisibleExperiment], int], Depends(in_all_dags)],
 ) -> HTMLResponse:
     """List every experiment that the caller may read, worst first."""
     visible, unsearched = readable
@@ -168,7 +173,7 @@ def experiments(
 def learning(
     dag_id: str,
     visible: _InDag,
-    trigger: Annotated[Trigger | None, Depends(trigger_for)],
+    dag: Annotated[TriggerableDag | None, Depends(triggerable)],
     show: int | None = None,
 ) -> HTMLResponse:
     """Show a DAG's experiment. Of several, list them and show the worst, or the one asked for."""
@@ -179,9 +184,9 @@ def learning(
     entries = _entries(visible) if visible[1:] else []
     others = sorted(entries, key=lambda entry: entry.rank)
     worst = visible[entries.index(others[0])] if entries else visible[0]
-    shown = next((experiment for experiment in visible if experiment.place == show), worst)
+    shown = next((experiment for experiment in visible if experiment.index == show), worst)
     back = "" if show is None else "../experiments"
-    navigation = page.Navigation("../../", quote(dag_id, safe="") + "/{}", others, back, trigger)
+    navigation = page.Navigation("../../", quote(dag_id, safe="") + "/{}", others, back, dag)
     try:
         return HTMLResponse(page.render(_store_of(shown), f"../plotly.js?{plotly_version}", navigation))
     except (BanditflowError, OSError) as error:
@@ -197,7 +202,7 @@ def result(dag_id: str, output: str, visible: _InDag) -> HTMLResponse:
             if html := page.result(_store_of(experiment), output, f"../{experiment.link}"):
                 return HTMLResponse(html)
         except (BanditflowError, OSError) as error:
-            notice = _unopened(experiment, error).sentence
+            notice = str(error)
     return HTMLResponse(page.notice(notice))
 
 
@@ -226,23 +231,21 @@ def _store_of(visible: VisibleExperiment) -> Store:
     return store
 
 
-def _unopened(experiment: VisibleExperiment, error: Exception, folder: str = "") -> page.ListEntry:
-    config = experiment.config
-    need = "" if config.fault else " The API server must be able to read the experiment's store."
-    return page.ListEntry(
-        config.name or experiment.dag_id,
-        folder + experiment.link,
-        f"{str(error).rstrip('.')}.{need}",
-        is_broken=bool(config.fault and config.name),  # a fault that is not a file's has no name
-    )
+def _unopened(experiment: VisibleExperiment, error: Exception, folder: str = "") -> ListEntry:
+    """Return the line of an experiment that cannot be opened."""
+    config, link = experiment.config, folder + experiment.link
+    if config.fault and config.name:  # a fault that is not a file's has no name
+        return ListEntry.of_broken_file(config.name, config.fault, link)
+    advice = "" if config.fault else " The API server must be able to read the experiment's store."
+    return ListEntry(config.name or experiment.dag_id, f"{str(error).rstrip('.')}.{advice}", link)
 
 
-def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[page.ListEntry]:
-    def entry(experiment: VisibleExperiment) -> page.ListEntry:
+def _entries(visible: Sequence[VisibleExperiment], folder: str = "") -> list[ListEntry]:
+    def entry(experiment: VisibleExperiment) -> ListEntry:
         try:
-            return page.ListEntry.of(_store_of(experiment), folder + experiment.link)
+            return ListEntry.of(ExperimentSummary(_store_of(experiment)), folder + experiment.link)
         except (BanditflowError, OSError) as error:
             return _unopened(experiment, error, folder)
 
-    with ThreadPoolExecutor(MAX_THREADS) as pool:
+    with ThreadPoolExecutor(READER_THREADS) as pool:
         return list(pool.map(entry, visible))

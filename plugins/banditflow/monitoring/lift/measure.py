@@ -33,10 +33,7 @@ class _Latest(BaseModel):
 
 def lift_so_far(store: Store, state: State) -> Lift:
     """Return the lift over the experiment's whole life. If a run has stored it, this reads one file."""
-    try:
-        return _latest(store, state) or _whole_life(store, state, save=False)
-    except DataError as error:
-        return Lift(against=against_of(store.experiment), unknown="unreadable", fault=str(error))
+    return _latest(store, state) or _whole_life(store, state, save=False)
 
 
 def update_lift(store: Store) -> None:
@@ -54,7 +51,7 @@ def measure_lift(store: Store, by: str | None = None, span: Span = ALL_TIME) -> 
     """Return the lift in a span of time, and for each value of the feature `by`. Either reads the rows."""
     state = store.ledger.state()
     if not by and span == ALL_TIME:
-        return _latest(store, state) or _whole_life(store, state, save=False)
+        return lift_so_far(store, state)
     state = _whole(store, state)
     windows, left_out = windows_in(store.experiment, state, span)
     tally, units = Tally(), None

@@ -87,7 +87,7 @@ class Metrics:
         self.condition = gauge("condition", "0 ok, 1 waiting, 2 warning, 3 alarm.")
         self.model_age = gauge("model_age_seconds", "For how long the live model has been live.")
         self.window_reward = gauge(
-            "window_reward", "The mean reward of the last joined window with decisions."
+            "window_reward", "The mean reward, with its parts, of the last window that waits for none."
         )
         self.spool_bytes = gauge("spool_bytes", "Log lines that wait for the store.")
         self.spool_limit = gauge("spool_limit_bytes", "The size at which requests are refused.")
@@ -123,4 +123,4 @@ def update_condition(store: Store, metrics: Metrics) -> None:
     if summary.condition.state:
         since = summary.live_since
         metrics.model_age.set((summary.now - since).total_seconds() if since else math.nan)
-        metrics.window_reward.set(summary.joins[-1].mean_reward if summary.joins else math.nan)
+        metrics.window_reward.set(math.nan if (reward := summary.latest_reward) is None else reward)

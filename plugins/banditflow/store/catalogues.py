@@ -19,6 +19,7 @@ from banditflow.learners.items import CatalogueItems, ItemRules, MenuFeatures
 from banditflow.schema import CATALOGUE_VERSION
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
+from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.catalogue_files import (
     CHANGES_FILE,
     ITEMS_FILE,
@@ -286,7 +287,7 @@ def _stored_items(files: StoreFiles, ids: Mapping[str, set[str]]) -> Iterator[Ca
 def _read_some(files: StoreFiles, manifest: Manifest, name: str, ids: Collection[str]) -> CatalogueItems:
     location = files.root / manifest.path(name)
     try:
-        with location.open() as file:
+        with location.open() as file, damage_as_invalid():
             items = read_file(file, ids)
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise DataError(f"{location} cannot be read ({error}). Restore it from a backup.") from None

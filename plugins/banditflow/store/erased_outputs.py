@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 from banditflow.errors import DataError
 from banditflow.logs.line_fields import fields_of
 from banditflow.storage.location import ListedFile, Location
+from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
 
@@ -72,7 +73,7 @@ def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
 def read_columns(file: Location, *names: str) -> pa.Table:
     """Read those of these columns that a Parquet file has. Without names, read all columns."""
     try:
-        with file.open() as opened:
+        with file.open() as opened, damage_as_invalid():
             parquet = pq.ParquetFile(opened)
             return parquet.read([name for name in parquet.schema_arrow.names if not names or name in names])
     except pa.ArrowInvalid:

@@ -21,6 +21,7 @@ from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.items import with_overrides
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
+from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.catalogues import logged_menu_features
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
@@ -85,7 +86,7 @@ def row_files(root: Location, manifest: Manifest) -> list[Location]:
 @contextmanager
 def opened(file: Location) -> Iterator[pq.ParquetFile]:
     """Open a Parquet file with a small buffer, so that reading a few rows fetches little."""
-    with file.open() as stream:
+    with file.open() as stream, damage_as_invalid():
         yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
 
 

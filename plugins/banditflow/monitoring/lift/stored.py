@@ -16,6 +16,7 @@ from banditflow.monitoring.lift.holdout import KNOWN_UNITS
 from banditflow.monitoring.lift.tally import Tallier, Tally, Window, against_of, settings_key
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import to_ms
@@ -58,7 +59,7 @@ class StoredTallies:
         """Return the known units, and the time until which they are known."""
         if against_of(self._store.experiment) == "uniform":
             return KNOWN_UNITS.empty_table(), float("inf")
-        with suppress(pa.ArrowInvalid, KeyError):  # a damaged file is written again
+        with suppress(pa.ArrowInvalid, KeyError), damage_as_invalid():  # a damaged file is written again
             if content := self._units_file.read():
                 table = pq.read_table(pa.BufferReader(content))
                 metadata = table.schema.metadata or {}

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from banditflow import Contexts, Encoder, Examples, Learner
 
-STEPS_AN_EPOCH = 10
+STEPS_PER_EPOCH = 10
 
 
 class Weights(BaseModel):
@@ -36,17 +36,17 @@ class Linear(Learner):
             [menu[column] for menu, column in zip(contexts.actions, examples.chosen, strict=True)]
         )
         for _ in range(done, self.options.get("epochs", 20)):
-            squares = 0.0
+            squared_error = 0.0
             for action in np.unique(taken).tolist():
-                squares += self._descend(action, inputs[taken == action], target[taken == action])
-            yield {"loss": squares / len(examples)}
+                squared_error += self._descend(action, inputs[taken == action], target[taken == action])
+            yield {"loss": squared_error / len(examples)}
 
     def probabilities(self, contexts: Contexts) -> np.ndarray:
         scores = np.full(contexts.eligible.shape, -np.inf)
         for row, inputs, menu in zip(scores, self._inputs(contexts), contexts.actions, strict=True):
-            row[: len(menu)] = [inputs @ self._of(action) for action in menu]
-        behind = scores - scores.max(axis=1, keepdims=True)
-        return np.asarray(np.exp(behind / self.options.get("temperature", 0.1)))
+            row[: len(menu)] = [inputs @ self._weights_of(action) for action in menu]
+        shifted = scores - scores.max(axis=1, keepdims=True)
+        return np.asarray(np.exp(shifted / self.options.get("temperature", 0.1)))
 
     def save(self, folder: Path) -> None:
         (folder / "weights.json").write_text(self.weights.model_dump_json(), encoding="utf-8")
@@ -56,8 +56,8 @@ class Linear(Learner):
 
     def _descend(self, action: str, inputs: np.ndarray, target: np.ndarray) -> float:
         """Take the steps of one epoch, and return the squared error that is left."""
-        weights, step = self._of(action), self.options.get("step", 1) / (inputs**2).sum()
-        for _ in range(STEPS_AN_EPOCH):
+        weights, step = self._weights_of(action), self.options.get("step", 1) / (inputs**2).sum()
+        for _ in range(STEPS_PER_EPOCH):
             weights += step * (target - inputs @ weights) @ inputs
         self.weights.by_action[action] = weights.tolist()
         return float(((target - inputs @ weights) ** 2).sum())
@@ -68,6 +68,6 @@ class Linear(Learner):
             [encoder.standardise(encoder.encode(contexts.observations)), np.ones(len(contexts))]
         )
 
-    def _of(self, action: str) -> np.ndarray:
-        """An action that was never taken is expected to be average."""
+    def _weights_of(self, action: str) -> np.ndarray:
+        """Return an action's weights. One that was never taken is expected to be average."""
         return np.array(self.weights.by_action.get(action) or [0.0] * (len(self.weights.encoder.columns) + 1))

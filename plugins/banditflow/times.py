@@ -23,7 +23,7 @@ FOREVER = datetime(9000, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
 DAY_MS = 86_400_000
 MAX_DURATION = timedelta(days=3660)
-# The spellings of a time. logs/time_scan.py reads the same ones in SQL.
+# The formats of a time. logs/time_scan.py reads the same ones in SQL.
 # A number's size tells its unit: the range of each unit, and its milliseconds. The gaps between the ranges
 # hold counters and digits such as 202603011400, which are refused.
 EPOCH_UNITS = ((1e8, 1e11, 1000), (3e11, 1e13, 1), (3e14, 1e16, 1e-3), (3e17, 1e19, 1e-6))
@@ -209,13 +209,13 @@ class Span(BaseModel):
             return self
         return self.model_copy(update={"start": max(self.start, start), "end": min(self.end, end)})
 
-    def without(self, holes: Iterable["Span"]) -> list[Self]:
-        """Return the parts that none of the holes covers, in order."""
+    def without(self, others: Iterable["Span"]) -> list[Self]:
+        """Return the parts that none of the other ranges covers, in order."""
         pieces, start = [], self.start
-        for hole in sorted(filter(self.overlaps, holes), key=lambda hole: hole.start):
-            if start < hole.start:
-                pieces.append(self.within(start, hole.start))
-            start = max(start, hole.end)
+        for other in sorted(filter(self.overlaps, others), key=lambda other: other.start):
+            if start < other.start:
+                pieces.append(self.within(start, other.start))
+            start = max(start, other.end)
         return [*pieces, self.within(start, self.end)] if start < self.end else pieces
 
 
@@ -264,7 +264,7 @@ class Windows:
     @property
     def usual(self) -> timedelta:
         """The median length of a window. Lengths differ if a schedule pauses overnight, for example."""
-        return _usual_length(self.cron)
+        return _median_window(self.cron)
 
     def split(self, span: Span) -> Iterator[Span]:
         """Cut a span at each tick."""
@@ -304,7 +304,7 @@ class Windows:
 
 
 @cache
-def _usual_length(cron: str) -> timedelta:
+def _median_window(cron: str) -> timedelta:
     ticks = croniter(cron, EPOCH)
     seconds = [ticks.get_next() for _ in range(50)]
     return timedelta(seconds=median_low(later - earlier for earlier, later in pairwise(seconds)))

@@ -48,15 +48,15 @@ class Runner:
         return map(self.run, specs)
 
     def scanner(self, key: str) -> Scanner | None:
-        """Return what reads new log files elsewhere, if anything. `key` tells a step's listings apart."""
+        """Return a function that scans new log files remotely, or None. `key` names one scan of a step."""
         return None
 
     def log(self, line: str, *, warning: bool = False) -> None:
-        """Tell the person a result."""
+        """Report a result to the user."""
         self.messages.append(line)
 
     def on_recorded(self, records: Sequence[StepRecord]) -> None:
-        """Take note of what a step has put in the ledger. A task updates its links and metrics."""
+        """React to the records that a step has added to the ledger. A task updates its links and metrics."""
 
     def run(self, spec: Spec) -> Manifest:
         """Return the spec's output, and run its job first if the output does not exist yet."""
@@ -101,7 +101,7 @@ def end_job(store: Store, job: Job, outcome: Outcome, error: str | None) -> Stat
 
 
 def end_job_if_running(store: Store, name: str, outcome: Outcome, error: str | None) -> None:
-    """Record how a job ended, unless that is known. A task and its trigger may both report it."""
+    """Record how a job ended, unless that is recorded. A task and its trigger may both report it."""
 
     def ended(state: State) -> Job | None:
         job = state.jobs.get(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from banditflow.backends.aws.athena import Queries
+from banditflow.backends.aws.athena import AthenaQueries
 from banditflow.backends.aws.endpoint import Endpoints
 from banditflow.backends.aws.join import JoinWork
 from banditflow.backends.aws.training import TrainingJobs, TrainingWork
@@ -13,7 +13,7 @@ from banditflow.jobs.spec import Spec
 from banditflow.store.store import Store
 
 SERVICES: dict[str, Callable[[Store], Service]] = {
-    service.kind: service for service in (Queries, TrainingJobs, Endpoints, RayJobs)
+    service.kind: service for service in (AthenaQueries, TrainingJobs, Endpoints, RayJobs)
 }
 
 

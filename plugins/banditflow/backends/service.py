@@ -25,7 +25,7 @@ class UnavailableError(JobError):
 
 @dataclass(frozen=True)
 class Status:
-    """How a remote job stands."""
+    """The state of a remote job."""
 
     # "unknown" means that the service does not answer just now. "paused" comes from the ledger, for a trial.
     state: Literal["running", "succeeded", "failed", "missing", "unknown", "paused"]
@@ -35,11 +35,12 @@ class Status:
 
 
 class Service(Protocol):
-    """Looks after running jobs. It needs only their handles, so a trigger can use it."""
+    """Polls and cancels running jobs. It needs only their handles, so a trigger can use it."""
 
     kind: ClassVar[str]
 
-    def status(self, handle: str) -> Status: ...
+    def status(self, handle: str) -> Status:
+        """Return the job's state."""
 
     def cancel(self, handle: str) -> None:
         """Stop the job, unless it has ended or is missing."""

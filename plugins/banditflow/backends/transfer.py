@@ -18,13 +18,13 @@ from banditflow.store.catalogues import with_bases
 from banditflow.store.outputs import folder_of
 from banditflow.store.store import Store, StoreFiles
 
-_KINDS: dict[str, type[Spec]] = {kind.prefix: kind for kind in (TrainSpec, EvaluateSpec)}
+_SPECS_BY_PREFIX: dict[str, type[Spec]] = {kind.prefix: kind for kind in (TrainSpec, EvaluateSpec)}
 _REPORT, _FILES = "report.json", "files"
 _ARCHIVE = "output/model.tar.gz"  # as SageMaker names it
 PERMANENT = "A retry would not help: "  # a job can only return text, so this prefix marks a BanditflowError
 
 
-class _Report(BaseModel):
+class _JobReport(BaseModel):
     result: dict[str, Any] = {}
     no_rows: str | None = None  # the message of a NoRowsError, which is not a failure of the job
 
@@ -50,16 +50,16 @@ def run(files: StoreFiles, spec_path: str, output: str, folder: Path) -> None:
     """Run a stored spec, and leave its files and its report in `folder`."""
     advice = f"The banditflow here does not read {spec_path} as Airflow's wrote it. Give both one version."
     try:
-        spec = load_spec(files, _KINDS[output.partition("-")[0]], spec_path)
+        spec = load_spec(files, _SPECS_BY_PREFIX[output.partition("-")[0]], spec_path)
     except (KeyError, ValidationError) as error:
         raise ConfigError(f"{advice} {error}") from None
     if spec.id != output or spec.version != type(spec).model_fields["version"].default:
         raise ConfigError(advice)
     (folder / _FILES).mkdir(parents=True, exist_ok=True)
     try:
-        report = _Report(result=spec.run(files, folder / _FILES).model_dump(mode="json"))
+        report = _JobReport(result=spec.run(files, folder / _FILES).model_dump(mode="json"))
     except NoRowsError as error:
-        report = _Report(no_rows=str(error))
+        report = _JobReport(no_rows=str(error))
     (folder / _REPORT).write_text(report.model_dump_json(), encoding="utf-8")
 
 
@@ -89,7 +89,7 @@ class SpecWork:
                 tarfile.open(fileobj=packed, mode="r|gz") as archive,
             ):
                 archive.extractall(folder, filter="data")
-            report = _Report.model_validate_json(Path(folder, _REPORT).read_bytes())
+            report = _JobReport.model_validate_json(Path(folder, _REPORT).read_bytes())
             if report.no_rows:
                 raise NoRowsError(report.no_rows)
             result = RootModel[dict[str, Any]](report.result)

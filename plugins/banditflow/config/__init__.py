@@ -1,1 +1,1 @@
-"""An experiment's YAML file, validated. Each module is named after the section that it holds."""
+"""An experiment's YAML file, validated. Each module holds one section, or a few that belong together."""

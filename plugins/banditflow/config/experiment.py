@@ -170,7 +170,7 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        self.rewards.metric_waits(self.guardrails)  # which refuses a name with two waits
+        self.rewards.metric_waits(self.guardrails)  # it refuses a name with two waits
         if self.ray and self.aws.training:
             raise ValueError("ray and aws.training both say where to train: keep one")
         if self.ray and self.ray.evaluate and self.aws.evaluation:

@@ -9,6 +9,8 @@ from banditflow.times import Duration
 
 
 class Gate(Section):
+    """What evidence a new model needs."""
+
     _main_key = "enabled"
 
     enabled: bool = True
@@ -26,6 +28,8 @@ class Gate(Section):
 
 
 class DeployConfig(Section):
+    """Whether a person must approve a change."""
+
     approval: bool = False
     """A person approves each proposal and each forced deploy that goes through the DAG."""
     approval_timeout: Duration | None = None

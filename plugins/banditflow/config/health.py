@@ -10,6 +10,8 @@ Check = Literal[
 
 
 class Health(Section):
+    """The limits beyond which a window is held back."""
+
     max_malformed: Share = 0.05
     """The share of malformed lines that a window may have."""
     max_late: Share = 0.5

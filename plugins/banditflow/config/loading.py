@@ -12,7 +12,7 @@ from banditflow.config.section import FileSettings
 from banditflow.config.variables import Placeholders, VariableError
 from banditflow.errors import ConfigError
 
-_OPENED = {
+_UNCLOSED_BRACKETS = {
     "while parsing a flow sequence": "the [ on this line is not closed, or its list lacks a comma",
     "while parsing a flow mapping": "the { on this line is not closed, or its keys lack a comma",
 }
@@ -70,8 +70,10 @@ def read_yaml(path: Path) -> FileSettings:
         raise ConfigError(f"{path}: {error.strerror}. Give the path of an experiment's YAML file.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        if error.context_mark and error.context in _OPENED:  # the parser notices that only further on
-            opened = f"line {error.context_mark.line + 1}: {_OPENED[error.context]}"
+        if (
+            error.context_mark and error.context in _UNCLOSED_BRACKETS
+        ):  # the parser notices that only further on
+            opened = f"line {error.context_mark.line + 1}: {_UNCLOSED_BRACKETS[error.context]}"
             raise ConfigError(f"{path}, {opened}. Line {line}: {error.problem}.") from None
         advice = "Indent with spaces, and quote values that start with @ or *."
         raise ConfigError(f"{path}, line {line}: {error.problem}. {advice}") from None

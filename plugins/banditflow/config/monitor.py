@@ -14,6 +14,8 @@ MetricName = Annotated[str, StringConstraints(min_length=1, max_length=MAX_NAME)
 
 
 class MonitorConfig(Section):
+    """Where alerts go, and what an alarm sets off."""
+
     webhook: str | None = None
     """The id of an HTTP or Slack webhook connection, for [alerts](monitoring.md#alerts)."""
     on_alarm: Literal["alert", "freeze", "baseline"] = "alert"
@@ -31,7 +33,7 @@ class MonitorConfig(Section):
 
 
 class Guardrail(Section):
-    """As shares of the metric under the live model, and of its fixed reference."""
+    """How far a model may move one metric, relative to the live model and to a fixed reference."""
 
     max_increase: float | None = Field(None, ge=0)
     """The rise that is allowed, such as 0.1 for 10% above the live model and above the

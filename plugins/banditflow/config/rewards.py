@@ -13,7 +13,7 @@ MAX_PARTS = 20
 MAX_WEIGHT = 1e9
 
 
-class Part(Section):
+class RewardPart(Section):
     """The reward lines with one `metric`."""
 
     weight: float = Field(1, ge=-MAX_WEIGHT, le=MAX_WEIGHT)
@@ -44,7 +44,7 @@ class Rewards(Section):
     outliers: Literal["tame", "keep"] = "tame"
     """`keep` lets a lone reward [far beyond all others](gate.md#outliers) count as it is. Changing it
     rebuilds the model."""
-    parts: dict[MetricName, Part] = Field(default_factory=dict, max_length=MAX_PARTS)
+    parts: dict[MetricName, RewardPart] = Field(default_factory=dict, max_length=MAX_PARTS)
     """[Metrics that add to the reward](rewards.md), by name, each with its weight and wait."""
 
     @model_validator(mode="after")
@@ -57,7 +57,7 @@ class Rewards(Section):
         """Return the wait of each part and guardrail. Raise ValueError if a name is both, with two waits."""
         waits = {}
         for name in sorted({*self.parts, *guardrails}):
-            sections = (named[name] for named in (self.parts, guardrails) if name in named)
+            sections = (by_name[name] for by_name in (self.parts, guardrails) if name in by_name)
             given = [section.wait for section in sections if section.wait is not None]
             if len(set(given)) > 1:
                 raise ValueError(

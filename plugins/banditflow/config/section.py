@@ -28,7 +28,7 @@ class SectionError(ValueError):
 
 
 class FileSettings(dict[str, Any]):
-    """The content of a file. An error shows a text `as_written`, since a variable may hold a secret."""
+    """A file's content. `as_written` has its texts with `${NAME}` unfilled, so that errors show no secret."""
 
     def __init__(self, content: Mapping[str, Any], as_written: Mapping[str, str]) -> None:
         super().__init__(content)
@@ -73,14 +73,14 @@ def _resolve_from_file(location: str, info: ValidationInfo) -> str:
     return resolve_location(location, (info.context or {}).get("base", Path.cwd()))
 
 
-def _switched(value: object, info: ValidationInfo) -> object:
+def _switch_section(value: object, info: ValidationInfo) -> object:
     """In a file, a bare heading switches its section on. In Python, None leaves it off."""
     if value is True or (value is None and info.context):  # only a file is validated with a context
         return {}
     return None if value is False else value
 
 
-SWITCH = BeforeValidator(_switched)
+SWITCH = BeforeValidator(_switch_section)  # for a section that `true` and `false` turn on and off
 
 
 def as_list(value: object) -> Sequence[object]:
@@ -123,24 +123,24 @@ class Section(BaseModel):
 
 
 def explain(error: ValidationError, as_written: Mapping[str, str] | None = None) -> str:
-    """Describe each fault by its key, its value and the remedy."""
+    """Describe each fault by its key, its value and what to do."""
     faults = error.errors(include_url=False)
     return "; ".join(_explain_fault(fault, as_written or {}) for fault in faults[:10])
 
 
 def _explain_fault(fault: ErrorDetails, as_written: Mapping[str, str]) -> str:
     parts = [str(part) for part in fault["loc"] if not str(part).startswith("[")]  # pydantic adds those
-    key, remedy, value = ".".join(parts), fault["msg"].removeprefix("Value error, "), repr(fault["input"])
+    key, advice, value = ".".join(parts), fault["msg"].removeprefix("Value error, "), repr(fault["input"])
     for filled, written in as_written.items():
-        remedy, value = (text.replace(repr(filled), repr(written)) for text in (remedy, value))
+        advice, value = (text.replace(repr(filled), repr(written)) for text in (advice, value))
     if fault["type"] == "missing":
         return f"{key} is missing"
     if not key or isinstance(fault.get("ctx", {}).get("error"), SectionError):
-        return f"{key}: {remedy}" if key else remedy
+        return f"{key}: {advice}" if key else advice
     if fault["type"] == "model_type":
-        remedy = "this is a section, with keys of its own"
+        advice = "this is a section, with keys of its own"
     if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
-        remedy = "this is a text, so put it in quotes"
-    if not remedy[:2].isupper():  # as "YAML" is
-        remedy = remedy[0].lower() + remedy[1:]
-    return f"{key} is {value[:80]}: {remedy}"
+        advice = "this is a text, so put it in quotes"
+    if not advice[:2].isupper():  # as "YAML" is
+        advice = advice[0].lower() + advice[1:]
+    return f"{key} is {value[:80]}: {advice}"

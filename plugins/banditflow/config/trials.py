@@ -117,16 +117,16 @@ class Stop(Section):
     """Metrics, and the values to which they must fall, as in `{loss: 0.01}`."""
 
 
-def _candidates(value: object) -> list[object]:
+def _expand_bare_learners(value: object) -> list[object]:
     return [{"learner": entry} if isinstance(entry, str) else entry for entry in as_list(value)]
 
 
 class Trials(Section):
     """The section `trials`."""
 
-    candidates: Annotated[tuple[Candidate, ...], BeforeValidator(_candidates), Field(min_length=1)] = (
-        Candidate(),
-    )
+    candidates: Annotated[
+        tuple[Candidate, ...], BeforeValidator(_expand_bare_learners), Field(min_length=1)
+    ] = (Candidate(),)
     """A list of learners, or of candidates with their own keys. At most 64, grids included. By default, the
     experiment's learner."""
     validation: float = Field(0.5, gt=0, lt=1)

@@ -22,7 +22,7 @@ _SECRET_VALUE = re.compile(
     r"|-----BEGIN |//hooks\.slack\.com/",
     re.IGNORECASE,
 )
-_NUMBER_OR_SWITCH = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?|true|false|null")
+_NUMBER_BOOLEAN_OR_NULL = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?|true|false|null")
 _NO_SECRETS = (
     "Settings are stored with models and shown in Airflow, so they must hold no secret. "
     "Put it into an Airflow connection, or have your own code read the variable."
@@ -42,11 +42,11 @@ class Placeholders:
         self.as_written: dict[str, str] = {}  # for each text that was filled in, what the file says
 
     def fill(self, scalar: str, *, quoted: bool) -> object:
-        """Return a scalar with its variables. A lone, unquoted one may be a number, a switch or null."""
+        """Return a scalar with its variables. A lone, unquoted one may be a number, a boolean or null."""
         if not _TOKEN.search(scalar):
             return scalar
         text = _TOKEN.sub(lambda token: _value_of(self._placeholders[int(token[1])]), scalar)
-        if not quoted and _TOKEN.fullmatch(scalar) and _NUMBER_OR_SWITCH.fullmatch(text or "null"):
+        if not quoted and _TOKEN.fullmatch(scalar) and _NUMBER_BOOLEAN_OR_NULL.fullmatch(text or "null"):
             return json.loads(text or "null")
         self.as_written[text] = _TOKEN.sub(lambda token: self._placeholders[int(token[1])], scalar)
         return text

@@ -31,7 +31,7 @@ _MISLEADING_NAME = re.compile(
 )
 
 
-class Queries(AwsService):
+class AthenaQueries(AwsService):
     """Athena as a service that runs jobs. A handle is a query's id."""
 
     kind = "Athena query"
@@ -65,7 +65,7 @@ class Unload:
 
     def __init__(self, store: Store, output: str, settings: Athena) -> None:
         self._store, self._settings = store, settings
-        self.service, self.output, self.timeout = Queries(store), output, settings.timeout
+        self.service, self.output, self.timeout = AthenaQueries(store), output, settings.timeout
         self.poll = store.experiment.aws.poll
 
     def _start(self, name: str, query: str, target: Location, options: str = "") -> str:

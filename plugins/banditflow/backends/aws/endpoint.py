@@ -226,7 +226,7 @@ def _call_idempotently(call: Any, **request: Any) -> None:
 
 
 def _yaml_for_servers(experiment: Experiment) -> str:
-    """Return the experiment as YAML without the learning's settings, so that tuning replaces no server."""
+    """Return the experiment as YAML without the DAG's own settings, so that tuning replaces no server."""
     content = experiment.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_FOR_SERVERS)
     content["serving"] = experiment.serving.model_dump(
         mode="json", exclude_defaults=True, exclude={"url", "spool"}

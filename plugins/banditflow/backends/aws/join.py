@@ -143,7 +143,7 @@ def _summary(
     line_totals = write_line_totals(list(map(_amount, notes["amount"])), line_counts, folder)
     rewards = defaultdict(NoteTotals, notes["rewards"])
     counts, all_rows = line_totals["counts"], rewards["all"]
-    if set_aside := [key.split(" ", 1) for key in notes["aside"]]:
+    if set_aside := [key.split(" ", 1) for key in notes["set_aside"]]:
         statuses, ids = zip(*set_aside, strict=True)
         pq.write_table(pa.table({"event_id": ids, "fate": statuses}), folder / SET_ASIDE_FILE)
     metrics = defaultdict(NoteTotals, notes["metric"])
@@ -164,10 +164,10 @@ def _summary(
 
 def _amount(note: str) -> Amount:
     """Read an amount from its note, in which every field is text."""
-    status, group_key, *figures, sample = json.loads(note)
-    metric, *flags, _ = json.loads(group_key)
+    status, amount_key, *totals, sample = json.loads(note)
+    metric, *flags, _ = json.loads(amount_key)
     sampled_line = json.loads(sample or "null") or [None] * 5  # the last five fields of Amount
-    return _AMOUNT.validate_python([status, metric, *flags, *figures, *sampled_line])
+    return _AMOUNT.validate_python([status, metric, *flags, *totals, *sampled_line])
 
 
 def _profile(notes: Notes, counts: dict[str, int], squares: float) -> Profile:

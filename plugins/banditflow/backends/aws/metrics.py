@@ -22,7 +22,7 @@ MARKER_FOLDER = "cloudwatch"
 
 def report(store: Store, records: Sequence[StepRecord]) -> None:
     """Send the metrics of joins and evaluations. A marker in the store keeps each from being sent twice."""
-    with _never_failing():
+    with _logging_errors():
         for record in records:
             if isinstance(record, Join) and record.end > store.clock() - MAX_POINT_AGE:
                 _report_window(store, record)
@@ -37,7 +37,7 @@ def report(store: Store, records: Sequence[StepRecord]) -> None:
 
 def report_condition(store: Store, number: int) -> None:
     """Send the number of the experiment's condition."""
-    with _never_failing():
+    with _logging_errors():
         _send(store, [_point(store, "Condition", number, store.clock())])
 
 
@@ -103,7 +103,7 @@ def _send(store: Store, points: Iterable[dict[str, Any]]) -> None:
 
 
 @contextmanager
-def _never_failing() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     try:
         yield
     except Exception:

@@ -90,7 +90,7 @@ class TrainingWork(transfer.SpecWork):
             "RoleArn": experiment.aws.role,
             "HyperParameters": {"spec": spec_path, "output": self.output},
             "InputDataConfig": self._channels(name, spec_path),
-            # SageMaker adds the job's name.
+            # SageMaker adds the job's name to the path.
             "OutputDataConfig": {
                 "S3OutputPath": str(self._store.root / "scratch"),
                 **encryption(experiment.aws, "KmsKeyId"),

@@ -1,4 +1,5 @@
 -- The rules of jobs/join/lines.sql and join.sql in Athena's dialect. Tests hold the two to the same rows and counts.
+-- Each line gets one status, in the column `fate`. A `competitor` is a decision outside the window that may earn a unit's reward.
 , checked AS (
     SELECT *, CASE
         WHEN doc IS NULL THEN CASE
@@ -31,7 +32,7 @@
         THEN @fault sample_prob@
         WHEN slate IS NOT NULL AND NOT coalesce(NOT @unreadable slate@ AND cardinality(items) <= @max_slots@
             AND element_at(items, 1) = action AND cardinality(array_intersect(items, menu)) = cardinality(items)
-            AND cardinality(filter(chances, p -> try_cast(p AS double) BETWEEN @min_probability@ AND 1e0 + 1e-6))
+            AND cardinality(filter(item_probs, p -> try_cast(p AS double) BETWEEN @min_probability@ AND 1e0 + 1e-6))
                 = cardinality(items), false)
         THEN @fault slate@
         END AS fault
@@ -96,7 +97,7 @@
             <> max(CASE WHEN in_reach THEN content END) OVER (PARTITION BY id) AS conflicting,
         max(CASE WHEN kind = 'not_shown' AND NOT too_early AND NOT too_late THEN 1 ELSE 0 END)
             OVER (PARTITION BY id) = 1 AND count(CASE WHEN shown_later THEN 1 END) OVER (PARTITION BY id) = 0 AS not_shown,
-        max(CASE WHEN in_reach AND is_erased THEN 1 ELSE 0 END) OVER (PARTITION BY id) = 1 AS for_erased,
+        max(CASE WHEN in_reach AND is_erased THEN 1 ELSE 0 END) OVER (PARTITION BY id) = 1 AS decision_is_erased,
         max(CASE WHEN in_reach THEN items END) OVER (PARTITION BY id) AS shown_items
     FROM delayed WINDOW copies AS (
         PARTITION BY id, named_id, kind, in_reach, too_early, reward_id, CASE WHEN kind IN ('reward', 'order') THEN metric END,
@@ -106,7 +107,7 @@
 ), placed AS (
     SELECT *, at_ms >= @start@ AND at_ms < @end@ AS inside, decided >= @start@ AND decided < @end@ AS decided_inside
     FROM compared
-), fated AS (
+), classified AS (
     SELECT *, CASE
         WHEN kind = 'faulty' THEN CASE WHEN fault = 'blank' THEN 'blank' ELSE 'malformed' END
         WHEN kind = 'repeat' THEN 'repeats'
@@ -114,7 +115,7 @@
             WHEN decided_inside AND too_early THEN 'rewards_early' ELSE 'not_shown_notices' END
         WHEN kind = 'decision' THEN CASE
             WHEN NOT inside THEN CASE WHEN @by_unit@ AND in_reach AND NOT (conflicting OR is_copy OR not_shown)
-                THEN 'rival' ELSE 'decisions_outside_window' END
+                THEN 'competitor' ELSE 'decisions_outside_window' END
             WHEN is_erased THEN 'decisions_erased'
             WHEN conflicting THEN 'decisions_conflicting'
             WHEN is_copy THEN 'decisions_duplicate'
@@ -129,7 +130,7 @@
         THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
         WHEN NOT has_decision OR NOT decided_inside THEN 'rewards_outside_window'
         WHEN too_early THEN 'rewards_early'
-        WHEN conflicting OR not_shown OR for_erased THEN 'rewards_set_aside'
+        WHEN conflicting OR not_shown OR decision_is_erased THEN 'rewards_set_aside'
         WHEN metric IS NOT NULL THEN CASE WHEN contains(@metric_names@, metric) THEN 'used' ELSE 'metrics_unnamed' END
         WHEN coalesce(contains(shown_items, action), cardinality(shown_items) = 1) THEN 'used'
         ELSE 'rewards_unplaced' END AS fate

@@ -32,7 +32,7 @@ WITH source AS (
     SELECT *, CASE WHEN line_type IN ('rewards', 'reward') THEN true WHEN line_type = 'actions' THEN false
         ELSE in_rewards OR ((has_reward OR shown IS NOT NULL)
             AND (action IS NULL OR NOT regexp_like(doc, '"(observation|action_prob)"'))) END AS rewarding,
-        @of_places action@ AS items, @of_places action_prob@ AS chances
+        @of_places action@ AS items, @of_places action_prob@ AS item_probs
     FROM fields
 ), stamped AS (
     SELECT *, CASE WHEN rewarding THEN coalesce(sent, received) ELSE sent END AS stamp,

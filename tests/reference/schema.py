@@ -37,10 +37,10 @@ class _AsWritten(GenerateJsonSchema):
                 return dict(DURATION)
             case "as_list":
                 return {"anyOf": [strict, strict["items"]]}
-            case "_candidates":
+            case "_expand_bare_learners":
                 one = {"anyOf": [strict["items"], *LEARNERS]}
                 return {"anyOf": [strict | {"items": one}, one]}
-            case "_switched":
+            case "_switch_section":
                 return {"anyOf": [strict, {"type": "boolean"}]}
             case "_with_type":
                 return {"anyOf": [strict, *LEARNERS]}

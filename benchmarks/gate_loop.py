@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.gate import canary_ends, debt_after
+from banditflow.features.arrays import Floats
 from banditflow.steps.evaluate import EARLIER_WINDOWS
 from benchmarks.gate_trials import FLOOR, GATE, Log, Truth
 from benchmarks.learning import DATA

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.random import Generator
 
 from banditflow.config.gate import Gate
-from banditflow.evaluation.estimators import Floats, Logged
+from banditflow.evaluation.estimators import Logged
 from banditflow.evaluation.gate import OVERTIME_ERRORS, Comparison, canary_ends, compare_blocks
 from banditflow.evaluation.outliers import usual_range
 from banditflow.evaluation.scores import STANDARD_ERRORS, Block
-from banditflow.features.arrays import Indices
+from banditflow.features.arrays import Floats, Indices
 from banditflow.steps.evaluate import EARLIER_WINDOWS
 
 GATE = Gate()

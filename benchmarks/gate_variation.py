@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.random import Generator
 
-from banditflow.evaluation.estimators import Floats
+from banditflow.features.arrays import Floats
 from benchmarks import report
 from benchmarks.gate_trials import CLICKS, GATE, WINDOW, Log, Scenario, Trial
 

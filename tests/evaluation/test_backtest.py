@@ -3,7 +3,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from banditflow.evaluation.backtest import Backtest, Earned, Fall, Gain
+from banditflow.evaluation.backtest import Backtest, Fall, Gain
+from banditflow.evaluation.variance import Totals
 from banditflow.jobs.evaluate.backtest import Backtester
 from banditflow.learners.policy import UniformPolicy
 from banditflow.store.models import load_model
@@ -34,7 +35,7 @@ def test_what_a_backtest_objects_to(windows, objection):
 
 
 def clicks(*counts):
-    return [Earned(2000, count, count) for count in counts]
+    return [Totals(2000, count, count) for count in counts]
 
 
 def test_a_fall_is_measured_from_the_windows_that_agree_with_the_last():

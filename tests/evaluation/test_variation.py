@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from banditflow.evaluation.variance import _between, variance_of_mean
+from banditflow.evaluation.variance import variance_of_mean
+from banditflow.evaluation.window_variance import _between
 from banditflow.steps import evaluate, train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.rows import sample_prob

@@ -6,9 +6,9 @@ import pytest
 from banditflow import Client
 from banditflow.config.monitor import Guardrail
 from banditflow.errors import ConfigError
+from banditflow.evaluation.variance import Totals
 from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.guardrails import open_breach
-from banditflow.monitoring.reward_drop import RewardTotals
 from banditflow.steps import deploy, evaluate, train
 from banditflow.steps.options import TrainOptions
 from tests.rig import HOUR, START, decision, hours, learn, reward
@@ -85,7 +85,7 @@ def test_rows_that_were_joined_without_the_guardrail_prove_nothing(rig):
 
 def alarms(rates, limits, seed):
     counts = np.random.default_rng(seed).binomial(1000, rates).tolist()
-    windows = [RewardTotals(1000, count, count) for count in counts]
+    windows = [Totals(1000, count, count) for count in counts]
     return [bool(open_breach(windows[: n + 1], Guardrail(**limits))) for n in range(len(windows))]
 
 

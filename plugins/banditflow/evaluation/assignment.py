@@ -7,22 +7,21 @@ an e-value exceeds x with a chance of at most 1 / x.
 from math import lgamma
 
 import numpy as np
-from numpy.typing import NDArray
 
-from banditflow.evaluation.estimators import Floats
+from banditflow.features.arrays import Floats, Indices, Mask
 
 LOG_E_THRESHOLD = np.log(10_000)  # the log e-value above which a test rejects
 KEPT_SHARES = np.array([0.1, 0.5, 0.95])  # of repeat visits that might keep their action
 PRIOR_ROWS = 2
 
 
-def keep_their_action(same: NDArray[np.bool_], probability: Floats) -> bool:
+def keep_their_action(same: Mask, probability: Floats) -> bool:
     """Return whether units got their previous action again more often than its probability explains."""
     ratios = 1 - KEPT_SHARES[:, None] + KEPT_SHARES[:, None] * same / probability
     return bool(np.logaddexp.reduce(np.log(ratios).sum(axis=1)) - np.log(len(KEPT_SHARES)) > LOG_E_THRESHOLD)
 
 
-def predictability(actions: NDArray[np.intp], probability: Floats, overall: Floats) -> tuple[float, float]:
+def predictability(actions: Indices, probability: Floats, overall: Floats) -> tuple[float, float]:
     """Measure how much better a group's mix of actions predicts its rows than their probabilities do.
 
     Return the log e-value, and the log loss that it is a part of. The mix must also beat the `overall` shares

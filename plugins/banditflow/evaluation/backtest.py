@@ -5,13 +5,13 @@ Both weigh logged rewards, less their window's mean, by clipped inverse probabil
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.evaluation.estimators import Floats
+from banditflow.evaluation.variance import Totals, variance_of_weighted_sum
+from banditflow.features.arrays import Floats, Indices
 
 MAX_WEIGHT = 50
 BEHIND_ERRORS, LEAD_ERRORS, CLEAR_ERRORS = 1.5, 1, 2.5  # standard errors
@@ -29,8 +29,8 @@ class Weighted:
     weight: Floats  # the model's clipped weight, less its rival's
     reward: Floats
     counts: Floats  # each entry stands for this many
-    place: NDArray[np.intp]
-    cluster: NDArray[np.intp]  # entries of one unit, or else of one decision, share a number
+    place: Indices
+    cluster: Indices  # entries of one unit, or else of one decision, share a number
     moved: Floats  # the probability that the model gives to other actions than its rival, in the first place
     unsupported: Floats  # and the probability that clipping leaves out
 
@@ -54,13 +54,10 @@ class Gain(BaseModel):
             return np.asarray(np.bincount(place, counts * values) / filled)[place]
 
         weight, reward = sample.weight - by_place(sample.weight), sample.reward - by_place(sample.reward)
-        terms = counts * weight * reward
-        clustered_variance = (np.bincount(sample.cluster, terms) ** 2).sum()
-        # Use the pooled variance as a floor: heavily weighted rows may all lack a rare reward by chance.
-        pooled_variance = ((counts * weight) ** 2 * by_place(reward**2)).sum()
+        variance = variance_of_weighted_sum(counts * weight, reward, sample.cluster, by_place(reward**2))
         return cls(
-            value=terms.sum() / filled[0],
-            error=max(clustered_variance, pooled_variance) ** 0.5 / filled[0],
+            value=(counts * weight) @ reward / filled[0],
+            error=variance**0.5 / filled[0],
             logged=abs(counts @ sample.reward) / filled[0],
             moved=np.average(sample.moved, weights=counts),
             unsupported=np.average(sample.unsupported, weights=counts),
@@ -97,27 +94,6 @@ class Backtest(BaseModel):
         return "unsupported" if all(gain.unsupported > MAX_UNSUPPORTED for gain in self.windows) else None
 
 
-class Earned(NamedTuple):
-    """The total reward of some decisions, with its variance."""
-
-    rows: int
-    total: float
-    variance: float  # of the total
-
-    @classmethod
-    def pooled(cls, parts: Sequence["Earned"]) -> "Earned":
-        """Return the sum of these parts."""
-        return cls(*map(sum, zip(*parts, strict=True)))
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.rows
-
-    @property
-    def error(self) -> float:
-        return float(self.variance**0.5 / self.rows)
-
-
 class Fall(BaseModel):
     """The mean reward before a refit went live, and since."""
 
@@ -126,14 +102,14 @@ class Fall(BaseModel):
     error: float  # of their difference
 
     @classmethod
-    def between(cls, before: Sequence[Earned], after: Sequence[Earned]) -> Self:
+    def between(cls, before: Sequence[Totals], after: Sequence[Totals]) -> Self:
         """Compare two runs of windows, each oldest first. Earlier windows count while they agree."""
         usual = before[-1]
         for window in before[-2::-1]:
             if abs(window.mean - usual.mean) > 2 * np.hypot(window.error, usual.error):
                 break
-            usual = Earned.pooled([window, usual])
-        since = Earned.pooled(after)
+            usual = Totals.pooled([window, usual])
+        since = Totals.pooled(after)
         return cls(before=usual.mean, after=since.mean, error=np.hypot(usual.error, since.error))
 
     @property

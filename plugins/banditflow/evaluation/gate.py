@@ -12,18 +12,18 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.scores import (
     STANDARD_ERRORS,
     Block,
     Scores,
     bound,
     live_value,
-    moments,
     score,
     with_served,
 )
-from banditflow.evaluation.variance import variance_of_mean, variance_of_windows
+from banditflow.evaluation.variance import moments, variance_of_mean
+from banditflow.evaluation.window_variance import variance_of_windows
+from banditflow.features.arrays import Floats
 
 THIN_TRAFFIC_REWARDS = 1000  # traffic is thin while fewer decisions than this are rewarded
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.config.monitor import Guardrail
-from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.gate import compare_blocks
 from banditflow.evaluation.scores import Block
+from banditflow.features.arrays import Floats
 from banditflow.messages.message import Message
 
 Unmeasured = Literal["not_joined", "late", "misnamed", "stopped", "never_seen"]

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from banditflow.evaluation.estimators import Floats, Logged
+from banditflow.evaluation.estimators import Logged
+from banditflow.evaluation.variance import moments, variance_of_mean
+from banditflow.features.arrays import Floats, Mask
 
 CAP = 10  # on importance weights
 STANDARD_ERRORS = 2
@@ -27,7 +28,7 @@ class Block:
     learners: Floats | None = None  # how many of the models have learned it; by default, none
     cap: float = CAP  # on any weight
 
-    def where(self, rows: NDArray[np.bool_]) -> "Block":
+    def where(self, rows: Mask) -> "Block":
         """Return the block with only these rows."""
         if rows.all():
             return self
@@ -115,7 +116,7 @@ def with_served(blocks: Sequence[Block]) -> list[Block]:
         eligible = (block.candidate > 0) | (block.live > 0)
         return np.asarray(eligible / eligible.sum(axis=1, keepdims=True))
 
-    def unknown(block: Block) -> NDArray[np.bool_]:
+    def unknown(block: Block) -> Mask:
         served = block.logged.served
         return np.broadcast_to(served is None or np.isnan(served).any(axis=1), len(block.counts))
 
@@ -139,15 +140,7 @@ def with_served(blocks: Sequence[Block]) -> list[Block]:
 
 def bound(terms: Floats, counts: Floats, sign: int) -> float:
     """Return the lower (`sign` -1) or upper (`sign` 1) confidence bound of the terms' mean."""
-    mean, variance = moments(terms, counts)
-    return mean + sign * STANDARD_ERRORS * float(np.sqrt(variance / max(counts.sum() - 1, 1)))
-
-
-def moments(terms: Floats, counts: Floats) -> tuple[float, float]:
-    """Return the weighted mean and variance."""
-    shares = counts / counts.sum()
-    mean = float(shares @ terms)
-    return mean, float(shares @ (terms - mean) ** 2)
+    return moments(terms, counts)[0] + sign * STANDARD_ERRORS * float(variance_of_mean(terms, counts) ** 0.5)
 
 
 def _doubly_robust(block: Block) -> Scores:

@@ -1,24 +1,28 @@
-"""How far an estimate may be off, when rows of one unit or one window go together. See docs/gate.md."""
+"""Means and their variances, from rows that may be correlated within a unit, or from sums in the ledger."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from banditflow.evaluation.estimators import Floats
-from banditflow.evaluation.scores import STANDARD_ERRORS, Block, moments, score
-
-MIN_WINDOWS = 3
-MIN_STEP_F_RATIO = 30  # variation that one lasting step explains, over the rest, for it to be a drift
+from banditflow.features.arrays import Floats, Indices
 
 
-def variance_of_mean(terms: Floats, counts: Floats, units: Floats) -> float:
-    """Return the jackknife variance over units, or that of independent rows if that is larger."""
-    rows, has_unit = counts.sum(), ~np.isnan(units)
-    mean, variance = moments(terms, counts)
+def moments(terms: Floats, counts: Floats) -> tuple[float, float]:
+    """Return the weighted mean and variance."""
+    shares = counts / counts.sum()
+    mean = float(shares @ terms)
+    return mean, float(shares @ (terms - mean) ** 2)
+
+
+def variance_of_mean(terms: Floats, counts: Floats, units: Floats | Indices | None = None) -> float:
+    """Return the jackknife variance over units, or that of independent rows if that is larger.
+
+    A row whose unit is NaN stands for `counts` independent rows.
+    """
+    rows, (mean, variance) = counts.sum(), moments(terms, counts)
     independent = variance / max(rows - 1, 1)
-    if not has_unit.any():
+    if units is None or not (has_unit := ~np.isnan(units)).any():
         return float(independent)
     unit = np.unique(units[has_unit], return_inverse=True)[1]
     residuals, sizes = (np.bincount(unit, values[has_unit]) for values in (counts * (terms - mean), counts))
@@ -26,57 +30,53 @@ def variance_of_mean(terms: Floats, counts: Floats, units: Floats) -> float:
     return float(max(independent, ((residuals / np.maximum(rows - sizes, 1)) ** 2).sum() + without_unit))
 
 
-def variance_of_windows(evidence: Sequence[Block], earlier: Sequence[Block]) -> float:
-    """Return the variance that a gain which differs by window adds. Earlier rows only help to size it."""
-    windows = _by_window([*earlier, *evidence])
-    if len(windows) < MIN_WINDOWS:
-        return 0
-    gains, variances = np.array([_gain(blocks) for blocks in windows]).T
-    learners = np.array([0 if blocks[0].learners is None else blocks[0].learners[0] for blocks in windows])
-    rows = np.array([sum(block.counts.sum() for block in blocks) for blocks in _by_window(evidence)])
-    total = sum(block.counts.sum() for block in evidence)
-    return float(_between(gains, 1 / variances, learners) * ((rows / total) ** 2).sum())
+def clusters_of(units: Floats) -> Indices:
+    """Number the units from 0. A row whose unit is NaN is a cluster by itself."""
+    return np.unique(np.where(np.isnan(units), -1 - np.arange(len(units)), units), return_inverse=True)[1]
 
 
-def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
-    by_window: dict[float, list[Block]] = {}
-    for block in blocks:
-        if block.windows is not None:
-            for window in np.unique(block.windows[~np.isnan(block.windows)]):
-                by_window.setdefault(window, []).append(block.where(block.windows == window))
-    return [by_window[window] for window in sorted(by_window)]
+def variance_of_weighted_sum(
+    weights: Floats, residuals: Floats, clusters: Indices, residual_variance: Floats | float
+) -> float:
+    """Return the cluster-robust variance of `weights @ residuals`, or the homoskedastic one if it is larger.
 
-
-def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
-    """Return one window's gain and its variance."""
-    scores = score(blocks)
-    gain, uncredited_error = scores.estimate()
-    extreme_row = max(-scores.worst, scores.best, 1e-6) / scores.counts.sum()
-    sampling_variance = variance_of_mean(scores.middle, scores.counts, scores.units)
-    return gain, sampling_variance + extreme_row**2 + (uncredited_error / STANDARD_ERRORS) ** 2
-
-
-def _between(gains: Floats, weights: Floats, learners: Floats) -> float:
-    """Return DerSimonian and Laird's variance between windows.
-
-    It leaves out one lasting step, and a model's lead on the windows that it learned. Either would hold back
-    the next model.
+    That floor is needed since heavily weighted rows may all lack a rare reward by chance.
     """
+    robust = (np.bincount(clusters, weights * residuals) ** 2).sum()
+    return float(max(robust, (weights**2 * residual_variance).sum()))
 
-    def heterogeneity(groups: NDArray[Any]) -> tuple[float, float, int]:
-        """Return Cochran's Q within these groups of windows, its scale, and its degrees of freedom."""
-        parts = [groups == group for group in np.unique(groups)]
-        squares = sum(moments(gains[part], weights[part])[1] * weights[part].sum() for part in parts)
-        scale = sum(
-            weights[part].sum() - weights[part] @ weights[part] / weights[part].sum() for part in parts
-        )
-        return squares, scale, len(gains) - len(parts)
 
-    squares, scale, freedom = heterogeneity(np.zeros_like(learners))
-    steps = (1.0 * (np.arange(len(gains)) < step) for step in range(1, len(gains)))
-    fits = map(heterogeneity, (*steps, learners))
-    best_squares, best_scale, best_freedom = min(fit for fit in fits if fit[2])  # with any freedom left
-    if squares - best_squares > MIN_STEP_F_RATIO * max(best_squares / best_freedom, 1):
-        squares, scale, freedom = best_squares, best_scale, best_freedom
-    small_sample_factor = 1 + 4 / freedom  # about what Student's t adds for so few windows
-    return float(max(squares - freedom, 0) / scale * small_sample_factor) if scale > 0 else 0
+class Totals(NamedTuple):
+    """The count, sum and sum of squares of some decisions' rewards, or of a metric."""
+
+    rows: float
+    total: float
+    squares: float
+
+    @classmethod
+    def from_moments(cls, rows: float, mean: float, variance: float) -> Self:
+        """Return the totals of so many rows with this mean and variance."""
+        return cls(rows, rows * mean, rows * (mean**2 + variance))
+
+    @classmethod
+    def pooled(cls, totals: Sequence["Totals"]) -> Self:
+        """Return the sum of these totals."""
+        return cls(*map(sum, zip(*totals, strict=True)))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.rows
+
+    @property
+    def variance(self) -> float:
+        return max(self.squares / self.rows - self.mean**2, 0)
+
+    @property
+    def error(self) -> float:
+        """The standard error of the mean."""
+        return float((self.variance / self.rows) ** 0.5)
+
+    @property
+    def events(self) -> float:
+        """How many values were not 0, if all were of one size. Values of unequal size count as fewer."""
+        return self.total**2 / (self.squares or 1)

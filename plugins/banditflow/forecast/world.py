@@ -14,7 +14,7 @@ from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
 from banditflow.evaluation.estimators import Z_95
 from banditflow.evaluation.outliers import usual_range, winsorize
-from banditflow.evaluation.variance import variance_of_mean
+from banditflow.evaluation.variance import clusters_of, variance_of_mean, variance_of_weighted_sum
 from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts, Examples
@@ -99,8 +99,7 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
     """Fit a reward model to all folds of the rows but one, for each fold, and test it on that one."""
     examples, counts = rows.examples(), rows.counts
     contexts, shares = examples.contexts, counts / counts.sum()
-    named = unit_numbers(rows)
-    units = np.unique(np.where(np.isnan(named), -1 - np.arange(len(rows)), named), return_inverse=True)[1]
+    units = clusters_of(unit_numbers(rows))
     _require_enough(rows, int(units.max()) + 1)
     usual = None if experiment.rewards.keeps_outliers else usual_range(examples.reward)
     rewards = winsorize(examples.reward, usual)(examples.reward)
@@ -129,7 +128,7 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
         slope_error=slope_error,
         pools=RewardPools.of(rewards, unseen_base + unseen_effects[every_row, examples.chosen]),
         logged=float(shares @ examples.reward),
-        logged_error=variance_of_mean(examples.reward, counts, units.astype(float)) ** 0.5,
+        logged_error=variance_of_mean(examples.reward, counts, units) ** 0.5,
     )
 
 
@@ -154,8 +153,8 @@ def _slope(
         return 0, np.inf
     slope = instrument @ residuals / strength
     errors = residuals - slope * taken
-    clustered = (np.bincount(units, instrument * errors) ** 2).sum()
-    return float(slope), float(max(clustered, instrument @ instrument * (errors**2).mean()) ** 0.5 / strength)
+    variance = variance_of_weighted_sum(instrument, errors, units, (errors**2).mean())
+    return float(slope), float(variance**0.5 / strength)
 
 
 def _require_enough(rows: Rows, units: int) -> None:

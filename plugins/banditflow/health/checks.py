@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from banditflow.config.health import Check
 from banditflow.errors import DataError
+from banditflow.evaluation.variance import Totals
 from banditflow.health import lost_rewards
 from banditflow.jobs.join.amounts import read_amounts
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
@@ -149,14 +150,14 @@ def _only_zeros(
     if not result.matched or any(result.reward_range) or not store.experiment.health.min_match_ratio:
         return []
     earlier = [segment.join for segment in state.usable_with_rows(Span(start=EPOCH, end=window.start))[-3:]]
-    total = sum(join.reward_sum for join in earlier)
-    squares = sum(join.profile.reward_squares for join in earlier if join.profile)
-    if total <= 0 or not squares:
+    totals = [
+        Totals(join.rows, join.reward_sum, join.profile.reward_squares) for join in earlier if join.profile
+    ]
+    if not totals or (usual := Totals.pooled(totals)).total <= 0:
         return []
-    nonzero = total**2 / squares  # a lower bound on the number of rewards that were not 0
-    expected = nonzero / sum(join.rows for join in earlier) * result.rows
+    expected = usual.events / usual.rows * result.rows
     expected *= _kept(stats) * math.prod(_kept(join.watch) for join in earlier)
-    if min(nonzero, expected) < MIN_EXPECTED:
+    if min(usual.events, expected) < MIN_EXPECTED:
         return []
     return [Message.of("only_zeros", matched=result.matched, expected=expected)]
 

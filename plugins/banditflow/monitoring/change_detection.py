@@ -11,15 +11,16 @@ from itertools import takewhile
 
 import numpy as np
 
+from banditflow.evaluation.variance import Totals
 from banditflow.monitoring.reward_drop import (
     NEW_NORMAL,
     USUAL_WINDOWS,
     Drop,
-    RewardTotals,
     chosen_by_hand,
     comparable_joins,
     drops,
     stats_of,
+    totals_of,
 )
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import State
@@ -89,13 +90,13 @@ def exploring_share(state: State, due: datetime) -> float:
         return 0
 
     modelled = [join for join in before[-3:] if stats_of(join).model_id] or before[-3:]
-    usual = drop.usual if drop else RewardTotals.pooled(list(map(RewardTotals.of, modelled)))
+    usual = drop.usual if drop else Totals.pooled(list(map(totals_of, modelled)))
     # Explore if three windows with some rewards were held back, since nothing is learned until one passes.
     is_stuck = sum(bool(join.failed_checks and join.matched) for join in recent) > 2
     if (
         is_stuck
         or _contradicts_ranking(recent)
-        or _fits_a_change(level, RewardTotals.of(low[0]).error, usual, before)
+        or _fits_a_change(level, totals_of(low[0]).error, usual, before)
     ):
         return EXPLORE_AFTER_COLLAPSE if 0 <= level < COLLAPSE * usual.mean else EXPLORE_AFTER_FALL
     return 0
@@ -131,7 +132,7 @@ def _contradicts_ranking(joins: Sequence[Join]) -> bool:
     )
 
 
-def _fits_a_change(level: float, error: float, usual: RewardTotals, before: Sequence[Join]) -> bool:
+def _fits_a_change(level: float, error: float, usual: Totals, before: Sequence[Join]) -> bool:
     """Return whether the model's choices earn what its avoided actions once did, or next to nothing."""
     means, rows = np.array([stats_of(join).uniform for join in before]).T
     if not rows.any():

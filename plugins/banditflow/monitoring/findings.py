@@ -8,7 +8,7 @@ from banditflow.config.experiment import last_closed_window, latest_end, windows
 from banditflow.messages.message import Message
 from banditflow.monitoring.change_detection import change_in
 from banditflow.monitoring.parts import missing_parts
-from banditflow.monitoring.reward_drop import Drop, RewardTotals, chosen_by_hand, drops, stats_of
+from banditflow.monitoring.reward_drop import Drop, chosen_by_hand, drops, stats_of, totals_of
 from banditflow.store.ledger.join_stats import InputChange
 from banditflow.store.ledger.records import Deployment, Finding, Join, Level
 from banditflow.store.ledger.state import State
@@ -203,7 +203,7 @@ def _reward_drop(store: Store, state: State, newest: Join) -> Iterator[Finding]:
     falls = {"": drops(state), "plain": [] if newest.is_comparable else drops(state, plain=True)}
     for subject, drop in ((subject, series[-1]) for subject, series in falls.items() if series):
         if not drop.over:
-            mean, cause = RewardTotals.of(drop.windows[-1]).mean, _cause_of(store, state, drop)
+            mean, cause = totals_of(drop.windows[-1]).mean, _cause_of(store, state, drop)
             under = Message.of("first_under", model_id=drop.model_id) if drop.model_id else None
             messages = [
                 Message.of("reward_drop", mean=mean, usual=drop.usual.mean, under=under),

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from banditflow.config.monitor import Guardrail
 from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
+from banditflow.evaluation.variance import Totals, variance_of_mean
 from banditflow.messages.message import Message
 from banditflow.monitoring.reward_drop import (
     NEW_NORMAL,
     POOL_SIZES,
     USUAL_WINDOWS,
     Z_THRESHOLD,
-    RewardTotals,
     usable_joins,
 )
 from banditflow.store.ledger.records import Finding, Join, Level, Reference
@@ -73,19 +73,19 @@ def reference(store: Store, state: State, name: str) -> Reference | None:
 
 def level(joins: Sequence[Join], name: str, against: Reference) -> MetricLevel:
     """Return the metric's mean outside the holdout in these windows, beside its reference."""
-    pooled, share = RewardTotals.pooled([_metric_of(join, name) for join in joins]), against.holdout_share
+    pooled, share = Totals.pooled([_metric_of(join, name) for join in joins]), against.holdout_share
     variance = max(pooled.variance, against.variance) / pooled.rows + against.error**2
     mean = (pooled.mean - share * against.mean) / (1 - share)
     return MetricLevel(mean=mean, reference=against.mean, error=variance**0.5)
 
 
-def _metric_of(join: Join, name: str) -> RewardTotals:
-    return RewardTotals(join.rows, *join.metrics[name])
+def _metric_of(join: Join, name: str) -> Totals:
+    return Totals(join.rows, *join.metrics[name])
 
 
-def _between_window_variance(windows: Sequence[RewardTotals]) -> float:
+def _between_window_variance(windows: Sequence[Totals]) -> float:
     """Return the variance between windows beyond chance, as through a day, which does not average out."""
-    pooled = RewardTotals.pooled(windows)
+    pooled = Totals.pooled(windows)
     excess = max(np.var([window.mean for window in windows]) - pooled.error**2 * (len(windows) - 1), 0)
     prior = 0.2 * pooled.mean if len(windows) < USUAL_WINDOWS else 0  # while windows are few
     return float(excess + prior**2)
@@ -132,7 +132,7 @@ def _first_reference(state: State, name: str) -> Reference | None:
         last = list(run)[-USUAL_WINDOWS:]
         if any(has_arrived(join, name) for join in last):
             windows = [_metric_of(join, name) for join in last]
-            pooled = RewardTotals.pooled(windows)
+            pooled = Totals.pooled(windows)
             return Reference(
                 start=last[0].start,
                 end=last[-1].end,
@@ -157,19 +157,18 @@ def _holdout_reference(store: Store, state: State, name: str) -> Reference | Non
         return None
     rows = pa.concat_tables([table for _, table in with_holdout], promote_options="permissive")
     metric = RewardParts.values(rows, name)
-    by_unit = pa.table({"unit_id": rows["unit_id"], "metric": metric}).group_by("unit_id")
-    units = by_unit.aggregate([("metric", "sum"), ("metric", "count")])
-    sums, sizes = units["metric_sum"].to_numpy(), units["metric_count"].to_numpy()
+    units = rows["unit_id"].unique()
     joins = list({segment.join.id: segment.join for segment, _ in with_holdout}.values())
     share = len(rows) / sum(join.rows for join in joins)
-    if len(units) < MIN_UNITS or not sums.any() or share >= 1:
+    if len(units) < MIN_UNITS or not metric.any() or share >= 1:
         return None
     return Reference(
         start=with_holdout[0][0].start,
         end=with_holdout[-1][0].end,
         mean=metric.mean(),
         variance=metric.var(),
-        error=(sums - metric.mean() * sizes).std(ddof=1) * len(units) ** 0.5 / len(rows),
+        error=variance_of_mean(metric, np.ones(len(metric)), pc.index_in(rows["unit_id"], units).to_numpy())
+        ** 0.5,
         holdout_share=share,
     )
 
@@ -186,8 +185,8 @@ def has_arrived(join: Join, name: str) -> bool:
 
 def event_rate(joins: Sequence[Join], name: str) -> float:
     """Return the events per decision. Events of unequal size count as fewer."""
-    pooled = RewardTotals.pooled([_metric_of(join, name) for join in joins])
-    return pooled.total**2 / (pooled.squares or 1) / pooled.rows
+    pooled = Totals.pooled([_metric_of(join, name) for join in joins])
+    return pooled.events / pooled.rows
 
 
 def _sudden_breach(state: State, name: str, limits: Guardrail) -> Finding | None:
@@ -242,9 +241,9 @@ def _finding(severity: Level, name: str, since: datetime, *messages: Message) ->
     return Finding(kind="guardrail", level=severity, messages=messages, since=since, subject=name)
 
 
-def open_breach(windows: Sequence[RewardTotals], limits: Guardrail) -> tuple[int, dict[str, Any]] | None:
+def open_breach(windows: Sequence[Totals], limits: Guardrail) -> tuple[int, dict[str, Any]] | None:
     """Return the window in which a breach that still lasts began, and the values for its message."""
-    normal: list[RewardTotals] = []
+    normal: list[Totals] = []
     first, pool_size, figures = 0, 0, None
     for index, window in enumerate(windows):
         if figures:
@@ -262,11 +261,11 @@ def open_breach(windows: Sequence[RewardTotals], limits: Guardrail) -> tuple[int
 
 
 def _breach_figures(
-    recent: Sequence[RewardTotals], normal: Sequence[RewardTotals], limits: Guardrail, errors: float
+    recent: Sequence[Totals], normal: Sequence[Totals], limits: Guardrail, errors: float
 ) -> dict[str, Any] | None:
     """Return the values for a message if `recent` is beyond a limit by `errors` standard errors."""
     before = normal[-USUAL_WINDOWS:]
-    now, usual = RewardTotals.pooled(recent), RewardTotals.pooled(before)
+    now, usual = Totals.pooled(recent), Totals.pooled(before)
     change, size = now.mean - usual.mean, abs(usual.mean) or 1e-12
     if not limits.exceeded(change / size, change / size):
         return None

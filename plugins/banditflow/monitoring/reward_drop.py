@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
+from banditflow.evaluation.variance import Totals
 from banditflow.store.ledger.join_stats import WindowStats
 from banditflow.store.ledger.records import BASELINE, Join, Level
 from banditflow.store.ledger.state import State
@@ -18,52 +18,13 @@ MIN_KEPT = 0.8  # a model that keeps less of the plain reward has traded some of
 _SEASONS = (timedelta(days=1), timedelta(days=7))
 
 
-class RewardTotals(NamedTuple):
-    """The count, sum and sum of squares of some decisions' rewards, or of a guardrail's metric."""
-
-    rows: float
-    total: float
-    squares: float
-
-    @classmethod
-    def of(cls, join: Join) -> "RewardTotals":
-        """Return a join's totals, without what recovery spent on exploring."""
-        if join.watch and join.watch.reward:
-            mean, error = join.watch.reward
-            return cls(join.rows, join.rows * mean, join.rows * (mean**2 + join.rows * error**2))
-        return cls(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
-
-    @classmethod
-    def pooled(cls, parts: Sequence["RewardTotals"]) -> "RewardTotals":
-        """Return the sum of these parts."""
-        return cls(*map(sum, zip(*parts, strict=True)))
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.rows
-
-    @property
-    def variance(self) -> float:
-        return max(self.squares / self.rows - self.mean**2, 0)
-
-    @property
-    def error(self) -> float:
-        return float((self.variance / self.rows) ** 0.5)
-
-    def shortfall(self, usual: "RewardTotals", share: float, floor: float = 0) -> float:
-        """Return the standard errors by which this lies below a share of the usual, both from `floor`."""
-        variance = max(self.variance, share * usual.variance, 1e-4 * (usual.mean - floor) ** 2) / self.rows
-        gap = share * (usual.mean - floor) - (self.mean - floor)
-        return float(gap / ((variance + (share * usual.error) ** 2) ** 0.5 or 1))
-
-
 @dataclass
 class Drop:
     """A fall in reward, with the windows that it has lasted."""
 
     start: datetime
     level: Level
-    usual: RewardTotals
+    usual: Totals
     floor: float  # the reward from which shares of the usual one are counted
     back_at: float  # the share of the usual reward at which it is over
     cause: str  # the code of the message that gives the likely cause
@@ -83,8 +44,8 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
     """
     falls: list[Drop] = []
     joins: list[Join] = []  # outside any drop
-    rewards: list[RewardTotals] = []
-    by_start: dict[datetime, RewardTotals] = {}
+    rewards: list[Totals] = []
+    by_start: dict[datetime, Totals] = {}
     rule = None
     for join in usable_joins(state, span) if plain else comparable_joins(state, span):
         is_traded = plain and (kept := stats_of(join).kept) is not None and kept < MIN_KEPT
@@ -102,14 +63,14 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
             drop.over = _has_recovered(drop, seasonal) or len(drop.windows) >= NEW_NORMAL
             if not drop.over:
                 if drop.level == "warning" and (
-                    worse := _detect_drop([*joins, join], [*rewards, RewardTotals.of(join)], seasonal)
+                    worse := _detect_drop([*joins, join], [*rewards, totals_of(join)], seasonal)
                 ):
                     drop.level, drop.cause = worse.level, worse.cause
                 continue
             if len(drop.windows) >= NEW_NORMAL:
                 joins, rewards, by_start = [], [], {}
         joins.append(join)
-        rewards.append(RewardTotals.of(join))
+        rewards.append(totals_of(join))
         if not drop and (drop := _detect_drop(joins, rewards, seasonal)):
             falls.append(drop)
             del joins[-len(drop.windows) :], rewards[-len(drop.windows) :]
@@ -136,17 +97,23 @@ def chosen_by_hand(state: State, drop: Drop) -> bool:
     return drop.model_id in forced and stats_of(before).model_id != drop.model_id
 
 
+def totals_of(join: Join) -> Totals:
+    """Return the totals of a join's reward, without what the extra exploration after a drop has cost."""
+    if join.watch and join.watch.reward:
+        mean, error = join.watch.reward
+        return Totals.from_moments(join.rows, mean, join.rows * error**2)
+    return Totals(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
+
+
 def stats_of(join: Join) -> WindowStats:
     """Return a join's statistics, or empty ones if it has none."""
     return join.watch or WindowStats()
 
 
-def _detect_drop(
-    joins: Sequence[Join], rewards: Sequence[RewardTotals], seasonal: Sequence[RewardTotals]
-) -> Drop | None:
+def _detect_drop(joins: Sequence[Join], rewards: Sequence[Totals], seasonal: Sequence[Totals]) -> Drop | None:
     """Return a fall that ends with the last join. `seasonal` is the same time a day and a week before."""
     for count in (count for count in POOL_SIZES if count < len(rewards)):
-        now = RewardTotals.pooled(rewards[-count:])
+        now = Totals.pooled(rewards[-count:])
         before = slice(-count - USUAL_WINDOWS, -count)
         past = rewards[before]
         usual = _usual(joins[before], past, count)
@@ -155,21 +122,21 @@ def _detect_drop(
         usual = _lowest([usual, *seasonal])
         # A cost that doubles counts as a reward that halves.
         floor = 0 if usual.mean > 0 else usual.mean - max(-2 * usual.mean, usual.variance**0.5 / 2)
-        if usual.mean <= floor or now.shortfall(usual, 0.9, floor) < Z_THRESHOLD:
+        if usual.mean <= floor or _shortfall(now, usual, 0.9, floor) < Z_THRESHOLD:
             continue
         level: Level = "alarm"
         edge = stats_of(joins[-1]).edge
         if stats_of(joins[-1]).changes:
             cause = "drop_feature"
         elif (
-            now.shortfall(usual, 0.8, floor) >= Z_THRESHOLD
+            _shortfall(now, usual, 0.8, floor) >= Z_THRESHOLD
             and edge
             and edge[0] + Z_THRESHOLD * edge[1] < 0.25
         ):
             cause = "drop_ranking"
-        elif now.shortfall(usual, 0.5, floor) >= Z_THRESHOLD:
+        elif _shortfall(now, usual, 0.5, floor) >= Z_THRESHOLD:
             cause = "drop_large"
-        elif len(past) >= 3 and all(now.shortfall(window, 0.75, floor) >= Z_THRESHOLD for window in past):
+        elif len(past) >= 3 and all(_shortfall(now, window, 0.75, floor) >= Z_THRESHOLD for window in past):
             cause = "drop_lasting"
             level = "alarm" if joins[-count].start - joins[before][0].start >= _SEASONS[0] else "warning"
         else:
@@ -181,27 +148,32 @@ def _detect_drop(
     return None
 
 
-def _usual(joins: Sequence[Join], before: Sequence[RewardTotals], count: int) -> RewardTotals:
+def _shortfall(now: Totals, usual: Totals, share: float, floor: float) -> float:
+    """Return the standard errors by which `now` lies below a share of the usual, counting from `floor`."""
+    variance = max(now.variance, share * usual.variance, 1e-4 * (usual.mean - floor) ** 2) / now.rows
+    gap = share * (usual.mean - floor) - (now.mean - floor)
+    return float(gap / ((variance + (share * usual.error) ** 2) ** 0.5 or 1))
+
+
+def _usual(joins: Sequence[Join], before: Sequence[Totals], count: int) -> Totals:
     """Return the reward of the last few windows, without a weaker model's; or of more, if those are thin."""
     last = zip(joins[-3 * count :], before[-3 * count :], strict=True)
     model_id = stats_of(joins[-1]).model_id
-    of_model = RewardTotals.pooled([totals for join, totals in last if stats_of(join).model_id == model_id])
-    recent = RewardTotals.pooled(before[-3 * count :])
+    of_model = Totals.pooled([totals for join, totals in last if stats_of(join).model_id == model_id])
+    recent = Totals.pooled(before[-3 * count :])
     recent = of_model if of_model.mean - Z_THRESHOLD * of_model.error > recent.mean else recent
-    return recent if recent.error < 0.1 * abs(recent.mean) else RewardTotals.pooled(before)
+    return recent if recent.error < 0.1 * abs(recent.mean) else Totals.pooled(before)
 
 
-def _lowest(candidates: Sequence[RewardTotals]) -> RewardTotals:
+def _lowest(candidates: Sequence[Totals]) -> Totals:
     """Return the totals whose mean has the lowest upper bound."""
     return min(candidates, key=lambda totals: totals.mean + 2 * totals.error)
 
 
-def _has_recovered(drop: Drop, seasonal: Sequence[RewardTotals]) -> bool:
+def _has_recovered(drop: Drop, seasonal: Sequence[Totals]) -> bool:
     usual = _lowest([drop.usual, *seasonal])
-    pools = (
-        RewardTotals.pooled([RewardTotals.of(join) for join in drop.windows[-count:]]) for count in POOL_SIZES
-    )
+    pools = (Totals.pooled([totals_of(join) for join in drop.windows[-count:]]) for count in POOL_SIZES)
     return any(
-        now.shortfall(usual, drop.back_at, drop.floor) <= 0 and now.shortfall(usual, 0.5, drop.floor) < -2
+        _shortfall(now, usual, drop.back_at, drop.floor) <= 0 and _shortfall(now, usual, 0.5, drop.floor) < -2
         for now in pools
     )

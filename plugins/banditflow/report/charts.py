@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from banditflow.evaluation.estimators import Z_95
+from banditflow.evaluation.variance import Totals
 from banditflow.monitoring.deployments import served_changes
-from banditflow.monitoring.reward_drop import RewardTotals
 from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report.names import ActionNames
 from banditflow.store.ledger.profile import DELAY_EDGES
@@ -90,7 +90,7 @@ def _intervals(windows: Sequence[Join]) -> Figure:
     lowest = min((join.reward_range[0] for join in windows), default=0)
     highest = max((join.reward_range[1] for join in windows), default=0)
     totals = [
-        RewardTotals(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
+        Totals(join.rows, join.reward_sum, join.profile.reward_squares if join.profile else 0)
         for join in windows
     ]
     lows = [max(total.mean - Z_95 * total.error, lowest) for total in totals]

@@ -5,8 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from banditflow.config.gate import Gate
-from banditflow.evaluation.backtest import Earned, Fall
+from banditflow.evaluation.backtest import Fall
 from banditflow.evaluation.gate import Basis, Override
+from banditflow.evaluation.variance import Totals
 from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.steps.rollback import with_descendants
 from banditflow.store.ledger.records import BASELINE, LOGS, Import, Model
@@ -133,15 +134,16 @@ def _main_revision(window: Segment) -> int:
     return max(revisions, key=lambda revision: revisions[revision].rows, default=-1)
 
 
-def _earned(windows: Sequence[Segment], revisions: range) -> list[Earned]:
+def _earned(windows: Sequence[Segment], revisions: range) -> list[Totals]:
     """Return what these revisions earned in each window in which they served."""
     earned = []
     for join in {window.join.id: window.join for window in windows}.values():
         if profile := join.profile:
             parts = [part for revision, part in profile.revisions.items() if revision in revisions]
-            variance = max(profile.reward_squares / join.rows - (join.reward_sum / join.rows) ** 2, 0)
+            variance = Totals(join.rows, join.reward_sum, profile.reward_squares).variance
             if rows := sum(part.rows for part in parts):
-                earned.append(Earned(rows, sum(part.reward_sum for part in parts), rows * variance))
+                mean = sum(part.reward_sum for part in parts) / rows
+                earned.append(Totals.from_moments(rows, mean, variance))
     return earned
 
 

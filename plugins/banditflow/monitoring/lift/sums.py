@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator
 
-from banditflow.evaluation.estimators import Z_95, Floats, Interval
-from banditflow.features.arrays import Indices
+from banditflow.evaluation.estimators import Z_95, Interval
+from banditflow.features.arrays import Floats, Indices
 
 BUCKETS = 400
 TERMS = 4  # the reward, and three covariates that were known before the random draw

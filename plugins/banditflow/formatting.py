@@ -68,10 +68,10 @@ def pluralize(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def truncated_list(names: Sequence[str]) -> str:
-    """Write the first names, and how many more there are."""
-    more = f" and {len(names) - MAX_LISTED} more" if len(names) > MAX_LISTED else ""
-    return ", ".join(name[:80] for name in names[:MAX_LISTED]) + more
+def truncated_list(names: Sequence[str], unnamed: int = 0) -> str:
+    """Write the first names, and how many more there are, counting some `unnamed` ones."""
+    listed, more = ", ".join(name[:80] for name in names[:MAX_LISTED]), len(names[MAX_LISTED:]) + unnamed
+    return f"{listed}{' and ' if listed else ''}{more:,} more" if more else listed
 
 
 def text_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

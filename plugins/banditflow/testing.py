@@ -21,7 +21,7 @@ from banditflow.learners.policy import ModelPolicy
 __all__ = ["LearnerContract"]
 _ACTIONS = ("first", "middle", "last")
 _PEOPLE = [{"who": name} for name in "pqr"]
-_SITUATIONS = {
+_OBSERVATIONS = {
     "arrays": [[1, 0, 0], [0, 1, 0], [0, 0, 1]],
     "unscaled": [{"p": 9e9, "q": 0.001}, {"p": 1e9, "q": 0.002}, {"p": 1e9, "q": 0.001}],
     "spaces": [{"city": "New York"}, {"city": "New"}, {"city": "York"}],
@@ -38,7 +38,7 @@ class LearnerContract:
 
     uses_action_features: ClassVar[bool] = True
 
-    @pytest.mark.parametrize("observations", _SITUATIONS.values(), ids=_SITUATIONS)
+    @pytest.mark.parametrize("observations", _OBSERVATIONS.values(), ids=_OBSERVATIONS)
     def test_the_first_and_last_action_are_each_learned_from_the_context(
         self, observations: list[Features]
     ) -> None:

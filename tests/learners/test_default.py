@@ -211,7 +211,7 @@ def test_the_softmax_is_used_only_where_one_action_alone_is_right(observed, payi
 
 @pytest.mark.parametrize("kind", ["softmax", "trees", "plain", "linear"])
 def test_a_lone_row_is_answered_as_in_a_batch(observed, kind, monkeypatch):
-    monkeypatch.setattr(trees, "WORTHWHILE", -1 if kind == "trees" else 10)
+    monkeypatch.setattr(trees, "MIN_GAIN", -1 if kind == "trees" else 10)
     menu, random = tuple("abcdef"), np.random.default_rng(2)
     worth = observed @ random.normal(size=(4, 6))
     pays = {

@@ -11,7 +11,7 @@ import pytest
 from banditflow import Contexts, Examples
 from banditflow.config.features import FeatureConfig
 from banditflow.config.learner import DefaultLearnerConfig, VowpalWabbitConfig
-from banditflow.learners.feature_types import InferredSchemas
+from banditflow.learners.encoding import InferredSchemas
 from banditflow.learners.items import CatalogueItems, MenuFeatures
 from banditflow.learners.policy import ModelPolicy
 
@@ -192,7 +192,7 @@ def test_training_says_how_it_read_each_field_and_which_it_could_not(learner):
         useless = {"none": None, "app": "shop", "request": f"r{random.random()}", "huge": [0.5] * 4097}
         return observed | useless, described
 
-    fitted = trained(learner, make, rows=200, ids=["user", "usr"]).learner
+    fitted = trained(learner, make, rows=200, ids=["User", "usr"]).learner
     assert fitted.feature_notes == [
         "Read from observations as categories: tier; as embeddings: e (80 numbers); as ids: user; "
         "as numbers: age; as tags: tags; as text: q; as times: at.",

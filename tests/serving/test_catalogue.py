@@ -15,7 +15,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
-from banditflow.store.catalogues import Catalogue, load_items
+from banditflow.store.catalogues import Catalogue
 from banditflow.store.export import export
 from banditflow.store.machine import spool_folder
 from banditflow.store.reading import read_rows
@@ -43,7 +43,7 @@ def test_a_log_line_has_ids_and_the_version_and_nothing_that_is_dropped(rig):
     [line] = logged(rig, "decisions")
     assert (line["catalogue_version"], set(line["actions"])) == (version, set(ITEMS))
     assert line["observation"] == {"likes": "red"} and "action_features" not in line
-    assert load_items(rig.store, version)[0] == {"colour": "red"}
+    assert Catalogue(rig.store).items(version)[0] == {"colour": "red"}
 
 
 def test_a_changed_file_reaches_a_running_server_and_a_broken_one_does_not(rig):
@@ -135,7 +135,7 @@ def test_the_version_depends_on_the_items_and_not_on_how_they_were_saved(rig):
     )
     names = "a.jsonl", "b.parquet", "c.csv"
     [version] = {Catalogue(rig.configure(catalogue=name).store).version() for name in names}
-    assert list(load_items(rig.store, version)) == [
+    assert list(Catalogue(rig.store).items(version)) == [
         {"price": 2.25},
         {"action": "buy", "price": 1.5, "tags": ["x", "y"]},
     ]
@@ -144,7 +144,7 @@ def test_the_version_depends_on_the_items_and_not_on_how_they_were_saved(rig):
 @pytest.mark.parametrize("date", ["1968-04-25", "25/04/1968", "4/25/1968", "25.04.1968", "25 Apr 1968"])
 def test_a_sheet_that_is_saved_again_keeps_its_ids_and_features(rig, date):
     (stock(rig).folder / "items.csv").write_text(f"ID,First Sold,CONTACT\n7.0,{date},me@example.org\n")
-    items = load_items(rig.store, Catalogue(rig.store).version())
+    items = Catalogue(rig.store).items(Catalogue(rig.store).version())
     assert (items.ids, list(items)) == (["7"], [{"first_sold": "1968-04-25"}])
 
 

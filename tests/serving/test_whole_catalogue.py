@@ -24,9 +24,8 @@ from banditflow.serving.requests import DecisionRequest
 from banditflow.store.catalogues import (
     Catalogue,
     items_in_use,
-    load_items,
     logged_menu_features,
-    old_readings,
+    old_read_results,
 )
 from banditflow.store.export import export
 from banditflow.store.ledger.records import Canary, Serving
@@ -185,7 +184,7 @@ def test_every_version_reads_back_as_its_file_was(rig):
     assert bases[0] is None and bases[1] == next(iter(versions))
     offers = logged_menu_features(rig.store, list(versions), list(map(tuple, versions.values())))
     for (version, expected), offer in zip(versions.items(), offers, strict=True):
-        stored = load_items(rig.store, version)
+        stored = Catalogue(rig.store).items(version)
         assert stored.ids == list(expected) and list(stored) == list(offer) == list(expected.values())
         assert stored.rules.eligible.tolist() == [item["stock"] > 0 for item in expected.values()]
         assert (stored.rules.codes[0] > 0).tolist() == ["brand" in item for item in expected.values()]
@@ -201,7 +200,7 @@ def test_jobs_and_pruning_keep_the_version_that_changes_rest_on(rig):
     join = rig.join(hours(0), ignore_checks=["match_rate"]).join
     assert any(base in path for path in files_of(rig.store, [join.id]))
     rig.clock.time = rig.clock.time.replace(year=2100)
-    assert len(old_readings(rig.store, rig.clock.time)) == 1  # of two
+    assert len(old_read_results(rig.store, rig.clock.time)) == 1  # of two
     shutil.rmtree(rig.folder / "store/catalogues/seen")
     prune.run(rig.store)
     assert not items_in_use(rig.store).allows("i1")

@@ -30,7 +30,7 @@ from banditflow.serving.resolved_request import RequestColumns
 from banditflow.serving.sticky import StickyDecider
 from banditflow.storage.digests import digest
 from banditflow.store.batch_limits import BatchLimits
-from banditflow.store.catalogues import load_items
+from banditflow.store.catalogues import Catalogue
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import erased_rows
 from banditflow.store.outputs import Manifest
@@ -159,7 +159,7 @@ class PlannedBatch:
         decider, plan = Decider(self._store), self.plan
         decider.load(plan.serving, self._store.outputs)
         if plan.catalogue:
-            decider.use_items(load_items(self._store, plan.catalogue))
+            decider.use_items(Catalogue(self._store).items(plan.catalogue))
         decider.use_prices(plan.prices)
         return decider
 

@@ -77,7 +77,7 @@ def _learner_tag(value: object) -> str:
     """Return the union's tag. It is in brackets, so that an error's location can tell it from a key."""
     name = str(value.get("type") if isinstance(value, dict) else getattr(value, "type", None))
     if re.fullmatch(r"\w+(\.\w+)*:\w+", name):
-        return "[own]"
+        return "[custom]"
     return f"[{name}]" if name in ("default", "vw", "legacy") else name
 
 
@@ -92,7 +92,7 @@ AnyLearner = Annotated[
     Annotated[DefaultLearnerConfig, Tag("[default]")]
     | Annotated[VowpalWabbitConfig, Tag("[vw]")]
     | Annotated[LegacyConfig, Tag("[legacy]")]
-    | Annotated[CustomLearnerConfig, Tag("[own]")],
+    | Annotated[CustomLearnerConfig, Tag("[custom]")],
     Discriminator(
         _learner_tag,
         custom_error_type="learner",

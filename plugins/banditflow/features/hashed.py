@@ -25,7 +25,7 @@ MAX_FIELDS = 256
 RARE = 0.01  # a key in a smaller share of the rows gets no field
 MAX_TOKENS = 200  # of one text or set
 BINS, MAX_BINNED = 8, 32  # the first numbers also become a token for their quantile bin
-LEAST_HASH = 2**15  # smaller tokens stand for bins and for parts of a time
+MIN_HASH = 2**15  # smaller tokens stand for bins and for parts of a time
 COMPONENTS = 64  # the principal components that stand in for a longer embedding
 BATCH_ROWS, BATCH_CELLS = 10_000, 1_000_000
 _Tokens = tuple[Any, int, Any, Any]  # the row of each token, their one group, their hashes and values
@@ -136,6 +136,10 @@ class HashingEncoder:
     def number_count(self) -> int:
         """How many dense columns come before the embeddings."""
         return self.embeddings[0].start if self.embeddings else len(self.centre)
+
+    @cached_property
+    def reduced_width(self) -> int:
+        return len(self.column_groups(reduced=True))
 
     @property
     def group_count(self) -> int:

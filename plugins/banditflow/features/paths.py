@@ -9,7 +9,8 @@ from banditflow.features.columns import FeatureColumns
 from banditflow.features.spelling import as_object, is_entry, typed_keys
 from banditflow.schema import MAX_DEPTH
 
-WHOLE = ""  # the path of an array that is all of a row's features
+WHOLE, WHOLE_NAME = "", "the whole array"  # the path and name of an array that is all of a row's features
+NAMED_SHARE = 0.05  # a key or value in fewer of the rows may identify a person, so no report names it
 Keys = tuple[str | int, ...]  # the keys and array positions that lead to a value
 Leaf = tuple[str, Keys, Any]  # a dotted path, the keys, and the value
 _NESTS = frozenset({dict, list})

@@ -43,6 +43,11 @@ class InferredSchema:
     dense_width: int  # the columns that it would take
     case_sensitive: set[str]  # the paths that differ from another field's only in their letter case
 
+    @property
+    def paths(self) -> set[str]:
+        """The paths that the sample has, in lower case."""
+        return {key.casefold() for path, field in self.types.items() for key in (path, *field.members)}
+
     def stored_name(self, path: str) -> str:
         """Return the name by which a model knows a field."""
         return path if path in self.case_sensitive else path.casefold()
@@ -63,9 +68,9 @@ def infer_schema(
     """
     widths = [sum(1 for _ in flatten(row)) for row in even_sample(rows, FEW_ROWS)]
     sample = list(even_sample(rows, min(SAMPLE_ROWS, SAMPLE_VALUES // max([1, *widths]) + FEW_ROWS)))
-    least_length = MIN_EMBEDDING if array_is_embedding else MAX_COLUMNS + 1
+    min_length = MIN_EMBEDDING if array_is_embedding else MAX_COLUMNS + 1
     declared = {path.casefold(): kind for path, kind in declared.items()}
-    arrays, _ = _columns(sample, lambda path, array: path != WHOLE or len(array) >= least_length)
+    arrays, _ = _columns(sample, lambda path, array: path != WHOLE or len(array) >= min_length)
     whole = {
         path.casefold() for path in arrays if _are_one_field(path, arrays[path].values)
     } | declared.keys()

@@ -22,7 +22,7 @@ ItemScores = tuple[NDArray[np.floating[Any]], NDArray[np.floating[Any]]]  # both
 
 @dataclass(frozen=True)
 class Contexts:
-    """Situations to decide in: what was observed, which actions were eligible, and those actions' features.
+    """The inputs of decisions: what was observed, which actions were eligible, and those actions' features.
 
     A context's eligible actions are its menu. Matrices about contexts have a row per context. Column j is
     the j-th action of that context's menu, and shorter rows are padded.
@@ -73,7 +73,7 @@ class Contexts:
 class Examples:
     """Decisions with their outcome, oldest first. Every array has one value per decision.
 
-    :param contexts: The situations in which they were made.
+    :param contexts: Their inputs.
     :param chosen: The column of the action that was taken.
     :param probability: The probability with which it was taken.
     :param reward: What it earned.
@@ -167,7 +167,7 @@ class Learner(ABC):
     def iterate(self, examples: Examples, done: int) -> Iterator[Mapping[str, float]]:
         """Learn in iterations, as a trial does, and yield metrics after each.
 
-        At each yield the learner must be fit to answer and to be saved. After `load`, it is called with
+        At each yield the learner must be able to answer and to be saved. After `load`, it is called with
         the same `examples`, and with `done`, the number of iterations that the saved learner had made.
         """
         slices = min(MAX_SLICES, len(examples) // MIN_SLICE_ROWS) if self.continues else 1

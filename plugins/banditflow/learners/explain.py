@@ -10,17 +10,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Mask
-from banditflow.features.paths import WHOLE, Keys, leaves
+from banditflow.features.paths import NAMED_SHARE, WHOLE, WHOLE_NAME, Keys, leaves
 from banditflow.formatting import format_number
 from banditflow.learners.base import Contexts
 from banditflow.learners.policy import Policy
 
 MAX_FEATURES = 50
 MAX_POSITIONS = 64  # a row that is a longer array is one feature
-COMMON, LEAST_ROWS = 0.05, 20  # a rarer key or value may identify a person, so it is never named
+MIN_AUDIENCE_ROWS = 20
 REASONS, DRAWS, SHOWN_ACTIONS = 3, 100, 4
-LEAST_EFFECT = 0.005
-WHOLE_NAME = "the whole array"
+MIN_EFFECT = 0.005
 
 
 class Audience(BaseModel):
@@ -47,7 +46,7 @@ def permutation_importance(
 ) -> float:
     """Return the share of choices that change when every observation takes `features` from its donor.
 
-    `probabilities` is the policy's answer for the unchanged contexts.
+    `donors` has another row for each context. `probabilities` is the answer for the unchanged contexts.
     """
     pairs = zip(contexts.observations, donors, strict=True)
     observations = [_swapped(observation, features, donor) for observation, donor in pairs]
@@ -87,7 +86,7 @@ def reasons(policy: Policy, request: Contexts, others: Sequence[Features]) -> li
         changed = Contexts(observations, [*request.actions] * DRAWS, [*request.action_features] * DRAWS)
         effects = probabilities - policy.probabilities(changed).mean(axis=0)
         for listed, effect in zip(by_action, effects.tolist(), strict=True):
-            if abs(effect) > LEAST_EFFECT:
+            if abs(effect) > MIN_EFFECT:
                 listed.append({"feature": _name(keys), "value": _value(observation, keys), "effect": effect})
     return [sorted(listed, key=lambda reason: -abs(reason["effect"]))[:REASONS] for listed in by_action]
 
@@ -109,10 +108,10 @@ def _audiences(policy: Policy, contexts: Contexts, features: Sequence[Keys]) -> 
     for keys in features:
         groups |= _groups(_name(keys), [_value(row, keys) for row in contexts.observations])
     for who, rows in groups.items():
-        if who == "all" or rows.sum() >= max(LEAST_ROWS, COMMON * len(rows)):
+        if who == "all" or rows.sum() >= max(MIN_AUDIENCE_ROWS, NAMED_SHARE * len(rows)):
             totals = np.bincount(numbers[rows].ravel() + 1, probabilities[rows].ravel())[1:]
             shares: Floats = totals / rows.sum()
-            likeliest = [n for n in np.argsort(-shares)[:SHOWN_ACTIONS] if shares[n] >= LEAST_EFFECT]
+            likeliest = [n for n in np.argsort(-shares)[:SHOWN_ACTIONS] if shares[n] >= MIN_EFFECT]
             yield Audience(who=who, share=rows.mean(), actions={names[n]: shares[n] for n in likeliest})
 
 
@@ -122,10 +121,10 @@ def _groups(name: str, values: list[Any]) -> dict[str, Mask]:
     numbers = np.array(usable, float)
     if len(np.unique(known := numbers[~np.isnan(numbers)])) > 5:
         low, high = (float(f"{edge:.2g}") for edge in np.quantile(known, [1 / 3, 2 / 3]))
+        is_between = (numbers >= low) & (numbers <= high)
         return {
             f"{name} under {format_number(low)}": numbers < low,
-            f"{name} from {format_number(low)} to {format_number(high)}": (numbers >= low)
-            & (numbers <= high),
+            f"{name} from {format_number(low)} to {format_number(high)}": is_between,
             f"{name} over {format_number(high)}": numbers > high,
         }
     texts = np.array(["missing" if value is None else str(value)[:60] for value in values], object)
@@ -134,7 +133,7 @@ def _groups(name: str, values: list[Any]) -> dict[str, Mask]:
 
 def _common_features(rows: Sequence[Features]) -> list[Keys]:
     counts = Counter(keys for row in rows for keys in _features(row))
-    return [keys for keys, count in counts.most_common(MAX_FEATURES) if count >= COMMON * len(rows)]
+    return [keys for keys, count in counts.most_common(MAX_FEATURES) if count >= NAMED_SHARE * len(rows)]
 
 
 def _features(row: Features) -> list[Keys]:

@@ -1,8 +1,7 @@
-"""Catalogue items and observations that are decoded on demand, and selections that leave them undecoded."""
+"""A catalogue's items in memory, and operations on menus that leave the items undecoded."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from pydantic_core import from_json
 from banditflow.features.arrays import Features, Indices, Mask
 from banditflow.features.paths import drop_paths
 from banditflow.features.selection import LazySelection
-from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.base import Contexts
 from banditflow.runtime import cached_property
 
 # For every column of `max_per` and every item, a hash of the item's value. 0 stands for no value.
@@ -51,7 +50,7 @@ class ItemRules(NamedTuple):
 
 
 class SlateRules(NamedTuple):
-    """Says what may come next in the slates of some menus."""
+    """Says which actions may come next in the slates of some menus."""
 
     eligible: Mask  # (menus, actions)
     codes: ValueCodes | None = None  # (columns, menus, actions)
@@ -60,11 +59,11 @@ class SlateRules(NamedTuple):
     @classmethod
     def of(cls, eligible: Mask, menus: Iterable[Sequence[Features] | None]) -> "SlateRules":
         """Return the rules of the catalogue that these menus are from, if any."""
-        offers = {row: menu for row, menu in enumerate(menus) if isinstance(menu, MenuFeatures)}
-        if not offers or not (limits := next(iter(offers.values())).items.rules.limits):
+        by_row = {row: menu for row, menu in enumerate(menus) if isinstance(menu, MenuFeatures)}
+        if not by_row or not (limits := next(iter(by_row.values())).items.rules.limits):
             return cls(eligible)
         codes = np.zeros((len(limits), *eligible.shape), np.uint32)
-        for row, menu in offers.items():
+        for row, menu in by_row.items():
             codes[:, row, : len(menu)] = menu.items.rules.codes[:, menu.rows]
         return cls(eligible, codes, limits)
 
@@ -204,46 +203,3 @@ def with_shorter_menus(contexts: Contexts, available: Mask) -> Contexts:
     return Contexts(
         contexts.observations, menus, list(map(select_actions, contexts.action_features, columns))
     )
-
-
-class DistinctActions(NamedTuple):
-    """Actions without repeats, so that each is encoded once. A name recurs if its features have changed."""
-
-    names: list[str]
-    features: list[Features | None]
-    positions: Indices  # in these lists, of every action that was listed
-
-    @property
-    def rows(self) -> list[Features]:
-        """The features, with an empty row for an action that has none."""
-        return [features or () for features in self.features]
-
-
-def distinct_taken(examples: Examples) -> DistinctActions:
-    """Return the actions that were taken, with a position for every example."""
-    if any(examples.contexts.action_features):
-        return _distinct(examples.taken_with_features)
-    names, positions = examples.taken
-    return DistinctActions(names, [None] * len(names), positions)
-
-
-def distinct_eligible(contexts: Contexts) -> DistinctActions:
-    """Return the eligible actions, with a position for every action of every menu in turn."""
-    menus = zip(contexts.actions, contexts.action_features, strict=True)
-    pairs = (zip(menu, features or repeat(None), strict=False) for menu, features in menus)
-    return _distinct(chain.from_iterable(pairs))
-
-
-def _distinct(actions: Iterable[tuple[str, Features | None]]) -> DistinctActions:
-    latest: dict[str, int] = {}
-    names: list[str] = []
-    versions: list[Features | None] = []
-    positions = []
-    for name, features in actions:
-        position = latest.get(name)
-        if position is None or not (versions[position] is features or versions[position] == features):
-            position = latest[name] = len(names)
-            names.append(name)
-            versions.append(features)
-        positions.append(position)
-    return DistinctActions(names, versions, np.array(positions, np.intp))

@@ -109,13 +109,13 @@ class _PolicyFile(BaseModel):
     features: FeatureConfig | None = None
     probes: list[Probe] = []
     expected: list[list[float]] = []  # the probabilities for the probes
-    real_probes: bool = True  # the first release stored real rows as probes
+    real_probes: bool = True  # the oldest models hold real rows as probes
     off_when_saved: float = 0  # how differently a loaded copy answered real rows
     favourites: list[str] = []  # the catalogue's items that earned most
 
 
 class ModelPolicy(Policy):
-    """A learner made fit to serve: normalised answers, a floor, share limits, and a check on loading."""
+    """Wraps a learner for serving: it normalises, floors and limits its answers, and checks it on loading."""
 
     def __init__(self, settings: AnyLearner, seed: int, features: FeatureConfig | None = None) -> None:
         self._file = _PolicyFile(learner=settings, seed=seed, features=features)
@@ -142,7 +142,7 @@ class ModelPolicy(Policy):
 
     def probabilities_over(self, contexts: Contexts) -> ProbabilitiesOver:
         contexts = contexts_without(contexts, self._dropped)
-        _, unfloored = self.learner.score_actions(contexts) or (None, self._asking_again(contexts))
+        _, unfloored = self.learner.score_actions(contexts) or (None, self._over_shorter_menus(contexts))
         return lambda available: self._floored(unfloored(available), available)
 
     def rewards(self, contexts: Contexts) -> Floats | None:
@@ -191,9 +191,9 @@ class ModelPolicy(Policy):
 
     def prices_on(self, max_share: Limits, contexts: Contexts) -> Prices:
         """Return prices that hold these contexts to the limits, and are no sharper than the present ones."""
-        least_width = self.prices.width if self.prices.prices else 0
+        min_width = self.prices.width if self.prices.prices else 0
         scored = self._scored(contexts_without(contexts, self._dropped))
-        return share_limits.fit(scored, max_share, least_width)
+        return share_limits.fit(scored, max_share, min_width)
 
     def save_prices(self, max_share: Limits, contexts: Contexts, folder: Path) -> None:
         """Add the prices for these limits and contexts to a saved model."""
@@ -236,7 +236,7 @@ class ModelPolicy(Policy):
 
     @classmethod
     def withhold_rows(cls, folder: Path) -> None:
-        """Check a copy of a model. If the first release wrote it, take out its real rows and text."""
+        """Check a copy of a model. If its probes are real rows, replace them and its clear text."""
         policy = cls.load(folder)
         if policy._file.real_probes:
             if policy.learner.reads_digests:
@@ -275,9 +275,9 @@ class ModelPolicy(Policy):
         if (scores := in_chunks(self.learner.rewards, contexts)) is None:
             scores = np.log(np.asarray(in_chunks(self._unlimited, contexts)) + 1e-12)
         scores = np.nan_to_num(scores).round(8)
-        return share_limits.ScoredContexts(contexts, scores, self._asking_again(contexts), self._floor)
+        return share_limits.ScoredContexts(contexts, scores, self._over_shorter_menus(contexts), self._floor)
 
-    def _asking_again(self, contexts: Contexts) -> ProbabilitiesOver:
+    def _over_shorter_menus(self, contexts: Contexts) -> ProbabilitiesOver:
         """Return a function that asks the learner about menus of the available actions alone."""
 
         def answer(chunk: Contexts) -> Floats:
@@ -328,17 +328,19 @@ class ModelPolicy(Policy):
 def _earned_most(examples: Examples) -> list[str]:
     """Return the actions whose rewards lie most clearly above the mean."""
     names, taken = examples.taken
-    leads = np.bincount(taken, examples.reward - examples.reward.mean()) / np.sqrt(np.bincount(taken))
-    return [names[number] for number in np.argsort(-leads, kind="stable")[:FAVOURITES] if leads[number] > 0]
+    margins = np.bincount(taken, examples.reward - examples.reward.mean()) / np.sqrt(np.bincount(taken))
+    return [
+        names[number] for number in np.argsort(-margins, kind="stable")[:FAVOURITES] if margins[number] > 0
+    ]
 
 
-def _require_close(error: float, remedy: str) -> None:
+def _require_close(error: float, advice: str) -> None:
     if error > TOLERANCE:
-        raise DataError(f"it does not reproduce its probe predictions (off by {error:.2g}). {remedy}")
+        raise DataError(f"it does not reproduce its probe predictions (off by {error:.2g}). {advice}")
 
 
 def in_chunks(answer: Callable[[Contexts], Floats | None], contexts: Contexts) -> Floats | None:
-    """Ask about a bounded number of cells at a time, so that one long menu pads only the result."""
+    """Call `answer` on a bounded number of cells at a time, so that one long menu pads only the result."""
     if len(chunks := _chunks(contexts.actions, 0, len(contexts))) == 1:
         return answer(contexts)
     matrix = np.zeros((len(contexts), max(map(len, contexts.actions))))

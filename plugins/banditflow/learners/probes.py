@@ -1,6 +1,6 @@
 """Probes: made-up contexts, shaped like real ones, whose answers a stored model must reproduce.
 
-A probe is nobody's row. Its values are drawn separately: text is a digest, and a number a rough mean.
+No probe is a real row. Its values are drawn separately: text is a digest, and a number a rough mean.
 """
 
 from collections import Counter, defaultdict
@@ -55,12 +55,12 @@ def _made_up_rows(rows: Sequence[Features], keep_shape: bool, random: Random) ->
             }
             for row in rows
         ]
-    least_count = len(rows) // 2 + 1 if keep_shape else 2
-    return [_made_up_value(rows, least_count, random) for _ in range(PROBES if rows else 0)]
+    min_count = len(rows) // 2 + 1 if keep_shape else 2
+    return [_made_up_value(rows, min_count, random) for _ in range(PROBES if rows else 0)]
 
 
-def _made_up_value(values: Sequence[Any], least_count: int, random: Random) -> Any:
-    """Return a value of the commonest type among `values`, with the keys that `least_count` of them have."""
+def _made_up_value(values: Sequence[Any], min_count: int, random: Random) -> Any:
+    """Return a value of the commonest type among `values`, with the keys that `min_count` of them have."""
     [(kind, _)] = Counter(map(type, values)).most_common(1)
     values = [value for value in values if type(value) is kind]
     template = random.choice(values)
@@ -70,8 +70,8 @@ def _made_up_value(values: Sequence[Any], least_count: int, random: Random) -> A
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 by_key[key].append(item)
         keys = template if isinstance(template, Mapping) else range(len(template))
-        common = [key for key in keys if len(by_key[key]) >= least_count]
-        items = {key: _made_up_value(by_key[key], least_count, random) for key in common}
+        common = [key for key in keys if len(by_key[key]) >= min_count]
+        items = {key: _made_up_value(by_key[key], min_count, random) for key in common}
         return items if isinstance(template, Mapping) else list(items.values())
     if isinstance(template, bool):
         return template

@@ -58,10 +58,10 @@ class LegacyLearner(Learner):
     def learn(self, examples: Examples) -> None:
         names = list(dict.fromkeys(chain.from_iterable(dict.fromkeys(examples.contexts.actions))))
         arms, last_arm = np.array(list(map(_arm, names))), self._arms or MAX_ACTIONS
-        if (foreign := (arms < 1) | (arms > last_arm)).any():
+        if (unknown := (arms < 1) | (arms > last_arm)).any():
             raise ConfigError(
                 f"learner.type is legacy, which knows the actions 1 to {last_arm}, but the data has "
-                f"{names[foreign.argmax()]!r}. Use the default learner, or train from scratch."
+                f"{names[unknown.argmax()]!r}. Use the default learner, or train from scratch."
             )
         self._arms = self._arms or max(int(arms.max()), 2)
         workspace = self._workspace = self._workspace or self._open()

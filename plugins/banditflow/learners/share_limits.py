@@ -29,7 +29,7 @@ class Prices(BaseModel):
 
 
 class ScoredContexts(NamedTuple):
-    """What a model says of some contexts."""
+    """Some contexts, with a model's scores and probabilities for them."""
 
     contexts: Contexts
     scores: Floats
@@ -48,15 +48,15 @@ def evenly(contexts: Contexts, limits: Limits) -> Floats:
 
 
 def capped(probabilities: Floats, contexts: Contexts, limits: Limits) -> Floats:
-    """Cap every row at the limits, and share the excess in proportion among the actions with room, if any."""
+    """Cap every row at the limits, and share the excess in proportion among the other actions, if any."""
     if not limits:
         return probabilities
     caps, result = _by_cell(contexts, limits, np.inf), probabilities
     for _ in limits:
         full = result >= caps
         free = (probabilities * ~full).sum(axis=1, keepdims=True)
-        room = 1 - np.where(full, caps, 0).sum(axis=1, keepdims=True)
-        shared_out = np.where(full, caps, probabilities * room / np.where(free, free, 1))
+        remainder = 1 - np.where(full, caps, 0).sum(axis=1, keepdims=True)
+        shared_out = np.where(full, caps, probabilities * remainder / np.where(free, free, 1))
         result = np.where(free > 0, shared_out, result)
     return result
 
@@ -91,11 +91,11 @@ def scaled(joint: Floats, groups: Indices, limits: Limits, scales: Mapping[str, 
     free = (groups == len(limits))[:, None]
     factors = np.array([*(scales.get(name, 1) for name in limits), 1])[groups][:, None]
     reduced = joint * np.where(free.any(axis=2, keepdims=True), factors, 1)
-    excess, room = (joint - reduced).sum(axis=2, keepdims=True), (joint * free).sum(axis=2, keepdims=True)
-    return np.asarray(reduced + excess * joint * free / np.where(room, room, 1))
+    excess, total = (joint - reduced).sum(axis=2, keepdims=True), (joint * free).sum(axis=2, keepdims=True)
+    return np.asarray(reduced + excess * joint * free / np.where(total, total, 1))
 
 
-def fit(scored: ScoredContexts, limits: Limits, least_width: float = 0) -> Prices:
+def fit(scored: ScoredContexts, limits: Limits, min_width: float = 0) -> Prices:
     """Return prices that meet the limits: by bisection, in rounds, as one price moves demand to others."""
     contexts, prices = scored.contexts, Prices(limits=dict(limits))
     cells = {name: _by_cell(contexts, {name: 1}, 0) > 0 for name in limits}
@@ -103,7 +103,7 @@ def fit(scored: ScoredContexts, limits: Limits, least_width: float = 0) -> Price
     has_alternative = contexts.eligible & ~free & free.any(axis=1, keepdims=True)
     if not len(gains := (scored.scores - _best(scored.scores, free))[has_alternative]):
         return prices
-    prices.width = max(SOFTNESS * gains.std(), 1e-3 * np.abs(gains).max(), 1e-6, least_width)
+    prices.width = max(SOFTNESS * gains.std(), 1e-3 * np.abs(gains).max(), 1e-6, min_width)
     highest_price = np.ptp(scored.scores[contexts.eligible]) + 20 * prices.width
     cache: dict[bytes, Floats] = {}
 

@@ -42,12 +42,12 @@ def shortlist(
         eligible[rows] = False
     sample = _sample(eligible, random)
     drawn = sample[:RANDOM_ITEMS].tolist()
-    rules = items.rules if slots > 1 else ItemRules({}, eligible, items.rules.codes[:0])
-    # Under `max_per`, a chosen item may rule out others. So many leave one for the last place.
+    rules = items.rules._replace(eligible=eligible)
+    if slots == 1:  # `max_per` limits only slates
+        rules = ItemRules({}, eligible, rules.codes[:0])
+    # Under `max_per`, a chosen item may rule out others. With this many, one is left for the last place.
     count = max(BEST_ITEMS, slots + 2, CHOICES_PER_PLACE * len(rules.limits) * (slots - 1) + 1)
-    picks = _Picker(observation, items, rules._replace(eligible=eligible), sample, count).picks(
-        policy, random
-    )
+    picks = _Picker(observation, items, rules, sample, count).picks(policy, random)
     return Shortlist([items.ids[row] for row in dict.fromkeys(drawn + picks)], len(drawn))
 
 
@@ -56,7 +56,7 @@ def disagreement(
 ) -> float:
     """Return the share of the items that the rival ranks above the model's best item, on average.
 
-    It is near 0 if both would shortlist alike, and a half if the model's best is to the rival like any item.
+    It is near 0 if both would shortlist alike, and near a half if their rankings are unrelated.
     """
     if not (isinstance(model, ModelPolicy) and isinstance(rival, ModelPolicy)):
         return 0
@@ -127,8 +127,7 @@ class _Picker(NamedTuple):
             best.append(position)
             scores[position] = -np.inf
             for codes, limit in columns:
-                if (code := codes[position]) and codes[best].tolist().count(
-                    code
-                ) >= CHOICES_PER_PLACE * limit:
+                code = codes[position]
+                if code and codes[best].tolist().count(code) >= CHOICES_PER_PLACE * limit:
                     scores[codes == code] = -np.inf
         return list(rows[best].tolist())

@@ -22,11 +22,10 @@ from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Matrix, batch_slices
 from banditflow.features.dense import Encoder
-from banditflow.features.hashed import COMPONENTS, LEAST_HASH, HashingEncoder
+from banditflow.features.hashed import COMPONENTS, MIN_HASH, HashingEncoder
 from banditflow.features.sparse import CONSTANT, SparseFeatures
 from banditflow.learners.base import Contexts, Examples, Learner
-from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
-from banditflow.learners.items import distinct_eligible
+from banditflow.learners.encoding import HashingEncoders, InferredSchemas, distinct_eligible
 
 MIN_PROBABILITY = 1e-3  # a smaller one gives one row such weight that VW stops adapting
 # More weights; and steps that are not normalised, or every number of an embedding would count as a field.
@@ -43,7 +42,7 @@ class _ScalingFile(BaseModel):
     rows: int = 0
     earned: float = 0  # the sum of those rows' absolute rewards, scaled
     pace: float = 1  # the share of the learning rate in use
-    began_rich: bool = False  # with HASHED_OPTIONS, which VW cannot change later
+    began_rich: bool = False  # whether it began with HASHED_OPTIONS, which VW cannot change later
 
 
 class VowpalWabbitLearner(Learner):
@@ -67,7 +66,7 @@ class VowpalWabbitLearner(Learner):
         scaling.rows += len(costs)
         scaling.earned += float(np.abs(costs).sum())
         menu_length, old_pace = statistics.median(map(len, examples.contexts.actions)), scaling.pace
-        scaling.pace = _pace((scaling.earned + 1) / scaling.rows, menu_length)
+        scaling.pace = _learning_rate_factor((scaling.earned + 1) / scaling.rows, menu_length)
         if not self._workspace:
             scaling.began_rich = bool(self._hashing)
             self._workspace = self._open("--random_seed", str(self.seed))
@@ -126,13 +125,13 @@ class VowpalWabbitLearner(Learner):
             width += (self._hashing.dense_width + 100) * max(map(len, contexts.actions))
         for rows in batch_slices(len(contexts), BATCH_CELLS // width + 1):
             batch = contexts[rows]
-            endings = _hashed_endings(self._hashing, batch) if self._hashing else None
+            suffixes = _hashed_suffixes(self._hashing, batch) if self._hashing else None
             shared = _dense_features(encoder, batch.observations)
             for observed, menu, features in zip(shared, batch.actions, batch.action_features, strict=True):
                 texts = _dense_features(action_encoder, list(features)) if features else [""] * len(menu)
                 pairs = zip(map(_action_token, menu), texts, strict=True)
                 lines = [f"shared |s {observed}", *(f"|a {token} |f {text}" for token, text in pairs)]
-                yield list(map(" ".join, zip(lines, next(endings), strict=True))) if endings else lines
+                yield list(map(" ".join, zip(lines, next(suffixes), strict=True))) if suffixes else lines
 
     def _open(self, *arguments: str) -> vowpalwabbit.Workspace:
         options = self.options
@@ -148,15 +147,15 @@ class VowpalWabbitLearner(Learner):
         return vowpalwabbit.Workspace(arg_list=[*common.split(), *exploration.split(), *arguments])
 
 
-def _pace(click_rate: float, actions: float) -> float:
+def _learning_rate_factor(click_rate: float, actions: float) -> float:
     """Return the factor for the learning rate, as a power of 2 so that it seldom changes.
 
     A step must be small beside the rewards that it is to tell apart, or the last few clicks decide. The best
     action pays at most what all pay together. If that is near 1, the full rate is safe. Otherwise the factor
     soon falls to the order of the click rate.
     """
-    pace = max((click_rate * actions) ** 3 * 2, click_rate / 2)
-    return 2.0 ** min(round(math.log2(pace)), 0)
+    factor = max((click_rate * actions) ** 3 * 2, click_rate / 2)
+    return 2.0 ** min(round(math.log2(factor)), 0)
 
 
 def _dense_features(encoder: Encoder, rows: Sequence[Features]) -> Iterator[str]:
@@ -165,8 +164,8 @@ def _dense_features(encoder: Encoder, rows: Sequence[Features]) -> Iterator[str]
     return _numbers(_column_names(len(encoder.columns)), encoder.standardise(encoder.encode(rows)), ".6g")
 
 
-def _hashed_endings(encoders: HashingEncoders, contexts: Contexts) -> Iterator[list[str]]:
-    """Yield, for every context, how its shared line goes on, and then how each action's line does."""
+def _hashed_suffixes(encoders: HashingEncoders, contexts: Contexts) -> Iterator[list[str]]:
+    """Yield, for every context, the hashed features to append to its shared line and to each action's."""
     eligible = distinct_eligible(contexts)
     observed, actions = encoders.context.encode(contexts.observations), encoders.action.encode(eligible.rows)
     shared, texts = _hashed_features(encoders.context, observed), _hashed_features(encoders.action, actions)
@@ -182,8 +181,8 @@ def _hashed_endings(encoders: HashingEncoders, contexts: Contexts) -> Iterator[l
             products = actions.dense[menu, right.columns] @ dense[row, left.columns]
             matches[f"d{left.group}_{right.group}"] = products * left.width**0.5
         match_texts = _numbers(list(matches), np.column_stack([*matches.values()]))
-        endings = [f"{texts[item]} |m {text}" for item, text in zip(menu.tolist(), match_texts, strict=True)]
-        yield [f"{shared[row]} |e {embedded}", *endings]
+        suffixes = [f"{texts[item]} |m {text}" for item, text in zip(menu.tolist(), match_texts, strict=True)]
+        yield [f"{shared[row]} |e {embedded}", *suffixes]
 
 
 def _hashed_features(encoder: HashingEncoder, rows: SparseFeatures) -> list[str]:
@@ -204,7 +203,7 @@ def _numbers(names: list[str], matrix: Matrix, precision: str = ".4g") -> Iterat
 
 def _word_sets(rows: SparseFeatures) -> list[set[int]]:
     hashes, spans = rows.hashes.tolist(), pairwise(rows.starts.tolist())
-    return [{token for token in hashes[start:end] if token >= LEAST_HASH} for start, end in spans]
+    return [{token for token in hashes[start:end] if token >= MIN_HASH} for start, end in spans]
 
 
 @lru_cache

@@ -17,7 +17,7 @@ from banditflow.retention import erase
 from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.assignments.assignments import Assignments
-from banditflow.store.catalogues import old_readings, versions_in_use, with_bases
+from banditflow.store.catalogues import old_read_results, versions_in_use, with_bases
 from banditflow.store.erased import describe_left
 from banditflow.store.erased_outputs import manifest_first
 from banditflow.store.ledger.format import MANIFEST
@@ -197,7 +197,7 @@ class _PrunePlan:
 
     def leftovers(self) -> Iterator[ListedFile]:
         root, trials = self._store.root, self._state.trials
-        yield from old_readings(self._store, self.before - timedelta(days=1))
+        yield from old_read_results(self._store, self.before - timedelta(days=1))
         for entry in (root / "scratch").entries():
             yield from self._files_if_old(entry.location)
         for entry in (root / "trials").entries():

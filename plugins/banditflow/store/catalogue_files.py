@@ -17,7 +17,7 @@ from banditflow.storage.location import Location
 
 ITEMS_FILE, CHANGES_FILE = "items.parquet", "changes.parquet"
 GROUP_ROWS = 10_000
-_ABOUT = b"banditflow"  # the key of a file's metadata
+_METADATA_KEY = b"banditflow"  # the key of a file's metadata
 
 
 class ChangedItems(CatalogueItems):
@@ -31,7 +31,7 @@ class ChangedItems(CatalogueItems):
 
 
 def version_of(items: CatalogueItems) -> str:
-    """Return the name of a version, which is a hash of its items and of what the rules say of them."""
+    """Return the name of a version, which is a hash of its items and of the rules' results for them."""
     content = hashlib.sha256()
     for name, text in zip(items.ids, items.texts, strict=True):
         content.update(f"{len(name)} {name}{text}".encode())
@@ -48,8 +48,8 @@ def as_parquet(items: CatalogueItems, base: str | None = None) -> bytes:
     if rules.settings:
         columns["eligible"] = rules.eligible
         columns |= {f"value_{number}": codes for number, codes in enumerate(rules.codes)}
-    about = to_json({"version": items.version, "rules": rules.settings, "base": base})
-    table = pa.table(columns, metadata={_ABOUT: about})
+    metadata = to_json({"version": items.version, "rules": rules.settings, "base": base})
+    table = pa.table(columns, metadata={_METADATA_KEY: metadata})
     pq.write_table(table, sink, compression="zstd", row_group_size=GROUP_ROWS, write_statistics=False)
     return bytes(sink.getvalue())
 
@@ -57,8 +57,8 @@ def as_parquet(items: CatalogueItems, base: str | None = None) -> bytes:
 def read_file(file: Path | IO[bytes], ids: Collection[str] | None = None) -> CatalogueItems:
     """Read a file of items or of changes. With `ids`, read only those, in bounded memory."""
     parquet = pq.ParquetFile(file)
-    about, wanted = _about(parquet), pa.array(list(ids or ()), pa.string())
-    items = CatalogueItems(about.get("version", ""), [], [])
+    metadata, wanted = _metadata(parquet), pa.array(list(ids or ()), pa.string())
+    items = CatalogueItems(metadata.get("version", ""), [], [])
     rule_batches = [parquet.schema_arrow.empty_table().drop_columns(["id", "features"])]
     for whole in parquet.iter_batches(GROUP_ROWS, use_threads=False):
         batch = pa.table(whole if ids is None else whole.filter(pc.is_in(whole["id"], wanted)))
@@ -66,10 +66,10 @@ def read_file(file: Path | IO[bytes], ids: Collection[str] | None = None) -> Cat
         items.texts += batch["features"].to_pylist()
         rule_batches.append(batch.drop_columns(["id", "features"]))
     items.rules = ItemRules.none(len(items))
-    if about.get("rules"):
+    if metadata.get("rules"):
         eligible, *codes = (column.to_numpy() for column in pa.concat_tables(rule_batches).columns)
         by_column = np.array(codes, np.uint32).reshape(len(codes), len(items))
-        items.rules = ItemRules(about["rules"], eligible, by_column)
+        items.rules = ItemRules(metadata["rules"], eligible, by_column)
     if ids is None and not items.version:  # an older file does not name its version
         items.version = version_of(items)
     return items
@@ -78,24 +78,26 @@ def read_file(file: Path | IO[bytes], ids: Collection[str] | None = None) -> Cat
 def changes_from(base: CatalogueItems, items: CatalogueItems) -> bytes:
     """Return the content of a file of changes. Both versions must have the same settings of the rules.
 
-    For an item, the file has a JSON merge patch of its top-level fields, or `null` if the item is gone.
+    For an item, the file has a JSON merge patch of its top-level fields, or `null` if the item is removed.
     """
     rows, is_same = items.rows_in(base)
     before, rules = base.rules.take(rows), items.rules
     is_same &= (before.eligible == rules.eligible) & (before.codes == rules.codes).all(axis=0)
-    changed, gone = np.flatnonzero(~is_same), np.setdiff1d(np.arange(len(base)), rows)
+    changed, removed = np.flatnonzero(~is_same), np.setdiff1d(np.arange(len(base)), rows)
     patches = [
         _patch(base.texts[earlier], items.texts[row]) if earlier >= 0 else items.texts[row]
         for row, earlier in zip(changed.tolist(), rows[changed].tolist(), strict=True)
     ]
-    ids = [items.ids[row] for row in changed.tolist()] + [base.ids[row] for row in gone.tolist()]
-    rules = rules.take(changed).followed_by(base.rules.take(gone))
-    return as_parquet(CatalogueItems(items.version, ids, patches + ["null"] * len(gone), rules), base.version)
+    ids = [items.ids[row] for row in changed.tolist()] + [base.ids[row] for row in removed.tolist()]
+    rules = rules.take(changed).followed_by(base.rules.take(removed))
+    return as_parquet(
+        CatalogueItems(items.version, ids, patches + ["null"] * len(removed), rules), base.version
+    )
 
 
 def with_changes(base: CatalogueItems, patches: CatalogueItems) -> CatalogueItems:
     """Return the items of `base` after the changes that `read_file` has read."""
-    texts, added, gone = base.texts.copy(), [], set()
+    texts, added, removed = base.texts.copy(), [], set()
     rule_rows = np.arange(len(base) + len(patches))  # for every item, its row among both sets of rules
     for number, (name, patch) in enumerate(zip(patches.ids, patches.texts, strict=True), len(base)):
         if (row := base.rows.get(name)) is None:
@@ -103,14 +105,14 @@ def with_changes(base: CatalogueItems, patches: CatalogueItems) -> CatalogueItem
             added.append(name)
             texts.append(patch)
         elif patch == "null":
-            gone.add(row)
+            removed.add(row)
         elif patch != "{}":
             texts[row] = _patched(texts[row], patch)
         rule_rows[row] = number
     rules = base.rules.followed_by(patches.rules).take(rule_rows[: len(texts)])
     items = CatalogueItems(patches.version, base.ids + added if added else base.ids, texts, rules)
-    if added or gone:
-        return items.take(sorted(set(range(len(items))) - gone, key=items.ids.__getitem__))
+    if added or removed:
+        return items.take(sorted(set(range(len(items))) - removed, key=items.ids.__getitem__))
     return items
 
 
@@ -118,10 +120,8 @@ class LocalCopy:
     """The version in use, in a folder of this machine. A change writes only the changes."""
 
     def __init__(self, folder: Path) -> None:
-        self._items_file, self._changes_file = (
-            folder / "catalogue.parquet",
-            folder / "catalogue-changes.parquet",
-        )
+        self._items_file = folder / "catalogue.parquet"
+        self._changes_file = folder / "catalogue-changes.parquet"
         self._saved_version = ""
 
     def load(self, rules: Mapping[str, Any]) -> CatalogueItems | None:
@@ -129,7 +129,7 @@ class LocalCopy:
         if not self._items_file.exists() or (base := read_file(self._items_file)).rules.settings != rules:
             return None
         changes = Location.of(str(self._changes_file)).read()
-        fits = changes and _about(pq.ParquetFile(pa.BufferReader(changes)))["base"] == base.version
+        fits = changes and _metadata(pq.ParquetFile(pa.BufferReader(changes)))["base"] == base.version
         return ChangedItems(base, changes) if changes and fits else base
 
     def save(self, items: CatalogueItems) -> None:
@@ -144,13 +144,13 @@ class LocalCopy:
 
     def _base_version(self) -> str | None:
         try:
-            return _about(pq.ParquetFile(self._items_file)).get("version")
+            return _metadata(pq.ParquetFile(self._items_file)).get("version")
         except (OSError, pa.ArrowInvalid):
             return None
 
 
-def _about(parquet: pq.ParquetFile) -> dict[str, Any]:
-    return dict(from_json((parquet.schema_arrow.metadata or {}).get(_ABOUT, b"{}")))
+def _metadata(parquet: pq.ParquetFile) -> dict[str, Any]:
+    return dict(from_json((parquet.schema_arrow.metadata or {}).get(_METADATA_KEY, b"{}")))
 
 
 def _patch(old_text: str, new_text: str) -> str:

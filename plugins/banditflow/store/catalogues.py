@@ -196,17 +196,17 @@ class Catalogue:
 
 def versions_in_use(files: StoreFiles, since: datetime) -> set[str]:
     """Return the versions that a server may have used since this time."""
-    recent = [entry.location for entry in _readings(files, since)[1]]
+    recent = [entry.location for entry in _split_read_results(files, since)[1]]
     results = map(_load_result, (*recent, files.root / "catalogues" / "latest.json"))
     return {result.version for result in results if result.version}
 
 
-def old_readings(files: StoreFiles, since: datetime) -> list[ListedFile]:
+def old_read_results(files: StoreFiles, since: datetime) -> list[ListedFile]:
     """Return the stored results of reading the file that `versions_in_use` no longer needs."""
-    return _readings(files, since)[0]
+    return _split_read_results(files, since)[0]
 
 
-def _readings(files: StoreFiles, since: datetime) -> tuple[list[ListedFile], list[ListedFile]]:
+def _split_read_results(files: StoreFiles, since: datetime) -> tuple[list[ListedFile], list[ListedFile]]:
     """Split the results of reading the file at the last good one before `since`, which was in use then."""
     entries = sorted((files.root / "catalogues" / "seen").entries(), key=lambda entry: entry.modified)
     earlier = reversed(range(sum(entry.modified < since.timestamp() for entry in entries)))
@@ -222,12 +222,8 @@ def with_bases(files: StoreFiles, versions: Iterable[str]) -> set[str]:
 
 def items_in_use(store: Store) -> CatalogueItems | None:
     """Return the items that are offered, or None if the experiment has no catalogue."""
-    return load_items(store, Catalogue(store).in_use()) if store.experiment.catalogue else None
-
-
-def load_items(store: Store, version: str) -> CatalogueItems:
-    """Return the items of a stored version."""
-    return Catalogue(store).items(version)
+    catalogue = Catalogue(store) if store.experiment.catalogue else None
+    return catalogue.items(catalogue.in_use()) if catalogue else None
 
 
 def logged_menu_features(
@@ -242,11 +238,11 @@ def logged_menu_features(
     if not stored:
         return [None] * len(menus)
     logged = list(zip(versions, menus, strict=True))
-    offers: dict[str, dict[_Menu, MenuFeatures | None]] = defaultdict(dict)
+    by_version: dict[str, dict[_Menu, MenuFeatures | None]] = defaultdict(dict)
     for version, menu in logged:
         if version in stored:
-            offers[version][menu] = None
-    ids = {version: set[str]().union(*offered) for version, offered in offers.items()}
+            by_version[version][menu] = None
+    ids = {version: set[str]().union(*logged_menus) for version, logged_menus in by_version.items()}
     merged = CatalogueItems("", [], [])  # filled in below, once every variant is known
     # From an item's id, features and codes to its row in `merged`.
     variants: dict[tuple[str, str, tuple[int, ...]], int] = {}
@@ -260,13 +256,13 @@ def logged_menu_features(
             name: variants.setdefault((name, *known.get(name, ("{}", ()))), len(variants))
             for name in sorted(ids[items.version])
         }
-        for menu in offers[items.version]:
-            offers[items.version][menu] = MenuFeatures(merged, [rows[name] for name in menu])
+        for menu in by_version[items.version]:
+            by_version[items.version][menu] = MenuFeatures(merged, [rows[name] for name in menu])
     merged.ids, merged.texts, code_rows = map(list, zip(*variants, strict=True))
     no_codes = (0,) * len(settings.get("max_per", ()))
     all_codes = np.array([row or no_codes for row in code_rows], np.uint32).T
     merged.rules = ItemRules(settings, np.ones(len(merged), bool), all_codes)
-    return [offers[version][menu] if version in stored else None for version, menu in logged]
+    return [by_version[version][menu] if version in stored else None for version, menu in logged]
 
 
 def _stored_items(files: StoreFiles, ids: Mapping[str, set[str]]) -> Iterator[CatalogueItems]:

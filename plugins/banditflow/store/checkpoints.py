@@ -65,6 +65,7 @@ class TrialFolder:
         self.synced = self._folder / "checkpoints"  # SageMaker syncs this folder, from which a job resumes
 
     def progress(self) -> TrialProgress:
+        """Read the metrics so far."""
         raw = (self.synced / PROGRESS).read()
         try:
             return parse_stored(TrialProgress, raw, self.synced / PROGRESS) if raw else TrialProgress()
@@ -74,6 +75,7 @@ class TrialFolder:
             ) from None
 
     def report(self, progress: TrialProgress) -> None:
+        """Store the metrics so far."""
         self._write(PROGRESS, progress.model_dump_json().encode())
 
     def checkpoints(self) -> list[tuple[int, Location]]:

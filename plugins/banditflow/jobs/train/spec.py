@@ -31,13 +31,13 @@ from banditflow.store.models import load_model
 from banditflow.store.reading import first_rows, read_rows, sample_rows
 from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.store import StoreFiles
-from banditflow.times import to_ms
+from banditflow.times import DAY_MS, to_ms
 
 log = logging.getLogger(__name__)
 # The sizes of the samples for prices and for the explanation. A cell is one action of one row.
 PRICED_ROWS, PRICED_CELLS = 50_000, 2_000_000
 EXPLAINED_ROWS, EXPLAINED_CELLS = 1000, 20_000
-WEEK_MS = 7 * 86_400_000
+WEEK_MS = 7 * DAY_MS
 
 
 class TrainResult(BaseModel):
@@ -91,7 +91,7 @@ class TrainSpec(Spec):
         inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
         duplicates = inherited.twins if inherited else ()
         lean = not policy.learner.needs_full_menus
-        # Only the default learner is known to heed weights, without which rare rewards would seem common.
+        # Only the default learner is known to use weights, without which rare rewards would seem common.
         keep_rare = isinstance(self.learner, DefaultLearnerConfig)
         rows = read_rows(
             files, self.parts, max_rows, duplicates, lean=lean, keep_rare=keep_rare, memory_mb=memory_mb
@@ -145,7 +145,7 @@ class TrainSpec(Spec):
             memory_bytes=self.training.memory_mb * 2**20 // 2,  # half of the budget
             periods=self._window_numbers(rows.numbers("time_ms"))[row_of],
         )
-        if parts := rows.parts_by_place():  # they are clipped and freed of position as the rewards are
+        if parts := rows.parts_by_place():  # clipped and corrected for position, as the rewards are
             from banditflow.jobs.train.unknown_parts import with_expected_parts  # it loads LightGBM
 
             clipping = np.divide(clip(totals), totals, out=np.ones(len(rows)), where=totals != 0)
@@ -190,7 +190,7 @@ class TrainSpec(Spec):
 
 
 def continues(learner: AnyLearner, weights: Mapping[str, float]) -> bool:
-    """Return whether a learner goes on from its parent. With parts none does, since rewards change."""
+    """Return whether a learner continues from its parent. None does with reward parts, which arrive late."""
     return learner_class(learner).continues and not weights
 
 

@@ -1,4 +1,4 @@
-"""How both reward models allow for time. They drop no row: the monitor handles a change of the whole world.
+"""How both reward models allow for time, without dropping old rows.
 
 Every period has a base rate, and an action's reward depends on the action's age. A second fit to the recent
 residuals corrects the rest, if that predicts the newest rows better. Such a correction leaves alone what the
@@ -14,11 +14,11 @@ from banditflow.features.arrays import Floats, Indices, Mask, Matrix
 SINGLE_PERIODS, MERGED_PERIODS = 20, 12  # base rates: for the newest periods, and for groups of older ones
 MIN_ROWS, MAX_SHARE = 100, 0.7  # the rows that a correction learns: at least so many, at most this share
 STANDARD_ERRORS = 3
-LEAST_NOISE = 0.2  # so that a period with hardly a reward cannot outweigh all others
-LEAST_DRIFT = 0.2  # of the spread of the predictions. Less may be a rough fit, seen under a better policy.
+MIN_NOISE = 0.2  # so that a period with hardly a reward cannot outweigh all others
+MIN_DRIFT = 0.2  # of the spread of the predictions. Less may be misfit that a better policy reveals.
 
 
-class Timeline:
+class TimeInputs:
     """The regression inputs that say when each row was decided."""
 
     def __init__(self, periods: Indices | None, actions: Indices) -> None:
@@ -28,27 +28,28 @@ class Timeline:
         self.periods_ago = ago = count - 1 - numbers
         merged = np.geomspace(SINGLE_PERIODS, max(count, SINGLE_PERIODS), MERGED_PERIODS)
         groups = np.minimum(ago, SINGLE_PERIODS) + merged.searchsorted(ago)
-        self.levels = np.unique(groups, return_inverse=True)[1]  # each row's base rate; the newest is 0
+        self.groups = np.unique(groups, return_inverse=True)[1]  # of rows with one base rate; the newest is 0
+        self.width = 2 + int(self.groups.max())  # of `matrix`
         self._first_taken = np.zeros(actions.max() + 1)  # by action, in periods ago
         np.maximum.at(self._first_taken, actions, ago)
         ages = np.log1p(self._first_taken[actions] - ago)
-        # Centred within the period, or a trend in the base rate would pass for ageing.
+        # Centred within the period, or a trend in the base rate would be taken for ageing.
         mean_ages = np.bincount(ago, ages) / np.bincount(ago)
         self._ages, self._newest_mean_age = ages - mean_ages[ago], mean_ages[0]
 
-    def inputs(self, rows: Indices) -> Matrix:
-        """Return (rows, 1 + levels): the action's age, and then the one-hot base rate, the newest first."""
-        columns = np.zeros((len(rows), self.levels.max() + 2), np.float32)
+    def matrix(self, rows: Indices) -> Matrix:
+        """Return (rows, width): the action's age, and then the one-hot base rate, the newest first."""
+        columns = np.zeros((len(rows), self.width), np.float32)
         columns[:, 0] = self._ages[rows]
-        columns[np.arange(len(rows)), 1 + self.levels[rows]] = 1
+        columns[np.arange(len(rows)), 1 + self.groups[rows]] = 1
         return columns
 
     def noise(self, rewards: Floats, weights: Floats) -> Floats:
         """Return, for each row, the relative variance of the rewards that share its base rate."""
-        levels, totals = self.levels, np.bincount(self.levels, weights)
-        squares = weights * (rewards - (np.bincount(levels, weights * rewards) / totals)[levels]) ** 2
-        relative = np.bincount(levels, squares) / (squares.sum() / totals.sum() or 1)
-        return np.asarray(((relative + MIN_ROWS) / (totals + MIN_ROWS)).clip(LEAST_NOISE)[levels])
+        groups, totals = self.groups, np.bincount(self.groups, weights)
+        squares = weights * (rewards - (np.bincount(groups, weights * rewards) / totals)[groups]) ** 2
+        relative = np.bincount(groups, squares) / (squares.sum() / totals.sum() or 1)
+        return np.asarray(((relative + MIN_ROWS) / (totals + MIN_ROWS)).clip(MIN_NOISE)[groups])
 
     def next_ages(self) -> Floats:
         """Return each action's age in the coming period, and last that of a new action."""
@@ -71,7 +72,7 @@ def drifted_rows(
     if not tested.any():
         return None
     residual = _beyond_base_rates(periods_ago, predicted, target, weights)
-    best, best_gain, least_size = None, 0.0, LEAST_DRIFT * predicted[tested].std()
+    best, best_gain, min_size = None, 0.0, MIN_DRIFT * predicted[tested].std()
     for periods in 2 ** np.arange(int(periods_ago.max()).bit_length()):
         recent = periods_ago < periods
         if not MIN_ROWS <= recent.sum() <= MAX_SHARE * len(recent) or not tested[recent].any():
@@ -82,7 +83,7 @@ def drifted_rows(
         if agreement.sum() <= STANDARD_ERRORS * np.linalg.norm(agreement):
             continue
         gain = agreement.sum() ** 2 / (weight * change @ change)  # the fall in the squared error
-        if min(change.var(), gain / weight.sum()) > least_size**2 and gain > best_gain:
+        if min(change.var(), gain / weight.sum()) > min_size**2 and gain > best_gain:
             best, best_gain = recent, gain
     return best
 
@@ -93,8 +94,8 @@ def _beyond_base_rates(periods: Indices, predicted: Floats, target: Floats, weig
     def sums(values: Floats) -> Floats:
         return np.asarray(np.bincount(periods, weights * values), float)
 
-    rows, above_least = np.bincount(periods, weights).clip(1e-12), target - target.min()
-    factors = sums(above_least) / rows / (np.average(above_least, weights=weights) or 1)
+    rows, above_min = np.bincount(periods, weights).clip(1e-12), target - target.min()
+    factors = sums(above_min) / rows / (np.average(above_min, weights=weights) or 1)
     predicted, target = (part - (sums(part) / rows)[periods] for part in (predicted, target))
     slopes = sums(predicted * target) / (sums(predicted**2) + 1e-12)
     return np.asarray(target - slopes.clip(0, factors.clip(1))[periods] * predicted)

@@ -11,12 +11,12 @@ from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.features.arrays import Features, Floats
 from banditflow.learners.base import Contexts, Examples, ItemScores, Learner, ProbabilitiesOver
 from banditflow.learners.default.dense import training as dense_training
-from banditflow.learners.default.dense.design import sample_of
+from banditflow.learners.default.dense.design import recent_sample
 from banditflow.learners.default.dense.model import DenseModel, crossed_width
 from banditflow.learners.default.reward_model import RewardModel
 from banditflow.learners.default.sparse import training as sparse_training
 from banditflow.learners.default.sparse.model import METADATA_FILE, SparseModel
-from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
+from banditflow.learners.encoding import HashingEncoders, InferredSchemas
 from banditflow.learners.items import CatalogueItems, contexts_without
 from banditflow.learners.policy import in_chunks
 
@@ -39,7 +39,7 @@ class DefaultLearner(Learner):
             self.training_warnings.append(
                 f"Only {rows:,} of {len(examples):,} rows fit in train.memory_mb. Raise it to use more."
             )
-            sample = sample_of(len(examples), max(rows, 2))
+            sample = recent_sample(len(examples), max(rows, 2))
             self.share_used, examples = len(sample) / len(examples), examples[sample]
         self.model = sparse_training.train(examples, encoders, self.seed)
 

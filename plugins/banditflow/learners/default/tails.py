@@ -1,8 +1,9 @@
-"""Take the luck out of heavy-tailed rewards, such as revenue, watch time or timeouts.
+"""Reduce the noise of heavy-tailed rewards, such as revenue, watch time or timeouts.
 
 A few extreme rewards can make up most of a regression's noise. So each reward is split into a body, whose
 residual is clipped as in a Huber regression, and an excess. The excess is not dropped but replaced by its
-expected value, so an action that often pays an extreme reward keeps that advantage.
+expected value, so an action that often pays an extreme reward keeps that advantage. These rewards are real,
+unlike the single mistaken ones that evaluation/outliers.py clips before any learner sees them.
 """
 
 from collections.abc import Callable

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from banditflow.features.arrays import Floats
-from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.design import DesignMatrix
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.regression import Posterior, Prior
@@ -14,7 +13,6 @@ from banditflow.learners.default.reward_model import mean_and_deviation
 from banditflow.learners.default.tails import excess_of
 
 EXCESS_PRIOR = 0.01  # of the usual prior variance, since the excess mostly follows the body
-ROUNDS = 8
 
 
 class Denoised(NamedTuple):
@@ -44,8 +42,7 @@ def denoise(design: DesignMatrix, linear: Posterior) -> Denoised | None:
 def _regress(design: DesignMatrix, values: Floats, prior: Prior) -> tuple[Floats, Floats]:
     """Fit a linear model. Return its prediction for every row, and the variance of each head's intercept."""
     mean, deviation = mean_and_deviation(values, design.weights)
-    sums = design.sums(design.sample, Kernel.linear(design.columns), (values - mean) / deviation)
-    posterior = regression.fit(sums, prior, ROUNDS)
+    posterior = design.fit_linear((values - mean) / deviation, prior)
     variances = deviation**2 * posterior.prior.noise * posterior.covariances[:, 0, 0].astype(float)
     return mean + deviation * _predict(design, posterior), variances
 

@@ -13,15 +13,16 @@ from banditflow.learners.default.dense import regression
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.model import MAX_CROSSED, DenseMetadata
 from banditflow.learners.default.dense.regression import Posterior, Prior, SufficientStatistics
-from banditflow.learners.default.drift import Timeline
-from banditflow.learners.default.reward_model import mean_and_deviation, row_weights
-from banditflow.learners.items import distinct_taken
+from banditflow.learners.default.drift import TimeInputs
+from banditflow.learners.default.reward_model import effective_weights, mean_and_deviation
+from banditflow.learners.encoding import distinct_taken
 
 SAMPLE_ROWS = 60_000  # for the parts that do not use every row
 ENCODER_ROWS = 12_000  # from which the encoders take their columns
 ROW_BYTES, CELL_BYTES = 12_000, 32  # for a row of the sample, and more for each of its columns
 BATCH_CELLS = 500_000
 MAX_HEADS = 1000
+LINEAR_ROUNDS = 8
 # What a block's prior variance is expected to be, before the data, with 500 rows for each action.
 EXPECTED_VARIANCE, EXPECTED_ROWS = 0.0014, 500
 INTERCEPT_FACTOR = 10
@@ -41,10 +42,10 @@ class DesignMatrix:
         names, taken = examples.taken
         recent_use = np.bincount(taken, (np.arange(1, count + 1) / count) ** 4)
         most_used = np.argsort(-recent_use, kind="stable")[: min(np.count_nonzero(recent_use), MAX_HEADS)]
-        encoder_rows, distinct = sample_of(count, ENCODER_ROWS), distinct_taken(examples)
+        encoder_rows, distinct = recent_sample(count, ENCODER_ROWS), distinct_taken(examples)
         self._item_features, self._items = distinct.rows, distinct.positions
         items = select_rows(self._item_features, self._items[encoder_rows]) if any(distinct.features) else []
-        self._target_variance, self.weights = 1.0, row_weights(examples)
+        self._target_variance, self.weights = 1.0, effective_weights(examples)
         mean, deviation = mean_and_deviation(examples.reward, self.weights)
         self.metadata = metadata = DenseMetadata(
             encoder=encoder or Encoder().extended(select_rows(self._observations, encoder_rows)),
@@ -56,17 +57,17 @@ class DesignMatrix:
         )
         self.heads, self._item_heads = metadata.heads(names)[taken], metadata.heads(distinct.names)
         self._has_features = np.array([features is not None for features in distinct.features])
-        metadata.fixed = self._fixed_features(np.unique(self._items[sample_of(count, SAMPLE_ROWS)]))
+        metadata.fixed = self._fixed_features(np.unique(self._items[recent_sample(count, SAMPLE_ROWS)]))
         self.target = (examples.reward - metadata.mean) / metadata.deviation
-        self.timeline = Timeline(examples.periods, taken)
+        self.time_inputs = TimeInputs(examples.periods, taken)
         numbers = {name: number for number, name in enumerate(names)}
-        self.next_ages = self.timeline.next_ages()[[*(numbers[name] for name in metadata.actions), -1]]
+        self.next_ages = self.time_inputs.next_ages()[[*(numbers[name] for name in metadata.actions), -1]]
 
         self.columns = len(metadata.encoder.columns)
         fits_in_memory = 16 * count * self.columns < examples.memory_bytes
         self._raw = metadata.encoder.encode(self._observations) if fits_in_memory else None
         sample_rows = min(SAMPLE_ROWS, examples.memory_bytes // (ROW_BYTES + CELL_BYTES * self.columns))
-        self.sample = self.sorted_by_head(sample_of(count, sample_rows))
+        self.sample = self.sorted_by_head(recent_sample(count, sample_rows))
         self.centre = self.standardised(encoder_rows).mean(axis=0)
 
     def replace_target(self, target: Floats) -> None:
@@ -93,8 +94,8 @@ class DesignMatrix:
             return np.empty((len(rows), 0), np.float32)
         items, positions = np.unique(self._items[rows], return_inverse=True)
         encoded = self.metadata.action_encoder.encode(select_rows(self._item_features, items))
-        bare = ~self._has_features[items]
-        encoded[bare] = self.metadata.fixed_features[self._item_heads[items[bare]]]
+        featureless = ~self._has_features[items]
+        encoded[featureless] = self.metadata.fixed_features[self._item_heads[items[featureless]]]
         return encoded[positions]
 
     def context_inputs(self, standardised: Matrix, kernel: Kernel) -> Matrix:
@@ -107,18 +108,23 @@ class DesignMatrix:
         size = max(BATCH_CELLS // (kernel.width + self.metadata.crossed_width + 32), 1000)
         for part in batch_slices(len(rows), size):
             batch = rows[part]
-            standardised, shared = self.standardised(batch), self.timeline.inputs(batch)
+            standardised, shared = self.standardised(batch), self.time_inputs.matrix(batch)
             if self.metadata.crossed_width:
                 shared = np.hstack([shared, self.metadata.crossed(standardised, self.action_raw(batch))])
             yield batch, self.context_inputs(standardised, kernel), shared
 
     def sums(self, rows: Indices, kernel: Kernel, target: Floats) -> SufficientStatistics:
         """Return the sums of all inputs, for rows that are sorted by head. `target` covers every example."""
-        shared_width = 2 + self.timeline.levels.max() + self.metadata.crossed_width
+        shared_width = self.time_inputs.width + self.metadata.crossed_width
         sums = SufficientStatistics(len(self.metadata.actions) + 1, 1 + kernel.width, shared_width)
         for batch, inputs, shared in self.batches(rows, kernel):
             sums.add(self.heads[batch], inputs, shared, target[batch], self.weights[batch])
         return sums
+
+    def fit_linear(self, target: Floats, prior: Prior) -> Posterior:
+        """Fit a target on all inputs of the sample, without a kernel. `target` covers every example."""
+        sums = self.sums(self.sample, Kernel.linear(self.columns), target)
+        return regression.fit(sums, prior, LINEAR_ROUNDS)
 
     def fit(self, rows: Indices, inputs: Matrix, target: Floats, prior: Prior, rounds: int = 1) -> Posterior:
         """Fit a target on `context_inputs` alone, for rows that are sorted by head."""
@@ -131,7 +137,7 @@ class DesignMatrix:
         fields = [column.name for column in self.metadata.encoder.columns]
         action_fields = [column.name for column in self.metadata.action_encoder.columns]
         context = ["constant", *(("field", name) for name in fields), *["kernel"] * landmarks]
-        time = ["age", *["level"] * (self.timeline.levels.max() + 1)]
+        time = ["age", *["base rate"] * (self.time_inputs.width - 1)]
         crossed: list[Hashable] = []
         if action_fields:
             crossed += [("field", name) for name in fields[:MAX_CROSSED]]
@@ -152,7 +158,7 @@ class DesignMatrix:
         # The common weights start wide, or the deviations would take over what is common, and keep it.
         variances = expected.copy()
         variances[[numbers["common", block] for block in crossed]] *= CROSSED_FACTOR
-        common = [numbers["common", block] for block in dict.fromkeys(["kernel", "level", *context[1:]])]
+        common = [numbers["common", block] for block in dict.fromkeys(["kernel", "base rate", *context[1:]])]
         expected[common] *= COMMON_FACTOR
         blocks = np.array([numbers[block] for block in used])
         if start:
@@ -172,7 +178,7 @@ class DesignMatrix:
         return tuple(fixed)
 
 
-def sample_of(count: int, limit: int) -> Indices:
+def recent_sample(count: int, limit: int) -> Indices:
     """Return up to `limit` rows: the newest in full, so that a change shows, and older ones evenly."""
     older = max(count - limit // 2, 0)
     thinned = np.linspace(0, older, min(older, limit // 2), endpoint=False).astype(np.intp)

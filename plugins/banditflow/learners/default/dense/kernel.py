@@ -29,13 +29,14 @@ class Kernel:
         """Return a kernel without landmarks, whose features are the context itself."""
         return cls(np.eye(width), np.zeros((0, width)))
 
-    def scaled(self, factor: float, standardised: Matrix | None) -> "Kernel":
-        """Return a kernel with all distances multiplied by `factor`, centred on these contexts."""
-        kernel = Kernel(factor * self.metric, factor * self.landmarks)
-        if standardised is None:
-            return kernel
-        points = standardised[:: len(standardised) // CENTRED_ROWS + 1] @ kernel.metric
-        return replace(kernel, centre=_matern(kernel._distances(points)).mean(axis=0).astype(np.float32))
+    def scaled(self, factor: float) -> "Kernel":
+        """Return a kernel with all distances multiplied by `factor`."""
+        return Kernel(factor * self.metric, factor * self.landmarks)
+
+    def centred(self, standardised: Matrix) -> "Kernel":
+        """Return this kernel, centred on these contexts."""
+        points = standardised[:: len(standardised) // CENTRED_ROWS + 1] @ self.metric
+        return replace(self, centre=_matern(self._distances(points)).mean(axis=0).astype(np.float32))
 
     @property
     def width(self) -> int:
@@ -80,8 +81,8 @@ class Kernel:
     def gradients(self, standardised: Matrix, weights: Floats) -> Floats:
         """Return (rows, columns): the gradient at each context, for its row of `weights` on `features`."""
         points, count = standardised @ self.metric, len(self.landmarks)
-        pulls = np.exp(-self._distances(points.astype(np.float32))) * weights[:, :count]
-        slopes = pulls @ self.landmarks - pulls.sum(axis=1, keepdims=True) * points + weights[:, count:]
+        factors = np.exp(-self._distances(points.astype(np.float32))) * weights[:, :count]
+        slopes = factors @ self.landmarks - factors.sum(axis=1, keepdims=True) * points + weights[:, count:]
         return np.asarray(slopes @ self.metric.T)
 
     def _distances(self, points: np.ndarray) -> np.ndarray:

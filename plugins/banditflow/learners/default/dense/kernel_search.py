@@ -11,22 +11,22 @@ import numpy as np
 from numpy.random import Generator
 
 from banditflow.features.arrays import Floats, Indices, Matrix
-from banditflow.learners.default.dense.design import DesignMatrix, sample_of
+from banditflow.learners.default.dense.design import DesignMatrix, recent_sample
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.regression import Posterior, Prior, rows_by_head
 
 SEARCHED_ROWS, SEARCHED_SHARE = 12_000, 0.15  # of all rows, whichever is more; at most the design's sample
-MANY_ROWS = 200_000  # so many may show a curve that the searched rows do not
-SPREADS = (1.4, 3, 0.3)  # of the contexts, in length scales of the kernel: it bends freely, sharply or hardly
+MANY_ROWS = 200_000  # so many may show a nonlinearity that the searched rows do not
+SPREADS = (1.4, 3, 0.3)  # of the contexts, in length scales: a medium, a sharp and a smooth kernel
 EVIDENCE = 2  # the log Bayes factor that a kernel needs over none, and a sharp kernel over the others
 ROUNDS = 2
-CLEAR_CURVE = 6  # standard deviations by which a feature's square must predict the reward
+CLEAR_CURVATURE = 6  # standard deviations by which a feature's square must predict the reward
 BLENDED = 5  # contexts in a stored landmark
 GRADIENT_ROWS = 5000
 MIN_LANDMARKS, PILOT_LANDMARKS = 8, 96
 LANDMARKS_PER_FREEDOM = 12  # for each effective degree of freedom of the pilot fit
 STRETCH = 0.65  # the power of a direction's importance that becomes its squared length
-LEAST_STRETCH = 0.1
+MIN_STRETCH = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class PilotFit:
 def search(design: DesignMatrix, linear: Posterior, max_landmarks: int, random: Generator) -> PilotFit:
     """Return the best pilot fit, with its kernel replaced by the one on which to fit all rows."""
     count, no_kernel = len(design.target), Kernel.linear(design.columns)
-    searched = sample_of(len(design.sample), max(SEARCHED_ROWS, int(SEARCHED_SHARE * count)))
+    searched = recent_sample(len(design.sample), max(SEARCHED_ROWS, int(SEARCHED_SHARE * count)))
     rows = design.sorted_by_head(np.sort(design.sample)[searched])
     shared_part = np.concatenate([shared @ linear.shared for *_, shared in design.batches(rows, no_kernel)])
     target, standardised = design.target[rows] - shared_part, design.standardised(rows)
@@ -62,24 +62,24 @@ def search(design: DesignMatrix, linear: Posterior, max_landmarks: int, random: 
         prior = design.prior(len(kernel.landmarks), start, context_only=True)
         return PilotFit(design, rows, target, kernel, inputs, design.fit(rows, inputs, target, prior, rounds))
 
-    straight = pilot = fit_pilot(no_kernel, linear.prior, rounds=1)
+    linear_pilot = pilot = fit_pilot(no_kernel, linear.prior, rounds=1)
     if max_landmarks < MIN_LANDMARKS or not standardised.std(axis=0).any():
-        return straight
+        return linear_pilot
 
     # Learn the distance, with a few landmarks.
-    metric, few = _first_metric(straight, standardised), min(PILOT_LANDMARKS, max_landmarks)
+    metric, few = _first_metric(linear_pilot, standardised), min(PILOT_LANDMARKS, max_landmarks)
     for round_ in range(ROUNDS + 1):
         kernel = _draw_landmarks(standardised, metric, SPREADS[0], np.ones(len(rows)), few, random)
-        pilot = fit_pilot(kernel, pilot.prior, rounds=2)
+        pilot = fit_pilot(kernel.centred(standardised), pilot.prior, rounds=2)
         if round_ < ROUNDS:
             metric = _metric_from(_gradient_products(pilot, standardised, random))
-    if pilot.posterior.log_evidence < straight.posterior.log_evidence + EVIDENCE and count < MANY_ROWS:
-        return straight
+    if pilot.posterior.log_evidence < linear_pilot.posterior.log_evidence + EVIDENCE and count < MANY_ROWS:
+        return linear_pilot
 
     # Choose the length scale.
     pilots = {SPREADS[0]: pilot}
     for spread in SPREADS[1:]:
-        kernel = pilot.kernel.scaled(spread / SPREADS[0], standardised)
+        kernel = pilot.kernel.scaled(spread / SPREADS[0]).centred(standardised)
         pilots[spread] = fit_pilot(kernel, pilot.prior, rounds=3)
     evidence = {spread: fit.posterior.log_evidence for spread, fit in pilots.items()}
     spread = max(pilots, key=lambda spread: evidence[spread] - EVIDENCE * (spread > SPREADS[0]))
@@ -88,15 +88,15 @@ def search(design: DesignMatrix, linear: Posterior, max_landmarks: int, random: 
     # Draw as many landmarks as the fit can use.
     useful = int(LANDMARKS_PER_FREEDOM * _degrees_of_freedom(pilot.posterior))
     landmarks = min(max(useful, few), max_landmarks)
-    drawn = _draw_landmarks(standardised, metric, spread, pilot.residual**2, landmarks, random, spare=8)
-    blended = Kernel(drawn.metric, _blended(drawn.landmarks, landmarks, random))
-    return replace(pilot, kernel=blended.scaled(1, standardised))
+    drawn = _draw_landmarks(standardised, metric, spread, pilot.residual**2, landmarks, random, oversample=8)
+    blended = Kernel(drawn.metric, _blended(drawn.landmarks, landmarks, random)).centred(standardised)
+    return replace(pilot, kernel=blended)
 
 
 def _first_metric(linear: PilotFit, standardised: Matrix) -> Floats:
     """Return a metric that stretches the features whose squares predict the linear fit's residuals.
 
-    Among many useless features, a kernel that treats all alike sees no curve, so its gradients are noise.
+    Among many useless features, a kernel that treats all alike sees no curvature, so its gradients are noise.
     """
     residual, by_head = linear.residual, rows_by_head(linear.design.heads[linear.rows])
     squares = (standardised - linear.design.centre) ** 2
@@ -105,7 +105,7 @@ def _first_metric(linear: PilotFit, standardised: Matrix) -> Floats:
         terms = (squares[rows] - squares[rows].mean(axis=0)) * residual[rows, None]
         chi_squared += terms.sum(axis=0) ** 2 / ((terms**2).sum(axis=0) + 1e-12)
     z_scores = (chi_squared - len(by_head)) / np.sqrt(2 * len(by_head))
-    return _metric_from(np.diag(z_scores)) if z_scores.max() > CLEAR_CURVE else np.eye(len(z_scores))
+    return _metric_from(np.diag(z_scores)) if z_scores.max() > CLEAR_CURVATURE else np.eye(len(z_scores))
 
 
 def _degrees_of_freedom(posterior: Posterior) -> float:
@@ -121,14 +121,14 @@ def _draw_landmarks(
     errors: Floats,
     count: int,
     random: Generator,
-    spare: int = 1,
+    oversample: int = 1,
 ) -> Kernel:
-    """Return a kernel on `spare * count` distinct contexts, half of them drawn in proportion to `errors`."""
+    """Return a kernel on `oversample * count` distinct contexts, half drawn in proportion to `errors`."""
     order = np.argsort(random.exponential(size=len(errors)) / (1 + errors / (errors.mean() or 1)))
     _, distinct = np.unique(standardised[order[: 8 * count]], axis=0, return_index=True)
-    points = standardised[order[np.sort(distinct)[: spare * count]]] @ metric
+    points = standardised[order[np.sort(distinct)[: oversample * count]]] @ metric
     deviation = np.sqrt((standardised @ metric).var(axis=0).sum())
-    return Kernel(metric, points).scaled(spread / max(deviation, 1e-6), standardised if spare == 1 else None)
+    return Kernel(metric, points).scaled(spread / max(deviation, 1e-6))
 
 
 def _blended(points: Floats, count: int, random: Generator) -> Floats:
@@ -167,4 +167,4 @@ def _metric_from(importance: Floats) -> Floats:
     noise = max(noise, -eigenvalues.min(initial=0))
     strengths = eigenvalues.clip(noise + 1e-300) ** STRETCH
     shares = len(strengths) * strengths / strengths.sum()
-    return np.asarray(directions * np.sqrt(shares + LEAST_STRETCH))[:, ::-1]
+    return np.asarray(directions * np.sqrt(shares + MIN_STRETCH))[:, ::-1]

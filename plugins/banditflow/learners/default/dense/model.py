@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import lightgbm
 import numpy as np
-from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Indices, Mask, Matrix, batch_slices
 from banditflow.features.dense import Encoder
@@ -16,28 +15,24 @@ from banditflow.learners.base import Contexts
 from banditflow.learners.default.dense.kernel import Kernel
 from banditflow.learners.default.dense.softmax import SOFTMAX_SHARE, softmax
 from banditflow.learners.default.dense.trees import predict_trees, tree_inputs, trees_as_text
-from banditflow.learners.default.reward_model import Exploration, RewardModel
+from banditflow.learners.default.reward_model import Metadata, RewardModel
 from banditflow.learners.items import CatalogueItems, MenuFeatures
 from banditflow.runtime import cached_property
 
 MAX_CROSSED = 32  # so many of the commonest columns on each side are multiplied with each other
 BATCH_ROWS = 256  # their kernel features fit in the processor's cache
 BATCH_CELLS = 4_000_000
-SHORT_MENU, CACHED_MENUS = 64, 16  # for a lone request
+SHORT_MENU, CACHED_MENUS = 64, 16  # for a single request
 
 
-class DenseMetadata(BaseModel):
+class DenseMetadata(Metadata):
     """All of a dense model but its arrays and trees."""
 
-    format: Literal[1] = 1
     encoder: Encoder
     action_encoder: Encoder
     fixed: tuple[dict[int, float], ...] = ()  # by head and column, the action's features that never changed
     actions: tuple[str, ...]  # those that have a head
-    mean: float  # of the rewards; the model predicts (reward - mean) / deviation
-    deviation: float
     reward_range: tuple[float, float] | None = None  # of the rows that it learned
-    exploration: Exploration = Exploration()
 
     def heads(self, names: Sequence[str]) -> Indices:
         """Return the head of every action."""
@@ -115,18 +110,14 @@ class DenseModel(RewardModel):
     shared: Floats  # (crossed_width,)
     trees: lightgbm.Booster | None
     # The part of the weights that may be chance: (heads, kernel.width + 1), and (crossed_width,). It is still
-    # the best guess at the ranking, but as a reward it would flatter the action that it favours.
+    # the best guess at the ranking, but would overstate the reward of the action that it favours.
     unproven: tuple[Floats, Floats] | None = None
     softmax_weights: Floats | None = None  # (heads - 1, kernel.width + 1), the intercept last
-
-    @property
-    def exploration(self) -> Exploration:
-        return self.metadata.exploration
 
     def probabilities(self, contexts: Contexts) -> Floats:
         if len(contexts.actions) == 1 and 0 < len(menu := contexts.actions[0]) <= SHORT_MENU:
             scored = self._one_row.score(contexts.observations[0], menu, contexts.action_features[0])
-            return np.array(self.metadata.exploration.row_weights(scored), ndmin=2)
+            return np.array(self.metadata.exploration.weights_of_one(scored), ndmin=2)
         return super().probabilities(contexts)
 
     def rewards(self, contexts: Contexts) -> Floats:
@@ -195,12 +186,12 @@ class DenseModel(RewardModel):
             )
 
     def _softmax_scores(self, features: Floats) -> Floats:
-        """Return standardised rewards, as (rows, heads). The last head gets the average chance."""
+        """Return standardised rewards, as (rows, heads). The last head gets the average probability."""
         assert self.metadata.reward_range and self.softmax_weights is not None
         (low, high), weights = self.metadata.reward_range, self.softmax_weights
-        chances = np.full((len(features), len(weights) + 1), 1 / len(weights))
-        chances[:, :-1] = softmax(features @ weights[:, :-1].T + weights[:, -1])
-        return np.asarray((low - self.metadata.mean + (high - low) * chances) / self.metadata.deviation)
+        probabilities = np.full((len(features), len(weights) + 1), 1 / len(weights))
+        probabilities[:, :-1] = softmax(features @ weights[:, :-1].T + weights[:, -1])
+        return np.asarray((low - self.metadata.mean + (high - low) * probabilities) / self.metadata.deviation)
 
     @cached_property
     def _proven(self) -> "DenseModel | None":
@@ -219,7 +210,7 @@ class DenseModel(RewardModel):
 
 
 class _OneRowScorer:
-    """`DenseModel.score` for a lone request, where each call of NumPy costs more than its arithmetic.
+    """`DenseModel.score` for a single request, where each call of NumPy costs more than its arithmetic.
 
     It is about five times quicker. A test holds it to the answers of a batch.
     """

@@ -15,8 +15,8 @@ from scipy.linalg import lapack
 from banditflow.features.arrays import Floats, Indices, Matrix
 from banditflow.runtime import cached_property
 
-PRIOR_WEIGHTS = 0.5  # a block's expected variance counts as so many weights, so that no block dies early
-LEAST_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave the matrices invertible
+PRIOR_WEIGHTS = 0.5  # a block's expected variance counts as so many weights, so that none fades too early
+MIN_NOISE = 1e-4  # of the target's variance, so that noiseless rewards leave the matrices invertible
 
 
 class SufficientStatistics:
@@ -126,7 +126,7 @@ def _solve(sums: SufficientStatistics, prior: Prior) -> Posterior:
         covariances[head], log_determinant = covariance, log_determinant + logarithm
         total += covariance
 
-    # Heads meet only through the common and shared weights, which the Schur complement gives.
+    # Heads are coupled only through the common and shared weights, which the Schur complement gives.
     stacked = heads * width, shared_width
     common_block = heads * np.diag(penalty) - penalty[:, None] * total * penalty
     shared_block = sums.shared_gram - sums.cross.reshape(stacked).T @ crossed.reshape(stacked)
@@ -173,7 +173,7 @@ def _updated(
     variances = prior.variances.copy()
     variances[prior.blocks] = estimates[prior.blocks]
     noise = (squared_error + 1) / (max(rows - freedom.sum(), 0) + 1)
-    return replace(prior, variances=variances, noise=max(float(noise), LEAST_NOISE))
+    return replace(prior, variances=variances, noise=max(float(noise), MIN_NOISE))
 
 
 def _inverse(gram: Floats, penalty: Floats) -> tuple[Floats, float]:

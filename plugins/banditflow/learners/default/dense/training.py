@@ -22,7 +22,7 @@ MAX_LANDMARKS = 512
 MAX_SUMMING = 6e10  # rows times landmarks squared
 MAX_SOLVING = 6e9  # heads times inputs cubed
 MAX_CELLS, CELL_BYTES = 25_000_000, 40  # of all the heads' matrices together
-FIRST_ROUNDS, LAST_ROUNDS, CORRECTION_ROUNDS = 8, 2, 3
+FINAL_ROUNDS, CORRECTION_ROUNDS = 2, 3
 EXPECTED_DRIFT = 0.1  # of the weights' variance
 # Standard errors that count in an action's favour: of a correction, and of an action that was never taken.
 DRIFT_OPTIMISM, NEW_OPTIMISM = 1, 0.5
@@ -44,33 +44,34 @@ def train(
     metadata, sample, count = design.metadata, design.sample, len(examples)
 
     # A linear fit to the sample, the search for a kernel, and then the fit to all rows.
-    posterior = _linear_fit(design)
+    posterior = design.fit_linear(design.target, design.prior(0))
     if denoised := denoising.denoise(design, posterior):
         design.replace_target(denoised.target)
-        posterior = _linear_fit(design)
+        posterior = design.fit_linear(design.target, design.prior(0))
     max_width = max_inputs(len(metadata.actions), metadata.crossed_width, examples.memory_bytes)
     max_landmarks = min(max_landmarks, max_width - design.columns, int(math.sqrt(MAX_SUMMING / count)))
     pilot = kernel_search.search(design, posterior, max_landmarks, np.random.default_rng(seed))
     if len((kernel := pilot.kernel).landmarks) or len(sample) < count:
         sums = design.sums(design.sorted_by_head(np.arange(count)), kernel, design.target)
-        posterior = regression.fit(sums, design.prior(len(kernel.landmarks), pilot.prior), LAST_ROUNDS)
-    ageing, levels, shared = np.split(posterior.shared, [1, len(posterior.shared) - metadata.crossed_width])
+        posterior = regression.fit(sums, design.prior(len(kernel.landmarks), pilot.prior), FINAL_ROUNDS)
+    ageing, base_rates, shared = np.split(posterior.shared, [1, design.time_inputs.width])
 
     # Trees, and then a correction for drift, on the sample's leave-one-out residuals.
     (residual, advantage), weights = _leave_one_out(design, kernel, posterior), design.weights[sample]
     inputs = tree_inputs(design.heads[sample], design.raw(sample), design.action_raw(sample))
     explained = weights @ (design.target[sample] ** 2 - residual**2) / weights.sum()
     trees = fit_trees(inputs, residual, weights, explained, seed)
-    correction = _correction(pilot, residual - predict_trees(trees, inputs) if trees else residual, levels)
+    after_trees = residual - predict_trees(trees, inputs) if trees else residual
+    correction = _correction(pilot, after_trees, base_rates)
     metadata.exploration = WIDE if correction else NARROW
 
     # Weights for the coming period, each (heads, kernel.width + 1) with the intercept last.
     scores = _on_features(design, kernel, posterior.weights)
-    scores[:, -1] += ageing * design.next_ages + levels[0]
+    scores[:, -1] += ageing * design.next_ages + base_rates[0]
     bonus = np.zeros_like(scores)
     if correction:
         scores += _on_features(design, kernel, correction.weights)
-        scores[:, -1] += levels[design.timeline.levels].mean() - levels[0]
+        scores[:, -1] += base_rates[design.time_inputs.groups].mean() - base_rates[0]
         # What has changed may have become better where it has not been tried since.
         bonus += DRIFT_OPTIMISM * _standard_errors(design, kernel, [correction])
     posteriors = [posterior, correction] if correction else [posterior]
@@ -82,11 +83,11 @@ def train(
     mean_advantage = np.average(advantage, weights=weights)
     deviations, centred = _on_features(design, kernel, posterior.deviations), advantage - mean_advantage
     deviations[:, -1] += ageing * design.next_ages - mean_advantage
-    doubt = shrinkage(np.sqrt(weights) * centred, np.sqrt(weights) * (centred + residual))
+    unproven = shrinkage(np.sqrt(weights) * centred, np.sqrt(weights) * (centred + residual))
 
-    # The softmax is compared with the regression alone. Amid much noise, no action is plainly right.
+    # The softmax is compared with the regression alone. It needs rewards that are predictable.
     is_plain = not (trees or correction or denoised or metadata.crossed_width)
-    try_softmax = is_plain and explained > softmax.LEAST_EXPLAINED
+    try_softmax = is_plain and explained > softmax.MIN_EXPLAINED
     return DenseModel(
         metadata,
         kernel,
@@ -94,30 +95,25 @@ def train(
         intercepts=scores_and_errors[:, :, -1],
         shared=shared,
         trees=trees,
-        unproven=(doubt * deviations + bonus, doubt * shared),
+        unproven=(unproven * deviations + bonus, unproven * shared),
         softmax_weights=_softmax_weights(design, kernel, residual) if try_softmax else None,
     )
 
 
-def _linear_fit(design: DesignMatrix) -> Posterior:
-    sums = design.sums(design.sample, Kernel.linear(design.columns), design.target)
-    return regression.fit(sums, design.prior(0), FIRST_ROUNDS)
-
-
 def _leave_one_out(design: DesignMatrix, kernel: Kernel, posterior: Posterior) -> tuple[Floats, Floats]:
     """Return each sampled row's residual, and what its action adds to its prediction, were it left out."""
-    residuals, advantages, levels = [], [], slice(1, len(posterior.shared) - design.metadata.crossed_width)
+    residuals, advantages, base_rates = [], [], slice(1, design.time_inputs.width)
     for rows, inputs, shared in design.batches(design.sample, kernel):
         heads = design.heads[rows]
         predicted = posterior.predict(heads, inputs) + shared @ posterior.shared
         leverage = posterior.leverage(heads, inputs, shared, design.weights[rows])
         residuals.append(residual := (design.target[rows] - predicted) / (1 - leverage))
-        common = inputs @ posterior.common + shared[:, levels] @ posterior.shared[levels]
+        common = inputs @ posterior.common + shared[:, base_rates] @ posterior.shared[base_rates]
         advantages.append(predicted - common - leverage * residual)
     return np.concatenate(residuals), np.concatenate(advantages)
 
 
-def _correction(pilot: PilotFit, sample_residual: Floats, levels: Floats) -> Posterior | None:
+def _correction(pilot: PilotFit, sample_residual: Floats, base_rates: Floats) -> Posterior | None:
     """Return a fit to the residuals of the recent rows, if the rewards have drifted."""
     design, rows, by_row = pilot.design, pilot.rows, np.empty(len(pilot.design.target))
     by_row[design.sample] = sample_residual
@@ -130,21 +126,21 @@ def _correction(pilot: PilotFit, sample_residual: Floats, levels: Floats) -> Pos
         leverage = posterior.leverage(heads, inputs, inputs[:, :0], design.weights[recent_rows])
         return residual - (residual - posterior.predict(heads, inputs)) / (1 - leverage)
 
-    timeline, tested = design.timeline, np.ones(len(rows), bool)
-    ago, weights = timeline.periods_ago[rows], design.weights[rows]
+    time, tested = design.time_inputs, np.ones(len(rows), bool)
+    ago, weights = time.periods_ago[rows], design.weights[rows]
     recent = drifted_rows(ago, target - residual, target, weights, tested, predict_left_out)
     if recent is None:
         return None
     rows, landmarks = rows[recent], len(pilot.kernel.landmarks)
     inputs = design.context_inputs(design.standardised(rows), pilot.kernel)
     prior = _drift_prior(design.prior(landmarks, pilot.prior, context_only=True), inputs)
-    # A fall is put down to the actions that were taken, so that the others are expected to earn as they did.
-    change = residual[recent] + levels[timeline.levels[rows]] - levels[timeline.levels].mean()
+    # A fall is attributed to the actions that were taken, so the others are expected to earn as they did.
+    change = residual[recent] + base_rates[time.groups[rows]] - base_rates[time.groups].mean()
     return design.fit(rows, inputs, change, prior, CORRECTION_ROUNDS)
 
 
 def _drift_prior(prior: Prior, inputs: Matrix) -> Prior:
-    """Return a prior in which weights drift by their size, so one changed context casts doubt on others."""
+    """Return a prior in which each weight drifts in proportion to its own prior variance."""
     scales = prior.by_weight.reshape(2, -1)  # the deviations, and the common weights
     mean_squares = (inputs[:: len(inputs) // 1000 + 1, 1:] ** 2).mean(axis=0)
     scales[0, 0] = max(scales[0, 0], scales[0, 1:] @ mean_squares)
@@ -178,9 +174,9 @@ def _softmax_weights(design: DesignMatrix, kernel: Kernel, residual: Floats) -> 
     newest: Indices = np.argsort(design.sample)[-softmax.MAX_ROWS :]
     rows, residual = design.sample[newest], residual[newest]
     heads, span, actions = design.heads[rows], np.ptp(design.target) or 1, len(design.metadata.actions)
-    paid = (design.target[rows] - design.target.min()) / span
-    if not softmax.may_suit(paid, actions) or heads.max() != actions - 1:
+    rewards = (design.target[rows] - design.target.min()) / span
+    if not softmax.may_suit(rewards, actions) or heads.max() != actions - 1:
         return None
     inputs = kernel.softmax_inputs(design.standardised(rows))
-    weights = softmax.fit_softmax(inputs, heads, paid, design.weights[rows], paid - residual / span)
+    weights = softmax.fit_softmax(inputs, heads, rewards, design.weights[rows], rewards - residual / span)
     return None if weights is None else kernel.from_softmax(weights)

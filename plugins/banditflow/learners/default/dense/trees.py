@@ -10,7 +10,7 @@ from banditflow.features.arrays import Floats, Indices, Matrix
 MIN_ROWS = 200
 MAX_TREES = 60
 STANDARD_ERRORS = 2
-WORTHWHILE = 0.03  # of the variance explained already: trees cost more to serve than all the rest
+MIN_GAIN = 0.03  # of the variance explained already: trees cost more to serve than all the rest
 
 
 def tree_inputs(heads: Indices, raw: Matrix, action_raw: Matrix) -> Matrix:
@@ -22,7 +22,7 @@ def fit_trees(
     inputs: Matrix, target: Floats, sample_weight: Floats, explained: float, seed: int
 ) -> lightgbm.Booster | None:
     """Return as many trees as help on a validation quarter of the rows; None unless they clearly help."""
-    if len(target) < MIN_ROWS or target.var() <= max(WORTHWHILE * explained, 0):
+    if len(target) < MIN_ROWS or target.var() <= max(MIN_GAIN * explained, 0):
         return None
     options = {
         "objective": "l2",
@@ -40,19 +40,19 @@ def fit_trees(
         "verbosity": -1,
     }
     dataset = lightgbm.Dataset(inputs, target, weight=sample_weight, categorical_feature=[0], params=options)
-    held = np.random.default_rng(seed).permutation(len(target)) < len(target) // 4
-    trial = lightgbm.train(
+    validation = np.random.default_rng(seed).permutation(len(target)) < len(target) // 4
+    early_stopped = lightgbm.train(
         options,
-        dataset.subset(np.flatnonzero(~held).tolist()),
+        dataset.subset(np.flatnonzero(~validation).tolist()),
         MAX_TREES,
-        valid_sets=[dataset.subset(np.flatnonzero(held).tolist())],
+        valid_sets=[dataset.subset(np.flatnonzero(validation).tolist())],
         callbacks=[lightgbm.early_stopping(8, verbose=False)],
     )
-    residual = target[held] - predict_trees(trial, inputs[held])
-    gain = sample_weight[held] * (target[held] ** 2 - residual**2)
-    if gain.mean() <= max(STANDARD_ERRORS * gain.std() / np.sqrt(len(gain)), WORTHWHILE * explained):
+    residual = target[validation] - predict_trees(early_stopped, inputs[validation])
+    gain = sample_weight[validation] * (target[validation] ** 2 - residual**2)
+    if gain.mean() <= max(STANDARD_ERRORS * gain.std() / np.sqrt(len(gain)), MIN_GAIN * explained):
         return None
-    return lightgbm.train(options, dataset, trial.best_iteration)
+    return lightgbm.train(options, dataset, early_stopped.best_iteration)
 
 
 def trees_as_text(trees: lightgbm.Booster) -> str:

@@ -19,7 +19,7 @@ from banditflow.learners.default.sparse.crosses import (
     positions_in,
     split_weights,
 )
-from banditflow.learners.feature_types import HashingEncoders
+from banditflow.learners.encoding import HashingEncoders
 from banditflow.learners.items import CatalogueItems
 
 # BLAS leaves a product of this size to one thread. For a larger one, its threads would keep every core busy.

@@ -1,8 +1,8 @@
 """Every feature of the context times every feature of the action, as a matrix that is never formed.
 
 A row of that matrix is a cell: one context with one action. "Left" is the context's side of a product, and
-"right" the action's. Pairs of tokens are sparse columns. Numbers and embeddings meet the other side's
-commonest tokens, and each other, through dense matrices of weights.
+"right" the action's. Pairs of tokens are sparse columns. Numbers and embeddings are crossed with the
+other side's commonest tokens, and with each other, through dense matrices of weights.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from banditflow.features.sparse import (
     joined_ranges,
     salted,
 )
-from banditflow.learners.feature_types import HashingEncoders
+from banditflow.learners.encoding import HashingEncoders
 
 MAX_PAIRS = 4_000_000  # that have weights; and as many weights again in each dense matrix
 BATCH_PAIRS, BATCH_CELLS = 1_000_000, 500_000
@@ -52,7 +52,7 @@ class TokenPairs(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells:
-    """Encoded contexts and actions, and which of them meet."""
+    """Encoded contexts and actions, and the pairs of them to score."""
 
     contexts: SparseFeatures
     actions: SparseFeatures
@@ -86,14 +86,14 @@ class Vocabulary:
     """The keys that have weights. Every array is sorted."""
 
     pairs: PairKeys
-    contexts: Hashes  # the contexts' tokens that meet the actions' dense columns
-    actions: Hashes  # the actions' tokens that meet the contexts' dense columns
+    contexts: Hashes  # the contexts' tokens that are crossed with the actions' dense columns
+    actions: Hashes  # the actions' tokens that are crossed with the contexts' dense columns
 
     @classmethod
     def of(cls, cells: Cells, encoders: HashingEncoders) -> Self:
         """Return the commonest keys of the training cells."""
         contexts, actions = cells.contexts, cells.actions
-        # An id that one row alone has could only be remembered, not learned from.
+        # An id that one row alone has could only be memorised, not learned from.
         id_groups = [field.group for field in encoders.context.fields if field.kind in ("ids", "categories")]
         ids, counts = _count_in_place(contexts.keys[np.isin(contexts.groups, [OTHER, *id_groups])])
         lone_ids = ids[counts == 1]
@@ -109,11 +109,11 @@ class Vocabulary:
             # Weights for items that were hardly shown would fit the noise, and hide what their features say.
             name_uses = right_counts[right.searchsorted(names)]
             is_intercept = pairs >> 32 == contexts.keys[contexts.groups == CONSTANT][0]
-            least_uses = np.where(is_intercept, min(INTERCEPT_USES, name_uses.max()), CROSSED_USES)
+            min_uses = np.where(is_intercept, min(INTERCEPT_USES, name_uses.max()), CROSSED_USES)
             named = positions_in(names, pairs.astype(np.uint32))
-            pair_counts[(named >= 0) & (name_uses[named] < least_uses)] = 0
+            pair_counts[(named >= 0) & (name_uses[named] < min_uses)] = 0
             right_counts[right.searchsorted(names[name_uses < CROSSED_USES])] = 0
-        widths = len(encoders.action.column_groups(reduced=True)), len(encoders.context.centre)
+        widths = encoders.action.reduced_width, len(encoders.context.centre)
         max_left, max_right = (MAX_PAIRS // width if width else 0 for width in widths)
         return cls(
             _commonest(pairs, pair_counts, MAX_PAIRS),
@@ -123,10 +123,7 @@ class Vocabulary:
 
     def shapes(self, encoders: HashingEncoders) -> list[tuple[int, ...]]:
         """Return the shapes of the five parts of the weights, which CrossMatrix lists."""
-        left_width, right_width = (
-            len(encoders.context.centre),
-            len(encoders.action.column_groups(reduced=True)),
-        )
+        left_width, right_width = len(encoders.context.centre), encoders.action.reduced_width
         return [
             (len(self.pairs),),
             (len(encoders.embedding_pairs),),
@@ -178,7 +175,7 @@ class CrossMatrix:
         return scores
 
     def prepare_for_training(self) -> NDArray[np.int32]:
-        """Build the sparse matrix of pairs. Return each weight's block: one for two groups that meet."""
+        """Build the sparse matrix of pairs. Return each weight's block: one for each pair of groups."""
         encoders, vocabulary, cells = self._encoders, self._vocabulary, self._cells
         left = encoders.context.column_groups(reduced=False)
         right = encoders.action.column_groups(reduced=True)

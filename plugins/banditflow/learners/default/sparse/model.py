@@ -3,22 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from pydantic import BaseModel
 
 from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
 from banditflow.features.hashed import HashingEncoder
 from banditflow.features.sparse import ARRAY_NAMES, NAME, Hashes, SparseFeatures
 from banditflow.learners.base import Contexts, ItemScores
 from banditflow.learners.default.dense.model import DenseModel
-from banditflow.learners.default.reward_model import Exploration, RewardModel
+from banditflow.learners.default.reward_model import Metadata, RewardModel
 from banditflow.learners.default.sparse.catalogue import CatalogueScorer, encode_catalogue
 from banditflow.learners.default.sparse.crosses import Cells, CrossMatrix, Vocabulary, positions_in
-from banditflow.learners.feature_types import HashingEncoders
-from banditflow.learners.items import CatalogueItems, MenuFeatures, distinct_eligible
+from banditflow.learners.encoding import HashingEncoders, distinct_eligible
+from banditflow.learners.items import CatalogueItems, MenuFeatures
 from banditflow.runtime import cached_property
 
 METADATA_FILE = "crosses.json"
@@ -28,19 +27,15 @@ OPTIMISM = 0.5  # standard errors of an action's intercept that count in its fav
 BATCH_CELLS = 2_000_000
 
 
-class SparseMetadata(BaseModel):
+class SparseMetadata(Metadata):
     """The content of crosses.json."""
 
-    format: Literal[1] = 1
-    mean: float  # of the rewards; the model predicts (reward - mean) / deviation
-    deviation: float
     reward_range: tuple[float, float]
     shares: tuple[float, float]  # of the ridge and of the dense model in a score
-    trust: float  # how much of the ridge's prediction held on validation rows
+    trust: float  # the share of the ridge's prediction that validation confirmed
     noise: float  # the variance of the residuals
     name_penalty: float  # of the actions' intercepts
     remembered: tuple[str, ...] = ()  # the names of SparseModel.fixed_actions
-    exploration: Exploration = Exploration()
 
 
 @dataclass(frozen=True)
@@ -62,10 +57,6 @@ class SparseModel(RewardModel):
     _scorers: "WeakKeyDictionary[CatalogueItems, tuple[CatalogueScorer, Matrix, Matrix]]" = field(
         default_factory=WeakKeyDictionary
     )
-
-    @property
-    def exploration(self) -> Exploration:
-        return self.metadata.exploration
 
     def score(self, contexts: Contexts) -> tuple[Floats, Floats]:
         metadata, (predicted, uses, dense_contexts) = self.metadata, self._predict(contexts)
@@ -137,13 +128,13 @@ class SparseModel(RewardModel):
         return float(self.uses.mean())
 
     def _bonus_and_errors(self, uses: Floats) -> tuple[Floats, Floats]:
-        """Return what counts in favour of actions that were taken so often, and their standard errors."""
+        """Return the exploration bonus of actions that were taken so often, and their standard errors."""
         intercept_errors = np.sqrt(self.metadata.noise / (uses + self.metadata.name_penalty))
         bonus = OPTIMISM * intercept_errors
         if self.encoders.action.fields:
             return bonus, np.hypot(intercept_errors, BASE_ERROR_WITH_FEATURES)
-        # Where the context decides nearly all, an action that had bad luck early has not been tried in
-        # its contexts, and the others' success keeps it from them. So a rare action gets a bonus.
+        # Where rewards have little noise, an action that did badly at first may never be tried in the
+        # contexts that suit it. So a rarely taken action gets a larger bonus.
         bonus += max(1 - self.metadata.noise, 0) ** 2 * (1 - uses / self._mean_uses).clip(0)
         return bonus, np.hypot(intercept_errors, BASE_ERROR)
 
@@ -179,10 +170,10 @@ class SparseModel(RewardModel):
 
     def _encode_actions(self, contexts: Contexts) -> tuple[SparseFeatures, Indices]:
         """Return the distinct actions, and the position among them of every eligible action."""
-        offers = [features for features in contexts.action_features if isinstance(features, MenuFeatures)]
-        if len(offers) == len(contexts) and all(offer.items is offers[0].items for offer in offers):
-            used, positions = np.unique(np.concatenate([offer.rows for offer in offers]), return_inverse=True)
-            return self._encoded(offers[0].items).take(used.astype(np.intp)), positions
+        menus = [features for features in contexts.action_features if isinstance(features, MenuFeatures)]
+        if len(menus) == len(contexts) and all(menu.items is menus[0].items for menu in menus):
+            used, positions = np.unique(np.concatenate([menu.rows for menu in menus]), return_inverse=True)
+            return self._encoded(menus[0].items).take(used.astype(np.intp)), positions
         distinct = distinct_eligible(contexts)
         encoded = self.encoders.action.encode(distinct.rows, distinct.names)
         if self.metadata.remembered and None in distinct.features:

@@ -48,11 +48,11 @@ class SparseRidge:
         recovered = np.zeros_like(signs)
         for _ in range(ROUNDS):
             newest._solve(self.weights, moments, sample_weight, diagonal, ROUND_STEPS)
-            # Plant random weights of the prior's size, and see how much of them a fit recovers.
+            # Simulate a target from random weights of the prior's size, and see how much a fit recovers.
             prior_sizes = self.penalties[self.blocks] ** -0.5
-            planted = newest._rmatvec(sample_weight * newest._matvec(prior_sizes * signs))
+            simulated = newest._rmatvec(sample_weight * newest._matvec(prior_sizes * signs))
             fitted = prior_sizes * recovered
-            newest._solve(fitted, planted, sample_weight, diagonal, ROUND_STEPS)
+            newest._solve(fitted, simulated, sample_weight, diagonal, ROUND_STEPS)
             recovered = fitted / prior_sizes
             freedom = np.bincount(self.blocks, signs * recovered).clip(0)
             squared_error = sample_weight @ (target - newest._matvec(self.weights)) ** 2

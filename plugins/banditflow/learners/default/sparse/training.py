@@ -8,20 +8,20 @@ import numpy as np
 from scipy import sparse
 from scipy.optimize import nnls
 
-from banditflow.features.arrays import Floats, Indices, Mask
+from banditflow.features.arrays import Floats, Indices, Mask, batch_slices
 from banditflow.features.dense import Encoder
 from banditflow.features.hashed import HashingEncoder
 from banditflow.features.sparse import CONSTANT, NAME, Hashes, SparseFeatures
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.default.dense import training as dense_training
 from banditflow.learners.default.dense.model import DenseModel
-from banditflow.learners.default.drift import Timeline, drifted_rows
+from banditflow.learners.default.drift import TimeInputs, drifted_rows
 from banditflow.learners.default.reward_model import (
+    BOLTZMANN,
     NARROW,
-    STEADY,
     WIDE,
+    effective_weights,
     mean_and_deviation,
-    row_weights,
     shrinkage,
 )
 from banditflow.learners.default.sparse.crosses import (
@@ -35,15 +35,14 @@ from banditflow.learners.default.sparse.crosses import (
 from banditflow.learners.default.sparse.model import SparseMetadata, SparseModel, dense_view
 from banditflow.learners.default.sparse.ridge import SparseRidge
 from banditflow.learners.default.tails import excess_of, expected_by_action
-from banditflow.learners.feature_types import HashingEncoders, InferredSchemas
-from banditflow.learners.items import distinct_taken
+from banditflow.learners.encoding import HashingEncoders, InferredSchemas, distinct_taken
 
 PAIR_BYTES, NUMBER_BYTES = 40, 10  # what fitting takes for each pair of tokens, and each number, of a row
-HELD_EVERY, MAX_HELD = 5, 10_000
-MAX_DENSE_ACTIONS, MAX_DENSE_ROWS, DENSE_TRIAL_ROWS = 100, 200_000, 20_000
+VALIDATION_EVERY, MAX_VALIDATION_ROWS = 5, 10_000
+MAX_DENSE_ACTIONS, MAX_DENSE_ROWS, DENSE_PILOT_ROWS = 100, 200_000, 20_000
 MAX_DENSE_TOKENS, MAX_FIELD_TOKENS = 128, 32
 DENSE_LANDMARKS = 128  # few, since the dense model is fitted twice and the ridge holds the detail
-LEAST_DENSE_SHARE = 0.15
+MIN_DENSE_SHARE = 0.15
 BATCH_ROWS = 2048
 TIME_SCALE = 0.1  # of the inputs for time, so that base rates are taken to be equal until rows show otherwise
 MAX_FIXED_ACTIONS = 1000
@@ -54,7 +53,7 @@ def rows_that_fit(memory_bytes: int, schemas: InferredSchemas, encoders: Hashing
     context, action = encoders.context, encoders.action
     context_tokens = context.encode(schemas.context.sample).counts.mean()
     pairs = context_tokens * action.encode(schemas.action.sample).counts.mean()
-    numbers = len(context.centre) + context.number_count + len(action.column_groups(reduced=True))
+    numbers = len(context.centre) + context.number_count + action.reduced_width
     return int(memory_bytes / max(PAIR_BYTES * (pairs + 1), NUMBER_BYTES * numbers))
 
 
@@ -64,63 +63,65 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
     contexts = encoders.context.encode(examples.contexts.observations)
     actions = encoders.action.encode(distinct.rows, distinct.names)
     cells = Cells(contexts, actions, rows, distinct.positions)
-    vocabulary, timeline = Vocabulary.of(cells, encoders), Timeline(examples.periods, taken)
-    time = sparse.vstack([sparse.csr_array(timeline.inputs(batch)) for batch in _batches(rows)], "csr")
-    time *= TIME_SCALE
+    vocabulary, time_inputs = Vocabulary.of(cells, encoders), TimeInputs(examples.periods, taken)
+    batches = (time_inputs.matrix(rows[batch]) for batch in batch_slices(len(rows), BATCH_ROWS))
+    time = TIME_SCALE * sparse.vstack(list(map(sparse.csr_array, batches)), "csr")
     time_blocks = np.minimum(np.arange(time.shape[1]), 1)  # one for the age, and one for the base rates
     ridge = SparseRidge(CrossMatrix(cells, vocabulary, encoders, training=True), time, time_blocks)
-    sample_weight = row_weights(examples)
+    sample_weight = effective_weights(examples)
     if len(names) > MANY_ACTIONS:
-        # In a large catalogue, a first model multiplies the rewards and their noise. Unless the quiet rows
-        # before it count for more, the base rates take the credit, and the next model forgets what suits.
-        sample_weight = sample_weight / timeline.noise(examples.reward, sample_weight)
-        sample_weight = row_weights(replace(examples, sample_weight=sample_weight))
+        # In a large catalogue, the first model multiplies the rewards and their noise. Weight the periods by
+        # their precision, or the base rates would absorb that gain, and the next model would not learn it.
+        sample_weight = sample_weight / time_inputs.noise(examples.reward, sample_weight)
+        sample_weight = effective_weights(replace(examples, sample_weight=sample_weight))
     mean, deviation = mean_and_deviation(examples.reward, sample_weight)
     target = (examples.reward - mean) / deviation
 
     # Fit without the validation rows, which then measure the ridge and show any drift.
-    held = validation_rows(len(examples), seed)
-    ridge.tune(target, sample_weight * ~held, seed)
-    predicted = ridge.fit(target, sample_weight * ~held)
+    validation = validation_rows(len(examples), seed)
+    fit_weight = sample_weight * ~validation
+    ridge.tune(target, fit_weight, seed)
+    predicted = ridge.fit(target, fit_weight)
     if (excess := excess_of(target, lambda: predicted)) is not None:
         denoised = target - excess + expected_by_action(excess, taken, sample_weight)
         scale = mean_and_deviation(denoised, sample_weight)[1]
         target, deviation = denoised / scale, deviation * scale
-        ridge.tune(target, sample_weight * ~held, seed)
-        predicted = ridge.fit(target, sample_weight * ~held)
-    by_time, root = time @ ridge.weights[-len(time_blocks) :], np.sqrt(sample_weight[held])
-    held_predicted, held_target = (predicted - by_time)[held], (target - by_time)[held]
+        ridge.tune(target, fit_weight, seed)
+        predicted = ridge.fit(target, fit_weight)
+    by_time, root = time @ ridge.weights[-len(time_blocks) :], np.sqrt(sample_weight[validation])
+    ridge_scores, observed = (predicted - by_time)[validation], (target - by_time)[validation]
 
     def fit_correction(recent: Mask, residual: Floats) -> Floats:
-        return ridge.correction(len(residual)).fit(residual, (sample_weight * ~held)[recent])
+        return ridge.correction(len(residual)).fit(residual, fit_weight[recent])
 
     # Fit all rows, and correct for the drift.
-    recent = drifted_rows(timeline.periods_ago, predicted, target, sample_weight, held, fit_correction)
+    periods_ago = time_inputs.periods_ago
+    recent = drifted_rows(periods_ago, predicted, target, sample_weight, validation, fit_correction)
     residual = target - ridge.fit(target, sample_weight)
     if recent is not None:
         correction = ridge.correction(recent.sum())
         correction.fit(residual[recent], sample_weight[recent])
         ridge.weights += correction.weights
 
-    # Blend in a dense model, if a trial of it helps on the validation rows.
+    # Blend in a dense model, if a pilot fit of it helps on the validation rows.
     dense = _DensePart(examples, encoders.context, contexts, _dense_tokens(encoders.context, contexts), seed)
     shares, newest = (1.0, 0.0), rows[-MAX_DENSE_ROWS:]
-    if dense.is_feasible and held.sum() > 1:
-        trial = dense.train(newest[~held[newest]][-DENSE_TRIAL_ROWS:])
-        scores = trial.score(dense.examples_of(rows[held]).contexts)[0][:, 0]
-        shares = _blend(held_predicted, trial.metadata.deviation / deviation * scores, held_target, root)
+    if dense.is_feasible and validation.sum() > 1:
+        pilot = dense.train(newest[~validation[newest]][-DENSE_PILOT_ROWS:])
+        scores = pilot.score(dense.examples_of(rows[validation]).contexts)[0][:, 0]
+        shares = _blend(ridge_scores, pilot.metadata.deviation / deviation * scores, observed, root)
     dense_model = dense.train(newest) if shares[1] else None
 
     # The coming period's base rate and ages go into the intercept, and into each known action's intercept.
     weights = ridge.weights[: -len(time_blocks)].astype(float)
-    ageing, level = TIME_SCALE * ridge.weights[-len(time_blocks) :][:2]
-    *ages, new_age = timeline.next_ages()
+    ageing, base_rate = TIME_SCALE * ridge.weights[-len(time_blocks) :][:2]
+    *ages, new_age = time_inputs.next_ages()
     age_by_name = dict(zip(names, ages, strict=True))
     extra_ages = np.array([age_by_name[name] for name in distinct.names]) - new_age
     intercepts = _positions_of_intercepts(vocabulary, cells, NAME)
     weights[intercepts[intercepts >= 0]] += ageing * extra_ages[intercepts >= 0]
     if (intercept := _positions_of_intercepts(vocabulary, cells, CONSTANT)[0]) >= 0:
-        weights[intercept] += level + ageing * new_age
+        weights[intercept] += base_rate + ageing * new_age
 
     hashes, positions = np.unique(actions.hashes[actions.groups == NAME], return_inverse=True)
     uses = np.bincount(positions[cells.items], sample_weight).astype(float)
@@ -132,9 +133,9 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
         deviation=deviation,
         reward_range=(examples.reward.min(), examples.reward.max()),
         shares=shares,
-        trust=1 - shrinkage(root * held_predicted, root * held_target),
+        trust=1 - shrinkage(root * ridge_scores, root * observed),
         noise=ridge.noise,
-        exploration=WIDE if recent is not None else STEADY if encoders.action.fields else NARROW,
+        exploration=WIDE if recent is not None else BOLTZMANN if encoders.action.fields else NARROW,
         name_penalty=ridge.penalties[ridge.blocks[intercepts.max()]],
         remembered=[distinct.names[item] for item in fixed],
     )
@@ -145,10 +146,10 @@ def train(examples: Examples, encoders: HashingEncoders, seed: int) -> SparseMod
 
 
 def validation_rows(count: int, seed: int) -> Mask:
-    """Choose rows from all over, since a stretch with more rows left out would look like a drift."""
-    shuffled, held = count - 1 - np.random.default_rng(seed).permutation(count), np.zeros(count, bool)
-    held[shuffled[HELD_EVERY - 1 :: HELD_EVERY][:MAX_HELD]] = True
-    return held
+    """Return a mask of rows from all periods, since leaving out more of one would look like a drift."""
+    shuffled, validation = count - 1 - np.random.default_rng(seed).permutation(count), np.zeros(count, bool)
+    validation[shuffled[VALIDATION_EVERY - 1 :: VALIDATION_EVERY][:MAX_VALIDATION_ROWS]] = True
+    return validation
 
 
 @dataclass(frozen=True)
@@ -163,26 +164,24 @@ class _DensePart:
 
     @property
     def is_feasible(self) -> bool:
-        """Whether there is anything to see, and a dense model of it fits in time and memory."""
-        width = len(self.tokens) + len(self.encoder.column_groups(reduced=True))
+        """Whether there are any columns, and a dense model of them fits in time and memory."""
+        width = len(self.tokens) + self.encoder.reduced_width
         actions = len(self.examples.taken[0])
         max_width = dense_training.max_inputs(actions, 0, self.examples.memory_bytes // 2)
         return actions <= MAX_DENSE_ACTIONS and 0 < width <= max_width
 
     def examples_of(self, rows: Indices) -> Examples:
         """Return these rows, with the action that was taken as their whole menu."""
-        examples, (names, taken) = self.examples, self.examples.taken
-        menus = [(name,) for name in names]
-        views = [dense_view(self.encoder, self.contexts.take(batch), self.tokens) for batch in _batches(rows)]
+        names, taken = self.examples.taken
+        menus, batches = [(name,) for name in names], batch_slices(len(rows), BATCH_ROWS)
+        views = [dense_view(self.encoder, self.contexts.take(rows[batch]), self.tokens) for batch in batches]
         observations: Any = np.vstack(views)
-        return Examples(
-            Contexts(observations, [menus[number] for number in taken[rows]], [None] * len(rows)),
-            np.zeros_like(rows),
-            examples.probability[rows],
-            examples.reward[rows],
-            row_weights(examples)[rows],
-            examples.memory_bytes // 2,
-            None if examples.periods is None else examples.periods[rows],
+        return replace(
+            self.examples[rows],
+            contexts=Contexts(observations, [menus[number] for number in taken[rows]], [None] * len(rows)),
+            chosen=np.zeros_like(rows),
+            sample_weight=effective_weights(self.examples)[rows],
+            memory_bytes=self.examples.memory_bytes // 2,
         )
 
     def train(self, rows: Indices) -> DenseModel:
@@ -213,7 +212,7 @@ def _blend(ridge: Floats, dense: Floats, target: Floats, root_weight: Floats) ->
     columns = np.column_stack([ridge, dense, target])
     rows = np.vstack([root_weight[:, None] * (columns - columns.mean(axis=0)), [[1, 0, 0.5], [0, 1, 0.5]]])
     shares = nnls(rows[:, :2], rows[:, 2])[0]
-    if shares[1] <= LEAST_DENSE_SHARE * shares.sum():
+    if shares[1] <= MIN_DENSE_SHARE * shares.sum():
         return 1, 0
     ridge_share, dense_share = (shares / min(shares.sum(), 1)).tolist()
     return ridge_share, dense_share
@@ -224,7 +223,3 @@ def _positions_of_intercepts(vocabulary: Vocabulary, cells: Cells, group: int) -
     first = cells.contexts.take(np.array([0]))
     keys = pair_keys(first.keys[first.groups == CONSTANT], cells.actions.keys[cells.actions.groups == group])
     return positions_in(vocabulary.pairs, keys)
-
-
-def _batches(rows: Indices) -> list[Indices]:
-    return np.array_split(rows, len(rows) // BATCH_ROWS + 1)

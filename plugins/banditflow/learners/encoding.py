@@ -1,18 +1,21 @@
-"""Infer the types of the observations' and the actions' fields, and build hashing encoders for both."""
+"""Prepare to encode both sides of some examples: the observations, and the features of the actions."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from banditflow.config.features import FeatureConfig
+from banditflow.features.arrays import Features, Indices
 from banditflow.features.hashed import EncodedField, HashingEncoder
-from banditflow.features.paths import WHOLE
+from banditflow.features.paths import NAMED_SHARE, WHOLE, WHOLE_NAME
 from banditflow.features.types import UNUSED, FieldType, InferredSchema, infer_schema
-from banditflow.learners.base import Examples
-from banditflow.learners.items import distinct_taken
-
-NAMED_SHARE, MAX_NAMED = 0.05, 12  # a rarer key may be somebody's id, so it is only counted
+from banditflow.formatting import truncated_list
+from banditflow.learners.base import Contexts, Examples
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,13 @@ class InferredSchemas:
     @classmethod
     def of(cls, examples: Examples, config: FeatureConfig) -> Self:
         """Infer the types from `examples`, except where `config` declares them."""
-        # Every action counts once, or the favourites would hide the others.
+        # Every action counts once, or the most used ones would hide the others.
         declared, actions = config.kinds, distinct_taken(examples).rows
         action = infer_schema(actions, declared, array_is_embedding=True, rows_recur=True)
         has_embedding = any(field.kind == "embeddings" for field in action.types.values())
         context = infer_schema(examples.contexts.observations, declared, array_is_embedding=has_embedding)
-        return cls(context, action, sorted(declared.keys() - context.types.keys() - action.types.keys()))
+        present = context.paths | action.paths
+        return cls(context, action, sorted(path for path in declared if path.casefold() not in present))
 
     @property
     def is_dense(self) -> bool:
@@ -95,15 +99,54 @@ class HashingEncoders:
         return cls(HashingEncoder.load(folder / "fields"), HashingEncoder.load(folder / "action_fields"))
 
 
+class DistinctActions(NamedTuple):
+    """Actions without repeats, so that each is encoded once. A name recurs if its features have changed."""
+
+    names: list[str]
+    features: list[Features | None]
+    positions: Indices  # in these lists, of every action that was listed
+
+    @property
+    def rows(self) -> list[Features]:
+        """The features, with an empty row for an action that has none."""
+        return [features or () for features in self.features]
+
+
+def distinct_taken(examples: Examples) -> DistinctActions:
+    """Return the actions that were taken, with a position for every example."""
+    if any(examples.contexts.action_features):
+        return _distinct(examples.taken_with_features)
+    names, positions = examples.taken
+    return DistinctActions(names, [None] * len(names), positions)
+
+
+def distinct_eligible(contexts: Contexts) -> DistinctActions:
+    """Return the eligible actions, with a position for every action of every menu in turn."""
+    menus = zip(contexts.actions, contexts.action_features, strict=True)
+    pairs = (zip(menu, features or repeat(None), strict=False) for menu, features in menus)
+    return _distinct(chain.from_iterable(pairs))
+
+
+def _distinct(actions: Iterable[tuple[str, Features | None]]) -> DistinctActions:
+    latest: dict[str, int] = {}
+    names: list[str] = []
+    versions: list[Features | None] = []
+    positions = []
+    for name, features in actions:
+        position = latest.get(name)
+        if position is None or not (versions[position] is features or versions[position] == features):
+            position = latest[name] = len(names)
+            names.append(name)
+            versions.append(features)
+        positions.append(position)
+    return DistinctActions(names, versions, np.array(positions, np.intp))
+
+
 def _listed(fields: dict[str, FieldType]) -> str:
-    """Name the first common fields, and count the others."""
     common = [path for path, field in fields.items() if field.share >= NAMED_SHARE and "@" not in path]
-    names = ", ".join(_name(path, fields[path]) for path in common[:MAX_NAMED])
-    if more := len(fields) - len(common[:MAX_NAMED]):
-        return f"{names} and {more:,} more" if names else f"{more:,} more"
-    return names
+    return truncated_list([_name(path, fields[path]) for path in common], unnamed=len(fields) - len(common))
 
 
 def _name(path: str, field: FieldType) -> str:
-    name = "the whole array" if path == WHOLE else f"[{path}]" if path.isdigit() else path[:60]
+    name = WHOLE_NAME if path == WHOLE else f"[{path}]" if path.isdigit() else path[:60]
     return f"{name} ({field.columns:,} numbers)" if field.kind == "embeddings" else name

@@ -156,7 +156,7 @@ def test_links_lead_somewhere(name):
 def test_each_yaml_example_is_a_valid_experiment(example, tmp_path):
     (file := tmp_path / "include/experiments/example.yaml").parent.mkdir(parents=True)
     file.write_text(example if "name:" in example[:5] else f"name: x\nstore: x\n{example}")
-    assert Experiment.load(file).store.startswith((str(tmp_path), "gs://"))
+    assert Experiment.load(file).store.startswith((str(tmp_path), "gs://", "s3://"))
     assert editor().is_valid(yaml.safe_load(file.read_text()))
 
 

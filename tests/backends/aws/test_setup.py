@@ -21,6 +21,7 @@ from banditflow.store.ledger.dynamodb import KEYS
 from tests.backends.aws.fakes.sagemaker import WITH_LOCAL_DISKS
 from tests.backends.aws.rig import PARTS, ROLE, Instance
 from tests.rig import START, banditflow, hours
+from tests.test_docs import examples
 
 FOLDER = Path(__file__).parents[3] / "include" / "aws"
 
@@ -48,6 +49,13 @@ def test_the_example_takes_the_templates_outputs_and_switches_everything_on(tmp_
 
 def faults(cloud):
     return {finding.setting: finding.detail for finding in run_checks(cloud.store) if not finding.ok}
+
+
+@pytest.mark.slow
+def test_the_manuals_first_example_passes_the_doctor(cloud, monkeypatch):
+    monkeypatch.setenv("BUCKET", cloud.name)
+    cloud.config.write_text(examples("yaml", "aws.md")[0])
+    assert banditflow("doctor", cloud.config)["ok"]
 
 
 @pytest.mark.slow

@@ -1,10 +1,15 @@
 """Past a limit, rows are a sample of all windows, whose weights give back the whole."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from banditflow.evaluation.estimators import Logged, estimate_within
+from banditflow.evaluation.gate import compare_blocks
+from banditflow.evaluation.scores import Block
 from banditflow.jobs.evaluate import comparer
 from banditflow.jobs.evaluate.spec import EvaluateResult
 from banditflow.jobs.join.spec import JoinResult
@@ -119,6 +124,36 @@ def test_the_monitor_measures_all_of_a_window(rig, monkeypatch):
     part = window(rig, 0, clicks)
     stats = window_stats.WindowSample(rig.store, rig.state, part).watch()
     assert stats.uniform[0] == pytest.approx(clicks.mean(), rel=0.12)
+
+
+def test_the_monitors_interval_holds_when_rewards_come_in_bursts(rig, monkeypatch):
+    """Of 40 row groups, 12 are read."""
+    monkeypatch.setattr(sampling, "GROUP_ROWS", GROUP_ROWS)
+    monkeypatch.setattr(window_stats, "SAMPLED_ROWS", 375)
+    monkeypatch.setattr(window_stats, "read_rows", partial(read_rows, min_scanned=0))
+    random, held = np.random.default_rng(5), []
+    for hour in range(12):
+        rewards = random.normal(5, 1, 40).repeat(GROUP_ROWS) + random.normal(0, 0.1, 40 * GROUP_ROWS)
+        stats = window_stats.WindowSample(rig.store, rig.state, window(rig, hour, rewards)).watch()
+        mean, rows = stats.uniform
+        held.append(abs(mean - rewards.mean()) < 2 * rewards.std() / rows**0.5)
+    assert sum(held) >= 10
+
+
+def test_the_gates_intervals_hold_when_the_gain_differs_between_row_groups():
+    """A tenth of the groups are read. Over all of them, either action earns 0.5."""
+    random, count, gains, rewards = np.random.default_rng(6), 17 * 400, [], []
+    groups = np.column_stack([np.arange(count) // 400, np.full(count, 0.1)])
+    candidate, live, half = (np.tile(policy, (count, 1)) for policy in ([0.0, 1], [1.0, 0], [0.5, 0.5]))
+    for _ in range(100):
+        taken, lead = random.integers(2, size=count), random.uniform(-0.3, 0.3, 17).repeat(400)
+        logged = Logged(taken, half[:, 0], 1.0 * (random.random(count) < 0.5 + taken * lead), half, half)
+        block = Block(logged, candidate, live, np.ones(count), groups=groups)
+        gain = compare_blocks([block], reward_range=(0, 1), allowance=0)
+        estimate = estimate_within([(logged, candidate)], (0, 1), groups=groups)["dr"]
+        gains.append(gain.low < 0 < gain.high)
+        rewards.append(estimate.low < 0.5 < estimate.high)
+    assert 0.9 <= np.mean(gains) < 1 and 0.9 <= np.mean(rewards) < 1
 
 
 @pytest.mark.slow

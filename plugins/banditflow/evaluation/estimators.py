@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from banditflow.evaluation.row_groups import variance_of_groups
+
 Floats = NDArray[np.float64]
 Z_95 = 1.959963984540054
 
@@ -43,18 +45,21 @@ def estimate(logged: Logged, policy: Floats) -> dict[str, Interval]:
 
 
 def estimate_within(
-    blocks: Sequence[tuple[Logged, Floats]], reward_range: tuple[float, float], counts: Floats | None = None
+    blocks: Sequence[tuple[Logged, Floats]],
+    reward_range: tuple[float, float],
+    counts: Floats | None = None,
+    groups: Floats | None = None,
 ) -> dict[str, Interval]:
     """Estimate as `estimate` does over several blocks of rows, with values clipped to the rewards' range.
 
-    If the rows are a sample, `counts` says how many each stands for.
+    If the rows are a sample, `counts` says how many each stands for, and `groups` where each lay.
     """
     terms = np.hstack([_terms(logged, policy) for logged, policy in blocks])
     counts = np.ones(terms.shape[1]) if counts is None else counts
     lowest, highest = min(reward_range[0], terms[0].min()), max(reward_range[1], terms[0].max())
     return {
         name: Interval(value=min(max(interval.value, lowest), highest), low=interval.low, high=interval.high)
-        for name, interval in _estimates(terms, counts, lowest, highest).items()
+        for name, interval in _estimates(terms, counts, lowest, highest, groups).items()
     }
 
 
@@ -71,7 +76,9 @@ def _terms(logged: Logged, policy: Floats) -> Floats:
     return np.array([logged.reward, weight, np.where(np.isnan(direct), expected, direct), expected])
 
 
-def _estimates(terms: Floats, counts: Floats, lowest: float, highest: float) -> dict[str, Interval]:
+def _estimates(
+    terms: Floats, counts: Floats, lowest: float, highest: float, groups: Floats | None = None
+) -> dict[str, Interval]:
     """Return each estimate with its interval, by the delta method for the self-normalised ones."""
     reward, weight, direct, expected = terms
     normalised = weight / np.average(weight, weights=counts) if weight.any() else weight
@@ -82,7 +89,8 @@ def _estimates(terms: Floats, counts: Floats, lowest: float, highest: float) -> 
 
     def interval(values: Floats) -> Interval:
         mean = float(np.average(values, weights=counts))
-        half_width = Z_95 * _standard_error(counts / counts.mean() * (values - mean))
+        variance = _standard_error(counts / counts.mean() * (values - mean)) ** 2
+        half_width = Z_95 * (variance + variance_of_groups(values, counts, groups)) ** 0.5
         middle = min(max(mean, lowest), highest)
         return Interval(
             value=mean, low=max(middle - half_width, lowest), high=min(middle + half_width, highest)

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
+from banditflow.evaluation.row_groups import variance_of_groups
 from banditflow.evaluation.scores import (
     STANDARD_ERRORS,
     Block,
@@ -96,9 +97,10 @@ def compare_blocks(
     earned = np.concatenate([np.minimum(block.live_weight, block.cap) for block in blocks]) * reward
     least_value = max(abs(moments(earned, counts)[0]) / scale, 1 / (rows + 1))
     scaled_earlier = with_served([_scaled(block, bottom, scale) for block in earlier])
-    window_variance = variance_of_windows(scaled, scaled_earlier)
-    low = _bound(scores, scores.low, scores.worst, window_variance, -errors)
-    high = _bound(scores, scores.high, scores.best, window_variance, errors)
+    shared_variance = variance_of_windows(scaled, scaled_earlier)  # of what moves many rows alike
+    shared_variance += variance_of_groups(scores.middle, scores.counts, scores.groups)
+    low = _bound(scores, scores.low, scores.worst, shared_variance, -errors)
+    high = _bound(scores, scores.high, scores.best, shared_variance, errors)
     passes = low / least_value > -allowance
     verdict: Verdict = "promote" if passes else "reject" if high < 0 else "not_enough_evidence"
 
@@ -156,10 +158,10 @@ def debt_after(debt: float, promoted: Comparison) -> float:
     return max(0.0, debt - promoted.low)
 
 
-def _bound(scores: Scores, terms: Floats, extreme: float, window_variance: float, errors: float) -> float:
+def _bound(scores: Scores, terms: Floats, extreme: float, shared_variance: float, errors: float) -> float:
     """Return the mean of the terms and one imaginary `extreme` row, plus `errors` standard errors."""
     terms, counts = np.append(terms, extreme), np.append(scores.counts, 1)
-    variance = variance_of_mean(terms, counts, np.append(scores.units, np.nan)) + window_variance
+    variance = variance_of_mean(terms, counts, np.append(scores.units, np.nan)) + shared_variance
     return float(moments(terms, counts)[0] + errors * variance**0.5)
 
 

@@ -26,6 +26,7 @@ class Block:
     units: Floats | None = None  # the number of each row's unit; NaN if it names none
     windows: Floats | None = None  # the number of each row's window
     learners: Floats | None = None  # how many of the models have learned it; by default, none
+    groups: Floats | None = None  # in a sample, each row's row group, as `variance_of_groups` takes them
     cap: float = CAP  # on any weight
 
     def where(self, rows: Mask) -> "Block":
@@ -58,6 +59,7 @@ class Scores:
     worst: float
     best: float
     units: Floats
+    groups: Floats
     uncredited: Floats  # the sums of `_sums`, for probability added and for probability taken away
 
     def estimate(self) -> tuple[float, float]:
@@ -87,6 +89,7 @@ def score(blocks: Sequence[Block]) -> Scores:
         min(scores.worst for scores in parts),
         max(scores.best for scores in parts),
         np.concatenate([scores.units for scores in parts]),
+        np.concatenate([scores.groups for scores in parts]),
         np.sum([scores.uncredited for scores in parts], axis=0),
     )
 
@@ -172,6 +175,7 @@ def _doubly_robust(block: Block) -> Scores:
         worst.min(),
         best.max(),
         _units([block]),
+        _groups([block]),
         uncredited,
     )
 
@@ -212,12 +216,19 @@ def _one_probability(blocks: Sequence[Block]) -> Scores:
         worst,
         best,
         _units(blocks),
+        _groups(blocks),
         np.array([added, removed]),
     )
 
 
 def _units(blocks: Sequence[Block]) -> Floats:
     return np.concatenate([np.nan * part.counts if part.units is None else part.units for part in blocks])
+
+
+def _groups(blocks: Sequence[Block]) -> Floats:
+    return np.concatenate(
+        [np.ones((len(block.counts), 2)) if block.groups is None else block.groups for block in blocks]
+    )
 
 
 def _changes(block: Block, min_probability: float) -> Floats:

@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.evaluation.estimators import Floats
+from banditflow.evaluation.row_groups import variance_of_groups
+from banditflow.evaluation.scores import moments
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
 from banditflow.monitoring.feature_drift import input_changes
@@ -17,7 +19,7 @@ from banditflow.store.ledger.join_stats import InputChange, WindowStats
 from banditflow.store.ledger.records import BASELINE, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
-from banditflow.store.reading import SCANNED_OF_WINDOW, first_rows, read_rows
+from banditflow.store.reading import first_rows, read_rows
 from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.sampling import self_weighted
 from banditflow.store.sources import source_of
@@ -51,7 +53,6 @@ class WindowSample:
             limit,
             keep_rare=True,
             memory_mb=SAMPLE_MEMORY_MB,
-            min_scanned=SCANNED_OF_WINDOW,
         )
 
     def subsample(self, count: int) -> Rows:
@@ -71,7 +72,7 @@ class WindowSample:
         menus = rows.table["actions"].unique()
         menu_sizes = np.array([len(from_json(menu)) for menu in menus.to_pylist()])
         menu_sizes = menu_sizes[pc.index_in(rows.table["actions"], menus).to_numpy()]
-        reward, counts = rows.numbers("reward"), rows.counts
+        reward, counts, groups = rows.numbers("reward"), rows.counts, rows.groups
         weights = _uniform_weights(rows, menu_sizes)
         if limits := self._store.experiment.max_share:
             examples = rows.examples()
@@ -84,15 +85,20 @@ class WindowSample:
         # Count no rows if the weights average well below 1: the rare rows that explore are then missing.
         is_covered = np.average(weights, weights=counts) > 0.7
         effective_rows = uniform_counts.sum() ** 2 / (uniform_counts @ uniform_counts) if is_covered else 0
+        if between_groups := variance_of_groups(reward, uniform_counts, groups):  # they are worth fewer rows
+            effective_rows /= 1 + effective_rows * between_groups / moments(reward, uniform_counts)[1]
+        match_variance = matches @ matches / counts.sum() ** 2 + variance_of_groups(
+            matches / counts, counts, groups
+        )
         stats = WindowStats(
             explore=np.average(explore, weights=counts),
-            reward=_mean_and_error(reward, counts * (1 - explore * weights) / (1 - explore))
+            reward=_mean_and_error(reward, counts * (1 - explore * weights) / (1 - explore), groups)
             if explore.any()
             else None,
             uniform=(np.average(reward, weights=uniform_counts), effective_rows),
             menu_size=np.average(menu_sizes, weights=counts),
             while_paying=while_paying(reward, rows.numbers("rewards"), counts),
-            uniform_matches=(matches.sum() / counts.sum(), np.sqrt(matches @ matches) / counts.sum()),
+            uniform_matches=(matches.sum() / counts.sum(), match_variance**0.5),
         )
         model_id = self._commonest("model_id")
         if (serving := self.served.get(self._commonest("revision"))) and model_id in serving.shares:
@@ -172,11 +178,12 @@ def _uniform_weights(rows: Rows, sizes: Floats) -> Floats:
     )
 
 
-def _mean_and_error(values: Floats, weights: Floats) -> tuple[float, float] | None:
+def _mean_and_error(values: Floats, weights: Floats, groups: Floats) -> tuple[float, float] | None:
     if (total := weights.sum()) <= 0:
         return None
     mean = weights @ values / total
-    return float(mean), float(np.linalg.norm(weights * (values - mean)) / total)
+    variance = ((weights * (values - mean) / total) ** 2).sum() + variance_of_groups(values, weights, groups)
+    return float(mean), float(variance**0.5)
 
 
 def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:

@@ -116,7 +116,7 @@ def judge(
                 units = np.where(np.isnan(units), -1 - numbered - np.arange(len(group)), units)
                 numbered += len(group)
             learners = (group.numbers("time_ms")[:, None] < list(map(to_ms, learned_until))).sum(axis=1)
-            yield group, replace(block, units=units, windows=windows, learners=learners)
+            yield group, replace(block, units=units, windows=windows, learners=learners, groups=group.groups)
 
     def clipped(block: Block) -> Block:
         return replace(block, logged=replace(block.logged, reward=clip(block.logged.reward)))
@@ -125,6 +125,7 @@ def judge(
     groups, raw = zip(*scored(rows), strict=True)
     earlier = scored(evidence.earlier, evidence.learned_until) if evidence.earlier else ()
     counts = np.concatenate([block.counts for block in raw])
+    row_groups = np.concatenate([group.groups for group in groups])
     unused = left_out(
         repeated=rows.repeated,
         of_learned_units=rows.of_learned_units,
@@ -140,8 +141,12 @@ def judge(
             earlier=[clipped(block) for _, block in earlier],
             errors=rules.errors,
         ),
-        estimates=estimate_within([(block.logged, block.candidate) for block in raw], reward_range, counts),
-        rival_estimates=estimate_within([(block.logged, block.live) for block in raw], reward_range, counts),
+        estimates=estimate_within(
+            [(block.logged, block.candidate) for block in raw], reward_range, counts, row_groups
+        ),
+        rival_estimates=estimate_within(
+            [(block.logged, block.live) for block in raw], reward_range, counts, row_groups
+        ),
         notes=[*clip.messages, *unused],
         guardrails={
             name: check_guardrail(

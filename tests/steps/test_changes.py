@@ -7,10 +7,15 @@ import shutil
 import numpy as np
 import pytest
 
+from banditflow.monitoring.change_detection import last_change
 from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.window_stats import while_paying
 from banditflow.steps import deploy, monitor
+from banditflow.store.ledger.records import Canary, Deployment
+from banditflow.times import ALL_TIME
+from tests.histories import fit
 from tests.rig import HOUR, START, Rig, by_sign, hours, learn
+from tests.serving.shop import by_colour, shop, stock
 
 EVENTS = 600
 
@@ -94,6 +99,49 @@ def test_exploring_lasts_one_window_however_long_its_rewards_take(live):
         monitor.run(live.store)
         shares.append(live.state.serving.explore)
     assert shares == [0.9, 0, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_good", [True, False])
+def test_a_canary_from_before_a_change_is_judged_once_on_the_rows_since(live, is_good):
+    """It spreads its choices, so it earns more than the live model if another action has become the best."""
+    model = fit(live.configure(learner={"floor": 0.9}, gate={"margin": 0}))
+    revision = live.configure(learner={}).state.serving.revision + 1
+    canary = Canary(
+        model_id=model.id,
+        share=0.5,
+        stage=0,
+        first_revision=revision,
+        stage_revision=revision,
+        after=hours(1).end,
+    )
+    serving = live.state.serving.model_copy(update={"canary": canary, "revision": revision})
+    live.store.ledger.add(Deployment(serving=serving, cause="gate", owner="", at=live.clock.time))
+    cycle(live, 2, clicks(0.5, 0.02, c_is_best) if is_good else clicks(0.2, 0.2))
+    assert last_change(live.state, ALL_TIME)
+    [*_, evaluation] = live.state.evaluations.values()
+    assert evaluation.rulings[0].action == ("promote_canary" if is_good else "end_canary")
+
+
+@pytest.mark.slow
+def test_a_window_that_explores_does_not_count_against_a_canary_of_slates(rig):
+    """Both models then fill nine slates in ten at random, so either may be ahead by chance."""
+
+    def other_colours(*shown):
+        return 0.3 + 0.6 * (1 - by_colour(*shown))
+
+    shop(stock(rig, gate={"refits": "prove", "canary": [0.5]}, train={"max_windows": 1}), 0, slots=2)
+    learn(rig.store, hours(0))
+    shop(rig.configure(monitor={"recover": False}), 1, 1500, other_colours, slots=2)
+    learn(rig.store, hours(1))
+    canary = rig.state.serving.canary
+    deploy.set_exploration(rig.store, 0.9, rig.state.serving.live, "monitor")
+    shop(rig, 2, 200, other_colours, slots=2)
+    learn(rig.store, hours(2))
+    assert rig.state.serving.canary == canary
+    shop(rig, 3, 200, other_colours, slots=2)
+    learn(rig.store, hours(3))
+    assert any(change.serving.live == canary.model_id for change in rig.state.deployments)
 
 
 def test_a_default_reward_is_no_sign_of_a_living_feed():

@@ -5,6 +5,7 @@ import pytest
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.steps import deploy, evaluate, train
+from banditflow.steps.eligibility import barred
 from banditflow.steps.options import DeployOptions, TrainOptions
 from banditflow.store.ledger.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
@@ -42,7 +43,7 @@ def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
 
     rig.log("rewards", [reward("2-0", 5, second=2 * 3600)], hour=2)
     rig.join(hours(2))
-    assert evaluate.barred(rig.state, train.run(rig.store, TrainOptions())) is None
+    assert barred(rig.state, train.run(rig.store, TrainOptions())) is None
 
 
 def test_after_a_rollback_to_uniform_a_model_must_beat_uniform(rig, models):

@@ -1,6 +1,6 @@
 """Lone rewards so far beyond all others that they are taken for mistakes. See docs/gate.md.
 
-A step finds them as it plans, in steps/outliers.py. Its job then sees rewards through `winsorize`.
+A step finds them as it plans, in steps/outlier_search.py. Its job then sees rewards through `winsorize`.
 """
 
 from dataclasses import dataclass

@@ -15,18 +15,22 @@ MIN_EFFECT = 0.05
 
 
 def by_place(
-    contexts: Contexts, places: Places, limit: Callable[[Floats], Floats], unpaid: float, weights: Floats
+    contexts: Contexts,
+    places: Places,
+    limit: Callable[[Floats], Floats],
+    default_reward: float,
+    weights: Floats,
 ) -> tuple[Examples, Floats]:
     """Return an example for each place, and each position's effect. `limit` bounds a slate's total reward.
 
-    Position scales how far a reward lies from `unpaid`, the reward of a place that gets none.
+    Position scales how far a reward lies from `default_reward`, which a place without a reward gets.
     `weights` has the weight of each slate in a sample.
     """
     totals = np.bincount(places.rows, places.reward).astype(float)
     scale = np.divide(limit(totals), totals, out=np.ones(len(totals)), where=totals != 0)
     reward = places.reward * scale[places.rows]
     weight = weights[places.rows]
-    effects = position_effects(places, weight * np.abs(reward - unpaid))
+    effects = position_effects(places, weight * np.abs(reward - default_reward))
     menus: list[tuple[str, ...]] = []
     action_features: list[Sequence[Features] | None] = []
     chosen: list[int] = []
@@ -42,7 +46,7 @@ def by_place(
     effect = effects[places.places]
     place_contexts = Contexts(select_rows(contexts.observations, places.rows), menus, action_features)
     # Dividing by the effect makes a lower place's reward noisier, so it weighs less.
-    debiased = unpaid + (reward - unpaid) / effect
+    debiased = default_reward + (reward - default_reward) / effect
     return Examples(
         place_contexts, np.array(chosen, np.intp), places.probability, debiased, weight * effect
     ), effects
@@ -70,7 +74,7 @@ def position_effects(places: Places, reward: Floats) -> Floats:
 def describe_effects(effects: Floats) -> str:
     """Return the position effects as a sentence."""
     lower = ", ".join(f"{effect:.0%} in place {place}" for place, effect in enumerate(effects[1:], 2))
-    return f"Of what an item earns in the first place, it earns {lower}."
+    return f"Compared with the first place, an item earns {lower}."
 
 
 def _order_by_weights(places: Places, upper: Indices) -> Floats:

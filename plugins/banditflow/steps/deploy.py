@@ -11,7 +11,7 @@ from banditflow.errors import ConfigError
 from banditflow.messages.message import Message, model_name
 from banditflow.steps import evaluate
 from banditflow.steps import rollback as rollbacks
-from banditflow.steps.evaluate import barred
+from banditflow.steps.eligibility import barred
 from banditflow.steps.options import RULES, UNIFORM, DeployOptions, refuse_future_end
 from banditflow.steps.release import Holders, after_rollback
 from banditflow.store.ledger.actors import Actor
@@ -105,7 +105,7 @@ def evaluation_for(store: Store, evaluation_id: str | None, model_id: str | None
     raise ConfigError(f"{store.experiment.name} has no evaluation {evaluation_id!r}. Evaluate a model first.")
 
 
-def obstacle(store: Store, state: State, evaluation: Evaluation) -> str | None:
+def why_blocked(store: Store, state: State, evaluation: Evaluation) -> str | None:
     """Write why an evaluation's proposal cannot be applied now, or return None if it can."""
     if state.retirement:
         return "The experiment is retired."
@@ -130,7 +130,7 @@ def apply(store: Store, evaluation: Evaluation, owner: str, *, by: Actor | None 
         proposal = evaluation.proposal or state.serving
         explore = state.serving.explore  # only the monitor changes it
         change = _Change(proposal.model_copy(update={"explore": explore}), evaluation.withdrawn)
-        return obstacle(store, state, evaluation) or change
+        return why_blocked(store, state, evaluation) or change
 
     return _commit(store, decide, "gate", evaluation, owner, by)
 
@@ -253,19 +253,20 @@ def exclude(
     if undo:
         others = f"Excluded: {_ranges(state.excluded)}." if state.excluded else "No range is."
         return outcome(f"Nothing changes. {span} is not excluded. {others}")
-    tainted = [
+    affected = [
         model_id
         for model_id in state.serving.models
         if any(
-            span.overlaps(part) and state.exclusion_in(part) for part in store.ledger.model(model_id).learned
+            span.overlaps(learned) and state.exclusion_in(learned)
+            for learned in store.ledger.model(model_id).learned
         )
     ]
-    advice = f"{'are' if tainted[1:] else 'is'} still served: roll back, or train and deploy."
+    advice = f"{'are' if affected[1:] else 'is'} still served: roll back, or train and deploy."
     return outcome(
         f"{span} is excluded: later models are built without it."
         if changed_spans
         else f"Nothing changes. {span} is excluded already.",
-        f"{' and '.join(tainted)} learned from that range, and {advice}" if tainted else "",
+        f"{' and '.join(affected)} learned from that range, and {advice}" if affected else "",
     )
 
 

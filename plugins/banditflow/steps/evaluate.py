@@ -1,7 +1,6 @@
 """Choose the evidence for an evaluation, and record its verdict. Nothing served changes here."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from typing import Any
 
 from banditflow.backends.runner import Runner
@@ -15,26 +14,25 @@ from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
 from banditflow.monitoring import guardrails
 from banditflow.monitoring.change_detection import last_change
-from banditflow.monitoring.findings import has_only_zeros
 from banditflow.monitoring.parts import KnownParts
 from banditflow.steps import refits
+from banditflow.steps.eligibility import barred, is_behind, outdated
 from banditflow.steps.lineage import (
+    learned_by,
+    learned_reward_range,
     learned_units,
-    merge_spans,
     possible_duplicates,
     row_ranges_of,
-    taught_range,
     unlearned,
 )
-from banditflow.steps.outliers import survey_rewards
-from banditflow.steps.train_plan import has_current_settings, outdated
+from banditflow.steps.outlier_search import find_outliers
+from banditflow.steps.train_plan import has_current_settings
 from banditflow.store.ledger.records import (
     BASELINE,
     ELSEWHERE,
     LOGS,
     Evaluation,
     Import,
-    Learned,
     Model,
     Reference,
 )
@@ -104,9 +102,9 @@ def plan(
     evidence, used_imports = _newest_evidence(
         windows, imports, [candidate, *rivals], experiment.gate.min_rows
     )
-    canary_evidence = [part for window in since_canary for part in _unseen(window, rivals)]
+    canary_evidence = [row_range for window in since_canary for row_range in _unseen(window, rivals)]
     canary_first = sorted(rivals, key=lambda rival: rival is live)
-    imported = [span for span in _learned_by([candidate, *rivals]) if span.dataset in state.imports]
+    imported = [span for span in learned_by([candidate, *rivals]) if span.dataset in state.imports]
     guardrail_names = () if against_logs else experiment.guardrails
     references = {
         name: level for name in guardrail_names if (level := guardrails.reference(store, state, name))
@@ -134,9 +132,15 @@ def plan(
         else Span(start=span.start, end=candidate.learned_until),
         reward_range=(min(rewards), max(rewards)),
         barred=barred(state, candidate),
-        canary_barred=canary and _canary_barred(state, canary, change.start if change else None),
+        canary_barred=canary and barred(state, canary),
+        canary_predates_change=bool(canary and change and canary.learned_until <= change.start),
+        exploring_revisions=[
+            past.serving.revision
+            for past in state.deployments
+            if past.serving.explore and past.serving.canary
+        ],
         first_model=not any(past.serving.live for past in state.deployments),
-        behind=not asked_for and _is_behind(state, candidate, live),
+        behind=not asked_for and is_behind(state, candidate, live),
         had_canary=candidate.id in state.past_canaries,
         baseline=experiment.baseline,
         cap=experiment.rewards.cap,
@@ -145,7 +149,7 @@ def plan(
         imported_rewarded=sum(piece.rewarded for piece in used_imports),
         history=_training_history(store, state, [candidate, *rivals], evidence, references),
         canary_history=_training_history(store, state, canary_first, canary_evidence, references),
-        usual=survey_rewards(store, state, reward_rows).usual,
+        usual=find_outliers(store, state, reward_rows).usual,
         lacking=None if evidence else _why_no_evidence(state, span, candidate, awaited),
         earlier=known.ranges(_earlier_rows(evidence, windows, experiment.split))
         if experiment.gate.enabled
@@ -225,23 +229,6 @@ def newest_model(store: Store, state: State) -> Model:
     return next((model for model in models if not barred(state, model)), models[0])
 
 
-def barred(state: State, model: Model) -> Message | None:
-    """Return why only force can serve this model, or None if the gate may."""
-    if model.id in state.rolled_back:
-        return Message.of("barred_rolled_back")
-    if excluded := _learned_excluded(state, model):
-        return Message.of("barred_excluded", span=excluded)
-    if state.learned_erased(model):
-        return Message.of("barred_erased")
-    if equal := _rolled_back_equal(state, model):
-        return Message.of("barred_same_data", model_id=equal.id)
-    if any(learned.dataset == LOGS for learned in model.learned) and (
-        not any(model.reward_range) or has_only_zeros(segment.join for segment in state.timeline)
-    ):
-        return Message.of("barred_only_zeros")
-    return None
-
-
 def _with_interval(estimate: Interval) -> str:
     value, low, high = (
         format_number(part, digits=4) for part in (estimate.value, estimate.low, estimate.high)
@@ -297,44 +284,6 @@ def _suspect(store: Store, state: State) -> Suspect | None:
     return suspect if all(map(store.outputs.find, (suspect.model_id, suspect.replaced))) else None
 
 
-def _canary_barred(state: State, model: Model, changed: datetime | None) -> Message | None:
-    stale = changed and model.learned_until <= changed
-    return barred(state, model) or (Message.of("barred_before_change") if stale else None)
-
-
-def _rolled_back_equal(state: State, model: Model) -> Model | None:
-    """Return a rolled-back model with the same data, and the same settings or cycle of trials."""
-    rolled_back = [] if model.id == state.serving.live else map(state.models.get, sorted(state.rolled_back))
-    cycles = [choice.rewards for choice in state.choices.values() if model.id in choice.rewards]
-    equals = (
-        old
-        for old in rolled_back
-        if old
-        and _data_of(old) == _data_of(model)
-        and (old.learner != model.learner or old.code_digest in (None, model.code_digest))
-        and (old.settings_digest == model.settings_digest or any(old.id in cycle for cycle in cycles))
-    )
-    return next((equal for equal in equals if not outdated(state, equal)), None)
-
-
-def _data_of(model: Model) -> tuple[Learned, ...]:
-    """Return the data that a model learned, ignoring which older windows it learned whole."""
-    split = min((span.split for span in model.learned), default=1)
-    return merge_spans([span.model_copy(update={"split": split}) for span in model.learned])
-
-
-def _learned_excluded(state: State, model: Model) -> Span | None:
-    return next((excluded.span for excluded in map(state.exclusion_in, model.learned) if excluded), None)
-
-
-def _is_behind(state: State, candidate: Model, live: Model | None) -> bool:
-    return bool(
-        live
-        and candidate.learned_until < live.learned_until
-        and not (_learned_excluded(state, live) or state.learned_erased(live))
-    )
-
-
 def _training_history(
     store: Store,
     state: State,
@@ -346,17 +295,17 @@ def _training_history(
     if not models or not evidence:
         return TrainingHistory()
     current = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
-    taught = [reward for model in current for reward in taught_range(store, model)]
-    outputs = {part.output for part in evidence}
+    learned_rewards = [reward for model in current for reward in learned_reward_range(store, model)]
+    outputs = {row_range.output for row_range in evidence}
     joins = [join for join in state.windows(ALL_TIME) if join.id in outputs] if references else []
     ends_learned_whole = [
         [span.end for span in model.learned if (span.dataset, span.split) == (LOGS, 1)] for model in models
     ]
     return TrainingHistory(
         learned_until=[max(ends) for ends in ends_learned_whole if ends],
-        taught_range=(min(taught), max(taught)),
-        twins=possible_duplicates(store, state, evidence, _learned_by(models)),
-        units=learned_units(store, state, evidence, _learned_by(models)),
+        taught_range=(min(learned_rewards), max(learned_rewards)),
+        twins=possible_duplicates(store, state, evidence, learned_by(models)),
+        units=learned_units(store, state, evidence, learned_by(models)),
         levels={
             name: guardrails.level(measured, name, reference)
             for name, reference in references.items()
@@ -386,36 +335,31 @@ def _newest_evidence(
 
     Old rows would hide a drift. Imports count while the windows are not enough, or if they are newer.
     """
-    parts: list[RowRange] = []
+    ranges: list[RowRange] = []
     rows = 0.0
     for window in windows[::-1][:MAX_EVIDENCE_WINDOWS]:
         if rows >= min_rows:
             break
-        for part in _unseen(window, models):
-            parts.append(part)
-            share_of_time = (part.end - part.start) / (window.join.end - window.join.start)
-            rows += window.join.rows * share_of_time * (1 - max(part.above, 0)) + 1e-6
+        for row_range in _unseen(window, models):
+            ranges.append(row_range)
+            share_of_time = (row_range.end - row_range.start) / (window.join.end - window.join.start)
+            rows += window.join.rows * share_of_time * (1 - max(row_range.above, 0)) + 1e-6
     used_imports: dict[str, Import] = {}
     for imported in imports:
         if rows < min_rows or imported.end > windows[-1].end:
-            unseen = list(unlearned(source_of_import(imported).row_range(), _learned_by(models)))
-            parts += unseen
+            unseen = list(unlearned(source_of_import(imported).row_range(), learned_by(models)))
+            ranges += unseen
             if unseen:
                 used_imports[imported.id] = imported
-    return parts, list(used_imports.values())
+    return ranges, list(used_imports.values())
 
 
 def _earlier_rows(evidence: Sequence[RowRange], windows: Sequence[Segment], split: float) -> list[RowRange]:
     """Return earlier rows above `split`. They may be learned, so they tell only how a gain varies."""
-    first = min((part.start for part in evidence if part.dataset == LOGS), default=EPOCH)
+    first = min((row_range.start for row_range in evidence if row_range.dataset == LOGS), default=EPOCH)
     earlier = [window for window in windows if window.end <= first][-EARLIER_WINDOWS:]
     return [source_of(window).row_range(above=split) for window in earlier if split < 1]
 
 
 def _unseen(window: Segment, models: Sequence[Model]) -> list[RowRange]:
-    return list(unlearned(source_of(window).row_range(), _learned_by(models)))
-
-
-def _learned_by(models: Sequence[Model]) -> list[Learned]:
-    """Return the rows that trained or chose these models, in any data set, since data sets can overlap."""
-    return [span for model in models for span in (*model.learned, *model.chosen_on)]
+    return list(unlearned(source_of(window).row_range(), learned_by(models)))

@@ -20,9 +20,9 @@ from banditflow.learners.policy import ModelPolicy, Policy
 from banditflow.messages.verdicts import SPLIT_BY_UNIT
 from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps.evaluate import newest_model
-from banditflow.steps.lineage import learned_units, unlearned
+from banditflow.steps.lineage import learned_by, learned_units, unlearned
 from banditflow.steps.options import TrainOptions
-from banditflow.steps.outliers import survey_rewards
+from banditflow.steps.outlier_search import find_outliers
 from banditflow.steps.train_plan import choose_data
 from banditflow.store.ledger.records import LOGS, Model
 from banditflow.store.models import load_model
@@ -42,8 +42,8 @@ def explain(
     The request depends on the model, which makes the shortlist of a large catalogue.
     """
     model = _live_or_newest(store) if model_id is None else store.ledger.model(model_id)
-    policy, parts = _load(store, model.id), [source.row_range() for source in _sources(store)]
-    if not len(contexts := sample_rows(store, parts, EXPLAINED_ROWS).examples().contexts):
+    policy, ranges = _load(store, model.id), [source.row_range() for source in _sources(store)]
+    if not len(contexts := sample_rows(store, ranges, EXPLAINED_ROWS).examples().contexts):
         raise NoRowsError("There are no rows to explain it by. Join or import some first.")
     result = {"model_id": model.id, "rows": len(contexts)}
     result |= importance.explain(policy, contexts, EXPLAINED_CELLS).model_dump()
@@ -70,27 +70,34 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
     load: Callable[[Any], ModelPolicy]
     if all(isinstance(other, Experiment) for other in others.values()):
         training = [source.row_range(experiment.split) for source in sources]
-        held = [source.row_range(above=experiment.split) for source in with_all_parts(sources)]
-        learned, load = [part.as_learned() for part in training], partial(_train, store, parts=training)
+        test_ranges = [source.row_range(above=experiment.split) for source in with_all_parts(sources)]
+        learned, load = (
+            [row_range.as_learned() for row_range in training],
+            partial(_train, store, ranges=training),
+        )
         incumbent: tuple[str, Any] = "the present settings", experiment
     else:
         live = _live_or_newest(store)
         models = [live, *(store.ledger.model(str(other)) for other in others.values())]
-        learned = [span for model in models for span in (*model.learned, *model.chosen_on)]
-        held = [part for source in with_all_parts(sources) for part in unlearned(source.row_range(), learned)]
+        learned = learned_by(models)
+        test_ranges = [
+            row_range
+            for source in with_all_parts(sources)
+            for row_range in unlearned(source.row_range(), learned)
+        ]
         incumbent, load = (live.id, live.id), partial(_load, store)
-    memory_mb, units = experiment.train.memory_mb, learned_units(store, state, held, learned)
+    memory_mb, units = experiment.train.memory_mb, learned_units(store, state, test_ranges, learned)
     read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
-    if not held or not (rows := read(held, COMPARED_ROWS).having("action_prob")):
-        remedy = SPLIT_BY_UNIT if units else "Join more, or lower split."
-        raise NoRowsError(f"No test row has a probability. {remedy}")
+    if not test_ranges or not (rows := read(test_ranges, COMPARED_ROWS).having("action_prob")):
+        advice = SPLIT_BY_UNIT if units else "Join more, or lower split."
+        raise NoRowsError(f"No test row has a probability. {advice}")
     if rows.need_canary.any():
         raise ConfigError(
             "Slates and shortlists can only be compared on live traffic. "
             "Change the settings, and let a canary tell."
         )
     clip = winsorize(
-        rows.numbers("reward"), survey_rewards(store, state, held).usual, cap=experiment.rewards.cap
+        rows.numbers("reward"), find_outliers(store, state, test_ranges).usual, cap=experiment.rewards.cap
     )
     evidence = Evidence(rows, None, [source.span for source in sources if source.dataset == LOGS])
     rules = JudgementRules(clip, 0, STANDARD_ERRORS, {}, memory_mb * 2**18)
@@ -129,16 +136,16 @@ def _load(store: Store, model_id: str) -> ModelPolicy:
     return load_model(store.outputs, model_id).limited_to(store.experiment.max_share)
 
 
-def _train(store: Store, settings: Experiment, parts: list[RowRange]) -> ModelPolicy:
+def _train(store: Store, settings: Experiment, ranges: list[RowRange]) -> ModelPolicy:
     spec = TrainSpec(
         learner=settings.learner,
         training=settings.train,
         parent=None,
-        parts=parts,
+        parts=ranges,
         learned=(),
         as_of=0,
         cap=settings.rewards.cap,
-        usual=survey_rewards(store, store.ledger.state(), parts, settings.rewards).usual,
+        usual=find_outliers(store, store.ledger.state(), ranges, settings.rewards).usual,
         features=settings.features.given,
         max_share=settings.max_share,
     )

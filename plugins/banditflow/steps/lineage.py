@@ -23,7 +23,7 @@ SAMPLED_ROWS_PER_WINDOW = 100_000
 SAMPLED_ROWS_PER_IMPORT = 500_000
 
 
-def taught_range(store: Store, model: Model) -> tuple[float, float]:
+def learned_reward_range(store: Store, model: Model) -> tuple[float, float]:
     """Return the lowest and highest reward that the model learned, including those it inherited."""
     result = TrainResult.model_validate(store.outputs.get(model.id).result)
     return result.taught_range or model.reward_range
@@ -31,7 +31,7 @@ def taught_range(store: Store, model: Model) -> tuple[float, float]:
 
 def row_ranges_of(store: Store, state: State, spans: Iterable[Learned]) -> list[RowRange]:
     """Return the ranges of stored rows that these learned spans stand for."""
-    parts = []
+    ranges = []
     for span in spans:
         if span.dataset == LOGS:
             if span.start < state.trimmed_before:
@@ -41,72 +41,84 @@ def row_ranges_of(store: Store, state: State, spans: Iterable[Learned]) -> list[
                 for segment in state.segments(span)
                 if segment.join.rows and segment.join.end > state.pruned_before
             )
-            parts += [source_of(segment).row_range(span.split) for segment in segments]
+            ranges += [source_of(segment).row_range(span.split) for segment in segments]
         elif span.dataset != ELSEWHERE:
             name = span.dataset
-            parts.append(
+            ranges.append(
                 RowRange(output=name, dataset=name, start=span.start, end=span.end, up_to=span.split)
             )
-    return parts
+    return ranges
 
 
 def possible_duplicates(
-    store: Store, state: State, parts: Sequence[RowRange], learned: Sequence[Learned]
+    store: Store, state: State, ranges: Sequence[RowRange], learned: Sequence[Learned]
 ) -> list[RowRange]:
-    """Return the learned rows of other data sets that may be copies of decisions in `parts`."""
+    """Return the learned rows of other data sets that may be copies of decisions in `ranges`."""
     near: list[Learned] = []
     for span in merge_spans(learned):
-        for part in parts:
-            if part.dataset == span.dataset:
+        for row_range in ranges:
+            if row_range.dataset == span.dataset:
                 continue
-            if EPOCH in (part.start, span.start):  # one of them has no times
+            if EPOCH in (row_range.start, span.start):  # one of them has no times
                 searched = ALL_TIME
             else:
-                searched = Span(start=part.start - _MAX_TIME_ROUNDING, end=part.end + _MAX_TIME_ROUNDING)
+                searched = Span(
+                    start=row_range.start - _MAX_TIME_ROUNDING, end=row_range.end + _MAX_TIME_ROUNDING
+                )
             if span.overlaps(searched):
                 near.append(span.within(searched.start, searched.end))
     return row_ranges_of(store, state, merge_spans(near))
 
 
 def learned_units(
-    store: Store, state: State, parts: Sequence[RowRange], learned: Sequence[Learned]
+    store: Store, state: State, ranges: Sequence[RowRange], learned: Sequence[Learned]
 ) -> LearnedUnits | None:
-    """Return the learned rows whose units must be left out of `parts`, if units there keep one action."""
+    """Return the learned rows whose units must be left out of `ranges`, if units there keep one action."""
     visits: dict[RowRange, pa.Table] = {}
 
-    def read_visits(ranges: Sequence[RowRange]) -> None:
-        """Add to `visits` the newest windows and all imports among `ranges`, on both sides of the split."""
-        unsplit = dict.fromkeys(part.model_copy(update={"above": -1, "up_to": 1}) for part in ranges)
-        windows = sorted((part for part in unsplit if part.dataset == LOGS), key=lambda part: part.end)
-        imports = [part for part in unsplit if part.dataset != LOGS]
-        for part in (*windows[-SAMPLED_WINDOWS:], *imports):
-            if part not in visits:
-                limit = SAMPLED_ROWS_PER_WINDOW if part.dataset == LOGS else SAMPLED_ROWS_PER_IMPORT
-                visits[part] = scan_table(store, part, VISIT_COLUMNS, HAS_UNIT, max_rows=limit)
+    def read_visits(to_read: Sequence[RowRange]) -> None:
+        """Add to `visits` the newest windows and all imports among `to_read`, on both sides of the split."""
+        whole = dict.fromkeys(row_range.unsplit() for row_range in to_read)
+        windows = sorted(
+            (row_range for row_range in whole if row_range.dataset == LOGS),
+            key=lambda row_range: row_range.end,
+        )
+        imports = [row_range for row_range in whole if row_range.dataset != LOGS]
+        for row_range in (*windows[-SAMPLED_WINDOWS:], *imports):
+            if row_range not in visits:
+                limit = SAMPLED_ROWS_PER_WINDOW if row_range.dataset == LOGS else SAMPLED_ROWS_PER_IMPORT
+                visits[row_range] = scan_table(store, row_range, VISIT_COLUMNS, HAS_UNIT, max_rows=limit)
 
-    read_visits(parts)
+    read_visits(ranges)
     if not any(map(len, visits.values())):
         return None
-    learned_parts = row_ranges_of(store, state, merge_spans(learned))
-    read_visits(learned_parts)
+    learned_ranges = row_ranges_of(store, state, merge_spans(learned))
+    read_visits(learned_ranges)
     tables = {
         dataset: pa.concat_tables(
-            [table for part, table in visits.items() if part.dataset == dataset], promote_options="permissive"
+            [table for row_range, table in visits.items() if row_range.dataset == dataset],
+            promote_options="permissive",
         )
-        for dataset in sorted({part.dataset for part in visits})
+        for dataset in sorted({row_range.dataset for row_range in visits})
     }
-    datasets = assigned_by_unit(tables) & {part.dataset for part in parts}
-    return LearnedUnits(datasets=sorted(datasets), parts=learned_parts) if datasets else None
+    datasets = assigned_by_unit(tables) & {row_range.dataset for row_range in ranges}
+    return LearnedUnits(datasets=sorted(datasets), parts=learned_ranges) if datasets else None
 
 
-def unlearned(part: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
-    """Yield the ranges of `part` that none of `learned` covers."""
-    overlapping = [span for span in learned if span.overlaps(part)]
-    edges = {part.start, part.end, *(edge for span in overlapping for edge in (span.start, span.end))}
-    for start, end in pairwise(sorted(edge for edge in edges if part.start <= edge <= part.end)):
-        above = max([part.above, *(span.split for span in overlapping if span.start <= start < span.end)])
-        if above < part.up_to:
-            yield part.model_copy(update={"start": start, "end": end, "above": above})
+def unlearned(row_range: RowRange, learned: Iterable[Learned]) -> Iterator[RowRange]:
+    """Yield the ranges of `row_range` that none of `learned` covers."""
+    overlapping = [span for span in learned if span.overlaps(row_range)]
+    edges = {
+        row_range.start,
+        row_range.end,
+        *(edge for span in overlapping for edge in (span.start, span.end)),
+    }
+    for start, end in pairwise(sorted(edge for edge in edges if row_range.start <= edge <= row_range.end)):
+        above = max(
+            [row_range.above, *(span.split for span in overlapping if span.start <= start < span.end)]
+        )
+        if above < row_range.up_to:
+            yield row_range.model_copy(update={"start": start, "end": end, "above": above})
 
 
 def merge_spans(spans: Sequence[Learned]) -> tuple[Learned, ...]:
@@ -129,3 +141,8 @@ def merge_spans(spans: Sequence[Learned]) -> tuple[Learned, ...]:
                 start = merged.pop().start
             merged.append(Learned(dataset=dataset, start=start, end=end, split=split))
     return tuple(merged)
+
+
+def learned_by(models: Sequence[Model]) -> list[Learned]:
+    """Return the rows that trained or chose these models, in any data set, since data sets can overlap."""
+    return [span for model in models for span in (*model.learned, *model.chosen_on)]

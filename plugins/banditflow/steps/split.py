@@ -24,33 +24,40 @@ def sources_to_split(
     if not windows:
         return list(sources)
     # Split the newest window, and imports that reach into it, which may repeat its rows.
-    held = [source for source in windows if source.output == windows[0].output]
-    held += [source for source in imports if source.end > windows[0].start]
+    to_split = [source for source in windows if source.output == windows[0].output]
+    to_split += [source for source in imports if source.end > windows[0].start]
     # Models are judged on closed windows, so rows stay test rows until their window has closed.
     still_open = {join.id for join in state.windows(ALL_TIME) if join.open_metrics}
-    held += [source for source in windows if source.output in still_open]
+    to_split += [source for source in windows if source.output in still_open]
     closed = [source for source in with_all_parts(windows) if source.output not in still_open]
-    held += [source for source in closed if source.output == closed[0].output]
+    to_split += [source for source in closed if source.output == closed[0].output]
     if for_proof:
         served = [span for model_id in state.serving.models for span in state.models[model_id].learned]
         unseen = [source for source in (*closed, *imports) if any(unlearned(source.row_range(), served))]
-        held += _enough(unseen, 1 - split, experiment.gate.min_rows)
+        to_split += enough_sources(unseen, experiment.gate.min_rows, 1 - split, count_imports=False)
     if experiment.trials and len(trial_configs(experiment)) > 1:
         share = (1 - split) * experiment.trials.validation
-        held += _enough([*with_all_parts(windows), *imports], share, VALIDATION_ROWS)
-    if len(set(held)) == len(sources):
+        to_split += enough_sources(
+            [*with_all_parts(windows), *imports], VALIDATION_ROWS, share, count_imports=False
+        )
+    if len(set(to_split)) == len(sources):
         return list(sources)
     # If units keep one action, split every source: a unit with any learned row is no longer evidence.
     learned = [source.row_range(split).as_learned() for source in sources]
-    by_unit = learned_units(store, state, [source.row_range(above=split) for source in set(held)], learned)
-    return list(sources) if by_unit else held
+    by_unit = learned_units(
+        store, state, [source.row_range(above=split) for source in set(to_split)], learned
+    )
+    return list(sources) if by_unit else to_split
 
 
-def _enough(sources: Sequence[Source], share: float, wanted: int) -> list[Source]:
-    """Return the first windows that give `wanted` rows at this share, and the imports if they do not."""
-    taken, rows = [], 0.0
+def enough_sources(
+    sources: Sequence[Source], min_rows: int, share: float, *, count_imports: bool = True
+) -> list[Source]:
+    """Return the first sources whose `share` of rows adds up to `min_rows`."""
+    enough, rows = [], 0.0
     for source in sources:
-        if rows < wanted:
-            taken.append(source)
-            rows += share * source.rows + 1e-6 if source.dataset == LOGS else 0
-    return taken
+        if rows < min_rows:
+            enough.append(source)
+            if count_imports or source.dataset == LOGS:
+                rows += share * source.rows + 1e-6  # so that rounding does not take one more
+    return enough

@@ -79,7 +79,8 @@ def describe(model: Model) -> str:
 def _describe_learned(learned: Learned) -> str:
     if learned.dataset == ELSEWHERE:
         return f"what it was taught elsewhere before {show_time(learned.end)}"
-    return f"{learned.span if learned.dataset == LOGS else learned.dataset} at split {learned.split:g}"
+    share = f"{100 * learned.split:g}% of " if learned.split < 1 else ""
+    return f"{share}{learned.span if learned.dataset == LOGS else learned.dataset}"
 
 
 def notes(manifest: Manifest) -> tuple[str, ...]:

@@ -17,9 +17,10 @@ from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
 from banditflow.monitoring.parts import KnownParts
 from banditflow.retention import erase
-from banditflow.steps.lineage import merge_spans, possible_duplicates, taught_range, unlearned
+from banditflow.steps.eligibility import outdated
+from banditflow.steps.lineage import learned_reward_range, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
-from banditflow.steps.outliers import RewardSurvey, survey_rewards
+from banditflow.steps.outlier_search import Outliers, find_outliers
 from banditflow.steps.refits import Recipe, basis_of
 from banditflow.steps.split import sources_to_split
 from banditflow.storage.digests import digest
@@ -50,20 +51,20 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
     # Earlier test rows do not count as new: they are learned along with the next window.
     all_rows = [(source, source.row_range(split)) for source in sources]
     new_rows = _unlearned_by(parent, all_rows)
-    goes_on = continues(candidate.learner, experiment.rewards.weights)  # otherwise it refits
-    rewards = survey_rewards(store, state, _nonempty(all_rows))
-    builds_on_parent = parent and not options.parent and (goes_on or not _nonempty(new_rows))
-    if parent and builds_on_parent and rewards.misjudged_by(store, parent):
+    is_incremental = continues(candidate.learner, experiment.rewards.weights)  # otherwise it refits
+    outliers = find_outliers(store, state, _nonempty(all_rows))
+    builds_on_parent = parent and not options.parent and (is_incremental or not _nonempty(new_rows))
+    if parent and builds_on_parent and outliers.misjudged_by(store, parent):
         parent, rebuilt_because = _choose_parent(
-            store, state, candidate, parent_id=None, allowed=allowed, rewards=rewards
+            store, state, candidate, parent_id=None, allowed=allowed, outliers=outliers
         )
         new_rows = _unlearned_by(parent, all_rows)
     has_new_parts = parent and experiment.rewards.weights and _has_new_parts(state, parent)
-    has_news = _nonempty(new_rows) or has_new_parts
-    if parent and not has_news and (goes_on or not _code_mismatch(parent, candidate)):
+    has_new_data = _nonempty(new_rows) or has_new_parts
+    if parent and not has_new_data and (is_incremental or not _code_mismatch(parent, candidate)):
         return parent
     inherited_spans = parent.learned if parent else ()
-    if parent and goes_on:
+    if parent and is_incremental:
         duplicates = possible_duplicates(store, state, _nonempty(new_rows), inherited_spans)
         if duplicates and _all_duplicates(
             store, _nonempty(new_rows), duplicates, candidate.training.max_rows
@@ -81,23 +82,23 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
         new_rows = _unlearned_by(parent, all_rows)
 
     inherited = None
-    if parent and goes_on:
+    if parent and is_incremental:
         duplicates = possible_duplicates(store, state, _nonempty(new_rows), inherited_spans)
-        inherited = Inheritance(taught_range=taught_range(store, parent), twins=duplicates)
-    to_learn = new_rows if goes_on else all_rows
-    learned = [part.as_learned() for _, part in to_learn]
+        inherited = Inheritance(taught_range=learned_reward_range(store, parent), twins=duplicates)
+    to_learn = new_rows if is_incremental else all_rows
+    learned = [row_range.as_learned() for _, row_range in to_learn]
     return TrainSpec(
         learner=candidate.learner,
         training=candidate.training,
         parent=parent.id if parent else None,
         parts=_nonempty(to_learn),
-        learned=merge_spans([*learned, *(inherited_spans if goes_on else ())]),
+        learned=merge_spans([*learned, *(inherited_spans if is_incremental else ())]),
         as_of=state.length,
         cap=experiment.rewards.cap,
         rebuilt_because=rebuilt_because,
         inherited=inherited,
         keep_outliers=experiment.rewards.keeps_outliers,
-        usual=rewards.usual,
+        usual=outliers.usual,
         features=experiment.features.given,
         max_share=experiment.max_share,
         # Each erasure counts once when it starts and again when it is done, so both change the model's id.
@@ -210,7 +211,7 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
         configured_split=store.experiment.split,
         code_digest=digest(spec.code) if spec.code else None,
         overrides=spec.overrides,
-        parts={name: weight for part in spec.parts for name, weight in part.weights},
+        parts={name: weight for row_range in spec.parts for name, weight in row_range.weights},
     )
 
     def entry(state: State) -> Model | None:
@@ -227,23 +228,6 @@ def record(store: Store, spec: TrainSpec, manifest: Manifest) -> Model:
     return model.model_copy(update={"overrides": recorded.overrides})
 
 
-def outdated(state: State, model: Model) -> str | None:
-    """Return why some of the data that a model learned is no longer valid; None if all of it is."""
-    if state.learned_erased(model):
-        return "it learned from units that have been erased"
-    for span in model.learned:
-        if exclusion := state.exclusion_in(span):
-            return f"it learned {exclusion.span}, which is excluded"
-        if span.dataset != LOGS:
-            continue
-        for segment in state.segments(span):
-            if segment.since > model.as_of or segment.join.held_back:
-                return f"it learned {segment.span}, which has been joined again"
-        if span.start < state.trimmed_before and state.trimmed_since > model.as_of:
-            return "it learned old windows that may have been joined again"
-    return None
-
-
 def _code_mismatch(model: Model, candidate: TrialConfig) -> str | None:
     """Return why a model may not come from the current code of a user's learner; None if it does."""
     code = source_digests(candidate.learner)
@@ -257,20 +241,24 @@ def _unlearned_by(parent: Model | None, ranges: _SourceRanges) -> _SourceRanges:
     learned = parent.learned if parent else ()
     return [
         (source, piece)
-        for source, part in ranges
-        for piece in unlearned(part, (span for span in learned if span.dataset in (part.dataset, ELSEWHERE)))
+        for source, row_range in ranges
+        for piece in unlearned(
+            row_range, (span for span in learned if span.dataset in (row_range.dataset, ELSEWHERE))
+        )
     ]
 
 
 def _nonempty(ranges: _SourceRanges) -> list[RowRange]:
-    return [part for source, part in ranges if source.rows]
+    return [row_range for source, row_range in ranges if source.rows]
 
 
-def _all_duplicates(store: Store, parts: list[RowRange], duplicates: list[RowRange], limit: int) -> bool:
-    """Return whether all rows of `parts` are copies of decisions that were learned already."""
+def _all_duplicates(store: Store, ranges: list[RowRange], duplicates: list[RowRange], limit: int) -> bool:
+    """Return whether all rows of `ranges` are copies of decisions that were learned already."""
     repeated = 0
-    for part in reversed(parts):
-        if rows := read_rows(store, [part], limit, duplicates, memory_mb=store.experiment.train.memory_mb):
+    for row_range in reversed(ranges):
+        if rows := read_rows(
+            store, [row_range], limit, duplicates, memory_mb=store.experiment.train.memory_mb
+        ):
             return False
         repeated += rows.repeated
     if repeated:
@@ -318,7 +306,7 @@ def _choose_parent(
     candidate: TrialConfig,
     parent_id: str | None,
     allowed: Sequence[Learned],
-    rewards: RewardSurvey | None = None,
+    outliers: Outliers | None = None,
 ) -> tuple[Model | None, str | None]:
     """Return the parent, if any, and why a newer model could not be the parent."""
     settings = settings_of(store, candidate)
@@ -346,8 +334,8 @@ def _choose_parent(
             why = "it was rolled back"
         else:
             why = why_unfit(model) or _code_mismatch(model, candidate)
-        if not why and rewards:
-            why = rewards.misjudged_by(store, model)
+        if not why and outliers:
+            why = outliers.misjudged_by(store, model)
         if not why:
             return model, same_settings_reason
         reason = f"{model.id} could not be its parent: {why}"
@@ -360,7 +348,7 @@ def _choose_parent(
 def _learned_only(model: Model, allowed: Sequence[Learned]) -> bool:
     """Return whether `allowed` covers every row that the model learned."""
     for span in model.learned:
-        part = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
-        if any(unlearned(part, (limit for limit in allowed if limit.dataset == span.dataset))):
+        row_range = RowRange(output="", start=span.start, end=span.end, up_to=span.split)
+        if any(unlearned(row_range, (limit for limit in allowed if limit.dataset == span.dataset))):
             return False
     return True

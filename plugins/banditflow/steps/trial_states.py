@@ -123,8 +123,8 @@ def latest(store: Store, state: State, cycles: int) -> list[dict[str, Any]]:
 def _claim(store: Store, trial_id: str, owner: str, max_failures: int, remote: bool) -> None:
     """Mark a trial as running. This is not a lock: two runs of one trial make the same files."""
     trial = named_trial(store, trial_id)
-    unattended = trial.owner == owner or not TrialFolder(store.root, trial_id).has_worker()
-    if trial.state == "running" and not trial.remote and unattended:
+    has_lost_worker = trial.owner == owner or not TrialFolder(store.root, trial_id).has_worker()
+    if trial.state == "running" and not trial.remote and has_lost_worker:
         _record_incident(store, trial_id, WORKER_GONE, WORKER_GONE, max_failures, preempted=True)
 
     def claim(current: Trial) -> dict[str, Any]:

@@ -18,16 +18,15 @@ from banditflow.jobs.train.trial import MAX_ROWS, TrialRules, Validation
 from banditflow.messages.message import Message
 from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps import train_plan, trial_states
-from banditflow.steps.evaluate import barred
+from banditflow.steps.eligibility import barred
 from banditflow.steps.lineage import learned_units, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
-from banditflow.steps.outliers import survey_rewards
-from banditflow.steps.split import VALIDATION_ROWS
+from banditflow.steps.outlier_search import find_outliers
+from banditflow.steps.split import VALIDATION_ROWS, enough_sources
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import Choice, Learned, Model, Trial
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_model
-from banditflow.store.sources import Source
 from banditflow.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -183,27 +182,17 @@ def _validation(store: Store, options: TrainOptions, share: float, learned: Sequ
     newest = sorted(comparable, key=lambda source: source.end, reverse=True)
     test_rows = (
         source.row_range(upper, above=split)
-        for source in _enough_sources(newest, VALIDATION_ROWS, upper - split)
+        for source in enough_sources(newest, VALIDATION_ROWS, upper - split)
     )
-    parts = [piece for part in test_rows for piece in unlearned(part, learned_spans)]
+    ranges = [piece for row_range in test_rows for piece in unlearned(row_range, learned_spans)]
     return Validation(
-        parts=parts,
-        taught=[source.row_range(split) for source in _enough_sources(newest, MAX_ROWS, split)],
+        parts=ranges,
+        taught=[source.row_range(split) for source in enough_sources(newest, MAX_ROWS, split)],
         cap=store.experiment.rewards.cap,
-        usual=survey_rewards(store, state, [source.row_range() for source in newest]).usual,
-        twins=possible_duplicates(store, state, parts, learned_spans),
-        units=learned_units(store, state, parts, learned_spans),
+        usual=find_outliers(store, state, [source.row_range() for source in newest]).usual,
+        twins=possible_duplicates(store, state, ranges, learned_spans),
+        units=learned_units(store, state, ranges, learned_spans),
     )
-
-
-def _enough_sources(sources: Sequence[Source], min_rows: int, share: float) -> list[Source]:
-    """Return the first sources whose `share` of rows adds up to `min_rows`."""
-    enough, rows = [], 0.0
-    for source in sources:
-        if rows < min_rows:
-            enough.append(source)
-            rows += share * source.rows
-    return enough
 
 
 def _pending_record(cycle: str, candidate: TrialConfig, trial: TrialPlan, state: State) -> Trial | None:

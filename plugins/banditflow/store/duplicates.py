@@ -118,7 +118,7 @@ class LearnedUnits(BaseModel):
 
     model_config = ConfigDict(frozen=True)
     datasets: tuple[str, ...]
-    parts: tuple[RowRange, ...]
+    parts: tuple[RowRange, ...]  # the learned rows
 
 
 def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:

@@ -109,6 +109,10 @@ class RowRange(Span):
         """Return the same rows, to be read with these parts in their reward."""
         return self.model_copy(update={"weights": tuple(weights.items())})
 
+    def unsplit(self) -> Self:
+        """Return all rows of this time, whatever their sample_prob."""
+        return self.model_copy(update={"above": -1, "up_to": 1})
+
     def as_learned(self) -> Learned:
         """Return the record which says that a model has learned these rows."""
         return Learned(dataset=self.dataset, start=self.start, end=self.end, split=self.up_to)

@@ -49,9 +49,9 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         form, evaluation = self._form_and_evaluation(task)
         store, approval = task.store, self._approval(task, form, evaluation)
         state = store.ledger.state()
-        obstacle = None if form.force else deploy.obstacle(store, state, evaluation)
-        if obstacle and approval.id not in state.approvals:
-            self.log.info("There is nothing to approve. %s", store.numbered(obstacle))
+        why_blocked = None if form.force else deploy.why_blocked(store, state, evaluation)
+        if why_blocked and approval.id not in state.approvals:
+            self.log.info("There is nothing to approve. %s", store.numbered(why_blocked))
             return self.skip(task.instance, self.downstream_list)
         approval = approve.ask(store, approval)
         if approval.state != "waiting":  # it ended before this retry

@@ -2,6 +2,8 @@
 
 from functools import cache, partial
 
+import numpy as np
+
 from banditflow.config.learner import MEMORY_MB
 from banditflow.config.monitor import Guardrails
 from banditflow.errors import DataError
@@ -25,7 +27,7 @@ ACTION_BYTES = 64  # in the matrices of a comparison, for each action on a row's
 EVIDENCE_SHARE, EARLIER_SHARE = 0.5, 0.1  # of the memory
 MIN_UNITS = 20  # that keep one action. Fewer say too little of how much units differ.
 LOGGING_POLICY = "the logging policy"
-Parts = tuple[RowRange, ...]
+Ranges = tuple[RowRange, ...]
 
 
 class Comparer:
@@ -62,10 +64,10 @@ class Comparer:
             return None, [judgement]
         return judgement, [*judgement.messages(), *self._history_needed(judgement.comparison)]
 
-    def backtest(self, serving: Serving, parts: Parts) -> Backtest | None:
+    def backtest(self, serving: Serving, ranges: Ranges) -> Backtest | None:
         """Backtest the candidate against the live model, on these windows."""
         pair = self.load(self.inputs.model_id), self._rival(serving.live)
-        return self._backtester.backtest(parts, pair)
+        return self._backtester.backtest(ranges, pair)
 
     def gap(self, suspect: Suspect) -> Gain | None:
         """Return the replaced model's gain over a suspect refit, in the refit's first window."""
@@ -74,13 +76,13 @@ class Comparer:
         return backtest.windows[0] if backtest else None
 
     def rows(
-        self, parts: Parts, history: TrainingHistory, rival: str | None, *, earlier: bool = False
+        self, ranges: Ranges, history: TrainingHistory, rival: str | None, *, earlier: bool = False
     ) -> Rows | Message | None:
         """Return the rows on which a model can be judged; or why there are none, if that is known."""
-        if not parts:
+        if not ranges:
             return None
         limit, share = (MAX_EARLIER_ROWS, EARLIER_SHARE) if earlier else (MAX_EVIDENCE_ROWS, EVIDENCE_SHARE)
-        rows = self._read(parts, limit, without=history.twins, without_units=history.units, share=share)
+        rows = self._read(ranges, limit, without=history.twins, without_units=history.units, share=share)
         if not rows and rows.of_learned_units:
             return Message.of("all_units_learned")
         if not rows:
@@ -89,19 +91,28 @@ class Comparer:
             return Message.of("no_probabilities")
         if rival == BASELINE and not (rows := rows.having("baseline_action")):
             return Message.of("no_baseline_action")
+        if self.inputs.exploring_revisions:  # most of their slates are random, whichever model they name
+            explored = np.isin(rows.numbers("revision"), self.inputs.exploring_revisions)
+            if not (rows := rows.where(~(explored & rows.are_slates))):
+                return None
         if history.units and _independent_draws(rows) < MIN_UNITS:
             return Message.of("few_units", least=MIN_UNITS)
         return rows
 
     def evidence(
-        self, rows: Rows, parts: Parts, earlier: Parts, history: TrainingHistory, pair: tuple[str, str | None]
+        self,
+        rows: Rows,
+        ranges: Ranges,
+        earlier: Ranges,
+        history: TrainingHistory,
+        pair: tuple[str, str | None],
     ) -> Evidence | None:
         """Return the rows that say something of this pair of models, with those of the windows before."""
         if not (useful := comparable(rows, *pair)):
             return None
         before = self.rows(earlier, TrainingHistory(), pair[1], earlier=True)
         before = comparable(before, *pair) if isinstance(before, Rows) else None
-        windows = {part.span for part in (*earlier, *parts) if part.dataset == LOGS}
+        windows = {row_range.span for row_range in (*earlier, *ranges) if row_range.dataset == LOGS}
         return Evidence(useful, before, sorted(windows, key=lambda span: span.start), history.learned_until)
 
     def judge(
@@ -118,10 +129,7 @@ class Comparer:
         known, rival = history.taught_range or inputs.reward_range, serving.live
         clip = winsorize(evidence.rows.numbers("reward"), inputs.usual, cap=inputs.cap, known=known)
         rival_policy = None if rival == LOGGING_POLICY else self._rival(rival)
-        # Shrink the allowance as exploring shrinks any difference: its slates are alike under both models.
-        diluted = 1 - inputs.serving.explore * float(evidence.rows.are_slates.mean())
-        allowance = (inputs.gate.margin - serving.debt) * diluted
-        model_bytes = self._memory_mb * 2**20 // 4
+        allowance, model_bytes = inputs.gate.margin - serving.debt, self._memory_mb * 2**20 // 4
         rules = JudgementRules(clip, allowance, errors, guardrails, model_bytes, history.levels)
         return judge(evidence, (model_id, self.load(model_id)), (rival, rival_policy), rules)
 

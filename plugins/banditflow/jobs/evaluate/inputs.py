@@ -21,7 +21,7 @@ from banditflow.times import Instant, Span
 class TrainingHistory(BaseModel):
     """What one comparison needs beyond its rows: mostly, what its models have learned."""
 
-    taught_range: Range | None = None
+    taught_range: Range | None = None  # the lowest and highest reward that they learned
     twins: tuple[RowRange, ...] = ()  # rows of other data sets, which may be copies of the evidence
     units: LearnedUnits | None = None
     levels: dict[str, MetricLevel] = {}  # of each guardrail's metric, in the windows of the evidence
@@ -42,6 +42,12 @@ class GateInputs(BaseModel):
     behind: bool  # the live model has learned newer data, so the verdict is for information
     had_canary: bool
     canary_barred: Message | None = None
+    canary_predates_change: bool = Field(
+        False, exclude_if=not_
+    )  # the best actions have changed since its data
+    exploring_revisions: tuple[int, ...] = Field(
+        (), exclude_if=not_
+    )  # in which a canary served during recovery
     first_model: bool = True  # nothing has ever been live
     baseline: Baseline | None = None
     cap: float | None = None

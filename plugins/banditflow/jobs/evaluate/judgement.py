@@ -83,7 +83,7 @@ class JudgementRules:
     allowance: float
     errors: float  # the standard errors between the estimate and each bound
     guardrails: Guardrails
-    room: int  # bytes for a reward model
+    memory_bytes: int  # for a reward model
     levels: dict[str, MetricLevel] = field(default_factory=dict)  # of the guardrails' metrics
 
 
@@ -106,7 +106,7 @@ def judge(
             mean_reward = float(np.average(clip(slates.numbers("reward")), weights=slates.counts))
             yield slates, as_block(slates, model_id, rival_id, mean_reward)
         if rows:
-            yield from logged_blocks(rows, policy, rival_policy, clip, rules.room)
+            yield from logged_blocks(rows, policy, rival_policy, clip, rules.memory_bytes)
 
     def scored(rows: Rows, learned_until: Sequence[Instant] = ()) -> Iterator[tuple[Rows, Block]]:
         numbered = 0
@@ -175,8 +175,8 @@ def logged_blocks(
     rows: Rows, model: Policy, rival: Policy | None, clip: Winsorized, memory_bytes: int
 ) -> Iterator[tuple[Rows, Block]]:
     """Yield groups of rows, each with what the model and its rival would have done in them."""
-    for part, predictor in _with_predictors(rows, model, clip, memory_bytes):
-        for group in part.by_width():
+    for fold, predictor in _with_predictors(rows, model, clip, memory_bytes):
+        for group in fold.by_width():
             examples = group.examples()
             probabilities = model.probabilities(examples.contexts)
             served = group.served(probabilities.shape[1])

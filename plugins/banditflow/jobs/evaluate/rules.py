@@ -28,7 +28,7 @@ from banditflow.times import Span, to_ms
 
 
 @dataclass(frozen=True)
-class Case:
+class Assessment:
     """What is known of the candidate."""
 
     basis: Basis | None = None
@@ -36,7 +36,7 @@ class Case:
     messages: Sequence[Message] = ()  # its evidence, and what kind of candidate it is
     backtest: Backtest | None = None
     against_logs: Judgement | None = None  # of a first model
-    remarks: Sequence[Message] = ()  # for a verdict that does not reject a first model
+    notes: Sequence[Message] = ()  # for a verdict that does not reject a first model
 
 
 @dataclass(frozen=True)
@@ -58,22 +58,32 @@ def review_canary(comparer: Comparer) -> tuple[Serving, Judgement | None, Ruling
     """Return what to serve once the canary is judged, its judgement, and the ruling on it."""
     inputs = comparer.inputs
     serving, canary, gate = inputs.serving, inputs.serving.canary, inputs.gate
-    if not canary or not (gate.enabled or inputs.canary_barred):
+    if not canary or not (gate.enabled or inputs.canary_barred or inputs.canary_predates_change):
         return serving, None, None
-    ruling = partial(Ruling, model_id=canary.model_id)
+    end = partial(Ruling, action="end_canary", model_id=canary.model_id)
     ended = serving.model_copy(update={"canary": None})
     if inputs.canary_barred or inputs.unmeasured:
         messages = [inputs.canary_barred] if inputs.canary_barred else inputs.unmeasured_messages
-        return ended, None, ruling(action="end_canary", messages=messages)
+        return ended, None, end(messages=messages)
+    serving, judgement, ruling = _judge_canary(comparer, canary)
+    # Unless it is proved now, it makes way for a candidate that has learned the change.
+    if inputs.canary_predates_change and serving.canary:
+        return ended, None, end(messages=[Message.of("barred_before_change")])
+    return serving, judgement, ruling
+
+
+def _judge_canary(comparer: Comparer, canary: Canary) -> tuple[Serving, Judgement | None, Ruling]:
+    inputs = comparer.inputs
+    serving, gate, ruling = inputs.serving, inputs.gate, partial(Ruling, model_id=canary.model_id)
     keep = partial(ruling, action="keep_canary", share=canary.share)
-    parts, history = inputs.canary_evidence, inputs.canary_history
-    if isinstance(rows := comparer.rows(parts, history, serving.live), Message):
+    ranges, history = inputs.canary_evidence, inputs.canary_history
+    if isinstance(rows := comparer.rows(ranges, history, serving.live), Message):
         return serving, None, keep(messages=[rows])
     if not rows or not _stage_is_over(rows, canary, inputs.newest_window):
         return serving, None, keep(messages=[Message.of("canary_needs_window")])
     rows = rows.where(rows.numbers("revision") >= canary.first_revision)
     pair = canary.model_id, serving.live
-    if not (evidence := comparer.evidence(rows, parts, inputs.canary_earlier, history, pair)):
+    if not (evidence := comparer.evidence(rows, ranges, inputs.canary_earlier, history, pair)):
         return serving, None, keep(messages=[Message.of("canary_needs_slates")])
 
     stage, stages = canary.stage + 1, gate.canary or (canary.share,)
@@ -84,6 +94,7 @@ def review_canary(comparer: Comparer) -> tuple[Serving, Judgement | None, Ruling
         return promoted, judgement, ruling(action="promote_canary", messages=judgement.messages())
     if end := _why_it_ends(inputs, judgement, stage, slates=bool(rows.need_canary.any())):
         messages = judgement.messages(Message.of(f"canary_{end}"))
+        ended = serving.model_copy(update={"canary": None})
         return ended, judgement, ruling(action="end_canary", canary_end=end, messages=messages)
     share = stages[min(stage, len(stages) - 1)]
     widened = canary.model_copy(
@@ -111,32 +122,34 @@ def _stage_is_over(rows: Rows, canary: Canary, newest_window: Span) -> bool:
     return bool(2 * newest @ (rows.numbers("revision") >= canary.stage_revision) > newest.sum())
 
 
-def examine(comparer: Comparer, serving: Serving) -> Case:
+def assess(comparer: Comparer, serving: Serving) -> Assessment:
     """Gather the evidence on the candidate. `serving` is what is served once the canary has been judged."""
     inputs = comparer.inputs
     if inputs.is_first(serving):
-        return _examine_first(comparer, serving)
+        return _assess_first(comparer, serving)
     basis = inputs.basis if serving.live == inputs.serving.live else inputs.basis_after_canary
     backtest = None
     if basis == "refit" and not inputs.barred:
         backtest = comparer.backtest(serving, inputs.backtested)
         basis = "refit" if backtest and not backtest.objection else "backtest"
     # Variation between windows only widens the interval, so a refit that passes without it needs none.
-    is_plain = basis == "refit" and not inputs.guardrails and not serving.canary
-    result = comparer.candidate(serving, inputs.guardrails, with_variation=not is_plain)
-    if is_plain and isinstance(result, Judgement) and result.verdict == "reject":
+    skips_variation = basis == "refit" and not inputs.guardrails and not serving.canary
+    result = comparer.candidate(serving, inputs.guardrails, with_variation=not skips_variation)
+    if skips_variation and isinstance(result, Judgement) and result.verdict == "reject":
         result = comparer.candidate(serving, inputs.guardrails)
     judgement = result if isinstance(result, Judgement) else None
     is_behind = backtest and (backtest.objection or (judgement and judgement.verdict == "reject"))
     is_safe = not inputs.guardrails or (judgement and not judgement.is_suspect and not judgement.is_broken)
     if is_behind and is_safe and _leads_now(comparer, serving):
-        return Case("refit", None, [Message.of("refit_leads_now")], backtest)
+        return Assessment("refit", None, [Message.of("refit_leads_now")], backtest)
     if basis == "refit" and inputs.guardrails and (isinstance(result, Message) or result.is_suspect):
         basis = "guardrail"
 
     if isinstance(result, Message):
         messages = [] if basis == "refit" else [result]
-        return Case(basis, None, messages + _kind_of_candidate(basis, backtest, rejected=False), backtest)
+        return Assessment(
+            basis, None, messages + _kind_of_candidate(basis, backtest, rejected=False), backtest
+        )
     rejected = result.verdict == "reject"
     conclusion = None
     if basis == "refit" and not rejected:
@@ -144,7 +157,7 @@ def examine(comparer: Comparer, serving: Serving) -> Case:
     elif result.verdict == "not_enough_evidence" and serving.canary:  # it will get no more events
         conclusion = Message.of("not_proved")
     messages = result.messages(conclusion) + _kind_of_candidate(basis, backtest, rejected=rejected)
-    return Case(basis, result, messages, backtest)
+    return Assessment(basis, result, messages, backtest)
 
 
 def _leads_now(comparer: Comparer, serving: Serving) -> bool:
@@ -155,33 +168,33 @@ def _leads_now(comparer: Comparer, serving: Serving) -> bool:
     inputs = comparer.inputs
     if not inputs.newest_open or not (newest := comparer.backtest(serving, inputs.newest_open)):
         return False
-    if not (of_parts := comparer.backtest(serving, inputs.open_parts)):
+    if not (on_open_parts := comparer.backtest(serving, inputs.open_parts)):
         return False
-    [gain], worst = newest.windows, min(of_parts.windows, key=lambda gain: gain.value)
+    [gain], worst = newest.windows, min(on_open_parts.windows, key=lambda gain: gain.value)
     return bool(gain.value + worst.value > CLEAR_ERRORS * np.hypot(gain.error, worst.error))
 
 
-def decide(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome:
+def decide(inputs: GateInputs, assessment: Assessment, serving: Serving) -> CandidateOutcome:
     """Apply the gate's rules to the evidence. A model with older data than the live one is not served."""
-    outcome = _outcome_by_evidence(inputs, case, serving)
+    outcome = _outcome_by_evidence(inputs, assessment, serving)
     if inputs.behind and outcome.serving != serving:
-        messages = [*case.messages, Message.of("live_is_newer")]
+        messages = [*assessment.messages, Message.of("live_is_newer")]
         return CandidateOutcome(outcome.verdict, serving, "pass_over", messages)
-    if outcome.verdict == "promote" or (case.against_logs and outcome.verdict != "reject"):
-        return replace(outcome, messages=[*outcome.messages, *case.remarks])
+    if outcome.verdict == "promote" or (assessment.against_logs and outcome.verdict != "reject"):
+        return replace(outcome, messages=[*outcome.messages, *assessment.notes])
     return outcome
 
 
-def _examine_first(comparer: Comparer, serving: Serving) -> Case:
+def _assess_first(comparer: Comparer, serving: Serving) -> Assessment:
     """Judge a first model against the uniform policy, and against the logging policy that it replaces."""
     inputs = comparer.inputs
     result = comparer.candidate(serving, guardrails={})
     if isinstance(result, Message):
-        return Case("first_model", None, [result], remarks=[result] if inputs.history.units else [])
+        return Assessment("first_model", None, [result], notes=[result] if inputs.history.units else [])
     against_logs, on_logs = comparer.against_logs(inputs.guardrails)
     judgement = result.model_copy(update={"guardrails": against_logs.guardrails if against_logs else {}})
-    remarks = [Message.of("for_comparison"), *on_logs] if inputs.imported_rows else []
-    return Case("first_model", judgement, judgement.messages(), against_logs=against_logs, remarks=remarks)
+    notes = [Message.of("for_comparison"), *on_logs] if inputs.imported_rows else []
+    return Assessment("first_model", judgement, judgement.messages(), against_logs=against_logs, notes=notes)
 
 
 def _kind_of_candidate(basis: Basis | None, backtest: Backtest | None, *, rejected: bool) -> list[Message]:
@@ -197,8 +210,8 @@ def _kind_of_candidate(basis: Basis | None, backtest: Backtest | None, *, reject
     return [Message.of(f"backtest_{backtest.objection}", loss=backtest.loss, rows=backtest.rows)]
 
 
-def _outcome_by_evidence(inputs: GateInputs, case: Case, serving: Serving) -> CandidateOutcome:
-    judgement, evidence, against_logs = case.judgement, case.messages, case.against_logs
+def _outcome_by_evidence(inputs: GateInputs, assessment: Assessment, serving: Serving) -> CandidateOutcome:
+    judgement, evidence, against_logs = assessment.judgement, assessment.messages, assessment.against_logs
     is_suspect = bool(judgement and judgement.is_suspect)
     verdict = judgement.verdict if judgement else "not_enough_evidence"
 
@@ -223,7 +236,7 @@ def _outcome_by_evidence(inputs: GateInputs, case: Case, serving: Serving) -> Ca
         return promote("promote", Message.of("nothing_live" if inputs.is_first(serving) else "gate_off"))
     if verdict == "reject":
         return reject(*evidence)
-    if case.basis == "refit":
+    if assessment.basis == "refit":
         # Hold a refit back while a canary is on trial: it has learned the rows that judge the canary.
         canary_on_trial = serving.canary and inputs.canary_basis not in (*REFITS, "older_data")
         if canary_on_trial and not inputs.must_replace and not (judgement and judgement.comparison.low > 0):
@@ -234,7 +247,7 @@ def _outcome_by_evidence(inputs: GateInputs, case: Case, serving: Serving) -> Ca
     if inputs.must_replace and not is_suspect:
         return promote("promote_unproved", *evidence, Message.of("live_learned_erased"))
     # A learner that has done harm gets a canary in every other window at most.
-    must_skip_canary = case.basis == "withdrawal" and inputs.serving.canary
+    must_skip_canary = assessment.basis == "withdrawal" and inputs.serving.canary
     if serving.canary or must_skip_canary or inputs.had_canary or not inputs.gate.canary:
         return undecided("wait", *evidence)
     revision = inputs.serving.revision + 1

@@ -13,7 +13,7 @@ from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.jobs.evaluate.comparer import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
 from banditflow.jobs.evaluate.judgement import Judgement
-from banditflow.jobs.evaluate.rules import Case, decide, examine, review_canary
+from banditflow.jobs.evaluate.rules import Assessment, assess, decide, review_canary
 from banditflow.jobs.spec import Spec
 from banditflow.messages.message import Message
 from banditflow.store.ledger.records import Serving
@@ -54,31 +54,32 @@ class EvaluateSpec(Spec, GateInputs):
             return self._withdrawal(self.suspect, gap)
         serving, canary_judgement, canary_ruling = review_canary(comparer)
         verdict: Verdict | Literal["already_live"]
-        case, ruling, replaces = Case(), None, None
+        assessment, ruling, replaces = Assessment(), None, None
         if self.model_id == self.serving.live:
             verdict = "already_live"
             ruling = Ruling(action="keep", model_id=self.model_id, messages=[Message.of("already_live")])
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
-            undecided: Verdict = "reject" if self.canary_barred else "not_enough_evidence"
+            is_barred = self.canary_barred or self.canary_predates_change
+            undecided: Verdict = "reject" if is_barred else "not_enough_evidence"
             verdict = canary_judgement.verdict if canary_judgement else undecided
         else:
-            case = examine(comparer, serving)
-            outcome = decide(self, case, serving)
+            assessment = assess(comparer, serving)
+            outcome = decide(self, assessment, serving)
             if canary_ruling and serving.canary and not outcome.serving.canary:
                 canary_ruling = canary_ruling.model_copy(update={"action": "end_canary", "share": None})
-            if case.basis == "refit" and outcome.serving.live == self.model_id:
+            if assessment.basis == "refit" and outcome.serving.live == self.model_id:
                 replaces = serving.live
             verdict, serving, ruling = outcome.verdict, outcome.serving, outcome.ruling(self.model_id)
         return EvaluateResult(
             verdict=verdict,
             rulings=list(filter(None, (canary_ruling, ruling))),
             proposal=self._proposal(serving),
-            candidate=case.judgement,
+            candidate=assessment.judgement,
             canary=canary_judgement,
-            against_logs=case.against_logs,
+            against_logs=assessment.against_logs,
             unmeasured=self.unmeasured,
-            basis=case.basis,
-            backtest=case.backtest,
+            basis=assessment.basis,
+            backtest=assessment.backtest,
             gap=gap,
             replaces=replaces,
         )

@@ -151,7 +151,7 @@ class State(BaseModel):
         return [segment for segment in self.usable(span) if segment.join.rows]
 
     def usable_imports(self, span: Span) -> list[Import]:
-        """Return the parts of imported history that lie in `span` and are not excluded."""
+        """Return the stretches of imported history that lie in `span` and are not excluded."""
         return [
             piece
             for imported in self.imports.values()

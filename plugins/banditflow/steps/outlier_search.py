@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from banditflow.config.rewards import Rewards
 from banditflow.evaluation.outliers import Range, of_like_size, usual_range
 from banditflow.monitoring.parts import KnownParts
-from banditflow.steps.lineage import taught_range
+from banditflow.steps.lineage import learned_reward_range
 from banditflow.store.ledger.records import LOGS, Join, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import scan
@@ -24,46 +24,46 @@ EXTREMES = 200  # the rewards that are kept from each end of a batch
 
 
 @dataclass(frozen=True)
-class RewardSurvey:
-    """The range of the rewards that count in full, and the outliers beyond it."""
+class Outliers:
+    """The outliers among the rewards, and the range of those that count in full."""
 
     low: float = 0
     high: float = 0
-    outliers: tuple[float, ...] = ()
+    values: tuple[float, ...] = ()
 
     @property
     def usual(self) -> Range | None:
         """The range for a spec, which needs none unless there is an outlier."""
-        return (self.low, self.high) if self.outliers else None
+        return (self.low, self.high) if self.values else None
 
     def misjudged_by(self, store: Store, model: Model) -> str | None:
         """Say how a model weighed an extreme reward, if later rewards have shown that to be wrong."""
-        for extreme, learned in zip(model.reward_range, taught_range(store, model), strict=True):
-            if learned in self.outliers:
+        for extreme, learned in zip(model.reward_range, learned_reward_range(store, model), strict=True):
+            if learned in self.values:
                 return f"it learned a reward of {learned:,.10g}, which is an outlier"
             if extreme != learned and self.low <= extreme <= self.high:
                 return f"it took a reward of {extreme:,.10g} for an outlier, and such rewards have recurred"
         return None
 
 
-def survey_rewards(
-    store: Store, state: State, parts: Sequence[RowRange], settings: Rewards | None = None
-) -> RewardSurvey:
-    """Find the outliers in the imports among `parts`, and in every usable window up to their end."""
+def find_outliers(
+    store: Store, state: State, ranges: Sequence[RowRange], settings: Rewards | None = None
+) -> Outliers:
+    """Find the outliers in the imports among `ranges`, and in every usable window up to their end."""
     settings = settings or store.experiment.rewards
-    if settings.keeps_outliers or not parts:
-        return RewardSurvey()
+    if settings.keeps_outliers or not ranges:
+        return Outliers()
     cap = np.inf if settings.cap is None else settings.cap
-    until = Span(start=EPOCH, end=max(part.end for part in parts))
-    segments = [segment for segment in state.usable(until) if segment.join.rows]
+    until = Span(start=EPOCH, end=max(row_range.end for row_range in ranges))
+    segments = state.usable_with_rows(until)
     known = KnownParts(store.experiment.model_copy(update={"rewards": settings}), state)
-    ranges = {
+    bounds = {
         segment.join.id: _reward_range(segment.join, known.of(segment.join.id)) for segment in segments[::-1]
     }
-    extremes = {join_id: np.minimum(ends, cap) for join_id, (ends, _) in ranges.items()}
-    guessed = {join_id for join_id, (_, is_exact) in ranges.items() if not is_exact}
+    extremes = {join_id: np.minimum(ends, cap) for join_id, (ends, _) in bounds.items()}
+    inexact = {join_id for join_id, (_, is_exact) in bounds.items() if not is_exact}
     largest_first = sorted(extremes, key=lambda join_id: -np.abs(extremes[join_id]).max())
-    imports = [part.model_copy(update={"above": -1, "up_to": 1}) for part in parts if part.dataset != LOGS]
+    imports = [row_range.unsplit() for row_range in ranges if row_range.dataset != LOGS]
     by_unit = settings.credit == "equal"
     # A join's extremes may lie in a part of it that is excluded or superseded.
     partial = {segment.join.id for segment in segments if segment.span != segment.join.span}
@@ -72,7 +72,7 @@ def survey_rewards(
         return [
             end
             for join_id, ends in extremes.items()
-            if join_id not in without and join_id not in guessed
+            if join_id not in without and join_id not in inexact
             for end in set(ends)
         ]
 
@@ -87,9 +87,9 @@ def survey_rewards(
         in_rows = _extreme_rewards(store, [*windows, *dict.fromkeys(imports)], by_unit)
         rewards = np.minimum([*in_rows, *in_ledger(without=opened)], cap)
     if not len(rewards):
-        return RewardSurvey()
+        return Outliers()
     low, high = usual_range(rewards)
-    return RewardSurvey(low, high, tuple(rewards[(rewards < low) | (rewards > high)].tolist()))
+    return Outliers(low, high, tuple(rewards[(rewards < low) | (rewards > high)].tolist()))
 
 
 def _reward_range(join: Join, weights: dict[str, float]) -> tuple[Range, bool]:
@@ -98,14 +98,14 @@ def _reward_range(join: Join, weights: dict[str, float]) -> tuple[Range, bool]:
         return join.reward_range, True
     if join.total and join.total.weights == weights:
         return join.total.reward_range, True
-    reach = sum(abs(weight) * join.metrics[name][1] ** 0.5 for name, weight in weights.items())
-    return (join.reward_range[0] - reach, join.reward_range[1] + reach), False
+    spread = sum(abs(weight) * join.metrics[name][1] ** 0.5 for name, weight in weights.items())
+    return (join.reward_range[0] - spread, join.reward_range[1] + spread), False
 
 
-def _extreme_rewards(store: Store, parts: Sequence[RowRange], by_unit: bool) -> list[float]:
+def _extreme_rewards(store: Store, ranges: Sequence[RowRange], by_unit: bool) -> list[float]:
     """Return the extreme rewards. Copies of a decision, or `by_unit` of a unit's reward, count once."""
     rewards: set[tuple[str, float]] = set()
-    for batch in scan(store, parts, ["event_id", "unit_id", "reward"], with_holdout=True):
+    for batch in scan(store, ranges, ["event_id", "unit_id", "reward"], with_holdout=True):
         order = np.argsort(batch["reward"].to_numpy(), kind="stable")
         ends = batch.take(np.union1d(order[:EXTREMES], order[-EXTREMES:]))
         keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]

@@ -191,4 +191,4 @@ def test_a_model_from_a_sample_predicts_rare_revenue_at_its_true_level(rig, feat
     policy = load_model(rig.store.outputs, fit(rig).id)
     [predicted] = policy.rewards(Contexts([{"query": "hat"}], [tuple("abc")], [None]))
     assert predicted == pytest.approx(np.mean(totals, axis=0), abs=0.015)
-    assert policy.learner.model.exploration.temperature == 1  # no drift was seen
+    assert policy.learner.model.metadata.exploration.temperature == 1  # no drift was seen

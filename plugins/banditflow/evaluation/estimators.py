@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.evaluation.row_groups import variance_of_groups
+from banditflow.evaluation.variance import variance_of_groups
 
 Floats = NDArray[np.float64]
 Z_95 = 1.959963984540054

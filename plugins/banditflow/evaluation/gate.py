@@ -12,7 +12,6 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from banditflow.evaluation.row_groups import variance_of_groups
 from banditflow.evaluation.scores import (
     STANDARD_ERRORS,
     Block,
@@ -22,7 +21,7 @@ from banditflow.evaluation.scores import (
     score,
     with_served,
 )
-from banditflow.evaluation.variance import moments, variance_of_mean
+from banditflow.evaluation.variance import moments, variance_of_groups, variance_of_mean
 from banditflow.evaluation.window_variance import variance_of_windows
 from banditflow.features.arrays import Floats
 

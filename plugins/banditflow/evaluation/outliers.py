@@ -32,6 +32,10 @@ class Winsorized:
     def __call__(self, rewards: Floats) -> Floats:
         return np.clip(rewards, self.low, self.high)
 
+    def factors(self, rewards: Floats) -> Floats:
+        """Return the factor by which clipping scales each reward, to apply it to that reward's shares."""
+        return np.asarray(np.divide(self(rewards), rewards, out=np.ones(len(rewards)), where=rewards != 0))
+
 
 def winsorize(
     rewards: Floats, usual: Range | None = None, *, cap: float | None = None, known: ArrayLike = ()

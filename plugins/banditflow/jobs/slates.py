@@ -1,9 +1,10 @@
 """Turn slates into an example for each place, without the effect of position. See docs/catalogue.md."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from banditflow.evaluation.outliers import Winsorized
 from banditflow.features.arrays import Features, Floats, Indices
 from banditflow.features.selection import select_rows
 from banditflow.learners.base import Contexts, Examples
@@ -17,17 +18,16 @@ MIN_EFFECT = 0.05
 def by_place(
     contexts: Contexts,
     places: Places,
-    limit: Callable[[Floats], Floats],
+    clip: Winsorized,
     default_reward: float,
     weights: Floats,
 ) -> tuple[Examples, Floats]:
-    """Return an example for each place, and each position's effect. `limit` bounds a slate's total reward.
+    """Return an example for each place, and each position's effect. `clip` bounds a slate's total reward.
 
     Position scales how far a reward lies from `default_reward`, which a place without a reward gets.
     `weights` has the weight of each slate in a sample.
     """
-    totals = np.bincount(places.rows, places.reward).astype(float)
-    scale = np.divide(limit(totals), totals, out=np.ones(len(totals)), where=totals != 0)
+    scale = clip.factors(np.bincount(places.rows, places.reward).astype(float))
     reward = places.reward * scale[places.rows]
     weight = weights[places.rows]
     effects = position_effects(places, weight * np.abs(reward - default_reward))

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.evaluation.estimators import Floats
-from banditflow.evaluation.row_groups import variance_of_groups
-from banditflow.evaluation.scores import moments
+from banditflow.evaluation.variance import moments, variance_of_groups
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
 from banditflow.monitoring.feature_drift import input_changes

@@ -46,6 +46,7 @@ from banditflow.times import ALL_TIME, EPOCH, Span
 
 MAX_EVIDENCE_WINDOWS = 200
 EARLIER_WINDOWS = 6
+MIN_ROWS_FOR_FIGURES = 20  # on fewer, an interval is too narrow to be shown
 
 
 def run(
@@ -208,6 +209,8 @@ def figures(manifest: Manifest) -> list[str]:
     """Write each judged model's estimated reward, and its rival's, with 95% intervals."""
     result, lines = EvaluateResult.model_validate(manifest.result), []
     for judgement in filter(None, (result.canary, result.candidate)):
+        if judgement.comparison.rows < MIN_ROWS_FOR_FIGURES:
+            continue
         models = {judgement.model_id: judgement.estimates, judgement.rival: judgement.rival_estimates}
         for model_id, estimates in models.items():
             reward = _with_interval(estimates["dr"])

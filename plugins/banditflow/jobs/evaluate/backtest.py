@@ -49,11 +49,11 @@ class Backtester:
     usual: Range | None  # of the rewards, if some are outliers
     cap: float | None
 
-    def backtest(self, parts: Sequence[RowRange], pair: Pair) -> Backtest | None:
-        """Return the first model's gain over the second in each part; None if no row has a probability."""
+    def backtest(self, ranges: Sequence[RowRange], pair: Pair) -> Backtest | None:
+        """Return the first model's gain over the second in each range; None if no row has a probability."""
         windows, total = [], 0
-        for part in parts:
-            if rows := self.read([part], READ_ROWS, min_scanned=SCANNED_OF_WINDOW).having("action_prob"):
+        for row_range in ranges:
+            if rows := self.read([row_range], READ_ROWS, min_scanned=SCANNED_OF_WINDOW).having("action_prob"):
                 windows.append(Gain.of(self._scored(rows, pair)))
                 total += len(rows)
         return Backtest(rows=total, windows=windows) if windows else None
@@ -95,10 +95,10 @@ def _shortlists_apart(rows: Rows, pair: Pair) -> float:
     logged = rows.table.select(["actions", "random_actions", "catalogue_version"]).to_pydict()
     menus, counts, versions = logged.values()
     drawn = [tuple(from_json(menu)[: max(count, 1)]) for menu, count in zip(menus, counts, strict=True)]
-    if not (offer := next(filter(None, logged_menu_features(rows.files, versions, drawn)), None)):
+    if not (features := next(filter(None, logged_menu_features(rows.files, versions, drawn)), None)):
         return 0
     observations = decoded_on_demand(rows.table["observation"], rows.spill)
-    return disagreement(*pair, observations[:: len(rows) // SHORTLISTED_ROWS + 1], offer.items)
+    return disagreement(*pair, observations[:: len(rows) // SHORTLISTED_ROWS + 1], features.items)
 
 
 def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:

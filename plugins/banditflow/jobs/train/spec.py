@@ -148,7 +148,7 @@ class TrainSpec(Spec):
         if parts := rows.parts_by_place():  # clipped and corrected for position, as the rewards are
             from banditflow.jobs.train.unknown_parts import with_expected_parts  # it loads LightGBM
 
-            clipping = np.divide(clip(totals), totals, out=np.ones(len(rows)), where=totals != 0)
+            clipping = clip.factors(totals)
             parts = [values * clipping[row_of] / effect for values in parts]
             examples = with_expected_parts(examples, parts, self.training.seed, self.features)
         return examples, notes

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from banditflow.config.experiment import Experiment
-from banditflow.monitoring.summary import status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.simulation import Simulation
 from banditflow.store.rows import row_files
 from banditflow.store.store import Store
@@ -65,7 +65,12 @@ def run(loop: Simulation, *, seed: int, windows: int, events: int) -> Outcome:
         canary = result.canary["share"] if result.canary else 0
     true_lift = np.average([gain for gain, _ in gains], weights=[count for _, count in gains])
     return Outcome(
-        np.mean(rules), rewards, margins, rewards[-1] > rules[-1], status(store)["lift"], true_lift
+        np.mean(rules),
+        rewards,
+        margins,
+        rewards[-1] > rules[-1],
+        ExperimentSummary(store).as_json()["lift"],
+        true_lift,
     )
 
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from banditflow.demo import home
-from banditflow.monitoring.summary import status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.steps import deploy
 from tests.backends.aws.rig import CloudRig
 from tests.browser import fab
@@ -148,7 +148,7 @@ def test_the_list_agrees_with_the_pages_and_with_status(site, expect):
     assert names.index("right") < names.index("open_bracket") < names.index("left") < names.index("healthy")
     for state, (label, *_) in STATES.items():
         expect(line_of(page, state.__name__).locator("td").nth(1)).to_have_text(label)
-        content = status(site.rigs[state.__name__].store)
+        content = ExperimentSummary(site.rigs[state.__name__].store).as_json()
         assert content["condition"] == ("waiting" if state is states.missing_store else label.lower())
         assert bool(content["unreadable"]) == (state in (states.lost_rows, states.damaged_manifest))
         for error in content["unreadable"].values():
@@ -168,7 +168,10 @@ def test_a_proposal_links_to_its_question_and_then_says_who_answered(site, expec
     page.goto(f"{site.url}/dags/approval/plugin/learning")
     page.frame_locator("iframe").get_by_role("link", name="Required Actions").click()
     page.get_by_role("button", name="Reject").first.click()
-    eventually(lambda: page.wait_for_timeout(100) or status(rig.store)["approvals"][0]["ended"], "the answer")
+    eventually(
+        lambda: page.wait_for_timeout(100) or ExperimentSummary(rig.store).as_json()["approvals"][0]["ended"],
+        "the answer",
+    )
     page.goto(f"{site.url}/banditflow/dags/approval")
     look(page, "rejected")
     expect(page.locator("#proposal")).to_contain_text("Rejected by admin")

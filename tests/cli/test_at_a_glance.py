@@ -132,9 +132,8 @@ def test_an_exclusion_and_its_undoing_say_what_they_did(rig, three, command):
 @pytest.mark.slow
 def test_a_long_run_ends_in_a_headline_a_curve_and_a_small_table(rig, command):
     (data := rig.folder / "data.csv").write_text("x,label\n" + "1,a\n-1,b\n" * 20)
-    output = command(
-        "simulate", data, "--windows", 10, "--events", 30, "--config", rig.configure(learner="vw").config
-    )
+    rig.configure(learner="vw", sticky="1d")  # labelled rows have no unit_id
+    output = command("simulate", data, "--windows", 10, "--events", 30, "--config", rig.config)
     ending = output.partition("Regret")[0].strip().splitlines()
     assert re.fullmatch(r"The mean reward went from 0\.\d+ to [01]\.\d+ in 10 windows\.", ending[0])
     assert re.search(r"\n +1 +0\.\d+  Promote #1 *\n", output) and not AN_ID.search(output)

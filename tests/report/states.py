@@ -7,6 +7,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, train
 from banditflow.steps.options import TrainOptions
+from banditflow.store.ledger.records import Canary, Deployment
 from banditflow.times import now
 from tests.rig import HOUR, START, Rig, by_sign, hours, learn, reward
 
@@ -70,10 +71,12 @@ def reward_with_parts(rig):
 
 
 def canary(rig):
-    """The first model knows next to nothing, and the second is judged on too few rows."""
-    rig.configure(gate={"refits": "prove"})
-    rig.cycle(0, events=60, pay=lambda *_: 0.5), rig.cycle(1, events=30)
-    assert rig.state.serving.canary
+    """Model 2 has a tenth of the traffic. The gate would give a canary only on some draws of the rows."""
+    rig.cycle(FIRST), rig.serve(FIRST + 1), rig.join(hours(FIRST + 1))
+    model, at = train.run(rig.store, TrainOptions()), rig.clock.time
+    trying = Canary(model_id=model.id, share=0.1, stage=0, first_revision=2, stage_revision=2, after=at)
+    serving = rig.state.serving.model_copy(update={"revision": 2, "canary": trying})
+    rig.store.ledger.add(Deployment(serving=serving, cause="gate", owner="test", at=at))
 
 
 def dead_feed(rig):

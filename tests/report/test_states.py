@@ -12,7 +12,7 @@ from banditflow.messages.message import TEMPLATES, Message
 from banditflow.monitoring.condition import check_condition
 from banditflow.monitoring.findings import _grouped
 from banditflow.monitoring.lift.stored import FOLDER as LIFT_FOLDER
-from banditflow.monitoring.summary import ExperimentSummary, status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report import charts
 from banditflow.report.buttons import buttons
 from banditflow.report.entries import ListEntry
@@ -42,7 +42,11 @@ def marked_sections(html):
 )
 def test_all_surfaces_agree(tmp_path, state, condition, codes, marked):
     store = states.build(tmp_path, state).store
-    entry, html, content = ListEntry.of(ExperimentSummary(store)), render(store, "plotly.js"), status(store)
+    entry, html, content = (
+        ListEntry.of(ExperimentSummary(store)),
+        render(store, "plotly.js"),
+        ExperimentSummary(store).as_json(),
+    )
     assert entry.condition == content["condition"] == condition
     assert [finding.messages[0].code for finding in check_condition(store).findings] == codes
     assert entry.sentence in unescape(html)
@@ -70,7 +74,9 @@ def test_whichever_output_is_damaged_all_surfaces_name_it(tmp_path):
         content = file.read_bytes()
         file.write_bytes(content[:4] + bytes(len(content) - 12) + content[-8:])
         entry, html = ListEntry.of(ExperimentSummary(rig.store)), render(rig.store, "plotly.js")
-        assert set(marked_sections(html)) == set(status(rig.store)["unreadable"]) == marked, pattern
+        assert (
+            set(marked_sections(html)) == set(ExperimentSummary(rig.store).as_json()["unreadable"]) == marked
+        ), pattern
         assert str(file) in entry.error and entry.error in unescape(html)
         file.write_bytes(content)
 
@@ -87,7 +93,7 @@ def test_every_figure_of_the_reward_includes_its_parts(tmp_path):
     }
     assert (
         drawn["mean reward"]["y"]
-        == [window["reward"] for window in status(rig.store)["windows"]]
+        == [window["reward"] for window in ExperimentSummary(rig.store).as_json()["windows"]]
         == [*wanted, None]
     )
     assert drawn["without its parts"]["y"] == [join.mean_reward for join in summary.joins]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from banditflow import Simulation
-from banditflow.monitoring.summary import status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest, RequestError
 from banditflow.steps import deploy, train
@@ -26,7 +26,7 @@ def test_the_rule_is_served_from_the_start_with_a_share_of_exploration(rig):
     lines = ask(rig.configure(baseline={"explore": 0.06}), 2000, baseline_action="b")
     assert {(line["model_id"], *line["action_probs"]) for line in lines} == {("baseline", 0.02, 0.96, 0.02)}
     assert np.mean([line["action"] == "b" for line in lines]) == pytest.approx(0.96, abs=0.015)
-    assert status(rig.store)["live_model_id"] == "baseline"
+    assert ExperimentSummary(rig.store).as_json()["live_model_id"] == "baseline"
 
 
 @pytest.mark.parametrize(("rule", "message"), [(None, "baseline_action is missing"), ("z", "is 'z'")])

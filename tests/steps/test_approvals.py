@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from banditflow.monitoring.summary import status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report.page import render
 from banditflow.steps import approve, deploy
 from banditflow.store.ledger.actors import Actor
@@ -40,7 +40,10 @@ def recorded(rig):
 
 
 def shown(rig):
-    return [(line["state"], line["person"], line["withdrawn_by"]) for line in status(rig.store)["approvals"]]
+    return [
+        (line["state"], line["person"], line["withdrawn_by"])
+        for line in ExperimentSummary(rig.store).as_json()["approvals"]
+    ]
 
 
 @pytest.mark.parametrize(

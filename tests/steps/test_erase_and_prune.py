@@ -14,7 +14,7 @@ import pytest
 from banditflow.batch.decide import decide_table
 from banditflow.errors import ConfigError, DataError
 from banditflow.monitoring.condition import check_condition
-from banditflow.monitoring.summary import status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.report import page
 from banditflow.retention import erase, prune
 from banditflow.retention.erase_files import FileEraser
@@ -224,7 +224,10 @@ def test_prune_keeps_what_serving_a_rollback_and_the_next_run_need(rig, monkeypa
     rig.clock.time += timedelta(days=1)
     assert deploy.rollback(rig.store, None, "", "test").serving.live == lives[-2]
     rig.serve(156, 100)
-    assert learn(rig.store, hours(144, 168))[0] == "promote" and status(rig.store)["windows"]
+    assert (
+        learn(rig.store, hours(144, 168))[0] == "promote"
+        and ExperimentSummary(rig.store).as_json()["windows"]
+    )
     assert "<h1>" in page.render(rig.store, "plotly.js")
     assert lives[-1] in erase.run(rig.store, ["one who left long ago"])["models"]
 

@@ -8,7 +8,7 @@ import pytest
 
 from banditflow.errors import ConfigError, DataError, HealthError
 from banditflow.features.dense import Encoder
-from banditflow.monitoring.summary import status
+from banditflow.monitoring.summary import ExperimentSummary
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy, evaluate, train
@@ -48,7 +48,7 @@ def test_the_loop_learns(rig, learner):
         {"nothing_live": {}},
     )
     rig.cycle(1), rig.cycle(2)
-    first, *_, last = (window["reward"] for window in status(rig.store)["windows"])
+    first, *_, last = (window["reward"] for window in ExperimentSummary(rig.store).as_json()["windows"])
     assert first < 0.45 and last > 0.85
 
 
@@ -141,7 +141,7 @@ class TestTraining:
         joined_hours(rig, 1)
         with pytest.raises(DataError, match="fails its checksum"):
             fit(rig)
-        assert [job["outcome"] for job in status(rig.store)["jobs"]] == ["failed"]
+        assert [job["outcome"] for job in ExperimentSummary(rig.store).as_json()["jobs"]] == ["failed"]
 
     def test_rows_are_bounded_and_come_from_all_windows(self, rig):
         rig.configure(train={"max_rows": 300})
@@ -328,7 +328,7 @@ class TestHealth:
         rig.cycle(0), rig.cycle(1, pay=lambda *_: None)
         rig.log("rewards", [reward(f"1-{n}", second=5401) for n in range(300)], hour=2)
         rig.cycle(2)
-        assert not status(rig.store)["held_back"]
+        assert not ExperimentSummary(rig.store).as_json()["held_back"]
 
     def test_a_feed_that_never_worked(self, rig):
         joined_hours(rig, 0, pay=lambda *_: None)

@@ -15,7 +15,7 @@ from banditflow.cli.commands import app
 from banditflow.errors import ConfigError, HealthError
 from banditflow.evaluation.rulings import Ruling
 from banditflow.monitoring.condition import check_condition
-from banditflow.monitoring.summary import monitor_changes, status
+from banditflow.monitoring.summary import ExperimentSummary, monitor_changes
 from banditflow.report.page import render
 from banditflow.steps import deploy, evaluate, monitor
 from banditflow.storage.webhooks import webhook_of
@@ -188,7 +188,7 @@ def test_one_message_opens_and_one_clears_and_an_outage_only_delays_them(live, r
     for receiver.status, hour, pay in ((503, 4, lambda *_: None), (302, 5, by_sign)):
         monitor.run(joined(live, hour, pay=pay).store)
     assert (len(receiver.told), "s3cret" in caplog.text, "answered 503" in caplog.text) == (1, False, True)
-    assert status(live.store)["undelivered"] == 3
+    assert ExperimentSummary(live.store).as_json()["undelivered"] == 3
     receiver.status = 200
     monitor.run(live.store), monitor.run(live.store)
     assert receiver.told[1:] == [("overdue", "cleared"), ("no_rewards", "open"), ("no_rewards", "cleared")]

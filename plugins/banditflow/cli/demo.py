@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -51,11 +52,9 @@ def demo(
         progress(f"Replaying {windows} hours of {EVENTS:,} decisions each; after each, Airflow runs the DAG.")
         outcomes = _with_progress(replay(project, windows, catalogue=catalogue), windows)
     command, config = _command_name(), _quoted_short_path(project.config)
-    # Only labelled data has a regret.
-    shown = [outcome.summary() | ({"regret": None} if catalogue or campaign else {}) for outcome in outcomes]
     answer(
         as_json,
-        {"windows": shown, "config": str(project.config)},
+        {"windows": [outcome.summary() for outcome in outcomes], "config": str(project.config)},
         *_by_window(outcomes),
         f"See it as charts:  {command} report {config}",
         f"Ask what is live:  {command} status {config}",
@@ -90,7 +89,7 @@ def up(
             f"Airflow:      {airflow}/dags/shuttle",
             f"Model server: {server}",
             f"Experiment:   {project.config}",
-            f"To see an alarm, make the file {project.broken}. Remove it to mend the traffic.",
+            f"To see an alarm, make the file {project.broken}. Remove it to repair the traffic.",
             "The DAG runs every minute. Ctrl-C stops everything.",
         )
 
@@ -145,8 +144,7 @@ def simulate(
     outcomes = _with_progress(
         simulate_world(world, experiment, windows=windows, events=events, seed=seed), windows
     )
-    counted = outcomes[1:] or outcomes
-    regret = sum(outcome.regret for outcome in counted) / len(counted)
+    regret = fmean(outcome.regret or 0 for outcome in outcomes[1:] or outcomes)
     decisions = "decisions after the first window" if windows > 1 else "decisions"
     summary = f"Regret {regret:.4f}: the share of {decisions} that missed the best action."
     content = {"regret": regret, "windows": [outcome.summary() for outcome in outcomes]}

@@ -60,7 +60,7 @@ def lift(
 
 
 def monitor(config: ConfigPath, as_json: Json = False, check: CheckFlag = False) -> None:
-    """Judge, send an alert for each finding that has opened or cleared, and recover, as the DAG does."""
+    """Check the condition, alert on each finding that opened or cleared, and recover, as the DAG does."""
     from banditflow.monitoring.summary import monitor_changes
     from banditflow.steps import monitor as step
 

@@ -30,9 +30,9 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
     if summary.unreadable:
         yield summary.unreadable_sentence
     if summary.undelivered:
-        yield f"Alerts that the webhook has not taken: {summary.undelivered}. The log of `monitor` says why."
+        yield f"Alerts that the webhook has not indent: {summary.undelivered}. The log of `monitor` says why."
     yield from _served(summary)
-    yield from _data(summary)
+    yield from _data_notes(summary)
     if rows := [_window_row(summary, window) for window in summary.windows[-WINDOWS:]]:
         yield ""
         yield listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3))
@@ -48,7 +48,7 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
     if summary.live_since:
         yield f"{serving.live} (id {serving.live}) is live since {_when(summary.live_since, now)}."
     if freeze := summary.state.freeze:
-        yield _truncate(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_because(freeze.reason)}")
+        yield _truncate(f"Frozen since {_when(freeze.at, now)}{_by(freeze.by)}{_with_reason(freeze.reason)}")
     for last in summary.evaluations[-1:]:
         yield f"Last verdict{f', {_ago(last.at, now)}' if last.at else ''}: {last.sentence}"
     if approval := summary.proposal:
@@ -58,10 +58,10 @@ def _served(summary: ExperimentSummary) -> Iterator[str]:
             yield f"{approval.sentence} Answer under Required Actions in Airflow."
     if summary.joins:
         yield summary.lift.headline
-    yield from map(_part, summary.parts)
+    yield from map(_describe_part, summary.parts)
 
 
-def _data(summary: ExperimentSummary) -> Iterator[str]:
+def _data_notes(summary: ExperimentSummary) -> Iterator[str]:
     state = summary.state
     if not summary.joined_until:
         yield "Nothing is joined yet."
@@ -70,15 +70,15 @@ def _data(summary: ExperimentSummary) -> Iterator[str]:
     imports = [
         f"{imported.id}, {imported.rows:,} rows of {imported.file}" for imported in state.imports.values()
     ]
-    yield from _newest("Imported", imports)
-    yield from _newest(
-        "Excluded", [f"{exclusion.span}{_because(exclusion.reason)}" for exclusion in state.excluded]
+    yield from _last_few("Imported", imports)
+    yield from _last_few(
+        "Excluded", [f"{exclusion.span}{_with_reason(exclusion.reason)}" for exclusion in state.excluded]
     )
     held_back = [f"{window.span}: {', '.join(window.join.failed_checks)}" for window in summary.held_back]
-    yield from _newest("Held back", held_back)
+    yield from _last_few("Held back", held_back)
 
 
-def _part(part: PartSummary) -> str:
+def _describe_part(part: PartSummary) -> str:
     rule = f"Reward part {part.name} x {part.weight:g}, which waits {show_duration(part.wait)}"
     waiting = f"; open in {pluralize(part.open_windows, 'window')}" if part.open_windows else ""
     if part.contribution is None or not part.closed_until:
@@ -88,10 +88,10 @@ def _part(part: PartSummary) -> str:
 
 
 def _window_row(summary: ExperimentSummary, window: Segment) -> tuple[str, ...]:
-    join, remark = window.join, "excluded" if any(map(window.overlaps, summary.state.excluded)) else ""
+    join, note = window.join, "excluded" if any(map(window.overlaps, summary.state.excluded)) else ""
     mean = summary.known_parts.mean_reward(join)
     figures = f"{join.rows:,}", f"{join.matched:,}", "unknown" if mean is None else format_reward(mean)
-    return _minute(window.end), *figures, "held back" if join.failed_checks else remark
+    return _minute(window.end), *figures, "held back" if join.failed_checks else note
 
 
 def _events(summary: ExperimentSummary) -> Iterator[tuple[datetime, str]]:
@@ -100,7 +100,7 @@ def _events(summary: ExperimentSummary) -> Iterator[tuple[datetime, str]]:
     for approval in summary.approvals:
         yield approval.ended or approval.asked, approval.sentence
     for change in state.deployments:
-        yield change.at, _change(change)
+        yield change.at, _describe_change(change)
     shown = {change.evaluation_id for change in state.deployments}
     shown |= {approval.evaluation_id for approval in summary.approvals}
     for past in summary.evaluations:
@@ -117,10 +117,10 @@ def _events(summary: ExperimentSummary) -> Iterator[tuple[datetime, str]]:
             yield job.ended or job.started, f"A job {job.outcome}: {job.error or job.output}"
 
 
-def _change(change: Deployment) -> str:
+def _describe_change(change: Deployment) -> str:
     if change.rulings:
         return headline_of(change.rulings)
-    live, why = model_name(change.serving.live), _by(change.by) + _because(change.reason)
+    live, why = model_name(change.serving.live), _by(change.by) + _with_reason(change.reason)
     return {
         "start": f"Start with {live}",
         "force": f"Serve {live} by force{why}",
@@ -130,7 +130,7 @@ def _change(change: Deployment) -> str:
     }.get(change.cause, change.reason)
 
 
-def _newest(kind: str, lines: Sequence[str]) -> Iterator[str]:
+def _last_few(kind: str, lines: Sequence[str]) -> Iterator[str]:
     yield from (_truncate(f"{kind}: {line}") for line in lines[-PER_KIND:])
     if lines[:-PER_KIND]:
         yield f"  and {len(lines) - PER_KIND:,} before; --json lists them all."
@@ -140,14 +140,14 @@ def _by(actor: Actor | None) -> str:
     return f", by {actor.person}" if actor and actor.person else ""
 
 
-def _because(reason: str) -> str:
+def _with_reason(reason: str) -> str:
     return f": {reason}" if reason else ""
 
 
-def _truncate(text: str, taken: int = 0) -> str:
-    """Shorten the text to one line, of which `taken` columns are in use."""
-    line, room = " ".join(text.split()), max(console().width, 80) - taken
-    return line if len(line) <= room else f"{line[: room - 3]}..."
+def _truncate(text: str, indent: int = 0) -> str:
+    """Shorten the text to one line, which starts after `indent` columns."""
+    line, width = " ".join(text.split()), max(console().width, 80) - indent
+    return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
 def _minute(moment: datetime) -> str:

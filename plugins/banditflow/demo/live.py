@@ -8,7 +8,7 @@ import httpx
 
 from banditflow.client import token_from_environment
 from banditflow.config.experiment import Experiment
-from banditflow.demo import home as files
+from banditflow.demo.home import SHUTTLE_FILE, Home, free_port
 from banditflow.demo.replay import forget_earlier_demo
 from banditflow.demo.stack import SQLITE, Stack, postgresql
 from banditflow.demo.traffic import visit
@@ -23,17 +23,17 @@ TICKS_PER_SECOND = 4
 
 
 def run(
-    home: files.Home,
+    home: Home,
     port: int,
     database_url: str | None,
     report: Callable[[str], None],
     ready: Callable[[str, str], None],
 ) -> None:
     """Start everything, call `ready` with Airflow's and the server's address, and send traffic."""
-    files.free_port(port, "Give another --port.")
+    free_port(port, "Give another --port.")
     database = SQLITE if database_url is None else postgresql(database_url)
     home.write_project_files(
-        files.SHUTTLE_FILE.format(schedule="* * * * *", wait="2s", grace="3s", port=files.free_port())
+        SHUTTLE_FILE.format(schedule="* * * * *", wait="2s", grace="3s", port=free_port())
     )
     experiment = Experiment.load(home.config)
     server_port = _server_port(experiment, home)
@@ -55,22 +55,22 @@ def run(
         report("Stopping.")
 
 
-def _server_port(experiment: Experiment, home: files.Home) -> int:
+def _server_port(experiment: Experiment, home: Home) -> int:
     if not (url := experiment.serving.url):
-        return files.free_port()
+        return free_port()
     local = re.fullmatch(r"http://(?:127\.0\.0\.1|localhost)(?::([1-9]\d{0,4}))?", url)
     if not local or (port := int(local[1] or 80)) > 65535:
         raise ConfigError(
             f"{home.config}: serving.url is {url!r}, but `banditflow up` runs this server itself. "
             "Give one like http://127.0.0.1:8081."
         )
-    return files.free_port(
+    return free_port(
         port, f"If `banditflow up` runs already, stop it; else change serving.url in {home.config}."
     )
 
 
 def _send_traffic(
-    home: files.Home, stack: Stack, client: httpx.Client, store: Store, report: Callable[[str], None]
+    home: Home, stack: Stack, client: httpx.Client, store: Store, report: Callable[[str], None]
 ) -> None:
     world = World(SHUTTLE, seed=int(now().timestamp()))
     minute = now().replace(second=0, microsecond=0)
@@ -96,11 +96,11 @@ def _send_traffic(
             if str(error) != last_error:
                 last_error = str(error)
                 report(last_error)
-        for evaluation in store.ledger.state().evaluations.values():
+        state = store.ledger.state()
+        for evaluation in state.evaluations.values():
             if evaluation.id not in reported_ids:
-                reported_ids.add(evaluation.id)
                 report(f"  {store.numbered(evaluation.sentence)}")
-        for alert in store.ledger.state().alerts.values():
+        for alert in state.alerts.values():
             if alert.id not in reported_ids:
-                reported_ids.add(alert.id)
                 report(f"  {message(store, alert)['text']}")
+        reported_ids.update(state.evaluations, state.alerts)

@@ -69,7 +69,8 @@ def replay(home: Home, windows: int, *, catalogue: bool = False) -> Iterator[Win
                 start + HOUR,
                 clock=start + HOUR + experiment.rewards.delay if catalogue else None,
             )
-            yield _latest_outcome(store, total_reward / EVENTS)
+            reward = total_reward / EVENTS
+            yield _latest_outcome(store, reward, None if catalogue else 1 - reward)
     # Remove `serving` from the file, or `status` would report the stopped server as an outage.
     home.config.write_text(re.sub(r"(?m)^serving:.*\n( .*\n)*", "", home.config.read_text()))
 
@@ -111,7 +112,7 @@ def replay_campaign(home: Home, days: int) -> Iterator[WindowOutcome]:
                 pending_results.append(send(window.end))
             margin, coupon_share = pending_results.pop(0)
             run_dag("campaign", window.end, clock=window.end + experiment.rewards.delay)
-            yield _latest_outcome(store, margin, f"{coupon_share:.1%} got a coupon. ")
+            yield _latest_outcome(store, margin, None, f"{coupon_share:.1%} got a coupon. ")
 
 
 @contextmanager
@@ -144,15 +145,14 @@ def forget_earlier_demo(store: Store) -> None:
         file.unlink()
 
 
-def _latest_outcome(store: Store, reward: float, remark: str = "") -> WindowOutcome:
+def _latest_outcome(store: Store, reward: float, regret: float | None, note: str = "") -> WindowOutcome:
     state = store.ledger.state()
     evaluation = list(state.evaluations.values())[-1]
-    headline = state.numbered(evaluation.headline)
     return WindowOutcome(
         reward=reward,
-        regret=1 - reward,
+        regret=regret,
         verdict=evaluation.verdict,
-        sentence=remark + evaluation.sentence,
+        sentence=note + evaluation.sentence,
         live_model_id=state.serving.live,
-        headline=headline,
+        headline=state.numbered(evaluation.headline),
     )

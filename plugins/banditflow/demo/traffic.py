@@ -39,7 +39,7 @@ _SENT = "select unit_id, segment, action from sends join customers on id = unit_
 
 
 class Shop:
-    """An invented shop. Visitors click on what suits their taste, and buy some of that later."""
+    """An invented shop. Visitors click on what they prefer, and buy some of that later."""
 
     def __init__(self, file: Path, seed: int) -> None:
         random = self._random = np.random.default_rng(seed)
@@ -47,7 +47,9 @@ class Shop:
         self._quality = random.normal(0, 0.5, len(self._items))
         self._prices = random.integers(10, 60, len(self._items))
         self._stock = random.choice([0, 40], len(self._items), p=[0.3, 0.7])
-        self._tastes = [(str(random.choice(TOPICS)), str(random.choice(STYLES))) for _ in range(VISITORS)]
+        self._preferences = [
+            (str(random.choice(TOPICS)), str(random.choice(STYLES))) for _ in range(VISITORS)
+        ]
         self._purchases: list[tuple[datetime, str, int]] = []  # a heap of their times, event ids and items
         self.update_catalogue()
 
@@ -66,12 +68,12 @@ class Shop:
         """Report the purchases that are due, and then show a page to a visitor. Return the reward of both."""
         revenue = 0
         while self._purchases and self._purchases[0][0] <= now:
-            _, bought_after, item = heapq.heappop(self._purchases)
+            _, purchase_event_id, item = heapq.heappop(self._purchases)
             revenue += (price := int(self._prices[item]))
-            _post(client, "/reward", event_id=bought_after, reward=price, metric="purchase", action=item)
+            _post(client, "/reward", event_id=purchase_event_id, reward=price, metric="purchase", action=item)
         visitor = int(self._random.integers(VISITORS))
         # The favourite style shows only by the visitor's id.
-        observation = {"visitor": f"v{visitor}", "search": f"something for {self._tastes[visitor][0]}"}
+        observation = {"visitor": f"v{visitor}", "search": f"something for {self._preferences[visitor][0]}"}
         answer = _post(client, "/decide", event_id=event_id, observation=observation, slots=SLOTS)
         for item in (clicked := self._clicks(visitor, [int(place["action"]) for place in answer["slate"]])):
             _post(client, "/reward", event_id=event_id, reward=1, action=item)
@@ -82,11 +84,11 @@ class Shop:
         return len(clicked) + PURCHASE_WEIGHT * revenue
 
     def _clicks(self, visitor: int, slate: list[int]) -> list[int]:
-        topic, style = self._tastes[visitor]
-        appeal = [
+        topic, style = self._preferences[visitor]
+        scores = [
             self._quality[n] + 2.5 * (topic in self._items[n]) + (style in self._items[n]) for n in slate
         ]
-        chances = np.array(EXAMINATION_RATES[: len(slate)]) / (1 + np.exp(3 - np.array(appeal)))
+        chances = np.array(EXAMINATION_RATES[: len(slate)]) / (1 + np.exp(3 - np.array(scores)))
         return [item for item, chance in zip(slate, chances, strict=True) if self._random.random() < chance]
 
 

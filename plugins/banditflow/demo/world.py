@@ -74,7 +74,7 @@ class WindowOutcome:
     """How one window of a demo or a simulation went."""
 
     reward: float
-    regret: float  # the share of decisions that missed the best action
+    regret: float | None  # the share of decisions that missed the best action, if labels say which that is
     verdict: str | None
     sentence: str
     live_model_id: str | None  # after the window's run
@@ -89,7 +89,8 @@ def simulate(
     world: World, experiment: Experiment, *, windows: int, events: int, seed: int
 ) -> Iterator[WindowOutcome]:
     """Run an experiment's settings on the world's actions, except settings that labels cannot serve."""
-    overrides: dict[str, Any] = {"catalogue": None, "baseline": None, "max_share": {}, "guardrails": {}}
+    overrides: dict[str, Any] = dict.fromkeys(("catalogue", "baseline", "sticky"))
+    overrides |= {"max_share": {}, "guardrails": {}}
     on_alarm = "alert" if experiment.monitor.on_alarm == "baseline" else experiment.monitor.on_alarm
     overrides["monitor"] = experiment.monitor.model_copy(update={"on_alarm": on_alarm})
     with Simulation(experiment.model_copy(update={"actions": tuple(world.actions), **overrides})) as loop:

@@ -18,7 +18,7 @@ from banditflow.store.store import Store
 from banditflow.times import from_ms, show_time
 
 ConditionName = Literal["ok", "waiting", "retired", "warning", "alarm"]
-# For metrics.
+# The numbers that metrics report.
 CONDITION_CODES: dict[ConditionName, int] = {"ok": 0, "waiting": 1, "retired": 1, "warning": 2, "alarm": 3}
 SERVER_TIMEOUT_SECONDS = 5
 RELOAD_GRACE = timedelta(minutes=1)  # for a server to load a new revision
@@ -78,8 +78,8 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
         findings.append(_dated_finding(store, state, "model", "alarm", fault))
     if not store.sees_catalogue:  # so repeat what the monitor last saw
         findings += [finding for finding in state.findings.values() if finding.kind == "catalogue"]
-    elif live_checks and (trouble := _catalogue_fault(store)):
-        findings.append(_dated_finding(store, state, "catalogue", *trouble))
+    elif live_checks and (catalogue_fault := _catalogue_fault(store)):
+        findings.append(_dated_finding(store, state, "catalogue", *catalogue_fault))
     findings += erasure
     if live_checks and not state.length and store.root.is_local and not store.root.exists():
         missing = str(Message.of("store_missing", store=str(store.root)))

@@ -254,11 +254,6 @@ def read_summary(store: Store, condition: Condition) -> ExperimentSummary:
     return ExperimentSummary(store, replace(condition, state=condition.state or store.ledger.state()))
 
 
-def status(store: Store) -> dict[str, Any]:
-    """Return what `status --json` prints."""
-    return read_summary(store, check_condition(store)).as_json()
-
-
 def monitor_changes(store: Store, condition: Condition) -> list[dict[str, Any]]:
     """Return the deployments that the monitor has made since it checked this condition."""
     if not condition.state:

@@ -75,6 +75,7 @@ def _paths_in(observations: FeatureColumns | list[Any]) -> Iterator[str]:
 
 
 def _paths(features: dict[str, Any], prefix: str) -> Iterator[str]:
+    """Yield dotted paths. Unlike in `features.paths.leaves`, an empty object counts, as a null does."""
     for key, value in features.items():
         if value and isinstance(value, dict):
             yield from _paths(value, f"{prefix}{key}.")

@@ -5,12 +5,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import (
-    ConfigPath,
-    Json,
-    answer,
-    open_store,
-)
+from banditflow.cli.common import ConfigPath, Json, answer, open_store
 
 
 def serve(

@@ -21,7 +21,6 @@ from banditflow.serving.engine import Engine
 from banditflow.serving.metrics import Metrics
 from banditflow.serving.reloading import EngineReloader
 from banditflow.serving.requests import DecisionRequest, RequestError, parse_json, validated
-from banditflow.serving.spool import SpoolFullError
 from banditflow.store.machine import absolute_with_links, load_for_deciding
 from banditflow.store.store import Store
 
@@ -140,20 +139,12 @@ def _finish(reloader: EngineReloader[Engine], pending: deque[dict[str, Any]]) ->
     if pending and (engine := reloader.engine):
         with suppress(OSError, BanditflowError):
             while pending:
-                _log_unless_refused(engine, pending[0])
+                for refused in engine.rewards([pending[0]]):  # singly, to fill what room the spool has
+                    RefusedReport(pending[0], refused["detail"]).log()
                 pending.popleft()
             engine.spool.ship()
     if pending:
         log.error(_NEVER_LOGGED, len(pending))
-
-
-def _log_unless_refused(engine: Engine, report: dict[str, Any]) -> None:
-    try:
-        engine.reward(report)
-    except SpoolFullError:
-        raise
-    except RequestError as error:
-        RefusedReport(report, str(error)).log()
 
 
 def _after_fork() -> None:

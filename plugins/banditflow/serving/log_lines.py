@@ -44,13 +44,12 @@ def line_columns(
         "unit_id": requests.unit_ids,
         "holdout": holdout,
         "sample_prob": list(map(sample_prob, requests.event_ids)),
+        "revision": [revision] * count,
     }
     if requests.catalogue_version:
         lines["random_actions"] = [request.random_actions for request in requests.resolved]
         lines["passed_over"] = [request.passed_over or None for request in requests.resolved]
         lines["baseline_action"] = list(map(_rule_as_served, requests.baseline_actions, requests.resolved))
-    lines["revision"] = [revision] * count
-    if requests.catalogue_version:
         lines["catalogue_version"] = [requests.catalogue_version] * count
     return lines
 

@@ -18,8 +18,7 @@ from pydantic import (
     StrictInt,
     StrictStr,
     ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -70,21 +69,6 @@ def _within_limits(features: list[Any] | dict[str, Any]) -> list[Any] | dict[str
     raise ValueError(f"nest features at most {MAX_DEPTH} deep")
 
 
-def _check_name_length(name: int | str) -> int | str:
-    if not 1 <= len(str(name)) <= MAX_NAME:
-        raise ValueError(f"use 1 to {MAX_NAME} characters")
-    return name
-
-
-def _validate_menu(names: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Accept a list of valid strings in one pass, which is quicker than validating each name."""
-    if type(names) is list and 0 < len(names) <= MAX_ACTIONS and set(map(type, names)) == {str}:
-        lengths = sorted(map(len, names))
-        if lengths[0] and lengths[-1] <= MAX_NAME:
-            return names.copy()
-    return validate(names)
-
-
 def _read_timestamp(value: object) -> float | datetime:
     """Return epoch seconds, or a time without a zone, which is later read in the experiment's zone."""
     try:
@@ -106,14 +90,14 @@ def _with_message(message: str) -> GetPydanticSchema:
 Features = Annotated[
     list[Any] | dict[str, Any], _with_message("give an array or an object"), AfterValidator(_within_limits)
 ]
-Name = Annotated[
-    StrictStr | StrictInt, _with_message("give text or a whole number"), AfterValidator(_check_name_length)
+_Text = Annotated[StrictStr, Field(min_length=1, max_length=MAX_NAME)]
+_Number = Annotated[
+    StrictInt, Field(gt=-(10 ** (MAX_NAME - 1)), lt=10**MAX_NAME), WithJsonSchema({"type": "integer"})
 ]
-BaselineAction = Annotated[
-    Name | Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)],
-    _with_message(f"give text of 1 to {MAX_NAME} characters or a whole number; with slots, a list of them"),
-]
-Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS), WrapValidator(_validate_menu)]
+_NAME_ADVICE = f"give text of 1 to {MAX_NAME} characters or a whole number"
+Name = Annotated[_Text | _Number, _with_message(_NAME_ADVICE)]
+Menu = Annotated[list[Name], Field(min_length=1, max_length=MAX_ACTIONS)]
+BaselineAction = Annotated[Name | Menu, _with_message(f"{_NAME_ADVICE}; with slots, a list of them")]
 Timestamp = Annotated[
     float | datetime, PlainValidator(_read_timestamp, json_schema_input_type=float | datetime)
 ]

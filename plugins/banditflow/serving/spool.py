@@ -26,14 +26,8 @@ from banditflow.store.machine import SPOOLS, KnownStore, spool_folder, spool_fol
 from banditflow.store.store import Store
 
 FILE_BYTES = 16 * 2**20
+_CANNOT_LOG = "Nothing can be logged, so requests are refused: the spool"
 _LOCKED_FILES: WeakSet[FileIO] = WeakSet()
-
-
-class SpoolFullError(RequestError):
-    """The spool cannot take a line, so its request is refused."""
-
-    def __init__(self, why: str) -> None:
-        super().__init__(f"Nothing can be logged, so requests are refused: {why}", 503)
 
 
 class _OpenFile(NamedTuple):
@@ -70,14 +64,12 @@ class Spool:
         content = encode(lines)
         with self._lock:
             if self.size + len(content) > self.limit:
-                raise SpoolFullError(
-                    f"the spool is full, at {self.size / 2**20:.1f} MiB. "
-                    "Bring the store back, or raise serving.spool_mb."
-                )
+                advice = "Bring the store back, or raise serving.spool_mb."
+                raise RequestError(f"{_CANNOT_LOG} is full, at {self.size / 2**20:.1f} MiB. {advice}", 503)
             try:
                 self._append(role, lines, content)
             except OSError as error:
-                raise SpoolFullError(f"the spool cannot be written ({error.strerror}).") from error
+                raise RequestError(f"{_CANNOT_LOG} cannot be written ({error.strerror}).", 503) from error
             self.size += len(content)
 
     def measure(self) -> int:

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import re
-import shutil
 import time
 import uuid
 from contextlib import suppress
@@ -175,23 +174,18 @@ def load_for_deciding(file: Path, port: int | None = None) -> Experiment:
     if "://" in experiment.store:
         return experiment
     as_written, path = read_yaml(file)["store"], _RELEASE_FOLDER.sub("*", str(absolute_with_links(file)))
-    records = []
     for identity in (path, port) if port and experiment.sticky else (path,):
-        record = Location.of(f"{_all_spools()}/stores-{digest([experiment.name, as_written, identity])}")
-        with suppress(OSError):  # this user may have no home folder
-            used = (record.read() or b"").decode().splitlines()
-            if experiment.store not in used:
-                records.append((record, used))
-    for _, used in records:
-        if used and not _may_replace(used[-1], Store(experiment)):
-            raise ConfigError(
-                f"store is {as_written!r}, which has moved with the file from {used[-1]} to "
-                f"{experiment.store}. The models and any sticky actions would be left behind, so give the "
-                "old store's absolute path. If this is another project, or should start afresh, run "
-                f"`banditflow accept-store {file}` once."
-            )
-    for record, used in records:
-        with suppress(OSError):
+        with suppress(OSError):  # this user may not write there
+            record = Location.of(f"{_all_spools()}/stores-{digest([experiment.name, as_written, identity])}")
+            if experiment.store in (used := (record.read() or b"").decode().splitlines()):
+                continue
+            if used and not _may_replace(used[-1], Store(experiment)):
+                raise ConfigError(
+                    f"store is {as_written!r}, which has moved with the file from {used[-1]} to "
+                    f"{experiment.store}. The models and any sticky actions would be left behind, so give "
+                    "the old store's absolute path. If this is another project, or should start afresh, run "
+                    f"`banditflow accept-store {file}` once."
+                )
             record.replace("\n".join([*used, experiment.store]).encode())
     return experiment
 
@@ -216,8 +210,7 @@ def accept_store(store: Store) -> None:
     folder = spool_folder(store)
     for record in folder.glob("known-*"):
         record.unlink()
-    with suppress(FileNotFoundError):
-        shutil.rmtree(folder / LAST_GOOD)
+    Location.of(str(folder / LAST_GOOD)).remove_tree()
     MachineMemory(store).file("length").remove()
     try:  # Airflow's Variables are out of a command's reach, so its tasks look for this file
         (store.root / ACCEPTED).replace(b"%d" % time.time_ns())

@@ -95,14 +95,11 @@ class _RunningBatch:
 
         return StoredBatch(self.store, self.store.outputs.get(self.split["batch_id"]), self.attempt)
 
-    def shards(self, partitions: int) -> Shards:
-        """Return what a task is mapped over, if it has so many partitions to do."""
-        return _shards(min(self.split["shards"], partitions))
 
-
-def _shards(count: int) -> Shards:
-    """Return at least one shard, since Airflow would skip a task that has none, and all that follow it."""
-    return [{"number": number, "of": count or 1} for number in range(count or 1)]
+def _shards(limit: int, partitions: int) -> Shards:
+    """Return what a task is mapped over. Without a shard, Airflow would skip it and all later tasks."""
+    count = max(min(limit, partitions), 1)
+    return [{"number": number, "of": count} for number in range(count)]
 
 
 class SplitBatchOperator(BatchTask):
@@ -134,12 +131,11 @@ class SplitBatchOperator(BatchTask):
         except BaseException:
             attempt.remove_work()
             raise
+        plan = result.plan
         summary: Summary = {"store": str(store.root), "batch_id": batch_id, "attempt": attempt.id}
-        summary |= {"name": options.name, "contexts": result.plan and result.plan.contexts}
+        summary |= {"name": options.name, "contexts": plan and plan.contexts}
         task.instance.xcom_push("batch", summary | {"shards": self.shards, "report": result.report()})
-        return _shards(
-            min(self.shards, len(result.plan.parts)) if result.plan and store.experiment.max_share else 1
-        )
+        return _shards(self.shards, len(plan.parts) if plan and store.experiment.max_share else 0)
 
 
 class _AfterSplitTask(ExperimentTask):
@@ -193,9 +189,9 @@ class DrawBatchOperator(_AfterSplitTask):
     def execute(self, context: Context) -> Shards:
         batch = _RunningBatch(self.config, context, self.split)
         if not batch.planned:
-            return batch.shards(0)
+            return _shards(1, 0)
         batch.planned.draw()
-        return batch.shards(len(batch.planned.plan.parts))
+        return _shards(batch.split["shards"], len(batch.planned.plan.parts))
 
 
 class DecideShardOperator(_ShardTask):
@@ -238,7 +234,7 @@ class WriteBatchOperator(BatchTask):
         batch.task.instance.xcom_push(
             "report", write_output(stored, self.options(batch.task), split["report"])
         )
-        return batch.shards(0 if stored.is_logged else len(stored.partitions))
+        return _shards(batch.split["shards"], 0 if stored.is_logged else len(stored.partitions))
 
 
 class LogShardOperator(_ShardTask):

@@ -33,10 +33,10 @@ if TYPE_CHECKING:  # for editors and type checkers, to which `as` marks a name a
     from banditflow.learners.base import Examples as Examples
     from banditflow.learners.base import Learner as Learner
     from banditflow.monitoring.lift.result import Lift as Lift
+    from banditflow.serving.export import ExportedModel as ExportedModel
     from banditflow.serving.local_client import LocalClient as LocalClient
     from banditflow.simulation import Simulation as Simulation
     from banditflow.simulation import WindowResult as WindowResult
-    from banditflow.store.export import ExportedModel as ExportedModel
 
 _MODULES = {
     "continual_learning_dag": "airflow.dag",
@@ -56,7 +56,7 @@ _MODULES = {
     "Contexts": "learners.base",
     "Examples": "learners.base",
     "Encoder": "features.dense",
-    "ExportedModel": "store.export",
+    "ExportedModel": "serving.export",
     "Client": "client",
     "Decision": "client",
     "LocalClient": "serving.local_client",

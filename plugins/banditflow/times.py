@@ -23,7 +23,7 @@ FOREVER = datetime(9000, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
 DAY_MS = 86_400_000
 MAX_DURATION = timedelta(days=3660)
-# The formats of a time. logs/time_scan.py reads the same ones in SQL.
+# The formats of a time. logs/time_sql.py reads the same ones in SQL.
 # A number's size tells its unit: the range of each unit, and its milliseconds. The gaps between the ranges
 # hold counters and digits such as 202603011400, which are refused.
 EPOCH_UNITS = ((1e8, 1e11, 1000), (3e11, 1e13, 1), (3e14, 1e16, 1e-3), (3e17, 1e19, 1e-6))

@@ -85,9 +85,9 @@ def test_a_join_reads_no_file_of_other_days(rig, monkeypatch):
     rig.configure(logs=LOGS)
     for day in range(-10, 10):
         show(rig, day, [day])
-    read, line_arrays = [], lines.line_arrays
+    read = []
     monkeypatch.setattr(
-        lines, "line_arrays", lambda file, *more: read.append(file.path) or line_arrays(file, *more)
+        lines, "table_lines", lambda file, *more: read.append(file.path) or table_lines(file, *more)
     )
     assert list(rig.rows(rig.join(hours(0)))) == ["0"]
     assert len(set(read)) == 4  # the days from which a file could arrive, once, for their times
@@ -162,10 +162,10 @@ def test_sparks_times_are_in_utc_even_after_an_erasure(rig):
         file.write_table(table)
         file.add_key_value_metadata({"org.apache.spark.version": "3.5.1"})
     assert earned(rig) == ({"1001": 3, "1002": 4}, 0)
-    before = list(table_lines(Location.of(str(path)), "rewards", LogFormat(by_unit=True)))
+    [(_, before)] = table_lines(Location.of(str(path)), "rewards", LogFormat(by_unit=True))
     erase.run(rig.store, ["1002"])
-    after = list(table_lines(Location.of(str(path)), "rewards", LogFormat(by_unit=True)))
-    assert after == [before[0][:1]]
+    [(_, after)] = table_lines(Location.of(str(path)), "rewards", LogFormat(by_unit=True))
+    assert after == before[:1]
 
 
 @pytest.mark.slow

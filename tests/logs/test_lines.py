@@ -16,10 +16,8 @@ def test_small_files_share_batches_and_each_line_keeps_its_place(tmp_path, monke
         size = (path := tmp_path / f"{number}.jsonl").write_bytes(b"\n".join(texts))
         sources[number] = lines.LogSource(Location.of(str(path)), size, "decisions", True)
         written += [(number, place, line) for place, line in enumerate(texts, 1)]
-    sizes, gather = [], lines._gathered
-    monkeypatch.setattr(
-        lines, "_gathered", lambda batches: (sizes.append(len(b)) or b for b in gather(batches))
-    )
+    sizes, merge = [], lines._merged
+    monkeypatch.setattr(lines, "_merged", lambda batches: (sizes.append(len(b)) or b for b in merge(batches)))
     with database() as connection, lines.log_lines(connection, sources, LogFormat()):
         assert connection.sql("SELECT file, line, raw FROM log_lines ORDER BY ALL").fetchall() == written
     assert len(sizes) < len(sources) / 4

@@ -123,7 +123,8 @@ def test_typed_cells_are_the_same_features_in_batches_imports_and_logs(rig):
     done = decide(rig, contexts="c.parquet")
     [decided] = (line for line in logged(rig, "decisions") if line["event_id"] == "e")
     [imported] = rows_of(rig, bring(rig, path)[0])
-    [[(_, line)]] = table_lines(rig.store.locate(str(path)), "decisions", LogFormat())
+    [(_, lines)] = table_lines(rig.store.locate(str(path)), "decisions", LogFormat())
+    [line] = lines.to_pylist()
     assert decided["observation"] == meant
     assert json.loads(imported["observation"]) == json.loads(line)["observation"] == meant
     assert done["unused_columns"] == ["timestamp", "action", "action_prob", "reward"]

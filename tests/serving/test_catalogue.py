@@ -12,11 +12,11 @@ from banditflow.batch.decide import decide_table
 from banditflow.errors import BanditflowError, DataError
 from banditflow.monitoring.condition import check_condition
 from banditflow.serving.decider import Decider
+from banditflow.serving.export import export
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import train
 from banditflow.steps.options import TrainOptions
 from banditflow.store.catalogues import Catalogue
-from banditflow.store.export import export
 from banditflow.store.machine import spool_folder
 from banditflow.store.reading import read_rows
 from banditflow.store.rows import RowRange

@@ -20,6 +20,7 @@ from banditflow.learners.policy import ModelPolicy
 from banditflow.retention import prune
 from banditflow.serving import slates
 from banditflow.serving.decider import Decider
+from banditflow.serving.export import export
 from banditflow.serving.requests import DecisionRequest
 from banditflow.store.catalogues import (
     Catalogue,
@@ -27,7 +28,6 @@ from banditflow.store.catalogues import (
     logged_menu_features,
     old_read_results,
 )
-from banditflow.store.export import export
 from banditflow.store.ledger.records import Canary, Serving
 from banditflow.store.models import load_model
 from tests.rig import banditflow, hours, learn

@@ -12,8 +12,8 @@ from pydantic_core import to_json
 
 from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
+from banditflow.storage.arrays import to_array, to_json_objects
 from banditflow.tables import vectorized
-from banditflow.tables.arrays import to_array, to_json_objects
 from banditflow.tables.small import read_ids
 from tests.tables.tables import faults, fields, save, table
 

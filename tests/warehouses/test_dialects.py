@@ -81,8 +81,8 @@ def test_sql_server_and_odbc_get_statements_of_their_own():
     server.hook.get_conn = lambda: SimpleNamespace(cursor=lambda: cursor, commit=list, close=list)
     server.create("dbo.sends", pa.schema({"id": pa.string(), "at": pa.timestamp("s")}), ["id"])
     assert statements[0].endswith("EXEC('CREATE TABLE [dbo].[sends] ([id] NVARCHAR(2000), [at] DATETIME2)')")
-    assert "'2025-03-01 00:00:00+00:00' AS DATETIMEOFFSET" in server.instant(START)
-    assert database("odbc").instant(START) == "{ts '2025-03-01 00:00:00'}"
+    assert "'2025-03-01 00:00:00+00:00' AS DATETIMEOFFSET" in server.time_literal(START)
+    assert database("odbc").time_literal(START) == "{ts '2025-03-01 00:00:00'}"
 
 
 def test_rows_that_a_database_drops_in_silence_are_an_error(tmp_path):

@@ -14,12 +14,12 @@ from airflow.sdk.exceptions import AirflowException, AirflowNotFoundException
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
 from banditflow.storage.session import Session
-from banditflow.storage.sql.warehouse import Warehouse
 from banditflow.times import Clock, now
 
 if TYPE_CHECKING:
     from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
 
+    from banditflow.storage.sql.warehouse import Warehouse
     from banditflow.store.store import Store
 
 _S3_SETTINGS = ("proxies", "proxies_config", "client_cert", "s3", "retries", "signature_version")
@@ -40,7 +40,7 @@ class ConnectionSession(Session):
             self._clients["ray"] = _ray_client(connection)
         return self._clients["ray"]
 
-    def warehouse(self, connection: str) -> Warehouse:
+    def warehouse(self, connection: str) -> "Warehouse":
         return open_warehouse(connection)
 
     def _connection_text(self, connection: str, setting: str) -> str:
@@ -82,9 +82,11 @@ def _get_connection(name: str, setting: str) -> Connection:
         raise ConfigError(f"{setting} is {name!r}, but Airflow has no such connection.") from None
 
 
-def open_warehouse(name: str) -> Warehouse:
+def open_warehouse(name: str) -> "Warehouse":
     """Open the SQL database of the connection with this name."""
     from airflow.providers.common.sql.hooks.sql import DbApiHook
+
+    from banditflow.storage.sql.warehouse import Warehouse
 
     connection = _get_connection(name, "A query's or a table's connection")
     try:

@@ -18,7 +18,7 @@ from banditflow.serving.decider import Decider
 from banditflow.serving.log_lines import NULLABLE, Line, LineColumns
 from banditflow.serving.requests import DecisionRequest, RequestError, validated
 from banditflow.serving.resolved_request import RequestColumns
-from banditflow.tables.arrays import JSON, to_array, to_json_objects
+from banditflow.storage.arrays import JSON, to_array, to_json_objects
 from banditflow.values import SCALARS
 
 _to_json = partial(to_json, inf_nan_mode="null")

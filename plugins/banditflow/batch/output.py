@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from banditflow.serving.log_lines import LineColumns
-from banditflow.tables.arrays import JSON, as_bytes, only_where, rows_where, to_json_objects, to_json_texts
+from banditflow.storage.arrays import JSON, as_bytes, only_where, rows_where, to_json_objects, to_json_texts
 from banditflow.tables.cells import as_number
 
 SUFFIXES = (".csv", ".jsonl", ".parquet")

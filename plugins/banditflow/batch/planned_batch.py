@@ -28,6 +28,7 @@ from banditflow.serving.draws import PlannedRows
 from banditflow.serving.log_lines import LineColumns, encode
 from banditflow.serving.resolved_request import RequestColumns
 from banditflow.serving.sticky import StickyDecider
+from banditflow.storage.arrays import as_bytes, rows_where
 from banditflow.storage.digests import digest
 from banditflow.store.batch_limits import BatchLimits
 from banditflow.store.catalogues import Catalogue
@@ -35,7 +36,6 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import erased_rows
 from banditflow.store.outputs import Manifest
 from banditflow.store.store import Store
-from banditflow.tables.arrays import as_bytes, rows_where
 from banditflow.times import to_ms
 
 log = logging.getLogger(__name__)

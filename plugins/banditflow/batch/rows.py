@@ -19,8 +19,8 @@ from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
 from banditflow.schema import MAX_ACTIONS
 from banditflow.serving.requests import MAX_FEATURES, DecisionRequest, RequestError, validated
+from banditflow.storage.arrays import JSON, as_bytes, rows_where, to_array, to_json_objects
 from banditflow.storage.duckdb_engine import database, one_thread
-from banditflow.tables.arrays import JSON, as_bytes, rows_where, to_array, to_json_objects
 from banditflow.tables.chunks import Chunk
 from banditflow.tables.feature_summary import FeatureSummary
 from banditflow.tables.mapping import MappedTable
@@ -176,12 +176,12 @@ class CheckedRows:
 
 def earlier_digests(table: MappedTable, slots: int | None) -> Iterator[str]:
     """After a pass, yield the other digests that a stored batch of this table may have."""
-    for reading in table.earlier_readings():
+    for earlier in table.earlier_versions():
         content = hashlib.sha256()
         try:
-            for chunk in reading.valid_chunks():
+            for chunk in earlier.valid_chunks():
                 content.update(_digested(_request_fields(chunk, slots)))
-        except (DataError, PydanticSerializationError):  # so no batch was decided from that reading
+        except (DataError, PydanticSerializationError):  # so no batch was decided by those rules
             continue
         yield content.hexdigest()
 

@@ -174,7 +174,7 @@ class StoredBatch:
         return self._store.root / self._manifest.path(f"{partition:012d}.jsonl")
 
     def _in_logs(self, partition: int) -> Location:
-        return self._store.logs.written("decisions") / self._log_name(partition)
+        return self._store.logs.server_location("decisions") / self._log_name(partition)
 
     def _lines(self, partition: int) -> bytes:
         """Return a partition's lines, from the batch's folder or else the logs, without erased units."""

@@ -16,15 +16,15 @@ from rich.table import Table
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import parse_columns
 from banditflow.config.section import parse_location
-from banditflow.errors import BanditflowError, ConfigError, DataError, explain_missing_dependency
+from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.formatting import escape_controls, for_terminal, number_models_by, truncated_list
 from banditflow.storage.session import Session
-from banditflow.storage.sql.warehouse import Warehouse
 from banditflow.store.ledger.actors import Actor
 
 if TYPE_CHECKING:
     from banditflow.backends.runner import Runner
     from banditflow.storage.location import Location
+    from banditflow.storage.sql.warehouse import Warehouse
     from banditflow.store.store import Store
 
 
@@ -163,22 +163,10 @@ def local_runner(config: Path) -> tuple["Store", "Runner"]:
     return store, Runner(store)
 
 
-class _CommandWarehouse(Warehouse):
-    """Turns a driver's error into a message. A task lets it through instead, so that Airflow retries."""
-
-    def dump(self, *arguments: Any, **options: Any) -> int:
-        try:
-            return super().dump(*arguments, **options)
-        except BanditflowError:
-            raise
-        except Exception as error:
-            raise DataError(f"The query on {self.connection} failed: {error}") from error
-
-
 class CommandSession(Session):
     """Finds cloud credentials in the environment, and needs Airflow only for a database's connection."""
 
-    def warehouse(self, connection: str) -> Warehouse:
+    def warehouse(self, connection: str) -> "Warehouse":
         root = logging.getLogger()
         handlers, level = root.handlers[:], root.level
         os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "CRITICAL"  # its hooks would write into the answer
@@ -188,4 +176,5 @@ class CommandSession(Session):
             warehouse = open_warehouse(connection)
         root.handlers = handlers  # which Airflow replaces as it is imported
         root.setLevel(level)
-        return _CommandWarehouse(connection, warehouse.hook)
+        warehouse.wraps_errors = True
+        return warehouse

@@ -136,7 +136,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model as a standalone archive, with its learner's own files."""
-    from banditflow.store.export import export as write
+    from banditflow.serving.export import export as write
 
     store = open_store(config)
     serving = store.ledger.state().serving

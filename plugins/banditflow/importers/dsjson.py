@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from banditflow.errors import ConfigError, DataError
+from banditflow.errors import ConfigError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.tables import cells
 from banditflow.tables.chunks import Fault, MappedRow
@@ -63,9 +63,10 @@ class DsjsonReader:
         if not (isinstance(raw_actions, list) and all(isinstance(action, dict) for action in raw_actions)):
             raise ValueError(row.fault or "c._multi is not a list of actions")
         if any("_slot_id" in action for action in raw_actions):
-            raise DataError(
-                f"{self.file}, line {row.line}: each slot has actions of its own (_slot_id), and one reward "
-                "covers them all. banditflow imports multi-slot logs whose slots share their actions."
+            raise self.file.error_at(
+                row.line,
+                "each slot has actions of its own (_slot_id), and one reward "
+                "covers them all. banditflow imports multi-slot logs whose slots share their actions.",
             )
         is_slate = "_slots" in context or "_outcomes" in event
         slots = _slots(event, len(raw_actions)) if is_slate else [_single_slot(event, len(raw_actions))]

@@ -24,8 +24,15 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.formatting import truncated_list
 from banditflow.importers.normalize import Normalizer
 from banditflow.importers.probability_checks import require_no_leak
-from banditflow.importers.reading import MAX_ROWS, Options, Rejection, RowCollector, source_of, with_shares
-from banditflow.importers.shares import Shares
+from banditflow.importers.reading import (
+    MAX_ROWS,
+    Options,
+    Rejection,
+    RowCollector,
+    reader_of,
+    with_probabilities,
+)
+from banditflow.importers.shares import ArmShares
 from banditflow.schema import MAX_ACTIONS
 from banditflow.storage.duckdb_engine import one_engine
 from banditflow.storage.location import Location
@@ -71,11 +78,13 @@ def prepare(store: Store, source: Location | TableParts, options: Options) -> li
     """Read and check a file or a folder, and store its rows. Nothing learns from them before `record`."""
     parts = source if isinstance(source, TableParts) else parts_of(source)
     actions = tuple(map(str, store.experiment.actions or ()))
-    shares = None if options.probability is None else Shares(options.probability, actions)
+    shares = None if options.probability is None else ArmShares(options.probability, actions)
     filled = [part for part in parts.files if len(parts.files) == 1 or not TableFile(part.location).is_empty]
     with TemporaryDirectory(prefix="banditflow-") as name:
         with one_engine(store.experiment.join.memory_mb):
-            files = [_File(store, part, options, shares, Path(name, str(n))) for n, part in enumerate(filled)]
+            files = [
+                _StagedFile(store, part, options, shares, Path(name, str(n))) for n, part in enumerate(filled)
+            ]
         if not (used := [file for file in files if file.report.rows]):
             rejected = [rejection for file in files for rejection in file.report.rejected]
             why = "; ".join(map(describe, rejected[:3])) or "it has no rows"
@@ -86,7 +95,7 @@ def prepare(store: Store, source: Location | TableParts, options: Options) -> li
         sample = _with_all_actions(_sample(used), chosen, parts.location)
         if shares:
             shares.require_in(sample, parts.location)
-        tested = shares.tested(sample, chosen) if shares else None
+        tested = shares.tested_arms(sample, chosen) if shares else None
         require_no_leak(sample, parts.location)
         del sample
         used[0].report.notes += parts.notes()
@@ -97,16 +106,16 @@ def prepare(store: Store, source: Location | TableParts, options: Options) -> li
         ]
 
 
-class _File:
+class _StagedFile:
     """One file that has been read. Its rows wait in a temporary folder until all parts are checked."""
 
     def __init__(
-        self, store: Store, part: TablePart, options: Options, shares: Shares | None, folder: Path
+        self, store: Store, part: TablePart, options: Options, shares: ArmShares | None, folder: Path
     ) -> None:
         self._store, self._part, self._folder = store, part, folder
         self._unchecked = folder.with_name(f"{folder.name}.arrow")
         experiment, catalogue, location = store.experiment, items_in_use(store), part.location
-        source, default = source_of(part, options, experiment), experiment.rewards.default
+        source, default = reader_of(part, options, experiment), experiment.rewards.default
         normalizer = Normalizer(
             tuple(map(str, experiment.actions or ())),
             default,
@@ -117,7 +126,9 @@ class _File:
         folder.mkdir()
         with (folder / REJECTED_FILE).open("w", encoding="utf-8") as rejected:
             collector = RowCollector(normalizer, rejected, Erased(store.root))
-            table = collector.read(with_shares(source, shares, location) if shares else source, location)
+            table = collector.read(
+                with_probabilities(source, shares, location) if shares else source, location
+            )
         for version in sorted(normalizer.catalogues):
             if not store.outputs.find(version):
                 raise DataError(
@@ -192,7 +203,7 @@ class _File:
         return checksum.hexdigest()
 
 
-def _sample(files: Sequence[_File]) -> pa.Table:
+def _sample(files: Sequence[_StagedFile]) -> pa.Table:
     """Return all rows, or as many as one file may have, taken evenly from the parts and by whole units."""
     rows, size = sum(file.report.rows for file in files), sum(file.size for file in files)
     share = min(MAX_ROWS / rows, max(MAX_SAMPLE_BYTES, *(file.size for file in files)) / size)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -11,11 +10,14 @@ from typing import Any
 from pydantic_core import to_json
 
 from banditflow.features.paths import drop_paths
+from banditflow.features.spelling import to_nfc
 from banditflow.jobs.join.parsing import LineParser
 from banditflow.schema import CARRIED, CATALOGUE_VERSION, FIELDS, MAX_DEPTH
+from banditflow.storage.batching import batched_by_size
 from banditflow.store.rows import sample_prob
 from banditflow.tables import cells
 from banditflow.tables.chunks import Fault, MappedRow
+from banditflow.times import DAY_MS
 from banditflow.values import too_deep
 
 NO_PROBABILITY = "action_prob is missing (--without-probabilities trains on such rows)"
@@ -27,7 +29,6 @@ _PLACEHOLDERS = {"type": "actions", "event_id": "unnamed", "timestamp": 1e9, "ac
 _FIELD_OF_FAULT = {FIELDS[name].fault: name for name in ("action", "action_prob", "sample_prob")}
 _WHOLE = [field.name for field in CARRIED if field.kind == "whole"]  # which a table gives as text
 _LEGACY_NO_ID = "not-apply-to-warm-start"
-_DAY_MS = 86_400_000
 
 
 class Normalizer:
@@ -52,14 +53,9 @@ class Normalizer:
 
     def checked(self, rows: Iterable[MappedRow]) -> Iterator[MappedRow]:
         """Yield each row with its fault, if it has one. The join's SQL holds the rules for a decision."""
-        batch, size = [], 0
-        for mapped in rows:
-            batch.append(mapped if mapped.fault else self._prepared(mapped))
-            size += len(to_json(mapped.row.cells, bytes_mode="hex", fallback=str))
-            if size > BATCH_BYTES:
-                yield from self._with_faults(batch)
-                batch, size = [], 0
-        yield from self._with_faults(batch)
+        prepared = (mapped if mapped.fault else self._prepared(mapped) for mapped in rows)
+        for batch in batched_by_size(prepared, lambda mapped: len(mapped.row.as_json()), BATCH_BYTES):
+            yield from self._with_faults(batch)
 
     def shape(self, mapped: MappedRow) -> dict[str, Any] | Fault:
         """Return a row from `checked` as a joined row, or why it cannot be one."""
@@ -70,7 +66,7 @@ class Normalizer:
         # The SageMaker RL orchestrator's joined data has arrays and a split, but no times.
         is_legacy = isinstance(observation, list) and "sample_prob" in fields and "timestamp" not in fields
         if is_legacy:
-            observation = list(map(_unquoted, observation))
+            observation = list(map(_number_if_numeric, observation))
         elif isinstance(observation, dict):  # sort, so that the order of columns does not change the id
             observation = dict(sorted(observation.items()))
         time_ms = round(fields.get("timestamp", 0) * 1000)
@@ -175,7 +171,7 @@ class Normalizer:
             content = to_json(list(mapped.row.cells.values()), bytes_mode="hex")
             self._running_hash.update(content)
             # Without a time of day, equal rows in two files may be different decisions: hash all rows so far.
-            name = (hashlib.sha256(content) if time_ms % _DAY_MS else self._running_hash).hexdigest()[:24]
+            name = (hashlib.sha256(content) if time_ms % DAY_MS else self._running_hash).hexdigest()[:24]
         self._id_counts[name] += 1
         return str(name) if self._id_counts[name] == 1 else f"{name}#{self._id_counts[name]}"
 
@@ -212,10 +208,10 @@ def spelled_as_in(menu: tuple[str, ...], action: str | None) -> str | None:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return to_nfc(name).casefold()
 
 
-def _unquoted(value: Any) -> Any:
+def _number_if_numeric(value: Any) -> Any:
     """Return numeric text as a number, since Athena wrote the orchestrator's numbers as text."""
     number = cells.as_number(value, ",") if isinstance(value, str) else None
     return value if number is None else number

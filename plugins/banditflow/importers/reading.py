@@ -16,7 +16,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.features.paths import drop_paths
 from banditflow.importers import dsjson
 from banditflow.importers.normalize import REWARD_WITHOUT_ITEM, Normalizer
-from banditflow.importers.shares import Probability, Shares
+from banditflow.importers.shares import ArmShares, Probability
 from banditflow.importers.vw import examples
 from banditflow.schema import FIELDS
 from banditflow.storage.location import Location
@@ -33,7 +33,7 @@ from banditflow.tables.raw_chunks import LineError
 MAX_ROWS = 2_000_000
 LINE_STATUSES = ("used", "duplicate", "conflicting", "not_shown", "erased", "malformed", "blank")
 IMPORTED_FIELDS = tuple(name for name in FIELDS if name not in ("reward_id", "metric", "revision"))
-Source = MappedTable | dsjson.DsjsonReader | examples.VwDecisionReader
+RowReader = MappedTable | dsjson.DsjsonReader | examples.VwDecisionReader
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Rejection(BaseModel):
     first_value: str | None
 
 
-def source_of(part: TablePart, options: Options, experiment: Experiment) -> Source:
+def reader_of(part: TablePart, options: Options, experiment: Experiment) -> RowReader:
     """Return the reader for the file's format: DSJSON, Vowpal Wabbit's, or a table."""
     file, columns = TableFile(part.location), options.columns
     actions, zone = tuple(map(str, experiment.actions or ())), experiment.timezone
@@ -93,7 +93,7 @@ def source_of(part: TablePart, options: Options, experiment: Experiment) -> Sour
     )
 
 
-def with_shares(source: Source, shares: Shares, location: Location) -> Iterator[MappedRow]:
+def with_probabilities(source: RowReader, shares: ArmShares, location: Location) -> Iterator[MappedRow]:
     """Yield the rows, each with the probability of its arm."""
     for mapped in source:
         try:
@@ -137,10 +137,9 @@ class RowCollector:
                 continue
             row, line = self._normalizer.shape(mapped), mapped.row.line
             if isinstance(row, Fault):
-                if (
-                    row.reason == REWARD_WITHOUT_ITEM
-                ):  # skipping such rows would keep only the slates that earned nothing
-                    raise DataError(f"{location}, line {line}: {REWARD_WITHOUT_ITEM}.")
+                # Skipping such rows would keep only the slates that earned nothing.
+                if row.reason == REWARD_WITHOUT_ITEM:
+                    raise LineError(location, line, f"{REWARD_WITHOUT_ITEM}.")
                 self._reject("malformed", line, row)
             elif mapped.fields.get("shown") is False:
                 self._reject("not_shown", line, Fault("the action was never shown"))

@@ -26,9 +26,9 @@ def parse_probability(text: str) -> Probability:
     """Read the option --probability: a share such as 0.5, 1/3 or 6%, or ARM=SHARE for each arm."""
     try:
         if not re.fullmatch(f"(?:{_ARM})++", text):
-            return _number(text)
+            return _parse_share(text)
         pairs = re.findall(_ARM, text)
-        shares = {arm: _number(share) for arm, share in pairs}
+        shares = {arm: _parse_share(share) for arm, share in pairs}
     except (ValueError, ZeroDivisionError):
         raise ConfigError(
             f"--probability is {text!r}: give one share, such as 0.5 or 1/3, or one for each arm, {_BY_ARM}."
@@ -38,12 +38,12 @@ def parse_probability(text: str) -> Probability:
     return shares
 
 
-def _number(text: str) -> float:
+def _parse_share(text: str) -> float:
     numerator, _, denominator = re.sub(r"%\s*$", "/100", text).partition("/")
     return float(numerator) / float(denominator or 1)
 
 
-class Shares:
+class ArmShares:
     """Gives rows their probabilities, and checks that the arms had those shares."""
 
     def __init__(self, probability: Probability, actions: Sequence[str]) -> None:
@@ -82,11 +82,11 @@ class Shares:
             menus[group["actions"]] += group["count_all"]
         for menu, rows in menus.items():
             offered.update(dict.fromkeys(from_json(menu), rows))
-        remedy = f"Give the share that each arm had, {_BY_ARM}. If it changed, add a column action_prob."
+        advice = f"Give the share that each arm had, {_BY_ARM}. If it changed, add a column action_prob."
         if self._common and len(menus) == 1 and len(chosen) * self._common > 1 + ROUNDING_TOLERANCE:
             raise DataError(
                 f"{source} has {len(chosen):,} actions, which cannot each have had the probability "
-                f"{self._common:g}. {remedy}"
+                f"{self._common:g}. {advice}"
             )
         for action in (*dict(chosen.most_common()), *self._by_arm):
             share = self._share(spelled_as_in(tuple(self._by_arm), action) or "") or 0
@@ -96,10 +96,10 @@ class Shares:
                 raise DataError(
                     f"{source}: {action[:80]!r} was chosen in {chosen[action] / offered[action]:.1%} of "
                     f"{offered[action]:,} {noun}, which does not fit --probability {share:g}. "
-                    f"One file or folder must hold all arms. {remedy}"
+                    f"One file or folder must hold all arms. {advice}"
                 )
 
-    def tested(self, table: pa.Table, chosen: Collection[str]) -> list[str] | None:
+    def tested_arms(self, table: pa.Table, chosen: Collection[str]) -> list[str] | None:
         """Return the `chosen` actions if one share shows that the test had none of the other actions."""
         menus = table["actions"].unique().to_pylist()
         is_plain = all(table[name].null_count == len(table) for name in ("action_features", "action_probs"))

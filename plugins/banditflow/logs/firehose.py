@@ -1,9 +1,10 @@
 """Send log lines to a Firehose stream, within its limits."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from time import sleep
 
+from banditflow.storage.batching import batched_by_size
 from banditflow.storage.session import Session, as_config_error
 
 MAX_RECORD_BYTES = 1000 * 1024
@@ -22,7 +23,7 @@ def put_lines(
 
     Each line must end in a newline, since Firehose adds none.
     """
-    waiting = [b"".join(group) for group in _groups(lines, PACKED_BYTES)]
+    waiting = [b"".join(group) for group in batched_by_size(lines, len, PACKED_BYTES)]
     total = len(waiting)
     try:
         _drain(session, stream, waiting)
@@ -35,7 +36,7 @@ def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
     """Send records, and remove from `waiting` those that Firehose took. botocore retries whole calls."""
     calls_with_refusals = calls_without_progress = 0
     while waiting:
-        batch = next(_groups(waiting, MAX_CALL_BYTES, MAX_CALL_RECORDS))
+        batch = next(batched_by_size(waiting, len, MAX_CALL_BYTES, MAX_CALL_RECORDS))
         with as_config_error(f"aws.firehose names the stream {stream!r}", "ResourceNotFoundException"):
             results = session.client("firehose").put_record_batch(
                 DeliveryStreamName=stream, Records=[{"Data": record} for record in batch]
@@ -53,16 +54,3 @@ def _drain(session: Session, stream: str, waiting: list[bytes]) -> None:
             sleep(
                 BACKOFF_SECONDS[min(calls_with_refusals, len(BACKOFF_SECONDS)) - 1] * random.uniform(0.5, 1)
             )
-
-
-def _groups(pieces: Iterable[bytes], max_bytes: int, max_pieces: int | None = None) -> Iterator[list[bytes]]:
-    group: list[bytes] = []
-    size = 0
-    for piece in pieces:
-        if group and (size + len(piece) > max_bytes or len(group) == max_pieces):
-            yield group
-            group, size = [], 0
-        group.append(piece)
-        size += len(piece)
-    if group:
-        yield group

@@ -2,8 +2,8 @@
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice, takewhile
 
 import numpy as np
@@ -13,11 +13,12 @@ from pydantic_core import from_json, to_json
 
 from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
+from banditflow.logs.line_fields import FAULT, fields_of
+from banditflow.runtime import cached_property
 from banditflow.schema import FIELDS, OF_ROLE, Role
+from banditflow.storage.arrays import replace_rows, rows_where, to_json_objects, to_json_texts
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
-from banditflow.tables.arrays import replace_rows, rows_where, to_json_objects, to_json_texts
-from banditflow.tables.cells import from_json_text
 from banditflow.tables.chunks import Chunk, Fault
 from banditflow.tables.files import PARQUET_MAGIC
 from banditflow.tables.folders import TablePart, TableParts, partition_of, without_date_folders
@@ -26,7 +27,7 @@ from banditflow.tables.mapping import MappedTable
 from banditflow.tables.names import find
 
 _MIDNIGHT = r'^"\d{4}-\d\d-\d\d(T00:00:00([+-].*)?)?"$'  # as JSON
-_LOG_KEYS = (*FIELDS, "type", "received_at", "copy", "other_columns", "banditflow_fault")
+_LOG_KEYS = (*FIELDS, "type", "received_at", "copy", "other_columns", FAULT)
 # A quick sign of the usual file, whose first line need not be parsed.
 _LOG_LINE = {
     "decisions": re.compile(rb'(?=.*"event_id").*"observation"').match,
@@ -50,7 +51,7 @@ def starts_like_table(start: bytes, location: Location, role: Role, log_format: 
     top = list(islice(lines, SAMPLED_LINES))
     needed = [columns.get(field) or field for field in _needed(role, log_format)]
     partition = without_date_folders(_partition(location), needed)
-    if keys := {key for line in top for key in _keys(line)}:
+    if keys := {key for line in top for key in fields_of(line) or ()}:
         return _are_other_keys({*keys, *partition}, needed, role, log_format)
     try:
         text = b"".join(top).decode("utf-8-sig")
@@ -78,20 +79,7 @@ def _are_other_keys(keys: set[str], needed: list[str], role: Role, log_format: L
     return any(are_present) or (has_columns and not keys.issubset(_LOG_KEYS))
 
 
-def _keys(line: bytes) -> Iterable[str]:
-    parsed = from_json_text(line.decode("utf-8-sig", "replace"))
-    return parsed if isinstance(parsed, dict) else ()
-
-
 def table_lines(
-    location: Location, role: Role, log_format: LogFormat, also_needed: Sequence[str] = ()
-) -> Iterator[list[tuple[int, bytes]]]:
-    """Yield batches of JSON lines, each line with its number in the table."""
-    for numbers, lines in line_arrays(location, role, log_format, also_needed):
-        yield list(zip(numbers.tolist(), lines.to_pylist(), strict=True))
-
-
-def line_arrays(
     location: Location, role: Role, log_format: LogFormat, also_needed: Sequence[str] = ()
 ) -> Iterator[tuple[np.ndarray, pa.Array]]:
     """Yield a table's rows as JSON lines, with their numbers in the table."""
@@ -195,5 +183,5 @@ def _faulty_line(line: str, fault: Fault) -> str:
     if not fault.field:
         return str(fault)
     # Prefix the bad cell's value, so that the join cannot misread it, for example as seconds in 1970.
-    unreadable = {fault.field: f"unreadable: {fault.value}", "banditflow_fault": fault.reason}
+    unreadable = {fault.field: f"unreadable: {fault.value}", FAULT: fault.reason}
     return to_json(from_json(line) | unreadable).decode()

@@ -22,7 +22,7 @@ from banditflow.logs.time_scan import FileTimes, NewFile, Range
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
-from banditflow.tables.folders import MARKER, require_outside_table_format, walk
+from banditflow.tables.folders import MARKER, data_files, require_outside_table_format
 from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
@@ -52,7 +52,7 @@ class LogIndex:
     """Lists one log location, and remembers the times in its files."""
 
     def __init__(self, locations: LogLocations, name: str, role: Role, log_format: LogFormat) -> None:
-        self.name, self.role, self._quotable = name, role, locations.include(name)
+        self.name, self.role, self._is_configured = name, role, locations.is_configured(name)
         self._root, self._clock = locations.locate(name), locations.clock
         self._cache = locations.cache / "logs-4" / digest([name, role, *log_format.key])
         self._days = _load(_DAYS, self._cache / "days.json")
@@ -88,7 +88,7 @@ class LogIndex:
             return is_later and (first_day < last_day or first_day not in self._days)
 
         files = []
-        for entry in walk(self._root, should_open):
+        for entry in data_files(self._root, should_open):
             path = entry.location.path.removeprefix(self._root.path)
             if not path.isascii() and _NOT_UTF8.search(path):
                 raise DataError(f"The name of {entry.location} is not UTF-8. Rename it.")
@@ -106,7 +106,7 @@ class LogIndex:
                 if times and times.size == entry.size and times.version == entry.version:
                     known[name] = times
                 else:
-                    source = LogSource(entry.location, entry.size, self.role, self._quotable)
+                    source = LogSource(entry.location, entry.size, self.role, self._is_configured)
                     new_files.append(NewFile(name, source, entry.version, arrival))
         return known, new_files
 

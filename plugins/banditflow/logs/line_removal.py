@@ -9,7 +9,6 @@ from itertools import accumulate
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import to_json
 
 from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
@@ -17,7 +16,7 @@ from banditflow.logs.from_tables import is_table, log_table, starts_like_table
 from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.schema import Role
 from banditflow.storage.compression import GZIP_ERRORS, GZIP_MAGIC
-from banditflow.storage.location import ListedFile, Location, Snapshot
+from banditflow.storage.location import InMemoryFile, ListedFile, Location
 from banditflow.storage.rewriting import BusyFileError, as_spaces, blank, can_blank, is_being_written, rewrite
 from banditflow.tables.chunks import MappedRow
 from banditflow.tables.files import PARQUET_MAGIC
@@ -59,14 +58,12 @@ def scrubbed(
             raise DataError(f"{file} is cut off or damaged") from None
     if not content.strip():
         return None
-    snapshot = Snapshot(file.fs, file.path, content)
+    snapshot = InMemoryFile(file.fs, file.path, content)
     if content.startswith(PARQUET_MAGIC):
         removed = [
             mapped.row.line - 1
             for mapped in log_table(snapshot, role, log_format)
-            if should_remove(
-                _fields_of_row(mapped), to_json(mapped.row.cells, bytes_mode="hex", fallback=str)
-            )
+            if should_remove(_fields_of_row(mapped), mapped.row.as_json())
         ]
         result = Scrubbed(_parquet_without(content, removed)) if removed else None
     elif is_table(file.name) or starts_like_table(content, file, role, log_format):

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 
 from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
-from banditflow.logs.from_tables import is_table, line_arrays, starts_like_table
+from banditflow.logs.from_tables import is_table, starts_like_table, table_lines
+from banditflow.logs.line_fields import FAULT
 from banditflow.schema import MAX_LINE_BYTES, Role
 from banditflow.storage.compression import GZIP_ERRORS, decompressed
 from banditflow.storage.duckdb_engine import Connection
@@ -79,12 +80,12 @@ def log_lines(
                         yield _batch(number, file.role, line_numbers, lines)
                 except _UnreadError as reason:
                     unread[number] = str(reason)
-                    fault_line = json.dumps({"banditflow_fault": f"the file {reason}"}).encode()
+                    fault_line = json.dumps({FAULT: f"the file {reason}"}).encode()
                     yield _batch(number, file.role, np.array([last_line + 1]), pa.array([fault_line]))
         except (OSError, DataError) as fault:  # raise it after the scan: DuckDB would keep only its text
             faults.append(fault)
 
-    _register(connection, pa.RecordBatchReader.from_batches(_SCHEMA, _gathered(batches())))
+    _register(connection, pa.RecordBatchReader.from_batches(_SCHEMA, _merged(batches())))
     yield unread
     if faults:
         raise faults[0]
@@ -102,7 +103,7 @@ def _register(connection: Connection, lines: pa.Table | pa.RecordBatchReader) ->
     connection.register("log_lines", lines)
 
 
-def _gathered(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _merged(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Merge small batches: each costs DuckDB as much as 200 lines, and a file may hold only a few."""
     small: list[pa.RecordBatch] = []
     size = 0
@@ -125,13 +126,11 @@ def _batch(file_number: int, role: Role, line_numbers: np.ndarray, lines: pa.Arr
 
 
 def _numbered_lines(file: LogSource, log_format: LogFormat) -> Iterator[tuple[np.ndarray, pa.Array]]:
-    blocks = _blocks(file)
-    start = [] if is_table(file.location.name) else list(islice(blocks, 1))
-    if is_table(file.location.name) or (
-        start and starts_like_table(start[0], file.location, file.role, log_format)
-    ):
+    blocks, named_as_table = _blocks(file), is_table(file.location.name)
+    start = [] if named_as_table else list(islice(blocks, 1))
+    if named_as_table or (start and starts_like_table(start[0], file.location, file.role, log_format)):
         blocks.close()
-        yield from _table_lines(file, log_format)
+        yield from _checked_table_lines(file, log_format)
         return
     first_line = 1
     for block in chain(start, blocks):
@@ -142,11 +141,11 @@ def _numbered_lines(file: LogSource, log_format: LogFormat) -> Iterator[tuple[np
         first_line += len(lines)
 
 
-def _table_lines(file: LogSource, log_format: LogFormat) -> Iterator[tuple[np.ndarray, pa.Array]]:
+def _checked_table_lines(file: LogSource, log_format: LogFormat) -> Iterator[tuple[np.ndarray, pa.Array]]:
     with _opened(file):  # for its check of the size
         pass
     try:
-        yield from line_arrays(file.location, file.role, log_format)
+        yield from table_lines(file.location, file.role, log_format)
     except DamagedFileError:
         raise _UnreadError(_DAMAGED) from None
     except DataError as error:

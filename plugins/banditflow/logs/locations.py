@@ -22,7 +22,7 @@ _MAX_TIMESTAMP = 1e11  # a join takes no later time, and none before 0
 _MIN_COMPRESSIBLE_BYTES = 1000  # gzip may leave a smaller file at exactly the size it had
 
 
-class Filter(Protocol):
+class LineFilter(Protocol):
     """Keeps lines out of the logs."""
 
     def apply(self, lines: bytes, filtered_by: str = "") -> bytes:
@@ -35,7 +35,7 @@ class Filter(Protocol):
 class LogLocations:
     """The named locations of an experiment's decisions and rewards."""
 
-    def __init__(self, store: Root, experiment: Experiment, clock: Clock, line_filter: Filter) -> None:
+    def __init__(self, store: Root, experiment: Experiment, clock: Clock, line_filter: LineFilter) -> None:
         self._store, self.experiment, self.clock, self._filter = store, experiment, clock, line_filter
         self.locate, self.cache = store.locate, store.cache
         self.decisions, self.rewards = self._names("decisions"), self._names("rewards")
@@ -64,7 +64,7 @@ class LogLocations:
         """The locations of decisions, as text for a message."""
         return ", ".join(str(self.locate(name)) for name in self.decisions)
 
-    def include(self, name: str) -> bool:
+    def is_configured(self, name: str) -> bool:
         """Return whether a place lies in one that the experiment's file names. A form may name any other."""
         configured = (self._store.root, *map(self.locate, (*self.decisions, *self.rewards)))
         return any(f"{self.locate(name)}/".startswith(f"{location}/") for location in configured)
@@ -73,7 +73,7 @@ class LogLocations:
         """Return whether a place lies in the store."""
         return f"{self.locate(name)}/".startswith(f"{self._store.root}/")
 
-    def written(self, role: Role) -> Location:
+    def server_location(self, role: Role) -> Location:
         """Return the location to which a server writes."""
         return self.locate((self.rewards if role == "rewards" else self.decisions)[0])
 
@@ -91,7 +91,7 @@ class LogLocations:
         Lines of erased units are left out. If this fails part of the way, `on_unsent` is given the lines to
         deliver next time, under the same name.
         """
-        lines, file = self._filter.apply(lines, filtered_by), self.written(role) / name
+        lines, file = self._filter.apply(lines, filtered_by), self.server_location(role) / name
         if not (streams := self.experiment.aws.firehose):
             if lines:
                 file.replace(lines, under)

@@ -12,9 +12,9 @@ from banditflow.logs.locations import LogLocations
 from banditflow.logs.time_scan import FileTimes, Range, Scanner, scan
 from banditflow.runtime import infrequent_gc
 from banditflow.schema import Role
-from banditflow.times import ALL_TIME, EPOCH, MILLISECOND, Span, to_ms
+from banditflow.times import ALL_TIME, DAY_MS, EPOCH, MILLISECOND, Span, to_ms
 
-DAY, DAY_MS = timedelta(days=1), 86_400_000
+DAY = timedelta(days=1)
 
 
 class LogFile(NamedTuple):
@@ -31,7 +31,7 @@ class _TimedFile(NamedTuple):
     file: LogFile
     decisions: list[Range]
     rewards: list[Range]
-    strays: list[Range]  # when it landed, if it has lines that no window would otherwise count
+    arrivals: list[Range]  # when it landed, if it has lines that no window would otherwise count
     dated: bool  # it has rewards with a date and no time of day
     first: int  # the earliest and the latest millisecond in all those ranges
     last: int
@@ -71,7 +71,7 @@ class LogSelection:
             index: index.list_files(arrivals, self._reward_range(span, longest_wait)) for index in indexes
         }
         self._files = self._with_times(listings, scanner)
-        ranges = {timed.file.name: timed.decisions + timed.rewards + timed.strays for timed in self._files}
+        ranges = {timed.file.name: timed.decisions + timed.rewards + timed.arrivals for timed in self._files}
         for index, files in listings.items():
             index.save_days(files, ranges)
 
@@ -87,7 +87,7 @@ class LogSelection:
             for timed in self._files_near(decisions, rewards)
             if touches(timed.decisions, decisions)
             or touches(timed.rewards, rewards)
-            or touches(timed.strays, inside)
+            or touches(timed.arrivals, inside)
         )
 
     def decisions_time_range(self, window: Span, wait: timedelta) -> Span:
@@ -146,7 +146,7 @@ class LogSelection:
 
     def _timed_file(self, listed: ListedLog, role: Role, times: FileTimes) -> _TimedFile:
         """Widen a file's ranges, so that some window counts each of its lines."""
-        decisions, rewards, strays = times.decisions, times.rewards, []
+        decisions, rewards, arrivals = times.decisions, times.rewards, []
         folder_period = _range(listed.arrival or ALL_TIME)
         modified_ms = round(listed.entry.modified * 1000)
         landed = folder_period if listed.arrival else (modified_ms, modified_ms)
@@ -155,15 +155,15 @@ class LogSelection:
         if not (decisions or rewards) and listed.arrival:
             decisions = [folder_period]  # so that a first run joins the window in which it arrived
         elif not (decisions or rewards) or times.unread:
-            strays = [folder_period]
+            arrivals = [folder_period]
         elif any(
             last < landed[0] - self._lead_time_ms or first > landed[1] + DAY_MS
             for first, last in decisions + rewards
         ):
-            strays = [landed]
-        firsts, lasts = zip(*decisions, *rewards, *strays, strict=True)
+            arrivals = [landed]
+        firsts, lasts = zip(*decisions, *rewards, *arrivals, strict=True)
         file = LogFile(listed.name, role, times.size, times.content, times.unread)
-        return _TimedFile(file, decisions, rewards, strays, times.dated, min(firsts), max(lasts))
+        return _TimedFile(file, decisions, rewards, arrivals, times.dated, min(firsts), max(lasts))
 
 
 def _without_repeats(listings: dict[LogIndex, list[ListedLog]]) -> dict[LogIndex, list[ListedLog]]:

@@ -20,7 +20,7 @@ from banditflow.logs.line_fields import Fields
 from banditflow.logs.line_removal import scrubbed
 from banditflow.logs.locations import QUERIES
 from banditflow.schema import Role
-from banditflow.storage.location import ListedFile, Location, Snapshot
+from banditflow.storage.location import InMemoryFile, ListedFile, Location
 from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
 from banditflow.store.erased import Erased, Obstacle, is_decision
@@ -314,7 +314,7 @@ class FileEraser:
             return scope.is_everything or self._name_of(version) in scope.retried
         if not ((role := self._role_of(file)) or folder in OUTPUTS):
             return False
-        copy = Snapshot(file.fs, file.path, version.read())
+        copy = InMemoryFile(file.fs, file.path, version.read())
         if role:
             return bool(scrubbed(copy, role, self._log_format, self._erased.covers_line))
         return without_erased(rest.partition("/")[0], copy, self._erased) is not None

@@ -167,8 +167,8 @@ def parse_json(content: bytes, what: str = "The body") -> Any:
     if has_repeated_keys:
         for body in parsed if isinstance(parsed, list) else [parsed]:
             for field, spread in (
-                ("observation", repeated_keys.spread),
-                ("action_features", repeated_keys.spread_by_action),
+                ("observation", repeated_keys.expand),
+                ("action_features", repeated_keys.expand_by_action),
             ):
                 if isinstance(body, dict) and field in body:
                     body[field] = spread(body[field])

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from banditflow.serving.log_lines import Line, slate_fields
 from banditflow.serving.requests import MAX_BODY_BYTES, DecisionRequest, RequestError, parse_json, validated
 from banditflow.store.rows import sample_prob
-from banditflow.tables.repeated_keys import spread
+from banditflow.tables.repeated_keys import expand
 
 JSON, JSON_LINES, CSV = "application/json", "application/jsonlines", "text/csv"
 MAX_LINES = 100_000
@@ -85,7 +85,7 @@ def read_batch(content: bytes, content_type: str) -> dict[int, tuple[dict[str, A
     for number, text in enumerate(content.split(b"\n"), 1):
         if text.strip():
             value = read(text.removesuffix(b"\r"), f"Line {number}")
-            body = value if isinstance(value, dict) else {"observation": spread(value)}
+            body = value if isinstance(value, dict) else {"observation": expand(value)}
             requests[number] = body, request_of(body, f"Line {number}: ")
     return requests
 

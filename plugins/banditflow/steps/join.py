@@ -399,7 +399,7 @@ class _Planner:
             memory_mb=experiment.join.memory_mb,
             tables=experiment.logs.tables,
             rewards_from=rewards_from,
-            unquotable=[name for name in rewards_from if not self._store.logs.include(name)],
+            unquotable=[name for name in rewards_from if not self._store.logs.is_configured(name)],
             ignore_checks=self._ignore_checks,
             asked=requested,
             as_of=self._as_of,

@@ -17,7 +17,7 @@ _PRESERVED_HEADERS = (
 )
 
 
-class Buckets:
+class S3:
     """The operations on S3. Subclasses override those that differ in other clouds."""
 
     scheme: ClassVar[str] = "s3"
@@ -56,7 +56,7 @@ class Buckets:
         return True
 
 
-class _OtherClouds(Buckets, ABC):
+class _OtherCloud(S3, ABC):
     def open(self, fs: Any, path: str) -> BinaryIO:
         """Download an object with a Content-Encoding whole, since a range of it cannot be read."""
         file = fs.open(path, "rb")
@@ -79,7 +79,7 @@ class _OtherClouds(Buckets, ABC):
         return True
 
 
-class Gcs(_OtherClouds):
+class Gcs(_OtherCloud):
     """Google Cloud Storage."""
 
     scheme, version_key, modified_key = "gs", "generation", "mtime"
@@ -108,7 +108,7 @@ class Gcs(_OtherClouds):
         fs.get_file(path, target, concurrency=1)
 
 
-class Azure(_OtherClouds):
+class Azure(_OtherCloud):
     """Azure Blob Storage."""
 
     scheme, version_key, modified_key = "az", "etag", "last_modified"
@@ -149,9 +149,9 @@ def _list_once(fs: Any, bucket: str) -> None:
     fs.call("GET", "b/{}/o", bucket, maxResults=1, json_out=True)
 
 
-_BY_PROTOCOL = {"s3": Buckets(), "gs": Gcs(), "gcs": Gcs(), "abfs": Azure(), "az": Azure()}
+_BY_PROTOCOL = {"s3": S3(), "gs": Gcs(), "gcs": Gcs(), "abfs": Azure(), "az": Azure()}
 
 
-def cloud_of(fs: Any) -> Buckets:
+def cloud_of(fs: Any) -> S3:
     """Return the operations for a cloud's file system."""
     return _BY_PROTOCOL[fs.protocol if isinstance(fs.protocol, str) else fs.protocol[0]]

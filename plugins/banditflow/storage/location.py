@@ -286,7 +286,7 @@ def remove_files(files: Iterable[Location]) -> None:
 
 
 @dataclass(frozen=True)
-class Snapshot(Location):
+class InMemoryFile(Location):
     """A file as it was at one moment, for readers that open it several times."""
 
     content: bytes = field(repr=False)

@@ -14,7 +14,7 @@ from banditflow.storage.buckets import cloud_of
 from banditflow.storage.compression import GZIP_MAGIC
 from banditflow.storage.location import ListedFile, Location
 
-HOUR, DAY = 3600, 86400
+HOUR, DAY = 3600, 86400  # in seconds
 _TO_SPACES = bytes(byte if byte in b"\r\n" else ord(" ") for byte in range(256))
 
 

@@ -6,12 +6,14 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from banditflow.errors import ConfigError, explain_missing_dependency
 from banditflow.runtime import cached_property
-from banditflow.storage.sql.warehouse import Warehouse
 from banditflow.storage.webhooks import Webhook, webhook_of_variable
+
+if TYPE_CHECKING:
+    from banditflow.storage.sql.warehouse import Warehouse
 
 _UNCACHED = {"use_listings_cache": False, "skip_instance_cache": True}
 _AZURE_ACCOUNTS = {"AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_NAME"}
@@ -40,7 +42,7 @@ class Session:
                     raise ConfigError(f"No AWS region is known for {service}. Set aws.region.") from None
             return self._clients[service]
 
-    def warehouse(self, connection: str) -> Warehouse:
+    def warehouse(self, connection: str) -> "Warehouse":
         """Return the database of an Airflow connection."""
         raise ConfigError(f"The query on {connection!r} needs Airflow, for its connection.")
 

@@ -1,7 +1,8 @@
 """What a bucket keeps of objects that were overwritten or deleted: old versions, and soft deletes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,21 +47,38 @@ class OldVersion(NamedTuple):
     delete: Callable[[], object]
 
 
-def protection(place: Location) -> Protection:
-    """Return the settings of a place's bucket. If they cannot be read, its newest file shows versioning."""
-    return Protection() if place.is_local else _BY_SCHEME[cloud_of(place.fs).scheme](place).protection()
+def protection(folder: Location) -> Protection:
+    """Return the settings of a folder's bucket. If they cannot be read, its newest file shows versioning."""
+    return Protection() if folder.is_local else _BY_SCHEME[cloud_of(folder.fs).scheme](folder).protection()
 
 
-def old_versions(place: Location) -> Iterator[OldVersion]:
+def old_versions(folder: Location) -> Iterator[OldVersion]:
     """Yield every version under a bucket's folder but the current ones. PermissionError may be raised."""
-    return _BY_SCHEME[cloud_of(place.fs).scheme](place).old_versions()
+    return _BY_SCHEME[cloud_of(folder.fs).scheme](folder).old_versions()
 
 
-class _S3:
-    def __init__(self, place: Location) -> None:
-        self._place, self._fs = place, place.fs
-        self._bucket, _, self._prefix = f"{place.path}/".partition("/")
+class _Versions(ABC):
+    """One cloud's way to its old versions under a folder."""
 
+    def __init__(self, folder: Location) -> None:
+        self._folder, self._fs = folder, folder.fs
+        self._bucket, _, self._prefix = f"{folder.path}/".partition("/")
+
+    @abstractmethod
+    def protection(self) -> Protection: ...
+
+    @abstractmethod
+    def old_versions(self) -> Iterator[OldVersion]: ...
+
+    def _file(self, key: str) -> Location:
+        return Location(self._fs, f"{self._bucket}/{key}")
+
+    def _newest_key(self) -> str | None:
+        newest = max(self._folder.walk(), key=lambda entry: entry.modified, default=None)
+        return newest.location.path.partition("/")[2] if newest else None
+
+
+class _S3(_Versions):
     def protection(self) -> Protection:
         try:
             # Any status counts, since a bucket whose versioning is suspended still has its old versions.
@@ -108,15 +126,8 @@ class _S3:
         async with (await self._fs._call_s3("get_object", **address))["Body"] as body:
             return bytes(await body.read())
 
-    def _file(self, key: str) -> Location:
-        return Location(self._fs, f"{self._bucket}/{key}")
 
-    def _newest_key(self) -> str | None:
-        newest = max(self._place.walk(), key=lambda entry: entry.modified, default=None)
-        return newest.location.path.partition("/")[2] if newest else None
-
-
-class _Gcs(_S3):
+class _Gcs(_Versions):
     def protection(self) -> Protection:
         try:
             bucket = self._call("GET", "b/{}", json_out=True)
@@ -154,7 +165,7 @@ class _Gcs(_S3):
             raise
 
 
-class _Azure(_S3):
+class _Azure(_Versions):
     def protection(self) -> Protection:
         """Only the management API has the setting for versions, but a blob shows whether it has one."""
         versioned = days = None
@@ -187,22 +198,16 @@ class _Azure(_S3):
         return bytes(await (await self._container.download_blob(name, version_id=version)).readall())
 
     def _call(self, method: Callable[..., Any], *arguments: str, **options: str) -> Any:
-        with _as_os_errors():
+        from azure.core.exceptions import HttpResponseError
+
+        try:
             return sync(self._fs.loop, method, *arguments, **options)
+        except HttpResponseError as error:
+            if error.status_code == 404:
+                raise FileNotFoundError(error.reason) from error
+            if error.status_code in (403, 409):  # the second for a legal hold or an immutability policy
+                raise PermissionError(error.reason) from error
+            raise
 
 
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    from azure.core.exceptions import HttpResponseError
-
-    try:
-        yield
-    except HttpResponseError as error:
-        if error.status_code == 404:
-            raise FileNotFoundError(error.reason) from error
-        if error.status_code in (403, 409):  # the second for a legal hold or an immutability policy
-            raise PermissionError(error.reason) from error
-        raise
-
-
-_BY_SCHEME: dict[str, type[_S3]] = {"s3": _S3, "gs": _Gcs, "az": _Azure}
+_BY_SCHEME: dict[str, type[_Versions]] = {"s3": _S3, "gs": _Gcs, "az": _Azure}

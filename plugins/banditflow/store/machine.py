@@ -143,7 +143,7 @@ class KnownStore:
 
         The folder is created the first time. If it has gone since, this raises StoreGoneError.
         """
-        root, logs = self._store.root, self._store.logs.written(role)
+        root, logs = self._store.root, self._store.logs.server_location(role)
         if not logs.is_local:
             return None
         if (folder := Path(logs.path)).is_relative_to(root.path):

@@ -8,11 +8,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from banditflow.config.logs import LogFormat, log_sql
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import table_lines
+from banditflow.logs.line_fields import fields_of
 from banditflow.schema import Role
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
@@ -91,12 +92,8 @@ def _folder_of(moment: datetime | date) -> str:
 
 
 def _lines(file: Path, role: Role, log_format: LogFormat) -> Iterator[bytes]:
-    for batch in table_lines(Location.of(str(file)), role, log_format, also_needed=["timestamp"]):
-        yield from (line for _, line in batch if line)
-
-
-def _fields(line: bytes) -> dict[str, object]:
-    return dict(from_json(line)) if line.startswith(b"{") else {}
+    for _, lines in table_lines(Location.of(str(file)), role, log_format, also_needed=["timestamp"]):
+        yield from filter(None, lines.to_pylist())
 
 
 def _time_of(fields: dict[str, object]) -> datetime | date | None:
@@ -111,7 +108,7 @@ def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, s
     days: dict[str, set[bytes]] = defaultdict(set)
     copies: Counter[bytes] = Counter()
     for line in lines:
-        fields = _fields(line)
+        fields = fields_of(line) or {}
         if erased.covers(fields):
             continue
         if "reward" in fields and "reward_id" not in fields:  # number equal rows, which are not retries
@@ -127,7 +124,7 @@ def _compare_day(folder: Location, answer: set[bytes], days: Span, zone: str, er
     """Compare an answer with a day's stored rows. Outside `days` it may be cut off, so it removes nothing."""
 
     def is_covered(line: bytes) -> bool:
-        moment = _time_of(_fields(line))
+        moment = _time_of(fields_of(line) or {})
         return moment is None or days.start <= start_of(moment, zone) < days.end
 
     logs = (file for file in folder.files() if not file.name.startswith("."))

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from banditflow.errors import DataError
 from banditflow.runtime import cached_property
+from banditflow.storage.arrays import JSON, objects_to_columns, to_json_objects, to_values
 from banditflow.tables import repeated_keys
-from banditflow.tables.arrays import JSON, objects_to_columns, to_json_objects, to_values
 from banditflow.tables.column_roles import Cells, MatchedChunk
 from banditflow.tables.files import TableFile
 from banditflow.tables.raw_chunks import Row

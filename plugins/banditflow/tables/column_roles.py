@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from banditflow.errors import DataError
+from banditflow.storage.arrays import JSON, Values, to_values
 from banditflow.tables import repeated_keys
-from banditflow.tables.arrays import JSON, Values, to_values
 from banditflow.tables.names import Path, find, matching, name_key, value_at, without_path
 from banditflow.tables.raw_chunks import CellFormat, RawChunk
 from banditflow.tables.readers import Readers

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from banditflow.schema import MAX_LINE_BYTES
-from banditflow.tables.arrays import rows_where
+from banditflow.storage.arrays import rows_where
 from banditflow.tables.header import find_header, is_total
 from banditflow.tables.quoting import may_be_rows, with_doubled_quotes, without_spaces_before_quotes
 from banditflow.tables.raw_chunks import CHUNK_BYTES, CHUNK_ROWS, TOO_LONG, CellFormat, LineError, RawChunk

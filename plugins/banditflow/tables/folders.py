@@ -51,7 +51,7 @@ def parts_of(location: Location) -> TableParts:
         return TableParts(location, [TablePart(location)])
     require_outside_table_format(location)
     root = location.path.rstrip("/")
-    listed = walk(Location(location.fs, root), lambda folder: not re.match("_[^=]*$", folder.name))
+    listed = data_files(Location(location.fs, root), lambda folder: not re.match("_[^=]*$", folder.name))
     files = [file.location for file in listed if not file.location.name.startswith("_")]
     files.sort(key=lambda file: file.path)
     parts = [file for file in files if _is_part(file.name)]
@@ -66,7 +66,7 @@ def parts_of(location: Location) -> TableParts:
     )
 
 
-def walk(
+def data_files(
     folder: Location, should_open: Callable[[Location], bool], above: tuple[str, ...] = ()
 ) -> Iterator[ListedFile]:
     """Yield the files under a folder that are neither markers nor empty. `above` stops a loop of links."""
@@ -79,7 +79,7 @@ def walk(
         if entry.is_folder:
             inner = Location(folder.fs, entry.location.path.rstrip("/"))
             if not MARKER.match(inner.name) and should_open(inner):
-                yield from walk(inner, should_open, (*above, target))
+                yield from data_files(inner, should_open, (*above, target))
         elif entry.size and not MARKER.match(entry.location.name):
             yield entry
 

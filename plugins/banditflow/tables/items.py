@@ -15,12 +15,12 @@ from banditflow.errors import DataError
 from banditflow.features.paths import drop_paths
 from banditflow.learners.items import CatalogueItems
 from banditflow.schema import MAX_DEPTH
+from banditflow.storage.arrays import JSON, append_values, rows_where, to_array, to_json_objects, to_values
 from banditflow.storage.location import Location
-from banditflow.tables.arrays import JSON, append_values, rows_where, to_array, to_json_objects, to_values
 from banditflow.tables.chunks import Chunk
 from banditflow.tables.item_rules import RuleChecker
 from banditflow.tables.mapping import MappedTable
-from banditflow.tables.names import name_key
+from banditflow.tables.names import name_key, snake_case
 from banditflow.values import too_deep
 
 MAX_ITEMS = 1_000_000
@@ -44,7 +44,7 @@ def read_items(location: Location, features: FeatureConfig, config: CatalogueCon
     for_rules: dict[str, list[Any]] = {}  # the columns that the rules name, which may be dropped as features
     for chunk in table.valid_chunks():
         columns = _feature_columns(chunk, features)
-        header |= dict.fromkeys(columns)
+        header |= dict.fromkeys(map(snake_case, columns))  # as a condition can write them
         # Reversed, so that of two spellings of one name the first counts.
         named = {
             key: columns[name] for name in reversed(columns) if (key := name_key(name)) in checker.columns
@@ -90,7 +90,7 @@ def _feature_columns(chunk: Chunk, config: FeatureConfig) -> _Columns:
     if chunk.file.format != "csv":
         return columns
     configured = {name_key(path): path for path in (*config.kinds, *config.drop)}
-    return {configured.get(name_key(name), "_".join(name.lower().split())): columns[name] for name in columns}
+    return {configured.get(name_key(name), snake_case(name)): columns[name] for name in columns}
 
 
 def _kept(columns: _Columns, drop: tuple[str, ...]) -> _Columns:

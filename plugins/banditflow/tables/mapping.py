@@ -8,9 +8,9 @@ from typing import Any
 from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
 from banditflow.schema import FIELDS
+from banditflow.storage.arrays import Values, rows_where, to_values
 from banditflow.storage.location import Location
 from banditflow.tables import cells
-from banditflow.tables.arrays import Values, rows_where, to_values
 from banditflow.tables.chunks import Chunk, MappedRow
 from banditflow.tables.column_roles import MAX_UNUSED, ColumnMatcher, MatchedChunk
 from banditflow.tables.files import TableFile
@@ -127,7 +127,7 @@ class MappedTable:
                 raise chunk.error_at(min(problems), f"{problems[min(problems)]}. Mend or remove the row.")
             yield chunk
 
-    def earlier_readings(self) -> Iterator["MappedTable"]:
+    def earlier_versions(self) -> Iterator["MappedTable"]:
         """After a pass, yield the table as stored batches may have read it, where that differs."""
         differs_from = self._readers.differs_from
         if ReaderVersion.IDS_AS_WRITTEN in differs_from:

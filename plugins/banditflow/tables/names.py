@@ -1,12 +1,12 @@
 """Match the names that a user gives to a table's columns, and to dotted paths inside their cells."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
+from banditflow.features.spelling import to_nfc
 from banditflow.tables.cells import from_json_text
 
 Path = tuple[str, ...]  # a column, and then the keys that lead to a value inside it
@@ -15,7 +15,12 @@ Path = tuple[str, ...]  # a column, and then the keys that lead to a value insid
 @lru_cache(maxsize=10_000)
 def name_key(column: str) -> str:
     """Return a column's name without case and spacing, so that `Event ID` and `eventId` match `event_id`."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", column)).casefold()
+    return re.sub(r"[\s_-]+", "", to_nfc(column)).casefold()
+
+
+def snake_case(column: str) -> str:
+    """Return a column's name in lower case, with underscores for its spaces."""
+    return "_".join(column.lower().split())
 
 
 def columns_on_path(name: str) -> list[str]:

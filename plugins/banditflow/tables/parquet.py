@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from banditflow.errors import DataError
-from banditflow.tables.arrays import JSON, to_values
+from banditflow.storage.arrays import JSON, to_values
 from banditflow.tables.raw_chunks import CHUNK_BYTES, CHUNK_ROWS, CellFormat, RawChunk
 
 

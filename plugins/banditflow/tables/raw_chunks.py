@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from pydantic_core import to_json
 
 from banditflow.errors import DataError
-from banditflow.tables.arrays import to_values
+from banditflow.storage.arrays import to_values
 
 CHUNK_BYTES = 2 * 2**20
 CHUNK_ROWS = 50_000
@@ -42,6 +43,10 @@ class Row(NamedTuple):
     cells: dict[str, Any]  # by column, as the file spells it
     fault: str | None = None  # why it has no cells
     line_count: int = 1  # a quoted cell may span several lines
+
+    def as_json(self) -> bytes:
+        """Return the cells as a JSON object, whatever their types."""
+        return to_json(self.cells, bytes_mode="hex", fallback=str)
 
 
 @dataclass

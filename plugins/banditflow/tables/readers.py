@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 
 from banditflow.config.features import FeatureConfig
 from banditflow.schema import FIELDS, MAX_DEPTH
+from banditflow.storage.arrays import JSON, Values, as_json, only_where, to_values
 from banditflow.tables import cells, repeated_keys, vectorized
-from banditflow.tables.arrays import JSON, ReadColumn, Values, as_json, only_where, read_column, to_values
 from banditflow.tables.dates import LOCAL_DATE, Times
 from banditflow.tables.names import name_key
 from banditflow.tables.raw_chunks import CellFormat
+from banditflow.tables.vectorized import ReadColumn, read_column
 from banditflow.values import MAX_NESTING, SCALARS, as_plain, too_deep
 
 _EXACT_FLOATS = 2**53
@@ -157,12 +158,12 @@ class Readers:
         return as_plain(value) if isinstance(value, Decimal | bytes) else self._nested(value, cell_format)
 
     def _nested(
-        self, value: Any, cell_format: CellFormat, spread: Callable[[Any], Any] = repeated_keys.spread
+        self, value: Any, cell_format: CellFormat, expand: Callable[[Any], Any] = repeated_keys.expand
     ) -> Any:
         """Return nested features as JSON would hold them, so that a model sees what is logged."""
         if self.version == ReaderVersion.JSON_AS_TEXT or _is_flat(value, cell_format):
             return value
-        converted = as_plain(spread(value)) if cell_format.format == "parquet" else spread(value)
+        converted = as_plain(expand(value)) if cell_format.format == "parquet" else expand(value)
         if isinstance(converted, list | dict) and too_deep(converted, MAX_NESTING):
             raise ValueError(f"is nested over {MAX_DEPTH} deep")
         if converted != value:
@@ -185,7 +186,7 @@ class Readers:
             "numbers": lambda value: list(map(number, cells.nested(value))),
             "features": lambda value: self._nested(cells.nested(value), cell_format),
             "described": lambda value: self._nested(
-                cells.nested(value), cell_format, repeated_keys.spread_by_action
+                cells.nested(value), cell_format, repeated_keys.expand_by_action
             ),
             "flag": cells.flag,
             # Any value passes as a slate here. A join ignores what is none, and an import refuses it.

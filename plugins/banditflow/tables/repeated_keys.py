@@ -60,30 +60,30 @@ def repeated_keys(value: dict[str, Any]) -> list[str]:
     return list(dict.fromkeys(key for key, _ in earlier_pairs(value)))
 
 
-def spread(features: Any) -> Any:
+def expand(features: Any) -> Any:
     """Return the same features in a form that any JSON parser keeps whole."""
     if isinstance(features, MultiDict):
-        return [*({key: spread(value)} for key, value in features.earlier), spread(dict(features))]
+        return [*({key: expand(value)} for key, value in features.earlier), expand(dict(features))]
     if isinstance(features, dict):
-        return {key: spread(value) for key, value in features.items()}
+        return {key: expand(value) for key, value in features.items()}
     if not isinstance(features, list) or not any(isinstance(item, list | dict) for item in features):
         return features
     if all(isinstance(item, dict) for item in features):
-        return [part for item in map(spread, features) for part in (item if type(item) is list else [item])]
-    return list(map(spread, features))
+        return [part for item in map(expand, features) for part in (item if type(item) is list else [item])]
+    return list(map(expand, features))
 
 
-def spread_by_action(action_features: Any) -> Any:
-    """Spread the features of each action, which come in a list or by name."""
+def expand_by_action(action_features: Any) -> Any:
+    """Expand the features of each action, which come in a list or by name."""
     if isinstance(action_features, list):
-        return list(map(spread, action_features))
+        return list(map(expand, action_features))
     if not isinstance(action_features, dict):
         return action_features
     if not isinstance(action_features, MultiDict):
-        return {action: spread(features) for action, features in action_features.items()}
+        return {action: expand(features) for action, features in action_features.items()}
     parts: dict[str, list[Any]] = {action: [] for action in action_features}
     for action, features in pairs_of(action_features):
         parts[action].append(features)
     return {
-        action: spread(features if len(features) > 1 else features[0]) for action, features in parts.items()
+        action: expand(features if len(features) > 1 else features[0]) for action, features in parts.items()
     }

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from banditflow.errors import DataError
-from banditflow.storage.location import Location, Snapshot
-from banditflow.tables.arrays import append_values
+from banditflow.storage.arrays import append_values
+from banditflow.storage.location import InMemoryFile, Location
 from banditflow.tables.files import TableFile
 from banditflow.tables.header import SEPARATORS, TITLE_LINES
 from banditflow.tables.mapping import MappedTable
-from banditflow.tables.names import name_key
+from banditflow.tables.names import name_key, snake_case
 from banditflow.tables.raw_chunks import LineError
 
 MAX_CELLS = 50_000_000
@@ -36,7 +36,7 @@ class SmallTable:
         self._origins: list[tuple[TableFile, int]] = []  # each row's file and line
         for chunk in table.valid_chunks():
             features = chunk.feature_columns()
-            renamed = {re.sub(r"[\s-]+", "_", name.lower()): features[name] for name in features}
+            renamed = {snake_case(name.replace("-", " ")): features[name] for name in features}
             append_values(self.fields, len(self), {name: chunk.fields[name] for name in columns}, len(chunk))
             append_values(self.features, len(self), renamed, len(chunk))
             self._origins += zip(repeat(chunk.file), chunk.lines.tolist())
@@ -65,7 +65,7 @@ def read_ids(path: Path) -> set[str]:
                 if re.search(r"[,;\t]", line):
                     raise file.error_at(number, "it has several columns. Call the one with the ids unit_id.")
             location, added_lines = (
-                Snapshot(location.fs, location.path, "".join(["unit_id\n", *lines]).encode()),
+                InMemoryFile(location.fs, location.path, "".join(["unit_id\n", *lines]).encode()),
                 1,
             )
     advice = "Call the column with the ids unit_id."

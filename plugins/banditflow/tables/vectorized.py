@@ -1,17 +1,19 @@
-"""Read a column's usual cells with Arrow's kernels.
+"""Read a whole column: its usual cells with Arrow's kernels, and the others one by one.
 
-Each function gives what `cells.py` and `dates.py` would, and null for any other cell, which those then read.
-It is many times quicker, and tests/tables/test_cells.py holds the two to the same results.
+Each kernel gives what `cells.py` and `dates.py` would, or null for a cell that it leaves to them. Kernels are
+several times quicker, and tests/tables/test_cells.py holds the two ways to the same results.
 """
 
 import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditflow.schema import MAX_NAME, MAX_REWARD
-from banditflow.tables.arrays import JSON, only_where, to_array
+from banditflow.storage.arrays import JSON, Values, only_where, replace_rows, rows_where, to_array, to_values
 from banditflow.tables.cells import ERROR_VALUES, MISSING
 
 _MARKERS = "|".join(map(re.escape, sorted(MISSING)))
@@ -20,6 +22,53 @@ _ISO_TIME = r"^\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?"
 _OFFSET = r"(Z|[+-](0\d|1[0-4])(:?[0-5]\d)?)"
 _USUAL_SECONDS = (1e9, 4e9)  # 2001 to 2096
 _QUARTER_HOUR_MICROSECONDS = 900 * 10**6
+
+
+class ReadColumn(NamedTuple):
+    """A column's values, and by row, why a cell could not be read and what it held."""
+
+    array: pa.Array
+    errors: dict[int, tuple[str, Any]]
+
+
+def read_column(
+    cells: Values,
+    read: Callable[[Any], Any],
+    read_vectorized: Callable[[pa.Array], pa.Array | None] = lambda _: None,
+) -> ReadColumn:
+    """Apply `read`, which may raise ValueError, to each filled cell.
+
+    `read_vectorized` is a quicker way to the same result for the usual cells, and gives null for the rest.
+    """
+    if isinstance(cells, list):
+        return _read_values(cells, read)
+    try:
+        encoded = cells.dictionary_encode()
+        distinct, codes = encoded.dictionary, encoded.indices
+    except pa.ArrowNotImplementedError:  # nested values have no hash
+        distinct, codes = cells, pa.array(np.arange(len(cells)))
+    usual = read_vectorized(distinct)
+    usual = pa.nulls(len(distinct), pa.float64()) if usual is None else usual
+    rest = rows_where(usual.is_null())
+    others, errors = _read_values(to_values(distinct.take(rest)), read)
+    array = replace_rows(usual, rest, others).take(codes)
+    if not errors:
+        return ReadColumn(array, {})
+    by_code = {int(rest[position]): error for position, error in errors.items()}
+    return ReadColumn(
+        array, {row: by_code[code] for row, code in enumerate(codes.to_pylist()) if code in by_code}
+    )
+
+
+def _read_values(values: list[Any], read: Callable[[Any], Any]) -> ReadColumn:
+    results, errors = [], {}
+    for row, value in enumerate(values):
+        try:
+            results.append(None if value is None else read(value))
+        except ValueError as error:
+            results.append(None)
+            errors[row] = str(error), value
+    return ReadColumn(to_array(results), errors)
 
 
 def names(cells: pa.Array) -> pa.Array | None:

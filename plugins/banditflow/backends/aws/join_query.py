@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from banditflow.jobs.join.amounts import SQL_VALUES
 from banditflow.jobs.join.spec import JoinSpec
 from banditflow.jobs.join.sql import fill, literal, script
-from banditflow.logs.time_scan import with_times
+from banditflow.logs.time_sql import with_times
 from banditflow.schema import CARRIED, MAX_LINE_BYTES
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import DELAY_EDGES

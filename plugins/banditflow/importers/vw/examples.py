@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from banditflow.errors import DataError
 from banditflow.importers.vw.features import VwContextReader
 from banditflow.schema import MAX_ACTIONS
 from banditflow.tables import cells
@@ -49,9 +48,10 @@ class VwDecisionReader:
     def __iter__(self) -> Iterator[MappedRow]:
         for row in self._examples:
             if "_slots" in row.cells:
-                raise DataError(
-                    f"{self.file}, line {row.line}: this is a multi-slot log of Vowpal Wabbit. "
-                    "banditflow chooses one action at a time, and cannot import it."
+                raise self.file.error_at(
+                    row.line,
+                    "this is a multi-slot log of Vowpal Wabbit. "
+                    "banditflow chooses one action at a time, and cannot import it.",
                 )
             try:
                 if row.fault:
@@ -61,7 +61,7 @@ class VwDecisionReader:
             except ValueError as error:
                 yield MappedRow(row, {}, Fault(*error.args))
             except LookupError as error:
-                raise DataError(f"{self.file}, line {row.line}: {error}") from None
+                raise self.file.error_at(row.line, str(error)) from None
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the file was read."""
@@ -150,7 +150,7 @@ def _action_name(action: Any) -> str:
 
 def _number(value: Any, part: str) -> float:
     try:
-        return cells.number(cells.as_number(value, ",") if isinstance(value, str) else value)
+        return cells.number(as_number(value, ",") if isinstance(value, str) else value)
     except ValueError as error:
         raise ValueError(f"the label's {part} {error}", value) from None
 
@@ -192,16 +192,17 @@ class VwTextReader:
     def _row(self, block: _Block, *, multiline: bool) -> Row:
         first, lines = block[0][0], [line for _, line in block]
         if other := _OTHER_TASK.match(lines[0]):
-            raise DataError(
-                f"{self._file}, line {first}: this is Vowpal Wabbit's {other[1]} format. "
-                "banditflow chooses one action at a time from a list, and cannot import it."
+            raise self._file.error_at(
+                first,
+                f"this is Vowpal Wabbit's {other[1]} format. "
+                "banditflow chooses one action at a time from a list, and cannot import it.",
             )
         if not multiline:
             return Row(first, _example(lines[0]))
-        if stray := next(
+        if bad_line := next(
             (number for number, line in block if "|" not in line and not _may_lack_features(line)), None
         ):
-            return Row(stray, {}, "a line has no |, so it is no action in Vowpal Wabbit's format")
+            return Row(bad_line, {}, "a line has no |, so it is no action in Vowpal Wabbit's format")
         shared = _example(lines.pop(0)) if _SHARED.match(lines[0]) else {}
         shared.pop("_label", None)
         shared["_multi"] = list(map(_example, lines))

@@ -6,7 +6,7 @@ from typing import Any
 
 from banditflow.features.flatten import WORDS_KEY
 from banditflow.formatting import truncated_list
-from banditflow.tables.repeated_keys import from_pairs, pairs_of, spread
+from banditflow.tables.repeated_keys import expand, from_pairs, pairs_of
 
 MAX_METADATA = 100
 _READ_ELSEWHERE = ("_multi", "_tag", "_label")
@@ -25,7 +25,7 @@ class VwContextReader:
 
     def features(self, context: _Object) -> Any:
         """Return the features without the keys that Vowpal Wabbit takes for metadata."""
-        return spread(self._without_metadata(context))
+        return expand(self._without_metadata(context))
 
     def actions(self, actions: list[_Object]) -> tuple[list[str], list[Any]]:
         """Return the actions' names and features.

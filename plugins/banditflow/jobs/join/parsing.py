@@ -13,7 +13,8 @@ import pyarrow as pa
 from banditflow.config.logs import LogFormat
 from banditflow.jobs.join.sql import fill, literal, script
 from banditflow.logs.lines import LogSource, log_lines, register_lines
-from banditflow.logs.time_scan import FileTimes, NewFile, scan, timed, times_by_file
+from banditflow.logs.time_scan import FileTimes, NewFile, scan, times_by_file
+from banditflow.logs.time_sql import timed
 from banditflow.schema import FIELDS, MAX_ACTIONS, MAX_LINE_BYTES
 from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import Connection, database

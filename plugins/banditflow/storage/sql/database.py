@@ -1,7 +1,7 @@
 """Read and write a database through Python's DB-API and standard SQL. `vendors.py` has the exceptions."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime
 from itertools import chain
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from sqlglot import exp
 
 from banditflow.errors import ConfigError
+from banditflow.storage.batching import batched_by_size
 from banditflow.storage.sql.results import Rows
 
 CHUNK_ROWS = 10_000
@@ -39,7 +40,7 @@ class Database:
     def __init__(self, hook: Any) -> None:
         self.hook = hook
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         """Return the SQL for a time in UTC, to stand in for `:start` or `:end`."""
         return f"TIMESTAMP '{moment:%Y-%m-%d %H:%M:%S}'"
 
@@ -153,20 +154,21 @@ class Database:
         return exp.ColumnDef(this=self._identifier(field.name), kind=exp.DataType.build(kind))
 
 
-class KnownDatabase(Database):
+class LiteralDatabase(Database):
     """A database whose dialect sqlglot writes, so that values can be literals in statements of any size."""
 
     text_type = "text"
     has_primary_keys = False  # warehouses refuse them, or do not enforce them
     statement_bytes: ClassVar[int] = 4_000_000
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         return self._time(moment, "timestamptz")
 
     def insert(self, table: str, file: Path) -> None:
         head = self._insert_into(table, pq.read_schema(file).names)
+        max_bytes = self.statement_bytes - len(head.encode())
         with self._transaction() as cursor:
-            for rows in groups(self._literal_rows(file), self.statement_bytes - len(head.encode())):
+            for rows in batched_by_size(self._literal_rows(file), size_in_statement, max_bytes):
                 cursor.execute(head + ",".join(rows))
 
     def _literal_rows(self, file: Path) -> Iterator[str]:
@@ -186,19 +188,9 @@ class KnownDatabase(Database):
         return self._sql(exp.convert(value))
 
 
-def groups(rows: Iterable[str], max_bytes: int) -> Iterator[list[str]]:
-    """Split texts into lists that have at most `max_bytes` when joined by commas."""
-    group: list[str] = []
-    size = 0
-    for row in rows:
-        row_size = len(row.encode()) + 1
-        if group and size + row_size > max_bytes:
-            yield group
-            group, size = [], 0
-        group.append(row)
-        size += row_size
-    if group:
-        yield group
+def size_in_statement(row: str) -> int:
+    """Return the bytes that a row takes in a list, with its comma."""
+    return len(row.encode()) + 1
 
 
 def _as_sequences(rows: Sequence[Any]) -> Rows:

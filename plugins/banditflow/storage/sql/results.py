@@ -7,11 +7,10 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic_core import to_json
 
 from banditflow.errors import DataError
+from banditflow.storage.arrays import JSON, as_json, to_array
 from banditflow.values import SCALARS, BadValueError, as_plain
 
 Rows = Sequence[Sequence[Any]]
@@ -47,14 +46,8 @@ def _as_array(name: str, values: Sequence[Any]) -> pa.Array:
             values = list(map(_as_value, values))
         except BadValueError as error:
             raise DataError(f"The query's column {name}: {error} Cast it to text in the query.") from None
-    kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) > 1 or not kinds <= SCALARS:
-        return _as_json(values)
-    try:
-        array = pa.array(values)
-    except OverflowError:  # a whole number of over 64 bits
-        return _as_json(values)
-    return pc.if_else(pc.is_finite(array), array, None) if kinds == {float} else array
+    array = to_array(values)
+    return pa.nulls(len(array)) if array.null_count == len(array) else array
 
 
 def _as_value(value: Any) -> Any:
@@ -67,17 +60,12 @@ def _as_value(value: Any) -> Any:
     return int(value) if is_whole and (value.same_quantum(1) or abs(value) >= 2**53) else float(value)
 
 
-def _as_json(values: Iterable[Any]) -> pa.Array:
-    texts = [None if value is None else to_json(value, inf_nan_mode="null") for value in values]
-    return pa.array(texts, pa.string()).cast(pa.json_())
-
-
 def _common_type(types: set[pa.DataType]) -> pa.DataType:
     types = types - {pa.null()}
-    return pa.json_() if len(types) > 1 else next(iter(types), pa.null())
+    return JSON if len(types) > 1 else next(iter(types), pa.null())
 
 
 def _as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.type == kind:
         return array
-    return pa.nulls(len(array), kind) if array.type == pa.null() else _as_json(array.to_pylist())
+    return pa.nulls(len(array), kind) if array.type == pa.null() else as_json(array)

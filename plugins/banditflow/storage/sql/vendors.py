@@ -10,13 +10,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 from sqlglot import exp
 
-from banditflow.storage.sql.database import CHUNK_ROWS, Database, KnownDatabase, Result, groups
+from banditflow.storage.batching import batched_by_size
+from banditflow.storage.duckdb_engine import database
+from banditflow.storage.sql.database import CHUNK_ROWS, Database, LiteralDatabase, Result, size_in_statement
 from banditflow.storage.sql.results import Rows
 
 
@@ -25,7 +26,7 @@ class Sqlite(Database):
 
     dialect, text_type = "sqlite", "text"
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         return f"'{moment:%Y-%m-%d %H:%M:%S}'"
 
     def _bound_values(self, column: pa.Array) -> list[Any]:
@@ -34,7 +35,7 @@ class Sqlite(Database):
         return super()._bound_values(column)
 
 
-class Postgres(KnownDatabase):
+class Postgres(LiteralDatabase):
     """PostgreSQL, through psycopg 2 or 3."""
 
     dialect, has_primary_keys = "postgres", True
@@ -57,7 +58,7 @@ class Postgres(KnownDatabase):
         return closing(connection.cursor("banditflow"))  # a cursor with a name stays on the server
 
 
-class Redshift(KnownDatabase):
+class Redshift(LiteralDatabase):
     """Amazon Redshift. Its COPY reads only from a bucket, so rows go in large statements."""
 
     dialect, text_type = "redshift", "varchar(4000)"  # in bytes
@@ -107,18 +108,18 @@ class SqlServer(Database):
     dialect, text_type, has_primary_keys = "tsql", "nvarchar(2000)", False
     runs_scripts, values_at_once = True, 2000
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         return self._time(moment, "timestamptz")
 
 
 class Odbc(Database):
     """Any database behind ODBC or JDBC, whose drivers translate one form of a time into their dialect."""
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         return f"{{ts '{moment:%Y-%m-%d %H:%M:%S}'}}"
 
 
-class Trino(KnownDatabase):
+class Trino(LiteralDatabase):
     """Trino, which by default takes statements of a million characters."""
 
     dialect, statement_bytes = "trino", 900_000
@@ -141,7 +142,7 @@ class Trino(KnownDatabase):
             for row in batch.to_pylist()
         )
         with self._transaction() as cursor:
-            for group in groups(rows, self.statement_bytes):
+            for group in batched_by_size(rows, size_in_statement, self.statement_bytes):
                 self._execute(cursor, f"{head}CAST(json_parse('[{','.join(group)}]'){tail}")
 
     def _fetch(self, cursor: Any, sql: str) -> Iterator[Rows]:
@@ -166,14 +167,14 @@ class Athena(Trino):
 
     statement_bytes = 250_000
 
-    def instant(self, moment: datetime) -> str:
-        return Database.instant(self, moment)  # its sessions are in UTC
+    def time_literal(self, moment: datetime) -> str:
+        return Database.time_literal(self, moment)  # its sessions are in UTC
 
     def create(self, table: str, schema: pa.Schema, key: Sequence[str]) -> None:
         """Do nothing, since a table needs a location that only its user can choose."""
 
 
-class Databricks(KnownDatabase):
+class Databricks(LiteralDatabase):
     """Databricks SQL. Its COPY INTO reads only from a volume or a bucket, so rows go in large statements."""
 
     dialect, time_type = "databricks", "timestamptz"
@@ -185,12 +186,12 @@ class Databricks(KnownDatabase):
         return super()._literal(value).replace("${", r"$\{")  # Spark fills in ${name}, even inside quotes
 
 
-class Snowflake(KnownDatabase):
+class Snowflake(LiteralDatabase):
     """Snowflake."""
 
     dialect, time_type, has_upper_case_names = "snowflake", "timestampntz", True
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         """Return text, which takes the column's type. Against a typed time, TIMESTAMP_NTZ would be local."""
         return f"'{moment.isoformat(' ', 'seconds')}'"
 
@@ -207,12 +208,12 @@ class Snowflake(KnownDatabase):
             )
 
 
-class BigQuery(KnownDatabase):
+class BigQuery(LiteralDatabase):
     """Google BigQuery, through the hook's client. The hook's cursor gives NUMERIC and arrays as text."""
 
     dialect, time_type, runs_scripts = "bigquery", "timestamptz", True
 
-    def instant(self, moment: datetime) -> str:
+    def time_literal(self, moment: datetime) -> str:
         """Return text, which compares with both TIMESTAMP and DATETIME. Neither does with the other."""
         return f"'{moment:%Y-%m-%d %H:%M:%S}'"
 
@@ -231,7 +232,7 @@ class BigQuery(KnownDatabase):
         bigquery = import_module("google.cloud.bigquery")
         # JSON takes on the table's types and modes, whereas those of a Parquet file must match.
         lines = file.with_suffix(".jsonl.gz")
-        with duckdb.connect() as engine:
+        with database() as engine:
             engine.execute("COPY (FROM read_parquet($1)) TO $2 (FORMAT json)", [str(file), str(lines)])
         settings = bigquery.LoadJobConfig(
             source_format="NEWLINE_DELIMITED_JSON",

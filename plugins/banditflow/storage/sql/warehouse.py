@@ -1,60 +1,52 @@
-"""Queries and tables of any database that has a hook of Airflow's common SQL provider.
-
-The command's help imports this module, so the methods import Arrow, DuckDB and sqlglot.
-"""
+"""Queries and tables of any database that has a hook of Airflow's common SQL provider."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from banditflow.errors import ConfigError, DataError
-from banditflow.runtime import cached_property
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditflow.errors import BanditflowError, ConfigError, DataError
+from banditflow.storage.duckdb_engine import database, one_thread
+from banditflow.storage.sql.results import Rows, write_parquet
+from banditflow.storage.sql.text import QueryText
+from banditflow.storage.sql.vendors import database_of
 from banditflow.times import utc
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from banditflow.storage.sql.database import Database
-    from banditflow.storage.sql.results import Rows
-
+_COMPARISON_MEMORY_MB = 500  # for finding the rows that a table lacks
 log = logging.getLogger(__name__)
 
 
 class Warehouse:
     """A database, reached through the hook of an Airflow connection."""
 
+    # Whether a driver's error becomes a DataError. A task lets it through instead, so that Airflow retries.
+    wraps_errors = False
+
     def __init__(self, connection: str, hook: Any) -> None:
         self.connection, self.hook = connection, hook
-
-    @cached_property
-    def _database(self) -> "Database":
-        from banditflow.storage.sql.vendors import database_of
-
-        return database_of(self.hook)
+        self._database = database_of(hook)
 
     def parameters(self, sql: str) -> set[str]:
         """Return the names of a query's `:name` parameters."""
-        from banditflow.storage.sql.text import QueryText
-
         return QueryText(sql, self._database.dialect).parameters()
 
     def dump(
         self, sql: str, parameters: Mapping[str, datetime], target: Path, max_rows: int | None = None
     ) -> int:
         """Write a query's rows as Parquet, and count them. `:name` in the query stands for that time."""
-        from banditflow.storage.sql.results import write_parquet
-        from banditflow.storage.sql.text import QueryText
-
-        literals = {name: self._database.instant(utc(moment)) for name, moment in parameters.items()}
+        literals = {name: self._database.time_literal(utc(moment)) for name, moment in parameters.items()}
         text = QueryText(sql, self._database.dialect)
         if text.is_script and not self._database.runs_scripts:
             raise ConfigError(f"The query on {self.connection} has several statements. Write one SELECT.")
         statement = text.with_literals(literals)
         log.info("Querying %s: %s", self.connection, statement)
-        with self._database.select(statement) as (names, chunks):
+        with self._query_errors(), self._database.select(statement) as (names, chunks):
             if not names:
                 raise DataError(f"The query on {self.connection} gives no table. Write a SELECT.")
             if len(set(names)) < len(names):
@@ -63,13 +55,11 @@ class Warehouse:
                 )
             return write_parquet(names, self._limited(chunks, max_rows), target)
 
-    def load(self, table: str, rows: "pa.RecordBatchReader", key: Sequence[str]) -> int:
+    def load(self, table: str, rows: pa.RecordBatchReader, key: Sequence[str]) -> int:
         """Add the rows of a batch that the table lacks, and return their number. It is created if need be.
 
         The columns of `key` tell rows apart. The first one names the batch, and has one value.
         """
-        import pyarrow.parquet as pq
-
         with TemporaryDirectory(prefix="banditflow-") as folder:
             file, stored = Path(folder, "rows.parquet"), Path(folder, "stored.parquet")
             batch_id = None
@@ -98,15 +88,22 @@ class Warehouse:
                     )
             return int(added)
 
-    def _dump_keys(self, sql: str, key: Sequence[str], target: Path) -> int:
-        from banditflow.storage.sql.results import write_parquet
+    @contextmanager
+    def _query_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, BanditflowError) or not self.wraps_errors:
+                raise
+            raise DataError(f"The query on {self.connection} failed: {error}") from error
 
+    def _dump_keys(self, sql: str, key: Sequence[str], target: Path) -> int:
         with self._database.select(sql) as (_, chunks):
             # As text, since a table that was made by hand may keep ids as numbers or UUIDs.
             texts = ([[str(value) for value in row] for row in rows] for rows in chunks)
             return write_parquet(key, texts, target)
 
-    def _limited(self, chunks: Iterator["Rows"], max_rows: int | None) -> Iterator["Rows"]:
+    def _limited(self, chunks: Iterator[Rows], max_rows: int | None) -> Iterator[Rows]:
         count = 0
         for rows in chunks:
             count += len(rows)
@@ -119,16 +116,9 @@ class Warehouse:
 
 def _without(file: Path, stored: Path, key: Sequence[str]) -> Path:
     """Write the rows of `file` whose keys are not in `stored`, and return the new file."""
-    import duckdb
-
     missing = file.with_name("missing.parquet")
     same_key = " AND ".join(f'wanted."{name}"::VARCHAR = stored."{name}"' for name in key)
     select = f"FROM read_parquet($1) AS wanted ANTI JOIN read_parquet($2) AS stored ON {same_key}"
-    with duckdb.connect(
-        config={"memory_limit": "500MB", "temp_directory": str(file.parent / "spill")}
-    ) as engine:
-        engine.execute(
-            "SET preserve_insertion_order = false; SET threads = 2; SET enable_progress_bar = false"
-        )
+    with database(_COMPARISON_MEMORY_MB) as engine, one_thread(engine):
         engine.execute(f"COPY ({select}) TO $3 (FORMAT parquet)", [str(file), str(stored), str(missing)])
     return missing

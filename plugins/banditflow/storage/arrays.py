@@ -1,11 +1,11 @@
 """Convert between Arrow columns, Python values and JSON text.
 
-A column that was read holds float64, int64, bool or string, or else each cell's JSON text.
+A column that is made here holds float64, int64, bool or string, or else each cell's JSON text.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,53 +15,6 @@ from pydantic_core import from_json, to_json
 JSON = pa.json_()
 Values: TypeAlias = pa.Array | list[Any]  # a column's cells; a list where they may be of any type
 _ARROW_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa.bool_()}
-
-
-class ReadColumn(NamedTuple):
-    """A column's values, and by row, why a cell could not be read and what it held."""
-
-    array: pa.Array
-    errors: dict[int, tuple[str, Any]]
-
-
-def read_column(
-    cells: Values,
-    read: Callable[[Any], Any],
-    read_vectorized: Callable[[pa.Array], pa.Array | None] = lambda _: None,
-) -> ReadColumn:
-    """Apply `read`, which may raise ValueError, to each filled cell.
-
-    `read_vectorized` is a quicker way to the same result for the usual cells, and gives null for the rest.
-    """
-    if isinstance(cells, list):
-        return _read_values(cells, read)
-    try:
-        encoded = cells.dictionary_encode()
-        distinct, codes = encoded.dictionary, encoded.indices
-    except pa.ArrowNotImplementedError:  # nested values have no hash
-        distinct, codes = cells, pa.array(np.arange(len(cells)))
-    usual = read_vectorized(distinct)
-    usual = pa.nulls(len(distinct), pa.float64()) if usual is None else usual
-    rest = rows_where(usual.is_null())
-    others, errors = _read_values(to_values(distinct.take(rest)), read)
-    array = replace_rows(usual, rest, others).take(codes)
-    if not errors:
-        return ReadColumn(array, {})
-    by_code = {int(rest[position]): error for position, error in errors.items()}
-    return ReadColumn(
-        array, {row: by_code[code] for row, code in enumerate(codes.to_pylist()) if code in by_code}
-    )
-
-
-def _read_values(values: list[Any], read: Callable[[Any], Any]) -> ReadColumn:
-    results, errors = [], {}
-    for row, value in enumerate(values):
-        try:
-            results.append(None if value is None else read(value))
-        except ValueError as error:
-            results.append(None)
-            errors[row] = str(error), value
-    return ReadColumn(to_array(results), errors)
 
 
 def rows_where(mask: pa.Array) -> np.ndarray:

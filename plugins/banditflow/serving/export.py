@@ -6,16 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 from pydantic import Field
 
+from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features
-from banditflow.learners.base import Contexts
-from banditflow.learners.items import with_overrides, with_shorter_menus
 from banditflow.learners.policy import ModelPolicy
-from banditflow.learners.shortlist import shortlist
-from banditflow.schema import MAX_ACTIONS
+from banditflow.serving.requests import DecisionRequest, validated
+from banditflow.serving.resolved_request import RequestColumns, resolve_request
 from banditflow.storage.location import Location
 from banditflow.store.catalogue_files import ITEMS_FILE, as_parquet, read_file
 from banditflow.store.catalogues import items_in_use
@@ -80,7 +78,8 @@ class ExportedModel:
             self._policy = ModelPolicy.load(Path(folder, _FILES)).limited_to(about.max_share)
             items = Path(folder, _CATALOGUE, ITEMS_FILE)
             self._items = read_file(items) if items.exists() else None
-        self.model_id, self._actions = about.model.id, about.actions
+        self.model_id = about.model.id
+        self._experiment = Experiment.model_construct(name=about.experiment, store="", actions=about.actions)
 
     def probabilities(
         self,
@@ -95,33 +94,25 @@ class ExportedModel:
             Of over 1,000 items, only a shortlist is returned. An item that fails `catalogue.where` gets 0.
         :param action_features: Features of each action, in their order or by name.
         """
-        features = as_action_features(action_features)
-        named = as_names(list(action_features)) if isinstance(action_features, Mapping) else ()
-        if not named and isinstance(features, dict):
-            named = list(features)
-        observation, by_default = (
-            as_observation(observation),
-            self._actions if self._items else named or self._actions,
-        )
-        eligible = list(as_names(actions) or by_default or self._catalogue_menu(observation))
-        if not eligible:
-            raise ConfigError(f"The experiment of {self.model_id} lists no actions. Give `actions`.")
-        menu = tuple(map(str, eligible))
-        if isinstance(features, dict):
-            features = [features.get(action, []) for action in menu]
-        if len(set(menu)) < len(menu) or (features is not None and len(features) != len(menu)):
-            raise ConfigError(f"actions is {eligible}: list each once, with one entry in action_features.")
-        if self._items:
-            if unknown := [name for name in menu if name not in self._items.rows]:
+        if actions is None and isinstance(action_features, Mapping) and not self._items:
+            actions = list(action_features)  # so that whole numbers come back as such
+        body = {
+            "observation": as_observation(observation),
+            "actions": as_names(actions) or None,
+            "action_features": as_action_features(action_features),
+        }
+        request = validated(DecisionRequest, body)
+        resolved = resolve_request(request, self._experiment, self._items)
+        listed: Sequence[int | str] = request.actions or self._experiment.actions or ()
+        if items := self._items:
+            if unknown := [action for action in listed if str(action) not in items.rows]:
                 raise ConfigError(f"{unknown[0]!r} is not in the catalogue that was exported. Export again.")
-            features = with_overrides(self._items.features_of(menu), features)
-        allowed = np.array([[not self._items or self._items.allows(name) for name in menu]])
-        row, contexts = np.zeros(len(menu)), Contexts([observation], [menu], [features])
-        if allowed.any():
-            [row[allowed[0]]] = self._policy.probabilities(with_shorter_menus(contexts, allowed))
-        return dict(zip(eligible, row.tolist(), strict=True))
-
-    def _catalogue_menu(self, observation: Features) -> Sequence[str]:
-        if (items := self._items) and len(items) > MAX_ACTIONS and items.eligible_count:
-            return shortlist(self._policy, observation, items, seed=0).ids
-        return items.ids if items else ()
+            if resolved.to_shortlist:
+                resolved = resolved.shortlisted(self._policy, resolved.observation, seed=0)
+            else:
+                listed = listed or items.ids
+        probabilities = dict.fromkeys(listed, 0.0)
+        if resolved.menu:
+            [row] = self._policy.probabilities(RequestColumns.of([request], [resolved], None).contexts())
+            probabilities |= zip(resolved.menu, row.tolist(), strict=True)
+        return probabilities

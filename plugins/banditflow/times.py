@@ -262,7 +262,7 @@ class Windows:
         return self.around(self.tick_at_or_before(moment) - MILLISECOND)
 
     @property
-    def usual(self) -> timedelta:
+    def median_length(self) -> timedelta:
         """The median length of a window. Lengths differ if a schedule pauses overnight, for example."""
         return _median_window(self.cron)
 

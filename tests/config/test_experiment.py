@@ -117,7 +117,9 @@ def test_a_duration_is_shown_as_it_is_written(text):
     ],
 )
 def test_the_usual_window_is_not_the_overnight_gap(tmp_path, cron, usual):
-    assert Windows(load(tmp_path, f"{MINIMAL}schedule: '{cron}'").schedule).usual == parse_duration(usual)
+    assert Windows(load(tmp_path, f"{MINIMAL}schedule: '{cron}'").schedule).median_length == parse_duration(
+        usual
+    )
 
 
 def test_the_ends_of_the_calendar_mean_no_limit():

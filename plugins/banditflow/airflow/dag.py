@@ -175,7 +175,7 @@ def _add_loop(
     if experiment.deploy.approval:
         from banditflow.airflow.operators.approve import ApproveDeployOperator  # slow to import
 
-        timeout = experiment.deploy.approval_timeout or windows_of(experiment).usual
+        timeout = experiment.deploy.approval_timeout or windows_of(experiment).median_length
         tasks.append(ApproveDeployOperator(task_id="approve", response_timeout=timeout, **options))
     deploy = DeployModelOperator(task_id="deploy", **options)
     tasks.append(deploy)

@@ -86,9 +86,6 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
         athena = self.experiment.aws.athena
         return partial(self._scan_on_athena, athena, f"scan-{digest(key)}") if athena else None
 
-    def log(self, line: str, *, warning: bool = False) -> None:
-        (self.operator.log.warning if warning else self.operator.log.info)("%s", self.store.numbered(line))
-
     def on_recorded(self, records: Sequence[StepRecord]) -> None:
         self.link_to(records[-1].id if records else None)
         if self.experiment.aws.cloudwatch:

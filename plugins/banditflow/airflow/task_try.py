@@ -72,6 +72,10 @@ class TaskTry:
         run = self.context["dag_run"]
         return Actor(kind="run", person=run.triggering_user_name, dag_id=run.dag_id, run_id=run.run_id)
 
+    def log(self, line: str, *, warning: bool = False) -> None:
+        """Write a line to the task's log, with models' numbers in place of their ids."""
+        (self.operator.log.warning if warning else self.operator.log.info)("%s", self.store.numbered(line))
+
     def link_to(self, output: str | None) -> None:
         """Point the task's Result button at a join, model or evaluation."""
         if output:

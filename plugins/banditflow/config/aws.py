@@ -46,6 +46,7 @@ Role = Annotated[
     str,
     _matching(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]+", "give the ARN of an IAM role, not its name"),
 ]
+TableName = Annotated[str, _resource_name(255, min_length=3)]  # in DynamoDB
 NetworkId = Annotated[str, _matching(r"[-0-9a-zA-Z]{1,32}", "give an id like subnet-0a1b2c or sg-0a1b2c")]
 TagKey = Annotated[
     str, _matching(r"(?!aws:|banditflow:)[\w .:/=+@-]{1,128}", "use up to 128 letters, digits and _.:/=+-@")
@@ -56,7 +57,7 @@ TagValue = Annotated[str, _matching(r"[\w .:/=+@-]{0,256}", "use up to 256 lette
 class DynamoDb(Section):
     """The section `aws.dynamodb`."""
 
-    table: Annotated[str, _resource_name(255, min_length=3)]
+    table: TableName
     """With partition key `experiment` (string) and sort key `number` (number). Experiments with different
     names may share it."""
 

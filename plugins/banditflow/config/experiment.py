@@ -253,12 +253,12 @@ def decisions_time_range(
 def needed_history(experiment: Experiment) -> timedelta:
     """Return for how long logs must be kept, so that a window can be joined again."""
     until_closed = experiment.longest_wait + experiment.rewards.grace
-    return windows_of(experiment).usual + until_closed + experiment.join.horizon
+    return windows_of(experiment).median_length + until_closed + experiment.join.horizon
 
 
 def max_reward_lead_time(experiment: Experiment) -> timedelta:
     """Return how long before its decision a slow clock may stamp a reward."""
-    return windows_of(experiment).usual + experiment.join.lookback
+    return windows_of(experiment).median_length + experiment.join.lookback
 
 
 def setting_in(path: Path, key: str, default: Any) -> Any:

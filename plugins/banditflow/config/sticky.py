@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
+from banditflow.config.aws import TableName
 from banditflow.config.section import Section, SectionError
 from banditflow.times import Duration, show_duration
 
@@ -18,7 +19,7 @@ class Sticky(Section):
     """For how long after its decision a unit keeps its action. A change also applies to earlier decisions."""
     postgres: str | None = None
     """The id of Airflow's connection to PostgreSQL. Outside Airflow, `AIRFLOW_CONN_ID` gives the address."""
-    dynamodb: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{3,255}$")
+    dynamodb: TableName | None = None
     """The name of [a DynamoDB table](price-test.md#several-machines)."""
 
     @field_validator("duration", mode="before")

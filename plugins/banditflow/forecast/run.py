@@ -55,7 +55,7 @@ def forecast(
         events=volume or simulated,
         simulated_events=simulated,
         is_volume_known=bool(volume),
-        window=windows_of(store.experiment).usual,
+        window=windows_of(store.experiment).median_length,
         starts_from_rule=bool(settings.baseline),
     )
 
@@ -72,7 +72,7 @@ def _require_sizes(events: int | None, windows: int) -> None:
 
 def _logged_volume(store: Store) -> int | None:
     """Return how many decisions a window usually has: in the newest joins, or else in imports with times."""
-    state, window = store.ledger.state(), windows_of(store.experiment).usual
+    state, window = store.ledger.state(), windows_of(store.experiment).median_length
     joins = [segment.join for segment in state.usable_with_rows(ALL_TIME)][-24:]
     spans: Sequence[Join | Import] = joins or [
         record for record in state.imports.values() if to_ms(record.start)

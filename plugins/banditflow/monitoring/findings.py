@@ -78,7 +78,10 @@ def _stalled(store: Store, state: State) -> Iterator[Finding]:
 
 def _has_lasted(store: Store, state: State, change: Deployment) -> bool:
     verdicts = sum(past.against_revision >= change.serving.revision for past in state.evaluations.values())
-    return verdicts >= PATIENCE or store.clock() - change.at >= PATIENCE * windows_of(store.experiment).usual
+    return (
+        verdicts >= PATIENCE
+        or store.clock() - change.at >= PATIENCE * windows_of(store.experiment).median_length
+    )
 
 
 def _failures(state: State) -> Iterator[Finding]:

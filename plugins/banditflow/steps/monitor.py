@@ -89,7 +89,7 @@ def _explore(store: Store, owner: str) -> deploy.DeployResult | None:
     allowed = (
         experiment.monitor.recover and not experiment.deploy.approval and state.serving.live in state.models
     )
-    due = store.clock() - 0.75 * windows_of(experiment).usual
+    due = store.clock() - 0.75 * windows_of(experiment).median_length
     share = exploring_share(state, due) if allowed else 0
     if share == state.serving.explore:
         return None

@@ -51,7 +51,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
         state = store.ledger.state()
         why_blocked = None if form.force else deploy.why_blocked(store, state, evaluation)
         if why_blocked and approval.id not in state.approvals:
-            self.log.info("There is nothing to approve. %s", store.numbered(why_blocked))
+            task.log(f"There is nothing to approve. {why_blocked}")
             return self.skip(task.instance, self.downstream_list)
         approval = approve.ask(store, approval)
         if approval.state != "waiting":  # it ended before this retry
@@ -144,7 +144,7 @@ class ApproveDeployOperator(ExperimentTask, ApprovalOperator):
     def _conclude(self, task: TaskTry, approval: Approval) -> Any:
         """Log the outcome. Anything but a yes ends this task here, with no result for `deploy`."""
 
-        self.log.info("%s", task.store.numbered(approval.sentence))
+        task.log(approval.sentence)
         if approval.state != "approved":
             return self.skip(task.instance, self.downstream_list)
         return {"chosen_options": [self.APPROVE]}

@@ -235,7 +235,7 @@ class StepOperator(ExperimentTask):
 
     def _succeed_and_skip_rest(self, task: TaskTry, summary: Summary, why: str) -> Summary:
         """Succeed, and skip the tasks that need this one's result. A user's clean-up task still runs."""
-        self.log.info("%s", task.store.numbered(why))
+        task.log(why)
         following = [other for other in self.get_flat_relatives(upstream=False) if self._is_needed_by(other)]
         if self.loop is not None and task.experiment.aws.endpoint:
             # `deploy` also creates the endpoint, and without an endpoint no data would ever come.

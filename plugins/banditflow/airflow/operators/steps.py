@@ -331,7 +331,7 @@ class PruneOperator(ExperimentTask):
             )
         pruned = prune.run(task.store)
         for line in prune.describe(pruned):
-            self.log.info("%s", task.store.numbered(line))
+            task.log(line)
         return pruned
 
 

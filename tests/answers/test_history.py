@@ -195,3 +195,13 @@ def test_history_reads_a_bucket_and_writes_nothing_to_it(cloud):
     assert rig.store.root.files() == files
     monitor.run(rig.store)
     assert History(rig.config).lift() == history.lift(start=hours(0).start)
+
+
+@pytest.mark.parametrize(("units", "effective"), [(30, 15), (600, 300)])
+def test_the_rows_of_a_unit_that_keeps_its_action_count_as_one(rig, units, effective):
+    lines = [
+        {"unit_id": f"user-{n % units}", "actions": ["a", "b"], "action": "ab"[n % 2]} for n in range(600)
+    ]
+    join(rig, 0, lines, [n % units % 3 for n in range(600)])
+    estimate = History(rig.config).what_if(lambda *_: "a")
+    assert (estimate.effective_rows, estimate.is_reliable) == (effective, effective > 20)

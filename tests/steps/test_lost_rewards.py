@@ -8,7 +8,7 @@ import pytest
 from banditflow.errors import HealthError
 from banditflow.monitoring.condition import check_condition
 from tests.jobs.test_units import order
-from tests.rig import decision, hours, reward
+from tests.rig import START, decision, hours, reward
 
 
 def held_back(rig, hour=0):
@@ -167,3 +167,15 @@ def test_decisions_that_share_their_ids(rig, shared, problems):
     visits(rig, 0)
     rig.log("decisions", [decision(f"0-{n}", 2000, action="b") for n in range(shared)])
     assert held_back(rig) == problems
+
+
+def test_sales_for_repeats_of_an_earlier_window_name_no_unknown_decision(rig):
+    visits(rig.configure(sticky="28d"), 0)
+    repeats = {f"again-{n}": 3600 + 1000 + n for n in range(100)}
+    lines = [
+        {"event_id": name, "repeat_of": f"0-{n}", "timestamp": START.timestamp() + second}
+        for n, (name, second) in enumerate(repeats.items())
+    ]
+    rig.log("rewards", lines, 1)
+    report(rig, sales(repeats, 3 * 3600)), visits(rig, 4)
+    assert [held_back(rig, hour) for hour in range(5)] == [set()] * 5

@@ -105,6 +105,10 @@ def test_an_unused_feature_and_a_lower_base_rate_are_no_finding(live):
     assert levels(joined(live, 3, pay=lambda *seen: by_sign(*seen) * (draws.random() < 0.6))) == {}
 
 
+def test_numbers_in_quotes_are_no_finding_where_the_model_reads_them_alike(live):
+    assert levels(joined(live, 2, sent=lambda seen: list(map(str, seen)))) == {}
+
+
 def test_logs_that_were_never_usable_are_an_alarm(rig, tmp_path):
     at(rig, 0).log("decisions", [decision(n) for n in range(30)])
     rig.log("rewards", [reward(1), *(reward(f"other-{n}", second=1) for n in range(30))])

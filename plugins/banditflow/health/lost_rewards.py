@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import takewhile
-from math import ceil
+from math import ceil, inf
 
 import pyarrow.compute as pc
 from pydantic_core import from_json
@@ -293,13 +293,13 @@ def _key(sample: Amount) -> tuple[str, str]:
 
 def _search(
     store: Store, state: State, spec: JoinSpec, samples: Sequence[Amount]
-) -> tuple[dict[tuple[str, str], _Decisions], int]:
-    """Return the decisions that have these ids, and the time from which none can have been missed."""
+) -> tuple[dict[tuple[str, str], _Decisions], float]:
+    """Return the decisions that have these ids, and the time from which no id can have been missed."""
     ids: dict[str, list[str]] = defaultdict(list)
     for column, name in set(map(_key, samples)):
         ids[column].append(name)
     decisions: dict[tuple[str, str], _Decisions] = defaultdict(list)
-    searched_from, rows = spec.window.start, 0
+    searched_from, rows, has_repeats = spec.window.start, 0, False
     wait_ms = max(spec.wait_of(sample.metric) for sample in samples)
     earlier = Span(start=searched_from - SEARCH_HORIZON - wait_ms * MILLISECOND, end=searched_from)
     for segment in reversed(state.segments(earlier)):
@@ -312,9 +312,11 @@ def _search(
                     decisions[key].append((time, items))
         except DataError:
             break  # training reports a damaged join, and this window is not at fault
+        # A repeat of a sticky action has an id but no row, so the search cannot rule its id out.
+        has_repeats |= bool(segment.join.lines("repeats"))
         if segment.end >= searched_from:
             searched_from = segment.start
-    return decisions, to_ms(min(searched_from, spec.reach.start))
+    return decisions, inf if has_repeats else to_ms(min(searched_from, spec.reach.start))
 
 
 def _matches(

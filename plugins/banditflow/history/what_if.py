@@ -3,6 +3,8 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,8 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.evaluation.estimators import Z_95, Floats, Interval
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import Block
-from banditflow.evaluation.variance import variance_of_mean
-from banditflow.features.arrays import Features
+from banditflow.evaluation.variance import clusters_of, variance_of_mean
+from banditflow.features.arrays import Features, Mask
 from banditflow.formatting import format_number, html_table, pluralize
 from banditflow.history.rows import evidence
 from banditflow.jobs.evaluate.judgement import logged_blocks, unit_numbers
@@ -22,6 +24,7 @@ from banditflow.learners.policy import Policy
 from banditflow.monitoring.lift.result import show_interval
 from banditflow.monitoring.lift.sums import MIN_REWARDS, MIN_UNITS
 from banditflow.schema import MIN_PROBABILITY
+from banditflow.store.duplicates import drawing_rows
 from banditflow.store.store import Store
 from banditflow.times import Span
 
@@ -41,7 +44,7 @@ class WhatIf(BaseModel):
     :param is_reliable: False if the logs cannot vouch for the rule. Each `value` is then a guess.
     :param unsupported: The share of the rule's choices that the logs could not have made. The intervals allow
         for any reward there between the lowest and the highest that was logged.
-    :param effective_rows: How many decisions of the rule's own would tell as much.
+    :param effective_rows: How many independent decisions by the rule itself would tell as much.
     :param is_shortlisted: Whether the rule could choose only among the items that a model had shortlisted.
     """
 
@@ -59,9 +62,9 @@ class WhatIf(BaseModel):
         """The estimate in words."""
         value, low, high = (format_number(figure) for _, figure in self.reward)
         logged = f"The logs earned {format_number(self.logged)} on {pluralize(self.rows, 'decision')}"
-        shortlists = (
-            " The rule chose among the logged shortlists, not the whole catalogue." * self.is_shortlisted
-        )
+        shortlists = ""
+        if self.is_shortlisted:
+            shortlists = " The rule chose among the logged shortlists, not the whole catalogue."
         if self.is_reliable:
             return (
                 f"The rule would earn {value} a decision (95% interval {low} to {high}). {logged}, so it "
@@ -97,12 +100,16 @@ def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
         )
     clip = winsorize(rows.numbers("reward"), cap=experiment.rewards.cap)  # only for the reward model
     policy = _RulePolicy(rule, experiment.actions or ())
+    # The rows of a unit that keeps its action share one random draw, and so count as one piece of evidence.
+    rows = replace(rows, table=rows.table.append_column("draw", [drawing_rows(rows.table)]))
     groups, blocks = zip(
         *logged_blocks(rows, policy, None, clip, experiment.train.memory_mb * 2**18), strict=True
     )
     terms, reward, residual, weight, square, untried, guess, counts = np.hstack(list(map(_terms, blocks)))
-    units = np.concatenate([unit_numbers(group, rows) for group in groups])
-    units = np.where(np.isnan(units), -1 - np.arange(len(units)), units)
+    units = clusters_of(np.concatenate([unit_numbers(group, rows) for group in groups]))
+    draws = np.concatenate([group.table["draw"].to_numpy() for group in groups])
+    shares = counts / counts.sum()
+    draw_shares = np.bincount(draws, shares)
 
     def mean(values: Floats) -> float:
         return float(np.average(values, weights=counts))
@@ -114,17 +121,21 @@ def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
     unknown = np.where(np.isnan(untried), missing * is_missing, untried)
     unsupported, guessed = max(mean(unknown), 0), mean(unknown * guess.clip(lowest, highest))
     # Heavily weighted rows may all lack a rare reward by chance, so the variance is at least the pooled one.
-    scale = counts @ counts / counts.sum() ** 2
+    residual_variance = (np.bincount(draws, shares * residual) ** 2).sum()
 
     def interval(values: Floats, squares: Floats) -> Interval:
-        pooled = mean(residual**2) * mean(squares) * scale
-        reach = Z_95 * max(variance_of_mean(values, counts, units), pooled) ** 0.5
+        pooled = residual_variance * mean(squares)
+        half_width = Z_95 * max(variance_of_mean(values, counts, units), pooled) ** 0.5
         rest = mean(values) - guessed
-        low, high = rest + unsupported * lowest - reach, rest + unsupported * highest + reach
+        low, high = rest + unsupported * lowest - half_width, rest + unsupported * highest + half_width
         return Interval(value=mean(values), low=min(low, mean(values)), high=max(high, mean(values)))
 
-    effective = (1 - unsupported) ** 2 / max(mean(square) * scale, 1e-12) if square.any() else 0
-    has_enough = effective >= MIN_UNITS and effective * mean(reward != 0) >= MIN_REWARDS
+    # Kish's effective sample size, of the draws.
+    effective = (
+        (1 - unsupported) ** 2 / max(mean(square) * draw_shares @ draw_shares, 1e-12) if square.any() else 0
+    )
+    rewarded_share = draw_shares @ (np.bincount(draws, reward != 0) > 0)
+    has_enough = effective >= MIN_UNITS and effective * rewarded_share >= MIN_REWARDS
     return WhatIf(
         reward=Interval(**{name: np.clip(end, lowest, highest) for name, end in interval(terms, square)}),
         gain=interval(terms - reward, np.maximum(square - 1, 0)),
@@ -138,7 +149,10 @@ def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
 
 
 def _terms(block: Block) -> Floats:
-    """Return for each row the doubly robust term, and what `what_if` needs to judge it."""
+    """Return each row's doubly robust term, reward, residual, weight and the weight's expected square.
+
+    Then follow the probability of untried actions (NaN if unknown), their predicted reward, and the count.
+    """
     logged, rule, served = block.logged, block.candidate, block.logged.served
     assert served is not None
     weight, direct = logged.at_chosen(rule) / logged.probability, (rule * logged.predicted).sum(axis=1)
@@ -160,13 +174,18 @@ class _RulePolicy(Policy):
         self._rule, self._spelled = rule, {str(action): action for action in actions}
 
     def probabilities(self, contexts: Contexts) -> Floats:
-        matrix = np.zeros(contexts.eligible.shape)
-        for row, observation, menu in zip(matrix, contexts.observations, contexts.actions, strict=True):
-            row[: len(menu)] = self._answer(observation, menu)
-        return matrix
+        return self.probabilities_over(contexts)(contexts.eligible)
 
     def probabilities_over(self, contexts: Contexts) -> ProbabilitiesOver:
-        raise NotImplementedError("A rule fills no slates.")
+        def probabilities(available: Mask) -> Floats:
+            matrix = np.zeros(available.shape)
+            for row, (observation, menu) in enumerate(
+                zip(contexts.observations, contexts.actions, strict=True)
+            ):
+                matrix[row, available[row]] = self._answer(observation, tuple(compress(menu, available[row])))
+            return matrix
+
+        return probabilities
 
     def _answer(self, observation: Features, menu: tuple[str, ...]) -> Floats:
         answer = self._rule(observation, [self._spelled.get(name, name) for name in menu])

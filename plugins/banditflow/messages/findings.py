@@ -1,7 +1,7 @@
 """The wording of the monitor's findings and actions. `since` is the time at which the finding began."""
 
 _BROKEN = "The guardrail {metric} has been broken since {since:time}: {mean:number} a decision, against"
-_CREEP_ADVICE = (
+_SLOW_CHANGE_ADVICE = (
     "The models or the world have changed. Roll back, or take the guardrail out for one window to measure "
     "its reference afresh."
 )
@@ -9,8 +9,9 @@ _NO_MODEL_SINCE = "No new model has gone live since the rollback at {since:time}
 
 FINDINGS = {
     # Traffic.
-    "no_decisions": "No decision has been logged since {since:time}. The application has stopped asking, "
-    "or the server cannot write to {location}. Check both.",
+    "no_decisions": "The joined windows since {since:time} have no decision. The application stopped "
+    "asking, or the server could not write to {location}. If requests have resumed, this clears once their "
+    "window is joined. If not, check both.",
     "held_back": "Nothing has been learned since {since:time}, as its windows are held back.",
     "feed_failing": "The reward feed is failing, or the model's choices have stopped paying.",
     "mend_logs": "Mend the logs, or join again and ignore the check {checks}.",
@@ -64,8 +65,12 @@ FINDINGS = {
     # Guardrails.
     "guardrail_step": _BROKEN + " {reference:number} before and {limit}. The live model or the world has "
     "changed. If a deploy came just before, roll it back.",
-    "guardrail_beyond_holdout": _BROKEN + " {reference:number} in the holdout and {limit}. " + _CREEP_ADVICE,
-    "guardrail_beyond_reference": _BROKEN + " {reference:number} from {span} and {limit}. " + _CREEP_ADVICE,
+    "guardrail_beyond_holdout": _BROKEN
+    + " {reference:number} in the holdout and {limit}. "
+    + _SLOW_CHANGE_ADVICE,
+    "guardrail_beyond_reference": _BROKEN
+    + " {reference:number} from {span} and {limit}. "
+    + _SLOW_CHANGE_ADVICE,
     "nothing_promoted": "No model is promoted.",
     # The loop's progress.
     "overdue": "Nothing is joined after {since:time}, so nothing is learned or checked. "

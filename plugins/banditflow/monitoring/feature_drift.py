@@ -1,12 +1,14 @@
 """Find features that the model uses, and that have changed by more than traffic varies."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from banditflow.features.paths import Keys, leaves
+from banditflow.features.spelling import unquoted
 from banditflow.learners.base import Contexts
 from banditflow.learners.explain import permutation_importance
 from banditflow.learners.policy import Policy
@@ -22,12 +24,8 @@ def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[Inpu
     """Return the worst changes between two samples, in features that the model's choices depend on."""
     if min(len(before), len(after)) < MIN_ROWS:
         return []
-    old, new = _columns(before), _columns(after)
-    changed = {
-        path: change
-        for path, values in old.items()
-        if (change := _change(path, values, len(before), new.get(path, []), len(after)))
-    }
+    changed = _changes(before, after)
+    changed = changed and _without_respellings(changed, before, after, model)
     if not changed:
         return []
     donors = [before.observations[row] for row in np.random.default_rng(0).permutation(len(before))]
@@ -40,6 +38,40 @@ def input_changes(before: Contexts, after: Contexts, model: Policy) -> list[Inpu
         path for path in worst_first[: 4 * MAX_REPORTED] if importance([path]) >= MIN_IMPORTANCE / 2
     ] or worst_first
     return [changed[path] for path in reported[:MAX_REPORTED]]
+
+
+def _without_respellings(
+    changed: dict[Keys, InputChange], before: Contexts, after: Contexts, model: Policy
+) -> dict[Keys, InputChange]:
+    """Drop the changes of mere spelling, such as "41" for 41, if the model reads both spellings alike."""
+    samples = [before, after]
+    normalized = [
+        replace(sample, observations=list(map(_normalized, sample.observations))) for sample in samples
+    ]
+    remaining = _changes(*normalized)
+    real = {path: change for path, change in changed.items() if tuple(map(_folded, path)) in remaining}
+    answers = (map(model.probabilities, pair) for pair in zip(samples, normalized, strict=True))
+    return real if real == changed or all(np.allclose(*pair) for pair in answers) else changed
+
+
+def _normalized(features: Any) -> Any:
+    """Return the features with their keys in lower case, and with numbers in place of numbers in quotes."""
+    if isinstance(features, dict):
+        return {_folded(key): _normalized(value) for key, value in features.items()}
+    return list(map(_normalized, features)) if isinstance(features, list) else unquoted(features)
+
+
+def _folded(key: str | int) -> str | int:
+    return key.casefold() if isinstance(key, str) else key
+
+
+def _changes(before: Contexts, after: Contexts) -> dict[Keys, InputChange]:
+    old, new = _columns(before), _columns(after)
+    return {
+        path: change
+        for path, values in old.items()
+        if (change := _change(path, values, len(before), new.get(path, []), len(after)))
+    }
 
 
 def _change(path: Keys, old: list[Any], old_rows: int, new: list[Any], new_rows: int) -> InputChange | None:

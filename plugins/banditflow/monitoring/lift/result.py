@@ -131,6 +131,11 @@ class Lift(BaseModel):
                     f"{ADVISED_HOLDOUT:.0%} (baseline.holdout) would tell the lift of as many decisions "
                     f"to within about {format_number(margin, digits=2)}."
                 )
+        if total and None in self.segments.values():
+            notes.append(
+                "A segment is not known if it has too few units, rewards or exploring decisions. Wait for "
+                "more traffic, or choose a feature with fewer values."
+            )
         left_out = [f"{pluralize(count, 'window')} {_LEFT_OUT[why]}" for why, count in self.left_out.items()]
         if self.without_unit:
             left_out.append(f"{pluralize(self.without_unit, 'decision')} without a unit_id")

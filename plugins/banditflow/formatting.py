@@ -55,12 +55,16 @@ def log_to_terminal(form: str = "%(message)s") -> None:
     logging.basicConfig(handlers=[handler], force=True)
 
 
-def format_number(value: float, *, signed: bool = False, digits: int = 3) -> str:
-    """Write a number with a few digits, or with all those before the point, and never with an exponent."""
+def format_number(value: float, *, signed: bool = False, digits: int = 3, padded: bool = False) -> str:
+    """Write a number with a few digits, or with all those before the point, and never with an exponent.
+
+    A `padded` number keeps its trailing zeros, so that a column of numbers lines up.
+    """
     sign = "+" if signed else ""
     if abs(value) >= 10 ** (digits - 1):
         return f"{value:{sign},.0f}"
-    return f"{Decimal(f'{value:z.{digits}g}'):{sign}f}"
+    rounded = Decimal(f"{value:z{'#' if padded else ''}.{digits}g}")
+    return f"{rounded:{sign}f}"
 
 
 def pluralize(count: int, noun: str) -> str:

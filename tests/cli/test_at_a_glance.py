@@ -135,19 +135,19 @@ def test_a_long_run_ends_in_a_headline_a_curve_and_a_small_table(rig, command):
     rig.configure(learner="vw", sticky="1d")  # labelled rows have no unit_id
     output = command("simulate", data, "--windows", 10, "--events", 30, "--config", rig.config)
     ending = output.partition("Regret")[0].strip().splitlines()
-    assert re.fullmatch(r"The mean reward went from 0\.\d+ to [01]\.\d+ in 10 windows\.", ending[0])
+    assert re.fullmatch(r"The mean reward went from 0\.\d+ to (1|0\.\d+) in 10 windows\.", ending[0])
     assert re.search(r"\n +1 +0\.\d+  Promote #1 *\n", output) and not AN_ID.search(output)
     assert len(ending) <= 19 and max(map(len, ending)) <= 80
 
 
 def test_a_curve_rises_with_its_values_and_keeps_its_size():
-    assert [line[:25] for line in curve([0.25, 0.5, 1])] == [
-        "1.000 |            ██████",
-        "      |            ██████",
-        "      |      ▄▄▄▄▄▄██████",
-        "      |▂▂▂▂▂▂████████████",
-        "    0 |██████████████████",
-        "       window 1         3",
+    assert curve([0.25, 0.5, 1]) == [
+        "1 |            ██████",
+        "  |            ██████",
+        "  |      ▄▄▄▄▄▄██████",
+        "  |▂▂▂▂▂▂████████████",
+        "0 |██████████████████",
+        "   window 1         3",
     ]
     for values in ([0, 0], [-3, -1], [-1e6, 1e6], range(1000)):
         lines = curve(list(values))

@@ -1,10 +1,11 @@
-"""Bars and a curve, in characters."""
+"""Draw bars and a curve in characters, for a terminal."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
 
 from banditflow.cli.common import console
+from banditflow.formatting import format_number
 
 HEIGHT, WIDTH = 5, 60
 
@@ -19,13 +20,6 @@ def bar(share: float, width: int) -> str:
     return _blocks()[-1] * round(width * share)
 
 
-def format_reward(value: float) -> str:
-    """Write a reward for a column of a table, with three decimals unless it is very large or small."""
-    if abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:z.3f}" if abs(value) >= 0.01 else f"{value:z.2g}"
-
-
 def curve(values: Sequence[float]) -> list[str]:
     """Draw a column for each value, as lines of text. Too many values are averaged with their neighbours."""
     count, blocks = min(len(values), WIDTH), _blocks()
@@ -33,7 +27,7 @@ def curve(values: Sequence[float]) -> list[str]:
     columns = [fmean(values[first:last]) for first, last in pairwise(edges)]
     low, high, column_width = min(0, *columns), max(0, *columns), min(WIDTH // count, 6)
     eighths = [round(8 * HEIGHT * (mean - low) / ((high - low) or 1)) for mean in columns]
-    labels = {HEIGHT - 1: format_reward(high), 0: format_reward(low)}
+    labels = {HEIGHT - 1: format_number(high), 0: format_number(low)}
     margin = max(map(len, labels.values()))
     lines = [
         f"{labels.get(row, ''):>{margin}} |"

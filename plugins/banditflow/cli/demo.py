@@ -13,11 +13,12 @@ import typer
 from pydantic import ValidationError
 from rich.console import RenderableType
 
-from banditflow.cli.charts import curve, format_reward
+from banditflow.cli.charts import curve
 from banditflow.cli.common import Json, answer, listing, progress
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError
+from banditflow.formatting import format_number
 
 if TYPE_CHECKING:
     from banditflow.demo.world import WindowOutcome
@@ -167,13 +168,13 @@ def _with_progress(outcomes: Iterable["WindowOutcome"], windows: int) -> list["W
     finished = []
     for outcome in outcomes:
         finished.append(outcome)
-        progress(f"Window {len(finished)} of {windows}: reward {format_reward(outcome.reward)}")
+        progress(f"Window {len(finished)} of {windows}: reward {format_number(outcome.reward)}")
     return finished
 
 
 def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     rewards = [outcome.reward for outcome in outcomes]
-    first, last = format_reward(rewards[0]), format_reward(rewards[-1])
+    first, last = format_number(rewards[0]), format_number(rewards[-1])
     yield ""
     if len(rewards) > 1:
         yield f"The mean reward went from {first} to {last} in {len(rewards):,} windows."
@@ -181,7 +182,7 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     else:
         yield f"The mean reward was {first}, before any learning."
     rows = [
-        (str(number), format_reward(outcome.reward), outcome.headline)
+        (str(number), format_number(outcome.reward, padded=True), outcome.headline)
         for number, outcome in enumerate(outcomes, 1)
     ]
     if len(rows) > 2 * AT_EACH_END + 1:

@@ -12,7 +12,7 @@ from banditflow.cli.charts import bar
 from banditflow.cli.common import ConfigPath, Json, answer, model_option, open_store, table
 from banditflow.config.experiment import Experiment
 from banditflow.errors import ConfigError
-from banditflow.formatting import truncated_list
+from banditflow.formatting import format_number, truncated_list
 
 if TYPE_CHECKING:
     from banditflow.learners.base import Contexts
@@ -103,7 +103,8 @@ def _show_request(result: dict[str, Any]) -> Iterator[RenderableType]:
     best, rows = result["actions"][0], []
     yield f"{result['model_id']} would choose {best['action']} with probability {best['probability']:.0%}."
     for action in result["actions"][:SHOWN]:
-        reward = None if action["expected_reward"] is None else f"{action['expected_reward']:.4g}"
+        expected = action["expected_reward"]
+        reward = None if expected is None else format_number(expected, digits=4, padded=True)
         reasons = "; ".join(
             f"{reason['feature']} = {str(reason['value'])[:30]} ({100 * reason['effect']:+.0f} points)"
             for reason in action["reasons"]

@@ -27,6 +27,7 @@ from banditflow.cli.control import run_deploy_step
 from banditflow.config.experiment import last_closed_window, windows_of
 from banditflow.config.health import Check
 from banditflow.errors import ConfigError
+from banditflow.formatting import format_number
 from banditflow.steps.options import JoinArguments, TrainArguments
 from banditflow.times import show_time
 
@@ -230,4 +231,4 @@ def _render_trial(trial: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _format_metric(value: float | None, digits: int = 5) -> str:
-    return "" if value is None else f"{value:.{digits}g}"
+    return "" if value is None else format_number(value, digits=digits)

@@ -5,7 +5,6 @@ from datetime import datetime
 
 from rich.console import RenderableType
 
-from banditflow.cli.charts import format_reward
 from banditflow.cli.common import console, listing
 from banditflow.evaluation.rulings import headline_of
 from banditflow.formatting import format_number, pluralize
@@ -90,8 +89,9 @@ def _describe_part(part: PartSummary) -> str:
 def _window_row(summary: ExperimentSummary, window: Segment) -> tuple[str, ...]:
     join, note = window.join, "excluded" if any(map(window.overlaps, summary.state.excluded)) else ""
     mean = summary.known_parts.mean_reward(join)
-    figures = f"{join.rows:,}", f"{join.matched:,}", "unknown" if mean is None else format_reward(mean)
-    return _minute(window.end), *figures, "held back" if join.failed_checks else note
+    reward = "unknown" if mean is None else format_number(mean, padded=True)
+    note = "held back" if join.failed_checks else note
+    return _minute(window.end), f"{join.rows:,}", f"{join.matched:,}", reward, note
 
 
 def _events(summary: ExperimentSummary) -> Iterator[tuple[datetime, str]]:

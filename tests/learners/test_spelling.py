@@ -188,3 +188,11 @@ def test_an_accent_may_be_a_character_of_its_own(extra):
         encoded = Encoder().extended(rows).encode(rows[:3])
     composed, other, decomposed = encoded.reshape(3, -1).tolist()
     assert composed == decomposed != other
+
+
+@pytest.mark.parametrize(("key", "spell"), [("Age", float), ("age", str)])
+def test_the_probes_reach_a_feature_in_any_spelling(tmp_path, key, spell):
+    ages = np.random.default_rng(1).uniform(18, 70, 300)
+    policy = trained([{key: spell(age)} for age in ages], ages > 44, tmp_path)
+    probes = json.loads((tmp_path / "policy.json").read_text())["probes"]
+    assert np.ptp(policy.rewards(contexts_of([observation for observation, *_ in probes]))[:, 0]) > 0.1

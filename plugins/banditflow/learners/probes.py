@@ -48,15 +48,19 @@ def probe_contexts(probes: Sequence[Probe]) -> Contexts:
 
 def _made_up_rows(rows: Sequence[Features], keep_shape: bool, random: Random) -> list[Any]:
     if not keep_shape:
-        rows = [
-            {
-                hash_text(name): value if text is None else hash_text(text)
-                for (name, text), value in islice(flatten(row), MAX_VALUES)
-            }
-            for row in rows
-        ]
+        rows = list(map(_as_digests, rows))
     min_count = len(rows) // 2 + 1 if keep_shape else 2
     return [_made_up_value(rows, min_count, random) for _ in range(PROBES if rows else 0)]
+
+
+def _as_digests(row: Features) -> dict[str, Any]:
+    """Flatten a row and hash its text. Keys also come in lower case, since a digest cannot be folded."""
+    features = islice(flatten(row, is_code=lambda *_: False), MAX_VALUES)
+    return {
+        hash_text(key): value if text is None else hash_text(text)
+        for (path, text), value in features
+        for key in (path, path.casefold())
+    }
 
 
 def _made_up_value(values: Sequence[Any], min_count: int, random: Random) -> Any:

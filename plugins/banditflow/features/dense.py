@@ -11,7 +11,7 @@ from pydantic import BaseModel, field_serializer
 
 from banditflow.features.arrays import Features, Floats, Matrix, batch_slices, even_sample
 from banditflow.features.columns import FeatureColumns, as_matrix, as_number_column, split_fields
-from banditflow.features.digests import CACHE_SIZE, CACHED_LENGTH, find_field, hash_text
+from banditflow.features.digests import CACHE_SIZE, CACHED_LENGTH, FieldsByPath, hash_text
 from banditflow.features.flatten import Feature, flatten, is_quoted, leaf_features, merge_for
 from banditflow.features.paths import Leaf, by_path, case_sensitive_paths, leaves
 from banditflow.features.scaling import CLIP, FEW_ROWS, LARGEST, finite, number_scaling, standardise
@@ -108,7 +108,7 @@ class Encoder(BaseModel):
     def _cells_of(self, leaf: Leaf, merging: bool) -> _Cells:
         """Return the columns that one value fills, and remember them for the next request."""
         path, _, value = leaf
-        if not (field := self._field(path)):
+        if not (field := self._fields[path]):
             return []
         features = leaf_features([leaf], merging, self._has_categories if self.normalises else None)
         columns = ((field.get(_digest_of(category)), number) for (_, category), number in features)
@@ -123,7 +123,7 @@ class Encoder(BaseModel):
     def _fill_by_column(self, matrix: Matrix, observations: Sequence[Features]) -> Sequence[Features]:
         """Fill in what can be read a whole column at a time. Return what is left of the rows."""
         if (numbers := as_matrix(observations)) is not None:
-            places = {self._field(str(n)).get(None): n for n in range(numbers.shape[1])}
+            places = {self._fields[str(n)].get(None): n for n in range(numbers.shape[1])}
             known = {column: position for column, position in places.items() if column is not None}
             matrix[:, list(known)] = finite(numbers)[:, list(known.values())]
             for position in range(numbers.shape[1]):
@@ -139,7 +139,7 @@ class Encoder(BaseModel):
 
     def _fill_field(self, matrix: Matrix, name: str, values: list[Any]) -> None:
         """Fill in one field of all rows. Each distinct value is encoded once, as a row of its own."""
-        if not (columns := list(self._field(name).values())):
+        if not (columns := list(self._fields[name].values())):
             return
         if not self._has_categories(name) and (numbers := as_number_column(values)) is not None:
             matrix[:, columns[0]] = finite(numbers)
@@ -164,32 +164,28 @@ class Encoder(BaseModel):
             (name, category)
             for (name, category), count in counts.items()
             if (count > 1 or (category is None and len(sample) < FEW_ROWS))
-            and _digest_of(category) not in self._columns_by_digest.get(hash_text(name), {})
+            and _digest_of(category) not in self._fields.by_digest.get(hash_text(name), {})
         ]
         new.sort(key=lambda feature: (-counts[feature], len(feature[0]), feature[0], feature[1] or ""))
         return new[: MAX_COLUMNS - len(self.columns)]
 
     def _stored_names(self, names: set[str], sample: Sequence[Features]) -> dict[str, str]:
         """Return each field's stored name: in lower case, unless its case counts or is stored already."""
-        as_spelled = {name for name in names if hash_text(name) in self._columns_by_digest}
+        as_spelled = {name for name in names if hash_text(name) in self._fields.by_digest}
         if len({name.casefold() for name in names}) < len(names):
             as_spelled |= case_sensitive_paths(by_path(sample, unpacks=True))
         return {name: name if name in as_spelled else name.casefold() for name in names}
 
-    def _field(self, name: str) -> _Field:
-        return find_field(self._columns_by_digest, name, self.normalises) or {}
-
     def _has_categories(self, name: str, _value: Any = None) -> bool:
-        field = self._field(name)
+        field = self._fields[name]
         return len(field) > (None in field)
 
     @cached_property
-    def _columns_by_digest(self) -> dict[str, _Field]:
-        """The columns of every field, by the digest of its name."""
+    def _fields(self) -> FieldsByPath[_Field]:
         fields: dict[str, _Field] = defaultdict(dict)
         for position, column in enumerate(self.columns):
             fields[hash_text(column.name)][_digest_of(column.category)] = position
-        return fields
+        return FieldsByPath(fields, {}, self.normalises)
 
     @cached_property
     def _number_columns(self) -> dict[str, int]:

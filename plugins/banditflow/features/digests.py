@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import TypeVar
 
 CACHE_SIZE, CACHED_LENGTH = 10_000, 200  # bounds on what is cached of requests, whose keys may be anything
@@ -17,11 +16,16 @@ def hash_text(text: str) -> str:
     return (_MARK + hashlib.blake2s(text.encode(errors="surrogatepass")).hexdigest())[:_LENGTH]
 
 
-_cached_hash = lru_cache(maxsize=2 * CACHE_SIZE)(hash_text)
+class FieldsByPath(dict[str, _Field]):
+    """Finds an encoder's fields by their paths, as spelled or else in lower case. It caches the answers."""
 
+    def __init__(self, by_digest: Mapping[str, _Field], unknown: _Field, ignores_case: bool) -> None:
+        self.by_digest, self._unknown, self._ignores_case = by_digest, unknown, ignores_case
 
-def find_field(by_digest: Mapping[str, _Field], path: str, ignores_case: bool) -> _Field | None:
-    """Return the field at this path, as it is spelled or else in lower case."""
-    digest = _cached_hash if len(path) <= CACHED_LENGTH else hash_text
-    field = by_digest.get(digest(path))
-    return by_digest.get(digest(path.casefold())) if ignores_case and field is None else field
+    def __missing__(self, path: str) -> _Field:
+        field = self.by_digest.get(hash_text(path), self._unknown)
+        if field is self._unknown and self._ignores_case:
+            field = self.by_digest.get(hash_text(path.casefold()), field)
+        if len(self) < CACHE_SIZE and len(path) <= CACHED_LENGTH:
+            self[path] = field
+        return field

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter
 
 from banditflow.features.arrays import Features, Floats, Indices, Matrix, batch_slices
-from banditflow.features.digests import find_field, hash_text
+from banditflow.features.digests import FieldsByPath, hash_text
 from banditflow.features.paths import WHOLE, PathValues, by_path, merge_spellings
 from banditflow.features.scaling import embedding_scaling, finite, number_scaling, standardise
 from banditflow.features.sparse import CONSTANT, NAME, OTHER, SparseFeatures
@@ -208,8 +208,7 @@ class HashingEncoder:
         """Return the dense columns, unscaled, and the tokens of all fields."""
         raw, rare = np.full((len(rows), len(self.centre)), np.nan), PathValues([], [])
         tokens: list[_Tokens] = []
-        spelled = by_path(rows, self._is_one_field, unpacks=self.normalises)
-        fields = {path: self._field(path) for path in spelled}
+        spelled, fields = by_path(rows, self._is_one_field, unpacks=self.normalises), self._by_path
         columns = merge_spellings(spelled, lambda path: field.name if (field := fields[path]) else path)
         for path, column in columns.items():
             if not (field := fields[path]):
@@ -232,13 +231,10 @@ class HashingEncoder:
             tokens.append(_tokens(rare.rows, OTHER, rare.values))
         return raw, tokens
 
-    def _field(self, path: str) -> EncodedField | None:
-        return find_field(self._by_name, path, self.normalises)
-
     def _is_one_field(self, path: str, array: Sequence[Any]) -> bool:
-        if self._field(path):
+        if self._by_path[path]:
             return True
-        is_read_by_position = self.normalises and self._field(f"{path}.0")
+        is_read_by_position = self.normalises and self._by_path[f"{path}.0"]
         return path != WHOLE and isinstance(array[0], str) and not is_read_by_position
 
     def _converted(self, column: PathValues, convert: Callable[[str], Any]) -> PathValues:
@@ -252,13 +248,13 @@ class HashingEncoder:
         return [_labels(value, self.normalises) for value in column.values]
 
     @cached_property
-    def _by_name(self) -> dict[str, EncodedField]:
+    def _by_path(self) -> FieldsByPath[EncodedField | None]:
         members = {
             name: EncodedField(name=name, kind="numbers", group=0, start=field.start + position, width=1)
             for field in self.embeddings
             for position, name in enumerate(field.members)
         }
-        return {field.name: field for field in self.fields} | members
+        return FieldsByPath({field.name: field for field in self.fields} | members, None, self.normalises)
 
     @cached_property
     def _bin_edges(self) -> list[tuple[EncodedField, Floats]]:

@@ -17,7 +17,7 @@ import yaml
 
 from banditflow.config.experiment import Experiment, windows_of
 from banditflow.simulation import Simulation
-from banditflow.steps import join
+from banditflow.steps import join_plan
 from banditflow.steps.options import JoinOptions
 from banditflow.store.store import Store
 from banditflow.times import SetClock
@@ -142,7 +142,7 @@ def _join_seconds(folder: str, match: str, batch: dict[str, Any]) -> float:
         f"TO '{folder}/{match}/orders.json'"
     )
     store = Store(experiment, SetClock(at + timedelta(days=2)))
-    [spec] = join.plan_range(store, JoinOptions(windows_of(store.experiment).around(at)))
+    [spec] = join_plan.plan_range(store, JoinOptions(windows_of(store.experiment).around(at)))
     with TemporaryDirectory() as output:
         return report.cpu_seconds(lambda: spec.run(store, Path(output)))
 

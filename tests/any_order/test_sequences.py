@@ -35,7 +35,7 @@ from banditflow.errors import ConfigError, DataError, HealthError, NoRowsError
 from banditflow.jobs.spec import load_spec
 from banditflow.jobs.train.spec import TrainSpec
 from banditflow.learners.loading import learner_class
-from banditflow.steps import approve, deploy, evaluate, join, train_plan, trials
+from banditflow.steps import approve, deploy, evaluate, join, join_plan, train_plan, trials
 from banditflow.steps.options import SCRATCH, JoinOptions, TrainOptions
 from banditflow.store.ledger import ledger
 from banditflow.store.ledger.actors import Actor
@@ -153,7 +153,7 @@ class AnyOrder(RuleBasedStateMachine):
             if damaged is not None:
                 self.harm_a_log(-1, damaged, "truncate", False)
         waiting, self.planned = self.planned, []
-        for spec in join.plan_catch_up(self.store, JoinOptions(hours(self.past.hours - 1))):
+        for spec in join_plan.plan_catch_up(self.store, JoinOptions(hours(self.past.hours - 1))):
             self.join(spec)
         self.plan_training(split, self.past.hours, False)
         while self.planned:
@@ -169,7 +169,7 @@ class AnyOrder(RuleBasedStateMachine):
             line = reward(f"{hour}-0", -1, hour * 3600 + 1010)
             (self.store.root / f"rewards/refund-{hour}").replace(as_lines([line]))
         span = hours(start / 2, min((start + length) / 2, self.past.hours))
-        [spec] = join.plan_range(self.store, JoinOptions(span, by_window=False))
+        [spec] = join_plan.plan_range(self.store, JoinOptions(span, by_window=False))
         self.planned.append(partial(self.join, spec))
         if at_once:
             self.finish(-1, None)

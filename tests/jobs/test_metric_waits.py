@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.jobs.join.spec import JoinSpec
-from banditflow.steps import join
+from banditflow.steps import join_plan
 from banditflow.steps.options import JoinOptions
 from tests.backends.aws.test_athena import both_joins
 from tests.jobs.test_values import RULES, random_logs, slate
@@ -18,7 +18,7 @@ WAITS = {
 
 
 def planned(rig, **fields):
-    [spec] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
+    [spec] = join_plan.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     return spec.model_copy(update=fields)
 
 

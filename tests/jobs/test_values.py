@@ -11,7 +11,7 @@ from banditflow.errors import HealthError
 from banditflow.jobs.join import parsing
 from banditflow.jobs.join.spec import VALUED_STATUSES
 from banditflow.retention import erase
-from banditflow.steps import join
+from banditflow.steps import join, join_plan
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.duckdb_engine import one_engine
 from tests.backends.aws.test_athena import both_joins
@@ -77,7 +77,7 @@ def test_lines_that_wait_on_disk_give_the_same_join(rig, rules, monkeypatch, tmp
     random_logs(rig, 0, rules)
     with monkeypatch.context() as patch, one_engine(256):
         patch.setattr(parsing, "MAX_BYTES_IN_MEMORY", 0)
-        [spec] = join.plan_range(rig.store, JoinOptions(hours(1), by_window=False))
+        [spec] = join_plan.plan_range(rig.store, JoinOptions(hours(1), by_window=False))
         from_cache = spec.run(rig.store, tmp_path)
     in_memory = spec.run(rig.store, tmp_path)
     assert in_memory.counts["rewards_used"]

@@ -12,7 +12,7 @@ from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError, HealthError
 from banditflow.logs.selection import LogSelection
 from banditflow.logs.time_scan import scan
-from banditflow.steps import join
+from banditflow.steps import join, join_plan
 from banditflow.steps.options import JoinOptions
 from banditflow.storage import location
 from tests.rig import HOUR, START, Rig, banditflow, decision, hours, reward
@@ -91,7 +91,7 @@ def test_a_very_old_reward_joins_no_window_again(rig):
         rig.log("decisions", [decision(hour, hour * 3600 + 1800)], hour)
     join.run(rig.store, JoinOptions(hours(6), catch_up=True))
     rig.log("rewards", [reward(6, second=6.5 * 3600), reward("old", second=-YEAR)], hour=6)
-    assert [spec.window for spec in join.plan_catch_up(rig.store, JoinOptions(hours(7)))] == [
+    assert [spec.window for spec in join_plan.plan_catch_up(rig.store, JoinOptions(hours(7)))] == [
         hours(6),
         hours(7),
     ]
@@ -102,13 +102,13 @@ def test_a_backfill_finds_what_catching_up_does_and_lists_a_later_day_once(rig, 
     rig.log("decisions", [decision("x")])
     rig.log("rewards", [reward("x", 4, second=9)], hour=landed)
     rig.log("rewards", [reward("y", second=500 * 3600)], hour=500)
-    [by_hand] = join.plan_range(rig.store, JoinOptions(hours(0)))
+    [by_hand] = join_plan.plan_range(rig.store, JoinOptions(hours(0)))
     assert len(by_hand.files) == 2
-    assert join.plan_catch_up(rig.store, JoinOptions(hours(landed + 1)))[0].id == by_hand.id
+    assert join_plan.plan_catch_up(rig.store, JoinOptions(hours(landed + 1)))[0].id == by_hand.id
 
     listed, entries = [], location.Location.entries
     monkeypatch.setattr(location.Location, "entries", lambda self: listed.append(self.path) or entries(self))
-    assert join.plan_range(rig.store, JoinOptions(hours(0))) == [by_hand]
+    assert join_plan.plan_range(rig.store, JoinOptions(hours(0))) == [by_hand]
     assert not [path for path in listed if f"{START + 500 * HOUR:%Y/%m/%d}" in path]
 
 

@@ -230,7 +230,7 @@ def test_a_forked_local_client_shares_its_units_with_its_parent(rig):
 
 @pytest.mark.slow
 def test_a_rollback_counts_the_units_of_the_bad_model_and_can_release_them(rig, monkeypatch):
-    monkeypatch.setattr(release, "FOLLOWED_SECONDS", 0)
+    monkeypatch.setattr(release, "SERVER_LAG_SECONDS", 0)
     rig.clock.time = now()
     good, bad = two_models(rig)
     for model_id, units in ((good, UNITS[:10]), (bad, UNITS[10:])):

@@ -192,7 +192,7 @@ def test_a_server_that_starts_without_its_store_goes_on_with_the_database(rig):
 
 @pytest.mark.xdist_group("dag")
 def test_a_rollback_from_the_form_releases_units_through_airflows_connection(rig, run, monkeypatch):
-    monkeypatch.setattr(release, "FOLLOWED_SECONDS", 0)
+    monkeypatch.setattr(release, "SERVER_LAG_SECONDS", 0)
     deploy.force(rig.store, two_models(rig)[1], "a test", "bad")
     with in_thread(rig.store) as http:
         assert ask(http.base_url.port, "kim").json()["model_id"]

@@ -13,7 +13,7 @@ from banditflow.errors import DataError, HealthError
 from banditflow.serving.app import Server
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
-from banditflow.steps import deploy, join, train
+from banditflow.steps import deploy, join_plan, train
 from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.ledger import ledger
 from banditflow.store.ledger.records import Deployment, Exclusion, Serving
@@ -121,7 +121,7 @@ def test_many_rewards_never_pass_for_one_malformed_line(rig, saved, message):
 @pytest.mark.parametrize("harm", [lambda file: file.remove(), lambda file: file.replace(file.read()[:-200])])
 def test_a_file_that_shrinks_after_it_was_listed_makes_no_output(rig, harm):
     file = rig.log("decisions", [decision(n) for n in range(9)])
-    [spec] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
+    [spec] = join_plan.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     harm(file)
     with pytest.raises(DataError, match="since it was listed"):
         Runner(rig.store, "test").run(spec)
@@ -153,7 +153,7 @@ def test_an_empty_mount_is_not_a_quiet_hour(rig):
 
 def test_an_old_retry_leaves_a_newer_join_alone(rig):
     rig.log("decisions", [decision(1)])
-    [old] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
+    [old] = join_plan.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     newer = rig.configure(rewards={"default": -1}).join().join
     [retried] = retry_joins(rig.store, [old])
     assert "A later run has joined" in str(retried)
@@ -162,7 +162,7 @@ def test_an_old_retry_leaves_a_newer_join_alone(rig):
 
 def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):
     rig.log("decisions", [decision(1)]), rig.join()
-    [mistaken] = join.plan_range(
+    [mistaken] = join_plan.plan_range(
         rig.configure(rewards={"default": -1}).store, JoinOptions(hours(0), by_window=False)
     )
     Runner(rig.store, "test").run(mistaken)
@@ -173,7 +173,7 @@ def test_an_old_retry_also_loses_to_a_backfill_that_changed_nothing(rig):
 
 def test_a_wide_join_that_is_overtaken_in_part_says_what_is_undone(rig):
     rig.log("decisions", [decision(1)])
-    wide = join.plan_range(rig.store, JoinOptions(hours(0, 3), by_window=False))
+    wide = join_plan.plan_range(rig.store, JoinOptions(hours(0, 3), by_window=False))
     rig.join(hours(2))
     with pytest.raises(DataError, match=r"A later run has joined.*Join the rest"):
         retry_joins(rig.store, wide)

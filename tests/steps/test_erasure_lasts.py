@@ -14,7 +14,7 @@ from banditflow.retention import erase, prune
 from banditflow.retention.erase_files import FileEraser
 from banditflow.serving.decider import Decider
 from banditflow.serving.spool import Spool
-from banditflow.steps import join, train
+from banditflow.steps import join_plan, train
 from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.storage.location import Location
 from banditflow.store import erased as erased_module
@@ -85,7 +85,7 @@ def test_an_erasure_that_is_interrupted_during_a_join_is_no_loss_of_logs(rig, mo
 
 def test_a_retried_join_leaves_it_to_the_erasure_to_find_the_models(rig, monkeypatch):
     some_traffic(rig)
-    specs = join.plan_range(rig.store, JoinOptions(hours(0)))
+    specs = join_plan.plan_range(rig.store, JoinOptions(hours(0)))
     retry_joins(rig.store, specs)
     model = train.run(rig.store, TrainOptions())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

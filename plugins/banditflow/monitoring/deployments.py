@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
-from banditflow.store.ledger.profile import Served
+from banditflow.store.ledger.profile import RevisionTotals
 from banditflow.store.ledger.records import Deployment, Join, Serving
 from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, from_ms
@@ -62,8 +62,8 @@ def live_periods(state: State, with_parts: Callable[[Join], Join | None], count:
     return periods
 
 
-def _by_revision(joins: Iterable[Join]) -> dict[int, list[Served]]:
-    served: dict[int, list[Served]] = {}
+def _by_revision(joins: Iterable[Join]) -> dict[int, list[RevisionTotals]]:
+    served: dict[int, list[RevisionTotals]] = {}
     for join in joins:
         if join.profile:
             for revision, total in join.profile.revisions.items():

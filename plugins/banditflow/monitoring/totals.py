@@ -9,8 +9,9 @@ from banditflow.monitoring.guardrails import event_rate
 from banditflow.monitoring.reward_drop import USUAL_WINDOWS
 from banditflow.monitoring.window_stats import WindowSample
 from banditflow.store.ledger.join_stats import Total, WindowStats
-from banditflow.store.ledger.profile import Served, add_by_revision
+from banditflow.store.ledger.profile import RevisionTotals
 from banditflow.store.ledger.state import State
+from banditflow.store.profiling import add_by_revision
 from banditflow.store.reading import scan
 from banditflow.store.reward_parts import PLAIN
 from banditflow.store.rows import RowRange
@@ -30,7 +31,7 @@ def measure_total(
         return None
     weights = {name: weight for name, weight in wanted.items() if name in spec.metrics}
     rows = RowRange(output=spec.id, start=spec.window.start, end=spec.window.end).with_weights(weights)
-    total, squares, extremes, revisions = 0.0, 0.0, list[float](), dict[int, Served]()
+    total, squares, extremes, revisions = 0.0, 0.0, list[float](), dict[int, RevisionTotals]()
     batches = scan(store, [rows], ["time_ms", "reward", "revision", "holdout"], with_holdout=True)
     for batch in filter(len, batches):
         rewards = batch["reward"].to_numpy()

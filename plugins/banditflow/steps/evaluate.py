@@ -6,9 +6,7 @@ from typing import Any
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
 from banditflow.evaluation.estimators import Interval
-from banditflow.evaluation.gate import Basis
 from banditflow.formatting import format_number
-from banditflow.jobs.evaluate.backtest import Suspect
 from banditflow.jobs.evaluate.inputs import TrainingHistory
 from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
@@ -38,7 +36,6 @@ from banditflow.store.ledger.records import (
 )
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
-from banditflow.store.reward_parts import PLAIN
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of, source_of_import
 from banditflow.store.store import Store
@@ -88,7 +85,7 @@ def plan(
     serving = state.serving
     rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
     live = next((rival for rival in rivals if rival.id == serving.live), None)
-    suspect = _suspect(store, state) if span == ALL_TIME and not against_logs else None
+    suspect = refits.suspect(store, state) if span == ALL_TIME and not against_logs else None
     change = last_change(state, span) if experiment.monitor.recover else None
     span = Span(start=change.start, end=span.end) if change else span
     # Models are compared only in windows in which every metric that matters is known.
@@ -112,11 +109,11 @@ def plan(
     }
     until = Span(start=EPOCH, end=span.end)
     canary = store.ledger.model(serving.canary.model_id) if serving.canary else None
-    basis = _basis(store, state, candidate, serving.live)
-    basis_after_canary = _basis(store, state, candidate, canary.id) if canary else None
+    basis = refits.basis_of_model(store, state, candidate, serving.live)
+    basis_after_canary = refits.basis_of_model(store, state, candidate, canary.id) if canary else None
     is_refit = not against_logs and "refit" in (basis, basis_after_canary)
     backtested = known.ranges(refits.backtested(windows, imports, candidate)) if is_refit else []
-    newest_open, open_parts = _open_backtest(known, joined, backtested)
+    newest_open, open_parts = refits.open_backtest(known, joined, backtested)
     awaited = (
         sorted({*needed, *(joined[-1].join.open_metrics if joined else ())}) if joined and not windows else []
     )
@@ -165,7 +162,7 @@ def plan(
         must_replace=bool(live and state.learned_erased(live)),
         basis=basis,
         basis_after_canary=basis_after_canary,
-        canary_basis=_basis(store, state, canary, serving.live) if canary else None,
+        canary_basis=refits.basis_of_model(store, state, canary, serving.live) if canary else None,
         backtested=backtested,
         suspect=suspect,
         newest_open=newest_open,
@@ -247,44 +244,6 @@ def _needed_parts(store: Store, state: State, models: Sequence[Model]) -> set[st
         if state.serving.live == BASELINE
         else names & {name for model in models for name in model.parts}
     )
-
-
-def _open_backtest(
-    known: KnownParts, joined: Sequence[Segment], backtested: Sequence[RowRange]
-) -> tuple[list[RowRange], list[RowRange]]:
-    """Return the newest window if it lacks parts, and the backtested windows with those parts alone."""
-    if not backtested or not joined:
-        return [], []
-    newest = known.ranges([source_of(joined[-1]).row_range()])
-    lacking = {name: weight for name, weight in backtested[-1].weights if name not in dict(newest[0].weights)}
-    return (
-        (newest, [rows.with_weights({PLAIN: 0, **lacking}) for rows in backtested]) if lacking else ([], [])
-    )
-
-
-def _basis(store: Store, state: State, model: Model, rival_id: str | None) -> Basis:
-    """Return a trained model's basis. A refit must also hold more healthy data than its rival."""
-    basis = refits.basis_of(store.experiment.gate, state, refits.Recipe.of(model), rival_id)
-    if basis != "refit" or not rival_id:
-        return basis
-    if all(span.dataset == ELSEWHERE for span in model.learned):
-        return "chosen_data"  # adopted, not trained
-    rival = state.models[rival_id]
-    is_newer = (model.learned_until, model.as_of) > (rival.learned_until, rival.as_of)
-    return basis if not outdated(state, model) and (is_newer or outdated(state, rival)) else "older_data"
-
-
-def _suspect(store: Store, state: State) -> Suspect | None:
-    """Return the refit under which the reward fell, if the model that it replaced could serve again."""
-    suspect = refits.suspect(state) if store.experiment.gate.enabled else None
-    if not suspect or not (replaced := state.models.get(suspect.replaced)) or barred(state, replaced):
-        return None
-    refused = (
-        approval.evaluation_id for approval in state.approvals.values() if approval.state == "rejected"
-    )
-    if any(past and suspect.model_id in past.withdrawn for past in map(state.evaluations.get, refused)):
-        return None  # a person has chosen to keep it
-    return suspect if all(map(store.outputs.find, (suspect.model_id, suspect.replaced))) else None
 
 
 def _training_history(

@@ -9,11 +9,15 @@ from banditflow.evaluation.backtest import Fall
 from banditflow.evaluation.gate import Basis, Override
 from banditflow.evaluation.variance import Totals
 from banditflow.jobs.evaluate.backtest import Suspect
+from banditflow.monitoring.parts import KnownParts
+from banditflow.steps.eligibility import barred, outdated
 from banditflow.steps.rollback import with_descendants
-from banditflow.store.ledger.records import BASELINE, LOGS, Import, Model
+from banditflow.store.ledger.records import BASELINE, ELSEWHERE, LOGS, Import, Model
 from banditflow.store.ledger.state import Segment, State
+from banditflow.store.reward_parts import PLAIN
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import source_of, source_of_import
+from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH
 
 NEWEST_WINDOWS = 3  # that a backtest reads, besides the first
@@ -21,7 +25,7 @@ WATCHED_WINDOWS = 4  # on either side of a refit's start; and as many refits are
 CLEARING_STAGE = 2  # a canary that reaches it has been judged twice, and was not behind
 
 
-class Recipe(NamedTuple):
+class TrainingSetup(NamedTuple):
     """How a model is made, which is known before it is trained."""
 
     settings_digest: str
@@ -29,13 +33,13 @@ class Recipe(NamedTuple):
     overrides: Sequence[Override]
 
     @classmethod
-    def of(cls, model: Model) -> "Recipe":
-        """Return the recipe of a trained model."""
+    def of(cls, model: Model) -> "TrainingSetup":
+        """Return the setup of a trained model."""
         return cls(model.settings_digest, model.code_digest, model.overrides)
 
 
-def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Basis:
-    """Return whether a model so made is a refit of `rival`, or why it needs proof."""
+def basis_of(gate: Gate, state: State, setup: TrainingSetup, rival: str | None) -> Basis:
+    """Return whether a model with this setup is a refit of `rival`, or why it needs proof."""
     if not gate.enabled:
         return "gate_off"
     if not rival and not any(past.serving.live for past in state.deployments):
@@ -45,12 +49,12 @@ def basis_of(gate: Gate, state: State, recipe: Recipe, rival: str | None) -> Bas
         return "rollback"
     if rival == BASELINE:
         return "baseline"
-    if recipe.settings_digest != state.models[rival].settings_digest:
+    if setup.settings_digest != state.models[rival].settings_digest:
         return "other_settings"
-    if recipe.code_digest != state.models[rival].code_digest:
+    if setup.code_digest != state.models[rival].code_digest:
         return "other_code"
-    if recipe.overrides:
-        return recipe.overrides[0]
+    if setup.overrides:
+        return setup.overrides[0]
     return "required" if gate.refits == "prove" else taken_out or "refit"
 
 
@@ -67,7 +71,45 @@ def backtested(windows: Sequence[Segment], imports: Sequence[Import], candidate:
     return [source.row_range() for source in sorted(sources, key=lambda source: source.end)]
 
 
-def suspect(state: State) -> Suspect | None:
+def basis_of_model(store: Store, state: State, model: Model, rival_id: str | None) -> Basis:
+    """Return a trained model's basis. A refit must also hold more healthy data than its rival."""
+    basis = basis_of(store.experiment.gate, state, TrainingSetup.of(model), rival_id)
+    if basis != "refit" or not rival_id:
+        return basis
+    if all(span.dataset == ELSEWHERE for span in model.learned):
+        return "chosen_data"  # adopted, not trained
+    rival = state.models[rival_id]
+    is_newer = (model.learned_until, model.as_of) > (rival.learned_until, rival.as_of)
+    return basis if not outdated(state, model) and (is_newer or outdated(state, rival)) else "older_data"
+
+
+def suspect(store: Store, state: State) -> Suspect | None:
+    """Return the refit under which the reward fell, if the model that it replaced could serve again."""
+    refit = _refit_before_fall(state) if store.experiment.gate.enabled else None
+    if not refit or not (replaced := state.models.get(refit.replaced)) or barred(state, replaced):
+        return None
+    refused = (
+        approval.evaluation_id for approval in state.approvals.values() if approval.state == "rejected"
+    )
+    if any(past and refit.model_id in past.withdrawn for past in map(state.evaluations.get, refused)):
+        return None  # a person has chosen to keep it
+    return refit if all(map(store.outputs.find, (refit.model_id, refit.replaced))) else None
+
+
+def open_backtest(
+    known: KnownParts, joined: Sequence[Segment], backtested: Sequence[RowRange]
+) -> tuple[list[RowRange], list[RowRange]]:
+    """Return the newest window if it lacks parts, and the backtested windows with those parts alone."""
+    if not backtested or not joined:
+        return [], []
+    newest = known.ranges([source_of(joined[-1]).row_range()])
+    lacking = {name: weight for name, weight in backtested[-1].weights if name not in dict(newest[0].weights)}
+    return (
+        (newest, [rows.with_weights({PLAIN: 0, **lacking}) for rows in backtested]) if lacking else ([], [])
+    )
+
+
+def _refit_before_fall(state: State) -> Suspect | None:
     """Return the recent refit after which the reward fell most clearly, if it fell after any.
 
     Several are watched, since rare rewards take some windows to show a fall, and late ones to arrive.

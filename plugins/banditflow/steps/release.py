@@ -8,7 +8,9 @@ from banditflow.formatting import pluralize
 from banditflow.store.assignments.assignments import Assignments, DatabaseUnavailableError
 from banditflow.store.store import Store
 
-FOLLOWED_SECONDS = 3  # for so long after a rollback, a server may still assign with the bad model
+# For so long after a rollback, a server may still assign with the bad model. A release waits that out in
+# place, since a command cannot defer, and deferring a task would take longer.
+SERVER_LAG_SECONDS = 3
 
 
 class Holders(NamedTuple):
@@ -16,13 +18,13 @@ class Holders(NamedTuple):
 
     units: int | None
     released: bool
-    fault: str = ""
+    error_text: str = ""
 
     @property
     def sentence(self) -> str:
         if self.units is None:
             return (
-                f"Units may still hold what a rolled-back model chose. {self.fault.rstrip('.')}. "
+                f"Units may still hold what a rolled-back model chose. {self.error_text.rstrip('.')}. "
                 "Once that is mended, `banditflow release` releases them."
             )
         if not self.units:
@@ -47,7 +49,7 @@ def run(store: Store, *, release: bool) -> Holders:
     models = state.rolled_back - state.serving.shares.keys()
     if release and models:
         since_change = (store.clock() - state.deployments[-1].at).total_seconds()
-        time.sleep(min(max(FOLLOWED_SECONDS - since_change, 0), FOLLOWED_SECONDS))
+        time.sleep(min(max(SERVER_LAG_SECONDS - since_change, 0), SERVER_LAG_SECONDS))
     with Assignments(store) as assignments:
         return Holders(assignments.holding(models, release=release), release)
 
@@ -57,4 +59,4 @@ def after_rollback(store: Store, *, release: bool) -> Holders | None:
     try:
         return run(store, release=release) if store.experiment.sticky else None
     except (DatabaseUnavailableError, BanditflowError) as error:
-        return Holders(None, released=False, fault=str(error))
+        return Holders(None, released=False, error_text=str(error))

@@ -21,7 +21,7 @@ from banditflow.steps.eligibility import outdated
 from banditflow.steps.lineage import learned_reward_range, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.steps.outlier_search import Outliers, find_outliers
-from banditflow.steps.refits import Recipe, basis_of
+from banditflow.steps.refits import TrainingSetup, basis_of
 from banditflow.steps.split import sources_to_split
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
@@ -75,8 +75,8 @@ def plan(store: Store, options: TrainOptions, candidate: TrialConfig | None = No
     code = source_digests(candidate.learner)
     overrides = _overrides(store, options, candidate.training, sources)
     if options.split is None and not options.data:
-        recipe = Recipe(settings_of(store, candidate), digest(code) if code else None, overrides)
-        basis = basis_of(experiment.gate, state, recipe, state.serving.live)
+        setup = TrainingSetup(settings_of(store, candidate), digest(code) if code else None, overrides)
+        basis = basis_of(experiment.gate, state, setup, state.serving.live)
         to_split = set(sources_to_split(store, state, sources, for_proof=basis != "refit"))
         all_rows = [(source, source.row_range(split if source in to_split else 1)) for source in sources]
         new_rows = _unlearned_by(parent, all_rows)

@@ -18,12 +18,12 @@ from banditflow.backends.selection import remote_work
 from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.join.spec import LINE_STATUSES, JoinResult
 from banditflow.retention import erase
-from banditflow.steps import join
+from banditflow.steps import join, join_plan
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.location import Location
-from banditflow.store.ledger.profile import profile_rows
-from banditflow.store.rows import holds_rows
-from banditflow.times import parse_span
+from banditflow.store.profiling import profile_rows
+from banditflow.store.rows import RowRange, holds_rows
+from banditflow.times import ALL_TIME, parse_span
 from tests.live.airflow import eventually
 from tests.rig import DATA, START, decision, hours, reward
 
@@ -32,7 +32,7 @@ NAN = float("nan")
 
 
 def on_athena(rig, span, **fields):
-    [spec] = join.plan_range(rig.store, JoinOptions(span, by_window=False))
+    [spec] = join_plan.plan_range(rig.store, JoinOptions(span, by_window=False))
     spec = spec.model_copy(update=fields)
     work, name = remote_work(rig.store, spec), f"job-{uuid.uuid4().hex}"
     handle = work.submit(name)
@@ -60,7 +60,9 @@ def both_joins(rig, span=None, **fields):
     tables = [rows_in(folder) for folder in (theirs, ours)]
     assert decoded(tables[0]) == decoded(tables[1])
     assert tables[0].schema.types == tables[1].schema.types or not result.rows
-    expected.profile = profile_rows(Location.of(str(ours / "rows.parquet")), expected.counts)
+    expected.profile = profile_rows(
+        Location.of(str(ours / "rows.parquet")), RowRange(output="", **dict(ALL_TIME)), expected.counts
+    )
     differing = {"rows_digest", "commonest_fault"}  # the second has no line number
     assert rounded(result.model_dump(exclude=differing)) == json.loads(
         expected.model_dump_json(exclude=differing)
@@ -310,7 +312,7 @@ def test_an_erased_unit_leaves_the_rows_and_stays_out_of_later_queries(engine):
 @pytest.mark.parametrize("match", ["event_id", "unit_id"])
 def test_no_aggregate_keeps_the_engine_from_spilling(rig, match):
     rig.configure(rewards={"match": match})
-    [spec] = join.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
+    [spec] = join_plan.plan_range(rig.store, JoinOptions(hours(0), by_window=False))
     query = sqlglot.parse_one(join_query(spec, "logs", "job", None), "athena")
     aggregates = list(query.find_all(exp.AggFunc))
     assert len(aggregates) > 20

@@ -17,7 +17,7 @@ from banditflow.airflow.triggers import RemoteJob
 from banditflow.backends.service import JobError
 from banditflow.errors import ConfigError, DataError
 from banditflow.jobs.train.spec import TrainSpec
-from banditflow.steps import evaluate, join, train_plan
+from banditflow.steps import evaluate, join_plan, train_plan
 from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.store.outputs import Outputs
 from tests.backends.aws.fakes.sagemaker import BROKEN_IMAGE
@@ -47,7 +47,9 @@ class Training:
 class Joining:
     def __init__(self, cloud):
         cloud.log("decisions", [decision(1)])
-        join.plan_range(cloud.store, JoinOptions(hours(0)))  # so that no query need find the file's times
+        join_plan.plan_range(
+            cloud.store, JoinOptions(hours(0))
+        )  # so that no query need find the file's times
         self.cloud, self.fake = cloud.switch_on("athena"), cloud.aws.athena
         self.part, self.describe, self.submit = "athena", "GetQueryExecution", "StartQueryExecution"
 

@@ -31,7 +31,7 @@ from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
-from banditflow.store.ledger.profile import DELAY_EDGES, Profile, Served
+from banditflow.store.ledger.profile import DELAY_EDGES, Profile, RevisionTotals
 from banditflow.store.outputs import folder_of
 from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_ROWS
 from banditflow.store.store import Store
@@ -178,7 +178,9 @@ def _profile(notes: Notes, counts: dict[str, int], squares: float) -> Profile:
         actions={action: totals.lines for action, totals in notes["action"].items()},
         delays={(0, *DELAY_EDGES)[int(bucket)]: totals.lines for bucket, totals in notes["delay"].items()},
         revisions={
-            int(revision): Served(first_ms=totals.first_ms, rows=totals.lines, reward_sum=totals.total)
+            int(revision): RevisionTotals(
+                first_ms=totals.first_ms, rows=totals.lines, reward_sum=totals.total
+            )
             for revision, totals in notes["revision"].items()
         },
         places=[(totals.lines, totals.total) for totals in by_place],

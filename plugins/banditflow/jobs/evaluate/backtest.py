@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, Weighted
 from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.outliers import Range, winsorize
+from banditflow.evaluation.variance import clusters_of
 from banditflow.features.arrays import Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts
@@ -58,18 +59,12 @@ class Backtester:
                 total += len(rows)
         return Backtest(rows=total, windows=windows) if windows else None
 
-    def _clipped(self, rewards: Floats) -> Floats:
-        return winsorize(rewards, self.usual, cap=self.cap)(rewards)
-
     def _scored(self, rows: Rows, pair: Pair) -> Weighted:
-        inclusion = _inclusion_probabilities(rows, self._clipped(rows.numbers("reward")))
+        clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap)
+        inclusion = _inclusion_probabilities(rows, clip(rows.numbers("reward")))
         taken = systematic(inclusion, start=0.5)
         sample, counts = rows.where(taken), rows.counts[taken] / inclusion[taken]
-        units, raw_reward = unit_numbers(sample), sample.numbers("reward")
-        cluster = np.where(np.isnan(units), len(sample) + np.arange(len(sample)), units).astype(np.intp)
-        scale = np.divide(
-            self._clipped(raw_reward), raw_reward, out=np.ones(len(raw_reward)), where=raw_reward != 0
-        )
+        cluster, scale = clusters_of(unit_numbers(sample)), clip.factors(sample.numbers("reward"))
         scored = [_weights(group, pair, row) for group, row in _groups(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
         if sample.are_shortlisted.any():  # the logged menus lack what another model would have shortlisted

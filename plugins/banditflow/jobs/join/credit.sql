@@ -10,7 +10,7 @@ CREATE TABLE totals AS
 SELECT decision, @combine@ AS reward, count(*)::INTEGER AS rewards, min(delay) AS delay
 FROM earned WHERE metric IS NULL GROUP BY decision;
 CREATE VIEW matched AS
-WITH metered AS (
+WITH metric_lists AS (
     SELECT decision, list(metric) AS metric_names, list(reward) AS metric_amounts, list(action) AS metric_items
     FROM earned WHERE metric IS NOT NULL GROUP BY decision
 ), named AS (
@@ -25,7 +25,7 @@ SELECT event_id, time_ms, observation, actions, action_features, action, action_
 FROM (
     SELECT decision, event_id, time_ms, observation, actions, action_features, action, action_prob, action_probs,
         sample_prob, slate, @carried name@ FROM kept
-) LEFT JOIN totals AS c USING (decision) LEFT JOIN named USING (decision) LEFT JOIN metered USING (decision);
+) LEFT JOIN totals AS c USING (decision) LEFT JOIN named USING (decision) LEFT JOIN metric_lists USING (decision);
 
 -- Each reward of a slate goes to its item. `credited` and `credits` list the items and amounts, oldest first.
 CREATE VIEW joined AS

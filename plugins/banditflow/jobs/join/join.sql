@@ -65,7 +65,7 @@ WHERE NOT too_late(repeated_ms - first_ms);
 -- A notice is a line that says that its decision was not shown.
 CREATE TABLE notices AS
 SELECT d.id AS decision, n.time, earned_at(n.time, day_end, d.time) - d.time AS delay, in_window(d.time) AS for_window,
-    d.id IS NOT NULL AND NOT too_late(delay) AND NOT too_early(delay) AND event_id NOT IN (FROM shown_later) AS holds, CASE
+    d.id IS NOT NULL AND NOT too_late(delay) AND NOT too_early(delay) AND event_id NOT IN (FROM shown_later) AS applies, CASE
     WHEN for_window AND too_late(delay) THEN 'rewards_late'
     WHEN for_window AND too_early(delay) THEN 'rewards_early'
     ELSE 'not_shown_notices' END AS fate
@@ -77,7 +77,7 @@ SELECT id, event_id, time, copy, action, slate, CASE
     WHEN @erased@ THEN 'decisions_erased'
     WHEN conflicting THEN 'decisions_conflicting'
     WHEN copy THEN 'decisions_duplicate'
-    WHEN id IN (SELECT decision FROM notices WHERE holds) THEN 'decisions_not_shown'
+    WHEN id IN (SELECT decision FROM notices WHERE applies) THEN 'decisions_not_shown'
     ELSE 'decisions_used' END AS fate
 FROM decided;
 

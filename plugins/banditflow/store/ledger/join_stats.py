@@ -4,7 +4,7 @@ from pydantic import Field
 
 from banditflow.messages.message import Message
 from banditflow.store.ledger.format import Record
-from banditflow.store.ledger.profile import Served
+from banditflow.store.ledger.profile import RevisionTotals
 
 
 class InputChange(Record):
@@ -50,6 +50,6 @@ class Total(Record):
     reward_sum: float
     reward_squares: float
     reward_range: tuple[float, float]
-    revisions: dict[int, Served]
+    revisions: dict[int, RevisionTotals]
     watch: WindowStats | None = None  # if it is comparable
     lines_due: dict[str, float] = Field(default_factory=dict)  # of parts whose lines have stopped

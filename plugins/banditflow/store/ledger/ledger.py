@@ -149,7 +149,7 @@ class Ledger:
     def _fold(self, state: State, entries: Iterable[bytes]) -> State:
         folded = state
         for raw in entries:
-            folded = state.fork() if folded is state else folded
+            folded = state.mutable_copy() if folded is state else folded
             folded.apply(self._parse(Entry, raw, folded.length + 1).event)
         return folded
 

@@ -247,7 +247,7 @@ class State(BaseModel):
         self.alerts = _recent(self.alerts)
         del self.deployments[:-KEPT_RECORDS], self.past_canaries[:-KEPT_RECORDS]
 
-    def fork(self) -> "State":
+    def mutable_copy(self) -> "State":
         """Return a copy that can be folded further while readers keep this state."""
         return self.model_copy(
             update={name: value.copy() for name, value in self if isinstance(value, list | dict | set)}

@@ -280,8 +280,8 @@ class AnyOrder(RuleBasedStateMachine):
         before = self.state.serving
         with suppress(ConfigError):
             with dying_at(crash):
-                deploy.rollback(self.store, None, "", self.owner(), seen=seen)
-            deploy.rollback(self.store, None, "", self.owner(), seen=seen)
+                deploy.rollback(self.store, None, "", self.owner(), rollback_from=seen)
+            deploy.rollback(self.store, None, "", self.owner(), rollback_from=seen)
             after = self.state.serving
             assert (after.revision, after.canary) == (before.revision + 1, None)
             assert after.live != seen

@@ -9,7 +9,7 @@ from banditflow.learners.policy import BaselinePolicy, ModelPolicy
 from banditflow.serving.decider import Decider
 from banditflow.serving.requests import DecisionRequest
 from banditflow.steps import deploy
-from banditflow.store.reading import sample_rows
+from banditflow.store.reading import sample_newest
 from banditflow.store.rows import RowRange
 from tests.rig import decision, hours, learn
 
@@ -113,6 +113,6 @@ def test_limits_that_cannot_hold_are_refused(rig):
 def test_a_sample_is_from_all_over_a_sorted_window(rig):
     rig.log("decisions", [decision(n, n, observation=[n]) for n in range(3000)])
     part = RowRange(output=rig.join().join.id, start=hours(0).start, end=hours(0).end, up_to=0.8)
-    rows = sample_rows(rig.store, [part], 600)
+    rows = sample_newest(rig.store, [part], 600)
     assert len(rows) == pytest.approx(600, rel=0.15)
     assert np.mean(rows.examples().contexts.observations) == pytest.approx(1500, rel=0.1)

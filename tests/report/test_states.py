@@ -130,7 +130,7 @@ def test_a_rollback_button_names_both_models(tmp_path):
     for live, target in ((second, first), (first, "uniform")):
         form = next(buttons(ExperimentSummary(rig.store))).form
         assert form == {"action": "rollback", "rollback_from": live, "model_id": target}
-        deploy.rollback(rig.store, form["model_id"], "", live, seen=form["rollback_from"])
+        deploy.rollback(rig.store, form["model_id"], "", live, rollback_from=form["rollback_from"])
     assert [button.form for button in buttons(ExperimentSummary(rig.store))] == [{"action": "freeze"}]
 
 

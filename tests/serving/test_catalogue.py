@@ -82,21 +82,21 @@ def test_without_any_good_version_a_server_does_not_start(rig):
     assert check_condition(rig.store).name == "alarm"
 
 
-@pytest.mark.parametrize("lean", [False, True])
-def test_training_sees_the_features_that_each_decision_saw(rig, lean):
+@pytest.mark.parametrize("skip_menus", [False, True])
+def test_training_sees_the_features_that_each_decision_saw(rig, skip_menus):
     recoloured = dict.fromkeys(ITEMS, "black")
     shop(stock(rig), 0, 20), shop(stock(rig, recoloured), 1, 20)
     shop(rig, 2, 20, action_features={name: {"colour": "gold", "rank": 1} for name in ITEMS})
     join = rig.join(hours(0, 3), ignore_checks=["match_rate"]).join
     examples = read_rows(
-        rig.store, [RowRange(output=join.id, start=join.start, end=join.end)], 100, lean=lean
+        rig.store, [RowRange(output=join.id, start=join.start, end=join.end)], 100, skip_menus=skip_menus
     ).examples()
     taken = list(examples.taken_with_features)
     assert all(features == {"colour": ITEMS[name]} for name, features in taken[:20])
     assert [features for _, features in taken[20:]] == [{"colour": "black"}] * 20 + [
         {"colour": "gold", "rank": 1}
     ] * 20
-    assert len(examples.contexts.actions[0]) == (1 if lean else len(ITEMS))
+    assert len(examples.contexts.actions[0]) == (1 if skip_menus else len(ITEMS))
     assert sum(path.endswith("items.parquet") for path in files_of(rig.store, [join.id])) == 2
 
 

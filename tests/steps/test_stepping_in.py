@@ -82,10 +82,12 @@ def test_a_model_of_another_file_is_deployed_only_by_name(rig, tried):
 
 
 def test_two_people_who_roll_back_the_same_model_go_back_one_step(rig, models):
-    first, second = (deploy.rollback(rig.store, None, "", who, seen=models[2]) for who in ("me", "you"))
+    first, second = (
+        deploy.rollback(rig.store, None, "", who, rollback_from=models[2]) for who in ("me", "you")
+    )
     assert (first.changed, second.changed, rig.state.serving.live) == (True, False, models[1])
     with pytest.raises(ConfigError, match="no model 'model-typo'"):
-        deploy.rollback(rig.store, None, "", "me", seen="model-typo")
+        deploy.rollback(rig.store, None, "", "me", rollback_from="model-typo")
 
 
 @pytest.mark.parametrize("action", ["rollback", "freeze"])
@@ -104,7 +106,7 @@ def test_a_persons_word_takes_effect_although_a_promotion_wins_the_race(rig, act
         return write(number, raw)
 
     monkeypatch.setattr(journal, "write", lose_once)
-    outcome = deploy.run(rig.store, DeployOptions(action, seen=triggered), "a person")
+    outcome = deploy.run(rig.store, DeployOptions(action, rollback_from=triggered), "a person")
     assert (outcome.changed, outcome.serving.revision) == (True, 4)
     if action == "rollback":
         assert (outcome.serving.live, rig.state.rolled_back) == (first, {second, third})

@@ -21,7 +21,16 @@ from banditflow.monitoring.parts import KnownParts, PartSummary, part_summaries
 from banditflow.runtime import cached_property
 from banditflow.store.checkpoints import TrialFolder
 from banditflow.store.ledger.approval import Approval
-from banditflow.store.ledger.records import Choice, Deployment, Evaluation, Job, Join, Serving, Trial, opening
+from banditflow.store.ledger.records import (
+    Choice,
+    Deployment,
+    Evaluation,
+    Job,
+    Join,
+    Serving,
+    Trial,
+    initial_serving,
+)
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME
@@ -46,7 +55,9 @@ class ExperimentSummary:
     @property
     def serving(self) -> Serving:
         """What is served, which before the first deployment may be the baseline rule."""
-        return self.state.serving if self.state.deployments else opening(self.store.experiment.baseline)
+        return (
+            self.state.serving if self.state.deployments else initial_serving(self.store.experiment.baseline)
+        )
 
     @property
     def live_since(self) -> datetime | None:

@@ -21,7 +21,7 @@ from banditflow.serving.log_lines import Line, LineColumns, as_lines, line_colum
 from banditflow.serving.requests import DecisionRequest, RequestError, RewardRequest
 from banditflow.serving.resolved_request import RequestColumns, ResolvedRequest, resolve_request
 from banditflow.store.catalogues import Catalogue
-from banditflow.store.ledger.records import Serving, opening
+from banditflow.store.ledger.records import Serving, initial_serving
 from banditflow.store.models import load_policy
 from banditflow.store.outputs import Outputs
 from banditflow.store.store import Store
@@ -52,7 +52,7 @@ class Decider:
         self.items: CatalogueItems | None = None
         self._loaded = _Deployed(Serving(), {})
         self._swapping = threading.Lock()  # so that the policies in use are prepared for the items in use
-        self.load(opening(store.experiment.baseline), store.outputs)
+        self.load(initial_serving(store.experiment.baseline), store.outputs)
 
     @property
     def serving(self) -> Serving:

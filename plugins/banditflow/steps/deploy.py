@@ -66,12 +66,18 @@ def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
         return exclude(store, options.span, reason, undo=action == "include", by=by)
     if action == "rollback":
         return rollback(
-            store, options.model_id, reason, owner, seen=options.seen, release=options.release, by=by
+            store,
+            options.model_id,
+            reason,
+            owner,
+            rollback_from=options.rollback_from,
+            release=options.release,
+            by=by,
         )
     if action != "learn":
         outcome = set_frozen(store, action == "freeze", reason, owner, by=by)
-        if action == "freeze" and isinstance(options.seen, datetime):
-            return replace(outcome, warning=_replaced_since(store.ledger.state(), options.seen))
+        if action == "freeze" and isinstance(options.rollback_from, datetime):
+            return replace(outcome, warning=_replaced_since(store.ledger.state(), options.rollback_from))
         return outcome
     if options.lacking:
         return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {options.lacking}")
@@ -82,12 +88,12 @@ def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
 
 def _replaced_since(state: State, moment: datetime) -> str:
     """Write a warning if a freeze holds another model than was live when a person asked for it."""
-    seen = rollbacks.live_at(state, moment)
-    if seen == (state.serving.live or UNIFORM) or seen in state.rolled_back:
+    was_live = rollbacks.live_at(state, moment)
+    if was_live == (state.serving.live or UNIFORM) or was_live in state.rolled_back:
         return ""
     return (
         f"After this freeze was triggered, {model_name(state.serving.live)} went live, and is now frozen. "
-        f"To serve what was live before, roll back to {seen}."
+        f"To serve what was live before, roll back to {was_live}."
     )
 
 
@@ -160,24 +166,25 @@ def rollback(
     reason: str | Message,
     owner: str,
     *,
-    seen: str | datetime | None = None,
+    rollback_from: str | datetime | None = None,
     release: bool = False,
     by: Actor | None = None,
 ) -> DeployResult:
     """Go back to an earlier model. What was served since, and all that descends from it, stays out.
 
-    `seen` is the model at fault, or when it was live. So two people with one complaint go back one step.
+    `rollback_from` is the model at fault, or a time at which it was live. So if two people object to one
+    model, the experiment goes back only one step.
     """
     if to == BASELINE and not store.experiment.baseline:
         raise ConfigError("There is no rule to roll back to. Add `baseline` to the experiment's file first.")
-    if seen == "":  # as from a shell variable that is not set
+    if rollback_from == "":  # as from a shell variable that is not set
         raise ConfigError("The model to roll back from is empty. Give its number or id.")
     to = store.ledger.id_of(to, "--to", RULES)
-    if not isinstance(seen, datetime):
-        seen = store.ledger.id_of(seen, "--from", RULES)
+    if not isinstance(rollback_from, datetime):
+        rollback_from = store.ledger.id_of(rollback_from, "--from", RULES)
 
     def decide(state: State) -> _Change | str:
-        planned = rollbacks.plan(store.ledger.whole_state(), to, seen)
+        planned = rollbacks.plan(store.ledger.whole_state(), to, rollback_from)
         if isinstance(planned, str):
             return planned
         return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.taken_out)
@@ -287,7 +294,7 @@ def _commit(
 
     `owner` is unique to a request, so that its retry after a crash changes nothing twice.
     """
-    store.ledger.record_opening(store.experiment.baseline)
+    store.ledger.record_baseline(store.experiment.baseline)
     evaluation = reason if isinstance(reason, Evaluation) else None
     request = owner, cause, evaluation and evaluation.id
     refusal: str | None = None

@@ -78,7 +78,7 @@ def plan(
     against_logs: bool = False,
 ) -> EvaluateSpec:
     """Return the spec of an evaluation. A model that a person `asked_for` may be older than the live one."""
-    experiment, state = store.experiment, store.ledger.record_opening(store.experiment.baseline)
+    experiment, state = store.experiment, store.ledger.record_baseline(store.experiment.baseline)
     if not state.usable_with_rows(span):
         state = store.ledger.whole_state()
     candidate = store.ledger.model(model_id) if model_id else newest_model(store, state)

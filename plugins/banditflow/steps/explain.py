@@ -26,7 +26,7 @@ from banditflow.steps.outlier_search import find_outliers
 from banditflow.steps.train_plan import choose_data
 from banditflow.store.ledger.records import LOGS, Model
 from banditflow.store.models import load_model
-from banditflow.store.reading import read_rows, sample_rows
+from banditflow.store.reading import read_rows, sample_newest
 from banditflow.store.rows import RowRange
 from banditflow.store.sources import Source
 from banditflow.store.store import Store
@@ -43,7 +43,7 @@ def explain(
     """
     model = _live_or_newest(store) if model_id is None else store.ledger.model(model_id)
     policy, ranges = _load(store, model.id), [source.row_range() for source in _sources(store)]
-    if not len(contexts := sample_rows(store, ranges, EXPLAINED_ROWS).examples().contexts):
+    if not len(contexts := sample_newest(store, ranges, EXPLAINED_ROWS).examples().contexts):
         raise NoRowsError("There are no rows to explain it by. Join or import some first.")
     result = {"model_id": model.id, "rows": len(contexts)}
     result |= importance.explain(policy, contexts, EXPLAINED_CELLS).model_dump()

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pyarrow as pa
 
 from banditflow.jobs.train.spec import TrainResult
-from banditflow.store.duplicates import DAY_MS, VISIT_COLUMNS, LearnedUnits, assigned_by_unit
+from banditflow.store.duplicates import VISIT_COLUMNS, LearnedUnits, assigned_by_unit
 from banditflow.store.ledger.records import ELSEWHERE, LOGS, Learned, Model
 from banditflow.store.ledger.state import State
 from banditflow.store.reading import HAS_UNIT, scan_table
@@ -16,7 +16,7 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-_MAX_TIME_ROUNDING = timedelta(milliseconds=DAY_MS)  # a copy of a decision may have only its date
+_MAX_TIME_ROUNDING = timedelta(days=1)  # a copy of a decision may have only its date
 # How much is read to tell whether each unit keeps one action.
 SAMPLED_WINDOWS = 8
 SAMPLED_ROWS_PER_WINDOW = 100_000

@@ -65,7 +65,7 @@ def _act_on_alarm(store: Store, state: State, findings: Sequence[Finding]) -> de
     if action == "freeze":
         return deploy.set_frozen(store, frozen=True, reason=reason, owner=owner, by=by)
     try:
-        return deploy.rollback(store, BASELINE, reason, owner, seen=state.serving.live, by=by)
+        return deploy.rollback(store, BASELINE, reason, owner, rollback_from=state.serving.live, by=by)
     except NotLiveError:  # someone replaced the model first, so leave their choice
         return None
 

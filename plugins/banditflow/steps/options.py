@@ -67,7 +67,7 @@ class DeployOptions:
     force: bool = False
     lacking: str | None = None  # why the run has nothing to apply
     span: Span = ALL_TIME  # to exclude or include
-    seen: str | datetime | None = None  # the model to roll back from, or a time at which it was live
+    rollback_from: str | datetime | None = None  # the model to roll back from, or a time at which it was live
     release: bool = False  # after a rollback, choose again for the units that hold a bad model's action
     by: Actor | None = None
 
@@ -221,7 +221,7 @@ class DeployArguments(Arguments):
             reason=self.reason or "",
             model_id=store.ledger.id_of(self.model_id, spell("model_id"), rules),
             force=self.force,
-            seen=store.ledger.id_of(self.rollback_from, spell("rollback_from"), rules),
+            rollback_from=store.ledger.id_of(self.rollback_from, spell("rollback_from"), rules),
             release=self.release,
             by=by,
         )

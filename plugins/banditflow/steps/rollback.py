@@ -23,30 +23,30 @@ class Rollback(NamedTuple):
     taken_out: tuple[str, ...]
 
 
-def plan(state: State, to: str | None, seen: str | datetime | None) -> Rollback | str:
+def plan(state: State, to: str | None, bad: str | datetime | None) -> Rollback | str:
     """Return the rollback to make, or the reason why none is needed. `state` must be the whole state.
 
-    `seen` is the model at fault, or the time at which a person saw it live. By default it is the live one.
+    `bad` is the model at fault, or the time at which a person saw it live. By default it is the live one.
     """
     serving, live_history = state.serving, [deployment.serving.live for deployment in state.deployments]
-    if isinstance(seen, datetime):
+    if isinstance(bad, datetime):
         # A named target holds whatever has gone live meanwhile, unless someone has just taken it out.
-        later = (change for change in state.deployments if change.at > seen)
+        later = (change for change in state.deployments if change.at > bad)
         target_stands = to and not any(to in change.rolled_back for change in later)
-        seen = None if target_stands else live_at(state, seen)
+        bad = None if target_stands else live_at(state, bad)
     named = None if to == UNIFORM else to
     if to and serving.shares == {named: 1}:
         return f"{named or 'The uniform policy'} is live already."
 
     at_fault: set[str] = set()
-    is_canary = bool(serving.canary and serving.canary.model_id == seen)
-    if seen and seen != (serving.live or UNIFORM):
-        removals = [change for change in state.deployments if seen in change.rolled_back]
-        if not to and seen in state.rolled_back and removals and removals[-1].serving.live == serving.live:
-            return f"{model_name(seen)} has been rolled back already: {model_name(serving.live)} is live."
-        at_fault = with_descendants(state, {seen})
-        if not is_canary and (serving.live not in at_fault or seen in state.rolled_back):
-            raise _not_live(state, seen)
+    is_canary = bool(serving.canary and serving.canary.model_id == bad)
+    if bad and bad != (serving.live or UNIFORM):
+        removals = [change for change in state.deployments if bad in change.rolled_back]
+        if not to and bad in state.rolled_back and removals and removals[-1].serving.live == serving.live:
+            return f"{model_name(bad)} has been rolled back already: {model_name(serving.live)} is live."
+        at_fault = with_descendants(state, {bad})
+        if not is_canary and (serving.live not in at_fault or bad in state.rolled_back):
+            raise _not_live(state, bad)
 
     if to:
         target = named
@@ -67,11 +67,11 @@ def live_at(state: State, moment: datetime) -> str:
     return (earlier[-1].serving.live if earlier else None) or UNIFORM
 
 
-def _not_live(state: State, seen: str) -> NotLiveError:
+def _not_live(state: State, bad: str) -> NotLiveError:
     live = state.serving.live
-    why = "has been rolled back already" if seen in state.rolled_back else "is not live, nor is a descendant"
+    why = "has been rolled back already" if bad in state.rolled_back else "is not live, nor is a descendant"
     return NotLiveError(
-        f"Nothing was rolled back: {model_name(None if seen == UNIFORM else seen)} {why}. What is live is "
+        f"Nothing was rolled back: {model_name(None if bad == UNIFORM else bad)} {why}. What is live is "
         f"{model_name(live)}. If that must go too, roll back from {live or UNIFORM}."
     )
 

@@ -127,8 +127,8 @@ def _require_rewards(store: Store, state: State, sources: Sequence[Source], opti
             raise NoRowsError("No decision has a reward yet, and a part of the reward has not closed.")
         raise HealthError(
             f"The reward feed looks dead: 0 of {sum(source.rows for source in logged):,} decisions got a "
-            "reward, and training needs at least 1. Check logs.rewards and the event ids, or ignore the "
-            "check match_rate."
+            "reward, and training needs at least 1. Check logs.rewards, and the rewards' ids and times: "
+            f"a time without a zone is read in {store.experiment.timezone}. Or ignore the check match_rate."
         )
 
 

@@ -9,26 +9,24 @@ from itertools import combinations
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
 from banditflow.evaluation.assignment import keep_their_action
-from banditflow.features.arrays import Indices
+from banditflow.features.arrays import Indices, Mask
 from banditflow.store.ledger.records import LOGS
 from banditflow.store.rows import RowRange
+from banditflow.times import DAY_MS
 
 IDENTITY_COLUMNS = ["event_id", "time_ms", "action", "reward", "observation", "action_prob"]
-DAY_MS = 86_400_000
 TIME_RESOLUTIONS_MS = (1000, 60_000, 3_600_000, DAY_MS)  # to which an export may have rounded its times
 MIN_AGREEMENT = 0.9  # of the rows that share an id, before two data sets count as using the same ids
 Tables = Sequence[tuple[str, pa.Table]]  # each with the name of its data set
 TextOf = Callable[[str], str | bytes]  # of an observation, which may lie on disk
-Flags = NDArray[np.bool_]
 VISIT_COLUMNS = ["unit_id", "time_ms", "event_id", "action", "action_prob"]
 
 
-def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str, *, has_parts: bool = False) -> Flags:
+def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str, *, has_parts: bool = False) -> Mask:
     """Mark the rows of `new` whose decision another data set also has, in `known` or in `new`.
 
     Of duplicates in `new`, the one with a probability stays, then the one with a time, then the first.
@@ -68,10 +66,10 @@ def find_duplicates(new: Tables, known: Tables, text_of: TextOf = str, *, has_pa
     return duplicate[:new_count]
 
 
-def _are_same_decision(left: pa.Table, right: pa.Table, text_of: TextOf, *, any_reward: bool) -> Flags:
+def _are_same_decision(left: pa.Table, right: pa.Table, text_of: TextOf, *, any_reward: bool) -> Mask:
     """Mark the pairs of rows that are one decision. Each pair shares an id, and is from two data sets."""
 
-    def equal(column: str) -> Flags:
+    def equal(column: str) -> Mask:
         return np.array(pc.equal(left[column], right[column]).fill_null(False), bool)
 
     times = np.array([left["time_ms"].to_numpy(), right["time_ms"].to_numpy()])
@@ -132,7 +130,7 @@ def assigned_by_unit(tables: dict[str, pa.Table]) -> set[str]:
     visits = visits.sort_by([(column, "ascending") for column in ("unit_id", "time_ms", "event_id")])
     before, after = visits[:-1], visits[1:]
 
-    def same(column: str) -> NDArray[np.bool_]:
+    def same(column: str) -> Mask:
         return np.asarray(pc.equal(before[column], after[column]).to_numpy(), bool)
 
     probability, same_action = np.asarray(after["action_prob"].to_numpy(), float), same("action")

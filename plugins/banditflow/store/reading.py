@@ -1,4 +1,8 @@
-"""Read joined rows in bounded memory: `scan` streams columns, and `read_rows` holds rows or a sample."""
+"""Read joined rows in bounded memory.
+
+`scan` streams some columns, and `scan_table` collects that stream. `read_rows` holds whole rows, or a sample
+of them. `sample_newest` and `first_rows` are for callers that need only a few contexts.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +22,7 @@ from banditflow.store.scanning import BATCH_ROWS, scan_file
 from banditflow.store.spill import SpillFile
 from banditflow.store.store import StoreFiles
 
-# The rows that a sample looks at, at least: enough row groups to cover a history, and to cover one window.
+# The rows that a sample looks at, at least: enough row groups to cover a history, and to backtest a window.
 SCANNED_OF_HISTORY, SCANNED_OF_WINDOW = 2_000_000, 400_000
 # The measured memory of a row: a fixed part, factors for each byte of text, and bytes for an action's name.
 ROW_BYTES, TEXT_FACTOR, DECODED_FACTOR, NAME_BYTES = 700, 2, 9, 64
@@ -72,7 +76,7 @@ def read_rows(
     without: Sequence[RowRange] = (),
     *,
     without_units: LearnedUnits | None = None,
-    lean: bool = False,
+    skip_menus: bool = False,
     keep_rare: bool = False,
     memory_mb: int = MEMORY_MB,
     share: float = 0.5,
@@ -84,18 +88,18 @@ def read_rows(
     A sample favours recent windows, and with `keep_rare` also rare rewards and actions: see `Rows.counts`.
     Left out are holdout traffic, duplicates of a decision, decisions that another data set has in `without`,
     and the rows of the units in `without_units`.
-    `lean` leaves out a catalogue's long menus, for a learner that needs only the actions taken.
+    `skip_menus` leaves out a catalogue's long menus, for a learner that needs only the actions taken.
     `action_bytes` is the memory that the caller will spend on each action of each menu.
     """
     free_bytes, exceeded_memory = int(share * memory_mb * 2**20), False
-    columns = [name for name in COLUMNS if not (lean and name == "action_probs")]
+    columns = [name for name in COLUMNS if not (skip_menus and name == "action_probs")]
     newest_first = sorted(ranges, key=lambda row_range: (row_range.end, row_range.dataset), reverse=True)
     sampler = RowSampler(files, newest_first, keep_rare=keep_rare, min_scanned=min_scanned)
     while True:  # until the rows fit
         spill, count, size = SpillFile(allowance=free_bytes // 20), 0, 0
         batches: dict[RowRange, list[pa.Table]] = {}
         for row_range, batch in sampler.batches(columns, limit):
-            table = _spilled(_without_menus(batch) if lean else batch, spill)
+            table = _spilled(_without_menus(batch) if skip_menus else batch, spill)
             batches.setdefault(row_range, []).append(table)
             count, size = count + len(table), size + _size_of(table, action_bytes)
             if size > free_bytes and count > 1:
@@ -137,7 +141,7 @@ def read_rows(
     )
 
 
-def sample_rows(
+def sample_newest(
     files: StoreFiles, ranges: Sequence[RowRange], limit: int, memory_mb: int = MEMORY_MB
 ) -> Rows:
     """Return up to `limit` rows from all over the newest ranges that hold as many."""

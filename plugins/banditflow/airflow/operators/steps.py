@@ -293,7 +293,7 @@ class DeployModelOperator(StepOperator):
             evaluation_id=self.evaluation_id or evaluated.get("evaluation_id"),
             lacking=None if self.loop is None else self._why_not_deploy(task, bool(evaluated)),
             span=run.window,
-            seen=options.seen or task.context["dag_run"].run_after,
+            rollback_from=options.rollback_from or task.context["dag_run"].run_after,
         )
 
     def _why_not_deploy(self, task: TaskTry, evaluated: bool) -> str | None:

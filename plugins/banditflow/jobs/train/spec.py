@@ -28,7 +28,7 @@ from banditflow.learners.policy import ModelPolicy
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.models import load_model
-from banditflow.store.reading import first_rows, read_rows, sample_rows
+from banditflow.store.reading import first_rows, read_rows, sample_newest
 from banditflow.store.rows import Places, RowRange, Rows
 from banditflow.store.store import StoreFiles
 from banditflow.times import DAY_MS, to_ms
@@ -90,11 +90,17 @@ class TrainSpec(Spec):
         policy = self._initial_policy(files)
         inherited, max_rows, memory_mb = self.inherited, self.training.max_rows, self.training.memory_mb
         duplicates = inherited.twins if inherited else ()
-        lean = not policy.learner.needs_full_menus
+        skip_menus = not policy.learner.needs_full_menus
         # Only the default learner is known to use weights, without which rare rewards would seem common.
         keep_rare = isinstance(self.learner, DefaultLearnerConfig)
         rows = read_rows(
-            files, self.parts, max_rows, duplicates, lean=lean, keep_rare=keep_rare, memory_mb=memory_mb
+            files,
+            self.parts,
+            max_rows,
+            duplicates,
+            skip_menus=skip_menus,
+            keep_rare=keep_rare,
+            memory_mb=memory_mb,
         )
         if not rows:
             raise NoRowsError("No new row falls into the training split.")
@@ -160,7 +166,7 @@ class TrainSpec(Spec):
         ModelPolicy.load(folder).save_prices(self.max_share, contexts, folder)
 
     def _sample_contexts(self, files: StoreFiles, rows: int) -> Contexts:
-        return sample_rows(files, self.parts, rows, self.training.memory_mb).examples().contexts
+        return sample_newest(files, self.parts, rows, self.training.memory_mb).examples().contexts
 
     def _window_numbers(self, times_ms: Floats) -> Indices:
         """Number each row by its window. Imported history, which has none, goes by weeks."""

@@ -52,4 +52,4 @@ class Total(Record):
     reward_range: tuple[float, float]
     revisions: dict[int, RevisionTotals]
     watch: WindowStats | None = None  # if it is comparable
-    lines_due: dict[str, float] = Field(default_factory=dict)  # of parts whose lines have stopped
+    lines_due: dict[str, float] = Field(default_factory=dict)  # the lines expected of each part that got none

@@ -18,7 +18,7 @@ from banditflow.errors import ConfigError, DataError
 from banditflow.storage.location import Location
 from banditflow.store.ledger.format import parse_stored
 from banditflow.store.ledger.journal import Journal, Tail
-from banditflow.store.ledger.records import Deployment, Model, Serving, opening
+from banditflow.store.ledger.records import Deployment, Model, Serving, initial_serving
 from banditflow.store.ledger.state import Entry, Event, State, number_in
 from banditflow.times import Clock
 
@@ -120,10 +120,10 @@ class Ledger:
         """Append an event, whatever the state."""
         self.commit(lambda _: event)
 
-    def record_opening(self, baseline: Baseline | None) -> State:
+    def record_baseline(self, baseline: Baseline | None) -> State:
         """Record a baseline rule as the first deployment, if there is none yet, and return the state."""
-        # It keeps revision 0, since servers start with the rule unasked.
-        start = Deployment(serving=opening(baseline), cause="start", owner="", at=self._clock())
+        # It keeps revision 0, since servers serve the rule before any entry exists.
+        start = Deployment(serving=initial_serving(baseline), cause="start", owner="", at=self._clock())
         return self.commit(lambda state: start if baseline and not state.deployments else None)
 
     def commit(self, decide: Callable[[State], Event | None]) -> State:

@@ -173,7 +173,7 @@ class Trial(Record):
     failures: int = 0  # those that count against max_failures
     interruptions: int = 0
     stuck_at: int = 0  # the checkpoint of its last interruption
-    times_stuck: int = 0  # how many came there
+    times_stuck: int = 0  # its interruptions at that checkpoint
     error: str | None = None  # the latest
 
     @property
@@ -243,13 +243,13 @@ class Serving(Record):
         return f"{model_name(self.live)}{canary}{exploring}{' (frozen)' if self.frozen else ''}"
 
 
-def opening(baseline: Baseline | None) -> Serving:
+def initial_serving(baseline: Baseline | None) -> Serving:
     """Return what is served before the first deployment."""
     return Serving(live=BASELINE if baseline else None)
 
 
 class Reference(Span):
-    """The level that a guardrail's metric is held against, as measured in this range."""
+    """The level that a guardrail's metric is compared with, as measured in this range."""
 
     mean: float  # of a decision
     variance: float
@@ -271,7 +271,7 @@ class Evaluation(Record):
     proposal: Serving | None
     at: Instant | None = None
     references: dict[str, Reference] = Field(default_factory=dict)  # by guardrail
-    basis: Basis | None = None  # none if no candidate was judged against what is served
+    basis: Basis | None = None  # None if no candidate was judged against what is served
     replaces: str | None = None  # the model whose place the candidate takes as a refit
     withdrawn: tuple[str, ...] = ()  # a refit that did worse, with its descendants
 
@@ -319,13 +319,13 @@ class Exclusion(Span):
 
 
 class Erasure(Record):
-    """Units were taken out of the store. It is recorded before that, and again once it is done."""
+    """An erasure of some units from the store. It is recorded before that, and again once it is done."""
 
     kind: Literal["erasure"] = "erasure"
     id: str
     units: int
     decisions: int
-    rows: tuple[Learned, ...]  # where they lay. A model with at least this split learned some.
+    rows: tuple[Learned, ...]  # the ranges that held their rows, each with the lowest sample_prob as `split`
     as_of: int  # the ledger's length. A model that chose its data later did not see them.
     done: bool = False
 

@@ -34,6 +34,7 @@ ISO_TIME = (
 EVENT_MS = range(10**11, 10**14)  # 1973 to 5138. A time beyond these stands for a missing one.
 _NUMBER = re.compile(r"\+?\d+\.?\d*(E[-+]?\d+)?", re.ASCII)
 _ISO_TIME = re.compile(ISO_TIME, re.ASCII)
+_DAY_NUMBER_OF_EPOCH = 25569
 _MAX_CLOCK_SHIFT = timedelta(hours=2)
 _DISPLAY_ZONE = ContextVar("zone", default="UTC")
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -68,6 +69,11 @@ def to_ms(moment: datetime) -> int:
 def from_ms(milliseconds: int) -> datetime:
     """Return Unix milliseconds as a time in UTC."""
     return EPOCH + milliseconds * MILLISECOND
+
+
+def from_day_number(days: float) -> datetime:
+    """Return a spreadsheet's day number, such as 46000.5, as a time without a zone."""
+    return from_ms(round((days - _DAY_NUMBER_OF_EPOCH) * DAY_MS)).replace(tzinfo=None)
 
 
 def read_time(value: object) -> datetime | date:

@@ -66,7 +66,10 @@ def test_an_unreadable_optional_cell_makes_its_row_malformed(rig):
 
 
 def test_features_that_are_ids_or_times_are_read_so(rig):
-    header, row = "event_id,timestamp,action,action_prob,version,since", "1,2025-03-01 00:01,a,0.5,1.10,46000"
+    header, row = (
+        "event_id,timestamp,action,action_prob,version,since",
+        "1,2025-03-01 00:01,a,0.5,1.10,9.12.2025",
+    )
     place(rig, "shown/t.csv").write_text(f"{header}\n{row}\n")
     rig.configure(logs={"decisions": "shown"}, features={"ids": "version", "times": "since"})
     observation = rig.rows(rig.join(hours(0)))["1"]["observation"]

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from banditflow.config.features import FeatureConfig
 from banditflow.errors import DataError
+from banditflow.features.text import time_parts
 from banditflow.storage.arrays import to_array, to_json_objects
 from banditflow.tables import vectorized
 from banditflow.tables.small import read_ids
@@ -57,28 +58,20 @@ def test_features_that_are_codes_stay_apart(tmp_path):
     ]
 
 
+def test_dates_become_iso_in_the_features_that_are_times(tmp_path):
+    path = save(tmp_path / "t.csv", "since,code\n13/03/2026,13/03/2026\n1 Mar 2026 14:00,\n1772373600,\n")
+    read = [row["observation"] for row in fields(path, feature_config=FeatureConfig(times=["Since"]))]
+    assert [row["since"] for row in read] == ["2026-03-13", "2026-03-01T14:00:00", 1772373600]
+    assert read[0]["code"] == "13/03/2026"
+
+
 @pytest.mark.parametrize(
-    ("times", "written", "meant"),
-    [
-        (["Since"], ["46000", "31048,5", ""], ["2025-12-09", "1985-01-01T12:00:00", None]),
-        (["since"], ["13/03/2026", "1 Mar 2026 14:00"], ["2026-03-13", "2026-03-01T14:00:00"]),
-        (["since"], ["1772373600", "46000"], [1772373600, "2025-12-09"]),
-        (["since"], ["7", "46000", "86000"], [7, 46000, 86000]),
-        ([], ["2025-12-08", "46000"], ["2025-12-08", "2025-12-09"]),
-        ([], ["46000", "46001", "2025-12-08"], [46000, 46001, "2025-12-08"]),
-    ],
+    ("number", "meant"),
+    [(46000, "2025-12-09"), (31048.5, "1985-01-01T12:00"), (0, "1970-01-01")]
+    + [(1772373600 * 1000**power, "2026-03-01T14:00") for power in range(4)],
 )
-def test_a_day_number_is_a_date_in_a_column_of_times(tmp_path, times, written, meant):
-    path = save(tmp_path / "t.csv", "\n".join(["since;unit_id", *(f"{cell};u" for cell in written)]))
-    read = fields(path, feature_config=FeatureConfig(times=times))
-    assert [row["observation"]["since"] for row in read] == meant
-
-
-def test_a_day_number_is_a_date_in_every_format(tmp_path):
-    pq.write_table(pa.table({"since": [46000], "pay": [46000]}), tmp_path / "t.parquet")
-    for path in (tmp_path / "t.parquet", save(tmp_path / "t.jsonl", '{"since": 46000, "pay": 46000}')):
-        [row] = fields(path, feature_config=FeatureConfig(times=["since"]))
-        assert row["observation"] == {"since": "2025-12-09", "pay": 46000}
+def test_a_number_among_times_is_a_spreadsheets_day_or_a_unix_time(number, meant):
+    assert time_parts(number) == time_parts(meant)
 
 
 def test_a_value_that_python_cannot_hold_names_its_column(tmp_path):

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from math import nan
 from typing import Any
 
+from banditflow.times import from_day_number
+
 MAX_CHARACTERS = 2000
 # All but white space and punctuation, since \w would cut Hindi or Thai at each vowel sign.
 _WORD = re.compile(r"[^\s\x00-/:-@\[-`{-\xbf\u060c\u061f\u0964\u2000-\u206f\u3000-\u3004\u3008-\u303f]+")
@@ -15,6 +17,8 @@ _UNSPACED = re.compile(
 )
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _CLOCK = re.compile(r"\d\d:\d\d")
+# A spreadsheet's days from 1930 to 2049. As Unix seconds, they would all lie in the first day of 1970.
+_DAY_NUMBERS = (10959, 54789)
 
 
 def words(text: str) -> list[str]:
@@ -37,7 +41,7 @@ def time_parts(value: Any) -> tuple[float, float, float, float] | None:
     """
     try:
         if not isinstance(value, str):
-            moment = datetime.fromtimestamp(value if abs(value) < 1e11 else value / 1000, UTC)
+            moment = _time_of_number(value)
         elif _DATE.match(value):
             moment = datetime.fromisoformat(value)
         elif _CLOCK.match(value):
@@ -49,3 +53,11 @@ def time_parts(value: Any) -> tuple[float, float, float, float] | None:
         return None
     hour = moment.hour + moment.minute / 60
     return moment.toordinal() - 719163 + hour / 24, hour, moment.weekday(), moment.month
+
+
+def _time_of_number(number: float) -> datetime:
+    """Read a spreadsheet's day number, or a Unix time in seconds or finer."""
+    if _DAY_NUMBERS[0] <= number < _DAY_NUMBERS[1]:
+        return from_day_number(number)
+    per_second = next((unit for unit in (1, 1e3, 1e6) if abs(number) < 1e11 * unit), 1e9)
+    return datetime.fromtimestamp(number / per_second, UTC)

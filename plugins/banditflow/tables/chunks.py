@@ -54,7 +54,7 @@ class Chunk:
         names = dict.fromkeys(name for roles in row_roles for name in roles.fields)
         cells = {name: matched.field(name) for name in names}
         if raw.objects and any(roles.features is not None for roles in row_roles):
-            cells["observation"] = matched.json_observations(readers)
+            cells["observation"] = matched.json_observations(readers.feature)
         self.fields = {name: self._field(name, cells[name]) for name in cells}
         self._columns = None  # of the features
         if not raw.objects and row_roles[0].features is not None:

@@ -11,7 +11,6 @@ from banditflow.storage.arrays import JSON, Values, to_values
 from banditflow.tables import repeated_keys
 from banditflow.tables.names import Path, find, matching, name_key, value_at, without_path
 from banditflow.tables.raw_chunks import CellFormat, RawChunk
-from banditflow.tables.readers import Readers
 
 MAX_UNUSED = 100
 Cells = tuple[Values, CellFormat]
@@ -111,18 +110,17 @@ class MatchedChunk:
             return [_without_fields(value, path, roles) for value in to_values(values)], cell_format
         return values, cell_format
 
-    def json_observations(self, readers: Readers) -> Cells:
-        """Return each JSON line's features as one object."""
+    def json_observations(self, read: Callable[[str, CellFormat, str], Any]) -> Cells:
+        """Return each JSON line's features as one object. `read` gives a folder's value its type."""
         observations, partition_columns = self.field("observation")[0], self.raw.partition_columns
-        has_times = readers.has_time_features
         for row, (cells, roles) in enumerate(zip(self.raw.objects or (), self.row_roles, strict=True)):
             if roles.features is None:
                 continue
             features = {}
             for name, path in roles.features.items():
                 value = cells[path[0]] if len(path) == 1 else value_at(cells, path)
-                if has_times or path[0] in partition_columns:
-                    value = readers.json_feature(name, value, is_partition=path[0] in partition_columns)
+                if path[0] in partition_columns and isinstance(value, str):
+                    value = read(name, _TEXT, value)
                 features[name] = _without_fields(value, path, roles) if roles.inner_fields else value
             if earlier := repeated_keys.earlier_pairs(cells):
                 names = {path[0]: name for name, path in roles.features.items() if len(path) == 1}

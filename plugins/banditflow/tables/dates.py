@@ -1,10 +1,9 @@
 """Read dates and times as spreadsheets write them. `times.read_time` reads ISO 8601 and Unix times."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time
 from typing import Any
 
 from dateutil import parser
@@ -12,15 +11,13 @@ from dateutil import parser
 from banditflow.errors import DataError
 from banditflow.runtime import cached_property
 from banditflow.tables.cells import as_number
-from banditflow.times import DAY_MS, EPOCH_UNITS, ISO_TIME, read_event_time, start_of, to_ms
+from banditflow.times import EPOCH_UNITS, ISO_TIME, from_day_number, read_event_time, start_of, to_ms
 
 # Such as 01/03/2026, 1 Mar 2026 or 2026/3/1, with or without a time.
 LOCAL_DATE = r"^(\d\d?[/. -](\d\d?|[A-Za-z]{3,9})[/. -]\d{4}|\d{4}/\d\d?/\d\d?)( \d\d?:\d\d.{0,9})?$"
 _DAY_AND_MONTH = re.compile(r"(?<![\d:/.-])(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)")
 _DEFAULT_DATE = datetime(1, 1, 1, tzinfo=UTC)
-_DAY_ZERO = _DEFAULT_DATE.replace(1899, 12, 30, tzinfo=None)  # from which a spreadsheet numbers its days
-_EVENT_DAYS = range(36526, 54789)  # 2000 to 2049
-_FEATURE_DAYS = range(10959, 54789)  # from 1930, since a feature may be a date of birth
+_DAY_NUMBERS = (36526, 54789)  # a spreadsheet's, from 2000 to 2049
 _FIRST_UNIX_TIME = EPOCH_UNITS[0][0]
 
 
@@ -44,13 +41,7 @@ class Times:
         """Return a feature such as 01/03/2026 in ISO 8601, and any other value as it is."""
         if isinstance(value, str) and re.match(LOCAL_DATE, value):
             with suppress(ValueError, OverflowError):
-                return _as_iso(self._parse_text(value))
-        return value
-
-    def from_day_number(self, value: Any) -> Any:
-        """Return a feature that is a spreadsheet's day number in ISO 8601, and any other value as it is."""
-        if type(value) in (int, float) and _is_within(value, _FEATURE_DAYS) and self._holds_feature_days:
-            return _as_iso(_DAY_ZERO + timedelta(seconds=round(value * 86400)))
+                return self._parse_text(value).replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
         return value
 
     def _read(self, value: Any, separator: str) -> datetime | date:
@@ -59,14 +50,14 @@ class Times:
             raise ValueError("has been rounded by a spreadsheet")
         if (number := as_number(text, separator)) is None:
             return read_event_time(self._parse_if_not_iso(value))
-        if not _is_within(number, _EVENT_DAYS):
+        if not _is_day_number(number):
             return read_event_time(number)
-        if not self._holds_event_days:
+        if not self._holds_day_numbers:
             raise ValueError(
                 "is not a date, but a counter or a spreadsheet's day number that has lost its seconds "
                 "(format the column as date and time)"
             )
-        return _DAY_ZERO + timedelta(milliseconds=round(number * DAY_MS))
+        return from_day_number(number)
 
     def _parse_if_not_iso(self, value: Any) -> Any:
         """Return a time such as 1 Mar 2026 as a datetime or a date, and any other value as it is."""
@@ -101,38 +92,26 @@ class Times:
         return {first > 12 for first, second in pairs if (first > 12) != (second > 12)}
 
     @cached_property
-    def _holds_event_days(self) -> bool:
-        """Whether the column holds day numbers to the second, rather than a counter."""
-        # A second takes five decimals. A 32-bit float shows more, but moves in steps of 1/256.
-        return self._mostly_within(_EVENT_DAYS) and any(
-            _is_within(days, _EVENT_DAYS) and round(days, 4) != days and not (days * 256).is_integer()
-            for days in self._small_numbers()
-        )
-
-    @cached_property
-    def _holds_feature_days(self) -> bool:
-        return self._mostly_within(_FEATURE_DAYS)
-
-    def _mostly_within(self, days: range) -> bool:
-        counts = Counter(_is_within(number, days) for number in self._small_numbers())
-        return counts[True] >= 9 * counts[False]
-
-    def _small_numbers(self) -> Iterator[float]:
-        """Yield the column's numbers that are too small for a Unix time, with either decimal mark."""
-        numbers = (as_number(str(value), separator=";") for value in self._column())
-        return (number for number in numbers if number and number < _FIRST_UNIX_TIME)
+    def _holds_day_numbers(self) -> bool:
+        """Whether the column holds a spreadsheet's days, to the second, rather than a counter."""
+        inside = outside = 0
+        has_seconds = False
+        for days in filter(None, (as_number(str(value), ";") for value in self._column())):  # 0,5 or 0.5
+            if _is_day_number(days):
+                inside += 1
+                # A second takes five decimals. A 32-bit float shows more, but moves in steps of 1/256.
+                has_seconds = has_seconds or (round(days, 4) != days and not (days * 256).is_integer())
+            else:
+                outside += days < _FIRST_UNIX_TIME
+        return has_seconds and inside >= 9 * outside  # at least nine in ten are in range
 
 
-def _is_within(number: float, days: range) -> bool:
-    return days.start <= number < days.stop
+def _is_day_number(number: float) -> bool:
+    return _DAY_NUMBERS[0] <= number < _DAY_NUMBERS[1]
 
 
 def _is_midnight(moment: datetime | date) -> bool:
     return not isinstance(moment, datetime) or moment.time() == time()
-
-
-def _as_iso(moment: datetime) -> str:
-    return moment.replace(tzinfo=None).isoformat().removesuffix("T00:00:00")
 
 
 def _require_offset(abbreviation: str | None, offset: int | None) -> int | None:

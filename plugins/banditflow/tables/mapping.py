@@ -55,7 +55,7 @@ class MappedTable:
 
         :param columns: A field's column or dotted path, or "" for none.
         :param features: The columns to learn from. By default, all that are not fields.
-        :param feature_config: Its `ids` stay text, and its `times` become ISO 8601.
+        :param feature_config: In CSV, its `ids` stay text, and the dates in its `times` become ISO 8601.
         :param respell_dates: Whether dates become ISO 8601 in every feature of a CSV file.
         :param reserved: The names that are never features. By default, those of all fields.
         :param sparse: Whether a named key may be absent from all JSON lines.

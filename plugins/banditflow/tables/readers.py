@@ -32,7 +32,7 @@ _TYPES = {"name": pa.string(), "whole": pa.string(), "number": pa.float64(), "fl
 class ReaderVersion(IntEnum):
     """The rules by which releases have read tables.
 
-    A batch is named by a digest of what was read. The older rules stay so that multi a stored batch finds
+    A batch is named by a digest of what was read. The older rules stay so that repeating a stored batch finds
     it, and does not decide, and send, everything a second time.
     """
 
@@ -95,36 +95,18 @@ class Readers:
     def features(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
         """Return a feature's column."""
         array, errors = self._features(name, values, cell_format)
-        if self.version < ReaderVersion.CURRENT:
-            return ReadColumn(array, errors)
-        if name_key(name) in self._time_features:
-            return ReadColumn(_mapped(array, partial(self._iso_time, name)), errors)
-        if cell_format.format == "csv" and isinstance(values, pa.Array):
-            if self._respell_dates and pc.match_substring_regex(values, LOCAL_DATE).true_count:
-                array = _mapped(array, self._times(name, False).respelled)
-            if array.type == JSON and _are_mostly_dates(values):  # among which a number is a day
-                array = _mapped(array, partial(self._iso_time, name, respell=False))
+        if self._may_respell(name, cell_format) and _has_local_dates(values):
+            self.differs_from.add(ReaderVersion.IDS_AS_WRITTEN)
+            dates = to_values(array) if array.type == JSON else array
+            array = read_column(dates, self._times(name, False).respelled).array
         return ReadColumn(array, errors)
 
-    def json_feature(self, name: str, value: Any, is_partition: bool) -> Any:
-        """Return a feature of a JSON line. It has its type, unless it comes from the name of a folder."""
-        if is_partition and isinstance(value, str):
-            value = self._feature(name, CellFormat("csv"), value)
-        is_time = self.version == ReaderVersion.CURRENT and name_key(name) in self._time_features
-        return self._iso_time(name, value) if is_time else value
-
-    @property
-    def has_time_features(self) -> bool:
-        """Whether `features.times` lists any."""
-        return bool(self._time_features)
-
-    def _iso_time(self, name: str, value: Any, respell: bool = True) -> Any:
-        times = self._times(name, False)
-        iso = times.from_day_number(times.respelled(value) if respell else value)
-        return value if iso is value else self._changed(value, iso)
+    def _may_respell(self, feature: str, cell_format: CellFormat) -> bool:
+        is_wanted = self._respell_dates or name_key(feature) in self._time_features
+        return is_wanted and cell_format.format == "csv" and self.version == ReaderVersion.CURRENT
 
     def _features(self, name: str, values: Values, cell_format: CellFormat) -> ReadColumn:
-        read = partial(self._feature, name, cell_format)
+        read = partial(self.feature, name, cell_format)
         if isinstance(values, list):
             return read_column(values, read)
         if values.type == pa.float64():
@@ -139,7 +121,7 @@ class Readers:
             return read_column(values, read)
         return read_column(values, read, partial(vectorized.text_features, separator=cell_format.separator))
 
-    def _feature(self, name: str, cell_format: CellFormat, value: Any) -> Any:
+    def feature(self, name: str, cell_format: CellFormat, value: Any) -> Any:
         """Return one cell as the feature that an application would send."""
         if isinstance(value, str):
             if cell_format.format == "jsonl":  # it can hold nested values itself, so its text stays text
@@ -260,13 +242,8 @@ def is_empty(value: Any) -> bool:
     return bool(value is None or value == "" or value != value)  # only NaN differs from itself
 
 
-def _are_mostly_dates(texts: pa.Array) -> bool:
-    dates = pc.match_substring_regex(texts, rf"^\d{{4}}-\d\d-\d\d|{LOCAL_DATE}").true_count
-    return bool(2 * dates >= pc.not_equal(texts, "").true_count)
-
-
-def _mapped(array: pa.Array, convert: Callable[[Any], Any]) -> pa.Array:
-    return read_column(to_values(array) if array.type == JSON else array, convert).array
+def _has_local_dates(texts: Values) -> bool:
+    return not isinstance(texts, list) and pc.match_substring_regex(texts, LOCAL_DATE).true_count > 0
 
 
 def _is_flat(value: Any, cell_format: CellFormat) -> bool:

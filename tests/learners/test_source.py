@@ -8,7 +8,7 @@ import pytest
 from banditflow.backends import transfer
 from banditflow.errors import ConfigError
 from banditflow.jobs.spec import save_spec
-from banditflow.learners.loading import source_digests
+from banditflow.learners.source import source_digests
 from banditflow.steps import deploy, evaluate, train_plan
 from banditflow.steps.eligibility import barred
 from banditflow.steps.options import TrainOptions

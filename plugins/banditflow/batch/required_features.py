@@ -11,9 +11,8 @@ import pyarrow as pa
 from banditflow.batch.columns import observations_of
 from banditflow.errors import DataError
 from banditflow.features.columns import FeatureColumns
-from banditflow.features.paths import drop_paths
+from banditflow.features.paths import WHOLE_NAME, drop_paths
 from banditflow.formatting import truncated_list
-from banditflow.learners.explain import WHOLE_NAME
 from banditflow.serving.resolved_request import RequestColumns
 from banditflow.store.models import load_model
 from banditflow.store.store import Store

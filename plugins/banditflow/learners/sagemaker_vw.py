@@ -4,8 +4,7 @@ Features are the numbers of an array, named by position, unscaled. The cost is 1
 """
 
 import re
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from banditflow.config.learner import LegacyConfig
 from banditflow.errors import ConfigError, DataError
 from banditflow.features.arrays import Features, Floats
 from banditflow.features.scaling import LARGEST
-from banditflow.learners.base import Contexts, Examples, Learner
-from banditflow.learners.vw import MIN_PROBABILITY
+from banditflow.learners.base import Contexts, Examples
+from banditflow.learners.vw import MIN_PROBABILITY, WorkspaceLearner
 from banditflow.schema import MAX_ACTIONS
 
 MODEL_FILE, METADATA_FILE = "vw.model", "vw.metadata"
@@ -44,16 +43,10 @@ def read_metadata(text: str) -> tuple[int, LegacyConfig]:
         ) from None
 
 
-class LegacyLearner(Learner):
+class LegacyLearner(WorkspaceLearner):
     """Serves and continues a model of the orchestrator, in its format."""
 
-    continues = True
     _arms = 0
-    _workspace: vowpalwabbit.Workspace | None = None
-
-    def __init__(self, options: Mapping[str, Any], seed: int) -> None:
-        super().__init__(options, seed)
-        self._lock = threading.Lock()  # a workspace is not safe to share between threads
 
     def learn(self, examples: Examples) -> None:
         names = list(dict.fromkeys(chain.from_iterable(dict.fromkeys(examples.contexts.actions))))

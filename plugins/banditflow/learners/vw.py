@@ -45,18 +45,23 @@ class _ScalingFile(BaseModel):
     began_rich: bool = False  # whether it began with HASHED_OPTIONS, which VW cannot change later
 
 
-class VowpalWabbitLearner(Learner):
-    """Crosses the context with the action's name and features, and learns one example at a time."""
+class WorkspaceLearner(Learner):
+    """A learner that keeps one workspace of Vowpal Wabbit, and continues from its parent's."""
 
     continues = True
-    reads_digests = True
-    _scaling = _ScalingFile()
-    _hashing: HashingEncoders | None = None  # from the first rows that an Encoder could not read in full
     _workspace: vowpalwabbit.Workspace | None = None
 
     def __init__(self, options: Mapping[str, Any], seed: int) -> None:
         super().__init__(options, seed)
         self._lock = threading.Lock()  # a workspace is not safe to share between threads
+
+
+class VowpalWabbitLearner(WorkspaceLearner):
+    """Crosses the context with the action's name and features, and learns one example at a time."""
+
+    reads_digests = True
+    _scaling = _ScalingFile()
+    _hashing: HashingEncoders | None = None  # from the first rows that an Encoder could not read in full
 
     def learn(self, examples: Examples) -> None:
         self._scaling = scaling = self._scaling.model_copy()

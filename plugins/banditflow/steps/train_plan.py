@@ -12,7 +12,7 @@ from banditflow.evaluation.gate import Override
 from banditflow.evaluation.rulings import left_out
 from banditflow.jobs.train.spec import Inheritance, TrainResult, TrainSpec, continues, settings_digest
 from banditflow.jobs.train.trial import TrialRules
-from banditflow.learners.loading import source_digests
+from banditflow.learners.source import source_digests
 from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
 from banditflow.monitoring.parts import KnownParts

@@ -23,8 +23,9 @@ from banditflow.jobs.spec import Spec
 from banditflow.jobs.train.trial import TrialRules, TrialRun
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.explain import Explanation, explain
-from banditflow.learners.loading import learner_class, require_source
+from banditflow.learners.loading import learner_class
 from banditflow.learners.policy import ModelPolicy
+from banditflow.learners.source import require_source
 from banditflow.storage.digests import digest
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.models import load_model

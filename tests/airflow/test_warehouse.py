@@ -11,6 +11,7 @@ from airflow.sdk import DAG
 
 from banditflow import BatchDecideOperator, continual_learning_dag
 from banditflow.airflow.connections import open_store, open_warehouse
+from banditflow.cli.doctor import run_checks
 from banditflow.errors import ConfigError, DataError
 from banditflow.retention import erase
 from banditflow.schema import MAX_NAME
@@ -48,6 +49,20 @@ def shop(request, rig, monkeypatch):
 def catch_up(rig, hour):
     join.run(rig.store, JoinOptions(hours(hour), catch_up=True))
     return earned(rig)
+
+
+def test_the_doctor_runs_each_query(rig, shop):
+    def faults(**changes):
+        rig.configure(logs={"rewards": {"connection": "shop", "sql": ORDERS.format(shop.orders)} | changes})
+        store = open_store(rig.store.experiment)
+        store.clock = lambda: hours(0).end
+        return [check.setting for check in run_checks(store) if not check.ok]
+
+    shop.order("ann", 5, 12.5)
+    assert faults() == []
+    assert faults(connection="unknown") == ["logs.rewards"]
+    assert faults(sql=ORDERS.format("no_such_table")) == ["logs.rewards"]
+    assert faults(sql=ORDERS.format(shop.orders).replace("at as timestamp, ", "")) == ["logs.rewards"]
 
 
 def test_a_querys_rows_are_kept_found_late_and_never_lost(rig, shop):

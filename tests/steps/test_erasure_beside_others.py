@@ -15,8 +15,9 @@ import pytest
 
 from banditflow.monitoring.condition import check_condition
 from banditflow.retention import erase
-from banditflow.retention.erase_files import ErasableFiles, FileEraser
-from banditflow.store.erased import ErasureProgress
+from banditflow.retention.erasable_files import ErasableFiles
+from banditflow.retention.erase_files import FileEraser
+from banditflow.store.erasure_progress import ErasureProgress
 from tests.rig import START, decision, reward
 
 STAMP = START.timestamp() + 30
@@ -85,9 +86,9 @@ def test_a_file_that_is_begun_after_the_erasure_waits_without_a_warning(rig):
     erase.run(rig.store, ["leaves"])
     with gzip.open(path := in_logs(rig, "app.gz"), "wb") as file:
         file.write(line(1, "leaves") + line(2, "stays")), file.flush()
-        erase.sweep_again(rig.store)
+        erase.erase_from_new_files(rig.store)
         assert ErasureProgress.load(rig.store.root).waiting and "erasure" not in finding_kinds(rig)
-    erase.sweep_again(rig.store)
+    erase.erase_from_new_files(rig.store)
     assert gzip.decompress(path.read_bytes()).split() == line(2, "stays").split()
 
 

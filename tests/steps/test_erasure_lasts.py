@@ -183,10 +183,10 @@ def test_the_files_of_their_later_decisions_are_merged(rig, monkeypatch):
     erase.run(rig.store, [HER])
     for visit in range(6):
         rig.store.logs.append("decisions", f"{visit}.jsonl", json.dumps(hers(f"v{visit}")).encode() + b"\n")
-    erase.sweep_again(rig.store)
+    erase.erase_from_new_files(rig.store)
     erased = Erased(rig.store.root)
     assert len(list((rig.folder / "store/erased").glob("events-*"))) == 2
-    assert all(erased.covers(reward(f"v{visit}")) for visit in range(6))
+    assert all(erased.matches(reward(f"v{visit}")) for visit in range(6))
 
 
 @pytest.mark.slow
@@ -214,12 +214,12 @@ def test_a_run_reads_only_new_logs_and_lists_old_folders_once_a_day(rig, monkeyp
     time.sleep(0.02)  # a disk's clock moves in steps
     new, restored = rig.log("decisions", [hers("new", 356_400)], 99), rig.log("decisions", [hers("back")])
     read, listed = watched(monkeypatch, "read_existing"), watched(monkeypatch, "entries")
-    erase.sweep_again(rig.store, read=[])
+    erase.erase_from_new_files(rig.store, read=[])
     assert {path for path in read if "/decisions/" in path} == {new.path} and b"ann" not in new.read()
     assert not any("/03/01" in path for path in listed)
     tomorrow = time.time() + 86_500
     monkeypatch.setattr(time, "time", lambda: tomorrow)
-    erase.sweep_again(rig.store, read=[])
+    erase.erase_from_new_files(rig.store, read=[])
     assert b"ann" not in restored.read()
 
 

@@ -5,11 +5,14 @@ import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
 from banditflow.cli.validate import content_checks
+from banditflow.config.logs import Query
 from banditflow.errors import ConfigError
+from banditflow.formatting import pluralize
+from banditflow.schema import Role
 
 if TYPE_CHECKING:
     from banditflow.store.store import Store
@@ -48,6 +51,9 @@ def run_checks(store: "Store") -> Iterator[CheckResult]:
     ]
     if (sticky := store.experiment.sticky) and sticky.is_remote:
         checks.append(("sticky", partial(_check_assignments, store)))
+    for role in get_args(Role):
+        for query in store.logs.queries(role).values():
+            checks.append((f"logs.{role}", partial(_check_query_runs, store, role, query)))
     for setting, check in checks:
         try:
             yield CheckResult(setting, True, check())
@@ -80,6 +86,19 @@ def _check_store(store: "Store") -> str:
     erasure_hint = ["See what that means for `erase` in docs/erasure.md."] if protection_notes else []
     verdict = f"{store.root} can be read and written, and one of {RACING_WRITERS} racing writers won."
     return " ".join([verdict, *protection_notes, *erasure_hint])
+
+
+def _check_query_runs(store: "Store", role: Role, query: Query) -> str:
+    """Run a log query for the last day, which tests its connection, and its columns if there is a row."""
+    from banditflow.store.log_format import log_format_of
+    from banditflow.store.query_logs import QUERY_MARGIN, run_query
+
+    bounds = {"start": store.clock() - QUERY_MARGIN, "end": store.clock() + QUERY_MARGIN}
+    log_format = log_format_of(store, store.ledger.state())
+    with run_query(store, role, query, bounds, log_format) as (row_count, lines):
+        next(lines, None)  # which raises if a column is missing
+    columns = "with the columns that a join needs" if row_count else "so its columns are not checked"
+    return f"The query on {query.connection} gives {pluralize(row_count, 'row')} for the last day, {columns}."
 
 
 def _check_assignments(store: "Store") -> str:

@@ -119,7 +119,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
 
 def _faults(report: dict[str, Any]) -> Iterator[str]:
     """Yield a sentence for each reason why the store may still hold the units."""
-    from banditflow.store.erased import describe_left
+    from banditflow.store.erasure_progress import describe_left
 
     if files := report["cannot_tell"]:
         yield (

@@ -10,7 +10,7 @@ from banditflow.messages.message import Message
 from banditflow.monitoring.findings import is_stale, progress_findings, traffic_findings
 from banditflow.monitoring.guardrails import breaches
 from banditflow.store.catalogues import Catalogue
-from banditflow.store.erased import ErasureProgress, describe_left
+from banditflow.store.erasure_progress import ErasureProgress, describe_left
 from banditflow.store.ledger.records import Finding, Level
 from banditflow.store.ledger.state import State
 from banditflow.store.machine import KnownStore, StoreGoneError

@@ -10,13 +10,15 @@ from typing import Any
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.monitoring.lift.measure import update_lift
-from banditflow.retention.erase_files import Erasable, ErasureMatches, FileEraser, Scope
+from banditflow.retention.erasable_files import ErasableFile, FileScope
+from banditflow.retention.erase_files import ErasureMatches, FileEraser
 from banditflow.storage.digests import digest
 from banditflow.storage.rewriting import DAY
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.assignments.assignments import FOLDER as STICKY_FOLDER
 from banditflow.store.assignments.assignments import Assignments
-from banditflow.store.erased import FOLDER, Erased, ErasureProgress
+from banditflow.store.erased import FOLDER, Erased
+from banditflow.store.erasure_progress import ErasureProgress
 from banditflow.store.ledger.records import Erasure, Learned
 from banditflow.store.ledger.state import State
 from banditflow.store.machine import KnownStore
@@ -24,7 +26,7 @@ from banditflow.store.store import Store
 from banditflow.times import EPOCH, from_ms
 
 MAX_UNITS = 1_000_000
-MAX_CLOCK_SKEW_SECONDS = 900  # seconds, between this machine and the store. S3 refuses requests beyond that.
+MAX_CLOCK_SKEW_SECONDS = 900  # between this machine and the store. S3 refuses requests beyond that.
 
 
 def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[str, Any]:
@@ -49,42 +51,44 @@ def run(store: Store, units: Collection[str], *, dry_run: bool = False) -> dict[
         # Save the hashed ids and the record before the long search, so that any later run can finish it.
         erased.save_units(hashed_ids)
         store.ledger.commit(lambda now: None if name in now.erasures else _new_erasure(now, name, len(units)))
-    sweep = _Sweep(store, erased, spellings, name, dry_run=dry_run)
-    matches, progress = sweep.run(Scope())
+    search = _Search(store, erased, spellings, name, dry_run=dry_run)
+    matches, progress = search.run(FileScope())
     if not dry_run:
         update_lift(store)
     state = store.ledger.whole_state()
-    erasures = [erasure for key, erasure in state.erasures.items() if key in (name, *sweep.unfinished)]
+    erasures = [erasure for key, erasure in state.erasures.items() if key in (name, *search.unfinished)]
     if dry_run:
         erasures.append(
             _with_rows(state, _new_erasure(state, name, 0 if earlier else len(units)), matches.rows)
         )
-    models = [key for key, model in state.models.items() if any(one.touches(model) for one in erasures)]
+    models = [
+        key for key, model in state.models.items() if any(erasure.touches(model) for erasure in erasures)
+    ]
     missing = sorted(
         unit for unit in units if matches.units.isdisjoint(map(erased.hash_id, _spellings(unit)))
     )
     # Files whose decisions lack a unit_id may still be about these units: those that mention an id in an
     # observation, or all of them if a unit was never found.
-    doubtful = sorted(matches.mentions)
-    if not doubtful and missing and not (earlier and earlier.decisions):
-        doubtful = sorted(matches.without_unit)
+    undecidable = sorted(matches.mentions)
+    if not undecidable and missing and not (earlier and earlier.decisions):
+        undecidable = sorted(matches.without_unit)
     until = progress.soft_deleted_until
     return {
         "dry_run": dry_run,
         "units": len(units),
-        "decisions": max(sweep.decisions, earlier.decisions if earlier and not earlier.done else 0),
+        "decisions": max(search.decisions, earlier.decisions if earlier and not earlier.done else 0),
         "assignments": assignments,
         "files": len(matches.changed),
         "old_versions": matches.versions,
         "models": models,
         "not_found": missing,
         "replaces_live": state.serving.live in models,
-        "not_owned": _not_owned(store),
+        "not_owned": _places_outside_store(store),
         "unreadable": [matches.unreadable[name] for name, why in matches.left.items() if why == "unreadable"],
         "left": matches.left,
         "without_unit_id": len(matches.without_unit),
-        "cannot_tell": doubtful,
-        "bucket": sweep.protection._asdict(),
+        "cannot_tell": undecidable,
+        "bucket": search.protection._asdict(),
         "soft_deleted_until": from_ms(round(until) * 1000).isoformat() if until > time.time() else None,
     }
 
@@ -103,14 +107,14 @@ def finish(store: Store, state: State) -> bool:
             f"An erasure is unfinished, and {store.root / FOLDER} no longer says whose it is. "
             "Restore that folder, or erase the units again."
         )
-    sweep_again(store)
+    erase_from_new_files(store)
     return True
 
 
-def sweep_again(
+def erase_from_new_files(
     store: Store, *, read: Collection[str] | None = None, dry_run: bool = False
 ) -> ErasureMatches:
-    """Take erased units out of the files that have come since the last sweep, and retry what it left.
+    """Take erased units out of the files that have come since the last search, and retry what it left.
 
     `read` names the files that a run has read or written. If it is given, only those files and recent
     folders are listed, with a full listing once a day.
@@ -118,21 +122,21 @@ def sweep_again(
     if not (erased := Erased(store.root)):
         return ErasureMatches()
     before = ErasureProgress.load(store.root)
-    sweep = _Sweep(store, erased, dry_run=dry_run)
-    new_files = Scope(
+    search = _Search(store, erased, dry_run=dry_run)
+    new_files = FileScope(
         since=before.swept - MAX_CLOCK_SKEW_SECONDS,
         older_since=before.listed - MAX_CLOCK_SKEW_SECONDS,
         lists_all=read is None or before.listed < time.time() - DAY,
         named=read or (),
         retried={*before.left, *before.waiting},
     )
-    needs_full_sweep = sweep.unfinished or before.version != erased.version
-    matches, _ = sweep.run(Scope() if needs_full_sweep else new_files)
+    needs_full_search = search.unfinished or before.version != erased.version
+    matches, _ = search.run(FileScope() if needs_full_search else new_files)
     return matches
 
 
-class _Sweep:
-    """One pass over the store, with its records in the ledger and in the progress file.
+class _Search:
+    """One search of the store for erased units, with its records in the ledger and in the progress file.
 
     An erasure that a person asked for has the units' `ids`, and the `name` of its record in the ledger.
     """
@@ -154,7 +158,8 @@ class _Sweep:
         """The number of decisions found for the units that a person named."""
         return sum(unit in self._hashed_ids for unit in self._eraser.matches.decisions.values())
 
-    def run(self, scope: Scope) -> tuple[ErasureMatches, ErasureProgress]:
+    def run(self, scope: FileScope) -> tuple[ErasureMatches, ErasureProgress]:
+        """Erase the units from the files in a scope, and from those that changed meanwhile."""
         store, eraser, matches = self._store, self._eraser, self._eraser.matches
         began, version = time.time(), self._erased.version
         self._pass(files := eraser.files.within(scope))
@@ -169,13 +174,13 @@ class _Sweep:
             self._erased.save_events()
             self._erased.merge_event_files()
             progress.save(store.root)
-            # This also advances `as_of`, since a model planned during the sweep may have read the rows.
+            # This also advances `as_of`, since a model planned during the search may have read the rows.
             for name in self.unfinished:
                 store.ledger.commit(partial(_as_done, name))
         matches.left |= dict.fromkeys(sorted(eraser.files.links), "link")
         return matches, progress
 
-    def _pass(self, files: list[Erasable]) -> None:
+    def _pass(self, files: list[ErasableFile]) -> None:
         eraser, known = self._eraser, len(self._eraser.matches.rows)
         eraser.scan(files)
         if not self._dry_run:
@@ -196,7 +201,9 @@ class _Sweep:
             return None
         return (_with_rows(state, old, rows) if rows else old).model_copy(update={"decisions": decisions})
 
-    def _changed_meanwhile(self, scope: Scope, files: list[Erasable], began: float) -> list[Erasable]:
+    def _changed_meanwhile(
+        self, scope: FileScope, files: list[ErasableFile], began: float
+    ) -> list[ErasableFile]:
         """Return the files that came, were renamed or could not be changed during the first pass.
 
         The files that it rewrote are included, in case another erasure rewrote them at the same time.
@@ -213,7 +220,7 @@ class _Sweep:
             if file.listed not in seen or eraser.files.name_of(file.listed.location) in again
         ]
 
-    def _progress(self, scope: Scope, began: float, version: str) -> ErasureProgress:
+    def _progress(self, scope: FileScope, began: float, version: str) -> ErasureProgress:
         before, matches = ErasureProgress.load(self._store.root), self._eraser.matches
         # An application may always have one file open. That is no fault, unless it holds up an erasure.
         waiting = [
@@ -259,7 +266,7 @@ def _as_done(name: str, state: State) -> Erasure | None:
     return None if erasure.done else erasure.model_copy(update={"done": True, "as_of": state.length})
 
 
-def _not_owned(store: Store) -> list[str]:
+def _places_outside_store(store: Store) -> list[str]:
     """Return the places outside the store from which a person has to erase the units."""
     logs, state = store.logs, store.ledger.whole_state()
     overridden = (name for segment in state.timeline for name in segment.join.rewards_from)

@@ -1,165 +1,47 @@
-"""List the store's files, find erased units in them, and take the units out."""
+"""Find erased units in files, and take the units out."""
 
-import math
 import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import get_args
 
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
 from banditflow.errors import DataError
-from banditflow.logs.index import period_of
 from banditflow.logs.line_fields import Fields
 from banditflow.logs.line_removal import scrubbed
 from banditflow.logs.locations import QUERIES
+from banditflow.retention.erasable_files import OUTPUTS_WITH_UNITS, ErasableFile, ErasableFiles, FileScope
 from banditflow.schema import Role
-from banditflow.storage.location import InMemoryFile, ListedFile, Location
+from banditflow.storage.location import InMemoryFile, Location
 from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
-from banditflow.store.erased import Erased, Obstacle, is_decision
-from banditflow.store.erased_outputs import erased_rows, manifest_first, read_columns, without_erased
+from banditflow.store.erased import Erased, is_decision
+from banditflow.store.erased_outputs import content_without_erased, erased_rows, read_columns
+from banditflow.store.erasure_progress import SkipReason
 from banditflow.store.ledger.records import LOGS, Learned, Model
 from banditflow.store.log_format import log_format_of
-from banditflow.store.machine import spool_folders
 from banditflow.store.rows import holds_rows
 from banditflow.store.store import Store
 from banditflow.times import from_ms
 
 _ATHENA_NOTES = "/part=notes/"  # Athena's counts and malformed lines, until its join is published
-RECENT = timedelta(days=1)
-OUTPUTS = ("joins", "imports", "batches", "lift")
-_ROLES: tuple[Role, ...] = ("decisions", "rewards")
-
-
-@dataclass(frozen=True)
-class Scope:
-    """The files that a sweep reads; by default all. Times are epoch seconds, and paths are relative."""
-
-    since: float = 0  # in recent or undated folders, only the files that came since this time
-    older_since: float = 0  # the same for older folders, and for outputs
-    lists_all: bool = True  # if not, an older folder or output is listed only for a named or retried file
-    named: Collection[str] = ()
-    retried: Collection[str] = ()  # files that are read however old they are
-
-    @property
-    def is_everything(self) -> bool:
-        return not self.older_since
-
-
-class Erasable(NamedTuple):
-    """A file that may hold erased units."""
-
-    listed: ListedFile
-    role: Role | None = None  # if it is a log
-    output: str | None = None  # if it is part of one
-
-
-class ErasableFiles:
-    """Lists the store's outputs and logs, and this machine's spool."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.links: set[str] = set()  # links are not followed, since they may lead out of the store
-        self.places = self._log_places()
-
-    def name_of(self, file: Location) -> str:
-        """Return a file's path relative to the store."""
-        return file.path.removeprefix(f"{self._store.root.path}/")
-
-    def within(self, scope: Scope) -> list[Erasable]:
-        """Return the files in a scope.
-
-        Outputs come first: a join with rows that its logs no longer have would look like lost logs.
-        """
-        named = {*scope.named, *scope.retried}
-        named_folders = {str(folder) for name in named for folder in PurePosixPath(name).parents}
-        files = [
-            Erasable(entry, output=output.name)
-            for output in self._outputs(scope, named_folders)
-            for entry in manifest_first(self._walk(output, scope, scope.older_since, named_folders))
-        ]
-        files += [
-            Erasable(entry, "rewards" if ".rewards." in entry.location.name else "decisions")
-            for spool in spool_folders(self._store)
-            for entry in Location.of(str(spool)).entries()
-            if entry.location.name.endswith(".jsonl")
-        ]
-        for place, role in self.places.items():
-            files += [Erasable(entry, role) for entry in self._walk(place, scope, scope.since, named_folders)]
-        return list({file.listed.location: file for file in files}.values())  # places may overlap
-
-    def _log_places(self) -> dict[Location, Role]:
-        """Return the folders of logs, decisions first, including those of queries that were removed."""
-        store = self._store
-        places: dict[Location, Role] = {}
-        queries = [entry.location for entry in (store.root / QUERIES).entries()]
-        for role in _ROLES:
-            names = (role, *getattr(store.logs, role))  # the default folder, and the configured ones
-            folders = [store.locate(name) for name in names if store.logs.owns(name)]
-            folders += [query for query in queries if query.name.startswith(role)]
-            for place in folders:
-                places.setdefault(place, role)
-        return places
-
-    def _outputs(self, scope: Scope, named_folders: set[str]) -> list[Location]:
-        root = self._store.root
-        if scope.lists_all:
-            return [entry.location for kind in OUTPUTS for entry in (root / kind).entries()]
-        return [root / name for name in sorted(named_folders) if name.rpartition("/")[0] in OUTPUTS]
-
-    def _walk(
-        self, place: Location, scope: Scope, since: float, named_folders: set[str]
-    ) -> Iterator[ListedFile]:
-        for entry in place.entries():
-            name = self.name_of(entry.location)
-            if place.is_local and Path(entry.location.path).is_symlink():
-                self.links.add(name)
-            elif not entry.is_folder:
-                has_data = entry.size and not _is_checksum(entry)
-                if has_data and (name in scope.retried or _arrival_time(entry) >= since):
-                    yield entry
-            elif not self._is_old(name):
-                yield from self._walk(entry.location, scope, since, named_folders)
-            elif scope.lists_all or name in named_folders:
-                yield from self._walk(entry.location, scope, scope.older_since, named_folders)
-
-    def _is_old(self, folder: str) -> bool:
-        period = period_of(folder)
-        return period is not None and period.end < self._store.clock() - RECENT
-
-
-def _arrival_time(entry: ListedFile) -> float:
-    """Return when a file came or last changed. A file that is copied or moved may keep its old mtime."""
-    if not entry.location.is_local:
-        return entry.modified
-    try:
-        return max(entry.modified, Path(entry.location.path).stat().st_ctime)
-    except FileNotFoundError:
-        return math.inf  # it was renamed: count it as new, and the reader will find it gone
-
-
-def _is_checksum(entry: ListedFile) -> bool:
-    """Return whether this is a checksum, which Spark and Hadoop write beside each file."""
-    return entry.location.name.startswith(".") and entry.location.name.endswith(".crc")
 
 
 @dataclass
 class ErasureMatches:
-    """What a sweep found and changed. Files are named relative to the store."""
+    """What a search found and changed. Files are named relative to the store."""
 
     units: set[str] = field(default_factory=set)  # the hashed ids of the erased units that were found
     decisions: dict[str, str] = field(default_factory=dict)  # from hashed event_id to hashed unit_id
     rows: list[Learned] = field(default_factory=list)  # the ranges of rows that a model may have learned
     changed: set[str] = field(default_factory=set)
     versions: int = 0  # how many old versions were deleted
-    left: dict[str, Obstacle] = field(default_factory=dict)
+    left: dict[str, SkipReason] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # what is wrong with each such file
     without_unit: set[str] = field(default_factory=set)  # the files with decisions that have no unit_id
     mentions: set[str] = field(default_factory=set)  # such files with an erased id in an observation
@@ -177,12 +59,12 @@ class FileEraser:
         self.files, self.matches = ErasableFiles(store), ErasureMatches()
         self._clean: dict[Location, int] = {}  # files with no match, and how many events were known then
 
-    def scan(self, files: list[Erasable]) -> None:
+    def scan(self, files: list[ErasableFile]) -> None:
         """Find the erased units' decisions first, since a reward may name only its decision."""
         self._clean = {}
         for listed, role, output in files:
             file = listed.location
-            with self._recording_obstacle(file):
+            with self._skipping_on_error(file):
                 if role == "decisions":
                     event_count = len(self._erased.events)
                     if not scrubbed(file, role, self._log_format, partial(self._match_line, file)):
@@ -190,12 +72,12 @@ class FileEraser:
                 elif output and holds_rows(file.path):
                     self._scan_rows(output, file)
 
-    def changes(self, files: list[Erasable]) -> Iterator[tuple[Location, Callable[[], None]]]:
+    def changes(self, files: list[ErasableFile]) -> Iterator[tuple[Location, Callable[[], None]]]:
         """Yield each file that holds an erased unit, with a function that takes the unit out."""
         for listed, role, output in files:
             file = listed.location
             change: Callable[[], None] | None = None
-            with self._recording_obstacle(file):
+            with self._skipping_on_error(file):
                 # A log that was clean is read again only if more erased decisions are known by now.
                 if role and self._clean.get(file) != len(self._erased.events):
                     cleaned = scrubbed(
@@ -206,23 +88,23 @@ class FileEraser:
                     # Keep notes that are newer than the erasure: their query needs them, and deletes them.
                     is_stale = listed.modified <= max(self._erased.last_erasure(), time.time() - DAY)
                     change = file.remove if is_stale else None
-                elif output and (content := without_erased(output, file, self._erased)) is not None:
+                elif output and (content := content_without_erased(output, file, self._erased)) is not None:
                     change = partial(self._store.outputs.rewrite, output, listed, content)
             if change:
                 yield file, change
 
-    def apply(self, files: list[Erasable]) -> None:
+    def apply(self, files: list[ErasableFile]) -> None:
         """Make the changes, and note the files that cannot be changed."""
         for file, change in self.changes(files):
-            with self._recording_obstacle(file):
+            with self._skipping_on_error(file):
                 self._change(change)
                 self.matches.changed.add(self.files.name_of(file))
 
-    def delete_old_versions(self, scope: Scope) -> None:
+    def delete_old_versions(self, scope: FileScope) -> None:
         """Delete the bucket's old versions that hold erased units. Other versions stay."""
         root = self._store.root
         if str(root) in scope.retried:  # the versions have never been listed
-            scope = Scope()
+            scope = FileScope()
         try:
             versions = [
                 version
@@ -250,7 +132,7 @@ class FileEraser:
             change()
 
     @contextmanager
-    def _recording_obstacle(self, file: Location) -> Iterator[None]:
+    def _skipping_on_error(self, file: Location) -> Iterator[None]:
         name = self.files.name_of(file)
         try:
             yield
@@ -268,7 +150,7 @@ class FileEraser:
 
     def _match_line(self, file: Location, fields: Fields, text: bytes, role: Role = "decisions") -> bool:
         """Return whether a line must be removed, and note what it says about the units."""
-        is_erased = self._erased.covers_line(fields, text)
+        is_erased = self._erased.matches_line(fields, text)
         if fields is None:
             return is_erased
         if fields.get("unit_id") in (None, ""):
@@ -306,18 +188,18 @@ class FileEraser:
             start, end, split = from_ms(first), from_ms(last + 1), pc.min(rows["sample_prob"]).as_py()
             matches.rows.append(Learned(dataset=dataset, start=start, end=end, split=split))
 
-    def _holds_erased(self, version: OldVersion, scope: Scope) -> bool:
+    def _holds_erased(self, version: OldVersion, scope: FileScope) -> bool:
         """Search an old version. A working file cannot be searched, so each erasure deletes it."""
         file = version.file
         folder, _, rest = self.files.name_of(file).partition("/")
         if folder == "scratch" or _ATHENA_NOTES in file.path:
             return scope.is_everything or self._name_of(version) in scope.retried
-        if not ((role := self._role_of(file)) or folder in OUTPUTS):
+        if not ((role := self._role_of(file)) or folder in OUTPUTS_WITH_UNITS):
             return False
         copy = InMemoryFile(file.fs, file.path, version.read())
         if role:
-            return bool(scrubbed(copy, role, self._log_format, self._erased.covers_line))
-        return without_erased(rest.partition("/")[0], copy, self._erased) is not None
+            return bool(scrubbed(copy, role, self._log_format, self._erased.matches_line))
+        return content_without_erased(rest.partition("/")[0], copy, self._erased) is not None
 
     def _role_of(self, file: Location) -> Role | None:
         for place, role in self.files.places.items():
@@ -325,7 +207,7 @@ class FileEraser:
                 return role
         # A query's folder is not among the places once its last file has been deleted.
         name = self.files.name_of(file)
-        return next((role for role in _ROLES if name.startswith(f"{QUERIES}/{role}-")), None)
+        return next((role for role in get_args(Role) if name.startswith(f"{QUERIES}/{role}-")), None)
 
     def _model_of(self, version: OldVersion) -> str | None:
         model = re.match(r"(?:models|trials)/([^/]+)/", self.files.name_of(version.file))

@@ -18,13 +18,12 @@ from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.versions import Protection, protection
 from banditflow.store.assignments.assignments import Assignments
 from banditflow.store.catalogues import old_read_results, versions_in_use, with_bases
-from banditflow.store.erased import describe_left
-from banditflow.store.erased_outputs import manifest_first
+from banditflow.store.erasure_progress import describe_left
 from banditflow.store.ledger.format import MANIFEST
 from banditflow.store.ledger.records import ELSEWHERE, Import, Join, Model, Pruning
 from banditflow.store.ledger.state import State
 from banditflow.store.log_format import log_format_of
-from banditflow.store.outputs import folder_of
+from banditflow.store.outputs import folder_of, manifest_first
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
@@ -33,7 +32,7 @@ SPEC_RETENTION = timedelta(days=7)
 ROLLBACKS = 5  # how many formerly live models are kept, to roll back to
 NEWEST_MODELS = 10  # how many of the newest models are kept
 _ID = re.compile("[a-z]+-[0-9a-f]{16}")  # any other folder is somebody else's
-_OUTPUTS = ("joins", "models", "evaluations", "imports", "batches", "catalogues")
+_OUTPUT_FOLDERS = ("joins", "models", "evaluations", "imports", "batches", "catalogues")
 
 
 def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
@@ -45,25 +44,23 @@ def run(store: Store, *, dry_run: bool = False) -> dict[str, Any]:
     plan = _PrunePlan(store, state)
     by_kind = {"logs": list(plan.logs())}
     if not (running_job := _running_job(store, state)):
-        by_kind |= {kind: list(plan.outputs(kind)) for kind in _OUTPUTS}
+        by_kind |= {kind: list(plan.outputs(kind)) for kind in _OUTPUT_FOLDERS}
         by_kind["working files"] = list(plan.leftovers())
     files = [entry for entries in by_kind.values() for entry in entries]
-    models = () if running_job else sorted(state.models.keys() - plan.models)
+    models = [] if running_job else sorted(state.models.keys() - plan.models)
     before = state.pruned_before if running_job else plan.before
-    totals = {"files": len(files), "bytes": sum(entry.size for entry in files)}
     if (files or models) and not dry_run:
-        pruning = Pruning(before=before, models=models, **totals)
-        # Record first, so that no run chooses what is about to go. If the ledger has moved, plan again.
-        if not _record_if_unchanged(store, pruning, state.length):
-            return run(store)
-        _delete(store, files)
+        if not _record_and_delete(store, state, files, models, before):
+            return run(store)  # the ledger has moved, so plan again
         update_lift(store)  # which now forgets the units of the pruned windows
-    matches = erase.sweep_again(store, dry_run=dry_run)
+    matches = erase.erase_from_new_files(store, dry_run=dry_run)
     assignments = 0
     if store.experiment.sticky:
         with Assignments(store) as stored:
             assignments = stored.prune(dry_run=dry_run)
-    return totals | {
+    return {
+        "files": len(files),
+        "bytes": sum(entry.size for entry in files),
         "assignments": assignments,
         "dry_run": dry_run,
         "by_kind": {kind: len(entries) for kind, entries in by_kind.items() if entries},
@@ -96,7 +93,7 @@ def describe(report: dict[str, Any]) -> list[str]:
 
 
 def after_joins(store: Store, specs: Sequence[JoinSpec], runner: Runner) -> None:
-    """Delete erased units' models, and sweep the files of these joins. Without erasures, do nothing."""
+    """Delete erased units' models, and search the files of these joins. Without erasures, do nothing."""
     if specs and not any(spec.erasures for spec in specs):
         return
     files = {file.name for spec in specs for file in spec.files}
@@ -104,7 +101,7 @@ def after_joins(store: Store, specs: Sequence[JoinSpec], runner: Runner) -> None
     if models := _delete_erased_models(store):
         runner.log(f"{models:,} models that learned from erased units are deleted.")
     # After deleting models, list everything, since the bucket may have kept old versions of them.
-    if changed := erase.sweep_again(store, read=None if models else files | manifests).changed:
+    if changed := erase.erase_from_new_files(store, read=None if models else files | manifests).changed:
         runner.log(f"Erased units had come back in {len(changed):,} files, which are rewritten.")
 
 
@@ -122,12 +119,8 @@ def _delete_erased_models(store: Store) -> int:
     models = unserved(state)
     folders = (store.root / kind / model for model in models for kind in ("models", "trials"))
     files = manifest_first(entry for folder in folders for entry in folder.walk())
-    size = sum(file.size for file in files)
-    pruning = Pruning(before=state.pruned_before, models=models, files=len(files), bytes=size)
-    if not _record_if_unchanged(store, pruning, state.length):  # a forced deploy may have come between
-        return 0
-    _delete(store, files)
-    return len(models)
+    # If a forced deploy has come between, nothing is deleted.
+    return len(models) if _record_and_delete(store, state, files, models, state.pruned_before) else 0
 
 
 class _PrunePlan:
@@ -253,16 +246,22 @@ def _needed_models(state: State, fresh: set[str]) -> set[str]:
     return {*state.serving.models, *fallbacks[:ROLLBACKS], *newest, *adopted, *fresh & usable.keys()}
 
 
-def _record_if_unchanged(store: Store, pruning: Pruning, length: int) -> bool:
-    """Add the record if the ledger still has this length, and return whether it was added."""
-    lengths_seen: list[int] = []
+def _record_and_delete(
+    store: Store, planned_on: State, files: list[ListedFile], models: list[str], before: datetime
+) -> bool:
+    """Record a pruning and delete its files, unless the ledger has moved. Return whether that was done."""
+    pruning = Pruning(before=before, models=models, files=len(files), bytes=sum(file.size for file in files))
+    is_unchanged = False
 
     def unless_changed(state: State) -> Pruning | None:
-        lengths_seen.append(state.length)
-        return pruning if state.length == length else None
+        nonlocal is_unchanged
+        is_unchanged = state.length == planned_on.length
+        return pruning if is_unchanged else None
 
-    store.ledger.commit(unless_changed)
-    return lengths_seen[-1] == length
+    store.ledger.commit(unless_changed)  # first, so that no run chooses what is about to go
+    if is_unchanged:
+        _delete(store, files)
+    return is_unchanged
 
 
 def _running_job(store: Store, state: State) -> str | None:
@@ -271,7 +270,7 @@ def _running_job(store: Store, state: State) -> str | None:
 
 
 def _delete(store: Store, entries: list[ListedFile]) -> None:
-    """Delete the files, and on a disk also the folders that they leave empty."""
+    """Delete the files in order, and on a disk also the folders that they leave empty."""
     for entry in entries:
         entry.location.remove()
     if store.root.is_local:

@@ -1,4 +1,4 @@
-"""The record of erased units, and of how far the store has been searched for them.
+"""The record of erased units, and the filter that keeps them out of new logs.
 
 Ids are stored only as salted hashes. These are kept for good, so that later data is left out too.
 """
@@ -10,9 +10,9 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from banditflow.logs.line_fields import FAULT, Fields, fields_of
 from banditflow.runtime import cached_property
@@ -26,23 +26,6 @@ MAX_EVENT_FILES = 20
 _EVENTS = "events-"  # the prefix of a file with hashed event_ids alone. Servers write such files too.
 _UNIT = re.compile(r'"unit_id"\s*:\s*(?:"([^"\\]+)"|(\d+)\s*[,}])')
 _QUOTED, _BARE = re.compile(r'"([^"]+)"?'), re.compile(r"""[^\s"',;:|{}\[\]\\]+""")
-# Why a file may still hold an erased unit
-Obstacle = Literal["unreadable", "busy", "denied", "old_version", "unlisted_versions", "link"]
-_PROGRESS_FILE = "progress"
-_REMEDIES: dict[Obstacle, tuple[str, str]] = {
-    "unreadable": ("These files could not be searched", "Mend or delete them"),
-    "busy": ("These files are still being written", "Have their writer close them"),
-    "denied": ("These files may not be changed", "Erase as their owner, or give this role the right"),
-    "old_version": (
-        "These old versions in the bucket could not be searched or deleted",
-        "Delete them, or let this role read and delete versions",
-    ),
-    "unlisted_versions": (
-        "The bucket's old versions may not be listed under",
-        "Let this role list, read and delete versions",
-    ),
-    "link": ("These are links, which are not followed", "Erase the units where they lead"),
-}
 
 
 class HashedIds(BaseModel):
@@ -111,7 +94,7 @@ class Erased:
         """Return whether this unit is erased."""
         return unit is not None and bool(self.units) and self.hash_id(unit) in self.units
 
-    def covers(self, line: Mapping[str, Any]) -> bool:
+    def matches(self, line: Mapping[str, Any]) -> bool:
         """Return whether a line is an erased unit's, and remember the event_id of its decision or repeat.
 
         A line with a unit_id is judged by that alone, since an order's event_id may be no decision's.
@@ -125,9 +108,9 @@ class Erased:
             self.add_events([self.hash_id(event)])
         return is_erased
 
-    def covers_line(self, fields: Fields, text: bytes) -> bool:
-        """Do as `covers`, but judge a damaged line that names no unit by its text."""
-        if fields is not None and self.covers(fields):
+    def matches_line(self, fields: Fields, text: bytes) -> bool:
+        """Return whether a line is an erased unit's. A damaged one that names no unit goes by its text."""
+        if fields is not None and self.matches(fields):
             return True
         is_damaged = fields is None or (FAULT in fields and not fields.get("unit_id"))
         return is_damaged and self.is_named_in(text.decode(errors="replace"))
@@ -141,11 +124,11 @@ class Erased:
         return any(hashed in self.units or hashed in self.events for hashed in map(self.hash_id, words))
 
     def without(self, lines: bytes) -> bytes:
-        """Return JSON lines without those of erased units, and without those that are blanked."""
+        """Return JSON lines without those of erased units, and without blank ones."""
         if not self.units:
             return lines
         filled = (line for line in io.BytesIO(lines) if not line.isspace())
-        return b"".join(line for line in filled if not self.covers_line(fields_of(line), line))
+        return b"".join(line for line in filled if not self.matches_line(fields_of(line), line))
 
     def save_salt(self) -> None:
         """Give the store a salt, unless it has one."""
@@ -247,36 +230,3 @@ class ErasedLineFilter:
                 _EVENTS,
             )
         self._has_reported = True
-
-
-class ErasureProgress(BaseModel):
-    """How far the store has been searched, and what is left to do. Times are epoch seconds."""
-
-    version: str = ""  # the `Erased.version` for which every file has been searched once
-    swept: float = 0  # the files that came into recent folders before this have been searched
-    listed: float = 0  # the files that came into any folder before this have been searched
-    left: dict[str, Obstacle] = {}  # by name in the store. Each run tries them again.
-    waiting: list[str] = []  # files that were begun since the erasure, and are still being written
-    soft_deleted_until: float = 0  # when the bucket drops its copies of what the last erasure changed
-
-    @classmethod
-    def load(cls, root: Location) -> "ErasureProgress":
-        """Read the progress. If its file is missing or damaged, nothing counts as searched."""
-        try:
-            return cls.model_validate_json((root / FOLDER / _PROGRESS_FILE).read() or b"{}")
-        except ValidationError:
-            return cls()
-
-    def save(self, root: Location) -> None:
-        """Store the progress."""
-        (root / FOLDER / _PROGRESS_FILE).replace(self.model_dump_json().encode())
-
-
-def describe_left(left: dict[str, Obstacle]) -> str:
-    """Return a sentence for each obstacle, with a few of its files and what to do."""
-    sentences = []
-    for obstacle, (what, remedy) in _REMEDIES.items():
-        if names := [name for name, why in left.items() if why == obstacle]:
-            more = f"; and {len(names) - 5:,} more" if len(names) > 5 else ""
-            sentences.append(f"{what}: {'; '.join(names[:5])}{more}. {remedy}.")
-    return " ".join(sentences)

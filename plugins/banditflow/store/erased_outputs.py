@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +11,7 @@ from pydantic_core import from_json, to_json
 
 from banditflow.errors import DataError
 from banditflow.logs.line_fields import fields_of
-from banditflow.storage.location import ListedFile, Location
+from banditflow.storage.location import Location
 from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
@@ -21,12 +20,7 @@ _SAMPLE_FIELDS = ("event_id", "unit_id", "action", "time_ms", "last_ms")
 _EXAMPLE = re.compile(r"such as .*", re.DOTALL)
 
 
-def manifest_first(files: Iterable[ListedFile]) -> list[ListedFile]:
-    """Sort an output's files in the order in which to change or delete them."""
-    return sorted(files, key=lambda entry: entry.location.name != MANIFEST)
-
-
-def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | None:
+def content_without_erased(output_id: str, file: Location, erased: Erased) -> bytes | None:
     """Return a file's new content, or None if it needs no change. Raise DataError if it is damaged."""
     kind = output_id.partition("-")[0]
     is_import_manifest = kind == "import" and file.name == MANIFEST  # which quotes rejected rows
@@ -43,7 +37,7 @@ def without_erased(output_id: str, file: Location, erased: Erased) -> bytes | No
         elif kind == "batch":
             remaining = erased.without(content)
         else:
-            remaining = b"".join(_note_without(line, erased) for line in io.BytesIO(content))
+            remaining = b"".join(_join_line_without_erased(line, erased) for line in io.BytesIO(content))
     except (ValueError, KeyError):
         raise DataError(f"{file} is cut off or damaged") from None
     return None if remaining == content else remaining
@@ -80,11 +74,11 @@ def read_columns(file: Location, *names: str) -> pa.Table:
         raise DataError(f"{file} is cut off or damaged") from None
 
 
-def _note_without(line: bytes, erased: Erased) -> bytes:
+def _join_line_without_erased(line: bytes, erased: Erased) -> bytes:
     """Return what stays of a join's malformed line, or of a sum of rewards that names a sample."""
     fields = fields_of(line)
     if fields and "total" in fields:  # the sum stays, since it has other units' rewards too
-        return to_json(fields | dict.fromkeys(_SAMPLE_FIELDS)) + b"\n" if erased.covers(fields) else line
+        return to_json(fields | dict.fromkeys(_SAMPLE_FIELDS)) + b"\n" if erased.matches(fields) else line
     text = f"{fields.get('text')} {fields.get('fault')}" if fields else line.decode(errors="replace")
     return b"" if erased.is_named_in(text) else line
 

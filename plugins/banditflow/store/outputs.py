@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from banditflow.storage.digests import checksum
 from banditflow.storage.location import ListedFile, Location
 from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewrite
 from banditflow.store.erased import Erased
-from banditflow.store.erased_outputs import without_erased
+from banditflow.store.erased_outputs import content_without_erased
 from banditflow.store.ledger.format import FORMAT, MANIFEST, parse_stored
 
 MAX_VERIFIED = 1000
@@ -28,6 +28,11 @@ def folder_of(output_id: str) -> str:
     kind = output_id.partition("-")[0]
     plural = "batches" if kind == "batch" else f"{kind}s"
     return f"{plural}/{output_id}"
+
+
+def manifest_first(files: Iterable[ListedFile]) -> list[ListedFile]:
+    """Sort an output's files in the order in which to change or delete them."""
+    return sorted(files, key=lambda entry: entry.location.name != MANIFEST)
 
 
 class Manifest(BaseModel):
@@ -136,7 +141,7 @@ class Outputs:
         for listed in (*self._manifest(output_id).entries(), *attempt.walk()):
             with suppress(BusyFileError, FileNotFoundError):  # an erasure has just dealt with it
                 file = listed.location
-                if (content := without_erased(output_id, file, erased)) is not None:
+                if (content := content_without_erased(output_id, file, erased)) is not None:
                     self.rewrite(output_id, listed, content)
                 else:  # an erasure may have changed it before there was a manifest
                     self._update_checksum(output_id, file, file.read_existing())

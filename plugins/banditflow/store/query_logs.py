@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from banditflow.config.logs import LogFormat, log_sql
+from banditflow.config.logs import LogFormat, Query, log_sql
 from banditflow.errors import DataError
 from banditflow.logs.from_tables import table_lines
 from banditflow.logs.line_fields import fields_of
@@ -46,14 +47,9 @@ def fetch(store: Store, role: Role, span: Span, *, log_format: LogFormat, may_be
         zone = store.experiment.timezone
         days = whole_days(Span(start=max(span.start, EPOCH), end=span.end), zone)
         bounds = {"start": max(days.start - QUERY_MARGIN, EPOCH), "end": days.end + QUERY_MARGIN}
-        with TemporaryDirectory(prefix="banditflow-") as folder:
-            file = Path(folder, "rows.parquet")
-            row_count = store.session.warehouse(query.connection).dump(log_sql(query), bounds, file, MAX_ROWS)
+        with run_query(store, role, query, bounds, log_format) as (row_count, lines):
             erased = Erased(store.root)
-            try:
-                answer = _by_day(_lines(file, role, log_format), erased, _folder_of(span.end))
-            except DataError as error:
-                raise DataError(str(error).replace(str(file), f"The query of logs.{role}")) from None
+            answer = _by_day(lines, erased, _folder_of(span.end))
         erased.save_events()
         stored_days = {
             entry.location.name
@@ -74,6 +70,20 @@ def fetch(store: Store, role: Role, span: Span, *, log_format: LogFormat, may_be
             role,
             *(f"{count:,}" for count in (row_count, added, removed)),
         )
+
+
+@contextmanager
+def run_query(
+    store: Store, role: Role, query: Query, bounds: dict[str, datetime], log_format: LogFormat
+) -> Iterator[tuple[int, Iterator[bytes]]]:
+    """Run a log query with `start` and `end`. Yield the number of its rows, and the rows as JSON lines."""
+    with TemporaryDirectory(prefix="banditflow-") as folder:
+        file = Path(folder, "rows.parquet")
+        row_count = store.session.warehouse(query.connection).dump(log_sql(query), bounds, file, MAX_ROWS)
+        try:
+            yield row_count, _lines(file, role, log_format)
+        except DataError as error:
+            raise DataError(str(error).replace(str(file), f"The query of logs.{role}")) from None
 
 
 def rows_replaced(store: Store, role: Role, span: Span) -> int:
@@ -109,7 +119,7 @@ def _by_day(lines: Iterator[bytes], erased: Erased, undated: str) -> dict[str, s
     copies: Counter[bytes] = Counter()
     for line in lines:
         fields = fields_of(line) or {}
-        if erased.covers(fields):
+        if erased.matches(fields):
             continue
         if "reward" in fields and "reward_id" not in fields:  # number equal rows, which are not retries
             copies[line] += 1

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from airflow.models.asset import AssetEvent
+from airflow.models.xcom import XComModel
 from airflow.sdk import DAG, CronDataIntervalTimetable
 from airflow.utils.session import create_session
 from sqlalchemy import select
@@ -57,11 +58,15 @@ def task_logs(capsys):
 
 
 @pytest.mark.slow
-def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run):
+def test_an_empty_window_and_an_idle_verdict_skip_what_follows(rig, run, capsys):
     assert green(run(last_hours=1)) == {"wait_for_window", "join"}
     rig.serve(0)
     assert "deploy" in green(run(1, start=START.isoformat()))
     assert green(run(1.5)) == {"wait_for_window", "join", "train", "evaluate"}
+    assert "job_url" not in capsys.readouterr().out  # as in an error about a missing XCom
+    with create_session() as session:
+        links = session.scalars(select(XComModel.value).filter_by(dag_id=rig.folder.name, key="result_url"))
+        assert any(rig.state.serving.live in link for link in links)
 
 
 @pytest.mark.slow

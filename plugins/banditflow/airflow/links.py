@@ -3,7 +3,6 @@
 from typing import Any
 from urllib.parse import quote
 
-from airflow.providers.common.compat.sdk import XCom
 from airflow.sdk import BaseOperator, BaseOperatorLink, conf
 
 JOB_URL, RESULT_URL = "job_url", "result_url"
@@ -15,11 +14,17 @@ def result_url(dag_id: str, output: str) -> str:
     return f"{base.rstrip('/')}/banditflow/dags/{quote(dag_id)}/{output}"
 
 
+def set_link(context: Any, key: str, url: str) -> None:
+    """Point one of a running task's buttons at an address. It works at once, also while a job runs."""
+    context["ti"].xcom_push(key, url)
+    setattr(context["task"], key, url)
+
+
 class _PushedLink(BaseOperatorLink):
-    """The UI reads `xcom_key`. A task writes it before it defers, so the link works while a job runs."""
+    """The UI reads the XCom `xcom_key`, which Airflow overwrites with `get_link` as the task ends."""
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
-        return str(XCom.get_value(key=self.xcom_key, ti_key=ti_key) or "")
+        return getattr(operator, self.xcom_key, "")  # reading a missing XCom would log an error
 
 
 class RemoteJobLink(_PushedLink):

@@ -9,7 +9,7 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from banditflow.airflow.connections import portable_settings
-from banditflow.airflow.links import JOB_URL
+from banditflow.airflow.links import JOB_URL, set_link
 from banditflow.airflow.task_try import TaskTry
 from banditflow.airflow.triggers import RemoteJob, RemoteJobTrigger
 from banditflow.backends.aws import metrics
@@ -37,7 +37,7 @@ JOB, PRESTARTED = "job", "prestarted"
 MAX_PRESTARTED = 9  # well within Athena's quota of running queries
 
 
-class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `owner` are cached properties
+class TaskRunner(TaskTry, Runner):
     """The Runner of an operator. It sends a job to the experiment's back end, and defers meanwhile."""
 
     timeout_fails_trial = False  # whether the task's execution_timeout counts as a trial's failure
@@ -184,7 +184,7 @@ class TaskRunner(TaskTry, Runner):  # type: ignore[override]  # `store` and `own
             self._save_job(job, handle=handle, appear_by=moment + APPEAR_SECONDS, deadline=moment + allowed)
         started = Job(name=job.name, output=job.output, owner=self.owner, started=self.store.clock())
         self.store.ledger.commit(lambda state: None if job.name in state.jobs else started)
-        self.instance.xcom_push(JOB_URL, link := work.service.link(job.handle))
+        set_link(self.context, JOB_URL, link := work.service.link(job.handle))
         log.info("%s, attempt %s: %s", job, job.attempt, link)
 
     def _wait(self, job: RemoteJob) -> Status:

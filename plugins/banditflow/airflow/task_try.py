@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from banditflow.airflow.connections import open_store
 from banditflow.airflow.experiment_file import TaskConfig, load_for_task
-from banditflow.airflow.links import RESULT_URL, result_url
+from banditflow.airflow.links import RESULT_URL, result_url, set_link
 from banditflow.airflow.local_folders import (
     local_places,
     remote_executor,
@@ -79,7 +79,7 @@ class TaskTry:
     def link_to(self, output: str | None) -> None:
         """Point the task's Result button at a join, model or evaluation."""
         if output:
-            self.instance.xcom_push(RESULT_URL, result_url(self.instance.dag_id, output))
+            set_link(self.context, RESULT_URL, result_url(self.instance.dag_id, output))
 
     def load_state(self, key: str, *, across_clears: bool = False) -> Any:
         """Return what an earlier try saved. After a clear it is None, unless `across_clears` is set."""

@@ -2,7 +2,7 @@
 
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, get_args
@@ -43,7 +43,7 @@ def run_checks(store: "Store") -> Iterator[CheckResult]:
     """Check each resource in turn, and go on after a fault."""
     from banditflow.backends.aws.doctor import aws_checks
 
-    checks = [
+    checks: list[tuple[str, Callable[[], str]]] = [
         ("store", partial(_check_store, store)),
         ("ledger", lambda: f"It has {store.ledger.state().length:,} entries."),
         *aws_checks(store),

@@ -19,7 +19,7 @@ from tests.rig import decision, reward
 from tests.serving.servers import in_thread, logged
 from tests.test_docs import PAGES
 
-EXAMPLES = {"name": "a", "whole": 3, "number": 0.25, "flag": True}
+EXAMPLES = {"name": "a", "integer": 3, "number": 0.25, "flag": True}
 OF_THE_SERVER = {
     "timestamp",
     "action",

@@ -107,8 +107,8 @@ class _HeldActions:
         actions, until = self._by_unit.get(str(body["unit_id"]), ([], 0))
         if body["unit_id"] is None or time.time() >= until:
             return []
-        actions, described = actions[: body.get("slots") or 1], body["action_features"]
-        menu = body["actions"] or (described if isinstance(described, dict) else None) or actions
+        actions, features = actions[: body.get("slots") or 1], body["action_features"]
+        menu = body["actions"] or (features if isinstance(features, dict) else None) or actions
         eligible = set(map(str, menu)) - set(map(str, body.get("exclude") or ()))
         return actions if eligible.issuperset(map(str, actions)) else []
 

@@ -17,7 +17,7 @@ CATALOGUE_VERSION = "catalogue-[0-9a-f]{16}"  # a join carries any other value, 
 
 Role = Literal["decisions", "rewards"]
 Kind = Literal[
-    "name", "names", "time", "number", "numbers", "whole", "flag", "features", "described", "slate"
+    "name", "names", "time", "number", "numbers", "integer", "flag", "features", "per_action", "slate"
 ]
 
 
@@ -40,10 +40,10 @@ DECISION = (
     Field("action_prob", "number", required=True, fault="action_prob is not between 1e-6 and 1"),
     Field("actions", "names", fault=f"actions is not a list of up to {MAX_ACTIONS} different actions"),
     Field("action_probs", "numbers", fault="action_probs does not agree with actions and action_prob"),
-    Field("action_features", "described", fault="action_features does not have one entry for each action"),
+    Field("action_features", "per_action", fault="action_features does not have one entry for each action"),
     Field("sample_prob", "number", fault="sample_prob is not between 0 and 1"),
     Field("model_id", "name", carried=True),
-    Field("revision", "whole", carried=True),
+    Field("revision", "integer", carried=True),
     Field("baseline_action", "name", carried=True),
     Field("unit_id", "name", carried=True),
     Field("holdout", "flag", carried=True),
@@ -53,7 +53,7 @@ DECISION = (
         "slate",
         fault=f"slate is not up to {MAX_SLOTS} different items of actions with probabilities, led by action",
     ),
-    Field("random_actions", "whole", carried=True),
+    Field("random_actions", "integer", carried=True),
     # Add a new field last, since the digests of joined rows depend on this order.
 )
 _DECISION_FIELDS = {field.name: field for field in DECISION}

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from banditflow.errors import DataError
 from banditflow.learners.share_limits import Prices
@@ -46,7 +46,7 @@ class BatchPlan(BaseModel):
     batch_id: str
     contexts: str  # the digest of the requests
     rows: int  # with those of erased units
-    parts: list[int]  # for each partition, the number of rows before it
+    partitions: list[int] = Field(alias="parts")  # for each, the number of rows before it
     decided_at: datetime
     serving: Serving
     catalogue: str | None  # its version
@@ -140,7 +140,7 @@ def _encoded(content: bytes | BaseModel | pa.Table | tuple[Any, ...]) -> bytes:
     if isinstance(content, bytes):
         return content
     if isinstance(content, BaseModel):
-        return content.model_dump_json().encode()
+        return content.model_dump_json(by_alias=True).encode()
     buffer = io.BytesIO()
     if isinstance(content, tuple):
         np.savez(buffer, *content)

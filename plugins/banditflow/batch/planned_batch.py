@@ -73,7 +73,7 @@ class PlannedBatch:
         """Under `max_share`, store the probabilities of a shard's rows."""
         attempt, experiment = self._attempt, self._store.experiment
         with self._sticky() as sticky:
-            for partition in shard.select(self.plan.parts) if self._limits else ():
+            for partition in shard.select(self.plan.partitions) if self._limits else ():
                 if not attempt.file("groups.npz", partition).exists() and len(rows := self._rows(partition)):
                     requests, numbers = self._requests(rows), rows["number"].to_numpy()
                     held = sticky.repeats(requests) if sticky else {}
@@ -88,7 +88,7 @@ class PlannedBatch:
             return
         partitions = [
             partition
-            for partition in plan.parts
+            for partition in plan.partitions
             if attempt.file("groups.npz", partition).exists() or self._rows(partition)
         ]
 
@@ -110,7 +110,7 @@ class PlannedBatch:
     @infrequent_gc()
     def decide(self, shard: Shard) -> None:
         """Store the log lines and the output of a shard's rows. Nothing is logged yet."""
-        attempt, partitions = self._attempt, shard.select(self.plan.parts)
+        attempt, partitions = self._attempt, shard.select(self.plan.partitions)
         waiting = [partition for partition in partitions if not attempt.file("done.json", partition).exists()]
         if len(waiting) < len(partitions):
             skipped = len(partitions) - len(waiting)
@@ -126,7 +126,7 @@ class PlannedBatch:
         attempt, plan, outputs = self._attempt, self.plan, self._store.outputs
         summaries = {
             attempt.lines(partition): attempt.record(PartitionSummary, "done.json", partition)
-            for partition in plan.parts
+            for partition in plan.partitions
         }
         counts = {
             name: sum(getattr(summary, name) for summary in summaries.values())

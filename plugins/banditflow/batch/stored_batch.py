@@ -131,15 +131,15 @@ class StoredBatch:
         store, result, is_logged = self._store, self.result, self.is_logged
         # The copy stays if Firehose regroups the lines, if the logs lie outside the store and may expire, or
         # if some rows are not in the log of decisions.
-        is_regrouped, is_mixed = store.experiment.aws.firehose, result.repeats or result.empty
-        keeps_copy = is_regrouped or is_mixed or not store.logs.owns(store.logs.decisions[0])
+        uses_firehose, has_other_rows = store.experiment.aws.firehose, result.repeats or result.empty
+        keeps_copy = uses_firehose or has_other_rows or not store.logs.owns(store.logs.decisions[0])
         for partition in shard.select(self.partitions):
             sent = (
                 self._folder / f"sent/{partition}"
             )  # a file is simply written again, but a stream would repeat
-            if not (is_logged or (is_regrouped and sent.exists())):
+            if not (is_logged or (uses_firehose and sent.exists())):
                 self._log_partition(partition)
-                if is_regrouped:
+                if uses_firehose:
                     sent.create(b"")
             if not keeps_copy and self._in_logs(partition).exists():
                 with suppress(PermissionError):  # a role that may only write keeps both

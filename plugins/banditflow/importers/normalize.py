@@ -27,7 +27,7 @@ _RESERVED_COLUMN = "{0} is not {1} (if the column is a feature, rename it or giv
 # A log line needs these fields, but an imported row may lack them.
 _PLACEHOLDERS = {"type": "actions", "event_id": "unnamed", "timestamp": 1e9, "action_prob": 1}
 _FIELD_OF_FAULT = {FIELDS[name].fault: name for name in ("action", "action_prob", "sample_prob")}
-_WHOLE = [field.name for field in CARRIED if field.kind == "whole"]  # which a table gives as text
+_INTEGERS = [field.name for field in CARRIED if field.kind == "integer"]  # which a table gives as text
 _LEGACY_NO_ID = "not-apply-to-warm-start"
 
 
@@ -96,7 +96,7 @@ class Normalizer:
             "holdout": fields.get("holdout", False),
         }
         row |= {name: fields[name] for name, *_ in CARRIED if name in fields and name not in row}
-        row |= {name: int(row[name]) for name in _WHOLE if name in row}
+        row |= {name: int(row[name]) for name in _INTEGERS if name in row}
         if self._catalogue and not action_features:
             row.setdefault("catalogue_version", self._catalogue)
         if "catalogue_version" in row:
@@ -115,7 +115,7 @@ class Normalizer:
         elif (version := fields.get("catalogue_version")) and not re.fullmatch(CATALOGUE_VERSION, version):
             fault = Fault(_RESERVED_COLUMN.format("catalogue_version", "a version of the catalogue"), version)
         elif wrong := next(
-            (name for name in _WHOLE if not re.fullmatch(r"[0-9]{1,9}", fields.get(name, "0"))), None
+            (name for name in _INTEGERS if not re.fullmatch(r"[0-9]{1,9}", fields.get(name, "0"))), None
         ):
             fault = Fault(_RESERVED_COLUMN.format(wrong, "a whole number"), fields[wrong])
         elif "slate" in fields:

@@ -115,7 +115,7 @@ def document(experiment: Experiment) -> _Json:
                 {"200": _reply("Logged.", _ref(Receipt))},
             ),
             "/invocations": _post(
-                "All of this, in the protocol of the SageMaker RL orchestrator",
+                "Decisions and rewards in the protocol of the SageMaker RL orchestrator",
                 _content(invocation, _decision_example(experiment)) | {JSON_LINES: text, CSV: text},
                 {
                     "200": {"description": "The answer to request_type, or a line for each line sent."},
@@ -127,8 +127,10 @@ def document(experiment: Experiment) -> _Json:
             "/metrics": _get(
                 "Prometheus metrics", {"description": "Totals over all workers."}, needs_token=True
             ),
-            "/ping": _get("Whether the server answers", {"description": "It does."}),
-            "/execution-parameters": _get("Limits, for SageMaker Batch Transform", {"description": "These."}),
+            "/ping": _get("Whether the server answers", {"description": "The server is up."}),
+            "/execution-parameters": _get(
+                "Limits, for SageMaker Batch Transform", {"description": "The limits."}
+            ),
         },
     }
 

@@ -93,7 +93,7 @@ class EngineReloader(Generic[_Engine]):
             self._stopping.wait(POLL_SECONDS)
 
     def _content(self) -> tuple[Path, bytes] | None:
-        """Return the file's real place and its bytes. Its relative paths move with a link to a checkout."""
+        """Return the file's bytes and its real path, from which the relative paths in it start."""
         try:
             return (self.path.resolve(), self.path.read_bytes()) if self.path else None
         except (OSError, RuntimeError):  # loading says why
@@ -102,8 +102,8 @@ class EngineReloader(Generic[_Engine]):
     def _load(self) -> None:
         assert self.path
         new, old = load_for_deciding(self.path, self._port), self.engine and self.engine.experiment
-        has_old_spool = old and (new.serving.spool, new.name) == (old.serving.spool, old.name)
-        if old and new.store != old.store and new.serving.spool and has_old_spool:
+        spool = new.serving.spool
+        if old and spool and new.store != old.store and (spool, new.name) == (old.serving.spool, old.name):
             raise ConfigError(
                 f"store is now {new.store}, but serving.spool has the lines and the model of {old.store}. "
                 "Give the new store a spool of its own."

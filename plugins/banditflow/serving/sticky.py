@@ -21,7 +21,7 @@ from banditflow.serving.log_lines import Line, as_lines, encode, places_of
 from banditflow.serving.requests import RequestError
 from banditflow.serving.resolved_request import RequestColumns
 from banditflow.store.assignments.assignments import Assignments, DatabaseUnavailableError, version_of
-from banditflow.store.assignments.dynamodb import MAX_LINE_BYTES
+from banditflow.store.assignments.dynamodb import MAX_ITEM_LINE_BYTES
 from banditflow.store.assignments.table import Assignment, Insertion
 from banditflow.store.store import Store
 
@@ -54,7 +54,7 @@ class StickyDecider:
         self.assignments = Assignments(store, timeouts.database_seconds)
         self._failure, self._paused_until = "", 0.0
         sticky = store.experiment.sticky
-        self._max_line_bytes = MAX_LINE_BYTES if sticky and sticky.dynamodb else math.inf
+        self._max_line_bytes = MAX_ITEM_LINE_BYTES if sticky and sticky.dynamodb else math.inf
 
     def repeats(self, requests: RequestColumns) -> dict[int, Line]:
         """Return the lines of the requests that need no decision, by position. This changes nothing."""

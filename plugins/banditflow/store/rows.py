@@ -33,7 +33,7 @@ from banditflow.times import Span, from_ms
 # The local join and an import write one file of rows. Athena writes a folder of them.
 ROWS_FILE, UNLOADED_ROWS = "rows.parquet", "part=rows/"
 MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
-_TYPES = {"name": pa.string(), "whole": pa.int64(), "number": pa.float64(), "flag": pa.bool_()}
+_TYPES = {"name": pa.string(), "integer": pa.int64(), "number": pa.float64(), "flag": pa.bool_()}
 SCHEMA = pa.schema(
     {
         "event_id": pa.string(),

@@ -26,7 +26,7 @@ _ROUNDED_ID = re.compile(r"\d[.,]\d+[eE]\+\d\d|\d{17,}[.,]0", re.ASCII)
 # Such as the SKU 12E3 or the flight 9E-3579. Programs write numbers like 1.2E4, 1E-05 or 1e+16.
 _CODE = re.compile(r"\d+([eE]\d+|E[-+]\d{3,})", re.ASCII)
 _ALWAYS_NULL = frozenset({"\\N", "NULL"})  # an action or an item may be named NA
-_TYPES = {"name": pa.string(), "whole": pa.string(), "number": pa.float64(), "flag": pa.bool_()}
+_TYPES = {"name": pa.string(), "integer": pa.string(), "number": pa.float64(), "flag": pa.bool_()}
 
 
 class ReaderVersion(IntEnum):
@@ -167,7 +167,7 @@ class Readers:
             "number": number,
             "numbers": lambda value: list(map(number, cells.nested(value))),
             "features": lambda value: self._nested(cells.nested(value), cell_format),
-            "described": lambda value: self._nested(
+            "per_action": lambda value: self._nested(
                 cells.nested(value), cell_format, repeated_keys.expand_by_action
             ),
             "flag": cells.flag,

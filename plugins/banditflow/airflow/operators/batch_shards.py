@@ -135,7 +135,7 @@ class SplitBatchOperator(BatchTask):
         summary: Summary = {"store": str(store.root), "batch_id": batch_id, "attempt": attempt.id}
         summary |= {"name": options.name, "contexts": plan and plan.contexts}
         task.instance.xcom_push("batch", summary | {"shards": self.shards, "report": result.report()})
-        return _shards(self.shards, len(plan.parts) if plan and store.experiment.max_share else 0)
+        return _shards(self.shards, len(plan.partitions) if plan and store.experiment.max_share else 0)
 
 
 class _AfterSplitTask(ExperimentTask):
@@ -191,7 +191,7 @@ class DrawBatchOperator(_AfterSplitTask):
         if not batch.planned:
             return _shards(1, 0)
         batch.planned.draw()
-        return _shards(batch.split["shards"], len(batch.planned.plan.parts))
+        return _shards(batch.split["shards"], len(batch.planned.plan.partitions))
 
 
 class DecideShardOperator(_ShardTask):

@@ -50,7 +50,7 @@ _MACROS = {
     "draw_of": "from_base(substr(to_hex(md5(to_utf8({0}))), 1, 8), 16) / 4294967296e0",
     "unmarked": f"regexp_replace({{0}}, '\"{_MARK}([^~]*){_MARK}\"', '$1')",
 }
-_READERS = {"name": _TEXT, "whole": f"try_cast(round({_NUMBER}) AS bigint)", **_MACROS}
+_READERS = {"name": _TEXT, "integer": f"try_cast(round({_NUMBER}) AS bigint)", **_MACROS}
 
 
 def times_query(zones: Zones, table: str, job: str) -> str:

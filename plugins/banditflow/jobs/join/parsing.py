@@ -35,11 +35,11 @@ _TYPES = {
     "names": ["VARCHAR"],
     "time": "VARCHAR",
     "flag": "BOOLEAN",
-    "whole": "BIGINT",
+    "integer": "BIGINT",
     "number": "DOUBLE",
     "numbers": ["DOUBLE"],
     "features": "JSON",
-    "described": "JSON",
+    "per_action": "JSON",
     "slate": "JSON",
 }
 _RANKS = pa.schema({"file": pa.int32(), "rank": pa.int32()})

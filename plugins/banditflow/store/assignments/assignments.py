@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from pydantic_core import from_json, to_json
 
 from banditflow.errors import BanditflowError, ConfigError
+from banditflow.storage.batching import batched_by_size
 from banditflow.store.assignments.dynamodb import DynamoTable
 from banditflow.store.assignments.sql import PostgresTable, SqliteTable
 from banditflow.store.assignments.table import PAGE_ROWS, Assignment, AssignmentTable, Insertion
@@ -76,7 +77,7 @@ class Assignments:
 
     def look_up(self, units: Iterable[str]) -> dict[str, Assignment]:
         """Return the assignments under these keys, including those whose time is up."""
-        pages = _pages(list(dict.fromkeys(units)))
+        pages = batched_by_size(dict.fromkeys(units), lambda _: 1, PAGE_ROWS)
         return {row.unit: row for page in pages for row in self._call(self._table.look_up, page)}
 
     def insert(self, insertions: Sequence[Insertion]) -> dict[str, Assignment]:
@@ -214,7 +215,7 @@ class Assignments:
         return len(assignments)
 
     def _change(self, method: Callable[[Sequence[_Item]], None], items: Sequence[_Item]) -> None:
-        for page in _pages(items):
+        for page in batched_by_size(items, lambda _: 1, PAGE_ROWS):
             self._call(method, page)
 
     def _call(self, method: Callable[[_Item], _Result], argument: _Item) -> _Result:
@@ -239,7 +240,3 @@ def version_of(line: Mapping[str, Any]) -> str:
     """Return the version of the assignment that a decision's line makes."""
     decision = [line["event_id"], line["timestamp"], line["action"], line.get("slate")]
     return hashlib.sha256(to_json(decision)).hexdigest()[:16]
-
-
-def _pages(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
-    return (items[first : first + PAGE_ROWS] for first in range(0, len(items), PAGE_ROWS))

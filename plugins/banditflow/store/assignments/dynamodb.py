@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from banditflow.storage.batching import batched_by_size
 from banditflow.storage.session import Session, as_config_error
 from banditflow.store.assignments.table import PAGE_ROWS, Assignment, Insertion
 
 INDEX = "unlogged"  # a sparse index, with the key `log_after`
-MAX_LINE_BYTES = 350_000  # an item holds 400 KB
+MAX_ITEM_LINE_BYTES = 350_000  # an item holds 400 KB
 KEYS_AT_ONCE = 100  # the limit of BatchGetItem
 WRITES_AT_ONCE = 10  # the size of botocore's pool of connections
 _TYPES = {"decided_at": "N", "log_after": "N", "log_line": "B"}  # the other fields are text
@@ -27,8 +28,7 @@ class DynamoTable:
 
     def look_up(self, units: Sequence[str]) -> list[Assignment]:
         items: list[_Request] = []
-        for first in range(0, len(units), KEYS_AT_ONCE):
-            keys = [{"unit": {"S": unit}} for unit in units[first : first + KEYS_AT_ONCE]]
+        for keys in batched_by_size(({"unit": {"S": unit}} for unit in units), lambda _: 1, KEYS_AT_ONCE):
             unread = {self._table: {"Keys": keys, "ConsistentRead": True}}
             while unread:  # an answer may leave keys out, but never all of them
                 answer = self._call("batch_get_item", RequestItems=unread)

@@ -140,7 +140,6 @@ class BackgroundWork:
                 self._store.require_not_deleted()
             raise
         self._metrics.stale.set(0)
-        self._metrics.revision.set(self._decider.serving.revision)
         self._last_good.save(self._decider.serving, self._store.outputs)
 
     def _follow_catalogue(self) -> None:

@@ -231,9 +231,8 @@ class WriteBatchOperator(BatchTask):
         if split["contexts"]:  # another run may have published a batch of this name meanwhile
             require_same_contexts(manifest, split["contexts"], split["name"])
         stored = batch.stored()
-        batch.task.instance.xcom_push(
-            "report", write_output(stored, self.options(batch.task), split["report"])
-        )
+        report = write_output(stored, self.options(batch.task), split["report"])
+        batch.task.instance.xcom_push("report", report)
         return _shards(batch.split["shards"], 0 if stored.is_logged else len(stored.partitions))
 
 

@@ -20,7 +20,7 @@ from banditflow import Experiment, History
 from banditflow.evaluation.estimators import Interval
 from banditflow.features.arrays import Floats, Indices
 from banditflow.formatting import format_number
-from banditflow.monitoring.lift.holdout import holdout_number
+from banditflow.storage.digests import holdout_numbers
 from banditflow.store.ledger.records import Join
 from banditflow.store.rows import ROWS_FILE, SCHEMA
 from banditflow.store.store import Store
@@ -101,7 +101,7 @@ class Shop:
 def with_holdout(folder: Path, seed: int) -> Iterator[Check]:
     """Users outside a shrinking holdout get their tier's best action, and then come a quarter more often."""
     shop = Shop(folder, seed, baseline={"holdout": HOLDOUTS[-1]})
-    numbers = np.array([holdout_number(shop.store.experiment.name, str(user)) for user in range(USERS)])
+    numbers = np.array(holdout_numbers(shop.store.experiment.name, range(USERS)))
     has_come, truths = np.zeros(USERS, bool), np.zeros(3)
     for window, share in enumerate(HOLDOUTS):
         held, visits = numbers < share, shop.random.poisson(shop.activity * shop.season[window])

@@ -166,8 +166,8 @@ def estimate(
     estimates = estimators.estimate(logged, target)
     shown = estimates["dr"]  # the gate's estimator; the JSON has all five
     sentence = (
-        f"The policy would earn {shown.value:.4g} a decision (95% interval {shown.low:.4g} to "
-        f"{shown.high:.4g}), by the doubly robust estimate from {len(logged):,} rows."
+        f"The policy would earn {shown.text(digits=4)} a decision, by the doubly robust estimate from "
+        f"{len(logged):,} rows."
     )
     answer(as_json, {**estimates, "rows": len(logged)}, sentence)
 

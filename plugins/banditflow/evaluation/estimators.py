@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from banditflow.evaluation.variance import variance_of_groups
+from banditflow.evaluation.variance import variance_of_groups, variance_of_mean
+from banditflow.features.arrays import Floats, Indices
+from banditflow.formatting import format_number
 
-Floats = NDArray[np.float64]
 Z_95 = 1.959963984540054
 
 
@@ -17,7 +17,7 @@ Z_95 = 1.959963984540054
 class Logged:
     """Logged decisions. Matrices have a row per decision and a column per eligible action."""
 
-    chosen: NDArray[np.intp]  # the column of the action taken
+    chosen: Indices  # the column of the action taken
     probability: Floats  # with which it was taken
     reward: Floats
     predicted: Floats  # the matrix of a reward model that learned none of these rows
@@ -38,10 +38,21 @@ class Interval(BaseModel):
     low: float
     high: float
 
+    def figures(self, *, signed: bool = False, digits: int = 3) -> tuple[str, ...]:
+        """Write `value`, `low` and `high` as people read numbers."""
+        return tuple(format_number(figure, signed=signed, digits=digits) for _, figure in self)
+
+    def text(self, *, signed: bool = False, brief: bool = False, digits: int = 3) -> str:
+        """Write the estimate with its interval in brackets, which names its level unless it is `brief`."""
+        value, low, high = self.figures(signed=signed, digits=digits)
+        return f"{value} ({'' if brief else '95% interval '}{low} to {high})"
+
 
 def estimate(logged: Logged, policy: Floats) -> dict[str, Interval]:
     """Estimate a policy's reward by IPS, SNIPS, DM, DR and SNDR. A value may exceed the rewards' range."""
-    return _estimates(_terms(logged, policy), np.ones(len(logged)), logged.reward.min(), logged.reward.max())
+    return _estimates(
+        estimator_terms(logged, policy), np.ones(len(logged)), logged.reward.min(), logged.reward.max()
+    )
 
 
 def estimate_within(
@@ -49,35 +60,45 @@ def estimate_within(
     reward_range: tuple[float, float],
     counts: Floats | None = None,
     groups: Floats | None = None,
+    units: Floats | None = None,
 ) -> dict[str, Interval]:
     """Estimate as `estimate` does over several blocks of rows, with values clipped to the rewards' range.
 
-    If the rows are a sample, `counts` says how many each stands for, and `groups` where each lay.
+    If the rows are a sample, `counts` says how many each stands for, and `groups` gives its row group.
+    `units` numbers each row's unit.
     """
-    terms = np.hstack([_terms(logged, policy) for logged, policy in blocks])
+    terms = np.hstack([estimator_terms(logged, policy) for logged, policy in blocks])
     counts = np.ones(terms.shape[1]) if counts is None else counts
     lowest, highest = min(reward_range[0], terms[0].min()), max(reward_range[1], terms[0].max())
     return {
         name: Interval(value=min(max(interval.value, lowest), highest), low=interval.low, high=interval.high)
-        for name, interval in _estimates(terms, counts, lowest, highest, groups).items()
+        for name, interval in _estimates(terms, counts, lowest, highest, groups, units).items()
     }
 
 
 def doubly_robust(logged: Logged, policy: Floats, cap: float) -> Floats:
     """Return each row's doubly robust score. Weights are capped, so that one lucky row cannot decide."""
-    reward, weight, direct, expected = _terms(logged, policy)
+    reward, weight, direct, expected = estimator_terms(logged, policy)
     return np.asarray(direct + np.minimum(weight, cap) * (reward - expected))
 
 
-def _terms(logged: Logged, policy: Floats) -> Floats:
-    """Return the terms of the estimators. A row of NaN in `policy` stands for the logging policy."""
+def estimator_terms(logged: Logged, policy: Floats) -> Floats:
+    """Return each row's reward, weight, and predicted rewards of the policy and of the action taken.
+
+    A row of NaN in `policy` stands for the logging policy.
+    """
     weight = np.nan_to_num(logged.at_chosen(policy) / logged.probability, nan=1)
     direct, expected = (policy * logged.predicted).sum(axis=1), logged.at_chosen(logged.predicted)
     return np.array([logged.reward, weight, np.where(np.isnan(direct), expected, direct), expected])
 
 
 def _estimates(
-    terms: Floats, counts: Floats, lowest: float, highest: float, groups: Floats | None = None
+    terms: Floats,
+    counts: Floats,
+    lowest: float,
+    highest: float,
+    groups: Floats | None = None,
+    units: Floats | None = None,
 ) -> dict[str, Interval]:
     """Return each estimate with its interval, by the delta method for the self-normalised ones."""
     reward, weight, direct, expected = terms
@@ -89,8 +110,8 @@ def _estimates(
 
     def interval(values: Floats) -> Interval:
         mean = float(np.average(values, weights=counts))
-        variance = _standard_error(counts / counts.mean() * (values - mean)) ** 2
-        half_width = Z_95 * (variance + variance_of_groups(values, counts, groups)) ** 0.5
+        variance = variance_of_mean(values, counts, units) + variance_of_groups(values, counts, groups)
+        half_width = Z_95 * variance**0.5
         middle = min(max(mean, lowest), highest)
         return Interval(
             value=mean, low=max(middle - half_width, lowest), high=min(middle + half_width, highest)
@@ -105,5 +126,12 @@ def _estimates(
     }
 
 
-def _standard_error(terms: Floats) -> float:
-    return float(terms.std(ddof=1) / np.sqrt(len(terms))) if len(terms) > 1 else 0.0
+def unsupported_shares(untried: Floats, weight: Floats, counts: Floats, clusters: Indices) -> Floats:
+    """Return for each row the probability that a policy gives to actions that the logs could not take.
+
+    That is `untried`, which is NaN in rows that logged only one probability. In those it shows as importance
+    `weight` that is missing, if the shortfall is beyond chance.
+    """
+    missing = np.where(np.isnan(untried), 1 - weight, 0)
+    is_real = np.average(missing, weights=counts) > 4 * variance_of_mean(missing, counts, clusters) ** 0.5
+    return np.where(np.isnan(untried), missing * is_real, untried)

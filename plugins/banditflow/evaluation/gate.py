@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from banditflow.evaluation.scores import (
     STANDARD_ERRORS,
     Block,
-    Scores,
+    DifferenceScores,
     bound,
+    difference_scores,
     live_value,
-    score,
     with_served,
 )
 from banditflow.evaluation.variance import moments, variance_of_groups, variance_of_mean
@@ -89,7 +89,7 @@ def compare_blocks(
     bottom, top = min(0.0, reward_range[0], reward.min()), max(reward_range[1], reward.max())
     scale = top - bottom or 1.0
     scaled = with_served([_scaled(block, bottom, scale) for block in blocks])
-    scores = score(scaled)
+    scores = difference_scores(scaled)
 
     # Estimate the live policy's value with capped weights. The margin is a share of it, so neither a lucky
     # row nor a rare large refund may inflate it.
@@ -157,7 +157,9 @@ def debt_after(debt: float, promoted: Comparison) -> float:
     return max(0.0, debt - promoted.low)
 
 
-def _bound(scores: Scores, terms: Floats, extreme: float, shared_variance: float, errors: float) -> float:
+def _bound(
+    scores: DifferenceScores, terms: Floats, extreme: float, shared_variance: float, errors: float
+) -> float:
     """Return the mean of the terms and one imaginary `extreme` row, plus `errors` standard errors."""
     terms, counts = np.append(terms, extreme), np.append(scores.counts, 1)
     variance = variance_of_mean(terms, counts, np.append(scores.units, np.nan)) + shared_variance
@@ -171,7 +173,9 @@ def _scaled(block: Block, bottom: float, scale: float) -> Block:
     return replace(block, logged=replace(block.logged, reward=reward, predicted=predicted))
 
 
-def _more_events(scores: Scores, mean: float, reward_variance: float, value: float, allowance: float) -> int:
+def _more_events(
+    scores: DifferenceScores, mean: float, reward_variance: float, value: float, allowance: float
+) -> int:
     """Return how many more rows the bound would need for a verdict, if the estimate held."""
     rows, variance = scores.counts.sum(), variance_of_mean(scores.middle, scores.counts, scores.units)
     variance *= max(rows - 1, 1)

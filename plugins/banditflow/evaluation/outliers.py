@@ -6,9 +6,9 @@ A step finds them as it plans, in steps/outlier_search.py. Its job then sees rew
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from banditflow.evaluation.estimators import Floats
+from banditflow.features.arrays import Floats, Mask
 from banditflow.messages.message import Message, text_of
 
 SIZE_RATIO = 20  # rewards within this factor are of like size
@@ -71,6 +71,6 @@ def usual_range(rewards: Floats, counts: Floats | None = None) -> Range:
     return float(values[outliers:].min()), float(values[outliers:].max())
 
 
-def of_like_size(reward: float, others: Floats) -> NDArray[np.bool_]:
+def of_like_size(reward: float, others: Floats) -> Mask:
     """Return which of `others` have this reward's sign, and at least 1 / SIZE_RATIO of its size."""
     return np.asarray(np.sign(reward) * others >= abs(reward) / SIZE_RATIO)

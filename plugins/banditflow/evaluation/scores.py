@@ -1,4 +1,4 @@
-"""What each logged decision says of the difference between two policies. Rewards here lie in [0, 1]."""
+"""Doubly robust scores: each row's estimate of the difference between two policies, for rewards in [0, 1]."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from banditflow.evaluation.estimators import Logged
+from banditflow.evaluation.estimators import Logged, estimator_terms
 from banditflow.evaluation.variance import moments, variance_of_mean
 from banditflow.features.arrays import Floats, Mask
 
@@ -46,7 +46,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Scores:
+class DifferenceScores:
     """Each row's estimate of candidate minus live, and the extremes that any one row could have had.
 
     A change of probability is *credited* up to the cap on weights. The excess is *uncredited*.
@@ -69,7 +69,7 @@ class Scores:
         return moments(self.middle, self.counts)[0] + added - removed, added_error + removed_error
 
 
-def score(blocks: Sequence[Block]) -> Scores:
+def difference_scores(blocks: Sequence[Block]) -> DifferenceScores:
     """Score every row: doubly robust if it logged all its probabilities, and otherwise by the one it has."""
     parts, chosen_only = [], []
     for block in blocks:
@@ -81,7 +81,7 @@ def score(blocks: Sequence[Block]) -> Scores:
             chosen_only.append(block.where(~has_distribution))
     if chosen_only:
         parts.append(_one_probability(chosen_only))
-    return Scores(
+    return DifferenceScores(
         np.concatenate([scores.counts for scores in parts]),
         np.concatenate([scores.middle for scores in parts]),
         np.concatenate([scores.low for scores in parts]),
@@ -98,10 +98,8 @@ def live_value(blocks: Sequence[Block]) -> tuple[float, float]:
     """Return what the live policy earns, and how far off that may be."""
     sums = []
     for block in blocks:
-        logged, expected = block.logged, block.logged.at_chosen(block.logged.predicted)
-        direct = (block.live * logged.predicted).sum(axis=1)
-        direct = np.where(np.isnan(direct), expected, direct)
-        sums.append(_sums(1, direct, block.live_weight, logged.reward, expected, block.counts))
+        reward, weight, direct, expected = estimator_terms(block.logged, block.live)
+        sums.append(_sums(1, direct, weight, reward, expected, block.counts))
     return _corrected_value(np.sum(sums, axis=0), sum(block.counts.sum() for block in blocks))
 
 
@@ -146,7 +144,7 @@ def bound(terms: Floats, counts: Floats, sign: int) -> float:
     return moments(terms, counts)[0] + sign * STANDARD_ERRORS * float(variance_of_mean(terms, counts) ** 0.5)
 
 
-def _doubly_robust(block: Block) -> Scores:
+def _doubly_robust(block: Block) -> DifferenceScores:
     logged, change, served = block.logged, block.candidate - block.live, block.logged.served
     assert served is not None
     credited = np.clip(change, -block.cap * served, block.cap * served)
@@ -167,7 +165,7 @@ def _doubly_robust(block: Block) -> Scores:
         return _sums(excess.sum(axis=1), predicted, weight, logged.reward, expected, block.counts)
 
     uncredited = np.array([sums(added), sums(removed)])
-    return Scores(
+    return DifferenceScores(
         block.counts,
         middle,
         middle - may_lose,
@@ -180,7 +178,7 @@ def _doubly_robust(block: Block) -> Scores:
     )
 
 
-def _one_probability(blocks: Sequence[Block]) -> Scores:
+def _one_probability(blocks: Sequence[Block]) -> DifferenceScores:
     """Score rows that logged only the chosen action's probability.
 
     Nothing tells where the reward model lacks data, so it is not used. Nor can the uncredited change be
@@ -208,7 +206,7 @@ def _one_probability(blocks: Sequence[Block]) -> Scores:
         )
 
     (low, worst, removed), (high, best, added) = side(-1, max_down), side(1, max_up)
-    return Scores(
+    return DifferenceScores(
         counts,
         weight * (reward - mean_reward),
         low,

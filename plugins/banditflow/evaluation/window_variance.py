@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from banditflow.evaluation.scores import STANDARD_ERRORS, Block, score
+from banditflow.evaluation.scores import STANDARD_ERRORS, Block, difference_scores
 from banditflow.evaluation.variance import moments, variance_of_mean
 from banditflow.features.arrays import Floats
 
@@ -37,7 +37,7 @@ def _by_window(blocks: Sequence[Block]) -> list[list[Block]]:
 
 def _gain(blocks: Sequence[Block]) -> tuple[float, float]:
     """Return one window's gain and its variance."""
-    scores = score(blocks)
+    scores = difference_scores(blocks)
     gain, uncredited_error = scores.estimate()
     extreme_row = max(-scores.worst, scores.best, 1e-6) / scores.counts.sum()
     sampling_variance = variance_of_mean(scores.middle, scores.counts, scores.units)

@@ -115,9 +115,10 @@ class Forecast:
         lines = [
             logs,
             f"Starting from {start}, with {self.events:,} decisions in each window of "
-            f"{show_duration(self.window)}, the loop would end up gaining {_with_range(final)} a "
-            f"decision{relative}.",
-            f"Over {pluralize(len(self.gains), 'window')}, it would gain {_with_range(self.total_gain)}.",
+            f"{show_duration(self.window)}, the loop would end up gaining "
+            f"{final.text(signed=True, brief=True)} a decision{relative}.",
+            f"Over {pluralize(len(self.gains), 'window')}, it would gain "
+            f"{self.total_gain.text(signed=True, brief=True)}.",
         ]
         if (most := self.windows_to_most) and (proof := self.proof):
             lines += [
@@ -134,12 +135,6 @@ class Forecast:
                 "would learn sooner. --events runs it in full."
             )
         return lines
-
-
-def _with_range(gain: Interval) -> str:
-    """Write a gain with its range."""
-    value, low, high = (format_number(figure, signed=True) for _, figure in gain)
-    return f"{value} ({low} to {high})"
 
 
 def _summed(gains: list[Interval], factor: float) -> Interval:

@@ -12,7 +12,7 @@ import numpy as np
 
 from banditflow.config.experiment import Experiment
 from banditflow.errors import DataError
-from banditflow.evaluation.estimators import Z_95
+from banditflow.evaluation.estimators import Z_95, unsupported_shares
 from banditflow.evaluation.outliers import usual_range, winsorize
 from banditflow.evaluation.variance import clusters_of, variance_of_mean, variance_of_weighted_sum
 from banditflow.features.arrays import Floats, Indices
@@ -105,7 +105,7 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
     rewards = winsorize(examples.reward, usual)(examples.reward)
     folds, predictions = np.random.default_rng(0).permutation(units.max() + 1)[units] % FOLDS, []
     served = rows.served(contexts.eligible.shape[1])
-    _require_exploration(examples, served, shares)
+    _require_exploration(examples, served, counts, units)
     for fold in range(FOLDS):
         progress(f"Fitting the world to {len(rows):,} decisions: {fold + 1} of {FOLDS}.")
         predictions.append(
@@ -170,12 +170,12 @@ def _require_enough(rows: Rows, units: int) -> None:
         )
 
 
-def _require_exploration(examples: Examples, served: Floats, shares: Floats) -> None:
-    """Refuse logs that leave actions untried. With one probability logged, those show as missing weight."""
+def _require_exploration(examples: Examples, served: Floats, counts: Floats, units: Indices) -> None:
+    """Refuse logs that leave actions untried."""
     even = uniform(examples.contexts.eligible)
-    missing = 1 - even[:, 0] / examples.probability
-    untried = np.where(np.isnan(served[:, 0]), missing, (even * (served == 0)).sum(axis=1))
-    if (share := shares @ untried) > MAX_UNTRIED + 3 * np.linalg.norm(shares * (untried - shares @ untried)):
+    untried = np.where(np.isnan(served[:, 0]), np.nan, (even * (served == 0)).sum(axis=1))
+    unsupported = unsupported_shares(untried, even[:, 0] / examples.probability, counts, units)
+    if (share := np.average(unsupported, weights=counts)) > MAX_UNTRIED:
         raise DataError(
             f"The logs never try about {share:.0%} of the eligible actions, so they cannot tell what those "
             "would earn. Forecast from an A/B test, or list only the actions that were tried."

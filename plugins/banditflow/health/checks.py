@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from banditflow.config.health import Check
 from banditflow.errors import DataError
 from banditflow.evaluation.variance import Totals
+from banditflow.features.arrays import Mask
 from banditflow.health import lost_rewards
 from banditflow.jobs.join.amounts import read_amounts
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
@@ -178,9 +178,7 @@ def _is_drift(
     return rate >= limit * expected_rate or share - 2 * error > 2 * uniform_rate * rate / usual_rate
 
 
-def _matches_models(
-    examples: Examples, serving: Serving, sample: WindowSample, batch: BatchLimits
-) -> NDArray[np.bool_]:
+def _matches_models(examples: Examples, serving: Serving, sample: WindowSample, batch: BatchLimits) -> Mask:
     """Return whether each logged probability is what the models give under these share limits."""
     contexts, max_share = examples.contexts, batch.max_share
     policies: list[tuple[Policy, float]] = []
@@ -198,7 +196,7 @@ def _matches_models(
     return np.asarray(np.isclose(taken, examples.probability, rtol=0.01, atol=1e-6))
 
 
-def _reproduced(store: Store, rows: Rows, serving: Serving, sample: WindowSample) -> NDArray[np.bool_]:
+def _reproduced(store: Store, rows: Rows, serving: Serving, sample: WindowSample) -> Mask:
     """Return which rows agree under any limits that may have applied, since logs do not name them."""
     examples, agree = rows.examples(), np.zeros(len(rows), bool)
     trained = [

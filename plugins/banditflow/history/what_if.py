@@ -11,17 +11,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.evaluation.estimators import Z_95, Floats, Interval
+from banditflow.evaluation.estimators import Z_95, Interval, estimator_terms, unsupported_shares
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import Block
 from banditflow.evaluation.variance import clusters_of, variance_of_mean
-from banditflow.features.arrays import Features, Mask
+from banditflow.features.arrays import Features, Floats, Mask
 from banditflow.formatting import format_number, html_table, pluralize
 from banditflow.history.rows import evidence
 from banditflow.jobs.evaluate.judgement import logged_blocks, unit_numbers
 from banditflow.learners.base import Contexts, ProbabilitiesOver
 from banditflow.learners.policy import Policy
-from banditflow.monitoring.lift.result import show_interval
 from banditflow.monitoring.lift.sums import MIN_REWARDS, MIN_UNITS
 from banditflow.schema import MIN_PROBABILITY
 from banditflow.store.duplicates import drawing_rows
@@ -60,7 +59,7 @@ class WhatIf(BaseModel):
     @property
     def sentence(self) -> str:
         """The estimate in words."""
-        value, low, high = (format_number(figure) for _, figure in self.reward)
+        value, low, high = self.reward.figures()
         logged = f"The logs earned {format_number(self.logged)} on {pluralize(self.rows, 'decision')}"
         shortlists = ""
         if self.is_shortlisted:
@@ -68,7 +67,7 @@ class WhatIf(BaseModel):
         if self.is_reliable:
             return (
                 f"The rule would earn {value} a decision (95% interval {low} to {high}). {logged}, so it "
-                f"would gain {show_interval(self.gain)}.{shortlists}"
+                f"would gain {self.gain.text(signed=True)}.{shortlists}"
             )
         why = (
             f"{self.unsupported:.0%} of its choices are actions that they did not try in such cases"
@@ -115,10 +114,7 @@ def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
         return float(np.average(values, weights=counts))
 
     lowest, highest = min(reward.min(), 0), max(reward.max(), 0)
-    # Where only one probability is logged, untried actions show as weight that is missing.
-    missing = np.where(np.isnan(untried), 1 - weight, 0)
-    is_missing = mean(missing) > 4 * variance_of_mean(missing, counts, units) ** 0.5
-    unknown = np.where(np.isnan(untried), missing * is_missing, untried)
+    unknown = unsupported_shares(untried, weight, counts, units)
     unsupported, guessed = max(mean(unknown), 0), mean(unknown * guess.clip(lowest, highest))
     # Heavily weighted rows may all lack a rare reward by chance, so the variance is at least the pooled one.
     residual_variance = (np.bincount(draws, shares * residual) ** 2).sum()
@@ -155,8 +151,8 @@ def _terms(block: Block) -> Floats:
     """
     logged, rule, served = block.logged, block.candidate, block.logged.served
     assert served is not None
-    weight, direct = logged.at_chosen(rule) / logged.probability, (rule * logged.predicted).sum(axis=1)
-    residual, is_known = logged.reward - logged.at_chosen(logged.predicted), ~np.isnan(served).any(axis=1)
+    reward, weight, direct, expected = estimator_terms(logged, rule)
+    residual, is_known = reward - expected, ~np.isnan(served).any(axis=1)
     is_tried = served >= MIN_PROBABILITY
     square = np.where(is_known, (rule**2 / np.where(is_tried, served, np.inf)).sum(axis=1), weight**2)
     untried = np.where(is_known, (rule * ~is_tried).sum(axis=1), np.nan)
@@ -164,7 +160,7 @@ def _terms(block: Block) -> Floats:
         (rule * ~is_tried * logged.predicted).sum(axis=1), untried, direct.copy(), where=untried > 0
     )
     terms = direct + weight * residual
-    return np.array([terms, logged.reward, residual, weight, square, untried, guess, block.counts])
+    return np.array([terms, reward, residual, weight, square, untried, guess, block.counts])
 
 
 class _RulePolicy(Policy):

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from banditflow.errors import DataError
-from banditflow.evaluation.estimators import Floats, Logged
+from banditflow.evaluation.estimators import Logged
+from banditflow.features.arrays import Floats
 from banditflow.tables.cells import as_number
 from banditflow.tables.names import name_key
 from banditflow.tables.small import SmallTable

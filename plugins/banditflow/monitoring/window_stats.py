@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
-from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.variance import moments, variance_of_groups
+from banditflow.features.arrays import Floats
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
 from banditflow.monitoring.feature_drift import input_changes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from banditflow.formatting import format_number, pluralize
+from banditflow.formatting import pluralize
 from banditflow.messages.message import model_name
 from banditflow.monitoring.lift.result import is_all_uniform
 from banditflow.monitoring.summary import ExperimentSummary
@@ -78,5 +78,5 @@ def _lift(summary: ExperimentSummary) -> str:
     lift = summary.lift
     if not lift.total or is_all_uniform(lift):
         return "a join cannot be read" if lift.fault else ""
-    value, low, high = (format_number(figure, signed=True) for _, figure in lift.total)
-    return f"{value} ({low} to {high}) over {'the holdout' if lift.against == 'holdout' else 'uniform'}"
+    against = "the holdout" if lift.against == "holdout" else "uniform"
+    return f"{lift.total.text(signed=True, brief=True)} over {against}"

@@ -1,6 +1,5 @@
 """Draw actions and slates from probabilities. A server and a batch both draw here, a column at a time."""
 
-import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
@@ -13,6 +12,7 @@ from banditflow.features.arrays import Floats, Mask
 from banditflow.learners.items import SlateRules
 from banditflow.serving import slates
 from banditflow.serving.resolved_request import ResolvedRequest
+from banditflow.storage.digests import holdout_numbers, uniforms
 from banditflow.store.ledger.records import BASELINE
 
 # Probabilities are rounded so that a retry logs the same line: their last bits depend on the batch.
@@ -65,17 +65,12 @@ class ActionSampler:
         self._has_catalogue = bool(experiment.catalogue)
         self._decimals = CATALOGUE_DECIMALS if experiment.catalogue else DECIMALS
 
-    def uniforms(self, keys: Iterable[str]) -> list[float]:
-        """Return a number for each key that is uniform on [0, 1), and always the same for that key."""
-        name, sha256, from_bytes = self._name, hashlib.sha256, int.from_bytes
-        return [from_bytes(sha256(f"{name}\n{key}".encode()).digest()[:6]) / 2**48 for key in keys]
-
     def holdout_rows(self, unit_ids: Sequence[int | str | None]) -> list[int]:
         """Return the rows whose units are in the holdout."""
         if not self._holdout:
             return []
         rows = [row for row, unit_id in enumerate(unit_ids) if unit_id is not None]
-        numbers = self.uniforms(f"\nholdout\n{unit_ids[row]}" for row in rows)
+        numbers = holdout_numbers(self._name, (unit_ids[row] for row in rows))
         return [row for row, number in zip(rows, numbers, strict=True) if number < self._holdout]
 
     def actions(
@@ -90,7 +85,7 @@ class ActionSampler:
         weights = rounded if allowed is None else joint * allowed[:, None]
         mixtures = rounded[:, 0] if len(model_ids) == 1 else rounded.sum(axis=1)
         mixtures = mixtures.round(self._decimals) if self._has_catalogue else mixtures
-        draws = self.uniforms(event_ids)
+        draws = uniforms(self._name, event_ids)
         if len(draws) == 1:
             model, column = divmod(_pick_one(weights.ravel().tolist(), draws[0]), joint.shape[2])
             return Choices([column], mixtures.tolist(), [model_ids[model]], [None])
@@ -103,13 +98,13 @@ class ActionSampler:
         self, event_id: str, shares: Mapping[str | None, float]
     ) -> tuple[str | None, int]:
         """Draw the model that makes a decision's shortlist, and the seed for its random items."""
-        draw, seed = self.uniforms([f"{event_id}\nmodel", f"{event_id}\nshortlist"])
+        draw, seed = uniforms(self._name, [f"{event_id}\nmodel", f"{event_id}\nshortlist"])
         return list(shares)[_pick_one(shares.values(), draw)], int(seed * 2**48)
 
     def slate_draws(self, event_ids: Sequence[str], slots: int) -> Floats:
         """Return the uniform numbers that `slates.fill` takes."""
         keys = (f"{event_id}\n{number}" for event_id in event_ids for number in range(slots + 1))
-        return np.array(self.uniforms(keys)).reshape(len(event_ids), -1)
+        return np.array(uniforms(self._name, keys)).reshape(len(event_ids), -1)
 
     def slate_choices(
         self, filled: slates.Slates, model_ids: ModelIds, requests: Sequence[ResolvedRequest]

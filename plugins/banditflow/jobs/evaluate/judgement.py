@@ -13,12 +13,13 @@ from pydantic import BaseModel
 
 from banditflow.config.learner import DefaultLearnerConfig
 from banditflow.config.monitor import Guardrails
-from banditflow.evaluation.estimators import Floats, Interval, Logged, estimate_within
+from banditflow.evaluation.estimators import Interval, Logged, estimate_within
 from banditflow.evaluation.gate import Comparison, Verdict, compare_blocks
 from banditflow.evaluation.guardrails import GuardrailResult, MetricLevel, check_guardrail
 from banditflow.evaluation.outliers import Winsorized
 from banditflow.evaluation.rulings import describe, left_out
 from banditflow.evaluation.scores import Block
+from banditflow.features.arrays import Floats
 from banditflow.learners.base import Examples
 from banditflow.learners.policy import ModelPolicy, Policy
 from banditflow.messages.message import Message
@@ -124,7 +125,7 @@ def judge(
     rows = evidence.rows
     groups, raw = zip(*scored(rows), strict=True)
     earlier = scored(evidence.earlier, evidence.learned_until) if evidence.earlier else ()
-    counts = np.concatenate([block.counts for block in raw])
+    counts, units = np.hstack([np.array([block.counts, block.units]) for block in raw])
     row_groups = np.concatenate([group.groups for group in groups])
     unused = left_out(
         repeated=rows.repeated,
@@ -142,10 +143,10 @@ def judge(
             errors=rules.errors,
         ),
         estimates=estimate_within(
-            [(block.logged, block.candidate) for block in raw], reward_range, counts, row_groups
+            [(block.logged, block.candidate) for block in raw], reward_range, counts, row_groups, units
         ),
         rival_estimates=estimate_within(
-            [(block.logged, block.live) for block in raw], reward_range, counts, row_groups
+            [(block.logged, block.live) for block in raw], reward_range, counts, row_groups, units
         ),
         notes=[*clip.messages, *unused],
         guardrails={

@@ -1,6 +1,5 @@
 """Compare units with those in the holdout, weighing each window by the holdout's share in it."""
 
-import hashlib
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from banditflow.features.arrays import Floats, Indices, Mask
 from banditflow.monitoring.lift.sums import Terms
 from banditflow.monitoring.lift.window_rows import WindowRows
+from banditflow.storage.digests import holdout_numbers
 
 MAX_KNOWN_UNITS = 1_000_000  # beyond that, a sample of the units is remembered
 CHECKED_UNITS = 50_000  # of a window, to find its share
@@ -111,7 +111,7 @@ def share_in(
     """
     candidates = [before.value, configured] if before else [configured]
     step = len(units.held) // CHECKED_UNITS + 1
-    numbers = np.array([holdout_number(experiment, name) for name in units.names[::step].to_pylist()])
+    numbers = np.array(holdout_numbers(experiment, units.names[::step].to_pylist()))
     held = units.held[::step]
     low, high = numbers[held].max(initial=-1), numbers[~held].min(initial=1)
     count, total = int(units.held.sum()), len(units.held)
@@ -133,11 +133,6 @@ def share_in(
     new_are_off = _surprise(int(units.held[is_new].sum()), int(is_new.sum()), share) > MISMATCH
     still_off = bool(before and not before.fits) and _surprise(count, total, share) > MISMATCH
     return Share(value=share, fits=not (new_are_off or still_off))
-
-
-def holdout_number(experiment: str, unit_id: str) -> float:
-    """Return the number in [0, 1) by which the server decides whether a unit is in the holdout."""
-    return int.from_bytes(hashlib.sha256(f"{experiment}\n\nholdout\n{unit_id}".encode()).digest()[:6]) / 2**48
 
 
 def terms_of(rows: WindowRows, units: WindowUnits, is_new: Mask, share: float) -> Terms:

@@ -103,7 +103,7 @@ class Lift(BaseModel):
             return f"The lift is not known: {_UNKNOWN[self.unknown or 'no_windows']}"
         if is_all_uniform(self):
             return "There is no lift yet: every decision so far was a uniform choice."
-        return f"Lift over {_RIVALS[self.against]}: {show_interval(self.total)}."
+        return f"Lift over {_RIVALS[self.against]}: {self.total.text(signed=True)}."
 
     def _details(self) -> list[str]:
         if not (self.others and (gain := self.per_decision)) or is_all_uniform(self):
@@ -181,18 +181,10 @@ def is_all_uniform(lift: Lift) -> bool:
 def segment_table(lift: Lift) -> tuple[list[str], list[tuple[str, ...]]]:
     """Return the headings and rows of a table of the segments."""
     rows = [
-        (value, *(format_number(figure, signed=True) for _, figure in gain))
-        if gain
-        else (value, "not known", "", "")
+        (value, *gain.figures(signed=True)) if gain else (value, "not known", "", "")
         for value, gain in lift.segments.items()
     ]
     return [lift.by or "", "Reward gained", "Low", "High"], rows
-
-
-def show_interval(gain: Interval) -> str:
-    """Write a gain with its interval."""
-    value, low, high = (format_number(figure, signed=True) for _, figure in gain)
-    return f"{value} (95% interval {low} to {high})"
 
 
 def _why_unknown(against: Against, tally: Tally, sums: Sums) -> Unknown | None:

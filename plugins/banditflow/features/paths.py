@@ -118,9 +118,12 @@ def merge_spellings(
     """Join the columns whose paths belong to one field, under the first of those paths."""
     first_paths, merged = dict[str, str](), dict[str, PathValues]()
     for path, column in columns.items():
-        if (first := merged.setdefault(first_paths.setdefault(field_of(path), path), column)) is not column:
-            first.rows.extend(column.rows)
-            first.values.extend(column.values)
+        first = first_paths.setdefault(field_of(path), path)
+        if first == path:
+            merged[path] = column
+        else:
+            merged[first].rows.extend(column.rows)
+            merged[first].values.extend(column.values)
     return merged
 
 

@@ -177,7 +177,7 @@ def test_training_and_the_report_say_what_each_place_earns(rig):
     assert (filled, first / filled, second / filled) == pytest.approx((1001, 0.9, 0.45), abs=0.04)
     model = train.run(rig.store, TrainOptions())
     reading = rig.store.outputs.get(model.id).result["readings"][-1]
-    assert int(re.search(r"it earns (\d+)% in place 2", reading)[1]) == pytest.approx(50, abs=5)
+    assert int(re.search(r"(\d+)% in place 2", reading)[1]) == pytest.approx(50, abs=5)
     worth = load_model(rig.store.outputs, model.id).rewards(
         Contexts([{"likes": "red"}], [tuple(ITEMS)], [None])
     )

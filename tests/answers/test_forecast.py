@@ -94,7 +94,7 @@ def test_drawn_rewards_are_logged_ones_with_the_mean_that_was_asked_for():
 def test_the_holdout_is_the_smallest_that_has_the_power_or_else_the_quickest(gain, proof):
     """With a variance of 1, it takes 2.8² / (gain² p (1 - p)) decisions."""
     gains = [Interval(value=gain, low=0, high=1)] * 10
-    assert Forecast(1, 0.1, 100, True, gains, 1000, 1000, True, HOUR, False).proof == proof
+    assert Forecast(1, 0.1, 100, True, gains, 1000, 1000, True, HOUR, False).holdout == proof
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import yaml
 
 from banditflow import BanditflowError, History, Simulation
 from banditflow.errors import ConfigError, DataError, NoRowsError
-from banditflow.history.rows import evidence
+from banditflow.history.rows import usable_rows
 from banditflow.monitoring.parts import KnownParts
 from banditflow.steps import deploy, monitor
 from banditflow.store.reading import read_rows
@@ -106,7 +106,7 @@ def test_what_if_samples_from_every_window_of_a_long_history(rig, monkeypatch):
         join(rig, hour, lines, [value + level for value in paid])
     monkeypatch.setattr("banditflow.history.what_if.MAX_ROWS", 200)
     monkeypatch.setattr("banditflow.store.sampling.SCANNED_PER_KEPT", 1)
-    monkeypatch.setattr(evidence, "__defaults__", (200,))
+    monkeypatch.setattr(usable_rows, "__defaults__", (200,))
     estimate = History(rig.config).what_if(lambda *_: "a").reward
     assert estimate.low < 6 + np.mean(levels) < estimate.high
 

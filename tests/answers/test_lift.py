@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditflow.errors import ConfigError
-from banditflow.monitoring.lift import holdout, tally, window_rows
+from banditflow.monitoring.lift import accumulate, holdout, window_rows
 from banditflow.monitoring.lift.measure import lift_so_far, measure_lift, update_lift
 from banditflow.report.page import render
 from banditflow.retention import erase, prune
@@ -130,7 +130,7 @@ def test_features_narrow_the_interval_and_name_segments(rig):
     assert answer["total"]["high"] - answer["total"]["low"] < (plain.high - plain.low) / 5
     with pytest.raises(ConfigError, match="'teir'"):
         measure_lift(rig.store, "teir")
-    with mock.patch.object(tally, "MAX_SEGMENTS", 50), pytest.raises(ConfigError, match="over 50"):
+    with mock.patch.object(accumulate, "MAX_SEGMENTS", 50), pytest.raises(ConfigError, match="over 50"):
         measure_lift(rig.store, "spent")
 
 
@@ -216,7 +216,7 @@ def test_each_window_is_read_once_and_the_stored_lift_is_the_fresh_one(rig):
     for hour in range(3):
         last = gains_two(rig, hour, range(100 * hour, 100 * hour + 300))
         fresh = measure_lift(rig.store, span=hours(0, 99))
-        with mock.patch.object(tally, "read_window", wraps=tally.read_window) as read:
+        with mock.patch.object(accumulate, "read_window", wraps=accumulate.read_window) as read:
             monitor.run(rig.store)
             assert lift_so_far(rig.store, rig.state) == fresh and read.call_count == 1
     assert holds(measure_lift(rig.store, span=hours(2)).total, last)

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from banditflow.cli.charts import HEIGHT, WIDTH, curve
-from banditflow.monitoring.alerts import message
+from banditflow.monitoring.alerts import payload_of
 from banditflow.steps import deploy
 from banditflow.store.ledger.records import Alert, Finding
 from banditflow.times import now, show_time
@@ -76,7 +76,7 @@ def test_a_trial_is_listed_and_found_by_its_number(rig, command):
 @pytest.mark.slow
 def test_an_alert_has_the_number_in_its_text_and_the_id_for_programs(rig, three):
     finding = Finding(kind="reward_drop", level="alarm", sentence=f"It fell under {three[1]}.", since=START)
-    sent = message(rig.store, Alert(id="1", finding=finding, cleared=False, at=START, owed=()))
+    sent = payload_of(rig.store, Alert(id="1", finding=finding, cleared=False, at=START, owed=()))
     assert (sent["text"], sent["sentence"]) == ("Alarm in test: It fell under #2.", finding.sentence)
 
 

@@ -20,7 +20,7 @@ def gain(value, error=0.01, moved=0.1, unsupported=0):
 
 
 @pytest.mark.parametrize(
-    ("windows", "objection"),
+    ("windows", "failure"),
     [
         ([gain(-0.2), gain(0, 1e-6), gain(0.2, 0.5)], None),  # no loss in all
         ([gain(-0.2), gain(0, 1e-6), gain(0, 0.5)], "behind"),  # only the first window can tell
@@ -30,8 +30,8 @@ def gain(value, error=0.01, moved=0.1, unsupported=0):
         ([gain(0, moved=0.9, unsupported=0.8)] * 2, "unsupported"),
     ],
 )
-def test_what_a_backtest_objects_to(windows, objection):
-    assert Backtest(rows=1, windows=windows).objection == objection
+def test_what_a_backtest_objects_to(windows, failure):
+    assert Backtest(rows=1, windows=windows).failure == failure
 
 
 def clicks(*counts):
@@ -64,5 +64,5 @@ def test_a_sample_of_a_window_gives_the_true_gain(rig, slots):
     backtest = backtester.backtest([part], (UniformPolicy(), model))
     [window] = backtest.windows
     assert np.isclose(window.value, -0.2 * slots, rtol=0.3) and window.error < 0.05 * slots
-    assert backtest.objection == "behind"
+    assert backtest.failure == "behind"
     assert backtester.backtest([part], (UniformPolicy(), model)) == backtest

@@ -12,6 +12,7 @@ from banditflow.airflow.connections import ConnectionSession
 from banditflow.errors import ConfigError
 from banditflow.messages.message import Message
 from banditflow.monitoring import alerts
+from banditflow.monitoring.webhook import post_to_webhook
 from banditflow.storage.session import Session
 from banditflow.storage.webhooks import Webhook
 from banditflow.store.ledger.records import Finding
@@ -26,7 +27,7 @@ TEAMS = (
 @pytest.fixture
 def waits(monkeypatch):
     waits = []
-    monkeypatch.setattr(alerts.time, "sleep", waits.append)
+    monkeypatch.setattr(time, "sleep", waits.append)
     return waits
 
 
@@ -37,7 +38,7 @@ def announce(rig, receiver):
     def announce(*kinds):
         messages = [Message.of("erasure_running")]
         findings = [Finding(kind=kind, level="alarm", messages=messages, since=START) for kind in kinds]
-        receivers = {"webhook": lambda alert: alerts.post_to_webhook(Webhook(receiver.url), alert)}
+        receivers = {"webhook": lambda alert: post_to_webhook(Webhook(receiver.url), alert)}
         return alerts.announce(rig.store, findings, receivers, readable=True)
 
     return announce
@@ -94,7 +95,7 @@ def post(request, monkeypatch):
     def post(connection):
         text = connection if isinstance(connection, str) else json.dumps(connection)
         monkeypatch.setenv("AIRFLOW_CONN_CHAT", text)
-        alerts.post_to_webhook(session.webhook("chat"), {"text": "hello"})
+        post_to_webhook(session.webhook("chat"), {"text": "hello"})
 
     return post
 

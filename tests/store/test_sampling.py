@@ -122,7 +122,7 @@ def test_the_monitor_measures_all_of_a_window(rig, monkeypatch):
     monkeypatch.setattr(window_stats, "SAMPLED_ROWS", 1000)
     clicks = np.random.default_rng(2).random(10_000) < np.repeat([0.04, 0], 5000)
     part = window(rig, 0, clicks)
-    stats = window_stats.WindowSample(rig.store, rig.state, part).watch()
+    stats = window_stats.WindowSample(rig.store, rig.state, part).stats()
     assert stats.uniform[0] == pytest.approx(clicks.mean(), rel=0.12)
 
 
@@ -134,7 +134,7 @@ def test_the_monitors_interval_holds_when_rewards_come_in_bursts(rig, monkeypatc
     random, held = np.random.default_rng(5), []
     for hour in range(12):
         rewards = random.normal(5, 1, 40).repeat(GROUP_ROWS) + random.normal(0, 0.1, 40 * GROUP_ROWS)
-        stats = window_stats.WindowSample(rig.store, rig.state, window(rig, hour, rewards)).watch()
+        stats = window_stats.WindowSample(rig.store, rig.state, window(rig, hour, rewards)).stats()
         mean, rows = stats.uniform
         held.append(abs(mean - rewards.mean()) < 2 * rewards.std() / rows**0.5)
     assert sum(held) >= 10

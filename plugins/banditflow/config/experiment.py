@@ -133,6 +133,11 @@ class Experiment(Section):
         return self.rewards.metric_waits(self.guardrails)
 
     @property
+    def holdout_share(self) -> float:
+        """The share of units that always get the application's rule."""
+        return self.baseline.holdout if self.baseline else 0
+
+    @property
     def longest_wait(self) -> timedelta:
         """The longest of the waits for rewards, parts and guardrails."""
         return max([self.rewards.wait, *self.metric_waits.values()])

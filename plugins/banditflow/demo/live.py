@@ -14,7 +14,7 @@ from banditflow.demo.stack import SQLITE, Stack, postgresql
 from banditflow.demo.traffic import visit
 from banditflow.demo.world import SHUTTLE, World
 from banditflow.errors import ConfigError, DataError
-from banditflow.monitoring.alerts import message
+from banditflow.monitoring.alerts import payload_of
 from banditflow.store.store import Store
 from banditflow.times import now, show_time
 
@@ -102,5 +102,5 @@ def _send_traffic(
                 report(f"  {store.numbered(evaluation.sentence)}")
         for alert in state.alerts.values():
             if alert.id not in reported_ids:
-                report(f"  {message(store, alert)['text']}")
+                report(f"  {payload_of(store, alert)['text']}")
         reported_ids.update(state.evaluations, state.alerts)

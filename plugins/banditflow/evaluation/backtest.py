@@ -19,7 +19,7 @@ MAX_LOSS = 0.05  # share of the reward, in a backtest. A refit that explores a l
 MIN_FALL = 0.2  # share of the reward, in service
 MAX_UNSUPPORTED = 1 / 3  # probability on actions that the log seldom took
 LARGE_MOVE = 0.4  # probability moved to other actions, beyond which two models differ widely
-Objection = Literal["behind", "unsupported"]
+BacktestFailure = Literal["behind", "unsupported"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Backtest(BaseModel):
         return -float(np.mean([gain.value for gain in self.windows]))
 
     @property
-    def objection(self) -> Objection | None:
+    def failure(self) -> BacktestFailure | None:
         """Why the refit fails the backtest, or None if it passes."""
         newest = self.windows[-1]
         # A lead in the newest window is enough, since older windows may predate a drift.

@@ -27,7 +27,7 @@ from banditflow.features.arrays import Floats
 
 THIN_TRAFFIC_REWARDS = 1000  # traffic is thin while fewer decisions than this are rewarded
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
-_GROWTH = np.geomspace(1.2, 1e9, 400)  # the multiples of the sample size that `_more_events` tries
+_SIZE_MULTIPLES = np.geomspace(1.2, 1e9, 400)  # the multiples of the sample size that `_more_events` tries
 Verdict = Literal["promote", "reject", "not_enough_evidence"]
 CanaryEnd = Literal["trails", "ran_out", "guardrail", "no_stages"]
 Override = Literal["chosen_range", "chosen_split", "chosen_parent", "chosen_data"]
@@ -184,7 +184,7 @@ def _more_events(
     # A candidate right on the threshold would take for ever, so resolve no finer than 1%.
     distance = max(mean + allowance * value, -mean, 0.01 * value)
     extreme = max(-scores.worst, scores.best)
-    sizes = rows * _GROWTH
+    sizes = rows * _SIZE_MULTIPLES
     half_widths = extreme / sizes + STANDARD_ERRORS * np.sqrt((variance + extreme**2 / sizes) / sizes)
     rows_needed = sizes[min(int((half_widths >= distance).sum()), len(sizes) - 1)]
     return int(float(f"{np.ceil(rows_needed - rows):.2g}"))

@@ -33,7 +33,7 @@ _HEADLINES: dict[RulingAction, str] = {
     "unproved": "{model} is not proved",
 }
 _AGAINST_LOGS = ("would_pass", "would_fail", "unproved")  # their headlines open with an id
-_IDLE = ("wait", "pass_over", "keep")  # a headline leaves these out beside another action
+_IDLE = ("wait", "pass_over", "keep")  # left out of a headline that has another action
 
 
 class Ruling(BaseModel):

@@ -11,13 +11,13 @@ from banditflow.evaluation.estimators import Z_95, Interval
 from banditflow.formatting import format_number, pluralize
 from banditflow.times import show_duration
 
-MOST = 0.8  # of the final gain
+MOST_OF_GAIN = 0.8  # of the final gain
 FINAL_WINDOWS = 3  # at most; their mean is the final gain
 HOLDOUTS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 POWER_ERRORS = 2.8  # a gain of so many standard errors is proved four times in five
 
 
-class Proof(NamedTuple):
+class HoldoutAdvice(NamedTuple):
     """A holdout, and after how many windows it would prove the gain."""
 
     share: float
@@ -42,12 +42,12 @@ class Forecast:
     @property
     def rewards(self) -> list[Interval]:
         """The mean reward of each window. Its range adds the error of the logs' own mean to the gain's."""
-        reach = Z_95 * self.logged_error
+        half_width = Z_95 * self.logged_error
         return [
             Interval(
                 value=(value := self.logged + gain.value),
-                low=value - math.hypot(gain.value - gain.low, reach),
-                high=value + math.hypot(gain.high - gain.value, reach),
+                low=value - math.hypot(gain.value - gain.low, half_width),
+                high=value + math.hypot(gain.high - gain.value, half_width),
             )
             for gain in self.gains
         ]
@@ -66,10 +66,10 @@ class Forecast:
         """The number of the first window with most of the final gain; None if there is no gain."""
         if (final := self.final_gain.value) <= 0:
             return None
-        return next(number for number, gain in enumerate(self.gains, 1) if gain.value >= MOST * final)
+        return next(number for number, gain in enumerate(self.gains, 1) if gain.value >= MOST_OF_GAIN * final)
 
     @property
-    def proof(self) -> Proof | None:
+    def holdout(self) -> HoldoutAdvice | None:
         """The smallest holdout that would prove the gain within the forecast, or else the quickest one."""
         if (final := self.final_gain.value) <= 0:
             return None
@@ -78,11 +78,11 @@ class Forecast:
         for share in HOLDOUTS:
             needed = POWER_ERRORS * (variance / self.events / share / (1 - share)) ** 0.5
             if (is_proved := np.cumsum(gains) >= needed * counts**0.5).any():
-                return Proof(share, int(counts[is_proved][0]))
+                return HoldoutAdvice(share, int(counts[is_proved][0]))
         # Solve final * n - shortfall = needed * sqrt(n), if the final gain lasts.
         shortfall = max(final * len(gains) - sum(gains), 0)
         root = (needed + (needed**2 + 4 * final * shortfall) ** 0.5) / (2 * final)
-        return Proof(HOLDOUTS[-1], math.ceil(root**2))
+        return HoldoutAdvice(HOLDOUTS[-1], math.ceil(root**2))
 
     def as_json(self) -> dict[str, Any]:
         """Return what `forecast --json` prints."""
@@ -97,7 +97,7 @@ class Forecast:
             "final_gain": self.final_gain,
             "total_gain": self.total_gain,
             "windows_to_most": self.windows_to_most,
-            "holdout": self.proof and self.proof._asdict(),
+            "holdout": self.holdout and self.holdout._asdict(),
             "sentence": " ".join(self.sentences()),
         }
 
@@ -120,12 +120,12 @@ class Forecast:
             f"Over {pluralize(len(self.gains), 'window')}, it would gain "
             f"{self.total_gain.text(signed=True, brief=True)}.",
         ]
-        if (most := self.windows_to_most) and (proof := self.proof):
+        if (most := self.windows_to_most) and (holdout := self.holdout):
             lines += [
-                f"It would reach {MOST:.0%} of its final gain in window {most}, "
+                f"It would reach {MOST_OF_GAIN:.0%} of its final gain in window {most}, "
                 f"within {show_duration(most * self.window)}.",
-                f"A holdout of {proof.share:.0%} would likely prove the gain after "
-                f"{pluralize(proof.windows, 'window')}, if your rule earns what the logs did.",
+                f"A holdout of {holdout.share:.0%} would likely prove the gain after "
+                f"{pluralize(holdout.windows, 'window')}, if your rule earns what the logs did.",
             ]
         if not self.is_volume_known:
             lines.append("The logs have no times, so that volume is a guess. Give yours with --events.")

@@ -14,8 +14,8 @@ from banditflow.errors import ConfigError
 from banditflow.evaluation.estimators import Interval
 from banditflow.features.arrays import Floats
 from banditflow.forecast.result import Forecast
-from banditflow.forecast.world import World, fit_world
-from banditflow.history.rows import evidence
+from banditflow.forecast.world import FittedWorld, fit_world
+from banditflow.history.rows import usable_rows
 from banditflow.learners.base import Contexts
 from banditflow.learners.share_limits import uniform
 from banditflow.serving.requests import DecisionRequest
@@ -40,11 +40,11 @@ def forecast(
 ) -> Forecast:
     """Forecast each window's mean reward, for a loop that starts from nothing with `events` in a window."""
     _require_sizes(events, windows)
-    rows = evidence(store, ALL_TIME, FITTED_ROWS)
+    rows = usable_rows(store, ALL_TIME, FITTED_ROWS)
     volume = events or _logged_volume(store)
     simulated = events or min(volume or USUAL_EVENTS, MAX_DEFAULT_EVENTS)
     world = fit_world(store.experiment, rows, progress)
-    settings = _simplified(store.experiment, rows)
+    settings = _simulated_settings(store.experiment, rows)
     gains = _gains(world, settings, simulated, windows, progress) if world.has_effect else None
     return Forecast(
         logged=world.logged,
@@ -81,7 +81,7 @@ def _logged_volume(store: Store) -> int | None:
     return max(round(median(rates)), MIN_EVENTS) if rates else None
 
 
-def _simplified(experiment: Experiment, rows: Rows) -> Experiment:
+def _simulated_settings(experiment: Experiment, rows: Rows) -> Experiment:
     """Return the settings without what the world has no model of. It has one reward for each decision."""
     rewards, baseline = experiment.rewards, experiment.baseline
     knows_rule = baseline and not rows.table["baseline_action"].null_count
@@ -94,48 +94,48 @@ def _simplified(experiment: Experiment, rows: Rows) -> Experiment:
             "baseline": baseline.model_copy(update={"holdout": 0}) if baseline and knows_rule else None,
             "monitor": experiment.monitor.model_copy(update={"on_alarm": "alert"}),
             "rewards": Rewards(**rewards.model_dump(include={"cap", "outliers"})).model_copy(
-                update={"wait": _longest_part(experiment), "grace": rewards.grace}
+                update={"wait": _longest_reward_wait(experiment), "grace": rewards.grace}
             ),
         }
     )
 
 
-def _longest_part(experiment: Experiment) -> timedelta:
+def _longest_reward_wait(experiment: Experiment) -> timedelta:
     return max(
         [experiment.rewards.wait, *map(experiment.metric_waits.__getitem__, experiment.rewards.weights)]
     )
 
 
 def _gains(
-    world: World, settings: Experiment, events: int, windows: int, progress: Callable[[str], None]
+    world: FittedWorld, settings: Experiment, events: int, windows: int, progress: Callable[[str], None]
 ) -> list[Interval]:
     """Return each window's gain over the logs: the middle one of three runs, and a range around them all."""
     gains, (low, likely, high) = [], world.slopes
     with ExitStack() as stack:
         runs = [
-            stack.enter_context(_Run(settings, world, means, seed))
+            stack.enter_context(_WorldSimulation(settings, world, means, seed))
             for seed, means in enumerate(world.variants())
         ]
         for window in range(windows):
-            played = [run.play(events) for run in runs]
+            results = [run.run_window(events) for run in runs]
             # The likely run is also scaled to the ends of the slope's interval, since a run may be lucky.
-            ends = [*played, played[1] * low / likely, played[1] * high / likely]
-            gains.append(Interval(value=median(played), low=min(ends), high=max(ends)))
+            ends = [*results, results[1] * low / likely, results[1] * high / likely]
+            gains.append(Interval(value=median(results), low=min(ends), high=max(ends)))
             progress(
                 f"Window {window + 1} of {windows}: a mean reward of {world.logged + gains[-1].value:.4g}."
             )
     return gains
 
 
-class _Run(Simulation):
+class _WorldSimulation(Simulation):
     """A simulation whose traffic is drawn from a world."""
 
-    def __init__(self, settings: Experiment, world: World, means: Floats, seed: int) -> None:
+    def __init__(self, settings: Experiment, world: FittedWorld, means: Floats, seed: int) -> None:
         super().__init__(settings, seed=seed)
         self._world, self._means, self._random = world, means, np.random.default_rng(seed)
         self._of_uniform = (means * uniform(world.examples.contexts.eligible)).sum(axis=1)
 
-    def play(self, events: int) -> float:
+    def run_window(self, events: int) -> float:
         """Serve one window, run the steps, and return the expected reward of its choices beyond the logs'."""
         world, contexts, beyond_uniform = self._world, self._world.examples.contexts, 0.0
         drawn = self._random.choice(len(world.shares), events, p=world.shares)

@@ -1,7 +1,7 @@
-"""A world that is fitted to logs: their contexts, and what each action would earn in them.
+"""A simulated environment that is fitted to logs: their contexts, and what each action would earn in them.
 
-A reward model finds effects of actions in any noise. So its effects are tested on rows that it did not learn,
-and the world keeps only as much of them as those rows bear out.
+A reward model finds effects of actions in any noise. So its predicted effects are cross-validated, and
+shrunk by their calibration slope.
 """
 
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class RewardPools:
 
 
 @dataclass(frozen=True)
-class World:
+class FittedWorld:
     """The logs' contexts, and the effects of actions in them. Matrices are (contexts, actions)."""
 
     examples: Examples
@@ -65,7 +65,7 @@ class World:
     base: Floats  # the mean reward of a uniform choice in each context
     effects: Floats  # what each action is predicted to earn beyond that
     noise: Floats  # a draw of the size and kind of the errors in `effects`
-    slope: float  # the share of the predicted effects that rows bear out which the model did not learn
+    slope: float  # of out-of-fold rewards on the predicted effects: 1 if those are all real
     slope_error: float
     pools: RewardPools
     logged: float  # the mean reward
@@ -81,9 +81,9 @@ class World:
         return self.slope - Z_95 * self.slope_error, self.slope, self.slope + Z_95 * self.slope_error
 
     def variants(self) -> list[Floats]:
-        """Return the mean rewards of a poor, a likely and a rich world, all of which fit the logs.
+        """Return the mean rewards of a pessimistic, a likely and an optimistic world that fit the logs.
 
-        The rich one also has effects that logs of this size would not show.
+        The optimistic one also has effects that logs of this size would not show.
         """
         low, likely, high = (slope * self.effects for slope in self.slopes)
         limits = self.pools.means[[0, -1]]
@@ -95,7 +95,7 @@ class World:
         return float(self.shares @ means[np.arange(len(means)), self.examples.chosen])
 
 
-def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None]) -> World:
+def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None]) -> FittedWorld:
     """Fit a reward model to all folds of the rows but one, for each fold, and test it on that one."""
     examples, counts = rows.examples(), rows.counts
     contexts, shares = examples.contexts, counts / counts.sum()
@@ -115,10 +115,12 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
     even, every_row = uniform(contexts.eligible), np.arange(len(rows))
     bases = (np.array(predictions) * even).sum(axis=2)
     effects = (np.array(predictions) - bases[..., None]) * contexts.eligible
-    unseen_base, unseen_effects = bases[folds, every_row], effects[folds, every_row]
-    slope, slope_error = _slope(examples, served, rewards - unseen_base, unseen_effects, counts, units)
+    out_of_fold_base, out_of_fold_effects = bases[folds, every_row], effects[folds, every_row]
+    slope, slope_error = _slope(
+        examples, served, rewards - out_of_fold_base, out_of_fold_effects, counts, units
+    )
     mean_effects = effects.mean(axis=0)
-    return World(
+    return FittedWorld(
         examples=examples,
         shares=shares,
         base=bases.mean(axis=0),
@@ -126,7 +128,7 @@ def fit_world(experiment: Experiment, rows: Rows, progress: Callable[[str], None
         noise=(FOLDS - 1) ** 0.5 * (effects[0] - mean_effects),  # as in the jackknife
         slope=slope,
         slope_error=slope_error,
-        pools=RewardPools.of(rewards, unseen_base + unseen_effects[every_row, examples.chosen]),
+        pools=RewardPools.of(rewards, out_of_fold_base + out_of_fold_effects[every_row, examples.chosen]),
         logged=float(shares @ examples.reward),
         logged_error=variance_of_mean(examples.reward, counts, units) ** 0.5,
     )

@@ -37,7 +37,7 @@ class Checked(NamedTuple):
     """The failed checks of a join, and the statistics that were measured on the way."""
 
     problems: dict[Check, list[Message]]
-    watch: WindowStats | None
+    stats: WindowStats | None
     lateness: dict[str, Lateness]
 
 
@@ -74,7 +74,7 @@ def _stats(
     for join in state.windows(window):
         if join.open_metrics and (join.span, join.rows_digest) == (window, result.rows_digest):
             return join.watch
-    return sample.watch_plain() if store.experiment.rewards.weights else sample.watch()
+    return sample.plain_stats() if store.experiment.rewards.weights else sample.stats()
 
 
 def _kept(stats: WindowStats | None) -> float:

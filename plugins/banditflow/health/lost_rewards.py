@@ -39,26 +39,26 @@ _Decisions = list[tuple[int, list[str]]]  # the time and the items of each decis
 
 
 @dataclass(frozen=True)
-class _Sum:
-    """Some rewards' value without signs, their largest, and their number."""
+class _Rewards:
+    """The sum of some rewards' absolute values, the largest of those, and their number."""
 
     size: float = 0
     largest: float = 0
     lines: int = 0
 
     @classmethod
-    def of(cls, amounts: Iterable[Amount]) -> "_Sum":
+    def of(cls, amounts: Iterable[Amount]) -> "_Rewards":
         return sum((cls(amount.size, amount.largest, amount.lines) for amount in amounts), cls())
 
-    def __add__(self, other: "_Sum") -> "_Sum":
-        return _Sum(self.size + other.size, max(self.largest, other.largest), self.lines + other.lines)
+    def __add__(self, other: "_Rewards") -> "_Rewards":
+        return _Rewards(self.size + other.size, max(self.largest, other.largest), self.lines + other.lines)
 
-    def exceeds(self, limit: float, used: "_Sum") -> bool:
+    def exceeds(self, limit: float, used: "_Rewards") -> bool:
         """Return whether these are over a share of the whole, without the largest, which may be corrupt."""
         lost = self.size - self.largest
         return self.lines + used.lines >= MIN_LINES and self.lines > 1 and lost > limit * (lost + used.size)
 
-    def figures(self, used: "_Sum") -> dict[str, float]:
+    def figures(self, used: "_Rewards") -> dict[str, float]:
         """Return the values for a message that says how much was lost."""
         total = self.size + used.size
         return {"lost": self.size, "total": total, "share": self.size / total}
@@ -71,7 +71,7 @@ def lateness(spec: JoinSpec, amounts: Sequence[Amount]) -> dict[str, Lateness]:
         series = _series(amounts, metric)
         used = _with_status(series, *_USED)
         late = [amount for amount in series if amount.fate in LATE]
-        arrived = _Sum.of(amount for amount in late if amount.in_window)
+        arrived = _Rewards.of(amount for amount in late if amount.in_window)
         if used.lines or late:
             summaries[metric or ""] = Lateness(
                 used=used.size,
@@ -127,9 +127,9 @@ def _of_parts(
 def malformed(experiment: Experiment, result: JoinResult, amounts: Sequence[Amount]) -> list[Message]:
     """Check for a few malformed lines with most of the value. They may have no time, so all lines count."""
     series, limit = _series(amounts, None), experiment.health.max_unplaced
-    lost = _Sum.of(amount for amount in series if amount.fate == "malformed")
-    lost = _Sum(lost.size, lost.largest, result.counts["malformed"])
-    others = _Sum.of(amount for amount in series if amount.fate != "malformed")
+    lost = _Rewards.of(amount for amount in series if amount.fate == "malformed")
+    lost = _Rewards(lost.size, lost.largest, result.counts["malformed"])
+    others = _Rewards.of(amount for amount in series if amount.fate != "malformed")
     if not lost.exceeds(limit, others):
         return []
     figures = lost.figures(others) | {"limit": limit}
@@ -144,8 +144,8 @@ def _series(amounts: Iterable[Amount], metric: str | None) -> list[Amount]:
     return [amount for amount in amounts if amount.metric == metric and not amount.is_notice]
 
 
-def _with_status(amounts: Iterable[Amount], *statuses: str) -> _Sum:
-    return _Sum.of(amount for amount in amounts if amount.fate in statuses)
+def _with_status(amounts: Iterable[Amount], *statuses: str) -> _Rewards:
+    return _Rewards.of(amount for amount in amounts if amount.fate in statuses)
 
 
 def _left_out(series: Sequence[Amount], causes: Sequence[str], setting: str, limit: float) -> list[Message]:
@@ -179,11 +179,11 @@ def _late(
     limit, used = experiment.health.max_late, _with_status(series, *_USED)
     late = [amount for amount in series if amount.fate in LATE]
     early = _with_status(series, "rewards_early")
-    lost = _Sum.of(amount for amount in late if amount.for_window) + early
+    lost = _Rewards.of(amount for amount in late if amount.for_window) + early
     wait_ms = _wait_needed(spec.wait_of(metric), used, late)
     if not lost.exceeds(limit, used):
         lost, used, wait_ms = _with_earlier_windows(spec, metric, late, used, history, limit)
-        early = _Sum()
+        early = _Rewards()
         subject = Message.of("with_earlier_windows", series=subject)
     if not lost.exceeds(limit, used) or _is_chance(lost, used, history, limit):
         return []
@@ -194,7 +194,9 @@ def _late(
     return [message(code, wait_ms=spec.wait_of(metric), needed_ms=wait_ms, caught=WAIT_COVERAGE)]
 
 
-def _is_chance(lost: _Sum, used: _Sum, history: Sequence[tuple[Join, Lateness]], limit: float) -> bool:
+def _is_chance(
+    lost: _Rewards, used: _Rewards, history: Sequence[tuple[Join, Lateness]], limit: float
+) -> bool:
     """Return whether a few large rewards decide it, while the recent windows as a whole lost less."""
     if lost.size >= FEW_REWARDS * lost.largest:
         return False
@@ -207,34 +209,34 @@ def _with_earlier_windows(
     spec: JoinSpec,
     metric: str | None,
     late: Sequence[Amount],
-    used: _Sum,
+    used: _Rewards,
     history: Sequence[tuple[Join, Lateness]],
     limit: float,
-) -> tuple[_Sum, _Sum, int]:
+) -> tuple[_Rewards, _Rewards, int]:
     """Return what was late and what was used, over the windows concerned, and the wait that they need."""
-    lost, wait_ms = _Sum.of(late), _wait_needed(spec.wait_of(metric), used, late)
+    lost, wait_ms = _Rewards.of(late), _wait_needed(spec.wait_of(metric), used, late)
     oldest = spec.window.start - max((amount.delay_ms or 0 for amount in late), default=0) * MILLISECOND
     # Add the windows without decisions just before this one: between two batches, late rewards land there.
     empty_windows = list(takewhile(lambda pair: not pair[0].rows, history))
     if late or used.lines:
         for join, earlier in empty_windows:
-            lost += _Sum(earlier.late, earlier.largest, earlier.lines)
+            lost += _Rewards(earlier.late, earlier.largest, earlier.lines)
             wait_ms = max(wait_ms, earlier.wait_ms)
             oldest = min(oldest, join.start - earlier.wait_ms * MILLISECOND)
     if lost.size <= limit * (lost.size + used.size):
-        return _Sum(), used, wait_ms
+        return _Rewards(), used, wait_ms
     # The tail of a busy window may outweigh a calm one, so the windows that it came from count too.
     for index, (join, earlier) in enumerate(history[len(empty_windows) :]):
         if index and join.end <= oldest:
             break
-        lost += _Sum(earlier.late, earlier.largest, 1 if earlier.late else 0)
-        used += _Sum(earlier.used, 0, earlier.lines)
+        lost += _Rewards(earlier.late, earlier.largest, 1 if earlier.late else 0)
+        used += _Rewards(earlier.used, 0, earlier.lines)
     return lost, used, wait_ms
 
 
-def _wait_needed(wait_ms: int, used: _Sum, late: Sequence[Amount]) -> int:
+def _wait_needed(wait_ms: int, used: _Rewards, late: Sequence[Amount]) -> int:
     """Return the wait that would have caught 95%, in whole minutes, or in hours if it is long."""
-    caught, total = used.size, used.size + _Sum.of(late).size
+    caught, total = used.size, used.size + _Rewards.of(late).size
     for amount in sorted(late, key=lambda amount: amount.delay_ms or 0):
         if caught >= WAIT_COVERAGE * total:
             break
@@ -250,10 +252,10 @@ def trace_unmatched(store: Store, state: State, spec: JoinSpec, amounts: Sequenc
     One whose decision lies more than the wait back becomes late. One stays `rewards_unmatched` only if no
     decision within its wait has its id. The others are left out: an earlier window uses them, or may.
     """
-    settled = [amount for amount in amounts if amount.fate not in _UNEXPLAINED]
-    samples = _worth_a_search([amount for amount in amounts if amount.time_ms is not None], settled, spec)
+    explained = [amount for amount in amounts if amount.fate not in _UNEXPLAINED]
+    samples = _worth_a_search([amount for amount in amounts if amount.time_ms is not None], explained, spec)
     if not samples:
-        return settled
+        return explained
     decisions, searched_from = _search(store, state, spec, samples)
     for sample in samples:
         time, by_unit = sample.time_ms or 0, sample.unit_id is not None
@@ -265,17 +267,17 @@ def trace_unmatched(store: Store, state: State, spec: JoinSpec, amounts: Sequenc
         wait_ms = spec.wait_of(sample.metric)
         if delays and min(delays) > wait_ms:
             fate = "rewards_late" if sample.metric is None else "metrics_late"
-            settled.append(sample._replace(fate=fate, delay_ms=min(delays), in_window=True))
+            explained.append(sample._replace(fate=fate, delay_ms=min(delays), in_window=True))
         elif not (delays or by_unit) and time - wait_ms >= searched_from and _is_past(sample, spec):
-            settled.append(sample)
-    return settled
+            explained.append(sample)
+    return explained
 
 
-def _worth_a_search(samples: Sequence[Amount], settled: Sequence[Amount], spec: JoinSpec) -> list[Amount]:
+def _worth_a_search(samples: Sequence[Amount], explained: Sequence[Amount], spec: JoinSpec) -> list[Amount]:
     def size(amounts: Sequence[Amount], metric: str | None) -> float:
         return sum(amount.size for amount in amounts if amount.metric == metric)
 
-    used = [amount for amount in settled if amount.fate in ("rewards_used", "metrics_used")]
+    used = [amount for amount in explained if amount.fate in ("rewards_used", "metrics_used")]
     wanted = [
         name for name in (None, *spec.metrics) if size(samples, name) > MIN_SEARCHED_SHARE * size(used, name)
     ]

@@ -49,10 +49,10 @@ def loss(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segment) ->
     if old.rows_digest == result.rows_digest and old.matched <= result.matched:
         lost_lines = _lost_part_lines(store, spec, result, old)
         return f"{lost_lines:,} of its lines with a metric cannot be found" if lost_lines else None
-    if _only_gained(store, spec, old):
+    if _reads_superset(store, spec, old):
         return None
     decisions, rewards, notices = _compared(store, spec, manifest, recorded)
-    rewards = max(rewards - _counted_otherwise(result, old), 0)
+    rewards = max(rewards - _reclassified(result, old), 0)
     if spec.rewards_from not in ((), old.rewards_from) and result.matched:  # a person chose other rewards
         rewards = notices = 0
     if None not in (old.orders, result.orders) and (old.span, old.wait_ms) == (spec.window, spec.wait_ms):
@@ -86,12 +86,12 @@ def _lost_part_lines(store: Store, spec: JoinSpec, result: JoinResult, old: Join
     return max(old.lines("metrics_used") - result.counts["metrics_used"] - replaced, 0)
 
 
-def _counted_otherwise(result: JoinResult, old: Join) -> int:
-    """Return how many more lines than before are there, but are no reward of their decision."""
+def _reclassified(result: JoinResult, old: Join) -> int:
+    """Return how many more lines than before were read, but have a status other than a used reward."""
     return max(sum(result.counts.get(status, 0) - old.lines(status) for status in _NO_REWARD), 0)
 
 
-def _only_gained(store: Store, spec: JoinSpec, old: Join) -> bool:
+def _reads_superset(store: Store, spec: JoinSpec, old: Join) -> bool:
     """Return whether the new join reads all that the old one did, under the same rules."""
     manifest = store.outputs.find(old.id)
     stored = manifest and SPEC_FILE in manifest.files and (store.root / manifest.path(SPEC_FILE)).read()

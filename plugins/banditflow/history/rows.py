@@ -1,4 +1,4 @@
-"""Read an experiment's decisions: as one table for people, or as the evidence for an estimate."""
+"""Read an experiment's decisions: all of them as one table, or those that an estimate can use."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -50,10 +50,10 @@ def joined_rows(store: Store, span: Span) -> pa.Table:
     table = pa.concat_tables([table for _, table in tables], promote_options="permissive")
     if any(dataset != LOGS for dataset, _ in tables):
         table = table.filter(~find_duplicates(tables, [], has_parts=has_parts))
-    return _for_people(store, table.sort_by([("time_ms", "ascending"), ("event_id", "ascending")]))
+    return _with_feature_columns(store, table.sort_by([("time_ms", "ascending"), ("event_id", "ascending")]))
 
 
-def evidence(store: Store, span: Span, limit: int, min_scanned: int = SCANNED_OF_HISTORY) -> Rows:
+def usable_rows(store: Store, span: Span, limit: int, min_scanned: int = SCANNED_OF_HISTORY) -> Rows:
     """Return the healthy rows outside the holdout that have a probability and all parts of their reward.
 
     Beyond `limit`, they are a weighted sample, drawn from at least `min_scanned` rows.
@@ -102,7 +102,7 @@ def _ranges(state: State, span: Span) -> Iterator[tuple[RowRange, str | None]]:
         yield from ((part, "excluded") for part in whole.without(kept))
 
 
-def _for_people(store: Store, table: pa.Table) -> pa.Table:
+def _with_feature_columns(store: Store, table: pa.Table) -> pa.Table:
     experiment, times = store.experiment, table["time_ms"]
     menus = table["actions"].cast(pa.string()).combine_chunks().dictionary_encode()
     lists = pa.array(map(from_json, menus.dictionary.to_pylist()), pa.list_(pa.string()))

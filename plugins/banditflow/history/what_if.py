@@ -17,7 +17,7 @@ from banditflow.evaluation.scores import Block
 from banditflow.evaluation.variance import clusters_of, variance_of_mean
 from banditflow.features.arrays import Features, Floats, Mask
 from banditflow.formatting import format_number, html_table, pluralize
-from banditflow.history.rows import evidence
+from banditflow.history.rows import usable_rows
 from banditflow.jobs.evaluate.judgement import logged_blocks, unit_numbers
 from banditflow.learners.base import Contexts, ProbabilitiesOver
 from banditflow.learners.policy import Policy
@@ -91,7 +91,7 @@ class WhatIf(BaseModel):
 def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
     """Estimate a rule's reward on the decisions of a span."""
     # Every row group is read: a sample of them would add an error that the interval does not know of.
-    rows, experiment = evidence(store, span, MAX_ROWS, min_scanned=sys.maxsize), store.experiment
+    rows, experiment = usable_rows(store, span, MAX_ROWS, min_scanned=sys.maxsize), store.experiment
     if rows.are_slates.any():
         raise DataError(
             "The logs cannot tell what a rule would earn, since they hold slates, whose items affect each "

@@ -24,7 +24,8 @@ FINDINGS = {
     "without one.",
     "cause_rewards_unprompted": "{lines:,} rewards follow no decision of their unit: check how unit_id is "
     "spelled.",
-    "check_rewards": "Check that the application reports rewards, and logs.rewards.",
+    "check_rewards": "Check that the application reports rewards, and logs.rewards. Check the rewards' "
+    "times too: one without a zone is read in the experiment's timezone.",
     "unplaced_rewards": "{unplaced:,} of {rewards:,} rewards since {since:time} name no item that their "
     "decision showed, so they do not count. Send each with `action`, the item that earned it.",
     # A fall in reward, and its likely causes.

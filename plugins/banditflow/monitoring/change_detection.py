@@ -1,7 +1,8 @@
 """Whether the best actions have changed. Only that is a reason to explore, or to leave older rows out.
 
 A base rate, a failing feed and a change all lower the reward. But only after a change do the actions that the
-model avoids earn as much as those that it prefers. docs/monitoring.md states the rules.
+model avoids earn as much as those that it prefers. A window's `edge` is the calibration slope: 1 if the
+predicted differences between actions show fully in the rewards, and 0 if not at all. See docs/monitoring.md.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ from banditflow.store.ledger.state import State
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 Z_THRESHOLD = 2  # standard errors
-MAX_EDGE_ERROR = 0.4  # a noisier edge refutes no ranking, or two lucky clicks could
+MAX_EDGE_ERROR = 0.4  # a noisier slope is ignored, or two lucky clicks could refute a ranking
 # A reward equals that of the avoided actions within this share of the model's lead, or these standard errors.
 TOLERANCE_SHARE, TOLERANCE_ERRORS = 0.08, 1.7
 EXPLORE_AFTER_COLLAPSE, EXPLORE_AFTER_FALL = 0.9, 0.5  # shares of the decisions
@@ -71,7 +72,7 @@ def change_in(state: State, drop: Drop) -> Drop | None:
 def exploring_share(state: State, due: datetime) -> float:
     """Return the share of decisions that should explore, to tell whether a fall is a change.
 
-    Exploring that began by `due` has lasted its window.
+    Exploration that began by `due` has lasted long enough, and ends.
     """
     drop = next((drop for drop in drops(state)[-1:] if not drop.over), None)
     low = _low_windows(state, drop)
@@ -105,13 +106,13 @@ def exploring_share(state: State, due: datetime) -> float:
 def _low_windows(state: State, drop: Drop | None) -> list[Join]:
     """Return the windows of a fall that no known change explains, the newest first."""
     fallen = {join.id for join in drop.windows} if drop and not chosen_by_hand(state, drop) else set()
-    watched = [
+    measured = [
         join.in_total()
         for join in state.windows(ALL_TIME)
         if join.watch and join.span.without(state.excluded)
     ]
     low = takewhile(
-        lambda join: join.id in fallen or set(join.failed_checks) == {"match_rate"}, reversed(watched)
+        lambda join: join.id in fallen or set(join.failed_checks) == {"match_rate"}, reversed(measured)
     )
     change = drop and change_in(state, drop)
     return [join for join in low if not change or _model_learned_since(state, join, change)]

@@ -1,4 +1,4 @@
-"""Findings from the ledger: about what the windows hold, and about whether the loop gets anywhere."""
+"""Findings from the ledger: about what the windows hold, and about whether the loop makes progress."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
@@ -15,21 +15,21 @@ from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-PATIENCE = 3  # windows or verdicts before a standstill is a finding; and one more canary
-MIN_EVENTS = 20  # decisions or rewards, for their absence to be no chance
+STALL_LIMIT = 3  # windows or verdicts without progress that make a finding
+MIN_EVENTS = 20  # expected decisions or rewards, from which their absence is not chance
 PAUSE_LOOKBACK = timedelta(days=70)
 
 
 def is_stale(store: Store, joined_until: datetime) -> bool:
-    """Return whether PATIENCE windows have closed since this time."""
+    """Return whether STALL_LIMIT windows have closed since this time."""
     window = last_closed_window(store.experiment, store.clock())
-    for _ in range(PATIENCE - 1):
+    for _ in range(STALL_LIMIT - 1):
         window = windows_of(store.experiment).last_ended(window.start)
     return joined_until < window.end
 
 
 def progress_findings(store: Store, state: State, joined_until: datetime | None) -> Iterator[Finding]:
-    """Yield the findings about excluded data, standstills, failures and overdue joins."""
+    """Yield the findings about excluded data, stalled learning, failures and overdue joins."""
     yield from _excluded(store, state)
     yield from _stalled(store, state)
     yield from _failures(state)
@@ -71,7 +71,7 @@ def _stalled(store: Store, state: State) -> Iterator[Finding]:
     ended = [change for change in changes if change.rulings and change.rulings[0].action == "end_canary"]
     # Count only canaries that ran out of stages. Ones that trail are normal once the model has converged.
     undecided = list(takewhile(lambda change: change.rulings[0].canary_end == "ran_out", ended))
-    if len(undecided) > PATIENCE:
+    if len(undecided) > STALL_LIMIT:
         message = Message.of("canaries_undecided", count=len(undecided))
         yield _warning("stalled", "canaries", undecided[-1].at, message)
 
@@ -79,8 +79,8 @@ def _stalled(store: Store, state: State) -> Iterator[Finding]:
 def _has_lasted(store: Store, state: State, change: Deployment) -> bool:
     verdicts = sum(past.against_revision >= change.serving.revision for past in state.evaluations.values())
     return (
-        verdicts >= PATIENCE
-        or store.clock() - change.at >= PATIENCE * windows_of(store.experiment).median_length
+        verdicts >= STALL_LIMIT
+        or store.clock() - change.at >= STALL_LIMIT * windows_of(store.experiment).median_length
     )
 
 
@@ -106,7 +106,7 @@ def traffic_findings(store: Store, state: State) -> Iterator[Finding]:
     active = [join for join in state.windows(ALL_TIME) if join.rows or join.failed_checks]
     if active:
         yield from _no_decisions(store, state)
-        yield from _unusable(state, active)
+        yield from _unusable_window(state, active)
         yield from _reward_drop(store, state, active[-1])
         yield from _changed_inputs(state, active)
         yield from missing_parts(store.experiment, state)
@@ -130,7 +130,7 @@ def _requests(join: Join) -> int:
     return join.rows + join.lines("repeats")
 
 
-def _unusable(state: State, active: list[Join]) -> Iterator[Finding]:
+def _unusable_window(state: State, active: list[Join]) -> Iterator[Finding]:
     """Yield the first finding that says why the newest window teaches little or nothing."""
     last, closed = active[-1], [join for join in active if not join.open_metrics]
     if not last.failed_checks and (finding := _unplaced(last)):
@@ -178,9 +178,9 @@ def _never_rewarded(active: list[Join]) -> Finding | None:
     # From MIN_EVENTS matches on, the check match_rate has a past to go by.
     if rows < MIN_EVENTS or matched >= MIN_EVENTS or unmatched < MIN_EVENTS * matched:
         return None
-    symptom = Message.of("few_rewards" if matched else "no_rewards", matched=matched, rows=rows)
+    observed = Message.of("few_rewards" if matched else "no_rewards", matched=matched, rows=rows)
     return Finding(
-        kind="no_rewards", level=level, messages=[symptom, _why_unrewarded(active)], since=active[0].start
+        kind="no_rewards", level=level, messages=[observed, _why_unrewarded(active)], since=active[0].start
     )
 
 
@@ -203,8 +203,8 @@ def _unplaced(last: Join) -> Finding | None:
 
 def _reward_drop(store: Store, state: State, newest: Join) -> Iterator[Finding]:
     """Find a fall in the reward; and while parts are open, one in the plain reward, which shows sooner."""
-    falls = {"": drops(state), "plain": [] if newest.is_comparable else drops(state, plain=True)}
-    for subject, drop in ((subject, series[-1]) for subject, series in falls.items() if series):
+    detected = {"": drops(state), "plain": [] if newest.is_comparable else drops(state, plain=True)}
+    for subject, drop in ((subject, series[-1]) for subject, series in detected.items() if series):
         if not drop.over:
             mean, cause = totals_of(drop.windows[-1]).mean, _cause_of(store, state, drop)
             under = Message.of("first_under", model_id=drop.model_id) if drop.model_id else None
@@ -232,8 +232,8 @@ def _cause_of(store: Store, state: State, drop: Drop) -> str:
 
 
 def _changed_inputs(state: State, active: list[Join]) -> Iterator[Finding]:
-    watched = [join for join in active if join.watch and join.span.without(state.excluded)]
-    if changed := list(takewhile(lambda join: stats_of(join).changes, reversed(watched))):
+    measured = [join for join in active if join.watch and join.span.without(state.excluded)]
+    if changed := list(takewhile(lambda join: stats_of(join).changes, reversed(measured))):
         changes = stats_of(changed[0]).changes
         yield Finding(
             kind="feature_change",

@@ -1,4 +1,4 @@
-"""Watch each guardrail's metric: whether it arrives, what it is held against, and whether it is broken."""
+"""Monitor each guardrail's metric: whether it arrives, its reference level, and whether it is broken."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -28,7 +28,7 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
-MIN_EVENTS = 20  # to say that most are late, or that so many are missing
+MIN_EVENTS = 20  # lines of a metric, from which their lateness or absence is not chance
 MIN_UNITS = 20  # in a holdout, for its level to be the reference
 
 
@@ -66,8 +66,7 @@ def unmeasured(state: State, name: str, span: Span = ALL_TIME) -> Unmeasured | N
 
 def reference(store: Store, state: State, name: str) -> Reference | None:
     """Return the holdout's level in the newest windows; or without one, that from before the first model."""
-    baseline = store.experiment.baseline
-    from_holdout = _holdout_reference(store, state, name) if baseline and baseline.holdout else None
+    from_holdout = _holdout_reference(store, state, name) if store.experiment.holdout_share else None
     return from_holdout or _first_reference(state, name)
 
 

@@ -18,14 +18,14 @@ from banditflow.times import ALL_TIME, Instant
 
 
 class KnownParts:
-    """The parts that count in each join: those that had closed, unless their feed was silent."""
+    """The parts that count in each join: those that had closed, unless their feed was down."""
 
     def __init__(self, experiment: Experiment, state: State) -> None:
         self._guardrails, self._weights = set(experiment.guardrails), experiment.rewards.weights
         self._by_join: dict[str, dict[str, float]] = {}
         for name, weight in experiment.rewards.weights.items():
             closed = _closed_windows(state, name)
-            silent = {join.id for stretch in _silent_stretches(closed, name) for join in stretch}
+            silent = {join.id for outage in _outages(closed, name) for join in outage}
             for join in closed:
                 if join.id not in silent:
                     self._by_join.setdefault(join.id, {})[name] = weight
@@ -106,8 +106,8 @@ def missing_parts(experiment: Experiment, state: State) -> Iterator[Finding]:
     """Yield a finding for each part whose lines have stopped, or have never come."""
     for name in experiment.rewards.weights:
         closed = _closed_windows(state, name)
-        stretches = list(_silent_stretches(closed, name))
-        if not stretches or (silent := stretches[-1])[-1] is not closed[-1]:
+        outages = list(_outages(closed, name))
+        if not outages or (silent := outages[-1])[-1] is not closed[-1]:
             continue
         code = "part_stopped"
         if len(silent) == len(closed):
@@ -125,19 +125,20 @@ def _closed_windows(state: State, name: str) -> list[Join]:
     ]
 
 
-def _silent_stretches(closed: Sequence[Join], name: str) -> Iterator[list[Join]]:
-    """Yield the runs of windows without a line, in which many were due."""
+def _outages(closed: Sequence[Join], name: str) -> Iterator[list[Join]]:
+    """Yield the runs of windows that have no line of a part, although many were expected."""
     runs = [(arrived, list(run)) for arrived, run in groupby(closed, lambda join: has_arrived(join, name))]
     first = 0
     for arrived, run in runs:
         after = first + len(run)
-        beside = closed[max(first - USUAL_WINDOWS, 0) : first] or closed[after : after + USUAL_WINDOWS]
-        if not arrived and (not beside or sum(_lines_due(join, name, beside) for join in run) >= MIN_EVENTS):
+        neighbours = closed[max(first - USUAL_WINDOWS, 0) : first] or closed[after : after + USUAL_WINDOWS]
+        due = (_lines_due(join, name, neighbours) for join in run)
+        if not arrived and (not neighbours or sum(due) >= MIN_EVENTS):
             yield run
         first = after
 
 
-def _lines_due(join: Join, name: str, beside: Sequence[Join]) -> float:
+def _lines_due(join: Join, name: str, neighbours: Sequence[Join]) -> float:
     if join.total and name in join.total.lines_due:
         return join.total.lines_due[name]
-    return event_rate(beside, name) * join.rows
+    return event_rate(neighbours, name) * join.rows

@@ -42,22 +42,20 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
 
     A reward with parts is judged where they have all closed. The `plain` reward is judged in every window.
     """
-    falls: list[Drop] = []
+    detected: list[Drop] = []
     joins: list[Join] = []  # outside any drop
     rewards: list[Totals] = []
     by_start: dict[datetime, Totals] = {}
     rule = None
     for join in usable_joins(state, span) if plain else comparable_joins(state, span):
         is_traded = plain and (kept := stats_of(join).kept) is not None and kept < MIN_KEPT
-        if is_traded or (
-            rule and join.reward_rule not in (None, rule)
-        ):  # start afresh: these are not comparable
+        if is_traded or (rule and join.reward_rule not in (None, rule)):  # earlier windows do not compare
             joins, rewards, by_start = [], [], {}
-            if falls:
-                falls[-1].over = True
+            if detected:
+                detected[-1].over = True
         rule = join.reward_rule or rule
         seasonal = [by_start[join.start - season] for season in _SEASONS if join.start - season in by_start]
-        drop = falls[-1] if falls and not falls[-1].over else None
+        drop = detected[-1] if detected and not detected[-1].over else None
         if drop:
             drop.windows.append(join)
             drop.over = _has_recovered(drop, seasonal) or len(drop.windows) >= NEW_NORMAL
@@ -72,11 +70,11 @@ def drops(state: State, span: Span = ALL_TIME, *, plain: bool = False) -> list[D
         joins.append(join)
         rewards.append(totals_of(join))
         if not drop and (drop := _detect_drop(joins, rewards, seasonal)):
-            falls.append(drop)
+            detected.append(drop)
             del joins[-len(drop.windows) :], rewards[-len(drop.windows) :]
         else:
             by_start[join.start] = rewards[-1]
-    return falls
+    return detected
 
 
 def usable_joins(state: State, span: Span = ALL_TIME) -> list[Join]:

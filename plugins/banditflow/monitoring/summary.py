@@ -15,8 +15,8 @@ from banditflow.monitoring import details
 from banditflow.monitoring.condition import Condition, check_condition
 from banditflow.monitoring.deployments import LivePeriod, live_periods
 from banditflow.monitoring.lift import result
+from banditflow.monitoring.lift.accumulate import against_of
 from banditflow.monitoring.lift.measure import lift_so_far
-from banditflow.monitoring.lift.tally import against_of
 from banditflow.monitoring.parts import KnownParts, PartSummary, part_summaries
 from banditflow.runtime import cached_property
 from banditflow.store.checkpoints import TrialFolder

@@ -19,7 +19,7 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
-MAX_MISSED_BY_CHANCE = 3  # if so many lines are due, none comes in one window of 20
+MAX_MISSED_BY_CHANCE = 3  # expected lines. With so many, one window in 20 has none by chance.
 
 
 def measure_total(
@@ -45,7 +45,7 @@ def measure_total(
         for name in silent
         if (rate := _rate_due(state, sample, spec.window, name)) is not None
     }
-    # A model cannot be held to a part that it had not learned, nor to one whose feed may be down.
+    # A model cannot be judged by a part that it had not learned, nor to one whose feed may be down.
     model = state.models.get(plain.model_id or "")
     is_comparable = (
         weights == wanted
@@ -59,7 +59,7 @@ def measure_total(
         reward_squares=squares,
         reward_range=(min(extremes), max(extremes)),
         revisions=revisions,
-        watch=sample.watch() if is_comparable else None,
+        watch=sample.stats() if is_comparable else None,
         lines_due=lines_due,
     )
 

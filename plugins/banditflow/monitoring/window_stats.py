@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from banditflow.features.arrays import Floats
 from banditflow.learners.policy import ModelPolicy
 from banditflow.learners.share_limits import evenly
 from banditflow.monitoring.feature_drift import input_changes
+from banditflow.runtime import cached_property
 from banditflow.store.ledger.join_stats import InputChange, WindowStats
 from banditflow.store.ledger.records import BASELINE, Model
 from banditflow.store.ledger.state import State
@@ -27,32 +28,26 @@ from banditflow.times import EPOCH, Span
 
 log = logging.getLogger(__name__)
 SAMPLED_ROWS, SAMPLE_MEMORY_MB, COMPARED_ROWS = 20_000, 256, 200
-MAX_KEPT_WEIGHT = 5  # on the importance weight of a row that tells how much of a reward is kept
+MAX_KEPT_WEIGHT = 5  # the cap on importance weights in `share_kept`
 REMEMBERED_WINDOWS = 24  # after so many with a changed feature, a model has learned it as it is
 SCORED_ROWS = 1000  # of the rows that explored, and as many of the others
-EXPLORED_PROBABILITY = 0.1  # a probability below which a row explored
+EXPLORED_PROBABILITY = 0.1  # an action with a lower probability counts as exploration
 
 
 class WindowSample:
     """A sample of a join's rows, and the models that served them."""
 
-    def __init__(self, store: Store, state: State, part: RowRange) -> None:
-        self._store, self._state, self._part = store, state, part
+    def __init__(self, store: Store, state: State, row_range: RowRange) -> None:
+        self._store, self._state, self._row_range = store, state, row_range
         self.load = cache(partial(load_policy, store.outputs))
         self.served = {deployment.serving.revision: deployment.serving for deployment in state.deployments}
 
     @cached_property
     def rows(self) -> Rows:
-        return self._read(self._part, SAMPLED_ROWS)
+        return self._read(self._row_range, SAMPLED_ROWS)
 
-    def _read(self, part: RowRange, limit: int) -> Rows:
-        return read_rows(
-            self._store,
-            [part],
-            limit,
-            keep_rare=True,
-            memory_mb=SAMPLE_MEMORY_MB,
-        )
+    def _read(self, row_range: RowRange, limit: int) -> Rows:
+        return read_rows(self._store, [row_range], limit, keep_rare=True, memory_mb=SAMPLE_MEMORY_MB)
 
     def subsample(self, count: int) -> Rows:
         """Return at most about this many rows, evenly spaced."""
@@ -64,7 +59,7 @@ class WindowSample:
         """The sample without its preference for rare rows."""
         return self.rows.where(self_weighted(self.rows.counts)) if self.rows.is_sample else self.rows
 
-    def watch(self) -> WindowStats | None:
+    def stats(self) -> WindowStats | None:
         """Measure the window's statistics; None if it has no rows."""
         if not (rows := self.rows):
             return None
@@ -108,16 +103,16 @@ class WindowSample:
             policy = self.load(model_id)
             assert isinstance(policy, ModelPolicy)
             measured = _calibration(rows, policy) | {"changes": self._changes(self._state.models[model_id])}
-        except Exception:  # a user's learner may raise anything, and watching must not stop a join
-            log.warning("The inputs of %s could not be watched.", model_id, exc_info=True)
+        except Exception:  # a user's learner may raise anything, and monitoring must not stop a join
+            log.warning("The inputs of %s could not be checked.", model_id, exc_info=True)
             measured = {}
         return WindowStats.model_validate({**dict(stats), **measured, "model_id": model_id})
 
-    def watch_plain(self) -> WindowStats | None:
+    def plain_stats(self) -> WindowStats | None:
         """Measure the plain reward of an experiment with parts, whose models predict the total instead."""
-        if not (stats := self.watch()):
+        if not (stats := self.stats()):
             return None
-        earlier = self._state.usable_with_rows(Span(start=EPOCH, end=self._part.start))
+        earlier = self._state.usable_with_rows(Span(start=EPOCH, end=self._row_range.start))
         window = next((segment for segment in reversed(earlier) if segment.join.matched), None)
         kept = self.share_kept(source_of(window).row_range()) if window else None
         return stats.model_copy(update={"edge": None, "reversed_edge": None, "kept": kept})
@@ -144,14 +139,14 @@ class WindowSample:
                     )
                     taken = policy.probabilities(examples.contexts)[np.arange(len(rows)), examples.chosen]
                     weights += share * np.minimum(taken / examples.probability, MAX_KEPT_WEIGHT)
-        except Exception:  # a user's learner may raise anything, and watching must not stop a join
-            log.warning("The choices of %s could not be watched.", serving.live, exc_info=True)
+        except Exception:  # a user's learner may raise anything, and monitoring must not stop a join
+            log.warning("The choices of %s could not be checked.", serving.live, exc_info=True)
             return None
         return min(float(np.average(weights, weights=rows.counts)), 1) if rows else None
 
     def _changes(self, model: Model) -> list[InputChange]:
         """Compare the features with those of the newest unchanged window that the model learned."""
-        until = min(model.learned_until, self._part.start)
+        until = min(model.learned_until, self._row_range.start)
         learned = [
             segment
             for segment in self._state.usable(Span(start=EPOCH, end=until))[-REMEMBERED_WINDOWS:]
@@ -162,8 +157,8 @@ class WindowSample:
         ] or learned
         if not unchanged:
             return []
-        part = RowRange(output=unchanged[-1].join.id, start=unchanged[-1].start, end=unchanged[-1].end)
-        before = first_rows(self._store, part, COMPARED_ROWS).examples().contexts
+        row_range = RowRange(output=unchanged[-1].join.id, start=unchanged[-1].start, end=unchanged[-1].end)
+        before = first_rows(self._store, row_range, COMPARED_ROWS).examples().contexts
         return input_changes(before, self.subsample(COMPARED_ROWS).examples().contexts, self.load(model.id))
 
 
@@ -189,7 +184,7 @@ def _calibration(rows: Rows, policy: ModelPolicy) -> dict[str, Any]:
     """Return the fields of WindowStats that compare a model's predictions with the rewards of these rows.
 
     Only differences between the actions of one context count. A base rate, which scales them with the
-    reward, and a feature that moves all actions alike, then leave the edge as it is.
+    reward, and a feature that moves all actions alike, then leave `edge`, the calibration slope, as it is.
     """
     weights = rows.counts * _sample_weights(rows.numbers("action_prob") < EXPLORED_PROBABILITY)
     rows, weights = rows.where(weights > 0), weights[weights > 0] / weights.sum()
@@ -232,7 +227,7 @@ def while_paying(reward: Floats, lines: Floats, counts: Floats | None = None) ->
 
 
 def _sample_weights(explored: np.ndarray) -> Floats:
-    """Return how many rows each stands for, or 0. Those that explored tell most, and are thinned apart."""
+    """Return each row's sampling weight, or 0. Rows that explored tell most, so they are a stratum."""
     weights = np.zeros(len(explored))
     for rows in map(np.flatnonzero, (explored, ~explored)):
         step = len(rows) // (SCORED_ROWS + 1) + 1

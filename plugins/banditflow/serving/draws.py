@@ -61,7 +61,7 @@ class ActionSampler:
 
     def __init__(self, experiment: Experiment) -> None:
         self._name = experiment.name
-        self._holdout = experiment.baseline.holdout if experiment.baseline else 0
+        self._holdout = experiment.holdout_share
         self._has_catalogue = bool(experiment.catalogue)
         self._decimals = CATALOGUE_DECIMALS if experiment.catalogue else DECIMALS
 

@@ -174,9 +174,8 @@ def _checked_join(
 
 def _holdout_share(store: Store, covered: Sequence[Join]) -> float:
     """Return the holdout's share in the file, as it was when the window was first joined."""
-    baseline = store.experiment.baseline
     recorded = (join.holdout_share for join in covered if join.rows and join.holdout_share is not None)
-    return next(recorded, baseline.holdout if baseline else 0)
+    return next(recorded, store.experiment.holdout_share)
 
 
 def summarise(joins: Sequence[Joined]) -> dict[str, Any]:

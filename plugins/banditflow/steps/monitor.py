@@ -1,4 +1,4 @@
-"""Judge the experiment, tell someone what has changed, and help it recover."""
+"""The monitor step: check the condition, send alerts, act on alarms, and update the lift."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -6,10 +6,11 @@ from datetime import datetime
 from banditflow.backends.runner import Runner
 from banditflow.config.experiment import windows_of
 from banditflow.messages.message import Message
-from banditflow.monitoring.alerts import Receivers, announce, post_to_webhook
+from banditflow.monitoring.alerts import Receivers, announce
 from banditflow.monitoring.change_detection import exploring_share
 from banditflow.monitoring.condition import Condition, check_condition
 from banditflow.monitoring.lift.measure import update_lift
+from banditflow.monitoring.webhook import post_to_webhook
 from banditflow.steps import deploy
 from banditflow.steps.rollback import NotLiveError
 from banditflow.store.ledger.actors import Actor
@@ -29,7 +30,7 @@ def run(
     may_deploy: bool = True,
     live_checks: bool = True,
 ) -> Condition:
-    """Check the condition, send alerts, and if `may_deploy`, answer alarms and explore after a fall."""
+    """Check the condition, send alerts, and if `may_deploy`, act on alarms and explore after a fall."""
     runner, settings = runner or Runner(store), store.experiment.monitor
     condition, receivers = check_condition(store, live_checks=live_checks), dict(receivers or {})
     for line in condition.lines():

@@ -131,14 +131,14 @@ def assess(comparer: Comparer, serving: Serving) -> Assessment:
     backtest = None
     if basis == "refit" and not inputs.barred:
         backtest = comparer.backtest(serving, inputs.backtested)
-        basis = "refit" if backtest and not backtest.objection else "backtest"
+        basis = "refit" if backtest and not backtest.failure else "backtest"
     # Variation between windows only widens the interval, so a refit that passes without it needs none.
     skips_variation = basis == "refit" and not inputs.guardrails and not serving.canary
     result = comparer.candidate(serving, inputs.guardrails, with_variation=not skips_variation)
     if skips_variation and isinstance(result, Judgement) and result.verdict == "reject":
         result = comparer.candidate(serving, inputs.guardrails)
     judgement = result if isinstance(result, Judgement) else None
-    is_behind = backtest and (backtest.objection or (judgement and judgement.verdict == "reject"))
+    is_behind = backtest and (backtest.failure or (judgement and judgement.verdict == "reject"))
     is_safe = not inputs.guardrails or (judgement and not judgement.is_suspect and not judgement.is_broken)
     if is_behind and is_safe and _leads_now(comparer, serving):
         return Assessment("refit", None, [Message.of("refit_leads_now")], backtest)
@@ -207,7 +207,7 @@ def _kind_of_candidate(basis: Basis | None, backtest: Backtest | None, *, reject
         return [Message.of(f"needs_proof_{basis}")]
     if not backtest:
         return [Message.of("backtest_impossible")]
-    return [Message.of(f"backtest_{backtest.objection}", loss=backtest.loss, rows=backtest.rows)]
+    return [Message.of(f"backtest_{backtest.failure}", loss=backtest.loss, rows=backtest.rows)]
 
 
 def _outcome_by_evidence(inputs: GateInputs, assessment: Assessment, serving: Serving) -> CandidateOutcome:

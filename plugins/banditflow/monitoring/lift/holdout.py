@@ -14,16 +14,16 @@ from banditflow.monitoring.lift.sums import Terms
 from banditflow.monitoring.lift.window_rows import WindowRows
 from banditflow.storage.digests import holdout_numbers
 
-MAX_KNOWN_UNITS = 1_000_000  # beyond that, a sample of the units is remembered
+MAX_KNOWN_UNITS = 1_000_000  # beyond that, only a sample of the units is remembered
 CHECKED_UNITS = 50_000  # of a window, to find its share
-MISMATCH = math.log(100_000)  # a count that is so much less likely than at its own share is no chance
+MISMATCH_LOG_RATIO = math.log(100_000)  # of likelihoods, beyond which a count contradicts a share
 KNOWN_UNITS = pa.schema(
     {"unit_id": pa.string(), "draw": pa.float64(), "first_ms": pa.int64(), "last_ms": pa.int64()}
 )
 
 
 class ShareCheck(BaseModel):
-    """How many units were in the holdout when they first came, and how many should have been.
+    """The check for a sample ratio mismatch: how many new units were in the holdout, and were expected.
 
     Later visits do not count, since an action may bring units back.
     """
@@ -41,7 +41,10 @@ class ShareCheck(BaseModel):
 
     @property
     def fails(self) -> bool:
-        return bool(self.units) and _surprise(self.held, self.units, self.expected / self.units) > MISMATCH
+        return (
+            bool(self.units)
+            and _log_likelihood_ratio(self.held, self.units, self.expected / self.units) > MISMATCH_LOG_RATIO
+        )
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,8 @@ class Share(BaseModel):
     """The holdout's share in a window."""
 
     value: float
-    is_ours: bool = False  # the server's own draw chose the units
-    fits: bool = True  # if not, the window has no one share, or not the one that it should have
+    is_ours: bool = False  # the units are those that the server's hash of unit_id picks
+    fits: bool = True  # False if the share changed within the window, or is not the expected one
 
 
 def share_in(
@@ -116,22 +119,31 @@ def share_in(
     low, high = numbers[held].max(initial=-1), numbers[~held].min(initial=1)
     count, total = int(units.held.sum()), len(units.held)
     beyond_chance = math.comb(min(len(held), 100), min(int(held.sum()), int((~held).sum()), 10)) > 1e6
-    was_ours = bool(before and before.is_ours)
+    was_drawn_by_server = bool(before and before.is_ours)
     if low < high and not units.is_mixed:
         fitting = [share for share in candidates if low < share <= high]
-        if fitting and (was_ours or beyond_chance):
+        if fitting and (was_drawn_by_server or beyond_chance):
             return Share(value=configured if configured in fitting else fitting[0], is_ours=True)
         if beyond_chance:
             return Share(value=_roundest(low, high), is_ours=True)
-    if was_ours or units.is_mixed:  # the share changed within the window
-        return Share(value=configured, is_ours=was_ours, fits=False)
+    if was_drawn_by_server or units.is_mixed:  # the share changed within the window
+        return Share(value=configured, is_ours=was_drawn_by_server, fits=False)
     if not count and not (before and before.value):
         return Share(value=0)  # the holdout had not begun
     share = configured
-    if before and _surprise(count, total, configured) - _surprise(count, total, before.value) > MISMATCH:
+    if (
+        before
+        and _log_likelihood_ratio(count, total, configured)
+        - _log_likelihood_ratio(count, total, before.value)
+        > MISMATCH_LOG_RATIO
+    ):
         share = before.value
-    new_are_off = _surprise(int(units.held[is_new].sum()), int(is_new.sum()), share) > MISMATCH
-    still_off = bool(before and not before.fits) and _surprise(count, total, share) > MISMATCH
+    new_are_off = (
+        _log_likelihood_ratio(int(units.held[is_new].sum()), int(is_new.sum()), share) > MISMATCH_LOG_RATIO
+    )
+    still_off = (
+        bool(before and not before.fits) and _log_likelihood_ratio(count, total, share) > MISMATCH_LOG_RATIO
+    )
     return Share(value=share, fits=not (new_are_off or still_off))
 
 
@@ -144,7 +156,7 @@ def terms_of(rows: WindowRows, units: WindowUnits, is_new: Mask, share: float) -
         held=held,
         contrast=1 - held / share,
         covariates=rows.covariates(units.first_rows[is_new], units.rewards[is_new]),
-        mirror=(1 - held) / share**0.5,
+        null_contrast=(1 - held) / share**0.5,
         square=zeros + 1 / share,
         unsupported=zeros,
         variance=zeros,
@@ -152,8 +164,8 @@ def terms_of(rows: WindowRows, units: WindowUnits, is_new: Mask, share: float) -
     )
 
 
-def _surprise(held: int, units: int, share: float) -> float:
-    """Return the log of how much likelier this count is at its own share than at `share`."""
+def _log_likelihood_ratio(held: int, units: int, share: float) -> float:
+    """Return the log of how much likelier this count is at the observed share than at `share`."""
     sides = ((held, share), (units - held, 1 - share))
     return sum(count * math.log(count / units / max(chance, 1e-300)) for count, chance in sides if count)
 

@@ -5,16 +5,15 @@ import logging
 from pydantic import BaseModel
 
 from banditflow.errors import ConfigError, DataError
-from banditflow.monitoring.lift.result import Lift, lift_of
-from banditflow.monitoring.lift.stored import FOLDER, StoredTallies, read
-from banditflow.monitoring.lift.tally import (
-    Tallier,
-    Tally,
+from banditflow.monitoring.lift.accumulate import (
+    Accumulator,
+    CumulativeSums,
     against_of,
-    configured_share,
     settings_key,
     windows_in,
 )
+from banditflow.monitoring.lift.result import Lift, lift_of
+from banditflow.monitoring.lift.stored import FOLDER, StoredSums, read
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.ledger.state import State
@@ -32,15 +31,15 @@ class _Latest(BaseModel):
 
 
 def lift_so_far(store: Store, state: State) -> Lift:
-    """Return the lift over the experiment's whole life. If a run has stored it, this reads one file."""
-    return _latest(store, state) or _whole_life(store, state, save=False)
+    """Return the lift since the experiment began. If a run has stored it, this reads one file."""
+    return _latest(store, state) or _all_time_lift(store, state, save=False)
 
 
 def update_lift(store: Store) -> None:
     """Add the windows that are new to the stored sums, and delete what erasure or retention has outdated."""
     if (state := store.ledger.state()).timeline and not _latest(store, state):
         try:
-            latest = _Latest(key=_key(store, state), lift=_whole_life(store, state, save=True))
+            latest = _Latest(key=_key(store, state), lift=_all_time_lift(store, state, save=True))
         except DataError as error:  # `status` and the page show it too, and the run has other work
             log.warning("The lift cannot be brought up to date: %s", error)
         else:
@@ -52,39 +51,39 @@ def measure_lift(store: Store, by: str | None = None, span: Span = ALL_TIME) -> 
     state = store.ledger.state()
     if not by and span == ALL_TIME:
         return lift_so_far(store, state)
-    state = _whole(store, state)
+    state = _untrimmed(store, state)
     windows, left_out = windows_in(store.experiment, state, span)
-    tally, units = Tally(), None
+    cumulative, units = CumulativeSums(), None
     if pruned := [window for window in windows if window.is_pruned]:  # only the store knows their units
-        before, units, _ = StoredTallies(store, state, pruned).resume()
-        tally = Tally(share=before.share, known_share=before.known_share)
-    tallier = Tallier(store, tally, units, span=span, by=by)
+        before, units, _ = StoredSums(store, state, pruned).resume()
+        cumulative = CumulativeSums(share=before.share, known_share=before.known_share)
+    accumulator = Accumulator(store, cumulative, units, span=span, by=by)
     for window in windows:
-        tallier.add(window)
-    if by and list(tally.segments) == ["null"]:
+        accumulator.add(window)
+    if by and list(cumulative.segments) == ["null"]:
         raise ConfigError(f"No decision has the feature {by!r}. Check its spelling; a nested one is a.b.")
-    return lift_of(against_of(store.experiment), tally, left_out, by)
+    return lift_of(against_of(store.experiment), cumulative, left_out, by)
 
 
-def _whole_life(store: Store, state: State, *, save: bool) -> Lift:
-    state = _whole(store, state)
+def _all_time_lift(store: Store, state: State, *, save: bool) -> Lift:
+    state = _untrimmed(store, state)
     windows, left_out = windows_in(store.experiment, state, ALL_TIME)
-    stored = StoredTallies(store, state, windows)
-    tally, units, remaining = stored.resume()
-    tallier = Tallier(store, tally, units)
+    stored = StoredSums(store, state, windows)
+    cumulative, units, remaining = stored.resume()
+    accumulator = Accumulator(store, cumulative, units)
     try:
         for window in remaining:
-            tallier.add(window)
+            accumulator.add(window)
             if save:
-                stored.save(window, tally)
+                stored.save(window, cumulative)
     finally:  # erasure and retention must not wait for a damaged join
         if save:
-            stored.save_units(tallier)
+            stored.save_units(accumulator)
             stored.delete_unneeded()
-    return lift_of(against_of(store.experiment), tally, left_out)
+    return lift_of(against_of(store.experiment), cumulative, left_out)
 
 
-def _whole(store: Store, state: State) -> State:
+def _untrimmed(store: Store, state: State) -> State:
     return state if state.trimmed_before == EPOCH else store.ledger.whole_state()
 
 
@@ -102,8 +101,11 @@ def _key(store: Store, state: State) -> str:
     return digest(
         [
             settings_key(store.experiment),
-            configured_share(store.experiment),
-            [(to_ms(part.start), part.join.id, part.join.failed_checks) for part in state.timeline],
+            store.experiment.holdout_share,
+            [
+                (to_ms(segment.start), segment.join.id, segment.join.failed_checks)
+                for segment in state.timeline
+            ],
             state.trimmed_since,
             [(to_ms(span.start), to_ms(span.end)) for span in state.excluded],
             [erasure.as_of for erasure in state.erasures.values()],

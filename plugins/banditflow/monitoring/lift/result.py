@@ -7,14 +7,14 @@ from pydantic import BaseModel, Field
 
 from banditflow.evaluation.estimators import Z_95, Interval
 from banditflow.formatting import format_number, html_table, pluralize, text_table
+from banditflow.monitoring.lift.accumulate import Against, CumulativeSums, Reason
 from banditflow.monitoring.lift.holdout import ShareCheck
 from banditflow.monitoring.lift.sums import MIN_UNITS, Sums
-from banditflow.monitoring.lift.tally import Against, Reason, Tally
 from banditflow.times import Span
 
 ADVISED_HOLDOUT = 0.1
 Unknown = Literal["no_windows", "no_holdout", "wrong_share", "few_units", "few_rewards", "thin", "unreadable"]
-_RIVALS = {"holdout": "the holdout", "uniform": "choosing uniformly"}
+_COMPARISONS = {"holdout": "the holdout", "uniform": "choosing uniformly"}
 _LEFT_OUT: dict[Reason, str] = {
     "held_back": "held back",
     "excluded": "excluded",
@@ -103,7 +103,7 @@ class Lift(BaseModel):
             return f"The lift is not known: {_UNKNOWN[self.unknown or 'no_windows']}"
         if is_all_uniform(self):
             return "There is no lift yet: every decision so far was a uniform choice."
-        return f"Lift over {_RIVALS[self.against]}: {self.total.text(signed=True)}."
+        return f"Lift over {_COMPARISONS[self.against]}: {self.total.text(signed=True)}."
 
     def _details(self) -> list[str]:
         if not (self.others and (gain := self.per_decision)) or is_all_uniform(self):
@@ -142,26 +142,30 @@ class Lift(BaseModel):
         return [*notes, *([f"Not counted: {'; '.join(left_out)}."] if left_out else [])]
 
 
-def lift_of(against: Against, tally: Tally, left_out: Counter[Reason], by: str | None = None) -> Lift:
-    """Work out the lift of a tally. `left_out` counts the windows that the tally never saw."""
+def lift_of(
+    against: Against, cumulative: CumulativeSums, left_out: Counter[Reason], by: str | None = None
+) -> Lift:
+    """Work out the lift. `left_out` counts the windows that were never added to `cumulative`."""
 
     def interval(sums: Sums) -> Interval | None:
-        return None if _why_unknown(against, tally, sums) else sums.interval()
+        return None if _why_unknown(against, cumulative, sums) else sums.interval()
 
-    sums, held = tally.sums, tally.sums.held_decisions
+    sums, held = cumulative.sums, cumulative.sums.held_decisions
     return Lift(
         against=against,
         total=interval(sums),
-        segments={value: interval(tally.segments[value]) for value in sorted(tally.segments, key=_order)},
+        segments={
+            value: interval(cumulative.segments[value]) for value in sorted(cumulative.segments, key=_order)
+        },
         by=by,
         others=_side(sums.decisions, sums.reward),
         holdout=_side(held, sums.held_reward),
-        span=tally.span,
-        windows=tally.windows,
-        left_out=left_out + tally.left_out,
-        without_unit=tally.without_unit,
-        share_check=tally.check if against == "holdout" else None,
-        unknown=_why_unknown(against, tally, sums),
+        span=cumulative.span,
+        windows=cumulative.windows,
+        left_out=left_out + cumulative.left_out,
+        without_unit=cumulative.without_unit,
+        share_check=cumulative.check if against == "holdout" else None,
+        unknown=_why_unknown(against, cumulative, sums),
         holdout_margin=_holdout_margin(sums) if against == "uniform" and sums.decisions else None,
     )
 
@@ -187,10 +191,10 @@ def segment_table(lift: Lift) -> tuple[list[str], list[tuple[str, ...]]]:
     return [lift.by or "", "Reward gained", "Low", "High"], rows
 
 
-def _why_unknown(against: Against, tally: Tally, sums: Sums) -> Unknown | None:
+def _why_unknown(against: Against, cumulative: CumulativeSums, sums: Sums) -> Unknown | None:
     if not sums.all_decisions:
         reasons: tuple[Literal["wrong_share", "no_holdout"], ...] = ("wrong_share", "no_holdout")
-        return next((reason for reason in reasons if tally.left_out[reason]), "no_windows")
+        return next((reason for reason in reasons if cumulative.left_out[reason]), "no_windows")
     if against == "uniform":
         if not sums.by_bucket.any() and not sums.variance and sums.covers_uniform:
             return None
@@ -198,7 +202,7 @@ def _why_unknown(against: Against, tally: Tally, sums: Sums) -> Unknown | None:
             not sums.has_enough_rewards and sums.effective_share < ADVISED_HOLDOUT
         ):
             return "thin"
-    elif tally.check.fails:
+    elif cumulative.check.fails:
         return "wrong_share"
     elif not sums.has_enough_units:
         return "few_units" if sums.held_decisions else "no_holdout"

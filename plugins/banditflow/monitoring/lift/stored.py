@@ -12,8 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel, ValidationError
 
+from banditflow.monitoring.lift.accumulate import (
+    Accumulator,
+    CumulativeSums,
+    Window,
+    against_of,
+    settings_key,
+)
 from banditflow.monitoring.lift.holdout import KNOWN_UNITS
-from banditflow.monitoring.lift.tally import Tallier, Tally, Window, against_of, settings_key
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.storage.parquet import damage_as_invalid
@@ -26,8 +32,8 @@ FOLDER = "lift"
 _Stored = TypeVar("_Stored", bound=BaseModel)
 
 
-class StoredTallies:
-    """The tally up to each window, and the units that a holdout has seen."""
+class StoredSums:
+    """The cumulative sums up to each window, and the units that a holdout has seen."""
 
     def __init__(self, store: Store, state: State, windows: list[Window]) -> None:
         self._store, self._windows, self._pruned_ms = store, windows, to_ms(state.pruned_before)
@@ -36,24 +42,24 @@ class StoredTallies:
         self._erasures = digest([erasure.as_of for erasure in state.erasures.values()])
         self._prefix = f"{settings_key(store.experiment)}."
         self._names = {entry.location.name for entry in self._folder.entries()}
-        self._saved_ms = 0  # the end of the newest tally that was resumed or saved
+        self._saved_ms = 0  # the end of the newest window whose sums were resumed or saved
         self._by_key = {
             name.removeprefix(self._prefix).partition("-")[0]: name for name in sorted(self._names)
         }
 
-    def resume(self) -> tuple[Tally, pa.Table, list[Window]]:
-        """Return the newest tally that still holds, the units known by then, and the windows after it."""
+    def resume(self) -> tuple[CumulativeSums, pa.Table, list[Window]]:
+        """Return the newest sums that still hold, the units known by then, and the windows after it."""
         units, until_ms = self._units()
         for count in range(len(self._windows), 0, -1):
             window = self._windows[count - 1]
-            end_ms = to_ms(window.part.end)
+            end_ms = to_ms(window.row_range.end)
             name = self._name_of(window) if window.is_pruned or end_ms <= until_ms else None
-            if name and (tally := read(Tally, self._folder / name)):
-                tally.known_share *= end_ms <= until_ms  # without the units, none is known to be new
+            if name and (cumulative := read(CumulativeSums, self._folder / name)):
+                cumulative.known_share *= end_ms <= until_ms  # without the units, none is known to be new
                 self._saved_ms = end_ms
-                return tally, units.filter(pc.field("first_ms") < end_ms), self._windows[count:]
+                return cumulative, units.filter(pc.field("first_ms") < end_ms), self._windows[count:]
         is_whole = not any(window.is_pruned and window.holdout for window in self._windows)
-        return Tally(known_share=float(is_whole)), KNOWN_UNITS.empty_table(), self._windows
+        return CumulativeSums(known_share=float(is_whole)), KNOWN_UNITS.empty_table(), self._windows
 
     def _units(self) -> tuple[pa.Table, float]:
         """Return the known units, and the time until which they are known."""
@@ -67,25 +73,25 @@ class StoredTallies:
                     return table.cast(KNOWN_UNITS), int(metadata[b"until_ms"])
         return KNOWN_UNITS.empty_table(), 0
 
-    def save(self, window: Window, tally: Tally) -> None:
-        """Store the tally up to a window."""
-        self._saved_ms = to_ms(window.part.end)
+    def save(self, window: Window, cumulative: CumulativeSums) -> None:
+        """Store the sums up to a window."""
+        self._saved_ms = to_ms(window.row_range.end)
         self._by_key[window.key] = name = self._current_name(window)
-        (self._folder / name).replace(tally.model_dump_json().encode(), under=self._store.root)
+        (self._folder / name).replace(cumulative.model_dump_json().encode(), under=self._store.root)
         self._names.add(name)
 
-    def save_units(self, tallier: Tallier) -> None:
+    def save_units(self, accumulator: Accumulator) -> None:
         """Store the known units, without those that have not come since the oldest window that is kept."""
         if against_of(self._store.experiment) == "uniform" or not self._windows:
             return self._units_file.remove() if self._units_file.exists() else None
-        table = tallier.known.table.filter(pc.field("last_ms") > self._pruned_ms)
+        table = accumulator.known.table.filter(pc.field("last_ms") > self._pruned_ms)
         metadata = {"until_ms": str(self._saved_ms), "settings": self._prefix}
         sink = pa.BufferOutputStream()
         pq.write_table(table.replace_schema_metadata(metadata), sink, compression="zstd")
         return self._units_file.replace(bytes(sink.getvalue()), under=self._store.root)
 
     def delete_unneeded(self) -> None:
-        """Delete the tallies that no longer hold, and of the pruned windows all but the last."""
+        """Delete the sums that no longer hold, and of the pruned windows all but the last."""
         kept = [window for window in self._windows if not window.is_pruned]
         last_pruned = [window for window in self._windows if window.is_pruned][-1:]
         for name in self._names - set(map(self._name_of, last_pruned + kept)):

@@ -39,15 +39,17 @@ class Terms:
     held: Floats  # 1 in the holdout
     contrast: Floats  # 1 less its weight, which is 0 on average
     covariates: Floats  # (3, decisions); 0 where the draw was made at an earlier decision of the unit
-    mirror: Floats  # a contrast that gives the holdout's variance from the units outside it
-    square: Floats  # the expected square of its weight
+    null_contrast: Floats  # gives the variance if the holdout's rewards were like those outside it
+    square: Floats  # the expected square of its importance weight
     unsupported: Floats  # the probability that the comparison gives to actions that the logs could not take
     variance: Floats  # what it is expected to add to the variance, for the uniform comparison
     count: float = 1  # how many decisions each stands for
 
     def take(self, rows: Indices) -> "Terms":
         """Return the terms of these rows."""
-        arrays = {name: part[..., rows] for name, part in vars(self).items() if isinstance(part, np.ndarray)}
+        arrays = {
+            name: value[..., rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
         return Terms(**arrays, count=self.count)
 
 
@@ -55,7 +57,7 @@ class Sums(BaseModel):
     """All that an interval needs to know of some decisions. Sums add up over windows."""
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True)
-    by_bucket: _ByBucket = np.zeros(_SHAPE)  # by the contrast, and by its mirror
+    by_bucket: _ByBucket = np.zeros(_SHAPE)  # weighted by `Terms.contrast`, and by `Terms.null_contrast`
     decisions: float = 0  # outside the holdout
     reward: float = 0
     held_decisions: float = 0
@@ -75,7 +77,7 @@ class Sums(BaseModel):
         columns, held, others = [terms.reward, *terms.covariates], terms.held, 1 - terms.held
         by_bucket = [
             [np.bincount(terms.bucket, factor * column, BUCKETS) for column in columns]
-            for factor in (terms.contrast, terms.mirror)
+            for factor in (terms.contrast, terms.null_contrast)
         ]
         totals = {
             "decisions": others,
@@ -99,8 +101,8 @@ class Sums(BaseModel):
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(
             **{
-                name: mine | theirs if name.endswith("_buckets") else mine + theirs
-                for (name, mine), (_, theirs) in zip(self, other, strict=True)
+                name: left | right if name.endswith("_buckets") else left + right
+                for (name, left), (_, right) in zip(self, other, strict=True)
             }
         )
 
@@ -110,7 +112,7 @@ class Sums(BaseModel):
 
     @property
     def effective_share(self) -> float:
-        """The share of the decisions that the comparison's side is worth. For a holdout it is its share."""
+        """The comparison's effective sample size, as a share of all decisions. A holdout's is its share."""
         return self.all_decisions / self.squares
 
     @property
@@ -130,13 +132,13 @@ class Sums(BaseModel):
         return is_balanced and self.unsupported <= MAX_UNSUPPORTED * self.decisions
 
     def interval(self) -> Interval:
-        """Return the reward gained, less what the covariates show to be the luck of the draw.
+        """Return the reward gained, with a regression adjustment for the covariates.
 
         The variance is the largest of three. The jackknife's alone is too small when the few units of a
         holdout, or the few decisions that explored, happen to lack the large rewards.
         """
-        (total, jackknife, _), (_, _, mirrored) = map(_regression, self.by_bucket)
-        half_width = Z_95 * max(jackknife, mirrored, self.variance) ** 0.5
+        (total, jackknife, _), (_, _, null_variance) = map(_regression, self.by_bucket)
+        half_width = Z_95 * max(jackknife, null_variance, self.variance) ** 0.5
         return Interval(value=total, low=total - half_width, high=total + half_width)
 
 

@@ -42,7 +42,7 @@ def terms_of(rows: WindowRows) -> Terms:
         held=zeros,
         contrast=1 - weight,
         covariates=covariates,
-        mirror=zeros,
+        null_contrast=zeros,
         square=square,
         unsupported=rows.numbers("unsupported"),
         variance=noise * np.maximum(square - 1, 0),

@@ -41,9 +41,9 @@ class WindowRows:
         return np.asarray(self.numbers("draw") * 2**40 % BUCKETS, np.intp)
 
     def covariates(self, rows: Indices, targets: Floats) -> Floats:
-        """Return for these rows a 1, the mean of the targets, and how far the features move a target from it.
+        """Return three covariates for these rows: 1, the targets' mean, and what the features add to it.
 
-        Each half of the units is predicted from the other half, so that no prediction knows its own draw.
+        They are cross-fitted on two halves of the units, so that none depends on its row's random draw.
         """
         covariates = np.zeros((3, len(self.table)))
         covariates[0, rows] = 1
@@ -70,7 +70,7 @@ class WindowRows:
 
 def read_window(
     store: Store,
-    part: RowRange,
+    row_range: RowRange,
     rows: int,
     *,
     by: str | None,
@@ -87,7 +87,7 @@ def read_window(
     feature_bytes = MAX_PREDICTED_BYTES if with_features and rows <= MAX_PREDICTED_ROWS else -1
     columns = [*_COLUMNS, *more_columns, *(["observation"] if by or feature_bytes > 0 else [])]
     batches = []
-    for batch in scan(store, [part], columns, with_holdout=True):
+    for batch in scan(store, [row_range], columns, with_holdout=True):
         units = batch["unit_id"].cast(pa.string())
         numbers = draws(pc.coalesce(units, batch["event_id"].cast(pa.string())))
         table = batch.drop_columns(["event_id", "unit_id"]).append_column("unit_id", units)
@@ -104,7 +104,7 @@ def read_window(
 
 
 def draws(names: pa.ChunkedArray) -> Floats:
-    """Return for each name a number in [0, 1) that has nothing to do with the holdout."""
+    """Return for each name a hash in [0, 1), independent of the one that picks the holdout."""
     checksums = np.fromiter(map(zlib.crc32, names.cast(pa.binary()).to_pylist()), np.uint64, len(names))
     mixed = checksums * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)

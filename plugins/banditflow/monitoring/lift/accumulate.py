@@ -37,16 +37,16 @@ Reason = Literal["held_back", "excluded", "open_parts", "pruned", "wrong_share",
 class Window:
     """A stretch of joined time."""
 
-    part: RowRange
+    row_range: RowRange
     rows: int
     holdout: float  # the share in the experiment's file when it was joined
-    counts: bool  # if not, it only tells which units have come
+    is_counted: bool  # if not, it only tells which units have come
     is_pruned: bool
     key: str  # a hash of all that the sums up to here depend on
 
 
-class Tally(BaseModel):
-    """The sums of some windows."""
+class CumulativeSums(BaseModel):
+    """The sums of all windows up to some window."""
 
     sums: Sums = Sums()
     segments: dict[str, Sums] = Field(default_factory=dict)
@@ -61,12 +61,7 @@ class Tally(BaseModel):
 
 def against_of(experiment: Experiment) -> Against:
     """Return what the experiment is compared with."""
-    return "holdout" if configured_share(experiment) else "uniform"
-
-
-def configured_share(experiment: Experiment) -> float:
-    """Return the holdout's share in the experiment's file."""
-    return experiment.baseline.holdout if experiment.baseline else 0
+    return "holdout" if experiment.holdout_share else "uniform"
 
 
 def settings_key(experiment: Experiment) -> str:
@@ -82,24 +77,24 @@ def windows_in(experiment: Experiment, state: State, span: Span) -> tuple[list[W
     """
     known, key = KnownParts(experiment, state), settings_key(experiment)
     windows, left_out = list[Window](), Counter[Reason]()
-    for piece, reason in _pieces(state, span.end, known):
-        join, counts = piece.join, reason is None
+    for piece, reason in _stretches(state, span.end, known):
+        join, is_counted = piece.join, reason is None
         if reason:
             left_out[reason] += piece.overlaps(span)
             if against_of(experiment) == "uniform":
                 continue
-        share = configured_share(experiment) if join.holdout_share is None else join.holdout_share
-        weights = experiment.rewards.weights if counts else {}
-        of_parts = [join.metrics[name] for name in weights] if counts else None
+        share = experiment.holdout_share if join.holdout_share is None else join.holdout_share
+        weights = experiment.rewards.weights if is_counted else {}
+        of_parts = [join.metrics[name] for name in weights] if is_counted else None
         key = digest([key, to_ms(piece.start), to_ms(piece.end), join.rows_digest, of_parts, share])
-        part = source_of(piece).row_range().with_weights(weights)
-        windows.append(Window(part, join.rows, share, counts, join.end <= state.pruned_before, key))
-    while windows and not (windows[-1].counts or windows[-1].is_pruned):  # such as those with open parts
+        row_range = source_of(piece).row_range().with_weights(weights)
+        windows.append(Window(row_range, join.rows, share, is_counted, join.end <= state.pruned_before, key))
+    while windows and not (windows[-1].is_counted or windows[-1].is_pruned):  # such as those with open parts
         windows.pop()
     return windows, +left_out
 
 
-def _pieces(state: State, end: datetime, known: KnownParts) -> Iterator[tuple[Segment, Reason | None]]:
+def _stretches(state: State, end: datetime, known: KnownParts) -> Iterator[tuple[Segment, Reason | None]]:
     """Yield the joined stretches of time up to `end`, each with the reason why it does not count."""
     for segment in state.segments(Span(start=ALL_TIME.start, end=end)):
         join, whole = segment.join, segment.within(segment.start, end)
@@ -114,90 +109,96 @@ def _pieces(state: State, end: datetime, known: KnownParts) -> Iterator[tuple[Se
                     yield piece, None if known.is_complete(join.id) else "open_parts"
 
 
-class Tallier:
-    """Adds windows to a tally. Only decisions in `span` count, but earlier ones tell which units are new."""
+class Accumulator:
+    """Adds up windows. Only decisions in `span` count, but earlier ones tell which units are new."""
 
     def __init__(
         self,
         store: Store,
-        tally: Tally | None = None,
+        cumulative: CumulativeSums | None = None,
         units: pa.Table | None = None,
         *,
         span: Span = ALL_TIME,
         by: str | None = None,
     ) -> None:
-        self._store, self._span, self._by, self.tally = store, span, by, tally or Tally()
-        self.known = KnownUnits(KNOWN_UNITS.empty_table() if units is None else units, self.tally.known_share)
+        self._store, self._span, self._by, self.cumulative = store, span, by, cumulative or CumulativeSums()
+        self.known = KnownUnits(
+            KNOWN_UNITS.empty_table() if units is None else units, self.cumulative.known_share
+        )
 
     def add(self, window: Window) -> None:
-        """Add the window that follows those in the tally."""
-        if not window.counts:
+        """Add the window that follows those added so far."""
+        if not window.is_counted:
             self._remember_units(window)
         elif window.is_pruned:
             self._leave_out(window, "pruned")
         elif against_of(self._store.experiment) == "holdout":
             self._add_against_holdout(window)
-        elif window.part.overlaps(self._span):
+        elif window.row_range.overlaps(self._span):
             reduce = partial(uniform.with_weights, self._store.experiment)
             rows = self._read(window, more_columns=uniform.COLUMNS, reduce=reduce)
             self._count(window, rows, uniform.terms_of(rows))
-        self.tally.known_share = self.known.share
+        self.cumulative.known_share = self.known.share
 
     def _remember_units(self, window: Window) -> None:
         """Remember who came in a window that does not count, since its actions may bring them back."""
         if window.is_pruned:
             return
         try:
-            everyone = self._read(window)
+            all_rows = self._read(window)
         except DataError:  # a damaged join that was excluded: any unit may have come in it
             self.known.share = 0
             return
-        rows = replace(everyone, table=everyone.table.filter(HAS_UNIT))
-        has_begun = rows.numbers("holdout").any() or (self.tally.share and self.tally.share.value)
+        rows = replace(all_rows, table=all_rows.table.filter(HAS_UNIT))
+        has_begun = rows.numbers("holdout").any() or (self.cumulative.share and self.cumulative.share.value)
         if len(rows.table) and has_begun:
             self.known.share = min(self.known.share, rows.share)
-            self.known.add(units := WindowUnits.of(rows), self.known.new_among(units), to_ms(window.part.end))
+            self.known.add(
+                units := WindowUnits.of(rows), self.known.new_among(units), to_ms(window.row_range.end)
+            )
 
     def _add_against_holdout(self, window: Window) -> None:
-        tally, everyone = self.tally, self._read(window)
-        rows = replace(everyone, table=everyone.table.filter(HAS_UNIT))
-        if window.part.overlaps(self._span):
-            tally.without_unit += round((len(everyone.table) - len(rows.table)) / rows.share)
+        cumulative, all_rows = self.cumulative, self._read(window)
+        rows = replace(all_rows, table=all_rows.table.filter(HAS_UNIT))
+        if window.row_range.overlaps(self._span):
+            cumulative.without_unit += round((len(all_rows.table) - len(rows.table)) / rows.share)
         if not len(rows.table):
-            return self._leave_out(window, "no_holdout") if len(everyone.table) else None
+            return self._leave_out(window, "no_holdout") if len(all_rows.table) else None
         self.known.share = min(self.known.share, rows.share)
         is_new = self.known.new_among(units := WindowUnits.of(rows))
         name = self._store.experiment.name
-        tally.share = share = holdout.share_in(name, units, is_new, window.holdout, tally.share)
+        cumulative.share = share = holdout.share_in(name, units, is_new, window.holdout, cumulative.share)
         if share.fits and not share.value:
             return self._leave_out(window, "no_holdout")
-        self.known.add(units, is_new, to_ms(window.part.end))
+        self.known.add(units, is_new, to_ms(window.row_range.end))
         if not share.fits:
             return self._leave_out(window, "wrong_share")
-        if window.part.overlaps(self._span):
-            tally.check = tally.check.plus(units.held[is_new], share.value)
+        if window.row_range.overlaps(self._span):
+            cumulative.check = cumulative.check.plus(units.held[is_new], share.value)
             self._count(window, rows, holdout.terms_of(rows, units, is_new, share.value))
         return None
 
     def _read(self, window: Window, **options: object) -> WindowRows:
-        counts = window.counts and window.part.overlaps(self._span)
-        by = self._by if counts else None
-        return read_window(self._store, window.part, window.rows, by=by, with_features=counts, **options)  # type: ignore[arg-type]
+        is_counted = window.is_counted and window.row_range.overlaps(self._span)
+        by = self._by if is_counted else None
+        return read_window(
+            self._store, window.row_range, window.rows, by=by, with_features=is_counted, **options
+        )  # type: ignore[arg-type]
 
     def _leave_out(self, window: Window, reason: Reason) -> None:
-        if window.part.overlaps(self._span):
-            self.tally.left_out[reason] += 1
+        if window.row_range.overlaps(self._span):
+            self.cumulative.left_out[reason] += 1
 
     def _count(self, window: Window, rows: WindowRows, terms: Terms) -> None:
-        tally, counted = self.tally, window.part.within(self._span.start, self._span.end)
+        cumulative, counted = self.cumulative, window.row_range.within(self._span.start, self._span.end)
         wanted = np.flatnonzero(rows.numbers("time_ms") >= to_ms(self._span.start))
-        tally.sums += Sums.of(terms if len(wanted) == len(rows.table) else terms.take(wanted))
-        tally.span = Span(start=(tally.span or counted).start, end=counted.end)
-        tally.windows += 1
+        cumulative.sums += Sums.of(terms if len(wanted) == len(rows.table) else terms.take(wanted))
+        cumulative.span = Span(start=(cumulative.span or counted).start, end=counted.end)
+        cumulative.windows += 1
         if self._by:
             segments = rows.table["segment"].take(wanted)
             values = segments.unique()
-            if len({*tally.segments, *values.to_pylist()}) > MAX_SEGMENTS:
+            if len({*cumulative.segments, *values.to_pylist()}) > MAX_SEGMENTS:
                 raise ConfigError(
                     f"The feature {self._by!r} has over {MAX_SEGMENTS} values, which is too many to give "
                     "each a lift. Choose a feature with fewer, such as a region or a tier."
@@ -205,4 +206,4 @@ class Tallier:
             numbers = pc.index_in(segments, values).to_numpy()
             for number, value in enumerate(values.to_pylist()):
                 sums = Sums.of(terms.take(wanted[numbers == number]))
-                tally.segments[value] = tally.segments.get(value, Sums()) + sums
+                cumulative.segments[value] = cumulative.segments.get(value, Sums()) + sums

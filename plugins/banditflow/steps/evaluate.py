@@ -5,8 +5,6 @@ from typing import Any
 
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
-from banditflow.evaluation.estimators import Interval
-from banditflow.formatting import format_number
 from banditflow.jobs.evaluate.inputs import TrainingHistory
 from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
@@ -210,7 +208,7 @@ def figures(manifest: Manifest) -> list[str]:
             continue
         models = {judgement.model_id: judgement.estimates, judgement.rival: judgement.rival_estimates}
         for model_id, estimates in models.items():
-            reward = _with_interval(estimates["dr"])
+            reward = estimates["dr"].text(brief=True, digits=4)
             lines.append(f"Reward of {model_name(model_id)} on {judgement.comparison.rows:,} rows: {reward}")
     return lines
 
@@ -227,13 +225,6 @@ def newest_model(store: Store, state: State) -> Model:
             "has, or with other code. Train one with these, or name it to use it all the same."
         )
     return next((model for model in models if not barred(state, model)), models[0])
-
-
-def _with_interval(estimate: Interval) -> str:
-    value, low, high = (
-        format_number(part, digits=4) for part in (estimate.value, estimate.low, estimate.high)
-    )
-    return f"{value} ({low} to {high})"
 
 
 def _needed_parts(store: Store, state: State, models: Sequence[Model]) -> set[str]:

@@ -10,10 +10,9 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from banditflow.evaluation.backtest import MAX_WEIGHT, Backtest, Fall, Gain, Weighted
-from banditflow.evaluation.estimators import Floats
 from banditflow.evaluation.outliers import Range, winsorize
 from banditflow.evaluation.variance import clusters_of
-from banditflow.features.arrays import Indices
+from banditflow.features.arrays import Floats, Indices
 from banditflow.jobs.evaluate.judgement import unit_numbers
 from banditflow.learners.base import Contexts
 from banditflow.learners.items import SlateRules

@@ -102,6 +102,7 @@ def look(page, name):
             timeout=20_000,
         )
         assert page.evaluate(LEAST_CONTRAST) >= 4.5
+        page.evaluate("scrollTo(0, 0)")  # or a banner would lie in the middle of the picture
         screenshot(page, f"{name}-{view}", whole=True)
 
 

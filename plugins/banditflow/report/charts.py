@@ -78,10 +78,11 @@ def _reward(summary: ExperimentSummary) -> Figure:
                 }
             )
     marks_axis = {"domain": [0, 0.2], "visible": False, "range": [-1, len(_MARKERS)], "fixedrange": True}
-    margin = (windows[-1].end - windows[0].start) / 50
+    margin = (windows[-1].end - windows[0].start) / 20
     x_range = [show_clock(windows[0].start - margin), show_clock(windows[-1].end + margin)]
-    x_axis = {"anchor": "y2" if any(marks.values()) else "y", "range": x_range}
-    layout = {"yaxis": {"domain": [0.22, 1]}, "yaxis2": marks_axis, "xaxis": x_axis}
+    has_marks = any(marks.values())
+    x_axis = {"anchor": "y2" if has_marks else "y", "range": x_range}
+    layout = {"yaxis": {"domain": [0.22 if has_marks else 0, 1]}, "yaxis2": marks_axis, "xaxis": x_axis}
     return {"data": traces, "legend": legend, "layout": layout}
 
 

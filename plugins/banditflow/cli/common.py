@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from pydantic_core import to_json
-from rich import box
 from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 
 from banditflow.config.experiment import Experiment
 from banditflow.config.logs import parse_columns
@@ -37,6 +36,8 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Reason = Annotated[str, typer.Option(help="Why; kept in the ledger.", callback=_as_valid_utf8)]
 OPTIONS = "The command's options"  # how an error names them
 TIME_HELP = "ISO 8601 (in the experiment's timezone unless it says otherwise) or epoch seconds."
+Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
+End = Annotated[str | None, typer.Option(help="The first instant left out.")]
 
 
 def open_store(config: Path) -> "Store":
@@ -83,29 +84,15 @@ def answer(as_json: bool, content: dict[str, Any], *for_people: RenderableType) 
         console().print(for_terminal(part) if is_text else part, soft_wrap=is_text)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
-    """Return a table with a rule under its headings."""
-    result = Table(
-        *map(escape_controls, headings),
-        title=title and escape_controls(title),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Collection[int] = ()) -> Table:
+    """Return a table without rules or margins. The columns in `figures` are aligned right."""
+    columns = (
+        Column(escape_controls(heading), overflow="fold", justify="right" if index in figures else "left")
+        for index, heading in enumerate(headings)
     )
-    for column in result.columns:
-        column.overflow = "fold"
+    result = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         result.add_row(*("" if cell is None else for_terminal(cell) for cell in row))
-    return result
-
-
-def listing(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], figures: Collection[int] = ()
-) -> Table:
-    """Return a table without rules or margins. The columns in `figures` are aligned right."""
-    result = table(headings, rows)
-    result.box, result.pad_edge = None, False
-    for column in figures:
-        result.columns[column].justify = "right"
     return result
 
 

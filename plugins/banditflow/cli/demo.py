@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from rich.console import RenderableType
 
 from banditflow.cli.charts import curve
-from banditflow.cli.common import Json, answer, listing, progress
+from banditflow.cli.common import Json, answer, progress, table
 from banditflow.config.experiment import Experiment
 from banditflow.config.section import explain
 from banditflow.errors import ConfigError
@@ -187,7 +187,7 @@ def _by_window(outcomes: list["WindowOutcome"]) -> Iterator[RenderableType]:
     ]
     if len(rows) > 2 * AT_EACH_END + 1:
         rows[AT_EACH_END:-AT_EACH_END] = [("...", "", "")]
-    yield from ("", listing(["Window", "Reward", "What happened then"], rows, (0, 1)), "")
+    yield from ("", table(["Window", "Reward", "What happened then"], rows, (0, 1)), "")
 
 
 def _quoted_short_path(path: Path) -> str:

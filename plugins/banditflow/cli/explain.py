@@ -126,4 +126,5 @@ def _show_model(result: dict[str, Any]) -> Iterator[RenderableType]:
     for audience in result["audiences"]:
         actions = ", ".join(f"{name} {share:.0%}" for name, share in audience["actions"].items())
         audiences.append((audience["who"], f"{audience['share']:.0%}", actions))
+    yield ""
     yield table(["Segment", "Share", "Actions"], audiences)

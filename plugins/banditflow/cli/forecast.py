@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, answer, listing, open_store, progress
+from banditflow.cli.common import ConfigPath, Json, answer, open_store, progress, table
 
 
 def forecast(
@@ -28,5 +28,5 @@ def forecast(
         (number, f"{reward.value:z,.{decimals}f}", *(f"{end:+z,.{decimals}f}" for _, end in gain))
         for number, (reward, gain) in enumerate(zip(result.rewards, result.gains, strict=True), 1)
     ]
-    table = listing(["Window", "Mean reward", "Gain", "Low", "High"], rows, range(5))
-    answer(as_json, result.as_json(), *([table] if result.has_effect else []), *result.sentences())
+    gains = table(["Window", "Mean reward", "Gain", "Low", "High"], rows, range(5))
+    answer(as_json, result.as_json(), *([gains] if result.has_effect else []), *result.sentences())

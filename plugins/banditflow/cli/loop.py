@@ -12,10 +12,11 @@ from rich.console import RenderableType
 
 from banditflow.cli.common import (
     OPTIONS,
-    TIME_HELP,
     ConfigPath,
+    End,
     Json,
     Reason,
+    Start,
     answer,
     flag,
     local_runner,
@@ -31,8 +32,6 @@ from banditflow.formatting import format_number
 from banditflow.steps.options import JoinArguments, TrainArguments
 from banditflow.times import show_time
 
-Start = Annotated[str | None, typer.Option(help=TIME_HELP)]
-End = Annotated[str | None, typer.Option(help="The first instant left out.")]
 ModelId = Annotated[str | None, model_option("By default, the newest model.")]
 Ignore = Annotated[
     list[str] | None,
@@ -199,7 +198,8 @@ def _render_cycles(latest: list[dict[str, Any]], sentences: dict[str, str]) -> I
             )
             for trial in cycle_trials
         ]
-        yield table(("Trial", "State", "Iter.", "Reward", "Best", "Mean", "Fails"), rows, cycle)
+        yield cycle
+        yield table(("Trial", "State", "Iter.", "Reward", "Best", "Mean", "Fails"), rows)
         yield from (
             f"{trial['label']}: {trial['error']}" for trial in cycle_trials if trial["state"] == "error"
         )

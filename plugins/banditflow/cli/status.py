@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import TIME_HELP, ConfigPath, Json, answer, listing, local_runner, open_store
+from banditflow.cli.common import ConfigPath, End, Json, Start, answer, local_runner, open_store, table
 from banditflow.times import parse_span
 
 CheckFlag = Annotated[bool, typer.Option("--check", help="Exit with 1 on an alarm.")]
@@ -45,8 +45,8 @@ def lift(
     by: Annotated[
         str | None, typer.Option(metavar="FIELD", help="Also give it for each value of this feature.")
     ] = None,
-    start: Annotated[str | None, typer.Option(help=TIME_HELP)] = None,
-    end: Annotated[str | None, typer.Option(help=TIME_HELP)] = None,
+    start: Start = None,
+    end: End = None,
     as_json: Json = False,
 ) -> None:
     """Show what the experiment has earned beyond its holdout, or else beyond uniform choices."""
@@ -55,7 +55,7 @@ def lift(
 
     store = open_store(config)
     measured = measure_lift(store, by, parse_span(start, end, store.experiment.timezone))
-    segments = [listing(*result.segment_table(measured), (1, 2, 3))] if measured.segments else []
+    segments = [table(*result.segment_table(measured), (1, 2, 3))] if measured.segments else []
     answer(as_json, result.as_json(measured), measured.sentence, *segments)
 
 

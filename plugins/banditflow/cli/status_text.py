@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rich.console import RenderableType
 
-from banditflow.cli.common import console, listing
+from banditflow.cli.common import console, table
 from banditflow.evaluation.rulings import headline_of
 from banditflow.formatting import format_number, pluralize
 from banditflow.messages.message import model_name
@@ -34,11 +34,11 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
     yield from _data_notes(summary)
     if rows := [_window_row(summary, window) for window in summary.windows[-WINDOWS:]]:
         yield ""
-        yield listing(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3))
+        yield table(["Window until", "Decisions", "With a reward", "Mean reward", ""], rows, (1, 2, 3))
     if events := sorted(_events(summary), key=lambda event: event[0])[-EVENTS:]:
         lines = [(_minute(at), _truncate(state.numbered(what), len(_minute(at)) + 2)) for at, what in events]
         yield ""
-        yield listing(["When", "What happened"], lines)
+        yield table(["When", "What happened"], lines)
 
 
 def _served(summary: ExperimentSummary) -> Iterator[str]:

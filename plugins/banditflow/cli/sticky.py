@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from banditflow.cli.common import ConfigPath, Json, answer, listing, open_store
+from banditflow.cli.common import ConfigPath, Json, answer, open_store, table
 from banditflow.cli.retention import DryRun, FurtherUnits, Units, UnitsFile, named_units
 from banditflow.formatting import pluralize
 from banditflow.times import show_time
@@ -29,7 +29,7 @@ def assignments(
     ]
     headings = ("Unit", "Action", "Decision", "Held until")
     summary = f"Actions are held by {len(held):,} of {pluralize(len(ids), 'unit')}."
-    answer(as_json, {"assignments": held}, *([listing(headings, rows)] if held else []), summary)
+    answer(as_json, {"assignments": held}, *([table(headings, rows)] if held else []), summary)
 
 
 def release(

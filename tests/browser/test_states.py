@@ -156,7 +156,7 @@ def test_the_list_agrees_with_the_pages_and_with_status(site, expect):
             expect(line_of(page, state.__name__).locator("span.bad")).to_contain_text(error)
     expect(line_of(page, "approval")).to_contain_text("Waiting for approval")
     expect(line_of(page, "losing_to_the_holdout")).to_contain_text(re.compile(r"-\d+ .* over the holdout"))
-    expect(line_of(page, "lost_rows")).to_contain_text("a join cannot be read")
+    expect(line_of(page, "lost_rows")).to_contain_text("not known")
 
 
 def test_a_proposal_links_to_its_question_and_then_says_who_answered(site, expect):

@@ -72,7 +72,7 @@ def test_the_list_shows_what_is_live_and_the_worst_finding(rig, tmp_path):
     entries.sort(key=lambda entry: entry.rank)
     assert [entry.condition for entry in entries] == ["alarm", "unknown", "waiting"]
     html = overview(entries, rig.clock.time)
-    assert re.findall(r'"Live">(.*)</td>', html) == ["#1, frozen", "", "the baseline rule"]
+    assert re.findall(r'"Live">(.*)</td>', html) == ["#1 (frozen)", "", "the baseline rule"]
     assert summary.condition.findings[0].sentence in unescape(html) and NASTY not in html
 
 

@@ -10,11 +10,11 @@ from banditflow.cli.common import (
     Features,
     Json,
     answer,
-    columns_of,
     describe_unused_columns,
-    names_of,
+    locate_argument,
     open_store,
-    place,
+    parse_column_flags,
+    split_names,
 )
 from banditflow.schema import MAX_SLOTS
 
@@ -44,10 +44,10 @@ def decide(
 
     load_for_deciding(config)
     store = open_store(config)
-    source, target = place(store, contexts, "CONTEXTS"), place(store, output, "OUTPUT")
-    mapping = columns_of(columns, parse_batch_columns)
+    source, target = locate_argument(store, contexts, "CONTEXTS"), locate_argument(store, output, "OUTPUT")
+    mapping = parse_column_flags(columns, parse_batch_columns)
     report = decide_table(
-        store, source, target, name=batch, columns=mapping, features=names_of(features), slots=slots
+        store, source, target, name=batch, columns=mapping, features=split_names(features), slots=slots
     )
     summary = f"{report['rows']:,} rows are decided, and written to {report['output']}."
     if report["repeated"]:

@@ -117,12 +117,12 @@ Features = Annotated[
 ]
 
 
-def place(store: "Store", location: str, name: str) -> "Location":
+def locate_argument(store: "Store", location: str, name: str) -> "Location":
     """Return the location that a user gave as the argument `name`."""
     return store.locate(parse_location(location, Path.cwd(), name))
 
 
-def columns_of(
+def parse_column_flags(
     flags: list[str] | None, parse: Callable[[Mapping[str, str], str], dict[str, str]] = parse_columns
 ) -> dict[str, str]:
     """Read the values of `--column FIELD=NAME`."""
@@ -132,7 +132,7 @@ def columns_of(
     return parse({field.strip(): name.strip() for field, name in pairs}, "--column")
 
 
-def names_of(flags: list[str] | None) -> list[str]:
+def split_names(flags: list[str] | None) -> list[str]:
     """Read the values of an option that takes names with commas between them."""
     return [name.strip() for names in flags or () for name in names.split(",") if name.strip()]
 

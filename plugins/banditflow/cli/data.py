@@ -12,12 +12,12 @@ from banditflow.cli.common import (
     Features,
     Json,
     answer,
-    columns_of,
     describe_unused_columns,
+    locate_argument,
     model_option,
-    names_of,
     open_store,
-    place,
+    parse_column_flags,
+    split_names,
 )
 from banditflow.config.section import parse_location
 from banditflow.errors import ConfigError
@@ -65,9 +65,13 @@ def import_(
         answer(as_json, {"removed": removed}, f"Later models are built without {', '.join(removed)}.")
         return
     shares = None if probability is None else parse_probability(probability)
-    options = history.Options(columns_of(columns), names_of(features), without_probabilities, shares)
+    options = history.Options(
+        parse_column_flags(columns), split_names(features), without_probabilities, shares
+    )
     tables = [
-        parts for name in files for parts in manifests.tables_of(place(store, name, "FILE"), store.locate)
+        parts
+        for name in files
+        for parts in manifests.tables_of(locate_argument(store, name, "FILE"), store.locate)
     ]
     archives = [parts.location for parts in tables if legacy_models.is_archive(parts.files[0].location)]
     # Every file is read before any is recorded, so that a fault in one leaves nothing half done.
@@ -82,11 +86,11 @@ def import_(
         for file in archives
     ]
     reports = [(prepared_file.report, history.record(store, prepared_file)) for prepared_file in prepared]
-    told: set[str] = set()  # the parts of a folder have much the same notes
+    shown_notes: set[str] = set()  # the parts of a folder have much the same notes
     answer(
         as_json,
         _totals(reports, LINE_STATUSES) | {"model_ids": [model.id for model in models]},
-        *(line for report, added in reports for line in _describe_import(store, report, added, told)),
+        *(line for report, added in reports for line in _describe_import(store, report, added, shown_notes)),
         *(
             f"{model.id} is recorded, and may have learned any decision before "
             f"{show_time(model.learned_until)}. `banditflow deploy --model {model.id}` serves it."
@@ -145,7 +149,7 @@ def export(
             f"{store.experiment.name} serves {serving}, which is no model. Name one with --model."
         )
     record = store.ledger.model(model or serving.live or "", "--model")
-    target = store.locate(parse_location(output or f"{record.id}.tar.gz", Path.cwd(), "--output"))
+    target = locate_argument(store, output or f"{record.id}.tar.gz", "--output")
     files = write(store, record, target)
     content = {"model_id": record.id, "archive": str(target), "files": files}
     answer(as_json, content, f"Wrote {record.id} to {target}: {', '.join(files)}.")
@@ -185,7 +189,7 @@ def _totals(reports: list[tuple["Report", bool]], statuses: tuple[str, ...]) -> 
     }
 
 
-def _describe_import(store: "Store", report: "Report", added: bool, told: set[str]) -> Iterator[str]:
+def _describe_import(store: "Store", report: "Report", added: bool, shown_notes: set[str]) -> Iterator[str]:
     from banditflow.importers.history import REJECTED_FILE, describe
 
     if added:
@@ -201,5 +205,5 @@ def _describe_import(store: "Store", report: "Report", added: bool, told: set[st
     if stored and stored.result["rejected"] == report.model_dump(mode="json")["rejected"]:
         yield f"  Each is listed in {store.root / stored.path(REJECTED_FILE)}."
     notes = [*report.notes, *describe_unused_columns(report.unused_columns)]
-    yield from (f"  {note}" for note in notes if note not in told or note[0].isdigit())
-    told.update(notes)
+    yield from (f"  {note}" for note in notes if note not in shown_notes or note[0].isdigit())
+    shown_notes.update(notes)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from banditflow.formatting import pluralize
-from banditflow.messages.message import model_name
-from banditflow.monitoring.lift.result import is_all_uniform
+from banditflow.monitoring.lift.result import Lift, is_all_uniform
 from banditflow.monitoring.summary import ExperimentSummary
 
 READER_THREADS = 8  # so many experiments are read at once
@@ -41,8 +40,8 @@ class ListEntry:
             condition.name,
             label="OK" if condition.name == "ok" else condition.name.title(),
             css_class=condition.name,
-            live=summary.state.numbered(_live(summary)) if condition.state else "",
-            lift=_lift(summary),
+            live=summary.state.numbered(str(summary.serving)) if condition.state else "",
+            lift=_lift(lift) if condition.state else "",
             is_losing=bool(lift.total and lift.total.high < 0),
             error=summary.unreadable_sentence,
         )
@@ -68,15 +67,8 @@ def _headline(summary: ExperimentSummary) -> str:
     return " ".join(sentences)
 
 
-def _live(summary: ExperimentSummary) -> str:
-    serving = summary.serving
-    canary = f", canary {serving.canary.model_id}" if serving.canary else ""
-    return f"{model_name(serving.live)}{canary}{', frozen' if serving.frozen else ''}"
-
-
-def _lift(summary: ExperimentSummary) -> str:
-    lift = summary.lift
+def _lift(lift: Lift) -> str:
     if not lift.total or is_all_uniform(lift):
-        return "a join cannot be read" if lift.fault else ""
+        return "none yet" if lift.total else "not known"
     against = "the holdout" if lift.against == "holdout" else "uniform"
     return f"{lift.total.text(signed=True, brief=True)} over {against}"

@@ -31,17 +31,11 @@ class RemoteJobLink(_PushedLink):
     """Leads to the job in its service's console."""
 
     name = "Remote job"
-
-    @property
-    def xcom_key(self) -> str:
-        return JOB_URL
+    xcom_key = JOB_URL
 
 
 class ResultLink(_PushedLink):
     """Leads to the page of what the task made."""
 
     name = "Result"
-
-    @property
-    def xcom_key(self) -> str:
-        return RESULT_URL
+    xcom_key = RESULT_URL

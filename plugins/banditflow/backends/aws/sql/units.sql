@@ -26,7 +26,7 @@
         count(CASE WHEN earned_ms < @start@ THEN competitor_id END) OVER (PARTITION BY unit, item) + 1 AS first_inside,
         count(CASE WHEN earned_ms < @end@ THEN competitor_id END) OVER (PARTITION BY unit, item) AS last_inside
     FROM (SELECT *, CASE WHEN day_length > 0 THEN coalesce(day_ms, at_ms) ELSE at_ms END AS earned_ms FROM same_day)
-), claimed AS (
+), attributed AS (
     SELECT *, CASE WHEN @credit@ = 'last' THEN latest ELSE earliest END AS first_winner,
         CASE WHEN @credit@ = 'first' THEN earliest ELSE latest END AS last_winner,
         earned_ms >= @start@ AND earned_ms < @end@ AS earned_inside,
@@ -37,30 +37,30 @@
         WHEN fate <> 'order' THEN fate
         WHEN day_length > 0 AND day_decisions > 1 THEN CASE WHEN day_inside THEN 'rewards_ambiguous' ELSE 'rewards_outside_window' END
         WHEN earliest <= latest THEN CASE
-            WHEN greatest(first_winner, first_inside) <= least(last_winner, last_inside) THEN 'won' ELSE 'rewards_outside_window' END
+            WHEN greatest(first_winner, first_inside) <= least(last_winner, last_inside) THEN 'earned' ELSE 'rewards_outside_window' END
         WHEN latest > 0 AND (earned_inside OR for_window AND earned_ms < @reach_end@)
         THEN CASE WHEN metric IS NULL THEN 'rewards_late' ELSE 'metrics_late' END
         WHEN NOT earned_inside THEN 'rewards_outside_window'
         WHEN metric IS NULL AND NOT contains(CAST(json_parse(@actions@) AS array(varchar)), action) THEN 'rewards_unplaced'
-        ELSE 'rewards_unprompted' END AS claim
-    FROM claimed
+        ELSE 'rewards_unprompted' END AS credit_status
+    FROM attributed
 ), with_winners AS (
-    SELECT *, claim = 'won' AS is_won, last_winner - first_winner + 1 AS winners,
-        CASE WHEN claim = 'won' THEN greatest(first_winner, first_inside) ELSE line_place END AS low,
-        CASE WHEN claim = 'won' THEN least(last_winner, last_inside) ELSE line_place END AS high
+    SELECT *, credit_status = 'earned' AS is_earned, last_winner - first_winner + 1 AS winners,
+        CASE WHEN credit_status = 'earned' THEN greatest(first_winner, first_inside) ELSE line_place END AS low,
+        CASE WHEN credit_status = 'earned' THEN least(last_winner, last_inside) ELSE line_place END AS high
     FROM with_credit_status
 ), shared AS (
-    SELECT *, place = low AS is_line, CASE WHEN is_won THEN amount / winners ELSE amount END AS share,
-        CASE WHEN is_won AND place = low THEN amount * (1 - CAST(high - low + 1 AS double) / winners) ELSE 0e0 END AS elsewhere,
-        CASE WHEN is_won THEN max(competitor_id) OVER (PARTITION BY unit, item, place) ELSE id END AS decision,
-        CASE WHEN is_won THEN max(CASE WHEN competitor_id IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item, place)
+    SELECT *, place = low AS is_line, CASE WHEN is_earned THEN amount / winners ELSE amount END AS share,
+        CASE WHEN is_earned AND place = low THEN amount * (1 - CAST(high - low + 1 AS double) / winners) ELSE 0e0 END AS elsewhere,
+        CASE WHEN is_earned THEN max(competitor_id) OVER (PARTITION BY unit, item, place) ELSE id END AS decision,
+        CASE WHEN is_earned THEN max(CASE WHEN competitor_id IS NOT NULL THEN earned_ms END) OVER (PARTITION BY unit, item, place)
             WHEN fate = 'order' THEN latest_ms ELSE decided END AS decided_ms,
         count(CASE WHEN competitor_id IS NOT NULL THEN slate END) OVER (PARTITION BY unit, item, place) > 0 AS for_slate
     FROM with_winners  -- a sequence holds 10,000 numbers at most
     CROSS JOIN UNNEST(sequence(low, high, 10000)) AS runs (run)
     CROSS JOIN UNNEST(sequence(run, least(run + 9999, high))) AS places (place)
 ), credited AS (
-    SELECT *, CASE WHEN NOT is_won THEN claim
+    SELECT *, CASE WHEN NOT is_earned THEN credit_status
         WHEN metric IS NOT NULL THEN CASE WHEN contains(@metric_names@, metric) THEN 'used' ELSE 'metrics_unnamed' END
         WHEN for_slate AND action IS NULL THEN 'rewards_unplaced' ELSE 'used' END AS outcome
     FROM shared WHERE NOT is_item_row

@@ -19,6 +19,7 @@ from banditflow.steps.join_plan import plan_catch_up, plan_range
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import one_engine
+from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.ledger.join_stats import RewardRule
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment, State
@@ -132,7 +133,7 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
 def _require_rows(store: Store, manifest: Manifest) -> None:
     for rows in row_files(store.root, manifest):
         try:
-            with rows.open() as file:
+            with rows.open() as file, damage_as_invalid():
                 pq.read_metadata(file)
         except (FileNotFoundError, pa.ArrowInvalid):
             folder = store.root / folder_of(manifest.id)

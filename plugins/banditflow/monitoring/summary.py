@@ -185,7 +185,7 @@ class ExperimentSummary:
     @cached_property
     def judgements(self) -> dict[str, dict[str, Judgement]]:
         """The gate's figures by evaluation and model, for the latest evaluations and live models."""
-        needed = {
+        needed: dict[str, list[str | None]] = {
             "evaluations": [evaluation.id for evaluation in self.evaluations[-LISTED:]],
             "live_models": [period.change.deployment.evaluation_id for period in self.live_periods],
         }

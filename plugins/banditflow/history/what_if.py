@@ -126,10 +126,8 @@ def what_if(store: Store, rule: Rule, span: Span) -> WhatIf:
         low, high = rest + unsupported * lowest - half_width, rest + unsupported * highest + half_width
         return Interval(value=mean(values), low=min(low, mean(values)), high=max(high, mean(values)))
 
-    # Kish's effective sample size, of the draws.
-    effective = (
-        (1 - unsupported) ** 2 / max(mean(square) * draw_shares @ draw_shares, 1e-12) if square.any() else 0
-    )
+    squared_weights = mean(square) * float(draw_shares @ draw_shares)
+    effective = (1 - unsupported) ** 2 / max(squared_weights, 1e-12) if square.any() else 0  # Kish's formula
     rewarded_share = draw_shares @ (np.bincount(draws, reward != 0) > 0)
     has_enough = effective >= MIN_UNITS and effective * rewarded_share >= MIN_REWARDS
     return WhatIf(

@@ -50,8 +50,8 @@ def _without_respellings(
     ]
     remaining = _changes(*normalized)
     real = {path: change for path, change in changed.items() if tuple(map(_folded, path)) in remaining}
-    answers = (map(model.probabilities, pair) for pair in zip(samples, normalized, strict=True))
-    return real if real == changed or all(np.allclose(*pair) for pair in answers) else changed
+    answers = zip(map(model.probabilities, samples), map(model.probabilities, normalized), strict=True)
+    return real if real == changed or all(np.allclose(raw, plain) for raw, plain in answers) else changed
 
 
 def _normalized(features: Any) -> Any:

@@ -13,7 +13,7 @@ from banditflow.errors import DataError, HealthError
 from banditflow.health.checks import check_join
 from banditflow.health.missing_logs import loss
 from banditflow.jobs.join.spec import LINE_STATUSES, VALUED_STATUSES, JoinResult, JoinSpec
-from banditflow.monitoring.totals import measure_total
+from banditflow.monitoring.reward_with_parts import measure_total
 from banditflow.retention import erase, prune
 from banditflow.steps.join_plan import plan_catch_up, plan_range
 from banditflow.steps.options import JoinOptions

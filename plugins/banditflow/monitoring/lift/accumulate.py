@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -178,12 +178,12 @@ class Accumulator:
             self._count(window, rows, holdout.terms_of(rows, units, is_new, share.value))
         return None
 
-    def _read(self, window: Window, **options: object) -> WindowRows:
+    def _read(self, window: Window, **options: Any) -> WindowRows:
         is_counted = window.is_counted and window.row_range.overlaps(self._span)
         by = self._by if is_counted else None
         return read_window(
             self._store, window.row_range, window.rows, by=by, with_features=is_counted, **options
-        )  # type: ignore[arg-type]
+        )
 
     def _leave_out(self, window: Window, reason: Reason) -> None:
         if window.row_range.overlaps(self._span):

@@ -23,7 +23,7 @@ KNOWN_UNITS = pa.schema(
 
 
 class ShareCheck(BaseModel):
-    """The check for a sample ratio mismatch: how many new units were in the holdout, and were expected.
+    """The check for a sample ratio mismatch: how many new units the holdout got, and should have got.
 
     Later visits do not count, since an action may bring units back.
     """

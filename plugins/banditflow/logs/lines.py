@@ -18,6 +18,7 @@ from banditflow.errors import DataError
 from banditflow.logs.from_tables import is_table, starts_like_table, table_lines
 from banditflow.logs.line_fields import FAULT
 from banditflow.schema import MAX_LINE_BYTES, Role
+from banditflow.storage.batching import batched_by_size
 from banditflow.storage.compression import GZIP_ERRORS, decompressed
 from banditflow.storage.duckdb_engine import Connection
 from banditflow.storage.location import Location
@@ -105,19 +106,12 @@ def _register(connection: Connection, lines: pa.Table | pa.RecordBatchReader) ->
 
 def _merged(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Merge small batches: each costs DuckDB as much as 200 lines, and a file may hold only a few."""
-    small: list[pa.RecordBatch] = []
-    size = 0
-    for batch in batches:
-        if (batch_size := batch.get_total_buffer_size()) >= BLOCK_BYTES // 2:
-            yield batch
-            continue
-        small.append(batch)
-        size += batch_size + _BATCH_OVERHEAD_BYTES
-        if size >= BLOCK_BYTES:
-            yield pa.concat_batches(small)
-            small, size = [], 0
-    if small:
-        yield pa.concat_batches(small)
+    for group in batched_by_size(batches, _size_with_overhead, BLOCK_BYTES):
+        yield pa.concat_batches(group) if len(group) > 1 else group[0]
+
+
+def _size_with_overhead(batch: pa.RecordBatch) -> int:
+    return int(batch.get_total_buffer_size()) + _BATCH_OVERHEAD_BYTES
 
 
 def _batch(file_number: int, role: Role, line_numbers: np.ndarray, lines: pa.Array) -> pa.RecordBatch:

@@ -12,6 +12,6 @@ def damage_as_invalid() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if type(error) is not OSError or error.errno:
+        if type(error) is not OSError or error.errno or error.__cause__:
             raise
         raise pa.ArrowInvalid(" ".join(str(error).split())) from None

@@ -15,6 +15,7 @@ from banditflow.errors import DataError
 from banditflow.schema import MAX_LINE_BYTES
 from banditflow.storage.compression import GZIP_ERRORS, decompressed
 from banditflow.storage.location import Location
+from banditflow.storage.parquet import damage_as_invalid
 from banditflow.tables import repeated_keys
 from banditflow.tables.delimited import CsvReader
 from banditflow.tables.header import SAMPLED_LINES
@@ -100,7 +101,7 @@ class TableFile:
     @contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
         try:
-            with self.location.open() as file:
+            with self.location.open() as file, damage_as_invalid():
                 yield decompressed(file)
         except UnicodeDecodeError:
             raise DataError(f"{self} is not UTF-8 text. Save it in UTF-8.") from None
@@ -109,13 +110,6 @@ class TableFile:
         except (*GZIP_ERRORS, pa.ArrowInvalid) as error:
             raise DamagedFileError(
                 f"{self} is cut off or damaged ({error}). Copy or export it again."
-            ) from None
-        except OSError as error:
-            # Arrow reports a bad page as a bare OSError. Any other comes from the disk or the bucket.
-            if type(error) is not OSError or error.errno or error.__cause__:
-                raise
-            raise DamagedFileError(
-                f"{self} is damaged ({str(error).strip()}). Copy or export it again."
             ) from None
 
     def _format_of(self, start: bytes) -> Format:

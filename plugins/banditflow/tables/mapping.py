@@ -22,14 +22,7 @@ from banditflow.tables.readers import Readers, ReaderVersion, is_empty
 
 MAX_KEYS = 100_000
 SAMPLED_ROWS = 10_000
-_FIRST_VERSION_FIELDS = (
-    "observation",
-    "actions",
-    "action_features",
-    "event_id",
-    "baseline_action",
-    "unit_id",
-)
+_OLDEST_FIELDS = ("observation", "actions", "action_features", "event_id", "baseline_action", "unit_id")
 
 
 class MappedTable:
@@ -133,7 +126,7 @@ class MappedTable:
         if ReaderVersion.IDS_AS_WRITTEN in differs_from:
             yield self._read_again(wanted=self._wanted, version=ReaderVersion.IDS_AS_WRITTEN)
         if ReaderVersion.JSON_AS_TEXT in differs_from:
-            yield self._read_again(wanted=_FIRST_VERSION_FIELDS, version=ReaderVersion.JSON_AS_TEXT)
+            yield self._read_again(wanted=_OLDEST_FIELDS, version=ReaderVersion.JSON_AS_TEXT)
 
     def notes(self) -> Iterator[str]:
         """Yield what the user should know about how the table was read."""

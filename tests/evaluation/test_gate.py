@@ -188,3 +188,11 @@ def test_blocks_are_judged_as_their_rows_together(logger):
     split = [whole.where(np.arange(4000) < 7), whole.where(np.arange(4000) >= 7)]
     one, other = (compare_blocks(blocks, reward_range=(0, 1), allowance=0.02) for blocks in ([whole], split))
     assert one.model_dump() == pytest.approx(other.model_dump())
+
+
+@pytest.mark.parametrize(("rows", "verdict"), [(2, "not_enough_evidence"), (20, "promote")])
+def test_agreeing_on_a_handful_of_rows_proves_nothing(rows, verdict):
+    policy = np.full((rows, 2), 0.5)
+    logged = Logged(np.zeros(rows, np.intp), policy[:, 0], np.zeros(rows), 0 * policy, policy)
+    comparison = compare(logged, policy, policy, reward_range=(0, 40), allowance=0.02)
+    assert comparison.verdict == verdict and rows + (comparison.more_events or 0) >= 20

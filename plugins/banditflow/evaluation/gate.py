@@ -25,6 +25,7 @@ from banditflow.evaluation.variance import moments, variance_of_groups, variance
 from banditflow.evaluation.window_variance import variance_of_windows
 from banditflow.features.arrays import Floats
 
+MIN_ROWS = 20  # to promote. Two models may agree in a few contexts, and differ in all others.
 THIN_TRAFFIC_REWARDS = 1000  # traffic is thin while fewer decisions than this are rewarded
 OVERTIME_ERRORS = 2.6  # after a canary's stages, since each further look is a further chance to pass by luck
 _SIZE_MULTIPLES = np.geomspace(1.2, 1e9, 400)  # the multiples of the sample size that `_more_events` tries
@@ -100,7 +101,7 @@ def compare_blocks(
     shared_variance += variance_of_groups(scores.middle, scores.counts, scores.groups)
     low = _bound(scores, scores.low, scores.worst, shared_variance, -errors)
     high = _bound(scores, scores.high, scores.best, shared_variance, errors)
-    passes = low / least_value > -allowance
+    passes = rows >= MIN_ROWS and low / least_value > -allowance
     verdict: Verdict = "promote" if passes else "reject" if high < 0 else "not_enough_evidence"
 
     # The rest is for reporting. Make the bounds relative to the live value, and clip them to the range that
@@ -187,4 +188,4 @@ def _more_events(
     sizes = rows * _SIZE_MULTIPLES
     half_widths = extreme / sizes + STANDARD_ERRORS * np.sqrt((variance + extreme**2 / sizes) / sizes)
     rows_needed = sizes[min(int((half_widths >= distance).sum()), len(sizes) - 1)]
-    return int(float(f"{np.ceil(rows_needed - rows):.2g}"))
+    return int(float(f"{np.ceil(max(rows_needed, MIN_ROWS) - rows):.2g}"))

@@ -128,7 +128,7 @@ def test_a_rejected_approval_names_who_rejected_it(site):
     run = site.airflow.trigger("offers", model_id="1", force=True, reason="try it")
     assert run.answer("Reject")["subject"] == "Serve #1, by force?"
     assert run.finish()["deploy"] == "skipped"
-    assert "Rejected by Anonymous" in run.log("approve")
+    assert "Anonymous rejected" in run.log("approve")
 
 
 def test_a_proposal_is_approved_on_its_page(site):
@@ -143,7 +143,7 @@ def test_a_proposal_is_approved_on_its_page(site):
     assert run.finish()["deploy"] == "success"
     assert list(site.rig.state.approvals.values())[-1].person == "Anonymous"
     site.page.goto(f"{site.airflow.url}/banditflow/dags/offers")
-    assert "Approved by Anonymous" in site.page.locator("#proposal").inner_text()
+    assert "Anonymous approved" in site.page.locator("#proposal").inner_text()
 
 
 def test_a_freeze(site):

@@ -175,7 +175,7 @@ def test_a_proposal_links_to_its_question_and_then_says_who_answered(site, expec
     )
     page.goto(f"{site.url}/banditflow/dags/approval")
     look(page, "rejected")
-    expect(page.locator("#proposal")).to_contain_text("Rejected by admin")
+    expect(page.locator("#proposal")).to_contain_text("admin rejected")
 
 
 def test_an_open_page_updates_itself_and_says_when_it_cannot(site, expect):

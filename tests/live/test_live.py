@@ -143,7 +143,7 @@ def test_approval_shows_the_evidence_and_only_a_yes_deploys(live):
     assert refused.finish()["deploy"] == "skipped"
     assert rig.state.serving.live is None
     assert question["subject"] == "Serve #1?"
-    assert "Rejected by ada" in refused.log("approve")
+    assert "ada rejected" in refused.log("approve")
     assert "Reward of" in question["body"]
 
     # Airflow fails a task that resumes before its last worker has exited. The retry asks again.

@@ -134,6 +134,14 @@ def test_a_rollback_button_names_both_models(tmp_path):
     assert [button.form for button in buttons(ExperimentSummary(rig.store))] == [{"action": "freeze"}]
 
 
+@pytest.mark.slow
+def test_rolling_back_a_canary_leaves_the_live_models_period_whole(tmp_path):
+    rig = states.build(tmp_path, states.canary)
+    deploy.rollback(rig.store, None, "", "test", rollback_from=rig.state.serving.canary.model_id)
+    [period] = ExperimentSummary(rig.store).live_periods
+    assert (period.change.deployment, period.change.kind) == (rig.state.went_live, "promotion")
+
+
 def test_names_that_start_or_end_alike_stay_apart():
     ids = ["x" * 60 + "1", "x" * 60 + "2", "x" * 30 + "1" + "x" * 30, "x" * 30 + "2" + "x" * 30, "p", "q"]
     names = ActionNames({action: action for action in ids} | {"p": "Socks", "q": "Socks"})

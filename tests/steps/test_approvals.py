@@ -116,7 +116,7 @@ def test_status_and_the_page_show_what_waits_and_who_answered(rig, command):
     answer(rig, ask(rig, "x"), "[bold]mei", approved=False)
     waiting = ask(rig, "y")
     text = command("status", rig.config)
-    assert "Rejected by [bold]mei" in text and waiting.sentence in text
+    assert "[bold]mei rejected" in text and waiting.sentence in text
     lines = json.loads(command("status", rig.config, "--json"))["approvals"]
     assert [(line["state"], line["asked_by"]["run_id"]) for line in lines] == [
         ("rejected", "run of x"),

@@ -29,7 +29,7 @@ def describe(summary: ExperimentSummary) -> Iterator[RenderableType]:
     if summary.unreadable:
         yield summary.unreadable_sentence
     if summary.undelivered:
-        yield f"Alerts that the webhook has not indent: {summary.undelivered}. The log of `monitor` says why."
+        yield f"Alerts that the webhook has not taken: {summary.undelivered}. The log of `monitor` says why."
     yield from _served(summary)
     yield from _data_notes(summary)
     if rows := [_window_row(summary, window) for window in summary.windows[-WINDOWS:]]:

@@ -53,7 +53,7 @@ FINDINGS = {
     "feature_zero": "{feature} is always 0.",
     "feature_scale": "{feature} is about {size:number} in size, against {before:number} before.",
     "features_alike": "The same kind of change shows in {names}.",
-    "feature_change": "That began at {since:time}, and the live model goes by it. The application has "
+    "feature_change": "That began at {since:time}, and the live model uses it. The application has "
     "likely changed what it sends: undo that, or let a new model learn it.",
     # Parts of the reward.
     "plain_reward_only": "That is the reward without its parts, which have not closed yet.",

@@ -94,10 +94,8 @@ def check_condition(store: Store, *, live_checks: bool = True) -> Condition:
         return Condition("waiting", f"Waiting: no decision is joined yet. {advice}", state=state)
     last = show_time(nonempty[-1].end)
     if is_stale(store, nonempty[-1].end):
-        return Condition(
-            "waiting", f"Waiting: there is no new decision to judge by since {last}.", state=state
-        )
-    return Condition("ok", f"All is well, by the decisions up to {last}.", state=state)
+        return Condition("waiting", f"Waiting: no decision has been joined since {last}.", state=state)
+    return Condition("ok", f"The checks pass on the decisions up to {last}.", state=state)
 
 
 def _dated_finding(store: Store, state: State, kind: str, level: Level, fault: Message) -> Finding:

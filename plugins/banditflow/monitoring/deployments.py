@@ -1,10 +1,11 @@
 """Work out from the ledger what was served when, and what it earned."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 
+from banditflow.monitoring.parts import KnownParts
 from banditflow.store.ledger.profile import RevisionTotals
 from banditflow.store.ledger.records import Deployment, Join, Serving
 from banditflow.store.ledger.state import State
@@ -18,6 +19,7 @@ class ServedChange:
     deployment: Deployment
     kind: str
     first_served: datetime  # by the logs, if they show it yet
+    keeps_live: bool  # the live model stayed, as when only its canary was rolled back
 
 
 @dataclass(frozen=True)
@@ -36,20 +38,22 @@ def served_changes(state: State) -> list[ServedChange]:
     def change(deployment: Deployment, before: Serving) -> ServedChange:
         totals = served.get(deployment.serving.revision)
         at = from_ms(min(total.first_ms for total in totals)) if totals else deployment.at
-        return ServedChange(deployment, _kind(before, deployment), at)
+        keeps_live = deployment is not first and deployment.serving.live == before.live
+        return ServedChange(deployment, _kind(before, deployment), at, keeps_live)
 
     first = recent[0] if recent and recent[0].serving.revision <= 1 else state.went_live
     oldest = [change(first, Serving())] if first and first not in recent[1:] else []
     return oldest + [change(this, before.serving) for before, this in pairwise(recent)]
 
 
-def live_periods(state: State, with_parts: Callable[[Join], Join | None], count: int) -> list[LivePeriod]:
+def live_periods(state: State, known_parts: KnownParts, count: int) -> list[LivePeriod]:
     """Return the periods of the last `count` live models, oldest first."""
     joins = state.windows(ALL_TIME)
-    healthy = (with_parts(join) for join in joins if not join.failed_checks)
+    healthy = (known_parts.added_to(join) for join in joins if not join.failed_checks)
     served, rewarded = _by_revision(joins), _by_revision(filter(None, healthy))
     kinds = ("promotion", "forced", "rollback", "start")
-    starts = [change for change in served_changes(state) if change.kind in kinds][-count:]
+    changes = served_changes(state)
+    starts = [change for change in changes if change.kind in kinds and not change.keeps_live][-count:]
     edges = [*(change.deployment.serving.revision for change in starts), state.serving.revision + 1]
     periods = []
     for change, (first, following) in zip(starts, pairwise(edges), strict=True):

@@ -45,6 +45,13 @@ class KnownParts:
         of_parts = sum(weight * join.metrics[name][0] for name, weight in self._weights.items())
         return (join.reward_sum + of_parts) / join.rows
 
+    def added_to(self, join: Join) -> Join | None:
+        """Return the join with the parts in its figures; None unless it has those at today's weights."""
+        if not self._weights:
+            return join
+        is_known = join.total and join.total.weights == self._weights and self.is_complete(join.id)
+        return join.in_total() if is_known else None
+
     def in_any(self, outputs: Iterable[str]) -> set[str]:
         """Return the names of the parts that are known in some of these joins."""
         return {name for output in outputs for name in self.of(output)}

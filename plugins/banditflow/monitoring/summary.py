@@ -90,16 +90,9 @@ class ExperimentSummary:
         closed = [join for join in self.joins if parts.isdisjoint(join.open_metrics)]
         return self.known_parts.mean_reward(closed[-1]) if closed else None
 
-    def with_parts(self, join: Join) -> Join | None:
-        """Return a join whose figures include the parts at today's weights, or None if they are not known."""
-        if not (weights := self.store.experiment.rewards.weights):
-            return join
-        is_known = join.total and join.total.weights == weights and self.known_parts.is_complete(join.id)
-        return join.in_total() if is_known else None
-
     @cached_property
     def live_periods(self) -> list[LivePeriod]:
-        return live_periods(self.state, self.with_parts, LISTED)
+        return live_periods(self.state, self.known_parts, LISTED)
 
     @cached_property
     def commonest_actions(self) -> list[str]:

@@ -45,7 +45,7 @@ def _reward(summary: ExperimentSummary) -> Figure:
     times = list(map(_middle, windows))
     means = list(map(summary.known_parts.mean_reward, windows))
     traces = [
-        _intervals(list(filter(None, map(summary.with_parts, windows)))),
+        _intervals(list(filter(None, map(summary.known_parts.added_to, windows)))),
         {"x": times, "y": means, "name": "mean reward", "marker": {"color": BLUE}},
     ]
     legend = [("━", BLUE, "mean reward, with its 95% interval")]

@@ -102,7 +102,7 @@ class Lift(BaseModel):
         if not self.total:
             return f"The lift is not known: {_UNKNOWN[self.unknown or 'no_windows']}"
         if is_all_uniform(self):
-            return "There is no lift yet: every decision so far was a uniform choice."
+            return "There is no lift yet: every counted decision was a uniform choice."
         return f"Lift over {_COMPARISONS[self.against]}: {self.total.text(signed=True)}."
 
     def _details(self) -> list[str]:
@@ -127,9 +127,9 @@ class Lift(BaseModel):
             is_vague = total and total.low < 0 < total.high and total.high - total.value > 2 * margin
             if self.unknown == "thin" or is_vague:
                 notes.append(
-                    f"{'Exploration is too thin to tell more. ' if total else ''}A holdout of "
-                    f"{ADVISED_HOLDOUT:.0%} (baseline.holdout) would tell the lift of as many decisions "
-                    f"to within about {format_number(margin, digits=2)}."
+                    f"{'Exploration is too thin to tell more. ' if total else ''}With a holdout of "
+                    f"{ADVISED_HOLDOUT:.0%} (baseline.holdout), this much traffic would measure the total "
+                    f"lift to within about {format_number(margin, digits=2)} units of reward."
                 )
         if total and None in self.segments.values():
             notes.append(

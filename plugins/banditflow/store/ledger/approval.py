@@ -43,7 +43,7 @@ class Approval(Record):
             causes = {"proposal": "a newer proposal", "gate": "a deploy", "force": "a forced deploy"}
             cause = causes.get(str(self.withdrawn_by), f"the {self.withdrawn_by}")
             return f"Withdrawn after {cause}{f' by {self.person}' if self.person else ''}: {proposal}."
-        return f"{self.state.title()} by {self.person}: {proposal}."
+        return f"{self.person} {self.state} the proposal to {proposal}."
 
     def current(self, deployments: Sequence[Deployment], now: datetime) -> Self:
         """Return the approval as it is now, even if its task has not recorded how it ended."""

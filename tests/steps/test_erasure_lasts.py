@@ -19,7 +19,9 @@ from banditflow.steps.options import JoinOptions, TrainOptions
 from banditflow.storage.location import Location
 from banditflow.store import erased as erased_module
 from banditflow.store.erased import Erased
+from banditflow.store.erased_outputs import read_columns
 from banditflow.store.outputs import Outputs
+from banditflow.store.rows import REPEATS_FILE
 from tests.importers.bring import bring
 from tests.rig import HOUR, START, decision, hours, retry_joins, reward
 from tests.serving.servers import logged
@@ -117,6 +119,15 @@ def test_an_import_or_a_batch_that_publishes_after_the_erasure_has_none_of_them(
         report, _ = bring(rig, f"unit_id,action,action_prob,reward,street\n{rows}")
         rig.store.outputs.fetch(report.import_id, rig.folder / "copy")
     assert traces(rig) == []
+
+
+def test_a_join_forgets_the_repeats_of_an_erased_unit(rig):
+    line = {"repeat_of": "first", "timestamp": START.timestamp() + 5}
+    rig.log("decisions", [decision(1, unit_id="bob")])
+    rig.log("rewards", [line | {"event_id": n, "unit_id": unit} for n, unit in enumerate((HER, "bob"), 2)])
+    file = rig.store.root / rig.store.outputs.get(rig.join().join.id).path(REPEATS_FILE)
+    erase.run(rig.store, [HER])
+    assert read_columns(file)["event_id"].to_pylist() == ["3"]
 
 
 def test_a_joins_sums_stay_without_the_samples_that_name_them(rig):

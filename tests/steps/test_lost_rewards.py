@@ -7,8 +7,9 @@ import pytest
 
 from banditflow.errors import HealthError
 from banditflow.monitoring.condition import check_condition
+from tests.jobs.test_repeats import repeat
 from tests.jobs.test_units import order
-from tests.rig import START, decision, hours, reward
+from tests.rig import decision, hours, reward
 
 
 def held_back(rig, hour=0):
@@ -169,13 +170,20 @@ def test_decisions_that_share_their_ids(rig, shared, problems):
     assert held_back(rig) == problems
 
 
-def test_sales_for_repeats_of_an_earlier_window_name_no_unknown_decision(rig):
-    visits(rig.configure(sticky="28d"), 0)
-    repeats = {f"again-{n}": 3600 + 1000 + n for n in range(100)}
-    lines = [
-        {"event_id": name, "repeat_of": f"0-{n}", "timestamp": START.timestamp() + second}
-        for n, (name, second) in enumerate(repeats.items())
-    ]
-    rig.log("rewards", lines, 1)
-    report(rig, sales(repeats, 3 * 3600)), visits(rig, 4)
-    assert [held_back(rig, hour) for hour in range(5)] == [set()] * 5
+@pytest.mark.parametrize(
+    ("settings", "hour", "fields", "problems"),
+    [
+        ({}, 4, {"amount": 1.5}, set()),  # more than its window's reward, but not most of all
+        ({}, 4, {}, {"late"}),
+        ({}, 4, {"event_id": "order-17"}, {"unplaced"}),
+        ({"rewards": {"wait": "5h"}}, 4, {}, set()),
+        ({"health": {"max_late": 1}}, 20 * 24, {}, set()),
+    ],
+)
+def test_sales_after_the_repeats_of_an_earlier_window(rig, settings, hour, fields, problems):
+    first = visits(rig.configure(sticky="28d", **settings), 0)
+    again = {f"again-{name}": second + 3600 for name, second in first.items()}
+    rig.log("rewards", [repeat(f"again-{name}", at + 3600, name, at) for name, at in first.items()], 1)
+    sold = sales(again, (hour - 1) * 3600, amount=fields.get("amount", 30))
+    report(rig, [(at, line | fields) for at, line in sold]), visits(rig, hour)
+    assert [held_back(rig, joined) for joined in (0, 1, 3, hour)] == [set(), set(), set(), problems]

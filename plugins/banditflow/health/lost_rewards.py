@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import takewhile
-from math import ceil, inf
+from math import ceil
 
+import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic_core import from_json
 
@@ -20,7 +21,7 @@ from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.reading import scan
-from banditflow.store.rows import MALFORMED_FILE, RowRange, item_of
+from banditflow.store.rows import MALFORMED_FILE, RowRange, holds_repeats, item_of, opened
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, to_ms
 
@@ -31,7 +32,7 @@ WAIT_COVERAGE = 0.95  # the share of the value that an advised wait would have c
 _USED = ("rewards_used", "metrics_used", "not_shown_notices")
 _UNPLACED = ("rewards_unplaced", "rewards_unmatched")
 _AMBIGUOUS = ("rewards_ambiguous", "rewards_conflicting")
-SEARCH_HORIZON = timedelta(days=7)  # beyond the wait
+SEARCH_HORIZON = timedelta(days=7)  # beyond the wait; longer if units keep their action for longer
 MAX_SEARCHED_ROWS = 5_000_000
 MIN_SEARCHED_SHARE = 0.05  # of the value used; less unexplained value is not worth a search
 _UNEXPLAINED = ("rewards_unmatched", "rewards_unprompted")
@@ -295,15 +296,16 @@ def _key(sample: Amount) -> tuple[str, str]:
 
 def _search(
     store: Store, state: State, spec: JoinSpec, samples: Sequence[Amount]
-) -> tuple[dict[tuple[str, str], _Decisions], float]:
-    """Return the decisions that have these ids, and the time from which no id can have been missed."""
+) -> tuple[dict[tuple[str, str], _Decisions], int]:
+    """Return the decisions that these ids stand for, and the time from which none can have been missed."""
     ids: dict[str, list[str]] = defaultdict(list)
     for column, name in set(map(_key, samples)):
         ids[column].append(name)
     decisions: dict[tuple[str, str], _Decisions] = defaultdict(list)
-    searched_from, rows, has_repeats = spec.window.start, 0, False
+    searched_from, rows, sticky = spec.window.start, 0, store.experiment.sticky
+    horizon = max(SEARCH_HORIZON, sticky.duration) if sticky else SEARCH_HORIZON
     wait_ms = max(spec.wait_of(sample.metric) for sample in samples)
-    earlier = Span(start=searched_from - SEARCH_HORIZON - wait_ms * MILLISECOND, end=searched_from)
+    earlier = Span(start=searched_from - horizon - wait_ms * MILLISECOND, end=searched_from)
     for segment in reversed(state.segments(earlier)):
         rows += segment.join.rows
         if rows > MAX_SEARCHED_ROWS or segment.join.end <= state.pruned_before:
@@ -312,13 +314,13 @@ def _search(
             if segment.join.rows:
                 for key, time, items in _matches(store, segment, ids):
                     decisions[key].append((time, items))
-        except DataError:
+            for event_id, time in _repeats(store, segment.join, ids.get("event_id", [])):
+                decisions["event_id", event_id].append((time, []))
+        except (DataError, FileNotFoundError, pa.ArrowInvalid):
             break  # training reports a damaged join, and this window is not at fault
-        # A repeat of a sticky action has an id but no row, so the search cannot rule its id out.
-        has_repeats |= bool(segment.join.lines("repeats"))
         if segment.end >= searched_from:
             searched_from = segment.start
-    return decisions, inf if has_repeats else to_ms(min(searched_from, spec.reach.start))
+    return decisions, to_ms(min(searched_from, spec.reach.start))
 
 
 def _matches(
@@ -331,3 +333,15 @@ def _matches(
             for row in batch.filter(pc.field(column).isin(names)).to_pylist():
                 places = from_json(row["slate"]) if row.get("slate") else ()
                 yield (column, row[column]), row["time_ms"], [row["action"], *map(item_of, places)]
+
+
+def _repeats(store: Store, join: Join, event_ids: list[str]) -> Iterator[tuple[str, int]]:
+    """Yield each of these ids that a repeat in the join's window has, with the time of its decision."""
+    if not (event_ids and join.lines("repeats")):
+        return
+    manifest = store.outputs.get(join.id)
+    for name in filter(holds_repeats, manifest.files):
+        with opened(store.root / manifest.path(name)) as parquet:
+            for batch in parquet.iter_batches(columns=["event_id", "time_ms"]):
+                for row in pa.table(batch).filter(pc.field("event_id").isin(event_ids)).to_pylist():
+                    yield row["event_id"], row["time_ms"]

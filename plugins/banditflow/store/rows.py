@@ -32,6 +32,7 @@ from banditflow.times import Span, from_ms
 
 # The local join and an import write one file of rows. Athena writes a folder of them.
 ROWS_FILE, UNLOADED_ROWS = "rows.parquet", "part=rows/"
+REPEATS_FILE, UNLOADED_REPEATS = "repeats.parquet", "part=repeats/"
 MALFORMED_FILE, SET_ASIDE_FILE = "malformed.jsonl", "set_aside.parquet"
 _TYPES = {"name": pa.string(), "integer": pa.int64(), "number": pa.float64(), "flag": pa.bool_()}
 SCHEMA = pa.schema(
@@ -76,6 +77,11 @@ GROUP, GROUP_CHANCE = "group", "group_chance"  # its row group's number, and the
 def holds_rows(path: str) -> bool:
     """Return whether this file of an output holds its rows."""
     return path.rpartition("/")[2] == ROWS_FILE or f"/{UNLOADED_ROWS}" in f"/{path}"
+
+
+def holds_repeats(path: str) -> bool:
+    """Return whether this file of a join lists the window's repeats of sticky actions."""
+    return path.rpartition("/")[2] == REPEATS_FILE or f"/{UNLOADED_REPEATS}" in f"/{path}"
 
 
 def row_files(root: Location, manifest: Manifest) -> list[Location]:

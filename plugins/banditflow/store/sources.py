@@ -16,7 +16,15 @@ from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import rows_without_erased
 from banditflow.store.ledger.records import LOGS, Import
 from banditflow.store.ledger.state import Segment, State
-from banditflow.store.rows import COLUMNS, OPTIONAL_COLUMNS, ROWS_FILE, SET_ASIDE_FILE, RowRange, holds_rows
+from banditflow.store.rows import (
+    COLUMNS,
+    OPTIONAL_COLUMNS,
+    REPEATS_FILE,
+    ROWS_FILE,
+    SET_ASIDE_FILE,
+    RowRange,
+    holds_rows,
+)
 from banditflow.store.store import Store
 from banditflow.times import Span, from_ms
 
@@ -95,10 +103,11 @@ def named_sources(store: Store, state: State, names: Sequence[str], span: Span) 
 
 
 def _parquet_files(location: Location) -> list[Location]:
+    without_rows = SET_ASIDE_FILE, REPEATS_FILE
     files = [
         file
         for file in location.files()
-        if holds_rows(file.path) or (file.name.endswith(".parquet") and file.name != SET_ASIDE_FILE)
+        if holds_rows(file.path) or (file.name.endswith(".parquet") and file.name not in without_rows)
     ]
     if not files:
         raise ConfigError(

@@ -22,7 +22,7 @@ from banditflow.steps import join, join_plan
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.location import Location
 from banditflow.store.profiling import profile_rows
-from banditflow.store.rows import RowRange, holds_rows
+from banditflow.store.rows import RowRange, holds_repeats, holds_rows
 from banditflow.times import ALL_TIME, parse_span
 from tests.live.airflow import eventually
 from tests.rig import DATA, START, decision, hours, reward
@@ -53,6 +53,7 @@ def both_joins(rig, span=None, **fields):
 
     assert malformed(theirs) == malformed(ours)
     assert set_aside(theirs) == set_aside(ours)
+    assert repeats(theirs) == repeats(ours)
     assert rounded(amounts(theirs)) == amounts(ours)
     assert (result.counts, result.run_together) == (expected.counts, expected.run_together)
     assert result.malformed_inside == expected.malformed_inside
@@ -93,6 +94,12 @@ def rounded(figures):
 def set_aside(folder):
     file = folder / "set_aside.parquet"
     return sorted(pq.read_table(file).to_pylist(), key=str) if file.exists() else []
+
+
+def repeats(folder):
+    files = [path for path in folder.rglob("*") if path.is_file() and holds_repeats(path.as_posix())]
+    tables = (pq.ParquetFile(path).read(["event_id", "time_ms", "unit_id"]) for path in files)
+    return sorted((row for table in tables for row in table.to_pylist()), key=str)
 
 
 def amounts(folder):

@@ -1,7 +1,7 @@
 """Run a join in Athena, so that the worker reads no log.
 
-The query's rows are published where it wrote them. Beside them it writes *notes*: counts and sums by topic
-and key, from which the join's summary is made. See sql/rows.sql.
+The query's rows and repeats are published where it wrote them. Beside them it writes *notes*: counts and
+sums by topic and key, from which the join's summary is made. See sql/rows.sql.
 """
 
 import json
@@ -33,7 +33,7 @@ from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
 from banditflow.store.ledger.profile import DELAY_EDGES, Profile, RevisionTotals
 from banditflow.store.outputs import folder_of
-from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_ROWS
+from banditflow.store.rows import ROWS_FILE, SCHEMA, SET_ASIDE_FILE, UNLOADED_REPEATS, UNLOADED_ROWS
 from banditflow.store.store import Store
 
 _HASHED_IDS_FILE = "erased.txt"
@@ -79,7 +79,8 @@ class JoinWork(Unload):
         files, names = self._query_output(name, handle, target)
         by_path = {file.path.removeprefix(f"{target.path}/"): file for file in files}
         row_paths = [path for path in by_path if path.startswith(UNLOADED_ROWS)]
-        notes = _read_notes(file for path, file in by_path.items() if path not in row_paths)
+        published = [*row_paths, *(path for path in by_path if path.startswith(UNLOADED_REPEATS))]
+        notes = _read_notes(file for path, file in by_path.items() if path not in published)
         # Check that every file was read: for a missing one, Athena returns no rows instead of an error.
         non_empty = {file.name for file in self._spec.files if file.content}
         if missed := sorted(
@@ -96,7 +97,7 @@ class JoinWork(Unload):
                 schema = SCHEMA.append(pa.field("reward_delay_ms", pa.int64()))
                 pq.write_table(schema.empty_table(), Path(folder, ROWS_FILE))
             self._store.outputs.publish(
-                self.output, Path(folder), result, attempt=target.name, in_place=row_paths
+                self.output, Path(folder), result, attempt=target.name, in_place=published
             )
 
     def _target(self, name: str) -> Location:

@@ -43,7 +43,10 @@ _MACROS = {
     "of_places": "transform(try(CAST(json_parse(slate) AS array(json))), "
     "place -> json_extract_scalar(place, '$.{0}'))",
     "of_decision": "arbitrary({0}) FILTER (WHERE fate = 'used' AND kind = 'decision') AS {0}",
-    "of_row": "arbitrary({0}) FILTER (WHERE topic = 'row') AS {0}",
+    # A repeat keeps its unit_id, by which an erasure finds it.
+    "of_request": "arbitrary({0}) FILTER (WHERE fate IN ('used', 'repeats') AND "
+    "kind IN ('decision', 'repeat')) AS {0}",
+    "of_row": "arbitrary({0}) FILTER (WHERE topic IN ('row', 'repeat')) AS {0}",
     "amounts_of": "transform(filter(coalesce({0}, CAST(ARRAY[] AS array(array(varchar)))), "
     "one -> element_at(one, 1) = item), one -> CAST(element_at(one, 2) AS double))",
     "sum": _SUM,
@@ -80,7 +83,7 @@ def join_query(spec: JoinSpec, table: str, job: str, erased: Erased) -> str:
         "last_order": bounds["end"] + bounds["wait"],
         **{
             f"carried_{macro}": ", ".join(_MACROS[macro].format(field.name) for field in CARRIED)
-            for macro in ("of_decision", "of_row")
+            for macro in ("of_request", "of_row")
         },
         **bounds,
         **spec.metric_rules,

@@ -38,14 +38,13 @@ SELECT lines.id, event_id, time, coalesce(copy, false) AS copy, conflicting, act
 FROM lines LEFT JOIN decision_copies AS copies ON copies.id = lines.id WHERE kind = 'decision';
 
 -- A repeat is a later request that got the action which its unit holds. Its id stands for that first decision's.
+CREATE TABLE repeat_lines AS
+SELECT event_id, time, unit_id, decode(raw) ->> 'repeat_of' AS first_id,
+    try_cast(round(1000 * try_cast(decode(raw) ->> 'decided_at' AS DOUBLE)) AS BIGINT) AS first_ms
+FROM lines WHERE kind = 'repeat';
 CREATE TABLE repeats AS
-WITH logged AS (
-    SELECT event_id, time, decode(raw) ->> 'repeat_of' AS first_id,
-        try_cast(round(1000 * try_cast(decode(raw) ->> 'decided_at' AS DOUBLE)) AS BIGINT) AS first_ms
-    FROM lines WHERE kind = 'repeat'
-)
 SELECT event_id, min(time) AS repeated_ms, max((coalesce(first_ms, 0), first_id))[2] AS first_id, max(first_ms) AS first_ms
-FROM logged GROUP BY event_id;
+FROM repeat_lines GROUP BY event_id;
 DELETE FROM repeats WHERE event_id IN (SELECT event_id FROM lines SEMI JOIN repeats USING (event_id) WHERE kind = 'decision');
 
 -- These two are tables, since DuckDB would overestimate the rows of a view and plan the joins badly.
@@ -128,6 +127,11 @@ FROM matched;
 
 CREATE VIEW set_aside AS
 SELECT DISTINCT event_id, fate FROM decisions WHERE fate IN ('decisions_duplicate', 'decisions_conflicting', 'decisions_not_shown');
+
+-- The window's repeats, each with the time of its decision. Their own time stands in if that was not logged.
+CREATE VIEW window_repeats AS
+SELECT event_id, min(coalesce(first_ms, time)) AS time_ms, min(unit_id) AS unit_id
+FROM repeat_lines WHERE in_window(time) GROUP BY event_id;
 
 -- The decisions that become rows.
 CREATE VIEW kept AS

@@ -26,7 +26,7 @@ from banditflow.schema import CARRIED, CATALOGUE_VERSION, MAX_ACTIONS, MAX_LINE_
 from banditflow.storage.duckdb_engine import database, one_thread
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.profile import Profile
-from banditflow.store.rows import MALFORMED_FILE, ROWS_FILE, SET_ASIDE_FILE
+from banditflow.store.rows import MALFORMED_FILE, REPEATS_FILE, ROWS_FILE, SET_ASIDE_FILE
 from banditflow.store.store import StoreFiles
 from banditflow.times import ALL_TIME, FOREVER, Span, Zones, to_ms
 
@@ -178,10 +178,12 @@ def write_line_totals(
     return {"counts": {name: counts[name] for name in LINE_STATUSES}, "values": sum_values(amounts)}
 
 
-def _write_set_aside(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
-    """Write the view `set_aside`, by which the check for lost logs knows that a decision is not missing."""
+def _write_other_ids(connection: duckdb.DuckDBPyConnection, counts: Mapping[str, int], folder: Path) -> None:
+    """Write the ids that have no row, so that later health checks do not take them for lost or unknown."""
     if any(counts.get(f"decisions_{reason}") for reason in ("duplicate", "conflicting", "not_shown")):
         connection.execute("COPY set_aside TO ? (FORMAT parquet)", [str(folder / SET_ASIDE_FILE)])
+    if counts.get("repeats"):
+        connection.execute("COPY window_repeats TO ? (FORMAT parquet)", [str(folder / REPEATS_FILE)])
 
 
 class JoinSpec(Spec):
@@ -268,7 +270,7 @@ class JoinSpec(Spec):
             self._match(connection, erased)
             decision_counts = dict(connection.table("decision_counts").fetchall())
             amounts = connection.sql(fill(script("amounts.sql"), SQL_VALUES)).fetchall()
-            _write_set_aside(connection, decision_counts, folder)
+            _write_other_ids(connection, decision_counts, folder)
             malformed = self._malformed(connection)
             return JoinResult(
                 **_write_rows(connection, folder, self),

@@ -1,4 +1,4 @@
--- The joined rows, as jobs/join/credit.sql makes them, and the notes that backends/aws/join.py reads.
+-- The joined rows, as jobs/join/credit.sql makes them, the window's repeats, and the notes that backends/aws/join.py reads.
 , by_role AS (
     -- Repeat each line once for each role: `line` goes into a row or a count of lines, `amount` into the sums of
     -- jobs/join/amounts.sql, and `elsewhere` is the part of an order that other windows earn.
@@ -7,6 +7,8 @@
         CASE WHEN role = 'elsewhere' THEN 'rewards_outside_window' WHEN role = 'line' OR outcome <> 'used' THEN outcome
             WHEN metric IS NULL THEN 'rewards_used' ELSE 'metrics_used' END AS counted_as,
         CASE WHEN role = 'elsewhere' THEN elsewhere ELSE share END AS counted_amount,
+        CASE WHEN kind = 'repeat' AND time_ms >= @start@ AND time_ms < @end@ THEN named_id END AS repeat_id,
+        CASE WHEN kind = 'repeat' THEN coalesce(repeated_from, time_ms) ELSE decided_ms END AS chosen_ms,
         CASE WHEN outcome = 'rewards_unprompted' THEN nullif(unit_id, '')
             WHEN outcome = 'rewards_unmatched' AND earned_ms IS NOT NULL THEN id END AS unmatched_id
     FROM credited CROSS JOIN UNNEST(filter(ARRAY[
@@ -29,9 +31,10 @@
 ), grouped AS (
     -- Sort arrays after aggregating: an aggregate with DISTINCT or ORDER BY cannot spill to disk.
     SELECT counted_as AS outcome, amount_key,
-        CASE WHEN NOT is_amount AND (outcome IN ('used', 'malformed') OR kind = 'decision' AND inside) THEN decision END AS event_id,
+        CASE WHEN NOT is_amount AND (outcome IN ('used', 'malformed') OR kind = 'decision' AND inside) THEN decision
+            ELSE repeat_id END AS event_id,
         CASE WHEN NOT is_amount THEN fault END AS fault, CASE WHEN NOT is_amount THEN raw END AS raw,
-        map_keys(histogram(path)) AS paths, min(decided_ms) AS time_ms, bool_or(inside) AS inside, count(*) AS line_count,
+        map_keys(histogram(path)) AS paths, min(chosen_ms) AS time_ms, bool_or(inside) AS inside, count(*) AS line_count,
         count(*) FILTER (WHERE role = 'amount' AND is_line AND fate = 'order' AND earned_ms BETWEEN @start@ AND @last_order@) AS orders,
         count(*) FILTER (WHERE role = 'amount' AND is_line AND kind <> 'faulty') AS amount_lines, sum(counted_amount) AS total,
         sum(coalesce(abs(counted_amount), 1e0)) AS size, max(coalesce(abs(counted_amount), 1e0)) AS largest,
@@ -46,7 +49,7 @@
         array_agg(ARRAY[metric, CAST(share AS varchar), action]) FILTER (WHERE is_metric) AS metric_amounts,
         @of_decision content@, @of_decision observation@, @of_decision menu@, @of_decision action_features@,
         @of_decision action@, @of_decision action_prob@, @of_decision action_probs@, @of_decision sample_prob@,
-        @of_decision slate@, @carried_of_decision@
+        @of_decision slate@, @carried_of_request@
     FROM keyed GROUP BY 1, 2, 3, 4, 5
 ), by_item AS (
     SELECT *, outcome = 'used' AS is_row,
@@ -79,6 +82,7 @@
         ARRAY['orders', CASE WHEN orders > 0 THEN 'all' END, CAST(orders AS varchar)],
         ARRAY['set_aside', CASE WHEN outcome IN ('decisions_duplicate', 'decisions_conflicting', 'decisions_not_shown')
             THEN outcome || ' ' || event_id END, '0'],
+        ARRAY['repeat', CASE WHEN outcome = 'repeats' THEN event_id END, '0'],
         ARRAY['malformed', CASE WHEN outcome = 'malformed' AND amount_key IS NULL THEN json_format(CAST(
             ARRAY[event_id, fault, to_base64(raw), CAST(inside AS varchar)] AS json)) END, CAST(line_count AS varchar)]
     ] || transform(paths, path -> ARRAY['path', path, '0']) AS of_lines, ARRAY[
@@ -110,7 +114,7 @@
         @of_row slate@, @of_row metrics@, @of_row slate_metrics@, @of_row slate_rewards@, @carried_of_row@
     FROM notes WHERE note_key IS NOT NULL GROUP BY topic, note_key
 )
--- Both parts of an UNLOAD have the same columns, so a note borrows those of a row.
+-- All parts of an UNLOAD have the same columns, so notes and repeats borrow those of a row.
 SELECT note_key AS event_id, time_ms, coalesce(@unmarked observation@, digest) AS observation,
     json_format(CAST(menu AS json)) AS actions, @unmarked action_features@ AS action_features,
     coalesce(action, topic) AS action, action_prob,
@@ -118,5 +122,5 @@ SELECT note_key AS event_id, time_ms, coalesce(@unmarked observation@, digest) A
     reward, CAST(rewards AS integer) AS rewards, reward_delay_ms,
     coalesce(sample_prob, @draw_of split_key@) AS sample_prob,
     @unmarked slate@ AS slate, @carried joined@, @metric_columns@ slate_rewards,
-    CASE WHEN topic = 'row' THEN 'rows' ELSE 'notes' END AS part
+    CASE WHEN topic = 'row' THEN 'rows' WHEN topic = 'repeat' THEN 'repeats' ELSE 'notes' END AS part
 FROM (SELECT *, coalesce(nullif(unit_id, ''), note_key) AS split_key FROM aggregated)

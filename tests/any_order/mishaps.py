@@ -37,7 +37,7 @@ def dying_at(write):
         return method
 
     with pytest.MonkeyPatch.context() as patch, suppress(Crash):
-        for name in ("create", "replace", "upload"):
+        for name in ("create", "replace"):
             patch.setattr(Location, name, guarded(getattr(Location, name)))
         yield writes
 

@@ -22,7 +22,7 @@ def test_files_are_written_listed_read_and_removed(anywhere, tmp_path):
     assert (logs.entries(), logs.names_after(""), (logs / name).read()) == ([], [], None)
     (anywhere.store.root / "logs-2/neighbour.csv").replace(b"x")
     (tmp_path / "made").write_bytes(b"0123456789")
-    (logs / "day/deep.csv").upload(tmp_path / "made")
+    (logs / "day/deep.csv").replace(tmp_path / "made")
     (logs / name).replace(b"one")
 
     folder, file = sorted(logs.entries(), key=lambda entry: entry.location.name)

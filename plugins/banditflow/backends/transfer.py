@@ -70,7 +70,7 @@ def run_and_deliver(files: StoreFiles, spec_path: str, output: str, job: str) ->
         run(files, spec_path, output, output_folder)
         with tarfile.open(packed, "w:gz") as archive:
             archive.add(output_folder, ".")
-        (scratch(files, job) / _ARCHIVE).upload(packed)
+        (scratch(files, job) / _ARCHIVE).replace(packed)
 
 
 class SpecWork:

@@ -147,7 +147,7 @@ class PlannedBatch:
         )
         require_known_store(self._store)  # again, since deciding may have taken long
         for file in summaries if attempt.is_temporary else ():
-            (self._store.root / manifest.path(file.name)).upload(Path(file.path))
+            (self._store.root / manifest.path(file.name)).replace(Path(file.path))
             file.remove()
         outputs.create(manifest)
         if self._erased.differs_from(plan.erased):

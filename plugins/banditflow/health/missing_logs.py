@@ -9,11 +9,12 @@ import pyarrow as pa
 from banditflow.errors import DataError
 from banditflow.jobs.join.spec import SPEC_FILE, JoinResult, JoinSpec
 from banditflow.storage.duckdb_engine import database
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment
 from banditflow.store.outputs import Manifest
 from banditflow.store.query_logs import rows_replaced
-from banditflow.store.rows import SET_ASIDE_FILE, opened, row_files
+from banditflow.store.rows import SET_ASIDE_FILE, row_files
 from banditflow.store.store import Store
 from banditflow.times import MILLISECOND, Span, to_ms
 
@@ -108,7 +109,7 @@ def _compared(store: Store, spec: JoinSpec, manifest: Manifest, recorded: Segmen
         try:
             with _registered(connection, store, store.outputs.get(old.id), "old"):
                 [lost] = connection.execute(_COMPARE, bounds | rules).fetchall()
-        except (DataError, FileNotFoundError, pa.ArrowInvalid, duckdb.InvalidInputException):
+        except (DataError, duckdb.InvalidInputException):
             return _by_totals(spec, result, old)  # the old rows are unreadable, which a rejoin should mend
     return lost
 
@@ -133,12 +134,12 @@ def _registered(
 ) -> Iterator[None]:
     """Give DuckDB a join's rows as a stream, and the decisions that the join set aside."""
     with ExitStack() as files:
-        rows = [files.enter_context(opened(file)) for file in row_files(store.root, manifest)]
+        rows = [files.enter_context(open_parquet(file)) for file in row_files(store.root, manifest)]
         schema = pa.schema(map(rows[0].schema_arrow.field, _ROWS))
         batches = (batch for file in rows for batch in file.iter_batches(columns=_ROWS))
         connection.register(f"{prefix}_rows", pa.RecordBatchReader.from_batches(schema, batches))
         aside = _NONE_ASIDE
         if SET_ASIDE_FILE in manifest.files:
-            aside = files.enter_context(opened(store.root / manifest.path(SET_ASIDE_FILE))).read()
+            aside = files.enter_context(open_parquet(store.root / manifest.path(SET_ASIDE_FILE))).read()
         connection.register(f"{prefix}_aside", aside)
         yield

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from banditflow.errors import DataError
 from banditflow.storage.digests import digest
+from banditflow.store.ledger.format import read_stored
 from banditflow.store.store import StoreFiles
 
 
@@ -53,6 +54,7 @@ def save_spec(files: StoreFiles, spec: Plan) -> str:
 
 def load_spec(files: StoreFiles, kind: type[AnyPlan], path: str) -> AnyPlan:
     """Read a spec that `save_spec` stored."""
-    if (raw := (files.root / path).read()) is None:
-        raise DataError(f"{files.root / path} is missing. Clear the run's first task, which plans anew.")
-    return kind.model_validate_json(raw)
+    advice = "Clear the run's first task, which plans anew."
+    if (spec := read_stored(kind, files.root / path, f"Delete it. {advice}")) is None:
+        raise DataError(f"{files.root / path} is missing. {advice}")
+    return spec

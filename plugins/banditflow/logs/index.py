@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from banditflow.config.logs import LogFormat
 from banditflow.errors import DataError
@@ -20,6 +20,7 @@ from banditflow.logs.lines import LogSource
 from banditflow.logs.locations import LogLocations, named_range
 from banditflow.logs.time_scan import FileTimes, NewFile, Range
 from banditflow.schema import Role
+from banditflow.storage.caches import read_cache
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
 from banditflow.tables.folders import MARKER, data_files, require_outside_table_format
@@ -27,8 +28,6 @@ from banditflow.times import MILLISECOND, Span, whole_days
 
 HOUR_MS = 3_600_000
 _FILES, _DAYS = TypeAdapter(dict[str, FileTimes]), TypeAdapter(dict[date, list[Range]])
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 _PARTITION = re.compile(r"(?:^|/)dt=(\d{4})-(\d\d)-(\d\d)$")
 _DATED = re.compile(r"(?:^|/)((?:19|20)\d\d)(?:/(0[1-9]|1[0-2])(?:/([0-3]\d)(?:/([0-2]\d))?)?)?$")
 _DAY_OR_HOUR = re.compile(r"/(\d{4}/\d\d/\d\d(/\d\d)?|dt=\d{4}-\d\d-\d\d)(?=/)")
@@ -55,7 +54,7 @@ class LogIndex:
         self.name, self.role, self._is_configured = name, role, locations.is_configured(name)
         self._root, self._clock = locations.locate(name), locations.clock
         self._cache = locations.cache / "logs-4" / digest([name, role, *log_format.key])
-        self._days = _load(_DAYS, self._cache / "days.json")
+        self._days = read_cache(self._cache / "days.json", _DAYS.validate_json) or {}
 
     def require_mounted(self) -> None:
         """Raise if a local folder outside the store is empty, though it has held files."""
@@ -100,7 +99,7 @@ class LogIndex:
         known = {file.name: times for file in files if (times := _times_in_name(file))}
         new_files = []
         for day, day_files in _by_day(file for file in files if file.name not in known).items():
-            indexed = _load(_FILES, self._index_file(day))
+            indexed = read_cache(self._index_file(day), _FILES.validate_json) or {}
             for name, entry, arrival in day_files:
                 times = indexed.get(name)
                 if times and times.size == entry.size and times.version == entry.version:
@@ -161,13 +160,6 @@ def _by_day(files: Iterable[ListedLog]) -> dict[date | None, list[ListedLog]]:
     for file in files:
         days[file.day].append(file)
     return days
-
-
-def _load(adapter: TypeAdapter[dict[_Key, _Value]], file: Location) -> dict[_Key, _Value]:
-    try:
-        return adapter.validate_json(file.read() or b"{}")
-    except ValidationError:  # a damaged cache is rebuilt
-        return {}
 
 
 def _merge_ranges(ranges: Iterable[Range]) -> list[Range]:

@@ -31,7 +31,7 @@ FOLDERS |= {
     "sticky": "marker",
 }
 DELETED_WHOLE = {"decisions", "rewards", "store-id", "accepted"}  # whatever their files are named
-_WITH_DIGEST = r".*-[0-9a-f]{16}([-.].*)?|(\.|doctor-)[0-9a-f]{32}.*"  # or a draft, or doctor's probe
+_WITH_DIGEST = r".*-[0-9a-f]{16}([-.].*)?|(\.|doctor-)[0-9a-f]{32}.*"  # or temporary, or doctor's
 
 
 class Resource(NamedTuple):

@@ -18,6 +18,7 @@ from banditflow.logs.locations import QUERIES
 from banditflow.retention.erasable_files import OUTPUTS_WITH_UNITS, ErasableFile, ErasableFiles, FileScope
 from banditflow.schema import Role
 from banditflow.storage.location import InMemoryFile, Location
+from banditflow.storage.parquet import MissingFileError
 from banditflow.storage.rewriting import DAY, BusyFileError, is_being_written
 from banditflow.storage.versions import OldVersion, old_versions
 from banditflow.store.erased import Erased, is_decision
@@ -136,7 +137,7 @@ class FileEraser:
         name = self.files.name_of(file)
         try:
             yield
-        except FileNotFoundError:  # a draft that has been renamed. The next listing has it.
+        except (FileNotFoundError, MissingFileError):  # it was renamed, and the next listing has it
             return
         except PermissionError:
             self.matches.left[name] = "denied"

@@ -11,13 +11,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from prometheus_client import Counter
-from pydantic import RootModel, ValidationError
+from pydantic import RootModel
 
 from banditflow.errors import BanditflowError, ConfigError, DataError, RetiredError
 from banditflow.serving.decider import Decider
 from banditflow.serving.metrics import Metrics, update_condition
 from banditflow.serving.spool import Spool, locked
 from banditflow.serving.sticky import StickyDecider
+from banditflow.storage.caches import read_cache
 from banditflow.storage.location import Location
 from banditflow.store.assignments.assignments import DatabaseUnavailableError
 from banditflow.store.catalogue_files import LocalCopy
@@ -188,12 +189,7 @@ class LastGood:
 
     def load(self) -> Serving | None:
         """Return the saved deployment, if there is one. Its models are in `outputs`."""
-        saved = self._serving_file.read()
-        try:
-            return Serving.model_validate_json(saved) if saved else None
-        except ValidationError:
-            log.warning("%s is damaged. It is written anew once the store can be read.", self._serving_file)
-            return None
+        return read_cache(self._serving_file, Serving.model_validate_json)
 
     def save(self, serving: Serving, source: Outputs) -> None:
         """Save a deployment with its models, and delete the models of earlier ones."""

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from banditflow.backends.runner import Runner
 from banditflow.config.health import Check
 from banditflow.errors import DataError, HealthError
@@ -19,7 +16,7 @@ from banditflow.steps.join_plan import plan_catch_up, plan_range
 from banditflow.steps.options import JoinOptions
 from banditflow.storage.digests import digest
 from banditflow.storage.duckdb_engine import one_engine
-from banditflow.storage.parquet import damage_as_invalid
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.ledger.join_stats import RewardRule
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment, State
@@ -131,15 +128,10 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
 
 
 def _require_rows(store: Store, manifest: Manifest) -> None:
+    advice = f"Restore it, or delete {store.root / folder_of(manifest.id)} and join again."
     for rows in row_files(store.root, manifest):
-        try:
-            with rows.open() as file, damage_as_invalid():
-                pq.read_metadata(file)
-        except (FileNotFoundError, pa.ArrowInvalid):
-            folder = store.root / folder_of(manifest.id)
-            raise DataError(
-                f"{rows} is missing or damaged. Restore it, or delete {folder} and join again."
-            ) from None
+        with open_parquet(rows, advice):
+            pass
 
 
 def _checked_join(

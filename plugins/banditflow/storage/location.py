@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from stat import S_ISDIR
 from typing import Any, BinaryIO, Self, TypeVar, cast
@@ -20,6 +20,8 @@ from banditflow.storage.buckets import cloud_of
 from banditflow.storage.session import Session, error_code
 
 REMOVAL_THREADS = 16
+RESTORE = "Restore it from a backup."  # the usual advice about a stored file that is lost or damaged
+_COPY_BYTES = 2**20
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -144,10 +146,9 @@ class Location:
             if info["name"] != f"{self.path}/" and (info["name"], info["type"]) != (self.path, "directory")
         ]
 
-    @_raising_os_errors
     def files(self) -> list["Location"]:
-        """Return every file at or under this place, sorted."""
-        return [Location(self.fs, path) for path in sorted(self.fs.find(self.path))]
+        """Return the locations of the files that `walk` yields, sorted."""
+        return sorted((entry.location for entry in self.walk()), key=lambda file: file.path)
 
     def walk(self) -> Iterator[ListedFile]:
         """Yield every file at or under this place. Links to folders are not followed."""
@@ -177,8 +178,8 @@ class Location:
         """Write the whole file unless it exists. Of several racing writers, one gets True."""
         try:
             if self.is_local:
-                with self._draft_file(content) as draft:
-                    os.link(draft, self.path)
+                with self.temporary_file(content) as temporary:
+                    os.link(temporary, self.path)
             else:
                 self.fs.pipe_file(self.path, content, mode="create")
         except OSError as error:
@@ -188,33 +189,25 @@ class Location:
         return True
 
     @_raising_os_errors
-    def replace(self, content: bytes | Path, under: "Location | None" = None, draft_ending: str = "") -> None:
+    def replace(
+        self, content: bytes | Path, under: "Location | None" = None, temporary_suffix: str = ""
+    ) -> None:
         """Write bytes or copy a local file, so that a reader sees all of the old content or of the new.
 
         Missing folders are made, but never the folder `under`.
         """
         if self.is_local:
-            with self._draft_file(content, under, draft_ending) as draft:
-                draft.replace(self.path)
+            with self.temporary_file(content, under, temporary_suffix) as temporary:
+                temporary.replace(self.path)
         elif isinstance(content, Path):
-            self.upload(content)  # a bucket shows an object only once it is whole
+            self.fs.put_file(str(content), self.path)  # a bucket shows an object only once it is whole
         else:
             self.fs.pipe_file(self.path, content)
 
-    @_raising_os_errors
-    def upload(self, source: Path) -> None:
-        """Copy a file to a place that nobody reads yet."""
-        if self.is_local:
-            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
-        self.fs.put_file(str(source), self.path)
-        if self.is_local:
-            with self.open() as written:
-                os.fsync(written.fileno())
-
-    @_raising_os_errors
     def download(self, target: Path) -> None:
         """Copy the file to this machine."""
-        self.fs.get_file(self.path, str(target))
+        with self.open() as source, target.open("wb") as copy:
+            shutil.copyfileobj(source, copy, _COPY_BYTES)
 
     @_raising_os_errors
     def remove(self) -> None:
@@ -222,12 +215,34 @@ class Location:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
 
+    @_raising_os_errors
     def remove_tree(self) -> None:
         """Delete the file or the whole folder, if there is one. Links inside a folder are not followed."""
         if self.is_local and Path(self.path).is_dir():
             shutil.rmtree(self.path)
+        else:  # unlike `walk`, this takes no request for each folder, and finds the markers of folders too
+            remove_files(Location(self.fs, path) for path in self.fs.find(self.path))
+
+    @contextmanager
+    def temporary_file(
+        self, content: bytes | Path, under: "Location | None" = None, suffix: str = "", mode: int = 0o666
+    ) -> Iterator[Path]:
+        """Write the content to a hidden file beside this local one, for the caller to move into place."""
+        path = Path(self.path).with_name(f".{uuid.uuid4().hex}{suffix}")
+        if under:  # make only the folders below it, so that this fails if it has gone
+            for folder in reversed(path.parents[: path.parents.index(Path(under.path))]):
+                folder.mkdir(exist_ok=True)
         else:
-            remove_files(self.files())
+            path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            source = content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+            with source, open(path, "xb", opener=partial(os.open, mode=mode)) as file:
+                shutil.copyfileobj(source, file, _COPY_BYTES)
+                file.flush()
+                os.fsync(file.fileno())
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
 
     def _local_entries(self) -> list[ListedFile]:
         try:
@@ -244,7 +259,7 @@ class Location:
                         f"{path} is a link to {Path(path).readlink()}, which is not there. "
                         "Mount or restore that, or remove the link."
                     ) from None
-                continue  # a draft that has been renamed since
+                continue  # a temporary file that has been renamed since
             location, is_folder, mtime = Location(self.fs, path), S_ISDIR(stat.st_mode), stat.st_mtime
             entries.append(ListedFile(location, is_folder, stat.st_size, version=str(mtime), modified=mtime))
         return entries
@@ -256,27 +271,6 @@ class Location:
             self.fs, self.path.partition("/")[0], error
         ):
             raise ConfigError(f"{self}: there is no such bucket. Create it, or correct its name.") from None
-
-    @contextmanager
-    def _draft_file(
-        self, content: bytes | Path, under: "Location | None" = None, ending: str = ""
-    ) -> Iterator[Path]:
-        """Write the content to a hidden file beside this one, for the caller to move into place."""
-        draft = Path(self.path).with_name(f".{uuid.uuid4().hex}{ending}")
-        if under:  # make only the folders below it, so that this fails if it has gone
-            for folder in reversed(draft.parents[: draft.parents.index(Path(under.path))]):
-                folder.mkdir(exist_ok=True)
-        else:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            source = content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
-            with source, draft.open("wb") as file:
-                shutil.copyfileobj(source, file, 2**20)
-                file.flush()
-                os.fsync(file.fileno())
-            yield draft
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def remove_files(files: Iterable[Location]) -> None:

@@ -1,9 +1,32 @@
-"""Tell a damaged Parquet file from a disk or a bucket that is failing."""
+"""Open a stored Parquet file, and tell damage from a disk or a bucket that is failing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pyarrow as pa
+import pyarrow.parquet as pq
+
+from banditflow.errors import DataError
+from banditflow.storage.location import RESTORE, Location
+
+
+class MissingFileError(DataError):
+    """A stored file is not there."""
+
+
+@contextmanager
+def open_parquet(file: Location, advice: str = RESTORE) -> Iterator[pq.ParquetFile]:
+    """Open a file with a small buffer, so that reading a few rows fetches little.
+
+    Raise DataError with the advice if the file is missing, or turns out to be damaged.
+    """
+    try:
+        with file.open() as stream, damage_as_invalid():
+            yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+    except FileNotFoundError:
+        raise MissingFileError(f"{file} cannot be read, since it is missing. {advice}".strip()) from None
+    except pa.ArrowInvalid as error:
+        raise DataError(f"{file} cannot be read, since it is damaged ({error}). {advice}".strip()) from None
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import fcntl
 import os
 import shutil
 import signal
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,23 +54,16 @@ def rewrite(listed: ListedFile, content: bytes) -> None:
             raise BusyFileError(file)
         return
     path = Path(file.path)
-    descriptor, draft = tempfile.mkstemp(prefix=".", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as opened:
-            opened.write(content)
-            opened.flush()
-            old, new = path.stat(), os.fstat(descriptor)
-            if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-                os.fchown(descriptor, old.st_uid, old.st_gid)
-            shutil.copystat(path, draft)  # with its access control list
-            os.utime(draft)
-            os.fsync(descriptor)
+    old, folder = path.stat(), Location.of(str(path.parent))
+    with file.temporary_file(content, under=folder, mode=0o600) as temporary:
+        if (old.st_uid, old.st_gid) != ((new := temporary.stat()).st_uid, new.st_gid):
+            os.chown(temporary, old.st_uid, old.st_gid)
+        shutil.copystat(path, temporary)  # with its access control list
+        temporary.touch()
         if content.startswith(GZIP_MAGIC) and is_being_written(file):  # gzip can be appended to
             raise BusyFileError(file)
         require_unchanged(listed)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+        temporary.replace(path)
 
 
 def require_unchanged(listed: ListedFile) -> None:

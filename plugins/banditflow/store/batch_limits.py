@@ -2,12 +2,12 @@
 
 from datetime import datetime
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from banditflow.errors import DataError
 from banditflow.learners.share_limits import Prices
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.store.ledger.format import read_stored
 from banditflow.times import to_ms
 
 FOLDER = "limits"
@@ -28,11 +28,7 @@ class BatchLimits(BaseModel):
 
 def batch_limits_at(root: Location, time_ms: int) -> list[BatchLimits]:
     """Return the limits of the batches that were decided at this instant."""
-    records = []
-    for entry in (root / f"{FOLDER}/{time_ms}").entries():
-        if entry.location.name.endswith(".json"):
-            try:
-                records.append(BatchLimits.model_validate_json(entry.location.read_existing()))
-            except ValidationError:
-                raise DataError(f"{entry.location} is damaged. Restore it from a backup.") from None
-    return records
+    files = (entry.location for entry in (root / f"{FOLDER}/{time_ms}").entries())
+    return list(
+        filter(None, (read_stored(BatchLimits, file) for file in files if file.name.endswith(".json")))
+    )

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ class ChangedItems(CatalogueItems):
     """A version that is stored as `changes` to `base`. Both share the text of every unchanged item."""
 
     def __init__(self, base: CatalogueItems, changes: bytes) -> None:
-        patches = read_file(pa.BufferReader(changes))
+        patches = read_file(pq.ParquetFile(pa.BufferReader(changes)))
         items = with_changes(base, patches)
         super().__init__(patches.version, items.ids, items.texts, items.rules)
         self.base, self.changes = base, changes
@@ -54,9 +54,9 @@ def as_parquet(items: CatalogueItems, base: str | None = None) -> bytes:
     return bytes(sink.getvalue())
 
 
-def read_file(file: Path | IO[bytes], ids: Collection[str] | None = None) -> CatalogueItems:
+def read_file(file: Path | pq.ParquetFile, ids: Collection[str] | None = None) -> CatalogueItems:
     """Read a file of items or of changes. With `ids`, read only those, in bounded memory."""
-    parquet = pq.ParquetFile(file)
+    parquet = pq.ParquetFile(file) if isinstance(file, Path) else file
     metadata, wanted = _metadata(parquet), pa.array(list(ids or ()), pa.string())
     items = CatalogueItems(metadata.get("version", ""), [], [])
     rule_batches = [parquet.schema_arrow.empty_table().drop_columns(["id", "features"])]

@@ -1,7 +1,6 @@
 """The catalogue's versions. Each is stored once, under a hash of its content, before a decision names it."""
 
 import re
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,15 +10,15 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from banditflow.errors import DataError
 from banditflow.learners.items import CatalogueItems, ItemRules, MenuFeatures
 from banditflow.schema import CATALOGUE_VERSION
+from banditflow.storage.caches import memoized, read_cache
 from banditflow.storage.digests import digest
 from banditflow.storage.location import ListedFile, Location
-from banditflow.storage.parquet import damage_as_invalid
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.catalogue_files import (
     CHANGES_FILE,
     ITEMS_FILE,
@@ -36,9 +35,7 @@ from banditflow.tables.items import read_items
 
 # Changes count from the last whole version, so they grow. These are multiples of that version's bytes.
 MAX_CHANGES, MAX_ALL_CHANGES = 0.5, 4
-MAX_REMEMBERED_FAULTS = 16
 _Menu = tuple[str, ...]
-_faults: dict[str, str | None] = {}  # by fingerprint, for files that no server has read yet
 
 
 class _ReadResult(BaseModel):
@@ -105,9 +102,8 @@ class Catalogue:
             base = self._whole(version)
             # Another object, since a model keeps what it has encoded for as long as the object lives.
             return CatalogueItems(version, base.ids, base.texts, base.rules)
-        with TemporaryDirectory(prefix="banditflow-") as folder:
-            self._store.outputs.fetch(version, Path(folder))
-            return ChangedItems(self._whole(base_version), Path(folder, CHANGES_FILE).read_bytes())
+        with self._store.outputs.fetched(version) as folder:
+            return ChangedItems(self._whole(base_version), (folder / CHANGES_FILE).read_bytes())
 
     def fault(self) -> str | None:
         """Return why the file cannot be used, or None. This writes nothing."""
@@ -118,11 +114,7 @@ class Catalogue:
         result = _load_result(self._folder / "seen" / f"{fingerprint}.json")
         if result.version or result.fault:
             return result.fault
-        if fingerprint in _faults:
-            return _faults[fingerprint]
-        if len(_faults) >= MAX_REMEMBERED_FAULTS:
-            _faults.clear()
-        return _faults.setdefault(fingerprint, self._items_or_fault(self._file)[1])
+        return memoized(fingerprint, lambda: self._items_or_fault(self._file)[1])  # no server has read it yet
 
     def _fingerprint(self) -> str:
         """Return a digest that changes when the file or the settings for reading it do."""
@@ -146,8 +138,8 @@ class Catalogue:
         # Read a copy, since a large file may be replaced more often than it can be read.
         with TemporaryDirectory(prefix="banditflow-") as folder:
             copy = Path(folder, self._file.name)
-            with suppress(FileNotFoundError), self._file.open() as source, copy.open("wb") as target:
-                shutil.copyfileobj(source, target, 2**23)
+            with suppress(FileNotFoundError):
+                self._file.download(copy)
             if self._fingerprint() != fingerprint:
                 raise DataError(
                     f"{self._file} changed while it was read. Write a copy, and then rename that."
@@ -188,9 +180,8 @@ class Catalogue:
 
     def _whole(self, version: str) -> CatalogueItems:
         if not self._base or self._base.version != version:
-            with TemporaryDirectory(prefix="banditflow-") as folder:
-                self._store.outputs.fetch(version, Path(folder))
-                self._base = read_file(Path(folder, ITEMS_FILE))
+            with self._store.outputs.fetched(version) as folder:
+                self._base = read_file(folder / ITEMS_FILE)
         return self._base
 
 
@@ -281,12 +272,8 @@ def _stored_items(files: StoreFiles, ids: Mapping[str, set[str]]) -> Iterator[Ca
 
 
 def _read_some(files: StoreFiles, manifest: Manifest, name: str, ids: Collection[str]) -> CatalogueItems:
-    location = files.root / manifest.path(name)
-    try:
-        with location.open() as file, damage_as_invalid():
-            items = read_file(file, ids)
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise DataError(f"{location} cannot be read ({error}). Restore it from a backup.") from None
+    with open_parquet(files.root / manifest.path(name)) as parquet:
+        items = read_file(parquet, ids)
     items.version = manifest.id
     return items
 
@@ -297,7 +284,4 @@ def _base_of(manifest: Manifest) -> str | None:
 
 def _load_result(result_file: Location) -> _ReadResult:
     """Return an empty result if its file is missing or damaged, so that the catalogue is read again."""
-    try:
-        return _ReadResult.model_validate_json(result_file.read() or b"{}")
-    except ValidationError:
-        return _ReadResult()
+    return read_cache(result_file, _ReadResult.model_validate_json) or _ReadResult()

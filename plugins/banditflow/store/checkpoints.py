@@ -11,12 +11,12 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from banditflow.errors import DataError
 from banditflow.storage.digests import checksum
 from banditflow.storage.location import Location
-from banditflow.store.ledger.format import FORMAT, parse_stored
+from banditflow.store.ledger.format import FORMAT, parse_stored, read_stored
 from banditflow.times import Instant, from_ms, now, to_ms
 
 HEARTBEAT_INTERVAL = timedelta(seconds=5)
@@ -24,7 +24,7 @@ HEARTBEAT_TIMEOUT = timedelta(seconds=30)  # without a heartbeat, after which a 
 MODEL, PROGRESS = "model", "progress.json"
 _CHECKPOINT = re.compile(r"(\d{6})-([0-9a-f]{16})\.tar")
 # SageMaker's sync ignores files with the first ending, and marks an upload's progress with the other two.
-_DRAFT, _UPLOADING, _UPLOADED = ".sagemaker-ignore", ".sagemaker-uploading", ".sagemaker-uploaded"
+_IGNORED, _UPLOADING, _UPLOADED = ".sagemaker-ignore", ".sagemaker-uploading", ".sagemaker-uploaded"
 Metrics = dict[str, float | None]  # None stands for NaN and infinity
 
 
@@ -66,13 +66,8 @@ class TrialFolder:
 
     def progress(self) -> TrialProgress:
         """Read the metrics so far."""
-        raw = (self.synced / PROGRESS).read()
-        try:
-            return parse_stored(TrialProgress, raw, self.synced / PROGRESS) if raw else TrialProgress()
-        except ValidationError:
-            raise DataError(
-                f"{self.synced / PROGRESS} is damaged. Delete it: checkpoints hold the same."
-            ) from None
+        advice = "Delete it: checkpoints hold the same."
+        return read_stored(TrialProgress, self.synced / PROGRESS, advice) or TrialProgress()
 
     def report(self, progress: TrialProgress) -> None:
         """Store the metrics so far."""
@@ -94,14 +89,12 @@ class TrialFolder:
             (folder / PROGRESS).write_text(progress.model_dump_json(), encoding="utf-8")
             archive_path = folder / "packed"
             with tarfile.open(archive_path, "w") as archive:
-                for part in (MODEL, PROGRESS):
-                    archive.add(folder / part, part)
-            self._write(
-                f"{len(progress.history):06d}-{checksum(archive_path)[:16]}.tar", archive_path.read_bytes()
-            )
+                for member in (MODEL, PROGRESS):
+                    archive.add(folder / member, member)
+            self._write(f"{len(progress.history):06d}-{checksum(archive_path)[:16]}.tar", archive_path)
 
-    def _write(self, name: str, content: bytes) -> None:
-        (self.synced / name).replace(content, draft_ending=_DRAFT)
+    def _write(self, name: str, content: bytes | Path) -> None:
+        (self.synced / name).replace(content, temporary_suffix=_IGNORED)
 
     @contextmanager
     def unpacked(self, checkpoint: Location) -> Iterator[tuple[Path, TrialProgress]]:
@@ -132,7 +125,9 @@ class TrialFolder:
     def incidents(self) -> list[Incident]:
         """Read the incidents, the oldest first."""
         files = sorted((entry.location for entry in (self._folder / "incidents").entries()), key=str)
-        return [_read_incident(file) for file in files if file.name.endswith(".json")]
+        advice = "Delete it: it only holds a traceback."
+        incidents = (read_stored(Incident, file, advice) for file in files if file.name.endswith(".json"))
+        return list(filter(None, incidents))
 
     def add(self, incident: Incident) -> None:
         """Store an incident."""
@@ -171,10 +166,3 @@ def _has_marker(file: Location, ending: str) -> bool:
 
 def _is_uploading(file: Location) -> bool:
     return not _has_marker(file, _UPLOADED) and _has_marker(file, _UPLOADING)
-
-
-def _read_incident(file: Location) -> Incident:
-    try:
-        return parse_stored(Incident, file.read_existing(), file)
-    except ValidationError:
-        raise DataError(f"{file} is damaged. Delete it: it only holds a traceback.") from None

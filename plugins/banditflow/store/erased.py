@@ -19,6 +19,7 @@ from banditflow.runtime import cached_property
 from banditflow.storage.buckets import PAGE
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
+from banditflow.store.ledger.format import read_stored
 
 log = logging.getLogger(__name__)
 FOLDER = "erased"
@@ -58,9 +59,8 @@ class Erased:
         """Read the hashed ids that were added since the last read. Return whether anyone is erased."""
         for name in self._names():
             if name.endswith(".json") and name not in self._files:
-                if (content := (self._folder / name).read()) is None:  # merged into another since
+                if not (hashed_ids := read_stored(HashedIds, self._folder / name)):  # merged since
                     return self.refresh()
-                hashed_ids = HashedIds.model_validate_json(content)
                 self._clear_cached_salt()  # it may be a temporary one
                 self.units |= hashed_ids.units
                 self.events |= hashed_ids.events
@@ -158,10 +158,8 @@ class Erased:
         if len(files) <= MAX_EVENT_FILES:
             return
         small = [entry.location for entry in sorted(files, key=lambda entry: entry.size)[:-1]]
-        hashed_ids = (HashedIds.model_validate_json(file.read() or b"{}") for file in small)
-        merged = self._save(
-            _EVENTS, HashedIds(events=frozenset().union(*(part.events for part in hashed_ids)))
-        )
+        hashed_ids = filter(None, (read_stored(HashedIds, file) for file in small))
+        merged = self._save(_EVENTS, HashedIds(events=frozenset().union(*(ids.events for ids in hashed_ids))))
         with suppress(PermissionError):  # a role that may only write keeps them all
             for file in small:
                 if file.name != merged:

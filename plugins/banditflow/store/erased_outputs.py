@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from banditflow.errors import DataError
 from banditflow.logs.line_fields import fields_of
 from banditflow.storage.location import Location
-from banditflow.storage.parquet import damage_as_invalid
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.erased import Erased
 from banditflow.store.ledger.format import MANIFEST
 
@@ -66,12 +66,8 @@ def erased_rows(rows: pa.Table, erased: Erased) -> pa.ChunkedArray:
 
 def read_columns(file: Location, *names: str) -> pa.Table:
     """Read those of these columns that a Parquet file has. Without names, read all columns."""
-    try:
-        with file.open() as opened, damage_as_invalid():
-            parquet = pq.ParquetFile(opened)
-            return parquet.read([name for name in parquet.schema_arrow.names if not names or name in names])
-    except pa.ArrowInvalid:
-        raise DataError(f"{file} is cut off or damaged") from None
+    with open_parquet(file, advice="") as parquet:  # the erasure's report has its own
+        return parquet.read([name for name in parquet.schema_arrow.names if not names or name in names])
 
 
 def _join_line_without_erased(line: bytes, erased: Erased) -> bytes:

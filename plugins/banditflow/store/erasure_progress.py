@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
+from banditflow.storage.caches import read_cache
 from banditflow.storage.location import Location
 from banditflow.store.erased import FOLDER
 
@@ -39,10 +40,7 @@ class ErasureProgress(BaseModel):
     @classmethod
     def load(cls, root: Location) -> "ErasureProgress":
         """Read the progress. If its file is missing or damaged, nothing counts as searched."""
-        try:
-            return cls.model_validate_json((root / FOLDER / _PROGRESS_FILE).read() or b"{}")
-        except ValidationError:
-            return cls()
+        return read_cache(root / FOLDER / _PROGRESS_FILE, cls.model_validate_json) or cls()
 
     def save(self, root: Location) -> None:
         """Store the progress."""

@@ -1,8 +1,5 @@
 """Load and check stored models."""
 
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
 from banditflow.config.serving import Baseline
 from banditflow.errors import DataError
 from banditflow.learners.policy import BaselinePolicy, ModelPolicy, Policy, UniformPolicy
@@ -14,9 +11,8 @@ from banditflow.store.outputs import Outputs
 def load_model(outputs: Outputs, model_id: str) -> ModelPolicy:
     """Return a stored model. Raise DataError unless its checksums hold and it reproduces its probes."""
     try:
-        with TemporaryDirectory(prefix="banditflow-") as folder:
-            outputs.fetch(model_id, Path(folder))
-            return ModelPolicy.load(Path(folder))
+        with outputs.fetched(model_id) as folder:
+            return ModelPolicy.load(folder)
     except DataError as error:
         raise DataError(f"{model_id} cannot be loaded: {error}") from None
 

@@ -1,26 +1,24 @@
 """Immutable outputs. Each attempt writes to its own folder, and one manifest says which one counts."""
 
 import hashlib
-import shutil
 import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from banditflow.errors import DataError
+from banditflow.storage.caches import memoized
 from banditflow.storage.digests import checksum
-from banditflow.storage.location import ListedFile, Location
+from banditflow.storage.location import RESTORE, ListedFile, Location
+from banditflow.storage.parquet import MissingFileError
 from banditflow.storage.rewriting import BusyFileError, require_unchanged, rewrite
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import content_without_erased
-from banditflow.store.ledger.format import FORMAT, MANIFEST, parse_stored
-
-MAX_VERIFIED = 1000
-_verified: set[tuple[object, ...]] = set()  # the listings of outputs whose checksums held
+from banditflow.store.ledger.format import FORMAT, MANIFEST, read_stored
 
 
 def folder_of(output_id: str) -> str:
@@ -57,14 +55,7 @@ class Outputs:
 
     def find(self, output_id: str) -> Manifest | None:
         """Return an output's manifest, or None if it has not been published."""
-        location = self._manifest(output_id)
-        raw = location.read()
-        if raw is None:
-            return None
-        try:
-            return parse_stored(Manifest, raw, location)
-        except ValidationError:
-            raise DataError(f"{location} is damaged. Restore it from a backup.") from None
+        return read_stored(Manifest, self._manifest(output_id))
 
     def get(self, output_id: str) -> Manifest:
         """Return an output's manifest, or raise DataError."""
@@ -87,7 +78,7 @@ class Outputs:
             result=result.model_dump(mode="json"),
         )
         for name, path in files.items():
-            (self._root / manifest.path(name)).upload(path)
+            (self._root / manifest.path(name)).replace(path)
         self.create(manifest)
         if output_id.startswith("import-"):  # for a join, its runner does this
             self.remove_erased(output_id)
@@ -106,23 +97,28 @@ class Outputs:
                 raise DataError(f"The manifest of {output_id} names a file outside its folder: {name!r}.")
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                with source.open() as stored, target.open("wb") as copy:
-                    shutil.copyfileobj(stored, copy)
+                source.download(target)
             except FileNotFoundError:
-                raise DataError(f"{source} is missing. Restore it from a backup.") from None
+                raise DataError(f"{source} is missing. {RESTORE}") from None
             if expected_checksum and checksum(target) != expected_checksum:
-                raise DataError(f"{source} fails its checksum. Restore it from a backup.")
+                raise DataError(f"{source} fails its checksum. {RESTORE}")
+
+    @contextmanager
+    def fetched(self, output_id: str) -> Iterator[Path]:
+        """Yield a temporary folder into which an output has been fetched."""
+        with TemporaryDirectory(prefix="banditflow-") as folder:
+            self.fetch(output_id, Path(folder))
+            yield Path(folder)
 
     def verify(self, output_id: str) -> None:
         """Fail as `fetch` does. The files are read again only if their listing has changed."""
+
+        def check() -> None:
+            with self.fetched(output_id):
+                pass
+
         files = (self._root / folder_of(output_id)).walk()
-        listing = tuple((str(file.location), file.size, file.version) for file in files)
-        if listing not in _verified:
-            with TemporaryDirectory(prefix="banditflow-") as folder:
-                self.fetch(output_id, Path(folder))
-            if len(_verified) >= MAX_VERIFIED:
-                _verified.clear()
-            _verified.add(listing)
+        memoized(tuple((str(file.location), file.size, file.version) for file in files), check)
 
     def rewrite(self, output_id: str, listed: ListedFile, content: bytes) -> None:
         """Change one of an output's files, for an erasure.
@@ -139,7 +135,7 @@ class Outputs:
             return
         attempt = self._root / folder_of(output_id) / self.get(output_id).attempt
         for listed in (*self._manifest(output_id).entries(), *attempt.walk()):
-            with suppress(BusyFileError, FileNotFoundError):  # an erasure has just dealt with it
+            with suppress(BusyFileError, FileNotFoundError, MissingFileError):  # an erasure got there first
                 file = listed.location
                 if (content := content_without_erased(output_id, file, erased)) is not None:
                     self.rewrite(output_id, listed, content)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Self
@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from pydantic import Field
 from pydantic_core import from_json, to_json
@@ -21,7 +20,6 @@ from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.items import with_overrides
 from banditflow.schema import CARRIED
 from banditflow.storage.location import Location
-from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.catalogues import logged_menu_features
 from banditflow.store.ledger.records import LOGS, Learned
 from banditflow.store.outputs import Manifest
@@ -87,13 +85,6 @@ def holds_repeats(path: str) -> bool:
 def row_files(root: Location, manifest: Manifest) -> list[Location]:
     """Return the Parquet files with the rows of a join or an import."""
     return [root / manifest.path(name) for name in sorted(manifest.files) if holds_rows(name)]
-
-
-@contextmanager
-def opened(file: Location) -> Iterator[pq.ParquetFile]:
-    """Open a Parquet file with a small buffer, so that reading a few rows fetches little."""
-    with file.open() as stream, damage_as_invalid():
-        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
 
 
 def sample_prob(key: str) -> float:

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from banditflow.errors import DataError
 from banditflow.storage.location import Location
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.reward_parts import PART_PREFIX, RewardParts
-from banditflow.store.rows import RowRange, opened
+from banditflow.store.rows import RowRange
 from banditflow.times import to_ms
 
 BATCH_ROWS, BATCH_BYTES = 65_536, 8 * 2**20
@@ -73,14 +73,8 @@ class RowFile:
 @contextmanager
 def open_rows(location: Location, row_range: RowRange, columns: Sequence[str]) -> Iterator[RowFile]:
     """Open a file of a range's rows. Raise DataError if it is missing, or turns out to be damaged."""
-    try:
-        with opened(location) as parquet:
-            yield RowFile(parquet, row_range, columns)
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error
-        raise DataError(
-            f"{location} cannot be read ({cause}). Restore it, or exclude {row_range.span}."
-        ) from None
+    with open_parquet(location, f"Restore it, or exclude {row_range.span}.") as parquet:
+        yield RowFile(parquet, row_range, columns)
 
 
 def scan_file(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pydantic import BaseModel
@@ -12,6 +11,7 @@ from pydantic import BaseModel
 from banditflow.errors import ConfigError, DataError
 from banditflow.storage.digests import checksum
 from banditflow.storage.location import Location
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.erased import Erased
 from banditflow.store.erased_outputs import rows_without_erased
 from banditflow.store.ledger.records import LOGS, Import
@@ -119,9 +119,8 @@ def _parquet_files(location: Location) -> list[Location]:
 def _copy_in(store: Store, file: Location) -> Source:
     """Make a file a data set of its own, named by its content. Erased units are left out."""
     with TemporaryDirectory(prefix="banditflow-") as folder:
-        copy = Path(folder) / ROWS_FILE
-        file.download(copy)
-        _require_joined(copy, file)
+        _require_joined(file)
+        file.download(copy := Path(folder, ROWS_FILE))
         if (cleaned := rows_without_erased(Location.of(str(copy)), Erased(store.root))) is not None:
             copy.write_bytes(cleaned)
         output = f"import-{checksum(copy)[:16]}"
@@ -132,13 +131,11 @@ def _copy_in(store: Store, file: Location) -> Source:
     )
 
 
-def _require_joined(copy: Path, origin: Location) -> None:
-    try:
-        missing = {*COLUMNS, "holdout"} - {*OPTIONAL_COLUMNS} - set(pq.read_schema(copy).names)
-    except pa.ArrowInvalid as error:
-        raise DataError(f"{origin} is not a Parquet file: {error}") from None
+def _require_joined(file: Location) -> None:
+    with open_parquet(file, "Give the Parquet file of a join.") as parquet:
+        missing = {*COLUMNS, "holdout"} - {*OPTIONAL_COLUMNS} - set(parquet.schema_arrow.names)
     if missing:
-        raise DataError(f"{origin} is not the output of a join: it lacks {', '.join(sorted(missing))}.")
+        raise DataError(f"{file} is not the output of a join: it lacks {', '.join(sorted(missing))}.")
 
 
 def _summarise(copy: Path) -> _Copied:

@@ -115,7 +115,7 @@ def test_a_store_copied_to_s3_serves_its_live_model_and_resumes_its_trials(cloud
         learn(one_trial(local, learner))
     for file in (local.folder / "store").rglob("*"):
         if file.is_file():
-            (cloud.store.root / file.relative_to(local.folder / "store").as_posix()).upload(file)
+            (cloud.store.root / file.relative_to(local.folder / "store").as_posix()).replace(file)
 
     decider = Decider(one_trial(cloud.configure(name="test"), learner).store)
     decider.refresh()

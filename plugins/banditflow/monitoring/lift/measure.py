@@ -13,7 +13,8 @@ from banditflow.monitoring.lift.accumulate import (
     windows_in,
 )
 from banditflow.monitoring.lift.result import Lift, lift_of
-from banditflow.monitoring.lift.stored import FOLDER, StoredSums, read
+from banditflow.monitoring.lift.stored import FOLDER, StoredSums
+from banditflow.storage.caches import read_cache
 from banditflow.storage.digests import digest
 from banditflow.storage.location import Location
 from banditflow.store.ledger.state import State
@@ -88,7 +89,7 @@ def _untrimmed(store: Store, state: State) -> State:
 
 
 def _latest(store: Store, state: State) -> Lift | None:
-    latest = read(_Latest, _latest_file(store)) if state.timeline else None
+    latest = read_cache(_latest_file(store), _Latest.model_validate_json) if state.timeline else None
     return latest.lift if latest and latest.key == _key(store, state) else None
 
 

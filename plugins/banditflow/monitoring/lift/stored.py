@@ -3,14 +3,11 @@
 Only the steps write here. Whatever is missing is worked out again from the joins.
 """
 
-import logging
 from contextlib import suppress
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pydantic import BaseModel, ValidationError
 
 from banditflow.monitoring.lift.accumulate import (
     Accumulator,
@@ -20,16 +17,14 @@ from banditflow.monitoring.lift.accumulate import (
     settings_key,
 )
 from banditflow.monitoring.lift.holdout import KNOWN_UNITS
+from banditflow.storage.caches import read_cache
 from banditflow.storage.digests import digest
-from banditflow.storage.location import Location
 from banditflow.storage.parquet import damage_as_invalid
 from banditflow.store.ledger.state import State
 from banditflow.store.store import Store
 from banditflow.times import to_ms
 
-log = logging.getLogger(__name__)
 FOLDER = "lift"
-_Stored = TypeVar("_Stored", bound=BaseModel)
 
 
 class StoredSums:
@@ -54,7 +49,7 @@ class StoredSums:
             window = self._windows[count - 1]
             end_ms = to_ms(window.row_range.end)
             name = self._name_of(window) if window.is_pruned or end_ms <= until_ms else None
-            if name and (cumulative := read(CumulativeSums, self._folder / name)):
+            if name and (cumulative := read_cache(self._folder / name, CumulativeSums.model_validate_json)):
                 cumulative.known_share *= end_ms <= until_ms  # without the units, none is known to be new
                 self._saved_ms = end_ms
                 return cumulative, units.filter(pc.field("first_ms") < end_ms), self._windows[count:]
@@ -97,7 +92,7 @@ class StoredSums:
         for name in self._names - set(map(self._name_of, last_pruned + kept)):
             # Pruned windows cannot be summed again, so the sums of other settings wait for those to return.
             is_irreplaceable = last_pruned and not name.startswith(self._prefix)
-            if not is_irreplaceable and not name.startswith("."):  # another run's draft
+            if not is_irreplaceable and not name.startswith("."):  # another run's temporary file
                 (self._folder / name).remove()
 
     def _current_name(self, window: Window) -> str:
@@ -108,12 +103,3 @@ class StoredSums:
         if (name := self._current_name(window)) in self._names:
             return name
         return self._by_key.get(window.key) if window.is_pruned else None
-
-
-def read(kind: type[_Stored], file: Location) -> _Stored | None:
-    """Return a stored file's content, or None if it is missing or damaged."""
-    try:
-        return None if (content := file.read()) is None else kind.model_validate_json(content)
-    except ValidationError:
-        log.warning("%s is damaged, so the lift is worked out again from the joins.", file)
-        return None

@@ -1,9 +1,7 @@
 """The ledger: an append-only journal of what is true of an experiment."""
 
 import gzip
-import logging
 import uuid
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
 from difflib import get_close_matches
@@ -15,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from banditflow.config.section import explain
 from banditflow.config.serving import Baseline
 from banditflow.errors import ConfigError, DataError
+from banditflow.storage.caches import read_cache
 from banditflow.storage.location import Location
 from banditflow.store.ledger.format import parse_stored
 from banditflow.store.ledger.journal import Journal, Tail
@@ -22,7 +21,6 @@ from banditflow.store.ledger.records import Deployment, Model, Serving, initial_
 from banditflow.store.ledger.state import Entry, Event, State, number_in
 from banditflow.times import Clock
 
-log = logging.getLogger(__name__)
 PAGE = 100  # entries in a cached page, and between snapshots
 SNAPSHOT = "snapshot-4.json.gz"  # renumber when State or its fold changes
 _Parsed = TypeVar("_Parsed")
@@ -31,6 +29,7 @@ _Parsed = TypeVar("_Parsed")
 class _AnyEntry(BaseModel):
     """As much of an entry as every release can read."""
 
+    format: int
     experiment: str
     event: dict[str, Any]
 
@@ -183,12 +182,7 @@ class Ledger:
             first += count
 
     def _cached(self, name: str, parse: Callable[[bytes], _Parsed]) -> _Parsed | None:
-        file = self._cache / name
-        try:
-            return None if (raw := file.read()) is None else parse(gzip.decompress(raw))
-        except (gzip.BadGzipFile, EOFError, zlib.error, ValueError):
-            log.warning("%s is damaged, so the ledger itself is read. It is only a cache: delete it.", file)
-            return None
+        return read_cache(self._cache / name, lambda packed: parse(gzip.decompress(packed)))
 
 
 def _suggest_models(state: State, named: str) -> str:

@@ -10,7 +10,7 @@ from banditflow.errors import ConfigError
 from banditflow.jobs.spec import save_spec
 from banditflow.learners.source import source_digests
 from banditflow.steps import deploy, evaluate, train_plan
-from banditflow.steps.eligibility import barred
+from banditflow.steps.eligibility import why_barred
 from banditflow.steps.options import TrainOptions
 from tests.histories import fit, history, judged, logged
 
@@ -103,7 +103,7 @@ def test_a_model_of_other_code_is_served_and_judged_but_is_no_default(rig, edit)
     new = fit(rig)
     assert [judged(rig)[1][role] for role in ("model_id", "rival")] == [new.id, old.id]
     deploy.rollback(rig.store, "uniform", "a bug", "test")
-    assert barred(rig.state, new) is None
+    assert why_barred(rig.state, new) is None
 
 
 def test_a_model_whose_code_is_not_on_record_is_deployed_but_not_continued(rig, edit):

@@ -11,7 +11,7 @@ import pytest
 from banditflow import Client, LocalClient
 from banditflow.batch.decide import decide_table
 from banditflow.errors import DataError
-from banditflow.jobs.slates import position_effects
+from banditflow.jobs.train.slates import position_effects
 from banditflow.learners.base import Contexts
 from banditflow.learners.items import SlateRules
 from banditflow.monitoring.condition import check_condition

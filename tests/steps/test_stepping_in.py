@@ -5,8 +5,8 @@ import pytest
 
 from banditflow.errors import ConfigError, DataError
 from banditflow.steps import deploy, evaluate, train
-from banditflow.steps.eligibility import barred
-from banditflow.steps.options import DeployOptions, TrainOptions
+from banditflow.steps.eligibility import why_barred
+from banditflow.steps.options import DeployArguments, DeployOptions, TrainOptions
 from banditflow.store.ledger.records import Canary, Deployment, Serving
 from banditflow.store.rows import Rows
 from tests.rig import HOUR, START, Rig, decision, hours, reward
@@ -43,7 +43,7 @@ def test_the_same_data_does_not_bring_a_rolled_back_model_back(rig, models):
 
     rig.log("rewards", [reward("2-0", 5, second=2 * 3600)], hour=2)
     rig.join(hours(2))
-    assert barred(rig.state, train.run(rig.store, TrainOptions())) is None
+    assert why_barred(rig.state, train.run(rig.store, TrainOptions())) is None
 
 
 def test_after_a_rollback_to_uniform_a_model_must_beat_uniform(rig, models):
@@ -87,7 +87,7 @@ def test_two_people_who_roll_back_the_same_model_go_back_one_step(rig, models):
     )
     assert (first.changed, second.changed, rig.state.serving.live) == (True, False, models[1])
     with pytest.raises(ConfigError, match="no model 'model-typo'"):
-        deploy.rollback(rig.store, None, "", "me", rollback_from="model-typo")
+        DeployArguments(action="rollback", rollback_from="model-typo").deploy_options(rig.store, None)
 
 
 @pytest.mark.parametrize("action", ["rollback", "freeze"])

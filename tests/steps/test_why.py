@@ -7,6 +7,7 @@ from banditflow.learners.explain import explain, permutation_importance
 from banditflow.learners.policy import UniformPolicy
 from banditflow.report import page
 from banditflow.steps import explain as step
+from tests.histories import history, imported, logged
 from tests.rig import banditflow, hours, learn
 from tests.serving.shop import shop, stock
 
@@ -65,6 +66,13 @@ def test_importance_is_the_share_of_choices_that_a_donor_changes():
 
 def test_a_policy_that_heeds_nothing_has_no_ranking():
     assert explain(UniformPolicy(), Contexts([[1], [2]], [("a", "b")] * 2, [None] * 2), 100).importances == {}
+
+
+def test_compare_leaves_out_test_rows_that_were_learned_as_an_import(rig):
+    logged(rig, 0, rows := history(0, 300))
+    imported(rig, [row | {"sample_prob": 0.1} for row in rows[:100]])
+    [entry] = step.compare(rig.store, {"same": rig.store.experiment})
+    assert entry["rows"] == 40  # every fifth of the other 200
 
 
 @pytest.mark.slow

@@ -8,21 +8,15 @@ from typing import Any
 
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
+from banditflow.formatting import truncated_list
 from banditflow.messages.message import Message, model_name
 from banditflow.steps import evaluate
 from banditflow.steps import rollback as rollbacks
-from banditflow.steps.eligibility import barred
-from banditflow.steps.options import RULES, UNIFORM, DeployOptions, refuse_future_end
+from banditflow.steps.eligibility import why_barred
+from banditflow.steps.options import UNIFORM, DeployOptions, refuse_future_end
 from banditflow.steps.release import Holders, after_rollback
 from banditflow.store.ledger.actors import Actor
-from banditflow.store.ledger.records import (
-    BASELINE,
-    Cause,
-    Deployment,
-    Evaluation,
-    Exclusion,
-    Serving,
-)
+from banditflow.store.ledger.records import BASELINE, Cause, Deployment, Evaluation, Exclusion, Serving
 from banditflow.store.ledger.state import State
 from banditflow.store.models import load_policy
 from banditflow.store.store import Store
@@ -77,7 +71,7 @@ def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
     if action != "learn":
         outcome = set_frozen(store, action == "freeze", reason, owner, by=by)
         if action == "freeze" and isinstance(options.rollback_from, datetime):
-            return replace(outcome, warning=_replaced_since(store.ledger.state(), options.rollback_from))
+            return replace(outcome, warning=_warning_if_replaced(store.ledger.state(), options.rollback_from))
         return outcome
     if options.lacking:
         return DeployResult(False, store.ledger.state().serving, f"Nothing changes. {options.lacking}")
@@ -86,7 +80,7 @@ def run(store: Store, options: DeployOptions, owner: str) -> DeployResult:
     return apply(store, evaluation_for(store, options.evaluation_id, options.model_id, owner), owner, by=by)
 
 
-def _replaced_since(state: State, moment: datetime) -> str:
+def _warning_if_replaced(state: State, moment: datetime) -> str:
     """Write a warning if a freeze holds another model than was live when a person asked for it."""
     was_live = rollbacks.live_at(state, moment)
     if was_live == (state.serving.live or UNIFORM) or was_live in state.rolled_back:
@@ -124,7 +118,7 @@ def why_blocked(store: Store, state: State, evaluation: Evaluation) -> str | Non
     if state.serving.revision != evaluation.against_revision + recoveries:
         return f"What is served changed after {evaluation.id} was made. The next run judges afresh."
     for model_id in evaluation.proposal.models:
-        if model_id != state.serving.live and (reason := barred(state, store.ledger.model(model_id))):
+        if model_id != state.serving.live and (reason := why_barred(state, store.ledger.model(model_id))):
             return reason.render(subject=model_id)
     return None
 
@@ -179,15 +173,12 @@ def rollback(
         raise ConfigError("There is no rule to roll back to. Add `baseline` to the experiment's file first.")
     if rollback_from == "":  # as from a shell variable that is not set
         raise ConfigError("The model to roll back from is empty. Give its number or id.")
-    to = store.ledger.id_of(to, "--to", RULES)
-    if not isinstance(rollback_from, datetime):
-        rollback_from = store.ledger.id_of(rollback_from, "--from", RULES)
 
     def decide(state: State) -> _Change | str:
         planned = rollbacks.plan(store.ledger.whole_state(), to, rollback_from)
         if isinstance(planned, str):
             return planned
-        return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.taken_out)
+        return _Change(Serving(live=planned.target, frozen=state.serving.frozen), planned.rolled_back)
 
     outcome = _commit(store, decide, "rollback", reason, owner, by)
     if holders := after_rollback(store, release=release):
@@ -278,8 +269,7 @@ def exclude(
 
 
 def _ranges(spans: Sequence[Span]) -> str:
-    more = f"; and {len(spans) - 3:,} more" if spans[3:] else ""
-    return "; ".join(str(span.span) for span in spans[-3:]) + more
+    return truncated_list([str(span.span) for span in reversed(spans)])
 
 
 def _commit(

@@ -8,8 +8,8 @@ from banditflow.store.ledger.state import State
 from banditflow.times import Span
 
 
-def barred(state: State, model: Model) -> Message | None:
-    """Return why only force can serve this model, or None if the gate may."""
+def why_barred(state: State, model: Model) -> Message | None:
+    """Return why only a forced deploy can serve this model, or None if the gate may promote it."""
     if model.id in state.rolled_back:
         return Message.of("barred_rolled_back")
     if excluded := _learned_excluded(state, model):
@@ -25,25 +25,25 @@ def barred(state: State, model: Model) -> Message | None:
     return None
 
 
-def outdated(state: State, model: Model) -> str | None:
+def why_outdated(state: State, model: Model) -> str | None:
     """Return why some of the data that a model learned is no longer valid; None if all of it is."""
     if state.learned_erased(model):
         return "it learned from units that have been erased"
+    if excluded := _learned_excluded(state, model):
+        return f"it learned {excluded}, which is excluded"
     for span in model.learned:
-        if exclusion := state.exclusion_in(span):
-            return f"it learned {exclusion.span}, which is excluded"
         if span.dataset != LOGS:
             continue
         for segment in state.segments(span):
-            if segment.since > model.as_of or segment.join.held_back:
+            if segment.since > model.as_of or segment.join.failed_checks:
                 return f"it learned {segment.span}, which has been joined again"
         if span.start < state.trimmed_before and state.trimmed_since > model.as_of:
             return "it learned old windows that may have been joined again"
     return None
 
 
-def is_behind(state: State, candidate: Model, live: Model | None) -> bool:
-    """Return whether the live model has learned newer data than the candidate, all of which may be used."""
+def has_older_data(state: State, candidate: Model, live: Model | None) -> bool:
+    """Return whether the candidate has older data than the live model, and the latter's may still be used."""
     return bool(
         live
         and candidate.learned_until < live.learned_until
@@ -63,7 +63,7 @@ def _rolled_back_equal(state: State, model: Model) -> Model | None:
         and (old.learner != model.learner or old.code_digest in (None, model.code_digest))
         and (old.settings_digest == model.settings_digest or any(old.id in cycle for cycle in cycles))
     )
-    return next((equal for equal in equals if not outdated(state, equal)), None)
+    return next((equal for equal in equals if not why_outdated(state, equal)), None)
 
 
 def _data_of(model: Model) -> tuple[Learned, ...]:

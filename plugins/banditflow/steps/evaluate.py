@@ -5,6 +5,7 @@ from typing import Any
 
 from banditflow.backends.runner import Runner
 from banditflow.errors import ConfigError
+from banditflow.evaluation.gate import MIN_ROWS
 from banditflow.jobs.evaluate.inputs import TrainingHistory
 from banditflow.jobs.evaluate.spec import EvaluateResult, EvaluateSpec
 from banditflow.messages.message import Message, model_name
@@ -12,7 +13,7 @@ from banditflow.monitoring import guardrails
 from banditflow.monitoring.change_detection import last_change
 from banditflow.monitoring.parts import KnownParts
 from banditflow.steps import refits
-from banditflow.steps.eligibility import barred, is_behind, outdated
+from banditflow.steps.eligibility import has_older_data, why_barred, why_outdated
 from banditflow.steps.lineage import (
     learned_by,
     learned_reward_range,
@@ -23,15 +24,7 @@ from banditflow.steps.lineage import (
 )
 from banditflow.steps.outlier_search import find_outliers
 from banditflow.steps.train_plan import has_current_settings
-from banditflow.store.ledger.records import (
-    BASELINE,
-    ELSEWHERE,
-    LOGS,
-    Evaluation,
-    Import,
-    Model,
-    Reference,
-)
+from banditflow.store.ledger.records import BASELINE, ELSEWHERE, LOGS, Evaluation, Import, Model, Reference
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.outputs import Manifest
 from banditflow.store.rows import RowRange
@@ -40,8 +33,7 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH, Span
 
 MAX_EVIDENCE_WINDOWS = 200
-EARLIER_WINDOWS = 6
-MIN_ROWS_FOR_FIGURES = 20  # on fewer, an interval is too narrow to be shown
+EARLIER_WINDOWS = 6  # before the evidence, to tell how much a gain varies by window
 
 
 def run(
@@ -83,7 +75,7 @@ def plan(
     serving = state.serving
     rivals = [] if against_logs else list(map(store.ledger.model, serving.models))
     live = next((rival for rival in rivals if rival.id == serving.live), None)
-    suspect = refits.suspect(store, state) if span == ALL_TIME and not against_logs else None
+    suspect = refits.find_suspect_refit(store, state) if span == ALL_TIME and not against_logs else None
     change = last_change(state, span) if experiment.monitor.recover else None
     span = Span(start=change.start, end=span.end) if change else span
     # Models are compared only in windows in which every metric that matters is known.
@@ -98,9 +90,9 @@ def plan(
     evidence, used_imports = _newest_evidence(
         windows, imports, [candidate, *rivals], experiment.gate.min_rows
     )
-    canary_evidence = [row_range for window in since_canary for row_range in _unseen(window, rivals)]
+    canary_evidence = [row_range for window in since_canary for row_range in _unlearned_rows(window, rivals)]
     canary_first = sorted(rivals, key=lambda rival: rival is live)
-    imported = [span for span in learned_by([candidate, *rivals]) if span.dataset in state.imports]
+    imported = [learned for learned in learned_by([candidate, *rivals]) if learned.dataset in state.imports]
     guardrail_names = () if against_logs else experiment.guardrails
     references = {
         name: level for name in guardrail_names if (level := guardrails.reference(store, state, name))
@@ -110,11 +102,11 @@ def plan(
     basis = refits.basis_of_model(store, state, candidate, serving.live)
     basis_after_canary = refits.basis_of_model(store, state, candidate, canary.id) if canary else None
     is_refit = not against_logs and "refit" in (basis, basis_after_canary)
-    backtested = known.ranges(refits.backtested(windows, imports, candidate)) if is_refit else []
-    newest_open, open_parts = refits.open_backtest(known, joined, backtested)
-    awaited = (
-        sorted({*needed, *(joined[-1].join.open_metrics if joined else ())}) if joined and not windows else []
-    )
+    backtested = known.ranges(refits.backtest_ranges(windows, imports, candidate)) if is_refit else []
+    newest_open, open_parts = refits.open_part_ranges(known, joined, backtested)
+    awaited = sorted({*needed, *joined[-1].join.open_metrics}) if joined and not windows else []
+    newest = (windows or joined)[-1].span if joined else Span(start=span.start, end=candidate.learned_until)
+    earlier = _earlier_rows(evidence, windows, experiment.split) if experiment.gate.enabled else []
     reward_rows = [*evidence, *canary_evidence, *backtested, *row_ranges_of(store, state, imported)]
     return EvaluateSpec(
         model_id=candidate.id,
@@ -123,20 +115,18 @@ def plan(
         memory_mb=experiment.train.model_dump().get("memory_mb"),
         evidence=known.ranges(evidence),
         canary_evidence=known.ranges(canary_evidence),
-        newest_window=(windows or joined)[-1].span
-        if joined
-        else Span(start=span.start, end=candidate.learned_until),
+        newest_window=newest,
         reward_range=(min(rewards), max(rewards)),
-        barred=barred(state, candidate),
-        canary_barred=canary and barred(state, canary),
+        barred=why_barred(state, candidate),
+        canary_barred=canary and why_barred(state, canary),
         canary_predates_change=bool(canary and change and canary.learned_until <= change.start),
         exploring_revisions=[
             past.serving.revision
             for past in state.deployments
             if past.serving.explore and past.serving.canary
         ],
-        first_model=not any(past.serving.live for past in state.deployments),
-        behind=not asked_for and is_behind(state, candidate, live),
+        first_model=not state.went_live,
+        behind=not asked_for and has_older_data(state, candidate, live),
         had_canary=candidate.id in state.past_canaries,
         baseline=experiment.baseline,
         cap=experiment.rewards.cap,
@@ -147,9 +137,7 @@ def plan(
         canary_history=_training_history(store, state, canary_first, canary_evidence, references),
         usual=find_outliers(store, state, reward_rows).usual,
         lacking=None if evidence else _why_no_evidence(state, span, candidate, awaited),
-        earlier=known.ranges(_earlier_rows(evidence, windows, experiment.split))
-        if experiment.gate.enabled
-        else (),
+        earlier=known.ranges(earlier),
         canary_earlier=known.ranges(_earlier_rows(canary_evidence, windows, experiment.split)),
         guardrails=experiment.guardrails,
         unmeasured={
@@ -204,7 +192,7 @@ def figures(manifest: Manifest) -> list[str]:
     """Write each judged model's estimated reward, and its rival's, with 95% intervals."""
     result, lines = EvaluateResult.model_validate(manifest.result), []
     for judgement in filter(None, (result.canary, result.candidate)):
-        if judgement.comparison.rows < MIN_ROWS_FOR_FIGURES:
+        if judgement.comparison.rows < MIN_ROWS:  # on fewer, the interval would be too narrow
             continue
         models = {judgement.model_id: judgement.estimates, judgement.rival: judgement.rival_estimates}
         for model_id, estimates in models.items():
@@ -214,7 +202,7 @@ def figures(manifest: Manifest) -> list[str]:
 
 
 def newest_model(store: Store, state: State) -> Model:
-    """Return the newest model that is live or has the experiment's settings, preferring one not barred."""
+    """Return the newest model that is live or has the experiment's settings, preferring a servable one."""
     if not (newest := state.newest_first()):
         raise ConfigError("There is no model yet. Train one first.")
     live = state.serving.live
@@ -224,17 +212,15 @@ def newest_model(store: Store, state: State) -> Model:
             f"The newest model, {newest[0].id}, was trained with other settings than this experiment's file "
             "has, or with other code. Train one with these, or name it to use it all the same."
         )
-    return next((model for model in models if not barred(state, model)), models[0])
+    return next((model for model in models if not why_barred(state, model)), models[0])
 
 
 def _needed_parts(store: Store, state: State, models: Sequence[Model]) -> set[str]:
     """Return the parts without which these models cannot be compared. A person's rule may serve any part."""
     names = set(store.experiment.rewards.weights)
-    return (
-        names
-        if state.serving.live == BASELINE
-        else names & {name for model in models for name in model.parts}
-    )
+    if state.serving.live == BASELINE:
+        return names
+    return names & {name for model in models for name in model.parts}
 
 
 def _training_history(
@@ -247,7 +233,7 @@ def _training_history(
     """Return what these models have learned. The first is judged; outdated rivals' rewards are left out."""
     if not models or not evidence:
         return TrainingHistory()
-    current = [models[0], *(rival for rival in models[1:] if not outdated(state, rival))]
+    current = [models[0], *(rival for rival in models[1:] if not why_outdated(state, rival))]
     learned_rewards = [reward for model in current for reward in learned_reward_range(store, model)]
     outputs = {row_range.output for row_range in evidence}
     joins = [join for join in state.windows(ALL_TIME) if join.id in outputs] if references else []
@@ -293,7 +279,7 @@ def _newest_evidence(
     for window in windows[::-1][:MAX_EVIDENCE_WINDOWS]:
         if rows >= min_rows:
             break
-        for row_range in _unseen(window, models):
+        for row_range in _unlearned_rows(window, models):
             ranges.append(row_range)
             share_of_time = (row_range.end - row_range.start) / (window.join.end - window.join.start)
             rows += window.join.rows * share_of_time * (1 - max(row_range.above, 0)) + 1e-6
@@ -314,5 +300,5 @@ def _earlier_rows(evidence: Sequence[RowRange], windows: Sequence[Segment], spli
     return [source_of(window).row_range(above=split) for window in earlier if split < 1]
 
 
-def _unseen(window: Segment, models: Sequence[Model]) -> list[RowRange]:
+def _unlearned_rows(window: Segment, models: Sequence[Model]) -> list[RowRange]:
     return list(unlearned(source_of(window).row_range(), learned_by(models)))

@@ -20,7 +20,7 @@ from banditflow.learners.policy import ModelPolicy, Policy
 from banditflow.messages.verdicts import SPLIT_BY_UNIT
 from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps.evaluate import newest_model
-from banditflow.steps.lineage import learned_by, learned_units, unlearned
+from banditflow.steps.lineage import learned_by, learned_units, possible_duplicates, unlearned
 from banditflow.steps.options import TrainOptions
 from banditflow.steps.outlier_search import find_outliers
 from banditflow.steps.train_plan import choose_data
@@ -71,10 +71,8 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
     if all(isinstance(other, Experiment) for other in others.values()):
         training = [source.row_range(experiment.split) for source in sources]
         test_ranges = [source.row_range(above=experiment.split) for source in with_all_parts(sources)]
-        learned, load = (
-            [row_range.as_learned() for row_range in training],
-            partial(_train, store, ranges=training),
-        )
+        learned = [row_range.as_learned() for row_range in training]
+        load = partial(_train, store, ranges=training)
         incumbent: tuple[str, Any] = "the present settings", experiment
     else:
         live = _live_or_newest(store)
@@ -87,8 +85,9 @@ def compare(store: Store, others: Mapping[str, Experiment] | Mapping[str, str]) 
         ]
         incumbent, load = (live.id, live.id), partial(_load, store)
     memory_mb, units = experiment.train.memory_mb, learned_units(store, state, test_ranges, learned)
+    duplicates = possible_duplicates(store, state, test_ranges, learned)
     read = partial(read_rows, store, without_units=units, memory_mb=memory_mb, action_bytes=ACTION_BYTES)
-    if not test_ranges or not (rows := read(test_ranges, COMPARED_ROWS).having("action_prob")):
+    if not test_ranges or not (rows := read(test_ranges, COMPARED_ROWS, duplicates).having("action_prob")):
         advice = SPLIT_BY_UNIT if units else "Join more, or lower split."
         raise NoRowsError(f"No test row has a probability. {advice}")
     if rows.need_canary.any():
@@ -121,10 +120,10 @@ def _ranked(name: str, incumbent: str, gain: Comparison) -> dict[str, Any]:
 
 
 def _sources(store: Store) -> list[Source]:
-    sources = choose_data(store, TrainOptions(), store.experiment.train)[1]
-    if not any(source.rows for source in sources):
+    _, sources, _ = choose_data(store, TrainOptions(), store.experiment.train)
+    if not (sources := [source for source in sources if source.rows]):
         raise NoRowsError("There is no healthy joined data. Join or import some first.")
-    return [source for source in sources if source.rows]
+    return sources
 
 
 def _live_or_newest(store: Store) -> Model:

@@ -37,7 +37,7 @@ class Joined:
     stops_the_run: bool = False
     kept_because: Literal["newer_join", "lost_logs"] | None = None  # if `join` is not the one just made
     kept_span: Span | None = None  # the range of the earlier join that was kept
-    loss: str | None = None  # what is missing from the logs
+    missing: str | None = None  # what the logs have lost
 
     @property
     def counts(self) -> dict[str, int]:
@@ -49,7 +49,7 @@ class Joined:
         if self.kept_because == "newer_join":
             return f"A later run has joined {self.kept_span}, so {join.id} is kept."
         if self.kept_because == "lost_logs":
-            return f"Logs of {self.kept_span} are gone or damaged: {self.loss}, so {join.id} is kept."
+            return f"Logs of {self.kept_span} are gone or damaged: {self.missing}, so {join.id} is kept."
         sums = {status: f" (sum {value:,.6g})" for status, value in self.result.values.items()}
         lines = ", ".join(
             f"{count:,} {status}{sums.get(status, '')}"
@@ -108,9 +108,9 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
         leaves_gap = spec.asked and bool(result.rows and spec.window.without(newer))
         return Joined(newer[0].join, result, leaves_gap, kept_because="newer_join", kept_span=newer[0].span)
     for old in covered:
-        if lost := loss(store, spec, manifest, old):
+        if missing := loss(store, spec, manifest, old):
             return Joined(
-                old.join, result, spec.asked, kept_because="lost_logs", kept_span=old.span, loss=lost
+                old.join, result, spec.asked, kept_because="lost_logs", kept_span=old.span, missing=missing
             )
     previous = next((old.join for old in covered if old.span == spec.window), None)
     ignored = {*spec.ignore_checks, *(previous.ignored if previous else ())}
@@ -123,8 +123,9 @@ def _outcome(store: Store, spec: JoinSpec, manifest: Manifest, covered: list[Seg
     ):
         join = previous.model_copy(update={"as_of": max(previous.as_of, spec.as_of)})  # so older plans lose
     # A catch-up fails on an unhealthy window only once, or every later run would fail too.
-    already_reported = any(old.join.held_back for old in covered)
-    return Joined(join, result, stops_the_run=bool(join.held_back) and (spec.asked or not already_reported))
+    already_reported = any(old.join.failed_checks for old in covered)
+    stops_the_run = bool(join.failed_checks) and (spec.asked or not already_reported)
+    return Joined(join, result, stops_the_run)
 
 
 def _require_rows(store: Store, manifest: Manifest) -> None:
@@ -197,7 +198,7 @@ def _require_healthy(joins: Sequence[Joined]) -> None:
             )
     if unhealthy := [joined.join for joined in joins if joined.stops_the_run]:
         findings = " ".join(f"{join.span}: {' '.join(join.held_back.values())}" for join in unhealthy[-5:])
-        checks = ", ".join(sorted({check for join in unhealthy for check in join.held_back}))
+        checks = ", ".join(sorted({check for join in unhealthy for check in join.failed_checks}))
         windows = "this window" if len(unhealthy) == 1 else f"these {len(unhealthy)} windows"
         raise HealthError(
             f"{findings} Nothing learns from {windows}. Mend that and join again, "

@@ -40,7 +40,7 @@ class JoinOptions:
 
     span: Span
     catch_up: bool = False  # also join each window that was missed, or has gained files
-    by_window: bool = True  # if not, the span is one join
+    by_window: bool = True  # if not, the span is one join, as `banditflow join --start` makes it
     rewards_from: Sequence[str] = ()
     ignore_checks: Sequence[Check] = ()
 

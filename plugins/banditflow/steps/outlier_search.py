@@ -18,9 +18,9 @@ from banditflow.store.sources import source_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, Span
 
-READ_WINDOWS = 3  # those with the largest rewards; the ledger's extremes stand for the others
-SHARED_WINDOWS = 24  # where a unit's decisions share one reward, which may then lie in many windows
-EXTREMES = 200  # the rewards that are kept from each end of a batch
+WINDOWS_TO_READ = 3  # those with the largest rewards; the ledger's extremes stand for the others
+WINDOWS_TO_READ_BY_UNIT = 24  # a reward that a unit's decisions share may lie in many windows
+EXTREMES_PER_BATCH = 200  # the rewards that are kept from each end of a batch
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def find_outliers(
     imports = [row_range.unsplit() for row_range in ranges if row_range.dataset != LOGS]
     by_unit = settings.credit == "equal"
     # A join's extremes may lie in a part of it that is excluded or superseded.
-    partial = {segment.join.id for segment in segments if segment.span != segment.join.span}
+    partly_used = {segment.join.id for segment in segments if segment.span != segment.join.span}
 
     def in_ledger(without: set[str]) -> list[float]:
         return [
@@ -76,16 +76,16 @@ def find_outliers(
             for end in set(ends)
         ]
 
-    rewards = np.array(in_ledger(without=partial))
+    rewards = np.array(in_ledger(without=partly_used))
     largest = max(extremes[largest_first[0]], key=abs) if extremes else 0
     # If the ledger shows the largest reward twice, that is no outlier, and no rows need to be read.
     if imports or by_unit or of_like_size(largest, rewards).sum() < 2:
-        opened = {*largest_first[: SHARED_WINDOWS if by_unit else READ_WINDOWS], *partial}
+        to_read = {*largest_first[: WINDOWS_TO_READ_BY_UNIT if by_unit else WINDOWS_TO_READ], *partly_used}
         windows = known.ranges(
-            source_of(segment).row_range() for segment in segments if segment.join.id in opened
+            source_of(segment).row_range() for segment in segments if segment.join.id in to_read
         )
         in_rows = _extreme_rewards(store, [*windows, *dict.fromkeys(imports)], by_unit)
-        rewards = np.minimum([*in_rows, *in_ledger(without=opened)], cap)
+        rewards = np.minimum([*in_rows, *in_ledger(without=to_read)], cap)
     if not len(rewards):
         return Outliers()
     low, high = usual_range(rewards)
@@ -107,7 +107,7 @@ def _extreme_rewards(store: Store, ranges: Sequence[RowRange], by_unit: bool) ->
     rewards: set[tuple[str, float]] = set()
     for batch in scan(store, ranges, ["event_id", "unit_id", "reward"], with_holdout=True):
         order = np.argsort(batch["reward"].to_numpy(), kind="stable")
-        ends = batch.take(np.union1d(order[:EXTREMES], order[-EXTREMES:]))
+        ends = batch.take(np.union1d(order[:EXTREMES_PER_BATCH], order[-EXTREMES_PER_BATCH:]))
         keys = pc.coalesce(ends["unit_id"], ends["event_id"]) if by_unit else ends["event_id"]
         rewards.update(zip(keys.to_pylist(), ends["reward"].to_pylist(), strict=True))
     return [reward for _, reward in rewards]

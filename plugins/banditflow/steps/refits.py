@@ -8,9 +8,9 @@ from banditflow.config.gate import Gate
 from banditflow.evaluation.backtest import Fall
 from banditflow.evaluation.gate import Basis, Override
 from banditflow.evaluation.variance import Totals
-from banditflow.jobs.evaluate.backtest import Suspect
+from banditflow.jobs.evaluate.backtest import SuspectRefit
 from banditflow.monitoring.parts import KnownParts
-from banditflow.steps.eligibility import barred, outdated
+from banditflow.steps.eligibility import why_barred, why_outdated
 from banditflow.steps.rollback import with_descendants
 from banditflow.store.ledger.records import BASELINE, ELSEWHERE, LOGS, Import, Model
 from banditflow.store.ledger.state import Segment, State
@@ -21,8 +21,9 @@ from banditflow.store.store import Store
 from banditflow.times import ALL_TIME, EPOCH
 
 NEWEST_WINDOWS = 3  # that a backtest reads, besides the first
-WATCHED_WINDOWS = 4  # on either side of a refit's start; and as many refits are watched
-CLEARING_STAGE = 2  # a canary that reaches it has been judged twice, and was not behind
+COMPARED_WINDOWS = 4  # before and after a refit went live
+CHECKED_REFITS = 4  # the newest, for a fall in reward
+TRUSTED_STAGE = 2  # a canary at this stage has passed two judgements, so refits are trusted again
 
 
 class TrainingSetup(NamedTuple):
@@ -42,10 +43,10 @@ def basis_of(gate: Gate, state: State, setup: TrainingSetup, rival: str | None) 
     """Return whether a model with this setup is a refit of `rival`, or why it needs proof."""
     if not gate.enabled:
         return "gate_off"
-    if not rival and not any(past.serving.live for past in state.deployments):
+    if not rival and not state.went_live:
         return "first_model"
-    taken_out = _taken_out(state) if rival == state.serving.live else None
-    if taken_out == "rollback" or not rival:
+    removal = _removal_basis(state) if rival == state.serving.live else None
+    if removal == "rollback" or not rival:
         return "rollback"
     if rival == BASELINE:
         return "baseline"
@@ -55,14 +56,14 @@ def basis_of(gate: Gate, state: State, setup: TrainingSetup, rival: str | None) 
         return "other_code"
     if setup.overrides:
         return setup.overrides[0]
-    return "required" if gate.refits == "prove" else taken_out or "refit"
+    return "required" if gate.refits == "prove" else removal or "refit"
 
 
-def backtested(windows: Sequence[Segment], imports: Sequence[Import], candidate: Model) -> list[RowRange]:
+def backtest_ranges(windows: Sequence[Segment], imports: Sequence[Import], model: Model) -> list[RowRange]:
     """Return the rows to backtest: the newest import and first window learned, and the newest windows."""
-    datasets = {learned.dataset for learned in candidate.learned}
+    datasets = {learned.dataset for learned in model.learned}
     imports = [piece for piece in imports if piece.id in datasets]
-    start = min((learned.start for learned in candidate.learned if learned.dataset == LOGS), default=EPOCH)
+    start = min((learned.start for learned in model.learned if learned.dataset == LOGS), default=EPOCH)
     windows = [window for window in windows if window.end > start]
     sources = [
         *map(source_of_import, sorted(imports, key=lambda piece: piece.end)[-1:]),
@@ -80,13 +81,14 @@ def basis_of_model(store: Store, state: State, model: Model, rival_id: str | Non
         return "chosen_data"  # adopted, not trained
     rival = state.models[rival_id]
     is_newer = (model.learned_until, model.as_of) > (rival.learned_until, rival.as_of)
-    return basis if not outdated(state, model) and (is_newer or outdated(state, rival)) else "older_data"
+    is_refit = not why_outdated(state, model) and (is_newer or why_outdated(state, rival))
+    return "refit" if is_refit else "older_data"
 
 
-def suspect(store: Store, state: State) -> Suspect | None:
+def find_suspect_refit(store: Store, state: State) -> SuspectRefit | None:
     """Return the refit under which the reward fell, if the model that it replaced could serve again."""
     refit = _refit_before_fall(state) if store.experiment.gate.enabled else None
-    if not refit or not (replaced := state.models.get(refit.replaced)) or barred(state, replaced):
+    if not refit or not (replaced := state.models.get(refit.replaced)) or why_barred(state, replaced):
         return None
     refused = (
         approval.evaluation_id for approval in state.approvals.values() if approval.state == "rejected"
@@ -96,23 +98,23 @@ def suspect(store: Store, state: State) -> Suspect | None:
     return refit if all(map(store.outputs.find, (refit.model_id, refit.replaced))) else None
 
 
-def open_backtest(
+def open_part_ranges(
     known: KnownParts, joined: Sequence[Segment], backtested: Sequence[RowRange]
 ) -> tuple[list[RowRange], list[RowRange]]:
     """Return the newest window if it lacks parts, and the backtested windows with those parts alone."""
     if not backtested or not joined:
         return [], []
     newest = known.ranges([source_of(joined[-1]).row_range()])
-    lacking = {name: weight for name, weight in backtested[-1].weights if name not in dict(newest[0].weights)}
-    return (
-        (newest, [rows.with_weights({PLAIN: 0, **lacking}) for rows in backtested]) if lacking else ([], [])
-    )
+    unknown = {name: weight for name, weight in backtested[-1].weights if name not in dict(newest[0].weights)}
+    if not unknown:
+        return [], []
+    return newest, [rows.with_weights({PLAIN: 0, **unknown}) for rows in backtested]
 
 
-def _refit_before_fall(state: State) -> Suspect | None:
+def _refit_before_fall(state: State) -> SuspectRefit | None:
     """Return the recent refit after which the reward fell most clearly, if it fell after any.
 
-    Several are watched, since rare rewards take some windows to show a fall, and late ones to arrive.
+    Several are checked, since rare rewards take some windows to show a fall, and late ones to arrive.
     """
     windows = [
         window.model_copy(update={"join": window.join.in_total()})
@@ -134,22 +136,20 @@ def _refit_before_fall(state: State) -> Suspect | None:
             start -= 1
         if start == len(windows) or _main_revision(windows[start]) >= end_revision:
             continue  # it has not served most of any window
-        before = _earned(windows[max(start - WATCHED_WINDOWS, 0) : start], range(first_revision))
-        after = _earned(
-            windows[start : start + WATCHED_WINDOWS], range(first_revision, state.serving.revision + 1)
+        before = _reward_totals(windows[max(start - COMPARED_WINDOWS, 0) : start], range(first_revision))
+        after = _reward_totals(
+            windows[start : start + COMPARED_WINDOWS], range(first_revision, state.serving.revision + 1)
         )
         if before and after:
             family = sorted(with_descendants(state, since_refit, spared=replaced))
-            served, fall = (
-                source_of(windows[start]).row_range().with_weights(weights),
-                Fall.between(before, after),
-            )
+            served = source_of(windows[start]).row_range().with_weights(weights)
+            fall = Fall.between(before, after)
             suspects.append(
-                Suspect(
+                SuspectRefit(
                     model_id=model_id, replaced=replaced, served=served, fall=fall, with_descendants=family
                 )
             )
-        if len(suspects) == WATCHED_WINDOWS:
+        if len(suspects) == CHECKED_REFITS:
             break
     fallen = (refit for refit in suspects if refit.fall.is_clear)
     return min(fallen, key=lambda refit: refit.fall.error / refit.fall.size, default=None)
@@ -176,25 +176,25 @@ def _main_revision(window: Segment) -> int:
     return max(revisions, key=lambda revision: revisions[revision].rows, default=-1)
 
 
-def _earned(windows: Sequence[Segment], revisions: range) -> list[Totals]:
-    """Return what these revisions earned in each window in which they served."""
-    earned = []
+def _reward_totals(windows: Sequence[Segment], revisions: range) -> list[Totals]:
+    """Return the reward totals of these revisions in each window in which they served."""
+    totals = []
     for join in {window.join.id: window.join for window in windows}.values():
         if profile := join.profile:
-            parts = [part for revision, part in profile.revisions.items() if revision in revisions]
+            served = [stats for revision, stats in profile.revisions.items() if revision in revisions]
             variance = Totals(join.rows, join.reward_sum, profile.reward_squares).variance
-            if rows := sum(part.rows for part in parts):
-                mean = sum(part.reward_sum for part in parts) / rows
-                earned.append(Totals.from_moments(rows, mean, variance))
-    return earned
+            if rows := sum(stats.rows for stats in served):
+                mean = sum(stats.reward_sum for stats in served) / rows
+                totals.append(Totals.from_moments(rows, mean, variance))
+    return totals
 
 
-def _taken_out(state: State) -> Basis | None:
-    """Return how a model was taken out when or since the live one went live, if one was."""
+def _removal_basis(state: State) -> Basis | None:
+    """Return why refits need proof, if a model was removed when or since the live one went live."""
     period = state.live_period
     if any(change and change.cause == "rollback" for change in (*period, state.went_live)):
         return "rollback"
-    cleared = any(
-        change.serving.canary and change.serving.canary.stage >= CLEARING_STAGE for change in period
+    is_trusted = any(
+        change.serving.canary and change.serving.canary.stage >= TRUSTED_STAGE for change in period
     )
-    return "withdrawal" if state.went_live and state.went_live.rolled_back and not cleared else None
+    return "withdrawal" if state.went_live and state.went_live.rolled_back and not is_trusted else None

@@ -1,4 +1,4 @@
-"""Where a rollback leads, and which models it takes out."""
+"""Where a rollback leads, and which models may then no longer be served."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -20,7 +20,7 @@ class Rollback(NamedTuple):
     """The model to go back to, and the models that may no longer be served."""
 
     target: str | None  # None is the uniform policy
-    taken_out: tuple[str, ...]
+    rolled_back: tuple[str, ...]
 
 
 def plan(state: State, to: str | None, bad: str | datetime | None) -> Rollback | str:
@@ -30,7 +30,7 @@ def plan(state: State, to: str | None, bad: str | datetime | None) -> Rollback |
     """
     serving, live_history = state.serving, [deployment.serving.live for deployment in state.deployments]
     if isinstance(bad, datetime):
-        # A named target holds whatever has gone live meanwhile, unless someone has just taken it out.
+        # A named target holds whatever has gone live meanwhile, unless someone has just rolled it back.
         later = (change for change in state.deployments if change.at > bad)
         target_stands = to and not any(to in change.rolled_back for change in later)
         bad = None if target_stands else live_at(state, bad)
@@ -79,11 +79,11 @@ def _not_live(state: State, bad: str) -> NotLiveError:
 def _previous(state: State, live_history: list[str | None], at_fault: Collection[str]) -> str:
     """Return the last live model that may still be served."""
     live, advice = state.serving.live, ""
-    unfit = {live, *at_fault, *state.rolled_back}
+    ruled_out = {live, *at_fault, *state.rolled_back}
     for model_id in reversed(live_history):
         model = state.models.get(model_id or "")
         is_servable = model_id == BASELINE or (model and not state.learned_erased(model))
-        if model_id and is_servable and model_id not in unfit:
+        if model_id and is_servable and model_id not in ruled_out:
             return model_id
     if state.serving.canary:
         advice += f" To end only the canary, give `--to {live or UNIFORM}`."

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from banditflow.backends.runner import Runner
 from banditflow.errors import DataError
+from banditflow.formatting import truncated_list
 from banditflow.jobs.spec import load_spec
 from banditflow.jobs.train.spec import TrainResult, TrainSpec
 from banditflow.steps import train_plan, trial_states, trials
@@ -66,19 +67,15 @@ def summarise(model: Model) -> dict[str, Any]:
 
 def describe(model: Model) -> str:
     """Say what a model learned, and from which parent."""
-    ranges = "; ".join(map(_describe_learned, model.learned[-3:]))
-    earlier = f", and {len(model.learned) - 3} earlier ranges" if len(model.learned) > 3 else ""
+    ranges = truncated_list([_describe_learned(learned) for learned in reversed(model.learned)])
     origin = f"after {model.parent}" if model.parent else "from scratch"
     rebuilt = f" It was rebuilt because {model.rebuilt_because}." if model.rebuilt_because else ""
-    return (
-        f"{model.id} ({model.learner}) learned {model.rows:,} rows, {origin}. "
-        f"It covers {ranges}{earlier}.{rebuilt}"
-    )
+    return f"{model.id} ({model.learner}) learned {model.rows:,} rows, {origin}. It covers {ranges}.{rebuilt}"
 
 
 def _describe_learned(learned: Learned) -> str:
     if learned.dataset == ELSEWHERE:
-        return f"what it was taught elsewhere before {show_time(learned.end)}"
+        return f"what it learned elsewhere before {show_time(learned.end)}"
     share = f"{100 * learned.split:g}% of " if learned.split < 1 else ""
     return f"{share}{learned.span if learned.dataset == LOGS else learned.dataset}"
 

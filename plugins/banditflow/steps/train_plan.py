@@ -17,7 +17,7 @@ from banditflow.messages.message import text_of
 from banditflow.monitoring.change_detection import since_the_change
 from banditflow.monitoring.parts import KnownParts
 from banditflow.retention import erase
-from banditflow.steps.eligibility import outdated
+from banditflow.steps.eligibility import why_outdated
 from banditflow.steps.lineage import learned_reward_range, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.steps.outlier_search import Outliers, find_outliers
@@ -312,16 +312,16 @@ def _choose_parent(
     settings = settings_of(store, candidate)
     sibling_settings = {settings_of(store, other) for other in trial_configs(store.experiment)} - {settings}
 
-    def why_unfit(model: Model) -> str | None:
+    def why_incompatible(model: Model) -> str | None:
         if model.settings_digest != settings:
             return "it has other learner, train or features settings"
-        return outdated(state, model)
+        return why_outdated(state, model)
 
     if parent_id == SCRATCH:
         return None, None
     if parent_id:
         parent = store.ledger.model(parent_id)
-        if why := why_unfit(parent):
+        if why := why_incompatible(parent):
             raise ConfigError(
                 f"{parent_id} cannot be the parent: {why}. Train from scratch, or leave the parent open."
             )
@@ -333,7 +333,7 @@ def _choose_parent(
         if model.id in state.rolled_back:
             why = "it was rolled back"
         else:
-            why = why_unfit(model) or _code_mismatch(model, candidate)
+            why = why_incompatible(model) or _code_mismatch(model, candidate)
         if not why and outliers:
             why = outliers.misjudged_by(store, model)
         if not why:

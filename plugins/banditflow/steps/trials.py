@@ -14,11 +14,11 @@ from banditflow.config.trials import TrialConfig
 from banditflow.errors import BanditflowError, ConfigError, DataError, NoRowsError, PausedError
 from banditflow.jobs.spec import Plan, load_spec, save_spec
 from banditflow.jobs.train.spec import TrainSpec
-from banditflow.jobs.train.trial import MAX_ROWS, TrialRules, Validation
+from banditflow.jobs.train.trial import MAX_VALIDATION_ROWS, TrialRules, Validation
 from banditflow.messages.message import Message
 from banditflow.monitoring.parts import with_all_parts
 from banditflow.steps import train_plan, trial_states
-from banditflow.steps.eligibility import barred
+from banditflow.steps.eligibility import why_barred
 from banditflow.steps.lineage import learned_units, merge_spans, possible_duplicates, unlearned
 from banditflow.steps.options import SCRATCH, TrainOptions
 from banditflow.steps.outlier_search import find_outliers
@@ -102,7 +102,7 @@ def choose(store: Store, cycle: CyclePlan) -> Choice:
     state = store.ledger.state()
     winner = max(
         map(store.ledger.model, rewards),
-        key=lambda model: (not barred(state, model), rewards[model.id] or 0),
+        key=lambda model: (not why_barred(state, model), rewards[model.id] or 0),
     )
     reward, rows = rewards[winner.id], cycle.validation.rows(store)
     compared = len(rewards) > 1
@@ -187,7 +187,7 @@ def _validation(store: Store, options: TrainOptions, share: float, learned: Sequ
     ranges = [piece for row_range in test_rows for piece in unlearned(row_range, learned_spans)]
     return Validation(
         parts=ranges,
-        taught=[source.row_range(split) for source in enough_sources(newest, MAX_ROWS, split)],
+        taught=[source.row_range(split) for source in enough_sources(newest, MAX_VALIDATION_ROWS, split)],
         cap=store.experiment.rewards.cap,
         usual=find_outliers(store, state, [source.row_range() for source in newest]).usual,
         twins=possible_duplicates(store, state, ranges, learned_spans),

@@ -31,7 +31,7 @@ SCORED_CELLS = 100_000  # rows times the actions on a menu
 Pair = tuple[Policy, Policy]  # a model and its rival
 
 
-class Suspect(BaseModel):
+class SuspectRefit(BaseModel):
     """A model that went live as a refit, after which the reward fell."""
 
     model_id: str
@@ -54,21 +54,21 @@ class Backtester:
         windows, total = [], 0
         for row_range in ranges:
             if rows := self.read([row_range], READ_ROWS, min_scanned=SCANNED_OF_WINDOW).having("action_prob"):
-                windows.append(Gain.of(self._scored(rows, pair)))
+                windows.append(Gain.of(self._weighted_sample(rows, pair)))
                 total += len(rows)
         return Backtest(rows=total, windows=windows) if windows else None
 
-    def _scored(self, rows: Rows, pair: Pair) -> Weighted:
+    def _weighted_sample(self, rows: Rows, pair: Pair) -> Weighted:
         clip = winsorize(rows.numbers("reward"), self.usual, cap=self.cap)
         inclusion = _inclusion_probabilities(rows, clip(rows.numbers("reward")))
         taken = systematic(inclusion, start=0.5)
         sample, counts = rows.where(taken), rows.counts[taken] / inclusion[taken]
         cluster, scale = clusters_of(unit_numbers(sample)), clip.factors(sample.numbers("reward"))
-        scored = [_weights(group, pair, row) for group, row in _groups(sample)]
+        scored = [_weights(group, pair, row) for group, row in _groups_by_width(sample)]
         row, place, weight, reward, moved, unsupported = map(np.concatenate, zip(*scored, strict=True))
         if sample.are_shortlisted.any():  # the logged menus lack what another model would have shortlisted
-            apart = _shortlists_apart(sample.where(sample.are_shortlisted), pair)
-            moved, unsupported = np.maximum(moved, apart), np.maximum(unsupported, apart)
+            differ = _shortlist_disagreement(sample.where(sample.are_shortlisted), pair)
+            moved, unsupported = np.maximum(moved, differ), np.maximum(unsupported, differ)
         return Weighted(weight, reward * scale[row], counts[row], place, cluster[row], moved, unsupported)
 
 
@@ -84,7 +84,7 @@ def _inclusion_probabilities(rows: Rows, reward: Floats) -> Floats:
     return shares_within(sample_size, np.ones(len(rows)), size * weight)
 
 
-def _shortlists_apart(rows: Rows, pair: Pair) -> float:
+def _shortlist_disagreement(rows: Rows, pair: Pair) -> float:
     """Return how far the models disagree on what to shortlist, among the random items of these rows."""
     logged = rows.table.select(["actions", "random_actions", "catalogue_version"]).to_pydict()
     menus, counts, versions = logged.values()
@@ -95,7 +95,7 @@ def _shortlists_apart(rows: Rows, pair: Pair) -> float:
     return disagreement(*pair, observations[:: len(rows) // SHORTLISTED_ROWS + 1], features.items)
 
 
-def _groups(rows: Rows) -> Iterator[tuple[Rows, Indices]]:
+def _groups_by_width(rows: Rows) -> Iterator[tuple[Rows, Indices]]:
     """Yield groups of rows with menus of like length, each with its rows' numbers."""
     numbered = replace(rows, table=rows.table.append_column("row", [np.arange(len(rows))]))
     for group in numbered.by_width():
@@ -109,7 +109,7 @@ def _weights(rows: Rows, pair: Pair, row_numbers: Indices) -> tuple[NDArray[Any]
         places = Places.of(rows.table)
         row, place, logged, reward = places.rows, places.places, places.probability, places.reward
         (first, probability), (rival_first, rival_probability) = (
-            _by_place(model, examples.contexts, places) for model in pair
+            _slate_probabilities(model, examples.contexts, places) for model in pair
         )
     else:
         row, logged, reward = np.arange(len(rows)), examples.probability, examples.reward
@@ -123,7 +123,7 @@ def _weights(rows: Rows, pair: Pair, row_numbers: Indices) -> tuple[NDArray[Any]
     return row_numbers[row], place, weight, reward, moved.sum(axis=1)[row], unsupported.sum(axis=1)[row]
 
 
-def _by_place(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats, Floats]:
+def _slate_probabilities(model: Policy, contexts: Contexts, places: Places) -> tuple[Floats, Floats]:
     """Return a model's distribution for the first place, and its chance of each logged item in turn."""
     taken = zip(places.rows.tolist(), places.actions, strict=True)
     columns = np.array([contexts.actions[row].index(action) for row, action in taken])

@@ -11,7 +11,7 @@ from banditflow.evaluation.backtest import Backtest, Gain
 from banditflow.evaluation.gate import Comparison
 from banditflow.evaluation.outliers import winsorize
 from banditflow.evaluation.scores import STANDARD_ERRORS
-from banditflow.jobs.evaluate.backtest import Backtester, Suspect
+from banditflow.jobs.evaluate.backtest import Backtester, SuspectRefit
 from banditflow.jobs.evaluate.inputs import GateInputs, TrainingHistory
 from banditflow.jobs.evaluate.judgement import Evidence, Judgement, JudgementRules, comparable, judge
 from banditflow.learners.policy import Policy
@@ -69,7 +69,7 @@ class Comparer:
         pair = self.load(self.inputs.model_id), self._rival(serving.live)
         return self._backtester.backtest(ranges, pair)
 
-    def gap(self, suspect: Suspect) -> Gain | None:
+    def gain_over_refit(self, suspect: SuspectRefit) -> Gain | None:
         """Return the replaced model's gain over a suspect refit, in the refit's first window."""
         pair = self.load(suspect.replaced), self._rival(suspect.model_id)
         backtest = self._backtester.backtest([suspect.served], pair)

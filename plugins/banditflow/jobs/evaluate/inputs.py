@@ -10,7 +10,7 @@ from banditflow.config.serving import Baseline
 from banditflow.evaluation.gate import Basis
 from banditflow.evaluation.guardrails import MetricLevel, Unmeasured, not_measured
 from banditflow.evaluation.outliers import Range
-from banditflow.jobs.evaluate.backtest import Suspect
+from banditflow.jobs.evaluate.backtest import SuspectRefit
 from banditflow.messages.message import Message
 from banditflow.store.duplicates import LearnedUnits
 from banditflow.store.ledger.records import Reference, Serving
@@ -40,14 +40,10 @@ class GateInputs(BaseModel):
     reward_range: tuple[float, float]
     barred: Message | None  # why the candidate may not be served, whatever the evidence
     behind: bool  # the live model has learned newer data, so the verdict is for information
-    had_canary: bool
+    had_canary: bool  # the candidate has been a canary before
     canary_barred: Message | None = None
-    canary_predates_change: bool = Field(
-        False, exclude_if=not_
-    )  # the best actions have changed since its data
-    exploring_revisions: tuple[int, ...] = Field(
-        (), exclude_if=not_
-    )  # in which a canary served during recovery
+    canary_predates_change: bool = Field(False, exclude_if=not_)  # the best actions changed after its data
+    exploring_revisions: tuple[int, ...] = Field((), exclude_if=not_)  # with a canary and extra exploration
     first_model: bool = True  # nothing has ever been live
     baseline: Baseline | None = None
     cap: float | None = None
@@ -70,7 +66,7 @@ class GateInputs(BaseModel):
     basis_after_canary: Basis | None = None  # and against the canary, should that go live now
     canary_basis: Basis | None = None  # of the canary, against the live model
     backtested: tuple[RowRange, ...] = ()  # oldest first
-    suspect: Suspect | None = None
+    suspect: SuspectRefit | None = None  # to be withdrawn, if it caused the fall
     # For a refit: the newest window, if parts are open there, and the backtested rows with those parts alone.
     newest_open: tuple[RowRange, ...] = Field((), exclude_if=not_)
     open_parts: tuple[RowRange, ...] = Field((), exclude_if=not_)

@@ -42,26 +42,26 @@ class Judgement(BaseModel):
     guardrails: dict[str, GuardrailResult] = {}
 
     @property
-    def is_broken(self) -> bool:
+    def breaks_guardrail(self) -> bool:
         return any(result.broken for result in self.guardrails.values())
 
     @property
-    def is_suspect(self) -> bool:
+    def may_break_guardrail(self) -> bool:
         return any(result.suspect for result in self.guardrails.values())
 
     @property
     def verdict(self) -> Verdict:
         """The comparison's verdict, unless a guardrail overrules it."""
-        if self.is_broken:
+        if self.breaks_guardrail:
             return "reject"
-        if self.is_suspect and self.comparison.verdict == "promote":
+        if self.may_break_guardrail and self.comparison.verdict == "promote":
             return "not_enough_evidence"
         return self.comparison.verdict
 
     def messages(self, conclusion: Message | None = None) -> list[Message]:
         """Return the figures with their conclusion, the guardrails' results and the notes."""
         if self.verdict != self.comparison.verdict:
-            conclusion = Message.of("breaks_guardrail" if self.is_broken else "may_break_guardrail")
+            conclusion = Message.of("breaks_guardrail" if self.breaks_guardrail else "may_break_guardrail")
         on_guardrails = [message for result in self.guardrails.values() for message in result.messages]
         return [describe(self.comparison, self.rival, conclusion), *on_guardrails, *self.notes]
 
@@ -105,14 +105,14 @@ def judge(
         if (need_canary := rows.need_canary).any():
             slates, rows = rows.where(need_canary), rows.where(~need_canary)
             mean_reward = float(np.average(clip(slates.numbers("reward")), weights=slates.counts))
-            yield slates, as_block(slates, model_id, rival_id, mean_reward)
+            yield slates, _slate_block(slates, model_id, rival_id, mean_reward)
         if rows:
             yield from logged_blocks(rows, policy, rival_policy, clip, rules.memory_bytes)
 
     def scored(rows: Rows, learned_until: Sequence[Instant] = ()) -> Iterator[tuple[Rows, Block]]:
         numbered = 0
         for group, block in blocks_of(rows):
-            units, windows = unit_numbers(group, rows), _windows(group, evidence.windows)
+            units, windows = unit_numbers(group, rows), _window_numbers(group, evidence.windows)
             if rows.is_sample:  # the rows that one stands for are not independent, so they count as one unit
                 units = np.where(np.isnan(units), -1 - numbered - np.arange(len(group)), units)
                 numbered += len(group)
@@ -164,7 +164,7 @@ def unit_numbers(rows: Rows, among: Rows | None = None) -> Floats:
     return np.asarray(pc.index_in(rows.table["unit_id"], units).to_numpy(), float)
 
 
-def _windows(rows: Rows, windows: Sequence[Span]) -> Floats:
+def _window_numbers(rows: Rows, windows: Sequence[Span]) -> Floats:
     """Return the number of each row's window; NaN for imported history outside them all."""
     times = rows.numbers("time_ms")
     number = np.searchsorted([to_ms(window.start) for window in windows], times, "right") - 1
@@ -182,7 +182,7 @@ def logged_blocks(
             probabilities = model.probabilities(examples.contexts)
             served = group.served(probabilities.shape[1])
             rival_probabilities = (
-                rival.probabilities(examples.contexts) if rival else _as_logged(examples, served)
+                rival.probabilities(examples.contexts) if rival else _logging_probabilities(examples, served)
             )
             predicted = predictor.rewards(examples.contexts) if predictor else None
             predicted = np.zeros_like(probabilities) if predicted is None else predicted
@@ -215,7 +215,7 @@ def _with_predictors(
         yield rows.where(halves == half), predictor
 
 
-def _as_logged(examples: Examples, served: Floats) -> Floats:
+def _logging_probabilities(examples: Examples, served: Floats) -> Floats:
     """Return the logging policy's distributions. Between two actions, one probability tells the other."""
     eligible = examples.contexts.eligible
     inferred = eligible * (1 - examples.probability)[:, None]
@@ -231,13 +231,13 @@ def comparable(rows: Rows, model_id: str, rival: str | None) -> Rows | None:
     if not (slates := rows.need_canary).any():
         return rows
     useful = ~slates
-    useful[slates] = ~np.isnan(_shares(rows.where(slates), model_id, rival)[1])
+    useful[slates] = ~np.isnan(_traffic_shares(rows.where(slates), model_id, rival)[1])
     return rows.where(useful) if (useful & slates).any() or slates.mean() <= MAX_DROPPED_SLATES else None
 
 
-def as_block(slates: Rows, model_id: str, rival: str | None, mean_reward: float) -> Block:
+def _slate_block(slates: Rows, model_id: str, rival: str | None, mean_reward: float) -> Block:
     """Return the slates as a choice between two actions: the rival's slate, and the model's."""
-    by_model, share = _shares(slates, model_id, rival)
+    by_model, share = _traffic_shares(slates, model_id, rival)
     chosen, served = by_model.astype(np.intp), np.column_stack([1 - share, share])
     probability = served[np.arange(len(slates)), chosen]
     logged = Logged(chosen, probability, slates.numbers("reward"), np.full_like(served, mean_reward), served)
@@ -245,7 +245,7 @@ def as_block(slates: Rows, model_id: str, rival: str | None, mean_reward: float)
     return Block(logged, model, other, slates.counts, cap=NO_CAP)
 
 
-def _shares(slates: Rows, model_id: str, rival: str | None) -> tuple[Floats, Floats]:
+def _traffic_shares(slates: Rows, model_id: str, rival: str | None) -> tuple[Floats, Floats]:
     """Return 1 where the model filled the slate, and its share of that revision (NaN unless both served)."""
     by_model, either = (
         pc.is_in(slates.table["model_id"], pa.array(ids, pa.string())).to_numpy()

@@ -107,13 +107,11 @@ def _judge_canary(comparer: Comparer, canary: Canary) -> tuple[Serving, Judgemen
 
 def _why_it_ends(inputs: GateInputs, judgement: Judgement, stage: int, *, slates: bool) -> CanaryEnd | None:
     stages_left = stage < len(inputs.gate.canary)
-    if judgement.is_broken or (judgement.is_suspect and not stages_left):
+    if judgement.breaks_guardrail or (judgement.may_break_guardrail and not stages_left):
         return "guardrail"
     doubted = inputs.canary_basis in REFITS
     end = canary_ends(judgement.comparison, stages_left=stages_left, slates=slates, doubted=doubted)
-    if end:
-        return end
-    return None if inputs.gate.canary else "no_stages"
+    return end or (None if inputs.gate.canary else "no_stages")
 
 
 def _stage_is_over(rows: Rows, canary: Canary, newest_window: Span) -> bool:
@@ -138,29 +136,27 @@ def assess(comparer: Comparer, serving: Serving) -> Assessment:
     if skips_variation and isinstance(result, Judgement) and result.verdict == "reject":
         result = comparer.candidate(serving, inputs.guardrails)
     judgement = result if isinstance(result, Judgement) else None
-    is_behind = backtest and (backtest.failure or (judgement and judgement.verdict == "reject"))
-    is_safe = not inputs.guardrails or (judgement and not judgement.is_suspect and not judgement.is_broken)
-    if is_behind and is_safe and _leads_now(comparer, serving):
+    looks_worse = backtest and (backtest.failure or (judgement and judgement.verdict == "reject"))
+    keeps_guardrails = judgement and not (judgement.may_break_guardrail or judgement.breaks_guardrail)
+    if looks_worse and (keeps_guardrails or not inputs.guardrails) and _leads_in_newest(comparer, serving):
         return Assessment("refit", None, [Message.of("refit_leads_now")], backtest)
-    if basis == "refit" and inputs.guardrails and (isinstance(result, Message) or result.is_suspect):
+    if basis == "refit" and inputs.guardrails and (isinstance(result, Message) or result.may_break_guardrail):
         basis = "guardrail"
 
     if isinstance(result, Message):
         messages = [] if basis == "refit" else [result]
-        return Assessment(
-            basis, None, messages + _kind_of_candidate(basis, backtest, rejected=False), backtest
-        )
+        return Assessment(basis, None, messages + _basis_messages(basis, backtest, rejected=False), backtest)
     rejected = result.verdict == "reject"
     conclusion = None
     if basis == "refit" and not rejected:
         conclusion = Message.of("not_surely_less")
     elif result.verdict == "not_enough_evidence" and serving.canary:  # it will get no more events
         conclusion = Message.of("not_proved")
-    messages = result.messages(conclusion) + _kind_of_candidate(basis, backtest, rejected=rejected)
+    messages = result.messages(conclusion) + _basis_messages(basis, backtest, rejected=rejected)
     return Assessment(basis, result, messages, backtest)
 
 
-def _leads_now(comparer: Comparer, serving: Serving) -> bool:
+def _leads_in_newest(comparer: Comparer, serving: Serving) -> bool:
     """Return whether a refit surely earns more in the newest window, with its open parts at their worst.
 
     Closed windows are old, so without this a refit that follows a drift would wait for the longest part.
@@ -197,7 +193,7 @@ def _assess_first(comparer: Comparer, serving: Serving) -> Assessment:
     return Assessment("first_model", judgement, judgement.messages(), against_logs=against_logs, notes=notes)
 
 
-def _kind_of_candidate(basis: Basis | None, backtest: Backtest | None, *, rejected: bool) -> list[Message]:
+def _basis_messages(basis: Basis | None, backtest: Backtest | None, *, rejected: bool) -> list[Message]:
     """Say that the candidate is a refit, or why it needs proof."""
     if basis in (None, "first_model", "gate_off"):
         return []
@@ -212,7 +208,7 @@ def _kind_of_candidate(basis: Basis | None, backtest: Backtest | None, *, reject
 
 def _outcome_by_evidence(inputs: GateInputs, assessment: Assessment, serving: Serving) -> CandidateOutcome:
     judgement, evidence, against_logs = assessment.judgement, assessment.messages, assessment.against_logs
-    is_suspect = bool(judgement and judgement.is_suspect)
+    may_break_guardrail = bool(judgement and judgement.may_break_guardrail)
     verdict = judgement.verdict if judgement else "not_enough_evidence"
 
     def reject(*messages: Message) -> CandidateOutcome:
@@ -226,13 +222,13 @@ def _outcome_by_evidence(inputs: GateInputs, assessment: Assessment, serving: Se
 
     if inputs.barred:
         return reject(inputs.barred)
-    if judgement and judgement.is_broken:
+    if judgement and judgement.breaks_guardrail:
         return reject(*evidence)
     if against_logs and against_logs.comparison.verdict == "reject" and inputs.gate.enabled:
         return reject(*against_logs.messages(), Message.of("worse_than_logs"))
     if inputs.unmeasured:
         return undecided("hold", *inputs.unmeasured_messages)
-    if (inputs.is_first(serving) and not is_suspect) or not inputs.gate.enabled:
+    if (inputs.is_first(serving) and not may_break_guardrail) or not inputs.gate.enabled:
         return promote("promote", Message.of("nothing_live" if inputs.is_first(serving) else "gate_off"))
     if verdict == "reject":
         return reject(*evidence)
@@ -244,7 +240,7 @@ def _outcome_by_evidence(inputs: GateInputs, assessment: Assessment, serving: Se
         return promote("promote_refit", *evidence, debt=serving.debt)
     if judgement and verdict == "promote":
         return promote("promote", *evidence, debt=debt_after(serving.debt, judgement.comparison))
-    if inputs.must_replace and not is_suspect:
+    if inputs.must_replace and not may_break_guardrail:
         return promote("promote_unproved", *evidence, Message.of("live_learned_erased"))
     # A learner that has done harm gets a canary in every other window at most.
     must_skip_canary = assessment.basis == "withdrawal" and inputs.serving.canary

@@ -9,7 +9,7 @@ from banditflow.evaluation.backtest import Backtest, Gain
 from banditflow.evaluation.gate import Basis, Verdict
 from banditflow.evaluation.guardrails import Unmeasured
 from banditflow.evaluation.rulings import Ruling
-from banditflow.jobs.evaluate.backtest import Suspect
+from banditflow.jobs.evaluate.backtest import SuspectRefit
 from banditflow.jobs.evaluate.comparer import Comparer
 from banditflow.jobs.evaluate.inputs import GateInputs
 from banditflow.jobs.evaluate.judgement import Judgement
@@ -49,7 +49,7 @@ class EvaluateSpec(Spec, GateInputs):
         comparer.load(self.model_id)  # a model that does not load must not get a verdict
         if self.against_logs:
             return self._against_logs(comparer)
-        gap = comparer.gap(self.suspect) if self.suspect else None
+        gap = comparer.gain_over_refit(self.suspect) if self.suspect else None
         if self.suspect and gap and self.suspect.fall.is_explained_by(gap):
             return self._withdrawal(self.suspect, gap)
         serving, canary_judgement, canary_ruling = review_canary(comparer)
@@ -59,8 +59,8 @@ class EvaluateSpec(Spec, GateInputs):
             verdict = "already_live"
             ruling = Ruling(action="keep", model_id=self.model_id, messages=[Message.of("already_live")])
         elif self.serving.canary and self.model_id == self.serving.canary.model_id and self.gate.enabled:
-            is_barred = self.canary_barred or self.canary_predates_change
-            undecided: Verdict = "reject" if is_barred else "not_enough_evidence"
+            must_end = self.canary_barred or self.canary_predates_change
+            undecided: Verdict = "reject" if must_end else "not_enough_evidence"
             verdict = canary_judgement.verdict if canary_judgement else undecided
         else:
             assessment = assess(comparer, serving)
@@ -95,7 +95,7 @@ class EvaluateSpec(Spec, GateInputs):
         ruling = Ruling(action=action, model_id=self.model_id, messages=messages)
         return EvaluateResult(verdict=verdict, rulings=[ruling], candidate=judgement)
 
-    def _withdrawal(self, suspect: Suspect, gap: Gain) -> EvaluateResult:
+    def _withdrawal(self, suspect: SuspectRefit, gap: Gain) -> EvaluateResult:
         """Go back to the model that a refit replaced. Later candidates are judged against that one."""
         fall = suspect.fall
         message = Message.of(

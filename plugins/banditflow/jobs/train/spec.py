@@ -18,8 +18,8 @@ from banditflow.evaluation.gate import Override
 from banditflow.evaluation.outliers import Range, Winsorized, winsorize
 from banditflow.evaluation.rulings import left_out
 from banditflow.features.arrays import Floats, Indices
-from banditflow.jobs import slates
 from banditflow.jobs.spec import Spec
+from banditflow.jobs.train import slates
 from banditflow.jobs.train.trial import TrialRules, TrialRun
 from banditflow.learners.base import Contexts, Examples
 from banditflow.learners.explain import Explanation, explain
@@ -145,7 +145,7 @@ class TrainSpec(Spec):
             is_unrewarded = (rows.numbers("rewards") == 0)[places.rows]  # `rewards` is their count
             default_reward = places.reward[is_unrewarded][-1:].sum()  # the last such place's, or else 0
             weights = np.ones(len(rows)) if examples.sample_weight is None else examples.sample_weight
-            examples, effects = slates.by_place(examples.contexts, places, clip, default_reward, weights)
+            examples, effects = slates.to_examples(examples.contexts, places, clip, default_reward, weights)
             row_of, effect, notes = places.rows, effects[places.places], [slates.describe_effects(effects)]
         examples = replace(
             examples,

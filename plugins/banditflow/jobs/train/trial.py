@@ -38,7 +38,7 @@ from banditflow.store.store import StoreFiles
 
 log = logging.getLogger(__name__)
 MAX_METRICS = 50
-MAX_ROWS = 20_000  # the limit on validation rows, and on the rows that their reward model learns
+MAX_VALIDATION_ROWS = 20_000  # also limits the rows that their reward model learns
 BUILT_IN_METRICS = ("seconds", "reward")
 
 
@@ -237,10 +237,12 @@ def _read_validation(validation: Validation, files: StoreFiles) -> _ValidationRo
     """Read the rows, once for all iterations and candidates."""
     if not validation.parts:
         return _ValidationRows([], None, [])
-    rows = read_rows(files, validation.parts, MAX_ROWS, validation.twins, without_units=validation.units)
+    rows = read_rows(
+        files, validation.parts, MAX_VALIDATION_ROWS, validation.twins, without_units=validation.units
+    )
     if not (rows := rows.having("action_prob")):
         return _ValidationRows([], None, left_out(of_learned_units=rows.of_learned_units))
-    training_rows = read_rows(files, validation.taught, MAX_ROWS)
+    training_rows = read_rows(files, validation.taught, MAX_VALIDATION_ROWS)
     clip = winsorize(
         rows.numbers("reward"), validation.usual, cap=validation.cap, known=training_rows.numbers("reward")
     )

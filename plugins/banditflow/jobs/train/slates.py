@@ -15,12 +15,8 @@ PRIOR_REWARDS = 2  # with fewer than these among the swappable pairs, the plain 
 MIN_EFFECT = 0.05
 
 
-def by_place(
-    contexts: Contexts,
-    places: Places,
-    clip: Winsorized,
-    default_reward: float,
-    weights: Floats,
+def to_examples(
+    contexts: Contexts, places: Places, clip: Winsorized, default_reward: float, weights: Floats
 ) -> tuple[Examples, Floats]:
     """Return an example for each place, and each position's effect. `clip` bounds a slate's total reward.
 

@@ -17,11 +17,12 @@ from banditflow.errors import DataError
 from banditflow.jobs.join.amounts import LATE, Amount
 from banditflow.jobs.join.spec import JoinResult, JoinSpec
 from banditflow.messages.message import Message
+from banditflow.storage.parquet import open_parquet
 from banditflow.store.ledger.profile import Lateness
 from banditflow.store.ledger.records import Join
 from banditflow.store.ledger.state import Segment, State
 from banditflow.store.reading import scan
-from banditflow.store.rows import MALFORMED_FILE, RowRange, holds_repeats, item_of, opened
+from banditflow.store.rows import MALFORMED_FILE, RowRange, holds_repeats, item_of
 from banditflow.store.store import Store
 from banditflow.times import EPOCH, MILLISECOND, Span, to_ms
 
@@ -341,7 +342,7 @@ def _repeats(store: Store, join: Join, event_ids: list[str]) -> Iterator[tuple[s
         return
     manifest = store.outputs.get(join.id)
     for name in filter(holds_repeats, manifest.files):
-        with opened(store.root / manifest.path(name)) as parquet:
+        with open_parquet(store.root / manifest.path(name)) as parquet:
             for batch in parquet.iter_batches(columns=["event_id", "time_ms"]):
                 for row in pa.table(batch).filter(pc.field("event_id").isin(event_ids)).to_pylist():
                     yield row["event_id"], row["time_ms"]
